@@ -1,0 +1,47 @@
+# Every target sets up what it needs. Only Python 3.11+ and make must be installed.
+PYTHON ?= python3
+PHOTOS ?= ../shared/data/photos
+BIN := .venv/bin
+FOLDERS := api conversion core grain_sources pipeline transforms
+
+.PHONY: demo test lint bench install constraints clean
+
+demo: install
+	$(BIN)/viewgrain demo
+
+test: install
+	$(BIN)/python -m pytest -n 2
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/python .ci/import_order.py
+
+bench: install .venv-peers/ready
+	$(BIN)/python benchmarks/photos.py $(PHOTOS) --peers .venv-peers/bin/python
+	$(BIN)/python benchmarks/memory.py $(PHOTOS)
+
+# The strict editable install links each source file, so it is repeated when the list of files changes.
+install: .venv/ready
+	@find $(FOLDERS) -name '*.py' | sort > .venv/files.new
+	@{ test -d build && cmp -s .venv/files.new .venv/files; } || { \
+	    $(BIN)/pip install -q -e . --no-deps --no-build-isolation --config-settings editable_mode=strict && \
+	    cp .venv/files.new .venv/files; }
+
+.venv/ready: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q -c constraints.txt -e '.[dev]' --config-settings editable_mode=strict
+	rm -f .venv/files
+	touch $@
+
+.venv-peers/ready: benchmarks/peers.txt
+	$(PYTHON) -m venv .venv-peers
+	.venv-peers/bin/pip install -q -r benchmarks/peers.txt
+	touch $@
+
+constraints: install
+	$(BIN)/pip freeze --all --exclude-editable --exclude pip > constraints.txt
+
+clean:
+	rm -rf .venv .venv-peers build *.egg-info

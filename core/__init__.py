@@ -1,0 +1,1 @@
+"""What a sample is: views, typed fields, cameras, codecs and errors. No I/O."""

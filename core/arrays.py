@@ -1,0 +1,15 @@
+"""Type names shared by every layer."""
+
+from typing import Any, TypeAlias
+
+import numpy.typing as npt
+
+Array: TypeAlias = npt.NDArray[Any]
+Size: TypeAlias = tuple[int, int]
+"""(height, width)."""
+Box: TypeAlias = tuple[float, float, float, float]
+"""(x0, y0, x1, y1), with the picture's corner at (0, 0)."""
+Colour: TypeAlias = tuple[int, int, int]
+
+BLACK: Colour = (0, 0, 0)
+WHITE: Colour = (255, 255, 255)

@@ -1,0 +1,45 @@
+"""What every codec offers."""
+
+from __future__ import annotations
+
+import abc
+
+from viewgrain.core.arrays import Array, Size
+
+
+class Picture(abc.ABC):
+    """A stored raster whose header is read.
+
+    Attributes:
+        size: (height, width) as stored.
+        orientation: The EXIF orientation, 1 to 8.
+    """
+
+    size: Size
+    orientation: int = 1
+
+    @abc.abstractmethod
+    def decode(self) -> Array:
+        """The samples at their stored depth: grey (H, W), or grey and alpha, RGB or RGBA (H, W, C)."""
+
+    def decode_part(self, rows: int, reduction: float) -> tuple[Array, int]:
+        """Decodes at least the first `rows` rows, at most `reduction` times smaller than stored.
+
+        Returns the samples and how many times smaller they are.
+        """
+        return self.decode(), 1
+
+    def decode_labels(self) -> Array:
+        """Like `decode`, but a palette or bilevel picture gives its indices."""
+        return self.decode()
+
+
+class Pixels(Picture):
+    """A raster that needs no decoding."""
+
+    def __init__(self, array: Array) -> None:
+        self.size = array.shape[0], array.shape[1]
+        self._array = array
+
+    def decode(self) -> Array:
+        return self._array

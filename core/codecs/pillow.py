@@ -1,0 +1,73 @@
+"""The formats that need no tuning, and the JPEGs that the fast decoder declines."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+from collections.abc import Iterator
+
+import numpy as np
+import PIL.Image
+
+from viewgrain.core.arrays import Array
+from viewgrain.core.codecs import exif
+from viewgrain.core.codecs.base import Picture
+from viewgrain.core.errors import Undecodable
+from viewgrain.core.limits import check_pixels
+
+# A fixed list: Pillow also opens PDF, EPS and video, some through other programs.
+_FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF", "PPM", "GIF")
+_KEPT_MODES = ("L", "LA", "RGB", "RGBA", "I", "F")
+# Pillow turns a TIFF upright unasked. These undo each orientation.
+_TURN_BACK = {
+    2: PIL.Image.Transpose.FLIP_LEFT_RIGHT,
+    3: PIL.Image.Transpose.ROTATE_180,
+    4: PIL.Image.Transpose.FLIP_TOP_BOTTOM,
+    5: PIL.Image.Transpose.TRANSPOSE,
+    6: PIL.Image.Transpose.ROTATE_90,
+    7: PIL.Image.Transpose.TRANSVERSE,
+    8: PIL.Image.Transpose.ROTATE_270,
+}
+
+
+class PillowPicture(Picture):
+    def __init__(self, data: bytes) -> None:
+        self._data = data
+        with self._open() as picture:
+            self.size = picture.height, picture.width
+            check_pixels(*self.size)
+            self.orientation = exif.orientation(picture.info.get("exif", b""))
+            self._turn_back = None
+            if picture.format == "TIFF" and (orientation := picture.getexif().get(exif.ORIENTATION)) in _TURN_BACK:
+                self.orientation, self._turn_back = orientation, _TURN_BACK[orientation]
+                self.size = self.size[::-1] if orientation > 4 else self.size
+
+    @contextlib.contextmanager
+    def _open(self) -> Iterator[PIL.Image.Image]:
+        try:
+            with PIL.Image.open(io.BytesIO(self._data), formats=_FORMATS) as picture:
+                yield picture
+        except PIL.UnidentifiedImageError:
+            raise Undecodable(f"the content is none of {', '.join(_FORMATS)}") from None
+        except (Undecodable, MemoryError):
+            raise
+        except Exception as error:  # noqa: BLE001 (Pillow's plugins raise many types on bad bytes.)
+            raise Undecodable(f"the picture is truncated or corrupt ({error})") from None
+
+    def _as_stored(self, picture: PIL.Image.Image) -> PIL.Image.Image:
+        return picture if self._turn_back is None else picture.transpose(self._turn_back)
+
+    def decode(self) -> Array:
+        with self._open() as opened:
+            picture = self._as_stored(opened)
+            if picture.mode.startswith("I;16") or (picture.mode, picture.format) == ("I", "PPM"):
+                return np.asarray(picture).astype(np.uint16)
+            if picture.mode in _KEPT_MODES:
+                return np.asarray(picture)
+            return np.asarray(picture.convert("RGBA" if picture.has_transparency_data else "RGB"))
+
+    def decode_labels(self) -> Array:
+        with self._open() as picture:
+            if picture.mode in ("P", "1"):
+                return np.asarray(self._as_stored(picture)).astype(np.uint8)
+        return self.decode()

@@ -1,0 +1,57 @@
+"""PNG through libpng, which keeps 16-bit samples and releases the GIL."""
+
+from __future__ import annotations
+
+import logging
+import struct
+
+import imagecodecs
+
+from viewgrain.core.arrays import Array
+from viewgrain.core.codecs import exif
+from viewgrain.core.codecs.base import Picture
+from viewgrain.core.codecs.pillow import PillowPicture
+from viewgrain.core.errors import Undecodable
+from viewgrain.core.limits import check_pixels
+
+_GREY, _PALETTE = 0, 3
+
+# libpng warns once a file about colour profiles and interlacing, neither of which affects the samples.
+logging.getLogger("imagecodecs").addFilter(lambda record: "PNG warning" not in record.getMessage())
+
+
+class Png(Picture):
+    SIGNATURE = b"\x89PNG\r\n\x1a\n"
+
+    def __init__(self, data: bytes) -> None:
+        self._data = data
+        try:
+            name, width, height, self._bits, self._colour_type = struct.unpack_from(">4sIIBB", data, 12)
+            if name != b"IHDR":
+                raise Undecodable("the PNG has no header")
+            at = 8
+            while name != b"IDAT":
+                length, name = struct.unpack_from(">I4s", data, at)
+                if name == b"eXIf":
+                    self.orientation = exif.orientation(data[at + 8 : at + 8 + length])
+                at += 12 + length
+        except struct.error:
+            raise Undecodable("the PNG header is cut short or damaged") from None
+        check_pixels(height, width)
+        self.size = height, width
+
+    def decode(self) -> Array:
+        try:
+            return imagecodecs.png_decode(self._data)
+        except (RuntimeError, ValueError) as error:
+            raise Undecodable(f"the PNG is truncated or corrupt ({error})") from None
+
+    def decode_labels(self) -> Array:
+        if self._colour_type == _PALETTE:
+            return PillowPicture(self._data).decode_labels()
+        samples = self.decode()
+        if self._colour_type == _GREY:
+            samples = samples[..., 0] if samples.ndim == 3 else samples  # tRNS adds a channel.
+            if self._bits < 8:  # libpng stretches these to 255.
+                return samples // (255 // (2**self._bits - 1))  # type: ignore[no-any-return]
+        return samples

@@ -1,0 +1,12 @@
+"""Sizes beyond which input is refused before memory is spent on it. All are far above real data."""
+
+from viewgrain.core.errors import Undecodable
+
+MAX_PIXELS = 2**28
+MAX_MEMBER_BYTES = 2**30
+MAX_JSON_BYTES = 2**30
+
+
+def check_pixels(height: int, width: int) -> None:
+    if not 0 < height * width <= MAX_PIXELS:
+        raise Undecodable(f"the picture claims {width}x{height} pixels, and the limit is {MAX_PIXELS:,}")

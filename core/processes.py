@@ -1,0 +1,63 @@
+"""What conversion and batching share about worker processes."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import multiprocessing
+import multiprocessing.spawn
+import os
+import signal
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import cv2
+
+_patch_lock = threading.RLock()
+
+
+def usable_cores() -> int:
+    """The cores that this process may use, under its affinity and its container's quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        with contextlib.suppress(OSError, ValueError):
+            quota, period = " ".join(Path("/sys/fs/cgroup", name).read_text() for name in files).split()
+            if int(quota) > 0:
+                return min(cores, math.ceil(int(quota) / int(period)))
+    return cores
+
+
+@contextlib.contextmanager
+def without_main_module() -> Iterator[None]:
+    """Processes spawned inside this block do not run the user's script again.
+
+    Their work travels by cloudpickle, so they do not need it. Otherwise a script with no `__main__`
+    guard would work on a laptop and fail on the first machine large enough to get workers by default.
+    """
+    with _patch_lock:
+        prepare = multiprocessing.spawn.get_preparation_data
+
+        def prepare_without_main(name: str) -> dict[str, Any]:
+            return {key: value for key, value in prepare(name).items() if not key.startswith("init_main")}
+
+        multiprocessing.spawn.get_preparation_data = prepare_without_main
+        try:
+            yield
+        finally:
+            multiprocessing.spawn.get_preparation_data = prepare
+
+
+def start_worker() -> None:
+    """Runs first in a worker, which then leaves Ctrl-C to its parent and ends when the parent does."""
+    cv2.setNumThreads(0)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    parent = multiprocessing.parent_process()
+
+    def follow_parent() -> None:
+        if parent is not None:
+            parent.join()
+            os._exit(1)
+
+    threading.Thread(target=follow_parent, daemon=True).start()

@@ -1,0 +1,78 @@
+"""The two ways in which pixels move: antialiased for colour, by nearest centre for all else."""
+
+from __future__ import annotations
+
+import math
+import threading
+
+import cv2
+import cykooz_resizer as fir
+import numpy as np
+
+from viewgrain.core.arrays import Array, Box, Size
+from viewgrain.core.warp import EPSILON, Warp
+
+
+class _Resizer(threading.local):
+    """One a thread: a resizer keeps scratch buffers."""
+
+    def __init__(self) -> None:
+        self.resizer = fir.Resizer()
+        self.options = fir.ResizeOptions(fir.ResizeAlg.convolution(fir.FilterType.bilinear), use_alpha=False)
+
+
+_local = _Resizer()
+
+
+def filter_reach(extent: float, count: int) -> int:
+    """How many source pixels beyond a box of `extent` the filter reads to make `count` pixels."""
+    return math.ceil(max(extent / count, 1.0) / 2) + 1
+
+
+def antialiased(pixels: Array, box: Box, size: Size) -> Array:
+    """Resamples a fractional `box` of grey or RGB uint8 `pixels`, as Pillow's bilinear filter does.
+
+    The result may be read-only, or share memory with `pixels`.
+    """
+    x0, y0, x1, y1 = (round(edge) if abs(edge - round(edge)) < EPSILON else edge for edge in box)
+    height, width = pixels.shape[:2]
+    overhang = math.ceil(max(-x0, -y0, x1 - width, y1 - height))
+    if overhang > 0:  # An output pixel can straddle the picture's edge.
+        pixels = cv2.copyMakeBorder(pixels, overhang, overhang, overhang, overhang, cv2.BORDER_REPLICATE)
+        x0, y0, x1, y1 = x0 + overhang, y0 + overhang, x1 + overhang, y1 + overhang
+    if (y1 - y0, x1 - x0) == size and x0 == int(x0) and y0 == int(y0):
+        return pixels[int(y0) : int(y1), int(x0) : int(x1)]
+
+    reach_x, reach_y = filter_reach(x1 - x0, size[1]), filter_reach(y1 - y0, size[0])
+    left, top = max(int(x0) - reach_x, 0), max(int(y0) - reach_y, 0)
+    region = pixels[top : math.ceil(y1) + reach_y, left : math.ceil(x1) + reach_x]
+    kind = fir.PixelType.U8 if pixels.ndim == 2 else fir.PixelType.U8x3
+    # A memoryview of rows copies each with one memcpy, where older NumPy goes byte by byte.
+    source = fir.ImageData(region.shape[1], region.shape[0], kind, region.reshape(len(region), -1).data.tobytes())
+    target = fir.ImageData(size[1], size[0], kind)
+    x0, y0 = x0 - left, y0 - top
+    _local.options.crop_box = fir.CropBox(
+        x0, y0, _extent(x0, x1 - left, region.shape[1]), _extent(y0, y1 - top, region.shape[0])
+    )
+    _local.resizer.resize(source, target, _local.options)
+    return np.frombuffer(target.get_buffer(), np.uint8).reshape(*size, *pixels.shape[2:])
+
+
+def _extent(start: float, end: float, limit: int) -> float:
+    """`end - start`, less a hair if adding it back to `start` would round past `limit`."""
+    extent = end - start
+    return extent if start + extent <= limit else extent - EPSILON
+
+
+def nearest(values: Array, warp: Warp) -> Array:
+    """Gives each output pixel the value under its centre, or 0 outside the picture."""
+    warp = Warp.resize((values.shape[0], values.shape[1]), warp.source).then(warp)
+    x0, y0, x1, y1 = warp.covered(*warp.borders)
+    rows = np.floor((np.arange(y0, y1) + 0.5 - warp.ty) / warp.sy + EPSILON).astype(np.intp)
+    columns = np.floor((np.arange(x0, x1) + 0.5 - warp.tx) / warp.sx + EPSILON).astype(np.intp)
+    sampled: Array = values.take(rows, axis=0, mode="clip").take(columns, axis=1, mode="clip")
+    if sampled.shape[:2] == warp.size:
+        return sampled
+    output = np.zeros((*warp.size, *values.shape[2:]), values.dtype)
+    output[y0:y1, x0:x1] = sampled
+    return output

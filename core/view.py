@@ -1,0 +1,83 @@
+"""A sample: named fields on one canvas."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from viewgrain.core.arrays import Size
+from viewgrain.core.camera import Camera
+from viewgrain.core.fields import Spatial
+from viewgrain.core.image import Image
+from viewgrain.core.raster import Raster
+from viewgrain.core.warp import Warp
+
+
+class View(Mapping[str, Any]):
+    """An immutable mapping of fields that share one canvas.
+
+    `Image`, `Depth`, `Mask`, `Boxes`, `Points` and `Camera` fields follow every geometric transform.
+    Anything else passes through. Build one as you would a dict: `View(image=Image(data), label=3)`.
+    """
+
+    __slots__ = ("_fields", "_size")
+
+    def __init__(self, fields: Mapping[str, Any] | None = None, /, **more: Any) -> None:
+        self._fields = {**(fields or {}), **more}
+        self._size: Size | None = None
+        if any(isinstance(f, Spatial) and not isinstance(f, Image) for f in self._fields.values()):
+            self._fields = {k: f._as_stored() if isinstance(f, Image) else f for k, f in self._fields.items()}
+
+    @classmethod
+    def _of(cls, fields: dict[str, Any], size: Size | None) -> View:
+        view = object.__new__(cls)
+        view._fields, view._size = fields, size
+        return view
+
+    def __getitem__(self, name: str) -> Any:
+        try:
+            return self._fields[name]
+        except KeyError:
+            raise missing_field(name, self) from None
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._fields
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._fields)
+
+    def __len__(self) -> int:
+        return len(self._fields)
+
+    def __repr__(self) -> str:
+        return f"View({self._fields!r})"
+
+    @property
+    def size(self) -> Size:
+        """The canvas as (height, width): that of the first image, else raster, else camera."""
+        if self._size is None:
+            self._size = self._find_size()
+        return self._size
+
+    def _find_size(self) -> Size:
+        for kind in (Image, Raster, Camera):
+            for field in self._fields.values():
+                if isinstance(field, kind) and isinstance(field, Raster | Camera) and field.size:
+                    return field.size
+        raise ValueError(f"A view of {list(self)} has no canvas. Wrap its pixels in vg.Image, vg.Depth or vg.Mask.")
+
+    def replace(self, fields: Mapping[str, Any] | None = None, /, **more: Any) -> View:
+        """A view with fields added or replaced. New spatial fields are taken to lie on the present canvas."""
+        added = {**(fields or {}), **more}
+        if any(isinstance(field, Spatial) for field in added.values()):
+            return View(self._fields, **added)
+        return View._of(self._fields | added, self._size)
+
+    def _warped(self, warp: Warp) -> View:
+        return View._of(
+            {k: f.warped(warp) if isinstance(f, Spatial) else f for k, f in self._fields.items()}, warp.size
+        )
+
+
+def missing_field(name: str, sample: Mapping[str, Any]) -> KeyError:
+    return KeyError(f"The sample has no field {name!r}. It has {list(sample)}.")

@@ -1,0 +1,83 @@
+"""The pending geometry of a field: an axis-aligned affine map between two canvases."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from viewgrain.core.arrays import BLACK, Array, Box, Colour, Size
+
+# Positions that are whole in exact arithmetic can land just beside it in floats.
+EPSILON = 1e-7
+
+
+class Border(NamedTuple):
+    """Output pixels outside `box` show `fill`: the canvas ended there at some step."""
+
+    box: Box
+    fill: Colour
+
+
+class Warp(NamedTuple):
+    """Maps (x, y) on the `source` canvas to (x sx + tx, y sy + ty) on a canvas of `size`.
+
+    A canvas spans [0, width] x [0, height], so its first pixel's centre is (0.5, 0.5).
+    A negative scale mirrors.
+    """
+
+    source: Size
+    size: Size
+    sx: float = 1.0
+    sy: float = 1.0
+    tx: float = 0.0
+    ty: float = 0.0
+    borders: tuple[Border, ...] = ()
+
+    @classmethod
+    def window(cls, source: Size, box: Box, size: Size, fill: Colour = BLACK) -> Warp:
+        """Shows `box` at `size`. The box may be fractional, reversed, or reach outside the source."""
+        x0, y0, x1, y1 = box
+        sx, sy = size[1] / (x1 - x0), size[0] / (y1 - y0)
+        warp = cls(source, size, sx, sy, -x0 * sx, -y0 * sy)
+        if min(box) < 0 or max(x0, x1) > source[1] or max(y0, y1) > source[0]:
+            return warp._replace(borders=(Border(warp.box((0, 0, source[1], source[0])), fill),))
+        return warp
+
+    @classmethod
+    def resize(cls, source: Size, size: Size) -> Warp:
+        return cls(source, size, size[1] / source[1], size[0] / source[0])
+
+    def then(self, step: Warp) -> Warp:
+        borders = step.borders
+        if self.borders:
+            borders = (*(Border(step.box(box), fill) for box, fill in self.borders), *borders)
+        return Warp(
+            self.source,
+            step.size,
+            self.sx * step.sx,
+            self.sy * step.sy,
+            self.tx * step.sx + step.tx,
+            self.ty * step.sy + step.ty,
+            borders,
+        )
+
+    def points(self, xy: Array) -> Array:
+        return np.asarray(xy * (self.sx, self.sy) + (self.tx, self.ty))
+
+    def box(self, box: Box) -> Box:
+        xa, xb = box[0] * self.sx + self.tx, box[2] * self.sx + self.tx
+        ya, yb = box[1] * self.sy + self.ty, box[3] * self.sy + self.ty
+        return min(xa, xb), min(ya, yb), max(xa, xb), max(ya, yb)
+
+    def matrix(self) -> Array:
+        return np.array([[self.sx, 0, self.tx], [0, self.sy, self.ty], [0, 0, 1]])
+
+    def covered(self, *borders: Border) -> tuple[int, int, int, int]:
+        """The output pixels (x0, y0, x1, y1) whose centres lie inside all of `borders`."""
+        x0, y0, (y1, x1) = 0, 0, self.size
+        for box, _ in borders:
+            left, top, right, bottom = (math.ceil(edge - 0.5 - EPSILON) for edge in box)
+            x0, y0, x1, y1 = max(x0, left), max(y0, top), min(x1, right), min(y1, bottom)
+        return x0, y0, max(x0, x1), max(y0, y1)

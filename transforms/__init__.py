@@ -1,0 +1,33 @@
+"""Views to arrays. Each transform is a frozen dataclass that works in any Grain pipeline."""
+
+from viewgrain.transforms.geometry import (
+    CenterCrop,
+    Flip,
+    Pad,
+    RandomCrop,
+    RandomFlip,
+    RandomResizedCrop,
+    Resize,
+    ResizeShortestEdge,
+)
+from viewgrain.transforms.keys import Rename, Select
+from viewgrain.transforms.render import Render
+from viewgrain.transforms.values import ChannelsFirst, Normalize, OneHot, normalize
+
+__all__ = [
+    "CenterCrop",
+    "ChannelsFirst",
+    "Flip",
+    "Normalize",
+    "OneHot",
+    "Pad",
+    "RandomCrop",
+    "RandomFlip",
+    "RandomResizedCrop",
+    "Rename",
+    "Render",
+    "Resize",
+    "ResizeShortestEdge",
+    "Select",
+    "normalize",
+]

@@ -1,0 +1,67 @@
+"""Checks that the transforms share."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from viewgrain.core.arrays import Array, Colour, Size
+from viewgrain.core.fields import Spatial
+from viewgrain.core.view import View, missing_field
+
+
+def settle(transform: object, **values: object) -> None:
+    """Stores checked arguments on a frozen dataclass, in one spelling, so that equal settings are equal."""
+    for name, value in values.items():
+        object.__setattr__(transform, name, value)
+
+
+def integers(value: Any, count: int, least: int, meaning: str) -> tuple[int, ...]:
+    """`count` integers of at least `least`, from that many or from one."""
+    try:
+        numbers = tuple(map(operator.index, value if np.ndim(value) else [value] * count))
+    except TypeError:
+        numbers = ()
+    if len(numbers) != count or min(numbers) < least:
+        raise ValueError(f"Expected {meaning}; got {value!r}.")
+    return numbers
+
+
+def as_size(size: int | Sequence[int]) -> Size:
+    height, width = integers(size, 2, 1, "a size: one positive integer, or (height, width)")
+    return height, width
+
+
+def as_colour(colour: int | Sequence[int]) -> Colour:
+    red, green, blue = integers(colour, 3, 0, "a colour: a grey level or (r, g, b), from 0 to 255")
+    if max(red, green, blue) > 255:
+        raise ValueError(f"A colour goes from 0 to 255; got {colour!r}.")
+    return red, green, blue
+
+
+def as_names(names: str | Sequence[str]) -> tuple[str, ...]:
+    return (names,) if isinstance(names, str) else tuple(names)
+
+
+def as_view(sample: object, transform: object) -> View:
+    if not isinstance(sample, View):
+        raise TypeError(
+            f"{type(transform).__name__} takes a vg.View, not a {type(sample).__name__}. Put it before "
+            "Render, or build a view with vg.View(image=vg.Image(...))."
+        )
+    return sample
+
+
+def array_field(sample: Mapping[str, Any], name: str, transform: object) -> Array:
+    if name not in sample:
+        raise missing_field(name, sample)
+    if isinstance(sample[name], Spatial):
+        raise TypeError(f"{type(transform).__name__} needs {name!r} as an array. Put Render() before it.")
+    return np.asarray(sample[name])
+
+
+def updated(sample: Mapping[str, Any], fields: Mapping[str, Any]) -> Mapping[str, Any]:
+    return sample.replace(fields) if isinstance(sample, View) else {**sample, **fields}

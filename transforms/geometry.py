@@ -1,0 +1,210 @@
+"""Resizes, crops, padding and flips. They only compose a pending affine; `Render` applies it."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import KW_ONLY, dataclass
+from typing import Literal
+
+import numpy as np
+from grain.transforms import Map, RandomMap
+
+from viewgrain.core.arrays import Colour, Size
+from viewgrain.core.camera import Camera
+from viewgrain.core.view import View
+from viewgrain.core.warp import Warp
+from viewgrain.transforms.arguments import as_colour, as_size, as_view, integers, settle
+
+# Random transforms draw with `Generator.random` alone. NumPy may change its other distributions
+# between releases, and that would change the stream.
+
+
+@dataclass(frozen=True)
+class _Sized:
+    size: int | Size
+
+    def __post_init__(self) -> None:
+        settle(self, size=as_size(self.size))
+
+    @property
+    def _size(self) -> Size:
+        assert isinstance(self.size, tuple)
+        return self.size
+
+    def _slack(self, view: View) -> Size:
+        """How much larger the view is than the crop."""
+        (height, width), (crop_height, crop_width) = as_view(view, self).size, self._size
+        if crop_height > height or crop_width > width:
+            raise ValueError(
+                f"{self} does not fit a view of height {height} and width {width}. "
+                "Put ResizeShortestEdge or Pad(to=...) before it."
+            )
+        return height - crop_height, width - crop_width
+
+    def _crop(self, view: View, top: int, left: int, height: int, width: int) -> View:
+        return view._warped(Warp.window(view.size, (left, top, left + width, top + height), self._size))
+
+
+@dataclass(frozen=True)
+class Resize(_Sized, Map):
+    """Stretches to exactly `size`: (height, width), or one number for a square."""
+
+    def map(self, view: View) -> View:
+        return as_view(view, self)._warped(Warp.resize(view.size, self._size))
+
+
+@dataclass(frozen=True)
+class ResizeShortestEdge(Map):
+    """Scales so that the shorter side is `size`. The longer one is rounded to the nearest pixel."""
+
+    size: int
+
+    def __post_init__(self) -> None:
+        settle(self, size=integers(self.size, 1, 1, "a size: one positive integer")[0])
+
+    def map(self, view: View) -> View:
+        height, width = as_view(view, self).size
+        shortest = min(height, width)
+        size = round(height * self.size / shortest), round(width * self.size / shortest)
+        return view._warped(Warp.resize(view.size, size))
+
+
+@dataclass(frozen=True)
+class CenterCrop(_Sized, Map):
+    """Cuts `size` from the centre, with offsets rounded down."""
+
+    def map(self, view: View) -> View:
+        rows, columns = self._slack(view)
+        return self._crop(view, rows // 2, columns // 2, *self._size)
+
+
+@dataclass(frozen=True)
+class RandomCrop(_Sized, RandomMap):
+    """Cuts `size` at a uniformly drawn whole-pixel offset."""
+
+    def random_map(self, view: View, rng: np.random.Generator) -> View:
+        rows, columns = self._slack(view)
+        return self._crop(view, _up_to(rows, rng), _up_to(columns, rng), *self._size)
+
+
+@dataclass(frozen=True)
+class RandomResizedCrop(_Sized, RandomMap):
+    """Cuts a random box and stretches it to `size`, with torchvision's distribution.
+
+    Attributes:
+        scale: The range of the box's share of the area, drawn uniformly.
+        ratio: The range of its width over its height, drawn log-uniformly. If ten draws do not fit,
+            the box is the largest central one within this range.
+    """
+
+    _: KW_ONLY
+    scale: tuple[float, float] = (0.08, 1.0)
+    ratio: tuple[float, float] = (3 / 4, 4 / 3)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name, bounds in (("scale", self.scale), ("ratio", self.ratio)):
+            if np.shape(bounds) != (2,) or not 0 < bounds[0] <= bounds[1]:
+                raise ValueError(f"{name} must be (low, high) with 0 < low <= high; got {bounds!r}.")
+            settle(self, **{name: (float(bounds[0]), float(bounds[1]))})
+
+    def random_map(self, view: View, rng: np.random.Generator) -> View:
+        height, width = as_view(view, self).size
+        (least, most), (narrowest, widest) = self.scale, self.ratio
+        for _ in range(10):
+            area = height * width * (least + (most - least) * rng.random())
+            ratio = narrowest * (widest / narrowest) ** rng.random()
+            h, w = round(math.sqrt(area / ratio)), round(math.sqrt(area * ratio))
+            if 0 < h <= height and 0 < w <= width:
+                return self._crop(view, _up_to(height - h, rng), _up_to(width - w, rng), h, w)
+        h, w = max(1, min(height, round(width / narrowest))), max(1, min(width, round(height * widest)))
+        return self._crop(view, (height - h) // 2, (width - w) // 2, h, w)
+
+
+def _up_to(most: int, rng: np.random.Generator) -> int:
+    return int(rng.random() * (most + 1))
+
+
+@dataclass(frozen=True)
+class Pad(Map):
+    """Widens the canvas. Pictures get `fill`; depth and masks get 0.
+
+    Attributes:
+        margin: Pixels to add on every side, or (top, bottom, left, right).
+        to: A size to reach after that, by equal margins; an odd pixel goes below or to the right.
+            A side that is already longer is left alone.
+        fill: A grey level or (r, g, b).
+    """
+
+    margin: int | tuple[int, int, int, int] = 0
+    _: KW_ONLY
+    to: int | Size = 1
+    fill: int | Colour = 0
+
+    def __post_init__(self) -> None:
+        margin = integers(self.margin, 4, 0, "a margin: one integer or (top, bottom, left, right), from 0")
+        settle(self, margin=margin, to=as_size(self.to), fill=as_colour(self.fill))
+
+    def map(self, view: View) -> View:
+        assert isinstance(self.margin, tuple)
+        assert isinstance(self.to, tuple)
+        assert isinstance(self.fill, tuple)
+        top, bottom, left, right = self.margin
+        height, width = as_view(view, self).size
+        height, width = height + top + bottom, width + left + right
+        size = max(height, self.to[0]), max(width, self.to[1])
+        top, left = top + (size[0] - height) // 2, left + (size[1] - width) // 2
+        box = -left, -top, size[1] - left, size[0] - top
+        return view._warped(Warp.window(view.size, box, size, self.fill))
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Mirror:
+    direction: Literal["horizontal", "vertical"] = "horizontal"
+    allow_posed: bool = False
+
+    def __post_init__(self) -> None:
+        if self.direction not in ("horizontal", "vertical"):
+            raise ValueError(f"direction must be 'horizontal' or 'vertical'; got {self.direction!r}.")
+
+    def _mirror(self, view: View, wanted: bool) -> View:
+        # Checked whether or not this draw flips, so that the mistake shows on the first sample.
+        if not self.allow_posed and any(isinstance(f, Camera) for f in as_view(view, self)._fields.values()):
+            raise ValueError(
+                "Flipping a view that has a camera gives a picture that no real camera takes. Leave the "
+                "flip out, or pass allow_posed=True to get a negative focal length in K."
+            )
+        if not wanted:
+            return view
+        height, width = as_view(view, self).size
+        box = (width, 0, 0, height) if self.direction == "horizontal" else (0, height, width, 0)
+        return view._warped(Warp.window(view.size, box, view.size))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Flip(_Mirror, Map):
+    """Mirrors the view.
+
+    Attributes:
+        direction: "horizontal" swaps left and right, "vertical" top and bottom.
+        allow_posed: Accept a view with a `Camera`. Its pose stays and its focal length turns negative,
+            so points still project onto the right pixels.
+    """
+
+    def map(self, view: View) -> View:
+        return self._mirror(view, True)
+
+
+@dataclass(frozen=True)
+class RandomFlip(_Mirror, RandomMap):
+    """`Flip`, with `probability`."""
+
+    probability: float = 0.5
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not 0 <= self.probability <= 1:
+            raise ValueError(f"probability must be from 0 to 1; got {self.probability!r}.")
+
+    def random_map(self, view: View, rng: np.random.Generator) -> View:
+        return self._mirror(view, rng.random() < self.probability)

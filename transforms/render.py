@@ -1,0 +1,87 @@
+"""The step at which a view's pixels are decoded and its geometry is applied."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any
+
+import numpy as np
+from grain.transforms import Map
+
+from viewgrain.core.arrays import Size
+from viewgrain.core.camera import Camera
+from viewgrain.core.fields import Boxes, Points, Spatial
+from viewgrain.core.raster import Raster
+from viewgrain.core.view import View
+from viewgrain.core.warp import Warp
+from viewgrain.transforms.arguments import as_names, as_size, as_view, settle
+
+
+@dataclass(frozen=True)
+class Render(Map):
+    """Turns a `View` into a dict of NumPy arrays.
+
+    A field named `camera` gives `K` and `world_from_camera`. Other cameras give the same keys after
+    their name: `left` and `left_camera` both give `left_K`. Text passes through unchanged.
+
+    Attributes:
+        fields: The fields to emit, by default all. The others are not decoded.
+        resized: Further outputs, as `{key: (field, size)}`: the whole canvas stretched to that size.
+            All sizes of a field come from one decode.
+    """
+
+    fields: str | Sequence[str] | None = None
+    _: KW_ONLY
+    resized: Mapping[str, tuple[str, int | Size]] = field(default_factory=dict, hash=False)
+
+    def __post_init__(self) -> None:
+        settle(
+            self,
+            fields=None if self.fields is None else as_names(self.fields),
+            resized={key: (name, as_size(size)) for key, (name, size) in self.resized.items()},
+        )
+
+    def map(self, view: View) -> dict[str, Any]:
+        names = as_view(view, self) if self.fields is None else self.fields
+        wanted: dict[str, list[tuple[str, Any]]] = {name: [(name, None)] for name in names}
+        for key, (name, size) in self.resized.items():
+            if not isinstance(view[name], Spatial):
+                raise ValueError(f"Render cannot resize {name!r}, which is not a typed field.")
+            wanted.setdefault(name, []).append((key, size))
+
+        outputs: list[tuple[str, Any]] = []
+        for name, requests in wanted.items():
+            value = view[name]
+            if isinstance(value, Raster):
+                arrays = value.render(view.size, [size or view.size for _, size in requests])
+                outputs += [(key, array) for (key, _), array in zip(requests, arrays, strict=True)]
+            elif isinstance(value, Spatial):
+                for key, size in requests:
+                    outputs += _coordinates(key, value, view, size)
+            else:
+                outputs.append((name, np.asarray(value) if _is_numeric(value) else value))
+        rendered = dict(outputs)
+        if len(rendered) < len(outputs):
+            keys = [key for key, _ in outputs]
+            raise ValueError(f"Render would write {max(keys, key=keys.count)!r} twice. Rename one of them.")
+        return rendered
+
+
+def _is_numeric(value: object) -> bool:
+    if isinstance(value, list | tuple):
+        return all(map(_is_numeric, value))
+    return isinstance(value, int | float | np.number | np.bool_ | np.ndarray)
+
+
+def _coordinates(key: str, value: Spatial, view: View, size: Size | None) -> list[tuple[str, Any]]:
+    if size or (isinstance(value, Camera) and value.size):
+        value = value.warped(Warp.resize(view.size, size or view.size))
+    if isinstance(value, Camera):
+        prefix = "" if key == "camera" else key.removesuffix("_camera") + "_"
+        return [
+            (prefix + "K", value.K.astype(np.float32)),
+            (prefix + "world_from_camera", value.world_from_camera.astype(np.float32)),
+        ]
+    assert isinstance(value, Boxes | Points)
+    return [(key, (value.xyxy if isinstance(value, Boxes) else value.xy).astype(np.float32))]

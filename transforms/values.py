@@ -1,0 +1,126 @@
+"""Steps on rendered arrays: normalisation, one-hot labels and the channel order."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, TypeAlias, TypeVar
+
+import cv2
+import numpy as np
+from grain.transforms import Map
+
+from viewgrain.core.arrays import Array
+from viewgrain.core.errors import DataError
+from viewgrain.transforms.arguments import array_field, as_names, integers, settle, updated
+
+Statistics: TypeAlias = str | tuple[float | Sequence[float], float | Sequence[float]]
+_Moments: TypeAlias = tuple[tuple[float, ...], tuple[float, ...]]
+_Images = TypeVar("_Images")
+
+_PRESETS: dict[str, _Moments] = {
+    "imagenet": ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),
+    "[-1,1]": ((0.5,), (0.5,)),
+    "[0,1]": ((0.0,), (1.0,)),
+}
+
+
+def _mean_and_std(statistics: Statistics) -> _Moments:
+    try:
+        if isinstance(statistics, str):
+            return _PRESETS[statistics.replace(" ", "").lower()]
+        mean, std = (tuple(float(x) for x in np.atleast_1d(part)) for part in statistics)
+    except (KeyError, TypeError, ValueError):
+        raise ValueError(f"Normalise by one of {list(_PRESETS)} or (mean, std); got {statistics!r}.") from None
+    if not all(x > 0 for x in std) or len({len(mean), len(std)} - {1}) > 1:
+        raise ValueError(f"mean and std need one value or one a channel, and std above 0; got {statistics!r}.")
+    return mean, std
+
+
+def normalize(images: _Images, statistics: Statistics = "imagenet", *, channel_axis: int = -1) -> _Images:
+    """Maps pixels from 0 to 255 to float32 `(x / 255 - mean) / std`, on the host or inside `jax.jit`.
+
+    Inside the training step this is nearly free, and the batch crosses to the device as uint8.
+
+    Args:
+        images: A NumPy or JAX array with any leading axes.
+        statistics: "imagenet", "[-1,1]", "[0,1]", or (mean, std) on the scale of 0 to 1.
+        channel_axis: Where the channels are: -3 for channels first.
+    """
+    pixels: Any = images
+    mean, std = np.broadcast_arrays(*_mean_and_std(statistics))
+    if len(mean) not in (1, pixels.shape[channel_axis]):
+        raise ValueError(
+            f"The statistics have {len(mean)} channels, but axis {channel_axis} of {pixels.shape} does not."
+        )
+    shape = (-1,) + (1,) * (pixels.ndim - 1 - channel_axis % pixels.ndim)
+    # In this form "[-1,1]" is x / 127.5 - 1 to the last bit, as diffusion models expect.
+    divisor, offset = (x.astype(np.float32).reshape(shape) for x in (255 * std, mean / std))
+    result: _Images = pixels.astype(np.float32) / divisor - offset
+    return result
+
+
+@functools.lru_cache
+def _table(statistics: Statistics) -> Array:
+    return normalize(np.arange(256, dtype=np.uint8).repeat(3).reshape(1, 256, 3), statistics)
+
+
+@dataclass(frozen=True)
+class Normalize(Map):
+    """`normalize` on each of `fields`, whose channels are last."""
+
+    statistics: Statistics = "imagenet"
+    _: KW_ONLY
+    fields: str | Sequence[str] = ("image",)
+
+    def __post_init__(self) -> None:
+        settle(self, statistics=_mean_and_std(self.statistics), fields=as_names(self.fields))
+
+    def map(self, sample: Mapping[str, Any]) -> Mapping[str, Any]:
+        return updated(sample, {name: self._apply(array_field(sample, name, self)) for name in self.fields})
+
+    def _apply(self, pixels: Array) -> Array:
+        if pixels.dtype == np.uint8 and pixels.shape[2:] == (3,):
+            return cv2.LUT(pixels, _table(self.statistics))  # The same values, several times sooner.
+        return normalize(pixels, self.statistics)
+
+
+@dataclass(frozen=True)
+class OneHot(Map):
+    """Replaces the integer `field` with a float32 one-hot vector of length `classes`."""
+
+    classes: int
+    _: KW_ONLY
+    field: str = "label"
+
+    def __post_init__(self) -> None:
+        settle(self, classes=integers(self.classes, 1, 1, "a positive number of classes")[0])
+
+    def map(self, sample: Mapping[str, Any]) -> Mapping[str, Any]:
+        label = array_field(sample, self.field, self)
+        if label.dtype.kind not in "iu" or ((label < 0) | (label >= self.classes)).any():
+            record = f"record {sample['index']}" if "index" in sample else "a sample"
+            raise DataError(
+                f"{record} ({self.field})",
+                f"{label} is not an integer from 0 to {self.classes - 1}",
+                "Give OneHot the dataset's number of classes.",
+            )
+        return updated(sample, {self.field: (label[..., None] == np.arange(self.classes)).astype(np.float32)})
+
+
+@dataclass(frozen=True)
+class ChannelsFirst(Map):
+    """Turns each of `fields` from (..., H, W, C) to a contiguous (..., C, H, W)."""
+
+    fields: str | Sequence[str] = ("image",)
+
+    def __post_init__(self) -> None:
+        settle(self, fields=as_names(self.fields))
+
+    def map(self, sample: Mapping[str, Any]) -> Mapping[str, Any]:
+        arrays = {name: array_field(sample, name, self) for name in self.fields}
+        for name, array in arrays.items():
+            if array.ndim < 3:
+                raise ValueError(f"ChannelsFirst needs (..., H, W, C), but {name!r} has shape {array.shape}.")
+        return updated(sample, {k: np.ascontiguousarray(np.moveaxis(a, -1, -3)) for k, a in arrays.items()})
