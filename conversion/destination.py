@@ -1,0 +1,82 @@
+"""The folder being written. It holds the old dataset, or none, until one rename makes it hold the new."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+from viewgrain.conversion.shards import flush
+from viewgrain.core.errors import DataError
+from viewgrain.grain_sources.records import manifest
+from viewgrain.grain_sources.records.manifest import Manifest
+
+
+@contextlib.contextmanager
+def workspace(destination: Path, overwrite: bool) -> Iterator[Path]:
+    """The folder for unfinished work. After a failure it stays only if another run can use its shards."""
+    replacing = _check(destination, overwrite)
+    created = not destination.exists()
+    folder = destination / manifest.UNFINISHED
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / "lock").open("w") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise DataError(destination, "another conversion is writing here", "Wait for it to end.") from None
+        except OSError:  # Some network file systems have no locks.
+            pass
+        _remove_temporaries(folder)
+        try:
+            yield folder
+        except BaseException as error:
+            _remove_temporaries(folder)
+            if not any(folder.glob("shard-*.json")) or (replacing and isinstance(error, DataError)):
+                shutil.rmtree(folder, ignore_errors=True)
+                if created and not any(destination.iterdir()):
+                    destination.rmdir()
+            raise
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+def _check(destination: Path, overwrite: bool) -> bool:
+    """Whether a dataset is there to be replaced. Files that we did not write are never touched."""
+    if not destination.exists():
+        return False
+    if destination.is_dir():
+        if manifest.is_converted(str(destination)):
+            if not overwrite:
+                raise DataError(
+                    destination,
+                    "a dataset is already here",
+                    "Pass overwrite=True (--overwrite) to replace it.",
+                )
+            return True
+        names = set(os.listdir(destination)) - {manifest.UNFINISHED, "lost+found", ".DS_Store"}
+        if all(map(manifest.is_own_file, names)):
+            return False
+    raise DataError(destination, "it exists and is not a converted dataset", "Choose a new or empty folder.")
+
+
+def _remove_temporaries(folder: Path) -> None:
+    for path in folder.glob("*.tmp"):
+        path.unlink(missing_ok=True)
+
+
+def publish(folder: Path, finished: Manifest) -> None:
+    """Moves the parts up, then the manifest, and only then removes what the old dataset used."""
+    destination = folder.parent
+    pending = folder / "manifest.tmp"
+    pending.write_text(finished.to_json())
+    flush(pending)
+    for part in finished.parts:
+        (folder / part.file).replace(destination / part.file)
+    flush(destination)
+    pending.replace(destination / manifest.FILE)
+    flush(destination)
+    for name in set(os.listdir(destination)) - {part.file for part in finished.parts}:
+        if manifest.is_own_file(name):
+            (destination / name).unlink()

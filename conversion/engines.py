@@ -1,0 +1,53 @@
+"""Where shards are written: in this process, or in a pool of them."""
+
+from __future__ import annotations
+
+import multiprocessing
+import pickle
+from collections.abc import Generator, Sequence
+from concurrent.futures import ProcessPoolExecutor, as_completed
+from concurrent.futures.process import BrokenProcessPool
+
+import cloudpickle
+
+from viewgrain.conversion.shards import Job, Shard
+from viewgrain.core import processes
+
+Finished = Generator[tuple[int, Shard], None, None]
+
+_job: Job | None = None
+
+
+def in_this_process(job: Job, shards: Sequence[range]) -> Finished:
+    for number, records in enumerate(shards):
+        yield number, job.write(number, records)
+
+
+def in_a_pool(job: Job, shards: Sequence[range], workers: int) -> Finished:
+    """Processes, because ArrayRecord's writer holds the GIL. Each gets the job once, not once a shard."""
+    others = set(multiprocessing.active_children())
+    context = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(workers, context, _start_worker, (cloudpickle.dumps(job),)) as pool:
+        with processes.without_main_module():
+            numbers = {pool.submit(_write, *shard): shard[0] for shard in enumerate(shards)}
+        started = set(multiprocessing.active_children()) - others
+        try:
+            for future in as_completed(numbers):
+                yield numbers[future], future.result()
+        except BaseException as error:
+            for process in started:  # Otherwise leaving this block waits for every shard in progress.
+                process.kill()
+            if isinstance(error, BrokenProcessPool):
+                raise OSError("a worker process was killed, perhaps for lack of memory") from None
+            raise
+
+
+def _start_worker(pickled_job: bytes) -> None:
+    global _job
+    processes.start_worker()
+    _job = pickle.loads(pickled_job)
+
+
+def _write(number: int, records: range) -> Shard:
+    assert _job is not None
+    return _job.write(number, records)

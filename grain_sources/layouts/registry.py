@@ -1,0 +1,34 @@
+"""The one place where layouts are listed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from viewgrain.grain_sources.layouts import class_folders
+from viewgrain.grain_sources.stores.store import Store
+
+
+class Layout(NamedTuple):
+    detect: Callable[[Store], bool]
+    open: Callable[..., Any]
+
+
+# Tried in this order, so the more specific come first.
+LAYOUTS = {
+    "class_folders": Layout(class_folders.detect, class_folders.open),
+}
+
+
+def register_layout(name: str, *, detect: Callable[[Store], bool], open: Callable[..., Any]) -> None:
+    """Teaches `vg.open` a layout. It is tried before those registered earlier, and works from every store.
+
+    Args:
+        name: What `vg.open(path, layout=...)` calls it. A layout of that name is replaced.
+        detect: Says from a `Store` whether it holds this layout.
+        open: Takes the store and any keyword options given to `vg.open`. Returns a `Source`, or any
+            picklable sequence of `View`s.
+    """
+    earlier = {other: layout for other, layout in LAYOUTS.items() if other != name}
+    LAYOUTS.clear()
+    LAYOUTS.update({name: Layout(detect, open)} | earlier)

@@ -1,0 +1,1 @@
+"""Records give items by number."""

@@ -1,0 +1,127 @@
+"""Datasets written by `vg.convert`: shards of numbered records, and a manifest."""
+
+from __future__ import annotations
+
+import bisect
+import functools
+import itertools
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar, Protocol
+
+import numpy as np
+
+from viewgrain.core.arrays import Array
+from viewgrain.core.errors import DataError
+from viewgrain.core.view import View
+from viewgrain.grain_sources.handles import Handle, reading, truncated
+from viewgrain.grain_sources.records import encoding, manifest
+from viewgrain.grain_sources.records.array_record_file import ArrayRecordFile
+from viewgrain.grain_sources.records.hdf5_file import Hdf5File
+from viewgrain.grain_sources.records.lmdb_file import LmdbFile
+from viewgrain.grain_sources.source import Source
+
+
+class RecordFile(Protocol):
+    def __init__(self, path: str) -> None: ...
+    def __len__(self) -> int: ...
+    def read(self, index: int) -> bytes: ...
+
+
+def _open_shard(opener: Callable[[str], RecordFile], path: str, records: int) -> RecordFile:
+    shard = opener(path)
+    if len(shard) != records:
+        raise truncated(path, f"{len(shard)} records where the manifest lists {records}")
+    return shard
+
+
+class ConvertedSource(Source):
+    _FILE: ClassVar[type[RecordFile]]
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self._folder = os.path.abspath(path)
+        self._manifest = manifest.read(self._folder)
+        if self._manifest.container != self.layout:
+            raise DataError(
+                self._folder,
+                f"the dataset is in {self._manifest.container}, not {self.layout}",
+                "Use vg.open.",
+            )
+        for part in self._manifest.parts:
+            with reading(self._path(part)):
+                size = os.path.getsize(self._path(part))
+            if size != part.bytes:
+                raise truncated(self._path(part), f"{size:,} bytes where the manifest lists {part.bytes:,}")
+        shards = self._manifest.shards
+        self._starts = list(itertools.accumulate((shard.records for shard in shards), initial=0))
+        self._shards = [Handle(_open_shard, self._FILE, self._path(s), s.records) for s in shards]
+        self.class_names = tuple(self._manifest.class_names)
+        self.fingerprint = self._manifest.fingerprint
+
+    def _path(self, part: manifest.Part) -> str:
+        return f"{self._folder}/{part.file}"
+
+    def __len__(self) -> int:
+        return self._manifest.records
+
+    def _unpack(self, index: int) -> tuple[View, str]:
+        shard = bisect.bisect_right(self._starts, index) - 1
+        record = self._shards[shard].get().read(index - self._starts[shard])
+        return encoding.unpack(record, f"{self._path(self._manifest.shards[shard])}: record {index}")
+
+    def read(self, index: int) -> View:
+        return self._unpack(index)[0]
+
+    def name(self, index: int) -> str:
+        return self._unpack(range(len(self))[index])[1]
+
+    @functools.cached_property
+    def _columns(self) -> dict[str, Array]:
+        for part in self._manifest.columns.values():
+            if manifest.checksum_of(self._path(part)) != part.checksum:
+                raise truncated(self._path(part), "wrong checksum")
+        return {name: np.load(self._path(part), mmap_mode="r") for name, part in self._manifest.columns.items()}
+
+    @property
+    def labels(self) -> Array | None:
+        return self._columns.get("labels")
+
+    @property
+    def groups(self) -> Array | None:
+        return self._columns.get("groups")
+
+    @property
+    def splits(self) -> Mapping[str, Sequence[range]]:
+        return {name: [range(*span) for span in spans] for name, spans in self._manifest.splits.items()}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in self.__dict__.items() if name != "_columns"}
+
+
+class ArrayRecordSource(ConvertedSource):
+    """The folder at `path`, as written by `vg.convert(..., format="arrayrecord")`."""
+
+    layout = "arrayrecord"
+    _FILE = ArrayRecordFile
+
+
+class LMDBSource(ConvertedSource):
+    """The folder at `path`, as written by `vg.convert(..., format="lmdb")`."""
+
+    layout = "lmdb"
+    _FILE = LmdbFile
+
+
+class HDF5Source(ConvertedSource):
+    """The folder at `path`, as written by `vg.convert(..., format="hdf5")`."""
+
+    layout = "hdf5"
+    _FILE = Hdf5File
+
+
+def open_converted(folder: str) -> ConvertedSource:
+    container = manifest.read(folder).container
+    for kind in (ArrayRecordSource, LMDBSource, HDF5Source):
+        if kind.layout == container:
+            return kind(folder)
+    raise DataError(folder, f"the dataset is in an unknown container, {container!r}", "Upgrade viewgrain.")

@@ -1,0 +1,38 @@
+"""HDF5 files. h5py only finds where the bytes are: its reads all wait on one process-wide lock."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from viewgrain.grain_sources.handles import OpenFile, truncated
+
+
+@contextlib.contextmanager
+def opened_hdf5(path: str) -> Iterator[Any]:
+    import h5py
+
+    try:
+        # Through a file object, HDF5 takes no file lock and cannot clash with the user's own handle.
+        with open(path, "rb") as stream, h5py.File(stream, "r") as file:
+            yield file
+    except (OSError, KeyError, RuntimeError, ValueError, OverflowError, TypeError) as error:
+        raise truncated(path, str(error)) from None
+
+
+class Hdf5File:
+    """Numbered records: a contiguous uint8 `records`, cut at `offsets`."""
+
+    def __init__(self, path: str) -> None:
+        self._file = OpenFile(path)
+        with opened_hdf5(path) as file:
+            self._offsets = file["offsets"][:]
+            self._start = int(file["records"].id.get_offset())
+
+    def __len__(self) -> int:
+        return len(self._offsets) - 1
+
+    def read(self, index: int) -> bytes:
+        start, stop = self._offsets[index : index + 2].tolist()
+        return self._file.read(self._start + start, stop - start)

@@ -1,0 +1,63 @@
+"""LMDB environments: one a process for each file, read without locks."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+import weakref
+from collections.abc import Iterator
+
+import lmdb
+
+from viewgrain.core.errors import DataError
+from viewgrain.grain_sources.handles import reading, truncated
+
+# The library refuses to open a file twice in one process, by whatever path.
+_environments: weakref.WeakValueDictionary[tuple[int, int], lmdb.Environment] = weakref.WeakValueDictionary()
+_lock = threading.Lock()
+
+
+class LmdbFile:
+    """The main database in a data file. As numbered records, its keys are 8-byte big-endian integers."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+        with reading(path):
+            status = os.stat(path)
+        with _lock, self._reporting():
+            identity = status.st_dev, status.st_ino
+            environment = _environments.get(identity)
+            if environment is None:
+                environment = lmdb.open(path, subdir=False, readonly=True, lock=False, readahead=False)
+                _environments[identity] = environment
+            self._environment = environment
+            # A truncated file opens, and then kills the process with SIGBUS on the first page past its end.
+            if status.st_size < (environment.info()["last_pgno"] + 1) * environment.stat()["psize"]:
+                raise truncated(path)
+
+    @contextlib.contextmanager
+    def _reporting(self) -> Iterator[None]:
+        try:
+            yield
+        except lmdb.Error as error:
+            if "already open" in str(error):
+                raise DataError(
+                    self._path,
+                    "other code in this process has this LMDB open",
+                    "Close that environment first.",
+                ) from None
+            raise truncated(self._path, str(error).removeprefix(f"{self._path}: ")) from None
+
+    def __len__(self) -> int:
+        return int(self._environment.stat()["entries"])
+
+    def get(self, key: bytes) -> bytes | None:
+        with self._reporting(), self._environment.begin() as transaction:
+            return transaction.get(key)
+
+    def read(self, index: int) -> bytes:
+        record = self.get(index.to_bytes(8))
+        if record is None:
+            raise truncated(self._path, f"record {index} is missing")
+        return record

@@ -1,0 +1,122 @@
+"""The versioned JSON file that makes a folder of shards a dataset."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import os
+from dataclasses import dataclass
+from typing import Any
+
+import xxhash
+
+from viewgrain.core.errors import DataError
+from viewgrain.core.limits import MAX_JSON_BYTES
+from viewgrain.grain_sources.handles import reading
+
+FILE = "manifest.json"
+VERSION = 1
+UNFINISHED = ".unfinished"
+"""The folder in which a conversion keeps its work until it writes the manifest."""
+
+_FORMAT = "viewgrain"
+
+
+@dataclass(frozen=True)
+class Part:
+    """A file of the dataset."""
+
+    file: str
+    records: int
+    bytes: int
+    checksum: str
+
+
+@dataclass(frozen=True)
+class Manifest:
+    container: str
+    records: int
+    fingerprint: str
+    fields: dict[str, str]
+    class_names: list[str]
+    splits: dict[str, list[list[int]]]
+    columns: dict[str, Part]
+    shards: list[Part]
+
+    @property
+    def parts(self) -> list[Part]:
+        return [*self.shards, *self.columns.values()]
+
+    def to_json(self) -> str:
+        return json.dumps({"format": _FORMAT, "version": VERSION} | dataclasses.asdict(self), indent=1) + "\n"
+
+
+def is_converted(folder: str) -> bool:
+    """Whether `folder` has our manifest, or had it and lost it to damage."""
+    path = os.path.join(folder, FILE)
+    if not os.path.isfile(path):
+        return False
+    with reading(path), open(path, "rb") as file:
+        if f'"{_FORMAT}"'.encode() in file.read(2**20):
+            return True
+    return any(is_own_file(name) for name in os.listdir(folder))
+
+
+def part_name(stem: str, checksum: str, extension: str) -> str:
+    """Names hold the checksum, so that writing a new dataset never changes a file of the one it replaces."""
+    return f"{stem}-{checksum}.{extension}"
+
+
+def is_own_file(name: str) -> bool:
+    stem, _, checksum = name.partition(".")[0].rpartition("-")
+    return len(checksum) == 16 and (stem in ("labels", "groups") or stem.startswith("shard-"))
+
+
+def checksum_of(path: str) -> str:
+    digest = xxhash.xxh3_64()
+    with reading(path), open(path, "rb") as file:
+        while block := file.read(2**20):
+            digest.update(block)
+    return digest.hexdigest()
+
+
+def read(folder: str) -> Manifest:
+    path = os.path.join(folder, FILE)
+    try:
+        with reading(path), open(path, "rb") as file:
+            document: dict[str, Any] = json.loads(file.read(MAX_JSON_BYTES))
+        if document["format"] != _FORMAT:
+            raise ValueError("it is another program's")
+        if document["version"] > VERSION:
+            raise DataError(
+                path,
+                f"the dataset has format version {document['version']}, and this viewgrain reads up to {VERSION}",
+                "Upgrade viewgrain.",
+            )
+        document["shards"] = [Part(**part) for part in document["shards"]]
+        document["columns"] = {name: Part(**part) for name, part in document["columns"].items()}
+        manifest = Manifest(**{field.name: document[field.name] for field in dataclasses.fields(Manifest)})
+        _check(manifest)
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        detail = f"no {error}" if isinstance(error, KeyError) else error
+        raise DataError(path, f"the manifest is damaged ({detail})", "Copy or convert the dataset again.") from None
+    return manifest
+
+
+def _check(manifest: Manifest) -> None:
+    for part in manifest.parts:
+        if os.path.basename(part.file) != part.file or not part.file.isprintable():
+            raise ValueError(f"{part.file!r} is not a file in its folder")
+        if not (type(part.records) is type(part.bytes) is int and part.records >= 0):
+            raise ValueError(f"the counts of {part.file!r} are not whole numbers")
+    counts = {
+        sum(shard.records for shard in manifest.shards),
+        *(c.records for c in manifest.columns.values()),
+    }
+    if counts != {manifest.records} or type(manifest.records) is not int:
+        raise ValueError("its counts disagree")
+    for start, stop in (span for spans in manifest.splits.values() for span in spans):
+        if not 0 <= range(start, stop).start <= stop <= manifest.records:
+            raise ValueError("a split is out of range")
+    if not all(isinstance(text, str) for text in (manifest.container, manifest.fingerprint, *manifest.class_names)):
+        raise ValueError("a name is not text")

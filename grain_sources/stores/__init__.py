@@ -1,0 +1,1 @@
+"""Stores give bytes by name."""

@@ -1,0 +1,61 @@
+"""A folder on a file system."""
+
+from __future__ import annotations
+
+import os
+
+from viewgrain.core.arrays import Array
+from viewgrain.grain_sources import index_cache
+from viewgrain.grain_sources.handles import reading, unreachable
+from viewgrain.grain_sources.index_cache import Index, file_stamp, pack_text, unpack_text
+from viewgrain.grain_sources.stores.names import Names, encode, is_litter, pack_names
+from viewgrain.grain_sources.stores.store import Store
+
+
+class DirectoryStore(Store):
+    """Lists the tree once, following symbolic links. Later opens only check each folder's time stamp."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self.names = Names(index_cache.cached(f"directory {path}", self._is_current, self._scan))
+
+    def _is_current(self, index: Index) -> bool:
+        try:
+            stamps = unpack_text(index["folders"])
+            return all(file_stamp(os.stat(self.where(folder))) == stamp for folder, stamp in stamps.items())
+        except OSError:
+            return False
+
+    def _scan(self) -> dict[str, Array]:
+        names: list[bytes] = []
+        stamps: dict[str, str] = {}
+        pending: list[tuple[str, frozenset[tuple[int, int]]]] = [("", frozenset())]
+        while pending:
+            folder, ancestors = pending.pop()
+            with reading(self.where(folder)):
+                status = os.stat(self.where(folder))
+                identity = status.st_dev, status.st_ino
+                if identity in ancestors:  # A link back up the tree.
+                    continue
+                stamps[folder] = file_stamp(status)
+                found = len(names) + len(pending)
+                with os.scandir(self.where(folder)) as entries:
+                    for entry in entries:
+                        if is_litter(entry.name):
+                            continue
+                        if entry.is_dir():
+                            pending.append((f"{folder}{entry.name}/", ancestors | {identity}))
+                        elif entry.is_file() or not os.path.exists(entry):  # A broken link fails when read.
+                            names.append(encode(folder + entry.name))
+            if folder and found == len(names) + len(pending):
+                names.append(encode(folder))
+        return pack_names(sorted(names)) | {"folders": pack_text(stamps)}
+
+    def read_at(self, position: int) -> bytes:
+        path = self.where(self.names[position])
+        try:
+            with open(path, "rb", buffering=0) as file:
+                self._check_size(position, os.fstat(file.fileno()).st_size)
+                return file.readall()
+        except (FileNotFoundError, NotADirectoryError, IsADirectoryError, PermissionError) as error:
+            raise unreachable(path, error) from None

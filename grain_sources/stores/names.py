@@ -1,0 +1,99 @@
+"""Millions of sorted names in two arrays."""
+
+from __future__ import annotations
+
+import bisect
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any, overload
+
+import numpy as np
+
+from viewgrain.core.arrays import Array
+from viewgrain.grain_sources.index_cache import Index
+
+_LITTER = re.compile(r"(?:^|/)(?:\.|(?:__MACOSX|__pycache__|@eaDir|lost\+found|Thumbs\.db|desktop\.ini)(?:/|$))")
+
+
+def is_litter(name: str) -> bool:
+    """Whether `name` is, or lies in, something hidden or left by an operating system or editor."""
+    return _LITTER.search(name) is not None
+
+
+def encode(name: str) -> bytes:
+    return name.encode("utf-8", "surrogateescape")
+
+
+def decode(name: bytes) -> str:
+    return name.decode("utf-8", "surrogateescape")
+
+
+def pack_names(names: Sequence[bytes]) -> dict[str, Array]:
+    """The arrays that `Names` reads, from sorted names."""
+    ends = np.zeros(len(names) + 1, np.int64)
+    np.cumsum(np.fromiter(map(len, names), np.int64, len(names)), out=ends[1:])
+    return {"name_text": np.frombuffer(b"".join(names), np.uint8), "name_ends": ends}
+
+
+class Names(Sequence[str]):
+    """Names in byte order, with `/` between folders. An empty folder is listed as `folder/`."""
+
+    def __init__(self, index: Index, members: range | None = None, skip: int = 0) -> None:
+        self._index, self._skip = index, skip
+        self._text, self._ends = index["name_text"].data, index["name_ends"].data
+        self.members = range(len(self._ends) - 1) if members is None else members
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Names, (self._index, self.members, self._skip)
+
+    @property
+    def digest(self) -> str:
+        return f"{self._index.digest} {self.members} {self._skip}"
+
+    def __len__(self) -> int:
+        return len(self.members)
+
+    def raw(self, position: int) -> bytes:
+        member = self.members[position]
+        return self._text[self._ends[member] + self._skip : self._ends[member + 1]].tobytes()
+
+    @overload
+    def __getitem__(self, position: int) -> str: ...
+    @overload
+    def __getitem__(self, position: slice) -> Names: ...
+    def __getitem__(self, position: int | slice) -> str | Names:
+        if isinstance(position, slice):
+            return Names(self._index, self.members[position], self._skip)
+        return decode(self.raw(position))
+
+    def __iter__(self) -> Iterator[str]:
+        text, ends, skip = self._text, self._ends, self._skip
+        return (str(text[ends[m] + skip : ends[m + 1]], "utf-8", "surrogateescape") for m in self.members)
+
+    def _first_from(self, name: bytes) -> int:
+        return bisect.bisect_left(range(len(self)), name, key=self.raw)
+
+    def find(self, name: str) -> int | None:
+        position = self._first_from(encode(name))
+        return position if position < len(self) and self[position] == name else None
+
+    def __contains__(self, name: object) -> bool:
+        return isinstance(name, str) and self.find(name) is not None
+
+    def starting_with(self, prefix: str) -> range:
+        start = encode(prefix)
+        return range(self._first_from(start), self._first_from(start + b"\xff" * 8))
+
+    def under(self, folder: str) -> Names:
+        """The names inside `folder`, relative to it."""
+        span = self.starting_with(folder + "/")
+        return Names(self._index, self.members[span.start : span.stop], self._skip + len(encode(folder)) + 1)
+
+    def children(self) -> Iterator[str]:
+        """The top level: `file` and `folder/`. The contents of folders are skipped, not read."""
+        position = 0
+        while position < len(self):
+            head, slash, _ = self[position].partition("/")
+            if head:
+                yield head + slash
+            position = self.starting_with(head + "/").stop if slash else position + 1

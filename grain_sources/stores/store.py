@@ -1,0 +1,69 @@
+"""The contract between where bytes are kept and what they mean."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Callable, Mapping
+
+from viewgrain.core.arrays import Array
+from viewgrain.core.errors import DataError
+from viewgrain.core.limits import MAX_MEMBER_BYTES
+from viewgrain.grain_sources import index_cache
+from viewgrain.grain_sources.index_cache import Index
+from viewgrain.grain_sources.stores.names import Names
+
+
+class Store(abc.ABC):
+    """Bytes by name. A store is picklable, and its reads are safe in threads.
+
+    Attributes:
+        path: Where the store is, for messages.
+        names: Its files as a sorted sequence, with `/` between folders. Hidden files and system litter
+            are left out, and an empty folder is listed as `folder/`.
+    """
+
+    path: str
+    names: Names
+
+    def read(self, name: str) -> bytes:
+        """The content of a file. Only listed names are read, so none can lead outside the store."""
+        position = self.names.find(name)
+        if position is None:
+            raise DataError(self.where(name), "no such file in the dataset", "Restore it.")
+        return self.read_at(position)
+
+    @abc.abstractmethod
+    def read_at(self, position: int) -> bytes:
+        """The content of `names[position]`, without the search."""
+
+    def where(self, name: str) -> str:
+        """How to call a file in a message."""
+        return f"{self.path}/{name}"
+
+    def _under(self, folder: str) -> Store:
+        return _Folder(self, folder)
+
+    def _cached(self, key: str, build: Callable[[], Mapping[str, Array]], stamp: str = "") -> Index:
+        """An index that depends only on this store's names and on `stamp`."""
+        return index_cache.cached(f"{key} {self.path}", f"{self.names.digest} {stamp}", build)
+
+    def _check_size(self, position: int, size: int) -> None:
+        if size > MAX_MEMBER_BYTES:
+            raise DataError(
+                self.where(self.names[position]),
+                f"it holds {size:,} bytes, and the limit for one file is {MAX_MEMBER_BYTES:,}",
+                "Remove it from the dataset.",
+            )
+
+
+class _Folder(Store):
+    def __init__(self, parent: Store, folder: str) -> None:
+        self._parent, self._folder = parent, folder
+        self.path, self.names = parent.where(folder), parent.names.under(folder)
+        self._start = self.names.members.start - parent.names.members.start
+
+    def read_at(self, position: int) -> bytes:
+        return self._parent.read_at(self._start + position)
+
+    def where(self, name: str) -> str:
+        return self._parent.where(f"{self._folder}/{name}")
