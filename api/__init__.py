@@ -1,0 +1,69 @@
+"""Vision and 3D datasets, as downloaded, to sharded JAX batches."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from viewgrain import grain_sources, recipes, transforms
+    from viewgrain.conversion.convert import convert
+    from viewgrain.core.camera import Camera
+    from viewgrain.core.errors import DataError
+    from viewgrain.core.fields import Boxes, Points
+    from viewgrain.core.image import Image
+    from viewgrain.core.raster import Depth, Mask
+    from viewgrain.core.view import View
+    from viewgrain.grain_sources.detection import open
+    from viewgrain.grain_sources.layouts.registry import register_layout
+    from viewgrain.pipeline.batches import batches
+    from viewgrain.pipeline.stream import stream
+
+__all__ = [
+    "Boxes",
+    "Camera",
+    "DataError",
+    "Depth",
+    "Image",
+    "Mask",
+    "Points",
+    "View",
+    "batches",
+    "convert",
+    "grain_sources",
+    "open",
+    "recipes",
+    "register_layout",
+    "stream",
+    "transforms",
+]
+
+# Names load on first use: Grain imports JAX, which the command line and conversion workers do without.
+_HOMES = {
+    "Boxes": "core.fields",
+    "Camera": "core.camera",
+    "DataError": "core.errors",
+    "Depth": "core.raster",
+    "Image": "core.image",
+    "Mask": "core.raster",
+    "Points": "core.fields",
+    "View": "core.view",
+    "batches": "pipeline.batches",
+    "convert": "conversion.convert",
+    "open": "grain_sources.detection",
+    "register_layout": "grain_sources.layouts.registry",
+    "stream": "pipeline.stream",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name == "__version__":
+            return importlib.import_module("importlib.metadata").version(__name__)
+        if name in _HOMES:
+            globals()[name] = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+            return globals()[name]
+        if name in __all__:
+            return importlib.import_module(f"{__name__}.{name}")
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return __all__

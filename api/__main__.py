@@ -1,0 +1,5 @@
+import sys
+
+from viewgrain._cli import main
+
+sys.exit(main())

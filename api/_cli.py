@@ -1,0 +1,99 @@
+"""The `viewgrain` command. Each subcommand imports what it needs, so that `--help` is instant."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import logging
+import os
+import sys
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import viewgrain as vg
+from viewgrain.core.errors import DataError, plain_text
+
+_BAD_DATA, _BAD_USAGE, _INTERRUPTED = 1, 2, 130
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(_BAD_USAGE, f"viewgrain: {plain_text(message)}. See '{self.prog} --help'.\n")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="viewgrain", description=vg.__doc__)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(run: Any, summary: str, path: str = "the dataset", nargs: Any = None) -> argparse.ArgumentParser:
+        sub: argparse.ArgumentParser = commands.add_parser(run.__name__[1:], help=summary, description=summary)
+        sub.set_defaults(run=run)
+        sub.add_argument("path", metavar="PATH", help=path, nargs=nargs)
+        sub.add_argument("--layout", help="read it as this layout, not the detected one")
+        return sub
+
+    info = command(_info, "Say what a dataset holds.")
+    info.add_argument("--json", action="store_true", help="print JSON")
+
+    convert = command(_convert, "Write a dataset as ArrayRecord, LMDB or HDF5 shards.")
+    convert.add_argument("destination", metavar="DEST", help="a new or empty folder")
+    convert.add_argument("--format", default="arrayrecord", choices=["arrayrecord", "lmdb", "hdf5"])
+    convert.add_argument("--overwrite", action="store_true", help="replace a converted dataset at DEST")
+    convert.add_argument("--shard-size", type=int, metavar="N", help="records in each shard")
+    convert.add_argument("--workers", type=int, metavar="N", help="processes (default: one a core)")
+    convert.add_argument("--quiet", action="store_true", help="draw no progress bar")
+
+    demo = command(
+        _demo, "Train a tiny model over several CPU devices.", "your pictures (default: generated ones)", "?"
+    )
+    demo.add_argument("--steps", type=int, default=150, metavar="N", help="training steps (default: %(default)s)")
+    demo.add_argument("--picture", default="viewgrain-demo.png", metavar="FILE", help="where to save a batch")
+    return parser
+
+
+def _open_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    return {"layout": arguments.layout}
+
+
+def _info(arguments: argparse.Namespace) -> None:
+    from viewgrain._info import describe, to_text
+
+    facts = describe(vg.open(arguments.path, **_open_options(arguments)))
+    print(json.dumps(facts, indent=2) if arguments.json else to_text(facts))
+
+
+def _convert(arguments: argparse.Namespace) -> None:
+    converted = vg.convert(
+        arguments.path,
+        arguments.destination,
+        arguments.format,
+        overwrite=arguments.overwrite,
+        shard_size=arguments.shard_size,
+        workers=arguments.workers,
+        progress=not arguments.quiet,
+    )
+    print(f"Wrote {len(converted):,} records to {arguments.destination} as {arguments.format}.")
+
+
+def _demo(arguments: argparse.Namespace) -> None:
+    from viewgrain._demo import run
+
+    source = None if arguments.path is None else vg.open(arguments.path, **_open_options(arguments))
+    run(source, arguments.steps, arguments.picture)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    logging.basicConfig(format="viewgrain: %(message)s")
+    try:
+        status: int = arguments.run(arguments) or 0
+        sys.stdout.flush()
+    except BrokenPipeError:  # As after `| head`.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    except (DataError, OSError, ValueError, ImportError) as error:
+        print(f"viewgrain: {plain_text(str(error))}", file=sys.stderr)
+        return _BAD_DATA if isinstance(error, DataError | OSError) else _BAD_USAGE
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    return status

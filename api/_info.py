@@ -1,0 +1,47 @@
+"""`viewgrain info`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from viewgrain.core.errors import plain_text
+from viewgrain.core.raster import Raster
+from viewgrain.grain_sources.records.encoding import kind_of
+from viewgrain.grain_sources.source import Source, spread
+
+_SAMPLES = 32
+
+
+def describe(source: Source) -> dict[str, Any]:
+    """Facts about a source. Shapes come from a few records' headers; None is an axis that varies."""
+    fields: dict[str, dict[str, Any]] = {}
+    for index in spread(len(source), _SAMPLES):
+        for name, value in source[index].items():
+            shape = list(value.size if isinstance(value, Raster) else getattr(value, "shape", ()))
+            field = fields.setdefault(name, {"type": kind_of(value), "shape": shape})
+            field["shape"] = [a if a == b else None for a, b in zip(field["shape"], shape, strict=False)]
+    groups = source.groups
+    return {
+        "layout": source.layout,
+        "records": len(source),
+        "fields": fields,
+        "class_names": list(source.class_names),
+        "splits": {name: sum(map(len, spans)) for name, spans in source.splits.items()},
+        "groups": None if groups is None else len(np.unique(groups)),
+        "fingerprint": source.fingerprint,
+    }
+
+
+def to_text(facts: dict[str, Any]) -> str:
+    rows = [("layout", facts["layout"]), ("records", f"{facts['records']:,}")]
+    for name, field in facts["fields"].items():
+        shape = " x ".join("varying" if side is None else str(side) for side in field["shape"])
+        rows.append(("field", f"{name}: {field['type']}{shape and ', '}{shape}"))
+    if names := facts["class_names"]:
+        rows.append(("classes", f"{len(names):,} ({', '.join(names[:4])}{', ...' if names[4:] else ''})"))
+    rows += [("split", f"{name}: {count:,}") for name, count in facts["splits"].items()]
+    if facts["groups"]:
+        rows.append(("groups", f"{facts['groups']:,}"))
+    return "\n".join(plain_text(f"{title:8} {text}") for title, text in rows)

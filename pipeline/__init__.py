@@ -1,0 +1,1 @@
+"""Order, batching, hosts, resume and devices."""

@@ -1,0 +1,89 @@
+"""Samples to a batch with fixed shapes and dtypes that JAX takes unchanged."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from viewgrain.core.arrays import Array
+from viewgrain.core.fields import Spatial
+
+Batch = dict[str, Any]
+
+_NARROWER = {"float64": "float32", "int64": "int32", "uint64": "uint32", "complex128": "complex64"}
+
+
+def as_fields(sample: Any) -> Mapping[str, Any]:
+    if sample is None:
+        raise ValueError("An element is None, as after filter(). Choose the records before batching instead.")
+    return sample if isinstance(sample, Mapping) else {"data": sample}
+
+
+def allocate(template: Mapping[str, Any], rows: int) -> Batch:
+    """An unfilled batch for samples like `template`. Never reused: on a CPU, JAX may alias it."""
+    batch: Batch = {}
+    for key, value in sorted(template.items()):
+        if isinstance(value, Mapping):
+            batch[key] = allocate(value, rows)
+        else:
+            array = _numeric(key, value)
+            batch[key] = np.empty((rows, *array.shape), _jax_dtype(array.dtype))
+    return batch
+
+
+def put(batch: Batch, row: int, sample: Mapping[str, Any]) -> None:
+    if batch.keys() != sample.keys():
+        raise ValueError(f"Samples have different fields: {sorted(batch)} and {sorted(sample)}. Use Select.")
+    for key, column in batch.items():
+        value = sample[key]
+        if type(column) is dict:
+            put(column, row, value)
+            continue
+        if type(value) is not np.ndarray or value.dtype != column.dtype:
+            value = for_jax(key, value)
+        if value.shape != column.shape[1:] or value.dtype != column.dtype:
+            raise ValueError(
+                f"{key!r} is {column.dtype} {column.shape[1:]} in one sample and {value.dtype} {value.shape} in "
+                "another. Resize, crop, pad or cast it before batching."
+            )
+        column[row] = value
+
+
+def clear(batch: Batch, rows: Array) -> None:
+    for column in batch.values():
+        if type(column) is dict:
+            clear(column, rows)
+        else:
+            column[rows] = 0
+
+
+def for_jax(key: str, value: Any) -> Array:
+    """`value` in 32 bits at most. JAX would cut larger integers silently."""
+    array = _numeric(key, value)
+    narrow = array.astype(_jax_dtype(array.dtype), copy=False)
+    if narrow.itemsize < array.itemsize and array.dtype.kind in "iu" and _overflows(narrow, array):
+        raise ValueError(f"{key!r} holds an integer that does not fit JAX's 32 bits. Split it or drop it.")
+    return narrow
+
+
+def _overflows(narrow: Array, wide: Array) -> bool:
+    return bool((narrow != wide).any() if wide.ndim else narrow.item() != wide.item())
+
+
+@functools.cache
+def _jax_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    return np.dtype(_NARROWER.get(dtype.name, dtype)).newbyteorder("=")
+
+
+def _numeric(key: str, value: Any) -> Array:
+    if isinstance(value, Spatial):
+        raise TypeError(f"{key!r} is still a vg.{type(value).__name__}. End the steps with Render().")
+    array = np.asarray(value)
+    if array.dtype.kind in "OSUTMm" or array.dtype.names:
+        raise TypeError(
+            f"{key!r} is a {type(value).__name__}, and a batch holds only numbers. Encode it, or drop it with Select."
+        )
+    return array

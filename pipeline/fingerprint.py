@@ -1,0 +1,91 @@
+"""What a stream of batches depends on, so that a saved state is never applied to another."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import re
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import grain
+import numpy as np
+import xxhash
+
+from viewgrain.grain_sources.source import Source
+from viewgrain.pipeline.stream import Stream
+
+_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
+# Where Grain's own datasets keep what decides their elements.
+_GRAIN_SETTINGS = (
+    *("_seed", "_seed_rng_seed", "_num_epochs", "_reseed_each_epoch", "_proportions"),
+    *("_start", "_stop", "_step", "start", "stop", "step", "_source", "_map_fn"),
+)
+
+
+def fingerprint(dataset: grain.MapDataset[Any], batch_size: int) -> dict[str, Any]:
+    return _describe_dataset(dataset) | {"batch_size": batch_size}
+
+
+def _describe_dataset(dataset: grain.MapDataset[Any]) -> dict[str, Any]:
+    if isinstance(dataset, Stream):
+        return {
+            "data": f"{len(dataset.records)} records, {_describe_data(dataset.records)}",
+            "steps": ", ".join(map(_describe, dataset.steps)),
+            "order": ("shuffled " if dataset.train else "fixed ") + _describe(dataset.order),
+            "seed": str(dataset.random_seed),  # As text, since JSON readers round large numbers.
+        }
+    settings = [
+        f"{name.lstrip('_')}={_describe_data(value) if name == '_source' else _describe(value)}"
+        for name in _GRAIN_SETTINGS
+        if (value := vars(dataset).get(name)) is not None
+    ]
+    length = "endless" if len(dataset) == sys.maxsize else len(dataset)
+    parts = [*map(_describe, dataset.parents), *settings, f"length={length}"]
+    return {"data": f"{type(dataset).__name__}({', '.join(parts)})"}
+
+
+def _describe_data(records: Any) -> str:
+    if isinstance(records, Source):
+        return records.fingerprint
+    if isinstance(records, list | tuple) and len(records) > 64:
+        records = records[:: len(records) // 32]
+    plain = isinstance(records, list | tuple | np.ndarray | grain.MapDataset) or dataclasses.is_dataclass(records)
+    return _digest((_describe(records) if plain else _ADDRESS.sub("", repr(records))).encode(errors="replace"))
+
+
+def _digest(data: Any) -> str:
+    return xxhash.xxh3_64_hexdigest(data)
+
+
+def _describe(value: Any) -> str:
+    """Text that is equal in every process for equal settings."""
+    if isinstance(value, np.generic):
+        value = value.item()
+    if value is None or isinstance(value, bool | int | float | str | range):
+        return repr(value)
+    if isinstance(value, Source):
+        return value.fingerprint
+    if isinstance(value, grain.MapDataset):
+        return " ".join(_describe_dataset(value).values())
+    if isinstance(value, bytes) or (isinstance(value, np.ndarray) and not value.dtype.hasobject):
+        return _digest(value if isinstance(value, bytes) else np.ascontiguousarray(value).reshape(-1).view(np.uint8))
+    if isinstance(value, list | tuple):
+        return f"({', '.join(map(_describe, value))})"
+    if isinstance(value, Mapping):
+        return "{" + ", ".join(sorted(f"{key}: {_describe(item)}" for key, item in value.items())) + "}"
+    if isinstance(value, functools.partial):
+        return _describe((value.func, value.args, value.keywords))
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        # Defaults are left out, so that a release can add an option without refusing older states.
+        given = [field.name for field in dataclasses.fields(value) if not _is_default(value, field)]
+        return f"{type(value).__name__}({', '.join(f'{n}={_describe(getattr(value, n))}' for n in given)})"
+    if dataclasses.is_dataclass(owner := getattr(value, "__self__", None)):
+        return _describe(owner)
+    return str(getattr(value, "__name__", type(value).__name__))
+
+
+def _is_default(instance: Any, field: dataclasses.Field[Any]) -> bool:
+    default = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+    return default is not dataclasses.MISSING and _describe(getattr(instance, field.name)) == _describe(default)

@@ -1,0 +1,97 @@
+"""Stateless randomness: every order and draw is a function of the seed and a position.
+
+Saved iterator states rely on these functions never changing. Tests pin their values.
+"""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import math
+from typing import Any
+
+import numpy as np
+from numpy.random.bit_generator import ISpawnableSeedSequence
+
+from viewgrain.core.arrays import Array
+
+_WORD = 2**64 - 1
+_ROUNDS = 6
+# Up to here an epoch is a table. A Feistel network on a few bits reaches too few of the permutations.
+_TABLE_LENGTH = 4096
+
+
+def _digest(*parts: int | str) -> bytes:
+    return hashlib.blake2b(repr(parts).encode()).digest()
+
+
+class _Seed(ISpawnableSeedSequence):
+    """Seeds a generator from a digest, several times sooner than `SeedSequence` does."""
+
+    def __init__(self, *parts: int | str) -> None:
+        self._parts, self._spawned = parts, 0
+
+    def generate_state(self, n_words: int, dtype: Any = np.uint32) -> Array:
+        return np.frombuffer(_digest(*self._parts), np.dtype(dtype).newbyteorder("<"), n_words).astype(dtype)
+
+    def spawn(self, n_children: int) -> list[Any]:
+        self._spawned += n_children
+        return [_Seed(*self._parts, child) for child in range(self._spawned - n_children, self._spawned)]
+
+
+def generator(seed: int, position: int, name: str) -> np.random.Generator:
+    return np.random.Generator(np.random.PCG64(_Seed(seed, position, name)))  # type: ignore[arg-type]
+
+
+def _scramble(x: Any) -> Any:
+    """SplitMix64's finaliser, on a Python integer or a uint64 array."""
+    x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 & _WORD
+    x = (x ^ x >> 27) * 0x94D049BB133111EB & _WORD
+    return x ^ x >> 31
+
+
+@functools.lru_cache(maxsize=64)
+def _keys(seed: int, epoch: int) -> list[int]:
+    keys: list[int] = np.frombuffer(_digest(seed, epoch, "order"), "<u8", _ROUNDS).tolist()
+    return keys
+
+
+@functools.lru_cache(maxsize=64)
+def _table(length: int, seed: int, epoch: int) -> Array:
+    first, second = _keys(seed, epoch)[:2]
+    return np.argsort(_scramble(_scramble(np.arange(length, dtype=np.uint64) ^ first) ^ second))
+
+
+def _feistel(x: Any, length: int, keys: list[int]) -> Any:
+    """A bijection on a rectangle of numbers just large enough to hold `length`."""
+    rows = math.isqrt(length - 1) + 1
+    columns = -(-length // rows)
+    row, column = x // columns, x % columns
+    for row_key, column_key in zip(keys[::2], keys[1::2], strict=True):
+        row = (row + _scramble(column ^ row_key) % rows) % rows
+        column = (column + _scramble(row ^ column_key) % columns) % columns
+    return row * columns + column
+
+
+def shuffled(position: int, length: int, seed: int) -> int:
+    """The item at `position` of endless epochs, each a fresh permutation of `range(length)`."""
+    epoch, item = divmod(position, length)
+    if length <= _TABLE_LENGTH:
+        return int(_table(length, seed, epoch)[item])
+    while (item := _feistel(item, length, _keys(seed, epoch))) >= length:
+        pass  # Walking on from the rectangle's few spare cells keeps it a bijection.
+    return item
+
+
+def shuffled_many(positions: Array, length: int, seed: int) -> Array:
+    """`shuffled` of each position."""
+    epochs, items = np.divmod(positions, length)
+    for epoch in np.unique(epochs).tolist():
+        chosen = np.flatnonzero(epochs == epoch)
+        if length <= _TABLE_LENGTH:
+            items[chosen] = _table(length, seed, epoch)[items[chosen]]
+            continue
+        while len(chosen):
+            items[chosen] = _feistel(items[chosen].astype(np.uint64), length, _keys(seed, epoch))
+            chosen = chosen[items[chosen] >= length]
+    return np.asarray(items)

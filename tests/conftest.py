@@ -1,0 +1,20 @@
+import os
+
+import pytest
+
+# Before JAX starts. Worker processes and subprocesses inherit these.
+os.environ["JAX_PLATFORMS"] = "cpu"
+os.environ["JAX_NUM_CPU_DEVICES"] = "4"
+
+from support import write_class_folders
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_index_cache(tmp_path_factory):
+    os.environ["VIEWGRAIN_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def pictures(tmp_path_factory):
+    """Three class folders with 23 pictures. Tests must not change it."""
+    return write_class_folders(tmp_path_factory.mktemp("data") / "pictures")

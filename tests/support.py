@@ -1,0 +1,106 @@
+"""Fixtures and comparisons that the tests share."""
+
+import contextlib
+import io
+import itertools
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import PIL.Image
+import pytest
+
+import viewgrain as vg
+from viewgrain.transforms import Render
+
+ROOT = Path(__file__).resolve().parents[1]
+FORMATS = ["arrayrecord", "lmdb", "hdf5"]
+
+
+def real(name):
+    """A path in the optional folder of other people's data."""
+    path = ROOT.parent / "shared" / "data" / name
+    if not path.exists():
+        pytest.skip(f"the real data is absent: {name}")
+    return path
+
+
+def texture(height, width, seed=0, channels=3):
+    """Smooth blobs under fine grain, so that both a shift and aliasing show."""
+    rng = np.random.default_rng(seed)
+    planes = [
+        PIL.Image.fromarray(rng.integers(30, 226, (height // 8 + 2, width // 8 + 2), np.uint8)).resize((width, height))
+        for _ in range(channels)
+    ]
+    return (np.stack(planes, -1) + rng.integers(-20, 21, (height, width, 1))).clip(0, 255).astype(np.uint8)
+
+
+def encode(picture, format="PNG", **options):
+    buffer = io.BytesIO()
+    (PIL.Image.fromarray(picture) if isinstance(picture, np.ndarray) else picture).save(buffer, format, **options)
+    return buffer.getvalue()
+
+
+def pillow_rgb(data):
+    with PIL.Image.open(io.BytesIO(data)) as picture:
+        return np.asarray(picture.convert("RGB"))
+
+
+def write_files(root, files):
+    for name, data in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_bytes(data.encode() if isinstance(data, str) else data)
+    return root
+
+
+def read_files(root):
+    return {str(path.relative_to(root)): path.read_bytes() for path in sorted(root.rglob("*")) if path.is_file()}
+
+
+def write_class_folders(root, count=23):
+    files = {}
+    for i in range(count):
+        format = "PNG" if i % 5 == 0 else "JPEG"
+        name = f"{['ant', 'bee', 'cat'][i % 3]}/{i:02d}.{format.lower()}"
+        files[name] = encode(texture(70 + 9 * i, 190 - 4 * i, seed=i), format)
+    return write_files(root, files)
+
+
+def render(view, *steps, seed=0):
+    rng = np.random.default_rng(seed)
+    for step in steps:
+        view = step.random_map(view, rng) if hasattr(step, "random_map") else step.map(view)
+    return Render().map(view)
+
+
+def decoded(data, *steps, **options):
+    return render(vg.View(image=vg.Image(data, **options)), *steps)["image"]
+
+
+def samples(source):
+    return [render(view) for view in source]
+
+
+def take(batches, count=None):
+    with contextlib.closing(iter(batches)) as iterator:
+        return list(itertools.islice(iterator, count))
+
+
+def assert_same(actual, expected):
+    """Two lists of dicts are equal in keys, dtypes, shapes and values."""
+    assert len(actual) == len(expected) > 0
+    for one, other in zip(actual, expected, strict=True):
+        assert one.keys() == other.keys()
+        for key in one:
+            np.testing.assert_array_equal(np.asarray(one[key]), np.asarray(other[key]), key, strict=True)
+
+
+def difference(one, other):
+    assert one.shape == other.shape
+    return np.abs(one.astype(float) - other)
+
+
+def viewgrain(*arguments, **options):
+    command = [sys.executable, "-m", "viewgrain", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=300, **options)

@@ -1,0 +1,60 @@
+import json
+import re
+import subprocess
+import sys
+
+import numpy as np
+import PIL.Image
+import pytest
+
+from support import viewgrain, write_files
+
+
+def test_convert_then_info(pictures, tmp_path):
+    converted = viewgrain("convert", pictures, tmp_path / "out", "--format", "lmdb")
+    assert converted.returncode == 0
+    assert "23/23" in converted.stderr
+    facts = json.loads(viewgrain("info", tmp_path / "out", "--json").stdout)
+    assert (facts["layout"], facts["records"], facts["class_names"]) == ("lmdb", 23, ["ant", "bee", "cat"])
+    assert facts["fields"] == {
+        "image": {"type": "image", "shape": [None, None]},
+        "label": {"type": "int32", "shape": []},
+    }
+    assert "classes  3 (ant, bee, cat)" in viewgrain("info", pictures).stdout
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "cause"),
+    [
+        (["info", "nowhere"], 1, "no such file"),
+        (["info", "empty"], 1, "is empty"),
+        (["convert", "bad", "out", "--quiet"], 1, "a/0.jpg"),
+        (["convert", "bad", "out", "--format", "csv"], 2, "arrayrecord"),
+        (["convert", "bad", "out", "--workers", "-1"], 2, "workers"),
+        (["info", "bad", "--layout", "nonsense"], 2, "class_folders"),
+        ([], 2, "COMMAND"),
+    ],
+)
+def test_errors_are_one_line(tmp_path, arguments, status, cause):
+    write_files(tmp_path, {"bad/a/0.jpg": "words"})
+    (tmp_path / "empty").mkdir()
+    result = viewgrain(*arguments, cwd=tmp_path)
+    assert (result.returncode, result.stdout, result.stderr.count("\n")) == (status, "", 1)
+    assert cause in result.stderr
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("own_data", [False, True])
+def test_the_demo_learns_and_draws(pictures, tmp_path, own_data):
+    result = viewgrain("demo", *[pictures] * own_data, "--steps", 180, cwd=tmp_path)
+    assert (result.returncode, result.stderr) == (0, "")
+    losses = [float(loss) for loss in re.findall(r"loss (\S+)", result.stdout)]
+    assert losses[-1] < 0.9 * losses[0]
+    assert "images/s" in result.stdout
+    assert [path.name for path in tmp_path.iterdir()] == ["viewgrain-demo.png"]
+    assert np.asarray(PIL.Image.open(tmp_path / "viewgrain-demo.png")).std() > 20
+
+
+def test_reading_and_converting_import_no_framework():
+    code = "import sys, viewgrain as vg; vg.open, vg.convert; print({'jax', 'grain'} & set(sys.modules))"
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "set()\n"
