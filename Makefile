@@ -4,7 +4,7 @@ PHOTOS ?= ../shared/data/photos
 BIN := .venv/bin
 FOLDERS := api conversion core grain_sources pipeline transforms
 
-.PHONY: demo test lint bench install constraints clean
+.PHONY: demo test lint bench bench-scale install constraints clean
 
 demo: install
 	$(BIN)/viewgrain demo
@@ -21,6 +21,9 @@ lint: install
 bench: install .venv-peers/ready
 	$(BIN)/python benchmarks/photos.py $(PHOTOS) --peers .venv-peers/bin/python
 	$(BIN)/python benchmarks/memory.py $(PHOTOS)
+
+bench-scale: install
+	$(BIN)/python benchmarks/scale.py
 
 # The strict editable install links each source file, so it is repeated when the list of files changes.
 install: .venv/ready

@@ -12,8 +12,8 @@ if TYPE_CHECKING:
     from viewgrain.core.image import Image
     from viewgrain.core.raster import Depth, Mask
     from viewgrain.core.view import View
-    from viewgrain.grain_sources.detection import open
     from viewgrain.grain_sources.layouts.registry import register_layout
+    from viewgrain.grain_sources.opening import open
     from viewgrain.pipeline.batches import batches
     from viewgrain.pipeline.stream import stream
 
@@ -48,7 +48,7 @@ _HOMES = {
     "View": "core.view",
     "batches": "pipeline.batches",
     "convert": "conversion.convert",
-    "open": "grain_sources.detection",
+    "open": "grain_sources.opening",
     "register_layout": "grain_sources.layouts.registry",
     "stream": "pipeline.stream",
 }

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import argparse
+import ast
+import contextlib
 import json
 import logging
 import os
@@ -21,30 +23,58 @@ class _Parser(argparse.ArgumentParser):
         self.exit(_BAD_USAGE, f"viewgrain: {plain_text(message)}. See '{self.prog} --help'.\n")
 
 
+def _option(text: str) -> tuple[str, Any]:
+    name, equals, value = text.partition("=")
+    if not equals:
+        raise argparse.ArgumentTypeError(f"{text!r} is not NAME=VALUE")
+    for parse in (json.loads, ast.literal_eval):
+        with contextlib.suppress(ValueError, SyntaxError):
+            return name, parse(value)
+    return name, value
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="viewgrain", description=vg.__doc__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    def command(run: Any, summary: str, path: str = "the dataset", nargs: Any = None) -> argparse.ArgumentParser:
+    def command(
+        run: Any, summary: str, path: str = "the dataset, or its parts", nargs: str = "+"
+    ) -> argparse.ArgumentParser:
         sub: argparse.ArgumentParser = commands.add_parser(run.__name__[1:], help=summary, description=summary)
         sub.set_defaults(run=run)
         sub.add_argument("path", metavar="PATH", help=path, nargs=nargs)
         sub.add_argument("--layout", help="read it as this layout, not the detected one")
+        sub.add_argument("--split", action="append", metavar="NAME", help="read only this split; may be repeated")
+        sub.add_argument(
+            "--option",
+            "-o",
+            action="append",
+            type=_option,
+            default=[],
+            metavar="NAME=VALUE",
+            help="any other option of vg.open, such as first=1000 or shape=[64,48,3]; may be repeated",
+        )
         return sub
 
     info = command(_info, "Say what a dataset holds.")
     info.add_argument("--json", action="store_true", help="print JSON")
 
-    convert = command(_convert, "Write a dataset as ArrayRecord, LMDB or HDF5 shards.")
+    command(_check, "Decode every record, verify checksums, and list what is bad.")
+
+    convert = command(_convert, "Write a dataset as ArrayRecord, LMDB, HDF5 or TFDS shards.")
     convert.add_argument("destination", metavar="DEST", help="a new or empty folder")
-    convert.add_argument("--format", default="arrayrecord", choices=["arrayrecord", "lmdb", "hdf5"])
+    convert.add_argument("--format", default="arrayrecord", choices=["arrayrecord", "lmdb", "hdf5", "tfds"])
     convert.add_argument("--overwrite", action="store_true", help="replace a converted dataset at DEST")
     convert.add_argument("--shard-size", type=int, metavar="N", help="records in each shard")
     convert.add_argument("--workers", type=int, metavar="N", help="processes (default: one a core)")
+    convert.add_argument("--scheduler", metavar="ADDRESS", help="write on this Dask cluster")
+    convert.add_argument("--max-side", type=int, metavar="PIXELS", help="shrink larger views to this (lossy)")
+    convert.add_argument("--quality", type=int, metavar="Q", help="store opaque pictures as JPEG, 1 to 100 (lossy)")
+    convert.add_argument("--codec", choices=["zstd"], help="store all but JPEGs in a lossless form that decodes faster")
     convert.add_argument("--quiet", action="store_true", help="draw no progress bar")
 
     demo = command(
-        _demo, "Train a tiny model over several CPU devices.", "your pictures (default: generated ones)", "?"
+        _demo, "Train a tiny model over several CPU devices.", "your pictures (default: generated ones)", "*"
     )
     demo.add_argument("--steps", type=int, default=150, metavar="N", help="training steps (default: %(default)s)")
     demo.add_argument("--picture", default="viewgrain-demo.png", metavar="FILE", help="where to save a batch")
@@ -52,7 +82,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _open_options(arguments: argparse.Namespace) -> dict[str, Any]:
-    return {"layout": arguments.layout}
+    return {"layout": arguments.layout, "split": arguments.split} | dict(arguments.option)
 
 
 def _info(arguments: argparse.Namespace) -> None:
@@ -60,6 +90,12 @@ def _info(arguments: argparse.Namespace) -> None:
 
     facts = describe(vg.open(arguments.path, **_open_options(arguments)))
     print(json.dumps(facts, indent=2) if arguments.json else to_text(facts))
+
+
+def _check(arguments: argparse.Namespace) -> int:
+    from viewgrain._check import report
+
+    return 0 if report(vg.open(arguments.path, **_open_options(arguments))) else _BAD_DATA
 
 
 def _convert(arguments: argparse.Namespace) -> None:
@@ -70,7 +106,12 @@ def _convert(arguments: argparse.Namespace) -> None:
         overwrite=arguments.overwrite,
         shard_size=arguments.shard_size,
         workers=arguments.workers,
+        scheduler=arguments.scheduler,
+        max_side=arguments.max_side,
+        quality=arguments.quality,
+        codec=arguments.codec,
         progress=not arguments.quiet,
+        **_open_options(arguments),
     )
     print(f"Wrote {len(converted):,} records to {arguments.destination} as {arguments.format}.")
 
@@ -78,7 +119,7 @@ def _convert(arguments: argparse.Namespace) -> None:
 def _demo(arguments: argparse.Namespace) -> None:
     from viewgrain._demo import run
 
-    source = None if arguments.path is None else vg.open(arguments.path, **_open_options(arguments))
+    source = vg.open(arguments.path, **_open_options(arguments)) if arguments.path else None
     run(source, arguments.steps, arguments.picture)
 
 
@@ -91,7 +132,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # As after `| head`.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
-    except (DataError, OSError, ValueError, ImportError) as error:
+    except (DataError, OSError, ValueError, TypeError, ImportError) as error:
         print(f"viewgrain: {plain_text(str(error))}", file=sys.stderr)
         return _BAD_DATA if isinstance(error, DataError | OSError) else _BAD_USAGE
     except KeyboardInterrupt:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from viewgrain.core.errors import plain_text
+from viewgrain.core.errors import DataError, plain_text
 from viewgrain.core.raster import Raster
 from viewgrain.grain_sources.records.encoding import kind_of
 from viewgrain.grain_sources.source import Source, spread
@@ -17,11 +17,20 @@ _SAMPLES = 32
 def describe(source: Source) -> dict[str, Any]:
     """Facts about a source. Shapes come from a few records' headers; None is an axis that varies."""
     fields: dict[str, dict[str, Any]] = {}
+    failures = []
     for index in spread(len(source), _SAMPLES):
-        for name, value in source[index].items():
-            shape = list(value.size if isinstance(value, Raster) else getattr(value, "shape", ()))
+        try:
+            view = source[index]
+            shapes = {k: v.size if isinstance(v, Raster) else getattr(v, "shape", ()) for k, v in view.items()}
+        except DataError as error:  # A look at a dataset should not end on one bad record.
+            failures.append(error)
+            continue
+        for name, value in view.items():
+            shape = list(shapes[name])
             field = fields.setdefault(name, {"type": kind_of(value), "shape": shape})
             field["shape"] = [a if a == b else None for a, b in zip(field["shape"], shape, strict=False)]
+    if failures and not fields:
+        raise failures[0]
     groups = source.groups
     return {
         "layout": source.layout,
@@ -31,6 +40,7 @@ def describe(source: Source) -> dict[str, Any]:
         "splits": {name: sum(map(len, spans)) for name, spans in source.splits.items()},
         "groups": None if groups is None else len(np.unique(groups)),
         "fingerprint": source.fingerprint,
+        "notes": [*source._notes, *(f"{error} `viewgrain check` lists all bad records." for error in failures[:1])],
     }
 
 
@@ -44,4 +54,5 @@ def to_text(facts: dict[str, Any]) -> str:
     rows += [("split", f"{name}: {count:,}") for name, count in facts["splits"].items()]
     if facts["groups"]:
         rows.append(("groups", f"{facts['groups']:,}"))
+    rows += [("note", note) for note in facts["notes"]]
     return "\n".join(plain_text(f"{title:8} {text}") for title, text in rows)

@@ -3,25 +3,34 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
+import logging
 import math
 import os
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import xxhash
 from tqdm import tqdm
 
-from viewgrain.conversion import engines
+from viewgrain.conversion import engines, tfds
 from viewgrain.conversion.destination import publish, workspace
 from viewgrain.conversion.recode import Recode
 from viewgrain.conversion.shards import Job, Shard, keep, temporary_file
 from viewgrain.conversion.writers import WRITERS
+from viewgrain.core.codecs.jpeg import Jpeg
 from viewgrain.core.errors import DataError
+from viewgrain.core.image import Image
 from viewgrain.core.processes import usable_cores
-from viewgrain.grain_sources import detection
-from viewgrain.grain_sources.records import encoding
+from viewgrain.grain_sources import opening
+from viewgrain.grain_sources.records import encoding, manifest
 from viewgrain.grain_sources.records.manifest import Manifest, Part
+from viewgrain.grain_sources.records.tfds_encoding import Schema
 from viewgrain.grain_sources.source import Source, as_source, spread
+from viewgrain.grain_sources.stores import compressed_tar
+
+_log = logging.getLogger("viewgrain")
 
 # A dataset gets about this many shards, so that workers have something to share, within these sizes.
 _SHARDS, _LEAST_SHARD_BYTES, _MOST_SHARD_BYTES = 64, 2**23, 2**29
@@ -33,71 +42,101 @@ def convert(
     format: str = "arrayrecord",
     *,
     overwrite: bool = False,
+    max_side: int | None = None,
+    quality: int | None = None,
+    codec: str | None = None,
     shard_size: int | None = None,
     workers: int | None = None,
+    scheduler: str | None = None,
     progress: bool = False,
+    **open_options: Any,
 ) -> Source:
     """Writes a dataset as a folder of shards, and returns it opened.
 
-    Pictures keep their original bytes, and each is decoded once to prove that it can be. The output is
+    By default pictures keep their bytes, and each is decoded once to prove that it can be. The output is
     the same for any number of workers. If a run fails or is killed, nothing new opens as a dataset, and
     the same call again keeps the shards that were finished.
 
     Args:
-        source_or_path: What `vg.open` takes or returns, or any sequence of views or dicts.
+        source_or_path: What `vg.open` takes or returns, a compressed tar, or any sequence of views or dicts.
         destination: A new or empty folder.
-        format: "arrayrecord", "lmdb" or "hdf5".
+        format: "arrayrecord", "lmdb", "hdf5", or "tfds" for `tfds.builder_from_directory`.
         overwrite: Replace a converted dataset at `destination`. It stays whole until the new one is.
-        shard_size: Records in each shard. The default makes shards of 8 to 512 MB.
+        max_side: Lossy. Shrink views with a longer side to this; cameras, depth, masks and boxes follow.
+        quality: Lossy. Store opaque pictures as JPEG of this quality, from 1 to 100.
+        codec: "zstd" stores rasters, other than JPEGs, in a lossless form that decodes faster.
+        shard_size: Records in each shard. The default makes shards of about 8 to 512 MB.
         workers: Processes, by default one a core. 0 writes in this one.
+        scheduler: The address of a Dask scheduler whose workers share this machine's paths.
         progress: Draw a progress bar on standard error.
+        **open_options: For `vg.open`, if a path is given.
     """
     if format not in WRITERS:
         raise ValueError(f"format must be one of {list(WRITERS)}; got {format!r}.")
     if (shard_size is not None and shard_size < 1) or (workers is not None and workers < 0):
         raise ValueError("shard_size must be at least 1, and workers at least 0.")
-    target = Path(destination).expanduser().absolute()
-    if isinstance(source_or_path, str | os.PathLike):
-        source_or_path = detection.open(source_or_path)
-    source = as_source(source_or_path)
-    for path in source._paths:
-        _require_outside(target, Path(path))
-    if not len(source):
-        raise ValueError("The source has no records.")
+    if scheduler is not None and workers is not None:
+        raise ValueError("Give workers or scheduler, not both: a cluster has its own workers.")
+    if codec is not None and format == "tfds":
+        raise ValueError("TFDS cannot decode codec='zstd'. Leave it out, or choose another format.")
+    recode, target = Recode(max_side, quality, codec), Path(destination).expanduser().absolute()
+    paths = opening.as_paths(source_or_path) if _is_path(source_or_path) else None
+    if paths is None and open_options:
+        raise TypeError(f"The options {list(open_options)} are for a path, and this source is already open.")
+    for path in paths or as_source(source_or_path)._paths:
+        if Path(path).resolve() in target.resolve().parents:
+            raise ValueError(f"The destination {target} is inside the dataset being read. Choose a folder outside it.")
 
     try:
         with workspace(target, overwrite) as folder:
-            job = Job(source, folder, format, Recode())
-            shards = _write_shards(job, _plan(source, shard_size), workers, progress)
-            publish(folder, _manifest(job, shards))
+            with compressed_tar.unpacking_into(str(folder)):
+                source = as_source(source_or_path) if paths is None else opening.open(paths, **open_options)
+            job, plan = Job(source, folder, format, recode), _plan(source, shard_size)
+            if codec and any(isinstance(f, Image) and isinstance(f._picture(), Jpeg) for f in source[0].values()):
+                _log.warning("codec='zstd' leaves JPEGs as they are. To decode those faster, use max_side.")
+            _finish(job, plan, _write_shards(job, plan, workers, scheduler, progress))
     except OSError as error:
         raise DataError(
             error.filename or target,
             f"the conversion stopped ({error.strerror or error})",
             "Mend that and run it again: finished shards are kept.",
         ) from error
-    return detection.open(target)
+    return opening.open(target)
 
 
-def _require_outside(target: Path, source: Path) -> None:
-    if source.resolve() in target.resolve().parents:
-        raise ValueError(f"The destination {target} is inside the dataset being read. Choose a folder outside it.")
+def _is_path(value: Any) -> bool:
+    first = value[0] if isinstance(value, list | tuple) and value else value
+    return isinstance(first, str | os.PathLike)
 
 
 def _plan(source: Source, shard_size: int | None) -> list[range]:
+    """Each shard's records. No shard crosses from one split into another."""
     length = len(source)
+    if not length:
+        raise ValueError("The source has no records.")
     if shard_size is None:
         record_bytes = float(np.median([len(encoding.content(source[i])) for i in spread(length, 15)]))
         shard_bytes = min(max(record_bytes * length / _SHARDS, _LEAST_SHARD_BYTES), _MOST_SHARD_BYTES)
         # A power of two, so that removing a bad file seldom moves the boundaries of finished shards.
         shard_size = 2 ** max(0, math.floor(math.log2(shard_bytes / record_bytes)))
-    return [range(start, min(start + shard_size, length)) for start in range(0, length, shard_size)]
+    spans = [span for spans in source.splits.values() for span in spans]
+    edges = sorted({0, length, *(span.start for span in spans), *(span.stop for span in spans)})
+    return [
+        range(start, min(start + shard_size, end))
+        for begin, end in itertools.pairwise(edges)
+        for start in range(begin, end, shard_size)
+    ]
 
 
-def _write_shards(job: Job, plan: list[range], workers: int | None, progress: bool) -> list[Shard]:
+def _write_shards(
+    job: Job, plan: list[range], workers: int | None, scheduler: str | None, progress: bool
+) -> list[Shard]:
     if workers is None:
         workers = usable_cores() if len(plan) > 1 else 0
-    run = engines.in_a_pool(job, plan, min(workers, len(plan))) if workers else engines.in_this_process(job, plan)
+    if scheduler is not None:
+        run = engines.on_dask(job, plan, scheduler)
+    else:
+        run = engines.in_a_pool(job, plan, min(workers, len(plan))) if workers else engines.in_this_process(job, plan)
     shards = {}
     with (
         tqdm(total=len(job.source), unit=" records", desc="Converting", disable=not progress) as bar,
@@ -109,22 +148,40 @@ def _write_shards(job: Job, plan: list[range], workers: int | None, progress: bo
     return [shards[number] for number in range(len(plan))]
 
 
-def _manifest(job: Job, shards: list[Shard]) -> Manifest:
-    source = job.source
-    columns: dict[str, Part] = {}
-    for name, values in (("labels", source.labels), ("groups", source.groups)):
+def _finish(job: Job, plan: list[range], shards: list[Shard]) -> None:
+    source, splits = job.source, job.source.splits
+    written = [shard.part for shard in shards]
+    parts, texts = written, dict[str, str]()
+    if job.format == "tfds":
+        schema: Schema = {}
+        for shard in shards:
+            tfds.merge(schema, shard.tfds_schema, shard.part.file)
+        names = [next((n for n, spans in splits.items() if any(r.start in s for s in spans)), "train") for r in plan]
+        parts, texts = tfds.describe(written, names, schema, source.class_names)
+    columns = _write_columns(job, np.concatenate([shard.labels for shard in shards]))
+    fingerprint = source.fingerprint
+    if not job.recode.is_lossless:
+        fingerprint = xxhash.xxh3_64_hexdigest(f"{fingerprint} {job.recode.max_side} {job.recode.quality}".encode())
+    texts[manifest.FILE] = Manifest(
+        container=job.format,
+        records=len(source),
+        fingerprint=fingerprint,
+        fields={name: kind for shard in shards for name, kind in shard.fields.items()},
+        class_names=list(source.class_names),
+        splits={name: [[span.start, span.stop] for span in spans] for name, spans in splits.items()},
+        columns=columns,
+        shards=parts,
+    ).to_json()
+    files = {old.file: new.file for old, new in zip(written, parts, strict=True)}
+    publish(job.folder, files | {part.file: part.file for part in columns.values()}, texts)
+
+
+def _write_columns(job: Job, labels: Any) -> dict[str, Part]:
+    columns = {}
+    for name, values in (("labels", labels if (labels >= 0).any() else None), ("groups", job.source.groups)):
         if values is not None:
             with temporary_file(job.folder) as temporary:
                 with temporary.open("wb") as file:
                     np.save(file, values)
                 columns[name] = keep(temporary, name, "npy", len(values))
-    return Manifest(
-        container=job.format,
-        records=len(source),
-        fingerprint=source.fingerprint,
-        fields={name: kind for shard in shards for name, kind in shard.fields.items()},
-        class_names=list(source.class_names),
-        splits={name: [[span.start, span.stop] for span in spans] for name, spans in source.splits.items()},
-        columns=columns,
-        shards=[shard.part for shard in shards],
-    )
+    return columns

@@ -6,13 +6,13 @@ import contextlib
 import fcntl
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+from viewgrain.conversion import tfds
 from viewgrain.conversion.shards import flush
 from viewgrain.core.errors import DataError
 from viewgrain.grain_sources.records import manifest
-from viewgrain.grain_sources.records.manifest import Manifest
 
 
 @contextlib.contextmanager
@@ -56,6 +56,8 @@ def _check(destination: Path, overwrite: bool) -> bool:
                 )
             return True
         names = set(os.listdir(destination)) - {manifest.UNFINISHED, "lost+found", ".DS_Store"}
+        if (destination / manifest.UNFINISHED).is_dir():
+            names -= set(tfds.METADATA_FILES)
         if all(map(manifest.is_own_file, names)):
             return False
     raise DataError(destination, "it exists and is not a converted dataset", "Choose a new or empty folder.")
@@ -66,17 +68,21 @@ def _remove_temporaries(folder: Path) -> None:
         path.unlink(missing_ok=True)
 
 
-def publish(folder: Path, finished: Manifest) -> None:
-    """Moves the parts up, then the manifest, and only then removes what the old dataset used."""
+def publish(folder: Path, files: Mapping[str, str], texts: Mapping[str, str]) -> None:
+    """Moves `files` up, from their present to their final names, then writes `texts`, the manifest last.
+
+    Only then does it remove what the old dataset used.
+    """
     destination = folder.parent
-    pending = folder / "manifest.tmp"
-    pending.write_text(finished.to_json())
-    flush(pending)
-    for part in finished.parts:
-        (folder / part.file).replace(destination / part.file)
+    for name, text in texts.items():
+        (folder / f"{name}.tmp").write_text(text, encoding="utf-8", errors="surrogateescape")
+        flush(folder / f"{name}.tmp")
+    for present, final in files.items():
+        (folder / present).replace(destination / final)
     flush(destination)
-    pending.replace(destination / manifest.FILE)
+    for name in sorted(texts, key=lambda name: name == manifest.FILE):
+        (folder / f"{name}.tmp").replace(destination / name)
     flush(destination)
-    for name in set(os.listdir(destination)) - {part.file for part in finished.parts}:
-        if manifest.is_own_file(name):
+    for name in set(os.listdir(destination)) - {*files.values(), *texts}:
+        if manifest.is_own_file(name) or name in tfds.METADATA_FILES:
             (destination / name).unlink()

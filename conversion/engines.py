@@ -1,4 +1,4 @@
-"""Where shards are written: in this process, or in a pool of them."""
+"""Where shards are written: in this process, in a pool of them, or on a Dask cluster."""
 
 from __future__ import annotations
 
@@ -40,6 +40,27 @@ def in_a_pool(job: Job, shards: Sequence[range], workers: int) -> Finished:
             if isinstance(error, BrokenProcessPool):
                 raise OSError("a worker process was killed, perhaps for lack of memory") from None
             raise
+
+
+def on_dask(job: Job, shards: Sequence[range], scheduler: str) -> Finished:
+    """Dask runs a task again if its worker dies, which is safe because writing a shard is repeatable."""
+    try:
+        import distributed
+    except ImportError:
+        raise ImportError("scheduler= needs Dask. Install viewgrain's extra `dask`.") from None
+
+    with distributed.Client(scheduler, set_as_default=False) as client:
+        # A task, not scattered data, so that it can be made again when the worker that held it dies.
+        shared = client.submit(pickle.loads, cloudpickle.dumps(job), pure=False)
+        numbers = {client.submit(Job.write, shared, *shard, pure=False): shard[0] for shard in enumerate(shards)}
+        try:
+            for future in distributed.as_completed(numbers, loop=client.loop):
+                shard: Shard = future.result()
+                if not (job.folder / shard.part.file).exists():
+                    raise OSError("the cluster's workers do not share this machine's view of the destination")
+                yield numbers[future], shard
+        except distributed.KilledWorker:
+            raise OSError("one shard killed several workers, perhaps for lack of memory") from None
 
 
 def _start_worker(pickled_job: bytes) -> None:

@@ -1,22 +1,88 @@
-"""What happens to a record on its way into a shard."""
+"""What happens to a record on its way into a shard. By default, only a proof that it decodes."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
-from viewgrain.core.raster import Raster
+import cv2
+import imagecodecs
+import numpy as np
+import simplejpeg
+
+from viewgrain.core.arrays import BLACK, WHITE, Array
+from viewgrain.core.codecs.jpeg import Jpeg
+from viewgrain.core.codecs.zstd import Zstd
+from viewgrain.core.image import Image
+from viewgrain.core.raster import Depth, Raster
 from viewgrain.core.view import View
+from viewgrain.core.warp import Warp
+
+_SHRUNK_JPEG_QUALITY = 95
 
 
 @dataclass(frozen=True)
 class Recode:
+    max_side: int | None = None
+    quality: int | None = None
+    codec: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.max_side is not None and self.max_side < 1:
+            raise ValueError(f"max_side must be at least 1; got {self.max_side}.")
+        if self.quality is not None and not 1 <= self.quality <= 100:
+            raise ValueError(f"quality must be from 1 to 100; got {self.quality}.")
+        if self.codec not in (None, "zstd"):
+            raise ValueError(f"codec must be 'zstd' or None; got {self.codec!r}.")
+
+    @property
+    def is_lossless(self) -> bool:
+        return self.max_side is None and self.quality is None
+
     def apply(self, view: View) -> View:
-        verify(view)
-        return view
+        """The view to store: `view` itself if nothing in it changes."""
+        view._verify()
+        stored = view
+        if self.max_side and any(isinstance(f, Raster) for f in view.values()) and max(view.size) > self.max_side:
+            height, width = (max(1, round(side * self.max_side / max(view.size))) for side in view.size)
+            stored = view._warped(Warp.resize(view.size, (height, width)))
+        fields = {name: self._field(field) for name, field in stored.items()}
+        return view if all(fields[name] is field for name, field in view.items()) else View._of(fields, None)
+
+    def _field(self, field: Any) -> Any:
+        if isinstance(field, Image):
+            return self._image(field)
+        if not isinstance(field, Raster) or not (field._pending or self.codec):
+            return field
+        if field._pending is None:
+            values = field._samples()
+        else:  # Depth stays in its stored unit.
+            unscaled = field._with(_scale=1.0) if isinstance(field, Depth) else field
+            values = unscaled.render(field.size, [field.size])[0]
+        return field._holding(Zstd.encode(values) if values.ndim <= 3 and values.size else values)
+
+    def _image(self, image: Image) -> Image:
+        was_jpeg = isinstance(image._picture(), Jpeg)
+        if image._pending is None and self.quality is None:
+            # A JPEG stays: as raw pixels it is ten times the size, and large ones decode at reduced scale.
+            if self.codec is None or was_jpeg:
+                return image
+            return image._holding(Zstd.encode(image._samples(), image._picture().orientation))
+
+        pixels = _rendered(image, has_alpha=not was_jpeg and image._samples().shape[2:] in ((2,), (4,)))
+        quality = self.quality or (_SHRUNK_JPEG_QUALITY if was_jpeg and self.max_side else None)
+        if quality is None or pixels.shape[2] == 4:
+            return image._holding(Zstd.encode(pixels) if self.codec else bytes(imagecodecs.png_encode(pixels)))
+        data = simplejpeg.encode_jpeg(pixels, quality, colorsubsampling="444" if quality > 90 else "420")
+        gains_nothing = was_jpeg and image._pending is None and len(data) >= len(image.data)
+        return image if gains_nothing else image._holding(data)
 
 
-def verify(view: View) -> None:
-    """Decodes every raster. One output pixel is enough: the whole file is still read, at its cheapest."""
-    for field in view.values():
-        if isinstance(field, Raster):
-            field.render(view.size, [(1, 1)])
+def _rendered(image: Image, has_alpha: bool) -> Array:
+    """The picture after its pending geometry: RGB, or RGBA if any of it is transparent."""
+    if not has_alpha:
+        return image.render(image.size, [image.size])[0]
+    # Over black it is premultiplied, and over white it is lighter by exactly its transparency.
+    dark, light = (image._with(_background=colour).render(image.size, [image.size])[0] for colour in (BLACK, WHITE))
+    alpha = 255 - cv2.subtract(light, dark)[..., 1]
+    return dark if alpha.min() == 255 else cv2.cvtColor(np.dstack([dark, alpha]), cv2.COLOR_mRGBA2RGBA)

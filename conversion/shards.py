@@ -12,19 +12,24 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import xxhash
 
+from viewgrain.conversion import tfds
 from viewgrain.conversion.recode import Recode
 from viewgrain.conversion.writers import WRITERS
+from viewgrain.core.arrays import Array
 from viewgrain.core.errors import DataError
-from viewgrain.grain_sources.records import encoding, manifest
+from viewgrain.grain_sources.records import encoding, manifest, tfds_encoding
 from viewgrain.grain_sources.records.manifest import Part
-from viewgrain.grain_sources.source import Source
+from viewgrain.grain_sources.source import Source, label_of
 
 
 class Shard(NamedTuple):
     part: Part
     fields: dict[str, str]
+    labels: Array
+    tfds_schema: tfds_encoding.Schema
 
 
 @dataclass(frozen=True)
@@ -38,7 +43,10 @@ class Job:
         receipt = self.folder / f"shard-{number:05d}.json"
         if finished := self._finished(receipt, records):
             return finished
-        inputs, fields = self._input_digest(), dict[str, str]()
+        inputs = self._input_digest()
+        fields: dict[str, str] = {}
+        labels: list[int] = []
+        schema: tfds_encoding.Schema = {}
 
         def packed() -> Iterator[bytes]:
             for index in records:
@@ -46,16 +54,22 @@ class Job:
                 inputs.update(record := encoding.pack(view, name))
                 stored = self.recode.apply(view)
                 fields.update((key, encoding.kind_of(value)) for key, value in stored.items())
-                yield record if stored is view else encoding.pack(stored, name)
+                labels.append(label_of(view))
+                if self.format == "tfds":
+                    record, features = tfds_encoding.pack(stored, name)
+                    tfds.merge(schema, features, f"record {index} ({name})")
+                elif stored is not view:
+                    record = encoding.pack(stored, name)
+                yield record
 
         writer, extension = WRITERS[self.format]
         with temporary_file(self.folder) as temporary:
             writer(str(temporary), packed())
             part = keep(temporary, f"shard-{number:05d}", extension, len(records))
         with temporary_file(self.folder) as temporary:
-            temporary.write_text(json.dumps([inputs.hexdigest(), dataclasses.asdict(part), fields]))
+            temporary.write_text(json.dumps([inputs.hexdigest(), dataclasses.asdict(part), fields, labels, schema]))
             temporary.replace(receipt)
-        return Shard(part, fields)
+        return Shard(part, fields, np.array(labels, np.int32), schema)
 
     def _input_digest(self) -> xxhash.xxh3_64:
         return xxhash.xxh3_64(f"{manifest.VERSION} {self.format} {self.recode}".encode())
@@ -63,7 +77,7 @@ class Job:
     def _finished(self, receipt: Path, records: range) -> Shard | None:
         """The shard that `receipt` describes, if it is whole and its input has not changed since."""
         try:
-            digest, described, fields = json.loads(receipt.read_text())
+            digest, described, fields, labels, schema = json.loads(receipt.read_text())
             part = Part(**described)
             if part.records != len(records) or manifest.checksum_of(str(self.folder / part.file)) != part.checksum:
                 return None
@@ -72,7 +86,7 @@ class Job:
         inputs = self._input_digest()
         for index in records:
             inputs.update(encoding.pack(self.source[index], self.source.name(index)))
-        return Shard(part, fields) if inputs.hexdigest() == digest else None
+        return Shard(part, fields, np.array(labels, np.int32), schema) if inputs.hexdigest() == digest else None
 
 
 @contextlib.contextmanager

@@ -82,4 +82,5 @@ WRITERS = {
     "arrayrecord": (write_array_record, "array_record"),
     "lmdb": (write_lmdb, "lmdb"),
     "hdf5": (write_hdf5, "h5"),
+    "tfds": (write_array_record, "array_record"),
 }

@@ -63,6 +63,12 @@ class Image(Raster):
         """Without the EXIF orientation, unless geometry was already composed on the upright picture."""
         return self._with(_exif=False) if self._exif and self._pending is None else self
 
+    def _unturned(self) -> tuple[Self, bool]:
+        """As stored, with no EXIF orientation and no alpha; and whether a mirror, and only that, was pending."""
+        mirrored = self._pending is not None and self._pending == Warp.mirror(self._pending.size)
+        picture = self._with(_pending=None) if mirrored else self
+        return picture._as_stored()._with(_background=None), mirrored
+
     def _upright_size(self) -> Size:
         picture = self._picture()
         return picture.size[::-1] if self._exif and picture.orientation > 4 else picture.size

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, Self, TypeAlias
+from typing import Any, ClassVar, Self, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from viewgrain.core.fields import Spatial
 from viewgrain.core.warp import Warp
 
 RasterData: TypeAlias = bytes | Array | Callable[[], bytes | Array]
+_Result = TypeVar("_Result")
 
 
 class _Stored:
@@ -21,7 +22,7 @@ class _Stored:
 
     def __init__(self, data: RasterData) -> None:
         self._data = data
-        self._picture: codecs.Picture | None = None
+        self.parsed: codecs.Picture | None = None
 
     def data(self) -> bytes | Array:
         data = self._data
@@ -30,10 +31,10 @@ class _Stored:
         return data
 
     def picture(self) -> codecs.Picture:
-        if self._picture is None:
+        if self.parsed is None:
             data = self.data()
-            self._picture = codecs.Pixels(data) if isinstance(data, np.ndarray) else codecs.parse(data)
-        return self._picture
+            self.parsed = codecs.Pixels(data) if isinstance(data, np.ndarray) else codecs.parse(data)
+        return self.parsed
 
 
 class Raster(Spatial):
@@ -71,13 +72,29 @@ class Raster(Spatial):
         return self._picture().size
 
     def _picture(self) -> codecs.Picture:
+        return self._decoding(self._stored.picture)
+
+    def _decoding(self, action: Callable[[], _Result]) -> _Result:
         try:
-            return self._stored.picture()
+            return action()
         except Undecodable as error:
             raise self._error(str(error)) from None
 
+    def _samples(self) -> Array:
+        """The stored values, decoded whole."""
+        return self._decoding(self._picture().decode)
+
     def _error(self, cause: str, remedy: str = "Replace or remove it.") -> DataError:
         return DataError(f"{self._origin or 'data in memory'} ({self.KIND})", cause, remedy)
+
+    def _holding(self, data: RasterData) -> Self:
+        """This field with other pixels, which already show any pending geometry."""
+        return self._with(_stored=_Stored(data), _pending=None)
+
+    def _keep_in_memory(self, decoded: bool) -> None:
+        self._stored.data()
+        if decoded:
+            self._stored.parsed = codecs.Remembered(self._picture())
 
     def _with(self, **attributes: Any) -> Self:
         clone = object.__new__(type(self))
@@ -104,10 +121,7 @@ class Raster(Spatial):
                 f"it is {width}x{height}, but its view is {canvas_width}x{canvas_height}",
                 "All rasters of a view must show the same frame.",
             )
-        try:
-            return self._render(self._picture(), warps)
-        except Undecodable as error:
-            raise self._error(str(error)) from None
+        return self._decoding(lambda: self._render(self._picture(), warps))
 
     def _render(self, picture: codecs.Picture, warps: list[Warp]) -> list[Array]:
         raise NotImplementedError
@@ -125,6 +139,9 @@ class Mask(Raster):
     """
 
     KIND = "mask"
+
+    def _samples(self) -> Array:
+        return self._decoding(self._picture().decode_labels)
 
     def _render(self, picture: codecs.Picture, warps: list[Warp]) -> list[Array]:
         labels = picture.decode_labels()

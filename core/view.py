@@ -54,14 +54,14 @@ class View(Mapping[str, Any]):
 
     @property
     def size(self) -> Size:
-        """The canvas as (height, width): that of the first image, else raster, else camera."""
+        """The canvas as (height, width): that of `image`, else of the first picture, raster or camera."""
         if self._size is None:
             self._size = self._find_size()
         return self._size
 
     def _find_size(self) -> Size:
         for kind in (Image, Raster, Camera):
-            for field in self._fields.values():
+            for field in (self._fields.get("image"), *self._fields.values()):
                 if isinstance(field, kind) and isinstance(field, Raster | Camera) and field.size:
                     return field.size
         raise ValueError(f"A view of {list(self)} has no canvas. Wrap its pixels in vg.Image, vg.Depth or vg.Mask.")
@@ -72,6 +72,13 @@ class View(Mapping[str, Any]):
         if any(isinstance(field, Spatial) for field in added.values()):
             return View(self._fields, **added)
         return View._of(self._fields | added, self._size)
+
+    def _verify(self) -> None:
+        """Raises a `DataError` unless every raster decodes and fits the canvas."""
+        for field in self._fields.values():
+            if isinstance(field, Raster):
+                # One output pixel reads the whole file at its cheapest.
+                field.render(self.size, [(1, 1)])
 
     def _warped(self, warp: Warp) -> View:
         return View._of(

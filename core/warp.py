@@ -49,6 +49,10 @@ class Warp(NamedTuple):
     def resize(cls, source: Size, size: Size) -> Warp:
         return cls(source, size, size[1] / source[1], size[0] / source[0])
 
+    @classmethod
+    def mirror(cls, size: Size) -> Warp:
+        return cls(size, size, sx=-1.0, tx=size[1])
+
     def then(self, step: Warp) -> Warp:
         borders = step.borders
         if self.borders:

@@ -12,8 +12,11 @@ import numpy as np
 import xxhash
 
 from viewgrain.core.arrays import Array
+from viewgrain.core.camera import Camera
 from viewgrain.core.errors import DataError
+from viewgrain.core.raster import Raster
 from viewgrain.core.view import View
+from viewgrain.core.warp import Warp
 from viewgrain.grain_sources.records import encoding
 
 _FINGERPRINT_SAMPLES = 8
@@ -29,6 +32,7 @@ class Source(abc.ABC):
 
     layout: str = "custom"
     class_names: tuple[str, ...] = ()
+    _notes: tuple[str, ...] = ()  # Advice for `viewgrain info`.
     _paths: tuple[str, ...] = ()  # What `vg.open` was given, so that conversion never writes inside it.
 
     @abc.abstractmethod
@@ -51,9 +55,19 @@ class Source(abc.ABC):
         """What the record is called in the original dataset. Conversion keeps it."""
         return str(index)
 
-    @property
+    @functools.cached_property
     def labels(self) -> Array | None:
-        """Each record's integer label (-1 where it has none), without reading pixels."""
+        """Each record's integer label (-1 where it has none), or None if there are no such labels.
+
+        No pixel is decoded. Where labels are stored inside the records, the first use reads them all.
+        """
+        listed = self._listed_labels()
+        if listed is not None or all(label_of(self.read(i)) < 0 for i in spread(len(self), 2)):
+            return listed
+        return np.fromiter(map(label_of, self), np.int32, len(self))
+
+    def _listed_labels(self) -> Array | None:
+        """The labels, if they can be had without reading every record."""
         return None
 
     @property
@@ -70,7 +84,7 @@ class Source(abc.ABC):
     def fingerprint(self) -> str:
         """A digest of the length, labels, groups and a few whole records, whatever their path or container."""
         digest = xxhash.xxh3_64(str(len(self)).encode())
-        for column in (self.labels, self.groups):
+        for column in (self._listed_labels(), self.groups):
             digest.update(b"" if column is None else column.astype("<i8").tobytes())
         for index in spread(len(self), _FINGERPRINT_SAMPLES):
             try:
@@ -78,6 +92,45 @@ class Source(abc.ABC):
             except DataError:  # A bad record is reported where a batch needs it.
                 digest.update(b"unreadable")
         return digest.hexdigest()
+
+    def _columns(self, indices: Array) -> dict[str, Array] | None:
+        """The batched path: the fields of these records, stacked. None unless they are all plain arrays."""
+        if not self._is_plain:
+            return None
+        views = [self.read(index)._fields for index in indices.tolist()]
+        try:
+            columns = {name: np.stack([view[name] for view in views], casting="no") for name in views[0]}
+        except (KeyError, ValueError, TypeError):
+            return None
+        return columns if all(len(view) == len(columns) for view in views) else None
+
+    @functools.cached_property
+    def _is_plain(self) -> bool:
+        values = self.read(0).values()
+        return all(isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf" for value in values)
+
+    def _mirrored(self, index: int) -> View:
+        """The record with left and right swapped."""
+        view = self.read(index)
+        if any(isinstance(field, Camera) for field in view.values()):
+            raise ValueError("xflip=True would mirror views that have a camera. Leave it out.")
+        if not any(isinstance(field, Raster) for field in view.values()):
+            raise ValueError(
+                "xflip=True needs pictures: a mirrored latent is not the latent of the mirrored picture. "
+                "If the second half of a latent LMDB holds the mirrors, pass stored_flips=True."
+            )
+        return view._warped(Warp.mirror(view.size))
+
+    def _mirror_columns(self, indices: Array, mirrored: Array) -> dict[str, Array] | None:
+        """`_columns`, with the rows where `mirrored` is 1 swapped left for right."""
+        return None
+
+    def _damaged_files(self) -> Iterator[DataError]:
+        """Reads whole the files that have a recorded checksum, and reports those that fail it."""
+        return iter(())
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in self.__dict__.items() if name != "labels"}  # Often a large copy.
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(layout={self.layout!r}, records={len(self)}, data={self.fingerprint!r})"
@@ -107,6 +160,12 @@ def as_source(items: Any) -> Source:
     if not (hasattr(items, "__len__") and hasattr(items, "__getitem__")):
         raise TypeError(f"A source needs len() and [i]; got a {type(items).__name__}.")
     return items if isinstance(items, Source) else _Adapted(items)
+
+
+def label_of(view: View) -> int:
+    """A view's entry in `Source.labels`."""
+    label = view._fields.get("label")
+    return int(label) if isinstance(label, int | np.integer) and 0 <= label < 2**31 else -1
 
 
 def label_field(label: Any) -> dict[str, Any]:

@@ -34,6 +34,10 @@ def allocate(template: Mapping[str, Any], rows: int) -> Batch:
     return batch
 
 
+def from_columns(columns: Mapping[str, Array]) -> Batch:
+    return {key: np.ascontiguousarray(for_jax(key, columns[key])) for key in sorted(columns)}
+
+
 def put(batch: Batch, row: int, sample: Mapping[str, Any]) -> None:
     if batch.keys() != sample.keys():
         raise ValueError(f"Samples have different fields: {sorted(batch)} and {sorted(sample)}. Use Select.")
@@ -53,7 +57,7 @@ def put(batch: Batch, row: int, sample: Mapping[str, Any]) -> None:
 
 
 def clear(batch: Batch, rows: Array) -> None:
-    for column in batch.values():
+    for column in batch.values() if len(rows) else ():
         if type(column) is dict:
             clear(column, rows)
         else:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 from collections.abc import Mapping
 from typing import Any
@@ -56,7 +57,15 @@ class Loader:
 
     def _load(self, positions: Array, valid: Array, errors: list[DataError]) -> Batch:
         dataset = self.dataset
-        records = dataset.record_numbers(positions).tolist() if isinstance(dataset, Stream) else []
+        records = []
+        if isinstance(dataset, Stream):
+            numbers = dataset.record_numbers(positions)
+            # A bad record, like a short last batch, is dealt with row by row below.
+            with contextlib.suppress(DataError):
+                if len(numbers) == len(self.rows) and (columns := dataset.columns(numbers)) is not None:
+                    valid[:] = True
+                    return collate.from_columns(columns)
+            records = numbers.tolist()
         batch = None
         for row, position in enumerate(positions.tolist()):
             try:

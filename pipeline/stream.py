@@ -16,6 +16,7 @@ from grain.transforms import Map, MapWithIndex, RandomMap
 
 from viewgrain.core.arrays import Array
 from viewgrain.core.view import View
+from viewgrain.grain_sources.source import Source
 from viewgrain.pipeline import randomness
 
 Step = Map | RandomMap | MapWithIndex | Callable[[Any], Any]
@@ -86,10 +87,25 @@ class Stream(grain.MapDataset[Any]):
         elif isinstance(sample, Mapping):
             sample = {**sample, "index": record}
         for step, draw_name in zip(self.steps, self.draw_names, strict=True):
-            sample = self.apply_step(step, draw_name, sample, position)
+            sample = self._apply_step(step, draw_name, sample, position)
         return sample
 
-    def apply_step(self, step: Any, draw_name: str | None, sample: Any, position: int) -> Any:
+    def columns(self, records: Array) -> Mapping[str, Any] | None:
+        """The batched path: these records through the steps at once. None unless records and steps allow it.
+
+        A step allows it by setting `_takes_batches` in its own class, if it treats every row alike.
+        """
+        if not (isinstance(self.records, Source) and all("_takes_batches" in vars(type(s)) for s in self.steps)):
+            return None
+        columns = self.records._columns(records)
+        if columns is None:
+            return None
+        batch: Mapping[str, Any] = View._of(columns | {"index": records}, None)
+        for step in self.steps:
+            batch = self._apply_step(step, None, batch, 0)
+        return batch
+
+    def _apply_step(self, step: Any, draw_name: str | None, sample: Any, position: int) -> Any:
         if draw_name:
             sample = step.random_map(sample, randomness.generator(self.random_seed, position, draw_name))
         elif isinstance(step, Map):

@@ -3,8 +3,10 @@
 import contextlib
 import io
 import itertools
+import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -65,6 +67,44 @@ def write_class_folders(root, count=23):
         name = f"{['ant', 'bee', 'cat'][i % 3]}/{i:02d}.{format.lower()}"
         files[name] = encode(texture(70 + 9 * i, 190 - 4 * i, seed=i), format)
     return write_files(root, files)
+
+
+def every_kind_of_field(count=3):
+    return [
+        vg.View(
+            image=vg.Image(encode(texture(20, 30, i, channels=4)), background=(1, 2, 3)),
+            pixels=vg.Image(texture(20, 30, i)),
+            depth=vg.Depth(encode(texture(20, 30, i)[..., 0].astype(np.uint16) * 99), scale=0.001),
+            mask=vg.Mask(texture(10, 15, i)[..., 0] > 128),
+            camera=vg.Camera(np.diag([50, 60 + i, 1]), np.diag([1, -1, -1, 1]), size=(40, 60)),
+            boxes=vg.Boxes([[1, 2, 3.5, 4]] * i),
+            points=vg.Points([[1.25, i]]),
+            label=np.int32(300 + i),
+            weight=np.float64(0.1),
+            moments=np.arange(6, dtype=np.float16).reshape(2, 3) + i,
+            count=i,
+            caption="naïve",
+            raw=b"ends in\0",
+        )
+        for i in range(count)
+    ]
+
+
+class Gated:
+    """Forty records. While the file `gate` exists, whichever process reads record 21 signs in and waits."""
+
+    def __init__(self, gate):
+        self.gate = gate
+
+    def __len__(self):
+        return 40
+
+    def __getitem__(self, index):
+        if index == 21 and self.gate.exists():
+            self.gate.with_name(f"waiting-{os.getpid()}").touch()
+            while self.gate.exists():
+                time.sleep(0.02)
+        return vg.View(image=vg.Image(encode(texture(20, 30, index))), label=index)
 
 
 def render(view, *steps, seed=0):

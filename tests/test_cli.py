@@ -1,5 +1,6 @@
 import json
 import re
+import shutil
 import subprocess
 import sys
 
@@ -58,3 +59,26 @@ def test_the_demo_learns_and_draws(pictures, tmp_path, own_data):
 def test_reading_and_converting_import_no_framework():
     code = "import sys, viewgrain as vg; vg.open, vg.convert; print({'jax', 'grain'} & set(sys.modules))"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "set()\n"
+
+
+def test_check_lists_every_bad_record(pictures, tmp_path):
+    assert viewgrain("check", pictures).stdout == "All 23 records are good.\n"
+    root = shutil.copytree(pictures, tmp_path / "data")
+    write_files(root, {"ant/00.png": "", "cat/20.png": (root / "cat/20.png").read_bytes()[:900]})
+    result = viewgrain("check", root)
+    assert result.returncode == 1
+    assert re.fullmatch(
+        r"record 0: .*00.png.*empty.*\nrecord 22: .*20.png.*\n2 of 23 records are bad.\n", result.stdout
+    )
+    assert "viewgrain check" in viewgrain("info", root).stdout
+
+
+def test_check_verifies_the_checksums_of_whole_files(pictures, tmp_path):
+    assert (
+        viewgrain("convert", pictures, tmp_path, "--format", "hdf5", "-o", "first=3", "--max-side", 40).returncode == 0
+    )
+    (shard,) = tmp_path.glob("*.h5")
+    shard.write_bytes(shard.read_bytes()[:-1] + b"?")
+    result = viewgrain("check", tmp_path)
+    assert result.returncode == 1
+    assert result.stdout.endswith("1 of 3 records are bad, and 1 file(s) fail their checksum.\n")

@@ -10,7 +10,7 @@ import pytest
 from array_record.python.array_record_module import ArrayRecordReader
 
 import viewgrain as vg
-from support import FORMATS, assert_same, encode, read_files, render, samples, texture, write_files
+from support import FORMATS, assert_same, every_kind_of_field, read_files, render, samples, write_files
 from viewgrain import transforms as T
 from viewgrain.grain_sources import ArrayRecordSource, HDF5Source, LMDBSource
 
@@ -51,27 +51,6 @@ def test_the_containers_own_library_reads_a_shard(pictures, tmp_path, format):
     assert (pictures / "ant/03.jpeg").read_bytes() in record
 
 
-def every_kind_of_field(count=3):
-    return [
-        vg.View(
-            image=vg.Image(encode(texture(20, 30, i, channels=4)), background=(1, 2, 3)),
-            pixels=vg.Image(texture(20, 30, i)),
-            depth=vg.Depth(encode(texture(20, 30, i)[..., 0].astype(np.uint16) * 99), scale=0.001),
-            mask=vg.Mask(texture(10, 15, i)[..., 0] > 128),
-            camera=vg.Camera(np.diag([50, 60 + i, 1]), np.diag([1, -1, -1, 1]), size=(40, 60)),
-            boxes=vg.Boxes([[1, 2, 3.5, 4]] * i),
-            points=vg.Points([[1.25, i]]),
-            label=np.int32(300 + i),
-            weight=np.float64(0.1),
-            moments=np.arange(6, dtype=np.float16).reshape(2, 3) + i,
-            count=i,
-            caption="naïve",
-            raw=b"ends in\0",
-        )
-        for i in range(count)
-    ]
-
-
 @each_format
 def test_every_kind_of_field_survives(tmp_path, format):
     views = every_kind_of_field()
@@ -93,11 +72,11 @@ def test_what_cannot_be_stored_is_refused(tmp_path, value):
     assert not (tmp_path / "out").exists()
 
 
-@each_format
+@pytest.mark.parametrize("format", [*FORMATS, "tfds"])
 def test_the_output_is_the_same_for_any_worker_count(pictures, tmp_path, format):
     for workers in (0, 2):
         convert(pictures, tmp_path / str(workers), format, workers=workers)
-    assert len(read_files(tmp_path / "0")) == 7
+    assert len(read_files(tmp_path / "0")) >= 7
     assert read_files(tmp_path / "0") == read_files(tmp_path / "2")
 
 

@@ -1,5 +1,6 @@
 """Views to arrays. Each transform is a frozen dataclass that works in any Grain pipeline."""
 
+from viewgrain.transforms.diffusion import AdmCrop, DropLabel, SampleMoments, drop_labels, sample_moments
 from viewgrain.transforms.geometry import (
     CenterCrop,
     Flip,
@@ -15,8 +16,10 @@ from viewgrain.transforms.render import Render
 from viewgrain.transforms.values import ChannelsFirst, Normalize, OneHot, normalize
 
 __all__ = [
+    "AdmCrop",
     "CenterCrop",
     "ChannelsFirst",
+    "DropLabel",
     "Flip",
     "Normalize",
     "OneHot",
@@ -28,6 +31,9 @@ __all__ = [
     "Render",
     "Resize",
     "ResizeShortestEdge",
+    "SampleMoments",
     "Select",
+    "drop_labels",
     "normalize",
+    "sample_moments",
 ]

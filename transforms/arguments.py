@@ -42,6 +42,11 @@ def as_colour(colour: int | Sequence[int]) -> Colour:
     return red, green, blue
 
 
+def require_probability(probability: float) -> None:
+    if not 0 <= probability <= 1:
+        raise ValueError(f"probability must be from 0 to 1; got {probability!r}.")
+
+
 def as_names(names: str | Sequence[str]) -> tuple[str, ...]:
     return (names,) if isinstance(names, str) else tuple(names)
 

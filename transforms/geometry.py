@@ -13,7 +13,7 @@ from viewgrain.core.arrays import Colour, Size
 from viewgrain.core.camera import Camera
 from viewgrain.core.view import View
 from viewgrain.core.warp import Warp
-from viewgrain.transforms.arguments import as_colour, as_size, as_view, integers, settle
+from viewgrain.transforms.arguments import as_colour, as_size, as_view, integers, require_probability, settle
 
 # Random transforms draw with `Generator.random` alone. NumPy may change its other distributions
 # between releases, and that would change the stream.
@@ -203,8 +203,7 @@ class RandomFlip(_Mirror, RandomMap):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not 0 <= self.probability <= 1:
-            raise ValueError(f"probability must be from 0 to 1; got {self.probability!r}.")
+        require_probability(self.probability)
 
     def random_map(self, view: View, rng: np.random.Generator) -> View:
         return self._mirror(view, rng.random() < self.probability)

@@ -27,6 +27,8 @@ def _require(sample: Mapping[str, Any], names: Sequence[str] | Mapping[str, str]
 class Select(Map):
     """Keeps only `fields`, and those of `optional` that the sample has."""
 
+    _takes_batches = True
+
     fields: str | Sequence[str]
     _: KW_ONLY
     optional: str | Sequence[str] = ()
@@ -42,6 +44,8 @@ class Select(Map):
 @dataclass(frozen=True)
 class Rename(Map):
     """Renames fields by `{old: new}`. It refuses to overwrite one."""
+
+    _takes_batches = True
 
     names: Mapping[str, str] = field(hash=False)
 

@@ -31,6 +31,8 @@ class Render(Map):
             All sizes of a field come from one decode.
     """
 
+    _takes_batches = True
+
     fields: str | Sequence[str] | None = None
     _: KW_ONLY
     resized: Mapping[str, tuple[str, int | Size]] = field(default_factory=dict, hash=False)

@@ -70,6 +70,8 @@ def _table(statistics: Statistics) -> Array:
 class Normalize(Map):
     """`normalize` on each of `fields`, whose channels are last."""
 
+    _takes_batches = True
+
     statistics: Statistics = "imagenet"
     _: KW_ONLY
     fields: str | Sequence[str] = ("image",)
@@ -89,6 +91,8 @@ class Normalize(Map):
 @dataclass(frozen=True)
 class OneHot(Map):
     """Replaces the integer `field` with a float32 one-hot vector of length `classes`."""
+
+    _takes_batches = True
 
     classes: int
     _: KW_ONLY
@@ -112,6 +116,8 @@ class OneHot(Map):
 @dataclass(frozen=True)
 class ChannelsFirst(Map):
     """Turns each of `fields` from (..., H, W, C) to a contiguous (..., C, H, W)."""
+
+    _takes_batches = True
 
     fields: str | Sequence[str] = ("image",)
 

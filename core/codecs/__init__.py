@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from viewgrain.core.codecs.base import Picture, Pixels
+from viewgrain.core.codecs.base import Picture, Pixels, Remembered
 from viewgrain.core.codecs.jpeg import Jpeg
 from viewgrain.core.codecs.pillow import PillowPicture
 from viewgrain.core.codecs.png import Png
+from viewgrain.core.codecs.zstd import Zstd
 from viewgrain.core.errors import Undecodable
 
-__all__ = ["Picture", "Pixels", "parse"]
+__all__ = ["Picture", "Pixels", "Remembered", "is_encoded_picture", "parse"]
 
-_BY_SIGNATURE = (Jpeg, Png)
+_BY_SIGNATURE = (Jpeg, Png, Zstd)
 
 
 def parse(data: bytes) -> Picture:
@@ -21,3 +22,12 @@ def parse(data: bytes) -> Picture:
         if data.startswith(codec.SIGNATURE):
             return codec(data)
     return PillowPicture(data)
+
+
+def is_encoded_picture(data: bytes) -> bool:
+    """Whether `data` begins with a whole picture header. Raw pixels can imitate a signature, but not that."""
+    try:
+        parse(data)
+    except Undecodable:
+        return False
+    return True

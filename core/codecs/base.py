@@ -29,9 +29,36 @@ class Picture(abc.ABC):
         """
         return self.decode(), 1
 
+    def factor(self, reduction: float) -> int:
+        """How many times smaller `decode_part` aims to decode when it is allowed `reduction`."""
+        return 1
+
     def decode_labels(self) -> Array:
         """Like `decode`, but a palette or bilevel picture gives its indices."""
         return self.decode()
+
+
+class Remembered(Picture):
+    """Keeps what a picture decodes to, at each size, so that results equal those without it."""
+
+    def __init__(self, picture: Picture) -> None:
+        self._picture, self.size, self.orientation = picture, picture.size, picture.orientation
+        self._decoded: dict[int, tuple[Array, int]] = {}
+        self._labels: Array | None = None
+
+    def decode(self) -> Array:
+        return self.decode_part(self.size[0], 1)[0]
+
+    def decode_part(self, rows: int, reduction: float) -> tuple[Array, int]:
+        factor = self._picture.factor(reduction)
+        if factor not in self._decoded:
+            self._decoded[factor] = self._picture.decode_part(self.size[0], reduction)
+        return self._decoded[factor]
+
+    def decode_labels(self) -> Array:
+        if self._labels is None:
+            self._labels = self._picture.decode_labels()
+        return self._labels
 
 
 class Pixels(Picture):

@@ -69,15 +69,18 @@ class Jpeg(Picture):
     def decode(self) -> Array:
         return self.decode_part(self.size[0], 1)[0]
 
+    def factor(self, reduction: float) -> int:
+        if min(self.size) < 64:  # simplejpeg picks the factor from the size, which is ambiguous when tiny.
+            return 1
+        # Only these factors have SIMD transforms.
+        return 8 if reduction >= 8 else 4 if reduction >= 4 else 2 if reduction >= 2 else 1
+
     def decode_part(self, rows: int, reduction: float) -> tuple[Array, int]:
         if not self._ordinary:
             return PillowPicture(self._data).decode(), 1
         if self._components == 4:  # Pillow knows the ink conventions, so the run below only looks for damage.
             rows, reduction = self.size[0], 8
-        # Only these factors have SIMD transforms.
-        factor = 8 if reduction >= 8 else 4 if reduction >= 4 else 2 if reduction >= 2 else 1
-        if min(self.size) < 64:  # simplejpeg picks the factor from the size, which is ambiguous when tiny.
-            factor = 1
+        factor = self.factor(reduction)
         # Whole 16-row blocks, and spare rows because chroma upsampling looks one sample down.
         rows = max(64, (rows + 2 * factor + 15) // 16 * 16)
         if self._one_scan and rows < self.size[0] and (shortened := self._first_rows(rows)):

@@ -3,29 +3,27 @@
 from __future__ import annotations
 
 import array
-import logging
 
 import numpy as np
 
 from viewgrain.core.arrays import Array
-from viewgrain.core.errors import plain_text
-from viewgrain.grain_sources.index_cache import pack_text, unpack_text
+from viewgrain.grain_sources.index_cache import pack_text
 from viewgrain.grain_sources.layouts.pictures import PictureFiles, is_picture
 from viewgrain.grain_sources.source import Source
 from viewgrain.grain_sources.stores.store import Store
 
-_log = logging.getLogger("viewgrain")
-
 
 def detect(store: Store) -> bool:
-    return any("/" in name and is_picture(name) for name in store.names)
+    """Most pictures are in folders: a flat dataset with a folder of thumbnails is still flat."""
+    spaced = store.names[:: max(1, len(store.names) // 1000)]
+    nested = [("/" in name) for name in spaced if is_picture(name)] or [
+        ("/" in n) for n in store.names if is_picture(n)
+    ]
+    return 2 * sum(nested) >= max(len(nested), 1)
 
 
 def open(store: Store) -> Source:
-    index = store._cached("class_folders", lambda: _build(store))
-    for warning in unpack_text(index["warnings"]):
-        _log.warning("%s", plain_text(f"{store.path}: {warning}"))
-    return PictureFiles(store, index)
+    return PictureFiles(store, store._cached("class_folders", lambda: _build(store)))
 
 
 def _build(store: Store) -> dict[str, Array]:
@@ -44,6 +42,8 @@ def _build(store: Store) -> dict[str, Array]:
         warnings.append(f"{len(empty)} class folder(s) hold no picture but take a label, such as {empty[0]!r}.")
     if loose := list(filter(is_picture, children)):
         warnings.append(f"{len(loose)} picture(s) are in no class folder and are left out, such as {loose[0]!r}.")
+    if nested := [folder for folder in classes if f"{folder}/dataset.json" in store.names]:
+        warnings.append(f"{nested[0]!r} is read as a class, but has its own dataset.json. Open it by itself.")
     return {
         "members": np.asarray(members, np.uint32),
         "labels": np.repeat(np.arange(len(classes), dtype=np.int32), counts),

@@ -5,7 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from viewgrain.grain_sources.layouts import class_folders
+from viewgrain.grain_sources.layouts import (
+    class_folders,
+    label_file,
+    latents,
+    numbered_keys,
+    pictures,
+    stylegan,
+    webdataset,
+)
 from viewgrain.grain_sources.stores.store import Store
 
 
@@ -16,8 +24,11 @@ class Layout(NamedTuple):
 
 # Tried in this order, so the more specific come first.
 LAYOUTS = {
-    "class_folders": Layout(class_folders.detect, class_folders.open),
+    module.__name__.rpartition(".")[2]: Layout(module.detect, module.open)
+    for module in (latents, stylegan, numbered_keys, webdataset, label_file, class_folders, pictures)
 }
+# Nearly any tree fits these, so wrapping folders and splits are looked for first.
+FALLBACKS = ("class_folders", "pictures")
 
 
 def register_layout(name: str, *, detect: Callable[[Store], bool], open: Callable[..., Any]) -> None:

@@ -6,7 +6,7 @@ import bisect
 import functools
 import itertools
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Protocol
 
 import numpy as np
@@ -15,7 +15,7 @@ from viewgrain.core.arrays import Array
 from viewgrain.core.errors import DataError
 from viewgrain.core.view import View
 from viewgrain.grain_sources.handles import Handle, reading, truncated
-from viewgrain.grain_sources.records import encoding, manifest
+from viewgrain.grain_sources.records import encoding, manifest, tfds_encoding
 from viewgrain.grain_sources.records.array_record_file import ArrayRecordFile
 from viewgrain.grain_sources.records.hdf5_file import Hdf5File
 from viewgrain.grain_sources.records.lmdb_file import LmdbFile
@@ -67,7 +67,10 @@ class ConvertedSource(Source):
     def _unpack(self, index: int) -> tuple[View, str]:
         shard = bisect.bisect_right(self._starts, index) - 1
         record = self._shards[shard].get().read(index - self._starts[shard])
-        return encoding.unpack(record, f"{self._path(self._manifest.shards[shard])}: record {index}")
+        return self._decode(record, f"{self._path(self._manifest.shards[shard])}: record {index}")
+
+    def _decode(self, record: bytes, where: str) -> tuple[View, str]:
+        return encoding.unpack(record, where)
 
     def read(self, index: int) -> View:
         return self._unpack(index)[0]
@@ -75,27 +78,32 @@ class ConvertedSource(Source):
     def name(self, index: int) -> str:
         return self._unpack(range(len(self))[index])[1]
 
+    def _damaged(self, parts: Iterable[manifest.Part]) -> Iterator[DataError]:
+        failing = (part for part in parts if manifest.checksum_of(self._path(part)) != part.checksum)
+        return (truncated(self._path(part), "wrong checksum") for part in failing)
+
+    def _damaged_files(self) -> Iterator[DataError]:
+        return self._damaged(self._manifest.parts)
+
     @functools.cached_property
-    def _columns(self) -> dict[str, Array]:
-        for part in self._manifest.columns.values():
-            if manifest.checksum_of(self._path(part)) != part.checksum:
-                raise truncated(self._path(part), "wrong checksum")
+    def _side_columns(self) -> dict[str, Array]:
+        for error in self._damaged(self._manifest.columns.values()):
+            raise error
         return {name: np.load(self._path(part), mmap_mode="r") for name, part in self._manifest.columns.items()}
 
-    @property
-    def labels(self) -> Array | None:
-        return self._columns.get("labels")
+    def _listed_labels(self) -> Array | None:
+        return self._side_columns.get("labels")
 
     @property
     def groups(self) -> Array | None:
-        return self._columns.get("groups")
+        return self._side_columns.get("groups")
 
     @property
     def splits(self) -> Mapping[str, Sequence[range]]:
         return {name: [range(*span) for span in spans] for name, spans in self._manifest.splits.items()}
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in self.__dict__.items() if name != "_columns"}
+        return {name: value for name, value in super().__getstate__().items() if name != "_side_columns"}
 
 
 class ArrayRecordSource(ConvertedSource):
@@ -119,9 +127,17 @@ class HDF5Source(ConvertedSource):
     _FILE = Hdf5File
 
 
+class _ConvertedTfds(ConvertedSource):
+    layout = "tfds"
+    _FILE = ArrayRecordFile
+
+    def _decode(self, record: bytes, where: str) -> tuple[View, str]:
+        return tfds_encoding.unpack(record, where)
+
+
 def open_converted(folder: str) -> ConvertedSource:
     container = manifest.read(folder).container
-    for kind in (ArrayRecordSource, LMDBSource, HDF5Source):
+    for kind in (ArrayRecordSource, LMDBSource, HDF5Source, _ConvertedTfds):
         if kind.layout == container:
             return kind(folder)
     raise DataError(folder, f"the dataset is in an unknown container, {container!r}", "Upgrade viewgrain.")

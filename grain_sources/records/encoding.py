@@ -78,10 +78,14 @@ def _raster_arguments(raster: Raster) -> dict[str, Any]:
     return {"data": raster.data} | ({"scale": raster.scale} if isinstance(raster, Depth) else {})
 
 
-def unpack(record: bytes | memoryview, where: str) -> tuple[View, str]:
+def is_packed(record: bytes) -> bool:
+    return xxhash.xxh3_64_digest(memoryview(record)[_CHECKSUM_BYTES:]) == record[:_CHECKSUM_BYTES]
+
+
+def unpack(record: bytes, where: str) -> tuple[View, str]:
     """The view in `record`, and its name."""
     body = memoryview(record)[_CHECKSUM_BYTES:]
-    if xxhash.xxh3_64_digest(body) != record[:_CHECKSUM_BYTES]:
+    if not is_packed(record):
         raise DataError(where, "the record fails its checksum", "Copy or convert the dataset again.")
     try:
         name, fields = msgpack.unpackb(body, object_hook=_build, unicode_errors="surrogateescape", strict_map_key=False)

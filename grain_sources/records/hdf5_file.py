@@ -17,7 +17,7 @@ def opened_hdf5(path: str) -> Iterator[Any]:
         # Through a file object, HDF5 takes no file lock and cannot clash with the user's own handle.
         with open(path, "rb") as stream, h5py.File(stream, "r") as file:
             yield file
-    except (OSError, KeyError, RuntimeError, ValueError, OverflowError, TypeError) as error:
+    except (OSError, KeyError, RuntimeError, ValueError, OverflowError, TypeError, IndexError) as error:
         raise truncated(path, str(error)) from None
 
 

@@ -6,10 +6,12 @@ import contextlib
 import os
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import lmdb
+import numpy as np
 
+from viewgrain.core.arrays import Array
 from viewgrain.core.errors import DataError
 from viewgrain.grain_sources.handles import reading, truncated
 
@@ -55,6 +57,22 @@ class LmdbFile:
     def get(self, key: bytes) -> bytes | None:
         with self._reporting(), self._environment.begin() as transaction:
             return transaction.get(key)
+
+    def keys(self) -> list[bytes]:
+        with self._reporting(), self._environment.begin() as transaction:
+            return list(transaction.cursor().iternext(values=False))
+
+    def rows(self, keys: Sequence[bytes], row_bytes: int) -> Array | None:
+        """Values of one size, copied straight from the map in one transaction; None if one has another size."""
+        output = np.empty(len(keys) * row_bytes, np.uint8)
+        target = output.data
+        with self._reporting(), self._environment.begin(buffers=True) as transaction:
+            for start, key in zip(range(0, len(target), row_bytes), keys, strict=True):
+                value = transaction.get(key)
+                if value is None or len(value) != row_bytes:
+                    return None
+                target[start : start + row_bytes] = value
+        return output.reshape(len(keys), row_bytes)
 
     def read(self, index: int) -> bytes:
         record = self.get(index.to_bytes(8))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import json
 import os
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +21,7 @@ UNFINISHED = ".unfinished"
 """The folder in which a conversion keeps its work until it writes the manifest."""
 
 _FORMAT = "viewgrain"
+_OWN_FILE = re.compile(r"(labels|groups|shard-\d+|viewgrain-\w+)-[0-9a-f]{16}\.[\w-]+", re.ASCII)
 
 
 @dataclass(frozen=True)
@@ -68,8 +70,7 @@ def part_name(stem: str, checksum: str, extension: str) -> str:
 
 
 def is_own_file(name: str) -> bool:
-    stem, _, checksum = name.partition(".")[0].rpartition("-")
-    return len(checksum) == 16 and (stem in ("labels", "groups") or stem.startswith("shard-"))
+    return _OWN_FILE.fullmatch(name) is not None
 
 
 def checksum_of(path: str) -> str:

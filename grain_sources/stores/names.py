@@ -13,11 +13,17 @@ from viewgrain.core.arrays import Array
 from viewgrain.grain_sources.index_cache import Index
 
 _LITTER = re.compile(r"(?:^|/)(?:\.|(?:__MACOSX|__pycache__|@eaDir|lost\+found|Thumbs\.db|desktop\.ini)(?:/|$))")
+_DIGITS = re.compile("([0-9]+)")
 
 
 def is_litter(name: str) -> bool:
     """Whether `name` is, or lies in, something hidden or left by an operating system or editor."""
     return _LITTER.search(name) is not None
+
+
+def natural_order(name: str) -> list[Any]:
+    """A sort key that puts `part2` before `part10`."""
+    return [(len(run.lstrip("0")), run.lstrip("0")) if i % 2 else run for i, run in enumerate(_DIGITS.split(name))]
 
 
 def encode(name: str) -> bytes:
@@ -89,11 +95,16 @@ class Names(Sequence[str]):
         span = self.starting_with(folder + "/")
         return Names(self._index, self.members[span.start : span.stop], self._skip + len(encode(folder)) + 1)
 
+    def sample(self, count: int = 256) -> list[str]:
+        """A run of names from the start and another from the middle, to tell a layout by."""
+        middle = max(count // 2, len(self) // 2)
+        return [*self[: count // 2], *self[middle : middle + count // 2]]
+
     def children(self) -> Iterator[str]:
         """The top level: `file` and `folder/`. The contents of folders are skipped, not read."""
         position = 0
         while position < len(self):
             head, slash, _ = self[position].partition("/")
-            if head:
+            if head or slash:
                 yield head + slash
             position = self.starting_with(head + "/").stop if slash else position + 1

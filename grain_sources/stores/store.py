@@ -5,6 +5,8 @@ from __future__ import annotations
 import abc
 from collections.abc import Callable, Mapping
 
+import numpy as np
+
 from viewgrain.core.arrays import Array
 from viewgrain.core.errors import DataError
 from viewgrain.core.limits import MAX_MEMBER_BYTES
@@ -24,6 +26,7 @@ class Store(abc.ABC):
 
     path: str
     names: Names
+    _kind = "directory"
 
     def read(self, name: str) -> bytes:
         """The content of a file. Only listed names are read, so none can lead outside the store."""
@@ -39,6 +42,13 @@ class Store(abc.ABC):
     def where(self, name: str) -> str:
         """How to call a file in a message."""
         return f"{self.path}/{name}"
+
+    def _read_rows(self, positions: Array, row_bytes: int) -> Array | None:
+        """Files of one size as the rows of a uint8 array, or None if one has another size."""
+        files = [self.read_at(position) for position in positions.tolist()]
+        if any(len(file) != row_bytes for file in files):
+            return None
+        return np.frombuffer(bytearray().join(files), np.uint8).reshape(len(files), row_bytes)
 
     def _under(self, folder: str) -> Store:
         return _Folder(self, folder)
@@ -58,7 +68,7 @@ class Store(abc.ABC):
 
 class _Folder(Store):
     def __init__(self, parent: Store, folder: str) -> None:
-        self._parent, self._folder = parent, folder
+        self._parent, self._folder, self._kind = parent, folder, parent._kind
         self.path, self.names = parent.where(folder), parent.names.under(folder)
         self._start = self.names.members.start - parent.names.members.start
 

@@ -1,0 +1,130 @@
+"""What kind of container a path is, and which files a folder or a pattern stands for."""
+
+from __future__ import annotations
+
+import glob
+import itertools
+import os
+import posixpath
+import re
+import zipfile
+from collections.abc import Sequence
+
+from viewgrain.core.errors import DataError
+from viewgrain.grain_sources.handles import OpenFile, reading
+from viewgrain.grain_sources.layouts.pictures import is_picture, warn
+from viewgrain.grain_sources.records import manifest
+from viewgrain.grain_sources.stores import compressed_tar
+from viewgrain.grain_sources.stores.lmdb import DATA_FILE
+from viewgrain.grain_sources.stores.names import natural_order
+from viewgrain.grain_sources.stores.store import Store
+
+TFDS_INFO = "dataset_info.json"
+
+_HDF5 = b"\x89HDF\r\n\x1a\n"
+_ARRAY_RECORD = b"\x83\xaf\x70\xd1\x0d\x88\x4a\x3f"
+_LMDB = b"\xde\xc0\xef\xbe"
+_BY_EXTENSION = {
+    "zip": r"zip",
+    "tar": r"tar|tgz|tar\.(gz|bz2|xz|zst)",
+    "hdf5": r"h5|hdf5|hdf",
+    "lmdb": r"lmdb|mdb",
+    "arrayrecord": r"array_?records?(-\d+(-of-\d+)?)?|ar|riegeli",
+}
+_NAMES_EXAMINED = 100_000
+_BRACES = re.compile(r"\{(\d+)\.\.(\d+)\}")
+
+
+def kind_of(path: str) -> str:
+    """By content, since names mislead."""
+    with reading(path):
+        os.stat(path)
+    if os.path.isdir(path):
+        if manifest.is_converted(path):
+            return "converted"
+        if os.path.isdir(os.path.join(path, manifest.UNFINISHED)):
+            raise DataError(path, "its conversion did not finish", "Run the same conversion again.")
+        if os.path.isfile(os.path.join(path, DATA_FILE)):
+            return "lmdb"
+        is_tfds = os.path.isfile(os.path.join(path, TFDS_INFO)) and any(map(_is_tfds_shard, os.listdir(path)))
+        return "tfds" if is_tfds else "directory"
+
+    file = OpenFile(path)
+    head = file.read(0, min(file.size, 4096 + len(_HDF5)))
+    if head[257:262] == b"ustar":
+        return "tar"
+    if head.startswith(tuple(compressed_tar.OPENERS)):
+        return "compressed tar"
+    if head.startswith(_ARRAY_RECORD):
+        return "arrayrecord"
+    if _LMDB in (head[16:20], head[24:28]):
+        return "lmdb"
+    if any(head.startswith(_HDF5, at) for at in (0, 512, 1024, 2048, 4096)):
+        return "hdf5"
+    if head.startswith(b"PK") or zipfile.is_zipfile(path):
+        return "zip"
+    if head.startswith(b"\x28\xb5\x2f\xfd"):
+        raise DataError(path, "it is compressed with Zstandard, and has no random access", "Run unzstd on it first.")
+    if head and (kind := kind_by_name(path)):  # Old tars have no signature, and a damaged file's reader says more.
+        return kind
+    cause = "it is not a ZIP, TAR, LMDB, HDF5 or ArrayRecord file" if head else "the file is empty"
+    raise DataError(
+        path, cause, "Give its folder instead." if is_picture(path) else "Check the path, or copy it again."
+    )
+
+
+def _is_tfds_shard(name: str) -> bool:
+    return ".array_record-" in name or ".tfrecord-" in name
+
+
+def kind_by_name(name: str) -> str | None:
+    return next((kind for kind, ending in _BY_EXTENSION.items() if re.search(rf"\.({ending})$", name.lower())), None)
+
+
+def expand(paths: Sequence[str | os.PathLike[str]]) -> list[str]:
+    """Absolute paths, with `*`, `?`, `[...]` and `{000..127}` filled in, in numeric order."""
+    expanded = []
+    for path in (os.path.abspath(os.path.expanduser(path)) for path in paths):
+        if os.path.lexists(path):
+            expanded.append(path)
+        elif braces := _BRACES.search(path):
+            for number in range(int(braces[1]), int(braces[2]) + 1):
+                expanded += expand([f"{path[: braces.start()]}{number:0{len(braces[1])}}{path[braces.end() :]}"])
+        elif matches := [match for match in glob.glob(path, recursive=True) if not match.endswith("-lock")]:
+            expanded += sorted(matches, key=natural_order)
+        else:
+            cause = "no file matches" if re.search(r"[*?\[]", path) else "no such file or folder"
+            raise DataError(path, cause, "Check the path.")
+    if not expanded:
+        raise ValueError("No path was given.")
+    return expanded
+
+
+def inside(folder: Store) -> list[str]:
+    """The containers that make up a folder, or none if it is a folder of pictures or anything else."""
+    found: dict[str, str] = {}
+    pictures = 0
+    for name in itertools.islice(folder.names, _NAMES_EXAMINED):
+        parent, file = posixpath.split(name)
+        if is_picture(name):
+            pictures += 1
+            if pictures > len(found) + 1000:
+                return []
+        elif file in (DATA_FILE, TFDS_INFO, manifest.FILE):
+            if (kind := kind_of(folder.where(parent))) != "directory" and parent:
+                found[parent] = kind
+        elif file != "lock.mdb" and (named := kind_by_name(file)):
+            found[name] = named
+    found = {name: kind for name, kind in found.items() if posixpath.dirname(name) not in found}
+    if pictures > len(found) or not found:
+        if found:
+            warn(
+                folder.path, f"its pictures are read, and {next(iter(found))!r} beside them is not. Open that by name."
+            )
+        return []
+    examples = {kind: name for name, kind in found.items()}
+    versions = [name for name, kind in found.items() if kind == "tfds"]
+    if len(examples) > 1 or len(versions) > 1:
+        several = versions if len(versions) > 1 else list(examples.values())
+        raise DataError(folder.path, f"it holds several datasets: {', '.join(several[:4])}", "Give one, or a pattern.")
+    return [folder.where(name) for name in sorted(found, key=natural_order)]

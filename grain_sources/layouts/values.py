@@ -1,0 +1,93 @@
+"""Stored values to fields, where nothing but a name and the content says what they are."""
+
+from __future__ import annotations
+
+import io
+import math
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from viewgrain.core import pickles
+from viewgrain.core.arrays import Array
+from viewgrain.core.codecs import is_encoded_picture
+from viewgrain.core.errors import DataError, Undecodable
+from viewgrain.core.image import Image
+from viewgrain.core.raster import Depth, Mask, Raster, RasterData
+
+IMAGE_WORDS = frozenset(("image", "images", "img", "imgs", "rgb", "x", "picture", "pictures", "photo", "photos"))
+LABEL_WORDS = frozenset(("label", "labels", "y", "cls", "class", "classes", "target", "targets", "category"))
+_MASK_WORDS = frozenset(("mask", "masks", "seg", "segmentation", "label", "labels"))
+_LATENT_CHANNELS = 8
+
+
+def words(name: str) -> set[str]:
+    return set(re.findall("[a-z]+", name.lower()))
+
+
+def raster_type(name: str) -> type[Raster]:
+    """Masks and depth must not be blended like colour, and only their names tell them apart."""
+    return Mask if words(name) & _MASK_WORDS else Depth if words(name) & {"depth", "depths"} else Image
+
+
+def raster(name: str, data: RasterData, where: str) -> Raster:
+    return raster_type(name)(data, origin=where)
+
+
+def with_main_image(fields: dict[str, Any]) -> dict[str, Any]:
+    """Calls the only picture `image`, as the recipes expect."""
+    pictures = [name for name, value in fields.items() if isinstance(value, Image)]
+    if "image" in fields or len(pictures) != 1:
+        return fields
+    return {"image" if name == pictures[0] else name: value for name, value in fields.items()}
+
+
+def is_picture_shape(shape: Sequence[int]) -> bool:
+    return len(shape) == 3 and shape[2] in (1, 3, 4)
+
+
+def integer(data: bytes, where: str) -> np.int32:
+    try:
+        return np.int32(int(data))
+    except (ValueError, OverflowError):
+        raise DataError(where, f"{data[:20]!r} is not a whole number", "Correct the label.") from None
+
+
+def unpickled(data: bytes, where: str) -> Any:
+    try:
+        return pickles.load(data)
+    except Undecodable as error:
+        raise DataError(where, str(error), "Write the record again from arrays and plain values.") from None
+
+
+def pickled_fields(data: bytes, where: str) -> dict[str, Any]:
+    """A pickled dict, (picture, label) or lone value."""
+    value = unpickled(data, where)
+    if isinstance(value, list | tuple) and len(value) == 2:
+        value = {"data": value[0], "label": value[1]}
+    fields = {str(name): item for name, item in value.items()} if isinstance(value, dict) else {"data": value}
+    for name, item in fields.items():
+        is_file = isinstance(item, bytes) and (is_encoded_picture(item) or ("label" in fields and name == "data"))
+        if is_file or (isinstance(item, np.ndarray) and item.dtype == np.uint8 and is_picture_shape(item.shape)):
+            fields[name] = raster(name, item, where)
+        elif name == "label" and isinstance(item, int | np.integer):
+            fields[name] = integer(str(int(item)).encode(), where)
+    return with_main_image(fields)
+
+
+def npy(data: bytes, where: str) -> Array:
+    try:
+        return np.asarray(np.load(io.BytesIO(data), allow_pickle=False))
+    except Exception as error:  # noqa: BLE001 (A bad header raises anything from EOFError to TokenError.)
+        raise DataError(where, f"the array cannot be read ({error})", "Save it again, without objects.") from None
+
+
+def latent_shape(size: int, shape: Sequence[int] | None, where: str) -> tuple[int, ...]:
+    """The (channels, height, width) of `size` bytes of float32 moments."""
+    side = math.isqrt(size // (4 * _LATENT_CHANNELS))
+    shape = tuple(shape or (_LATENT_CHANNELS, side, side))
+    if len(shape) != 3 or 4 * math.prod(shape) != size or not size:
+        raise DataError(where, f"{size:,} bytes are not float32 moments of shape {shape}", "Pass shape=(C, H, W).")
+    return shape

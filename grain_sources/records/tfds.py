@@ -1,0 +1,135 @@
+"""A dataset that tensorflow-datasets prepared as ArrayRecord."""
+
+from __future__ import annotations
+
+import functools
+import json
+import os
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from viewgrain.core.errors import DataError
+from viewgrain.core.limits import MAX_JSON_BYTES
+from viewgrain.core.view import View
+from viewgrain.grain_sources.combine import Joined
+from viewgrain.grain_sources.containers import TFDS_INFO
+from viewgrain.grain_sources.layouts import values
+from viewgrain.grain_sources.layouts.pictures import warn
+from viewgrain.grain_sources.records.array_record_items import ArrayRecordItems, narrowed
+from viewgrain.grain_sources.source import Source
+
+_SHARD = re.compile(r"[^-]+-(.+)\.array_record-\d+-of-(\d+)")
+
+
+def open_tfds(folder: str) -> Source:
+    shards: dict[str, list[ArrayRecordItems]] = {}
+    for name in sorted(os.listdir(folder)):
+        if match := _SHARD.fullmatch(name):
+            shards.setdefault(match[1], []).append(ArrayRecordItems(os.path.join(folder, name)))
+    if not shards:
+        raise DataError(folder, "it has no ArrayRecord shards", 'Prepare it with file_format="array_record".')
+    parts: list[Source] = [shard for split in shards.values() for shard in split]
+    if disagreement := _disagreement(folder, shards):
+        warn(folder, f"{disagreement}, so the shards are read directly.")
+    else:
+        decoder = _Decoder(folder)
+        parts = [_Decoded(shard, decoder) for split in shards.values() for shard in split]
+    source = Joined(parts, [name for name, split in shards.items() for _ in split])
+    source.layout = "tfds"
+    return source
+
+
+def _disagreement(folder: str, shards: Mapping[str, list[ArrayRecordItems]]) -> str | None:
+    try:
+        with open(os.path.join(folder, TFDS_INFO), "rb") as file:
+            info = json.loads(file.read(MAX_JSON_BYTES))
+        listed = {split["name"]: list(map(int, split.get("shardLengths", ()))) for split in info["splits"]}
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        return f"{TFDS_INFO} cannot be read"
+    if "array_record" not in (info.get("fileFormat"), *info.get("alternativeFileFormats", ())):
+        return f"{TFDS_INFO} gives the format {info.get('fileFormat')}"
+    for name, files in shards.items():
+        if (lengths := list(map(len, files))) != (stated := listed.get(name, [])):
+            return f"{name} has {sum(lengths)} records in {len(lengths)} shards, not {sum(stated)} in {len(stated)}"
+    return None if os.path.isfile(os.path.join(folder, "features.json")) else "features.json is absent"
+
+
+def _import_tfds(folder: str) -> Any:
+    try:
+        import tensorflow_datasets as tfds
+        from tensorflow_datasets.core.utils import gcs_utils
+    except ImportError:
+        raise ImportError(f"Reading {folder} needs tensorflow-datasets. Install viewgrain's extra `tfds`.") from None
+    gcs_utils._is_gcs_disabled = True  # There is no public switch, and a local folder needs no network.
+    return tfds
+
+
+class _Decoder:
+    """TFDS's own parser, told to leave pictures encoded. Each process builds it from the folder."""
+
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
+        self.class_names = tuple(getattr(dict(self._parts[0].items()).get("label"), "names", ()))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"_folder": self._folder, "class_names": self.class_names}
+
+    @functools.cached_property
+    def _parts(self) -> tuple[Any, dict[str, Any], set[str]]:
+        tfds = _import_tfds(self._folder)
+        pictures: set[str] = set()
+
+        def skipping(features: Any, prefix: str) -> dict[str, Any]:
+            decoders = {}
+            for name, feature in features.items():
+                if isinstance(feature, tfds.features.FeaturesDict):
+                    decoders[name] = skipping(feature, f"{prefix}{name}/")
+                elif isinstance(feature, tfds.features.Image) and feature.np_dtype != np.float32:
+                    decoders[name] = tfds.decode.SkipDecoding()
+                    pictures.add(prefix + name)
+            return decoders
+
+        try:
+            features = tfds.features.FeatureConnector.from_config(self._folder)
+            features.load_metadata(self._folder, feature_name=None)
+            return features, skipping(features, ""), pictures
+        except Exception as error:  # noqa: BLE001 (TFDS raises many types on bad metadata.)
+            raise DataError(
+                self._folder, f"TFDS cannot read features.json ({error})", "Open the shards by a glob."
+            ) from None
+
+    def decode(self, record: bytes, where: str) -> View:
+        features, decoders, pictures = self._parts
+        try:
+            example = features.deserialize_example_np(record, decoders=decoders)
+        except Exception as error:  # noqa: BLE001 (As above.)
+            raise DataError(
+                where, f"the record does not fit features.json ({error})", "Open the shards by a glob."
+            ) from None
+        fields = {n: values.raster(n, v, where) if n in pictures else narrowed(n, v) for n, v in _flat(example, "")}
+        return View(values.with_main_image(fields))
+
+
+def _flat(example: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+    for name, value in example.items():
+        if isinstance(value, Mapping):
+            yield from _flat(value, f"{prefix}{name}/")
+        else:
+            yield prefix + name, value
+
+
+class _Decoded(Source):
+    def __init__(self, shard: ArrayRecordItems, decoder: _Decoder) -> None:
+        self._shard, self._decoder, self.class_names = shard, decoder, decoder.class_names
+
+    def __len__(self) -> int:
+        return len(self._shard)
+
+    def name(self, index: int) -> str:
+        return self._shard.name(index)
+
+    def read(self, index: int) -> View:
+        return self._decoder.decode(*self._shard.record(index))

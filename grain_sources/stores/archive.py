@@ -1,0 +1,113 @@
+"""What ZIP and TAR share: from a list of entries to a sorted index of the files that extraction would give."""
+
+from __future__ import annotations
+
+import array
+import os
+import posixpath
+from collections.abc import Iterable, Iterator, Mapping
+from typing import ClassVar, NamedTuple
+
+import numpy as np
+
+from viewgrain.core.arrays import Array
+from viewgrain.core.errors import DataError
+from viewgrain.grain_sources import index_cache
+from viewgrain.grain_sources.handles import Handle, OpenFile, reading
+from viewgrain.grain_sources.stores.names import Names, decode, encode, is_litter, pack_names
+from viewgrain.grain_sources.stores.store import Store
+
+_BROKEN = -1
+_MOST_LINK_HOPS = 16
+_MOST_NAMES_A_LINK = 64
+
+
+class Entry(NamedTuple):
+    name: str
+    numbers: tuple[int, ...] = ()
+    """A file's values for the store's `_COLUMNS`. Empty for a folder or a link."""
+    link: str | None = None
+    """The target, from the top of the archive."""
+
+
+class ArchiveStore(Store):
+    _COLUMNS: ClassVar[Mapping[str, str]]
+
+    def __init__(self, file: str, path: str | None = None) -> None:
+        """`path` is the name for messages, if `file` is a temporary copy."""
+        self.path, self._file = path or file, Handle(OpenFile, file)
+        with reading(file):
+            stamp = index_cache.file_stamp(os.stat(file))
+        self._index = index_cache.cached(f"{self._kind} {self.path}", stamp, lambda: self._build(self._entries(file)))
+        self.names = Names(self._index)
+
+    def _entries(self, file: str) -> Iterator[Entry]:
+        raise NotImplementedError
+
+    def where(self, name: str) -> str:
+        return f"{self.path}: {name}"
+
+    def _numbers(self, position: int) -> list[int]:
+        numbers = [self._index[column].item(position) for column in self._COLUMNS]
+        if numbers[0] == _BROKEN:
+            raise DataError(
+                self.where(self.names[position]),
+                "it is a link to something outside the archive",
+                "Pack the dataset again with links followed (tar -h).",
+            )
+        return numbers
+
+    def _build(self, entries: Iterable[Entry]) -> dict[str, Array]:
+        width = len(self._COLUMNS)
+        table = array.array("q", [_BROKEN, *[0] * (width - 1)])  # Row 0 stands for whatever has no content.
+        rows: dict[bytes, int] = {}
+        folders, links = set(), {}
+        for entry in entries:
+            name = self._clean(entry.name)
+            if entry.numbers:  # As in extraction, a later entry replaces an earlier one of its name.
+                rows[encode(name)] = len(table) // width
+                table.extend(entry.numbers)
+            elif entry.link is not None:
+                links[name] = posixpath.normpath(entry.link.replace("\\", "/"))
+            else:
+                folders.add(encode(name + "/"))
+        self._follow(links, rows)
+        names = sorted(name for name in (*rows, *folders) if name.strip(b"/") and not is_litter(decode(name)))
+        names = [n for n, after in zip(names, [*names[1:], b""], strict=False) if n in rows or not after.startswith(n)]
+        values = np.frombuffer(table, np.int64).reshape(-1, width)[[rows.get(name, 0) for name in names]]
+        columns = {column: values[:, i].astype(dtype) for i, (column, dtype) in enumerate(self._COLUMNS.items())}
+        return pack_names(names) | columns
+
+    def _clean(self, name: str) -> str:
+        parts = [part for part in name.replace("\\", "/").split("/") if part not in ("", ".")]
+        if ".." in parts:
+            raise DataError(self.where(name), "the name leads outside the archive", "Pack the dataset again.")
+        return "/".join(parts)
+
+    def _follow(self, links: dict[str, str], rows: dict[bytes, int]) -> None:
+        """Gives each link the rows of its target, a file or a folder. Only members can be reached."""
+        most = len(rows) * _MOST_NAMES_A_LINK + len(links)
+        for _ in range(_MOST_LINK_HOPS if links else 0):
+            count = len(rows)
+            known = Names(index_cache.Index(pack_names(sorted(rows)), ""))
+            for name, target in list(links.items()):
+                if encode(target) in rows:
+                    rows[encode(name)] = rows[encode(target)]
+                    del links[name]
+                elif not f"{name}/".startswith(f"{target}/"):  # Not a link back up the tree.
+                    for inner in known.under(target):
+                        rows[encode(f"{name}/{inner}")] = rows[encode(f"{target}/{inner}")]
+                if len(rows) > most:
+                    raise DataError(self.where(name), "the archive's links multiply without end", "Pack it again.")
+            if len(rows) == count:
+                for name in links:
+                    if not known.starting_with(name + "/"):
+                        rows[encode(name)] = 0
+                return
+        if links:
+            raise DataError(self.where(next(iter(links))), "the archive's links form a circle", "Pack it again.")
+
+
+def link_target(name: str, target: str) -> str:
+    """A symbolic link's target, from the top of the archive."""
+    return posixpath.join(posixpath.dirname(name.lstrip("/")), target)

@@ -1,0 +1,53 @@
+"""A compressed TAR has no random access. Conversion streams it into a plain one, and reads that."""
+
+from __future__ import annotations
+
+import bz2
+import contextlib
+import contextvars
+import gzip
+import lzma
+import os
+import shutil
+import zlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import xxhash
+
+from viewgrain.core.errors import DataError
+from viewgrain.grain_sources.handles import OpenFile, truncated
+from viewgrain.grain_sources.stores.tar import TarStore
+
+OPENERS: dict[bytes, Callable[[str], Any]] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ\0": lzma.open}
+
+_folder: contextvars.ContextVar[str | None] = contextvars.ContextVar("folder", default=None)
+
+
+@contextlib.contextmanager
+def unpacking_into(folder: str) -> Iterator[None]:
+    """Inside this block compressed tars open, as copies in `folder` that the caller must remove."""
+    token = _folder.set(folder)
+    try:
+        yield
+    finally:
+        _folder.reset(token)
+
+
+def unpack(path: str) -> TarStore:
+    folder = _folder.get()
+    if folder is None:
+        raise DataError(
+            path, "a compressed tar has no random access", "Run `viewgrain convert` on it, or decompress it."
+        )
+    head = OpenFile(path).read(0, 6)
+    opener = next(opener for signature, opener in OPENERS.items() if head.startswith(signature))
+    plain = os.path.join(folder, f"{xxhash.xxh3_64_hexdigest(os.fsencode(path))}.tar.tmp")
+    try:
+        with opener(path) as packed, open(plain, "wb") as output:
+            shutil.copyfileobj(packed, output, 2**20)
+    except (EOFError, zlib.error, lzma.LZMAError, OSError) as error:
+        if getattr(error, "errno", None):  # The disk's fault, not the archive's.
+            raise
+        raise truncated(path, str(error)) from None
+    return TarStore(plain, path)

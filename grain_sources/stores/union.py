@@ -1,0 +1,44 @@
+"""Several archives that together hold one tree."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+
+from viewgrain.core.arrays import Array
+from viewgrain.grain_sources import index_cache
+from viewgrain.grain_sources.stores.names import Names, pack_names
+from viewgrain.grain_sources.stores.store import Store
+
+
+class UnionStore(Store):
+    """The tree that extracting every part into one folder would give, unless `has_clashes`."""
+
+    def __init__(self, parts: Sequence[Store]) -> None:
+        self._parts, self._kind = tuple(parts), parts[0]._kind
+        self.path = f"{parts[0].path} and {len(parts) - 1} more"
+        self._index = index_cache.cached(f"union {self.path}", " ".join(p.names.digest for p in parts), self._build)
+        self.names = Names(self._index)
+
+    @property
+    def has_clashes(self) -> bool:
+        return bool(self._index["clashes"][0])
+
+    def _build(self) -> dict[str, Array]:
+        members = [(p.names.raw(k), number, k) for number, p in enumerate(self._parts) for k in range(len(p.names))]
+        names, parts, positions = zip(*sorted(members), strict=True)
+        clashes = any(a == b and b"/" in a[:-1] and not a.endswith(b"/") for a, b in itertools.pairwise(names))
+        return pack_names(names) | {
+            "parts": np.array(parts, np.uint32),
+            "positions": np.array(positions, np.uint32),
+            "clashes": np.array([clashes]),
+        }
+
+    def read_at(self, position: int) -> bytes:
+        return self._parts[int(self._index["parts"][position])].read_at(self._index["positions"].item(position))
+
+    def where(self, name: str) -> str:
+        position = self.names.find(name)
+        return f"{self.path}: {name}" if position is None else self._parts[self._index["parts"][position]].where(name)

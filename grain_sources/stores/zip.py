@@ -1,0 +1,99 @@
+"""A ZIP archive. `zipfile` lists it once; members are then read by offset, with no lock and no shared position."""
+
+from __future__ import annotations
+
+import bz2
+import contextlib
+import lzma
+import stat
+import struct
+import zipfile
+from collections.abc import Callable, Iterator, Mapping
+from typing import ClassVar
+
+import imagecodecs
+
+from viewgrain.core.errors import DataError
+from viewgrain.grain_sources.handles import truncated
+from viewgrain.grain_sources.stores.archive import ArchiveStore, Entry, link_target
+
+_LOCAL_HEADER = struct.Struct("<4s22xHH")
+_ENCRYPTED, _UTF8_NAME = 0x1, 0x800
+_MOST_UINT32 = 2**32 - 1
+_MOST_LINK_BYTES = 4096
+
+
+def _unlzma(data: bytes, size: int) -> bytes:
+    # ZIP's own preamble, then the properties. Those and a length make the header of a .lzma file.
+    stream = data[4:9] + b"\xff" * 8 + data[9:]
+    return lzma.LZMADecompressor(lzma.FORMAT_ALONE, memlimit=2**31).decompress(stream, size)
+
+
+# Each stops at the listed size, so a member cannot swell beyond the limit.
+_DECOMPRESS: dict[int, Callable[[bytes, int], bytes | bytearray]] = {
+    zipfile.ZIP_STORED: lambda data, size: data,
+    zipfile.ZIP_DEFLATED: lambda data, size: imagecodecs.deflate_decode(data, raw=True, out=size),
+    zipfile.ZIP_BZIP2: lambda data, size: bz2.BZ2Decompressor().decompress(data, size),
+    zipfile.ZIP_LZMA: _unlzma,
+    93: lambda data, size: imagecodecs.zstd_decode(data, out=size),
+}
+
+
+class ZipStore(ArchiveStore):
+    _kind = "zip"
+    _COLUMNS: ClassVar[Mapping[str, str]] = {"offset": "i8", "packed": "u4", "size": "u4", "crc": "u4", "method": "u1"}
+
+    def _entries(self, file: str) -> Iterator[Entry]:
+        self._refuse_split_archive()
+        try:
+            with zipfile.ZipFile(file) as archive:
+                for info in archive.infolist():
+                    yield self._entry(archive, info)
+        except (zipfile.BadZipFile, NotImplementedError, ValueError, OverflowError, EOFError, struct.error) as error:
+            raise truncated(self.path, str(error)) from None
+
+    def _refuse_split_archive(self) -> None:
+        file = self._file.get()
+        tail = file.read(max(0, file.size - 2**16 - 22), min(file.size, 2**16 + 22))
+        end = tail.rfind(b"PK\5\6")
+        disk = int.from_bytes(tail[end + 4 : end + 6], "little") if end >= 0 else 0
+        if disk not in (0, 0xFFFF) or (end < 0 and file.read(0, 4) == b"PK\7\x08"):
+            raise DataError(self.path, "it is one part of a multi-part ZIP", "Join them: zip -s 0 IN.zip --out ALL.zip")
+
+    def _entry(self, archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> Entry:
+        name = info.filename
+        if not info.flag_bits & _UTF8_NAME:  # macOS and Linux write UTF-8 without saying so.
+            with contextlib.suppress(UnicodeError):
+                name = name.encode("cp437").decode()
+        if name.endswith(("/", "\\")):
+            return Entry(name)
+        if info.flag_bits & _ENCRYPTED:
+            raise DataError(self.where(name), "it is encrypted", "Extract the archive, and open the folder.")
+        if info.compress_type not in _DECOMPRESS:
+            method = "Deflate64" if info.compress_type == 9 else f"method {info.compress_type}"
+            raise DataError(
+                self.where(name), f"it is compressed by {method}", "Extract the archive with 7-Zip or unzip."
+            )
+        if not 0 <= info.header_offset < self._file.get().size:
+            raise truncated(self.path, f"{name} lies outside it")
+        sizes = min(info.compress_size, _MOST_UINT32), min(info.file_size, _MOST_UINT32)
+        numbers = info.header_offset, *sizes, info.CRC, info.compress_type
+        if stat.S_ISLNK(info.external_attr >> 16) and max(sizes) <= _MOST_LINK_BYTES:
+            return Entry(name, link=link_target(name, self._extract(name, *numbers).decode(errors="replace")))
+        return Entry(name, numbers)
+
+    def read_at(self, position: int) -> bytes:
+        numbers = self._numbers(position)
+        self._check_size(position, max(numbers[1:3]))
+        return self._extract(self.names[position], *numbers)
+
+    def _extract(self, name: str, offset: int, packed: int, size: int, crc: int, method: int) -> bytes:
+        file = self._file.get()
+        signature, name_bytes, extra_bytes = _LOCAL_HEADER.unpack(file.read(offset, _LOCAL_HEADER.size))
+        if signature == b"PK\3\4":
+            stored = file.read(offset + _LOCAL_HEADER.size + name_bytes + extra_bytes, packed)
+            with contextlib.suppress(RuntimeError, ValueError, OSError, lzma.LZMAError):
+                data = bytes(_DECOMPRESS[method](stored, size)) if size else b""
+                if len(data) == size and imagecodecs.deflate_crc32(data) == crc:
+                    return data
+        raise DataError(self.where(name), "the member is corrupt (CRC mismatch)", "Copy or download the archive again.")

@@ -1,0 +1,155 @@
+import contextlib
+import json
+import pickle
+import threading
+
+import h5py
+import numpy as np
+import pytest
+
+import viewgrain as vg
+from datasets import LABELLED, LABELS, PIXELS, PNGS, write_hdf5
+from support import assert_same, real, render, samples, viewgrain
+
+RNG = np.random.default_rng(0)
+COLUMNS = {
+    "pixels": np.array(PIXELS),
+    "flat": np.zeros((12, 900), ">i2") + np.arange(12, dtype=">i2")[:, None],
+    "noise": RNG.normal(size=(12, 5, 7)).astype(">f4"),
+    "flag": RNG.random(12) > 0.5,
+}
+STORAGE = {
+    "contiguous": {},
+    "chunks": {"chunks": True},
+    "gzip": {"compression": "gzip"},
+    "lzf": {"compression": "lzf"},
+    "all filters": {"compression": "gzip", "shuffle": True, "fletcher32": True},
+    "lzf and shuffle": {"compression": "lzf", "shuffle": True},
+}
+
+
+@pytest.mark.parametrize("rows_a_chunk", [1, 5])
+@pytest.mark.parametrize("storage", STORAGE)
+def test_rows_equal_h5pys_and_are_read_while_its_lock_is_held(tmp_path, storage, rows_a_chunk):
+    with h5py.File(tmp_path / "x.h5", "w", userblock_size=512) as file:
+        for name, values in COLUMNS.items():
+            ragged = (rows_a_chunk, *(side if rows_a_chunk == 1 else side // 2 + 1 for side in values.shape[1:]))
+            file.create_dataset(
+                f"group/{name}", data=values, **STORAGE[storage] and STORAGE[storage] | {"chunks": ragged}
+            )
+    source, read = pickle.loads(pickle.dumps(vg.open(tmp_path / "x.h5"))), []
+    with h5py._objects.phil:
+        thread = threading.Thread(target=lambda: read.extend(samples(source)), daemon=True)
+        thread.start()
+        thread.join(60)
+    native = {
+        "image" if k == "pixels" else f"group/{k}": v.astype(v.dtype.newbyteorder("=")) for k, v in COLUMNS.items()
+    }
+    assert_same(read, [{name: values[i] for name, values in native.items()} for i in range(12)])
+
+
+def test_other_storage_goes_through_h5py_even_while_the_user_has_the_file_open(tmp_path):
+    with h5py.File(tmp_path / "x.h5", "w") as file:
+        file.create_dataset("scaled", data=np.arange(12).reshape(3, 4), scaleoffset=0)
+        file.create_dataset("sparse", (3, 2), "f4", chunks=(1, 2), fillvalue=7)[1] = 1
+        file.create_dataset("unwritten", (3,), "f4", fillvalue=2)
+        file["text"] = ["a", "é", ""]
+        file["pair"] = np.array([(1, 0.5)] * 3, [("n", "i4"), ("w", "f4")])
+    with h5py.File(tmp_path / "x.h5", locking=False):
+        view = vg.open(tmp_path / "x.h5")[2]
+    values = {name: np.asarray(value).tolist() for name, value in view.items()}
+    assert values == {
+        "scaled": [8, 9, 10, 11],
+        "sparse": [7, 7],
+        "unwritten": 2,
+        "text": "",
+        "pair/n": 1,
+        "pair/w": 0.5,
+    }
+
+
+@pytest.mark.parametrize(
+    "columns",
+    [
+        {"a/b/photos": PIXELS, "a/species": np.array(LABELS, ">u2")},
+        {"X": np.array(PIXELS).transpose(0, 3, 1, 2), "y": np.array(LABELS)[:, None], "mean": np.zeros(3)},
+        {"blobs": PNGS, "targets": LABELS},
+    ],
+)
+def test_the_picture_and_label_are_found_under_other_names(tmp_path, columns):
+    assert_same(samples(vg.open(write_hdf5(tmp_path / "x.h5", columns))), LABELLED)
+
+
+@pytest.mark.parametrize("pattern", ["{split}/{name}", "{name}_{split}", "{split}_set_{name}"])
+def test_splits_by_group_or_name(tmp_path, pattern):
+    parts = {"train": slice(9), "test": slice(9, None)}
+    columns = {
+        pattern.format(split=s, name=n): v[rows] for s, rows in parts.items() for n, v in (("x", PIXELS), ("y", LABELS))
+    }
+    assert_same(samples(vg.open(write_hdf5(tmp_path / "x.h5", columns), split="test")), LABELLED[9:])
+
+
+def test_masks_and_depth_follow_the_picture_and_columns_can_be_chosen(tmp_path):
+    red = np.array(PIXELS)[..., 0]
+    path = write_hdf5(
+        tmp_path / "x.h5", {"rgb": PIXELS, "masks": red, "depth": red / 2, "fine": LABELS, "coarse": [0] * 12}
+    )
+    out = render(vg.open(path)[3], vg.transforms.RandomCrop(8))
+    np.testing.assert_array_equal(out["masks"], out["image"][..., 0])
+    np.testing.assert_array_equal(out["depth"], out["masks"] / 2)
+    assert "label" not in out
+    assert_same(samples(vg.open(path, columns={"image": "/rgb", "label": "fine"})), LABELLED)
+    with pytest.raises(vg.DataError, match=r"no column 'nope'.*'rgb'"):
+        vg.open(path, columns={"image": "nope"})
+
+
+def test_labels_of_another_length_are_an_error(tmp_path):
+    with pytest.raises(vg.DataError, match="images has 12, labels has 11"):
+        vg.open(write_hdf5(tmp_path / "x.h5", {"images": PIXELS, "labels": LABELS[1:]}))
+
+
+def test_info_points_out_slow_chunks_and_wrapped_labels(tmp_path):
+    with h5py.File(tmp_path / "x.h5", "w") as file:
+        file.create_dataset("images", (12, 32, 32, 3), "u1", chunks=(6, 16, 16, 3), compression="gzip")
+        file["labels"] = np.array(LABELS).astype(np.uint8)
+    slow, wrapped = json.loads(viewgrain("info", tmp_path / "x.h5", "--json").stdout)["notes"]
+    assert "images has chunks of (6, 16, 16, 3)" in slow
+    assert "uint8" in wrapped
+
+
+def test_values_in_other_files_are_not_followed(tmp_path):
+    (tmp_path / "secret").write_bytes(bytes(8))
+    with h5py.File(tmp_path / "x.h5", "w") as file:
+        file.create_dataset("x", (8,), "u1", external=[(str(tmp_path / "secret"), 0, 8)])
+    with pytest.raises(vg.DataError, match="other files"):
+        vg.open(tmp_path / "x.h5")
+
+
+@pytest.mark.parametrize(
+    "storage", [{"compression": "gzip"}, {"fletcher32": True}, {"compression": "lzf", "fletcher32": True}]
+)
+def test_a_damaged_chunk_is_a_data_error_unless_h5py_reads_it_too(tmp_path, storage):
+    path = write_hdf5(tmp_path / "x.h5", {"images": np.array(PIXELS) // 32}, chunks=(1, 14, 22, 3), **storage)
+    with h5py.File(path) as file:
+        chunk = file["images"].id.get_chunk_info(4)
+    data, rng, right = path.read_bytes(), np.random.default_rng(0), 0
+    for _ in range(40):
+        damaged = bytearray(data)
+        damaged[chunk.byte_offset + rng.integers(chunk.size)] ^= 1 << rng.integers(8)
+        path.write_bytes(damaged)
+        with contextlib.suppress(vg.DataError):
+            row = render(vg.open(path)[4])["image"]
+            with h5py.File(path) as file:  # Deflate's Adler-32 misses about one flipped bit in 500 here.
+                np.testing.assert_array_equal(row, file["images"][4])
+            right += 1
+    assert right < 5
+
+
+def test_the_real_cats_equal_h5py():
+    source = vg.open(real("hdf5_cats"))
+    with h5py.File(real("hdf5_cats/test_catvnoncat.h5")) as file:
+        expected = [
+            {"image": x, "label": np.int32(y)} for x, y in zip(file["test_set_x"], file["test_set_y"], strict=True)
+        ]
+    assert_same(samples(source), expected)
+    assert source.class_names == ("non-cat", "cat")

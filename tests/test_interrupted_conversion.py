@@ -1,0 +1,116 @@
+"""Real processes, killed half-way."""
+
+import contextlib
+import os
+import resource
+import signal
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+
+import viewgrain as vg
+from support import FORMATS, ROOT, Gated, read_files, viewgrain
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 180
+    while not (result := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+    return result
+
+
+@contextlib.contextmanager
+def running(*arguments):
+    with subprocess.Popen(
+        [sys.executable, *map(str, arguments)], env=os.environ | {"PYTHONPATH": str(ROOT / "tests")}
+    ) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def unbroken(tmp_path):
+    vg.convert(Gated(tmp_path / "no gate"), tmp_path / "unbroken", shard_size=4, workers=0)
+    return read_files(tmp_path / "unbroken")
+
+
+def is_gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def test_a_killed_conversion_leaves_no_process_and_resumes(tmp_path):
+    gate, out = tmp_path / "gate", tmp_path / "out"
+    gate.touch()
+    script = tmp_path / "convert.py"  # With no __main__ guard, as users write them.
+    script.write_text(f"""
+import pathlib, support, viewgrain as vg
+vg.convert(support.Gated(pathlib.Path({str(gate)!r})), {str(out)!r}, shard_size=4, workers=2)
+""")
+    with running(script) as process:
+        wait_for(lambda: len(list(out.glob("*/shard-*.json"))) == 9)
+        with pytest.raises(vg.DataError, match="another conversion"):
+            vg.convert(Gated(gate), out)
+        workers = psutil.Process(process.pid).children()
+        process.kill()
+    wait_for(lambda: all(map(is_gone, workers)))
+    with pytest.raises(vg.DataError, match="did not finish"):
+        vg.open(out)
+
+    finished = {path.name: path.stat().st_mtime_ns for path in out.rglob("*.array_record")}
+    gate.unlink()
+    vg.convert(Gated(gate), out, shard_size=4, workers=0)
+    assert len(finished) == 9
+    assert finished.items() < {path.name: path.stat().st_mtime_ns for path in out.iterdir()}.items()
+    assert read_files(out) == unbroken(tmp_path)
+
+
+def test_a_dask_cluster_survives_a_killed_worker(tmp_path):
+    gate, address, script = tmp_path / "gate", tmp_path / "address", ROOT / "tests/loopback_dask.py"
+    gate.touch()
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(running(script, "scheduler", address))
+        wait_for(address.exists)
+        workers = {p.pid: p for p in (stack.enter_context(running(script, "worker", address)) for _ in range(2))}
+        conversion = stack.enter_context(running(script, "convert", address, gate, tmp_path / "out"))
+        waiting = wait_for(lambda: list(tmp_path.glob("waiting-*")) or conversion.poll())[0]
+        workers[int(waiting.name.removeprefix("waiting-"))].kill()
+        gate.unlink()
+        assert conversion.wait(180) == 0
+    assert read_files(tmp_path / "out") == unbroken(tmp_path)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_full_disk_keeps_the_finished_shards(tmp_path, format):
+    def limit_file_size():
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (400_000, 400_000))
+
+    vg.convert([{"data": bytes(size)} for size in (10, 20, 900_000)], tmp_path / "in")
+    arguments = (
+        "convert",
+        tmp_path / "in",
+        tmp_path / "out",
+        "--format",
+        format,
+        "--shard-size",
+        1,
+        "--workers",
+        0,
+        "--quiet",
+    )
+    failed = viewgrain(*arguments, preexec_fn=limit_file_size)
+    assert (failed.returncode, failed.stderr.count("\n")) == (1, 1)
+    assert "finished shards are kept" in failed.stderr
+    finished = {path.name: path.stat().st_mtime_ns for path in (tmp_path / "out").rglob("shard-*-*")}
+    assert viewgrain(*arguments).returncode == 0
+    assert len(finished) == 2
+    assert finished.items() < {path.name: path.stat().st_mtime_ns for path in (tmp_path / "out").iterdir()}.items()
+    assert [len(view["data"]) for view in vg.open(tmp_path / "out")] == [10, 20, 900_000]

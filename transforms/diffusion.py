@@ -1,0 +1,128 @@
+"""What diffusion models need: the ADM crop, sampling from latent moments, and dropping labels."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+import PIL.Image
+from grain.transforms import Map, RandomMap
+
+from viewgrain.core.image import Image
+from viewgrain.core.view import View
+from viewgrain.core.warp import Warp
+from viewgrain.transforms.arguments import array_field, as_view, integers, require_probability, settle, updated
+
+_Values = TypeVar("_Values")
+
+_STABLE_DIFFUSION_SCALE = 0.18215
+
+
+@dataclass(frozen=True)
+class AdmCrop(Map):
+    """The centre crop of ADM, DiT and MaskDiT, to the last bit: halvings by box filter, a bicubic resize, a cut.
+
+    Like them it ignores the EXIF orientation and drops alpha. It decodes `image` at once and whole. Other
+    typed fields follow as usual. A pending horizontal flip, as from `xflip`, mirrors the finished crop.
+    """
+
+    size: int
+
+    def __post_init__(self) -> None:
+        settle(self, size=integers(self.size, 1, 1, "a size: one positive integer")[0])
+
+    def map(self, view: View) -> View:
+        if not isinstance(as_view(view, self)["image"], Image):
+            raise TypeError("AdmCrop needs the field 'image' to be a vg.Image.")
+        image, mirrored = view["image"]._unturned()
+        picture = PIL.Image.fromarray(image.render(image.size, [image.size])[0])
+        while min(picture.size) >= 2 * self.size:
+            picture = picture.resize((picture.width // 2, picture.height // 2), PIL.Image.Resampling.BOX)
+        scale = self.size / min(picture.size)
+        width, height = round(picture.width * scale), round(picture.height * scale)
+        left, top = (width - self.size) // 2, (height - self.size) // 2
+        picture = picture.resize((width, height), PIL.Image.Resampling.BICUBIC)
+        pixels = np.asarray(picture.crop((left, top, left + self.size, top + self.size)))
+        if mirrored:
+            pixels, left = pixels[:, ::-1], width - self.size - left
+        cut = Warp.window((height, width), (left, top, left + self.size, top + self.size), (self.size, self.size))
+        warped = view._warped(Warp.resize(image.size, (height, width)).then(cut))
+        return View._of(warped._fields | {"image": Image(pixels)}, warped.size)
+
+
+def _is_key(rng: Any) -> bool:
+    return isinstance(rng, jax.Array) and not jax.numpy.issubdtype(rng.dtype, np.floating)
+
+
+def sample_moments(
+    moments: _Values, rng: Any, *, scale: float = _STABLE_DIFFUSION_SCALE, channel_axis: int = -1
+) -> _Values:
+    """Draws `scale * (mean + std * noise)` from an autoencoder's posterior, on the host or inside `jax.jit`.
+
+    Args:
+        moments: Means in the first half of the channels, log-variances (clipped to -30..20) in the second.
+        rng: A NumPy `Generator`, a JAX key, or the standard normal noise itself.
+        scale: The default is Stable Diffusion's.
+        channel_axis: Where the channels are: -3 for channels first.
+    """
+    values: Any = moments
+    xp: Any = jax.numpy if isinstance(values, jax.Array) or isinstance(rng, jax.Array) else np
+    if values.shape[channel_axis] % 2:
+        raise ValueError(f"Moments need an even number of channels along axis {channel_axis}; got {values.shape}.")
+    mean, log_variance = xp.split(values, 2, axis=channel_axis)
+    if isinstance(rng, np.random.Generator):
+        noise: Any = rng.standard_normal(mean.shape, np.float32)
+    else:
+        noise = jax.random.normal(rng, mean.shape, mean.dtype) if _is_key(rng) else rng
+    latent: _Values = scale * (mean + xp.exp(0.5 * xp.clip(log_variance, -30, 20)) * noise)
+    return latent
+
+
+def drop_labels(labels: _Values, rng: Any, probability: float = 0.1, *, null_label: int | None = None) -> _Values:
+    """Blanks each label with `probability`, for classifier-free guidance, on the host or inside `jax.jit`.
+
+    Args:
+        labels: One-hot or other vectors along the last axis, which become zeros; or class numbers.
+        rng: A NumPy `Generator` or a JAX key.
+        probability: The chance for each label.
+        null_label: What a class number becomes, usually the number of classes. Give it only for those.
+    """
+    values: Any = labels
+    if null_label is None and np.issubdtype(values.dtype, np.integer):
+        raise ValueError("Class numbers need null_label=, such as the number of classes. Or one-hot them first.")
+    shape = values.shape if null_label is not None else (*values.shape[:-1], 1)
+    draws = rng.random(shape) if isinstance(rng, np.random.Generator) else jax.random.uniform(rng, shape)
+    xp: Any = jax.numpy if isinstance(values, jax.Array) or isinstance(draws, jax.Array) else np
+    dropped: _Values = xp.where(draws < probability, null_label or 0, values).astype(values.dtype)
+    return dropped
+
+
+@dataclass(frozen=True, kw_only=True)
+class SampleMoments(RandomMap):
+    """Replaces `moments`, whose channels are last, with a `latent` drawn by `sample_moments`."""
+
+    scale: float = _STABLE_DIFFUSION_SCALE
+
+    def random_map(self, sample: Mapping[str, Any], rng: np.random.Generator) -> Mapping[str, Any]:
+        latent = sample_moments(array_field(sample, "moments", self), rng, scale=self.scale)
+        others = {name: value for name, value in sample.items() if name != "moments"}
+        return updated(View(others) if isinstance(sample, View) else others, {"latent": latent})
+
+
+@dataclass(frozen=True)
+class DropLabel(RandomMap):
+    """`drop_labels` on the field `label`."""
+
+    probability: float = 0.1
+    _: KW_ONLY
+    null_label: int | None = None
+
+    def __post_init__(self) -> None:
+        require_probability(self.probability)
+
+    def random_map(self, sample: Mapping[str, Any], rng: np.random.Generator) -> Mapping[str, Any]:
+        label = array_field(sample, "label", self)
+        return updated(sample, {"label": drop_labels(label, rng, self.probability, null_label=self.null_label)})
