@@ -18,7 +18,7 @@ import PIL.Image
 
 import viewgrain as vg
 
-CLASSES, SAMPLES = 1000, 20_000
+CLASSES, SAMPLES, SMALL = 1000, 5000, 13_000
 BUFFER = io.BytesIO()
 PIL.Image.fromarray(np.random.default_rng(0).integers(0, 256, (4, 6, 3), np.uint8)).save(BUFFER, "PNG")
 PICTURE = BUFFER.getvalue()  # Tiny, so that finding a record is as large a share of its cost as it can be.
@@ -79,58 +79,57 @@ WRITERS = {
 }
 
 
-def measure(path):
-    """In a fresh process, as a training job would start."""
+def measure(path, small):
+    """In a fresh process, as a training job would start. Samples alternate with those of the small dataset."""
     open_dataset, render = vg.open, vg.transforms.Render()
     start = time.perf_counter()
     source = open_dataset(path)
     assert source.fingerprint
     opening = time.perf_counter() - start
-    rounds = []
-    for seed in range(5):
-        start = time.perf_counter()
-        for index in np.random.default_rng(seed).integers(len(source), size=SAMPLES).tolist():
-            render.map(source[index])
-        rounds.append((time.perf_counter() - start) / SAMPLES)
-    print(json.dumps([len(source), opening, np.median(rounds)]))
+
+    def cost(dataset, seed):
+        start = time.process_time()
+        for index in np.random.default_rng(seed).integers(len(dataset), size=SAMPLES).tolist():
+            render.map(dataset[index])
+        return (time.process_time() - start) / SAMPLES
+
+    baseline = open_dataset(small)
+    costs = np.array([[cost(source, seed), cost(baseline, seed)] for seed in range(15)])
+    print(json.dumps([len(source), opening, np.median(costs[:, 0]), np.median(costs[:, 0] / costs[:, 1])]))
+
+
+def row(store, count, scratch):
+    os.environ["VIEWGRAIN_CACHE"], path, small = f"{scratch}/cache", f"{scratch}/data", f"{scratch}/small"
+    WRITERS[store](small, SMALL)
+    WRITERS[store](path, count)
+    time.sleep(0.1)  # A file changed this instant is indexed again.
+    start = time.perf_counter()
+    vg.open(path)
+    first = time.perf_counter() - start
+    index = [*Path(scratch).glob("cache/*"), *Path(path).glob("labels-*"), *Path(path).glob("manifest.json")]
+    size = sum(file.stat().st_size for file in index) / count - len(next(names(1))) * (store != "converted")
+    os.sync()
+    measured = subprocess.check_output([sys.executable, __file__, "--measure", path, small])
+    records, cached, sample, growth = json.loads(measured)
+    assert records == count
+    return f"| {store} | {count:,} | {size:.0f} | {first:.1f} | {cached:.2f} | {sample * 1e6:.0f} | {growth:.2f} |"
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--stores", nargs="+", default=list(WRITERS), choices=list(WRITERS))
-    parser.add_argument("--records", nargs="+", type=int, default=[13_000, 1_300_000, 13_000_000])
-    parser.add_argument("--measure", help=argparse.SUPPRESS)
+    parser.add_argument("--records", nargs="+", type=int, default=[1_300_000, 13_000_000])
+    parser.add_argument("--measure", nargs=2, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.measure:
-        return measure(arguments.measure)
-
-    print("| Store | Records | Index bytes a record, less its name | First open, s | Cached open, s | Sample, µs |")
-    print("|---|---|---|---|---|---|")
-    for store in arguments.stores:
-        for count in arguments.records:
+        measure(*arguments.measure)
+        return
+    titles = ["Store", "Records", "Index bytes a record, less its name", "First open, s", "Cached open, s"]
+    print("|", " | ".join([*titles, "Sample, µs", f"Against {SMALL:,} records"]), "|\n" + "|---" * 7 + "|")
+    for count in arguments.records:
+        for store in arguments.stores:
             with tempfile.TemporaryDirectory() as scratch:
-                os.environ["VIEWGRAIN_CACHE"], path = f"{scratch}/cache", f"{scratch}/data"
-                WRITERS[store](path, count)
-                time.sleep(0.1)  # A file changed this instant is indexed again.
-                start = time.perf_counter()
-                vg.open(path)
-                first = time.perf_counter() - start
-                os.sync()
-                records, cached, sample = json.loads(
-                    subprocess.check_output([sys.executable, __file__, "--measure", path])
-                )
-                assert records == count
-                index = [
-                    *Path(scratch).glob("cache/*"),
-                    *Path(path).glob("labels-*"),
-                    *Path(path).glob("manifest.json"),
-                ]
-                size = sum(file.stat().st_size for file in index) / count - len(next(names(1))) * (store != "converted")
-                print(
-                    f"| {store} | {count:,} | {size:.0f} | {first:.1f} | {cached:.2f} | {sample * 1e6:.0f} |",
-                    flush=True,
-                )
-    return None
+                print(row(store, count, scratch), flush=True)
 
 
 if __name__ == "__main__":

@@ -79,6 +79,12 @@ def _build(store: Store, file: str, data: bytes, column: int | str | None) -> di
         labels = [labelled[member] for member in members]
     else:
         labels, members = table.labels, [member for _, member in numbered[: len(table.labels)]]
+        if len(labels) < len(numbered) and table.skipped_line:
+            raise DataError(
+                f"{where}: line {table.skipped_line}",
+                f"it holds no label, and there are {len(labels)} for {len(numbered)} pictures",
+                "Give every picture a label, so that none shifts.",
+            )
         expected = range(numbers.start, numbers.start + len(labels))
         if len({match[1] for match, _ in matches}) != 1 or [n for n, _ in numbered[: len(labels)]] != list(expected):
             raise DataError(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import codecs
 import contextlib
 import csv
+import itertools
 import re
 from collections.abc import Callable
 from typing import NamedTuple
@@ -12,7 +13,7 @@ from typing import NamedTuple
 from viewgrain.core.errors import DataError
 
 _LABEL_TITLES = ("label", "labels", "class", "class_id", "class_index", "target", "category", "y")
-_INTEGER = re.compile(r"\+?(\d{1,10})(?:\.0*)?", re.ASCII)
+_NUMBER = re.compile(r"[-+]?[\d.,]+(e[-+]?\d+)?", re.IGNORECASE)
 
 
 class Row(NamedTuple):
@@ -25,11 +26,16 @@ class LabelTable(NamedTuple):
     class_names: list[str]
     names: list[str] | None
     """The picture that each label is for, if the file says. Otherwise the lines are in the pictures' order."""
+    skipped_line: int | None
+    """A line that was passed over as blank or as a title, but could have been meant as a label."""
 
 
 def as_integer(cell: str) -> int | None:
-    match = _INTEGER.fullmatch(cell)
-    return int(match[1]) if match and int(match[1]) < 2**31 else None
+    """Also `3.0`, and the `3.000e+00` that `np.savetxt` writes."""
+    with contextlib.suppress(ValueError):
+        if _NUMBER.fullmatch(cell) and (value := float(cell)).is_integer() and 0 <= value < 2**31:
+            return int(value)
+    return None
 
 
 def decode(data: bytes) -> str:
@@ -42,7 +48,7 @@ def decode(data: bytes) -> str:
 
 def rows(data: bytes, where: str) -> list[Row]:
     numbered = enumerate(re.split(r"\r*\n|\r", decode(data).rstrip("\x1a")), 1)
-    lines = [(number, line) for number, line in numbered if line.strip().strip(',;"') and line.lstrip()[0] != "#"]
+    lines = [(number, line) for number, line in numbered if line.strip().strip(',;"')]
     sample = [line for _, line in lines[:50]]
     delimiter = next((d for d in "\t;," if 2 * sum(d in line for line in sample) > len(sample)), None)
     if delimiter and all(re.fullmatch(r" *\d+ +[^.\s][^.]*", line.partition(delimiter)[0]) for line in sample):
@@ -70,14 +76,14 @@ def read(
     """
     table = rows(data, where)
     # Titles and notes above the data hold no number and no picture's name.
-    start = next(
-        (i for i, row in enumerate(table) if any(c[:1] in "+-0123456789" or is_picture(c) for c in row.cells if c)),
-        None,
-    )
+    holds_data = (any(_NUMBER.fullmatch(cell) or is_picture(cell) for cell in row.cells) for row in table)
+    start = next((i for i, holds in enumerate(holds_data) if holds and not table[i].cells[0].startswith("#")), None)
     if start is None:
         raise DataError(where, "no line holds a label", 'Correct it, or pass layout="pictures" to go without labels.')
     titles = [title.lower() for title in table[start - 1].cells] if start else []
-    table = table[start:]
+    skipped = [table[start - 1].line] if start and not set(titles) & {*_LABEL_TITLES, str(column).lower()} else []
+    table = [row for row in table[start:] if not row.cells[0].startswith("# ")]
+    skipped += [row.line + 1 for row, after in itertools.pairwise(table) if after.line > row.line + 1]
     columns = [i for i, cell in enumerate(table[0].cells) if cell]
 
     def cells(position: int) -> list[str]:
@@ -111,11 +117,13 @@ def read(
         ids = [titles.index(title) for title in ("id", "image_id", "file", "filename", "image") if title in titles]
         name_column = next((i for i in ids if i != chosen and all(map(is_picture, cells(i)))), None)
     labels, class_names = _labels(cells(chosen), table, where, named=bool(titled) or name_column is not None)
-    return LabelTable(labels, class_names, None if name_column is None else cells(name_column))
+    return LabelTable(
+        labels, class_names, None if name_column is None else cells(name_column), min(skipped, default=None)
+    )
 
 
 def _labels(cells: list[str], table: list[Row], where: str, named: bool) -> tuple[list[int], list[str]]:
-    if named and all(cell and not re.fullmatch(r"[-+]?[\d.,]+", cell) for cell in cells):
+    if named and all(cell and not _NUMBER.fullmatch(cell) for cell in cells):
         class_names = sorted(set(cells))
         numbers = {name: number for number, name in enumerate(class_names)}
         return [numbers[cell] for cell in cells], class_names
