@@ -1,1 +1,1 @@
-"""What a sample is: views, typed fields, cameras, codecs and errors. No I/O."""
+"""What a sample is: views, typed fields, cameras, codecs and errors."""
