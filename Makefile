@@ -1,6 +1,7 @@
 # Every target sets up what it needs. Only Python 3.11+ and make must be installed.
 PYTHON ?= python3
 PHOTOS ?= ../shared/data/photos
+RENDERS ?= ../shared/data/gobjaverse
 BIN := .venv/bin
 FOLDERS := api conversion core grain_sources pipeline transforms
 
@@ -19,7 +20,8 @@ lint: install
 	$(BIN)/python .ci/import_order.py
 
 bench: install .venv-peers/ready
-	$(BIN)/python benchmarks/photos.py $(PHOTOS) --peers .venv-peers/bin/python
+	$(BIN)/python benchmarks/compare.py photos $(PHOTOS) --peers .venv-peers/bin/python
+	$(BIN)/python benchmarks/compare.py pairs $(RENDERS) --peers .venv-peers/bin/python
 	$(BIN)/python benchmarks/memory.py $(PHOTOS)
 
 bench-scale: install

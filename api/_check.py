@@ -8,6 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 from tqdm import tqdm
 
+from viewgrain import _check_geometry
+from viewgrain.core.camera import Camera
 from viewgrain.core.errors import DataError
 from viewgrain.core.processes import usable_cores
 from viewgrain.grain_sources.source import Source
@@ -16,7 +18,7 @@ _RECORDS_A_TASK, _TASKS_A_ROUND = 16, 256
 
 
 def report(source: Source) -> bool:
-    """Prints a line for each bad file and record, then a summary. Returns whether all is well."""
+    """Prints each bad file and record, a summary, and a verdict on any cameras. Returns whether all is well."""
     files = records = 0
     for error in source._damaged_files():
         files += 1
@@ -29,7 +31,12 @@ def report(source: Source) -> bool:
             bar.update(count)
     summary = f"{records:,} of {len(source):,} records are bad" if records else f"All {len(source):,} records are good"
     print(summary + (f", and {files:,} file(s) fail their checksum." if files else "."))
-    return not (files or records)
+    try:
+        is_posed = isinstance(source[0]._fields.get("camera"), Camera) and "image" in source[0]
+    except DataError:
+        is_posed = False
+    is_true = _check_geometry.report(source) if is_posed else True
+    return is_true and not (files or records)
 
 
 def _checked(source: Source) -> Iterator[tuple[int, list[tuple[int, DataError]]]]:

@@ -59,7 +59,10 @@ def _parser() -> argparse.ArgumentParser:
     info = command(_info, "Say what a dataset holds.")
     info.add_argument("--json", action="store_true", help="print JSON")
 
-    command(_check, "Decode every record, verify checksums, and list what is bad.")
+    command(_check, "Decode every record, verify checksums, list what is bad, and test the cameras.")
+
+    show = command(_show, "Draw a contact sheet, with depth, masks, cameras and epipolar lines.")
+    show.add_argument("--picture", default="viewgrain-show.png", metavar="FILE", help="where to save it")
 
     convert = command(_convert, "Write a dataset as ArrayRecord, LMDB, HDF5 or TFDS shards.")
     convert.add_argument("destination", metavar="DEST", help="a new or empty folder")
@@ -96,6 +99,13 @@ def _check(arguments: argparse.Namespace) -> int:
     from viewgrain._check import report
 
     return 0 if report(vg.open(arguments.path, **_open_options(arguments))) else _BAD_DATA
+
+
+def _show(arguments: argparse.Namespace) -> None:
+    from viewgrain._show import sheet
+
+    sheet(vg.open(arguments.path, **_open_options(arguments))).save(arguments.picture)
+    print(f"Saved {arguments.picture}")
 
 
 def _convert(arguments: argparse.Namespace) -> None:

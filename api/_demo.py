@@ -6,6 +6,7 @@ import contextlib
 import itertools
 import tempfile
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,9 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import viewgrain as vg
-from viewgrain._sheet import contact_sheet
+from viewgrain._draw import depth_colours
+from viewgrain._sheet import Panel, contact_sheet, in_rows
+from viewgrain.conversion.sample_scenes import write_scenes
 from viewgrain.conversion.samples import write_shapes
 from viewgrain.grain_sources.source import Source
 
@@ -28,16 +31,40 @@ def run(source: Source | None, steps: int, picture: str) -> None:
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", _DEVICES)
     with tempfile.TemporaryDirectory(prefix="viewgrain-demo-") as folder:
+        scenes = source
         if source is None:
+            write_scenes(Path(folder, "scenes"))
+            scenes = vg.open(Path(folder, "scenes"))
             write_shapes(Path(folder, "shapes"))
             source = vg.convert(Path(folder, "shapes"), Path(folder, "converted"))
             print(f"Generated {len(source)} pictures in class folders and converted them to ArrayRecord.")
         if "image" not in source[0]:
             raise ValueError(f"The demo needs pictures, and this dataset has only {list(source[0])}.")
-        _train(source, steps, picture)
+        rows: list[str | Sequence[Panel]] = ["A training batch", *in_rows(_train(source, steps))]
+        if scenes is not None and scenes.groups is not None and "camera" in scenes[0]:
+            rows += ["Novel-view pairs", *_pairs(scenes)]
+    contact_sheet(rows).save(picture)
+    print(f"Saved a picture of the batches as {picture}")
 
 
-def _train(source: Source, steps: int, picture: str) -> None:
+def _pairs(source: Source) -> list[Sequence[Panel]]:
+    ds = vg.recipes.multiview(source, size=_SIZE, novel_view=True)
+    with contextlib.closing(vg.batches(ds, 8).__iter__()) as batches:
+        batch = next(batches)
+    keys = ", ".join(key for key in batch if not key.startswith("nv_") and key != "valid")
+    print(f"Drew novel-view pairs from {len(source):,} posed views: {keys},")
+    print("and the same with nv_ for another view of each object.")
+    rows: list[Sequence[Panel]] = []
+    for prefix, title in (("", "view"), ("nv_", "novel view")):
+        pictures = np.rint((batch[f"{prefix}img"] + 1) * 127.5).astype(np.uint8)
+        rows.append([Panel(p, f"{title} {index}") for p, index in zip(pictures, batch[f"{prefix}index"], strict=True)])
+    if "nv_depth" in batch and (depth := batch["nv_depth"]).any():
+        rows.append([Panel(depth_colours(each, depth[depth > 0].min(), depth.max()), "its depth") for each in depth])
+    return rows
+
+
+def _train(source: Source, steps: int) -> list[Panel]:
+    """Returns part of the first batch."""
     labels = source.labels
     labelled = labels is not None and labels.min() >= 0
     names = source.class_names if labelled else ("top left", "top right", "bottom left", "bottom right")
@@ -55,8 +82,8 @@ def _train(source: Source, steps: int, picture: str) -> None:
         vg.batches(ds, _BATCH, sharding=NamedSharding(mesh, PartitionSpec("data"))).__iter__()
     ) as batches:
         batch = next(batches)
-        captions = [names[label] if names else str(label) for label in np.asarray(batch["label"])[:32]]
-        contact_sheet(list(np.asarray(batch["image"])[:32]), captions).save(picture)
+        captions = [names[label] if names else str(label) for label in np.asarray(batch["label"])[:24]]
+        panels = list(map(Panel, np.asarray(batch["image"]), captions))
         jax.block_until_ready(_train_step(state, batch))  # Compiles, outside the timing.
 
         start = time.perf_counter()
@@ -67,7 +94,7 @@ def _train(source: Source, steps: int, picture: str) -> None:
                 print(f"step {step:4}  loss {np.mean(losses):.3f}")
                 losses.clear()
         print(f"{steps * _BATCH / (time.perf_counter() - start):,.0f} images/s, training included.")
-    print(f"Saved a picture of a batch as {picture}")
+    return panels
 
 
 def _label_by_brightest_quarter(sample: dict[str, Any]) -> dict[str, Any]:

@@ -1,29 +1,60 @@
-"""Contact sheets."""
+"""Contact sheets: rows of captioned pictures."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import PIL.Image
 import PIL.ImageDraw
 import PIL.ImageFont
 
-from viewgrain.core.arrays import Array
+from viewgrain.core.arrays import Array, Colour
 from viewgrain.core.errors import plain_text
 
-_GAP, _CAPTION_HEIGHT = 6, 18
+GAP = 6
+_CAPTION_HEIGHT, _HEADING_HEIGHT = 18, 28
 
 
-def contact_sheet(pictures: Sequence[Array], captions: Sequence[str], columns: int = 8) -> PIL.Image.Image:
-    """Equal-sized RGB pictures in a grid, each above its caption."""
-    height, width = pictures[0].shape[:2]
-    cell_width, cell_height = width + _GAP, height + _CAPTION_HEIGHT + _GAP
-    rows = -(-len(pictures) // columns)
-    sheet = PIL.Image.new("RGB", (columns * cell_width + _GAP, rows * cell_height + _GAP), "white")
-    font = PIL.ImageFont.load_default(12)
-    for number, (picture, caption) in enumerate(zip(pictures, captions, strict=True)):
-        cell = PIL.Image.new("RGB", (width, height + _CAPTION_HEIGHT), "white")  # It clips a long caption.
-        cell.paste(PIL.Image.fromarray(picture))
-        PIL.ImageDraw.Draw(cell).text((0, height + 2), plain_text(caption), fill="black", font=font)
-        sheet.paste(cell, (_GAP + number % columns * cell_width, _GAP + number // columns * cell_height))
+class Panel(NamedTuple):
+    picture: Array
+    caption: str = ""
+    colour: Colour = (0, 0, 0)
+
+
+def in_rows(panels: Sequence[Panel], columns: int = 8) -> list[Sequence[Panel]]:
+    return [panels[start : start + columns] for start in range(0, len(panels), columns)]
+
+
+def contact_sheet(rows: Sequence[str | Sequence[Panel]]) -> PIL.Image.Image:
+    """Each row is a heading or panels side by side."""
+    strips = [_heading(row) if isinstance(row, str) else _strip(row) for row in rows if row]
+    width = max(strip.width for strip in strips) + GAP
+    sheet, top = PIL.Image.new("RGB", (width, sum(strip.height + GAP for strip in strips) + GAP), "white"), GAP
+    for strip in strips:
+        sheet.paste(strip, (GAP, top))
+        top += strip.height + GAP
     return sheet
+
+
+def _heading(text: str) -> PIL.Image.Image:
+    font, text = PIL.ImageFont.load_default(16), plain_text(text[:120])
+    strip = PIL.Image.new("RGB", (int(font.getlength(text)) + GAP, _HEADING_HEIGHT), "white")
+    PIL.ImageDraw.Draw(strip).text((0, 8), text, fill="black", font=font)
+    return strip
+
+
+def _strip(panels: Sequence[Panel]) -> PIL.Image.Image:
+    height, font = max(panel.picture.shape[0] for panel in panels), PIL.ImageFont.load_default(12)
+    width = sum(panel.picture.shape[1] + GAP for panel in panels)
+    strip, left = PIL.Image.new("RGB", (width, height + _CAPTION_HEIGHT), "white"), 0
+    for picture, caption, colour in panels:
+        strip.paste(PIL.Image.fromarray(picture), (left, height - picture.shape[0]))
+        frame = left, height - picture.shape[0], left + picture.shape[1] - 1, height - 1
+        PIL.ImageDraw.Draw(strip).rectangle(frame, outline=(215, 215, 215))
+        caption = plain_text(caption[-200:])
+        while font.getlength(caption) > picture.shape[1] and len(caption) > 4:  # A name's end tells most.
+            caption = "..." + caption[4:]
+        PIL.ImageDraw.Draw(strip).text((left, height + 2), caption, fill=colour, font=font)
+        left += picture.shape[1] + GAP
+    return strip

@@ -1,38 +1,79 @@
-"""viewgrain and its peers in turn on the same photos and cores. Run it on an idle machine: `make bench`."""
+"""Loaders for class folders of photos.
 
-import argparse
-import json
-import statistics
-import subprocess
-import sys
+Every loader does the same work: an antialiased random resized crop to 224, a random flip, uint8 batches.
+Each imports its own libraries, because the peers live in another environment.
+"""
+
+import math
+import os
+import warnings
 from pathlib import Path
 
-from loaders import CORES, LOADERS
+import numpy as np
+
+SIZE, BATCH = 224, 64
+CORES = len(os.sched_getaffinity(0))
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", help="class folders of photos")
-    parser.add_argument("--peers", required=True, help="a Python that has benchmarks/peers.txt installed")
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--seconds", default="8", help="timed seconds a run")
-    arguments = parser.parse_args()
+def viewgrain(folder):
+    import viewgrain as vg
 
-    runs = {name: [] for name in LOADERS}
-    for _ in range(arguments.rounds):
-        for name, results in runs.items():
-            python = sys.executable if name == "viewgrain" else arguments.peers
-            command = [python, Path(__file__).with_name("loaders.py"), name, arguments.folder, arguments.seconds]
-            results.append(json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout))
-
-    ours = statistics.median(run["rate"] for run in runs["viewgrain"])
-    print(f"{CORES} cores, {arguments.rounds} rounds of {arguments.seconds} s\n")
-    print("| Loader | Version | Images/s, median | Range | viewgrain's lead |\n|---|---|---|---|---|")
-    for name, results in runs.items():
-        rates = [run["rate"] for run in results]
-        median, spread = statistics.median(rates), f"{min(rates):,.0f} to {max(rates):,.0f}"
-        print(f"| {name} | {results[0]['version']} | {median:,.0f} | {spread} | {ours / median:.2f} |")
+    return (batch["image"] for batch in vg.batches(vg.recipes.classification(vg.open(folder)), BATCH))
 
 
-if __name__ == "__main__":
-    main()
+def torch_loader(folder, workers, tensors):
+    import torch
+    from torchvision import datasets, io
+    from torchvision.transforms import v2
+
+    warnings.filterwarnings("ignore", "This DataLoader will create")
+    steps = [v2.RandomResizedCrop(SIZE, antialias=True), v2.RandomHorizontalFlip()]
+    if tensors:
+        dataset = datasets.ImageFolder(folder, v2.Compose(steps), loader=lambda path: io.decode_image(path, "RGB"))
+    else:
+        dataset = datasets.ImageFolder(folder, v2.Compose([*steps, v2.PILToTensor()]))
+    # One long epoch, so that the workers never wait at the end of a short one.
+    sampler = torch.utils.data.RandomSampler(dataset, num_samples=10**8)
+    return (images for images, _ in torch.utils.data.DataLoader(dataset, BATCH, sampler=sampler, num_workers=workers))
+
+
+def grain_pillow(folder, batch_first):
+    import grain
+    from PIL import Image
+
+    def crop_box(width, height, rng):
+        for _ in range(10):
+            area, ratio = width * height * rng.uniform(0.08, 1), math.exp(rng.uniform(-1, 1) * math.log(4 / 3))
+            w, h = round(math.sqrt(area * ratio)), round(math.sqrt(area / ratio))
+            if 0 < w <= width and 0 < h <= height:
+                x, y = rng.integers(width - w + 1), rng.integers(height - h + 1)
+                return x, y, x + w, y + h
+        return 0, 0, width, height
+
+    def load(item, rng):
+        with Image.open(item[0]) as file:
+            picture = file.convert("RGB").resize((SIZE, SIZE), Image.BILINEAR, box=crop_box(*file.size, rng))
+        if rng.random() < 0.5:
+            picture = picture.transpose(Image.FLIP_LEFT_RIGHT)
+        return {"image": np.asarray(picture), "label": item[1]}
+
+    classes = sorted(path for path in Path(folder).iterdir() if path.is_dir())
+    items = [(str(file), label) for label, path in enumerate(classes) for file in sorted(path.iterdir())]
+    dataset = grain.MapDataset.source(items).seed(0).shuffle().repeat().random_map(load)
+    batches = dataset.batch(BATCH).to_iter_dataset() if batch_first else dataset.to_iter_dataset().batch(BATCH)
+    return (batch["image"] for batch in batches)
+
+
+LOADERS = {
+    "viewgrain": (viewgrain, "viewgrain"),
+    "torch, v2 on tensors, a worker a core": (lambda folder: torch_loader(folder, CORES, True), "torchvision"),
+    "torch, v2 on tensors, two workers a core": (lambda folder: torch_loader(folder, 2 * CORES, True), "torchvision"),
+    "torch, v2 on Pillow, a worker a core": (lambda folder: torch_loader(folder, CORES, False), "torchvision"),
+    "Grain with Pillow, defaults, a thread a sample": (lambda folder: grain_pillow(folder, False), "grain"),
+    "Grain with Pillow, defaults, a thread a batch": (lambda folder: grain_pillow(folder, True), "grain"),
+}
+
+
+def check(images):
+    assert images.dtype == np.uint8
+    assert images.shape in ((BATCH, SIZE, SIZE, 3), (BATCH, 3, SIZE, SIZE))

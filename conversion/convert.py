@@ -168,6 +168,7 @@ def _finish(job: Job, plan: list[range], shards: list[Shard]) -> None:
         fingerprint=fingerprint,
         fields={name: kind for shard in shards for name, kind in shard.fields.items()},
         class_names=list(source.class_names),
+        group_names=list(source.group_names),
         splits={name: [[span.start, span.stop] for span in spans] for name, spans in splits.items()},
         columns=columns,
         shards=parts,
@@ -178,7 +179,8 @@ def _finish(job: Job, plan: list[range], shards: list[Shard]) -> None:
 
 def _write_columns(job: Job, labels: Any) -> dict[str, Part]:
     columns = {}
-    for name, values in (("labels", labels if (labels >= 0).any() else None), ("groups", job.source.groups)):
+    tables = {"labels": labels if (labels >= 0).any() else None, "groups": job.source.groups}
+    for name, values in (tables | {name: job.source._column(name) for name in ("frames", "poses")}).items():
         if values is not None:
             with temporary_file(job.folder) as temporary:
                 with temporary.open("wb") as file:

@@ -74,6 +74,7 @@ def publish(folder: Path, files: Mapping[str, str], texts: Mapping[str, str]) ->
     Only then does it remove what the old dataset used.
     """
     destination = folder.parent
+    outdated = tfds.METADATA_FILES if any(destination.glob("viewgrain-*.array_record-*")) else ()
     for name, text in texts.items():
         (folder / f"{name}.tmp").write_text(text, encoding="utf-8", errors="surrogateescape")
         flush(folder / f"{name}.tmp")
@@ -84,5 +85,5 @@ def publish(folder: Path, files: Mapping[str, str], texts: Mapping[str, str]) ->
         (folder / f"{name}.tmp").replace(destination / name)
     flush(destination)
     for name in set(os.listdir(destination)) - {*files.values(), *texts}:
-        if manifest.is_own_file(name) or name in tfds.METADATA_FILES:
+        if manifest.is_own_file(name) or name in outdated:
             (destination / name).unlink()

@@ -43,13 +43,17 @@ class Recode:
         """The view to store: `view` itself if nothing in it changes."""
         view._verify()
         stored = view
-        if self.max_side and any(isinstance(f, Raster) for f in view.values()) and max(view.size) > self.max_side:
+        if self.max_side and view._size_of and max(view.size) > self.max_side:
             height, width = (max(1, round(side * self.max_side / max(view.size))) for side in view.size)
             stored = view._warped(Warp.resize(view.size, (height, width)))
-        fields = {name: self._field(field) for name, field in stored.items()}
-        return view if all(fields[name] is field for name, field in view.items()) else View._of(fields, None)
+        fields = {name: self._field(field) for name, field in stored._fields.items()}
+        return view if all(fields[name] is field for name, field in view._fields.items()) else View._of(fields, None)
 
     def _field(self, field: Any) -> Any:
+        if isinstance(field, Raster) and field._is_only_mirrored:  # That is stored as a flag.
+            plain = field._with(_pending=None)
+            recoded = self._field(plain)
+            return field if recoded is plain else recoded._with(_pending=field._pending)
         if isinstance(field, Image):
             return self._image(field)
         if not isinstance(field, Raster) or not (field._pending or self.codec):

@@ -53,7 +53,7 @@ class Job:
                 view, name = self.source[index], self.source.name(index)
                 inputs.update(record := encoding.pack(view, name))
                 stored = self.recode.apply(view)
-                fields.update((key, encoding.kind_of(value)) for key, value in stored.items())
+                fields.update((key, encoding.kind_of(value)) for key, value in stored._fields.items())
                 labels.append(label_of(view))
                 if self.format == "tfds":
                     record, features = tfds_encoding.pack(stored, name)

@@ -23,6 +23,10 @@ class DataError(Exception):
 class Undecodable(Exception):
     """Raised by code that sees only bytes. Its caller knows the file, and raises a `DataError`."""
 
+    def __init__(self, cause: str, remedy: str = "Replace or remove it.") -> None:
+        super().__init__(cause)
+        self.remedy = remedy
+
 
 def plain_text(text: str) -> str:
     """Escapes control characters, so that a name from a dataset cannot steer a terminal."""

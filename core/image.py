@@ -65,9 +65,18 @@ class Image(Raster):
 
     def _unturned(self) -> tuple[Self, bool]:
         """As stored, with no EXIF orientation and no alpha; and whether a mirror, and only that, was pending."""
-        mirrored = self._pending is not None and self._pending == Warp.mirror(self._pending.size)
+        mirrored = self._is_only_mirrored
         picture = self._with(_pending=None) if mirrored else self
         return picture._as_stored()._with(_background=None), mirrored
+
+    def _alpha(self) -> Array:
+        """The upright opacity from 0 to 255, at the stored size."""
+        samples = self._samples()
+        if samples.shape[2:] not in ((2,), (4,)):
+            raise self._error("it has no alpha channel", "Take the mask from elsewhere.")
+        alpha = samples[..., -1] >> 8 * (samples.itemsize - 1)
+        transpose, mirror_x, mirror_y = _TURNS[self._picture().orientation if self._exif else 1]
+        return np.asarray(alpha.T if transpose else alpha)[:: -1 if mirror_y else 1, :: -1 if mirror_x else 1]
 
     def _upright_size(self) -> Size:
         picture = self._picture()

@@ -16,6 +16,8 @@ from viewgrain.core.warp import Warp
 RasterData: TypeAlias = bytes | Array | Callable[[], bytes | Array]
 _Result = TypeVar("_Result")
 
+_FAR, _LARGEST_HALF = 1e9, 65504
+
 
 class _Stored:
     """What the warped copies of a raster share, so that the file is read and parsed once."""
@@ -23,6 +25,7 @@ class _Stored:
     def __init__(self, data: RasterData) -> None:
         self._data = data
         self.parsed: codecs.Picture | None = None
+        self.source: _Stored | None = None
 
     def data(self) -> bytes | Array:
         data = self._data
@@ -31,6 +34,8 @@ class _Stored:
         return data
 
     def picture(self) -> codecs.Picture:
+        if self.parsed is None and self.source is not None:
+            self.parsed = codecs.Remembered(self.source.picture())
         if self.parsed is None:
             data = self.data()
             self.parsed = codecs.Pixels(data) if isinstance(data, np.ndarray) else codecs.parse(data)
@@ -78,23 +83,34 @@ class Raster(Spatial):
         try:
             return action()
         except Undecodable as error:
-            raise self._error(str(error)) from None
+            raise self._error(str(error), error.remedy) from None
 
     def _samples(self) -> Array:
         """The stored values, decoded whole."""
         return self._decoding(self._picture().decode)
 
-    def _error(self, cause: str, remedy: str = "Replace or remove it.") -> DataError:
+    def _error(self, cause: str, remedy: str) -> DataError:
         return DataError(f"{self._origin or 'data in memory'} ({self.KIND})", cause, remedy)
 
-    def _holding(self, data: RasterData) -> Self:
-        """This field with other pixels, which already show any pending geometry."""
-        return self._with(_stored=_Stored(data), _pending=None)
+    @property
+    def _is_only_mirrored(self) -> bool:
+        """Whether a horizontal flip, as from `xflip`, is all that is pending."""
+        return self._pending is not None and self._pending == Warp.mirror(self._pending.size)
+
+    def _holding(self, data: RasterData, pending: Warp | None = None) -> Self:
+        """This field with other pixels, to which only `pending` is still to be applied."""
+        return self._with(_stored=_Stored(data), _pending=pending)
 
     def _keep_in_memory(self, decoded: bool) -> None:
         self._stored.data()
-        if decoded:
+        if decoded and not isinstance(self._picture(), codecs.Remembered):
             self._stored.parsed = codecs.Remembered(self._picture())
+
+    def _decoded_once(self) -> Self:
+        """A copy that keeps its decoded pixels, so that a field derived from it need not decode them again."""
+        stored = _Stored(self._stored.data)
+        stored.source = self._stored
+        return self._with(_stored=stored)
 
     def _with(self, **attributes: Any) -> Self:
         clone = object.__new__(type(self))
@@ -113,7 +129,8 @@ class Raster(Spatial):
 
     def render(self, canvas: Size, sizes: Sequence[Size]) -> list[Array]:
         """Decodes once, and gives the field at each of `sizes`."""
-        warps = [self._then(Warp.resize(canvas, size)) for size in sizes]
+        distinct = list(dict.fromkeys(sizes))
+        warps = [self._then(Warp.resize(canvas, size)) for size in distinct]
         (height, width), (canvas_height, canvas_width) = self._upright_size(), warps[0].source
         # Rounding each side of a scaled copy moves the cross product by less than this.
         if abs(height * canvas_width - width * canvas_height) > max(height, width, *warps[0].source):
@@ -121,7 +138,11 @@ class Raster(Spatial):
                 f"it is {width}x{height}, but its view is {canvas_width}x{canvas_height}",
                 "All rasters of a view must show the same frame.",
             )
-        return self._decoding(lambda: self._render(self._picture(), warps))
+        arrays = self._decoding(lambda: self._render(self._picture(), warps))
+        return [
+            arrays[distinct.index(size)].copy() if size in sizes[:i] else arrays[distinct.index(size)]
+            for i, size in enumerate(sizes)
+        ]
 
     def _render(self, picture: codecs.Picture, warps: list[Warp]) -> list[Array]:
         raise NotImplementedError
@@ -152,29 +173,39 @@ class Depth(Raster):
     """Distance along the camera's z axis, rendered as float32 (H, W) with 0 for none.
 
     Args:
-        data: An array, a one-channel encoded picture, or a function that returns either. Values that
-            are negative or not finite mean no depth.
+        data: An array, an encoded picture (EXR, 16-bit PNG, ...), or a function that returns either. No
+            depth is what is not positive or not finite, and the floats 65504 and 1e9 or more, which
+            renderers write for the background.
         scale: The length of one stored unit, such as 0.001 for millimetres to metres.
+        channel: The EXR channel. By default the only one, or Z, V or Y, or R if R, G and B are equal.
         origin: Where the data comes from, for error messages.
     """
 
     KIND = "depth"
 
-    def __init__(self, data: RasterData, *, scale: float = 1.0, origin: str = "") -> None:
+    def __init__(self, data: RasterData, *, scale: float = 1.0, channel: str | None = None, origin: str = "") -> None:
         super().__init__(data, origin=origin)
-        self._scale = float(scale)
+        self._scale, self._channel = float(scale), channel
 
     @property
     def scale(self) -> float:
         return self._scale
 
+    def _samples(self) -> Array:
+        return self._decoding(lambda: self._picture().decode_channel(self._channel))
+
+    def _lengths(self, stored: Array) -> Array:
+        depth = stored.astype(np.float32)
+        present = (depth > 0) & (depth < _FAR)
+        if stored.dtype.kind == "f":
+            present &= depth != _LARGEST_HALF
+        depth[~present] = 0
+        return depth if self._scale == 1 else depth * np.float32(self._scale)
+
+    def _whole(self) -> Array:
+        """The lengths at the stored size, before any pending geometry."""
+        return self._lengths(self._samples())
+
     def _render(self, picture: codecs.Picture, warps: list[Warp]) -> list[Array]:
-        stored = picture.decode()
-        if stored.shape[2:] not in ((), (1,)):
-            raise Undecodable(f"depth needs one channel, and this has shape {stored.shape}")
-        stored = stored.reshape(stored.shape[:2])
-        outputs = [resample.nearest(stored, warp).astype(np.float32, copy=False) for warp in warps]
-        for depth in outputs:
-            depth[~((depth > 0) & (depth < np.inf))] = 0
-            depth *= self._scale
-        return outputs
+        stored = picture.decode_channel(self._channel)
+        return [self._lengths(resample.nearest(stored, warp)) for warp in warps]

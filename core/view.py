@@ -36,9 +36,26 @@ class View(Mapping[str, Any]):
 
     def __getitem__(self, name: str) -> Any:
         try:
-            return self._fields[name]
+            field = self._fields[name]
         except KeyError:
             raise missing_field(name, self) from None
+        return self._fitted(field) if isinstance(field, Camera) and field.size else field
+
+    def _fitted(self, camera: Camera) -> Camera:
+        """The camera with K in the pixels of this canvas, which takes a look at the picture's header."""
+        (height, width), (given_height, given_width) = self.size, camera.size or self.size
+        if (height - width) * (given_height - given_width) < 0 and self._size_of is not None:
+            raise self._size_of._error(
+                f"it is {width}x{height}, but its camera is for {given_width}x{given_height}",
+                "Store the picture the way up that it was calibrated.",
+            )
+        return camera._at(self.size)
+
+    @property
+    def _size_of(self) -> Raster | None:
+        """The raster that sets the canvas."""
+        candidates = self._fields.get("image"), *self._fields.values()
+        return next((f for kind in (Image, Raster) for f in candidates if isinstance(f, kind)), None)
 
     def __contains__(self, name: object) -> bool:
         return name in self._fields
@@ -60,10 +77,11 @@ class View(Mapping[str, Any]):
         return self._size
 
     def _find_size(self) -> Size:
-        for kind in (Image, Raster, Camera):
-            for field in (self._fields.get("image"), *self._fields.values()):
-                if isinstance(field, kind) and isinstance(field, Raster | Camera) and field.size:
-                    return field.size
+        if raster := self._size_of:
+            return raster.size
+        for field in self._fields.values():
+            if isinstance(field, Camera) and field.size:
+                return field.size
         raise ValueError(f"A view of {list(self)} has no canvas. Wrap its pixels in vg.Image, vg.Depth or vg.Mask.")
 
     def replace(self, fields: Mapping[str, Any] | None = None, /, **more: Any) -> View:
@@ -79,6 +97,8 @@ class View(Mapping[str, Any]):
             if isinstance(field, Raster):
                 # One output pixel reads the whole file at its cheapest.
                 field.render(self.size, [(1, 1)])
+            elif isinstance(field, Camera):
+                self._fitted(field)
 
     def _warped(self, warp: Warp) -> View:
         return View._of(

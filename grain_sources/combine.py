@@ -25,6 +25,9 @@ class Joined(Source):
         self._parts, self._split_names = tuple(parts), tuple(split_names)
         self._starts = list(itertools.accumulate(map(len, parts), initial=0))
         self.layout = max(parts, key=len).layout
+        self._stored_as = parts[0]._stored_as
+        if all(part.group_names for part in parts):
+            self.group_names = tuple(name for part in parts for name in part.group_names)
         self._notes = tuple(dict.fromkeys(note for part in parts for note in part._notes))[:4]
         namings = {part.class_names for part in parts} - {()}
         self.class_names = next(iter(namings), ()) if len(namings) < 2 else tuple(sorted(set().union(*namings)))
@@ -90,8 +93,16 @@ class Joined(Source):
             if (groups := part.groups) is None:
                 return None
             columns.append(groups + first)
-            first += int(groups.max(initial=-1)) + 1
+            first += len(part.group_names) or int(groups.max(initial=-1)) + 1
         return np.concatenate(columns)
+
+    def _column(self, name: str) -> Array | None:
+        columns = [column for part in self._parts if (column := part._column(name)) is not None]
+        return np.concatenate(columns) if len(columns) == len(self._parts) else None
+
+    def _poses(self, indices: Array) -> Array:
+        located = map(self._locate, indices.tolist())
+        return np.concatenate([self._parts[part]._poses(np.array([inner])) for part, inner in located])
 
     @property
     def splits(self) -> Mapping[str, Sequence[range]]:
@@ -109,6 +120,7 @@ class _Derived(Source):
     def __init__(self, inner: Source) -> None:
         self._inner = inner
         self.layout, self.class_names, self._notes = inner.layout, inner.class_names, inner._notes
+        self.group_names, self._stored_as, self._depth_scale = inner.group_names, inner._stored_as, inner._depth_scale
 
     def _damaged_files(self) -> Iterator[DataError]:
         return self._inner._damaged_files()
@@ -130,6 +142,10 @@ class Subset(_Derived):
         if list(spans) == [range(len(inner))]:
             return inner
         return cls(inner, np.array([s.start for s in spans], np.int64), np.array(list(map(len, spans)), np.int64))
+
+    @classmethod
+    def at(cls, inner: Source, indices: Array) -> Source:
+        return cls(inner, indices, np.ones_like(indices))
 
     def __len__(self) -> int:
         return int(self._firsts[-1])
@@ -165,6 +181,13 @@ class Subset(_Derived):
         groups = self._inner.groups
         return None if groups is None else groups[self._all()]
 
+    def _column(self, name: str) -> Array | None:
+        column = self._inner._column(name)
+        return None if column is None else column[self._all()]
+
+    def _poses(self, indices: Array) -> Array:
+        return self._inner._poses(self._outer(indices))
+
     @property
     def splits(self) -> Mapping[str, Sequence[range]]:
         splits, kept = {}, self._all()
@@ -186,6 +209,7 @@ class Doubled(_Derived):
 
     def __init__(self, inner: Source) -> None:
         super().__init__(inner)
+        self.group_names = ()
         inner._mirrored(0)  # If these records have no mirror image, say so now.
 
     def __len__(self) -> int:
@@ -225,30 +249,11 @@ class Doubled(_Derived):
         return self._fingerprint_after(b"mirrored")
 
 
-class InMemory(_Derived):
-    """Keeps each record once it has been read. Each process fills its own copy."""
-
-    def __init__(self, inner: Source, decoded: bool) -> None:
-        super().__init__(inner)
-        self._decoded = decoded
-        self._views: dict[int, View] = {}
-
-    def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_views": {}}
+class Rewritten(_Derived):
+    """The same records in the same order, each perhaps changed."""
 
     def __len__(self) -> int:
         return len(self._inner)
-
-    def read(self, index: int) -> View:
-        if index not in self._views:
-            view = self._inner.read(index)
-            for field in view.values():
-                if isinstance(field, Raster):
-                    field._keep_in_memory(self._decoded)
-                elif isinstance(field, np.ndarray):
-                    field.flags.writeable = False  # A step that wrote to it would change later epochs.
-            self._views[index] = view
-        return self._views[index]
 
     def name(self, index: int) -> str:
         return self._inner.name(index)
@@ -260,6 +265,12 @@ class InMemory(_Derived):
     def groups(self) -> Array | None:
         return self._inner.groups
 
+    def _column(self, name: str) -> Array | None:
+        return self._inner._column(name)
+
+    def _poses(self, indices: Array) -> Array:
+        return self._inner._poses(indices)
+
     @property
     def splits(self) -> Mapping[str, Sequence[range]]:
         return self._inner.splits
@@ -267,3 +278,26 @@ class InMemory(_Derived):
     @functools.cached_property
     def fingerprint(self) -> str:
         return self._inner.fingerprint
+
+
+class InMemory(Rewritten):
+    """Keeps each record once it has been read. Each process fills its own copy."""
+
+    def __init__(self, inner: Source, decoded: bool) -> None:
+        super().__init__(inner)
+        self._decoded = decoded
+        self._views: dict[int, View] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_views": {}}
+
+    def read(self, index: int) -> View:
+        if index not in self._views:
+            view = self._inner.read(index)
+            for field in view._fields.values():
+                if isinstance(field, Raster):
+                    field._keep_in_memory(self._decoded)
+                elif isinstance(field, np.ndarray):
+                    field.flags.writeable = False  # A step that wrote to it would change later epochs.
+            self._views[index] = view
+        return self._views[index]

@@ -5,15 +5,17 @@ from __future__ import annotations
 import inspect
 import itertools
 import os
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from viewgrain.core.errors import DataError
-from viewgrain.grain_sources import containers
+from viewgrain.grain_sources import containers, side_files
 from viewgrain.grain_sources.combine import Joined
-from viewgrain.grain_sources.layouts.pictures import is_paperwork
-from viewgrain.grain_sources.layouts.registry import FALLBACKS, LAYOUTS
+from viewgrain.grain_sources.layouts import markers
+from viewgrain.grain_sources.layouts.pictures import is_paperwork, is_picture, warn
+from viewgrain.grain_sources.layouts.registry import FALLBACKS, LAYOUTS, REGISTERED_BY_USER
 from viewgrain.grain_sources.records.array_record_items import ArrayRecordItems
 from viewgrain.grain_sources.records.converted import open_converted
 from viewgrain.grain_sources.records.hdf5_columns import open_hdf5
@@ -22,7 +24,7 @@ from viewgrain.grain_sources.source import Source, as_source
 from viewgrain.grain_sources.splits import is_split_folder, split_in
 from viewgrain.grain_sources.stores import compressed_tar
 from viewgrain.grain_sources.stores.directory import DirectoryStore
-from viewgrain.grain_sources.stores.lmdb import DATA_FILE, LmdbStore
+from viewgrain.grain_sources.stores.lmdb import LmdbStore
 from viewgrain.grain_sources.stores.store import Store
 from viewgrain.grain_sources.stores.tar import TarStore
 from viewgrain.grain_sources.stores.union import UnionStore
@@ -42,6 +44,7 @@ _RECORDS: dict[str, Callable[..., Source]] = {
     "tfds": open_tfds,
 }
 _RECORD_LAYOUTS = ("arrayrecord", "lmdb", "hdf5", "tfds", "hdf5_columns", "arrayrecord_items")
+_MOST_SPLITS = 32
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,7 @@ class Detector:
     layout: str | None
     options: Mapping[str, Any]
     root: str | None = None
+    wanted_splits: Sequence[str] | None = None
 
     def __post_init__(self) -> None:
         if self.layout not in (None, *LAYOUTS, *_RECORD_LAYOUTS):
@@ -65,9 +69,20 @@ class Detector:
         sources, names = [], []
         for split, run in itertools.groupby(zip(splits, parts, strict=True), lambda pair: pair[0]):
             group = [part for _, part in run]
-            opened = [self._contents(part) for part in self._as_one_tree(group)]
+            try:
+                opened = [self._contents(part) for part in self._as_one_tree(group)]
+            except DataError:
+                # Other splits are opened only to number the classes, and the options may not fit them.
+                if split is None or self.wanted_splits is None or split in self.wanted_splits:
+                    raise
+                continue
+            _require_alike(opened, paths[0])
             sources += opened
             names += [split] * len(opened)
+        if not sources:
+            raise DataError(
+                top, f"it has no split {self.wanted_splits}", f"Choose from {sorted(set(map(str, splits)))}."
+            )
         return sources[0] if names == [None] else Joined(sources, names)
 
     def _container(self, path: str) -> Source | Store:
@@ -82,8 +97,12 @@ class Detector:
     def _as_one_tree(self, parts: list[Source | Store]) -> Sequence[Source | Store]:
         """Class folders spread over several archives are numbered and ordered as if extracted together."""
         stores = [part for part in parts if isinstance(part, Store) and part._kind in ("zip", "tar") and part.names]
-        if len(parts) < 2 or len(stores) < len(parts) or self._marked(stores[0]) or not _folders(stores[0]):
+        if len(parts) < 2 or len(stores) < len(parts) or self._marked(stores[0]):
             return parts
+        if not _folders(stores[0]):  # ImageNet ships an archive for each class.
+            stems = [os.path.basename(store.path).partition(".")[0] for store in stores]
+            by_class = self.layout == "class_folders" or all(re.fullmatch(r"n\d{8}", stem) for stem in stems)
+            return [UnionStore(stores, stems)] if by_class else parts
         if self._marked(self._unwrapped(stores[0])):
             return parts
         union = UnionStore(stores)
@@ -100,8 +119,7 @@ class Detector:
 
     def _is_users(self, store: Store) -> bool:
         """A layout from outside may well keep archives or HDF5 files among its own."""
-        outside = [n for n, layout in LAYOUTS.items() if not layout.detect.__module__.startswith("viewgrain.")]
-        return self.layout in outside or any(LAYOUTS[name].detect(store) for name in outside)
+        return self.layout in REGISTERED_BY_USER or any(LAYOUTS[name].detect(store) for name in REGISTERED_BY_USER)
 
     def _marked(self, store: Store) -> str | None:
         """The layout that some file or naming scheme at this level gives away."""
@@ -112,56 +130,63 @@ class Detector:
         """Looks through lone folders, such as the one that an archive wraps around a dataset."""
         is_wrapper = at_top and store._kind in ("zip", "tar")
         while True:
-            children = [child for child in itertools.islice(store.names.children(), 16) if not is_paperwork(child)]
-            if len(children) != 1 or not children[0].endswith("/") or is_split_folder(children[0][:-1]):
+            children = [child for child in itertools.islice(store.names.children(), 64) if not is_paperwork(child)]
+            folders = [child[:-1] for child in children if child.endswith("/")]
+            if len(folders) != 1 or is_split_folder(folders[0]) or any(map(is_picture, children)):
                 return store
-            inner = store._under(children[0][:-1])
+            if len(children) > 1 and self._marked(store):  # The files beside the folder describe it.
+                return store
+            inner = store._under(folders[0])
             # A lone folder of pictures is a class, unless it is the top of an archive.
             is_class = not (_folders(inner) or self._marked(inner))
-            if is_class and (not is_wrapper or self.layout == "class_folders"):
+            if is_class and (not is_wrapper or len(children) > 1 or self.layout == "class_folders"):
                 return store
             store, is_wrapper = inner, False
 
     def _read(self, store: Store) -> Source:
         if not any(store.names):
             raise DataError(store.path, "it is empty", "Check the path.")
-        folders = _folders(store)
-        splits = list(filter(is_split_folder, folders))
-        # One class among others may be called `train`.
-        has_splits = splits and (len(splits) == len(folders) or (len(splits) > 1 and 2 * len(splits) > len(folders)))
         layout = self._marked(store)
-        if has_splits and layout in (None, "webdataset") and self.root is None:
-            return self._read_splits(store, folders)
+        if layout in (None, "webdataset") and self.root is None and (splits := self._split_folders(store)):
+            return self._read_splits(store, splits)
         layout = layout or self.layout or next((name for name in FALLBACKS if LAYOUTS[name].detect(store)), None)
         if layout not in LAYOUTS or layout is None:
             found = ", ".join(itertools.islice(store.names.children(), 4))
             raise DataError(
                 store.path, f"no known layout fits what is here: {found}", "Check the path, or pass layout=."
             )
-        source = self._with_stores_opened(store)._call(LAYOUTS[layout].open, store, layout)
+        source = replace(self, options=side_files.resolved(self.options, layout, store))._call(
+            LAYOUTS[layout].open, store, layout
+        )
         if not len(source):
             raise DataError(store.path, f"it has no records in the layout {layout}", "Check the path and layout=.")
         source.layout = layout
         return source
 
-    def _read_splits(self, store: Store, folders: Sequence[str]) -> Source:
-        parts = {folder: store._under(folder) for folder in folders}
-        parts = {
-            folder: part for folder, part in parts.items() if self._marked(part) or LAYOUTS["pictures"].detect(part)
-        }
-        if not parts:
-            raise DataError(store.path, f"its folders {', '.join(folders)} hold no known layout", "Check the path.")
-        return Joined([self._read(self._unwrapped(part, at_top=False)) for part in parts.values()], list(parts))
+    def _split_folders(self, store: Store) -> dict[str, str]:
+        """Each folder's split, if the top level is divided into splits."""
+        folders = _folders(store)
+        if len(folders) > _MOST_SPLITS or not any(map(split_in, folders)):
+            return {}
+        folders = [f for f in folders if LAYOUTS["pictures"].detect(store._under(f)) or self._marked(store._under(f))]
+        plain, words = list(filter(is_split_folder, folders)), list(map(split_in, folders))
+        # One class among others may be called `train`, or `test_tube`.
+        if len(plain) == len(folders) or (len(plain) > 1 and 2 * len(plain) > len(folders)):
+            return {folder: folder for folder in folders}
+        return dict(zip(folders, map(str, words), strict=True)) if all(words) and len(set(words)) > 1 else {}
 
-    def _with_stores_opened(self, store: Store) -> Detector:
-        """Layouts never touch the file system, so the LMDB that `features` names is opened here."""
-        path = self.options.get("features")
-        if not isinstance(path, str | os.PathLike) or store._kind != "lmdb":
-            return self
-        path = os.path.abspath(os.path.expanduser(path))
-        same_split = os.path.join(path, os.path.basename(store.path))
-        features = LmdbStore(same_split if os.path.isfile(os.path.join(same_split, DATA_FILE)) else path)
-        return replace(self, options={**self.options, "features": features})
+    def _read_splits(self, store: Store, splits: Mapping[str, str]) -> Source:
+        stores = [self._unwrapped(store._under(folder), at_top=False) for folder in splits]
+        parts = list(map(self._read, stores))
+        classes = max(parts, key=lambda part: len(part.class_names)).class_names
+        for i, part in enumerate(parts):
+            # `test/unknown/` and `val/images/` hold pictures whose class is not known from their place.
+            if len(classes) > 1 and len(part.class_names) == 1 and part.class_names[0] not in classes:
+                warn(stores[i].path, f"{part.class_names[0]!r} is no class of the other splits, so it has no labels.")
+                parts[i] = replace(self, layout="pictures")._read(stores[i])
+        if tables := [name for name in markers.found(store, "table") if not name.lower().endswith(".txt")]:
+            warn(store.path, f"{tables[0]} is not read. If it holds the labels, pass label_file={tables[0]!r}.")
+        return Joined(parts, list(splits.values()))
 
     def _call(self, opener: Callable[..., Any], subject: str | Store, what: str) -> Source:
         try:
@@ -172,6 +197,14 @@ class Detector:
                 f"The options {list(self.options)} do not fit {what}. Its own are: {own or 'none'}."
             ) from None
         return as_source(opener(subject, **self.options))
+
+
+def _require_alike(parts: Sequence[Source], where: str) -> None:
+    """Pictures in one HDF5 file and their labels in another are columns side by side, not parts end to end."""
+    fields = [set(part.read(0)) for part in parts[:2] if len(part) and part.layout == "hdf5_columns"]
+    if len(fields) == 2 and not fields[0] & fields[1]:
+        cause = f"it and the next file have no field in common: {sorted(fields[0])} and {sorted(fields[1])}"
+        raise DataError(where, cause, "Open each by itself, or copy the columns into one file.")
 
 
 def _folders(store: Store) -> list[str]:

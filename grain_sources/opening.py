@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Sequence
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
+from viewgrain.core.arrays import Array
 from viewgrain.core.errors import DataError
+from viewgrain.core.groups import Groups
 from viewgrain.grain_sources import containers
 from viewgrain.grain_sources.combine import Doubled, InMemory, Subset
 from viewgrain.grain_sources.detection import Detector
+from viewgrain.grain_sources.reading import Reading
 from viewgrain.grain_sources.source import Source
 
 Paths: TypeAlias = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
@@ -27,6 +31,15 @@ def open(
     split: str | Sequence[str] | None = None,
     *,
     root: str | None = None,
+    poses: Literal["world_from_camera", "camera_from_world"] | None = None,
+    axes: Literal["opencv", "opengl"] | None = None,
+    depth_kind: Literal["z", "ray"] = "z",
+    depth_scale: float = 1.0,
+    min_depth: float = 0.0,
+    max_depth: float = math.inf,
+    scenes: int | Sequence[str] | None = None,
+    view_step: int | None = None,
+    spaced_views: int | None = None,
     first: int | None = None,
     max_size: int | None = None,
     max_size_seed: int = 0,
@@ -36,7 +49,7 @@ def open(
 ) -> Source:
     """Opens a dataset where it lies, as a Grain source of `View`s. Nothing is written beside it.
 
-    The options from `split` to `cache` apply in the order given here.
+    The options apply in the order given here, with `split` just before `scenes`.
 
     Args:
         path: A folder, archive, LMDB, HDF5 or ArrayRecord file. Several parts open as one source, given
@@ -44,6 +57,15 @@ def open(
         layout: Overrides detection.
         split: A split's name, or a list of them. None opens every record.
         root: The folder inside the store at which the dataset starts, if detection picks another.
+        poses: Which way the stored poses go, if not the way that the layout prescribes.
+        axes: The stored camera axes, if not the layout's.
+        depth_kind: "ray" if the stored depth is the distance from the camera, not along its axis.
+        depth_scale: Multiplies depth, to bring it to the unit of the poses.
+        min_depth: Depth below this, after scaling, is no depth.
+        max_depth: Nor is depth beyond this.
+        scenes: Keep the first so many objects or scenes, or those of these names.
+        view_step: Keep every so-manyth view of each.
+        spaced_views: Keep this many evenly spaced views of each.
         first: Keep the first so many records.
         max_size: Keep a random subset of this size, in order, by StyleGAN's and MaskDiT's rule.
         max_size_seed: The seed of that subset.
@@ -51,23 +73,32 @@ def open(
         cache: Keep records in memory once read, with their pictures "encoded" or "decoded".
         **options: The layout's own.
     """
-    for name, count in (("first", first), ("max_size", max_size)):
+    for name, count in {
+        "first": first,
+        "max_size": max_size,
+        "view_step": view_step,
+        "spaced_views": spaced_views,
+    }.items():
         if count is not None and not (isinstance(count, int | np.integer) and count > 0):
             raise ValueError(f"{name} must be a positive integer; got {count!r}.")
     if cache not in (None, "encoded", "decoded"):
         raise ValueError(f"cache must be 'encoded', 'decoded' or None; got {cache!r}.")
     paths = as_paths(path)
-    source = Detector(layout, options, root).open(paths)
+    splits = None if split is None else [split] if isinstance(split, str) else list(dict.fromkeys(split))
+    source = Detector(layout or ("label_file" if "label_file" in options else None), options, root, splits).open(paths)
     if not len(source):
         raise DataError(paths[0], "it has no records", "Check the path.")
-    if split is not None:
-        source = _splits(source, [split] if isinstance(split, str) else list(dict.fromkeys(split)), paths[0])
+    source = Reading(poses, axes, depth_kind, depth_scale, min_depth, max_depth).applied_to(source)
+    if splits is not None:
+        source = _splits(source, splits, paths[0])
+    if (scenes, view_step, spaced_views) != (None, None, None):
+        source = Subset.at(source, _chosen_views(source, scenes, view_step, spaced_views, paths[0]))
     if first is not None:
         source = Subset.of(source, [range(min(first, len(source)))])
     if max_size is not None and max_size < len(source):
         # Published results rest on the legacy generator's shuffle.
         kept = np.sort(np.random.RandomState(max_size_seed % 2**31).permutation(len(source))[:max_size])
-        source = Subset(source, kept, np.ones_like(kept))
+        source = Subset.at(source, kept)
     if xflip:
         source = Doubled(source)
     if cache:
@@ -82,3 +113,25 @@ def _splits(source: Source, names: Sequence[str], where: str) -> Source:
         remedy = f"Choose from {list(known)}." if known else "It has no splits: leave split= out."
         raise DataError(where, f"it has no split {next((n for n in names if n not in known), '')!r}", remedy)
     return Subset.of(source, [span for name in names for span in known[name]])
+
+
+def _chosen_views(
+    source: Source, scenes: int | Sequence[str] | None, step: int | None, spaced: int | None, where: str
+) -> Array:
+    groups = Groups(source)
+    if isinstance(scenes, int):
+        if scenes < 1:
+            raise ValueError(f"scenes must be a positive integer or a list of names; got {scenes!r}.")
+        numbers = groups.numbers[:scenes].tolist()
+    else:
+        names = [scenes] if isinstance(scenes, str) else scenes
+        numbers = groups.numbers.tolist() if names is None else [groups.named(name) for name in names]
+        if names is not None and (not names or None in numbers):
+            missing = next((name for name in names if groups.named(name) is None), "")
+            raise DataError(where, f"it has no scene {missing!r}", f"Its first are {list(source.group_names[:3])}.")
+    kept = []
+    for number in dict.fromkeys(numbers):
+        views = groups.members(number)[::step]
+        count = min(spaced or len(views), len(views))
+        kept.append(views[np.arange(count) * len(views) // count])
+    return np.concatenate(kept)

@@ -28,10 +28,14 @@ class Source(abc.ABC):
     Attributes:
         layout: The name of the layout or container that it was read as.
         class_names: The name of each label, if the dataset has them.
+        group_names: The name of each object or scene, if the dataset has them.
     """
 
     layout: str = "custom"
     class_names: tuple[str, ...] = ()
+    group_names: tuple[str, ...] = ()
+    _stored_as = ("world_from_camera", "opencv")  # How the files give poses, before the layout converted them.
+    _depth_scale = 1.0  # The option of that name, as given.
     _notes: tuple[str, ...] = ()  # Advice for `viewgrain info`.
     _paths: tuple[str, ...] = ()  # What `vg.open` was given, so that conversion never writes inside it.
 
@@ -75,6 +79,17 @@ class Source(abc.ABC):
         """Each record's object or scene number, without reading pixels."""
         return None
 
+    def _column(self, name: str) -> Array | None:
+        """For each record, its place in its scene's own list ("frames") or its pose's top three rows ("poses")."""
+        return None
+
+    def _poses(self, indices: Array) -> Array:
+        """The top three rows of these records' `world_from_camera`."""
+        listed = self._column("poses")
+        if listed is not None:
+            return np.asarray(listed[indices]).reshape(-1, 3, 4)
+        return np.array([self.read(index)._fields["camera"].world_from_camera[:3] for index in indices.tolist()])
+
     @property
     def splits(self) -> Mapping[str, Sequence[range]]:
         """The records of each split."""
@@ -89,7 +104,7 @@ class Source(abc.ABC):
         for index in spread(len(self), _FINGERPRINT_SAMPLES):
             try:
                 digest.update(encoding.content(self.read(index)))
-            except DataError:  # A bad record is reported where a batch needs it.
+            except (DataError, TypeError):  # A bad record is reported where a batch needs it.
                 digest.update(b"unreadable")
         return digest.hexdigest()
 
@@ -106,13 +121,13 @@ class Source(abc.ABC):
 
     @functools.cached_property
     def _is_plain(self) -> bool:
-        values = self.read(0).values()
+        values = self.read(0)._fields.values()
         return all(isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf" for value in values)
 
     def _mirrored(self, index: int) -> View:
         """The record with left and right swapped."""
         view = self.read(index)
-        if any(isinstance(field, Camera) for field in view.values()):
+        if any(isinstance(field, Camera) for field in view._fields.values()):
             raise ValueError("xflip=True would mirror views that have a camera. Leave it out.")
         if not any(isinstance(field, Raster) for field in view.values()):
             raise ValueError(

@@ -9,17 +9,21 @@ _IN_A_NAME = re.compile(rf"(?<![a-z])({_WORDS})(?![a-z])", re.IGNORECASE)
 _FOLDER = re.compile(rf"({_WORDS})(\d{{4}})?", re.IGNORECASE)
 
 
+def snake_case(name: str) -> str:
+    return re.sub("(?<=[a-z])(?=[A-Z])", "_", name)
+
+
 def is_split_folder(name: str) -> bool:
     return _FOLDER.fullmatch(name) is not None
 
 
 def split_in(name: str) -> str | None:
     """The split that a file or column belongs to, as in `imagenet_train-0007.tar` or `x_test`."""
-    match = _IN_A_NAME.search(name)
+    match = _IN_A_NAME.search(snake_case(name))
     return match and match[1].lower()
 
 
 def without_split(name: str) -> str:
     """`test_set_x` and `test/x` are both `x`."""
-    bare = re.sub(r"(?<![a-z])set(?![a-z])", "", _IN_A_NAME.sub("", name, count=1))
+    bare = re.sub(r"(?<![a-z])set(?![a-z])", "", _IN_A_NAME.sub("", snake_case(name), count=1))
     return re.sub(r"([_/-])[_/-]+", r"\1", bare).strip("_/-") or name

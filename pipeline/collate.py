@@ -40,7 +40,10 @@ def from_columns(columns: Mapping[str, Array]) -> Batch:
 
 def put(batch: Batch, row: int, sample: Mapping[str, Any]) -> None:
     if batch.keys() != sample.keys():
-        raise ValueError(f"Samples have different fields: {sorted(batch)} and {sorted(sample)}. Use Select.")
+        raise ValueError(
+            f"Samples have different fields: {sorted(batch)} and {sorted(sample)}. "
+            "Open one split at a time with split=, or keep the common fields with Select."
+        )
     for key, column in batch.items():
         value = sample[key]
         if type(column) is dict:

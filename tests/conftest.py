@@ -7,6 +7,7 @@ os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["JAX_NUM_CPU_DEVICES"] = "4"
 
 from support import write_class_folders
+from viewgrain.conversion.sample_scenes import write_scenes
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -18,3 +19,11 @@ def _private_index_cache(tmp_path_factory):
 def pictures(tmp_path_factory):
     """Three class folders with 23 pictures. Tests must not change it."""
     return write_class_folders(tmp_path_factory.mktemp("data") / "pictures")
+
+
+@pytest.fixture(scope="session")
+def scenes(tmp_path_factory):
+    """Three generated objects with 12 views each, as ShapeNet renders. Tests must not change it."""
+    folder = tmp_path_factory.mktemp("data") / "scenes"
+    write_scenes(folder, objects=3, views=12, size=96)
+    return folder

@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import OpenEXR
 import PIL.Image
 import pytest
 
@@ -42,6 +43,16 @@ def encode(picture, format="PNG", **options):
     buffer = io.BytesIO()
     (PIL.Image.fromarray(picture) if isinstance(picture, np.ndarray) else picture).save(buffer, format, **options)
     return buffer.getvalue()
+
+
+def exr(channels, **header):
+    stream = io.BytesIO()
+    OpenEXR.File(header, {name: np.ascontiguousarray(plane) for name, plane in channels.items()}).write(stream)
+    return stream.getvalue()
+
+
+def exr_channel(data, name):
+    return OpenEXR.File(io.BytesIO(data), separate_channels=True).channels()[name].pixels
 
 
 def pillow_rgb(data):
@@ -133,6 +144,9 @@ def assert_same(actual, expected):
     for one, other in zip(actual, expected, strict=True):
         assert one.keys() == other.keys()
         for key in one:
+            if isinstance(one[key], dict):
+                assert_same([one[key]], [other[key]])
+                continue
             np.testing.assert_array_equal(np.asarray(one[key]), np.asarray(other[key]), key, strict=True)
 
 

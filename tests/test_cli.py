@@ -52,6 +52,7 @@ def test_the_demo_learns_and_draws(pictures, tmp_path, own_data):
     losses = [float(loss) for loss in re.findall(r"loss (\S+)", result.stdout)]
     assert losses[-1] < 0.9 * losses[0]
     assert "images/s" in result.stdout
+    assert ("novel-view pairs" in result.stdout) != own_data
     assert [path.name for path in tmp_path.iterdir()] == ["viewgrain-demo.png"]
     assert np.asarray(PIL.Image.open(tmp_path / "viewgrain-demo.png")).std() > 20
 

@@ -6,11 +6,12 @@ import grain
 import h5py
 import lmdb
 import numpy as np
+import PIL.Image
 import pytest
 from array_record.python.array_record_module import ArrayRecordReader
 
 import viewgrain as vg
-from support import FORMATS, assert_same, every_kind_of_field, read_files, render, samples, write_files
+from support import FORMATS, assert_same, encode, every_kind_of_field, read_files, render, samples, texture, write_files
 from viewgrain import transforms as T
 from viewgrain.grain_sources import ArrayRecordSource, HDF5Source, LMDBSource
 
@@ -60,14 +61,32 @@ def test_every_kind_of_field_survives(tmp_path, format):
     assert converted[0]["raw"] == b"ends in\0"
 
 
+@pytest.mark.parametrize("format", ["arrayrecord", "tfds"])
+def test_awkward_plain_values_survive(tmp_path, format):
+    record = {"json": {"$": "image", "big": [2**70]}, "words": [b"a", b"\xff"]}
+    assert dict(convert([record], tmp_path, format)[0]) == record
+
+
+@pytest.mark.parametrize("options", [{}, {"codec": "zstd"}, {"format": "tfds"}])
+def test_a_mirrored_source_keeps_its_files_and_batches(tmp_path, options):
+    exif = PIL.Image.Exif()
+    exif[0x0112] = 6
+    files = {"0.jpg": encode(texture(30, 45), "JPEG", exif=exif), "1.png": encode(texture(30, 45, channels=4))}
+    source = vg.open(write_files(tmp_path / "data", files), xflip=True)
+    converted = convert(source, tmp_path / "out", **options)
+    assert converted[2]["image"].data == files["0.jpg"]
+    for recipe in (vg.recipes.diffusion, vg.recipes.classification):
+        assert_same(*(list(recipe(each, 16, train=False)) for each in (converted, source)))
+
+
 def test_a_transformed_grain_dataset_converts_as_it_is_seen(tmp_path):
     cropped = grain.MapDataset.source(every_kind_of_field()).map(T.CenterCrop((9, 14)))
     assert_same(samples(convert(cropped, tmp_path)), samples(cropped))
 
 
-@pytest.mark.parametrize("value", [object(), {"$": "image"}, np.array([None])])
+@pytest.mark.parametrize("value", [object(), np.array([None])])
 def test_what_cannot_be_stored_is_refused(tmp_path, value):
-    with pytest.raises(TypeError, match="cannot be stored"):
+    with pytest.raises(TypeError, match=r"Record 0: .*cannot be stored"):
         convert([{"field": value}], tmp_path / "out")
     assert not (tmp_path / "out").exists()
 

@@ -74,17 +74,18 @@ def test_other_storage_goes_through_h5py_even_while_the_user_has_the_file_open(t
         {"a/b/photos": PIXELS, "a/species": np.array(LABELS, ">u2")},
         {"X": np.array(PIXELS).transpose(0, 3, 1, 2), "y": np.array(LABELS)[:, None], "mean": np.zeros(3)},
         {"blobs": PNGS, "targets": LABELS},
+        {"files": np.array(PNGS), "label_ids": LABELS},
     ],
 )
 def test_the_picture_and_label_are_found_under_other_names(tmp_path, columns):
     assert_same(samples(vg.open(write_hdf5(tmp_path / "x.h5", columns))), LABELLED)
 
 
-@pytest.mark.parametrize("pattern", ["{split}/{name}", "{name}_{split}", "{split}_set_{name}"])
+@pytest.mark.parametrize("pattern", ["{split}/{name}", "{name}_{split}", "{split}_set_{name}", "{split}{name}"])
 def test_splits_by_group_or_name(tmp_path, pattern):
     parts = {"train": slice(9), "test": slice(9, None)}
     columns = {
-        pattern.format(split=s, name=n): v[rows] for s, rows in parts.items() for n, v in (("x", PIXELS), ("y", LABELS))
+        pattern.format(split=s, name=n): v[rows] for s, rows in parts.items() for n, v in (("X", PIXELS), ("Y", LABELS))
     }
     assert_same(samples(vg.open(write_hdf5(tmp_path / "x.h5", columns), split="test")), LABELLED[9:])
 
@@ -101,6 +102,29 @@ def test_masks_and_depth_follow_the_picture_and_columns_can_be_chosen(tmp_path):
     assert_same(samples(vg.open(path, columns={"image": "/rgb", "label": "fine"})), LABELLED)
     with pytest.raises(vg.DataError, match=r"no column 'nope'.*'rgb'"):
         vg.open(path, columns={"image": "nope"})
+
+
+@pytest.mark.parametrize(
+    ("columns", "label"),
+    [
+        ({"class_id": LABELS, "year": [2000] * 12}, 999),
+        ({"labels": np.float32(LABELS), "width": [22] * 12}, 999),
+        ({"fine_labels": LABELS, "coarse_labels": [0] * 12}, None),
+        ({"year": [2000] * 12, "class_names": np.array([b"cat", b"dog"] * 6)}, None),
+    ],
+)
+def test_no_other_column_passes_for_the_label(tmp_path, columns, label):
+    source = vg.open(write_hdf5(tmp_path / "x.h5", {"images": PIXELS} | columns))
+    assert (source[0].get("label"), source.class_names) == (label, ())
+
+
+def test_files_that_are_not_columns_of_records_are_refused(tmp_path):
+    with pytest.raises(vg.DataError, match="a dataset for each picture"):
+        vg.open(write_hdf5(tmp_path / "each.hdf", {str(i): PIXELS[i] for i in range(5)}))
+    write_hdf5(tmp_path / "train_x.h5", {"x": PIXELS})
+    write_hdf5(tmp_path / "train_y.h5", {"y": LABELS})
+    with pytest.raises(vg.DataError, match="no field in common"):
+        vg.open(tmp_path / "*.h5")
 
 
 def test_labels_of_another_length_are_an_error(tmp_path):

@@ -53,6 +53,30 @@ def test_class_names_are_numbered_in_sorted_order(tmp_path):
     assert (source.class_names, source.labels.tolist()) == (("frog", "truck"), [1, 0, 0])
 
 
+@pytest.mark.parametrize("name", ["{:04d}.png", "img_{}.png", "images/{}.png"])
+@pytest.mark.parametrize("titles", ["id,label", "img_id,digit", ",image,digit"])
+def test_a_column_of_picture_numbers_is_joined_and_is_never_the_label(tmp_path, name, titles):
+    rows = [f"{f'{line},' * titles.startswith(',')}{i},{i % 2 + 7}" for line, i in enumerate([2, 1, 6, 4, 5, 3])]
+    files = {name.format(i): PNGS[i] for i in range(1, 7)} | {"labels.csv": "\n".join([titles, *rows])}
+    assert vg.open(write_files(tmp_path, files), label_file="labels.csv").labels.tolist() == [8, 7] * 3
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        "id,breed\nab12f,pug\n9c0,collie",
+        "1,ab12f.png\n0,9c0.png",
+        ",file,kind\n0,images/ab12f.png,1\n1,images/9c0.png,0",
+    ],
+)
+@pytest.mark.parametrize("folder", ["", "images/"])
+def test_pictures_with_any_names_are_found_by_their_table(tmp_path, table, folder):
+    source = vg.open(
+        write_files(tmp_path, {f"{folder}ab12f.png": PNGS[0], f"{folder}9c0.png": PNGS[1], "x.csv": table})
+    )
+    assert source.labels.tolist() == [0, 1]
+
+
 def test_a_short_file_sets_the_length(tmp_path, caplog):
     assert opened(tmp_path, "5\n6\n").labels.tolist() == [5, 6]
     assert "10 picture(s) have no line" in caplog.text
@@ -68,8 +92,9 @@ def test_a_short_file_sets_the_length(tmp_path, caplog):
         (lines("{label}").replace("999", "NaN"), "line 1: it holds no label"),
         (lines("{label}").replace("256", ""), "line 3: it holds no label"),
         (lines("{label}").replace("256", "#N/A"), "line 3"),
-        (lines("{i},{label}"), "only counts the lines.*label_column"),
+        (lines("{i},{label}"), "unclear which column.*label_column"),
         (f"{NAMES[0]} 1\n{NAMES[0]} 2\n", "two labels"),
+        ("file,cat,dog\n" + lines("{name},0,1"), "unclear which column"),
         ("", "no line holds a label"),
     ],
 )

@@ -78,6 +78,60 @@ def test_splits_share_their_labels(tmp_path):
             vg.open(path, split="dev")
 
 
+def test_a_folder_of_unknowns_in_one_split_is_no_class(tmp_path):
+    names = ["train/cat/images/0.png", "train/zebra/images/0.png", "val/images/0.png", "test/unknown/0.png"]
+    source = vg.open(write_files(tmp_path, dict.fromkeys(names, PNGS[0]) | {"meta/a.txt": "x", "devkit/b.txt": "x"}))
+    assert (source.class_names, source.labels.tolist()) == (("cat", "zebra"), [-1, 0, 1, -1])
+
+
+def test_splits_and_wrappers_under_other_names(tmp_path):
+    files, expected = class_folders()
+    both = {f"{top}/{name}": data for top in ("training_set", "test_set") for name, data in files.items()}
+    assert_same(samples(vg.open(write_files(tmp_path / "a", both), split="training")), expected)
+    beside = {f"images/{name}": data for name, data in files.items()} | {"classes.txt": "a\nb\nc"}
+    assert_same(samples(vg.open(write_files(tmp_path / "b", beside))), expected)
+
+
+@pytest.mark.parametrize("store", ["folder", "tar"])
+def test_names_that_only_look_special(tmp_path, store):
+    names = [f"{c}/im{i}_jpg.rf.{c[0]}{i}{h}.png" for c in ("car", "license_plate") for i in (0, 1) for h in "xy"]
+    assert vg.open(STORES[store](tmp_path / "a", dict.fromkeys(names, PNGS[0]))).labels.tolist() == [0] * 4 + [1] * 4
+    assert len(vg.open(STORES[store](tmp_path / "b", {name.partition("/")[2]: PNGS[0] for name in names}))) == 8
+    captioned = {f"{name}/0.{kind}": PNGS[0] for name in "ab" for kind in ("png", "txt")}
+    assert vg.open(STORES[store](tmp_path / "c", captioned)).layout == "class_folders"
+    assert len(vg.open(STORES[store](tmp_path / "d", {"license_0.png": PNGS[0], "license_0.cls": "1"}))) == 1
+
+
+def test_imagenets_archive_for_each_class(tmp_path):
+    files, expected = class_folders()
+    for number, folder in enumerate("abc"):
+        write_tar(
+            tmp_path / f"n{number:08d}.tar", {name[2:]: data for name, data in files.items() if name[0] == folder}
+        )
+    assert_same(samples(vg.open(tmp_path)), expected)
+
+
+def test_lmdb_metadata_and_litter_are_no_samples(tmp_path):
+    assert_same(samples(vg.open(write_lmdb(tmp_path / "a", families() | {"classes": "cat dog"}))), LABELLED)
+    assert len(vg.open(write_lmdb(tmp_path / "b", {"cat": PNGS[0], "dog": PNGS[1], "classes": "cat dog"}))) == 2
+    files, expected = class_folders()
+    files |= {".ipynb_checkpoints/0.png": PNGS[0], "a/._00.png": "x"}
+    windows = {"../data/train\\" + name.replace("/", "\\"): data for name, data in files.items()}
+    assert_same(samples(vg.open(write_lmdb(tmp_path / "c", windows))), expected)
+
+
+def test_a_webdataset_record_that_lacks_its_picture_is_bad(tmp_path):
+    files = {f"{i}.cls": "1" for i in range(3)} | {"0.png": PNGS[0], "2.png": PNGS[0]}
+    with pytest.raises(vg.DataError, match=r"x\.tar: 1: the record has no image"):
+        vg.open(write_tar(tmp_path / "x.tar", files))[1]
+
+
+def test_options_need_fit_only_the_chosen_split(tmp_path):
+    write_lmdb(tmp_path / "train", latent_keys(12, LABELS[:6] * 2))
+    write_lmdb(tmp_path / "val", latent_keys())
+    assert len(vg.open(tmp_path, split="train", stored_flips=True)) == 6
+
+
 def test_a_class_may_be_called_train(tmp_path):
     source = vg.open(write_files(tmp_path, {"bus/0.png": PNGS[0], "train/0.png": PNGS[1]}))
     assert (source.class_names, source.splits) == (("bus", "train"), {})
@@ -140,10 +194,8 @@ def test_webdataset_fields(tmp_path):
     assert_same([vg.transforms.Render(["image", "seg"]).map(view)], [{"image": PIXELS[0], "seg": mask}])
 
 
-def test_dotted_names_and_captions_do_not_make_a_webdataset(tmp_path):
+def test_dotted_names_do_not_make_a_webdataset(tmp_path):
     assert len(vg.open(write_files(tmp_path / "a", {f"cat.{i}.png": PNGS[i] for i in range(3)}))) == 3
-    captioned = {f"{name}/0.{kind}": PNGS[0] for name in "ab" for kind in ("png", "txt")}
-    assert vg.open(write_files(tmp_path / "b", captioned)).layout == "class_folders"
 
 
 def test_raw_members(tmp_path, caplog):
@@ -176,6 +228,7 @@ def test_dataset_json_as_people_write_it(tmp_path):
         ('[["a.png", 1], ["b.png", -1]]}', "neither"),
         ('[["a.png", 1], ["b.png", null]]}', "neither"),
         ('[["a.png", [1]], ["b.png", [1, 2]]]}', "neither"),
+        ('[["a.png", 1], ["a.png", 2], ["b.png", 1]]}', "two labels"),
         ('[["a.png", 1], ["b.p', "cannot be read"),
     ],
 )
@@ -187,7 +240,9 @@ def test_a_bad_dataset_json_is_explained(tmp_path, labels, cause):
 def test_key_families_with_text_labels_or_several_resolutions(tmp_path):
     source = vg.open(write_lmdb(tmp_path / "words", families() | {"label-000000002": "naïve"}))
     assert ([source[i]["label"] for i in (0, 1)], source.labels) == (["999", "naïve"], None)
-    keys = {f"{side}-{i:05d}": encode(texture(side, side, i)) for side in (8, 16) for i in range(2)}
+    keys = {
+        f"{name}-{i:05d}": encode(texture(side, side, i)) for name, side in (("lr", 8), ("hr", 16)) for i in range(2)
+    }
     source = vg.open(write_lmdb(tmp_path / "sizes", keys | {"length": "2"}))
     np.testing.assert_array_equal(render(source[1])["image"], texture(16, 16, 1))
 

@@ -30,7 +30,7 @@ from datasets import (
     write_tar,
     write_zip,
 )
-from support import FORMATS, assert_same, encode, render, samples, texture, write_files
+from support import FORMATS, assert_same, encode, render, samples, texture, viewgrain, write_files
 from viewgrain.grain_sources import index_cache
 
 FILES, EXPECTED = class_folders()
@@ -229,6 +229,14 @@ def test_a_truncated_container_is_a_data_error(tmp_path, name):
     for length in (0, 1, 30, 600, end - 1, *np.random.default_rng(0).integers(end, size=25)):
         with pytest.raises(vg.DataError, match=f"{length}-{name}"):
             samples(vg.open(write_files(tmp_path, {f"{length}-{name}": data[:length]}) / f"{length}-{name}"))
+
+
+def test_an_lmdb_that_a_download_left_half_zeros_is_a_data_error(tmp_path):
+    path = write_lmdb(tmp_path / "db", {f"{i:05d}": PNGS[0] for i in range(400)}) / "data.mdb"
+    data = path.read_bytes()
+    path.write_bytes(data[: len(data) // 2].ljust(len(data), b"\0"))
+    result = viewgrain("check", path)
+    assert (result.returncode, "truncated or damaged" in result.stderr) == (1, True)
 
 
 @pytest.mark.parametrize("name", ["x.zip", "x.tar"])

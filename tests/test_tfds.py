@@ -89,6 +89,7 @@ def test_tfds_reads_every_kind_of_field_and_so_do_we(tmp_path):
     row, view = tfds.builder_from_directory(tmp_path).as_data_source(split="train")[2], views[2]
     expected = {name: view[name] for name in ("label", "moments", "count")} | {
         "pixels": view["pixels"].data,
+        "image": render(view)["image"],
         "mask": view["mask"].data,
         "depth": np.rint(render(view)["depth"] * 1000),
         "camera_K": view["camera"].K,

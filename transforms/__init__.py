@@ -1,6 +1,16 @@
 """Views to arrays. Each transform is a frozen dataclass that works in any Grain pipeline."""
 
+from viewgrain.transforms.cameras import (
+    CameraMatrices,
+    PackCamera,
+    depth_to_points,
+    pack_camera,
+    plucker,
+    rays,
+    unpack_camera,
+)
 from viewgrain.transforms.diffusion import AdmCrop, DropLabel, SampleMoments, drop_labels, sample_moments
+from viewgrain.transforms.foreground import BoxFromMask, Composite, ForegroundCrop, MaskFrom, RandomComposite
 from viewgrain.transforms.geometry import (
     CenterCrop,
     Flip,
@@ -10,30 +20,57 @@ from viewgrain.transforms.geometry import (
     RandomResizedCrop,
     Resize,
     ResizeShortestEdge,
+    ResizeToCover,
 )
 from viewgrain.transforms.keys import Rename, Select
 from viewgrain.transforms.render import Render
-from viewgrain.transforms.values import ChannelsFirst, Normalize, OneHot, normalize
+from viewgrain.transforms.sampling import FixedViews, PairViews, SampleViews
+from viewgrain.transforms.sets import EachView, MergePair, NormalizeScale, RelativePoses, StackViews
+from viewgrain.transforms.undistort import Undistort
+from viewgrain.transforms.values import Apply, ChannelsFirst, Normalize, OneHot, normalize
 
 __all__ = [
     "AdmCrop",
+    "Apply",
+    "BoxFromMask",
+    "CameraMatrices",
     "CenterCrop",
     "ChannelsFirst",
+    "Composite",
     "DropLabel",
+    "EachView",
+    "FixedViews",
     "Flip",
+    "ForegroundCrop",
+    "MaskFrom",
+    "MergePair",
     "Normalize",
+    "NormalizeScale",
     "OneHot",
+    "PackCamera",
     "Pad",
+    "PairViews",
+    "RandomComposite",
     "RandomCrop",
     "RandomFlip",
     "RandomResizedCrop",
+    "RelativePoses",
     "Rename",
     "Render",
     "Resize",
     "ResizeShortestEdge",
+    "ResizeToCover",
     "SampleMoments",
+    "SampleViews",
     "Select",
+    "StackViews",
+    "Undistort",
+    "depth_to_points",
     "drop_labels",
     "normalize",
+    "pack_camera",
+    "plucker",
+    "rays",
     "sample_moments",
+    "unpack_camera",
 ]

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
+import jax
 import numpy as np
 
 from viewgrain.core.arrays import Array, Colour, Size
 from viewgrain.core.fields import Spatial
 from viewgrain.core.view import View, missing_field
+
+_Field = TypeVar("_Field")
 
 
 def settle(transform: object, **values: object) -> None:
@@ -58,6 +61,22 @@ def as_view(sample: object, transform: object) -> View:
             "Render, or build a view with vg.View(image=vg.Image(...))."
         )
     return sample
+
+
+def typed_field(view: object, name: str, kind: type[_Field], transform: object) -> _Field:
+    """A field as it is held: a camera's K is not yet fitted to the picture, so that is not read."""
+    fields = as_view(view, transform)._fields
+    if name not in fields:
+        raise missing_field(name, fields)
+    field = fields[name]
+    if not isinstance(field, kind):
+        raise TypeError(f"{type(transform).__name__} needs {name!r} to be a vg.{kind.__name__}.")
+    return field
+
+
+def array_module(*arrays: object) -> Any:
+    """`jax.numpy` if any of them is JAX's, else NumPy."""
+    return jax.numpy if any(isinstance(array, jax.Array) for array in arrays) else np
 
 
 def array_field(sample: Mapping[str, Any], name: str, transform: object) -> Array:

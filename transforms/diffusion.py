@@ -14,7 +14,15 @@ from grain.transforms import Map, RandomMap
 from viewgrain.core.image import Image
 from viewgrain.core.view import View
 from viewgrain.core.warp import Warp
-from viewgrain.transforms.arguments import array_field, as_view, integers, require_probability, settle, updated
+from viewgrain.transforms.arguments import (
+    array_field,
+    array_module,
+    integers,
+    require_probability,
+    settle,
+    typed_field,
+    updated,
+)
 
 _Values = TypeVar("_Values")
 
@@ -35,9 +43,7 @@ class AdmCrop(Map):
         settle(self, size=integers(self.size, 1, 1, "a size: one positive integer")[0])
 
     def map(self, view: View) -> View:
-        if not isinstance(as_view(view, self)["image"], Image):
-            raise TypeError("AdmCrop needs the field 'image' to be a vg.Image.")
-        image, mirrored = view["image"]._unturned()
+        image, mirrored = typed_field(view, "image", Image, self)._unturned()
         picture = PIL.Image.fromarray(image.render(image.size, [image.size])[0])
         while min(picture.size) >= 2 * self.size:
             picture = picture.resize((picture.width // 2, picture.height // 2), PIL.Image.Resampling.BOX)
@@ -69,7 +75,7 @@ def sample_moments(
         channel_axis: Where the channels are: -3 for channels first.
     """
     values: Any = moments
-    xp: Any = jax.numpy if isinstance(values, jax.Array) or isinstance(rng, jax.Array) else np
+    xp = array_module(values, rng)
     if values.shape[channel_axis] % 2:
         raise ValueError(f"Moments need an even number of channels along axis {channel_axis}; got {values.shape}.")
     mean, log_variance = xp.split(values, 2, axis=channel_axis)
@@ -95,7 +101,7 @@ def drop_labels(labels: _Values, rng: Any, probability: float = 0.1, *, null_lab
         raise ValueError("Class numbers need null_label=, such as the number of classes. Or one-hot them first.")
     shape = values.shape if null_label is not None else (*values.shape[:-1], 1)
     draws = rng.random(shape) if isinstance(rng, np.random.Generator) else jax.random.uniform(rng, shape)
-    xp: Any = jax.numpy if isinstance(values, jax.Array) or isinstance(draws, jax.Array) else np
+    xp = array_module(values, draws)
     dropped: _Values = xp.where(draws < probability, null_label or 0, values).astype(values.dtype)
     return dropped
 

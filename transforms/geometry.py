@@ -20,7 +20,7 @@ from viewgrain.transforms.arguments import as_colour, as_size, as_view, integers
 
 
 @dataclass(frozen=True)
-class _Sized:
+class Sized:
     size: int | Size
 
     def __post_init__(self) -> None:
@@ -46,7 +46,7 @@ class _Sized:
 
 
 @dataclass(frozen=True)
-class Resize(_Sized, Map):
+class Resize(Sized, Map):
     """Stretches to exactly `size`: (height, width), or one number for a square."""
 
     def map(self, view: View) -> View:
@@ -70,7 +70,17 @@ class ResizeShortestEdge(Map):
 
 
 @dataclass(frozen=True)
-class CenterCrop(_Sized, Map):
+class ResizeToCover(Sized, Map):
+    """Scales, keeping the shape, to the smallest canvas from which `size` can be cut."""
+
+    def map(self, view: View) -> View:
+        (height, width), (least_height, least_width) = as_view(view, self).size, self._size
+        factor = max(least_height / height, least_width / width)
+        return view._warped(Warp.resize(view.size, (round(height * factor), round(width * factor))))
+
+
+@dataclass(frozen=True)
+class CenterCrop(Sized, Map):
     """Cuts `size` from the centre, with offsets rounded down."""
 
     def map(self, view: View) -> View:
@@ -79,16 +89,16 @@ class CenterCrop(_Sized, Map):
 
 
 @dataclass(frozen=True)
-class RandomCrop(_Sized, RandomMap):
+class RandomCrop(Sized, RandomMap):
     """Cuts `size` at a uniformly drawn whole-pixel offset."""
 
     def random_map(self, view: View, rng: np.random.Generator) -> View:
         rows, columns = self._slack(view)
-        return self._crop(view, _up_to(rows, rng), _up_to(columns, rng), *self._size)
+        return self._crop(view, up_to(rows, rng), up_to(columns, rng), *self._size)
 
 
 @dataclass(frozen=True)
-class RandomResizedCrop(_Sized, RandomMap):
+class RandomResizedCrop(Sized, RandomMap):
     """Cuts a random box and stretches it to `size`, with torchvision's distribution.
 
     Attributes:
@@ -116,12 +126,12 @@ class RandomResizedCrop(_Sized, RandomMap):
             ratio = narrowest * (widest / narrowest) ** rng.random()
             h, w = round(math.sqrt(area / ratio)), round(math.sqrt(area * ratio))
             if 0 < h <= height and 0 < w <= width:
-                return self._crop(view, _up_to(height - h, rng), _up_to(width - w, rng), h, w)
+                return self._crop(view, up_to(height - h, rng), up_to(width - w, rng), h, w)
         h, w = max(1, min(height, round(width / narrowest))), max(1, min(width, round(height * widest)))
         return self._crop(view, (height - h) // 2, (width - w) // 2, h, w)
 
 
-def _up_to(most: int, rng: np.random.Generator) -> int:
+def up_to(most: int, rng: np.random.Generator) -> int:
     return int(rng.random() * (most + 1))
 
 

@@ -22,8 +22,9 @@ from viewgrain.transforms.arguments import as_names, as_size, as_view, settle
 class Render(Map):
     """Turns a `View` into a dict of NumPy arrays.
 
-    A field named `camera` gives `K` and `world_from_camera`. Other cameras give the same keys after
-    their name: `left` and `left_camera` both give `left_K`. Text passes through unchanged.
+    A field named `camera` gives `K`, `world_from_camera` and, if its lens has any, `distortion`. Other
+    cameras give the same keys after their name: `left` and `left_camera` both give `left_K`. Text passes
+    through unchanged.
 
     Attributes:
         fields: The fields to emit, by default all. The others are not decoded.
@@ -77,13 +78,11 @@ def _is_numeric(value: object) -> bool:
 
 
 def _coordinates(key: str, value: Spatial, view: View, size: Size | None) -> list[tuple[str, Any]]:
-    if size or (isinstance(value, Camera) and value.size):
-        value = value.warped(Warp.resize(view.size, size or view.size))
+    if size:
+        value = value.warped(Warp.resize(view.size, size))
     if isinstance(value, Camera):
         prefix = "" if key == "camera" else key.removesuffix("_camera") + "_"
-        return [
-            (prefix + "K", value.K.astype(np.float32)),
-            (prefix + "world_from_camera", value.world_from_camera.astype(np.float32)),
-        ]
+        arrays = {"K": value.K, "world_from_camera": value.world_from_camera, "distortion": value.distortion}
+        return [(prefix + name, array.astype(np.float32)) for name, array in arrays.items() if array is not None]
     assert isinstance(value, Boxes | Points)
     return [(key, (value.xyxy if isinstance(value, Boxes) else value.xy).astype(np.float32))]

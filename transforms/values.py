@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, TypeAlias, TypeVar
 
@@ -86,6 +86,19 @@ class Normalize(Map):
         if pixels.dtype == np.uint8 and pixels.shape[2:] == (3,):
             return cv2.LUT(pixels, _table(self.statistics))  # The same values, several times sooner.
         return normalize(pixels, self.statistics)
+
+
+@dataclass(frozen=True)
+class Apply(Map):
+    """Stores `function(sample[field])` under `to`, by default in the field's place."""
+
+    function: Callable[[Any], Any]
+    field: str
+    _: KW_ONLY
+    to: str | None = None
+
+    def map(self, sample: Mapping[str, Any]) -> Mapping[str, Any]:
+        return updated(sample, {self.to or self.field: self.function(array_field(sample, self.field, self))})
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from viewgrain.core.codecs.base import Picture, Pixels, Remembered
+from viewgrain.core.codecs.exr import Exr
 from viewgrain.core.codecs.jpeg import Jpeg
 from viewgrain.core.codecs.pillow import PillowPicture
 from viewgrain.core.codecs.png import Png
@@ -11,7 +12,7 @@ from viewgrain.core.errors import Undecodable
 
 __all__ = ["Picture", "Pixels", "Remembered", "is_encoded_picture", "parse"]
 
-_BY_SIGNATURE = (Jpeg, Png, Zstd)
+_BY_SIGNATURE = (Jpeg, Png, Zstd, Exr)
 
 
 def parse(data: bytes) -> Picture:

@@ -3,8 +3,13 @@
 from __future__ import annotations
 
 import abc
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from viewgrain.core.arrays import Array, Size
+from viewgrain.core.errors import Undecodable
+
+_Result = TypeVar("_Result")
 
 
 class Picture(abc.ABC):
@@ -37,28 +42,40 @@ class Picture(abc.ABC):
         """Like `decode`, but a palette or bilevel picture gives its indices."""
         return self.decode()
 
+    def decode_channel(self, name: str | None) -> Array:
+        """One plane (H, W), such as depth. Only EXR has named channels."""
+        samples = self.decode()
+        if samples.ndim == 3 and (samples[..., :3] == samples[..., :1]).all() and samples.shape[2] in (1, 3, 4):
+            return samples[..., 0]
+        if samples.ndim != 2:
+            raise Undecodable(f"one channel is needed, and this has shape {samples.shape}")
+        return samples
+
 
 class Remembered(Picture):
     """Keeps what a picture decodes to, at each size, so that results equal those without it."""
 
     def __init__(self, picture: Picture) -> None:
-        self._picture, self.size, self.orientation = picture, picture.size, picture.orientation
-        self._decoded: dict[int, tuple[Array, int]] = {}
-        self._labels: Array | None = None
+        self.picture, self.size, self.orientation = picture, picture.size, picture.orientation
+        self._kept: dict[object, Any] = {}
+
+    def _once(self, key: object, decode: Callable[..., _Result], *arguments: Any) -> _Result:
+        if key not in self._kept:
+            self._kept[key] = decode(*arguments)
+        result: _Result = self._kept[key]
+        return result
 
     def decode(self) -> Array:
         return self.decode_part(self.size[0], 1)[0]
 
     def decode_part(self, rows: int, reduction: float) -> tuple[Array, int]:
-        factor = self._picture.factor(reduction)
-        if factor not in self._decoded:
-            self._decoded[factor] = self._picture.decode_part(self.size[0], reduction)
-        return self._decoded[factor]
+        return self._once(self.picture.factor(reduction), self.picture.decode_part, self.size[0], reduction)
 
     def decode_labels(self) -> Array:
-        if self._labels is None:
-            self._labels = self._picture.decode_labels()
-        return self._labels
+        return self._once("labels", self.picture.decode_labels)
+
+    def decode_channel(self, name: str | None) -> Array:
+        return self._once(("channel", name), self.picture.decode_channel, name)
 
 
 class Pixels(Picture):

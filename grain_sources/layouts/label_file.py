@@ -1,4 +1,4 @@
-"""A flat folder of pictures with one file of labels: a line for each numbered picture, or names beside labels."""
+"""One folder of pictures with one file of labels: a line for each numbered picture, or names beside labels."""
 
 from __future__ import annotations
 
@@ -9,9 +9,9 @@ import xxhash
 
 from viewgrain.core.arrays import Array
 from viewgrain.core.errors import DataError
-from viewgrain.grain_sources.index_cache import pack_text, unpack_text
-from viewgrain.grain_sources.layouts import class_folders, label_table
-from viewgrain.grain_sources.layouts.pictures import PictureFiles, is_paperwork, is_picture, picture_members
+from viewgrain.grain_sources.index_cache import pack_text
+from viewgrain.grain_sources.layouts import label_table, markers
+from viewgrain.grain_sources.layouts.pictures import PictureFiles, is_picture, picture_members
 from viewgrain.grain_sources.source import Source
 from viewgrain.grain_sources.stores.store import Store
 
@@ -19,24 +19,20 @@ _NUMBERED = re.compile(r"(.*?)(\d{1,18})\.\w+", re.ASCII)
 _WITHOUT_LABELS = 'or pass layout="pictures" to go without labels'
 
 
-def _label_files(store: Store) -> list[str]:
-    def build() -> dict[str, Array]:
-        tables = [name for name in store.names.children() if name.lower().endswith((".txt", ".csv", ".tsv"))]
-        return {"names": pack_text([name for name in tables if not is_paperwork(name)][:9])}
-
-    names: list[str] = unpack_text(store._cached("label files", build)["names"])
-    return names
-
-
 def detect(store: Store) -> bool:
-    pictures = list(filter(is_picture, store.names.sample()))
-    if not pictures or class_folders.detect(store) or not (files := _label_files(store)):
+    pictures = list(filter(is_picture, store.names[:: 1 + len(store.names) // 1000]))
+    folders = {name.rpartition("/")[0] for name in pictures}
+    if len(folders) != 1 or not (files := markers.found(store, "table")):
         return False
     prefixes = {match and match[1] for match in map(_NUMBERED.fullmatch, pictures)}
-    if len(prefixes) == 1 and None not in prefixes:
+    if folders == {""} and len(prefixes) == 1 and None not in prefixes:
         return True
-    texts = [label_table.decode(store.read(file)) for file in files]
-    return any(re.search(rf"(?<!\w){re.escape(pictures[0])}\W+\w", text) for text in texts)
+    # Otherwise a file must name the pictures, with something beside each name.
+    stems = "|".join(re.escape(name.rpartition("/")[2].rpartition(".")[0]) for name in pictures[:8])
+    name = rf"(?<![\w.])({stems})(\.[a-zA-Z]+)?"
+    listing = re.compile(rf'{name}"?[ \t,;]+"?\w|\w"?[ \t,;]+"?{name}"?\s*$', re.MULTILINE)
+    texts = (label_table.decode(store.read(file)) for file in files)
+    return any(2 * len(listing.findall(text)) >= min(len(pictures), 8) for text in texts)
 
 
 def open(store: Store, *, label_file: str | None = None, label_column: int | str | None = None) -> Source:
@@ -44,7 +40,7 @@ def open(store: Store, *, label_file: str | None = None, label_column: int | str
     label_file: Which file holds the labels, if there are several.
     label_column: Which column does, by title or from 0, if that is unclear.
     """
-    files = [label_file] if label_file else _label_files(store)
+    files = [label_file] if label_file else markers.found(store, "table")
     if len(files) != 1:
         raise DataError(
             store.path, f"one file of labels is needed, and it has {files}", f"Pass label_file=, {_WITHOUT_LABELS}."
@@ -57,15 +53,26 @@ def open(store: Store, *, label_file: str | None = None, label_column: int | str
 def _build(store: Store, file: str, data: bytes, column: int | str | None) -> dict[str, Array]:
     where = store.where(file)
     by_name = {store.names[member]: member for member in picture_members(store).tolist()}
-    by_name_or_stem = {name.rpartition(".")[0]: member for name, member in by_name.items()} | by_name
     matches = [(match, member) for name, member in by_name.items() if (match := _NUMBERED.fullmatch(name))]
     numbered = sorted((int(match[2]), member) for match, member in matches)
     numbers = range(numbered[0][0], numbered[0][0] + len(numbered)) if numbered else range(0)
+    spellings: dict[str | int, int | None] = {}
+    for name, member in by_name.items():
+        file_name = name.rpartition("/")[2]
+        for spelling in {file_name, file_name.rpartition(".")[0]}:
+            spellings[spelling] = None if spelling in spellings else member  # One that fits two names neither.
+    if len(dict(numbered)) == len(by_name):
+        spellings |= dict(numbered)
 
     def member_of(cell: str) -> int | None:
-        return by_name_or_stem.get(cell.replace("\\", "/").rpartition("/")[2])
+        path, number = cell.replace("\\", "/").removeprefix("./"), label_table.as_integer(cell)
+        return by_name.get(
+            path, spellings.get(path.rpartition("/")[2], spellings.get(-1 if number is None else number))
+        )
 
-    table = label_table.read(data, where, lambda cell: is_picture(cell) or member_of(cell) is not None, numbers, column)
+    table = label_table.read(
+        data, where, lambda cell: is_picture(cell) or member_of(cell) is not None, len(by_name), column
+    )
     warnings = []
     if table.names is not None:
         labelled: dict[int | None, int] = {}

@@ -13,6 +13,7 @@ from typing import NamedTuple
 from viewgrain.core.errors import DataError
 
 _LABEL_TITLES = ("label", "labels", "class", "class_id", "class_index", "target", "category", "y")
+_ID_TITLE = re.compile(r"^(img|image|picture|file)?[ _]?(id|name|number)?$(?<=.)")
 _NUMBER = re.compile(r"[-+]?[\d.,]+(e[-+]?\d+)?", re.IGNORECASE)
 
 
@@ -65,13 +66,13 @@ def rows(data: bytes, where: str) -> list[Row]:
 
 
 def read(
-    data: bytes, where: str, is_picture: Callable[[str], bool], numbers: range, column: int | str | None
+    data: bytes, where: str, is_picture: Callable[[str], bool], count: int, column: int | str | None
 ) -> LabelTable:
     """Finds the labels.
 
     Args:
-        is_picture: Whether a cell names one of the dataset's pictures.
-        numbers: The pictures' own numbers, to recognise a column that only repeats them.
+        is_picture: Whether a cell names one of the dataset's pictures, if only by its number.
+        count: How many pictures there are.
         column: The labels' column by title or from 0, if the user chose it.
     """
     table = rows(data, where)
@@ -80,45 +81,61 @@ def read(
     start = next((i for i, holds in enumerate(holds_data) if holds and not table[i].cells[0].startswith("#")), None)
     if start is None:
         raise DataError(where, "no line holds a label", 'Correct it, or pass layout="pictures" to go without labels.')
-    titles = [title.lower() for title in table[start - 1].cells] if start else []
-    skipped = [table[start - 1].line] if start and not set(titles) & {*_LABEL_TITLES, str(column).lower()} else []
-    table = [row for row in table[start:] if not row.cells[0].startswith("# ")]
+    above, table = table[start - 1] if start else None, [r for r in table[start:] if not r.cells[0].startswith("# ")]
+    titles = [title.lower() for title in above.cells] if above and len(above.cells) == len(table[0].cells) else []
+    skipped = [above.line] if above and not set(titles) & {*_LABEL_TITLES, str(column).lower()} else []
     skipped += [row.line + 1 for row, after in itertools.pairwise(table) if after.line > row.line + 1]
-    columns = [i for i, cell in enumerate(table[0].cells) if cell]
+    columns = {i: [row.cells[i] if i < len(row.cells) else "" for row in table] for i in range(len(table[0].cells))}
+    columns = {i: cells for i, cells in columns.items() if any(cells)}
 
-    def cells(position: int) -> list[str]:
-        return [row.cells[position] if position < len(row.cells) else "" for row in table]
+    def identifies(i: int) -> bool:
+        """Numbers do if they are each picture's once, or if their title says so."""
+        cells = columns[i]
+        if as_integer(cells[0]) is None:
+            return is_picture(cells[0])
+        is_complete = len(set(cells)) == len(cells) == count > 1 and all(map(is_picture, cells))
+        return is_complete or (bool(titles) and _ID_TITLE.search(titles[i]) is not None and is_picture(cells[0]))
 
-    name_column = next(
-        (i for i in columns if as_integer(table[0].cells[i]) is None and is_picture(table[0].cells[i])), None
-    )
-    titled = [
-        titles.index(title)
-        for title in ([column.lower()] if isinstance(column, str) else _LABEL_TITLES)
-        if title in titles
+    chosen = _label_column(columns, titles, column, identifies, where)
+    # Without titles, numbers after the label are more likely anything else than the pictures' own.
+    names = [
+        i
+        for i in columns
+        if i != chosen and identifies(i) and (titles or i < chosen or as_integer(columns[i][0]) is None)
     ]
-    others = [i for i in columns if i != name_column]
-    if isinstance(column, int):
-        chosen = column
-    elif titled:
-        chosen = titled[0]
-    elif column is not None or not others:
-        raise DataError(where, f"it has no column of labels among {titles or table[0].cells}", "Check label_column=.")
-    else:
-        chosen = others[0]
-        counts = list(map(as_integer, cells(chosen))) in (list(numbers), list(range(len(table))))
-        if counts and len(others) > 1 and len(table) > 1 and None not in map(as_integer, cells(others[1])):
-            raise DataError(
-                where,
-                f"column {chosen} only counts the lines, so it may not be the label",
-                "Pass label_column=, from 0.",
-            )
-    if name_column is None:  # A titled column of picture numbers says which picture each line is for.
-        ids = [titles.index(title) for title in ("id", "image_id", "file", "filename", "image") if title in titles]
-        name_column = next((i for i in ids if i != chosen and all(map(is_picture, cells(i)))), None)
-    labels, class_names = _labels(cells(chosen), table, where, named=bool(titled) or name_column is not None)
-    return LabelTable(
-        labels, class_names, None if name_column is None else cells(name_column), min(skipped, default=None)
+    names.sort(key=lambda i: (as_integer(columns[i][0]) is not None, not (titles and _ID_TITLE.search(titles[i]))))
+    labels, class_names = _labels(columns[chosen], table, where, named=bool(titles or names))
+    return LabelTable(labels, class_names, columns[names[0]] if names else None, min(skipped, default=None))
+
+
+def _label_column(
+    columns: dict[int, list[str]],
+    titles: list[str],
+    column: int | str | None,
+    identifies: Callable[[int], bool],
+    where: str,
+) -> int:
+    wanted = _LABEL_TITLES if column is None else [str(column).lower()]
+    titled = [column] if isinstance(column, int) else [titles.index(title) for title in wanted if title in titles]
+    if titled or column is not None:
+        if not titled or titled[0] not in columns:
+            raise DataError(where, "the column of labels is absent or empty", "Check the file, and label_column=.")
+        return titled[0]
+
+    numbers = {i: list(map(as_integer, cells)) for i, cells in columns.items()}
+    ids = [i for i in columns if identifies(i) or numbers[i] == list(range(max(len(columns[i]), 2)))]
+    named = [i for i in ids if numbers[i][0] is None]
+    others = [i for i in columns if i not in (ids if titles and len(ids) < len(columns) else named)]
+    if len(others) == 1:
+        return others[0]
+    if others and not titles:  # SURF's rule is the first field, unless the second is as likely.
+        first, second = others[:2]
+        varies = 1 < len(set(columns[second])) < len(columns[second])
+        if not ((None not in numbers[second] and (named or first in ids)) or (first in ids and varies)):
+            return first
+    found = titles or [cells[0] for cells in columns.values()]
+    raise DataError(
+        where, f"it is unclear which column of {found} is the label", "Pass label_column=, a title or from 0."
     )
 
 

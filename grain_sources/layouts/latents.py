@@ -52,7 +52,7 @@ class _Family:
 
     def _build(self) -> dict[str, Array]:
         store = self._store
-        found = numbered_keys.families(enumerate(store.names)) or {}
+        found = numbered_keys.families(store) or {}
         if not {self._pattern, "y-#"} <= found.keys():
             raise DataError(store.path, f"its keys are not {self._pattern} and y-#", "Check the path.")
         if numbered_keys.stated_count(store) is None:

@@ -5,21 +5,22 @@ from __future__ import annotations
 import array
 import contextlib
 import functools
+import math
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
-from viewgrain.core import pickles
+from viewgrain.core import codecs, pickles
 from viewgrain.core.arrays import Array
-from viewgrain.core.codecs import is_encoded_picture
 from viewgrain.core.errors import DataError
 from viewgrain.core.view import View
 from viewgrain.grain_sources.index_cache import pack_text, unpack_text
 from viewgrain.grain_sources.layouts import values
+from viewgrain.grain_sources.layouts.pictures import is_metadata
 from viewgrain.grain_sources.source import Source, spread
-from viewgrain.grain_sources.stores.lmdb import COUNT_KEYS, METADATA_KEYS
+from viewgrain.grain_sources.stores.lmdb import COUNT_KEYS
 from viewgrain.grain_sources.stores.names import natural_order
 from viewgrain.grain_sources.stores.store import Store
 
@@ -27,13 +28,13 @@ _KEY = re.compile(r"(|[^/]*[^\d/])(\d{1,18})([^\d/.]*)", re.ASCII)  # With an ex
 _MOST_FAMILIES = 16
 
 
-def families(keys: Iterable[tuple[int, str]]) -> dict[str, tuple[Array, Array]] | None:
+def families(store: Store, keys: Iterable[str] | None = None) -> dict[str, tuple[Array, Array]] | None:
     """For each pattern such as `image-#`, its numbers in order and their members. None if keys are just names."""
     found: dict[str, array.array[int]] = {}
-    for member, key in keys:
-        if key in METADATA_KEYS:
-            continue
+    for member, key in enumerate(store.names if keys is None else keys):
         match = _KEY.fullmatch(key)
+        if not match and is_metadata(store, key):
+            continue
         if not match or len(found) > _MOST_FAMILIES:
             return None
         found.setdefault(f"{match[1]}#{match[3]}", array.array("q")).extend((int(match[2]), member))
@@ -73,15 +74,17 @@ def _index(store: Store) -> Any:
 
 
 def detect(store: Store) -> bool:
-    return store._kind == "lmdb" and bool(families(enumerate(store.names.sample()))) and "fields" in _index(store)
+    return store._kind == "lmdb" and bool(families(store, store.names.sample())) and "fields" in _index(store)
 
 
 def open(store: Store) -> Source:
+    if "fields" not in _index(store):
+        raise DataError(store.path, "its keys are not numbered in families", 'Try layout="pictures".')
     return _Records(store)
 
 
 def _build(store: Store) -> dict[str, Array]:
-    found = families(enumerate(store.names))
+    found = families(store)
     if not found:
         return {}
     patterns = sorted(found, key=natural_order)
@@ -94,8 +97,15 @@ def _build(store: Store) -> dict[str, Array]:
     names = {pattern: re.sub(r"^[\W_]+|[\W_]+$", "", pattern.replace("#", "")) or "data" for pattern in patterns}
     index = {f"members {pattern}": members for pattern, (_, members) in found.items()}
     pictures = [p for p in patterns if kinds[p] == "picture" and values.raster_type(p).KIND == "image"]
-    if pictures:  # Of several resolutions, the largest.
-        names[max(reversed(pictures), key=lambda p: bool(values.words(p) & values.IMAGE_WORDS))] = "image"
+
+    def rank(pattern: str) -> tuple[bool, int]:
+        """By name, or else the largest."""
+        data = store.read_at(found[pattern][1].item(0))
+        area = math.prod(codecs.parse(data).size) if codecs.is_encoded_picture(data) else 0
+        return values.words(pattern) <= values.IMAGE_WORDS and bool(values.words(pattern)), area
+
+    if pictures:
+        names[max(pictures, key=rank)] = "image"
     for pattern in patterns:
         if kinds[pattern] == "bytes" and values.words(pattern) & values.LABEL_WORDS and "labels" not in index:
             names[pattern], kinds[pattern] = "label", "text"
@@ -109,7 +119,7 @@ def _build(store: Store) -> dict[str, Array]:
 
 def _kind(store: Store, members: Array) -> str:
     stored = [store.read_at(members.item(i)) for i in spread(len(members), 3)]
-    if any(map(is_encoded_picture, stored)):
+    if any(map(codecs.is_encoded_picture, stored)):
         return "picture"
     return "pickle" if all(map(pickles.looks_pickled, stored)) else "bytes"
 

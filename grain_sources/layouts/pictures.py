@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import logging
+import re
 
 import numpy as np
 
@@ -19,6 +20,10 @@ from viewgrain.grain_sources.stores.names import natural_order
 from viewgrain.grain_sources.stores.store import Store
 
 EXTENSIONS = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".ppm", ".pgm", ".gif")
+_PAPERWORK = re.compile(
+    r"(readme|licen[cs]e|copying|citation|credits)((\.\w+)?\.(txt|md|rst|cff|html|pdf))?", re.IGNORECASE
+)
+_PLAIN_WORDS = re.compile(r"[A-Za-z_-]+(\.(txt|json))?")
 
 _log = logging.getLogger("viewgrain")
 
@@ -29,7 +34,7 @@ def is_picture(name: str) -> bool:
 
 def is_paperwork(name: str) -> bool:
     """Whether a file describes a dataset and is no part of it."""
-    return name in METADATA_KEYS or name.lower().startswith(("readme", "licen", "copying", "citation", "credits"))
+    return name in METADATA_KEYS or _PAPERWORK.fullmatch(name) is not None
 
 
 def detect(store: Store) -> bool:
@@ -42,10 +47,15 @@ def open(store: Store) -> Source:
     def build() -> dict[str, Array]:
         if store._kind != "lmdb":
             return {"members": picture_members(store)}
-        keys = sorted((natural_order(key), k) for k, key in enumerate(store.names) if key not in METADATA_KEYS)
+        keys = sorted((natural_order(key), k) for k, key in enumerate(store.names) if not is_metadata(store, key))
         return {"members": np.array([member for _, member in keys], np.uint32)}
 
     return PictureFiles(store, store._cached("pictures", build))
+
+
+def is_metadata(store: Store, key: str) -> bool:
+    """An LMDB key such as `length` or `classes`: a plain word whose value is no picture."""
+    return key in METADATA_KEYS or (_PLAIN_WORDS.fullmatch(key) is not None and not is_encoded_picture(store.read(key)))
 
 
 def picture_members(store: Store) -> Array:

@@ -7,11 +7,18 @@ from typing import Any, NamedTuple
 
 from viewgrain.grain_sources.layouts import (
     class_folders,
+    colmap,
+    gobjaverse,
     label_file,
     latents,
+    ln3diff,
     numbered_keys,
     pictures,
+    realestate10k,
+    shapenet,
+    srn,
     stylegan,
+    transforms_json,
     webdataset,
 )
 from viewgrain.grain_sources.stores.store import Store
@@ -25,10 +32,26 @@ class Layout(NamedTuple):
 # Tried in this order, so the more specific come first.
 LAYOUTS = {
     module.__name__.rpartition(".")[2]: Layout(module.detect, module.open)
-    for module in (latents, stylegan, numbered_keys, webdataset, label_file, class_folders, pictures)
+    for module in (
+        latents,
+        ln3diff,
+        stylegan,
+        numbered_keys,
+        srn,
+        shapenet,
+        transforms_json,
+        gobjaverse,
+        colmap,
+        realestate10k,
+        webdataset,
+        label_file,
+        class_folders,
+        pictures,
+    )
 }
 # Nearly any tree fits these, so wrapping folders and splits are looked for first.
 FALLBACKS = ("class_folders", "pictures")
+REGISTERED_BY_USER: set[str] = set()
 
 
 def register_layout(name: str, *, detect: Callable[[Store], bool], open: Callable[..., Any]) -> None:
@@ -41,5 +64,6 @@ def register_layout(name: str, *, detect: Callable[[Store], bool], open: Callabl
             picklable sequence of `View`s.
     """
     earlier = {other: layout for other, layout in LAYOUTS.items() if other != name}
+    REGISTERED_BY_USER.add(name)
     LAYOUTS.clear()
     LAYOUTS.update({name: Layout(detect, open)} | earlier)

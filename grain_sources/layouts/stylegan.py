@@ -13,9 +13,11 @@ import numpy as np
 import xxhash
 
 from viewgrain.core.arrays import Array
+from viewgrain.core.camera import camera_from_vector
 from viewgrain.core.codecs import is_encoded_picture
 from viewgrain.core.errors import DataError
 from viewgrain.core.limits import MAX_JSON_BYTES
+from viewgrain.core.view import View
 from viewgrain.grain_sources.index_cache import Index, pack_text
 from viewgrain.grain_sources.layouts.pictures import PictureFiles, is_picture, picture_members, warn
 from viewgrain.grain_sources.source import Source, spread
@@ -26,8 +28,11 @@ _NUMBERED = re.compile(r"\d{5}/img\d{8}\.\w+")
 
 
 def detect(store: Store) -> bool:
-    if _LABEL_FILE in store.names and re.search(rb'"labels"\s*:\s*(null|\[\s*[\[\]])', store.read(_LABEL_FILE)):
-        return any(map(is_picture, store.names))
+    if _LABEL_FILE in store.names:
+        text = store.read(_LABEL_FILE)
+        # One that is damaged counts too: its pictures must not pass for unlabelled ones.
+        if b'"labels"' in text or not text.rstrip().endswith((b"}", b"]")) or b"\0" in text[:4]:
+            return any(map(is_picture, store.names))
     return any(map(_NUMBERED.fullmatch, store.names.sample(8)))
 
 
@@ -39,7 +44,9 @@ def open(store: Store, *, raw: bool | None = None, shape: Sequence[int] | None =
     text = store.read(_LABEL_FILE) if _LABEL_FILE in store.names else b'{"labels": null}'
     index = store._cached("stylegan", lambda: _build(store, text), xxhash.xxh3_64_hexdigest(text))
     if raw is False or (raw is None and shape is None and not _looks_raw(store, index["members"])):
-        return PictureFiles(store, index)
+        vectors = index.get("vectors")
+        is_posed = vectors is not None and camera_from_vector(vectors.reshape(len(index["members"]), -1)[0])
+        return (_PosedFiles if is_posed else PictureFiles)(store, index)
     if shape is None:
         size = len(store.read_at(index["members"].item(0)))
         shape = (math.isqrt(size // 3),) * 2
@@ -52,6 +59,22 @@ def open(store: Store, *, raw: bool | None = None, shape: Sequence[int] | None =
 def _looks_raw(store: Store, members: Array) -> bool:
     files = [store.read_at(members.item(i)) for i in spread(len(members), 3)]
     return len({len(file) for file in files}) == 1 and len(files[0]) > 0 and not any(map(is_encoded_picture, files))
+
+
+class _PosedFiles(PictureFiles):
+    """EG3D's: each label is a camera, and each picture is of another subject."""
+
+    @property
+    def groups(self) -> Array:
+        return np.arange(len(self), dtype=np.int32)
+
+    def read(self, index: int) -> View:
+        view = super().read(index)
+        camera = camera_from_vector(view["label"])
+        if camera is None:
+            where = self._store.where(_LABEL_FILE)
+            raise DataError(where, f"the label of {self.name(index)} is not a camera like the others", "Correct it.")
+        return view.replace(camera=camera)
 
 
 class _RawFiles(PictureFiles):
@@ -81,7 +104,10 @@ def _build(store: Store, text: bytes) -> dict[str, Array]:
         raise DataError(where, f"it is over the limit of {MAX_JSON_BYTES:,} bytes", "Split the dataset.")
     try:
         entries = json.loads(text)["labels"]
-        by_name = {_plain(name): label for name, label in entries or ()}
+        by_name: dict[str, Any] = {}
+        for name, label in entries.items() if isinstance(entries, dict) else entries or ():
+            if by_name.setdefault(_plain(name), label) != label:
+                raise ValueError(f"it gives {name} two labels")
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise DataError(where, f"it cannot be read ({error})", 'Expected {"labels": [[name, label], ...]}.') from None
     if not by_name:

@@ -16,6 +16,7 @@ from viewgrain.core.codecs import is_encoded_picture
 from viewgrain.core.errors import DataError, Undecodable
 from viewgrain.core.image import Image
 from viewgrain.core.raster import Depth, Mask, Raster, RasterData
+from viewgrain.grain_sources.splits import snake_case
 
 IMAGE_WORDS = frozenset(("image", "images", "img", "imgs", "rgb", "x", "picture", "pictures", "photo", "photos"))
 LABEL_WORDS = frozenset(("label", "labels", "y", "cls", "class", "classes", "target", "targets", "category"))
@@ -24,7 +25,7 @@ _LATENT_CHANNELS = 8
 
 
 def words(name: str) -> set[str]:
-    return set(re.findall("[a-z]+", name.lower()))
+    return set(re.findall("[a-z]+", snake_case(name).lower()))
 
 
 def raster_type(name: str) -> type[Raster]:
@@ -48,6 +49,10 @@ def is_picture_shape(shape: Sequence[int]) -> bool:
     return len(shape) == 3 and shape[2] in (1, 3, 4)
 
 
+def has_channels_first(shape: Sequence[int]) -> bool:
+    return not is_picture_shape(shape) and is_picture_shape(shape[::-1])
+
+
 def integer(data: bytes, where: str) -> np.int32:
     try:
         return np.int32(int(data))
@@ -68,6 +73,11 @@ def pickled_fields(data: bytes, where: str) -> dict[str, Any]:
     if isinstance(value, list | tuple) and len(value) == 2:
         value = {"data": value[0], "label": value[1]}
     fields = {str(name): item for name, item in value.items()} if isinstance(value, dict) else {"data": value}
+    if "label" in fields and isinstance(pixels := fields.get("data"), np.ndarray) and pixels.dtype == np.uint8:
+        if pixels.ndim == 1 and is_encoded_picture(pixels.tobytes()):
+            fields["data"] = pixels.tobytes()
+        elif pixels.ndim == 2 or has_channels_first(pixels.shape):
+            fields["data"] = pixels[..., None] if pixels.ndim == 2 else np.moveaxis(pixels, 0, -1)
     for name, item in fields.items():
         is_file = isinstance(item, bytes) and (is_encoded_picture(item) or ("label" in fields and name == "data"))
         if is_file or (isinstance(item, np.ndarray) and item.dtype == np.uint8 and is_picture_shape(item.shape)):

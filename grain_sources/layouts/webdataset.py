@@ -5,6 +5,7 @@ Files form a record when their names agree up to the first dot after the last sl
 
 from __future__ import annotations
 
+import collections
 import functools
 import json
 from typing import Any
@@ -14,6 +15,7 @@ import numpy as np
 from viewgrain.core.arrays import Array
 from viewgrain.core.errors import DataError
 from viewgrain.core.view import View
+from viewgrain.grain_sources.index_cache import pack_text, unpack_text
 from viewgrain.grain_sources.layouts import values
 from viewgrain.grain_sources.layouts.pictures import is_paperwork, is_picture
 from viewgrain.grain_sources.source import Source
@@ -31,6 +33,13 @@ def _split(name: str) -> tuple[str, str]:
     return folder + slash + stem, extension.lower()
 
 
+def _main_field(name: str) -> str | None:
+    extension = _split(name)[1]
+    return (
+        "image" if is_picture(name) and "." not in extension else {"cls": "label", "latent": "moments"}.get(extension)
+    )
+
+
 def detect(store: Store) -> bool:
     records: dict[str, list[str]] = {}
     for key, extension in map(_split, store.names.sample()):
@@ -42,8 +51,14 @@ def detect(store: Store) -> bool:
     if extensions & {"cls", "latent"}:
         return True
     # Class folders often keep a caption or a box beside each picture.
-    plausible = store._kind == "tar" or not any("/" in key for key in records)
-    return plausible and any(extension in _KNOWN or "." in extension for extension in extensions)
+    folders = {key.rpartition("/")[0] for key in records} - {""}
+    if folders and not any("." in folder for folder in folders) and not extensions & {"npy", *_PICKLES}:
+        return False
+    # Some tools put a hash between two dots. Real fields have the same names in every record.
+    is_regular = (
+        len(extensions) <= 2 * max(map(len, grouped)) and len(grouped) > 1 and set(grouped[0]) & set(grouped[1])
+    )
+    return bool(extensions & set(_KNOWN) or (is_regular and any("." in extension for extension in extensions)))
 
 
 def open(store: Store) -> Source:
@@ -54,12 +69,15 @@ class _Records(Source):
     def __init__(self, store: Store) -> None:
         self._store = store
         self._index = store._cached("webdataset", self._build)
+        self._usual = unpack_text(self._index["usual"])
 
     def _build(self) -> dict[str, Array]:
         parts = ((*_split(name), member) for member, name in enumerate(self._store.names) if not is_paperwork(name))
         files = sorted((key, member) for key, extension, member in parts if extension)
         starts = [i for i, (key, _) in enumerate(files) if i == 0 or key != files[i - 1][0]]
+        counts = collections.Counter(_main_field(self._store.names[member]) for _, member in files)
         return {
+            "usual": pack_text([field for field, count in counts.items() if field and 2 * count > len(starts)]),
             "members": np.array([member for _, member in files], np.uint32),
             "starts": np.array([*starts, len(files)], np.uint32),
         }
@@ -83,6 +101,11 @@ class _Records(Source):
             if name in fields:
                 raise DataError(self._store.where(file), f"its record has another file for {name!r}", "Rename one.")
             fields[name] = value
+        if missing := [name for name in self._usual if name not in fields]:
+            where = self._store.where(self.name(index))
+            raise DataError(
+                where, f"the record has no {missing[0]}, as the others do", "Restore it, or remove the rest."
+            )
         return View(values.with_main_image(fields))
 
     def _field(self, member: int, file: str) -> tuple[str, Any]:

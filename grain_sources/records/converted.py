@@ -55,7 +55,7 @@ class ConvertedSource(Source):
         shards = self._manifest.shards
         self._starts = list(itertools.accumulate((shard.records for shard in shards), initial=0))
         self._shards = [Handle(_open_shard, self._FILE, self._path(s), s.records) for s in shards]
-        self.class_names = tuple(self._manifest.class_names)
+        self.class_names, self.group_names = tuple(self._manifest.class_names), tuple(self._manifest.group_names)
         self.fingerprint = self._manifest.fingerprint
 
     def _path(self, part: manifest.Part) -> str:
@@ -97,6 +97,9 @@ class ConvertedSource(Source):
     @property
     def groups(self) -> Array | None:
         return self._side_columns.get("groups")
+
+    def _column(self, name: str) -> Array | None:
+        return self._side_columns.get(name)
 
     @property
     def splits(self) -> Mapping[str, Sequence[range]]:

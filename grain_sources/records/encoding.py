@@ -14,24 +14,26 @@ from viewgrain.core.fields import Boxes, Points
 from viewgrain.core.image import Image
 from viewgrain.core.raster import Depth, Mask, Raster
 from viewgrain.core.view import View
+from viewgrain.core.warp import Warp
 
 _KIND = "$"
 _CHECKSUM_BYTES = 8
 
 
 def pack(view: View, name: str) -> bytes:
-    _refuse_reserved_key(view._fields)
-    body = _serialise([name, view._fields])
+    try:
+        body = _serialise([name, _escaped(view._fields)])
+    except TypeError as error:
+        raise TypeError(f"Record {name}: {error}") from None
     return xxhash.xxh3_64_digest(body) + body
 
 
-def _refuse_reserved_key(value: Any) -> None:
-    if isinstance(value, dict):
-        if _KIND in value:
-            raise TypeError(f"A key named {_KIND!r} cannot be stored. Rename it.")
-        value = list(value.values())
-    for item in value if isinstance(value, list | tuple) else ():
-        _refuse_reserved_key(item)
+def _escaped(value: Any) -> Any:
+    """A dict that happens to have our key for the kind is stored as a list of pairs."""
+    if type(value) is dict:
+        escaped = {key: _escaped(item) for key, item in value.items()}
+        return {_KIND: "dict", "items": list(escaped.items())} if _KIND in value else escaped
+    return list(map(_escaped, value)) if isinstance(value, list | tuple) else value
 
 
 def content(view: View) -> bytes:
@@ -53,16 +55,19 @@ def _describe(value: Any) -> Any:
     if isinstance(value, Raster):
         return {_KIND: value.KIND} | _raster_arguments(value)
     if isinstance(value, Camera):
+        lens = {} if value.distortion is None else {"distortion": value.distortion}
         return {
             _KIND: "camera",
             "K": value.K,
             "world_from_camera": value.world_from_camera,
             "size": value.size,
-        }
+        } | lens
     if isinstance(value, Boxes):
         return {_KIND: "boxes", "xyxy": value.xyxy}
     if isinstance(value, Points):
         return {_KIND: "points", "xy": value.xy}
+    if type(value) is int:  # Over 64 bits.
+        return {_KIND: "integer", "digits": str(value)}
     if isinstance(value, tuple):
         return list(value)
     if hasattr(value, "__array__") and not isinstance(value, np.ndarray | np.generic):
@@ -71,11 +76,15 @@ def _describe(value: Any) -> Any:
 
 
 def _raster_arguments(raster: Raster) -> dict[str, Any]:
-    if raster._pending:  # Stored as it would be seen, since geometry has no stored form.
+    if raster._is_only_mirrored:
+        return _raster_arguments(raster._with(_pending=None)) | {"mirrored": raster.size}
+    if raster._pending:  # Stored as it would be seen, since other geometry has no stored form.
         return {"data": raster.render(raster.size, [raster.size])[0]}
     if isinstance(raster, Image):
         return {"data": raster.data, "background": raster.background, "exif": raster.exif}
-    return {"data": raster.data} | ({"scale": raster.scale} if isinstance(raster, Depth) else {})
+    if isinstance(raster, Depth):
+        return {"data": raster.data, "scale": raster.scale} | ({"channel": raster._channel} if raster._channel else {})
+    return {"data": raster.data}
 
 
 def is_packed(record: bytes) -> bool:
@@ -106,10 +115,14 @@ def _build(entry: dict[str, Any]) -> Any:
         return values[0] if entry["shape"] is None else values.reshape(entry["shape"])
     if entry.get("background"):
         entry["background"] = tuple(entry["background"])
-    return _TYPED_FIELDS[kind](**entry)
+    mirrored = entry.pop("mirrored", None)
+    field = _KINDS[kind](**entry)
+    return field.warped(Warp.mirror(tuple(mirrored))) if mirrored else field
 
 
-_TYPED_FIELDS: dict[str, Any] = {
+_KINDS: dict[str, Any] = {
+    "dict": lambda items: dict(items),
+    "integer": lambda digits: int(digits),
     "image": Image,
     "depth": Depth,
     "mask": Mask,

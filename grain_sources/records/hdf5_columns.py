@@ -16,6 +16,7 @@ from viewgrain.core.errors import DataError
 from viewgrain.core.view import View
 from viewgrain.grain_sources.combine import Joined
 from viewgrain.grain_sources.layouts import values
+from viewgrain.grain_sources.layouts.pictures import warn
 from viewgrain.grain_sources.records.hdf5_file import opened_hdf5
 from viewgrain.grain_sources.records.hdf5_rows import Hdf5Handles, Rows
 from viewgrain.grain_sources.source import Source, spread
@@ -39,6 +40,9 @@ def open_hdf5(path: str, *, columns: Mapping[str, str] | None = None) -> Source:
     wanted = {column.lstrip("/") for column in (columns or {}).values()}
     with opened_hdf5(path) as file:
         file.visititems(visit)
+        for name in wanted - found.keys():  # A visit takes no soft link.
+            if isinstance(file.get(name, getlink=True), h5py.SoftLink):
+                visit(name, file.get(name))
         if missing := wanted - found.keys():
             raise DataError(path, f"it has no column {min(missing)!r}", f"Its top level has {list(file)[:12]}.")
     if not found:
@@ -46,6 +50,10 @@ def open_hdf5(path: str, *, columns: Mapping[str, str] | None = None) -> Source:
     if columns is not None:
         return _Table(path, {field: found[column.lstrip("/")] for field, column in columns.items()}, ())
 
+    if len(found) > 1 and all(r.dtype == np.uint8 and values.is_picture_shape(r.shape) for r in found.values()):
+        raise DataError(
+            path, "it has a dataset for each picture, not columns", "Convert a list of its arrays with vg.convert."
+        )
     lists = [name for name, rows in found.items() if _is_class_list(name, rows)]
     class_names = (
         tuple(_text(name) for name in found.pop(lists[0]).whole().tolist()) if lists and len(found) > 1 else ()
@@ -64,6 +72,7 @@ def _is_class_list(name: str, rows: Rows) -> bool:
         bool(values.words(name) & {"classes", "names", "classnames"})
         and "class" in name.lower()
         and (len(rows.shape) == 1 and len(rows) > 0 and isinstance(rows[0], bytes))
+        and len(set(rows.whole().tolist())) == len(rows)  # Repeats mean a name for each record.
     )
 
 
@@ -71,12 +80,16 @@ def _text(value: Any) -> str:
     return value.decode(errors="surrogateescape") if isinstance(value, bytes) else str(value)
 
 
+def _texts(value: Any) -> Any:
+    return list(map(_texts, value)) if isinstance(value, list) else _text(value) if isinstance(value, bytes) else value
+
+
 def _weight(rows: Rows) -> int:
     return int(math.prod(rows.shape) * (4096 if rows.dtype.hasobject else rows.dtype.itemsize))
 
 
 def _is_encoded(rows: Rows) -> bool:
-    if len(rows.shape) != 1 or rows.dtype.kind not in "OV" or rows.dtype.names:
+    if len(rows.shape) != 1 or rows.dtype.kind not in "OVS" or rows.dtype.names:
         return False
     return any(is_encoded_picture(bytes(rows[i])) for i in spread(len(rows), 3) if not isinstance(rows[i], str))
 
@@ -85,12 +98,8 @@ def _is_raster(name: str, rows: Rows, least_axes: int = 3) -> bool:
     shape = rows.shape[1:]
     if values.raster_type(name).KIND != "image" and rows.dtype.kind in "biuf":
         return (len(shape) == 2 or (len(shape) == 3 and shape[2] == 1)) and min(shape[:2]) > 4
-    framed = values.is_picture_shape(shape) or _has_channels_first(shape) or len(shape) == least_axes == 2
+    framed = values.is_picture_shape(shape) or values.has_channels_first(shape) or len(shape) == least_axes == 2
     return (rows.dtype.kind == "u" and rows.dtype.itemsize == 1 and framed) or _is_encoded(rows)
-
-
-def _has_channels_first(shape: tuple[int, ...]) -> bool:
-    return not values.is_picture_shape(shape) and values.is_picture_shape(shape[::-1])
 
 
 def _is_integers(rows: Rows) -> bool:
@@ -100,18 +109,25 @@ def _is_integers(rows: Rows) -> bool:
 def _table(path: str, found: dict[str, Rows], class_names: tuple[str, ...]) -> _Table:
     """Names the picture `image` and the class `label`, and leaves out columns of another length."""
 
-    def pick(candidates: list[str], usual: frozenset[str]) -> str | None:
-        # The closest name wins: `labels` before `coarse_labels`.
-        named = sorted((n for n in candidates if values.words(n) & usual), key=lambda n: len(values.words(n) - usual))
-        return named[0] if named else candidates[0] if len(candidates) == 1 else None
+    def closest(candidates: list[str], usual: frozenset[str]) -> list[str]:
+        """`labels` beats `coarse_labels`, which ties with `fine_labels`."""
+        extra = {n: len(values.words(n.rpartition("/")[2]) - usual) for n in candidates if values.words(n) & usual}
+        return [name for name, count in extra.items() if count == min(extra.values())]
 
     colour = [name for name in found if values.raster_type(name).KIND == "image"]
     pictures = [n for n in colour if _is_raster(n, found[n])] or [n for n in colour if _is_raster(n, found[n], 2)]
-    image = pick(pictures, values.IMAGE_WORDS)
-    counters = {"id", "ids", "index", "indices", "idx"}
-    label = pick(
-        [n for n, rows in found.items() if _is_integers(rows) and not values.words(n) & counters], values.LABEL_WORDS
-    )
+    images = closest(pictures, values.IMAGE_WORDS) or pictures
+    image = images[0] if len(images) == 1 else None
+    # A float `y` is more often a coordinate.
+    numeric = [n for n, rows in found.items() if rows.dtype.kind in "iuf" and len(rows.shape) < 3]
+    numeric = [n for n in numeric if _is_integers(found[n]) or values.words(n) & (values.LABEL_WORDS - {"y"})]
+    labels = closest(numeric, values.LABEL_WORDS)
+    if not labels and len(found) == 2 and image:
+        labels = [n for n in numeric if not values.words(n) & {"id", "ids", "index", "indices", "idx"}]
+    label = labels[0] if len(labels) == 1 else None
+    for role, candidates in (("image", images), ("label", labels)):
+        if len(candidates) > 1:
+            warn(path, f"any of {', '.join(candidates)} could be the {role}, so none is. Choose with columns=.")
     length = len(found[image] if image else max(found.values(), key=_weight))
     if label and len(found[label]) != length and not values.words(label) & values.LABEL_WORDS:
         label = None
@@ -162,7 +178,7 @@ class _Table(Source):
         row = rows[index]
         if len(rows.shape) == 1:
             return bytes(row)
-        return np.moveaxis(row, 0, -1) if _has_channels_first(row.shape) else np.asarray(row)
+        return np.moveaxis(row, 0, -1) if values.has_channels_first(row.shape) else np.asarray(row)
 
     def read(self, index: int) -> View:
         fields: dict[str, Any] = {}
@@ -175,5 +191,6 @@ class _Table(Source):
             elif isinstance(value := rows[index], np.void) and value.dtype.names:
                 fields |= {f"{name}/{part}": value[part] for part in value.dtype.names}
             else:
-                fields[name] = _text(value) if isinstance(value, bytes) else value
+                is_objects = isinstance(value, np.ndarray) and value.dtype.hasobject
+                fields[name] = _texts(value.tolist() if is_objects else value)
         return View(fields)

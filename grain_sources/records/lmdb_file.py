@@ -9,11 +9,12 @@ import weakref
 from collections.abc import Iterator, Sequence
 
 import lmdb
+import lmdb.verify
 import numpy as np
 
 from viewgrain.core.arrays import Array
 from viewgrain.core.errors import DataError
-from viewgrain.grain_sources.handles import reading, truncated
+from viewgrain.grain_sources.handles import OpenFile, reading, truncated
 
 # The library refuses to open a file twice in one process, by whatever path.
 _environments: weakref.WeakValueDictionary[tuple[int, int], lmdb.Environment] = weakref.WeakValueDictionary()
@@ -35,8 +36,11 @@ class LmdbFile:
                 _environments[identity] = environment
             self._environment = environment
             # A truncated file opens, and then kills the process with SIGBUS on the first page past its end.
-            if status.st_size < (environment.info()["last_pgno"] + 1) * environment.stat()["psize"]:
-                raise truncated(path)
+            page = environment.stat()["psize"]
+            last_page = OpenFile(path).read(environment.info()["last_pgno"] * page, page)
+            # So does one that a download made at full size and left with zeros at the end, with SIGABRT.
+            if not any(last_page) and (faults := lmdb.verify.verify(path, subdir=False)):
+                raise truncated(path, faults[0])
 
     @contextlib.contextmanager
     def _reporting(self) -> Iterator[None]:

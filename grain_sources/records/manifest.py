@@ -21,7 +21,7 @@ UNFINISHED = ".unfinished"
 """The folder in which a conversion keeps its work until it writes the manifest."""
 
 _FORMAT = "viewgrain"
-_OWN_FILE = re.compile(r"(labels|groups|shard-\d+|viewgrain-\w+)-[0-9a-f]{16}\.[\w-]+", re.ASCII)
+_OWN_FILE = re.compile(r"(labels|groups|frames|poses|shard-\d+|viewgrain-\w+)-[0-9a-f]{16}\.[\w-]+", re.ASCII)
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,7 @@ class Manifest:
     fingerprint: str
     fields: dict[str, str]
     class_names: list[str]
+    group_names: list[str]
     splits: dict[str, list[list[int]]]
     columns: dict[str, Part]
     shards: list[Part]
@@ -94,6 +95,7 @@ def read(folder: str) -> Manifest:
                 f"the dataset has format version {document['version']}, and this viewgrain reads up to {VERSION}",
                 "Upgrade viewgrain.",
             )
+        document.setdefault("group_names", [])
         document["shards"] = [Part(**part) for part in document["shards"]]
         document["columns"] = {name: Part(**part) for name, part in document["columns"].items()}
         manifest = Manifest(**{field.name: document[field.name] for field in dataclasses.fields(Manifest)})
@@ -119,5 +121,8 @@ def _check(manifest: Manifest) -> None:
     for start, stop in (span for spans in manifest.splits.values() for span in spans):
         if not 0 <= range(start, stop).start <= stop <= manifest.records:
             raise ValueError("a split is out of range")
-    if not all(isinstance(text, str) for text in (manifest.container, manifest.fingerprint, *manifest.class_names)):
+    if not all(
+        isinstance(text, str)
+        for text in (manifest.container, manifest.fingerprint, *manifest.class_names, *manifest.group_names)
+    ):
         raise ValueError("a name is not text")

@@ -1,7 +1,7 @@
 """A view as a `tf.Example` that TFDS reads, and that we read back with nothing lost.
 
 Each field becomes ordinary features. One more, which TFDS ignores, holds the view in our own record
-format with its pictures and arrays emptied, since those are in the other features already.
+format with those pictures and arrays emptied that are in the other features already.
 """
 
 from __future__ import annotations
@@ -14,6 +14,9 @@ import imagecodecs
 import numpy as np
 
 from viewgrain.core.camera import Camera
+from viewgrain.core.codecs import Pixels
+from viewgrain.core.codecs.jpeg import Jpeg
+from viewgrain.core.codecs.png import Png
 from viewgrain.core.errors import DataError
 from viewgrain.core.fields import Boxes, Points
 from viewgrain.core.image import Image
@@ -31,15 +34,45 @@ def _is_tensor(value: Any) -> bool:
     return isinstance(value, np.ndarray) and value.ndim > 0 and value.dtype.kind in "biuf"
 
 
-def _exported(name: str, value: Any) -> Iterator[tuple[str, str, Any]]:
-    if isinstance(value, Image):
+def _is_shared(raster: Raster) -> bool:
+    """Whether one copy serves both readers. TFDS knows no flips, and would misread alpha and 16 bits."""
+    if raster._pending or not isinstance(raster, Image):
+        return not raster._pending
+    picture = raster._picture()
+    if raster.exif and picture.orientation != 1:
+        return False
+    if isinstance(picture, Jpeg):
+        return True
+    samples = raster._samples()
+    return isinstance(picture, Png | Pixels) and samples.dtype == np.uint8 and samples.shape[2:] in ((), (3,))
+
+
+def _as_json(value: Any) -> Any:
+    return value.decode(errors="replace") if isinstance(value, bytes) else np.asarray(value).tolist()
+
+
+def _exported(name: str, value: Any, is_shared: bool) -> Iterator[tuple[str, str, Any]]:
+    if isinstance(value, Raster) and not is_shared:
+        shown = value._with(_scale=1.0).render(value.size, [value.size])[0]
+        shown = shown if isinstance(value, Image) else shown.astype(value._samples().dtype)
+        yield (
+            (name, "image", bytes(imagecodecs.png_encode(shown)))
+            if isinstance(value, Image)
+            else (name, "raster", shown)
+        )
+    elif isinstance(value, Image):
         data = value.data
-        yield name, "image", data if isinstance(data, bytes) else imagecodecs.png_encode(np.ascontiguousarray(data))
+        yield (
+            name,
+            "image",
+            data if isinstance(data, bytes) else bytes(imagecodecs.png_encode(np.ascontiguousarray(data))),
+        )
     elif isinstance(value, Raster):
         yield name, "raster", value._samples()
     elif isinstance(value, Camera):
         yield f"{name}_K", "tensor", value.K
         yield f"{name}_world_from_camera", "tensor", value.world_from_camera
+        yield f"{name}_distortion", "tensor", np.zeros(9) if value.distortion is None else value.distortion
     elif isinstance(value, Boxes | Points):
         yield name, "tensor", value.xyxy if isinstance(value, Boxes) else value.xy
     elif _is_tensor(value):
@@ -49,15 +82,16 @@ def _exported(name: str, value: Any) -> Iterator[tuple[str, str, Any]]:
     elif isinstance(value, int | float | np.generic | np.ndarray) and np.asarray(value).dtype.kind in "biuf":
         yield name, "scalar", np.asarray(value)
     else:
-        yield name, "text", json.dumps(value, default=lambda other: np.asarray(other).tolist()).encode()
+        yield name, "text", json.dumps(value, default=_as_json).encode()
 
 
 def pack(view: View, name: str) -> tuple[bytes, Schema]:
     features: dict[str, Any] = {}
     schema: Schema = {}
-    emptied = dict(view)
+    emptied = dict(view._fields)
     for field, value in view.items():
-        for key, kind, data in _exported(field, value):
+        is_shared = isinstance(value, Raster) and _is_shared(value)
+        for key, kind, data in _exported(field, value, is_shared):
             schema[key] = {"kind": kind}
             if isinstance(data, np.ndarray):
                 schema[key] |= {"dtype": data.dtype.name, "shape": list(data.shape)}
@@ -67,7 +101,7 @@ def pack(view: View, name: str) -> tuple[bytes, Schema]:
                 np.asarray(data, data.dtype.newbyteorder("<")).tobytes() if kind in ("tensor", "raster") else data
             )
             # An array with no rows keeps the dtype and the shape.
-            if isinstance(value, Raster):
+            if is_shared:
                 emptied[field] = value._holding(b"" if kind == "image" else np.empty((0, *data.shape), data.dtype))
             elif _is_tensor(value):
                 emptied[field] = np.empty((0, *data.shape), data.dtype)
@@ -78,8 +112,10 @@ def unpack(record: bytes, where: str) -> tuple[View, str]:
     features: Any = tf_example.parse(record, where)
     try:
         view, name = encoding.unpack(features[FEATURE][0], where)
-        fields = dict(view)
-        for key, value in view.items():
+        fields = dict(view._fields)
+        for key, value in view._fields.items():
+            if isinstance(value, Raster) and len(value.data):
+                continue
             if isinstance(value, Image):
                 fields[key] = value._holding(features[key][0])
             elif isinstance(value, Raster):

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterable
+
+import xxhash
 
 from viewgrain.core.arrays import Array
 from viewgrain.grain_sources import index_cache
@@ -50,6 +53,13 @@ class DirectoryStore(Store):
             if folder and found == len(names) + len(pending):
                 names.append(encode(folder))
         return pack_names(sorted(names)) | {"folders": pack_text(stamps)}
+
+    def _stamp(self, positions: Iterable[int]) -> str:
+        digest = xxhash.xxh3_64()
+        for position in positions:
+            with reading(path := self.where(self.names[position])):
+                digest.update(file_stamp(os.stat(path)).encode())
+        return digest.hexdigest()
 
     def read_at(self, position: int) -> bytes:
         path = self.where(self.names[position])

@@ -34,23 +34,23 @@ def decode(name: bytes) -> str:
     return name.decode("utf-8", "surrogateescape")
 
 
-def pack_names(names: Sequence[bytes]) -> dict[str, Array]:
+def pack_names(names: Sequence[bytes], prefix: str = "name") -> dict[str, Array]:
     """The arrays that `Names` reads, from sorted names."""
     ends = np.zeros(len(names) + 1, np.int64)
     np.cumsum(np.fromiter(map(len, names), np.int64, len(names)), out=ends[1:])
-    return {"name_text": np.frombuffer(b"".join(names), np.uint8), "name_ends": ends}
+    return {f"{prefix}_text": np.frombuffer(b"".join(names), np.uint8), f"{prefix}_ends": ends}
 
 
 class Names(Sequence[str]):
     """Names in byte order, with `/` between folders. An empty folder is listed as `folder/`."""
 
-    def __init__(self, index: Index, members: range | None = None, skip: int = 0) -> None:
-        self._index, self._skip = index, skip
-        self._text, self._ends = index["name_text"].data, index["name_ends"].data
+    def __init__(self, index: Index, members: range | None = None, skip: int = 0, prefix: str = "name") -> None:
+        self._index, self._skip, self._prefix = index, skip, prefix
+        self._text, self._ends = index[f"{prefix}_text"].data, index[f"{prefix}_ends"].data
         self.members = range(len(self._ends) - 1) if members is None else members
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Names, (self._index, self.members, self._skip)
+        return Names, (self._index, self.members, self._skip, self._prefix)
 
     @property
     def digest(self) -> str:

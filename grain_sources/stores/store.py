@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 import numpy as np
 
@@ -57,6 +57,26 @@ class Store(abc.ABC):
         """An index that depends only on this store's names and on `stamp`."""
         return index_cache.cached(f"{key} {self.path}", f"{self.names.digest} {stamp}", build)
 
+    def _cached_from_files(self, key: str, build: Callable[[], Mapping[str, Array]]) -> Index:
+        """An index that also depends on the content of the files at the positions in its array `files`."""
+
+        def stamp(files: Array) -> Array:
+            return index_cache.pack_text([self.names.digest, self._stamp(files.tolist())])
+
+        def is_current(index: Index) -> bool:
+            same_names = index_cache.unpack_text(index["contents"])[0] == self.names.digest
+            return same_names and np.array_equal(index["contents"], stamp(index["files"]))
+
+        def stamped() -> Mapping[str, Array]:
+            arrays = build()
+            return {**arrays, "contents": stamp(arrays["files"])}
+
+        return index_cache.cached(f"{key} {self.path}", is_current, stamped)
+
+    def _stamp(self, positions: Iterable[int]) -> str:
+        """Changes when one of these files does. An archive's names already change with any of its content."""
+        return ""
+
     def _check_size(self, position: int, size: int) -> None:
         if size > MAX_MEMBER_BYTES:
             raise DataError(
@@ -74,6 +94,9 @@ class _Folder(Store):
 
     def read_at(self, position: int) -> bytes:
         return self._parent.read_at(self._start + position)
+
+    def _stamp(self, positions: Iterable[int]) -> str:
+        return self._parent._stamp(self._start + position for position in positions)
 
     def where(self, name: str) -> str:
         return self._parent.where(f"{self._folder}/{name}")

@@ -9,17 +9,23 @@ import numpy as np
 
 from viewgrain.core.arrays import Array
 from viewgrain.grain_sources import index_cache
-from viewgrain.grain_sources.stores.names import Names, pack_names
+from viewgrain.grain_sources.stores.names import Names, encode, pack_names
 from viewgrain.grain_sources.stores.store import Store
 
 
 class UnionStore(Store):
-    """The tree that extracting every part into one folder would give, unless `has_clashes`."""
+    """The tree that extracting every part into one folder would give, unless `has_clashes`.
 
-    def __init__(self, parts: Sequence[Store]) -> None:
+    With `folders`, each part goes into its own.
+    """
+
+    def __init__(self, parts: Sequence[Store], folders: Sequence[str] | None = None) -> None:
         self._parts, self._kind = tuple(parts), parts[0]._kind
+        self._prefixes = [encode(f"{folder}/") for folder in folders] if folders else [b""] * len(parts)
         self.path = f"{parts[0].path} and {len(parts) - 1} more"
-        self._index = index_cache.cached(f"union {self.path}", " ".join(p.names.digest for p in parts), self._build)
+        self._index = index_cache.cached(
+            f"union {self.path} {bool(folders)}", " ".join(p.names.digest for p in parts), self._build
+        )
         self.names = Names(self._index)
 
     @property
@@ -27,7 +33,11 @@ class UnionStore(Store):
         return bool(self._index["clashes"][0])
 
     def _build(self) -> dict[str, Array]:
-        members = [(p.names.raw(k), number, k) for number, p in enumerate(self._parts) for k in range(len(p.names))]
+        members = [
+            (self._prefixes[number] + p.names.raw(k), number, k)
+            for number, p in enumerate(self._parts)
+            for k in range(len(p.names))
+        ]
         names, parts, positions = zip(*sorted(members), strict=True)
         clashes = any(a == b and b"/" in a[:-1] and not a.endswith(b"/") for a, b in itertools.pairwise(names))
         return pack_names(names) | {
@@ -41,4 +51,7 @@ class UnionStore(Store):
 
     def where(self, name: str) -> str:
         position = self.names.find(name)
-        return f"{self.path}: {name}" if position is None else self._parts[self._index["parts"][position]].where(name)
+        if position is None:
+            return f"{self.path}: {name}"
+        part = self._parts[int(self._index["parts"][position])]
+        return part.where(part.names[int(self._index["positions"][position])])

@@ -1,0 +1,89 @@
+"""OpenEXR. A picture is its display window; where the data window does not cover that, values are 0."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import OpenEXR
+
+from viewgrain.core.arrays import Array
+from viewgrain.core.codecs.base import Picture
+from viewgrain.core.errors import Undecodable
+from viewgrain.core.limits import check_pixels
+
+# Blender writes depth as Z or V, alone or after a layer's name. Grey files have Y.
+_DEPTH_CHANNELS = ("Z", "V", "Y")
+
+
+class Exr(Picture):
+    SIGNATURE = b"\x76\x2f\x31\x01"
+
+    def __init__(self, data: bytes) -> None:
+        self._data = data
+        file = self._open(header_only=True)  # Its header lives only as long as it does.
+        header = file.header()
+        self.channels: list[str] = [channel.name for channel in header["channels"]]
+        self._display, self._window = (
+            [corner.tolist() for corner in header[f"{n}Window"]] for n in ("display", "data")
+        )
+        for (x0, y0), (x1, y1) in (self._window, self._display):
+            self.size = y1 - y0 + 1, x1 - x0 + 1
+            check_pixels(*self.size)
+
+    def _open(self, **options: bool) -> Any:
+        try:
+            file = OpenEXR.File(io.BytesIO(self._data), **options)
+        except (RuntimeError, ValueError, IndexError):
+            file = None
+        if file is None or not file.parts:  # Bad pixel data leaves no parts, and raises nothing.
+            raise Undecodable("the EXR is truncated or corrupt")
+        return file
+
+    def _planes(self, names: Sequence[str]) -> list[Array]:
+        channels = self._open(separate_channels=True).channels()
+        return [self._displayed(name, channels[name].pixels) for name in names]
+
+    def _displayed(self, name: str, plane: Array) -> Array:
+        (left, top), (right, bottom) = self._window
+        if plane.shape != (bottom - top + 1, right - left + 1) or plane.dtype.hasobject:
+            raise Undecodable(f"the EXR channel {name} is subsampled or deep")
+        if self._window == self._display:
+            return plane
+        shown = np.zeros(self.size, plane.dtype)
+        x, y = left - self._display[0][0], top - self._display[0][1]
+        target = shown[max(y, 0) : max(y + plane.shape[0], 0), max(x, 0) : max(x + plane.shape[1], 0)]
+        target[...] = plane[max(-y, 0) :, max(-x, 0) :][: target.shape[0], : target.shape[1]]
+        return shown
+
+    def decode_channel(self, name: str | None) -> Array:
+        if name is None:
+            named = [c for usual in _DEPTH_CHANNELS for c in self.channels if c == usual]
+            layered = [c for c in self.channels if c.lower().endswith(("depth", "depth.z", "depth.v"))]
+            name = next(iter(self.channels if len(self.channels) == 1 else named or layered), None)
+        if name in self.channels:
+            return self._planes([name])[0]
+        if name is None and {"R", "G", "B"} <= set(self.channels):
+            red, green, blue = self._planes("RGB")
+            if red.tobytes() == green.tobytes() == blue.tobytes():
+                return red
+        cause = f"the EXR has no channel {name}" if name else "it is unclear which EXR channel is meant"
+        raise Undecodable(f"{cause}; it has {', '.join(self.channels)}", "Name one with depth_channel=.")
+
+    def decode_labels(self) -> Array:
+        return self.decode_channel(None)
+
+    def decode(self) -> Array:
+        """As a colour picture: linear light, clipped to 1 and encoded as sRGB."""
+        names = ["R", "G", "B"] if {"R", "G", "B"} <= set(self.channels) else ["Y"]
+        if names[0] not in self.channels or "RY" in self.channels:
+            raise Undecodable(f"the EXR is neither RGB nor grey; it has {', '.join(self.channels)}")
+        planes = np.stack(self._planes(names + ["A"] * ("A" in self.channels)), axis=-1).astype(np.float32)
+        planes = np.nan_to_num(planes).clip(0, 1)
+        light, alpha = planes[..., : len(names)], planes[..., len(names) :]
+        if alpha.size:  # EXR colours are premultiplied.
+            light[...] = (light / np.maximum(alpha, 1e-6)).clip(0, 1)
+        light[...] = np.where(light > 0.0031308, 1.055 * light ** (1 / 2.4) - 0.055, 12.92 * light)
+        return np.asarray(np.rint(planes * 255), np.uint8)

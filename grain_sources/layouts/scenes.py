@@ -1,0 +1,220 @@
+"""What posed layouts share. Each lists its frames in our convention; this packs them, and serves them as views."""
+
+from __future__ import annotations
+
+import array
+import collections
+import functools
+import json
+import posixpath
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from viewgrain.core import codecs
+from viewgrain.core.arrays import Array, Size
+from viewgrain.core.camera import Camera
+from viewgrain.core.errors import DataError, Undecodable
+from viewgrain.core.image import Image
+from viewgrain.core.raster import Depth, Mask
+from viewgrain.core.view import View
+from viewgrain.grain_sources.index_cache import pack_text, unpack_text
+from viewgrain.grain_sources.layouts import label_table, values
+from viewgrain.grain_sources.layouts.pictures import warn
+from viewgrain.grain_sources.source import Source
+from viewgrain.grain_sources.splits import split_in
+from viewgrain.grain_sources.stores.store import Store
+
+_ABSENT = -1
+
+
+class Lens(NamedTuple):
+    fx: float
+    fy: float
+    cx: float
+    cy: float
+    size: Size | None
+    """What the four numbers are for. None is the picture's own size."""
+    distortion: tuple[float, ...] = (0.0,) * 9
+
+
+class Frame(NamedTuple):
+    scene: str
+    image: str
+    world_from_camera: Array
+    lens: Lens
+    depth: str | None = None
+    mask: str | None = None
+    split: str | None = None
+    depth_scale: float = 1.0
+
+
+class Reader:
+    """Reads a layout's camera files, and notes which, so that the cached index follows edits to them."""
+
+    def __init__(self, store: Store) -> None:
+        self.store, self.used = store, array.array("q")
+        self.warnings: list[str] = []
+
+    def bytes(self, name: str) -> bytes:
+        data = self.store.read(name)
+        self.used.append(self.store.names.find(name) or 0)
+        return data
+
+    def lines(self, name: str) -> list[str]:
+        return [line.strip() for line in label_table.decode(self.bytes(name)).splitlines()]
+
+    def json(self, name: str) -> Any:
+        try:
+            return json.loads(self.bytes(name))
+        except (ValueError, RecursionError) as error:
+            raise self.error(name, f"it is not valid JSON ({error})") from None
+
+    def numbers(self, name: str, text: str, *counts: int) -> list[float]:
+        try:
+            numbers = [float(word) for word in text.replace(",", " ").split()]
+        except ValueError as error:
+            raise self.error(name, f"it holds something other than numbers ({error})") from None
+        if counts and len(numbers) not in counts:
+            raise self.error(name, f"it has {len(numbers)} numbers where {counts[0]} are needed")
+        return numbers
+
+    def header(self, name: str) -> codecs.Picture:
+        try:
+            return codecs.parse(self.bytes(name))
+        except Undecodable as error:
+            raise self.error(name, str(error)) from None
+
+    def error(self, name: str, cause: str) -> DataError:
+        return DataError(self.store.where(name), cause, "Correct or remove it.")
+
+
+def inverted(camera_from_world: Array) -> Array:
+    """A bad pose stays bad, to be left out and counted with the others."""
+    return np.linalg.inv(camera_from_world) if _is_pose(camera_from_world) else np.full((4, 4), np.nan)
+
+
+def _is_pose(pose: Array) -> bool:
+    return bool(np.isfinite(pose).all() and abs(np.linalg.det(pose[:3, :3])) > 1e-9)
+
+
+class Scenes(Source):
+    """Records in the order of their split, their scene, and the scene's own list."""
+
+    def __init__(
+        self,
+        store: Store,
+        key: str,
+        frames: Callable[[Reader], Iterable[Frame]],
+        stored_as: tuple[str, str] = Source._stored_as,
+        depth_channel: str | None = None,
+    ) -> None:
+        self._store, self._stored_as, self._depth_channel = store, stored_as, depth_channel
+        self._index = store._cached_from_files(f"scenes {key}", lambda: _build(store, frames))
+        facts = unpack_text(self._index["facts"])
+        self.group_names = tuple(name or posixpath.basename(store.path.rpartition(": ")[2]) for name in facts["scenes"])
+        self._splits = {name: [range(*span)] for name, span in facts["splits"].items()}
+        for warning in facts["warnings"]:
+            warn(store.path, warning)
+
+    def __len__(self) -> int:
+        return len(self._index["groups"])
+
+    def _files(self, index: int) -> list[int]:
+        members: list[int] = self._index["members"][3 * index : 3 * index + 3].tolist()
+        return members
+
+    def name(self, index: int) -> str:
+        return self._store.names[self._files(index)[0]]
+
+    @property
+    def groups(self) -> Array:
+        return self._index["groups"]
+
+    @property
+    def splits(self) -> Mapping[str, Sequence[range]]:
+        return self._splits
+
+    def _column(self, name: str) -> Array:
+        return self._index[name].reshape(-1, 12) if name == "poses" else self._index[name]
+
+    def _load(self, member: int) -> bytes | Array:
+        data = self._store.read_at(member)
+        return values.npy(data, self._store.where(self._store.names[member])) if data.startswith(b"\x93NUMPY") else data
+
+    def read(self, index: int) -> View:
+        fx, fy, cx, cy, height, width, scale, *distortion = (
+            self._index["lenses"].reshape(-1, 16)[self._index["lens"][index]].tolist()
+        )
+        pose = [*self._column("poses")[index].reshape(3, 4).tolist(), [0, 0, 0, 1]]
+        fields: dict[str, Any] = {}
+        kinds = {
+            "image": Image,
+            "depth": functools.partial(Depth, scale=scale, channel=self._depth_channel),
+            "mask": Mask,
+        }
+        for (name, kind), member in zip(kinds.items(), self._files(index), strict=True):
+            if member != _ABSENT:
+                where = self._store.where(self._store.names[member])
+                fields[name] = kind(functools.partial(self._load, member), origin=where)  # type: ignore[operator]
+        size = (height, width) if height else None
+        return View(
+            fields,
+            camera=Camera([[fx, 0, cx], [0, fy, cy], [0, 0, 1]], pose, size, distortion if any(distortion) else None),
+        )
+
+
+def _build(store: Store, frames: Callable[[Reader], Iterable[Frame]]) -> dict[str, Array]:
+    reader = Reader(store)
+    scenes: dict[str, int] = {}
+    splits: dict[str | None, int] = {}
+    lenses: dict[tuple[float, ...], int] = {}
+    listed: collections.Counter[str] = collections.Counter()
+    left_out: dict[str, list[str]] = {"their picture is absent": [], "their pose is not finite or not invertible": []}
+    rows, poses = array.array("q"), array.array("d")
+    for frame in frames(reader):
+        listed[frame.scene] += 1
+        image = store.names.find(frame.image)
+        if image is None or not _is_pose(frame.world_from_camera):
+            list(left_out.values())[image is not None].append(frame.image)
+            continue
+        lens = (*frame.lens[:4], *(frame.lens.size or (0, 0)), frame.depth_scale, *frame.lens.distortion)
+        if not np.isfinite(lens).all() or not lens[0] * lens[1]:
+            raise DataError(store.where(frame.image), f"its intrinsics are {lens[:4]}", "Correct its camera file.")
+        others = [_ABSENT if name is None else store.names.find(name) for name in (frame.depth, frame.mask)]
+        if None in others:
+            raise DataError(
+                store.where(str((frame.depth, frame.mask)[others.index(None)])),
+                "it is listed but absent",
+                "Restore it.",
+            )
+        split = frame.split or split_in(posixpath.dirname(frame.scene))
+        numbers = splits.setdefault(split, len(splits)), scenes.setdefault(frame.scene, len(scenes))
+        rows.extend((*numbers, lenses.setdefault(lens, len(lenses)), listed[frame.scene] - 1, image))
+        rows.extend(member for member in others if member is not None)
+        poses.extend(frame.world_from_camera[:3].ravel().tolist())
+
+    warnings = [
+        f"{len(names):,} view(s) are left out because {why}, such as {names[0]!r}."
+        for why, names in left_out.items()
+        if names
+    ]
+    if not rows:
+        raise DataError(
+            store.path, "it has no usable view", " ".join([*reader.warnings, *warnings]) or "Check the path."
+        )
+    table = np.frombuffer(rows, np.int64).reshape(-1, 7)
+    order = np.argsort(table[:, 0], kind="stable")
+    table, edges = table[order].astype(np.int32), np.cumsum([0, *np.bincount(table[:, 0])]).tolist()
+    spans = {name: edges[number : number + 2] for name, number in splits.items() if name}
+    return {
+        "groups": table[:, 1],
+        "lens": table[:, 2],
+        "frames": table[:, 3],
+        "members": table[:, 4:].ravel(),
+        "poses": np.frombuffer(poses).reshape(-1, 12)[order].ravel(),
+        "lenses": np.array(list(lenses), np.float64).ravel(),
+        "facts": pack_text({"scenes": list(scenes), "splits": spans, "warnings": [*reader.warnings, *warnings]}),
+        "files": np.unique(np.asarray(reader.used, np.uint32)),
+    }

@@ -1,0 +1,111 @@
+"""Backgrounds, and masks, boxes and crops that follow the foreground."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Literal
+
+import numpy as np
+from grain.transforms import Map, RandomMap
+
+from viewgrain.core.arrays import WHITE, Array, Colour
+from viewgrain.core.fields import Boxes
+from viewgrain.core.image import Image
+from viewgrain.core.raster import Depth, Mask
+from viewgrain.core.view import View
+from viewgrain.transforms.arguments import as_colour, as_view, settle, typed_field
+from viewgrain.transforms.geometry import Sized, up_to
+
+
+def _over(view: View, colour: Colour | None) -> View:
+    fields = {k: f._with(_background=colour) if isinstance(f, Image) else f for k, f in view._fields.items()}
+    return View._of(fields, view._size)
+
+
+@dataclass(frozen=True)
+class Composite(Map):
+    """Sets the colour behind transparent pixels, which is blended in before any resizing. None ignores alpha."""
+
+    colour: int | Colour | None = WHITE
+
+    def __post_init__(self) -> None:
+        settle(self, colour=None if self.colour is None else as_colour(self.colour))
+
+    def map(self, view: View) -> View:
+        assert not isinstance(self.colour, int)
+        return _over(as_view(view, self), self.colour)
+
+
+@dataclass(frozen=True)
+class RandomComposite(RandomMap):
+    """`Composite` over a uniformly drawn colour, which it adds as the uint8 field `background`."""
+
+    def random_map(self, view: View, rng: np.random.Generator) -> View:
+        colour = (rng.random(3) * 256).astype(np.uint8)
+        return _over(as_view(view, self), as_colour(colour.tolist())).replace(background=colour)
+
+
+@dataclass(frozen=True)
+class MaskFrom(Map):
+    """Adds a boolean `Mask`: where there is `depth`, or where the `alpha` of `image` is at least a half.
+
+    It shares one decode with the field that it comes from.
+    """
+
+    source: Literal["depth", "alpha"]
+    _: KW_ONLY
+    to: str = "mask"
+
+    def __post_init__(self) -> None:
+        if self.source not in ("depth", "alpha"):
+            raise ValueError(f"source must be 'depth' or 'alpha'; got {self.source!r}.")
+
+    def map(self, view: View) -> View:
+        name, kind = ("depth", Depth) if self.source == "depth" else ("image", Image)
+        field = typed_field(view, name, kind, self)._decoded_once()
+        mask = Mask(functools.partial(_foreground, field), origin=field._origin)._with(_pending=field._pending)
+        return View._of(view._fields | {name: field, self.to: mask}, view._size)
+
+
+def _foreground(field: Any) -> Array:
+    return np.asarray(field._whole() > 0 if isinstance(field, Depth) else field._alpha() >= 128)
+
+
+def _occupied(view: View, name: str, transform: object) -> Array:
+    mask = typed_field(view, name, Mask, transform).render(view.size, [view.size])[0]
+    return np.asarray(mask.reshape(*view.size, -1).any(axis=-1))
+
+
+def _bounds(mask: Array) -> tuple[int, int, int, int] | None:
+    """(x0, y0, x1, y1) along the edges of the true pixels."""
+    rows, columns = np.flatnonzero(mask.any(axis=1)), np.flatnonzero(mask.any(axis=0))
+    return (int(columns[0]), int(rows[0]), int(columns[-1]) + 1, int(rows[-1]) + 1) if len(rows) else None
+
+
+@dataclass(frozen=True, kw_only=True)
+class BoxFromMask(Map):
+    """Adds the box (4,) around the mask's nonzero pixels on the present canvas. It is all zeros if there are none."""
+
+    mask: str = "mask"
+    to: str = "box"
+
+    def map(self, view: View) -> View:
+        box = Boxes(_bounds(_occupied(view, self.mask, self)) or (0, 0, 0, 0))
+        return View._of(view._fields | {self.to: box}, view.size)
+
+
+@dataclass(frozen=True)
+class ForegroundCrop(Sized, RandomMap):
+    """Cuts `size` around a uniformly drawn pixel of the mask, kept inside the canvas; anywhere if there is none."""
+
+    _: KW_ONLY
+    mask: str = "mask"
+
+    def random_map(self, view: View, rng: np.random.Generator) -> View:
+        (rows, columns), (height, width) = self._slack(view), self._size
+        pixels = np.flatnonzero(_occupied(view, self.mask, self))
+        if not len(pixels):
+            return self._crop(view, up_to(rows, rng), up_to(columns, rng), height, width)
+        y, x = divmod(int(pixels[up_to(len(pixels) - 1, rng)]), view.size[1])
+        return self._crop(view, min(max(y - height // 2, 0), rows), min(max(x - width // 2, 0), columns), height, width)

@@ -1,0 +1,162 @@
+"""Steps on a set of views: a dict whose values are views, or lists of them with None for padding."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Literal
+
+import numpy as np
+from grain.transforms import Map, RandomMap
+
+from viewgrain.core.arrays import Array
+from viewgrain.core.camera import Camera
+from viewgrain.core.raster import Depth
+from viewgrain.core.view import View
+from viewgrain.transforms.arguments import settle, typed_field
+
+
+def _mapped(sample: Mapping[str, Any], function: Callable[[Any], Any]) -> Any:
+    """`function` on each view of a set. A lone view is a set of one."""
+    if isinstance(sample, View):
+        return function(sample)
+
+    def apply(value: Any) -> Any:
+        return (
+            list(map(apply, value))
+            if isinstance(value, list)
+            else function(value)
+            if isinstance(value, Mapping)
+            else value
+        )
+
+    return {name: apply(value) for name, value in sample.items()}
+
+
+def _views(value: Any) -> Iterator[Any]:
+    return (view for view in (value if isinstance(value, list) else [value]) if isinstance(view, Mapping))
+
+
+def _leading_poses(sample: Mapping[str, Any], transform: object) -> list[Array]:
+    """The poses of the set's first entry: what a model is given, so that nothing of the targets leaks."""
+    first = sample if isinstance(sample, View) else next(iter(sample.values()))
+    return [typed_field(view, "camera", Camera, transform).world_from_camera for view in _views(first)]
+
+
+@dataclass(frozen=True)
+class EachView(RandomMap):
+    """Applies `steps` to every view of a set.
+
+    Attributes:
+        steps: Transforms or functions, as for `vg.stream`.
+        shared: Gives every view the same random draws, so views of one size get the same crop or colour.
+    """
+
+    steps: Sequence[Any]
+    _: KW_ONLY
+    shared: bool = False
+
+    def __post_init__(self) -> None:
+        settle(self, steps=tuple(self.steps))
+
+    def random_map(self, sample: Mapping[str, Any], rng: np.random.Generator) -> Any:
+        start = rng.bit_generator.state if self.shared else None
+
+        def apply(view: Any) -> Any:
+            if start is not None:
+                rng.bit_generator.state = start
+            for step in self.steps:
+                if isinstance(step, RandomMap):
+                    view = step.random_map(view, rng)
+                else:
+                    view = step.map(view) if isinstance(step, Map) else step(view)
+            return view
+
+        return _mapped(sample, apply)
+
+
+@dataclass(frozen=True)
+class RelativePoses(Map):
+    """Makes the frame of one view the world: by default the first context view, or a pair's input."""
+
+    reference: int = 0
+
+    def map(self, sample: Mapping[str, Any]) -> Any:
+        reference_from_world = np.linalg.inv(_leading_poses(sample, self)[self.reference])
+
+        def move(view: View) -> View:
+            camera = typed_field(view, "camera", Camera, self)
+            moved = camera._with(world_from_camera=reference_from_world @ camera.world_from_camera)
+            return View._of(view._fields | {"camera": moved}, view._size)
+
+        return _mapped(sample, move)
+
+
+@dataclass(frozen=True)
+class NormalizeScale(Map):
+    """Scales the world, camera positions and depth alike, and adds the factor as `scale`.
+
+    Attributes:
+        by: What becomes `length`. "baseline" is the distance from the first context view to the farthest
+            other; "distance" is the first view's from the origin. If that is 0, nothing is scaled.
+        length: Its new length.
+    """
+
+    by: Literal["baseline", "distance"] = "baseline"
+    length: float = 1.0
+
+    def __post_init__(self) -> None:
+        if self.by not in ("baseline", "distance") or not self.length > 0:
+            raise ValueError(f"by must be 'baseline' or 'distance', and length positive; got {self}.")
+
+    def map(self, sample: Mapping[str, Any]) -> Any:
+        positions = np.array(_leading_poses(sample, self))[:, :3, 3]
+        extent = np.linalg.norm(positions - positions[0] if self.by == "baseline" else positions[:1], axis=1).max()
+        factor = self.length / extent if extent > 1e-8 else 1.0
+
+        def scaled(field: Any) -> Any:
+            if isinstance(field, Camera):
+                pose = field.world_from_camera.copy()
+                pose[:3, 3] *= factor
+                return field._with(world_from_camera=pose)
+            return field._with(_scale=field.scale * factor) if isinstance(field, Depth) else field
+
+        result = _mapped(sample, lambda view: View._of({k: scaled(f) for k, f in view._fields.items()}, view._size))
+        scale = {"scale": np.float32(factor)}
+        return result.replace(scale) if isinstance(result, View) else result | scale
+
+
+@dataclass(frozen=True)
+class StackViews(Map):
+    """Turns each list of rendered views into one dict of arrays with a leading view axis, and `valid`.
+
+    A padding row repeats the set's first view, so that its camera is safe to compute with. Its `valid` is
+    false and its `index` is -1.
+    """
+
+    def map(self, sample: Mapping[str, Any]) -> dict[str, Any]:
+        first = next(view for value in sample.values() for view in _views(value))
+        if isinstance(first, View):
+            raise TypeError("StackViews needs arrays. Put Render() among the steps of EachView.")
+        filler = {**first, "index": np.full_like(first["index"], -1)} if "index" in first else first
+        return {name: _stacked(value, filler) if isinstance(value, list) else value for name, value in sample.items()}
+
+
+def _stacked(views: list[Any], filler: Mapping[str, Any]) -> dict[str, Array]:
+    rows = [filler if view is None else view for view in views]
+    for row in rows:
+        if row.keys() != filler.keys() or any(np.shape(row[key]) != np.shape(filler[key]) for key in filler):
+            raise ValueError("The views of a set differ in their fields or sizes. Select and resize them alike.")
+    stacked = {key: np.stack([row[key] for row in rows or [filler]])[: len(rows)] for key in filler}
+    return stacked | {"valid": np.array([view is not None for view in views], bool)}
+
+
+@dataclass(frozen=True)
+class MergePair(Map):
+    """Flattens a rendered pair: the input's keys as they are, and the novel view's after `prefix`."""
+
+    prefix: str = "nv_"
+
+    def map(self, pair: Mapping[str, Any]) -> dict[str, Any]:
+        others = {name: value for name, value in pair.items() if name not in ("input", "novel")}
+        return {**pair["input"], **{self.prefix + name: value for name, value in pair["novel"].items()}, **others}
