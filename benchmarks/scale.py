@@ -88,9 +88,11 @@ def measure(path, small):
     opening = time.perf_counter() - start
 
     def cost(dataset, seed):
-        start = time.process_time()
-        for index in np.random.default_rng(seed).integers(len(dataset), size=SAMPLES).tolist():
-            render.map(dataset[index])
+        # Twice, to time the second with a warm page cache: the disk's speed is not the question here.
+        for _ in range(2):
+            start = time.process_time()
+            for index in np.random.default_rng(seed).integers(len(dataset), size=SAMPLES).tolist():
+                render.map(dataset[index])
         return (time.process_time() - start) / SAMPLES
 
     baseline = open_dataset(small)

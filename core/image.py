@@ -152,12 +152,23 @@ def _opaque_bytes(samples: Array, background: Colour | None) -> Array:
     rgba = samples if channels == 4 else samples[..., [0, 0, 0, 1]]
     if background is None:
         return cv2.cvtColor(rgba, cv2.COLOR_RGBA2RGB)
-    alpha = cv2.cvtColor(cv2.extractChannel(rgba, 3), cv2.COLOR_GRAY2RGB)
-    front = cv2.cvtColor(cv2.cvtColor(rgba, cv2.COLOR_RGBA2mRGBA), cv2.COLOR_RGBA2RGB)
-    behind = cv2.bitwise_not(alpha)
-    if background != WHITE:
-        behind = cv2.transform(behind, np.diag(np.divide(background, 255)))
-    return cv2.add(front, behind)
+    return _composited(rgba, background)
+
+
+def _composited(rgba: Array, background: Colour) -> Array:
+    alpha = cv2.extractChannel(rgba, 3)
+    left, top, width, height = cv2.boundingRect(alpha)  # Most of a render is empty, and needs no arithmetic.
+    output = np.empty((*alpha.shape, 3), np.uint8)
+    output[0] = background
+    output[1:] = output[0].copy()
+    if width:
+        region = slice(top, top + height), slice(left, left + width)
+        front = cv2.cvtColor(cv2.cvtColor(rgba[region], cv2.COLOR_RGBA2mRGBA), cv2.COLOR_RGBA2RGB)
+        behind = cv2.cvtColor(cv2.bitwise_not(alpha[region]), cv2.COLOR_GRAY2RGB)
+        if background != WHITE:
+            behind = cv2.transform(behind, np.diag(np.divide(background, 255)))
+        output[region] = cv2.add(front, behind)
+    return output
 
 
 def _framed(content: Array, warp: Warp) -> Array:

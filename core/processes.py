@@ -14,8 +14,10 @@ from pathlib import Path
 from typing import Any
 
 import cv2
+import numpy as np
 
-_patch_lock = threading.RLock()
+_patch_lock, _opencv_lock = threading.RLock(), threading.RLock()
+_opencv_threads: list[int] = []
 
 
 def usable_cores() -> int:
@@ -49,9 +51,36 @@ def without_main_module() -> Iterator[None]:
             multiprocessing.spawn.get_preparation_data = prepare
 
 
+@contextlib.contextmanager
+def opencv_on_one_thread() -> Iterator[None]:
+    """Switches OpenCV's own pool off, for the whole process, while any such block is open.
+
+    Our threads fill the cores already, and its threads spin while they wait, which halves the rate.
+    """
+    with _opencv_lock:
+        _opencv_threads.append(cv2.getNumThreads())
+        cv2.setNumThreads(0)
+    try:
+        yield
+    finally:
+        with _opencv_lock:
+            before = _opencv_threads.pop()
+            if not _opencv_threads:
+                cv2.setNumThreads(before)
+
+
+def keep_freed_memory() -> None:
+    """Stops glibc from handing picture-sized buffers back to the kernel, to fault them in again for the next sample.
+
+    It adapts its thresholds to the largest block freed so far, up to 32 MB. So free one; it is never touched.
+    """
+    np.empty(2**25 - 2**16, np.uint8)
+
+
 def start_worker() -> None:
     """Runs first in a worker, which then leaves Ctrl-C to its parent and ends when the parent does."""
     cv2.setNumThreads(0)
+    keep_freed_memory()
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     parent = multiprocessing.parent_process()
 

@@ -63,7 +63,8 @@ def normalize(images: _Images, statistics: Statistics = "imagenet", *, channel_a
 
 @functools.lru_cache
 def _table(statistics: Statistics) -> Array:
-    return normalize(np.arange(256, dtype=np.uint8).repeat(3).reshape(1, 256, 3), statistics)
+    channels = max(map(len, _mean_and_std(statistics)))  # One table for all channels is twice as fast.
+    return normalize(np.arange(256, dtype=np.uint8).repeat(channels).reshape(1, 256, channels), statistics)
 
 
 @dataclass(frozen=True)
@@ -83,7 +84,7 @@ class Normalize(Map):
         return updated(sample, {name: self._apply(array_field(sample, name, self)) for name in self.fields})
 
     def _apply(self, pixels: Array) -> Array:
-        if pixels.dtype == np.uint8 and pixels.shape[2:] == (3,):
+        if pixels.dtype == np.uint8 and pixels.shape[2:] == (3,) and _table(self.statistics).shape[2] in (1, 3):
             return cv2.LUT(pixels, _table(self.statistics))  # The same values, several times sooner.
         return normalize(pixels, self.statistics)
 
