@@ -5,21 +5,21 @@ RENDERS ?= ../shared/data/gobjaverse
 BIN := .venv/bin
 FOLDERS := api conversion core grain_sources pipeline transforms
 
-.PHONY: demo test lint bench bench-scale install constraints clean
+.PHONY: demo test lint bench bench-scale install install-dev constraints clean
 
 demo: install
 	$(BIN)/viewgrain demo
 
-test: install
+test: install-dev
 	$(BIN)/python -m pytest -n 2
 
-lint: install
+lint: install-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/python .ci/import_order.py
 
-bench: install .venv-peers/ready
+bench: install-dev .venv-peers/ready
 	$(BIN)/python benchmarks/compare.py photos $(PHOTOS) --peers .venv-peers/bin/python
 	$(BIN)/python benchmarks/compare.py pairs $(RENDERS) --peers .venv-peers/bin/python
 	$(BIN)/python benchmarks/memory.py $(PHOTOS)
@@ -36,7 +36,15 @@ install: .venv/ready
 
 .venv/ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -q -c constraints.txt -e '.[dev]' --config-settings editable_mode=strict
+	$(BIN)/pip install -q -c constraints.txt --upgrade setuptools -e . --config-settings editable_mode=strict
+	rm -f .venv/files
+	touch $@
+
+install-dev: .venv/ready-dev
+	@$(MAKE) --no-print-directory install
+
+.venv/ready-dev: .venv/ready
+	$(BIN)/pip install -q -c constraints.txt -e '.[dask,dev,tfds]' --config-settings editable_mode=strict
 	rm -f .venv/files
 	touch $@
 
@@ -45,7 +53,7 @@ install: .venv/ready
 	.venv-peers/bin/pip install -q -r benchmarks/peers.txt
 	touch $@
 
-constraints: install
+constraints: install-dev
 	$(BIN)/pip freeze --all --exclude-editable --exclude pip > constraints.txt
 
 clean:

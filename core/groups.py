@@ -34,7 +34,8 @@ class Groups:
 
     def members(self, group: int) -> Array:
         """A group's records, in the scene's own order."""
-        return self._order[self._sorted.searchsorted(group) : self._sorted.searchsorted(group, "right")]
+        key = self._sorted.dtype.type(group)  # Or NumPy would convert the whole array to the key's type.
+        return self._order[self._sorted.searchsorted(key) : self._sorted.searchsorted(key, "right")]
 
     def frames(self, members: Array) -> Array:
         """The places of one group's `members` in the scene's own list, which counts views that are left out."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import cv2
 import numpy as np
@@ -87,7 +87,8 @@ class Image(Raster):
         cuts = [_Cut.plan(warp, self._upright_size(), orientation) for warp in warps]
         samples, factor = picture.decode_part(max(c.rows for c in cuts), min(c.reduction for c in cuts))
         pixels = _opaque_bytes(samples, self._background)
-        return [_framed(cut.take(pixels, factor), warp) for cut, warp in zip(cuts, warps, strict=True)]
+        copies: dict[object, Any] = {}
+        return [_framed(cut.take(pixels, factor, copies), warp) for cut, warp in zip(cuts, warps, strict=True)]
 
 
 class _Cut(NamedTuple):
@@ -122,11 +123,11 @@ class _Cut(NamedTuple):
         reduction = min(abs(step_x), abs(step_y)) / _OVERSAMPLING
         return cls(box, size, transpose, x0 > x1, y0 > y1, rows, reduction + 1e-9)
 
-    def take(self, pixels: Array, factor: int) -> Array:
+    def take(self, pixels: Array, factor: int, copies: dict[object, Any]) -> Array:
         if self.size == (0, 0):
             return np.empty((0, 0, 3), np.uint8)
         x0, y0, x1, y1 = self.box
-        output = resample.antialiased(pixels, (x0 / factor, y0 / factor, x1 / factor, y1 / factor), self.size)
+        output = resample.antialiased(pixels, (x0 / factor, y0 / factor, x1 / factor, y1 / factor), self.size, copies)
         if self.transpose:
             output = cv2.transpose(output)
         if self.mirror_x or self.mirror_y:

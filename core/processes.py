@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import Any
 
 import cv2
-import numpy as np
 
 _patch_lock, _opencv_lock = threading.RLock(), threading.RLock()
 _opencv_threads: list[int] = []
@@ -69,18 +68,9 @@ def opencv_on_one_thread() -> Iterator[None]:
                 cv2.setNumThreads(before)
 
 
-def keep_freed_memory() -> None:
-    """Stops glibc from handing picture-sized buffers back to the kernel, to fault them in again for the next sample.
-
-    It adapts its thresholds to the largest block freed so far, up to 32 MB. So free one; it is never touched.
-    """
-    np.empty(2**25 - 2**16, np.uint8)
-
-
 def start_worker() -> None:
     """Runs first in a worker, which then leaves Ctrl-C to its parent and ends when the parent does."""
     cv2.setNumThreads(0)
-    keep_freed_memory()
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     parent = multiprocessing.parent_process()
 

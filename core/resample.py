@@ -29,10 +29,11 @@ def filter_reach(extent: float, count: int) -> int:
     return math.ceil(max(extent / count, 1.0) / 2) + 1
 
 
-def antialiased(pixels: Array, box: Box, size: Size) -> Array:
+def antialiased(pixels: Array, box: Box, size: Size, copies: dict[object, fir.ImageData]) -> Array:
     """Resamples a fractional `box` of grey or RGB uint8 `pixels`, as Pillow's bilinear filter does.
 
-    The result may be read-only, or share memory with `pixels`.
+    The result may be read-only, or share memory with `pixels`. The resizer needs its own copy of a region:
+    calls on the same `pixels` share those through `copies`.
     """
     x0, y0, x1, y1 = (round(edge) if abs(edge - round(edge)) < EPSILON else edge for edge in box)
     height, width = pixels.shape[:2]
@@ -47,8 +48,11 @@ def antialiased(pixels: Array, box: Box, size: Size) -> Array:
     left, top = max(int(x0) - reach_x, 0), max(int(y0) - reach_y, 0)
     region = pixels[top : math.ceil(y1) + reach_y, left : math.ceil(x1) + reach_x]
     kind = fir.PixelType.U8 if pixels.ndim == 2 else fir.PixelType.U8x3
-    # A memoryview of rows copies each with one memcpy, where older NumPy goes byte by byte.
-    source = fir.ImageData(region.shape[1], region.shape[0], kind, region.reshape(len(region), -1).data.tobytes())
+    source = copies.get(key := (max(overhang, 0), left, top, *region.shape))
+    if source is None:
+        # A memoryview of rows copies each with one memcpy, where older NumPy goes byte by byte.
+        data = region.reshape(len(region), -1).data.tobytes()
+        source = copies[key] = fir.ImageData(region.shape[1], region.shape[0], kind, data)
     target = fir.ImageData(size[1], size[0], kind)
     x0, y0 = x0 - left, y0 - top
     _local.options.crop_box = fir.CropBox(

@@ -23,7 +23,7 @@ from viewgrain.core.errors import DataError
 _log = logging.getLogger("viewgrain")
 
 # Raise this whenever any store or layout changes what it puts in an index.
-_VERSION = 1
+_VERSION = 2
 # From this size an index is mapped, not read, and workers map the same pages instead of getting a copy.
 _SHARED_BYTES = 2**24
 _PREFIX_BYTES = 24  # The checksum in hexadecimal, then the header's length.

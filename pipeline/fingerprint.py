@@ -59,6 +59,11 @@ def _digest(data: Any) -> str:
     return xxhash.xxh3_64_hexdigest(data)
 
 
+def _short(text: str) -> str:
+    """A table, such as an evaluation index, does not belong in every checkpoint."""
+    return text if len(text) < 400 else _digest(text.encode(errors="replace"))
+
+
 def _describe(value: Any) -> str:
     """Text that is equal in every process for equal settings."""
     if isinstance(value, np.generic):
@@ -74,7 +79,7 @@ def _describe(value: Any) -> str:
     if isinstance(value, list | tuple):
         return f"({', '.join(map(_describe, value))})"
     if isinstance(value, Mapping):
-        return "{" + ", ".join(sorted(f"{key}: {_describe(item)}" for key, item in value.items())) + "}"
+        return _short("{" + ", ".join(sorted(f"{key}: {_describe(item)}" for key, item in value.items())) + "}")
     if isinstance(value, functools.partial):
         return _describe((value.func, value.args, value.keywords))
     if dataclasses.is_dataclass(value) and not isinstance(value, type):

@@ -83,7 +83,6 @@ def run(loader: Loader, first_step: int, workers: int | None, threads: int | Non
     options = grain.ReadOptions(num_threads=plan.threads, prefetch_buffer_size=plan.threads and plan.threads + 1)
     dataset = grain.MapDataset.range(steps.start, steps.stop).map(loader).to_iter_dataset(options)
     if not workers:
-        processes.keep_freed_memory()
         iterator = dataset.__iter__()
         try:
             with processes.opencv_on_one_thread():

@@ -290,7 +290,7 @@ def test_splits_of_nerf_and_nerfstudio_and_nsvf(tmp_path):
         (transforms(), r"transforms\.json: it lacks 'fl_x or camera_angle_x'"),
         (transforms(fl_x=F, camera_model="EQUIRECTANGULAR"), "EQUIRECTANGULAR is not supported"),
         (transforms(fl_x=F, w=H, h=W), r"0\.png.*32x20, but its camera is for 20x32"),
-        (transforms(fl_x=F, frame=lambda i: {"mask_path": "gone.png"}), r"gone\.png: it is listed but absent"),
+        (transforms(fl_x=F, frame=lambda i: {"mask_path": "gone.png"}), r"gone\.png: no such file in the dataset"),
         (colmap(False, (7, "FOV")), "FOV is not supported"),
         ({"cameras/0c11.txt": realestate()["cameras/0c11.txt"]}, "Extract each clip's frames"),
     ],

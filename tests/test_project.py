@@ -1,3 +1,4 @@
+import json
 import re
 import shutil
 import subprocess
@@ -46,12 +47,23 @@ def test_every_public_name_resolves():
 
 
 @pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
-def test_the_manuals_links_and_examples(page, pictures, tmp_path, monkeypatch):
+def test_the_manuals_links_and_examples(page, pictures, scenes, tmp_path, monkeypatch):
     text = page.read_text()
     for link in re.findall(r"\]\((?!http)([^)#]+)", text):
         assert (page.parent / link).exists()
     shutil.copytree(pictures, tmp_path / "photos")
+    shutil.copytree(scenes, tmp_path / "renders")
     monkeypatch.chdir(tmp_path)
     namespace = {}
     for example in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
         exec(example, namespace)
+
+
+def test_the_notebook_runs(pictures, tmp_path, monkeypatch):
+    shutil.copytree(pictures, tmp_path / "photos")
+    monkeypatch.chdir(tmp_path)
+    namespace = {}
+    for cell in json.loads((ROOT / "colab/quickstart.ipynb").read_text())["cells"]:
+        if cell["cell_type"] == "code":
+            exec("".join(cell["source"]), namespace)
+    assert namespace["batch"]["image"].shape == (8, 96, 96, 3)

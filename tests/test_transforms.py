@@ -66,7 +66,8 @@ def test_normalize_on_the_host_and_in_jit(statistics, expected):
     host = T.Normalize(statistics).map({"image": pixels})["image"]
     jitted = jax.jit(lambda x: T.normalize(x, statistics))(pixels[None])[0]
     first = T.normalize(pixels.transpose(2, 0, 1), statistics, channel_axis=-3).transpose(1, 2, 0)
-    for result in (host, jitted, first):
+    planes = T.Normalize(statistics, channel_axis=-3).map(T.ChannelsFirst().map({"image": pixels}))["image"]
+    for result in (host, jitted, first, planes.transpose(1, 2, 0)):
         assert result.dtype == np.float32
         np.testing.assert_allclose(result, np.tile(expected, (2, 5, 1)), atol=1e-6)
 

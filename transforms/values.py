@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, Literal, TypeAlias, TypeVar
 
 import cv2
 import numpy as np
@@ -69,24 +69,35 @@ def _table(statistics: Statistics) -> Array:
 
 @dataclass(frozen=True)
 class Normalize(Map):
-    """`normalize` on each of `fields`, whose channels are last."""
+    """`normalize` on each of `fields`. With `channel_axis=-3` it follows `ChannelsFirst`, the faster order."""
 
     _takes_batches = True
 
     statistics: Statistics = "imagenet"
     _: KW_ONLY
     fields: str | Sequence[str] = ("image",)
+    channel_axis: Literal[-1, -3] = -1
 
     def __post_init__(self) -> None:
+        if self.channel_axis not in (-1, -3):
+            raise ValueError(f"channel_axis must be -1 or -3; got {self.channel_axis!r}.")
         settle(self, statistics=_mean_and_std(self.statistics), fields=as_names(self.fields))
 
     def map(self, sample: Mapping[str, Any]) -> Mapping[str, Any]:
         return updated(sample, {name: self._apply(array_field(sample, name, self)) for name in self.fields})
 
     def _apply(self, pixels: Array) -> Array:
-        if pixels.dtype == np.uint8 and pixels.shape[2:] == (3,) and _table(self.statistics).shape[2] in (1, 3):
-            return cv2.LUT(pixels, _table(self.statistics))  # The same values, several times sooner.
-        return normalize(pixels, self.statistics)
+        """For one uint8 picture a table gives the same values, several times sooner."""
+        table = _table(self.statistics)
+        is_picture = pixels.dtype == np.uint8 and pixels.ndim == 3 and pixels.shape[self.channel_axis] == 3
+        if not is_picture or table.shape[2] not in (1, 3):
+            return normalize(pixels, self.statistics, channel_axis=self.channel_axis)
+        if self.channel_axis == -1:
+            return cv2.LUT(pixels, table)
+        output = np.empty(pixels.shape, np.float32)
+        for channel in range(3):
+            cv2.LUT(pixels[channel], table[..., channel % table.shape[2]].copy(), dst=output[channel])
+        return output
 
 
 @dataclass(frozen=True)

@@ -38,9 +38,7 @@ class Zstd(Picture):
     def decode(self) -> Array:
         samples = np.empty(self._shape, self._dtype)
         try:
-            filled = imagecodecs.zstd_decode(
-                self._data[_HEADER.size :], out=samples.reshape(-1).view(np.uint8).data
-            )
+            filled = imagecodecs.zstd_decode(self._data[_HEADER.size :], out=samples.reshape(-1).view(np.uint8).data)
         except (RuntimeError, ValueError) as error:
             raise Undecodable(f"the zstd picture is corrupt ({error})") from None
         if len(filled) != samples.nbytes:

@@ -47,10 +47,12 @@ def detect(store: Store) -> bool:
 
 
 def open(store: Store, *, model: str | None = None, images: str | None = None) -> Source:
-    """Args:
-    model: The end of the path of the models to read, such as `sparse/1`. By default each folder of
-        pictures gets the model nearest to it.
-    images: The name of the folder of pictures, such as `images_4`. By default the largest that is there.
+    """Takes these options of `vg.open`.
+
+    Args:
+        model: The end of the path of the models to read, such as `sparse/1`. By default each folder of
+            pictures gets the model nearest to it.
+        images: The name of the folder of pictures, such as `images_4`. By default the largest that is there.
     """
     key = f"colmap {model} {images}"
     return Scenes(store, key, lambda reader: _frames(reader, model, images), ("camera_from_world", "opencv"))

@@ -21,8 +21,10 @@ def detect(store: Store) -> bool:
 
 
 def open(store: Store, *, depth_channel: str = "A") -> Source:
-    """Args:
-    depth_channel: R, G and B hold the normal.
+    """Takes these options of `vg.open`.
+
+    Args:
+        depth_channel: R, G and B hold the normal.
     """
     source = Scenes(store, "gobjaverse", _frames, depth_channel=depth_channel)
     if store.path.endswith(_RIG_FOLDER):  # One object, whose name is in the folder above.

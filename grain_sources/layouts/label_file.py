@@ -36,9 +36,11 @@ def detect(store: Store) -> bool:
 
 
 def open(store: Store, *, label_file: str | None = None, label_column: int | str | None = None) -> Source:
-    """Args:
-    label_file: Which file holds the labels, if there are several.
-    label_column: Which column does, by title or from 0, if that is unclear.
+    """Takes these options of `vg.open`.
+
+    Args:
+        label_file: Which file holds the labels, if there are several.
+        label_column: Which column does, by title or from 0, if that is unclear.
     """
     files = [label_file] if label_file else markers.found(store, "table")
     if len(files) != 1:

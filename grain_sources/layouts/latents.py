@@ -22,10 +22,12 @@ def detect(store: Store) -> bool:
 def open(
     store: Store, *, shape: Sequence[int] | None = None, features: Store | None = None, stored_flips: bool = False
 ) -> Source:
-    """Args:
-    shape: (channels, height, width) as stored. By default 8 channels on a square.
-    features: The matching LMDB of `feat-<i>`. `vg.open` takes its path.
-    stored_flips: The second half holds the mirrors of the first. They are then served only with `xflip`.
+    """Takes these options of `vg.open`.
+
+    Args:
+        shape: (channels, height, width) as stored. By default 8 channels on a square.
+        features: The matching LMDB of `feat-<i>`. `vg.open` takes its path.
+        stored_flips: The second half holds the mirrors of the first. They are then served only with `xflip`.
     """
     moments = _Family(store, "z")
     moments.shape = values.latent_shape(moments.first_size(), shape, store.where("z-0"))

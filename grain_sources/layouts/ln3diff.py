@@ -35,8 +35,10 @@ def detect(store: Store) -> bool:
 
 
 def open(store: Store, *, views_per_object: int | None = None) -> Source:
-    """Args:
-    views_per_object: The database does not say, and pairing needs it. The ShapeNet renders have 50.
+    """Takes these options of `vg.open`.
+
+    Args:
+        views_per_object: The database does not say, and pairing needs it. The ShapeNet renders have 50.
     """
     source = _Views(store, views_per_object)
     if views_per_object is not None and (views_per_object < 1 or len(source) % views_per_object):

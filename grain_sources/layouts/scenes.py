@@ -17,7 +17,7 @@ from viewgrain.core.arrays import Array, Size
 from viewgrain.core.camera import Camera
 from viewgrain.core.errors import DataError, Undecodable
 from viewgrain.core.image import Image
-from viewgrain.core.raster import Depth, Mask
+from viewgrain.core.raster import Depth, Mask, Raster
 from viewgrain.core.view import View
 from viewgrain.grain_sources.index_cache import pack_text, unpack_text
 from viewgrain.grain_sources.layouts import label_table, values
@@ -58,9 +58,8 @@ class Reader:
         self.warnings: list[str] = []
 
     def bytes(self, name: str) -> bytes:
-        data = self.store.read(name)
-        self.used.append(self.store.names.find(name) or 0)
-        return data
+        self.used.append(self.store.position(name))
+        return self.store.read_at(self.used[-1])
 
     def lines(self, name: str) -> list[str]:
         return [line.strip() for line in label_table.decode(self.bytes(name)).splitlines()]
@@ -143,21 +142,21 @@ class Scenes(Source):
         data = self._store.read_at(member)
         return values.npy(data, self._store.where(self._store.names[member])) if data.startswith(b"\x93NUMPY") else data
 
+    def _raster(self, kind: type[Raster], member: int, **options: Any) -> Raster:
+        where = self._store.where(self._store.names[member])
+        return kind(functools.partial(self._load, member), origin=where, **options)
+
     def read(self, index: int) -> View:
         fx, fy, cx, cy, height, width, scale, *distortion = (
             self._index["lenses"].reshape(-1, 16)[self._index["lens"][index]].tolist()
         )
         pose = [*self._column("poses")[index].reshape(3, 4).tolist(), [0, 0, 0, 1]]
-        fields: dict[str, Any] = {}
-        kinds = {
-            "image": Image,
-            "depth": functools.partial(Depth, scale=scale, channel=self._depth_channel),
-            "mask": Mask,
-        }
-        for (name, kind), member in zip(kinds.items(), self._files(index), strict=True):
-            if member != _ABSENT:
-                where = self._store.where(self._store.names[member])
-                fields[name] = kind(functools.partial(self._load, member), origin=where)  # type: ignore[operator]
+        image, depth, mask = self._files(index)
+        fields = {"image": self._raster(Image, image)}
+        if depth != _ABSENT:
+            fields["depth"] = self._raster(Depth, depth, scale=scale, channel=self._depth_channel)
+        if mask != _ABSENT:
+            fields["mask"] = self._raster(Mask, mask)
         size = (height, width) if height else None
         return View(
             fields,
@@ -171,30 +170,25 @@ def _build(store: Store, frames: Callable[[Reader], Iterable[Frame]]) -> dict[st
     splits: dict[str | None, int] = {}
     lenses: dict[tuple[float, ...], int] = {}
     listed: collections.Counter[str] = collections.Counter()
-    left_out: dict[str, list[str]] = {"their picture is absent": [], "their pose is not finite or not invertible": []}
+    absent: list[str] = []
+    badly_posed: list[str] = []
     rows, poses = array.array("q"), array.array("d")
     for frame in frames(reader):
         listed[frame.scene] += 1
         image = store.names.find(frame.image)
         if image is None or not _is_pose(frame.world_from_camera):
-            list(left_out.values())[image is not None].append(frame.image)
+            (absent if image is None else badly_posed).append(frame.image)
             continue
         lens = (*frame.lens[:4], *(frame.lens.size or (0, 0)), frame.depth_scale, *frame.lens.distortion)
         if not np.isfinite(lens).all() or not lens[0] * lens[1]:
             raise DataError(store.where(frame.image), f"its intrinsics are {lens[:4]}", "Correct its camera file.")
-        others = [_ABSENT if name is None else store.names.find(name) for name in (frame.depth, frame.mask)]
-        if None in others:
-            raise DataError(
-                store.where(str((frame.depth, frame.mask)[others.index(None)])),
-                "it is listed but absent",
-                "Restore it.",
-            )
         split = frame.split or split_in(posixpath.dirname(frame.scene))
         numbers = splits.setdefault(split, len(splits)), scenes.setdefault(frame.scene, len(scenes))
         rows.extend((*numbers, lenses.setdefault(lens, len(lenses)), listed[frame.scene] - 1, image))
-        rows.extend(member for member in others if member is not None)
+        rows.extend(_ABSENT if name is None else store.position(name) for name in (frame.depth, frame.mask))
         poses.extend(frame.world_from_camera[:3].ravel().tolist())
 
+    left_out = {"their picture is absent": absent, "their pose is absent, infinite or singular": badly_posed}
     warnings = [
         f"{len(names):,} view(s) are left out because {why}, such as {names[0]!r}."
         for why, names in left_out.items()

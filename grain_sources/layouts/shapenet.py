@@ -34,10 +34,12 @@ def detect(store: Store) -> bool:
 def open(
     store: Store, *, object_list: Sequence[str] | Literal[False] | None = None, depth_channel: str | None = None
 ) -> Source:
-    """Args:
-    object_list: The objects to read, in order, or the path of a file of them. By default a
-        `<name>_train_list.txt` beside the root is used; False ignores it.
-    depth_channel: The EXR channel. By default B, as in the original, or else as `vg.Depth` chooses.
+    """Takes these options of `vg.open`.
+
+    Args:
+        object_list: The objects to read, in order, or the path of a file of them. By default a
+            `<name>_train_list.txt` beside the root is used; False ignores it.
+        depth_channel: The EXR channel. By default B, as in the original, or else as `vg.Depth` chooses.
     """
     if object_list is None and len(lists := [n for n in markers.found(store, "table") if n.endswith("_list.txt")]) == 1:
         # The store is the root's parent. With other roots in it, the list speaks for only one of them.

@@ -19,8 +19,10 @@ def detect(store: Store) -> bool:
 
 
 def open(store: Store, *, depth_channel: str | None = None) -> Source:
-    """Args:
-    depth_channel: The EXR channel, where there is depth as in the ShapeNet renders.
+    """Takes these options of `vg.open`.
+
+    Args:
+        depth_channel: The EXR channel, where there is depth as in the ShapeNet renders.
     """
     is_inverted = _intrinsics(Reader(store), markers.found(store, "intrinsics")[0])[1]
     source = Scenes(store, "srn", _frames, ("camera_from_world" if is_inverted else "world_from_camera", "opencv"))

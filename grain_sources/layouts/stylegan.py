@@ -37,9 +37,11 @@ def detect(store: Store) -> bool:
 
 
 def open(store: Store, *, raw: bool | None = None, shape: Sequence[int] | None = None) -> Source:
-    """Args:
-    raw: Whether members are bare uint8 pixels. By default this is told from their content.
-    shape: (height, width[, channels]) of raw members. By default they are taken to be square RGB.
+    """Takes these options of `vg.open`.
+
+    Args:
+        raw: Whether members are bare uint8 pixels. By default this is told from their content.
+        shape: (height, width[, channels]) of raw members. By default they are taken to be square RGB.
     """
     text = store.read(_LABEL_FILE) if _LABEL_FILE in store.names else b'{"labels": null}'
     index = store._cached("stylegan", lambda: _build(store, text), xxhash.xxh3_64_hexdigest(text))

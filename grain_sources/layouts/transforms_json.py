@@ -27,8 +27,10 @@ def detect(store: Store) -> bool:
 
 
 def open(store: Store, *, depth_channel: str | None = None) -> Source:
-    """Args:
-    depth_channel: The channel of EXR depth, if `vg.Depth` cannot choose.
+    """Takes these options of `vg.open`.
+
+    Args:
+        depth_channel: The channel of EXR depth, if `vg.Depth` cannot choose.
     """
     return Scenes(store, "transforms_json", _frames, ("world_from_camera", "opengl"), depth_channel)
 

@@ -24,8 +24,10 @@ from viewgrain.grain_sources.splits import split_in, without_split
 
 
 def open_hdf5(path: str, *, columns: Mapping[str, str] | None = None) -> Source:
-    """Args:
-    columns: `{field: column}` to read, if the choice made from names and shapes is wrong.
+    """Takes these options of `vg.open`.
+
+    Args:
+        columns: `{field: column}` to read, if the choice made from names and shapes is wrong.
     """
     import h5py
 

@@ -30,10 +30,14 @@ class Store(abc.ABC):
 
     def read(self, name: str) -> bytes:
         """The content of a file. Only listed names are read, so none can lead outside the store."""
+        return self.read_at(self.position(name))
+
+    def position(self, name: str) -> int:
+        """Where `name` is in `names`."""
         position = self.names.find(name)
         if position is None:
             raise DataError(self.where(name), "no such file in the dataset", "Restore it.")
-        return self.read_at(position)
+        return position
 
     @abc.abstractmethod
     def read_at(self, position: int) -> bytes:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Literal
 
 import cv2
 import grain
@@ -68,14 +68,15 @@ def multiview(
     steps: list[Step] = [T.Composite(background), T.Undistort(), T.Render(["index", *whole], resized=resized)]
     if lanczos:
         steps += [T.Apply(functools.partial(_lanczos, side=side), "image", to=key) for key, side in sizes.items()]
-    steps.append(T.Normalize("[-1,1]", fields=["img", "img_sr"]))
     if encoder_preprocess:
         steps.append(T.Apply(encoder_preprocess, "image", to="img_to_encoder"))
-    else:
-        steps.append(T.Normalize(encoder_normalize, fields="img_to_encoder"))
-    steps.append(_ln3diff_keys)
     if channels_first:
         steps.append(T.ChannelsFirst(list(sizes)))
+    axis: Literal[-1, -3] = -3 if channels_first else -1
+    steps.append(T.Normalize("[-1,1]", fields=["img", "img_sr"], channel_axis=axis))
+    if not encoder_preprocess:
+        steps.append(T.Normalize(encoder_normalize, fields="img_to_encoder", channel_axis=axis))
+    steps.append(_ln3diff_keys)
     if novel_view or reference_view is not None:
         steps = [T.PairViews(source, allow_same=allow_same, reference=reference_view), T.EachView(steps), T.MergePair()]
     return stream(source, steps, train=train, seed=seed)
