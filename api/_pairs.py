@@ -56,14 +56,19 @@ def partner(groups: Groups, record: int) -> int | None:
     return int(members[np.argmin(np.where(members == record, np.inf, abs(angles - _BEST_ANGLE)))])
 
 
-def overlapping(source: Source) -> list[tuple[int, int]]:
+def overlapping(source: Source) -> dict[int, list[tuple[int, int]]]:
     """A few pairs from each of a few scenes."""
     groups = Groups(source)
     numbers = np.flatnonzero(np.bincount(groups.of) > 1)
-    scenes = [groups.members(numbers[i]) for i in spread(len(numbers), _SCENES)]
-    records = [int(members[i]) for members in scenes for i in spread(len(members), _PAIRS // len(scenes))]
-    pairs = ((record, partner(groups, record)) for record in records)
-    return sorted({(min(a, b), max(a, b)) for a, b in pairs if b is not None})
+    scenes, found = numbers[spread(len(numbers), _SCENES)].tolist(), {}
+    for scene in scenes:
+        members = groups.members(scene)
+        pairs = (
+            (record, partner(groups, record))
+            for record in members[spread(len(members), _PAIRS // len(scenes))].tolist()
+        )
+        found[scene] = sorted({(min(a, b), max(a, b)) for a, b in pairs if b is not None})
+    return found
 
 
 def on_plane(camera: Camera, pixels: Array) -> Array:

@@ -22,7 +22,7 @@ class Groups:
             )
         self._source, self.of = source, np.asarray(groups)
         frames = source._column("frames") if hasattr(source, "_column") else None
-        self._order = np.argsort(self.of, kind="stable") if frames is None else np.lexsort((frames, self.of))
+        self._order = np.argsort(self.of, kind="stable")
         self._sorted, self._frames = self.of[self._order], frames
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -38,7 +38,7 @@ class Groups:
         return self._order[self._sorted.searchsorted(key) : self._sorted.searchsorted(key, "right")]
 
     def frames(self, members: Array) -> Array:
-        """The places of one group's `members` in the scene's own list, which counts views that are left out."""
+        """What their scene calls one group's `members`: views that are left out keep their numbers."""
         return np.arange(len(members)) if self._frames is None else np.asarray(self._frames[members])
 
     def poses(self, records: Array) -> Array:

@@ -120,7 +120,7 @@ class _Derived(Source):
     def __init__(self, inner: Source) -> None:
         self._inner = inner
         self.layout, self.class_names, self._notes = inner.layout, inner.class_names, inner._notes
-        self.group_names, self._stored_as, self._depth_scale = inner.group_names, inner._stored_as, inner._depth_scale
+        self.group_names, self._stored_as, self._depth_as = inner.group_names, inner._stored_as, inner._depth_as
 
     def _damaged_files(self) -> Iterator[DataError]:
         return self._inner._damaged_files()

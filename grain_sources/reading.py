@@ -79,7 +79,7 @@ class Reading:
 class _Reread(Rewritten):
     def __init__(self, inner: Source, reading: Reading) -> None:
         super().__init__(inner)
-        self._reading, self._depth_scale = reading, reading.depth_scale
+        self._reading, self._depth_as = reading, (reading.depth_kind, reading.depth_scale)
         self._stored_as = reading.poses or inner._stored_as[0], reading.axes or inner._stored_as[1]
 
     def _corrected(self, poses: Array) -> Array:

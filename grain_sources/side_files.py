@@ -17,7 +17,7 @@ def resolved(options: Mapping[str, Any], layout: str, store: Store) -> Mapping[s
     if layout == "latents" and (path := _as_path(options.get("features"))):
         same_split = os.path.join(path, os.path.basename(store.path))
         return {**options, "features": LmdbStore(same_split if os.path.isfile(f"{same_split}/{DATA_FILE}") else path)}
-    if layout == "shapenet":
+    if layout in ("shapenet", "srn"):
         given = options.get("object_list")
         if path := _list_beside(store) if given is None else _as_path(given):
             file = OpenFile(path)

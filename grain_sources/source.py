@@ -35,7 +35,7 @@ class Source(abc.ABC):
     class_names: tuple[str, ...] = ()
     group_names: tuple[str, ...] = ()
     _stored_as = ("world_from_camera", "opencv")  # How the files give poses, before the layout converted them.
-    _depth_scale = 1.0  # The option of that name, as given.
+    _depth_as = ("z", 1.0)  # The options `depth_kind` and `depth_scale`, as given.
     _notes: tuple[str, ...] = ()  # Advice for `viewgrain info`.
     _paths: tuple[str, ...] = ()  # What `vg.open` was given, so that conversion never writes inside it.
 
@@ -80,7 +80,7 @@ class Source(abc.ABC):
         return None
 
     def _column(self, name: str) -> Array | None:
-        """For each record, its place in its scene's own list ("frames") or its pose's top three rows ("poses")."""
+        """For each record, its number in its scene ("frames") or its pose's top three rows ("poses")."""
         return None
 
     def _poses(self, indices: Array) -> Array:
@@ -101,6 +101,8 @@ class Source(abc.ABC):
         digest = xxhash.xxh3_64(str(len(self)).encode())
         for column in (self._listed_labels(), self.groups):
             digest.update(b"" if column is None else column.astype("<i8").tobytes())
+        if (poses := self._column("poses")) is not None:
+            digest.update(poses.astype("<f4").tobytes())
         for index in spread(len(self), _FINGERPRINT_SAMPLES):
             try:
                 digest.update(encoding.content(self.read(index)))

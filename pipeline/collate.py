@@ -13,6 +13,7 @@ from viewgrain.core.fields import Spatial
 
 Batch = dict[str, Any]
 
+_SAME_FIELDS = "Open one split at a time with split=, or keep the common fields with Select."
 _NARROWER = {"float64": "float32", "int64": "int32", "uint64": "uint32", "complex128": "complex64"}
 
 
@@ -42,7 +43,7 @@ def put(batch: Batch, row: int, sample: Mapping[str, Any]) -> None:
     if batch.keys() != sample.keys():
         raise ValueError(
             f"Samples have different fields: {sorted(batch)} and {sorted(sample)}. "
-            "Open one split at a time with split=, or keep the common fields with Select."
+            + ("Put Undistort() before Render." if batch.keys() ^ sample.keys() == {"distortion"} else _SAME_FIELDS)
         )
     for key, column in batch.items():
         value = sample[key]
@@ -59,12 +60,13 @@ def put(batch: Batch, row: int, sample: Mapping[str, Any]) -> None:
         column[row] = value
 
 
-def clear(batch: Batch, rows: Array) -> None:
-    for column in batch.values() if len(rows) else ():
+def mark_as_padding(batch: Batch, rows: Array) -> None:
+    """Makes sure that no row of these passes for a record, at any depth."""
+    for key, column in batch.items():
         if type(column) is dict:
-            clear(column, rows)
-        else:
-            column[rows] = 0
+            mark_as_padding(column, rows)
+        elif key == "valid" or (key in ("index", "nv_index") and column.dtype.kind == "i"):
+            column[rows] = False if key == "valid" else -1
 
 
 def for_jax(key: str, value: Any) -> Array:

@@ -17,6 +17,7 @@ from viewgrain.grain_sources.source import Source
 from viewgrain.pipeline.stream import Stream
 
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
+_TRANSFORMS = grain.transforms.Map, grain.transforms.RandomMap, grain.transforms.MapWithIndex
 # Where Grain's own datasets keep what decides their elements.
 _GRAIN_SETTINGS = (
     *("_seed", "_seed_rng_seed", "_num_epochs", "_reseed_each_epoch", "_proportions"),
@@ -86,7 +87,10 @@ def _describe(value: Any) -> str:
         # Defaults are left out, so that a release can add an option without refusing older states.
         given = [field.name for field in dataclasses.fields(value) if not _is_default(value, field)]
         return f"{type(value).__name__}({', '.join(f'{n}={_describe(getattr(value, n))}' for n in given)})"
-    if dataclasses.is_dataclass(owner := getattr(value, "__self__", None)):
+    if isinstance(value, _TRANSFORMS):  # Not a dataclass: its plain public attributes are taken for its settings.
+        settings = {k: v for k, v in vars(value).items() if k[0] != "_" and isinstance(v, int | float | str | tuple)}
+        return type(value).__name__ + _describe(settings)
+    if dataclasses.is_dataclass(owner := getattr(value, "__self__", None)) or isinstance(owner, _TRANSFORMS):
         return _describe(owner)
     return str(getattr(value, "__name__", type(value).__name__))
 

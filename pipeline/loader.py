@@ -46,13 +46,10 @@ class Loader:
             return {_FAILURE: error}
         except StopIteration as error:  # It would pass for the end of the data.
             raise RuntimeError(f"A transform raised StopIteration at step {step}.") from error
-        collate.clear(batch, np.flatnonzero(~valid))
         own = batch.get("valid")
         if own is not None and not (isinstance(own, np.ndarray) and own.dtype == bool and own.ndim == 1):
             raise ValueError("'valid' marks a batch's real rows, so a sample's must be one bool. Rename it.")
         batch["valid"] = valid if own is None else valid & own
-        if isinstance(self.dataset, Stream) and getattr(batch.get("index"), "dtype", None) == np.int32:
-            batch["index"][~valid] = -1
         return batch | {_ERRORS: errors} if errors else batch
 
     def _load(self, positions: Array, valid: Array, errors: list[DataError]) -> Batch:
@@ -81,7 +78,14 @@ class Loader:
             batch = batch or collate.allocate(fields, len(self.rows))
             collate.put(batch, row, fields)
             valid[row] = True
-        return batch or collate.allocate(self.template(), len(self.rows))
+        if batch is None or not valid.all():
+            # A real sample, since zeros can make a masked loss NaN; and the same one on every host.
+            filler, padding = self.template(), np.flatnonzero(~valid)
+            batch = batch or collate.allocate(filler, len(self.rows))
+            for row in padding.tolist():
+                collate.put(batch, row, filler)
+            collate.mark_as_padding(batch, padding)
+        return batch
 
     def _stand_in(self, position: int, errors: list[DataError]) -> Any:
         """A good element in place of the one at `position`: the same one on every host."""
@@ -94,8 +98,11 @@ class Loader:
         raise _too_many(errors[-1], f"{_MOST_TRIES} records in a row")
 
     def template(self) -> Mapping[str, Any]:
-        """Some sample, for its shapes."""
-        return collate.as_fields(self._stand_in(0, []) if self._replace else self.dataset[0])
+        """The first good element. A bad one is reported at the step that needs it."""
+        for position in range(min(len(self.dataset), _MOST_TRIES) - 1):
+            with contextlib.suppress(DataError):
+                return collate.as_fields(self.dataset[position])
+        return collate.as_fields(self.dataset[min(len(self.dataset), _MOST_TRIES) - 1])
 
     def report(self, batch: Batch) -> None:
         """Raises the step's error, or logs each bad record once. Runs in the main process, which sees them all."""

@@ -124,13 +124,32 @@ def test_evaluation_sees_each_record_once_with_equal_steps_and_shapes(pictures, 
     valid, index, image = (np.concatenate([batch[key] for batch in steps]) for key in ("valid", "index", "image"))
     assert index.tolist() == [*range(records), *[-1] * (-records % B)]
     np.testing.assert_array_equal(valid, index >= 0)
-    assert not image[~valid].any()
+    assert (image[~valid] == ds[0]["image"]).all()
     assert take(vg.batches(ds, B, start_step=len(steps))) == []
 
 
 def test_evaluation_with_more_workers_than_steps():
     ds = vg.stream(range(5), [], train=False)
     assert [batch["data"].tolist() for batch in take(vg.batches(ds, 3, workers=3))] == [[0, 1, 2], [3, 4, 0]]
+
+
+def test_a_bad_first_record_does_not_stop_workers_that_start_after_it():
+    views = [vg.View(image=vg.Image(data)) for data in (b"words", *[np.zeros((4, 6), np.uint8)] * 2)]
+    (batch,) = take(vg.batches(vg.recipes.classification(views, 4, train=False), 2, start_step=1, workers=1))
+    assert batch["index"].tolist() == [2, -1]
+
+
+def test_the_settings_of_a_plain_transform_are_fingerprinted():
+    class Add(grain.transforms.Map):
+        def __init__(self, amount):
+            self.amount = amount
+
+        def map(self, x):
+            return x + self.amount
+
+    one, two = (iter(vg.batches(vg.stream(range(4), [Add(amount)]), 2)) for amount in (1, 2))
+    with pytest.raises(ValueError, match="amount: 1"):
+        two.set_state(one.get_state())
 
 
 @pytest.mark.parametrize(

@@ -91,6 +91,18 @@ def test_lanczos_and_a_users_own_encoder(scenes):
     np.testing.assert_array_equal(own["img_to_encoder"], stored[:5, :, :3])
 
 
+def test_padded_rows_keep_a_masked_loss_finite():
+    (batch,) = take(vg.batches(vg.recipes.view_sets(Ring(3), 4, 1, 1, train=False), 4))
+    assert np.isfinite(T.plucker(batch["target"]["K"], batch["target"]["world_from_camera"], 4)).all()
+    assert (batch["target"]["index"][3].tolist(), batch["target"]["valid"][3].tolist()) == ([-1], [False])
+
+
+def test_a_view_that_lacks_the_depth_of_the_others_is_a_bad_record():
+    views = [Ring(1)[0], Ring(1)[0].replace(depth=vg.Depth(np.ones((12, 20))))]
+    with pytest.raises(vg.DataError, match="record 0: it has no depth"):
+        vg.recipes.multiview(views, train=False)[0]
+
+
 def test_no_depth_and_an_empty_mask():
     assert sorted(vg.recipes.multiview(Ring(2))[0]) == ["c", "img", "img_sr", "img_to_encoder", "index"]
     assert (

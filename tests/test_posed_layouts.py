@@ -263,6 +263,40 @@ def test_uneven_objects_and_bad_views_are_counted(tmp_path, caplog):
     assert "2 view(s) are left out because their pose" in caplog.text
 
 
+def test_intrinsics_above_the_objects_or_for_each_view(tmp_path):
+    objects = {f"{o}/{name}": data for o in "ab" for name, data in shapenet().items()}
+    shared = vg.open(write_files(tmp_path / "a", objects | {"intrinsics.txt": text(OFF_CENTRE)}), object_list=["b"])
+    np.testing.assert_allclose(shared[2]["camera"].K, OFF_CENTRE)
+    with pytest.raises(vg.DataError, match=r"b/intrinsics\.txt: no such file"):
+        vg.open(write_files(tmp_path / "b", objects | {"a/intrinsics.txt": text(OFF_CENTRE)}))
+    files = shapenet() | {f"intrinsics/{i * 7:06d}.txt": text(np.diag([F + i, F, 1, 1])) for i in range(3)}
+    plus = vg.open(
+        write_files(tmp_path / "c", {f"{s}/{n}": data for s in ("train", "test") for n, data in files.items()})
+    )
+    assert (plus[5]["camera"].K[0, 0], len(plus.group_names), sorted(plus.splits)) == (F + 2, 1, ["test", "train"])
+
+
+def test_nerfstudios_other_spellings(tmp_path, caplog):
+    files = transforms(**PER_FRAME, distortion_params=[0.1, 0, 0, 0, 0, 0.01])
+    files = {"a/" + name.replace("images/", "images_4/"): data for name, data in files.items()}
+    source = vg.open(write_files(tmp_path, files | {f"b/{name}": data for name, data in colmap(True).items()}))
+    assert source[0]["camera"].distortion.tolist() == LENS
+    assert "b/sparse/0/cameras.bin is of another layout" in caplog.text
+
+
+def test_views_are_known_by_the_numbers_in_their_names(tmp_path):
+    source = vg.open(write_files(tmp_path, shapenet()))
+    sample = vg.recipes.multiview(source, reference_view=14, train=False)[0]
+    np.testing.assert_allclose(sample["c"][:16], POSES[2].ravel(), atol=1e-6)
+
+
+def test_the_real_near_plane_removes_only_what_floats():
+    stored, clipped = (vg.open(real("gobjaverse"), near_plane=wanted) for wanted in (False, True))
+    before, after = render(stored[0])["depth"], render(clipped[0])["depth"]
+    assert (stored.group_names, before[before > 0].min() < 0.1) == (("10120",), True)
+    np.testing.assert_array_equal(after, np.where(before > 1.6732 - 0.866, before, 0))
+
+
 def test_an_edited_pose_is_read_again(tmp_path):
     write_files(tmp_path, shapenet())
     time.sleep(0.05)
@@ -289,6 +323,8 @@ def test_splits_of_nerf_and_nerfstudio_and_nsvf(tmp_path):
         (shapenet() | {"intrinsics.txt": "131"}, r"intrinsics\.txt: it needs"),
         (transforms(), r"transforms\.json: it lacks 'fl_x or camera_angle_x'"),
         (transforms(fl_x=F, camera_model="EQUIRECTANGULAR"), "EQUIRECTANGULAR is not supported"),
+        (transforms(fl_x=F, latlong=True), "latlong is not supported"),
+        (transforms(fl_x=F, frame=lambda i: {"transform_matrix": POSES[1].T.tolist()}), "transposed"),
         (transforms(fl_x=F, w=H, h=W), r"0\.png.*32x20, but its camera is for 20x32"),
         (transforms(fl_x=F, frame=lambda i: {"mask_path": "gone.png"}), r"gone\.png: no such file in the dataset"),
         (colmap(False, (7, "FOV")), "FOV is not supported"),

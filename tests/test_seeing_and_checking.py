@@ -76,6 +76,30 @@ def test_pose_mistakes_are_named_by_features(detailed, tmp_path, mistake):
     check_names_and_mends(root, *MISTAKES[mistake][2:])
 
 
+def test_a_wrong_focal_length_or_a_needless_option_is_named(detailed, tmp_path):
+    root = shutil.copytree(detailed, tmp_path / "data")
+    assert "-o depth_kind=z" in viewgrain("check", root, "-o", "depth_kind=ray").stdout
+    (root / "intrinsics.txt").write_text(f"{525 / 0.75} 256 256 0\n0 0 0\n1\n512 512")
+    result = viewgrain("check", root)
+    assert result.returncode == 1
+    assert float(re.search(r"at (\S+) times the focal", result.stdout)[1]) == pytest.approx(0.75, abs=0.01)
+
+
+def test_one_wrong_scene_is_named(scenes, tmp_path):
+    root = shutil.copytree(scenes, tmp_path / "data")
+    assert viewgrain("check", root).returncode == 0
+    plant(root / "object_1", *MISTAKES["opengl"][:2], None)
+    result = viewgrain("check", root)
+    assert (result.returncode, re.findall(r"object_(\d): wrong", result.stdout)) == (1, ["1"])
+
+
+def test_sparse_depth_and_distant_views_pass(detailed, tmp_path):
+    assert "Geometry: good" in viewgrain("check", detailed, "-o", "view_step=6").stdout
+    root, rng = shutil.copytree(detailed, tmp_path / "data"), np.random.default_rng(0)
+    plant(root, None, lambda depth, rays: np.where(rng.random(depth.shape) < 0.05, depth, 0), 1)
+    assert "Geometry: good" in viewgrain("check", root).stdout
+
+
 def test_it_says_when_it_cannot_tell(detailed, tmp_path):
     root = shutil.copytree(detailed, tmp_path / "data")
     rng = np.random.default_rng(0)

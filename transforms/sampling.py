@@ -42,7 +42,7 @@ class _FromSource:
         return anchor if record == anchor["index"] else View(self.source[int(record)], index=int(record))
 
     def _by_frame(self, members: Array, frames: Sequence[int]) -> list[int]:
-        records = dict(zip(self._groups.frames(members).tolist(), members.tolist(), strict=True))
+        records = dict(zip(self._groups.frames(members).tolist()[::-1], members.tolist()[::-1], strict=True))
         if missing := [frame for frame in frames if frame not in records]:
             name = self.source.name(int(members[0])) if hasattr(self.source, "name") else f"record {members[0]}"
             raise DataError(f"the scene of {name}", f"it has no view {missing[0]}", "Restore it, or choose another.")
@@ -167,8 +167,8 @@ class FixedViews(_FromSource, Map):
         source: The stream's source.
         context: The length to pad the context to.
         target: The length to pad the targets to.
-        index: `{scene: {"context": [...], "target": [...]} or None}`. Views count from 0 in the scene's own
-            list, those whose pictures are absent included.
+        index: `{scene: {"context": [...], "target": [...]} or None}`. A view's number is the one in its
+            name for renders; otherwise its place, from 0, among its split's, those that are absent included.
     """
 
     context: int

@@ -27,7 +27,7 @@ class Undistort(Map):
     """Redraws the view as a pinhole camera with the same `K` and size would see it. Other views pass unchanged.
 
     It resamples the canvas as it is then, so it is cheapest after a resize. Where the lens saw nothing,
-    pictures are black, and depth and masks are 0.
+    pictures are black, and depth and masks are 0. Alpha is blended in, so `Composite` and `MaskFrom` come first.
     """
 
     def map(self, view: View) -> View:

@@ -79,7 +79,10 @@ class Exr(Picture):
         """As a colour picture: linear light, clipped to 1 and encoded as sRGB."""
         names = ["R", "G", "B"] if {"R", "G", "B"} <= set(self.channels) else ["Y"]
         if names[0] not in self.channels or "RY" in self.channels:
-            raise Undecodable(f"the EXR is neither RGB nor grey; it has {', '.join(self.channels)}")
+            raise Undecodable(
+                f"the EXR is neither RGB nor grey; it has {', '.join(self.channels)}",
+                "Read one channel as a vg.Depth, or save it as RGB.",
+            )
         planes = np.stack(self._planes(names + ["A"] * ("A" in self.channels)), axis=-1).astype(np.float32)
         planes = np.nan_to_num(planes).clip(0, 1)
         light, alpha = planes[..., : len(names)], planes[..., len(names) :]

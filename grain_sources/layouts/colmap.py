@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import posixpath
+import re
 import struct
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -76,6 +77,8 @@ def _frames(reader: Reader, model: str | None, images: str | None) -> Iterator[F
         pictures = _pictures_folder(reader.store, folder, _shots(reader, _images_file(file)), images)
         if pictures is None:
             unused.append(f"the pictures of {folder or 'the model'} are absent")
+        elif (dense := re.match("(.*/)?dense/", pictures)) and f"{dense[1] or ''}images/" in models:
+            unused.append(f"{folder} is an undistorted copy")
         else:
             models.setdefault(pictures, []).append(file)
     unused += [

@@ -20,10 +20,10 @@ from viewgrain.core.image import Image
 from viewgrain.core.raster import Depth, Mask, Raster
 from viewgrain.core.view import View
 from viewgrain.grain_sources.index_cache import pack_text, unpack_text
-from viewgrain.grain_sources.layouts import label_table, values
+from viewgrain.grain_sources.layouts import label_table, markers, values
 from viewgrain.grain_sources.layouts.pictures import warn
 from viewgrain.grain_sources.source import Source
-from viewgrain.grain_sources.splits import split_in
+from viewgrain.grain_sources.splits import is_split_folder, split_in
 from viewgrain.grain_sources.stores.store import Store
 
 _ABSENT = -1
@@ -48,6 +48,8 @@ class Frame(NamedTuple):
     mask: str | None = None
     split: str | None = None
     depth_scale: float = 1.0
+    number: int | None = None
+    """What its scene calls it. The default is its place in its split of the scene, absent views included."""
 
 
 class Reader:
@@ -110,7 +112,7 @@ class Scenes(Source):
         depth_channel: str | None = None,
     ) -> None:
         self._store, self._stored_as, self._depth_channel = store, stored_as, depth_channel
-        self._index = store._cached_from_files(f"scenes {key}", lambda: _build(store, frames))
+        self._index = store._cached_from_files(f"scenes {key}", lambda: _build(store, key, frames))
         facts = unpack_text(self._index["facts"])
         self.group_names = tuple(name or posixpath.basename(store.path.rpartition(": ")[2]) for name in facts["scenes"])
         self._splits = {name: [range(*span)] for name, span in facts["splits"].items()}
@@ -164,17 +166,21 @@ class Scenes(Source):
         )
 
 
-def _build(store: Store, frames: Callable[[Reader], Iterable[Frame]]) -> dict[str, Array]:
+def _build(store: Store, key: str, frames: Callable[[Reader], Iterable[Frame]]) -> dict[str, Array]:
     reader = Reader(store)
     scenes: dict[str, int] = {}
     splits: dict[str | None, int] = {}
     lenses: dict[tuple[float, ...], int] = {}
-    listed: collections.Counter[str] = collections.Counter()
+    listed: collections.Counter[tuple[str, str | None]] = collections.Counter()
     absent: list[str] = []
     badly_posed: list[str] = []
     rows, poses = array.array("q"), array.array("d")
     for frame in frames(reader):
-        listed[frame.scene] += 1
+        scene, split = frame.scene, frame.split or split_in(posixpath.dirname(frame.scene))
+        if split is None and is_split_folder(posixpath.basename(scene)):  # As in NeRF++: `<scene>/train/rgb/`.
+            scene, split = posixpath.split(scene)
+        number = listed[scene, split] if frame.number is None else frame.number
+        listed[scene, split] += 1
         image = store.names.find(frame.image)
         if image is None or not _is_pose(frame.world_from_camera):
             (absent if image is None else badly_posed).append(frame.image)
@@ -182,9 +188,8 @@ def _build(store: Store, frames: Callable[[Reader], Iterable[Frame]]) -> dict[st
         lens = (*frame.lens[:4], *(frame.lens.size or (0, 0)), frame.depth_scale, *frame.lens.distortion)
         if not np.isfinite(lens).all() or not lens[0] * lens[1]:
             raise DataError(store.where(frame.image), f"its intrinsics are {lens[:4]}", "Correct its camera file.")
-        split = frame.split or split_in(posixpath.dirname(frame.scene))
-        numbers = splits.setdefault(split, len(splits)), scenes.setdefault(frame.scene, len(scenes))
-        rows.extend((*numbers, lenses.setdefault(lens, len(lenses)), listed[frame.scene] - 1, image))
+        numbers = splits.setdefault(split, len(splits)), scenes.setdefault(scene, len(scenes))
+        rows.extend((*numbers, lenses.setdefault(lens, len(lenses)), number, image))
         rows.extend(_ABSENT if name is None else store.position(name) for name in (frame.depth, frame.mask))
         poses.extend(frame.world_from_camera[:3].ravel().tolist())
 
@@ -194,6 +199,10 @@ def _build(store: Store, frames: Callable[[Reader], Iterable[Frame]]) -> dict[st
         for why, names in left_out.items()
         if names
     ]
+    folders = tuple({f"{scene}/" if scene else "" for scene, _ in listed})
+    kinds = [kind for kind in ("transforms", "colmap") if not key.startswith(kind)]
+    if unread := [name for kind in kinds for name in markers.found(store, kind) if not name.startswith(folders)]:
+        warnings.append(f"{unread[0]} is of another layout, and its scene is left out. Open that by itself.")
     if not rows:
         raise DataError(
             store.path, "it has no usable view", " ".join([*reader.warnings, *warnings]) or "Check the path."

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import posixpath
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Literal
 
 import numpy as np
@@ -41,13 +41,24 @@ def open(
             `<name>_train_list.txt` beside the root is used; False ignores it.
         depth_channel: The EXR channel. By default B, as in the original, or else as `vg.Depth` chooses.
     """
+    return open_objects(store, "shapenet", _frames, object_list, depth_channel)
+
+
+def open_objects(
+    store: Store,
+    layout: str,
+    frames: Callable[[Reader, str], Iterable[Frame]],
+    object_list: Sequence[str] | Literal[False] | None,
+    depth_channel: str | None,
+) -> Scenes:
+    """The objects in `object_list`, or else all folders with poses, each read by `frames`."""
     if object_list is None and len(lists := [n for n in markers.found(store, "table") if n.endswith("_list.txt")]) == 1:
         # The store is the root's parent. With other roots in it, the list speaks for only one of them.
         is_alone = sum(child.endswith("/") for child in store.names.children()) == 1
         object_list = listed_objects(store.read(lists[0])) if is_alone else None
-    key = xxhash.xxh3_64_hexdigest(repr(object_list).encode())
-    source = Scenes(store, f"shapenet {key}", lambda reader: _frames(reader, object_list))
-    source._depth_channel = depth_channel or original_channel(source)
+    key = f"{layout} {xxhash.xxh3_64_hexdigest(repr(object_list).encode())}"
+    source = Scenes(store, key, lambda r: (frame for folder in _folders(r, object_list) for frame in frames(r, folder)))
+    source._depth_channel = depth_channel or _original_channel(source)
     return source
 
 
@@ -55,7 +66,7 @@ def listed_objects(data: bytes) -> list[str]:
     return list(dict.fromkeys(label_table.decode(data).split()))
 
 
-def original_channel(source: Scenes) -> str | None:
+def _original_channel(source: Scenes) -> str | None:
     try:
         header = source.read(0)._fields["depth"]._picture()
     except (KeyError, DataError):  # A bad file is reported when its record is read.
@@ -63,7 +74,7 @@ def original_channel(source: Scenes) -> str | None:
     return "B" if isinstance(header, Exr) and "B" in header.channels and "Z" not in header.channels else None
 
 
-def _frames(reader: Reader, object_list: Sequence[str] | Literal[False] | None) -> Iterator[Frame]:
+def _folders(reader: Reader, object_list: Sequence[str] | Literal[False] | None) -> list[str]:
     folders = sorted({match[1] or "" for match in markers.matching(reader.store, "pose")}, key=lambda name: name[:-1])
     if object_list is not None and object_list is not False:
         by_id = {posixpath.basename(folder[:-1]): folder for folder in folders}
@@ -72,17 +83,22 @@ def _frames(reader: Reader, object_list: Sequence[str] | Literal[False] | None) 
             reader.warnings.append(f"{len(absent):,} object(s) in the list are absent, such as {absent[0]!r}.")
         if unlisted := len(by_id) - len(folders):
             reader.warnings.append(f"{unlisted:,} object(s) are not in the list. object_list=False reads them too.")
-    for folder in folders:
-        yield from object_frames(reader, folder, _LENS)
+    return folders
 
 
-def object_frames(reader: Reader, folder: str, lens: Lens) -> Iterator[Frame]:
+def _frames(reader: Reader, folder: str) -> Iterator[Frame]:
+    return object_frames(reader, folder, lambda view: _LENS)
+
+
+def object_frames(reader: Reader, folder: str, lens: Callable[[str], Lens]) -> Iterator[Frame]:
     names = reader.store.names
     files = set(names.under(f"{folder}rgb"))
     pictures = {file.rpartition(".")[0]: file for file in sorted(files) if is_picture(file) and "depth" not in file}
     posed = {file[:-4] for file in names.under(f"{folder}pose") if file.endswith(".txt")}
     has_depth = any(file.endswith(_DEPTH_ENDING) for file in files)
-    for view in sorted(posed | pictures.keys(), key=natural_order):
+    views = sorted(posed | pictures.keys(), key=natural_order)
+    is_numbered = all(view.isdecimal() and len(view) < 10 for view in views)
+    for view in views:
         name, picture = f"{folder}pose/{view}.txt", f"{folder}rgb/{pictures.get(view, view + '.png')}"
         # The original reads float32, and its LMDBs hold that. A picture with no pose is counted as badly posed.
         numbers = reader.numbers(name, " ".join(reader.lines(name)), 16) if view in posed else [np.nan] * 16
@@ -90,4 +106,5 @@ def object_frames(reader: Reader, folder: str, lens: Lens) -> Iterator[Frame]:
             pose = np.array(numbers, np.float32).reshape(4, 4).astype(np.float64)
         if abs(pose[3, :3]).max() > 1e-4 and np.isfinite(pose).all():
             raise reader.error(name, "its last row is not 0 0 0 1, so it may be transposed")
-        yield Frame(folder[:-1], picture, pose, lens, f"{folder}rgb/{view}{_DEPTH_ENDING}" if has_depth else None)
+        depth = f"{folder}rgb/{view}{_DEPTH_ENDING}" if has_depth else None
+        yield Frame(folder[:-1], picture, pose, lens(view), depth, number=int(view) if is_numbered else None)

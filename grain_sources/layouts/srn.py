@@ -1,12 +1,13 @@
-"""ShapeNet-SRN and its relatives, such as NSVF: `rgb/`, `pose/` and `intrinsics.txt` for each object."""
+"""ShapeNet-SRN and its relatives, such as NSVF and NeRF++: `rgb/`, `pose/` and `intrinsics.txt` for each object."""
 
 from __future__ import annotations
 
 import posixpath
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Literal
 
 from viewgrain.grain_sources.layouts import markers, shapenet
-from viewgrain.grain_sources.layouts.scenes import Frame, Lens, Reader, Scenes, inverted
+from viewgrain.grain_sources.layouts.scenes import Frame, Lens, Reader, inverted
 from viewgrain.grain_sources.source import Source
 from viewgrain.grain_sources.stores.store import Store
 
@@ -14,30 +15,39 @@ _NSVF_SPLITS = {"0_": "train", "1_": "val", "2_": "test"}
 
 
 def detect(store: Store) -> bool:
-    folders = (name.removesuffix("intrinsics.txt") for name in markers.found(store, "intrinsics"))
-    return any(shapenet.has_pictures(store, folder) for folder in folders)
+    if not shapenet.detect(store):
+        return False
+    folder = markers.found(store, "pose")[0].rpartition("pose/")[0]
+    return bool(markers.found(store, "intrinsics") or store.names.starting_with(f"{folder}intrinsics/"))
 
 
-def open(store: Store, *, depth_channel: str | None = None) -> Source:
-    """Takes these options of `vg.open`.
-
-    Args:
-        depth_channel: The EXR channel, where there is depth as in the ShapeNet renders.
-    """
-    is_inverted = _intrinsics(Reader(store), markers.found(store, "intrinsics")[0])[1]
-    source = Scenes(store, "srn", _frames, ("camera_from_world" if is_inverted else "world_from_camera", "opencv"))
-    source._depth_channel = depth_channel or shapenet.original_channel(source)
+def open(
+    store: Store, *, object_list: Sequence[str] | Literal[False] | None = None, depth_channel: str | None = None
+) -> Source:
+    """Takes the options of the layout `shapenet`."""
+    source = shapenet.open_objects(store, "srn", _frames, object_list, depth_channel)
+    if any(_intrinsics(Reader(store), name)[1] for name in markers.found(store, "intrinsics")[:1]):
+        source._stored_as = "camera_from_world", "opencv"
     return source
 
 
-def _frames(reader: Reader) -> Iterator[Frame]:
-    for match in sorted(markers.matching(reader.store, "intrinsics"), key=lambda match: (match[1] or "")[:-1]):
-        lens, is_inverted = _intrinsics(reader, match[0])
-        frames = list(shapenet.object_frames(reader, match[1] or "", lens))
-        splits = [_NSVF_SPLITS.get(posixpath.basename(frame.image)[:2]) for frame in frames]
-        for frame, split in zip(frames, splits, strict=True):
-            pose = inverted(frame.world_from_camera) if is_inverted else frame.world_from_camera
-            yield frame._replace(world_from_camera=pose, split=split if all(splits) else None)
+def _frames(reader: Reader, folder: str) -> Iterator[Frame]:
+    """NeRF++ has a file of intrinsics for each view. Otherwise the nearest one above the object holds."""
+    above = [
+        f"{folder[: at + 1]}intrinsics.txt" for at in range(len(folder) - 1, -2, -1) if at < 0 or folder[at] == "/"
+    ]
+    for_each_view = reader.store.names.starting_with(f"{folder}intrinsics/")
+    file = next((name for name in above if name in reader.store.names), above[0])
+    shared, is_inverted = (None, False) if for_each_view else _intrinsics(reader, file)
+
+    def lens(view: str) -> Lens:
+        return shared or _intrinsics(reader, f"{folder}intrinsics/{view}.txt")[0]
+
+    frames = list(shapenet.object_frames(reader, folder, lens))
+    splits = [_NSVF_SPLITS.get(posixpath.basename(frame.image)[:2]) for frame in frames]
+    for frame, split in zip(frames, splits, strict=True):
+        pose = inverted(frame.world_from_camera) if is_inverted else frame.world_from_camera
+        yield frame._replace(world_from_camera=pose, split=split if all(splits) else None)
 
 
 def _intrinsics(reader: Reader, name: str) -> tuple[Lens, bool]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import posixpath
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -14,11 +15,14 @@ from viewgrain.core.camera import SWAP_AXES
 from viewgrain.grain_sources.layouts import markers
 from viewgrain.grain_sources.layouts.scenes import Frame, Lens, Reader, Scenes
 from viewgrain.grain_sources.source import Source
+from viewgrain.grain_sources.stores.names import natural_order
 from viewgrain.grain_sources.stores.store import Store
 
 _SPLITS = ("train", "val", "test")
 _ENDINGS = ("", ".png", ".jpg", ".jpeg", ".JPG", ".PNG", ".webp", ".exr")
-_PERSPECTIVE = ("OPENCV", "PINHOLE", "SIMPLE_PINHOLE", "SIMPLE_RADIAL", "RADIAL")
+_COEFFICIENTS = ("k1", "k2", "k3", "k4", "p1", "p2")
+_OTHER_LENSES = ("latlong", "equirectangular", "orthographic", "ftheta_p0")
+_PERSPECTIVE = ("OPENCV", "FULL_OPENCV", "PINHOLE", "SIMPLE_PINHOLE", "SIMPLE_RADIAL", "RADIAL")
 _MILLIMETRE = 0.001
 
 
@@ -59,18 +63,27 @@ def _file_frames(reader: Reader, folder: str, document: Mapping[str, Any], split
             return None
         path = posixpath.normpath(folder + path.replace("\\", "/"))
         # A path from the machine that made the file is tried by its last two parts.
-        stems = path, folder + "/".join(path.split("/")[-2:])
+        stems = [path, folder + "/".join(path.split("/")[-2:])]
+        stems += [re.sub(r"/(?=[^/]*$)", f"_{factor}/", path) for factor in (2, 4, 8)]  # nerfstudio's smaller copies.
         return next((stem + end for stem in stems for end in _ENDINGS if stem + end in reader.store.names), path)
 
     listed = {find(path): name for name in reversed(_SPLITS) for path in document.get(f"{name}_filenames", ())}
     picture_size = None
+    # Tools list frames in any order. Their names give the order in time.
+    numbers = {
+        path: i for i, path in enumerate(sorted((e["file_path"] for e in document["frames"]), key=natural_order))
+    }
     for entry in document["frames"]:
         settings, image = {**document, **entry}, find(entry["file_path"]) or ""
         matrix = np.array(entry["transform_matrix"], np.float64)
         if matrix.shape not in ((3, 4), (4, 4)):
             raise ValueError(f"the transform_matrix of {image} has shape {matrix.shape}, not 4x4")
+        if np.isfinite(matrix).all() and abs(matrix[3:, :3]).sum() > 1e-4:
+            raise ValueError(f"the last row of the transform_matrix of {image} is not 0 0 0 1, so it may be transposed")
         if not ("w" in settings and "h" in settings):
-            if picture_size is None and image in reader.store.names:
+            if (
+                picture_size is None or entry.keys() & {"fl_x", "cx", "camera_angle_x"}
+            ) and image in reader.store.names:
                 picture_size = reader.header(image).size
             settings["h"], settings["w"] = picture_size or (1, 1)
         depth = find(entry.get("depth_file_path") or entry.get("depth_path"))
@@ -83,6 +96,7 @@ def _file_frames(reader: Reader, folder: str, document: Mapping[str, Any], split
             depth=depth,
             mask=find(entry.get("mask_path")),
             split=split or listed.get(image),
+            number=numbers[entry["file_path"]],
             depth_scale=float(settings.get("depth_unit_scale_factor", settings.get("integer_depth_scale", unit))),
         )
 
@@ -100,12 +114,14 @@ def _lens(settings: Mapping[str, Any]) -> Lens:
     if fx is None and fy is None:
         raise KeyError("fl_x or camera_angle_x")
     model = settings.get("camera_model", "OPENCV")
-    coefficients = {name: float(settings.get(name, 0)) for name in ("k1", "k2", "k3", "k4", "p1", "p2")}
+    model = next((name for name in _OTHER_LENSES if settings.get(name)), model)
+    listed = dict(zip(_COEFFICIENTS, settings.get("distortion_params", ()), strict=False))
+    coefficients = {name: float(listed.get(name, settings.get(name, 0))) for name in (*_COEFFICIENTS, "k5", "k6")}
     if model == "OPENCV_FISHEYE" or settings.get("is_fisheye"):
         coefficients |= {"fisheye": 1, "p1": 0, "p2": 0}
     elif model not in _PERSPECTIVE:
         raise ValueError(f"the camera model {model} is not supported")
-    elif coefficients["k4"]:
+    elif coefficients["k4"] and model != "FULL_OPENCV":
         raise ValueError("k4 on a perspective lens means one thing to nerfstudio and another to OpenCV")
     cx, cy = float(settings.get("cx", width / 2)), float(settings.get("cy", height / 2))
     return Lens(fx or fy or 0, fy or fx or 0, cx, cy, (height, width), tuple(lenses.from_names(coefficients).tolist()))

@@ -12,6 +12,9 @@ import numpy as np
 
 from viewgrain import transforms as T
 from viewgrain.core.arrays import WHITE, Array, Colour
+from viewgrain.core.errors import DataError
+from viewgrain.core.view import View
+from viewgrain.grain_sources.source import spread
 from viewgrain.pipeline.stream import Step, stream
 from viewgrain.transforms.values import Statistics
 
@@ -60,12 +63,14 @@ def multiview(
     sizes = {"img": size, "img_sr": sr_size} | ({} if encoder_preprocess else {"img_to_encoder": encoder_size})
     resized: dict[str, tuple[str, int]] = {} if lanczos else {key: ("image", side) for key, side in sizes.items()}
     resized["camera"] = "camera", 1  # On a canvas of one pixel, K is normalised.
-    with_depth = depth and "depth" in source[0]
+    with_depth = depth and any("depth" in source[index] for index in spread(len(source), 8))
     if with_depth:
         resized |= {"depth": ("depth", size), "depth_sr": ("depth", sr_size)}
     whole = ["image"] if lanczos or encoder_preprocess else []
 
     steps: list[Step] = [T.Composite(background), T.Undistort(), T.Render(["index", *whole], resized=resized)]
+    if with_depth:
+        steps.insert(0, _require_depth)
     if lanczos:
         steps += [T.Apply(functools.partial(_lanczos, side=side), "image", to=key) for key, side in sizes.items()]
     if encoder_preprocess:
@@ -80,6 +85,16 @@ def multiview(
     if novel_view or reference_view is not None:
         steps = [T.PairViews(source, allow_same=allow_same, reference=reference_view), T.EachView(steps), T.MergePair()]
     return stream(source, steps, train=train, seed=seed)
+
+
+def _require_depth(view: View) -> View:
+    if "depth" not in view:
+        raise DataError(
+            view["image"]._origin or f"record {view['index']}",
+            "it has no depth, as other views do",
+            "Pass depth=False.",
+        )
+    return view
 
 
 def _lanczos(picture: Array, side: int) -> Array:
