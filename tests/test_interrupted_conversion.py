@@ -2,8 +2,6 @@
 
 import contextlib
 import os
-import resource
-import signal
 import subprocess
 import sys
 import time
@@ -89,10 +87,6 @@ def test_a_dask_cluster_survives_a_killed_worker(tmp_path):
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_a_full_disk_keeps_the_finished_shards(tmp_path, format):
-    def limit_file_size():
-        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-        resource.setrlimit(resource.RLIMIT_FSIZE, (400_000, 400_000))
-
     vg.convert([{"data": bytes(size)} for size in (10, 20, 900_000)], tmp_path / "in")
     arguments = (
         "convert",
@@ -106,7 +100,8 @@ def test_a_full_disk_keeps_the_finished_shards(tmp_path, format):
         0,
         "--quiet",
     )
-    failed = viewgrain(*arguments, preexec_fn=limit_file_size)
+    limited = ["bash", "-c", 'ulimit -f 400; exec "$@"', "-", sys.executable, "-m", "viewgrain", *map(str, arguments)]
+    failed = subprocess.run(limited, capture_output=True, text=True, timeout=300)
     assert (failed.returncode, failed.stderr.count("\n")) == (1, 1)
     assert "finished shards are kept" in failed.stderr
     finished = {path.name: path.stat().st_mtime_ns for path in (tmp_path / "out").rglob("shard-*-*")}
