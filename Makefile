@@ -44,7 +44,7 @@ install-dev: .venv/ready-dev
 	@$(MAKE) --no-print-directory install
 
 .venv/ready-dev: .venv/ready
-	$(BIN)/pip install -q -c constraints.txt -e '.[dask,dev,tfds]' --config-settings editable_mode=strict
+	$(BIN)/pip install -q -c constraints.txt -e '.[buckets,dask,dev,pose,tfds]' --config-settings editable_mode=strict
 	rm -f .venv/files
 	touch $@
 

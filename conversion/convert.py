@@ -91,6 +91,7 @@ def convert(
         with workspace(target, overwrite) as folder:
             with compressed_tar.unpacking_into(str(folder)):
                 source = as_source(source_or_path) if paths is None else opening.open(paths, **open_options)
+            source = source._for_storage() or source
             job, plan = Job(source, folder, format, recode), _plan(source, shard_size)
             if codec and any(isinstance(f, Image) and isinstance(f._picture(), Jpeg) for f in source[0].values()):
                 _log.warning("codec='zstd' leaves JPEGs as they are. To decode those faster, use max_side.")
@@ -159,6 +160,7 @@ def _finish(job: Job, plan: list[range], shards: list[Shard]) -> None:
         names = [next((n for n, spans in splits.items() if any(r.start in s for s in spans)), "train") for r in plan]
         parts, texts = tfds.describe(written, names, schema, source.class_names)
     columns = _write_columns(job, np.concatenate([shard.labels for shard in shards]))
+    tables = _write_tables(job)
     fingerprint = source.fingerprint
     if not job.recode.is_lossless:
         fingerprint = xxhash.xxh3_64_hexdigest(f"{fingerprint} {job.recode.max_side} {job.recode.quality}".encode())
@@ -172,9 +174,20 @@ def _finish(job: Job, plan: list[range], shards: list[Shard]) -> None:
         splits={name: [[span.start, span.stop] for span in spans] for name, spans in splits.items()},
         columns=columns,
         shards=parts,
+        tables=tables,
+        about=dict(source._about),
     ).to_json()
     files = {old.file: new.file for old, new in zip(written, parts, strict=True)}
-    publish(job.folder, files | {part.file: part.file for part in columns.values()}, texts)
+    publish(job.folder, files | {part.file: part.file for part in (*columns.values(), *tables.values())}, texts)
+
+
+def _write_tables(job: Job) -> dict[str, Part]:
+    tables = {}
+    for name, data in job.source._tables().items():
+        with temporary_file(job.folder) as temporary:
+            temporary.write_bytes(data)
+            tables[name] = keep(temporary, f"table_{name}", "bin", 1)
+    return tables
 
 
 def _write_columns(job: Job, labels: Any) -> dict[str, Part]:

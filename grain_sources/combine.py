@@ -26,6 +26,7 @@ class Joined(Source):
         self._starts = list(itertools.accumulate(map(len, parts), initial=0))
         self.layout = max(parts, key=len).layout
         self._stored_as = parts[0]._stored_as
+        self._about = {k: v for k, v in parts[0]._about.items() if all(part._about.get(k) == v for part in parts)}
         if all(part.group_names for part in parts):
             self.group_names = tuple(name for part in parts for name in part.group_names)
         self._notes = tuple(dict.fromkeys(note for part in parts for note in part._notes))[:4]
@@ -36,7 +37,7 @@ class Joined(Source):
         self._renumber = {
             names: np.array([*map(number.get, names), -1], np.int32) for names in namings - {self.class_names}
         }
-        self._tables = [self._renumber.get(part.class_names) for part in parts]
+        self._label_maps = [self._renumber.get(part.class_names) for part in parts]
 
     def __len__(self) -> int:
         return self._starts[-1]
@@ -46,7 +47,7 @@ class Joined(Source):
         return part, index - self._starts[part]
 
     def _relabelled(self, part: int, view: View) -> View:
-        table = self._tables[part]
+        table = self._label_maps[part]
         return view if table is None or label_of(view) < 0 else view.replace(label=table[label_of(view)])
 
     def read(self, index: int) -> View:
@@ -67,7 +68,7 @@ class Joined(Source):
 
     def _mirror_columns(self, indices: Array, mirrored: Array | None) -> dict[str, Array] | None:
         part, _ = self._locate(int(indices.min()))
-        if indices.max() < self._starts[part + 1] and self._tables[part] is None:
+        if indices.max() < self._starts[part + 1] and self._label_maps[part] is None:
             source, inner = self._parts[part], indices - self._starts[part]
             return source._columns(inner) if mirrored is None else source._mirror_columns(inner, mirrored)
         return super()._columns(indices) if mirrored is None else None
@@ -77,7 +78,7 @@ class Joined(Source):
 
     def _listed_labels(self) -> Array | None:
         columns = []
-        for part, table in zip(self._parts, self._tables, strict=True):
+        for part, table in zip(self._parts, self._label_maps, strict=True):
             labels = part._listed_labels()
             if labels is None and len(part) and label_of(part.read(0)) >= 0:
                 return None
@@ -121,6 +122,7 @@ class _Derived(Source):
         self._inner = inner
         self.layout, self.class_names, self._notes = inner.layout, inner.class_names, inner._notes
         self.group_names, self._stored_as, self._depth_as = inner.group_names, inner._stored_as, inner._depth_as
+        self._about = inner._about
 
     def _damaged_files(self) -> Iterator[DataError]:
         return self._inner._damaged_files()
@@ -187,6 +189,9 @@ class Subset(_Derived):
 
     def _poses(self, indices: Array) -> Array:
         return self._inner._poses(self._outer(indices))
+
+    def _for_storage(self, indices: Array | None = None) -> Source | None:
+        return self._inner._for_storage(self._all() if indices is None else self._outer(indices))
 
     @property
     def splits(self) -> Mapping[str, Sequence[range]]:
@@ -290,6 +295,9 @@ class InMemory(Rewritten):
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_views": {}}
+
+    def _for_storage(self, indices: Array | None = None) -> Source | None:
+        return self._inner._for_storage(indices)
 
     def read(self, index: int) -> View:
         if index not in self._views:

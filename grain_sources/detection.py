@@ -63,6 +63,10 @@ class Detector:
     def open(self, paths: Sequence[str], top: str | None = None) -> Source:
         """`paths` as one source. Their names below `top` may tell their splits."""
         parts = list(map(self._container, paths))
+        stores = [part for part in parts if isinstance(part, Store)]
+        for layout in LAYOUTS.values() if len(stores) == len(parts) > 1 else ():
+            if layout.gather and (tree := layout.gather(stores)):
+                return self._read(tree)
         top = top or (os.path.commonpath(paths) if len(paths) > 1 else paths[0])
         splits = [split_in(os.path.relpath(path, top)) for path in paths]
         splits = splits if all(splits) else [None] * len(paths)
@@ -88,7 +92,12 @@ class Detector:
     def _container(self, path: str) -> Source | Store:
         kind = containers.kind_of(path)
         if kind in _RECORDS:
-            source = self._call(_RECORDS[kind], path, f"{kind} datasets")
+            if kind == "converted" and (name := (stored := open_converted(path))._about.get("layout")):
+                if name not in LAYOUTS or (restore := LAYOUTS[name].restore) is None:
+                    raise DataError(path, f"it was converted from an unknown layout, {name!r}", "Upgrade viewgrain.")
+                source = self._resolved(name, None)._call(restore, stored, name)
+            else:
+                source = self._call(_RECORDS[kind], path, f"{kind} datasets")
             if self.layout not in (None, source.layout) or self.root is not None:
                 raise ValueError(f"{path} is read as {source.layout}, which takes no other layout and no root.")
             return source
@@ -155,13 +164,14 @@ class Detector:
             raise DataError(
                 store.path, f"no known layout fits what is here: {found}", "Check the path, or pass layout=."
             )
-        source = replace(self, options=side_files.resolved(self.options, layout, store))._call(
-            LAYOUTS[layout].open, store, layout
-        )
+        source = self._resolved(layout, store)._call(LAYOUTS[layout].open, store, layout)
         if not len(source):
             raise DataError(store.path, f"it has no records in the layout {layout}", "Check the path and layout=.")
         source.layout = layout
         return source
+
+    def _resolved(self, layout: str, store: Store | None) -> Detector:
+        return replace(self, options=side_files.resolved(self.options, layout, store, self.wanted_splits))
 
     def _split_folders(self, store: Store) -> dict[str, str]:
         """Each folder's split, if the top level is divided into splits."""
@@ -188,7 +198,7 @@ class Detector:
             warn(store.path, f"{tables[0]} is not read. If it holds the labels, pass label_file={tables[0]!r}.")
         return Joined(parts, list(splits.values()))
 
-    def _call(self, opener: Callable[..., Any], subject: str | Store, what: str) -> Source:
+    def _call(self, opener: Callable[..., Any], subject: str | Store | Source, what: str) -> Source:
         try:
             inspect.signature(opener).bind(subject, **self.options)
         except TypeError:

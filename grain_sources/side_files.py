@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from viewgrain.grain_sources.handles import OpenFile
@@ -13,7 +13,12 @@ from viewgrain.grain_sources.stores.lmdb import DATA_FILE, LmdbStore
 from viewgrain.grain_sources.stores.store import Store
 
 
-def resolved(options: Mapping[str, Any], layout: str, store: Store) -> Mapping[str, Any]:
+def resolved(
+    options: Mapping[str, Any], layout: str, store: Store | None, splits: Sequence[str] | None
+) -> Mapping[str, Any]:
+    """`store` is None for a converted dataset."""
+    if store is None:
+        return options
     if layout == "latents" and (path := _as_path(options.get("features"))):
         same_split = os.path.join(path, os.path.basename(store.path))
         return {**options, "features": LmdbStore(same_split if os.path.isfile(f"{same_split}/{DATA_FILE}") else path)}

@@ -38,6 +38,7 @@ class Source(abc.ABC):
     _depth_as = ("z", 1.0)  # The options `depth_kind` and `depth_scale`, as given.
     _notes: tuple[str, ...] = ()  # Advice for `viewgrain info`.
     _paths: tuple[str, ...] = ()  # What `vg.open` was given, so that conversion never writes inside it.
+    _about: Mapping[str, Any] = {}  # Facts about the whole dataset, as JSON. Conversion keeps them.
 
     @abc.abstractmethod
     def __len__(self) -> int: ...
@@ -141,6 +142,17 @@ class Source(abc.ABC):
     def _mirror_columns(self, indices: Array, mirrored: Array) -> dict[str, Array] | None:
         """`_columns`, with the rows where `mirrored` is 1 swapped left for right."""
         return None
+
+    def _for_storage(self, indices: Array | None = None) -> Source | None:
+        """What conversion writes in place of these records (None is all), where they share their pixels.
+
+        Its `_about["layout"]` names the layout whose `restore` turns it back.
+        """
+        return None
+
+    def _tables(self) -> Mapping[str, bytes]:
+        """Files that conversion keeps beside the records, by names of letters, digits and `_`."""
+        return {}
 
     def _damaged_files(self) -> Iterator[DataError]:
         """Reads whole the files that have a recorded checksum, and reports those that fail it."""

@@ -18,6 +18,7 @@ from viewgrain.core.arrays import Array
 from viewgrain.core.view import View
 from viewgrain.grain_sources.source import Source
 from viewgrain.pipeline import randomness
+from viewgrain.pipeline.orders import Order
 
 Step = Map | RandomMap | MapWithIndex | Callable[[Any], Any]
 
@@ -28,7 +29,7 @@ def stream(
     *,
     train: bool = True,
     seed: int = 0,
-    order: npt.ArrayLike | None = None,
+    order: npt.ArrayLike | Order | None = None,
 ) -> grain.MapDataset[Any]:
     """Applies `steps` to the records of `source`.
 
@@ -49,7 +50,7 @@ def stream(
 
 class Stream(grain.MapDataset[Any]):
     def __init__(
-        self, source: Any, steps: Sequence[Step], *, train: bool, seed: int, order: npt.ArrayLike | None
+        self, source: Any, steps: Sequence[Step], *, train: bool, seed: int, order: npt.ArrayLike | Order | None
     ) -> None:
         super().__init__()
         if isinstance(source, str | os.PathLike):
@@ -59,8 +60,13 @@ class Stream(grain.MapDataset[Any]):
         # Grain's own methods are called `source` and `seed`, hence these names.
         self.records, self.steps, self.train = source, tuple(steps), bool(train)
         self.random_seed = operator.index(seed)
-        self.order = None if order is None else _checked_order(order, len(source))
-        self.epoch_length = len(source if self.order is None else self.order)
+        self.order = order if order is None or isinstance(order, Order) else _checked_order(order, len(source))
+        if isinstance(self.order, Order):
+            if not train:
+                raise ValueError(f"{type(order).__name__} is an order for training. With train=False, leave it out.")
+            self.epoch_length = self.order.epoch_length(len(source))
+        else:
+            self.epoch_length = len(source if self.order is None else self.order)
         self.draw_names = _draw_names(self.steps)
 
     def __len__(self) -> int:
@@ -73,10 +79,14 @@ class Stream(grain.MapDataset[Any]):
         if isinstance(position, slice):
             return self.slice(position)
         position = operator.index(position) % len(self)  # Grain's datasets wrap, and `repeat` relies on it.
+        if isinstance(self.order, Order):
+            return self.element(position, int(self.record_numbers(np.array([position]))[0]))
         slot = randomness.shuffled(position, self.epoch_length, self.random_seed) if self.train else position
         return self.element(position, slot if self.order is None else int(self.order[slot]))
 
     def record_numbers(self, positions: Array) -> Array:
+        if isinstance(self.order, Order):
+            return self.order.record_numbers(positions, self.random_seed)
         slots = randomness.shuffled_many(positions, self.epoch_length, self.random_seed) if self.train else positions
         return slots if self.order is None else self.order[slots]
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from viewgrain.grain_sources.layouts import (
@@ -27,11 +27,15 @@ from viewgrain.grain_sources.stores.store import Store
 class Layout(NamedTuple):
     detect: Callable[[Store], bool]
     open: Callable[..., Any]
+    gather: Callable[[Sequence[Store]], Store | None] | None = None
+    """The one tree that several archives make, if they are the parts of a download in this layout."""
+    restore: Callable[..., Any] | None = None
+    """Opens what `Source._for_storage` gave, once converted. It takes the options of `open`."""
 
 
 # Tried in this order, so the more specific come first.
 LAYOUTS = {
-    module.__name__.rpartition(".")[2]: Layout(module.detect, module.open)
+    module.__name__.rpartition(".")[2]: Layout(*(getattr(module, name, None) for name in Layout._fields))  # type: ignore[arg-type]
     for module in (
         latents,
         ln3diff,

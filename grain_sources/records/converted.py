@@ -10,11 +10,12 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Protocol
 
 import numpy as np
+import xxhash
 
 from viewgrain.core.arrays import Array
 from viewgrain.core.errors import DataError
 from viewgrain.core.view import View
-from viewgrain.grain_sources.handles import Handle, reading, truncated
+from viewgrain.grain_sources.handles import Handle, OpenFile, reading, truncated
 from viewgrain.grain_sources.records import encoding, manifest, tfds_encoding
 from viewgrain.grain_sources.records.array_record_file import ArrayRecordFile
 from viewgrain.grain_sources.records.hdf5_file import Hdf5File
@@ -56,7 +57,7 @@ class ConvertedSource(Source):
         self._starts = list(itertools.accumulate((shard.records for shard in shards), initial=0))
         self._shards = [Handle(_open_shard, self._FILE, self._path(s), s.records) for s in shards]
         self.class_names, self.group_names = tuple(self._manifest.class_names), tuple(self._manifest.group_names)
-        self.fingerprint = self._manifest.fingerprint
+        self.fingerprint, self._about = self._manifest.fingerprint, self._manifest.about
 
     def _path(self, part: manifest.Part) -> str:
         return f"{self._folder}/{part.file}"
@@ -90,6 +91,16 @@ class ConvertedSource(Source):
         for error in self._damaged(self._manifest.columns.values()):
             raise error
         return {name: np.load(self._path(part), mmap_mode="r") for name, part in self._manifest.columns.items()}
+
+    def _table(self, name: str) -> bytes:
+        """One of the `_tables` of the source that was converted."""
+        part = self._manifest.tables.get(name)
+        if part is None:
+            raise DataError(self._folder, f"its manifest lists no table {name!r}", "Copy or convert it again.")
+        data = OpenFile(self._path(part)).read(0, part.bytes)
+        if xxhash.xxh3_64_hexdigest(data) != part.checksum:
+            raise truncated(self._path(part), "wrong checksum")
+        return data
 
     def _listed_labels(self) -> Array | None:
         return self._side_columns.get("labels")

@@ -21,7 +21,7 @@ UNFINISHED = ".unfinished"
 """The folder in which a conversion keeps its work until it writes the manifest."""
 
 _FORMAT = "viewgrain"
-_OWN_FILE = re.compile(r"(labels|groups|frames|poses|shard-\d+|viewgrain-\w+)-[0-9a-f]{16}\.[\w-]+", re.ASCII)
+_OWN_FILE = re.compile(r"(labels|groups|frames|poses|table_\w+|shard-\d+|viewgrain-\w+)-[0-9a-f]{16}\.[\w-]+", re.ASCII)
 
 
 @dataclass(frozen=True)
@@ -45,10 +45,12 @@ class Manifest:
     splits: dict[str, list[list[int]]]
     columns: dict[str, Part]
     shards: list[Part]
+    tables: dict[str, Part] = dataclasses.field(default_factory=dict)
+    about: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     @property
     def parts(self) -> list[Part]:
-        return [*self.shards, *self.columns.values()]
+        return [*self.shards, *self.columns.values(), *self.tables.values()]
 
     def to_json(self) -> str:
         return json.dumps({"format": _FORMAT, "version": VERSION} | dataclasses.asdict(self), indent=1) + "\n"
@@ -95,9 +97,10 @@ def read(folder: str) -> Manifest:
                 f"the dataset has format version {document['version']}, and this viewgrain reads up to {VERSION}",
                 "Upgrade viewgrain.",
             )
-        document.setdefault("group_names", [])
+        document = {"group_names": [], "tables": {}} | document | {"about": dict(document.get("about", {}))}
         document["shards"] = [Part(**part) for part in document["shards"]]
-        document["columns"] = {name: Part(**part) for name, part in document["columns"].items()}
+        for kind in ("columns", "tables"):
+            document[kind] = {name: Part(**part) for name, part in document[kind].items()}
         manifest = Manifest(**{field.name: document[field.name] for field in dataclasses.fields(Manifest)})
         _check(manifest)
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
