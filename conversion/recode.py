@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import io
 from dataclasses import dataclass
 from typing import Any
 
 import cv2
 import imagecodecs
 import numpy as np
-import simplejpeg
+import PIL.Image
 
 from viewgrain.core.arrays import BLACK, WHITE, Array
 from viewgrain.core.codecs.jpeg import Jpeg
@@ -19,6 +20,7 @@ from viewgrain.core.view import View
 from viewgrain.core.warp import Warp
 
 _SHRUNK_JPEG_QUALITY = 95
+_TILE_WIDTH = 48
 
 
 @dataclass(frozen=True)
@@ -77,9 +79,22 @@ class Recode:
         quality = self.quality or (_SHRUNK_JPEG_QUALITY if was_jpeg and self.max_side else None)
         if quality is None or pixels.shape[2] == 4:
             return image._holding(Zstd.encode(pixels) if self.codec else bytes(imagecodecs.png_encode(pixels)))
-        data = simplejpeg.encode_jpeg(pixels, quality, colorsubsampling="444" if quality > 90 else "420")
+        data = _jpeg(pixels, quality)
         gains_nothing = was_jpeg and image._pending is None and len(data) >= len(image.data)
         return image if gains_nothing else image._holding(data)
+
+
+def _jpeg(pixels: Array, quality: int) -> bytes:
+    """With restart markers that cut it into a grid, so that a crop is decoded from its own tiles alone."""
+    subsampling, block = ("4:4:4", 8) if quality > 90 else ("4:2:0", 16)
+    across = -(-pixels.shape[1] // block)
+    divisors = (count for count in range(1, across + 1) if across % count == 0)
+    interval = min(divisors, key=lambda count: abs(count * block - _TILE_WIDTH))
+    file = io.BytesIO()
+    PIL.Image.fromarray(pixels).save(
+        file, "JPEG", quality=quality, subsampling=subsampling, restart_marker_blocks=interval
+    )
+    return file.getvalue()
 
 
 def _rendered(image: Image, has_alpha: bool) -> Array:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Self, TypeAlias, TypeVar
 
@@ -195,11 +196,7 @@ class Depth(Raster):
         return self._decoding(lambda: self._picture().decode_channel(self._channel))
 
     def _lengths(self, stored: Array) -> Array:
-        depth = stored.astype(np.float32)
-        present = (depth > 0) & (depth < _FAR)
-        if stored.dtype.kind == "f":
-            present &= depth != _LARGEST_HALF
-        depth[~present] = 0
+        depth = _half_lengths().take(stored.view(np.uint16)) if stored.dtype == np.float16 else _present(stored)
         return depth if self._scale == 1 else depth * np.float32(self._scale)
 
     def _whole(self) -> Array:
@@ -207,5 +204,24 @@ class Depth(Raster):
         return self._lengths(self._samples())
 
     def _render(self, picture: codecs.Picture, warps: list[Warp]) -> list[Array]:
-        stored = picture.decode_channel(self._channel)
-        return [self._lengths(resample.nearest(stored, warp)) for warp in warps]
+        grids = [resample.centres(picture.size, warp) for warp in warps]
+        stored, outputs = picture.decode_rows(self._channel, np.concatenate([grid.rows for grid in grids])), []
+        for grid in grids:
+            outputs.append(self._lengths(grid.placed(stored[: len(grid.rows)])))
+            stored = stored[len(grid.rows) :]
+        return outputs
+
+
+def _present(stored: Array) -> Array:
+    depth = stored.astype(np.float32)
+    present = (depth > 0) & (depth < _FAR)
+    if stored.dtype.kind == "f":
+        present &= depth != _LARGEST_HALF
+    depth[~present] = 0
+    return depth
+
+
+@functools.cache
+def _half_lengths() -> Array:
+    """By bit pattern: looking a half float up is faster than converting it."""
+    return _present(np.arange(2**16, dtype=np.uint16).view(np.float16))

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import threading
+from typing import NamedTuple
 
 import cv2
 import cykooz_resizer as fir
@@ -22,6 +24,7 @@ class _Resizer(threading.local):
 
 
 _local = _Resizer()
+_PIXEL_TYPES = {(): fir.PixelType.U8, (3,): fir.PixelType.U8x3, (4,): fir.PixelType.U8x4}
 
 
 def filter_reach(extent: float, count: int) -> int:
@@ -30,7 +33,7 @@ def filter_reach(extent: float, count: int) -> int:
 
 
 def antialiased(pixels: Array, box: Box, size: Size, copies: dict[object, fir.ImageData]) -> Array:
-    """Resamples a fractional `box` of grey or RGB uint8 `pixels`, as Pillow's bilinear filter does.
+    """Resamples a fractional `box` of uint8 `pixels` with 1, 3 or 4 channels, as Pillow's bilinear filter does.
 
     The result may be read-only, or share memory with `pixels`. The resizer needs its own copy of a region:
     calls on the same `pixels` share those through `copies`.
@@ -47,7 +50,7 @@ def antialiased(pixels: Array, box: Box, size: Size, copies: dict[object, fir.Im
     reach_x, reach_y = filter_reach(x1 - x0, size[1]), filter_reach(y1 - y0, size[0])
     left, top = max(int(x0) - reach_x, 0), max(int(y0) - reach_y, 0)
     region = pixels[top : math.ceil(y1) + reach_y, left : math.ceil(x1) + reach_x]
-    kind = fir.PixelType.U8 if pixels.ndim == 2 else fir.PixelType.U8x3
+    kind = _PIXEL_TYPES[pixels.shape[2:]]
     source = copies.get(key := (max(overhang, 0), left, top, *region.shape))
     if source is None:
         # A memoryview of rows copies each with one memcpy, where older NumPy goes byte by byte.
@@ -68,15 +71,35 @@ def _extent(start: float, end: float, limit: int) -> float:
     return extent if start + extent <= limit else extent - EPSILON
 
 
-def nearest(values: Array, warp: Warp) -> Array:
-    """Gives each output pixel the value under its centre, or 0 outside the picture."""
-    warp = Warp.resize((values.shape[0], values.shape[1]), warp.source).then(warp)
+class Centres(NamedTuple):
+    """The stored rows and columns under the centres of a warp's output pixels, from (`left`, `top`) on."""
+
+    rows: Array
+    columns: Array
+    left: int
+    top: int
+    size: Size
+
+    def placed(self, rows: Array) -> Array:
+        """The output, given the values of `self.rows`. It is 0 outside the picture."""
+        sampled: Array = rows.take(self.columns, axis=1, mode="clip")
+        if sampled.shape[:2] == self.size:
+            return sampled
+        output = np.zeros((*self.size, *rows.shape[2:]), rows.dtype)
+        output[self.top :, self.left :][: len(sampled), : len(self.columns)] = sampled
+        return output
+
+
+@functools.lru_cache(maxsize=32)
+def centres(stored: Size, warp: Warp) -> Centres:
+    warp = Warp.resize(stored, warp.source).then(warp)
     x0, y0, x1, y1 = warp.covered(*warp.borders)
     rows = np.floor((np.arange(y0, y1) + 0.5 - warp.ty) / warp.sy + EPSILON).astype(np.intp)
     columns = np.floor((np.arange(x0, x1) + 0.5 - warp.tx) / warp.sx + EPSILON).astype(np.intp)
-    sampled: Array = values.take(rows, axis=0, mode="clip").take(columns, axis=1, mode="clip")
-    if sampled.shape[:2] == warp.size:
-        return sampled
-    output = np.zeros((*warp.size, *values.shape[2:]), values.dtype)
-    output[y0:y1, x0:x1] = sampled
-    return output
+    return Centres(np.minimum(np.maximum(rows, 0), stored[0] - 1), columns, x0, y0, warp.size)
+
+
+def nearest(values: Array, warp: Warp) -> Array:
+    """Gives each output pixel the value under its centre, or 0 outside the picture."""
+    under = centres((values.shape[0], values.shape[1]), warp)
+    return under.placed(values.take(under.rows, axis=0))

@@ -9,7 +9,7 @@ from viewgrain.core.arrays import Size
 from viewgrain.core.camera import Camera
 from viewgrain.core.fields import Spatial
 from viewgrain.core.image import Image
-from viewgrain.core.raster import Raster
+from viewgrain.core.raster import Depth, Raster
 from viewgrain.core.warp import Warp
 
 
@@ -95,8 +95,10 @@ class View(Mapping[str, Any]):
         """Raises a `DataError` unless every raster decodes and fits the canvas."""
         for field in self._fields.values():
             if isinstance(field, Raster):
-                # One output pixel reads the whole file at its cheapest.
+                # One output pixel reads a whole picture at its cheapest, but only one row of depth.
                 field.render(self.size, [(1, 1)])
+                if isinstance(field, Depth):
+                    field._samples()
             elif isinstance(field, Camera):
                 self._fitted(field)
 

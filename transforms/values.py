@@ -62,9 +62,17 @@ def normalize(images: _Images, statistics: Statistics = "imagenet", *, channel_a
 
 
 @functools.lru_cache
-def _table(statistics: Statistics) -> Array:
-    channels = max(map(len, _mean_and_std(statistics)))  # One table for all channels is twice as fast.
-    return normalize(np.arange(256, dtype=np.uint8).repeat(channels).reshape(1, 256, channels), statistics)
+def _terms(statistics: Statistics, channel_axis: int, width: int) -> tuple[Array, Array] | None:
+    """The divisor and offset for one RGB picture, shaped so that NumPy's inner loop is long."""
+    mean, std = np.broadcast_arrays(*_mean_and_std(statistics))
+    if len(mean) not in (1, 3):
+        return None
+    divisor, offset = (x.astype(np.float32) for x in (255 * std, mean / std))
+    if len(mean) == 1:
+        return divisor, offset
+    if channel_axis == -3:
+        return divisor[:, None, None], offset[:, None, None]
+    return np.tile(divisor, (width, 1)), np.tile(offset, (width, 1))
 
 
 @dataclass(frozen=True)
@@ -87,16 +95,13 @@ class Normalize(Map):
         return updated(sample, {name: self._apply(array_field(sample, name, self)) for name in self.fields})
 
     def _apply(self, pixels: Array) -> Array:
-        """For one uint8 picture a table gives the same values, several times sooner."""
-        table = _table(self.statistics)
         is_picture = pixels.dtype == np.uint8 and pixels.ndim == 3 and pixels.shape[self.channel_axis] == 3
-        if not is_picture or table.shape[2] not in (1, 3):
+        terms = _terms(self.statistics, self.channel_axis, pixels.shape[1]) if is_picture else None
+        if terms is None:
             return normalize(pixels, self.statistics, channel_axis=self.channel_axis)
-        if self.channel_axis == -1:
-            return cv2.LUT(pixels, table)
-        output = np.empty(pixels.shape, np.float32)
-        for channel in range(3):
-            cv2.LUT(pixels[channel], table[..., channel % table.shape[2]].copy(), dst=output[channel])
+        output = pixels.astype(np.float32)
+        output /= terms[0]
+        output -= terms[1]
         return output
 
 
@@ -154,4 +159,12 @@ class ChannelsFirst(Map):
         for name, array in arrays.items():
             if array.ndim < 3:
                 raise ValueError(f"ChannelsFirst needs (..., H, W, C), but {name!r} has shape {array.shape}.")
-        return updated(sample, {k: np.ascontiguousarray(np.moveaxis(a, -1, -3)) for k, a in arrays.items()})
+        return updated(sample, {name: _planes(array) for name, array in arrays.items()})
+
+
+def _planes(array: Array) -> Array:
+    if array.dtype == np.uint8 and array.shape[2:] == (3,) and array.size and array.flags.c_contiguous:
+        planes = np.empty((3, *array.shape[:2]), np.uint8)
+        cv2.split(array, list(planes))  # Five times faster than NumPy.
+        return planes
+    return np.ascontiguousarray(np.moveaxis(array, -1, -3))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from viewgrain.core.codecs.base import Picture, Pixels, Remembered
+from viewgrain.core.codecs.base import Patch, Picture, Pixels, Region, Remembered
 from viewgrain.core.codecs.exr import Exr
 from viewgrain.core.codecs.jpeg import Jpeg
 from viewgrain.core.codecs.pillow import PillowPicture
@@ -10,7 +10,7 @@ from viewgrain.core.codecs.png import Png
 from viewgrain.core.codecs.zstd import Zstd
 from viewgrain.core.errors import Undecodable
 
-__all__ = ["Picture", "Pixels", "Remembered", "is_encoded_picture", "parse"]
+__all__ = ["Patch", "Picture", "Pixels", "Region", "Remembered", "is_encoded_picture", "parse"]
 
 _BY_SIGNATURE = (Jpeg, Png, Zstd, Exr)
 

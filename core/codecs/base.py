@@ -4,12 +4,42 @@ from __future__ import annotations
 
 import abc
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
+
+import numpy as np
 
 from viewgrain.core.arrays import Array, Size
 from viewgrain.core.errors import Undecodable
 
 _Result = TypeVar("_Result")
+
+Region: TypeAlias = tuple[int, int, int, int]
+"""Whole pixels (left, top, right, bottom): inside the picture, and not empty."""
+
+
+class Patch(NamedTuple):
+    """Samples at (`left`, `top`) of a picture that was decoded `factor` times smaller than stored."""
+
+    samples: Array
+    left: int = 0
+    top: int = 0
+    factor: int = 1
+
+    def within(self, region: Region) -> Patch:
+        """What it has of `region`, which may be nothing."""
+        left, top = max(region[0], self.left), max(region[1], self.top)
+        rows = slice(top - self.top, max(region[3] - self.top, 0))
+        return Patch(self.samples[rows, left - self.left : max(region[2] - self.left, 0)], left, top, self.factor)
+
+    def covering(self, region: Region) -> Patch:
+        """Exactly `region`, with zeros where it has nothing."""
+        left, top, right, bottom = region
+        samples, x, y, _ = part = self.within(region)
+        if samples.shape[:2] == (bottom - top, right - left):
+            return part
+        output = np.zeros((bottom - top, right - left, *samples.shape[2:]), samples.dtype)
+        output[y - top :, x - left :][: len(samples), : samples.shape[1]] = samples
+        return Patch(output, left, top, self.factor)
 
 
 class Picture(abc.ABC):
@@ -34,6 +64,11 @@ class Picture(abc.ABC):
         """
         return self.decode(), 1
 
+    def decode_region(self, region: Region, reduction: float) -> Patch:
+        """Like `decode_part`, for `region` of the stored picture. What the patch leaves out of it is all zeros."""
+        samples, factor = self.decode_part(region[3], reduction)
+        return Patch(samples, factor=factor)
+
     def factor(self, reduction: float) -> int:
         """How many times smaller `decode_part` aims to decode when it is allowed `reduction`."""
         return 1
@@ -50,6 +85,10 @@ class Picture(abc.ABC):
         if samples.ndim != 2:
             raise Undecodable(f"one channel is needed, and this has shape {samples.shape}")
         return samples
+
+    def decode_rows(self, name: str | None, rows: Array) -> Array:
+        """`decode_channel(name)[rows]`."""
+        return self.decode_channel(name).take(rows, axis=0)
 
 
 class Remembered(Picture):

@@ -10,6 +10,7 @@ import numpy as np
 import OpenEXR
 
 from viewgrain.core.arrays import Array
+from viewgrain.core.codecs import exr_zip
 from viewgrain.core.codecs.base import Picture
 from viewgrain.core.errors import Undecodable
 from viewgrain.core.limits import check_pixels
@@ -58,11 +59,21 @@ class Exr(Picture):
         target[...] = plane[max(-y, 0) :, max(-x, 0) :][: target.shape[0], : target.shape[1]]
         return shown
 
+    def _depth_channel(self) -> str | None:
+        named = [c for usual in _DEPTH_CHANNELS for c in self.channels if c == usual]
+        layered = [c for c in self.channels if c.lower().endswith(("depth", "depth.z", "depth.v"))]
+        return next(iter(self.channels if len(self.channels) == 1 else named or layered), None)
+
+    def decode_rows(self, name: str | None, rows: Array) -> Array:
+        name = self._depth_channel() if name is None else name
+        if name is not None and self._window == self._display:
+            values = exr_zip.channel_rows(self._data, self.size, self._window[0][1], name, rows)
+            if values is not None:
+                return values
+        return super().decode_rows(name, rows)
+
     def decode_channel(self, name: str | None) -> Array:
-        if name is None:
-            named = [c for usual in _DEPTH_CHANNELS for c in self.channels if c == usual]
-            layered = [c for c in self.channels if c.lower().endswith(("depth", "depth.z", "depth.v"))]
-            name = next(iter(self.channels if len(self.channels) == 1 else named or layered), None)
+        name = self._depth_channel() if name is None else name
         if name in self.channels:
             return self._planes([name])[0]
         if name is None and {"R", "G", "B"} <= set(self.channels):

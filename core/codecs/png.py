@@ -8,13 +8,15 @@ import struct
 import imagecodecs
 
 from viewgrain.core.arrays import Array
-from viewgrain.core.codecs import exif
-from viewgrain.core.codecs.base import Picture
+from viewgrain.core.codecs import exif, png_window
+from viewgrain.core.codecs.base import Patch, Picture, Region
 from viewgrain.core.codecs.pillow import PillowPicture
 from viewgrain.core.errors import Undecodable
 from viewgrain.core.limits import check_pixels
 
 _GREY, _PALETTE = 0, 3
+# A smaller file is decoded before a window of it is prepared.
+_LEAST_BYTES_FOR_A_WINDOW = 8192
 
 # libpng warns once a file about colour profiles and interlacing, neither of which affects the samples.
 logging.getLogger("imagecodecs").addFilter(lambda record: "PNG warning" not in record.getMessage())
@@ -45,6 +47,17 @@ class Png(Picture):
             return imagecodecs.png_decode(self._data)
         except (RuntimeError, ValueError) as error:
             raise Undecodable(f"the PNG is truncated or corrupt ({error})") from None
+
+    def decode_region(self, region: Region, reduction: float) -> Patch:
+        patch = png_window.decode(self._data, region) if len(self._data) >= _LEAST_BYTES_FOR_A_WINDOW else None
+        return Patch(self.decode()) if patch is None else patch
+
+    def decode_rows(self, name: str | None, rows: Array) -> Array:
+        if self._colour_type == _GREY and len(rows):
+            samples, _, top, _ = self.decode_region((0, int(rows.min()), self.size[1], int(rows.max()) + 1), 1)
+            if samples.ndim == 2:
+                return samples.take(rows - top, axis=0)
+        return super().decode_rows(name, rows)
 
     def decode_labels(self) -> Array:
         if self._colour_type == _PALETTE:

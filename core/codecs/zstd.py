@@ -1,20 +1,29 @@
-"""Raw samples under Zstandard: lossless for any dtype, and several times faster to decode than PNG."""
+"""Raw samples under Zstandard: lossless for any dtype, and several times faster to decode than PNG.
+
+Only the box around the nonzero samples is stored, in bands of rows, so that a crop decodes only its own bands.
+"""
 
 from __future__ import annotations
 
+import itertools
 import math
 import struct
+import zlib
 
 import imagecodecs
 import numpy as np
 
 from viewgrain.core.arrays import Array
-from viewgrain.core.codecs.base import Picture
+from viewgrain.core.codecs.base import Patch, Picture, Region
 from viewgrain.core.errors import Undecodable
 from viewgrain.core.limits import MAX_MEMBER_BYTES, check_pixels
 
 # The signature, a NumPy type string, the EXIF orientation, the height, the width, and the channels or 0.
 _HEADER = struct.Struct("<4s3sBIII")
+# A skippable frame: its signature and length, the box, and the rows in a band. Each band's end and a CRC follow.
+_INDEX = struct.Struct("<4sI4II")
+_SKIPPABLE = b"\x50\x2a\x4d\x18"
+_BAND_BYTES = 2**16
 
 
 class Zstd(Picture):
@@ -27,27 +36,78 @@ class Zstd(Picture):
             self._dtype = np.dtype(dtype.decode())
             if self._dtype.kind not in "biuf" or not 1 <= self.orientation <= 8:
                 raise ValueError
+            self.size = height, width
+            self._read_index()
         except (struct.error, TypeError, ValueError, SyntaxError):
             raise Undecodable("the zstd picture's header is damaged") from None
         check_pixels(height, width)
-        self.size = height, width
-        self._shape = (height, width, channels) if channels else (height, width)
-        if math.prod(self._shape) * self._dtype.itemsize > 4 * MAX_MEMBER_BYTES:
-            raise Undecodable(f"the picture claims shape {self._shape}, which is over the limit")
+        self._channels = (channels,) if channels else ()
+        if math.prod(self.size + self._channels) * self._dtype.itemsize > 4 * MAX_MEMBER_BYTES:
+            raise Undecodable(f"the picture claims shape {self.size + self._channels}, which is over the limit")
+
+    def _read_index(self) -> None:
+        data, (height, width) = self._data, self.size
+        if not data.startswith(_SKIPPABLE, _HEADER.size):
+            self._box, self._band, self._edges = (0, 0, width, height), height, [_HEADER.size, len(data)]
+            return
+        _, length, left, top, right, bottom, self._band = _INDEX.unpack_from(data, _HEADER.size)
+        if not (left < right <= width and top < bottom <= height and self._band):
+            raise ValueError
+        start, count = _HEADER.size + 8 + length, -(-(bottom - top) // self._band)
+        *ends, checksum = struct.unpack_from(f"<{count + 1}I", data, _HEADER.size + _INDEX.size)
+        if zlib.crc32(data[: start - 4]) != checksum:
+            raise ValueError
+        self._box, self._edges = (left, top, right, bottom), [start, *(start + end for end in ends)]
 
     def decode(self) -> Array:
-        samples = np.empty(self._shape, self._dtype)
+        whole = 0, 0, self.size[1], self.size[0]
+        return self.decode_region(whole, 1).covering(whole).samples
+
+    def decode_region(self, region: Region, reduction: float) -> Patch:
+        if self._edges[-1] > len(self._data):
+            raise Undecodable("the zstd picture is truncated")
+        left, top, right, bottom = self._box
+        count = len(self._edges) - 1
+        first = min(max((region[1] - top) // self._band, 0), count - 1)
+        last = min(max(-((top - region[3]) // self._band), first + 1), count)
+        top, bottom = top + first * self._band, min(top + last * self._band, bottom)
+        samples = np.empty((bottom - top, right - left, *self._channels), self._dtype)
+        frames = self._data[self._edges[first] : self._edges[last]]
         try:
-            filled = imagecodecs.zstd_decode(self._data[_HEADER.size :], out=samples.reshape(-1).view(np.uint8).data)
+            filled = imagecodecs.zstd_decode(frames, out=samples.reshape(-1).view(np.uint8).data)
         except (RuntimeError, ValueError) as error:
             raise Undecodable(f"the zstd picture is corrupt ({error})") from None
         if len(filled) != samples.nbytes:
             raise Undecodable("the zstd picture is truncated")
-        return samples
+        return Patch(samples, left, top)
+
+    def decode_rows(self, name: str | None, rows: Array) -> Array:
+        if self._channels or not len(rows):
+            return super().decode_rows(name, rows)
+        samples, left, top, _ = self.decode_region((0, int(rows.min()), self.size[1], int(rows.max()) + 1), 1)
+        inside = np.flatnonzero((rows >= top) & (rows < top + len(samples)))
+        output = np.zeros((len(rows), self.size[1]), self._dtype)
+        output[inside, left : left + samples.shape[1]] = samples[rows[inside] - top]
+        return output
 
     @classmethod
     def encode(cls, samples: Array, orientation: int = 1) -> bytes:
         samples = np.ascontiguousarray(samples, samples.dtype.newbyteorder("<"))
         height, width, channels = (*samples.shape, 0) if samples.ndim == 2 else samples.shape
         header = _HEADER.pack(cls.SIGNATURE, samples.dtype.str.encode(), orientation, height, width, channels)
-        return header + imagecodecs.zstd_encode(samples.tobytes(), level=3)
+        if samples.nbytes <= _BAND_BYTES:
+            return header + imagecodecs.zstd_encode(samples.tobytes(), level=3)
+        left, top, right, bottom = box = _nonzero_box(samples)
+        content = samples[top:bottom, left:right]
+        band = max(1, _BAND_BYTES // content[0].nbytes)
+        frames = [imagecodecs.zstd_encode(content[y : y + band].tobytes(), 3) for y in range(0, len(content), band)]
+        ends = struct.pack(f"<{len(frames)}I", *itertools.accumulate(map(len, frames)))
+        header += _INDEX.pack(_SKIPPABLE, _INDEX.size - 8 + len(ends) + 4, *box, band) + ends
+        return b"".join([header, struct.pack("<I", zlib.crc32(header)), *frames])
+
+
+def _nonzero_box(samples: Array) -> Region:
+    """By bytes, so that a negative zero is kept. Never empty."""
+    raw = samples.view(np.uint8).reshape(*samples.shape[:2], -1)
+    rows, columns = np.flatnonzero(raw.max(axis=(1, 2))), np.flatnonzero(raw.max(axis=0).max(axis=1))
+    return (int(columns[0]), int(rows[0]), int(columns[-1]) + 1, int(rows[-1]) + 1) if len(rows) else (0, 0, 1, 1)
