@@ -68,6 +68,9 @@ def _parser() -> argparse.ArgumentParser:
     convert.add_argument("destination", metavar="DEST", help="a new or empty folder")
     convert.add_argument("--format", default="arrayrecord", choices=["arrayrecord", "lmdb", "hdf5", "tfds"])
     convert.add_argument("--overwrite", action="store_true", help="replace a converted dataset at DEST")
+    convert.add_argument(
+        "--limit", type=int, metavar="N", help="only the first N records; a larger N later extends DEST"
+    )
     convert.add_argument("--shard-size", type=int, metavar="N", help="records in each shard")
     convert.add_argument("--workers", type=int, metavar="N", help="processes (default: one a core)")
     convert.add_argument("--scheduler", metavar="ADDRESS", help="write on this Dask cluster")
@@ -75,6 +78,24 @@ def _parser() -> argparse.ArgumentParser:
     convert.add_argument("--quality", type=int, metavar="Q", help="store opaque pictures as JPEG, 1 to 100 (lossy)")
     convert.add_argument("--codec", choices=["zstd"], help="store all but JPEGs in a lossless form that decodes faster")
     convert.add_argument("--quiet", action="store_true", help="draw no progress bar")
+
+    bench = command(_bench, "Time a recipe on a dataset, stage by stage.")
+    bench.add_argument("--recipe", metavar="NAME", help="one of vg.recipes (default: the one that fits)")
+    bench.add_argument("--batch-size", type=int, metavar="N", help="rows in a batch")
+    bench.add_argument("--seconds", type=float, default=10.0, metavar="S", help="how long (default: %(default)g)")
+
+    summary = "Fetch one of DeepMind's multi-object datasets. Run it again to resume."
+    download = commands.add_parser("download", help=summary, description=summary)
+    download.set_defaults(run=_download)
+    download.add_argument(
+        "name", metavar="NAME", help="clevr_with_masks, multi_dsprites, objects_room, tetrominoes or cater_with_masks"
+    )
+    download.add_argument("destination", metavar="DEST", help="the folder for its files")
+    download.add_argument(
+        "--variant", action="append", default=[], metavar="NAME", help="such as binarized or test; may be repeated"
+    )
+    download.add_argument("--base-url", metavar="URL", help="a mirror of the public bucket")
+    download.add_argument("--quiet", action="store_true", help="draw no progress bar")
 
     demo = command(
         _demo, "Train a tiny model over several CPU devices.", "your pictures (default: generated ones)", "*"
@@ -114,6 +135,7 @@ def _convert(arguments: argparse.Namespace) -> None:
         arguments.destination,
         arguments.format,
         overwrite=arguments.overwrite,
+        limit=arguments.limit,
         shard_size=arguments.shard_size,
         workers=arguments.workers,
         scheduler=arguments.scheduler,
@@ -124,6 +146,19 @@ def _convert(arguments: argparse.Namespace) -> None:
         **_open_options(arguments),
     )
     print(f"Wrote {len(converted):,} records to {arguments.destination} as {arguments.format}.")
+
+
+def _bench(arguments: argparse.Namespace) -> None:
+    from viewgrain._bench import run
+
+    run(vg.open(arguments.path, **_open_options(arguments)), arguments.recipe, arguments.batch_size, arguments.seconds)
+
+
+def _download(arguments: argparse.Namespace) -> None:
+    from viewgrain.conversion.download import download
+
+    files = download(arguments.name, arguments.destination, arguments.variant, arguments.base_url, not arguments.quiet)
+    print(f"{files[0]}{f' and {len(files) - 1} more files are' if files[1:] else ' is'} ready for `viewgrain convert`.")
 
 
 def _demo(arguments: argparse.Namespace) -> None:

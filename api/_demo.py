@@ -18,9 +18,12 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 import viewgrain as vg
 from viewgrain._draw import depth_colours
 from viewgrain._sheet import Panel, contact_sheet, in_rows
+from viewgrain._show_objects import slot_colours
 from viewgrain.conversion.sample_scenes import write_scenes
+from viewgrain.conversion.sample_sprites import write_sprites
 from viewgrain.conversion.samples import write_shapes
 from viewgrain.grain_sources.source import Source
+from viewgrain.pipeline.recipes.objects import objects
 
 _DEVICES, _BATCH, _SIZE, _PATCH, _WIDTH = 4, 64, 96, 8, 64
 
@@ -31,10 +34,12 @@ def run(source: Source | None, steps: int, picture: str) -> None:
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", _DEVICES)
     with tempfile.TemporaryDirectory(prefix="viewgrain-demo-") as folder:
-        scenes = source
+        scenes, sprites = source, None
         if source is None:
             write_scenes(Path(folder, "scenes"))
             scenes = vg.open(Path(folder, "scenes"))
+            write_sprites(Path(folder, "sprites.hdf5"))
+            sprites = vg.open(Path(folder, "sprites.hdf5"))
             write_shapes(Path(folder, "shapes"))
             source = vg.convert(Path(folder, "shapes"), Path(folder, "converted"))
             print(f"Generated {len(source)} pictures in class folders and converted them to ArrayRecord.")
@@ -43,6 +48,8 @@ def run(source: Source | None, steps: int, picture: str) -> None:
         rows: list[str | Sequence[Panel]] = ["A training batch", *in_rows(_train(source, steps))]
         if scenes is not None and scenes.groups is not None and "camera" in scenes[0]:
             rows += ["Novel-view pairs", *_pairs(scenes)]
+        if sprites is not None:
+            rows += ["Scenes and their objects", *_objects(sprites)]
     contact_sheet(rows).save(picture)
     print(f"Saved a picture of the batches as {picture}")
 
@@ -61,6 +68,17 @@ def _pairs(source: Source) -> list[Sequence[Panel]]:
     if "nv_depth" in batch and (depth := batch["nv_depth"]).any():
         rows.append([Panel(depth_colours(each, depth[depth > 0].min(), depth.max()), "its depth") for each in depth])
     return rows
+
+
+def _objects(source: Source) -> list[Sequence[Panel]]:
+    ds = objects(source, _SIZE, crop=56, random_crop=True, flip=True, label_map=True)
+    with contextlib.closing(vg.batches(ds, 8).__iter__()) as batches:
+        batch = next(batches)
+    print(f"Cropped and flipped {len(source):,} scenes of sprites together with their masks.")
+    return [
+        [Panel(image, f"scene {number}") for image, number in zip(batch["image"], batch["image_id"], strict=True)],
+        [Panel(slot_colours(labels, 1), "its masks") for labels in batch["mask"]],
+    ]
 
 
 def _train(source: Source, steps: int) -> list[Panel]:

@@ -8,6 +8,7 @@ import numpy as np
 
 from viewgrain.core.errors import DataError, plain_text
 from viewgrain.core.raster import Raster
+from viewgrain.grain_sources import multi_object
 from viewgrain.grain_sources.records.encoding import kind_of
 from viewgrain.grain_sources.source import Source, spread
 
@@ -21,7 +22,7 @@ def describe(source: Source) -> dict[str, Any]:
     for index in spread(len(source), _SAMPLES):
         try:
             view = source[index]
-            shapes = {k: v.size if isinstance(v, Raster) else getattr(v, "shape", ()) for k, v in view.items()}
+            shapes = {k: getattr(v, "shape", v.size if isinstance(v, Raster) else ()) for k, v in view.items()}
         except DataError as error:  # A look at a dataset should not end on one bad record.
             failures.append(error)
             continue
@@ -31,7 +32,7 @@ def describe(source: Source) -> dict[str, Any]:
             field["shape"] = [a if a == b else None for a, b in zip(field["shape"], shape, strict=False)]
     if failures and not fields:
         raise failures[0]
-    groups = source.groups
+    groups, dataset = source.groups, source._about.get(multi_object.LAYOUT)
     return {
         "layout": source.layout,
         "records": len(source),
@@ -41,11 +42,13 @@ def describe(source: Source) -> dict[str, Any]:
         "groups": None if groups is None else len(np.unique(groups)),
         "fingerprint": source.fingerprint,
         "notes": [*source._notes, *(f"{error} `viewgrain check` lists all bad records." for error in failures[:1])],
-    }
+    } | ({"dataset": dataset, "background_slots": source.background_slots} if dataset else {})
 
 
 def to_text(facts: dict[str, Any]) -> str:
     rows = [("layout", facts["layout"]), ("records", f"{facts['records']:,}")]
+    if "dataset" in facts:
+        rows.append(("dataset", f"{facts['dataset']}, with {facts['background_slots']} background slot(s)"))
     for name, field in facts["fields"].items():
         shape = " x ".join("varying" if side is None else str(side) for side in field["shape"])
         rows.append(("field", f"{name}: {field['type']}{shape and ', '}{shape}"))

@@ -14,7 +14,7 @@ import numpy as np
 import xxhash
 from tqdm import tqdm
 
-from viewgrain.conversion import engines, tfds
+from viewgrain.conversion import engines, extension, tfds
 from viewgrain.conversion.destination import publish, workspace
 from viewgrain.conversion.recode import Recode
 from viewgrain.conversion.shards import Job, Shard, keep, temporary_file
@@ -23,8 +23,9 @@ from viewgrain.core.codecs.jpeg import Jpeg
 from viewgrain.core.errors import DataError
 from viewgrain.core.image import Image
 from viewgrain.core.processes import usable_cores
-from viewgrain.grain_sources import opening
-from viewgrain.grain_sources.records import encoding, manifest
+from viewgrain.grain_sources import multi_object, opening
+from viewgrain.grain_sources.combine import Subset
+from viewgrain.grain_sources.records import encoding, manifest, spool
 from viewgrain.grain_sources.records.manifest import Manifest, Part
 from viewgrain.grain_sources.records.tfds_encoding import Schema
 from viewgrain.grain_sources.source import Source, as_source, spread
@@ -42,6 +43,7 @@ def convert(
     format: str = "arrayrecord",
     *,
     overwrite: bool = False,
+    limit: int | None = None,
     max_side: int | None = None,
     quality: int | None = None,
     codec: str | None = None,
@@ -58,10 +60,13 @@ def convert(
     the same call again keeps the shards that were finished.
 
     Args:
-        source_or_path: What `vg.open` takes or returns, a compressed tar, or any sequence of views or dicts.
+        source_or_path: What `vg.open` takes or returns, a compressed tar or TFRecord, or any sequence of
+            views or dicts.
         destination: A new or empty folder.
         format: "arrayrecord", "lmdb", "hdf5", or "tfds" for `tfds.builder_from_directory`.
         overwrite: Replace a converted dataset at `destination`. It stays whole until the new one is.
+        limit: Convert exactly the first so many records. A later call with a larger limit, or none,
+            extends the dataset.
         max_side: Lossy. Shrink views with a longer side to this; cameras, depth, masks and boxes follow.
         quality: Lossy. Store opaque pictures as JPEG of this quality, from 1 to 100.
         codec: "zstd" stores rasters, other than JPEGs, in a lossless form that decodes faster.
@@ -75,6 +80,8 @@ def convert(
         raise ValueError(f"format must be one of {list(WRITERS)}; got {format!r}.")
     if (shard_size is not None and shard_size < 1) or (workers is not None and workers < 0):
         raise ValueError("shard_size must be at least 1, and workers at least 0.")
+    if limit is not None and not (isinstance(limit, int | np.integer) and limit > 0):
+        raise ValueError(f"limit must be a positive integer; got {limit!r}.")
     if scheduler is not None and workers is not None:
         raise ValueError("Give workers or scheduler, not both: a cluster has its own workers.")
     if codec is not None and format == "tfds":
@@ -87,15 +94,22 @@ def convert(
         if Path(path).resolve() in target.resolve().parents:
             raise ValueError(f"The destination {target} is inside the dataset being read. Choose a folder outside it.")
 
+    # Only if the output is the start of the input can a stream be left before its end.
+    is_start = all(value is None for name, value in open_options.items() if name not in ("layout", "first"))
+    wanted = (limit or open_options.get("first")) if is_start else None
     try:
-        with workspace(target, overwrite) as folder:
-            with compressed_tar.unpacking_into(str(folder)):
+        extending = not overwrite and extension.may_grow(target)
+        with workspace(target, overwrite or extending) as folder:
+            with compressed_tar.unpacking_into(str(folder)), spool.spooling_into(str(folder), wanted, progress):
                 source = as_source(source_or_path) if paths is None else opening.open(paths, **open_options)
-            source = source._for_storage() or source
+            source = _to_store(source, limit, paths[0] if paths else "the source")
+            if extending and (present := extension.shared_start(target, source, format, recode)) >= len(source):
+                _log.warning("%s already has %s records, and is left as it is.", target, f"{present:,}")
+                return opening.open(target)
             job, plan = Job(source, folder, format, recode), _plan(source, shard_size)
             if codec and any(isinstance(f, Image) and isinstance(f._picture(), Jpeg) for f in source[0].values()):
                 _log.warning("codec='zstd' leaves JPEGs as they are. To decode those faster, use max_side.")
-            _finish(job, plan, _write_shards(job, plan, workers, scheduler, progress))
+            _finish(job, plan, _write_shards(job, plan, workers, scheduler, progress), limit is not None)
     except OSError as error:
         raise DataError(
             error.filename or target,
@@ -108,6 +122,14 @@ def convert(
 def _is_path(value: Any) -> bool:
     first = value[0] if isinstance(value, list | tuple) and value else value
     return isinstance(first, str | os.PathLike)
+
+
+def _to_store(source: Source, limit: int | None, where: str) -> Source:
+    if limit is not None:
+        if len(source) < limit:
+            raise DataError(where, f"it has {len(source):,} records, fewer than the limit of {limit:,}", "Lower it.")
+        source = Subset.of(source, [range(limit)])
+    return multi_object.ForStorage(source) if multi_object.LAYOUT in source._about else source._for_storage() or source
 
 
 def _plan(source: Source, shard_size: int | None) -> list[range]:
@@ -149,7 +171,7 @@ def _write_shards(
     return [shards[number] for number in range(len(plan))]
 
 
-def _finish(job: Job, plan: list[range], shards: list[Shard]) -> None:
+def _finish(job: Job, plan: list[range], shards: list[Shard], is_limited: bool) -> None:
     source, splits = job.source, job.source.splits
     written = [shard.part for shard in shards]
     parts, texts = written, dict[str, str]()
@@ -175,7 +197,7 @@ def _finish(job: Job, plan: list[range], shards: list[Shard]) -> None:
         columns=columns,
         shards=parts,
         tables=tables,
-        about=dict(source._about),
+        about={**source._about, **({extension.LIMITED: True} if is_limited else {})},
     ).to_json()
     files = {old.file: new.file for old, new in zip(written, parts, strict=True)}
     publish(job.folder, files | {part.file: part.file for part in (*columns.values(), *tables.values())}, texts)
@@ -193,7 +215,7 @@ def _write_tables(job: Job) -> dict[str, Part]:
 def _write_columns(job: Job, labels: Any) -> dict[str, Part]:
     columns = {}
     tables = {"labels": labels if (labels >= 0).any() else None, "groups": job.source.groups}
-    for name, values in (tables | {name: job.source._column(name) for name in ("frames", "poses")}).items():
+    for name, values in (tables | {name: job.source._column(name) for name in ("frames", "poses", "objects")}).items():
         if values is not None:
             with temporary_file(job.folder) as temporary:
                 with temporary.open("wb") as file:

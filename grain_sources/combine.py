@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import bisect
+import copy
 import functools
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -72,6 +73,14 @@ class Joined(Source):
             source, inner = self._parts[part], indices - self._starts[part]
             return source._columns(inner) if mirrored is None else source._mirror_columns(inner, mirrored)
         return super()._columns(indices) if mirrored is None else None
+
+    def _only(self, fields: Collection[str]) -> Source:
+        parts = tuple(part._only(fields) for part in self._parts)
+        if parts == self._parts:
+            return self
+        narrow = copy.copy(self)
+        narrow._parts = parts
+        return narrow
 
     def _damaged_files(self) -> Iterator[DataError]:
         return itertools.chain.from_iterable(part._damaged_files() for part in self._parts)
@@ -169,6 +178,11 @@ class Subset(_Derived):
 
     def _columns(self, indices: Array) -> dict[str, Array] | None:
         return self._inner._columns(self._outer(indices))
+
+    def _only(self, fields: Collection[str]) -> Source:
+        narrow = copy.copy(self)
+        narrow._inner = self._inner._only(fields)
+        return narrow
 
     def _mirror_columns(self, indices: Array, mirrored: Array) -> dict[str, Array] | None:
         return self._inner._mirror_columns(self._outer(indices), mirrored)

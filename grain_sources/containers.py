@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from viewgrain.core.errors import DataError
 from viewgrain.grain_sources.handles import OpenFile, reading
 from viewgrain.grain_sources.layouts.pictures import is_picture, warn
-from viewgrain.grain_sources.records import manifest
+from viewgrain.grain_sources.records import manifest, tfrecord
 from viewgrain.grain_sources.stores import compressed_tar
 from viewgrain.grain_sources.stores.lmdb import DATA_FILE
 from viewgrain.grain_sources.stores.names import natural_order
@@ -30,7 +30,9 @@ _BY_EXTENSION = {
     "hdf5": r"h5|hdf5|hdf",
     "lmdb": r"lmdb|mdb",
     "arrayrecord": r"array_?records?(-\d+(-of-\d+)?)?|ar|riegeli",
+    "tfrecord": r"tf_?rec(ords?)?(-\d+(-of-\d+)?)?(\.(gz|z|zz|zlib))?",
 }
+_NUMBERED_SHARD = re.compile(r"-\d+-of-\d+(\.gz)?$")
 _NAMES_EXAMINED = 100_000
 _BRACES = re.compile(r"\{(\d+)\.\.(\d+)\}")
 
@@ -51,9 +53,11 @@ def kind_of(path: str) -> str:
 
     file = OpenFile(path)
     head = file.read(0, min(file.size, 4096 + len(_HDF5)))
+    if tfrecord.is_tfrecord(file):
+        return "tfrecord"
     if head[257:262] == b"ustar":
         return "tar"
-    if head.startswith(tuple(compressed_tar.OPENERS)):
+    if head.startswith(tuple(compressed_tar.OPENERS)) and kind_by_name(path) != "tfrecord":
         return "compressed tar"
     if head.startswith(_ARRAY_RECORD):
         return "arrayrecord"
@@ -67,7 +71,7 @@ def kind_of(path: str) -> str:
         raise DataError(path, "it is compressed with Zstandard, and has no random access", "Run unzstd on it first.")
     if head and (kind := kind_by_name(path)):  # Old tars have no signature, and a damaged file's reader says more.
         return kind
-    cause = "it is not a ZIP, TAR, LMDB, HDF5 or ArrayRecord file" if head else "the file is empty"
+    cause = "it is not a ZIP, TAR, LMDB, HDF5, ArrayRecord or TFRecord file" if head else "the file is empty"
     raise DataError(
         path, cause, "Give its folder instead." if is_picture(path) else "Check the path, or copy it again."
     )
@@ -115,7 +119,11 @@ def inside(folder: Store) -> list[str]:
                 found[parent] = kind
         elif file != "lock.mdb" and (named := kind_by_name(file)):
             found[name] = named
+        elif _NUMBERED_SHARD.search(file) and tfrecord.is_tfrecord(OpenFile(folder.where(name))):
+            found[name] = "tfrecord"
     found = {name: kind for name, kind in found.items() if posixpath.dirname(name) not in found}
+    # TFRecords are often left beside what was made from them.
+    found = {name: kind for name, kind in found.items() if kind != "tfrecord"} or found
     if pictures > len(found) or not found:
         if found:
             warn(

@@ -11,12 +11,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from viewgrain.core.errors import DataError
-from viewgrain.grain_sources import containers, side_files
+from viewgrain.grain_sources import containers, multi_object, side_files
 from viewgrain.grain_sources.combine import Joined
 from viewgrain.grain_sources.layouts import markers
 from viewgrain.grain_sources.layouts.pictures import is_paperwork, is_picture, warn
 from viewgrain.grain_sources.layouts.registry import FALLBACKS, LAYOUTS, REGISTERED_BY_USER
-from viewgrain.grain_sources.records.array_record_items import ArrayRecordItems
+from viewgrain.grain_sources.records.array_record_items import ArrayRecordItems, TfRecordItems
 from viewgrain.grain_sources.records.converted import open_converted
 from viewgrain.grain_sources.records.hdf5_columns import open_hdf5
 from viewgrain.grain_sources.records.tfds import open_tfds
@@ -41,9 +41,13 @@ _RECORDS: dict[str, Callable[..., Source]] = {
     "converted": open_converted,
     "hdf5": open_hdf5,
     "arrayrecord": ArrayRecordItems,
+    "tfrecord": TfRecordItems,
     "tfds": open_tfds,
 }
-_RECORD_LAYOUTS = ("arrayrecord", "lmdb", "hdf5", "tfds", "hdf5_columns", "arrayrecord_items")
+_RECORD_LAYOUTS = (
+    *("arrayrecord", "lmdb", "hdf5", "tfds"),
+    *("hdf5_columns", "arrayrecord_items", "tfrecord_items", multi_object.LAYOUT),
+)
 _MOST_SPLITS = 32
 
 
@@ -62,6 +66,9 @@ class Detector:
 
     def open(self, paths: Sequence[str], top: str | None = None) -> Source:
         """`paths` as one source. Their names below `top` may tell their splits."""
+        may_be_scenes = self.layout in (None, multi_object.LAYOUT) and "columns" not in self.options
+        if may_be_scenes and self.root is None and (schemas := multi_object.recognised(paths)):
+            return self._call(lambda _: multi_object.open_files(schemas, self.wanted_splits), "", multi_object.LAYOUT)
         parts = list(map(self._container, paths))
         stores = [part for part in parts if isinstance(part, Store)]
         for layout in LAYOUTS.values() if len(stores) == len(parts) > 1 else ():
@@ -100,7 +107,7 @@ class Detector:
                 source = self._call(_RECORDS[kind], path, f"{kind} datasets")
             if self.layout not in (None, source.layout) or self.root is not None:
                 raise ValueError(f"{path} is read as {source.layout}, which takes no other layout and no root.")
-            return source
+            return multi_object.restored(source) if multi_object.LAYOUT in source._about else source
         return _STORES[kind](path)
 
     def _as_one_tree(self, parts: list[Source | Store]) -> Sequence[Source | Store]:

@@ -12,7 +12,7 @@ import numpy as np
 from viewgrain.core.arrays import Array
 from viewgrain.core.errors import DataError
 from viewgrain.core.groups import Groups
-from viewgrain.grain_sources import containers
+from viewgrain.grain_sources import containers, multi_object
 from viewgrain.grain_sources.combine import Doubled, InMemory, Subset
 from viewgrain.grain_sources.detection import Detector
 from viewgrain.grain_sources.reading import Reading
@@ -31,6 +31,7 @@ def open(
     split: str | Sequence[str] | None = None,
     *,
     root: str | None = None,
+    ttv: Sequence[int] | None = None,
     poses: Literal["world_from_camera", "camera_from_world"] | None = None,
     axes: Literal["opencv", "opengl"] | None = None,
     depth_kind: Literal["z", "ray"] = "z",
@@ -52,11 +53,13 @@ def open(
     The options apply in the order given here, with `split` just before `scenes`.
 
     Args:
-        path: A folder, archive, LMDB, HDF5 or ArrayRecord file. Several parts open as one source, given
-            as their folder, a list, a glob, or a pattern such as `shard-{000..127}.tar`.
+        path: A folder, archive, LMDB, HDF5, ArrayRecord or TFRecord file. Several parts open as one source,
+            given as their folder, a list, a glob, or a pattern such as `shard-{000..127}.tar`.
         layout: Overrides detection.
         split: A split's name, or a list of them. None opens every record.
         root: The folder inside the store at which the dataset starts, if detection picks another.
+        ttv: How many records of a multi-object dataset are train, test and val, in that order. The default
+            is (90000, 5000, 5000), or CATER's official split.
         poses: Which way the stored poses go, if not the way that the layout prescribes.
         axes: The stored camera axes, if not the layout's.
         depth_kind: "ray" if the stored depth is the distance from the camera, not along its axis.
@@ -89,6 +92,11 @@ def open(
     if not len(source):
         raise DataError(paths[0], "it has no records", "Check the path.")
     source = Reading(poses, axes, depth_kind, depth_scale, min_depth, max_depth).applied_to(source)
+    if splits is not None and multi_object.LAYOUT in source._about:
+        splits = list(dict.fromkeys(name.lower() for name in splits))
+        source = multi_object.with_splits(source, splits, ttv, paths[0])
+    elif ttv is not None:
+        raise ValueError("ttv divides a multi-object dataset, and needs split= to choose a part.")
     if splits is not None:
         source = _splits(source, splits, paths[0])
     if (scenes, view_step, spaced_views) != (None, None, None):

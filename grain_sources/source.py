@@ -5,7 +5,7 @@ from __future__ import annotations
 import abc
 import functools
 import operator
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -80,8 +80,13 @@ class Source(abc.ABC):
         """Each record's object or scene number, without reading pixels."""
         return None
 
+    @property
+    def background_slots(self) -> int | None:
+        """In a multi-object dataset, how many of a mask's first planes are background."""
+        return self._about.get("background_slots")
+
     def _column(self, name: str) -> Array | None:
-        """For each record, its number in its scene ("frames") or its pose's top three rows ("poses")."""
+        """Each record's number in its scene ("frames"), pose's top three rows ("poses") or count of "objects"."""
         return None
 
     def _poses(self, indices: Array) -> Array:
@@ -126,6 +131,10 @@ class Source(abc.ABC):
     def _is_plain(self) -> bool:
         values = self.read(0)._fields.values()
         return all(isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf" for value in values)
+
+    def _only(self, fields: Collection[str]) -> Source:
+        """The same records, for a reader that needs only `fields`. The others may be missing."""
+        return self
 
     def _mirrored(self, index: int) -> View:
         """The record with left and right swapped."""

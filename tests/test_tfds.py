@@ -7,6 +7,7 @@ import sys
 import numpy as np
 import pytest
 import tensorflow_datasets as tfds
+from object_data import frames
 from tensorflow_datasets.core.utils import gcs_utils
 from tensorflow_datasets.proto import tf_example_pb2
 
@@ -141,3 +142,21 @@ def test_the_real_c4_and_digits_equal_the_libraries_own_readers():
     example = tf_example_pb2.Example.FromString(ArrayRecordReader(str(shard)).read([7])[0])
     assert dict(vg.open(real("tfds_c4"))[7]) == {k: f.bytes_list.value[0] for k, f in example.features.feature.items()}
     assert [view["data"] for view in vg.open(real("grain_testdata"))] == [b"%d" % i for i in range(10)]
+
+
+def test_the_real_c4_converts(tmp_path):
+    assert list(map(dict, vg.convert(real("tfds_c4"), tmp_path))) == list(map(dict, vg.open(real("tfds_c4"))))
+
+
+def test_a_tfrecord_folder_of_episodes(tmp_path):
+    step = {"action": tfds.features.Tensor(shape=(2,), dtype=np.float32), "seen": {"rgb": tfds.features.Image()}}
+    features = tfds.features.FeaturesDict({"image": tfds.features.Image(), "steps": tfds.features.Dataset(step)})
+    episodes = [[{"action": np.float32([n, t]), "seen": {"rgb": PNGS[t]}} for t in range(n)] for n in (1, 3)]
+    records = [features.serialize_example({"image": PNGS[5], "steps": steps}) for steps in episodes]
+    folder = write_files(tmp_path / "toy/1.0.0", {"toy-train.tfrecord-00000-of-00001": frames(records)})
+    infos = [tfds.core.SplitInfo(name="train", shard_lengths=[2], num_bytes=0)]
+    tfds.folder_dataset.write_metadata(data_dir=folder, features=features, split_infos=infos, check_data=False)
+    for source in (vg.open(folder, split="train"), vg.convert(folder, tmp_path / "out")):
+        assert [view["steps/action"].tolist() for view in source] == [[[1, 0]], [[3, 0], [3, 1], [3, 2]]]
+        assert [view["steps/seen/rgb"] for view in source] == [PNGS[:1], PNGS[:3]]
+        assert source[1]["image"].data == PNGS[5]

@@ -23,6 +23,7 @@ from viewgrain.transforms.geometry import (
     ResizeToCover,
 )
 from viewgrain.transforms.keys import Rename, Select
+from viewgrain.transforms.objects import Crop, LabelMap, NearestImage, SampleClip
 from viewgrain.transforms.render import Render
 from viewgrain.transforms.sampling import FixedViews, PairViews, SampleViews
 from viewgrain.transforms.sets import EachView, MergePair, NormalizeScale, RelativePoses, StackViews
@@ -37,13 +38,16 @@ __all__ = [
     "CenterCrop",
     "ChannelsFirst",
     "Composite",
+    "Crop",
     "DropLabel",
     "EachView",
     "FixedViews",
     "Flip",
     "ForegroundCrop",
+    "LabelMap",
     "MaskFrom",
     "MergePair",
+    "NearestImage",
     "Normalize",
     "NormalizeScale",
     "OneHot",
@@ -60,6 +64,7 @@ __all__ = [
     "Resize",
     "ResizeShortestEdge",
     "ResizeToCover",
+    "SampleClip",
     "SampleMoments",
     "SampleViews",
     "Select",

@@ -13,6 +13,7 @@ from viewgrain.core.errors import DataError
 from viewgrain.core.fields import Boxes, Points
 from viewgrain.core.image import Image
 from viewgrain.core.raster import Depth, Mask, Raster
+from viewgrain.core.stacks import Stack
 from viewgrain.core.view import View
 from viewgrain.core.warp import Warp
 
@@ -78,6 +79,8 @@ def _describe(value: Any) -> Any:
 def _raster_arguments(raster: Raster) -> dict[str, Any]:
     if raster._is_only_mirrored:
         return _raster_arguments(raster._with(_pending=None)) | {"mirrored": raster.size}
+    if isinstance(raster, Stack):
+        return {"data": raster.compressed(), "shape": raster.shape, "blend": raster._blend}
     if raster._pending:  # Stored as it would be seen, since other geometry has no stored form.
         return {"data": raster.render(raster.size, [raster.size])[0]}
     if isinstance(raster, Image):
@@ -126,6 +129,7 @@ _KINDS: dict[str, Any] = {
     "image": Image,
     "depth": Depth,
     "mask": Mask,
+    "stack": Stack,
     "camera": Camera,
     "boxes": Boxes,
     "points": Points,

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import array
+import contextlib
 import itertools
 import math
 import os
@@ -103,12 +105,10 @@ class Rows:
         if math.prod(self._grid()) > 2**28:
             raise DataError(self._where, f"its shape {self.shape} is over the limit", "Check the file.")
         table = np.full((3, *self._grid()), _UNWRITTEN, np.int64)
-
-        def note(chunk: Any) -> None:
-            cell = [at // side for at, side in zip(chunk.chunk_offset, self._chunk, strict=True)]
-            table[(slice(None), *cell)] = chunk.byte_offset, chunk.size, chunk.filter_mask
-
-        dataset.id.chunk_iter(note)
+        listed = array.array("q")
+        dataset.id.chunk_iter(lambda c: listed.extend((c.byte_offset, c.size, c.filter_mask, *c.chunk_offset)))
+        chunks = np.asarray(listed).reshape(-1, 3 + len(self.shape))
+        table[(slice(None), *(chunks[:, 3:] // self._chunk).T)] = chunks[:, :3].T
         offsets, sizes, skipped = table.reshape(3, -1)
         return {"offsets": offsets, "sizes": sizes.astype(np.uint32), "skipped": skipped.astype(np.uint8)}
 
@@ -129,6 +129,29 @@ class Rows:
         else:
             row = self._through_h5py(index)
         return row.astype(row.dtype.newbyteorder("="), copy=False) if isinstance(row, np.ndarray) else row
+
+    @property
+    def written(self) -> int:
+        """The number of rows before the first whose storage was never written."""
+        if self._chunks is None or not len(gaps := np.flatnonzero(self._chunks["offsets"] == _UNWRITTEN)):
+            return len(self)
+        return int(gaps[0] // math.prod(self._grid()[1:]) * self._chunk[0])
+
+    def take(self, indices: Array) -> Array:
+        """These rows of numbers, stacked. Where each is one deflated chunk, it inflates straight into place."""
+        output = np.empty((len(indices), *self.shape[1:]), self.dtype.newbyteorder("="))
+        is_direct = self._filters == [_DEFLATE] and self._chunk == (1, *self.shape[1:]) and self.dtype.isnative
+        if is_direct and self._chunks is not None and not self._chunks["skipped"][indices].any():
+            read, inflate = self._file.raw.get().read, imagecodecs.deflate_decode
+            offsets, sizes = (self._chunks[column][indices].tolist() for column in ("offsets", "sizes"))
+            targets: Any = output.reshape(-1).view(np.uint8).reshape(-1, self._row_bytes)
+            with contextlib.suppress(RuntimeError, ValueError):  # Row by row, the error names the row.
+                chunks = zip(map(read, offsets, sizes), targets, strict=True)
+                if sum(len(inflate(data, out=target)) for data, target in chunks) == output.nbytes:
+                    return output
+        for row, index in enumerate(indices.tolist()):
+            output[row] = self[index]
+        return output
 
     def whole(self) -> Array:
         return np.asarray(self._through_h5py(slice(None)))

@@ -21,7 +21,9 @@ UNFINISHED = ".unfinished"
 """The folder in which a conversion keeps its work until it writes the manifest."""
 
 _FORMAT = "viewgrain"
-_OWN_FILE = re.compile(r"(labels|groups|frames|poses|table_\w+|shard-\d+|viewgrain-\w+)-[0-9a-f]{16}\.[\w-]+", re.ASCII)
+_OWN_FILE = re.compile(
+    r"(labels|groups|frames|poses|objects|table_\w+|shard-\d+|viewgrain-\w+)-[0-9a-f]{16}\.[\w-]+", re.ASCII
+)
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
+import cv2
 import numpy as np
 
 from viewgrain.core.arrays import Array
@@ -17,8 +18,8 @@ _LISTS = {"bytes_list": "TYPE_BYTES", "float_list": "TYPE_FLOAT", "int64_list": 
 
 
 @functools.cache
-def _message() -> Any:
-    """The message class, from a description of the wire format."""
+def _message(name: str = "Example") -> Any:
+    """A message class, from a description of the wire format."""
     from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
     file = descriptor_pb2.FileDescriptorProto(name="example.proto", syntax="proto3")
@@ -31,35 +32,68 @@ def _message() -> Any:
                 name=field, number=number, label="LABEL_REPEATED" if repeated else "LABEL_OPTIONAL", **typed
             )
 
-    for name, kind in _LISTS.items():
-        define(name.title(), ("value", kind, True))
-    define("Feature", *((name, name.title(), False) for name in _LISTS))
-    define("Entry", ("key", "TYPE_STRING", False), ("value", "Feature", False))
-    define("Features", ("feature", "Entry", True))
-    define("Example", ("features", "Features", False))
+    for field, kind in _LISTS.items():
+        define(field.title(), ("value", kind, True))
+    # A message and its bytes look alike on the wire, so a LazyExample leaves each BytesList unparsed.
+    for prefix, kinds in (("", {}), ("Lazy", {"bytes_list": "TYPE_BYTES"})):
+        define(f"{prefix}Feature", *((field, kinds.get(field, field.title()), False) for field in _LISTS))
+        define(f"{prefix}Entry", ("key", "TYPE_STRING", False), ("value", f"{prefix}Feature", False))
+        define(f"{prefix}Features", ("feature", f"{prefix}Entry", True))
+        define(f"{prefix}Example", ("features", f"{prefix}Features", False))
     pool = descriptor_pool.DescriptorPool()
     pool.Add(file)
-    return message_factory.GetMessageClass(pool.FindMessageTypeByName("Example"))
+    return message_factory.GetMessageClass(pool.FindMessageTypeByName(name))
 
 
-def parse(record: bytes, where: str) -> Features:
+def parse_lazily(record: bytes, where: str) -> dict[str, bytes | Array]:
+    """Numbers as arrays, and each list of strings as its bytes: for `strings`, `bytes_each` or `one_blob`."""
     from google.protobuf.message import DecodeError
 
     try:
-        entries = _message().FromString(record).features.feature
+        entries = _message("LazyExample").FromString(record).features.feature
     except DecodeError:
         entries = ()
     if not entries:
         raise DataError(where, "the record is not a tf.Example", "Write the file again.")
-    features: Features = {}
+    features: dict[str, bytes | Array] = {}
     for entry in entries:
         if entry.value.HasField("float_list"):
             features[entry.key] = np.array(entry.value.float_list.value, np.float32)
         elif entry.value.HasField("int64_list"):
             features[entry.key] = np.array(entry.value.int64_list.value, np.int64)
         else:
-            features[entry.key] = list(entry.value.bytes_list.value)
+            features[entry.key] = entry.value.bytes_list
     return features
+
+
+def parse(record: bytes, where: str) -> Features:
+    return {k: strings(v, where) if isinstance(v, bytes) else v for k, v in parse_lazily(record, where).items()}
+
+
+def strings(body: bytes, where: str) -> list[bytes]:
+    from google.protobuf.message import DecodeError
+
+    try:
+        return list(_message("Bytes_List").FromString(body).value)
+    except DecodeError:
+        raise DataError(where, "the record is not a tf.Example", "Write the file again.") from None
+
+
+def bytes_each(body: bytes) -> Array | None:
+    """A list of one-byte strings as uint8, or None if it is another list. Each is the bytes 0a 01 and its value."""
+    if not body or len(body) % 3:
+        return None
+    tags, lengths, values = cv2.split(np.frombuffer(body, np.uint8).reshape(1, -1, 3))
+    return values.ravel() if (tags == 0x0A).all() and (lengths == 1).all() else None
+
+
+def one_blob(body: bytes) -> Array | None:
+    """A list of one string as uint8, or None if it is another list."""
+    try:
+        (blob,) = strings(body, "")
+    except (DataError, ValueError):
+        return None
+    return np.frombuffer(blob, np.uint8).copy()
 
 
 def serialise(features: Mapping[str, bytes | Array]) -> bytes:

@@ -1,12 +1,13 @@
-"""A dataset that tensorflow-datasets prepared as ArrayRecord."""
+"""A dataset that tensorflow-datasets prepared as ArrayRecord or TFRecord."""
 
 from __future__ import annotations
 
 import functools
+import importlib.util
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,22 +19,26 @@ from viewgrain.grain_sources.combine import Joined
 from viewgrain.grain_sources.containers import TFDS_INFO
 from viewgrain.grain_sources.layouts import values
 from viewgrain.grain_sources.layouts.pictures import warn
-from viewgrain.grain_sources.records.array_record_items import ArrayRecordItems, narrowed
+from viewgrain.grain_sources.records.array_record_items import ArrayRecordItems, Items, TfRecordItems, narrowed
 from viewgrain.grain_sources.source import Source
 
-_SHARD = re.compile(r"[^-]+-(.+)\.array_record-\d+-of-(\d+)")
+_SHARD = re.compile(r"[^-]+-(.+)\.(array_record|tfrecord)-\d+-of-\d+")
 
 
 def open_tfds(folder: str) -> Source:
-    shards: dict[str, list[ArrayRecordItems]] = {}
-    for name in sorted(os.listdir(folder)):
-        if match := _SHARD.fullmatch(name):
-            shards.setdefault(match[1], []).append(ArrayRecordItems(os.path.join(folder, name)))
-    if not shards:
-        raise DataError(folder, "it has no ArrayRecord shards", 'Prepare it with file_format="array_record".')
+    matches = [match for name in sorted(os.listdir(folder)) if (match := _SHARD.fullmatch(name))]
+    if not matches:
+        raise DataError(folder, "it has no ArrayRecord or TFRecord shards", "Prepare it again, or give the shards.")
+    format = "array_record" if any(match[2] == "array_record" for match in matches) else "tfrecord"
+    opener = ArrayRecordItems if format == "array_record" else TfRecordItems
+    shards: dict[str, list[Items]] = {}
+    for match in (match for match in matches if match[2] == format):
+        shards.setdefault(match[1], []).append(opener(os.path.join(folder, match[0])))
     parts: list[Source] = [shard for split in shards.values() for shard in split]
-    if disagreement := _disagreement(folder, shards):
+    if disagreement := _disagreement(folder, format, shards):
         warn(folder, f"{disagreement}, so the shards are read directly.")
+    elif format == "tfrecord" and not importlib.util.find_spec("tensorflow_datasets"):
+        warn(folder, "without viewgrain's extra `tfds` the shards are read directly, and tensors are flat.")
     else:
         decoder = _Decoder(folder)
         parts = [_Decoded(shard, decoder) for split in shards.values() for shard in split]
@@ -42,14 +47,14 @@ def open_tfds(folder: str) -> Source:
     return source
 
 
-def _disagreement(folder: str, shards: Mapping[str, list[ArrayRecordItems]]) -> str | None:
+def _disagreement(folder: str, format: str, shards: Mapping[str, list[Items]]) -> str | None:
     try:
         with open(os.path.join(folder, TFDS_INFO), "rb") as file:
             info = json.loads(file.read(MAX_JSON_BYTES))
         listed = {split["name"]: list(map(int, split.get("shardLengths", ()))) for split in info["splits"]}
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         return f"{TFDS_INFO} cannot be read"
-    if "array_record" not in (info.get("fileFormat"), *info.get("alternativeFileFormats", ())):
+    if format not in (info.get("fileFormat", "tfrecord"), *info.get("alternativeFileFormats", ())):
         return f"{TFDS_INFO} gives the format {info.get('fileFormat')}"
     for name, files in shards.items():
         if (lengths := list(map(len, files))) != (stated := listed.get(name, [])):
@@ -87,6 +92,8 @@ class _Decoder:
             for name, feature in features.items():
                 if isinstance(feature, tfds.features.FeaturesDict):
                     decoders[name] = skipping(feature, f"{prefix}{name}/")
+                elif isinstance(feature, tfds.features.Dataset) and hasattr(feature.feature, "items"):
+                    decoders[name] = skipping(feature.feature, f"{prefix}{name}/")
                 elif isinstance(feature, tfds.features.Image) and feature.np_dtype != np.float32:
                     decoders[name] = tfds.decode.SkipDecoding()
                     pictures.add(prefix + name)
@@ -104,12 +111,13 @@ class _Decoder:
     def decode(self, record: bytes, where: str) -> View:
         features, decoders, pictures = self._parts
         try:
-            example = features.deserialize_example_np(record, decoders=decoders)
+            example = dict(_flat(features.deserialize_example_np(record, decoders=decoders), ""))
         except Exception as error:  # noqa: BLE001 (As above.)
             raise DataError(
                 where, f"the record does not fit features.json ({error})", "Open the shards by a glob."
             ) from None
-        fields = {n: values.raster(n, v, where) if n in pictures else narrowed(n, v) for n, v in _flat(example, "")}
+        lone = {name for name in pictures & example.keys() if not isinstance(example[name], list)}
+        fields = {n: values.raster(n, v, where) if n in lone else narrowed(n, v) for n, v in example.items()}
         return View(values.with_main_image(fields))
 
 
@@ -117,12 +125,23 @@ def _flat(example: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
     for name, value in example.items():
         if isinstance(value, Mapping):
             yield from _flat(value, f"{prefix}{name}/")
+        elif isinstance(value, Sequence) and not isinstance(value, str | bytes | list):  # An episode's steps.
+            steps = [dict(_flat({name: step}, prefix)) for step in value]
+            yield from ((key, _over_steps([step[key] for step in steps])) for key in (steps[0] if steps else ()))
         else:
             yield prefix + name, value
 
 
+def _over_steps(items: list[Any]) -> Any:
+    """Numbers of one shape as an array. Text and encoded pictures as a list."""
+    if isinstance(items[0], str | bytes):
+        return [bytes(item) if isinstance(item, bytes) else str(item) for item in items]
+    is_even = not isinstance(items[0], list) and len({np.shape(item) for item in items}) == 1
+    return np.stack(items) if is_even else items
+
+
 class _Decoded(Source):
-    def __init__(self, shard: ArrayRecordItems, decoder: _Decoder) -> None:
+    def __init__(self, shard: Items, decoder: _Decoder) -> None:
         self._shard, self._decoder, self.class_names = shard, decoder, decoder.class_names
 
     def __len__(self) -> int:

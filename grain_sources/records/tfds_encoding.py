@@ -21,6 +21,7 @@ from viewgrain.core.errors import DataError
 from viewgrain.core.fields import Boxes, Points
 from viewgrain.core.image import Image
 from viewgrain.core.raster import Raster
+from viewgrain.core.stacks import Stack
 from viewgrain.core.view import View
 from viewgrain.grain_sources.records import encoding, tf_example
 
@@ -37,7 +38,7 @@ def _is_tensor(value: Any) -> bool:
 def _is_shared(raster: Raster) -> bool:
     """Whether one copy serves both readers. TFDS knows no flips, and would misread alpha and 16 bits."""
     if raster._pending or not isinstance(raster, Image):
-        return not raster._pending
+        return not (raster._pending or isinstance(raster, Stack))
     picture = raster._picture()
     if raster.exif and picture.orientation != 1:
         return False

@@ -1,0 +1,34 @@
+"""Asking a converted dataset for more records of the same input."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from viewgrain.conversion.recode import Recode
+from viewgrain.core.errors import DataError
+from viewgrain.grain_sources import multi_object
+from viewgrain.grain_sources.records import encoding, manifest
+from viewgrain.grain_sources.records.converted import open_converted
+from viewgrain.grain_sources.source import Source
+
+LIMITED = "limited"
+"""The key in a manifest's `about` that says that it was converted with a limit."""
+
+
+def may_grow(destination: Path) -> bool:
+    if not manifest.is_converted(str(destination)):
+        return False
+    return bool(manifest.read(str(destination)).about.keys() & {LIMITED, multi_object.LAYOUT})
+
+
+def shared_start(destination: Path, source: Source, format: str, recode: Recode) -> int:
+    """The number of records at `destination`, once each is proved to be what this conversion would write."""
+    present = open_converted(str(destination))
+    remedy = "Choose another folder, or pass overwrite=True (--overwrite) to replace it."
+    if present.layout != format:
+        raise DataError(destination, f"a dataset is already here, as {present.layout}", remedy)
+    for index in range(min(len(present), len(source))):
+        view = source[index] if recode == Recode() else recode.apply(source[index])
+        if encoding.content(view) != encoding.content(present[index]):
+            raise DataError(destination, f"a dataset is already here, and its record {index} is another", remedy)
+    return len(present)

@@ -1,0 +1,172 @@
+"""The TFRecord container: records between two CRCs, in a file that may be one GZIP or ZLIB stream."""
+
+from __future__ import annotations
+
+import array
+import itertools
+import os
+import struct
+import zlib
+from collections.abc import Callable, Iterator
+
+import google_crc32c
+import numpy as np
+
+from viewgrain.core.arrays import Array
+from viewgrain.core.errors import DataError
+from viewgrain.core.limits import MAX_MEMBER_BYTES
+from viewgrain.grain_sources import index_cache
+from viewgrain.grain_sources.handles import Handle, OpenFile
+
+_HEADER, _CRC = struct.Struct("<QI"), struct.Struct("<I")
+_FRAME_BYTES = _HEADER.size + _CRC.size
+_GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
+_HEAD_BYTES, _BLOCK_BYTES = 4096, 2**16
+
+
+def _crc(data: bytes) -> int:
+    crc: int = google_crc32c.value(data)
+    return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
+
+
+def framed(record: bytes) -> bytes:
+    """A record as a file holds it."""
+    return _HEADER.pack(len(record), _crc(len(record).to_bytes(8, "little"))) + record + _CRC.pack(_crc(record))
+
+
+def _is_header(data: bytes) -> bool:
+    return len(data) >= _HEADER.size and _crc(data[:8]) == _HEADER.unpack_from(data)[1]
+
+
+def _head(file: OpenFile) -> bytes:
+    return file.read(0, min(file.size, _HEAD_BYTES))
+
+
+def is_tfrecord(file: OpenFile) -> bool:
+    head = _head(file)
+    try:
+        return _is_header(head) or _is_header(zlib.decompressobj(_GZIP_OR_ZLIB).decompress(head, _HEADER.size))
+    except zlib.error:
+        return False
+
+
+def is_compressed(file: OpenFile) -> bool:
+    """The CRC decides first, since a record's length may begin like either signature."""
+    head = _head(file)
+    is_zlib = len(head) > 1 and head[0] & 0x8F == 8 and int.from_bytes(head[:2]) % 31 == 0
+    return not _is_header(head) and (is_zlib or head.startswith(b"\x1f\x8b"))
+
+
+def _damaged(path: str, number: int, cause: str) -> DataError:
+    return DataError(f"{path}: record {number}", cause, "Copy or download the file again.")
+
+
+def _cut(path: str, number: int) -> DataError:
+    return _damaged(path, number, f"the file is cut short, after {number:,} whole records")
+
+
+def _length(header: bytes, path: str, number: int) -> int:
+    if len(header) < _HEADER.size:
+        raise _cut(path, number)
+    if not _is_header(header):
+        raise _damaged(path, number, "its length fails its checksum")
+    length: int = _HEADER.unpack_from(header)[0]
+    if length > MAX_MEMBER_BYTES:
+        raise _damaged(path, number, f"it claims {length:,} bytes, and the limit is {MAX_MEMBER_BYTES:,}")
+    return length
+
+
+def _checked(record: bytes, crc: bytes, path: str, number: int) -> bytes:
+    if _CRC.pack(_crc(record)) != crc:
+        raise _damaged(path, number, "the record fails its checksum")
+    return record
+
+
+class _Inflating:
+    """Inflates no more than is asked for, so that damage shows at the record that has it."""
+
+    def __init__(self, file: OpenFile) -> None:
+        self._file, self._offset, self._input = file, 0, b""
+        self._member = zlib.decompressobj(_GZIP_OR_ZLIB)
+
+    def read(self, count: int) -> bytes:
+        """`count` bytes, or fewer at the end of the last member."""
+        pieces = []
+        while count:
+            if not self._input:
+                self._input = self._file.read(self._offset, min(_BLOCK_BYTES, self._file.size - self._offset))
+                self._offset += len(self._input)
+            is_drained = not self._input
+            if self._member.eof:
+                if is_drained:
+                    break
+                self._input = self._input.lstrip(b"\0")  # gzip allows padding after a member.
+                if not self._input:
+                    continue
+                self._member = zlib.decompressobj(_GZIP_OR_ZLIB)
+            pieces.append(self._member.decompress(self._input, count))
+            self._input = self._member.unused_data if self._member.eof else self._member.unconsumed_tail
+            count -= len(pieces[-1])
+            if is_drained and not (pieces[-1] or self._member.eof):
+                raise EOFError
+        return b"".join(pieces)
+
+
+def _plain_reader(file: OpenFile) -> Callable[[int], bytes]:
+    offset = 0
+
+    def read(count: int) -> bytes:
+        nonlocal offset
+        data = file.read(offset, min(count, file.size - offset))
+        offset += len(data)
+        return data
+
+    return read
+
+
+def stream(path: str) -> Iterator[bytes]:
+    """Each record in turn, with both CRCs checked. Only one is in memory."""
+    file = OpenFile(path)
+    read = _Inflating(file).read if is_compressed(file) else _plain_reader(file)
+    for number in itertools.count():
+        try:
+            if not (header := read(_HEADER.size)):
+                return
+            record, crc = read(_length(header, path, number)), read(_CRC.size)
+        except EOFError:
+            raise _cut(path, number) from None
+        except zlib.error as error:
+            raise _damaged(path, number, f"the compressed stream is corrupt ({error})") from None
+        if len(crc) < _CRC.size:
+            raise _cut(path, number)
+        yield _checked(record, crc, path, number)
+
+
+class TfRecordFile:
+    """A plain file's records by number. `offsets` has each one's start, and then the file's size."""
+
+    def __init__(self, path: str, offsets: Array | None = None) -> None:
+        self._path, self._file = path, Handle(OpenFile, path)
+        if offsets is None:
+            stamp = index_cache.file_stamp(os.stat(path))
+            self._index = index_cache.cached(f"tfrecord {path}", stamp, lambda: {"offsets": self._scan()})
+        else:
+            self._index = index_cache.Index({"offsets": offsets}, "")
+
+    def _scan(self) -> Array:
+        file, offsets = self._file.get(), array.array("q", [0])
+        while (at := offsets[-1]) < file.size:
+            header = file.read(at, min(_HEADER.size, file.size - at))
+            offsets.append(at + _FRAME_BYTES + _length(header, self._path, len(offsets) - 1))
+        if offsets[-1] > file.size:
+            raise _cut(self._path, len(offsets) - 2)
+        return np.asarray(offsets)
+
+    def __len__(self) -> int:
+        return len(self._index["offsets"]) - 1
+
+    def read(self, index: int) -> bytes:
+        start, stop = self._index["offsets"][index : index + 2].tolist()
+        data = self._file.get().read(start, stop - start)
+        _length(data, self._path, index)
+        return _checked(data[_HEADER.size : -_CRC.size], data[-_CRC.size :], self._path, index)
