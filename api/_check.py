@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from tqdm import tqdm
 
-from viewgrain import _check_geometry
+from viewgrain import _check_geometry, _check_pose
 from viewgrain.core.camera import Camera
 from viewgrain.core.errors import DataError
 from viewgrain.core.processes import usable_cores
@@ -32,10 +32,14 @@ def report(source: Source) -> bool:
     summary = f"{records:,} of {len(source):,} records are bad" if records else f"All {len(source):,} records are good"
     print(summary + (f", and {files:,} file(s) fail their checksum." if files else "."))
     try:
-        is_posed = isinstance(source[0]._fields.get("camera"), Camera) and "image" in source[0]
+        first = source[0]._fields
     except DataError:
-        is_posed = False
-    is_true = _check_geometry.report(source) if is_posed else True
+        first = {}
+    is_posed = isinstance(first.get("camera"), Camera) and "image" in first
+    if is_posed and "mesh" in first:
+        is_true = _check_pose.report(source)
+    else:
+        is_true = _check_geometry.report(source) if is_posed else True
     return is_true and not (files or records)
 
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 import PIL.Image
 
-from viewgrain import _draw, _pairs
+from viewgrain import _draw, _pairs, _show_pose
 from viewgrain._sheet import GAP, Panel, contact_sheet
 from viewgrain.core.arrays import BLACK, Array, Colour
 from viewgrain.core.camera import Camera
@@ -31,6 +31,8 @@ def sheet(source: Source) -> PIL.Image.Image:
             f"There is nothing to draw: the fields are {list(source[0])}, and none is a picture called image."
         )
     rows: Rows = [f"{source.layout}: {len(source):,} records"]
+    if "mesh" in source[0]:
+        return contact_sheet(rows + _show_pose.rows(source))
     sizes = np.zeros(0) if source.groups is None else np.bincount(source.groups)
     if isinstance(source[0].get("camera"), Camera) and (sizes > 1).any():
         groups, numbers = Groups(source), np.flatnonzero(sizes > 1)

@@ -8,7 +8,10 @@ from typing import Any
 
 from viewgrain.grain_sources.handles import OpenFile
 from viewgrain.grain_sources.layouts import shapenet
+from viewgrain.grain_sources.layouts.bop import tree
+from viewgrain.grain_sources.layouts.bop.selection import SideFile
 from viewgrain.grain_sources.splits import split_in
+from viewgrain.grain_sources.stores.directory import DirectoryStore
 from viewgrain.grain_sources.stores.lmdb import DATA_FILE, LmdbStore
 from viewgrain.grain_sources.stores.store import Store
 
@@ -17,6 +20,8 @@ def resolved(
     options: Mapping[str, Any], layout: str, store: Store | None, splits: Sequence[str] | None
 ) -> Mapping[str, Any]:
     """`store` is None for a converted dataset."""
+    if layout == "bop":
+        return _for_bop(options, store) | {"_splits": splits}
     if store is None:
         return options
     if layout == "latents" and (path := _as_path(options.get("features"))):
@@ -28,6 +33,32 @@ def resolved(
             file = OpenFile(path)
             return {**options, "object_list": shapenet.listed_objects(file.read(0, file.size))}
     return options
+
+
+def _for_bop(options: Mapping[str, Any], store: Store | None) -> dict[str, Any]:
+    resolved = dict(options)
+    for name in ("image_list", "targets", "detections"):
+        if path := _as_path(options.get(name)):
+            if store and not os.path.lexists(path) and (inner := os.fspath(options[name])) in store.names:
+                resolved[name] = SideFile(store.read(inner), store.where(inner))
+            else:
+                file = OpenFile(path)
+                resolved[name] = SideFile(file.read(0, file.size), path)
+    if store is not None:
+        own, given = tree.model_folders(store), options.get("models")
+        path = (None if own else _models_beside(store)) if given is None or given in own else _as_path(given)
+        if path and (os.path.isdir(path) or os.sep in str(given)):
+            resolved["models"] = DirectoryStore(path)
+    return resolved
+
+
+def _models_beside(store: Store) -> str | None:
+    """For a split, a scene or a split's archive that is opened by itself."""
+    if store._kind == "directory" and list(tree.splits(store).values()) != [""]:
+        return None
+    folder = os.path.dirname(store.path.partition(": ")[0])
+    folder = os.path.dirname(folder) if store._kind == "directory" and tree.scenes(store, 8) == [""] else folder
+    return next(filter(os.path.isdir, (f"{folder}/{name}" for name in ("models", "models_cad", "models_eval"))), None)
 
 
 def _as_path(value: Any) -> str | None:

@@ -7,6 +7,7 @@ os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["JAX_NUM_CPU_DEVICES"] = "4"
 
 from support import write_class_folders
+from viewgrain.conversion.sample_poses import write_poses
 from viewgrain.conversion.sample_scenes import write_scenes
 
 
@@ -26,4 +27,13 @@ def scenes(tmp_path_factory):
     """Three generated objects with 12 views each, as ShapeNet renders. Tests must not change it."""
     folder = tmp_path_factory.mktemp("data") / "scenes"
     write_scenes(folder, objects=3, views=12, size=96)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def poses(tmp_path_factory):
+    """A generated BOP dataset: objects 1, 2 and 5 in `train` (6 frames) and `test` (3). Tests must not change it."""
+    folder = tmp_path_factory.mktemp("data") / "poses"
+    write_poses(folder, frames=6)
+    write_poses(folder, frames=3, split="test", seed=1)
     return folder

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from viewgrain.grain_sources.layouts import (
+    bop,
     class_folders,
     colmap,
     gobjaverse,
@@ -19,6 +20,7 @@ from viewgrain.grain_sources.layouts import (
     srn,
     stylegan,
     transforms_json,
+    voc,
     webdataset,
 )
 from viewgrain.grain_sources.stores.store import Store
@@ -38,6 +40,8 @@ LAYOUTS = {
     module.__name__.rpartition(".")[2]: Layout(*(getattr(module, name, None) for name in Layout._fields))  # type: ignore[arg-type]
     for module in (
         latents,
+        bop,
+        voc,
         ln3diff,
         stylegan,
         numbered_keys,

@@ -1,0 +1,63 @@
+"""Masks cast from meshes, for datasets that ship none."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from viewgrain.core.arrays import Array, Size
+from viewgrain.core.mesh import Mesh
+from viewgrain.core.raster import Mask
+
+
+class Placed(NamedTuple):
+    """A mesh in front of a camera."""
+
+    mesh: Mesh
+    rotation: Array
+    translation: Array
+
+    def depth(self, K: Array, x: Array, y: Array) -> Array:
+        return self.mesh.cast(K, self.rotation, self.translation, x, y)[0]
+
+
+def unhidden(depth: Array, others: Sequence[Placed], K: Array, x: Array, y: Array) -> Array:
+    """Where an object that has `depth` on the grid (x, y) lies before all `others`."""
+    visible = depth > 0
+    rows, columns = visible.any(axis=1), visible.any(axis=0)
+    if others and rows.any():
+        part = np.ix_(rows, columns)
+        x, y, depth, seen = x[columns], y[rows], depth[part], visible[part]
+        (left, right), (top, bottom) = sorted((x[0], x[-1])), sorted((y[0], y[-1]))
+        for other in others:
+            x0, y0, x1, y1 = other.mesh._outline(K, other.rotation, other.translation)
+            if x0 <= right and left <= x1 and y0 <= bottom and top <= y1:
+                nearer = other.depth(K, x, y)
+                seen &= (nearer == 0) | (nearer >= depth)
+        visible[part] = seen
+    return np.asarray(visible)
+
+
+def silhouette(target: Placed, others: Sequence[Placed], K: Array, size: Size) -> Array:
+    """uint8 (H, W): 255 where `target` shows, as in BOP's mask files."""
+    x0, y0, x1, y1 = target.mesh._outline(K, target.rotation, target.translation)
+    left, right = np.clip((x0, x1 + 1), 0, size[1]).astype(int)
+    top, bottom = np.clip((y0, y1 + 1), 0, size[0]).astype(int)
+    x, y, mask = np.arange(left, right) + 0.5, np.arange(top, bottom) + 0.5, np.zeros(size, np.uint8)
+    mask[top:bottom, left:right][unhidden(target.depth(K, x, y), others, K, x, y)] = 255
+    return mask
+
+
+class CastMask(Mask):
+    """A mask that is cast when it is rendered. A step that has rays of its own can take `others` instead."""
+
+    def __init__(self, target: Placed, others: Callable[[], Sequence[Placed]], frame: Callable[[], tuple[Array, Size]]):
+        super().__init__(functools.partial(_cast, target, others, frame), origin=target.mesh._origin)
+        self.others = others
+
+
+def _cast(target: Placed, others: Callable[[], Sequence[Placed]], frame: Callable[[], tuple[Array, Size]]) -> Array:
+    return silhouette(target, others(), *frame())

@@ -1,0 +1,180 @@
+"""A BOP dataset's records as views: one annotated instance, or one detection, on its whole picture."""
+
+from __future__ import annotations
+
+import functools
+import json
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from viewgrain.core.arrays import Array, Size
+from viewgrain.core.camera import Camera
+from viewgrain.core.errors import DataError
+from viewgrain.core.fields import Boxes
+from viewgrain.core.raster import Mask
+from viewgrain.core.rle import decode_rle
+from viewgrain.core.silhouettes import CastMask, Placed
+from viewgrain.core.view import View
+from viewgrain.grain_sources.layouts import values
+from viewgrain.grain_sources.layouts.bop.stored import ForStorage
+from viewgrain.grain_sources.layouts.bop.tables import Chosen, Frames, Pixels, as_bytes
+from viewgrain.grain_sources.source import Source, spread
+
+IMAGE_TYPES = ("real", "syn", "syn_pbr", "syn_blender")
+_CAMERA = Camera(np.eye(3))
+
+
+class Instances(Source):
+    def __init__(self, frames: Frames, chosen: Chosen, image_types: Mapping[str, str]) -> None:
+        self._frames, self._chosen, self._notes = frames, chosen, chosen.notes
+        if not set(image_types.values()) <= set(IMAGE_TYPES) or image_types.keys() - set(frames.facts["splits"]):
+            raise ValueError(f"image_types maps any of {frames.facts['splits']} to one of {IMAGE_TYPES}.")
+        self._image_types = {**frames.facts["image_types"], **image_types}
+        self._label_of = {number: label for label, number in enumerate(chosen.objects)}
+        self.class_names = tuple(f"obj_{number:06d}" for number in chosen.objects)
+
+    def __len__(self) -> int:
+        return len(self._chosen.records)
+
+    def _of_records(self, column: str) -> Array:
+        table = self._frames.instances if self._chosen.detections is None else self._chosen.detections
+        return np.asarray(table[column][self._chosen.records["row"]])
+
+    def _listed_labels(self) -> Array:
+        return np.searchsorted(self._chosen.objects, self._of_records("object")).astype(np.int32)
+
+    @property
+    def groups(self) -> Array:
+        return np.cumsum(np.diff(self._chosen.records["frame"], prepend=-1) != 0, dtype=np.int32) - 1
+
+    def _column(self, name: str) -> Array | None:
+        return self._of_records(name) if name == "visibility" and self._chosen.detections is None else None
+
+    @property
+    def splits(self) -> Mapping[str, Sequence[range]]:
+        return self._frames.spans(self._chosen.records["frame"])
+
+    def name(self, index: int) -> str:
+        frame, row, place = self._chosen.records[index].item()
+        if self._chosen.detections is None:
+            return f"{self._frames.name(frame)}, instance {row - self._frames.frames['first'][frame]}"
+        return f"{self._frames.name(frame)}, detection {place}"
+
+    def read(self, index: int) -> View:
+        frame, row, place = self._chosen.records[index].item()
+        split, scene, number, count, first, K = self._frames.frames[frame].item()
+        pixels, detections = self._frames.pixels(frame), self._chosen.detections
+        fields: dict[str, Any] = {"image": pixels.image, "camera": _CAMERA._with(K=K, size=pixels.size)}
+        if pixels.depth is not None:
+            fields["depth"] = pixels.depth
+        if detections is None:
+            instances = self._frames.instances[first : first + count]
+            fields |= self._annotated(index, instances, row - first, pixels, fields["camera"])
+        else:
+            fields |= self._detected(index, detections[row].item(), pixels)
+        object_number = int(fields["obj_id"])
+        return View._of(
+            fields
+            | {
+                "mesh": self._frames.mesh(object_number),
+                "label": np.int32(self._label_of[object_number]),
+                "scene_id": np.int32(scene),
+                "im_id": np.int32(number),
+                "inst_id": np.int32(place),
+                "img_type": self._image_types[self._frames.facts["splits"][split]],
+            },
+            None,
+        )
+
+    def _where(self, index: int) -> str:
+        return f"{self._frames.path}: {self.name(index)}"
+
+    def _annotated(self, index: int, instances: Array, place: int, pixels: Pixels, camera: Camera) -> dict[str, Any]:
+        number, _, visibility, rotation, translation, box, box_visib, is_derived = instances[place].item()
+        if translation[2] <= 0:
+            cause = f"object {number} is behind the camera (z is {translation[2] * 1000:g} mm)"
+            raise DataError(self._where(index), cause, "Correct its cam_t_m2c.")
+        fields = {
+            "rotation": rotation.copy(),
+            "translation": translation.copy(),
+            "box": _box(box, pixels),
+            "box_visib": _box(box_visib, pixels),
+            "box_is_derived": np.bool_(is_derived),
+            "visib_fract": np.float32(visibility),
+            "score": np.float32(1),
+            "obj_id": np.int32(number),
+            "gt_id": np.int32(place),
+        }
+        target = Placed(self._frames.mesh(number), rotation, translation)
+        for name, others in (("mask", tuple), ("mask_visib", functools.partial(self._frames.placed, instances, place))):
+            if file := pixels.file(name, place):
+                fields[name] = Mask(file[0], origin=file[1])
+            elif self._frames.has_mesh(number):
+                fields[name] = CastMask(target, others, functools.partial(_frame, camera, pixels))
+        if file := pixels.file("xyz", place):
+            fields["xyz"] = Mask(functools.partial(_pasted, *file, pixels), origin=file[1])
+        return fields
+
+    def _detected(self, index: int, detection: tuple[Any, ...], pixels: Pixels) -> dict[str, Any]:
+        number, runs, first, score, time, box = detection
+        fields = {"box": _box(box, pixels), "score": np.float64(score), "time": time, "obj_id": np.int32(number)}
+        if runs and self._chosen.segments is not None:
+            rle, where = self._chosen.segments[first : first + runs].tobytes(), self._where(index)
+            fields["mask_visib"] = Mask(functools.partial(_segment, rle, where), origin=where)
+        return fields
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        frames, records = self._frames, self._chosen.records
+        digest = xxhash.xxh3_64(
+            json.dumps([self._chosen.objects, [self._image_types[s] for s in self.splits]]).encode()
+        )
+        own = ("rotation", "translation") if self._chosen.detections is None else ("score",)
+        for column in (
+            *(frames.frames[name][records["frame"]] for name in ("scene", "number", "K")),
+            *map(self._of_records, ("object", "box", *own)),
+        ):
+            digest.update(as_bytes(column).data)
+        for index in spread(len(self), 4):
+            digest.update(frames.picture_digest(int(records["frame"][index])).encode())
+        return digest.hexdigest()
+
+    def _for_storage(self, indices: Array | None = None) -> Source:
+        return ForStorage(self._frames, self._chosen, indices, self._image_types)
+
+    def _damaged_files(self) -> Iterator[DataError]:
+        return self._frames.damaged_files()
+
+
+def _box(xyxy: Array, pixels: Pixels) -> Boxes:
+    return Boxes(xyxy if pixels.size is None else xyxy * np.tile(np.divide(pixels.image.size, pixels.size)[::-1], 2))
+
+
+def _frame(camera: Camera, pixels: Pixels) -> tuple[Array, Size]:
+    return camera._at(pixels.image.size).K, pixels.image.size
+
+
+def _segment(rle: bytes, where: str) -> Array:
+    try:
+        return decode_rle(json.loads(rle)) * np.uint8(255)
+    except (KeyError, TypeError, ValueError) as error:
+        raise DataError(where, f"its segmentation is not COCO RLE ({error})", "Correct or remove it.") from None
+
+
+def _pasted(read: Callable[[], bytes], where: str, pixels: Pixels) -> Array:
+    """GDR-Net's crop of object coordinates, on its frame."""
+    stored, xyz = values.unpickled(read(), where), np.zeros((*(pixels.size or pixels.image.size), 3), np.float32)
+    try:
+        x0, y0, x1, y1 = map(int, stored["xyxy"])
+        window, crop = xyz[y0 : y1 + 1, x0 : x1 + 1], np.asarray(stored["xyz_crop"], np.float32)
+        if min(x0, y0) < 0 or crop.shape != window.shape or not np.isfinite(crop).all():
+            raise ValueError
+    except (KeyError, TypeError, ValueError, IndexError):
+        raise DataError(
+            where, "it needs a finite xyz_crop that fills its xyxy", "Remove it, or make it again."
+        ) from None
+    window[:] = crop
+    return xyz

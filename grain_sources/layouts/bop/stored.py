@@ -1,0 +1,137 @@
+"""A BOP dataset's converted form: a record for each frame, and tables for the annotations and meshes."""
+
+from __future__ import annotations
+
+import functools
+import json
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+import msgpack
+import numpy as np
+
+from viewgrain.core.arrays import Array
+from viewgrain.core.codecs.zstd import Zstd
+from viewgrain.core.errors import DataError
+from viewgrain.core.raster import Mask
+from viewgrain.core.view import View
+from viewgrain.grain_sources import index_cache
+from viewgrain.grain_sources.layouts.bop.tables import DETECTION, INSTANCE_FILES, RECORD, Chosen, Frames, Pixels
+from viewgrain.grain_sources.records.converted import ConvertedSource
+from viewgrain.grain_sources.source import Source
+
+_ROWS = ("frames", "instances", "records", "detections", "segments")
+
+
+class ForStorage(Source):
+    """The frames of the records at `indices`. With None, the empty ones too, so that other detections find theirs."""
+
+    def __init__(self, frames: Frames, chosen: Chosen, indices: Array | None, image_types: Mapping[str, str]) -> None:
+        self._frames, self._image_types, self._about = frames, image_types, {"layout": "bop"}
+        self._chosen = chosen if indices is None else chosen._replace(records=chosen.records[indices])
+        self._numbers = np.asarray(chosen.frames if indices is None else np.unique(self._chosen.records["frame"]))
+
+    def __len__(self) -> int:
+        return len(self._numbers)
+
+    def name(self, index: int) -> str:
+        return self._frames.name(int(self._numbers[index]))
+
+    @property
+    def splits(self) -> Mapping[str, Sequence[range]]:
+        return self._frames.spans(self._numbers)
+
+    def read(self, index: int) -> View:
+        frame = int(self._numbers[index])
+        pixels, files = self._frames.pixels(frame), {}
+        for place in range(self._frames.frames["count"][frame]):
+            for kind in INSTANCE_FILES:
+                if file := pixels.file(kind, place):
+                    # A mask as zstd is as small as its PNG, and decodes many times sooner.
+                    data = file[0]() if kind == "xyz" else Zstd.encode(Mask(file[0], origin=file[1])._samples())
+                    files[f"{kind} {place}"] = data
+        return View(
+            {} if pixels.depth is None else {"depth": pixels.depth},
+            image=pixels.image,
+            size=np.array(pixels.size or pixels.image.size, np.int32),
+            picture_digest=self._frames.picture_digest(frame),
+            instance_files=np.frombuffer(msgpack.packb(files), np.uint8),
+        )
+
+    def _tables(self) -> Mapping[str, bytes]:
+        source, chosen = self._frames, self._chosen
+        frames, records = source.frames[self._numbers], chosen.records.copy()
+        firsts = np.cumsum(frames["count"]) - frames["count"]
+        shifts, frames["first"] = frames["first"] - firsts, firsts
+        instances = source.instances[np.arange(frames["count"].sum()) + np.repeat(shifts, frames["count"])]
+        records["frame"] = np.searchsorted(self._numbers, records["frame"])
+        if chosen.detections is None:
+            records["row"] -= shifts[records["frame"]]
+        rows = zip(_ROWS, (frames, instances, records, chosen.detections, chosen.segments), strict=True)
+        tables = {name: table.tobytes() for name, table in rows if table is not None}
+        for number in sorted({*chosen.objects, *np.unique(instances["object"]).tolist()}):  # Others may hide these.
+            if read := source.ply(number)[0]:
+                tables[f"mesh_{number}"] = read()
+        if targets := source.targets():
+            tables["targets"] = targets[0]
+        facts = {
+            **source.facts,
+            "objects": chosen.objects,
+            "image_types": self._image_types,
+            "frames_fingerprint": self.fingerprint,
+        }
+        return tables | {"facts": json.dumps(facts).encode()}
+
+
+class Stored(Frames):
+    def __init__(self, stored: ConvertedSource) -> None:
+        self.path, self._stored, self._listed = stored._folder, stored, stored._manifest.tables
+        self.facts = json.loads(stored._table("facts"))
+        self._index = index_cache.cached(
+            f"bop tables {self.path}",
+            repr(self._listed),
+            lambda: {name: np.frombuffer(stored._table(name), np.uint8) for name in _ROWS if name in self._listed},
+        )
+
+    @property
+    def converted(self) -> Chosen:
+        detections = self._index["detections"].view(DETECTION) if "detections" in self._index else None
+        return Chosen(
+            self._index["records"].view(RECORD), self.facts["objects"], detections, self._index.get("segments")
+        )
+
+    def pixels(self, frame: int) -> Pixels:
+        fields = self._stored.read(frame)._fields
+        image, files, (height, width) = (
+            fields["image"],
+            msgpack.unpackb(fields["instance_files"]),
+            fields["size"].tolist(),
+        )
+        size = None if image.size == (height, width) else (height, width)
+        return Pixels(image, fields.get("depth"), functools.partial(_instance_file, files, image._origin), size)
+
+    def picture_digest(self, frame: int) -> str:
+        """As before the conversion, unless that was lossy."""
+        try:
+            fields = self._stored.read(frame)._fields
+        except DataError:
+            return "unreadable"
+        is_lossless = self._stored._manifest.fingerprint == self.facts["frames_fingerprint"]
+        return str(fields["picture_digest"]) if is_lossless else super().picture_digest(frame)
+
+    def ply(self, number: int) -> tuple[Callable[[], bytes] | None, str]:
+        name = f"mesh_{number}"
+        read = functools.partial(self._stored._table, name) if name in self._listed else None
+        return read, f"{self.path}: the mesh of object {number}"
+
+    def targets(self) -> tuple[bytes, str] | None:
+        return (self._stored._table("targets"), self.path) if "targets" in self._listed else None
+
+    def damaged_files(self) -> Iterator[DataError]:
+        return self._stored._damaged_files()
+
+
+def _instance_file(
+    files: Mapping[str, bytes], where: str, kind: str, place: int
+) -> tuple[Callable[[], bytes], str] | None:
+    data = files.get(f"{kind} {place}")
+    return None if data is None else (functools.partial(bytes, data), f"{where}, {kind} {place}")

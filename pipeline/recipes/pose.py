@@ -1,0 +1,163 @@
+"""Regions of interest and 6D-pose targets, with GDR-Net's keys."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, NamedTuple
+
+import grain
+import numpy as np
+
+from viewgrain import transforms as T
+from viewgrain.core.arrays import Array
+from viewgrain.core.mesh import Mesh
+from viewgrain.grain_sources.layouts.bop.instances import IMAGE_TYPES
+from viewgrain.grain_sources.source import Source, as_source
+from viewgrain.pipeline.repeats import Repeats, repeat_factors
+from viewgrain.pipeline.stream import Step, stream
+from viewgrain.transforms import pose as P
+from viewgrain.transforms.values import Statistics
+
+
+class _Preset(NamedTuple):
+    colour: str
+    colour_probability: float
+    truncate: bool
+    min_visibility: float
+
+
+_PRESETS = {
+    "lm": _Preset("lm", 0, False, 0),
+    "lmo": _Preset("aae", 0.8, True, 0),
+    "ycbv": _Preset("aae", 0.8, True, 0.2),
+}
+_KEYS = ("index", "scene_id", "im_id", "obj_id", "inst_id", "img_type", "score", "im_H", "im_W", "bbox", "bbox_center")
+_ROI_KEYS = ("roi_img", "roi_coord_2d", "roi_cls", "roi_extent", "roi_wh", "roi_cam", "cam", "scale", "resize_ratio")
+_TARGET_KEYS = (
+    *("roi_xyz", "roi_xyz_bin", "roi_region", "roi_mask_obj", "roi_mask_visib", "roi_mask_trunc", "roi_cam_out"),
+    *("roi_points", "sym_info", "sym_trans", "sym_count", "ego_rot", "trans", "trans_ratio"),
+)
+
+
+def pose(
+    source: Any,
+    preset: Literal["lm", "lmo", "ycbv"] = "lm",
+    *,
+    size: int = 256,
+    output_size: int = 64,
+    short_edge: int | Sequence[int] = 480,
+    longest_edge: int = 640,
+    zoom: Literal["uniform", "roi10d", "none"] = "uniform",
+    pad: float = 1.5,
+    backgrounds: Any = None,
+    background_probability: float = 0.5,
+    truncate: bool | None = None,
+    colour: str | Sequence[Mapping[str, Any]] | None = None,
+    colour_probability: float | None = None,
+    xyz: Literal["mesh", "files", "depth"] = "mesh",
+    smooth: bool = False,
+    bins: int | None = None,
+    regions: int = 64,
+    rotation: str = "allo_rot6d",
+    points: int = 3000,
+    repeat_threshold: float = 0.0,
+    targets: bool | None = None,
+    normalize: Statistics | None = "[0,1]",
+    bgr: bool = False,
+    train: bool = True,
+    seed: int = 0,
+    channels_first: bool = False,
+) -> grain.MapDataset[Any]:
+    """Gives GDR-Net's keys, in metres, for each instance or detection. docs/pose.md lists them.
+
+    Args:
+        source: A BOP dataset.
+        preset: GDR-Net's shipped settings. "lmo" adds truncation and colour augmentation, and "ycbv" also
+            trains only on instances that are over a fifth visible.
+        size: The side of `roi_img`.
+        output_size: The side of the other maps.
+        short_edge: The frame is first scaled to this shorter side, or one of these. 0 leaves it alone.
+        longest_edge: But no further than to this longer side.
+        zoom: How training jitters the box.
+        pad: The crop's side over the box's.
+        backgrounds: A source of pictures to put behind the object.
+        background_probability: How often, for pictures that have a background of their own.
+        truncate: Hides part of the object when the background is replaced.
+        colour: The `ops` of `AugmentColour`.
+        colour_probability: How often they run: by default the preset's, or 0.8 if only `colour` is given.
+        xyz: Where object coordinates come from.
+        smooth: Takes medians along their outline.
+        bins: Adds `roi_xyz_bin` with this many classes, and one for the background.
+        regions: The regions of `roi_region`. Under 2 leaves it out.
+        rotation: The kind and key of the rotation target.
+        points: The rows of `roi_points`, or the vertices of the smallest mesh if that has fewer.
+        repeat_threshold: For repeat-factor sampling; 0 is none.
+        targets: Whether to make the targets, by default only for training.
+        normalize: The statistics of `roi_img`, in its own channel order. None keeps uint8.
+        bgr: The channel order of GDR-Net's checkpoints.
+        train: Endless, shuffled and augmented; or one pass in order, on visible boxes or detections.
+        seed: Decides the order and the augmentation.
+        channels_first: Gives maps as (channels, side, side).
+    """
+    if preset not in _PRESETS:
+        raise ValueError(f"preset must be one of {list(_PRESETS)}; got {preset!r}.")
+    settings, meshes, is_annotated = _PRESETS[preset], _meshes(source), "rotation" in source[0]
+    targets = train if targets is None else targets
+    if not is_annotated and (train or targets):
+        raise ValueError("Detections have no poses to train on. Pass train=False, or open the split without them.")
+
+    steps: list[Step] = [P.ResizeFrame(short_edge, longest_edge)]
+    if train:
+        zooming = P.DynamicZoom(zoom, pad=pad, mask="xyz" if xyz == "files" else "mask")
+        augmenting: list[Step] = []
+        if backgrounds is not None:
+            truncate = settings.truncate if truncate is None else truncate
+            augmenting.append(P.ReplaceBackground(backgrounds, background_probability, truncate=truncate))
+        if colour_probability is None:
+            colour_probability = settings.colour_probability if colour is None else 0.8
+        colouring = P.AugmentColour(settings.colour if colour is None else colour, colour_probability)
+        augmenting += [colouring] if colour_probability else []
+        steps += [*augmenting, zooming] if colouring._needs_the_frame else [zooming, *augmenting]
+    else:
+        steps.append(P.DynamicZoom("none", pad=pad, box="box_visib" if is_annotated else "box"))
+    steps += [P.CropRoi(size, bgr=bgr), P.CoordinateMap(output_size)]
+
+    vertices = [len(mesh.vertices) for mesh in meshes]  # So a missing mesh is named now, not in the middle of a run.
+    if targets:
+        steps += [P.ObjectCoordinates(output_size, source=xyz, smooth=smooth), P.RoiMasks()]
+        steps += [P.Regions(regions)] if regions > 1 else []
+        points = min(points, *vertices)
+        symmetries = max(len(mesh.symmetries) for mesh in meshes)
+        steps += [P.NormalizeXyz(bins=bins), P.ModelData(points=points, symmetries=symmetries), P.PoseTargets(rotation)]
+    else:
+        steps.append(P.ModelData())
+    steps += [_gdr_net_names, T.Select(_ROI_KEYS, optional=(*_KEYS, *_TARGET_KEYS, rotation, "bbox_est", "time"))]
+    if channels_first:
+        maps = ["roi_xyz", *["roi_xyz_bin"] * bool(bins)] if targets else []
+        steps.append(T.ChannelsFirst(["roi_img", "roi_coord_2d", *maps]))
+    if normalize is not None:
+        steps.append(T.Normalize(normalize, fields="roi_img", channel_axis=-3 if channels_first else -1))
+    order = _order(source, repeat_threshold, settings.min_visibility) if train else None
+    return stream(source, steps, train=train, seed=seed, order=order)
+
+
+def _meshes(source: Any) -> list[Mesh]:
+    if isinstance(source, str) or "mesh" not in source[0]:
+        raise ValueError("The pose recipe needs a BOP dataset, opened with vg.open.")
+    labels = as_source(source).labels
+    firsts = [0] if labels is None else np.unique(labels, return_index=True)[1].tolist()
+    return [source[first]["mesh"] for first in firsts]
+
+
+def _order(source: Source, repeat_threshold: float, min_visibility: float) -> Repeats | Array | None:
+    visibility = source._column("visibility") if min_visibility else None
+    kept = None if visibility is None else visibility > min_visibility
+    if not repeat_threshold:
+        return None if kept is None else np.flatnonzero(kept)
+    repeats = repeat_factors(source, repeat_threshold)
+    return repeats if kept is None else Repeats(repeats.factors * kept)
+
+
+def _gdr_net_names(view: Any) -> dict[str, Any]:
+    keys = {"roi_cls": view["label"], "img_type": np.int32(IMAGE_TYPES.index(view.get("img_type", "real")))}
+    return {**view._fields, **keys} | ({} if "rotation" in view else {"bbox_est": view["bbox"]})

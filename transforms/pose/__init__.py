@@ -1,0 +1,32 @@
+"""From an object on a picture to GDR-Net's regions of interest and training targets, and back to poses."""
+
+from viewgrain.core.mesh import Mesh
+from viewgrain.core.rle import decode_rle, encode_rle
+from viewgrain.transforms.pose.background import ReplaceBackground
+from viewgrain.transforms.pose.colour import AugmentColour
+from viewgrain.transforms.pose.coordinates import NormalizeXyz, ObjectCoordinates, Regions, RoiMasks
+from viewgrain.transforms.pose.roi import CoordinateMap, CropRoi, DynamicZoom, ResizeFrame
+from viewgrain.transforms.pose.rotations import decode_rotation, encode_rotation
+from viewgrain.transforms.pose.targets import ModelData, PoseTargets, decode_translation, encode_translation
+
+__all__ = [
+    "AugmentColour",
+    "CoordinateMap",
+    "CropRoi",
+    "DynamicZoom",
+    "Mesh",
+    "ModelData",
+    "NormalizeXyz",
+    "ObjectCoordinates",
+    "PoseTargets",
+    "Regions",
+    "ReplaceBackground",
+    "ResizeFrame",
+    "RoiMasks",
+    "decode_rle",
+    "decode_rotation",
+    "decode_translation",
+    "encode_rle",
+    "encode_rotation",
+    "encode_translation",
+]

@@ -1,0 +1,189 @@
+"""GDR-Net's colour augmentations, from settings that are plain data."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, NamedTuple
+
+import cv2
+import numpy as np
+from grain.transforms import RandomMap
+
+from viewgrain.core.arrays import Array, Size
+from viewgrain.core.image import Image
+from viewgrain.core.view import View
+from viewgrain.transforms.arguments import as_view, require_probability, settle, typed_field
+from viewgrain.transforms.pose.grid import Window, with_arrays, working_window
+
+_LEVELS = np.arange(256.0)[:, None].repeat(3, axis=1)
+_DROPOUT_CELLS_A_PIXEL = 0.05
+
+
+class Op(NamedTuple):
+    op: str
+    probability: float = 1.0
+    range: tuple[float, float] = (0.0, 0.0)
+    per_channel: float = 0.0
+
+    def draw(self, rng: np.random.Generator, count: int = 1) -> Array:
+        low, high = self.range
+        return low + (high - low) * rng.random(count)
+
+    def for_channels(self, rng: np.random.Generator) -> Array:
+        return self.draw(rng, 3 if rng.random() < self.per_channel else 1)
+
+
+_PRESETS = {
+    "aae": (
+        Op("dropout", 0.5, (0.2, 0.2)),
+        Op("blur", 0.5, (0, 1.2)),
+        Op("add", 0.5, (-25, 25), 0.3),
+        Op("invert", 0.3, (0.2, 0.2), 1.0),
+        Op("multiply", 0.5, (0.6, 1.4), 0.5),
+        Op("multiply", 0.5, (0.6, 1.4)),
+        Op("contrast", 0.5, (0.5, 2.2), 0.3),
+    ),
+    "lm": (
+        Op("dropout", 0.4, (0.1, 0.1)),
+        Op("blur", 0.5, (0, 1)),
+        Op("add", 0.5, (-20, 20), 0.3),
+        Op("invert", 0.4, (0.2, 0.2), 1.0),
+        Op("multiply", 0.5, (0.7, 1.4), 0.8),
+        Op("multiply", 0.5, (0.7, 1.4)),
+        Op("contrast", 0.5, (0.5, 2.0), 0.3),
+    ),
+    "roi10d": (Op("roi10d", 1.0, (0.95, 1.05)),),
+    "ssd": (Op("ssd", 1.0, (0.5, 1.5)),),
+}
+
+
+def _invert(levels: Array, op: Op, rng: np.random.Generator) -> Array:
+    chances = op.for_channels(rng)
+    return np.where(rng.random(len(chances)) < chances, 255 - levels, levels)
+
+
+# These treat each level by itself, so a run of them becomes one table.
+_ON_LEVELS: dict[str, Callable[[Array, Op, np.random.Generator], Array]] = {
+    "add": lambda levels, op, rng: levels + np.rint(op.for_channels(rng)),
+    "multiply": lambda levels, op, rng: levels * op.for_channels(rng),
+    "contrast": lambda levels, op, rng: 127 + op.for_channels(rng) * (levels - 127),
+    "invert": _invert,
+}
+
+
+def _dropout(pixels: Array, op: Op, rng: np.random.Generator, window: Window, frame: Size) -> Array:
+    rows, columns = (max(3, int(_DROPOUT_CELLS_A_PIXEL * side)) for side in frame)
+    kept = (rng.random((rows, columns)) >= op.draw(rng)).astype(np.uint8)
+    kept = kept.take(np.arange(window.top, window.bottom) * rows // frame[0], axis=0)
+    return cv2.copyTo(pixels, kept.take(np.arange(window.left, window.right) * columns // frame[1], axis=1))
+
+
+def _blur(pixels: Array, op: Op, rng: np.random.Generator, *_: Any) -> Array:
+    sigma = op.draw(rng).item()
+    side = max(5, int(3.3 * sigma if sigma < 3 else 2.9 * sigma)) | 1
+    return pixels if sigma <= 0.001 else cv2.GaussianBlur(pixels, (side, side), sigma)
+
+
+def _roi10d(pixels: Array, op: Op, rng: np.random.Generator, *_: Any) -> Array:
+    values: Array = pixels * np.float32(1 / 255)
+    brightness, (saturation, contrast) = (5 * rng.random() - 2.5) / 255, op.draw(rng, 2).tolist()
+    for step in np.argsort(rng.random(3)):
+        if step == 0:
+            values += brightness
+        elif step == 1:
+            hsv = cv2.cvtColor(values, cv2.COLOR_RGB2HSV)
+            hsv[..., 1] = np.minimum(hsv[..., 1] * saturation, 1)
+            values = cv2.cvtColor(hsv, cv2.COLOR_HSV2RGB)
+        else:
+            means = np.array(cv2.mean(values)[:3])
+            values = cv2.transform(values, np.column_stack([np.eye(3) * contrast, means * (1 - contrast)]))
+        values.clip(0, 1, out=values)
+    return np.asarray(values * 255 + 0.5, np.uint8)
+
+
+def _ssd(pixels: Array, op: Op, rng: np.random.Generator, *_: Any) -> Array:
+    brightens, contrasts, saturates, turns, contrast_first = rng.random(5) < 0.5
+    brightness, hue, (contrast, saturation) = 64 * rng.random() - 32, int(37 * rng.random()) - 18, op.draw(rng, 2)
+    if brightens:
+        pixels = _through(pixels, _LEVELS + brightness)
+    if contrasts and contrast_first:
+        pixels = _through(pixels, _LEVELS * contrast)
+    for wanted, channel, levels in ((saturates, 1, _LEVELS * saturation), (turns, 0, (_LEVELS + hue) % 180)):
+        if wanted:
+            hsv = _through(cv2.cvtColor(pixels, cv2.COLOR_RGB2HSV), np.where(np.arange(3) == channel, levels, _LEVELS))
+            pixels = cv2.cvtColor(hsv, cv2.COLOR_HSV2RGB)
+    return _through(pixels, _LEVELS * contrast) if contrasts and not contrast_first else pixels
+
+
+_ON_PIXELS: dict[str, Callable[..., Array]] = {"dropout": _dropout, "blur": _blur, "roi10d": _roi10d, "ssd": _ssd}
+
+
+def _through(pixels: Array, levels: Array) -> Array:
+    return pixels if levels is _LEVELS else cv2.LUT(pixels, levels.clip(0, 255).astype(np.uint8)[None])
+
+
+@dataclass(frozen=True)
+class AugmentColour(RandomMap):
+    """With `probability`, runs `ops` on `image`.
+
+    After `DynamicZoom` only the part that the crop reads is made, and the rest of the picture is black. The crop
+    is the same either way, except that "roi10d" scales contrast about the mean of what is made.
+
+    Attributes:
+        ops: "aae", "lm", "roi10d" or "ssd"; or a list of dicts with `op`, `range`, and optionally `probability`
+            and `per_channel`, which docs/pose.md describes.
+        synthetic_only: Leaves views alone whose `img_type` is "real".
+    """
+
+    ops: str | Sequence[Mapping[str, Any]] = "aae"
+    probability: float = 1.0
+    _: KW_ONLY
+    synthetic_only: bool = False
+
+    def __post_init__(self) -> None:
+        require_probability(self.probability)
+        if isinstance(self.ops, str) and self.ops not in _PRESETS:
+            raise ValueError(f"ops must be one of {list(_PRESETS)} or a list of dicts; got {self.ops!r}.")
+        settle(self, ops=_PRESETS[self.ops] if isinstance(self.ops, str) else tuple(map(_checked, self.ops)))
+
+    @property
+    def _ops(self) -> tuple[Op, ...]:
+        return self.ops  # type: ignore[return-value]
+
+    @property
+    def _needs_the_frame(self) -> bool:
+        """Whether the crop would come out otherwise if only its surroundings were made."""
+        return (
+            any(op.op == "roi10d" for op in self._ops)
+            or sum(max(1.6, op.range[1]) for op in self._ops if op.op == "blur") > 4.8
+        )
+
+    def random_map(self, view: View, rng: np.random.Generator) -> View:
+        if rng.random() >= self.probability or (self.synthetic_only and as_view(view, self).get("img_type") == "real"):
+            return view
+        image, window, levels = typed_field(view, "image", Image, self), working_window(view, self), _LEVELS
+        pixels = window.cut(image, view.size)
+        for op in self._ops:
+            if rng.random() >= op.probability:
+                continue
+            if op.op in _ON_LEVELS:
+                levels = np.floor(_ON_LEVELS[op.op](levels, op, rng).clip(0, 255))
+            else:
+                pixels, levels = _ON_PIXELS[op.op](_through(pixels, levels), op, rng, window, view.size), _LEVELS
+        return with_arrays(view, image=window.as_image(_through(pixels, levels), view.size, image))
+
+
+def _checked(settings: Mapping[str, Any] | Op) -> Op:
+    try:
+        op = settings if isinstance(settings, Op) else Op(**settings)._replace(range=settings["range"])
+        low, high = np.broadcast_to(op.range, 2).astype(float).tolist()
+        op = Op(op.op, float(op.probability), (low, high), float(op.per_channel))
+        if op.op in _ON_LEVELS | _ON_PIXELS and low <= high and 0 <= op.probability <= 1 and 0 <= op.per_channel <= 1:
+            return op
+    except (TypeError, ValueError, KeyError):
+        pass
+    raise ValueError(
+        f"A colour step has an op from {[*_ON_LEVELS, *_ON_PIXELS]}, a range (low, high), and perhaps a probability "
+        f"and per_channel from 0 to 1; got {settings!r}."
+    )

@@ -1,0 +1,187 @@
+"""The dense targets: which point of the object each output pixel shows, its masks and its regions."""
+
+from __future__ import annotations
+
+from dataclasses import KW_ONLY, dataclass
+from typing import Literal
+
+import cv2
+import numpy as np
+from grain.transforms import Map
+
+from viewgrain.core import lens
+from viewgrain.core.arrays import Array
+from viewgrain.core.errors import DataError
+from viewgrain.core.mesh import Mesh
+from viewgrain.core.raster import Depth, Mask
+from viewgrain.core.silhouettes import CastMask, unhidden
+from viewgrain.core.view import View
+from viewgrain.transforms.arguments import array_field, as_view, integers, settle, typed_field
+from viewgrain.transforms.pose.grid import Grid, Window, is_set, with_arrays
+from viewgrain.transforms.pose.roi import OnGrid
+
+_SOURCES = {"mesh": "mesh", "files": "xyz", "depth": "depth"}
+_MASKS = ("trunc", "visib", "obj")
+# Up to this many multiplications, BLAS starts no threads of its own.
+_BLAS_WORK = 2**18
+
+
+@dataclass(frozen=True)
+class ObjectCoordinates(OnGrid, Map):
+    """Adds `roi_xyz` (size, size, 3), in metres in the object's frame, and `roi_mask_obj`, the whole silhouette.
+
+    `roi_depth` is the z of those points, and is 0 where none is known. `roi_cam_out` is the K of these maps.
+
+    Attributes:
+        source: "mesh" casts a ray through each output pixel. "files" takes the nearest pixel of GDR-Net's
+            `xyz_crop`, and "depth" of the depth picture, where the object is visible and has depth.
+        smooth: Gives each point on the outline the median of the points around it.
+    """
+
+    _: KW_ONLY
+    source: Literal["mesh", "files", "depth"] = "mesh"
+    smooth: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.source not in _SOURCES:
+            raise ValueError(f"Object coordinates come from one of {list(_SOURCES)}; got {self.source!r}.")
+
+    def map(self, view: View) -> View:
+        grid, K = Grid.of(view, self), as_view(view, self)["camera"].K
+        rotation, translation = view["rotation"], view["translation"]
+        if _SOURCES[self.source] not in view:
+            lacking = {"mesh": "a mesh", "files": "an xyz_crop file", "depth": "a depth picture"}[self.source]
+            raise DataError(view["image"]._origin, f"it lacks {lacking}", "Add that, or cast rays at the mesh.")
+        (x, y), (height, width) = grid.positions(self.size), view.size
+        if self.source == "mesh":
+            depth, xyz = typed_field(view, "mesh", Mesh, self).cast(K, rotation, translation, x + 0.5, y + 0.5)
+            whole = depth > 0
+            xyz = smoothed(xyz, whole) if self.smooth else xyz
+        else:
+            window = grid.window(view.size, margin=1)
+            xyz, known, whole = self._stored(view, window)
+            xyz = smoothed(xyz, known) if self.smooth else xyz
+            xyz, known, whole = (grid.sampled(values, window, self.size) for values in (xyz, known, whole))
+            depth = ((xyz @ rotation[2] + translation[2]) * known).astype(np.float32)
+        # Beyond the outermost pixel centres `roi_coord_2d` fades, and would pair a point with the wrong place.
+        if x[0] < 0 or y[0] < 0 or x[-1] > width - 1 or y[-1] > height - 1:
+            for values in (xyz, depth, whole):
+                values[(y < 0) | (y > height - 1)] = values[:, (x < 0) | (x > width - 1)] = 0
+        return with_arrays(
+            view,
+            roi_xyz=xyz,
+            roi_depth=depth,
+            roi_mask_obj=whole.astype(np.float32),
+            roi_cam_out=grid.intrinsics(K, self.size),
+        )
+
+    def _stored(self, view: View, window: Window) -> tuple[Array, Array, Array]:
+        """The coordinates, where they are known, and the silhouette."""
+        if self.source == "files":
+            xyz = window.cut(typed_field(view, "xyz", Mask, self), view.size).astype(np.float32, copy=False)
+            return xyz, is_set(xyz), is_set(xyz)
+        depth = window.cut(typed_field(view, "depth", Depth, self), view.size)
+        known = is_set(window.cut(typed_field(view, "mask_visib", Mask, self), view.size)) & (depth > 0)
+        whole = is_set(window.cut(typed_field(view, "mask", Mask, self), view.size))
+        rows, columns = np.nonzero(known := known & whole)
+        rays = np.stack(lens.directions(columns + window.left + 0.5, rows + window.top + 0.5, view["camera"].K), axis=1)
+        xyz = np.zeros((*window.size, 3), np.float32)
+        xyz[known] = (rays * depth[known][:, None] - view["translation"]) @ np.linalg.inv(view["rotation"]).T
+        return xyz, known, whole
+
+
+def smoothed(xyz: Array, known: Array) -> Array:
+    inner = cv2.erode(known.astype(np.uint8), cv2.getStructuringElement(cv2.MORPH_CROSS, (3, 3)))
+    rows, columns = np.nonzero(known & (inner == 0))
+    around = np.pad(np.where(known[..., None], xyz, np.nan), ((1, 1), (1, 1), (0, 0)), constant_values=np.nan)
+    ranked = np.sort([around[rows + i, columns + j] for i in range(3) for j in range(3)], axis=0)  # NaN comes last.
+    counts, places, output = np.isfinite(ranked[..., 0]).sum(axis=0), np.arange(len(rows)), xyz.copy()
+    output[rows, columns] = (ranked[(counts - 1) // 2, places] + ranked[counts // 2, places]) / 2
+    return output
+
+
+@dataclass(frozen=True)
+class RoiMasks(Map):
+    """After `ObjectCoordinates`, adds `roi_mask_visib` and `roi_mask_trunc`, each within the one before it.
+
+    They also leave out pixels whose coordinates are not known, such as holes in a depth picture.
+    """
+
+    def map(self, view: View) -> View:
+        depth, grid = array_field(view, "roi_depth", self), Grid.of(view, self)
+        window, field = grid.window(view.size), typed_field(view, "mask_visib", Mask, self)
+        if isinstance(field, CastMask):
+            x, y = grid.positions(len(depth))
+            visible = unhidden(depth, field.others(), view["camera"].K, x + 0.5, y + 0.5)
+        else:
+            visible = is_set(grid.sampled(window.cut(field, view.size), window, len(depth))) & (depth > 0)
+        kept = visible
+        if "mask_trunc" in view:
+            # Only what the truncation took away, so that the two masks do not differ along the outline.
+            before, after = (is_set(window.cut(mask, view.size)) for mask in (field, view["mask_trunc"]))
+            kept = visible & ~grid.sampled(_cut_away(before, after), window, len(depth))
+        return with_arrays(view, roi_mask_visib=visible.astype(np.float32), roi_mask_trunc=kept.astype(np.float32))
+
+
+def _cut_away(before: Array, after: Array) -> Array:
+    rim = cv2.dilate((before & ~after).astype(np.uint8), np.ones((3, 3), np.uint8))
+    return np.asarray((rim > 0) & ~after)
+
+
+@dataclass(frozen=True)
+class Regions(Map):
+    """Adds `roi_region`, int32: 1 + the nearest of the mesh's `count` farthest points, or 0 off the object.
+
+    It needs `roi_xyz` in metres, so it comes before `NormalizeXyz`.
+    """
+
+    count: int = 64
+
+    def __post_init__(self) -> None:
+        settle(self, count=integers(self.count, 1, 1, "a positive number of regions")[0])
+
+    def map(self, view: View) -> View:
+        centres = typed_field(view, "mesh", Mesh, self).farthest_points(self.count)
+        return with_arrays(view, roi_region=regions(view["roi_xyz"], view["roi_depth"] > 0, centres))
+
+
+def regions(xyz: Array, known: Array, centres: Array) -> Array:
+    places = np.flatnonzero(known)
+    points, output = np.ones((len(places), 4), np.float32), np.zeros(known.size, np.int32)
+    points[:, :3] = xyz.reshape(-1, 3).take(places, axis=0)
+    # A squared distance, less the point's own square, which is the same for every centre.
+    weights = np.concatenate([-2 * centres.T, np.square(centres).sum(axis=1)[None]])
+    for start in range(0, len(places), step := max(1, _BLAS_WORK // weights.size)):
+        output[places[start : start + step]] = (points[start : start + step] @ weights).argmin(axis=1) + 1
+    return output.reshape(known.shape)
+
+
+@dataclass(frozen=True, kw_only=True)
+class NormalizeXyz(Map):
+    """Turns `roi_xyz` into `xyz / extent + 0.5`, which is 0.5 off the object.
+
+    Attributes:
+        bins: Also adds `roi_xyz_bin`, from 0 to `bins - 1` on each axis, and `bins` outside the mask.
+        mask: That mask: "trunc", "visib" or "obj".
+    """
+
+    bins: int | None = None
+    mask: Literal["trunc", "visib", "obj"] = "visib"
+
+    def __post_init__(self) -> None:
+        if self.mask not in _MASKS:
+            raise ValueError(f"The mask must be one of {_MASKS}; got {self.mask!r}.")
+        if self.bins is not None:
+            settle(self, bins=integers(self.bins, 1, 1, "a positive number of bins")[0])
+
+    def map(self, view: View) -> View:
+        metres, extent = array_field(view, "roi_xyz", self), typed_field(view, "mesh", Mesh, self).extent
+        # By rows, since NumPy is slow over an axis of three. A flat object has no extent on one.
+        divisors = np.tile(np.where(extent > 0, extent, 1), metres.shape[1])
+        xyz = (metres.reshape(len(metres), -1) / divisors + 0.5).reshape(metres.shape)
+        if self.bins is None:
+            return with_arrays(view, roi_xyz=xyz)
+        bins = np.minimum(xyz.clip(0, 1) * self.bins, self.bins - 1).astype(np.uint8 if self.bins < 256 else np.int32)
+        bins[(array_field(view, f"roi_mask_{self.mask}", self) == 0) | (view["roi_depth"] == 0)] = self.bins
+        return with_arrays(view, roi_xyz=xyz, roi_xyz_bin=bins)

@@ -1,0 +1,109 @@
+"""GDR-Net's crop grid, and the window of the frame that it reads.
+
+The grid counts pixel centres at whole numbers, so its position x is x + 0.5 everywhere else in this package.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from viewgrain.core.arrays import Array, Size
+from viewgrain.core.image import Image
+from viewgrain.core.raster import Raster
+from viewgrain.core.view import View
+from viewgrain.core.warp import Warp
+
+# Pixels around a crop that filters may read before it is taken: four blurs' worth.
+_MARGIN = 8
+
+
+class Window(NamedTuple):
+    """Whole pixels of a frame. It is never empty."""
+
+    left: int
+    top: int
+    right: int
+    bottom: int
+
+    @property
+    def size(self) -> Size:
+        return self.bottom - self.top, self.right - self.left
+
+    @property
+    def slices(self) -> tuple[slice, slice]:
+        return slice(self.top, self.bottom), slice(self.left, self.right)
+
+    def cut(self, field: Raster, frame: Size) -> Array:
+        return field.warped(Warp.window(frame, self, self.size)).render(self.size, [self.size])[0]
+
+    def as_image(self, pixels: Array, frame: Size, like: Image) -> Image:
+        """A picture of the whole frame that is `pixels` here, and black elsewhere."""
+        box = -self.left, -self.top, frame[1] - self.left, frame[0] - self.top
+        return like._holding(pixels, Warp.window(self.size, box, frame))._with(_exif=False)
+
+
+class Grid(NamedTuple):
+    """A square of `side` around (x, y)."""
+
+    x: float
+    y: float
+    side: float
+
+    @classmethod
+    def of(cls, sample: Mapping[str, Any], transform: object) -> Grid:
+        if "bbox_center" not in sample or "scale" not in sample:
+            raise ValueError(f"{type(transform).__name__} needs bbox_center and scale. Put DynamicZoom before it.")
+        x, y = sample["bbox_center"]
+        return cls(float(x), float(y), float(sample["scale"]))
+
+    def positions(self, size: int) -> tuple[Array, Array]:
+        """What each output column and row samples."""
+        steps = (np.arange(size) - size / 2) * (self.side / size)
+        return self.x + steps, self.y + steps
+
+    def matrix(self, size: int) -> Array:
+        """From the frame to the output."""
+        k = size / self.side
+        return np.array([[k, 0, size / 2 - k * self.x], [0, k, size / 2 - k * self.y], [0, 0, 1]])
+
+    def intrinsics(self, K: Array, size: int) -> Array:
+        matrix = self.matrix(size)
+        matrix[:2, 2] += (1 - matrix[0, 0]) / 2
+        return np.asarray(matrix @ K, np.float32)
+
+    def window(self, frame: Size, margin: int = 0) -> Window:
+        def span(centre: float, length: int) -> tuple[int, int]:
+            start = min(max(math.floor(centre - self.side / 2) - margin, 0), length - 1)
+            return start, max(min(math.ceil(centre + self.side / 2) + 1 + margin, length), start + 1)
+
+        (left, right), (top, bottom) = span(self.x, frame[1]), span(self.y, frame[0])
+        return Window(left, top, right, bottom)
+
+    def nearest(self, size: int) -> tuple[Array, Array]:
+        x, y = self.positions(size)
+        return np.floor(x + 0.5).astype(np.intp), np.floor(y + 0.5).astype(np.intp)
+
+    def sampled(self, values: Array, window: Window, size: int) -> Array:
+        """The nearest of a window's `values` at each output pixel, or 0 outside the frame."""
+        x, y = self.nearest(size)
+        output = values.take(y - window.top, axis=0, mode="clip").take(x - window.left, axis=1, mode="clip")
+        output[(y < window.top) | (y >= window.bottom)] = output[:, (x < window.left) | (x >= window.right)] = 0
+        return output
+
+
+def working_window(view: View, transform: object) -> Window:
+    """The part of the picture that matters: all of it, until a zoom is chosen."""
+    height, width = view.size
+    return Grid.of(view, transform).window(view.size, _MARGIN) if "bbox_center" in view else Window(0, 0, width, height)
+
+
+def is_set(mask: Array) -> Array:
+    return np.asarray(mask.any(axis=2) if mask.ndim == 3 else mask != 0)
+
+
+def with_arrays(view: View, **arrays: Any) -> View:
+    return View._of(view._fields | arrays, view._size)

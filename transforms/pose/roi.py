@@ -1,0 +1,171 @@
+"""Choosing the square around an object, and cutting it out on GDR-Net's grid."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Literal
+
+import cv2
+import numpy as np
+from grain.transforms import Map, RandomMap
+
+from viewgrain.core.camera import Camera
+from viewgrain.core.fields import Boxes
+from viewgrain.core.image import Image
+from viewgrain.core.raster import Mask
+from viewgrain.core.view import View
+from viewgrain.core.warp import Warp
+from viewgrain.transforms.arguments import as_view, integers, settle, typed_field
+from viewgrain.transforms.geometry import up_to
+from viewgrain.transforms.pose.grid import Grid, is_set, with_arrays
+
+_ZOOMS = ("uniform", "roi10d", "none")
+_ROI10D_SHIFT = 0.15
+
+
+@dataclass(frozen=True)
+class ResizeFrame(RandomMap):
+    """Scales the shorter side to `size`, or less if the longer would pass `longest`. K, boxes and masks follow.
+
+    Attributes:
+        size: One length, or several to draw from, such as `range(400, 481)`. 0 leaves the frame alone.
+    """
+
+    size: int | Sequence[int] = 480
+    longest: int = 640
+
+    def __post_init__(self) -> None:
+        sizes = integers(self.size, max(1, np.size(self.size)), 0, "a size, or several, from 0")
+        settle(self, size=sizes, longest=integers(self.longest, 1, 1, "a positive longest side")[0])
+
+    def random_map(self, view: View, rng: np.random.Generator) -> View:
+        assert isinstance(self.size, tuple)
+        frame, shortest = as_view(view, self).size, self.size[up_to(len(self.size) - 1, rng)]
+        factor = min(shortest / min(frame), self.longest / max(frame)) or 1
+        height, width = (max(1, math.floor(side * factor + 0.5)) for side in frame)
+        return view if (height, width) == frame else view._warped(Warp.resize(frame, (height, width)))
+
+
+@dataclass(frozen=True)
+class DynamicZoom(RandomMap):
+    """Chooses the square that later steps cut out. Adds `bbox`, `roi_wh`, `bbox_center` and `scale`, its side.
+
+    These count pixel centres at whole numbers, as GDR-Net does: `bbox` is the first and the last pixel.
+
+    Attributes:
+        kind: "uniform" scales and shifts the box, "roi10d" moves each side by up to 15%, "none" leaves it.
+        pad: The square's side over the box's longer one.
+        scale_ratio: For "uniform", the most that the side changes, as a share of it.
+        shift_ratio: For "uniform", the most that the centre moves, as a share of the box.
+        box: The field to start from.
+        mask: If the box leaves the frame, the bounds of this field's pixels take its place.
+    """
+
+    kind: Literal["uniform", "roi10d", "none"] = "uniform"
+    _: KW_ONLY
+    pad: float = 1.5
+    scale_ratio: float = 0.25
+    shift_ratio: float = 0.25
+    box: str = "box"
+    mask: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.kind not in _ZOOMS:
+            raise ValueError(f"The zoom must be one of {_ZOOMS}; got {self.kind!r}.")
+        if not (self.pad > 0 and 0 <= self.scale_ratio < 1 and self.shift_ratio >= 0):
+            raise ValueError("pad must be positive, scale_ratio from 0 to below 1, and shift_ratio at least 0.")
+
+    def random_map(self, view: View, rng: np.random.Generator) -> View:
+        height, width = as_view(view, self).size
+        x0, y0, x1, y1 = box = self._start(view)
+        box_width, box_height = max(x1 - x0, 1), max(y1 - y0, 1)
+        a, b, c, d = (2 * rng.random(4) - 1).tolist()
+        if self.kind == "roi10d":
+            x0, x1 = (min(max(x + box_width * _ROI10D_SHIFT * u, 0), width) for x, u in ((x0, a), (x1, b)))
+            y0, y1 = (min(max(y + box_height * _ROI10D_SHIFT * u, 0), height) for y, u in ((y0, c), (y1, d)))
+        x, y, side = (x0 + x1) / 2, (y0 + y1) / 2, max(x1 - x0, y1 - y0, 1) * self.pad
+        if self.kind == "uniform":
+            side *= 1 + self.scale_ratio * a
+            x, y = x + box_width * self.shift_ratio * b, y + box_height * self.shift_ratio * c
+        return with_arrays(
+            view,
+            bbox=np.array(box, np.float32),
+            roi_wh=np.array((box_width, box_height), np.float32),
+            bbox_center=np.array((x, y), np.float32),
+            scale=np.float32(min(side, max(height, width))),
+        )
+
+    def _start(self, view: View) -> tuple[float, float, float, float]:
+        x0, y0, x1, y1 = typed_field(view, self.box, Boxes, self).xyxy.reshape(4).tolist()
+        height, width = view.size
+        if self.mask and not (0 < x0 < x1 < width and 0 < y0 < y1 < height):
+            x0, y0, x1, y1 = np.clip((x0, y0, x1, y1), 0, (width, height) * 2).tolist()
+            if self.mask in view:
+                mask = is_set(typed_field(view, self.mask, Mask, self).render(view.size, [view.size])[0])
+                left, top, columns, rows = cv2.boundingRect(mask.view(np.uint8))
+                x0, y0, x1, y1 = (left, top, left + columns, top + rows) if rows else (x0, y0, x1, y1)
+        return x0, y0, max(x0, x1 - 1), max(y0, y1 - 1)
+
+
+@dataclass(frozen=True)
+class OnGrid:
+    size: int = 64
+
+    def __post_init__(self) -> None:
+        settle(self, size=integers(self.size, 1, 1, "a size: one positive integer")[0])
+
+
+@dataclass(frozen=True)
+class CropRoi(OnGrid, Map):
+    """Adds `roi_img`, uint8 (size, size, 3): bilinear, not antialiased, and black outside the frame.
+
+    With a camera it adds `cam`, the frame's K, and `roi_cam`, the crop's.
+    """
+
+    size: int = 256
+    _: KW_ONLY
+    bgr: bool = False
+
+    def map(self, view: View) -> View:
+        image, grid = typed_field(view, "image", Image, self), Grid.of(view, self)
+        window = grid.window(view.size)
+        pixels, step = window.cut(image, view.size), grid.side / self.size
+        x, y = grid.x - grid.side / 2 - window.left, grid.y - grid.side / 2 - window.top
+        crop = cv2.warpAffine(
+            cv2.cvtColor(pixels, cv2.COLOR_RGB2BGR) if self.bgr else pixels,
+            np.array([[step, 0, x], [0, step, y]]),
+            (self.size, self.size),
+            flags=cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP,
+        )
+        if not isinstance(camera := view.get("camera"), Camera):
+            return with_arrays(view, roi_img=crop)
+        return with_arrays(
+            view, roi_img=crop, cam=camera.K.astype(np.float32), roi_cam=grid.intrinsics(camera.K, self.size)
+        )
+
+
+@dataclass(frozen=True)
+class CoordinateMap(OnGrid, Map):
+    """Adds `roi_coord_2d` (size, size, 2): x / (W - 1) and y / (H - 1) in the frame, fading to 0 outside it.
+
+    `im_H` and `im_W` come with it, and `resize_ratio`, which is `size / scale`.
+    """
+
+    def map(self, view: View) -> View:
+        grid, (height, width) = Grid.of(view, self), as_view(view, self).size
+        ramps, covers = [], []
+        for positions, length in zip(grid.positions(self.size), (width, height), strict=True):
+            taps = -1, 0, length - 1, length
+            ramps.append(np.interp(positions, taps, (0, 0, 1, 0)))
+            covers.append(np.interp(positions, taps, (0, 1, 1, 0)))
+        coordinates = np.empty((self.size, self.size, 2), np.float32)
+        coordinates[..., 0], coordinates[..., 1] = covers[1][:, None] * ramps[0], ramps[1][:, None] * covers[0]
+        return with_arrays(
+            view,
+            roi_coord_2d=coordinates,
+            im_H=np.int32(height),
+            im_W=np.int32(width),
+            resize_ratio=np.float32(self.size / grid.side),
+        )

@@ -1,0 +1,98 @@
+"""The targets that are not maps: the pose, and what the losses need to know of the object."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from grain.transforms import Map
+
+from viewgrain.core.arrays import Array
+from viewgrain.core.errors import DataError
+from viewgrain.core.mesh import Mesh
+from viewgrain.core.view import View
+from viewgrain.transforms.arguments import array_module, as_view, integers, settle, typed_field
+from viewgrain.transforms.pose import rotations
+from viewgrain.transforms.pose.grid import with_arrays
+
+
+def encode_translation(translation: Any, sample: Mapping[str, Any]) -> Any:
+    """GDR-Net's `trans_ratio` (..., 3), in NumPy or inside `jax.jit`.
+
+    It is the projected origin's offset from `bbox_center` over `roi_wh`, then z over `resize_ratio`. `sample`
+    is a sample or a batch with those keys and `cam`.
+    """
+    xp = array_module(translation, sample["cam"])
+    translation = xp.asarray(translation)
+    centroid = (sample["cam"][..., :2, :] * translation[..., None, :]).sum(axis=-1) / translation[..., 2:]
+    depth = translation[..., 2:] / xp.asarray(sample["resize_ratio"])[..., None]
+    return xp.concatenate([(centroid - sample["bbox_center"]) / sample["roi_wh"], depth], axis=-1)
+
+
+def decode_translation(ratio: Any, sample: Mapping[str, Any]) -> Any:
+    """The inverse of `encode_translation`: metres in the camera's frame."""
+    xp, K = array_module(ratio, sample["cam"]), sample["cam"]
+    ratio = xp.asarray(ratio)
+    centroid, z = ratio[..., :2] * sample["roi_wh"] + sample["bbox_center"], ratio[..., 2] * sample["resize_ratio"]
+    y = (centroid[..., 1] - K[..., 1, 2]) / K[..., 1, 1]
+    x = (centroid[..., 0] - K[..., 0, 2] - K[..., 0, 1] * y) / K[..., 0, 0]
+    return xp.stack([x * z, y * z, z], axis=-1)
+
+
+@dataclass(frozen=True)
+class PoseTargets(Map):
+    """After `CoordinateMap`, adds `ego_rot`, `trans`, `trans_ratio`, and the rotation as `kind` under that name."""
+
+    kind: str = "allo_rot6d"
+
+    def __post_init__(self) -> None:
+        rotations.parts(self.kind)
+
+    def map(self, view: View) -> View:
+        rotation, translation = np.asarray(as_view(view, self)["rotation"]), np.asarray(view["translation"])
+        if not translation[2] > 0:
+            raise DataError(view["image"]._origin, "its object is behind the camera", "Correct the translation.")
+        targets = {
+            "ego_rot": rotation,
+            "trans": translation,
+            "trans_ratio": encode_translation(translation, view._fields | {"cam": view["camera"].K}),
+            self.kind: rotations.encode_rotation(rotation, self.kind, translation),
+        }
+        return with_arrays(view, **{name: values.astype(np.float32) for name, values in targets.items()})
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelData(Map):
+    """Adds `roi_extent` (3,), in metres.
+
+    Attributes:
+        points: Adds `roi_points` (points, 3), the same vertices each time.
+        symmetries: Adds `sym_info` (symmetries, 3, 3) and `sym_trans` (symmetries, 3), padded with the identity,
+            and `sym_count`. An equivalent pose is `R @ sym_info[i]`, `R @ sym_trans[i] + t`.
+    """
+
+    points: int = 0
+    symmetries: int = 0
+
+    def __post_init__(self) -> None:
+        points, symmetries = integers((self.points, self.symmetries), 2, 0, "counts of points and symmetries, from 0")
+        settle(self, points=points, symmetries=symmetries)
+
+    def map(self, view: View) -> View:
+        mesh = typed_field(view, "mesh", Mesh, self)
+        arrays: dict[str, Any] = {"roi_extent": mesh.extent}
+        if self.points:
+            arrays["roi_points"] = mesh.points(self.points)
+        if self.symmetries:
+            padded = mesh._once(("padded symmetries", self.symmetries), lambda: self._padded(mesh))
+            arrays |= {"sym_info": padded[0], "sym_trans": padded[1], "sym_count": np.int32(len(mesh.symmetries))}
+        return with_arrays(view, **arrays)
+
+    def _padded(self, mesh: Mesh) -> tuple[Array, Array]:
+        if len(mesh.symmetries) > self.symmetries:
+            raise ValueError(f"{mesh} has {len(mesh.symmetries)} symmetries, and there is room for {self.symmetries}.")
+        padded = np.tile(np.eye(4, dtype=np.float32), (self.symmetries, 1, 1))
+        padded[: len(mesh.symmetries)] = mesh.symmetries
+        return padded[:, :3, :3].copy(), padded[:, :3, 3].copy()
