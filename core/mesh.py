@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import io
 import math
+import operator
 import threading
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
+import cv2
 import numpy as np
 import numpy.typing as npt
 
@@ -20,6 +22,16 @@ _METRES = 0.001
 _SYMMETRY_STEPS = math.ceil(math.pi / 0.01)
 _MISSED = 1e30
 _lock = threading.RLock()
+
+
+class Outline(NamedTuple):
+    """A box that holds a silhouette, and a depth that no part of the object is before."""
+
+    x0: float
+    y0: float
+    x1: float
+    y1: float
+    nearest: float
 
 
 class Mesh:
@@ -120,19 +132,24 @@ class Mesh:
         every[:, :3, 3] *= _METRES
         return np.asarray(every)
 
-    def _outline(self, K: Array, rotation: Array, translation: Array) -> tuple[float, float, float, float]:
-        """A box (x0, y0, x1, y1) that holds the silhouette."""
-
+    def _outline(self, K: Array, rotation: Array, translation: Array) -> Outline:
         def corners() -> Array:
             sides = np.stack([self.vertices.min(axis=0), self.vertices.max(axis=0)], axis=1)
             return np.array(np.meshgrid(*sides), np.float64).reshape(3, 8)
 
-        seen = K @ (rotation @ self._once("corners", corners) + translation[:, None])
-        x, y, z = seen.tolist()
-        if min(z) <= 0:
-            return (-math.inf, -math.inf, math.inf, math.inf) if max(z) > 0 else (0, 0, 0, 0)
-        columns, rows = [a / b for a, b in zip(x, z, strict=True)], [a / b for a, b in zip(y, z, strict=True)]
-        return min(columns), min(rows), max(columns), max(rows)
+        x, y, z = (K @ (rotation @ self._once("corners", corners) + translation[:, None])).tolist()
+        if (nearest := min(z)) <= 0:
+            reach = math.inf if max(z) > 0 else 0
+            return Outline(-reach, -reach, reach, reach, nearest)
+        columns, rows = list(map(operator.truediv, x, z)), list(map(operator.truediv, y, z))
+        return Outline(min(columns), min(rows), max(columns), max(rows), nearest)
+
+    def _depths(self, origin: Array, rays: Array) -> Array:
+        """For float32 rays (3, N) that have z = 1 in the camera's frame. 0 is a miss."""
+        origins = np.ndarray(rays.T.shape, np.float32, origin, strides=(0, 4))
+        found: Array = self._once("scene", self._build_scene).run(origins, rays.T, query="DISTANCE")
+        found[found > _MISSED] = 0
+        return found
 
     def cast(
         self, K: npt.ArrayLike, rotation: npt.ArrayLike, translation: npt.ArrayLike, x: npt.ArrayLike, y: npt.ArrayLike
@@ -148,23 +165,18 @@ class Mesh:
         """
         K, rotation, translation, x, y = (np.asarray(a, np.float64) for a in (K, rotation, translation, x, y))
         depth, xyz = np.zeros((len(y), len(x)), np.float32), np.zeros((len(y), len(x), 3), np.float32)
-        x0, y0, x1, y1 = self._outline(K, rotation, translation)
+        x0, y0, x1, y1, _ = self._outline(K, rotation, translation)
         columns, rows = _span((x0 <= x) & (x <= x1)), _span((y0 <= y) & (y <= y1))
         if columns and rows:
-            # Annotated rotations are not quite orthonormal, so the transpose would not do.
-            back = np.linalg.inv(K @ rotation)
-            origin = (back @ (K @ -translation)).astype(np.float32)
-            across, down = x[columns, None] * back[:, 0], y[rows, None] * back[:, 1] + back[:, 2]
-            rays = across.astype(np.float32).ravel() + np.tile(down.astype(np.float32), len(across))
-            origins = np.tile(origin, len(across))
-            # Each ray has z = 1 in the camera's frame, so its length to the hit is the depth.
-            found = self._once("scene", self._build_scene).run(
-                np.broadcast_to(origin, (rays.size // 3, 3)), rays.reshape(-1, 3), query="DISTANCE"
-            )
-            found[found > _MISSED] = 0
-            depth[rows, columns] = found.reshape(len(down), -1)
-            lengths = found.repeat(3).reshape(rays.shape)
-            xyz[rows, columns] = ((rays * lengths + origins) * (lengths > 0)).reshape(len(down), -1, 3)
+            # Coordinates come first, since NumPy is slow over a last axis of three.
+            origin, back = in_the_objects_frame(K, rotation, translation)
+            across, down = back[:, :1] * x[columns], back[:, 1:2] * y[rows] + back[:, 2:]
+            rays = across.astype(np.float32)[:, None] + down.astype(np.float32)[:, :, None]
+            depth[rows, columns] = found = self._depths(origin, rays.reshape(3, -1)).reshape(rays.shape[1:])
+            rays *= found
+            rays += origin[:, None, None] * (found > 0)
+            for axis in range(3):
+                xyz[rows, columns, axis] = rays[axis]
         return depth, xyz
 
     def _build_scene(self) -> Any:
@@ -177,6 +189,12 @@ class Mesh:
         ray = np.ones((1, 3), np.float32)
         scene.run(ray, ray)  # The first ray builds the tree, which must not happen in two threads.
         return scene
+
+
+def in_the_objects_frame(K: Array, rotation: Array, translation: Array) -> tuple[Array, Array]:
+    """The camera's position, and the matrix from (x, y, 1) to the ray through that position."""
+    back = cv2.invert(K @ rotation)[1]  # Annotated rotations are not quite orthonormal, so no transpose.
+    return (back @ (K @ -translation)).astype(np.float32), back
 
 
 def _missing_extra() -> ImportError:

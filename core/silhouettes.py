@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from viewgrain.core.arrays import Array, Size
-from viewgrain.core.mesh import Mesh
+from viewgrain.core.mesh import Mesh, in_the_objects_frame
 from viewgrain.core.raster import Mask
 
 
@@ -27,23 +27,25 @@ class Placed(NamedTuple):
 def unhidden(depth: Array, others: Sequence[Placed], K: Array, x: Array, y: Array) -> Array:
     """Where an object that has `depth` on the grid (x, y) lies before all `others`."""
     visible = depth > 0
-    rows, columns = visible.any(axis=1), visible.any(axis=0)
-    if others and rows.any():
-        part = np.ix_(rows, columns)
-        x, y, depth, seen = x[columns], y[rows], depth[part], visible[part]
-        (left, right), (top, bottom) = sorted((x[0], x[-1])), sorted((y[0], y[-1]))
-        for other in others:
-            x0, y0, x1, y1 = other.mesh._outline(K, other.rotation, other.translation)
-            if x0 <= right and left <= x1 and y0 <= bottom and top <= y1:
-                nearer = other.depth(K, x, y)
-                seen &= (nearer == 0) | (nearer >= depth)
-        visible[part] = seen
-    return np.asarray(visible)
+    if not others or not len(places := np.flatnonzero(visible)):
+        return visible
+    rows, columns = np.divmod(places, len(x))
+    x, y, depth = x[columns], y[rows], depth.ravel()[places]
+    farthest = depth.max()
+    for mesh, rotation, translation in others:
+        x0, y0, x1, y1, nearest = mesh._outline(K, rotation, translation)
+        if nearest < farthest and len(tried := np.flatnonzero((x0 <= x) & (x <= x1) & (y0 <= y) & (y <= y1))):
+            origin, back = in_the_objects_frame(K, rotation, translation)
+            found = mesh._depths(
+                origin, (back[:, :1] * x[tried] + back[:, 1:2] * y[tried] + back[:, 2:]).astype(np.float32)
+            )
+            visible.flat[places[tried[(found > 0) & (found < depth[tried])]]] = False
+    return visible
 
 
 def silhouette(target: Placed, others: Sequence[Placed], K: Array, size: Size) -> Array:
     """uint8 (H, W): 255 where `target` shows, as in BOP's mask files."""
-    x0, y0, x1, y1 = target.mesh._outline(K, target.rotation, target.translation)
+    x0, y0, x1, y1, _ = target.mesh._outline(K, target.rotation, target.translation)
     left, right = np.clip((x0, x1 + 1), 0, size[1]).astype(int)
     top, bottom = np.clip((y0, y1 + 1), 0, size[0]).astype(int)
     x, y, mask = np.arange(left, right) + 0.5, np.arange(top, bottom) + 0.5, np.zeros(size, np.uint8)

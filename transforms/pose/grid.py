@@ -55,6 +55,7 @@ class Grid(NamedTuple):
 
     @classmethod
     def of(cls, sample: Mapping[str, Any], transform: object) -> Grid:
+        sample = getattr(sample, "_fields", sample)
         if "bbox_center" not in sample or "scale" not in sample:
             raise ValueError(f"{type(transform).__name__} needs bbox_center and scale. Put DynamicZoom before it.")
         x, y = sample["bbox_center"]

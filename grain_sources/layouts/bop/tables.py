@@ -20,6 +20,7 @@ from viewgrain.core.silhouettes import Placed
 from viewgrain.grain_sources.index_cache import Index
 
 ABSENT = -1
+_BOX_SLACK = 4  # Annotated boxes are within 2 pixels of their mesh.
 INSTANCE_FILES = ("mask", "mask_visib", "xyz")
 
 # Converted datasets store these rows, so they never change. A box is (x0, y0, x1, y1) along pixel edges.
@@ -134,11 +135,11 @@ class Frames(abc.ABC):
 
     def placed(self, instances: Array, without: int) -> list[Placed]:
         """What can hide the instance at that place among `instances`."""
-        rows = zip(instances["object"].tolist(), instances["rotation"], instances["translation"], strict=True)
+        boxes, numbers = instances["box"].tolist(), instances["object"].tolist()
         return [
-            Placed(self.mesh(number), rotation, translation)
-            for place, (number, rotation, translation) in enumerate(rows)
-            if place != without and self.has_mesh(number)
+            Placed(self.mesh(number), instances["rotation"][place], instances["translation"][place])
+            for place, (number, box) in enumerate(zip(numbers, boxes, strict=True))
+            if place != without and _may_overlap(box, boxes[without]) and self.has_mesh(number)
         ]
 
     def name(self, frame: int) -> str:
@@ -147,6 +148,12 @@ class Frames(abc.ABC):
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in self.__dict__.items() if name not in ("frames", "instances")}
+
+
+def _may_overlap(one: list[float], other: list[float]) -> bool:
+    """A box of no width is not known."""
+    gap = max(one[0] - other[2], other[0] - one[2], one[1] - other[3], other[1] - one[3])
+    return gap < _BOX_SLACK or one[0] == one[2] or other[0] == other[2]
 
 
 def missing_mesh(where: str, number: int) -> bytes:
