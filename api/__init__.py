@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from viewgrain.grain_sources.layouts.registry import register_layout
     from viewgrain.grain_sources.opening import open
     from viewgrain.pipeline.batches import batches
+    from viewgrain.pipeline.mixture import mix
     from viewgrain.pipeline.stream import stream
 
 __all__ = [
@@ -29,6 +30,7 @@ __all__ = [
     "batches",
     "convert",
     "grain_sources",
+    "mix",
     "open",
     "recipes",
     "register_layout",
@@ -48,6 +50,7 @@ _HOMES = {
     "View": "core.view",
     "batches": "pipeline.batches",
     "convert": "conversion.convert",
+    "mix": "pipeline.mixture",
     "open": "grain_sources.opening",
     "register_layout": "grain_sources.layouts.registry",
     "stream": "pipeline.stream",

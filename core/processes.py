@@ -19,15 +19,33 @@ _patch_lock, _opencv_lock = threading.RLock(), threading.RLock()
 _opencv_threads: list[int] = []
 
 
-def usable_cores() -> int:
+def usable_cores(root: Path = Path("/")) -> int:
     """The cores that this process may use, under its affinity and its container's quota."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        with contextlib.suppress(OSError, ValueError):
-            quota, period = " ".join(Path("/sys/fs/cgroup", name).read_text() for name in files).split()
-            if int(quota) > 0:
-                return min(cores, math.ceil(int(quota) / int(period)))
-    return cores
+    quotas = _limits(root, "cpu", ["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"])
+    return min([cores, *(math.ceil(quota / period) for quota, period in quotas)])
+
+
+def usable_memory(root: Path = Path("/")) -> int:
+    """The bytes of the machine, or of this process's container."""
+    limits = _limits(root, "memory", ["memory.max"], ["memory.limit_in_bytes"])
+    return min([os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *(limit for (limit,) in limits)])
+
+
+def _limits(root: Path, controller: str, version_2: list[str], version_1: list[str]) -> Iterator[list[int]]:
+    """The numbers in these files, for each control group that sets them: Slurm sets them on an ancestor."""
+    own = root / "proc/self/cgroup"
+    for line in own.read_text().splitlines() if own.exists() else ():
+        _, controllers, name = line.split(":", 2)
+        if controllers and controller not in controllers.split(","):
+            continue
+        mount, files = (controller, version_1) if controllers else ("", version_2)
+        group = Path(name.lstrip("/"))
+        for folder in (root / "sys/fs/cgroup" / mount / level for level in (group, *group.parents)):
+            with contextlib.suppress(OSError, ValueError):  # No limit is a missing file, "max" or -1.
+                numbers = [int(word) for file in files for word in (folder / file).read_text().split()]
+                if min(numbers) > 0:
+                    yield numbers
 
 
 @contextlib.contextmanager

@@ -5,17 +5,20 @@ from __future__ import annotations
 import atexit
 import functools
 import operator
+import time
 import weakref
 from collections.abc import Mapping
 from typing import Any, Literal
 
 import grain
-from jax.sharding import Sharding
+import jax
 
-from viewgrain.pipeline import hosts, parallel
+from viewgrain.pipeline import agreement, hosts, parallel
 from viewgrain.pipeline.collate import Batch
 from viewgrain.pipeline.fingerprint import fingerprint
-from viewgrain.pipeline.loader import Loader
+from viewgrain.pipeline.loader import Loaded, Loader
+from viewgrain.pipeline.progress import BadRecords, Progress
+from viewgrain.pipeline.workers import Workers
 
 _STATE_VERSION = 1
 _BATCHES_ON_DEVICE = 2
@@ -25,25 +28,31 @@ def batches(
     ds: grain.MapDataset[Any],
     global_batch_size: int,
     *,
-    sharding: Sharding | None = None,
+    sharding: hosts.Shardings | None = None,
     shard: tuple[int, int] | None = None,
     start_step: int = 0,
     threads: int | None = None,
     workers: int | None = None,
     on_error: Literal["raise", "replace"] = "raise",
-) -> grain.IterDataset[Batch]:
+    max_bad_records: int = 1000,
+) -> Batches:
     """Batches `ds` so that row r at step n is element `n * global_batch_size + r`, on any topology.
 
     Only this host's rows are loaded. A batch is a dict of arrays with fixed shapes, of 32 bits at most.
     Its `valid` is false on the rows that pad the last batch of a finite dataset. The iterator's
     `get_state()` is plain JSON, and `set_state()` takes it on any number of hosts, workers and threads.
+    Its `stats()` gives the rate, the time spent waiting, and the faults.
+
+    In a job of several JAX processes, this call and `set_state()` compare the hosts' streams, so every
+    process must make them, unless `shard` is given or the sharding leaves some hosts out.
 
     Args:
         ds: A recipe's result, a `vg.stream`, or any `grain.MapDataset`. An element that is not a dict
             becomes the field `data`.
         global_batch_size: The rows of all hosts together.
         sharding: Gives global `jax.Array`s, prefetched to the devices. An array with fewer axes than the
-            sharding names takes its leading ones.
+            sharding names takes its leading ones. A dict gives a sharding for each key; the keys that it
+            leaves out have their rows split as its first entry's.
         shard: Without `sharding`, batches are NumPy arrays: the contiguous block (index, count) of the
             rows. The default is this JAX process's.
         start_step: The first step. Starting late costs nothing.
@@ -51,6 +60,7 @@ def batches(
         workers: Worker processes; 0 for none. The default suits the machine.
         on_error: "raise" stops at a bad record. "replace" logs it and takes another, chosen by the seed
             and position alone; in a finite dataset its row is marked invalid instead.
+        max_bad_records: With "replace", this host raises once it has met more different bad records.
     """
     if not isinstance(ds, grain.MapDataset):
         raise TypeError(
@@ -61,13 +71,20 @@ def batches(
         raise ValueError("Give sharding or shard, not both: the sharding decides this host's rows.")
     if on_error not in ("raise", "replace"):
         raise ValueError(f"on_error must be 'raise' or 'replace'; got {on_error!r}.")
-    rows = hosts.rows_of_block(batch_size, shard) if sharding is None else hosts.rows_of_sharding(batch_size, sharding)
-    return _Batches(
+    if sharding is None:
+        rows = hosts.rows_of_block(batch_size, shard)
+        together = shard is None and jax.process_count() > 1
+    else:
+        rows = hosts.rows_of_shardings(batch_size, sharding)
+        together = jax.process_count() > 1 and hosts.span_all_hosts(sharding)
+    return Batches(
         Loader(ds, batch_size, rows, replace=on_error == "replace"),
         sharding,
         _at_least(0, "start_step", start_step),
         None if workers is None else _at_least(0, "workers", workers),
         None if threads is None else _at_least(0, "threads", threads),
+        BadRecords(_at_least(0, "max_bad_records", max_bad_records)),
+        together,
     )
 
 
@@ -77,43 +94,51 @@ def _at_least(least: int, name: str, value: Any) -> int:
     return operator.index(value)
 
 
-class _Batches(grain.IterDataset[Batch]):
+class Batches(grain.IterDataset[Batch]):
     def __init__(
         self,
         loader: Loader,
-        sharding: Sharding | None,
+        sharding: hosts.Shardings | None,
         start_step: int,
         workers: int | None,
         threads: int | None,
+        bad_records: BadRecords,
+        together: bool,
     ) -> None:
         super().__init__()
-        self.loader, self.sharding, self.start_step = loader, sharding, start_step
-        self.workers, self.threads = workers, threads
+        self._loader, self._sharding, self._start_step = loader, sharding, start_step
+        self._workers, self._threads, self._bad_records, self._together = workers, threads, bad_records, together
+        self._sharers = 1
+        if together:  # Here and not at the first batch, which a caller may fetch on one host or in a thread.
+            self._sharers = agreement.compare(
+                self._fingerprint | {"start_step": start_step, "on_error": "replace" if loader.replace else "raise"}
+            )
 
     @functools.cached_property
-    def fingerprint(self) -> dict[str, Any]:
-        return fingerprint(self.loader.dataset, self.loader.batch_size)
+    def _fingerprint(self) -> dict[str, Any]:
+        return Loaded().retrying(fingerprint, self._loader.dataset, self._loader.batch_size)
 
-    def __iter__(self) -> _Iterator:
-        return _Iterator(self)
+    def __iter__(self) -> BatchIterator:
+        return BatchIterator(self)
 
     def __str__(self) -> str:
-        return f"Batches(global_batch_size={self.loader.batch_size})"
+        return f"Batches(global_batch_size={self._loader.batch_size})"
 
 
-class _Run(grain.DatasetIterator[Batch]):
+class _Run(grain.DatasetIterator[Loaded]):
     """The batches from one step on, in the form that Grain's prefetch thread takes."""
 
-    def __init__(self, batches: _Batches, step: int) -> None:
+    def __init__(self, batches: Batches, step: int) -> None:
         super().__init__()
-        self._batches = batches
-        self._loaded = parallel.run(batches.loader, step, batches.workers, batches.threads)
+        self._loader, self._sharding = batches._loader, batches._sharding
+        steps = range(step, self._loader.steps)
+        self._loading = parallel.start(self._loader, steps, batches._workers, batches._threads, batches._sharers)
 
-    def __next__(self) -> Batch:
-        batch = next(self._loaded)
-        sharding, loader = self._batches.sharding, self._batches.loader
-        loader.report(batch)
-        return batch if sharding is None else hosts.to_devices(batch, loader.batch_size, sharding)
+    def __next__(self) -> Loaded:
+        loaded = next(self._loading)
+        if self._sharding is not None:
+            loaded.batch = hosts.to_devices(loaded.batch, self._loader.rows, self._loader.batch_size, self._sharding)
+        return loaded
 
     def get_state(self) -> dict[str, Any]:
         return {}
@@ -121,52 +146,73 @@ class _Run(grain.DatasetIterator[Batch]):
     def set_state(self, state: dict[str, Any]) -> None:
         raise ValueError("A run cannot be moved. Start another.")
 
+    def end_workers(self) -> None:
+        if isinstance(self._loading, Workers):
+            self._loading.close()
+
     def close(self) -> None:
-        if not self._loaded.gi_running:  # type: ignore[attr-defined]
-            self._loaded.close()
+        if hasattr(self, "_loading"):  # Grain also closes an iterator that failed to start.
+            self._loading.close()
 
 
-class _Iterator(grain.DatasetIterator[Batch]):
-    def __init__(self, batches: _Batches) -> None:
+class BatchIterator(grain.DatasetIterator[Batch]):
+    def __init__(self, batches: Batches) -> None:
         super().__init__()
-        self._batches, self._step = batches, batches.start_step
-        self._run: grain.DatasetIterator[Batch] | None = None
+        self._batches, self._step = batches, batches._start_step
+        self._progress = Progress(batches._loader.batch_size)
+        self._run: _Run | None = None
+        self._ahead: grain.DatasetIterator[Loaded] | None = None
         _iterators.add(self)
 
-    def _running(self) -> grain.DatasetIterator[Batch]:
-        self._assert_not_closed()
+    def _running(self) -> grain.DatasetIterator[Loaded]:
         if self._run is None:
             self._run = _Run(self._batches, self._step)
-            if self._batches.sharding is not None and self._batches.threads != 0:
-                self._run = grain.experimental.ThreadPrefetchDatasetIterator(self._run, _BATCHES_ON_DEVICE)
-        return self._run
+            if self._batches._sharding is not None and self._batches._threads != 0:
+                self._ahead = grain.experimental.ThreadPrefetchDatasetIterator(self._run, _BATCHES_ON_DEVICE)
+                self._ahead.start_prefetch()
+        return self._ahead or self._run
 
     def __next__(self) -> Batch:
+        self._assert_not_closed()
+        asked_at = time.perf_counter()
         try:
-            batch = next(self._running())
+            if self._step >= self._batches._loader.steps:
+                raise StopIteration
+            loaded = next(self._running())
+            self._batches._bad_records.add(loaded)
         except BaseException:
             # Grain would skip what failed. A new run starts at the same step, so nothing is lost.
             self._stop()
             raise
+        self._progress.add(loaded, asked_at)
         self._step += 1
-        return batch
+        return loaded.batch
+
+    def stats(self) -> dict[str, float]:
+        """Figures for a training log, as plain numbers. The rate and the waiting leave out the first batch.
+
+        `waiting_share` is the part of the time spent inside `next`: near 0, the input keeps up.
+        `samples_per_second` counts the global batch. `bad_records`, `io_retries` and `worker_restarts`
+        are this host's.
+        """
+        return self._progress.figures() | {"bad_records": len(self._batches._bad_records)}
 
     def start_prefetch(self) -> None:
-        self._running().start_prefetch()
+        self._assert_not_closed()
+        if self._step < self._batches._loader.steps:
+            self._running()
 
     def get_state(self) -> dict[str, Any]:
-        return {"version": _STATE_VERSION, "step": self._step, "fingerprint": dict(self._batches.fingerprint)}
+        return {"version": _STATE_VERSION, "step": self._step, "fingerprint": dict(self._batches._fingerprint)}
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         if not isinstance(state, Mapping) or not {"version", "step", "fingerprint"} <= state.keys():
             raise ValueError("This is not the state of a vg.batches iterator. Pass what get_state() gave.")
         if state["version"] > _STATE_VERSION:
             raise ValueError(f"The state has version {state['version']}, which needs a newer viewgrain.")
-        step, saved, present = (
-            _at_least(0, "step", state["step"]),
-            state["fingerprint"],
-            self._batches.fingerprint,
-        )
+        step, saved, present = _at_least(0, "step", state["step"]), state["fingerprint"], self._batches._fingerprint
+        if self._batches._together:
+            agreement.compare({"the restored step": step} | {f"the saved {key}": saved[key] for key in saved})
         changes = [f"{key} was {saved.get(key)} and is {now}" for key, now in present.items() if saved.get(key) != now]
         if changes:
             raise ValueError(
@@ -177,19 +223,20 @@ class _Iterator(grain.DatasetIterator[Batch]):
         self._step = step
 
     def _stop(self) -> None:
-        run, self._run = self._run, None
+        run, ahead, self._run, self._ahead = self._run, self._ahead, None, None
         if run is not None:
-            run.close()
+            run.end_workers()  # First, or closing would wait for the thread that waits for them.
+            (ahead or run).close()
 
     def close(self) -> None:
         self._closed = True
         self._stop()
 
     def __str__(self) -> str:
-        return f"BatchesIterator(step={self._step})"
+        return f"BatchIterator(step={self._step})"
 
 
-_iterators: weakref.WeakSet[_Iterator] = weakref.WeakSet()
+_iterators: weakref.WeakSet[BatchIterator] = weakref.WeakSet()
 
 
 @atexit.register

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from viewgrain.core.arrays import Array
 from viewgrain.core.fields import Spatial
 
 Batch = dict[str, Any]
+Allocator = Callable[[tuple[int, ...], np.dtype[Any]], Array]
 
 _SAME_FIELDS = "Open one split at a time with split=, or keep the common fields with Select."
 _NARROWER = {"float64": "float32", "int64": "int32", "uint64": "uint32", "complex128": "complex64"}
@@ -23,16 +24,23 @@ def as_fields(sample: Any) -> Mapping[str, Any]:
     return sample if isinstance(sample, Mapping) else {"data": sample}
 
 
-def allocate(template: Mapping[str, Any], rows: int) -> Batch:
-    """An unfilled batch for samples like `template`. Never reused: on a CPU, JAX may alias it."""
+def allocate(template: Mapping[str, Any], rows: int, empty: Allocator) -> Batch:
+    """An unfilled batch for samples like `template`. On a CPU, JAX may alias it."""
     batch: Batch = {}
     for key, value in sorted(template.items()):
         if isinstance(value, Mapping):
-            batch[key] = allocate(value, rows)
+            batch[key] = allocate(value, rows, empty)
         else:
             array = _numeric(key, value)
-            batch[key] = np.empty((rows, *array.shape), _jax_dtype(array.dtype))
+            batch[key] = empty((rows, *array.shape), _jax_dtype(array.dtype))
     return batch
+
+
+def sample_bytes(sample: Mapping[str, Any]) -> int:
+    return sum(
+        sample_bytes(value) if isinstance(value, Mapping) else _numeric(key, value).nbytes
+        for key, value in sample.items()
+    )
 
 
 def from_columns(columns: Mapping[str, Array]) -> Batch:

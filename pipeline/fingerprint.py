@@ -14,6 +14,7 @@ import numpy as np
 import xxhash
 
 from viewgrain.grain_sources.source import Source
+from viewgrain.pipeline.mixture import Mixture
 from viewgrain.pipeline.stream import Stream
 
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
@@ -36,6 +37,13 @@ def _describe_dataset(dataset: grain.MapDataset[Any]) -> dict[str, Any]:
             "steps": ", ".join(map(_describe, dataset.steps)),
             "order": ("shuffled " if dataset.train else "fixed ") + _describe(dataset.order),
             "seed": str(dataset.random_seed),  # As text, since JSON readers round large numbers.
+        }
+    if isinstance(dataset, Mixture):
+        mixing = f"weights {':'.join(map(str, dataset.shares))}, block {dataset.block}, seed {dataset.random_seed}"
+        return {"mixture": mixing} | {
+            f"dataset {number}'s {key}": value
+            for number, parent in enumerate(dataset.parents)
+            for key, value in _describe_dataset(parent).items()
         }
     settings = [
         f"{name.lstrip('_')}={_describe_data(value) if name == '_source' else _describe(value)}"
@@ -79,6 +87,8 @@ def _describe(value: Any) -> str:
         return _digest(value if isinstance(value, bytes) else np.ascontiguousarray(value).reshape(-1).view(np.uint8))
     if isinstance(value, list | tuple):
         return f"({', '.join(map(_describe, value))})"
+    if isinstance(value, set | frozenset):
+        return _short("{" + ", ".join(sorted(map(_describe, value))) + "}")
     if isinstance(value, Mapping):
         return _short("{" + ", ".join(sorted(f"{key}: {_describe(item)}" for key, item in value.items())) + "}")
     if isinstance(value, functools.partial):

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-import logging
-from collections.abc import Mapping
-from typing import Any
+import dataclasses
+import time
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeVar
 
 import grain
 import numpy as np
@@ -14,107 +15,159 @@ from viewgrain.core.arrays import Array
 from viewgrain.core.errors import DataError
 from viewgrain.pipeline import collate, randomness
 from viewgrain.pipeline.collate import Batch
-from viewgrain.pipeline.stream import Stream
+from viewgrain.pipeline.mixture import Mixture
+from viewgrain.pipeline.stream import ENDLESS, Stream
 
-_log = logging.getLogger("viewgrain")
+_Result = TypeVar("_Result")
 
-# So many bad records in a row, or in all, mean a broken dataset and not a few bad files.
+# So many bad records in a row mean a broken dataset and not a few bad files.
 _MOST_TRIES = 20
-_MOST_BAD_RECORDS = 1000
-# A dataset at least this long is endless: Grain's `repeat()`, or a slice of it.
-_ENDLESS = 2**48
-# Errors leave a worker as values, in the order of the steps, until `Loader.report` takes them off.
-_ERRORS, _FAILURE = "\0errors", "\0failure"
+_RETRY_SECONDS = (0.05, 0.25, 1.0, 4.0)
+_LASTING = FileNotFoundError, NotADirectoryError, IsADirectoryError, PermissionError
+
+
+@dataclasses.dataclass
+class Loaded:
+    """A batch, and what went wrong on the way to it."""
+
+    batch: Batch = dataclasses.field(default_factory=dict)
+    bad_records: list[DataError] = dataclasses.field(default_factory=list)
+    retries: int = 0
+    restarts: int = 0
+
+    def retrying(self, read: Callable[..., _Result], *arguments: Any) -> _Result:
+        """Outlasts a passing I/O error, or raises it. Taking another record would part this host from the rest."""
+        for seconds in _RETRY_SECONDS:
+            try:
+                return read(*arguments)
+            except _LASTING:
+                raise
+            except OSError:
+                self.retries += 1
+                time.sleep(seconds)
+        try:
+            return read(*arguments)
+        except OSError as error:
+            error.add_note(f"viewgrain tried {len(_RETRY_SECONDS) + 1} times. Calling next() again retries this step.")
+            raise
 
 
 class Loader:
     """Row r of the global batch at step n is element n * batch_size + r."""
 
     def __init__(self, dataset: grain.MapDataset[Any], batch_size: int, rows: Array, *, replace: bool) -> None:
-        self.dataset, self.batch_size, self.rows, self._replace = dataset, batch_size, rows, replace
+        self.dataset, self.batch_size, self.rows, self.replace = dataset, batch_size, rows, replace
         self.steps = -(-len(dataset) // batch_size)
-        self._reported: set[str] = set()
 
-    def __call__(self, step: int) -> Batch:
+    def __call__(self, step: int, empty: collate.Allocator = np.empty) -> Loaded:
         start = step * self.batch_size
         positions = start + self.rows[self.rows < len(self.dataset) - start]
-        valid = np.zeros(len(self.rows), bool)
-        errors: list[DataError] = []
+        loaded, valid = Loaded(), np.zeros(len(self.rows), bool)
         try:
-            batch = self._load(positions, valid, errors)
-        except DataError as error:
-            return {_FAILURE: error}
+            batch = loaded.batch = self._load(positions, valid, loaded, empty)
         except StopIteration as error:  # It would pass for the end of the data.
             raise RuntimeError(f"A transform raised StopIteration at step {step}.") from error
         own = batch.get("valid")
         if own is not None and not (isinstance(own, np.ndarray) and own.dtype == bool and own.ndim == 1):
             raise ValueError("'valid' marks a batch's real rows, so a sample's must be one bool. Rename it.")
         batch["valid"] = valid if own is None else valid & own
-        return batch | {_ERRORS: errors} if errors else batch
+        return loaded
 
-    def _load(self, positions: Array, valid: Array, errors: list[DataError]) -> Batch:
-        dataset = self.dataset
-        records = []
-        if isinstance(dataset, Stream):
-            numbers = dataset.record_numbers(positions)
-            # A bad record, like a short last batch, is dealt with row by row below.
-            with contextlib.suppress(DataError):
-                if len(numbers) == len(self.rows) and (columns := dataset.columns(numbers)) is not None:
-                    valid[:] = True
-                    return collate.from_columns(columns)
-            records = numbers.tolist()
+    def _load(self, positions: Array, valid: Array, loaded: Loaded, empty: collate.Allocator) -> Batch:
         batch = None
-        for row, position in enumerate(positions.tolist()):
-            try:
-                sample = dataset.element(position, records[row]) if isinstance(dataset, Stream) else dataset[position]
-            except DataError as error:
-                if not self._replace:
-                    raise
-                errors.append(error)
-                if len(dataset) < _ENDLESS:
-                    continue
-                sample = self._stand_in(position, errors)
-            fields = collate.as_fields(sample)
-            batch = batch or collate.allocate(fields, len(self.rows))
-            collate.put(batch, row, fields)
-            valid[row] = True
+        for dataset, rows, places in _parts(self.dataset, np.arange(len(positions)), positions):
+            records = dataset.record_numbers(places) if isinstance(dataset, Stream) else None
+            columns = None
+            if isinstance(dataset, Stream) and len(rows):
+                with contextlib.suppress(DataError):  # A bad record is dealt with row by row below.
+                    columns = loaded.retrying(dataset.columns, records)
+            if columns is not None and len(rows) == len(self.rows):
+                valid[:] = True
+                return collate.from_columns(columns)
+            samples = self._samples(dataset, places, records, loaded) if columns is None else _rows_of(columns)
+            for row, sample in zip(rows.tolist(), samples, strict=True):
+                if sample is not None:
+                    batch = batch or collate.allocate(sample, len(self.rows), empty)
+                    collate.put(batch, row, sample)
+                    valid[row] = True
         if batch is None or not valid.all():
             # A real sample, since zeros can make a masked loss NaN; and the same one on every host.
-            filler, padding = self.template(), np.flatnonzero(~valid)
-            batch = batch or collate.allocate(filler, len(self.rows))
+            filler, padding = _first_good(self.dataset, loaded), np.flatnonzero(~valid)
+            batch = batch or collate.allocate(filler, len(self.rows), empty)
             for row in padding.tolist():
                 collate.put(batch, row, filler)
             collate.mark_as_padding(batch, padding)
         return batch
 
-    def _stand_in(self, position: int, errors: list[DataError]) -> Any:
-        """A good element in place of the one at `position`: the same one on every host."""
-        rng = randomness.generator(getattr(self.dataset, "random_seed", 0), position, "replacement")
-        for _ in range(_MOST_TRIES):
+    def _samples(
+        self, dataset: Any, positions: Array, records: Array | None, loaded: Loaded
+    ) -> Iterator[Mapping[str, Any] | None]:
+        """The sample at each position. None is a bad record of a finite dataset."""
+        for row, position in enumerate(positions.tolist()):
             try:
-                return self.dataset[int(rng.random() * min(len(self.dataset), _ENDLESS))]
+                if records is None:
+                    sample = loaded.retrying(dataset.__getitem__, position)
+                else:
+                    sample = loaded.retrying(dataset.element, position, int(records[row]))
             except DataError as error:
-                errors.append(error)
-        raise _too_many(errors[-1], f"{_MOST_TRIES} records in a row")
+                if not self.replace:
+                    raise
+                loaded.bad_records.append(error)
+                if len(dataset) < ENDLESS:
+                    yield None
+                    continue
+                sample = _stand_in(dataset, position, loaded)
+            yield collate.as_fields(sample)
 
-    def template(self) -> Mapping[str, Any]:
-        """The first good element. A bad one is reported at the step that needs it."""
-        for position in range(min(len(self.dataset), _MOST_TRIES) - 1):
-            with contextlib.suppress(DataError):
-                return collate.as_fields(self.dataset[position])
-        return collate.as_fields(self.dataset[min(len(self.dataset), _MOST_TRIES) - 1])
-
-    def report(self, batch: Batch) -> None:
-        """Raises the step's error, or logs each bad record once. Runs in the main process, which sees them all."""
-        if _FAILURE in batch:
-            raise batch[_FAILURE]
-        for error in batch.pop(_ERRORS, ()):
-            if error.where not in self._reported:
-                self._reported.add(error.where)
-                _log.warning("Skipped a bad record (%d so far). %s", len(self._reported), error)
-            if len(self._reported) > _MOST_BAD_RECORDS:
-                raise _too_many(error, f"over {_MOST_BAD_RECORDS} records")
+    def batch_bytes(self) -> int:
+        """The size of this host's rows, from one sample of each dataset."""
+        sizes = [collate.sample_bytes(_first_good(dataset, Loaded())) for dataset in _leaves(self.dataset)]
+        return max(1, *sizes) * len(self.rows)
 
 
-def _too_many(last: DataError, count: str) -> DataError:
-    return DataError(last.where, f"{last.cause}, and {count} are bad", "Repair the dataset.")
+def _parts(dataset: Any, rows: Array, positions: Array) -> Iterator[tuple[Any, Array, Array]]:
+    """The datasets behind a mixture, each with the rows that it fills and its own positions for them."""
+    if not isinstance(dataset, Mixture):
+        yield dataset, rows, positions
+        return
+    chosen, places = dataset.locate(positions)
+    for number in np.unique(chosen).tolist():
+        yield from _parts(dataset.parents[number], rows[chosen == number], places[chosen == number])
+
+
+def _leaves(dataset: Any) -> Iterator[Any]:
+    if not isinstance(dataset, Mixture):
+        yield dataset
+        return
+    for parent, share in zip(dataset.parents, dataset.shares, strict=True):
+        if share:
+            yield from _leaves(parent)
+
+
+def _rows_of(columns: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
+    arrays = collate.from_columns(columns)
+    return (dict(zip(arrays, values, strict=True)) for values in zip(*arrays.values(), strict=True))
+
+
+def _stand_in(dataset: Any, position: int, loaded: Loaded) -> Any:
+    """A good element in place of the one at `position`: the same one on every host."""
+    rng = randomness.generator(getattr(dataset, "random_seed", 0), position, "replacement")
+    for _ in range(_MOST_TRIES):
+        try:
+            return loaded.retrying(dataset.__getitem__, int(rng.random() * ENDLESS))
+        except DataError as error:
+            loaded.bad_records.append(error)
+    raise too_many(loaded.bad_records[-1], f"{_MOST_TRIES} records in a row")
+
+
+def _first_good(dataset: Any, loaded: Loaded) -> Mapping[str, Any]:
+    """A bad element before it is reported at the step that needs it."""
+    last = min(len(dataset), _MOST_TRIES) - 1
+    for position in range(last):
+        with contextlib.suppress(DataError):
+            return collate.as_fields(loaded.retrying(dataset.__getitem__, position))
+    return collate.as_fields(loaded.retrying(dataset.__getitem__, last))
+
+
+def too_many(last: DataError, count: str, remedy: str = "Repair the dataset.") -> DataError:
+    return DataError(last.where, f"{last.cause}, and {count} are bad", remedy)

@@ -1,27 +1,28 @@
-"""Runs a loader on Grain's threads and worker processes."""
+"""Chooses how many threads and worker processes run a loader, and starts them."""
 
 from __future__ import annotations
 
-import itertools
-import os
-import shutil
-from collections.abc import Generator, Mapping
-from typing import Any, NamedTuple
+import contextlib
+import logging
+import pickle
+import weakref
+from typing import NamedTuple
 
+import cloudpickle
 import grain
-import jax
-import numpy as np
 
 from viewgrain.core import processes
-from viewgrain.pipeline.collate import Batch
-from viewgrain.pipeline.loader import Loader
+from viewgrain.pipeline.loader import Loaded, Loader
+from viewgrain.pipeline.workers import Workers
 
-# About a tenth of a photo's time holds the GIL, so one process stops gaining at around this many threads.
-_THREADS_A_PROCESS = 8
-_THREADS_A_WORKER = 4
-# A worker's batches in shared memory: being written, in its queue, and in two of Grain's buffers.
-_SHARED_BATCHES_A_WORKER = 4
-_SHARED_MEMORY = "/dev/shm"
+_log = logging.getLogger("viewgrain")
+
+# The GIL is held for a tenth of a photo's time and up to 40% of a pose's. Two threads lose little to either.
+_THREADS_A_WORKER = 2
+_MOST_THREADS = 8
+# With so few cores or samples, workers do not repay the seconds that they take to start.
+_FEW_CORES, _FEW_SAMPLES = 4, 4096
+_INTERPRETER_BYTES = 2**28
 
 
 class Plan(NamedTuple):
@@ -30,89 +31,55 @@ class Plan(NamedTuple):
     """In each worker, or in this process if there are none."""
 
 
-def choose(
-    workers: int | None, threads: int | None, *, cores: int, batches_in_memory: int, batches_shared: int
-) -> Plan:
-    """Fills in what the user left open, given how many batches fit in memory and in shared memory."""
+def choose(workers: int | None, threads: int | None, *, cores: int, batches_fit: int, workers_fit: int) -> Plan:
+    """Fills in what the user left open, given how many batches and workers there is memory for."""
+    busy = max(1, min(cores, batches_fit * 2 // 3))  # For every two batches being built, one more waits.
     if workers is None:
-        busy = min(cores, batches_in_memory // 2)
-        workers = min(busy // (threads or _THREADS_A_WORKER), batches_shared // _SHARED_BATCHES_A_WORKER)
-        if cores <= _THREADS_A_PROCESS or workers < 2 or threads == 0:
+        workers = min(-(-busy // (threads or _THREADS_A_WORKER)), workers_fit)
+        if busy <= _FEW_CORES or workers < 2 or threads == 0:
             workers = 0
-    elif workers * _SHARED_BATCHES_A_WORKER > batches_shared:
-        raise ValueError(
-            f"{_SHARED_MEMORY} has room for {batches_shared} batches, and {workers} workers need "
-            f"{workers * _SHARED_BATCHES_A_WORKER}. Enlarge it (in Docker, --shm-size), or pass fewer workers."
-        )
     if threads is None:
-        threads = max(1, min(min(cores, batches_in_memory) // max(workers, 1), _THREADS_A_PROCESS))
+        threads = min(-(-busy // max(workers, 1)), _MOST_THREADS)
     return Plan(workers, threads)
 
 
-def _plan(loader: Loader, workers: int | None, threads: int | None) -> Plan:
-    cores = processes.usable_cores()
-    if not workers and cores <= _THREADS_A_PROCESS:  # So few batches are in flight that size is no concern.
-        return Plan(0, cores if threads is None else threads)
-    batch_bytes = max(1, _nbytes(loader.template()) * len(loader.rows))
-    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // 4
-    shared = shutil.disk_usage(_SHARED_MEMORY).free if os.path.isdir(_SHARED_MEMORY) else memory
-    return choose(
-        workers,
-        threads,
-        cores=cores,
-        batches_in_memory=memory // batch_bytes,
-        batches_shared=shared // batch_bytes,
-    )
+class Threads:
+    """The batches of `steps`, in order, from Grain's threads in this process."""
+
+    def __init__(self, loader: Loader, steps: range, threads: int) -> None:
+        options = grain.ReadOptions(num_threads=threads, prefetch_buffer_size=threads and threads + 1)
+        self._iterator = grain.MapDataset.range(steps.start, steps.stop).map(loader).to_iter_dataset(options).__iter__()
+        stack = contextlib.ExitStack()
+        stack.enter_context(processes.opencv_on_one_thread())
+        stack.callback(self._iterator.close)
+        self.close = weakref.finalize(self, stack.close)
+        self._iterator.start_prefetch()
+
+    def __next__(self) -> Loaded:
+        return next(self._iterator)
 
 
-def _nbytes(sample: Any) -> int:
-    return sum(map(_nbytes, sample.values())) if isinstance(sample, Mapping) else np.asarray(sample).nbytes
-
-
-def _start_worker(index: int, count: int) -> None:
-    processes.start_worker()
-
-
-def run(loader: Loader, first_step: int, workers: int | None, threads: int | None) -> Generator[Batch, None, None]:
-    """The batches from `first_step` on. Resuming starts a new run: Grain's `set_state` can hang with workers."""
-    steps = range(first_step, loader.steps)
-    if not steps:
-        return
-    plan = _plan(loader, workers, threads)
-    workers = min(plan.workers, len(steps))
-    options = grain.ReadOptions(num_threads=plan.threads, prefetch_buffer_size=plan.threads and plan.threads + 1)
-    dataset = grain.MapDataset.range(steps.start, steps.stop).map(loader).to_iter_dataset(options)
-    if not workers:
-        iterator = dataset.__iter__()
+def start(loader: Loader, steps: range, workers: int | None, threads: int | None, sharers: int) -> Threads | Workers:
+    """Starts loading `steps`. `sharers` is how many of the job's processes use this one's cores and memory."""
+    cores = max(1, processes.usable_cores() // sharers)
+    if not workers and cores <= _FEW_CORES:  # So few batches are in flight that their size is no concern.
+        return Threads(loader, steps, cores if threads is None else threads)
+    pickled = b""
+    if workers or (workers is None and threads != 0 and len(steps) * len(loader.rows) > _FEW_SAMPLES):
         try:
-            with processes.opencv_on_one_thread():
-                yield from iterator
-        finally:
-            iterator.close()
-        return
-
-    # Small arrays are pickled: a shared segment costs two descriptors for as long as a batch is kept.
-    dataset = grain.experimental.WithOptionsIterDataset(dataset, grain.experimental.DatasetOptions(min_shm_size=2**20))
-    parallel = grain.MultiprocessingOptions(num_workers=workers, per_worker_buffer_size=1)
-    iterator = dataset.mp_prefetch(parallel, worker_init_fn=_start_worker).__iter__()
-    try:
-        with processes.without_main_module():  # Every worker has started once each has given a batch.
-            first = list(itertools.islice(iterator, workers))
-        for batch in itertools.chain(_draining(first), iterator):
-            yield jax.tree.map(_detached, batch)
-    finally:
-        iterator.close()
-
-
-def _detached(leaf: Any) -> Any:
-    """A plain array on the same memory. Its segment loses its name now, so nothing can leave it behind."""
-    if isinstance(leaf, grain.multiprocessing.SharedMemoryArray) and leaf.shm is not None:
-        leaf._unlink_on_del = False
-        leaf.shm.unlink()
-        return np.asarray(leaf)
-    return leaf
-
-
-def _draining(batches: list[Batch]) -> Generator[Batch, None, None]:
-    while batches:
-        yield batches.pop(0)
+            pickled = cloudpickle.dumps(loader)
+        except (TypeError, pickle.PicklingError) as error:
+            if workers:
+                raise TypeError(f"Workers need a dataset that pickles: {error}. Pass workers=0.") from error
+            _log.warning("Loading without workers, and so on few cores, since the dataset does not pickle: %s.", error)
+    batch_bytes, memory = loader.batch_bytes(), processes.usable_memory() // sharers
+    plan = choose(
+        workers if pickled else 0,
+        threads,
+        cores=min(cores, len(steps)),
+        batches_fit=memory // 4 // batch_bytes,
+        workers_fit=memory // 8 // (_INTERPRETER_BYTES + len(pickled)),
+    )
+    if not plan.workers:
+        return Threads(loader, steps, plan.threads)
+    return Workers(pickled, steps, min(plan.workers, len(steps)), plan.threads, batch_bytes)

@@ -43,6 +43,10 @@ def generator(seed: int, position: int, name: str) -> np.random.Generator:
     return np.random.Generator(np.random.PCG64(_Seed(seed, position, name)))  # type: ignore[arg-type]
 
 
+def derived_seed(seed: int, position: int, name: str) -> int:
+    return int.from_bytes(_digest(seed, position, name)[:8], "little")
+
+
 def _scramble(x: Any) -> Any:
     """SplitMix64's finaliser, on a Python integer or a uint64 array."""
     x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 & _WORD

@@ -22,6 +22,9 @@ from viewgrain.pipeline.orders import Order
 
 Step = Map | RandomMap | MapWithIndex | Callable[[Any], Any]
 
+# A dataset at least this long is endless: a training stream, Grain's `repeat()`, or a slice of either.
+ENDLESS = 2**48
+
 
 def stream(
     source: Any,

@@ -1,7 +1,9 @@
+import errno
 import json
 import shutil
 import subprocess
 import sys
+import time
 
 import grain
 import jax
@@ -12,7 +14,7 @@ from jax.sharding import PartitionSpec as P
 
 import viewgrain as vg
 from support import assert_same, take
-from viewgrain.pipeline import parallel
+from viewgrain.pipeline import loader
 
 B = 8
 
@@ -163,6 +165,20 @@ def test_batches_arrive_with_the_sharding(ds, expected, spec):
     assert jax.jit(lambda batch: batch["label"].sum())(batches[1]) == expected[1]["label"].sum()
 
 
+def test_each_key_takes_its_own_sharding(ds, expected):
+    mesh = Mesh(np.array(jax.devices()).reshape(2, 2), ("data", "model"))
+    image, label = NamedSharding(mesh, P("data", None, "model")), NamedSharding(mesh, P())
+    nested = ds.map(lambda sample: {"inputs": sample})
+    (batch,) = take(vg.batches(nested, B, sharding={"inputs": {"image": image, "label": label}}), 1)
+    assert_same([batch["inputs"] | {"valid": batch["valid"]}], expected[:1])
+    assert (batch["inputs"]["image"].sharding, batch["inputs"]["label"].sharding) == (image, label)
+    assert batch["inputs"]["index"].sharding == batch["valid"].sharding == NamedSharding(mesh, P("data"))
+    with pytest.raises(ValueError, match=r"names \['img'\].*'image'"):
+        take(vg.batches(ds, B, sharding={"img": image}), 1)
+    with pytest.raises(ValueError, match="This is 'image'"):
+        take(vg.batches(ds, B, sharding=NamedSharding(mesh, P("data", None, None, "model"))), 1)
+
+
 def test_a_single_device_and_an_explicit_mesh(ds, expected):
     for sharding in (
         jax.sharding.SingleDeviceSharding(jax.devices()[1]),
@@ -238,23 +254,77 @@ def test_replacement_gives_up_on_a_broken_dataset():
         take(vg.batches(ds, 2, on_error="replace"), 1)
 
 
-@pytest.mark.parametrize(
-    ("cores", "in_memory", "shared", "plan"),
-    [
-        (2, 999, 999, (0, 2)),
-        (8, 999, 999, (0, 8)),
-        (96, 999, 999, (24, 4)),
-        (96, 999, 3, (0, 8)),
-        (96, 16, 999, (2, 8)),
-    ],
-)
-def test_the_default_split_fits_the_machine(cores, in_memory, shared, plan):
-    assert parallel.choose(None, None, cores=cores, batches_in_memory=in_memory, batches_shared=shared) == plan
+def test_bad_records_are_counted_and_stop_at_the_limit(caplog):
+    def read(i):
+        if i % 10 == 0:
+            raise vg.DataError(f"file {i}", "it is bad", "Replace it.")
+        return i
+
+    ds = vg.stream(range(40), [read])
+    iterator = iter(vg.batches(ds, 40, on_error="replace", max_bad_records=4))
+    assert all((next(iterator)["data"] % 10).all() for _ in range(3))
+    assert iterator.stats()["bad_records"] == len(caplog.records) == 4
+    with pytest.raises(vg.DataError, match=r"over 3 records.*max_bad_records"):
+        take(vg.batches(ds, 40, on_error="replace", max_bad_records=3), 1)
 
 
-def test_workers_are_refused_when_shared_memory_is_too_small():
-    with pytest.raises(ValueError, match="--shm-size"):
-        parallel.choose(2, None, cores=2, batches_in_memory=999, batches_shared=3)
+class Flaky:
+    """Twelve arrays. Reading record 5 fails as often as `failures` says."""
+
+    def __init__(self, failures):
+        self.failures = failures
+
+    def __len__(self):
+        return 12
+
+    def __getitem__(self, index):
+        if index == 5 and self.failures:
+            self.failures -= 1
+            raise OSError(errno.EIO, "Input/output error")
+        return {"x": np.full(2, index)}
+
+
+class FlakySource(Flaky, vg.grain_sources.Source):
+    def read(self, index):
+        return vg.View(self[index])
+
+
+@pytest.mark.parametrize("kind", [Flaky, FlakySource], ids=["row by row", "batched"])
+def test_a_passing_io_error_is_retried_then_raised_and_never_replaced(kind, monkeypatch):
+    monkeypatch.setattr(loader, "_RETRY_SECONDS", (0, 0, 0))
+    records = kind(failures=4 + 2)
+    iterator = iter(vg.batches(vg.stream(records, [], train=False), 6, threads=0, on_error="replace"))
+    with pytest.raises(OSError, match=r"(?s)Input/output.*tried 4 times"):
+        next(iterator)
+    assert records.failures == 2
+    batch = next(iterator)
+    assert (batch["x"][:, 0].tolist(), batch["valid"].all()) == ([0, 1, 2, 3, 4, 5], True)
+    assert (iterator.stats()["io_retries"], iterator.stats()["bad_records"]) == (2, 0)
+
+
+def test_the_iterator_tells_waiting_from_training(monkeypatch):
+    clock = [0.0]
+
+    def spend(seconds):
+        clock[0] += seconds
+        return 0
+
+    monkeypatch.setattr(time, "perf_counter", lambda: clock[0])
+    iterator = iter(vg.batches(vg.stream(range(9), [lambda i: spend(0.25)]), 8, shard=(0, 2), threads=0))
+    assert not any(iterator.stats().values())
+    for _ in range(6):
+        next(iterator)
+        spend(3)
+    assert json.loads(json.dumps(iterator.stats())) == {
+        "batches": 6,
+        "samples_per_second": 8 / (1 + 3),
+        "first_batch_seconds": 1,
+        "waiting_seconds": 5,
+        "waiting_share": 1 / (1 + 3),
+        "bad_records": 0,
+        "io_retries": 0,
+        "worker_restarts": 0,
+    }
 
 
 @pytest.mark.parametrize("workers", [0, 2])

@@ -1,0 +1,52 @@
+"""Makes sure that the processes of a JAX job are about to load the same stream."""
+
+from __future__ import annotations
+
+import json
+import os
+import socket
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+import xxhash
+from jax.experimental import multihost_utils
+
+from viewgrain.core.arrays import Array
+
+
+def compare(facts: Mapping[str, Any]) -> int:
+    """Raises on every host unless all give the same facts. Returns how many of them share this one's cores.
+
+    It is a collective: every process must call it, from the thread that runs its other computations.
+    """
+    text = json.dumps(facts, sort_keys=True).encode()
+    cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
+    machine = _words(f"{socket.gethostname()} {cores}".encode())
+    everyone = _gathered(np.array([len(text), *_words(text), *machine], np.uint32))
+    if (everyone[:, :3] == everyone[0, :3]).all():
+        return int((everyone[:, 3:] == machine).all(axis=1).sum())
+
+    texts = _gathered(np.frombuffer(text.ljust(everyone[:, 0].max()), np.uint8))
+    hosts = [json.loads(row.tobytes()) for row in texts]
+    odd = [number for number, host in enumerate(hosts) if host != hosts[0]]
+    first, other = hosts[0], hosts[odd[0]]
+    differences = [
+        f"{key} is {first.get(key)} on host 0 and {other.get(key)} on host {odd[0]}"
+        for key in first | other
+        if first.get(key) != other.get(key)
+    ]
+    raise ValueError(
+        f"{len(odd)} of {jax.process_count()} hosts would load another stream than host 0: {'; '.join(differences)}. "
+        "Give every host the same data, seed and settings: each then takes its own rows. "
+        "To load alone, pass shard=(0, 1)."
+    )
+
+
+def _words(data: bytes) -> Array:
+    return np.frombuffer(xxhash.xxh3_64_digest(data), "<u4")
+
+
+def _gathered(values: Array) -> Array:
+    return np.asarray(multihost_utils.process_allgather(values))

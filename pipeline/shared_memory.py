@@ -1,0 +1,96 @@
+"""Memory that workers write batches into and their parent reads, with no copy between.
+
+It has no name, so the system frees it with the last process that uses it, and the size of /dev/shm is no limit.
+"""
+
+from __future__ import annotations
+
+import math
+import mmap
+import os
+import pickle
+import tempfile
+import weakref
+from typing import IO, Any
+
+import numpy as np
+
+from viewgrain.core.arrays import Array
+
+# Smaller arrays travel in the message, so that keeping a batch's labels does not hold on to its pictures.
+_SMALL = 2**15
+_ALIGNMENT = 64  # What JAX needs to take an array without a copy.
+_SPARE = 2**16
+
+Packed = tuple[bytes, list[tuple[int, int]]]
+
+
+def nameless_file() -> IO[bytes]:
+    return open(os.memfd_create("viewgrain"), "r+b") if hasattr(os, "memfd_create") else tempfile.TemporaryFile()
+
+
+class Arena:
+    """The parent's side: slots of one batch each. They are reused, since a fresh page costs more than filling it."""
+
+    def __init__(self, slots: int, batch_bytes: int) -> None:
+        self.slot_bytes = _rounded_up(batch_bytes + _SPARE, mmap.ALLOCATIONGRANULARITY)
+        self.file = nameless_file()
+        self.file.truncate(slots * self.slot_bytes)
+        self._memory = mmap.mmap(self.file.fileno(), 0)
+        self._free, self._taken = list(range(slots)), set[int]()
+
+    def take(self) -> int:
+        slot = self._free.pop()
+        self._taken.add(slot)
+        return slot
+
+    def unpack(self, slot: int, packed: Packed) -> Any:
+        """What a worker packed. A slot is free afterwards, and this one once no array on it is left."""
+        self._taken.remove(slot)
+        message, spans = packed
+        memory: Array = np.frombuffer(self._memory, np.uint8, self.slot_bytes, slot * self.slot_bytes)
+        weakref.finalize(memory, self._free.append, slot).atexit = False
+        parts = [memory[start:stop] for start, stop in spans]
+        return pickle.loads(message, buffers=parts if self._free else [part.copy() for part in parts])
+
+    def close(self) -> None:
+        """Gives back all pages but those of batches still in use."""
+        self.file.close()
+        for slot in [*self._free, *self._taken] if hasattr(mmap, "MADV_REMOVE") else ():
+            self._memory.madvise(mmap.MADV_REMOVE, slot * self.slot_bytes, self.slot_bytes)
+        del self._memory
+
+
+class Slot:
+    """The worker's side of one slot. What does not fit travels in the message."""
+
+    def __init__(self, arena: mmap.mmap, number: int, size: int) -> None:
+        self._memory: Array = np.frombuffer(arena, np.uint8, size, number * size)
+        self._used = 0
+
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+        start, size = self._used, math.prod(shape) * dtype.itemsize
+        if not _SMALL <= size <= len(self._memory) - start:
+            return np.empty(shape, dtype)
+        self._used += _rounded_up(size, _ALIGNMENT)
+        return self._memory[start : start + size].view(dtype).reshape(shape)
+
+    def pack(self, value: Any) -> Packed:
+        spans = []
+
+        def stays_in_message(buffer: pickle.PickleBuffer) -> bool:
+            data: Array = np.frombuffer(buffer.raw(), np.uint8)
+            if not np.may_share_memory(data, self._memory):
+                place = self.empty(data.shape, data.dtype)
+                if place.base is None:
+                    return True
+                place[:], data = data, place
+            start = data.ctypes.data - self._memory.ctypes.data
+            spans.append((start, start + len(data)))
+            return False
+
+        return pickle.dumps(value, 5, buffer_callback=stays_in_message), spans
+
+
+def _rounded_up(size: int, unit: int) -> int:
+    return size + -size % unit
