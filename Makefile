@@ -1,11 +1,10 @@
 # Every target sets up what it needs. Only Python 3.11+ and make must be installed.
 PYTHON ?= python3
-PHOTOS ?= ../shared/data/photos
-RENDERS ?= ../shared/data/gobjaverse
+DATA ?= ../shared/data
 BIN := .venv/bin
 FOLDERS := api conversion core grain_sources pipeline transforms
 
-.PHONY: demo test lint bench bench-scale install install-dev constraints clean
+.PHONY: demo test lint bench bench-memory bench-scale install install-dev constraints clean
 
 demo: install
 	$(BIN)/viewgrain demo
@@ -19,10 +18,12 @@ lint: install-dev
 	$(BIN)/mypy
 	$(BIN)/python .ci/import_order.py
 
-bench: install-dev .venv-peers/ready
-	$(BIN)/python benchmarks/compare.py photos $(PHOTOS) --peers .venv-peers/bin/python
-	$(BIN)/python benchmarks/compare.py pairs $(RENDERS) --peers .venv-peers/bin/python
-	$(BIN)/python benchmarks/memory.py $(PHOTOS)
+# For example: make bench DATA=folder ARGS='--workloads photos --rounds 7'
+bench: install-dev
+	$(BIN)/python benchmarks/compare.py --data $(DATA) $(ARGS)
+
+bench-memory: install-dev
+	$(BIN)/python benchmarks/memory.py $(DATA)/photos
 
 bench-scale: install
 	$(BIN)/python benchmarks/scale.py
@@ -46,11 +47,6 @@ install-dev: .venv/ready-dev
 .venv/ready-dev: .venv/ready
 	$(BIN)/pip install -q -c constraints.txt -e '.[buckets,dask,dev,pose,tfds]' --config-settings editable_mode=strict
 	rm -f .venv/files
-	touch $@
-
-.venv-peers/ready: benchmarks/peers.txt
-	$(PYTHON) -m venv .venv-peers
-	.venv-peers/bin/pip install -q -r benchmarks/peers.txt
 	touch $@
 
 constraints: install-dev

@@ -1,66 +1,213 @@
-"""viewgrain and its peers in turn on the same files and cores. Run it on an idle machine: `make bench`."""
+"""viewgrain and its peers in turn on the same files and cores. Run it on an idle Linux machine: `make bench`.
+
+A workload is a module with `LOADERS`, `TARGETS`, `check`, `generate` and perhaps `comparable`: see `photos.py`.
+"""
 
 import argparse
+import contextlib
+import importlib
 import json
-import statistics
+import os
+import re
+import select
+import signal
 import subprocess
 import sys
-import time
-from importlib.metadata import version
+import tempfile
+from pathlib import Path
 
+import environments
 import numpy as np
-import pairs
-import photos
+import psutil
+import report
+from environments import Absent
 
-WORKLOADS = {"photos": photos, "pairs": pairs}
-WARM_UP_SECONDS = 3
+HERE = Path(__file__).parent
+# Each workload's data, under the data folder.
+FOLDERS = {"photos": "photos", "pairs": "gobjaverse", "latents": "latents", "containers": "photos"}
+ENVIRONMENTS = {"nvidia-dali-cuda120": "dali", "tensorflow-cpu": "tensorflow", "ffcv": "ffcv"}
+WARM_UP_SECONDS, PATIENCE_SECONDS = 0.7, 600
+# Loaders draw their own samples, so outputs agree in distribution. The first two are in standard deviations.
+MEAN_TOLERANCE, STD_TOLERANCE, DETAIL_TOLERANCE = 0.15, 0.15, 1.6
+QUIET = {"NO_GCE_CHECK": "true", "TF_CPP_MIN_LOG_LEVEL": "2", "JAX_PLATFORMS": "cpu"}
 
 
-def measure(workload, name, folder, seconds):
-    make, package = workload.LOADERS[name]
-    batches = make(folder)
-    workload.check(np.asarray(next(batches)))
-    for duration in (WARM_UP_SECONDS, seconds):  # Only the second round counts; the first drains any head start.
-        start, count = time.perf_counter(), 0
-        while time.perf_counter() - start < duration:
-            count += len(next(batches))
-        rate = count / (time.perf_counter() - start)
-    batches.close()
-    return {"rate": rate, "version": f"{package} {version(package)}"}
+class Loader:
+    """A loader's process tree. Between its turns it is stopped, so it neither works ahead nor disturbs others."""
+
+    def __init__(self, python, workload, name, folder, log):
+        self.peak, self._log = 0, log
+        with open(log, "w") as errors:
+            self._process = subprocess.Popen(
+                [python, HERE / "runner.py", workload, name, folder],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=errors,
+                text=True,
+                process_group=0,
+            )
+
+    def start(self):
+        facts = self._reply()
+        self._signal(signal.SIGSTOP)
+        return facts
+
+    def turn(self, seconds):
+        """Items a second, and CPU seconds an item. Reading memory takes time, so it is done only around the timing."""
+        self._signal(signal.SIGCONT)
+        self._ask(WARM_UP_SECONDS)
+        while not select.select([self._process.stdout], [], [], 0.2)[0]:
+            self._note_memory()
+        self._reply()
+        cpu, start = self._cpu_seconds(), os.times().elapsed
+        self._ask(seconds)
+        rate = self._reply()["rate"]
+        busy_cores = (self._cpu_seconds() - cpu) / (os.times().elapsed - start)
+        self._signal(signal.SIGSTOP)
+        self._note_memory()
+        return rate, busy_cores / rate
+
+    def close(self):
+        self._signal(signal.SIGKILL)
+        self._process.wait()
+
+    def _signal(self, number):
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self._process.pid, number)
+
+    def _ask(self, seconds):
+        print(seconds, file=self._process.stdin, flush=True)
+
+    def _reply(self):
+        for _ in range(PATIENCE_SECONDS):
+            if select.select([self._process.stdout], [], [], 1)[0]:
+                if line := self._process.stdout.readline():
+                    return json.loads(line)
+                break
+            if self._process.poll() is not None:  # Its workers may still hold the pipe open.
+                break
+        raise Absent(f"it failed ({environments.last_error(self._log.read_text())})")
+
+    def _sum_over_tree(self, measure):
+        root, total = psutil.Process(self._process.pid), 0
+        for process in (root, *root.children(recursive=True)):
+            with contextlib.suppress(psutil.NoSuchProcess, ProcessLookupError, FileNotFoundError):  # It has ended.
+                total += measure(process)
+        return total
+
+    def _cpu_seconds(self):
+        return self._sum_over_tree(lambda process: sum(process.cpu_times()[:4]))
+
+    def _note_memory(self):
+        self.peak = max(self.peak, self._sum_over_tree(_memory))
+
+
+def _memory(process):
+    """Shared pages count once, and mapped files, such as libraries and databases, not at all."""
+    text = Path(f"/proc/{process.pid}/smaps_rollup").read_text()
+    return 1024 * sum(map(int, re.findall(r"Pss_(?:Anon|Shmem): +(\d+)", text)))
+
+
+def differences(summary, reference):
+    """The arrays in which a loader's output is not distributed like ours."""
+
+    def agree(theirs, ours):
+        mean, std = np.array(ours["mean"]), np.array(ours["std"])
+        scale = std + 1e-3 * abs(mean) + 1e-6
+        return (
+            len(theirs["mean"]) == len(mean)
+            and (abs(theirs["mean"] - mean) <= MEAN_TOLERANCE * scale).all()
+            and (abs(theirs["std"] - std) <= STD_TOLERANCE * scale).all()
+            and ours["detail"] / DETAIL_TOLERANCE <= theirs["detail"] <= ours["detail"] * DETAIL_TOLERANCE
+        )
+
+    return [name for name, ours in reference.items() if name not in summary or not agree(summary[name], ours)]
+
+
+def compare(name, folder, arguments, result, save):
+    workload, running, reference = importlib.import_module(name), {}, None
+    rows = result["loaders"] = {}
+    result["targets"] = workload.TARGETS
+    with contextlib.ExitStack() as stack:
+        for number, (title, (_, package)) in enumerate(workload.LOADERS.items()):
+            if arguments.loaders and not re.search(arguments.loaders, title):
+                continue
+            print(f"{name}: starting {title}", file=sys.stderr)
+            try:
+                python = sys.executable
+                if not title.startswith(("viewgrain", "floor")):
+                    python = environments.python_of(ENVIRONMENTS.get(package, "torch"), arguments.environments)
+                loader = Loader(python, name, title, folder, arguments.out / f"logs/{name}-{number}.txt")
+                stack.callback(loader.close)
+                rows[title], running[title] = loader.start() | {"rates": [], "cpu": []}, loader
+            except Absent as reason:
+                rows[title] = {"absent": str(reason)}
+            if "summary" in rows[title]:
+                reference = reference or rows[title]["summary"]
+                rows[title]["differs"] = differences(rows[title]["summary"], reference)
+        for number in range(arguments.rounds):
+            print(f"{name}: round {number + 1}", file=sys.stderr)
+            for title, loader in list(running.items()):
+                try:
+                    rate, cpu = loader.turn(arguments.seconds)
+                except Absent as reason:
+                    rows[title] = {"absent": str(reason)}
+                    running.pop(title).close()
+                    continue
+                rows[title]["rates"].append(rate)
+                rows[title]["cpu"].append(cpu)
+                rows[title]["peak"] = loader.peak
+            save()
+
+
+def data_of(name, data, scratch):
+    """The workload's folder, and a word on where it comes from."""
+    if data and (data / FOLDERS[name]).exists():
+        return data / FOLDERS[name], f"`{FOLDERS[name]}`"
+    folder = scratch / "generated" / FOLDERS[name]
+    if not folder.exists():
+        folder.parent.mkdir(exist_ok=True)
+        importlib.import_module(name).generate(folder)
+    return folder, "generated data"
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workload", choices=list(WORKLOADS))
-    parser.add_argument("folder")
-    parser.add_argument("--peers", help="a Python that has benchmarks/peers.txt installed")
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    folders = ", ".join(dict.fromkeys(FOLDERS.values()))
+    parser.add_argument("--data", type=Path, help=f"a folder that holds any of {folders}; the rest is generated")
+    parser.add_argument("--workloads", nargs="+", choices=list(FOLDERS), default=list(FOLDERS))
+    parser.add_argument("--loaders", help="run only those whose name matches this regular expression")
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--seconds", type=float, default=8, help="timed seconds a run")
-    parser.add_argument("--only", help="run this one loader here, and print its rate as JSON")
+    parser.add_argument("--seconds", type=float, default=2.5, help="timed seconds a turn")
+    parser.add_argument("--environments", type=Path, default=".venv-peers", help="where the peers are installed")
+    parser.add_argument("--out", type=Path, default="bench-results", help="gets results.md, .json and .png")
     arguments = parser.parse_args()
-    workload = WORKLOADS[arguments.workload]
-    if arguments.only:
-        print(json.dumps(measure(workload, arguments.only, arguments.folder, arguments.seconds)))
-        return
-    if not arguments.peers:
-        parser.error("--peers is needed")
+    if arguments.rounds < 1 or arguments.seconds <= 0:
+        parser.error("--rounds and --seconds must be positive")
+    (arguments.out / "logs").mkdir(parents=True, exist_ok=True)
+    results = {"machine": report.machine(), "rounds": arguments.rounds, "seconds": arguments.seconds, "workloads": {}}
 
-    runs = {name: [] for name in workload.LOADERS}
-    ours = [name for name in runs if name.startswith("viewgrain")]
-    for _ in range(arguments.rounds):
-        for name, results in runs.items():
-            command = [sys.executable if name in ours else arguments.peers, *sys.argv, "--only", name]
-            results.append(json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout))
+    def save():
+        (arguments.out / "results.json").write_text(json.dumps(results, indent=1))
+        (arguments.out / "results.md").write_text(report.markdown(results))
 
-    rates = {name: [run["rate"] for run in results] for name, results in runs.items()}
-    medians = {name: statistics.median(values) for name, values in rates.items()}
-    print(f"{workload.CORES} cores, {arguments.rounds} rounds of {arguments.seconds:g} s\n")
-    print("| Loader | Version | Items/s, median | Range | viewgrain's lead |\n|---|---|---|---|---|")
-    for name, values in rates.items():
-        leads = "" if name in ours else "; ".join(f"{medians[our] / medians[name]:.2f}" for our in ours)
-        spread = f"{min(values):,.0f} to {max(values):,.0f}"
-        print(f"| {name} | {runs[name][0]['version']} | {medians[name]:,.0f} | {spread} | {leads} |")
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
+    with tempfile.TemporaryDirectory() as scratch:
+        os.environ.update(QUIET, BENCH_SCRATCH=scratch, VIEWGRAIN_CACHE=f"{scratch}/cache")
+        for name in arguments.workloads:
+            folder, origin = data_of(name, arguments.data, Path(scratch))
+            result = results["workloads"][name] = {"data": origin}
+            if name == "containers":
+                print("containers", file=sys.stderr)
+                command = [sys.executable, HERE / "containers.py", folder, str(arguments.rounds)]
+                result["containers"] = json.loads(subprocess.check_output(command))
+            else:
+                compare(name, folder, arguments, result, save)
+            save()
+            report.plot(results, arguments.out / "results.png")
+    print(report.markdown(results))
+    return report.has_faults(results)
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

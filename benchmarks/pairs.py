@@ -1,35 +1,33 @@
-"""Loaders of novel-view pairs with depth from 512x512 renders in G-Objaverse's layout, with LN3Diff's keys.
+"""Loaders of novel-view pairs with depth from 512x512 renders in G-Objaverse's layout, with LN3Diff's keys."""
 
-Each yields its batches' `nv_img`, having made all the other keys too.
-"""
-
+import io
 import json
-import os
 import random
-import tempfile
 from pathlib import Path
 
 import numpy as np
+from common import CORES, converted, converted_floor, floor, torch_batches
 
 SIZE, ENCODER_SIZE, BATCH = 128, 224, 16
-CORES = len(os.sched_getaffinity(0))
 MEAN, STD = np.float32([0.485, 0.456, 0.406]), np.float32([0.229, 0.224, 0.225])
+
+
+def views_in(folder):
+    return sorted(Path(folder).rglob("[0-9]*.json"))
 
 
 def viewgrain(folder, convert):
     import viewgrain as vg
 
-    with tempfile.TemporaryDirectory() as scratch:
-        source = vg.convert(folder, scratch, codec="zstd") if convert else vg.open(folder)
-        for batch in vg.batches(vg.recipes.multiview(source, SIZE, ENCODER_SIZE, True, channels_first=True), BATCH):
-            yield batch["nv_img"]
+    source = converted(folder, "pairs", codec="zstd") if convert else vg.open(folder)
+    yield from vg.batches(vg.recipes.multiview(source, SIZE, ENCODER_SIZE, True, channels_first=True), BATCH)
 
 
 class PlainPairs:
     """LN3Diff's steps, each written the obvious way. Like its LMDB loader, it returns depth at the small size."""
 
     def __init__(self, folder):
-        self.views = sorted(Path(folder).rglob("[0-9]*.json"))
+        self.views = views_in(folder)
         self.siblings = {view: [v for v in self.views if v.parent.parent == view.parent.parent] for view in self.views}
 
     def __len__(self):
@@ -69,24 +67,84 @@ class PlainPairs:
         }
 
 
-def torch_loader(folder):
+def torch_loader(folder, workers):
     import cv2
-    import torch
 
     cv2.setNumThreads(0)  # The workers fill the cores already.
-    dataset = PlainPairs(folder)
-    sampler = torch.utils.data.RandomSampler(dataset, num_samples=10**8)
-    return (
-        batch["nv_img"] for batch in torch.utils.data.DataLoader(dataset, BATCH, sampler=sampler, num_workers=CORES)
-    )
+    return torch_batches(PlainPairs(folder), BATCH, workers)
+
+
+def bare(folder, convert):
+    import imagecodecs
+    import OpenEXR
+
+    from viewgrain.core import codecs
+
+    def load(views):
+        for path in views:
+            imagecodecs.png_decode(path.with_suffix(".png").read_bytes())
+            OpenEXR.File(io.BytesIO(path.with_name(f"{path.stem}_nd.exr").read_bytes()), separate_channels=True)
+
+    def unzip(fields):
+        for name in ("image", "depth"):
+            picture = codecs.parse(fields[name]["data"])
+            picture.decode_region((0, 0, *picture.size[::-1]), 1)
+
+    if convert:
+        batches = converted_floor(converted(folder, "pairs", codec="zstd"), unzip, 2 * BATCH)
+    else:
+        batches = floor(load, views_in(folder), 2 * BATCH)
+    return (range(BATCH) for _ in batches)
 
 
 LOADERS = {
     "viewgrain": (lambda folder: viewgrain(folder, False), "viewgrain"),
-    "viewgrain, converted with zstd": (lambda folder: viewgrain(folder, True), "viewgrain"),
-    "torch, the plain way, a worker a core": (torch_loader, "torch"),
+    "viewgrain, converted": (lambda folder: viewgrain(folder, True), "viewgrain"),
+    "torch, the plain way, a worker a core": (lambda folder: torch_loader(folder, CORES), "torch"),
+    "floor": (lambda folder: bare(folder, False), "OpenEXR"),
+    "floor, converted": (lambda folder: bare(folder, True), "imagecodecs"),
 }
+TARGETS = [("viewgrain", "torch", 4, "floor"), ("viewgrain, converted", "torch", 12, "floor, converted")]
 
 
-def check(images):
-    assert (images.dtype, images.shape) == (np.float32, (BATCH, 3, SIZE, SIZE))
+def check(batch):
+    shapes = {
+        "img": (3, SIZE, SIZE),
+        "img_sr": (3, 128, 128),
+        "img_to_encoder": (3, ENCODER_SIZE, ENCODER_SIZE),
+        "depth": (SIZE, SIZE),
+        "depth_mask": (SIZE, SIZE),
+        "depth_mask_sr": (128, 128),
+        "c": (25,),
+        "bbox": (4,),
+    }
+    for key, shape in shapes.items():
+        for array in (np.asarray(batch[key]), np.asarray(batch[f"nv_{key}"])):
+            assert (array.dtype, array.shape) == (bool if "mask" in key else np.float32, (BATCH, *shape)), key
+
+
+def comparable(batch):
+    """Colour counts only on the object: the plain loader ignores alpha, where we also blend in a background."""
+    image, depth, camera = (np.asarray(batch[f"nv_{key}"]) for key in ("img", "depth", "c"))
+    on_object = depth > depth.max(axis=(1, 2), keepdims=True) / 2
+    return {"img": np.moveaxis(image + 1, 1, -1) * on_object[..., None], "depth": depth[..., None], "K": camera[:, 16:]}
+
+
+def generate(folder, views=30):
+    import OpenEXR
+    import PIL.Image
+
+    from viewgrain.conversion import sample_scenes
+
+    rng = np.random.default_rng(0)
+    solids = sample_scenes._solids(rng)
+    for view in range(views):
+        pose = sample_scenes._looking_at_the_origin(2 * np.pi * view / views, 0.4)
+        rgba, depth = sample_scenes._cast(solids, pose, 512)
+        stem, solid = folder / f"object/{view:05d}/{view:05d}", rgba[..., 3:] > 0
+        stem.parent.mkdir(parents=True)
+        PIL.Image.fromarray(rgba * solid).save(f"{stem}.png")
+        planes = np.where(solid, np.dstack([rgba[..., :3] / 255, np.minimum(depth, 100) % 100]), 0).astype(np.float16)
+        OpenEXR.File({"compression": OpenEXR.ZIP_COMPRESSION}, {"RGBA": planes}).write(f"{stem}_nd.exr")
+        camera = dict(zip(("x", "y", "z", "origin"), pose[:3].T.tolist(), strict=True))
+        stem.with_suffix(".json").write_text(json.dumps(camera | {"x_fov": 0.69, "y_fov": 0.69}))

@@ -1,0 +1,74 @@
+"""What the workloads share. It runs in every peer's environment, so it imports only the standard library."""
+
+import itertools
+import multiprocessing
+import os
+import random
+import shutil
+import time
+from pathlib import Path
+
+CORES = len(os.sched_getaffinity(0))
+preparing_seconds = 0.0
+
+
+def prepared(name, write):
+    """A path in this run's scratch folder, written by `write(path)` once. That is not counted as start-up time."""
+    global preparing_seconds
+    path, start = Path(os.environ["BENCH_SCRATCH"], name), time.perf_counter()
+    done = path.with_name(f"{name}.done")
+    if not done.exists():
+        shutil.rmtree(path, ignore_errors=True)
+        write(path)
+        done.touch()
+    preparing_seconds += time.perf_counter() - start
+    return path
+
+
+def converted(folder, name, **options):
+    import viewgrain as vg
+
+    return vg.open(prepared(name, lambda path: vg.convert(folder, path, **options)))
+
+
+def floor(load, items, batch):
+    """Calls `load` on random `items` in a process a core, and throws the results away."""
+    reading, writing = os.pipe()
+
+    def work(seed):
+        rng = random.Random(seed)
+        for _ in itertools.count():
+            load(rng.choices(items, k=batch))
+            os.write(writing, b".")
+
+    for seed in range(CORES):
+        multiprocessing.get_context("fork").Process(target=work, args=(seed,), daemon=True).start()
+    os.close(writing)
+    while os.read(reading, 1):
+        yield range(batch)
+
+
+def converted_floor(source, decode, batch):
+    """The floor of an ArrayRecord dataset: `decode` gets each record's fields."""
+    import msgpack
+    from array_record.python.array_record_module import ArrayRecordReader
+
+    options = "readahead_buffer_size:0,max_parallelism:0"
+    readers = [ArrayRecordReader(source._path(shard), options) for shard in source._manifest.shards]
+
+    def load(records):
+        for reader, index in records:
+            decode(msgpack.unpackb(memoryview(reader.read([index])[0])[8:])[1])
+
+    return floor(load, [(reader, index) for reader in readers for index in range(reader.num_records())], batch)
+
+
+def torch_batches(dataset, batch, workers):
+    import warnings
+
+    import torch
+
+    warnings.filterwarnings("ignore", "This DataLoader will create")
+    # One long epoch, so that the workers never wait at the end of a short one.
+    sampler = torch.utils.data.RandomSampler(dataset, num_samples=10**9)
+    yield from torch.utils.data.DataLoader(dataset, batch, sampler=sampler, num_workers=workers)

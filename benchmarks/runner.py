@@ -1,0 +1,63 @@
+"""One loader in its own process and environment. `compare.py` starts it, and gives it its turns."""
+
+import importlib
+import json
+import os
+import sys
+import time
+from collections.abc import Mapping
+from importlib.metadata import version
+
+import common
+import numpy as np
+
+SUMMARISED_BATCHES = 12
+
+
+def summary(workload, batches):
+    """The mean and deviation of each array's channels, and its mean step between neighbours along a row."""
+    comparable = getattr(workload, "comparable", lambda batch: {"output": np.asarray(batch).reshape(-1, 1)})
+    parts = {}
+    for _ in range(SUMMARISED_BATCHES):
+        for name, array in comparable(next(batches)).items():
+            array = np.asarray(array, np.float32)
+            channels = np.ascontiguousarray(array.reshape(-1, array.shape[-1]).T)
+            detail = abs(np.diff(array, axis=2)).mean() if array.ndim == 4 else 0
+            parts.setdefault(name, []).append((channels.mean(axis=1), (channels**2).mean(axis=1), detail))
+    result = {}
+    for name, rows in parts.items():
+        mean, square, detail = (np.mean(column, axis=0, dtype=np.float64) for column in zip(*rows, strict=True))
+        result[name] = {"mean": mean.tolist(), "std": np.sqrt(abs(square - mean**2)).tolist(), "detail": float(detail)}
+    return result
+
+
+def timed(batches, seconds):
+    """The rate is a line fitted to the arrivals, because workers deliver in bursts."""
+    start, times, counts = time.perf_counter(), [0.0], [0]
+    while times[-1] < seconds:
+        batch = next(batches)
+        counts.append(counts[-1] + len(next(iter(batch.values())) if isinstance(batch, Mapping) else batch))
+        times.append(time.perf_counter() - start)
+    return {"rate": float(np.polyfit(times, counts, 1)[0])}
+
+
+def main(workload_name, name, folder):
+    replies = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)  # Libraries print.
+    start = time.perf_counter()
+    workload = importlib.import_module(workload_name)
+    make, package = workload.LOADERS[name]
+    batches = make(folder)
+    first = next(batches)
+    facts = {"first": time.perf_counter() - start - common.preparing_seconds}
+    if not name.startswith("floor"):
+        workload.check(first if isinstance(first, Mapping) else np.asarray(first))
+        facts["summary"] = summary(workload, batches)
+    del first
+    print(json.dumps(facts | {"version": f"{package} {version(package)}"}), file=replies)
+    for line in sys.stdin:
+        print(json.dumps(timed(batches, float(line))), file=replies)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
