@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from viewgrain import grain_sources, recipes, transforms
+    from viewgrain.conversion.bop_results import write_bop_results
     from viewgrain.conversion.convert import convert
     from viewgrain.core.camera import Camera
     from viewgrain.core.errors import DataError
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from viewgrain.grain_sources.opening import open
     from viewgrain.pipeline.batches import batches
     from viewgrain.pipeline.mixture import mix
+    from viewgrain.pipeline.repeats import repeat_factors
     from viewgrain.pipeline.stream import stream
 
 __all__ = [
@@ -34,8 +36,10 @@ __all__ = [
     "open",
     "recipes",
     "register_layout",
+    "repeat_factors",
     "stream",
     "transforms",
+    "write_bop_results",
 ]
 
 # Names load on first use: Grain imports JAX, which the command line and conversion workers do without.
@@ -53,7 +57,9 @@ _HOMES = {
     "mix": "pipeline.mixture",
     "open": "grain_sources.opening",
     "register_layout": "grain_sources.layouts.registry",
+    "repeat_factors": "pipeline.repeats",
     "stream": "pipeline.stream",
+    "write_bop_results": "conversion.bop_results",
 }
 
 if not TYPE_CHECKING:

@@ -35,13 +35,7 @@ _ADVICE = {
     "batch": "Use a larger batch, and keep arrays in their smallest dtype until the training step.",
 }
 _WAITING = "Most of that is waiting for storage, so more threads will help too: pass threads= to vg.batches."
-_RECIPE_OF_FIELD = {
-    "mesh": "pose",
-    "image_id": "objects",
-    "visibility": "objects",
-    "camera": "multiview",
-    "moments": "latents",
-}
+_RECIPE_OF_FIELD = {"mesh": "pose", "camera": "multiview", "moments": "latents"}
 _ARGUMENTS = {"view_sets": {"size": 256, "context": 2, "target": 2}}
 
 
@@ -70,6 +64,8 @@ def run(source: Any, recipe: str | None, batch_size: int | None, seconds: float)
 
 
 def recipe_for(source: Any) -> str:
+    if source.background_slots is not None:
+        return "objects"
     record = source[0]
     return next((recipe for field, recipe in _RECIPE_OF_FIELD.items() if field in record), "classification")
 

@@ -23,7 +23,6 @@ from viewgrain.conversion.sample_scenes import write_scenes
 from viewgrain.conversion.sample_sprites import write_sprites
 from viewgrain.conversion.samples import write_shapes
 from viewgrain.grain_sources.source import Source
-from viewgrain.pipeline.recipes.objects import objects
 
 _DEVICES, _BATCH, _SIZE, _PATCH, _WIDTH = 4, 64, 96, 8, 64
 
@@ -71,7 +70,7 @@ def _pairs(source: Source) -> list[Sequence[Panel]]:
 
 
 def _objects(source: Source) -> list[Sequence[Panel]]:
-    ds = objects(source, _SIZE, crop=56, random_crop=True, flip=True, label_map=True)
+    ds = vg.recipes.objects(source, _SIZE, crop=56, random_crop=True, flip=True, label_map=True)
     with contextlib.closing(vg.batches(ds, 8).__iter__()) as batches:
         batch = next(batches)
     print(f"Cropped and flipped {len(source):,} scenes of sprites together with their masks.")

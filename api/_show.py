@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 import PIL.Image
 
-from viewgrain import _draw, _pairs, _show_pose
+from viewgrain import _draw, _pairs, _show_objects, _show_pose
 from viewgrain._sheet import GAP, Panel, contact_sheet
 from viewgrain.core.arrays import BLACK, Array, Colour
 from viewgrain.core.camera import Camera
@@ -26,6 +26,8 @@ Rows = list[str | Sequence[Panel]]
 
 
 def sheet(source: Source) -> PIL.Image.Image:
+    if _show_objects.fits(source[0]):
+        return _show_objects.sheet(source)
     if not isinstance(source[0].get("image"), Image):
         raise ValueError(
             f"There is nothing to draw: the fields are {list(source[0])}, and none is a picture called image."

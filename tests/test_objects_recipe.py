@@ -9,12 +9,12 @@ from object_data import CATER, numbered, scenes, write_port_file, write_records
 
 import viewgrain as vg
 from support import ROOT, assert_same, difference, take
-from viewgrain import _show_objects
+from viewgrain import _show, _show_objects
 from viewgrain.conversion.sample_sprites import write_sprites
 from viewgrain.core.codecs.zstd import Zstd
 from viewgrain.grain_sources.records import tf_example
 from viewgrain.grain_sources.records.hdf5_rows import Rows
-from viewgrain.pipeline.recipes.objects import objects
+from viewgrain.recipes import objects
 
 SPRITES, CLEVR = "multi_dsprites_colored_on_grayscale", "clevr_with_masks_train"
 RECORDS = scenes(SPRITES, 10)
@@ -212,7 +212,7 @@ def test_the_sheet_has_a_colour_for_each_object(sprites, clips, pictures):
     assert _show_objects.fits(sprites[0])
     assert not _show_objects.fits(vg.open(pictures)[0])
     for source, count in ((sprites, 2), (clips[0], 10)):
-        drawn = {colour for _, colour in _show_objects.sheet(source).getcolors(2**24)}
+        drawn = {colour for _, colour in _show.sheet(source).getcolors(2**24)}
         assert set(map(tuple, _show_objects.slot_colours(np.arange(1, count + 1), 1).tolist())) <= drawn
 
 

@@ -13,7 +13,7 @@ import pytest
 
 import viewgrain as vg
 from support import assert_same, difference, real, render, take, viewgrain
-from viewgrain.conversion.bop_results import write_bop_results
+from viewgrain import write_bop_results
 from viewgrain.transforms import pose as P
 from viewgrain.transforms.pose.rotations import KINDS
 

@@ -11,8 +11,8 @@ from scipy.spatial.transform import Rotation
 
 import viewgrain as vg
 from support import difference, texture
+from viewgrain import repeat_factors
 from viewgrain.core.mesh import farthest_indices
-from viewgrain.pipeline.repeats import repeat_factors
 from viewgrain.transforms import pose as P
 from viewgrain.transforms.pose.coordinates import regions, smoothed
 from viewgrain.transforms.pose.grid import Grid

@@ -47,12 +47,13 @@ def test_every_public_name_resolves():
 
 
 @pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
-def test_the_manuals_links_and_examples(page, pictures, scenes, tmp_path, monkeypatch):
+def test_the_manuals_links_and_examples(page, pictures, scenes, poses, tmp_path, monkeypatch):
     text = page.read_text()
     for link in re.findall(r"\]\((?!http)([^)#]+)", text):
         assert (page.parent / link).exists()
     shutil.copytree(pictures, tmp_path / "photos")
     shutil.copytree(scenes, tmp_path / "renders")
+    shutil.copytree(poses, tmp_path / "poses")
     monkeypatch.chdir(tmp_path)
     namespace = {}
     for example in re.findall(r"```python\n(.*?)```", text, re.DOTALL):

@@ -1,5 +1,6 @@
 """Views to arrays. Each transform is a frozen dataclass that works in any Grain pipeline."""
 
+from viewgrain.transforms import pose
 from viewgrain.transforms.cameras import (
     CameraMatrices,
     PackCamera,
@@ -75,6 +76,7 @@ __all__ = [
     "normalize",
     "pack_camera",
     "plucker",
+    "pose",
     "rays",
     "sample_moments",
     "unpack_camera",

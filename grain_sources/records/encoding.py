@@ -140,4 +140,6 @@ def kind_of(value: Any) -> str:
     """A field's type in a word, for manifests and `viewgrain info`."""
     if isinstance(value, np.ndarray | np.generic):
         return "text" if value.dtype.kind in "SU" else value.dtype.name
+    if isinstance(value, Raster):
+        return value.KIND
     return "text" if isinstance(value, str) else type(value).__name__.lower()
