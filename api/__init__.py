@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from viewgrain import grain_sources, recipes, transforms
     from viewgrain.conversion.bop_results import write_bop_results
     from viewgrain.conversion.convert import convert
+    from viewgrain.conversion.samples import sample_data
     from viewgrain.core.camera import Camera
     from viewgrain.core.errors import DataError
     from viewgrain.core.fields import Boxes, Points
@@ -37,6 +38,7 @@ __all__ = [
     "recipes",
     "register_layout",
     "repeat_factors",
+    "sample_data",
     "stream",
     "transforms",
     "write_bop_results",
@@ -58,6 +60,7 @@ _HOMES = {
     "open": "grain_sources.opening",
     "register_layout": "grain_sources.layouts.registry",
     "repeat_factors": "pipeline.repeats",
+    "sample_data": "conversion.samples",
     "stream": "pipeline.stream",
     "write_bop_results": "conversion.bop_results",
 }
