@@ -19,9 +19,6 @@ import viewgrain as vg
 from viewgrain._draw import depth_colours
 from viewgrain._sheet import Panel, contact_sheet, in_rows
 from viewgrain._show_objects import slot_colours
-from viewgrain.conversion.sample_scenes import write_scenes
-from viewgrain.conversion.sample_sprites import write_sprites
-from viewgrain.conversion.samples import write_shapes
 from viewgrain.grain_sources.source import Source
 
 _DEVICES, _BATCH, _SIZE, _PATCH, _WIDTH = 4, 64, 96, 8, 64
@@ -35,12 +32,9 @@ def run(source: Source | None, steps: int, picture: str) -> None:
     with tempfile.TemporaryDirectory(prefix="viewgrain-demo-") as folder:
         scenes, sprites = source, None
         if source is None:
-            write_scenes(Path(folder, "scenes"))
-            scenes = vg.open(Path(folder, "scenes"))
-            write_sprites(Path(folder, "sprites.hdf5"))
-            sprites = vg.open(Path(folder, "sprites.hdf5"))
-            write_shapes(Path(folder, "shapes"))
-            source = vg.convert(Path(folder, "shapes"), Path(folder, "converted"))
+            scenes = vg.open(vg.sample_data("renders", Path(folder, "renders")))
+            sprites = vg.open(vg.sample_data("sprites", Path(folder, "sprites")))
+            source = vg.convert(vg.sample_data("photos", Path(folder, "photos")), Path(folder, "converted"))
             print(f"Generated {len(source)} pictures in class folders and converted them to ArrayRecord.")
         if "image" not in source[0]:
             raise ValueError(f"The demo needs pictures, and this dataset has only {list(source[0])}.")

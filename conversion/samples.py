@@ -1,39 +1,61 @@
-"""Generated datasets, so that the demo needs no download."""
+"""Generated datasets, so that the demo, the notebooks and a first try need no download."""
 
 from __future__ import annotations
 
+import os
+import tempfile
+from collections.abc import Callable
 from pathlib import Path
+from typing import Literal
 
-import cv2
-import numpy as np
-import PIL.Image
+from viewgrain.conversion.sample_photos import write_latents, write_photos
+from viewgrain.conversion.sample_poses import write_poses
+from viewgrain.conversion.sample_scenes import write_scenes
+from viewgrain.conversion.sample_sprites import write_sprites
+from viewgrain.core.errors import DataError
 
-from viewgrain.core.arrays import Array
-
-_CLASSES = {
-    "blue_squares": (4, (50, 100, 235)),
-    "green_triangles": (3, (40, 190, 80)),
-    "red_discs": (40, (230, 55, 50)),
-    "gold_pentagons": (5, (245, 205, 40)),
+_WRITERS: dict[str, Callable[[Path], None]] = {
+    "photos": write_photos,
+    "latents": write_latents,
+    "renders": write_scenes,
+    "poses": write_poses,
+    "sprites": lambda folder: write_sprites(folder / "sprites.hdf5", 512),
 }
 
 
-def write_shapes(folder: Path, per_class: int = 128, seed: int = 0) -> None:
-    """Class folders of JPEGs in many sizes: coloured shapes scattered over a cloudy ground."""
-    rng = np.random.default_rng(seed)
-    for name, (corners, colour) in _CLASSES.items():
-        (folder / name).mkdir(parents=True)
-        for number in range(per_class):
-            PIL.Image.fromarray(_picture(corners, colour, rng)).save(folder / name / f"{number:04d}.jpg", quality=90)
+def sample_data(
+    kind: Literal["photos", "latents", "renders", "poses", "sprites"], destination: str | os.PathLike[str] | None = None
+) -> Path:
+    """Generates a small dataset for `vg.open`, and returns its folder. Its content may change between releases.
+
+    Args:
+        kind: "photos" are class folders of JPEGs, "latents" MaskDiT's LMDB for those photos, "renders" posed views
+            with depth, "poses" a BOP dataset, and "sprites" scenes with a mask for each object.
+        destination: A new or empty folder, by default `sample_<kind>` in the working directory. If an earlier call
+            has filled it with this kind, it is returned as it is.
+    """
+    if kind not in _WRITERS:
+        raise ValueError(f"kind must be one of {list(_WRITERS)}; got {kind!r}.")
+    folder = Path(f"sample_{kind}" if destination is None else destination).expanduser()
+    marker, target = f".viewgrain-sample-{kind}", folder.resolve()
+    if _is_free(target):
+        if target == Path.cwd():  # The rename would leave this process in a deleted folder.
+            raise ValueError(f"The destination cannot be the working directory. Name a folder in it, such as {kind!r}.")
+        target.parent.mkdir(parents=True, exist_ok=True)
+        # One rename publishes it, so neither a kill nor another host at the same work leaves half a dataset.
+        with tempfile.TemporaryDirectory(prefix=".viewgrain-", dir=target.parent) as scratch:
+            (unfinished := Path(scratch, kind)).mkdir()
+            _WRITERS[kind](unfinished)
+            (unfinished / marker).touch()
+            try:
+                unfinished.rename(target)
+            except OSError:
+                if _is_free(target):
+                    raise
+    if not (target / marker).exists():
+        raise DataError(folder, f"it exists and does not hold the sample {kind}", "Choose a new or empty folder.")
+    return folder
 
 
-def _picture(corners: int, colour: tuple[int, int, int], rng: np.random.Generator) -> Array:
-    height, width = rng.integers(120, 240, 2).tolist()
-    clouds = rng.uniform(70, 190, (5, 6, 1)) + rng.uniform(-35, 35, (5, 6, 3))
-    picture = cv2.resize(clouds, (width, height), interpolation=cv2.INTER_CUBIC).clip(0, 255).astype(np.uint8)
-    for _ in range(rng.integers(5, 9)):
-        angles = rng.uniform(0, 2 * np.pi) + np.linspace(0, 2 * np.pi, corners, endpoint=False)
-        outline = rng.uniform(0, (width, height)) + rng.uniform(14, 30) * np.stack([np.cos(angles), np.sin(angles)], 1)
-        shade = np.clip(colour + rng.normal(0, 22, 3), 0, 255).tolist()
-        cv2.fillPoly(picture, [np.round(outline * 16).astype(np.int32)], shade, cv2.LINE_AA, shift=4)
-    return np.asarray((picture + rng.normal(0, 4, picture.shape)).clip(0, 255), np.uint8)
+def _is_free(path: Path) -> bool:
+    return not path.exists() or (path.is_dir() and not any(path.iterdir()))
