@@ -52,7 +52,7 @@ def report(source: Source) -> bool:
         if wrong := _beyond_the_limits(own):
             print(plain_text(f"{source.class_names[label]} does not fit: {_in_words(wrong)}. {_cause(views, own)}"))
             is_true = False
-    if not _medians(readings):
+    if is_true and not _medians(readings):
         print("Poses: cannot tell, since there are no annotated boxes, masks or depth to compare them with.")
     elif is_true:
         print(f"Poses and meshes fit, over {len(readings):,} instances (medians): {_in_words(_medians(readings))}.")

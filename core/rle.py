@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import operator
 from collections.abc import Mapping
 from typing import Any
 
@@ -18,7 +19,8 @@ _FIRST_CODE, _MORE, _SIGN, _BITS = 48, 32, 16, 5
 def decode_rle(rle: Mapping[str, Any]) -> Array:
     """The bool (H, W) mask of `{"size": [H, W], "counts": a list or text}`."""
     (height, width), counts = rle["size"], rle["counts"]
-    runs = _unpacked(counts.encode() if isinstance(counts, str) else counts) if not isinstance(counts, list) else counts
+    counts = counts.encode() if isinstance(counts, str) else counts
+    runs = _unpacked(counts) if isinstance(counts, bytes) else list(map(operator.index, counts))
     if not sum(runs) == height * width <= MAX_PIXELS or min(runs, default=0) < 0:
         raise ValueError(f"The runs do not fill a mask of {width}x{height} pixels.")
     return np.ascontiguousarray(np.repeat(np.arange(len(runs)) % 2 == 1, runs).reshape(width, height).T)
@@ -26,6 +28,8 @@ def decode_rle(rle: Mapping[str, Any]) -> Array:
 
 def encode_rle(mask: npt.ArrayLike) -> dict[str, Any]:
     """The nonzero pixels of an (H, W) array, with the counts as text."""
+    if np.ndim(mask) != 2:
+        raise ValueError(f"A mask must have shape (H, W); got {np.shape(mask)}.")
     flat = np.asarray(mask, bool).T.ravel()
     edges = [0, *np.flatnonzero(np.diff(flat, prepend=False)).tolist(), len(flat)]
     runs, codes = [stop - start for start, stop in itertools.pairwise(edges)], bytearray()

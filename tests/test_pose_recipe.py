@@ -248,6 +248,14 @@ def test_check_names_planted_mistakes(poses, tmp_path, capsys, mistake, named):
     assert named in capsys.readouterr().out
 
 
+def test_check_names_absent_meshes_and_not_the_annotations(poses, tmp_path, capsys):
+    from viewgrain import _check
+
+    root = shutil.copytree(poses, tmp_path / "poses", ignore=shutil.ignore_patterns("*.ply"))
+    assert not _check.report(vg.open(root, split="test"))
+    assert "object 5 has no mesh" in (printed := capsys.readouterr().out) and "cannot tell" not in printed
+
+
 def test_the_command_line_shows_detections(poses, tmp_path):
     (tmp_path / "found.json").write_text(json.dumps({"1/3": [{"obj_id": 2, "bbox_est": [90, 60, 80, 70]}]}))
     result = viewgrain("show", poses, "-o", f"detections={tmp_path}/found.json", "--picture", tmp_path / "sheet.png")

@@ -365,3 +365,32 @@ def test_truncation_cuts_one_side_to_at_most_the_middle():
         assert np.array_equal(pixels(view, "mask_visib"), blob())
     empty = step.random_map(frame(mask_visib=vg.Mask(blob() * 0)), Draws(0, 0, 0, 0.5))
     assert not pixels(empty, "mask_trunc").any()
+
+
+def test_a_box_that_leaves_the_frame_gives_one_crop_at_any_size():
+    view = P.ResizeFrame(240).random_map(frame(box=vg.Boxes([-40, 400, 60, 520])), Draws(0))
+    view = P.DynamicZoom("none").random_map(view, Draws(0, 0, 0, 0))
+    assert (view.size, view["bbox"].tolist(), view["scale"]) == ((240, 320), [-20, 200, 29, 259], 59 * 1.5)
+
+
+@pytest.mark.parametrize(
+    ("steps", "cause"),
+    [
+        ([P.ResizeFrame(240), P.CropRoi()], "before DynamicZoom"),
+        ([vg.transforms.CenterCrop(400), P.ObjectCoordinates()], "before DynamicZoom"),
+        ([P.ObjectCoordinates(), P.NormalizeXyz(), P.Regions(4)], "Regions needs roi_xyz in metres"),
+        ([P.ObjectCoordinates(), P.NormalizeXyz(), P.NormalizeXyz()], "has already run"),
+        ([P.PoseTargets()], "Put CoordinateMap before it"),
+    ],
+)
+def test_steps_out_of_order_are_refused(steps, cause):
+    with pytest.raises(ValueError, match=cause):
+        vg.stream([frame(box=vg.Boxes([420, 130, 521, 211]))], [P.DynamicZoom("none"), *steps])[0]
+
+
+@pytest.mark.parametrize("kind", [tuple, np.array])
+def test_run_lengths_in_any_sequence(kind):
+    mask = P.decode_rle({"size": [3, 4], "counts": kind([3, 4, 1, 1, 2, 1])})
+    assert mask.tolist() == [[0, 1, 1, 0], [0, 1, 0, 0], [0, 1, 1, 1]]
+    with pytest.raises(ValueError, match=r"\(H, W\)"):
+        P.encode_rle(mask[..., None])

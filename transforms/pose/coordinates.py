@@ -143,7 +143,15 @@ class Regions(Map):
 
     def map(self, view: View) -> View:
         centres = typed_field(view, "mesh", Mesh, self).farthest_points(self.count)
-        return with_arrays(view, roi_region=regions(view["roi_xyz"], view["roi_depth"] > 0, centres))
+        return with_arrays(view, roi_region=regions(_in_metres(view, self), view["roi_depth"] > 0, centres))
+
+
+def _in_metres(view: View, transform: object) -> Array:
+    xyz, depth = array_field(view, "roi_xyz", transform), array_field(view, "roi_depth", transform)
+    place = divmod(int(depth.argmin()), depth.shape[1])
+    if depth[place] == 0 and xyz[place].tolist() == [0.5] * 3:
+        raise ValueError(f"{type(transform).__name__} needs roi_xyz in metres, and NormalizeXyz has already run.")
+    return xyz
 
 
 def regions(xyz: Array, known: Array, centres: Array) -> Array:
@@ -176,7 +184,7 @@ class NormalizeXyz(Map):
             settle(self, bins=integers(self.bins, 1, 1, "a positive number of bins")[0])
 
     def map(self, view: View) -> View:
-        metres, extent = array_field(view, "roi_xyz", self), typed_field(view, "mesh", Mesh, self).extent
+        metres, extent = _in_metres(view, self), typed_field(view, "mesh", Mesh, self).extent
         # By rows, since NumPy is slow over an axis of three. A flat object has no extent on one.
         divisors = np.tile(np.where(extent > 0, extent, 1), metres.shape[1])
         xyz = (metres.reshape(len(metres), -1) / divisors + 0.5).reshape(metres.shape)

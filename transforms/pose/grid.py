@@ -6,7 +6,6 @@ The grid counts pixel centres at whole numbers, so its position x is x + 0.5 eve
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +15,7 @@ from viewgrain.core.image import Image
 from viewgrain.core.raster import Raster
 from viewgrain.core.view import View
 from viewgrain.core.warp import Warp
+from viewgrain.transforms.arguments import as_view
 
 # Pixels around a crop that filters may read before it is taken: four blurs' worth.
 _MARGIN = 8
@@ -54,10 +54,12 @@ class Grid(NamedTuple):
     side: float
 
     @classmethod
-    def of(cls, sample: Mapping[str, Any], transform: object) -> Grid:
-        sample = getattr(sample, "_fields", sample)
+    def of(cls, view: View, transform: object) -> Grid:
+        sample = as_view(view, transform)._fields
         if "bbox_center" not in sample or "scale" not in sample:
             raise ValueError(f"{type(transform).__name__} needs bbox_center and scale. Put DynamicZoom before it.")
+        if "im_H" in sample and (int(sample["im_H"]), int(sample["im_W"])) != view.size:
+            raise ValueError("The frame changed size after the zoom was chosen. Resize or crop before DynamicZoom.")
         x, y = sample["bbox_center"]
         return cls(float(x), float(y), float(sample["scale"]))
 

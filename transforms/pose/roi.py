@@ -29,6 +29,8 @@ _ROI10D_SHIFT = 0.15
 class ResizeFrame(RandomMap):
     """Scales the shorter side to `size`, or less if the longer would pass `longest`. K, boxes and masks follow.
 
+    Boxes are not clipped, so a detection that leaves the frame gives the same crop at every size.
+
     Attributes:
         size: One length, or several to draw from, such as `range(400, 481)`. 0 leaves the frame alone.
     """
@@ -45,7 +47,11 @@ class ResizeFrame(RandomMap):
         frame, shortest = as_view(view, self).size, self.size[up_to(len(self.size) - 1, rng)]
         factor = min(shortest / min(frame), self.longest / max(frame)) or 1
         height, width = (max(1, math.floor(side * factor + 0.5)) for side in frame)
-        return view if (height, width) == frame else view._warped(Warp.resize(frame, (height, width)))
+        if (height, width) == frame:
+            return view
+        factors = (width / frame[1], height / frame[0]) * 2
+        boxes = {name: Boxes(field.xyxy * factors) for name, field in view._fields.items() if isinstance(field, Boxes)}
+        return with_arrays(view._warped(Warp.resize(frame, (height, width))), **boxes)
 
 
 @dataclass(frozen=True)
@@ -53,6 +59,7 @@ class DynamicZoom(RandomMap):
     """Chooses the square that later steps cut out. Adds `bbox`, `roi_wh`, `bbox_center` and `scale`, its side.
 
     These count pixel centres at whole numbers, as GDR-Net does: `bbox` is the first and the last pixel.
+    They do not follow later geometry. `im_H` and `im_W` say which frame they are for.
 
     Attributes:
         kind: "uniform" scales and shifts the box, "roi10d" moves each side by up to 15%, "none" leaves it.
@@ -95,6 +102,8 @@ class DynamicZoom(RandomMap):
             roi_wh=np.array((box_width, box_height), np.float32),
             bbox_center=np.array((x, y), np.float32),
             scale=np.float32(min(side, max(height, width))),
+            im_H=np.int32(height),
+            im_W=np.int32(width),
         )
 
     def _start(self, view: View) -> tuple[float, float, float, float]:

@@ -54,6 +54,8 @@ class PoseTargets(Map):
         rotation, translation = np.asarray(as_view(view, self)["rotation"]), np.asarray(view["translation"])
         if not translation[2] > 0:
             raise DataError(view["image"]._origin, "its object is behind the camera", "Correct the translation.")
+        if "resize_ratio" not in view:
+            raise ValueError("PoseTargets needs resize_ratio. Put CoordinateMap before it.")
         targets = {
             "ego_rot": rotation,
             "trans": translation,
@@ -92,7 +94,7 @@ class ModelData(Map):
 
     def _padded(self, mesh: Mesh) -> tuple[Array, Array]:
         if len(mesh.symmetries) > self.symmetries:
-            raise ValueError(f"{mesh} has {len(mesh.symmetries)} symmetries, and there is room for {self.symmetries}.")
+            raise ValueError(f"{mesh} has {len(mesh.symmetries)} symmetries, more than symmetries={self.symmetries}.")
         padded = np.tile(np.eye(4, dtype=np.float32), (self.symmetries, 1, 1))
         padded[: len(mesh.symmetries)] = mesh.symmetries
         return padded[:, :3, :3].copy(), padded[:, :3, 3].copy()
