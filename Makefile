@@ -2,15 +2,28 @@
 PYTHON ?= python3
 DATA ?= ../shared/data
 BIN := .venv/bin
+EXTRAS := buckets,dask,dev,pose,tfds
 FOLDERS := api conversion core grain_sources pipeline transforms
 
-.PHONY: demo test lint bench bench-memory bench-scale install install-dev constraints clean
+.PHONY: demo test test-floors test-colab lint bench bench-more bench-scale install install-dev constraints clean
 
 demo: install
 	$(BIN)/viewgrain demo
 
 test: install-dev
 	$(BIN)/python -m pytest -n 2
+
+# The tests at the oldest versions that pyproject.toml allows, and at Colab's (pass PYTHON=python3.13).
+test-floors test-colab: test-%: .venv-%/ready
+	.venv-$*/bin/pip install -q --no-deps --no-build-isolation -e . --config-settings editable_mode=strict
+	.venv-$*/bin/python -m pytest -n 2 $(ARGS)
+
+.venv-floors/ready .venv-colab/ready: .venv-%/ready: pyproject.toml .ci/colab.txt
+	$(PYTHON) -m venv .venv-$*
+	$(if $(filter colab,$*),cat .ci/colab.txt,grep -oE '"[A-Za-z._0-9-]+>=[0-9.]+' pyproject.toml | sed 's/"//; s/>=/==/') \
+	    > .venv-$*/versions.txt
+	.venv-$*/bin/pip install -q -c .venv-$*/versions.txt -e '.[$(EXTRAS)]' --config-settings editable_mode=strict
+	touch $@
 
 lint: install-dev
 	$(BIN)/ruff check .
@@ -22,8 +35,11 @@ lint: install-dev
 bench: install-dev
 	$(BIN)/python benchmarks/compare.py --data $(DATA) $(ARGS)
 
-bench-memory: install-dev
+bench-more: install-dev
+	$(BIN)/python benchmarks/threads.py --data $(DATA)
 	$(BIN)/python benchmarks/memory.py $(DATA)/photos
+	$(BIN)/python benchmarks/hosts.py
+	$(BIN)/python benchmarks/objects_conversion.py
 
 bench-scale: install
 	$(BIN)/python benchmarks/scale.py
@@ -45,7 +61,7 @@ install-dev: .venv/ready-dev
 	@$(MAKE) --no-print-directory install
 
 .venv/ready-dev: .venv/ready
-	$(BIN)/pip install -q -c constraints.txt -e '.[buckets,dask,dev,pose,tfds]' --config-settings editable_mode=strict
+	$(BIN)/pip install -q -c constraints.txt -e '.[$(EXTRAS)]' --config-settings editable_mode=strict
 	rm -f .venv/files
 	touch $@
 
@@ -53,4 +69,4 @@ constraints: install-dev
 	$(BIN)/pip freeze --all --exclude-editable --exclude pip > constraints.txt
 
 clean:
-	rm -rf .venv .venv-peers build *.egg-info
+	rm -rf .venv .venv-* build *.egg-info

@@ -24,7 +24,14 @@ from environments import Absent
 
 HERE = Path(__file__).parent
 # Each workload's data, under the data folder.
-FOLDERS = {"photos": "photos", "pairs": "gobjaverse", "latents": "latents", "containers": "photos"}
+FOLDERS = {
+    "photos": "photos",
+    "pairs": "gobjaverse",
+    "pose": "bop_lmo",
+    "latents": "latents",
+    "objects": "multi_dsprites.hdf5",
+    "containers": "photos",
+}
 ENVIRONMENTS = {"nvidia-dali-cuda120": "dali", "tensorflow-cpu": "tensorflow", "ffcv": "ffcv"}
 WARM_UP_SECONDS, PATIENCE_SECONDS = 0.7, 600
 # Loaders draw their own samples, so outputs agree in distribution. The first two are in standard deviations.

@@ -1,26 +1,17 @@
-"""Loaders for a Multi-dSprites-shaped HDF5 file, as the datasets' PyTorch port writes it.
-
-Both give shuffled batches of every feature. `python benchmarks/objects.py FILE` writes such a file if there is
-none, and prints the floor. Each loader imports its own libraries, because the peers live in another environment.
-"""
+"""Loaders of a Multi-dSprites-shaped HDF5 file, as the datasets' PyTorch port writes it: every feature, shuffled."""
 
 import os
-import sys
-import time
-import warnings
-from pathlib import Path
 
 import numpy as np
+from common import floor, torch_batches
 
-BATCH, RECORDS = 64, 20_000
-CORES = len(os.sched_getaffinity(0))
+BATCH, GENERATED = 64, 20_000
 
 
 def viewgrain(path):
     import viewgrain as vg
-    from viewgrain.pipeline.recipes.objects import objects
 
-    return (batch["image"] for batch in vg.batches(objects(vg.open(path)), BATCH))
+    yield from vg.batches(vg.recipes.objects(vg.open(path), channels_first=True), BATCH)
 
 
 class H5pyRows:
@@ -44,54 +35,45 @@ class H5pyRows:
         return {name: column[index] for name, column in self._columns.items()} | {"image_id": index}
 
 
-def torch_loader(path):
-    import torch
-
-    warnings.filterwarnings("ignore", "This DataLoader will create")
-    dataset = H5pyRows(path)
-    # One long epoch, so that the workers never wait at the end of a short one.
-    sampler = torch.utils.data.RandomSampler(dataset, num_samples=10**8)
-    return (batch["image"] for batch in torch.utils.data.DataLoader(dataset, BATCH, sampler=sampler, num_workers=2))
-
-
-LOADERS = {"viewgrain": (viewgrain, "viewgrain"), "torch over h5py, two workers": (torch_loader, "torch")}
-
-
-def check(images):
-    assert images.dtype == np.uint8
-    assert images.shape in ((BATCH, 64, 64, 3), (BATCH, 3, 64, 64))
-
-
-def floor(path, features=None, records=5_000):
-    """Records a second on one core, for only the read and the inflate of each chunk of these features."""
+def bare(path):
+    """Reads and inflates the chunks of the pictures and masks."""
     import h5py
     import imagecodecs
 
     with h5py.File(path) as file:
-        columns = []
-        for name in features or file:
-            chunks = []
-            file[name].id.chunk_iter(chunks.append)
-            columns.append([(chunk.size, chunk.byte_offset) for chunk in chunks])
+        images, masks = [], []
+        file["image"].id.chunk_iter(images.append)
+        file["mask"].id.chunk_iter(masks.append)
         output = memoryview(bytearray(file["mask"][0].nbytes))
-    rows = np.random.default_rng(0).integers(len(columns[0]), size=records)
-    chunks = [column[row] for row in rows for column in columns]
-    with open(path, "rb") as file:
-        descriptor, start = file.fileno(), time.thread_time()
-        for size, offset in chunks:
-            imagecodecs.deflate_decode(os.pread(descriptor, size, offset), out=output)
-        return records / (time.thread_time() - start)
+    descriptor = os.open(path, os.O_RDONLY)
+
+    def load(records):
+        for record in records:
+            for chunk in record:
+                imagecodecs.deflate_decode(os.pread(descriptor, chunk.size, chunk.byte_offset), out=output)
+
+    return floor(load, list(zip(images, masks, strict=True)), BATCH)
 
 
-def main(path):
-    if not path.exists():
-        from viewgrain.conversion.sample_sprites import write_sprites
-
-        write_sprites(path, RECORDS)
-    print("| Bare read and inflate of | Records/s on one core |\n|---|---|")
-    for title, features in (("every feature", None), ("image and mask", ["image", "mask"])):
-        print(f"| {title} | {floor(path, features):,.0f} |")
+LOADERS = {
+    "viewgrain": (viewgrain, "viewgrain"),
+    "torch over h5py, two workers": (lambda path: torch_batches(H5pyRows(path), BATCH, 2), "torch"),
+    "floor": (bare, "imagecodecs"),
+}
+TARGETS = [("viewgrain", "torch", 8, "floor")]
 
 
-if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+def check(batch):
+    image, mask = np.asarray(batch["image"]), np.asarray(batch["mask"])
+    assert (image.dtype, image.shape, mask.dtype, mask.shape[2:]) == (np.uint8, (BATCH, 3, 64, 64), np.uint8, (1, 64, 64))
+
+
+def comparable(batch):
+    planes = {"image": np.asarray(batch["image"]), "mask": np.asarray(batch["mask"])[:, :, 0]}
+    return {key: np.moveaxis(array, 1, -1) for key, array in planes.items()} | {"x": np.asarray(batch["x"])}
+
+
+def generate(path):
+    from viewgrain.conversion.sample_sprites import write_sprites
+
+    write_sprites(path, GENERATED)

@@ -1,39 +1,37 @@
 """Loaders of 6D-pose training samples from a BOP dataset, with GDR-Net's keys and its LM settings.
 
-Each yields its batches' `roi_img`, having made all the other keys too. viewgrain casts its rays for each sample.
-The peer reads maps, masks and farthest points that `prepare` made beforehand, outside the timing.
+viewgrain casts its rays for each sample. The peer reads maps, masks and farthest points that `preprocess` made
+beforehand, outside the timing.
 """
 
-import os
 import pickle
-import tempfile
 from pathlib import Path
 
 import numpy as np
+from common import CORES, converted, floor, prepared, torch_batches
 
 SIZE, OUTPUT, REGIONS, BATCH = 256, 64, 64, 24
-CORES = len(os.sched_getaffinity(0))
+
+
+def opened(folder, convert):
+    import viewgrain as vg
+
+    return converted(folder, "pose", codec="zstd") if convert else vg.open(folder)
 
 
 def viewgrain(folder, convert):
     import viewgrain as vg
 
-    with tempfile.TemporaryDirectory() as scratch:
-        source = vg.convert(folder, scratch, codec="zstd") if convert else vg.open(folder)
-        for batch in vg.batches(vg.recipes.pose(source, bgr=True, channels_first=True), BATCH):
-            yield batch["roi_img"]
+    prepared("pose-maps", lambda target: preprocess(folder, target))  # The peer's environment has no viewgrain.
+    yield from vg.batches(vg.recipes.pose(opened(folder, convert), bgr=True, channels_first=True), BATCH)
 
 
-def prepared(folder):
-    return Path(tempfile.gettempdir(), f"viewgrain-bench-{os.getuid()}-{Path(folder).resolve().name}")
-
-
-def prepare(folder):
-    """GDR-Net's preprocessing. It runs in viewgrain's environment."""
+def preprocess(folder, target):
+    """What GDR-Net does once, with OpenGL."""
     import viewgrain as vg
 
-    target, records, objects = prepared(folder), [], {}
-    target.mkdir(mode=0o700, exist_ok=True)
+    records, objects = [], {}
+    target.mkdir()
     for number, view in enumerate(vg.open(folder)):
         (height, width), mesh, K = view.size, view["mesh"], view["camera"].K
         xyz = mesh.cast(K, view["rotation"], view["translation"], np.arange(width) + 0.5, np.arange(height) + 0.5)[1]
@@ -53,7 +51,7 @@ class PlainRois:
     """GDR-Net's full-frame steps, each written the obvious way, with no augmentation but the zoom."""
 
     def __init__(self, folder):
-        self.folder = prepared(folder)
+        self.folder = prepared("pose-maps", lambda target: preprocess(folder, target))
         self.records, self.objects = pickle.loads((self.folder / "records.pkl").read_bytes())
 
     def __len__(self):
@@ -114,22 +112,47 @@ class PlainRois:
 
 def torch_loader(folder):
     import cv2
-    import torch
 
     cv2.setNumThreads(0)  # The workers fill the cores already.
-    dataset = PlainRois(folder)
-    sampler = torch.utils.data.RandomSampler(dataset, num_samples=10**8)
-    return (
-        batch["roi_img"] for batch in torch.utils.data.DataLoader(dataset, BATCH, sampler=sampler, num_workers=CORES)
-    )
+    return torch_batches(PlainRois(folder), BATCH, CORES)
+
+
+def bare(folder, convert):
+    """Decodes the whole frame. No ray is cast, and no output is made."""
+    import imagecodecs
+
+    from viewgrain.core import codecs
+
+    if convert:
+        files = [view["image"].data for view in opened(folder, True)]
+        return floor(lambda chosen: [codecs.parse(data).decode() for data in chosen], files, BATCH)
+    paths = [Path(view["image"]._origin) for view in opened(folder, False)]
+    decode = imagecodecs.png_decode if paths[0].suffix == ".png" else imagecodecs.jpeg8_decode
+    return floor(lambda chosen: [decode(path.read_bytes()) for path in chosen], paths, BATCH)
 
 
 LOADERS = {
     "viewgrain": (lambda folder: viewgrain(folder, False), "viewgrain"),
-    "viewgrain, converted with zstd": (lambda folder: viewgrain(folder, True), "viewgrain"),
+    "viewgrain, converted": (lambda folder: viewgrain(folder, True), "viewgrain"),
     "torch, the plain way, a worker a core": (torch_loader, "torch"),
+    "floor": (lambda folder: bare(folder, False), "imagecodecs"),
+    "floor, converted": (lambda folder: bare(folder, True), "imagecodecs"),
 }
+TARGETS = [("viewgrain", "torch", 3, "floor"), ("viewgrain, converted", "torch", 7, "floor, converted")]
+MAPS = {"roi_img": (3, SIZE, SIZE), "roi_xyz": (3, OUTPUT, OUTPUT), "roi_coord_2d": (2, OUTPUT, OUTPUT)}
 
 
-def check(images):
-    assert (images.dtype, images.shape) == (np.float32, (BATCH, 3, SIZE, SIZE))
+def check(batch):
+    for key, shape in (MAPS | {"roi_mask_visib": (OUTPUT, OUTPUT), "allo_rot6d": (6,), "trans_ratio": (3,)}).items():
+        assert (np.asarray(batch[key]).dtype, batch[key].shape) == (np.float32, (BATCH, *shape)), key
+
+
+def comparable(batch):
+    maps = {key: np.moveaxis(np.asarray(batch[key]), 1, -1) for key in ("roi_img", "roi_xyz")}
+    return maps | {key: np.asarray(batch[key])[..., None] for key in ("roi_mask_visib", "roi_region")}
+
+
+def generate(folder):
+    from viewgrain.conversion.sample_poses import write_poses
+
+    write_poses(folder, frames=12, size=(480, 640))
