@@ -20,7 +20,7 @@ test-floors test-colab: test-%: .venv-%/ready
 
 .venv-floors/ready .venv-colab/ready: .venv-%/ready: pyproject.toml .ci/colab.txt
 	$(PYTHON) -m venv .venv-$*
-	$(if $(filter colab,$*),cat .ci/colab.txt,grep -oE '"[A-Za-z._0-9-]+>=[0-9.]+' pyproject.toml | sed 's/"//; s/>=/==/') \
+	$(if $(filter colab,$*),cat .ci/colab.txt,grep -oE '"[A-Za-z._0-9-]+>=[0-9a-z.]+' pyproject.toml | sed 's/"//; s/>=/==/') \
 	    > .venv-$*/versions.txt
 	.venv-$*/bin/pip install -q -c .venv-$*/versions.txt -e '.[$(EXTRAS)]' --config-settings editable_mode=strict
 	touch $@
