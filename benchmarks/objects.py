@@ -65,7 +65,12 @@ TARGETS = [("viewgrain", "torch", 8, "floor")]
 
 def check(batch):
     image, mask = np.asarray(batch["image"]), np.asarray(batch["mask"])
-    assert (image.dtype, image.shape, mask.dtype, mask.shape[2:]) == (np.uint8, (BATCH, 3, 64, 64), np.uint8, (1, 64, 64))
+    assert (image.dtype, image.shape, mask.dtype, mask.shape[2:]) == (
+        np.uint8,
+        (BATCH, 3, 64, 64),
+        np.uint8,
+        (1, 64, 64),
+    )
 
 
 def comparable(batch):

@@ -75,7 +75,13 @@ def main():
                 ds = RECIPES[name](source)
                 share = gil_share(ds, batch, Path(scratch))
                 plain, sharded = (parent_seconds(ds, batch, each) for each in (None, sharding))
-                cells = title, f"{share:.0%}", batch, f"{plain * 1e3:.2f}; {sharded * 1e3:.2f}", f"{batch / sharded:,.0f}"
+                cells = (
+                    title,
+                    f"{share:.0%}",
+                    batch,
+                    f"{plain * 1e3:.2f}; {sharded * 1e3:.2f}",
+                    f"{batch / sharded:,.0f}",
+                )
                 print("|", " | ".join(map(str, cells)), "|", flush=True)
 
 
