@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import importlib.util
 import itertools
 import tempfile
 import time
@@ -30,10 +31,12 @@ def run(source: Source | None, steps: int, picture: str) -> None:
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", _DEVICES)
     with tempfile.TemporaryDirectory(prefix="viewgrain-demo-") as folder:
-        scenes, sprites = source, None
+        scenes, sprites, poses = source, None, None
         if source is None:
             scenes = vg.open(vg.sample_data("renders", Path(folder, "renders")))
             sprites = vg.open(vg.sample_data("sprites", Path(folder, "sprites")))
+            if all(map(importlib.util.find_spec, ("embreex", "trimesh"))):
+                poses = vg.open(vg.sample_data("poses", Path(folder, "poses")))
             source = vg.convert(vg.sample_data("photos", Path(folder, "photos")), Path(folder, "converted"))
             print(f"Generated {len(source)} pictures in class folders and converted them to ArrayRecord.")
         if "image" not in source[0]:
@@ -43,6 +46,10 @@ def run(source: Source | None, steps: int, picture: str) -> None:
             rows += ["Novel-view pairs", *_pairs(scenes)]
         if sprites is not None:
             rows += ["Scenes and their objects", *_objects(sprites)]
+            if poses is None:
+                print("With the extra viewgrain[pose], the picture also shows pose targets.")
+            else:
+                rows += ["Regions of interest for pose", *_regions_of_interest(poses)]
     contact_sheet(rows).save(picture)
     print(f"Saved a picture of the batches as {picture}")
 
@@ -71,6 +78,18 @@ def _objects(source: Source) -> list[Sequence[Panel]]:
     return [
         [Panel(image, f"scene {number}") for image, number in zip(batch["image"], batch["image_id"], strict=True)],
         [Panel(slot_colours(labels, 1), "its masks") for labels in batch["mask"]],
+    ]
+
+
+def _regions_of_interest(source: Source) -> list[Sequence[Panel]]:
+    ds = vg.recipes.pose(source, size=_SIZE, output_size=_SIZE, normalize=None)
+    with contextlib.closing(vg.batches(ds, 8).__iter__()) as batches:
+        batch = next(batches)
+    print(f"Zoomed in on {len(source):,} posed objects, and cast rays at their meshes for the targets.")
+    coordinates = np.rint(255 * batch["roi_xyz"].clip(0, 1) * batch["roi_mask_visib"][..., None]).astype(np.uint8)
+    return [
+        [Panel(image, f"object {number}") for image, number in zip(batch["roi_img"], batch["obj_id"], strict=True)],
+        [Panel(each, "its visible xyz") for each in coordinates],
     ]
 
 

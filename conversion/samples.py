@@ -18,7 +18,7 @@ _WRITERS: dict[str, Callable[[Path], None]] = {
     "photos": write_photos,
     "latents": write_latents,
     "renders": write_scenes,
-    "poses": write_poses,
+    "poses": lambda folder: write_poses(folder, frames=8, seed=5),  # With this seed no object is wholly hidden.
     "sprites": lambda folder: write_sprites(folder / "sprites.hdf5", 512),
 }
 

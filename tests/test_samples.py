@@ -1,3 +1,5 @@
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -71,3 +73,15 @@ def test_bad_arguments_and_failures_leave_nothing(tmp_path, monkeypatch):
     with pytest.raises(OSError, match="No space"):
         vg.sample_data("photos")
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("has_extra", [True, False])
+def test_the_demo_draws_pose_targets_if_it_can(has_extra, tmp_path):
+    hidden = {} if has_extra else {"embreex": None, "trimesh": None}
+    code = f"import runpy, sys; sys.modules.update({hidden}); runpy.run_module('viewgrain', run_name='__main__')"
+    command = [sys.executable, "-c", code, "demo", "--steps", "1"]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert (result.returncode, result.stderr) == (0, "")
+    assert ("cast rays" in result.stdout, "viewgrain[pose]" in result.stdout) == (has_extra, not has_extra)
+    last_row = np.asarray(PIL.Image.open(tmp_path / "viewgrain-demo.png"))[-120:-24]
+    assert ((last_row == 0).all(axis=-1).mean() > 0.4) == has_extra  # Object coordinates lie on black.
