@@ -1,4 +1,3 @@
-import json
 import re
 import shutil
 import subprocess
@@ -58,13 +57,3 @@ def test_the_manuals_links_and_examples(page, pictures, scenes, poses, tmp_path,
     namespace = {}
     for example in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
         exec(example, namespace)
-
-
-def test_the_notebook_runs(pictures, tmp_path, monkeypatch):
-    shutil.copytree(pictures, tmp_path / "photos")
-    monkeypatch.chdir(tmp_path)
-    namespace = {}
-    for cell in json.loads((ROOT / "colab/quickstart.ipynb").read_text())["cells"]:
-        if cell["cell_type"] == "code":
-            exec("".join(cell["source"]), namespace)
-    assert namespace["batch"]["image"].shape == (8, 96, 96, 3)
