@@ -2,7 +2,6 @@
 
 import argparse
 import importlib
-import itertools
 import os
 import subprocess
 import sys
@@ -47,13 +46,13 @@ def parent_seconds(ds, batch, sharding):
     batches = iter(vg.batches(ds, batch, workers=2, threads=1, sharding=sharding))
     for _ in range(24):  # Until every slot of the shared memory has been used.
         next(batches)
-    start, cpu = time.perf_counter(), time.process_time()
-    for count in itertools.count(1):
+    start, cpu, count = time.perf_counter(), time.process_time(), 0
+    while time.perf_counter() - start < SECONDS / 2:
         next(batches)
-        if time.perf_counter() - start > SECONDS / 2:
-            seconds = (time.process_time() - cpu) / count
-            batches.close()
-            return seconds
+        count += 1
+    seconds = (time.process_time() - cpu) / count
+    batches.close()
+    return seconds
 
 
 def main():
