@@ -166,6 +166,13 @@ def test_resizing_clips_and_grey_pictures_as_pillow_does(clips, tmp_path):
         np.testing.assert_array_equal(sample["mask"], pillow(record["mask"], (16, 32), PIL.Image.NEAREST))
 
 
+def test_a_clip_of_a_clip_keeps_the_stored_frame_numbers(clips):
+    (source, record), T = clips, vg.transforms
+    sample = vg.stream(source, [T.SampleClip(6, start=5, step=2), T.SampleClip(2, start=1), T.Render()], train=False)[0]
+    assert sample["frame"].tolist() == [7, 9]
+    np.testing.assert_array_equal(sample["image"], record["image"][[7, 9]])
+
+
 def test_padding_leaves_masks_empty(sprites):
     mask = vg.stream(sprites, [vg.transforms.Pad((1, 2, 3, 4)), vg.transforms.Render()], train=False)[0]["mask"]
     np.testing.assert_array_equal(

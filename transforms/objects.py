@@ -85,7 +85,8 @@ class SampleClip(RandomMap):
         taken = {
             name: clip.taken(numbers) if isinstance(clip, Stack) else clip[numbers] for name, clip in clips.items()
         }
-        return updated(sample, taken | {"frame": numbers.astype(np.int32)})
+        stored_numbers = sample["frame"][numbers] if np.shape(sample.get("frame")) == (length,) else numbers
+        return updated(sample, taken | {"frame": stored_numbers.astype(np.int32)})
 
 
 @dataclass(frozen=True)
