@@ -85,7 +85,7 @@ class SampleClip(RandomMap):
         taken = {
             name: clip.taken(numbers) if isinstance(clip, Stack) else clip[numbers] for name, clip in clips.items()
         }
-        stored_numbers = sample["frame"][numbers] if np.shape(sample.get("frame")) == (length,) else numbers
+        stored_numbers = sample["frame"][numbers] if np.shape(sample.get("frame", ())) == (length,) else numbers
         return updated(sample, taken | {"frame": stored_numbers.astype(np.int32)})
 
 
