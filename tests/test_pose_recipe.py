@@ -253,7 +253,8 @@ def test_check_names_absent_meshes_and_not_the_annotations(poses, tmp_path, caps
 
     root = shutil.copytree(poses, tmp_path / "poses", ignore=shutil.ignore_patterns("*.ply"))
     assert not _check.report(vg.open(root, split="test"))
-    assert "object 5 has no mesh" in (printed := capsys.readouterr().out) and "cannot tell" not in printed
+    assert "object 5 has no mesh" in (printed := capsys.readouterr().out)
+    assert "cannot tell" not in printed
 
 
 def test_the_command_line_shows_detections(poses, tmp_path):
