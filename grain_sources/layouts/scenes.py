@@ -137,8 +137,8 @@ class Scenes(Source):
     def splits(self) -> Mapping[str, Sequence[range]]:
         return self._splits
 
-    def _column(self, name: str) -> Array:
-        return self._index[name].reshape(-1, 12) if name == "poses" else self._index[name]
+    def _column(self, name: str) -> Array | None:
+        return self._index[name].reshape(-1, 12) if name == "poses" else self._index.get(name)
 
     def _load(self, member: int) -> bytes | Array:
         data = self._store.read_at(member)
