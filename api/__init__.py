@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from viewgrain.pipeline.batches import batches
     from viewgrain.pipeline.mixture import mix
     from viewgrain.pipeline.repeats import repeat_factors
+    from viewgrain.pipeline.shard_local import shard_local
     from viewgrain.pipeline.stream import stream
 
 __all__ = [
@@ -39,6 +40,7 @@ __all__ = [
     "register_layout",
     "repeat_factors",
     "sample_data",
+    "shard_local",
     "stream",
     "transforms",
     "write_bop_results",
@@ -61,6 +63,7 @@ _HOMES = {
     "register_layout": "grain_sources.layouts.registry",
     "repeat_factors": "pipeline.repeats",
     "sample_data": "conversion.samples",
+    "shard_local": "pipeline.shard_local",
     "stream": "pipeline.stream",
     "write_bop_results": "conversion.bop_results",
 }

@@ -7,6 +7,7 @@ import itertools
 import logging
 import math
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ import numpy as np
 import xxhash
 from tqdm import tqdm
 
-from viewgrain.conversion import engines, extension, tfds
+from viewgrain.conversion import bucket, engines, extension, tfds
 from viewgrain.conversion.destination import publish, workspace
 from viewgrain.conversion.recode import Recode
 from viewgrain.conversion.shards import Job, Shard, keep, temporary_file
@@ -25,9 +26,12 @@ from viewgrain.core.image import Image
 from viewgrain.core.processes import usable_cores
 from viewgrain.grain_sources import multi_object, opening
 from viewgrain.grain_sources.combine import Subset
+from viewgrain.grain_sources.paths import given, is_address
 from viewgrain.grain_sources.records import encoding, manifest, spool
 from viewgrain.grain_sources.records.manifest import Manifest, Part
 from viewgrain.grain_sources.records.tfds_encoding import Schema
+from viewgrain.grain_sources.remote import urls
+from viewgrain.grain_sources.remote.urls import Unreachable, Url
 from viewgrain.grain_sources.source import Source, as_source, spread
 from viewgrain.grain_sources.stores import compressed_tar
 
@@ -51,6 +55,7 @@ def convert(
     workers: int | None = None,
     scheduler: str | None = None,
     progress: bool = False,
+    storage_options: Mapping[str, Any] | None = None,
     **open_options: Any,
 ) -> Source:
     """Writes a dataset as a folder of shards, and returns it opened.
@@ -62,7 +67,7 @@ def convert(
     Args:
         source_or_path: What `vg.open` takes or returns, a compressed tar or TFRecord, or any sequence of
             views or dicts.
-        destination: A new or empty folder.
+        destination: A new or empty folder, which may be at a `gs://` or `s3://` address.
         format: "arrayrecord", "lmdb", "hdf5", or "tfds" for `tfds.builder_from_directory`.
         overwrite: Replace a converted dataset at `destination`. It stays whole until the new one is.
         limit: Convert exactly the first so many records. A later call with a larger limit, or none,
@@ -74,6 +79,7 @@ def convert(
         workers: Processes, by default one a core. 0 writes in this one.
         scheduler: The address of a Dask scheduler whose workers share this machine's paths.
         progress: Draw a progress bar on standard error.
+        storage_options: As for `vg.open`, and for the destination too.
         **open_options: For `vg.open`, if a path is given.
     """
     if format not in WRITERS:
@@ -86,12 +92,17 @@ def convert(
         raise ValueError("Give workers or scheduler, not both: a cluster has its own workers.")
     if codec is not None and format == "tfds":
         raise ValueError("TFDS cannot decode codec='zstd'. Leave it out, or choose another format.")
-    recode, target = Recode(max_side, quality, codec), Path(destination).expanduser().absolute()
-    paths = opening.as_paths(source_or_path) if _is_path(source_or_path) else None
+    recode = Recode(max_side, quality, codec)
+    with urls.session(storage_options):
+        target = given(destination) if is_address(destination) else str(Path(destination).expanduser().absolute())
+        paths = opening.as_paths(source_or_path) if _is_path(source_or_path) else None
+    if isinstance(target, Url) and target.is_web:
+        raise ValueError("A web server cannot be written to. Give a folder, or a gs:// or s3:// address.")
     if paths is None and open_options:
         raise TypeError(f"The options {list(open_options)} are for a path, and this source is already open.")
-    for path in paths or as_source(source_or_path)._paths:
-        if Path(path).resolve() in target.resolve().parents:
+    inputs = paths or as_source(source_or_path)._paths
+    for path in inputs:
+        if Path(path).resolve() in Path(target).resolve().parents:
             raise ValueError(f"The destination {target} is inside the dataset being read. Choose a folder outside it.")
 
     # Only if the output is the start of the input can a stream be left before its end.
@@ -101,15 +112,29 @@ def convert(
         extending = not overwrite and extension.may_grow(target)
         with workspace(target, overwrite or extending) as folder:
             with compressed_tar.unpacking_into(str(folder)), spool.spooling_into(str(folder), wanted, progress):
-                source = as_source(source_or_path) if paths is None else opening.open(paths, **open_options)
+                source = (
+                    as_source(source_or_path)
+                    if paths is None
+                    else opening.open(paths, storage_options=storage_options, **open_options)
+                )
             source = _to_store(source, limit, paths[0] if paths else "the source")
             if extending and (present := extension.shared_start(target, source, format, recode)) >= len(source):
                 _log.warning("%s already has %s records, and is left as it is.", target, f"{present:,}")
                 return opening.open(target)
-            job, plan = Job(source, folder, format, recode), _plan(source, shard_size)
+            job = Job(
+                source,
+                folder,
+                format,
+                recode,
+                target if isinstance(target, Url) else None,
+                any(map(is_address, inputs)),
+            )
+            plan = _plan(source, shard_size)
             if codec and any(isinstance(f, Image) and isinstance(f._picture(), Jpeg) for f in source[0].values()):
                 _log.warning("codec='zstd' leaves JPEGs as they are. To decode those faster, use max_side.")
             _finish(job, plan, _write_shards(job, plan, workers, scheduler, progress), limit is not None)
+    except Unreachable as error:
+        raise Unreachable(f"{error} Then run it again: finished shards are kept.") from None
     except OSError as error:
         raise DataError(
             error.filename or target,
@@ -200,7 +225,11 @@ def _finish(job: Job, plan: list[range], shards: list[Shard], is_limited: bool) 
         about={**source._about, **({extension.LIMITED: True} if is_limited else {})},
     ).to_json()
     files = {old.file: new.file for old, new in zip(written, parts, strict=True)}
-    publish(job.folder, files | {part.file: part.file for part in (*columns.values(), *tables.values())}, texts)
+    files |= {part.file: part.file for part in (*columns.values(), *tables.values())}
+    if job.bucket:
+        bucket.publish(job.bucket, job.folder, files, texts)
+    else:
+        publish(job.folder, files, texts)
 
 
 def _write_tables(job: Job) -> dict[str, Part]:

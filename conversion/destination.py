@@ -9,16 +9,29 @@ import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from viewgrain.conversion import tfds
+from viewgrain.conversion import bucket, tfds
 from viewgrain.conversion.shards import flush
 from viewgrain.core.errors import DataError
+from viewgrain.grain_sources import paths
 from viewgrain.grain_sources.records import manifest
+from viewgrain.grain_sources.remote.urls import Url
 
 
 @contextlib.contextmanager
-def workspace(destination: Path, overwrite: bool) -> Iterator[Path]:
-    """The folder for unfinished work. After a failure it stays only if another run can use its shards."""
+def workspace(destination: str, overwrite: bool) -> Iterator[Path]:
+    """The local folder for unfinished work."""
     replacing = _check(destination, overwrite)
+    if isinstance(destination, Url):
+        with _working_in(bucket.staging(destination), False) as folder, bucket.begun(destination, folder):
+            yield folder
+    else:
+        with _working_in(Path(destination), replacing) as folder:
+            yield folder
+
+
+@contextlib.contextmanager
+def _working_in(destination: Path, replacing: bool) -> Iterator[Path]:
+    """After a failure the folder stays only if another run can use its shards."""
     created = not destination.exists()
     folder = destination / manifest.UNFINISHED
     folder.mkdir(parents=True, exist_ok=True)
@@ -36,18 +49,18 @@ def workspace(destination: Path, overwrite: bool) -> Iterator[Path]:
             _remove_temporaries(folder)
             if not any(folder.glob("shard-*.json")) or (replacing and isinstance(error, DataError)):
                 shutil.rmtree(folder, ignore_errors=True)
-                if created and not any(destination.iterdir()):
+                if created and destination.exists() and not any(destination.iterdir()):
                     destination.rmdir()
             raise
     shutil.rmtree(folder, ignore_errors=True)
 
 
-def _check(destination: Path, overwrite: bool) -> bool:
+def _check(destination: str, overwrite: bool) -> bool:
     """Whether a dataset is there to be replaced. Files that we did not write are never touched."""
-    if not destination.exists():
+    if not (paths.is_folder(destination) or paths.is_file(destination) or os.path.exists(destination)):
         return False
-    if destination.is_dir():
-        if manifest.is_converted(str(destination)):
+    if paths.is_folder(destination):
+        if manifest.is_converted(destination):
             if not overwrite:
                 raise DataError(
                     destination,
@@ -55,8 +68,8 @@ def _check(destination: Path, overwrite: bool) -> bool:
                     "Pass overwrite=True (--overwrite) to replace it.",
                 )
             return True
-        names = set(os.listdir(destination)) - {manifest.UNFINISHED, "lost+found", ".DS_Store"}
-        if (destination / manifest.UNFINISHED).is_dir():
+        names = set(paths.names_in(destination)) - {manifest.UNFINISHED, "lost+found", ".DS_Store"}
+        if paths.is_folder(paths.join(destination, manifest.UNFINISHED)):
             names -= set(tfds.METADATA_FILES)
         if all(map(manifest.is_own_file, names)):
             return False

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from pathlib import Path
-
 from viewgrain.conversion.recode import Recode
 from viewgrain.core.errors import DataError
 from viewgrain.grain_sources import multi_object
@@ -15,15 +13,15 @@ LIMITED = "limited"
 """The key in a manifest's `about` that says that it was converted with a limit."""
 
 
-def may_grow(destination: Path) -> bool:
-    if not manifest.is_converted(str(destination)):
+def may_grow(destination: str) -> bool:
+    if not manifest.is_converted(destination):
         return False
-    return bool(manifest.read(str(destination)).about.keys() & {LIMITED, multi_object.LAYOUT})
+    return bool(manifest.read(destination).about.keys() & {LIMITED, multi_object.LAYOUT})
 
 
-def shared_start(destination: Path, source: Source, format: str, recode: Recode) -> int:
+def shared_start(destination: str, source: Source, format: str, recode: Recode) -> int:
     """The number of records at `destination`, once each is proved to be what this conversion would write."""
-    present = open_converted(str(destination))
+    present = open_converted(destination)
     remedy = "Choose another folder, or pass overwrite=True (--overwrite) to replace it."
     if present.layout != format:
         raise DataError(destination, f"a dataset is already here, as {present.layout}", remedy)

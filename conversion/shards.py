@@ -7,22 +7,27 @@ import dataclasses
 import json
 import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import xxhash
 
-from viewgrain.conversion import tfds
+from viewgrain.conversion import bucket, tfds
 from viewgrain.conversion.recode import Recode
 from viewgrain.conversion.writers import WRITERS
 from viewgrain.core.arrays import Array
 from viewgrain.core.errors import DataError
+from viewgrain.core.view import View
 from viewgrain.grain_sources.records import encoding, manifest, tfds_encoding
 from viewgrain.grain_sources.records.manifest import Part
+from viewgrain.grain_sources.remote import urls
+from viewgrain.grain_sources.remote.urls import Url
 from viewgrain.grain_sources.source import Source, label_of
+
+T = TypeVar("T")
 
 
 class Shard(NamedTuple):
@@ -38,6 +43,12 @@ class Job:
     folder: Path
     format: str
     recode: Recode
+    bucket: Url | None = None
+    """Where finished shards go, if they do not stay in `folder`."""
+    is_source_remote: bool = False
+
+    def _each(self, function: Callable[[int], T], records: range) -> Iterator[T]:
+        return urls.overlapped(function, records) if self.is_source_remote else map(function, records)
 
     def write(self, number: int, records: range) -> Shard:
         receipt = self.folder / f"shard-{number:05d}.json"
@@ -48,11 +59,13 @@ class Job:
         labels: list[int] = []
         schema: tfds_encoding.Schema = {}
 
+        def load(index: int) -> tuple[View, str, bytes, View]:
+            view, name = self.source[index], self.source.name(index)
+            return view, name, encoding.pack(view, name), self.recode.apply(view)
+
         def packed() -> Iterator[bytes]:
-            for index in records:
-                view, name = self.source[index], self.source.name(index)
-                inputs.update(record := encoding.pack(view, name))
-                stored = self.recode.apply(view)
+            for index, (view, name, record, stored) in zip(records, self._each(load, records), strict=True):
+                inputs.update(record)
                 fields.update((key, encoding.kind_of(value)) for key, value in stored._fields.items())
                 labels.append(label_of(view))
                 if self.format == "tfds":
@@ -63,29 +76,42 @@ class Job:
                 yield record
 
         writer, extension = WRITERS[self.format]
+        if self.bucket:  # A cluster's worker then needs no shared folder.
+            self.folder.mkdir(parents=True, exist_ok=True)
         with temporary_file(self.folder) as temporary:
             writer(str(temporary), packed())
             part = keep(temporary, f"shard-{number:05d}", extension, len(records))
-        with temporary_file(self.folder) as temporary:
-            temporary.write_text(json.dumps([inputs.hexdigest(), dataclasses.asdict(part), fields, labels, schema]))
-            temporary.replace(receipt)
+        text = json.dumps([inputs.hexdigest(), dataclasses.asdict(part), fields, labels, schema])
+        if self.bucket:
+            bucket.move_up(self.folder / part.file, self.bucket)
+            bucket.write(bucket.note(self.bucket, receipt.name), text.encode())
+        else:
+            with temporary_file(self.folder) as temporary:
+                temporary.write_text(text)
+                temporary.replace(receipt)
         return Shard(part, fields, np.array(labels, np.int32), schema)
 
     def _input_digest(self) -> xxhash.xxh3_64:
         return xxhash.xxh3_64(f"{manifest.VERSION} {self.format} {self.recode}".encode())
 
+    def _is_whole(self, part: Part) -> bool:
+        if self.bucket:  # An object appears whole or not at all.
+            return self.bucket.child(part.file).facts.size == part.bytes
+        return manifest.checksum_of(str(self.folder / part.file)) == part.checksum
+
     def _finished(self, receipt: Path, records: range) -> Shard | None:
         """The shard that `receipt` describes, if it is whole and its input has not changed since."""
         try:
-            digest, described, fields, labels, schema = json.loads(receipt.read_text())
+            text = bucket.note(self.bucket, receipt.name).read_all() if self.bucket else receipt.read_bytes()
+            digest, described, fields, labels, schema = json.loads(text)
             part = Part(**described)
-            if part.records != len(records) or manifest.checksum_of(str(self.folder / part.file)) != part.checksum:
+            if part.records != len(records) or not self._is_whole(part):
                 return None
         except (FileNotFoundError, ValueError, TypeError, DataError):
             return None
         inputs = self._input_digest()
-        for index in records:
-            inputs.update(encoding.pack(self.source[index], self.source.name(index)))
+        for record in self._each(lambda index: encoding.pack(self.source[index], self.source.name(index)), records):
+            inputs.update(record)
         return Shard(part, fields, np.array(labels, np.int32), schema) if inputs.hexdigest() == digest else None
 
 

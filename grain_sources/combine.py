@@ -74,6 +74,14 @@ class Joined(Source):
             return source._columns(inner) if mirrored is None else source._mirror_columns(inner, mirrored)
         return super()._columns(indices) if mirrored is None else None
 
+    def _shard_of(self, indices: Array) -> Array:
+        parts = np.searchsorted(self._starts, indices, "right") - 1
+        shards = np.empty_like(indices)
+        for part in np.unique(parts).tolist():
+            inner = self._parts[part]._shard_of(indices[parts == part] - self._starts[part])
+            shards[parts == part] = inner * len(self._parts) + part
+        return shards
+
     def _only(self, fields: Collection[str]) -> Source:
         parts = tuple(part._only(fields) for part in self._parts)
         if parts == self._parts:
@@ -136,6 +144,9 @@ class _Derived(Source):
     def _damaged_files(self) -> Iterator[DataError]:
         return self._inner._damaged_files()
 
+    def _shard_of(self, indices: Array) -> Array:
+        return self._inner._shard_of(indices % len(self._inner))  # A mirror image lies where its original does.
+
     def _fingerprint_after(self, change: bytes) -> str:
         return xxhash.xxh3_64_hexdigest(self._inner.fingerprint.encode() + change)
 
@@ -178,6 +189,9 @@ class Subset(_Derived):
 
     def _columns(self, indices: Array) -> dict[str, Array] | None:
         return self._inner._columns(self._outer(indices))
+
+    def _shard_of(self, indices: Array) -> Array:
+        return self._inner._shard_of(self._outer(indices))
 
     def _only(self, fields: Collection[str]) -> Source:
         narrow = copy.copy(self)

@@ -11,12 +11,16 @@ import zipfile
 from collections.abc import Sequence
 
 from viewgrain.core.errors import DataError
-from viewgrain.grain_sources.handles import OpenFile, reading
+from viewgrain.grain_sources import paths
+from viewgrain.grain_sources.handles import OpenFile
 from viewgrain.grain_sources.layouts.pictures import is_picture, warn
 from viewgrain.grain_sources.records import manifest, tfrecord
+from viewgrain.grain_sources.remote.urls import Url
 from viewgrain.grain_sources.stores import compressed_tar
+from viewgrain.grain_sources.stores.directory import DirectoryStore
 from viewgrain.grain_sources.stores.lmdb import DATA_FILE
-from viewgrain.grain_sources.stores.names import natural_order
+from viewgrain.grain_sources.stores.names import is_litter, natural_order
+from viewgrain.grain_sources.stores.remote import RemoteStore
 from viewgrain.grain_sources.stores.store import Store
 
 TFDS_INFO = "dataset_info.json"
@@ -34,22 +38,23 @@ _BY_EXTENSION = {
 }
 _NUMBERED_SHARD = re.compile(r"-\d+-of-\d+(\.gz)?$")
 _NAMES_EXAMINED = 100_000
+_WILD = re.compile(r"[*?\[]")
 _BRACES = re.compile(r"\{(\d+)\.\.(\d+)\}")
 
 
 def kind_of(path: str) -> str:
     """By content, since names mislead."""
-    with reading(path):
-        os.stat(path)
-    if os.path.isdir(path):
+    # A web server may have a folder's files, and no page that lists them.
+    if (not paths.is_file(path)) if isinstance(path, Url) else os.path.isdir(path):
         if manifest.is_converted(path):
             return "converted"
-        if os.path.isdir(os.path.join(path, manifest.UNFINISHED)):
+        if paths.is_folder(paths.join(path, manifest.UNFINISHED)):
             raise DataError(path, "its conversion did not finish", "Run the same conversion again.")
-        if os.path.isfile(os.path.join(path, DATA_FILE)):
+        if paths.is_file(paths.join(path, DATA_FILE)):
             return "lmdb"
-        is_tfds = os.path.isfile(os.path.join(path, TFDS_INFO)) and any(map(_is_tfds_shard, os.listdir(path)))
-        return "tfds" if is_tfds else "directory"
+        if paths.is_folder(path):
+            is_tfds = paths.is_file(paths.join(path, TFDS_INFO)) and any(map(_is_tfds_shard, paths.names_in(path)))
+            return "tfds" if is_tfds else "directory"
 
     file = OpenFile(path)
     head = file.read(0, min(file.size, 4096 + len(_HDF5)))
@@ -65,7 +70,7 @@ def kind_of(path: str) -> str:
         return "lmdb"
     if any(head.startswith(_HDF5, at) for at in (0, 512, 1024, 2048, 4096)):
         return "hdf5"
-    if head.startswith(b"PK") or zipfile.is_zipfile(path):
+    if head.startswith(b"PK") or _is_zip(path):
         return "zip"
     if head.startswith(b"\x28\xb5\x2f\xfd"):
         raise DataError(path, "it is compressed with Zstandard, and has no random access", "Run unzstd on it first.")
@@ -77,6 +82,15 @@ def kind_of(path: str) -> str:
     )
 
 
+def _is_zip(path: str) -> bool:
+    with paths.stream(path) as stream:
+        return zipfile.is_zipfile(stream)
+
+
+def folder_store(path: str) -> Store:
+    return RemoteStore(path) if isinstance(path, Url) else DirectoryStore(path)
+
+
 def _is_tfds_shard(name: str) -> bool:
     return ".array_record-" in name or ".tfrecord-" in name
 
@@ -85,27 +99,61 @@ def kind_by_name(name: str) -> str | None:
     return next((kind for kind, ending in _BY_EXTENSION.items() if re.search(rf"\.({ending})$", name.lower())), None)
 
 
-def expand(paths: Sequence[str | os.PathLike[str]]) -> list[str]:
-    """Absolute paths, with `*`, `?`, `[...]` and `{000..127}` filled in, in numeric order."""
+def expand(given: Sequence[str | os.PathLike[str]]) -> list[str]:
+    """Absolute paths or `Url`s, with `*`, `?`, `[...]` and `{000..127}` filled in, in numeric order."""
     expanded = []
-    for path in (os.path.abspath(os.path.expanduser(path)) for path in paths):
-        if os.path.lexists(path):
+    for path in map(paths.given, given):
+        if isinstance(path, Url):
+            expanded += _expand_url(path)
+        elif os.path.lexists(path):
             expanded.append(path)
-        elif braces := _BRACES.search(path):
-            for number in range(int(braces[1]), int(braces[2]) + 1):
-                expanded += expand([f"{path[: braces.start()]}{number:0{len(braces[1])}}{path[braces.end() :]}"])
+        elif numbered := _numbered(path):
+            expanded += expand(numbered)
         elif matches := [match for match in glob.glob(path, recursive=True) if not match.endswith("-lock")]:
             expanded += sorted(matches, key=natural_order)
         else:
-            cause = "no file matches" if re.search(r"[*?\[]", path) else "no such file or folder"
+            cause = "no file matches" if _WILD.search(path) else "no such file or folder"
             raise DataError(path, cause, "Check the path.")
     if not expanded:
         raise ValueError("No path was given.")
+    if len({isinstance(path, Url) for path in expanded}) > 1:
+        raise ValueError("The parts of a dataset must be all local or all remote.")
     return expanded
+
+
+def _numbered(path: str) -> list[str]:
+    if not (braces := _BRACES.search(path)):
+        return []
+    numbers = range(int(braces[1]), int(braces[2]) + 1)
+    return [f"{path[: braces.start()]}{number:0{len(braces[1])}}{path[braces.end() :]}" for number in numbers]
+
+
+def _expand_url(url: Url) -> list[str]:
+    if numbered := _numbered(url):
+        return [path for text in numbered for path in _expand_url(url.at(text))]
+    wild = _WILD.search(url, len(url.origin))
+    if wild is None or paths.is_file(url) or paths.is_folder(url):
+        return [url]
+    from fsspec.utils import glob_translate
+
+    folder = url.at(url[: url.rindex("/", 0, wild.start())])
+    pattern = url[len(folder) + 1 :]
+    listed = folder.tree(is_litter) if "/" in pattern or "**" in pattern else folder.children()
+    # A bucket lists no folders but the top ones, and a folder may be a part.
+    names = {name[: slash.start()] for name in listed for slash in re.finditer("/|$", name) if not is_litter(name)}
+    fits = re.compile(glob_translate(pattern)).fullmatch
+    matches = [name for name in names if fits(name) and not name.endswith(("-lock", "/"))]
+    if not matches:
+        raise DataError(url, "no file matches", "Check the path.")
+    return [folder.child(name) for name in sorted(matches, key=natural_order)]
 
 
 def inside(folder: Store) -> list[str]:
     """The containers that make up a folder, or none if it is a folder of pictures or anything else."""
+
+    def at(name: str) -> str:
+        return paths.derived(folder.where(name))
+
     found: dict[str, str] = {}
     pictures = 0
     for name in itertools.islice(folder.names, _NAMES_EXAMINED):
@@ -115,11 +163,11 @@ def inside(folder: Store) -> list[str]:
             if pictures > len(found) + 1000:
                 return []
         elif file in (DATA_FILE, TFDS_INFO, manifest.FILE):
-            if (kind := kind_of(folder.where(parent))) != "directory" and parent:
+            if parent and (kind := kind_of(at(parent))) != "directory":
                 found[parent] = kind
         elif file != "lock.mdb" and (named := kind_by_name(file)):
             found[name] = named
-        elif _NUMBERED_SHARD.search(file) and tfrecord.is_tfrecord(OpenFile(folder.where(name))):
+        elif _NUMBERED_SHARD.search(file) and tfrecord.is_tfrecord(OpenFile(at(name))):
             found[name] = "tfrecord"
     found = {name: kind for name, kind in found.items() if posixpath.dirname(name) not in found}
     # TFRecords are often left beside what was made from them.
@@ -135,4 +183,4 @@ def inside(folder: Store) -> list[str]:
     if len(examples) > 1 or len(versions) > 1:
         several = versions if len(versions) > 1 else list(examples.values())
         raise DataError(folder.path, f"it holds several datasets: {', '.join(several[:4])}", "Give one, or a pattern.")
-    return [folder.where(name) for name in sorted(found, key=natural_order)]
+    return [at(name) for name in sorted(found, key=natural_order)]

@@ -16,6 +16,7 @@ from viewgrain.grain_sources.combine import Joined
 from viewgrain.grain_sources.layouts import markers
 from viewgrain.grain_sources.layouts.pictures import is_paperwork, is_picture, warn
 from viewgrain.grain_sources.layouts.registry import FALLBACKS, LAYOUTS, REGISTERED_BY_USER
+from viewgrain.grain_sources.records import spool
 from viewgrain.grain_sources.records.array_record_items import ArrayRecordItems, TfRecordItems
 from viewgrain.grain_sources.records.converted import open_converted
 from viewgrain.grain_sources.records.hdf5_columns import open_hdf5
@@ -23,7 +24,6 @@ from viewgrain.grain_sources.records.tfds import open_tfds
 from viewgrain.grain_sources.source import Source, as_source
 from viewgrain.grain_sources.splits import is_split_folder, split_in
 from viewgrain.grain_sources.stores import compressed_tar
-from viewgrain.grain_sources.stores.directory import DirectoryStore
 from viewgrain.grain_sources.stores.lmdb import LmdbStore
 from viewgrain.grain_sources.stores.store import Store
 from viewgrain.grain_sources.stores.tar import TarStore
@@ -31,7 +31,7 @@ from viewgrain.grain_sources.stores.union import UnionStore
 from viewgrain.grain_sources.stores.zip import ZipStore
 
 _STORES: dict[str, Callable[[str], Store]] = {
-    "directory": DirectoryStore,
+    "directory": containers.folder_store,
     "zip": ZipStore,
     "tar": TarStore,
     "compressed tar": compressed_tar.unpack,
@@ -69,7 +69,7 @@ class Detector:
         may_be_scenes = self.layout in (None, multi_object.LAYOUT) and "columns" not in self.options
         if may_be_scenes and self.root is None and (schemas := multi_object.recognised(paths)):
             return self._call(lambda _: multi_object.open_files(schemas, self.wanted_splits), "", multi_object.LAYOUT)
-        parts = list(map(self._container, paths))
+        parts = spool.each(self._container, paths)
         stores = [part for part in parts if isinstance(part, Store)]
         for layout in LAYOUTS.values() if len(stores) == len(parts) > 1 else ():
             if layout.gather and (tree := layout.gather(stores)):

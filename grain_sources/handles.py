@@ -13,6 +13,8 @@ from collections.abc import Callable, Iterator
 from typing import Any, Generic, TypeVar
 
 from viewgrain.core.errors import DataError
+from viewgrain.grain_sources.remote import reading as remote
+from viewgrain.grain_sources.remote.urls import Url
 
 T = TypeVar("T")
 
@@ -44,7 +46,7 @@ class Handle(Generic[T]):
     def get(self) -> T:
         resource = self._resource
         if resource is None:
-            resource = self._opener(*self._arguments)
+            resource = self._open()
             with _lock:
                 self._resource = resource
                 _open_handles[id(self)] = weakref.ref(self)
@@ -53,8 +55,11 @@ class Handle(Generic[T]):
                         oldest._resource = None
         return resource
 
+    def _open(self) -> T:
+        return self._opener(*self._arguments)
+
     def __reduce__(self) -> tuple[Any, ...]:
-        return Handle, (self._opener, *self._arguments)
+        return type(self), (self._opener, *self._arguments)
 
 
 @contextlib.contextmanager
@@ -75,7 +80,10 @@ def unreachable(path: str, error: OSError) -> DataError:
 
 
 class OpenFile:
-    """A descriptor for positional reads, which threads share without a lock."""
+    """A descriptor for positional reads, which threads share without a lock. The path may be a `Url`."""
+
+    def __new__(cls, path: str) -> OpenFile:
+        return super().__new__(_OpenObject if isinstance(path, Url) else cls)
 
     def __init__(self, path: str) -> None:
         self.path = path
@@ -93,6 +101,28 @@ class OpenFile:
         if len(data) != count:
             raise truncated(self.path)
         return data
+
+    def around(self, offset: int, count: int) -> OpenFile:
+        """The file, for several reads that will probably fall in this range."""
+        return self
+
+
+class _OpenObject(OpenFile):
+    def __init__(self, path: Url) -> None:
+        self.path, self._url, self.size = path, path, path.facts.size
+        self._start, self._fetched = 0, b""
+
+    def read(self, offset: int, count: int) -> bytes:
+        if not 0 <= offset <= offset + count <= self.size:
+            raise truncated(self.path)
+        if 0 <= (at := offset - self._start) <= len(self._fetched) - count:
+            return self._fetched[at : at + count]
+        return remote.read(self._url, offset, count)
+
+    def around(self, offset: int, count: int) -> OpenFile:
+        near = _OpenObject(self._url)
+        near._start, near._fetched = offset, self.read(offset, min(count, self.size - offset))
+        return near
 
 
 def truncated(path: str, detail: str = "") -> DataError:

@@ -54,13 +54,16 @@ class Index:
         return Index, (self._arrays, self.digest)
 
 
+def folder() -> Path:
+    return Path(os.environ.get("VIEWGRAIN_CACHE") or platformdirs.user_cache_dir("viewgrain")).expanduser().absolute()
+
+
 def cached(key: str, stamp: str | Callable[[Index], bool], build: Callable[[], Mapping[str, Array]]) -> Index:
     """The index called `key`, from the cache if it is whole and current, or else from `build`.
 
     `stamp` is text that changes whenever the index would, or a test of whether a cached one is current.
     """
-    folder = Path(os.environ.get("VIEWGRAIN_CACHE") or platformdirs.user_cache_dir("viewgrain")).expanduser()
-    file = folder.absolute() / f"{xxhash.xxh3_128_hexdigest(os.fsencode(f'{_VERSION} {key}'))}.index"
+    file = folder() / f"{xxhash.xxh3_128_hexdigest(os.fsencode(f'{_VERSION} {key}'))}.index"
     stamped = pack_text(stamp if isinstance(stamp, str) else "")
     index = _load(file)
     if index and np.array_equal(index["stamp"], stamped) and (isinstance(stamp, str) or stamp(index)):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -16,6 +16,7 @@ from viewgrain.grain_sources import containers, multi_object
 from viewgrain.grain_sources.combine import Doubled, InMemory, Subset
 from viewgrain.grain_sources.detection import Detector
 from viewgrain.grain_sources.reading import Reading
+from viewgrain.grain_sources.remote import urls
 from viewgrain.grain_sources.source import Source
 
 Paths: TypeAlias = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
@@ -46,6 +47,7 @@ def open(
     max_size_seed: int = 0,
     xflip: bool = False,
     cache: Literal["encoded", "decoded"] | None = None,
+    storage_options: Mapping[str, Any] | None = None,
     **options: Any,
 ) -> Source:
     """Opens a dataset where it lies, as a Grain source of `View`s. Nothing is written beside it.
@@ -54,7 +56,8 @@ def open(
 
     Args:
         path: A folder, archive, LMDB, HDF5, ArrayRecord or TFRecord file. Several parts open as one source,
-            given as their folder, a list, a glob, or a pattern such as `shard-{000..127}.tar`.
+            given as their folder, a list, a glob, or a pattern such as `shard-{000..127}.tar`. Any of
+            these may be a `gs://`, `s3://` or `https://` address.
         layout: Overrides detection.
         split: A split's name, or a list of them. None opens every record.
         root: The folder inside the store at which the dataset starts, if detection picks another.
@@ -74,6 +77,8 @@ def open(
         max_size_seed: The seed of that subset.
         xflip: Append the mirror image of every record.
         cache: Keep records in memory once read, with their pictures "encoded" or "decoded".
+        storage_options: For an address: the endpoint and keys as s3fs or gcsfs take them, or `headers`; and
+            `timeout`, in seconds. Where the addresses are of several kinds, a dict of these for each scheme.
         **options: The layout's own.
     """
     for name, count in {
@@ -86,9 +91,11 @@ def open(
             raise ValueError(f"{name} must be a positive integer; got {count!r}.")
     if cache not in (None, "encoded", "decoded"):
         raise ValueError(f"cache must be 'encoded', 'decoded' or None; got {cache!r}.")
-    paths = as_paths(path)
     splits = None if split is None else [split] if isinstance(split, str) else list(dict.fromkeys(split))
-    source = Detector(layout or ("label_file" if "label_file" in options else None), options, root, splits).open(paths)
+    detector = Detector(layout or ("label_file" if "label_file" in options else None), options, root, splits)
+    with urls.session(storage_options):
+        paths = as_paths(path)
+        source = detector.open(paths)
     if not len(source):
         raise DataError(paths[0], "it has no records", "Check the path.")
     source = Reading(poses, axes, depth_kind, depth_scale, min_depth, max_depth).applied_to(source)

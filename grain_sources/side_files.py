@@ -6,12 +6,12 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from viewgrain.grain_sources import containers, paths
 from viewgrain.grain_sources.handles import OpenFile
 from viewgrain.grain_sources.layouts import shapenet
 from viewgrain.grain_sources.layouts.bop import tree
 from viewgrain.grain_sources.layouts.bop.selection import SideFile
 from viewgrain.grain_sources.splits import split_in
-from viewgrain.grain_sources.stores.directory import DirectoryStore
 from viewgrain.grain_sources.stores.lmdb import DATA_FILE, LmdbStore
 from viewgrain.grain_sources.stores.store import Store
 
@@ -25,8 +25,9 @@ def resolved(
     if store is None:
         return options
     if layout == "latents" and (path := _as_path(options.get("features"))):
-        same_split = os.path.join(path, os.path.basename(store.path))
-        return {**options, "features": LmdbStore(same_split if os.path.isfile(f"{same_split}/{DATA_FILE}") else path)}
+        same_split = paths.join(path, os.path.basename(store.path))
+        has_splits = paths.is_file(paths.join(same_split, DATA_FILE))
+        return {**options, "features": LmdbStore(same_split if has_splits else path)}
     if layout in ("shapenet", "srn"):
         given = options.get("object_list")
         if path := _list_beside(store) if given is None else _as_path(given):
@@ -43,12 +44,12 @@ def _for_bop(options: Mapping[str, Any], store: Store | None) -> dict[str, Any]:
                 resolved[name] = SideFile(store.read(inner), store.where(inner))
             else:
                 file = OpenFile(path)
-                resolved[name] = SideFile(file.read(0, file.size), path)
+                resolved[name] = SideFile(file.read(0, file.size), str(path))
     if store is not None:
         own, given = tree.model_folders(store), options.get("models")
         path = (None if own else _models_beside(store)) if given is None or given in own else _as_path(given)
-        if path and (os.path.isdir(path) or os.sep in str(given)):
-            resolved["models"] = DirectoryStore(path)
+        if path and (paths.is_folder(path) or os.sep in str(given)):
+            resolved["models"] = containers.folder_store(path)
     return resolved
 
 
@@ -58,16 +59,17 @@ def _models_beside(store: Store) -> str | None:
         return None
     folder = os.path.dirname(store.path.partition(": ")[0])
     folder = os.path.dirname(folder) if store._kind == "directory" and tree.scenes(store, 8) == [""] else folder
-    return next(filter(os.path.isdir, (f"{folder}/{name}" for name in ("models", "models_cad", "models_eval"))), None)
+    candidates = (paths.derived(f"{folder}/{name}") for name in ("models", "models_cad", "models_eval"))
+    return next(filter(paths.is_folder, candidates), None)
 
 
 def _as_path(value: Any) -> str | None:
-    return os.path.abspath(os.path.expanduser(value)) if isinstance(value, str | os.PathLike) else None
+    return paths.given(value) if isinstance(value, str | os.PathLike) else None
 
 
 def _list_beside(store: Store) -> str | None:
     """LN3Diff keeps `car_train_list.txt` beside `car_train`. It says nothing of `car_test`."""
     folder, name = os.path.split(store.path.partition(": ")[0])
     name = name.partition(".")[0]
-    path = os.path.join(folder, f"{name.partition('_')[0]}_{split_in(name) or 'train'}_list.txt")
-    return path if os.path.isfile(path) else None
+    path = paths.derived(os.path.join(folder, f"{name.partition('_')[0]}_{split_in(name) or 'train'}_list.txt"))
+    return path if paths.is_file(path) else None

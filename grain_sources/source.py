@@ -132,6 +132,10 @@ class Source(abc.ABC):
         values = self.read(0)._fields.values()
         return all(isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf" for value in values)
 
+    def _shard_of(self, indices: Array) -> Array:
+        """For each record a number, from 0, that it shares with the others of its file or part."""
+        return np.zeros_like(indices)
+
     def _only(self, fields: Collection[str]) -> Source:
         """The same records, for a reader that needs only `fields`. The others may be missing."""
         return self

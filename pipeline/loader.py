@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import dataclasses
+import functools
+import os
 import time
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import grain
@@ -13,9 +17,11 @@ import numpy as np
 
 from viewgrain.core.arrays import Array
 from viewgrain.core.errors import DataError
+from viewgrain.grain_sources.remote import urls
 from viewgrain.pipeline import collate, randomness
 from viewgrain.pipeline.collate import Batch
 from viewgrain.pipeline.mixture import Mixture
+from viewgrain.pipeline.shard_local import ShardLocal
 from viewgrain.pipeline.stream import ENDLESS, Stream
 
 _Result = TypeVar("_Result")
@@ -23,6 +29,7 @@ _Result = TypeVar("_Result")
 # So many bad records in a row mean a broken dataset and not a few bad files.
 _MOST_TRIES = 20
 _RETRY_SECONDS = (0.05, 0.25, 1.0, 4.0)
+ROWS_AT_ONCE = 64
 _LASTING = FileNotFoundError, NotADirectoryError, IsADirectoryError, PermissionError
 
 
@@ -58,6 +65,18 @@ class Loader:
     def __init__(self, dataset: grain.MapDataset[Any], batch_size: int, rows: Array, *, replace: bool) -> None:
         self.dataset, self.batch_size, self.rows, self.replace = dataset, batch_size, rows, replace
         self.steps = -(-len(dataset) // batch_size)
+        self.overlaps = False
+        """Whether a batch's rows are loaded at once, because each waits for the network."""
+        if isinstance(order := getattr(dataset, "order", None), ShardLocal) and order.batch_size != batch_size:
+            raise ValueError(f"vg.shard_local was given a batch size of {order.batch_size}, not {batch_size}.")
+
+    def reads_remotely(self, step: int) -> bool:
+        """Whether records are fetched one by one, as a sample of each dataset shows."""
+        before = urls.reads()
+        for dataset in _leaves(self.dataset) if urls.in_use() else ():
+            with contextlib.suppress(DataError, OSError):  # It is raised by the batch that needs it.
+                dataset[(step * self.batch_size + int(self.rows[0])) % len(dataset)]
+        return urls.reads() > before
 
     def __call__(self, step: int, empty: collate.Allocator = np.empty) -> Loaded:
         start = step * self.batch_size
@@ -78,7 +97,7 @@ class Loader:
         for dataset, rows, places in _parts(self.dataset, np.arange(len(positions)), positions):
             records = dataset.record_numbers(places) if isinstance(dataset, Stream) else None
             columns = None
-            if isinstance(dataset, Stream) and len(rows):
+            if isinstance(dataset, Stream) and len(rows) and not self.overlaps:
                 with contextlib.suppress(DataError):  # A bad record is dealt with row by row below.
                     columns = loaded.retrying(dataset.columns, records)
             if columns is not None and len(rows) == len(self.rows):
@@ -103,12 +122,16 @@ class Loader:
         self, dataset: Any, positions: Array, records: Array | None, loaded: Loaded
     ) -> Iterator[Mapping[str, Any] | None]:
         """The sample at each position. None is a bad record of a finite dataset."""
-        for row, position in enumerate(positions.tolist()):
+
+        def load(row: int, position: int) -> Any:
+            if records is None:
+                return loaded.retrying(dataset.__getitem__, position)
+            return loaded.retrying(dataset.element, position, int(records[row]))
+
+        tasks: list[Callable[[], Any]] = [functools.partial(load, *each) for each in enumerate(positions.tolist())]
+        for position, task in zip(positions.tolist(), _started(tasks) if self.overlaps else tasks, strict=True):
             try:
-                if records is None:
-                    sample = loaded.retrying(dataset.__getitem__, position)
-                else:
-                    sample = loaded.retrying(dataset.element, position, int(records[row]))
+                sample = task()
             except DataError as error:
                 if not self.replace:
                     raise
@@ -123,6 +146,22 @@ class Loader:
         """The size of this host's rows, from one sample of each dataset."""
         sizes = [collate.sample_bytes(_first_good(dataset, Loaded())) for dataset in _leaves(self.dataset)]
         return max(1, *sizes) * len(self.rows)
+
+
+@functools.cache
+def _row_threads(process: int) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(ROWS_AT_ONCE, "viewgrain-row")
+
+
+def _started(tasks: list[Callable[[], Any]]) -> Iterator[Callable[[], Any]]:
+    """What gives each task's result. Those not begun are dropped if the batch fails."""
+    futures = collections.deque(map(_row_threads(os.getpid()).submit, tasks))
+    try:
+        while futures:
+            yield futures.popleft().result
+    finally:
+        for future in futures:
+            future.cancel()
 
 
 def _parts(dataset: Any, rows: Array, positions: Array) -> Iterator[tuple[Any, Array, Array]]:

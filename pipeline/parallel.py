@@ -12,7 +12,7 @@ import cloudpickle
 import grain
 
 from viewgrain.core import processes
-from viewgrain.pipeline.loader import Loaded, Loader
+from viewgrain.pipeline.loader import ROWS_AT_ONCE, Loaded, Loader
 from viewgrain.pipeline.workers import Workers
 
 _log = logging.getLogger("viewgrain")
@@ -62,8 +62,13 @@ class Threads:
 def start(loader: Loader, steps: range, workers: int | None, threads: int | None, sharers: int) -> Threads | Workers:
     """Starts loading `steps`. `sharers` is how many of the job's processes use this one's cores and memory."""
     cores = max(1, processes.usable_cores() // sharers)
+    loader.overlaps = threads != 0 and bool(steps) and loader.reads_remotely(steps.start)
+    # Enough batches that the rows of others fill the wait for one's slowest.
+    least = 0
+    if loader.overlaps and threads is None:
+        least = min(1 + -(-2 * ROWS_AT_ONCE // len(loader.rows)), 4 * _MOST_THREADS)
     if not workers and cores <= _FEW_CORES:  # So few batches are in flight that their size is no concern.
-        return Threads(loader, steps, cores if threads is None else threads)
+        return Threads(loader, steps, max(cores, least) if threads is None else threads)
     pickled = b""
     if workers or (workers is None and threads != 0 and len(steps) * len(loader.rows) > _FEW_SAMPLES):
         try:
@@ -81,5 +86,5 @@ def start(loader: Loader, steps: range, workers: int | None, threads: int | None
         workers_fit=memory // 8 // (_INTERPRETER_BYTES + len(pickled)),
     )
     if not plan.workers:
-        return Threads(loader, steps, plan.threads)
+        return Threads(loader, steps, max(plan.threads, least))
     return Workers(pickled, steps, min(plan.workers, len(steps)), plan.threads, batch_bytes)

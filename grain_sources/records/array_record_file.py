@@ -16,8 +16,8 @@ def array_record_module() -> Any:
 
 
 class ArrayRecordFile:
-    def __init__(self, path: str) -> None:
-        self._path = path
+    def __init__(self, path: str, name: str | None = None) -> None:
+        self._path = name or path
         OpenFile(path)  # The reader below does not tell a missing file from a damaged one.
         self._reader = array_record_module().ArrayRecordReader(path, "readahead_buffer_size:0,max_parallelism:0")
         if not self._reader.ok():

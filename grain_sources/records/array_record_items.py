@@ -13,11 +13,12 @@ from viewgrain.core.codecs import is_encoded_picture
 from viewgrain.core.errors import DataError
 from viewgrain.core.image import Image
 from viewgrain.core.view import View
-from viewgrain.grain_sources import index_cache
-from viewgrain.grain_sources.handles import Handle, OpenFile
+from viewgrain.grain_sources import index_cache, paths
+from viewgrain.grain_sources.handles import OpenFile
 from viewgrain.grain_sources.layouts import values
 from viewgrain.grain_sources.records import encoding, spool, tf_example, tfds_encoding, tfrecord
 from viewgrain.grain_sources.records.array_record_file import ArrayRecordFile
+from viewgrain.grain_sources.remote import copies
 from viewgrain.grain_sources.source import Source, spread
 
 # The names in TensorFlow's ImageNet scripts.
@@ -81,8 +82,8 @@ class ArrayRecordItems(Items):
     layout = "arrayrecord_items"
 
     def __init__(self, path: str) -> None:
-        self._path, self._file = path, Handle(ArrayRecordFile, path)
-        stamp = index_cache.file_stamp(os.stat(path))
+        self._path, self._file = path, copies.handle(ArrayRecordFile, path)
+        stamp = paths.stamp(path)
         index = index_cache.cached(
             f"arrayrecord {path}", stamp, lambda: {"facts": index_cache.pack_text(self._examine(self._file.get()))}
         )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import functools
+import io
 import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -15,32 +16,35 @@ import xxhash
 from viewgrain.core.arrays import Array
 from viewgrain.core.errors import DataError
 from viewgrain.core.view import View
-from viewgrain.grain_sources.handles import Handle, OpenFile, reading, truncated
+from viewgrain.grain_sources import paths
+from viewgrain.grain_sources.handles import Handle, OpenFile, truncated
 from viewgrain.grain_sources.records import encoding, manifest, tfds_encoding
 from viewgrain.grain_sources.records.array_record_file import ArrayRecordFile
 from viewgrain.grain_sources.records.hdf5_file import Hdf5File
 from viewgrain.grain_sources.records.lmdb_file import LmdbFile
+from viewgrain.grain_sources.remote import copies
+from viewgrain.grain_sources.remote.urls import Url
 from viewgrain.grain_sources.source import Source
 
 
 class RecordFile(Protocol):
-    def __init__(self, path: str) -> None: ...
     def __len__(self) -> int: ...
     def read(self, index: int) -> bytes: ...
 
 
-def _open_shard(opener: Callable[[str], RecordFile], path: str, records: int) -> RecordFile:
-    shard = opener(path)
+def _open_shard(path: str, name: str, opener: Callable[..., RecordFile], records: int) -> RecordFile:
+    shard = opener(path) if path == name else opener(path, name)
     if len(shard) != records:
-        raise truncated(path, f"{len(shard)} records where the manifest lists {records}")
+        raise truncated(name, f"{len(shard)} records where the manifest lists {records}")
     return shard
 
 
 class ConvertedSource(Source):
     _FILE: ClassVar[type[RecordFile]]
+    _NEEDS_A_LOCAL_FILE = True
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self._folder = os.path.abspath(path)
+        self._folder = paths.given(path)
         self._manifest = manifest.read(self._folder)
         if self._manifest.container != self.layout:
             raise DataError(
@@ -48,19 +52,24 @@ class ConvertedSource(Source):
                 f"the dataset is in {self._manifest.container}, not {self.layout}",
                 "Use vg.open.",
             )
-        for part in self._manifest.parts:
-            with reading(self._path(part)):
-                size = os.path.getsize(self._path(part))
+        self._files = {part.file: paths.join(self._folder, part.file) for part in self._manifest.parts}
+        sizes = paths.each(paths.size, list(map(self._path, self._manifest.parts)))
+        for part, size in zip(self._manifest.parts, sizes, strict=True):
             if size != part.bytes:
                 raise truncated(self._path(part), f"{size:,} bytes where the manifest lists {part.bytes:,}")
         shards = self._manifest.shards
         self._starts = list(itertools.accumulate((shard.records for shard in shards), initial=0))
-        self._shards = [Handle(_open_shard, self._FILE, self._path(s), s.records) for s in shards]
+        self._shards = [self._handle(self._path(shard), shard.records) for shard in shards]
         self.class_names, self.group_names = tuple(self._manifest.class_names), tuple(self._manifest.group_names)
         self.fingerprint, self._about = self._manifest.fingerprint, self._manifest.about
 
     def _path(self, part: manifest.Part) -> str:
-        return f"{self._folder}/{part.file}"
+        return self._files[part.file]
+
+    def _handle(self, path: str, records: int) -> Handle[RecordFile]:
+        if self._NEEDS_A_LOCAL_FILE:
+            return copies.handle(_open_shard, path, self._FILE, records)
+        return Handle(_open_shard, path, path, self._FILE, records)
 
     def __len__(self) -> int:
         return self._manifest.records
@@ -69,6 +78,9 @@ class ConvertedSource(Source):
         shard = bisect.bisect_right(self._starts, index) - 1
         record = self._shards[shard].get().read(index - self._starts[shard])
         return self._decode(record, f"{self._path(self._manifest.shards[shard])}: record {index}")
+
+    def _shard_of(self, indices: Array) -> Array:
+        return np.searchsorted(self._starts, indices, "right") - 1
 
     def _decode(self, record: bytes, where: str) -> tuple[View, str]:
         return encoding.unpack(record, where)
@@ -88,6 +100,8 @@ class ConvertedSource(Source):
 
     @functools.cached_property
     def _side_columns(self) -> dict[str, Array]:
+        if isinstance(self._folder, Url):
+            return {name: np.load(io.BytesIO(self._content(part))) for name, part in self._manifest.columns.items()}
         for error in self._damaged(self._manifest.columns.values()):
             raise error
         return {name: np.load(self._path(part), mmap_mode="r") for name, part in self._manifest.columns.items()}
@@ -97,6 +111,9 @@ class ConvertedSource(Source):
         part = self._manifest.tables.get(name)
         if part is None:
             raise DataError(self._folder, f"its manifest lists no table {name!r}", "Copy or convert it again.")
+        return self._content(part)
+
+    def _content(self, part: manifest.Part) -> bytes:
         data = OpenFile(self._path(part)).read(0, part.bytes)
         if xxhash.xxh3_64_hexdigest(data) != part.checksum:
             raise truncated(self._path(part), "wrong checksum")
@@ -139,6 +156,7 @@ class HDF5Source(ConvertedSource):
 
     layout = "hdf5"
     _FILE = Hdf5File
+    _NEEDS_A_LOCAL_FILE = False
 
 
 class _ConvertedTfds(ConvertedSource):

@@ -6,7 +6,9 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
+from viewgrain.grain_sources import paths
 from viewgrain.grain_sources.handles import OpenFile, truncated
+from viewgrain.grain_sources.remote.urls import Unreachable
 
 
 @contextlib.contextmanager
@@ -15,8 +17,10 @@ def opened_hdf5(path: str) -> Iterator[Any]:
 
     try:
         # Through a file object, HDF5 takes no file lock and cannot clash with the user's own handle.
-        with open(path, "rb") as stream, h5py.File(stream, "r") as file:
+        with paths.stream(path) as stream, h5py.File(stream, "r") as file:
             yield file
+    except Unreachable:
+        raise
     except (OSError, KeyError, RuntimeError, ValueError, OverflowError, TypeError, IndexError) as error:
         raise truncated(path, str(error)) from None
 

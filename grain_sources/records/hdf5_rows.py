@@ -15,8 +15,11 @@ import numpy as np
 from viewgrain.core.arrays import Array
 from viewgrain.core.errors import DataError
 from viewgrain.core.limits import MAX_MEMBER_BYTES
-from viewgrain.grain_sources import index_cache
+from viewgrain.grain_sources import index_cache, paths
 from viewgrain.grain_sources.handles import Handle, OpenFile
+from viewgrain.grain_sources.remote import copies, urls
+from viewgrain.grain_sources.remote import reading as remote
+from viewgrain.grain_sources.remote.urls import Unreachable, Url
 
 _DEFLATE, _SHUFFLE, _FLETCHER32, _LZF = 1, 2, 3, 32000
 _UNWRITTEN = -1
@@ -25,7 +28,7 @@ _UNWRITTEN = -1
 def _open_with_h5py(path: str) -> Any:
     import h5py
 
-    return h5py.File(_Stream(path), "r")
+    return h5py.File(remote.Stream(path) if isinstance(path, Url) else _Stream(path), "r")
 
 
 class _Stream(OpenFile):
@@ -48,6 +51,10 @@ class _Stream(OpenFile):
 
 def _open_dataset(file: Handle[Any], name: str) -> Any:
     return file.get()[name]
+
+
+def _open_copied_dataset(path: str, url: str, name: str) -> Any:
+    return _open_with_h5py(path)[name]
 
 
 class Hdf5Handles:
@@ -80,6 +87,10 @@ class Rows:
             )
         self._filters = [storage.get_filter(i)[0] for i in range(storage.get_nfilters())]
         self._dataset = Handle(_open_dataset, file.h5py, self.name)
+        self._copy = None
+        # Under h5py's lock requests cannot overlap, so its rows come from a local copy if that fits.
+        if isinstance(file.path, Url) and file.path.facts.size <= copies.capacity():
+            self._copy = copies.handle(_open_copied_dataset, file.path, self.name)
         self._offset = self._chunks = None
         self._last: tuple[int, Array] | None = None
         self.advice = ""
@@ -88,7 +99,7 @@ class Rows:
                 self._offset = dataset.id.get_offset()
             elif set(self._filters) <= {_DEFLATE, _SHUFFLE, _FLETCHER32, _LZF}:
                 self._fill = dataset.fillvalue
-                stamp = index_cache.file_stamp(os.stat(file.path))
+                stamp = paths.stamp(file.path)
                 self._chunks = index_cache.cached(f"hdf5 {self._where}", stamp, lambda: self._list_chunks(dataset))
         if self._row_bytes >= 1024 and self._chunk and self._chunk[0] > 1:
             self.advice = f"{self.name} has chunks of {self._chunk}, so each record read decodes {self._chunk[0]}."
@@ -157,8 +168,11 @@ class Rows:
         return np.asarray(self._through_h5py(slice(None)))
 
     def _through_h5py(self, index: int | slice) -> Any:
+        copy = None if self._copy is None or isinstance(index, slice) or urls.current_session() else self._copy.get()
         try:
-            return self._dataset.get()[index]
+            return (self._dataset.get() if copy is None else copy)[index]
+        except Unreachable:
+            raise
         except (OSError, KeyError, RuntimeError, ValueError, TypeError, OverflowError) as error:
             unknown = set(self._filters) - {_DEFLATE, _SHUFFLE, _FLETCHER32, _LZF}
             remedy = "Its filter may need `import hdf5plugin`." if unknown else "Copy the file again."

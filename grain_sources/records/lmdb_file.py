@@ -24,8 +24,8 @@ _lock = threading.Lock()
 class LmdbFile:
     """The main database in a data file. As numbered records, its keys are 8-byte big-endian integers."""
 
-    def __init__(self, path: str) -> None:
-        self._path = path
+    def __init__(self, path: str, name: str | None = None) -> None:
+        self._file, self._path = path, name or path
         with reading(path):
             status = os.stat(path)
         with _lock, self._reporting():
@@ -53,7 +53,7 @@ class LmdbFile:
                     "other code in this process has this LMDB open",
                     "Close that environment first.",
                 ) from None
-            raise truncated(self._path, str(error).removeprefix(f"{self._path}: ")) from None
+            raise truncated(self._path, str(error).rpartition(f"{self._file}: ")[2]) from None
 
     def __len__(self) -> int:
         return int(self._environment.stat()["entries"])

@@ -13,7 +13,7 @@ import xxhash
 
 from viewgrain.core.errors import DataError
 from viewgrain.core.limits import MAX_JSON_BYTES
-from viewgrain.grain_sources.handles import reading
+from viewgrain.grain_sources import paths
 
 FILE = "manifest.json"
 VERSION = 1
@@ -60,13 +60,13 @@ class Manifest:
 
 def is_converted(folder: str) -> bool:
     """Whether `folder` has our manifest, or had it and lost it to damage."""
-    path = os.path.join(folder, FILE)
-    if not os.path.isfile(path):
+    path = paths.join(folder, FILE)
+    if not paths.is_file(path):
         return False
-    with reading(path), open(path, "rb") as file:
+    with paths.stream(path) as file:
         if f'"{_FORMAT}"'.encode() in file.read(2**20):
             return True
-    return any(is_own_file(name) for name in os.listdir(folder))
+    return any(is_own_file(name) for name in paths.names_in(folder))
 
 
 def part_name(stem: str, checksum: str, extension: str) -> str:
@@ -80,16 +80,16 @@ def is_own_file(name: str) -> bool:
 
 def checksum_of(path: str) -> str:
     digest = xxhash.xxh3_64()
-    with reading(path), open(path, "rb") as file:
+    with paths.stream(path) as file:
         while block := file.read(2**20):
             digest.update(block)
     return digest.hexdigest()
 
 
 def read(folder: str) -> Manifest:
-    path = os.path.join(folder, FILE)
+    path = paths.join(folder, FILE)
     try:
-        with reading(path), open(path, "rb") as file:
+        with paths.stream(path) as file:
             document: dict[str, Any] = json.loads(file.read(MAX_JSON_BYTES))
         if document["format"] != _FORMAT:
             raise ValueError("it is another program's")

@@ -18,7 +18,7 @@ from viewgrain.core.image import Image
 from viewgrain.core.raster import Raster, RasterData
 from viewgrain.core.stacks import Stack
 from viewgrain.core.view import View
-from viewgrain.grain_sources import index_cache
+from viewgrain.grain_sources import index_cache, paths
 from viewgrain.grain_sources.handles import OpenFile
 from viewgrain.grain_sources.records import encoding, object_schemas, spool, tf_example, tfrecord
 from viewgrain.grain_sources.records.hdf5_file import opened_hdf5
@@ -157,7 +157,7 @@ class PortFile(Source):
             except DataError:  # It is raised again by the batch that needs the bad row.
                 return {}
 
-        stamp = index_cache.file_stamp(os.stat(self._path))
+        stamp = paths.stamp(self._path)
         return index_cache.cached(f"hdf5 values {self._path}: {name}", stamp, build)
 
     def _take(self, name: str, indices: Array) -> Array:

@@ -8,14 +8,18 @@ import contextvars
 import itertools
 import os
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 from tqdm import tqdm
 
 from viewgrain.core.errors import DataError
+from viewgrain.grain_sources import paths
 from viewgrain.grain_sources.records import tfrecord
+
+T = TypeVar("T")
 
 
 @dataclass
@@ -45,6 +49,12 @@ def has_enough() -> bool:
     """Whether reading stopped because no more records were wanted."""
     spool = _spool.get()
     return spool is not None and spool.wanted == 0
+
+
+def each(opener: Callable[[str], T], files: Sequence[str]) -> list[T]:
+    """Opens the files: remote ones at once, unless only the first so many records are wanted."""
+    spool = _spool.get()
+    return paths.each(opener, files) if spool is None or spool.wanted is None else list(map(opener, files))
 
 
 def spooled(path: str, change: Callable[[bytes, int], bytes] | None = None) -> tfrecord.TfRecordFile:

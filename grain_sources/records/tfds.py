@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib.util
 import json
-import os
 import re
+import tempfile
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,25 +17,29 @@ import numpy as np
 from viewgrain.core.errors import DataError
 from viewgrain.core.limits import MAX_JSON_BYTES
 from viewgrain.core.view import View
+from viewgrain.grain_sources import paths
 from viewgrain.grain_sources.combine import Joined
 from viewgrain.grain_sources.containers import TFDS_INFO
 from viewgrain.grain_sources.layouts import values
 from viewgrain.grain_sources.layouts.pictures import warn
+from viewgrain.grain_sources.records import spool
 from viewgrain.grain_sources.records.array_record_items import ArrayRecordItems, Items, TfRecordItems, narrowed
+from viewgrain.grain_sources.remote.urls import Url
 from viewgrain.grain_sources.source import Source
 
 _SHARD = re.compile(r"[^-]+-(.+)\.(array_record|tfrecord)-\d+-of-\d+")
 
 
 def open_tfds(folder: str) -> Source:
-    matches = [match for name in sorted(os.listdir(folder)) if (match := _SHARD.fullmatch(name))]
+    matches = [match for name in sorted(paths.names_in(folder)) if (match := _SHARD.fullmatch(name))]
     if not matches:
         raise DataError(folder, "it has no ArrayRecord or TFRecord shards", "Prepare it again, or give the shards.")
     format = "array_record" if any(match[2] == "array_record" for match in matches) else "tfrecord"
     opener = ArrayRecordItems if format == "array_record" else TfRecordItems
     shards: dict[str, list[Items]] = {}
-    for match in (match for match in matches if match[2] == format):
-        shards.setdefault(match[1], []).append(opener(os.path.join(folder, match[0])))
+    matches = [match for match in matches if match[2] == format]
+    for match, shard in zip(matches, spool.each(opener, [paths.join(folder, m[0]) for m in matches]), strict=True):
+        shards.setdefault(match[1], []).append(shard)
     parts: list[Source] = [shard for split in shards.values() for shard in split]
     if disagreement := _disagreement(folder, format, shards):
         warn(folder, f"{disagreement}, so the shards are read directly.")
@@ -49,7 +55,7 @@ def open_tfds(folder: str) -> Source:
 
 def _disagreement(folder: str, format: str, shards: Mapping[str, list[Items]]) -> str | None:
     try:
-        with open(os.path.join(folder, TFDS_INFO), "rb") as file:
+        with paths.stream(paths.join(folder, TFDS_INFO)) as file:
             info = json.loads(file.read(MAX_JSON_BYTES))
         listed = {split["name"]: list(map(int, split.get("shardLengths", ()))) for split in info["splits"]}
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
@@ -59,7 +65,7 @@ def _disagreement(folder: str, format: str, shards: Mapping[str, list[Items]]) -
     for name, files in shards.items():
         if (lengths := list(map(len, files))) != (stated := listed.get(name, [])):
             return f"{name} has {sum(lengths)} records in {len(lengths)} shards, not {sum(stated)} in {len(stated)}"
-    return None if os.path.isfile(os.path.join(folder, "features.json")) else "features.json is absent"
+    return None if paths.is_file(paths.join(folder, "features.json")) else "features.json is absent"
 
 
 def _import_tfds(folder: str) -> Any:
@@ -72,15 +78,31 @@ def _import_tfds(folder: str) -> Any:
     return tfds
 
 
+def _metadata(folder: Url) -> dict[str, bytes]:
+    """What TFDS reads beside the shards. Given the URL, it would look for credentials of its own."""
+    names = [name for name in folder.children() if name.endswith((".json", ".txt"))]
+    return {name: folder.child(name).read_all() for name in names}
+
+
 class _Decoder:
     """TFDS's own parser, told to leave pictures encoded. Each process builds it from the folder."""
 
     def __init__(self, folder: str) -> None:
-        self._folder = folder
+        self._folder, self._metadata = folder, _metadata(folder) if isinstance(folder, Url) else None
         self.class_names = tuple(getattr(dict(self._parts[0].items()).get("label"), "names", ()))
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"_folder": self._folder, "class_names": self.class_names}
+        return {"_folder": self._folder, "_metadata": self._metadata, "class_names": self.class_names}
+
+    @contextlib.contextmanager
+    def _local_folder(self) -> Iterator[str]:
+        if self._metadata is None:
+            yield self._folder
+            return
+        with tempfile.TemporaryDirectory() as folder:
+            for name, data in self._metadata.items():
+                Path(folder, name).write_bytes(data)
+            yield folder
 
     @functools.cached_property
     def _parts(self) -> tuple[Any, dict[str, Any], set[str]]:
@@ -100,8 +122,9 @@ class _Decoder:
             return decoders
 
         try:
-            features = tfds.features.FeatureConnector.from_config(self._folder)
-            features.load_metadata(self._folder, feature_name=None)
+            with self._local_folder() as folder:
+                features = tfds.features.FeatureConnector.from_config(folder)
+                features.load_metadata(folder, feature_name=None)
             return features, skipping(features, ""), pictures
         except Exception as error:  # noqa: BLE001 (TFDS raises many types on bad metadata.)
             raise DataError(

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import array
 import itertools
-import os
 import struct
 import zlib
 from collections.abc import Callable, Iterator
@@ -15,7 +14,7 @@ import numpy as np
 from viewgrain.core.arrays import Array
 from viewgrain.core.errors import DataError
 from viewgrain.core.limits import MAX_MEMBER_BYTES
-from viewgrain.grain_sources import index_cache
+from viewgrain.grain_sources import index_cache, paths
 from viewgrain.grain_sources.handles import Handle, OpenFile
 
 _HEADER, _CRC = struct.Struct("<QI"), struct.Struct("<I")
@@ -148,7 +147,7 @@ class TfRecordFile:
     def __init__(self, path: str, offsets: Array | None = None) -> None:
         self._path, self._file = path, Handle(OpenFile, path)
         if offsets is None:
-            stamp = index_cache.file_stamp(os.stat(path))
+            stamp = paths.stamp(path)
             self._index = index_cache.cached(f"tfrecord {path}", stamp, lambda: {"offsets": self._scan()})
         else:
             self._index = index_cache.Index({"offsets": offsets}, "")

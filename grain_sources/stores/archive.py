@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import array
-import os
 import posixpath
 from collections.abc import Iterable, Iterator, Mapping
 from typing import ClassVar, NamedTuple
@@ -12,8 +11,8 @@ import numpy as np
 
 from viewgrain.core.arrays import Array
 from viewgrain.core.errors import DataError
-from viewgrain.grain_sources import index_cache
-from viewgrain.grain_sources.handles import Handle, OpenFile, reading
+from viewgrain.grain_sources import index_cache, paths
+from viewgrain.grain_sources.handles import Handle, OpenFile
 from viewgrain.grain_sources.stores.names import Names, decode, encode, is_litter, pack_names
 from viewgrain.grain_sources.stores.store import Store
 
@@ -36,8 +35,7 @@ class ArchiveStore(Store):
     def __init__(self, file: str, path: str | None = None) -> None:
         """`path` is the name for messages, if `file` is a temporary copy."""
         self.path, self._file = path or file, Handle(OpenFile, file)
-        with reading(file):
-            stamp = index_cache.file_stamp(os.stat(file))
+        stamp = paths.stamp(file)
         self._index = index_cache.cached(f"{self._kind} {self.path}", stamp, lambda: self._build(self._entries(file)))
         self.names = Names(self._index)
 

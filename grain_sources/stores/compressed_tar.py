@@ -16,10 +16,12 @@ from typing import Any
 import xxhash
 
 from viewgrain.core.errors import DataError
+from viewgrain.grain_sources import paths
 from viewgrain.grain_sources.handles import OpenFile, truncated
+from viewgrain.grain_sources.remote.urls import Unreachable
 from viewgrain.grain_sources.stores.tar import TarStore
 
-OPENERS: dict[bytes, Callable[[str], Any]] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ\0": lzma.open}
+OPENERS: dict[bytes, Callable[[Any], Any]] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ\0": lzma.open}
 
 _folder: contextvars.ContextVar[str | None] = contextvars.ContextVar("folder", default=None)
 
@@ -44,10 +46,10 @@ def unpack(path: str) -> TarStore:
     opener = next(opener for signature, opener in OPENERS.items() if head.startswith(signature))
     plain = os.path.join(folder, f"{xxhash.xxh3_64_hexdigest(os.fsencode(path))}.tar.tmp")
     try:
-        with opener(path) as packed, open(plain, "wb") as output:
+        with paths.stream(path) as stream, opener(stream) as packed, open(plain, "wb") as output:
             shutil.copyfileobj(packed, output, 2**20)
     except (EOFError, zlib.error, lzma.LZMAError, OSError) as error:
-        if getattr(error, "errno", None):  # The disk's fault, not the archive's.
+        if getattr(error, "errno", None) or isinstance(error, Unreachable):  # The storage's fault, not the archive's.
             raise
         raise truncated(path, str(error)) from None
     return TarStore(plain, path)

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import os
 import re
 
 from viewgrain.core.arrays import Array
-from viewgrain.grain_sources import index_cache
-from viewgrain.grain_sources.handles import Handle, reading, truncated
+from viewgrain.grain_sources import index_cache, paths
+from viewgrain.grain_sources.handles import truncated
 from viewgrain.grain_sources.records.lmdb_file import LmdbFile
+from viewgrain.grain_sources.remote import copies
 from viewgrain.grain_sources.stores.names import Names, decode, is_litter, pack_names
 from viewgrain.grain_sources.stores.store import Store
 
@@ -28,11 +28,9 @@ class LmdbStore(Store):
 
     def __init__(self, path: str) -> None:
         self.path = path
-        file = os.path.join(path, DATA_FILE) if os.path.isdir(path) else path
-        self._file = Handle(LmdbFile, file)
-        with reading(file):
-            stamp = index_cache.file_stamp(os.stat(file))
-        index = index_cache.cached(f"lmdb {file}", stamp, self._build)
+        file = inner if paths.is_file(inner := paths.join(path, DATA_FILE)) else path
+        self._file = copies.handle(LmdbFile, file)
+        index = index_cache.cached(f"lmdb {file}", paths.stamp(file), self._build)
         self.names = Names(index)
         self._keys = Names(index, prefix="key") if "key_text" in index else self.names
 

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from typing import ClassVar
 
 from viewgrain.core.errors import DataError
+from viewgrain.grain_sources import paths
 from viewgrain.grain_sources.handles import truncated
 from viewgrain.grain_sources.stores.archive import ArchiveStore, Entry, link_target
 
@@ -30,7 +31,7 @@ class TarStore(ArchiveStore):
     def _entries(self, file: str) -> Iterator[Entry]:
         size = self._file.get().size
         try:
-            with _HeaderReader(io.FileIO(file)) as stream:
+            with paths.stream(file, _HeaderReader) as stream:
                 # `tarfile` takes a damaged header or a cut for the end. It also stops where `cat` joined two.
                 while stream.tell() < size:
                     archive = tarfile.TarFile(fileobj=stream, encoding="utf-8")

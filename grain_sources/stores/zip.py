@@ -14,6 +14,7 @@ from typing import ClassVar
 import imagecodecs
 
 from viewgrain.core.errors import DataError
+from viewgrain.grain_sources import paths
 from viewgrain.grain_sources.handles import truncated
 from viewgrain.grain_sources.stores.archive import ArchiveStore, Entry, link_target
 
@@ -21,6 +22,7 @@ _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _ENCRYPTED, _UTF8_NAME = 0x1, 0x800
 _MOST_UINT32 = 2**32 - 1
 _MOST_LINK_BYTES = 4096
+_USUAL_HEADER_BYTES = 256
 
 
 def _unlzma(data: bytes, size: int) -> bytes:
@@ -46,7 +48,7 @@ class ZipStore(ArchiveStore):
     def _entries(self, file: str) -> Iterator[Entry]:
         self._refuse_split_archive()
         try:
-            with zipfile.ZipFile(file) as archive:
+            with paths.stream(file) as stream, zipfile.ZipFile(stream) as archive:
                 for info in archive.infolist():
                     yield self._entry(archive, info)
         except (zipfile.BadZipFile, NotImplementedError, ValueError, OverflowError, EOFError, struct.error) as error:
@@ -88,7 +90,7 @@ class ZipStore(ArchiveStore):
         return self._extract(self.names[position], *numbers)
 
     def _extract(self, name: str, offset: int, packed: int, size: int, crc: int, method: int) -> bytes:
-        file = self._file.get()
+        file = self._file.get().around(offset, _USUAL_HEADER_BYTES + len(name) + packed)
         signature, name_bytes, extra_bytes = _LOCAL_HEADER.unpack(file.read(offset, _LOCAL_HEADER.size))
         if signature == b"PK\3\4":
             stored = file.read(offset + _LOCAL_HEADER.size + name_bytes + extra_bytes, packed)

@@ -50,6 +50,9 @@ class Instances(Source):
     def groups(self) -> Array:
         return np.cumsum(np.diff(self._chosen.records["frame"], prepend=-1) != 0, dtype=np.int32) - 1
 
+    def _shard_of(self, indices: Array) -> Array:
+        return self._frames.shard_of(self._chosen.records["frame"][indices])
+
     def _column(self, name: str) -> Array | None:
         return self._of_records(name) if name == "visibility" and self._chosen.detections is None else None
 

@@ -126,6 +126,9 @@ class Stored(Frames):
     def targets(self) -> tuple[bytes, str] | None:
         return (self._stored._table("targets"), self.path) if "targets" in self._listed else None
 
+    def shard_of(self, frames: Array) -> Array:
+        return self._stored._shard_of(frames)
+
     def damaged_files(self) -> Iterator[DataError]:
         return self._stored._damaged_files()
 

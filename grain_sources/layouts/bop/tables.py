@@ -112,6 +112,9 @@ class Frames(abc.ABC):
             spans.setdefault(self.facts["splits"][splits[start]], []).append(range(start, stop))
         return spans
 
+    def shard_of(self, frames: Array) -> Array:
+        return np.zeros(len(frames), np.int64)
+
     def damaged_files(self) -> Iterator[DataError]:
         return iter(())
 

@@ -1,0 +1,1 @@
+"""Buckets and web servers: requests, URLs, and local copies."""

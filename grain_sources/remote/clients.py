@@ -1,0 +1,222 @@
+"""One request to a web server, S3 or GCS.
+
+fsspec finds the credentials, and owns the connections and the uploads. Reads and listings go straight to its
+sessions, because its own hide the reply's range and version, and wait seconds before a second try.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import html
+import json
+import os
+import re
+import threading
+import urllib.parse
+from collections.abc import Callable, Coroutine, Mapping
+from typing import Any, NamedTuple, TypeVar
+
+T = TypeVar("T")
+
+_TIMEOUT_SECONDS = 20.0
+_CONNECTIONS = 128
+_CONTENT_RANGE = re.compile(r"bytes (\d+)-\d+/(\d+)")
+_LINK = re.compile(r"""<a\s[^>]*?href\s*=\s*(["'])(.*?)\1""", re.IGNORECASE)
+
+
+class Refusal(Exception):
+    """A reply with an error status."""
+
+    def __init__(self, status: int, code: str = "") -> None:
+        super().__init__(f"HTTP {status} {code}".strip())
+        self.status, self.code = status, code
+
+
+class Facts(NamedTuple):
+    size: int
+    version: str
+    """Changes with the content. Empty if the server does not say."""
+
+
+class Head(NamedTuple):
+    """What a reply says of itself. Its body is the object from `start` on."""
+
+    start: int
+    size: int | None
+    version: str
+    length: int | None
+    is_page: bool = False
+
+
+class Page(NamedTuple):
+    """Part of a listing, by names below the folder. A folder's name ends in `/`."""
+
+    files: dict[str, Facts | None]
+    folders: list[str]
+    next: str | None = None
+
+
+Check = Callable[[Head], bool]
+"""Sees a reply before its body is fetched, and says whether that is wanted."""
+
+
+def _head(status: int, headers: Mapping[str, str], version: str, is_page: bool = False) -> Head:
+    length = int(headers["content-length"]) if "content-length" in headers else None
+    if status == 200:
+        if length is None and not is_page and "chunked" not in headers.get("transfer-encoding", ""):
+            raise Refusal(status, "with no length, so a cut would not show")
+        return Head(0, length, version, length, is_page)
+    if status != 206 or not (span := _CONTENT_RANGE.fullmatch(headers.get("content-range", ""))):
+        raise Refusal(status)
+    return Head(int(span[1]), int(span[2]), version, length, is_page)
+
+
+class Client:
+    """`where` is a whole address for a web server, and `bucket/key` for the others."""
+
+    lists_trees = True
+    fs: Any
+
+    def get(self, where: str, headers: dict[str, str], check: Check) -> bytes:
+        raise NotImplementedError
+
+    def page(self, where: str, whole_tree: bool, token: str | None) -> Page:
+        raise NotImplementedError
+
+    def _run(self, request: Coroutine[Any, Any, T]) -> T:
+        return asyncio.run_coroutine_threadsafe(request, self.fs.loop).result()
+
+
+class _Web(Client):
+    lists_trees = False
+
+    def __init__(self, timeout: float, **options: Any) -> None:
+        import aiohttp
+        from fsspec.implementations.http import HTTPFileSystem
+
+        timeouts = aiohttp.ClientTimeout(sock_connect=timeout, sock_read=timeout)
+        settings = {"timeout": timeouts, "auto_decompress": False, **options.pop("client_kwargs", {})}
+        self._headers = {"Accept-Encoding": "identity", **options.pop("headers", {})}
+        self.fs = HTTPFileSystem(client_kwargs=settings, skip_instance_cache=True, **options)
+        self._session = self._run(self.fs.set_session())
+
+    def get(self, where: str, headers: dict[str, str], check: Check) -> bytes:
+        from yarl import URL
+
+        async def request() -> bytes:
+            address = URL(where, encoded=True)
+            async with self._session.get(address, headers=self._headers | headers, **self.fs.kwargs) as reply:
+                if reply.status >= 400:
+                    await reply.read()  # So the connection is kept.
+                    raise Refusal(reply.status)
+                said = reply.headers
+                version = said.get("x-goog-generation") or said.get("etag") or said.get("last-modified", "")
+                head = _head(reply.status, said, version, reply.content_type == "text/html")
+                return bytes(await reply.read()) if check(head) else b""
+
+        return self._run(request())
+
+    def page(self, where: str, whole_tree: bool, token: str | None) -> Page:
+        """The links of an index page that lead one level down."""
+        text = self.get(where, {}, lambda head: head.is_page).decode(errors="surrogateescape")
+        folder, names = urllib.parse.urlsplit(where), set()
+        for _, link in _LINK.findall(text):
+            target = urllib.parse.urlsplit(urllib.parse.urljoin(where, html.unescape(link)))
+            path, top = (urllib.parse.unquote(each.path, errors="surrogateescape") for each in (target, folder))
+            if target.hostname == folder.hostname and path.startswith(top):
+                names.add(path.removeprefix(top))
+        names = {name for name in names if name.rstrip("/") and "/" not in name[:-1]}
+        return Page({name: None for name in names if name[-1] != "/"}, [name for name in names if name[-1] == "/"])
+
+
+class _Gcs(Client):
+    def __init__(self, timeout: float, **options: Any) -> None:
+        from gcsfs.core import GCSFileSystem
+
+        self.fs = GCSFileSystem(skip_instance_cache=True, use_listings_cache=False, **options)
+        self._web = _Web(timeout, client_kwargs=options.get("session_kwargs") or {})
+
+    def _get(self, path: str, query: dict[str, Any], headers: dict[str, str], check: Check) -> bytes:
+        self.fs.credentials.apply(headers := dict(headers))
+        if payer := self.fs.requester_pays:
+            query["userProject"] = payer if isinstance(payer, str) else self.fs.project
+        given = urllib.parse.urlencode({k: v for k, v in query.items() if v}, quote_via=urllib.parse.quote)
+        return self._web.get(f"{self.fs.base}b/{path}?{given}", headers, check)
+
+    def get(self, where: str, headers: dict[str, str], check: Check) -> bytes:
+        bucket, _, key = where.partition("/")
+        return self._get(f"{bucket}/o/{urllib.parse.quote(key, safe='')}", {"alt": "media"}, headers, check)
+
+    def page(self, where: str, whole_tree: bool, token: str | None) -> Page:
+        bucket, _, prefix = where.partition("/")
+        query = {"prefix": prefix, "delimiter": None if whole_tree else "/", "pageToken": token}
+        query["fields"] = "items(name,size,generation),prefixes,nextPageToken"
+        reply = json.loads(self._get(f"{bucket}/o", query, {}, lambda _: True))
+        return Page(
+            {o["name"][len(prefix) :]: Facts(int(o["size"]), o["generation"]) for o in reply.get("items", ())},
+            [folder[len(prefix) :] for folder in reply.get("prefixes", ())],
+            reply.get("nextPageToken"),
+        )
+
+
+class _S3(Client):
+    def __init__(self, timeout: float, **options: Any) -> None:
+        from s3fs import S3FileSystem
+
+        settings: dict[str, Any] = {
+            "connect_timeout": timeout,
+            "read_timeout": timeout,
+            "max_pool_connections": _CONNECTIONS,
+        }
+        settings |= {"retries": {"total_max_attempts": 1}, **options.pop("config_kwargs", {})}
+        self.fs = S3FileSystem(config_kwargs=settings, skip_instance_cache=True, use_listings_cache=False, **options)
+        self._s3 = self._run(self.fs.set_session())
+
+    async def _call(self, method: Any, **arguments: Any) -> Any:
+        from botocore.exceptions import ClientError
+
+        try:
+            return await method(**arguments, **self.fs.req_kw)
+        except ClientError as error:
+            status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 500)
+            code = str(error.response.get("Error", {}).get("Code"))
+            raise Refusal(status, code if code.isalpha() else "") from None
+
+    def get(self, where: str, headers: dict[str, str], check: Check) -> bytes:
+        async def request() -> bytes:
+            bucket, _, key = where.partition("/")
+            reply = await self._call(self._s3.get_object, Bucket=bucket, Key=key, **headers)
+            async with reply["Body"]:
+                status, said = (reply["ResponseMetadata"][name] for name in ("HTTPStatusCode", "HTTPHeaders"))
+                wanted = check(_head(status, said, said.get("etag", "").strip('"')))
+                return bytes(await reply["Body"].read()) if wanted else b""
+
+        return self._run(request())
+
+    def page(self, where: str, whole_tree: bool, token: str | None) -> Page:
+        bucket, _, prefix = where.partition("/")
+        query = ({} if whole_tree else {"Delimiter": "/"}) | ({"ContinuationToken": token} if token else {})
+        reply = self._run(self._call(self._s3.list_objects_v2, Bucket=bucket, Prefix=prefix, **query))
+        return Page(
+            {o["Key"][len(prefix) :]: Facts(o["Size"], o["ETag"].strip('"')) for o in reply.get("Contents", ())},
+            [folder["Prefix"][len(prefix) :] for folder in reply.get("CommonPrefixes", ())],
+            reply["NextContinuationToken"] if reply["IsTruncated"] else None,
+        )
+
+
+KINDS: dict[str, Callable[..., Client]] = {"http": _Web, "https": _Web, "gs": _Gcs, "s3": _S3}
+
+_clients: dict[tuple[int, str, str], Client] = {}
+_lock = threading.Lock()
+
+
+def client(scheme: str, options: Mapping[str, Any]) -> Client:
+    """One for each process and set of options."""
+    key = os.getpid(), scheme, repr(options)
+    with _lock:
+        if key not in _clients:
+            try:
+                _clients[key] = KINDS[scheme](**{"timeout": _TIMEOUT_SECONDS, **options})
+            except ImportError as error:
+                raise ImportError(f"{scheme}:// needs {error.name}. Install viewgrain's extra `buckets`.") from None
+        return _clients[key]

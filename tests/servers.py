@@ -1,0 +1,175 @@
+"""Servers on loopback that stand in for remote storage, with the faults of the real thing."""
+
+import collections
+import contextlib
+import html
+import http.server
+import json
+import logging
+import os
+import random
+import re
+import threading
+import time
+import urllib.parse
+from pathlib import Path
+
+# So that no client looks for credentials, or asks a metadata address what machine this is.
+OFFLINE = {
+    "AWS_EC2_METADATA_DISABLED": "true",
+    "AWS_CONFIG_FILE": os.devnull,
+    "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+    "GCSFS_NO_TELEMETRY": "1",
+    "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false",
+    "NO_GCE_CHECK": "true",
+}
+SECRET = "dummy-s3cr3t"
+
+
+def s3_options(endpoint):
+    return {"endpoint_url": endpoint, "key": "dummy", "secret": SECRET, "client_kwargs": {"region_name": "eu-west-1"}}
+
+
+class Web(http.server.ThreadingHTTPServer):
+    """The files of `root`: with index pages, as the bucket `gs://bucket`, and for reading by key as `s3://bucket`.
+
+    `fault(path)` may name what goes wrong with a request: a status, "drop", "short", "stall" or "no ranges".
+    """
+
+    request_queue_size = 512
+
+    def __init__(self, root, latency=0.0, failures=0.0):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.root, self.latency, self.failures, self.fault = Path(root), latency, failures, lambda path: None
+        self.url, self.has_index_pages, self.query = f"http://127.0.0.1:{self.server_port}", True, None
+        self.gs_options = {"endpoint_url": self.url, "token": "anon"}
+        self.sent, self.asked, self.failed = collections.Counter(), collections.Counter(), 0
+        self.waiting = self.most_waiting = 0
+        self.lock, self.rng = threading.Lock(), random.Random(0)
+
+    def handle_error(self, request, client_address):
+        pass  # Clients hang up on replies that they do not want.
+
+
+class _Handler(http.server.BaseHTTPRequestHandler):
+    protocol_version, disable_nagle_algorithm = "HTTP/1.1", True
+
+    def log_message(self, *arguments):
+        pass
+
+    def reply(self, status, body=b"", headers=(), cut=False):
+        self.send_response_only(status)
+        for name, value in {"Content-Length": len(body), **dict(headers)}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(body[: len(body) // 2] if cut else body)
+        self.close_connection |= cut
+
+    def do_GET(self):
+        server, (path, _, query) = self.server, self.path.partition("?")
+        path, asked = urllib.parse.unquote(path), dict(urllib.parse.parse_qsl(query))
+        with server.lock:
+            fault = server.fault(path)
+            if server.rng.random() < server.failures:
+                fault, server.failed = server.rng.choice([500, 503, 429, "drop", "short"]), server.failed + 1
+            server.waiting += 1
+            server.most_waiting = max(server.most_waiting, server.waiting)
+        time.sleep(0.5 if fault == "stall" else server.latency)
+        with server.lock:
+            server.waiting -= 1
+        if fault in ("drop", "stall"):
+            self.close_connection = True
+        elif isinstance(fault, int) or server.query not in (None, query):
+            self.reply(fault or 403)
+        elif path == "/storage/v1/b/bucket/o" or "list-type" in asked:
+            self.listing(asked, fault)
+        else:
+            name = re.sub("^/(storage/v1/b/bucket/o/|bucket/)?", "", path)
+            if (server.root / name).is_file():
+                self.file(name, fault, is_gcs=path.startswith("/storage/"))
+            elif (server.root / name).is_dir() and server.has_index_pages and name == path[1:]:
+                self.index_page(server.root / name)
+            else:
+                self.reply(404)
+
+    def index_page(self, folder):
+        names = ["../", "?sort=name", *(urllib.parse.quote(p.name) + "/" * p.is_dir() for p in folder.iterdir())]
+        links = "".join(f'<a href="{html.escape(name)}">link</a>' for name in names)
+        self.reply(200, links.encode(), {"Content-Type": "text/html"})
+
+    def file(self, name, fault, is_gcs):
+        status = (self.server.root / name).stat()
+        start, stop, code = 0, status.st_size, 200
+        headers = {"x-goog-generation": status.st_mtime_ns} if is_gcs else {"ETag": f'"{status.st_mtime_ns}"'}
+        if (span := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))) and fault != "no ranges":
+            start, stop, code = int(span[1]), min(int(span[2]) + 1, stop), 206
+            headers["Content-Range"] = f"bytes {start}-{stop - 1}/{status.st_size}"
+            if start >= stop:
+                self.reply(416)
+                return
+        with self.server.lock:
+            self.server.sent[name] += stop - start
+            self.server.asked[name] += 1
+        with (self.server.root / name).open("rb") as file:
+            self.reply(code, os.pread(file.fileno(), stop - start, start), headers, cut=fault == "short")
+
+    def listing(self, asked, fault):
+        """Five entries a page."""
+        prefix, root, entries = asked.get("prefix", ""), self.server.root, {}
+        for path in (root / prefix).rglob("*"):
+            if path.is_file():
+                key = str(path.relative_to(root))
+                head, slash, _ = key.removeprefix(prefix).partition("/")
+                entries |= {prefix + head + slash: None} if slash and "delimiter" in asked else {key: path.stat()}
+        start = int(asked.get("pageToken", asked.get("continuation-token", 0)))
+        page, is_cut = sorted(entries.items())[start : start + 5], start + 5 < len(entries)
+        files, folders = [(k, s.st_size, s.st_mtime_ns) for k, s in page if s], [k for k, s in page if not s]
+        if "list-type" in asked:
+            parts = [f"<Contents><Key>{k}</Key><Size>{n}</Size><ETag>{v}</ETag></Contents>" for k, n, v in files]
+            parts += [f"<CommonPrefixes><Prefix>{folder}</Prefix></CommonPrefixes>" for folder in folders]
+            more = f"<IsTruncated>{str(is_cut).lower()}</IsTruncated>"
+            more += f"<NextContinuationToken>{start + 5}</NextContinuationToken>"
+            text = f"<ListBucketResult>{more}{''.join(parts)}</ListBucketResult>"
+        else:
+            items = [{"name": k, "size": str(n), "generation": str(v)} for k, n, v in files]
+            text = json.dumps(
+                {"items": items, "prefixes": folders} | ({"nextPageToken": str(start + 5)} if is_cut else {})
+            )
+        self.reply(200, text.encode(), cut=fault == "short")
+
+    def do_POST(self):
+        """GCS's upload of a small object, which is a part of JSON and a part of data."""
+        boundary = b"--" + re.search('boundary="(.*)"', self.headers["Content-Type"])[1].encode()
+        _, about, data, _ = self.rfile.read(int(self.headers["Content-Length"])).split(boundary)
+        name, data = json.loads(about.partition(b"\n\n")[2])["name"], data.partition(b"\n\n")[2][:-1]
+        (self.server.root / name).parent.mkdir(parents=True, exist_ok=True)
+        (self.server.root / name).write_bytes(data)
+        self.reply(200, json.dumps({"name": name, "size": len(data), "bucket": "bucket"}).encode())
+
+    def do_DELETE(self):
+        (self.server.root / urllib.parse.unquote(self.path.partition("?")[0].partition("/o/")[2])).unlink()
+        self.reply(200)
+
+
+@contextlib.contextmanager
+def serving(root, **faults):
+    with Web(root, **faults) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+@contextlib.contextmanager
+def moto():
+    """Options for moto's S3 server, and a client of it. It has the empty `s3://bucket`."""
+    from moto.server import ThreadedMotoServer
+    from s3fs import S3FileSystem
+
+    logging.getLogger("werkzeug").setLevel(logging.ERROR)
+    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    options = s3_options(f"http://127.0.0.1:{server.get_host_and_port()[1]}")
+    client = S3FileSystem(use_listings_cache=False, **options)
+    client.mkdir("bucket")
+    yield options, client
+    server.stop()
