@@ -152,7 +152,7 @@ class Scenes(Source):
         fx, fy, cx, cy, height, width, scale, *distortion = (
             self._index["lenses"].reshape(-1, 16)[self._index["lens"][index]].tolist()
         )
-        pose = [*self._column("poses")[index].reshape(3, 4).tolist(), [0, 0, 0, 1]]
+        pose = [*self._index["poses"].reshape(-1, 3, 4)[index].tolist(), [0, 0, 0, 1]]
         image, depth, mask = self._files(index)
         fields = {"image": self._raster(Image, image)}
         if depth != _ABSENT:
