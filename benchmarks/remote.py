@@ -31,8 +31,7 @@ def rate(source, batch, seconds):
     import viewgrain as vg
 
     with contextlib.closing(iter(vg.batches(vg.recipes.classification(source), batch))) as batches:
-        # Batches in flight finish together, so timing starts after the first wave and covers many.
-        for _ in range(4):
+        for _ in range(8):  # More than are in flight at once.
             next(batches)
         start, count = time.perf_counter(), 0
         while time.perf_counter() - start < seconds:
@@ -44,10 +43,10 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("photos", nargs="?", help="class folders of JPEGs (default: generated ones)")
     parser.add_argument("--batch", type=int, default=64)
-    parser.add_argument("--seconds", type=float, default=4)
+    parser.add_argument("--seconds", type=float, default=3)
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         os.environ.update(servers.OFFLINE, VIEWGRAIN_CACHE=f"{scratch}/cache")
         import viewgrain as vg
         from support import encode, texture, write_files

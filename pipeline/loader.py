@@ -7,6 +7,7 @@ import contextlib
 import dataclasses
 import functools
 import os
+import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +16,7 @@ from typing import Any, TypeVar
 import grain
 import numpy as np
 
+from viewgrain.core import processes
 from viewgrain.core.arrays import Array
 from viewgrain.core.errors import DataError
 from viewgrain.grain_sources.remote import urls
@@ -29,7 +31,7 @@ _Result = TypeVar("_Result")
 # So many bad records in a row mean a broken dataset and not a few bad files.
 _MOST_TRIES = 20
 _RETRY_SECONDS = (0.05, 0.25, 1.0, 4.0)
-ROWS_AT_ONCE = 64
+ROWS_AT_ONCE, _MOST_BUSY_ROWS = 64, 8
 _LASTING = FileNotFoundError, NotADirectoryError, IsADirectoryError, PermissionError
 
 
@@ -149,13 +151,15 @@ class Loader:
 
 
 @functools.cache
-def _row_threads(process: int) -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(ROWS_AT_ONCE, "viewgrain-row")
+def _row_threads(process: int) -> tuple[ThreadPoolExecutor, threading.Semaphore]:
+    turns = min(processes.usable_cores(), _MOST_BUSY_ROWS) + 1
+    return ThreadPoolExecutor(ROWS_AT_ONCE, "viewgrain-row"), threading.Semaphore(turns)
 
 
 def _started(tasks: list[Callable[[], Any]]) -> Iterator[Callable[[], Any]]:
     """What gives each task's result. Those not begun are dropped if the batch fails."""
-    futures = collections.deque(map(_row_threads(os.getpid()).submit, tasks))
+    pool, turns = _row_threads(os.getpid())
+    futures = collections.deque(pool.submit(urls.taking_turns, turns, task) for task in tasks)
     try:
         while futures:
             yield futures.popleft().result

@@ -66,7 +66,7 @@ def start(loader: Loader, steps: range, workers: int | None, threads: int | None
     # Enough batches that the rows of others fill the wait for one's slowest.
     least = 0
     if loader.overlaps and threads is None:
-        least = min(1 + -(-2 * ROWS_AT_ONCE // len(loader.rows)), 4 * _MOST_THREADS)
+        least = min(1 + -(-4 * ROWS_AT_ONCE // len(loader.rows)), 4 * _MOST_THREADS)
     if not workers and cores <= _FEW_CORES:  # So few batches are in flight that their size is no concern.
         return Threads(loader, steps, max(cores, least) if threads is None else threads)
     pickled = b""

@@ -69,6 +69,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         server, (path, _, query) = self.server, self.path.partition("?")
         path, asked = urllib.parse.unquote(path), dict(urllib.parse.parse_qsl(query))
         with server.lock:
+            server.last_headers = self.headers
             fault = server.fault(path)
             if server.rng.random() < server.failures:
                 fault, server.failed = server.rng.choice([500, 503, 429, "drop", "short"]), server.failed + 1

@@ -1,3 +1,4 @@
+import datetime
 import gzip
 import json
 import os
@@ -177,6 +178,20 @@ def test_a_state_restores_after_the_move_and_in_workers(s3, pictures):
     remote = iter(vg.batches(vg.recipes.classification(source, size=32), 8, workers=1, threads=1))
     remote.set_state(local.get_state())
     assert_same(take(remote, 2), take(local, 2))
+
+
+def test_s3_reads_are_signed_as_botocores_are_and_fall_back_to_it(web, root, monkeypatch):
+    monkeypatch.setattr("botocore.auth.get_current_datetime", lambda: datetime.datetime(2030, 1, 2))
+    monkeypatch.setattr("urllib.request.getproxies", dict)
+    write_tar(root / "a b+é~.tar", class_folders()[0])
+    checksums = {"config_kwargs": {"response_checksum_validation": "when_required"}}  # It would sign a header more.
+    source = opened(web, "s3", "a b+é~.tar", storage_options=checksums)
+    assert_same(samples(source), class_folders()[1])
+    plain = web.last_headers
+    web.fault = lambda path: None if "botocore" in web.last_headers["User-Agent"].lower() else 301
+    assert_same(samples(source), class_folders()[1])
+    assert "botocore" not in plain["User-Agent"].lower()
+    assert web.last_headers["Authorization"] == plain["Authorization"]
 
 
 def test_a_record_costs_one_request(web, root):

@@ -12,7 +12,9 @@ import json
 import os
 import re
 import threading
+import time
 import urllib.parse
+import urllib.request
 from collections.abc import Callable, Coroutine, Mapping
 from typing import Any, NamedTuple, TypeVar
 
@@ -20,6 +22,7 @@ T = TypeVar("T")
 
 _TIMEOUT_SECONDS = 20.0
 _CONNECTIONS = 128
+_SIGNER_SECONDS = 60  # botocore renews credentials minutes before they expire.
 _CONTENT_RANGE = re.compile(r"bytes (\d+)-\d+/(\d+)")
 _LINK = re.compile(r"""<a\s[^>]*?href\s*=\s*(["'])(.*?)\1""", re.IGNORECASE)
 
@@ -100,7 +103,8 @@ class _Web(Client):
         self.fs = HTTPFileSystem(client_kwargs=settings, skip_instance_cache=True, **options)
         self._session = self._run(self.fs.set_session())
 
-    def get(self, where: str, headers: dict[str, str], check: Check) -> bytes:
+    def get(self, where: str, headers: dict[str, str], check: Check, version_header: str = "") -> bytes:
+        """A bucket has a `version_header`, and no pages."""
         from yarl import URL
 
         async def request() -> bytes:
@@ -110,8 +114,11 @@ class _Web(Client):
                     await reply.read()  # So the connection is kept.
                     raise Refusal(reply.status)
                 said = reply.headers
-                version = said.get("x-goog-generation") or said.get("etag") or said.get("last-modified", "")
-                head = _head(reply.status, said, version, reply.content_type == "text/html")
+                if version_header:
+                    head = _head(reply.status, said, said.get(version_header, "").strip('"'))
+                else:
+                    version = said.get("etag") or said.get("last-modified", "")
+                    head = _head(reply.status, said, version, reply.content_type == "text/html")
                 return bytes(await reply.read()) if check(head) else b""
 
         return self._run(request())
@@ -141,7 +148,7 @@ class _Gcs(Client):
         if payer := self.fs.requester_pays:
             query["userProject"] = payer if isinstance(payer, str) else self.fs.project
         given = urllib.parse.urlencode({k: v for k, v in query.items() if v}, quote_via=urllib.parse.quote)
-        return self._web.get(f"{self.fs.base}b/{path}?{given}", headers, check)
+        return self._web.get(f"{self.fs.base}b/{path}?{given}", headers, check, "x-goog-generation")
 
     def get(self, where: str, headers: dict[str, str], check: Check) -> bytes:
         bucket, _, key = where.partition("/")
@@ -159,6 +166,13 @@ class _Gcs(Client):
         )
 
 
+class _Signer(NamedTuple):
+    start: str
+    """Of the addresses in a bucket."""
+    auth: Any
+    ends: float
+
+
 class _S3(Client):
     def __init__(self, timeout: float, **options: Any) -> None:
         from s3fs import S3FileSystem
@@ -171,6 +185,48 @@ class _S3(Client):
         settings |= {"retries": {"total_max_attempts": 1}, **options.pop("config_kwargs", {})}
         self.fs = S3FileSystem(config_kwargs=settings, skip_instance_cache=True, use_listings_cache=False, **options)
         self._s3 = self._run(self.fs.set_session())
+        self._web = _Web(timeout)
+        self._signers: dict[str, _Signer] = {}
+        self._has_own_route = bool(settings.get("proxies") or self.fs.client_kwargs.get("verify") is not None)
+        self._has_own_route |= bool(urllib.request.getproxies().keys() & {"http", "https", "all"})
+        self._needing_botocore: set[str] = set()
+
+    async def _signer(self, bucket: str) -> _Signer:
+        from botocore.auth import S3SigV4Auth
+
+        example = await self._s3.generate_presigned_url("get_object", Params={"Bucket": bucket, "Key": "_"})
+        auth, credentials = None, self._s3._get_credentials()
+        if credentials is not None:
+            auth = S3SigV4Auth(await credentials.get_frozen_credentials(), "s3", self._s3.meta.region_name)
+        return _Signer(example.partition("?")[0].removesuffix("_"), auth, time.monotonic() + _SIGNER_SECONDS)
+
+    def _get_plainly(self, bucket: str, key: str, headers: dict[str, str], check: Check) -> bytes:
+        from botocore.awsrequest import AWSRequest
+
+        signer = self._signers.get(bucket)
+        if signer is None or signer.ends < time.monotonic():
+            signer = self._signers[bucket] = self._run(self._signer(bucket))
+        request = AWSRequest("GET", signer.start + urllib.parse.quote(key), headers)
+        if signer.auth:
+            signer.auth.add_auth(request)
+        return self._web.get(request.url, dict(request.headers), check, "etag")
+
+    def get(self, where: str, headers: dict[str, str], check: Check) -> bytes:
+        """botocore's client spends as long on a request as a photo takes to decode. So it only signs, unless the
+        bucket turns out to need more: another region, a payer, or a certificate.
+        """
+        from aiohttp import ClientSSLError
+
+        bucket, _, key = where.partition("/")
+        if not (self._has_own_route or bucket in self._needing_botocore):
+            try:
+                return self._get_plainly(bucket, key, headers, check)
+            except (Refusal, ClientSSLError) as error:
+                if isinstance(error, Refusal) and error.status > 403:
+                    raise
+        data = self._get_by_botocore(bucket, key, headers, check)
+        self._needing_botocore.add(bucket)
+        return data
 
     async def _call(self, method: Any, **arguments: Any) -> Any:
         from botocore.exceptions import ClientError
@@ -182,9 +238,8 @@ class _S3(Client):
             code = str(error.response.get("Error", {}).get("Code"))
             raise Refusal(status, code if code.isalpha() else "") from None
 
-    def get(self, where: str, headers: dict[str, str], check: Check) -> bytes:
+    def _get_by_botocore(self, bucket: str, key: str, headers: dict[str, str], check: Check) -> bytes:
         async def request() -> bytes:
-            bucket, _, key = where.partition("/")
             reply = await self._call(self._s3.get_object, Bucket=bucket, Key=key, **headers)
             async with reply["Body"]:
                 status, said = (reply["ResponseMetadata"][name] for name in ("HTTPStatusCode", "HTTPHeaders"))

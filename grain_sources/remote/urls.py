@@ -30,6 +30,7 @@ _PASSING_STATUSES = (408, 429)
 _PASSING_CODES = ("RequestTimeout", "ExpiredToken")
 _FOLDERS_AT_ONCE = 16
 _DEEPEST = 64
+_LONGEST_WAIT_SECONDS = 0.5  # A thread that waits for its turn may hold a lock that those with turns need.
 
 
 class Unreachable(OSError):
@@ -211,7 +212,11 @@ class Url(str):
 
         expected: list[int | None] = []
         _thread.reads = reads() + 1
-        return self.attempt(request)
+        _end_turn()
+        data = self.attempt(request)
+        if turns := getattr(_thread, "turns", None):
+            _thread.has_turn = turns.acquire(timeout=_LONGEST_WAIT_SECONDS)
+        return data
 
     def _pages(self, whole_tree: bool) -> Iterator[Page]:
         token = None
@@ -258,6 +263,24 @@ _thread = threading.local()
 def reads() -> int:
     """How many times this thread has waited for an object's bytes."""
     return getattr(_thread, "reads", 0)
+
+
+def taking_turns(turns: threading.Semaphore, task: Callable[[], T]) -> T:
+    """Runs `task`, which after each reply waits for one of `turns` before it goes on.
+
+    Otherwise many threads share the cores, finish together, and then all wait for the network at once.
+    """
+    _thread.turns = turns
+    try:
+        return task()
+    finally:
+        _end_turn()
+        _thread.turns = None
+
+
+def _end_turn() -> None:
+    if vars(_thread).pop("has_turn", False):
+        _thread.turns.release()
 
 
 def overlapped(function: Callable[[Any], T], items: Iterable[Any], threads: int = 16) -> Iterator[T]:
