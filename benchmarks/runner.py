@@ -12,6 +12,7 @@ import common
 import numpy as np
 
 SUMMARISED_BATCHES = 12
+SETTLING_SECONDS = 8  # tf.data tunes itself, viewgrain may change to workers, and files reach the page cache.
 
 
 def summary(workload, batches):
@@ -53,6 +54,7 @@ def main(workload_name, name, folder):
     if not name.startswith("floor"):
         workload.check(first if isinstance(first, Mapping) else np.asarray(first))
         facts["summary"] = summary(workload, batches)
+        timed(batches, SETTLING_SECONDS)
     del first
     print(json.dumps(facts | {"version": f"{package} {version(package)}"}), file=replies)
     for line in sys.stdin:

@@ -1,4 +1,4 @@
-"""What conversion and batching share about worker processes."""
+"""What reading, conversion and batching share about threads and worker processes."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ import cv2
 
 _patch_lock, _opencv_lock = threading.RLock(), threading.RLock()
 _opencv_threads: list[int] = []
+_turn, _TURN_SECONDS = threading.Lock(), 0.003
 
 
 def usable_cores(root: Path = Path("/")) -> int:
@@ -84,6 +85,20 @@ def opencv_on_one_thread() -> Iterator[None]:
             before = _opencv_threads.pop()
             if not _opencv_threads:
                 cv2.setNumThreads(before)
+
+
+@contextlib.contextmanager
+def taking_turns() -> Iterator[None]:
+    """For a run of very brief calls that each release the GIL. Two threads in such runs do little but wake each other.
+
+    A turn that lasts is waiting for the disk, and the next thread then goes ahead.
+    """
+    has_turn = _turn.acquire(timeout=_TURN_SECONDS)
+    try:
+        yield
+    finally:
+        if has_turn:
+            _turn.release()
 
 
 def start_worker() -> None:

@@ -18,7 +18,6 @@ from viewgrain.pipeline.collate import Batch
 from viewgrain.pipeline.fingerprint import fingerprint
 from viewgrain.pipeline.loader import Loaded, Loader
 from viewgrain.pipeline.progress import BadRecords, Progress
-from viewgrain.pipeline.workers import Workers
 
 _STATE_VERSION = 1
 _BATCHES_ON_DEVICE = 2
@@ -146,9 +145,8 @@ class _Run(grain.DatasetIterator[Loaded]):
     def set_state(self, state: dict[str, Any]) -> None:
         raise ValueError("A run cannot be moved. Start another.")
 
-    def end_workers(self) -> None:
-        if isinstance(self._loading, Workers):
-            self._loading.close()
+    def interrupt(self) -> None:
+        self._loading.interrupt()
 
     def close(self) -> None:
         if hasattr(self, "_loading"):  # Grain also closes an iterator that failed to start.
@@ -225,7 +223,7 @@ class BatchIterator(grain.DatasetIterator[Batch]):
     def _stop(self) -> None:
         run, ahead, self._run, self._ahead = self._run, self._ahead, None, None
         if run is not None:
-            run.end_workers()  # First, or closing would wait for the thread that waits for them.
+            run.interrupt()  # First, or closing would wait for the thread that waits for the workers.
             (ahead or run).close()
 
     def close(self) -> None:

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from viewgrain.core.arrays import Array
 from viewgrain.core.fields import Spatial
+from viewgrain.core.memory import Allocator, contiguous
 
 Batch = dict[str, Any]
-Allocator = Callable[[tuple[int, ...], np.dtype[Any]], Array]
 
 _SAME_FIELDS = "Open one split at a time with split=, or keep the common fields with Select."
 _NARROWER = {"float64": "float32", "int64": "int32", "uint64": "uint32", "complex128": "complex64"}
@@ -44,7 +44,7 @@ def sample_bytes(sample: Mapping[str, Any]) -> int:
 
 
 def from_columns(columns: Mapping[str, Array]) -> Batch:
-    return {key: np.ascontiguousarray(for_jax(key, columns[key])) for key in sorted(columns)}
+    return {key: contiguous(for_jax(key, columns[key])) for key in sorted(columns)}
 
 
 def put(batch: Batch, row: int, sample: Mapping[str, Any]) -> None:

@@ -16,9 +16,10 @@ from typing import Any, TypeVar
 import grain
 import numpy as np
 
-from viewgrain.core import processes
+from viewgrain.core import memory, processes
 from viewgrain.core.arrays import Array
 from viewgrain.core.errors import DataError
+from viewgrain.grain_sources.combine import InMemory
 from viewgrain.grain_sources.remote import urls
 from viewgrain.pipeline import collate, randomness
 from viewgrain.pipeline.collate import Batch
@@ -72,6 +73,10 @@ class Loader:
         if isinstance(order := getattr(dataset, "order", None), ShardLocal) and order.batch_size != batch_size:
             raise ValueError(f"vg.shard_local was given a batch size of {order.batch_size}, not {batch_size}.")
 
+    @property
+    def keeps_records(self) -> bool:
+        return any(isinstance(getattr(dataset, "records", None), InMemory) for dataset in _leaves(self.dataset))
+
     def reads_remotely(self, step: int) -> bool:
         """Whether records are fetched one by one, as a sample of each dataset shows."""
         before = urls.reads()
@@ -80,7 +85,7 @@ class Loader:
                 dataset[(step * self.batch_size + int(self.rows[0])) % len(dataset)]
         return urls.reads() > before
 
-    def __call__(self, step: int, empty: collate.Allocator = np.empty) -> Loaded:
+    def __call__(self, step: int, empty: memory.Allocator = np.empty) -> Loaded:
         start = step * self.batch_size
         positions = start + self.rows[self.rows < len(self.dataset) - start]
         loaded, valid = Loaded(), np.zeros(len(self.rows), bool)
@@ -94,17 +99,19 @@ class Loader:
         batch["valid"] = valid if own is None else valid & own
         return loaded
 
-    def _load(self, positions: Array, valid: Array, loaded: Loaded, empty: collate.Allocator) -> Batch:
+    def _load(self, positions: Array, valid: Array, loaded: Loaded, empty: memory.Allocator) -> Batch:
         batch = None
         for dataset, rows, places in _parts(self.dataset, np.arange(len(positions)), positions):
             records = dataset.record_numbers(places) if isinstance(dataset, Stream) else None
             columns = None
             if isinstance(dataset, Stream) and len(rows) and not self.overlaps:
-                with contextlib.suppress(DataError):  # A bad record is dealt with row by row below.
+                # A bad record is dealt with row by row below.
+                with contextlib.suppress(DataError), memory.taken_from(empty):
                     columns = loaded.retrying(dataset.columns, records)
             if columns is not None and len(rows) == len(self.rows):
                 valid[:] = True
-                return collate.from_columns(columns)
+                with memory.taken_from(empty):
+                    return collate.from_columns(columns)
             samples = self._samples(dataset, places, records, loaded) if columns is None else _rows_of(columns)
             for row, sample in zip(rows.tolist(), samples, strict=True):
                 if sample is not None:

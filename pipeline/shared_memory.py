@@ -16,10 +16,8 @@ from typing import IO, Any
 import numpy as np
 
 from viewgrain.core.arrays import Array
+from viewgrain.core.memory import ALIGNMENT, SMALL
 
-# Smaller arrays travel in the message, so that keeping a batch's labels does not hold on to its pictures.
-_SMALL = 2**15
-_ALIGNMENT = 64  # What JAX needs to take an array without a copy.
 _SPARE = 2**16
 
 Packed = tuple[bytes, list[tuple[int, int]]]
@@ -33,7 +31,8 @@ class Arena:
     """The parent's side: slots of one batch each. They are reused, since a fresh page costs more than filling it."""
 
     def __init__(self, slots: int, batch_bytes: int) -> None:
-        self.slot_bytes = _rounded_up(batch_bytes + _SPARE, mmap.ALLOCATIONGRANULARITY)
+        # Twice the size, for columns that are read in one order and given in another. Untouched pages cost nothing.
+        self.slot_bytes = _rounded_up(2 * batch_bytes + _SPARE, mmap.ALLOCATIONGRANULARITY)
         self.file = nameless_file()
         self.file.truncate(slots * self.slot_bytes)
         self._memory = mmap.mmap(self.file.fileno(), 0)
@@ -62,7 +61,10 @@ class Arena:
 
 
 class Slot:
-    """The worker's side of one slot. What does not fit travels in the message."""
+    """The worker's side of one slot. What does not fit travels in the message.
+
+    So do small arrays, so that keeping a batch's labels does not hold on to its pictures.
+    """
 
     def __init__(self, arena: mmap.mmap, number: int, size: int) -> None:
         self._memory: Array = np.frombuffer(arena, np.uint8, size, number * size)
@@ -70,9 +72,9 @@ class Slot:
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
         start, size = self._used, math.prod(shape) * dtype.itemsize
-        if not _SMALL <= size <= len(self._memory) - start:
+        if not SMALL <= size <= len(self._memory) - start:
             return np.empty(shape, dtype)
-        self._used += _rounded_up(size, _ALIGNMENT)
+        self._used += _rounded_up(size, ALIGNMENT)
         return self._memory[start : start + size].view(dtype).reshape(shape)
 
     def pack(self, value: Any) -> Packed:

@@ -24,7 +24,7 @@ from typing import Any, NoReturn
 
 import cloudpickle
 
-from viewgrain.core import processes
+from viewgrain.core import memory, processes
 from viewgrain.pipeline import shared_memory
 from viewgrain.pipeline.loader import Loaded
 
@@ -138,6 +138,8 @@ class Workers:
         with self._lock:
             self._end()
 
+    interrupt = close
+
 
 def _end(parent: int, workers: list[_Worker], arena: shared_memory.Arena, loader: Any) -> None:
     if os.getpid() != parent:  # A fork of the parent is exiting.
@@ -171,6 +173,7 @@ def serve(settings: str) -> NoReturn:
     """A worker's whole life. It ends with its parent, however that ends."""
     parent, threads, slot_bytes, socket, arena_file, loader_file = map(int, settings.split(","))
     processes.start_worker()
+    memory.keep_freed_pages()
     os.set_inheritable(socket, False)
     connection, sending = Connection(socket), threading.Lock()
     arena = mmap.mmap(arena_file, 0)

@@ -7,12 +7,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal, TypeAlias, TypeVar
 
-import cv2
 import numpy as np
 from grain.transforms import Map
 
 from viewgrain.core.arrays import Array
 from viewgrain.core.errors import DataError
+from viewgrain.core.memory import contiguous
 from viewgrain.transforms.arguments import array_field, as_names, integers, settle, updated
 
 Statistics: TypeAlias = str | tuple[float | Sequence[float], float | Sequence[float]]
@@ -159,12 +159,4 @@ class ChannelsFirst(Map):
         for name, array in arrays.items():
             if array.ndim < 3:
                 raise ValueError(f"ChannelsFirst needs (..., H, W, C), but {name!r} has shape {array.shape}.")
-        return updated(sample, {name: _planes(array) for name, array in arrays.items()})
-
-
-def _planes(array: Array) -> Array:
-    if array.dtype == np.uint8 and array.shape[2:] == (3,) and array.size and array.flags.c_contiguous:
-        planes = np.empty((3, *array.shape[:2]), np.uint8)
-        cv2.split(array, list(planes))  # Five times faster than NumPy.
-        return planes
-    return np.ascontiguousarray(np.moveaxis(array, -1, -3))
+        return updated(sample, {name: contiguous(np.moveaxis(array, -1, -3)) for name, array in arrays.items()})

@@ -12,9 +12,11 @@ from typing import Any
 import imagecodecs
 import numpy as np
 
+from viewgrain.core import memory
 from viewgrain.core.arrays import Array
 from viewgrain.core.errors import DataError
 from viewgrain.core.limits import MAX_MEMBER_BYTES
+from viewgrain.core.processes import taking_turns
 from viewgrain.grain_sources import index_cache, paths
 from viewgrain.grain_sources.handles import Handle, OpenFile
 from viewgrain.grain_sources.remote import copies, urls
@@ -150,14 +152,15 @@ class Rows:
 
     def take(self, indices: Array) -> Array:
         """These rows of numbers, stacked. Where each is one deflated chunk, it inflates straight into place."""
-        output = np.empty((len(indices), *self.shape[1:]), self.dtype.newbyteorder("="))
+        output = memory.empty((len(indices), *self.shape[1:]), self.dtype.newbyteorder("="))
         is_direct = self._filters == [_DEFLATE] and self._chunk == (1, *self.shape[1:]) and self.dtype.isnative
         if is_direct and self._chunks is not None and not self._chunks["skipped"][indices].any():
             read, inflate = self._file.raw.get().read, imagecodecs.deflate_decode
             offsets, sizes = (self._chunks[column][indices].tolist() for column in ("offsets", "sizes"))
             targets: Any = output.reshape(-1).view(np.uint8).reshape(-1, self._row_bytes)
             with contextlib.suppress(RuntimeError, ValueError):  # Row by row, the error names the row.
-                chunks = zip(map(read, offsets, sizes), targets, strict=True)
+                with taking_turns():
+                    chunks = zip(list(map(read, offsets, sizes)), targets, strict=True)
                 if sum(len(inflate(data, out=target)) for data, target in chunks) == output.nbytes:
                     return output
         for row, index in enumerate(indices.tolist()):

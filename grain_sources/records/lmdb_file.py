@@ -8,12 +8,15 @@ import threading
 import weakref
 from collections.abc import Iterator, Sequence
 
+import cv2
 import lmdb
 import lmdb.verify
 import numpy as np
 
+from viewgrain.core import memory
 from viewgrain.core.arrays import Array
 from viewgrain.core.errors import DataError
+from viewgrain.core.processes import taking_turns
 from viewgrain.grain_sources.handles import OpenFile, reading, truncated
 
 # The library refuses to open a file twice in one process, by whatever path.
@@ -68,15 +71,14 @@ class LmdbFile:
 
     def rows(self, keys: Sequence[bytes], row_bytes: int) -> Array | None:
         """Values of one size, copied straight from the map in one transaction; None if one has another size."""
-        output = np.empty(len(keys) * row_bytes, np.uint8)
-        target = output.data
         with self._reporting(), self._environment.begin(buffers=True) as transaction:
-            for start, key in zip(range(0, len(target), row_bytes), keys, strict=True):
-                value = transaction.get(key)
-                if value is None or len(value) != row_bytes:
-                    return None
-                target[start : start + row_bytes] = value
-        return output.reshape(len(keys), row_bytes)
+            with taking_turns():
+                values = list(map(transaction.get, keys))
+            if any(value is None or len(value) != row_bytes for value in values):
+                return None
+            # OpenCV releases the GIL once for all the rows, and NumPy once for each.
+            rows = [np.ndarray((1, row_bytes), np.uint8, value) for value in values]
+            return cv2.vconcat(rows, memory.empty((len(rows), row_bytes), np.uint8))
 
     def read(self, index: int) -> bytes:
         record = self.get(index.to_bytes(8))

@@ -8,13 +8,13 @@ import os
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-import cv2
 import numpy as np
 
 from viewgrain.core.arrays import Array
 from viewgrain.core.codecs.zstd import Zstd
 from viewgrain.core.errors import DataError
 from viewgrain.core.image import Image
+from viewgrain.core.memory import contiguous
 from viewgrain.core.raster import Raster, RasterData
 from viewgrain.core.stacks import Stack
 from viewgrain.core.view import View
@@ -164,16 +164,11 @@ class PortFile(Source):
         if name in self._factors and (values := self._factors[name].get("values")) is not None:
             return np.asarray(values.reshape(self._rows[name].shape)[indices])
         rows = self._rows[name].take(indices)
-        if name not in PIXELS:
-            return rows
-        shape = self._schema.features[name].shape
-        if shape[-1] > 1:  # OpenCV interleaves several times sooner than NumPy.
-            planes = rows.reshape(-1, shape[-1], shape[-3] * shape[-2])
-            rows = cv2.merge([planes[:, channel] for channel in range(shape[-1])])
-        return rows.reshape(len(indices), *shape)
+        # Channels last, as a view of the stored order: turning them back costs nothing.
+        return np.moveaxis(rows, -3, -1) if name in PIXELS else rows
 
     def _row(self, name: str, index: int) -> Array:
-        return np.asarray(self._take(name, np.array([index]))[0])
+        return np.asarray(contiguous(self._take(name, np.array([index])))[0])
 
     def read(self, index: int) -> View:
         fields: dict[str, Any] = {}

@@ -1,0 +1,59 @@
+"""Memory for whole batches, and fast copies into it."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import cv2
+import numpy as np
+import numpy.typing as npt
+
+from viewgrain.core.arrays import Array
+
+Allocator = Callable[[tuple[int, ...], np.dtype[Any]], Array]
+
+ALIGNMENT = 64  # What JAX needs to take an array without a copy.
+SMALL = 2**15
+_FEW_CHANNELS = 8
+
+_allocator: contextvars.ContextVar[Allocator] = contextvars.ContextVar("allocator", default=np.empty)
+
+
+def empty(shape: tuple[int, ...], dtype: npt.DTypeLike) -> Array:
+    """`np.empty`, or where a loader has asked for a whole batch, memory of that loader's."""
+    return _allocator.get()(shape, np.dtype(dtype))
+
+
+@contextlib.contextmanager
+def taken_from(allocator: Allocator) -> Iterator[None]:
+    token = _allocator.set(allocator)
+    try:
+        yield
+    finally:
+        _allocator.reset(token)
+
+
+def keep_freed_pages() -> None:
+    """glibc hands freed arrays back to the system, to be faulted in again, until it has seen one this large freed."""
+    np.empty(30 * 2**20, np.uint8)
+
+
+def contiguous(array: Array) -> Array:
+    """In C order. Where that interleaves or separates a few channels, OpenCV is several times faster than NumPy."""
+    if array.flags.c_contiguous or array.ndim < 3 or array.size < SMALL or array.dtype not in (np.uint8, np.float32):
+        return np.ascontiguousarray(array)
+    output, (first, middle, last) = empty(array.shape, array.dtype), array.shape[-3:]
+    if last <= _FEW_CHANNELS and (planes := np.moveaxis(array, -1, -3)).flags.c_contiguous:
+        cv2.merge(
+            list(planes.reshape(-1, last, first * middle).swapaxes(0, 1)), output.reshape(-1, first * middle, last)
+        )
+    elif first <= _FEW_CHANNELS and (pixels := np.moveaxis(array, -3, -1)).flags.c_contiguous:
+        cv2.split(
+            pixels.reshape(-1, middle * last, first), list(output.reshape(-1, first, middle * last).swapaxes(0, 1))
+        )
+    else:
+        output[...] = array
+    return output
