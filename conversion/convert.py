@@ -117,8 +117,11 @@ def convert(
                     if paths is None
                     else opening.open(paths, storage_options=storage_options, **open_options)
                 )
-            source = _to_store(source, limit, paths[0] if paths else "the source")
-            if extending and (present := extension.shared_start(target, source, format, recode)) >= len(source):
+            records = _limited(source, limit, paths[0] if paths else "the source")
+            source = _to_store(records)
+            if extending and (present := extension.shared_start(target, records, source, format, recode)) >= len(
+                records
+            ):
                 _log.warning("%s already has %s records, and is left as it is.", target, f"{present:,}")
                 return opening.open(target)
             job = Job(
@@ -149,12 +152,21 @@ def _is_path(value: Any) -> bool:
     return isinstance(first, str | os.PathLike)
 
 
-def _to_store(source: Source, limit: int | None, where: str) -> Source:
-    if limit is not None:
-        if len(source) < limit:
-            raise DataError(where, f"it has {len(source):,} records, fewer than the limit of {limit:,}", "Lower it.")
-        source = Subset.of(source, [range(limit)])
-    return multi_object.ForStorage(source) if multi_object.LAYOUT in source._about else source._for_storage() or source
+def _limited(source: Source, limit: int | None, where: str) -> Source:
+    if limit is not None and len(source) < limit:
+        raise DataError(where, f"it has {len(source):,} records, fewer than the limit of {limit:,}", "Lower it.")
+    return source if limit is None else Subset.of(source, [range(limit)])
+
+
+def _to_store(source: Source) -> Source:
+    if multi_object.LAYOUT in source._about:
+        return multi_object.ForStorage(source)
+    stored = source._for_storage()
+    if stored is None and source.layout == "bop":
+        raise ValueError(
+            "BOP datasets convert one at a time, as stored. Give the depth options when opening the result."
+        )
+    return stored or source
 
 
 def _plan(source: Source, shard_size: int | None) -> list[range]:

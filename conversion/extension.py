@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from viewgrain.conversion.recode import Recode
 from viewgrain.core.errors import DataError
-from viewgrain.grain_sources import multi_object
+from viewgrain.grain_sources import multi_object, opening
 from viewgrain.grain_sources.records import encoding, manifest
 from viewgrain.grain_sources.records.converted import open_converted
 from viewgrain.grain_sources.source import Source
@@ -19,8 +19,11 @@ def may_grow(destination: str) -> bool:
     return bool(manifest.read(destination).about.keys() & {LIMITED, multi_object.LAYOUT})
 
 
-def shared_start(destination: str, source: Source, format: str, recode: Recode) -> int:
-    """The number of records at `destination`, once each is proved to be what this conversion would write."""
+def shared_start(destination: str, records: Source, source: Source, format: str, recode: Recode) -> int:
+    """The number of records at `destination`, once each is proved to be what this conversion would write.
+
+    `source` is the stored form of `records`, in which several of them may share one picture.
+    """
     present = open_converted(destination)
     remedy = "Choose another folder, or pass overwrite=True (--overwrite) to replace it."
     if present.layout != format:
@@ -29,4 +32,10 @@ def shared_start(destination: str, source: Source, format: str, recode: Recode) 
         view = source[index] if recode == Recode() else recode.apply(source[index])
         if encoding.content(view) != encoding.content(present[index]):
             raise DataError(destination, f"a dataset is already here, and its record {index} is another", remedy)
-    return len(present)
+    if "layout" not in present._about:
+        return len(present)
+    restored = opening.open(destination)
+    for index in range(min(len(restored), len(records))):
+        if restored.name(index) != records.name(index):
+            raise DataError(destination, f"a dataset is already here, and its record {index} is another", remedy)
+    return len(restored)

@@ -209,10 +209,11 @@ class Detector:
         try:
             inspect.signature(opener).bind(subject, **self.options)
         except TypeError:
-            own = list(inspect.signature(opener).parameters)[1:]
-            raise ValueError(
-                f"The options {list(self.options)} do not fit {what}. Its own are: {own or 'none'}."
-            ) from None
+            given, own = (
+                [name for name in names if not name.startswith("_")]
+                for names in (self.options, list(inspect.signature(opener).parameters)[1:])
+            )
+            raise ValueError(f"The options {given} do not fit {what}. Its own are: {own or 'none'}.") from None
         return as_source(opener(subject, **self.options))
 
 

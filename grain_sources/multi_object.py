@@ -6,6 +6,7 @@ import copy
 import functools
 import itertools
 import os
+import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -66,7 +67,7 @@ def open_files(schemas: Mapping[str, Schema], splits: Sequence[str] | None) -> S
         is_continued = (schema.dataset, schema.variant) == (CATER, "test")
         first_id = (sum(map(len, parts)) or CATER_RECORDS["train"]) if is_continued else 0
         count, is_download = 0, False
-        for path in group:
+        for path in _without_gaps(list(group)):
             is_download = containers.kind_of(path) == "tfrecord"
             part = (
                 object_files.Records(path, schema, first_id + count)
@@ -82,6 +83,14 @@ def open_files(schemas: Mapping[str, Schema], splits: Sequence[str] | None) -> S
     dataset = schemas[paths[0]].dataset
     source.layout, source._about = LAYOUT, {LAYOUT: dataset, "background_slots": 4 if dataset == "objects_room" else 1}
     return source
+
+
+def _without_gaps(paths: list[str]) -> list[str]:
+    """After a missing shard, every `image_id` would be another record's."""
+    numbers = [int(match[1]) for path in paths if (match := re.search(r"-(\d+)-of-\d+$", path))]
+    if missing := next((a + 1 for a, b in itertools.pairwise(numbers) if b > a + 1), None):
+        raise DataError(paths[0], f"shard {missing} is missing from its series", "Run `viewgrain download` again.")
+    return paths
 
 
 class Scenes(Rewritten):

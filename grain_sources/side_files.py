@@ -14,6 +14,7 @@ from viewgrain.grain_sources.layouts.bop.selection import SideFile
 from viewgrain.grain_sources.splits import split_in
 from viewgrain.grain_sources.stores.lmdb import DATA_FILE, LmdbStore
 from viewgrain.grain_sources.stores.store import Store
+from viewgrain.grain_sources.stores.zip import ZipStore
 
 
 def resolved(
@@ -48,7 +49,10 @@ def _for_bop(options: Mapping[str, Any], store: Store | None) -> dict[str, Any]:
     if store is not None:
         own, given = tree.model_folders(store), options.get("models")
         path = (None if own else _models_beside(store)) if given is None or given in own else _as_path(given)
-        if path and (paths.is_folder(path) or os.sep in str(given)):
+        if path and paths.is_file(path) and containers.kind_of(path) == "zip":
+            folders = tree.model_folders(archive := ZipStore(path))
+            resolved["models"] = archive._under(folders[0]) if folders else archive
+        elif path and (paths.is_folder(path) or os.sep in str(given)):
             resolved["models"] = containers.folder_store(path)
     return resolved
 

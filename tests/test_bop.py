@@ -338,3 +338,46 @@ def test_vocs_list_gives_the_backgrounds(tmp_path):
     source = vg.open(write_files(tmp_path, files), image_set="diningtable_trainval")
     assert [source.name(i) for i in range(len(source))] == ["2008_1.jpg", "2008_3.jpg"]
     assert len(vg.open(tmp_path)) == 4
+
+
+def test_a_larger_limit_adds_records_of_the_same_frame(poses, tmp_path):
+    source, out = vg.open(poses, split="train"), tmp_path / "out"
+    assert source.groups[0] == source.groups[1]
+    assert [len(vg.convert(source, out, limit=limit, workers=0)) for limit in (1, 2, 1)] == [1, 2, 2]
+    with pytest.raises(vg.DataError, match="is another"):
+        vg.convert(poses, out, split="train", objects=[int(source[1]["obj_id"])], limit=3, workers=0)
+    assert_same(records(vg.open(out)), records(source)[:2])
+
+
+def test_what_cannot_be_converted_names_the_way(poses, tmp_path):
+    with pytest.raises(ValueError, match="when opening the result"):
+        vg.convert(poses, tmp_path / "scaled", depth_scale=2)
+    vg.convert(poses, tmp_path / "out", workers=0)
+    assert np.array_equal(
+        render(vg.open(tmp_path / "out", depth_scale=2)[0])["depth"], 2 * render(vg.open(poses)[0])["depth"]
+    )
+
+
+def test_what_missing_model_files_change_is_said(root, caplog):
+    shutil.rmtree(root / "train/000001/mask_visib")
+    (root / "models/obj_000005.ply").unlink()
+    (root / "models/models_info.json").unlink()
+    vg.open(root, split="train", objects=[1])
+    assert "Object 5 has no mesh, so it hides nothing" in caplog.text
+    assert "no object has symmetries" in caplog.text
+
+
+def test_models_come_from_their_archive(root, poses, tmp_path):
+    archive = shutil.make_archive(tmp_path / "poses_models", "zip", root, "models")
+    shutil.rmtree(root / "models")
+    assert np.array_equal(vg.open(root, models=archive)[0]["mesh"].vertices, vg.open(poses)[0]["mesh"].vertices)
+    with pytest.raises(
+        ValueError, match=r"The options \['modles'\] do not fit bop\. [^_]*'min_visibility'.*'sensor'\]"
+    ):
+        vg.open(root, modles=archive)
+
+
+def test_detections_need_no_poses_beside_the_boxes(root):
+    (root / "test/000001/scene_gt.json").unlink()
+    source = vg.open(root, detections={"1/3": [{"obj_id": 2, "bbox_est": [90, 60, 80, 70]}]})
+    assert keys(source) == [(3, 2)]

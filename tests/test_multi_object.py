@@ -213,6 +213,15 @@ def test_cater_keeps_its_official_split(tmp_path):
     assert_same(samples(alone), numbered(records[3:], 39_364))
 
 
+def test_a_gap_between_shards_is_refused(tmp_path):
+    for shard in (0, 2):
+        write_records(
+            tmp_path / f"cater_with_masks_train.tfrecords-{shard:05d}-of-00100", CATER, scenes(CATER, 1), "plain"
+        )
+    with pytest.raises(vg.DataError, match="shard 1 is missing"):
+        vg.open(tmp_path)
+
+
 def test_the_ports_cater_file_divides_at_the_published_count(tmp_path):
     with h5py.File(tmp_path / "cater_with_masks.hdf5", "w") as file:
         for name, (encoding, shape) in SCHEMAS[CATER].items():

@@ -232,3 +232,11 @@ def test_the_manuals_example(tmp_path, monkeypatch):
     (code,) = re.findall(r"```py\n(.*?)```", (ROOT / "docs/objects.md").read_text(), re.DOTALL)
     exec(code, namespace := {})
     assert namespace["batch"]["mask"].shape == (32, 11, 128, 128, 1)
+
+
+def test_a_mask_that_would_not_follow_the_picture_is_refused(tmp_path):
+    write_port_file(path := tmp_path / "more.hdf5", RECORDS)
+    with h5py.File(path, "a") as file:
+        file["mine"] = np.zeros(len(RECORDS))
+    with pytest.raises(ValueError, match="'mask' is a plain array"):
+        objects(vg.open(path), crop=20)

@@ -263,3 +263,10 @@ def test_the_command_line_shows_detections(poses, tmp_path):
     assert result.returncode == 0, result.stderr
     assert PIL.Image.open(tmp_path / "sheet.png").height > 400
     assert render(vg.open(poses, detections=tmp_path / "found.json")[0])["box"].tolist() == [90, 60, 171, 131]
+
+
+def test_evaluation_takes_the_largest_frame_size_and_truncation_needs_backgrounds(poses):
+    source = vg.open(poses, split="test")
+    assert {int(sample["im_H"]) for sample in vg.recipes.pose(source, short_edge=[120, 180, 150], train=False)} == {180}
+    with pytest.raises(ValueError, match="needs backgrounds"):
+        vg.recipes.pose(source, truncate=True)

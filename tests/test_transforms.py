@@ -8,6 +8,7 @@ from scipy.stats import ks_2samp
 import viewgrain as vg
 from support import render, texture
 from viewgrain import transforms as T
+from viewgrain.core import memory
 
 
 def drawn_boxes(transform, height, width, count):
@@ -119,3 +120,15 @@ def test_select_and_rename(kind):
 def test_mistakes_name_their_remedy(mistake, remedy):
     with pytest.raises((ValueError, TypeError), match=remedy):
         mistake()
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.float32, np.int16])
+@pytest.mark.parametrize(
+    "shape", [(150, 90, 3), (2, 3, 70, 50, 2), (3, 150, 90), (9, 8, 33, 20), (4, 3, 1, 9000), (5, 7, 3)]
+)
+def test_reordering_channels_equals_numpy(shape, dtype):
+    array = np.random.default_rng(0).uniform(0, 255, shape).astype(dtype)
+    for view in (np.moveaxis(array, -1, -3), np.moveaxis(array, -3, -1), array[..., ::-1, :]):
+        result = memory.contiguous(view)
+        assert (result.dtype, result.flags.c_contiguous) == (dtype, True)
+        np.testing.assert_array_equal(result, view)

@@ -10,6 +10,7 @@ import numpy as np
 
 from viewgrain import transforms as T
 from viewgrain.core.arrays import Array, Size
+from viewgrain.core.raster import Raster
 from viewgrain.grain_sources.multi_object import object_counts
 from viewgrain.grain_sources.source import Source, as_source
 from viewgrain.pipeline.stream import Step, stream
@@ -80,8 +81,13 @@ def objects(
     if "image" in names and antialias is False:
         steps.append(T.NearestImage())
     planes = [name for name in ("image", "mask") if name in names]
-    if planes:
-        steps += _geometry(crop, random_crop, size, flip, train)
+    if planes and (geometry := _geometry(crop, random_crop, size, flip, train)):
+        if unmoved := [name for name in planes if not isinstance(source[0][name], Raster)]:
+            raise ValueError(
+                f"{unmoved[0]!r} is a plain array, which would not follow a crop, resize or flip. "
+                "An HDF5 file is a multi-object dataset only with exactly that dataset's columns."
+            )
+        steps += geometry
     steps.append(T.Render())
     if label_map:
         if "mask" not in planes:

@@ -76,7 +76,8 @@ def pose(
             trains only on instances that are over a fifth visible.
         size: The side of `roi_img`.
         output_size: The side of the other maps.
-        short_edge: The frame is first scaled to this shorter side, or one of these. 0 leaves it alone.
+        short_edge: The frame is first scaled to this shorter side, or one of these: drawn in training, and
+            otherwise the largest. 0 leaves it alone.
         longest_edge: But no further than to this longer side.
         zoom: How training jitters the box.
         pad: The crop's side over the box's.
@@ -105,8 +106,10 @@ def pose(
     targets = train if targets is None else targets
     if not is_annotated and (train or targets):
         raise ValueError("Detections have no poses to train on. Pass train=False, or open the split without them.")
+    if truncate and backgrounds is None:
+        raise ValueError("truncate=True needs backgrounds=, to show in place of what it hides.")
 
-    steps: list[Step] = [P.ResizeFrame(short_edge, longest_edge)]
+    steps: list[Step] = [P.ResizeFrame(short_edge if train else int(np.max(short_edge)), longest_edge)]
     if train:
         zooming = P.DynamicZoom(zoom, pad=pad, mask="xyz" if xyz == "files" else "mask")
         augmenting: list[Step] = []

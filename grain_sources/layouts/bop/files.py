@@ -47,6 +47,8 @@ class Files(Frames):
         self._index = store._cached_from_files(
             f"bop {splits} {sensor} {meshes}", lambda: _Indexer(self, sensor).build(splits)
         )
+        if self._models and self._plies and not info:
+            warn(self._models.path, "it lacks models_info.json, so no object has symmetries.")
         for warning in unpack_text(self._index["warnings"]):
             warn(store.path, warning)
 
@@ -191,7 +193,9 @@ class _Indexer:
             )
             if len(instances) and (members[:, 1] == ABSENT).any():
                 self._remarks[f"{split_name} lacks visible masks, so they are cast from the annotated meshes."] = None
-            if infos is not None and number in infos:
+                for bare in (each for each in instances["object"].tolist() if not self._files.has_mesh(each)):
+                    self._remarks[f"Object {bare} has no mesh, so it hides nothing in those masks."] = None
+            if poses is not None and infos is not None and number in infos:
                 self._read_info(names[2], number, infos[number], instances)
             elif len(instances):
                 self._measure(split_name, pictures[number, ABSENT], K, instances, members)
