@@ -124,9 +124,11 @@ def check(batch):
 
 
 def comparable(batch):
-    """Colour counts only on the object: the plain loader ignores alpha, where we also blend in a background."""
+    """Colour counts only inside the object's outline: the plain loader ignores alpha, where we blend in white."""
     image, depth, camera = (np.asarray(batch[f"nv_{key}"]) for key in ("img", "depth", "c"))
     on_object = depth > depth.max(axis=(1, 2), keepdims=True) / 2
+    for axis in (1, 2):
+        on_object = on_object & np.roll(on_object, 1, axis) & np.roll(on_object, -1, axis)
     return {"img": np.moveaxis(image + 1, 1, -1) * on_object[..., None], "depth": depth[..., None], "K": camera[:, 16:]}
 
 
