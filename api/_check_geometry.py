@@ -211,7 +211,7 @@ def report(source: Source) -> bool:
 
 def _explain(subject: str, verdict: _Verdict, source: Source) -> None:
     def shown(value: float) -> str:
-        return f"a median error of {verdict.method.show(value)}" if value < np.inf else "no overlap"
+        return f"a median error of {verdict.method.show(value)}" if value < np.inf else "no point that both views show"
 
     best = verdict.best
     measured = f"{verdict.method.name} on {verdict.pairs} pair(s) of views gives {shown(verdict.error)}"

@@ -88,8 +88,8 @@ def opencv_on_one_thread() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def taking_turns() -> Iterator[None]:
-    """For a run of very brief calls that each release the GIL. Two threads in such runs do little but wake each other.
+def brief_calls() -> Iterator[None]:
+    """Threads take turns at runs of brief calls that release the GIL: two at once do little but wake each other.
 
     A turn that lasts is waiting for the disk, and the next thread then goes ahead.
     """

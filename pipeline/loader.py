@@ -9,7 +9,7 @@ import functools
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -25,7 +25,7 @@ from viewgrain.pipeline import collate, randomness
 from viewgrain.pipeline.collate import Batch
 from viewgrain.pipeline.mixture import Mixture
 from viewgrain.pipeline.shard_local import ShardLocal
-from viewgrain.pipeline.stream import ENDLESS, Stream
+from viewgrain.pipeline.stream import ENDLESS, Failed, Stream
 
 _Result = TypeVar("_Result")
 
@@ -33,6 +33,7 @@ _Result = TypeVar("_Result")
 _MOST_TRIES = 20
 _RETRY_SECONDS = (0.05, 0.25, 1.0, 4.0)
 ROWS_AT_ONCE, _MOST_BUSY_ROWS = 64, 8
+_ROWS_A_GROUP = 8
 _LASTING = FileNotFoundError, NotADirectoryError, IsADirectoryError, PermissionError
 
 
@@ -131,14 +132,16 @@ class Loader:
         self, dataset: Any, positions: Array, records: Array | None, loaded: Loaded
     ) -> Iterator[Mapping[str, Any] | None]:
         """The sample at each position. None is a bad record of a finite dataset."""
-
-        def load(row: int, position: int) -> Any:
-            if records is None:
-                return loaded.retrying(dataset.__getitem__, position)
-            return loaded.retrying(dataset.element, position, int(records[row]))
-
-        tasks: list[Callable[[], Any]] = [functools.partial(load, *each) for each in enumerate(positions.tolist())]
-        for position, task in zip(positions.tolist(), _started(tasks) if self.overlaps else tasks, strict=True):
+        places = positions.tolist()
+        reads: Iterable[Callable[[], Any]]
+        if records is None:
+            reads = (functools.partial(dataset.__getitem__, place) for place in places)
+        elif self.overlaps:
+            reads = (functools.partial(dataset.element, *row) for row in zip(places, records.tolist(), strict=True))
+        else:
+            reads = _in_groups(dataset, places, records.tolist())
+        tasks = (functools.partial(loaded.retrying, read) for read in reads)
+        for position, task in zip(places, _started(list(tasks)) if self.overlaps else tasks, strict=True):
             try:
                 sample = task()
             except DataError as error:
@@ -155,6 +158,21 @@ class Loader:
         """The size of this host's rows, from one sample of each dataset."""
         sizes = [collate.sample_bytes(_first_good(dataset, Loaded())) for dataset in _leaves(self.dataset)]
         return max(1, *sizes) * len(self.rows)
+
+
+def _in_groups(dataset: Stream, positions: list[int], records: list[int]) -> Iterator[Callable[[], Any]]:
+    """For each row, what gives the outcome of its group's pass, and on later calls tries again."""
+
+    def read(first: list[Any], position: int, record: int) -> Any:
+        sample = first.pop() if first else dataset.element(position, record)
+        if isinstance(sample, Failed):
+            raise sample.error
+        return sample
+
+    for start in range(0, len(positions), _ROWS_A_GROUP):
+        group = positions[start : start + _ROWS_A_GROUP], records[start : start + _ROWS_A_GROUP]
+        for sample, position, record in zip(dataset.elements(*group), *group, strict=True):
+            yield functools.partial(read, [sample], position, record)
 
 
 @functools.cache

@@ -7,7 +7,7 @@ import operator
 import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import grain
 import numpy as np
@@ -93,15 +93,30 @@ class Stream(grain.MapDataset[Any]):
         slots = randomness.shuffled_many(positions, self.epoch_length, self.random_seed) if self.train else positions
         return slots if self.order is None else self.order[slots]
 
-    def element(self, position: int, record: int) -> Any:
+    def _read(self, record: int) -> Any:
         sample = self.records[record]
         if isinstance(sample, View):
-            sample = View._of(sample._fields | {"index": record}, sample._size)
-        elif isinstance(sample, Mapping):
-            sample = {**sample, "index": record}
+            return View._of(sample._fields | {"index": record}, sample._size)
+        return {**sample, "index": record} if isinstance(sample, Mapping) else sample
+
+    def element(self, position: int, record: int) -> Any:
+        sample = self._read(record)
         for step, draw_name in zip(self.steps, self.draw_names, strict=True):
             sample = self._apply_step(step, draw_name, sample, position)
         return sample
+
+    def elements(self, positions: Sequence[int], records: Sequence[int]) -> list[Any]:
+        """Each element, or the `Failed` in its place.
+
+        They pass each step together, which is up to a fifth faster: decoding a picture sweeps the
+        interpreter out of the processor's caches.
+        """
+        samples = [_attempt(self._read, record) for record in records]
+        for step, draw_name in zip(self.steps, self.draw_names, strict=True):
+            for row, position in enumerate(positions):
+                if type(samples[row]) is not Failed:
+                    samples[row] = _attempt(self._apply_step, step, draw_name, samples[row], position)
+        return samples
 
     def columns(self, records: Array) -> Mapping[str, Any] | None:
         """The batched path: these records through the steps at once. None unless records and steps allow it.
@@ -128,6 +143,17 @@ class Stream(grain.MapDataset[Any]):
         if sample is None:  # Grain would drop the element, and every later row would shift.
             raise TypeError(f"The step {step!r} returned None. It must return the sample.")
         return sample
+
+
+class Failed(NamedTuple):
+    error: Exception
+
+
+def _attempt(function: Callable[..., Any], *arguments: Any) -> Any:
+    try:
+        return function(*arguments)
+    except Exception as error:  # noqa: BLE001 (It is raised when its row is due.)
+        return Failed(error)
 
 
 def _draw_names(steps: Sequence[Step]) -> list[str | None]:

@@ -46,7 +46,7 @@ def records(source, *without):
 
 
 def batches(source):
-    return take(vg.batches(vg.recipes.pose(source, "lmo", size=32, short_edge=0), 6, threads=0), 2)
+    return take(vg.batches(vg.recipes.pose(source, "lmo", size=32, shortest_edge=0), 6, threads=0), 2)
 
 
 def test_a_record_is_an_instance_with_its_own_files(poses):

@@ -102,7 +102,7 @@ def test_the_keys_shapes_and_nested_masks(poses, pictures):
 
 def test_the_crop_is_gdr_nets_and_can_be_bgr_with_channels_first(poses):
     source = vg.open(poses, split="test")
-    sample = vg.recipes.pose(source, short_edge=0, bgr=True, channels_first=True, bins=8)[3]
+    sample = vg.recipes.pose(source, shortest_edge=0, bgr=True, channels_first=True, bins=8)[3]
     k, (x, y) = 256 / sample["scale"], sample["bbox_center"]
     picture = cv2.imread(str(poses / f"test/000001/rgb/{sample['im_id']:06d}.png"))
     expected = cv2.warpAffine(picture, np.array([[k, 0, 128 - k * x], [0, k, 128 - k * y]]), (256, 256))
@@ -114,8 +114,8 @@ def test_the_crop_is_gdr_nets_and_can_be_bgr_with_channels_first(poses):
     ]
 
 
-@pytest.mark.parametrize("short_edge", [0, 150])
-def test_files_and_depth_give_the_coordinates_that_rays_do(poses, tmp_path, short_edge):
+@pytest.mark.parametrize("shortest_edge", [0, 150])
+def test_files_and_depth_give_the_coordinates_that_rays_do(poses, tmp_path, shortest_edge):
     root = shutil.copytree(poses, tmp_path / "poses")
     (root / "test/xyz_crop/000001").mkdir(parents=True)
     for view in vg.open(root, split="test"):
@@ -129,7 +129,7 @@ def test_files_and_depth_give_the_coordinates_that_rays_do(poses, tmp_path, shor
             pickle.dumps(stored, 2)
         )
     for source in (vg.open(root, split="test"), vg.convert(root, tmp_path / "converted", split="test", workers=0)):
-        streams = [vg.recipes.pose(source, xyz=xyz, short_edge=short_edge) for xyz in ("mesh", "files", "depth")]
+        streams = [vg.recipes.pose(source, xyz=xyz, shortest_edge=shortest_edge) for xyz in ("mesh", "files", "depth")]
         for rays, *others in ([ds[i] for ds in streams] for i in range(len(source))):
             for other in others:
                 both = (rays["roi_mask_visib"] > 0) & (other["roi_mask_visib"] > 0)
@@ -175,7 +175,7 @@ def test_each_detection_is_seen_once_and_reaches_the_results_file(poses, tmp_pat
         for i, v in enumerate(truth)
     ]
     source = vg.open(poses, detections=detections)
-    batches = take(vg.batches(vg.recipes.pose(source, short_edge=0, train=False), 4))
+    batches = take(vg.batches(vg.recipes.pose(source, shortest_edge=0, train=False), 4))
     assert "roi_xyz" not in batches[0]
     assert batches[0]["bbox_est"][0].tolist() == [9.5, 20, 59.5, 60]
     assert (batches[0]["bbox_center"][0].tolist(), batches[0]["scale"][0]) == ([34.5, 40], 75)
@@ -267,6 +267,8 @@ def test_the_command_line_shows_detections(poses, tmp_path):
 
 def test_evaluation_takes_the_largest_frame_size_and_truncation_needs_backgrounds(poses):
     source = vg.open(poses, split="test")
-    assert {int(sample["im_H"]) for sample in vg.recipes.pose(source, short_edge=[120, 180, 150], train=False)} == {180}
+    assert {int(sample["im_H"]) for sample in vg.recipes.pose(source, shortest_edge=[120, 180, 150], train=False)} == {
+        180
+    }
     with pytest.raises(ValueError, match="needs backgrounds"):
         vg.recipes.pose(source, truncate=True)

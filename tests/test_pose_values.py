@@ -139,7 +139,7 @@ def test_the_worked_object_coordinate_and_its_bins():
     # The worked pixel is back-projected at whole numbers, and ours at its centre.
     camera, everywhere = vg.Camera(K + np.diag([0.5], 2) + np.diag([0, 0.5], 1)), vg.Mask(np.ones((480, 640), bool))
     view = frame((470, 170), 4, depth=vg.Depth(np.full((480, 640), 0.78)), mask=everywhere, mask_visib=everywhere)
-    view = P.RoiMasks().map(P.ObjectCoordinates(4, source="depth").map(view.replace(camera=camera)))
+    view = P.RoiMasks().map(P.ObjectCoordinates(4, kind="depth").map(view.replace(camera=camera)))
     close(view["roi_xyz"][2, 2], (0.014033, -0.001004, -0.014623))
     view = view.replace(roi_mask_visib=np.eye(4))
     for bins, dtype, expected in ((64, np.uint8, [40, 31, 22]), (256, np.int32, [163, 125, 90])):

@@ -14,6 +14,7 @@ from viewgrain.transforms.diffusion import AdmCrop, DropLabel, SampleMoments, dr
 from viewgrain.transforms.foreground import BoxFromMask, Composite, ForegroundCrop, MaskFrom, RandomComposite
 from viewgrain.transforms.geometry import (
     CenterCrop,
+    Crop,
     Flip,
     Pad,
     RandomCrop,
@@ -24,7 +25,7 @@ from viewgrain.transforms.geometry import (
     ResizeToCover,
 )
 from viewgrain.transforms.keys import Rename, Select
-from viewgrain.transforms.objects import Crop, LabelMap, NearestImage, SampleClip
+from viewgrain.transforms.objects import LabelMap, NearestImage, SampleClip
 from viewgrain.transforms.render import Render
 from viewgrain.transforms.sampling import FixedViews, PairViews, SampleViews
 from viewgrain.transforms.sets import EachView, MergePair, NormalizeScale, RelativePoses, StackViews

@@ -53,16 +53,16 @@ class MaskFrom(Map):
     It shares one decode with the field that it comes from.
     """
 
-    source: Literal["depth", "alpha"]
+    kind: Literal["depth", "alpha"]
     _: KW_ONLY
     to: str = "mask"
 
     def __post_init__(self) -> None:
-        if self.source not in ("depth", "alpha"):
-            raise ValueError(f"source must be 'depth' or 'alpha'; got {self.source!r}.")
+        if self.kind not in ("depth", "alpha"):
+            raise ValueError(f"kind must be 'depth' or 'alpha'; got {self.kind!r}.")
 
     def map(self, view: View) -> View:
-        name, kind = ("depth", Depth) if self.source == "depth" else ("image", Image)
+        name, kind = ("depth", Depth) if self.kind == "depth" else ("image", Image)
         field = typed_field(view, name, kind, self)._decoded_once()
         mask = Mask(functools.partial(_foreground, field), origin=field._origin)._with(_pending=field._pending)
         return View._of(view._fields | {name: field, self.to: mask}, view._size)

@@ -80,6 +80,26 @@ class ResizeToCover(Sized, Map):
 
 
 @dataclass(frozen=True)
+class Crop(Sized, Map):
+    """Cuts `size` with its first pixel in row `top` and column `left`."""
+
+    _: KW_ONLY
+    top: int
+    left: int
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        top, left = integers((self.top, self.left), 2, 0, "top and left as integers from 0")
+        settle(self, top=top, left=left)
+
+    def map(self, view: View) -> View:
+        rows, columns = self._slack(view)
+        if self.top > rows or self.left > columns:
+            raise ValueError(f"{self} reaches outside a view of height {view.size[0]} and width {view.size[1]}.")
+        return self._crop(view, self.top, self.left, *self._size)
+
+
+@dataclass(frozen=True)
 class CenterCrop(Sized, Map):
     """Cuts `size` from the centre, with offsets rounded down."""
 

@@ -7,6 +7,7 @@ import os
 import threading
 import weakref
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import cv2
 import lmdb
@@ -16,7 +17,7 @@ import numpy as np
 from viewgrain.core import memory
 from viewgrain.core.arrays import Array
 from viewgrain.core.errors import DataError
-from viewgrain.core.processes import taking_turns
+from viewgrain.core.processes import brief_calls
 from viewgrain.grain_sources.handles import OpenFile, reading, truncated
 
 # The library refuses to open a file twice in one process, by whatever path.
@@ -69,12 +70,12 @@ class LmdbFile:
         with self._reporting(), self._environment.begin() as transaction:
             return list(transaction.cursor().iternext(values=False))
 
-    def rows(self, keys: Sequence[bytes], row_bytes: int) -> Array | None:
+    def rows(self, keys: Sequence[memoryview], row_bytes: int) -> Array | None:
         """Values of one size, copied straight from the map in one transaction; None if one has another size."""
         with self._reporting(), self._environment.begin(buffers=True) as transaction:
-            with taking_turns():
-                values = list(map(transaction.get, keys))
-            if any(value is None or len(value) != row_bytes for value in values):
+            with brief_calls():
+                values: list[Any] = list(map(transaction.get, keys))
+            if not all(values) or set(map(len, values)) != {row_bytes}:
                 return None
             # OpenCV releases the GIL once for all the rows, and NumPy once for each.
             rows = [np.ndarray((1, row_bytes), np.uint8, value) for value in values]

@@ -55,4 +55,4 @@ class LmdbStore(Store):
         return value
 
     def _read_rows(self, positions: Array, row_bytes: int) -> Array | None:
-        return self._file.get().rows(list(map(self._keys.raw, positions.tolist())), row_bytes)
+        return self._file.get().rows(self._keys.raw_many(positions), row_bytes)

@@ -45,7 +45,7 @@ def pose(
     *,
     size: int = 256,
     output_size: int = 64,
-    short_edge: int | Sequence[int] = 480,
+    shortest_edge: int | Sequence[int] = 480,
     longest_edge: int = 640,
     zoom: Literal["uniform", "roi10d", "none"] = "uniform",
     pad: float = 1.5,
@@ -76,7 +76,7 @@ def pose(
             trains only on instances that are over a fifth visible.
         size: The side of `roi_img`.
         output_size: The side of the other maps.
-        short_edge: The frame is first scaled to this shorter side, or one of these: drawn in training, and
+        shortest_edge: The frame is first scaled to this shorter side, or one of these: drawn in training, and
             otherwise the largest. 0 leaves it alone.
         longest_edge: But no further than to this longer side.
         zoom: How training jitters the box.
@@ -109,7 +109,7 @@ def pose(
     if truncate and backgrounds is None:
         raise ValueError("truncate=True needs backgrounds=, to show in place of what it hides.")
 
-    steps: list[Step] = [P.ResizeFrame(short_edge if train else int(np.max(short_edge)), longest_edge)]
+    steps: list[Step] = [P.ResizeFrame(shortest_edge if train else int(np.max(shortest_edge)), longest_edge)]
     if train:
         zooming = P.DynamicZoom(zoom, pad=pad, mask="xyz" if xyz == "files" else "mask")
         augmenting: list[Step] = []
@@ -127,7 +127,7 @@ def pose(
 
     vertices = [len(mesh.vertices) for mesh in meshes]  # So a missing mesh is named now, not in the middle of a run.
     if targets:
-        steps += [P.ObjectCoordinates(output_size, source=xyz, smooth=smooth), P.RoiMasks()]
+        steps += [P.ObjectCoordinates(output_size, kind=xyz, smooth=smooth), P.RoiMasks()]
         steps += [P.Regions(regions)] if regions > 1 else []
         points = min(points, *vertices)
         symmetries = max(len(mesh.symmetries) for mesh in meshes)

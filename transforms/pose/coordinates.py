@@ -20,7 +20,7 @@ from viewgrain.transforms.arguments import array_field, as_view, integers, settl
 from viewgrain.transforms.pose.grid import Grid, Window, is_set, with_arrays
 from viewgrain.transforms.pose.roi import OnGrid
 
-_SOURCES = {"mesh": "mesh", "files": "xyz", "depth": "depth"}
+_FIELDS = {"mesh": "mesh", "files": "xyz", "depth": "depth"}
 _MASKS = ("trunc", "visib", "obj")
 # Up to this many multiplications, BLAS starts no threads of its own.
 _BLAS_WORK = 2**18
@@ -33,28 +33,28 @@ class ObjectCoordinates(OnGrid, Map):
     `roi_depth` is the z of those points, and is 0 where none is known. `roi_cam_out` is the K of these maps.
 
     Attributes:
-        source: "mesh" casts a ray through each output pixel. "files" takes the nearest pixel of GDR-Net's
+        kind: "mesh" casts a ray through each output pixel. "files" takes the nearest pixel of GDR-Net's
             `xyz_crop`, and "depth" of the depth picture, where the object is visible and has depth.
         smooth: Gives each point on the outline the median of the points around it.
     """
 
     _: KW_ONLY
-    source: Literal["mesh", "files", "depth"] = "mesh"
+    kind: Literal["mesh", "files", "depth"] = "mesh"
     smooth: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.source not in _SOURCES:
-            raise ValueError(f"Object coordinates come from one of {list(_SOURCES)}; got {self.source!r}.")
+        if self.kind not in _FIELDS:
+            raise ValueError(f"Object coordinates come from one of {list(_FIELDS)}; got {self.kind!r}.")
 
     def map(self, view: View) -> View:
         grid, K = Grid.of(view, self), as_view(view, self)["camera"].K
         rotation, translation = view["rotation"], view["translation"]
-        if _SOURCES[self.source] not in view:
-            lacking = {"mesh": "a mesh", "files": "an xyz_crop file", "depth": "a depth picture"}[self.source]
+        if _FIELDS[self.kind] not in view:
+            lacking = {"mesh": "a mesh", "files": "an xyz_crop file", "depth": "a depth picture"}[self.kind]
             raise DataError(view["image"]._origin, f"it lacks {lacking}", "Add that, or cast rays at the mesh.")
         (x, y), (height, width) = grid.positions(self.size), view.size
-        if self.source == "mesh":
+        if self.kind == "mesh":
             depth, xyz = typed_field(view, "mesh", Mesh, self).cast(K, rotation, translation, x + 0.5, y + 0.5)
             whole = depth > 0
             xyz = smoothed(xyz, whole) if self.smooth else xyz
@@ -78,7 +78,7 @@ class ObjectCoordinates(OnGrid, Map):
 
     def _stored(self, view: View, window: Window) -> tuple[Array, Array, Array]:
         """The coordinates, where they are known, and the silhouette."""
-        if self.source == "files":
+        if self.kind == "files":
             xyz = window.cut(typed_field(view, "xyz", Mask, self), view.size).astype(np.float32, copy=False)
             return xyz, is_set(xyz), is_set(xyz)
         depth = window.cut(typed_field(view, "depth", Depth, self), view.size)

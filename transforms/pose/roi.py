@@ -27,7 +27,7 @@ _ROI10D_SHIFT = 0.15
 
 @dataclass(frozen=True)
 class ResizeFrame(RandomMap):
-    """Scales the shorter side to `size`, or less if the longer would pass `longest`. K, boxes and masks follow.
+    """Scales the shorter side to `size`, or less if the longer would pass `longest_edge`. K, boxes and masks follow.
 
     Boxes are not clipped, so a detection that leaves the frame gives the same crop at every size.
 
@@ -36,16 +36,16 @@ class ResizeFrame(RandomMap):
     """
 
     size: int | Sequence[int] = 480
-    longest: int = 640
+    longest_edge: int = 640
 
     def __post_init__(self) -> None:
         sizes = integers(self.size, max(1, np.size(self.size)), 0, "a size, or several, from 0")
-        settle(self, size=sizes, longest=integers(self.longest, 1, 1, "a positive longest side")[0])
+        settle(self, size=sizes, longest_edge=integers(self.longest_edge, 1, 1, "a positive longest side")[0])
 
     def random_map(self, view: View, rng: np.random.Generator) -> View:
         assert isinstance(self.size, tuple)
         frame, shortest = as_view(view, self).size, self.size[up_to(len(self.size) - 1, rng)]
-        factor = min(shortest / min(frame), self.longest / max(frame)) or 1
+        factor = min(shortest / min(frame), self.longest_edge / max(frame)) or 1
         height, width = (max(1, math.floor(side * factor + 0.5)) for side in frame)
         if (height, width) == frame:
             return view

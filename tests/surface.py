@@ -1,0 +1,64 @@
+"""Lists what users may rely on. After adding to that: `python tests/surface.py > tests/surface.txt`."""
+
+import argparse
+import inspect
+import re
+
+import viewgrain as vg
+from viewgrain import _cli
+from viewgrain.grain_sources import detection
+from viewgrain.pipeline.batches import BatchIterator
+
+# These take or give the package's own types, so only the package can use them.
+INTERNAL = {"KIND", "render", "warped"}
+
+
+def signature(function, skip=0):
+    """Without annotations, which each Python prints differently."""
+    parameters = list(inspect.signature(function).parameters.values())[skip:]
+    return str(inspect.Signature([p.replace(annotation=p.empty) for p in parameters if not p.name.startswith("_")]))
+
+
+def members(title, cls):
+    own = [base for base in cls.__mro__ if base.__module__.startswith("viewgrain")]
+    names = {name for base in own for name in (*vars(base), *inspect.get_annotations(base)) if name[0] != "_"}
+    for name in sorted(names - INTERNAL):
+        value = inspect.getattr_static(cls, name, None)
+        yield f"{title}.{name}" + (signature(value, 1) if inspect.isfunction(value) else "")
+
+
+def names_in(module):
+    for name in module.__all__:
+        value, title = getattr(module, name), f"{module.__name__}.{name}"
+        if inspect.ismodule(value):
+            yield from names_in(value)
+        elif inspect.isclass(value):
+            yield title + ("" if inspect.isabstract(value) else signature(value.__init__, 1))
+            yield from () if "transforms" in title and name != "Mesh" else members(title, value)
+        else:
+            yield title + signature(value)
+
+
+def commands():
+    (group,) = (action for action in _cli._parser()._actions if isinstance(action, argparse._SubParsersAction))
+    for name, parser in group.choices.items():
+        words = (word for action in parser._actions[1:] for word in action.option_strings or [action.metavar])
+        yield f"viewgrain {name} {' '.join(words)}"
+
+
+def lines():
+    yield from names_in(vg)
+    yield from members("iterator", BatchIterator)
+    readers = {name: layout.open for name, layout in detection.LAYOUTS.items()} | detection._RECORDS
+    for name, reader in sorted(readers.items()):
+        if name not in detection.REGISTERED_BY_USER:
+            yield f"options of {name}: {signature(reader, 1)}"
+    yield from commands()
+
+
+def text():
+    return re.sub(r"np\.\w+\(([^()]*)\)", r"\1", "\n".join(lines()))
+
+
+if __name__ == "__main__":
+    print(text())
