@@ -20,6 +20,8 @@ sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
 
 import servers
 
+NAMES = ("folder", "photos.tar", "converted")
+
 
 def serve(root, addresses):
     server = servers.Web(root, latency=0.03, failures=0.05)
@@ -31,7 +33,7 @@ def rate(source, batch, seconds):
     import viewgrain as vg
 
     with contextlib.closing(iter(vg.batches(vg.recipes.classification(source), batch))) as batches:
-        for _ in range(8):  # More than are in flight at once.
+        for _ in range(10):  # Past the workers' start and the first wave.
             next(batches)
         start, count = time.perf_counter(), 0
         while time.perf_counter() - start < seconds:
@@ -42,6 +44,7 @@ def rate(source, batch, seconds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("photos", nargs="?", help="class folders of JPEGs (default: generated ones)")
+    parser.add_argument("--only", choices=NAMES, nargs="+", default=NAMES)
     parser.add_argument("--batch", type=int, default=64)
     parser.add_argument("--seconds", type=float, default=3)
     parser.add_argument("--rounds", type=int, default=3)
@@ -72,7 +75,7 @@ def main():
             "s3": ("s3://bucket", servers.s3_options(url)),
         }
         print(f"{'':12}" + "".join(f"{place:>16}" for place in places) + "   (photos a second, and share of local)")
-        for name in ("folder", "photos.tar", "converted"):
+        for name in arguments.only:
             sources = [vg.open(f"{top}/{name}", storage_options=options) for top, options in places.values()]
             rounds = [[rate(s, arguments.batch, arguments.seconds) for s in sources] for _ in range(arguments.rounds)]
             rates = list(map(statistics.median, zip(*rounds, strict=True)))

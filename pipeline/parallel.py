@@ -36,12 +36,15 @@ class Plan(NamedTuple):
     """In each worker, or in this process if there are none."""
 
 
-def choose(workers: int | None, threads: int | None, *, cores: int, batches_fit: int, workers_fit: int) -> Plan:
+def choose(
+    workers: int | None, threads: int | None, *, cores: int, batches_fit: int, workers_fit: int, remote: bool = False
+) -> Plan:
     """Fills in what the user left open, given how many batches and workers there is memory for."""
     busy = max(1, min(cores, batches_fit * 2 // 3))  # For every two batches being built, one more waits.
     if workers is None:
-        workers = min(-(-busy // (threads or _THREADS_A_WORKER)), workers_fit)
-        if busy <= _FEW_CORES or workers < 2 or threads == 0:
+        is_few = busy <= _FEW_CORES  # Requests hold the GIL, so with them even two cores need a worker each.
+        workers = min(busy if remote and is_few else -(-busy // (threads or _THREADS_A_WORKER)), workers_fit)
+        if (is_few and not remote) or workers < 2 or threads == 0:
             workers = 0
     if threads is None:
         threads = min(-(-busy // max(workers, 1)), _MOST_THREADS)
@@ -75,13 +78,13 @@ def start(loader: Loader, steps: range, workers: int | None, threads: int | None
     """Starts loading `steps`. `sharers` is how many of the job's processes use this one's cores and memory."""
     cores, memory = max(1, processes.usable_cores() // sharers), processes.usable_memory() // sharers
     loader.overlaps = threads != 0 and bool(steps) and loader.reads_remotely(steps.start)
-    # Enough batches that the rows of others fill the wait for one's slowest.
     least = 0
-    if loader.overlaps and threads is None:
-        least = min(1 + -(-4 * ROWS_AT_ONCE // len(loader.rows)), 4 * _MOST_THREADS)
-    if not workers and cores <= _FEW_CORES:  # So few batches are in flight that their size is no concern.
-        in_threads = functools.partial(Threads, loader, threads=max(cores, least) if threads is None else threads)
-        if (workers, threads) != (None, None) or cores == 1 or loader.overlaps or loader.keeps_records:
+    if loader.overlaps and threads is None:  # Enough batches that the rows of others fill the wait for one's slowest.
+        least = min(1 + -(-ROWS_AT_ONCE // len(loader.rows)), 2 * _MOST_THREADS)
+    wants_workers = loader.overlaps and not loader.keeps_records
+    if not (workers or wants_workers) and cores <= _FEW_CORES:  # So few batches are in flight that size is no concern.
+        in_threads = functools.partial(Threads, loader, threads=max(cores, 2 * least) if threads is None else threads)
+        if (workers, threads) != (None, None) or cores == 1 or loader.keeps_records:
             return in_threads(steps)
         return Handover(steps, cores, in_threads, functools.partial(_a_worker_a_core, loader, cores, memory))
     pickled = b""
@@ -99,10 +102,11 @@ def start(loader: Loader, steps: range, workers: int | None, threads: int | None
         cores=min(cores, len(steps)),
         batches_fit=memory // 4 // batch_bytes,
         workers_fit=_workers_fit(pickled, memory),
+        remote=loader.overlaps,
     )
     if not plan.workers:
-        return Threads(loader, steps, max(plan.threads, least))
-    return Workers(pickled, steps, min(plan.workers, len(steps)), plan.threads, batch_bytes)
+        return Threads(loader, steps, max(plan.threads, 2 * least))
+    return Workers(pickled, steps, min(plan.workers, len(steps)), max(plan.threads, least), batch_bytes)
 
 
 def _a_worker_a_core(loader: Loader, cores: int, memory: int, steps: range) -> Workers | None:

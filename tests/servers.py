@@ -22,6 +22,7 @@ OFFLINE = {
     "GCSFS_NO_TELEMETRY": "1",
     "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false",
     "NO_GCE_CHECK": "true",
+    "no_proxy": "127.0.0.1",
 }
 SECRET = "dummy-s3cr3t"
 
@@ -33,7 +34,8 @@ def s3_options(endpoint):
 class Web(http.server.ThreadingHTTPServer):
     """The files of `root`: with index pages, as the bucket `gs://bucket`, and for reading by key as `s3://bucket`.
 
-    `fault(path)` may name what goes wrong with a request: a status, "drop", "short", "stall" or "no ranges".
+    `fault(path)` may name what goes wrong with a request: a status, an address to go on to, "drop", "short",
+    "stall" or "no ranges".
     """
 
     request_queue_size = 512
@@ -80,6 +82,8 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             server.waiting -= 1
         if fault in ("drop", "stall"):
             self.close_connection = True
+        elif str(fault).startswith("http://"):
+            self.reply(302, b"", {"Location": fault})
         elif isinstance(fault, int) or server.query not in (None, query):
             self.reply(fault or 403)
         elif path == "/storage/v1/b/bucket/o" or "list-type" in asked:

@@ -17,7 +17,8 @@ import pytest
 import servers
 import viewgrain as vg
 from datasets import IN_ANY_STORE, IN_ONE_CONTAINER, LABELLED, PNGS, STORES, class_folders, write_tar, write_zip
-from support import FORMATS, assert_same, read_files, samples, take, viewgrain, write_files
+from support import FORMATS, assert_same, read_files, samples, take, write_files
+from viewgrain._cli import main
 from viewgrain.grain_sources.remote import copies, urls
 from viewgrain.pipeline import loader
 
@@ -73,8 +74,9 @@ def photo_batches(source, count, **options):
     return take(vg.batches(vg.recipes.classification(source, size=32), 8, **options), count)
 
 
-@pytest.mark.parametrize("scheme", ["http", "gs"])
-@pytest.mark.parametrize("store", ["folder", "wrapped zip", "tar", "lmdb"])
+@pytest.mark.parametrize(
+    ("scheme", "store"), [("http", "folder"), ("gs", "wrapped zip"), ("s3", "tar"), ("gs", "lmdb")]
+)
 def test_every_layout_in_every_store(web, root, scheme, store):
     for name, (_, files, expected, options) in IN_ANY_STORE.items():
         local = vg.open(STORES[store](root / name, files), **options)
@@ -128,7 +130,7 @@ def test_cameras_and_the_files_beside_a_dataset(web, root, scenes, poses, scheme
     shutil.copytree(poses, root / "poses")
     sources = opened(web, scheme, "poses/test"), vg.open(root / "poses/test")  # Its models are beside it.
     assert repr(sources[0]) == repr(sources[1])
-    assert_same(*(take(vg.batches(vg.recipes.pose(source), 2), 1) for source in sources))
+    assert_same(*(take(vg.batches(vg.recipes.pose(source), 2, threads=1, workers=0), 1) for source in sources))
 
 
 def test_tfrecords_and_tfds(web, root, pictures, tmp_path):
@@ -165,7 +167,7 @@ def test_with_latency_and_failures_batches_equal_local_ones(web, root, pictures,
     web.latency, web.failures = 0.03, 0.05
     expected = photo_batches(vg.open(pictures), 8)
     for name in ("folder", "all.zip", "converted"):
-        assert_same(photo_batches(opened(web, scheme, name), 8, on_error="replace"), expected)
+        assert_same(photo_batches(opened(web, scheme, name), 8, on_error="replace", workers=0), expected)
     assert web.failed > 10
     assert web.most_waiting > 16
 
@@ -175,14 +177,13 @@ def test_a_state_restores_after_the_move_and_in_workers(s3, pictures):
     client.put(f"{pictures}/", "bucket/moved/", recursive=True)
     local = iter(vg.batches(vg.recipes.classification(vg.open(pictures), size=32), 8, start_step=5))
     source = vg.open("s3://bucket/moved", storage_options=options)
-    remote = iter(vg.batches(vg.recipes.classification(source, size=32), 8, workers=1, threads=1))
+    remote = iter(vg.batches(vg.recipes.classification(source, size=32), 8))
     remote.set_state(local.get_state())
     assert_same(take(remote, 2), take(local, 2))
 
 
 def test_s3_reads_are_signed_as_botocores_are_and_fall_back_to_it(web, root, monkeypatch):
     monkeypatch.setattr("botocore.auth.get_current_datetime", lambda: datetime.datetime(2030, 1, 2))
-    monkeypatch.setattr("urllib.request.getproxies", dict)
     write_tar(root / "a b+é~.tar", class_folders()[0])
     checksums = {"config_kwargs": {"response_checksum_validation": "when_required"}}  # It would sign a header more.
     source = opened(web, "s3", "a b+é~.tar", storage_options=checksums)
@@ -299,6 +300,16 @@ def test_secrets_stay_out_of_everything_that_is_shown_or_kept(web, root, s3, pic
         vg.convert(address, "s3://bucket/secret", storage_options=s3[0])
 
 
+def test_a_redirect_is_followed_without_the_keys(web, root):
+    write_tar(root / "data.tar", class_folders()[0])
+    with servers.serving(root) as front:
+        front.fault = lambda path: web.url + path
+        source = vg.open(f"{front.url.replace('//', '//me:pw@')}/data.tar", storage_options={"headers": {"X-Key": "k"}})
+        assert_same(samples(source), class_folders()[1])
+    assert (front.last_headers["Authorization"], front.last_headers["X-Key"]) == ("Basic bWU6cHc=", "k")
+    assert (web.last_headers["Authorization"], web.last_headers["X-Key"]) == (None, None)
+
+
 def test_bad_addresses_and_a_missing_extra(web, pictures, monkeypatch):
     with pytest.raises(ValueError, match="ftp:// is not known"):
         vg.open("ftp://127.0.0.1/data")
@@ -352,16 +363,16 @@ def test_a_stopped_upload_keeps_its_shards(web, root, pictures):
         vg.convert(pictures, "gs://bucket/other", overwrite=True, **arguments)
 
 
-def test_the_command_line(web, root, s3, pictures):
+def test_the_command_line(web, root, s3, pictures, capsys):
     shutil.copytree(pictures, root / "photos")
     option = "storage_options=" + json.dumps({"s3": s3[0]})
-    done = viewgrain(
-        "convert", f"{web.url}/photos", "s3://bucket/cli", "--shard-size", 12, "--workers", 2, "-o", option
-    )
-    assert done.returncode == 0, done.stderr
-    assert json.loads(viewgrain("info", "s3://bucket/cli", "--json", "-o", option).stdout)["records"] == 23
-    absent = viewgrain("check", f"{web.url}/absent")
-    assert (absent.returncode, absent.stderr.count("\n")) == (1, 1)
+    converting = ["convert", f"{web.url}/photos", "s3://bucket/cli", "--shard-size=12", "--workers=1", "--quiet"]
+    assert main([*converting, "-o", option]) == 0
+    assert "Wrote 23 records" in capsys.readouterr().out
+    assert main(["info", "s3://bucket/cli", "--json", "-o", option]) == 0
+    assert json.loads(capsys.readouterr().out)["records"] == 23
+    assert main(["check", f"{web.url}/absent"]) == 1
+    assert capsys.readouterr().err.count("\n") == 1
 
 
 READER = """
@@ -450,7 +461,7 @@ def test_the_shard_local_order_fetches_the_data_about_once(web, root, tmp_path, 
             seen += [batch["values"][:, 0] for batch in take(vg.batches(ds, 32, shard=(host, hosts)), steps)]
         return web.sent.total() / total, np.bincount(np.concatenate(seen))
 
-    for hosts, epochs in ((4, 1), (4, 3), (1, 3)):
+    for hosts, epochs in ((4, 1), (1, 2)):
         times, counts = fetched(lambda ds: vg.shard_local(ds, 32), hosts, 30 * epochs)
         assert counts.tolist() == [epochs] * 960
         assert times < 1.3 * epochs

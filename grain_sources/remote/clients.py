@@ -1,12 +1,14 @@
 """One request to a web server, S3 or GCS.
 
-fsspec finds the credentials, and owns the connections and the uploads. Reads and listings go straight to its
-sessions, because its own hide the reply's range and version, and wait seconds before a second try.
+fsspec's s3fs and gcsfs find the credentials and endpoints, and write. Reads are plain requests in the caller's
+thread: fsspec's own hide the reply's range and version, wait seconds before a second try, and all pass through
+one event loop, which starves for the GIL while pictures are decoded.
 """
 
 from __future__ import annotations
 
 import asyncio
+import base64
 import html
 import json
 import os
@@ -86,42 +88,62 @@ class Client:
     def page(self, where: str, whole_tree: bool, token: str | None) -> Page:
         raise NotImplementedError
 
-    def _run(self, request: Coroutine[Any, Any, T]) -> T:
-        return asyncio.run_coroutine_threadsafe(request, self.fs.loop).result()
-
 
 class _Web(Client):
     lists_trees = False
 
-    def __init__(self, timeout: float, **options: Any) -> None:
-        import aiohttp
-        from fsspec.implementations.http import HTTPFileSystem
+    def __init__(self, timeout: float, headers: Mapping[str, str] | None = None, ca_certs: str | None = None) -> None:
+        import urllib3
 
-        timeouts = aiohttp.ClientTimeout(sock_connect=timeout, sock_read=timeout)
-        settings = {"timeout": timeouts, "auto_decompress": False, **options.pop("client_kwargs", {})}
-        self._headers = {"Accept-Encoding": "identity", **options.pop("headers", {})}
-        self.fs = HTTPFileSystem(client_kwargs=settings, skip_instance_cache=True, **options)
-        self._session = self._run(self.fs.set_session())
+        self._headers = {"Accept-Encoding": "identity", **(headers or {})}
+        # Our caller tries again. The user's headers may hold keys, which are not for another host.
+        private = ["Authorization", "Cookie", "X-Amz-Security-Token", *(headers or ())]
+        retries = urllib3.Retry(
+            None, connect=False, read=False, other=0, redirect=8, remove_headers_on_redirect=private
+        )
+        self._retries = retries.new(respect_retry_after_header=False)
+        self._settings: dict[str, Any] = {"maxsize": _CONNECTIONS, "timeout": timeout, "ca_certs": ca_certs}
+        self._pools: dict[tuple[str, str], Any] = {}
+
+    def _pool(self, scheme: str, host: str) -> Any:
+        import urllib3
+
+        if (scheme, host) not in self._pools:
+            proxy = None if urllib.request.proxy_bypass(host) else urllib.request.getproxies().get(scheme)
+            pool = urllib3.ProxyManager(proxy, **self._settings) if proxy else urllib3.PoolManager(**self._settings)
+            self._pools.setdefault((scheme, host), pool)
+        return self._pools[scheme, host]
 
     def get(self, where: str, headers: dict[str, str], check: Check, version_header: str = "") -> bytes:
         """A bucket has a `version_header`, and no pages."""
-        from yarl import URL
-
-        async def request() -> bytes:
-            address = URL(where, encoded=True)
-            async with self._session.get(address, headers=self._headers | headers, **self.fs.kwargs) as reply:
-                if reply.status >= 400:
-                    await reply.read()  # So the connection is kept.
-                    raise Refusal(reply.status)
-                said = reply.headers
-                if version_header:
-                    head = _head(reply.status, said, said.get(version_header, "").strip('"'))
-                else:
-                    version = said.get("etag") or said.get("last-modified", "")
-                    head = _head(reply.status, said, version, reply.content_type == "text/html")
-                return bytes(await reply.read()) if check(head) else b""
-
-        return self._run(request())
+        scheme, _, place, *rest = where.split("/", 3)
+        login, _, host = place.rpartition("@")
+        if login:
+            headers = headers | {
+                "Authorization": f"Basic {base64.b64encode(urllib.parse.unquote_to_bytes(login)).decode()}"
+            }
+        reply = self._pool(scheme[:-1], host).urlopen(
+            "GET",
+            "/".join([scheme, "", host, *rest]),
+            headers=self._headers | headers,
+            retries=self._retries,
+            preload_content=False,
+            decode_content=False,
+        )
+        try:
+            said = reply.headers
+            if reply.status >= 400:
+                reply.drain_conn()
+                raise Refusal(reply.status)
+            if version_header:
+                head = _head(reply.status, said, said.get(version_header, "").strip('"'))
+            else:
+                version = said.get("etag") or said.get("last-modified", "")
+                head = _head(reply.status, said, version, said.get("content-type", "").startswith("text/html"))
+            return bytes(reply.read(decode_content=False)) if check(head) else b""
+        finally:  # A connection whose reply was read to its end is already back in the pool.
+            reply.close()
+            reply.release_conn()
 
     def page(self, where: str, whole_tree: bool, token: str | None) -> Page:
         """The links of an index page that lead one level down."""
@@ -141,7 +163,7 @@ class _Gcs(Client):
         from gcsfs.core import GCSFileSystem
 
         self.fs = GCSFileSystem(skip_instance_cache=True, use_listings_cache=False, **options)
-        self._web = _Web(timeout, client_kwargs=options.get("session_kwargs") or {})
+        self._web = _Web(timeout)
 
     def _get(self, path: str, query: dict[str, Any], headers: dict[str, str], check: Check) -> bytes:
         self.fs.credentials.apply(headers := dict(headers))
@@ -188,8 +210,10 @@ class _S3(Client):
         self._web = _Web(timeout)
         self._signers: dict[str, _Signer] = {}
         self._has_own_route = bool(settings.get("proxies") or self.fs.client_kwargs.get("verify") is not None)
-        self._has_own_route |= bool(urllib.request.getproxies().keys() & {"http", "https", "all"})
         self._needing_botocore: set[str] = set()
+
+    def _run(self, request: Coroutine[Any, Any, T]) -> T:
+        return asyncio.run_coroutine_threadsafe(request, self.fs.loop).result()
 
     async def _signer(self, bucket: str) -> _Signer:
         from botocore.auth import S3SigV4Auth
@@ -215,14 +239,15 @@ class _S3(Client):
         """botocore's client spends as long on a request as a photo takes to decode. So it only signs, unless the
         bucket turns out to need more: another region, a payer, or a certificate.
         """
-        from aiohttp import ClientSSLError
+        from urllib3.exceptions import MaxRetryError, SSLError
 
         bucket, _, key = where.partition("/")
         if not (self._has_own_route or bucket in self._needing_botocore):
             try:
                 return self._get_plainly(bucket, key, headers, check)
-            except (Refusal, ClientSSLError) as error:
-                if isinstance(error, Refusal) and error.status > 403:
+            except (Refusal, MaxRetryError, SSLError) as error:
+                cause = getattr(error, "reason", error)
+                if not (isinstance(cause, SSLError) or (isinstance(cause, Refusal) and cause.status <= 403)):
                     raise
         data = self._get_by_botocore(bucket, key, headers, check)
         self._needing_botocore.add(bucket)

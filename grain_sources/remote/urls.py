@@ -113,7 +113,7 @@ class Url(str):
             except (DataError, Unreachable, TypeError):
                 raise
             except Exception as error:  # noqa: BLE001 (Three client libraries, each with errors of its own.)
-                cause = str(error) if isinstance(error, Refusal) else type(error).__name__
+                cause = str(error) if isinstance(error, Refusal) else type(getattr(error, "reason", error)).__name__
                 status, code = (error.status, error.code) if isinstance(error, Refusal) else (500, "")
                 is_passing = status >= 500 or status in _PASSING_STATUSES or code in _PASSING_CODES
                 is_denied = isinstance(error, PermissionError) or cause == "NoCredentialsError"
