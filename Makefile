@@ -39,6 +39,7 @@ bench-more: install-dev
 	$(BIN)/python benchmarks/threads.py --data $(DATA)
 	$(BIN)/python benchmarks/memory.py $(DATA)/photos
 	$(BIN)/python benchmarks/hosts.py
+	$(BIN)/python benchmarks/remote.py $(DATA)/photos
 	$(BIN)/python benchmarks/objects_conversion.py
 
 bench-scale: install

@@ -47,7 +47,7 @@ def run(source: Source | None, steps: int, picture: str) -> None:
         if sprites is not None:
             rows += ["Scenes and their objects", *_objects(sprites)]
             if poses is None:
-                print("With the extra viewgrain[pose], the picture also shows pose targets.")
+                print("With the extra `pose`, the picture also shows pose targets.")
             else:
                 rows += ["Regions of interest for pose", *_regions_of_interest(poses)]
     contact_sheet(rows).save(picture)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import textwrap
 from collections.abc import Sequence
 
 import numpy as np
@@ -29,9 +30,8 @@ def sheet(source: Source) -> PIL.Image.Image:
     if _show_objects.fits(source[0]):
         return _show_objects.sheet(source)
     if not isinstance(source[0].get("image"), Image):
-        raise ValueError(
-            f"There is nothing to draw: the fields are {list(source[0])}, and none is a picture called image."
-        )
+        fields = textwrap.shorten(", ".join(source[0]), 120, placeholder=" ...")
+        raise ValueError(f"There is nothing to draw, since no field is a picture called image. There are: {fields}")
     rows: Rows = [f"{source.layout}: {len(source):,} records"]
     if "mesh" in source[0]:
         return contact_sheet(rows + _show_pose.rows(source))

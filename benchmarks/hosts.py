@@ -15,7 +15,7 @@ from scale import CLASSES, PICTURE
 
 import viewgrain as vg
 
-SHARDS, SHARD_RECORDS, ROWS, ROUNDS = 1000, 100_000, 64, 5
+SHARDS, SHARD_RECORDS, ROWS, ROUNDS = 1000, 100_000, 64, 3
 HOSTS, STEPS = (1, 16, 256), (0, 10**9)
 
 

@@ -22,7 +22,7 @@ RECIPES = {
     "latents": lambda source: vg.recipes.latents(source, channels_first=True),
     "objects": lambda source: vg.recipes.objects(source, channels_first=True),
 }
-SECONDS, SAMPLES_A_SECOND = 8, 400
+SECONDS, SAMPLES_A_SECOND = 4, 500
 
 
 def gil_share(ds, batch, scratch):

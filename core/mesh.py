@@ -198,7 +198,7 @@ def in_the_objects_frame(K: Array, rotation: Array, translation: Array) -> tuple
 
 
 def _missing_extra() -> ImportError:
-    return ImportError("Meshes need trimesh and Embree. Install viewgrain with the extra: viewgrain[pose].")
+    return ImportError("Meshes need trimesh and Embree. Install viewgrain's extra `pose`.")
 
 
 def _span(wanted: Array) -> slice | None:

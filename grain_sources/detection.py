@@ -168,9 +168,10 @@ class Detector:
         layout = layout or self.layout or next((name for name in FALLBACKS if LAYOUTS[name].detect(store)), None)
         if layout not in LAYOUTS or layout is None:
             found = ", ".join(itertools.islice(store.names.children(), 4))
-            raise DataError(
-                store.path, f"no known layout fits what is here: {found}", "Check the path, or pass layout=."
-            )
+            remedy = "Check the path, or pass layout=."
+            if any(name.lower().endswith(".exr") for name in itertools.islice(store.names, 1000)):
+                remedy = "An EXR may be colour or depth: say which in a layout of your own, with vg.register_layout."
+            raise DataError(store.path, f"no known layout fits what is here: {found}", remedy)
         source = self._resolved(layout, store)._call(LAYOUTS[layout].open, store, layout)
         if not len(source):
             raise DataError(store.path, f"it has no records in the layout {layout}", "Check the path and layout=.")

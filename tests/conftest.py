@@ -9,11 +9,18 @@ os.environ["JAX_NUM_CPU_DEVICES"] = "4"
 from support import write_class_folders
 from viewgrain.conversion.sample_poses import write_poses
 from viewgrain.conversion.sample_scenes import write_scenes
+from viewgrain.grain_sources.remote import urls
 
 
 @pytest.fixture(scope="session", autouse=True)
 def _private_index_cache(tmp_path_factory):
     os.environ["VIEWGRAIN_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def _no_address_of_an_earlier_test():
+    """While any is alive, batching reads one more sample, to see whether it is remote."""
+    urls._accesses.clear()
 
 
 @pytest.fixture(scope="session")

@@ -82,6 +82,6 @@ def test_the_demo_draws_pose_targets_if_it_can(has_extra, tmp_path):
     command = [sys.executable, "-c", code, "demo", "--steps", "1"]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert (result.returncode, result.stderr) == (0, "")
-    assert ("cast rays" in result.stdout, "viewgrain[pose]" in result.stdout) == (has_extra, not has_extra)
+    assert ("cast rays" in result.stdout, "the extra `pose`" in result.stdout) == (has_extra, not has_extra)
     last_row = np.asarray(PIL.Image.open(tmp_path / "viewgrain-demo.png"))[-120:-24]
     assert ((last_row == 0).all(axis=-1).mean() > 0.4) == has_extra  # Object coordinates lie on black.
