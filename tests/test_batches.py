@@ -338,4 +338,6 @@ iterator = iter(vg.batches(ds, 4, workers={workers}, sharding=sharding))
 print(next(iterator)["image"].shape)
 """)
     result = subprocess.run([sys.executable, script], capture_output=True, text=True, timeout=120)
-    assert (result.returncode, result.stdout, result.stderr) == (0, "(4, 400, 400, 3)\n", "")
+    # Beside an older JAX, importing Grain prints this line.
+    errors = [line for line in result.stderr.splitlines() if "Grain multiprocess worker profiling requires" not in line]
+    assert (result.returncode, result.stdout, errors) == (0, "(4, 400, 400, 3)\n", [])
