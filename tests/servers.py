@@ -46,8 +46,10 @@ class Web(http.server.ThreadingHTTPServer):
         self.url, self.has_index_pages, self.query = f"http://127.0.0.1:{self.server_port}", True, None
         self.gs_options = {"endpoint_url": self.url, "token": "anon"}
         self.sent, self.asked, self.failed = collections.Counter(), collections.Counter(), 0
-        self.waiting = self.most_waiting = 0
         self.lock, self.rng = threading.Lock(), random.Random(0)
+
+    def delay(self):
+        time.sleep(self.latency)
 
     def handle_error(self, request, client_address):
         pass  # Clients hang up on replies that they do not want.
@@ -75,11 +77,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             fault = server.fault(path)
             if server.rng.random() < server.failures:
                 fault, server.failed = server.rng.choice([500, 503, 429, "drop", "short"]), server.failed + 1
-            server.waiting += 1
-            server.most_waiting = max(server.most_waiting, server.waiting)
-        time.sleep(0.5 if fault == "stall" else server.latency)
-        with server.lock:
-            server.waiting -= 1
+        time.sleep(0.5) if fault == "stall" else server.delay()
         if fault in ("drop", "stall"):
             self.close_connection = True
         elif str(fault).startswith("http://"):

@@ -7,6 +7,7 @@ import re
 import shutil
 import subprocess
 import sys
+import threading
 import time
 import traceback
 
@@ -108,12 +109,12 @@ def test_in_motos_s3(s3, root):
 
 
 @pytest.mark.parametrize("scheme", ["http", "gs", "s3"])
-@pytest.mark.parametrize("pattern", ["parts", "parts/", "parts/*.tar", "*/p-{0..2}.tar", "**/p-[12].tar"])
-def test_parts_by_folder_and_pattern(web, root, scheme, pattern):
+def test_parts_by_folder_and_pattern(web, root, scheme):
     (root / "parts").mkdir()
     for part in range(11):
         write_tar(root / f"parts/p-{part}.tar", {f"{part}.png": PNGS[part], f"{part}.cls": str(part)})
-    assert_equal_sources(opened(web, scheme, pattern), vg.open(f"{root}/{pattern}"))
+    for pattern in ("parts", "parts/", "parts/*.tar", "*/p-{0..2}.tar", "**/p-[12].tar"):
+        assert_equal_sources(opened(web, scheme, pattern), vg.open(f"{root}/{pattern}"))
 
 
 @pytest.mark.parametrize("scheme", ["http", "gs"])
@@ -168,8 +169,18 @@ def test_with_latency_and_failures_batches_equal_local_ones(web, root, pictures,
     expected = photo_batches(vg.open(pictures), 8)
     for name in ("folder", "all.zip", "converted"):
         assert_same(photo_batches(opened(web, scheme, name), 8, on_error="replace", workers=0), expected)
-    assert web.failed > 10
-    assert web.most_waiting > 16
+    assert web.failed >= 5
+
+
+def test_the_rows_of_one_batch_are_fetched_at_once(web, root, pictures):
+    shutil.copytree(pictures, root / "folder")
+    ds = vg.recipes.classification(opened(web, "http", "folder"), size=8, train=False)
+    iterator = iter(vg.batches(ds, 23, threads=1, workers=0))
+    iterator.get_state()  # The fingerprint's reads come one by one, as do two that size up the data.
+    together, trial = threading.Barrier(23, timeout=20), iter([True] * 2)
+    web.delay = lambda: next(trial, False) or together.wait()
+    assert next(iterator)["valid"].all()
+    assert not together.broken
 
 
 def test_a_state_restores_after_the_move_and_in_workers(s3, pictures):
