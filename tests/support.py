@@ -158,3 +158,8 @@ def difference(one, other):
 def viewgrain(*arguments, **options):
     command = [sys.executable, "-m", "viewgrain", *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, timeout=300, **options)
+
+
+def complaints(result):
+    """A process's standard error, less the line that importing Grain prints beside an older JAX."""
+    return [line for line in result.stderr.splitlines() if "Grain multiprocess worker profiling requires" not in line]

@@ -13,7 +13,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import viewgrain as vg
-from support import assert_same, take
+from support import assert_same, complaints, take
 from viewgrain.pipeline import loader
 
 B = 8
@@ -338,6 +338,4 @@ iterator = iter(vg.batches(ds, 4, workers={workers}, sharding=sharding))
 print(next(iterator)["image"].shape)
 """)
     result = subprocess.run([sys.executable, script], capture_output=True, text=True, timeout=120)
-    # Beside an older JAX, importing Grain prints this line.
-    errors = [line for line in result.stderr.splitlines() if "Grain multiprocess worker profiling requires" not in line]
-    assert (result.returncode, result.stdout, errors) == (0, "(4, 400, 400, 3)\n", [])
+    assert (result.returncode, result.stdout, complaints(result)) == (0, "(4, 400, 400, 3)\n", [])

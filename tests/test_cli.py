@@ -8,7 +8,7 @@ import numpy as np
 import PIL.Image
 import pytest
 
-from support import viewgrain, write_files
+from support import complaints, viewgrain, write_files
 
 
 def test_convert_then_info(pictures, tmp_path):
@@ -48,7 +48,7 @@ def test_errors_are_one_line(tmp_path, arguments, status, cause):
 @pytest.mark.parametrize("own_data", [False, True])
 def test_the_demo_learns_and_draws(pictures, tmp_path, own_data):
     result = viewgrain("demo", *[pictures] * own_data, "--steps", 180, cwd=tmp_path)
-    assert (result.returncode, result.stderr) == (0, "")
+    assert (result.returncode, complaints(result)) == (0, [])
     losses = [float(loss) for loss in re.findall(r"loss (\S+)", result.stdout)]
     assert losses[-1] < 0.9 * losses[0]
     assert "images/s" in result.stdout

@@ -8,7 +8,7 @@ import PIL.Image
 import pytest
 
 import viewgrain as vg
-from support import read_files, write_files
+from support import complaints, read_files, write_files
 from viewgrain.conversion import samples
 
 
@@ -81,7 +81,7 @@ def test_the_demo_draws_pose_targets_if_it_can(has_extra, tmp_path):
     code = f"import runpy, sys; sys.modules.update({hidden}); runpy.run_module('viewgrain', run_name='__main__')"
     command = [sys.executable, "-c", code, "demo", "--steps", "1"]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-    assert (result.returncode, result.stderr) == (0, "")
+    assert (result.returncode, complaints(result)) == (0, [])
     assert ("cast rays" in result.stdout, "the extra `pose`" in result.stdout) == (has_extra, not has_extra)
     last_row = np.asarray(PIL.Image.open(tmp_path / "viewgrain-demo.png"))[-120:-24]
     assert ((last_row == 0).all(axis=-1).mean() > 0.4) == has_extra  # Object coordinates lie on black.
