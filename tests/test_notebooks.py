@@ -79,7 +79,7 @@ def test_the_install_cell_takes_a_path_or_a_git_url_and_only_when_needed(name, m
         monkeypatch.setattr(importlib.util, "find_spec", lambda name, found=found: found)
         exec(cell.replace('PACKAGE = ".."', f"PACKAGE = {package!r}"), {})
         (ours,) = [Requirement(word) for word in commands.pop()[1:] if word.startswith("viewgrain")]
-        assert (ours.url, ours.extras) == (expected, {"pose"} if "pose" in name else set())
+        assert (ours.url, ours.extras) == (expected, {"pose"})
 
 
 def test_photos_and_latents_are_learnt_and_the_run_resumes(run):
