@@ -22,7 +22,7 @@ from viewgrain.pipeline.workers import Workers
 
 _log = logging.getLogger("viewgrain")
 
-# The GIL is held for a tenth of a photo's time and up to 40% of a pose's. Two threads lose little to either.
+# The GIL is held for a fifth of a photo's time, and up to half of other samples'. Two threads can share that.
 _THREADS_A_WORKER = 2
 _MOST_THREADS = 8
 # With so few cores or samples, workers do not repay the seconds that they take to start.
