@@ -15,8 +15,7 @@ from typing import Any
 
 import cv2
 
-_patch_lock, _opencv_lock = threading.RLock(), threading.RLock()
-_opencv_threads: list[int] = []
+_patch_lock = threading.RLock()
 _turn, _TURN_SECONDS = threading.Lock(), 0.003
 
 
@@ -67,24 +66,6 @@ def without_main_module() -> Iterator[None]:
             yield
         finally:
             multiprocessing.spawn.get_preparation_data = prepare
-
-
-@contextlib.contextmanager
-def opencv_on_one_thread() -> Iterator[None]:
-    """Switches OpenCV's own pool off, for the whole process, while any such block is open.
-
-    Our threads fill the cores already, and its threads spin while they wait, which halves the rate.
-    """
-    with _opencv_lock:
-        _opencv_threads.append(cv2.getNumThreads())
-        cv2.setNumThreads(0)
-    try:
-        yield
-    finally:
-        with _opencv_lock:
-            before = _opencv_threads.pop()
-            if not _opencv_threads:
-                cv2.setNumThreads(before)
 
 
 @contextlib.contextmanager

@@ -5,6 +5,8 @@ from __future__ import annotations
 import atexit
 import functools
 import operator
+import os
+import sys
 import time
 import weakref
 from collections.abc import Mapping
@@ -18,9 +20,12 @@ from viewgrain.pipeline.collate import Batch
 from viewgrain.pipeline.fingerprint import fingerprint
 from viewgrain.pipeline.loader import Loaded, Loader
 from viewgrain.pipeline.progress import BadRecords, Progress
+from viewgrain.pipeline.threads import Threads, in_a_loading_thread, wait_for_all_threads
 
 _STATE_VERSION = 1
 _BATCHES_ON_DEVICE = 2
+# How long to wait for a step that may be stuck, where nobody asked to wait.
+_PATIENCE_SECONDS, _EXIT_SECONDS = 5.0, 2.0
 
 
 def batches(
@@ -124,33 +129,46 @@ class Batches(grain.IterDataset[Batch]):
         return f"Batches(global_batch_size={self._loader.batch_size})"
 
 
-class _Run(grain.DatasetIterator[Loaded]):
-    """The batches from one step on, in the form that Grain's prefetch thread takes."""
+class _Run:
+    """The batches from one step on, on the devices if there is a sharding."""
 
     def __init__(self, batches: Batches, step: int) -> None:
-        super().__init__()
         self._loader, self._sharding = batches._loader, batches._sharding
-        steps = range(step, self._loader.steps)
-        self._loading = parallel.start(self._loader, steps, batches._workers, batches._threads, batches._sharers)
+        self._steps, self._process = range(step, self._loader.steps), os.getpid()
+        self._places_ahead = batches._threads != 0
+        self._is_inline = batches._threads == 0 and not batches._workers
+        self._loading = parallel.start(self._loader, self._steps, batches._workers, batches._threads, batches._sharers)
+        self._placing: Threads[Loaded] | None = None
 
     def __next__(self) -> Loaded:
+        if self._placing is not None:
+            return next(self._placing)
         loaded = next(self._loading)
+        if self._sharding is not None and self._places_ahead:
+            self._placing = Threads(
+                lambda step, stop: self._placed(next(self._loading)), self._steps[1:], 1, _BATCHES_ON_DEVICE
+            )
+        return self._placed(loaded)
+
+    def _placed(self, loaded: Loaded) -> Loaded:
         if self._sharding is not None:
             loaded.batch = hosts.to_devices(loaded.batch, self._loader.rows, self._loader.batch_size, self._sharding)
         return loaded
 
-    def get_state(self) -> dict[str, Any]:
-        return {}
+    @property
+    def is_inherited(self) -> bool:
+        """Whether this process is a fork, and the threads and workers are its parent's."""
+        return self._process != os.getpid() and not self._is_inline
 
-    def set_state(self, state: dict[str, Any]) -> None:
-        raise ValueError("A run cannot be moved. Start another.")
-
-    def interrupt(self) -> None:
-        self._loading.interrupt()
-
-    def close(self) -> None:
-        if hasattr(self, "_loading"):  # Grain also closes an iterator that failed to start.
-            self._loading.close()
+    def close(self, patience: float | None) -> None:
+        if self.is_inherited:
+            return
+        try:
+            self._loading.close(patience)  # This comes first, since it wakes the thread that places batches.
+        finally:
+            placing, self._placing = self._placing, None  # It refers to this run, and would keep its batches alive.
+            if placing is not None:
+                placing.close(patience)
 
 
 class BatchIterator(grain.DatasetIterator[Batch]):
@@ -159,19 +177,20 @@ class BatchIterator(grain.DatasetIterator[Batch]):
         self._batches, self._step = batches, batches._start_step
         self._progress = Progress(batches._loader.batch_size)
         self._run: _Run | None = None
-        self._ahead: grain.DatasetIterator[Loaded] | None = None
         _iterators.add(self)
 
-    def _running(self) -> grain.DatasetIterator[Loaded]:
+    def _running(self) -> _Run:
         if self._run is None:
             self._run = _Run(self._batches, self._step)
-            if self._batches._sharding is not None and self._batches._threads != 0:
-                self._ahead = grain.experimental.ThreadPrefetchDatasetIterator(self._run, _BATCHES_ON_DEVICE)
-                self._ahead.start_prefetch()
-        return self._ahead or self._run
+        return self._run
 
     def __next__(self) -> Batch:
         self._assert_not_closed()
+        if self._run is not None and self._run.is_inherited:
+            raise RuntimeError(
+                "This iterator was running when the process forked, and its threads and workers stayed with the "
+                f"parent. Make a new one in this process; start_step={self._step} goes on from here."
+            )
         asked_at = time.perf_counter()
         try:
             if self._step >= self._batches._loader.steps:
@@ -179,7 +198,7 @@ class BatchIterator(grain.DatasetIterator[Batch]):
             loaded = next(self._running())
             self._batches._bad_records.add(loaded)
         except BaseException:
-            # Grain would skip what failed. A new run starts at the same step, so nothing is lost.
+            # A new run starts at the same step, so nothing is lost.
             self._stop()
             raise
         self._progress.add(loaded, asked_at)
@@ -220,15 +239,25 @@ class BatchIterator(grain.DatasetIterator[Batch]):
         self._stop()
         self._step = step
 
-    def _stop(self) -> None:
-        run, ahead, self._run, self._ahead = self._run, self._ahead, None, None
-        if run is not None:
-            run.interrupt()  # First, or closing would wait for the thread that waits for the workers.
-            (ahead or run).close()
+    def _stop(self, patience: float | None = None) -> None:
+        """Ends the run and waits for its work, but not so long that a stuck step could hold up an exception."""
+        run, self._run = self._run, None
+        if run is None:
+            return
+        if isinstance(sys.exception(), KeyboardInterrupt):
+            patience = 0
+        elif patience is None and sys.exception() is not None:
+            patience = _PATIENCE_SECONDS
+        run.close(patience)
 
     def close(self) -> None:
         self._closed = True
         self._stop()
+
+    def __del__(self) -> None:
+        # The collector may interrupt code that holds a lock which the work needs. In a loading thread that is likely.
+        if self._run is not None:
+            self._stop(0 if in_a_loading_thread() else _PATIENCE_SECONDS)
 
     def __str__(self) -> str:
         return f"BatchIterator(step={self._step})"
@@ -239,6 +268,7 @@ _iterators: weakref.WeakSet[BatchIterator] = weakref.WeakSet()
 
 @atexit.register
 def _close_iterators() -> None:
-    """Grain's iterators print errors if they are still open when the interpreter takes modules apart."""
     for iterator in list(_iterators):
-        iterator.close()
+        iterator._closed = True
+        iterator._stop(0)
+    wait_for_all_threads(_EXIT_SECONDS)

@@ -2,27 +2,23 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import io
-import logging
 import math
-import weakref
+import sys
 from typing import Any, NamedTuple
 
 import cloudpickle
-import grain
+import numpy as np
 
 from viewgrain.core import processes
-from viewgrain.core.errors import DataError
 from viewgrain.core.memory import keep_freed_pages
-from viewgrain.pipeline.handover import Handover, Loading
+from viewgrain.pipeline import trial
 from viewgrain.pipeline.loader import ROWS_AT_ONCE, Loaded, Loader
+from viewgrain.pipeline.threads import Threads
 from viewgrain.pipeline.workers import Workers
 
-_log = logging.getLogger("viewgrain")
-
-# The GIL is held for a fifth of a photo's time, and up to half of other samples'. Two threads can share that.
+# The GIL is held for up to half of a sample's time. Two threads can share that.
 _THREADS_A_WORKER = 2
 _MOST_THREADS = 8
 # With so few cores or samples, workers do not repay the seconds that they take to start.
@@ -37,90 +33,97 @@ class Plan(NamedTuple):
 
 
 def choose(
-    workers: int | None, threads: int | None, *, cores: int, batches_fit: int, workers_fit: int, remote: bool = False
+    workers: int | None,
+    threads: int | None,
+    *,
+    cores: int,
+    batches_fit: int = sys.maxsize,
+    workers_fit: int = sys.maxsize,
+    samples: int = sys.maxsize,
+    remote_rows: int = 0,
+    holds_the_gil: bool = False,
+    keeps_records: bool = False,
 ) -> Plan:
-    """Fills in what the user left open, given how many batches and workers there is memory for."""
+    """Fills in what the user left open.
+
+    Args:
+        workers: What the user asked for, or None.
+        threads: What the user asked for, or None.
+        cores: The cores that loading may use.
+        batches_fit: How many batches there is memory for.
+        workers_fit: How many workers there is memory for.
+        samples: This host's samples in the whole pass.
+        remote_rows: This host's rows of a batch if each is fetched over the network, and otherwise 0.
+        holds_the_gil: Whether the steps and source spend much of their time in Python.
+        keeps_records: Whether the source has a cache, which each worker would have to fill again.
+    """
     busy = max(1, min(cores, batches_fit * 2 // 3))  # For every two batches being built, one more waits.
     if workers is None:
-        is_few = busy <= _FEW_CORES  # Requests hold the GIL, so with them even two cores need a worker each.
-        workers = min(busy if remote and is_few else -(-busy // (threads or _THREADS_A_WORKER)), workers_fit)
-        if (is_few and not remote) or workers < 2 or threads == 0:
+        if busy > _FEW_CORES:
+            workers = -(-busy // (threads or _THREADS_A_WORKER))
+        else:  # Requests hold the GIL too.
+            queues_for_the_gil = remote_rows or (holds_the_gil and threads is None)
+            workers = busy if queues_for_the_gil and not keeps_records else 0
+        workers = min(workers, workers_fit)
+        if workers < 2 or threads == 0 or samples <= _FEW_SAMPLES:
             workers = 0
     if threads is None:
         threads = min(-(-busy // max(workers, 1)), _MOST_THREADS)
+        if remote_rows:  # Enough batches that the rows of others fill the wait for one's slowest.
+            batches = min(1 + -(-ROWS_AT_ONCE // remote_rows), 2 * _MOST_THREADS)
+            threads = max(threads, batches if workers else 2 * batches)
     return Plan(workers, threads)
 
 
-class Threads:
-    """The batches of `steps`, in order, from Grain's threads in this process."""
-
-    def __init__(self, loader: Loader, steps: range, threads: int) -> None:
-        options = grain.ReadOptions(num_threads=threads, prefetch_buffer_size=threads and threads + 1)
-        keep_freed_pages()
-        self._iterator = grain.MapDataset.range(steps.start, steps.stop).map(loader).to_iter_dataset(options).__iter__()
-        stack = contextlib.ExitStack()
-        stack.enter_context(processes.opencv_on_one_thread())
-        stack.callback(self._iterator.close)
-        self._end = weakref.finalize(self, stack.close)
-        self._iterator.start_prefetch()
-
-    def __next__(self) -> Loaded:
-        return next(self._iterator)
-
-    def interrupt(self) -> None:
-        pass  # A batch ends by itself.
-
-    def close(self) -> None:
-        self._end()
-
-
-def start(loader: Loader, steps: range, workers: int | None, threads: int | None, sharers: int) -> Loading:
+def start(
+    loader: Loader, steps: range, workers: int | None, threads: int | None, sharers: int
+) -> Threads[Loaded] | trial.Trial:
     """Starts loading `steps`. `sharers` is how many of the job's processes use this one's cores and memory."""
-    cores, memory = max(1, processes.usable_cores() // sharers), processes.usable_memory() // sharers
-    loader.overlaps = threads != 0 and bool(steps) and loader.reads_remotely(steps.start)
-    least = 0
-    if loader.overlaps and threads is None:  # Enough batches that the rows of others fill the wait for one's slowest.
-        least = min(1 + -(-ROWS_AT_ONCE // len(loader.rows)), 2 * _MOST_THREADS)
-    wants_workers = loader.overlaps and not loader.keeps_records
-    if not (workers or wants_workers) and cores <= _FEW_CORES:  # So few batches are in flight that size is no concern.
-        in_threads = functools.partial(Threads, loader, threads=max(cores, 2 * least) if threads is None else threads)
-        if (workers, threads) != (None, None) or cores == 1 or loader.keeps_records:
-            return in_threads(steps)
-        return Handover(steps, cores, in_threads, functools.partial(_a_worker_a_core, loader, cores, memory))
-    pickled = b""
-    if workers or (workers is None and threads != 0 and len(steps) * len(loader.rows) > _FEW_SAMPLES):
+    cores = max(1, min(processes.usable_cores() // sharers, len(steps)))
+    memory = processes.usable_memory() // sharers
+    loader.overlaps = threads != 0 and loader.reads_remotely(steps.start)
+    plan = functools.partial(
+        choose,
+        threads=threads,
+        cores=cores,
+        samples=len(steps) * len(loader.rows),
+        remote_rows=len(loader.rows) if loader.overlaps else 0,
+        holds_the_gil=loader.holds_the_gil,
+        keeps_records=loader.keeps_records,
+    )
+
+    def in_threads() -> Threads[Loaded]:
+        count = plan(0).threads
+        keep_freed_pages()
+        return Threads(lambda step, stop: loader(step, np.empty, stop), steps, count, count + 1)
+
+    if workers is None and trial.has_failed(loader):
+        workers = 0
+    # Sizes take a sample and a pickle to find, so they are found only where they can change the plan.
+    if plan(workers).workers or (threads is None and cores > _FEW_CORES):
+        try:
+            batch_bytes = loader.batch_bytes()
+        except Exception:
+            if workers:
+                raise
+            return in_threads()  # The error is raised by the step that needs that record, if any does.
+        plan = functools.partial(plan, batches_fit=memory // 4 // batch_bytes)
+    if plan(workers).workers:
         try:
             pickled = _pickled(loader, math.inf if workers else memory // 16)
+            chosen = plan(workers, workers_fit=memory // 8 // (_INTERPRETER_BYTES + len(pickled)))
+            if chosen.workers:
+                started = Workers(pickled, steps, min(chosen.workers, len(steps)), chosen.threads, batch_bytes)
+                return trial.Trial(loader, started, None if workers else in_threads)
         except _Unpicklable as error:
             if workers:
                 raise TypeError(f"Workers need a dataset that pickles: {error}. Pass workers=0.") from error
-            _log.warning("Loading without workers, and so on few cores, since the dataset does not pickle: %s.", error)
-    batch_bytes = loader.batch_bytes()
-    plan = choose(
-        workers if pickled else 0,
-        threads,
-        cores=min(cores, len(steps)),
-        batches_fit=memory // 4 // batch_bytes,
-        workers_fit=_workers_fit(pickled, memory),
-        remote=loader.overlaps,
-    )
-    if not plan.workers:
-        return Threads(loader, steps, max(plan.threads, 2 * least))
-    return Workers(pickled, steps, min(plan.workers, len(steps)), max(plan.threads, least), batch_bytes)
-
-
-def _a_worker_a_core(loader: Loader, cores: int, memory: int, steps: range) -> Workers | None:
-    try:
-        pickled = _pickled(loader, memory // 16)
-        return (
-            Workers(pickled, steps, cores, 1, loader.batch_bytes()) if _workers_fit(pickled, memory) >= cores else None
-        )
-    except (_Unpicklable, DataError, OSError):
-        return None
-
-
-def _workers_fit(pickled: bytes, memory: int) -> int:
-    return memory // 8 // (_INTERPRETER_BYTES + len(pickled))
+            trial.give_up(loader, f"the dataset does not pickle: {error}.")
+        except OSError as error:
+            if workers:
+                raise
+            trial.give_up(loader, f"they could not be started: {error}.")
+    return in_threads()
 
 
 class _Unpicklable(Exception):

@@ -8,6 +8,14 @@ import time
 from viewgrain.pipeline.loader import Loaded, too_many
 
 _log = logging.getLogger("viewgrain")
+_warned: set[str] = set()
+
+
+def warn_once(message: str) -> None:
+    """Once in a process, since a periodic evaluation may make its dataset and iterator anew each time."""
+    if message not in _warned:
+        _warned.add(message)
+        _log.warning("%s", message)
 
 
 class BadRecords:

@@ -27,6 +27,7 @@ import cloudpickle
 from viewgrain.core import memory, processes
 from viewgrain.pipeline import shared_memory
 from viewgrain.pipeline.loader import Loaded
+from viewgrain.pipeline.threads import CLOSED
 
 _log = logging.getLogger("viewgrain")
 
@@ -131,14 +132,12 @@ class Workers:
 
     def _require_open(self) -> None:
         if not self._end.alive:
-            raise ValueError("The iterator is closed.")
+            raise ValueError(CLOSED)
 
     def close(self) -> None:
         """Safe while another thread waits for a batch, and wakes it."""
         with self._lock:
             self._end()
-
-    interrupt = close
 
 
 def _end(parent: int, workers: list[_Worker], arena: shared_memory.Arena, loader: Any) -> None:

@@ -1,12 +1,10 @@
 import contextlib
-import itertools
 import os
 import signal
 import subprocess
 import sys
 import threading
 import time
-import types
 
 import grain
 import nbclient
@@ -18,7 +16,7 @@ import pytest
 import viewgrain as vg
 from support import take, write_files
 from viewgrain.core import processes
-from viewgrain.pipeline import handover, parallel
+from viewgrain.pipeline import parallel
 
 
 def filled(size):
@@ -85,43 +83,6 @@ def test_a_dataset_that_does_not_pickle_gets_threads_unless_workers_were_asked_f
     assert "does not pickle" in caplog.text
     with pytest.raises(TypeError, match="workers=0"):
         take(vg.batches(ds, 2, workers=1), 1)
-
-
-@pytest.fixture
-def held_back(monkeypatch):
-    """Two cores, and clocks on which each wait takes a second and uses `busy[0]` of them."""
-    busy, wall, cpu = [1.3], itertools.count(), itertools.count()
-    clocks = types.SimpleNamespace(perf_counter=lambda: next(wall), process_time=lambda: next(cpu) * busy[0])
-    monkeypatch.setattr(handover, "time", clocks)
-    monkeypatch.setattr(processes, "usable_cores", lambda: 2)
-    return busy
-
-
-def is_made_here(ds, count=9, **options):
-    batches = take(vg.batches(ds, 2, **options), count)
-    for step, batch in enumerate(batches):
-        assert_is_step(batch, step)
-    return [batch["pid"][0] == os.getpid() for batch in batches]
-
-
-def test_workers_take_over_from_threads_that_leave_cores_idle(held_back):
-    assert is_made_here(filled(lambda i: 20_000)) == [True] * 4 + [False] * 5
-    assert not [child for child in psutil.Process().children() if "pipeline.workers" in " ".join(child.cmdline())]
-
-
-def test_threads_stay_where_workers_would_not_help(held_back, monkeypatch):
-    ds, lock = filled(lambda i: 10), threading.Lock()
-    monkeypatch.setattr(parallel, "Workers", lambda *_: pytest.fail("Workers were started."))
-    assert all(is_made_here(ds, workers=0) + is_made_here(ds, threads=2))
-    assert all(is_made_here(ds[:40]))
-    assert all(is_made_here(ds.map(lambda sample: lock.locked() or sample)))
-    for held_back[0] in (1.9, 0.2):  # The cores are full; the threads wait for storage.
-        assert all(is_made_here(ds))
-
-
-def test_threads_go_on_if_a_worker_fails(held_back):
-    parent = os.getpid()
-    assert all(is_made_here(filled(lambda i: 10 // (os.getpid() == parent))))
 
 
 def test_data_too_large_to_copy_to_workers_gets_threads(monkeypatch, caplog):

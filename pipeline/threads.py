@@ -1,0 +1,99 @@
+"""Threads that work ahead on numbered steps, and give the results in order.
+
+Grain's prefetchers are not used. Closing them leaves their work running, and a stuck step blocks the program's exit.
+"""
+
+from __future__ import annotations
+
+import collections
+import threading
+import time
+from collections.abc import Callable, Iterable
+from queue import SimpleQueue
+from typing import Any, Generic, TypeVar
+
+_Result = TypeVar("_Result")
+
+CLOSED = "The iterator is closed."
+
+
+class _Thread(threading.Thread):
+    """The class tells our threads from the user's."""
+
+
+class Threads(Generic[_Result]):
+    """Gives `work(step, stop)` for each step. With no threads, `next` does the work itself.
+
+    `work` should end soon once the event `stop` is set. After an error, only `close` may be called.
+    """
+
+    def __init__(self, work: Callable[[int, threading.Event], _Result], steps: range, threads: int, ahead: int) -> None:
+        self._work, self._steps, self._stop = work, iter(steps), threading.Event()
+        # A SimpleQueue is written in C, and is safe to use in a finalizer, which may interrupt any code.
+        self._jobs: SimpleQueue[tuple[int, SimpleQueue[Any]] | None] = SimpleQueue()
+        self._replies: collections.deque[SimpleQueue[Any]] = collections.deque()
+        self._threads: list[_Thread] = []
+        try:
+            for _ in range(threads):
+                thread = _Thread(target=self._serve, name="viewgrain", daemon=True)
+                thread.start()
+                self._threads.append(thread)
+        except BaseException:
+            self.close(0)
+            raise
+        for _ in range(ahead if threads else 0):
+            self._ask()
+
+    def _ask(self) -> None:
+        if (step := next(self._steps, None)) is not None:
+            self._replies.append(reply := SimpleQueue[Any]())
+            self._jobs.put((step, reply))
+
+    def _serve(self) -> None:
+        while (job := self._jobs.get()) and not self._stop.is_set():
+            try:
+                job[1].put((self._work(job[0], self._stop), None))
+            except BaseException as error:  # noqa: BLE001 (It is raised when its step is due.)
+                job[1].put((None, error))
+                return
+            del job  # An idle thread must not keep a batch alive.
+
+    def __next__(self) -> _Result:
+        if not self._threads:
+            return self._work(next(self._steps), self._stop)
+        self._ask()
+        if self._stop.is_set():
+            raise ValueError(CLOSED)
+        if not self._replies:
+            raise StopIteration
+        result: _Result
+        result, error = self._replies[0].get()
+        self._replies.popleft()
+        if error is not None:
+            raise error
+        return result
+
+    def close(self, patience: float | None) -> None:
+        """Wakes a thread that is in `next`, and waits for the work to end: `patience` seconds, or without limit."""
+        self._stop.set()
+        for reply in list(self._replies):
+            reply.put((None, ValueError(CLOSED)))
+        for _ in range(len(self._threads) + 1):  # One more may have been starting.
+            self._jobs.put(None)
+        _join(self._threads, patience)
+
+
+def wait_for_all_threads(patience: float) -> None:
+    """Waits for the threads of closed iterators. One that is in C++ code when the interpreter ends can abort it."""
+    _join([thread for thread in threading.enumerate() if isinstance(thread, _Thread) and thread.is_alive()], patience)
+
+
+def in_a_loading_thread() -> bool:
+    return isinstance(threading.current_thread(), _Thread)
+
+
+def _join(threads: Iterable[threading.Thread], patience: float | None) -> None:
+    began = time.monotonic()
+    for thread in threads:
+        if thread is not threading.current_thread():
+            thread.join(None if patience is None else max(0, began + patience - time.monotonic()))
