@@ -1,0 +1,95 @@
+"""The pixel kernels: calls into the C library beside this file, which run with the GIL released.
+
+`kernels.h` describes the structures that are packed here.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import enum
+import functools
+import struct
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TypeAlias
+
+import numpy as np
+
+from viewgrain.core.arrays import Array, Colour, Size
+
+Axis: TypeAlias = tuple[float, float, int, int, bool]
+"""(start, step, first, count, mirrored): output pixel i is centred at `start + (first + i + 0.5) * step`."""
+
+
+class Filter(enum.IntEnum):
+    BILINEAR = 0
+    BICUBIC = 1
+    LANCZOS = 2
+    BOX = 3
+
+
+DONE, IRREGULAR, BLANKED, NO_MEMORY = range(4)
+
+_JOB, _OUTPUT, _PATCH = struct.Struct("Iiq"), struct.Struct("ddiiq ddiiq PP qqq"), struct.Struct("Pq8i")
+
+
+def _load() -> ctypes.CDLL:
+    try:
+        library = ctypes.CDLL(str(Path(__file__).with_name("libkernels.so")))
+    except OSError as error:
+        raise ImportError(f"viewgrain's kernels are not built ({error}). Install it again with pip.") from None
+    library.vg_draw_patch.argtypes = ctypes.c_char_p, ctypes.c_char_p
+    library.vg_draw_jpeg.argtypes = ctypes.c_char_p, ctypes.c_char_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int
+    library.vg_form.restype = ctypes.c_char_p
+    return library
+
+
+_library = _load()
+
+FORM: str = _library.vg_form().decode()
+"""The form of the kernels that this processor gets: "avx2" or "portable"."""
+
+
+class Job:
+    """Outputs to resample from one picture. It keeps their memory alive."""
+
+    __slots__ = ("_arrays", "_filter", "_outputs", "_portable")
+
+    def __init__(self, filter: Filter = Filter.BILINEAR, *, portable: bool = False) -> None:
+        self._filter, self._portable = filter, portable
+        self._outputs: list[bytes] = []
+        self._arrays: list[Array | None] = []
+
+    def add(self, x: Axis, y: Axis, target: Array, levels: Array | None = None) -> None:
+        """`target` is (rows, columns, 3), with any strides: uint8, or float32 if `levels` (3, 256) gives the values."""
+        dtype = np.uint8 if levels is None else np.float32
+        if target.shape != (y[3], x[3], 3) or target.dtype != dtype or not target.flags.writeable:
+            raise ValueError(f"The kernels cannot write {y[3]}x{x[3]} pixels to {target.dtype} {target.shape}.")
+        if levels is not None and not (levels.shape == (3, 256) and levels.dtype == dtype and levels.flags.c_contiguous):
+            raise ValueError("The levels must be contiguous float32 of shape (3, 256).")
+        y_stride, x_stride, channel_stride = target.strides
+        addresses = target.ctypes.data, 0 if levels is None else levels.ctypes.data
+        self._outputs.append(_OUTPUT.pack(*x, *y, *addresses, x_stride, y_stride, channel_stride))
+        self._arrays += target, levels
+
+    def _packed(self) -> bytes:
+        return b"".join([_JOB.pack(self._filter, self._portable, len(self._outputs)), *self._outputs])
+
+    def from_jpeg(self, data: bytes, factor: int, trusted: bool) -> Callable[[], int]:
+        """The call that draws the outputs, and gives a status. The caller must keep the job until it has run."""
+        if factor not in (1, 2, 4, 8):
+            raise ValueError(f"A JPEG is decoded 1, 2, 4 or 8 times smaller, not {factor}.")
+        return functools.partial(_library.vg_draw_jpeg, self._packed(), data, len(data), factor, trusted)
+
+    def draw_patch(self, samples: Array, left: int, top: int, size: Size, background: Colour | None) -> None:
+        """Draws from a picture of `size` that is zeros but for uint8 `samples` (H, W, C) at (`left`, `top`)."""
+        height, width, channels = samples.shape
+        if samples.dtype != np.uint8 or not 1 <= channels <= 4 or min(size) < 1:
+            raise ValueError(f"The kernels cannot read {samples.dtype} {samples.shape} in a picture of {size}.")
+        if samples.strides[1] != channels or (channels > 1 and samples.strides[2] != 1):
+            samples = np.ascontiguousarray(samples)
+        colour = -1 if background is None else int.from_bytes(bytes(map(int, background)), "little")
+        box = left, top, left + width, top + height
+        patch = _PATCH.pack(samples.ctypes.data, samples.strides[0], *box, size[1], size[0], channels, colour)
+        if _library.vg_draw_patch(self._packed(), patch) == NO_MEMORY:
+            raise MemoryError

@@ -1,0 +1,245 @@
+/* The form for x86-64 processors with AVX2 and BMI2. portable.c says plainly what each function computes. */
+#include "form.h"
+
+#ifdef __x86_64__
+
+#include <cpuid.h>
+#include <immintrin.h>
+
+#define KERNEL __attribute__((target("avx2,bmi,bmi2")))
+#define UNROLLED _Pragma("GCC unroll 16")
+
+#include "loops.h"
+#include "scan.h"
+
+typedef __m256i Vector;
+
+KERNEL INLINE Vector load(const void *at) { return _mm256_loadu_si256(at); }
+KERNEL INLINE void store(void *at, Vector value) { _mm256_storeu_si256(at, value); }
+KERNEL INLINE Vector load_widened(const void *at) { return _mm256_cvtepu8_epi16(_mm_loadu_si128(at)); }
+KERNEL INLINE Vector pair_of(int a, int b) { return _mm256_set1_epi32((int)((uint16_t)a | (uint32_t)b << 16)); }
+
+/* Sixteen lanes of 32 bits, or of two 16-bit values each. */
+typedef struct {
+    Vector low, high;
+} Wide;
+
+KERNEL INLINE Wide zip(Vector a, Vector b) { return (Wide){_mm256_unpacklo_epi16(a, b), _mm256_unpackhi_epi16(a, b)}; }
+
+KERNEL INLINE Wide add(Wide a, Wide b) {
+    return (Wide){_mm256_add_epi32(a.low, b.low), _mm256_add_epi32(a.high, b.high)};
+}
+
+KERNEL INLINE Wide subtract(Wide a, Wide b) {
+    return (Wide){_mm256_sub_epi32(a.low, b.low), _mm256_sub_epi32(a.high, b.high)};
+}
+
+KERNEL INLINE Wide weighted(Wide zipped, Vector weights) {
+    return (Wide){_mm256_madd_epi16(zipped.low, weights), _mm256_madd_epi16(zipped.high, weights)};
+}
+
+KERNEL INLINE Wide half_of(int shift) {
+    return (Wide){_mm256_set1_epi32(1 << (shift - 1)), _mm256_set1_epi32(1 << (shift - 1))};
+}
+
+KERNEL INLINE Vector narrowed(Wide sums, int shift) {
+    return _mm256_packs_epi32(_mm256_srai_epi32(sums.low, shift), _mm256_srai_epi32(sums.high, shift));
+}
+
+/* Each half of a vector holds a row of one block. */
+KERNEL INLINE void idct_pass(Vector v[8], int shift) {
+    Wide first = zip(_mm256_add_epi16(v[0], v[4]), _mm256_sub_epi16(v[0], v[4]));
+    Wide sum = add(weighted(first, pair_of(UNIT, 0)), half_of(shift));
+    Wide difference = add(weighted(first, pair_of(0, UNIT)), half_of(shift));
+    Wide in26 = zip(v[2], v[6]), in17 = zip(v[1], v[7]), in35 = zip(v[3], v[5]);
+    Wide sums = zip(_mm256_add_epi16(v[3], v[7]), _mm256_add_epi16(v[1], v[5]));
+    Wide outer = weighted(in26, pair_of(OUTER_2, OUTER_6)), inner = weighted(in26, pair_of(INNER_2, INNER_6));
+    Wide a = weighted(sums, pair_of(SHARED_A_37, SHARED_A_15)), b = weighted(sums, pair_of(SHARED_B_37, SHARED_B_15));
+    Wide even[4] = {add(sum, outer), add(difference, inner), subtract(difference, inner), subtract(sum, outer)};
+    Wide odd[4] = {add(a, weighted(in17, pair_of(ODD_0_1, ODD_0_7))), add(b, weighted(in35, pair_of(ODD_1_3, ODD_1_5))),
+                   add(a, weighted(in35, pair_of(ODD_2_3, ODD_2_5))), add(b, weighted(in17, pair_of(ODD_3_1, ODD_3_7)))};
+    UNROLLED for (int y = 0; y < 4; y++) {
+        v[y] = narrowed(add(even[y], odd[y]), shift);
+        v[7 - y] = narrowed(subtract(even[y], odd[y]), shift);
+    }
+}
+
+KERNEL INLINE void transpose_words(Vector v[8]) {
+    UNROLLED for (int round = 0; round < 3; round++) {
+        Wide zipped[4] = {zip(v[0], v[4]), zip(v[1], v[5]), zip(v[2], v[6]), zip(v[3], v[7])};
+        UNROLLED for (int i = 0; i < 4; i++) v[2 * i] = zipped[i].low, v[2 * i + 1] = zipped[i].high;
+    }
+}
+
+/* One round of a transposition of bytes, in each half of `count` vectors. */
+KERNEL INLINE void interleave_halves(Vector *v, int count) {
+    Vector out[16];
+    UNROLLED for (int i = 0; i < count / 2; i++) {
+        out[2 * i] = _mm256_unpacklo_epi8(v[i], v[count / 2 + i]);
+        out[2 * i + 1] = _mm256_unpackhi_epi8(v[i], v[count / 2 + i]);
+    }
+    UNROLLED for (int i = 0; i < count; i++) v[i] = out[i];
+}
+
+KERNEL static void idct(BlockPair *pairs, int count, const BlockPair *quantisation, uint8_t *out, ptrdiff_t stride) {
+    const Vector zero = _mm256_setzero_si256();
+    for (BlockPair *pair = pairs; pair < pairs + count; pair++, out += 16) {
+        Vector v[8], below_first_row = zero;
+        UNROLLED for (int y = 0; y < 8; y++) {
+            if (y) below_first_row = _mm256_or_si256(below_first_row, load(pair->rows[y]));
+            v[y] = _mm256_mullo_epi16(load(pair->rows[y]), load(quantisation->rows[y]));
+            store(pair->rows[y], zero);
+        }
+        Vector is_flat = _mm256_cmpeq_epi64(below_first_row, zero);
+        is_flat = _mm256_and_si256(is_flat, _mm256_shuffle_epi32(is_flat, _MM_SHUFFLE(1, 0, 3, 2)));
+        v[0] = _mm256_blendv_epi8(v[0], _mm256_srai_epi16(_mm256_slli_epi16(v[0], 2), 2), is_flat);
+
+        idct_pass(v, FIRST_SHIFT);
+        transpose_words(v);
+        idct_pass(v, SECOND_SHIFT);
+        UNROLLED for (int i = 0; i < 4; i++)
+            v[i] = _mm256_xor_si256(_mm256_packs_epi16(v[2 * i], v[2 * i + 1]), _mm256_set1_epi8(-128));
+        UNROLLED for (int round = 0; round < 3; round++) interleave_halves(v, 4);
+        UNROLLED for (int i = 0; i < 4; i++) {
+            Vector rows = _mm256_permute4x64_epi64(v[i], _MM_SHUFFLE(3, 1, 2, 0));
+            _mm256_storeu2_m128i((void *)(out + (2 * i + 1) * stride), (void *)(out + 2 * i * stride), rows);
+        }
+    }
+}
+
+KERNEL INLINE Vector tripled(Vector words) { return _mm256_add_epi16(words, _mm256_add_epi16(words, words)); }
+
+KERNEL INLINE Vector column_sums(const uint8_t *near, const uint8_t *far) {
+    return _mm256_add_epi16(tripled(load_widened(near)), load_widened(far));
+}
+
+KERNEL static void upsample(const uint8_t *near, const uint8_t *far, int count, int even_bias, int odd_bias,
+                            uint8_t *out) {
+    for (int x = 0; x < count; x += 16) {
+        Vector own = tripled(column_sums(near + x, far + x));
+        Vector even = _mm256_add_epi16(own, column_sums(near + x - 1, far + x - 1));
+        Vector odd = _mm256_add_epi16(own, column_sums(near + x + 1, far + x + 1));
+        even = _mm256_srli_epi16(_mm256_add_epi16(even, _mm256_set1_epi16((int16_t)even_bias)), 4);
+        odd = _mm256_srli_epi16(_mm256_add_epi16(odd, _mm256_set1_epi16((int16_t)odd_bias)), 4);
+        store(out + 2 * x, _mm256_or_si256(even, _mm256_slli_epi16(odd, 8)));
+    }
+}
+
+KERNEL INLINE Vector widened(Vector bytes, int half) {
+    return half ? _mm256_unpackhi_epi8(bytes, _mm256_setzero_si256())
+                : _mm256_unpacklo_epi8(bytes, _mm256_setzero_si256());
+}
+
+KERNEL static void to_rgb(const uint8_t *y, const uint8_t *cb, const uint8_t *cr, int count, uint8_t *const rgb[3]) {
+    uint8_t *const planes[3] = {rgb[0], rgb[1], rgb[2]};
+    for (int x = 0; x < count; x += LANES) {
+        Vector out[3][2];
+        UNROLLED for (int half = 0; half < 2; half++) {
+            Vector luma = widened(load(y + x), half);
+            Vector b = _mm256_sub_epi16(widened(load(cb + x), half), _mm256_set1_epi16(128));
+            Vector r = _mm256_sub_epi16(widened(load(cr + x), half), _mm256_set1_epi16(128));
+            /* With 15 fractional bits, red's and blue's weights round every byte as they do with 16. */
+            Vector green = narrowed(add(weighted(zip(b, r), pair_of(-22554, 18734)), half_of(16)), 16);
+            out[0][half] = _mm256_add_epi16(_mm256_add_epi16(luma, r), _mm256_mulhrs_epi16(r, _mm256_set1_epi16(13173)));
+            out[1][half] = _mm256_add_epi16(_mm256_sub_epi16(luma, r), green);
+            out[2][half] = _mm256_add_epi16(_mm256_add_epi16(luma, b), _mm256_mulhrs_epi16(b, _mm256_set1_epi16(25297)));
+        }
+        UNROLLED for (int c = 0; c < 3; c++) store(planes[c] + x, _mm256_packus_epi16(out[c][0], out[c][1]));
+    }
+}
+
+KERNEL static void to_columns(const uint8_t *rows, ptrdiff_t stride, int count, uint8_t *columns) {
+    for (ptrdiff_t x = 0; x < count; x += GROUP) {
+        Vector v[GROUP];
+        const uint8_t *row = rows + x;
+        UNROLLED for (int y = 0; y < GROUP; y++, row += stride)
+            v[y] = _mm256_loadu2_m128i((const void *)(row + GROUP * stride), (const void *)row);
+        UNROLLED for (int round = 0; round < 4; round++) interleave_halves(v, GROUP);
+        UNROLLED for (int i = 0; i < GROUP; i++) store(columns + (x + i) * LANES, v[i]);
+    }
+}
+
+KERNEL static void to_rows(const uint8_t *columns, int count, uint8_t *rows, ptrdiff_t stride) {
+    for (ptrdiff_t x = 0; x < count; x += GROUP) {
+        Vector v[GROUP];
+        uint8_t *row = rows + x;
+        UNROLLED for (int i = 0; i < GROUP; i++) v[i] = load(columns + (x + i) * LANES);
+        UNROLLED for (int round = 0; round < 4; round++) interleave_halves(v, GROUP);
+        UNROLLED for (int y = 0; y < GROUP; y++, row += stride)
+            _mm256_storeu2_m128i((void *)(row + GROUP * stride), (void *)row, v[y]);
+    }
+}
+
+KERNEL INLINE Vector broadcast(const int16_t pair[2]) {
+    int32_t both;
+    memcpy(&both, pair, sizeof both);
+    return _mm256_set1_epi32(both);
+}
+
+/* Two lines times the high and the low halves of their weights, for the first and the second half of the lanes. */
+typedef struct {
+    Wide high[2], low[2];
+} Products;
+
+KERNEL INLINE Products products(const uint8_t *line, ptrdiff_t stride, const Weights *weights) {
+    Vector a = load(line), b = load(line + stride), high = broadcast(weights->high), low = broadcast(weights->low);
+    Vector first = _mm256_unpacklo_epi8(a, b), second = _mm256_unpackhi_epi8(a, b);
+    Wide zipped[2] = {{widened(first, 0), widened(first, 1)}, {widened(second, 0), widened(second, 1)}};
+    return (Products){{weighted(zipped[0], high), weighted(zipped[1], high)},
+                      {weighted(zipped[0], low), weighted(zipped[1], low)}};
+}
+
+KERNEL INLINE Vector blend(const uint8_t *line, ptrdiff_t stride, const Weights *weights, int pairs) {
+    Products sums = products(line, stride, weights);
+    for (int i = 1; i < pairs; i++) {
+        Products more = products(line + 2 * i * stride, stride, weights + i);
+        UNROLLED for (int half = 0; half < 2; half++) {
+            sums.high[half] = add(sums.high[half], more.high[half]);
+            sums.low[half] = add(sums.low[half], more.low[half]);
+        }
+    }
+    Vector words[2];
+    UNROLLED for (int half = 0; half < 2; half++) {
+        Wide high = {_mm256_slli_epi32(sums.high[half].low, HALF_BITS),
+                     _mm256_slli_epi32(sums.high[half].high, HALF_BITS)};
+        words[half] = narrowed(add(add(high, sums.low[half]), half_of(WEIGHT_BITS)), WEIGHT_BITS);
+    }
+    return _mm256_packus_epi16(words[0], words[1]);
+}
+
+KERNEL static void blend_columns(const uint8_t *columns, int origin, const Taps *taps, int count, uint8_t *out) {
+    for (const Taps *last = taps + count; taps < last; taps++, out += LANES)
+        store(out, blend(columns + (ptrdiff_t)(taps->first - origin) * LANES, LANES, taps->weights,
+                         (taps->count + 1) >> 1));
+}
+
+KERNEL static void blend_rows(const uint8_t *rows, ptrdiff_t stride, int origin, const Taps *taps, int width,
+                              uint8_t *out) {
+    const uint8_t *first = rows + (taps->first - origin) * stride;
+    const Weights *weights = taps->weights;
+    int pairs = (taps->count + 1) >> 1;
+    for (int x = 0; x < width; x += LANES) store(out + x, blend(first + x, stride, weights, pairs));
+}
+
+static const Form form = {"avx2",   skim,       decode,  idct,          reduced_idct, upsample, to_rgb,
+                          separate, to_columns, to_rows, blend_columns, blend_rows,   emit};
+
+static bool is_supported;
+
+/* Once, when the library is loaded: in a virtual machine, asking the processor takes as long as a small picture. */
+__attribute__((constructor)) static void ask_the_processor(void) {
+    enum { SAVES_VECTORS = 6, WANTED = bit_AVX2 | bit_BMI | bit_BMI2 };
+    unsigned a, b, c, d;
+    if (!__get_cpuid(1, &a, &b, &c, &d) || !(c & bit_OSXSAVE)) return;
+    __asm__("xgetbv" : "=a"(a), "=d"(d) : "c"(0));
+    if ((a & SAVES_VECTORS) != SAVES_VECTORS) return;
+    is_supported = __get_cpuid_count(7, 0, &a, &b, &c, &d) && (b & WANTED) == WANTED;
+}
+
+const Form *avx2_form(void) { return is_supported ? &form : NULL; }
+
+#else
+
+const Form *avx2_form(void) { return NULL; }
+
+#endif

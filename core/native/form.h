@@ -1,0 +1,78 @@
+/* The inner loops. portable.c and avx2.c each provide all of them, with identical results. */
+#ifndef VIEWGRAIN_FORM_H
+#define VIEWGRAIN_FORM_H
+
+#include <stdbool.h>
+
+#include "kernels.h"
+
+#define INLINE static inline __attribute__((always_inline))
+#define UNLIKELY(condition) __builtin_expect(!!(condition), 0)
+
+enum {
+    /* Loops work on whole vectors, so they may read and write up to this many bytes past the end of a row. */
+    LANES = 32,
+    /* Columns are transposed in groups of this many. */
+    GROUP = 16,
+    /* Pillow's fixed point. Processors multiply 16 bits fastest, so a weight is kept in two halves. */
+    WEIGHT_BITS = 22,
+    HALF_BITS = 11,
+};
+
+INLINE int min(int a, int b) { return a < b ? a : b; }
+INLINE int max(int a, int b) { return a > b ? a : b; }
+INLINE int clamp(int value, int least, int most) { return min(max(value, least), most); }
+INLINE int round_up(int value, int unit) { return (value + unit - 1) / unit * unit; }
+
+/* The weights of two neighbouring lines. Each is (high << HALF_BITS) + low. */
+typedef struct {
+    int16_t high[2], low[2];
+} Weights;
+
+/* An output line is a weighted sum of `count` lines from `first` on. An odd count reads one more, with weight 0. */
+typedef struct {
+    int32_t first, count;
+    const Weights *weights;
+} Taps;
+
+/* The coefficients of two neighbouring JPEG blocks, side by side. */
+typedef struct {
+    int16_t rows[8][16];
+} BlockPair;
+
+typedef struct Scan Scan;
+
+typedef struct {
+    const char *name;
+
+    /* Pass over `count` coded units, or store them as units `place` onward of the scan's row. False if irregular. */
+    bool (*skim)(Scan *scan, int count);
+    bool (*decode)(Scan *scan, int place, int count);
+    /* Inverse DCT of `count` pairs into 8 rows of `out`, or `side` rows for a reduced one. Both zero the pairs. */
+    void (*idct)(BlockPair *pairs, int count, const BlockPair *quantisation, uint8_t *out, ptrdiff_t stride);
+    void (*reduced_idct)(BlockPair *pairs, int count, const BlockPair *quantisation, int side, uint8_t *out,
+                         ptrdiff_t stride);
+    /* Doubles a chroma row by libjpeg's triangle filter. Reads one sample beyond each end of `near` and `far`. */
+    void (*upsample)(const uint8_t *near, const uint8_t *far, int count, int even_bias, int odd_bias, uint8_t *out);
+    void (*to_rgb)(const uint8_t *y, const uint8_t *cb, const uint8_t *cr, int count, uint8_t *const rgb[3]);
+
+    /* Interleaved pixels to planes, over `background` as in Patch. It touches nothing past `count` pixels. */
+    void (*separate)(const uint8_t *pixels, int channels, int32_t background, int count, uint8_t *const planes[3]);
+    /* Between LANES rows, and `count` columns of LANES bytes each. */
+    void (*to_columns)(const uint8_t *rows, ptrdiff_t stride, int count, uint8_t *columns);
+    void (*to_rows)(const uint8_t *columns, int count, uint8_t *rows, ptrdiff_t stride);
+    /* In both, the input starts with line `origin`. */
+    void (*blend_columns)(const uint8_t *columns, int origin, const Taps *taps, int count, uint8_t *out);
+    void (*blend_rows)(const uint8_t *rows, ptrdiff_t stride, int origin, const Taps *taps, int width, uint8_t *out);
+    /* Planes to one row of an output. It touches nothing past that row. */
+    void (*emit)(const uint8_t *const planes[3], const Output *output, uint8_t *row);
+} Form;
+
+extern const Form portable_form;
+
+/* NULL where the processor lacks it. */
+const Form *avx2_form(void);
+
+const Form *form_for(const Job *job);
+
+#endif
