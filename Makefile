@@ -1,9 +1,11 @@
-# Every target sets up what it needs. Only Python 3.11+ and make must be installed.
+# Every target sets up what it needs. Only Python 3.11+, make and gcc or clang must be installed.
 PYTHON ?= python3
 DATA ?= ../shared/data
 BIN := .venv/bin
 EXTRAS := buckets,dask,dev,pose,tfds
 FOLDERS := api conversion core grain_sources pipeline transforms
+KERNELS := $(wildcard core/native/*.[ch])
+LIBRARY := core/native/libkernels.so
 
 .PHONY: demo test test-floors test-colab lint bench bench-more bench-scale install install-dev constraints clean
 
@@ -51,6 +53,10 @@ install: .venv/ready
 	@{ test -d build && cmp -s .venv/files.new .venv/files; } || { \
 	    $(BIN)/pip install -q -e . --no-deps --no-build-isolation --config-settings editable_mode=strict && \
 	    cp .venv/files.new .venv/files; }
+	@$(MAKE) --no-print-directory --silent $(LIBRARY)
+
+$(LIBRARY): $(KERNELS) build_kernels.py
+	$(BIN)/python build_kernels.py
 
 .venv/ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
@@ -70,4 +76,4 @@ constraints: install-dev
 	$(BIN)/pip freeze --all --exclude-editable --exclude pip > constraints.txt
 
 clean:
-	rm -rf .venv .venv-* build *.egg-info
+	rm -rf .venv .venv-* build *.egg-info $(LIBRARY)
