@@ -6,8 +6,14 @@ EXTRAS := buckets,dask,dev,pose,tfds
 FOLDERS := api conversion core grain_sources pipeline transforms
 KERNELS := $(wildcard core/native/*.[ch])
 LIBRARY := core/native/libkernels.so
+KERNEL_SOURCES := $(filter %.c,$(KERNELS))
+KERNEL_FLAGS := -std=c11 -ffp-contract=off -Icore/native
+WARNINGS := -Werror -Wall -Wextra -Wpedantic -Wconversion -Wshadow -Wvla -Wstrict-prototypes -Wmissing-prototypes
+SANITIZERS := -g -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all
+SECONDS ?= 1200
+ARM_CC ?= aarch64-linux-gnu-gcc
 
-.PHONY: demo test test-floors test-colab lint bench bench-more bench-scale install install-dev constraints clean
+.PHONY: demo test test-floors test-colab test-arm fuzz lint bench bench-more bench-scale install install-dev constraints clean
 
 demo: install
 	$(BIN)/viewgrain demo
@@ -27,7 +33,36 @@ test-floors test-colab: test-%: .venv-%/ready
 	.venv-$*/bin/pip install -q -c .venv-$*/versions.txt -e '.[$(EXTRAS)]' --config-settings editable_mode=strict
 	touch $@
 
+# The kernels' tests, with an aarch64 build in the sanitized one's place. Needs qemu-user and gcc-aarch64-linux-gnu.
+test-arm: install-dev build/native/aarch64
+	KERNEL_DRIVER='qemu-aarch64 build/native/aarch64' $(BIN)/python -m pytest tests/native $(ARGS)
+
+# Needs clang and its libFuzzer. To repeat a failure: build/native/fuzz build/native/crash-...
+fuzz: install-dev build/native/fuzz
+	$(BIN)/python tests/native/cases.py build/native/corpus
+	build/native/fuzz build/native/corpus -max_total_time=$(SECONDS) -max_len=4096 -timeout=20 \
+	    -artifact_prefix=build/native/ $(ARGS)
+
+# tests/native/harness.py asks for this one.
+build/native/sanitized: $(patsubst %.c,build/native/%.o,tests/native/driver.c $(KERNEL_SOURCES))
+	$(CC) $(SANITIZERS) $^ -o $@ -lm
+
+build/native/%.o: %.c $(filter %.h,$(KERNELS)) Makefile
+	@mkdir -p $(@D)
+	$(CC) $(KERNEL_FLAGS) -O1 $(SANITIZERS) -c $< -o $@
+
+build/native/aarch64: tests/native/driver.c $(KERNELS) Makefile
+	@mkdir -p $(@D)
+	$(ARM_CC) $(KERNEL_FLAGS) -O3 -static $(filter %.c,$^) -o $@ -lm
+
+# Tracing comparisons would slow the pixel loops several times, and the seeds already hold every marker.
+build/native/fuzz: tests/native/fuzz.c $(KERNELS) Makefile
+	@mkdir -p $(@D)
+	clang $(KERNEL_FLAGS) -O2 $(SANITIZERS) -fsanitize=fuzzer -fno-sanitize-coverage=trace-cmp \
+	    $(filter %.c,$^) -o $@ -lm
+
 lint: install-dev
+	$(CC) $(KERNEL_FLAGS) $(WARNINGS) -fsyntax-only $(KERNEL_SOURCES) tests/native/*.c
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
