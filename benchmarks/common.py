@@ -5,11 +5,23 @@ import multiprocessing
 import os
 import random
 import shutil
+import sys
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 CORES = len(os.sched_getaffinity(0))
 preparing_seconds = 0.0
+
+
+class Target(NamedTuple):
+    """A row of the table of ratios."""
+
+    ours: str
+    against: str  # A pattern for the start of the peers' names. The fastest of them counts.
+    at_least: float | None = None
+    aim: float | None = None
+    floor: str | None = None
 
 
 def prepared(name, write):
@@ -26,9 +38,10 @@ def prepared(name, write):
 
 
 def converted(folder, name, **options):
+    """The release, which has an environment of its own, converts for itself."""
     import viewgrain as vg
 
-    return vg.open(prepared(name, lambda path: vg.convert(folder, path, **options)))
+    return vg.open(prepared(f"{name}-by-{Path(sys.prefix).name}", lambda path: vg.convert(folder, path, **options)))
 
 
 def floor(load, items, batch):

@@ -1,6 +1,7 @@
 """viewgrain and its peers in turn on the same files and cores. Run it on an idle Linux machine: `make bench`.
 
 A workload is a module with `LOADERS`, `TARGETS`, `check`, `generate` and perhaps `comparable`: see `photos.py`.
+A loader whose name starts with "release" runs on the released viewgrain, so it may use nothing newer.
 """
 
 import argparse
@@ -26,12 +27,14 @@ HERE = Path(__file__).parent
 # Each workload's data, under the data folder.
 FOLDERS = {
     "photos": "photos",
+    "adm": "photos",
     "pairs": "gobjaverse",
     "pose": "bop_lmo",
     "latents": "latents",
     "objects": "multi_dsprites.hdf5",
     "containers": "photos",
 }
+DEFAULT_WORKLOADS = [name for name in FOLDERS if name != "containers"]
 ENVIRONMENTS = {"nvidia-dali-cuda120": "dali", "tensorflow-cpu": "tensorflow", "ffcv": "ffcv"}
 WARM_UP_SECONDS, PATIENCE_SECONDS = 0.7, 600
 # Loaders draw their own samples, so outputs agree in distribution. The first two are in standard deviations.
@@ -44,6 +47,7 @@ class Loader:
 
     def __init__(self, python, workload, name, folder, log):
         self.peak, self._log = 0, log
+        cache = Path(os.environ["BENCH_SCRATCH"], "release-cache" if name.startswith("release") else "cache")
         with open(log, "w") as errors:
             self._process = subprocess.Popen(
                 [python, HERE / "runner.py", workload, name, folder],
@@ -51,6 +55,7 @@ class Loader:
                 stdout=subprocess.PIPE,
                 stderr=errors,
                 text=True,
+                env=os.environ | {"VIEWGRAIN_CACHE": str(cache)},
                 process_group=0,
             )
 
@@ -131,6 +136,14 @@ def differences(summary, reference):
     return [name for name, ours in reference.items() if name not in summary or not agree(summary[name], ours)]
 
 
+def python_for(title, package, root):
+    if title.startswith(("viewgrain", "floor")):
+        return sys.executable
+    return environments.python_of(
+        "release" if title.startswith("release") else ENVIRONMENTS.get(package, "torch"), root
+    )
+
+
 def compare(name, folder, arguments, result, save):
     workload, running, reference = importlib.import_module(name), {}, None
     rows = result["loaders"] = {}
@@ -141,12 +154,12 @@ def compare(name, folder, arguments, result, save):
                 continue
             print(f"{name}: starting {title}", file=sys.stderr)
             try:
-                python = sys.executable
-                if not title.startswith(("viewgrain", "floor")):
-                    python = environments.python_of(ENVIRONMENTS.get(package, "torch"), arguments.environments)
+                python = python_for(title, package, arguments.environments)
                 loader = Loader(python, name, title, folder, arguments.out / f"logs/{name}-{number}.txt")
                 stack.callback(loader.close)
                 rows[title], running[title] = loader.start() | {"rates": [], "cpu": []}, loader
+                if title.startswith("release"):
+                    rows[title]["version"] += f" at {environments.RELEASE[:7]}"
             except Absent as reason:
                 rows[title] = {"absent": str(reason)}
             if "summary" in rows[title]:
@@ -182,7 +195,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     folders = ", ".join(dict.fromkeys(FOLDERS.values()))
     parser.add_argument("--data", type=Path, help=f"a folder that holds any of {folders}; the rest is generated")
-    parser.add_argument("--workloads", nargs="+", choices=list(FOLDERS), default=list(FOLDERS))
+    parser.add_argument("--workloads", nargs="+", choices=list(FOLDERS), default=DEFAULT_WORKLOADS)
     parser.add_argument("--loaders", help="run only those whose name matches this regular expression")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=2.5, help="timed seconds a turn")

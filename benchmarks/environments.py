@@ -2,11 +2,13 @@
 
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 REQUIREMENTS = Path(__file__).parent / "peers"
 # FFCV needs torch, which is gigabytes, so it sees that environment's packages behind its own.
 BUILT_ON = {"ffcv": "torch"}
+RELEASE = "846ff5c76bb326ae7376732a19a13ea0ed9105b1"
 
 
 class Absent(Exception):
@@ -17,26 +19,54 @@ def python_of(name, root):
     """The interpreter of the environment `name` under `root`, installed first if its requirements are new."""
     folder, wanted = Path(root).absolute() / name, (REQUIREMENTS / f"{name}.txt").read_text()
     python, installed = folder / "bin/python", folder / "installed.txt"
+    if name == "release":
+        wanted += f"{RELEASE} on {sys.prefix}\n"
     if installed.exists() and installed.read_text() == wanted:
         return python
     print(f"Installing {name} in {folder}", file=sys.stderr)
-    _run(sys.executable, "-m", "venv", folder.resolve())
-    if name in BUILT_ON:
-        (_packages(python) / "base.pth").write_text(f"{_packages(python_of(BUILT_ON[name], root))}\n")
-    _run(python, "-m", "pip", "install", "-q", "--disable-pip-version-check", "-r", REQUIREMENTS / f"{name}.txt")
+    if name == "release":
+        _install_release(folder, python)
+    else:
+        _run(sys.executable, "-m", "venv", folder.resolve())
+        if name in BUILT_ON:
+            _put_behind(python, python_of(BUILT_ON[name], root))
+        _install(python, "-r", REQUIREMENTS / f"{name}.txt")
     installed.write_text(wanted)
     return python
+
+
+def _install_release(folder, python):
+    """It sees this environment's packages behind its own, so it is quick to install and differs only in viewgrain."""
+    with tempfile.TemporaryDirectory() as scratch:
+        archive = Path(scratch, "release.tar.gz")
+        command = "git", "-C", REQUIREMENTS.parents[1], "archive", "--prefix=viewgrain/", "-o", archive, RELEASE
+        _run(*command, failure=f"commit {RELEASE[:7]} could not be read from the git history")
+        _run(sys.executable, "-m", "venv", "--clear", "--without-pip", folder.resolve())
+        _put_behind(python, sys.executable)
+        options = "--no-deps", "--no-build-isolation", "--ignore-installed"
+        _install(python, *options, archive, "-r", REQUIREMENTS / "release.txt")
+
+
+def _put_behind(python, other):
+    (_packages(python) / "base.pth").write_text(f"{_packages(other)}\n")
+
+
+def _install(python, *arguments):
+    _run(python, "-m", "pip", "install", "-q", "--disable-pip-version-check", *arguments)
 
 
 def _packages(python):
     return Path(_run(python, "-c", "import sysconfig; print(sysconfig.get_path('purelib'))").strip())
 
 
-def _run(*command):
-    result = subprocess.run(command, capture_output=True, text=True)
+def _run(*command, failure="it could not be installed"):
+    try:
+        result = subprocess.run(command, capture_output=True, text=True)
+    except FileNotFoundError:
+        raise Absent(f"{failure} (there is no {command[0]})") from None
     if result.returncode:
         print(result.stderr, file=sys.stderr)
-        raise Absent(f"it could not be installed ({last_error(result.stderr)})")
+        raise Absent(f"{failure} ({last_error(result.stderr)})")
     return result.stdout
 
 

@@ -1,17 +1,26 @@
-"""Loaders of MaskDiT's latent LMDB: 32 kB of float32 moments a record, and a label."""
+"""Loaders of MaskDiT's latent LMDB: 32 kB of float32 moments a record, and a label: a number, or one-hot."""
 
 import math
 
 import numpy as np
-from common import CORES, floor, torch_batches
+from common import CORES, Target, floor, torch_batches
 
-BATCH, GENERATED = 256, 16_384
+BATCH, CLASSES, GENERATED = 256, 1000, 16_384
 
 
 def viewgrain(folder, channels_first):
     import viewgrain as vg
 
     for batch in vg.batches(vg.recipes.latents(vg.open(folder), channels_first=channels_first), BATCH):
+        yield {"moments": batch["moments"], "label": batch["label"]}
+
+
+def viewgrain_one_hot(folder):
+    """As docs/migration.md has it."""
+    import viewgrain as vg
+    from viewgrain import transforms as T
+
+    for batch in vg.batches(vg.recipes.latents(vg.open(folder), channels_first=True).map(T.OneHot(CLASSES)), BATCH):
         yield {"moments": batch["moments"], "label": batch["label"]}
 
 
@@ -32,6 +41,16 @@ class PlainLatents:
         return {"moments": moments.reshape(8, side, side).copy(), "label": int(self.transaction.get(b"y-%d" % index))}
 
 
+def torch_one_hot(folder, workers):
+    """The labels of a whole batch are spread at once, which is faster than MaskDiT's vector for each record."""
+    import torch
+
+    for batch in torch_batches(PlainLatents(folder), BATCH, workers):
+        one_hot = np.zeros((BATCH, CLASSES), np.float32)
+        one_hot[np.arange(BATCH), batch["label"].numpy()] = 1
+        yield batch | {"label": torch.from_numpy(one_hot)}
+
+
 def bare(folder):
     import lmdb
 
@@ -42,25 +61,37 @@ def bare(folder):
 
 LOADERS = {
     "viewgrain, channels first": (lambda folder: viewgrain(folder, True), "viewgrain"),
+    "release, channels first": (lambda folder: viewgrain(folder, True), "viewgrain"),
     "viewgrain, channels last": (lambda folder: viewgrain(folder, False), "viewgrain"),
     "torch, no workers": (lambda folder: torch_batches(PlainLatents(folder), BATCH, 0), "torch"),
-    "torch, one worker": (lambda folder: torch_batches(PlainLatents(folder), BATCH, 1), "torch"),
     "torch, a worker a core": (lambda folder: torch_batches(PlainLatents(folder), BATCH, CORES), "torch"),
+    "viewgrain, one-hot": (viewgrain_one_hot, "viewgrain"),
+    "release, one-hot": (viewgrain_one_hot, "viewgrain"),
+    "torch, one-hot, no workers": (lambda folder: torch_one_hot(folder, 0), "torch"),
+    "torch, one-hot, a worker a core": (lambda folder: torch_one_hot(folder, CORES), "torch"),
     "floor": (bare, "lmdb"),
 }
-TARGETS = [("viewgrain, channels first", "torch", 3, "floor"), ("viewgrain, channels last", "torch", None, "floor")]
+TARGETS = [
+    Target("viewgrain, channels first", "torch(?!, one-hot)", 2.5, 4, "floor"),
+    Target("viewgrain, channels first", "release, channels first"),
+    Target("viewgrain, channels last", "torch(?!, one-hot)", floor="floor"),
+    Target("viewgrain, one-hot", "torch, one-hot", 2, 4, "floor"),
+    Target("viewgrain, one-hot", "release, one-hot"),
+]
 
 
 def check(batch):
-    moments = np.asarray(batch["moments"])
-    assert (moments.dtype, moments.ndim, len(moments), len(batch["label"])) == (np.float32, 4, BATCH, BATCH)
+    moments, labels = np.asarray(batch["moments"]), np.asarray(batch["label"])
+    assert (moments.dtype, moments.ndim, len(moments), len(labels)) == (np.float32, 4, BATCH, BATCH)
+    if labels.ndim > 1:
+        np.testing.assert_array_equal(labels, np.eye(CLASSES, dtype=np.float32)[labels.argmax(axis=1)], strict=True)
 
 
 def comparable(batch):
-    moments = np.asarray(batch["moments"])
+    moments, labels = np.asarray(batch["moments"]), np.asarray(batch["label"])
     return {
         "moments": moments if moments.shape[-1] == 8 else np.moveaxis(moments, 1, -1),
-        "label": np.asarray(batch["label"])[:, None],
+        "label": (labels if labels.ndim == 1 else labels.argmax(axis=1))[:, None],
     }
 
 
@@ -71,5 +102,5 @@ def generate(folder):
     with lmdb.open(str(folder), map_size=2**32) as environment, environment.begin(write=True) as writing:
         for index in range(GENERATED):
             writing.put(b"z-%d" % index, (rng.random((8, 32, 32), np.float32) + offsets).tobytes())
-            writing.put(b"y-%d" % index, b"%d" % (index % 1000))
+            writing.put(b"y-%d" % index, b"%d" % (index % CLASSES))
         writing.put(b"length", b"%d" % GENERATED)

@@ -3,7 +3,7 @@
 import os
 
 import numpy as np
-from common import floor, torch_batches
+from common import Target, floor, torch_batches
 
 BATCH, GENERATED = 64, 20_000
 
@@ -57,10 +57,11 @@ def bare(path):
 
 LOADERS = {
     "viewgrain": (viewgrain, "viewgrain"),
+    "release": (viewgrain, "viewgrain"),
     "torch over h5py, two workers": (lambda path: torch_batches(H5pyRows(path), BATCH, 2), "torch"),
     "floor": (bare, "imagecodecs"),
 }
-TARGETS = [("viewgrain", "torch", 8, "floor")]
+TARGETS = [Target("viewgrain", "torch", 8, 12, "floor"), Target("viewgrain", "release")]
 
 
 def check(batch):

@@ -6,7 +6,7 @@ import random
 from pathlib import Path
 
 import numpy as np
-from common import CORES, converted, converted_floor, floor, torch_batches
+from common import CORES, Target, converted, converted_floor, floor, torch_batches
 
 SIZE, ENCODER_SIZE, BATCH = 128, 224, 16
 MEAN, STD = np.float32([0.485, 0.456, 0.406]), np.float32([0.229, 0.224, 0.225])
@@ -88,7 +88,7 @@ def bare(folder, convert):
     def unzip(fields):
         for name in ("image", "depth"):
             picture = codecs.parse(fields[name]["data"])
-            picture.decode_region((0, 0, *picture.size[::-1]), 1)
+            picture.decode_region((0, 0, *picture.size[::-1]))
 
     if convert:
         batches = converted_floor(converted(folder, "pairs", codec="zstd"), unzip, 2 * BATCH)
@@ -99,12 +99,19 @@ def bare(folder, convert):
 
 LOADERS = {
     "viewgrain": (lambda folder: viewgrain(folder, False), "viewgrain"),
+    "release": (lambda folder: viewgrain(folder, False), "viewgrain"),
     "viewgrain, converted": (lambda folder: viewgrain(folder, True), "viewgrain"),
+    "release, converted": (lambda folder: viewgrain(folder, True), "viewgrain"),
     "torch, the plain way, a worker a core": (lambda folder: torch_loader(folder, CORES), "torch"),
     "floor": (lambda folder: bare(folder, False), "OpenEXR"),
     "floor, converted": (lambda folder: bare(folder, True), "imagecodecs"),
 }
-TARGETS = [("viewgrain", "torch", 4, "floor"), ("viewgrain, converted", "torch", 12, "floor, converted")]
+TARGETS = [
+    Target("viewgrain", "torch", 4, 5, "floor"),
+    Target("viewgrain", "release$"),
+    Target("viewgrain, converted", "torch", 12, 20, "floor, converted"),
+    Target("viewgrain, converted", "release, converted"),
+]
 
 
 def check(batch):

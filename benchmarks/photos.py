@@ -8,7 +8,7 @@ import math
 from pathlib import Path
 
 import numpy as np
-from common import CORES, converted, converted_floor, floor, prepared, torch_batches
+from common import CORES, Target, converted, converted_floor, floor, prepared, torch_batches
 
 SIZE, BATCH = 224, 64
 MAX_SIDE, QUALITY = 512, 90
@@ -155,6 +155,7 @@ def bare(folder, convert):
 # A function from the folder to endless batches, and the package whose version and environment go with it.
 LOADERS = {
     "viewgrain": (lambda folder: viewgrain(folder, False), "viewgrain"),
+    "release": (lambda folder: viewgrain(folder, False), "viewgrain"),
     "torch, v2 on tensors, a worker a core": (lambda folder: torch_loader(folder, CORES, True), "torchvision"),
     "torch, v2 on tensors, two workers a core": (lambda folder: torch_loader(folder, 2 * CORES, True), "torchvision"),
     "torch, v2 on Pillow, a worker a core": (lambda folder: torch_loader(folder, CORES, False), "torchvision"),
@@ -165,15 +166,16 @@ LOADERS = {
     "Grain with Pillow, a batch a core": (lambda folder: grain_pillow(folder, True), "grain"),
     "floor": (lambda folder: bare(folder, False), "simplejpeg"),
     "viewgrain, converted": (lambda folder: viewgrain(folder, True), "viewgrain"),
+    "release, converted": (lambda folder: viewgrain(folder, True), "viewgrain"),
     "FFCV, converted": (ffcv, "ffcv"),
     "floor, converted": (lambda folder: bare(folder, True), "simplejpeg"),
 }
-# Our loader, a pattern for the peers whose fastest it is set against, the ratio aimed at, and its floor.
 TARGETS = [
-    ("viewgrain", "torch|DALI|tf.data, antialiased", 1.6, "floor"),
-    ("viewgrain", "tf.data, not antialiased", 1.1, "floor"),
-    ("viewgrain", "Grain", 2.5, "floor"),
-    ("viewgrain, converted", "FFCV", 1.6, "floor, converted"),
+    Target("viewgrain", "tf.data, not antialiased", 1.25, 1.8, "floor"),
+    Target("viewgrain", "torch|DALI|Grain|tf.data, antialiased", 2.2, 3, "floor"),
+    Target("viewgrain", "release$"),
+    Target("viewgrain, converted", "FFCV", 2, 3, "floor, converted"),
+    Target("viewgrain, converted", "release, converted"),
 ]
 
 

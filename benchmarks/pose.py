@@ -8,7 +8,7 @@ import pickle
 from pathlib import Path
 
 import numpy as np
-from common import CORES, converted, floor, prepared, torch_batches
+from common import CORES, Target, converted, floor, prepared, torch_batches
 
 SIZE, OUTPUT, REGIONS, BATCH = 256, 64, 64, 24
 
@@ -133,12 +133,19 @@ def bare(folder, convert):
 
 LOADERS = {
     "viewgrain": (lambda folder: viewgrain(folder, False), "viewgrain"),
+    "release": (lambda folder: viewgrain(folder, False), "viewgrain"),
     "viewgrain, converted": (lambda folder: viewgrain(folder, True), "viewgrain"),
+    "release, converted": (lambda folder: viewgrain(folder, True), "viewgrain"),
     "torch, the plain way, a worker a core": (torch_loader, "torch"),
     "floor": (lambda folder: bare(folder, False), "imagecodecs"),
     "floor, converted": (lambda folder: bare(folder, True), "imagecodecs"),
 }
-TARGETS = [("viewgrain", "torch", 3, "floor"), ("viewgrain, converted", "torch", 7, "floor, converted")]
+TARGETS = [
+    Target("viewgrain", "torch", 3, 4, "floor"),
+    Target("viewgrain", "release$"),
+    Target("viewgrain, converted", "torch", 6, 10, "floor, converted"),
+    Target("viewgrain, converted", "release, converted"),
+]
 MAPS = {"roi_img": (3, SIZE, SIZE), "roi_xyz": (3, OUTPUT, OUTPUT), "roi_coord_2d": (2, OUTPUT, OUTPUT)}
 
 

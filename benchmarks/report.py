@@ -7,6 +7,8 @@ from statistics import median
 
 from common import CORES
 
+COLOURS, PEER_COLOUR = {"viewgrain": "#1f6fb2", "release": "#9cc3e4", "floor": "#ddd"}, "#e0922f"
+
 
 def machine():
     model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
@@ -19,6 +21,10 @@ def has_faults(results):
     return any(
         row.get("differs") or ("absent" in row and name.startswith(("viewgrain", "floor"))) for name, row in rows
     )
+
+
+def _heading(workload):
+    return "The ADM crop" if workload == "adm" else workload.capitalize()
 
 
 def _table(titles, rows):
@@ -50,20 +56,35 @@ def _loaders(loaders):
     return _table(titles, [cells(name, row) for name, row in loaders.items()])
 
 
+def _verdict(ratio, at_least, aim):
+    if at_least is None:
+        return ""
+    return "the aim" if ratio >= aim else "the least" if ratio >= at_least else "**neither**"
+
+
 def _ratios(workload, result):
-    rates = {name: row["rates"] for name, row in result["loaders"].items() if row.get("rates")}
-    for ours, pattern, target, floor in result["targets"]:
-        peers = [name for name in rates if re.match(pattern, name)]
-        if ours in rates and peers:
-            peer = max(peers, key=lambda name: median(rates[name]))
-            yield [
-                f"{workload}{ours.removeprefix('viewgrain')}",
-                peer,
-                f"{median(rates[ours]) / median(rates[peer]):.2f}",
-                _spread([a / b for a, b in zip(rates[ours], rates[peer], strict=True)], 2),
-                f"{target:g}" if target else "",
-                f"{median(rates[floor]) / median(rates[ours]):.2f}" if floor in rates else "",
-            ]
+    loaders = result["loaders"]
+    rates = {name: row["rates"] for name, row in loaders.items() if row.get("rates")}
+    for ours, pattern, at_least, aim, floor in result["targets"]:
+        peers = [name for name in loaders if re.match(pattern, name)]
+        if ours not in rates or not peers:
+            continue
+        peer = max(peers, key=lambda name: median(rates.get(name, [0])))
+        title = f"{workload}{ours.removeprefix('viewgrain')}"
+        figures = [f"{figure:g}" if figure else "" for figure in (at_least, aim)]
+        if peer not in rates:
+            yield [title, peer, "Absent", "", *figures, "", ""]
+            continue
+        ratio = median(rates[ours]) / median(rates[peer])
+        yield [
+            title,
+            peer,
+            f"{ratio:.2f}",
+            _spread([a / b for a, b in zip(rates[ours], rates[peer], strict=True)], 2),
+            *figures,
+            _verdict(ratio, at_least, aim),
+            f"{median(rates[floor]) / median(rates[ours]):.2f}" if floor in rates else "",
+        ]
 
 
 def _containers(containers):
@@ -85,11 +106,20 @@ def markdown(results):
     workloads = results["workloads"]
     parts = [f"{results['machine']}. Medians of {results['rounds']} rounds of {results['seconds']:g} s."]
     ratios = [row for name, result in workloads.items() if "loaders" in result for row in _ratios(name, result)]
-    titles = ["Workload", "Against", "Ratio", "Range by round", "Aim", "Our time over the floor's"]
+    titles = [
+        "Workload",
+        "Against",
+        "Ratio",
+        "Range by round",
+        "At least",
+        "Aim",
+        "Reaches",
+        "Our time over the floor's",
+    ]
     parts += [_table(titles, ratios)] if ratios else []
     for name, result in workloads.items():
         table = _loaders(result["loaders"]) if "loaders" in result else _containers(result["containers"])
-        parts += [f"### {name.capitalize()}", f"On {result['data']}.", table]
+        parts += [f"### {_heading(name)}", f"On {result['data']}.", table]
     return "\n\n".join(parts) + "\n"
 
 
@@ -107,11 +137,11 @@ def plot(results, path):
     all_axes = figure.subplots(len(panels), squeeze=False, height_ratios=heights)[:, 0]
     for axes, (name, rates) in zip(all_axes, panels.items(), strict=True):
         for place, (title, values) in enumerate(rates.items()):
-            colour = "#1f6fb2" if title.startswith("viewgrain") else "#ddd" if title.startswith("floor") else "#e0922f"
+            colour = COLOURS.get(title.split(",")[0], PEER_COLOUR)
             middle = median(values)
             axes.barh(title, middle, color=colour, xerr=[[middle - min(values)], [max(values) - middle]])
             axes.text(max(values), place, f"  {middle:,.0f}", va="center")
-        axes.set_title(name.capitalize(), loc="left")
+        axes.set_title(_heading(name), loc="left")
         axes.margins(x=0.12)
         axes.invert_yaxis()
         axes.spines[["top", "right"]].set_visible(False)

@@ -7,12 +7,15 @@ import sys
 import time
 from collections.abc import Mapping
 from importlib.metadata import version
+from pathlib import Path
 
 import common
 import numpy as np
 
 SUMMARISED_BATCHES = 12
-SETTLING_SECONDS = 8  # tf.data tunes itself, viewgrain may change to workers, and files reach the page cache.
+SETTLING_SECONDS = 2
+# tf.data tunes itself, and the release may change to workers.
+SLOW_TO_SETTLE, LONG_SETTLING_SECONDS = ("tf.data", "release"), 8
 
 
 def summary(workload, batches):
@@ -51,10 +54,13 @@ def main(workload_name, name, folder):
     batches = make(folder)
     first = next(batches)
     facts = {"first": time.perf_counter() - start - common.preparing_seconds}
+    if name.startswith("release"):
+        origin = Path(sys.modules["viewgrain"].__file__)
+        assert origin.is_relative_to(sys.prefix), f"{origin} was imported in place of the release."
     if not name.startswith("floor"):
         workload.check(first if isinstance(first, Mapping) else np.asarray(first))
         facts["summary"] = summary(workload, batches)
-        timed(batches, SETTLING_SECONDS)
+        timed(batches, LONG_SETTLING_SECONDS if name.startswith(SLOW_TO_SETTLE) else SETTLING_SECONDS)
     del first
     print(json.dumps(facts | {"version": f"{package} {version(package)}"}), file=replies)
     for line in sys.stdin:
