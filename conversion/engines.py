@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import multiprocessing
 import pickle
 from collections.abc import Generator, Sequence
-from concurrent.futures import ProcessPoolExecutor, as_completed
-from concurrent.futures.process import BrokenProcessPool
+from multiprocessing.connection import Connection, wait
 
 import cloudpickle
 
@@ -14,8 +12,6 @@ from viewgrain.conversion.shards import Job, Shard
 from viewgrain.core import processes
 
 Finished = Generator[tuple[int, Shard], None, None]
-
-_job: Job | None = None
 
 
 def in_this_process(job: Job, shards: Sequence[range]) -> Finished:
@@ -25,21 +21,43 @@ def in_this_process(job: Job, shards: Sequence[range]) -> Finished:
 
 def in_a_pool(job: Job, shards: Sequence[range], workers: int) -> Finished:
     """Processes, because ArrayRecord's writer holds the GIL. Each gets the job once, not once a shard."""
-    others = set(multiprocessing.active_children())
-    context = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(workers, context, _start_worker, (cloudpickle.dumps(job),)) as pool:
-        with processes.without_main_module():
-            numbers = {pool.submit(_write, *shard): shard[0] for shard in enumerate(shards)}
-        started = set(multiprocessing.active_children()) - others
-        try:
-            for future in as_completed(numbers):
-                yield numbers[future], future.result()
-        except BaseException as error:
-            for process in started:  # Otherwise leaving this block waits for every shard in progress.
-                process.kill()
-            if isinstance(error, BrokenProcessPool):
+    pickled_job, waiting = cloudpickle.dumps(job), enumerate(shards)
+    pool: list[processes.Worker] = []
+    busy: dict[Connection, tuple[processes.Worker, int]] = {}
+
+    def give_a_shard(worker: processes.Worker) -> None:
+        if shard := next(waiting, None):
+            worker.send(shard)
+            busy[worker.connection] = worker, shard[0]
+
+    try:
+        for _ in range(workers):
+            pool.append(processes.Worker(_serve))
+        for worker in pool:  # A large job waits for its reader, so all are started first.
+            worker.send(pickled_job)
+            give_a_shard(worker)
+        while busy:
+            ready = wait(list(busy))
+            worker, number = busy.pop(next(connection for connection in busy if connection in ready))
+            try:
+                reply = worker.connection.recv()
+            except (EOFError, OSError):
                 raise OSError("a worker process was killed, perhaps for lack of memory") from None
-            raise
+            if isinstance(reply, processes.Failure):
+                reply.raise_again()
+            give_a_shard(worker)
+            yield number, reply
+    finally:
+        processes.end_workers(pool)
+
+
+def _serve(connection: Connection) -> None:
+    try:
+        job: Job = pickle.loads(connection.recv())
+        while True:
+            connection.send(job.write(*connection.recv()))
+    except BaseException as error:  # noqa: BLE001
+        connection.send(processes.Failure(error))
 
 
 def on_dask(job: Job, shards: Sequence[range], scheduler: str) -> Finished:
@@ -61,14 +79,3 @@ def on_dask(job: Job, shards: Sequence[range], scheduler: str) -> Finished:
                 yield numbers[future], shard
         except distributed.KilledWorker:
             raise OSError("one shard killed several workers, perhaps for lack of memory") from None
-
-
-def _start_worker(pickled_job: bytes) -> None:
-    global _job
-    processes.start_worker()
-    _job = pickle.loads(pickled_job)
-
-
-def _write(number: int, records: range) -> Shard:
-    assert _job is not None
-    return _job.write(number, records)

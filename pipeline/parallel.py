@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import functools
-import io
 import math
 import sys
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import cloudpickle
 import numpy as np
 
 from viewgrain.core import processes
 from viewgrain.core.memory import keep_freed_pages
-from viewgrain.pipeline import trial
+from viewgrain.pipeline import pickling, repeatability, trial
 from viewgrain.pipeline.loader import ROWS_AT_ONCE, Loaded, Loader
 from viewgrain.pipeline.threads import Threads
 from viewgrain.pipeline.workers import Workers
@@ -94,13 +92,15 @@ def start(
 
     def in_threads() -> Threads[Loaded]:
         count = plan(0).threads
+        if count:  # In the caller's thread, the steps run for the batch's rows and no more.
+            repeatability.check(loader, steps.start)
         keep_freed_pages()
         return Threads(lambda step, stop: loader(step, np.empty, stop), steps, count, count + 1)
 
     if workers is None and trial.has_failed(loader):
         workers = 0
-    # Sizes take a sample and a pickle to find, so they are found only where they can change the plan.
-    if plan(workers).workers or (threads is None and cores > _FEW_CORES):
+    # In a few threads with local reads, so few batches are in flight that their size is no concern.
+    if plan(workers).workers or loader.overlaps or (threads is None and cores > _FEW_CORES):
         try:
             batch_bytes = loader.batch_bytes()
         except Exception:
@@ -110,12 +110,12 @@ def start(
         plan = functools.partial(plan, batches_fit=memory // 4 // batch_bytes)
     if plan(workers).workers:
         try:
-            pickled = _pickled(loader, math.inf if workers else memory // 16)
+            pickled = pickling.pickled(loader, math.inf if workers else memory // 16)
             chosen = plan(workers, workers_fit=memory // 8 // (_INTERPRETER_BYTES + len(pickled)))
             if chosen.workers:
                 started = Workers(pickled, steps, min(chosen.workers, len(steps)), chosen.threads, batch_bytes)
-                return trial.Trial(loader, started, None if workers else in_threads)
-        except _Unpicklable as error:
+                return trial.Trial(loader, steps.start, started, None if workers else in_threads)
+        except pickling.Unpicklable as error:
             if workers:
                 raise TypeError(f"Workers need a dataset that pickles: {error}. Pass workers=0.") from error
             trial.give_up(loader, f"the dataset does not pickle: {error}.")
@@ -124,23 +124,3 @@ def start(
                 raise
             trial.give_up(loader, f"they could not be started: {error}.")
     return in_threads()
-
-
-class _Unpicklable(Exception):
-    pass
-
-
-def _pickled(loader: Loader, most_bytes: float) -> bytes:
-    """It stops at `most_bytes`, so that data held in memory is not doubled just to find that it is too large."""
-
-    class Bounded(io.BytesIO):
-        def write(self, data: Any) -> int:
-            if self.tell() + memoryview(data).nbytes > most_bytes:
-                raise ValueError(f"it holds over {most_bytes:,} bytes")
-            return super().write(data)
-
-    try:
-        cloudpickle.dump(loader, file := Bounded())
-    except Exception as error:  # Any `__reduce__` may raise anything.
-        raise _Unpicklable(error) from error
-    return file.getvalue()

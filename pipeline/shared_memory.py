@@ -5,6 +5,7 @@ It has no name, so the system frees it with the last process that uses it, and t
 
 from __future__ import annotations
 
+import contextlib
 import math
 import mmap
 import os
@@ -21,6 +22,17 @@ from viewgrain.core.memory import ALIGNMENT, SMALL
 _SPARE = 2**16
 
 Packed = tuple[bytes, list[tuple[int, int]]]
+
+_forks = 0
+
+
+def _count_fork() -> None:
+    global _forks
+    _forks += 1
+
+
+# On both sides, since other threads take and free batches while one forks.
+os.register_at_fork(before=_count_fork, after_in_parent=_count_fork)
 
 
 def nameless_file() -> IO[bytes]:
@@ -48,16 +60,27 @@ class Arena:
         self._taken.remove(slot)
         message, spans = packed
         memory: Array = np.frombuffer(self._memory, np.uint8, self.slot_bytes, slot * self.slot_bytes)
-        weakref.finalize(memory, self._free.append, slot).atexit = False
         parts = [memory[start:stop] for start, stop in spans]
-        return pickle.loads(message, buffers=parts if self._free else [part.copy() for part in parts])
+        if self._free:
+            weakref.finalize(memory, _release, self._free, slot, _forks).atexit = False
+        else:
+            parts = [part.copy() for part in parts]
+            self._free.append(slot)
+        return pickle.loads(message, buffers=parts)
 
     def close(self) -> None:
         """Gives back all pages but those of batches still in use."""
         self.file.close()
-        for slot in [*self._free, *self._taken] if hasattr(mmap, "MADV_REMOVE") else ():
-            self._memory.madvise(mmap.MADV_REMOVE, slot * self.slot_bytes, self.slot_bytes)
+        with contextlib.suppress(OSError):  # gVisor refuses this. The pages then go with the last batch.
+            for slot in [*self._free, *self._taken] if hasattr(mmap, "MADV_REMOVE") else ():
+                self._memory.madvise(mmap.MADV_REMOVE, slot * self.slot_bytes, self.slot_bytes)
         del self._memory
+
+
+def _release(free: list[int], slot: int, forks: int) -> None:
+    """A fork shares the batches that were alive when it was made, so their slots are never written again."""
+    if forks == _forks:
+        free.append(slot)
 
 
 class Slot:

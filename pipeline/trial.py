@@ -6,10 +6,16 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from viewgrain.pipeline import repeatability
 from viewgrain.pipeline.loader import Loaded, Loader
 from viewgrain.pipeline.progress import warn_once
 from viewgrain.pipeline.threads import Threads
 from viewgrain.pipeline.workers import Workers
+
+_START_UP_SETTING = (
+    "Workers import modules afresh, so they miss a setting made at start-up, such as an argparse or absl flag or a "
+    "module's global. Pass the value to the step as an argument or attribute."
+)
 
 # Datasets by id, since they need not be hashable. A later iterator over one of them starts no workers.
 _failed: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
@@ -27,17 +33,36 @@ def give_up(loader: Loader, reason: str) -> None:
 class Trial:
     """The batches of `workers`, or of the threads that `fallback` starts. That is settled before the first is given."""
 
-    def __init__(self, loader: Loader, workers: Workers, fallback: Callable[[], Threads[Loaded]] | None) -> None:
+    def __init__(
+        self, loader: Loader, step: int, workers: Workers, fallback: Callable[[], Threads[Loaded]] | None
+    ) -> None:
         self._loader, self._workers, self._fallback = loader, workers, fallback
         self._loading: Workers | Threads[Loaded] = workers
         self._is_settled = self._is_closed = False
+        try:  # The workers are starting meanwhile.
+            repeatability.check(loader, step)
+            self._samples = repeatability.first_samples(loader, step)
+        except BaseException:
+            workers.close()
+            raise
+
+    def _difference(self) -> str | None:
+        ours, self._samples = self._samples, []
+        for each in zip(self._loader.leaves, ours, self._workers.first_samples(), strict=True):
+            if difference := repeatability.difference(*each):
+                return f"{difference}. {_START_UP_SETTING}"
+        return None
 
     def __next__(self) -> Loaded:
         if self._is_settled:
             return next(self._loading)
         self._is_settled = True
         try:
-            return next(self._workers)
+            if (reason := self._difference()) is None:
+                return next(self._workers)
+            if self._fallback is None:
+                warn_once(f"Loading in workers as asked, although {reason} Or pass workers=0.")
+                return next(self._workers)
         except Exception as error:
             if self._fallback is None or self._is_closed:
                 raise

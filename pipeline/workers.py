@@ -14,18 +14,14 @@ import os
 import pickle
 import signal
 import subprocess
-import sys
 import threading
-import traceback
 import weakref
 from concurrent.futures import ThreadPoolExecutor
-from multiprocessing.connection import Connection, Pipe
-from typing import Any, NoReturn
-
-import cloudpickle
+from multiprocessing.connection import Connection
+from typing import Any
 
 from viewgrain.core import memory, processes
-from viewgrain.pipeline import shared_memory
+from viewgrain.pipeline import repeatability, shared_memory
 from viewgrain.pipeline.loader import Loaded
 from viewgrain.pipeline.threads import CLOSED
 
@@ -35,25 +31,8 @@ _log = logging.getLogger("viewgrain")
 _MOST_RESTARTS, _WITHIN_STEPS = 3, 1000
 # Batches that the caller and the devices may hold before further ones are copied out of shared memory.
 _HELD_BATCHES = 8
-_MAIN = "import sys; sys.path[:] = sys.argv[2:]; from viewgrain.pipeline.workers import serve; serve(sys.argv[1])"
-
-
-class _Worker:
-    def __init__(self, settings: list[int], files: list[int]) -> None:
-        self.connection, theirs = Pipe()
-        with theirs:
-            files = [theirs.fileno(), *files]
-            self.process = subprocess.Popen(
-                [sys.executable, "-uc", _MAIN, ",".join(map(str, [os.getpid(), *settings, *files])), *sys.path],
-                pass_fds=files,
-                stdin=subprocess.DEVNULL,
-                process_group=0,  # Ctrl-C is for the parent alone.
-                env=os.environ | {"JAX_PLATFORMS": "cpu"},  # The accelerators are too.
-            )
-
-    def ask(self, step: int, slot: int) -> None:
-        with contextlib.suppress(OSError):  # If it has died, that shows when its batch is due.
-            self.connection.send((step, slot))
+# The job of loading the first samples, which takes a step's place in messages.
+_SAMPLES = -1
 
 
 class Workers:
@@ -61,48 +40,62 @@ class Workers:
 
     def __init__(self, pickled_loader: bytes, steps: range, workers: int, threads: int, batch_bytes: int) -> None:
         threads = max(threads, 1)
-        self._steps, self._ahead = steps, workers * (threads + 1)
+        self._steps, self._ahead, self._restarts = steps, workers * (threads + 1), 0
         self._arena = shared_memory.Arena(self._ahead + _HELD_BATCHES, batch_bytes)
         self._loader = shared_memory.nameless_file()
         self._loader.write(pickled_loader)
         self._loader.flush()
-        self._command = [threads, self._arena.slot_bytes], [self._arena.file.fileno(), self._loader.fileno()]
+        self._files = self._arena.file.fileno(), self._loader.fileno()
+        self._settings = steps.start, threads, self._arena.slot_bytes, *self._files
         self._slots: dict[int, int] = {}
         self._replies: dict[int, Any] = {}
         self._deaths: dict[int, list[int]] = collections.defaultdict(list)
         self._lock = threading.RLock()
-        self._workers: list[_Worker] = []
+        self._workers: list[processes.Worker] = []
         self._end = weakref.finalize(self, _end, os.getpid(), self._workers, self._arena, self._loader)
         for _ in range(workers):
-            self._workers.append(_Worker(*self._command))
-        for step in steps[: self._ahead]:
-            self._ask(step)
+            self._workers.append(self._new_worker())
+        for job in (_SAMPLES, *steps[: self._ahead]):
+            self._ask(job)
 
-    def _ask(self, step: int) -> None:
-        self._slots[step] = self._arena.take()
-        self._workers[step % len(self._workers)].ask(step, self._slots[step])
+    def _new_worker(self) -> processes.Worker:
+        # The accelerators are the parent's.
+        return processes.Worker(_serve, *self._settings, files=self._files, environment={"JAX_PLATFORMS": "cpu"})
+
+    def _ask(self, job: int) -> None:
+        self._slots[job] = self._arena.take()
+        self._workers[job % len(self._workers)].send((job, self._slots[job]))
+
+    def _result(self, job: int) -> Any:
+        number = job % len(self._workers)
+        while job not in self._replies:
+            try:
+                done, reply = self._workers[number].connection.recv()
+            except (EOFError, OSError):
+                self._restart(number, self._steps[0])
+                self._restarts += 1
+            else:
+                self._replies[job if done is None else done] = reply
+        reply = self._replies.pop(job)
+        if isinstance(reply, processes.Failure):
+            reply.raise_again()
+        with self._lock:
+            self._require_open()
+            return self._arena.unpack(self._slots.pop(job), reply)
+
+    def first_samples(self) -> list[repeatability.FirstSample]:
+        """What `repeatability.first_samples` gives in a worker. It must be called once, before the first batch."""
+        samples: list[repeatability.FirstSample] = self._result(_SAMPLES)
+        return samples
 
     def __next__(self) -> Loaded:
         if not self._steps:
             raise StopIteration
-        step, restarts = self._steps[0], 0
-        number = step % len(self._workers)
-        while step not in self._replies:
-            try:
-                done, reply = self._workers[number].connection.recv()
-            except (EOFError, OSError):
-                self._restart(number, step)
-                restarts += 1
-            else:
-                self._replies[step if done is None else done] = reply
-        reply = self._replies.pop(step)
-        if isinstance(reply, _Failure):
-            reply.raise_again()
-        with self._lock:
-            self._require_open()
-            loaded: Loaded = self._arena.unpack(self._slots.pop(step), reply)
-            loaded.restarts, self._steps = restarts, self._steps[1:]
-            if len(self._steps) >= self._ahead:
+        loaded: Loaded = self._result(self._steps[0])
+        loaded.restarts, self._restarts, self._steps = self._restarts, 0, self._steps[1:]
+        if len(self._steps) >= self._ahead:
+            with self._lock:
+                self._require_open()
                 self._ask(self._steps[self._ahead - 1])
         return loaded
 
@@ -125,10 +118,10 @@ class Workers:
                     "memory ran out, pass fewer workers to vg.batches. To debug a crash, pass workers=0, threads=0."
                 )
             _log.warning("A worker %s. Another takes over at step %d.", fate, step)
-            worker = self._workers[number] = _Worker(*self._command)
+            worker = self._workers[number] = self._new_worker()
             for owed, slot in self._slots.items():
                 if owed % len(self._workers) == number and owed not in self._replies:
-                    worker.ask(owed, slot)
+                    worker.send((owed, slot))
 
     def _require_open(self) -> None:
         if not self._end.alive:
@@ -140,61 +133,36 @@ class Workers:
             self._end()
 
 
-def _end(parent: int, workers: list[_Worker], arena: shared_memory.Arena, loader: Any) -> None:
+def _end(parent: int, workers: list[processes.Worker], arena: shared_memory.Arena, loader: Any) -> None:
     if os.getpid() != parent:  # A fork of the parent is exiting.
         return
-    for worker in workers:
-        worker.process.kill()  # It holds nothing that needs tidying.
-    for worker in workers:
-        worker.process.wait()
+    processes.end_workers(workers)
     arena.close()
     loader.close()
 
 
-class _Failure:
-    """A worker's exception, with its traceback as text."""
-
-    def __init__(self, error: BaseException) -> None:
-        self._summary = "".join(traceback.format_exception_only(error)).strip()
-        self._traceback = "".join(traceback.format_exception(error))
-        self._pickled = b""
-        with contextlib.suppress(Exception):
-            self._pickled = cloudpickle.dumps(error)
-
-    def raise_again(self) -> NoReturn:
-        error = RuntimeError(self._summary)
-        with contextlib.suppress(Exception):  # Not every exception survives pickling.
-            error = pickle.loads(self._pickled)
-        raise error from RuntimeError(f"In a worker:\n{self._traceback}")
-
-
-def serve(settings: str) -> NoReturn:
-    """A worker's whole life. It ends with its parent, however that ends."""
-    parent, threads, slot_bytes, socket, arena_file, loader_file = map(int, settings.split(","))
-    processes.start_worker()
+def _serve(
+    connection: Connection, first_step: int, threads: int, slot_bytes: int, arena_file: int, loader_file: int
+) -> None:
     memory.keep_freed_pages()
-    os.set_inheritable(socket, False)
-    connection, sending = Connection(socket), threading.Lock()
-    arena = mmap.mmap(arena_file, 0)
+    arena, sending = mmap.mmap(arena_file, 0), threading.Lock()
 
-    def build(step: int, number: int) -> None:
+    def build(job: int, number: int) -> None:
         slot = shared_memory.Slot(arena, number, slot_bytes)
         try:
-            reply: Any = slot.pack(loader(step, slot.empty))
+            result = repeatability.first_samples(loader, first_step) if job == _SAMPLES else loader(job, slot.empty)
+            reply: Any = slot.pack(result)
         except BaseException as error:  # noqa: BLE001
-            reply = _Failure(error)
+            reply = processes.Failure(error)
         with sending, contextlib.suppress(OSError):
-            connection.send((step, reply))
+            connection.send((job, reply))
 
-    with contextlib.suppress(EOFError, OSError):
-        try:
-            with mmap.mmap(loader_file, 0, access=mmap.ACCESS_READ) as pickled:
-                loader = pickle.loads(pickled)
-        except Exception as error:  # noqa: BLE001
-            connection.send((None, _Failure(error)))
-            os._exit(1)
-        pool = ThreadPoolExecutor(threads)
-        while os.getppid() == parent:  # A fork of the parent could keep the connection open.
-            if connection.poll(1):
-                pool.submit(build, *connection.recv())
-    os._exit(0)
+    try:
+        with mmap.mmap(loader_file, 0, access=mmap.ACCESS_READ) as pickled:
+            loader = pickle.loads(pickled)
+    except Exception as error:  # noqa: BLE001
+        connection.send((None, processes.Failure(error)))
+        return
+    pool = ThreadPoolExecutor(threads)
+    while True:
+        pool.submit(build, *connection.recv())

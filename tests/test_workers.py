@@ -1,4 +1,5 @@
 import contextlib
+import mmap
 import os
 import signal
 import subprocess
@@ -6,6 +7,7 @@ import sys
 import threading
 import time
 
+import cv2
 import grain
 import nbclient
 import nbformat
@@ -16,7 +18,8 @@ import pytest
 import viewgrain as vg
 from support import take, write_files
 from viewgrain.core import processes
-from viewgrain.pipeline import parallel
+from viewgrain.pipeline import parallel, shared_memory
+from viewgrain.pipeline.loader import Loader
 
 
 def filled(size):
@@ -83,6 +86,93 @@ def test_a_dataset_that_does_not_pickle_gets_threads_unless_workers_were_asked_f
     assert "does not pickle" in caplog.text
     with pytest.raises(TypeError, match="workers=0"):
         take(vg.batches(ds, 2, workers=1), 1)
+
+
+def is_made_here(ds, count=3, **options):
+    batches = take(vg.batches(ds, 2, **options), count)
+    for step, batch in enumerate(batches):
+        assert_is_step(batch, step)
+    return [batch["pid"][0] == os.getpid() for batch in batches]
+
+
+def workers_alive():
+    return [child for child in psutil.Process().children() if "run_worker" in " ".join(child.cmdline())]
+
+
+@pytest.fixture
+def gil_bound(monkeypatch):
+    """Two cores, and steps that would get a worker for each."""
+    monkeypatch.setattr(processes, "usable_cores", lambda: 2)
+    monkeypatch.setattr(processes, "usable_memory", lambda: 2**36)
+    monkeypatch.setattr(Loader, "holds_the_gil", True)
+
+
+def test_steps_that_hold_the_gil_get_a_worker_a_core_from_the_first_batch(gil_bound, caplog):
+    # The first sample is the same everywhere, as it must be for workers to be kept.
+    ds = grain.MapDataset.range(2**50).map(lambda i: {"x": np.full(20_000, i), "pid": i and os.getpid()})
+    makers = [int(batch["pid"][1]) for batch in take(vg.batches(ds, 2), 4)]
+    assert makers == makers[:2] * 2
+    assert len({*makers, os.getpid()}) == 3
+    assert (caplog.text, workers_alive()) == ("", [])
+
+
+def test_threads_stay_where_workers_would_not_help(gil_bound, monkeypatch):
+    ds, lock = filled(lambda i: 10), threading.Lock()
+    monkeypatch.setattr(parallel, "Workers", lambda *_: pytest.fail("Workers were started."))
+    assert all(is_made_here(ds, workers=0) + is_made_here(ds, threads=2))
+    assert all(is_made_here(ds[:40]))
+    assert all(is_made_here(ds.map(lambda sample: lock.locked() or sample)))
+
+
+def test_threads_take_over_once_if_a_worker_cannot_import_a_step(gil_bound, monkeypatch, caplog):
+    module = sys.modules["made_by_hand"] = type(sys)("made_by_hand")
+    exec("def same(sample): return sample", vars(module))
+    ds = filled(lambda i: 10).map(module.same)
+    assert all(is_made_here(ds))
+    assert workers_alive() == []
+    monkeypatch.setattr(parallel, "Workers", lambda *_: pytest.fail("Workers were started again."))
+    assert all(is_made_here(ds))
+    assert len(caplog.records) == caplog.text.count("No module named 'made_by_hand'") == 1
+
+
+def test_threads_take_over_if_workers_cannot_start(gil_bound, monkeypatch, caplog, tmp_path):
+    monkeypatch.setattr(sys, "executable", str(tmp_path / "no python"))
+    assert all(is_made_here(filled(lambda i: 10)))
+    assert "could not be started" in caplog.text
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="It counts the threads in /proc.")
+def test_libraries_start_no_threads_of_their_own_in_workers(monkeypatch, tmp_path):
+    def native_threads():
+        np.ones((300, 300)) @ np.ones((300, 300))
+        cv2.resize(np.ones((900, 900), np.float32), (2000, 2000))
+        return len(os.listdir("/proc/self/task")) - threading.active_count()
+
+    class Records:
+        def __len__(self):
+            return 1
+
+        def __getitem__(self, index):
+            return {"native": native_threads(), "pid": os.getpid()}
+
+    monkeypatch.setenv("OPENBLAS_NUM_THREADS", "8")
+    environment = dict(os.environ)
+    (batch,) = take(vg.batches(grain.MapDataset.source(Records()), 1, workers=1))
+    record = vg.convert(Records(), tmp_path / "out", workers=1)[0]
+    assert os.getpid() not in (batch["pid"], record["pid"])
+    assert (batch["native"], record["native"]) == (0, 0)
+    assert os.environ == environment
+
+
+@pytest.mark.skipif(not hasattr(mmap, "MADV_REMOVE"), reason="Pages are not given back here.")
+def test_closing_works_where_pages_cannot_be_given_back(monkeypatch):
+    monkeypatch.setattr(mmap, "MADV_REMOVE", 12345)  # The kernel refuses it, as gVisor does the real one.
+    arena, theirs = shared_memory.Arena(3, 2**16), np.arange(2**14)
+    slot = shared_memory.Slot(mmap.mmap(arena.file.fileno(), 0), number := arena.take(), arena.slot_bytes)
+    ours = arena.unpack(number, slot.pack(theirs))
+    arena.close()
+    assert arena.file.closed
+    assert (ours == theirs).all()
 
 
 def test_data_too_large_to_copy_to_workers_gets_threads(monkeypatch, caplog):
@@ -155,6 +245,29 @@ def test_workers_run_a_transform_that_a_notebook_defines(tmp_path):
 )
 def test_the_default_split_fits_the_machine(given, cores, batches_fit, workers_fit, plan):
     assert parallel.choose(*given, cores=cores, batches_fit=batches_fit, workers_fit=workers_fit) == plan
+
+
+@pytest.mark.parametrize(
+    ("given", "cores", "facts", "plan"),
+    [
+        ((None, None), 2, {"holds_the_gil": True}, (2, 1)),
+        ((None, None), 4, {"holds_the_gil": True}, (4, 1)),
+        ((None, None), 4, {"holds_the_gil": True, "workers_fit": 2}, (2, 2)),
+        ((None, None), 4, {"holds_the_gil": True, "workers_fit": 1}, (0, 4)),
+        ((None, None), 1, {"holds_the_gil": True}, (0, 1)),
+        ((None, None), 4, {"holds_the_gil": True, "keeps_records": True}, (0, 4)),
+        ((None, None), 4, {"holds_the_gil": True, "samples": 4096}, (0, 4)),
+        ((None, 3), 4, {"holds_the_gil": True}, (0, 3)),
+        ((None, None), 8, {"holds_the_gil": True}, (4, 2)),
+        ((None, None), 96, {"samples": 4096}, (0, 8)),
+        ((None, None), 2, {"remote_rows": 32}, (2, 3)),
+        ((None, None), 2, {"remote_rows": 32, "keeps_records": True}, (0, 6)),
+        ((0, None), 2, {"remote_rows": 1}, (0, 32)),
+        ((0, 1), 2, {"remote_rows": 1}, (0, 1)),
+    ],
+)
+def test_the_default_split_suits_the_steps_and_source(given, cores, facts, plan):
+    assert parallel.choose(*given, cores=cores, **facts) == plan
 
 
 @pytest.mark.parametrize(

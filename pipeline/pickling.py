@@ -1,0 +1,92 @@
+"""Pickles of datasets, for workers, and copies of them, for trying out a user's steps."""
+
+from __future__ import annotations
+
+import io
+import pickle
+import sys
+import types
+from typing import Any
+
+import cloudpickle
+import numpy as np
+
+from viewgrain.grain_sources.source import Source
+
+_LIBRARIES = {"viewgrain", "grain", "numpy", "cloudpickle", *sys.stdlib_module_names} - {"__main__"}
+# What is larger than this is data, and a copy of a dataset shares it with the original.
+_MOST_ITEMS, _MOST_ARRAY_BYTES = 1024, 2**20
+_MOST_COPIED_BYTES = 2**24
+
+
+class Unpicklable(Exception):
+    pass
+
+
+class _Bounded(io.BytesIO):
+    """It stops at `most_bytes`, so that data held in memory is not doubled just to find that it is too large."""
+
+    def __init__(self, most_bytes: float) -> None:
+        super().__init__()
+        self._most_bytes = most_bytes
+
+    def write(self, data: Any) -> int:
+        if self.tell() + memoryview(data).nbytes > self._most_bytes:
+            raise ValueError(f"it holds over {self._most_bytes:,} bytes")
+        return super().write(data)
+
+
+def pickled(value: Any, most_bytes: float) -> bytes:
+    try:
+        cloudpickle.dump(value, file := _Bounded(most_bytes))
+    except Exception as error:  # Any `__reduce__` may raise anything.
+        raise Unpicklable(error) from error
+    return file.getvalue()
+
+
+def copy_of_user_code(dataset: Any) -> Any:
+    """A dataset whose steps have their own closures and attributes, so that the program does not see them run.
+
+    It is None if the dataset has no code of the user's, or cannot be copied.
+    """
+    shared: list[Any] = []
+    packages = set[str]()
+
+    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+        def persistent_id(self, value: Any) -> int | None:
+            packages.add(_package(value if isinstance(value, type | types.FunctionType) else type(value)))
+            if not _is_shared(value):
+                return None
+            shared.append(value)
+            return len(shared) - 1
+
+    class Unpickler(pickle.Unpickler):
+        def persistent_load(self, number: int) -> Any:
+            return shared[number]
+
+    try:
+        Pickler(file := _Bounded(_MOST_COPIED_BYTES)).dump(dataset)
+        file.seek(0)
+        return None if packages <= _LIBRARIES else Unpickler(file).load()
+    except Exception:  # noqa: BLE001 (Any `__reduce__` may raise anything.)
+        return None
+    finally:
+        shared.clear()
+
+
+def _is_shared(value: Any) -> bool:
+    if isinstance(value, list | tuple | dict | set | bytes):
+        return len(value) > _MOST_ITEMS
+    if isinstance(value, np.ndarray):
+        return value.nbytes > _MOST_ARRAY_BYTES
+    package = _package(type(value))
+    return (
+        isinstance(value, type)  # Unpickling a script's class would replace the original's methods.
+        or (isinstance(value, Source) and package == "viewgrain")
+        or package in ("jax", "jaxlib")  # A copy would take device memory, or be compiled again.
+        or hasattr(type(value), "__del__")  # A copy would tidy away what the original still needs.
+    )
+
+
+def _package(value: Any) -> str:
+    return str(value.__module__).partition(".")[0]
