@@ -9,6 +9,8 @@ Size: TypeAlias = tuple[int, int]
 """(height, width)."""
 Box: TypeAlias = tuple[float, float, float, float]
 """(x0, y0, x1, y1), with the picture's corner at (0, 0)."""
+Region: TypeAlias = tuple[int, int, int, int]
+"""Whole pixels (left, top, right, bottom): inside the picture, and not empty."""
 Colour: TypeAlias = tuple[int, int, int]
 
 BLACK: Colour = (0, 0, 0)

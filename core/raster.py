@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Self, TypeAlias, TypeVar
 
 import numpy as np
 
-from viewgrain.core import codecs, resample
+from viewgrain.core import codecs, nearest
 from viewgrain.core.arrays import Array, Size
 from viewgrain.core.errors import DataError, Undecodable
 from viewgrain.core.fields import Spatial
@@ -23,10 +23,13 @@ _FAR, _LARGEST_HALF = 1e9, 65504
 class _Stored:
     """What the warped copies of a raster share, so that the file is read and parsed once."""
 
+    parsed: codecs.Picture | None = None
+    source: _Stored | None = None
+    trusted = False
+    """Whether the bytes were decoded whole when they were stored, and a checksum says that they are unchanged."""
+
     def __init__(self, data: RasterData) -> None:
         self._data = data
-        self.parsed: codecs.Picture | None = None
-        self.source: _Stored | None = None
 
     def data(self) -> bytes | Array:
         data = self._data
@@ -39,7 +42,7 @@ class _Stored:
             self.parsed = codecs.Remembered(self.source.picture())
         if self.parsed is None:
             data = self.data()
-            self.parsed = codecs.Pixels(data) if isinstance(data, np.ndarray) else codecs.parse(data)
+            self.parsed = codecs.Pixels(data) if isinstance(data, np.ndarray) else codecs.parse(data, self.trusted)
         return self.parsed
 
 
@@ -78,7 +81,7 @@ class Raster(Spatial):
         return self._picture().size
 
     def _picture(self) -> codecs.Picture:
-        return self._decoding(self._stored.picture)
+        return self._stored.parsed or self._decoding(self._stored.picture)
 
     def _decoding(self, action: Callable[[], _Result]) -> _Result:
         try:
@@ -131,19 +134,29 @@ class Raster(Spatial):
     def render(self, canvas: Size, sizes: Sequence[Size]) -> list[Array]:
         """Decodes once, and gives the field at each of `sizes`."""
         distinct = list(dict.fromkeys(sizes))
-        warps = [self._then(Warp.resize(canvas, size)) for size in distinct]
-        (height, width), (canvas_height, canvas_width) = self._upright_size(), warps[0].source
-        # Rounding each side of a scaled copy moves the cross product by less than this.
-        if abs(height * canvas_width - width * canvas_height) > max(height, width, *warps[0].source):
-            raise self._error(
-                f"it is {width}x{height}, but its view is {canvas_width}x{canvas_height}",
-                "All rasters of a view must show the same frame.",
-            )
+        warps = self._warps(canvas, distinct)
         arrays = self._decoding(lambda: self._render(self._picture(), warps))
         return [
             arrays[distinct.index(size)].copy() if size in sizes[:i] else arrays[distinct.index(size)]
             for i, size in enumerate(sizes)
         ]
+
+    def _warps(self, canvas: Size, sizes: Sequence[Size]) -> list[Warp]:
+        """The geometry that gives this field, of a view of size `canvas`, at each of `sizes`."""
+        pending = self._pending
+        warps = [
+            pending if pending and pending.size == canvas == size else self._then(Warp.resize(canvas, size))
+            for size in sizes
+        ]
+        (height, width), (canvas_height, canvas_width) = self._upright_size(), warps[0].source
+        # Rounding each side of a scaled copy moves the cross product by less than this.
+        skew = abs(height * canvas_width - width * canvas_height)
+        if skew and skew > max(height, width, canvas_height, canvas_width):
+            raise self._error(
+                f"it is {width}x{height}, but its view is {canvas_width}x{canvas_height}",
+                "All rasters of a view must show the same frame.",
+            )
+        return warps
 
     def _render(self, picture: codecs.Picture, warps: list[Warp]) -> list[Array]:
         raise NotImplementedError
@@ -167,7 +180,7 @@ class Mask(Raster):
 
     def _render(self, picture: codecs.Picture, warps: list[Warp]) -> list[Array]:
         labels = picture.decode_labels()
-        return [resample.nearest(labels, warp) for warp in warps]
+        return [nearest.sampled(labels, warp) for warp in warps]
 
 
 class Depth(Raster):
@@ -204,7 +217,7 @@ class Depth(Raster):
         return self._lengths(self._samples())
 
     def _render(self, picture: codecs.Picture, warps: list[Warp]) -> list[Array]:
-        grids = [resample.centres(picture.size, warp) for warp in warps]
+        grids = [nearest.centres(picture.size, warp) for warp in warps]
         stored, outputs = picture.decode_rows(self._channel, np.concatenate([grid.rows for grid in grids])), []
         for grid in grids:
             outputs.append(self._lengths(grid.placed(stored[: len(grid.rows)])))

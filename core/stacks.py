@@ -7,7 +7,7 @@ from typing import Self
 
 import numpy as np
 
-from viewgrain.core import codecs, resample
+from viewgrain.core import nearest
 from viewgrain.core.arrays import Array, Size
 from viewgrain.core.codecs.zstd import Zstd
 from viewgrain.core.image import Image
@@ -72,13 +72,13 @@ class Stack(Raster):
 
 
 def _blended(planes: Array, warp: Warp) -> Array:
-    return np.stack([Image(p)._render(codecs.Pixels(p), [warp])[0][..., : p.shape[-1]] for p in planes])
+    return np.stack([Image(p).warped(warp).render(warp.size, [warp.size])[0][..., : p.shape[-1]] for p in planes])
 
 
 def _nearest(planes: Array, warp: Warp) -> Array:
     count, height, width, channels = planes.shape
     # Where each output pixel comes from, counted from 1, since 0 is what lies outside.
-    places = resample.nearest(np.arange(1, height * width + 1).reshape(height, width), warp)
+    places = nearest.sampled(np.arange(1, height * width + 1).reshape(height, width), warp)
     output: Array = planes.reshape(count, -1, channels).take(places - 1, axis=1)
     if not places.all():
         output[:, places == 0] = 0

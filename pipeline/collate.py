@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from viewgrain.core.arrays import Array
+from viewgrain.core.drawing import Undrawn
 from viewgrain.core.fields import Spatial
 from viewgrain.core.memory import Allocator, contiguous
 
@@ -31,7 +32,7 @@ def allocate(template: Mapping[str, Any], rows: int, empty: Allocator) -> Batch:
         if isinstance(value, Mapping):
             batch[key] = allocate(value, rows, empty)
         else:
-            array = _numeric(key, value)
+            array = value if type(value) is Undrawn else _numeric(key, value)
             batch[key] = empty((rows, *array.shape), _jax_dtype(array.dtype))
     return batch
 
@@ -47,25 +48,31 @@ def from_columns(columns: Mapping[str, Array]) -> Batch:
     return {key: contiguous(for_jax(key, columns[key])) for key in sorted(columns)}
 
 
-def put(batch: Batch, row: int, sample: Mapping[str, Any]) -> None:
+def put(batch: Batch, row: int, sample: Mapping[str, Any]) -> list[tuple[Undrawn, Array]]:
+    """Copies `sample` into a row, but for its undrawn pictures. It returns those, each with its place."""
     if batch.keys() != sample.keys():
         raise ValueError(
             f"Samples have different fields: {sorted(batch)} and {sorted(sample)}. "
             + ("Put Undistort() before Render." if batch.keys() ^ sample.keys() == {"distortion"} else _SAME_FIELDS)
         )
+    targets = []
     for key, column in batch.items():
         value = sample[key]
         if type(column) is dict:
-            put(column, row, value)
+            targets += put(column, row, value)
             continue
-        if type(value) is not np.ndarray or value.dtype != column.dtype:
+        if type(value) is not Undrawn and (type(value) is not np.ndarray or value.dtype != column.dtype):
             value = for_jax(key, value)
         if value.shape != column.shape[1:] or value.dtype != column.dtype:
             raise ValueError(
                 f"{key!r} is {column.dtype} {column.shape[1:]} in one sample and {value.dtype} {value.shape} in "
                 "another. Resize, crop, pad or cast it before batching."
             )
-        column[row] = value
+        if type(value) is Undrawn:
+            targets.append((value, column[row]))
+        else:
+            column[row] = value
+    return targets
 
 
 def mark_as_padding(batch: Batch, rows: Array) -> None:

@@ -9,23 +9,24 @@ import functools
 import os
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from typing import Any, TypeVar, cast
 
 import grain
 import numpy as np
 
 from viewgrain.core import memory, processes
 from viewgrain.core.arrays import Array
+from viewgrain.core.drawing import Drawing, drawn
 from viewgrain.core.errors import DataError
 from viewgrain.grain_sources.combine import InMemory
 from viewgrain.grain_sources.remote import urls
-from viewgrain.pipeline import collate, randomness
+from viewgrain.pipeline import collate, graph, randomness
 from viewgrain.pipeline.collate import Batch
-from viewgrain.pipeline.mixture import Mixture
 from viewgrain.pipeline.shard_local import ShardLocal
-from viewgrain.pipeline.stream import ENDLESS, Failed, Stream
+from viewgrain.pipeline.stream import ENDLESS, Columns, Stream
+from viewgrain.transforms.steps import declared
 
 _Result = TypeVar("_Result")
 
@@ -33,7 +34,8 @@ _Result = TypeVar("_Result")
 _MOST_TRIES = 20
 _RETRY_SECONDS = (0.05, 0.25, 1.0, 4.0)
 ROWS_AT_ONCE, _MOST_BUSY_ROWS = 64, 8
-_ROWS_A_GROUP = 8
+# The files of rows that are planned and not yet drawn.
+_MOST_HELD_BYTES = 2**22
 _LASTING = FileNotFoundError, NotADirectoryError, IsADirectoryError, PermissionError
 
 
@@ -63,6 +65,10 @@ class Loaded:
             raise
 
 
+class Stopped(Exception):
+    """The batch is no longer wanted."""
+
+
 class Loader:
     """Row r of the global batch at step n is element n * batch_size + r."""
 
@@ -71,108 +77,146 @@ class Loader:
         self.steps = -(-len(dataset) // batch_size)
         self.overlaps = False
         """Whether a batch's rows are loaded at once, because each waits for the network."""
+        self._plain = graph.with_maps_as_steps(dataset)
         if isinstance(order := getattr(dataset, "order", None), ShardLocal) and order.batch_size != batch_size:
             raise ValueError(f"vg.shard_local was given a batch size of {order.batch_size}, not {batch_size}.")
 
     @property
+    def leaves(self) -> list[Any]:
+        return list(graph.leaves(self._plain))
+
+    @property
+    def holds_the_gil(self) -> bool:
+        steps = (step for dataset in self.leaves if isinstance(dataset, Stream) for step in dataset.steps)
+        return any(declared(step, "_holds_the_gil") for step in steps)
+
+    @property
     def keeps_records(self) -> bool:
-        return any(isinstance(getattr(dataset, "records", None), InMemory) for dataset in _leaves(self.dataset))
+        return any(isinstance(getattr(dataset, "records", None), InMemory) for dataset in self.leaves)
 
     def reads_remotely(self, step: int) -> bool:
         """Whether records are fetched one by one, as a sample of each dataset shows."""
         before = urls.reads()
-        for dataset in _leaves(self.dataset) if urls.in_use() else ():
+        for dataset in self.leaves if urls.in_use() else ():
             with contextlib.suppress(DataError, OSError):  # It is raised by the batch that needs it.
                 dataset[(step * self.batch_size + int(self.rows[0])) % len(dataset)]
         return urls.reads() > before
 
-    def __call__(self, step: int, empty: memory.Allocator = np.empty) -> Loaded:
+    def batch_bytes(self) -> int:
+        """The size of this host's rows, from one sample of each dataset."""
+        sizes = [collate.sample_bytes(_first_good(dataset, Loaded())) for dataset in self.leaves]
+        return max(1, *sizes) * len(self.rows)
+
+    def __call__(self, step: int, empty: memory.Allocator = np.empty, stop: threading.Event | None = None) -> Loaded:
         start = step * self.batch_size
-        positions = start + self.rows[self.rows < len(self.dataset) - start]
-        loaded, valid = Loaded(), np.zeros(len(self.rows), bool)
+        assembly = _Assembly(self, start + self.rows[self.rows < len(self.dataset) - start], empty, stop)
         try:
-            batch = loaded.batch = self._load(positions, valid, loaded, empty)
+            batch = assembly.loaded.batch = assembly.build(self._plain)
         except StopIteration as error:  # It would pass for the end of the data.
             raise RuntimeError(f"A transform raised StopIteration at step {step}.") from error
         own = batch.get("valid")
         if own is not None and not (isinstance(own, np.ndarray) and own.dtype == bool and own.ndim == 1):
             raise ValueError("'valid' marks a batch's real rows, so a sample's must be one bool. Rename it.")
-        batch["valid"] = valid if own is None else valid & own
-        return loaded
+        batch["valid"] = assembly.valid if own is None else assembly.valid & own
+        return assembly.loaded
 
-    def _load(self, positions: Array, valid: Array, loaded: Loaded, empty: memory.Allocator) -> Batch:
-        batch = None
-        for dataset, rows, places in _parts(self.dataset, np.arange(len(positions)), positions):
-            records = dataset.record_numbers(places) if isinstance(dataset, Stream) else None
-            columns = None
-            if isinstance(dataset, Stream) and len(rows) and not self.overlaps:
-                # A bad record is dealt with row by row below.
-                with contextlib.suppress(DataError), memory.taken_from(empty):
-                    columns = loaded.retrying(dataset.columns, records)
-            if columns is not None and len(rows) == len(self.rows):
-                valid[:] = True
-                with memory.taken_from(empty):
-                    return collate.from_columns(columns)
-            samples = self._samples(dataset, places, records, loaded) if columns is None else _rows_of(columns)
-            for row, sample in zip(rows.tolist(), samples, strict=True):
-                if sample is not None:
-                    batch = batch or collate.allocate(sample, len(self.rows), empty)
-                    collate.put(batch, row, sample)
-                    valid[row] = True
-        if batch is None or not valid.all():
+
+class _Assembly:
+    """One batch in the making.
+
+    Rows go through the steps, and their pictures are then drawn in place. Several rows are planned before any is
+    drawn, since pixel work sweeps the interpreter out of the processor's caches.
+    """
+
+    def __init__(self, loader: Loader, positions: Array, empty: memory.Allocator, stop: threading.Event | None) -> None:
+        self.loaded, self.valid = Loaded(), np.ones(len(loader.rows), bool)
+        self.valid[len(positions) :] = False
+        self._loader, self._positions, self._empty, self._stop = loader, positions, empty, stop
+        self._batch: Batch | None = None
+        self._drawings: collections.deque[tuple[int, Drawing]] = collections.deque()
+        self._held_bytes = 0
+
+    def build(self, dataset: Any) -> Batch:
+        for part, rows, places in graph.parts(dataset, np.arange(len(self._positions)), self._positions):
+            if not isinstance(part, Stream):
+                self._add_rows(rows, part.__getitem__, places.tolist())
+                continue
+            records = part.record_numbers(places)
+            columns = self._columns(part, records)
+            if columns is None:
+                self._add_rows(rows, part.row, places.tolist(), records.tolist())
+            elif columns.steps_done < len(part.steps) or len(rows) < len(self.valid):
+                self._add_rows(rows, functools.partial(part.row_of, columns), range(len(rows)), places.tolist())
+            else:
+                with memory.taken_from(self._empty):
+                    return collate.from_columns(columns.fields)
+        self._draw()
+        if self._batch is None or not self.valid.all():
             # A real sample, since zeros can make a masked loss NaN; and the same one on every host.
-            filler, padding = _first_good(self.dataset, loaded), np.flatnonzero(~valid)
-            batch = batch or collate.allocate(filler, len(self.rows), empty)
+            filler, padding = _first_good(self._loader.dataset, self.loaded), np.flatnonzero(~self.valid)
             for row in padding.tolist():
-                collate.put(batch, row, filler)
-            collate.mark_as_padding(batch, padding)
-        return batch
+                self._put(row, filler)
+            collate.mark_as_padding(cast(Batch, self._batch), padding)
+        return cast(Batch, self._batch)
 
-    def _samples(
-        self, dataset: Any, positions: Array, records: Array | None, loaded: Loaded
-    ) -> Iterator[Mapping[str, Any] | None]:
-        """The sample at each position. None is a bad record of a finite dataset."""
-        places = positions.tolist()
-        reads: Iterable[Callable[[], Any]]
-        if records is None:
-            reads = (functools.partial(dataset.__getitem__, place) for place in places)
-        elif self.overlaps:
-            reads = (functools.partial(dataset.element, *row) for row in zip(places, records.tolist(), strict=True))
-        else:
-            reads = _in_groups(dataset, places, records.tolist())
-        tasks = (functools.partial(loaded.retrying, read) for read in reads)
-        for position, task in zip(places, _started(list(tasks)) if self.overlaps else tasks, strict=True):
+    def _columns(self, stream: Stream, records: Array) -> Columns | None:
+        if len(records) and not self._loader.overlaps:
+            # After a bad record the rows are read again, one by one.
+            with contextlib.suppress(DataError), memory.taken_from(self._empty):
+                return self.loaded.retrying(stream.columns, records)
+        return None
+
+    def _add_rows(self, rows: Array, read: Callable[..., Any], *arguments: Iterable[int]) -> None:
+        tasks = [functools.partial(self.loaded.retrying, read, *each) for each in zip(*arguments, strict=True)]
+        with _started(tasks) if self._loader.overlaps else contextlib.nullcontext(tasks) as results:
+            for row, result in zip(rows.tolist(), results, strict=True):
+                self._check_wanted()
+                try:
+                    self._put(row, collate.as_fields(result()))
+                except DataError as error:
+                    self._draw()  # So that faults are met in the order of their rows.
+                    self._replace(row, error)
+                if self._held_bytes > _MOST_HELD_BYTES:
+                    self._draw()
+
+    def _put(self, row: int, sample: Mapping[str, Any]) -> None:
+        """A damaged file may claim any size, so none sets the batch's shapes, or is blamed for its own, undecoded."""
+        batch = self._batch or collate.allocate(sample, len(self.valid), self._empty)
+        try:
+            targets = collate.put(batch, row, sample)
+        except ValueError:
+            drawn(sample)
+            raise
+        if targets and self._batch is None:
+            Drawing(targets).run()
+        elif targets:
+            self._drawings.append((row, drawing := Drawing(targets)))
+            self._held_bytes += drawing.held_bytes
+        self._batch = batch
+
+    def _draw(self) -> None:
+        self._held_bytes = 0
+        while self._drawings:
+            self._check_wanted()
+            row, drawing = self._drawings.popleft()
             try:
-                sample = task()
+                drawing.run()
             except DataError as error:
-                if not self.replace:
-                    raise
-                loaded.bad_records.append(error)
-                if len(dataset) < ENDLESS:
-                    yield None
-                    continue
-                sample = _stand_in(dataset, position, loaded)
-            yield collate.as_fields(sample)
+                self._replace(row, error)
 
-    def batch_bytes(self) -> int:
-        """The size of this host's rows, from one sample of each dataset."""
-        sizes = [collate.sample_bytes(_first_good(dataset, Loaded())) for dataset in _leaves(self.dataset)]
-        return max(1, *sizes) * len(self.rows)
+    def _replace(self, row: int, error: DataError) -> None:
+        if not self._loader.replace:
+            raise error
+        self.loaded.bad_records.append(error)
+        if len(self._loader.dataset) < ENDLESS:
+            self.valid[row] = False
+            return
+        ((dataset, _, places),) = graph.parts(self._loader.dataset, np.array([row]), self._positions[[row]])
+        self._put(row, collate.as_fields(_stand_in(dataset, places.item(), self.loaded)))
 
-
-def _in_groups(dataset: Stream, positions: list[int], records: list[int]) -> Iterator[Callable[[], Any]]:
-    """For each row, what gives the outcome of its group's pass, and on later calls tries again."""
-
-    def read(first: list[Any], position: int, record: int) -> Any:
-        sample = first.pop() if first else dataset.element(position, record)
-        if isinstance(sample, Failed):
-            raise sample.error
-        return sample
-
-    for start in range(0, len(positions), _ROWS_A_GROUP):
-        group = positions[start : start + _ROWS_A_GROUP], records[start : start + _ROWS_A_GROUP]
-        for sample, position, record in zip(dataset.elements(*group), *group, strict=True):
-            yield functools.partial(read, [sample], position, record)
+    def _check_wanted(self) -> None:
+        if self._stop is not None and self._stop.is_set():
+            raise Stopped
 
 
 @functools.cache
@@ -181,40 +225,15 @@ def _row_threads(process: int) -> tuple[ThreadPoolExecutor, threading.Semaphore]
     return ThreadPoolExecutor(ROWS_AT_ONCE, "viewgrain-row"), threading.Semaphore(turns)
 
 
-def _started(tasks: list[Callable[[], Any]]) -> Iterator[Callable[[], Any]]:
-    """What gives each task's result. Those not begun are dropped if the batch fails."""
+@contextlib.contextmanager
+def _started(tasks: Sequence[Callable[[], Any]]) -> Iterator[Iterable[Callable[[], Any]]]:
+    """Starts all the tasks, and gives a call for each one's result. None is still running when the block is left."""
     pool, turns = _row_threads(os.getpid())
     futures = collections.deque(pool.submit(urls.taking_turns, turns, task) for task in tasks)
     try:
-        while futures:
-            yield futures.popleft().result
+        yield (futures.popleft().result for _ in tasks)
     finally:
-        for future in futures:
-            future.cancel()
-
-
-def _parts(dataset: Any, rows: Array, positions: Array) -> Iterator[tuple[Any, Array, Array]]:
-    """The datasets behind a mixture, each with the rows that it fills and its own positions for them."""
-    if not isinstance(dataset, Mixture):
-        yield dataset, rows, positions
-        return
-    chosen, places = dataset.locate(positions)
-    for number in np.unique(chosen).tolist():
-        yield from _parts(dataset.parents[number], rows[chosen == number], places[chosen == number])
-
-
-def _leaves(dataset: Any) -> Iterator[Any]:
-    if not isinstance(dataset, Mixture):
-        yield dataset
-        return
-    for parent, share in zip(dataset.parents, dataset.shares, strict=True):
-        if share:
-            yield from _leaves(parent)
-
-
-def _rows_of(columns: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
-    arrays = collate.from_columns(columns)
-    return (dict(zip(arrays, values, strict=True)) for values in zip(*arrays.values(), strict=True))
+        wait([future for future in futures if not future.cancel()])
 
 
 def _stand_in(dataset: Any, position: int, loaded: Loaded) -> Any:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import collections
+import functools
+import itertools
 import operator
 import os
 import sys
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, cast
 
 import grain
 import numpy as np
@@ -15,12 +17,13 @@ import numpy.typing as npt
 from grain.transforms import Map, MapWithIndex, RandomMap
 
 from viewgrain.core.arrays import Array
+from viewgrain.core.drawing import drawn
 from viewgrain.core.view import View
 from viewgrain.grain_sources.source import Source
 from viewgrain.pipeline import randomness
 from viewgrain.pipeline.orders import Order
-
-Step = Map | RandomMap | MapWithIndex | Callable[[Any], Any]
+from viewgrain.transforms.render import Render
+from viewgrain.transforms.steps import Chain, Step, declared
 
 # A dataset at least this long is endless: a training stream, Grain's `repeat()`, or a slice of either.
 ENDLESS = 2**48
@@ -70,7 +73,7 @@ class Stream(grain.MapDataset[Any]):
             self.epoch_length = self.order.epoch_length(len(source))
         else:
             self.epoch_length = len(source if self.order is None else self.order)
-        self.draw_names = _draw_names(self.steps)
+        self._draw_names, self._chain = _draw_names(self.steps), Chain(self.steps)
 
     def __len__(self) -> int:
         return sys.maxsize if self.train else self.epoch_length
@@ -100,65 +103,56 @@ class Stream(grain.MapDataset[Any]):
         return {**sample, "index": record} if isinstance(sample, Mapping) else sample
 
     def element(self, position: int, record: int) -> Any:
-        sample = self._read(record)
-        for step, draw_name in zip(self.steps, self.draw_names, strict=True):
-            sample = self._apply_step(step, draw_name, sample, position)
-        return sample
+        sample = self.row(position, record)
+        return drawn(sample) if self._chain.defers else sample
 
-    def elements(self, positions: Sequence[int], records: Sequence[int]) -> list[Any]:
-        """Each element, or the `Failed` in its place.
+    def row(self, position: int, record: int) -> Any:
+        """The element, with its pictures perhaps still `Undrawn`."""
+        return self._chain(self._read(record), position, self._generator)
 
-        They pass each step together, which is up to a fifth faster: decoding a picture sweeps the
-        interpreter out of the processor's caches.
-        """
-        samples = [_attempt(self._read, record) for record in records]
-        for step, draw_name in zip(self.steps, self.draw_names, strict=True):
-            for row, position in enumerate(positions):
-                if type(samples[row]) is not Failed:
-                    samples[row] = _attempt(self._apply_step, step, draw_name, samples[row], position)
-        return samples
-
-    def columns(self, records: Array) -> Mapping[str, Any] | None:
-        """The batched path: these records through the steps at once. None unless records and steps allow it.
-
-        A step allows it by setting `_takes_batches` in its own class, if it treats every row alike.
-        """
-        if not (isinstance(self.records, Source) and all("_takes_batches" in vars(type(s)) for s in self.steps)):
+    def columns(self, records: Array) -> Columns | None:
+        """These records through the leading steps that take all rows at once. None unless that includes `Render`,
+        or every step, and the source can read them at once."""
+        if not self._column_steps_suffice or (fields := self.records._columns(records)) is None:
             return None
-        columns = self.records._columns(records)
-        if columns is None:
-            return None
-        batch: Mapping[str, Any] = View._of(columns | {"index": records}, None)
-        for step in self.steps:
-            batch = self._apply_step(step, None, batch, 0)
-        return batch
+        columns: Mapping[str, Any] = View._of(fields | {"index": records}, None)
+        for done, step in enumerate(self.steps):
+            takes_columns = declared(step, "_takes_columns")
+            if not (takes_columns and takes_columns(columns)):
+                return None if isinstance(columns, View) else Columns(columns, done)
+            columns = cast(Map, step).map(columns)
+        return Columns(columns, len(self.steps))
 
-    def _apply_step(self, step: Any, draw_name: str | None, sample: Any, position: int) -> Any:
-        if draw_name:
-            sample = step.random_map(sample, randomness.generator(self.random_seed, position, draw_name))
-        elif isinstance(step, Map):
-            sample = step.map(sample)
-        else:
-            sample = step.map_with_index(position, sample) if isinstance(step, MapWithIndex) else step(sample)
-        if sample is None:  # Grain would drop the element, and every later row would shift.
-            raise TypeError(f"The step {step!r} returned None. It must return the sample.")
-        return sample
+    @functools.cached_property
+    def _column_steps_suffice(self) -> bool:
+        leading = list(itertools.takewhile(lambda step: declared(step, "_takes_columns"), self.steps))
+        is_enough = len(leading) == len(self.steps) or any(isinstance(step, Render) for step in leading)
+        return is_enough and isinstance(self.records, Source)
 
+    def row_of(self, columns: Columns, row: int, position: int) -> Any:
+        """Like `row`, going on from where `columns` stopped."""
+        sample = {name: column[row, ...] for name, column in columns.fields.items()}
+        return self._chain(sample, position, self._generator, columns.steps_done)
 
-class Failed(NamedTuple):
-    error: Exception
+    def followed_by(self, step: Step) -> Stream:
+        longer = Stream(self.records, [*self.steps, step], train=self.train, seed=self.random_seed, order=None)
+        longer.order, longer.epoch_length = self.order, self.epoch_length
+        return longer
 
-
-def _attempt(function: Callable[..., Any], *arguments: Any) -> Any:
-    try:
-        return function(*arguments)
-    except Exception as error:  # noqa: BLE001 (It is raised when its row is due.)
-        return Failed(error)
+    def _generator(self, position: int, step: int) -> np.random.Generator:
+        return randomness.generator(self.random_seed, position, self._draw_names[step])
 
 
-def _draw_names(steps: Sequence[Step]) -> list[str | None]:
+class Columns(NamedTuple):
+    """Fields with a leading axis of rows."""
+
+    fields: Mapping[str, Any]
+    steps_done: int
+
+
+def _draw_names(steps: Sequence[Step]) -> list[str]:
     seen: collections.Counter[str] = collections.Counter()
-    names: list[str | None] = []
+    names = []
     for step in steps:
         if isinstance(step, type) and issubclass(step, Map | RandomMap | MapWithIndex):
             raise TypeError(f"The step {step.__name__} is a class. Write {step.__name__}(...).")
@@ -168,7 +162,7 @@ def _draw_names(steps: Sequence[Step]) -> list[str | None]:
                 "the records to keep."
             )
         name = type(step).__name__
-        names.append(f"{name} {seen[name]}" if isinstance(step, RandomMap) else None)
+        names.append(f"{name} {seen[name]}")
         seen[name] += 1
     return names
 

@@ -9,7 +9,7 @@ import pytest
 import viewgrain as vg
 from viewgrain import _bench
 from viewgrain import transforms as T
-from viewgrain.core import resample
+from viewgrain.core import native
 
 
 def test_the_report_names_the_stages_and_the_slowest(scenes, capsys):
@@ -45,7 +45,7 @@ def test_a_stall_is_charged_to_its_stage(pictures, stage, monkeypatch):
     module, name = {
         "read": (os, "fstat"),
         "decode": (imagecodecs, "png_decode"),
-        "transform": (resample, "antialiased"),
+        "transform": (native.Job, "draw_patch"),
     }[stage]
     monkeypatch.setattr(module, name, stalling(getattr(module, name)))
     # A clock that never moves would otherwise keep the profile going for ever.

@@ -13,7 +13,6 @@ import pytest
 import viewgrain as vg
 from support import decoded, difference, encode, pillow_rgb, real, render, texture
 from viewgrain import transforms as T
-from viewgrain.core import codecs
 
 PICTURE = texture(203, 317)
 JPEGS = {
@@ -50,12 +49,6 @@ def test_a_jpeg_and_any_crop_of_it_equal_a_full_decode(kind):
             for data in (JPEGS[kind], expected)
         )
         np.testing.assert_array_equal(shortened, full)
-
-
-@pytest.mark.parametrize("kind", ["4:2:0", "4:4:4", "grey", "restart rows", "restart blocks", "grey restart"])
-def test_jpeg_decoding_stops_early_and_scales(kind):
-    pixels, factor = codecs.parse(JPEGS[kind]).decode_part(70, 2.5)
-    assert (pixels.shape[:2], factor) == ((40, 159), 2)
 
 
 @pytest.mark.parametrize(("size", "factor"), [((260, 390), 1), ((200, 300), 2), ((100, 150), 4), ((50, 75), 8)])

@@ -12,10 +12,10 @@ import PIL.Image
 import pytest
 
 import viewgrain as vg
-from support import decoded, difference, encode, exr, exr_channel, pillow_rgb, real, render, texture
+from support import decoded, encode, exr, exr_channel, pillow_rgb, real, render, texture
 from viewgrain import transforms as T
-from viewgrain.core import codecs
-from viewgrain.core.codecs import exr_zip, jpeg_crop
+from viewgrain.core import codecs, native
+from viewgrain.core.codecs import exr_zip
 from viewgrain.core.codecs.zstd import Zstd
 
 PICTURE = texture(203, 317)
@@ -30,20 +30,17 @@ def regions(size, count=30):
     yield size[1] - 17, size[0] - 17, size[1], size[0]
 
 
-def assert_regions_equal(data, whole, reduction=1, count=30):
+def assert_regions_equal(data, whole, count=30):
     picture = codecs.parse(data)
     for region in regions(picture.size, count):
-        patch = picture.decode_region(region, reduction)
-        assert patch.factor == reduction
-        left, top = (edge // reduction for edge in region[:2])
-        right, bottom = (-(-edge // reduction) for edge in region[2:])
-        actual = patch.covering((left, top, right, bottom)).samples
+        left, top, right, bottom = region
+        actual = picture.decode_region(region).covering(region).samples
         np.testing.assert_array_equal(actual, whole[top:bottom, left:right], str(region), strict=True)
 
 
 def share_decoded(data, region=(100, 100, 140, 140)):
     picture = codecs.parse(data)
-    return np.prod(picture.decode_region(region, 1).samples.shape[:2]) / np.prod(picture.size)
+    return np.prod(picture.decode_region(region).samples.shape[:2]) / np.prod(picture.size)
 
 
 def drafted(data, factor):
@@ -80,26 +77,27 @@ def png(samples, filters):
 def test_a_region_of_a_jpeg_equals_pillows_whole(subsampling, restart, factor):
     picture, subsampling = (PICTURE[..., 0], 0) if subsampling == "grey" else (PICTURE, subsampling)
     data = encode(picture, "JPEG", subsampling=subsampling, restart_marker_blocks=restart)
-    assert_regions_equal(data, drafted(data, factor), factor, count=12)
-
-
-def test_real_photos_give_the_same_batches_with_and_without_the_cropping_library(monkeypatch):
-    pytest.importorskip("turbojpeg")
-    assert share_decoded(encode(PICTURE, "JPEG")) < 0.1
-    dataset = vg.recipes.classification(vg.open(real("photos")), 96)
-    cropped = [dataset[i]["image"] for i in range(400)]
-    monkeypatch.setattr(jpeg_crop, "_library", None)
-    for i, image in enumerate(cropped):
-        np.testing.assert_array_equal(image, dataset[i]["image"])
+    whole = np.atleast_3d(drafted(data, factor))
+    for trusted in (False, True):
+        for left, top, right, bottom in regions(whole.shape[:2], 12):
+            job, actual = native.Job(), np.empty((bottom - top, right - left, 3), np.uint8)
+            job.add((left, 1, 0, right - left, False), (top, 1, 0, bottom - top, False), actual)
+            codecs.parse(data, trusted).prepare(job, factor, None)()
+            assert (actual == whole[top:bottom, left:right]).all()
 
 
 @pytest.mark.parametrize("quality", [80, 95])
 @pytest.mark.parametrize("width", [317, 300, 290])
 def test_a_converted_jpeg_is_decoded_from_the_tiles_of_a_crop(tmp_path, width, quality):
-    data = vg.convert([{"image": vg.Image(PICTURE[:, :width])}], tmp_path, quality=quality)[0]["image"].data
-    assert b"\xff\xdd" in data
-    assert share_decoded(data) < 0.15
-    assert_regions_equal(data, pillow_rgb(data))
+    image = vg.convert([{"image": vg.Image(PICTURE[:, :width])}], tmp_path, quality=quality)[0]["image"]
+    crop, expected = T.Crop(40, top=100, left=100), pillow_rgb(image.data)[100:140, 100:140]
+    # With the first and the last tile spoilt, only a decoder that reads neither can give the crop.
+    first, last = image.data.index(b"\xff\xd0"), len(image.data) - 2
+    spoilt = image.data[: first - 40] + image.data[first : last - 40] + image.data[last:]
+    image._stored._data = spoilt
+    np.testing.assert_array_equal(render(vg.View(image=image), crop)["image"], expected)
+    with pytest.raises(vg.DataError, match="corrupt"):
+        decoded(spoilt, crop)
 
 
 @pytest.mark.parametrize("restart", [0, 4])
@@ -208,5 +206,4 @@ def test_a_sprite_is_resized_as_its_whole_composite_is_in_every_format(box, back
             render(vg.View(image=vg.Image(data, background=background)), *steps, seed=seed)["image"]
             for data in (whole, rgba, encode(rgba), Zstd.encode(rgba))
         )
-        assert difference(others[0], opaque).max() <= 1
-        np.testing.assert_array_equal(others[1:], [others[0]] * 2)
+        np.testing.assert_array_equal(others, [opaque] * 3)

@@ -6,12 +6,13 @@ from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, TypeVar
 
+import cv2
 import jax
 import numpy as np
-import PIL.Image
 from grain.transforms import Map, RandomMap
 
 from viewgrain.core.image import Image
+from viewgrain.core.native import Filter
 from viewgrain.core.view import View
 from viewgrain.core.warp import Warp
 from viewgrain.transforms.arguments import (
@@ -33,7 +34,7 @@ _STABLE_DIFFUSION_SCALE = 0.18215
 class AdmCrop(Map):
     """The centre crop of ADM, DiT and MaskDiT, to the last bit: halvings by box filter, a bicubic resize, a cut.
 
-    Like them it ignores the EXIF orientation and drops alpha. It decodes `image` at once and whole. Other
+    Like them it ignores the EXIF orientation and drops alpha. It decodes `image` at once. Other
     typed fields follow as usual. A pending horizontal flip, as from `xflip`, mirrors the finished crop.
     """
 
@@ -44,19 +45,20 @@ class AdmCrop(Map):
 
     def map(self, view: View) -> View:
         image, mirrored = typed_field(view, "image", Image, self)._unturned()
-        picture = PIL.Image.fromarray(image.render(image.size, [image.size])[0])
-        while min(picture.size) >= 2 * self.size:
-            picture = picture.resize((picture.width // 2, picture.height // 2), PIL.Image.Resampling.BOX)
-        scale = self.size / min(picture.size)
-        width, height = round(picture.width * scale), round(picture.height * scale)
+        pixels = image if image._pending is None else Image(image.render(image.size, [image.size])[0])
+        height, width = image.size
+        while min(height, width) >= 2 * self.size:
+            height, width = height // 2, width // 2
+            pixels = Image(pixels._resized((height, width), (0, 0, width, height), Filter.BOX))
+        scale = self.size / min(height, width)
+        height, width = round(height * scale), round(width * scale)
         left, top = (width - self.size) // 2, (height - self.size) // 2
-        picture = picture.resize((width, height), PIL.Image.Resampling.BICUBIC)
-        pixels = np.asarray(picture.crop((left, top, left + self.size, top + self.size)))
+        crop = pixels._resized((height, width), (left, top, left + self.size, top + self.size), Filter.BICUBIC)
         if mirrored:
-            pixels, left = pixels[:, ::-1], width - self.size - left
+            crop, left = cv2.flip(crop, 1), width - self.size - left
         cut = Warp.window((height, width), (left, top, left + self.size, top + self.size), (self.size, self.size))
         warped = view._warped(Warp.resize(image.size, (height, width)).then(cut))
-        return View._of(warped._fields | {"image": Image(pixels)}, warped.size)
+        return View._of(warped._fields | {"image": Image(crop)}, warped.size)
 
 
 def _is_key(rng: Any) -> bool:

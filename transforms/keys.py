@@ -27,8 +27,6 @@ def _require(sample: Mapping[str, Any], names: Sequence[str] | Mapping[str, str]
 class Select(Map):
     """Keeps only `fields`, and those of `optional` that the sample has."""
 
-    _takes_batches = True
-
     fields: str | Sequence[str]
     _: KW_ONLY
     optional: str | Sequence[str] = ()
@@ -40,12 +38,13 @@ class Select(Map):
         _require(sample, self.fields)
         return _rekeyed(sample, {name: name for name in (*self.fields, *self.optional) if name in sample})
 
+    def _takes_columns(self, columns: Mapping[str, Any]) -> bool:
+        return True
+
 
 @dataclass(frozen=True)
 class Rename(Map):
     """Renames fields by `{old: new}`. It refuses to overwrite one."""
-
-    _takes_batches = True
 
     names: Mapping[str, str] = field(hash=False)
 
@@ -58,3 +57,8 @@ class Rename(Map):
         if len(old_by_new) < len(sample):
             raise ValueError(f"{self} would overwrite one of {list(sample)}. Drop that field with Select first.")
         return _rekeyed(sample, old_by_new)
+
+    _deferred = map
+
+    def _takes_columns(self, columns: Mapping[str, Any]) -> bool:
+        return True

@@ -14,6 +14,7 @@ from viewgrain.core.stacks import Stack
 from viewgrain.core.view import View
 from viewgrain.transforms.arguments import array_field, as_names, as_view, integers, settle, updated
 from viewgrain.transforms.geometry import up_to
+from viewgrain.transforms.steps import rows_have_axes
 
 
 @dataclass(frozen=True)
@@ -73,8 +74,6 @@ class SampleClip(RandomMap):
 class LabelMap(Map):
     """Turns rendered planes (..., M, H, W, 1) into uint8 (..., H, W): the first slot with the largest value."""
 
-    _takes_batches = True
-
     field: str = "mask"
 
     def map(self, sample: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -86,3 +85,6 @@ class LabelMap(Map):
         countdown = np.arange(last, -1, -1, dtype=np.uint8).reshape(-1, 1, 1)
         labels = last - ((planes == planes.max(axis=-3, keepdims=True)) * countdown).max(axis=-3)
         return updated(sample, {self.field: labels})
+
+    def _takes_columns(self, columns: Mapping[str, Any]) -> bool:
+        return rows_have_axes(columns, [self.field], 4)

@@ -11,7 +11,9 @@ from grain.transforms import Map
 
 from viewgrain.core.arrays import Size
 from viewgrain.core.camera import Camera
+from viewgrain.core.drawing import drawn
 from viewgrain.core.fields import Boxes, Points, Spatial
+from viewgrain.core.image import Image
 from viewgrain.core.raster import Raster
 from viewgrain.core.view import View
 from viewgrain.core.warp import Warp
@@ -32,8 +34,6 @@ class Render(Map):
             All sizes of a field come from one decode.
     """
 
-    _takes_batches = True
-
     fields: str | Sequence[str] | None = None
     _: KW_ONLY
     resized: Mapping[str, tuple[str, int | Size]] = field(default_factory=dict, hash=False)
@@ -46,6 +46,13 @@ class Render(Map):
         )
 
     def map(self, view: View) -> dict[str, Any]:
+        rendered: dict[str, Any] = drawn(self._deferred(view))
+        return rendered
+
+    def _takes_columns(self, columns: Mapping[str, Any]) -> bool:
+        return True
+
+    def _deferred(self, view: View) -> dict[str, Any]:
         names = as_view(view, self) if self.fields is None else self.fields
         wanted: dict[str, list[tuple[str, Any]]] = {name: [(name, None)] for name in names}
         for key, (name, size) in self.resized.items():
@@ -57,7 +64,8 @@ class Render(Map):
         for name, requests in wanted.items():
             value = view[name]
             if isinstance(value, Raster):
-                arrays = value.render(view.size, [size or view.size for _, size in requests])
+                canvas, render = view.size, value._undrawn if type(value) is Image else value.render
+                arrays = render(canvas, [size or canvas for _, size in requests])
                 outputs += [(key, array) for (key, _), array in zip(requests, arrays, strict=True)]
             elif isinstance(value, Spatial):
                 for key, size in requests:

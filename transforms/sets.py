@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
@@ -11,9 +12,11 @@ from grain.transforms import Map, RandomMap
 
 from viewgrain.core.arrays import Array
 from viewgrain.core.camera import Camera
+from viewgrain.core.drawing import drawn
 from viewgrain.core.raster import Depth
 from viewgrain.core.view import View
 from viewgrain.transforms.arguments import settle, typed_field
+from viewgrain.transforms.steps import Chain
 
 
 def _mapped(sample: Mapping[str, Any], function: Callable[[Any], Any]) -> Any:
@@ -59,18 +62,22 @@ class EachView(RandomMap):
     def __post_init__(self) -> None:
         settle(self, steps=tuple(self.steps))
 
+    _holds_the_gil = True
+
+    @functools.cached_property
+    def _chain(self) -> Chain:
+        return Chain(self.steps)
+
     def random_map(self, sample: Mapping[str, Any], rng: np.random.Generator) -> Any:
+        return drawn(self._deferred(sample, rng))
+
+    def _deferred(self, sample: Mapping[str, Any], rng: np.random.Generator) -> Any:
         start = rng.bit_generator.state if self.shared else None
 
         def apply(view: Any) -> Any:
             if start is not None:
                 rng.bit_generator.state = start
-            for step in self.steps:
-                if isinstance(step, RandomMap):
-                    view = step.random_map(view, rng)
-                else:
-                    view = step.map(view) if isinstance(step, Map) else step(view)
-            return view
+            return self._chain(drawn(view), 0, lambda *_: rng)
 
         return _mapped(sample, apply)
 
@@ -160,3 +167,5 @@ class MergePair(Map):
     def map(self, pair: Mapping[str, Any]) -> dict[str, Any]:
         others = {name: value for name, value in pair.items() if name not in ("input", "novel")}
         return {**pair["input"], **{self.prefix + name: value for name, value in pair["novel"].items()}, **others}
+
+    _deferred = map

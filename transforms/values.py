@@ -10,10 +10,12 @@ from typing import Any, Literal, TypeAlias, TypeVar
 import numpy as np
 from grain.transforms import Map
 
+from viewgrain.core import memory
 from viewgrain.core.arrays import Array
+from viewgrain.core.drawing import Undrawn, drawn
 from viewgrain.core.errors import DataError
-from viewgrain.core.memory import contiguous
 from viewgrain.transforms.arguments import array_field, as_names, integers, settle, updated
+from viewgrain.transforms.steps import rows_have_axes
 
 Statistics: TypeAlias = str | tuple[float | Sequence[float], float | Sequence[float]]
 _Moments: TypeAlias = tuple[tuple[float, ...], tuple[float, ...]]
@@ -62,24 +64,24 @@ def normalize(images: _Images, statistics: Statistics = "imagenet", *, channel_a
 
 
 @functools.lru_cache
-def _terms(statistics: Statistics, channel_axis: int, width: int) -> tuple[Array, Array] | None:
-    """The divisor and offset for one RGB picture, shaped so that NumPy's inner loop is long."""
-    mean, std = np.broadcast_arrays(*_mean_and_std(statistics))
-    if len(mean) not in (1, 3):
+def _levels(statistics: Statistics) -> Array | None:
+    """What `normalize` makes of each level of red, green and blue. None if the statistics are for other channels."""
+    if not set(map(len, statistics)) <= {1, 3}:  # type: ignore[arg-type]
         return None
-    divisor, offset = (x.astype(np.float32) for x in (255 * std, mean / std))
-    if len(mean) == 1:
-        return divisor, offset
-    if channel_axis == -3:
-        return divisor[:, None, None], offset[:, None, None]
-    return np.tile(divisor, (width, 1)), np.tile(offset, (width, 1))
+    return np.ascontiguousarray(normalize(np.tile(np.arange(256)[:, None], 3), statistics).T)
+
+
+def _undrawn(sample: Mapping[str, Any], name: str) -> Undrawn | None:
+    """The field as a picture that the kernels can write straight into a batch, if it is one."""
+    field = sample.get(name) if type(sample) is dict else None
+    if type(field) is np.ndarray and field.dtype == np.uint8 and field.shape[2:] == (3,) and field.size >= memory.SMALL:
+        return Undrawn.of(field)
+    return field if type(field) is Undrawn else None
 
 
 @dataclass(frozen=True)
 class Normalize(Map):
-    """`normalize` on each of `fields`. With `channel_axis=-3` it follows `ChannelsFirst`, the faster order."""
-
-    _takes_batches = True
+    """`normalize` on each of `fields`. After `ChannelsFirst`, pass `channel_axis=-3`."""
 
     statistics: Statistics = "imagenet"
     _: KW_ONLY
@@ -92,17 +94,20 @@ class Normalize(Map):
         settle(self, statistics=_mean_and_std(self.statistics), fields=as_names(self.fields))
 
     def map(self, sample: Mapping[str, Any]) -> Mapping[str, Any]:
-        return updated(sample, {name: self._apply(array_field(sample, name, self)) for name in self.fields})
+        return drawn(self._deferred(sample))  # type: ignore[no-any-return]
 
-    def _apply(self, pixels: Array) -> Array:
-        is_picture = pixels.dtype == np.uint8 and pixels.ndim == 3 and pixels.shape[self.channel_axis] == 3
-        terms = _terms(self.statistics, self.channel_axis, pixels.shape[1]) if is_picture else None
-        if terms is None:
-            return normalize(pixels, self.statistics, channel_axis=self.channel_axis)
-        output = pixels.astype(np.float32)
-        output /= terms[0]
-        output -= terms[1]
-        return output
+    def _deferred(self, sample: Mapping[str, Any]) -> Mapping[str, Any]:
+        return updated(sample, {name: self._normalized(sample, name) for name in self.fields})
+
+    def _normalized(self, sample: Mapping[str, Any], name: str) -> Array | Undrawn:
+        picture, levels = _undrawn(sample, name), _levels(self.statistics)
+        is_as_expected = picture and picture.levels is None and picture.channels_first == (self.channel_axis == -3)
+        if picture and is_as_expected and levels is not None:
+            return picture.with_levels(levels)
+        return normalize(array_field(sample, name, self), self.statistics, channel_axis=self.channel_axis)
+
+    def _takes_columns(self, columns: Mapping[str, Any]) -> bool:
+        return rows_have_axes(columns, self.fields, -self.channel_axis)
 
 
 @dataclass(frozen=True)
@@ -122,8 +127,6 @@ class Apply(Map):
 class OneHot(Map):
     """Replaces the integer `field` with a float32 one-hot vector of length `classes`."""
 
-    _takes_batches = True
-
     classes: int
     _: KW_ONLY
     field: str = "label"
@@ -140,14 +143,20 @@ class OneHot(Map):
                 f"{label} is not an integer from 0 to {self.classes - 1}",
                 "Give OneHot the dataset's number of classes.",
             )
-        return updated(sample, {self.field: (label[..., None] == np.arange(self.classes)).astype(np.float32)})
+        vectors = memory.empty((*label.shape, self.classes), np.float32)
+        vectors.fill(0)
+        vectors.reshape(-1, self.classes)[np.arange(label.size), label.ravel()] = 1
+        return updated(sample, {self.field: vectors})
+
+    _deferred = map
+
+    def _takes_columns(self, columns: Mapping[str, Any]) -> bool:
+        return True
 
 
 @dataclass(frozen=True)
 class ChannelsFirst(Map):
     """Turns each of `fields` from (..., H, W, C) to a contiguous (..., C, H, W)."""
-
-    _takes_batches = True
 
     fields: str | Sequence[str] = ("image",)
 
@@ -155,8 +164,18 @@ class ChannelsFirst(Map):
         settle(self, fields=as_names(self.fields))
 
     def map(self, sample: Mapping[str, Any]) -> Mapping[str, Any]:
-        arrays = {name: array_field(sample, name, self) for name in self.fields}
-        for name, array in arrays.items():
-            if array.ndim < 3:
-                raise ValueError(f"ChannelsFirst needs (..., H, W, C), but {name!r} has shape {array.shape}.")
-        return updated(sample, {name: contiguous(np.moveaxis(array, -1, -3)) for name, array in arrays.items()})
+        return drawn(self._deferred(sample))  # type: ignore[no-any-return]
+
+    def _deferred(self, sample: Mapping[str, Any]) -> Mapping[str, Any]:
+        return updated(sample, {name: self._turned(sample, name) for name in self.fields})
+
+    def _turned(self, sample: Mapping[str, Any], name: str) -> Array | Undrawn:
+        if (picture := _undrawn(sample, name)) and not picture.channels_first:
+            return picture.with_channels_first()
+        array = array_field(sample, name, self)
+        if array.ndim < 3:
+            raise ValueError(f"ChannelsFirst needs (..., H, W, C), but {name!r} has shape {array.shape}.")
+        return memory.contiguous(array.swapaxes(-1, -2).swapaxes(-2, -3))
+
+    def _takes_columns(self, columns: Mapping[str, Any]) -> bool:
+        return rows_have_axes(columns, self.fields, 3)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from viewgrain.core.codecs.base import Patch, Picture, Pixels, Region, Remembered
+from viewgrain.core.codecs.base import Patch, Picture, Pixels, Remembered
 from viewgrain.core.codecs.exr import Exr
 from viewgrain.core.codecs.jpeg import Jpeg
 from viewgrain.core.codecs.pillow import PillowPicture
@@ -10,13 +10,18 @@ from viewgrain.core.codecs.png import Png
 from viewgrain.core.codecs.zstd import Zstd
 from viewgrain.core.errors import Undecodable
 
-__all__ = ["Patch", "Picture", "Pixels", "Region", "Remembered", "is_encoded_picture", "parse"]
+__all__ = ["Patch", "Picture", "Pixels", "Remembered", "is_encoded_picture", "parse"]
 
-_BY_SIGNATURE = (Jpeg, Png, Zstd, Exr)
+_BY_SIGNATURE = (Png, Zstd, Exr)
 
 
-def parse(data: bytes) -> Picture:
-    """Reads the header of an encoded picture. No pixel is decoded."""
+def parse(data: bytes, trusted: bool = False) -> Picture:
+    """Reads the header of an encoded picture. No pixel is decoded.
+
+    `trusted` says that these very bytes have been decoded whole before, so a crop need not check the rest.
+    """
+    if data.startswith(Jpeg.SIGNATURE):
+        return Jpeg(data, trusted)
     if not data:
         raise Undecodable("the file is empty")
     for codec in _BY_SIGNATURE:

@@ -4,42 +4,57 @@ from __future__ import annotations
 
 import abc
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from viewgrain.core.arrays import Array, Size
+from viewgrain.core.arrays import Array, Colour, Region, Size
 from viewgrain.core.errors import Undecodable
+from viewgrain.core.native import Job
 
 _Result = TypeVar("_Result")
 
-Region: TypeAlias = tuple[int, int, int, int]
-"""Whole pixels (left, top, right, bottom): inside the picture, and not empty."""
-
 
 class Patch(NamedTuple):
-    """Samples at (`left`, `top`) of a picture that was decoded `factor` times smaller than stored."""
+    """Samples at (`left`, `top`) of a picture. Where a patch of a region has none, the picture is zeros."""
 
     samples: Array
     left: int = 0
     top: int = 0
-    factor: int = 1
 
     def within(self, region: Region) -> Patch:
         """What it has of `region`, which may be nothing."""
         left, top = max(region[0], self.left), max(region[1], self.top)
         rows = slice(top - self.top, max(region[3] - self.top, 0))
-        return Patch(self.samples[rows, left - self.left : max(region[2] - self.left, 0)], left, top, self.factor)
+        return Patch(self.samples[rows, left - self.left : max(region[2] - self.left, 0)], left, top)
 
     def covering(self, region: Region) -> Patch:
         """Exactly `region`, with zeros where it has nothing."""
         left, top, right, bottom = region
-        samples, x, y, _ = part = self.within(region)
+        samples, x, y = part = self.within(region)
         if samples.shape[:2] == (bottom - top, right - left):
             return part
         output = np.zeros((bottom - top, right - left, *samples.shape[2:]), samples.dtype)
         output[y - top :, x - left :][: len(samples), : samples.shape[1]] = samples
-        return Patch(output, left, top, self.factor)
+        return Patch(output, left, top)
+
+    def draw(self, job: Job, size: Size, background: Colour | None) -> None:
+        """Resamples the outputs of `job`, as colours of a picture of `size`."""
+        samples = self.samples
+        channels = samples.shape[2] if samples.ndim == 3 else 1
+        if samples.dtype.kind != "u" or samples.itemsize > 2 or samples.ndim > 3 or not 1 <= channels <= 4:
+            raise Undecodable(
+                f"a picture must be uint8 or uint16 with 1 to 4 channels last, not {samples.dtype} {samples.shape}"
+            )
+        left, top = self.left, self.top
+        if samples.itemsize == 2:
+            samples, left, top = self.within(job.region(size))
+            samples = (samples >> 8).astype(np.uint8)
+        job.draw_patch(samples if samples.ndim == 3 else samples[..., None], left, top, size, background)
+
+
+def reduced(size: Size, factor: int) -> Size:
+    return -(-size[0] // factor), -(-size[1] // factor)
 
 
 class Picture(abc.ABC):
@@ -52,26 +67,33 @@ class Picture(abc.ABC):
 
     size: Size
     orientation: int = 1
+    _data: bytes = b""
+
+    @property
+    def held_bytes(self) -> int:
+        """The size of the file or array behind it."""
+        return len(self._data)
 
     @abc.abstractmethod
     def decode(self) -> Array:
         """The samples at their stored depth: grey (H, W), or grey and alpha, RGB or RGBA (H, W, C)."""
 
-    def decode_part(self, rows: int, reduction: float) -> tuple[Array, int]:
-        """Decodes at least the first `rows` rows, at most `reduction` times smaller than stored.
-
-        Returns the samples and how many times smaller they are.
-        """
-        return self.decode(), 1
-
-    def decode_region(self, region: Region, reduction: float) -> Patch:
-        """Like `decode_part`, for `region` of the stored picture. What the patch leaves out of it is all zeros."""
-        samples, factor = self.decode_part(region[3], reduction)
-        return Patch(samples, factor=factor)
+    def decode_region(self, region: Region) -> Patch:
+        """Like `decode`, for at least `region`."""
+        return Patch(self.decode())
 
     def factor(self, reduction: float) -> int:
-        """How many times smaller `decode_part` aims to decode when it is allowed `reduction`."""
+        """How many times smaller than stored it is best decoded, if that may be up to `reduction`."""
         return 1
+
+    def decode_reduced(self, factor: int) -> Array:
+        """Like `decode`, but smaller by what `factor()` gave."""
+        return self.decode()
+
+    def prepare(self, job: Job, factor: int, background: Colour | None) -> Callable[[], None]:
+        """Returns the call that decodes what `job` reads of the picture, `factor` times smaller, and draws it."""
+        region = job.region(self.size)
+        return lambda: self.decode_region(region).draw(job, self.size, background)
 
     def decode_labels(self) -> Array:
         """Like `decode`, but a palette or bilevel picture gives its indices."""
@@ -98,6 +120,10 @@ class Remembered(Picture):
         self.picture, self.size, self.orientation = picture, picture.size, picture.orientation
         self._kept: dict[object, Any] = {}
 
+    @property
+    def held_bytes(self) -> int:
+        return self.picture.held_bytes + 4 * self.size[0] * self.size[1]
+
     def _once(self, key: object, decode: Callable[..., _Result], *arguments: Any) -> _Result:
         if key not in self._kept:
             self._kept[key] = decode(*arguments)
@@ -105,10 +131,16 @@ class Remembered(Picture):
         return result
 
     def decode(self) -> Array:
-        return self.decode_part(self.size[0], 1)[0]
+        return self.decode_reduced(1)
 
-    def decode_part(self, rows: int, reduction: float) -> tuple[Array, int]:
-        return self._once(self.picture.factor(reduction), self.picture.decode_part, self.size[0], reduction)
+    def factor(self, reduction: float) -> int:
+        return self.picture.factor(reduction)
+
+    def decode_reduced(self, factor: int) -> Array:
+        return self._once(factor, self.picture.decode_reduced, factor)
+
+    def prepare(self, job: Job, factor: int, background: Colour | None) -> Callable[[], None]:
+        return lambda: Patch(self.decode_reduced(factor)).draw(job, reduced(self.size, factor), background)
 
     def decode_labels(self) -> Array:
         return self._once("labels", self.picture.decode_labels)
@@ -123,6 +155,10 @@ class Pixels(Picture):
     def __init__(self, array: Array) -> None:
         self.size = array.shape[0], array.shape[1]
         self._array = array
+
+    @property
+    def held_bytes(self) -> int:
+        return self._array.nbytes
 
     def decode(self) -> Array:
         return self._array

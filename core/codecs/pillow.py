@@ -58,7 +58,12 @@ class PillowPicture(Picture):
         return picture if self._turn_back is None else picture.transpose(self._turn_back)
 
     def decode(self) -> Array:
+        return self.decode_reduced(1)
+
+    def decode_reduced(self, factor: int) -> Array:
         with self._open() as opened:
+            if factor > 1:  # Only `Jpeg` asks for that.
+                opened.draft(opened.mode, (opened.width // factor, opened.height // factor))
             picture = self._as_stored(opened)
             if picture.mode.startswith("I;16") or (picture.mode, picture.format) == ("I", "PPM"):
                 return np.asarray(picture).astype(np.uint16)

@@ -7,9 +7,9 @@ import struct
 
 import imagecodecs
 
-from viewgrain.core.arrays import Array
+from viewgrain.core.arrays import Array, Region
 from viewgrain.core.codecs import exif, png_window
-from viewgrain.core.codecs.base import Patch, Picture, Region
+from viewgrain.core.codecs.base import Patch, Picture
 from viewgrain.core.codecs.pillow import PillowPicture
 from viewgrain.core.errors import Undecodable
 from viewgrain.core.limits import check_pixels
@@ -48,13 +48,13 @@ class Png(Picture):
         except (RuntimeError, ValueError) as error:
             raise Undecodable(f"the PNG is truncated or corrupt ({error})") from None
 
-    def decode_region(self, region: Region, reduction: float) -> Patch:
+    def decode_region(self, region: Region) -> Patch:
         patch = png_window.decode(self._data, region) if len(self._data) >= _LEAST_BYTES_FOR_A_WINDOW else None
         return Patch(self.decode()) if patch is None else patch
 
     def decode_rows(self, name: str | None, rows: Array) -> Array:
         if self._colour_type == _GREY and len(rows):
-            samples, _, top, _ = self.decode_region((0, int(rows.min()), self.size[1], int(rows.max()) + 1), 1)
+            samples, _, top = self.decode_region((0, int(rows.min()), self.size[1], int(rows.max()) + 1))
             if samples.ndim == 2:
                 return samples.take(rows - top, axis=0)
         return super().decode_rows(name, rows)

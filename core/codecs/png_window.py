@@ -12,8 +12,8 @@ import zlib
 import imagecodecs
 import numpy as np
 
-from viewgrain.core.arrays import Array
-from viewgrain.core.codecs.base import Patch, Region
+from viewgrain.core.arrays import Array, Region
+from viewgrain.core.codecs.base import Patch
 
 _CHANNELS = {0: 1, 2: 3, 4: 2, 6: 4}
 _HEADER_END, _SUB, _LAST_FILTER = 33, 1, 4

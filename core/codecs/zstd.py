@@ -13,8 +13,8 @@ import zlib
 import imagecodecs
 import numpy as np
 
-from viewgrain.core.arrays import Array
-from viewgrain.core.codecs.base import Patch, Picture, Region
+from viewgrain.core.arrays import Array, Region
+from viewgrain.core.codecs.base import Patch, Picture
 from viewgrain.core.errors import Undecodable
 from viewgrain.core.limits import MAX_MEMBER_BYTES, check_pixels
 
@@ -61,9 +61,9 @@ class Zstd(Picture):
 
     def decode(self) -> Array:
         whole = 0, 0, self.size[1], self.size[0]
-        return self.decode_region(whole, 1).covering(whole).samples
+        return self.decode_region(whole).covering(whole).samples
 
-    def decode_region(self, region: Region, reduction: float) -> Patch:
+    def decode_region(self, region: Region) -> Patch:
         if self._edges[-1] > len(self._data):
             raise Undecodable("the zstd picture is truncated")
         left, top, right, bottom = self._box
@@ -84,7 +84,7 @@ class Zstd(Picture):
     def decode_rows(self, name: str | None, rows: Array) -> Array:
         if self._channels or not len(rows):
             return super().decode_rows(name, rows)
-        samples, left, top, _ = self.decode_region((0, int(rows.min()), self.size[1], int(rows.max()) + 1), 1)
+        samples, left, top = self.decode_region((0, int(rows.min()), self.size[1], int(rows.max()) + 1))
         inside = np.flatnonzero((rows >= top) & (rows < top + len(samples)))
         output = np.zeros((len(rows), self.size[1]), self._dtype)
         output[inside, left : left + samples.shape[1]] = samples[rows[inside] - top]

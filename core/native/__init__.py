@@ -8,14 +8,15 @@ from __future__ import annotations
 import ctypes
 import enum
 import functools
+import math
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import TypeAlias
 
 import numpy as np
 
-from viewgrain.core.arrays import Array, Colour, Size
+from viewgrain.core.arrays import Array, Colour, Region, Size
 
 Axis: TypeAlias = tuple[float, float, int, int, bool]
 """(start, step, first, count, mirrored): output pixel i is centred at `start + (first + i + 0.5) * step`."""
@@ -27,6 +28,8 @@ class Filter(enum.IntEnum):
     LANCZOS = 2
     BOX = 3
 
+
+_SUPPORT = {Filter.BILINEAR: 1, Filter.BICUBIC: 2, Filter.LANCZOS: 3, Filter.BOX: 0.5}
 
 DONE, IRREGULAR, BLANKED, NO_MEMORY = range(4)
 
@@ -53,27 +56,45 @@ FORM: str = _library.vg_form().decode()
 class Job:
     """Outputs to resample from one picture. It keeps their memory alive."""
 
-    __slots__ = ("_arrays", "_filter", "_outputs", "_portable")
+    __slots__ = ("_filter", "_outputs", "_packed_outputs", "_portable")
 
     def __init__(self, filter: Filter = Filter.BILINEAR, *, portable: bool = False) -> None:
         self._filter, self._portable = filter, portable
-        self._outputs: list[bytes] = []
-        self._arrays: list[Array | None] = []
+        self._outputs: list[tuple[Axis, Axis, Array, Array | None]] = []
+        self._packed_outputs = b""
 
     def add(self, x: Axis, y: Axis, target: Array, levels: Array | None = None) -> None:
         """`target` is (rows, columns, 3), with any strides: uint8, or float32 if `levels` (3, 256) gives the values."""
         dtype = np.uint8 if levels is None else np.float32
         if target.shape != (y[3], x[3], 3) or target.dtype != dtype or not target.flags.writeable:
             raise ValueError(f"The kernels cannot write {y[3]}x{x[3]} pixels to {target.dtype} {target.shape}.")
-        if levels is not None and not (levels.shape == (3, 256) and levels.dtype == dtype and levels.flags.c_contiguous):
+        if levels is not None and not (
+            levels.shape == (3, 256) and levels.dtype == dtype and levels.flags.c_contiguous
+        ):
             raise ValueError("The levels must be contiguous float32 of shape (3, 256).")
         y_stride, x_stride, channel_stride = target.strides
         addresses = target.ctypes.data, 0 if levels is None else levels.ctypes.data
-        self._outputs.append(_OUTPUT.pack(*x, *y, *addresses, x_stride, y_stride, channel_stride))
-        self._arrays += target, levels
+        self._packed_outputs += _OUTPUT.pack(*x, *y, *addresses, x_stride, y_stride, channel_stride)
+        self._outputs.append((x, y, target, levels))
+
+    def region(self, size: Size) -> Region:
+        """Pixels of a picture of `size` among which are all that the outputs read. It is never empty."""
+        if not self._outputs:
+            return 0, 0, 1, 1
+        left, right = self._span([output[0] for output in self._outputs], size[1])
+        top, bottom = self._span([output[1] for output in self._outputs], size[0])
+        return left, top, right, bottom
+
+    def _span(self, axes: list[Axis], length: int) -> tuple[int, int]:
+        low, high = math.inf, -math.inf
+        for start, step, first, count, _ in axes:
+            reach = _SUPPORT[self._filter] * max(step, 1) - step / 2 + 1
+            low, high = min(low, start + first * step - reach), max(high, start + (first + count) * step + reach)
+        first = min(max(math.floor(low), 0), length - 1)
+        return first, max(min(math.ceil(high), length), first + 1)
 
     def _packed(self) -> bytes:
-        return b"".join([_JOB.pack(self._filter, self._portable, len(self._outputs)), *self._outputs])
+        return _JOB.pack(self._filter, self._portable, len(self._outputs)) + self._packed_outputs
 
     def from_jpeg(self, data: bytes, factor: int, trusted: bool) -> Callable[[], int]:
         """The call that draws the outputs, and gives a status. The caller must keep the job until it has run."""

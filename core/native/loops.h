@@ -52,7 +52,7 @@ KERNEL static void reduced_idct(BlockPair *pairs, int count, const BlockPair *qu
 }
 
 KERNEL INLINE uint8_t over(uint8_t level, uint8_t alpha, uint8_t behind) {
-    uint16_t front = (uint16_t)(level * alpha + 128) / 255, back = (uint16_t)(behind * (255 - alpha) + 127) / 255;
+    uint16_t front = (uint16_t)(level * alpha + 127) / 255, back = (uint16_t)(behind * (255 - alpha) + 127) / 255;
     uint16_t sum = (uint16_t)(front + back);
     return (uint8_t)(sum < 255 ? sum : 255);
 }

@@ -105,7 +105,7 @@ def unpack(record: bytes, where: str) -> tuple[View, str]:
         raise DataError(where, f"the record is not in viewgrain's format ({error})", "Convert it again.") from None
     for field in fields.values():
         if isinstance(field, Raster):
-            field._origin = f"{where}, {name}"
+            field._origin, field._stored.trusted = f"{where}, {name}", True
     return View._of(fields, None), name
 
 

@@ -7,7 +7,8 @@ from typing import Any
 import grain
 
 from viewgrain import transforms as T
-from viewgrain.pipeline.stream import Step, stream
+from viewgrain.pipeline.stream import stream
+from viewgrain.transforms.steps import Step
 from viewgrain.transforms.values import Statistics
 
 

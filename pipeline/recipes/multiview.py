@@ -15,7 +15,8 @@ from viewgrain.core.arrays import WHITE, Array, Colour
 from viewgrain.core.errors import DataError
 from viewgrain.core.view import View
 from viewgrain.grain_sources.source import spread
-from viewgrain.pipeline.stream import Step, stream
+from viewgrain.pipeline.stream import stream
+from viewgrain.transforms.steps import Step, passes_undrawn
 from viewgrain.transforms.values import Statistics
 
 
@@ -101,6 +102,7 @@ def _lanczos(picture: Array, side: int) -> Array:
     return cv2.resize(picture, (side, side), interpolation=cv2.INTER_LANCZOS4)
 
 
+@passes_undrawn
 def _ln3diff_keys(view: Mapping[str, Any]) -> dict[str, Any]:
     keys = {name: view[name] for name in ("img", "img_sr", "img_to_encoder", "index")}
     keys["c"] = T.pack_camera(view["K"], view["world_from_camera"], 1)

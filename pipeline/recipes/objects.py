@@ -13,8 +13,9 @@ from viewgrain.core.arrays import Array, Size
 from viewgrain.core.raster import Raster
 from viewgrain.grain_sources.multi_object import object_counts
 from viewgrain.grain_sources.source import Source, as_source
-from viewgrain.pipeline.stream import Step, stream
+from viewgrain.pipeline.stream import stream
 from viewgrain.transforms.arguments import as_names
+from viewgrain.transforms.steps import Step
 
 
 def objects(

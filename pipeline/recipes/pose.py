@@ -14,8 +14,9 @@ from viewgrain.core.mesh import Mesh
 from viewgrain.grain_sources.layouts.bop.instances import IMAGE_TYPES
 from viewgrain.grain_sources.source import Source, as_source
 from viewgrain.pipeline.repeats import Repeats, repeat_factors
-from viewgrain.pipeline.stream import Step, stream
+from viewgrain.pipeline.stream import stream
 from viewgrain.transforms import pose as P
+from viewgrain.transforms.steps import Step
 from viewgrain.transforms.values import Statistics
 
 

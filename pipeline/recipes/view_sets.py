@@ -14,7 +14,8 @@ from viewgrain import transforms as T
 from viewgrain.core.arrays import WHITE, Colour, Size
 from viewgrain.core.errors import DataError
 from viewgrain.grain_sources.handles import OpenFile
-from viewgrain.pipeline.stream import Step, stream
+from viewgrain.pipeline.stream import stream
+from viewgrain.transforms.steps import Step
 from viewgrain.transforms.values import Statistics
 
 _log = logging.getLogger("viewgrain")

@@ -137,6 +137,8 @@ class CropRoi(OnGrid, Map):
     _: KW_ONLY
     bgr: bool = False
 
+    _holds_the_gil = True
+
     def map(self, view: View) -> View:
         image, grid = typed_field(view, "image", Image, self), Grid.of(view, self)
         window = grid.window(view.size)

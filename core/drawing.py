@@ -1,0 +1,181 @@
+"""Pictures that are planned but not yet drawn.
+
+Until it is drawn, a picture can be normalised and have its channels moved at no cost. It is then decoded, resampled
+and written to its place in a batch in one pass.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from viewgrain.core import codecs, native
+from viewgrain.core.arrays import Array, Colour
+from viewgrain.core.errors import DataError, Undecodable
+from viewgrain.core.warp import Warp
+
+# A JPEG is decoded smaller only while that leaves this many decoded pixels to an output pixel. At 2 the
+# result is within 0.3 grey levels of a full decode on average; at 1 it is 1.2 away.
+_OVERSAMPLING = 2
+
+# EXIF orientation: whether to transpose the stored picture, then mirror x, then mirror y.
+TURNS = {
+    1: (False, False, False),
+    2: (False, True, False),
+    3: (False, True, True),
+    4: (False, False, True),
+    5: (True, False, False),
+    6: (True, True, False),
+    7: (True, True, True),
+    8: (True, False, True),
+}
+_BYTES, _FLOATS = np.dtype(np.uint8), np.dtype(np.float32)
+
+
+class _Decode(NamedTuple):
+    """What the outputs of one picture share."""
+
+    picture: codecs.Picture
+    orientation: int
+    factor: int
+    background: Colour | None
+    error: Callable[[str, str], Exception]
+
+
+class Undrawn:
+    """An RGB array that is still to be made.
+
+    Attributes:
+        levels: None for uint8. Otherwise float32 (3, 256): what each level of each channel becomes.
+    """
+
+    __slots__ = ("_decode", "_warp", "channels_first", "dtype", "levels", "shape")
+
+    def __init__(self, decode: _Decode, warp: Warp, levels: Array | None = None, channels_first: bool = False) -> None:
+        self._decode, self._warp, self.levels, self.channels_first = decode, warp, levels, channels_first
+        self.shape = (3, *warp.size) if channels_first else (*warp.size, 3)
+        self.dtype = _BYTES if levels is None else _FLOATS
+
+    @classmethod
+    def of(cls, pixels: Array) -> Undrawn:
+        """A copy of uint8 (H, W, 3) `pixels`, which must not change before it is drawn."""
+        picture = codecs.Pixels(pixels)
+        return cls(_Decode(picture, 1, 1, None, Undecodable), Warp(picture.size, picture.size))
+
+    def with_levels(self, levels: Array) -> Undrawn:
+        return Undrawn(self._decode, self._warp, levels, self.channels_first)
+
+    def with_channels_first(self) -> Undrawn:
+        return Undrawn(self._decode, self._warp, self.levels, True)
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> Array:
+        return np.asarray(drawn([self])[0], dtype)
+
+    def _add_to(self, job: native.Job, target: Array) -> None:
+        warp, (picture, orientation, factor, _, _) = self._warp, self._decode
+        if self.channels_first:
+            target = target.transpose(1, 2, 0)
+        left, top, (bottom, right) = 0, 0, warp.size
+        if warp.borders:
+            left, top, right, bottom = warp.covered(*warp.borders)
+            self._paint_borders(target)
+            if left == right or top == bottom:
+                return
+            target = target[top:bottom, left:right]
+        transposed, mirror_x, mirror_y = TURNS[orientation]
+        height, width = picture.size[::-1] if transposed else picture.size
+        x = _axis(left - warp.tx, right - left, width / warp.source[1] / warp.sx, width, mirror_x, factor)
+        y = _axis(top - warp.ty, bottom - top, height / warp.source[0] / warp.sy, height, mirror_y, factor)
+        if transposed:
+            x, y, target = y, x, target.swapaxes(0, 1)
+        job.add(x, y, target, self.levels)
+
+    def _paint_borders(self, target: Array) -> None:
+        for border in self._warp.borders:
+            x0, y0, x1, y1 = self._warp.covered(border)
+            fill = border.fill if self.levels is None else self.levels[(0, 1, 2), border.fill]
+            target[:y0] = target[y1:] = target[:, :x0] = target[:, x1:] = fill
+
+
+def _axis(offset: float, count: int, step: float, length: int, mirrored: bool, factor: int) -> native.Axis:
+    """For `count` pixels, the first of which starts at `offset * step` on an upright axis of `length`."""
+    start = offset * step
+    if mirrored:
+        start, step = length - start, -step
+    if step < 0:
+        return (start + count * step) / factor, -step / factor, 0, count, True
+    return start / factor, step / factor, 0, count, False
+
+
+def plan(
+    picture: codecs.Picture,
+    orientation: int,
+    background: Colour | None,
+    warps: Sequence[Warp],
+    error: Callable[[str, str], DataError],
+) -> list[Undrawn]:
+    """The upright `picture` after each of `warps`, all from one decode. `error` names the file, given a fault."""
+    height, width = picture.size[::-1] if orientation > 4 else picture.size
+    step = math.inf
+    for warp in warps:
+        step = min(step, abs(width / warp.source[1] / warp.sx), abs(height / warp.source[0] / warp.sy))
+    decode = _Decode(picture, orientation, picture.factor(step / _OVERSAMPLING + 1e-9), background, error)
+    return [Undrawn(decode, warp) for warp in warps]
+
+
+class Drawing:
+    """Draws each picture into its array. All but the pixel work is done here, and that is left to `run`.
+
+    Attributes:
+        held_bytes: The size of the files and arrays that it holds until then.
+    """
+
+    __slots__ = ("_calls", "_copies", "held_bytes")
+
+    def __init__(self, targets: Sequence[tuple[Undrawn, Array]]) -> None:
+        jobs: dict[_Decode, native.Job] = {}
+        made: dict[object, Array] = {}
+        self._copies = []
+        for undrawn, target in targets:
+            key = len(targets) > 1 and (undrawn._decode, undrawn._warp, id(undrawn.levels), undrawn.channels_first)
+            if (equal := made.setdefault(key, target)) is not target:
+                self._copies.append((target, equal))
+                continue
+            if (job := jobs.get(undrawn._decode)) is None:
+                job = jobs[undrawn._decode] = native.Job()
+            undrawn._add_to(job, target)
+        self._calls, self.held_bytes = [], 0
+        for (picture, _, factor, background, error), job in jobs.items():
+            self._calls.append((picture.prepare(job, factor, background), error))
+            self.held_bytes += picture.held_bytes
+
+    def run(self) -> None:
+        for call, error in self._calls:
+            try:
+                call()
+            except Undecodable as fault:
+                raise error(str(fault), fault.remedy) from None
+        for target, equal in self._copies:
+            target[...] = equal
+
+
+def drawn(sample: Any) -> Any:
+    """Draws the pictures in `sample`, at any depth of dicts and lists, and puts the arrays in their places."""
+    places, targets = list(_undrawn_in(sample)), []
+    for holder, key, undrawn in places:
+        holder[key] = np.empty(undrawn.shape, undrawn.dtype)
+        targets.append((undrawn, holder[key]))
+    if targets:
+        Drawing(targets).run()
+    return sample
+
+
+def _undrawn_in(holder: Any) -> Iterator[tuple[Any, Any, Undrawn]]:
+    for key, value in holder.items() if type(holder) is dict else enumerate(holder) if type(holder) is list else ():
+        if type(value) is Undrawn:
+            yield holder, key, value
+        elif type(value) is dict or type(value) is list:
+            yield from _undrawn_in(value)

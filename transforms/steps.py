@@ -1,0 +1,87 @@
+"""How a step is called, and what a step may declare about itself.
+
+A declaration counts only in the step's own class, since a subclass may do something else.
+
+- `_deferred` is a twin of `map` or `random_map` that takes and gives `Undrawn` pictures. Before any other step, the
+  pictures are drawn.
+- `_takes_columns(columns)` says whether `map`, given these fields with a leading axis of rows, treats each row as it
+  would treat it alone.
+- `_holds_the_gil` marks a step that goes with so much Python that threads would queue for the interpreter.
+"""
+
+from __future__ import annotations
+
+import types
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+from grain.transforms import Map, MapWithIndex, RandomMap
+
+from viewgrain.core.drawing import drawn
+
+Step = Map | RandomMap | MapWithIndex | Callable[[Any], Any]
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def declared(step: Step, name: str) -> Any:
+    owner = step if type(step) is types.FunctionType else type(step)
+    return getattr(step, name) if name in vars(owner) else None
+
+
+def passes_undrawn(function: _Function) -> _Function:
+    """Declares that a function on samples only moves their pictures from key to key."""
+    function._deferred = function  # type: ignore[attr-defined]
+    return function
+
+
+def rows_have_axes(columns: Mapping[str, Any], fields: Iterable[str], count: int) -> bool:
+    """Whether each row of these fields has `count` axes, so that work on the last `count` spares the axis of rows."""
+    return all(isinstance(column := columns.get(name), np.ndarray) and column.ndim > count for name in fields)
+
+
+class _Call(NamedTuple):
+    step: Step
+    function: Callable[..., Any]
+    is_random: bool
+    takes_position: bool
+    needs_drawing: bool
+
+
+class Chain:
+    """Steps, with the way to call each worked out once."""
+
+    def __init__(self, steps: Sequence[Step]) -> None:
+        self._calls, follows_deferred = [], False
+        for step in steps:
+            is_random = isinstance(step, RandomMap)
+            takes_position = isinstance(step, MapWithIndex) and not isinstance(step, RandomMap | Map)
+            deferred = declared(step, "_deferred")
+            function = deferred or _method(step)
+            self._calls.append(_Call(step, function, is_random, takes_position, follows_deferred and not deferred))
+            follows_deferred = bool(deferred)
+        self.defers = follows_deferred
+        """Whether the result may hold `Undrawn` pictures."""
+
+    def __call__(
+        self, sample: Any, position: int, generator: Callable[[int, int], np.random.Generator], start: int = 0
+    ) -> Any:
+        """Applies the steps from number `start` on. Random step n draws from `generator(position, n)`."""
+        for number, (step, function, is_random, takes_position, needs_drawing) in enumerate(self._calls[start:], start):
+            if needs_drawing:
+                sample = drawn(sample)
+            if is_random:
+                sample = function(sample, generator(position, number))
+            else:
+                sample = function(position, sample) if takes_position else function(sample)
+            if sample is None:  # Grain would drop the element, and every later row would shift.
+                raise TypeError(f"The step {step!r} returned None. It must return the sample.")
+        return sample
+
+
+def _method(step: Step) -> Callable[..., Any]:
+    if isinstance(step, RandomMap):
+        return step.random_map
+    if isinstance(step, Map):
+        return step.map
+    return step.map_with_index if isinstance(step, MapWithIndex) else step
