@@ -31,19 +31,43 @@ uint32_t search_code(const Code *code, uint64_t bits) {
     return effect(code->is_dc, symbol, length) | bias(symbol, word, bits << length >> 63);
 }
 
-static void build_one(StoredCode stored, Code *code, int index_bits) {
+static void build_one(StoredCode stored, Code *code) {
     uint32_t *entry = code->one, word = 0;
     const uint8_t *symbol = code->symbols;
     /* The index must hold the first extra bit too. */
-    for (int length = 1; length < index_bits; length++, word *= 2) {
+    for (int length = 1; length < ONE_BITS; length++, word *= 2) {
         for (int i = 0; i < stored[length - 1]; i++, word++, symbol++) {
             for (int is_positive = 0; is_positive < 2; is_positive++) {
                 uint32_t value = effect(code->is_dc, *symbol, length) | bias(*symbol, word, is_positive);
-                for (int copies = 1 << (index_bits - length - 1); copies; copies--) *entry++ = value;
+                for (int copies = 1 << (ONE_BITS - length - 1); copies; copies--) *entry++ = value;
             }
         }
     }
-    while (entry < code->one + (1 << index_bits)) *entry++ = UNKNOWN;
+    while (entry < code->one + (1 << ONE_BITS)) *entry++ = UNKNOWN;
+}
+
+INLINE Two two_of(uint32_t effect, int16_t first, int gap) {
+    return (Two){(uint16_t)effect, (uint16_t)(effect >> 16), first, (int8_t)gap, (uint8_t)(-effect % 64)};
+}
+
+static void build_two(Code *code) {
+    for (uint32_t index = 0; index < 1 << ONE_BITS;) {
+        uint32_t first = code->one[index], length = first % (1 << COUNT_BITS), span = 1, paired = 0;
+        if (!(first & (ENDS_BLOCK | UNKNOWN)) && length + 1 < ONE_BITS) {
+            /* Shorter codes come first, so those that fit after this symbol are a run. */
+            uint32_t left = ONE_BITS - length, word = index >> left;
+            span = 1u << left, paired = code->limit[left - 1] >> (LONGEST_CODE - left);
+            for (uint32_t rest = 0; rest < paired; rest++) {
+                uint32_t second = code->one[rest << length];
+                uint32_t both = second + (uint16_t)first - (word << second % (1 << COUNT_BITS) << 16);
+                int passed = (uint8_t)(second >> COUNT_BITS);
+                code->two[index + rest] = two_of(both, (int16_t)(word + (first >> 16)), passed);
+            }
+        }
+        Two lone = two_of(first, 0, first & ENDS_BLOCK ? -1 : 0);
+        for (uint32_t rest = paired; rest < span; rest++) code->two[index + rest] = lone;
+        index += span;
+    }
 }
 
 /* The table for an index of n bits is, for each first symbol, its effect plus the table for the bits that it leaves.
@@ -81,9 +105,10 @@ bool build_code(StoredCode stored, bool is_dc, Code *code) {
     }
     for (int i = 0; i < symbols && is_dc; i++)
         if (code->symbols[i] > 15) return false;
-    build_one(stored, code, is_dc ? DC_BITS : ONE_BITS);
+    build_one(stored, code);
     if (is_dc) return symbols;
 
+    build_two(code);
     uint16_t smaller[1 << MANY_BITS];
     for (int bits = 1; bits < MANY_BITS; bits++) build_many(stored, code, bits, smaller, 0, smaller + (1 << bits));
     build_many(stored, code, MANY_BITS, smaller, UNKNOWN, code->many);

@@ -37,10 +37,19 @@ enum {
     COUNT_BITS = 6,
     ENDS_BLOCK = 1 << 14,
     UNKNOWN = 1 << 15,
-    DC_BITS = 9,
-    ONE_BITS = 11,
+    /* The bits of each table's index. Larger tables save fewer look-ups than they cost to build and to cache. */
+    ONE_BITS = 10,
     MANY_BITS = 12,
 };
+
+/* The next two AC symbols. A lone symbol counts as the second, after a zero for a place that is not yet written. */
+typedef struct {
+    uint16_t effect; /* The low half of an entry, for both. */
+    uint16_t bias;   /* The high half, for the second. */
+    int16_t first;   /* The first coefficient. */
+    int8_t gap;      /* How many places before the last one passed that goes. */
+    uint8_t shift;   /* 64, less the bits to drop. */
+} Two;
 
 typedef struct {
     bool is_dc;
@@ -48,7 +57,8 @@ typedef struct {
     uint32_t limit[LONGEST_CODE + 1];
     int32_t shift[LONGEST_CODE + 1];
     const uint8_t *symbols;
-    uint32_t one[1 << ONE_BITS];   /* The next symbol. A DC table is indexed by only DC_BITS. */
+    uint32_t one[1 << ONE_BITS];   /* The next symbol. */
+    Two two[1 << ONE_BITS];        /* For AC. */
     uint16_t many[1 << MANY_BITS]; /* For AC: all the next symbols whose codes lie within the index. */
 } Code;
 

@@ -39,18 +39,18 @@ KERNEL INLINE uint32_t take(Reader *reader, uint32_t entry) {
     return dropped + (entry >> 16);
 }
 
-KERNEL INLINE uint32_t look_up(const Code *code, int index_bits, uint64_t bits) {
-    uint32_t entry = code->one[bits >> (64 - index_bits)];
+KERNEL INLINE uint32_t look_up(const Code *code, uint64_t bits) {
+    uint32_t entry = code->one[bits >> (64 - ONE_BITS)];
     return UNLIKELY(entry & UNKNOWN) ? search_code(code, bits) : entry;
 }
 
 KERNEL INLINE bool met_end_code(int32_t state) { return (uint32_t)(state + ENDS_BLOCK) < AFTER_DC + COUNT_MASK + 1; }
 KERNEL INLINE bool met_last_coefficient(int32_t state) { return state >> COUNT_BITS == -1; }
 
-/* Leaves enough bits for one entry of `many`, or of `one` without a search. */
+/* Leaves enough bits for one entry of `two` or `many`. */
 KERNEL INLINE bool read_dc(Reader *reader, const Code *code, uint32_t *sum) {
     refill(reader);
-    uint32_t entry = look_up(code, DC_BITS, reader->bits);
+    uint32_t entry = look_up(code, reader->bits);
     reader->state = (reader->state & COUNT_MASK) | AFTER_DC;
     *sum += take(reader, entry);
     return !(entry & UNKNOWN);
@@ -74,7 +74,7 @@ KERNEL INLINE bool skim_ac(Reader *reader, const Code *code) {
         reader->state += (int32_t)entry;
         do {
             refill(reader);
-            take(reader, look_up(code, ONE_BITS, reader->bits));
+            take(reader, look_up(code, reader->bits));
         } while (reader->state >= 0 && entry != UNKNOWN);
         if (reader->state < 0) return met_last_coefficient(reader->state) || met_end_code(reader->state);
     }
@@ -86,27 +86,49 @@ static const uint8_t PLACES[63] = {119, 118, 103, 87,  102, 117, 116, 101, 86, 7
                                    52,  37,  22,  7,   6,   21,  36,  51,  66, 81,  96,  80, 65, 50,  35,  20,
                                    5,   4,   19,  34,  49,  64,  48,  33,  18, 3,   2,   17, 32, 16,  1};
 
+KERNEL INLINE void store_two(const Two *two, uint64_t bits, int32_t state, int16_t *block) {
+    const uint8_t *place = PLACES + 1 + ((uint32_t)state >> COUNT_BITS);
+    size_t first_place = place[two->gap], second_place = place[0];
+    int16_t first = two->first, second = (int16_t)((bits >> two->shift) + two->bias);
+    block[first_place] = first, block[second_place] = second;
+}
+
+/* Coefficients are stored only after the next look-up. Where speculative store bypass is disabled, as in many
+ * virtual machines, a load waits for the addresses of all earlier stores, which would lengthen the chain. */
 KERNEL INLINE bool decode_ac(Reader *reader, const Code *code, int16_t *block) {
     for (;;) {
-        uint32_t value, entry;
+        uint64_t before;
+        const Two *two = &code->two[reader->bits >> (64 - ONE_BITS)], *next;
+        uint32_t effect = two->effect;
         for (;;) {
-            value = take(reader, entry = code->one[reader->bits >> (64 - ONE_BITS)]);
+            before = reader->bits;
+            take(reader, effect);
             if (reader->state < 0) break;
-            block[PLACES[(size_t)((uint32_t)reader->state >> COUNT_BITS) + 1]] = (int16_t)value;
             refill(reader);
-            value = take(reader, entry = code->one[reader->bits >> (64 - ONE_BITS)]);
+            next = &code->two[reader->bits >> (64 - ONE_BITS)], effect = next->effect;
+            store_two(two, before, reader->state, block);
+
+            two = next, before = reader->bits;
+            take(reader, effect);
             if (reader->state < 0) break;
-            block[PLACES[(size_t)((uint32_t)reader->state >> COUNT_BITS) + 1]] = (int16_t)value;
+            next = &code->two[reader->bits >> (64 - ONE_BITS)], effect = next->effect;
+            store_two(two, before, reader->state, block);
+            two = next;
         }
-        if (met_end_code(reader->state)) return true;
-        if (entry & UNKNOWN) {
-            reader->state += UNKNOWN;
+        if (met_end_code(reader->state)) {
+            block[PLACES[((reader->state + ENDS_BLOCK) >> COUNT_BITS) + 1 + two->gap]] = two->first;
+            return true;
+        }
+
+        reader->bits = before; /* As in skim_ac. */
+        reader->state += (int32_t)effect;
+        do {
             refill(reader);
-            value = take(reader, search_code(code, reader->bits));
-        }
-        if (reader->state >> COUNT_BITS < -1) return met_end_code(reader->state);
-        block[PLACES[(reader->state >> COUNT_BITS) + 1]] = (int16_t)value;
-        if (reader->state < 0) return true;
+            uint32_t value = take(reader, look_up(code, reader->bits));
+            if (reader->state >> COUNT_BITS < -1) return met_end_code(reader->state);
+            block[PLACES[(reader->state >> COUNT_BITS) + 1]] = (int16_t)value;
+            if (reader->state < 0) return true;
+        } while (!(effect & UNKNOWN));
     }
 }
 
