@@ -266,6 +266,20 @@ def test_a_patch_is_resized_as_the_whole_picture_would_be(filter, channels):
         check_resizes(rng, pixels, samples, filter, left=left, top=top, size=size, background=background)
 
 
+@each_filter
+def test_a_jobs_region_holds_every_pixel_that_it_reads(filter):
+    for rng in generators(50, filter.name):
+        pixels = rng.integers(128, 256, (cases.side(rng, 100), cases.side(rng, 100), 3), np.uint8)
+        wanted, job = [random_resize(rng, pixels, filter) for _ in range(rng.integers(1, 3))], Job(filter)
+        targets = [np.zeros_like(expected) for _, expected in wanted]
+        for (output, _), target in zip(wanted, targets, strict=True):
+            job.add(output.x, output.y, target, output.levels)
+        left, top, right, bottom = job.region(pixels.shape[:2])
+        job.draw_patch(pixels[top:bottom, left:right], left, top, pixels.shape[:2], None)
+        for target, (_, expected) in zip(targets, wanted, strict=True):
+            assert_equal(target, expected)
+
+
 @pytest.mark.parametrize("background", [(0, 0, 0), (255, 255, 255), (1, 128, 254)])
 @pytest.mark.parametrize("channels", [2, 4])
 def test_every_level_and_alpha_is_composited_within_one_level(channels, background):
