@@ -31,7 +31,7 @@ def gil_share(ds, batch, scratch):
     next(batches)
     for only in (["--gil"], ["--idle"]):
         command = [Path(sys.executable).with_name("py-spy"), "record", "-p", os.getpid(), "-o", scratch / "stacks"]
-        command += ["-d", SECONDS, "-r", SAMPLES_A_SECOND, "-f", "raw", "--nonblocking", *only]
+        command += ["-d", SECONDS, "-r", SAMPLES_A_SECOND, "-f", "raw", *only]
         with subprocess.Popen(map(str, command), stdout=subprocess.DEVNULL) as spy:
             while spy.poll() is None:
                 next(batches)

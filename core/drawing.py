@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -35,7 +36,8 @@ TURNS = {
 _BYTES, _FLOATS = np.dtype(np.uint8), np.dtype(np.float32)
 
 
-class _Decode(NamedTuple):
+@dataclass(slots=True, eq=False)
+class _Decode:
     """What the outputs of one picture share."""
 
     picture: codecs.Picture
@@ -75,7 +77,7 @@ class Undrawn:
         return np.asarray(drawn([self])[0], dtype)
 
     def _add_to(self, job: native.Job, target: Array) -> None:
-        warp, (picture, orientation, factor, _, _) = self._warp, self._decode
+        warp, picture, factor = self._warp, self._decode.picture, self._decode.factor
         if self.channels_first:
             target = target.transpose(1, 2, 0)
         left, top, (bottom, right) = 0, 0, warp.size
@@ -85,7 +87,7 @@ class Undrawn:
             if left == right or top == bottom:
                 return
             target = target[top:bottom, left:right]
-        transposed, mirror_x, mirror_y = TURNS[orientation]
+        transposed, mirror_x, mirror_y = TURNS[self._decode.orientation]
         height, width = picture.size[::-1] if transposed else picture.size
         x = _axis(left - warp.tx, right - left, width / warp.source[1] / warp.sx, width, mirror_x, factor)
         y = _axis(top - warp.ty, bottom - top, height / warp.source[0] / warp.sy, height, mirror_y, factor)
@@ -148,9 +150,9 @@ class Drawing:
                 job = jobs[undrawn._decode] = native.Job()
             undrawn._add_to(job, target)
         self._calls, self.held_bytes = [], 0
-        for (picture, _, factor, background, error), job in jobs.items():
-            self._calls.append((picture.prepare(job, factor, background), error))
-            self.held_bytes += picture.held_bytes
+        for decode, job in jobs.items():
+            self._calls.append((decode.picture.prepare(job, decode.factor, decode.background), decode.error))
+            self.held_bytes += decode.picture.held_bytes
 
     def run(self) -> None:
         for call, error in self._calls:

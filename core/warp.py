@@ -38,11 +38,11 @@ class Warp(NamedTuple):
     @classmethod
     def window(cls, source: Size, box: Box, size: Size, fill: Colour = BLACK) -> Warp:
         """Shows `box` at `size`. The box may be fractional, reversed, or reach outside the source."""
-        x0, y0, x1, y1 = box
+        (x0, y0, x1, y1), (height, width) = box, source
         sx, sy = size[1] / (x1 - x0), size[0] / (y1 - y0)
         warp = cls(source, size, sx, sy, -x0 * sx, -y0 * sy)
-        if min(box) < 0 or max(x0, x1) > source[1] or max(y0, y1) > source[0]:
-            return warp._replace(borders=(Border(warp.box((0, 0, source[1], source[0])), fill),))
+        if not (0 <= x0 <= width and 0 <= x1 <= width and 0 <= y0 <= height and 0 <= y1 <= height):
+            return warp._replace(borders=(Border(warp.box((0, 0, width, height)), fill),))
         return warp
 
     @classmethod

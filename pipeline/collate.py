@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from viewgrain.core.arrays import Array
+from viewgrain.core.columns import Rows
 from viewgrain.core.drawing import Undrawn
 from viewgrain.core.fields import Spatial
 from viewgrain.core.memory import Allocator, contiguous
@@ -73,6 +74,27 @@ def put(batch: Batch, row: int, sample: Mapping[str, Any]) -> list[tuple[Undrawn
         else:
             column[row] = value
     return targets
+
+
+def put_columns(batch: Batch, rows: Array, columns: Mapping[str, Any]) -> list[list[tuple[Undrawn, Array]]] | None:
+    """`put` for several rows at once. None if anything does not fit, which `put` then explains."""
+    if batch.keys() != columns.keys():
+        return None
+    pictures = []
+    for key, target in batch.items():
+        column = columns[key]
+        if type(target) is dict:
+            return None
+        kind = target.shape[1:], target.dtype
+        if type(column) is np.ndarray and ((column := for_jax(key, column)).shape[1:], column.dtype) == kind:
+            target[rows] = column
+        elif type(column) is Rows and all(
+            type(each) is Undrawn and (each.shape, each.dtype) == kind for each in column
+        ):
+            pictures.append(zip(column, map(target.__getitem__, rows.tolist()), strict=True))
+        else:
+            return None
+    return list(map(list, zip(*pictures, strict=True)))
 
 
 def mark_as_padding(batch: Batch, rows: Array) -> None:

@@ -18,8 +18,10 @@ import numpy as np
 
 from viewgrain.core import memory, processes
 from viewgrain.core.arrays import Array
+from viewgrain.core.columns import have_alike_fields, row_of
 from viewgrain.core.drawing import Drawing, drawn
 from viewgrain.core.errors import DataError
+from viewgrain.core.view import View
 from viewgrain.grain_sources.combine import InMemory
 from viewgrain.grain_sources.remote import urls
 from viewgrain.pipeline import collate, graph, randomness
@@ -142,11 +144,12 @@ class _Assembly:
                 self._add_rows(rows, part.__getitem__, places.tolist())
                 continue
             records = part.record_numbers(places)
-            columns = self._columns(part, records)
-            if columns is None:
+            if part.takes_pictures and not self._loader.overlaps:
+                self._add_pictures(part, rows, places, records)
+            elif (columns := self._columns(part, places, records)) is None:
                 self._add_rows(rows, part.row, places.tolist(), records.tolist())
             elif columns.steps_done < len(part.steps) or len(rows) < len(self.valid):
-                self._add_rows(rows, functools.partial(part.row_of, columns), range(len(rows)), places.tolist())
+                self._add_columns(part, rows, places, columns)
             else:
                 with memory.taken_from(self._empty):
                     return collate.from_columns(columns.fields)
@@ -159,12 +162,53 @@ class _Assembly:
             collate.mark_as_padding(cast(Batch, self._batch), padding)
         return cast(Batch, self._batch)
 
-    def _columns(self, stream: Stream, records: Array) -> Columns | None:
+    def _columns(self, stream: Stream, places: Array, records: Array) -> Columns | None:
         if len(records) and not self._loader.overlaps:
             # After a bad record the rows are read again, one by one.
             with contextlib.suppress(DataError), memory.taken_from(self._empty):
-                return self.loaded.retrying(stream.columns, records)
+                return self.loaded.retrying(stream.columns, places, records)
         return None
+
+    def _add_pictures(self, stream: Stream, rows: Array, places: Array, records: Array) -> None:
+        """In columns of as many rows as can be held at once."""
+        while len(rows):
+            views = self._read_pictures(stream, records)
+            if views:
+                count = len(views)
+                self._add_columns(stream, rows[:count], places[:count], stream.picture_columns(places[:count], views))
+            else:  # A bad record goes by itself. Records of another kind all do.
+                count = 1 if views is None else len(rows)
+                self._add_rows(rows[:count], stream.row, places[:count].tolist(), records[:count].tolist())
+            self._draw()
+            rows, places, records = rows[count:], places[count:], records[count:]
+
+    def _read_pictures(self, stream: Stream, records: Array) -> list[View] | None:
+        """The leading records that are pictures with the same fields. None if the first is bad."""
+        views: list[View] = []
+        held_bytes = 0
+        for record in records.tolist():
+            self._check_wanted()
+            try:
+                read = self.loaded.retrying(stream.picture, record)
+            except DataError:
+                return views or None
+            if read is None or (views and not have_alike_fields(read[0], views[0])):
+                break
+            views.append(read[0])
+            if (held_bytes := held_bytes + read[1]) > _MOST_HELD_BYTES:
+                break
+        return views
+
+    def _add_columns(self, stream: Stream, rows: Array, places: Array, columns: Columns) -> None:
+        fields, targets = columns.fields, None
+        if columns.steps_done == len(stream.steps) and len(rows) > 1:
+            batch = self._batch or collate.allocate(row_of(fields, 0), len(self.valid), self._empty)
+            targets = collate.put_columns(batch, rows, fields)
+        if targets is None:
+            self._add_rows(rows, functools.partial(stream.finished, columns), range(len(rows)), places.tolist())
+        else:
+            self._batch = batch
+            self._drawings.extend(zip(rows.tolist(), map(Drawing, targets), strict=False))
 
     def _add_rows(self, rows: Array, read: Callable[..., Any], *arguments: Iterable[int]) -> None:
         tasks = [functools.partial(self.loaded.retrying, read, *each) for each in zip(*arguments, strict=True)]

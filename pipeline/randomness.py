@@ -32,7 +32,8 @@ class _Seed(ISpawnableSeedSequence):
         self._parts, self._spawned = parts, 0
 
     def generate_state(self, n_words: int, dtype: Any = np.uint32) -> Array:
-        return np.frombuffer(_digest(*self._parts), np.dtype(dtype).newbyteorder("<"), n_words).astype(dtype)
+        words = np.frombuffer(bytearray(_digest(*self._parts)), dtype, n_words)
+        return words if np.little_endian else words.byteswap()
 
     def spawn(self, n_children: int) -> list[Any]:
         self._spawned += n_children

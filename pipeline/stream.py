@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import collections
-import functools
 import itertools
 import operator
 import os
 import sys
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import grain
 import numpy as np
@@ -17,6 +16,7 @@ import numpy.typing as npt
 from grain.transforms import Map, MapWithIndex, RandomMap
 
 from viewgrain.core.arrays import Array
+from viewgrain.core.columns import gathered, lone_image, row_of
 from viewgrain.core.drawing import drawn
 from viewgrain.core.view import View
 from viewgrain.grain_sources.source import Source
@@ -74,6 +74,7 @@ class Stream(grain.MapDataset[Any]):
         else:
             self.epoch_length = len(source if self.order is None else self.order)
         self._draw_names, self._chain = _draw_names(self.steps), Chain(self.steps)
+        self._takes_arrays, self.takes_pictures = _columns_taken(self.steps)
 
     def __len__(self) -> int:
         return sys.maxsize if self.train else self.epoch_length
@@ -110,29 +111,31 @@ class Stream(grain.MapDataset[Any]):
         """The element, with its pictures perhaps still `Undrawn`."""
         return self._chain(self._read(record), position, self._generator)
 
-    def columns(self, records: Array) -> Columns | None:
-        """These records through the leading steps that take all rows at once. None unless that includes `Render`,
-        or every step, and the source can read them at once."""
-        if not self._column_steps_suffice or (fields := self.records._columns(records)) is None:
+    def columns(self, positions: Array, records: Array) -> Columns | None:
+        """These records read at once, and through the steps that allow it. None unless that is worth it."""
+        if not (self._takes_arrays and isinstance(self.records, Source)):
             return None
-        columns: Mapping[str, Any] = View._of(fields | {"index": records}, None)
-        for done, step in enumerate(self.steps):
-            takes_columns = declared(step, "_takes_columns")
-            if not (takes_columns and takes_columns(columns)):
-                return None if isinstance(columns, View) else Columns(columns, done)
-            columns = cast(Map, step).map(columns)
-        return Columns(columns, len(self.steps))
+        if (fields := self.records._columns(records)) is None:
+            return None
+        columns = self._through(View._of(fields | {"index": records}, None), positions.tolist())
+        # A source's columns need not have the types of its rows until they are rendered.
+        return None if columns.steps_done < len(self.steps) and isinstance(columns.fields, View) else columns
 
-    @functools.cached_property
-    def _column_steps_suffice(self) -> bool:
-        leading = list(itertools.takewhile(lambda step: declared(step, "_takes_columns"), self.steps))
-        is_enough = len(leading) == len(self.steps) or any(isinstance(step, Render) for step in leading)
-        return is_enough and isinstance(self.records, Source)
+    def picture(self, record: int) -> tuple[View, int] | None:
+        """For `picture_columns`: a record, and the size of its file. None unless it is a picture and plain values."""
+        view = self._read(record)
+        image = lone_image(view)
+        return image and (view, image._picture().held_bytes)
 
-    def row_of(self, columns: Columns, row: int, position: int) -> Any:
+    def picture_columns(self, positions: Array, views: Sequence[View]) -> Columns:
+        return self._through(gathered(views), positions.tolist())
+
+    def _through(self, fields: View, positions: list[int]) -> Columns:
+        return Columns(*self._chain.columns(fields, positions, self._generator))
+
+    def finished(self, columns: Columns, row: int, position: int) -> Any:
         """Like `row`, going on from where `columns` stopped."""
-        sample = {name: column[row, ...] for name, column in columns.fields.items()}
-        return self._chain(sample, position, self._generator, columns.steps_done)
+        return self._chain(row_of(columns.fields, row), position, self._generator, columns.steps_done)
 
     def followed_by(self, step: Step) -> Stream:
         longer = Stream(self.records, [*self.steps, step], train=self.train, seed=self.random_seed, order=None)
@@ -148,6 +151,15 @@ class Columns(NamedTuple):
 
     fields: Mapping[str, Any]
     steps_done: int
+
+
+def _columns_taken(steps: Sequence[Step]) -> tuple[bool, bool]:
+    """Whether the steps up to `Render` take columns of arrays; and whether they move and take columns of pictures."""
+    leading = list(itertools.takewhile(lambda step: not isinstance(step, Render), steps))
+    moving = [step for step in leading if not declared(step, "_takes_columns")]
+    renders = len(leading) < len(steps) and bool(declared(steps[len(leading)], "_takes_columns"))
+    takes_pictures = renders and bool(moving) and all(declared(step, "_warp") for step in moving)
+    return not moving and (renders or len(leading) == len(steps)), takes_pictures
 
 
 def _draw_names(steps: Sequence[Step]) -> list[str]:

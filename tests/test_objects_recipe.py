@@ -62,7 +62,7 @@ def test_stored_values_label_maps_and_channels_first(path):
 @pytest.mark.parametrize("options", [{}, {"label_map": True, "channels_first": True}, {"features": ["x", "mask"]}])
 def test_the_batched_path_is_taken_and_equals_the_rows(path, options):
     ds = objects(vg.open(path, split="test", ttv=(2, 7, 0)), seed=3, **options)
-    assert ds.columns(np.array([4, 0, 4])).steps_done == len(ds.steps)
+    assert ds.columns(np.arange(3), np.array([4, 0, 4])).steps_done == len(ds.steps)
     assert_same(take(vg.batches(ds, 4), 3), take(vg.batches(ds.map(dict), 4), 3))
 
 

@@ -103,9 +103,11 @@ class ForegroundCrop(Sized, RandomMap):
     mask: str = "mask"
 
     def random_map(self, view: View, rng: np.random.Generator) -> View:
-        (rows, columns), (height, width) = self._slack(view), self._size
+        (rows, columns), (height, width) = self._slack(as_view(view, self).size), self._size
         pixels = np.flatnonzero(_occupied(view, self.mask, self))
-        if not len(pixels):
-            return self._crop(view, up_to(rows, rng), up_to(columns, rng), height, width)
-        y, x = divmod(int(pixels[up_to(len(pixels) - 1, rng)]), view.size[1])
-        return self._crop(view, min(max(y - height // 2, 0), rows), min(max(x - width // 2, 0), columns), height, width)
+        if len(pixels):
+            y, x = divmod(int(pixels[up_to(len(pixels) - 1, rng)]), view.size[1])
+            top, left = min(max(y - height // 2, 0), rows), min(max(x - width // 2, 0), columns)
+        else:
+            top, left = up_to(rows, rng), up_to(columns, rng)
+        return view._warped(self._crop(view.size, top, left, height, width))

@@ -19,6 +19,24 @@ from viewgrain.transforms.arguments import as_colour, as_size, as_view, integers
 # between releases, and that would change the stream.
 
 
+class _Fixed(Map):
+    def _warp(self, size: Size) -> Warp:
+        raise NotImplementedError
+
+    def map(self, view: View) -> View:
+        warp = self._warp(as_view(view, self).size)
+        return view._warped(warp)
+
+
+class _Random(RandomMap):
+    def _warp(self, size: Size, rng: np.random.Generator) -> Warp:
+        raise NotImplementedError
+
+    def random_map(self, view: View, rng: np.random.Generator) -> View:
+        warp = self._warp(as_view(view, self).size, rng)
+        return view._warped(warp)
+
+
 @dataclass(frozen=True)
 class Sized:
     size: int | Size
@@ -31,9 +49,9 @@ class Sized:
         assert isinstance(self.size, tuple)
         return self.size
 
-    def _slack(self, view: View) -> Size:
-        """How much larger the view is than the crop."""
-        (height, width), (crop_height, crop_width) = as_view(view, self).size, self._size
+    def _slack(self, size: Size) -> Size:
+        """How much larger a canvas of `size` is than the crop."""
+        (height, width), (crop_height, crop_width) = size, self._size
         if crop_height > height or crop_width > width:
             raise ValueError(
                 f"{self} does not fit a view of height {height} and width {width}. "
@@ -41,20 +59,20 @@ class Sized:
             )
         return height - crop_height, width - crop_width
 
-    def _crop(self, view: View, top: int, left: int, height: int, width: int) -> View:
-        return view._warped(Warp.window(view.size, (left, top, left + width, top + height), self._size))
+    def _crop(self, size: Size, top: int, left: int, height: int, width: int) -> Warp:
+        return Warp.window(size, (left, top, left + width, top + height), self._size)
 
 
 @dataclass(frozen=True)
-class Resize(Sized, Map):
+class Resize(Sized, _Fixed):
     """Stretches to exactly `size`: (height, width), or one number for a square."""
 
-    def map(self, view: View) -> View:
-        return as_view(view, self)._warped(Warp.resize(view.size, self._size))
+    def _warp(self, size: Size) -> Warp:
+        return Warp.resize(size, self._size)
 
 
 @dataclass(frozen=True)
-class ResizeShortestEdge(Map):
+class ResizeShortestEdge(_Fixed):
     """Scales so that the shorter side is `size`. The longer one is rounded to the nearest pixel."""
 
     size: int
@@ -62,25 +80,24 @@ class ResizeShortestEdge(Map):
     def __post_init__(self) -> None:
         settle(self, size=integers(self.size, 1, 1, "a size: one positive integer")[0])
 
-    def map(self, view: View) -> View:
-        height, width = as_view(view, self).size
+    def _warp(self, size: Size) -> Warp:
+        height, width = size
         shortest = min(height, width)
-        size = round(height * self.size / shortest), round(width * self.size / shortest)
-        return view._warped(Warp.resize(view.size, size))
+        return Warp.resize(size, (round(height * self.size / shortest), round(width * self.size / shortest)))
 
 
 @dataclass(frozen=True)
-class ResizeToCover(Sized, Map):
+class ResizeToCover(Sized, _Fixed):
     """Scales, keeping the shape, to the smallest canvas from which `size` can be cut."""
 
-    def map(self, view: View) -> View:
-        (height, width), (least_height, least_width) = as_view(view, self).size, self._size
+    def _warp(self, size: Size) -> Warp:
+        (height, width), (least_height, least_width) = size, self._size
         factor = max(least_height / height, least_width / width)
-        return view._warped(Warp.resize(view.size, (round(height * factor), round(width * factor))))
+        return Warp.resize(size, (round(height * factor), round(width * factor)))
 
 
 @dataclass(frozen=True)
-class Crop(Sized, Map):
+class Crop(Sized, _Fixed):
     """Cuts `size` with its first pixel in row `top` and column `left`."""
 
     _: KW_ONLY
@@ -92,33 +109,33 @@ class Crop(Sized, Map):
         top, left = integers((self.top, self.left), 2, 0, "top and left as integers from 0")
         settle(self, top=top, left=left)
 
-    def map(self, view: View) -> View:
-        rows, columns = self._slack(view)
+    def _warp(self, size: Size) -> Warp:
+        rows, columns = self._slack(size)
         if self.top > rows or self.left > columns:
-            raise ValueError(f"{self} reaches outside a view of height {view.size[0]} and width {view.size[1]}.")
-        return self._crop(view, self.top, self.left, *self._size)
+            raise ValueError(f"{self} reaches outside a view of height {size[0]} and width {size[1]}.")
+        return self._crop(size, self.top, self.left, *self._size)
 
 
 @dataclass(frozen=True)
-class CenterCrop(Sized, Map):
+class CenterCrop(Sized, _Fixed):
     """Cuts `size` from the centre, with offsets rounded down."""
 
-    def map(self, view: View) -> View:
-        rows, columns = self._slack(view)
-        return self._crop(view, rows // 2, columns // 2, *self._size)
+    def _warp(self, size: Size) -> Warp:
+        rows, columns = self._slack(size)
+        return self._crop(size, rows // 2, columns // 2, *self._size)
 
 
 @dataclass(frozen=True)
-class RandomCrop(Sized, RandomMap):
+class RandomCrop(Sized, _Random):
     """Cuts `size` at a uniformly drawn whole-pixel offset."""
 
-    def random_map(self, view: View, rng: np.random.Generator) -> View:
-        rows, columns = self._slack(view)
-        return self._crop(view, up_to(rows, rng), up_to(columns, rng), *self._size)
+    def _warp(self, size: Size, rng: np.random.Generator) -> Warp:
+        rows, columns = self._slack(size)
+        return self._crop(size, up_to(rows, rng), up_to(columns, rng), *self._size)
 
 
 @dataclass(frozen=True)
-class RandomResizedCrop(Sized, RandomMap):
+class RandomResizedCrop(Sized, _Random):
     """Cuts a random box and stretches it to `size`, with torchvision's distribution.
 
     Attributes:
@@ -138,17 +155,17 @@ class RandomResizedCrop(Sized, RandomMap):
                 raise ValueError(f"{name} must be (low, high) with 0 < low <= high; got {bounds!r}.")
             settle(self, **{name: (float(bounds[0]), float(bounds[1]))})
 
-    def random_map(self, view: View, rng: np.random.Generator) -> View:
-        height, width = as_view(view, self).size
+    def _warp(self, size: Size, rng: np.random.Generator) -> Warp:
+        height, width = size
         (least, most), (narrowest, widest) = self.scale, self.ratio
         for _ in range(10):
             area = height * width * (least + (most - least) * rng.random())
             ratio = narrowest * (widest / narrowest) ** rng.random()
             h, w = round(math.sqrt(area / ratio)), round(math.sqrt(area * ratio))
             if 0 < h <= height and 0 < w <= width:
-                return self._crop(view, up_to(height - h, rng), up_to(width - w, rng), h, w)
+                return self._crop(size, up_to(height - h, rng), up_to(width - w, rng), h, w)
         h, w = max(1, min(height, round(width / narrowest))), max(1, min(width, round(height * widest)))
-        return self._crop(view, (height - h) // 2, (width - w) // 2, h, w)
+        return self._crop(size, (height - h) // 2, (width - w) // 2, h, w)
 
 
 def up_to(most: int, rng: np.random.Generator) -> int:
@@ -156,7 +173,7 @@ def up_to(most: int, rng: np.random.Generator) -> int:
 
 
 @dataclass(frozen=True)
-class Pad(Map):
+class Pad(_Fixed):
     """Widens the canvas. Pictures get `fill`; depth and masks get 0.
 
     Attributes:
@@ -175,17 +192,16 @@ class Pad(Map):
         margin = integers(self.margin, 4, 0, "a margin: one integer or (top, bottom, left, right), from 0")
         settle(self, margin=margin, to=as_size(self.to), fill=as_colour(self.fill))
 
-    def map(self, view: View) -> View:
+    def _warp(self, size: Size) -> Warp:
         assert isinstance(self.margin, tuple)
         assert isinstance(self.to, tuple)
         assert isinstance(self.fill, tuple)
         top, bottom, left, right = self.margin
-        height, width = as_view(view, self).size
+        height, width = size
         height, width = height + top + bottom, width + left + right
-        size = max(height, self.to[0]), max(width, self.to[1])
-        top, left = top + (size[0] - height) // 2, left + (size[1] - width) // 2
-        box = -left, -top, size[1] - left, size[0] - top
-        return view._warped(Warp.window(view.size, box, size, self.fill))
+        padded = max(height, self.to[0]), max(width, self.to[1])
+        top, left = top + (padded[0] - height) // 2, left + (padded[1] - width) // 2
+        return Warp.window(size, (-left, -top, padded[1] - left, padded[0] - top), padded, self.fill)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -197,18 +213,17 @@ class _Mirror:
         if self.direction not in ("horizontal", "vertical"):
             raise ValueError(f"direction must be 'horizontal' or 'vertical'; got {self.direction!r}.")
 
-    def _mirror(self, view: View, wanted: bool) -> View:
+    def _mirror(self, size: Size) -> Warp:
+        return Warp.mirror(size) if self.direction == "horizontal" else Warp(size, size, sy=-1.0, ty=size[0])
+
+    def _mirrored(self, view: View, wanted: bool) -> View:
         # Checked whether or not this draw flips, so that the mistake shows on the first sample.
         if not self.allow_posed and any(isinstance(f, Camera) for f in as_view(view, self)._fields.values()):
             raise ValueError(
                 "Flipping a view that has a camera gives a picture that no real camera takes. Leave the "
                 "flip out, or pass allow_posed=True to get a negative focal length in K."
             )
-        if not wanted:
-            return view
-        height, width = as_view(view, self).size
-        box = (width, 0, 0, height) if self.direction == "horizontal" else (0, height, width, 0)
-        return view._warped(Warp.window(view.size, box, view.size))
+        return as_view(view, self)._warped(self._mirror(view.size)) if wanted else view
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -222,7 +237,10 @@ class Flip(_Mirror, Map):
     """
 
     def map(self, view: View) -> View:
-        return self._mirror(view, True)
+        return self._mirrored(view, True)
+
+    def _warp(self, size: Size) -> Warp:
+        return self._mirror(size)
 
 
 @dataclass(frozen=True)
@@ -236,4 +254,7 @@ class RandomFlip(_Mirror, RandomMap):
         require_probability(self.probability)
 
     def random_map(self, view: View, rng: np.random.Generator) -> View:
-        return self._mirror(view, rng.random() < self.probability)
+        return self._mirrored(view, rng.random() < self.probability)
+
+    def _warp(self, size: Size, rng: np.random.Generator) -> Warp | None:
+        return self._mirror(size) if rng.random() < self.probability else None

@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 from grain.transforms import Map
 
-from viewgrain.core.arrays import Size
+from viewgrain.core.arrays import Array, Size
 from viewgrain.core.camera import Camera
+from viewgrain.core.columns import Images, Rows
 from viewgrain.core.drawing import drawn
 from viewgrain.core.fields import Boxes, Points, Spatial
 from viewgrain.core.image import Image
@@ -18,6 +19,9 @@ from viewgrain.core.raster import Raster
 from viewgrain.core.view import View
 from viewgrain.core.warp import Warp
 from viewgrain.transforms.arguments import as_names, as_size, as_view, settle
+
+_SCALARS = int, float, np.number, np.bool_
+_NUMBERS = *_SCALARS, np.ndarray
 
 
 @dataclass(frozen=True)
@@ -50,7 +54,7 @@ class Render(Map):
         return rendered
 
     def _takes_columns(self, columns: Mapping[str, Any]) -> bool:
-        return True
+        return not (self.resized and any(isinstance(column, Images | Rows) for column in columns.values()))
 
     def _deferred(self, view: View) -> dict[str, Any]:
         names = as_view(view, self) if self.fields is None else self.fields
@@ -70,8 +74,10 @@ class Render(Map):
             elif isinstance(value, Spatial):
                 for key, size in requests:
                     outputs += _coordinates(key, value, view, size)
+            elif type(value) is Images:
+                outputs.append((name, value.undrawn()))
             else:
-                outputs.append((name, np.asarray(value) if _is_numeric(value) else value))
+                outputs.append((name, _plain_rows(value) if type(value) is Rows else _plain(value)))
         rendered = dict(outputs)
         if len(rendered) < len(outputs):
             keys = [key for key, _ in outputs]
@@ -79,10 +85,21 @@ class Render(Map):
         return rendered
 
 
+def _plain(value: Any) -> Any:
+    return np.asarray(value) if _is_numeric(value) else value
+
+
+def _plain_rows(values: Rows) -> Array | Rows:
+    """Stacked, if they are numbers of one type."""
+    if isinstance(values[0], _SCALARS) and len(set(map(type, values))) == 1:
+        stacked = np.array(values)
+        if stacked.dtype == np.asarray(values[0]).dtype != object:  # A huge integer changes the dtype.
+            return stacked
+    return Rows(map(_plain, values))
+
+
 def _is_numeric(value: object) -> bool:
-    if isinstance(value, list | tuple):
-        return all(map(_is_numeric, value))
-    return isinstance(value, int | float | np.number | np.bool_ | np.ndarray)
+    return isinstance(value, _NUMBERS) or (isinstance(value, list | tuple) and all(map(_is_numeric, value)))
 
 
 def _coordinates(key: str, value: Spatial, view: View, size: Size | None) -> list[tuple[str, Any]]:

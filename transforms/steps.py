@@ -6,6 +6,8 @@ A declaration counts only in the step's own class, since a subclass may do somet
   pictures are drawn.
 - `_takes_columns(columns)` says whether `map`, given these fields with a leading axis of rows, treats each row as it
   would treat it alone.
+- `_warp(size)`, or `_warp(size, rng)` for a random step, gives all that a geometric step does to a canvas of that size.
+  With it, the step takes a column of `Images`.
 - `_holds_the_gil` marks a step that goes with so much Python that threads would queue for the interpreter.
 """
 
@@ -18,9 +20,12 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from grain.transforms import Map, MapWithIndex, RandomMap
 
-from viewgrain.core.drawing import drawn
+from viewgrain.core.columns import Images, Rows
+from viewgrain.core.drawing import Undrawn, drawn
+from viewgrain.core.view import View
 
 Step = Map | RandomMap | MapWithIndex | Callable[[Any], Any]
+_Generator = Callable[[int, int], np.random.Generator]
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
@@ -38,6 +43,10 @@ def passes_undrawn(function: _Function) -> _Function:
 def rows_have_axes(columns: Mapping[str, Any], fields: Iterable[str], count: int) -> bool:
     """Whether each row of these fields has `count` axes, so that work on the last `count` spares the axis of rows."""
     return all(isinstance(column := columns.get(name), np.ndarray) and column.ndim > count for name in fields)
+
+
+def rows_are_undrawn(columns: Mapping[str, Any], fields: Iterable[str]) -> bool:
+    return all(type(column := columns.get(name)) is Rows and type(column[0]) is Undrawn for name in fields)
 
 
 class _Call(NamedTuple):
@@ -63,9 +72,7 @@ class Chain:
         self.defers = follows_deferred
         """Whether the result may hold `Undrawn` pictures."""
 
-    def __call__(
-        self, sample: Any, position: int, generator: Callable[[int, int], np.random.Generator], start: int = 0
-    ) -> Any:
+    def __call__(self, sample: Any, position: int, generator: _Generator, start: int = 0) -> Any:
         """Applies the steps from number `start` on. Random step n draws from `generator(position, n)`."""
         for number, (step, function, is_random, takes_position, needs_drawing) in enumerate(self._calls[start:], start):
             if needs_drawing:
@@ -77,6 +84,26 @@ class Chain:
             if sample is None:  # Grain would drop the element, and every later row would shift.
                 raise TypeError(f"The step {step!r} returned None. It must return the sample.")
         return sample
+
+    def columns(
+        self, columns: Mapping[str, Any], positions: Sequence[int], generator: _Generator
+    ) -> tuple[Mapping[str, Any], int]:
+        """Applies the leading steps that take these columns. Returns the result, and how many steps that was."""
+        for number, (step, _, is_random, _, _) in enumerate(self._calls):
+            takes_columns, warp = declared(step, "_takes_columns"), declared(step, "_warp")
+            if takes_columns and takes_columns(columns):
+                columns = _method(step)(columns)
+            elif warp and (name := _lone_images(columns)):
+                draws = [[generator(position, number) for position in positions]] if is_random else []
+                moved = columns[name].warped(map(warp, columns[name].sizes(), *draws))
+                columns = View._of({**columns, name: moved}, None)
+            else:
+                return columns, number
+        return columns, len(self._calls)
+
+
+def _lone_images(columns: Mapping[str, Any]) -> str | None:
+    return next((name for name, column in columns.items() if type(column) is Images), None)
 
 
 def _method(step: Step) -> Callable[..., Any]:

@@ -12,10 +12,11 @@ from grain.transforms import Map
 
 from viewgrain.core import memory
 from viewgrain.core.arrays import Array
+from viewgrain.core.columns import Rows
 from viewgrain.core.drawing import Undrawn, drawn
 from viewgrain.core.errors import DataError
 from viewgrain.transforms.arguments import array_field, as_names, integers, settle, updated
-from viewgrain.transforms.steps import rows_have_axes
+from viewgrain.transforms.steps import rows_are_undrawn, rows_have_axes
 
 Statistics: TypeAlias = str | tuple[float | Sequence[float], float | Sequence[float]]
 _Moments: TypeAlias = tuple[tuple[float, ...], tuple[float, ...]]
@@ -71,16 +72,36 @@ def _levels(statistics: Statistics) -> Array | None:
     return np.ascontiguousarray(normalize(np.tile(np.arange(256)[:, None], 3), statistics).T)
 
 
-def _undrawn(sample: Mapping[str, Any], name: str) -> Undrawn | None:
-    """The field as a picture that the kernels can write straight into a batch, if it is one."""
-    field = sample.get(name) if type(sample) is dict else None
-    if type(field) is np.ndarray and field.dtype == np.uint8 and field.shape[2:] == (3,) and field.size >= memory.SMALL:
-        return Undrawn.of(field)
-    return field if type(field) is Undrawn else None
+class _OnPictures(Map):
+    """A step on each of `fields`. An RGB picture stays or becomes `Undrawn`, to be written straight into a batch."""
+
+    fields: str | Sequence[str]
+
+    def _apply(self, name: str, value: Array | Undrawn) -> Array | Undrawn:
+        raise NotImplementedError
+
+    def map(self, sample: Mapping[str, Any]) -> Mapping[str, Any]:
+        result: Mapping[str, Any] = drawn(self._deferred(sample))
+        return result
+
+    def _deferred(self, sample: Mapping[str, Any]) -> Mapping[str, Any]:
+        return updated(sample, {name: self._field(sample, name) for name in self.fields})
+
+    def _field(self, sample: Mapping[str, Any], name: str) -> Any:
+        value = sample.get(name) if type(sample) is dict else None
+        if type(value) is Rows:
+            return Rows(self._field({name: row}, name) for row in value)
+        if (
+            type(value) is np.ndarray
+            and (value.dtype, value.shape[2:]) == (np.uint8, (3,))
+            and value.size >= memory.SMALL
+        ):
+            value = Undrawn.of(value)
+        return self._apply(name, value if type(value) is Undrawn else array_field(sample, name, self))
 
 
 @dataclass(frozen=True)
-class Normalize(Map):
+class Normalize(_OnPictures):
     """`normalize` on each of `fields`. After `ChannelsFirst`, pass `channel_axis=-3`."""
 
     statistics: Statistics = "imagenet"
@@ -93,21 +114,22 @@ class Normalize(Map):
             raise ValueError(f"channel_axis must be -1 or -3; got {self.channel_axis!r}.")
         settle(self, statistics=_mean_and_std(self.statistics), fields=as_names(self.fields))
 
-    def map(self, sample: Mapping[str, Any]) -> Mapping[str, Any]:
-        return drawn(self._deferred(sample))  # type: ignore[no-any-return]
+    def _apply(self, name: str, value: Array | Undrawn) -> Array | Undrawn:
+        levels = _levels(self.statistics)
+        is_first = self.channel_axis == -3
+        if (
+            isinstance(value, Undrawn)
+            and value.levels is None
+            and value.channels_first == is_first
+            and levels is not None
+        ):
+            return value.with_levels(levels)
+        return normalize(np.asarray(value), self.statistics, channel_axis=self.channel_axis)
 
-    def _deferred(self, sample: Mapping[str, Any]) -> Mapping[str, Any]:
-        return updated(sample, {name: self._normalized(sample, name) for name in self.fields})
-
-    def _normalized(self, sample: Mapping[str, Any], name: str) -> Array | Undrawn:
-        picture, levels = _undrawn(sample, name), _levels(self.statistics)
-        is_as_expected = picture and picture.levels is None and picture.channels_first == (self.channel_axis == -3)
-        if picture and is_as_expected and levels is not None:
-            return picture.with_levels(levels)
-        return normalize(array_field(sample, name, self), self.statistics, channel_axis=self.channel_axis)
+    _deferred = _OnPictures._deferred
 
     def _takes_columns(self, columns: Mapping[str, Any]) -> bool:
-        return rows_have_axes(columns, self.fields, -self.channel_axis)
+        return rows_are_undrawn(columns, self.fields) or rows_have_axes(columns, self.fields, -self.channel_axis)
 
 
 @dataclass(frozen=True)
@@ -151,11 +173,11 @@ class OneHot(Map):
     _deferred = map
 
     def _takes_columns(self, columns: Mapping[str, Any]) -> bool:
-        return True
+        return rows_have_axes(columns, [self.field], 0)
 
 
 @dataclass(frozen=True)
-class ChannelsFirst(Map):
+class ChannelsFirst(_OnPictures):
     """Turns each of `fields` from (..., H, W, C) to a contiguous (..., C, H, W)."""
 
     fields: str | Sequence[str] = ("image",)
@@ -163,19 +185,15 @@ class ChannelsFirst(Map):
     def __post_init__(self) -> None:
         settle(self, fields=as_names(self.fields))
 
-    def map(self, sample: Mapping[str, Any]) -> Mapping[str, Any]:
-        return drawn(self._deferred(sample))  # type: ignore[no-any-return]
-
-    def _deferred(self, sample: Mapping[str, Any]) -> Mapping[str, Any]:
-        return updated(sample, {name: self._turned(sample, name) for name in self.fields})
-
-    def _turned(self, sample: Mapping[str, Any], name: str) -> Array | Undrawn:
-        if (picture := _undrawn(sample, name)) and not picture.channels_first:
-            return picture.with_channels_first()
-        array = array_field(sample, name, self)
+    def _apply(self, name: str, value: Array | Undrawn) -> Array | Undrawn:
+        if isinstance(value, Undrawn) and not value.channels_first:
+            return value.with_channels_first()
+        array = np.asarray(value)
         if array.ndim < 3:
             raise ValueError(f"ChannelsFirst needs (..., H, W, C), but {name!r} has shape {array.shape}.")
         return memory.contiguous(array.swapaxes(-1, -2).swapaxes(-2, -3))
 
+    _deferred = _OnPictures._deferred
+
     def _takes_columns(self, columns: Mapping[str, Any]) -> bool:
-        return rows_have_axes(columns, self.fields, 3)
+        return rows_are_undrawn(columns, self.fields) or rows_have_axes(columns, self.fields, 3)

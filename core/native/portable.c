@@ -7,6 +7,13 @@
 #include "loops.h"
 #include "scan.h"
 
+/* Clang unrolls a short loop before it tries to vectorise it, and then leaves it scalar. */
+#ifdef __clang__
+#define AS_A_LOOP _Pragma("clang loop vectorize_width(16) unroll(disable)")
+#else
+#define AS_A_LOOP _Pragma("GCC unroll 1")
+#endif
+
 /* Each round interleaves the two halves, which rotates the bits of an element's index by one. So n rounds transpose a
  * matrix of 2^n rows. Compilers make one instruction of an interleaving, and nothing of a plain transposition. */
 #define INTERLEAVE_HALVES(in, out, count) \
@@ -37,9 +44,9 @@ INLINE void idct_pass(int16_t *restrict block, int shift) {
             out[8 * (7 - y) + x] = narrowed(even[y] - odd[y], shift);
         }
     }
-    INTERLEAVE_HALVES(out, turned, 64);
-    INTERLEAVE_HALVES(turned, out, 64);
-    INTERLEAVE_HALVES(out, block, 64);
+    AS_A_LOOP INTERLEAVE_HALVES(out, turned, 64);
+    AS_A_LOOP INTERLEAVE_HALVES(turned, out, 64);
+    AS_A_LOOP INTERLEAVE_HALVES(out, block, 64);
 }
 
 static void idct(BlockPair *pairs, int count, const BlockPair *quantisation, uint8_t *out, ptrdiff_t stride) {
@@ -51,7 +58,8 @@ static void idct(BlockPair *pairs, int count, const BlockPair *quantisation, uin
         for (int y = 0; y < 8; y++)
             for (int x = 0; x < 8; x++) block[8 * y + x] = (int16_t)(block[8 * y + x] * quantisation->rows[y][x]);
         /* libjpeg-turbo has a short cut for such a block, which wraps where the full pass saturates. */
-        for (int x = 0; x < 8 && !below_first_row; x++) block[x] = (int16_t)(block[x] * 4) / 4;
+        if (!below_first_row)
+            for (int x = 0; x < 8; x++) block[x] = (int16_t)(block[x] * 4) / 4;
         idct_pass(block, FIRST_SHIFT);
         idct_pass(block, SECOND_SHIFT);
         for (int k = 0; k < 64; k++) samples[k] = sample_of(block[k]);
@@ -62,14 +70,24 @@ static void idct(BlockPair *pairs, int count, const BlockPair *quantisation, uin
 
 static void upsample(const uint8_t *restrict near, const uint8_t *restrict far, int count, int even_bias, int odd_bias,
                      uint8_t *restrict out) {
-    for (int x = 0; x < round_up(count, 16); x++) {
-        int own = 3 * (3 * near[x] + far[x]);
-        out[2 * x] = (uint8_t)((uint16_t)(own + 3 * near[x - 1] + far[x - 1] + even_bias) >> 4);
-        out[2 * x + 1] = (uint8_t)((uint16_t)(own + 3 * near[x + 1] + far[x + 1] + odd_bias) >> 4);
+    /* A loop for each neighbour. In one loop Clang carries samples from step to step, which it cannot vectorise. */
+    for (ptrdiff_t from = 0; from < count; from += 16, near += 16, far += 16, out += 32) {
+        uint16_t sums[3][16];
+#pragma GCC unroll 3
+        for (int i = 0; i < 3; i++) {
+            AS_A_LOOP for (int x = 0; x < 16; x++) sums[i][x] = (uint16_t)(3 * near[x + i - 1] + far[x + i - 1]);
+        }
+        AS_A_LOOP for (int x = 0; x < 16; x++) {
+            out[2 * x] = (uint8_t)((uint16_t)(3 * sums[1][x] + sums[0][x] + even_bias) >> 4);
+            out[2 * x + 1] = (uint8_t)((uint16_t)(3 * sums[1][x] + sums[2][x] + odd_bias) >> 4);
+        }
     }
 }
 
-INLINE uint8_t saturated(int16_t level) { return (uint8_t)(level < 0 ? 0 : level > 255 ? 255 : level); }
+INLINE uint8_t saturated(int16_t level) {
+    int16_t positive = level > 0 ? level : 0, bounded = positive < 255 ? positive : 255;
+    return (uint8_t)bounded;
+}
 
 /* libjpeg's weights have 16 fractional bits. Their whole parts are taken out, so that the rest fits 16 bits. */
 INLINE void convert(const uint8_t *y, const uint8_t *cb, const uint8_t *cr, int count, uint8_t *restrict red,
@@ -108,13 +126,14 @@ static void to_rows(const uint8_t *columns, int count, uint8_t *rows, ptrdiff_t 
 
 INLINE void blend(const uint8_t *restrict line, ptrdiff_t stride, const Taps *taps, uint8_t *restrict out) {
     uint32_t sums[LANES] = {0};
-    for (int i = 0; i < taps->count; i++, line += stride) {
-        const Weights *pair = &taps->weights[i / 2];
-        uint32_t weight = (uint32_t)(pair->high[i % 2] * (1 << HALF_BITS) + pair->low[i % 2]);
-#pragma GCC unroll 1
-        for (int lane = 0; lane < LANES; lane++) sums[lane] += line[lane] * weight;
+    for (int i = 0; i < (taps->count + 1) >> 1; i++, line += 2 * stride) {
+        const Weights *pair = &taps->weights[i];
+        uint32_t first = (uint32_t)(pair->high[0] * (1 << HALF_BITS) + pair->low[0]);
+        uint32_t second = (uint32_t)(pair->high[1] * (1 << HALF_BITS) + pair->low[1]);
+        AS_A_LOOP for (int lane = 0; lane < LANES; lane++)
+            sums[lane] += line[lane] * first + line[stride + lane] * second;
     }
-    for (int lane = 0; lane < LANES; lane++) out[lane] = saturated((int16_t)descale(sums[lane], WEIGHT_BITS));
+    AS_A_LOOP for (int lane = 0; lane < LANES; lane++) out[lane] = saturated((int16_t)descale(sums[lane], WEIGHT_BITS));
 }
 
 static void blend_columns(const uint8_t *columns, int origin, const Taps *taps, int count, uint8_t *out) {

@@ -64,8 +64,14 @@ class DirectoryStore(Store):
     def read_at(self, position: int) -> bytes:
         path = self.where(self.names[position])
         try:
-            with open(path, "rb", buffering=0) as file:
-                self._check_size(position, os.fstat(file.fileno()).st_size)
-                return file.readall()
+            descriptor = os.open(path, os.O_RDONLY)  # A file object makes twice the system calls.
+            try:
+                self._check_size(position, size := os.fstat(descriptor).st_size)
+                data = os.read(descriptor, size + 1)
+                while len(data) != size and (more := os.read(descriptor, 2**20)):
+                    data += more
+                return data
+            finally:
+                os.close(descriptor)
         except (FileNotFoundError, NotADirectoryError, IsADirectoryError, PermissionError) as error:
             raise unreachable(path, error) from None
