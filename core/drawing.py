@@ -7,7 +7,7 @@ and written to its place in a batch in one pass.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +15,7 @@ import numpy as np
 
 from viewgrain.core import codecs, native
 from viewgrain.core.arrays import Array, Colour
+from viewgrain.core.codecs.jpeg import JpegDrawing
 from viewgrain.core.errors import DataError, Undecodable
 from viewgrain.core.warp import Warp
 
@@ -153,6 +154,12 @@ class Drawing:
         for decode, job in jobs.items():
             self._calls.append((decode.picture.prepare(job, decode.factor, decode.background), decode.error))
             self.held_bytes += decode.picture.held_bytes
+
+    @staticmethod
+    def start_all(drawings: Iterable[Drawing]) -> None:
+        """Runs the JPEG kernel for all of them in one call. `run` then does what is left of each."""
+        calls = [call.kernel for drawing in drawings for call, _ in drawing._calls if type(call) is JpegDrawing]
+        native.JpegCall.run_together(calls)
 
     def run(self) -> None:
         for call, error in self._calls:

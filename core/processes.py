@@ -27,7 +27,6 @@ _ONE_THREAD_EACH = {
     "VECLIB_MAXIMUM_THREADS": "1",
 }
 _PARENT_CHECK_SECONDS = 0.2
-_turn, _TURN_SECONDS = threading.Lock(), 0.003
 
 
 def usable_cores(root: Path = Path("/")) -> int:
@@ -57,20 +56,6 @@ def _limits(root: Path, controller: str, version_2: list[str], version_1: list[s
                 numbers = [int(word) for file in files for word in (folder / file).read_text().split()]
                 if min(numbers) > 0:
                     yield numbers
-
-
-@contextlib.contextmanager
-def brief_calls() -> Iterator[None]:
-    """Threads take turns at runs of brief calls that release the GIL: two at once do little but wake each other.
-
-    A turn that lasts is waiting for the disk, and the next thread then goes ahead.
-    """
-    has_turn = _turn.acquire(timeout=_TURN_SECONDS)
-    try:
-        yield
-    finally:
-        if has_turn:
-            _turn.release()
 
 
 class Worker:

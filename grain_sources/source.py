@@ -212,4 +212,4 @@ def label_of(view: View) -> int:
 
 def label_field(label: Any) -> dict[str, Any]:
     """A view's `label` from an entry of `Source.labels`."""
-    return {"label": np.int32(label)} if label >= 0 else {}
+    return {"label": label if type(label) is np.int32 else np.int32(label)} if int(label) >= 0 else {}

@@ -10,7 +10,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import wait
 from typing import Any, TypeVar, cast
 
 import grain
@@ -28,7 +28,7 @@ from viewgrain.pipeline import collate, graph, randomness
 from viewgrain.pipeline.collate import Batch
 from viewgrain.pipeline.shard_local import ShardLocal
 from viewgrain.pipeline.stream import ENDLESS, Columns, Stream
-from viewgrain.transforms.steps import declared
+from viewgrain.pipeline.threads import Pool
 
 _Result = TypeVar("_Result")
 
@@ -87,10 +87,10 @@ class Loader:
     def leaves(self) -> list[Any]:
         return list(graph.leaves(self._plain))
 
-    @property
-    def holds_the_gil(self) -> bool:
-        steps = (step for dataset in self.leaves if isinstance(dataset, Stream) for step in dataset.steps)
-        return any(declared(step, "_holds_the_gil") for step in steps)
+    def holds_the_gil(self, step: int) -> bool:
+        """Whether so much of a sample's time is Python that threads would queue for the interpreter."""
+        position = step * self.batch_size + int(self.rows[0])
+        return any(isinstance(leaf, Stream) and leaf.holds_the_gil(position % len(leaf)) for leaf in self.leaves)
 
     @property
     def keeps_records(self) -> bool:
@@ -240,6 +240,7 @@ class _Assembly:
 
     def _draw(self) -> None:
         self._held_bytes = 0
+        Drawing.start_all(drawing for _, drawing in self._drawings)
         while self._drawings:
             self._check_wanted()
             row, drawing = self._drawings.popleft()
@@ -264,16 +265,16 @@ class _Assembly:
 
 
 @functools.cache
-def _row_threads(process: int) -> tuple[ThreadPoolExecutor, threading.Semaphore]:
+def _row_threads(process: int) -> tuple[Pool, threading.Semaphore]:
     turns = min(processes.usable_cores(), _MOST_BUSY_ROWS) + 1
-    return ThreadPoolExecutor(ROWS_AT_ONCE, "viewgrain-row"), threading.Semaphore(turns)
+    return Pool(ROWS_AT_ONCE), threading.Semaphore(turns)
 
 
 @contextlib.contextmanager
 def _started(tasks: Sequence[Callable[[], Any]]) -> Iterator[Iterable[Callable[[], Any]]]:
     """Starts all the tasks, and gives a call for each one's result. None is still running when the block is left."""
     pool, turns = _row_threads(os.getpid())
-    futures = collections.deque(pool.submit(urls.taking_turns, turns, task) for task in tasks)
+    futures = collections.deque(pool.submit(functools.partial(urls.taking_turns, turns, task)) for task in tasks)
     try:
         yield (futures.popleft().result for _ in tasks)
     finally:

@@ -86,7 +86,7 @@ def start(
         cores=cores,
         samples=len(steps) * len(loader.rows),
         remote_rows=len(loader.rows) if loader.overlaps else 0,
-        holds_the_gil=loader.holds_the_gil,
+        holds_the_gil=(workers, threads) == (None, None) and not loader.overlaps and loader.holds_the_gil(steps.start),
         keeps_records=loader.keeps_records,
     )
 

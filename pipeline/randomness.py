@@ -83,7 +83,11 @@ def shuffled(position: int, length: int, seed: int) -> int:
     epoch, item = divmod(position, length)
     if length <= _TABLE_LENGTH:
         return int(_table(length, seed, epoch)[item])
-    while (item := _feistel(item, length, _keys(seed, epoch))) >= length:
+    return _walked(item, length, _keys(seed, epoch))
+
+
+def _walked(item: int, length: int, keys: list[int]) -> int:
+    while (item := _feistel(item, length, keys)) >= length:
         pass  # Walking on from the rectangle's few spare cells keeps it a bijection.
     return item
 
@@ -96,7 +100,7 @@ def shuffled_many(positions: Array, length: int, seed: int) -> Array:
         if length <= _TABLE_LENGTH:
             items[chosen] = _table(length, seed, epoch)[items[chosen]]
             continue
-        while len(chosen):
-            items[chosen] = _feistel(items[chosen].astype(np.uint64), length, _keys(seed, epoch))
-            chosen = chosen[items[chosen] >= length]
+        items[chosen] = _feistel(items[chosen].astype(np.uint64), length, _keys(seed, epoch))
+        for row in chosen[items[chosen] >= length].tolist():  # These are few, and NumPy is slow on a few.
+            items[row] = _walked(items.item(row), length, _keys(seed, epoch))
     return np.asarray(items)

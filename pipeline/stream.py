@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import itertools
 import operator
 import os
@@ -18,6 +19,8 @@ from grain.transforms import Map, MapWithIndex, RandomMap
 from viewgrain.core.arrays import Array
 from viewgrain.core.columns import gathered, lone_image, row_of
 from viewgrain.core.drawing import drawn
+from viewgrain.core.errors import DataError
+from viewgrain.core.image import Image
 from viewgrain.core.view import View
 from viewgrain.grain_sources.source import Source
 from viewgrain.pipeline import randomness
@@ -136,6 +139,19 @@ class Stream(grain.MapDataset[Any]):
     def finished(self, columns: Columns, row: int, position: int) -> Any:
         """Like `row`, going on from where `columns` stopped."""
         return self._chain(row_of(columns.fields, row), position, self._generator, columns.steps_done)
+
+    def holds_the_gil(self, position: int) -> bool:
+        """Whether a step says so, or the records are small: those have no picture to decode.
+
+        Nothing is assumed of the user's own sources and steps, and they are not run to find out.
+        """
+        if any(declared(step, "_holds_the_gil") for step in self.steps):
+            return True
+        if all(type(part).__module__.startswith("viewgrain.") for part in (self.records, *self.steps)):
+            with contextlib.suppress(DataError, OSError):  # It is raised by the batch that needs it.
+                view = self.records[self.record_numbers(np.array([position])).item()]
+                return not any(isinstance(field, Image) for field in view._fields.values())
+        return False
 
     def followed_by(self, step: Step) -> Stream:
         longer = Stream(self.records, [*self.steps, step], train=self.train, seed=self.random_seed, order=None)

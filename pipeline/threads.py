@@ -9,6 +9,7 @@ import collections
 import threading
 import time
 from collections.abc import Callable, Iterable
+from concurrent.futures import Future
 from queue import SimpleQueue
 from typing import Any, Generic, TypeVar
 
@@ -83,13 +84,40 @@ class Threads(Generic[_Result]):
         _join(self._threads, patience)
 
 
+class _PoolThread(threading.Thread):
+    pass
+
+
+class Pool:
+    """Threads that stay for the life of the process. Unlike a `ThreadPoolExecutor`'s, they never hold up its exit."""
+
+    def __init__(self, threads: int) -> None:
+        self._jobs: SimpleQueue[tuple[Callable[[], Any], Future[Any]]] = SimpleQueue()
+        for _ in range(threads):
+            _PoolThread(target=self._serve, name="viewgrain-row", daemon=True).start()
+
+    def submit(self, task: Callable[[], _Result]) -> Future[_Result]:
+        self._jobs.put((task, future := Future[_Result]()))
+        return future
+
+    def _serve(self) -> None:
+        while True:
+            task, future = self._jobs.get()
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(task())
+                except BaseException as error:  # noqa: BLE001 (It is raised when its row is due.)
+                    future.set_exception(error)
+            del task, future  # An idle thread must not keep a sample alive.
+
+
 def wait_for_all_threads(patience: float) -> None:
     """Waits for the threads of closed iterators. One that is in C++ code when the interpreter ends can abort it."""
     _join([thread for thread in threading.enumerate() if isinstance(thread, _Thread) and thread.is_alive()], patience)
 
 
 def in_a_loading_thread() -> bool:
-    return isinstance(threading.current_thread(), _Thread)
+    return isinstance(threading.current_thread(), _Thread | _PoolThread)
 
 
 def _join(threads: Iterable[threading.Thread], patience: float | None) -> None:

@@ -51,7 +51,7 @@ def steps(tmp_path, monkeypatch):
 def test_a_setting_that_workers_miss_means_threads(steps, monkeypatch, caplog):
     monkeypatch.setattr(processes, "usable_cores", lambda: 2)
     monkeypatch.setattr(processes, "usable_memory", lambda: 2**36)
-    monkeypatch.setattr(Loader, "holds_the_gil", True)
+    monkeypatch.setattr(Loader, "holds_the_gil", lambda *_: True)
     plain, scaled = (grain.MapDataset.range(2**50).map(step) for step in (steps.plain, steps.scaled))
     ds = vg.mix([plain, scaled], [3, 1])
     for _ in range(2):

@@ -104,7 +104,7 @@ def gil_bound(monkeypatch):
     """Two cores, and steps that would get a worker for each."""
     monkeypatch.setattr(processes, "usable_cores", lambda: 2)
     monkeypatch.setattr(processes, "usable_memory", lambda: 2**36)
-    monkeypatch.setattr(Loader, "holds_the_gil", True)
+    monkeypatch.setattr(Loader, "holds_the_gil", lambda *_: True)
 
 
 def test_steps_that_hold_the_gil_get_a_worker_a_core_from_the_first_batch(gil_bound, caplog):

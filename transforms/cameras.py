@@ -16,7 +16,7 @@ from viewgrain.transforms.arguments import array_field, array_module, as_size
 
 
 def _pixels_a_unit(size: int | Size) -> Any:
-    height, width = as_size(size)
+    height, width = (size, size) if type(size) is int and size > 0 else as_size(size)
     return np.array([[width], [height], [1]], np.float32)
 
 

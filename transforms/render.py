@@ -60,8 +60,6 @@ class Render(Map):
         names = as_view(view, self) if self.fields is None else self.fields
         wanted: dict[str, list[tuple[str, Any]]] = {name: [(name, None)] for name in names}
         for key, (name, size) in self.resized.items():
-            if not isinstance(view[name], Spatial):
-                raise ValueError(f"Render cannot resize {name!r}, which is not a typed field.")
             wanted.setdefault(name, []).append((key, size))
 
         outputs: list[tuple[str, Any]] = []
@@ -76,6 +74,8 @@ class Render(Map):
                     outputs += _coordinates(key, value, view, size)
             elif type(value) is Images:
                 outputs.append((name, value.undrawn()))
+            elif requests[-1][1]:
+                raise ValueError(f"Render cannot resize {name!r}, which is not a typed field.")
             else:
                 outputs.append((name, _plain_rows(value) if type(value) is Rows else _plain(value)))
         rendered = dict(outputs)

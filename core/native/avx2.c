@@ -56,8 +56,9 @@ KERNEL INLINE void idct_pass(Vector v[8], int shift) {
     Wide outer = weighted(in26, pair_of(OUTER_2, OUTER_6)), inner = weighted(in26, pair_of(INNER_2, INNER_6));
     Wide a = weighted(sums, pair_of(SHARED_A_37, SHARED_A_15)), b = weighted(sums, pair_of(SHARED_B_37, SHARED_B_15));
     Wide even[4] = {add(sum, outer), add(difference, inner), subtract(difference, inner), subtract(sum, outer)};
-    Wide odd[4] = {add(a, weighted(in17, pair_of(ODD_0_1, ODD_0_7))), add(b, weighted(in35, pair_of(ODD_1_3, ODD_1_5))),
-                   add(a, weighted(in35, pair_of(ODD_2_3, ODD_2_5))), add(b, weighted(in17, pair_of(ODD_3_1, ODD_3_7)))};
+    Wide odd[4] = {
+        add(a, weighted(in17, pair_of(ODD_0_1, ODD_0_7))), add(b, weighted(in35, pair_of(ODD_1_3, ODD_1_5))),
+        add(a, weighted(in35, pair_of(ODD_2_3, ODD_2_5))), add(b, weighted(in17, pair_of(ODD_3_1, ODD_3_7)))};
     UNROLLED for (int y = 0; y < 4; y++) {
         v[y] = narrowed(add(even[y], odd[y]), shift);
         v[7 - y] = narrowed(subtract(even[y], odd[y]), shift);
@@ -138,13 +139,54 @@ KERNEL static void to_rgb(const uint8_t *y, const uint8_t *cb, const uint8_t *cr
             Vector luma = widened(load(y + x), half);
             Vector b = _mm256_sub_epi16(widened(load(cb + x), half), _mm256_set1_epi16(128));
             Vector r = _mm256_sub_epi16(widened(load(cr + x), half), _mm256_set1_epi16(128));
-            /* With 15 fractional bits, red's and blue's weights round every byte as they do with 16. */
             Vector green = narrowed(add(weighted(zip(b, r), pair_of(-22554, 18734)), half_of(16)), 16);
-            out[0][half] = _mm256_add_epi16(_mm256_add_epi16(luma, r), _mm256_mulhrs_epi16(r, _mm256_set1_epi16(13173)));
+            /* With 15 fractional bits, red's and blue's weights round every byte as they do with 16. */
+            Vector red = _mm256_mulhrs_epi16(r, _mm256_set1_epi16(13173));
+            Vector blue = _mm256_mulhrs_epi16(b, _mm256_set1_epi16(25297));
+            out[0][half] = _mm256_add_epi16(_mm256_add_epi16(luma, r), red);
             out[1][half] = _mm256_add_epi16(_mm256_sub_epi16(luma, r), green);
-            out[2][half] = _mm256_add_epi16(_mm256_add_epi16(luma, b), _mm256_mulhrs_epi16(b, _mm256_set1_epi16(25297)));
+            out[2][half] = _mm256_add_epi16(_mm256_add_epi16(luma, b), blue);
         }
         UNROLLED for (int c = 0; c < 3; c++) store(planes[c] + x, _mm256_packus_epi16(out[c][0], out[c][1]));
+    }
+}
+
+/* As in `over`. Dividing by 255 is a multiplication. */
+KERNEL INLINE Vector scaled(Vector levels, Vector alpha) {
+    Vector halves[2];
+    UNROLLED for (int half = 0; half < 2; half++) {
+        Vector product = _mm256_mullo_epi16(widened(levels, half), widened(alpha, half));
+        halves[half] = _mm256_mulhi_epu16(_mm256_add_epi16(product, _mm256_set1_epi16(128)), _mm256_set1_epi16(257));
+    }
+    return _mm256_packus_epi16(halves[0], halves[1]);
+}
+
+KERNEL static void separate_renders(const uint8_t *pixels, int channels, int32_t background, int count,
+                                    uint8_t *const planes[3]) {
+    if (channels != 4 || background < 0 || count < LANES) {
+        separate(pixels, channels, background, count, planes);
+        return;
+    }
+    const Vector by_channel = _mm256_set_epi64x(0x0F0B07030E0A0602, 0x0D0905010C080400, 0x0F0B07030E0A0602,
+                                                0x0D0905010C080400);
+    for (int next = 0; next < count; next += LANES) {
+        ptrdiff_t x = min(next, count - LANES); /* The last vector overlaps the one before it. */
+        Vector v[4];
+        UNROLLED for (int i = 0; i < 4; i++) {
+            const __m128i *quarter = (const void *)(pixels + 4 * x + 16 * i);
+            v[i] = _mm256_shuffle_epi8(_mm256_loadu2_m128i(quarter + 4, quarter), by_channel);
+        }
+        Vector rg[2] = {_mm256_unpacklo_epi32(v[0], v[1]), _mm256_unpacklo_epi32(v[2], v[3])};
+        Vector ba[2] = {_mm256_unpackhi_epi32(v[0], v[1]), _mm256_unpackhi_epi32(v[2], v[3])};
+        Vector rgb[3] = {_mm256_unpacklo_epi64(rg[0], rg[1]), _mm256_unpackhi_epi64(rg[0], rg[1]),
+                         _mm256_unpacklo_epi64(ba[0], ba[1])};
+        Vector alpha = _mm256_unpackhi_epi64(ba[0], ba[1]), clear = _mm256_xor_si256(alpha, _mm256_set1_epi8(-1));
+        bool is_opaque = _mm256_testz_si256(clear, clear), is_empty = _mm256_testz_si256(alpha, alpha);
+        UNROLLED for (int c = 0; c < 3; c++) {
+            Vector behind = _mm256_set1_epi8((char)(background >> 8 * c));
+            if (!is_opaque) rgb[c] = is_empty ? behind : _mm256_adds_epu8(scaled(rgb[c], alpha), scaled(behind, clear));
+            store(planes[c] + x, rgb[c]);
+        }
     }
 }
 
@@ -221,8 +263,8 @@ KERNEL static void blend_rows(const uint8_t *rows, ptrdiff_t stride, int origin,
     for (int x = 0; x < width; x += LANES) store(out + x, blend(first + x, stride, weights, pairs));
 }
 
-static const Form form = {"avx2",   skim,       decode,  idct,          reduced_idct, upsample, to_rgb,
-                          separate, to_columns, to_rows, blend_columns, blend_rows,   emit};
+static const Form form = {"avx2",           skim,       decode,  idct,          reduced_idct, upsample, to_rgb,
+                          separate_renders, to_columns, to_rows, blend_columns, blend_rows,   emit};
 
 static bool is_supported;
 

@@ -174,10 +174,11 @@ static bool describe_blocks(Jpeg *self) {
             if (!build_code(is_dc ? component->dc : component->ac, is_dc, code)) return false;
             codes[is_dc] = code;
         }
-        for (int y = 0; y < component->down; y++)
+        for (int y = 0; y < component->down; y++) {
+            BlockPair *row = self->plane[c].pairs + y * self->plane[c].pairs_across;
             for (int x = 0; x < component->across; x++)
-                self->scan.block[self->scan.blocks++] = (Block){
-                    codes[1], codes[0], c, self->plane[c].pairs + y * self->plane[c].pairs_across, component->across, x};
+                self->scan.block[self->scan.blocks++] = (Block){codes[1], codes[0], c, row, component->across, x};
+        }
     }
     return true;
 }
@@ -270,4 +271,12 @@ Status vg_draw_jpeg(const Job *job, const uint8_t *data, size_t size, int factor
     Status status = draw(job, &self.picture);
     free(self.memory);
     return status;
+}
+
+void vg_draw_jpegs(int count, const Job *const *jobs, const uint8_t *const *files, const JpegOptions *options,
+                   uint8_t *statuses) {
+    for (int i = 0; i < count; i++, options++) {
+        size_t size = (size_t)options->size;
+        statuses[i] = (uint8_t)vg_draw_jpeg(jobs[i], files[i], size, options->factor, options->trusted);
+    }
 }

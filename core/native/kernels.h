@@ -63,6 +63,15 @@ EXPORTED Status vg_draw_patch(const Job *job, const Patch *patch);
  */
 EXPORTED Status vg_draw_jpeg(const Job *job, const uint8_t *data, size_t size, int factor, int trusted);
 
+typedef struct {
+    int64_t size;
+    int32_t factor, trusted;
+} JpegOptions;
+
+/* vg_draw_jpeg for each of `count` files. One call spares the caller a return to the interpreter after each. */
+EXPORTED void vg_draw_jpegs(int count, const Job *const *jobs, const uint8_t *const *files, const JpegOptions *options,
+                            uint8_t *statuses);
+
 /* "avx2" or "portable": the form that this processor gets. */
 EXPORTED const char *vg_form(void);
 

@@ -16,7 +16,6 @@ from viewgrain.core import memory
 from viewgrain.core.arrays import Array
 from viewgrain.core.errors import DataError
 from viewgrain.core.limits import MAX_MEMBER_BYTES
-from viewgrain.core.processes import brief_calls
 from viewgrain.grain_sources import index_cache, paths
 from viewgrain.grain_sources.handles import Handle, OpenFile
 from viewgrain.grain_sources.remote import copies, urls
@@ -159,8 +158,7 @@ class Rows:
             offsets, sizes = (self._chunks[column][indices].tolist() for column in ("offsets", "sizes"))
             targets: Any = output.reshape(-1).view(np.uint8).reshape(-1, self._row_bytes)
             with contextlib.suppress(RuntimeError, ValueError):  # Row by row, the error names the row.
-                with brief_calls():
-                    chunks = zip(list(map(read, offsets, sizes)), targets, strict=True)
+                chunks = zip(list(map(read, offsets, sizes)), targets, strict=True)
                 if sum(len(inflate(data, out=target)) for data, target in chunks) == output.nbytes:
                     return output
         for row, index in enumerate(indices.tolist()):

@@ -17,7 +17,6 @@ import numpy as np
 from viewgrain.core import memory
 from viewgrain.core.arrays import Array
 from viewgrain.core.errors import DataError
-from viewgrain.core.processes import brief_calls
 from viewgrain.grain_sources.handles import OpenFile, reading, truncated
 
 # The library refuses to open a file twice in one process, by whatever path.
@@ -73,8 +72,7 @@ class LmdbFile:
     def rows(self, keys: Sequence[memoryview], row_bytes: int) -> Array | None:
         """Values of one size, copied straight from the map in one transaction; None if one has another size."""
         with self._reporting(), self._environment.begin(buffers=True) as transaction:
-            with brief_calls():
-                values: list[Any] = list(map(transaction.get, keys))
+            values: list[Any] = list(map(transaction.get, keys))
             if not all(values) or set(map(len, values)) != {row_bytes}:
                 return None
             # OpenCV releases the GIL once for all the rows, and NumPy once for each.
