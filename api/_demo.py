@@ -56,7 +56,7 @@ def run(source: Source | None, steps: int, picture: str) -> None:
 
 def _pairs(source: Source) -> list[Sequence[Panel]]:
     ds = vg.recipes.multiview(source, size=_SIZE, novel_view=True)
-    with contextlib.closing(vg.batches(ds, 8).__iter__()) as batches:
+    with contextlib.closing(vg.batches(ds, 8, workers=0).__iter__()) as batches:
         batch = next(batches)
     keys = ", ".join(key for key in batch if not key.startswith("nv_") and key != "valid")
     print(f"Drew novel-view pairs from {len(source):,} posed views: {keys},")
@@ -72,7 +72,7 @@ def _pairs(source: Source) -> list[Sequence[Panel]]:
 
 def _objects(source: Source) -> list[Sequence[Panel]]:
     ds = vg.recipes.objects(source, _SIZE, crop=56, random_crop=True, flip=True, label_map=True)
-    with contextlib.closing(vg.batches(ds, 8).__iter__()) as batches:
+    with contextlib.closing(vg.batches(ds, 8, workers=0).__iter__()) as batches:
         batch = next(batches)
     print(f"Cropped and flipped {len(source):,} scenes of sprites together with their masks.")
     return [
@@ -83,7 +83,7 @@ def _objects(source: Source) -> list[Sequence[Panel]]:
 
 def _regions_of_interest(source: Source) -> list[Sequence[Panel]]:
     ds = vg.recipes.pose(source, size=_SIZE, output_size=_SIZE, normalize=None)
-    with contextlib.closing(vg.batches(ds, 8).__iter__()) as batches:
+    with contextlib.closing(vg.batches(ds, 8, workers=0).__iter__()) as batches:
         batch = next(batches)
     print(f"Zoomed in on {len(source):,} posed objects, and cast rays at their meshes for the targets.")
     coordinates = np.rint(255 * batch["roi_xyz"].clip(0, 1) * batch["roi_mask_visib"][..., None]).astype(np.uint8)

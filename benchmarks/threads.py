@@ -3,6 +3,7 @@
 import argparse
 import importlib
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -22,7 +23,7 @@ RECIPES = {
     "latents": lambda source: vg.recipes.latents(source, channels_first=True),
     "objects": lambda source: vg.recipes.objects(source, channels_first=True),
 }
-SECONDS, SAMPLES_A_SECOND = 4, 500
+SECONDS, SAMPLES_A_SECOND = 8, 500
 
 
 def gil_share(ds, batch, scratch):
@@ -31,13 +32,15 @@ def gil_share(ds, batch, scratch):
     next(batches)
     for only in (["--gil"], ["--idle"]):
         command = [Path(sys.executable).with_name("py-spy"), "record", "-p", os.getpid(), "-o", scratch / "stacks"]
-        command += ["-d", SECONDS, "-r", SAMPLES_A_SECOND, "-f", "raw", *only]
-        with subprocess.Popen(map(str, command), stdout=subprocess.DEVNULL) as spy:
+        command += ["-d", SECONDS, "-r", SAMPLES_A_SECOND, "-f", "raw", "--nonblocking", *only]
+        with subprocess.Popen(map(str, command), stdout=subprocess.PIPE, text=True) as spy:
             while spy.poll() is None:
                 next(batches)
-        assert spy.returncode == 0, "py-spy needs the right to read this process."
+            assert spy.returncode == 0, "py-spy needs the right to read this process."
+            # A look fails when the stack changes under it, which is to say while Python runs.
+            failed = int(re.search(r"Errors: (\d+)", spy.stdout.read())[1])
         stacks = (scratch / "stacks").read_text().splitlines()
-        counts.append(sum(int(line.rsplit(" ", 1)[1]) for line in stacks if "gil_share" in line))
+        counts.append(failed + sum(int(line.rsplit(" ", 1)[1]) for line in stacks if "gil_share" in line))
     return counts[0] / counts[1]
 
 
@@ -47,7 +50,7 @@ def parent_seconds(ds, batch, sharding):
     for _ in range(24):  # Until every slot of the shared memory has been used.
         next(batches)
     start, cpu, count = time.perf_counter(), time.process_time(), 0
-    while time.perf_counter() - start < SECONDS / 2:
+    while time.perf_counter() - start < SECONDS / 4:
         next(batches)
         count += 1
     seconds = (time.process_time() - cpu) / count

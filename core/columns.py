@@ -6,7 +6,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from viewgrain.core.arrays import Size
-from viewgrain.core.drawing import plan
 from viewgrain.core.fields import Spatial
 from viewgrain.core.image import Image
 from viewgrain.core.view import View
@@ -37,37 +36,33 @@ class Images:
     def undrawn(self) -> Rows:
         rows = Rows()
         for image, warp in zip(self._images, self._warps, strict=True):
-            picture, warps = image._picture(), [warp or Warp(image.size, image.size)]
-            rows += plan(picture, picture.orientation if image.exif else 1, image.background, warps, image._error)
+            rows += image._planned([warp or Warp(image.size, image.size)])
         return rows
 
 
-def lone_image(sample: Any) -> Image | None:
-    """The picture of a view in which nothing else follows geometry."""
+def picture_name(sample: Any) -> str:
+    """The name of a view's picture, if nothing else in it follows geometry. Otherwise it is empty."""
     if type(sample) is not View:
+        return ""
+    names = [name for name, field in sample._fields.items() if isinstance(field, Spatial)]
+    return names[0] if len(names) == 1 and type(sample._fields[names[0]]) is Image else ""
+
+
+def gathered(views: Sequence[View], name: str) -> View | None:
+    """The columns of views whose `picture_name` is `name`. None unless their fields have the same names and types."""
+    fields = [view._fields for view in views]
+    if len(set(map(tuple, fields))) > 1:
         return None
-    spatial = [field for field in sample._fields.values() if isinstance(field, Spatial)]
-    if len(spatial) != 1 or type(image := spatial[0]) is not Image:
+    columns = dict(zip(fields[0], map(Rows, zip(*map(dict.values, fields), strict=True)), strict=True))
+    if any(len(set(map(type, column))) > 1 for column in columns.values()):
         return None
-    # A picture that took the place of another may be stored at another size than its canvas.
-    size, pending = sample._size, image._pending
-    is_on_its_canvas = (not size or size == image.size) and (not pending or pending.source == image._upright_size())
-    return image if is_on_its_canvas else None
-
-
-def have_alike_fields(one: View, other: View) -> bool:
-    """Whether the names and types are the same, and in the same order."""
-    ours, theirs = one._fields, other._fields
-    return [*ours, *map(type, ours.values())] == [*theirs, *map(type, theirs.values())]
-
-
-def gathered(views: Sequence[View]) -> View:
-    """The columns of views that `have_alike_fields`, of which one is a `lone_image`."""
-    columns: dict[str, Any] = {}
-    for name, first in views[0]._fields.items():
-        values = Rows([view._fields[name] for view in views])
-        columns[name] = Images(values, [image._pending for image in values]) if type(first) is Image else values
-    return View._of(columns, None)
+    images = columns[name]
+    for view, image in zip(views, images, strict=True):
+        # A picture that took the place of another may be stored at another size than its canvas.
+        size, pending = view._size, image._pending
+        if (size and size != image.size) or (pending and pending.source != image._upright_size()):
+            return None
+    return View._of(columns | {name: Images(images, [image._pending for image in images])}, None)
 
 
 def row_of(columns: Mapping[str, Any], row: int) -> Mapping[str, Any]:

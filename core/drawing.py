@@ -129,31 +129,29 @@ def plan(
     return [Undrawn(decode, warp) for warp in warps]
 
 
+_Targets = Sequence[tuple[Undrawn, Array]]
+
+
 class Drawing:
-    """Draws each picture into its array. All but the pixel work is done here, and that is left to `run`.
+    """Draws each picture into its array. All but the pixel work is done here, and that is left to `run`."""
 
-    Attributes:
-        held_bytes: The size of the files and arrays that it holds until then.
-    """
+    __slots__ = ("_calls", "_copies")
 
-    __slots__ = ("_calls", "_copies", "held_bytes")
-
-    def __init__(self, targets: Sequence[tuple[Undrawn, Array]]) -> None:
+    def __init__(self, targets: _Targets) -> None:
         jobs: dict[_Decode, native.Job] = {}
-        made: dict[object, Array] = {}
-        self._copies = []
+        targets, self._copies = _distinct(targets) if len(targets) > 1 else (targets, ())
         for undrawn, target in targets:
-            key = len(targets) > 1 and (undrawn._decode, undrawn._warp, id(undrawn.levels), undrawn.channels_first)
-            if (equal := made.setdefault(key, target)) is not target:
-                self._copies.append((target, equal))
-                continue
             if (job := jobs.get(undrawn._decode)) is None:
                 job = jobs[undrawn._decode] = native.Job()
             undrawn._add_to(job, target)
-        self._calls, self.held_bytes = [], 0
+        self._calls = []
         for decode, job in jobs.items():
-            self._calls.append((decode.picture.prepare(job, decode.factor, decode.background), decode.error))
-            self.held_bytes += decode.picture.held_bytes
+            self._calls.append((decode.picture.prepare(job, decode.factor, decode.background), decode))
+
+    @property
+    def held_bytes(self) -> int:
+        """The size of the files and arrays that it holds until it has run."""
+        return sum(decode.picture.held_bytes for _, decode in self._calls)
 
     @staticmethod
     def start_all(drawings: Iterable[Drawing]) -> None:
@@ -162,13 +160,24 @@ class Drawing:
         native.JpegCall.run_together(calls)
 
     def run(self) -> None:
-        for call, error in self._calls:
+        for call, decode in self._calls:
             try:
                 call()
             except Undecodable as fault:
-                raise error(str(fault), fault.remedy) from None
+                raise decode.error(str(fault), fault.remedy) from None
         for target, equal in self._copies:
             target[...] = equal
+
+
+def _distinct(targets: _Targets) -> tuple[_Targets, Sequence[tuple[Array, Array]]]:
+    """The first target of each different picture; and each other array, with the one that it is a copy of."""
+    firsts: dict[object, tuple[Undrawn, Array]] = {}
+    copies = []
+    for undrawn, target in targets:
+        key = undrawn._decode, undrawn._warp, id(undrawn.levels), undrawn.channels_first
+        if (equal := firsts.setdefault(key, (undrawn, target))[1]) is not target:
+            copies.append((target, equal))
+    return list(firsts.values()), copies
 
 
 def drawn(sample: Any) -> Any:

@@ -11,6 +11,7 @@ from viewgrain.core import native
 from viewgrain.core.arrays import WHITE, Array, Colour, Region, Size
 from viewgrain.core.drawing import TURNS, Undrawn, drawn, plan
 from viewgrain.core.raster import Raster, RasterData
+from viewgrain.core.warp import Warp
 
 
 class Image(Raster):
@@ -66,7 +67,11 @@ class Image(Raster):
 
     def _undrawn(self, canvas: Size, sizes: Sequence[Size]) -> list[Undrawn]:
         """What `render` gives, before any pixel is made."""
-        warps, picture = self._warps(canvas, sizes), self._picture()
+        return self._planned(self._warps(canvas, sizes))
+
+    def _planned(self, warps: Sequence[Warp]) -> list[Undrawn]:
+        """The upright stored picture after each of `warps`."""
+        picture = self._picture()
         return plan(picture, picture.orientation if self._exif else 1, self._background, warps, self._error)
 
     def render(self, canvas: Size, sizes: Sequence[Size]) -> list[Array]:

@@ -34,7 +34,8 @@ class _Stored:
     def data(self) -> bytes | Array:
         data = self._data
         if callable(data):
-            self._data = data = data()
+            read: Any = data()
+            self._data = data = bytes(read) if type(read) in (bytearray, memoryview) else read
         return data
 
     def picture(self) -> codecs.Picture:
@@ -209,7 +210,11 @@ class Depth(Raster):
         return self._decoding(lambda: self._picture().decode_channel(self._channel))
 
     def _lengths(self, stored: Array) -> Array:
-        depth = _half_lengths().take(stored.view(np.uint16), mode="wrap") if stored.dtype == np.float16 else _present(stored)
+        depth = (
+            _half_lengths().take(stored.view(np.uint16), mode="wrap")
+            if stored.dtype == np.float16
+            else _present(stored)
+        )
         return depth if self._scale == 1 else depth * np.float32(self._scale)
 
     def _whole(self) -> Array:

@@ -18,10 +18,9 @@ import numpy as np
 
 from viewgrain.core import memory, processes
 from viewgrain.core.arrays import Array
-from viewgrain.core.columns import have_alike_fields, row_of
+from viewgrain.core.columns import row_of
 from viewgrain.core.drawing import Drawing, drawn
 from viewgrain.core.errors import DataError
-from viewgrain.core.view import View
 from viewgrain.grain_sources.combine import InMemory
 from viewgrain.grain_sources.remote import urls
 from viewgrain.pipeline import collate, graph, randomness
@@ -172,32 +171,14 @@ class _Assembly:
     def _add_pictures(self, stream: Stream, rows: Array, places: Array, records: Array) -> None:
         """In columns of as many rows as can be held at once."""
         while len(rows):
-            views = self._read_pictures(stream, records)
-            if views:
-                count = len(views)
-                self._add_columns(stream, rows[:count], places[:count], stream.picture_columns(places[:count], views))
-            else:  # A bad record goes by itself. Records of another kind all do.
-                count = 1 if views is None else len(rows)
+            self._check_wanted()
+            count, columns = stream.pictures(places, records, _MOST_HELD_BYTES, self.loaded.retrying)
+            if columns is None:
                 self._add_rows(rows[:count], stream.row, places[:count].tolist(), records[:count].tolist())
+            else:
+                self._add_columns(stream, rows[:count], places[:count], columns)
             self._draw()
             rows, places, records = rows[count:], places[count:], records[count:]
-
-    def _read_pictures(self, stream: Stream, records: Array) -> list[View] | None:
-        """The leading records that are pictures with the same fields. None if the first is bad."""
-        views: list[View] = []
-        held_bytes = 0
-        for record in records.tolist():
-            self._check_wanted()
-            try:
-                read = self.loaded.retrying(stream.picture, record)
-            except DataError:
-                return views or None
-            if read is None or (views and not have_alike_fields(read[0], views[0])):
-                break
-            views.append(read[0])
-            if (held_bytes := held_bytes + read[1]) > _MOST_HELD_BYTES:
-                break
-        return views
 
     def _add_columns(self, stream: Stream, rows: Array, places: Array, columns: Columns) -> None:
         fields, targets = columns.fields, None

@@ -11,6 +11,7 @@ import math
 from typing import Any
 
 import numpy as np
+from numpy.random import PCG64, Generator
 from numpy.random.bit_generator import ISpawnableSeedSequence
 
 from viewgrain.core.arrays import Array
@@ -40,8 +41,8 @@ class _Seed(ISpawnableSeedSequence):
         return [_Seed(*self._parts, child) for child in range(self._spawned - n_children, self._spawned)]
 
 
-def generator(seed: int, position: int, name: str) -> np.random.Generator:
-    return np.random.Generator(np.random.PCG64(_Seed(seed, position, name)))  # type: ignore[arg-type]
+def generator(seed: int, position: int, name: str) -> Generator:
+    return Generator(PCG64(_Seed(seed, position, name)))  # type: ignore[arg-type]
 
 
 def derived_seed(seed: int, position: int, name: str) -> int:

@@ -8,7 +8,7 @@ import itertools
 import operator
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import grain
@@ -17,7 +17,7 @@ import numpy.typing as npt
 from grain.transforms import Map, MapWithIndex, RandomMap
 
 from viewgrain.core.arrays import Array
-from viewgrain.core.columns import gathered, lone_image, row_of
+from viewgrain.core.columns import gathered, picture_name, row_of
 from viewgrain.core.drawing import drawn
 from viewgrain.core.errors import DataError
 from viewgrain.core.image import Image
@@ -124,14 +124,26 @@ class Stream(grain.MapDataset[Any]):
         # A source's columns need not have the types of its rows until they are rendered.
         return None if columns.steps_done < len(self.steps) and isinstance(columns.fields, View) else columns
 
-    def picture(self, record: int) -> tuple[View, int] | None:
-        """For `picture_columns`: a record, and the size of its file. None unless it is a picture and plain values."""
-        view = self._read(record)
-        image = lone_image(view)
-        return image and (view, image._picture().held_bytes)
-
-    def picture_columns(self, positions: Array, views: Sequence[View]) -> Columns:
-        return self._through(gathered(views), positions.tolist())
+    def pictures(self, positions: Array, records: Array, most_bytes: int, retrying: Callable[..., Any]) -> Pictures:
+        """The leading records, as many as have files of about `most_bytes`, through the steps that allow it."""
+        views: list[View] = []
+        name, held_bytes = "", 0
+        try:
+            for record in records.tolist():
+                view = retrying(self._read, record)
+                name = name or picture_name(view)
+                if not name:
+                    return Pictures(len(records), None)
+                if type(view) is not View or type(image := view._fields.get(name)) is not Image:
+                    return Pictures(len(views) + 1, None)
+                data = retrying(image._stored.data)
+                views.append(view)
+                if (held_bytes := held_bytes + (len(data) if isinstance(data, bytes) else data.nbytes)) > most_bytes:
+                    break
+            columns = gathered(views, name)
+            return Pictures(len(views), columns and self._through(columns, positions[: len(views)].tolist()))
+        except DataError:
+            return Pictures(min(len(views) + 1, len(records)), None)
 
     def _through(self, fields: View, positions: list[int]) -> Columns:
         return Columns(*self._chain.columns(fields, positions, self._generator))
@@ -167,6 +179,13 @@ class Columns(NamedTuple):
 
     fields: Mapping[str, Any]
     steps_done: int
+
+
+class Pictures(NamedTuple):
+    """So many records. Without columns they must go row by row: one is bad, or they are not all pictures alike."""
+
+    rows: int
+    columns: Columns | None
 
 
 def _columns_taken(steps: Sequence[Step]) -> tuple[bool, bool]:

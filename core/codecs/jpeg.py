@@ -23,6 +23,8 @@ _SEQUENTIAL_FRAMES = (0xC0, 0xC1)
 _ORDINARY_FRAMES = (*_SEQUENTIAL_FRAMES, 0xC2)
 _BARE_MARKERS = frozenset((0x00, 0x01, 0xFF, *range(0xD0, 0xD9)))
 _START_OF_SCAN, _RESTART_INTERVAL, _EXIF_SEGMENT = 0xDA, 0xDD, 0xE1
+_NOTED_MARKERS = _FRAME_MARKERS | _BARE_MARKERS | {_START_OF_SCAN, _RESTART_INTERVAL, _EXIF_SEGMENT}
+_SEGMENT = struct.Struct(">BBH").unpack_from
 _FRAME = struct.Struct(">xBxxBHHB")
 _RESTART_MARKER, _END_OF_IMAGE = re.compile(rb"\xff[\xd0-\xd7]"), b"\xff\xd9"
 _COLOUR_SPACES = {1: "GRAY", 3: "RGB", 4: "CMYK"}
@@ -56,13 +58,14 @@ class Jpeg(Picture):
     def _read_segments(self) -> None:
         data, at = self._data, 2
         while True:
-            if data[at] != 0xFF:
-                at = data.index(0xFF, at)
-            marker = data[at + 1]
-            if marker in _BARE_MARKERS:
-                at += 1
+            first, marker, length = _SEGMENT(data, at)
+            if first == 0xFF and marker not in _NOTED_MARKERS:
+                at += 2 + length
                 continue
-            end = at + 2 + (data[at + 2] << 8 | data[at + 3])
+            if first != 0xFF or marker in _BARE_MARKERS:
+                at = data.index(0xFF, at + 1)
+                continue
+            end = at + 2 + length
             if marker in _FRAME_MARKERS:
                 self._frame = at
             elif marker == _RESTART_INTERVAL:

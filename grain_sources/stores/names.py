@@ -75,7 +75,8 @@ class Names(Sequence[str]):
     def __getitem__(self, position: int | slice) -> str | Names:
         if isinstance(position, slice):
             return Names(self._index, self.members[position], self._skip)
-        return decode(self.raw(position))
+        member = self.members[position]
+        return str(self._text[self._ends[member] + self._skip : self._ends[member + 1]], "utf-8", "surrogateescape")
 
     def __iter__(self) -> Iterator[str]:
         text, ends, skip = self._text, self._ends, self._skip
