@@ -73,6 +73,7 @@ bench: install-dev
 	$(BIN)/python benchmarks/compare.py --data $(DATA) $(ARGS)
 
 bench-more: install-dev
+	$(BIN)/python benchmarks/compare.py --data $(DATA) --workloads containers --out bench-results/containers
 	$(BIN)/python benchmarks/threads.py --data $(DATA)
 	$(BIN)/python benchmarks/memory.py $(DATA)/photos
 	$(BIN)/python benchmarks/hosts.py

@@ -26,6 +26,8 @@ _MODULES = {
     "viewgrain.pipeline.collate": "batch",
     "viewgrain.pipeline.loader": "batch",
 }
+# The kernels run under other modules' frames.
+_FUNCTIONS = {"JpegCall.run_together": "decode", "Patch.draw": "transform", "Drawing.__init__": "transform"}
 _ADVICE = {
     "read": "Pack the data into a few large files on a local disk, with 'viewgrain convert PATH DEST'.",
     "decode": "Run 'viewgrain convert PATH DEST' with --codec zstd for PNG and EXR (lossless), "
@@ -109,7 +111,8 @@ def _sampling() -> Iterator[collections.Counter[str]]:
 def _stage_of(frame: FrameType | None) -> str:
     while frame is not None:
         module = ".".join(frame.f_globals.get("__name__", "").split(".", 3)[:3])
-        if stage := _MODULES.get(module) or _MODULES.get(module.rpartition(".")[0]):
+        stage = _FUNCTIONS.get(frame.f_code.co_qualname) or _MODULES.get(module)
+        if stage := stage or _MODULES.get(module.rpartition(".")[0]):
             return stage
         frame = frame.f_back
     return "batch"

@@ -64,8 +64,8 @@ class Undrawn:
 
     @classmethod
     def of(cls, pixels: Array) -> Undrawn:
-        """A copy of uint8 (H, W, 3) `pixels`, which must not change before it is drawn."""
-        picture = codecs.Pixels(pixels)
+        """From uint8 (H, W, 3). It keeps a copy, since a user's step may fill the same array for the next row."""
+        picture = codecs.Pixels(pixels.copy())
         return cls(_Decode(picture, 1, 1, None, Undecodable), Warp(picture.size, picture.size))
 
     def with_levels(self, levels: Array) -> Undrawn:

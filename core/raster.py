@@ -17,6 +17,7 @@ from viewgrain.core.warp import Warp
 RasterData: TypeAlias = bytes | Array | Callable[[], bytes | Array]
 _Result = TypeVar("_Result")
 
+_BUFFERS = bytearray, memoryview
 _FAR, _LARGEST_HALF = 1e9, 65504
 
 
@@ -35,7 +36,7 @@ class _Stored:
         data = self._data
         if callable(data):
             read: Any = data()
-            self._data = data = bytes(read) if type(read) in (bytearray, memoryview) else read
+            self._data = data = bytes(read) if isinstance(read, _BUFFERS) else read
         return data
 
     def picture(self) -> codecs.Picture:
@@ -58,14 +59,15 @@ class Raster(Spatial):
     _pending: Warp | None = None
 
     def __init__(self, data: RasterData, *, origin: str = "") -> None:
-        if isinstance(data, bytearray | memoryview):
+        if isinstance(data, _BUFFERS):
             data = bytes(data)
-        if not (isinstance(data, bytes) or callable(data) or getattr(data, "ndim", 0) >= 2):
+        is_file = isinstance(data, bytes) or callable(data)
+        if not (is_file or getattr(data, "ndim", 0) >= 2):
             raise TypeError(
                 f"{type(self).__name__} takes a file's bytes, an array of at least (H, W), or a function "
                 f"that returns either; got {type(data).__name__}."
             )
-        self._stored = _Stored(data if isinstance(data, bytes) or callable(data) else np.asarray(data))
+        self._stored = _Stored(data if is_file else np.asarray(data))
         self._origin = origin
 
     @property

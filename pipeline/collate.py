@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Mapping
 from typing import Any
 
@@ -17,6 +18,7 @@ from viewgrain.core.memory import Allocator, contiguous
 Batch = dict[str, Any]
 
 _SAME_FIELDS = "Open one split at a time with split=, or keep the common fields with Select."
+_KIND = operator.attrgetter("shape", "dtype")
 _NARROWER = {"float64": "float32", "int64": "int32", "uint64": "uint32", "complex128": "complex64"}
 
 
@@ -76,8 +78,17 @@ def put(batch: Batch, row: int, sample: Mapping[str, Any]) -> list[tuple[Undrawn
     return targets
 
 
+def has_one_shape(columns: Mapping[str, Any]) -> bool:
+    """Whether each column is an array, or undrawn pictures that are alike."""
+    return all(
+        type(column) is np.ndarray
+        or (type(column) is Rows and set(map(type, column)) == {Undrawn} and len(set(map(_KIND, column))) == 1)
+        for column in columns.values()
+    )
+
+
 def put_columns(batch: Batch, rows: Array, columns: Mapping[str, Any]) -> list[list[tuple[Undrawn, Array]]] | None:
-    """`put` for several rows at once. None if anything does not fit, which `put` then explains."""
+    """`put` for columns that `has_one_shape`. None if anything does not fit, which `put` then explains."""
     if batch.keys() != columns.keys():
         return None
     pictures = []
@@ -88,9 +99,7 @@ def put_columns(batch: Batch, rows: Array, columns: Mapping[str, Any]) -> list[l
         kind = target.shape[1:], target.dtype
         if type(column) is np.ndarray and ((column := for_jax(key, column)).shape[1:], column.dtype) == kind:
             target[rows] = column
-        elif type(column) is Rows and all(
-            type(each) is Undrawn and (each.shape, each.dtype) == kind for each in column
-        ):
+        elif type(column) is Rows and _KIND(column[0]) == kind:
             pictures.append(zip(column, map(target.__getitem__, rows.tolist()), strict=True))
         else:
             return None

@@ -23,7 +23,7 @@ from viewgrain.core.drawing import Drawing, drawn
 from viewgrain.core.errors import DataError
 from viewgrain.grain_sources.combine import InMemory
 from viewgrain.grain_sources.remote import urls
-from viewgrain.pipeline import collate, graph, randomness
+from viewgrain.pipeline import collate, graph, pickling, randomness
 from viewgrain.pipeline.collate import Batch
 from viewgrain.pipeline.shard_local import ShardLocal
 from viewgrain.pipeline.stream import ENDLESS, Columns, Stream
@@ -36,7 +36,7 @@ _MOST_TRIES = 20
 _RETRY_SECONDS = (0.05, 0.25, 1.0, 4.0)
 ROWS_AT_ONCE, _MOST_BUSY_ROWS = 64, 8
 # The files of rows that are planned and not yet drawn.
-_MOST_HELD_BYTES = 2**22
+_MOST_HELD_BYTES = 2**24
 _LASTING = FileNotFoundError, NotADirectoryError, IsADirectoryError, PermissionError
 
 
@@ -105,7 +105,8 @@ class Loader:
 
     def batch_bytes(self) -> int:
         """The size of this host's rows, from one sample of each dataset."""
-        sizes = [collate.sample_bytes(_first_good(dataset, Loaded())) for dataset in self.leaves]
+        copies = (pickling.copy_of_user_code(dataset) or dataset for dataset in self.leaves)
+        sizes = [collate.sample_bytes(_first_good(copy, Loaded())) for copy in copies]
         return max(1, *sizes) * len(self.rows)
 
     def __call__(self, step: int, empty: memory.Allocator = np.empty, stop: threading.Event | None = None) -> Loaded:
@@ -182,7 +183,7 @@ class _Assembly:
 
     def _add_columns(self, stream: Stream, rows: Array, places: Array, columns: Columns) -> None:
         fields, targets = columns.fields, None
-        if columns.steps_done == len(stream.steps) and len(rows) > 1:
+        if columns.steps_done == len(stream.steps) and len(rows) > 1 and collate.has_one_shape(fields):
             batch = self._batch or collate.allocate(row_of(fields, 0), len(self.valid), self._empty)
             targets = collate.put_columns(batch, rows, fields)
         if targets is None:

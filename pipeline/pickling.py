@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import io
 import pickle
 import sys
@@ -62,7 +63,7 @@ def copy_of_user_code(dataset: Any) -> Any:
 
     class Unpickler(pickle.Unpickler):
         def persistent_load(self, number: int) -> Any:
-            return shared[number]
+            return _protected(shared[number])
 
     try:
         Pickler(file := _Bounded(_MOST_COPIED_BYTES)).dump(dataset)
@@ -72,6 +73,22 @@ def copy_of_user_code(dataset: Any) -> Any:
         return None
     finally:
         shared.clear()
+
+
+def _protected(data: Any) -> Any:
+    """Shared data, such that a step which works in place cannot change it."""
+    if isinstance(data, np.ndarray):
+        data = data.view()
+        data.flags.writeable = False
+        return data
+    if type(data) not in (list, tuple, dict):
+        return data
+
+    class Copying(type(data)):  # type: ignore[misc]
+        def __getitem__(self, key: Any) -> Any:
+            return copy.deepcopy(super().__getitem__(key))
+
+    return Copying(data)
 
 
 def _is_shared(value: Any) -> bool:

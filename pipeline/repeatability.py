@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import pickle
@@ -41,11 +42,13 @@ class FirstSample:
 
 
 def first_samples(loader: Loader, step: int) -> list[FirstSample]:
-    """One for each dataset of a mixture."""
-    return [
-        _first_sample(functools.partial(Loaded().retrying, dataset.__getitem__), _positions(dataset, loader, step))
-        for dataset in loader.leaves
-    ]
+    """One for each dataset of a mixture. Steps of the user's run in a copy, where that can be made."""
+    copies = (pickling.copy_of_user_code(dataset) or dataset for dataset in loader.leaves)
+    with _global_generators_kept():
+        return [
+            _first_sample(functools.partial(Loaded().retrying, copy.__getitem__), _positions(copy, loader, step))
+            for copy in copies
+        ]
 
 
 def _positions(dataset: Any, loader: Loader, step: int) -> list[int]:
@@ -84,9 +87,22 @@ def check(loader: Loader, step: int) -> None:
     _checked[id(loader.dataset)] = loader.dataset
     for dataset in loader.leaves:
         if (copy := pickling.copy_of_user_code(dataset)) is not None:
-            before = _global_generators()
-            first = _first_sample(copy.__getitem__, _positions(dataset, loader, step))
-            _unrepeatable_keys(copy, first, 1 if _global_generators() == before else _MANY_REPEATS)
+            with _global_generators_kept() as before:
+                first = _first_sample(copy.__getitem__, _positions(dataset, loader, step))
+                _unrepeatable_keys(copy, first, 1 if _global_generators() == before else _MANY_REPEATS)
+
+
+@contextlib.contextmanager
+def _global_generators_kept() -> Iterator[bytes]:
+    """Gives back the draws that a check takes from a seeded program."""
+    before = _global_generators()
+    try:
+        yield before
+    finally:
+        if _global_generators() != before:
+            numpy_state, python_state = pickle.loads(before)
+            np.random.set_state(numpy_state)  # noqa: NPY002
+            random.setstate(python_state)
 
 
 def _global_generators() -> bytes:
@@ -119,7 +135,8 @@ def difference(dataset: Any, ours: FirstSample, theirs: FirstSample) -> str | No
         return None
     keys = {key for key in ours.fields | theirs.fields if not _is_close(ours.fields.get(key), theirs.fields.get(key))}
     if keys:
-        keys -= _unrepeatable_keys(dataset, ours, _MANY_REPEATS)
+        with _global_generators_kept():
+            keys -= _unrepeatable_keys(pickling.copy_of_user_code(dataset) or dataset, ours, _MANY_REPEATS)
     return f"{min(keys)!r} differs between this process and a worker" if keys else None
 
 

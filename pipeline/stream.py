@@ -30,6 +30,8 @@ from viewgrain.transforms.steps import Chain, Step, declared
 
 # A dataset at least this long is endless: a training stream, Grain's `repeat()`, or a slice of either.
 ENDLESS = 2**48
+# No training is held up by so few small records, so they are not worth the seconds that workers take to start.
+_FEW_RECORDS = 4096
 
 
 def stream(
@@ -140,8 +142,9 @@ class Stream(grain.MapDataset[Any]):
                 views.append(view)
                 if (held_bytes := held_bytes + (len(data) if isinstance(data, bytes) else data.nbytes)) > most_bytes:
                     break
-            columns = gathered(views, name)
-            return Pictures(len(views), columns and self._through(columns, positions[: len(views)].tolist()))
+            if (columns := gathered(views, name)) is None:
+                return Pictures(len(views), None)
+            return Pictures(len(views), self._through(columns, positions[: len(views)].tolist()))
         except DataError:
             return Pictures(min(len(views) + 1, len(records)), None)
 
@@ -153,13 +156,14 @@ class Stream(grain.MapDataset[Any]):
         return self._chain(row_of(columns.fields, row), position, self._generator, columns.steps_done)
 
     def holds_the_gil(self, position: int) -> bool:
-        """Whether a step says so, or the records are small: those have no picture to decode.
+        """Whether a step says so, or there are many small records, which have no picture to decode.
 
         Nothing is assumed of the user's own sources and steps, and they are not run to find out.
         """
         if any(declared(step, "_holds_the_gil") for step in self.steps):
             return True
-        if all(type(part).__module__.startswith("viewgrain.") for part in (self.records, *self.steps)):
+        is_ours = all(type(part).__module__.startswith("viewgrain.") for part in (self.records, *self.steps))
+        if is_ours and isinstance(self.records, Source) and len(self.records) > _FEW_RECORDS:
             with contextlib.suppress(DataError, OSError):  # It is raised by the batch that needs it.
                 view = self.records[self.record_numbers(np.array([position])).item()]
                 return not any(isinstance(field, Image) for field in view._fields.values())
@@ -193,7 +197,7 @@ def _columns_taken(steps: Sequence[Step]) -> tuple[bool, bool]:
     leading = list(itertools.takewhile(lambda step: not isinstance(step, Render), steps))
     moving = [step for step in leading if not declared(step, "_takes_columns")]
     renders = len(leading) < len(steps) and bool(declared(steps[len(leading)], "_takes_columns"))
-    takes_pictures = renders and bool(moving) and all(declared(step, "_warp") for step in moving)
+    takes_pictures = renders and bool(moving) and all(declared(step, "_canvas_warp") for step in moving)
     return not moving and (renders or len(leading) == len(steps)), takes_pictures
 
 

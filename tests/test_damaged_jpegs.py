@@ -49,7 +49,9 @@ def assert_zeros_are_refused(data):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_stretch_of_zeros_is_refused_by_every_crop(kind):
-    assert_zeros_are_refused(KINDS[kind])
+    data, table = KINDS[kind], KINDS[kind].index(b"\xff\xdb")
+    assert_zeros_are_refused(data)
+    assert_zeros_are_refused(data[:table] + bytes(2) + data[table:])
 
 
 def test_a_stretch_of_zeros_in_a_real_photo_is_refused_by_every_crop():
@@ -75,7 +77,9 @@ def test_a_flat_picture_whose_scan_is_zeros_is_good():
     for progressive in (False, True):
         data = encode(picture, "JPEG", optimize=True, progressive=progressive)
         assert bytes(1000) in data or progressive
-        for odd in (data, data[:-2] + bytes(5000) + data[-2:], data + bytes(5000)):
+        table = data.index(b"\xff\xdb")
+        padded = (data[:-2] + filler + data[-2:] for filler in (bytes(40), b"junk" * 10, bytes(5000)))
+        for odd in (data, *padded, data + bytes(5000), data[:table] + bytes(32) + data[table:]):
             np.testing.assert_array_equal(decoded(odd), pillow_rgb(data))
 
 

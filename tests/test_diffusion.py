@@ -13,12 +13,20 @@ from viewgrain import transforms as T
 from viewgrain.pipeline.stream import Stream
 
 
+def resized(picture, size, filter):
+    """Pillow's own resize. Before version 13 it always went along x first, so there the new order is spelled out."""
+    is_old = int(PIL.__version__.split(".")[0]) < 13
+    if is_old and picture.height - size[1] > max(0, 2 * (picture.width - size[0])):
+        picture = picture.resize((picture.width, size[1]), filter)
+    return picture.resize(size, filter)
+
+
 def by_the_steps(data, *sizes, corner, size=256):
     picture = PIL.Image.open(io.BytesIO(data)).convert("RGB")
     for halved in sizes[:-1]:
-        picture = picture.resize(halved, PIL.Image.BOX)
+        picture = resized(picture, halved, PIL.Image.BOX)
     left, top = corner
-    return np.asarray(picture.resize(sizes[-1], PIL.Image.BICUBIC))[top : top + size, left : left + size]
+    return np.asarray(resized(picture, sizes[-1], PIL.Image.BICUBIC))[top : top + size, left : left + size]
 
 
 def test_the_worked_adm_example():
@@ -47,6 +55,15 @@ def test_the_recipe_is_bit_exact_whatever_the_exif_and_alpha(tmp_path, format, s
     plain, mirrored = vg.recipes.diffusion(source, train=False)
     assert_same([plain], [{"image": expected, "label": np.int32(0), "index": 0}])
     np.testing.assert_array_equal(mirrored["image"], expected[:, ::-1])
+
+
+@pytest.mark.parametrize("format", ["JPEG", "PNG"])
+def test_a_tall_picture_is_resized_along_y_first_as_in_pillow_13(format):
+    data = encode(texture(701, 150), format)
+    expected = PIL.Image.open(io.BytesIO(data))
+    for size, filter in (((75, 350), PIL.Image.BOX), ((64, 299), PIL.Image.BICUBIC)):
+        expected = expected.resize((expected.width, size[1]), filter).resize(size, filter)
+    np.testing.assert_array_equal(decoded(data, T.AdmCrop(64)), np.asarray(expected)[117:181])
 
 
 def test_the_recipe_is_bit_exact_on_real_photos():

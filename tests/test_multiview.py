@@ -124,7 +124,7 @@ def test_partners_are_other_views_of_the_object_drawn_evenly(allow_same):
 def test_pairs_and_sets_are_the_same_on_any_topology(scenes):
     source = vg.open(scenes)
     for ds in (vg.recipes.multiview(source, 8, 8, True, sr_size=8), vg.recipes.view_sets(source, 8, 2, 2, angle=90)):
-        whole = take(vg.batches(ds, 4), 3)
+        whole = take(vg.batches(ds, 4, workers=0), 3)
         half = vg.batches(ds, 4, shard=(1, 2), workers=1)
         assert_same(take(half, 3), jax.tree.map(lambda column: column[2:], whole))
         iter(half).set_state(iter(vg.batches(ds, 4)).get_state())
@@ -140,7 +140,7 @@ def test_ln3diffs_modes(scenes, tmp_path):
 
     overfit = vg.open(shutil.copytree(scenes, tmp_path / "copy"), scenes=1, spaced_views=4, cache="decoded")
     assert [overfit.name(i)[-6:-4] for i in range(4)] == ["00", "03", "06", "09"]
-    batches = vg.batches(vg.recipes.multiview(overfit, 8, 8, novel_view=True), 4)
+    batches = vg.batches(vg.recipes.multiview(overfit, 8, 8, novel_view=True), 4, workers=0)
     expected = take(batches, 3)
     shutil.rmtree(tmp_path / "copy")
     assert_same(take(batches, 3), expected)

@@ -79,7 +79,7 @@ def test_cast_silhouettes_and_depth_match_the_files(name, poses):
 
 def test_the_keys_shapes_and_nested_masks(poses, pictures):
     ds = vg.recipes.pose(vg.open(poses), "lmo", backgrounds=vg.open(pictures), background_probability=1, bins=64)
-    (batch,) = take(vg.batches(ds, 24), 1)
+    (batch,) = take(vg.batches(ds, 24, workers=0), 1)
     expected = {
         "roi_img": (256, 256, 3), "roi_coord_2d": (64, 64, 2), "roi_xyz": (64, 64, 3), "roi_mask_obj": (64, 64),
         "roi_extent": (3,), "roi_points": (386, 3), "sym_info": (315, 3, 3), "allo_rot6d": (6,), "ego_rot": (3, 3),

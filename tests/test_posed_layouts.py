@@ -217,7 +217,7 @@ def legacy_lmdb(path, scenes, variant):
 
 def test_every_form_of_one_dataset_gives_equal_batches(scenes, tmp_path):
     def batches(source):
-        return take(vg.batches(vg.recipes.multiview(source, 24, 32, novel_view=True, sr_size=48), 8), 6)
+        return take(vg.batches(vg.recipes.multiview(source, 24, 32, novel_view=True, sr_size=48), 8, workers=0), 6)
 
     expected = batches(vg.open(scenes))
     sources = [vg.open(write_zip(tmp_path / "x.zip", read_files(scenes)))]

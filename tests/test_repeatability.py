@@ -157,3 +157,18 @@ def test_a_sample_that_fails_only_in_a_worker_is_a_difference():
     ours, theirs = (repeatability.first_samples(loader, 0)[0] for loader in loaders)
     assert "fails in a worker (ZeroDivisionError" in repeatability.difference(loaders[0].dataset, ours, theirs)
     assert repeatability.difference(loaders[1].dataset, theirs, theirs) is None
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_the_checks_change_neither_the_data_nor_the_global_generator(workers, caplog):
+    def lower(sample):
+        sample["x"] -= 1
+        return sample
+
+    ds = vg.stream([{"x": np.array([10])} for _ in range(2000)], [lower], train=False)
+    assert take(vg.batches(ds, 4, workers=workers, threads=1), 1)[0]["x"].ravel().tolist() == [9] * 4
+    assert "not repeatable" not in caplog.text
+    np.random.seed(0)  # noqa: NPY002
+    noisy = vg.stream(range(2), [lambda _: np.random.rand()], train=False)  # noqa: NPY002
+    drawn = take(vg.batches(noisy, 2, threads=1))[0]["data"]
+    np.testing.assert_array_equal(drawn, np.random.RandomState(0).rand(2).astype(np.float32))

@@ -1,6 +1,7 @@
 """Whichever way a batch goes through its steps, row r is the dataset's element r, or both are refused."""
 
 import dataclasses
+import pickle
 
 import grain
 import numpy as np
@@ -69,9 +70,12 @@ BEFORE_RENDER = [
 AFTER_RENDER = [
     [],
     [T.Select(["label"])],
+    [T.Select(["x"]), T.Apply(np.flip, "x"), lambda sample: {"x": sample["x"] / 255}],
+    [T.Select(["x"]), lambda sample: {"x": sample["x"] / 255}],
     [T.Rename({"x": "y"}), T.Normalize("[0,1]", fields="y")],
     [T.Normalize(fields="x")],
-    [T.Normalize("[-1,1]", fields=["x", "label"])],
+    [T.Normalize("[-1,1]", fields="x")],
+    [T.Normalize("[-1,1]", fields="label")],
     [T.Normalize(fields="x", channel_axis=-3)],
     [T.Normalize(fields="x"), T.ChannelsFirst("x"), T.Normalize(fields="x", channel_axis=-3)],
     [T.ChannelsFirst("x"), T.Normalize(fields="x", channel_axis=-3)],
@@ -112,7 +116,7 @@ def assert_rows_equal_columns(ds):
 
 def test_the_cases_cover_every_transform_that_takes_columns():
     classes = [getattr(module, name) for module in (T, T.pose) for name in module.__all__]
-    takers = {cls for cls in classes if isinstance(cls, type) and {"_takes_columns", "_warp"} & vars(cls).keys()}
+    takers = {cls for cls in classes if isinstance(cls, type) and {"_takes_columns", "_canvas_warp"} & vars(cls).keys()}
     assert takers <= {T.Render, *map(type, BEFORE_RENDER), *(type(step) for steps in AFTER_RENDER for step in steps)}
 
 
@@ -139,7 +143,7 @@ def test_steps_after_render(render, steps):
         for step in steps:
             mapped = mapped.random_map(step, seed=0) if hasattr(step, "random_map") else mapped.map(step)
         results.append(assert_rows_equal_columns(mapped))
-    if not render.resized and steps != [T.OneHot(2)]:
+    if not render.resized and steps not in ([T.OneHot(2)], [T.Normalize("[-1,1]", fields="label")]):
         assert any(results)
 
 
@@ -157,8 +161,9 @@ def no_rows(monkeypatch):
 
 
 @pytest.mark.usefixtures("no_rows")
-def test_recipes_and_what_is_mapped_after_them_go_in_columns(pictures):
-    latents = [vg.recipes.latents(vg.open(vg.sample_data("latents")), seed=seed) for seed in (0, 1)]
+def test_recipes_and_what_is_mapped_after_them_go_in_columns(pictures, tmp_path):
+    source = vg.open(vg.sample_data("latents", tmp_path / "latents"))
+    latents = [vg.recipes.latents(source, seed=seed) for seed in (0, 1)]
     photos = [vg.recipes.classification(vg.open(pictures), 24, "imagenet", train=train) for train in (True, False)]
     for ds in (latents[0], vg.mix(latents, [1, 1]), *photos):
         (labels,), (vectors,) = (take(vg.batches(each, 16, threads=0), 1) for each in (ds, ds.map(T.OneHot(1000))))
@@ -190,6 +195,40 @@ def test_a_step_of_the_users_gets_arrays():
     ds = vg.stream(SOURCES["photos"], [CROP, T.Render(), T.Normalize(fields="x")])
     assert assert_rows_equal_columns(ds.map(check))
     assert assert_rows_equal_columns(vg.mix([ds, grain.MapDataset.range(2**60).map(ds.__getitem__)], [1, 1]).map(check))
+
+
+def test_a_step_may_fill_the_same_array_for_each_row():
+    scratch = np.empty((120, 130, 3), np.uint8)
+    ds = vg.stream(SOURCES["photos"], [T.Resize((120, 130)), T.Render(["x"])])
+    ds = ds.map(lambda sample: {"x": np.invert(sample["x"], out=scratch)})
+    assert assert_rows_equal_columns(ds.map(T.Normalize(fields="x")))
+    assert assert_rows_equal_columns(ds.map(T.ChannelsFirst("x")))
+
+
+def test_a_picture_that_is_dropped_after_render_is_still_judged():
+    data = encode(texture(60, 90), "JPEG")
+    views = [vg.View(image=vg.Image(file), label=0) for file in (data, data[:-200], data)]
+    ds = vg.stream(views, [CROP, T.Render(), T.Select("label")], train=False)
+    assert take(vg.batches(ds, B, on_error="replace"))[0]["valid"].tolist() == [True, False, True]
+
+
+def _undecorated(method):
+    return lambda *arguments: method(*arguments)
+
+
+class Own(grain.transforms.Map):
+    _deferred = _takes_columns = _canvas_warp = True
+
+    @_undecorated
+    def map(self, sample):
+        return sample
+
+
+def test_a_users_names_declare_nothing_and_streams_nest_and_pickle():
+    inner = vg.stream(SOURCES["photos"], [Own(), CROP, T.Render(), Own()], train=False)
+    assert assert_rows_equal_columns(pickle.loads(pickle.dumps(inner)).repeat())
+    outer = vg.stream(inner, [T.Normalize(fields="x")])
+    assert_same(take(vg.batches(outer, B), 1), [stacked([outer[row] for row in range(B)])])
 
 
 def test_only_so_many_files_are_held_at_once(monkeypatch):

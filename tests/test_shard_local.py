@@ -87,7 +87,9 @@ def test_any_host_count_gives_one_stream_and_other_settings_are_refused(source, 
 def test_it_serves_the_recipes(scenes, poses, tmp_path):
     views = vg.convert(scenes, tmp_path / "views", shard_size=12, workers=0)
     for usual in (vg.recipes.multiview(views, 16, 16, novel_view=True), vg.recipes.view_sets(views, 16, 2, 1)):
-        indices = np.concatenate([b["index"] for b in take(vg.batches(vg.shard_local(usual, 6, window=1), 6), 3)])
+        indices = np.concatenate(
+            [b["index"] for b in take(vg.batches(vg.shard_local(usual, 6, window=1), 6, workers=0), 3)]
+        )
         assert most_open(indices // 12) == 1
     instances = vg.convert(poses, tmp_path / "poses", shard_size=1, workers=0)
     usual = vg.recipes.pose(instances, repeat_threshold=2.0)

@@ -291,3 +291,15 @@ def test_affinity_and_container_limits_are_respected(tmp_path, monkeypatch, grou
     write_files(tmp_path, {"proc/self/cgroup": groups} | {f"sys/fs/cgroup/{name}": files[name] for name in files})
     assert processes.usable_cores(tmp_path) == cores
     assert processes.usable_memory(tmp_path) == (memory or psutil.virtual_memory().total)
+
+
+def test_pairs_poses_and_many_small_records_count_as_holding_the_gil(pictures, scenes, poses, tmp_path):
+    def holds(ds):
+        return Loader(ds, 4, np.arange(4), replace=False).holds_the_gil(0)
+
+    photos = vg.recipes.classification(vg.open(pictures))
+    pairs = vg.recipes.multiview(vg.open(scenes), novel_view=True)
+    vg.convert([{"moments": np.zeros(8, np.float32)}] * 4097, tmp_path, workers=0)
+    many, few = (vg.recipes.latents(vg.open(tmp_path, first=count)) for count in (4097, 4096))
+    assert all(map(holds, [pairs, vg.mix([photos, pairs], [1, 1]), vg.recipes.pose(vg.open(poses)), many]))
+    assert not any(map(holds, [photos, few, many.map(lambda sample: sample), grain.MapDataset.range(10**6)]))

@@ -45,7 +45,9 @@ class AdmCrop(Map):
 
     def map(self, view: View) -> View:
         image, mirrored = typed_field(view, "image", Image, self)._unturned()
-        pixels = image if image._pending is None else Image(image.render(image.size, [image.size])[0])
+        pixels = (
+            image if type(image) is Image and not image._pending else Image(image.render(image.size, [image.size])[0])
+        )
         height, width = image.size
         while min(height, width) >= 2 * self.size:
             height, width = height // 2, width // 2

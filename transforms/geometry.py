@@ -20,20 +20,20 @@ from viewgrain.transforms.arguments import as_colour, as_size, as_view, integers
 
 
 class _Fixed(Map):
-    def _warp(self, size: Size) -> Warp:
+    def _canvas_warp(self, size: Size) -> Warp:
         raise NotImplementedError
 
     def map(self, view: View) -> View:
-        warp = self._warp(as_view(view, self).size)
+        warp = self._canvas_warp(as_view(view, self).size)
         return view._warped(warp)
 
 
 class _Random(RandomMap):
-    def _warp(self, size: Size, rng: np.random.Generator) -> Warp:
+    def _canvas_warp(self, size: Size, rng: np.random.Generator) -> Warp:
         raise NotImplementedError
 
     def random_map(self, view: View, rng: np.random.Generator) -> View:
-        warp = self._warp(as_view(view, self).size, rng)
+        warp = self._canvas_warp(as_view(view, self).size, rng)
         return view._warped(warp)
 
 
@@ -67,7 +67,7 @@ class Sized:
 class Resize(Sized, _Fixed):
     """Stretches to exactly `size`: (height, width), or one number for a square."""
 
-    def _warp(self, size: Size) -> Warp:
+    def _canvas_warp(self, size: Size) -> Warp:
         return Warp.resize(size, self._size)
 
 
@@ -80,7 +80,7 @@ class ResizeShortestEdge(_Fixed):
     def __post_init__(self) -> None:
         settle(self, size=integers(self.size, 1, 1, "a size: one positive integer")[0])
 
-    def _warp(self, size: Size) -> Warp:
+    def _canvas_warp(self, size: Size) -> Warp:
         height, width = size
         shortest = min(height, width)
         return Warp.resize(size, (round(height * self.size / shortest), round(width * self.size / shortest)))
@@ -90,7 +90,7 @@ class ResizeShortestEdge(_Fixed):
 class ResizeToCover(Sized, _Fixed):
     """Scales, keeping the shape, to the smallest canvas from which `size` can be cut."""
 
-    def _warp(self, size: Size) -> Warp:
+    def _canvas_warp(self, size: Size) -> Warp:
         (height, width), (least_height, least_width) = size, self._size
         factor = max(least_height / height, least_width / width)
         return Warp.resize(size, (round(height * factor), round(width * factor)))
@@ -109,7 +109,7 @@ class Crop(Sized, _Fixed):
         top, left = integers((self.top, self.left), 2, 0, "top and left as integers from 0")
         settle(self, top=top, left=left)
 
-    def _warp(self, size: Size) -> Warp:
+    def _canvas_warp(self, size: Size) -> Warp:
         rows, columns = self._slack(size)
         if self.top > rows or self.left > columns:
             raise ValueError(f"{self} reaches outside a view of height {size[0]} and width {size[1]}.")
@@ -120,7 +120,7 @@ class Crop(Sized, _Fixed):
 class CenterCrop(Sized, _Fixed):
     """Cuts `size` from the centre, with offsets rounded down."""
 
-    def _warp(self, size: Size) -> Warp:
+    def _canvas_warp(self, size: Size) -> Warp:
         rows, columns = self._slack(size)
         return self._crop(size, rows // 2, columns // 2, *self._size)
 
@@ -129,7 +129,7 @@ class CenterCrop(Sized, _Fixed):
 class RandomCrop(Sized, _Random):
     """Cuts `size` at a uniformly drawn whole-pixel offset."""
 
-    def _warp(self, size: Size, rng: np.random.Generator) -> Warp:
+    def _canvas_warp(self, size: Size, rng: np.random.Generator) -> Warp:
         rows, columns = self._slack(size)
         return self._crop(size, up_to(rows, rng), up_to(columns, rng), *self._size)
 
@@ -155,7 +155,7 @@ class RandomResizedCrop(Sized, _Random):
                 raise ValueError(f"{name} must be (low, high) with 0 < low <= high; got {bounds!r}.")
             settle(self, **{name: (float(bounds[0]), float(bounds[1]))})
 
-    def _warp(self, size: Size, rng: np.random.Generator) -> Warp:
+    def _canvas_warp(self, size: Size, rng: np.random.Generator) -> Warp:
         height, width = size
         (least, most), (narrowest, widest) = self.scale, self.ratio
         for _ in range(10):
@@ -192,7 +192,7 @@ class Pad(_Fixed):
         margin = integers(self.margin, 4, 0, "a margin: one integer or (top, bottom, left, right), from 0")
         settle(self, margin=margin, to=as_size(self.to), fill=as_colour(self.fill))
 
-    def _warp(self, size: Size) -> Warp:
+    def _canvas_warp(self, size: Size) -> Warp:
         assert isinstance(self.margin, tuple)
         assert isinstance(self.to, tuple)
         assert isinstance(self.fill, tuple)
@@ -239,7 +239,7 @@ class Flip(_Mirror, Map):
     def map(self, view: View) -> View:
         return self._mirrored(view, True)
 
-    def _warp(self, size: Size) -> Warp:
+    def _canvas_warp(self, size: Size) -> Warp:
         return self._mirror(size)
 
 
@@ -256,5 +256,5 @@ class RandomFlip(_Mirror, RandomMap):
     def random_map(self, view: View, rng: np.random.Generator) -> View:
         return self._mirrored(view, rng.random() < self.probability)
 
-    def _warp(self, size: Size, rng: np.random.Generator) -> Warp | None:
+    def _canvas_warp(self, size: Size, rng: np.random.Generator) -> Warp | None:
         return self._mirror(size) if rng.random() < self.probability else None

@@ -1,13 +1,13 @@
 """How a step is called, and what a step may declare about itself.
 
-A declaration counts only in the step's own class, since a subclass may do something else.
+A declaration counts only in this package, and in the step's own class, since a subclass may do something else.
 
 - `_deferred` is a twin of `map` or `random_map` that takes and gives `Undrawn` pictures. Before any other step, the
   pictures are drawn.
 - `_takes_columns(columns)` says whether `map`, given these fields with a leading axis of rows, treats each row as it
   would treat it alone.
-- `_warp(size)`, or `_warp(size, rng)` for a random step, gives all that a geometric step does to a canvas of that size.
-  With it, the step takes a column of `Images`.
+- `_canvas_warp(size)`, or `_canvas_warp(size, rng)` for a random step, gives all that a geometric step does to a
+  canvas of that size. With it, the step takes a column of `Images`.
 - `_holds_the_gil` marks a step that goes with so much Python that threads would queue for the interpreter.
 """
 
@@ -31,7 +31,8 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 def declared(step: Step, name: str) -> Any:
     owner = step if type(step) is types.FunctionType else type(step)
-    return getattr(step, name) if name in vars(owner) else None
+    is_ours = str(owner.__module__).startswith("viewgrain.")
+    return getattr(step, name) if is_ours and name in vars(owner) else None
 
 
 def passes_undrawn(function: _Function) -> _Function:
@@ -61,7 +62,7 @@ class Chain:
     """Steps, with the way to call each worked out once."""
 
     def __init__(self, steps: Sequence[Step]) -> None:
-        self._calls, follows_deferred = [], False
+        self._steps, self._calls, follows_deferred = steps, [], False
         for step in steps:
             is_random = isinstance(step, RandomMap)
             takes_position = isinstance(step, MapWithIndex) and not isinstance(step, RandomMap | Map)
@@ -71,6 +72,9 @@ class Chain:
             follows_deferred = bool(deferred)
         self.defers = follows_deferred
         """Whether the result may hold `Undrawn` pictures."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Chain, (self._steps,)  # Not every bound method can be pickled.
 
     def __call__(self, sample: Any, position: int, generator: _Generator, start: int = 0) -> Any:
         """Applies the steps from number `start` on. Random step n draws from `generator(position, n)`."""
@@ -89,8 +93,10 @@ class Chain:
         self, columns: Mapping[str, Any], positions: Sequence[int], generator: _Generator
     ) -> tuple[Mapping[str, Any], int]:
         """Applies the leading steps that take these columns. Returns the result, and how many steps that was."""
-        for number, (step, _, is_random, _, _) in enumerate(self._calls):
-            takes_columns, warp = declared(step, "_takes_columns"), declared(step, "_warp")
+        for number, (step, _, is_random, _, needs_drawing) in enumerate(self._calls):
+            if needs_drawing and any(rows_are_undrawn(columns, [name]) for name in columns):
+                return columns, number
+            takes_columns, warp = declared(step, "_takes_columns"), declared(step, "_canvas_warp")
             if takes_columns and takes_columns(columns):
                 columns = _method(step)(columns)
             elif warp and (name := _lone_images(columns)):

@@ -25,6 +25,7 @@ _BARE_MARKERS = frozenset((0x00, 0x01, 0xFF, *range(0xD0, 0xD9)))
 _START_OF_SCAN, _RESTART_INTERVAL, _EXIF_SEGMENT = 0xDA, 0xDD, 0xE1
 _NOTED_MARKERS = _FRAME_MARKERS | _BARE_MARKERS | {_START_OF_SCAN, _RESTART_INTERVAL, _EXIF_SEGMENT}
 _SEGMENT = struct.Struct(">BBH").unpack_from
+_NEXT_SEGMENT, _MOST_STRAYS = re.compile(rb"\xff[^\x00\x01\xd0-\xd8\xff]"), 256
 _FRAME = struct.Struct(">xBxxBHHB")
 _RESTART_MARKER, _END_OF_IMAGE = re.compile(rb"\xff[\xd0-\xd7]"), b"\xff\xd9"
 _COLOUR_SPACES = {1: "GRAY", 3: "RGB", 4: "CMYK"}
@@ -33,8 +34,8 @@ _COLOUR_SPACES = {1: "GRAY", 3: "RGB", 4: "CMYK"}
 _PIXELS_LOST = ("premature end", "bad huffman code", "bad arithmetic code", "instead of rst")
 _NO_END_MARKER = "Premature end of JPEG file"
 _UNREAD_BYTES = re.compile(r"(\d+) extraneous bytes before marker")
-# libjpeg reads ahead, so its count of unread bytes can be a little short. Failed writes leave whole sectors of zeros.
-_READ_AHEAD, _BLANK = 16, bytes(256)
+# Failed writes leave whole sectors of zeros. So can flat areas, but then a scan leaves no more than padding unread.
+_BLANK, _MOST_PADDING = bytes(256), 512
 _BLANKED = "the JPEG is truncated or corrupt (a stretch of it is all zeros)"
 
 
@@ -46,8 +47,8 @@ class Jpeg(Picture):
         self._frame = self._restart_interval = 0
         try:
             self._read_segments()
-            kind, precision, height, width, components = _FRAME.unpack_from(data, self._frame)
-            self._one_scan = kind in _SEQUENTIAL_FRAMES and data[self._scan + 4] == components
+            kind, precision, height, width, components = _FRAME.unpack_from(self._data, self._frame)
+            self._one_scan = kind in _SEQUENTIAL_FRAMES and self._data[self._scan + 4] == components
         except (IndexError, ValueError, struct.error):
             raise Undecodable("the JPEG header is cut short or damaged") from None
         check_pixels(height, width)
@@ -56,14 +57,17 @@ class Jpeg(Picture):
         self._ordinary = precision == 8 and components in _COLOUR_SPACES and kind in _ORDINARY_FRAMES
 
     def _read_segments(self) -> None:
-        data, at = self._data, 2
+        data, at, strays = self._data, 2, 0
         while True:
             first, marker, length = _SEGMENT(data, at)
             if first == 0xFF and marker not in _NOTED_MARKERS:
                 at += 2 + length
                 continue
             if first != 0xFF or marker in _BARE_MARKERS:
-                at = data.index(0xFF, at + 1)
+                # Stray bytes are cut out: libjpeg reports only its first warning, which must be about the pixels.
+                if not (segment := _NEXT_SEGMENT.search(data, at)) or (strays := strays + 1) > _MOST_STRAYS:
+                    raise ValueError
+                data = self._data = data[:at] + data[segment.start() :]
                 continue
             end = at + 2 + length
             if marker in _FRAME_MARKERS:
@@ -133,11 +137,11 @@ class Jpeg(Picture):
 
     def _took_zeros(self, unread: int) -> bool:
         """Whether a scan ended early because zeros were read as pixels. Harmless padding also leaves bytes unread."""
+        if unread <= _MOST_PADDING:
+            return False
         scans = self._data[self._scan :].partition(_END_OF_IMAGE)[0]
         padding = len(scans) - len(scans.rstrip(b"\0"))
-        if padding >= unread:
-            return padding - unread >= len(_BLANK)
-        return unread > _READ_AHEAD and _BLANK in scans
+        return padding - unread >= len(_BLANK) if padding >= unread else _BLANK in scans
 
     def _lacks_intervals(self) -> bool:
         """libjpeg's first warning about that can be a harmless one."""
@@ -146,7 +150,7 @@ class Jpeg(Picture):
         sampling = self._data[self._frame + 11 : self._frame + 10 + 3 * self._components : 3]
         sampled = [(s & 15, s >> 4) for s in sampling if self._components > 1]  # A lone component is not interleaved.
         down, across = map(max, zip((1, 1), *sampled, strict=True))
-        units = -(-self.size[0] // (8 * down)) * -(-self.size[1] // (8 * across))
+        units: int = -(-self.size[0] // (8 * down)) * -(-self.size[1] // (8 * across))
         return len(_RESTART_MARKER.findall(self._data, self._scan)) < (units - 1) // self._restart_interval
 
 

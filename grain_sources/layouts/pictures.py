@@ -83,7 +83,7 @@ class PictureFiles(Source):
         return len(self._index["members"])
 
     def name(self, index: int) -> str:
-        return self._store.names[self._index["members"].item(index)]
+        return self._store.names[int(self._index["members"].item(index))]
 
     def _listed_labels(self) -> Array | None:
         return self._index.get("labels")
