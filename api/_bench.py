@@ -27,7 +27,7 @@ _MODULES = {
     "viewgrain.pipeline.loader": "batch",
 }
 # The kernels run under other modules' frames.
-_FUNCTIONS = {"JpegCall.run_together": "decode", "Patch.draw": "transform", "Drawing.__init__": "transform"}
+_FUNCTIONS = {"draw_jpegs": "decode", "Patch.draw": "transform", "draw_column": "transform"}
 _ADVICE = {
     "read": "Pack the data into a few large files on a local disk, with 'viewgrain convert PATH DEST'.",
     "decode": "Run 'viewgrain convert PATH DEST' with --codec zstd for PNG and EXR (lossless), "

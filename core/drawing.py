@@ -7,7 +7,7 @@ and written to its place in a batch in one pass.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +15,7 @@ import numpy as np
 
 from viewgrain.core import codecs, native
 from viewgrain.core.arrays import Array, Colour
-from viewgrain.core.codecs.jpeg import JpegDrawing
+from viewgrain.core.codecs.jpeg import Jpeg
 from viewgrain.core.errors import DataError, Undecodable
 from viewgrain.core.warp import Warp
 
@@ -78,7 +78,7 @@ class Undrawn:
         return np.asarray(drawn([self])[0], dtype)
 
     def _add_to(self, job: native.Job, target: Array) -> None:
-        warp, picture, factor = self._warp, self._decode.picture, self._decode.factor
+        warp = self._warp
         if self.channels_first:
             target = target.transpose(1, 2, 0)
         left, top, (bottom, right) = 0, 0, warp.size
@@ -88,13 +88,20 @@ class Undrawn:
             if left == right or top == bottom:
                 return
             target = target[top:bottom, left:right]
-        transposed, mirror_x, mirror_y = TURNS[self._decode.orientation]
-        height, width = picture.size[::-1] if transposed else picture.size
-        x = _axis(left - warp.tx, right - left, width / warp.source[1] / warp.sx, width, mirror_x, factor)
-        y = _axis(top - warp.ty, bottom - top, height / warp.source[0] / warp.sy, height, mirror_y, factor)
-        if transposed:
+        x, y = self._axes(left, top, right, bottom)
+        if self._decode.orientation > 4:
             x, y, target = y, x, target.swapaxes(0, 1)
         job.add(x, y, target, self.levels)
+
+    def _axes(self, left: int, top: int, right: int, bottom: int) -> tuple[native.Axis, native.Axis]:
+        """Where these output pixels lie in the stored picture, along the output's x and y."""
+        ((canvas_height, canvas_width), _, sx, sy, tx, ty, _), decode = self._warp, self._decode
+        transposed, mirror_x, mirror_y = TURNS[decode.orientation]
+        height, width = decode.picture.size[::-1] if transposed else decode.picture.size
+        return (
+            _axis(left - tx, right - left, width / canvas_width / sx, width, mirror_x, decode.factor),
+            _axis(top - ty, bottom - top, height / canvas_height / sy, height, mirror_y, decode.factor),
+        )
 
     def _paint_borders(self, target: Array) -> None:
         for border in self._warp.borders:
@@ -153,12 +160,6 @@ class Drawing:
         """The size of the files and arrays that it holds until it has run."""
         return sum(decode.picture.held_bytes for _, decode in self._calls)
 
-    @staticmethod
-    def start_all(drawings: Iterable[Drawing]) -> None:
-        """Runs the JPEG kernel for all of them in one call. `run` then does what is left of each."""
-        calls = [call.kernel for drawing in drawings for call, _ in drawing._calls if type(call) is JpegDrawing]
-        native.JpegCall.run_together(calls)
-
     def run(self) -> None:
         for call, decode in self._calls:
             try:
@@ -167,6 +168,22 @@ class Drawing:
                 raise decode.error(str(fault), fault.remedy) from None
         for target, equal in self._copies:
             target[...] = equal
+
+
+def draw_column(pictures: Sequence[Undrawn], batch: Array, rows: Sequence[int]) -> list[tuple[int, Drawing]]:
+    """Draws pictures of one shape and one table of levels into these rows of `batch`, or gives the row a `Drawing`.
+
+    Regular JPEGs with no padding or transposition are drawn at once, in one call and with far less Python.
+    """
+    first, files = pictures[0], []
+    height, width = first._warp.size
+    for picture, row in zip(pictures, rows, strict=True):
+        decode = picture._decode
+        if type(jpeg := decode.picture) is Jpeg and decode.orientation <= 4 and not picture._warp.borders:
+            files.append((jpeg._data, decode.factor, jpeg._trusted, row, *picture._axes(0, 0, width, height)))
+    statuses = native.draw_jpegs(files, batch.transpose(0, 2, 3, 1) if first.channels_first else batch, first.levels)
+    done = {file[3] for file, status in zip(files, statuses, strict=True) if status == native.DONE}
+    return [(row, Drawing([(each, batch[row])])) for each, row in zip(pictures, rows, strict=True) if row not in done]
 
 
 def _distinct(targets: _Targets) -> tuple[_Targets, Sequence[tuple[Array, Array]]]:

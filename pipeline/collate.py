@@ -87,11 +87,11 @@ def has_one_shape(columns: Mapping[str, Any]) -> bool:
     )
 
 
-def put_columns(batch: Batch, rows: Array, columns: Mapping[str, Any]) -> list[list[tuple[Undrawn, Array]]] | None:
+def put_columns(batch: Batch, rows: Array, columns: Mapping[str, Any]) -> list[tuple[Rows, Array]] | None:
     """`put` for columns that `has_one_shape`. None if anything does not fit, which `put` then explains."""
     if batch.keys() != columns.keys():
         return None
-    pictures = []
+    targets = []
     for key, target in batch.items():
         column = columns[key]
         if type(target) is dict:
@@ -100,10 +100,10 @@ def put_columns(batch: Batch, rows: Array, columns: Mapping[str, Any]) -> list[l
         if type(column) is np.ndarray and ((column := for_jax(key, column)).shape[1:], column.dtype) == kind:
             target[rows] = column
         elif type(column) is Rows and _KIND(column[0]) == kind:
-            pictures.append(zip(column, map(target.__getitem__, rows.tolist()), strict=True))
+            targets.append((column, target))
         else:
             return None
-    return list(map(list, zip(*pictures, strict=True)))
+    return targets
 
 
 def mark_as_padding(batch: Batch, rows: Array) -> None:

@@ -19,7 +19,7 @@ import numpy as np
 from viewgrain.core import memory, processes
 from viewgrain.core.arrays import Array
 from viewgrain.core.columns import row_of
-from viewgrain.core.drawing import Drawing, drawn
+from viewgrain.core.drawing import Drawing, draw_column, drawn
 from viewgrain.core.errors import DataError
 from viewgrain.grain_sources.combine import InMemory
 from viewgrain.grain_sources.remote import urls
@@ -190,7 +190,8 @@ class _Assembly:
             self._add_rows(rows, functools.partial(stream.finished, columns), range(len(rows)), places.tolist())
         else:
             self._batch = batch
-            self._drawings.extend(zip(rows.tolist(), map(Drawing, targets), strict=False))
+            for pictures, target in targets:
+                self._drawings += draw_column(pictures, target, rows.tolist())
 
     def _add_rows(self, rows: Array, read: Callable[..., Any], *arguments: Iterable[int]) -> None:
         tasks = [functools.partial(self.loaded.retrying, read, *each) for each in zip(*arguments, strict=True)]
@@ -222,7 +223,6 @@ class _Assembly:
 
     def _draw(self) -> None:
         self._held_bytes = 0
-        Drawing.start_all(drawing for _, drawing in self._drawings)
         while self._drawings:
             self._check_wanted()
             row, drawing = self._drawings.popleft()

@@ -234,8 +234,8 @@ def test_a_users_names_declare_nothing_and_streams_nest_and_pickle():
 def test_only_so_many_files_are_held_at_once(monkeypatch):
     data, events = encode(texture(60, 90), "JPEG"), []
     views = (vg.View(image=vg.Image(lambda: events.append("read") or data)) for _ in range(12))
-    ds, run = vg.recipes.classification(list(views), 8, train=False), loader.Drawing.run
+    ds, draw = vg.recipes.classification(list(views), 8, train=False), loader.draw_column
     monkeypatch.setattr(loader, "_MOST_HELD_BYTES", 3 * len(data))
-    monkeypatch.setattr(loader.Drawing, "run", lambda self: events.append("draw") or run(self))
+    monkeypatch.setattr(loader, "draw_column", lambda *given: events.extend(["draw"] * len(given[0])) or draw(*given))
     take(vg.batches(ds, 12, threads=0))
     assert events == (["read"] * 4 + ["draw"] * 4) * 3

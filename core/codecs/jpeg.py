@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 import struct
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import numpy as np
 import simplejpeg
@@ -101,7 +100,13 @@ class Jpeg(Picture):
         return pixels[..., 0].copy() if self._components == 1 else pixels
 
     def prepare(self, job: native.Job, factor: int, background: Colour | None) -> Callable[[], None]:
-        return JpegDrawing(self, job, factor, job.from_jpeg(self._data, factor, self._trusted))
+        kernel = job.from_jpeg(self._data, factor, self._trusted)
+
+        def draw() -> None:
+            if status := kernel():
+                Patch(self._declined(status, factor)).draw(job, reduced(self.size, factor), None)
+
+        return draw
 
     def _declined(self, status: int, factor: int) -> Array:
         """The whole picture from the library, so that its verdict cannot depend on a crop."""
@@ -152,18 +157,3 @@ class Jpeg(Picture):
         down, across = map(max, zip((1, 1), *sampled, strict=True))
         units: int = -(-self.size[0] // (8 * down)) * -(-self.size[1] // (8 * across))
         return len(_RESTART_MARKER.findall(self._data, self._scan)) < (units - 1) // self._restart_interval
-
-
-@dataclass(slots=True)
-class JpegDrawing:
-    """Draws a job by the kernel, or from the library's pixels if that declines."""
-
-    picture: Jpeg
-    job: native.Job
-    factor: int
-    kernel: native.JpegCall
-
-    def __call__(self) -> None:
-        if status := self.kernel():
-            pixels = self.picture._declined(status, self.factor)
-            Patch(pixels).draw(self.job, reduced(self.picture.size, self.factor), None)

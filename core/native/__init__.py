@@ -7,9 +7,10 @@ from __future__ import annotations
 
 import ctypes
 import enum
+import functools
 import math
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TypeAlias
 
@@ -19,6 +20,8 @@ from viewgrain.core.arrays import Array, Colour, Region, Size
 
 Axis: TypeAlias = tuple[float, float, int, int, bool]
 """(start, step, first, count, mirrored): output pixel i is centred at `start + (first + i + 0.5) * step`."""
+JpegRow: TypeAlias = tuple[bytes, int, bool, int, Axis, Axis]
+"""(data, factor, trusted, row, x, y)."""
 
 
 class Filter(enum.IntEnum):
@@ -33,7 +36,7 @@ _SUPPORT = {Filter.BILINEAR: 1, Filter.BICUBIC: 2, Filter.LANCZOS: 3, Filter.BOX
 DONE, IRREGULAR, BLANKED, NO_MEMORY = range(4)
 
 _JOB, _OUTPUT, _PATCH = struct.Struct("Iiq"), struct.Struct("ddiiq ddiiq PP qqq"), struct.Struct("Pq8i")
-_JPEG_OPTIONS = struct.Struct("qii")
+_JPEG_OPTIONS, _FACTORS = struct.Struct("qii"), frozenset((1, 2, 4, 8))
 
 
 def _load() -> ctypes.CDLL:
@@ -42,6 +45,7 @@ def _load() -> ctypes.CDLL:
     except OSError as error:
         raise ImportError(f"viewgrain's kernels are not built ({error}). Install it again with pip.") from None
     library.vg_draw_patch.argtypes = ctypes.c_char_p, ctypes.c_char_p
+    library.vg_draw_jpeg.argtypes = ctypes.c_char_p, ctypes.c_char_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int
     library.vg_draw_jpegs.argtypes, library.vg_draw_jpegs.restype = (ctypes.c_int, *[ctypes.c_void_p] * 4), None
     library.vg_form.restype = ctypes.c_char_p
     return library
@@ -65,13 +69,7 @@ class Job:
 
     def add(self, x: Axis, y: Axis, target: Array, levels: Array | None = None) -> None:
         """`target` is (rows, columns, 3), with any strides: uint8, or float32 if `levels` (3, 256) gives the values."""
-        dtype = np.uint8 if levels is None else np.float32
-        if target.shape != (y[3], x[3], 3) or target.dtype.type is not dtype or not target.flags.writeable:
-            raise ValueError(f"The kernels cannot write {y[3]}x{x[3]} pixels to {target.dtype} {target.shape}.")
-        if levels is not None and not (
-            levels.shape == (3, 256) and levels.dtype == dtype and levels.flags.c_contiguous
-        ):
-            raise ValueError("The levels must be contiguous float32 of shape (3, 256).")
+        _check(target, y[3], x[3], levels)
         y_stride, x_stride, channel_stride = target.strides
         addresses = target.ctypes.data, 0 if levels is None else levels.ctypes.data
         self._packed_outputs += _OUTPUT.pack(*x, *y, *addresses, x_stride, y_stride, channel_stride)
@@ -96,10 +94,11 @@ class Job:
     def _packed(self) -> bytes:
         return _JOB.pack(self._filter, self._portable, len(self._outputs)) + self._packed_outputs
 
-    def from_jpeg(self, data: bytes, factor: int, trusted: bool) -> JpegCall:
-        if factor not in (1, 2, 4, 8):
+    def from_jpeg(self, data: bytes, factor: int, trusted: bool) -> Callable[[], int]:
+        """The call that draws the outputs, and gives a status. The caller must keep the job until it has run."""
+        if factor not in _FACTORS:
             raise ValueError(f"A JPEG is decoded 1, 2, 4 or 8 times smaller, not {factor}.")
-        return JpegCall(self, data, _JPEG_OPTIONS.pack(len(data), factor, trusted))
+        return functools.partial(_library.vg_draw_jpeg, self._packed(), data, len(data), factor, trusted)
 
     def draw_patch(self, samples: Array, left: int, top: int, size: Size, background: Colour | None) -> None:
         """Draws from a picture of `size` that is zeros but for uint8 `samples` (H, W, C) at (`left`, `top`)."""
@@ -115,24 +114,27 @@ class Job:
             raise MemoryError
 
 
-class JpegCall:
-    """Draws a job's outputs from a JPEG, unless `run_together` already has, and gives the status."""
+def draw_jpegs(files: Sequence[JpegRow], batch: Array, levels: Array | None) -> bytes:
+    """Draws each file bilinearly into its row of `batch`, with the GIL released once. Returns each one's status."""
+    if not files:
+        return b""
+    datas, factors, trusts, rows, xs, ys = zip(*files, strict=True)
+    for height, width in {(y[3], x[3]) for x, y in zip(xs, ys, strict=True)}:
+        _check(batch[max(rows)], height, width, levels)
+    if min(rows) < 0 or not _FACTORS.issuperset(factors):
+        raise ValueError("A row or a factor is out of range.")
+    job, (row_stride, y_stride, x_stride, channel_stride) = _JOB.pack(Filter.BILINEAR, False, 1), batch.strides
+    start, rest = batch.ctypes.data, (0 if levels is None else levels.ctypes.data, x_stride, y_stride, channel_stride)
+    jobs = [job + _OUTPUT.pack(*x, *y, start + row * row_stride, *rest) for row, x, y in zip(rows, xs, ys, strict=True)]
+    options = b"".join(map(_JPEG_OPTIONS.pack, map(len, datas), factors, trusts))
+    pointers, statuses = ctypes.c_char_p * len(files), ctypes.create_string_buffer(len(files))
+    _library.vg_draw_jpegs(len(files), pointers(*jobs), pointers(*datas), options, statuses)
+    return statuses.raw
 
-    __slots__ = ("_data", "_job", "_options", "_status")
 
-    def __init__(self, job: Job, data: bytes, options: bytes) -> None:
-        self._job, self._data, self._options, self._status = job, data, options, -1
-
-    def __call__(self) -> int:
-        if self._status < 0:
-            self.run_together([self])
-        return self._status
-
-    @staticmethod
-    def run_together(calls: Sequence[JpegCall]) -> None:
-        """Releases the GIL once for all of them."""
-        pointers, statuses = ctypes.c_char_p * len(calls), ctypes.create_string_buffer(len(calls))
-        jobs, files = pointers(*[call._job._packed() for call in calls]), pointers(*[call._data for call in calls])
-        _library.vg_draw_jpegs(len(calls), jobs, files, b"".join([call._options for call in calls]), statuses)
-        for call, status in zip(calls, statuses.raw, strict=True):
-            call._status = status
+def _check(target: Array, height: int, width: int, levels: Array | None) -> None:
+    dtype = np.uint8 if levels is None else np.float32
+    if target.shape != (height, width, 3) or target.dtype.type is not dtype or not target.flags.writeable:
+        raise ValueError(f"The kernels cannot write {height}x{width} pixels to {target.dtype} {target.shape}.")
+    if levels is not None and not (levels.shape == (3, 256) and levels.dtype == dtype and levels.flags.c_contiguous):
+        raise ValueError("The levels must be contiguous float32 of shape (3, 256).")
