@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import gc
 import logging
 import mmap
 import os
@@ -163,6 +164,7 @@ def _serve(
     except Exception as error:  # noqa: BLE001
         connection.send((None, processes.Failure(error)))
         return
+    gc.freeze()  # Or each full collection would walk all of JAX and the dataset.
     pool = ThreadPoolExecutor(threads)
     while True:
         pool.submit(build, *connection.recv())
