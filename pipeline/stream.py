@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import itertools
+import math
 import operator
 import os
 import sys
@@ -32,6 +33,8 @@ from viewgrain.transforms.steps import Chain, Step, declared
 ENDLESS = 2**48
 # No training is held up by so few small records, so they are not worth the seconds that workers take to start.
 _FEW_RECORDS = 4096
+# A picture of up to so many pixels takes less time to decode than its record spends in Python.
+_FEW_PIXELS = 96 * 96
 
 
 def stream(
@@ -156,7 +159,7 @@ class Stream(grain.MapDataset[Any]):
         return self._chain(row_of(columns.fields, row), position, self._generator, columns.steps_done)
 
     def holds_the_gil(self, position: int) -> bool:
-        """Whether a step says so, or there are many small records, which have no picture to decode.
+        """Whether a step says so, or there are many small records, which have no picture or a tiny one.
 
         Nothing is assumed of the user's own sources and steps, and they are not run to find out.
         """
@@ -166,7 +169,8 @@ class Stream(grain.MapDataset[Any]):
         if is_ours and isinstance(self.records, Source) and len(self.records) > _FEW_RECORDS:
             with contextlib.suppress(DataError, OSError):  # It is raised by the batch that needs it.
                 view = self.records[self.record_numbers(np.array([position])).item()]
-                return not any(isinstance(field, Image) for field in view._fields.values())
+                pictures = (field for field in view._fields.values() if isinstance(field, Image))
+                return sum(math.prod(picture.size) for picture in pictures) <= _FEW_PIXELS
         return False
 
     def followed_by(self, step: Step) -> Stream:

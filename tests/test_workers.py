@@ -9,6 +9,7 @@ import time
 
 import cv2
 import grain
+import h5py
 import nbclient
 import nbformat
 import numpy as np
@@ -303,3 +304,11 @@ def test_pairs_poses_and_many_small_records_count_as_holding_the_gil(pictures, s
     many, few = (vg.recipes.latents(vg.open(tmp_path, first=count)) for count in (4097, 4096))
     assert all(map(holds, [pairs, vg.mix([photos, pairs], [1, 1]), vg.recipes.pose(vg.open(poses)), many]))
     assert not any(map(holds, [photos, few, many.map(lambda sample: sample), grain.MapDataset.range(10**6)]))
+
+
+@pytest.mark.parametrize(("size", "holds"), [((64, 48), True), ((96, 97), False)])
+def test_many_tiny_pictures_count_as_holding_the_gil(size, holds, tmp_path):
+    with h5py.File(tmp_path / "pictures.h5", "w") as file:
+        file.create_dataset("image", (4097, *size, 3), np.uint8, chunks=(1, *size, 3))
+    ds = vg.recipes.classification(vg.open(tmp_path / "pictures.h5"), 32)
+    assert Loader(ds, 4, np.arange(4), replace=False).holds_the_gil(0) is holds
