@@ -3,7 +3,7 @@ PYTHON ?= python3
 DATA ?= ../shared/data
 BIN := .venv/bin
 EXTRAS := buckets,dask,dev,pose,tfds
-FOLDERS := api conversion core grain_sources pipeline transforms
+FOLDERS := api conversion core grain_sources meshes pipeline processes transforms
 KERNELS := $(wildcard core/native/*.[ch])
 LIBRARY := core/native/libkernels.so
 KERNEL_SOURCES := $(filter %.c,$(KERNELS))
@@ -35,34 +35,34 @@ test-floors test-colab: test-%: .venv-%/ready
 
 # The kernels' tests, with an aarch64 build in the sanitized one's place. Needs qemu-user and gcc-aarch64-linux-gnu.
 test-arm: install-dev build/native/aarch64
-	KERNEL_DRIVER='qemu-aarch64 build/native/aarch64' $(BIN)/python -m pytest tests/native $(ARGS)
+	KERNEL_DRIVER='qemu-aarch64 build/native/aarch64' $(BIN)/python -m pytest tests/core/native $(ARGS)
 
 # Needs clang and its libFuzzer. To repeat a failure: build/native/fuzz build/native/crash-...
 fuzz: install-dev build/native/fuzz
-	$(BIN)/python tests/native/cases.py build/native/corpus
+	$(BIN)/python tests/core/native/cases.py build/native/corpus
 	build/native/fuzz build/native/corpus -max_total_time=$(SECONDS) -max_len=4096 -timeout=20 \
 	    -artifact_prefix=build/native/ $(ARGS)
 
-# tests/native/harness.py asks for this one.
-build/native/sanitized: $(patsubst %.c,build/native/%.o,tests/native/driver.c $(KERNEL_SOURCES))
+# tests/core/native/harness.py asks for this one.
+build/native/sanitized: $(patsubst %.c,build/native/%.o,tests/core/native/driver.c $(KERNEL_SOURCES))
 	$(CC) $(SANITIZERS) $^ -o $@ -lm
 
 build/native/%.o: %.c $(filter %.h,$(KERNELS)) Makefile
 	@mkdir -p $(@D)
 	$(CC) $(KERNEL_FLAGS) -O1 $(SANITIZERS) -c $< -o $@
 
-build/native/aarch64: tests/native/driver.c $(KERNELS) Makefile
+build/native/aarch64: tests/core/native/driver.c $(KERNELS) Makefile
 	@mkdir -p $(@D)
 	$(ARM_CC) $(KERNEL_FLAGS) -O3 -static $(filter %.c,$^) -o $@ -lm
 
 # Tracing comparisons would slow the pixel loops several times, and the seeds already hold every marker.
-build/native/fuzz: tests/native/fuzz.c $(KERNELS) Makefile
+build/native/fuzz: tests/core/native/fuzz.c $(KERNELS) Makefile
 	@mkdir -p $(@D)
 	clang $(KERNEL_FLAGS) -O2 $(SANITIZERS) -fsanitize=fuzzer -fno-sanitize-coverage=trace-cmp \
 	    $(filter %.c,$^) -o $@ -lm
 
 lint: install-dev
-	$(CC) $(KERNEL_FLAGS) $(WARNINGS) -fsyntax-only $(KERNEL_SOURCES) tests/native/*.c
+	$(CC) $(KERNEL_FLAGS) $(WARNINGS) -fsyntax-only $(KERNEL_SOURCES) tests/core/native/*.c
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy

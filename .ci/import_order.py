@@ -6,11 +6,13 @@ from pathlib import Path
 
 MAY_IMPORT = {
     "core": set(),
-    "grain_sources": {"core"},
-    "transforms": {"core"},
-    "conversion": {"core", "grain_sources", "transforms"},
-    "pipeline": {"core", "grain_sources", "transforms", "conversion"},
-    "api": {"core", "grain_sources", "transforms", "conversion", "pipeline"},
+    "meshes": {"core"},
+    "processes": {"core"},
+    "grain_sources": {"core", "meshes"},
+    "transforms": {"core", "meshes"},
+    "conversion": {"core", "meshes", "processes", "grain_sources", "transforms"},
+    "pipeline": {"core", "meshes", "processes", "grain_sources", "transforms", "conversion"},
+    "api": {"core", "meshes", "processes", "grain_sources", "transforms", "conversion", "pipeline"},
 }
 
 

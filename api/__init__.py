@@ -7,20 +7,22 @@ if TYPE_CHECKING:
     from viewgrain import grain_sources, recipes, transforms
     from viewgrain.conversion.bop_results import write_bop_results
     from viewgrain.conversion.convert import convert
-    from viewgrain.conversion.samples import sample_data
-    from viewgrain.core.camera import Camera
+    from viewgrain.conversion.samples.generate import sample_data
     from viewgrain.core.errors import DataError
-    from viewgrain.core.fields import Boxes, Points
-    from viewgrain.core.image import Image
-    from viewgrain.core.raster import Depth, Mask
+    from viewgrain.core.fields.boxes import Boxes
+    from viewgrain.core.fields.camera import Camera
+    from viewgrain.core.fields.depth import Depth
+    from viewgrain.core.fields.image import Image
+    from viewgrain.core.fields.mask import Mask
+    from viewgrain.core.fields.points import Points
     from viewgrain.core.view import View
     from viewgrain.grain_sources.layouts.registry import register_layout
     from viewgrain.grain_sources.opening import open
     from viewgrain.pipeline.batches import batches
-    from viewgrain.pipeline.mixture import mix
-    from viewgrain.pipeline.repeats import repeat_factors
-    from viewgrain.pipeline.shard_local import shard_local
-    from viewgrain.pipeline.stream import stream
+    from viewgrain.pipeline.order.mixture import mix
+    from viewgrain.pipeline.order.repeats import repeat_factors
+    from viewgrain.pipeline.order.shard_local import shard_local
+    from viewgrain.pipeline.order.stream import stream
 
 __all__ = [
     "Boxes",
@@ -48,23 +50,23 @@ __all__ = [
 
 # Names load on first use: Grain imports JAX, which the command line and conversion workers do without.
 _HOMES = {
-    "Boxes": "core.fields",
-    "Camera": "core.camera",
+    "Boxes": "core.fields.boxes",
+    "Camera": "core.fields.camera",
     "DataError": "core.errors",
-    "Depth": "core.raster",
-    "Image": "core.image",
-    "Mask": "core.raster",
-    "Points": "core.fields",
+    "Depth": "core.fields.depth",
+    "Image": "core.fields.image",
+    "Mask": "core.fields.mask",
+    "Points": "core.fields.points",
     "View": "core.view",
     "batches": "pipeline.batches",
     "convert": "conversion.convert",
-    "mix": "pipeline.mixture",
+    "mix": "pipeline.order.mixture",
     "open": "grain_sources.opening",
     "register_layout": "grain_sources.layouts.registry",
-    "repeat_factors": "pipeline.repeats",
-    "sample_data": "conversion.samples",
-    "shard_local": "pipeline.shard_local",
-    "stream": "pipeline.stream",
+    "repeat_factors": "pipeline.order.repeats",
+    "sample_data": "conversion.samples.generate",
+    "shard_local": "pipeline.order.shard_local",
+    "stream": "pipeline.order.stream",
     "write_bop_results": "conversion.bop_results",
 }
 

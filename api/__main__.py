@@ -1,5 +1,5 @@
 import sys
 
-from viewgrain._cli import main
+from viewgrain.commands.cli import main
 
 sys.exit(main())

@@ -80,6 +80,6 @@ def comparable(batch):
 
 
 def generate(path):
-    from viewgrain.conversion.sample_sprites import write_sprites
+    from viewgrain.conversion.samples.sprites import write_sprites
 
     write_sprites(path, GENERATED)

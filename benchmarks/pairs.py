@@ -143,13 +143,13 @@ def generate(folder, views=30):
     import OpenEXR
     import PIL.Image
 
-    from viewgrain.conversion import sample_scenes
+    from viewgrain.conversion.samples import scenes
 
     rng = np.random.default_rng(0)
-    solids = sample_scenes._solids(rng)
+    solids = scenes.random_solids(rng)
     for view in range(views):
-        pose = sample_scenes._looking_at_the_origin(2 * np.pi * view / views, 0.4)
-        rgba, depth = sample_scenes._cast(solids, pose, 512)
+        pose = scenes.looking_at_the_origin(2 * np.pi * view / views, 0.4)
+        rgba, depth = scenes.cast(solids, pose, 512)
         stem, solid = folder / f"object/{view:05d}/{view:05d}", rgba[..., 3:] > 0
         stem.parent.mkdir(parents=True)
         PIL.Image.fromarray(rgba * solid).save(f"{stem}.png")

@@ -42,7 +42,7 @@ def preprocess(folder, target):
         visible = vg.transforms.Render("mask_visib").map(view)["mask_visib"].T.ravel() > 0
         runs = np.diff([0, *np.flatnonzero(np.diff(visible, prepend=False)), visible.size])
         pose = {name: np.array(view[name], np.float32) for name in ("rotation", "translation")}
-        records.append(pose | {"file": view["image"]._origin, "K": K.copy(), "runs": runs, "label": int(view["label"])})
+        records.append(pose | {"file": view["image"].origin, "K": K.copy(), "runs": runs, "label": int(view["label"])})
         objects[int(view["label"])] = mesh.extent.copy(), mesh.farthest_points(REGIONS).copy(), mesh.points(3000).copy()
     (target / "records.pkl").write_bytes(pickle.dumps((records, objects)))
 
@@ -126,7 +126,7 @@ def bare(folder, convert):
     if convert:
         files = [view["image"].data for view in opened(folder, True)]
         return floor(lambda chosen: [codecs.parse(data).decode() for data in chosen], files, BATCH)
-    paths = [Path(view["image"]._origin) for view in opened(folder, False)]
+    paths = [Path(view["image"].origin) for view in opened(folder, False)]
     decode = imagecodecs.png_decode if paths[0].suffix == ".png" else imagecodecs.jpeg8_decode
     return floor(lambda chosen: [decode(path.read_bytes()) for path in chosen], paths, BATCH)
 
@@ -160,6 +160,6 @@ def comparable(batch):
 
 
 def generate(folder):
-    from viewgrain.conversion.sample_poses import write_poses
+    from viewgrain.conversion.samples.poses import write_poses
 
     write_poses(folder, frames=12, size=(480, 640))

@@ -1,1 +1,1 @@
-"""Writing: any source to ArrayRecord, LMDB or HDF5, and the generated sample datasets."""
+"""Writing: any source to ArrayRecord, LMDB, HDF5 or TFDS."""

@@ -11,11 +11,10 @@ from pathlib import Path
 import xxhash
 
 from viewgrain.conversion import tfds
-from viewgrain.grain_sources import index_cache
+from viewgrain.grain_sources.files import index_cache, urls
+from viewgrain.grain_sources.files.clients import Client
+from viewgrain.grain_sources.files.urls import Url
 from viewgrain.grain_sources.records import manifest
-from viewgrain.grain_sources.remote import urls
-from viewgrain.grain_sources.remote.clients import Client
-from viewgrain.grain_sources.remote.urls import Url
 
 
 def staging(destination: Url) -> Path:

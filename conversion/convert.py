@@ -22,18 +22,20 @@ from viewgrain.conversion.shards import Job, Shard, keep, temporary_file
 from viewgrain.conversion.writers import WRITERS
 from viewgrain.core.codecs.jpeg import Jpeg
 from viewgrain.core.errors import DataError
-from viewgrain.core.image import Image
-from viewgrain.core.processes import usable_cores
-from viewgrain.grain_sources import multi_object, opening
+from viewgrain.core.fields.image import Image
+from viewgrain.core.serialising import content
+from viewgrain.grain_sources import opening
 from viewgrain.grain_sources.combine import Subset
+from viewgrain.grain_sources.files import urls
+from viewgrain.grain_sources.files.urls import Unreachable, Url
+from viewgrain.grain_sources.layouts.objects import multi_object
 from viewgrain.grain_sources.paths import given, is_address
-from viewgrain.grain_sources.records import encoding, manifest, spool
+from viewgrain.grain_sources.records import manifest, spool
 from viewgrain.grain_sources.records.manifest import Manifest, Part
 from viewgrain.grain_sources.records.tfds_encoding import Schema
-from viewgrain.grain_sources.remote import urls
-from viewgrain.grain_sources.remote.urls import Unreachable, Url
 from viewgrain.grain_sources.source import Source, as_source, spread
 from viewgrain.grain_sources.stores import compressed_tar
+from viewgrain.processes.machine import usable_cores
 
 _log = logging.getLogger("viewgrain")
 
@@ -133,7 +135,7 @@ def convert(
                 any(map(is_address, inputs)),
             )
             plan = _plan(source, shard_size)
-            if codec and any(isinstance(f, Image) and isinstance(f._picture(), Jpeg) for f in source[0].values()):
+            if codec and any(isinstance(f, Image) and isinstance(f.picture(), Jpeg) for f in source[0].values()):
                 _log.warning("codec='zstd' leaves JPEGs as they are. To decode those faster, use max_side.")
             _finish(job, plan, _write_shards(job, plan, workers, scheduler, progress), limit is not None)
     except Unreachable as error:
@@ -175,7 +177,7 @@ def _plan(source: Source, shard_size: int | None) -> list[range]:
     if not length:
         raise ValueError("The source has no records.")
     if shard_size is None:
-        record_bytes = float(np.median([len(encoding.content(source[i])) for i in spread(length, 15)]))
+        record_bytes = float(np.median([len(content(source[i])) for i in spread(length, 15)]))
         shard_bytes = min(max(record_bytes * length / _SHARDS, _LEAST_SHARD_BYTES), _MOST_SHARD_BYTES)
         # A power of two, so that removing a bad file seldom moves the boundaries of finished shards.
         shard_size = 2 ** max(0, math.floor(math.log2(shard_bytes / record_bytes)))

@@ -13,8 +13,8 @@ from viewgrain.conversion import bucket, tfds
 from viewgrain.conversion.shards import flush
 from viewgrain.core.errors import DataError
 from viewgrain.grain_sources import paths
+from viewgrain.grain_sources.files.urls import Url
 from viewgrain.grain_sources.records import manifest
-from viewgrain.grain_sources.remote.urls import Url
 
 
 @contextlib.contextmanager

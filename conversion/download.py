@@ -20,7 +20,7 @@ from tqdm import tqdm
 
 from viewgrain.conversion.shards import flush
 from viewgrain.core.errors import DataError
-from viewgrain.grain_sources.records.object_schemas import CATER, CATER_SHARDS, SCHEMAS
+from viewgrain.grain_sources.layouts.objects.schemas import CATER, CATER_SHARDS, SCHEMAS
 
 _T = TypeVar("_T")
 

@@ -9,7 +9,7 @@ from multiprocessing.connection import Connection, wait
 import cloudpickle
 
 from viewgrain.conversion.shards import Job, Shard
-from viewgrain.core import processes
+from viewgrain.processes.worker import Failure, Worker, end_workers
 
 Finished = Generator[tuple[int, Shard], None, None]
 
@@ -22,17 +22,17 @@ def in_this_process(job: Job, shards: Sequence[range]) -> Finished:
 def in_a_pool(job: Job, shards: Sequence[range], workers: int) -> Finished:
     """Processes, because ArrayRecord's writer holds the GIL. Each gets the job once, not once a shard."""
     pickled_job, waiting = cloudpickle.dumps(job), enumerate(shards)
-    pool: list[processes.Worker] = []
-    busy: dict[Connection, tuple[processes.Worker, int]] = {}
+    pool: list[Worker] = []
+    busy: dict[Connection, tuple[Worker, int]] = {}
 
-    def give_a_shard(worker: processes.Worker) -> None:
+    def give_a_shard(worker: Worker) -> None:
         if shard := next(waiting, None):
             worker.send(shard)
             busy[worker.connection] = worker, shard[0]
 
     try:
         for _ in range(workers):
-            pool.append(processes.Worker(_serve))
+            pool.append(Worker(_serve))
         for worker in pool:  # A large job waits for its reader, so all are started first.
             worker.send(pickled_job)
             give_a_shard(worker)
@@ -43,12 +43,12 @@ def in_a_pool(job: Job, shards: Sequence[range], workers: int) -> Finished:
                 reply = worker.connection.recv()
             except (EOFError, OSError):
                 raise OSError("a worker process was killed, perhaps for lack of memory") from None
-            if isinstance(reply, processes.Failure):
+            if isinstance(reply, Failure):
                 reply.raise_again()
             give_a_shard(worker)
             yield number, reply
     finally:
-        processes.end_workers(pool)
+        end_workers(pool)
 
 
 def _serve(connection: Connection) -> None:
@@ -57,7 +57,7 @@ def _serve(connection: Connection) -> None:
         while True:
             connection.send(job.write(*connection.recv()))
     except BaseException as error:  # noqa: BLE001
-        connection.send(processes.Failure(error))
+        connection.send(Failure(error))
 
 
 def on_dask(job: Job, shards: Sequence[range], scheduler: str) -> Finished:

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from viewgrain.conversion.recode import Recode
 from viewgrain.core.errors import DataError
-from viewgrain.grain_sources import multi_object, opening
-from viewgrain.grain_sources.records import encoding, manifest
+from viewgrain.core.serialising import content
+from viewgrain.grain_sources import opening
+from viewgrain.grain_sources.layouts.objects import multi_object
+from viewgrain.grain_sources.records import manifest
 from viewgrain.grain_sources.records.converted import open_converted
 from viewgrain.grain_sources.source import Source
 
@@ -30,7 +32,7 @@ def shared_start(destination: str, records: Source, source: Source, format: str,
         raise DataError(destination, f"a dataset is already here, as {present.layout}", remedy)
     for index in range(min(len(present), len(source))):
         view = source[index] if recode == Recode() else recode.apply(source[index])
-        if encoding.content(view) != encoding.content(present[index]):
+        if content(view) != content(present[index]):
             raise DataError(destination, f"a dataset is already here, and its record {index} is another", remedy)
     if "layout" not in present._about:
         return len(present)

@@ -14,8 +14,8 @@ import PIL.Image
 from viewgrain.core.arrays import BLACK, WHITE, Array
 from viewgrain.core.codecs.jpeg import Jpeg
 from viewgrain.core.codecs.zstd import Zstd
-from viewgrain.core.image import Image
-from viewgrain.core.raster import Depth, Raster
+from viewgrain.core.fields.image import Image
+from viewgrain.core.fields.raster import Raster
 from viewgrain.core.view import View
 from viewgrain.core.warp import Warp
 
@@ -43,45 +43,41 @@ class Recode:
 
     def apply(self, view: View) -> View:
         """The view to store: `view` itself if nothing in it changes."""
-        view._verify()
+        view.verify()
         stored = view
-        if self.max_side and view._size_of and max(view.size) > self.max_side:
+        if self.max_side and view.main_raster and max(view.size) > self.max_side:
             height, width = (max(1, round(side * self.max_side / max(view.size))) for side in view.size)
-            stored = view._warped(Warp.resize(view.size, (height, width)))
-        fields = {name: self._field(field) for name, field in stored._fields.items()}
-        return view if all(fields[name] is field for name, field in view._fields.items()) else View._of(fields, None)
+            stored = view.warped(Warp.resize(view.size, (height, width)))
+        fields = {name: self._field(field) for name, field in stored.fields.items()}
+        return view if all(fields[name] is field for name, field in view.fields.items()) else View.of(fields)
 
     def _field(self, field: Any) -> Any:
-        if isinstance(field, Raster) and field._is_only_mirrored:  # That is stored as a flag.
-            plain = field._with(_pending=None)
+        if isinstance(field, Raster) and field.is_only_mirrored:  # That is stored as a flag.
+            plain = field.replace(pending=None)
             recoded = self._field(plain)
-            return field if recoded is plain else recoded._with(_pending=field._pending)
+            return field if recoded is plain else recoded.replace(pending=field.pending)
         if isinstance(field, Image):
             return self._image(field)
-        if not isinstance(field, Raster) or not (field._pending or self.codec):
+        if not isinstance(field, Raster) or not (field.pending or self.codec):
             return field
-        if field._pending is None:
-            values = field._samples()
-        else:  # Depth stays in its stored unit.
-            unscaled = field._with(_scale=1.0) if isinstance(field, Depth) else field
-            values = unscaled.render(field.size, [field.size])[0]
-        return field._holding(Zstd.encode(values) if values.ndim <= 3 and values.size else values)
+        values = field.samples() if field.pending is None else field.unscaled().whole()
+        return field.holding(Zstd.encode(values) if values.ndim <= 3 and values.size else values)
 
     def _image(self, image: Image) -> Image:
-        was_jpeg = isinstance(image._picture(), Jpeg)
-        if image._pending is None and self.quality is None:
+        was_jpeg = isinstance(image.picture(), Jpeg)
+        if image.pending is None and self.quality is None:
             # A JPEG stays: as raw pixels it is ten times the size, and large ones decode at reduced scale.
             if self.codec is None or was_jpeg:
                 return image
-            return image._holding(Zstd.encode(image._samples(), image._picture().orientation))
+            return image.holding(Zstd.encode(image.samples(), image.picture().orientation))
 
-        pixels = _rendered(image, has_alpha=not was_jpeg and image._samples().shape[2:] in ((2,), (4,)))
+        pixels = _rendered(image, has_alpha=not was_jpeg and image.samples().shape[2:] in ((2,), (4,)))
         quality = self.quality or (_SHRUNK_JPEG_QUALITY if was_jpeg and self.max_side else None)
         if quality is None or pixels.shape[2] == 4:
-            return image._holding(Zstd.encode(pixels) if self.codec else bytes(imagecodecs.png_encode(pixels)))
+            return image.holding(Zstd.encode(pixels) if self.codec else bytes(imagecodecs.png_encode(pixels)))
         data = _jpeg(pixels, quality)
-        gains_nothing = was_jpeg and image._pending is None and len(data) >= len(image.data)
-        return image if gains_nothing else image._holding(data)
+        gains_nothing = was_jpeg and image.pending is None and len(data) >= len(image.data)
+        return image if gains_nothing else image.holding(data)
 
 
 def _jpeg(pixels: Array, quality: int) -> bytes:
@@ -100,8 +96,8 @@ def _jpeg(pixels: Array, quality: int) -> bytes:
 def _rendered(image: Image, has_alpha: bool) -> Array:
     """The picture after its pending geometry: RGB, or RGBA if any of it is transparent."""
     if not has_alpha:
-        return image.render(image.size, [image.size])[0]
+        return image.whole()
     # Over black it is premultiplied, and over white it is lighter by exactly its transparency.
-    dark, light = (image._with(_background=colour).render(image.size, [image.size])[0] for colour in (BLACK, WHITE))
+    dark, light = (image.replace(background=colour).whole() for colour in (BLACK, WHITE))
     alpha = 255 - cv2.subtract(light, dark)[..., 1]
     return dark if alpha.min() == 255 else cv2.cvtColor(np.dstack([dark, alpha]), cv2.COLOR_mRGBA2RGBA)

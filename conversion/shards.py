@@ -20,11 +20,12 @@ from viewgrain.conversion.recode import Recode
 from viewgrain.conversion.writers import WRITERS
 from viewgrain.core.arrays import Array
 from viewgrain.core.errors import DataError
+from viewgrain.core.serialising import type_name
 from viewgrain.core.view import View
+from viewgrain.grain_sources.files import urls
+from viewgrain.grain_sources.files.urls import Url
 from viewgrain.grain_sources.records import encoding, manifest, tfds_encoding
 from viewgrain.grain_sources.records.manifest import Part
-from viewgrain.grain_sources.remote import urls
-from viewgrain.grain_sources.remote.urls import Url
 from viewgrain.grain_sources.source import Source, label_of
 
 T = TypeVar("T")
@@ -66,7 +67,7 @@ class Job:
         def packed() -> Iterator[bytes]:
             for index, (view, name, record, stored) in zip(records, self._each(load, records), strict=True):
                 inputs.update(record)
-                fields.update((key, encoding.kind_of(value)) for key, value in stored._fields.items())
+                fields.update((key, type_name(value)) for key, value in stored.fields.items())
                 labels.append(label_of(view))
                 if self.format == "tfds":
                     record, features = tfds_encoding.pack(stored, name)

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from viewgrain.core.arrays import Size
-from viewgrain.core.fields import Spatial
-from viewgrain.core.image import Image
+from viewgrain.core.fields.field import Field
+from viewgrain.core.fields.image import Image
 from viewgrain.core.view import View
 from viewgrain.core.warp import Warp
 
@@ -23,7 +23,7 @@ class Images:
         self._images, self._warps = images, warps
 
     def __getitem__(self, row: int) -> Image:
-        return self._images[row]._with(_pending=self._warps[row])
+        return self._images[row].replace(pending=self._warps[row])
 
     def sizes(self) -> list[Size]:
         return [warp.size if warp else image.size for image, warp in zip(self._images, self._warps, strict=True)]
@@ -36,7 +36,7 @@ class Images:
     def undrawn(self) -> Rows:
         rows = Rows()
         for image, warp in zip(self._images, self._warps, strict=True):
-            rows += image._planned([warp or Warp(image.size, image.size)])
+            rows += image.undrawn([warp or Warp(image.size, image.size)])
         return rows
 
 
@@ -44,28 +44,28 @@ def picture_name(sample: Any) -> str:
     """The name of a view's picture, if nothing else in it follows geometry. Otherwise it is empty."""
     if type(sample) is not View:
         return ""
-    names = [name for name, field in sample._fields.items() if isinstance(field, Spatial)]
-    return names[0] if len(names) == 1 and type(sample._fields[names[0]]) is Image else ""
+    names = [name for name, field in sample.fields.items() if isinstance(field, Field)]
+    return names[0] if len(names) == 1 and type(sample.fields[names[0]]) is Image else ""
 
 
 def gathered(views: Sequence[View], name: str) -> View | None:
     """The columns of views whose `picture_name` is `name`. None unless their fields have the same names and types."""
-    fields = [view._fields for view in views]
+    fields = [view.fields for view in views]
     if len(set(map(tuple, fields))) > 1:
         return None
-    columns = dict(zip(fields[0], map(Rows, zip(*map(dict.values, fields), strict=True)), strict=True))
+    columns = dict(zip(fields[0], map(Rows, zip(*(each.values() for each in fields), strict=True)), strict=True))
     if any(len(set(map(type, column))) > 1 for column in columns.values()):
         return None
     images = columns[name]
     for view, image in zip(views, images, strict=True):
         # A picture that took the place of another may be stored at another size than its canvas.
-        size, pending = view._size, image._pending
-        if (size and size != image.size) or (pending and pending.source != image._upright_size()):
+        size, pending = view.known_size, image.pending
+        if (size and size != image.size) or (pending and pending.source != image.upright_size()):
             return None
-    return View._of(columns | {name: Images(images, [image._pending for image in images])}, None)
+    return View.of(columns | {name: Images(images, [image.pending for image in images])})
 
 
 def row_of(columns: Mapping[str, Any], row: int) -> Mapping[str, Any]:
     if type(columns) is View:
-        return View._of({name: column[row] for name, column in columns._fields.items()}, None)
+        return View.of({name: column[row] for name, column in columns.fields.items()})
     return {name: column[row] if type(column) is Rows else column[row, ...] for name, column in columns.items()}

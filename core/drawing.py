@@ -180,7 +180,7 @@ def draw_column(pictures: Sequence[Undrawn], batch: Array, rows: Sequence[int]) 
     for picture, row in zip(pictures, rows, strict=True):
         decode = picture._decode
         if type(jpeg := decode.picture) is Jpeg and decode.orientation <= 4 and not picture._warp.borders:
-            files.append((jpeg._data, decode.factor, jpeg._trusted, row, *picture._axes(0, 0, width, height)))
+            files.append((jpeg.data, decode.factor, jpeg.trusted, row, *picture._axes(0, 0, width, height)))
     statuses = native.draw_jpegs(files, batch.transpose(0, 2, 3, 1) if first.channels_first else batch, first.levels)
     done = {file[3] for file, status in zip(files, statuses, strict=True) if status == native.DONE}
     return [(row, Drawing([(each, batch[row])])) for each, row in zip(pictures, rows, strict=True) if row not in done]

@@ -36,11 +36,6 @@ def taken_from(allocator: Allocator) -> Iterator[None]:
         _allocator.reset(token)
 
 
-def keep_freed_pages() -> None:
-    """glibc hands freed arrays back to the system, to be faulted in again, until it has seen one this large freed."""
-    np.empty(30 * 2**20, np.uint8)
-
-
 def contiguous(array: Array) -> Array:
     """In C order. Where that interleaves or separates a few channels, OpenCV is several times faster than NumPy."""
     if array.flags.c_contiguous or array.ndim < 3 or array.size < SMALL or array.dtype not in (np.uint8, np.float32):

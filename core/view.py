@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from types import MappingProxyType
 from typing import Any
 
 from viewgrain.core.arrays import Size
-from viewgrain.core.camera import Camera
-from viewgrain.core.fields import Spatial
-from viewgrain.core.image import Image
-from viewgrain.core.raster import Depth, Raster
+from viewgrain.core.fields.camera import Camera
+from viewgrain.core.fields.field import Field
+from viewgrain.core.fields.image import Image
+from viewgrain.core.fields.raster import Raster
 from viewgrain.core.warp import Warp
 
 
@@ -25,14 +26,20 @@ class View(Mapping[str, Any]):
     def __init__(self, fields: Mapping[str, Any] | None = None, /, **more: Any) -> None:
         self._fields = {**(fields or {}), **more}
         self._size: Size | None = None
-        if any(isinstance(f, Spatial) and not isinstance(f, Image) for f in self._fields.values()):
-            self._fields = {k: f._as_stored() if isinstance(f, Image) else f for k, f in self._fields.items()}
+        if any(isinstance(f, Field) and not isinstance(f, Image) for f in self._fields.values()):
+            self._fields = {k: f.as_stored() if isinstance(f, Image) else f for k, f in self._fields.items()}
 
     @classmethod
-    def _of(cls, fields: dict[str, Any], size: Size | None) -> View:
+    def of(cls, fields: dict[str, Any], size: Size | None = None) -> View:
+        """Takes the dict over, and changes no field. `size` is the canvas, if that is known."""
         view = object.__new__(cls)
         view._fields, view._size = fields, size
         return view
+
+    @property
+    def fields(self) -> MappingProxyType[str, Any]:
+        """The fields as they are held. A camera's `K` is not fitted to the picture, so that is not read."""
+        return MappingProxyType(self._fields)
 
     def __getitem__(self, name: str) -> Any:
         try:
@@ -44,15 +51,15 @@ class View(Mapping[str, Any]):
     def _fitted(self, camera: Camera) -> Camera:
         """The camera with K in the pixels of this canvas, which takes a look at the picture's header."""
         (height, width), (given_height, given_width) = self.size, camera.size or self.size
-        if (height - width) * (given_height - given_width) < 0 and self._size_of is not None:
-            raise self._size_of._error(
+        if (height - width) * (given_height - given_width) < 0 and self.main_raster is not None:
+            raise self.main_raster.error(
                 f"it is {width}x{height}, but its camera is for {given_width}x{given_height}",
                 "Store the picture the way up that it was calibrated.",
             )
-        return camera._at(self.size)
+        return camera.at(self.size)
 
     @property
-    def _size_of(self) -> Raster | None:
+    def main_raster(self) -> Raster | None:
         """The raster that sets the canvas."""
         candidates = self._fields.get("image"), *self._fields.values()
         return next((f for kind in (Image, Raster) for f in candidates if isinstance(f, kind)), None)
@@ -76,8 +83,13 @@ class View(Mapping[str, Any]):
             self._size = self._find_size()
         return self._size
 
+    @property
+    def known_size(self) -> Size | None:
+        """The canvas, if it has been asked for or set by a step."""
+        return self._size
+
     def _find_size(self) -> Size:
-        if raster := self._size_of:
+        if raster := self.main_raster:
             return raster.size
         for field in self._fields.values():
             if isinstance(field, Camera) and field.size:
@@ -87,25 +99,26 @@ class View(Mapping[str, Any]):
     def replace(self, fields: Mapping[str, Any] | None = None, /, **more: Any) -> View:
         """A view with fields added or replaced. New spatial fields are taken to lie on the present canvas."""
         added = {**(fields or {}), **more}
-        if any(isinstance(field, Spatial) for field in added.values()):
+        if any(isinstance(field, Field) for field in added.values()):
             return View(self._fields, **added)
-        return View._of(self._fields | added, self._size)
+        return View.of(self._fields | added, self._size)
 
-    def _verify(self) -> None:
-        """Raises a `DataError` unless every raster decodes and fits the canvas."""
-        for field in self._fields.values():
-            if isinstance(field, Raster):
-                # One output pixel reads a whole picture at its cheapest, but only one row of depth.
-                field.render(self.size, [(1, 1)])
-                if isinstance(field, Depth):
-                    field._samples()
-            elif isinstance(field, Camera):
-                self._fitted(field)
+    def amended(self, /, **fields: Any) -> View:
+        """Like `replace`, but quicker: the canvas stays, and a picture keeps its EXIF orientation."""
+        return View.of(self._fields | fields, self._size)
 
-    def _warped(self, warp: Warp) -> View:
-        return View._of(
-            {k: f.warped(warp) if isinstance(f, Spatial) else f for k, f in self._fields.items()}, warp.size
-        )
+    def mapped(self, kind: Any, function: Callable[[Any], Any]) -> View:
+        """`amended`, with `function` of each field that is an instance of `kind`."""
+        return View.of({k: function(f) if isinstance(f, kind) else f for k, f in self._fields.items()}, self._size)
+
+    def warped(self, warp: Warp) -> View:
+        return View.of({k: f.warped(warp) if isinstance(f, Field) else f for k, f in self._fields.items()}, warp.size)
+
+    def verify(self) -> None:
+        """Raises a `DataError` unless every field decodes and fits the canvas."""
+        for name, field in self._fields.items():
+            if isinstance(field, Field):
+                self[name].verify(self)
 
 
 def missing_field(name: str, sample: Mapping[str, Any]) -> KeyError:

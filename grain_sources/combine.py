@@ -14,7 +14,7 @@ import xxhash
 
 from viewgrain.core.arrays import Array
 from viewgrain.core.errors import DataError
-from viewgrain.core.raster import Raster
+from viewgrain.core.fields.raster import Raster
 from viewgrain.core.view import View
 from viewgrain.grain_sources.source import Source, label_of
 
@@ -330,9 +330,9 @@ class InMemory(Rewritten):
     def read(self, index: int) -> View:
         if index not in self._views:
             view = self._inner.read(index)
-            for field in view._fields.values():
+            for field in view.fields.values():
                 if isinstance(field, Raster):
-                    field._keep_in_memory(self._decoded)
+                    field.keep_in_memory(self._decoded)
                 elif isinstance(field, np.ndarray):
                     field.flags.writeable = False  # A step that wrote to it would change later epochs.
             self._views[index] = view

@@ -11,18 +11,18 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from viewgrain.core.errors import DataError
-from viewgrain.grain_sources import containers, multi_object, side_files
 from viewgrain.grain_sources.combine import Joined
-from viewgrain.grain_sources.layouts import markers
-from viewgrain.grain_sources.layouts.pictures import is_paperwork, is_picture, warn
+from viewgrain.grain_sources.layouts import markers, side_files
+from viewgrain.grain_sources.layouts.images.hdf5_columns import open_hdf5
+from viewgrain.grain_sources.layouts.images.items import ArrayRecordItems, TfRecordItems
+from viewgrain.grain_sources.layouts.images.pictures import is_paperwork, is_picture, warn
+from viewgrain.grain_sources.layouts.images.tfds import open_tfds
+from viewgrain.grain_sources.layouts.objects import multi_object
 from viewgrain.grain_sources.layouts.registry import FALLBACKS, LAYOUTS, REGISTERED_BY_USER
-from viewgrain.grain_sources.records import spool
-from viewgrain.grain_sources.records.array_record_items import ArrayRecordItems, TfRecordItems
+from viewgrain.grain_sources.layouts.splits import is_split_folder, split_in
+from viewgrain.grain_sources.records import containers, spool
 from viewgrain.grain_sources.records.converted import open_converted
-from viewgrain.grain_sources.records.hdf5_columns import open_hdf5
-from viewgrain.grain_sources.records.tfds import open_tfds
 from viewgrain.grain_sources.source import Source, as_source
-from viewgrain.grain_sources.splits import is_split_folder, split_in
 from viewgrain.grain_sources.stores import compressed_tar
 from viewgrain.grain_sources.stores.lmdb import LmdbStore
 from viewgrain.grain_sources.stores.store import Store

@@ -12,11 +12,12 @@ import numpy as np
 from viewgrain.core.arrays import Array
 from viewgrain.core.errors import DataError
 from viewgrain.core.groups import Groups
-from viewgrain.grain_sources import containers, multi_object
 from viewgrain.grain_sources.combine import Doubled, InMemory, Subset
+from viewgrain.grain_sources.corrections import Reading
 from viewgrain.grain_sources.detection import Detector
-from viewgrain.grain_sources.reading import Reading
-from viewgrain.grain_sources.remote import urls
+from viewgrain.grain_sources.files import urls
+from viewgrain.grain_sources.layouts.objects import multi_object
+from viewgrain.grain_sources.records import containers
 from viewgrain.grain_sources.source import Source
 
 Paths: TypeAlias = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]

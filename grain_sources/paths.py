@@ -9,11 +9,10 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import IO, Any, TypeVar
 
-from viewgrain.grain_sources import index_cache
-from viewgrain.grain_sources.handles import reading
-from viewgrain.grain_sources.remote import urls
-from viewgrain.grain_sources.remote.reading import Stream
-from viewgrain.grain_sources.remote.urls import Url
+from viewgrain.grain_sources.files import index_cache, urls
+from viewgrain.grain_sources.files.handles import reading
+from viewgrain.grain_sources.files.reading import Stream
+from viewgrain.grain_sources.files.urls import Url
 
 T = TypeVar("T")
 

@@ -12,12 +12,12 @@ import numpy as np
 import xxhash
 
 from viewgrain.core.arrays import Array
-from viewgrain.core.camera import Camera
 from viewgrain.core.errors import DataError
-from viewgrain.core.raster import Raster
+from viewgrain.core.fields.camera import Camera
+from viewgrain.core.fields.raster import Raster
+from viewgrain.core.serialising import content
 from viewgrain.core.view import View
 from viewgrain.core.warp import Warp
-from viewgrain.grain_sources.records import encoding
 
 _FINGERPRINT_SAMPLES = 8
 
@@ -94,7 +94,7 @@ class Source(abc.ABC):
         listed = self._column("poses")
         if listed is not None:
             return np.asarray(listed[indices]).reshape(-1, 3, 4)
-        return np.array([self.read(index)._fields["camera"].world_from_camera[:3] for index in indices.tolist()])
+        return np.array([self.read(index).fields["camera"].world_from_camera[:3] for index in indices.tolist()])
 
     @property
     def splits(self) -> Mapping[str, Sequence[range]]:
@@ -111,7 +111,7 @@ class Source(abc.ABC):
             digest.update(poses.astype("<f4").tobytes())
         for index in spread(len(self), _FINGERPRINT_SAMPLES):
             try:
-                digest.update(encoding.content(self.read(index)))
+                digest.update(content(self.read(index)))
             except (DataError, TypeError):  # A bad record is reported where a batch needs it.
                 digest.update(b"unreadable")
         return digest.hexdigest()
@@ -120,7 +120,7 @@ class Source(abc.ABC):
         """The batched path: the fields of these records, stacked. None unless they are all plain arrays."""
         if not self._is_plain:
             return None
-        views = [self.read(index)._fields for index in indices.tolist()]
+        views = [self.read(index).fields for index in indices.tolist()]
         try:
             columns = {name: np.stack([view[name] for view in views], casting="no") for name in views[0]}
         except (KeyError, ValueError, TypeError):
@@ -129,7 +129,7 @@ class Source(abc.ABC):
 
     @functools.cached_property
     def _is_plain(self) -> bool:
-        values = self.read(0)._fields.values()
+        values = self.read(0).fields.values()
         return all(isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf" for value in values)
 
     def _shard_of(self, indices: Array) -> Array:
@@ -143,14 +143,14 @@ class Source(abc.ABC):
     def _mirrored(self, index: int) -> View:
         """The record with left and right swapped."""
         view = self.read(index)
-        if any(isinstance(field, Camera) for field in view._fields.values()):
+        if any(isinstance(field, Camera) for field in view.fields.values()):
             raise ValueError("xflip=True would mirror views that have a camera. Leave it out.")
         if not any(isinstance(field, Raster) for field in view.values()):
             raise ValueError(
                 "xflip=True needs pictures: a mirrored latent is not the latent of the mirrored picture. "
                 "If the second half of a latent LMDB holds the mirrors, pass stored_flips=True."
             )
-        return view._warped(Warp.mirror(view.size))
+        return view.warped(Warp.mirror(view.size))
 
     def _mirror_columns(self, indices: Array, mirrored: Array) -> dict[str, Array] | None:
         """`_columns`, with the rows where `mirrored` is 1 swapped left for right."""
@@ -206,7 +206,7 @@ def as_source(items: Any) -> Source:
 
 def label_of(view: View) -> int:
     """A view's entry in `Source.labels`."""
-    label = view._fields.get("label")
+    label = view.fields.get("label")
     return int(label) if isinstance(label, int | np.integer) and 0 <= label < 2**31 else -1
 
 

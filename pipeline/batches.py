@@ -15,12 +15,13 @@ from typing import Any, Literal
 import grain
 import jax
 
-from viewgrain.pipeline import agreement, hosts, parallel
-from viewgrain.pipeline.collate import Batch
+from viewgrain.pipeline import agreement, hosts
 from viewgrain.pipeline.fingerprint import fingerprint
-from viewgrain.pipeline.loader import Loaded, Loader
-from viewgrain.pipeline.progress import BadRecords, Progress
-from viewgrain.pipeline.threads import Threads, in_a_loading_thread, wait_for_all_threads
+from viewgrain.pipeline.loading import parallel
+from viewgrain.pipeline.loading.collate import Batch
+from viewgrain.pipeline.loading.loader import Loaded, Loader
+from viewgrain.pipeline.loading.progress import BadRecords, Progress
+from viewgrain.pipeline.loading.threads import Threads, in_a_loading_thread, wait_for_all_threads
 
 _STATE_VERSION = 1
 _BATCHES_ON_DEVICE = 2

@@ -14,8 +14,8 @@ import numpy as np
 import xxhash
 
 from viewgrain.grain_sources.source import Source
-from viewgrain.pipeline.mixture import Mixture
-from viewgrain.pipeline.stream import Stream
+from viewgrain.pipeline.order.mixture import Mixture
+from viewgrain.pipeline.order.stream import Stream
 
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 _TRANSFORMS = grain.transforms.Map, grain.transforms.RandomMap, grain.transforms.MapWithIndex

@@ -11,7 +11,7 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
 from viewgrain.core.arrays import Array
-from viewgrain.pipeline.collate import Batch
+from viewgrain.pipeline.loading.collate import Batch
 
 # One for all arrays, or one for each key, at any depth.
 Shardings = Sharding | Mapping[str, Any]

@@ -7,9 +7,9 @@ os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["JAX_NUM_CPU_DEVICES"] = "4"
 
 from support import write_class_folders
-from viewgrain.conversion.sample_poses import write_poses
-from viewgrain.conversion.sample_scenes import write_scenes
-from viewgrain.grain_sources.remote import urls
+from viewgrain.conversion.samples.poses import write_poses
+from viewgrain.conversion.samples.scenes import write_scenes
+from viewgrain.grain_sources.files import urls
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -5,12 +5,16 @@ import inspect
 import re
 
 import viewgrain as vg
-from viewgrain import _cli
+from viewgrain.commands import cli
+from viewgrain.core.fields.field import Field
 from viewgrain.grain_sources import detection
 from viewgrain.pipeline.batches import BatchIterator
 
-# These take or give the package's own types, so only the package can use them.
-INTERNAL = {"KIND", "render", "warped"}
+# These serve the package's own machinery, and may change.
+INTERNAL = {"warped", "depths", "once", "outline"}
+# So do a field's members, but for these.
+OF_FIELDS = {"background", "data", "exif", "origin", "scale", "size", "xy", "xyxy"}
+OF_FIELDS |= {"K", "camera_from_world", "distortion", "project", "unproject", "world_from_camera"}
 
 
 def signature(function, skip=0):
@@ -22,7 +26,7 @@ def signature(function, skip=0):
 def members(title, cls):
     own = [base for base in cls.__mro__ if base.__module__.startswith("viewgrain")]
     names = {name for base in own for name in (*vars(base), *inspect.get_annotations(base)) if name[0] != "_"}
-    for name in sorted(names - INTERNAL):
+    for name in sorted(names & OF_FIELDS if issubclass(cls, Field) else names - INTERNAL):
         value = inspect.getattr_static(cls, name, None)
         yield f"{title}.{name}" + (signature(value, 1) if inspect.isfunction(value) else "")
 
@@ -40,7 +44,7 @@ def names_in(module):
 
 
 def commands():
-    (group,) = (action for action in _cli._parser()._actions if isinstance(action, argparse._SubParsersAction))
+    (group,) = (action for action in cli._parser()._actions if isinstance(action, argparse._SubParsersAction))
     for name, parser in group.choices.items():
         words = (word for action in parser._actions[1:] for word in action.option_strings or [action.metavar])
         yield f"viewgrain {name} {' '.join(words)}"

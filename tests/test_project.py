@@ -13,7 +13,7 @@ import surface
 import viewgrain as vg
 from support import ROOT, write_files
 
-FOLDERS = ["api", "conversion", "core", "grain_sources", "pipeline", "transforms"]
+FOLDERS = ["api", "conversion", "core", "grain_sources", "meshes", "pipeline", "processes", "transforms"]
 BUILD_FILES = [
     "pyproject.toml",
     "setup.py",

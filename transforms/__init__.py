@@ -29,6 +29,7 @@ from viewgrain.transforms.objects import LabelMap, NearestImage, SampleClip
 from viewgrain.transforms.render import Render
 from viewgrain.transforms.sampling import FixedViews, PairViews, SampleViews
 from viewgrain.transforms.sets import EachView, MergePair, NormalizeScale, RelativePoses, StackViews
+from viewgrain.transforms.steps import only_moves_pictures
 from viewgrain.transforms.undistort import Undistort
 from viewgrain.transforms.values import Apply, ChannelsFirst, Normalize, OneHot, normalize
 
@@ -75,6 +76,7 @@ __all__ = [
     "depth_to_points",
     "drop_labels",
     "normalize",
+    "only_moves_pictures",
     "pack_camera",
     "plucker",
     "pose",

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from viewgrain.core.arrays import Array, Colour, Size
-from viewgrain.core.fields import Spatial
+from viewgrain.core.fields.field import Field
 from viewgrain.core.view import View, missing_field
 
 _Field = TypeVar("_Field")
@@ -65,7 +65,7 @@ def as_view(sample: object, transform: object) -> View:
 
 def typed_field(view: object, name: str, kind: type[_Field], transform: object) -> _Field:
     """A field as it is held: a camera's K is not yet fitted to the picture, so that is not read."""
-    fields = as_view(view, transform)._fields
+    fields = as_view(view, transform).fields
     if name not in fields:
         raise missing_field(name, fields)
     field = fields[name]
@@ -82,7 +82,7 @@ def array_module(*arrays: object) -> Any:
 def array_field(sample: Mapping[str, Any], name: str, transform: object) -> Array:
     if name not in sample:
         raise missing_field(name, sample)
-    if isinstance(sample[name], Spatial):
+    if isinstance(sample[name], Field):
         raise TypeError(f"{type(transform).__name__} needs {name!r} as an array. Put Render() before it.")
     return np.asarray(sample[name])
 

@@ -11,7 +11,7 @@ from grain.transforms import Map
 
 from viewgrain.core import lens
 from viewgrain.core.arrays import Size
-from viewgrain.core.camera import SWAP_AXES
+from viewgrain.core.fields.camera import SWAP_AXES
 from viewgrain.transforms.arguments import array_field, array_module, as_size
 
 

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from grain.transforms import Map, RandomMap
 
-from viewgrain.core.image import Image
+from viewgrain.core.fields.image import Image
 from viewgrain.core.native import Filter
 from viewgrain.core.view import View
 from viewgrain.core.warp import Warp
@@ -44,23 +44,20 @@ class AdmCrop(Map):
         settle(self, size=integers(self.size, 1, 1, "a size: one positive integer")[0])
 
     def map(self, view: View) -> View:
-        image, mirrored = typed_field(view, "image", Image, self)._unturned()
-        pixels = (
-            image if type(image) is Image and not image._pending else Image(image.render(image.size, [image.size])[0])
-        )
+        image, mirrored = typed_field(view, "image", Image, self).unturned()
+        pixels = image if type(image) is Image and not image.pending else Image(image.whole())
         height, width = image.size
         while min(height, width) >= 2 * self.size:
             height, width = height // 2, width // 2
-            pixels = Image(pixels._resized((height, width), (0, 0, width, height), Filter.BOX))
+            pixels = Image(pixels.resized((height, width), (0, 0, width, height), Filter.BOX))
         scale = self.size / min(height, width)
         height, width = round(height * scale), round(width * scale)
         left, top = (width - self.size) // 2, (height - self.size) // 2
-        crop = pixels._resized((height, width), (left, top, left + self.size, top + self.size), Filter.BICUBIC)
+        crop = pixels.resized((height, width), (left, top, left + self.size, top + self.size), Filter.BICUBIC)
         if mirrored:
             crop, left = cv2.flip(crop, 1), width - self.size - left
         cut = Warp.window((height, width), (left, top, left + self.size, top + self.size), (self.size, self.size))
-        warped = view._warped(Warp.resize(image.size, (height, width)).then(cut))
-        return View._of(warped._fields | {"image": Image(crop)}, warped.size)
+        return view.warped(Warp.resize(image.size, (height, width)).then(cut)).amended(image=Image(crop))
 
 
 def _is_key(rng: Any) -> bool:

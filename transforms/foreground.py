@@ -10,17 +10,17 @@ import numpy as np
 from grain.transforms import Map, RandomMap
 
 from viewgrain.core.arrays import WHITE, Array, Colour
-from viewgrain.core.fields import Boxes
-from viewgrain.core.image import Image
-from viewgrain.core.raster import Depth, Mask
+from viewgrain.core.fields.boxes import Boxes
+from viewgrain.core.fields.depth import Depth
+from viewgrain.core.fields.image import Image
+from viewgrain.core.fields.mask import Mask
 from viewgrain.core.view import View
 from viewgrain.transforms.arguments import as_colour, as_view, settle, typed_field
 from viewgrain.transforms.geometry import Sized, up_to
 
 
 def _over(view: View, colour: Colour | None) -> View:
-    fields = {k: f._with(_background=colour) if isinstance(f, Image) else f for k, f in view._fields.items()}
-    return View._of(fields, view._size)
+    return view.mapped(Image, lambda image: image.replace(background=colour))
 
 
 @dataclass(frozen=True)
@@ -63,13 +63,13 @@ class MaskFrom(Map):
 
     def map(self, view: View) -> View:
         name, kind = ("depth", Depth) if self.kind == "depth" else ("image", Image)
-        field = typed_field(view, name, kind, self)._decoded_once()
-        mask = Mask(functools.partial(_foreground, field), origin=field._origin)._with(_pending=field._pending)
-        return View._of(view._fields | {name: field, self.to: mask}, view._size)
+        field = typed_field(view, name, kind, self).decoded_once()
+        mask = Mask(functools.partial(_foreground, field), origin=field.origin).replace(pending=field.pending)
+        return view.amended(**{name: field, self.to: mask})
 
 
 def _foreground(field: Any) -> Array:
-    return np.asarray(field._whole() > 0 if isinstance(field, Depth) else field._alpha() >= 128)
+    return np.asarray(field.lengths() > 0 if isinstance(field, Depth) else field.alpha() >= 128)
 
 
 def _occupied(view: View, name: str, transform: object) -> Array:
@@ -92,7 +92,7 @@ class BoxFromMask(Map):
 
     def map(self, view: View) -> View:
         box = Boxes(_bounds(_occupied(view, self.mask, self)) or (0, 0, 0, 0))
-        return View._of(view._fields | {self.to: box}, view.size)
+        return view.amended(**{self.to: box})
 
 
 @dataclass(frozen=True)
@@ -103,11 +103,11 @@ class ForegroundCrop(Sized, RandomMap):
     mask: str = "mask"
 
     def random_map(self, view: View, rng: np.random.Generator) -> View:
-        (rows, columns), (height, width) = self._slack(as_view(view, self).size), self._size
+        (rows, columns), (height, width) = self.slack(as_view(view, self).size), self.sides
         pixels = np.flatnonzero(_occupied(view, self.mask, self))
         if len(pixels):
             y, x = divmod(int(pixels[up_to(len(pixels) - 1, rng)]), view.size[1])
             top, left = min(max(y - height // 2, 0), rows), min(max(x - width // 2, 0), columns)
         else:
             top, left = up_to(rows, rng), up_to(columns, rng)
-        return view._warped(self._crop(view.size, top, left, height, width))
+        return view.warped(self.crop(view.size, top, left, height, width))

@@ -10,7 +10,7 @@ import numpy as np
 from grain.transforms import Map, RandomMap
 
 from viewgrain.core.arrays import Colour, Size
-from viewgrain.core.camera import Camera
+from viewgrain.core.fields.camera import Camera
 from viewgrain.core.view import View
 from viewgrain.core.warp import Warp
 from viewgrain.transforms.arguments import as_colour, as_size, as_view, integers, require_probability, settle
@@ -20,21 +20,21 @@ from viewgrain.transforms.arguments import as_colour, as_size, as_view, integers
 
 
 class _Fixed(Map):
-    def _canvas_warp(self, size: Size) -> Warp:
+    def canvas_warp(self, size: Size) -> Warp:
         raise NotImplementedError
 
     def map(self, view: View) -> View:
-        warp = self._canvas_warp(as_view(view, self).size)
-        return view._warped(warp)
+        warp = self.canvas_warp(as_view(view, self).size)
+        return view.warped(warp)
 
 
 class _Random(RandomMap):
-    def _canvas_warp(self, size: Size, rng: np.random.Generator) -> Warp:
+    def canvas_warp(self, size: Size, rng: np.random.Generator) -> Warp:
         raise NotImplementedError
 
     def random_map(self, view: View, rng: np.random.Generator) -> View:
-        warp = self._canvas_warp(as_view(view, self).size, rng)
-        return view._warped(warp)
+        warp = self.canvas_warp(as_view(view, self).size, rng)
+        return view.warped(warp)
 
 
 @dataclass(frozen=True)
@@ -45,13 +45,13 @@ class Sized:
         settle(self, size=as_size(self.size))
 
     @property
-    def _size(self) -> Size:
+    def sides(self) -> Size:
         assert isinstance(self.size, tuple)
         return self.size
 
-    def _slack(self, size: Size) -> Size:
+    def slack(self, size: Size) -> Size:
         """How much larger a canvas of `size` is than the crop."""
-        (height, width), (crop_height, crop_width) = size, self._size
+        (height, width), (crop_height, crop_width) = size, self.sides
         if crop_height > height or crop_width > width:
             raise ValueError(
                 f"{self} does not fit a view of height {height} and width {width}. "
@@ -59,16 +59,16 @@ class Sized:
             )
         return height - crop_height, width - crop_width
 
-    def _crop(self, size: Size, top: int, left: int, height: int, width: int) -> Warp:
-        return Warp.window(size, (left, top, left + width, top + height), self._size)
+    def crop(self, size: Size, top: int, left: int, height: int, width: int) -> Warp:
+        return Warp.window(size, (left, top, left + width, top + height), self.sides)
 
 
 @dataclass(frozen=True)
 class Resize(Sized, _Fixed):
     """Stretches to exactly `size`: (height, width), or one number for a square."""
 
-    def _canvas_warp(self, size: Size) -> Warp:
-        return Warp.resize(size, self._size)
+    def canvas_warp(self, size: Size) -> Warp:
+        return Warp.resize(size, self.sides)
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ class ResizeShortestEdge(_Fixed):
     def __post_init__(self) -> None:
         settle(self, size=integers(self.size, 1, 1, "a size: one positive integer")[0])
 
-    def _canvas_warp(self, size: Size) -> Warp:
+    def canvas_warp(self, size: Size) -> Warp:
         height, width = size
         shortest = min(height, width)
         return Warp.resize(size, (round(height * self.size / shortest), round(width * self.size / shortest)))
@@ -90,8 +90,8 @@ class ResizeShortestEdge(_Fixed):
 class ResizeToCover(Sized, _Fixed):
     """Scales, keeping the shape, to the smallest canvas from which `size` can be cut."""
 
-    def _canvas_warp(self, size: Size) -> Warp:
-        (height, width), (least_height, least_width) = size, self._size
+    def canvas_warp(self, size: Size) -> Warp:
+        (height, width), (least_height, least_width) = size, self.sides
         factor = max(least_height / height, least_width / width)
         return Warp.resize(size, (round(height * factor), round(width * factor)))
 
@@ -109,29 +109,29 @@ class Crop(Sized, _Fixed):
         top, left = integers((self.top, self.left), 2, 0, "top and left as integers from 0")
         settle(self, top=top, left=left)
 
-    def _canvas_warp(self, size: Size) -> Warp:
-        rows, columns = self._slack(size)
+    def canvas_warp(self, size: Size) -> Warp:
+        rows, columns = self.slack(size)
         if self.top > rows or self.left > columns:
             raise ValueError(f"{self} reaches outside a view of height {size[0]} and width {size[1]}.")
-        return self._crop(size, self.top, self.left, *self._size)
+        return self.crop(size, self.top, self.left, *self.sides)
 
 
 @dataclass(frozen=True)
 class CenterCrop(Sized, _Fixed):
     """Cuts `size` from the centre, with offsets rounded down."""
 
-    def _canvas_warp(self, size: Size) -> Warp:
-        rows, columns = self._slack(size)
-        return self._crop(size, rows // 2, columns // 2, *self._size)
+    def canvas_warp(self, size: Size) -> Warp:
+        rows, columns = self.slack(size)
+        return self.crop(size, rows // 2, columns // 2, *self.sides)
 
 
 @dataclass(frozen=True)
 class RandomCrop(Sized, _Random):
     """Cuts `size` at a uniformly drawn whole-pixel offset."""
 
-    def _canvas_warp(self, size: Size, rng: np.random.Generator) -> Warp:
-        rows, columns = self._slack(size)
-        return self._crop(size, up_to(rows, rng), up_to(columns, rng), *self._size)
+    def canvas_warp(self, size: Size, rng: np.random.Generator) -> Warp:
+        rows, columns = self.slack(size)
+        return self.crop(size, up_to(rows, rng), up_to(columns, rng), *self.sides)
 
 
 @dataclass(frozen=True)
@@ -155,7 +155,7 @@ class RandomResizedCrop(Sized, _Random):
                 raise ValueError(f"{name} must be (low, high) with 0 < low <= high; got {bounds!r}.")
             settle(self, **{name: (float(bounds[0]), float(bounds[1]))})
 
-    def _canvas_warp(self, size: Size, rng: np.random.Generator) -> Warp:
+    def canvas_warp(self, size: Size, rng: np.random.Generator) -> Warp:
         height, width = size
         (least, most), (narrowest, widest) = self.scale, self.ratio
         for _ in range(10):
@@ -163,9 +163,9 @@ class RandomResizedCrop(Sized, _Random):
             ratio = narrowest * (widest / narrowest) ** rng.random()
             h, w = round(math.sqrt(area / ratio)), round(math.sqrt(area * ratio))
             if 0 < h <= height and 0 < w <= width:
-                return self._crop(size, up_to(height - h, rng), up_to(width - w, rng), h, w)
+                return self.crop(size, up_to(height - h, rng), up_to(width - w, rng), h, w)
         h, w = max(1, min(height, round(width / narrowest))), max(1, min(width, round(height * widest)))
-        return self._crop(size, (height - h) // 2, (width - w) // 2, h, w)
+        return self.crop(size, (height - h) // 2, (width - w) // 2, h, w)
 
 
 def up_to(most: int, rng: np.random.Generator) -> int:
@@ -192,7 +192,7 @@ class Pad(_Fixed):
         margin = integers(self.margin, 4, 0, "a margin: one integer or (top, bottom, left, right), from 0")
         settle(self, margin=margin, to=as_size(self.to), fill=as_colour(self.fill))
 
-    def _canvas_warp(self, size: Size) -> Warp:
+    def canvas_warp(self, size: Size) -> Warp:
         assert isinstance(self.margin, tuple)
         assert isinstance(self.to, tuple)
         assert isinstance(self.fill, tuple)
@@ -218,12 +218,12 @@ class _Mirror:
 
     def _mirrored(self, view: View, wanted: bool) -> View:
         # Checked whether or not this draw flips, so that the mistake shows on the first sample.
-        if not self.allow_posed and any(isinstance(f, Camera) for f in as_view(view, self)._fields.values()):
+        if not self.allow_posed and any(isinstance(f, Camera) for f in as_view(view, self).fields.values()):
             raise ValueError(
                 "Flipping a view that has a camera gives a picture that no real camera takes. Leave the "
                 "flip out, or pass allow_posed=True to get a negative focal length in K."
             )
-        return as_view(view, self)._warped(self._mirror(view.size)) if wanted else view
+        return as_view(view, self).warped(self._mirror(view.size)) if wanted else view
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -239,7 +239,7 @@ class Flip(_Mirror, Map):
     def map(self, view: View) -> View:
         return self._mirrored(view, True)
 
-    def _canvas_warp(self, size: Size) -> Warp:
+    def canvas_warp(self, size: Size) -> Warp:
         return self._mirror(size)
 
 
@@ -256,5 +256,5 @@ class RandomFlip(_Mirror, RandomMap):
     def random_map(self, view: View, rng: np.random.Generator) -> View:
         return self._mirrored(view, rng.random() < self.probability)
 
-    def _canvas_warp(self, size: Size, rng: np.random.Generator) -> Warp | None:
+    def canvas_warp(self, size: Size, rng: np.random.Generator) -> Warp | None:
         return self._mirror(size) if rng.random() < self.probability else None

@@ -14,7 +14,7 @@ from viewgrain.transforms.arguments import as_names, settle
 
 def _rekeyed(sample: Mapping[str, Any], old_by_new: Mapping[str, str]) -> Mapping[str, Any]:
     fields = {new: sample[old] for new, old in old_by_new.items()}
-    return View._of(fields, sample._size) if isinstance(sample, View) else fields
+    return View.of(fields, sample.known_size) if isinstance(sample, View) else fields
 
 
 def _require(sample: Mapping[str, Any], names: Sequence[str] | Mapping[str, str]) -> None:
@@ -38,7 +38,7 @@ class Select(Map):
         _require(sample, self.fields)
         return _rekeyed(sample, {name: name for name in (*self.fields, *self.optional) if name in sample})
 
-    def _takes_columns(self, columns: Mapping[str, Any]) -> bool:
+    def takes_columns(self, columns: Mapping[str, Any]) -> bool:
         return True
 
 
@@ -58,7 +58,7 @@ class Rename(Map):
             raise ValueError(f"{self} would overwrite one of {list(sample)}. Drop that field with Select first.")
         return _rekeyed(sample, old_by_new)
 
-    _deferred = map
+    deferred = map
 
-    def _takes_columns(self, columns: Mapping[str, Any]) -> bool:
+    def takes_columns(self, columns: Mapping[str, Any]) -> bool:
         return True

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from grain.transforms import Map, RandomMap
 
-from viewgrain.core.image import Image
-from viewgrain.core.stacks import Stack
+from viewgrain.core.fields.image import Image
+from viewgrain.core.fields.stack import Stack
 from viewgrain.core.view import View
 from viewgrain.transforms.arguments import array_field, as_names, as_view, integers, settle, updated
 from viewgrain.transforms.geometry import up_to
@@ -24,10 +24,10 @@ class NearestImage(Map):
     def map(self, view: View) -> View:
         image = as_view(view, self)["image"]
         if isinstance(image, Image):
-            stored = image._with(_pending=None)
-            pixels = Stack(lambda: stored.render(stored.size, [stored.size])[0], (*stored.size, 3))
-            image = pixels._with(_pending=image._pending)
-        return View._of(view._fields | {"image": image._with(_blend=False)}, view._size)
+            stored = image.replace(pending=None)
+            pixels = Stack(stored.whole, (*stored.size, 3), origin=image.origin)
+            image = pixels.replace(pending=image.pending)
+        return view.amended(image=image.replace(blend=False))
 
 
 @dataclass(frozen=True)
@@ -86,5 +86,5 @@ class LabelMap(Map):
         labels = last - ((planes == planes.max(axis=-3, keepdims=True)) * countdown).max(axis=-3)
         return updated(sample, {self.field: labels})
 
-    def _takes_columns(self, columns: Mapping[str, Any]) -> bool:
+    def takes_columns(self, columns: Mapping[str, Any]) -> bool:
         return rows_have_axes(columns, [self.field], 4)

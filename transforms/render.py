@@ -10,14 +10,10 @@ import numpy as np
 from grain.transforms import Map
 
 from viewgrain.core.arrays import Array, Size
-from viewgrain.core.camera import Camera
 from viewgrain.core.columns import Images, Rows
 from viewgrain.core.drawing import drawn
-from viewgrain.core.fields import Boxes, Points, Spatial
-from viewgrain.core.image import Image
-from viewgrain.core.raster import Raster
+from viewgrain.core.fields.field import Field
 from viewgrain.core.view import View
-from viewgrain.core.warp import Warp
 from viewgrain.transforms.arguments import as_names, as_size, as_view, settle
 
 _SCALARS = int, float, np.number, np.bool_
@@ -50,13 +46,13 @@ class Render(Map):
         )
 
     def map(self, view: View) -> dict[str, Any]:
-        rendered: dict[str, Any] = drawn(self._deferred(view))
+        rendered: dict[str, Any] = drawn(self.deferred(view))
         return rendered
 
-    def _takes_columns(self, columns: Mapping[str, Any]) -> bool:
+    def takes_columns(self, columns: Mapping[str, Any]) -> bool:
         return not (self.resized and any(isinstance(column, Images | Rows) for column in columns.values()))
 
-    def _deferred(self, view: View) -> dict[str, Any]:
+    def deferred(self, view: View) -> dict[str, Any]:
         names = as_view(view, self) if self.fields is None else self.fields
         wanted: dict[str, list[tuple[str, Any]]] = {name: [(name, None)] for name in names}
         for key, (name, size) in self.resized.items():
@@ -65,13 +61,8 @@ class Render(Map):
         outputs: list[tuple[str, Any]] = []
         for name, requests in wanted.items():
             value = view[name]
-            if isinstance(value, Raster):
-                canvas, render = view.size, value._undrawn if type(value) is Image else value.render
-                arrays = render(canvas, [size or canvas for _, size in requests])
-                outputs += [(key, array) for (key, _), array in zip(requests, arrays, strict=True)]
-            elif isinstance(value, Spatial):
-                for key, size in requests:
-                    outputs += _coordinates(key, value, view, size)
+            if isinstance(value, Field):
+                outputs += value.rendered(requests, view)
             elif type(value) is Images:
                 outputs.append((name, value.undrawn()))
             elif requests[-1][1]:
@@ -100,14 +91,3 @@ def _plain_rows(values: Rows) -> Array | Rows:
 
 def _is_numeric(value: object) -> bool:
     return isinstance(value, _NUMBERS) or (isinstance(value, list | tuple) and all(map(_is_numeric, value)))
-
-
-def _coordinates(key: str, value: Spatial, view: View, size: Size | None) -> list[tuple[str, Any]]:
-    if size:
-        value = value.warped(Warp.resize(view.size, size))
-    if isinstance(value, Camera):
-        prefix = "" if key == "camera" else key.removesuffix("_camera") + "_"
-        arrays = {"K": value.K, "world_from_camera": value.world_from_camera, "distortion": value.distortion}
-        return [(prefix + name, array.astype(np.float32)) for name, array in arrays.items() if array is not None]
-    assert isinstance(value, Boxes | Points)
-    return [(key, (value.xyxy if isinstance(value, Boxes) else value.xy).astype(np.float32))]

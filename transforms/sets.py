@@ -11,9 +11,9 @@ import numpy as np
 from grain.transforms import Map, RandomMap
 
 from viewgrain.core.arrays import Array
-from viewgrain.core.camera import Camera
 from viewgrain.core.drawing import drawn
-from viewgrain.core.raster import Depth
+from viewgrain.core.fields.camera import Camera
+from viewgrain.core.fields.depth import Depth
 from viewgrain.core.view import View
 from viewgrain.transforms.arguments import settle, typed_field
 from viewgrain.transforms.steps import Chain
@@ -62,16 +62,16 @@ class EachView(RandomMap):
     def __post_init__(self) -> None:
         settle(self, steps=tuple(self.steps))
 
-    _holds_the_gil = True
+    holds_the_gil = True
 
     @functools.cached_property
     def _chain(self) -> Chain:
         return Chain(self.steps)
 
     def random_map(self, sample: Mapping[str, Any], rng: np.random.Generator) -> Any:
-        return drawn(self._deferred(sample, rng))
+        return drawn(self.deferred(sample, rng))
 
-    def _deferred(self, sample: Mapping[str, Any], rng: np.random.Generator) -> Any:
+    def deferred(self, sample: Mapping[str, Any], rng: np.random.Generator) -> Any:
         start = rng.bit_generator.state if self.shared else None
 
         def apply(view: Any) -> Any:
@@ -93,8 +93,9 @@ class RelativePoses(Map):
 
         def move(view: View) -> View:
             camera = typed_field(view, "camera", Camera, self)
-            moved = camera._with(world_from_camera=reference_from_world @ camera.world_from_camera)
-            return View._of(view._fields | {"camera": moved}, view._size)
+            return view.amended(
+                camera=camera.replace(world_from_camera=reference_from_world @ camera.world_from_camera)
+            )
 
         return _mapped(sample, move)
 
@@ -125,10 +126,10 @@ class NormalizeScale(Map):
             if isinstance(field, Camera):
                 pose = field.world_from_camera.copy()
                 pose[:3, 3] *= factor
-                return field._with(world_from_camera=pose)
-            return field._with(_scale=field.scale * factor) if isinstance(field, Depth) else field
+                return field.replace(world_from_camera=pose)
+            return field.replace(scale=field.scale * factor)
 
-        result = _mapped(sample, lambda view: View._of({k: scaled(f) for k, f in view._fields.items()}, view._size))
+        result = _mapped(sample, lambda view: view.mapped(Camera | Depth, scaled))
         scale = {"scale": np.float32(factor)}
         return result.replace(scale) if isinstance(result, View) else result | scale
 
@@ -168,4 +169,4 @@ class MergePair(Map):
         others = {name: value for name, value in pair.items() if name not in ("input", "novel")}
         return {**pair["input"], **{self.prefix + name: value for name, value in pair["novel"].items()}, **others}
 
-    _deferred = map
+    deferred = map

@@ -2,13 +2,13 @@
 
 A declaration counts only in this package, and in the step's own class, since a subclass may do something else.
 
-- `_deferred` is a twin of `map` or `random_map` that takes and gives `Undrawn` pictures. Before any other step, the
+- `deferred` is a twin of `map` or `random_map` that takes and gives `Undrawn` pictures. Before any other step, the
   pictures are drawn.
-- `_takes_columns(columns)` says whether `map`, given these fields with a leading axis of rows, treats each row as it
+- `takes_columns(columns)` says whether `map`, given these fields with a leading axis of rows, treats each row as it
   would treat it alone.
-- `_canvas_warp(size)`, or `_canvas_warp(size, rng)` for a random step, gives all that a geometric step does to a
+- `canvas_warp(size)`, or `canvas_warp(size, rng)` for a random step, gives all that a geometric step does to a
   canvas of that size. With it, the step takes a column of `Images`.
-- `_holds_the_gil` marks a step that goes with so much Python that threads would queue for the interpreter.
+- `holds_the_gil` marks a step that goes with so much Python that threads would queue for the interpreter.
 """
 
 from __future__ import annotations
@@ -30,14 +30,18 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def declared(step: Step, name: str) -> Any:
-    owner = step if type(step) is types.FunctionType else type(step)
-    is_ours = str(owner.__module__).startswith("viewgrain.")
-    return getattr(step, name) if is_ours and name in vars(owner) else None
+    if type(step) is types.FunctionType:  # A wrapper made with `functools.wraps` inherits the mark of another.
+        return step if vars(step).get(name) is step else None
+    is_ours = str(type(step).__module__).startswith("viewgrain.")
+    return getattr(step, name) if is_ours and name in vars(type(step)) else None
 
 
-def passes_undrawn(function: _Function) -> _Function:
-    """Declares that a function on samples only moves their pictures from key to key."""
-    function._deferred = function  # type: ignore[attr-defined]
+def only_moves_pictures(function: _Function) -> _Function:
+    """Marks a function on rendered samples that at most moves or drops their pictures, and never looks at one.
+
+    The pictures can then be drawn later, straight into the batch. In their place the function gets stand-ins.
+    """
+    vars(function)["deferred"] = function
     return function
 
 
@@ -66,7 +70,7 @@ class Chain:
         for step in steps:
             is_random = isinstance(step, RandomMap)
             takes_position = isinstance(step, MapWithIndex) and not isinstance(step, RandomMap | Map)
-            deferred = declared(step, "_deferred")
+            deferred = declared(step, "deferred")
             function = deferred or _method(step)
             self._calls.append(_Call(step, function, is_random, takes_position, follows_deferred and not deferred))
             follows_deferred = bool(deferred)
@@ -96,13 +100,13 @@ class Chain:
         for number, (step, _, is_random, _, needs_drawing) in enumerate(self._calls):
             if needs_drawing and any(rows_are_undrawn(columns, [name]) for name in columns):
                 return columns, number
-            takes_columns, warp = declared(step, "_takes_columns"), declared(step, "_canvas_warp")
+            takes_columns, warp = declared(step, "takes_columns"), declared(step, "canvas_warp")
             if takes_columns and takes_columns(columns):
                 columns = _method(step)(columns)
             elif warp and (name := _lone_images(columns)):
                 draws = [[generator(position, number) for position in positions]] if is_random else []
                 moved = columns[name].warped(map(warp, columns[name].sizes(), *draws))
-                columns = View._of({**columns, name: moved}, None)
+                columns = View.of({**columns, name: moved})
             else:
                 return columns, number
         return columns, len(self._calls)

@@ -81,10 +81,10 @@ class _OnPictures(Map):
         raise NotImplementedError
 
     def map(self, sample: Mapping[str, Any]) -> Mapping[str, Any]:
-        result: Mapping[str, Any] = drawn(self._deferred(sample))
+        result: Mapping[str, Any] = drawn(self.deferred(sample))
         return result
 
-    def _deferred(self, sample: Mapping[str, Any]) -> Mapping[str, Any]:
+    def deferred(self, sample: Mapping[str, Any]) -> Mapping[str, Any]:
         return updated(sample, {name: self._field(sample, name) for name in self.fields})
 
     def _field(self, sample: Mapping[str, Any], name: str) -> Any:
@@ -126,9 +126,9 @@ class Normalize(_OnPictures):
             return value.with_levels(levels)
         return normalize(np.asarray(value), self.statistics, channel_axis=self.channel_axis)
 
-    _deferred = _OnPictures._deferred
+    deferred = _OnPictures.deferred
 
-    def _takes_columns(self, columns: Mapping[str, Any]) -> bool:
+    def takes_columns(self, columns: Mapping[str, Any]) -> bool:
         return rows_are_undrawn(columns, self.fields) or rows_have_axes(columns, self.fields, -self.channel_axis)
 
 
@@ -170,9 +170,9 @@ class OneHot(Map):
         vectors.reshape(-1, self.classes)[np.arange(label.size), label.ravel()] = 1
         return updated(sample, {self.field: vectors})
 
-    _deferred = map
+    deferred = map
 
-    def _takes_columns(self, columns: Mapping[str, Any]) -> bool:
+    def takes_columns(self, columns: Mapping[str, Any]) -> bool:
         return rows_have_axes(columns, [self.field], 0)
 
 
@@ -193,7 +193,7 @@ class ChannelsFirst(_OnPictures):
             raise ValueError(f"ChannelsFirst needs (..., H, W, C), but {name!r} has shape {array.shape}.")
         return memory.contiguous(array.swapaxes(-1, -2).swapaxes(-2, -3))
 
-    _deferred = _OnPictures._deferred
+    deferred = _OnPictures.deferred
 
-    def _takes_columns(self, columns: Mapping[str, Any]) -> bool:
+    def takes_columns(self, columns: Mapping[str, Any]) -> bool:
         return rows_are_undrawn(columns, self.fields) or rows_have_axes(columns, self.fields, 3)

@@ -67,12 +67,12 @@ class Picture(abc.ABC):
 
     size: Size
     orientation: int = 1
-    _data: bytes = b""
+    data: bytes = b""
 
     @property
     def held_bytes(self) -> int:
         """The size of the file or array behind it."""
-        return len(self._data)
+        return len(self.data)
 
     @abc.abstractmethod
     def decode(self) -> Array:

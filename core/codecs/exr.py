@@ -23,7 +23,7 @@ class Exr(Picture):
     SIGNATURE = b"\x76\x2f\x31\x01"
 
     def __init__(self, data: bytes) -> None:
-        self._data = data
+        self.data = data
         file = self._open(header_only=True)  # Its header lives only as long as it does.
         header = file.header()
         self.channels: list[str] = [channel.name for channel in header["channels"]]
@@ -36,7 +36,7 @@ class Exr(Picture):
 
     def _open(self, **options: bool) -> Any:
         try:
-            file = OpenEXR.File(io.BytesIO(self._data), **options)
+            file = OpenEXR.File(io.BytesIO(self.data), **options)
         except (RuntimeError, ValueError, IndexError):
             file = None
         if file is None or not file.parts:  # Bad pixel data leaves no parts, and raises nothing.
@@ -67,7 +67,7 @@ class Exr(Picture):
     def decode_rows(self, name: str | None, rows: Array) -> Array:
         name = self._depth_channel() if name is None else name
         if name is not None and self._window == self._display:
-            values = exr_zip.channel_rows(self._data, self.size, self._window[0][1], name, rows)
+            values = exr_zip.channel_rows(self.data, self.size, self._window[0][1], name, rows)
             if values is not None:
                 return values
         return super().decode_rows(name, rows)

@@ -42,12 +42,12 @@ class Jpeg(Picture):
     SIGNATURE = b"\xff\xd8"
 
     def __init__(self, data: bytes, trusted: bool = False) -> None:
-        self._data, self._trusted = data, trusted
+        self.data, self.trusted = data, trusted
         self._frame = self._restart_interval = 0
         try:
             self._read_segments()
-            kind, precision, height, width, components = _FRAME.unpack_from(self._data, self._frame)
-            self._one_scan = kind in _SEQUENTIAL_FRAMES and self._data[self._scan + 4] == components
+            kind, precision, height, width, components = _FRAME.unpack_from(self.data, self._frame)
+            self._one_scan = kind in _SEQUENTIAL_FRAMES and self.data[self._scan + 4] == components
         except (IndexError, ValueError, struct.error):
             raise Undecodable("the JPEG header is cut short or damaged") from None
         check_pixels(height, width)
@@ -56,7 +56,7 @@ class Jpeg(Picture):
         self._ordinary = precision == 8 and components in _COLOUR_SPACES and kind in _ORDINARY_FRAMES
 
     def _read_segments(self) -> None:
-        data, at, strays = self._data, 2, 0
+        data, at, strays = self.data, 2, 0
         while True:
             first, marker, length = _SEGMENT(data, at)
             if first == 0xFF and marker not in _NOTED_MARKERS:
@@ -66,7 +66,7 @@ class Jpeg(Picture):
                 # Stray bytes are cut out: libjpeg reports only its first warning, which must be about the pixels.
                 if not (segment := _NEXT_SEGMENT.search(data, at)) or (strays := strays + 1) > _MOST_STRAYS:
                     raise ValueError
-                data = self._data = data[:at] + data[segment.start() :]
+                data = self.data = data[:at] + data[segment.start() :]
                 continue
             end = at + 2 + length
             if marker in _FRAME_MARKERS:
@@ -95,12 +95,12 @@ class Jpeg(Picture):
         (height, width), job = reduced(self.size, factor), native.Job()
         pixels = np.empty((height, width, 3), np.uint8)
         job.add((0, 1, 0, width, False), (0, 1, 0, height, False), pixels)
-        if status := job.from_jpeg(self._data, factor, self._trusted)():
+        if status := job.from_jpeg(self.data, factor, self.trusted)():
             return self._declined(status, factor)
         return pixels[..., 0].copy() if self._components == 1 else pixels
 
     def prepare(self, job: native.Job, factor: int, background: Colour | None) -> Callable[[], None]:
-        kernel = job.from_jpeg(self._data, factor, self._trusted)
+        kernel = job.from_jpeg(self.data, factor, self.trusted)
 
         def draw() -> None:
             if status := kernel():
@@ -115,20 +115,20 @@ class Jpeg(Picture):
         if status == native.BLANKED:
             raise Undecodable(_BLANKED)
         if not self._ordinary:
-            return PillowPicture(self._data).decode()
+            return PillowPicture(self.data).decode()
         is_ink = self._components == 4  # Pillow knows the ink conventions, so the first run only looks for damage.
         scale = 8 if is_ink and min(self.size) >= 64 else factor
-        pixels, warning = self._run(self._data, scale)
+        pixels, warning = self._run(self.data, scale)
         if _NO_END_MARKER in warning and self._one_scan:
-            pixels, warning = self._run(self._data + _END_OF_IMAGE, scale)
+            pixels, warning = self._run(self.data + _END_OF_IMAGE, scale)
         if not warning and not is_ink:
             return pixels
         if any(sign in warning.lower() for sign in _PIXELS_LOST) or self._lacks_intervals():
             raise Undecodable(f"the JPEG is truncated or corrupt ({warning})")
-        if not self._trusted and (unread := _UNREAD_BYTES.search(warning)) and self._took_zeros(int(unread[1])):
+        if not self.trusted and (unread := _UNREAD_BYTES.search(warning)) and self._took_zeros(int(unread[1])):
             raise Undecodable(_BLANKED)
         # Stray padding, an odd subsampling or a wrong version number: Pillow reads past them.
-        return PillowPicture(self._data).decode_reduced(factor)
+        return PillowPicture(self.data).decode_reduced(factor)
 
     def _run(self, data: bytes, factor: int) -> tuple[Array, str]:
         """The pixels, and libjpeg's first warning. After one they are of no use."""
@@ -144,7 +144,7 @@ class Jpeg(Picture):
         """Whether a scan ended early because zeros were read as pixels. Harmless padding also leaves bytes unread."""
         if unread <= _MOST_PADDING:
             return False
-        scans = self._data[self._scan :].partition(_END_OF_IMAGE)[0]
+        scans = self.data[self._scan :].partition(_END_OF_IMAGE)[0]
         padding = len(scans) - len(scans.rstrip(b"\0"))
         return padding - unread >= len(_BLANK) if padding >= unread else _BLANK in scans
 
@@ -152,8 +152,8 @@ class Jpeg(Picture):
         """libjpeg's first warning about that can be a harmless one."""
         if not (self._restart_interval and self._one_scan):
             return False
-        sampling = self._data[self._frame + 11 : self._frame + 10 + 3 * self._components : 3]
+        sampling = self.data[self._frame + 11 : self._frame + 10 + 3 * self._components : 3]
         sampled = [(s & 15, s >> 4) for s in sampling if self._components > 1]  # A lone component is not interleaved.
         down, across = map(max, zip((1, 1), *sampled, strict=True))
         units: int = -(-self.size[0] // (8 * down)) * -(-self.size[1] // (8 * across))
-        return len(_RESTART_MARKER.findall(self._data, self._scan)) < (units - 1) // self._restart_interval
+        return len(_RESTART_MARKER.findall(self.data, self._scan)) < (units - 1) // self._restart_interval

@@ -26,7 +26,7 @@ class Png(Picture):
     SIGNATURE = b"\x89PNG\r\n\x1a\n"
 
     def __init__(self, data: bytes) -> None:
-        self._data = data
+        self.data = data
         try:
             name, width, height, self._bits, self._colour_type = struct.unpack_from(">4sIIBB", data, 12)
             if name != b"IHDR":
@@ -44,12 +44,12 @@ class Png(Picture):
 
     def decode(self) -> Array:
         try:
-            return imagecodecs.png_decode(self._data)
+            return imagecodecs.png_decode(self.data)
         except (RuntimeError, ValueError) as error:
             raise Undecodable(f"the PNG is truncated or corrupt ({error})") from None
 
     def decode_region(self, region: Region) -> Patch:
-        patch = png_window.decode(self._data, region) if len(self._data) >= _LEAST_BYTES_FOR_A_WINDOW else None
+        patch = png_window.decode(self.data, region) if len(self.data) >= _LEAST_BYTES_FOR_A_WINDOW else None
         return Patch(self.decode()) if patch is None else patch
 
     def decode_rows(self, name: str | None, rows: Array) -> Array:
@@ -61,7 +61,7 @@ class Png(Picture):
 
     def decode_labels(self) -> Array:
         if self._colour_type == _PALETTE:
-            return PillowPicture(self._data).decode_labels()
+            return PillowPicture(self.data).decode_labels()
         samples = self.decode()
         if self._colour_type == _GREY:
             samples = samples[..., 0] if samples.ndim == 3 else samples  # tRNS adds a channel.

@@ -30,7 +30,7 @@ class Zstd(Picture):
     SIGNATURE = b"VGZ1"
 
     def __init__(self, data: bytes) -> None:
-        self._data = data
+        self.data = data
         try:
             _, dtype, self.orientation, height, width, channels = _HEADER.unpack_from(data)
             self._dtype = np.dtype(dtype.decode())
@@ -46,7 +46,7 @@ class Zstd(Picture):
             raise Undecodable(f"the picture claims shape {self.size + self._channels}, which is over the limit")
 
     def _read_index(self) -> None:
-        data, (height, width) = self._data, self.size
+        data, (height, width) = self.data, self.size
         if not data.startswith(_SKIPPABLE, _HEADER.size):
             self._box, self._band, self._edges = (0, 0, width, height), height, [_HEADER.size, len(data)]
             return
@@ -64,7 +64,7 @@ class Zstd(Picture):
         return self.decode_region(whole).covering(whole).samples
 
     def decode_region(self, region: Region) -> Patch:
-        if self._edges[-1] > len(self._data):
+        if self._edges[-1] > len(self.data):
             raise Undecodable("the zstd picture is truncated")
         left, top, right, bottom = self._box
         count = len(self._edges) - 1
@@ -72,7 +72,7 @@ class Zstd(Picture):
         last = min(max(-((top - region[3]) // self._band), first + 1), count)
         top, bottom = top + first * self._band, min(top + last * self._band, bottom)
         samples = np.empty((bottom - top, right - left, *self._channels), self._dtype)
-        frames = self._data[self._edges[first] : self._edges[last]]
+        frames = self.data[self._edges[first] : self._edges[last]]
         try:
             filled = imagecodecs.zstd_decode(frames, out=samples.reshape(-1).view(np.uint8).data)
         except (RuntimeError, ValueError) as error:

@@ -1,1 +1,1 @@
-"""Layouts give the names in a store a meaning. They never touch the file system."""
+"""Layouts give a meaning to the names in a store, or to the items in a file of records."""

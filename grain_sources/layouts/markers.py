@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 
 from viewgrain.core.arrays import Array
-from viewgrain.grain_sources.index_cache import pack_text, unpack_text
-from viewgrain.grain_sources.layouts.pictures import is_paperwork
+from viewgrain.grain_sources.files.index_cache import pack_text, unpack_text
+from viewgrain.grain_sources.layouts.images.pictures import is_paperwork
 from viewgrain.grain_sources.stores.store import Store
 
 PATTERNS = {

@@ -5,23 +5,25 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from viewgrain.grain_sources.layouts import (
-    bop,
+from viewgrain.grain_sources.layouts import bop
+from viewgrain.grain_sources.layouts.images import (
     class_folders,
-    colmap,
-    gobjaverse,
     label_file,
     latents,
-    ln3diff,
     numbered_keys,
     pictures,
+    stylegan,
+    voc,
+    webdataset,
+)
+from viewgrain.grain_sources.layouts.scenes import (
+    colmap,
+    gobjaverse,
+    ln3diff,
     realestate10k,
     shapenet,
     srn,
-    stylegan,
     transforms_json,
-    voc,
-    webdataset,
 )
 from viewgrain.grain_sources.stores.store import Store
 

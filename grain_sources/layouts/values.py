@@ -10,13 +10,16 @@ from typing import Any
 
 import numpy as np
 
-from viewgrain.core import pickles
 from viewgrain.core.arrays import Array
 from viewgrain.core.codecs import is_encoded_picture
 from viewgrain.core.errors import DataError, Undecodable
-from viewgrain.core.image import Image
-from viewgrain.core.raster import Depth, Mask, Raster, RasterData
-from viewgrain.grain_sources.splits import snake_case
+from viewgrain.core.fields.camera import NORMALISED, Camera
+from viewgrain.core.fields.depth import Depth
+from viewgrain.core.fields.image import Image
+from viewgrain.core.fields.mask import Mask
+from viewgrain.core.fields.raster import Raster, RasterData
+from viewgrain.grain_sources.layouts.splits import snake_case
+from viewgrain.grain_sources.records import pickles
 
 IMAGE_WORDS = frozenset(("image", "images", "img", "imgs", "rgb", "x", "picture", "pictures", "photo", "photos"))
 LABEL_WORDS = frozenset(("label", "labels", "y", "cls", "class", "classes", "target", "targets", "category"))
@@ -101,3 +104,12 @@ def latent_shape(size: int, shape: Sequence[int] | None, where: str) -> tuple[in
     if len(shape) != 3 or 4 * math.prod(shape) != size or not size:
         raise DataError(where, f"{size:,} bytes are not float32 moments of shape {shape}", "Pass shape=(C, H, W).")
     return shape
+
+
+def camera_from_vector(vector: Array) -> Camera | None:
+    """From EG3D's and LN3Diff's 25 numbers: the pose, then the normalised K. None if they are no camera."""
+    if vector.shape != (25,) or not np.isfinite(vector).all():
+        return None
+    pose, K = vector[:16].reshape(4, 4), vector[16:].reshape(3, 3)
+    is_camera = abs(pose[3] - (0, 0, 0, 1)).max() < 1e-4 and abs(K[2] - (0, 0, 1)).max() < 1e-4 and K[0, 0] * K[1, 1]
+    return Camera(K, pose, NORMALISED) if is_camera else None

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from viewgrain.core.errors import DataError
-from viewgrain.grain_sources.handles import OpenFile, truncated
+from viewgrain.grain_sources.files.handles import OpenFile, truncated
 
 
 def array_record_module() -> Any:

@@ -17,14 +17,14 @@ from viewgrain.core.arrays import Array
 from viewgrain.core.errors import DataError
 from viewgrain.core.view import View
 from viewgrain.grain_sources import paths
-from viewgrain.grain_sources.handles import Handle, OpenFile, truncated
+from viewgrain.grain_sources.files import copies
+from viewgrain.grain_sources.files.handles import Handle, OpenFile, truncated
+from viewgrain.grain_sources.files.urls import Url
 from viewgrain.grain_sources.records import encoding, manifest, tfds_encoding
 from viewgrain.grain_sources.records.array_record_file import ArrayRecordFile
 from viewgrain.grain_sources.records.hdf5_file import Hdf5File
-from viewgrain.grain_sources.records.lmdb_file import LmdbFile
-from viewgrain.grain_sources.remote import copies
-from viewgrain.grain_sources.remote.urls import Url
 from viewgrain.grain_sources.source import Source
+from viewgrain.grain_sources.stores.lmdb_file import LmdbFile
 
 
 class RecordFile(Protocol):

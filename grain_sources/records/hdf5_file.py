@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from viewgrain.grain_sources import paths
-from viewgrain.grain_sources.handles import OpenFile, truncated
-from viewgrain.grain_sources.remote.urls import Unreachable
+from viewgrain.grain_sources.files.handles import OpenFile, truncated
+from viewgrain.grain_sources.files.urls import Unreachable
 
 
 @contextlib.contextmanager

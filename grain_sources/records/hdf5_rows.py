@@ -16,11 +16,11 @@ from viewgrain.core import memory
 from viewgrain.core.arrays import Array
 from viewgrain.core.errors import DataError
 from viewgrain.core.limits import MAX_MEMBER_BYTES
-from viewgrain.grain_sources import index_cache, paths
-from viewgrain.grain_sources.handles import Handle, OpenFile
-from viewgrain.grain_sources.remote import copies, urls
-from viewgrain.grain_sources.remote import reading as remote
-from viewgrain.grain_sources.remote.urls import Unreachable, Url
+from viewgrain.grain_sources import paths
+from viewgrain.grain_sources.files import copies, index_cache, urls
+from viewgrain.grain_sources.files import reading as remote
+from viewgrain.grain_sources.files.handles import Handle, OpenFile
+from viewgrain.grain_sources.files.urls import Unreachable, Url
 
 _DEFLATE, _SHUFFLE, _FLETCHER32, _LZF = 1, 2, 3, 32000
 _UNWRITTEN = -1

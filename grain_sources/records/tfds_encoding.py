@@ -13,15 +13,14 @@ from typing import Any
 import imagecodecs
 import numpy as np
 
-from viewgrain.core.camera import Camera
 from viewgrain.core.codecs import Pixels
 from viewgrain.core.codecs.jpeg import Jpeg
 from viewgrain.core.codecs.png import Png
 from viewgrain.core.errors import DataError
-from viewgrain.core.fields import Boxes, Points
-from viewgrain.core.image import Image
-from viewgrain.core.raster import Raster
-from viewgrain.core.stacks import Stack
+from viewgrain.core.fields.field import Field
+from viewgrain.core.fields.image import Image
+from viewgrain.core.fields.raster import Raster
+from viewgrain.core.fields.stack import Stack
 from viewgrain.core.view import View
 from viewgrain.grain_sources.records import encoding, tf_example
 
@@ -37,14 +36,14 @@ def _is_tensor(value: Any) -> bool:
 
 def _is_shared(raster: Raster) -> bool:
     """Whether one copy serves both readers. TFDS knows no flips, and would misread alpha and 16 bits."""
-    if raster._pending or not isinstance(raster, Image):
-        return not (raster._pending or isinstance(raster, Stack))
-    picture = raster._picture()
+    if raster.pending or not isinstance(raster, Image):
+        return not (raster.pending or isinstance(raster, Stack))
+    picture = raster.picture()
     if raster.exif and picture.orientation != 1:
         return False
     if isinstance(picture, Jpeg):
         return True
-    samples = raster._samples()
+    samples = raster.samples()
     return isinstance(picture, Png | Pixels) and samples.dtype == np.uint8 and samples.shape[2:] in ((), (3,))
 
 
@@ -54,8 +53,8 @@ def _as_json(value: Any) -> Any:
 
 def _exported(name: str, value: Any, is_shared: bool) -> Iterator[tuple[str, str, Any]]:
     if isinstance(value, Raster) and not is_shared:
-        shown = value._with(_scale=1.0).render(value.size, [value.size])[0]
-        shown = shown if isinstance(value, Image) else shown.astype(value._samples().dtype)
+        shown = value.unscaled().whole()
+        shown = shown if isinstance(value, Image) else shown.astype(value.samples().dtype)
         yield (
             (name, "image", bytes(imagecodecs.png_encode(shown)))
             if isinstance(value, Image)
@@ -69,13 +68,9 @@ def _exported(name: str, value: Any, is_shared: bool) -> Iterator[tuple[str, str
             data if isinstance(data, bytes) else bytes(imagecodecs.png_encode(np.ascontiguousarray(data))),
         )
     elif isinstance(value, Raster):
-        yield name, "raster", value._samples()
-    elif isinstance(value, Camera):
-        yield f"{name}_K", "tensor", value.K
-        yield f"{name}_world_from_camera", "tensor", value.world_from_camera
-        yield f"{name}_distortion", "tensor", np.zeros(9) if value.distortion is None else value.distortion
-    elif isinstance(value, Boxes | Points):
-        yield name, "tensor", value.xyxy if isinstance(value, Boxes) else value.xy
+        yield name, "raster", value.samples()
+    elif isinstance(value, Field):
+        yield from ((key, "tensor", array) for key, array in value.tensors(name).items())
     elif _is_tensor(value):
         yield name, "tensor", value
     elif isinstance(value, str | bytes):
@@ -89,7 +84,7 @@ def _exported(name: str, value: Any, is_shared: bool) -> Iterator[tuple[str, str
 def pack(view: View, name: str) -> tuple[bytes, Schema]:
     features: dict[str, Any] = {}
     schema: Schema = {}
-    emptied = dict(view._fields)
+    emptied = dict(view.fields)
     for field, value in view.items():
         is_shared = isinstance(value, Raster) and _is_shared(value)
         for key, kind, data in _exported(field, value, is_shared):
@@ -103,29 +98,29 @@ def pack(view: View, name: str) -> tuple[bytes, Schema]:
             )
             # An array with no rows keeps the dtype and the shape.
             if is_shared:
-                emptied[field] = value._holding(b"" if kind == "image" else np.empty((0, *data.shape), data.dtype))
+                emptied[field] = value.holding(b"" if kind == "image" else np.empty((0, *data.shape), data.dtype))
             elif _is_tensor(value):
                 emptied[field] = np.empty((0, *data.shape), data.dtype)
-    return tf_example.serialise(features | {FEATURE: encoding.pack(View._of(emptied, None), name)}), schema
+    return tf_example.serialise(features | {FEATURE: encoding.pack(View.of(emptied), name)}), schema
 
 
 def unpack(record: bytes, where: str) -> tuple[View, str]:
     features: Any = tf_example.parse(record, where)
     try:
         view, name = encoding.unpack(features[FEATURE][0], where)
-        fields = dict(view._fields)
-        for key, value in view._fields.items():
+        fields = dict(view.fields)
+        for key, value in view.fields.items():
             if isinstance(value, Raster) and len(value.data):
                 continue
             if isinstance(value, Image):
-                fields[key] = value._holding(features[key][0])
+                fields[key] = value.holding(features[key][0])
             elif isinstance(value, Raster):
-                fields[key] = value._holding(_filled(value.data, features[f"{key}/value"][0]))
+                fields[key] = value.holding(_filled(value.data, features[f"{key}/value"][0]))
             elif _is_tensor(value):
                 fields[key] = _filled(value, features[key][0])
     except (KeyError, IndexError, ValueError) as error:
         raise DataError(where, f"the record lacks a part ({error})", "Convert the dataset again.") from None
-    return View._of(fields, None), name
+    return View.of(fields), name
 
 
 def _filled(empty: Any, data: bytes) -> Any:

@@ -14,8 +14,9 @@ import numpy as np
 from viewgrain.core.arrays import Array
 from viewgrain.core.errors import DataError
 from viewgrain.core.limits import MAX_MEMBER_BYTES
-from viewgrain.grain_sources import index_cache, paths
-from viewgrain.grain_sources.handles import Handle, OpenFile
+from viewgrain.grain_sources import paths
+from viewgrain.grain_sources.files import index_cache
+from viewgrain.grain_sources.files.handles import Handle, OpenFile
 
 _HEADER, _CRC = struct.Struct("<QI"), struct.Struct("<I")
 _FRAME_BYTES = _HEADER.size + _CRC.size

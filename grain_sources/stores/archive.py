@@ -11,9 +11,10 @@ import numpy as np
 
 from viewgrain.core.arrays import Array
 from viewgrain.core.errors import DataError
-from viewgrain.grain_sources import index_cache, paths
-from viewgrain.grain_sources.handles import Handle, OpenFile
-from viewgrain.grain_sources.stores.names import Names, decode, encode, is_litter, pack_names
+from viewgrain.grain_sources import paths
+from viewgrain.grain_sources.files import index_cache
+from viewgrain.grain_sources.files.handles import Handle, OpenFile
+from viewgrain.grain_sources.files.names import Names, decode, encode, is_litter, pack_names
 from viewgrain.grain_sources.stores.store import Store
 
 _BROKEN = -1

@@ -17,8 +17,8 @@ import xxhash
 
 from viewgrain.core.errors import DataError
 from viewgrain.grain_sources import paths
-from viewgrain.grain_sources.handles import OpenFile, truncated
-from viewgrain.grain_sources.remote.urls import Unreachable
+from viewgrain.grain_sources.files.handles import OpenFile, truncated
+from viewgrain.grain_sources.files.urls import Unreachable
 from viewgrain.grain_sources.stores.tar import TarStore
 
 OPENERS: dict[bytes, Callable[[Any], Any]] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ\0": lzma.open}

@@ -8,10 +8,10 @@ from collections.abc import Iterable
 import xxhash
 
 from viewgrain.core.arrays import Array
-from viewgrain.grain_sources import index_cache
-from viewgrain.grain_sources.handles import reading, unreachable
-from viewgrain.grain_sources.index_cache import Index, file_stamp, pack_text, unpack_text
-from viewgrain.grain_sources.stores.names import Names, encode, is_litter, pack_names
+from viewgrain.grain_sources.files import index_cache
+from viewgrain.grain_sources.files.handles import reading, unreachable
+from viewgrain.grain_sources.files.index_cache import Index, file_stamp, pack_text, unpack_text
+from viewgrain.grain_sources.files.names import Names, encode, is_litter, pack_names
 from viewgrain.grain_sources.stores.store import Store
 
 

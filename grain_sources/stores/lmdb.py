@@ -5,11 +5,11 @@ from __future__ import annotations
 import re
 
 from viewgrain.core.arrays import Array
-from viewgrain.grain_sources import index_cache, paths
-from viewgrain.grain_sources.handles import truncated
-from viewgrain.grain_sources.records.lmdb_file import LmdbFile
-from viewgrain.grain_sources.remote import copies
-from viewgrain.grain_sources.stores.names import Names, decode, is_litter, pack_names
+from viewgrain.grain_sources import paths
+from viewgrain.grain_sources.files import copies, index_cache
+from viewgrain.grain_sources.files.handles import truncated
+from viewgrain.grain_sources.files.names import Names, decode, is_litter, pack_names
+from viewgrain.grain_sources.stores.lmdb_file import LmdbFile
 from viewgrain.grain_sources.stores.store import Store
 
 DATA_FILE = "data.mdb"

@@ -10,10 +10,9 @@ from concurrent.futures import Future
 import numpy as np
 import xxhash
 
-from viewgrain.grain_sources import index_cache
-from viewgrain.grain_sources.remote import urls
-from viewgrain.grain_sources.remote.urls import Url
-from viewgrain.grain_sources.stores.names import Names, encode, is_litter, pack_names
+from viewgrain.grain_sources.files import index_cache, urls
+from viewgrain.grain_sources.files.names import Names, encode, is_litter, pack_names
+from viewgrain.grain_sources.files.urls import Url
 from viewgrain.grain_sources.stores.store import Store
 
 _UNKNOWN = -1

@@ -10,9 +10,9 @@ import numpy as np
 from viewgrain.core.arrays import Array
 from viewgrain.core.errors import DataError
 from viewgrain.core.limits import MAX_MEMBER_BYTES
-from viewgrain.grain_sources import index_cache
-from viewgrain.grain_sources.index_cache import Index
-from viewgrain.grain_sources.stores.names import Names
+from viewgrain.grain_sources.files import index_cache
+from viewgrain.grain_sources.files.index_cache import Index
+from viewgrain.grain_sources.files.names import Names
 
 
 class Store(abc.ABC):

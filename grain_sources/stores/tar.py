@@ -9,7 +9,7 @@ from typing import ClassVar
 
 from viewgrain.core.errors import DataError
 from viewgrain.grain_sources import paths
-from viewgrain.grain_sources.handles import truncated
+from viewgrain.grain_sources.files.handles import truncated
 from viewgrain.grain_sources.stores.archive import ArchiveStore, Entry, link_target
 
 _MOST_HEADER_BYTES = 2**24

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from viewgrain.core.arrays import Array
-from viewgrain.grain_sources import index_cache
-from viewgrain.grain_sources.stores.names import Names, encode, pack_names
+from viewgrain.grain_sources.files import index_cache
+from viewgrain.grain_sources.files.names import Names, encode, pack_names
 from viewgrain.grain_sources.stores.store import Store
 
 

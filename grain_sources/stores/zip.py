@@ -15,7 +15,7 @@ import imagecodecs
 
 from viewgrain.core.errors import DataError
 from viewgrain.grain_sources import paths
-from viewgrain.grain_sources.handles import truncated
+from viewgrain.grain_sources.files.handles import truncated
 from viewgrain.grain_sources.stores.archive import ArchiveStore, Entry, link_target
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")

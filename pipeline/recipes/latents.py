@@ -7,7 +7,7 @@ from typing import Any
 import grain
 
 from viewgrain import transforms as T
-from viewgrain.pipeline.stream import stream
+from viewgrain.pipeline.order.stream import stream
 from viewgrain.transforms.steps import Step
 
 

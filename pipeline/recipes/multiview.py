@@ -15,8 +15,8 @@ from viewgrain.core.arrays import WHITE, Array, Colour
 from viewgrain.core.errors import DataError
 from viewgrain.core.view import View
 from viewgrain.grain_sources.source import spread
-from viewgrain.pipeline.stream import stream
-from viewgrain.transforms.steps import Step, passes_undrawn
+from viewgrain.pipeline.order.stream import stream
+from viewgrain.transforms.steps import Step
 from viewgrain.transforms.values import Statistics
 
 
@@ -91,7 +91,7 @@ def multiview(
 def _require_depth(view: View) -> View:
     if "depth" not in view:
         raise DataError(
-            view["image"]._origin or f"record {view['index']}",
+            view["image"].origin or f"record {view['index']}",
             "it has no depth, as other views do",
             "Pass depth=False.",
         )
@@ -102,7 +102,7 @@ def _lanczos(picture: Array, side: int) -> Array:
     return cv2.resize(picture, (side, side), interpolation=cv2.INTER_LANCZOS4)
 
 
-@passes_undrawn
+@T.only_moves_pictures
 def _ln3diff_keys(view: Mapping[str, Any]) -> dict[str, Any]:
     keys = {name: view[name] for name in ("img", "img_sr", "img_to_encoder", "index")}
     keys["c"] = T.pack_camera(view["K"], view["world_from_camera"], 1)
@@ -124,6 +124,6 @@ def camera_vectors(source: Any) -> Array:
     vectors = []
     for index in range(len(source)):
         view = source[index]
-        camera = view._fields["camera"]  # As stored, so that the picture need not be read for its size.
+        camera = view.fields["camera"]  # As stored, so that the picture need not be read for its size.
         vectors.append(T.pack_camera(camera.K, camera.world_from_camera, camera.size or view.size))
     return np.array(vectors, np.float32)

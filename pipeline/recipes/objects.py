@@ -10,10 +10,10 @@ import numpy as np
 
 from viewgrain import transforms as T
 from viewgrain.core.arrays import Array, Size
-from viewgrain.core.raster import Raster
-from viewgrain.grain_sources.multi_object import object_counts
+from viewgrain.core.fields.raster import Raster
+from viewgrain.grain_sources.layouts.objects.multi_object import object_counts
 from viewgrain.grain_sources.source import Source, as_source
-from viewgrain.pipeline.stream import stream
+from viewgrain.pipeline.order.stream import stream
 from viewgrain.transforms.arguments import as_names
 from viewgrain.transforms.steps import Step
 

@@ -10,11 +10,11 @@ import numpy as np
 
 from viewgrain import transforms as T
 from viewgrain.core.arrays import Array
-from viewgrain.core.mesh import Mesh
 from viewgrain.grain_sources.layouts.bop.instances import IMAGE_TYPES
 from viewgrain.grain_sources.source import Source, as_source
-from viewgrain.pipeline.repeats import Repeats, repeat_factors
-from viewgrain.pipeline.stream import stream
+from viewgrain.meshes.mesh import Mesh
+from viewgrain.pipeline.order.repeats import Repeats, repeat_factors
+from viewgrain.pipeline.order.stream import stream
 from viewgrain.transforms import pose as P
 from viewgrain.transforms.steps import Step
 from viewgrain.transforms.values import Statistics
@@ -121,7 +121,7 @@ def pose(
             colour_probability = settings.colour_probability if colour is None else 0.8
         colouring = P.AugmentColour(settings.colour if colour is None else colour, colour_probability)
         augmenting += [colouring] if colour_probability else []
-        steps += [*augmenting, zooming] if colouring._needs_the_frame else [zooming, *augmenting]
+        steps += [*augmenting, zooming] if colouring.needs_the_frame else [zooming, *augmenting]
     else:
         steps.append(P.DynamicZoom("none", pad=pad, box="box_visib" if is_annotated else "box"))
     steps += [P.CropRoi(size, bgr=bgr), P.CoordinateMap(output_size)]
@@ -164,4 +164,4 @@ def _order(source: Source, repeat_threshold: float, min_visibility: float) -> Re
 
 def _gdr_net_names(view: Any) -> dict[str, Any]:
     keys = {"roi_cls": view["label"], "img_type": np.int32(IMAGE_TYPES.index(view.get("img_type", "real")))}
-    return {**view._fields, **keys} | ({} if "rotation" in view else {"bbox_est": view["bbox"]})
+    return {**view.fields, **keys} | ({} if "rotation" in view else {"bbox_est": view["bbox"]})

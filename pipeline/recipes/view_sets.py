@@ -13,8 +13,8 @@ import grain
 from viewgrain import transforms as T
 from viewgrain.core.arrays import WHITE, Colour, Size
 from viewgrain.core.errors import DataError
-from viewgrain.grain_sources.handles import OpenFile
-from viewgrain.pipeline.stream import stream
+from viewgrain.grain_sources.files.handles import OpenFile
+from viewgrain.pipeline.order.stream import stream
 from viewgrain.transforms.steps import Step
 from viewgrain.transforms.values import Statistics
 

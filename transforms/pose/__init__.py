@@ -1,7 +1,7 @@
 """From an object on a picture to GDR-Net's regions of interest and training targets, and back to poses."""
 
-from viewgrain.core.mesh import Mesh
-from viewgrain.core.rle import decode_rle, encode_rle
+from viewgrain.core.codecs.rle import decode_rle, encode_rle
+from viewgrain.meshes.mesh import Mesh
 from viewgrain.transforms.pose.background import ReplaceBackground
 from viewgrain.transforms.pose.colour import AugmentColour
 from viewgrain.transforms.pose.coordinates import NormalizeXyz, ObjectCoordinates, Regions, RoiMasks

@@ -11,13 +11,13 @@ import numpy as np
 from grain.transforms import RandomMap
 
 from viewgrain.core.arrays import Array, Size
-from viewgrain.core.image import Image
-from viewgrain.core.raster import Mask
+from viewgrain.core.fields.image import Image
+from viewgrain.core.fields.mask import Mask
 from viewgrain.core.view import View
 from viewgrain.core.warp import Warp
 from viewgrain.transforms.arguments import as_view, require_probability, typed_field
 from viewgrain.transforms.geometry import up_to
-from viewgrain.transforms.pose.grid import is_set, with_arrays, working_window
+from viewgrain.transforms.pose.grid import is_set, working_window
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class ReplaceBackground(RandomMap):
         if rng.random() >= self.probability and as_view(view, self).get("img_type") != "syn":
             return view
         image, frame, window = typed_field(view, "image", Image, self), view.size, working_window(view, self)
-        visible = typed_field(view, "mask_visib", Mask, self)._decoded_once()
+        visible = typed_field(view, "mask_visib", Mask, self).decoded_once()
         behind = typed_field(self.source[up_to(len(self.source) - 1, rng)], "image", Image, self)
         pixels = np.require(
             window.cut(behind.warped(self._fit(behind.size, frame, rng)), frame), requirements=["C", "W"]
@@ -60,7 +60,7 @@ class ReplaceBackground(RandomMap):
         else:
             kept = is_set(window.cut(visible, frame))
         cv2.copyTo(window.cut(image, frame), kept.astype(np.uint8), pixels)
-        return with_arrays(view, image=window.as_image(pixels, frame, image), **fields)
+        return view.amended(image=window.as_image(pixels, frame, image), **fields)
 
     def _fit(self, size: Size, frame: Size, rng: np.random.Generator) -> Warp:
         height, width = size

@@ -11,10 +11,10 @@ import numpy as np
 from grain.transforms import RandomMap
 
 from viewgrain.core.arrays import Array, Size
-from viewgrain.core.image import Image
+from viewgrain.core.fields.image import Image
 from viewgrain.core.view import View
 from viewgrain.transforms.arguments import as_view, require_probability, settle, typed_field
-from viewgrain.transforms.pose.grid import Window, with_arrays, working_window
+from viewgrain.transforms.pose.grid import Window, working_window
 
 _LEVELS = np.arange(256.0)[:, None].repeat(3, axis=1)
 _DROPOUT_CELLS_A_PIXEL = 0.05
@@ -152,7 +152,7 @@ class AugmentColour(RandomMap):
         return self.ops  # type: ignore[return-value]
 
     @property
-    def _needs_the_frame(self) -> bool:
+    def needs_the_frame(self) -> bool:
         """Whether the crop would come out otherwise if only its surroundings were made."""
         return (
             any(op.op == "roi10d" for op in self._ops)
@@ -171,7 +171,7 @@ class AugmentColour(RandomMap):
                 levels = np.floor(_ON_LEVELS[op.op](levels, op, rng).clip(0, 255))
             else:
                 pixels, levels = _ON_PIXELS[op.op](_through(pixels, levels), op, rng, window, view.size), _LEVELS
-        return with_arrays(view, image=window.as_image(_through(pixels, levels), view.size, image))
+        return view.amended(image=window.as_image(_through(pixels, levels), view.size, image))
 
 
 def _checked(settings: Mapping[str, Any] | Op) -> Op:

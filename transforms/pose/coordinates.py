@@ -12,12 +12,13 @@ from grain.transforms import Map
 from viewgrain.core import lens
 from viewgrain.core.arrays import Array
 from viewgrain.core.errors import DataError
-from viewgrain.core.mesh import Mesh
-from viewgrain.core.raster import Depth, Mask
-from viewgrain.core.silhouettes import CastMask, unhidden
+from viewgrain.core.fields.depth import Depth
+from viewgrain.core.fields.mask import Mask
 from viewgrain.core.view import View
+from viewgrain.meshes.mesh import Mesh
+from viewgrain.meshes.silhouettes import CastMask, unhidden
 from viewgrain.transforms.arguments import array_field, as_view, integers, settle, typed_field
-from viewgrain.transforms.pose.grid import Grid, Window, is_set, with_arrays
+from viewgrain.transforms.pose.grid import Grid, Window, is_set
 from viewgrain.transforms.pose.roi import OnGrid
 
 _FIELDS = {"mesh": "mesh", "files": "xyz", "depth": "depth"}
@@ -52,7 +53,7 @@ class ObjectCoordinates(OnGrid, Map):
         rotation, translation = view["rotation"], view["translation"]
         if _FIELDS[self.kind] not in view:
             lacking = {"mesh": "a mesh", "files": "an xyz_crop file", "depth": "a depth picture"}[self.kind]
-            raise DataError(view["image"]._origin, f"it lacks {lacking}", "Add that, or cast rays at the mesh.")
+            raise DataError(view["image"].origin, f"it lacks {lacking}", "Add that, or cast rays at the mesh.")
         (x, y), (height, width) = grid.positions(self.size), view.size
         if self.kind == "mesh":
             depth, xyz = typed_field(view, "mesh", Mesh, self).cast(K, rotation, translation, x + 0.5, y + 0.5)
@@ -68,8 +69,7 @@ class ObjectCoordinates(OnGrid, Map):
         if x[0] < 0 or y[0] < 0 or x[-1] > width - 1 or y[-1] > height - 1:
             for values in (xyz, depth, whole):
                 values[(y < 0) | (y > height - 1)] = values[:, (x < 0) | (x > width - 1)] = 0
-        return with_arrays(
-            view,
+        return view.amended(
             roi_xyz=xyz,
             roi_depth=depth,
             roi_mask_obj=whole.astype(np.float32),
@@ -121,7 +121,7 @@ class RoiMasks(Map):
             # Only what the truncation took away, so that the two masks do not differ along the outline.
             before, after = (is_set(window.cut(mask, view.size)) for mask in (field, view["mask_trunc"]))
             kept = visible & ~grid.sampled(_cut_away(before, after), window, len(depth))
-        return with_arrays(view, roi_mask_visib=visible.astype(np.float32), roi_mask_trunc=kept.astype(np.float32))
+        return view.amended(roi_mask_visib=visible.astype(np.float32), roi_mask_trunc=kept.astype(np.float32))
 
 
 def _cut_away(before: Array, after: Array) -> Array:
@@ -143,7 +143,7 @@ class Regions(Map):
 
     def map(self, view: View) -> View:
         centres = typed_field(view, "mesh", Mesh, self).farthest_points(self.count)
-        return with_arrays(view, roi_region=regions(_in_metres(view, self), view["roi_depth"] > 0, centres))
+        return view.amended(roi_region=regions(_in_metres(view, self), view["roi_depth"] > 0, centres))
 
 
 def _in_metres(view: View, transform: object) -> Array:
@@ -189,7 +189,7 @@ class NormalizeXyz(Map):
         divisors = np.tile(np.where(extent > 0, extent, 1), metres.shape[1])
         xyz = (metres.reshape(len(metres), -1) / divisors + 0.5).reshape(metres.shape)
         if self.bins is None:
-            return with_arrays(view, roi_xyz=xyz)
+            return view.amended(roi_xyz=xyz)
         bins = np.minimum(xyz.clip(0, 1) * self.bins, self.bins - 1).astype(np.uint8 if self.bins < 256 else np.int32)
         bins[(array_field(view, f"roi_mask_{self.mask}", self) == 0) | (view["roi_depth"] == 0)] = self.bins
-        return with_arrays(view, roi_xyz=xyz, roi_xyz_bin=bins)
+        return view.amended(roi_xyz=xyz, roi_xyz_bin=bins)

@@ -6,13 +6,13 @@ The grid counts pixel centres at whole numbers, so its position x is x + 0.5 eve
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from viewgrain.core.arrays import Array, Size
-from viewgrain.core.image import Image
-from viewgrain.core.raster import Raster
+from viewgrain.core.fields.image import Image
+from viewgrain.core.fields.raster import Raster
 from viewgrain.core.view import View
 from viewgrain.core.warp import Warp
 from viewgrain.transforms.arguments import as_view
@@ -43,7 +43,7 @@ class Window(NamedTuple):
     def as_image(self, pixels: Array, frame: Size, like: Image) -> Image:
         """A picture of the whole frame that is `pixels` here, and black elsewhere."""
         box = -self.left, -self.top, frame[1] - self.left, frame[0] - self.top
-        return like._holding(pixels, Warp.window(self.size, box, frame))._with(_exif=False)
+        return like.holding(pixels, Warp.window(self.size, box, frame)).replace(exif=False)
 
 
 class Grid(NamedTuple):
@@ -55,7 +55,7 @@ class Grid(NamedTuple):
 
     @classmethod
     def of(cls, view: View, transform: object) -> Grid:
-        sample = as_view(view, transform)._fields
+        sample = as_view(view, transform).fields
         if "bbox_center" not in sample or "scale" not in sample:
             raise ValueError(f"{type(transform).__name__} needs bbox_center and scale. Put DynamicZoom before it.")
         if "im_H" in sample and (int(sample["im_H"]), int(sample["im_W"])) != view.size:
@@ -106,7 +106,3 @@ def working_window(view: View, transform: object) -> Window:
 
 def is_set(mask: Array) -> Array:
     return np.asarray(mask.any(axis=2) if mask.ndim == 3 else mask != 0)
-
-
-def with_arrays(view: View, **arrays: Any) -> View:
-    return View._of(view._fields | arrays, view._size)

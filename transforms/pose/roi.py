@@ -11,15 +11,15 @@ import cv2
 import numpy as np
 from grain.transforms import Map, RandomMap
 
-from viewgrain.core.camera import Camera
-from viewgrain.core.fields import Boxes
-from viewgrain.core.image import Image
-from viewgrain.core.raster import Mask
+from viewgrain.core.fields.boxes import Boxes
+from viewgrain.core.fields.camera import Camera
+from viewgrain.core.fields.image import Image
+from viewgrain.core.fields.mask import Mask
 from viewgrain.core.view import View
 from viewgrain.core.warp import Warp
 from viewgrain.transforms.arguments import as_view, integers, settle, typed_field
 from viewgrain.transforms.geometry import up_to
-from viewgrain.transforms.pose.grid import Grid, is_set, with_arrays
+from viewgrain.transforms.pose.grid import Grid, is_set
 
 _ZOOMS = ("uniform", "roi10d", "none")
 _ROI10D_SHIFT = 0.15
@@ -50,8 +50,8 @@ class ResizeFrame(RandomMap):
         if (height, width) == frame:
             return view
         factors = (width / frame[1], height / frame[0]) * 2
-        boxes = {name: Boxes(field.xyxy * factors) for name, field in view._fields.items() if isinstance(field, Boxes)}
-        return with_arrays(view._warped(Warp.resize(frame, (height, width))), **boxes)
+        boxes = {name: Boxes(field.xyxy * factors) for name, field in view.fields.items() if isinstance(field, Boxes)}
+        return view.warped(Warp.resize(frame, (height, width))).amended(**boxes)
 
 
 @dataclass(frozen=True)
@@ -96,8 +96,7 @@ class DynamicZoom(RandomMap):
         if self.kind == "uniform":
             side *= 1 + self.scale_ratio * a
             x, y = x + box_width * self.shift_ratio * b, y + box_height * self.shift_ratio * c
-        return with_arrays(
-            view,
+        return view.amended(
             bbox=np.array(box, np.float32),
             roi_wh=np.array((box_width, box_height), np.float32),
             bbox_center=np.array((x, y), np.float32),
@@ -137,7 +136,7 @@ class CropRoi(OnGrid, Map):
     _: KW_ONLY
     bgr: bool = False
 
-    _holds_the_gil = True
+    holds_the_gil = True
 
     def map(self, view: View) -> View:
         image, grid = typed_field(view, "image", Image, self), Grid.of(view, self)
@@ -151,10 +150,8 @@ class CropRoi(OnGrid, Map):
             flags=cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP,
         )
         if not isinstance(camera := view.get("camera"), Camera):
-            return with_arrays(view, roi_img=crop)
-        return with_arrays(
-            view, roi_img=crop, cam=camera.K.astype(np.float32), roi_cam=grid.intrinsics(camera.K, self.size)
-        )
+            return view.amended(roi_img=crop)
+        return view.amended(roi_img=crop, cam=camera.K.astype(np.float32), roi_cam=grid.intrinsics(camera.K, self.size))
 
 
 @dataclass(frozen=True)
@@ -173,8 +170,7 @@ class CoordinateMap(OnGrid, Map):
             covers.append(np.interp(positions, taps, (0, 1, 1, 0)))
         coordinates = np.empty((self.size, self.size, 2), np.float32)
         coordinates[..., 0], coordinates[..., 1] = covers[1][:, None] * ramps[0], ramps[1][:, None] * covers[0]
-        return with_arrays(
-            view,
+        return view.amended(
             roi_coord_2d=coordinates,
             im_H=np.int32(height),
             im_W=np.int32(width),

@@ -11,11 +11,10 @@ from grain.transforms import Map
 
 from viewgrain.core.arrays import Array
 from viewgrain.core.errors import DataError
-from viewgrain.core.mesh import Mesh
 from viewgrain.core.view import View
+from viewgrain.meshes.mesh import Mesh
 from viewgrain.transforms.arguments import array_module, as_view, integers, settle, typed_field
 from viewgrain.transforms.pose import rotations
-from viewgrain.transforms.pose.grid import with_arrays
 
 
 def encode_translation(translation: Any, sample: Mapping[str, Any]) -> Any:
@@ -53,16 +52,16 @@ class PoseTargets(Map):
     def map(self, view: View) -> View:
         rotation, translation = np.asarray(as_view(view, self)["rotation"]), np.asarray(view["translation"])
         if not translation[2] > 0:
-            raise DataError(view["image"]._origin, "its object is behind the camera", "Correct the translation.")
+            raise DataError(view["image"].origin, "its object is behind the camera", "Correct the translation.")
         if "resize_ratio" not in view:
             raise ValueError("PoseTargets needs resize_ratio. Put CoordinateMap before it.")
         targets = {
             "ego_rot": rotation,
             "trans": translation,
-            "trans_ratio": encode_translation(translation, view._fields | {"cam": view["camera"].K}),
+            "trans_ratio": encode_translation(translation, view.fields | {"cam": view["camera"].K}),
             self.kind: rotations.encode_rotation(rotation, self.kind, translation),
         }
-        return with_arrays(view, **{name: values.astype(np.float32) for name, values in targets.items()})
+        return view.amended(**{name: values.astype(np.float32) for name, values in targets.items()})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,9 +87,9 @@ class ModelData(Map):
         if self.points:
             arrays["roi_points"] = mesh.points(self.points)
         if self.symmetries:
-            padded = mesh._once(("padded symmetries", self.symmetries), lambda: self._padded(mesh))
+            padded = mesh.once(("padded symmetries", self.symmetries), lambda: self._padded(mesh))
             arrays |= {"sym_info": padded[0], "sym_trans": padded[1], "sym_count": np.int32(len(mesh.symmetries))}
-        return with_arrays(view, **arrays)
+        return view.amended(**arrays)
 
     def _padded(self, mesh: Mesh) -> tuple[Array, Array]:
         if len(mesh.symmetries) > self.symmetries:

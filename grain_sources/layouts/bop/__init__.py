@@ -7,9 +7,9 @@ from typing import Any
 
 from viewgrain.core.errors import DataError
 from viewgrain.grain_sources.layouts.bop import tree
-from viewgrain.grain_sources.layouts.bop.files import Files
+from viewgrain.grain_sources.layouts.bop.choice import Selection, SideFile
+from viewgrain.grain_sources.layouts.bop.download import Files
 from viewgrain.grain_sources.layouts.bop.instances import Instances
-from viewgrain.grain_sources.layouts.bop.selection import Selection, SideFile
 from viewgrain.grain_sources.layouts.bop.stored import Stored
 from viewgrain.grain_sources.layouts.bop.tree import detect, gather
 from viewgrain.grain_sources.records.converted import ConvertedSource

@@ -11,17 +11,17 @@ import numpy as np
 import xxhash
 
 from viewgrain.core.arrays import Array, Size
-from viewgrain.core.camera import Camera
+from viewgrain.core.codecs.rle import decode_rle
 from viewgrain.core.errors import DataError
-from viewgrain.core.fields import Boxes
-from viewgrain.core.raster import Mask
-from viewgrain.core.rle import decode_rle
-from viewgrain.core.silhouettes import CastMask, Placed
+from viewgrain.core.fields.boxes import Boxes
+from viewgrain.core.fields.camera import Camera
+from viewgrain.core.fields.mask import Mask
 from viewgrain.core.view import View
 from viewgrain.grain_sources.layouts import values
 from viewgrain.grain_sources.layouts.bop.stored import ForStorage
 from viewgrain.grain_sources.layouts.bop.tables import Chosen, Frames, Pixels, as_bytes
 from viewgrain.grain_sources.source import Source, spread
+from viewgrain.meshes.silhouettes import CastMask, Placed
 
 IMAGE_TYPES = ("real", "syn", "syn_pbr", "syn_blender")
 _CAMERA = Camera(np.eye(3))
@@ -70,7 +70,7 @@ class Instances(Source):
         frame, row, place = self._chosen.records[index].item()
         split, scene, number, count, first, K = self._frames.frames[frame].item()
         pixels, detections = self._frames.pixels(frame), self._chosen.detections
-        fields: dict[str, Any] = {"image": pixels.image, "camera": _CAMERA._with(K=K, size=pixels.size)}
+        fields: dict[str, Any] = {"image": pixels.image, "camera": _CAMERA.replace(K=K, size=pixels.size)}
         if pixels.depth is not None:
             fields["depth"] = pixels.depth
         if detections is None:
@@ -79,7 +79,7 @@ class Instances(Source):
         else:
             fields |= self._detected(index, detections[row].item(), pixels)
         object_number = int(fields["obj_id"])
-        return View._of(
+        return View.of(
             fields
             | {
                 "mesh": self._frames.mesh(object_number),
@@ -157,7 +157,7 @@ def _box(xyxy: Array, pixels: Pixels) -> Boxes:
 
 
 def _frame(camera: Camera, pixels: Pixels) -> tuple[Array, Size]:
-    return camera._at(pixels.image.size).K, pixels.image.size
+    return camera.at(pixels.image.size).K, pixels.image.size
 
 
 def _segment(rle: bytes, where: str) -> Array:

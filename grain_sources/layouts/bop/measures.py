@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from viewgrain.core.arrays import Array, Size
-from viewgrain.core.silhouettes import Placed, silhouette
 from viewgrain.grain_sources.layouts.bop.tables import Frames
+from viewgrain.meshes.silhouettes import Placed, silhouette
 
 UNKNOWN_AREA = 2**31 - 1
 
@@ -28,7 +28,7 @@ def fill_in(
     if frames.has_mesh(number) and (whole is None or _touches_the_edge(whole)):
         instance["is_derived"] = True
         # As BOP does, look one frame further in every direction for the part that is out of the picture.
-        x0, y0, x1, y1, _ = target.mesh._outline(K, target.rotation, target.translation)
+        x0, y0, x1, y1, _ = target.mesh.outline(K, target.rotation, target.translation)
         left, right = np.clip((x0 - 1, x1 + 1), -width, 2 * width).astype(int)
         top, bottom = np.clip((y0 - 1, y1 + 1), -height, 2 * height).astype(int)
         whole, corner = target.depth(K, np.arange(left, right) + 0.5, np.arange(top, bottom) + 0.5), (left, top)

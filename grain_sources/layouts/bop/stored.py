@@ -12,9 +12,9 @@ import numpy as np
 from viewgrain.core.arrays import Array
 from viewgrain.core.codecs.zstd import Zstd
 from viewgrain.core.errors import DataError
-from viewgrain.core.raster import Mask
+from viewgrain.core.fields.mask import Mask
 from viewgrain.core.view import View
-from viewgrain.grain_sources import index_cache
+from viewgrain.grain_sources.files import index_cache
 from viewgrain.grain_sources.layouts.bop.tables import DETECTION, INSTANCE_FILES, RECORD, Chosen, Frames, Pixels
 from viewgrain.grain_sources.records.converted import ConvertedSource
 from viewgrain.grain_sources.source import Source
@@ -47,7 +47,7 @@ class ForStorage(Source):
             for kind in INSTANCE_FILES:
                 if file := pixels.file(kind, place):
                     # A mask as zstd is as small as its PNG, and decodes many times sooner.
-                    data = file[0]() if kind == "xyz" else Zstd.encode(Mask(file[0], origin=file[1])._samples())
+                    data = file[0]() if kind == "xyz" else Zstd.encode(Mask(file[0], origin=file[1]).samples())
                     files[f"{kind} {place}"] = data
         return View(
             {} if pixels.depth is None else {"depth": pixels.depth},
@@ -100,19 +100,19 @@ class Stored(Frames):
         )
 
     def pixels(self, frame: int) -> Pixels:
-        fields = self._stored.read(frame)._fields
+        fields = self._stored.read(frame).fields
         image, files, (height, width) = (
             fields["image"],
             msgpack.unpackb(fields["instance_files"]),
             fields["size"].tolist(),
         )
         size = None if image.size == (height, width) else (height, width)
-        return Pixels(image, fields.get("depth"), functools.partial(_instance_file, files, image._origin), size)
+        return Pixels(image, fields.get("depth"), functools.partial(_instance_file, files, image.origin), size)
 
     def picture_digest(self, frame: int) -> str:
         """As before the conversion, unless that was lossy."""
         try:
-            fields = self._stored.read(frame)._fields
+            fields = self._stored.read(frame).fields
         except DataError:
             return "unreadable"
         is_lossless = self._stored._manifest.fingerprint == self.facts["frames_fingerprint"]

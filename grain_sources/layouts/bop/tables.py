@@ -13,11 +13,11 @@ import xxhash
 
 from viewgrain.core.arrays import Array, Size
 from viewgrain.core.errors import DataError
-from viewgrain.core.image import Image
-from viewgrain.core.mesh import Mesh
-from viewgrain.core.raster import Depth
-from viewgrain.core.silhouettes import Placed
-from viewgrain.grain_sources.index_cache import Index
+from viewgrain.core.fields.depth import Depth
+from viewgrain.core.fields.image import Image
+from viewgrain.grain_sources.files.index_cache import Index
+from viewgrain.meshes.mesh import Mesh
+from viewgrain.meshes.silhouettes import Placed
 
 ABSENT = -1
 _BOX_SLACK = 4  # Annotated boxes are within 2 pixels of their mesh.

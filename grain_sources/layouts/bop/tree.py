@@ -7,7 +7,7 @@ import re
 from collections.abc import Sequence
 
 from viewgrain.core.errors import DataError
-from viewgrain.grain_sources.layouts.pictures import warn
+from viewgrain.grain_sources.layouts.images.pictures import warn
 from viewgrain.grain_sources.stores.store import Store
 from viewgrain.grain_sources.stores.union import UnionStore
 

@@ -1,0 +1,1 @@
+"""`viewgrain check`."""

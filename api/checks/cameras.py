@@ -1,0 +1,245 @@
+"""Whether the cameras fit the pictures, and if not, which of the usual mistakes explains it."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import cv2
+import numpy as np
+
+from viewgrain.checks import overlaps
+from viewgrain.checks.overlaps import Shot
+from viewgrain.core.arrays import Array
+from viewgrain.core.errors import DataError, plain_text
+from viewgrain.grain_sources import corrections
+from viewgrain.grain_sources.source import Source
+
+_POINTS_A_PAIR, _FEWEST_POINTS = 400, 10
+_LEAST_OVERLAP = 0.2
+# A point this much farther than what the second view sees there is hidden from it.
+_HIDDEN = 0.05
+# How much smaller an error must be to count as better, and not as the same fit.
+_CLEARLY = 2
+_UNITS = (1e-4, 1 / 5000, 1e-3, 1 / 256, 1e-2, 0.0254, 0.1, 0.3048, 1, 10, 100, 1000)
+
+
+class Guess(NamedTuple):
+    """A way to read the files, relative to the way they were opened."""
+
+    invert: bool = False
+    swap_axes: bool = False
+    swap_depth_kind: bool = False
+    depth_scale: float = 1.0
+    focal: float = 1.0
+
+    @property
+    def changes(self) -> int:
+        return sum(a != b for a, b in zip(self, Guess(), strict=True))
+
+    def stored_as(self, present: Sequence[str]) -> tuple[str, str]:
+        poses, axes = (
+            corrections.POSES.index(present[0]) ^ self.invert,
+            corrections.AXES.index(present[1]) ^ self.swap_axes,
+        )
+        return corrections.POSES[poses], corrections.AXES[axes]
+
+
+class _Method(NamedTuple):
+    name: str
+    tolerance: float
+    noise: float
+    """Errors below this are all equally good."""
+    show: Callable[[float], str]
+
+
+_BY_DEPTH = _Method("depth reprojection", 0.02, 0.0002, lambda error: f"{error:.2%} of the depth")
+_BY_FEATURES = _Method("feature matches against epipolar lines", 2.0, 0.25, lambda error: f"{error:.2f} pixels")
+
+
+class _Pair:
+    def __init__(self, first: Shot, second: Shot, stored_as: tuple[str, str]) -> None:
+        self._poses, self._stored_as = np.stack([s.camera.world_from_camera for s in (first, second)]), stored_as
+
+    def second_from_first(self, guess: Guess) -> Array:
+        stored = corrections.to_stored(self._poses, *self._stored_as)
+        first, second = corrections.from_stored(stored, *guess.stored_as(self._stored_as))
+        return np.asarray(np.linalg.inv(second) @ first)
+
+    def error(self, guess: Guess) -> float:
+        raise NotImplementedError
+
+
+def _widened(rays: Array, focal: float) -> Array:
+    return np.asarray(rays / (focal, focal, 1))
+
+
+class _DepthPair(_Pair):
+    """Points of the first view's depth map should land on the second's."""
+
+    def __init__(self, first: Shot, second: Shot, source: Source) -> None:
+        super().__init__(first, second, source._stored_as)
+        assert first.depth is not None
+        assert second.depth is not None
+        present = np.flatnonzero(first.depth)
+        rows, columns = np.divmod(np.random.default_rng(0).choice(present, _POINTS_A_PAIR), first.depth.shape[1])
+        self._rays = overlaps.on_plane(first.camera, np.stack([columns, rows], axis=1) + 0.5)
+        self._depth, self._camera = first.depth[rows, columns], second.camera.replace(world_from_camera=np.eye(4))
+        self._power = 1 if source._depth_as[0] == "ray" else -1
+        # Holes, as in sensor or sparse depth, must neither blend in nor count as misses.
+        filled = (second.depth > 0).astype(np.float32)
+        self._other = np.dstack([second.depth, filled, cv2.morphologyEx(filled, cv2.MORPH_CLOSE, np.ones((15, 15)))])
+
+    def error(self, guess: Guess) -> float:
+        power, rays = self._power * guess.swap_depth_kind, _widened(self._rays, guess.focal)
+        depth, pose = (
+            self._depth * guess.depth_scale * np.linalg.norm(rays, axis=1) ** power,
+            self.second_from_first(guess),
+        )
+        points = (rays * depth[:, None]) @ pose[:3, :3].T + pose[:3, 3]
+        points = points[points[:, 2] > 1e-9]
+        if not len(points):
+            return np.inf
+        pixels = self._camera.project(_widened(points, 1 / guess.focal)).clip(-9, 3e4).astype(np.float32) - 0.5
+        total, weight, covered = cv2.remap(self._other, pixels[None], None, cv2.INTER_LINEAR)[0].T
+        points, seen = points[weight > 0.1], total[weight > 0.1] / weight[weight > 0.1]
+        ratio = seen * guess.depth_scale * (np.linalg.norm(points, axis=1) / points[:, 2]) ** power / points[:, 2]
+        errors = abs(ratio[ratio > 1 - _HIDDEN] - 1)
+        overlap = (covered > 0.5).sum() / _POINTS_A_PAIR * len(errors) / max(len(ratio), 1)
+        return float(np.median(errors)) if overlap >= _LEAST_OVERLAP and len(errors) >= _FEWEST_POINTS else np.inf
+
+
+class _FeaturePair(_Pair):
+    """Matched points should lie on each other's epipolar lines, and in front of both cameras."""
+
+    def __init__(self, first: Shot, second: Shot, source: Source, matched: tuple[Array, Array]) -> None:
+        super().__init__(first, second, source._stored_as)
+        self._a, self._b = overlaps.on_plane(first.camera, matched[0]), overlaps.on_plane(second.camera, matched[1])
+        self._focal = abs(second.camera.K[0, 0])
+
+    def error(self, guess: Guess) -> float:
+        pose, focal = self.second_from_first(guess), self._focal * guess.focal
+        a, b = _widened(self._a, guess.focal), _widened(self._b, guess.focal)
+        turned, shift = a @ pose[:3, :3].T, pose[:3, 3]
+        if np.linalg.norm(shift) < 1e-6 * abs(self._poses[:, :3, 3]).max() + 1e-12:  # A pure rotation has no lines.
+            return float(np.median(np.linalg.norm(turned / turned[:, 2:] - b, axis=1)) * focal)
+        # A ring of upright cameras has the same lines under swapped axes, but puts the points behind it.
+        parallax = np.cross(b, turned)
+        is_behind = (np.cross(shift, b) * parallax).sum(axis=1) < 0
+        if np.mean(is_behind & (np.linalg.norm(parallax, axis=1) * focal > _BY_FEATURES.tolerance)) > 0.5:
+            return np.inf
+        lines = a @ overlaps.essential(pose).T
+        return float(np.median(abs((lines * b).sum(axis=1)) / np.linalg.norm(lines[:, :2], axis=1)) * focal)
+
+
+def _evidence(source: Source, records: Sequence[tuple[int, int]]) -> tuple[_Method, Sequence[_Pair]]:
+    shots = []
+    for a, b in records:
+        with contextlib.suppress(DataError):  # Bad records are listed by the first half of the check.
+            shots.append((overlaps.shot(source[a]), overlaps.shot(source[b])))
+    with_depth = [pair for pair in shots if all(shot.depth is not None and shot.depth.any() for shot in pair)]
+    if with_depth:
+        return _BY_DEPTH, [_DepthPair(*pair, source) for pair in with_depth]
+    matched = ((pair, overlaps.matches(*pair)) for pair in shots)
+    return _BY_FEATURES, [_FeaturePair(*pair, source, points) for pair, points in matched if points]
+
+
+def _search(error: Callable[[float], float], rounds: Sequence[tuple[float, int]]) -> float:
+    """The factor with the least error. Each round tries so many, within its reach of the last one's best."""
+    factor = 1.0
+    for reach, count in rounds:
+        factor = float(min(factor * np.geomspace(1 / reach, reach, count), key=error))
+    return factor
+
+
+class _Verdict(NamedTuple):
+    method: _Method
+    pairs: int
+    error: float
+    best: Guess | None
+    """The fewest changes that fit, or None if nothing does."""
+    best_error: float
+
+
+def _judge(method: _Method, pairs: Sequence[_Pair], present_scale: float) -> _Verdict:
+    @functools.cache
+    def error(guess: Guess) -> float:
+        return float(np.sort([pair.error(guess) for pair in pairs])[(len(pairs) - 1) // 2])
+
+    def scaled(guess: Guess) -> Guess:
+        scale = _search(lambda x: error(guess._replace(depth_scale=x)), ((1e4, 185), (1.11, 21), (1.011, 21)))
+        units = (unit / present_scale for unit in _UNITS)
+        return guess._replace(depth_scale=next((unit for unit in units if abs(scale / unit - 1) < 0.01), scale))
+
+    switches = (False, True)
+    guesses = [Guess(*g) for g in itertools.product(switches, switches, switches[: 1 + (method is _BY_DEPTH)])]
+    best = min(guesses, key=error)
+    if method is _BY_DEPTH:  # A unit that is far off hides which pose is right, so then every guess gets a search.
+        guesses += list(map(scaled, [best] if error(best) < method.tolerance / 10 else guesses))
+    guesses.append(Guess(focal=_search(lambda x: error(Guess(focal=x)), ((2.5, 37), (1.06, 21)))))
+    good_enough = min(_CLEARLY * max(min(map(error, guesses)), method.noise), method.tolerance)
+    fitting = sorted((g for g in guesses if error(g) <= good_enough), key=lambda g: (g.changes, error(g)))
+    return _Verdict(method, len(pairs), error(Guess()), fitting[0] if fitting else None, error((fitting or guesses)[0]))
+
+
+def report(source: Source) -> bool:
+    """Prints the verdict. Returns False if the geometry is wrong, and True if it is right or cannot be tested."""
+    if source.groups is None:
+        print("Geometry: cannot tell which views belong together. For an LN3Diff LMDB, pass -o views_per_object=N.")
+        return True
+    verdicts = {}
+    for scene, records in overlaps.overlapping(source).items():
+        method, pairs = _evidence(source, records)
+        if pairs:
+            name = source.group_names[scene] if source.group_names else f"scene {scene}"
+            verdicts[name] = _judge(method, pairs, source._depth_as[1])
+    if not verdicts:
+        print("Geometry: cannot tell. No two views of a scene have depth, or enough features in common.")
+        return True
+    alike = {
+        verdict.best and (*verdict.best[:3], *(f"{x:.2g}" for x in verdict.best[3:])) for verdict in verdicts.values()
+    }
+    if len(alike) == 1:
+        worst = max(verdicts.values(), key=lambda verdict: verdict.error / verdict.method.tolerance)
+        _explain("Geometry", worst._replace(pairs=sum(verdict.pairs for verdict in verdicts.values())), source)
+    else:
+        print("Geometry: wrong; the scenes disagree, so no one option suits them all.")
+        for name, verdict in verdicts.items():
+            _explain(plain_text(name), verdict, source)
+    return all(verdict.best == Guess() for verdict in verdicts.values())
+
+
+def _explain(subject: str, verdict: _Verdict, source: Source) -> None:
+    def shown(value: float) -> str:
+        return f"a median error of {verdict.method.show(value)}" if value < np.inf else "no point that both views show"
+
+    best = verdict.best
+    measured = f"{verdict.method.name} on {verdict.pairs} pair(s) of views gives {shown(verdict.error)}"
+    print(f"{subject}: {'good' if best == Guess() else 'wrong'}; {measured}.")
+    if best is None:
+        print("Cannot tell why: no usual mistake explains it. Check the intrinsics, and which pose is whose.")
+    elif best.focal != 1:
+        print(
+            f"It fits, with {shown(verdict.best_error)}, at {best.focal:.3g} times the focal length. Correct the files."
+        )
+    elif best != Guess():
+        causes, options = zip(*_corrections(best, source), strict=True)
+        print(f"It fits, with {shown(verdict.best_error)}, if {' and '.join(causes)}.")
+        print(f"Open it with {', '.join(f'{name}={value!r}' for name, value in options)}", end=" ")
+        print(f"({' '.join(f'-o {name}={value}' for name, value in options)}).")
+
+
+def _corrections(guess: Guess, source: Source) -> list[tuple[str, tuple[str, object]]]:
+    poses, axes = guess.stored_as(source._stored_as)
+    kind, meaning = ("ray", "the ray length, not z") if source._depth_as[0] == "z" else ("z", "z, not the ray length")
+    scale = float(f"{guess.depth_scale * source._depth_as[1]:.4g}")
+    every = [
+        (guess.invert, "the poses are inverted", ("poses", poses)),
+        (guess.swap_axes, f"the cameras have {'OpenGL' if axes == 'opengl' else 'OpenCV'} axes", ("axes", axes)),
+        (guess.swap_depth_kind, f"the depth is {meaning}", ("depth_kind", kind)),
+        (guess.depth_scale != 1, "the depth is in another unit than the poses", ("depth_scale", scale)),
+    ]
+    return [(cause, option) for applies, cause, option in every if applies]

@@ -1,0 +1,100 @@
+"""Pairs of views that overlap, and what ties them together, for checking and drawing geometry."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import cv2
+import numpy as np
+
+from viewgrain.core import lens
+from viewgrain.core.arrays import Array
+from viewgrain.core.fields.camera import Camera
+from viewgrain.core.groups import Groups
+from viewgrain.core.view import View
+from viewgrain.core.warp import Warp
+from viewgrain.grain_sources.source import Source, spread
+
+_SCENES, _PAIRS = 4, 12
+_BEST_ANGLE = 15
+# A clip that barely turns has its best angle at its far end, where nothing overlaps.
+_FARTHEST_FRAME = 8
+_LONGEST_SIDE = 1000
+_FEWEST_MATCHES = 20
+
+
+class Shot(NamedTuple):
+    camera: Camera
+    image: Array
+    depth: Array | None
+
+
+def shot(view: View, longest_side: int = _LONGEST_SIDE) -> Shot:
+    height, width = (max(1, round(side * min(1, longest_side / max(view.size)))) for side in view.size)
+    view = view.warped(Warp.resize(view.size, (height, width)))
+    arrays = {name: view[name].render(view.size, [view.size])[0] for name in ("image", "depth") if name in view}
+    return Shot(view["camera"], arrays["image"], arrays.get("depth"))
+
+
+def inner(depth: Array) -> Array:
+    """Where there is depth, less the rim, at which some renderers blend it with the background's 0."""
+    return np.asarray(cv2.erode((depth > 0).astype(np.uint8), np.ones((3, 3))) > 0)
+
+
+def partner(groups: Groups, record: int) -> int | None:
+    """Chosen by the angle of the relative rotation, which none of the usual mistakes changes."""
+    members = groups.members(groups.of[record])
+    own = int(np.argmax(members == record))
+    rotations = groups.poses(members)[:, :, :3]
+    rotations = rotations / np.linalg.norm(rotations, axis=1, keepdims=True)
+    angles = np.degrees(np.arccos((((rotations * rotations[own]).sum(axis=(1, 2)) - 1) / 2).clip(-1, 1)))
+    if len(members) < 2:
+        return None
+    if angles.max() < _BEST_ANGLE:
+        ends = max(own - _FARTHEST_FRAME, 0), min(own + _FARTHEST_FRAME, len(members) - 1)
+        return int(members[max(ends, key=lambda end: abs(end - own))])
+    return int(members[np.argmin(np.where(members == record, np.inf, abs(angles - _BEST_ANGLE)))])
+
+
+def overlapping(source: Source) -> dict[int, list[tuple[int, int]]]:
+    """A few pairs from each of a few scenes."""
+    groups = Groups(source)
+    numbers = np.flatnonzero(np.bincount(groups.of) > 1)
+    scenes, found = numbers[spread(len(numbers), _SCENES)].tolist(), {}
+    for scene in scenes:
+        members = groups.members(scene)
+        pairs = (
+            (record, partner(groups, record))
+            for record in members[spread(len(members), _PAIRS // len(scenes))].tolist()
+        )
+        found[scene] = sorted({(min(a, b), max(a, b)) for a, b in pairs if b is not None})
+    return found
+
+
+def on_plane(camera: Camera, pixels: Array) -> Array:
+    """Pixel positions (N, 2) as directions (N, 3) with z = 1, free of distortion."""
+    rays = np.stack(lens.directions(pixels[:, 0], pixels[:, 1], camera.K, camera.distortion), axis=-1)
+    return np.asarray(rays / rays[:, 2:])
+
+
+def matches(first: Shot, second: Shot) -> tuple[Array, Array] | None:
+    """Pixel positions of the same points in both pictures. The poses play no part in finding them."""
+    sift = cv2.SIFT.create(4000)
+    found = [sift.detectAndCompute(cv2.cvtColor(each.image, cv2.COLOR_RGB2GRAY), None) for each in (first, second)]
+    if min(len(points) for points, _ in found) < _FEWEST_MATCHES:
+        return None
+    nearest = cv2.BFMatcher().knnMatch(found[0][1], found[1][1], k=2)
+    kept = [best for best, runner_up in nearest if best.distance < 0.75 * runner_up.distance]
+    if len(kept) < _FEWEST_MATCHES:
+        return None
+    # OpenCV puts the first pixel's centre at 0.
+    a = np.array([found[0][0][match.queryIdx].pt for match in kept]) + 0.5
+    b = np.array([found[1][0][match.trainIdx].pt for match in kept]) + 0.5
+    ideal = [on_plane(each.camera, points)[:, :2] * each.camera.K[0, 0] for each, points in ((first, a), (second, b))]
+    inliers = cv2.findFundamentalMat(ideal[0], ideal[1], cv2.FM_RANSAC, 1.5, 0.999)[1]
+    agree = np.zeros(len(a), bool) if inliers is None else inliers.ravel() > 0
+    return (a[agree], b[agree]) if agree.sum() >= _FEWEST_MATCHES else None
+
+
+def essential(second_from_first: Array) -> Array:
+    return np.asarray(np.cross(second_from_first[:3, 3], second_from_first[:3, :3].T).T)

@@ -1,0 +1,113 @@
+"""`viewgrain check` on pose data: do the meshes, in their poses, fit the boxes, the masks and the depth?"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+from typing import NamedTuple
+
+import cv2
+import numpy as np
+
+from viewgrain.core.arrays import Array
+from viewgrain.core.errors import DataError, plain_text
+from viewgrain.core.view import View
+from viewgrain.grain_sources.source import Source, spread
+from viewgrain.meshes.mesh import Mesh
+from viewgrain.meshes.silhouettes import CastMask, Placed
+from viewgrain.transforms.pose.grid import is_set
+
+_RECORDS_AN_OBJECT = 12
+# Real annotations are within 2% of the box, 3% of the mask and 1% of the distance.
+_LIMITS = {"box": 0.06, "mask": 0.12, "depth": 0.04}
+_WORDS = {
+    "box": "boxes are {:.1%} of their size from the mesh's outline",
+    "mask": "masks differ from its silhouette in {:.1%} of their pixels",
+    "depth": "depth is {:.2%} from its surface",
+}
+
+
+class _Reading(NamedTuple):
+    errors: dict[str, float]
+    depth_ratio: float | None
+
+
+def report(source: Source) -> bool:
+    """Prints a verdict, and the objects that do not fit. Returns whether all do."""
+    labels, is_true, readings = source.labels, True, list[_Reading]()
+    assert labels is not None
+    for label in np.unique(labels).tolist():
+        records, views = np.flatnonzero(labels == label), []
+        for place in spread(len(records), _RECORDS_AN_OBJECT):
+            with contextlib.suppress(DataError):  # Bad records are listed already.
+                (view := source[records[place]]).verify()
+                views += [view] if "rotation" in view else []
+        try:
+            own = [_read(view, view["rotation"]) for view in views]
+        except DataError as error:
+            print(error)
+            is_true = False
+            continue
+        readings += own
+        if wrong := _beyond_the_limits(own):
+            print(plain_text(f"{source.class_names[label]} does not fit: {_in_words(wrong)}. {_cause(views, own)}"))
+            is_true = False
+    if is_true and not _medians(readings):
+        print("Poses: cannot tell, since there are no annotated boxes, masks or depth to compare them with.")
+    elif is_true:
+        print(f"Poses and meshes fit, over {len(readings):,} instances (medians): {_in_words(_medians(readings))}.")
+    return is_true
+
+
+def _medians(readings: list[_Reading]) -> dict[str, float]:
+    errors = collections.defaultdict(list)
+    for reading in readings:
+        for name, error in reading.errors.items():
+            errors[name].append(error)
+    return {name: float(np.median(values)) for name, values in errors.items()}
+
+
+def _beyond_the_limits(readings: list[_Reading]) -> dict[str, float]:
+    return {name: error for name, error in _medians(readings).items() if error > _LIMITS[name]}
+
+
+def _in_words(errors: dict[str, float]) -> str:
+    return "; ".join(_WORDS[name].format(error) for name, error in errors.items())
+
+
+def _read(view: View, rotation: Array) -> _Reading:
+    def whole(name: str) -> Array:
+        pixels: Array = view[name].render(view.size, [view.size])[0]
+        return pixels
+
+    (height, width), errors, ratio = view.size, {}, None
+    placed = Placed(view["mesh"], rotation, view["translation"])
+    depth = placed.depth(view["camera"].K, np.arange(width) + 0.5, np.arange(height) + 0.5)
+    cast, box = depth > 0, view["box"].xyxy
+    if not view["box_is_derived"] and 0 <= box[0] < box[2] <= width and 0 <= box[1] < box[3] <= height:
+        x, y, columns, rows = cv2.boundingRect(cast.view(np.uint8))
+        # A pixel's slack, since renderers disagree on where its centre is.
+        errors["box"] = max(0, abs(box - (x, y, x + columns, y + rows)).max() - 1) / (box[2:] - box[:2]).max()
+    if "mask" in view and not isinstance(view["mask"], CastMask) and ((mask := is_set(whole("mask"))) | cast).any():
+        errors["mask"] = (mask ^ cast).sum() / (mask | cast).sum()
+    if "depth" in view and "mask_visib" in view:
+        stored = whole("depth")
+        if (both := cast & (stored > 0) & is_set(whole("mask_visib"))).any():
+            ratio = float(np.median(depth[both] / stored[both]))
+            errors["depth"] = abs(1 / ratio - 1)
+    return _Reading(errors, ratio)
+
+
+def _cause(views: list[View], readings: list[_Reading]) -> str:
+    mesh: Mesh = views[0]["mesh"]
+    listed, extent = max(mesh.info.get(f"size_{axis}", 0) for axis in "xyz"), 1000 * mesh.extent.max()
+    if listed and not 0.9 < extent / listed < 1.1:
+        return f"Its mesh is {extent:.4g} long, and models_info.json says {listed:.4g} mm: check the mesh and its unit."
+    if _beyond_the_limits(readings).keys() == {"depth"}:
+        ratio = np.median([reading.depth_ratio for reading in readings if reading.depth_ratio])
+        return (
+            f"Depth times {ratio:.3g} fits: correct depth_scale in scene_camera.json, or pass depth_scale={ratio:.3g}."
+        )
+    if not _beyond_the_limits([_read(view, view["rotation"].T) for view in views]):
+        return "The transposed rotations fit: cam_R_m2c must be written row by row."
+    return "Check that the mesh is the one that was annotated, and that cam_t_m2c is in millimetres."

@@ -1,0 +1,56 @@
+"""`viewgrain check`."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+from tqdm import tqdm
+
+from viewgrain.checks import cameras, poses
+from viewgrain.core.errors import DataError
+from viewgrain.core.fields.camera import Camera
+from viewgrain.grain_sources.source import Source
+from viewgrain.processes.machine import usable_cores
+
+_RECORDS_A_TASK, _TASKS_A_ROUND = 16, 256
+
+
+def report(source: Source) -> bool:
+    """Prints each bad file and record, a summary, and a verdict on any cameras. Returns whether all is well."""
+    files = records = 0
+    for error in source._damaged_files():
+        files += 1
+        print(error)
+    with tqdm(total=len(source), unit=" records", desc="Checking", leave=False, disable=None) as bar:
+        for count, errors in _checked(source):
+            records += len(errors)
+            for index, error in errors:
+                bar.write(f"record {index}: {error}", file=sys.stdout)
+            bar.update(count)
+    summary = f"{records:,} of {len(source):,} records are bad" if records else f"All {len(source):,} records are good"
+    print(summary + (f", and {files:,} file(s) fail their checksum." if files else "."))
+    try:
+        first = dict(source[0].fields)
+    except DataError:
+        first = {}
+    is_posed = isinstance(first.get("camera"), Camera) and "image" in first
+    is_true = not is_posed or (poses if "mesh" in first else cameras).report(source)
+    return is_true and not (files or records)
+
+
+def _checked(source: Source) -> Iterator[tuple[int, list[tuple[int, DataError]]]]:
+    def check(start: int) -> tuple[int, list[tuple[int, DataError]]]:
+        indices, errors = range(start, min(start + _RECORDS_A_TASK, len(source))), []
+        for index in indices:
+            try:
+                source[index].verify()
+            except DataError as error:
+                errors.append((index, error.with_traceback(None)))
+        return len(indices), errors
+
+    starts = range(0, len(source), _RECORDS_A_TASK)
+    with ThreadPoolExecutor(usable_cores()) as pool:
+        for first in range(0, len(starts), _TASKS_A_ROUND):  # `map` would queue every task at once.
+            yield from pool.map(check, starts[first : first + _TASKS_A_ROUND])

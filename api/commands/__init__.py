@@ -1,0 +1,1 @@
+"""The command line, and the commands that have no folder of their own."""

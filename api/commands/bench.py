@@ -1,0 +1,135 @@
+"""`viewgrain bench`: the rate of a recipe on a dataset, where its time goes, and what to do about that."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import signal
+import time
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
+
+import viewgrain as vg
+from viewgrain.processes import machine
+
+_BATCH_SIZE = 64
+_TICK = 0.0005
+_STAGES = ("read", "decode", "transform", "batch")
+# The innermost frame in one of these modules names the stage.
+_MODULES = {
+    "viewgrain.core.codecs": "decode",
+    "viewgrain.grain_sources": "read",
+    "viewgrain.transforms": "transform",
+    "viewgrain.pipeline.recipes": "transform",
+    "viewgrain.pipeline.order": "transform",
+    "viewgrain.pipeline.loading": "batch",
+}
+# The kernels run under other modules' frames.
+_FUNCTIONS = {"draw_jpegs": "decode", "Patch.draw": "transform", "draw_column": "transform"}
+_ADVICE = {
+    "read": "Pack the data into a few large files on a local disk, with 'viewgrain convert PATH DEST'.",
+    "decode": "Run 'viewgrain convert PATH DEST' with --codec zstd for PNG and EXR (lossless), "
+    "or with --max-side and --quality for JPEG (lossy).",
+    "transform": "Ask for fewer or smaller outputs, normalise inside the training step, "
+    "or shrink large pictures once with 'viewgrain convert PATH DEST --max-side N'.",
+    "batch": "Use a larger batch, and keep arrays in their smallest dtype until the training step.",
+}
+_WAITING = "Most of that is waiting for storage, so more threads will help too: pass threads= to vg.batches."
+_RECIPE_OF_FIELD = {"mesh": "pose", "camera": "multiview", "moments": "latents"}
+_ARGUMENTS = {"view_sets": {"size": 256, "context": 2, "target": 2}}
+
+
+def run(source: Any, recipe: str | None, batch_size: int | None, seconds: float) -> None:
+    """Spends a third of `seconds` on the stages in one thread, and the rest on the rate with default settings."""
+    if not seconds > 0:
+        raise ValueError(f"The seconds must be positive; got {seconds}.")
+    recipe = recipe or recipe_for(source)
+    known = [name for name in vg.recipes.__all__ if "train" in getattr(vg.recipes, name).__annotations__]
+    if recipe not in known:
+        raise ValueError(f"There is no recipe {recipe!r}. Choose one of {', '.join(known)}.")
+    ds = getattr(vg.recipes, recipe)(source, **_ARGUMENTS.get(recipe, {}))
+    batch_size = _BATCH_SIZE if batch_size is None else batch_size
+
+    stages, busy = time_by_stage(ds, batch_size, seconds / 3)
+    total, slowest = sum(stages.values()), max(_STAGES, key=stages.__getitem__)
+    print(f"{recipe}: {len(source):,} records, batches of {batch_size}\n\nOne thread, for each sample:")
+    for stage in _STAGES:
+        print(f"  {stage:<10}{stages[stage] * 1e3:9.3f} ms {stages[stage] / total:5.0%}")
+    print(f"  {'total':<10}{total * 1e3:9.3f} ms\n", flush=True)
+
+    first, rate = _rate(ds, batch_size, seconds * 2 / 3)
+    print(f"Default settings on {machine.usable_cores()} cores: {rate:,.0f} samples/s; first batch in {first:.2f} s.")
+    waiting = f" {_WAITING}" if slowest == "read" and busy < 0.5 else ""
+    print(f"The slowest stage is {slowest}. {_ADVICE[slowest]}{waiting}")
+
+
+def recipe_for(source: Any) -> str:
+    if source.background_slots is not None:
+        return "objects"
+    record = source[0]
+    return next((recipe for field, recipe in _RECIPE_OF_FIELD.items() if field in record), "classification")
+
+
+def time_by_stage(ds: Any, batch_size: int, seconds: float) -> tuple[dict[str, float], float]:
+    """The seconds that a sample spends in each stage, and the share of them that used the processor."""
+    with contextlib.closing(vg.batches(ds, batch_size, shard=(0, 1), threads=0, workers=0).__iter__()) as iterator:
+        next(iterator)  # Files open and caches fill.
+        start, cpu_start, count = time.perf_counter(), time.process_time(), 0
+        with _sampling() as ticks:
+            while not ticks or time.perf_counter() - start < seconds:
+                next(iterator)
+                count += batch_size
+        elapsed, cpu = time.perf_counter() - start, time.process_time() - cpu_start
+    return {stage: ticks[stage] / ticks.total() * elapsed / count for stage in _STAGES}, cpu / elapsed
+
+
+@contextlib.contextmanager
+def _sampling() -> Iterator[collections.Counter[str]]:
+    """Counts the clock's ticks by stage. Reading and decoding happen lazily inside transforms, so no timer could."""
+    ticks: collections.Counter[str] = collections.Counter()
+    start, counted = time.perf_counter(), 0
+
+    def on_tick(number: int, frame: FrameType | None) -> None:
+        nonlocal counted
+        # A long call into C holds the handler back, and is owed every tick that passed.
+        before, counted = counted, int((time.perf_counter() - start) / _TICK)
+        if counted > before:
+            ticks[_stage_of(frame)] += counted - before
+
+    handler = signal.signal(signal.SIGALRM, on_tick)
+    signal.siginterrupt(signal.SIGALRM, False)
+    signal.setitimer(signal.ITIMER_REAL, _TICK, _TICK)
+    try:
+        yield ticks
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, handler)
+
+
+def _stage_of(frame: FrameType | None) -> str:
+    while frame is not None:
+        module = ".".join(frame.f_globals.get("__name__", "").split(".", 3)[:3])
+        stage = _FUNCTIONS.get(frame.f_code.co_qualname) or _MODULES.get(module)
+        if stage := stage or _MODULES.get(module.rpartition(".")[0]):
+            return stage
+        frame = frame.f_back
+    return "batch"
+
+
+def _rate(ds: Any, batch_size: int, seconds: float) -> tuple[float, float]:
+    """The seconds to the first batch, and the samples a second once every thread has delivered one."""
+    start = time.perf_counter()
+    # Steps that the profile did not take, so that a large dataset is not read from the page cache.
+    with contextlib.closing(vg.batches(ds, batch_size, shard=(0, 1), start_step=10**6).__iter__()) as iterator:
+        next(iterator)
+        first = time.perf_counter() - start
+        threads = machine.usable_cores()
+        for _ in range(threads - 1):
+            next(iterator)
+        start, count = time.perf_counter(), 0
+        while not count or time.perf_counter() - start < seconds:
+            for _ in range(threads):  # Threads finish together, so only whole rounds are timed.
+                next(iterator)
+            count += threads * batch_size
+        return first, count / (time.perf_counter() - start)

@@ -1,0 +1,163 @@
+"""`viewgrain demo`: pictures to sharded batches to a falling loss."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.util
+import itertools
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+import viewgrain as vg
+from viewgrain.drawing.marks import depth_colours
+from viewgrain.drawing.objects_sheet import slot_colours
+from viewgrain.drawing.sheet import Panel, contact_sheet, in_rows
+from viewgrain.grain_sources.source import Source
+
+_DEVICES, _BATCH, _SIZE, _PATCH, _WIDTH = 4, 64, 96, 8, 64
+
+
+def run(source: Source | None, steps: int, picture: str) -> None:
+    if steps < 1:
+        raise ValueError("--steps must be at least 1.")
+    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_num_cpu_devices", _DEVICES)
+    with tempfile.TemporaryDirectory(prefix="viewgrain-demo-") as folder:
+        scenes, sprites, poses = source, None, None
+        if source is None:
+            scenes = vg.open(vg.sample_data("renders", Path(folder, "renders")))
+            sprites = vg.open(vg.sample_data("sprites", Path(folder, "sprites")))
+            if all(map(importlib.util.find_spec, ("embreex", "trimesh"))):
+                poses = vg.open(vg.sample_data("poses", Path(folder, "poses")))
+            source = vg.convert(vg.sample_data("photos", Path(folder, "photos")), Path(folder, "converted"))
+            print(f"Generated {len(source)} pictures in class folders and converted them to ArrayRecord.")
+        if "image" not in source[0]:
+            raise ValueError(f"The demo needs pictures, and this dataset has only {list(source[0])}.")
+        rows: list[str | Sequence[Panel]] = ["A training batch", *in_rows(_train(source, steps))]
+        if scenes is not None and scenes.groups is not None and "camera" in scenes[0]:
+            rows += ["Novel-view pairs", *overlaps(scenes)]
+        if sprites is not None:
+            rows += ["Scenes and their objects", *_objects(sprites)]
+            if poses is None:
+                print("With the extra `pose`, the picture also shows pose targets.")
+            else:
+                rows += ["Regions of interest for pose", *_regions_of_interest(poses)]
+    contact_sheet(rows).save(picture)
+    print(f"Saved a picture of the batches as {picture}")
+
+
+def overlaps(source: Source) -> list[Sequence[Panel]]:
+    ds = vg.recipes.multiview(source, size=_SIZE, novel_view=True)
+    with contextlib.closing(vg.batches(ds, 8, workers=0).__iter__()) as batches:
+        batch = next(batches)
+    keys = ", ".join(key for key in batch if not key.startswith("nv_") and key != "valid")
+    print(f"Drew novel-view pairs from {len(source):,} posed views: {keys},")
+    print("and the same with nv_ for another view of each object.")
+    rows: list[Sequence[Panel]] = []
+    for prefix, title in (("", "view"), ("nv_", "novel view")):
+        pictures = np.rint((batch[f"{prefix}img"] + 1) * 127.5).astype(np.uint8)
+        rows.append([Panel(p, f"{title} {index}") for p, index in zip(pictures, batch[f"{prefix}index"], strict=True)])
+    if "nv_depth" in batch and (depth := batch["nv_depth"]).any():
+        rows.append([Panel(depth_colours(each, depth[depth > 0].min(), depth.max()), "its depth") for each in depth])
+    return rows
+
+
+def _objects(source: Source) -> list[Sequence[Panel]]:
+    ds = vg.recipes.objects(source, _SIZE, crop=56, random_crop=True, flip=True, label_map=True)
+    with contextlib.closing(vg.batches(ds, 8, workers=0).__iter__()) as batches:
+        batch = next(batches)
+    print(f"Cropped and flipped {len(source):,} scenes of sprites together with their masks.")
+    return [
+        [Panel(image, f"scene {number}") for image, number in zip(batch["image"], batch["image_id"], strict=True)],
+        [Panel(slot_colours(labels, 1), "its masks") for labels in batch["mask"]],
+    ]
+
+
+def _regions_of_interest(source: Source) -> list[Sequence[Panel]]:
+    ds = vg.recipes.pose(source, size=_SIZE, output_size=_SIZE, normalize=None)
+    with contextlib.closing(vg.batches(ds, 8, workers=0).__iter__()) as batches:
+        batch = next(batches)
+    print(f"Zoomed in on {len(source):,} posed objects, and cast rays at their meshes for the targets.")
+    coordinates = np.rint(255 * batch["roi_xyz"].clip(0, 1) * batch["roi_mask_visib"][..., None]).astype(np.uint8)
+    return [
+        [Panel(image, f"object {number}") for image, number in zip(batch["roi_img"], batch["obj_id"], strict=True)],
+        [Panel(each, "its visible xyz") for each in coordinates],
+    ]
+
+
+def _train(source: Source, steps: int) -> list[Panel]:
+    """Returns part of the first batch."""
+    labels = source.labels
+    labelled = labels is not None and labels.min() >= 0
+    names = source.class_names if labelled else ("top left", "top right", "bottom left", "bottom right")
+    classes = int(labels.max()) + 1 if labels is not None and labelled else len(names)
+    task = f"{classes:,} classes" if labelled else "no class labels, so the task is to find the brightest quarter"
+    print(f"Training on {len(source):,} records ({task}), in batches of {_BATCH} over {_DEVICES} CPU devices.")
+
+    mesh = Mesh(np.array(jax.devices()), ("data",))
+    ds = vg.recipes.classification(source, size=_SIZE)
+    if not labelled:
+        ds = ds.map(_label_by_brightest_quarter)
+    state = jax.device_put(_initial_state(classes), NamedSharding(mesh, PartitionSpec()))
+    losses = []
+    with contextlib.closing(
+        vg.batches(ds, _BATCH, sharding=NamedSharding(mesh, PartitionSpec("data"))).__iter__()
+    ) as batches:
+        batch = next(batches)
+        captions = [names[label] if names else str(label) for label in np.asarray(batch["label"])[:24]]
+        panels = list(map(Panel, np.asarray(batch["image"]), captions))
+        jax.block_until_ready(_train_step(state, batch))  # Compiles, outside the timing.
+
+        start = time.perf_counter()
+        for step, batch in enumerate(itertools.islice(batches, steps), 1):
+            state, loss = _train_step(state, batch)
+            losses.append(float(loss))
+            if step in (1, steps) or step % max(1, steps // 6) == 0:
+                print(f"step {step:4}  loss {np.mean(losses):.3f}")
+                losses.clear()
+        print(f"{steps * _BATCH / (time.perf_counter() - start):,.0f} images/s, training included.")
+    return panels
+
+
+def _label_by_brightest_quarter(sample: dict[str, Any]) -> dict[str, Any]:
+    quarters = sample["image"].reshape(2, _SIZE // 2, 2, -1).sum(axis=(1, 3))
+    return sample | {"label": quarters.argmax()}
+
+
+def _initial_state(classes: int) -> Any:
+    rng = np.random.default_rng(0)
+    inputs = _PATCH * _PATCH * 3
+    weights = {
+        "patch": rng.normal(0, inputs**-0.5, (inputs, _WIDTH)).astype(np.float32),
+        "bias": np.zeros(_WIDTH, np.float32),
+        "output": np.zeros((4 * _WIDTH, classes), np.float32),
+    }
+    return weights, jax.tree.map(np.ones_like, weights)
+
+
+def _loss(weights: Any, batch: dict[str, jax.Array]) -> jax.Array:
+    """A layer on each patch, the mean over each quarter of the picture, and a linear classifier."""
+    side = _SIZE // _PATCH
+    patches = vg.transforms.normalize(batch["image"]).reshape(-1, side, _PATCH, side, _PATCH * 3).swapaxes(2, 3)
+    hidden = jax.nn.relu(patches.reshape(-1, side, side, _PATCH * _PATCH * 3) @ weights["patch"] + weights["bias"])
+    pooled = hidden.reshape(-1, 2, side // 2, 2, side // 2, _WIDTH).mean(axis=(2, 4))
+    scores = jax.nn.log_softmax(pooled.reshape(-1, 4 * _WIDTH) @ weights["output"])
+    return -jnp.take_along_axis(scores, batch["label"][:, None], axis=1).mean()
+
+
+@jax.jit
+def _train_step(state: Any, batch: dict[str, jax.Array]) -> tuple[Any, jax.Array]:
+    """RMSProp."""
+    weights, squares = state
+    loss, gradients = jax.value_and_grad(_loss)(weights, batch)
+    squares = jax.tree.map(lambda s, g: 0.8 * s + 0.2 * g * g, squares, gradients)
+    weights = jax.tree.map(lambda w, g, s: w - 0.003 * g / jnp.sqrt(s + 1e-12), weights, gradients, squares)
+    return (weights, squares), loss

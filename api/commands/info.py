@@ -1,0 +1,61 @@
+"""`viewgrain info`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from viewgrain.core.errors import DataError, plain_text
+from viewgrain.core.fields.raster import Raster
+from viewgrain.core.serialising import type_name
+from viewgrain.grain_sources.layouts.objects import multi_object
+from viewgrain.grain_sources.source import Source, spread
+
+_SAMPLES = 32
+
+
+def describe(source: Source) -> dict[str, Any]:
+    """Facts about a source. Shapes come from a few records' headers; None is an axis that varies."""
+    fields: dict[str, dict[str, Any]] = {}
+    failures = []
+    for index in spread(len(source), _SAMPLES):
+        try:
+            view = source[index]
+            shapes = {k: getattr(v, "shape", v.size if isinstance(v, Raster) else ()) for k, v in view.items()}
+        except DataError as error:  # A look at a dataset should not end on one bad record.
+            failures.append(error)
+            continue
+        for name, value in view.items():
+            shape = list(shapes[name])
+            field = fields.setdefault(name, {"type": type_name(value), "shape": shape})
+            field["shape"] = [a if a == b else None for a, b in zip(field["shape"], shape, strict=False)]
+    if failures and not fields:
+        raise failures[0]
+    groups, dataset = source.groups, source._about.get(multi_object.LAYOUT)
+    return {
+        "layout": source.layout,
+        "records": len(source),
+        "fields": fields,
+        "class_names": list(source.class_names),
+        "splits": {name: sum(map(len, spans)) for name, spans in source.splits.items()},
+        "groups": None if groups is None else len(np.unique(groups)),
+        "fingerprint": source.fingerprint,
+        "notes": [*source._notes, *(f"{error} `viewgrain check` lists all bad records." for error in failures[:1])],
+    } | ({"dataset": dataset, "background_slots": source.background_slots} if dataset else {})
+
+
+def to_text(facts: dict[str, Any]) -> str:
+    rows = [("layout", facts["layout"]), ("records", f"{facts['records']:,}")]
+    if "dataset" in facts:
+        rows.append(("dataset", f"{facts['dataset']}, with {facts['background_slots']} background slot(s)"))
+    for name, field in facts["fields"].items():
+        shape = " x ".join("varying" if side is None else str(side) for side in field["shape"])
+        rows.append(("field", f"{name}: {field['type']}{shape and ', '}{shape}"))
+    if names := facts["class_names"]:
+        rows.append(("classes", f"{len(names):,} ({', '.join(names[:4])}{', ...' if names[4:] else ''})"))
+    rows += [("split", f"{name}: {count:,}") for name, count in facts["splits"].items()]
+    if facts["groups"]:
+        rows.append(("groups", f"{facts['groups']:,}"))
+    rows += [("note", note) for note in facts["notes"]]
+    return "\n".join(plain_text(f"{title:8} {text}") for title, text in rows)

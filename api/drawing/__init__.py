@@ -1,0 +1,1 @@
+"""`viewgrain show`, and the pictures of the demo."""

@@ -1,0 +1,115 @@
+"""`viewgrain show`."""
+
+from __future__ import annotations
+
+import textwrap
+from collections.abc import Sequence
+
+import numpy as np
+import PIL.Image
+
+from viewgrain.checks import overlaps
+from viewgrain.core.arrays import BLACK, Array, Colour
+from viewgrain.core.fields.boxes import Boxes
+from viewgrain.core.fields.camera import Camera
+from viewgrain.core.fields.depth import Depth
+from viewgrain.core.fields.image import Image
+from viewgrain.core.fields.mask import Mask
+from viewgrain.core.groups import Groups
+from viewgrain.core.view import View
+from viewgrain.core.warp import Warp
+from viewgrain.drawing import marks, objects_sheet, pose_sheet
+from viewgrain.drawing.sheet import GAP, Panel, contact_sheet
+from viewgrain.grain_sources.source import Source, label_of, spread
+
+_SIDE, _COLUMNS, _PLAIN_ROWS, _SCENES = 200, 6, 4, 2
+_LARGE_SIDE = (_COLUMNS * (_SIDE + GAP)) // 4 - GAP
+
+Rows = list[str | Sequence[Panel]]
+
+
+def sheet(source: Source) -> PIL.Image.Image:
+    if objects_sheet.fits(source[0]):
+        return objects_sheet.sheet(source)
+    if not isinstance(source[0].get("image"), Image):
+        fields = textwrap.shorten(", ".join(source[0]), 120, placeholder=" ...")
+        raise ValueError(f"There is nothing to draw, since no field is a picture called image. There are: {fields}")
+    rows: Rows = [f"{source.layout}: {len(source):,} records"]
+    if "mesh" in source[0]:
+        return contact_sheet(rows + pose_sheet.rows(source))
+    sizes = np.zeros(0) if source.groups is None else np.bincount(source.groups)
+    if isinstance(source[0].get("camera"), Camera) and (sizes > 1).any():
+        groups, numbers = Groups(source), np.flatnonzero(sizes > 1)
+        for number in (int(numbers[i]) for i in spread(len(numbers), _SCENES)):
+            name = source.group_names[number] if source.group_names else f"scene {number}"
+            rows += [f"{name}: {sizes[number]} views", *_scene(source, groups, groups.members(number))]
+    else:
+        records = spread(len(source), _COLUMNS * _PLAIN_ROWS)
+        for start in range(0, len(records), _COLUMNS):
+            rows += _views(source, records[start : start + _COLUMNS], [BLACK] * _COLUMNS)
+    return contact_sheet(rows)
+
+
+def _fitted(view: View, side: int) -> View:
+    height, width = (max(1, round(length * side / max(view.size))) for length in view.size)
+    return view.warped(Warp.resize(view.size, (height, width)))
+
+
+def _arrays(view: View, kind: type[Depth | Mask]) -> list[Array]:
+    return [field.render(view.size, [view.size])[0] for field in view.values() if isinstance(field, kind)]
+
+
+def _caption(source: Source, record: int, view: View) -> str:
+    label = label_of(view)
+    if label < 0:
+        return f"{record}: {source.name(record)}"
+    return f"{record}: {source.class_names[label] if label < len(source.class_names) else f'label {label}'}"
+
+
+def _views(source: Source, records: Sequence[int], colours: Sequence[Colour]) -> Rows:
+    """A row of pictures; under it, where there are any, masks and boxes over them, and depth."""
+    pictures, overlays, depths = [], [], []
+    for record, colour in zip(records, colours, strict=False):
+        view = _fitted(source[record], _SIDE)
+        image = view["image"].render(view.size, [view.size])[0]
+        pictures.append(Panel(image, _caption(source, record, view), colour))
+        depths += _arrays(view, Depth)[:1]
+        masks, boxes = _arrays(view, Mask), [field.xyxy for field in view.values() if isinstance(field, Boxes)]
+        caption = " and ".join(name for name, found in (("mask", masks), ("boxes", boxes)) if found)
+        if not caption and "depth" in view and 0 < (present := depths[-1] > 0).mean() < 1:
+            rows, columns = np.nonzero(present)
+            masks, boxes = [present], [np.array([columns.min(), rows.min(), columns.max() + 1, rows.max() + 1])]
+            caption = "mask and box, from depth"
+        if caption:
+            overlays.append(Panel(marks.overlay(image, masks, boxes), caption))
+    inner = [depth[overlaps.inner(depth)] for depth in depths]
+    present = np.concatenate([np.ones(0), *inner])
+    near, far = np.percentile(present, (1, 99)) if len(present) else (0, 1)
+    ranges = [f"depth {d.min():.3g} to {d.max():.3g}" if len(d) else "little or no depth" for d in inner]
+    return [
+        pictures,
+        overlays,
+        [Panel(marks.depth_colours(d, near, far), r) for d, r in zip(depths, ranges, strict=True)],
+    ]
+
+
+def _scene(source: Source, groups: Groups, members: Array) -> Rows:
+    places = sorted({i * len(members) // _COLUMNS for i in range(_COLUMNS)})
+    records = members[places].tolist()
+    shots = {
+        place: overlaps.shot(_fitted(source[record], _SIDE)) for place, record in zip(places, records, strict=True)
+    }
+    other = overlaps.partner(groups, records[0])
+    assert other is not None
+    left, right = marks.epipolar(
+        *(overlaps.shot(_fitted(source[record], _LARGE_SIDE)) for record in (records[0], other))
+    )
+    poses, size = groups.poses(members), (_LARGE_SIDE, _LARGE_SIDE)
+    landing = ", and where depth puts them" if shots[0].depth is not None else ""
+    panels = [
+        Panel(marks.frusta(poses, shots, size, 20), "cameras, from the side"),
+        Panel(marks.frusta(poses, shots, size, 90), "cameras, from above"),
+        Panel(left, f"points in {records[0]}"),
+        Panel(right, f"their lines in {other}{landing}"),
+    ]
+    return [*_views(source, records, marks.PALETTE), panels]

@@ -1,0 +1,1 @@
+"""The fields that follow geometry. Each kind is one file, named as its `KIND`."""

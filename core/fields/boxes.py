@@ -1,0 +1,50 @@
+"""Upright boxes on a canvas."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import numpy.typing as npt
+
+from viewgrain.core.arrays import Array, Size
+from viewgrain.core.fields.field import Field, frozen_floats
+from viewgrain.core.undistortion import Undistortion
+from viewgrain.core.warp import Warp
+
+_POINTS_AN_EDGE = 9
+
+
+@dataclass(frozen=True, eq=False, init=False)
+class Boxes(Field):
+    """Boxes (..., 4) as (x0, y0, x1, y1) along pixel edges: the first pixel alone is (0, 0, 1, 1).
+
+    Every geometric step clips them to its canvas. A box that leaves it keeps its row and has no area.
+    """
+
+    KIND = "boxes"
+    xyxy: Array
+
+    def __init__(self, xyxy: npt.ArrayLike) -> None:
+        object.__setattr__(self, "xyxy", frozen_floats(xyxy, "Boxes", 4))
+
+    def _between(self, low: Array, high: Array, size: Size) -> Self:
+        return type(self)(np.concatenate([low, high], axis=-1).clip(0, size[::-1] * 2))
+
+    def warped(self, warp: Warp) -> Self:
+        first, second = warp.points(self.xyxy[..., :2]), warp.points(self.xyxy[..., 2:])
+        return self._between(np.minimum(first, second), np.maximum(first, second), warp.size)
+
+    def undistorted(self, undistortion: Undistortion) -> Self:
+        """Edges bend, so the new box is the one around points along them."""
+        steps = np.stack(np.meshgrid(*[np.linspace(0, 1, _POINTS_AN_EDGE)] * 2), axis=-1).reshape(-1, 2)
+        low, high = self.xyxy[..., None, :2], self.xyxy[..., None, 2:]
+        moved = undistortion.points(low + (high - low) * steps)
+        return self._between(moved.min(axis=-2), moved.max(axis=-2), undistortion.size)
+
+    def arrays(self, key: str) -> dict[str, Array]:
+        return {key: self.xyxy}
+
+    def to_stored(self) -> dict[str, Any]:
+        return {"xyxy": self.xyxy}

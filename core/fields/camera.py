@@ -1,0 +1,117 @@
+"""A camera in the one convention used inside the package."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import numpy.typing as npt
+
+from viewgrain.core import lens
+from viewgrain.core.arrays import Array, Size
+from viewgrain.core.fields.field import Field, frozen_floats
+from viewgrain.core.undistortion import Undistortion
+from viewgrain.core.warp import Warp
+
+NORMALISED: Size = (1, 1)
+SWAP_AXES = np.array([1.0, -1.0, -1.0, 1.0])
+"""Multiplying a `world_from_camera` by this, column by column, turns OpenGL's axes into OpenCV's, and back."""
+
+
+@dataclass(frozen=True, eq=False, init=False)
+class Camera(Field):
+    """A camera with OpenCV's axes: x right, y down, z forward.
+
+    Attributes:
+        K: (3, 3) intrinsics in pixels, with the first pixel's centre at (0.5, 0.5).
+        world_from_camera: (4, 4) pose. The default is the identity.
+        size: The (height, width) that `K` is given for: (1, 1) if it is normalised, None for the picture's
+            own. A view scales `K` to its picture.
+        distortion: None for a pinhole. Otherwise OpenCV's k1, k2, p1, p2, k3, k4, k5, k6, and then 1 for its
+            fisheye model or 0. Give the first few, or a dict such as `{"k1": 0.1, "fisheye": 1}`.
+    """
+
+    KIND = "camera"
+    K: Array
+    world_from_camera: Array
+    size: Size | None
+    distortion: Array | None
+
+    def __init__(
+        self,
+        K: npt.ArrayLike,
+        world_from_camera: npt.ArrayLike | None = None,
+        size: Size | None = None,
+        distortion: npt.ArrayLike | Mapping[str, float] | None = None,
+    ) -> None:
+        pose = np.eye(4) if world_from_camera is None else world_from_camera
+        for name, value, side in (("K", K, 3), ("world_from_camera", pose, 4)):
+            matrix = frozen_floats(value, name, side, side)
+            if matrix.ndim != 2 or not np.isfinite(matrix).all():
+                raise ValueError(f"{name} must be one finite {side}x{side} matrix.")
+            object.__setattr__(self, name, matrix)
+        object.__setattr__(self, "size", size and (int(size[0]), int(size[1])))
+        if distortion is not None:
+            numbers = lens.from_names(distortion) if isinstance(distortion, Mapping) else np.ravel(distortion)
+            numbers = frozen_floats([*numbers, *[0] * (9 - len(numbers))], "distortion", 9)
+            distortion = numbers if numbers.any() else None
+        object.__setattr__(self, "distortion", distortion)
+
+    def replace(self, **attributes: Any) -> Self:
+        """A copy with other values, which are trusted."""
+        clone = object.__new__(type(self))
+        for value in attributes.values():
+            if isinstance(value, np.ndarray):
+                value.flags.writeable = False
+        clone.__dict__.update(self.__dict__, **attributes)
+        return clone
+
+    @property
+    def camera_from_world(self) -> Array:
+        return np.linalg.inv(self.world_from_camera)
+
+    def project(self, points: npt.ArrayLike) -> Array:
+        """World points (..., 3) to pixel positions (..., 2) as (x, y)."""
+        pose = self.camera_from_world
+        local = np.asarray(points) @ pose[:3, :3].T + pose[:3, 3]
+        x, y = local[..., 0] / local[..., 2], local[..., 1] / local[..., 2]
+        if self.distortion is not None:
+            x, y = lens.distort(x, y, self.distortion)
+        return np.asarray(np.stack([x, y], axis=-1) @ self.K[:2, :2].T + self.K[:2, 2])
+
+    def unproject(self, pixels: npt.ArrayLike, depth: npt.ArrayLike) -> Array:
+        """Pixel positions (..., 2) with their z-depth (...) to world points (..., 3)."""
+        xy = np.asarray(pixels, np.float64)
+        rays = np.stack(lens.directions(xy[..., 0], xy[..., 1], self.K, self.distortion), axis=-1)
+        pose = self.world_from_camera
+        return np.asarray((rays / rays[..., 2:] * np.asarray(depth)[..., None]) @ pose[:3, :3].T + pose[:3, 3])
+
+    def at(self, size: Size) -> Self:
+        if self.size is None or self.size == size:
+            return self
+        return self.replace(K=self.K * [[size[1] / self.size[1]], [size[0] / self.size[0]], [1]], size=size)
+
+    def warped(self, warp: Warp) -> Self:
+        return self.replace(K=warp.matrix() @ self.at(warp.source).K, size=warp.size)
+
+    def undistorted(self, undistortion: Undistortion) -> Self:
+        return self.replace(distortion=None)
+
+    def _matrices(self) -> dict[str, Any]:
+        return {"K": self.K, "world_from_camera": self.world_from_camera}
+
+    def _lens(self) -> dict[str, Array]:
+        return {} if self.distortion is None else {"distortion": self.distortion}
+
+    def arrays(self, key: str) -> dict[str, Array]:
+        prefix = "" if key == "camera" else key.removesuffix("_camera") + "_"
+        return {prefix + name: array for name, array in (self._matrices() | self._lens()).items()}
+
+    def tensors(self, key: str) -> dict[str, Array]:
+        arrays = self._matrices() | {"distortion": np.zeros(9)} | self._lens()
+        return {f"{key}_{name}": array for name, array in arrays.items()}
+
+    def to_stored(self) -> dict[str, Any]:
+        return self._matrices() | {"size": self.size} | self._lens()

@@ -1,0 +1,97 @@
+"""Colour pictures: decoded as little as their geometry allows, and resampled once."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, Self
+
+import numpy as np
+
+from viewgrain.core import native
+from viewgrain.core.arrays import WHITE, Array, Colour, Region, Size
+from viewgrain.core.drawing import TURNS, Undrawn, drawn, plan
+from viewgrain.core.fields.raster import Raster, RasterData
+from viewgrain.core.warp import Warp
+
+
+class Image(Raster):
+    """A colour picture, rendered as RGB uint8 (H, W, 3).
+
+    Args:
+        data: An encoded picture of any supported format; a uint8 or uint16 array that is grey, RGB or
+            RGBA; or a function that returns either.
+        background: The colour behind transparent pixels. None ignores alpha.
+        exif: Whether to apply the EXIF orientation. A `View` switches this off when a camera, mask, box
+            or other spatial field goes with the picture, since those describe the stored pixels.
+        origin: Where the data comes from, for error messages.
+    """
+
+    KIND = "image"
+    blend = True
+    background: Colour | None
+    exif: bool
+
+    def __init__(
+        self, data: RasterData, *, background: Colour | None = WHITE, exif: bool = True, origin: str = ""
+    ) -> None:
+        super().__init__(data, origin=origin)
+        self.background, self.exif = background, exif
+
+    @classmethod
+    def from_stored(cls, mirrored: Sequence[int] | None = None, **arguments: Any) -> Self:
+        if arguments.get("background"):
+            arguments["background"] = tuple(arguments["background"])
+        return super().from_stored(mirrored, **arguments)
+
+    def settings(self) -> dict[str, Any]:
+        return {"background": self.background, "exif": self.exif}
+
+    def as_stored(self) -> Self:
+        """Without the EXIF orientation, unless geometry was already composed on the upright picture."""
+        return self.replace(exif=False) if self.exif and self.pending is None else self
+
+    def unturned(self) -> tuple[Self, bool]:
+        """As stored, with no EXIF orientation and no alpha; and whether a mirror, and only that, was pending."""
+        mirrored = self.is_only_mirrored
+        picture = self.replace(pending=None) if mirrored else self
+        return picture.as_stored().replace(background=None), mirrored
+
+    def alpha(self) -> Array:
+        """The upright opacity from 0 to 255, at the stored size."""
+        samples = self.samples()
+        if samples.shape[2:] not in ((2,), (4,)):
+            raise self.error("it has no alpha channel", "Take the mask from elsewhere.")
+        alpha = samples[..., -1] >> 8 * (samples.itemsize - 1)
+        transpose, mirror_x, mirror_y = TURNS[self.picture().orientation if self.exif else 1]
+        return np.asarray(alpha.T if transpose else alpha)[:: -1 if mirror_y else 1, :: -1 if mirror_x else 1]
+
+    def upright_size(self) -> Size:
+        picture = self.picture()
+        return picture.size[::-1] if self.exif and picture.orientation > 4 else picture.size
+
+    def planned(self, canvas: Size, sizes: Sequence[Size]) -> list[Any]:
+        return self.undrawn(self.warps(canvas, sizes)) if type(self) is Image else self.render(canvas, sizes)
+
+    def undrawn(self, warps: Sequence[Warp]) -> list[Undrawn]:
+        """The upright stored picture after each of `warps`."""
+        picture = self.picture()
+        return plan(picture, picture.orientation if self.exif else 1, self.background, warps, self.error)
+
+    def render(self, canvas: Size, sizes: Sequence[Size]) -> list[Array]:
+        arrays: list[Array] = drawn(self.undrawn(self.warps(canvas, sizes)))
+        return arrays
+
+    def resized(self, size: Size, window: Region, filter: native.Filter) -> Array:
+        """`window` of what Pillow 13 gives when it resizes the stored pixels to `size`, to the last bit."""
+        picture, (left, top, right, bottom) = self.picture(), window
+        height, width = picture.size
+        # Pillow goes along x first, unless the height shrinks by over twice as much as the width.
+        if width != size[1] and height - size[0] > max(0, 2 * (width - size[1])):
+            squat = self.resized((size[0], width), (0, top, width, bottom), filter)
+            return Image(squat).resized((bottom - top, size[1]), (left, 0, right, bottom - top), filter)
+        pixels, job = np.empty((bottom - top, right - left, 3), np.uint8), native.Job(filter)
+        job.add(
+            (0, width / size[1], left, right - left, False), (0, height / size[0], top, bottom - top, False), pixels
+        )
+        self.decoding(picture.prepare(job, 1, self.background))
+        return pixels

@@ -1,0 +1,213 @@
+"""Fields made of pixels. They stay encoded, or unread, until they are rendered."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, Self, TypeAlias, TypeVar
+
+import numpy as np
+
+from viewgrain.core import codecs
+from viewgrain.core.arrays import Array, Size
+from viewgrain.core.errors import DataError, Undecodable
+from viewgrain.core.fields.field import Canvas, Field, Requests
+from viewgrain.core.undistortion import Undistortion
+from viewgrain.core.warp import Warp
+
+RasterData: TypeAlias = bytes | Array | Callable[[], bytes | Array]
+_Result = TypeVar("_Result")
+
+_BUFFERS = bytearray, memoryview
+
+
+class Stored:
+    """What the warped copies of a raster share, so that the file is read and parsed once."""
+
+    parsed: codecs.Picture | None = None
+    source: Stored | None = None
+    trusted = False
+    """Whether the bytes were decoded whole when they were stored, and a checksum says that they are unchanged."""
+
+    def __init__(self, data: RasterData) -> None:
+        self.given = data
+
+    def data(self) -> bytes | Array:
+        data = self.given
+        if callable(data):
+            read: Any = data()
+            self.given = data = bytes(read) if isinstance(read, _BUFFERS) else read
+        return data
+
+    def picture(self) -> codecs.Picture:
+        if self.parsed is None and self.source is not None:
+            self.parsed = codecs.Remembered(self.source.picture())
+        if self.parsed is None:
+            data = self.data()
+            self.parsed = codecs.Pixels(data) if isinstance(data, np.ndarray) else codecs.parse(data, self.trusted)
+        return self.parsed
+
+
+class Raster(Field):
+    """Stored pixels and the geometry still to be applied to them.
+
+    A raster spans its view's whole canvas, so it may be stored at another resolution than the picture,
+    but not in another shape.
+    """
+
+    origin: str
+    pending: Warp | None = None
+    blend = False
+    """Whether neighbouring values may be mixed, as colours are."""
+
+    def __init__(self, data: RasterData, *, origin: str = "") -> None:
+        if isinstance(data, _BUFFERS):
+            data = bytes(data)
+        is_file = isinstance(data, bytes) or callable(data)
+        if not (is_file or getattr(data, "ndim", 0) >= 2):
+            raise TypeError(
+                f"{type(self).__name__} takes a file's bytes, an array of at least (H, W), or a function "
+                f"that returns either; got {type(data).__name__}."
+            )
+        self.stored = Stored(data if is_file else np.asarray(data))
+        self.origin = origin
+
+    @property
+    def data(self) -> bytes | Array:
+        """The stored file or array, without the pending geometry."""
+        return self.stored.data()
+
+    @property
+    def size(self) -> Size:
+        """(height, width) after the pending geometry. Reads at most the header."""
+        return self.pending.size if self.pending else self.upright_size()
+
+    def upright_size(self) -> Size:
+        return self.picture().size
+
+    def picture(self) -> codecs.Picture:
+        return self.stored.parsed or self.decoding(self.stored.picture)
+
+    def decoding(self, action: Callable[[], _Result]) -> _Result:
+        try:
+            return action()
+        except Undecodable as error:
+            raise self.error(str(error), error.remedy) from None
+
+    def samples(self) -> Array:
+        """The stored values, decoded whole."""
+        return self.decoding(self.picture().decode)
+
+    def error(self, cause: str, remedy: str) -> DataError:
+        return DataError(f"{self.origin or 'data in memory'} ({self.KIND})", cause, remedy)
+
+    @property
+    def is_only_mirrored(self) -> bool:
+        """Whether a horizontal flip, as from `xflip`, is all that is pending."""
+        return self.pending is not None and self.pending == Warp.mirror(self.pending.size)
+
+    def holding(self, data: RasterData, pending: Warp | None = None) -> Self:
+        """This field with other pixels, to which only `pending` is still to be applied."""
+        return self.replace(stored=Stored(data), pending=pending)
+
+    def keep_in_memory(self, decoded: bool) -> None:
+        self.stored.data()
+        if decoded and not isinstance(self.picture(), codecs.Remembered):
+            self.stored.parsed = codecs.Remembered(self.picture())
+
+    def decoded_once(self) -> Self:
+        """A copy that keeps its decoded pixels, so that a field derived from it need not decode them again."""
+        stored = Stored(self.stored.data)
+        stored.source = self.stored
+        return self.replace(stored=stored)
+
+    def replace(self, **attributes: Any) -> Self:
+        clone = object.__new__(type(self))
+        clone.__dict__.update(self.__dict__, **attributes)
+        return clone
+
+    def warped(self, warp: Warp) -> Self:
+        return self.replace(pending=self.then(warp))
+
+    def then(self, warp: Warp) -> Warp:
+        if self.pending is None:
+            return warp
+        if self.pending.size != warp.source:
+            warp = Warp.resize(self.pending.size, warp.source).then(warp)
+        return self.pending.then(warp)
+
+    def render(self, canvas: Size, sizes: Sequence[Size]) -> list[Array]:
+        """Decodes once, and gives the field at each of `sizes`."""
+        distinct = list(dict.fromkeys(sizes))
+        warps = self.warps(canvas, distinct)
+        arrays = self.decoding(lambda: self.sampled(self.picture(), warps))
+        return [
+            arrays[distinct.index(size)].copy() if size in sizes[:i] else arrays[distinct.index(size)]
+            for i, size in enumerate(sizes)
+        ]
+
+    def warps(self, canvas: Size, sizes: Sequence[Size]) -> list[Warp]:
+        """The geometry that gives this field, of a view of size `canvas`, at each of `sizes`."""
+        pending = self.pending
+        warps = [
+            pending if pending and pending.size == canvas == size else self.then(Warp.resize(canvas, size))
+            for size in sizes
+        ]
+        (height, width), (canvas_height, canvas_width) = self.upright_size(), warps[0].source
+        # Rounding each side of a scaled copy moves the cross product by less than this.
+        skew = abs(height * canvas_width - width * canvas_height)
+        if skew and skew > max(height, width, canvas_height, canvas_width):
+            raise self.error(
+                f"it is {width}x{height}, but its view is {canvas_width}x{canvas_height}",
+                "All rasters of a view must show the same frame.",
+            )
+        return warps
+
+    def sampled(self, picture: codecs.Picture, warps: list[Warp]) -> list[Array]:
+        raise NotImplementedError
+
+    def rendered(self, requests: Requests, canvas: Canvas) -> list[tuple[str, Any]]:
+        arrays = self.planned(canvas.size, [size or canvas.size for _, size in requests])
+        return [(key, array) for (key, _), array in zip(requests, arrays, strict=True)]
+
+    def planned(self, canvas: Size, sizes: Sequence[Size]) -> list[Any]:
+        """`render`, or for a kind that can be drawn straight into a batch, the plan for that."""
+        return self.render(canvas, sizes)
+
+    def whole(self) -> Array:
+        """Rendered at its own size."""
+        return self.render(self.size, [self.size])[0]
+
+    def unscaled(self) -> Self:
+        """A copy that renders in the stored unit."""
+        return self
+
+    def undistorted(self, undistortion: Undistortion) -> Self:
+        return self.holding(functools.partial(self.remapped, undistortion)).unscaled()
+
+    def remapped(self, undistortion: Undistortion) -> Array:
+        return undistortion.pixels(self.render(undistortion.size, [undistortion.size])[0], self.blend)
+
+    def verify(self, canvas: Canvas) -> None:
+        self.render(canvas.size, [(1, 1)])  # One output pixel reads a whole picture at its cheapest.
+
+    def to_stored(self) -> dict[str, Any]:
+        if self.is_only_mirrored:
+            return self.replace(pending=None).to_stored() | {"mirrored": self.size}
+        # Other geometry has no stored form, so the pixels are stored as they would be seen.
+        return self.seen() if self.pending else {"data": self.data} | self.settings()
+
+    def seen(self) -> dict[str, Any]:
+        return {"data": self.whole()}
+
+    def settings(self) -> dict[str, Any]:
+        """The constructor's other arguments."""
+        return {}
+
+    @classmethod
+    def from_stored(cls, mirrored: Sequence[int] | None = None, **arguments: Any) -> Self:
+        field = cls(**arguments)
+        return field.warped(Warp.mirror((mirrored[0], mirrored[1]))) if mirrored else field
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.origin!r})"

@@ -1,0 +1,101 @@
+"""Several pictures or masks on one canvas: a clip's frames, a scene's slots, or a batch of either."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, Self
+
+import numpy as np
+
+from viewgrain.core import nearest
+from viewgrain.core.arrays import Array, Size
+from viewgrain.core.codecs.zstd import Zstd
+from viewgrain.core.fields.image import Image
+from viewgrain.core.fields.raster import Raster, RasterData, Stored
+from viewgrain.core.undistortion import Undistortion
+from viewgrain.core.warp import Warp
+
+
+class Stack(Raster):
+    """Planes (..., H, W, C) that all follow the same geometry, and keep their channels.
+
+    Args:
+        data: The values, a function that makes a new array of them, or their `compressed` form.
+        shape: Their shape, so that it is known without reading them.
+        blend: Antialias them like colour. Otherwise they are sampled by nearest centre.
+        origin: Where the data comes from, for error messages.
+    """
+
+    KIND = "stack"
+
+    def __init__(self, data: RasterData, shape: Sequence[int], blend: bool = False, *, origin: str = "") -> None:
+        self.stored, self._shape, self.blend, self.origin = Stored(data), tuple(shape), blend, origin
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape after the pending geometry."""
+        return (*self._shape[:-3], *self.size, self._shape[-1])
+
+    def upright_size(self) -> Size:
+        return self._shape[-3], self._shape[-2]
+
+    def samples(self) -> Array:
+        data = self.stored.given  # Not `data()`, which would keep the array and so force a copy.
+        if isinstance(data, bytes):
+            return self.decoding(lambda: Zstd(data).decode()).reshape(self._shape)
+        return np.asarray(data()) if callable(data) else data.copy()
+
+    def compressed(self) -> bytes:
+        """The planes after the pending geometry, one under another, as a zstd raster."""
+        if self.pending is None and isinstance(data := self.stored.given, bytes):
+            return data
+        return Zstd.encode(self.whole().reshape(-1, *self.shape[-2:]))
+
+    def taken(self, numbers: Array) -> Self:
+        """These entries of the first axis."""
+        return self.replace(stored=Stored(lambda: self.samples()[numbers]), _shape=(len(numbers), *self._shape[1:]))
+
+    def holding(self, data: RasterData, pending: Warp | None = None) -> Self:
+        return self.replace(stored=Stored(data), _shape=self.shape, pending=pending)
+
+    def keep_in_memory(self, decoded: bool) -> None:
+        if decoded or callable(self.stored.given):
+            self.stored = Stored(self.samples() if decoded else self.replace(pending=None).compressed())
+
+    def undistorted(self, undistortion: Undistortion) -> Self:
+        shape = (*self._shape[:-3], *undistortion.size, self._shape[-1])
+        return super().undistorted(undistortion).replace(_shape=shape)
+
+    def remapped(self, undistortion: Undistortion) -> Array:
+        stack = self.render(undistortion.size, [undistortion.size])[0]
+        planes = stack.reshape(-1, *stack.shape[-3:])
+        return np.stack([undistortion.pixels(plane, self.blend) for plane in planes]).reshape(stack.shape)
+
+    def seen(self) -> dict[str, Any]:
+        return {"data": self.compressed(), "shape": self.shape, "blend": self.blend}
+
+    def to_stored(self) -> dict[str, Any]:
+        return super().to_stored() if self.is_only_mirrored else self.seen()
+
+    def render(self, canvas: Size, sizes: Sequence[Size]) -> list[Array]:
+        samples, unmoved = self.samples(), Warp.resize(self.upright_size(), self.upright_size())
+        warps = [self.then(Warp.resize(canvas, size)) for size in sizes]
+        if warps == [unmoved]:
+            return [samples]
+        planes = samples.reshape(-1, *self._shape[-3:])
+        moved = ((_blended if self.blend else _nearest)(planes, warp) for warp in warps)
+        return [each.reshape(*self._shape[:-3], *each.shape[1:]) for each in moved]
+
+
+def _blended(planes: Array, warp: Warp) -> Array:
+    return np.stack([Image(p).warped(warp).render(warp.size, [warp.size])[0][..., : p.shape[-1]] for p in planes])
+
+
+def _nearest(planes: Array, warp: Warp) -> Array:
+    count, height, width, channels = planes.shape
+    # Where each output pixel comes from, counted from 1, since 0 is what lies outside.
+    places = nearest.sampled(np.arange(1, height * width + 1).reshape(height, width), warp)
+    output: Array = planes.reshape(count, -1, channels).take(places - 1, axis=1)
+    if not places.all():
+        output[:, places == 0] = 0
+    return output

@@ -1,0 +1,75 @@
+"""Fields and plain values as MessagePack, for stored records and fingerprints. docs/conversion.md has the format."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import msgpack
+import numpy as np
+
+from viewgrain.core.fields.field import Field, field_class
+from viewgrain.core.view import View
+
+_KIND = "$"
+
+
+def serialise(value: Any) -> bytes:
+    # Strict, or np.float64 would pass for a float and come back as one.
+    packed: bytes = msgpack.packb(value, default=_describe, strict_types=True, unicode_errors="surrogateescape")
+    return packed
+
+
+def deserialise(data: bytes | memoryview) -> Any:
+    return msgpack.unpackb(data, object_hook=_build, unicode_errors="surrogateescape", strict_map_key=False)
+
+
+def escaped(value: Any) -> Any:
+    """A dict that happens to have our key for the kind is stored as a list of pairs."""
+    if type(value) is dict:
+        inner = {key: escaped(item) for key, item in value.items()}
+        return {_KIND: "dict", "items": list(inner.items())} if _KIND in value else inner
+    return list(map(escaped, value)) if isinstance(value, list | tuple) else value
+
+
+def content(view: View) -> bytes:
+    """Bytes that are equal for equal views."""
+    return serialise(sorted(view.fields.items()))
+
+
+def _describe(value: Any) -> Any:
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufcSU":
+        little = np.asarray(value, value.dtype.newbyteorder("<"))
+        shape = list(value.shape) if isinstance(value, np.ndarray) else None
+        return {_KIND: "array", "dtype": little.dtype.str, "shape": shape, "data": little.tobytes()}
+    if isinstance(value, Field):
+        return {_KIND: value.KIND} | value.to_stored()
+    if type(value) is int:  # Over 64 bits.
+        return {_KIND: "integer", "digits": str(value)}
+    if isinstance(value, tuple):
+        return list(value)
+    if hasattr(value, "__array__") and not isinstance(value, np.ndarray | np.generic):
+        return _describe(np.asarray(value))
+    raise TypeError(f"A field of type {type(value).__name__} cannot be stored. Use arrays, numbers or text.")
+
+
+def _build(entry: dict[str, Any]) -> Any:
+    match kind := entry.pop(_KIND, None):
+        case None:
+            return entry
+        case "array":
+            values = np.frombuffer(entry["data"], entry["dtype"])
+            return values[0] if entry["shape"] is None else values.reshape(entry["shape"])
+        case "dict":
+            return dict(entry["items"])
+        case "integer":
+            return int(entry["digits"])
+    return field_class(kind).from_stored(**entry)
+
+
+def type_name(value: Any) -> str:
+    """A field's type in a word, for manifests and `viewgrain info`."""
+    if isinstance(value, np.ndarray | np.generic):
+        return "text" if value.dtype.kind in "SU" else value.dtype.name
+    return (
+        value.KIND if isinstance(value, Field) else "text" if isinstance(value, str) else type(value).__name__.lower()
+    )

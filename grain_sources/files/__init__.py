@@ -1,0 +1,1 @@
+"""A file, local or remote. No other folder tells the two apart to read one."""

@@ -1,0 +1,116 @@
+"""Millions of sorted names in two arrays."""
+
+from __future__ import annotations
+
+import bisect
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any, overload
+
+import numpy as np
+
+from viewgrain.core.arrays import Array
+from viewgrain.grain_sources.files.index_cache import Index
+
+_LITTER = re.compile(r"(?:^|/)(?:\.|(?:__MACOSX|__pycache__|@eaDir|lost\+found|Thumbs\.db|desktop\.ini)(?:/|$))")
+_DIGITS = re.compile("([0-9]+)")
+
+
+def is_litter(name: str) -> bool:
+    """Whether `name` is, or lies in, something hidden or left by an operating system or editor."""
+    return _LITTER.search(name) is not None
+
+
+def natural_order(name: str) -> list[Any]:
+    """A sort key that puts `part2` before `part10`."""
+    return [(len(run.lstrip("0")), run.lstrip("0")) if i % 2 else run for i, run in enumerate(_DIGITS.split(name))]
+
+
+def encode(name: str) -> bytes:
+    return name.encode("utf-8", "surrogateescape")
+
+
+def decode(name: bytes) -> str:
+    return name.decode("utf-8", "surrogateescape")
+
+
+def pack_names(names: Sequence[bytes], prefix: str = "name") -> dict[str, Array]:
+    """The arrays that `Names` reads, from sorted names."""
+    ends = np.zeros(len(names) + 1, np.int64)
+    np.cumsum(np.fromiter(map(len, names), np.int64, len(names)), out=ends[1:])
+    return {f"{prefix}_text": np.frombuffer(b"".join(names), np.uint8), f"{prefix}_ends": ends}
+
+
+class Names(Sequence[str]):
+    """Names in byte order, with `/` between folders. An empty folder is listed as `folder/`."""
+
+    def __init__(self, index: Index, members: range | None = None, skip: int = 0, prefix: str = "name") -> None:
+        self._index, self._skip, self._prefix = index, skip, prefix
+        self._text, self._ends = index[f"{prefix}_text"].data, index[f"{prefix}_ends"].data
+        self.members = range(len(self._ends) - 1) if members is None else members
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Names, (self._index, self.members, self._skip, self._prefix)
+
+    @property
+    def digest(self) -> str:
+        return f"{self._index.digest} {self.members} {self._skip}"
+
+    def __len__(self) -> int:
+        return len(self.members)
+
+    def raw(self, position: int) -> bytes:
+        member = self.members[position]
+        return self._text[self._ends[member] + self._skip : self._ends[member + 1]].tobytes()
+
+    def raw_many(self, positions: Array) -> list[memoryview]:
+        ends, members = np.asarray(self._ends), self.members.start + positions * self.members.step
+        spans = zip((ends[members] + self._skip).tolist(), ends[members + 1].tolist(), strict=True)
+        return [self._text[start:stop] for start, stop in spans]
+
+    @overload
+    def __getitem__(self, position: int) -> str: ...
+    @overload
+    def __getitem__(self, position: slice) -> Names: ...
+    def __getitem__(self, position: int | slice) -> str | Names:
+        if isinstance(position, slice):
+            return Names(self._index, self.members[position], self._skip)
+        member = self.members[position]
+        return str(self._text[self._ends[member] + self._skip : self._ends[member + 1]], "utf-8", "surrogateescape")
+
+    def __iter__(self) -> Iterator[str]:
+        text, ends, skip = self._text, self._ends, self._skip
+        return (str(text[ends[m] + skip : ends[m + 1]], "utf-8", "surrogateescape") for m in self.members)
+
+    def _first_from(self, name: bytes) -> int:
+        return bisect.bisect_left(range(len(self)), name, key=self.raw)
+
+    def find(self, name: str) -> int | None:
+        position = self._first_from(encode(name))
+        return position if position < len(self) and self[position] == name else None
+
+    def __contains__(self, name: object) -> bool:
+        return isinstance(name, str) and self.find(name) is not None
+
+    def starting_with(self, prefix: str) -> range:
+        start = encode(prefix)
+        return range(self._first_from(start), self._first_from(start + b"\xff" * 8))
+
+    def under(self, folder: str) -> Names:
+        """The names inside `folder`, relative to it."""
+        span = self.starting_with(folder + "/")
+        return Names(self._index, self.members[span.start : span.stop], self._skip + len(encode(folder)) + 1)
+
+    def sample(self, count: int = 256) -> list[str]:
+        """A run of names from the start and another from the middle, to tell a layout by."""
+        middle = max(count // 2, len(self) // 2)
+        return [*self[: count // 2], *self[middle : middle + count // 2]]
+
+    def children(self) -> Iterator[str]:
+        """The top level: `file` and `folder/`. The contents of folders are skipped, not read."""
+        position = 0
+        while position < len(self):
+            head, slash, _ = self[position].partition("/")
+            if head or slash:
+                yield head + slash
+            position = self.starting_with(head + "/").stop if slash else position + 1

@@ -1,0 +1,224 @@
+"""Which instances or detections of a BOP dataset become records."""
+
+from __future__ import annotations
+
+import json
+import math
+import operator
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from viewgrain.core.arrays import Array
+from viewgrain.core.errors import DataError
+from viewgrain.core.limits import MAX_JSON_BYTES
+from viewgrain.grain_sources.layouts.bop.measures import UNKNOWN_AREA
+from viewgrain.grain_sources.layouts.bop.tables import DETECTION, RECORD, Chosen, Frames, missing_mesh, places
+from viewgrain.grain_sources.layouts.images import label_table
+from viewgrain.grain_sources.layouts.images.pictures import warn
+
+
+class SideFile(NamedTuple):
+    data: bytes
+    where: str
+
+    def json(self) -> Any:
+        try:
+            packed = self.data.startswith(b"\x1f\x8b")
+            return json.loads(zlib.decompressobj(31).decompress(self.data, MAX_JSON_BYTES) if packed else self.data)
+        except (ValueError, RecursionError, zlib.error) as error:
+            raise DataError(self.where, f"it is not valid JSON ({error})", "Copy or write it again.") from None
+
+
+@dataclass(frozen=True)
+class Selection:
+    objects: Sequence[int] | None
+    min_visibility: float
+    min_area: int
+    image_list: SideFile | Sequence[int | str] | None
+    targets: bool | SideFile
+    detections: SideFile | Mapping[str, Any] | Sequence[Mapping[str, Any]] | None
+    top_k: int | None
+    min_score: float
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.min_visibility < 1 or self.min_area < 0:
+            raise ValueError("min_visibility must be from 0 to below 1, and min_area at least 0.")
+        if self.top_k is not None and self.top_k < 1:
+            raise ValueError(f"top_k must be at least 1; got {self.top_k!r}.")
+
+    def apply(self, frames: Frames, splits: Sequence[str]) -> Chosen:
+        rank = np.array([splits.index(name) if name in splits else -1 for name in frames.facts["splits"]])
+        wanted = rank[frames.frames["split"]] >= 0
+        start = self._candidates(frames, wanted, splits)
+        records, notes = start.records, list(start.notes)
+        rows = (frames.instances if start.detections is None else start.detections)[records["row"]]
+        wanted &= self._listed(frames)
+        kept = wanted[records["frame"]]
+
+        objects = self._objects(frames, start.objects, rows["object"][kept])
+        if self.objects is None and (strays := np.setdiff1d(rows["object"][kept], objects).tolist()):
+            notes.append(f"Objects {strays} are left out, because the models do not list them.")
+        kept &= np.isin(rows["object"], objects)
+        quota = self._quota(frames, records, rows["object"])
+        kept &= quota > 0
+        if start.detections is None:
+            kept &= self._shows(frames, records, rows, kept, notes)
+        else:
+            if self.min_visibility:
+                raise ValueError("min_visibility is for annotated instances. For detections, use min_score.")
+            kept &= rows["score"] >= self.min_score
+            # Candidates are in order of frame, object and falling score.
+            pairs = records["frame"].astype(np.int64) << 32 | rows["object"]
+            kept &= places(pairs) < (np.minimum(quota, self.top_k) if self.top_k else quota)
+
+        if not kept.any():
+            cause = "no annotated instance or detection is left"
+            if not len(frames.instances) and start.detections is None:
+                raise DataError(frames.path, f"{list(splits)} has no scene_gt.json", "Pass detections=.")
+            raise DataError(frames.path, cause, " ".join([*notes, "Check the options."]))
+        self._require_meshes(frames, rows[kept], notes)
+        records = records[kept]
+        if not kept.all() or frames.converted is None or self.detections is not None:
+            records["place"] = places(records["frame"])
+        records = records[np.argsort(rank[frames.frames["split"][records["frame"]]], kind="stable")]
+        for note in notes:
+            warn(frames.path, note)
+        return start._replace(records=records, objects=objects, notes=tuple(notes), frames=np.flatnonzero(wanted))
+
+    def _candidates(self, frames: Frames, wanted: Array, splits: Sequence[str]) -> Chosen:
+        objects = frames.facts["objects"]
+        if self.detections is not None:
+            return _detected(frames, wanted, self.detections)._replace(objects=objects)
+        if (self.top_k or self.min_score) and (frames.converted is None or frames.converted.detections is None):
+            raise ValueError("top_k and min_score need detections=.")
+        if frames.converted is not None:
+            return frames.converted
+        records = np.zeros(len(frames.instances), RECORD)
+        records["frame"], records["row"] = (
+            np.repeat(np.arange(len(wanted)), frames.frames["count"]),
+            range(len(records)),
+        )
+        annotated = set(frames.frames["split"][records["frame"]].tolist())
+        bare = [name for number, name in enumerate(splits) if number not in annotated]
+        notes = [f"{name} has no annotations, so no records. Open it with detections=." for name in bare]
+        return Chosen(records, objects, notes=tuple(notes))
+
+    def _objects(self, frames: Frames, known: list[int], present: Array) -> list[int]:
+        everything = {*known, *np.unique(present).tolist()}
+        if self.objects is None:
+            return known or sorted(everything)
+        try:
+            objects = sorted(set(map(operator.index, np.atleast_1d(self.objects))))
+        except TypeError:
+            raise ValueError(f"objects must be BOP object numbers; got {self.objects!r}.") from None
+        if unknown := set(objects) - everything:
+            raise DataError(frames.path, f"it has no object {min(unknown)}", f"Choose from {sorted(everything)}.")
+        return objects
+
+    def _listed(self, frames: Frames) -> Array:
+        if self.image_list is None:
+            return np.ones(len(frames.frames), bool)
+        where, lines = "image_list", self.image_list
+        if isinstance(lines, SideFile):
+            where, lines = lines.where, label_table.decode(lines.data).split()
+        try:
+            keys = {tuple(map(int, str(line).replace("\\", "/").split("/"))) for line in lines}
+            if any(len(key) > 2 for key in keys):
+                raise ValueError("one has several slashes")
+        except ValueError as error:
+            raise DataError(where, f"each line must be IMAGE or SCENE/IMAGE ({error})", "Correct it.") from None
+        present = _keys(frames)
+        if absent := keys - {*present, *(key[1:] for key in present)}:
+            warn(where, f"{len(absent):,} listed image(s) are absent, such as {'/'.join(map(str, min(absent)))}.")
+        return np.array([key in keys or key[1:] in keys for key in present])
+
+    def _quota(self, frames: Frames, records: Array, objects: Array) -> Array:
+        """How many instances of each record's object the test targets ask for in its image."""
+        if not self.targets:
+            return np.full(len(records), len(records))
+        file = self.targets
+        if not isinstance(file, SideFile):
+            if (own := frames.targets()) is None:
+                raise DataError(frames.path, "it has no test_targets_bop19.json", "Give its path as targets=.")
+            file = SideFile(*own)
+        try:
+            # Since 2024 a target may be a whole image.
+            counts = {(t["scene_id"], t["im_id"], t.get("obj_id")): t.get("inst_count", 2**31) for t in file.json()}
+        except (KeyError, TypeError, AttributeError):
+            raise DataError(file.where, "each target needs a scene_id and an im_id", "Download it again.") from None
+        keys = _keys(frames)
+        pairs = zip(map(keys.__getitem__, records["frame"].tolist()), objects.tolist(), strict=True)
+        return np.array([counts.get((*key, number)) or counts.get((*key, None), 0) for key, number in pairs])
+
+    def _shows(self, frames: Frames, records: Array, rows: Array, kept: Array, notes: list[str]) -> Array:
+        shows = np.ones(len(rows), bool)
+        if self.min_area:
+            sides = rows["box_visib"][:, 2:] - rows["box_visib"][:, :2]
+            shows = (rows["area"] >= self.min_area) & (sides > 2).all(axis=1) | (rows["area"] == UNKNOWN_AREA)
+            is_behind = rows["translation"][:, 2] <= 0
+            for why, gone in (("lie behind the camera", is_behind), ("show too few pixels (min_area)", ~is_behind)):
+                if len(first := np.flatnonzero(kept & ~shows & gone)):
+                    example = f"object {rows['object'][first[0]]} in {frames.name(records['frame'][first[0]])}"
+                    notes.append(f"{len(first):,} instance(s) are left out because they {why}, such as {example}.")
+        return shows & (rows["visibility"] > self.min_visibility) if self.min_visibility else shows
+
+    def _require_meshes(self, frames: Frames, rows: Array, notes: list[str]) -> None:
+        if "area" in (rows.dtype.names or ()):
+            for number in rows["object"][rows["area"] == UNKNOWN_AREA][:1].tolist():
+                missing_mesh(frames.ply(number)[1], number)
+        if bare := [number for number in np.unique(rows["object"]).tolist() if not frames.has_mesh(number)]:
+            notes.append(f"Objects {bare} have no mesh, which pose targets need: {frames.ply(bare[0])[1]} is absent.")
+
+
+def _keys(frames: Frames) -> list[tuple[int, int]]:
+    return list(zip(frames.frames["scene"].tolist(), frames.frames["number"].tolist(), strict=True))
+
+
+def _entries(document: Any) -> Iterator[tuple[tuple[int, ...], int, Sequence[float], Mapping[str, Any]]]:
+    if isinstance(document, Mapping):  # GDR-Net's.
+        for key, entries in document.items():
+            scene, image = map(int, key.split("/"))
+            yield from (((scene, image), entry["obj_id"], entry["bbox_est"], entry) for entry in entries)
+    else:
+        yield from (((e["scene_id"], e["image_id"]), e["category_id"], e["bbox"], e) for e in document)
+
+
+def _detected(frames: Frames, wanted: Array, detections: Any) -> Chosen:
+    where, document = (
+        (detections.where, detections.json()) if isinstance(detections, SideFile) else ("detections", detections)
+    )
+    by_key: dict[tuple[int, ...], int] = {}
+    for frame, (scene, image) in enumerate(_keys(frames)):
+        if wanted[frame] and by_key.setdefault((scene, image), frame) != frame:
+            raise DataError(frames.path, f"several splits have image {scene}/{image}", "Choose one with split=.")
+    rows, owners, segments, strays = [], [], bytearray(), []
+    try:
+        for key, number, box, entry in _entries(document):
+            x, y, width, height = map(float, box)
+            score, time = float(entry.get("score", 1)), float(entry.get("time", -1))
+            if not (math.isfinite(x + y + width + height + score) and width >= 0 and height >= 0):
+                raise ValueError(f"one in image {key} has the box {box} and the score {score}")
+            if (key := tuple(map(int, key))) not in by_key:
+                strays.append(key)
+                continue
+            runs = json.dumps(entry["segmentation"]).encode() if entry.get("segmentation") else b""
+            # As in BOP's annotations, the far side is the last pixel, not its edge.
+            rows.append((int(number), len(runs), len(segments), score, time, (x, y, x + width + 1, y + height + 1)))
+            owners.append(by_key[key])
+            segments += runs
+        table = np.array(rows, DETECTION)
+    except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
+        detail = f"one has no {error}" if isinstance(error, KeyError) else error
+        raise DataError(where, f"they are not BOP's or GDR-Net's detections ({detail})", "Correct the file.") from None
+    example = "such as {}/{}".format(*strays[0]) if strays else "since there are none"
+    if not rows:
+        raise DataError(where, f"no detection is for an image that is here, {example}", "Check the dataset and split=.")
+    records = np.zeros(len(table), RECORD)
+    records["row"] = np.lexsort((-table["score"], table["object"], np.array(owners)))
+    records["frame"] = np.array(owners)[records["row"]]
+    notes = [f"{len(strays):,} detection(s) are left out because their image is absent, {example}."] if strays else []
+    return Chosen(records, [], table, np.frombuffer(segments, np.uint8), tuple(notes))

@@ -1,0 +1,1 @@
+"""Pictures, latents and plain records."""

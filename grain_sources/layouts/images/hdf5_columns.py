@@ -1,0 +1,198 @@
+"""Any HDF5 file of equal-length columns, SURF's among them."""
+
+from __future__ import annotations
+
+import functools
+import math
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from viewgrain.core.arrays import Array
+from viewgrain.core.codecs import is_encoded_picture
+from viewgrain.core.errors import DataError
+from viewgrain.core.view import View
+from viewgrain.grain_sources.combine import Joined
+from viewgrain.grain_sources.layouts import values
+from viewgrain.grain_sources.layouts.images.pictures import warn
+from viewgrain.grain_sources.layouts.splits import split_in, without_split
+from viewgrain.grain_sources.records.hdf5_file import opened_hdf5
+from viewgrain.grain_sources.records.hdf5_rows import Hdf5Handles, Rows
+from viewgrain.grain_sources.source import Source, spread
+
+
+def open_hdf5(path: str, *, columns: Mapping[str, str] | None = None) -> Source:
+    """Takes these options of `vg.open`.
+
+    Args:
+        columns: `{field: column}` to read, if the choice made from names and shapes is wrong.
+    """
+    import h5py
+
+    handles = Hdf5Handles(path)
+    handles.raw.get()
+    found: dict[str, Rows] = {}
+
+    def visit(name: str, item: Any) -> None:
+        if isinstance(item, h5py.Dataset) and item.shape and (columns is None or name in wanted):
+            found[name] = Rows(handles, item)
+
+    wanted = {column.lstrip("/") for column in (columns or {}).values()}
+    with opened_hdf5(path) as file:
+        file.visititems(visit)
+        for name in wanted - found.keys():  # A visit takes no soft link.
+            if isinstance(file.get(name, getlink=True), h5py.SoftLink):
+                visit(name, file.get(name))
+        if missing := wanted - found.keys():
+            raise DataError(path, f"it has no column {min(missing)!r}", f"Its top level has {list(file)[:12]}.")
+    if not found:
+        raise DataError(path, "it has no columns", "Check the path.")
+    if columns is not None:
+        return _Table(path, {field: found[column.lstrip("/")] for field, column in columns.items()}, ())
+
+    if len(found) > 1 and all(r.dtype == np.uint8 and values.is_picture_shape(r.shape) for r in found.values()):
+        raise DataError(
+            path, "it has a dataset for each picture, not columns", "Convert a list of its arrays with vg.convert."
+        )
+    lists = [name for name, rows in found.items() if _is_class_list(name, rows)]
+    class_names = (
+        tuple(_text(name) for name in found.pop(lists[0]).whole().tolist()) if lists and len(found) > 1 else ()
+    )
+    by_split: dict[str | None, dict[str, Rows]] = {}
+    for name, rows in found.items():
+        by_split.setdefault(split_in(name), {})[without_split(name) if split_in(name) else name] = rows
+    if max(found.values(), key=_weight) in by_split.get(None, {}).values():
+        return _table(path, found, class_names)
+    by_split.pop(None, None)
+    return Joined([_table(path, table, class_names) for table in by_split.values()], list(by_split))
+
+
+def _is_class_list(name: str, rows: Rows) -> bool:
+    return (
+        bool(values.words(name) & {"classes", "names", "classnames"})
+        and "class" in name.lower()
+        and (len(rows.shape) == 1 and len(rows) > 0 and isinstance(rows[0], bytes))
+        and len(set(rows.whole().tolist())) == len(rows)  # Repeats mean a name for each record.
+    )
+
+
+def _text(value: Any) -> str:
+    return value.decode(errors="surrogateescape") if isinstance(value, bytes) else str(value)
+
+
+def _texts(value: Any) -> Any:
+    return list(map(_texts, value)) if isinstance(value, list) else _text(value) if isinstance(value, bytes) else value
+
+
+def _weight(rows: Rows) -> int:
+    return int(math.prod(rows.shape) * (4096 if rows.dtype.hasobject else rows.dtype.itemsize))
+
+
+def _is_encoded(rows: Rows) -> bool:
+    if len(rows.shape) != 1 or rows.dtype.kind not in "OVS" or rows.dtype.names:
+        return False
+    return any(is_encoded_picture(bytes(rows[i])) for i in spread(len(rows), 3) if not isinstance(rows[i], str))
+
+
+def _is_raster(name: str, rows: Rows, least_axes: int = 3) -> bool:
+    shape = rows.shape[1:]
+    if values.raster_type(name).KIND != "image" and rows.dtype.kind in "biuf":
+        return (len(shape) == 2 or (len(shape) == 3 and shape[2] == 1)) and min(shape[:2]) > 4
+    framed = values.is_picture_shape(shape) or values.has_channels_first(shape) or len(shape) == least_axes == 2
+    return (rows.dtype.kind == "u" and rows.dtype.itemsize == 1 and framed) or _is_encoded(rows)
+
+
+def _is_integers(rows: Rows) -> bool:
+    return rows.dtype.kind in "iu" and rows.shape[1:] in ((), (1,))
+
+
+def _table(path: str, found: dict[str, Rows], class_names: tuple[str, ...]) -> _Table:
+    """Names the picture `image` and the class `label`, and leaves out columns of another length."""
+
+    def closest(candidates: list[str], usual: frozenset[str]) -> list[str]:
+        """`labels` beats `coarse_labels`, which ties with `fine_labels`."""
+        extra = {n: len(values.words(n.rpartition("/")[2]) - usual) for n in candidates if values.words(n) & usual}
+        return [name for name, count in extra.items() if count == min(extra.values())]
+
+    colour = [name for name in found if values.raster_type(name).KIND == "image"]
+    pictures = [n for n in colour if _is_raster(n, found[n])] or [n for n in colour if _is_raster(n, found[n], 2)]
+    images = closest(pictures, values.IMAGE_WORDS) or pictures
+    image = images[0] if len(images) == 1 else None
+    # A float `y` is more often a coordinate.
+    numeric = [n for n, rows in found.items() if rows.dtype.kind in "iuf" and len(rows.shape) < 3]
+    numeric = [n for n in numeric if _is_integers(found[n]) or values.words(n) & (values.LABEL_WORDS - {"y"})]
+    labels = closest(numeric, values.LABEL_WORDS)
+    if not labels and len(found) == 2 and image:
+        labels = [n for n in numeric if not values.words(n) & {"id", "ids", "index", "indices", "idx"}]
+    label = labels[0] if len(labels) == 1 else None
+    for role, candidates in (("image", images), ("label", labels)):
+        if len(candidates) > 1:
+            warn(path, f"any of {', '.join(candidates)} could be the {role}, so none is. Choose with columns=.")
+    length = len(found[image] if image else max(found.values(), key=_weight))
+    if label and len(found[label]) != length and not values.words(label) & values.LABEL_WORDS:
+        label = None
+    kept = {name: rows for name, rows in found.items() if len(rows) == length or name == label}
+    renamed = {name: role for name, role in ((image, "image"), (label, "label")) if role not in kept}
+    table = _Table(path, {renamed.get(name, name): rows for name, rows in kept.items()}, class_names)
+    if others := sorted(found.keys() - kept.keys()):
+        table._notes += (f"Columns of another length are left out: {', '.join(others[:6])}.",)
+    return table
+
+
+class _Table(Source):
+    layout = "hdf5_columns"
+
+    def __init__(self, path: str, fields: dict[str, Rows], class_names: tuple[str, ...]) -> None:
+        if len({len(rows) for rows in fields.values()}) != 1:
+            lengths = ", ".join(f"{rows.name} has {len(rows):,}" for rows in fields.values())
+            raise DataError(
+                path, f"its columns differ in length: {lengths}", "Choose some with columns={field: column}."
+            )
+        self._path, self._fields, self.class_names = path, fields, class_names
+        self._rasters = {name for name, rows in fields.items() if _is_raster(name, rows, 2 if name == "image" else 3)}
+        self._labelled = "label" in fields and _is_integers(fields["label"])
+        self._notes = tuple(f"{rows.advice} Convert it for speed." for rows in fields.values() if rows.advice)
+        if self._labelled and fields["label"].dtype == np.uint8 and len(self) and fields["label"].whole().max() == 255:
+            self._notes += (
+                "The labels are uint8 and reach 255. If there were more classes, they wrapped when written.",
+            )
+
+    def __len__(self) -> int:
+        return len(next(iter(self._fields.values())))
+
+    def name(self, index: int) -> str:
+        return f"{os.path.basename(self._path)}:{index}"
+
+    @functools.cached_property
+    def _label_column(self) -> Array:
+        stored = self._fields["label"].whole().ravel()
+        if len(stored) and not -(2**31) <= int(stored.min()) <= int(stored.max()) < 2**31:
+            raise DataError(self._path, "its labels do not fit 32 bits", "Give that column another name with columns=.")
+        return stored.astype(np.int32)
+
+    def _listed_labels(self) -> Array | None:
+        return np.maximum(self._label_column, -1) if self._labelled else None
+
+    def _pixels(self, name: str, index: int) -> bytes | Array:
+        rows = self._fields[name]
+        row = rows[index]
+        if len(rows.shape) == 1:
+            return bytes(row)
+        return np.moveaxis(row, 0, -1) if values.has_channels_first(row.shape) else np.asarray(row)
+
+    def read(self, index: int) -> View:
+        fields: dict[str, Any] = {}
+        for name, rows in self._fields.items():
+            if name in self._rasters:
+                where = f"{self._path}: {rows.name}, row {index}"
+                fields[name] = values.raster(name, functools.partial(self._pixels, name, index), where)
+            elif name == "label" and self._labelled:
+                fields[name] = self._label_column[index]
+            elif isinstance(value := rows[index], np.void) and value.dtype.names:
+                fields |= {f"{name}/{part}": value[part] for part in value.dtype.names}
+            else:
+                is_objects = isinstance(value, np.ndarray) and value.dtype.hasobject
+                fields[name] = _texts(value.tolist() if is_objects else value)
+        return View(fields)

@@ -1,0 +1,119 @@
+"""Someone else's ArrayRecord or TFRecord file: pictures, `tf.Example`s, or bytes that only its owner understands."""
+
+from __future__ import annotations
+
+import abc
+import os
+from typing import Any
+
+import numpy as np
+
+from viewgrain.core.arrays import Array
+from viewgrain.core.codecs import is_encoded_picture
+from viewgrain.core.errors import DataError
+from viewgrain.core.fields.image import Image
+from viewgrain.core.view import View
+from viewgrain.grain_sources import paths
+from viewgrain.grain_sources.files import copies, index_cache
+from viewgrain.grain_sources.files.handles import OpenFile
+from viewgrain.grain_sources.layouts import values
+from viewgrain.grain_sources.records import encoding, spool, tf_example, tfds_encoding, tfrecord
+from viewgrain.grain_sources.records.array_record_file import ArrayRecordFile
+from viewgrain.grain_sources.source import Source, spread
+
+# The names in TensorFlow's ImageNet scripts.
+_USUAL_NAMES = {"image/encoded": "image", "image/class/label": "label"}
+# So many strings of one byte each are an array's values, not words.
+_LEAST_BYTES_EACH = 64
+
+
+class Items(Source):
+    _path: str
+    _length: int
+    _content: str
+    _pictures: list[str]
+
+    @abc.abstractmethod
+    def _bytes(self, index: int) -> bytes: ...
+
+    def _examine(self, file: ArrayRecordFile | tfrecord.TfRecordFile) -> tuple[int, str, list[str]]:
+        """The length, what records are, and which features hold pictures. Decided once, so that all agree."""
+        records = [file.read(index) for index in spread(len(file), 3)]
+        if any(map(encoding.is_packed, records)):
+            return len(file), "view", []
+        if any(map(is_encoded_picture, records)):
+            return len(file), "picture", []
+        try:
+            examples = [tf_example.parse(record, self._path) for record in records]
+        except DataError:
+            return len(file), "bytes", []
+        if examples and tfds_encoding.FEATURE in examples[0]:
+            return len(file), "tfds view", []
+        lone_bytes = [(k, v[0]) for e in examples for k, v in e.items() if isinstance(v, list) and len(v) == 1]
+        return len(file), "example", sorted({name for name, data in lone_bytes if is_encoded_picture(data)})
+
+    def __len__(self) -> int:
+        return self._length
+
+    def name(self, index: int) -> str:
+        return f"{os.path.basename(self._path)}:{index}"
+
+    def record(self, index: int) -> tuple[bytes, str]:
+        """A record's bytes, and how to call it in a message."""
+        return self._bytes(index), f"{self._path}: record {index}"
+
+    def read(self, index: int) -> View:
+        record, where = self.record(index)
+        if self._content.endswith("view"):
+            return (encoding.unpack if self._content == "view" else tfds_encoding.unpack)(record, where)[0]
+        if self._content != "example":
+            return View(image=Image(record, origin=where)) if self._content == "picture" else View(data=record)
+        fields: dict[str, Any] = {}
+        for key, stored in sorted(tf_example.parse_lazily(record, where).items()):
+            items = _listed(stored, where) if isinstance(stored, bytes) else stored
+            name, value = _USUAL_NAMES.get(key, key), items[0] if len(items) == 1 else items
+            if key in self._pictures and isinstance(value, bytes):
+                value = values.raster(name, value, where)
+            fields[name] = narrowed(name, value)
+        return View(values.with_main_image(fields))
+
+
+class ArrayRecordItems(Items):
+    layout = "arrayrecord_items"
+
+    def __init__(self, path: str) -> None:
+        self._path, self._file = path, copies.handle(ArrayRecordFile, path)
+        stamp = paths.stamp(path)
+        index = index_cache.cached(
+            f"arrayrecord {path}", stamp, lambda: {"facts": index_cache.pack_text(self._examine(self._file.get()))}
+        )
+        self._length, self._content, self._pictures = index_cache.unpack_text(index["facts"])
+
+    def _bytes(self, index: int) -> bytes:
+        return self._file.get().read(index)
+
+
+class TfRecordItems(Items):
+    layout = "tfrecord_items"
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self._file = spool.spooled(path) if tfrecord.is_compressed(OpenFile(path)) else tfrecord.TfRecordFile(path)
+        self._length, self._content, self._pictures = self._examine(self._file)
+
+    def _bytes(self, index: int) -> bytes:
+        return self._file.read(index)
+
+
+def _listed(body: bytes, where: str) -> list[bytes] | Array:
+    values = tf_example.bytes_each(body) if len(body) >= 3 * _LEAST_BYTES_EACH else None
+    return tf_example.strings(body, where) if values is None else values
+
+
+def narrowed(name: str, value: Any) -> Any:
+    """An integer label as int32, like that of every other layout."""
+    return (
+        np.int32(value)
+        if name == "label" and isinstance(value, int | np.integer) and abs(int(value)) < 2**31
+        else value
+    )

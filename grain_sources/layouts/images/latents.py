@@ -1,0 +1,108 @@
+"""MaskDiT's latent LMDB: `z-<i>` holds float32 moments, channels first, and `y-<i>` the label."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from viewgrain.core.arrays import Array
+from viewgrain.core.errors import DataError
+from viewgrain.core.view import View
+from viewgrain.grain_sources.layouts import values
+from viewgrain.grain_sources.layouts.images import numbered_keys
+from viewgrain.grain_sources.source import Source
+from viewgrain.grain_sources.stores.store import Store
+
+
+def detect(store: Store) -> bool:
+    return "z-0" in store.names
+
+
+def open(
+    store: Store, *, shape: Sequence[int] | None = None, features: Store | None = None, stored_flips: bool = False
+) -> Source:
+    """Takes these options of `vg.open`.
+
+    Args:
+        shape: (channels, height, width) as stored. By default 8 channels on a square.
+        features: The matching LMDB of `feat-<i>`. `vg.open` takes its path.
+        stored_flips: The second half holds the mirrors of the first. They are then served only with `xflip`.
+    """
+    moments = _Family(store, "z")
+    moments.shape = values.latent_shape(moments.first_size(), shape, store.where("z-0"))
+    fields = {"moments": moments}
+    labels = moments.index["labels"]
+    if features is not None:
+        fields["feature"] = feature = _Family(features, "feat")
+        feature.shape = (feature.first_size() // 4,)
+        if not np.array_equal(feature.index["labels"][: len(labels)], labels):
+            raise DataError(features.path, f"its labels are not those of {store.path}", "Give the matching features.")
+    if stored_flips and not np.array_equal(labels[: len(labels) // 2], labels[len(labels) // 2 :]):
+        raise DataError(store.path, "its halves differ in labels, so it holds no flips", "Leave stored_flips out.")
+    return _Latents(fields, stored_flips)
+
+
+class _Family:
+    """The float32 values under `<prefix>-<i>`, and the labels beside them."""
+
+    shape: tuple[int, ...]
+
+    def __init__(self, store: Store, prefix: str) -> None:
+        self._store, self._pattern = store, f"{prefix}-#"
+        self.index = store._cached(f"latents {prefix}", self._build)
+
+    def _build(self) -> dict[str, Array]:
+        store = self._store
+        found = numbered_keys.families(store) or {}
+        if not {self._pattern, "y-#"} <= found.keys():
+            raise DataError(store.path, f"its keys are not {self._pattern} and y-#", "Check the path.")
+        if numbered_keys.stated_count(store) is None:
+            raise DataError(store.path, "it has no length key, so its writing was interrupted", "Write it again.")
+        numbered_keys.require_alike(store, found)
+        labels = [values.integer(store.read_at(k), store.where(store.names[k])) for k in found["y-#"][1].tolist()]
+        return {"members": found[self._pattern][1], "labels": np.array(labels, np.int32)}
+
+    def first_size(self) -> int:
+        return len(self._store.read_at(self.index["members"].item(0)))
+
+    def rows(self, indices: Array) -> Array:
+        """Channels last, as a view of the stored order: turning them back costs nothing."""
+        members, size = self.index["members"][indices], 4 * math.prod(self.shape)
+        rows = self._store._read_rows(members, size)
+        if rows is None:
+            odd = next(k for k in members.tolist() if len(self._store.read_at(k)) != size)
+            raise DataError(
+                self._store.where(self._store.names[odd]), f"it is not float32 of shape {self.shape}", "Write it again."
+            )
+        return np.moveaxis(rows.view("<f4").reshape(-1, *self.shape), 1, -1)
+
+
+class _Latents(Source):
+    def __init__(self, fields: dict[str, _Family], stored_flips: bool) -> None:
+        self._fields, self._stored_flips = fields, stored_flips
+
+    @property
+    def _all_labels(self) -> Array:
+        return self._fields["moments"].index["labels"]
+
+    def __len__(self) -> int:
+        return len(self._all_labels) // (2 if self._stored_flips else 1)
+
+    def _listed_labels(self) -> Array:
+        return self._all_labels[: len(self)]
+
+    def _columns(self, indices: Array) -> dict[str, Array]:
+        return {name: family.rows(indices) for name, family in self._fields.items()} | {
+            "label": self._all_labels[indices]
+        }
+
+    def read(self, index: int) -> View:
+        return View({name: column[0] for name, column in self._columns(np.array([index])).items()})
+
+    def _mirrored(self, index: int) -> View:
+        return self.read(len(self) + index) if self._stored_flips else super()._mirrored(index)
+
+    def _mirror_columns(self, indices: Array, mirrored: Array) -> dict[str, Array] | None:
+        return self._columns(indices + mirrored * len(self)) if self._stored_flips else None

@@ -1,0 +1,135 @@
+"""Pictures with a `dataset.json` of labels: StyleGAN's folders and ZIPs, and SURF's ZIPs and TARs, raw or encoded."""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+import unicodedata
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from viewgrain.core.arrays import Array
+from viewgrain.core.codecs import is_encoded_picture
+from viewgrain.core.errors import DataError
+from viewgrain.core.limits import MAX_JSON_BYTES
+from viewgrain.core.view import View
+from viewgrain.grain_sources.files.index_cache import Index, pack_text
+from viewgrain.grain_sources.layouts.images.pictures import PictureFiles, is_picture, picture_members, warn
+from viewgrain.grain_sources.layouts.values import camera_from_vector
+from viewgrain.grain_sources.source import Source, spread
+from viewgrain.grain_sources.stores.store import Store
+
+_LABEL_FILE = "dataset.json"
+_NUMBERED = re.compile(r"\d{5}/img\d{8}\.\w+")
+
+
+def detect(store: Store) -> bool:
+    if _LABEL_FILE in store.names:
+        text = store.read(_LABEL_FILE)
+        # One that is damaged counts too: its pictures must not pass for unlabelled ones.
+        if b'"labels"' in text or not text.rstrip().endswith((b"}", b"]")) or b"\0" in text[:4]:
+            return any(map(is_picture, store.names))
+    return any(map(_NUMBERED.fullmatch, store.names.sample(8)))
+
+
+def open(store: Store, *, raw: bool | None = None, shape: Sequence[int] | None = None) -> Source:
+    """Takes these options of `vg.open`.
+
+    Args:
+        raw: Whether members are bare uint8 pixels. By default this is told from their content.
+        shape: (height, width[, channels]) of raw members. By default they are taken to be square RGB.
+    """
+    text = store.read(_LABEL_FILE) if _LABEL_FILE in store.names else b'{"labels": null}'
+    index = store._cached("stylegan", lambda: _build(store, text), xxhash.xxh3_64_hexdigest(text))
+    if raw is False or (raw is None and shape is None and not _looks_raw(store, index["members"])):
+        vectors = index.get("vectors")
+        is_posed = vectors is not None and camera_from_vector(vectors.reshape(len(index["members"]), -1)[0])
+        return (_PosedFiles if is_posed else PictureFiles)(store, index)
+    if shape is None:
+        size = len(store.read_at(index["members"].item(0)))
+        shape = (math.isqrt(size // 3),) * 2
+        if 3 * math.prod(shape) != size:
+            raise DataError(store.path, f"its members are {size:,} raw bytes each", "Pass shape=(height, width, 3).")
+        warn(store.path, f"raw members are taken to be {shape[0]}x{shape[0]} RGB. Pass shape= to say otherwise.")
+    return _RawFiles(store, index, (*shape, 3)[:3])
+
+
+def _looks_raw(store: Store, members: Array) -> bool:
+    files = [store.read_at(members.item(i)) for i in spread(len(members), 3)]
+    return len({len(file) for file in files}) == 1 and len(files[0]) > 0 and not any(map(is_encoded_picture, files))
+
+
+class _PosedFiles(PictureFiles):
+    """EG3D's: each label is a camera, and each picture is of another subject."""
+
+    @property
+    def groups(self) -> Array:
+        return np.arange(len(self), dtype=np.int32)
+
+    def read(self, index: int) -> View:
+        view = super().read(index)
+        camera = camera_from_vector(view["label"])
+        if camera is None:
+            where = self._store.where(_LABEL_FILE)
+            raise DataError(where, f"the label of {self.name(index)} is not a camera like the others", "Correct it.")
+        return view.replace(camera=camera)
+
+
+class _RawFiles(PictureFiles):
+    def __init__(self, store: Store, index: Index, shape: tuple[int, ...]) -> None:
+        super().__init__(store, index)
+        self._shape = shape
+
+    def _picture(self, member: int) -> Array:
+        data = self._store.read_at(member)
+        if len(data) != math.prod(self._shape):
+            raise DataError(
+                self._store.where(self._store.names[member]),
+                f"{len(data):,} bytes are not raw pixels of shape {self._shape}",
+                "Pass the right shape=.",
+            )
+        return np.frombuffer(data, np.uint8).reshape(self._shape)
+
+
+def _plain(name: str) -> str:
+    """Windows and macOS each spell a name their own way."""
+    return unicodedata.normalize("NFC", name.replace("\\", "/").removeprefix("./"))
+
+
+def _build(store: Store, text: bytes) -> dict[str, Array]:
+    where, members = store.where(_LABEL_FILE), picture_members(store)
+    if len(text) > MAX_JSON_BYTES:
+        raise DataError(where, f"it is over the limit of {MAX_JSON_BYTES:,} bytes", "Split the dataset.")
+    try:
+        entries = json.loads(text)["labels"]
+        by_name: dict[str, Any] = {}
+        for name, label in entries.items() if isinstance(entries, dict) else entries or ():
+            if by_name.setdefault(_plain(name), label) != label:
+                raise ValueError(f"it gives {name} two labels")
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        raise DataError(where, f"it cannot be read ({error})", 'Expected {"labels": [[name, label], ...]}.') from None
+    if not by_name:
+        return {"members": members}
+    try:
+        labels = [by_name[_plain(store.names[member])] for member in members.tolist()]
+    except KeyError as error:
+        raise DataError(where, f"it has no label for {error.args[0]}", "Add one, or remove the picture.") from None
+    absent = len(by_name) - len(labels)
+    warnings = [f"{absent} picture(s) listed in {_LABEL_FILE} are absent, and are left out."] * (absent > 0)
+    return {"members": members, "warnings": pack_text(warnings)} | _label_arrays(labels, where)
+
+
+def _label_arrays(labels: list[Any], where: str) -> dict[str, Array]:
+    try:
+        values = np.array(labels, np.float64)  # This also reads numbers that were stored as strings.
+    except (ValueError, TypeError, OverflowError):
+        values = np.array(np.nan)
+    if values.ndim == 1 and ((values >= 0) & (values < 2**31) & (values == np.floor(values))).all():
+        return {"labels": values.astype(np.int32)}
+    if values.ndim < 2 or not np.isfinite(values).all():
+        raise DataError(where, "the labels are neither class numbers from 0 nor lists of one length", "Correct them.")
+    return {"vectors": values.astype(np.float32).ravel()} if values.size else {}

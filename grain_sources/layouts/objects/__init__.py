@@ -1,0 +1,1 @@
+"""Scenes with a mask for each object."""

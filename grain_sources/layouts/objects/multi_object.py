@@ -1,0 +1,240 @@
+"""A multi-object dataset as a whole: its files in order, its splits, and its stored form."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import itertools
+import os
+import re
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from viewgrain.core.arrays import Array
+from viewgrain.core.errors import DataError
+from viewgrain.core.fields.raster import Raster
+from viewgrain.core.fields.stack import Stack
+from viewgrain.core.serialising import content
+from viewgrain.core.view import View
+from viewgrain.grain_sources.combine import Joined, Rewritten
+from viewgrain.grain_sources.files.names import natural_order
+from viewgrain.grain_sources.layouts.images.pictures import warn
+from viewgrain.grain_sources.layouts.objects import parts as files
+from viewgrain.grain_sources.layouts.objects.schemas import CATER, CATER_RECORDS, OUT_OF_DISTRIBUTION, SCHEMAS, Schema
+from viewgrain.grain_sources.records import containers, spool
+from viewgrain.grain_sources.source import Source, spread
+
+LAYOUT = "multi_object"
+"""Also the key of `Source._about` that names the dataset."""
+
+_COUNTED_SPLITS, _USUAL_COUNTS = ("train", "test", "val"), (90_000, 5_000, 5_000)
+_SCHEMA_OF = {"tfrecord": files.schema_of_records, "hdf5": files.schema_of_hdf5}
+
+
+def recognised(paths: Sequence[str]) -> dict[str, Schema]:
+    """The schema of each path, or nothing if the first is not a file of a multi-object dataset."""
+    schemas: dict[str, Schema] = {}
+    for path in paths:
+        identify = _SCHEMA_OF.get(containers.kind_of(path))
+        schema = identify(path) if identify else None
+        first = next(iter(schemas.values()), schema)
+        if first is None:
+            break
+        if schema is None or schema.dataset != first.dataset or (first.dataset == "multi_dsprites" and schema != first):
+            names = ", ".join(map(os.path.basename, (paths[0], path)))
+            raise DataError(os.path.dirname(path), f"it holds several datasets: {names}", "Give one, or a pattern.")
+        schemas[path] = schema
+    return schemas
+
+
+def _own_split(schema: Schema) -> str | None:
+    """The split that a file is by publication, not by the count rule."""
+    return schema.variant if schema.dataset == CATER or schema.variant in OUT_OF_DISTRIBUTION else None
+
+
+def open_files(schemas: Mapping[str, Schema], splits: Sequence[str] | None) -> Source:
+    """The files as one source, training data first. Those that `splits` do not need are not read."""
+    ranks = {(schema.dataset, schema.variant): rank for rank, schema in enumerate(SCHEMAS)}
+    paths = sorted(schemas, key=lambda path: (ranks.get(schemas[path][:2], -1), natural_order(path)))
+    wanted = {"train" if name == "val" else name for name in map(str.lower, splits or ())}
+    if wanted <= {_own_split(schema) for schema in schemas.values()}:
+        paths = [path for path in paths if not wanted or _own_split(schemas[path]) in wanted]
+    parts: list[Source] = []
+    for schema, group in itertools.groupby(paths, schemas.__getitem__):
+        # CATER's test records are numbered on from its training records.
+        is_continued = (schema.dataset, schema.variant) == (CATER, "test")
+        first_id = (sum(map(len, parts)) or CATER_RECORDS["train"]) if is_continued else 0
+        count, is_download = 0, False
+        for path in _without_gaps(list(group)):
+            is_download = containers.kind_of(path) == "tfrecord"
+            part = files.Records(path, schema, first_id + count) if is_download else files.PortFile(path, schema)
+            parts.append(part)
+            count += len(part)
+        if is_download and count < schema.records and not spool.has_enough():
+            warn(path, f"{schema.title} was published with {schema.records:,} records, and {count:,} are here.")
+    names = [_own_split(schemas[path]) if len(part) else None for path, part in zip(paths, parts, strict=True)]
+    source = Scenes(parts[0] if names == [None] else Joined(parts, names))
+    dataset = schemas[paths[0]].dataset
+    source.layout, source._about = LAYOUT, {LAYOUT: dataset, "background_slots": 4 if dataset == "objects_room" else 1}
+    return source
+
+
+def _without_gaps(paths: list[str]) -> list[str]:
+    """After a missing shard, every `image_id` would be another record's."""
+    numbers = [int(match[1]) for path in paths if (match := re.search(r"-(\d+)-of-\d+$", path))]
+    if missing := next((a + 1 for a, b in itertools.pairwise(numbers) if b > a + 1), None):
+        raise DataError(paths[0], f"shard {missing} is missing from its series", "Run `viewgrain download` again.")
+    return paths
+
+
+class Scenes(Rewritten):
+    """What a multi-object dataset does alike in every container."""
+
+    _narrowed: tuple[Source, frozenset[str]] | None = None  # The whole source, and the fields that are wanted.
+
+    def read(self, index: int) -> View:
+        return self._inner.read(index)
+
+    def _only(self, fields: Collection[str]) -> Source:
+        narrow = copy.copy(self)
+        narrow._inner, narrow._narrowed = self._inner._only(fields), (self, frozenset(fields))
+        return narrow
+
+    def _columns(self, indices: Array) -> dict[str, Any] | None:
+        if (columns := self._inner._columns(indices)) is not None:
+            return columns
+        views = [self.read(index).fields for index in indices.tolist()]
+        if any(view.keys() != views[0].keys() for view in views):
+            return None
+        names = [name for name in views[0] if self._narrowed is None or name in self._narrowed[1]]
+        stacked = {name: _stacked([view[name] for view in views]) for name in names}
+        return None if any(column is None for column in stacked.values()) else stacked
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """Of decoded pixels, which unlike their stored bytes are the same in every container."""
+        if self._narrowed:
+            return self._narrowed[0].fingerprint
+        digest = xxhash.xxh3_64(str(len(self)).encode())
+        for index in spread(len(self), 8):
+            try:
+                fields = {k: f.samples() if isinstance(f, Raster) else f for k, f in self.read(index).items()}
+                digest.update(content(View(fields)))
+            except DataError:
+                digest.update(b"unreadable")
+        return digest.hexdigest()
+
+
+def restored(converted: Source) -> Source:
+    source = Scenes(converted)
+    source.fingerprint = converted.fingerprint
+    return source
+
+
+def _stacked(fields: Sequence[Any]) -> Array | Stack | None:
+    """One field of several records. Pixels stay unread, in case a later step drops them."""
+    first = fields[0]
+    if not isinstance(first, Raster):
+        return np.stack(fields) if all(np.shape(field) == np.shape(first) for field in fields) else None
+    shapes = {field.shape if isinstance(field, Stack) else (*field.size, 3) for field in fields}
+    if len(shapes) > 1 or any(field.pending for field in fields):
+        return None
+    blend = not isinstance(first, Stack) or first.blend
+    return Stack(lambda: np.stack([field.samples() for field in fields]), (len(fields), *shapes.pop()), blend)
+
+
+def object_counts(source: Source) -> Array | None:
+    """How many objects each record has, if the dataset says. No pixel is decoded."""
+    counts = source._column("objects")
+    if counts is not None or "visibility" not in source[0]:
+        return counts
+    return np.array([files.count_objects(view["visibility"]) for view in source], np.int8)
+
+
+class ForStorage(Rewritten):
+    """With compressed pictures, and the object counts as a column."""
+
+    def read(self, index: int) -> View:
+        return files.compressed(self._inner.read(index))
+
+    def _column(self, name: str) -> Array | None:
+        return object_counts(self._inner) if name == "objects" else None
+
+
+class _Divided(Rewritten):
+    def __init__(self, inner: Source, splits: Mapping[str, Sequence[range]]) -> None:
+        super().__init__(inner)
+        self._splits = splits
+
+    def read(self, index: int) -> View:
+        return self._inner.read(index)
+
+    def _columns(self, indices: Array) -> dict[str, Array] | None:
+        return self._inner._columns(indices)
+
+    def _only(self, fields: Collection[str]) -> Source:
+        return _Divided(self._inner._only(fields), self._splits)
+
+    @property
+    def splits(self) -> Mapping[str, Sequence[range]]:
+        return self._splits
+
+
+def with_splits(source: Source, names: Sequence[str], ttv: Sequence[int] | None, where: str) -> Source:
+    """`source` with the splits that `names` ask for, by the count rule where the files do not give them."""
+    own = source.splits
+    if ttv is not None and not (
+        np.shape(ttv) == (3,) and all(isinstance(count, int | np.integer) and count >= 0 for count in ttv)
+    ):
+        raise ValueError(f"ttv must be three counts of at least 0: train, test and val; got {ttv!r}.")
+    if unknown := set(names) - {*_COUNTED_SPLITS, *own}:
+        choices = list(dict.fromkeys([*_COUNTED_SPLITS, *own]))
+        raise DataError(
+            where, f"it has no split {min(unknown)!r}", f"Choose from {choices}, or open that split's file."
+        )
+    if set(names) <= (own.keys() if ttv is None else OUT_OF_DISTRIBUTION.keys()):
+        return source
+    if source._about[LAYOUT] == CATER and own:
+        if ttv is None and "val" in names:
+            raise DataError(where, "CATER has no official val split", "Take one from train: ttv=(train, test, val).")
+        spans = {} if ttv is None else _cater_spans(own, names, ttv, where)
+    elif own.keys() & set(_COUNTED_SPLITS):
+        remedy = "Leave ttv out and choose among those, or convert the whole dataset."
+        raise DataError(where, f"it was converted from the splits {list(own)}", remedy)
+    else:
+        spans = _counted_spans(source, _USUAL_COUNTS if ttv is None else ttv, where)
+    if empty := [name for name in names if name in spans and not spans[name]]:
+        raise ValueError(f"The split {empty[0]!r} is empty with ttv={ttv}, whose order is train, test, val.")
+    kept = {name: each for name, each in own.items() if ttv is None or name in OUT_OF_DISTRIBUTION}
+    return _Divided(source, kept | {name: [span] for name, span in spans.items() if span})
+
+
+def _too_few(where: str, found: int, kind: str, needed: int, ttv: Sequence[int]) -> DataError:
+    cause = f"it has {found:,} {kind}, and the counts {tuple(ttv)} for train, test and val need {needed:,}"
+    return DataError(where, cause, "Convert more records, pass a smaller ttv=, or leave split= out.")
+
+
+def _counted_spans(source: Source, ttv: Sequence[int], where: str) -> dict[str, range]:
+    available = min((span.start for spans in source.splits.values() for span in spans), default=len(source))
+    if sum(ttv) > available:
+        raise _too_few(where, available, "records to divide", sum(ttv), ttv)
+    edges = list(itertools.accumulate(map(int, ttv), initial=0))
+    if edges[-1] and source[edges[-1] - 1]["image_id"] != edges[-1] - 1:
+        raise DataError(where, "its records are not the dataset's first", "Convert the whole dataset, then split it.")
+    return dict(zip(_COUNTED_SPLITS, itertools.starmap(range, itertools.pairwise(edges)), strict=True))
+
+
+def _cater_spans(
+    own: Mapping[str, Sequence[range]], names: Sequence[str], ttv: Sequence[int], where: str
+) -> dict[str, range]:
+    """No record crosses the official boundary: val follows train among the official training records."""
+    train, test, val = map(int, ttv)
+    training, testing = (next(iter(own.get(name, ())), range(0)) for name in CATER_RECORDS)
+    if {"train", "val"} & set(names) and train + val > len(training):
+        raise _too_few(where, len(training), "official training records", train + val, ttv)
+    if "test" in names and test > len(testing):
+        raise _too_few(where, len(testing), "official test records", test, ttv)
+    return {"train": training[:train], "test": testing[:test], "val": training[train : train + val]}

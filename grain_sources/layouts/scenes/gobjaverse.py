@@ -1,0 +1,69 @@
+"""G-Objaverse: `<object>/<view>/<view>.png`, its camera in `.json`, and depth in channel A of `_nd.exr`."""
+
+from __future__ import annotations
+
+import functools
+import math
+import re
+from collections.abc import Iterator
+
+import numpy as np
+
+from viewgrain.core.arrays import Array
+from viewgrain.core.fields.camera import NORMALISED
+from viewgrain.core.fields.depth import Depth
+from viewgrain.core.view import View
+from viewgrain.grain_sources.layouts import markers
+from viewgrain.grain_sources.layouts.scenes.frames import Frame, Lens, Reader, Scenes
+from viewgrain.grain_sources.source import Source
+from viewgrain.grain_sources.stores.store import Store
+
+_RIG_FOLDER = "/campos_512_v4"
+_UNIT_CUBE_RADIUS = math.sqrt(3) / 2
+
+
+def detect(store: Store) -> bool:
+    return any(b'"x_fov"' in store.read(name) for name in markers.found(store, "view folder")[:2])
+
+
+def open(store: Store, *, depth_channel: str = "A", near_plane: bool = False) -> Source:
+    """Takes these options of `vg.open`.
+
+    Args:
+        depth_channel: R, G and B hold the normal.
+        near_plane: Drops depth that is nearer than any object can be. The renderer blends depth with the
+            background's 0 along outlines, so a rim of pixels floats toward the camera.
+    """
+    source = (_WithNearPlane if near_plane else Scenes)(store, "gobjaverse", _frames, depth_channel=depth_channel)
+    if source.group_names == (_RIG_FOLDER[1:],):  # One object, named by the folder or archive around this one.
+        source.group_names = (re.split("/|: ", store.path)[-2].partition(".")[0],)
+    return source
+
+
+class _WithNearPlane(Scenes):
+    def read(self, index: int) -> View:
+        view = super().read(index)
+        if "depth" not in view:
+            return view
+        near = np.linalg.norm(view.fields["camera"].world_from_camera[:3, 3]) - _UNIT_CUBE_RADIUS
+        return view.replace(depth=Depth(functools.partial(_beyond, view["depth"], near), origin=view["depth"].origin))
+
+
+def _beyond(stored: Depth, near: float) -> Array:
+    depth = stored.lengths()
+    return np.asarray(depth * (depth >= near))
+
+
+def _frames(reader: Reader) -> Iterator[Frame]:
+    matches = markers.matching(reader.store, "view folder")
+    with_depth = {match[1] for match in matches if f"{match[0][:-5]}_nd.exr" in reader.store.names}
+    for match in matches:
+        camera, stem, pose = reader.json(match[0]), match[0][:-5], np.eye(4)
+        try:
+            pose[:3] = np.array([camera[name] for name in ("x", "y", "z", "origin")], np.float64).reshape(4, 3).T
+            fx, fy = (0.5 / math.tan(camera[name] / 2) for name in ("x_fov", "y_fov"))
+        except (KeyError, TypeError, ValueError, ArithmeticError):
+            raise reader.error(match[0], "it needs the vectors x, y, z and origin, and x_fov and y_fov") from None
+        scene = (match[1] or "")[:-1].removesuffix(_RIG_FOLDER)
+        depth = f"{stem}_nd.exr" if match[1] in with_depth else None
+        yield Frame(scene, f"{stem}.png", pose, Lens(fx, fy, 0.5, 0.5, NORMALISED), depth, number=int(match[2]))

@@ -1,0 +1,56 @@
+"""RealEstate10K and ACID: `<clip>.txt`, and frames extracted to a folder `<clip>/` anywhere in the dataset.
+
+After the video's address, each line is a time stamp, normalised `fx fy cx cy`, two zeros, and `camera_from_world`.
+"""
+
+from __future__ import annotations
+
+import posixpath
+from collections.abc import Iterator
+
+import numpy as np
+
+from viewgrain.core.fields.camera import NORMALISED
+from viewgrain.grain_sources.files.names import natural_order
+from viewgrain.grain_sources.layouts import markers
+from viewgrain.grain_sources.layouts.images.pictures import is_picture
+from viewgrain.grain_sources.layouts.scenes.frames import Frame, Lens, Reader, Scenes, inverted
+from viewgrain.grain_sources.source import Source
+from viewgrain.grain_sources.stores.store import Store
+
+_NUMBERS_A_LINE = 19
+
+
+def detect(store: Store) -> bool:
+    heads = (store.read(name)[:2000].splitlines() for name in markers.found(store, "clip")[:3])
+    return any(b"://" in lines[0] and len(lines[1].split()) == _NUMBERS_A_LINE for lines in heads if len(lines) > 1)
+
+
+def open(store: Store) -> Source:
+    return Scenes(store, "realestate10k", _frames, ("camera_from_world", "opencv"))
+
+
+def _frames(reader: Reader) -> Iterator[Frame]:
+    folders: dict[str, set[str]] = {}
+    for name in filter(is_picture, reader.store.names):
+        folders.setdefault(posixpath.basename(folder := posixpath.dirname(name)), set()).add(folder)
+    if not folders:
+        reader.warnings.append("Extract each clip's frames to <clip>/<time stamp>.png.")
+    for match in markers.matching(reader.store, "clip"):
+        lines = [line for line in reader.lines(match[0]) if line]
+        if not lines or "://" not in lines[0]:
+            continue
+        rows = [reader.numbers(match[0], line, _NUMBERS_A_LINE) for line in lines[1:]]
+        stamps = [line.split()[0].lstrip("0") for line in lines[1:]]
+        # Of several folders of that name, the one nearest to the camera file.
+        folder = max(
+            sorted(folders.get(match[2], [match[2]])), key=lambda f: len(posixpath.commonprefix([f, match[0]]))
+        )
+        files = sorted(filter(is_picture, reader.store.names.under(folder)), key=natural_order)
+        by_stamp = {file.rpartition(".")[0].lstrip("0"): file for file in files}
+        if len(files) == len(rows) and sum(stamp in by_stamp for stamp in stamps) <= 1:
+            by_stamp = dict(zip(stamps, files, strict=True))  # Numbered 0, 1, 2 instead.
+        for stamp, row in zip(stamps, rows, strict=True):
+            pose = inverted(np.reshape([*row[7:], 0, 0, 0, 1], (4, 4)))
+            picture = f"{folder}/{by_stamp.get(stamp, f'{stamp or 0}.png')}"
+            yield Frame(match[0][:-4], picture, pose, Lens(row[1], row[2], row[3], row[4], NORMALISED))

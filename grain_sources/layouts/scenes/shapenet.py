@@ -1,0 +1,111 @@
+"""LN3Diff's ShapeNet renders: `<object>/rgb/<view>.png`, its `_depth0001.exr`, and `<object>/pose/<view>.txt`."""
+
+from __future__ import annotations
+
+import posixpath
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Literal
+
+import numpy as np
+import xxhash
+
+from viewgrain.core.codecs.exr import Exr
+from viewgrain.core.errors import DataError
+from viewgrain.core.fields.camera import NORMALISED
+from viewgrain.grain_sources.files.names import natural_order
+from viewgrain.grain_sources.layouts import markers
+from viewgrain.grain_sources.layouts.images import label_table
+from viewgrain.grain_sources.layouts.images.pictures import is_picture
+from viewgrain.grain_sources.layouts.scenes.frames import Frame, Lens, Reader, Scenes
+from viewgrain.grain_sources.source import Source
+from viewgrain.grain_sources.stores.store import Store
+
+_LENS = Lens(525 / 512, 525 / 512, 0.5, 0.5, NORMALISED)
+_DEPTH_ENDING = "_depth0001.exr"
+
+
+def has_pictures(store: Store, folder: str | None) -> bool:
+    return bool(store.names.starting_with(f"{folder or ''}rgb/"))
+
+
+def detect(store: Store) -> bool:
+    return any(has_pictures(store, name.rpartition("pose/")[0]) for name in markers.found(store, "pose"))
+
+
+def open(
+    store: Store, *, object_list: Sequence[str] | Literal[False] | None = None, depth_channel: str | None = None
+) -> Source:
+    """Takes these options of `vg.open`.
+
+    Args:
+        object_list: The objects to read, in order, or the path of a file of them. By default a
+            `<name>_train_list.txt` beside the root is used; False ignores it.
+        depth_channel: The EXR channel. By default B, as in the original, or else as `vg.Depth` chooses.
+    """
+    return open_objects(store, "shapenet", _frames, object_list, depth_channel)
+
+
+def open_objects(
+    store: Store,
+    layout: str,
+    frames: Callable[[Reader, str], Iterable[Frame]],
+    object_list: Sequence[str] | Literal[False] | None,
+    depth_channel: str | None,
+) -> Scenes:
+    """The objects in `object_list`, or else all folders with poses, each read by `frames`."""
+    if object_list is None and len(lists := [n for n in markers.found(store, "table") if n.endswith("_list.txt")]) == 1:
+        # The store is the root's parent. With other roots in it, the list speaks for only one of them.
+        is_alone = sum(child.endswith("/") for child in store.names.children()) == 1
+        object_list = listed_objects(store.read(lists[0])) if is_alone else None
+    key = f"{layout} {xxhash.xxh3_64_hexdigest(repr(object_list).encode())}"
+    source = Scenes(store, key, lambda r: (frame for folder in _folders(r, object_list) for frame in frames(r, folder)))
+    source._depth_channel = depth_channel or _original_channel(source)
+    return source
+
+
+def listed_objects(data: bytes) -> list[str]:
+    return list(dict.fromkeys(label_table.decode(data).split()))
+
+
+def _original_channel(source: Scenes) -> str | None:
+    try:
+        header = source.read(0).fields["depth"].picture()
+    except (KeyError, DataError):  # A bad file is reported when its record is read.
+        return "B"
+    return "B" if isinstance(header, Exr) and "B" in header.channels and "Z" not in header.channels else None
+
+
+def _folders(reader: Reader, object_list: Sequence[str] | Literal[False] | None) -> list[str]:
+    folders = sorted({match[1] or "" for match in markers.matching(reader.store, "pose")}, key=lambda name: name[:-1])
+    if object_list is not None and object_list is not False:
+        by_id = {posixpath.basename(folder[:-1]): folder for folder in folders}
+        folders = [by_id[name] for name in object_list if name in by_id]
+        if absent := [name for name in object_list if name not in by_id]:
+            reader.warnings.append(f"{len(absent):,} object(s) in the list are absent, such as {absent[0]!r}.")
+        if unlisted := len(by_id) - len(folders):
+            reader.warnings.append(f"{unlisted:,} object(s) are not in the list. object_list=False reads them too.")
+    return folders
+
+
+def _frames(reader: Reader, folder: str) -> Iterator[Frame]:
+    return object_frames(reader, folder, lambda view: _LENS)
+
+
+def object_frames(reader: Reader, folder: str, lens: Callable[[str], Lens]) -> Iterator[Frame]:
+    names = reader.store.names
+    files = set(names.under(f"{folder}rgb"))
+    pictures = {file.rpartition(".")[0]: file for file in sorted(files) if is_picture(file) and "depth" not in file}
+    posed = {file[:-4] for file in names.under(f"{folder}pose") if file.endswith(".txt")}
+    has_depth = any(file.endswith(_DEPTH_ENDING) for file in files)
+    views = sorted(posed | pictures.keys(), key=natural_order)
+    is_numbered = all(view.isdecimal() and len(view) < 10 for view in views)
+    for view in views:
+        name, picture = f"{folder}pose/{view}.txt", f"{folder}rgb/{pictures.get(view, view + '.png')}"
+        # The original reads float32, and its LMDBs hold that. A picture with no pose is counted as badly posed.
+        numbers = reader.numbers(name, " ".join(reader.lines(name)), 16) if view in posed else [np.nan] * 16
+        with np.errstate(over="ignore"):
+            pose = np.array(numbers, np.float32).reshape(4, 4).astype(np.float64)
+        if abs(pose[3, :3]).max() > 1e-4 and np.isfinite(pose).all():
+            raise reader.error(name, "its last row is not 0 0 0 1, so it may be transposed")
+        depth = f"{folder}rgb/{view}{_DEPTH_ENDING}" if has_depth else None
+        yield Frame(folder[:-1], picture, pose, lens(view), depth, number=int(view) if is_numbered else None)

@@ -1,0 +1,66 @@
+"""ShapeNet-SRN and its relatives, such as NSVF and NeRF++: `rgb/`, `pose/` and `intrinsics.txt` for each object."""
+
+from __future__ import annotations
+
+import posixpath
+from collections.abc import Iterator, Sequence
+from typing import Literal
+
+from viewgrain.grain_sources.layouts import markers
+from viewgrain.grain_sources.layouts.scenes import shapenet
+from viewgrain.grain_sources.layouts.scenes.frames import Frame, Lens, Reader, inverted
+from viewgrain.grain_sources.source import Source
+from viewgrain.grain_sources.stores.store import Store
+
+_NSVF_SPLITS = {"0_": "train", "1_": "val", "2_": "test"}
+
+
+def detect(store: Store) -> bool:
+    if not shapenet.detect(store):
+        return False
+    folder = markers.found(store, "pose")[0].rpartition("pose/")[0]
+    return bool(markers.found(store, "intrinsics") or store.names.starting_with(f"{folder}intrinsics/"))
+
+
+def open(
+    store: Store, *, object_list: Sequence[str] | Literal[False] | None = None, depth_channel: str | None = None
+) -> Source:
+    """Takes the options of the layout `shapenet`."""
+    source = shapenet.open_objects(store, "srn", _frames, object_list, depth_channel)
+    if any(_intrinsics(Reader(store), name)[1] for name in markers.found(store, "intrinsics")[:1]):
+        source._stored_as = "camera_from_world", "opencv"
+    return source
+
+
+def _frames(reader: Reader, folder: str) -> Iterator[Frame]:
+    """NeRF++ has a file of intrinsics for each view. Otherwise the nearest one above the object holds."""
+    above = [
+        f"{folder[: at + 1]}intrinsics.txt" for at in range(len(folder) - 1, -2, -1) if at < 0 or folder[at] == "/"
+    ]
+    for_each_view = reader.store.names.starting_with(f"{folder}intrinsics/")
+    file = next((name for name in above if name in reader.store.names), above[0])
+    shared, is_inverted = (None, False) if for_each_view else _intrinsics(reader, file)
+
+    def lens(view: str) -> Lens:
+        return shared or _intrinsics(reader, f"{folder}intrinsics/{view}.txt")[0]
+
+    frames = list(shapenet.object_frames(reader, folder, lens))
+    splits = [_NSVF_SPLITS.get(posixpath.basename(frame.image)[:2]) for frame in frames]
+    for frame, split in zip(frames, splits, strict=True):
+        pose = inverted(frame.world_from_camera) if is_inverted else frame.world_from_camera
+        yield frame._replace(world_from_camera=pose, split=split if all(splits) else None)
+
+
+def _intrinsics(reader: Reader, name: str) -> tuple[Lens, bool]:
+    """The lens, and whether the poses are `camera_from_world`."""
+    lines = [reader.numbers(name, line) for line in reader.lines(name) if line]
+    counts = list(map(len, lines))
+    if counts in ([4] * 4, [3] * 3, [16], [9]):  # NSVF's captured scenes have a plain matrix.
+        numbers = [number for line in lines for number in line]
+        side = 4 if len(numbers) == 16 else 3
+        return Lens(numbers[0], numbers[side + 1], numbers[2], numbers[side + 2], None), False
+    size = next((line for line in reversed(lines[3:5]) if len(line) == 2), None)
+    if size is None or counts[0] not in (3, 4) or not all(1 <= side < 2**31 for side in size):
+        raise reader.error(name, "it needs `f cx cy` on line 1, and `height width` on line 4 or 5")
+    focal, cx, cy = lines[0][:3]
+    return Lens(focal, focal, cx, cy, (int(size[0]), int(size[1]))), counts[4:5] == [1] and lines[4][0] != 0

@@ -1,1 +1,0 @@
-"""Buckets and web servers: requests, URLs, and local copies."""

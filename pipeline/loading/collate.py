@@ -1,0 +1,144 @@
+"""Samples to a batch with fixed shapes and dtypes that JAX takes unchanged."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from viewgrain.core.arrays import Array
+from viewgrain.core.columns import Rows
+from viewgrain.core.drawing import Undrawn
+from viewgrain.core.fields.field import Field
+from viewgrain.core.memory import Allocator, contiguous
+
+Batch = dict[str, Any]
+
+_SAME_FIELDS = "Open one split at a time with split=, or keep the common fields with Select."
+_KIND = operator.attrgetter("shape", "dtype")
+_NARROWER = {"float64": "float32", "int64": "int32", "uint64": "uint32", "complex128": "complex64"}
+
+
+def as_fields(sample: Any) -> Mapping[str, Any]:
+    if sample is None:
+        raise ValueError("An element is None, as after filter(). Choose the records before batching instead.")
+    return sample if isinstance(sample, Mapping) else {"data": sample}
+
+
+def allocate(template: Mapping[str, Any], rows: int, empty: Allocator) -> Batch:
+    """An unfilled batch for samples like `template`. On a CPU, JAX may alias it."""
+    batch: Batch = {}
+    for key, value in sorted(template.items()):
+        if isinstance(value, Mapping):
+            batch[key] = allocate(value, rows, empty)
+        else:
+            array = value if type(value) is Undrawn else _numeric(key, value)
+            batch[key] = empty((rows, *array.shape), _jax_dtype(array.dtype))
+    return batch
+
+
+def sample_bytes(sample: Mapping[str, Any]) -> int:
+    return sum(
+        sample_bytes(value) if isinstance(value, Mapping) else _numeric(key, value).nbytes
+        for key, value in sample.items()
+    )
+
+
+def from_columns(columns: Mapping[str, Array]) -> Batch:
+    return {key: contiguous(for_jax(key, columns[key])) for key in sorted(columns)}
+
+
+def put(batch: Batch, row: int, sample: Mapping[str, Any]) -> list[tuple[Undrawn, Array]]:
+    """Copies `sample` into a row, but for its undrawn pictures. It returns those, each with its place."""
+    if batch.keys() != sample.keys():
+        raise ValueError(
+            f"Samples have different fields: {sorted(batch)} and {sorted(sample)}. "
+            + ("Put Undistort() before Render." if batch.keys() ^ sample.keys() == {"distortion"} else _SAME_FIELDS)
+        )
+    targets = []
+    for key, column in batch.items():
+        value = sample[key]
+        if type(column) is dict:
+            targets += put(column, row, value)
+            continue
+        if type(value) is not Undrawn and (type(value) is not np.ndarray or value.dtype != column.dtype):
+            value = for_jax(key, value)
+        if value.shape != column.shape[1:] or value.dtype != column.dtype:
+            raise ValueError(
+                f"{key!r} is {column.dtype} {column.shape[1:]} in one sample and {value.dtype} {value.shape} in "
+                "another. Resize, crop, pad or cast it before batching."
+            )
+        if type(value) is Undrawn:
+            targets.append((value, column[row]))
+        else:
+            column[row] = value
+    return targets
+
+
+def has_one_shape(columns: Mapping[str, Any]) -> bool:
+    """Whether each column is an array, or undrawn pictures that are alike."""
+    return all(
+        type(column) is np.ndarray
+        or (type(column) is Rows and set(map(type, column)) == {Undrawn} and len(set(map(_KIND, column))) == 1)
+        for column in columns.values()
+    )
+
+
+def put_columns(batch: Batch, rows: Array, columns: Mapping[str, Any]) -> list[tuple[Rows, Array]] | None:
+    """`put` for columns that `has_one_shape`. None if anything does not fit, which `put` then explains."""
+    if batch.keys() != columns.keys():
+        return None
+    targets = []
+    for key, target in batch.items():
+        column = columns[key]
+        if type(target) is dict:
+            return None
+        kind = target.shape[1:], target.dtype
+        if type(column) is np.ndarray and ((column := for_jax(key, column)).shape[1:], column.dtype) == kind:
+            target[rows] = column
+        elif type(column) is Rows and _KIND(column[0]) == kind:
+            targets.append((column, target))
+        else:
+            return None
+    return targets
+
+
+def mark_as_padding(batch: Batch, rows: Array) -> None:
+    """Makes sure that no row of these passes for a record, at any depth."""
+    for key, column in batch.items():
+        if type(column) is dict:
+            mark_as_padding(column, rows)
+        elif key == "valid" or (key in ("index", "nv_index") and column.dtype.kind == "i"):
+            column[rows] = False if key == "valid" else -1
+
+
+def for_jax(key: str, value: Any) -> Array:
+    """`value` in 32 bits at most. JAX would cut larger integers silently."""
+    array = _numeric(key, value)
+    narrow = array.astype(_jax_dtype(array.dtype), copy=False)
+    if narrow.itemsize < array.itemsize and array.dtype.kind in "iu" and _overflows(narrow, array):
+        raise ValueError(f"{key!r} holds an integer that does not fit JAX's 32 bits. Split it or drop it.")
+    return narrow
+
+
+def _overflows(narrow: Array, wide: Array) -> bool:
+    return bool((narrow != wide).any() if wide.ndim else narrow.item() != wide.item())
+
+
+@functools.cache
+def _jax_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    return np.dtype(_NARROWER.get(dtype.name, dtype)).newbyteorder("=")
+
+
+def _numeric(key: str, value: Any) -> Array:
+    if isinstance(value, Field):
+        raise TypeError(f"{key!r} is still a vg.{type(value).__name__}. End the steps with Render().")
+    array = np.asarray(value)
+    if array.dtype.kind in "OSUTMm" or array.dtype.names:
+        raise TypeError(
+            f"{key!r} is a {type(value).__name__}, and a batch holds only numbers. Encode it, or drop it with Select."
+        )
+    return array

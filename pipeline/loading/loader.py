@@ -1,0 +1,289 @@
+"""The unit of work: this host's rows of one step."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import dataclasses
+import functools
+import os
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import wait
+from typing import Any, TypeVar, cast
+
+import grain
+import numpy as np
+
+from viewgrain.core import memory
+from viewgrain.core.arrays import Array
+from viewgrain.core.columns import row_of
+from viewgrain.core.drawing import Drawing, draw_column, drawn
+from viewgrain.core.errors import DataError
+from viewgrain.grain_sources.combine import InMemory
+from viewgrain.grain_sources.files import urls
+from viewgrain.pipeline.loading import collate, pickling
+from viewgrain.pipeline.loading.collate import Batch
+from viewgrain.pipeline.loading.threads import Pool
+from viewgrain.pipeline.order import graph, randomness
+from viewgrain.pipeline.order.shard_local import ShardLocal
+from viewgrain.pipeline.order.stream import ENDLESS, Columns, Stream
+from viewgrain.processes import machine
+
+_Result = TypeVar("_Result")
+
+# So many bad records in a row mean a broken dataset and not a few bad files.
+_MOST_TRIES = 20
+_RETRY_SECONDS = (0.05, 0.25, 1.0, 4.0)
+ROWS_AT_ONCE, _MOST_BUSY_ROWS = 64, 8
+# The files of rows that are planned and not yet drawn.
+_MOST_HELD_BYTES = 2**24
+_LASTING = FileNotFoundError, NotADirectoryError, IsADirectoryError, PermissionError
+
+
+@dataclasses.dataclass
+class Loaded:
+    """A batch, and what went wrong on the way to it."""
+
+    batch: Batch = dataclasses.field(default_factory=dict)
+    bad_records: list[DataError] = dataclasses.field(default_factory=list)
+    retries: int = 0
+    restarts: int = 0
+
+    def retrying(self, read: Callable[..., _Result], *arguments: Any) -> _Result:
+        """Outlasts a passing I/O error, or raises it. Taking another record would part this host from the rest."""
+        for seconds in _RETRY_SECONDS:
+            try:
+                return read(*arguments)
+            except _LASTING:
+                raise
+            except OSError:
+                self.retries += 1
+                time.sleep(seconds)
+        try:
+            return read(*arguments)
+        except OSError as error:
+            error.add_note(f"viewgrain tried {len(_RETRY_SECONDS) + 1} times. Calling next() again retries this step.")
+            raise
+
+
+class Stopped(Exception):
+    """The batch is no longer wanted."""
+
+
+class Loader:
+    """Row r of the global batch at step n is element n * batch_size + r."""
+
+    def __init__(self, dataset: grain.MapDataset[Any], batch_size: int, rows: Array, *, replace: bool) -> None:
+        self.dataset, self.batch_size, self.rows, self.replace = dataset, batch_size, rows, replace
+        self.steps = -(-len(dataset) // batch_size)
+        self.overlaps = False
+        """Whether a batch's rows are loaded at once, because each waits for the network."""
+        self._plain = graph.with_maps_as_steps(dataset)
+        if isinstance(order := getattr(dataset, "order", None), ShardLocal) and order.batch_size != batch_size:
+            raise ValueError(f"vg.shard_local was given a batch size of {order.batch_size}, not {batch_size}.")
+
+    @property
+    def leaves(self) -> list[Any]:
+        return list(graph.leaves(self._plain))
+
+    def holds_the_gil(self, step: int) -> bool:
+        """Whether so much of a sample's time is Python that threads would queue for the interpreter."""
+        position = step * self.batch_size + int(self.rows[0])
+        return any(isinstance(leaf, Stream) and leaf.holds_the_gil(position % len(leaf)) for leaf in self.leaves)
+
+    @property
+    def keeps_records(self) -> bool:
+        return any(isinstance(getattr(dataset, "records", None), InMemory) for dataset in self.leaves)
+
+    def reads_remotely(self, step: int) -> bool:
+        """Whether records are fetched one by one, as a sample of each dataset shows."""
+        before = urls.reads()
+        for dataset in self.leaves if urls.in_use() else ():
+            with contextlib.suppress(DataError, OSError):  # It is raised by the batch that needs it.
+                dataset[(step * self.batch_size + int(self.rows[0])) % len(dataset)]
+        return urls.reads() > before
+
+    def batch_bytes(self) -> int:
+        """The size of this host's rows, from one sample of each dataset."""
+        copies = (pickling.copy_of_user_code(dataset) or dataset for dataset in self.leaves)
+        sizes = [collate.sample_bytes(_first_good(copy, Loaded())) for copy in copies]
+        return max(1, *sizes) * len(self.rows)
+
+    def __call__(self, step: int, empty: memory.Allocator = np.empty, stop: threading.Event | None = None) -> Loaded:
+        start = step * self.batch_size
+        assembly = _Assembly(self, start + self.rows[self.rows < len(self.dataset) - start], empty, stop)
+        try:
+            batch = assembly.loaded.batch = assembly.build(self._plain)
+        except StopIteration as error:  # It would pass for the end of the data.
+            raise RuntimeError(f"A transform raised StopIteration at step {step}.") from error
+        own = batch.get("valid")
+        if own is not None and not (isinstance(own, np.ndarray) and own.dtype == bool and own.ndim == 1):
+            raise ValueError("'valid' marks a batch's real rows, so a sample's must be one bool. Rename it.")
+        batch["valid"] = assembly.valid if own is None else assembly.valid & own
+        return assembly.loaded
+
+
+class _Assembly:
+    """One batch in the making.
+
+    Rows go through the steps, and their pictures are then drawn in place. Several rows are planned before any is
+    drawn, since pixel work sweeps the interpreter out of the processor's caches.
+    """
+
+    def __init__(self, loader: Loader, positions: Array, empty: memory.Allocator, stop: threading.Event | None) -> None:
+        self.loaded, self.valid = Loaded(), np.ones(len(loader.rows), bool)
+        self.valid[len(positions) :] = False
+        self._loader, self._positions, self._empty, self._stop = loader, positions, empty, stop
+        self._batch: Batch | None = None
+        self._drawings: collections.deque[tuple[int, Drawing]] = collections.deque()
+        self._held_bytes = 0
+
+    def build(self, dataset: Any) -> Batch:
+        for part, rows, places in graph.parts(dataset, np.arange(len(self._positions)), self._positions):
+            if not isinstance(part, Stream):
+                self._add_rows(rows, part.__getitem__, places.tolist())
+                continue
+            records = part.record_numbers(places)
+            if part.takes_pictures and not self._loader.overlaps:
+                self._add_pictures(part, rows, places, records)
+            elif (columns := self._columns(part, places, records)) is None:
+                self._add_rows(rows, part.row, places.tolist(), records.tolist())
+            elif columns.steps_done < len(part.steps) or len(rows) < len(self.valid):
+                self._add_columns(part, rows, places, columns)
+            else:
+                with memory.taken_from(self._empty):
+                    return collate.from_columns(columns.fields)
+        self._draw()
+        if self._batch is None or not self.valid.all():
+            # A real sample, since zeros can make a masked loss NaN; and the same one on every host.
+            filler, padding = _first_good(self._loader.dataset, self.loaded), np.flatnonzero(~self.valid)
+            for row in padding.tolist():
+                self._put(row, filler)
+            collate.mark_as_padding(cast(Batch, self._batch), padding)
+        return cast(Batch, self._batch)
+
+    def _columns(self, stream: Stream, places: Array, records: Array) -> Columns | None:
+        if len(records) and not self._loader.overlaps:
+            # After a bad record the rows are read again, one by one.
+            with contextlib.suppress(DataError), memory.taken_from(self._empty):
+                return self.loaded.retrying(stream.columns, places, records)
+        return None
+
+    def _add_pictures(self, stream: Stream, rows: Array, places: Array, records: Array) -> None:
+        """In columns of as many rows as can be held at once."""
+        while len(rows):
+            self._check_wanted()
+            count, columns = stream.pictures(places, records, _MOST_HELD_BYTES, self.loaded.retrying)
+            if columns is None:
+                self._add_rows(rows[:count], stream.row, places[:count].tolist(), records[:count].tolist())
+            else:
+                self._add_columns(stream, rows[:count], places[:count], columns)
+            self._draw()
+            rows, places, records = rows[count:], places[count:], records[count:]
+
+    def _add_columns(self, stream: Stream, rows: Array, places: Array, columns: Columns) -> None:
+        fields, targets = columns.fields, None
+        if columns.steps_done == len(stream.steps) and len(rows) > 1 and collate.has_one_shape(fields):
+            batch = self._batch or collate.allocate(row_of(fields, 0), len(self.valid), self._empty)
+            targets = collate.put_columns(batch, rows, fields)
+        if targets is None:
+            self._add_rows(rows, functools.partial(stream.finished, columns), range(len(rows)), places.tolist())
+        else:
+            self._batch = batch
+            for pictures, target in targets:
+                self._drawings += draw_column(pictures, target, rows.tolist())
+
+    def _add_rows(self, rows: Array, read: Callable[..., Any], *arguments: Iterable[int]) -> None:
+        tasks = [functools.partial(self.loaded.retrying, read, *each) for each in zip(*arguments, strict=True)]
+        with _started(tasks) if self._loader.overlaps else contextlib.nullcontext(tasks) as results:
+            for row, result in zip(rows.tolist(), results, strict=True):
+                self._check_wanted()
+                try:
+                    self._put(row, collate.as_fields(result()))
+                except DataError as error:
+                    self._draw()  # So that faults are met in the order of their rows.
+                    self._replace(row, error)
+                if self._held_bytes > _MOST_HELD_BYTES:
+                    self._draw()
+
+    def _put(self, row: int, sample: Mapping[str, Any]) -> None:
+        """A damaged file may claim any size, so none sets the batch's shapes, or is blamed for its own, undecoded."""
+        batch = self._batch or collate.allocate(sample, len(self.valid), self._empty)
+        try:
+            targets = collate.put(batch, row, sample)
+        except ValueError:
+            drawn(sample)
+            raise
+        if targets and self._batch is None:
+            Drawing(targets).run()
+        elif targets:
+            self._drawings.append((row, drawing := Drawing(targets)))
+            self._held_bytes += drawing.held_bytes
+        self._batch = batch
+
+    def _draw(self) -> None:
+        self._held_bytes = 0
+        while self._drawings:
+            self._check_wanted()
+            row, drawing = self._drawings.popleft()
+            try:
+                drawing.run()
+            except DataError as error:
+                self._replace(row, error)
+
+    def _replace(self, row: int, error: DataError) -> None:
+        if not self._loader.replace:
+            raise error
+        self.loaded.bad_records.append(error)
+        if len(self._loader.dataset) < ENDLESS:
+            self.valid[row] = False
+            return
+        ((dataset, _, places),) = graph.parts(self._loader.dataset, np.array([row]), self._positions[[row]])
+        self._put(row, collate.as_fields(_stand_in(dataset, places.item(), self.loaded)))
+
+    def _check_wanted(self) -> None:
+        if self._stop is not None and self._stop.is_set():
+            raise Stopped
+
+
+@functools.cache
+def _row_threads(process: int) -> tuple[Pool, threading.Semaphore]:
+    turns = min(machine.usable_cores(), _MOST_BUSY_ROWS) + 1
+    return Pool(ROWS_AT_ONCE), threading.Semaphore(turns)
+
+
+@contextlib.contextmanager
+def _started(tasks: Sequence[Callable[[], Any]]) -> Iterator[Iterable[Callable[[], Any]]]:
+    """Starts all the tasks, and gives a call for each one's result. None is still running when the block is left."""
+    pool, turns = _row_threads(os.getpid())
+    futures = collections.deque(pool.submit(functools.partial(urls.taking_turns, turns, task)) for task in tasks)
+    try:
+        yield (futures.popleft().result for _ in tasks)
+    finally:
+        wait([future for future in futures if not future.cancel()])
+
+
+def _stand_in(dataset: Any, position: int, loaded: Loaded) -> Any:
+    """A good element in place of the one at `position`: the same one on every host."""
+    rng = randomness.generator(getattr(dataset, "random_seed", 0), position, "replacement")
+    for _ in range(_MOST_TRIES):
+        try:
+            return loaded.retrying(dataset.__getitem__, int(rng.random() * ENDLESS))
+        except DataError as error:
+            loaded.bad_records.append(error)
+    raise too_many(loaded.bad_records[-1], f"{_MOST_TRIES} records in a row")
+
+
+def _first_good(dataset: Any, loaded: Loaded) -> Mapping[str, Any]:
+    """A bad element before it is reported at the step that needs it."""
+    last = min(len(dataset), _MOST_TRIES) - 1
+    for position in range(last):
+        with contextlib.suppress(DataError):
+            return collate.as_fields(loaded.retrying(dataset.__getitem__, position))
+    return collate.as_fields(loaded.retrying(dataset.__getitem__, last))
+
+
+def too_many(last: DataError, count: str, remedy: str = "Repair the dataset.") -> DataError:
+    return DataError(last.where, f"{last.cause}, and {count} are bad", remedy)

@@ -1,0 +1,64 @@
+"""The streams behind a dataset: through mixtures, and through Grain's `map`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import grain
+import numpy as np
+
+from viewgrain.core.arrays import Array
+from viewgrain.pipeline.order.mixture import Mixture
+from viewgrain.pipeline.order.stream import Stream
+from viewgrain.transforms.steps import Step
+
+_MAPPED = type(grain.MapDataset.range(1).map(int))
+
+
+def with_maps_as_steps(dataset: Any) -> Any:
+    """A dataset with the same elements, in which what follows a recipe by `.map` is one more of its steps.
+
+    It is only for loading. Saved states and the stand-ins for bad records go by the dataset as it was given.
+    """
+    if isinstance(dataset, Mixture):
+        return _remixed(dataset, [with_maps_as_steps(parent) for parent in dataset.parents])
+    if type(dataset) is _MAPPED and (function := vars(dataset).get("_map_fn")):
+        parent = with_maps_as_steps(dataset.parents[0])
+        transform: Any = getattr(function, "__self__", None)
+        is_map = isinstance(transform, grain.transforms.Map) and not isinstance(transform, grain.transforms.RandomMap)
+        if all(isinstance(leaf, Stream) for leaf in leaves(parent)):
+            return _followed_by(parent, transform if is_map and function == transform.map else function)
+    return dataset
+
+
+def _followed_by(dataset: Any, step: Step) -> Any:
+    if isinstance(dataset, Mixture):
+        return _remixed(dataset, [_followed_by(parent, step) for parent in dataset.parents])
+    return dataset.followed_by(step) if isinstance(dataset, Stream) else dataset  # That one is never drawn.
+
+
+def _remixed(mixture: Mixture, parents: list[Any]) -> Mixture:
+    other = Mixture(parents, [1] * len(parents), mixture.random_seed, mixture.block)
+    other.shares = mixture.shares
+    return other
+
+
+def parts(dataset: Any, rows: Array, positions: Array) -> Iterator[tuple[Any, Array, Array]]:
+    """The datasets behind a mixture, each with the rows that it fills and its own positions for them."""
+    if not isinstance(dataset, Mixture):
+        yield dataset, rows, positions
+        return
+    chosen, places = dataset.locate(positions)
+    for number in np.unique(chosen).tolist():
+        yield from parts(dataset.parents[number], rows[chosen == number], places[chosen == number])
+
+
+def leaves(dataset: Any) -> Iterator[Any]:
+    """The datasets that a mixture draws from, or the dataset itself."""
+    if not isinstance(dataset, Mixture):
+        yield dataset
+        return
+    for parent, share in zip(dataset.parents, dataset.shares, strict=True):
+        if share:
+            yield from leaves(parent)

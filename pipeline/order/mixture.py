@@ -1,0 +1,104 @@
+"""Several endless datasets as one, drawn by weight."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+import sys
+from collections.abc import Sequence
+from fractions import Fraction
+from typing import Any
+
+import grain
+import numpy as np
+
+from viewgrain.core.arrays import Array
+from viewgrain.pipeline.order import randomness
+from viewgrain.pipeline.order.stream import ENDLESS
+
+# The blocks of a round hold each dataset's exact share, shuffled. So the number of earlier draws from a
+# dataset, which is the position to go on from, is known without replaying them. Saved states rely on this value.
+_ROUND = 1024
+
+
+def mix(
+    datasets: Sequence[grain.MapDataset[Any]], weights: Sequence[float], seed: int = 0, block: int = 1
+) -> grain.MapDataset[Any]:
+    """Draws one of `datasets` for each `block` consecutive elements, in proportion to `weights`.
+
+    Each dataset is walked in its own order with nothing skipped, so each keeps its epochs. The result is
+    endless, and its element p depends only on the seeds and p.
+
+    Args:
+        datasets: Endless datasets, such as recipes with `train=True`. Those that meet in a batch need the
+            same fields and shapes.
+        weights: One number of at least 0 for each. Only their ratios matter.
+        seed: Decides which dataset comes when.
+        block: 1 mixes samples. The global batch size mixes whole batches.
+    """
+    return Mixture(datasets, weights, seed, block)
+
+
+class Mixture(grain.MapDataset[Any]):
+    def __init__(
+        self, datasets: Sequence[grain.MapDataset[Any]], weights: Sequence[float], seed: int, block: int
+    ) -> None:
+        if not isinstance(datasets, Sequence) or not all(isinstance(ds, grain.MapDataset) for ds in datasets):
+            raise TypeError("Expected a list of grain.MapDataset. Pass each source through a recipe or vg.stream.")
+        if any(len(ds) < ENDLESS for ds in datasets):
+            raise ValueError("Only endless datasets mix. Pass train=True to the recipe, or call repeat().")
+        numbers = [float(weight) for weight in weights]
+        if len(numbers) != len(datasets) or not 0 < sum(numbers) < math.inf or min(numbers) < 0:
+            raise ValueError(
+                f"Expected a weight of at least 0 for each of the {len(datasets)} datasets, not all 0; got {numbers}."
+            )
+        self.random_seed, self.block = operator.index(seed), operator.index(block)
+        if self.block < 1:
+            raise ValueError(f"block must be at least 1; got {block}.")
+        super().__init__(tuple(datasets))
+        # Rounded, so that (0.1, 0.9) and (1, 9) are the same mixture.
+        self.shares = tuple(Fraction(number / math.fsum(numbers)).limit_denominator(10**9) for number in numbers)
+
+    def __len__(self) -> int:
+        return sys.maxsize
+
+    def __str__(self) -> str:
+        return f"Mixture({', '.join(map(str, self.shares))})"
+
+    def __getitem__(self, position: Any) -> Any:
+        if isinstance(position, slice):
+            return self.slice(position)
+        (chosen,), (inner,) = self.locate(np.array([operator.index(position) % len(self)]))
+        return self.parents[chosen][int(inner)]
+
+    def locate(self, positions: Array) -> tuple[Array, Array]:
+        """For each position, the number of its dataset and the position in that."""
+        blocks, offsets = np.divmod(positions, self.block)
+        rounds, places = np.divmod(blocks, _ROUND)
+        chosen, earlier = np.empty_like(positions), np.empty_like(positions)
+        for number in np.unique(rounds).tolist():
+            rows = rounds == number
+            chosen[rows], earlier[rows] = _round(self.shares, self.random_seed, number)[:, places[rows]]
+        return chosen, earlier * self.block + offsets
+
+
+@functools.lru_cache(maxsize=64)
+def _round(shares: tuple[Fraction, ...], seed: int, number: int) -> Array:
+    """For each block of a round, its dataset and how many blocks that has given before."""
+    before, after = _counts(shares, number * _ROUND), _counts(shares, (number + 1) * _ROUND)
+    chosen = np.repeat(np.arange(len(shares)), after - before)
+    earlier = np.concatenate([np.arange(*span) for span in zip(before, after, strict=True)])
+    places = randomness.shuffled_many(np.arange(_ROUND), _ROUND, randomness.derived_seed(seed, number, "mix"))
+    chosen[places] = chosen.copy()
+    earlier[np.argsort(chosen, kind="stable")] = earlier.copy()
+    return np.stack([chosen, earlier])
+
+
+def _counts(shares: tuple[Fraction, ...], blocks: int) -> Array:
+    """Divides `blocks` among the shares so that no count ever falls as `blocks` grows."""
+    counts, rest = [], sum(shares)
+    for share in shares:
+        counts.append(blocks * share // rest if share else 0)
+        blocks, rest = blocks - counts[-1], rest - share
+    return np.array(counts, np.int64)

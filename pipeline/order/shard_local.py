@@ -1,0 +1,148 @@
+"""An order that reads a few shards at a time, for data that is larger than the cache."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import operator
+from dataclasses import dataclass
+from typing import Any
+
+import grain
+import numpy as np
+
+from viewgrain.core.arrays import Array
+from viewgrain.grain_sources.source import Source
+from viewgrain.pipeline.order import randomness
+from viewgrain.pipeline.order.orders import Order
+from viewgrain.pipeline.order.stream import Stream
+
+_SHARDS_A_LANE = 16
+_RECORDS_AT_ONCE = 2**20
+
+
+def shard_local(
+    ds: grain.MapDataset[Any], global_batch_size: int, *, lanes: int | None = None, window: int = 2
+) -> grain.MapDataset[Any]:
+    """`ds` in an order in which each host reads only its share of the shards, a few at a time.
+
+    The rows of a batch are split into lanes. Each epoch deals the shuffled shards out to them, and each
+    lane shuffles the records of `window` shards at a time. An epoch has the same records as before, and the
+    stream is still the same on any number of hosts, but it now depends on how the data is sharded.
+
+    Args:
+        ds: A recipe's result or a `vg.stream`, with `train=True`.
+        global_batch_size: What `vg.batches` will be given.
+        lanes: Divides the batch size. Make it a multiple of every host count that the job may have. The
+            default is the most that leave 16 shards for each.
+        window: More mixes better. A host's cache must hold this many shards for each of its lanes.
+    """
+    if not (isinstance(ds, Stream) and ds.train and isinstance(ds.records, Source)):
+        raise TypeError("Expected a recipe's result or a vg.stream, of a vg.open source and with train=True.")
+    if isinstance(ds.order, ShardLocal):
+        raise ValueError("The dataset is already in the shard-local order.")
+    batch_size, (starts, shards) = operator.index(global_batch_size), _runs(ds.records)
+    if lanes is None:
+        most = max(1, len(np.unique(shards)) // _SHARDS_A_LANE)
+        lanes = max(count for count in range(1, most + 1) if batch_size % count == 0)
+    if min(batch_size, lanes, window) < 1 or batch_size % lanes:
+        raise ValueError(
+            f"lanes must divide the batch size, and window be positive; got {lanes}, {batch_size}, {window}."
+        )
+    within = np.arange(len(ds.records)) if ds.order is None and shards.max() + 1 < len(shards) else ds.order
+    order = ShardLocal(batch_size, operator.index(lanes), operator.index(window), starts, shards, within)
+    return Stream(ds.records, ds.steps, train=True, seed=ds.random_seed, order=order)
+
+
+def _runs(source: Source) -> tuple[Array, Array]:
+    """Where each run of records in one shard starts, and then the end; and each run's shard, counted from 0."""
+    starts, shards = [], []
+    for first in range(0, len(source), _RECORDS_AT_ONCE):
+        indices = np.arange(max(first - 1, 0), min(first + _RECORDS_AT_ONCE, len(source)))
+        numbers = source._shard_of(indices)
+        is_start = np.diff(numbers, prepend=numbers[0] if first else -1) != 0
+        starts.append(indices[is_start])
+        shards.append(numbers[is_start])
+    return np.concatenate([*starts, [len(source)]]), np.unique(np.concatenate(shards), return_inverse=True)[1]
+
+
+@dataclass(frozen=True, eq=False)
+class ShardLocal(Order):
+    """An epoch lays the shuffled shards end to end, and cuts that line into a stretch for each lane.
+
+    Odd lanes walk theirs backwards, so that two lanes want the shard that they share at the same time.
+    Saved states rely on all this never changing.
+    """
+
+    batch_size: int
+    lanes: int
+    window: int
+    starts: Array
+    shards: Array
+    within: Array | Order | None
+    """The records of an epoch. None is each once, if each shard is one run."""
+
+    def epoch_length(self, records: int) -> int:
+        if isinstance(self.within, Order):
+            return self.within.epoch_length(records)
+        return records if self.within is None else len(self.within)
+
+    def record_numbers(self, positions: Array, seed: int) -> Array:
+        length, width = self.epoch_length(int(self.starts[-1])), self.batch_size // self.lanes
+        records, epochs = np.empty_like(positions), positions // length
+        for epoch in np.unique(epochs).tolist():
+            chosen, plan = epochs == epoch, _plan(self, seed, epoch, length)
+            steps, rows = np.divmod(positions[chosen], self.batch_size)
+            records[chosen] = plan.records(rows // width, steps * width + rows % width)
+        return records
+
+    def turns_before(self, position: int) -> Array:
+        """How many records each lane has given before `position`."""
+        (step, row), width = divmod(position, self.batch_size), self.batch_size // self.lanes
+        return np.asarray(step * width + np.clip(row - np.arange(self.lanes) * width, 0, width))
+
+    def by_shard(self, records: Array) -> tuple[Array, Array]:
+        """The records, with those of a shard together; and where each shard starts among them, then the end."""
+        shards = self.shards[self.starts.searchsorted(records, "right") - 1]
+        sizes = np.bincount(shards)
+        return records[np.lexsort((records, shards))], _edges(sizes[sizes > 0])
+
+    @functools.cached_property
+    def fixed(self) -> tuple[Array | None, Array]:
+        return self.by_shard(self.within) if isinstance(self.within, np.ndarray) else (None, self.starts)
+
+
+def _edges(sizes: Array) -> Array:
+    return np.concatenate([[0], np.cumsum(sizes)]).astype(np.int64)
+
+
+class _Plan:
+    """One epoch."""
+
+    def __init__(self, order: ShardLocal, seed: int, epoch: int, length: int) -> None:
+        self._seed = randomness.derived_seed(seed, epoch, "shard local")
+        self._listed, firsts = order.fixed
+        if isinstance(order.within, Order):
+            self._listed, firsts = order.by_shard(order.within.record_numbers(epoch * length + np.arange(length), seed))
+        dealt = randomness.shuffled_many(np.arange(len(firsts) - 1), len(firsts) - 1, self._seed)
+        self._shard_edges = _edges(np.diff(firsts)[dealt])
+        self._shifts = firsts[dealt] - self._shard_edges[:-1]
+        self._earlier = order.turns_before(epoch * length)
+        self._lane_edges = _edges(order.turns_before((epoch + 1) * length) - self._earlier)
+        inner = self._shard_edges.searchsorted(self._lane_edges, "right")
+        cuts = [self._shard_edges[a + order.window - 1 : b : order.window] for a, b in itertools.pairwise(inner)]
+        self._window_edges = np.unique(np.concatenate([self._lane_edges, *cuts]))
+
+    def records(self, lanes: Array, turns: Array) -> Array:
+        turns = turns - self._earlier[lanes]
+        places = np.where(lanes % 2, self._lane_edges[lanes + 1] - 1 - turns, self._lane_edges[lanes] + turns)
+        windows = self._window_edges.searchsorted(places, "right") - 1
+        for window in np.unique(windows).tolist():
+            chosen, (start, stop) = windows == window, self._window_edges[window : window + 2].tolist()
+            seed = randomness.derived_seed(self._seed, window, "window")
+            places[chosen] = start + randomness.shuffled_many(places[chosen] - start, stop - start, seed)
+        slots = places + self._shifts[self._shard_edges.searchsorted(places, "right") - 1]
+        return np.asarray(slots if self._listed is None else self._listed[slots])
+
+
+_plan = functools.lru_cache(maxsize=8)(_Plan)

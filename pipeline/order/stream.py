@@ -1,0 +1,231 @@
+"""A source and a list of steps, as a dataset whose element p depends only on the seed and p."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import itertools
+import math
+import operator
+import os
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import grain
+import numpy as np
+import numpy.typing as npt
+from grain.transforms import Map, MapWithIndex, RandomMap
+
+from viewgrain.core.arrays import Array
+from viewgrain.core.columns import gathered, picture_name, row_of
+from viewgrain.core.drawing import drawn
+from viewgrain.core.errors import DataError
+from viewgrain.core.fields.image import Image
+from viewgrain.core.view import View
+from viewgrain.grain_sources.source import Source
+from viewgrain.pipeline.order import randomness
+from viewgrain.pipeline.order.orders import Order
+from viewgrain.transforms.render import Render
+from viewgrain.transforms.steps import Chain, Step, declared
+
+# A dataset at least this long is endless: a training stream, Grain's `repeat()`, or a slice of either.
+ENDLESS = 2**48
+# No training is held up by so few small records, so they are not worth the seconds that workers take to start.
+_FEW_RECORDS = 4096
+# A picture of up to so many pixels takes less time to decode than its record spends in Python.
+_FEW_PIXELS = 96 * 96
+
+
+def stream(
+    source: Any,
+    steps: Sequence[Step],
+    *,
+    train: bool = True,
+    seed: int = 0,
+    order: npt.ArrayLike | Order | None = None,
+) -> grain.MapDataset[Any]:
+    """Applies `steps` to the records of `source`.
+
+    A record that is a view or a dict gets the field `index`, its number in the source, before the first
+    step. Each random step gets a generator made from the seed, the position and the step's class name, so
+    adding a step leaves the draws of the others as they were.
+
+    Args:
+        source: Anything with `len()` and `[i]`, such as the result of `vg.open`.
+        steps: Grain `Map`, `RandomMap` or `MapWithIndex` transforms, or plain functions.
+        train: True gives endless epochs, each shuffled afresh. False gives one epoch, in order.
+        seed: Any integer.
+        order: The record numbers that make up an epoch, by default each once. Repeat a number to see
+            that record more often.
+    """
+    return Stream(source, steps, train=train, seed=seed, order=order)
+
+
+class Stream(grain.MapDataset[Any]):
+    def __init__(
+        self, source: Any, steps: Sequence[Step], *, train: bool, seed: int, order: npt.ArrayLike | Order | None
+    ) -> None:
+        super().__init__()
+        if isinstance(source, str | os.PathLike):
+            raise TypeError(f"Expected a source, not a path. Pass vg.open({os.fspath(source)!r}).")
+        if not len(source):
+            raise ValueError("The source has no records.")
+        # Grain's own methods are called `source` and `seed`, hence these names.
+        self.records, self.steps, self.train = source, tuple(steps), bool(train)
+        self.random_seed = operator.index(seed)
+        self.order = order if order is None or isinstance(order, Order) else _checked_order(order, len(source))
+        if isinstance(self.order, Order):
+            if not train:
+                raise ValueError(f"{type(order).__name__} is an order for training. With train=False, leave it out.")
+            self.epoch_length = self.order.epoch_length(len(source))
+        else:
+            self.epoch_length = len(source if self.order is None else self.order)
+        self._draw_names, self._chain = _draw_names(self.steps), Chain(self.steps)
+        self._takes_arrays, self.takes_pictures = _columns_taken(self.steps)
+
+    def __len__(self) -> int:
+        return sys.maxsize if self.train else self.epoch_length
+
+    def __str__(self) -> str:
+        return f"Stream({', '.join(type(step).__name__ for step in self.steps)})"
+
+    def __getitem__(self, position: Any) -> Any:
+        if isinstance(position, slice):
+            return self.slice(position)
+        position = operator.index(position) % len(self)  # Grain's datasets wrap, and `repeat` relies on it.
+        if isinstance(self.order, Order):
+            return self.element(position, int(self.record_numbers(np.array([position]))[0]))
+        slot = randomness.shuffled(position, self.epoch_length, self.random_seed) if self.train else position
+        return self.element(position, slot if self.order is None else int(self.order[slot]))
+
+    def record_numbers(self, positions: Array) -> Array:
+        if isinstance(self.order, Order):
+            return self.order.record_numbers(positions, self.random_seed)
+        slots = randomness.shuffled_many(positions, self.epoch_length, self.random_seed) if self.train else positions
+        return slots if self.order is None else self.order[slots]
+
+    def _read(self, record: int) -> Any:
+        sample = self.records[record]
+        if isinstance(sample, View):
+            return sample.amended(index=record)
+        return {**sample, "index": record} if isinstance(sample, Mapping) else sample
+
+    def element(self, position: int, record: int) -> Any:
+        sample = self.row(position, record)
+        return drawn(sample) if self._chain.defers else sample
+
+    def row(self, position: int, record: int) -> Any:
+        """The element, with its pictures perhaps still `Undrawn`."""
+        return self._chain(self._read(record), position, self._generator)
+
+    def columns(self, positions: Array, records: Array) -> Columns | None:
+        """These records read at once, and through the steps that allow it. None unless that is worth it."""
+        if not (self._takes_arrays and isinstance(self.records, Source)):
+            return None
+        if (fields := self.records._columns(records)) is None:
+            return None
+        columns = self._through(View.of(fields | {"index": records}), positions.tolist())
+        # A source's columns need not have the types of its rows until they are rendered.
+        return None if columns.steps_done < len(self.steps) and isinstance(columns.fields, View) else columns
+
+    def pictures(self, positions: Array, records: Array, most_bytes: int, retrying: Callable[..., Any]) -> Pictures:
+        """The leading records, as many as have files of about `most_bytes`, through the steps that allow it."""
+        views: list[View] = []
+        name, held_bytes = "", 0
+        try:
+            for record in records.tolist():
+                view = retrying(self._read, record)
+                name = name or picture_name(view)
+                if not name:
+                    return Pictures(len(records), None)
+                if type(view) is not View or type(image := view.fields.get(name)) is not Image:
+                    return Pictures(len(views) + 1, None)
+                data = retrying(image.stored.data)
+                views.append(view)
+                if (held_bytes := held_bytes + (len(data) if isinstance(data, bytes) else data.nbytes)) > most_bytes:
+                    break
+            if (columns := gathered(views, name)) is None:
+                return Pictures(len(views), None)
+            return Pictures(len(views), self._through(columns, positions[: len(views)].tolist()))
+        except DataError:
+            return Pictures(min(len(views) + 1, len(records)), None)
+
+    def _through(self, fields: View, positions: list[int]) -> Columns:
+        return Columns(*self._chain.columns(fields, positions, self._generator))
+
+    def finished(self, columns: Columns, row: int, position: int) -> Any:
+        """Like `row`, going on from where `columns` stopped."""
+        return self._chain(row_of(columns.fields, row), position, self._generator, columns.steps_done)
+
+    def holds_the_gil(self, position: int) -> bool:
+        """Whether a step says so, or there are many small records, which have no picture or a tiny one.
+
+        Nothing is assumed of the user's own sources and steps, and they are not run to find out.
+        """
+        if any(declared(step, "holds_the_gil") for step in self.steps):
+            return True
+        is_ours = all(type(part).__module__.startswith("viewgrain.") for part in (self.records, *self.steps))
+        if is_ours and isinstance(self.records, Source) and len(self.records) > _FEW_RECORDS:
+            with contextlib.suppress(DataError, OSError):  # It is raised by the batch that needs it.
+                view = self.records[self.record_numbers(np.array([position])).item()]
+                pictures = (field for field in view.fields.values() if isinstance(field, Image))
+                return sum(math.prod(picture.size) for picture in pictures) <= _FEW_PIXELS
+        return False
+
+    def followed_by(self, step: Step) -> Stream:
+        longer = Stream(self.records, [*self.steps, step], train=self.train, seed=self.random_seed, order=None)
+        longer.order, longer.epoch_length = self.order, self.epoch_length
+        return longer
+
+    def _generator(self, position: int, step: int) -> np.random.Generator:
+        return randomness.generator(self.random_seed, position, self._draw_names[step])
+
+
+class Columns(NamedTuple):
+    """Fields with a leading axis of rows."""
+
+    fields: Mapping[str, Any]
+    steps_done: int
+
+
+class Pictures(NamedTuple):
+    """So many records. Without columns they must go row by row: one is bad, or they are not all pictures alike."""
+
+    rows: int
+    columns: Columns | None
+
+
+def _columns_taken(steps: Sequence[Step]) -> tuple[bool, bool]:
+    """Whether the steps up to `Render` take columns of arrays; and whether they move and take columns of pictures."""
+    leading = list(itertools.takewhile(lambda step: not isinstance(step, Render), steps))
+    moving = [step for step in leading if not declared(step, "takes_columns")]
+    renders = len(leading) < len(steps) and bool(declared(steps[len(leading)], "takes_columns"))
+    takes_pictures = renders and bool(moving) and all(declared(step, "canvas_warp") for step in moving)
+    return not moving and (renders or len(leading) == len(steps)), takes_pictures
+
+
+def _draw_names(steps: Sequence[Step]) -> list[str]:
+    seen: collections.Counter[str] = collections.Counter()
+    names = []
+    for step in steps:
+        if isinstance(step, type) and issubclass(step, Map | RandomMap | MapWithIndex):
+            raise TypeError(f"The step {step.__name__} is a class. Write {step.__name__}(...).")
+        if not (isinstance(step, Map | RandomMap | MapWithIndex) or callable(step)):
+            raise TypeError(
+                f"{step!r} is not a Map, RandomMap, MapWithIndex or function. To filter, pass order= with "
+                "the records to keep."
+            )
+        name = type(step).__name__
+        names.append(f"{name} {seen[name]}")
+        seen[name] += 1
+    return names
+
+
+def _checked_order(order: npt.ArrayLike, length: int) -> Array:
+    numbers = np.asarray(order)
+    if numbers.ndim != 1 or numbers.dtype.kind not in "iu" or not numbers.size:
+        raise ValueError("order must be a non-empty list of record numbers.")
+    if numbers.min() < 0 or numbers.max() >= length:
+        raise ValueError(f"order must hold record numbers from 0 to {length - 1}.")
+    return numbers.astype(np.int64)

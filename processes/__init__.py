@@ -1,0 +1,1 @@
+"""What conversion and loading share about the machine and worker processes."""

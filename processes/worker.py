@@ -1,0 +1,100 @@
+"""A worker process, and its exceptions."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Mapping, Sequence
+from multiprocessing.connection import Connection, Pipe
+from typing import Any, NoReturn
+
+import cloudpickle
+import cv2
+
+_MAIN = "import sys; sys.path[:] = sys.argv[3:]; from viewgrain.processes.worker import run_worker; run_worker()"
+# Workers fill the cores already. Each of these libraries would add a thread for every core, when it is imported.
+_ONE_THREAD_EACH = {
+    **{f"{library}_NUM_THREADS": "1" for library in ("OMP", "OPENBLAS", "MKL", "BLIS", "NUMEXPR")},
+    "VECLIB_MAXIMUM_THREADS": "1",
+}
+_PARENT_CHECK_SECONDS = 0.2
+
+
+class Worker:
+    """A new interpreter that runs `serve(connection, *arguments)`, and ends with its parent, however that ends.
+
+    Unlike a process of `multiprocessing`, it does not run the user's script again, and has its own environment.
+    """
+
+    def __init__(
+        self,
+        serve: Callable[..., None],
+        *arguments: Any,
+        files: Sequence[int] = (),
+        environment: Mapping[str, str] | None = None,
+    ) -> None:
+        self.connection, theirs = Pipe()
+        with theirs:
+            self.process = subprocess.Popen(
+                [sys.executable, "-uc", _MAIN, str(os.getpid()), str(theirs.fileno()), *sys.path],
+                pass_fds=[theirs.fileno(), *files],
+                stdin=subprocess.DEVNULL,
+                process_group=0,  # Ctrl-C is for the parent alone.
+                env={**os.environ, **_ONE_THREAD_EACH, **(environment or {})},
+            )
+        self.send((sys.argv, serve, arguments))
+
+    def send(self, message: Any) -> None:
+        with contextlib.suppress(OSError):  # If it has died, that shows when its reply is due.
+            self.connection.send(message)
+
+
+def end_workers(workers: Sequence[Worker]) -> None:
+    for worker in workers:
+        worker.process.kill()  # It holds nothing that needs tidying.
+    for worker in workers:
+        worker.process.wait()
+
+
+def run_worker() -> NoReturn:
+    """A worker's whole life."""
+    parent, socket = map(int, sys.argv[1:3])
+
+    def follow_parent() -> None:
+        while os.getppid() == parent:  # The connection does not tell, since a fork of the parent keeps it open.
+            time.sleep(_PARENT_CHECK_SECONDS)
+        os._exit(1)
+
+    threading.Thread(target=follow_parent, daemon=True).start()
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    cv2.setNumThreads(0)
+    os.set_inheritable(socket, False)
+    connection = Connection(socket)
+    with contextlib.suppress(EOFError, ConnectionError):
+        sys.argv[:], serve, arguments = connection.recv()  # A module may parse the arguments when it is imported.
+        serve(connection, *arguments)
+    os._exit(0)
+
+
+class Failure:
+    """A worker's exception, with its traceback as text."""
+
+    def __init__(self, error: BaseException) -> None:
+        self._summary = "".join(traceback.format_exception_only(error)).strip()
+        self._traceback = "".join(traceback.format_exception(error))
+        self._pickled = b""
+        with contextlib.suppress(Exception):
+            self._pickled = cloudpickle.dumps(error)
+
+    def raise_again(self) -> NoReturn:
+        error = RuntimeError(self._summary)
+        with contextlib.suppress(Exception):  # Not every exception survives pickling.
+            error = pickle.loads(self._pickled)
+        raise error from RuntimeError(f"In a worker:\n{self._traceback}")

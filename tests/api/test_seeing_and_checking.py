@@ -1,0 +1,140 @@
+"""Mistakes are planted in the files, and the option that the checker names must then make it pass."""
+
+import json
+import re
+import shutil
+
+import numpy as np
+import OpenEXR
+import PIL.Image
+import pytest
+
+import viewgrain as vg
+from support import exr, real, viewgrain
+from viewgrain.checks import overlaps
+from viewgrain.conversion.samples.scenes import write_scenes
+from viewgrain.drawing import marks
+
+SWAP = np.diag([1, -1, -1, 1])
+MISTAKES = {
+    "inverted": (np.linalg.inv, None, "poses are inverted", ["poses=camera_from_world"]),
+    "opengl": (lambda pose: pose @ SWAP, None, "OpenGL axes", ["axes=opengl"]),
+    "both": (lambda pose: np.linalg.inv(pose @ SWAP), None, "inverted and", ["poses=camera_from_world", "axes=opengl"]),
+    "ray length": (None, lambda depth, rays: depth * rays, "ray length", ["depth_kind=ray"]),
+    "millimetres": (None, lambda depth, rays: depth * 1000, "another unit", ["depth_scale=0.001"]),
+    "opengl and centimetres": (
+        lambda pose: pose @ SWAP,
+        lambda depth, rays: depth * 100,
+        "unit",
+        ["axes=opengl", "depth_scale=0.01"],
+    ),
+}
+
+
+def plant(root, change_pose, change_depth, focal):
+    for path in root.rglob("pose/*.txt") if change_pose else ():
+        np.savetxt(path, change_pose(np.loadtxt(path).reshape(4, 4)))
+    for path in root.rglob("*.json") if change_pose else ():
+        camera, pose, keys = json.loads(path.read_text()), np.eye(4), ("x", "y", "z", "origin")
+        pose[:3] = np.transpose([camera[key] for key in keys])
+        path.write_text(json.dumps(camera | dict(zip(keys, change_pose(pose)[:3].T.tolist(), strict=True))))
+    for path in [*root.rglob("*_nd.exr"), *root.rglob("*_depth0001.exr")] if change_depth else ():
+        name = "A" if path.name.endswith("nd.exr") else "B"
+        depth = OpenEXR.File(str(path), separate_channels=True).channels()[name].pixels.astype(np.float32)
+        plane = ((np.arange(len(depth)) + 0.5) / len(depth) - 0.5) / focal
+        path.write_bytes(
+            exr({name: change_depth(depth, np.sqrt(1 + plane**2 + plane[:, None] ** 2)).astype(np.float32)})
+        )
+
+
+def check_names_and_mends(root, words, options):
+    result = viewgrain("check", root)
+    assert (result.returncode, words in result.stdout) == (1, True), result.stdout
+    assert re.findall(r"-o ([^ )]+)", result.stdout) == options
+    mended = viewgrain("check", root, *(part for option in options for part in ("-o", option)))
+    assert (mended.returncode, "Geometry: good" in mended.stdout) == (0, True), mended.stdout
+
+
+@pytest.fixture(scope="module")
+def detailed(tmp_path_factory):
+    write_scenes(folder := tmp_path_factory.mktemp("detailed"), objects=1, views=24, size=320)
+    return folder
+
+
+@pytest.mark.parametrize("data", ["generated", "gobjaverse"])
+@pytest.mark.parametrize("mistake", MISTAKES)
+def test_each_planted_mistake_is_named_by_depth(detailed, tmp_path, mistake, data):
+    source, focal = (detailed, 525 / 512) if data == "generated" else (real(data), 1.3889)
+    root = shutil.copytree(source, tmp_path / "data", copy_function=shutil.copyfile)
+    plant(root, *MISTAKES[mistake][:2], focal)
+    check_names_and_mends(root, *MISTAKES[mistake][2:])
+
+
+@pytest.mark.parametrize("mistake", ["inverted", "opengl", "both"])
+def test_pose_mistakes_are_named_by_features(detailed, tmp_path, mistake):
+    root = shutil.copytree(detailed, tmp_path / "data", ignore=shutil.ignore_patterns("*.exr"))
+    plant(root, *MISTAKES[mistake][:2], None)
+    check_names_and_mends(root, *MISTAKES[mistake][2:])
+
+
+def test_a_wrong_focal_length_or_a_needless_option_is_named(detailed, tmp_path):
+    root = shutil.copytree(detailed, tmp_path / "data")
+    assert "-o depth_kind=z" in viewgrain("check", root, "-o", "depth_kind=ray").stdout
+    (root / "intrinsics.txt").write_text(f"{525 / 0.75} 256 256 0\n0 0 0\n1\n512 512")
+    result = viewgrain("check", root)
+    assert result.returncode == 1
+    assert float(re.search(r"at (\S+) times the focal", result.stdout)[1]) == pytest.approx(0.75, abs=0.01)
+
+
+def test_one_wrong_scene_is_named(scenes, tmp_path):
+    root = shutil.copytree(scenes, tmp_path / "data")
+    assert viewgrain("check", root).returncode == 0
+    plant(root / "object_1", *MISTAKES["opengl"][:2], None)
+    result = viewgrain("check", root)
+    assert (result.returncode, re.findall(r"object_(\d): wrong", result.stdout)) == (1, ["1"])
+
+
+def test_sparse_depth_and_distant_views_pass(detailed, tmp_path):
+    assert "Geometry: good" in viewgrain("check", detailed, "-o", "view_step=6").stdout
+    root, rng = shutil.copytree(detailed, tmp_path / "data"), np.random.default_rng(0)
+    plant(root, None, lambda depth, rays: np.where(rng.random(depth.shape) < 0.05, depth, 0), 1)
+    assert "Geometry: good" in viewgrain("check", root).stdout
+
+
+def test_it_says_when_it_cannot_tell(detailed, tmp_path):
+    root = shutil.copytree(detailed, tmp_path / "data")
+    rng = np.random.default_rng(0)
+    plant(root, lambda pose: pose + np.pad(rng.normal(0, 0.3, (3, 1)), ((0, 1), (3, 0))), None, None)
+    result = viewgrain("check", root)
+    assert (result.returncode, "Cannot tell why" in result.stdout) == (1, True)
+    result = viewgrain("check", root, "-o", "first=1")
+    assert (result.returncode, "Geometry: cannot tell" in result.stdout) == (0, True)
+
+
+@pytest.mark.parametrize("folder", ["gobjaverse", "colmap", "ngp_fox", "nerf_synthetic"])
+def test_real_scenes_pass(folder):
+    result = viewgrain("check", real(folder))
+    assert (result.returncode, "Geometry: good" in result.stdout) == (0, True)
+
+
+def test_show_draws_scenes_and_plain_pictures(scenes, pictures, tmp_path):
+    heights = []
+    for path in (scenes, pictures):
+        assert viewgrain("show", path, cwd=tmp_path).returncode == 0
+        sheet = np.asarray(PIL.Image.open(tmp_path / "viewgrain-show.png"))
+        heights.append(len(sheet))
+        has_highlight = (sheet == (230, 25, 75)).all(axis=-1).sum() > 50
+        assert (sheet.std() > 20, has_highlight) == (True, path == scenes)
+    assert heights[0] > heights[1]
+
+
+def test_an_epipolar_line_passes_through_the_true_point(scenes):
+    first, second = (overlaps.shot(vg.open(scenes)[i]) for i in (0, 1))
+    blank = second._replace(image=np.zeros_like(second.image))
+    left, lines = marks.epipolar(first._replace(image=first.image // 2), blank)
+    _, without_depth = marks.epipolar(first._replace(depth=None), blank)
+    y, x = np.argwhere((left == marks.PALETTE[0]).all(axis=-1)).mean(axis=0)
+    point = first.camera.unproject([x + 0.5, y + 0.5], first.depth[round(y), round(x)])
+    column, row = second.camera.project(point).astype(int)
+    assert lines[row, column].any()
+    assert 0 < without_depth.any(axis=-1).mean() < 0.3

@@ -1,0 +1,314 @@
+import contextlib
+import mmap
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+
+import cv2
+import grain
+import h5py
+import nbclient
+import nbformat
+import numpy as np
+import psutil
+import pytest
+
+import viewgrain as vg
+from support import take, write_files
+from viewgrain.pipeline.loading import parallel, shared_memory
+from viewgrain.pipeline.loading.loader import Loader
+from viewgrain.processes import machine
+
+
+def filled(size):
+    """Element i is an array of i, with the process that made it."""
+    return grain.MapDataset.range(2**50).map(lambda i: {"x": np.full(size(i), i, np.int32), "pid": os.getpid()})
+
+
+def assert_is_step(batch, step):
+    assert (batch["x"] == 2 * step + np.arange(2)[:, None]).all()
+
+
+def ended(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.status() == psutil.STATUS_ZOMBIE
+    return True
+
+
+def test_a_killed_worker_is_replaced_and_no_batch_is_lost_repeated_or_overwritten(caplog):
+    # Every third batch outgrows its slot and its pipe, so the worker is killed in the middle of a message.
+    iterator = iter(vg.batches(filled(lambda i: 300_000 if i // 2 % 3 == 2 else 20_000), 2, workers=2, threads=2))
+    kept = [next(iterator) for _ in range(4)]
+    os.kill(kept[0]["pid"][0], signal.SIGKILL)
+    for step in range(4, 60):
+        assert_is_step(batch := next(iterator), step)
+        kept += [batch] * (step % 2 == 0 or step > 30)
+    workers = [psutil.Process(int(batch["pid"][0])) for batch in kept[-2:]]
+    assert [worker.pid == kept[i]["pid"][0] for i, worker in enumerate(workers)] == [False, True]
+    assert iterator.stats()["worker_restarts"] == caplog.text.count("signal 9") == 1
+    del iterator
+    assert all(map(ended, workers))
+    for batch, step in zip(kept, [*range(4), *range(4, 31, 2), *range(31, 60)], strict=True):
+        assert_is_step(batch, step)
+    assert kept[0]["x"].flags.writeable
+
+
+def test_restarts_are_bounded(tmp_path):
+    def crash(i):
+        (tmp_path / str(os.getpid())).touch()
+        return os._exit(3) if i == 4 and os.getpid() != parent else i
+
+    parent = os.getpid()
+    iterator = iter(vg.batches(grain.MapDataset.range(9).map(crash), 2, workers=1, threads=1))
+    assert [next(iterator)["data"].tolist() for _ in range(2)] == [[0, 1], [2, 3]]
+    with pytest.raises(RuntimeError, match=r"exited \(3\) before it gave step 2.*restarted 3 times"):
+        next(iterator)
+    assert len({path.name for path in tmp_path.iterdir()} - {str(parent)}) == 4
+    assert iterator.get_state()["step"] == 2
+
+
+def test_a_workers_error_arrives_with_its_traceback():
+    def halve(i):
+        return 1 // (2 - i)
+
+    with pytest.raises(ZeroDivisionError) as caught:
+        take(vg.batches(grain.MapDataset.range(4).map(halve), 2, workers=1))
+    assert "in halve" in str(caught.value.__cause__)
+
+
+def test_a_dataset_that_does_not_pickle_gets_threads_unless_workers_were_asked_for(monkeypatch, caplog):
+    monkeypatch.setattr(machine, "usable_cores", lambda: 64)
+    lock = threading.Lock()
+    ds = grain.MapDataset.range(10**6).map(lambda i: i + lock.locked())
+    assert take(vg.batches(ds, 2), 1)[0]["data"].tolist() == [0, 1]
+    assert "does not pickle" in caplog.text
+    with pytest.raises(TypeError, match="workers=0"):
+        take(vg.batches(ds, 2, workers=1), 1)
+
+
+def is_made_here(ds, count=3, **options):
+    batches = take(vg.batches(ds, 2, **options), count)
+    for step, batch in enumerate(batches):
+        assert_is_step(batch, step)
+    return [batch["pid"][0] == os.getpid() for batch in batches]
+
+
+def workers_alive():
+    return [child for child in psutil.Process().children() if "run_worker" in " ".join(child.cmdline())]
+
+
+@pytest.fixture
+def gil_bound(monkeypatch):
+    """Two cores, and steps that would get a worker for each."""
+    monkeypatch.setattr(machine, "usable_cores", lambda: 2)
+    monkeypatch.setattr(machine, "usable_memory", lambda: 2**36)
+    monkeypatch.setattr(Loader, "holds_the_gil", lambda *_: True)
+
+
+def test_steps_that_hold_the_gil_get_a_worker_a_core_from_the_first_batch(gil_bound, caplog):
+    # The first sample is the same everywhere, as it must be for workers to be kept.
+    ds = grain.MapDataset.range(2**50).map(lambda i: {"x": np.full(20_000, i), "pid": i and os.getpid()})
+    makers = [int(batch["pid"][1]) for batch in take(vg.batches(ds, 2), 4)]
+    assert makers == makers[:2] * 2
+    assert len({*makers, os.getpid()}) == 3
+    assert (caplog.text, workers_alive()) == ("", [])
+
+
+def test_threads_stay_where_workers_would_not_help(gil_bound, monkeypatch):
+    ds, lock = filled(lambda i: 10), threading.Lock()
+    monkeypatch.setattr(parallel, "Workers", lambda *_: pytest.fail("Workers were started."))
+    assert all(is_made_here(ds, workers=0) + is_made_here(ds, threads=2))
+    assert all(is_made_here(ds[:40]))
+    assert all(is_made_here(ds.map(lambda sample: lock.locked() or sample)))
+
+
+def test_threads_take_over_once_if_a_worker_cannot_import_a_step(gil_bound, monkeypatch, caplog):
+    module = sys.modules["made_by_hand"] = type(sys)("made_by_hand")
+    exec("def same(sample): return sample", vars(module))
+    ds = filled(lambda i: 10).map(module.same)
+    assert all(is_made_here(ds))
+    assert workers_alive() == []
+    monkeypatch.setattr(parallel, "Workers", lambda *_: pytest.fail("Workers were started again."))
+    assert all(is_made_here(ds))
+    assert len(caplog.records) == caplog.text.count("No module named 'made_by_hand'") == 1
+
+
+def test_threads_take_over_if_workers_cannot_start(gil_bound, monkeypatch, caplog, tmp_path):
+    monkeypatch.setattr(sys, "executable", str(tmp_path / "no python"))
+    assert all(is_made_here(filled(lambda i: 10)))
+    assert "could not be started" in caplog.text
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="It counts the threads in /proc.")
+def test_libraries_start_no_threads_of_their_own_in_workers(monkeypatch, tmp_path):
+    def native_threads():
+        np.ones((300, 300)) @ np.ones((300, 300))
+        cv2.resize(np.ones((900, 900), np.float32), (2000, 2000))
+        return len(os.listdir("/proc/self/task")) - threading.active_count()
+
+    class Records:
+        def __len__(self):
+            return 1
+
+        def __getitem__(self, index):
+            return {"native": native_threads(), "pid": os.getpid()}
+
+    monkeypatch.setenv("OPENBLAS_NUM_THREADS", "8")
+    environment = dict(os.environ)
+    (batch,) = take(vg.batches(grain.MapDataset.source(Records()), 1, workers=1))
+    record = vg.convert(Records(), tmp_path / "out", workers=1)[0]
+    assert os.getpid() not in (batch["pid"], record["pid"])
+    assert (batch["native"], record["native"]) == (0, 0)
+    assert os.environ == environment
+
+
+@pytest.mark.skipif(not hasattr(mmap, "MADV_REMOVE"), reason="Pages are not given back here.")
+def test_closing_works_where_pages_cannot_be_given_back(monkeypatch):
+    monkeypatch.setattr(mmap, "MADV_REMOVE", 12345)  # The kernel refuses it, as gVisor does the real one.
+    arena, theirs = shared_memory.Arena(3, 2**16), np.arange(2**14)
+    slot = shared_memory.Slot(mmap.mmap(arena.file.fileno(), 0), number := arena.take(), arena.slot_bytes)
+    ours = arena.unpack(number, slot.pack(theirs))
+    arena.close()
+    assert arena.file.closed
+    assert (ours == theirs).all()
+
+
+def test_data_too_large_to_copy_to_workers_gets_threads(monkeypatch, caplog):
+    monkeypatch.setattr(machine, "usable_cores", lambda: 64)
+    monkeypatch.setattr(machine, "usable_memory", lambda: 2**24)
+    assert take(vg.batches(grain.MapDataset.source(np.arange(2**18)), 2), 1)[0]["data"].tolist() == [0, 1]
+    assert "it holds over 1,048,576 bytes" in caplog.text
+
+
+STUCK = """
+import os, signal, time, grain, jax, numpy as np, viewgrain as vg
+signal.signal(signal.SIGINT, signal.default_int_handler)
+ds = grain.MapDataset.range(99).map(lambda i: time.sleep(999 * (i > 1)) or {"x": np.ones(10**5), "pid": os.getpid()})
+for batch in vg.batches(ds, 2, workers=1, sharding=jax.sharding.SingleDeviceSharding(jax.devices()[0])):
+    print(batch["pid"][0], flush=True)
+"""
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda number: number.name)
+def test_ending_the_parent_leaves_no_process_and_no_shared_memory(number):
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with psutil.Popen([sys.executable, "-c", STUCK], process_group=0, **pipes) as parent:
+        try:
+            worker = psutil.Process(int(parent.stdout.readline()))
+            assert parent.children(recursive=True) == [worker]
+            if sys.platform == "linux":  # Memory with no name cannot be left behind, nor fill a small /dev/shm.
+                paths = {part.path.split()[0] for process in (parent, worker) for part in process.memory_maps()}
+                assert {path for path in paths if path.startswith(("/dev/shm", "/memfd:v"))} == {"/memfd:viewgrain"}
+            (os.killpg if number == signal.SIGINT else os.kill)(parent.pid, number)
+            errors = parent.communicate(timeout=120)[1]  # The worker holds the same pipes.
+        finally:
+            if parent.poll() is None:
+                parent.kill()
+    assert errors.count("Traceback") == (number == signal.SIGINT)
+    deadline = time.monotonic() + 60
+    while not ended(worker):
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def test_workers_run_a_transform_that_a_notebook_defines(tmp_path):
+    cells = [
+        "import dataclasses, os, grain, viewgrain as vg",
+        "@dataclasses.dataclass(frozen=True)\nclass Add(grain.transforms.Map):\n"
+        "    def map(self, i): return {'x': i + AMOUNT, 'pid': os.getpid()}",
+        "AMOUNT = 10\nbatches = list(vg.batches(vg.stream(range(4), [Add()], train=False), 2, workers=1))",
+        "[(batch['x'].tolist(), int(batch['pid'][0]) != os.getpid()) for batch in batches]",
+    ]
+    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(cell) for cell in cells])
+    nbclient.NotebookClient(notebook, timeout=240, startup_timeout=240).execute(cwd=tmp_path)
+    assert notebook.cells[-1].outputs[0]["data"]["text/plain"] == "[([10, 11], True), ([12, 13], True)]"
+
+
+@pytest.mark.parametrize(
+    ("given", "cores", "batches_fit", "workers_fit", "plan"),
+    [
+        ((None, None), 1, 999, 999, (0, 1)),
+        ((None, None), 4, 999, 999, (0, 4)),
+        ((None, None), 7, 999, 999, (4, 2)),
+        ((None, None), 240, 999, 999, (120, 2)),
+        ((None, None), 240, 999, 40, (40, 6)),
+        ((None, None), 240, 999, 1, (0, 8)),
+        ((None, None), 240, 24, 999, (8, 2)),
+        ((None, None), 240, 0, 999, (0, 1)),
+        ((None, 8), 96, 999, 999, (12, 8)),
+        ((None, 0), 96, 999, 999, (0, 0)),
+        ((0, None), 96, 999, 999, (0, 8)),
+        ((16, None), 96, 999, 999, (16, 6)),
+    ],
+)
+def test_the_default_split_fits_the_machine(given, cores, batches_fit, workers_fit, plan):
+    assert parallel.choose(*given, cores=cores, batches_fit=batches_fit, workers_fit=workers_fit) == plan
+
+
+@pytest.mark.parametrize(
+    ("given", "cores", "facts", "plan"),
+    [
+        ((None, None), 2, {"holds_the_gil": True}, (2, 1)),
+        ((None, None), 4, {"holds_the_gil": True}, (4, 1)),
+        ((None, None), 4, {"holds_the_gil": True, "workers_fit": 2}, (2, 2)),
+        ((None, None), 4, {"holds_the_gil": True, "workers_fit": 1}, (0, 4)),
+        ((None, None), 1, {"holds_the_gil": True}, (0, 1)),
+        ((None, None), 4, {"holds_the_gil": True, "keeps_records": True}, (0, 4)),
+        ((None, None), 4, {"holds_the_gil": True, "samples": 4096}, (0, 4)),
+        ((None, 3), 4, {"holds_the_gil": True}, (0, 3)),
+        ((None, None), 8, {"holds_the_gil": True}, (4, 2)),
+        ((None, None), 96, {"samples": 4096}, (0, 8)),
+        ((None, None), 2, {"remote_rows": 32}, (2, 3)),
+        ((None, None), 2, {"remote_rows": 32, "keeps_records": True}, (0, 6)),
+        ((0, None), 2, {"remote_rows": 1}, (0, 32)),
+        ((0, 1), 2, {"remote_rows": 1}, (0, 1)),
+    ],
+)
+def test_the_default_split_suits_the_steps_and_source(given, cores, facts, plan):
+    assert parallel.choose(*given, cores=cores, **facts) == plan
+
+
+@pytest.mark.parametrize(
+    ("groups", "files", "cores", "memory"),
+    [
+        ("0::/", {"cpu.max": "max 100000", "memory.max": "max"}, 64, None),
+        ("0::/", {"cpu.max": "250000 100000", "memory.max": "4096"}, 3, 4096),
+        ("0::/", {"cpu.max": "9000000 100000"}, 64, None),
+        ("0::/job/task", {"job/cpu.max": "8 1", "job/task/cpu.max": "12 1", "job/memory.max": "512"}, 8, 512),
+        (
+            "3:memory:/docker/a\n2:cpu,cpuacct:/docker/a",
+            {"cpu/cpu.cfs_quota_us": "600\n", "cpu/cpu.cfs_period_us": "100\n", "memory/memory.limit_in_bytes": "99"},
+            6,
+            99,
+        ),
+        ("2:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100"}, 64, None),
+    ],
+)
+def test_affinity_and_container_limits_are_respected(tmp_path, monkeypatch, groups, files, cores, memory):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(64)), raising=False)
+    write_files(tmp_path, {"proc/self/cgroup": groups} | {f"sys/fs/cgroup/{name}": files[name] for name in files})
+    assert machine.usable_cores(tmp_path) == cores
+    assert machine.usable_memory(tmp_path) == (memory or psutil.virtual_memory().total)
+
+
+def test_pairs_poses_and_many_small_records_count_as_holding_the_gil(pictures, scenes, poses, tmp_path):
+    def holds(ds):
+        return Loader(ds, 4, np.arange(4), replace=False).holds_the_gil(0)
+
+    photos = vg.recipes.classification(vg.open(pictures))
+    pairs = vg.recipes.multiview(vg.open(scenes), novel_view=True)
+    vg.convert([{"moments": np.zeros(8, np.float32)}] * 4097, tmp_path, workers=0)
+    many, few = (vg.recipes.latents(vg.open(tmp_path, first=count)) for count in (4097, 4096))
+    assert all(map(holds, [pairs, vg.mix([photos, pairs], [1, 1]), vg.recipes.pose(vg.open(poses)), many]))
+    assert not any(map(holds, [photos, few, many.map(lambda sample: sample), grain.MapDataset.range(10**6)]))
+
+
+@pytest.mark.parametrize(("size", "holds"), [((64, 48), True), ((96, 97), False)])
+def test_many_tiny_pictures_count_as_holding_the_gil(size, holds, tmp_path):
+    with h5py.File(tmp_path / "pictures.h5", "w") as file:
+        file.create_dataset("image", (4097, *size, 3), np.uint8, chunks=(1, *size, 3))
+    ds = vg.recipes.classification(vg.open(tmp_path / "pictures.h5"), 32)
+    assert Loader(ds, 4, np.arange(4), replace=False).holds_the_gil(0) is holds
