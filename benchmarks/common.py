@@ -67,7 +67,7 @@ def converted_floor(source, decode, batch):
     from array_record.python.array_record_module import ArrayRecordReader
 
     options = "readahead_buffer_size:0,max_parallelism:0"
-    readers = [ArrayRecordReader(source._path(shard), options) for shard in source._manifest.shards]
+    readers = [ArrayRecordReader(source.folder.child(shard.file), options) for shard in source.manifest.shards]
 
     def load(records):
         for reader, index in records:

@@ -1,8 +1,9 @@
-"""A destination in a bucket. Each shard is uploaded once it is whole, and the manifest last."""
+"""A destination in a bucket. Each shard is made in the cache and uploaded once it is whole, and the manifest last."""
 
 from __future__ import annotations
 
 import contextlib
+import io
 import os
 import shutil
 from collections.abc import Iterator, Mapping
@@ -10,73 +11,70 @@ from pathlib import Path
 
 import xxhash
 
-from viewgrain.conversion import tfds
-from viewgrain.grain_sources.files import index_cache, urls
-from viewgrain.grain_sources.files.clients import Client
+from viewgrain.conversion.destination import Destination, working_in
+from viewgrain.grain_sources.files import index_cache
+from viewgrain.grain_sources.files.overlap import overlapped
 from viewgrain.grain_sources.files.urls import Url
 from viewgrain.grain_sources.records import manifest
+from viewgrain.grain_sources.records.manifest import Part
 
 
-def staging(destination: Url) -> Path:
-    """The local folder in which shards are made."""
-    return index_cache.folder() / "uploads" / xxhash.xxh3_64_hexdigest(os.fsencode(destination))
+class Bucket(Destination):
+    target: Url
 
+    def __init__(self, target: Url) -> None:
+        if target.is_web:
+            raise ValueError("A web server cannot be written to. Give a folder, or a gs:// or s3:// address.")
+        staging = index_cache.folder() / "uploads" / xxhash.xxh3_64_hexdigest(os.fsencode(target))
+        self.target, self.work = target, staging / manifest.UNFINISHED
 
-@contextlib.contextmanager
-def begun(destination: Url, folder: Path) -> Iterator[None]:
-    """Marks the destination as unfinished, which also proves early that it can be written."""
-    write(note(destination, "begun"), b"")
-    try:
-        yield
-    except BaseException:
-        with contextlib.suppress(OSError):
-            if destination.child(manifest.UNFINISHED).children() == ["begun"]:  # There is nothing to go on from.
-                _remove(note(destination, "begun"))
-        raise
-    finally:
-        shutil.rmtree(folder.parent, ignore_errors=True)
-    _remove(*(note(destination, name) for name in destination.child(manifest.UNFINISHED).children()))
+    @contextlib.contextmanager
+    def begun(self, overwrite: bool) -> Iterator[None]:
+        """Marks the destination as unfinished, which also proves early that it can be listed and written."""
+        self.is_replacing(overwrite)
+        notes = self.target.child(manifest.UNFINISHED)
+        notes.children()
+        with working_in(self.work, False):
+            notes.child("begun").write(io.BytesIO())
+            try:
+                yield
+            except BaseException:
+                with contextlib.suppress(OSError):
+                    if notes.children() == ["begun"]:  # There is nothing to go on from.
+                        notes.child("begun").remove()
+                raise
+            finally:
+                shutil.rmtree(self.work.parent, ignore_errors=True)
+        list(overlapped(Url.remove, map(notes.child, notes.children())))
 
+    def temporary(self) -> contextlib.AbstractContextManager[Path]:
+        self.work.mkdir(parents=True, exist_ok=True)  # A cluster's worker then needs no shared folder.
+        return super().temporary()
 
-def note(destination: Url, name: str) -> Url:
-    return destination.child(f"{manifest.UNFINISHED}/{name}")
+    def _move_up(self, present: str, final: str) -> None:
+        with (self.work / present).open("rb") as file:
+            self.target.child(final).write(file)
+        (self.work / present).unlink()
 
+    def accept(self, part: Part, receipt: str, text: str) -> None:
+        self._move_up(part.file, part.file)
+        self.target.child(f"{manifest.UNFINISHED}/{receipt}").write(io.BytesIO(text.encode()))
 
-def write(url: Url, data: bytes) -> None:
-    url.attempt(lambda client: client.fs.pipe_file(str(url), data))
+    def has_arrived(self, part: Part) -> bool:
+        return True
 
+    def has(self, part: Part) -> bool:
+        return self.target.child(part.file).size == part.bytes  # An object appears whole or not at all.
 
-def move_up(file: Path, destination: Url, name: str | None = None) -> None:
-    url = destination.child(name or file.name)
-    url.attempt(lambda client: client.fs.put_file(str(file), str(url)))
-    file.unlink()
+    def publish(self, files: Mapping[str, str], texts: Mapping[str, str]) -> None:
+        def place(present: str) -> None:
+            if (self.work / present).exists():
+                self._move_up(present, files[present])
+            elif present != files[present]:
+                self.target.child(present).copy_to(self.target.child(files[present]))
 
-
-def _remove(*files: Url) -> None:
-    def remove(url: Url) -> None:
-        def request(client: Client) -> None:
-            with contextlib.suppress(FileNotFoundError):  # An earlier try may have got through.
-                client.fs.rm_file(str(url))
-
-        url.attempt(request)
-
-    list(urls.overlapped(remove, files))
-
-
-def publish(destination: Url, folder: Path, files: Mapping[str, str], texts: Mapping[str, str]) -> None:
-    """As `destination.publish`. Those of `files` that are not in `folder` were uploaded under their present names."""
-
-    def place(present: str) -> None:
-        old, new = destination.child(present), destination.child(files[present])
-        if (folder / present).exists():
-            move_up(folder / present, destination, files[present])
-        elif old != new:
-            new.attempt(lambda client: client.fs.cp_file(str(old), str(new)))
-
-    was_tfds = any(name.startswith("viewgrain-") for name in destination.children())
-    list(urls.overlapped(place, files))
-    for name in sorted(texts, key=lambda name: name == manifest.FILE):
-        write(destination.child(name), texts[name].encode(errors="surrogateescape"))
-    others = set(destination.children()) - {*files.values(), *texts}
-    outdated = [name for name in others if manifest.is_own_file(name) or (was_tfds and name in tfds.METADATA_FILES)]
-    _remove(*map(destination.child, outdated))
+        was_tfds = self.is_tfds()
+        list(overlapped(place, files))
+        for name in sorted(texts, key=lambda name: name == manifest.FILE):
+            self.target.child(name).write(io.BytesIO(texts[name].encode(errors="surrogateescape")))
+        list(overlapped(Url.remove, map(self.target.child, self.outdated({*files.values(), *texts}, was_tfds))))

@@ -15,26 +15,29 @@ import numpy as np
 import xxhash
 from tqdm import tqdm
 
-from viewgrain.conversion import bucket, engines, extension, tfds
-from viewgrain.conversion.destination import publish, workspace
+from viewgrain.conversion import engines, extension, tfds
+from viewgrain.conversion.bucket import Bucket
+from viewgrain.conversion.destination import Destination, keep
 from viewgrain.conversion.recode import Recode
-from viewgrain.conversion.shards import Job, Shard, keep, temporary_file
+from viewgrain.conversion.shards import Job, Shard
 from viewgrain.conversion.writers import WRITERS
 from viewgrain.core.codecs.jpeg import Jpeg
 from viewgrain.core.errors import DataError
 from viewgrain.core.fields.image import Image
 from viewgrain.core.serialising import content
 from viewgrain.grain_sources import opening
-from viewgrain.grain_sources.combine import Subset
-from viewgrain.grain_sources.files import urls
-from viewgrain.grain_sources.files.urls import Unreachable, Url
-from viewgrain.grain_sources.layouts.objects import multi_object
-from viewgrain.grain_sources.paths import given, is_address
+from viewgrain.grain_sources.catalog import OF_STORAGE
+from viewgrain.grain_sources.files import paths
+from viewgrain.grain_sources.files.retries import Unreachable
+from viewgrain.grain_sources.files.session import Session
+from viewgrain.grain_sources.files.urls import Url
 from viewgrain.grain_sources.records import manifest, spool
 from viewgrain.grain_sources.records.manifest import Manifest, Part
 from viewgrain.grain_sources.records.tfds_encoding import Schema
-from viewgrain.grain_sources.source import Source, as_source, spread
+from viewgrain.grain_sources.selection import subset
+from viewgrain.grain_sources.source import CatalogSource, Source, spread
 from viewgrain.grain_sources.stores import compressed_tar
+from viewgrain.grain_sources.wrappers import as_source
 from viewgrain.processes.machine import usable_cores
 
 _log = logging.getLogger("viewgrain")
@@ -59,7 +62,7 @@ def convert(
     progress: bool = False,
     storage_options: Mapping[str, Any] | None = None,
     **open_options: Any,
-) -> Source:
+) -> CatalogSource:
     """Writes a dataset as a folder of shards, and returns it opened.
 
     By default pictures keep their bytes, and each is decoded once to prove that it can be. The output is
@@ -95,14 +98,13 @@ def convert(
     if codec is not None and format == "tfds":
         raise ValueError("TFDS cannot decode codec='zstd'. Leave it out, or choose another format.")
     recode = Recode(max_side, quality, codec)
-    with urls.session(storage_options):
-        target = given(destination) if is_address(destination) else str(Path(destination).expanduser().absolute())
-        paths = opening.as_paths(source_or_path) if _is_path(source_or_path) else None
-    if isinstance(target, Url) and target.is_web:
-        raise ValueError("A web server cannot be written to. Give a folder, or a gs:// or s3:// address.")
-    if paths is None and open_options:
+    with Session(storage_options):
+        target = paths.given(destination)
+        files = paths.expand(source_or_path) if _is_path(source_or_path) else None
+    place = Bucket(target) if isinstance(target, Url) else Destination(target)
+    if files is None and open_options:
         raise TypeError(f"The options {list(open_options)} are for a path, and this source is already open.")
-    inputs = paths or as_source(source_or_path)._paths
+    inputs = files or as_source(source_or_path).catalog.inputs
     for path in inputs:
         if Path(path).resolve() in Path(target).resolve().parents:
             raise ValueError(f"The destination {target} is inside the dataset being read. Choose a folder outside it.")
@@ -112,28 +114,22 @@ def convert(
     wanted = (limit or open_options.get("first")) if is_start else None
     try:
         extending = not overwrite and extension.may_grow(target)
-        with workspace(target, overwrite or extending) as folder:
-            with compressed_tar.unpacking_into(str(folder)), spool.spooling_into(str(folder), wanted, progress):
+        with place.begun(overwrite or extending):
+            with compressed_tar.unpacking_into(str(place.work)), spool.spooling_into(str(place.work), wanted, progress):
                 source = (
                     as_source(source_or_path)
-                    if paths is None
-                    else opening.open(paths, storage_options=storage_options, **open_options)
+                    if files is None
+                    else opening.open(files, storage_options=storage_options, **open_options)
                 )
-            records = _limited(source, limit, paths[0] if paths else "the source")
-            source = _to_store(records)
+            records = _limited(source, limit, files[0] if files else "the source")
+            form = records.catalog.stored_form
+            source = as_source(form(records, None)) if form else records
             if extending and (present := extension.shared_start(target, records, source, format, recode)) >= len(
                 records
             ):
                 _log.warning("%s already has %s records, and is left as it is.", target, f"{present:,}")
                 return opening.open(target)
-            job = Job(
-                source,
-                folder,
-                format,
-                recode,
-                target if isinstance(target, Url) else None,
-                any(map(is_address, inputs)),
-            )
+            job = Job(source, place, format, recode, inputs[0] if inputs else None)
             plan = _plan(source, shard_size)
             if codec and any(isinstance(f, Image) and isinstance(f.picture(), Jpeg) for f in source[0].values()):
                 _log.warning("codec='zstd' leaves JPEGs as they are. To decode those faster, use max_side.")
@@ -154,21 +150,10 @@ def _is_path(value: Any) -> bool:
     return isinstance(first, str | os.PathLike)
 
 
-def _limited(source: Source, limit: int | None, where: str) -> Source:
+def _limited(source: CatalogSource, limit: int | None, where: str) -> CatalogSource:
     if limit is not None and len(source) < limit:
         raise DataError(where, f"it has {len(source):,} records, fewer than the limit of {limit:,}", "Lower it.")
-    return source if limit is None else Subset.of(source, [range(limit)])
-
-
-def _to_store(source: Source) -> Source:
-    if multi_object.LAYOUT in source._about:
-        return multi_object.ForStorage(source)
-    stored = source._for_storage()
-    if stored is None and source.layout == "bop":
-        raise ValueError(
-            "BOP datasets convert one at a time, as stored. Give the depth options when opening the result."
-        )
-    return stored or source
+    return source if limit is None else subset(source, [range(limit)])
 
 
 def _plan(source: Source, shard_size: int | None) -> list[range]:
@@ -236,32 +221,30 @@ def _finish(job: Job, plan: list[range], shards: list[Shard], is_limited: bool) 
         columns=columns,
         shards=parts,
         tables=tables,
-        about={**source._about, **({extension.LIMITED: True} if is_limited else {})},
+        about={**source.catalog.about, **({extension.LIMITED: True} if is_limited else {})},
     ).to_json()
     files = {old.file: new.file for old, new in zip(written, parts, strict=True)}
     files |= {part.file: part.file for part in (*columns.values(), *tables.values())}
-    if job.bucket:
-        bucket.publish(job.bucket, job.folder, files, texts)
-    else:
-        publish(job.folder, files, texts)
+    job.destination.publish(files, texts)
 
 
 def _write_tables(job: Job) -> dict[str, Part]:
     tables = {}
-    for name, data in job.source._tables().items():
-        with temporary_file(job.folder) as temporary:
+    for name, data in job.source.catalog.tables().items():
+        with job.destination.temporary() as temporary:
             temporary.write_bytes(data)
             tables[name] = keep(temporary, f"table_{name}", "bin", 1)
     return tables
 
 
 def _write_columns(job: Job, labels: Any) -> dict[str, Part]:
-    columns = {}
-    tables = {"labels": labels if (labels >= 0).any() else None, "groups": job.source.groups}
-    for name, values in (tables | {name: job.source._column(name) for name in ("frames", "poses", "objects")}).items():
-        if values is not None:
-            with temporary_file(job.folder) as temporary:
+    catalog, columns = job.source.catalog, {}
+    names = [name for name in catalog.columns if name not in OF_STORAGE]
+    for name in dict.fromkeys(["labels", *sorted(names, key=lambda name: name != "groups")]):
+        values = labels if name == "labels" and (labels >= 0).any() else catalog.column(name)
+        if values is not None and (name != "labels" or (values >= 0).any()):
+            with job.destination.temporary() as temporary:
                 with temporary.open("wb") as file:
-                    np.save(file, values)
-                columns[name] = keep(temporary, name, "npy", len(values))
+                    np.save(file, values, allow_pickle=False)
+                columns[name] = keep(temporary, manifest.column_stem(name), "npy", len(values))
     return columns

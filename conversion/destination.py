@@ -1,4 +1,4 @@
-"""The folder being written. It holds the old dataset, or none, until one rename makes it hold the new."""
+"""Where a dataset is written. It holds the old dataset, or none, until the manifest makes it hold the new."""
 
 from __future__ import annotations
 
@@ -6,45 +6,109 @@ import contextlib
 import fcntl
 import os
 import shutil
+import uuid
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import IO, Any
 
-from viewgrain.conversion import bucket, tfds
-from viewgrain.conversion.shards import flush
+from viewgrain.conversion import tfds
 from viewgrain.core.errors import DataError
-from viewgrain.grain_sources import paths
-from viewgrain.grain_sources.files.urls import Url
+from viewgrain.grain_sources.files.file import File
+from viewgrain.grain_sources.files.local import LocalFile
 from viewgrain.grain_sources.records import manifest
+from viewgrain.grain_sources.records.manifest import Part
+
+
+class Destination:
+    """A folder on a disk.
+
+    Attributes:
+        work: The local folder for unfinished work.
+    """
+
+    def __init__(self, target: File) -> None:
+        self.target, self.work = target, Path(target, manifest.UNFINISHED)
+
+    @contextlib.contextmanager
+    def begun(self, overwrite: bool) -> Iterator[None]:
+        with working_in(self.work, self.is_replacing(overwrite)):
+            yield
+
+    def is_replacing(self, overwrite: bool) -> bool:
+        """Whether a dataset is there to be replaced. Files that we did not write are never touched."""
+        target = self.target
+        if not (target.is_folder() or target.is_file() or os.path.exists(target)):
+            return False
+        if target.is_folder():
+            if manifest.is_converted(target):
+                if not overwrite:
+                    raise DataError(
+                        target, "a dataset is already here", "Pass overwrite=True (--overwrite) to replace it."
+                    )
+                return True
+            names = set(target.children()) - {manifest.UNFINISHED, "lost+found", ".DS_Store"}
+            if target.child(manifest.UNFINISHED).is_folder():
+                names -= set(tfds.METADATA_FILES)
+            if all(map(manifest.is_own_file, names)):
+                return False
+        raise DataError(target, "it exists and is not a converted dataset", "Choose a new or empty folder.")
+
+    def temporary(self) -> contextlib.AbstractContextManager[Path]:
+        return _temporary_file(self.work)
+
+    def receipt(self, name: str) -> File:
+        return self.target.child(f"{manifest.UNFINISHED}/{name}")
+
+    def accept(self, part: Part, receipt: str, text: str) -> None:
+        """Takes a shard that is finished in `work`, and notes that."""
+        with self.temporary() as temporary:
+            temporary.write_text(text)
+            temporary.replace(self.receipt(receipt))
+
+    def has_arrived(self, part: Part) -> bool:
+        """Whether a shard that a cluster reports can be seen from here."""
+        return (self.work / part.file).exists()
+
+    def has(self, part: Part) -> bool:
+        return LocalFile(self.work / part.file).checksum() == part.checksum
+
+    def publish(self, files: Mapping[str, str], texts: Mapping[str, str]) -> None:
+        """Gives `files` their final names for their present ones, then writes `texts`, the manifest last.
+
+        Only then does it remove what the old dataset used.
+        """
+        destination, was_tfds = self.work.parent, self.is_tfds()
+        for name, text in texts.items():
+            (self.work / f"{name}.tmp").write_text(text, encoding="utf-8", errors="surrogateescape")
+            flush(self.work / f"{name}.tmp")
+        for present, final in files.items():
+            (self.work / present).replace(destination / final)
+        flush(destination)
+        for name in sorted(texts, key=lambda name: name == manifest.FILE):
+            (self.work / f"{name}.tmp").replace(destination / name)
+        flush(destination)
+        for name in self.outdated({*files.values(), *texts}, was_tfds):
+            (destination / name).unlink()
+
+    def is_tfds(self) -> bool:
+        return any(name.startswith("viewgrain-") for name in self.target.children())
+
+    def outdated(self, current: set[str], was_tfds: bool) -> list[str]:
+        others = set(self.target.children()) - current
+        return [name for name in others if manifest.is_own_file(name) or (was_tfds and name in tfds.METADATA_FILES)]
 
 
 @contextlib.contextmanager
-def workspace(destination: str, overwrite: bool) -> Iterator[Path]:
-    """The local folder for unfinished work."""
-    replacing = _check(destination, overwrite)
-    if isinstance(destination, Url):
-        with _working_in(bucket.staging(destination), False) as folder, bucket.begun(destination, folder):
-            yield folder
-    else:
-        with _working_in(Path(destination), replacing) as folder:
-            yield folder
-
-
-@contextlib.contextmanager
-def _working_in(destination: Path, replacing: bool) -> Iterator[Path]:
+def working_in(folder: Path, replacing: bool) -> Iterator[None]:
     """After a failure the folder stays only if another run can use its shards."""
+    destination = folder.parent
     created = not destination.exists()
-    folder = destination / manifest.UNFINISHED
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / "lock").open("w") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise DataError(destination, "another conversion is writing here", "Wait for it to end.") from None
-        except OSError:  # Some network file systems have no locks.
-            pass
+        claim(lock, destination, "another conversion is writing here")
         _remove_temporaries(folder)
         try:
-            yield folder
+            yield
         except BaseException as error:
             _remove_temporaries(folder)
             if not any(folder.glob("shard-*.json")) or (replacing and isinstance(error, DataError)):
@@ -55,25 +119,13 @@ def _working_in(destination: Path, replacing: bool) -> Iterator[Path]:
     shutil.rmtree(folder, ignore_errors=True)
 
 
-def _check(destination: str, overwrite: bool) -> bool:
-    """Whether a dataset is there to be replaced. Files that we did not write are never touched."""
-    if not (paths.is_folder(destination) or paths.is_file(destination) or os.path.exists(destination)):
-        return False
-    if paths.is_folder(destination):
-        if manifest.is_converted(destination):
-            if not overwrite:
-                raise DataError(
-                    destination,
-                    "a dataset is already here",
-                    "Pass overwrite=True (--overwrite) to replace it.",
-                )
-            return True
-        names = set(paths.names_in(destination)) - {manifest.UNFINISHED, "lost+found", ".DS_Store"}
-        if paths.is_folder(paths.join(destination, manifest.UNFINISHED)):
-            names -= set(tfds.METADATA_FILES)
-        if all(map(manifest.is_own_file, names)):
-            return False
-    raise DataError(destination, "it exists and is not a converted dataset", "Choose a new or empty folder.")
+def claim(file: IO[Any], where: object, if_taken: str) -> None:
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise DataError(where, if_taken, "Wait for it to end.") from None
+    except OSError:  # Some network file systems have no locks.
+        pass
 
 
 def _remove_temporaries(folder: Path) -> None:
@@ -81,22 +133,28 @@ def _remove_temporaries(folder: Path) -> None:
         path.unlink(missing_ok=True)
 
 
-def publish(folder: Path, files: Mapping[str, str], texts: Mapping[str, str]) -> None:
-    """Moves `files` up, from their present to their final names, then writes `texts`, the manifest last.
+@contextlib.contextmanager
+def _temporary_file(folder: Path) -> Iterator[Path]:
+    """A name of its own, since a cluster may run one task twice at once."""
+    path = folder / f"{uuid.uuid4().hex}.tmp"
+    try:
+        yield path
+    finally:
+        path.unlink(missing_ok=True)
 
-    Only then does it remove what the old dataset used.
-    """
-    destination = folder.parent
-    outdated = tfds.METADATA_FILES if any(destination.glob("viewgrain-*.array_record-*")) else ()
-    for name, text in texts.items():
-        (folder / f"{name}.tmp").write_text(text, encoding="utf-8", errors="surrogateescape")
-        flush(folder / f"{name}.tmp")
-    for present, final in files.items():
-        (folder / present).replace(destination / final)
-    flush(destination)
-    for name in sorted(texts, key=lambda name: name == manifest.FILE):
-        (folder / f"{name}.tmp").replace(destination / name)
-    flush(destination)
-    for name in set(os.listdir(destination)) - {*files.values(), *texts}:
-        if manifest.is_own_file(name) or name in outdated:
-            (destination / name).unlink()
+
+def keep(temporary: Path, stem: str, extension: str, records: int) -> Part:
+    """Gives a complete file its lasting name, once it is on the disk."""
+    flush(temporary)
+    checksum = LocalFile(temporary).checksum()
+    part = Part(manifest.part_name(stem, checksum, extension), records, temporary.stat().st_size, checksum)
+    temporary.replace(temporary.with_name(part.file))
+    return part
+
+
+def flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

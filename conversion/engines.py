@@ -74,7 +74,7 @@ def on_dask(job: Job, shards: Sequence[range], scheduler: str) -> Finished:
         try:
             for future in distributed.as_completed(numbers, loop=client.loop):
                 shard: Shard = future.result()
-                if job.bucket is None and not (job.folder / shard.part.file).exists():
+                if not job.destination.has_arrived(shard.part):
                     raise OSError("the cluster's workers do not share this machine's view of the destination")
                 yield numbers[future], shard
         except distributed.KilledWorker:

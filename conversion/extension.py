@@ -6,35 +6,42 @@ from viewgrain.conversion.recode import Recode
 from viewgrain.core.errors import DataError
 from viewgrain.core.serialising import content
 from viewgrain.grain_sources import opening
-from viewgrain.grain_sources.layouts.objects import multi_object
+from viewgrain.grain_sources.files import paths
+from viewgrain.grain_sources.files.file import File
+from viewgrain.grain_sources.layouts import registry
 from viewgrain.grain_sources.records import manifest
 from viewgrain.grain_sources.records.converted import open_converted
-from viewgrain.grain_sources.source import Source
+from viewgrain.grain_sources.source import CatalogSource
 
 LIMITED = "limited"
 """The key in a manifest's `about` that says that it was converted with a limit."""
 
 
-def may_grow(destination: str) -> bool:
+def may_grow(destination: File) -> bool:
+    destination = paths.given(destination)
     if not manifest.is_converted(destination):
         return False
-    return bool(manifest.read(destination).about.keys() & {LIMITED, multi_object.LAYOUT})
+    about = manifest.read(destination).about
+    layout = registry.owner(about, registry.layouts(registry.added()))
+    return LIMITED in about or (layout is not None and layout.always_extends)
 
 
-def shared_start(destination: str, records: Source, source: Source, format: str, recode: Recode) -> int:
+def shared_start(destination: File, records: CatalogSource, source: CatalogSource, format: str, recode: Recode) -> int:
     """The number of records at `destination`, once each is proved to be what this conversion would write.
 
     `source` is the stored form of `records`, in which several of them may share one picture.
     """
-    present = open_converted(destination)
+    present = open_converted(paths.given(destination))
     remedy = "Choose another folder, or pass overwrite=True (--overwrite) to replace it."
     if present.layout != format:
         raise DataError(destination, f"a dataset is already here, as {present.layout}", remedy)
+    if present.catalog.about.get("corrections") != source.catalog.about.get("corrections"):
+        raise DataError(destination, "a dataset is already here, with other corrections", remedy)
     for index in range(min(len(present), len(source))):
         view = source[index] if recode == Recode() else recode.apply(source[index])
         if content(view) != content(present[index]):
             raise DataError(destination, f"a dataset is already here, and its record {index} is another", remedy)
-    if "layout" not in present._about:
+    if "layout" not in present.catalog.about:
         return len(present)
     restored = opening.open(destination)
     for index in range(min(len(restored), len(records))):

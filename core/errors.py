@@ -1,6 +1,9 @@
-"""The error that all bad data raises."""
+"""The error that all bad data raises, and warnings about data."""
 
 from __future__ import annotations
+
+import logging
+from typing import Any
 
 
 class DataError(Exception):
@@ -12,6 +15,8 @@ class DataError(Exception):
         remedy: What to do about it.
     """
 
+    _record: Any = None
+
     def __init__(self, where: object, cause: str, remedy: str) -> None:
         super().__init__(str(where), cause, remedy)
         self.where, self.cause, self.remedy = str(where), cause, remedy
@@ -20,12 +25,32 @@ class DataError(Exception):
         return plain_text(f"{self.where}: {self.cause.rstrip('.')}. {self.remedy}")
 
 
+class UnsafeToRead(DataError):
+    """A file is damaged in a way that would crash the library that reads it."""
+
+
+def met_in(record: int, error: DataError) -> DataError:
+    """Notes which record met `error`, unless that is known. A lost file gives one message for all that it held."""
+    if error._record is None:
+        error._record = record
+    return error
+
+
+def identity(error: DataError) -> tuple[str, Any]:
+    """Equal for the errors of one bad record."""
+    return error.where, error._record
+
+
 class Undecodable(Exception):
     """Raised by code that sees only bytes. Its caller knows the file, and raises a `DataError`."""
 
     def __init__(self, cause: str, remedy: str = "Replace or remove it.") -> None:
         super().__init__(cause)
         self.remedy = remedy
+
+
+def warn(where: str, warning: str) -> None:
+    logging.getLogger("viewgrain").warning("%s", plain_text(f"{where}: {warning}"))
 
 
 def plain_text(text: str) -> str:

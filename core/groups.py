@@ -10,6 +10,10 @@ import numpy as np
 from viewgrain.core.arrays import Array
 
 
+class Catalogued:
+    """Marks a source whose `catalog` is a `grain_sources.Catalog`, and no attribute of a user's."""
+
+
 class Groups:
     """Looks records up by group, from a source's `groups`: one number a record. No record is read."""
 
@@ -21,9 +25,9 @@ class Groups:
                 "views_per_object=; a source of your own needs a `groups` array."
             )
         self._source, self.of = source, np.asarray(groups)
-        frames = source._column("frames") if hasattr(source, "_column") else None
+        self._column = source.catalog.column if isinstance(source, Catalogued) else lambda *_: None  # type: ignore[attr-defined]
         self._order = np.argsort(self.of, kind="stable")
-        self._sorted, self._frames = self.of[self._order], frames
+        self._sorted, self._frames = self.of[self._order], self._column("frames")
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Groups, (self._source,)
@@ -43,9 +47,10 @@ class Groups:
 
     def poses(self, records: Array) -> Array:
         """The top three rows of each record's `world_from_camera`."""
-        if hasattr(self._source, "_poses"):
-            return np.asarray(self._source._poses(records))
-        return np.array([self._source[record]["camera"].world_from_camera[:3] for record in records.tolist()])
+        if (listed := self._column("poses", records)) is not None:
+            return np.asarray(listed).reshape(-1, 3, 4)
+        views = map(self._source.__getitem__, records.tolist())
+        return np.array([getattr(view, "fields", view)["camera"].world_from_camera[:3] for view in views])
 
     @functools.cached_property
     def _by_name(self) -> dict[str, int]:

@@ -1,7 +1,25 @@
 """Stored data to views: stores give bytes by name, layouts give the names a meaning, records are numbered."""
 
+from viewgrain.grain_sources.catalog import Catalog
+from viewgrain.grain_sources.files.paths import read_file
+from viewgrain.grain_sources.layouts.scenes.frames import Frame, Lens, Reader, Scenes
 from viewgrain.grain_sources.records.converted import ArrayRecordSource, HDF5Source, LMDBSource
-from viewgrain.grain_sources.source import Source
+from viewgrain.grain_sources.source import CatalogSource, Source
 from viewgrain.grain_sources.stores.store import Store
+from viewgrain.grain_sources.wrappers import as_source
 
-__all__ = ["ArrayRecordSource", "HDF5Source", "LMDBSource", "Source", "Store"]
+__all__ = [
+    "ArrayRecordSource",
+    "Catalog",
+    "CatalogSource",
+    "Frame",
+    "HDF5Source",
+    "LMDBSource",
+    "Lens",
+    "Reader",
+    "Scenes",
+    "Source",
+    "Store",
+    "as_source",
+    "read_file",
+]

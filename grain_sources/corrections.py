@@ -13,8 +13,10 @@ from viewgrain.core.arrays import Array
 from viewgrain.core.fields.camera import SWAP_AXES, Camera
 from viewgrain.core.fields.depth import Depth
 from viewgrain.core.view import View
-from viewgrain.grain_sources.combine import Rewritten
-from viewgrain.grain_sources.source import Source
+from viewgrain.grain_sources.catalog import Catalog
+from viewgrain.grain_sources.selection import fingerprint_after
+from viewgrain.grain_sources.source import CatalogSource
+from viewgrain.grain_sources.wrappers import Rewritten
 
 POSES = ("world_from_camera", "camera_from_world")
 AXES = ("opencv", "opengl")
@@ -40,7 +42,7 @@ def ray_to_z(camera: Camera, height: int, width: int) -> Array:
 
 
 @dataclass(frozen=True)
-class Reading:
+class Corrections:
     """What the files hold. None is whatever the layout prescribes."""
 
     poses: str | None = None
@@ -65,58 +67,61 @@ class Reading:
     def changes_depth(self) -> bool:
         return (self.depth_kind, self.depth_scale) != ("z", 1) or self.clips_depth
 
-    def applied_to(self, source: Source) -> Source:
-        if self == Reading():
+    def applied_to(self, source: CatalogSource) -> CatalogSource:
+        if self == Corrections():
             return source
         fields = source.read(0).fields
         if (self.poses or self.axes or self.depth_kind == "ray") and not isinstance(fields.get("camera"), Camera):
             raise ValueError("poses, axes and depth_kind need a dataset with cameras.")
         if self.changes_depth and not isinstance(fields.get("depth"), Depth):
-            raise ValueError("The depth options need a dataset with depth.")
+            raise ValueError("depth_kind, depth_scale, min_depth and max_depth need a dataset with depth.")
         return _Reread(source, self)
 
 
 class _Reread(Rewritten):
-    def __init__(self, inner: Source, reading: Reading) -> None:
+    def __init__(self, inner: CatalogSource, corrections: Corrections) -> None:
         super().__init__(inner)
-        self._reading, self._depth_as = reading, (reading.depth_kind, reading.depth_scale)
-        self._stored_as = reading.poses or inner._stored_as[0], reading.axes or inner._stored_as[1]
+        self._corrections, self._poses_were = corrections, inner.catalog.poses_as
+        self._poses_as = corrections.poses or self._poses_were[0], corrections.axes or self._poses_were[1]
+
+    def describe(self) -> Catalog:
+        catalog, usual = self.inner.catalog, vars(Corrections())
+
+        def poses(rows: Array) -> Array | None:
+            if (listed := catalog.column("poses", rows)) is None:
+                return None
+            matrices = np.concatenate([listed, np.tile([0.0, 0, 0, 1], (len(rows), 1))], axis=1).reshape(-1, 4, 4)
+            return self._corrected(matrices)[:, :3].reshape(-1, 12)
+
+        given = {k: v if isinstance(v, str) else float(v) for k, v in vars(self._corrections).items() if v != usual[k]}
+        return catalog.amended(
+            poses_as=self._poses_as, corrections=(*catalog.corrections, given), columns={"poses": poses}
+        )
 
     def _corrected(self, poses: Array) -> Array:
-        if self._stored_as == self._inner._stored_as:
+        if self._poses_as == self._poses_were:
             return poses
-        return from_stored(to_stored(poses, *self._inner._stored_as), *self._stored_as)
-
-    def _corrected_rows(self, rows: Array) -> Array:
-        rows = rows.reshape(-1, 3, 4)
-        return self._corrected(np.concatenate([rows, np.tile([0.0, 0, 0, 1], (len(rows), 1, 1))], axis=1))[:, :3]
+        return from_stored(to_stored(poses, *self._poses_were), *self._poses_as)
 
     def read(self, index: int) -> View:
-        view = self._inner.read(index)
+        view = self.inner.read(index)
         fields = dict(view.fields)
         if isinstance(camera := fields.get("camera"), Camera):
             fields["camera"] = camera.replace(world_from_camera=self._corrected(camera.world_from_camera))
-        if isinstance(depth := fields.get("depth"), Depth) and self._reading.changes_depth:
-            depth = fields["depth"] = depth.replace(scale=depth.scale * self._reading.depth_scale)
-            if self._reading.depth_kind == "ray" or self._reading.clips_depth:
+        if isinstance(depth := fields.get("depth"), Depth) and self._corrections.changes_depth:
+            depth = fields["depth"] = depth.replace(scale=depth.scale * self._corrections.depth_scale)
+            if self._corrections.depth_kind == "ray" or self._corrections.clips_depth:
                 fields["depth"] = Depth(functools.partial(self._depth, depth, view), origin=depth.origin)
         return View.of(fields)
 
     def _depth(self, stored: Depth, view: View) -> Array:
         depth = stored.lengths()
-        if self._reading.depth_kind == "ray":
+        if self._corrections.depth_kind == "ray":
             depth *= ray_to_z(view["camera"].replace(size=view.size), *depth.shape)
-        return np.asarray(depth * ((self._reading.min_depth <= depth) & (depth <= self._reading.max_depth)))
-
-    def _column(self, name: str) -> Array | None:
-        column = self._inner._column(name)
-        return self._corrected_rows(column).reshape(-1, 12) if name == "poses" and column is not None else column
-
-    def _poses(self, indices: Array) -> Array:
-        return self._corrected_rows(self._inner._poses(indices))
+        return np.asarray(depth * ((self._corrections.min_depth <= depth) & (depth <= self._corrections.max_depth)))
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        reading = self._reading
-        numbers = float(reading.depth_scale), float(reading.min_depth), float(reading.max_depth)
-        return self._fingerprint_after(repr((self._stored_as, reading.depth_kind, numbers)).encode())
+        corrections = self._corrections
+        numbers = float(corrections.depth_scale), float(corrections.min_depth), float(corrections.max_depth)
+        return fingerprint_after(self.inner, repr((self._poses_as, corrections.depth_kind, numbers)).encode())

@@ -2,29 +2,25 @@
 
 from __future__ import annotations
 
+import functools
 import math
-import os
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal
 
 import numpy as np
 
 from viewgrain.core.arrays import Array
 from viewgrain.core.errors import DataError
 from viewgrain.core.groups import Groups
-from viewgrain.grain_sources.combine import Doubled, InMemory, Subset
-from viewgrain.grain_sources.corrections import Reading
+from viewgrain.grain_sources.corrections import Corrections
 from viewgrain.grain_sources.detection import Detector
-from viewgrain.grain_sources.files import urls
-from viewgrain.grain_sources.layouts.objects import multi_object
-from viewgrain.grain_sources.records import containers
-from viewgrain.grain_sources.source import Source
-
-Paths: TypeAlias = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
-
-
-def as_paths(path: Paths) -> list[str]:
-    return containers.expand([path] if isinstance(path, str | os.PathLike) else path)
+from viewgrain.grain_sources.files import paths
+from viewgrain.grain_sources.files.paths import Paths
+from viewgrain.grain_sources.files.session import Session, repeatably
+from viewgrain.grain_sources.layouts import registry
+from viewgrain.grain_sources.selection import doubled, subset
+from viewgrain.grain_sources.source import CatalogSource, Source
+from viewgrain.grain_sources.wrappers import InMemory
 
 
 def open(
@@ -50,7 +46,7 @@ def open(
     cache: Literal["encoded", "decoded"] | None = None,
     storage_options: Mapping[str, Any] | None = None,
     **options: Any,
-) -> Source:
+) -> CatalogSource:
     """Opens a dataset where it lies, as a Grain source of `View`s. Nothing is written beside it.
 
     The options apply in the order given here, with `split` just before `scenes`.
@@ -93,48 +89,52 @@ def open(
     if cache not in (None, "encoded", "decoded"):
         raise ValueError(f"cache must be 'encoded', 'decoded' or None; got {cache!r}.")
     splits = None if split is None else [split] if isinstance(split, str) else list(dict.fromkeys(split))
-    detector = Detector(layout or ("label_file" if "label_file" in options else None), options, root, splits)
-    with urls.session(storage_options):
-        paths = as_paths(path)
-        source = detector.open(paths)
+    known = registry.layouts(added := registry.added())
+    layout = layout or next((each.name for each in known.values() if each.implied_by in options), None)
+    detector = Detector(added, layout, options, root, splits)
+    with Session(storage_options):
+        files = paths.expand(path)
+    source, _ = repeatably(functools.partial(detector.open, files), storage_options)
     if not len(source):
-        raise DataError(paths[0], "it has no records", "Check the path.")
-    source = Reading(poses, axes, depth_kind, depth_scale, min_depth, max_depth).applied_to(source)
-    if splits is not None and multi_object.LAYOUT in source._about:
-        splits = list(dict.fromkeys(name.lower() for name in splits))
-        source = multi_object.with_splits(source, splits, ttv, paths[0])
+        raise DataError(files[0], "it has no records", "Check the path.")
+    source = Corrections(poses, axes, depth_kind, depth_scale, min_depth, max_depth).applied_to(source)
+    if splits is not None and (owner := registry.owner(source.catalog.about, known)) and owner.divide:
+        source = owner.divide(source, splits, ttv, files[0])
     elif ttv is not None:
         raise ValueError("ttv divides a multi-object dataset, and needs split= to choose a part.")
     if splits is not None:
-        source = _splits(source, splits, paths[0])
+        source = _splits(source, splits, files[0])
     if (scenes, view_step, spaced_views) != (None, None, None):
-        source = Subset.at(source, _chosen_views(source, scenes, view_step, spaced_views, paths[0]))
+        source = subset(source, _chosen_views(source, scenes, view_step, spaced_views, files[0]))
     if first is not None:
-        source = Subset.of(source, [range(min(first, len(source)))])
+        source = subset(source, [range(min(first, len(source)))])
     if max_size is not None and max_size < len(source):
         # Published results rest on the legacy generator's shuffle.
         kept = np.sort(np.random.RandomState(max_size_seed % 2**31).permutation(len(source))[:max_size])
-        source = Subset.at(source, kept)
+        source = subset(source, kept)
     if xflip:
-        source = Doubled(source)
+        source = doubled(source)
     if cache:
         source = InMemory(source, decoded=cache == "decoded")
-    source._paths = tuple(paths)
-    return source
+    return source.amended(inputs=tuple(map(paths.given, files)))
 
 
-def _splits(source: Source, names: Sequence[str], where: str) -> Source:
+def _splits(source: CatalogSource, names: Sequence[str], where: str) -> CatalogSource:
     known = source.splits
+    names = list(dict.fromkeys(name.lower() if name not in known and name.lower() in known else name for name in names))
     if not names or not set(names) <= known.keys():
         remedy = f"Choose from {list(known)}." if known else "It has no splits: leave split= out."
         raise DataError(where, f"it has no split {next((n for n in names if n not in known), '')!r}", remedy)
-    return Subset.of(source, [span for name in names for span in known[name]])
+    return subset(source, [span for name in names for span in known[name]])
 
 
 def _chosen_views(
     source: Source, scenes: int | Sequence[str] | None, step: int | None, spaced: int | None, where: str
 ) -> Array:
-    groups = Groups(source)
+    try:
+        groups = Groups(source)
+    except ValueError as error:
+        raise ValueError(f"scenes, view_step and spaced_views need objects or scenes. {error}") from None
     if isinstance(scenes, int):
         if scenes < 1:
             raise ValueError(f"scenes must be a positive integer or a list of names; got {scenes!r}.")

@@ -85,7 +85,7 @@ class Mesh:
             from trimesh.exchange.ply import load_ply
             from trimesh.geometry import triangulate_quads
         except ImportError:
-            raise _missing_extra() from None
+            raise ImportError("Meshes need trimesh. Install viewgrain's extra `pose`.") from None
         try:
             loaded = load_ply(io.BytesIO(data), fix_texture=False, skip_materials=True)
             vertices, declared = np.asarray(loaded["vertices"], np.float64), loaded["metadata"]["_ply_raw"]
@@ -181,7 +181,10 @@ class Mesh:
         try:
             from embreex import mesh_construction, rtcore_scene
         except ImportError:
-            raise _missing_extra() from None
+            raise ImportError(
+                "Casting rays at a mesh needs Embree. Install viewgrain's extra `pose`. On ARM Linux, where Embree "
+                "has no wheel, use a dataset with stored masks, and xyz='files' or 'depth'."
+            ) from None
         scene = rtcore_scene.EmbreeScene(robust=True)
         mesh_construction.TriangleMesh(scene, self.vertices.copy(), self.faces.copy())
         ray = np.ones((1, 3), np.float32)
@@ -193,10 +196,6 @@ def in_the_objects_frame(K: Array, rotation: Array, translation: Array) -> tuple
     """The camera's position, and the matrix from (x, y, 1) to the ray through that position."""
     back = cv2.invert(K @ rotation)[1]  # Annotated rotations are not quite orthonormal, so no transpose.
     return (back @ (K @ -translation)).astype(np.float32), back
-
-
-def _missing_extra() -> ImportError:
-    return ImportError("Meshes need trimesh and Embree. Install viewgrain's extra `pose`.")
 
 
 def _span(wanted: Array) -> slice | None:

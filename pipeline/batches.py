@@ -15,6 +15,7 @@ from typing import Any, Literal
 import grain
 import jax
 
+from viewgrain.grain_sources.files.retries import retrying
 from viewgrain.pipeline import agreement, hosts
 from viewgrain.pipeline.fingerprint import fingerprint
 from viewgrain.pipeline.loading import parallel
@@ -121,7 +122,7 @@ class Batches(grain.IterDataset[Batch]):
 
     @functools.cached_property
     def _fingerprint(self) -> dict[str, Any]:
-        return Loaded().retrying(fingerprint, self._loader.dataset, self._loader.batch_size)
+        return retrying(fingerprint, self._loader.dataset, self._loader.batch_size)
 
     def __iter__(self) -> BatchIterator:
         return BatchIterator(self)

@@ -2,6 +2,8 @@ import os
 
 import pytest
 
+from viewgrain.grain_sources.files import access
+
 # Before JAX starts. Worker processes and subprocesses inherit these.
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["JAX_NUM_CPU_DEVICES"] = "4"
@@ -9,7 +11,6 @@ os.environ["JAX_NUM_CPU_DEVICES"] = "4"
 from support import write_class_folders
 from viewgrain.conversion.samples.poses import write_poses
 from viewgrain.conversion.samples.scenes import write_scenes
-from viewgrain.grain_sources.files import urls
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -20,7 +21,7 @@ def _private_index_cache(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _no_address_of_an_earlier_test():
     """While any is alive, batching reads one more sample, to see whether it is remote."""
-    urls._accesses.clear()
+    access._accesses.clear()
 
 
 @pytest.fixture(scope="session")

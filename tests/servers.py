@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import gzip
 import html
 import http.server
 import json
@@ -13,6 +14,8 @@ import threading
 import time
 import urllib.parse
 from pathlib import Path
+
+import viewgrain as vg
 
 # So that no client looks for credentials, or asks a metadata address what machine this is.
 OFFLINE = {
@@ -34,16 +37,20 @@ def s3_options(endpoint):
 class Web(http.server.ThreadingHTTPServer):
     """The files of `root`: with index pages, as the bucket `gs://bucket`, and for reading by key as `s3://bucket`.
 
-    `fault(path)` may name what goes wrong with a request: a status, an address to go on to, "drop", "short",
-    "stall" or "no ranges".
+    `fault(path)` may name what goes wrong with a request: a status, perhaps with headers; an address to go on to;
+    "drop", "short", "stall" or "no ranges". It also stands in for a proxy. `prefix` limits access to keys below it,
+    and `gzipped` says how GCS serves the files, if they have `Content-Encoding: gzip`.
     """
 
     request_queue_size = 512
 
-    def __init__(self, root, latency=0.0, failures=0.0):
+    def __init__(self, root, latency=0.0, failures=0.0, tls=None):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.root, self.latency, self.failures, self.fault = Path(root), latency, failures, lambda path: None
         self.url, self.has_index_pages, self.query = f"http://127.0.0.1:{self.server_port}", True, None
+        self.prefix, self.is_writable, self.gzipped = "", True, None
+        if tls:
+            self.socket, self.url = tls.wrap_socket(self.socket, server_side=True), self.url.replace("http", "https")
         self.gs_options = {"endpoint_url": self.url, "token": "anon"}
         self.sent, self.asked, self.failed = collections.Counter(), collections.Counter(), 0
         self.lock, self.rng = threading.Lock(), random.Random(0)
@@ -53,6 +60,10 @@ class Web(http.server.ThreadingHTTPServer):
 
     def handle_error(self, request, client_address):
         pass  # Clients hang up on replies that they do not want.
+
+
+def key_in(path):
+    return re.sub("^/(storage/v1/b/bucket/o/|bucket/)?", "", path)
 
 
 class _Handler(http.server.BaseHTTPRequestHandler):
@@ -70,7 +81,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         self.close_connection |= cut
 
     def do_GET(self):
-        server, (path, _, query) = self.server, self.path.partition("?")
+        server, (path, _, query) = self.server, re.sub("^http://[^/]*", "", self.path).partition("?")
         path, asked = urllib.parse.unquote(path), dict(urllib.parse.parse_qsl(query))
         with server.lock:
             server.last_headers = self.headers
@@ -84,16 +95,20 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             self.reply(302, b"", {"Location": fault})
         elif isinstance(fault, int) or server.query not in (None, query):
             self.reply(fault or 403)
+        elif isinstance(fault, tuple):
+            self.reply(fault[0], b"", fault[1])
+        elif not asked.get("prefix", key_in(path)).startswith(server.prefix):
+            self.reply(403)
         elif path == "/storage/v1/b/bucket/o" or "list-type" in asked:
             self.listing(asked, fault)
         else:
-            name = re.sub("^/(storage/v1/b/bucket/o/|bucket/)?", "", path)
+            name = key_in(path)
             if (server.root / name).is_file():
                 self.file(name, fault, is_gcs=path.startswith("/storage/"))
             elif (server.root / name).is_dir() and server.has_index_pages and name == path[1:]:
                 self.index_page(server.root / name)
             else:
-                self.reply(404)
+                self.reply(403 if server.prefix else 404)
 
     def index_page(self, folder):
         names = ["../", "?sort=name", *(urllib.parse.quote(p.name) + "/" * p.is_dir() for p in folder.iterdir())]
@@ -104,6 +119,12 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         status = (self.server.root / name).stat()
         start, stop, code = 0, status.st_size, 200
         headers = {"x-goog-generation": status.st_mtime_ns} if is_gcs else {"ETag": f'"{status.st_mtime_ns}"'}
+        if self.server.gzipped == "transcoded":
+            content = gzip.decompress((self.server.root / name).read_bytes())
+            self.reply(200, content, headers | {"x-goog-stored-content-encoding": "gzip"})
+            return
+        if self.server.gzipped:
+            headers["Content-Encoding"] = "gzip"
         if (span := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))) and fault != "no ranges":
             start, stop, code = int(span[1]), min(int(span[2]) + 1, stop), 206
             headers["Content-Range"] = f"bytes {start}-{stop - 1}/{status.st_size}"
@@ -119,9 +140,8 @@ class _Handler(http.server.BaseHTTPRequestHandler):
     def listing(self, asked, fault):
         """Five entries a page."""
         prefix, root, entries = asked.get("prefix", ""), self.server.root, {}
-        for path in (root / prefix).rglob("*"):
-            if path.is_file():
-                key = str(path.relative_to(root))
+        for path in (root / prefix.rpartition("/")[0]).rglob("*"):
+            if (key := str(path.relative_to(root))).startswith(prefix) and path.is_file():
                 head, slash, _ = key.removeprefix(prefix).partition("/")
                 entries |= {prefix + head + slash: None} if slash and "delimiter" in asked else {key: path.stat()}
         start = int(asked.get("pageToken", asked.get("continuation-token", 0)))
@@ -140,17 +160,34 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             )
         self.reply(200, text.encode(), cut=fault == "short")
 
+    def write(self, name, data, reply):
+        if not (self.server.is_writable and name.startswith(self.server.prefix)):
+            self.reply(403)
+            return
+        (self.server.root / name).parent.mkdir(parents=True, exist_ok=True)
+        (self.server.root / name).write_bytes(data)
+        self.reply(200, reply)
+
+    def key(self):
+        return key_in(urllib.parse.unquote(self.path.partition("?")[0]))
+
+    def do_PUT(self):
+        self.write(self.key(), self.rfile.read(int(self.headers["Content-Length"])), b"")
+
     def do_POST(self):
-        """GCS's upload of a small object, which is a part of JSON and a part of data."""
+        """GCS's copy; or its upload, which is a part of JSON and a part of data."""
+        name, is_copy, target = self.key().partition("/rewriteTo/b/bucket/o/")
+        if is_copy:
+            self.write(target, (self.server.root / name).read_bytes(), b'{"done": true}')
+            return
+        assert self.path == "/upload/storage/v1/b/bucket/o?uploadType=multipart"
         boundary = b"--" + re.search('boundary="(.*)"', self.headers["Content-Type"])[1].encode()
         _, about, data, _ = self.rfile.read(int(self.headers["Content-Length"])).split(boundary)
         name, data = json.loads(about.partition(b"\n\n")[2])["name"], data.partition(b"\n\n")[2][:-1]
-        (self.server.root / name).parent.mkdir(parents=True, exist_ok=True)
-        (self.server.root / name).write_bytes(data)
-        self.reply(200, json.dumps({"name": name, "size": len(data), "bucket": "bucket"}).encode())
+        self.write(name, data, json.dumps({"name": name, "size": len(data), "bucket": "bucket"}).encode())
 
     def do_DELETE(self):
-        (self.server.root / urllib.parse.unquote(self.path.partition("?")[0].partition("/o/")[2])).unlink()
+        (self.server.root / self.key()).unlink()
         self.reply(200)
 
 
@@ -176,3 +213,10 @@ def moto():
     client.mkdir("bucket")
     yield options, client
     server.stop()
+
+
+def opened(web, scheme, name, **options):
+    if scheme == "http":
+        return vg.open(f"{web.url}/{name}", **options)
+    given = web.gs_options if scheme == "gs" else s3_options(web.url)
+    return vg.open(f"{scheme}://bucket/{name}", storage_options=given | options.pop("storage_options", {}), **options)

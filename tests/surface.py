@@ -7,11 +7,14 @@ import re
 import viewgrain as vg
 from viewgrain.commands import cli
 from viewgrain.core.fields.field import Field
-from viewgrain.grain_sources import detection
+from viewgrain.grain_sources.layouts import registry
+from viewgrain.grain_sources.records.converted import open_converted
+from viewgrain.grain_sources.stores.store import Store
 from viewgrain.pipeline.batches import BatchIterator
 
 # These serve the package's own machinery, and may change.
-INTERNAL = {"warped", "depths", "once", "outline"}
+INTERNAL = {"warped", "depths", "once", "outline", "folder", "manifest", "title", "handle", "damage", "stamp"}
+INTERNAL |= {"markers", "matching", "used", "header", "inputs", "is_foreign", "unsigned", "shards", "doubled"}
 # So do a field's members, but for these.
 OF_FIELDS = {"background", "data", "exif", "origin", "scale", "size", "xy", "xyxy"}
 OF_FIELDS |= {"K", "camera_from_world", "distortion", "project", "unproject", "world_from_camera"}
@@ -20,12 +23,14 @@ OF_FIELDS |= {"K", "camera_from_world", "distortion", "project", "unproject", "w
 def signature(function, skip=0):
     """Without annotations, which each Python prints differently."""
     parameters = list(inspect.signature(function).parameters.values())[skip:]
-    return str(inspect.Signature([p.replace(annotation=p.empty) for p in parameters if not p.name.startswith("_")]))
+    return str(inspect.Signature([p.replace(annotation=p.empty) for p in parameters if p.name != "wanted_splits"]))
 
 
 def members(title, cls):
     own = [base for base in cls.__mro__ if base.__module__.startswith("viewgrain")]
     names = {name for base in own for name in (*vars(base), *inspect.get_annotations(base)) if name[0] != "_"}
+    if issubclass(cls, Store):
+        names -= {"origin", "read_rows"}
     for name in sorted(names & OF_FIELDS if issubclass(cls, Field) else names - INTERNAL):
         value = inspect.getattr_static(cls, name, None)
         yield f"{title}.{name}" + (signature(value, 1) if inspect.isfunction(value) else "")
@@ -37,7 +42,11 @@ def names_in(module):
         if inspect.ismodule(value):
             yield from names_in(value)
         elif inspect.isclass(value):
-            yield title + ("" if inspect.isabstract(value) else signature(value.__init__, 1))
+            yield title + (
+                ""
+                if inspect.isabstract(value)
+                else signature(value.__new__ if issubclass(value, tuple) else value.__init__, 1)
+            )
             yield from () if "transforms" in title and name != "Mesh" else members(title, value)
         else:
             yield title + signature(value)
@@ -53,10 +62,9 @@ def commands():
 def lines():
     yield from names_in(vg)
     yield from members("iterator", BatchIterator)
-    readers = {name: layout.open for name, layout in detection.LAYOUTS.items()} | detection._RECORDS
-    for name, reader in sorted(readers.items()):
-        if name not in detection.REGISTERED_BY_USER:
-            yield f"options of {name}: {signature(reader, 1)}"
+    readers = {each.container or each.name: each.open for each in registry.built_in().values() if each.open}
+    for name, reader in sorted((readers | {"converted": open_converted}).items()):
+        yield f"options of {name}: {signature(reader, 1)}"
     yield from commands()
 
 

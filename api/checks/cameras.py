@@ -16,7 +16,7 @@ from viewgrain.checks.overlaps import Shot
 from viewgrain.core.arrays import Array
 from viewgrain.core.errors import DataError, plain_text
 from viewgrain.grain_sources import corrections
-from viewgrain.grain_sources.source import Source
+from viewgrain.grain_sources.source import CatalogSource
 
 _POINTS_A_PAIR, _FEWEST_POINTS = 400, 10
 _LEAST_OVERLAP = 0.2
@@ -80,15 +80,15 @@ def _widened(rays: Array, focal: float) -> Array:
 class _DepthPair(_Pair):
     """Points of the first view's depth map should land on the second's."""
 
-    def __init__(self, first: Shot, second: Shot, source: Source) -> None:
-        super().__init__(first, second, source._stored_as)
+    def __init__(self, first: Shot, second: Shot, source: CatalogSource) -> None:
+        super().__init__(first, second, source.catalog.poses_as)
         assert first.depth is not None
         assert second.depth is not None
         present = np.flatnonzero(first.depth)
         rows, columns = np.divmod(np.random.default_rng(0).choice(present, _POINTS_A_PAIR), first.depth.shape[1])
         self._rays = overlaps.on_plane(first.camera, np.stack([columns, rows], axis=1) + 0.5)
         self._depth, self._camera = first.depth[rows, columns], second.camera.replace(world_from_camera=np.eye(4))
-        self._power = 1 if source._depth_as[0] == "ray" else -1
+        self._power = 1 if _given(source).depth_kind == "ray" else -1
         # Holes, as in sensor or sparse depth, must neither blend in nor count as misses.
         filled = (second.depth > 0).astype(np.float32)
         self._other = np.dstack([second.depth, filled, cv2.morphologyEx(filled, cv2.MORPH_CLOSE, np.ones((15, 15)))])
@@ -115,8 +115,8 @@ class _DepthPair(_Pair):
 class _FeaturePair(_Pair):
     """Matched points should lie on each other's epipolar lines, and in front of both cameras."""
 
-    def __init__(self, first: Shot, second: Shot, source: Source, matched: tuple[Array, Array]) -> None:
-        super().__init__(first, second, source._stored_as)
+    def __init__(self, first: Shot, second: Shot, source: CatalogSource, matched: tuple[Array, Array]) -> None:
+        super().__init__(first, second, source.catalog.poses_as)
         self._a, self._b = overlaps.on_plane(first.camera, matched[0]), overlaps.on_plane(second.camera, matched[1])
         self._focal = abs(second.camera.K[0, 0])
 
@@ -135,7 +135,7 @@ class _FeaturePair(_Pair):
         return float(np.median(abs((lines * b).sum(axis=1)) / np.linalg.norm(lines[:, :2], axis=1)) * focal)
 
 
-def _evidence(source: Source, records: Sequence[tuple[int, int]]) -> tuple[_Method, Sequence[_Pair]]:
+def _evidence(source: CatalogSource, records: Sequence[tuple[int, int]]) -> tuple[_Method, Sequence[_Pair]]:
     shots = []
     for a, b in records:
         with contextlib.suppress(DataError):  # Bad records are listed by the first half of the check.
@@ -185,7 +185,7 @@ def _judge(method: _Method, pairs: Sequence[_Pair], present_scale: float) -> _Ve
     return _Verdict(method, len(pairs), error(Guess()), fitting[0] if fitting else None, error((fitting or guesses)[0]))
 
 
-def report(source: Source) -> bool:
+def report(source: CatalogSource) -> bool:
     """Prints the verdict. Returns False if the geometry is wrong, and True if it is right or cannot be tested."""
     if source.groups is None:
         print("Geometry: cannot tell which views belong together. For an LN3Diff LMDB, pass -o views_per_object=N.")
@@ -195,7 +195,7 @@ def report(source: Source) -> bool:
         method, pairs = _evidence(source, records)
         if pairs:
             name = source.group_names[scene] if source.group_names else f"scene {scene}"
-            verdicts[name] = _judge(method, pairs, source._depth_as[1])
+            verdicts[name] = _judge(method, pairs, _given(source).depth_scale)
     if not verdicts:
         print("Geometry: cannot tell. No two views of a scene have depth, or enough features in common.")
         return True
@@ -212,7 +212,7 @@ def report(source: Source) -> bool:
     return all(verdict.best == Guess() for verdict in verdicts.values())
 
 
-def _explain(subject: str, verdict: _Verdict, source: Source) -> None:
+def _explain(subject: str, verdict: _Verdict, source: CatalogSource) -> None:
     def shown(value: float) -> str:
         return f"a median error of {verdict.method.show(value)}" if value < np.inf else "no point that both views show"
 
@@ -232,10 +232,12 @@ def _explain(subject: str, verdict: _Verdict, source: Source) -> None:
         print(f"({' '.join(f'-o {name}={value}' for name, value in options)}).")
 
 
-def _corrections(guess: Guess, source: Source) -> list[tuple[str, tuple[str, object]]]:
-    poses, axes = guess.stored_as(source._stored_as)
-    kind, meaning = ("ray", "the ray length, not z") if source._depth_as[0] == "z" else ("z", "z, not the ray length")
-    scale = float(f"{guess.depth_scale * source._depth_as[1]:.4g}")
+def _corrections(guess: Guess, source: CatalogSource) -> list[tuple[str, tuple[str, object]]]:
+    poses, axes = guess.stored_as(source.catalog.poses_as)
+    kind, meaning = (
+        ("ray", "the ray length, not z") if _given(source).depth_kind == "z" else ("z", "z, not the ray length")
+    )
+    scale = float(f"{guess.depth_scale * _given(source).depth_scale:.4g}")
     every = [
         (guess.invert, "the poses are inverted", ("poses", poses)),
         (guess.swap_axes, f"the cameras have {'OpenGL' if axes == 'opengl' else 'OpenCV'} axes", ("axes", axes)),
@@ -243,3 +245,7 @@ def _corrections(guess: Guess, source: Source) -> list[tuple[str, tuple[str, obj
         (guess.depth_scale != 1, "the depth is in another unit than the poses", ("depth_scale", scale)),
     ]
     return [(cause, option) for applies, cause, option in every if applies]
+
+
+def _given(source: CatalogSource) -> corrections.Corrections:
+    return corrections.Corrections(**next(reversed(source.catalog.corrections), {}))

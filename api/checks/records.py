@@ -9,20 +9,24 @@ from concurrent.futures import ThreadPoolExecutor
 from tqdm import tqdm
 
 from viewgrain.checks import cameras, poses
-from viewgrain.core.errors import DataError
+from viewgrain.core.errors import DataError, UnsafeToRead
 from viewgrain.core.fields.camera import Camera
-from viewgrain.grain_sources.source import Source
+from viewgrain.grain_sources.source import CatalogSource
 from viewgrain.processes.machine import usable_cores
 
 _RECORDS_A_TASK, _TASKS_A_ROUND = 16, 256
 
 
-def report(source: Source) -> bool:
+def report(source: CatalogSource) -> bool:
     """Prints each bad file and record, a summary, and a verdict on any cameras. Returns whether all is well."""
     files = records = 0
-    for error in source._damaged_files():
-        files += 1
+    is_safe = True
+    for error in (error for check in source.catalog.checks for error in check()):
+        files, is_safe = files + 1, is_safe and not isinstance(error, UnsafeToRead)
         print(error)
+    if not is_safe:
+        print("The records were not read, since that could crash.")
+        return False
     with tqdm(total=len(source), unit=" records", desc="Checking", leave=False, disable=None) as bar:
         for count, errors in _checked(source):
             records += len(errors)
@@ -40,7 +44,7 @@ def report(source: Source) -> bool:
     return is_true and not (files or records)
 
 
-def _checked(source: Source) -> Iterator[tuple[int, list[tuple[int, DataError]]]]:
+def _checked(source: CatalogSource) -> Iterator[tuple[int, list[tuple[int, DataError]]]]:
     def check(start: int) -> tuple[int, list[tuple[int, DataError]]]:
         indices, errors = range(start, min(start + _RECORDS_A_TASK, len(source))), []
         for index in indices:

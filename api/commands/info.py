@@ -10,12 +10,12 @@ from viewgrain.core.errors import DataError, plain_text
 from viewgrain.core.fields.raster import Raster
 from viewgrain.core.serialising import type_name
 from viewgrain.grain_sources.layouts.objects import multi_object
-from viewgrain.grain_sources.source import Source, spread
+from viewgrain.grain_sources.source import CatalogSource, spread
 
 _SAMPLES = 32
 
 
-def describe(source: Source) -> dict[str, Any]:
+def describe(source: CatalogSource) -> dict[str, Any]:
     """Facts about a source. Shapes come from a few records' headers; None is an axis that varies."""
     fields: dict[str, dict[str, Any]] = {}
     failures = []
@@ -32,7 +32,7 @@ def describe(source: Source) -> dict[str, Any]:
             field["shape"] = [a if a == b else None for a, b in zip(field["shape"], shape, strict=False)]
     if failures and not fields:
         raise failures[0]
-    groups, dataset = source.groups, source._about.get(multi_object.LAYOUT)
+    groups, dataset = source.groups, source.catalog.about.get(multi_object.NAME)
     return {
         "layout": source.layout,
         "records": len(source),
@@ -41,7 +41,10 @@ def describe(source: Source) -> dict[str, Any]:
         "splits": {name: sum(map(len, spans)) for name, spans in source.splits.items()},
         "groups": None if groups is None else len(np.unique(groups)),
         "fingerprint": source.fingerprint,
-        "notes": [*source._notes, *(f"{error} `viewgrain check` lists all bad records." for error in failures[:1])],
+        "notes": [
+            *source.catalog.notes,
+            *(f"{error} `viewgrain check` lists all bad records." for error in failures[:1]),
+        ],
     } | ({"dataset": dataset, "background_slots": source.background_slots} if dataset else {})
 
 

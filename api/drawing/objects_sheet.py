@@ -13,7 +13,7 @@ from viewgrain.core.fields.stack import Stack
 from viewgrain.core.view import View
 from viewgrain.drawing.marks import PALETTE
 from viewgrain.drawing.sheet import Panel, contact_sheet
-from viewgrain.grain_sources.source import Source, spread
+from viewgrain.grain_sources.source import CatalogSource, spread
 
 _HEIGHT, _ROWS, _FRAMES = 105, 6, 3
 _COLOURS = np.array([*PALETTE, (255, 215, 0), (240, 50, 230), (150, 90, 40), (170, 230, 110)], np.uint8)
@@ -31,9 +31,11 @@ def slot_colours(labels: Array, background_slots: int) -> Array:
     return np.asarray(np.where(slots[..., None] < background_slots, greys, colours), np.uint8)
 
 
-def sheet(source: Source) -> PIL.Image.Image:
+def sheet(source: CatalogSource) -> PIL.Image.Image:
     """A row for each scene, or for a few frames of each clip: the picture, its slots, and then each mask."""
-    rows: list[str | Sequence[Panel]] = [f"{source._about.get('multi_object', source.layout)}: {len(source):,} records"]
+    rows: list[str | Sequence[Panel]] = [
+        f"{source.catalog.about.get('multi_object', source.layout)}: {len(source):,} records"
+    ]
     is_clip = len(source[0]["mask"].shape) == 5
     for record in spread(len(source), _ROWS // _FRAMES if is_clip else _ROWS):
         view = source[record]

@@ -20,7 +20,7 @@ from viewgrain.core.view import View
 from viewgrain.core.warp import Warp
 from viewgrain.drawing import marks, objects_sheet, pose_sheet
 from viewgrain.drawing.sheet import GAP, Panel, contact_sheet
-from viewgrain.grain_sources.source import Source, label_of, spread
+from viewgrain.grain_sources.source import CatalogSource, label_of, spread
 
 _SIDE, _COLUMNS, _PLAIN_ROWS, _SCENES = 200, 6, 4, 2
 _LARGE_SIDE = (_COLUMNS * (_SIDE + GAP)) // 4 - GAP
@@ -28,7 +28,7 @@ _LARGE_SIDE = (_COLUMNS * (_SIDE + GAP)) // 4 - GAP
 Rows = list[str | Sequence[Panel]]
 
 
-def sheet(source: Source) -> PIL.Image.Image:
+def sheet(source: CatalogSource) -> PIL.Image.Image:
     if objects_sheet.fits(source[0]):
         return objects_sheet.sheet(source)
     if not isinstance(source[0].get("image"), Image):
@@ -59,14 +59,14 @@ def _arrays(view: View, kind: type[Depth | Mask]) -> list[Array]:
     return [field.render(view.size, [view.size])[0] for field in view.values() if isinstance(field, kind)]
 
 
-def _caption(source: Source, record: int, view: View) -> str:
+def _caption(source: CatalogSource, record: int, view: View) -> str:
     label = label_of(view)
     if label < 0:
         return f"{record}: {source.name(record)}"
     return f"{record}: {source.class_names[label] if label < len(source.class_names) else f'label {label}'}"
 
 
-def _views(source: Source, records: Sequence[int], colours: Sequence[Colour]) -> Rows:
+def _views(source: CatalogSource, records: Sequence[int], colours: Sequence[Colour]) -> Rows:
     """A row of pictures; under it, where there are any, masks and boxes over them, and depth."""
     pictures, overlays, depths = [], [], []
     for record, colour in zip(records, colours, strict=False):
@@ -93,7 +93,7 @@ def _views(source: Source, records: Sequence[int], colours: Sequence[Colour]) ->
     ]
 
 
-def _scene(source: Source, groups: Groups, members: Array) -> Rows:
+def _scene(source: CatalogSource, groups: Groups, members: Array) -> Rows:
     places = sorted({i * len(members) // _COLUMNS for i in range(_COLUMNS)})
     records = members[places].tolist()
     shots = {

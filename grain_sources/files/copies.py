@@ -3,16 +3,20 @@
 Every change to the folder is made under one lock. A download holds an exclusive lock on its `.part` file, which
 has its full size from the start, and a file being opened holds a shared one; neither is evicted. Locks end with
 their process, so a killed download is just a file to remove. An open file outlives its eviction, and its holder
-lets go of it within seconds.
+lets go of it within seconds. Beside each copy is its receipt, whose time is that of the last use.
+
+Locked files are open for reading and writing, since NFS refuses a lock that does not fit the access.
 """
 
 from __future__ import annotations
 
 import contextlib
 import logging
+import math
 import os
 import re
 import shutil
+import sys
 import threading
 import time
 import weakref
@@ -21,17 +25,19 @@ from pathlib import Path
 from typing import IO, Any, TypeVar
 
 from viewgrain.core.errors import DataError
-from viewgrain.grain_sources.files import index_cache, urls
+from viewgrain.grain_sources.files import index_cache
+from viewgrain.grain_sources.files.file import File
 from viewgrain.grain_sources.files.handles import Handle
-from viewgrain.grain_sources.files.urls import Unreachable, Url
+from viewgrain.grain_sources.files.local import LocalFile
+from viewgrain.grain_sources.files.retries import Unreachable
 
 T = TypeVar("T")
+R = TypeVar("R")
 
 _log = logging.getLogger("viewgrain")
 
 _SIZE = "VIEWGRAIN_CACHE_SIZE"
-_PART_BYTES = 2**23
-_SWEEP_SECONDS = 2.0
+_SWEEP_SECONDS, _TRUST_SECONDS, _ANNOUNCED_SECONDS = 2.0, 60.0, 10.0
 _FEW_USES, _WASTED_FETCHES = 4, 16
 
 
@@ -44,10 +50,10 @@ def _folder() -> Path:
 def _entries(folder: Path) -> list[tuple[int, int, Path]]:
     """The time of last use, size and path of each copy, the stalest first."""
     entries = []
-    for path in folder.glob("*.*"):
+    for path in (*folder.glob("*.copy"), *folder.glob("*.part")):
         with contextlib.suppress(FileNotFoundError):
-            status = path.stat()
-            entries.append((status.st_mtime_ns, status.st_size, path))
+            receipt = path.with_suffix("")
+            entries.append((receipt.stat().st_mtime_ns if receipt.exists() else 0, path.stat().st_size, path))
     return sorted(entries)
 
 
@@ -71,22 +77,24 @@ def _lock(file: IO[bytes], *, shared: bool = False, wait: bool = True) -> bool:
 
 @contextlib.contextmanager
 def _changing(folder: Path) -> Iterator[None]:
-    with (folder / "lock").open("ab") as file:
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / "lock").open("a+b") as file:
         _lock(file)
         yield
 
 
 def _remove(path: Path) -> bool:
     """Unless it is being fetched or opened."""
-    with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
+    with contextlib.suppress(FileNotFoundError), path.open("r+b") as file:
         if not _lock(file, wait=False):
             return False
         path.unlink()
+        path.with_suffix("").unlink()
     return True
 
 
-def _make_room(folder: Path, url: Url) -> bool:
-    needed, most = url.facts.size, capacity()
+def _make_room(folder: Path, url: File) -> bool:
+    needed, most = url.size, capacity()
     if needed > most:
         raise Unreachable(f"{url}: its {needed:,} bytes need a local copy, and the cache holds {most:,}. Set {_SIZE}.")
     entries = [entry for entry in _entries(folder) if not (entry[2].suffix == ".part" and _remove(entry[2]))]
@@ -97,101 +105,139 @@ def _make_room(folder: Path, url: Url) -> bool:
     return excess <= 0
 
 
-def _download(url: Url, file: IO[bytes]) -> None:
-    def fetch(start: int) -> bytes:
-        return url.read(start, min(_PART_BYTES, url.facts.size - start))
-
-    for data in urls.overlapped(fetch, range(0, url.facts.size, _PART_BYTES), 8):
-        file.write(data)
-    file.flush()
-    os.fsync(file.fileno())
-
-
 def _touch(path: str | Path) -> None:
     now = time.time_ns()  # Finer than the file system's own clock.
     os.utime(path, ns=(now, now))
 
 
+def _described(path: Path) -> str:
+    status = path.stat()
+    return f"{status.st_size} {status.st_mtime_ns} "
+
+
+def _is_as_fetched(path: Path, thoroughly: bool = False) -> bool:
+    try:
+        checksum = LocalFile(path).checksum() if thoroughly else ""
+        return path.with_suffix("").read_bytes().startswith((_described(path) + checksum).encode())
+    except (FileNotFoundError, DataError):
+        return False
+
+
 @contextlib.contextmanager
-def local(url: Url) -> Iterator[str]:
+def _local(url: File, download: Callable[[IO[bytes]], None]) -> Iterator[Path]:
     """The path of a whole copy, which stays for the length of the block."""
     folder = _folder()
     path, part = folder / f"{url.stamp}.copy", folder / f"{url.stamp}.part"
     while True:
         with contextlib.ExitStack() as stack:
             with _changing(folder):
-                is_here = path.exists() and path.stat().st_size == url.facts.size
-                is_ours = not is_here and _remove(part) and _make_room(folder, url)
+                is_here = _is_as_fetched(path)
+                is_ours = not is_here and _remove(part) and _remove(path) and _make_room(folder, url)
                 if is_here or is_ours:
-                    file = stack.enter_context(open(path if is_here else part, "rb" if is_here else "wb"))
+                    file = stack.enter_context(open(path if is_here else part, "r+b" if is_here else "w+b"))
                     _lock(file, shared=is_here)
                 if is_ours:
-                    file.truncate(url.facts.size)
+                    file.truncate(url.size)
             if is_ours:
                 _sweep()
                 try:
-                    _download(url, file)
+                    download(file)
+                    file.flush()
+                    os.fsync(file.fileno())
+                    receipt = _described(part) + LocalFile(part).checksum()
+                    with _changing(folder):
+                        part.replace(path)
+                        path.with_suffix("").write_text(receipt)
+                        _lock(file, shared=True)
                 except BaseException:
                     with _changing(folder):
+                        is_lost = not part.exists()
                         part.unlink(missing_ok=True)
+                    if is_lost and isinstance(sys.exception(), FileNotFoundError | DataError):  # The cache was deleted.
+                        continue
                     raise
-                with _changing(folder):
-                    part.replace(path)
-                    _lock(file, shared=True)
             if is_here or is_ours:
-                _touch(path)
-                yield str(path)
+                _touch(path.with_suffix(""))
+                yield path
                 return
         time.sleep(0.01)  # Another is fetching it, or the room is taken by files on their way.
 
 
-class _Copy(Handle[T]):
-    """Holds `opener(the copy's path, url, *rest)` for as long as the copy is in the cache."""
+class Copy(Handle[T]):
+    """Holds `opener(the copy, *arguments)` for as long as the copy is in the cache."""
 
-    _path, _inode, _uses = "", 0, 0
-    _wasted = 0
+    _path, _inode, _uses, _trusted_until = "", 0, 0, 0.0
+    _wasted, _announced = 0, -math.inf
 
-    def __init__(self, opener: Callable[..., T], url: Url, *rest: Any) -> None:
-        super().__init__(opener, url, *rest)
-        self._opening = threading.Lock()
+    def __init__(
+        self, opener: Callable[..., T], url: File, download: Callable[[IO[bytes]], None], *arguments: Any
+    ) -> None:
+        super().__init__(opener, url, download, *arguments)
+        self._url, self._download, self._opening = url, download, threading.Lock()
 
     def get(self) -> T:
         if self._resource is not None:
             try:
-                _touch(self._path)
+                _touch(self._path.removesuffix(".copy"))
             except FileNotFoundError:
-                self._resource = None
+                self.drop()
         with self._opening:
             resource = super().get()
         self._uses += 1
         return resource
 
+    def use(self, action: Callable[..., R], *arguments: Any) -> R:
+        """Bad data may be the copy's fault. Then the object is fetched again."""
+        try:
+            return super().use(action, *arguments)
+        except DataError:
+            self._discard_if_damaged()
+        try:
+            return super().use(action, *arguments)
+        except DataError as error:
+            where = error.where.replace(self._path, self._url) if self._path else error.where
+            raise DataError(where, error.cause, error.remedy) from None
+
+    def _discard_if_damaged(self) -> None:
+        with self._opening:
+            if self._path and time.monotonic() > self._trusted_until:
+                self.drop()
+                if _is_as_fetched(path := Path(self._path), thoroughly=True):
+                    self._trusted_until = time.monotonic() + _TRUST_SECONDS
+                else:
+                    with _changing(path.parent):
+                        path.with_suffix("").unlink(missing_ok=True)
+
     def _open(self) -> T:
-        url = self._arguments[0]
         if self._path and self._uses <= _FEW_USES and not os.path.exists(self._path):
-            _Copy._wasted += 1
-            if _Copy._wasted == _WASTED_FETCHES:
+            Copy._wasted += 1
+            if Copy._wasted == _WASTED_FETCHES:
                 _log.warning("Shards are fetched again and again. Use vg.shard_local, or raise %s.", _SIZE)
-        with local(url) as path:
-            self._path, self._inode, self._uses = path, os.stat(path).st_ino, 0
+        with _local(self._url, self._download) as path:
+            self._path, self._inode, self._uses = str(path), path.stat().st_ino, 0
             _watch(self)
-            try:
-                return self._opener(path, *self._arguments)
-            except DataError as error:
-                raise DataError(error.where.replace(path, url), error.cause, error.remedy) from None
+            return self._opener(LocalFile(path), *self._arguments[2:])
+
+    def fetch_ahead(self, with_others: int) -> None:
+        if time.monotonic() > self._announced + _ANNOUNCED_SECONDS:
+            self._announced = time.monotonic()
+            threading.Thread(target=self._fetch, args=[with_others], name="viewgrain-ahead", daemon=True).start()
+
+    def _fetch(self, with_others: int) -> None:
+        # A failure is met again by the batch that needs the shard.
+        with _fetching_ahead, contextlib.suppress(Exception):
+            if self._url.size * (with_others + 1) <= capacity():
+                with _local(self._url, self._download):
+                    pass
 
 
-def handle(opener: Callable[..., T], path: str, *rest: Any) -> Handle[T]:
-    """For `opener(a local path, the name for messages, *rest)`."""
-    return _Copy(opener, path, *rest) if isinstance(path, Url) else Handle(opener, path, path, *rest)
-
-
-_held: weakref.WeakSet[_Copy[Any]] = weakref.WeakSet()
+_fetching_ahead = threading.Semaphore(2)
+_held: weakref.WeakSet[Copy[Any]] = weakref.WeakSet()
 _held_lock = threading.Lock()
 _sweeper: threading.Thread | None = None
 
 
-def _watch(copy: _Copy[Any]) -> None:
+def _watch(copy: Copy[Any]) -> None:
     global _sweeper
     with _held_lock:
         _held.add(copy)
@@ -214,4 +260,4 @@ def _sweep() -> None:
         with contextlib.suppress(OSError):
             if os.stat(copy._path).st_ino == copy._inode:
                 continue
-        copy._resource = None
+        copy.drop()

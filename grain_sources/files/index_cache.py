@@ -3,37 +3,64 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import logging
 import mmap
 import os
+import pickle
 import tempfile
-import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+import cloudpickle
 import numpy as np
 import platformdirs
 import xxhash
 
 from viewgrain.core.arrays import Array
 from viewgrain.core.errors import DataError
+from viewgrain.grain_sources.files.session import current_session
 
 _log = logging.getLogger("viewgrain")
 
 # Raise this whenever any store or layout changes what it puts in an index.
-_VERSION = 2
+_VERSION = 3
 # From this size an index is mapped, not read, and workers map the same pages instead of getting a copy.
 _SHARED_BYTES = 2**24
 _PREFIX_BYTES = 24  # The checksum in hexadecimal, then the header's length.
 
 
 class Index:
-    """Named one-dimensional arrays, with a digest of their content."""
+    """Named one-dimensional arrays. Those whose names begin with "stamp" only tell whether it is current.
 
-    def __init__(self, arrays: Mapping[str, Array], digest: str, file: Path | None = None) -> None:
-        self._arrays, self.digest, self._file = dict(arrays), digest, file
+    Attributes:
+        content: A digest of the other arrays.
+        digest: One of all.
+    """
+
+    file: Path | None = None
+    rebuild: Callable[[], Any] | None = None
+
+    def __init__(self, arrays: Mapping[str, Array]) -> None:
+        self._arrays = dict(arrays)
+
+    def _digest(self, of_stamps: bool) -> str:
+        digest = xxhash.xxh3_64()
+        for name, array in self._arrays.items():
+            if name.startswith("stamp") == of_stamps:
+                digest.update(ascii((name, array.dtype.str, len(array))).encode())
+                digest.update(array.view(np.uint8).data)
+        return digest.hexdigest()
+
+    @functools.cached_property
+    def content(self) -> str:
+        return self._digest(False)
+
+    @functools.cached_property
+    def digest(self) -> str:
+        return xxhash.xxh3_64_hexdigest((self.content + self._digest(True)).encode())
 
     def __getitem__(self, name: str) -> Array:
         return self._arrays[name]
@@ -41,17 +68,19 @@ class Index:
     def get(self, name: str) -> Array | None:
         return self._arrays.get(name)
 
+    def some(self, *names: str) -> dict[str, Array]:
+        """Those of these arrays that it has."""
+        return {name: self._arrays[name] for name in names if name in self._arrays}
+
     def __contains__(self, name: str) -> bool:
         return name in self._arrays
 
-    @property
-    def nbytes(self) -> int:
-        return sum(array.nbytes for array in self._arrays.values())
-
     def __reduce__(self) -> tuple[Any, ...]:
-        if self._file and self.nbytes >= _SHARED_BYTES and _digest_on_disk(self._file) == self.digest:
-            return _load_again, (self._file, self.digest)
-        return Index, (self._arrays, self.digest)
+        is_large = sum(array.nbytes for array in self._arrays.values()) >= _SHARED_BYTES
+        if is_large and self.file and self.rebuild:
+            with contextlib.suppress(Exception):  # Any option's `__reduce__` may raise anything.
+                return _load_again, (self.file, self.content, cloudpickle.dumps(self.rebuild))
+        return Index, (self._arrays,)
 
 
 def folder() -> Path:
@@ -66,27 +95,25 @@ def cached(key: str, stamp: str | Callable[[Index], bool], build: Callable[[], M
     file = folder() / f"{xxhash.xxh3_128_hexdigest(os.fsencode(f'{_VERSION} {key}'))}.index"
     stamped = pack_text(stamp if isinstance(stamp, str) else "")
     index = _load(file)
-    if index and np.array_equal(index["stamp"], stamped) and (isinstance(stamp, str) or stamp(index)):
-        return index
-
-    arrays = {name: np.ascontiguousarray(array) for name, array in build().items()} | {"stamp": stamped}
-    header = json.dumps([[name, array.dtype.str, len(array)] for name, array in arrays.items()]).encode()
-    header += b" " * (-len(header) % 8)
-    parts: list[Any] = [len(header).to_bytes(8, "little"), header]
-    for array in arrays.values():
-        parts += [array.view(np.uint8), bytes(-array.nbytes % 8)]
-    checksum = xxhash.xxh3_64()
-    for part in parts:
-        checksum.update(part)
-    index = Index(arrays, checksum.hexdigest(), file)
-    try:
-        _save(file, [index.digest.encode(), *parts])
-    except OSError as error:
-        _log.info("The index is not cached (%s). Set VIEWGRAIN_CACHE to a writable folder.", error)
+    if not (index and np.array_equal(index["stamp"], stamped) and (isinstance(stamp, str) or stamp(index))):
+        arrays = {name: np.ascontiguousarray(array) for name, array in build().items()} | {"stamp": stamped}
+        index = Index(arrays)
+        try:
+            _save(file, index.digest, arrays)
+            index.file = file
+        except OSError as error:
+            _log.info("The index is not cached (%s). Set VIEWGRAIN_CACHE to a writable folder.", error)
+    if session := current_session():
+        session.found[file.name], index.rebuild = index, session.repeat
     return index
 
 
-def _save(file: Path, parts: list[Any]) -> None:
+def _save(file: Path, digest: str, arrays: Mapping[str, Array]) -> None:
+    header = json.dumps([[name, array.dtype.str, len(array)] for name, array in arrays.items()]).encode()
+    header += b" " * (-len(header) % 8)
+    parts: list[Any] = [digest.encode(), len(header).to_bytes(8, "little"), header]
+    for array in arrays.values():
+        parts += [array.view(np.uint8), bytes(-array.nbytes % 8)]
     file.parent.mkdir(parents=True, exist_ok=True)
     descriptor, temporary = tempfile.mkstemp(dir=file.parent, suffix=".tmp")
     try:
@@ -103,44 +130,26 @@ def _load(file: Path) -> Index | None:
         with file.open("rb") as opened:
             large = os.fstat(opened.fileno()).st_size >= _SHARED_BYTES
             data = memoryview(mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ) if large else opened.read())
-    except OSError:
+        at = _PREFIX_BYTES + int.from_bytes(data[16:_PREFIX_BYTES], "little")
+        arrays = {}
+        for name, dtype, length in json.loads(bytes(data[_PREFIX_BYTES:at])):
+            arrays[name] = array = np.frombuffer(data, dtype, length, at)
+            at += array.nbytes + -array.nbytes % 8
+        index = Index(arrays)
+        index.file = file
+        return index if data[:16] == index.digest.encode() else None
+    except (OSError, ValueError, TypeError, SyntaxError):
         return None
-    digest = xxhash.xxh3_64_hexdigest(data[16:])
-    if data[:16] != digest.encode():
-        return None
-    at = _PREFIX_BYTES + int.from_bytes(data[16:_PREFIX_BYTES], "little")
-    arrays = {}
-    for name, dtype, length in json.loads(bytes(data[_PREFIX_BYTES:at])):
-        arrays[name] = array = np.frombuffer(data, dtype, length, at)
-        at += array.nbytes + -array.nbytes % 8
-    return Index(arrays, digest, file)
 
 
-def _digest_on_disk(file: Path) -> str:
-    try:
-        with file.open("rb") as opened:
-            return opened.read(16).decode("latin1")
-    except OSError:
-        return ""
-
-
-def _load_again(file: Path, digest: str) -> Index:
+def _load_again(file: Path, content: str, rebuild: bytes) -> Index:
+    """In a worker. If the cache has lost the index, the dataset is opened again."""
     index = _load(file)
-    if index is None or index.digest != digest:
-        raise DataError(
-            file,
-            "the dataset's index changed or is out of this process's reach",
-            "Open the dataset again. Across machines, set VIEWGRAIN_CACHE to a shared folder.",
-        )
+    if index is None or index.content != content:
+        index = pickle.loads(rebuild)()[1].get(file.name)
+    if index is None or index.content != content:
+        raise DataError(file, "the dataset has changed since it was opened", "Open it again.")
     return index
-
-
-def file_stamp(status: os.stat_result) -> str:
-    """Changes whenever a file's content, or a folder's list of names, does."""
-    # A change within the clock tick of the last one would leave no trace, so a fresh stamp matches nothing.
-    tick = 2.0 if status.st_ctime_ns % 10**9 == 0 else 0.02
-    unsettled = os.urandom(8).hex() if abs(time.time() - status.st_ctime) < tick else ""
-    return f"{status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}{unsettled}"
 
 
 def pack_text(value: Any) -> Array:

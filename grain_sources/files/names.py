@@ -13,12 +13,17 @@ from viewgrain.core.arrays import Array
 from viewgrain.grain_sources.files.index_cache import Index
 
 _LITTER = re.compile(r"(?:^|/)(?:\.|(?:__MACOSX|__pycache__|@eaDir|lost\+found|Thumbs\.db|desktop\.ini)(?:/|$))")
+_PICTURES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".ppm", ".pgm", ".gif")
 _DIGITS = re.compile("([0-9]+)")
 
 
 def is_litter(name: str) -> bool:
     """Whether `name` is, or lies in, something hidden or left by an operating system or editor."""
     return _LITTER.search(name) is not None
+
+
+def is_picture(name: str) -> bool:
+    return name.lower().endswith(_PICTURES)
 
 
 def natural_order(name: str) -> list[Any]:

@@ -1,357 +1,335 @@
-"""An object's address, and requests for it that are retried and whose replies are checked."""
+"""An object in a bucket or on a web server, and requests for it whose replies are checked."""
 
 from __future__ import annotations
 
 import collections
 import contextlib
-import contextvars
-import itertools
-import random
-import threading
-import time
+import copy
+import functools
+import os
+import re
 import urllib.parse
-import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import IO, Any, Self, TypeVar
 
 import xxhash
 
 from viewgrain.core.errors import DataError
 from viewgrain.core.limits import MAX_MEMBER_BYTES
-from viewgrain.grain_sources.files import clients
-from viewgrain.grain_sources.files.clients import Client, Facts, Head, Page, Refusal
+from viewgrain.grain_sources.files import copies
+from viewgrain.grain_sources.files.access import KINDS, Access, BeyondTheEnd, NotFound
+from viewgrain.grain_sources.files.clients import Address, Client, Facts, Page
+from viewgrain.grain_sources.files.file import File, Listing, changed, missing, too_large, truncated
+from viewgrain.grain_sources.files.handles import Handle
+from viewgrain.grain_sources.files.local import LocalFile
+from viewgrain.grain_sources.files.names import is_litter
+from viewgrain.grain_sources.files.overlap import overlapped, waiting_for
+from viewgrain.grain_sources.files.remote_tree import RemoteTree
+from viewgrain.grain_sources.files.retries import Denied, Unreachable
+from viewgrain.grain_sources.files.session import current_session
 
 T = TypeVar("T")
 
-_BACK_OFF_SECONDS = (0.02, 0.05, 0.2, 0.5, 1.5, 4.0)
-_PASSING_STATUSES = (408, 429)
-_PASSING_CODES = ("RequestTimeout", "ExpiredToken")
-_FOLDERS_AT_ONCE = 16
-_DEEPEST = 64
-_LONGEST_WAIT_SECONDS = 0.5  # A thread that waits for its turn may hold a lock that those with turns need.
+_LEAST_BYTES, _MOST_BYTES = 2**16, 2**23
+_NEAR_BYTES = 2**20  # Fetching so much takes about as long as asking again.
+_BLOCKS = 4
+_FOLDERS_AT_ONCE, _DEEPEST = 16, 64
+_WILD = re.compile(r"[*?\[]")
 
 
-class Unreachable(OSError):
-    """The storage did not give a usable reply. That says nothing about the data."""
+class Url(File):
+    """A password and a query are kept out of its text, with the options."""
 
-
-class Denied(Unreachable):
-    pass
-
-
-class _Missing(DataError):
-    pass
-
-
-@dataclass(eq=False)
-class Access:
-    """All that may be secret about an address."""
-
-    scheme: str
-    options: Mapping[str, Any] = field(repr=False)
-    login: str = field(default="", repr=False)
-    query: str = field(default="", repr=False)
-
-    def __post_init__(self) -> None:
-        _accesses.add(self)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Access, (self.scheme, self.options, self.login, self.query)
-
-
-_accesses: weakref.WeakSet[Access] = weakref.WeakSet()
-
-
-def in_use() -> bool:
-    """Whether anything in this process has a URL."""
-    return bool(_accesses)
-
-
-class Url(str):
-    """As text it is fit for messages: a password and a query are kept aside with the options.
-
-    It remembers the version that it first met, also when pickled, and reads no other.
-    """
-
+    is_local = False
     access: Access
     known: Facts | None = None
     _as_given = ""  # A signed address must keep its own escapes.
 
     @property
-    def origin(self) -> str:
-        return "/".join(self.split("/", 3)[:3])
-
-    @property
     def is_web(self) -> bool:
         return self.access.scheme.startswith("http")
 
-    def at(self, text: str, known: Facts | None = None) -> Url:
-        """Another address on the same server."""
-        url = Url(text)
-        url.access, url.known, url._as_given = self.access, known, self._as_given if text == self else ""
+    @property
+    def _origin(self) -> str:
+        return "/".join(self.split("/", 3)[:3])
+
+    def at(self, path: str) -> Self:
+        url = type(self)(path)
+        url.access, url._as_given = self.access, self._as_given if path == self else ""
         return url
 
-    def child(self, name: str, known: Facts | None = None) -> Url:
-        return self.at(f"{self}/{name}", known)
-
-    def _where(self, ending: str = "") -> str:
+    def address(self, ending: str = "") -> Address:
         access, rest = self.access, self.partition("://")[2]
         if not self.is_web:
-            return rest + ending
+            return Address(rest + ending, access.learned)
         host, slash, path = rest.partition("/")
         path = self._as_given or slash + urllib.parse.quote(path, errors="surrogateescape")
-        return f"{access.scheme}://{access.login}{host}{path}{ending}{access.query}"
+        return Address(f"{access.scheme}://{access.login}{host}{path}{ending}{access.query}", access.learned)
 
     def attempt(self, request: Callable[[Client], T]) -> T:
-        """Outlasts passing failures. A library's own words are left out, since they may quote a signature."""
-        client = clients.client(self.access.scheme, self.access.options)
-        for seconds in (*_BACK_OFF_SECONDS, None):
-            try:
-                return request(client)
-            except (DataError, Unreachable, TypeError):
-                raise
-            except Exception as error:  # noqa: BLE001 (Three client libraries, each with errors of its own.)
-                cause = str(error) if isinstance(error, Refusal) else type(getattr(error, "reason", error)).__name__
-                status, code = (error.status, error.code) if isinstance(error, Refusal) else (500, "")
-                is_passing = status >= 500 or status in _PASSING_STATUSES or code in _PASSING_CODES
-                is_denied = isinstance(error, PermissionError) or cause == "NoCredentialsError"
-            if status in (404, 410):
-                raise _Missing(self, "no such file or folder", "Check the path, or restore the file.")
-            if status == 416:
-                raise self._changed()
-            if status in (401, 403) or is_denied:
-                raise Denied(f"{self}: access is denied ({cause}). Check the credentials, or pass storage_options.")
-            if not is_passing:
-                raise Unreachable(f"{self}: the reply is of no use ({cause}). Check the address and storage_options.")
-            if seconds is not None:
-                time.sleep(seconds * random.uniform(0.5, 1.5))
-        raise Unreachable(f"{self}: {len(_BACK_OFF_SECONDS) + 1} requests failed ({cause}). Check the connection.")
+        return self.access.attempt(self, request)
 
-    def _changed(self) -> DataError:
-        return DataError(self, "it has changed since it was opened", "Open the dataset again.")
-
-    def look(self) -> Facts | None:
+    def _look(self) -> Facts | None:
         """The object's size and version, or None if there is none."""
-        if self.known is None and self != self.origin:
-            seen = opening.facts if (opening := _session.get()) else {}
-            key = self._where()
+        if self.known is None and self.count("/") > 2:
+            seen, key = session.found if (session := current_session()) else {}, self.address().text
             if key not in seen:
                 try:
-                    seen[key] = self.attempt(self._look)
-                except _Missing:
+                    seen[key] = self.attempt(self._probe)
+                except NotFound:
                     seen[key] = None
+                except BeyondTheEnd:
+                    seen[key] = Facts(0, "")
             self.known = seen[key]
         return self.known
 
-    def _look(self, client: Client) -> Facts | None:
-        heads: list[Head] = []
-
-        def check(head: Head) -> bool:
-            heads.append(head)
-            return head.length == 1
-
-        try:  # Not HEAD, which a signed address does not allow.
-            client.get(self._where(), {"Range": "bytes=0-0"}, check)
-        except Refusal as refusal:
-            if refusal.status != 416:
-                raise
-            return Facts(0, "")
-        if heads[0].is_page:
+    def _probe(self, client: Client) -> Facts | None:
+        with client.get(self.address(), {"Range": "bytes=0-0"}) as reply:  # A signed address allows no HEAD.
+            if reply.length == 1:
+                reply.read()
+        if reply.is_page:
             return None
-        if heads[0].size is None:
+        if reply.is_packed:
+            return Facts(sum(map(len, self._unpacked(client, reply.version))), reply.version, is_packed=True)
+        if reply.size is None:
             raise self._without_ranges()
-        return Facts(heads[0].size, heads[0].version)
+        return Facts(reply.size, reply.version)
+
+    def _unpacked(self, client: Client, version: str) -> Iterator[bytes]:
+        with client.get(self.address(), {}) as reply:
+            if reply.version != version:
+                raise changed(self)
+            yield from reply.blocks()
 
     def _without_ranges(self) -> Unreachable:
         return Unreachable(f"{self}: the server does not send the byte range asked for. Download it, or use another.")
 
     @property
-    def facts(self) -> Facts:
-        facts = self.look()
-        if facts is None:
-            raise DataError(self, "no such file or folder", "Check the path, or restore the file.")
+    def _facts(self) -> Facts:
+        if (facts := self._look()) is None:
+            raise missing(self)
         return facts
+
+    def is_file(self) -> bool:
+        """Servers also deny what is absent, if the caller may not list it, or may only below a prefix."""
+        try:
+            return self._look() is not None
+        except Denied:
+            listed = False
+            with contextlib.suppress(Denied):
+                listed = not self.is_web and "" in next(self._pages(False, "")).files
+            if listed:
+                raise
+            return False
+
+    def is_folder(self) -> bool:
+        if "://" in self and not self.is_file():
+            with contextlib.suppress(NotFound, Denied):
+                return any(page.files or page.folders for page in self._pages(False))
+        return False
+
+    @property
+    def size(self) -> int:
+        return self._facts.size
 
     @property
     def stamp(self) -> str:
-        """Changes whenever the content may have. A server that names no version matches nothing."""
+        """A server that names no version matches nothing."""
         options = self.access.options
         server = options.get("endpoint_url"), options.get("client_kwargs", {}).get("endpoint_url")
-        version = self.facts.version or self.__dict__.setdefault("_chance", random.SystemRandom().random())
-        return xxhash.xxh3_128_hexdigest(ascii((server, self._where(), self.facts.size, version)).encode())
+        version = self._facts.version or self.__dict__.setdefault("_chance", os.urandom(8))
+        return xxhash.xxh3_128_hexdigest(ascii((server, self.address().text, self.size, version)).encode())
 
-    def read(self, start: int, count: int) -> bytes:
-        """Exactly these bytes, which must lie inside the object."""
-        return self._fetch(start, count, self.facts.size, self.facts.version.__eq__) if count else b""
+    def read(self, offset: int, count: int) -> bytes:
+        """While a dataset is being opened it reads ahead. Afterwards it fetches only what is asked for."""
+        session = current_session()
+        blocks: _Blocks | None = vars(session.per_thread).setdefault("blocks", _Blocks()) if session else None
+        return blocks.read(self, offset, count) if blocks else self._read(offset, count)
 
-    def read_all(self, size: int | None = None, is_version: Callable[[str], bool] = bool) -> bytes:
+    def _read(self, offset: int, count: int) -> bytes:
+        if not 0 <= offset <= offset + count <= self.size:
+            raise truncated(self)
+        if self._facts.is_packed:
+            return self._copy.use(LocalFile.read, offset, count)
+        return self._fetch(offset, count, self.size, self._facts.version.__eq__) if count else b""
+
+    @functools.cached_property
+    def _copy(self) -> Handle[LocalFile]:
+        return self.handle(copy.copy)
+
+    def read_whole(self, size: int | None = None, is_version: Callable[[str], bool] = bool) -> bytes:
         """In one request, with what a listing said of it."""
         return self._fetch(0, size, size, is_version)
 
     def _fetch(self, start: int, count: int | None, size: int | None, is_version: Callable[[str], bool]) -> bytes:
         headers = {} if count is None or count == size else {"Range": f"bytes={start}-{start + count - 1}"}
 
-        def check(head: Head) -> bool:
-            is_resized = None not in (size, head.size) and size != head.size
-            if is_resized or (head.version and not is_version(head.version)):
-                raise self._changed()
-            if head.start != start or (headers and (head.size is None or (head.length or 0) > (count or 0))):
-                raise self._without_ranges()
-            if count is None and (head.size or 0) > MAX_MEMBER_BYTES:
-                raise DataError(self, f"it is over the limit of {MAX_MEMBER_BYTES:,} bytes", "Remove it.")
-            expected[:] = [head.size if count is None else count]
-            return True
-
         def request(client: Client) -> bytes:
-            data = client.get(self._where(), headers, check)
-            if expected[0] not in (None, len(data)):
+            with client.get(self.address(), headers) as reply:
+                is_resized = None not in (size, reply.size) and size != reply.size and not reply.is_packed
+                if is_resized or (reply.version and not is_version(reply.version)):
+                    raise changed(self)
+                if reply.start != start or (headers and (reply.size is None or (reply.length or 0) > (count or 0))):
+                    raise self._without_ranges()
+                if count is None and (reply.size or 0) > MAX_MEMBER_BYTES:
+                    raise too_large(self, reply.size or 0)
+                data = self._joined(reply.blocks()) if reply.is_packed else reply.read()
+            if not reply.is_packed and (reply.size if count is None else count) not in (None, len(data)):
                 raise EOFError
+            if not headers:
+                self.known = self.known or Facts(len(data), reply.version, reply.is_packed)
             return data
 
-        expected: list[int | None] = []
-        _thread.reads = reads() + 1
-        _end_turn()
-        data = self.attempt(request)
-        if turns := getattr(_thread, "turns", None):
-            _thread.has_turn = turns.acquire(timeout=_LONGEST_WAIT_SECONDS)
-        return data
+        return waiting_for(lambda: self.attempt(request))
 
-    def _pages(self, whole_tree: bool) -> Iterator[Page]:
+    def _joined(self, blocks: Iterable[bytes]) -> bytes:
+        data = bytearray()
+        for block in blocks:
+            data += block
+            if len(data) > MAX_MEMBER_BYTES:
+                raise too_large(self, len(data))
+        return bytes(data)
+
+    def around(self, offset: int, count: int) -> Callable[[int, int], bytes]:
+        data = self.read(offset, min(count, self.size - offset))
+        return lambda at, n: data[at - offset :][:n] if offset <= at <= offset + len(data) - n else self.read(at, n)
+
+    def onwards(self) -> Callable[[int, int], bytes]:
+        own = _Blocks()
+        return lambda offset, count: self.read(offset, count) if current_session() else own.read(self, offset, count)
+
+    def overlapped(self, function: Callable[[Any], T], items: Iterable[Any]) -> Iterator[T]:
+        return overlapped(function, items)
+
+    def handle(self, opener: Callable[..., T], *arguments: Any) -> Handle[T]:
+        return copies.Copy(opener, self, self._download, *arguments)
+
+    def fits_on_disk(self) -> bool:
+        return self.size <= copies.capacity()
+
+    def _download(self, output: IO[bytes]) -> None:
+        def unpack(client: Client) -> None:
+            output.seek(0)
+            output.writelines(self._unpacked(client, self._facts.version))
+
+        def part(start: int) -> bytes:
+            return self._read(start, min(_MOST_BYTES, self.size - start))
+
+        if self._facts.is_packed:
+            self.attempt(unpack)
+        else:
+            output.writelines(overlapped(part, range(0, self.size, _MOST_BYTES), 8))
+
+    def _pages(self, whole_tree: bool, ending: str = "/") -> Iterator[Page]:
         token = None
         while True:
-            page = self.attempt(lambda client, token=token: client.page(self._where("/"), whole_tree, token))  # type: ignore[misc]
+            page = self.attempt(lambda client, token=token: client.page(self.address(ending), whole_tree, token))  # type: ignore[misc]
             yield page
             if not (token := page.next):
                 return
 
-    def is_folder(self) -> bool:
-        with contextlib.suppress(_Missing):
-            return any(page.files or page.folders for page in self._pages(False))
-        return False
-
     def children(self) -> list[str]:
-        """The top level: `file` and `folder/`."""
-        with contextlib.suppress(_Missing):
-            return [name for page in self._pages(False) for name in (*page.files, *page.folders) if name]
+        with contextlib.suppress(NotFound):
+            return [name.rstrip("/") for page in self._pages(False) for name in (*page.files, *page.folders) if name]
         return []
 
-    def tree(self, skip: Callable[[str], bool]) -> dict[str, Facts | None]:
+    def _tree(self) -> dict[str, Facts | None]:
         """Everything below, with `folder/` for some folders. Pages follow one another, so folders share the work."""
-        lists_trees = clients.client(self.access.scheme, self.access.options).lists_trees
         found: dict[str, Facts | None] = {}
         folders = [""]
         for _ in range(_DEEPEST):
-            whole = lists_trees and len(folders) >= _FOLDERS_AT_ONCE
-            urls = [self.child(folder[:-1]) if folder else self for folder in folders]
+            whole = not self.is_web and len(folders) >= _FOLDERS_AT_ONCE
+            urls = [self.at(f"{self}/{folder}"[:-1]) for folder in folders]
             listings = zip(folders, overlapped(lambda url, whole=whole: list(url._pages(whole)), urls), strict=True)  # type: ignore[misc]
             folders = []
             for folder, pages in listings:
                 for page in pages:
                     found.update((folder + name, facts) for name, facts in page.files.items())
-                    folders += [folder + name for name in page.folders if not skip(name) and name != "/"]
+                    folders += [folder + name for name in page.folders if not is_litter(name) and name != "/"]
             found.update(dict.fromkeys(folders))
             if not folders:
-                return {name: facts for name, facts in found.items() if name and not skip(name)}
+                return {name: facts for name, facts in found.items() if name and not is_litter(name)}
         raise DataError(self, f"its folders are nested more than {_DEEPEST} deep", "Remove the link that leads back.")
 
+    def listing(self) -> Listing:
+        return RemoteTree(self, self._tree())
 
-_thread = threading.local()
+    def matches(self) -> list[Self]:
+        wild = _WILD.search(self, len(self._origin))
+        if wild is None or self.is_file() or self.is_folder():
+            return [self]
+        from fsspec.utils import glob_translate
 
+        folder = self.at(self[: self.rindex("/", 0, wild.start())])
+        pattern = self[len(folder) + 1 :]
+        listed = folder._tree() if "/" in pattern or "**" in pattern else folder.children()
+        # A bucket lists no folders but the top ones, and a folder may be a part.
+        names = {name[: slash.start()] for name in listed for slash in re.finditer("/|$", name) if not is_litter(name)}
+        fits = re.compile(glob_translate(pattern)).fullmatch
+        return [folder.child(name) for name in names if fits(name) and not name.endswith("/")]
 
-def reads() -> int:
-    """How many times this thread has waited for an object's bytes."""
-    return getattr(_thread, "reads", 0)
+    def write(self, content: IO[bytes]) -> None:
+        def request(client: Client) -> None:
+            size = content.seek(0, os.SEEK_END)
+            content.seek(0)
+            client.put(self.address(), content, size)
 
+        self.attempt(request)
 
-def taking_turns(turns: threading.Semaphore, task: Callable[[], T]) -> T:
-    """Runs `task`, which after each reply waits for one of `turns` before it goes on.
+    def copy_to(self, target: Url) -> None:
+        size = self.size
+        self.attempt(lambda client: client.copy(self.address(), target.address(), size))
 
-    Otherwise many threads share the cores, finish together, and then all wait for the network at once.
-    """
-    _thread.turns = turns
-    try:
-        return task()
-    finally:
-        _end_turn()
-        _thread.turns = None
-
-
-def _end_turn() -> None:
-    if vars(_thread).pop("has_turn", False):
-        _thread.turns.release()
-
-
-def overlapped(function: Callable[[Any], T], items: Iterable[Any], threads: int = 16) -> Iterator[T]:
-    """`map` for work that mostly waits. It runs only a little ahead of its consumer."""
-    pool, items = ThreadPoolExecutor(threads, "viewgrain-remote"), iter(items)
-    pending: collections.deque[Future[T]] = collections.deque()
-    try:
-        while True:
-            for item in itertools.islice(items, 2 * threads - len(pending)):
-                pending.append(pool.submit(contextvars.copy_context().run, function, item))
-            if not pending:
-                return
-            yield pending.popleft().result()
-    finally:
-        pool.shutdown(cancel_futures=True)
+    def remove(self) -> None:
+        with contextlib.suppress(NotFound):  # An earlier try may have got through.
+            self.attempt(lambda client: client.remove(self.address()))
 
 
-@dataclass(repr=False)
-class Session:
-    """One call of `vg.open`: its options, and what it has already fetched."""
+class _Blocks:
+    """The last few replies. They grow while reads move on through a file, as they do when an index is built."""
 
-    options: Mapping[str, Any]
-    given: dict[str, Url] = field(default_factory=dict)
-    facts: dict[str, Facts | None] = field(default_factory=dict)
-    per_thread: threading.local = field(default_factory=threading.local)
-    pool: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(32, "viewgrain-remote"))
+    def __init__(self) -> None:
+        self._blocks: collections.deque[tuple[Url, int, bytes]] = collections.deque(maxlen=_BLOCKS)
 
-    def options_for(self, scheme: str) -> Mapping[str, Any]:
-        if self.options.keys() <= clients.KINDS.keys():
-            return dict(self.options.get(scheme, {}))
-        if others := {url.access.scheme for url in self.given.values()} - {scheme}:
-            raise ValueError(f"Say whom storage_options are for: {{{min(others)!r}: {{...}}, {scheme!r}: {{...}}}}.")
-        return dict(self.options)
-
-
-_session: contextvars.ContextVar[Session | None] = contextvars.ContextVar("session", default=None)
-current_session = _session.get
-
-
-@contextlib.contextmanager
-def session(options: Mapping[str, Any] | None) -> Iterator[None]:
-    if not isinstance(options, Mapping | None):
-        raise TypeError(f"storage_options must be a dict, not a {type(options).__name__}.")
-    token = _session.set(new := Session(options or {}))
-    try:
-        yield
-    finally:
-        _session.reset(token)
-        new.pool.shutdown(cancel_futures=True)
+    def read(self, url: Url, offset: int, count: int) -> bytes:
+        wanted = _LEAST_BYTES
+        for other, start, data in self._blocks:
+            if other == url and other.access is url.access and other.known == url.known and start <= offset:
+                if offset + count <= start + len(data):
+                    return data[offset - start : offset - start + count]
+                if offset <= start + len(data) + _NEAR_BYTES:
+                    wanted = max(wanted, min(4 * len(data), _MOST_BYTES))
+        data = url._read(offset, max(count, min(wanted, url.size - offset)))
+        self._blocks.append((url, offset, data))
+        return data[:count]
 
 
 def parse(text: str) -> Url:
     """An address that a user gave, with the options of the session."""
-    session = _session.get() or Session({})
-    if isinstance(text, Url):
-        url = text.at(text)
-    else:
-        scheme, _, rest = text.partition("://")
-        scheme = {"gcs": "gs", "s3a": "s3"}.get(scheme.lower(), scheme.lower())
-        if scheme not in clients.KINDS:
-            raise ValueError(f"{scheme}:// is not known. Give a path, or a gs://, s3://, https:// or http:// address.")
-        login = query = path = ""
-        if scheme.startswith("http"):
-            parts = urllib.parse.urlsplit(text)
-            user, at, host = parts.netloc.rpartition("@")
-            login, query = user + at, parts.query and f"?{parts.query}"
-            path = urllib.parse.quote(parts.path.rstrip("/"), safe="%/:@!$&'()*+,;=")
-            rest = host + urllib.parse.unquote(path, errors="surrogateescape")
-        if not rest.partition("/")[0] or "@" in rest.partition("/")[0]:
-            raise ValueError(f"{scheme}:// must be followed by a bucket or a host. Keys go in storage_options.")
-        url = Url(f"{scheme}://{rest.rstrip('/')}")
-        url.access, url._as_given = Access(scheme, session.options_for(scheme), login, query), path
-    session.given.setdefault(url.origin, url)
+    scheme, _, rest = text.partition("://")
+    scheme = {"gcs": "gs", "s3a": "s3"}.get(scheme.lower(), scheme.lower())
+    if scheme not in KINDS:
+        raise ValueError(f"{scheme}:// is not known. Give a path, or a gs://, s3://, https:// or http:// address.")
+    login = query = path = ""
+    if scheme.startswith("http"):
+        parts = urllib.parse.urlsplit(text)
+        user, at, host = parts.netloc.rpartition("@")
+        login, query = user + at, parts.query and f"?{parts.query}"
+        path = urllib.parse.quote(parts.path.rstrip("/"), safe="%/:@!$&'()*+,;=")
+        rest = host + urllib.parse.unquote(path, errors="surrogateescape")
+    if not rest.partition("/")[0] or "@" in rest.partition("/")[0]:
+        raise ValueError(f"{scheme}:// must be followed by a bucket or a host. Keys go in storage_options.")
+    url = Url(f"{scheme}://{rest.rstrip('/')}")
+    url.access, url._as_given = Access(scheme, _options_for(scheme), login, query, {}), path
     return url
+
+
+def _options_for(scheme: str) -> Mapping[str, Any]:
+    if (session := current_session()) is None:
+        return {}
+    session.schemes.add(scheme)
+    if session.options.keys() <= KINDS.keys():
+        return dict(session.options.get(scheme, {}))
+    if others := session.schemes - {scheme}:
+        raise ValueError(f"Say whom storage_options are for: {{{min(others)!r}: {{...}}, {scheme!r}: {{...}}}}.")
+    return dict(session.options)

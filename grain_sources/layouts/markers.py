@@ -9,34 +9,37 @@ from viewgrain.grain_sources.files.index_cache import pack_text, unpack_text
 from viewgrain.grain_sources.layouts.images.pictures import is_paperwork
 from viewgrain.grain_sources.stores.store import Store
 
-PATTERNS = {
-    "table": re.compile(r"[^/]*\.(txt|csv|tsv)", re.IGNORECASE),
-    "intrinsics": re.compile(r"(.*/)?intrinsics\.txt"),
-    "pose": re.compile(r"(.*/)?pose/[^/]+\.txt"),
-    "transforms": re.compile(r"(.*/)?transforms(?:_(\w+))?\.json"),
-    "view folder": re.compile(r"(.*/)?(\d{5})/\2\.json"),
-    "colmap": re.compile(r"(.*/)?cameras\.(bin|txt)"),
-    "clip": re.compile(r"(.*/)?([^/]+)\.txt"),
-}
 _KEPT = 9
+_markers: list[Marker] = []
 
 
-def found(store: Store, kind: str) -> list[str]:
-    """The first few names of that kind."""
+class Marker:
+    """Names that fit `pattern` and have one of `extensions`. With `is_scene`, each stands for a posed scene."""
 
-    def build() -> dict[str, Array]:
-        names: dict[str, list[str]] = {kind: [] for kind in PATTERNS}
-        for name in store.names:
-            if name[-4:].lower() in (".txt", ".csv", ".tsv", "json", ".bin") and not is_paperwork(name):
-                for kind, pattern in PATTERNS.items():
-                    if len(names[kind]) < _KEPT and pattern.fullmatch(name):
-                        names[kind].append(name)
-        return {"names": pack_text(names)}
+    def __init__(self, pattern: str, *extensions: str, is_scene: bool = False) -> None:
+        self._pattern, self._extensions, self.is_scene = re.compile(pattern), extensions, is_scene
+        _markers.append(self)
 
-    names: list[str] = unpack_text(store._cached("markers", build)["names"])[kind]
-    return names
+    def first(self, store: Store) -> list[str]:
+        """The first few such names."""
+        markers = {marker._pattern.pattern: marker for marker in _markers}
+        extensions = tuple({extension for marker in _markers for extension in marker._extensions})
+
+        def build() -> dict[str, Array]:
+            names: dict[str, list[str]] = {key: [] for key in sorted(markers)}
+            for name in store.names:
+                if name.lower().endswith(extensions) and not is_paperwork(name):
+                    for key, marker in markers.items():
+                        if len(names[key]) < _KEPT and marker._pattern.fullmatch(name):
+                            names[key].append(name)
+            return {"names": pack_text(names)}
+
+        index = store.cached("markers", build, repr(sorted(markers)))
+        return list(unpack_text(index["names"])[self._pattern.pattern])
+
+    def every(self, store: Store) -> list[re.Match[str]]:
+        return list(filter(None, map(self._pattern.fullmatch, store.names)))
 
 
-def matching(store: Store, kind: str) -> list[re.Match[str]]:
-    """Every name of that kind. The first group is its folder, with the slash, or None at the top."""
-    return list(filter(None, map(PATTERNS[kind].fullmatch, store.names)))
+def of_scenes() -> list[Marker]:
+    return [marker for marker in _markers if marker.is_scene]

@@ -2,69 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+import dataclasses
+import functools
+import importlib.metadata
+from collections.abc import Callable, Mapping
+from typing import Any
 
-from viewgrain.grain_sources.layouts import bop
-from viewgrain.grain_sources.layouts.images import (
-    class_folders,
-    label_file,
-    latents,
-    numbered_keys,
-    pictures,
-    stylegan,
-    voc,
-    webdataset,
-)
-from viewgrain.grain_sources.layouts.scenes import (
-    colmap,
-    gobjaverse,
-    ln3diff,
-    realestate10k,
-    shapenet,
-    srn,
-    transforms_json,
-)
+from viewgrain.core.errors import warn
+from viewgrain.grain_sources.layouts.layout import Layout
 from viewgrain.grain_sources.stores.store import Store
 
-
-class Layout(NamedTuple):
-    detect: Callable[[Store], bool]
-    open: Callable[..., Any]
-    gather: Callable[[Sequence[Store]], Store | None] | None = None
-    """The one tree that several archives make, if they are the parts of a download in this layout."""
-    restore: Callable[..., Any] | None = None
-    """Opens what `Source._for_storage` gave, once converted. It takes the options of `open`."""
-
+ENTRY_POINTS = "viewgrain.layouts"
 
 # Tried in this order, so the more specific come first.
-LAYOUTS = {
-    module.__name__.rpartition(".")[2]: Layout(*(getattr(module, name, None) for name in Layout._fields))  # type: ignore[arg-type]
-    for module in (
-        latents,
-        bop,
-        voc,
-        ln3diff,
-        stylegan,
-        numbered_keys,
-        srn,
-        shapenet,
-        transforms_json,
-        gobjaverse,
-        colmap,
-        realestate10k,
-        webdataset,
-        label_file,
-        class_folders,
-        pictures,
-    )
-}
-# Nearly any tree fits these, so wrapping folders and splits are looked for first.
-FALLBACKS = ("class_folders", "pictures")
-REGISTERED_BY_USER: set[str] = set()
+_MODULES = (
+    *("images.latents", "bop", "images.voc", "scenes.ln3diff", "images.stylegan", "images.numbered_keys"),
+    *("scenes.srn", "scenes.shapenet", "scenes.transforms_json", "scenes.gobjaverse", "scenes.colmap"),
+    *("scenes.realestate10k", "images.webdataset", "images.label_file", "images.class_folders", "images.pictures"),
+    *("objects.multi_object", "images.hdf5_columns", "images.items", "images.tfds"),
+)
+_registered: dict[str, Layout] = {}
 
 
-def register_layout(name: str, *, detect: Callable[[Store], bool], open: Callable[..., Any]) -> None:
+def register_layout(name: str, *, detect: Callable[[Store], bool], open: Callable[..., Any], **hooks: Any) -> None:
     """Teaches `vg.open` a layout. It is tried before those registered earlier, and works from every store.
 
     Args:
@@ -72,8 +32,44 @@ def register_layout(name: str, *, detect: Callable[[Store], bool], open: Callabl
         detect: Says from a `Store` whether it holds this layout.
         open: Takes the store and any keyword options given to `vg.open`. Returns a `Source`, or any
             picklable sequence of `View`s.
+        **hooks: Any of the others that docs/extending.md lists.
     """
-    earlier = {other: layout for other, layout in LAYOUTS.items() if other != name}
-    REGISTERED_BY_USER.add(name)
-    LAYOUTS.clear()
-    LAYOUTS.update({name: Layout(detect, open)} | earlier)
+    layout = Layout(name, detect, open, **{"holds_containers": True, **hooks})
+    _registered.pop(name, None)
+    _registered[name] = layout
+
+
+@functools.cache
+def built_in() -> dict[str, Layout]:
+    modules = (importlib.import_module(f"{__package__}.{name}") for name in _MODULES)
+    return {layout.name: layout for module in modules for layout in vars(module).values() if isinstance(layout, Layout)}
+
+
+@functools.cache
+def _installed() -> dict[str, Layout]:
+    layouts = {}
+    for entry in sorted(importlib.metadata.entry_points(group=ENTRY_POINTS), key=lambda entry: entry.name):
+        try:
+            module = entry.load()
+            hooks = {f.name: getattr(module, f.name) for f in dataclasses.fields(Layout)[3:] if hasattr(module, f.name)}
+            layouts[entry.name] = Layout(entry.name, module.detect, module.open, **{"holds_containers": True, **hooks})
+        except Exception as error:  # noqa: BLE001 (Another package's fault must not stop every dataset from opening.)
+            warn(entry.value, f"the layout {entry.name!r} is left out, since it does not load ({error!r}).")
+    return layouts
+
+
+def added() -> dict[str, Layout]:
+    """The layouts from outside the package, in the order in which they are tried."""
+    installed = _installed()  # Loading one may register others.
+    return dict(reversed(_registered.items())) | {k: v for k, v in installed.items() if k not in _registered}
+
+
+def layouts(first: Mapping[str, Layout]) -> dict[str, Layout]:
+    return {**first, **{name: layout for name, layout in built_in().items() if name not in first}}
+
+
+def owner(about: Mapping[str, Any], among: Mapping[str, Layout]) -> Layout | None:
+    """The layout that a catalog's or a manifest's `about` names."""
+    return among.get(about.get("layout", "")) or next(
+        (among[key] for key in about if key in among and among[key].restore), None
+    )

@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from viewgrain.core.errors import DataError
-from viewgrain.grain_sources.files.handles import OpenFile, truncated
+from viewgrain.grain_sources.files.file import File, truncated
+from viewgrain.grain_sources.files.retries import raise_if_io_error
 
 
 def array_record_module() -> Any:
@@ -16,11 +17,14 @@ def array_record_module() -> Any:
 
 
 class ArrayRecordFile:
-    def __init__(self, path: str, name: str | None = None) -> None:
-        self._path = name or path
-        OpenFile(path)  # The reader below does not tell a missing file from a damaged one.
+    def __init__(self, path: File) -> None:
+        self._path = path
         self._reader = array_record_module().ArrayRecordReader(path, "readahead_buffer_size:0,max_parallelism:0")
         if not self._reader.ok():
+            try:
+                self._reader.close()  # Only this says why.
+            except RuntimeError as error:
+                raise_if_io_error(error)
             raise truncated(path)
 
     def __len__(self) -> int:
@@ -29,7 +33,8 @@ class ArrayRecordFile:
     def read(self, index: int) -> bytes:
         try:
             record: bytes = self._reader.read([index])[0]
-        except RuntimeError:
+        except RuntimeError as error:
+            raise_if_io_error(error)
             raise DataError(
                 f"{self._path}: record {index}", "the record fails its checksum", "Copy the file again."
             ) from None

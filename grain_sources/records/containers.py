@@ -1,27 +1,22 @@
-"""What kind of container a path is, and which files a folder or a pattern stands for."""
+"""What kind of container a path is, and which containers a folder stands for."""
 
 from __future__ import annotations
 
-import glob
 import itertools
-import os
 import posixpath
 import re
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Callable
 
-from viewgrain.core.errors import DataError
-from viewgrain.grain_sources import paths
-from viewgrain.grain_sources.files.handles import OpenFile
-from viewgrain.grain_sources.files.names import is_litter, natural_order
-from viewgrain.grain_sources.files.urls import Url
-from viewgrain.grain_sources.layouts.images.pictures import is_picture, warn
+from viewgrain.core.errors import DataError, warn
+from viewgrain.grain_sources.files.file import File
+from viewgrain.grain_sources.files.names import is_picture, natural_order
 from viewgrain.grain_sources.records import manifest, tfrecord
 from viewgrain.grain_sources.stores import compressed_tar
-from viewgrain.grain_sources.stores.directory import DirectoryStore
-from viewgrain.grain_sources.stores.lmdb import DATA_FILE
-from viewgrain.grain_sources.stores.remote import RemoteStore
-from viewgrain.grain_sources.stores.store import Store
+from viewgrain.grain_sources.stores.lmdb import DATA_FILE, LmdbStore
+from viewgrain.grain_sources.stores.store import FolderStore, Store
+from viewgrain.grain_sources.stores.tar import TarStore
+from viewgrain.grain_sources.stores.zip import ZipStore
 
 TFDS_INFO = "dataset_info.json"
 
@@ -38,27 +33,23 @@ _BY_EXTENSION = {
 }
 _NUMBERED_SHARD = re.compile(r"-\d+-of-\d+(\.gz)?$")
 _NAMES_EXAMINED = 100_000
-_WILD = re.compile(r"[*?\[]")
-_BRACES = re.compile(r"\{(\d+)\.\.(\d+)\}")
 
 
-def kind_of(path: str) -> str:
+def kind_of(path: File) -> str:
     """By content, since names mislead."""
-    # A web server may have a folder's files, and no page that lists them.
-    if (not paths.is_file(path)) if isinstance(path, Url) else os.path.isdir(path):
+    if not path.is_file():  # A web server may have a folder's files, and no page that lists them.
         if manifest.is_converted(path):
             return "converted"
-        if paths.is_folder(paths.join(path, manifest.UNFINISHED)):
+        if path.child(manifest.UNFINISHED).is_folder():
             raise DataError(path, "its conversion did not finish", "Run the same conversion again.")
-        if paths.is_file(paths.join(path, DATA_FILE)):
+        if path.child(DATA_FILE).is_file():
             return "lmdb"
-        if paths.is_folder(path):
-            is_tfds = paths.is_file(paths.join(path, TFDS_INFO)) and any(map(_is_tfds_shard, paths.names_in(path)))
+        if path.is_folder():
+            is_tfds = path.child(TFDS_INFO).is_file() and any(map(_is_tfds_shard, path.children()))
             return "tfds" if is_tfds else "directory"
 
-    file = OpenFile(path)
-    head = file.read(0, min(file.size, 4096 + len(_HDF5)))
-    if tfrecord.is_tfrecord(file):
+    head = path.head(4096 + len(_HDF5))
+    if tfrecord.is_tfrecord(path):
         return "tfrecord"
     if head[257:262] == b"ustar":
         return "tar"
@@ -82,13 +73,19 @@ def kind_of(path: str) -> str:
     )
 
 
-def _is_zip(path: str) -> bool:
-    with paths.stream(path) as stream:
+def _is_zip(path: File) -> bool:
+    with path.stream() as stream:
         return zipfile.is_zipfile(stream)
 
 
-def folder_store(path: str) -> Store:
-    return RemoteStore(path) if isinstance(path, Url) else DirectoryStore(path)
+STORES: dict[str, Callable[[File], Store]] = {
+    "directory": FolderStore,
+    "zip": ZipStore,
+    "tar": TarStore,
+    "compressed tar": compressed_tar.unpack,
+    "lmdb": LmdbStore,
+}
+"""The kinds that give bytes by name."""
 
 
 def _is_tfds_shard(name: str) -> bool:
@@ -99,60 +96,11 @@ def kind_by_name(name: str) -> str | None:
     return next((kind for kind, ending in _BY_EXTENSION.items() if re.search(rf"\.({ending})$", name.lower())), None)
 
 
-def expand(given: Sequence[str | os.PathLike[str]]) -> list[str]:
-    """Absolute paths or `Url`s, with `*`, `?`, `[...]` and `{000..127}` filled in, in numeric order."""
-    expanded = []
-    for path in map(paths.given, given):
-        if isinstance(path, Url):
-            expanded += _expand_url(path)
-        elif os.path.lexists(path):
-            expanded.append(path)
-        elif numbered := _numbered(path):
-            expanded += expand(numbered)
-        elif matches := [match for match in glob.glob(path, recursive=True) if not match.endswith("-lock")]:
-            expanded += sorted(matches, key=natural_order)
-        else:
-            cause = "no file matches" if _WILD.search(path) else "no such file or folder"
-            raise DataError(path, cause, "Check the path.")
-    if not expanded:
-        raise ValueError("No path was given.")
-    if len({isinstance(path, Url) for path in expanded}) > 1:
-        raise ValueError("The parts of a dataset must be all local or all remote.")
-    return expanded
-
-
-def _numbered(path: str) -> list[str]:
-    if not (braces := _BRACES.search(path)):
-        return []
-    numbers = range(int(braces[1]), int(braces[2]) + 1)
-    return [f"{path[: braces.start()]}{number:0{len(braces[1])}}{path[braces.end() :]}" for number in numbers]
-
-
-def _expand_url(url: Url) -> list[str]:
-    if numbered := _numbered(url):
-        return [path for text in numbered for path in _expand_url(url.at(text))]
-    wild = _WILD.search(url, len(url.origin))
-    if wild is None or paths.is_file(url) or paths.is_folder(url):
-        return [url]
-    from fsspec.utils import glob_translate
-
-    folder = url.at(url[: url.rindex("/", 0, wild.start())])
-    pattern = url[len(folder) + 1 :]
-    listed = folder.tree(is_litter) if "/" in pattern or "**" in pattern else folder.children()
-    # A bucket lists no folders but the top ones, and a folder may be a part.
-    names = {name[: slash.start()] for name in listed for slash in re.finditer("/|$", name) if not is_litter(name)}
-    fits = re.compile(glob_translate(pattern)).fullmatch
-    matches = [name for name in names if fits(name) and not name.endswith(("-lock", "/"))]
-    if not matches:
-        raise DataError(url, "no file matches", "Check the path.")
-    return [folder.child(name) for name in sorted(matches, key=natural_order)]
-
-
-def inside(folder: Store) -> list[str]:
+def inside(folder: Store) -> list[File]:
     """The containers that make up a folder, or none if it is a folder of pictures or anything else."""
 
-    def at(name: str) -> str:
-        return paths.derived(folder.where(name))
+    def at(name: str) -> File:
+        return folder.origin.at(folder.where(name))
 
     found: dict[str, str] = {}
     pictures = 0
@@ -167,7 +115,7 @@ def inside(folder: Store) -> list[str]:
                 found[parent] = kind
         elif file != "lock.mdb" and (named := kind_by_name(file)):
             found[name] = named
-        elif _NUMBERED_SHARD.search(file) and tfrecord.is_tfrecord(OpenFile(at(name))):
+        elif _NUMBERED_SHARD.search(file) and tfrecord.is_tfrecord(at(name)):
             found[name] = "tfrecord"
     found = {name: kind for name, kind in found.items() if posixpath.dirname(name) not in found}
     # TFRecords are often left beside what was made from them.

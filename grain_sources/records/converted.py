@@ -7,80 +7,90 @@ import functools
 import io
 import itertools
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, ClassVar, Protocol
+from collections.abc import Callable, Iterator
+from typing import ClassVar, Protocol
 
 import numpy as np
 import xxhash
 
 from viewgrain.core.arrays import Array
-from viewgrain.core.errors import DataError
+from viewgrain.core.errors import DataError, UnsafeToRead
 from viewgrain.core.view import View
-from viewgrain.grain_sources import paths
-from viewgrain.grain_sources.files import copies
-from viewgrain.grain_sources.files.handles import Handle, OpenFile, truncated
-from viewgrain.grain_sources.files.urls import Url
+from viewgrain.grain_sources.catalog import Catalog
+from viewgrain.grain_sources.files import paths
+from viewgrain.grain_sources.files.file import File, truncated
+from viewgrain.grain_sources.files.handles import Handle
 from viewgrain.grain_sources.records import encoding, manifest, tfds_encoding
 from viewgrain.grain_sources.records.array_record_file import ArrayRecordFile
 from viewgrain.grain_sources.records.hdf5_file import Hdf5File
-from viewgrain.grain_sources.source import Source
-from viewgrain.grain_sources.stores.lmdb_file import LmdbFile
+from viewgrain.grain_sources.source import CatalogSource
+from viewgrain.grain_sources.stores.lmdb_file import LmdbFile, structural_damage
 
 
 class RecordFile(Protocol):
+    def __init__(self, path: File) -> None: ...
     def __len__(self) -> int: ...
     def read(self, index: int) -> bytes: ...
 
 
-def _open_shard(path: str, name: str, opener: Callable[..., RecordFile], records: int) -> RecordFile:
-    shard = opener(path) if path == name else opener(path, name)
+def _open_shard(path: File, opener: Callable[[File], RecordFile], records: int) -> RecordFile:
+    shard = opener(path)
     if len(shard) != records:
-        raise truncated(name, f"{len(shard)} records where the manifest lists {records}")
+        raise truncated(path, f"{len(shard)} records where the manifest lists {records}")
     return shard
 
 
-class ConvertedSource(Source):
-    _FILE: ClassVar[type[RecordFile]]
-    _NEEDS_A_LOCAL_FILE = True
+class ConvertedSource(CatalogSource):
+    _OPENER: ClassVar[type[RecordFile]]
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self._folder = paths.given(path)
-        self._manifest = manifest.read(self._folder)
-        if self._manifest.container != self.layout:
+        self.folder = paths.given(path)
+        self.manifest = manifest.read(self.folder)
+        if self.manifest.container != self.layout:
             raise DataError(
-                self._folder,
-                f"the dataset is in {self._manifest.container}, not {self.layout}",
-                "Use vg.open.",
+                self.folder, f"the dataset is in {self.manifest.container}, not {self.layout}", "Use vg.open."
             )
-        self._files = {part.file: paths.join(self._folder, part.file) for part in self._manifest.parts}
-        sizes = paths.each(paths.size, list(map(self._path, self._manifest.parts)))
-        for part, size in zip(self._manifest.parts, sizes, strict=True):
-            if size != part.bytes:
-                raise truncated(self._path(part), f"{size:,} bytes where the manifest lists {part.bytes:,}")
-        shards = self._manifest.shards
+        self._files = {part.file: self.folder.child(part.file) for part in self.manifest.parts}
+        list(self.folder.overlapped(self._check_size, self.manifest.parts))
+        shards = self.manifest.shards
         self._starts = list(itertools.accumulate((shard.records for shard in shards), initial=0))
-        self._shards = [self._handle(self._path(shard), shard.records) for shard in shards]
-        self.class_names, self.group_names = tuple(self._manifest.class_names), tuple(self._manifest.group_names)
-        self.fingerprint, self._about = self._manifest.fingerprint, self._manifest.about
+        self._shards = [self._handle(self._files[shard.file], shard.records) for shard in shards]
+        self.fingerprint = self.manifest.fingerprint
 
-    def _path(self, part: manifest.Part) -> str:
-        return self._files[part.file]
+    def _check_size(self, part: manifest.Part) -> None:
+        file = self._files[part.file]
+        file.expected_checksum = part.checksum  # So the same conversion may run again while this is read.
+        if file.size != part.bytes:
+            raise truncated(file, f"{file.size:,} bytes where the manifest lists {part.bytes:,}")
 
-    def _handle(self, path: str, records: int) -> Handle[RecordFile]:
-        if self._NEEDS_A_LOCAL_FILE:
-            return copies.handle(_open_shard, path, self._FILE, records)
-        return Handle(_open_shard, path, path, self._FILE, records)
+    def _handle(self, file: File, records: int) -> Handle[RecordFile]:
+        return file.handle(_open_shard, self._OPENER, records)
+
+    def describe(self) -> Catalog:
+        listed, load, handles = self.manifest, functools.cache(self._column), np.array(self._shards, object)
+
+        def shards(rows: Array) -> Array:
+            return np.searchsorted(self._starts, rows, "right") - 1
+
+        return Catalog(
+            len(self),
+            layout=listed.container,
+            class_names=tuple(listed.class_names),
+            group_names=tuple(listed.group_names),
+            columns={name: lambda rows, name=name: load(name)[rows] for name in listed.columns}
+            | {"shards": shards, "handles": lambda rows: handles[shards(rows)]},
+            splits={name: [range(*span) for span in spans] for name, spans in listed.splits.items()},
+            about=listed.about,
+            checks=(self._damage,),
+        )
 
     def __len__(self) -> int:
-        return self._manifest.records
+        return self.manifest.records
 
     def _unpack(self, index: int) -> tuple[View, str]:
-        shard = bisect.bisect_right(self._starts, index) - 1
-        record = self._shards[shard].get().read(index - self._starts[shard])
-        return self._decode(record, f"{self._path(self._manifest.shards[shard])}: record {index}")
-
-    def _shard_of(self, indices: Array) -> Array:
-        return np.searchsorted(self._starts, indices, "right") - 1
+        number = bisect.bisect_right(self._starts, index) - 1
+        where = f"{self._files[self.manifest.shards[number].file]}: record {index}"
+        return self._shards[number].use(lambda shard: self._decode(shard.read(index - self._starts[number]), where))
 
     def _decode(self, record: bytes, where: str) -> tuple[View, str]:
         return encoding.unpack(record, where)
@@ -91,85 +101,68 @@ class ConvertedSource(Source):
     def name(self, index: int) -> str:
         return self._unpack(range(len(self))[index])[1]
 
-    def _damaged(self, parts: Iterable[manifest.Part]) -> Iterator[DataError]:
-        failing = (part for part in parts if manifest.checksum_of(self._path(part)) != part.checksum)
-        return (truncated(self._path(part), "wrong checksum") for part in failing)
+    def _damage(self) -> Iterator[DataError]:
+        for part, handle in itertools.zip_longest(self.manifest.parts, self._shards):
+            if (file := self._files[part.file]).checksum() != part.checksum:
+                faults = structural_damage(handle, file) if handle and self._OPENER is LmdbFile else ()
+                yield next((f for f in faults if isinstance(f, UnsafeToRead)), truncated(file, "wrong checksum"))
 
-    def _damaged_files(self) -> Iterator[DataError]:
-        return self._damaged(self._manifest.parts)
+    def _column(self, name: str) -> Array:
+        data = self._content(self.manifest.columns[name])
+        np.lib.format.read_magic(header := io.BytesIO(data[:4096]))
+        shape, is_fortran, dtype = np.lib.format.read_array_header_1_0(header)
+        return np.frombuffer(data, dtype, offset=header.tell()).reshape(shape, order="F" if is_fortran else "C")
 
-    @functools.cached_property
-    def _side_columns(self) -> dict[str, Array]:
-        if isinstance(self._folder, Url):
-            return {name: np.load(io.BytesIO(self._content(part))) for name, part in self._manifest.columns.items()}
-        for error in self._damaged(self._manifest.columns.values()):
-            raise error
-        return {name: np.load(self._path(part), mmap_mode="r") for name, part in self._manifest.columns.items()}
-
-    def _table(self, name: str) -> bytes:
-        """One of the `_tables` of the source that was converted."""
-        part = self._manifest.tables.get(name)
+    def table(self, name: str) -> bytes:
+        """One of the `tables` in the catalog of the source that was converted."""
+        part = self.manifest.tables.get(name)
         if part is None:
-            raise DataError(self._folder, f"its manifest lists no table {name!r}", "Copy or convert it again.")
-        return self._content(part)
+            raise DataError(self.folder, f"its manifest lists no table {name!r}", "Copy or convert it again.")
+        return bytes(self._content(part))
 
-    def _content(self, part: manifest.Part) -> bytes:
-        data = OpenFile(self._path(part)).read(0, part.bytes)
-        if xxhash.xxh3_64_hexdigest(data) != part.checksum:
-            raise truncated(self._path(part), "wrong checksum")
+    def _content(self, part: manifest.Part) -> memoryview:
+        file = self._files[part.file]
+        if xxhash.xxh3_64_hexdigest(data := file.mapped()) != part.checksum:
+            raise truncated(file, "wrong checksum")
         return data
-
-    def _listed_labels(self) -> Array | None:
-        return self._side_columns.get("labels")
-
-    @property
-    def groups(self) -> Array | None:
-        return self._side_columns.get("groups")
-
-    def _column(self, name: str) -> Array | None:
-        return self._side_columns.get(name)
-
-    @property
-    def splits(self) -> Mapping[str, Sequence[range]]:
-        return {name: [range(*span) for span in spans] for name, spans in self._manifest.splits.items()}
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in super().__getstate__().items() if name != "_side_columns"}
 
 
 class ArrayRecordSource(ConvertedSource):
     """The folder at `path`, as written by `vg.convert(..., format="arrayrecord")`."""
 
     layout = "arrayrecord"
-    _FILE = ArrayRecordFile
+    _OPENER = ArrayRecordFile
 
 
 class LMDBSource(ConvertedSource):
     """The folder at `path`, as written by `vg.convert(..., format="lmdb")`."""
 
     layout = "lmdb"
-    _FILE = LmdbFile
+    _OPENER = LmdbFile
 
 
 class HDF5Source(ConvertedSource):
     """The folder at `path`, as written by `vg.convert(..., format="hdf5")`."""
 
     layout = "hdf5"
-    _FILE = Hdf5File
-    _NEEDS_A_LOCAL_FILE = False
+    _OPENER = Hdf5File
+
+    def _handle(self, file: File, records: int) -> Handle[RecordFile]:
+        return Handle(_open_shard, file, Hdf5File, records)  # It is read in place.
 
 
 class _ConvertedTfds(ConvertedSource):
     layout = "tfds"
-    _FILE = ArrayRecordFile
+    _OPENER = ArrayRecordFile
 
     def _decode(self, record: bytes, where: str) -> tuple[View, str]:
         return tfds_encoding.unpack(record, where)
 
 
-def open_converted(folder: str) -> ConvertedSource:
-    container = manifest.read(folder).container
-    for kind in (ArrayRecordSource, LMDBSource, HDF5Source, _ConvertedTfds):
-        if kind.layout == container:
-            return kind(folder)
+CONVERTED = {kind.layout: kind for kind in (ArrayRecordSource, LMDBSource, HDF5Source, _ConvertedTfds)}
+
+
+def open_converted(folder: File) -> ConvertedSource:
+    if (container := manifest.read(folder).container) in CONVERTED:
+        return CONVERTED[container](folder)
     raise DataError(folder, f"the dataset is in an unknown container, {container!r}", "Upgrade viewgrain.")

@@ -6,30 +6,29 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from viewgrain.grain_sources import paths
-from viewgrain.grain_sources.files.handles import OpenFile, truncated
-from viewgrain.grain_sources.files.urls import Unreachable
+from viewgrain.grain_sources.files.file import File, truncated
+from viewgrain.grain_sources.files.retries import Unreachable
 
 
 @contextlib.contextmanager
-def opened_hdf5(path: str) -> Iterator[Any]:
+def opened_hdf5(path: File) -> Iterator[Any]:
     import h5py
 
     try:
         # Through a file object, HDF5 takes no file lock and cannot clash with the user's own handle.
-        with paths.stream(path) as stream, h5py.File(stream, "r") as file:
+        with path.stream() as stream, h5py.File(stream, "r") as file:
             yield file
-    except Unreachable:
-        raise
     except (OSError, KeyError, RuntimeError, ValueError, OverflowError, TypeError, IndexError) as error:
+        if isinstance(error, Unreachable) or getattr(error, "errno", None):  # The storage's fault.
+            raise
         raise truncated(path, str(error)) from None
 
 
 class Hdf5File:
     """Numbered records: a contiguous uint8 `records`, cut at `offsets`."""
 
-    def __init__(self, path: str) -> None:
-        self._file = OpenFile(path)
+    def __init__(self, path: File) -> None:
+        self._file = path
         with opened_hdf5(path) as file:
             self._offsets = file["offsets"][:]
             self._start = int(file["records"].id.get_offset())

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import array
 import contextlib
+import importlib
 import itertools
 import math
-import os
+from collections.abc import Iterator
 from typing import Any
 
 import imagecodecs
@@ -14,55 +15,45 @@ import numpy as np
 
 from viewgrain.core import memory
 from viewgrain.core.arrays import Array
-from viewgrain.core.errors import DataError
+from viewgrain.core.errors import DataError, met_in
 from viewgrain.core.limits import MAX_MEMBER_BYTES
-from viewgrain.grain_sources import paths
-from viewgrain.grain_sources.files import copies, index_cache, urls
-from viewgrain.grain_sources.files import reading as remote
-from viewgrain.grain_sources.files.handles import Handle, OpenFile
-from viewgrain.grain_sources.files.urls import Unreachable, Url
+from viewgrain.grain_sources.files import index_cache
+from viewgrain.grain_sources.files.file import Cursor, File
+from viewgrain.grain_sources.files.handles import Handle
+from viewgrain.grain_sources.files.retries import Unreachable
+from viewgrain.grain_sources.files.session import current_session
 
 _DEFLATE, _SHUFFLE, _FLETCHER32, _LZF = 1, 2, 3, 32000
 _UNWRITTEN = -1
 
 
-def _open_with_h5py(path: str) -> Any:
-    import h5py
+class _Dataset:
+    """Through a file object, so that HDF5 takes no file lock."""
 
-    return h5py.File(remote.Stream(path) if isinstance(path, Url) else _Stream(path), "r")
+    def __init__(self, file: File, name: str, needs_plugin: bool) -> None:
+        self._cursor, self._where, self._remedy = Cursor(file), f"{file}: {name}", "Copy the file again."
+        if needs_plugin:
+            try:
+                importlib.import_module("hdf5plugin")  # That registers its filters, in this process alone.
+            except ImportError:
+                self._remedy = "Its filter may need the package hdf5plugin. Install that."
+        with self._reporting():
+            self._dataset = importlib.import_module("h5py").File(self._cursor, "r")[name]
 
+    @contextlib.contextmanager
+    def _reporting(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, KeyError, RuntimeError, ValueError, TypeError, OverflowError) as error:
+            if isinstance(error, Unreachable) or getattr(error, "errno", None):
+                raise
+            raise DataError(self._where, f"it cannot be read ({error})", self._remedy) from None
+        finally:
+            self._cursor.raise_failure()
 
-class _Stream(OpenFile):
-    """A file object for h5py, which then takes no file lock and closes nothing of ours."""
-
-    _position = 0
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        self._position = offset + (0, self._position, self.size)[whence]
-        return self._position
-
-    def tell(self) -> int:
-        return self._position
-
-    def readinto(self, buffer: Any) -> int:
-        count = os.preadv(self._descriptor, [buffer], self._position)
-        self._position += count
-        return count
-
-
-def _open_dataset(file: Handle[Any], name: str) -> Any:
-    return file.get()[name]
-
-
-def _open_copied_dataset(path: str, url: str, name: str) -> Any:
-    return _open_with_h5py(path)[name]
-
-
-class Hdf5Handles:
-    """What the columns of one file share."""
-
-    def __init__(self, path: str) -> None:
-        self.path, self.raw, self.h5py = path, Handle(OpenFile, path), Handle(_open_with_h5py, path)
+    def read(self, index: int | slice) -> Any:
+        with self._reporting():
+            return self._dataset[index]
 
 
 class Rows:
@@ -72,11 +63,11 @@ class Rows:
         advice: Why reading is slow, if it is.
     """
 
-    def __init__(self, file: Hdf5Handles, dataset: Any) -> None:
+    def __init__(self, file: File, dataset: Any) -> None:
         import h5py
 
         self._file, self.name, self.shape, self.dtype = file, dataset.name.lstrip("/"), dataset.shape, dataset.dtype
-        self._where = f"{file.path}: {self.name}"
+        self._where = f"{file}: {self.name}"
         storage = dataset.id.get_create_plist()
         if dataset.is_virtual or storage.get_external_count():
             raise DataError(self._where, "its values lie in other files", "Copy them into one with h5repack.")
@@ -87,21 +78,19 @@ class Rows:
                 self._where, f"a row or chunk is over the limit of {MAX_MEMBER_BYTES:,} bytes", "Check the file."
             )
         self._filters = [storage.get_filter(i)[0] for i in range(storage.get_nfilters())]
-        self._dataset = Handle(_open_dataset, file.h5py, self.name)
-        self._copy = None
-        # Under h5py's lock requests cannot overlap, so its rows come from a local copy if that fits.
-        if isinstance(file.path, Url) and file.path.facts.size <= copies.capacity():
-            self._copy = copies.handle(_open_copied_dataset, file.path, self.name)
+        needs_plugin = not set(self._filters) <= {_DEFLATE, _SHUFFLE, _FLETCHER32, _LZF}
+        self._in_place = self._on_disk = Handle(_Dataset, file, self.name, needs_plugin)
+        if file.fits_on_disk():  # Under h5py's lock requests cannot overlap.
+            self._on_disk = file.handle(_Dataset, self.name, needs_plugin)
         self._offset = self._chunks = None
         self._last: tuple[int, Array] | None = None
         self.advice = ""
         if self.dtype.kind in "biuf" and h5py.h5t.py_create(self.dtype, logical=True) == dataset.id.get_type():
             if self._chunk is None:
                 self._offset = dataset.id.get_offset()
-            elif set(self._filters) <= {_DEFLATE, _SHUFFLE, _FLETCHER32, _LZF}:
+            elif not needs_plugin:
                 self._fill = dataset.fillvalue
-                stamp = paths.stamp(file.path)
-                self._chunks = index_cache.cached(f"hdf5 {self._where}", stamp, lambda: self._list_chunks(dataset))
+                self._chunks = index_cache.cached(f"hdf5 {self._where}", file.stamp, lambda: self._list_chunks(dataset))
         if self._row_bytes >= 1024 and self._chunk and self._chunk[0] > 1:
             self.advice = f"{self.name} has chunks of {self._chunk}, so each record read decodes {self._chunk[0]}."
         elif self._offset is None and self._chunks is None and (self._row_bytes >= 1024 or self.dtype.hasobject):
@@ -128,8 +117,15 @@ class Rows:
         return int(self.shape[0])
 
     def __getitem__(self, index: int) -> Any:
+        try:
+            return self._row(index)
+        except DataError as error:
+            met_in(index, error)
+            raise
+
+    def _row(self, index: int) -> Any:
         if self._offset is not None:
-            data = self._file.raw.get().read(self._offset + index * self._row_bytes, self._row_bytes)
+            data = self._file.read(self._offset + index * self._row_bytes, self._row_bytes)
             row = np.frombuffer(data, self.dtype).reshape(self.shape[1:])[()]
         elif self._chunks is not None:
             number, inner = divmod(index, self._chunk[0])
@@ -139,7 +135,7 @@ class Rows:
                 self._last = last if self._chunk[0] > 1 else None
             row = last[1][inner].copy() if self._chunk[0] > 1 else last[1][0]
         else:
-            row = self._through_h5py(index)
+            row = (self._in_place if current_session() else self._on_disk).use(_Dataset.read, index)
         return row.astype(row.dtype.newbyteorder("="), copy=False) if isinstance(row, np.ndarray) else row
 
     @property
@@ -154,11 +150,11 @@ class Rows:
         output = memory.empty((len(indices), *self.shape[1:]), self.dtype.newbyteorder("="))
         is_direct = self._filters == [_DEFLATE] and self._chunk == (1, *self.shape[1:]) and self.dtype.isnative
         if is_direct and self._chunks is not None and not self._chunks["skipped"][indices].any():
-            read, inflate = self._file.raw.get().read, imagecodecs.deflate_decode
+            inflate = imagecodecs.deflate_decode
             offsets, sizes = (self._chunks[column][indices].tolist() for column in ("offsets", "sizes"))
             targets: Any = output.reshape(-1).view(np.uint8).reshape(-1, self._row_bytes)
-            with contextlib.suppress(RuntimeError, ValueError):  # Row by row, the error names the row.
-                chunks = zip(list(map(read, offsets, sizes)), targets, strict=True)
+            with contextlib.suppress(RuntimeError, ValueError, DataError):  # Row by row, the error names the row.
+                chunks = zip(self._file.read_each(offsets, sizes), targets, strict=True)
                 if sum(len(inflate(data, out=target)) for data, target in chunks) == output.nbytes:
                     return output
         for row, index in enumerate(indices.tolist()):
@@ -166,18 +162,7 @@ class Rows:
         return output
 
     def whole(self) -> Array:
-        return np.asarray(self._through_h5py(slice(None)))
-
-    def _through_h5py(self, index: int | slice) -> Any:
-        copy = None if self._copy is None or isinstance(index, slice) or urls.current_session() else self._copy.get()
-        try:
-            return (self._dataset.get() if copy is None else copy)[index]
-        except Unreachable:
-            raise
-        except (OSError, KeyError, RuntimeError, ValueError, TypeError, OverflowError) as error:
-            unknown = set(self._filters) - {_DEFLATE, _SHUFFLE, _FLETCHER32, _LZF}
-            remedy = "Its filter may need `import hdf5plugin`." if unknown else "Copy the file again."
-            raise DataError(self._where, f"it cannot be read ({error})", remedy) from None
+        return np.asarray(self._in_place.use(_Dataset.read, slice(None)))
 
     def _slab(self, number: int, index: int) -> Array:
         """The rows that share their chunks with row `index`."""
@@ -197,7 +182,7 @@ class Rows:
         offset, size, skipped = (self._chunks[column].item(chunk) for column in ("offsets", "sizes", "skipped"))
         if offset == _UNWRITTEN:
             return np.full(self._chunk, self._fill, self.dtype)
-        data: Any = self._file.raw.get().read(offset, size)
+        data: Any = self._file.read(offset, size)
         most = math.prod(self._chunk) * self.dtype.itemsize + 4
         try:
             for position, kind in reversed(list(enumerate(self._filters))):

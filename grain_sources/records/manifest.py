@@ -9,11 +9,9 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-import xxhash
-
 from viewgrain.core.errors import DataError
 from viewgrain.core.limits import MAX_JSON_BYTES
-from viewgrain.grain_sources import paths
+from viewgrain.grain_sources.files.file import File
 
 FILE = "manifest.json"
 VERSION = 1
@@ -22,7 +20,7 @@ UNFINISHED = ".unfinished"
 
 _FORMAT = "viewgrain"
 _OWN_FILE = re.compile(
-    r"(labels|groups|frames|poses|objects|table_\w+|shard-\d+|viewgrain-\w+)-[0-9a-f]{16}\.[\w-]+", re.ASCII
+    r"(labels|groups|frames|poses|objects|column_\w+|table_\w+|shard-\d+|viewgrain-\w+)-[0-9a-f]{16}\.[\w-]+", re.ASCII
 )
 
 
@@ -58,15 +56,12 @@ class Manifest:
         return json.dumps({"format": _FORMAT, "version": VERSION} | dataclasses.asdict(self), indent=1) + "\n"
 
 
-def is_converted(folder: str) -> bool:
+def is_converted(folder: File) -> bool:
     """Whether `folder` has our manifest, or had it and lost it to damage."""
-    path = paths.join(folder, FILE)
-    if not paths.is_file(path):
+    path = folder.child(FILE)
+    if not path.is_file():
         return False
-    with paths.stream(path) as file:
-        if f'"{_FORMAT}"'.encode() in file.read(2**20):
-            return True
-    return any(is_own_file(name) for name in paths.names_in(folder))
+    return f'"{_FORMAT}"'.encode() in path.head(2**20) or any(map(is_own_file, folder.children()))
 
 
 def part_name(stem: str, checksum: str, extension: str) -> str:
@@ -74,23 +69,19 @@ def part_name(stem: str, checksum: str, extension: str) -> str:
     return f"{stem}-{checksum}.{extension}"
 
 
+def column_stem(name: str) -> str:
+    is_usual = name in ("labels", "groups", "frames", "poses", "objects")
+    return name if is_usual else "column_" + re.sub(r"\W", "_", name, flags=re.ASCII)
+
+
 def is_own_file(name: str) -> bool:
     return _OWN_FILE.fullmatch(name) is not None
 
 
-def checksum_of(path: str) -> str:
-    digest = xxhash.xxh3_64()
-    with paths.stream(path) as file:
-        while block := file.read(2**20):
-            digest.update(block)
-    return digest.hexdigest()
-
-
-def read(folder: str) -> Manifest:
-    path = paths.join(folder, FILE)
+def read(folder: File) -> Manifest:
+    path = folder.child(FILE)
     try:
-        with paths.stream(path) as file:
-            document: dict[str, Any] = json.loads(file.read(MAX_JSON_BYTES))
+        document: dict[str, Any] = json.loads(path.head(MAX_JSON_BYTES))
         if document["format"] != _FORMAT:
             raise ValueError("it is another program's")
         if document["version"] > VERSION:

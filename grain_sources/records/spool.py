@@ -16,7 +16,8 @@ import numpy as np
 from tqdm import tqdm
 
 from viewgrain.core.errors import DataError
-from viewgrain.grain_sources import paths
+from viewgrain.grain_sources.files.file import File
+from viewgrain.grain_sources.files.local import LocalFile
 from viewgrain.grain_sources.records import tfrecord
 
 T = TypeVar("T")
@@ -51,13 +52,14 @@ def has_enough() -> bool:
     return spool is not None and spool.wanted == 0
 
 
-def each(opener: Callable[[str], T], files: Sequence[str]) -> list[T]:
+def each(opener: Callable[[File], T], files: Sequence[File]) -> list[T]:
     """Opens the files: remote ones at once, unless only the first so many records are wanted."""
     spool = _spool.get()
-    return paths.each(opener, files) if spool is None or spool.wanted is None else list(map(opener, files))
+    in_turn = len(files) < 2 or (spool is not None and spool.wanted is not None)
+    return list(map(opener, files) if in_turn else files[0].overlapped(opener, files))
 
 
-def spooled(path: str, change: Callable[[bytes, int], bytes] | None = None) -> tfrecord.TfRecordFile:
+def spooled(path: File, change: Callable[[bytes, int], bytes] | None = None) -> tfrecord.TfRecordFile:
     """The records of `path`, each through `change`, which also gets its number."""
     spool = _spool.get()
     if spool is None:
@@ -73,4 +75,4 @@ def spooled(path: str, change: Callable[[bytes, int], bytes] | None = None) -> t
             offsets.append(offsets[-1] + output.write(tfrecord.framed(change(record, number) if change else record)))
     if spool.wanted is not None:
         spool.wanted -= len(offsets) - 1
-    return tfrecord.TfRecordFile(plain, np.asarray(offsets))
+    return tfrecord.TfRecordFile(LocalFile(plain), np.asarray(offsets))

@@ -14,9 +14,8 @@ import numpy as np
 from viewgrain.core.arrays import Array
 from viewgrain.core.errors import DataError
 from viewgrain.core.limits import MAX_MEMBER_BYTES
-from viewgrain.grain_sources import paths
 from viewgrain.grain_sources.files import index_cache
-from viewgrain.grain_sources.files.handles import Handle, OpenFile
+from viewgrain.grain_sources.files.file import File
 
 _HEADER, _CRC = struct.Struct("<QI"), struct.Struct("<I")
 _FRAME_BYTES = _HEADER.size + _CRC.size
@@ -38,21 +37,17 @@ def _is_header(data: bytes) -> bool:
     return len(data) >= _HEADER.size and _crc(data[:8]) == _HEADER.unpack_from(data)[1]
 
 
-def _head(file: OpenFile) -> bytes:
-    return file.read(0, min(file.size, _HEAD_BYTES))
-
-
-def is_tfrecord(file: OpenFile) -> bool:
-    head = _head(file)
+def is_tfrecord(file: File) -> bool:
+    head = file.head(_HEAD_BYTES)
     try:
         return _is_header(head) or _is_header(zlib.decompressobj(_GZIP_OR_ZLIB).decompress(head, _HEADER.size))
     except zlib.error:
         return False
 
 
-def is_compressed(file: OpenFile) -> bool:
+def is_compressed(file: File) -> bool:
     """The CRC decides first, since a record's length may begin like either signature."""
-    head = _head(file)
+    head = file.head(_HEAD_BYTES)
     is_zlib = len(head) > 1 and head[0] & 0x8F == 8 and int.from_bytes(head[:2]) % 31 == 0
     return not _is_header(head) and (is_zlib or head.startswith(b"\x1f\x8b"))
 
@@ -85,7 +80,7 @@ def _checked(record: bytes, crc: bytes, path: str, number: int) -> bytes:
 class _Inflating:
     """Inflates no more than is asked for, so that damage shows at the record that has it."""
 
-    def __init__(self, file: OpenFile) -> None:
+    def __init__(self, file: File) -> None:
         self._file, self._offset, self._input = file, 0, b""
         self._member = zlib.decompressobj(_GZIP_OR_ZLIB)
 
@@ -112,7 +107,7 @@ class _Inflating:
         return b"".join(pieces)
 
 
-def _plain_reader(file: OpenFile) -> Callable[[int], bytes]:
+def _plain_reader(file: File) -> Callable[[int], bytes]:
     offset = 0
 
     def read(count: int) -> bytes:
@@ -124,10 +119,9 @@ def _plain_reader(file: OpenFile) -> Callable[[int], bytes]:
     return read
 
 
-def stream(path: str) -> Iterator[bytes]:
+def stream(path: File) -> Iterator[bytes]:
     """Each record in turn, with both CRCs checked. Only one is in memory."""
-    file = OpenFile(path)
-    read = _Inflating(file).read if is_compressed(file) else _plain_reader(file)
+    read = _Inflating(path).read if is_compressed(path) else _plain_reader(path)
     for number in itertools.count():
         try:
             if not (header := read(_HEADER.size)):
@@ -145,16 +139,15 @@ def stream(path: str) -> Iterator[bytes]:
 class TfRecordFile:
     """A plain file's records by number. `offsets` has each one's start, and then the file's size."""
 
-    def __init__(self, path: str, offsets: Array | None = None) -> None:
-        self._path, self._file = path, Handle(OpenFile, path)
+    def __init__(self, path: File, offsets: Array | None = None) -> None:
+        self._path = path
         if offsets is None:
-            stamp = paths.stamp(path)
-            self._index = index_cache.cached(f"tfrecord {path}", stamp, lambda: {"offsets": self._scan()})
+            self._index = index_cache.cached(f"tfrecord {path}", path.stamp, lambda: {"offsets": self._scan()})
         else:
-            self._index = index_cache.Index({"offsets": offsets}, "")
+            self._index = index_cache.Index({"offsets": offsets})
 
     def _scan(self) -> Array:
-        file, offsets = self._file.get(), array.array("q", [0])
+        file, offsets = self._path, array.array("q", [0])
         while (at := offsets[-1]) < file.size:
             header = file.read(at, min(_HEADER.size, file.size - at))
             offsets.append(at + _FRAME_BYTES + _length(header, self._path, len(offsets) - 1))
@@ -167,6 +160,6 @@ class TfRecordFile:
 
     def read(self, index: int) -> bytes:
         start, stop = self._index["offsets"][index : index + 2].tolist()
-        data = self._file.get().read(start, stop - start)
+        data = self._path.read(start, stop - start)
         _length(data, self._path, index)
         return _checked(data[_HEADER.size : -_CRC.size], data[-_CRC.size :], self._path, index)

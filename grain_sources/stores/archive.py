@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 import array
 import posixpath
 from collections.abc import Iterable, Iterator, Mapping
@@ -10,10 +11,10 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 
 from viewgrain.core.arrays import Array
-from viewgrain.core.errors import DataError
-from viewgrain.grain_sources import paths
+from viewgrain.core.errors import DataError, met_in
+from viewgrain.core.limits import MAX_MEMBER_BYTES
 from viewgrain.grain_sources.files import index_cache
-from viewgrain.grain_sources.files.handles import Handle, OpenFile
+from viewgrain.grain_sources.files.file import File, too_large
 from viewgrain.grain_sources.files.names import Names, decode, encode, is_litter, pack_names
 from viewgrain.grain_sources.stores.store import Store
 
@@ -25,39 +26,48 @@ _MOST_NAMES_A_LINK = 64
 class Entry(NamedTuple):
     name: str
     numbers: tuple[int, ...] = ()
-    """A file's values for the store's `_COLUMNS`. Empty for a folder or a link."""
+    """A file's values for the store's `COLUMNS`. Empty for a folder or a link."""
     link: str | None = None
     """The target, from the top of the archive."""
 
 
 class ArchiveStore(Store):
-    _COLUMNS: ClassVar[Mapping[str, str]]
+    COLUMNS: ClassVar[Mapping[str, str]]
+    """The offset, then the size or sizes, then any others."""
 
-    def __init__(self, file: str, path: str | None = None) -> None:
-        """`path` is the name for messages, if `file` is a temporary copy."""
-        self.path, self._file = path or file, Handle(OpenFile, file)
-        stamp = paths.stamp(file)
-        self._index = index_cache.cached(f"{self._kind} {self.path}", stamp, lambda: self._build(self._entries(file)))
+    def __init__(self, file: File, origin: File | None = None) -> None:
+        """`origin` is what `file` is a temporary copy of."""
+        self.file, self.origin, self.path = file, origin or file, str(origin or file)
+        self._index = index_cache.cached(f"{self.kind} {self.path}", file.stamp, lambda: self._build(self.entries()))
         self.names = Names(self._index)
 
-    def _entries(self, file: str) -> Iterator[Entry]:
-        raise NotImplementedError
+    @abc.abstractmethod
+    def entries(self) -> Iterator[Entry]: ...
+
+    @abc.abstractmethod
+    def extract(self, position: int, *numbers: int) -> bytes: ...
 
     def where(self, name: str) -> str:
         return f"{self.path}: {name}"
 
-    def _numbers(self, position: int) -> list[int]:
-        numbers = [self._index[column].item(position) for column in self._COLUMNS]
+    def read_at(self, position: int) -> bytes:
+        numbers = [self._index[column].item(position) for column in self.COLUMNS]
         if numbers[0] == _BROKEN:
             raise DataError(
                 self.where(self.names[position]),
                 "it is a link to something outside the archive",
                 "Pack the dataset again with links followed (tar -h).",
             )
-        return numbers
+        if (size := max(numbers[1:3])) > MAX_MEMBER_BYTES:
+            raise too_large(self.where(self.names[position]), size)
+        try:
+            return self.extract(position, *numbers)
+        except DataError as error:
+            met_in(position, error)
+            raise
 
     def _build(self, entries: Iterable[Entry]) -> dict[str, Array]:
-        width = len(self._COLUMNS)
+        width = len(self.COLUMNS)
         table = array.array("q", [_BROKEN, *[0] * (width - 1)])  # Row 0 stands for whatever has no content.
         rows: dict[bytes, int] = {}
         folders, links = set(), {}
@@ -74,7 +84,7 @@ class ArchiveStore(Store):
         names = sorted(name for name in (*rows, *folders) if name.strip(b"/") and not is_litter(decode(name)))
         names = [n for n, after in zip(names, [*names[1:], b""], strict=False) if n in rows or not after.startswith(n)]
         values = np.frombuffer(table, np.int64).reshape(-1, width)[[rows.get(name, 0) for name in names]]
-        columns = {column: values[:, i].astype(dtype) for i, (column, dtype) in enumerate(self._COLUMNS.items())}
+        columns = {column: values[:, i].astype(dtype) for i, (column, dtype) in enumerate(self.COLUMNS.items())}
         return pack_names(names) | columns
 
     def _clean(self, name: str) -> str:
@@ -88,7 +98,7 @@ class ArchiveStore(Store):
         most = len(rows) * _MOST_NAMES_A_LINK + len(links)
         for _ in range(_MOST_LINK_HOPS if links else 0):
             count = len(rows)
-            known = Names(index_cache.Index(pack_names(sorted(rows)), ""))
+            known = Names(index_cache.Index(pack_names(sorted(rows))))
             for name, target in list(links.items()):
                 if encode(target) in rows:
                     rows[encode(name)] = rows[encode(target)]

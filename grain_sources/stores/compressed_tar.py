@@ -16,9 +16,9 @@ from typing import Any
 import xxhash
 
 from viewgrain.core.errors import DataError
-from viewgrain.grain_sources import paths
-from viewgrain.grain_sources.files.handles import OpenFile, truncated
-from viewgrain.grain_sources.files.urls import Unreachable
+from viewgrain.grain_sources.files.file import File, truncated
+from viewgrain.grain_sources.files.local import LocalFile
+from viewgrain.grain_sources.files.retries import Unreachable
 from viewgrain.grain_sources.stores.tar import TarStore
 
 OPENERS: dict[bytes, Callable[[Any], Any]] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ\0": lzma.open}
@@ -36,20 +36,20 @@ def unpacking_into(folder: str) -> Iterator[None]:
         _folder.reset(token)
 
 
-def unpack(path: str) -> TarStore:
+def unpack(path: File) -> TarStore:
     folder = _folder.get()
     if folder is None:
         raise DataError(
             path, "a compressed tar has no random access", "Run `viewgrain convert` on it, or decompress it."
         )
-    head = OpenFile(path).read(0, 6)
+    head = path.head(6)
     opener = next(opener for signature, opener in OPENERS.items() if head.startswith(signature))
     plain = os.path.join(folder, f"{xxhash.xxh3_64_hexdigest(os.fsencode(path))}.tar.tmp")
     try:
-        with paths.stream(path) as stream, opener(stream) as packed, open(plain, "wb") as output:
+        with path.stream() as stream, opener(stream) as packed, open(plain, "wb") as output:
             shutil.copyfileobj(packed, output, 2**20)
     except (EOFError, zlib.error, lzma.LZMAError, OSError) as error:
         if getattr(error, "errno", None) or isinstance(error, Unreachable):  # The storage's fault, not the archive's.
             raise
         raise truncated(path, str(error)) from None
-    return TarStore(plain, path)
+    return TarStore(LocalFile(plain), path)

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 
 from viewgrain.core.arrays import Array
-from viewgrain.grain_sources import paths
-from viewgrain.grain_sources.files import copies, index_cache
-from viewgrain.grain_sources.files.handles import truncated
+from viewgrain.core.errors import DataError, met_in
+from viewgrain.core.limits import MAX_MEMBER_BYTES
+from viewgrain.grain_sources.files import index_cache
+from viewgrain.grain_sources.files.file import File, too_large, truncated
+from viewgrain.grain_sources.files.handles import Handle
 from viewgrain.grain_sources.files.names import Names, decode, is_litter, pack_names
-from viewgrain.grain_sources.stores.lmdb_file import LmdbFile
+from viewgrain.grain_sources.stores.lmdb_file import LmdbFile, structural_damage
 from viewgrain.grain_sources.stores.store import Store
 
 DATA_FILE = "data.mdb"
@@ -24,18 +27,18 @@ def _is_littered(path: str) -> bool:
 
 
 class LmdbStore(Store):
-    _kind = "lmdb"
+    kind = "lmdb"
+    handle: Handle[LmdbFile]
 
-    def __init__(self, path: str) -> None:
-        self.path = path
-        file = inner if paths.is_file(inner := paths.join(path, DATA_FILE)) else path
-        self._file = copies.handle(LmdbFile, file)
-        index = index_cache.cached(f"lmdb {file}", paths.stamp(file), self._build)
+    def __init__(self, path: File) -> None:
+        file = inner if (inner := path.child(DATA_FILE)).is_file() else path
+        self.path, self.origin, self.handle = str(path), path, file.handle(LmdbFile)
+        index = index_cache.cached(f"lmdb {file}", file.stamp, self._build)
         self.names = Names(index)
         self._keys = Names(index, prefix="key") if "key_text" in index else self.names
 
     def _build(self) -> dict[str, Array]:
-        keys = self._file.get().keys()
+        keys = self.handle.use(LmdbFile.keys)
         if not any(map(_FILE_PATH.search, keys)):
             return pack_names(keys)
         # Paths: Windows writes them with backslashes, and a tree's litter is copied in with the rest.
@@ -48,11 +51,19 @@ class LmdbStore(Store):
         return f"{self.path}: {name}"
 
     def read_at(self, position: int) -> bytes:
-        value = self._file.get().get(self._keys.raw(position))
+        try:
+            value = self.handle.use(LmdbFile.get, self._keys.raw(position))
+        except DataError as error:
+            met_in(position, error)
+            raise
         if value is None:
-            raise truncated(self.path, f"the key {self.names[position]} is gone")
-        self._check_size(position, len(value))
+            raise met_in(position, truncated(self.path, f"the key {self.names[position]} is gone"))
+        if len(value) > MAX_MEMBER_BYTES:
+            raise too_large(self.where(self.names[position]), len(value))
         return value
 
-    def _read_rows(self, positions: Array, row_bytes: int) -> Array | None:
-        return self._file.get().rows(self._keys.raw_many(positions), row_bytes)
+    def read_rows(self, positions: Array, row_bytes: int) -> Array | None:
+        return self.handle.use(LmdbFile.rows, self._keys.raw_many(positions), row_bytes)
+
+    def damage(self) -> Iterable[DataError]:
+        return structural_damage(self.handle, self.path)

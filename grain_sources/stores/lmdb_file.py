@@ -3,7 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import marshal
 import os
+import signal
+import subprocess
+import sys
 import threading
 import weakref
 from collections.abc import Iterator, Sequence
@@ -16,34 +20,52 @@ import numpy as np
 
 from viewgrain.core import memory
 from viewgrain.core.arrays import Array
-from viewgrain.core.errors import DataError
-from viewgrain.grain_sources.files.handles import OpenFile, reading, truncated
+from viewgrain.core.errors import DataError, UnsafeToRead
+from viewgrain.grain_sources.files.file import File, truncated
+from viewgrain.grain_sources.files.handles import Handle
+from viewgrain.grain_sources.files.retries import raise_if_io_error
 
 # The library refuses to open a file twice in one process, by whatever path.
 _environments: weakref.WeakValueDictionary[tuple[int, int], lmdb.Environment] = weakref.WeakValueDictionary()
 _lock = threading.Lock()
 
+_LMDB_ERROR = 3
+_SCAN = f"""
+import marshal, os, sys
+sys.path[:] = sys.argv[2:]
+import lmdb, resource
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+try:
+    cursor = lmdb.open(sys.argv[1], subdir=False, readonly=True, lock=False, readahead=False).begin().cursor()
+    keys = list(cursor.iternext(values=False))
+    keys = list(filter(cursor.set_key, keys))
+except lmdb.Error as error:
+    os.write(2, str(error).encode(errors="replace"))
+    os._exit({_LMDB_ERROR})
+sys.stdout.buffer.write(marshal.dumps(keys, 2))
+sys.stdout.buffer.flush()
+os._exit(0)
+"""
+
 
 class LmdbFile:
     """The main database in a data file. As numbered records, its keys are 8-byte big-endian integers."""
 
-    def __init__(self, path: str, name: str | None = None) -> None:
-        self._file, self._path = path, name or path
-        with reading(path):
-            status = os.stat(path)
+    def __init__(self, path: File) -> None:
+        self._path, status = path, os.stat(path)
         with _lock, self._reporting():
             identity = status.st_dev, status.st_ino
             environment = _environments.get(identity)
             if environment is None:
-                environment = lmdb.open(path, subdir=False, readonly=True, lock=False, readahead=False)
+                environment = lmdb.open(str(path), subdir=False, readonly=True, lock=False, readahead=False)
                 _environments[identity] = environment
             self._environment = environment
             # A truncated file opens, and then kills the process with SIGBUS on the first page past its end.
             page = environment.stat()["psize"]
-            last_page = OpenFile(path).read(environment.info()["last_pgno"] * page, page)
+            last_page = path.at(path).read(environment.info()["last_pgno"] * page, page)
             # So does one that a download made at full size and left with zeros at the end, with SIGABRT.
-            if not any(last_page) and (faults := lmdb.verify.verify(path, subdir=False)):
-                raise truncated(path, faults[0])
+            if not any(last_page) and (fault := self.first_fault()):
+                raise truncated(path, fault)
 
     @contextlib.contextmanager
     def _reporting(self) -> Iterator[None]:
@@ -56,7 +78,18 @@ class LmdbFile:
                     "other code in this process has this LMDB open",
                     "Close that environment first.",
                 ) from None
-            raise truncated(self._path, str(error).rpartition(f"{self._file}: ")[2]) from None
+            raise self._failure(str(error)) from None
+
+    def _failure(self, message: str) -> DataError:
+        raise_if_io_error(message)
+        return truncated(self._path, message.rpartition(f"{self._path}: ")[2])
+
+    def first_fault(self) -> str | None:
+        """Walks every page, in Python."""
+        try:
+            return next(iter(lmdb.verify.verify(str(self._path), subdir=False)), None)
+        except lmdb.verify.VerifyError as error:
+            return str(error)
 
     def __len__(self) -> int:
         return int(self._environment.stat()["entries"])
@@ -66,8 +99,18 @@ class LmdbFile:
             return transaction.get(key)
 
     def keys(self) -> list[bytes]:
-        with self._reporting(), self._environment.begin() as transaction:
-            return list(transaction.cursor().iternext(values=False))
+        """Listed by another process, since the library trusts its pages, and dies of a damaged one."""
+        scan = subprocess.run([sys.executable, "-ISc", _SCAN, self._path, *sys.path], capture_output=True, check=False)
+        if -scan.returncode in (signal.SIGBUS, signal.SIGSEGV, signal.SIGABRT, signal.SIGFPE):
+            raise truncated(self._path, "a page of its tree is not valid")
+        if scan.returncode == _LMDB_ERROR:
+            raise self._failure(scan.stderr.decode(errors="replace"))
+        if scan.returncode:
+            raise OSError(f"{self._path}: the process that lists its keys ended with status {scan.returncode}.")
+        keys: list[bytes] = marshal.loads(scan.stdout)
+        if len(keys) != len(self):
+            raise truncated(self._path, f"it lists {len(keys):,} of its {len(self):,} keys")
+        return keys
 
     def rows(self, keys: Sequence[memoryview], row_bytes: int) -> Array | None:
         """Values of one size, copied straight from the map in one transaction; None if one has another size."""
@@ -84,3 +127,11 @@ class LmdbFile:
         if record is None:
             raise truncated(self._path, f"record {index} is missing")
         return record
+
+
+def structural_damage(handle: Handle[Any], where: str) -> Iterator[DataError]:
+    try:
+        if fault := handle.use(LmdbFile.first_fault):
+            yield UnsafeToRead(*truncated(where, fault).args)
+    except DataError as error:  # It does not open, so no read can crash.
+        yield error

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import abc
+import posixpath
 from collections.abc import Callable, Iterable, Mapping
+from typing import Any
 
 import numpy as np
 
 from viewgrain.core.arrays import Array
 from viewgrain.core.errors import DataError
-from viewgrain.core.limits import MAX_MEMBER_BYTES
 from viewgrain.grain_sources.files import index_cache
+from viewgrain.grain_sources.files.file import File
+from viewgrain.grain_sources.files.handles import Handle
 from viewgrain.grain_sources.files.index_cache import Index
 from viewgrain.grain_sources.files.names import Names
 
@@ -22,11 +25,15 @@ class Store(abc.ABC):
         path: Where the store is, for messages.
         names: Its files as a sorted sequence, with `/` between folders. Hidden files and system litter
             are left out, and an empty folder is listed as `folder/`.
+        kind: "directory", "zip", "tar" or "lmdb".
     """
 
     path: str
     names: Names
-    _kind = "directory"
+    kind = "directory"
+    origin: File
+    handle: Handle[Any] | None = None
+    """Of its file, if reading needs the whole of that on a disk."""
 
     def read(self, name: str) -> bytes:
         """The content of a file. Only listed names are read, so none can lead outside the store."""
@@ -47,60 +54,76 @@ class Store(abc.ABC):
         """How to call a file in a message."""
         return f"{self.path}/{name}"
 
-    def _read_rows(self, positions: Array, row_bytes: int) -> Array | None:
+    def read_rows(self, positions: Array, row_bytes: int) -> Array | None:
         """Files of one size as the rows of a uint8 array, or None if one has another size."""
         files = [self.read_at(position) for position in positions.tolist()]
         if any(len(file) != row_bytes for file in files):
             return None
         return np.frombuffer(bytearray().join(files), np.uint8).reshape(len(files), row_bytes)
 
-    def _under(self, folder: str) -> Store:
+    def under(self, folder: str) -> Store:
         return _Folder(self, folder)
 
-    def _cached(self, key: str, build: Callable[[], Mapping[str, Array]], stamp: str = "") -> Index:
-        """An index that depends only on this store's names and on `stamp`."""
+    def beside(self, name: str) -> File:
+        """A path in the folder that holds this folder or archive."""
+        return self.origin.at(posixpath.dirname(self.path.partition(": ")[0])).child(name)
+
+    def cached(self, key: str, build: Callable[[], Mapping[str, Array]], stamp: str = "") -> Index:
+        """The one-dimensional arrays from `build`, kept on disk until this store's names or `stamp` change."""
         return index_cache.cached(f"{key} {self.path}", f"{self.names.digest} {stamp}", build)
 
-    def _cached_from_files(self, key: str, build: Callable[[], Mapping[str, Array]]) -> Index:
-        """An index that also depends on the content of the files at the positions in its array `files`."""
+    def cached_from_files(self, key: str, build: Callable[[], Mapping[str, Array]], stamp: str = "") -> Index:
+        """As `cached`, or until a file changes whose position is in the array `files`."""
 
-        def stamp(files: Array) -> Array:
-            return index_cache.pack_text([self.names.digest, self._stamp(files.tolist())])
+        def stamp_of(files: Array) -> Array:
+            return index_cache.pack_text([self.names.digest, stamp, self.stamp(files.astype(np.int64))])
 
         def is_current(index: Index) -> bool:
-            same_names = index_cache.unpack_text(index["contents"])[0] == self.names.digest
-            return same_names and np.array_equal(index["contents"], stamp(index["files"]))
+            same_names = index_cache.unpack_text(index["stamps"])[0] == self.names.digest
+            return same_names and np.array_equal(index["stamps"], stamp_of(index["files"]))
 
         def stamped() -> Mapping[str, Array]:
             arrays = build()
-            return {**arrays, "contents": stamp(arrays["files"])}
+            return {**arrays, "stamps": stamp_of(arrays["files"])}
 
         return index_cache.cached(f"{key} {self.path}", is_current, stamped)
 
-    def _stamp(self, positions: Iterable[int]) -> str:
+    def stamp(self, positions: Array) -> str:
         """Changes when one of these files does. An archive's names already change with any of its content."""
         return ""
 
-    def _check_size(self, position: int, size: int) -> None:
-        if size > MAX_MEMBER_BYTES:
-            raise DataError(
-                self.where(self.names[position]),
-                f"it holds {size:,} bytes, and the limit for one file is {MAX_MEMBER_BYTES:,}",
-                "Remove it from the dataset.",
-            )
+    def damage(self) -> Iterable[DataError]:
+        """Faults that reading the files would not report, or survive."""
+        return ()
+
+
+class FolderStore(Store):
+    def __init__(self, folder: File) -> None:
+        self.path, self.origin, self._listing = str(folder), folder, folder.listing()
+        self.names = self._listing.names
+
+    def read_at(self, position: int) -> bytes:
+        return self._listing.read_at(position)
+
+    def stamp(self, positions: Array) -> str:
+        return self._listing.stamp(positions)
 
 
 class _Folder(Store):
     def __init__(self, parent: Store, folder: str) -> None:
-        self._parent, self._folder, self._kind = parent, folder, parent._kind
+        self._parent, self._folder = parent, folder
+        self.kind, self.origin, self.handle = parent.kind, parent.origin, parent.handle
         self.path, self.names = parent.where(folder), parent.names.under(folder)
         self._start = self.names.members.start - parent.names.members.start
 
     def read_at(self, position: int) -> bytes:
         return self._parent.read_at(self._start + position)
 
-    def _stamp(self, positions: Iterable[int]) -> str:
-        return self._parent._stamp(self._start + position for position in positions)
+    def stamp(self, positions: Array) -> str:
+        return self._parent.stamp(self._start + positions)
+
+    def damage(self) -> Iterable[DataError]:
+        return self._parent.damage()
 
     def where(self, name: str) -> str:
         return self._parent.where(f"{self._folder}/{name}")

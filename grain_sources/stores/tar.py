@@ -8,8 +8,7 @@ from collections.abc import Iterator, Mapping
 from typing import ClassVar
 
 from viewgrain.core.errors import DataError
-from viewgrain.grain_sources import paths
-from viewgrain.grain_sources.files.handles import truncated
+from viewgrain.grain_sources.files.file import truncated
 from viewgrain.grain_sources.stores.archive import ArchiveStore, Entry, link_target
 
 _MOST_HEADER_BYTES = 2**24
@@ -25,13 +24,13 @@ class _HeaderReader(io.BufferedReader):
 
 
 class TarStore(ArchiveStore):
-    _kind = "tar"
-    _COLUMNS: ClassVar[Mapping[str, str]] = {"offset": "i8", "size": "i8"}
+    kind = "tar"
+    COLUMNS: ClassVar[Mapping[str, str]] = {"offset": "i8", "size": "i8"}
 
-    def _entries(self, file: str) -> Iterator[Entry]:
-        size = self._file.get().size
+    def entries(self) -> Iterator[Entry]:
+        size = self.file.size
         try:
-            with paths.stream(file, _HeaderReader) as stream:
+            with self.file.stream(_HeaderReader) as stream:
                 # `tarfile` takes a damaged header or a cut for the end. It also stops where `cat` joined two.
                 while stream.tell() < size:
                     archive = tarfile.TarFile(fileobj=stream, encoding="utf-8")
@@ -62,7 +61,5 @@ class TarStore(ArchiveStore):
             return Entry(info.name, link=link_target(info.name, info.linkname))
         return Entry(info.name) if info.isdir() else None
 
-    def read_at(self, position: int) -> bytes:
-        offset, size = self._numbers(position)
-        self._check_size(position, size)
-        return self._file.get().read(offset, size)
+    def extract(self, position: int, *numbers: int) -> bytes:
+        return self.file.read(*numbers)

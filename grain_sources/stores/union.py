@@ -20,7 +20,7 @@ class UnionStore(Store):
     """
 
     def __init__(self, parts: Sequence[Store], folders: Sequence[str] | None = None) -> None:
-        self._parts, self._kind = tuple(parts), parts[0]._kind
+        self._parts, self.kind, self.origin = tuple(parts), parts[0].kind, parts[0].origin
         self._prefixes = [encode(f"{folder}/") for folder in folders] if folders else [b""] * len(parts)
         self.path = f"{parts[0].path} and {len(parts) - 1} more"
         self._index = index_cache.cached(

@@ -14,8 +14,7 @@ from typing import ClassVar
 import imagecodecs
 
 from viewgrain.core.errors import DataError
-from viewgrain.grain_sources import paths
-from viewgrain.grain_sources.files.handles import truncated
+from viewgrain.grain_sources.files.file import truncated
 from viewgrain.grain_sources.stores.archive import ArchiveStore, Entry, link_target
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
@@ -42,20 +41,20 @@ _DECOMPRESS: dict[int, Callable[[bytes, int], bytes | bytearray]] = {
 
 
 class ZipStore(ArchiveStore):
-    _kind = "zip"
-    _COLUMNS: ClassVar[Mapping[str, str]] = {"offset": "i8", "packed": "u4", "size": "u4", "crc": "u4", "method": "u1"}
+    kind = "zip"
+    COLUMNS: ClassVar[Mapping[str, str]] = {"offset": "i8", "packed": "u4", "size": "u4", "crc": "u4", "method": "u1"}
 
-    def _entries(self, file: str) -> Iterator[Entry]:
+    def entries(self) -> Iterator[Entry]:
         self._refuse_split_archive()
         try:
-            with paths.stream(file) as stream, zipfile.ZipFile(stream) as archive:
+            with self.file.stream() as stream, zipfile.ZipFile(stream) as archive:
                 for info in archive.infolist():
                     yield self._entry(archive, info)
         except (zipfile.BadZipFile, NotImplementedError, ValueError, OverflowError, EOFError, struct.error) as error:
             raise truncated(self.path, str(error)) from None
 
     def _refuse_split_archive(self) -> None:
-        file = self._file.get()
+        file = self.file
         tail = file.read(max(0, file.size - 2**16 - 22), min(file.size, 2**16 + 22))
         end = tail.rfind(b"PK\5\6")
         disk = int.from_bytes(tail[end + 4 : end + 6], "little") if end >= 0 else 0
@@ -76,7 +75,7 @@ class ZipStore(ArchiveStore):
             raise DataError(
                 self.where(name), f"it is compressed by {method}", "Extract the archive with 7-Zip or unzip."
             )
-        if not 0 <= info.header_offset < self._file.get().size:
+        if not 0 <= info.header_offset < self.file.size:
             raise truncated(self.path, f"{name} lies outside it")
         sizes = min(info.compress_size, _MOST_UINT32), min(info.file_size, _MOST_UINT32)
         numbers = info.header_offset, *sizes, info.CRC, info.compress_type
@@ -84,16 +83,14 @@ class ZipStore(ArchiveStore):
             return Entry(name, link=link_target(name, self._extract(name, *numbers).decode(errors="replace")))
         return Entry(name, numbers)
 
-    def read_at(self, position: int) -> bytes:
-        numbers = self._numbers(position)
-        self._check_size(position, max(numbers[1:3]))
+    def extract(self, position: int, *numbers: int) -> bytes:
         return self._extract(self.names[position], *numbers)
 
     def _extract(self, name: str, offset: int, packed: int, size: int, crc: int, method: int) -> bytes:
-        file = self._file.get().around(offset, _USUAL_HEADER_BYTES + len(name) + packed)
-        signature, name_bytes, extra_bytes = _LOCAL_HEADER.unpack(file.read(offset, _LOCAL_HEADER.size))
+        read = self.file.around(offset, _USUAL_HEADER_BYTES + len(name) + packed)
+        signature, name_bytes, extra_bytes = _LOCAL_HEADER.unpack(read(offset, _LOCAL_HEADER.size))
         if signature == b"PK\3\4":
-            stored = file.read(offset + _LOCAL_HEADER.size + name_bytes + extra_bytes, packed)
+            stored = read(offset + _LOCAL_HEADER.size + name_bytes + extra_bytes, packed)
             with contextlib.suppress(RuntimeError, ValueError, OSError, lzma.LZMAError):
                 data = bytes(_DECOMPRESS[method](stored, size)) if size else b""
                 if len(data) == size and imagecodecs.deflate_crc32(data) == crc:

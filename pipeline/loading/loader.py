@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import contextvars
 import dataclasses
 import functools
 import os
 import threading
-import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import wait
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import grain
 import numpy as np
@@ -21,8 +21,10 @@ from viewgrain.core.arrays import Array
 from viewgrain.core.columns import row_of
 from viewgrain.core.drawing import Drawing, draw_column, drawn
 from viewgrain.core.errors import DataError
-from viewgrain.grain_sources.combine import InMemory
-from viewgrain.grain_sources.files import urls
+from viewgrain.grain_sources.files import overlap
+from viewgrain.grain_sources.files.access import any_remote
+from viewgrain.grain_sources.files.retries import counted, retrying
+from viewgrain.grain_sources.wrappers import InMemory
 from viewgrain.pipeline.loading import collate, pickling
 from viewgrain.pipeline.loading.collate import Batch
 from viewgrain.pipeline.loading.threads import Pool
@@ -31,15 +33,11 @@ from viewgrain.pipeline.order.shard_local import ShardLocal
 from viewgrain.pipeline.order.stream import ENDLESS, Columns, Stream
 from viewgrain.processes import machine
 
-_Result = TypeVar("_Result")
-
 # So many bad records in a row mean a broken dataset and not a few bad files.
 _MOST_TRIES = 20
-_RETRY_SECONDS = (0.05, 0.25, 1.0, 4.0)
 ROWS_AT_ONCE, _MOST_BUSY_ROWS = 64, 8
 # The files of rows that are planned and not yet drawn.
 _MOST_HELD_BYTES = 2**24
-_LASTING = FileNotFoundError, NotADirectoryError, IsADirectoryError, PermissionError
 
 
 @dataclasses.dataclass
@@ -50,22 +48,6 @@ class Loaded:
     bad_records: list[DataError] = dataclasses.field(default_factory=list)
     retries: int = 0
     restarts: int = 0
-
-    def retrying(self, read: Callable[..., _Result], *arguments: Any) -> _Result:
-        """Outlasts a passing I/O error, or raises it. Taking another record would part this host from the rest."""
-        for seconds in _RETRY_SECONDS:
-            try:
-                return read(*arguments)
-            except _LASTING:
-                raise
-            except OSError:
-                self.retries += 1
-                time.sleep(seconds)
-        try:
-            return read(*arguments)
-        except OSError as error:
-            error.add_note(f"viewgrain tried {len(_RETRY_SECONDS) + 1} times. Calling next() again retries this step.")
-            raise
 
 
 class Stopped(Exception):
@@ -99,26 +81,27 @@ class Loader:
 
     def reads_remotely(self, step: int) -> bool:
         """Whether records are fetched one by one, as a sample of each dataset shows."""
-        before = urls.reads()
-        for dataset in self.leaves if urls.in_use() else ():
+        before = overlap.reads()
+        for dataset in self.leaves if any_remote() else ():
             with contextlib.suppress(DataError, OSError):  # It is raised by the batch that needs it.
                 dataset[(step * self.batch_size + int(self.rows[0])) % len(dataset)]
-        return urls.reads() > before
+        return overlap.reads() > before
 
     def batch_bytes(self) -> int:
         """The size of this host's rows, from one sample of each dataset."""
         copies = (pickling.copy_of_user_code(dataset) or dataset for dataset in self.leaves)
-        sizes = [collate.sample_bytes(_first_good(copy, Loaded())) for copy in copies]
+        sizes = [collate.sample_bytes(_first_good(copy)) for copy in copies]
         return max(1, *sizes) * len(self.rows)
 
     def __call__(self, step: int, empty: memory.Allocator = np.empty, stop: threading.Event | None = None) -> Loaded:
         start = step * self.batch_size
         assembly = _Assembly(self, start + self.rows[self.rows < len(self.dataset) - start], empty, stop)
         try:
-            batch = assembly.loaded.batch = assembly.build(self._plain)
+            with counted() as tally:
+                batch = assembly.loaded.batch = assembly.build(self._plain)
         except StopIteration as error:  # It would pass for the end of the data.
             raise RuntimeError(f"A transform raised StopIteration at step {step}.") from error
-        own = batch.get("valid")
+        assembly.loaded.retries, own = len(tally), batch.get("valid")
         if own is not None and not (isinstance(own, np.ndarray) and own.dtype == bool and own.ndim == 1):
             raise ValueError("'valid' marks a batch's real rows, so a sample's must be one bool. Rename it.")
         batch["valid"] = assembly.valid if own is None else assembly.valid & own
@@ -146,6 +129,8 @@ class _Assembly:
                 self._add_rows(rows, part.__getitem__, places.tolist())
                 continue
             records = part.record_numbers(places)
+            if isinstance(part.order, ShardLocal) and any_remote():
+                part.order.fetch_ahead(part, places)
             if part.takes_pictures and not self._loader.overlaps:
                 self._add_pictures(part, rows, places, records)
             elif (columns := self._columns(part, places, records)) is None:
@@ -158,7 +143,7 @@ class _Assembly:
         self._draw()
         if self._batch is None or not self.valid.all():
             # A real sample, since zeros can make a masked loss NaN; and the same one on every host.
-            filler, padding = _first_good(self._loader.dataset, self.loaded), np.flatnonzero(~self.valid)
+            filler, padding = _first_good(self._loader.dataset), np.flatnonzero(~self.valid)
             for row in padding.tolist():
                 self._put(row, filler)
             collate.mark_as_padding(cast(Batch, self._batch), padding)
@@ -168,14 +153,14 @@ class _Assembly:
         if len(records) and not self._loader.overlaps:
             # After a bad record the rows are read again, one by one.
             with contextlib.suppress(DataError), memory.taken_from(self._empty):
-                return self.loaded.retrying(stream.columns, places, records)
+                return retrying(stream.columns, places, records)
         return None
 
     def _add_pictures(self, stream: Stream, rows: Array, places: Array, records: Array) -> None:
         """In columns of as many rows as can be held at once."""
         while len(rows):
             self._check_wanted()
-            count, columns = stream.pictures(places, records, _MOST_HELD_BYTES, self.loaded.retrying)
+            count, columns = stream.pictures(places, records, _MOST_HELD_BYTES)
             if columns is None:
                 self._add_rows(rows[:count], stream.row, places[:count].tolist(), records[:count].tolist())
             else:
@@ -196,7 +181,7 @@ class _Assembly:
                 self._drawings += draw_column(pictures, target, rows.tolist())
 
     def _add_rows(self, rows: Array, read: Callable[..., Any], *arguments: Iterable[int]) -> None:
-        tasks = [functools.partial(self.loaded.retrying, read, *each) for each in zip(*arguments, strict=True)]
+        tasks = [functools.partial(retrying, read, *each) for each in zip(*arguments, strict=True)]
         with _started(tasks) if self._loader.overlaps else contextlib.nullcontext(tasks) as results:
             for row, result in zip(rows.tolist(), results, strict=True):
                 self._check_wanted()
@@ -258,7 +243,10 @@ def _row_threads(process: int) -> tuple[Pool, threading.Semaphore]:
 def _started(tasks: Sequence[Callable[[], Any]]) -> Iterator[Iterable[Callable[[], Any]]]:
     """Starts all the tasks, and gives a call for each one's result. None is still running when the block is left."""
     pool, turns = _row_threads(os.getpid())
-    futures = collections.deque(pool.submit(functools.partial(urls.taking_turns, turns, task)) for task in tasks)
+    futures = collections.deque(
+        pool.submit(functools.partial(contextvars.copy_context().run, overlap.taking_turns, turns, task))
+        for task in tasks
+    )
     try:
         yield (futures.popleft().result for _ in tasks)
     finally:
@@ -270,19 +258,19 @@ def _stand_in(dataset: Any, position: int, loaded: Loaded) -> Any:
     rng = randomness.generator(getattr(dataset, "random_seed", 0), position, "replacement")
     for _ in range(_MOST_TRIES):
         try:
-            return loaded.retrying(dataset.__getitem__, int(rng.random() * ENDLESS))
+            return retrying(dataset.__getitem__, int(rng.random() * ENDLESS))
         except DataError as error:
             loaded.bad_records.append(error)
     raise too_many(loaded.bad_records[-1], f"{_MOST_TRIES} records in a row")
 
 
-def _first_good(dataset: Any, loaded: Loaded) -> Mapping[str, Any]:
+def _first_good(dataset: Any) -> Mapping[str, Any]:
     """A bad element before it is reported at the step that needs it."""
     last = min(len(dataset), _MOST_TRIES) - 1
     for position in range(last):
         with contextlib.suppress(DataError):
-            return collate.as_fields(loaded.retrying(dataset.__getitem__, position))
-    return collate.as_fields(loaded.retrying(dataset.__getitem__, last))
+            return collate.as_fields(retrying(dataset.__getitem__, position))
+    return collate.as_fields(retrying(dataset.__getitem__, last))
 
 
 def too_many(last: DataError, count: str, remedy: str = "Repair the dataset.") -> DataError:

@@ -12,7 +12,7 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from viewgrain.grain_sources.source import Source
+from viewgrain.grain_sources.source import is_built_in
 
 _LIBRARIES = {"viewgrain", "grain", "numpy", "cloudpickle", *sys.stdlib_module_names} - {"__main__"}
 # What is larger than this is data, and a copy of a dataset shares it with the original.
@@ -99,7 +99,7 @@ def _is_shared(value: Any) -> bool:
     package = _package(type(value))
     return (
         isinstance(value, type)  # Unpickling a script's class would replace the original's methods.
-        or (isinstance(value, Source) and package == "viewgrain")
+        or is_built_in(value)
         or package in ("jax", "jaxlib")  # A copy would take device memory, or be compiled again.
         or hasattr(type(value), "__del__")  # A copy would tidy away what the original still needs.
     )

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import logging
 import time
+from typing import Any
 
+from viewgrain.core.errors import identity
 from viewgrain.pipeline.loading.loader import Loaded, too_many
 
 _log = logging.getLogger("viewgrain")
@@ -19,18 +21,19 @@ def warn_once(message: str) -> None:
 
 
 class BadRecords:
-    """Logs each once. It lives in the main process, which sees those of all workers."""
+    """Counts each record once, and logs each place once. It lives in the main process, which sees all workers'."""
 
     def __init__(self, limit: int) -> None:
-        self._limit, self._seen = limit, set[str]()
+        self._limit, self._seen, self._logged = limit, set[Any](), set[str]()
 
     def __len__(self) -> int:
         return len(self._seen)
 
     def add(self, loaded: Loaded) -> None:
         for error in loaded.bad_records:
-            if error.where not in self._seen:
-                self._seen.add(error.where)
+            self._seen.add(identity(error))
+            if error.where not in self._logged:
+                self._logged.add(error.where)
                 _log.warning("Skipped a bad record (%d so far). %s", len(self._seen), error)
             if len(self._seen) > self._limit:
                 raise too_many(error, f"over {self._limit} records", "Repair the dataset, or raise max_bad_records.")

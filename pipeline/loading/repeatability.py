@@ -15,8 +15,9 @@ import numpy as np
 
 from viewgrain.core.arrays import Array
 from viewgrain.core.errors import DataError
+from viewgrain.grain_sources.files.retries import retrying
 from viewgrain.pipeline.loading import pickling
-from viewgrain.pipeline.loading.loader import Loaded, Loader
+from viewgrain.pipeline.loading.loader import Loader
 from viewgrain.pipeline.loading.progress import warn_once
 
 # So many rows are tried in search of a good record.
@@ -46,7 +47,7 @@ def first_samples(loader: Loader, step: int) -> list[FirstSample]:
     copies = (pickling.copy_of_user_code(dataset) or dataset for dataset in loader.leaves)
     with _global_generators_kept():
         return [
-            _first_sample(functools.partial(Loaded().retrying, copy.__getitem__), _positions(copy, loader, step))
+            _first_sample(functools.partial(retrying, copy.__getitem__), _positions(copy, loader, step))
             for copy in copies
         ]
 

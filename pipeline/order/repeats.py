@@ -7,19 +7,23 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
+import numpy.typing as npt
 
 from viewgrain.core.arrays import Array
 from viewgrain.pipeline.order import randomness
 from viewgrain.pipeline.order.orders import Order
 
 
-def repeat_factors(source: Any, threshold: float, *, by: Literal["image", "class"] = "image") -> Repeats:
+def repeat_factors(
+    source: Any, threshold: float, *, by: Literal["image", "class"] = "image", keep: npt.ArrayLike | None = None
+) -> Repeats:
     """An `order=` in which a class that is in a share f of the images comes `sqrt(threshold / f)` times, or once.
 
     Args:
         source: One with `labels`. Its `groups` are the images; without them, each record is one.
         threshold: Classes in a smaller share of the images than this are repeated.
         by: "image" gives a record the largest factor in its image, and "class" its own class's.
+        keep: A bool for each record. The others never come, but still count in the shares.
     """
     if by not in ("image", "class") or not threshold >= 0:
         raise ValueError(f"by must be 'image' or 'class', and threshold at least 0; got {by!r} and {threshold!r}.")
@@ -34,7 +38,7 @@ def repeat_factors(source: Any, threshold: float, *, by: Literal["image", "class
         largest = np.ones(count)
         np.maximum.at(largest, images, factors)
         factors = largest[images]
-    return Repeats(factors)
+    return Repeats(factors if keep is None else factors * np.asarray(keep, bool))
 
 
 @dataclass(frozen=True, eq=False)

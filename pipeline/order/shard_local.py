@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 import operator
 from dataclasses import dataclass
 from typing import Any
@@ -12,12 +13,15 @@ import grain
 import numpy as np
 
 from viewgrain.core.arrays import Array
-from viewgrain.grain_sources.source import Source
+from viewgrain.grain_sources.catalog import Catalog
+from viewgrain.grain_sources.source import CatalogSource, Source
+from viewgrain.grain_sources.wrappers import as_source
 from viewgrain.pipeline.order import randomness
 from viewgrain.pipeline.order.orders import Order
 from viewgrain.pipeline.order.stream import Stream
 
 _SHARDS_A_LANE = 16
+_AHEAD = 0.75  # Of a window.
 _RECORDS_AT_ONCE = 2**20
 
 
@@ -56,10 +60,10 @@ def shard_local(
 
 def _runs(source: Source) -> tuple[Array, Array]:
     """Where each run of records in one shard starts, and then the end; and each run's shard, counted from 0."""
-    starts, shards = [], []
+    starts, shards, catalog = [], [], as_source(source).catalog
     for first in range(0, len(source), _RECORDS_AT_ONCE):
         indices = np.arange(max(first - 1, 0), min(first + _RECORDS_AT_ONCE, len(source)))
-        numbers = source._shard_of(indices)
+        numbers = catalog.shards(indices)
         is_start = np.diff(numbers, prepend=numbers[0] if first else -1) != 0
         starts.append(indices[is_start])
         shards.append(numbers[is_start])
@@ -95,6 +99,20 @@ class ShardLocal(Order):
             steps, rows = np.divmod(positions[chosen], self.batch_size)
             records[chosen] = plan.records(rows // width, steps * width + rows % width)
         return records
+
+    def fetch_ahead(self, stream: Stream, positions: Array) -> None:
+        """Starts on the shards that these rows will reach in most of a window's time."""
+        turns = _AHEAD * self.window * stream.epoch_length / self._shard_count
+        later = positions + math.ceil(turns * self.lanes / self.batch_size) * self.batch_size
+        catalog = stream.records.catalog if isinstance(stream.records, CatalogSource) else Catalog(0)
+        handles = catalog.column("handles", stream.record_numbers(later))
+        lanes = math.ceil(len(positions) * self.lanes / self.batch_size)
+        for handle in dict.fromkeys(() if handles is None else handles):
+            handle.fetch_ahead(3 * self.window * lanes - 1)  # Batches in flight span two windows.
+
+    @functools.cached_property
+    def _shard_count(self) -> int:
+        return int(self.shards.max()) + 1
 
     def turns_before(self, position: int) -> Array:
         """How many records each lane has given before `position`."""

@@ -9,7 +9,7 @@ import math
 import operator
 import os
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import grain
@@ -20,12 +20,15 @@ from grain.transforms import Map, MapWithIndex, RandomMap
 from viewgrain.core.arrays import Array
 from viewgrain.core.columns import gathered, picture_name, row_of
 from viewgrain.core.drawing import drawn
-from viewgrain.core.errors import DataError
+from viewgrain.core.errors import DataError, met_in
 from viewgrain.core.fields.image import Image
 from viewgrain.core.view import View
-from viewgrain.grain_sources.source import Source
+from viewgrain.grain_sources.files.retries import retrying
+from viewgrain.grain_sources.source import CatalogSource, Source, is_built_in
+from viewgrain.grain_sources.wrappers import as_source
 from viewgrain.pipeline.order import randomness
 from viewgrain.pipeline.order.orders import Order
+from viewgrain.transforms.keys import Select
 from viewgrain.transforms.render import Render
 from viewgrain.transforms.steps import Chain, Step, declared
 
@@ -83,6 +86,11 @@ class Stream(grain.MapDataset[Any]):
             self.epoch_length = len(source if self.order is None else self.order)
         self._draw_names, self._chain = _draw_names(self.steps), Chain(self.steps)
         self._takes_arrays, self.takes_pictures = _columns_taken(self.steps)
+        self._reader = (
+            as_source(source) if isinstance(source, Source) and not isinstance(source, CatalogSource) else source
+        )
+        if isinstance(source, Source) and self.steps and type(first := self.steps[0]) is Select:
+            self._reader = self._reader.only({*first.fields, *first.optional})
 
     def __len__(self) -> int:
         return sys.maxsize if self.train else self.epoch_length
@@ -106,7 +114,11 @@ class Stream(grain.MapDataset[Any]):
         return slots if self.order is None else self.order[slots]
 
     def _read(self, record: int) -> Any:
-        sample = self.records[record]
+        try:
+            sample = self._reader[record]
+        except DataError as error:
+            met_in(record, error)
+            raise
         if isinstance(sample, View):
             return sample.amended(index=record)
         return {**sample, "index": record} if isinstance(sample, Mapping) else sample
@@ -123,13 +135,13 @@ class Stream(grain.MapDataset[Any]):
         """These records read at once, and through the steps that allow it. None unless that is worth it."""
         if not (self._takes_arrays and isinstance(self.records, Source)):
             return None
-        if (fields := self.records._columns(records)) is None:
+        if (fields := self._reader.read_rows(records)) is None:
             return None
         columns = self._through(View.of(fields | {"index": records}), positions.tolist())
         # A source's columns need not have the types of its rows until they are rendered.
         return None if columns.steps_done < len(self.steps) and isinstance(columns.fields, View) else columns
 
-    def pictures(self, positions: Array, records: Array, most_bytes: int, retrying: Callable[..., Any]) -> Pictures:
+    def pictures(self, positions: Array, records: Array, most_bytes: int) -> Pictures:
         """The leading records, as many as have files of about `most_bytes`, through the steps that allow it."""
         views: list[View] = []
         name, held_bytes = "", 0
@@ -165,8 +177,8 @@ class Stream(grain.MapDataset[Any]):
         """
         if any(declared(step, "holds_the_gil") for step in self.steps):
             return True
-        is_ours = all(type(part).__module__.startswith("viewgrain.") for part in (self.records, *self.steps))
-        if is_ours and isinstance(self.records, Source) and len(self.records) > _FEW_RECORDS:
+        is_ours = all(type(step).__module__.startswith("viewgrain.") for step in self.steps)
+        if is_ours and is_built_in(self.records) and len(self.records) > _FEW_RECORDS:
             with contextlib.suppress(DataError, OSError):  # It is raised by the batch that needs it.
                 view = self.records[self.record_numbers(np.array([position])).item()]
                 pictures = (field for field in view.fields.values() if isinstance(field, Image))

@@ -6,16 +6,14 @@ from typing import Any
 
 import grain
 
+import viewgrain as vg
 from viewgrain import transforms as T
-from viewgrain.pipeline.order.stream import stream
-from viewgrain.transforms.steps import Step
-from viewgrain.transforms.values import Statistics
 
 
 def classification(
     source: Any,
     size: int = 224,
-    normalize: Statistics | None = None,
+    normalize: str | tuple[Any, Any] | None = None,
     *,
     train: bool = True,
     seed: int = 0,
@@ -35,7 +33,7 @@ def classification(
         seed: Decides the order and the augmentation.
         channels_first: Gives (3, size, size).
     """
-    steps: list[Step] = [T.Select(["image", "index"], optional=["label"])]
+    steps: list[Any] = [T.Select(["image", "index"], optional=["label"])]
     if train:
         steps += [T.RandomResizedCrop(size), T.RandomFlip()]
     else:
@@ -45,4 +43,4 @@ def classification(
         steps.append(T.Normalize(normalize))
     if channels_first:
         steps.append(T.ChannelsFirst())
-    return stream(source, steps, train=train, seed=seed)
+    return vg.stream(source, steps, train=train, seed=seed)

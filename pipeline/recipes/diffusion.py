@@ -6,9 +6,8 @@ from typing import Any
 
 import grain
 
+import viewgrain as vg
 from viewgrain import transforms as T
-from viewgrain.pipeline.order.stream import stream
-from viewgrain.transforms.steps import Step
 
 
 def diffusion(
@@ -25,7 +24,7 @@ def diffusion(
         seed: Decides the order.
         channels_first: Gives (3, size, size).
     """
-    steps: list[Step] = [
+    steps: list[Any] = [
         T.Select(["image", "index"], optional=["label"]),
         T.AdmCrop(size),
         T.Render(),
@@ -33,4 +32,4 @@ def diffusion(
     ]
     if channels_first:
         steps.append(T.ChannelsFirst())
-    return stream(source, steps, train=train, seed=seed)
+    return vg.stream(source, steps, train=train, seed=seed)

@@ -6,9 +6,8 @@ from typing import Any
 
 import grain
 
+import viewgrain as vg
 from viewgrain import transforms as T
-from viewgrain.pipeline.order.stream import stream
-from viewgrain.transforms.steps import Step
 
 
 def latents(source: Any, *, train: bool = True, seed: int = 0, channels_first: bool = False) -> grain.MapDataset[Any]:
@@ -23,7 +22,7 @@ def latents(source: Any, *, train: bool = True, seed: int = 0, channels_first: b
         seed: Decides the order.
         channels_first: Gives (8, r, r). MaskDiT's files hold that order, so from them it is faster.
     """
-    steps: list[Step] = [T.Select(["moments", "index"], optional=["label", "feature"]), T.Render()]
+    steps: list[Any] = [T.Select(["moments", "index"], optional=["label", "feature"]), T.Render()]
     if channels_first:
         steps.append(T.ChannelsFirst("moments"))
-    return stream(source, steps, train=train, seed=seed)
+    return vg.stream(source, steps, train=train, seed=seed)

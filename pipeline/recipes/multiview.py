@@ -9,15 +9,10 @@ from typing import Any, Literal
 import cv2
 import grain
 import numpy as np
+import numpy.typing as npt
 
+import viewgrain as vg
 from viewgrain import transforms as T
-from viewgrain.core.arrays import WHITE, Array, Colour
-from viewgrain.core.errors import DataError
-from viewgrain.core.view import View
-from viewgrain.grain_sources.source import spread
-from viewgrain.pipeline.order.stream import stream
-from viewgrain.transforms.steps import Step
-from viewgrain.transforms.values import Statistics
 
 
 def multiview(
@@ -27,9 +22,9 @@ def multiview(
     novel_view: bool = False,
     *,
     sr_size: int = 128,
-    encoder_normalize: Statistics = "imagenet",
-    encoder_preprocess: Callable[[Array], Any] | None = None,
-    background: Colour | None = WHITE,
+    encoder_normalize: str | tuple[Any, Any] = "imagenet",
+    encoder_preprocess: Callable[[npt.NDArray[Any]], Any] | None = None,
+    background: tuple[int, int, int] | None = (255, 255, 255),
     depth: bool = True,
     lanczos: bool = False,
     allow_same: bool = False,
@@ -64,12 +59,12 @@ def multiview(
     sizes = {"img": size, "img_sr": sr_size} | ({} if encoder_preprocess else {"img_to_encoder": encoder_size})
     resized: dict[str, tuple[str, int]] = {} if lanczos else {key: ("image", side) for key, side in sizes.items()}
     resized["camera"] = "camera", 1  # On a canvas of one pixel, K is normalised.
-    with_depth = depth and any("depth" in source[index] for index in spread(len(source), 8))
+    with_depth = depth and any("depth" in source[(len(source) - 1) * i // 7] for i in range(8 if len(source) else 0))
     if with_depth:
         resized |= {"depth": ("depth", size), "depth_sr": ("depth", sr_size)}
     whole = ["image"] if lanczos or encoder_preprocess else []
 
-    steps: list[Step] = [T.Composite(background), T.Undistort(), T.Render(["index", *whole], resized=resized)]
+    steps: list[Any] = [T.Composite(background), T.Undistort(), T.Render(["index", *whole], resized=resized)]
     if with_depth:
         steps.insert(0, _require_depth)
     if lanczos:
@@ -85,12 +80,12 @@ def multiview(
     steps.append(_ln3diff_keys)
     if novel_view or reference_view is not None:
         steps = [T.PairViews(source, allow_same=allow_same, reference=reference_view), T.EachView(steps), T.MergePair()]
-    return stream(source, steps, train=train, seed=seed)
+    return vg.stream(source, steps, train=train, seed=seed)
 
 
-def _require_depth(view: View) -> View:
+def _require_depth(view: vg.View) -> vg.View:
     if "depth" not in view:
-        raise DataError(
+        raise vg.DataError(
             view["image"].origin or f"record {view['index']}",
             "it has no depth, as other views do",
             "Pass depth=False.",
@@ -98,7 +93,7 @@ def _require_depth(view: View) -> View:
     return view
 
 
-def _lanczos(picture: Array, side: int) -> Array:
+def _lanczos(picture: npt.NDArray[Any], side: int) -> npt.NDArray[Any]:
     return cv2.resize(picture, (side, side), interpolation=cv2.INTER_LANCZOS4)
 
 
@@ -119,7 +114,7 @@ def _ln3diff_keys(view: Mapping[str, Any]) -> dict[str, Any]:
     return keys
 
 
-def camera_vectors(source: Any) -> Array:
+def camera_vectors(source: Any) -> npt.NDArray[Any]:
     """The 25-vector of every record, as (N, 25): a path to render for evaluation. No picture is decoded."""
     vectors = []
     for index in range(len(source)):

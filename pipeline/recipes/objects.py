@@ -7,20 +7,15 @@ from typing import Any, Literal
 
 import grain
 import numpy as np
+import numpy.typing as npt
 
+import viewgrain as vg
 from viewgrain import transforms as T
-from viewgrain.core.arrays import Array, Size
-from viewgrain.core.fields.raster import Raster
-from viewgrain.grain_sources.layouts.objects.multi_object import object_counts
-from viewgrain.grain_sources.source import Source, as_source
-from viewgrain.pipeline.order.stream import stream
-from viewgrain.transforms.arguments import as_names
-from viewgrain.transforms.steps import Step
 
 
 def objects(
     source: Any,
-    size: int | Size | None = None,
+    size: int | tuple[int, int] | None = None,
     *,
     preset: Literal["clevr"] | None = None,
     crop: int | Sequence[int] | None = None,
@@ -69,21 +64,22 @@ def objects(
         raise ValueError(f"preset must be 'clevr' or None; got {preset!r}.")
     if frames is None and frame_step != 1:
         raise ValueError("frame_step needs frames.")
-    source, functions = as_source(source), functions or {}
+    source, functions = vg.grain_sources.as_source(source), functions or {}
     stored = list(source[0])
-    names = stored if features is None else [*as_names(features), *(["image_id"] if "image_id" in stored else [])]
+    features = [features] if isinstance(features, str) else features
+    names = stored if features is None else [*features, *(["image_id"] if "image_id" in stored else [])]
     for option, asked, known in (("features", names, stored), ("functions", functions, names)):
         if unknown := [name for name in asked if name not in known]:
             raise ValueError(f"{option} names {unknown[0]!r}, which is not among {known}.")
 
-    steps: list[Step] = [T.Select([*dict.fromkeys(names), "index"])]
+    steps: list[Any] = [T.Select([*dict.fromkeys(names), "index"])]
     if frames is not None:
         steps.append(T.SampleClip(frames, step=frame_step, start=None if train else 0))
     if "image" in names and antialias is False:
         steps.append(T.NearestImage())
     planes = [name for name in ("image", "mask") if name in names]
     if planes and (geometry := _geometry(crop, random_crop, size, flip, train)):
-        if unmoved := [name for name in planes if not isinstance(source[0][name], Raster)]:
+        if unmoved := [name for name in planes if isinstance(source[0][name], np.ndarray)]:
             raise ValueError(
                 f"{unmoved[0]!r} is a plain array, which would not follow a crop, resize or flip. "
                 "An HDF5 file is a multi-object dataset only with exactly that dataset's columns."
@@ -99,11 +95,11 @@ def objects(
         steps.append(T.ChannelsFirst(planes))
     steps += [T.Apply(function, name) for name, function in functions.items()]
     order = _with_objects(source, min_objects, max_objects)
-    return stream(source._only(names), steps, train=train, seed=seed, order=order)
+    return vg.stream(source, steps, train=train, seed=seed, order=order)
 
 
-def _geometry(crop: Any, random_crop: bool, size: int | Size | None, flip: bool, train: bool) -> list[Step]:
-    steps: list[Step] = []
+def _geometry(crop: Any, random_crop: bool, size: int | tuple[int, int] | None, flip: bool, train: bool) -> list[Any]:
+    steps: list[Any] = []
     if random_crop and (crop is None or np.size(crop) == 4):
         raise ValueError("random_crop needs crop: a side, or (height, width).")
     if np.size(crop) == 4:
@@ -115,10 +111,14 @@ def _geometry(crop: Any, random_crop: bool, size: int | Size | None, flip: bool,
     return [*steps, T.RandomFlip()] if flip and train else steps
 
 
-def _with_objects(source: Source, least: int | None, most: int | None) -> Array | None:
+def _with_objects(
+    source: vg.grain_sources.CatalogSource, least: int | None, most: int | None
+) -> npt.NDArray[Any] | None:
     if least is None and most is None:
         return None
-    counts = object_counts(source)
+    counts = source.catalog.column("objects")
+    if counts is None and "visibility" in source[0]:
+        counts = np.array([np.count_nonzero(view["visibility"]) - 1 for view in source])  # Less the background.
     if counts is None:
         raise ValueError("min_objects and max_objects need `visibility`, which this dataset does not have.")
     kept = np.flatnonzero((counts >= (least or 0)) & (counts <= (np.inf if most is None else most)))

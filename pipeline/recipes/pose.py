@@ -8,16 +8,9 @@ from typing import Any, Literal, NamedTuple
 import grain
 import numpy as np
 
+import viewgrain as vg
 from viewgrain import transforms as T
-from viewgrain.core.arrays import Array
-from viewgrain.grain_sources.layouts.bop.instances import IMAGE_TYPES
-from viewgrain.grain_sources.source import Source, as_source
-from viewgrain.meshes.mesh import Mesh
-from viewgrain.pipeline.order.repeats import Repeats, repeat_factors
-from viewgrain.pipeline.order.stream import stream
 from viewgrain.transforms import pose as P
-from viewgrain.transforms.steps import Step
-from viewgrain.transforms.values import Statistics
 
 
 class _Preset(NamedTuple):
@@ -32,6 +25,7 @@ _PRESETS = {
     "lmo": _Preset("aae", 0.8, True, 0),
     "ycbv": _Preset("aae", 0.8, True, 0.2),
 }
+_IMAGE_TYPES = ("real", "syn", "syn_pbr", "syn_blender")
 _KEYS = ("index", "scene_id", "im_id", "obj_id", "inst_id", "img_type", "score", "im_H", "im_W", "bbox", "bbox_center")
 _ROI_KEYS = ("roi_img", "roi_coord_2d", "roi_cls", "roi_extent", "roi_wh", "roi_cam", "cam", "scale", "resize_ratio")
 _TARGET_KEYS = (
@@ -63,7 +57,7 @@ def pose(
     points: int = 3000,
     repeat_threshold: float = 0.0,
     targets: bool | None = None,
-    normalize: Statistics | None = "[0,1]",
+    normalize: str | tuple[Any, Any] | None = "[0,1]",
     bgr: bool = False,
     train: bool = True,
     seed: int = 0,
@@ -110,10 +104,10 @@ def pose(
     if truncate and backgrounds is None:
         raise ValueError("truncate=True needs backgrounds=, to show in place of what it hides.")
 
-    steps: list[Step] = [P.ResizeFrame(shortest_edge if train else int(np.max(shortest_edge)), longest_edge)]
+    steps: list[Any] = [P.ResizeFrame(shortest_edge if train else int(np.max(shortest_edge)), longest_edge)]
     if train:
         zooming = P.DynamicZoom(zoom, pad=pad, mask="xyz" if xyz == "files" else "mask")
-        augmenting: list[Step] = []
+        augmenting: list[Any] = []
         if backgrounds is not None:
             truncate = settings.truncate if truncate is None else truncate
             augmenting.append(P.ReplaceBackground(backgrounds, background_probability, truncate=truncate))
@@ -142,26 +136,25 @@ def pose(
     if normalize is not None:
         steps.append(T.Normalize(normalize, fields="roi_img", channel_axis=-3 if channels_first else -1))
     order = _order(source, repeat_threshold, settings.min_visibility) if train else None
-    return stream(source, steps, train=train, seed=seed, order=order)
+    return vg.stream(source, steps, train=train, seed=seed, order=order)
 
 
-def _meshes(source: Any) -> list[Mesh]:
+def _meshes(source: Any) -> list[P.Mesh]:
     if isinstance(source, str) or "mesh" not in source[0]:
         raise ValueError("The pose recipe needs a BOP dataset, opened with vg.open.")
-    labels = as_source(source).labels
+    labels = vg.grain_sources.as_source(source).labels
     firsts = [0] if labels is None else np.unique(labels, return_index=True)[1].tolist()
     return [source[first]["mesh"] for first in firsts]
 
 
-def _order(source: Source, repeat_threshold: float, min_visibility: float) -> Repeats | Array | None:
-    visibility = source._column("visibility") if min_visibility else None
+def _order(source: Any, repeat_threshold: float, min_visibility: float) -> Any:
+    visibility = vg.grain_sources.as_source(source).catalog.column("visibility") if min_visibility else None
     kept = None if visibility is None else visibility > min_visibility
-    if not repeat_threshold:
-        return None if kept is None else np.flatnonzero(kept)
-    repeats = repeat_factors(source, repeat_threshold)
-    return repeats if kept is None else Repeats(repeats.factors * kept)
+    if repeat_threshold:
+        return vg.repeat_factors(source, repeat_threshold, keep=kept)
+    return None if kept is None else np.flatnonzero(kept)
 
 
 def _gdr_net_names(view: Any) -> dict[str, Any]:
-    keys = {"roi_cls": view["label"], "img_type": np.int32(IMAGE_TYPES.index(view.get("img_type", "real")))}
+    keys = {"roi_cls": view["label"], "img_type": np.int32(_IMAGE_TYPES.index(view.get("img_type", "real")))}
     return {**view.fields, **keys} | ({} if "rotation" in view else {"bbox_est": view["bbox"]})

@@ -10,20 +10,15 @@ from typing import Any, Literal
 
 import grain
 
+import viewgrain as vg
 from viewgrain import transforms as T
-from viewgrain.core.arrays import WHITE, Colour, Size
-from viewgrain.core.errors import DataError
-from viewgrain.grain_sources.files.handles import OpenFile
-from viewgrain.pipeline.order.stream import stream
-from viewgrain.transforms.steps import Step
-from viewgrain.transforms.values import Statistics
 
 _log = logging.getLogger("viewgrain")
 
 
 def view_sets(
     source: Any,
-    size: int | Size,
+    size: int | tuple[int, int],
     context: int,
     target: int,
     *,
@@ -33,9 +28,9 @@ def view_sets(
     crop: Literal["center", "shared", "independent"] = "center",
     relative: bool = False,
     scale: Literal["baseline", "distance"] | None = None,
-    background: Colour | None = WHITE,
+    background: tuple[int, int, int] | None = (255, 255, 255),
     depth: bool = True,
-    normalize: Statistics | None = None,
+    normalize: str | tuple[Any, Any] | None = None,
     train: bool = True,
     seed: int = 0,
     channels_first: bool = False,
@@ -66,7 +61,7 @@ def view_sets(
     """
     if crop not in ("center", "shared", "independent"):
         raise ValueError(f"crop must be 'center', 'shared' or 'independent'; got {crop!r}.")
-    steps: list[Step] = []
+    steps: list[Any] = []
     order = None
     if index is None:
         steps.append(T.SampleViews(source, context, target, gap=gap, angle=angle))
@@ -82,7 +77,7 @@ def view_sets(
     if relative:
         steps.append(T.RelativePoses())
 
-    each: list[Step] = [
+    each: list[Any] = [
         T.Select(["image", "camera", "index"], optional=["depth", "mask"] if depth else ["mask"]),
         T.Composite(background),
         T.ResizeToCover(size),
@@ -94,17 +89,16 @@ def view_sets(
         each.append(T.Normalize(normalize))
     if channels_first:
         each.append(T.ChannelsFirst())
-    return stream(
+    return vg.stream(
         source, [*steps, T.EachView(each, shared=crop == "shared"), T.StackViews()], train=train, seed=seed, order=order
     )
 
 
 def _read(path: str | os.PathLike[str]) -> Mapping[str, Any]:
-    file = OpenFile(os.fspath(path))
     try:
-        return dict(json.loads(file.read(0, file.size)).items())
+        return dict(json.loads(vg.grain_sources.read_file(path)).items())
     except (ValueError, AttributeError) as error:
-        raise DataError(path, f"it is not a JSON object ({error})", "Correct it.") from None
+        raise vg.DataError(path, f"it is not a JSON object ({error})", "Correct it.") from None
 
 
 def _listed_scenes(fixed: T.FixedViews) -> list[int]:

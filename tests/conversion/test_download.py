@@ -11,6 +11,7 @@ import pytest
 import viewgrain as vg
 from support import read_files, viewgrain
 from viewgrain.conversion import download as downloading
+from viewgrain.grain_sources.files import retries
 
 FILE = "tetrominoes_train.tfrecords"
 DATA = np.random.default_rng(0).bytes(100_000)
@@ -48,7 +49,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
 @pytest.fixture
 def server(tmp_path, monkeypatch):
     monkeypatch.setenv("no_proxy", "*")
-    monkeypatch.setattr(downloading, "_WAITS", (0, 0))
+    monkeypatch.setattr(retries, "_WAITS", (0, 0))
     with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
         vars(server).update(data=DATA, crc_of=None, ranges=True, drops=[], statuses=[], asked=[], seen=[])
         server.folder, server.url = tmp_path, f"http://127.0.0.1:{server.server_port}/mirror/"
@@ -75,7 +76,7 @@ def test_the_command_resumes_after_each_dropped_connection(server, tmp_path):
 @pytest.mark.parametrize("later", [DATA, DATA[::-1], DATA[:99]])
 def test_a_later_run_resumes_unless_the_file_changed(server, tmp_path, later):
     server.drops = [40_001, 1, 1, 1]
-    with pytest.raises(vg.DataError, match="3 tries in a row"):
+    with pytest.raises(vg.DataError, match="3 requests failed"):
         server.fetch()
     assert not (tmp_path / FILE).exists()
     server.data = later

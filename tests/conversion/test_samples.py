@@ -9,7 +9,7 @@ import pytest
 
 import viewgrain as vg
 from support import complaints, read_files, write_files
-from viewgrain.conversion import samples
+from viewgrain.conversion.samples import generate
 
 
 @pytest.mark.parametrize(
@@ -65,7 +65,7 @@ def test_bad_arguments_and_failures_leave_nothing(tmp_path, monkeypatch):
         raise OSError("No space left")
 
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setitem(samples._WRITERS, "photos", fill_the_disk)
+    monkeypatch.setitem(generate._WRITERS, "photos", fill_the_disk)
     with pytest.raises(ValueError, match="kind must be one of"):
         vg.sample_data("pictures")
     with pytest.raises(ValueError, match="working directory"):

@@ -18,51 +18,12 @@ import pytest
 import servers
 import viewgrain as vg
 from datasets import IN_ANY_STORE, IN_ONE_CONTAINER, LABELLED, PNGS, STORES, class_folders, write_tar, write_zip
+from servers import opened
 from support import FORMATS, assert_same, read_files, samples, take, write_files
 from viewgrain.commands.cli import main
-from viewgrain.grain_sources.files import copies, urls
-from viewgrain.pipeline.loading import loader
+from viewgrain.grain_sources.files import copies, retries, s3
 
-
-@pytest.fixture(scope="module", autouse=True)
-def _offline():
-    with pytest.MonkeyPatch.context() as patch:
-        for name, value in servers.OFFLINE.items():
-            patch.setenv(name, value)
-        yield
-
-
-@pytest.fixture(autouse=True)
-def cache(tmp_path, monkeypatch):
-    monkeypatch.setenv("VIEWGRAIN_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(urls, "_BACK_OFF_SECONDS", (0.001,) * 6)
-    monkeypatch.setattr(loader, "_RETRY_SECONDS", (0.001,))
-    return tmp_path / "cache"
-
-
-@pytest.fixture
-def root(tmp_path):
-    (tmp_path / "served").mkdir()
-    return tmp_path / "served"
-
-
-@pytest.fixture
-def web(root):
-    with servers.serving(root) as server:
-        yield server
-
-
-@pytest.fixture(scope="module")
-def s3(_offline):
-    with servers.moto() as started:
-        yield started
-
-
-def opened(web, scheme, name, **options):
-    if scheme == "http":
-        return vg.open(f"{web.url}/{name}", **options)
-    given = web.gs_options if scheme == "gs" else servers.s3_options(web.url)
-    return vg.open(f"{scheme}://bucket/{name}", storage_options=given | options.pop("storage_options", {}), **options)
+pytestmark = pytest.mark.usefixtures("offline", "cache")
 
 
 def assert_equal_sources(remote, local):
@@ -92,8 +53,8 @@ def test_every_container(web, root, name):
     assert_equal_sources(opened(web, "gs", path.relative_to(root)), vg.open(path))
 
 
-def test_in_motos_s3(s3, root):
-    options, client = s3
+def test_in_motos_s3(s3_server, root):
+    options, client = s3_server
     files = {name.replace("/", "/a b+c%20#?é", 1): data for name, data in class_folders()[0].items()}
     write_files(root / "folder", files | {".hidden/x.png": PNGS[0]})
     write_zip(root / "all.zip", files)
@@ -183,8 +144,8 @@ def test_the_rows_of_one_batch_are_fetched_at_once(web, root, pictures):
     assert not together.broken
 
 
-def test_a_state_restores_after_the_move_and_in_workers(s3, pictures):
-    options, client = s3
+def test_a_state_restores_after_the_move_and_in_workers(s3_server, pictures):
+    options, client = s3_server
     client.put(f"{pictures}/", "bucket/moved/", recursive=True)
     local = iter(vg.batches(vg.recipes.classification(vg.open(pictures), size=32), 8, start_step=5))
     source = vg.open("s3://bucket/moved", storage_options=options)
@@ -231,9 +192,9 @@ def test_a_failure_of_the_storage_is_never_a_bad_record(web, root, scheme, fault
 
 @pytest.mark.parametrize("kind", ["zip", "tar", "SURF raw HDF5", "SURF encoded HDF5"])
 def test_an_outage_at_any_request_of_opening_is_no_damage(web, root, cache, kind, monkeypatch):
-    monkeypatch.setattr("viewgrain.grain_sources.remote.reading._LEAST_BYTES", 16)
-    monkeypatch.setattr("viewgrain.grain_sources.remote.reading._MOST_BYTES", 1024)
-    monkeypatch.setattr(urls, "_BACK_OFF_SECONDS", ())
+    monkeypatch.setattr("viewgrain.grain_sources.files.urls._LEAST_BYTES", 16)
+    monkeypatch.setattr("viewgrain.grain_sources.files.urls._MOST_BYTES", 1024)
+    monkeypatch.setattr(retries, "_WAITS", ())
     STORES[kind](root / "data", class_folders()[0]) if kind in STORES else IN_ONE_CONTAINER[kind][1](root / "data")
     for good in range(1000):
         shutil.rmtree(cache, ignore_errors=True)
@@ -255,7 +216,7 @@ def test_a_stalled_request_times_out_and_is_repeated(web, root):
         source = opened(web, scheme, "data.tar", storage_options={"timeout": 0.1})
         web.fault = lambda path: "stall"
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(urls, "_BACK_OFF_SECONDS", (0,))
+            patch.setattr(retries, "_WAITS", (0,))
             with pytest.raises(OSError, match=r"2 requests failed \(\w*Timeout"):
                 samples(source)
         web.fault = lambda path: None
@@ -289,14 +250,20 @@ def test_indexes_are_cached_until_stale(web, root, scenes, scheme):
     assert before.fingerprint != after.fingerprint == vg.open(root / "renders").fingerprint
 
 
-def test_secrets_stay_out_of_everything_that_is_shown_or_kept(web, root, s3, pictures, cache):
+def test_secrets_stay_out_of_everything_that_is_shown_or_kept(web, root, s3_server, pictures, cache):
     write_tar(root / "data.tar", class_folders()[0])
     web.query = f"signature={servers.SECRET}"
     address = f"{web.url.replace('//', f'//me:{servers.SECRET}@')}/data.tar?{web.query}"
-    options = {"http": {"headers": {"X-Key": servers.SECRET}}, "s3": s3[0]}
+    options = {"http": {"headers": {"X-Key": servers.SECRET}}, "s3": s3_server[0]}
     source = vg.open(address, storage_options=options)
     converted = vg.convert(address, "s3://bucket/secret", workers=0, storage_options=options)
-    shown = [repr(source), repr(vars(source)), repr(vars(converted)), repr(source[0]), repr(vars(source._paths[0]))]
+    shown = [
+        repr(source),
+        repr(vars(source)),
+        repr(vars(converted)),
+        repr(source[0]),
+        repr(vars(source.catalog.inputs[0])),
+    ]
     shown.append(json.dumps(iter(vg.batches(vg.recipes.classification(converted), 2)).get_state()))
     for fault in (403, 404, 500, "drop"):
         web.fault = lambda path, fault=fault: fault
@@ -331,14 +298,14 @@ def test_bad_addresses_and_a_missing_extra(web, pictures, monkeypatch):
     web.fault = lambda path: 403
     with pytest.raises(OSError, match="access is denied"):
         vg.open(f"{web.url}/data")
-    monkeypatch.setitem(sys.modules, "s3fs", None)
-    with pytest.raises(ImportError, match=r"needs s3fs. Install viewgrain's extra `buckets`"):
+    monkeypatch.setitem(sys.modules, "botocore.session", None)
+    with pytest.raises(ImportError, match=r"needs botocore. Install viewgrain's extra `buckets`"):
         opened(web, "s3", "data")
 
 
 @pytest.mark.parametrize("format", [*FORMATS, "tfds"])
-def test_a_bucket_gets_the_files_that_a_folder_would(s3, pictures, tmp_path, cache, format):
-    options, client = s3
+def test_a_bucket_gets_the_files_that_a_folder_would(s3_server, pictures, tmp_path, cache, format):
+    options, client = s3_server
     target = f"s3://bucket/{format}"
     vg.convert(pictures, target, "tfds", workers=0, storage_options=options)
     with pytest.raises(vg.DataError, match="already here"):
@@ -374,9 +341,9 @@ def test_a_stopped_upload_keeps_its_shards(web, root, pictures):
         vg.convert(pictures, "gs://bucket/other", overwrite=True, **arguments)
 
 
-def test_the_command_line(web, root, s3, pictures, capsys):
+def test_the_command_line(web, root, s3_server, pictures, capsys):
     shutil.copytree(pictures, root / "photos")
-    option = "storage_options=" + json.dumps({"s3": s3[0]})
+    option = "storage_options=" + json.dumps({"s3": s3_server[0]})
     converting = ["convert", f"{web.url}/photos", "s3://bucket/cli", "--shard-size=12", "--workers=1", "--quiet"]
     assert main([*converting, "-o", option]) == 0
     assert "Wrote 23 records" in capsys.readouterr().out
@@ -477,6 +444,6 @@ def test_the_shard_local_order_fetches_the_data_about_once(web, root, tmp_path, 
         assert counts.tolist() == [epochs] * 960
         assert times < 1.3 * epochs
     assert not caplog.text
-    monkeypatch.setattr(copies._Copy, "_wasted", 0)
+    monkeypatch.setattr(copies.Copy, "_wasted", 0)
     assert fetched(lambda ds: ds, 1, 6)[0] > 1.3  # The usual order, in a fifth of an epoch.
     assert "Use vg.shard_local" in caplog.text

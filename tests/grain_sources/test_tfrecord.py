@@ -11,6 +11,7 @@ from tensorflow_datasets.proto import tf_example_pb2
 
 import viewgrain as vg
 from support import assert_same, encode, real, samples, texture
+from viewgrain.grain_sources.files.local import LocalFile
 from viewgrain.grain_sources.records import tf_example, tfrecord
 
 WORKED = bytes.fromhex(
@@ -26,7 +27,7 @@ def written(tmp_path, data, name="data"):
 
 
 def test_the_worked_record(tmp_path):
-    (record,) = tfrecord.stream(written(tmp_path, WORKED))
+    (record,) = tfrecord.stream(LocalFile(written(tmp_path, WORKED)))
     features = tf_example.parse_lazily(record, "x")
     assert (tf_example.bytes_each(features["image"]).tolist(), features["x"].tolist()) == ([0, 127, 255], [0.5, 1])
     assert tfrecord.framed(record) == WORKED
@@ -56,7 +57,7 @@ def test_a_plain_file_may_start_like_a_compressed_one(tmp_path, length):
 def test_joined_gzip_members_may_divide_a_record(tmp_path):
     data = frames(PAYLOADS)
     joined = gzip.compress(data[:5]) + gzip.compress(b"") + gzip.compress(data[5:999]) + gzip.compress(data[999:])
-    assert list(tfrecord.stream(written(tmp_path, joined + bytes(9)))) == PAYLOADS
+    assert list(tfrecord.stream(LocalFile(written(tmp_path, joined + bytes(9))))) == PAYLOADS
 
 
 def test_plain_shards_open_in_place_and_are_scanned_once(tmp_path, monkeypatch):
@@ -71,7 +72,7 @@ def test_plain_shards_open_in_place_and_are_scanned_once(tmp_path, monkeypatch):
     written(tmp_path, frames(records[:3]), "train-00000-of-00001")
     written(tmp_path, frames(records[3:]), "validation-00000-of-00001")
     expected = [{"image": p, "label": np.int32(300 + i), "row": p[0].ravel()} for i, p in enumerate(pictures)]
-    monkeypatch.setattr("viewgrain.grain_sources.files.index_cache.time.time", lambda: 0)  # The files count as settled.
+    monkeypatch.setattr("viewgrain.grain_sources.files.local.time.time", lambda: 0)  # The files count as settled.
     assert_same(samples(pickle.loads(pickle.dumps(vg.open(tmp_path)))), expected)
     monkeypatch.delattr(tfrecord.TfRecordFile, "_scan")
     assert_same(samples(vg.open(tmp_path, split="validation")), expected[3:])
@@ -114,9 +115,9 @@ def test_no_cut_or_flip_of_the_compressed_stream_passes(tmp_path, pack):
     data = pack(frames(payloads))
     for at in range(10, len(data)):
         with pytest.raises(vg.DataError, match=r"record \d: .*cut short"):
-            list(tfrecord.stream(written(tmp_path, data[:at])))
+            list(tfrecord.stream(LocalFile(written(tmp_path, data[:at]))))
         try:
-            outcome = list(tfrecord.stream(written(tmp_path, _flipped(data, at))))
+            outcome = list(tfrecord.stream(LocalFile(written(tmp_path, _flipped(data, at)))))
         except vg.DataError as error:
             outcome = error.where
         assert outcome == payloads or ": record " in outcome  # Some bits only pad.
@@ -126,7 +127,7 @@ def test_a_stream_is_never_whole_in_memory(tmp_path):
     path = written(tmp_path, gzip.compress(frames([bytes(2**18)]) * 256, 1))
     tracemalloc.start()
     try:
-        assert sum(map(len, tfrecord.stream(path))) == 2**26
+        assert sum(map(len, tfrecord.stream(LocalFile(path)))) == 2**26
         assert tracemalloc.get_traced_memory()[1] < 2**22
     finally:
         tracemalloc.stop()

@@ -14,7 +14,7 @@ from jax.sharding import PartitionSpec as P
 
 import viewgrain as vg
 from support import assert_same, complaints, take
-from viewgrain.pipeline.loading import loader
+from viewgrain.grain_sources.files import retries
 
 B = 8
 
@@ -291,7 +291,7 @@ class FlakySource(Flaky, vg.grain_sources.Source):
 
 @pytest.mark.parametrize("kind", [Flaky, FlakySource], ids=["row by row", "batched"])
 def test_a_passing_io_error_is_retried_then_raised_and_never_replaced(kind, monkeypatch):
-    monkeypatch.setattr(loader, "_RETRY_SECONDS", (0, 0, 0))
+    monkeypatch.setattr(retries, "_WAITS", (0, 0, 0))
     records = kind(failures=4 + 2)
     iterator = iter(vg.batches(vg.stream(records, [], train=False), 6, threads=0, on_error="replace"))
     with pytest.raises(OSError, match=r"(?s)Input/output.*tried 4 times"):

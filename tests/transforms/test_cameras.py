@@ -111,6 +111,16 @@ def test_undistort_equals_opencv_and_takes_every_field_along(name):
     np.testing.assert_array_equal(out["depth"], out["mask"] / 2)
 
 
+@pytest.mark.parametrize("first", [[], [T.Resize((40, 60))]])
+def test_undistort_after_nearest_image_moves_the_picture_as_a_mask(first):
+    picture, camera = texture(80, 120), vg.Camera(K, POSE, distortion=[0.2, -0.05])
+    out = render(
+        vg.View(image=vg.Image(picture), mask=vg.Mask(picture), camera=camera), T.NearestImage(), *first, T.Undistort()
+    )
+    np.testing.assert_array_equal(out["image"], out["mask"])
+    assert difference(out["image"], render(vg.View(mask=vg.Mask(picture)), *first)["mask"]).mean() > 5
+
+
 def cutout():
     rgba = texture(40, 60, channels=4)
     rgba[..., 3] = 0

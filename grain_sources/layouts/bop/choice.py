@@ -13,12 +13,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from viewgrain.core.arrays import Array
-from viewgrain.core.errors import DataError
+from viewgrain.core.errors import DataError, warn
 from viewgrain.core.limits import MAX_JSON_BYTES
 from viewgrain.grain_sources.layouts.bop.measures import UNKNOWN_AREA
 from viewgrain.grain_sources.layouts.bop.tables import DETECTION, RECORD, Chosen, Frames, missing_mesh, places
 from viewgrain.grain_sources.layouts.images import label_table
-from viewgrain.grain_sources.layouts.images.pictures import warn
 
 
 class SideFile(NamedTuple):
@@ -34,7 +33,7 @@ class SideFile(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Selection:
+class Choice:
     objects: Sequence[int] | None
     min_visibility: float
     min_area: int
@@ -79,7 +78,7 @@ class Selection:
             cause = "no annotated instance or detection is left"
             if not len(frames.instances) and start.detections is None:
                 raise DataError(frames.path, f"{list(splits)} has no scene_gt.json", "Pass detections=.")
-            raise DataError(frames.path, cause, " ".join([*notes, "Check the options."]))
+            raise DataError(frames.path, cause, " ".join([*notes, "Check split= and the other options."]))
         self._require_meshes(frames, rows[kept], notes)
         records = records[kept]
         if not kept.all() or frames.converted is None or self.detections is not None:

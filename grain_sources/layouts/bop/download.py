@@ -12,14 +12,14 @@ from typing import Any
 import numpy as np
 
 from viewgrain.core.arrays import Array
-from viewgrain.core.errors import DataError
+from viewgrain.core.errors import DataError, warn
 from viewgrain.core.fields.depth import Depth
 from viewgrain.core.fields.image import Image
 from viewgrain.core.fields.mask import Mask
 from viewgrain.grain_sources.files.index_cache import pack_text, unpack_text
+from viewgrain.grain_sources.files.names import is_picture
 from viewgrain.grain_sources.layouts.bop import measures, tree
 from viewgrain.grain_sources.layouts.bop.tables import ABSENT, FRAME, INSTANCE, INSTANCE_FILES, Frames, Pixels, as_bytes
-from viewgrain.grain_sources.layouts.images.pictures import is_picture, warn
 from viewgrain.grain_sources.layouts.scenes.frames import Reader
 from viewgrain.grain_sources.stores.store import Store
 
@@ -32,8 +32,8 @@ _MOST_SKEW = 0.1
 
 
 class Files(Frames):
-    def __init__(self, store: Store, splits: Mapping[str, str], models: str | Store | None, sensor: str | None) -> None:
-        self.path, self._store, self._models = store.path, store, _models(store, models)
+    def __init__(self, store: Store, splits: Mapping[str, str], models: Store | None, sensor: str | None) -> None:
+        self.path, self._store, self._models = store.path, store, models
         names = self._models.names if self._models else ()
         self._plies = {int(match[1]): match[0] for match in map(_MESH.fullmatch, names) if match}
         info = _models_info(self._models)
@@ -44,13 +44,12 @@ class Files(Frames):
             "models_info": info,
         }
         # What is derived from the meshes is as old as they are.
-        meshes = self._models and (self._models.names.digest, self._models._stamp(range(len(self._models.names))))
-        self._index = store._cached_from_files(
-            f"bop {splits} {sensor} {meshes}", lambda: _Indexer(self, sensor).build(splits)
-        )
+        meshes = f"{models.names.digest} {models.stamp(np.arange(len(models.names)))}" if models else ""
+        key = f"bop {splits} {sensor} {models and models.path}"
+        self.index = store.cached_from_files(key, lambda: _Indexer(self, sensor).build(splits), meshes)
         if self._models and self._plies and not info:
             warn(self._models.path, "it lacks models_info.json, so no object has symmetries.")
-        for warning in unpack_text(self._index["warnings"]):
+        for warning in unpack_text(self.index["warnings"]):
             warn(store.path, warning)
 
     def targets(self) -> tuple[bytes, str] | None:
@@ -72,28 +71,17 @@ class Files(Frames):
         return functools.partial(self._store.read_at, position), self._store.where(self._store.names[position])
 
     def _instance_file(self, first: int, kind: str, place: int) -> tuple[Callable[[], bytes], str] | None:
-        position = self._index["instance_files"].item(
-            (first + place) * len(INSTANCE_FILES) + INSTANCE_FILES.index(kind)
-        )
+        position = self.index["instance_files"].item((first + place) * len(INSTANCE_FILES) + INSTANCE_FILES.index(kind))
         return None if position == ABSENT else self.member(position)
 
     def pixels(self, frame: int) -> Pixels:
-        picture, depth_file = self._index["frame_files"][2 * frame : 2 * frame + 2].tolist()
+        picture, depth_file = self.index["frame_files"][2 * frame : 2 * frame + 2].tolist()
         read, where = self.member(picture)
         image, depth = Image(read, exif=False, origin=where), None
         if depth_file != ABSENT:
             read, where = self.member(depth_file)
-            depth = Depth(read, scale=self._index["depth_scales"].item(frame) * _METRES, origin=where)
+            depth = Depth(read, scale=self.index["depth_scales"].item(frame) * _METRES, origin=where)
         return Pixels(image, depth, functools.partial(self._instance_file, self.frames["first"].item(frame)))
-
-
-def _models(store: Store, models: str | Store | None) -> Store | None:
-    if isinstance(models, Store):
-        return models
-    folders = tree.model_folders(store)
-    if models is not None and models not in folders:
-        raise DataError(store.path, f"it has no models folder {models!r}", f"Choose from {folders}, or give a path.")
-    return store._under(models or folders[0]) if folders else None
 
 
 def _models_info(models: Store | None) -> dict[str, Any]:
@@ -126,7 +114,7 @@ class _Indexer:
 
     def build(self, splits: Mapping[str, str]) -> dict[str, Array]:
         for number, (name, folder) in enumerate(splits.items()):
-            for scene in tree.scenes(self._store._under(folder[:-1]) if folder else self._store):
+            for scene in tree.scenes(self._store.under(folder[:-1]) if folder else self._store):
                 self._add_scene(number, name, folder, scene)
         if self._absent:
             self._remarks[

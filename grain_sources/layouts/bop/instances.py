@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -17,48 +17,50 @@ from viewgrain.core.fields.boxes import Boxes
 from viewgrain.core.fields.camera import Camera
 from viewgrain.core.fields.mask import Mask
 from viewgrain.core.view import View
+from viewgrain.grain_sources.catalog import Catalog, Column
 from viewgrain.grain_sources.layouts import values
 from viewgrain.grain_sources.layouts.bop.stored import ForStorage
 from viewgrain.grain_sources.layouts.bop.tables import Chosen, Frames, Pixels, as_bytes
-from viewgrain.grain_sources.source import Source, spread
+from viewgrain.grain_sources.source import CatalogSource, spread
 from viewgrain.meshes.silhouettes import CastMask, Placed
 
 IMAGE_TYPES = ("real", "syn", "syn_pbr", "syn_blender")
 _CAMERA = Camera(np.eye(3))
 
 
-class Instances(Source):
+class Instances(CatalogSource):
     def __init__(self, frames: Frames, chosen: Chosen, image_types: Mapping[str, str]) -> None:
-        self._frames, self._chosen, self._notes = frames, chosen, chosen.notes
+        self._frames, self._chosen = frames, chosen
         if not set(image_types.values()) <= set(IMAGE_TYPES) or image_types.keys() - set(frames.facts["splits"]):
             raise ValueError(f"image_types maps any of {frames.facts['splits']} to one of {IMAGE_TYPES}.")
         self._image_types = {**frames.facts["image_types"], **image_types}
         self._label_of = {number: label for label, number in enumerate(chosen.objects)}
-        self.class_names = tuple(f"obj_{number:06d}" for number in chosen.objects)
 
     def __len__(self) -> int:
         return len(self._chosen.records)
 
-    def _of_records(self, column: str) -> Array:
+    def _of_records(self, column: str, rows: Array | slice = slice(None)) -> Array:
         table = self._frames.instances if self._chosen.detections is None else self._chosen.detections
-        return np.asarray(table[column][self._chosen.records["row"]])
+        return np.asarray(table[column][self._chosen.records["row"][rows]])
 
-    def _listed_labels(self) -> Array:
-        return np.searchsorted(self._chosen.objects, self._of_records("object")).astype(np.int32)
-
-    @property
-    def groups(self) -> Array:
-        return np.cumsum(np.diff(self._chosen.records["frame"], prepend=-1) != 0, dtype=np.int32) - 1
-
-    def _shard_of(self, indices: Array) -> Array:
-        return self._frames.shard_of(self._chosen.records["frame"][indices])
-
-    def _column(self, name: str) -> Array | None:
-        return self._of_records(name) if name == "visibility" and self._chosen.detections is None else None
-
-    @property
-    def splits(self) -> Mapping[str, Sequence[range]]:
-        return self._frames.spans(self._chosen.records["frame"])
+    def describe(self) -> Catalog:
+        chosen, storage = self._chosen, self._frames.storage
+        frames = chosen.records["frame"]
+        columns: dict[str, Column] = {
+            "labels": lambda rows: np.searchsorted(chosen.objects, self._of_records("object", rows)).astype(np.int32),
+            "groups": lambda rows: np.cumsum(np.diff(frames, prepend=-1) != 0, dtype=np.int32)[rows] - 1,
+        }
+        if chosen.detections is None:
+            columns["visibility"] = functools.partial(self._of_records, "visibility")
+        return Catalog(
+            len(self),
+            class_names=tuple(f"obj_{number:06d}" for number in chosen.objects),
+            columns={**storage.take(len(self), frames.__getitem__).columns, **columns},
+            splits=self._frames.spans(frames),
+            notes=chosen.notes,
+            checks=storage.checks,
+            stored_form=functools.partial(ForStorage, self._frames, chosen, self._image_types),
+        )
 
     def name(self, index: int) -> str:
         frame, row, place = self._chosen.records[index].item()
@@ -144,12 +146,6 @@ class Instances(Source):
         for index in spread(len(self), 4):
             digest.update(frames.picture_digest(int(records["frame"][index])).encode())
         return digest.hexdigest()
-
-    def _for_storage(self, indices: Array | None = None) -> Source:
-        return ForStorage(self._frames, self._chosen, indices, self._image_types)
-
-    def _damaged_files(self) -> Iterator[DataError]:
-        return self._frames.damaged_files()
 
 
 def _box(xyxy: Array, pixels: Pixels) -> Boxes:

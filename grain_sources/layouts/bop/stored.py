@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import msgpack
 import numpy as np
@@ -14,19 +15,30 @@ from viewgrain.core.codecs.zstd import Zstd
 from viewgrain.core.errors import DataError
 from viewgrain.core.fields.mask import Mask
 from viewgrain.core.view import View
+from viewgrain.grain_sources.catalog import Catalog
 from viewgrain.grain_sources.files import index_cache
 from viewgrain.grain_sources.layouts.bop.tables import DETECTION, INSTANCE_FILES, RECORD, Chosen, Frames, Pixels
 from viewgrain.grain_sources.records.converted import ConvertedSource
-from viewgrain.grain_sources.source import Source
+from viewgrain.grain_sources.source import CatalogSource
 
 _ROWS = ("frames", "instances", "records", "detections", "segments")
 
 
-class ForStorage(Source):
+class ForStorage(CatalogSource):
     """The frames of the records at `indices`. With None, the empty ones too, so that other detections find theirs."""
 
-    def __init__(self, frames: Frames, chosen: Chosen, indices: Array | None, image_types: Mapping[str, str]) -> None:
-        self._frames, self._image_types, self._about = frames, image_types, {"layout": "bop"}
+    def __init__(
+        self,
+        frames: Frames,
+        chosen: Chosen,
+        image_types: Mapping[str, str],
+        source: CatalogSource,
+        indices: Array | None,
+    ) -> None:
+        self._frames, self._image_types = frames, image_types
+        self._about: dict[str, Any] = {"layout": "bop"}
+        if corrections := source.catalog.corrections:  # The frames are stored as they are.
+            self._about |= {"corrections": list(corrections)}
         self._chosen = chosen if indices is None else chosen._replace(records=chosen.records[indices])
         self._numbers = np.asarray(chosen.frames if indices is None else np.unique(self._chosen.records["frame"]))
 
@@ -36,9 +48,8 @@ class ForStorage(Source):
     def name(self, index: int) -> str:
         return self._frames.name(int(self._numbers[index]))
 
-    @property
-    def splits(self) -> Mapping[str, Sequence[range]]:
-        return self._frames.spans(self._numbers)
+    def describe(self) -> Catalog:
+        return Catalog(len(self), splits=self._frames.spans(self._numbers), about=self._about, tables=self._tables)
 
     def read(self, index: int) -> View:
         frame = int(self._numbers[index])
@@ -84,20 +95,18 @@ class ForStorage(Source):
 
 class Stored(Frames):
     def __init__(self, stored: ConvertedSource) -> None:
-        self.path, self._stored, self._listed = stored._folder, stored, stored._manifest.tables
-        self.facts = json.loads(stored._table("facts"))
-        self._index = index_cache.cached(
+        self.path, self._stored, self._listed = stored.folder, stored, stored.manifest.tables
+        self.facts = json.loads(stored.table("facts"))
+        self.index = index_cache.cached(
             f"bop tables {self.path}",
             repr(self._listed),
-            lambda: {name: np.frombuffer(stored._table(name), np.uint8) for name in _ROWS if name in self._listed},
+            lambda: {name: np.frombuffer(stored.table(name), np.uint8) for name in _ROWS if name in self._listed},
         )
 
     @property
     def converted(self) -> Chosen:
-        detections = self._index["detections"].view(DETECTION) if "detections" in self._index else None
-        return Chosen(
-            self._index["records"].view(RECORD), self.facts["objects"], detections, self._index.get("segments")
-        )
+        detections = self.index["detections"].view(DETECTION) if "detections" in self.index else None
+        return Chosen(self.index["records"].view(RECORD), self.facts["objects"], detections, self.index.get("segments"))
 
     def pixels(self, frame: int) -> Pixels:
         fields = self._stored.read(frame).fields
@@ -115,22 +124,20 @@ class Stored(Frames):
             fields = self._stored.read(frame).fields
         except DataError:
             return "unreadable"
-        is_lossless = self._stored._manifest.fingerprint == self.facts["frames_fingerprint"]
+        is_lossless = self._stored.manifest.fingerprint == self.facts["frames_fingerprint"]
         return str(fields["picture_digest"]) if is_lossless else super().picture_digest(frame)
 
     def ply(self, number: int) -> tuple[Callable[[], bytes] | None, str]:
         name = f"mesh_{number}"
-        read = functools.partial(self._stored._table, name) if name in self._listed else None
+        read = functools.partial(self._stored.table, name) if name in self._listed else None
         return read, f"{self.path}: the mesh of object {number}"
 
     def targets(self) -> tuple[bytes, str] | None:
-        return (self._stored._table("targets"), self.path) if "targets" in self._listed else None
+        return (self._stored.table("targets"), self.path) if "targets" in self._listed else None
 
-    def shard_of(self, frames: Array) -> Array:
-        return self._stored._shard_of(frames)
-
-    def damaged_files(self) -> Iterator[DataError]:
-        return self._stored._damaged_files()
+    @property
+    def storage(self) -> Catalog:
+        return self._stored.catalog
 
 
 def _instance_file(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import abc
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +15,7 @@ from viewgrain.core.arrays import Array, Size
 from viewgrain.core.errors import DataError
 from viewgrain.core.fields.depth import Depth
 from viewgrain.core.fields.image import Image
+from viewgrain.grain_sources.catalog import Catalog
 from viewgrain.grain_sources.files.index_cache import Index
 from viewgrain.meshes.mesh import Mesh
 from viewgrain.meshes.silhouettes import Placed
@@ -73,15 +74,15 @@ class Frames(abc.ABC):
 
     path: str
     facts: Mapping[str, Any]
-    _index: Index
+    index: Index
 
     @functools.cached_property
     def frames(self) -> Array:
-        return self._index["frames"].view(FRAME)
+        return self.index["frames"].view(FRAME)
 
     @functools.cached_property
     def instances(self) -> Array:
-        return self._index["instances"].view(INSTANCE)
+        return self.index["instances"].view(INSTANCE)
 
     @abc.abstractmethod
     def pixels(self, frame: int) -> Pixels: ...
@@ -112,11 +113,10 @@ class Frames(abc.ABC):
             spans.setdefault(self.facts["splits"][splits[start]], []).append(range(start, stop))
         return spans
 
-    def shard_of(self, frames: Array) -> Array:
-        return np.zeros(len(frames), np.int64)
-
-    def damaged_files(self) -> Iterator[DataError]:
-        return iter(())
+    @property
+    def storage(self) -> Catalog:
+        """Where the frames lie, and how to check that."""
+        return Catalog(len(self.frames))
 
     @functools.cached_property
     def _meshes(self) -> dict[int, tuple[Mesh, bool]]:

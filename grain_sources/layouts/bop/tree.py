@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import itertools
+import os
 import re
 from collections.abc import Sequence
 
-from viewgrain.core.errors import DataError
-from viewgrain.grain_sources.layouts.images.pictures import warn
-from viewgrain.grain_sources.stores.store import Store
+from viewgrain.core.errors import DataError, warn
+from viewgrain.grain_sources.files import paths
+from viewgrain.grain_sources.files.file import File
+from viewgrain.grain_sources.records import containers
+from viewgrain.grain_sources.stores.store import FolderStore, Store
 from viewgrain.grain_sources.stores.union import UnionStore
+from viewgrain.grain_sources.stores.zip import ZipStore
 
 CAMERAS = "scene_camera"
 
@@ -34,7 +38,7 @@ def splits(store: Store) -> dict[str, str]:
     """Each split's folder, with its slash. A split or a scene opened by itself is named by its path."""
     if own := scenes(store, 8):
         return {path_parts(store)[-1 if own[0] else -2].partition(".")[0]: ""}
-    return {name: f"{name}/" for name in _folders(store, 64) if scenes(store._under(name), 8)}
+    return {name: f"{name}/" for name in _folders(store, 64) if scenes(store.under(name), 8)}
 
 
 def detect(store: Store) -> bool:
@@ -47,15 +51,40 @@ def model_folders(store: Store) -> list[str]:
     return sorted(found, key=lambda name: (name != "models", name != "models_cad", name == "models_eval", name))
 
 
+def models(store: Store, given: str | os.PathLike[str] | None) -> Store | None:
+    """The meshes: in one of the dataset's own folders, in a folder or archive elsewhere, or beside it."""
+    own = model_folders(store)
+    if given is None or given in own:
+        beside = None if own else _models_beside(store)
+        return store.under(str(given or own[0])) if own else FolderStore(beside) if beside else None
+    path = paths.given(given)
+    if path.is_file() and containers.kind_of(path) == "zip":
+        folders = model_folders(archive := ZipStore(path))
+        return archive.under(folders[0]) if folders else archive
+    if path.is_folder() or os.sep in str(given):
+        return FolderStore(path)
+    raise DataError(store.path, f"it has no models folder {given!r}", f"Choose from {own}, or give a path.")
+
+
+def _models_beside(store: Store) -> File | None:
+    """For a split, a scene or a split's archive that is opened by itself."""
+    if store.kind == "directory" and list(splits(store).values()) != [""]:
+        return None
+    folder = os.path.dirname(store.beside("models"))
+    folder = os.path.dirname(folder) if store.kind == "directory" and scenes(store, 8) == [""] else folder
+    candidates = (store.origin.at(f"{folder}/{name}") for name in ("models", "models_cad", "models_eval"))
+    return next((candidate for candidate in candidates if candidate.is_folder()), None)
+
+
 def gather(archives: Sequence[Store]) -> Store | None:
     """The base archive wraps its files in a folder. Those of the models and the splits do not."""
-    if any(archive._kind not in ("zip", "tar") for archive in archives):
+    if any(archive.kind not in ("zip", "tar") for archive in archives):
         return None
     parts = []
     for archive in archives:
         top = list(itertools.islice(archive.names.children(), 2))
         is_wrapped = len(top) == 1 and top[0].endswith("/") and not (detect(archive) or model_folders(archive))
-        parts.append(archive._under(top[0][:-1]) if is_wrapped else archive)
+        parts.append(archive.under(top[0][:-1]) if is_wrapped else archive)
     if not any(map(detect, parts)):
         return None
     with_models = [part.path for part in parts if "models" in model_folders(part)]

@@ -8,7 +8,9 @@ import numpy as np
 
 from viewgrain.core.arrays import Array
 from viewgrain.grain_sources.files.index_cache import pack_text
-from viewgrain.grain_sources.layouts.images.pictures import PictureFiles, is_picture
+from viewgrain.grain_sources.files.names import is_picture
+from viewgrain.grain_sources.layouts.images.pictures import PictureFiles
+from viewgrain.grain_sources.layouts.layout import Layout
 from viewgrain.grain_sources.source import Source
 from viewgrain.grain_sources.stores.store import Store
 
@@ -23,7 +25,7 @@ def detect(store: Store) -> bool:
 
 
 def open(store: Store) -> Source:
-    return PictureFiles(store, store._cached("class_folders", lambda: _build(store)))
+    return PictureFiles(store, store.cached("class_folders", lambda: _build(store)))
 
 
 def _build(store: Store) -> dict[str, Array]:
@@ -50,3 +52,6 @@ def _build(store: Store) -> dict[str, Array]:
         "class_names": pack_text(classes),
         "warnings": pack_text(warnings),
     }
+
+
+LAYOUT = Layout("class_folders", detect, open, is_fallback=True, folders_are_classes=True)

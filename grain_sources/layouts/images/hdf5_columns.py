@@ -5,25 +5,27 @@ from __future__ import annotations
 import functools
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from viewgrain.core.arrays import Array
 from viewgrain.core.codecs import is_encoded_picture
-from viewgrain.core.errors import DataError
+from viewgrain.core.errors import DataError, warn
 from viewgrain.core.view import View
-from viewgrain.grain_sources.combine import Joined
+from viewgrain.grain_sources.catalog import Catalog
+from viewgrain.grain_sources.files.file import File
 from viewgrain.grain_sources.layouts import values
-from viewgrain.grain_sources.layouts.images.pictures import warn
+from viewgrain.grain_sources.layouts.layout import Layout
 from viewgrain.grain_sources.layouts.splits import split_in, without_split
 from viewgrain.grain_sources.records.hdf5_file import opened_hdf5
-from viewgrain.grain_sources.records.hdf5_rows import Hdf5Handles, Rows
-from viewgrain.grain_sources.source import Source, spread
+from viewgrain.grain_sources.records.hdf5_rows import Rows
+from viewgrain.grain_sources.selection import joined
+from viewgrain.grain_sources.source import CatalogSource, spread
 
 
-def open_hdf5(path: str, *, columns: Mapping[str, str] | None = None) -> Source:
+def open(path: File, *, columns: Mapping[str, str] | None = None) -> CatalogSource:
     """Takes these options of `vg.open`.
 
     Args:
@@ -31,13 +33,11 @@ def open_hdf5(path: str, *, columns: Mapping[str, str] | None = None) -> Source:
     """
     import h5py
 
-    handles = Hdf5Handles(path)
-    handles.raw.get()
     found: dict[str, Rows] = {}
 
     def visit(name: str, item: Any) -> None:
         if isinstance(item, h5py.Dataset) and item.shape and (columns is None or name in wanted):
-            found[name] = Rows(handles, item)
+            found[name] = Rows(path, item)
 
     wanted = {column.lstrip("/") for column in (columns or {}).values()}
     with opened_hdf5(path) as file:
@@ -46,7 +46,9 @@ def open_hdf5(path: str, *, columns: Mapping[str, str] | None = None) -> Source:
             if isinstance(file.get(name, getlink=True), h5py.SoftLink):
                 visit(name, file.get(name))
         if missing := wanted - found.keys():
-            raise DataError(path, f"it has no column {min(missing)!r}", f"Its top level has {list(file)[:12]}.")
+            raise DataError(
+                path, f"it has no column {min(missing)!r}", f"Check columns=. Its top level has {list(file)[:12]}."
+            )
     if not found:
         raise DataError(path, "it has no columns", "Check the path.")
     if columns is not None:
@@ -66,7 +68,7 @@ def open_hdf5(path: str, *, columns: Mapping[str, str] | None = None) -> Source:
     if max(found.values(), key=_weight) in by_split.get(None, {}).values():
         return _table(path, found, class_names)
     by_split.pop(None, None)
-    return Joined([_table(path, table, class_names) for table in by_split.values()], list(by_split))
+    return joined([_table(path, table, class_names) for table in by_split.values()], list(by_split))
 
 
 def _is_class_list(name: str, rows: Rows) -> bool:
@@ -135,29 +137,28 @@ def _table(path: str, found: dict[str, Rows], class_names: tuple[str, ...]) -> _
         label = None
     kept = {name: rows for name, rows in found.items() if len(rows) == length or name == label}
     renamed = {name: role for name, role in ((image, "image"), (label, "label")) if role not in kept}
-    table = _Table(path, {renamed.get(name, name): rows for name, rows in kept.items()}, class_names)
-    if others := sorted(found.keys() - kept.keys()):
-        table._notes += (f"Columns of another length are left out: {', '.join(others[:6])}.",)
-    return table
+    others = sorted(found.keys() - kept.keys())
+    notes = [f"Columns of another length are left out: {', '.join(others[:6])}."] if others else []
+    return _Table(path, {renamed.get(name, name): rows for name, rows in kept.items()}, class_names, *notes)
 
 
-class _Table(Source):
-    layout = "hdf5_columns"
-
-    def __init__(self, path: str, fields: dict[str, Rows], class_names: tuple[str, ...]) -> None:
+class _Table(CatalogSource):
+    def __init__(self, path: str, fields: dict[str, Rows], class_names: tuple[str, ...], *notes: str) -> None:
         if len({len(rows) for rows in fields.values()}) != 1:
             lengths = ", ".join(f"{rows.name} has {len(rows):,}" for rows in fields.values())
             raise DataError(
                 path, f"its columns differ in length: {lengths}", "Choose some with columns={field: column}."
             )
-        self._path, self._fields, self.class_names = path, fields, class_names
+        self._path, self._fields, self._class_names, self._notes = path, fields, class_names, notes
         self._rasters = {name for name, rows in fields.items() if _is_raster(name, rows, 2 if name == "image" else 3)}
         self._labelled = "label" in fields and _is_integers(fields["label"])
-        self._notes = tuple(f"{rows.advice} Convert it for speed." for rows in fields.values() if rows.advice)
-        if self._labelled and fields["label"].dtype == np.uint8 and len(self) and fields["label"].whole().max() == 255:
-            self._notes += (
-                "The labels are uint8 and reach 255. If there were more classes, they wrapped when written.",
-            )
+
+    def describe(self) -> Catalog:
+        notes = [f"{rows.advice} Convert it for speed." for rows in self._fields.values() if rows.advice]
+        if self._labelled and self._fields["label"].dtype == np.uint8 and self._label_column.max(initial=0) == 255:
+            notes.append("The labels are uint8 and reach 255. If there were more classes, they wrapped when written.")
+        columns = {"labels": lambda rows: np.maximum(self._label_column[rows], -1)} if self._labelled else {}
+        return Catalog(len(self), class_names=self._class_names, columns=columns, notes=(*notes, *self._notes))
 
     def __len__(self) -> int:
         return len(next(iter(self._fields.values())))
@@ -171,9 +172,6 @@ class _Table(Source):
         if len(stored) and not -(2**31) <= int(stored.min()) <= int(stored.max()) < 2**31:
             raise DataError(self._path, "its labels do not fit 32 bits", "Give that column another name with columns=.")
         return stored.astype(np.int32)
-
-    def _listed_labels(self) -> Array | None:
-        return np.maximum(self._label_column, -1) if self._labelled else None
 
     def _pixels(self, name: str, index: int) -> bytes | Array:
         rows = self._fields[name]
@@ -196,3 +194,14 @@ class _Table(Source):
                 is_objects = isinstance(value, np.ndarray) and value.dtype.hasobject
                 fields[name] = _texts(value.tolist() if is_objects else value)
         return View(fields)
+
+
+def _require_alike(parts: Sequence[CatalogSource], where: str) -> None:
+    """Pictures in one file and their labels in another are columns side by side, not parts end to end."""
+    fields = [set(part.read(0)) for part in parts[:2] if len(part)]
+    if len(fields) == 2 and not fields[0] & fields[1]:
+        cause = f"it and the next file have no field in common: {sorted(fields[0])} and {sorted(fields[1])}"
+        raise DataError(where, cause, "Open each by itself, or copy the columns into one file.")
+
+
+LAYOUT = Layout("hdf5_columns", open=open, container="hdf5", check_parts=_require_alike)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import functools
 import os
 from typing import Any
 
@@ -13,13 +14,14 @@ from viewgrain.core.codecs import is_encoded_picture
 from viewgrain.core.errors import DataError
 from viewgrain.core.fields.image import Image
 from viewgrain.core.view import View
-from viewgrain.grain_sources import paths
-from viewgrain.grain_sources.files import copies, index_cache
-from viewgrain.grain_sources.files.handles import OpenFile
+from viewgrain.grain_sources.catalog import Catalog, each_row
+from viewgrain.grain_sources.files import index_cache
+from viewgrain.grain_sources.files.file import File
 from viewgrain.grain_sources.layouts import values
+from viewgrain.grain_sources.layouts.layout import Layout
 from viewgrain.grain_sources.records import encoding, spool, tf_example, tfds_encoding, tfrecord
 from viewgrain.grain_sources.records.array_record_file import ArrayRecordFile
-from viewgrain.grain_sources.source import Source, spread
+from viewgrain.grain_sources.source import CatalogSource, spread
 
 # The names in TensorFlow's ImageNet scripts.
 _USUAL_NAMES = {"image/encoded": "image", "image/class/label": "label"}
@@ -27,7 +29,7 @@ _USUAL_NAMES = {"image/encoded": "image", "image/class/label": "label"}
 _LEAST_BYTES_EACH = 64
 
 
-class Items(Source):
+class Items(CatalogSource):
     _path: str
     _length: int
     _content: str
@@ -79,26 +81,24 @@ class Items(Source):
 
 
 class ArrayRecordItems(Items):
-    layout = "arrayrecord_items"
-
-    def __init__(self, path: str) -> None:
-        self._path, self._file = path, copies.handle(ArrayRecordFile, path)
-        stamp = paths.stamp(path)
+    def __init__(self, path: File) -> None:
+        self._path, self._file = path, path.handle(ArrayRecordFile)
         index = index_cache.cached(
-            f"arrayrecord {path}", stamp, lambda: {"facts": index_cache.pack_text(self._examine(self._file.get()))}
+            f"arrayrecord {path}", path.stamp, lambda: {"facts": index_cache.pack_text(self._file.use(self._examine))}
         )
         self._length, self._content, self._pictures = index_cache.unpack_text(index["facts"])
 
     def _bytes(self, index: int) -> bytes:
-        return self._file.get().read(index)
+        return self._file.use(ArrayRecordFile.read, index)
+
+    def describe(self) -> Catalog:
+        return Catalog(len(self), columns={"handles": functools.partial(each_row, self._file)})
 
 
 class TfRecordItems(Items):
-    layout = "tfrecord_items"
-
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: File) -> None:
         self._path = path
-        self._file = spool.spooled(path) if tfrecord.is_compressed(OpenFile(path)) else tfrecord.TfRecordFile(path)
+        self._file = spool.spooled(path) if tfrecord.is_compressed(path) else tfrecord.TfRecordFile(path)
         self._length, self._content, self._pictures = self._examine(self._file)
 
     def _bytes(self, index: int) -> bytes:
@@ -117,3 +117,7 @@ def narrowed(name: str, value: Any) -> Any:
         if name == "label" and isinstance(value, int | np.integer) and abs(int(value)) < 2**31
         else value
     )
+
+
+ARRAY_RECORD = Layout("arrayrecord_items", open=ArrayRecordItems, container="arrayrecord")
+TFRECORD = Layout("tfrecord_items", open=TfRecordItems, container="tfrecord")

@@ -10,9 +10,10 @@ import xxhash
 from viewgrain.core.arrays import Array
 from viewgrain.core.errors import DataError
 from viewgrain.grain_sources.files.index_cache import pack_text
-from viewgrain.grain_sources.layouts import markers
+from viewgrain.grain_sources.files.names import is_picture
 from viewgrain.grain_sources.layouts.images import label_table
-from viewgrain.grain_sources.layouts.images.pictures import PictureFiles, is_picture, picture_members
+from viewgrain.grain_sources.layouts.images.pictures import PictureFiles, picture_members
+from viewgrain.grain_sources.layouts.layout import Layout
 from viewgrain.grain_sources.source import Source
 from viewgrain.grain_sources.stores.store import Store
 
@@ -23,7 +24,7 @@ _WITHOUT_LABELS = 'or pass layout="pictures" to go without labels'
 def detect(store: Store) -> bool:
     pictures = list(filter(is_picture, store.names[:: 1 + len(store.names) // 1000]))
     folders = {name.rpartition("/")[0] for name in pictures}
-    if len(folders) != 1 or not (files := markers.found(store, "table")):
+    if len(folders) != 1 or not (files := label_table.FILES.first(store)):
         return False
     prefixes = {match and match[1] for match in map(_NUMBERED.fullmatch, pictures)}
     if folders == {""} and len(prefixes) == 1 and None not in prefixes:
@@ -43,14 +44,14 @@ def open(store: Store, *, label_file: str | None = None, label_column: int | str
         label_file: Which file holds the labels, if there are several.
         label_column: Which column does, by title or from 0, if that is unclear.
     """
-    files = [label_file] if label_file else markers.found(store, "table")
+    files = [label_file] if label_file else label_table.FILES.first(store)
     if len(files) != 1:
         raise DataError(
             store.path, f"one file of labels is needed, and it has {files}", f"Pass label_file=, {_WITHOUT_LABELS}."
         )
     data = store.read(files[0])
     stamp = f"{xxhash.xxh3_64_hexdigest(data)} {label_column!r}"
-    return PictureFiles(store, store._cached("label_file", lambda: _build(store, files[0], data, label_column), stamp))
+    return PictureFiles(store, store.cached("label_file", lambda: _build(store, files[0], data, label_column), stamp))
 
 
 def _build(store: Store, file: str, data: bytes, column: int | str | None) -> dict[str, Array]:
@@ -111,3 +112,11 @@ def _build(store: Store, file: str, data: bytes, column: int | str | None) -> di
         "class_names": pack_text(table.class_names),
         "warnings": pack_text(warnings),
     }
+
+
+def _unread(store: Store) -> str | None:
+    table = next((name for name in label_table.FILES.first(store) if not name.lower().endswith(".txt")), None)
+    return table and f"{table} is not read. If it holds the labels, pass label_file={table!r}."
+
+
+LAYOUT = Layout("label_file", detect, open, implied_by="label_file", unread=_unread)

@@ -11,6 +11,9 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from viewgrain.core.errors import DataError
+from viewgrain.grain_sources.layouts.markers import Marker
+
+FILES = Marker(r"(?i)[^/]*\.(txt|csv|tsv)", ".txt", ".csv", ".tsv")
 
 _LABEL_TITLES = ("label", "labels", "class", "class_id", "class_index", "target", "category", "y")
 _ID_TITLE = re.compile(r"^(img|image|picture|file)?[ _]?(id|name|number)?$(?<=.)")

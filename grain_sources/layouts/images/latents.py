@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Sequence
 
 import numpy as np
@@ -10,9 +11,13 @@ import numpy as np
 from viewgrain.core.arrays import Array
 from viewgrain.core.errors import DataError
 from viewgrain.core.view import View
+from viewgrain.grain_sources.catalog import Catalog
+from viewgrain.grain_sources.files import paths
 from viewgrain.grain_sources.layouts import values
 from viewgrain.grain_sources.layouts.images import numbered_keys
-from viewgrain.grain_sources.source import Source
+from viewgrain.grain_sources.layouts.layout import Layout
+from viewgrain.grain_sources.source import CatalogSource, Source
+from viewgrain.grain_sources.stores.lmdb import DATA_FILE, LmdbStore
 from viewgrain.grain_sources.stores.store import Store
 
 
@@ -21,13 +26,17 @@ def detect(store: Store) -> bool:
 
 
 def open(
-    store: Store, *, shape: Sequence[int] | None = None, features: Store | None = None, stored_flips: bool = False
+    store: Store,
+    *,
+    shape: Sequence[int] | None = None,
+    features: str | os.PathLike[str] | None = None,
+    stored_flips: bool = False,
 ) -> Source:
     """Takes these options of `vg.open`.
 
     Args:
         shape: (channels, height, width) as stored. By default 8 channels on a square.
-        features: The matching LMDB of `feat-<i>`. `vg.open` takes its path.
+        features: The path of the matching LMDB of `feat-<i>`, or of the folder of its splits.
         stored_flips: The second half holds the mirrors of the first. They are then served only with `xflip`.
     """
     moments = _Family(store, "z")
@@ -35,10 +44,12 @@ def open(
     fields = {"moments": moments}
     labels = moments.index["labels"]
     if features is not None:
-        fields["feature"] = feature = _Family(features, "feat")
+        same_split = (path := paths.given(features)).child(os.path.basename(store.path))
+        beside = LmdbStore(same_split if same_split.child(DATA_FILE).is_file() else path)
+        fields["feature"] = feature = _Family(beside, "feat")
         feature.shape = (feature.first_size() // 4,)
         if not np.array_equal(feature.index["labels"][: len(labels)], labels):
-            raise DataError(features.path, f"its labels are not those of {store.path}", "Give the matching features.")
+            raise DataError(beside.path, f"its labels are not those of {store.path}", "Give the matching features.")
     if stored_flips and not np.array_equal(labels[: len(labels) // 2], labels[len(labels) // 2 :]):
         raise DataError(store.path, "its halves differ in labels, so it holds no flips", "Leave stored_flips out.")
     return _Latents(fields, stored_flips)
@@ -51,7 +62,7 @@ class _Family:
 
     def __init__(self, store: Store, prefix: str) -> None:
         self._store, self._pattern = store, f"{prefix}-#"
-        self.index = store._cached(f"latents {prefix}", self._build)
+        self.index = store.cached(f"latents {prefix}", self._build)
 
     def _build(self) -> dict[str, Array]:
         store = self._store
@@ -70,7 +81,7 @@ class _Family:
     def rows(self, indices: Array) -> Array:
         """Channels last, as a view of the stored order: turning them back costs nothing."""
         members, size = self.index["members"][indices], 4 * math.prod(self.shape)
-        rows = self._store._read_rows(members, size)
+        rows = self._store.read_rows(members, size)
         if rows is None:
             odd = next(k for k in members.tolist() if len(self._store.read_at(k)) != size)
             raise DataError(
@@ -79,30 +90,27 @@ class _Family:
         return np.moveaxis(rows.view("<f4").reshape(-1, *self.shape), 1, -1)
 
 
-class _Latents(Source):
+class _Latents(CatalogSource):
     def __init__(self, fields: dict[str, _Family], stored_flips: bool) -> None:
-        self._fields, self._stored_flips = fields, stored_flips
+        self._fields, self.stores_mirrors = fields, stored_flips
 
     @property
     def _all_labels(self) -> Array:
         return self._fields["moments"].index["labels"]
 
     def __len__(self) -> int:
-        return len(self._all_labels) // (2 if self._stored_flips else 1)
+        return len(self._all_labels) // (2 if self.stores_mirrors else 1)
 
-    def _listed_labels(self) -> Array:
-        return self._all_labels[: len(self)]
+    def describe(self) -> Catalog:
+        return Catalog(len(self), columns={"labels": self._all_labels[: len(self)]})
 
-    def _columns(self, indices: Array) -> dict[str, Array]:
+    def read_rows(self, indices: Array) -> dict[str, Array]:
         return {name: family.rows(indices) for name, family in self._fields.items()} | {
             "label": self._all_labels[indices]
         }
 
     def read(self, index: int) -> View:
-        return View({name: column[0] for name, column in self._columns(np.array([index])).items()})
+        return View({name: column[0] for name, column in self.read_rows(np.array([index])).items()})
 
-    def _mirrored(self, index: int) -> View:
-        return self.read(len(self) + index) if self._stored_flips else super()._mirrored(index)
 
-    def _mirror_columns(self, indices: Array, mirrored: Array) -> dict[str, Array] | None:
-        return self._columns(indices + mirrored * len(self)) if self._stored_flips else None
+LAYOUT = Layout("latents", detect, open)

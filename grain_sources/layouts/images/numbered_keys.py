@@ -16,12 +16,14 @@ from viewgrain.core import codecs
 from viewgrain.core.arrays import Array
 from viewgrain.core.errors import DataError
 from viewgrain.core.view import View
+from viewgrain.grain_sources.catalog import Catalog
 from viewgrain.grain_sources.files.index_cache import pack_text, unpack_text
 from viewgrain.grain_sources.files.names import natural_order
 from viewgrain.grain_sources.layouts import values
 from viewgrain.grain_sources.layouts.images.pictures import is_metadata
+from viewgrain.grain_sources.layouts.layout import Layout
 from viewgrain.grain_sources.records import pickles
-from viewgrain.grain_sources.source import Source, spread
+from viewgrain.grain_sources.source import CatalogSource, Source, spread
 from viewgrain.grain_sources.stores.lmdb import COUNT_KEYS
 from viewgrain.grain_sources.stores.store import Store
 
@@ -71,11 +73,11 @@ def require_alike(store: Store, found: Mapping[str, tuple[Array, Array]]) -> Non
 
 
 def _index(store: Store) -> Any:
-    return store._cached("numbered_keys", lambda: _build(store))
+    return store.cached("numbered_keys", lambda: _build(store))
 
 
 def detect(store: Store) -> bool:
-    return store._kind == "lmdb" and bool(families(store, store.names.sample())) and "fields" in _index(store)
+    return store.kind == "lmdb" and bool(families(store, store.names.sample())) and "fields" in _index(store)
 
 
 def open(store: Store) -> Source:
@@ -125,7 +127,7 @@ def _kind(store: Store, members: Array) -> str:
     return "pickle" if all(map(pickles.looks_pickled, stored)) else "bytes"
 
 
-class _Records(Source):
+class _Records(CatalogSource):
     def __init__(self, store: Store) -> None:
         self._store, self._index = store, _index(store)
         self._fields: list[list[str]] = unpack_text(self._index["fields"])
@@ -140,9 +142,8 @@ class _Records(Source):
     def name(self, index: int) -> str:
         return self._store.names[int(self._members(self._fields[0][0])[index])]
 
-    def _listed_labels(self) -> Array | None:
-        labels: Array | None = self._index.get("labels")
-        return labels
+    def describe(self) -> Catalog:
+        return Catalog(len(self), columns=self._index.some("labels"))
 
     def read(self, index: int) -> View:
         fields: dict[str, Any] = {}
@@ -160,3 +161,6 @@ class _Records(Source):
             else:
                 fields[name] = load().decode(errors="surrogateescape") if kind == "text" else load()
         return View(fields)
+
+
+LAYOUT = Layout("numbered_keys", detect, open)

@@ -14,11 +14,14 @@ import xxhash
 
 from viewgrain.core.arrays import Array
 from viewgrain.core.codecs import is_encoded_picture
-from viewgrain.core.errors import DataError
+from viewgrain.core.errors import DataError, warn
 from viewgrain.core.limits import MAX_JSON_BYTES
 from viewgrain.core.view import View
+from viewgrain.grain_sources.catalog import Catalog
 from viewgrain.grain_sources.files.index_cache import Index, pack_text
-from viewgrain.grain_sources.layouts.images.pictures import PictureFiles, is_picture, picture_members, warn
+from viewgrain.grain_sources.files.names import is_picture
+from viewgrain.grain_sources.layouts.images.pictures import PictureFiles, picture_members
+from viewgrain.grain_sources.layouts.layout import Layout
 from viewgrain.grain_sources.layouts.values import camera_from_vector
 from viewgrain.grain_sources.source import Source, spread
 from viewgrain.grain_sources.stores.store import Store
@@ -44,7 +47,7 @@ def open(store: Store, *, raw: bool | None = None, shape: Sequence[int] | None =
         shape: (height, width[, channels]) of raw members. By default they are taken to be square RGB.
     """
     text = store.read(_LABEL_FILE) if _LABEL_FILE in store.names else b'{"labels": null}'
-    index = store._cached("stylegan", lambda: _build(store, text), xxhash.xxh3_64_hexdigest(text))
+    index = store.cached("stylegan", lambda: _build(store, text), xxhash.xxh3_64_hexdigest(text))
     if raw is False or (raw is None and shape is None and not _looks_raw(store, index["members"])):
         vectors = index.get("vectors")
         is_posed = vectors is not None and camera_from_vector(vectors.reshape(len(index["members"]), -1)[0])
@@ -66,15 +69,14 @@ def _looks_raw(store: Store, members: Array) -> bool:
 class _PosedFiles(PictureFiles):
     """EG3D's: each label is a camera, and each picture is of another subject."""
 
-    @property
-    def groups(self) -> Array:
-        return np.arange(len(self), dtype=np.int32)
+    def describe(self) -> Catalog:
+        return super().describe().amended(columns={"groups": lambda rows: rows.astype(np.int32)})
 
     def read(self, index: int) -> View:
         view = super().read(index)
         camera = camera_from_vector(view["label"])
         if camera is None:
-            where = self._store.where(_LABEL_FILE)
+            where = self.store.where(_LABEL_FILE)
             raise DataError(where, f"the label of {self.name(index)} is not a camera like the others", "Correct it.")
         return view.replace(camera=camera)
 
@@ -84,11 +86,11 @@ class _RawFiles(PictureFiles):
         super().__init__(store, index)
         self._shape = shape
 
-    def _picture(self, member: int) -> Array:
-        data = self._store.read_at(member)
+    def picture(self, member: int) -> Array:
+        data = self.store.read_at(member)
         if len(data) != math.prod(self._shape):
             raise DataError(
-                self._store.where(self._store.names[member]),
+                self.store.where(self.store.names[member]),
                 f"{len(data):,} bytes are not raw pixels of shape {self._shape}",
                 "Pass the right shape=.",
             )
@@ -133,3 +135,6 @@ def _label_arrays(labels: list[Any], where: str) -> dict[str, Array]:
     if values.ndim < 2 or not np.isfinite(values).all():
         raise DataError(where, "the labels are neither class numbers from 0 nor lists of one length", "Correct them.")
     return {"vectors": values.astype(np.float32).ravel()} if values.size else {}
+
+
+LAYOUT = Layout("stylegan", detect, open)

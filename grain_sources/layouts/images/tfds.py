@@ -14,33 +14,37 @@ from typing import Any
 
 import numpy as np
 
-from viewgrain.core.errors import DataError
+from viewgrain.core.errors import DataError, warn
 from viewgrain.core.limits import MAX_JSON_BYTES
 from viewgrain.core.view import View
-from viewgrain.grain_sources import paths
-from viewgrain.grain_sources.combine import Joined
-from viewgrain.grain_sources.files.urls import Url
+from viewgrain.grain_sources.catalog import Catalog
+from viewgrain.grain_sources.files import paths
+from viewgrain.grain_sources.files.file import File
+from viewgrain.grain_sources.files.names import is_litter
 from viewgrain.grain_sources.layouts import values
 from viewgrain.grain_sources.layouts.images.items import ArrayRecordItems, Items, TfRecordItems, narrowed
-from viewgrain.grain_sources.layouts.images.pictures import warn
+from viewgrain.grain_sources.layouts.layout import Layout
 from viewgrain.grain_sources.records import spool
 from viewgrain.grain_sources.records.containers import TFDS_INFO
-from viewgrain.grain_sources.source import Source
+from viewgrain.grain_sources.selection import joined
+from viewgrain.grain_sources.source import CatalogSource
+from viewgrain.grain_sources.wrappers import Rewritten
 
+_METADATA = (".json", ".txt", ".subwords", ".tokens")
 _SHARD = re.compile(r"[^-]+-(.+)\.(array_record|tfrecord)-\d+-of-\d+")
 
 
-def open_tfds(folder: str) -> Source:
-    matches = [match for name in sorted(paths.names_in(folder)) if (match := _SHARD.fullmatch(name))]
+def open(folder: File) -> CatalogSource:
+    matches = [match for name in sorted(folder.children()) if (match := _SHARD.fullmatch(name))]
     if not matches:
         raise DataError(folder, "it has no ArrayRecord or TFRecord shards", "Prepare it again, or give the shards.")
     format = "array_record" if any(match[2] == "array_record" for match in matches) else "tfrecord"
     opener = ArrayRecordItems if format == "array_record" else TfRecordItems
     shards: dict[str, list[Items]] = {}
     matches = [match for match in matches if match[2] == format]
-    for match, shard in zip(matches, spool.each(opener, [paths.join(folder, m[0]) for m in matches]), strict=True):
+    for match, shard in zip(matches, spool.each(opener, [folder.child(m[0]) for m in matches]), strict=True):
         shards.setdefault(match[1], []).append(shard)
-    parts: list[Source] = [shard for split in shards.values() for shard in split]
+    parts: list[CatalogSource] = [shard for split in shards.values() for shard in split]
     if disagreement := _disagreement(folder, format, shards):
         warn(folder, f"{disagreement}, so the shards are read directly.")
     elif format == "tfrecord" and not importlib.util.find_spec("tensorflow_datasets"):
@@ -48,15 +52,12 @@ def open_tfds(folder: str) -> Source:
     else:
         decoder = _Decoder(folder)
         parts = [_Decoded(shard, decoder) for split in shards.values() for shard in split]
-    source = Joined(parts, [name for name, split in shards.items() for _ in split])
-    source.layout = "tfds"
-    return source
+    return joined(parts, [name for name, split in shards.items() for _ in split])
 
 
-def _disagreement(folder: str, format: str, shards: Mapping[str, list[Items]]) -> str | None:
+def _disagreement(folder: File, format: str, shards: Mapping[str, list[Items]]) -> str | None:
     try:
-        with paths.stream(paths.join(folder, TFDS_INFO)) as file:
-            info = json.loads(file.read(MAX_JSON_BYTES))
+        info = json.loads(folder.child(TFDS_INFO).head(MAX_JSON_BYTES))
         listed = {split["name"]: list(map(int, split.get("shardLengths", ()))) for split in info["splits"]}
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         return f"{TFDS_INFO} cannot be read"
@@ -65,7 +66,7 @@ def _disagreement(folder: str, format: str, shards: Mapping[str, list[Items]]) -
     for name, files in shards.items():
         if (lengths := list(map(len, files))) != (stated := listed.get(name, [])):
             return f"{name} has {sum(lengths)} records in {len(lengths)} shards, not {sum(stated)} in {len(stated)}"
-    return None if paths.is_file(paths.join(folder, "features.json")) else "features.json is absent"
+    return None if folder.child("features.json").is_file() else "features.json is absent"
 
 
 def _import_tfds(folder: str) -> Any:
@@ -78,17 +79,12 @@ def _import_tfds(folder: str) -> Any:
     return tfds
 
 
-def _metadata(folder: Url) -> dict[str, bytes]:
-    """What TFDS reads beside the shards. Given the URL, it would look for credentials of its own."""
-    names = [name for name in folder.children() if name.endswith((".json", ".txt"))]
-    return {name: folder.child(name).read_all() for name in names}
-
-
 class _Decoder:
-    """TFDS's own parser, told to leave pictures encoded. Each process builds it from the folder."""
+    """TFDS's own parser, told to leave pictures encoded. Each process builds it from the metadata."""
 
-    def __init__(self, folder: str) -> None:
-        self._folder, self._metadata = folder, _metadata(folder) if isinstance(folder, Url) else None
+    def __init__(self, folder: File) -> None:
+        names = [name for name in folder.children() if name.endswith(_METADATA) and not is_litter(name)]
+        self._folder, self._metadata = str(folder), {name: paths.read_file(folder.child(name)) for name in names}
         self.class_names = tuple(getattr(dict(self._parts[0].items()).get("label"), "names", ()))
 
     def __getstate__(self) -> dict[str, Any]:
@@ -96,9 +92,7 @@ class _Decoder:
 
     @contextlib.contextmanager
     def _local_folder(self) -> Iterator[str]:
-        if self._metadata is None:
-            yield self._folder
-            return
+        """Given an address, TFDS would look for credentials of its own."""
         with tempfile.TemporaryDirectory() as folder:
             for name, data in self._metadata.items():
                 Path(folder, name).write_bytes(data)
@@ -163,15 +157,18 @@ def _over_steps(items: list[Any]) -> Any:
     return np.stack(items) if is_even else items
 
 
-class _Decoded(Source):
+class _Decoded(Rewritten):
+    inner: Items
+
     def __init__(self, shard: Items, decoder: _Decoder) -> None:
-        self._shard, self._decoder, self.class_names = shard, decoder, decoder.class_names
+        super().__init__(shard)
+        self._decoder = decoder
 
-    def __len__(self) -> int:
-        return len(self._shard)
-
-    def name(self, index: int) -> str:
-        return self._shard.name(index)
+    def describe(self) -> Catalog:
+        return self.inner.catalog.amended(class_names=self._decoder.class_names)
 
     def read(self, index: int) -> View:
-        return self._decoder.decode(*self._shard.record(index))
+        return self._decoder.decode(*self.inner.record(index))
+
+
+LAYOUT = Layout("tfds", open=open, container="tfds")

@@ -7,6 +7,7 @@ import numpy as np
 from viewgrain.core.errors import DataError
 from viewgrain.grain_sources.files.index_cache import Index
 from viewgrain.grain_sources.layouts.images import pictures
+from viewgrain.grain_sources.layouts.layout import Layout
 from viewgrain.grain_sources.layouts.scenes.frames import Reader
 from viewgrain.grain_sources.source import Source
 from viewgrain.grain_sources.stores.store import Store
@@ -24,7 +25,7 @@ def open(store: Store, *, image_set: str | None = None) -> Source:
     Args:
         image_set: A list in `ImageSets/Main`, such as "diningtable_trainval". A class's list gives its positives.
     """
-    photos = store._under(_PHOTOS)
+    photos = store.under(_PHOTOS)
     if image_set is None:
         return pictures.open(photos)
     name = f"{_LISTS}/{image_set.removesuffix('.txt')}.txt"
@@ -32,4 +33,7 @@ def open(store: Store, *, image_set: str | None = None) -> Source:
         raise DataError(store.where(name), "there is no such list", "Check image_set=.")
     rows = filter(None, map(str.split, Reader(store).lines(name)))
     members = sorted({photos.position(f"{row[0]}.jpg") for row in rows if row[1:] in ([], ["1"])})
-    return pictures.PictureFiles(photos, Index({"members": np.array(members, np.uint32)}, ""))
+    return pictures.PictureFiles(photos, Index({"members": np.array(members, np.uint32)}))
+
+
+LAYOUT = Layout("voc", detect, open)

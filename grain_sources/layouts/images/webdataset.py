@@ -16,9 +16,11 @@ from viewgrain.core.arrays import Array
 from viewgrain.core.errors import DataError
 from viewgrain.core.view import View
 from viewgrain.grain_sources.files.index_cache import pack_text, unpack_text
+from viewgrain.grain_sources.files.names import is_picture
 from viewgrain.grain_sources.layouts import values
-from viewgrain.grain_sources.layouts.images.pictures import is_paperwork, is_picture
-from viewgrain.grain_sources.source import Source
+from viewgrain.grain_sources.layouts.images.pictures import is_paperwork
+from viewgrain.grain_sources.layouts.layout import Layout
+from viewgrain.grain_sources.source import CatalogSource, Source
 from viewgrain.grain_sources.stores.store import Store
 
 _PICKLES = ("pyd", "pickle", "pkl")
@@ -65,10 +67,10 @@ def open(store: Store) -> Source:
     return _Records(store)
 
 
-class _Records(Source):
+class _Records(CatalogSource):
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._index = store._cached("webdataset", self._build)
+        self._index = store.cached("webdataset", self._build)
         self._usual = unpack_text(self._index["usual"])
 
     def _build(self) -> dict[str, Array]:
@@ -134,3 +136,6 @@ def _decoded(kind: str, data: bytes, where: str) -> Any:
         return json.loads(data) if kind == "json" else data.decode() if kind in _TEXTS else data
     except (ValueError, RecursionError) as error:
         raise DataError(where, f"it cannot be read ({error})", "Correct or remove it.") from None
+
+
+LAYOUT = Layout("webdataset", detect, open, splits_come_first=True)

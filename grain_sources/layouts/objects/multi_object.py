@@ -14,29 +14,32 @@ import numpy as np
 import xxhash
 
 from viewgrain.core.arrays import Array
-from viewgrain.core.errors import DataError
+from viewgrain.core.errors import DataError, warn
 from viewgrain.core.fields.raster import Raster
 from viewgrain.core.fields.stack import Stack
 from viewgrain.core.serialising import content
 from viewgrain.core.view import View
-from viewgrain.grain_sources.combine import Joined, Rewritten
+from viewgrain.grain_sources.catalog import Catalog
+from viewgrain.grain_sources.files.file import File
 from viewgrain.grain_sources.files.names import natural_order
-from viewgrain.grain_sources.layouts.images.pictures import warn
+from viewgrain.grain_sources.layouts.layout import Layout
 from viewgrain.grain_sources.layouts.objects import parts as files
 from viewgrain.grain_sources.layouts.objects.schemas import CATER, CATER_RECORDS, OUT_OF_DISTRIBUTION, SCHEMAS, Schema
 from viewgrain.grain_sources.records import containers, spool
-from viewgrain.grain_sources.source import Source, spread
+from viewgrain.grain_sources.selection import joined
+from viewgrain.grain_sources.source import CatalogSource, spread
+from viewgrain.grain_sources.wrappers import Rewritten
 
-LAYOUT = "multi_object"
-"""Also the key of `Source._about` that names the dataset."""
+NAME = "multi_object"
+"""Also the key of a catalog's `about` that names the dataset."""
 
 _COUNTED_SPLITS, _USUAL_COUNTS = ("train", "test", "val"), (90_000, 5_000, 5_000)
 _SCHEMA_OF = {"tfrecord": files.schema_of_records, "hdf5": files.schema_of_hdf5}
 
 
-def recognised(paths: Sequence[str]) -> dict[str, Schema]:
+def _recognised(paths: Sequence[File]) -> dict[File, Schema]:
     """The schema of each path, or nothing if the first is not a file of a multi-object dataset."""
-    schemas: dict[str, Schema] = {}
+    schemas: dict[File, Schema] = {}
     for path in paths:
         identify = _SCHEMA_OF.get(containers.kind_of(path))
         schema = identify(path) if identify else None
@@ -55,14 +58,16 @@ def _own_split(schema: Schema) -> str | None:
     return schema.variant if schema.dataset == CATER or schema.variant in OUT_OF_DISTRIBUTION else None
 
 
-def open_files(schemas: Mapping[str, Schema], splits: Sequence[str] | None) -> Source:
-    """The files as one source, training data first. Those that `splits` do not need are not read."""
+def open_all(given: Sequence[File], *, wanted_splits: Sequence[str] | None = None) -> CatalogSource | None:
+    """The files as one source, training data first. Those that the splits do not need are not read."""
+    if not (schemas := _recognised(given)):
+        return None
     ranks = {(schema.dataset, schema.variant): rank for rank, schema in enumerate(SCHEMAS)}
     paths = sorted(schemas, key=lambda path: (ranks.get(schemas[path][:2], -1), natural_order(path)))
-    wanted = {"train" if name == "val" else name for name in map(str.lower, splits or ())}
+    wanted = {"train" if name == "val" else name for name in map(str.lower, wanted_splits or ())}
     if wanted <= {_own_split(schema) for schema in schemas.values()}:
         paths = [path for path in paths if not wanted or _own_split(schemas[path]) in wanted]
-    parts: list[Source] = []
+    parts: list[CatalogSource] = []
     for schema, group in itertools.groupby(paths, schemas.__getitem__):
         # CATER's test records are numbered on from its training records.
         is_continued = (schema.dataset, schema.variant) == (CATER, "test")
@@ -76,13 +81,12 @@ def open_files(schemas: Mapping[str, Schema], splits: Sequence[str] | None) -> S
         if is_download and count < schema.records and not spool.has_enough():
             warn(path, f"{schema.title} was published with {schema.records:,} records, and {count:,} are here.")
     names = [_own_split(schemas[path]) if len(part) else None for path, part in zip(paths, parts, strict=True)]
-    source = Scenes(parts[0] if names == [None] else Joined(parts, names))
+    source = Scenes(parts[0] if names == [None] else joined(parts, names))
     dataset = schemas[paths[0]].dataset
-    source.layout, source._about = LAYOUT, {LAYOUT: dataset, "background_slots": 4 if dataset == "objects_room" else 1}
-    return source
+    return source.amended(about={NAME: dataset, "background_slots": 4 if dataset == "objects_room" else 1})
 
 
-def _without_gaps(paths: list[str]) -> list[str]:
+def _without_gaps(paths: list[File]) -> list[File]:
     """After a missing shard, every `image_id` would be another record's."""
     numbers = [int(match[1]) for path in paths if (match := re.search(r"-(\d+)-of-\d+$", path))]
     if missing := next((a + 1 for a, b in itertools.pairwise(numbers) if b > a + 1), None):
@@ -93,31 +97,29 @@ def _without_gaps(paths: list[str]) -> list[str]:
 class Scenes(Rewritten):
     """What a multi-object dataset does alike in every container."""
 
-    _narrowed: tuple[Source, frozenset[str]] | None = None  # The whole source, and the fields that are wanted.
+    _wanted: frozenset[str] | None = None
 
-    def read(self, index: int) -> View:
-        return self._inner.read(index)
+    def describe(self) -> Catalog:
+        return self.inner.catalog.amended(stored_form=_ForStorage)
 
-    def _only(self, fields: Collection[str]) -> Source:
+    def only(self, fields: Collection[str]) -> CatalogSource:
         narrow = copy.copy(self)
-        narrow._inner, narrow._narrowed = self._inner._only(fields), (self, frozenset(fields))
+        narrow.inner, narrow._wanted = self.inner.only(fields), frozenset(fields)
         return narrow
 
-    def _columns(self, indices: Array) -> dict[str, Any] | None:
-        if (columns := self._inner._columns(indices)) is not None:
+    def read_rows(self, indices: Array) -> dict[str, Any] | None:
+        if (columns := self.inner.read_rows(indices)) is not None:
             return columns
         views = [self.read(index).fields for index in indices.tolist()]
         if any(view.keys() != views[0].keys() for view in views):
             return None
-        names = [name for name in views[0] if self._narrowed is None or name in self._narrowed[1]]
+        names = [name for name in views[0] if self._wanted is None or name in self._wanted]
         stacked = {name: _stacked([view[name] for view in views]) for name in names}
         return None if any(column is None for column in stacked.values()) else stacked
 
     @functools.cached_property
     def fingerprint(self) -> str:
         """Of decoded pixels, which unlike their stored bytes are the same in every container."""
-        if self._narrowed:
-            return self._narrowed[0].fingerprint
         digest = xxhash.xxh3_64(str(len(self)).encode())
         for index in spread(len(self), 8):
             try:
@@ -128,7 +130,7 @@ class Scenes(Rewritten):
         return digest.hexdigest()
 
 
-def restored(converted: Source) -> Source:
+def restore(converted: CatalogSource) -> CatalogSource:
     source = Scenes(converted)
     source.fingerprint = converted.fingerprint
     return source
@@ -146,46 +148,28 @@ def _stacked(fields: Sequence[Any]) -> Array | Stack | None:
     return Stack(lambda: np.stack([field.samples() for field in fields]), (len(fields), *shapes.pop()), blend)
 
 
-def object_counts(source: Source) -> Array | None:
-    """How many objects each record has, if the dataset says. No pixel is decoded."""
-    counts = source._column("objects")
-    if counts is not None or "visibility" not in source[0]:
-        return counts
-    return np.array([files.count_objects(view["visibility"]) for view in source], np.int8)
-
-
-class ForStorage(Rewritten):
+class _ForStorage(Rewritten):
     """With compressed pictures, and the object counts as a column."""
 
+    def __init__(self, source: CatalogSource, rows: Array | None) -> None:
+        super().__init__(source)
+
+    def describe(self) -> Catalog:
+        return self.inner.catalog.amended(columns={"objects": self._counts})
+
+    def _counts(self, rows: Array) -> Array | None:
+        listed = self.inner.catalog.column("objects", rows)
+        if listed is not None or "visibility" not in self.inner[0]:
+            return listed
+        return np.array([files.count_objects(self.inner[row]["visibility"]) for row in rows.tolist()], np.int8)
+
     def read(self, index: int) -> View:
-        return files.compressed(self._inner.read(index))
-
-    def _column(self, name: str) -> Array | None:
-        return object_counts(self._inner) if name == "objects" else None
+        return files.compressed(self.inner.read(index))
 
 
-class _Divided(Rewritten):
-    def __init__(self, inner: Source, splits: Mapping[str, Sequence[range]]) -> None:
-        super().__init__(inner)
-        self._splits = splits
-
-    def read(self, index: int) -> View:
-        return self._inner.read(index)
-
-    def _columns(self, indices: Array) -> dict[str, Array] | None:
-        return self._inner._columns(indices)
-
-    def _only(self, fields: Collection[str]) -> Source:
-        return _Divided(self._inner._only(fields), self._splits)
-
-    @property
-    def splits(self) -> Mapping[str, Sequence[range]]:
-        return self._splits
-
-
-def with_splits(source: Source, names: Sequence[str], ttv: Sequence[int] | None, where: str) -> Source:
+def divide(source: CatalogSource, names: Sequence[str], ttv: Sequence[int] | None, where: str) -> CatalogSource:
     """`source` with the splits that `names` ask for, by the count rule where the files do not give them."""
-    own = source.splits
+    own, names = source.splits, list(map(str.lower, names))
     if ttv is not None and not (
         np.shape(ttv) == (3,) and all(isinstance(count, int | np.integer) and count >= 0 for count in ttv)
     ):
@@ -197,7 +181,7 @@ def with_splits(source: Source, names: Sequence[str], ttv: Sequence[int] | None,
         )
     if set(names) <= (own.keys() if ttv is None else OUT_OF_DISTRIBUTION.keys()):
         return source
-    if source._about[LAYOUT] == CATER and own:
+    if source.catalog.about[NAME] == CATER and own:
         if ttv is None and "val" in names:
             raise DataError(where, "CATER has no official val split", "Take one from train: ttv=(train, test, val).")
         spans = {} if ttv is None else _cater_spans(own, names, ttv, where)
@@ -209,7 +193,7 @@ def with_splits(source: Source, names: Sequence[str], ttv: Sequence[int] | None,
     if empty := [name for name in names if name in spans and not spans[name]]:
         raise ValueError(f"The split {empty[0]!r} is empty with ttv={ttv}, whose order is train, test, val.")
     kept = {name: each for name, each in own.items() if ttv is None or name in OUT_OF_DISTRIBUTION}
-    return _Divided(source, kept | {name: [span] for name, span in spans.items() if span})
+    return source.amended(splits=kept | {name: [span] for name, span in spans.items() if span})
 
 
 def _too_few(where: str, found: int, kind: str, needed: int, ttv: Sequence[int]) -> DataError:
@@ -217,7 +201,7 @@ def _too_few(where: str, found: int, kind: str, needed: int, ttv: Sequence[int])
     return DataError(where, cause, "Convert more records, pass a smaller ttv=, or leave split= out.")
 
 
-def _counted_spans(source: Source, ttv: Sequence[int], where: str) -> dict[str, range]:
+def _counted_spans(source: CatalogSource, ttv: Sequence[int], where: str) -> dict[str, range]:
     available = min((span.start for spans in source.splits.values() for span in spans), default=len(source))
     if sum(ttv) > available:
         raise _too_few(where, available, "records to divide", sum(ttv), ttv)
@@ -238,3 +222,6 @@ def _cater_spans(
     if "test" in names and test > len(testing):
         raise _too_few(where, len(testing), "official test records", test, ttv)
     return {"train": training[:train], "test": testing[:test], "val": training[train : train + val]}
+
+
+LAYOUT = Layout(NAME, open_all=open_all, restore=restore, divide=divide, always_extends=True)

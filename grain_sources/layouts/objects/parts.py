@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -18,15 +18,15 @@ from viewgrain.core.fields.raster import Raster, RasterData
 from viewgrain.core.fields.stack import Stack
 from viewgrain.core.memory import contiguous
 from viewgrain.core.view import View
-from viewgrain.grain_sources import paths
+from viewgrain.grain_sources.catalog import Catalog
 from viewgrain.grain_sources.files import index_cache
-from viewgrain.grain_sources.files.handles import OpenFile
+from viewgrain.grain_sources.files.file import File
 from viewgrain.grain_sources.layouts.objects import schemas
 from viewgrain.grain_sources.layouts.objects.schemas import CATER, CATER_RECORDS, PIXELS, Schema
 from viewgrain.grain_sources.records import encoding, spool, tf_example, tfrecord
 from viewgrain.grain_sources.records.hdf5_file import opened_hdf5
-from viewgrain.grain_sources.records.hdf5_rows import Hdf5Handles, Rows
-from viewgrain.grain_sources.source import Source
+from viewgrain.grain_sources.records.hdf5_rows import Rows
+from viewgrain.grain_sources.source import CatalogSource
 
 _ROWS_A_READ = 4096
 
@@ -59,12 +59,12 @@ def _decoded(schema: Schema, record: bytes, where: str, image_id: int) -> View:
     return View.of(fields | {"image_id": np.int32(image_id)})
 
 
-class Records(Source):
+class Records(CatalogSource):
     """A TFRecord file whose first record has `first_id`."""
 
-    def __init__(self, path: str, schema: Schema, first_id: int) -> None:
+    def __init__(self, path: File, schema: Schema, first_id: int) -> None:
         self._path, self._schema, self._first_id = path, schema, first_id
-        self._is_spooled = tfrecord.is_compressed(OpenFile(path))
+        self._is_spooled = tfrecord.is_compressed(path)
         counts: list[Array] = []
 
         def packed(record: bytes, index: int) -> bytes:
@@ -89,17 +89,17 @@ class Records(Source):
         record = self._file.read(index)
         return encoding.unpack(record, self.name(index))[0] if self._is_spooled else self._decode(record, index)
 
-    def _column(self, name: str) -> Array | None:
-        return self._counts if name == "objects" else None
+    def describe(self) -> Catalog:
+        return Catalog(len(self), columns={} if self._counts is None else {"objects": self._counts})
 
 
-def schema_of_records(path: str) -> Schema | None:
+def schema_of_records(path: File) -> Schema | None:
     """By the first record's features or, so that the error can say what is wrong with them, by name."""
     first = next(tfrecord.stream(path), None)
     return (None if first is None else schemas.of_record(first, path)) or schemas.named_by(path)
 
 
-def schema_of_hdf5(path: str) -> Schema | None:
+def schema_of_hdf5(path: File) -> Schema | None:
     import h5py
 
     def described(schema: Schema) -> dict[str, Any]:
@@ -115,15 +115,14 @@ def schema_of_hdf5(path: str) -> Schema | None:
     return schemas.among([schema for schema in schemas.SCHEMAS if described(schema) == found], path)
 
 
-class PortFile(Source):
+class PortFile(CatalogSource):
     """A column for each feature, a chunk for each row, and channels first."""
 
-    def __init__(self, path: str, schema: Schema) -> None:
+    def __init__(self, path: File, schema: Schema) -> None:
         self._path, self._schema, self._names = path, schema, list(schema.features)
-        self._factors: dict[str, index_cache.Index] = {}
-        handles = Hdf5Handles(path)
+        self._whole: list[str] = []
         with opened_hdf5(path) as file:
-            self._rows = {name: Rows(handles, file[name]) for name in schema.features}
+            self._rows = {name: Rows(path, file[name]) for name in schema.features}
         self._length = max(map(len, self._rows.values()))
         # The port makes its columns at full size, and does not notice when its input ends early.
         if (written := min(rows.written for rows in self._rows.values())) < self._length:
@@ -136,18 +135,28 @@ class PortFile(Source):
     def name(self, index: int) -> str:
         return f"{os.path.basename(self._path)}:{index}"
 
-    @property
-    def splits(self) -> Mapping[str, Sequence[range]]:
-        if self._schema.dataset != CATER:
-            return {}
+    def describe(self) -> Catalog:
         spans = range(len(self))[: CATER_RECORDS["train"]], range(len(self))[CATER_RECORDS["train"] :]
-        return {name: [span] for name, span in zip(CATER_RECORDS, spans, strict=True) if span}
+        official = {name: [span] for name, span in zip(CATER_RECORDS, spans, strict=True) if span}
+        return Catalog(
+            len(self),
+            columns={"objects": self._counts} if "visibility" in self._rows else {},
+            splits=official if self._schema.dataset == CATER else {},
+        )
 
-    def _only(self, fields: Collection[str]) -> Source:
+    def only(self, fields: Collection[str]) -> CatalogSource:
         narrow = copy.copy(self)
         narrow._names = [name for name in self._names if name in fields]
-        narrow._factors = {name: self._factor(name) for name in narrow._names if name not in PIXELS}
+        narrow._whole = [name for name in narrow._names if name not in PIXELS]
+        len(narrow._factors)  # Built once here, and not by every worker.
         return narrow
+
+    @functools.cached_property
+    def _factors(self) -> dict[str, index_cache.Index]:
+        return {name: self._factor(name) for name in self._whole}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in super().__getstate__().items() if name != "_factors"}
 
     def _factor(self, name: str) -> index_cache.Index:
         """A small column, whole. A chunk for a few numbers costs as much to fetch as one of a picture."""
@@ -159,8 +168,7 @@ class PortFile(Source):
             except DataError:  # It is raised again by the batch that needs the bad row.
                 return {}
 
-        stamp = paths.stamp(self._path)
-        return index_cache.cached(f"hdf5 values {self._path}: {name}", stamp, build)
+        return index_cache.cached(f"hdf5 values {self._path}: {name}", self._path.stamp, build)
 
     def _take(self, name: str, indices: Array) -> Array:
         if name in self._factors and (values := self._factors[name].get("values")) is not None:
@@ -179,15 +187,13 @@ class PortFile(Source):
             fields[name] = _raster(name, row, shape, f"{self._path}: {name}, row {index}") if name in PIXELS else row()
         return View.of(fields | {"image_id": np.int32(index)})
 
-    def _columns(self, indices: Array) -> dict[str, Any]:
+    def read_rows(self, indices: Array) -> dict[str, Any]:
         columns: dict[str, Any] = {"image_id": indices.astype(np.int32)}
         for name in self._names:
             take, shape = functools.partial(self._take, name, indices), self._schema.features[name].shape
             columns[name] = Stack(take, (len(indices), *shape), name == "image") if name in PIXELS else take()
         return columns
 
-    def _column(self, name: str) -> Array | None:
-        if name != "objects" or "visibility" not in self._rows:
-            return None
+    def _counts(self, rows: Array) -> Array | None:
         visibility = self._factor("visibility").get("values")
-        return None if visibility is None else count_objects(visibility.reshape(len(self), -1))
+        return None if visibility is None else count_objects(visibility.reshape(len(self), -1)[rows])

@@ -14,11 +14,13 @@ import numpy as np
 from viewgrain.core import lens as lenses
 from viewgrain.core.arrays import Array
 from viewgrain.grain_sources.files.names import decode, natural_order
-from viewgrain.grain_sources.layouts import markers
+from viewgrain.grain_sources.layouts.layout import Layout
+from viewgrain.grain_sources.layouts.markers import Marker
 from viewgrain.grain_sources.layouts.scenes.frames import Frame, Lens, Reader, Scenes, inverted
 from viewgrain.grain_sources.source import Source
 from viewgrain.grain_sources.stores.store import Store
 
+_CAMERAS = Marker(r"(.*/)?cameras\.(bin|txt)", ".bin", ".txt", is_scene=True)
 # In the order of COLMAP's model numbers. Those without parameters here are not supported.
 _MODELS = {
     "SIMPLE_PINHOLE": "f cx cy",
@@ -44,7 +46,7 @@ class _Shot(NamedTuple):
 
 
 def detect(store: Store) -> bool:
-    return any(_images_file(name) in store.names for name in markers.found(store, "colmap"))
+    return any(_images_file(name) in store.names for name in _CAMERAS.first(store))
 
 
 def open(store: Store, *, model: str | None = None, images: str | None = None) -> Source:
@@ -55,8 +57,7 @@ def open(store: Store, *, model: str | None = None, images: str | None = None) -
             pictures gets the model nearest to it.
         images: The name of the folder of pictures, such as `images_4`. By default the largest that is there.
     """
-    key = f"colmap {model} {images}"
-    return Scenes(store, key, lambda reader: _frames(reader, model, images), ("camera_from_world", "opencv"))
+    return Scenes(store, _frames, poses_as=("camera_from_world", "opencv"), model=model, images=images)
 
 
 def _images_file(cameras: str) -> str:
@@ -66,7 +67,7 @@ def _images_file(cameras: str) -> str:
 
 def _frames(reader: Reader, model: str | None, images: str | None) -> Iterator[Frame]:
     files: dict[str, str] = {}
-    for match in markers.matching(reader.store, "colmap"):
+    for match in reader.matching(_CAMERAS):
         if _images_file(match[0]) in reader.store.names and f"/{match[1] or ''}".endswith(
             f"/{model.strip('/')}/" if model else ""
         ):
@@ -174,3 +175,6 @@ def _shots(reader: Reader, file: str) -> list[_Shot]:
     except (struct.error, ValueError, OverflowError) as error:
         raise reader.error(file, f"it is truncated or damaged ({error})") from None
     return shots
+
+
+LAYOUT = Layout("colmap", detect, open)

@@ -6,43 +6,53 @@ import array
 import collections
 import functools
 import json
+import os
 import posixpath
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import re
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
+import cloudpickle
 import numpy as np
+import xxhash
 
 from viewgrain.core import codecs
 from viewgrain.core.arrays import Array, Size
-from viewgrain.core.errors import DataError, Undecodable
+from viewgrain.core.errors import DataError, Undecodable, warn
 from viewgrain.core.fields.camera import Camera
 from viewgrain.core.fields.depth import Depth
 from viewgrain.core.fields.image import Image
 from viewgrain.core.fields.mask import Mask
 from viewgrain.core.fields.raster import Raster
 from viewgrain.core.view import View
+from viewgrain.grain_sources.catalog import Catalog
 from viewgrain.grain_sources.files.index_cache import pack_text, unpack_text
 from viewgrain.grain_sources.layouts import markers, values
 from viewgrain.grain_sources.layouts.images import label_table
-from viewgrain.grain_sources.layouts.images.pictures import warn
+from viewgrain.grain_sources.layouts.markers import Marker
 from viewgrain.grain_sources.layouts.splits import is_split_folder, split_in
-from viewgrain.grain_sources.source import Source
+from viewgrain.grain_sources.source import CatalogSource
 from viewgrain.grain_sources.stores.store import Store
 
 _ABSENT = -1
 
 
 class Lens(NamedTuple):
+    """Intrinsics in pixels, with the first pixel's centre at (0.5, 0.5), and `vg.Camera`'s distortion."""
+
     fx: float
     fy: float
     cx: float
     cy: float
-    size: Size | None
-    """What the four numbers are for. None is the picture's own size."""
+    size: Size | None = None
+    """The (height, width) that the four numbers are for. None is the picture's own size."""
     distortion: tuple[float, ...] = (0.0,) * 9
 
 
 class Frame(NamedTuple):
+    """One view of a scene. `image`, `depth` and `mask` are names in the store, and the pose has OpenCV's axes."""
+
     scene: str
     image: str
     world_from_camera: Array
@@ -61,6 +71,11 @@ class Reader:
     def __init__(self, store: Store) -> None:
         self.store, self.used = store, array.array("q")
         self.warnings: list[str] = []
+        self.markers: list[Marker] = []
+
+    def matching(self, marker: Marker) -> list[re.Match[str]]:
+        self.markers.append(marker)
+        return marker.every(self.store)
 
     def bytes(self, name: str) -> bytes:
         self.used.append(self.store.position(name))
@@ -103,24 +118,45 @@ def _is_pose(pose: Array) -> bool:
     return bool(np.isfinite(pose).all() and abs(np.linalg.det(pose[:3, :3])) > 1e-9)
 
 
-class Scenes(Source):
-    """Records in the order of their split, their scene, and the scene's own list."""
+class Scenes(CatalogSource):
+    """Posed views, in the order of their split, their scene, and the scene's own list.
+
+    Args:
+        store: Where the files are.
+        frames: Takes a `Reader` and `options`, and lists the `Frame`s. Its result is cached until it changes,
+            or the options, the store's names, or a file that it read through the reader.
+        poses_as: How the files give poses, for the corrections of `vg.open`.
+        depth_channel: The channel of EXR depth.
+    """
 
     def __init__(
         self,
         store: Store,
-        key: str,
-        frames: Callable[[Reader], Iterable[Frame]],
-        stored_as: tuple[str, str] = Source._stored_as,
+        frames: Callable[..., Iterable[Frame]],
+        *,
+        poses_as: tuple[str, str] = ("world_from_camera", "opencv"),
         depth_channel: str | None = None,
+        **options: Any,
     ) -> None:
-        self._store, self._stored_as, self._depth_channel = store, stored_as, depth_channel
-        self._index = store._cached_from_files(f"scenes {key}", lambda: _build(store, key, frames))
-        facts = unpack_text(self._index["facts"])
-        self.group_names = tuple(name or posixpath.basename(store.path.rpartition(": ")[2]) for name in facts["scenes"])
-        self._splits = {name: [range(*span)] for name, span in facts["splits"].items()}
-        for warning in facts["warnings"]:
+        self._store, self._poses_as, self.depth_channel = store, poses_as, depth_channel
+        key, code = _digest(*options, *options.values()), _digest(frames, _source_file(frames))
+        self._index = store.cached_from_files(
+            f"scenes {getattr(frames, '__module__', '')} {key}",
+            lambda: _build(store, frames, options),
+            code if key and code else os.urandom(8).hex(),
+        )
+        for warning in unpack_text(self._index["facts"])["warnings"]:
             warn(store.path, warning)
+
+    def describe(self) -> Catalog:
+        facts, own_name = unpack_text(self._index["facts"]), posixpath.basename(self._store.path.rpartition(": ")[2])
+        return Catalog(
+            len(self),
+            group_names=tuple(name or own_name for name in facts["scenes"]),
+            columns=self._index.some("groups", "frames") | {"poses": self._index["poses"].reshape(-1, 12)},
+            splits={name: [range(*span)] for name, span in facts["splits"].items()},
+            poses_as=self._poses_as,
+        )
 
     def __len__(self) -> int:
         return len(self._index["groups"])
@@ -131,17 +167,6 @@ class Scenes(Source):
 
     def name(self, index: int) -> str:
         return self._store.names[self._files(index)[0]]
-
-    @property
-    def groups(self) -> Array:
-        return self._index["groups"]
-
-    @property
-    def splits(self) -> Mapping[str, Sequence[range]]:
-        return self._splits
-
-    def _column(self, name: str) -> Array | None:
-        return self._index[name].reshape(-1, 12) if name == "poses" else self._index.get(name)
 
     def _load(self, member: int) -> bytes | Array:
         data = self._store.read_at(member)
@@ -159,7 +184,7 @@ class Scenes(Source):
         image, depth, mask = self._files(index)
         fields = {"image": self._raster(Image, image)}
         if depth != _ABSENT:
-            fields["depth"] = self._raster(Depth, depth, scale=scale, channel=self._depth_channel)
+            fields["depth"] = self._raster(Depth, depth, scale=scale, channel=self.depth_channel)
         if mask != _ABSENT:
             fields["mask"] = self._raster(Mask, mask)
         size = (height, width) if height else None
@@ -169,7 +194,21 @@ class Scenes(Source):
         )
 
 
-def _build(store: Store, key: str, frames: Callable[[Reader], Iterable[Frame]]) -> dict[str, Array]:
+def _digest(*values: Any) -> str:
+    try:
+        return xxhash.xxh3_64_hexdigest(b"".join(map(cloudpickle.dumps, values)))
+    except Exception:  # noqa: BLE001 (Any `__reduce__` may raise anything. Such an index is never current.)
+        return ""
+
+
+def _source_file(function: Any) -> bytes:
+    try:
+        return Path(getattr(function, "func", function).__code__.co_filename).read_bytes()
+    except (AttributeError, OSError):
+        return b""
+
+
+def _build(store: Store, frames: Callable[..., Iterable[Frame]], options: Mapping[str, Any]) -> dict[str, Array]:
     reader = Reader(store)
     scenes: dict[str, int] = {}
     splits: dict[str | None, int] = {}
@@ -178,23 +217,27 @@ def _build(store: Store, key: str, frames: Callable[[Reader], Iterable[Frame]]) 
     absent: list[str] = []
     badly_posed: list[str] = []
     rows, poses = array.array("q"), array.array("d")
-    for frame in frames(reader):
+    for frame in frames(reader, **options):
+        pose = np.asarray(frame.world_from_camera, np.float64)
+        if pose.shape not in ((3, 4), (4, 4)):
+            raise ValueError(f"The pose of {frame.image} has shape {pose.shape}, not (4, 4).")
         scene, split = frame.scene, frame.split or split_in(posixpath.dirname(frame.scene))
         if split is None and is_split_folder(posixpath.basename(scene)):  # As in NeRF++: `<scene>/train/rgb/`.
             scene, split = posixpath.split(scene)
         number = listed[scene, split] if frame.number is None else frame.number
         listed[scene, split] += 1
         image = store.names.find(frame.image)
-        if image is None or not _is_pose(frame.world_from_camera):
+        if image is None or not _is_pose(pose):
             (absent if image is None else badly_posed).append(frame.image)
             continue
         lens = (*frame.lens[:4], *(frame.lens.size or (0, 0)), frame.depth_scale, *frame.lens.distortion)
+        lens += (0.0,) * (16 - len(lens))
         if not np.isfinite(lens).all() or not lens[0] * lens[1]:
             raise DataError(store.where(frame.image), f"its intrinsics are {lens[:4]}", "Correct its camera file.")
         numbers = splits.setdefault(split, len(splits)), scenes.setdefault(scene, len(scenes))
         rows.extend((*numbers, lenses.setdefault(lens, len(lenses)), number, image))
         rows.extend(_ABSENT if name is None else store.position(name) for name in (frame.depth, frame.mask))
-        poses.extend(frame.world_from_camera[:3].ravel().tolist())
+        poses.extend(pose[:3].ravel().tolist())
 
     left_out = {"their picture is absent": absent, "their pose is absent, infinite or singular": badly_posed}
     warnings = [
@@ -203,8 +246,8 @@ def _build(store: Store, key: str, frames: Callable[[Reader], Iterable[Frame]]) 
         if names
     ]
     folders = tuple({f"{scene}/" if scene else "" for scene, _ in listed})
-    kinds = [kind for kind in ("transforms", "colmap") if not key.startswith(kind)]
-    if unread := [name for kind in kinds for name in markers.found(store, kind) if not name.startswith(folders)]:
+    others = (marker for marker in markers.of_scenes() if marker not in reader.markers)
+    if unread := [name for marker in others for name in marker.first(store) if not name.startswith(folders)]:
         warnings.append(f"{unread[0]} is of another layout, and its scene is left out. Open that by itself.")
     if not rows:
         raise DataError(

@@ -13,17 +13,19 @@ from viewgrain.core.arrays import Array
 from viewgrain.core.fields.camera import NORMALISED
 from viewgrain.core.fields.depth import Depth
 from viewgrain.core.view import View
-from viewgrain.grain_sources.layouts import markers
+from viewgrain.grain_sources.layouts.layout import Layout
+from viewgrain.grain_sources.layouts.markers import Marker
 from viewgrain.grain_sources.layouts.scenes.frames import Frame, Lens, Reader, Scenes
 from viewgrain.grain_sources.source import Source
 from viewgrain.grain_sources.stores.store import Store
 
+_CAMERAS = Marker(r"(.*/)?(\d{5})/\2\.json", ".json")
 _RIG_FOLDER = "/campos_512_v4"
 _UNIT_CUBE_RADIUS = math.sqrt(3) / 2
 
 
 def detect(store: Store) -> bool:
-    return any(b'"x_fov"' in store.read(name) for name in markers.found(store, "view folder")[:2])
+    return any(b'"x_fov"' in store.read(name) for name in _CAMERAS.first(store)[:2])
 
 
 def open(store: Store, *, depth_channel: str = "A", near_plane: bool = False) -> Source:
@@ -34,9 +36,9 @@ def open(store: Store, *, depth_channel: str = "A", near_plane: bool = False) ->
         near_plane: Drops depth that is nearer than any object can be. The renderer blends depth with the
             background's 0 along outlines, so a rim of pixels floats toward the camera.
     """
-    source = (_WithNearPlane if near_plane else Scenes)(store, "gobjaverse", _frames, depth_channel=depth_channel)
+    source = (_WithNearPlane if near_plane else Scenes)(store, _frames, depth_channel=depth_channel)
     if source.group_names == (_RIG_FOLDER[1:],):  # One object, named by the folder or archive around this one.
-        source.group_names = (re.split("/|: ", store.path)[-2].partition(".")[0],)
+        return source.amended(group_names=(re.split("/|: ", store.path)[-2].partition(".")[0],))
     return source
 
 
@@ -55,7 +57,7 @@ def _beyond(stored: Depth, near: float) -> Array:
 
 
 def _frames(reader: Reader) -> Iterator[Frame]:
-    matches = markers.matching(reader.store, "view folder")
+    matches = reader.matching(_CAMERAS)
     with_depth = {match[1] for match in matches if f"{match[0][:-5]}_nd.exr" in reader.store.names}
     for match in matches:
         camera, stem, pose = reader.json(match[0]), match[0][:-5], np.eye(4)
@@ -67,3 +69,6 @@ def _frames(reader: Reader) -> Iterator[Frame]:
         scene = (match[1] or "")[:-1].removesuffix(_RIG_FOLDER)
         depth = f"{stem}_nd.exr" if match[1] in with_depth else None
         yield Frame(scene, f"{stem}.png", pose, Lens(fx, fy, 0.5, 0.5, NORMALISED), depth, number=int(match[2]))
+
+
+LAYOUT = Layout("gobjaverse", detect, open)

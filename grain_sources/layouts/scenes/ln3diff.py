@@ -18,11 +18,13 @@ from viewgrain.core.fields.depth import Depth
 from viewgrain.core.fields.image import Image
 from viewgrain.core.limits import MAX_MEMBER_BYTES
 from viewgrain.core.view import View
+from viewgrain.grain_sources.catalog import Catalog
 from viewgrain.grain_sources.layouts import values
 from viewgrain.grain_sources.layouts.images import numbered_keys
+from viewgrain.grain_sources.layouts.layout import Layout
 from viewgrain.grain_sources.layouts.values import camera_from_vector
 from viewgrain.grain_sources.records import pickles
-from viewgrain.grain_sources.source import Source
+from viewgrain.grain_sources.source import CatalogSource, Source
 from viewgrain.grain_sources.stores.store import Store
 
 _GZIP = b"\x1f\x8b"
@@ -31,7 +33,7 @@ _GZIP = b"\x1f\x8b"
 def detect(store: Store) -> bool:
     if "0-raw_img" in store.names and "0-c" in store.names:
         return True
-    first = store.read("0") if store._kind == "lmdb" and "0" in store.names else b""
+    first = store.read("0") if store.kind == "lmdb" and "0" in store.names else b""
     return pickles.looks_pickled(first) and b"raw_img" in first
 
 
@@ -49,10 +51,10 @@ def open(store: Store, *, views_per_object: int | None = None) -> Source:
     return source
 
 
-class _Views(Source):
+class _Views(CatalogSource):
     def __init__(self, store: Store, views_per_object: int | None) -> None:
         self._store, self._views_per_object = store, views_per_object
-        self._index = store._cached("ln3diff", self._build)
+        self._index = store.cached("ln3diff", self._build)
         self._pickled = "#" in self._index
         # Decided once: a float payload can begin with any bytes.
         self._gzipped = not self._pickled and store.read("0-raw_img").startswith(_GZIP)
@@ -67,9 +69,9 @@ class _Views(Source):
     def __len__(self) -> int:
         return len(self._index["#" if self._pickled else "#-c"])
 
-    @property
-    def groups(self) -> Array | None:
-        return np.arange(len(self), dtype=np.int32) // self._views_per_object if self._views_per_object else None
+    def describe(self) -> Catalog:
+        count = self._views_per_object
+        return Catalog(len(self), columns={"groups": lambda rows: rows.astype(np.int32) // count} if count else {})
 
     def _where(self, pattern: str, index: int) -> str:
         return self._store.where(self._store.names[int(self._index[pattern][index])])
@@ -115,3 +117,6 @@ class _Views(Source):
                 where, f"its {math.prod(vector.shape)} numbers are not a finite pose and K", "Write it again."
             )
         return View(fields, camera=camera)
+
+
+LAYOUT = Layout("ln3diff", detect, open)

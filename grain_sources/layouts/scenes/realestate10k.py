@@ -11,23 +11,24 @@ from collections.abc import Iterator
 import numpy as np
 
 from viewgrain.core.fields.camera import NORMALISED
-from viewgrain.grain_sources.files.names import natural_order
-from viewgrain.grain_sources.layouts import markers
-from viewgrain.grain_sources.layouts.images.pictures import is_picture
+from viewgrain.grain_sources.files.names import is_picture, natural_order
+from viewgrain.grain_sources.layouts.layout import Layout
+from viewgrain.grain_sources.layouts.markers import Marker
 from viewgrain.grain_sources.layouts.scenes.frames import Frame, Lens, Reader, Scenes, inverted
 from viewgrain.grain_sources.source import Source
 from viewgrain.grain_sources.stores.store import Store
 
+_CLIPS = Marker(r"(.*/)?([^/]+)\.txt", ".txt")
 _NUMBERS_A_LINE = 19
 
 
 def detect(store: Store) -> bool:
-    heads = (store.read(name)[:2000].splitlines() for name in markers.found(store, "clip")[:3])
+    heads = (store.read(name)[:2000].splitlines() for name in _CLIPS.first(store)[:3])
     return any(b"://" in lines[0] and len(lines[1].split()) == _NUMBERS_A_LINE for lines in heads if len(lines) > 1)
 
 
 def open(store: Store) -> Source:
-    return Scenes(store, "realestate10k", _frames, ("camera_from_world", "opencv"))
+    return Scenes(store, _frames, poses_as=("camera_from_world", "opencv"))
 
 
 def _frames(reader: Reader) -> Iterator[Frame]:
@@ -36,7 +37,7 @@ def _frames(reader: Reader) -> Iterator[Frame]:
         folders.setdefault(posixpath.basename(folder := posixpath.dirname(name)), set()).add(folder)
     if not folders:
         reader.warnings.append("Extract each clip's frames to <clip>/<time stamp>.png.")
-    for match in markers.matching(reader.store, "clip"):
+    for match in reader.matching(_CLIPS):
         lines = [line for line in reader.lines(match[0]) if line]
         if not lines or "://" not in lines[0]:
             continue
@@ -54,3 +55,6 @@ def _frames(reader: Reader) -> Iterator[Frame]:
             pose = inverted(np.reshape([*row[7:], 0, 0, 0, 1], (4, 4)))
             picture = f"{folder}/{by_stamp.get(stamp, f'{stamp or 0}.png')}"
             yield Frame(match[0][:-4], picture, pose, Lens(row[1], row[2], row[3], row[4], NORMALISED))
+
+
+LAYOUT = Layout("realestate10k", detect, open)

@@ -2,24 +2,30 @@
 
 from __future__ import annotations
 
+import os
 import posixpath
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Literal
+from typing import Literal, TypeAlias
 
 import numpy as np
-import xxhash
 
 from viewgrain.core.codecs.exr import Exr
 from viewgrain.core.errors import DataError
 from viewgrain.core.fields.camera import NORMALISED
-from viewgrain.grain_sources.files.names import natural_order
-from viewgrain.grain_sources.layouts import markers
+from viewgrain.grain_sources.files import paths
+from viewgrain.grain_sources.files.file import File
+from viewgrain.grain_sources.files.names import is_picture, natural_order
 from viewgrain.grain_sources.layouts.images import label_table
-from viewgrain.grain_sources.layouts.images.pictures import is_picture
+from viewgrain.grain_sources.layouts.layout import Layout
+from viewgrain.grain_sources.layouts.markers import Marker
 from viewgrain.grain_sources.layouts.scenes.frames import Frame, Lens, Reader, Scenes
+from viewgrain.grain_sources.layouts.splits import split_in
 from viewgrain.grain_sources.source import Source
 from viewgrain.grain_sources.stores.store import Store
 
+ObjectList: TypeAlias = Sequence[str] | os.PathLike[str] | Literal[False] | None
+
+POSES = Marker(r"(.*/)?pose/[^/]+\.txt", ".txt")
 _LENS = Lens(525 / 512, 525 / 512, 0.5, 0.5, NORMALISED)
 _DEPTH_ENDING = "_depth0001.exr"
 
@@ -29,12 +35,10 @@ def has_pictures(store: Store, folder: str | None) -> bool:
 
 
 def detect(store: Store) -> bool:
-    return any(has_pictures(store, name.rpartition("pose/")[0]) for name in markers.found(store, "pose"))
+    return any(has_pictures(store, name.rpartition("pose/")[0]) for name in POSES.first(store))
 
 
-def open(
-    store: Store, *, object_list: Sequence[str] | Literal[False] | None = None, depth_channel: str | None = None
-) -> Source:
+def open(store: Store, *, object_list: ObjectList = None, depth_channel: str | None = None) -> Source:
     """Takes these options of `vg.open`.
 
     Args:
@@ -42,28 +46,39 @@ def open(
             `<name>_train_list.txt` beside the root is used; False ignores it.
         depth_channel: The EXR channel. By default B, as in the original, or else as `vg.Depth` chooses.
     """
-    return open_objects(store, "shapenet", _frames, object_list, depth_channel)
+    return open_objects(store, _frames, object_list, depth_channel)
 
 
 def open_objects(
     store: Store,
-    layout: str,
     frames: Callable[[Reader, str], Iterable[Frame]],
-    object_list: Sequence[str] | Literal[False] | None,
+    object_list: ObjectList,
     depth_channel: str | None,
 ) -> Scenes:
     """The objects in `object_list`, or else all folders with poses, each read by `frames`."""
-    if object_list is None and len(lists := [n for n in markers.found(store, "table") if n.endswith("_list.txt")]) == 1:
+    if object_list is None and (beside := _list_beside(store)).is_file():
+        object_list = beside
+    if isinstance(object_list, str | os.PathLike):
+        object_list = _listed_objects(paths.read_file(object_list))
+    if (
+        object_list is None
+        and len(lists := [n for n in label_table.FILES.first(store) if n.endswith("_list.txt")]) == 1
+    ):
         # The store is the root's parent. With other roots in it, the list speaks for only one of them.
         is_alone = sum(child.endswith("/") for child in store.names.children()) == 1
-        object_list = listed_objects(store.read(lists[0])) if is_alone else None
-    key = f"{layout} {xxhash.xxh3_64_hexdigest(repr(object_list).encode())}"
-    source = Scenes(store, key, lambda r: (frame for folder in _folders(r, object_list) for frame in frames(r, folder)))
-    source._depth_channel = depth_channel or _original_channel(source)
+        object_list = _listed_objects(store.read(lists[0])) if is_alone else None
+    source = Scenes(store, _all_frames, of_object=frames, object_list=object_list)
+    source.depth_channel = depth_channel or _original_channel(source)
     return source
 
 
-def listed_objects(data: bytes) -> list[str]:
+def _list_beside(store: Store) -> File:
+    """LN3Diff keeps `car_train_list.txt` beside `car_train`. It says nothing of `car_test`."""
+    name = os.path.basename(store.path.partition(": ")[0]).partition(".")[0]
+    return store.beside(f"{name.partition('_')[0]}_{split_in(name) or 'train'}_list.txt")
+
+
+def _listed_objects(data: bytes) -> list[str]:
     return list(dict.fromkeys(label_table.decode(data).split()))
 
 
@@ -75,8 +90,12 @@ def _original_channel(source: Scenes) -> str | None:
     return "B" if isinstance(header, Exr) and "B" in header.channels and "Z" not in header.channels else None
 
 
-def _folders(reader: Reader, object_list: Sequence[str] | Literal[False] | None) -> list[str]:
-    folders = sorted({match[1] or "" for match in markers.matching(reader.store, "pose")}, key=lambda name: name[:-1])
+def _all_frames(
+    reader: Reader,
+    of_object: Callable[[Reader, str], Iterable[Frame]],
+    object_list: Sequence[str] | Literal[False] | None,
+) -> Iterator[Frame]:
+    folders = sorted({match[1] or "" for match in reader.matching(POSES)}, key=lambda name: name[:-1])
     if object_list is not None and object_list is not False:
         by_id = {posixpath.basename(folder[:-1]): folder for folder in folders}
         folders = [by_id[name] for name in object_list if name in by_id]
@@ -84,7 +103,7 @@ def _folders(reader: Reader, object_list: Sequence[str] | Literal[False] | None)
             reader.warnings.append(f"{len(absent):,} object(s) in the list are absent, such as {absent[0]!r}.")
         if unlisted := len(by_id) - len(folders):
             reader.warnings.append(f"{unlisted:,} object(s) are not in the list. object_list=False reads them too.")
-    return folders
+    return (frame for folder in folders for frame in of_object(reader, folder))
 
 
 def _frames(reader: Reader, folder: str) -> Iterator[Frame]:
@@ -109,3 +128,6 @@ def object_frames(reader: Reader, folder: str, lens: Callable[[str], Lens]) -> I
             raise reader.error(name, "its last row is not 0 0 0 1, so it may be transposed")
         depth = f"{folder}rgb/{view}{_DEPTH_ENDING}" if has_depth else None
         yield Frame(folder[:-1], picture, pose, lens(view), depth, number=int(view) if is_numbered else None)
+
+
+LAYOUT = Layout("shapenet", detect, open)

@@ -3,32 +3,31 @@
 from __future__ import annotations
 
 import posixpath
-from collections.abc import Iterator, Sequence
-from typing import Literal
+from collections.abc import Iterator
 
-from viewgrain.grain_sources.layouts import markers
+from viewgrain.grain_sources.layouts.layout import Layout
+from viewgrain.grain_sources.layouts.markers import Marker
 from viewgrain.grain_sources.layouts.scenes import shapenet
 from viewgrain.grain_sources.layouts.scenes.frames import Frame, Lens, Reader, inverted
 from viewgrain.grain_sources.source import Source
 from viewgrain.grain_sources.stores.store import Store
 
+_INTRINSICS = Marker(r"(.*/)?intrinsics\.txt", ".txt")
 _NSVF_SPLITS = {"0_": "train", "1_": "val", "2_": "test"}
 
 
 def detect(store: Store) -> bool:
     if not shapenet.detect(store):
         return False
-    folder = markers.found(store, "pose")[0].rpartition("pose/")[0]
-    return bool(markers.found(store, "intrinsics") or store.names.starting_with(f"{folder}intrinsics/"))
+    folder = shapenet.POSES.first(store)[0].rpartition("pose/")[0]
+    return bool(_INTRINSICS.first(store) or store.names.starting_with(f"{folder}intrinsics/"))
 
 
-def open(
-    store: Store, *, object_list: Sequence[str] | Literal[False] | None = None, depth_channel: str | None = None
-) -> Source:
+def open(store: Store, *, object_list: shapenet.ObjectList = None, depth_channel: str | None = None) -> Source:
     """Takes the options of the layout `shapenet`."""
-    source = shapenet.open_objects(store, "srn", _frames, object_list, depth_channel)
-    if any(_intrinsics(Reader(store), name)[1] for name in markers.found(store, "intrinsics")[:1]):
-        source._stored_as = "camera_from_world", "opencv"
+    source = shapenet.open_objects(store, _frames, object_list, depth_channel)
+    if any(_intrinsics(Reader(store), name)[1] for name in _INTRINSICS.first(store)[:1]):
+        return source.amended(poses_as=("camera_from_world", "opencv"))
     return source
 
 
@@ -64,3 +63,6 @@ def _intrinsics(reader: Reader, name: str) -> tuple[Lens, bool]:
         raise reader.error(name, "it needs `f cx cy` on line 1, and `height width` on line 4 or 5")
     focal, cx, cy = lines[0][:3]
     return Lens(focal, focal, cx, cy, (int(size[0]), int(size[1]))), counts[4:5] == [1] and lines[4][0] != 0
+
+
+LAYOUT = Layout("srn", detect, open)

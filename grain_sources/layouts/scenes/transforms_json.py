@@ -13,11 +13,13 @@ import numpy as np
 from viewgrain.core import lens as lenses
 from viewgrain.core.fields.camera import SWAP_AXES
 from viewgrain.grain_sources.files.names import natural_order
-from viewgrain.grain_sources.layouts import markers
+from viewgrain.grain_sources.layouts.layout import Layout
+from viewgrain.grain_sources.layouts.markers import Marker
 from viewgrain.grain_sources.layouts.scenes.frames import Frame, Lens, Reader, Scenes
 from viewgrain.grain_sources.source import Source
 from viewgrain.grain_sources.stores.store import Store
 
+_FILES = Marker(r"(.*/)?transforms(?:_(\w+))?\.json", ".json", is_scene=True)
 _SPLITS = ("train", "val", "test")
 _ENDINGS = ("", ".png", ".jpg", ".jpeg", ".JPG", ".PNG", ".webp", ".exr")
 _COEFFICIENTS = ("k1", "k2", "k3", "k4", "p1", "p2")
@@ -27,7 +29,7 @@ _MILLIMETRE = 0.001
 
 
 def detect(store: Store) -> bool:
-    return any(b'"frames"' in store.read(name) for name in markers.found(store, "transforms")[:1])
+    return any(b'"frames"' in store.read(name) for name in _FILES.first(store)[:1])
 
 
 def open(store: Store, *, depth_channel: str | None = None) -> Source:
@@ -36,12 +38,12 @@ def open(store: Store, *, depth_channel: str | None = None) -> Source:
     Args:
         depth_channel: The channel of EXR depth, if `vg.Depth` cannot choose.
     """
-    return Scenes(store, "transforms_json", _frames, ("world_from_camera", "opengl"), depth_channel)
+    return Scenes(store, _frames, poses_as=("world_from_camera", "opengl"), depth_channel=depth_channel)
 
 
 def _frames(reader: Reader) -> Iterator[Frame]:
     scenes: dict[str, dict[str | None, str]] = {}
-    for match in markers.matching(reader.store, "transforms"):
+    for match in reader.matching(_FILES):
         scenes.setdefault(match[1] or "", {})[match[2]] = match[0]
     for folder, files in scenes.items():
         # Beside the usual splits, a plain or otherwise named file lists the same pictures again.
@@ -125,3 +127,6 @@ def _lens(settings: Mapping[str, Any]) -> Lens:
         raise ValueError("k4 on a perspective lens means one thing to nerfstudio and another to OpenCV")
     cx, cy = float(settings.get("cx", width / 2)), float(settings.get("cy", height / 2))
     return Lens(fx or fy or 0, fy or fx or 0, cx, cy, (height, width), tuple(lenses.from_names(coefficients).tolist()))
+
+
+LAYOUT = Layout("transforms_json", detect, open)

@@ -349,9 +349,15 @@ def test_a_larger_limit_adds_records_of_the_same_frame(poses, tmp_path):
     assert_same(records(vg.open(out)), records(source)[:2])
 
 
-def test_what_cannot_be_converted_names_the_way(poses, tmp_path):
-    with pytest.raises(ValueError, match="when opening the result"):
-        vg.convert(poses, tmp_path / "scaled", depth_scale=2)
+def test_corrections_are_kept_by_conversion(poses, tmp_path):
+    scaled = vg.convert(poses, tmp_path / "scaled", depth_scale=2, limit=2, workers=0)
+    again = vg.convert(tmp_path / "scaled", tmp_path / "again", depth_scale=4, workers=0)
+    for source, scale in ((scaled, 2), (again, 8)):
+        assert np.array_equal(render(source[0])["depth"], scale * render(vg.open(poses)[0])["depth"])
+    with pytest.raises(vg.DataError, match="with other corrections"):
+        vg.convert(poses, tmp_path / "scaled", workers=0)
+    with pytest.raises(ValueError, match="one at a time"):
+        vg.convert([tmp_path / "scaled", tmp_path / "again"], tmp_path / "both")
     vg.convert(poses, tmp_path / "out", workers=0)
     assert np.array_equal(
         render(vg.open(tmp_path / "out", depth_scale=2)[0])["depth"], 2 * render(vg.open(poses)[0])["depth"]

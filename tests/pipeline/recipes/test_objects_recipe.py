@@ -227,7 +227,7 @@ def test_the_manuals_example(tmp_path, monkeypatch):
     write_records(tmp_path / "clevr/clevr_with_masks_train.tfrecords", CLEVR, scenes(CLEVR, 1))
     vg.convert(tmp_path / "clevr", tmp_path / "clevr-ar")
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("viewgrain.grain_sources.multi_object._USUAL_COUNTS", (1, 0, 0))
+    monkeypatch.setattr("viewgrain.grain_sources.layouts.objects.multi_object._USUAL_COUNTS", (1, 0, 0))
     monkeypatch.setattr(vg.recipes, "objects", objects, raising=False)
     (code,) = re.findall(r"```py\n(.*?)```", (ROOT / "docs/objects.md").read_text(), re.DOTALL)
     exec(code, namespace := {})

@@ -4,6 +4,7 @@ import csv
 import json
 import pickle
 import shutil
+import sys
 
 import cv2
 import jax
@@ -213,11 +214,11 @@ def test_real_results_are_written_as_they_were(tmp_path):
 
 
 def test_check_passes_and_show_draws(source, capsys):
-    from viewgrain.commands.cli import _show
+    from viewgrain.drawing import show
 
     assert pose_check.report(source)
     assert "Poses and meshes fit" in capsys.readouterr().out
-    assert np.asarray(_show.sheet(source))[-150:].std() > 50
+    assert np.asarray(show.sheet(source))[-150:].std() > 50
 
 
 def transposed(root):
@@ -273,3 +274,12 @@ def test_evaluation_takes_the_largest_frame_size_and_truncation_needs_background
     }
     with pytest.raises(ValueError, match="needs backgrounds"):
         vg.recipes.pose(source, truncate=True)
+
+
+def test_what_works_without_embree(poses, monkeypatch):
+    monkeypatch.setitem(sys.modules, "embreex", None)
+    source = vg.open(poses, split="train")
+    assert vg.recipes.pose(source, train=False)[0]["roi_img"].shape == (256, 256, 3)
+    assert vg.recipes.pose(source, xyz="depth")[0]["roi_xyz"].any()
+    with pytest.raises(ImportError, match="xyz='files' or 'depth'"):
+        vg.recipes.pose(source)[0]

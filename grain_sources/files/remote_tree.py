@@ -4,16 +4,23 @@ from __future__ import annotations
 
 import itertools
 import posixpath
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from concurrent.futures import Future
+from typing import TYPE_CHECKING
 
 import numpy as np
 import xxhash
 
-from viewgrain.grain_sources.files import index_cache, urls
-from viewgrain.grain_sources.files.names import Names, encode, is_litter, pack_names
-from viewgrain.grain_sources.files.urls import Url
-from viewgrain.grain_sources.stores.store import Store
+from viewgrain.core.limits import MAX_MEMBER_BYTES
+from viewgrain.grain_sources.files import index_cache
+from viewgrain.grain_sources.files.clients import Facts
+from viewgrain.grain_sources.files.file import Listing, too_large
+from viewgrain.grain_sources.files.names import Names, encode, pack_names
+from viewgrain.grain_sources.files.overlap import overlapped
+from viewgrain.grain_sources.files.session import Session, current_session
+
+if TYPE_CHECKING:
+    from viewgrain.grain_sources.files.urls import Url
 
 _UNKNOWN = -1
 _DESCRIPTIONS = (".txt", ".json", ".yml", ".yaml")
@@ -24,14 +31,13 @@ def _digest(version: str) -> int:
     return xxhash.xxh3_64_intdigest(version.encode())
 
 
-class RemoteStore(Store):
+class RemoteTree(Listing):
     """Every open lists the tree, since a bucket's folders have no time stamps. A bucket's listing has each
     file's version, so the indexes that are made from these names follow any change.
     """
 
-    def __init__(self, url: Url) -> None:
-        self.path, self._url = url, url
-        listed = {encode(name): facts for name, facts in url.tree(is_litter).items()}
+    def __init__(self, url: Url, found: Mapping[str, Facts | None]) -> None:
+        self._url, listed = url, {encode(name): facts for name, facts in found.items()}
         names = sorted(listed)
         names = [n for n, after in itertools.pairwise([*names, b""]) if not (n.endswith(b"/") and after.startswith(n))]
         facts = [listed[name] for name in names]
@@ -43,14 +49,15 @@ class RemoteStore(Store):
         self._index = index_cache.cached(f"remote {url}", stamp, lambda: arrays)
         self.names = Names(self._index)
 
-    def _stamp(self, positions: Iterable[int]) -> str:
-        files = (self._url.child(self.names[p]) for p in positions if self._index["sizes"][p] == _UNKNOWN)
-        return xxhash.xxh3_64_hexdigest("".join(urls.overlapped(lambda url: url.stamp, files, 32)).encode())
+    def _stamps(self, positions: list[int]) -> Iterable[str]:
+        if not positions or self._index["sizes"][positions[0]] != _UNKNOWN:
+            return [""] * len(positions)
+        return overlapped(lambda position: self._url.child(self.names[position]).stamp, positions, 32)
 
     def read_at(self, position: int) -> bytes:
-        session = urls.current_session()
+        session = current_session()
         if session is None or not self.names[position].endswith(_DESCRIPTIONS):
-            return self._fetch(position)
+            return self._fetch(position, session)
         # A layout is building its index, perhaps from a camera file for each view, so the next ones are fetched too.
         fetching: dict[int, Future[bytes]] = vars(session.per_thread).setdefault(f"ahead {id(self)}", {})
         extension = posixpath.splitext(self.names[position])[1]
@@ -59,15 +66,19 @@ class RemoteStore(Store):
         # The first few reads are detection's, which needs no more.
         for ahead in (position, *itertools.islice(alike, _FILES_AHEAD if len(fetching) > 2 else 0)):
             if ahead not in fetching:
-                fetching[ahead] = session.pool.submit(self._fetch, ahead)
+                fetching[ahead] = session.pool.submit(self._fetch, ahead, session)
         wanted = fetching[position]
         while len(fetching) > 4 * _FILES_AHEAD:
             del fetching[next(iter(fetching))]
         return wanted.result()
 
-    def _fetch(self, position: int) -> bytes:
+    def _fetch(self, position: int, session: Session | None) -> bytes:
         url, size = self._url.child(self.names[position]), self._index["sizes"].item(position)
-        if size == _UNKNOWN:
-            return url.read_all()
-        self._check_size(position, size)
-        return url.read_all(size, lambda version: _digest(version) == self._index["versions"].item(position))
+        if size > MAX_MEMBER_BYTES:
+            raise too_large(url, size)
+        if size != _UNKNOWN:
+            return url.read_whole(size, lambda version: _digest(version) == self._index["versions"].item(position))
+        data = url.read_whole()
+        if session:
+            self._note(session, position, url.stamp)
+        return data

@@ -1,0 +1,210 @@
+"""What is known of a source without reading its records."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import KW_ONLY
+from typing import Any, NoReturn, TypeAlias, cast
+
+import numpy as np
+
+from viewgrain.core.arrays import Array
+from viewgrain.core.errors import DataError
+
+Splits: TypeAlias = Mapping[str, Sequence[range]]
+Column: TypeAlias = Array | Callable[[Array], Array | None]
+
+OF_STORAGE = ("shards", "handles")
+"""The columns that say where records lie now, and that conversion leaves behind."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Catalog:
+    """What is known of a source without reading its records. Subsets, joins and conversion carry it along.
+
+    Attributes:
+        columns: For each record, as an array or a function from record numbers to one, which may give None.
+            The package reads `labels`, `groups`, `frames` (its number in its scene), `poses` (12 numbers: the top
+            rows of `world_from_camera`) and `shards` (a number that it shares with the rest of its file).
+        about: Facts about the whole dataset, as JSON.
+        notes: Advice for `viewgrain info`.
+        poses_as: How the files give poses, before the layout converted them.
+        corrections: The options of `vg.open` that have corrected poses or depth, for each time that any did.
+        checks: For `viewgrain check`: each reads whole files, and reports those that are damaged.
+        stored_form: What conversion writes, if not the records. It gets the source being converted, and its
+            record numbers in this catalog, or None for all. The layout's `restore` turns the result back.
+        tables: Gives files that conversion keeps beside the records, by names of letters, digits and `_`.
+        inputs: What `vg.open` was given, so that conversion never writes inside it.
+        is_foreign: Whether reading runs code from outside the package.
+        unsigned: Columns that stay out of the fingerprint, because they did in the first release.
+    """
+
+    length: int
+    _: KW_ONLY
+    layout: str = "custom"
+    class_names: tuple[str, ...] = ()
+    group_names: tuple[str, ...] = ()
+    columns: Mapping[str, Column] = dataclasses.field(default_factory=dict)
+    splits: Splits = dataclasses.field(default_factory=dict)
+    about: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    notes: tuple[str, ...] = ()
+    poses_as: tuple[str, str] = ("world_from_camera", "opencv")
+    corrections: tuple[Mapping[str, Any], ...] = ()
+    checks: tuple[Callable[[], Iterable[DataError]], ...] = ()
+    stored_form: Callable[[Any, Array | None], Any] | None = None
+    tables: Callable[[], Mapping[str, bytes]] = dict
+    inputs: tuple[Any, ...] = ()
+    is_foreign: bool = False
+    unsigned: frozenset[str] = frozenset()
+
+    def column(self, name: str, rows: Array | None = None) -> Array | None:
+        """The values of these records, or of all. None if they are not known."""
+        column = self.columns.get(name)
+        if callable(column):
+            return column(np.arange(self.length) if rows is None else rows)
+        return column if column is None or rows is None else column[rows]
+
+    def shards(self, rows: Array) -> Array:
+        shards = self.column("shards", rows)
+        return np.zeros_like(rows) if shards is None else shards
+
+    def amended(self, **changes: Any) -> Catalog:
+        """With other values. `columns` and `checks` are added to those that it has."""
+        changes["columns"] = {**self.columns, **changes.get("columns", {})}
+        changes["checks"] = (*self.checks, *changes.get("checks", ()))
+        return dataclasses.replace(self, **changes)
+
+    def take(self, length: int, origin: Callable[[Array], Array]) -> Catalog:
+        """Of `length` records, whose numbers `origin` turns into this catalog's."""
+
+        def column(name: str, rows: Array) -> Array | None:
+            return _unless_unlabelled(name, self.column(name, origin(rows)))
+
+        def splits() -> Iterator[tuple[str, list[range]]]:
+            kept = origin(np.arange(length if self.splits else 0))
+            for name, spans in self.splits.items():
+                inside = np.zeros(length + 2, bool)
+                for span in spans:
+                    inside[1:-1] |= (kept >= span.start) & (kept < span.stop)
+                if len(edges := np.flatnonzero(np.diff(inside))):
+                    yield name, [range(*pair) for pair in edges.reshape(-1, 2).tolist()]
+
+        form = self.stored_form
+        return dataclasses.replace(
+            self,
+            length=length,
+            columns={name: functools.partial(column, name) for name in self.columns},
+            splits=_Lazy(splits),
+            stored_form=form
+            and (lambda source, rows: form(source, origin(np.arange(length) if rows is None else rows))),
+        )
+
+    def doubled(self) -> Catalog:
+        """Of all records, and then their mirror images, which are objects of their own."""
+
+        def groups(rows: Array) -> Array | None:
+            own = self.column("groups")
+            return None if own is None else np.concatenate([own, own + own.max() + 1])[rows]
+
+        return self.take(2 * self.length, lambda rows: rows % self.length).amended(
+            group_names=(),
+            columns={"groups": groups} if "groups" in self.columns else {},
+            splits={
+                name: [range(span.start + shift, span.stop + shift) for shift in (0, self.length) for span in spans]
+                for name, spans in self.splits.items()
+            },
+        )
+
+    @staticmethod
+    def concat(parts: Sequence[Catalog]) -> Catalog:
+        """End to end. Where the parts name their classes differently, labels follow the sorted union of the names."""
+        first, starts = parts[0], np.cumsum([0, *(part.length for part in parts)])
+        namings = {part.class_names for part in parts} - {()}
+        class_names = next(iter(namings), ()) if len(namings) < 2 else tuple(sorted(set().union(*namings)))
+
+        @functools.cache
+        def first_groups() -> list[int]:
+            counts = (len(p.group_names) or int(np.max(cast(Array, p.column("groups")), initial=-1)) + 1 for p in parts)
+            return list(itertools.accumulate(counts, initial=0))
+
+        def of_part(name: str, number: int, rows: Array) -> Array | None:
+            part = parts[number]
+            if name == "shards":
+                return np.asarray(part.shards(rows) * len(parts) + number)
+            if (values := part.column(name, rows)) is None:
+                return None
+            if name == "labels" and (table := renumbering(part.class_names, class_names)) is not None:
+                return np.asarray(table[values])
+            return values + first_groups()[number] if name == "groups" else values
+
+        def column(name: str, rows: Array) -> Array | None:
+            numbers = starts.searchsorted(rows, "right") - 1
+            order, pieces = np.argsort(numbers, kind="stable"), []
+            present, edges = np.unique(numbers[order], return_index=True)
+            for number, chosen in zip(present.tolist(), np.split(order, edges[1:]), strict=False):
+                if (piece := of_part(name, number, rows[chosen] - starts[number])) is None:
+                    return None
+                pieces.append(piece)
+            return _unless_unlabelled(name, np.concatenate(pieces)[np.argsort(order)]) if pieces else None
+
+        splits: dict[str, list[range]] = {}
+        for part, start in zip(parts, starts.tolist(), strict=False):
+            for name, span in ((name, span) for name, spans in part.splits.items() for span in spans):
+                known = splits.setdefault(name, [])
+                begin = known.pop().start if known and known[-1].stop == start + span.start else start + span.start
+                known.append(range(begin, start + span.stop))
+        shared = [name for name in first.columns if all(name in part.columns for part in parts)]
+        return Catalog(
+            int(starts[-1]),
+            layout=max(parts, key=lambda part: part.length).layout,
+            class_names=class_names,
+            group_names=tuple(n for p in parts for n in p.group_names) if all(p.group_names for p in parts) else (),
+            columns={name: functools.partial(column, name) for name in (*shared, "shards")},
+            splits=splits,
+            about={k: v for k, v in first.about.items() if all(part.about.get(k) == v for part in parts)},
+            notes=tuple(dict.fromkeys(note for part in parts for note in part.notes))[:4],
+            poses_as=first.poses_as,
+            checks=tuple(check for part in parts for check in part.checks),
+            stored_form=first.stored_form if all(p.stored_form == first.stored_form for p in parts) else _refuse_joined,
+            is_foreign=any(part.is_foreign for part in parts),
+            unsigned=frozenset().union(*(part.unsigned for part in parts)),
+        )
+
+
+@functools.lru_cache(maxsize=64)
+def renumbering(names: tuple[str, ...], union: tuple[str, ...]) -> Array | None:
+    """Each label's place in `union`, or None if no label moves. The last entry keeps -1, no label, as it is."""
+    if names in ((), union):
+        return None
+    number = {name: i for i, name in enumerate(union)}
+    return np.array([*map(number.get, names), -1], np.int32)
+
+
+def each_row(value: object, rows: Array) -> Array:
+    """A column of one value."""
+    return np.full(len(rows), value, object)
+
+
+def _unless_unlabelled(name: str, values: Array | None) -> Array | None:
+    return None if name == "labels" and values is not None and not (values >= 0).any() else values
+
+
+def _refuse_joined(source: Any, rows: Array | None) -> NoReturn:
+    raise ValueError("These datasets each have tables of their own, so they convert one at a time.")
+
+
+class _Lazy(Mapping[str, Sequence[range]]):
+    def __init__(self, items: Callable[[], Iterable[tuple[str, Sequence[range]]]]) -> None:
+        self._made = functools.cache(lambda: dict(items()))
+
+    def __getitem__(self, name: str) -> Sequence[range]:
+        return self._made()[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._made())
+
+    def __len__(self) -> int:
+        return len(self._made())

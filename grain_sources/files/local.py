@@ -1,0 +1,228 @@
+"""A file or folder on a file system."""
+
+from __future__ import annotations
+
+import errno
+import functools
+import glob
+import mmap
+import os
+import stat
+import time
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, Self, TypeVar
+
+from viewgrain.core.arrays import Array
+from viewgrain.core.errors import DataError
+from viewgrain.core.limits import MAX_MEMBER_BYTES
+from viewgrain.grain_sources.files import index_cache
+from viewgrain.grain_sources.files.file import File, Listing, changed, missing, too_large, truncated
+from viewgrain.grain_sources.files.handles import Handle
+from viewgrain.grain_sources.files.index_cache import Index, pack_text, unpack_text
+from viewgrain.grain_sources.files.names import Names, encode, is_litter, pack_names
+from viewgrain.grain_sources.files.retries import LASTING
+from viewgrain.grain_sources.files.session import current_session
+
+T = TypeVar("T")
+
+
+def _lasting(path: str, error: OSError) -> DataError:
+    """A lasting failure to reach `path` is bad data. A passing I/O error stays an `OSError`."""
+    if isinstance(error, PermissionError):
+        return DataError(path, "permission denied", "Give this user read access.")
+    if isinstance(error, IsADirectoryError):
+        return DataError(path, "a folder is where a file should be", "Check the path.")
+    return missing(path)
+
+
+def _status(path: str) -> os.stat_result:
+    try:
+        return os.stat(path)
+    except LASTING as error:
+        raise _lasting(path, error) from None
+
+
+def _stamp(status: os.stat_result) -> str:
+    """Changes whenever a file's content, or a folder's list of names, does."""
+    # A change within the clock tick of the last one would leave no trace, so a fresh stamp matches nothing.
+    tick = 2.0 if status.st_ctime_ns % 10**9 == 0 else 0.02
+    unsettled = os.urandom(8).hex() if abs(time.time() - status.st_ctime) < tick else ""
+    return f"{status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}{unsettled}"
+
+
+class _Descriptor:
+    def __init__(self, path: str) -> None:
+        try:  # Without O_NONBLOCK, opening a named pipe would wait for a writer.
+            self.number = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+        except LASTING as error:
+            raise _lasting(path, error) from None
+        weakref.finalize(self, os.close, self.number).atexit = False
+        self.status = os.fstat(self.number)
+        if not stat.S_ISREG(self.status.st_mode):
+            raise DataError(path, "this is not a regular file", "Give a file that can be read at any offset.")
+
+
+class _Version(NamedTuple):
+    size: int
+    modified: int
+    inode: int
+    touched: int
+    stamp: str
+
+
+class LocalFile(File):
+    is_local = True
+    _version: _Version | None = None
+
+    def at(self, path: str) -> Self:
+        return type(self)(path)
+
+    def _mode(self) -> int:
+        try:
+            return os.stat(self).st_mode
+        except (*LASTING, ValueError):
+            return 0
+        except OSError as error:
+            if error.errno in (errno.ELOOP, errno.ENAMETOOLONG):
+                return 0
+            raise
+
+    def is_file(self) -> bool:
+        return stat.S_ISREG(self._mode())
+
+    def is_folder(self) -> bool:
+        return stat.S_ISDIR(self._mode())
+
+    def children(self) -> list[str]:
+        return os.listdir(self)
+
+    def matches(self) -> list[Self]:
+        return [self] if os.path.lexists(self) else list(map(self.at, glob.glob(self, recursive=True)))
+
+    def listing(self) -> Listing:
+        return _Tree(str(self))
+
+    def _check(self, now: os.stat_result) -> _Version:
+        """Some network mounts renumber inodes, and `chmod` moves the change time, so either alone proves nothing."""
+        known = self._version
+        if known is not None:
+            is_replaced = now.st_ino != known.inode and now.st_ctime_ns != known.touched
+            if now.st_size == known.size and now.st_mtime_ns == known.modified and not is_replaced:
+                return known
+            if self.expected_checksum is None or self.at(self).checksum() != self.expected_checksum:
+                raise changed(self)
+        self._version = _Version(now.st_size, now.st_mtime_ns, now.st_ino, now.st_ctime_ns, _stamp(now))
+        return self._version
+
+    @property
+    def size(self) -> int:
+        return (self._version or self._check(_status(self))).size
+
+    @property
+    def stamp(self) -> str:
+        return (self._version or self._check(_status(self))).stamp
+
+    @functools.cached_property
+    def _descriptor(self) -> Handle[_Descriptor]:
+        return Handle(_Descriptor, str(self))
+
+    def read(self, offset: int, count: int) -> bytes:
+        return self.read_each([offset], [count])[0]
+
+    def read_each(self, offsets: Sequence[int], counts: Sequence[int]) -> list[bytes]:
+        descriptor, size, pieces = self._descriptor.get(), self.size, []
+        try:
+            for offset, count in zip(offsets, counts, strict=True):
+                pieces.append(
+                    os.pread(descriptor.number, count, offset) if 0 <= offset <= size - count <= size else b""
+                )
+            self._check(os.fstat(descriptor.number))  # `cp` writes into the file that is open.
+        except (OSError, DataError):
+            self._descriptor.drop()
+            raise
+        if sum(map(len, pieces)) != sum(counts):
+            raise truncated(self)
+        return pieces
+
+    def mapped(self) -> memoryview:
+        descriptor = _Descriptor(self)
+        size = self._check(descriptor.status).size
+        return memoryview(mmap.mmap(descriptor.number, size, access=mmap.ACCESS_READ) if size else b"")
+
+    def handle(self, opener: Callable[..., T], *arguments: Any) -> Handle[T]:
+        return Handle(self._opened, opener, *arguments)
+
+    def _opened(self, opener: Callable[..., T], *arguments: Any) -> T:
+        self._check(_Descriptor(self).status)
+        resource = opener(self, *arguments)
+        self._check(_status(self))
+        return resource
+
+
+class _Tree(Listing):
+    """Lists the tree once, following symbolic links. Later opens only check each folder's time stamp."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self.names = Names(index_cache.cached(f"directory {path}", self._is_current, self._scan))
+
+    def _is_current(self, index: Index) -> bool:
+        folders, dangling = unpack_text(index["stamps"])
+        try:
+            is_same = all(_stamp(os.stat(f"{self._path}/{folder}")) == stamp for folder, stamp in folders.items())
+        except OSError:
+            return False
+        return is_same and not any(os.path.exists(f"{self._path}/{link}") for link in dangling)
+
+    def _scan(self) -> dict[str, Array]:
+        names: list[bytes] = []
+        stamps: dict[str, str] = {}
+        dangling: list[str] = []
+        pending: list[tuple[str, frozenset[tuple[int, int]]]] = [("", frozenset())]
+        while pending:
+            folder, ancestors = pending.pop()
+            status = _status(path := f"{self._path}/{folder}")
+            identity = status.st_dev, status.st_ino
+            if identity in ancestors:  # A link back up the tree.
+                continue
+            stamps[folder], found = _stamp(status), len(names) + len(pending)
+            try:
+                with os.scandir(path) as entries:
+                    for entry in entries:
+                        if is_litter(entry.name):
+                            continue
+                        if entry.is_dir():
+                            pending.append((f"{folder}{entry.name}/", ancestors | {identity}))
+                        elif entry.is_file():
+                            names.append(encode(folder + entry.name))
+                        elif not os.path.exists(entry):  # A broken link fails when read.
+                            names.append(encode(folder + entry.name))
+                            dangling.append(folder + entry.name)
+            except LASTING as error:
+                raise _lasting(path, error) from None
+            if folder and found == len(names) + len(pending):
+                names.append(encode(folder))
+        return pack_names(sorted(names)) | {"stamps": pack_text([stamps, dangling])}
+
+    def _stamps(self, positions: list[int]) -> Iterable[str]:
+        return (_stamp(_status(f"{self._path}/{self.names[position]}")) for position in positions)
+
+    def read_at(self, position: int) -> bytes:
+        path = f"{self._path}/{self.names[position]}"
+        try:
+            descriptor = os.open(path, os.O_RDONLY)  # A file object makes twice the system calls.
+            try:
+                status = os.fstat(descriptor)
+                if status.st_size > MAX_MEMBER_BYTES:
+                    raise too_large(path, status.st_size)
+                if session := current_session():
+                    self._note(session, position, _stamp(status))
+                data = os.read(descriptor, status.st_size + 1)
+                while len(data) != status.st_size and (more := os.read(descriptor, 2**20)):
+                    data += more
+                return data
+            finally:
+                os.close(descriptor)
+        except LASTING as error:
+            raise _lasting(path, error) from None

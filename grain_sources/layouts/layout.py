@@ -1,0 +1,43 @@
+"""What a layout tells `vg.open` and `vg.convert`. docs/extending.md describes each part."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+from viewgrain.grain_sources.source import CatalogSource
+from viewgrain.grain_sources.stores.store import Store
+
+
+@dataclass(frozen=True)
+class Layout:
+    name: str
+    detect: Callable[[Store], bool] | None = None
+    open: Callable[..., Any] | None = None
+    """Takes a store, or the file of its `container`, and the options. `wanted_splits` is given if it is named."""
+    _: KW_ONLY
+    container: str | None = None
+    """The kind of file that it reads in place of a store."""
+    open_all: Callable[..., Any] | None = None
+    """Sees all the files that were given, before any is opened. It gives None unless they are its own."""
+    gather: Callable[[Sequence[Store]], Store | None] | None = None
+    """The one tree that several archives make, if they are the parts of a download in this layout."""
+    check_parts: Callable[[Sequence[CatalogSource], str], None] | None = None
+    """Raises if these sources cannot be laid end to end."""
+    restore: Callable[..., Any] | None = None
+    """Opens a converted dataset whose `about` has this name as a key, or as its `layout`. It takes the options."""
+    divide: Callable[[CatalogSource, Sequence[str], Sequence[int] | None, str], CatalogSource] | None = None
+    """Gives such a source the splits that are asked for, with `ttv`."""
+    always_extends: bool = False
+    """Whether converting more of the dataset extends an earlier conversion, even one without a limit."""
+    unread: Callable[[Store], str | None] | None = None
+    """A warning, if its files lie above split folders, where they are not read."""
+    implied_by: str | None = None
+    """An option that selects it."""
+    is_fallback: bool = False
+    """Whether nearly any tree fits it, so that wrapping folders and splits are looked for first."""
+    splits_come_first: bool = False
+    folders_are_classes: bool = False
+    holds_containers: bool = False
+    """Whether archives or HDF5 files may be among its own files, and are not the dataset's parts."""

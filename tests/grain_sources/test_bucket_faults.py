@@ -1,0 +1,303 @@
+"""Buckets, proxies and caches as they really are."""
+
+import datetime
+import errno
+import fcntl
+import gzip
+import ipaddress
+import os
+import pickle
+import shutil
+import ssl
+import threading
+
+import numpy as np
+import pytest
+
+import servers
+import viewgrain as vg
+from datasets import class_folders, write_lmdb, write_tar
+from servers import opened
+from support import assert_same, read_files, samples, take, write_files
+from viewgrain.grain_sources.files import access, retries, s3
+
+pytestmark = pytest.mark.usefixtures("offline", "cache")
+FILES, EXPECTED = class_folders()
+
+
+@pytest.fixture
+def waits(monkeypatch):
+    """The seconds that retries would have slept."""
+    slept = []
+    monkeypatch.setattr(retries, "time", type("Clock", (), {"sleep": slept.append}))
+    return slept
+
+
+def as_in_a_new_worker(source):
+    pickled = pickle.dumps(source)
+    access._clients.clear()
+    return pickle.loads(pickled)
+
+
+@pytest.mark.parametrize("scheme", ["http", "gs"])
+def test_an_outage_costs_seven_requests_and_they_are_counted(web, root, scheme, waits):
+    write_tar(root / "data.tar", FILES)
+    iterator = iter(vg.batches(vg.recipes.classification(opened(web, scheme, "data.tar"), size=8), 1, threads=0))
+    asked = []
+    web.fault = lambda path: asked.append(path) or 503
+    with pytest.raises(OSError, match=r"7 requests failed \(HTTP 503"):
+        next(iterator)
+    assert len(asked) == 7
+    faults = iter([503, 500])
+    web.fault = lambda path: next(faults, None)
+    next(iterator)
+    assert iterator.stats()["io_retries"] == 2
+
+
+@pytest.mark.parametrize("scheme", ["http", "gs", "s3"])
+def test_retry_after_is_honoured(web, root, scheme, waits):
+    write_tar(root / "data.tar", FILES)
+    faults = iter([(429, {"Retry-After": "7"}), (503, {"Retry-After": "Fri, 01 Jan 2999 00:00:00 GMT"}), 503])
+    web.fault = lambda path: next(faults, None)
+    assert_same(samples(opened(web, scheme, "data.tar")), EXPECTED)
+    assert list(map(int, waits)) == [7, 300, 0]
+
+
+@pytest.mark.parametrize("scheme", ["gs", "s3"])
+def test_access_that_is_limited_to_a_prefix(web, root, pictures, scheme):
+    shutil.copytree(pictures, root / "mine/photos")
+    options = web.gs_options if scheme == "gs" else servers.s3_options(web.url)
+    web.prefix = "mine/photos/"
+    assert repr(opened(web, scheme, "mine/photos")) == repr(vg.open(pictures))
+    with pytest.raises(OSError, match="access is denied"):
+        opened(web, scheme, "theirs")
+    web.prefix = "mine/out/"
+    converted = vg.convert(pictures, f"{scheme}://bucket/mine/out", workers=0, storage_options=options)
+    assert_same(samples(converted), samples(vg.open(pictures)))
+    web.fault = lambda path: 403 if path.endswith("manifest.json") else None  # Listed, so not merely absent.
+    with pytest.raises(OSError, match=r"manifest\.json: access is denied"):
+        opened(web, scheme, "mine/out")
+
+
+@pytest.mark.parametrize("scheme", ["gs", "s3"])
+def test_a_forbidden_write_is_not_retried(web, pictures, scheme, waits):
+    web.is_writable, options = False, web.gs_options if scheme == "gs" else servers.s3_options(web.url)
+    with pytest.raises(OSError, match="access is denied"):
+        vg.convert(pictures, f"{scheme}://bucket/out", workers=0, storage_options=options)
+    assert waits == []
+
+
+def test_a_tfds_target_on_gcs(web, root, pictures, tmp_path):
+    vg.convert(pictures, "gs://bucket/out", "tfds", workers=0, shard_size=9, storage_options=web.gs_options)
+    vg.convert(pictures, tmp_path / "local", "tfds", workers=0, shard_size=9)
+    assert read_files(root / "out") == read_files(tmp_path / "local")
+
+
+@pytest.mark.parametrize("transcodes", [True, False])
+@pytest.mark.parametrize("name", ["renders", "data.tar", "converted"])
+def test_gcs_objects_with_content_encoding_gzip(web, root, scenes, tmp_path, name, transcodes):
+    write = {
+        "renders": lambda path: shutil.copytree(min(scenes.iterdir()), path),
+        "data.tar": lambda path: write_tar(path, FILES),
+        "converted": lambda path: vg.convert(scenes, path, workers=0, first=5),
+    }
+    (tmp_path / "plain").mkdir()
+    write[name](tmp_path / "plain" / name)
+    write_files(root, {key: gzip.compress(data) for key, data in read_files(tmp_path / "plain").items()})
+    web.gzipped = "transcoded" if transcodes else "as stored"
+    assert_same(samples(as_in_a_new_worker(opened(web, "gs", name))), samples(vg.open(tmp_path / "plain" / name)))
+
+
+def test_a_redirect_is_remembered_until_it_fails(web, root):
+    write_tar(root / "data.tar", FILES)
+    with servers.serving(root) as front:
+        redirects, web.query = [], "signature=1"
+        front.fault = lambda path: redirects.append(path) or f"{web.url}{path}?{web.query}"
+        source = as_in_a_new_worker(vg.open(f"{front.url}/data.tar"))
+        assert_same(samples(source), EXPECTED)
+        assert len(redirects) == 1
+        web.query, front.latency = "signature=2", 0.05  # The first has expired, and twelve rows find that at once.
+        batch = take(vg.batches(vg.stream(source, [vg.transforms.Render()], train=False), 12, workers=0))[0]
+        np.testing.assert_array_equal(batch["image"], [each["image"] for each in EXPECTED])
+        assert len(redirects) == 2
+
+
+@pytest.mark.parametrize(("spelling", "login"), [("{}", None), ("http://me:p%40ss@{}", "Basic bWU6cEBzcw==")])
+def test_a_proxy_with_a_password_or_no_scheme(web, root, monkeypatch, spelling, login):
+    write_tar(root / "data.tar", FILES)
+    monkeypatch.setenv("http_proxy", spelling.format(web.url.removeprefix("http://")))
+    monkeypatch.setenv("no_proxy", "")
+    monkeypatch.setattr(access, "_clients", {})
+    assert_same(samples(vg.open("http://127.0.0.1:1/data.tar")), EXPECTED)
+    assert web.last_headers["Proxy-Authorization"] == login
+
+
+def test_one_400_does_not_leave_s3_reads_with_botocore(web, root):
+    write_tar(root / "data.tar", FILES)
+    source, agents, faults = opened(web, "s3", "data.tar"), [], iter([400])
+    web.fault = lambda path: agents.append("botocore" in web.last_headers["User-Agent"].lower()) or next(faults, None)
+    assert_same(samples(source), EXPECTED)
+    assert agents == [False, True, *[False] * 11]
+
+
+def test_s3_requests_go_to_the_buckets_regional_host(web, root):
+    """The server stands in as the proxy, so it sees the hosts, and nothing leaves the machine."""
+    write_tar(root / "data.tar", FILES)
+    options = servers.s3_options(None) | {"use_ssl": False, "requester_pays": True}
+    options["config_kwargs"] = {"proxies": {"http": web.url}}
+    moved = 301, {"x-amz-bucket-region": "eu-north-1"}
+    web.fault = lambda path: None if "eu-north-1" in web.last_headers["Host"] else moved
+    assert_same(samples(vg.open("s3://bucket/data.tar", storage_options=options)), EXPECTED)
+    last = web.last_headers
+    assert (last["Host"], last["x-amz-request-payer"]) == ("bucket.s3.eu-north-1.amazonaws.com", "requester")
+    assert "/eu-north-1/s3/" in last["Authorization"]
+    assert "botocore" not in last["User-Agent"].lower()
+
+
+@pytest.mark.parametrize("scheme", ["gs", "s3"])
+def test_a_failed_credential_look_up_does_not_leave_a_worker_anonymous(web, root, monkeypatch, scheme):
+    from gcsfs.credentials import GoogleCredentials
+    from google.oauth2.credentials import Credentials
+
+    def google_default(self):
+        if "AWS_ACCESS_KEY_ID" not in os.environ:
+            raise ValueError("The metadata server timed out.")
+        self.credentials = Credentials("dummy")
+
+    def provide_credentials(seconds=None):
+        monkeypatch.setenv("AWS_ACCESS_KEY_ID", "dummy")
+
+    monkeypatch.setattr(GoogleCredentials, "_connect_google_default", google_default)
+    monkeypatch.setattr(GoogleCredentials, "tokens", {})
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", servers.SECRET)
+    provide_credentials()
+    write_tar(root / "data.tar", FILES)
+    logins = []
+    web.fault = lambda path: logins.append(web.last_headers["Authorization"])
+    source = as_in_a_new_worker(vg.open(f"{scheme}://bucket/data.tar", storage_options={"endpoint_url": web.url}))
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
+    monkeypatch.setattr(retries, "time", type("Clock", (), {"sleep": provide_credentials}))
+    assert_same(samples(source), EXPECTED)
+    assert "AWS_ACCESS_KEY_ID" in os.environ
+    assert all("dummy" in login for login in logins)
+
+
+def test_s3fs_options_keep_their_meaning(web, root):
+    from aiobotocore.session import AioSession
+
+    write_tar(root / "data.tar", FILES)
+    session = AioSession()
+    session.set_credentials("fourth", "secret")
+    for options, key in [
+        ({"anon": True, "default_block_size": 99, "config_kwargs": {"connector_args": {}}}, None),
+        ({"username": "first", "password": "secret", "token": "token"}, "first"),
+        ({"client_kwargs": {"aws_access_key_id": "second", "aws_secret_access_key": "secret"}}, "second"),
+        ({"key": "third", "secret": "secret", "config_kwargs": {"signature_version": "s3"}}, "AWS third:"),
+        ({"session": session}, "fourth"),
+    ]:
+        source = vg.open("s3://bucket/data.tar", storage_options=options | {"endpoint_url": web.url})
+        assert_same(samples(source), EXPECTED)
+        assert key in web.last_headers["Authorization"] if key else "Authorization" not in web.last_headers
+        assert web.last_headers["X-Amz-Security-Token"] == options.get("token")
+    with pytest.raises(TypeError, match="secrit"):
+        vg.open("s3://bucket/data.tar", storage_options={"secrit": "x", "endpoint_url": web.url})
+
+
+def test_large_shards_go_to_s3_in_parts_with_the_extra_arguments(s3_server, tmp_path, monkeypatch):
+    options, client = s3_server
+    monkeypatch.setattr(s3, "_PART_BYTES", 5 * 2**20)
+    records = [{"noise": np.random.default_rng(seed).integers(0, 256, 2**21, np.uint8)} for seed in range(3)]
+    options = options | {"s3_additional_kwargs": {"ServerSideEncryption": "AES256"}}
+    source = vg.convert(records, "s3://bucket/parts", "tfds", workers=0, shard_size=3, storage_options=options)
+    assert_same(samples(source), records)
+    (shard,) = client.glob("bucket/parts/viewgrain-*")
+    about = client.call_s3("head_object", Bucket="bucket", Key=shard.removeprefix("bucket/"))
+    assert (about["ETag"][-3:], about["ServerSideEncryption"]) == ('-2"', "AES256")
+
+
+@pytest.mark.filterwarnings("ignore:Unverified HTTPS")
+def test_tls_with_a_certificate_of_ones_own(root, tmp_path):
+    from cryptography import x509
+    from cryptography.hazmat.primitives import hashes, serialization
+    from cryptography.hazmat.primitives.asymmetric import ec
+
+    key, name = ec.generate_private_key(ec.SECP256R1()), x509.Name.from_rfc4514_string("CN=loopback")
+    span = datetime.datetime(2020, 1, 1), datetime.datetime(2099, 1, 1)
+    host = x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address("127.0.0.1"))])
+    certificate = x509.CertificateBuilder(name, name, key.public_key(), 1, *span).add_extension(host, False)
+    pem, file = serialization.Encoding.PEM, tmp_path / "own.pem"
+    secret = key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
+    file.write_bytes(secret + certificate.sign(key, hashes.SHA256()).public_bytes(pem))
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(file)
+    write_tar(root / "data.tar", FILES)
+    with servers.serving(root, tls=context) as web:
+        assert_same(samples(opened(web, "http", "data.tar", storage_options={"ca_certs": str(file)})), EXPECTED)
+        for verify in (str(file), False):
+            options = {"client_kwargs": {"verify": verify}}
+            assert_same(samples(opened(web, "s3", "data.tar", storage_options=options)), EXPECTED)
+        for scheme in ("http", "gs", "s3"):
+            with pytest.raises(OSError, match="SSLError"):
+                opened(web, scheme, "data.tar")
+
+
+def numbers(root, format="arrayrecord", count=8):
+    records = [{"values": np.full(256, i, np.int32)} for i in range(count)]
+    vg.convert(records, root / "numbers", format, workers=0, shard_size=8)
+    return records
+
+
+@pytest.mark.parametrize("format", ["arrayrecord", "lmdb"])
+@pytest.mark.parametrize("leaves_a_trace", [True, False])
+def test_a_damaged_copy_of_a_sound_shard_is_fetched_again(web, root, cache, format, leaves_a_trace):
+    records = numbers(root, format)
+    assert_same(samples(opened(web, "http", "numbers")), records)
+    (copy,) = cache.glob("copies/*.copy")
+    data, before = copy.read_bytes(), copy.stat()
+    copy.write_bytes(data.replace(records[3]["values"].tobytes(), bytes(1024)))
+    assert copy.read_bytes() != data
+    os.utime(copy, ns=(0, 0 if leaves_a_trace else before.st_mtime_ns))
+    assert_same(samples(opened(web, "http", "numbers")), records)
+    assert copy.read_bytes() == data
+
+
+def test_a_cache_that_is_deleted_under_a_download(web, root, cache):
+    write_lmdb(root / "data", FILES)
+    once = iter([True])
+
+    def delete_the_cache(path):
+        if any(cache.glob("copies/*.part")) and next(once, False):
+            shutil.rmtree(cache)
+
+    web.fault = delete_the_cache
+    source = opened(web, "gs", "data")
+    assert next(once, "spent") == "spent"
+    shutil.rmtree(cache)
+    assert_same(samples(source), EXPECTED)
+
+
+def test_the_cache_under_the_locking_rules_of_nfs(web, root, monkeypatch):
+    def flock(file, operation, flock=fcntl.flock):
+        unfit = os.O_RDONLY if operation & fcntl.LOCK_EX else os.O_WRONLY
+        if fcntl.fcntl(file, fcntl.F_GETFL) & os.O_ACCMODE == unfit:
+            raise OSError(errno.EBADF, "Bad file descriptor")
+        flock(file, operation)
+
+    monkeypatch.setattr(fcntl, "flock", flock)
+    records = numbers(root, count=32)
+    monkeypatch.setenv("VIEWGRAIN_CACHE_SIZE", str(2 * max(path.stat().st_size for path in root.glob("*/shard-*"))))
+    for _ in range(2):
+        assert_same(samples(opened(web, "http", "numbers")), records)
+
+
+def test_the_next_shard_of_a_shard_local_order_is_fetched_ahead(web, root, cache):
+    numbers(root, count=64)
+    ds = vg.shard_local(vg.stream(opened(web, "http", "numbers"), []), 2, lanes=1, window=1)
+    batches = take(vg.batches(ds, 2, threads=0), 3)
+    for thread in threading.enumerate():
+        if thread.name == "viewgrain-ahead":
+            thread.join()
+    assert len({value // 8 for batch in batches for value in batch["values"][:, 0]}) == 1
+    assert len(list(cache.glob("copies/*.copy"))) == 2
+    web.fault = lambda path: 403
+    assert ds[8]["values"][0] // 8 != batches[0]["values"][0, 0] // 8
