@@ -21,12 +21,13 @@ from viewgrain.conversion.destination import Destination, keep
 from viewgrain.conversion.recode import Recode
 from viewgrain.conversion.shards import Job, Shard
 from viewgrain.conversion.writers import WRITERS
+from viewgrain.core.arrays import Array
 from viewgrain.core.codecs.jpeg import Jpeg
 from viewgrain.core.errors import DataError
 from viewgrain.core.fields.image import Image
 from viewgrain.core.serialising import content
 from viewgrain.grain_sources import opening
-from viewgrain.grain_sources.catalog import OF_STORAGE
+from viewgrain.grain_sources.catalog import OF_STORAGE, Catalog
 from viewgrain.grain_sources.files import paths
 from viewgrain.grain_sources.files.retries import Unreachable
 from viewgrain.grain_sources.files.session import Session
@@ -130,10 +131,10 @@ def convert(
                 _log.warning("%s already has %s records, and is left as it is.", target, f"{present:,}")
                 return opening.open(target)
             job = Job(source, place, format, recode, inputs[0] if inputs else None)
-            plan = _plan(source, shard_size)
+            plan, columns = _plan(source, shard_size), _columns(source.catalog)
             if codec and any(isinstance(f, Image) and isinstance(f.picture(), Jpeg) for f in source[0].values()):
                 _log.warning("codec='zstd' leaves JPEGs as they are. To decode those faster, use max_side.")
-            _finish(job, plan, _write_shards(job, plan, workers, scheduler, progress), limit is not None)
+            _finish(job, plan, _write_shards(job, plan, workers, scheduler, progress), columns, limit is not None)
     except Unreachable as error:
         raise Unreachable(f"{error} Then run it again: finished shards are kept.") from None
     except OSError as error:
@@ -195,7 +196,9 @@ def _write_shards(
     return [shards[number] for number in range(len(plan))]
 
 
-def _finish(job: Job, plan: list[range], shards: list[Shard], is_limited: bool) -> None:
+def _finish(
+    job: Job, plan: list[range], shards: list[Shard], listed: Mapping[str, Array | None], is_limited: bool
+) -> None:
     source, splits = job.source, job.source.splits
     written = [shard.part for shard in shards]
     parts, texts = written, dict[str, str]()
@@ -205,7 +208,7 @@ def _finish(job: Job, plan: list[range], shards: list[Shard], is_limited: bool) 
             tfds.merge(schema, shard.tfds_schema, shard.part.file)
         names = [next((n for n, spans in splits.items() if any(r.start in s for s in spans)), "train") for r in plan]
         parts, texts = tfds.describe(written, names, schema, source.class_names)
-    columns = _write_columns(job, np.concatenate([shard.labels for shard in shards]))
+    columns = _write_columns(job, np.concatenate([shard.labels for shard in shards]), listed)
     tables = _write_tables(job)
     fingerprint = source.fingerprint
     if not job.recode.is_lossless:
@@ -237,12 +240,22 @@ def _write_tables(job: Job) -> dict[str, Part]:
     return tables
 
 
-def _write_columns(job: Job, labels: Any) -> dict[str, Part]:
-    catalog, columns = job.source.catalog, {}
-    names = [name for name in catalog.columns if name not in OF_STORAGE]
-    for name in dict.fromkeys(["labels", *sorted(names, key=lambda name: name != "groups")]):
-        values = labels if name == "labels" and (labels >= 0).any() else catalog.column(name)
-        if values is not None and (name != "labels" or (values >= 0).any()):
+def _columns(catalog: Catalog) -> dict[str, Array | None]:
+    """All but the labels, which are taken from the records."""
+    names = sorted(
+        (name for name in catalog.columns if name not in ("labels", *OF_STORAGE)), key=lambda n: n != "groups"
+    )
+    columns = {name: catalog.column(name) for name in names}
+    for name, values in columns.items():
+        if values is not None and values.dtype.hasobject:
+            raise ValueError(f"The catalog's column {name!r} holds objects. Only numbers and text can be stored.")
+    return columns
+
+
+def _write_columns(job: Job, labels: Array, listed: Mapping[str, Array | None]) -> dict[str, Part]:
+    columns = {}
+    for name, values in {"labels": labels if (labels >= 0).any() else None, **listed}.items():
+        if values is not None:
             with job.destination.temporary() as temporary:
                 with temporary.open("wb") as file:
                     np.save(file, values, allow_pickle=False)

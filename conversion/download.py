@@ -62,6 +62,15 @@ class _Transfer:
         self._furthest = 0
 
     def run(self) -> None:
+        try:
+            self._fetch()
+        except Unreachable as error:
+            cause = str(error).removeprefix(f"{self._url}: ")
+            raise DataError(self._url, cause, "Run the command again: it resumes.") from None
+        except NotFound:
+            raise DataError(self._url, "the server says 404, no such file", "Check --base-url.") from None
+
+    def _fetch(self) -> None:
         if self._target.exists():
             with self._url.attempt(lambda client: self._request(client, {"Range": "bytes=0-0"})):
                 is_whole = self._is_whole(self._target)
@@ -77,12 +86,6 @@ class _Transfer:
                     raise DataError(self._url, "what arrived fails the server's checksum", "Run the command again.")
                 flush(self._partial)
                 self._partial.replace(self._target)
-            except Unreachable as error:
-                raise DataError(
-                    self._url, str(error).removeprefix(f"{self._url}: "), "Run the command again: it resumes."
-                ) from None
-            except NotFound:
-                raise DataError(self._url, "the server says 404, no such file", "Check --base-url.") from None
             finally:
                 if not self._partial.exists() or not self._partial.stat().st_size:
                     self._partial.unlink(missing_ok=True)

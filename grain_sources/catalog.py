@@ -156,6 +156,7 @@ class Catalog:
                 known = splits.setdefault(name, [])
                 begin = known.pop().start if known and known[-1].stop == start + span.start else start + span.start
                 known.append(range(begin, start + span.stop))
+        forms = {part.stored_form for part in parts}
         shared = [name for name in first.columns if all(name in part.columns for part in parts)]
         return Catalog(
             int(starts[-1]),
@@ -168,7 +169,7 @@ class Catalog:
             notes=tuple(dict.fromkeys(note for part in parts for note in part.notes))[:4],
             poses_as=first.poses_as,
             checks=tuple(check for part in parts for check in part.checks),
-            stored_form=first.stored_form if all(p.stored_form == first.stored_form for p in parts) else _refuse_joined,
+            stored_form=first.stored_form if len(forms) == 1 else _refuse_joined if len(forms - {None}) > 1 else None,
             is_foreign=any(part.is_foreign for part in parts),
             unsigned=frozenset().union(*(part.unsigned for part in parts)),
         )

@@ -169,7 +169,7 @@ class Detector:
     @property
     def _plainest(self) -> Layout:
         """It reads a tree's files, and gives its folders no meaning."""
-        return next(each for each in reversed(built_in().values()) if each.is_fallback)
+        return self.layouts[next(each.name for each in reversed(built_in().values()) if each.is_fallback)]
 
     def _read(self, store: Store) -> CatalogSource:
         if not any(store.names):
@@ -181,7 +181,9 @@ class Detector:
             and (splits := self._split_folders(store))
         ):
             return self._read_splits(store, splits)
-        fallbacks = (each for each in self._candidates() if self.layout or (each.is_fallback and _fits(each, store)))
+        # A replaced fallback keeps its turn.
+        in_turn = self._candidates() if self.layout else ({**built_in(), **self.added}).values()
+        fallbacks = (each for each in in_turn if self.layout or (each.is_fallback and _fits(each, store)))
         layout = layout or next(fallbacks, None)
         if layout is None or layout.detect is None:
             found = ", ".join(itertools.islice(store.names.children(), 4))

@@ -57,10 +57,11 @@ class Selection(CatalogSource):
         self._rows: Runs | None = None
         self._parent: CatalogSource | None = None
         self._kept: Runs | None = None  # Of the parent's records. None is all, and then their mirror images.
+        self._has_mirrors = False
         self._label_maps: Sequence[Array | None] = [None] * len(parts)
 
     @property
-    def title(self) -> str:
+    def repr_name(self) -> str:
         return "Joined" if self._parent is None else "Doubled" if self._kept is None else "Subset"
 
     @property
@@ -102,7 +103,7 @@ class Selection(CatalogSource):
         return view if table is None or label_of(view) < 0 else view.replace(label=table[label_of(view)])
 
     def name(self, index: int) -> str:
-        number, inner, mirrored = self._locate(index)
+        number, inner, mirrored = self._locate(range(len(self))[index])
         split = self._split_names[number]
         return (f"{split}/" if split else "") + self._parts[number].name(inner) + " (mirrored)" * mirrored
 
@@ -116,7 +117,7 @@ class Selection(CatalogSource):
 
     def only(self, fields: Collection[str]) -> CatalogSource:
         parts = tuple(part.only(fields) for part in self._parts)
-        if parts == self._parts:
+        if parts == self._parts or self._has_mirrors:  # Mirroring needs a picture.
             return self
         narrow = copy.copy(self)
         narrow._parts = parts
@@ -142,15 +143,16 @@ def subset(source: CatalogSource, kept: Sequence[range] | Array) -> CatalogSourc
 def doubled(source: CatalogSource) -> CatalogSource:
     """All records, then the mirror image of each."""
     selection = _selected(source, None)
+    selection._has_mirrors = True
     selection.read(len(source))  # If these records have no mirror image, say so now.
     return selection
 
 
 def _selected(source: CatalogSource, kept: Runs | None) -> Selection:
     selection, earlier = Selection([source], [None]), None
-    if isinstance(source, Selection) and (kept is not None or not _has_mirrors(source)):
+    if isinstance(source, Selection) and (kept is not None or not source._has_mirrors):
         selection, earlier = Selection(source._parts, source._split_names), source._rows
-        selection._label_maps = source._label_maps
+        selection._label_maps, selection._has_mirrors = source._label_maps, source._has_mirrors
     if earlier is None:
         selection._rows = kept
     elif kept is None:
@@ -160,10 +162,6 @@ def _selected(source: CatalogSource, kept: Runs | None) -> Selection:
     selection._parent, selection._kept = source, kept
     selection._length = 2 * len(source) if kept is None else len(kept)
     return selection
-
-
-def _has_mirrors(source: CatalogSource | None) -> bool:
-    return isinstance(source, Selection) and (source.title == "Doubled" or _has_mirrors(source._parent))
 
 
 def _as_part(part: CatalogSource, split: str | None, others_have_labels: bool) -> Catalog:

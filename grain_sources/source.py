@@ -8,7 +8,7 @@ import functools
 import operator
 from collections.abc import Callable, Collection, Iterator, Mapping
 from types import MappingProxyType
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Generic, Self, TypeVar, cast
 
 import numpy as np
 import xxhash
@@ -27,19 +27,36 @@ _FINGERPRINT_SAMPLES = 8
 _DERIVED = "derived by viewgrain"
 
 
+class _Kept(dict[Any, Any]):
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Kept, ()  # A subclass's own `__getstate__` does not know to leave it out.
+
+
 class _Derived(Generic[T]):
     """A property that a subclass or a user may assign. With `kept` it is worked out once in each process."""
 
     def __init__(self, work_out: Callable[[Any], T], kept: bool = True) -> None:
         self._work_out, self._kept, self.__doc__ = work_out, kept, work_out.__doc__
 
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
     def __get__(self, source: Any, owner: type | None = None) -> T:
         if source is None:
             return self  # type: ignore[return-value]
+        if self._name in vars(source):
+            return cast(T, vars(source)[self._name])
         if not self._kept:
             return self._work_out(source)
-        known: dict[Any, T] = vars(source).setdefault(_DERIVED, {})
-        return known[self] if self in known else known.setdefault(self, self._work_out(source))
+        known: dict[str, T] = vars(source).setdefault(_DERIVED, _Kept())
+        return known[self._name] if self._name in known else known.setdefault(self._name, self._work_out(source))
+
+    def __set__(self, source: Any, value: T) -> None:
+        vars(source)[self._name] = value
+
+    def __delete__(self, source: Any) -> None:
+        vars(source).pop(self._name, None)
+        vars(source).get(_DERIVED, {}).pop(self._name, None)
 
 
 class Source(abc.ABC):
@@ -119,7 +136,7 @@ class Source(abc.ABC):
 
     def __repr__(self) -> str:
         # Grain's DataLoader keeps this in its states.
-        title = self.title if isinstance(self, CatalogSource) else type(self).__name__
+        title = self.repr_name if isinstance(self, CatalogSource) else type(self).__name__
         return f"{title}(layout={self.layout!r}, records={len(self)}, data={self.fingerprint!r})"
 
 
@@ -155,11 +172,13 @@ class CatalogSource(Source, Catalogued):
     def amended(self, **changes: Any) -> Self:
         """A copy with `Catalog.amended`'s changes, which must pickle."""
         other = copy.copy(self)
-        other._amendments = (*self._amendments, changes)
+        vars(other).update({_DERIVED: _Kept(), "_amendments": (*self._amendments, changes)})
+        if "layout" in changes:  # Its class may name another.
+            vars(other)["layout"] = changes["layout"]
         return other
 
     @property
-    def title(self) -> str:
+    def repr_name(self) -> str:
         return type(self).__name__
 
     def read_rows(self, indices: Array) -> dict[str, Any] | None:

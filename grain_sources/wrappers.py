@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, cast
 
 import numpy as np
 
+from viewgrain.core.arrays import Array
 from viewgrain.core.fields.raster import Raster
 from viewgrain.core.view import View
-from viewgrain.grain_sources.catalog import Catalog, Splits
+from viewgrain.grain_sources.catalog import Catalog
 from viewgrain.grain_sources.source import CatalogSource, Source
 
 _STATED: tuple[str, ...] = ("layout", "class_names", "group_names", "splits", "labels", "groups")
@@ -64,71 +65,107 @@ class InMemory(Rewritten):
 
 
 class _Adapted(CatalogSource):
-    """A user's `Source`, or any sequence of views or dicts. It is never changed, and its attributes show through."""
+    """Any sequence of views or dicts."""
 
     def __init__(self, items: Any) -> None:
-        self._adapted = items
-
-    def __getattr__(self, name: str) -> Any:
-        items = vars(self).get("_adapted")
-        if name.startswith("__") or not isinstance(items, Source):
-            raise AttributeError(f"The source has no attribute {name!r}.")
-        return getattr(items, name)
-
-    @property
-    def title(self) -> str:
-        return type(self._adapted if isinstance(self._adapted, Source) else self).__name__
+        self._items = items
 
     def describe(self) -> Catalog:
-        items, is_source = self._adapted, isinstance(self._adapted, Source)
-        names = _STATED if is_source else _STATED[1:]
-        if is_source and "labels" not in vars(items) and type(items).labels is Source.labels:
-            names = tuple(name for name in names if name != "labels")  # That would read every record.
-        slots = items.background_slots if is_source else None
-        return Catalog(
-            len(self),
-            about={} if slots is None else {"background_slots": slots},
-            is_foreign=type(items) not in (list, tuple),
-            unsigned=frozenset(["labels"] if is_source else ["labels", "groups"]),
-        ).amended(**_stated(items, names))
+        """Such an object's `labels` or `splits` may mean anything, so only its groups are taken."""
+        catalog = Catalog(len(self), is_foreign=type(self._items) not in (list, tuple), unsigned=frozenset(["groups"]))
+        return catalog.amended(**_stated(self._items, ("groups", "group_names")))
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    def read(self, index: int) -> View:
+        item = self._items[index]
+        if not isinstance(item, Mapping):
+            raise TypeError(f"Record {index} is a {type(item).__name__}; it must be a vg.View or a dict.")
+        return item if isinstance(item, View) else View(item)
+
+
+class _Own(CatalogSource):
+    """A user's `Source`, whose own attributes show through."""
+
+    def __init__(self, source: Source) -> None:
+        vars(self)["__wrapped__"] = source
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(self.__wrapped__, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if hasattr(CatalogSource, name):
+            super().__setattr__(name, value)
+        else:
+            setattr(self.__wrapped__, name, value)
+
+    @property
+    def repr_name(self) -> str:
+        return type(self.__wrapped__).__name__
+
+    def __repr__(self) -> str:
+        own = self.__wrapped__
+        return super().__repr__() if type(own).__repr__ == vars(Source)["__repr__"] else repr(own)
+
+    def describe(self) -> Catalog:
+        own, slots = self.__wrapped__, self.__wrapped__.background_slots
+        about = {} if slots is None else {"background_slots": slots}
+        catalog = Catalog(len(self), about=about, is_foreign=True, unsigned=frozenset(["labels"]))
+        return catalog.amended(**_stated(own, _overridden(own)))
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        return self._adapted.fingerprint if isinstance(self._adapted, Source) else super().fingerprint
+        return str(self.__wrapped__.fingerprint)
 
     def __len__(self) -> int:
-        return len(self._adapted)
+        return len(self.__wrapped__)
+
+    def __getitem__(self, index: int) -> View:
+        return cast(View, self.__wrapped__[index])
 
     def name(self, index: int) -> str:
-        return self._adapted.name(index) if isinstance(self._adapted, Source) else str(index)
+        return str(self.__wrapped__.name(index))
 
     def read(self, index: int) -> View:
-        item = self._adapted[index]
-        if isinstance(item, View) or isinstance(self._adapted, Source):
-            return cast(View, item)
-        if not isinstance(item, Mapping):
-            raise TypeError(f"Record {index} is a {type(item).__name__}; it must be a vg.View or a dict.")
-        return View(item)
+        return cast(View, self.__wrapped__.read(index))
+
+
+def _overridden(source: Source) -> list[str]:
+    """The attributes that were assigned, or that a class from outside the package defines."""
+    owners = [source, *(each for each in type(source).__mro__ if not each.__module__.startswith("viewgrain."))]
+    return [name for name in _STATED if any(name in vars(owner) for owner in owners)]
+
+
+def _numbers(items: Any, name: str, rows: Array | slice = slice(None)) -> Array | None:
+    """None if the attribute holds something other than a number for each record."""
+    with contextlib.suppress(ValueError):
+        if (column := np.asarray(getattr(items, name, None))).shape == (len(items),) and column.dtype.kind in "iuf":
+            return column[rows]
+    return None
 
 
 def _stated(items: Any, names: Iterable[str]) -> dict[str, Any]:
-    """What these attributes say, as changes to a catalog. One that holds something else is the user's own affair."""
+    """What these attributes say, as changes to a catalog."""
     changes: dict[str, Any] = {"columns": {}}
     for name in names:
-        value = getattr(items, name, None)
-        if name in ("labels", "groups"):
-            with contextlib.suppress(TypeError, ValueError):
-                if (column := np.asarray(value)).shape == (len(items),) and column.dtype.kind in "iu":
-                    changes["columns"][name] = column
+        if name == "labels":  # That may take long.
+            changes["columns"][name] = functools.partial(_numbers, items, name)
+        elif name == "groups":
+            if (groups := _numbers(items, name)) is not None:
+                changes["columns"][name] = groups
         elif name == "splits":
-            spans = value.values() if isinstance(value, Mapping) else [None]
-            if all(isinstance(each, Sequence) and all(isinstance(span, range) for span in each) for each in spans):
-                changes[name] = dict(cast(Splits, value))
-        elif name == "layout":
-            changes[name] = value
-        elif isinstance(value, list | tuple | np.ndarray):
-            changes[name] = tuple(map(str, value))
+            changes[name] = {split: list(_runs(spans)) for split, spans in items.splits.items()}
+        elif (value := getattr(items, name, None)) is not None:
+            changes[name] = value if name == "layout" else tuple(value)
     return changes
+
+
+def _runs(spans: Iterable[range]) -> Iterator[range]:
+    for span in spans:
+        yield from [span] if span.step == 1 else (range(index, index + 1) for index in span)
 
 
 def as_source(items: Any) -> CatalogSource:
@@ -136,6 +173,9 @@ def as_source(items: Any) -> CatalogSource:
     if not (hasattr(items, "__len__") and hasattr(items, "__getitem__")):
         raise TypeError(f"A source needs len() and [i]; got a {type(items).__name__}.")
     if not isinstance(items, CatalogSource):
-        return _Adapted(items)
-    assigned = [name for name in _STATED if name in vars(items)]
-    return items.amended(**_stated(items, assigned)) if assigned else items
+        return _Own(items) if isinstance(items, Source) else _Adapted(items)
+    names = _overridden(items)
+    source = items.amended(**_stated(items, names)) if names else items
+    if "labels" in names:
+        source.fingerprint = items.fingerprint
+    return source

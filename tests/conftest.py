@@ -3,6 +3,7 @@ import os
 import pytest
 
 from viewgrain.grain_sources.files import access
+from viewgrain.grain_sources.layouts import registry
 
 # Before JAX starts. Worker processes and subprocesses inherit these.
 os.environ["JAX_PLATFORMS"] = "cpu"
@@ -22,6 +23,11 @@ def _private_index_cache(tmp_path_factory):
 def _no_address_of_an_earlier_test():
     """While any is alive, batching reads one more sample, to see whether it is remote."""
     access._accesses.clear()
+
+
+@pytest.fixture(autouse=True)
+def _no_layout_outlives_its_test(monkeypatch):
+    monkeypatch.setattr(registry, "_registered", {})
 
 
 @pytest.fixture(scope="session")

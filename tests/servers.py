@@ -212,6 +212,7 @@ def moto():
     client = S3FileSystem(use_listings_cache=False, **options)
     client.mkdir("bucket")
     yield options, client
+    client.rm("bucket", recursive=True)  # Moto's buckets belong to the process, and outlive the server.
     server.stop()
 
 

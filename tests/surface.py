@@ -13,7 +13,7 @@ from viewgrain.grain_sources.stores.store import Store
 from viewgrain.pipeline.batches import BatchIterator
 
 # These serve the package's own machinery, and may change.
-INTERNAL = {"warped", "depths", "once", "outline", "folder", "manifest", "title", "handle", "damage", "stamp"}
+INTERNAL = {"warped", "depths", "once", "outline", "folder", "manifest", "repr_name", "handle", "damage", "stamp"}
 INTERNAL |= {"markers", "matching", "used", "header", "inputs", "is_foreign", "unsigned", "shards", "doubled"}
 # So do a field's members, but for these.
 OF_FIELDS = {"background", "data", "exif", "origin", "scale", "size", "xy", "xyxy"}

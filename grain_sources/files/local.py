@@ -13,6 +13,8 @@ import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, Self, TypeVar
 
+import xxhash
+
 from viewgrain.core.arrays import Array
 from viewgrain.core.errors import DataError
 from viewgrain.core.limits import MAX_MEMBER_BYTES
@@ -25,6 +27,9 @@ from viewgrain.grain_sources.files.retries import LASTING
 from viewgrain.grain_sources.files.session import current_session
 
 T = TypeVar("T")
+
+_SAMPLE_BYTES = 4096
+_LEAST_MAPPED_BYTES = 2**20  # A map holds a descriptor.
 
 
 def _lasting(path: str, error: OSError) -> DataError:
@@ -58,9 +63,12 @@ class _Descriptor:
         except LASTING as error:
             raise _lasting(path, error) from None
         weakref.finalize(self, os.close, self.number).atexit = False
-        self.status = os.fstat(self.number)
-        if not stat.S_ISREG(self.status.st_mode):
+        if not stat.S_ISREG(os.fstat(self.number).st_mode):
             raise DataError(path, "this is not a regular file", "Give a file that can be read at any offset.")
+
+    def sample(self, size: int) -> int:
+        starts = {max(0, size - _SAMPLE_BYTES) * part // 3 for part in range(4)}
+        return xxhash.xxh3_64_intdigest(b"".join(os.pread(self.number, _SAMPLE_BYTES, at) for at in sorted(starts)))
 
 
 class _Version(NamedTuple):
@@ -69,6 +77,7 @@ class _Version(NamedTuple):
     inode: int
     touched: int
     stamp: str
+    sample: int | None
 
 
 class LocalFile(File):
@@ -103,25 +112,33 @@ class LocalFile(File):
     def listing(self) -> Listing:
         return _Tree(str(self))
 
-    def _check(self, now: os.stat_result) -> _Version:
-        """Some network mounts renumber inodes, and `chmod` moves the change time, so either alone proves nothing."""
-        known = self._version
+    def _check(self, descriptor: _Descriptor | None = None) -> _Version:
+        """Some network mounts renumber inodes, and `chmod` moves the change time, so either alone proves nothing.
+
+        Then a few blocks decide, since some tools give every file they write one modification time.
+        """
+        now, known = os.fstat(descriptor.number) if descriptor else _status(self), self._version
+        seen = now.st_size, now.st_mtime_ns, now.st_ino, now.st_ctime_ns
+        if known is not None and known[:4] == seen:
+            return known
+        sample = None if self.expected_checksum else (descriptor or _Descriptor(self)).sample(now.st_size)
         if known is not None:
-            is_replaced = now.st_ino != known.inode and now.st_ctime_ns != known.touched
-            if now.st_size == known.size and now.st_mtime_ns == known.modified and not is_replaced:
-                return known
-            if self.expected_checksum is None or self.at(self).checksum() != self.expected_checksum:
+            is_same = known[:2] == seen[:2] and (known.inode == seen[2] or known.touched == seen[3])
+            if not ((is_same and sample == known.sample) or self._has_its_checksum()):
                 raise changed(self)
-        self._version = _Version(now.st_size, now.st_mtime_ns, now.st_ino, now.st_ctime_ns, _stamp(now))
+        self._version = _Version(*seen, known.stamp if known else _stamp(now), sample)
         return self._version
+
+    def _has_its_checksum(self) -> bool:
+        return self.expected_checksum is not None and self.at(self).checksum() == self.expected_checksum
 
     @property
     def size(self) -> int:
-        return (self._version or self._check(_status(self))).size
+        return (self._version or self._check()).size
 
     @property
     def stamp(self) -> str:
-        return (self._version or self._check(_status(self))).stamp
+        return (self._version or self._check()).stamp
 
     @functools.cached_property
     def _descriptor(self) -> Handle[_Descriptor]:
@@ -137,7 +154,7 @@ class LocalFile(File):
                 pieces.append(
                     os.pread(descriptor.number, count, offset) if 0 <= offset <= size - count <= size else b""
                 )
-            self._check(os.fstat(descriptor.number))  # `cp` writes into the file that is open.
+            self._check(descriptor)  # `cp` writes into the file that is open.
         except (OSError, DataError):
             self._descriptor.drop()
             raise
@@ -147,16 +164,17 @@ class LocalFile(File):
 
     def mapped(self) -> memoryview:
         descriptor = _Descriptor(self)
-        size = self._check(descriptor.status).size
-        return memoryview(mmap.mmap(descriptor.number, size, access=mmap.ACCESS_READ) if size else b"")
+        if (size := self._check(descriptor).size) < _LEAST_MAPPED_BYTES:
+            return memoryview(os.pread(descriptor.number, size, 0))
+        return memoryview(mmap.mmap(descriptor.number, size, access=mmap.ACCESS_READ))
 
     def handle(self, opener: Callable[..., T], *arguments: Any) -> Handle[T]:
         return Handle(self._opened, opener, *arguments)
 
     def _opened(self, opener: Callable[..., T], *arguments: Any) -> T:
-        self._check(_Descriptor(self).status)
+        self._check(_Descriptor(self))
         resource = opener(self, *arguments)
-        self._check(_status(self))
+        self._check()
         return resource
 
 

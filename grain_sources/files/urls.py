@@ -164,7 +164,7 @@ class Url(File):
     def _fetch(self, start: int, count: int | None, size: int | None, is_version: Callable[[str], bool]) -> bytes:
         headers = {} if count is None or count == size else {"Range": f"bytes={start}-{start + count - 1}"}
 
-        def request(client: Client) -> bytes:
+        def fetch(client: Client) -> bytes:
             with client.get(self.address(), headers) as reply:
                 is_resized = None not in (size, reply.size) and size != reply.size and not reply.is_packed
                 if is_resized or (reply.version and not is_version(reply.version)):
@@ -179,6 +179,14 @@ class Url(File):
             if not headers:
                 self.known = self.known or Facts(len(data), reply.version, reply.is_packed)
             return data
+
+        def request(client: Client) -> bytes:
+            try:
+                return fetch(client)
+            except (DataError, Unreachable):
+                if not self.access.learned.pop(self.address().text, None):
+                    raise
+            return fetch(client)  # A redirect led to something else, such as a maintenance page.
 
         return waiting_for(lambda: self.attempt(request))
 

@@ -34,9 +34,18 @@ def register_layout(name: str, *, detect: Callable[[Store], bool], open: Callabl
             picklable sequence of `View`s.
         **hooks: Any of the others that docs/extending.md lists.
     """
-    layout = Layout(name, detect, open, **{"holds_containers": True, **hooks})
+    layout = _from_outside(name, detect, open, hooks)
     _registered.pop(name, None)
     _registered[name] = layout
+
+
+def _from_outside(name: str, detect: Any, open: Any, hooks: Mapping[str, Any]) -> Layout:
+    """One that replaces a layout of ours keeps its part in detection."""
+    replaced = built_in().get(name, Layout(name))
+    kept = {
+        key: getattr(replaced, key) for key in ("implied_by", "is_fallback", "splits_come_first", "folders_are_classes")
+    }
+    return Layout(name, detect, open, **{"holds_containers": True, **kept, **hooks})
 
 
 @functools.cache
@@ -52,7 +61,7 @@ def _installed() -> dict[str, Layout]:
         try:
             module = entry.load()
             hooks = {f.name: getattr(module, f.name) for f in dataclasses.fields(Layout)[3:] if hasattr(module, f.name)}
-            layouts[entry.name] = Layout(entry.name, module.detect, module.open, **{"holds_containers": True, **hooks})
+            layouts[entry.name] = _from_outside(entry.name, module.detect, module.open, hooks)
         except Exception as error:  # noqa: BLE001 (Another package's fault must not stop every dataset from opening.)
             warn(entry.value, f"the layout {entry.name!r} is left out, since it does not load ({error!r}).")
     return layouts

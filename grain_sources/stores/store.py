@@ -66,7 +66,7 @@ class Store(abc.ABC):
 
     def beside(self, name: str) -> File:
         """A path in the folder that holds this folder or archive."""
-        return self.origin.at(posixpath.dirname(self.path.partition(": ")[0])).child(name)
+        return self.origin.at(posixpath.dirname(self.path if self.kind == "directory" else self.origin)).child(name)
 
     def cached(self, key: str, build: Callable[[], Mapping[str, Array]], stamp: str = "") -> Index:
         """The one-dimensional arrays from `build`, kept on disk until this store's names or `stamp` change."""

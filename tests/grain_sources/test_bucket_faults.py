@@ -122,6 +122,14 @@ def test_a_redirect_is_remembered_until_it_fails(web, root):
         assert len(redirects) == 2
 
 
+def test_a_passing_redirect_to_another_page_is_not_remembered(web, root):
+    write_tar(root / "data.tar", FILES)
+    (root / "maintenance.txt").write_text("Back soon.")
+    source, faults = opened(web, "http", "data.tar"), iter([f"{web.url}/maintenance.txt", "no ranges"])
+    web.fault = lambda path: next(faults, None)
+    assert_same(samples(source), EXPECTED)
+
+
 @pytest.mark.parametrize(("spelling", "login"), [("{}", None), ("http://me:p%40ss@{}", "Basic bWU6cEBzcw==")])
 def test_a_proxy_with_a_password_or_no_scheme(web, root, monkeypatch, spelling, login):
     write_tar(root / "data.tar", FILES)

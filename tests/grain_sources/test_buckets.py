@@ -270,7 +270,7 @@ def test_secrets_stay_out_of_everything_that_is_shown_or_kept(web, root, s3_serv
         with pytest.raises((OSError, vg.DataError)) as caught:
             samples(source)
         shown += traceback.format_exception(caught.value)
-    kept = [*s3[1].cat("bucket/secret", recursive=True, on_error="omit").values(), *read_files(cache).values()]
+    kept = [*s3_server[1].cat("bucket/secret", recursive=True, on_error="omit").values(), *read_files(cache).values()]
     assert len(kept) > 5
     assert servers.SECRET not in "".join(shown)
     assert servers.SECRET.encode() not in b"".join(kept)

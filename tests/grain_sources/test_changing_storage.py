@@ -79,7 +79,9 @@ def test_nor_is_one_that_is_overwritten_while_it_is_open(tmp_path, kind):
     os.utime(file, (0, 0))
     source = vg.open(file)
     assert_same(samples(source), EXPECTED)
+    time.sleep(0.02)  # A tick of the file system's clock.
     shutil.copyfile(CONTAINERS[kind](tmp_path / "new", range(11, -1, -1)), file)
+    os.utime(file, (0, 0))  # As a reproducible build does.
     with pytest.raises(vg.DataError, match="changed since it was opened"):
         samples(source)
 

@@ -107,3 +107,9 @@ def test_any_chain_of_selections_equals_the_same_on_a_list(tmp_path):
         assert source.labels.tolist() == [row[1] for row in expected]
         where = {index: name for name, spans in source.splits.items() for span in spans for index in span}
         assert where == dict(enumerate(row[2] for row in expected))
+
+
+def test_a_mirrored_source_gives_fields_that_are_no_pictures(tmp_path):
+    records = object_data.scenes(STEM, 2)
+    source = vg.open(object_data.write_port_file(tmp_path / f"{STEM}.hdf5", records), xflip=True)
+    np.testing.assert_array_equal(vg.stream(source, [T.Select("x")], train=False)[3]["x"], records[1]["x"])

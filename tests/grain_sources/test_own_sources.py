@@ -5,6 +5,7 @@ import os
 import pickle
 import re
 
+import cloudpickle
 import numpy as np
 import pytest
 
@@ -14,11 +15,6 @@ from support import ROOT, assert_same, take, viewgrain, write_files
 from viewgrain import transforms as T
 from viewgrain.grain_sources import Catalog, CatalogSource, Source
 from viewgrain.grain_sources.layouts import registry
-
-
-@pytest.fixture(autouse=True)
-def _no_layout_outlives_its_test(monkeypatch):
-    monkeypatch.setattr(registry, "_registered", {})
 
 
 class Own(Source):
@@ -96,6 +92,49 @@ def test_a_ducks_attributes_of_another_meaning_are_left_alone(tmp_path):
         labels, groups, splits, class_names = {"cat": 0}, ["x"], 0.8, None
 
     assert vg.convert(Duck(Own()), tmp_path / "out", workers=0).labels.tolist() == [0, 1] * 4
+    Duck.labels = np.arange(100, 108)
+    assert opened_as_layout(tmp_path, Duck(Own())).labels.tolist() == [0, 1] * 4
+
+
+def test_a_subclasss_own_special_methods_still_count(tmp_path):
+    class Special(Source):
+        scale, splits = 1, {"even": [range(0, 6, 2)]}
+
+        def __len__(self):
+            return 6
+
+        def read(self, index):
+            return vg.View(label=self.scale * index)
+
+        def __getitem__(self, index):
+            return {"mine": index}
+
+        def __getstate__(self):
+            return dict(vars(self))
+
+        def __repr__(self):
+            return "Special(v1)"
+
+    own = Special()
+    assert own.labels.tolist() == cloudpickle.loads(cloudpickle.dumps(own)).labels.tolist() == list(range(6))
+    source = opened_as_layout(tmp_path, own)
+    assert (repr(source), source[2], source.__wrapped__) == ("Special(v1)", {"mine": 2}, own)
+    source.scale = 10
+    assert [view["label"] for view in opened_as_layout(tmp_path, own, split="even")] == [0, 20, 40]
+
+
+def test_a_subclass_of_a_converted_source_keeps_its_overrides(pictures, tmp_path):
+    class Grouped(vg.grain_sources.ArrayRecordSource):
+        groups = property(lambda self: np.arange(23) // 2)
+
+    vg.convert(pictures, tmp_path / "first", workers=0)
+    assert vg.convert(Grouped(tmp_path / "first"), tmp_path / "next", limit=4).groups.tolist() == [0, 0, 1, 1]
+    assert opened_as_layout(tmp_path, Grouped(tmp_path / "first")).layout == "own"
+
+
+def test_a_replaced_fallback_is_still_tried_last(scenes, pictures):
+    vg.register_layout("class_folders", detect=lambda store: True, open=Own)
+    assert (vg.open(scenes).layout, len(vg.open(pictures))) == ("shapenet", 8)
 
 
 def manuals_posed_layout():

@@ -74,7 +74,7 @@ def open_objects(
 
 def _list_beside(store: Store) -> File:
     """LN3Diff keeps `car_train_list.txt` beside `car_train`. It says nothing of `car_test`."""
-    name = os.path.basename(store.path.partition(": ")[0]).partition(".")[0]
+    name = os.path.basename(store.path if store.kind == "directory" else store.origin).partition(".")[0]
     return store.beside(f"{name.partition('_')[0]}_{split_in(name) or 'train'}_list.txt")
 
 
