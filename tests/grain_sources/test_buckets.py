@@ -275,7 +275,7 @@ def test_secrets_stay_out_of_everything_that_is_shown_or_kept(web, root, s3_serv
     assert servers.SECRET not in "".join(shown)
     assert servers.SECRET.encode() not in b"".join(kept)
     with pytest.raises(ValueError, match="Say whom storage_options are for"):
-        vg.convert(address, "s3://bucket/secret", storage_options=s3[0])
+        vg.convert(address, "s3://bucket/secret", storage_options=s3_server[0])
 
 
 def test_a_redirect_is_followed_without_the_keys(web, root):
