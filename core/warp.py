@@ -18,6 +18,7 @@ class Border(NamedTuple):
 
     box: Box
     fill: Colour
+    mask_fill: float = 0
 
 
 class Warp(NamedTuple):
@@ -36,13 +37,13 @@ class Warp(NamedTuple):
     borders: tuple[Border, ...] = ()
 
     @classmethod
-    def window(cls, source: Size, box: Box, size: Size, fill: Colour = BLACK) -> Warp:
+    def window(cls, source: Size, box: Box, size: Size, fill: Colour = BLACK, mask_fill: float = 0) -> Warp:
         """Shows `box` at `size`. The box may be fractional, reversed, or reach outside the source."""
         (x0, y0, x1, y1), (height, width) = box, source
         sx, sy = size[1] / (x1 - x0), size[0] / (y1 - y0)
         warp = cls(source, size, sx, sy, -x0 * sx, -y0 * sy)
         if not (0 <= x0 <= width and 0 <= x1 <= width and 0 <= y0 <= height and 0 <= y1 <= height):
-            return warp._replace(borders=(Border(warp.box((0, 0, width, height)), fill),))
+            return warp._replace(borders=(Border(warp.box((0, 0, width, height)), fill, mask_fill),))
         return warp
 
     @classmethod
@@ -56,7 +57,7 @@ class Warp(NamedTuple):
     def then(self, step: Warp) -> Warp:
         borders = step.borders
         if self.borders:
-            borders = (*(Border(step.box(box), fill) for box, fill in self.borders), *borders)
+            borders = (*(border._replace(box=step.box(border.box)) for border in self.borders), *borders)
         return Warp(
             self.source,
             step.size,
@@ -81,7 +82,7 @@ class Warp(NamedTuple):
     def covered(self, *borders: Border) -> tuple[int, int, int, int]:
         """The output pixels (x0, y0, x1, y1) whose centres lie inside all of `borders`."""
         x0, y0, (y1, x1) = 0, 0, self.size
-        for box, _ in borders:
+        for box, _, _ in borders:
             left, top, right, bottom = (math.ceil(edge - 0.5 - EPSILON) for edge in box)
             x0, y0, x1, y1 = max(x0, left), max(y0, top), min(x1, right), min(y1, bottom)
         return x0, y0, max(x0, x1), max(y0, y1)

@@ -31,6 +31,10 @@ class Catalog:
             rows of `world_from_camera`) and `shards` (a number that it shares with the rest of its file).
         about: Facts about the whole dataset, as JSON.
         notes: Advice for `viewgrain info`.
+        files: Gives the files that the layout reads, under "", and those that it passes over, under its reason.
+            They are positions from `store.in_top`. `vg.open` warns of the rest.
+        doubts: Signs that the data is not what its layout takes it for. `vg.open` warns of them, unless `layout=`.
+        account: What `vg.open` made of every file, as JSON.
         poses_as: How the files give poses, before the layout converted them.
         corrections: The options of `vg.open` that have corrected poses or depth, for each time that any did.
         checks: For `viewgrain check`: each reads whole files, and reports those that are damaged.
@@ -51,6 +55,9 @@ class Catalog:
     splits: Splits = dataclasses.field(default_factory=dict)
     about: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     notes: tuple[str, ...] = ()
+    files: Callable[[], Mapping[str, Array]] | None = None
+    doubts: tuple[str, ...] = ()
+    account: Mapping[str, Any] | None = None
     poses_as: tuple[str, str] = ("world_from_camera", "opencv")
     corrections: tuple[Mapping[str, Any], ...] = ()
     checks: tuple[Callable[[], Iterable[DataError]], ...] = ()
@@ -86,11 +93,9 @@ class Catalog:
         def splits() -> Iterator[tuple[str, list[range]]]:
             kept = origin(np.arange(length if self.splits else 0))
             for name, spans in self.splits.items():
-                inside = np.zeros(length + 2, bool)
-                for span in spans:
-                    inside[1:-1] |= (kept >= span.start) & (kept < span.stop)
-                if len(edges := np.flatnonzero(np.diff(inside))):
-                    yield name, [range(*pair) for pair in edges.reshape(-1, 2).tolist()]
+                starts, stops = np.sort([span.start for span in spans]), np.sort([span.stop for span in spans])
+                if inside := spans_of(starts.searchsorted(kept, "right") > stops.searchsorted(kept, "right")):
+                    yield name, inside
 
         form = self.stored_form
         return dataclasses.replace(
@@ -182,6 +187,11 @@ def renumbering(names: tuple[str, ...], union: tuple[str, ...]) -> Array | None:
         return None
     number = {name: i for i, name in enumerate(union)}
     return np.array([*map(number.get, names), -1], np.int32)
+
+
+def spans_of(is_inside: Array) -> list[range]:
+    edges = np.flatnonzero(np.diff(is_inside, prepend=False, append=False))
+    return [range(*pair) for pair in edges.reshape(-1, 2).tolist()]
 
 
 def each_row(value: object, rows: Array) -> Array:

@@ -8,16 +8,17 @@ import itertools
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from viewgrain.core.errors import DataError, warn
+from viewgrain.core.errors import DataError
+from viewgrain.grain_sources.account import Ledger, Reading
 from viewgrain.grain_sources.catalog import each_row
 from viewgrain.grain_sources.corrections import Corrections
 from viewgrain.grain_sources.files.file import File
 from viewgrain.grain_sources.files.names import is_picture
-from viewgrain.grain_sources.layouts import registry
-from viewgrain.grain_sources.layouts.images.pictures import is_paperwork
+from viewgrain.grain_sources.layouts import registry, split_lists
+from viewgrain.grain_sources.layouts.images.pictures import PictureFiles, is_paperwork
 from viewgrain.grain_sources.layouts.layout import Layout
 from viewgrain.grain_sources.layouts.registry import built_in, owner
 from viewgrain.grain_sources.layouts.splits import is_split_folder, split_in
@@ -27,9 +28,8 @@ from viewgrain.grain_sources.selection import joined
 from viewgrain.grain_sources.source import CatalogSource
 from viewgrain.grain_sources.stores.store import Store
 from viewgrain.grain_sources.stores.union import UnionStore
+from viewgrain.grain_sources.trees import MOST_FOLDERS, nothing_fits, only_folder_of_pictures, outside, top_folders
 from viewgrain.grain_sources.wrappers import as_source
-
-_MOST_SPLITS = 32
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,7 @@ class Detector:
     options: Mapping[str, Any]
     root: str | None = None
     wanted_splits: Sequence[str] | None = None
+    ledger: Ledger = field(default_factory=Ledger)
 
     def __post_init__(self) -> None:
         if self.layout not in (None, *self.layouts, *CONVERTED):
@@ -50,15 +51,32 @@ class Detector:
     def layouts(self) -> dict[str, Layout]:
         return registry.layouts(self.added)
 
-    def open(self, paths: Sequence[File], top: str | None = None) -> CatalogSource:
-        """`paths` as one source. Their names below `top` may tell their splits."""
+    def open(self, paths: Sequence[File]) -> tuple[CatalogSource, dict[str, Any]]:
+        """`paths` as one source, and the account of their files."""
+        fresh = replace(self, ledger=Ledger())
+        source = fresh._open(paths)
+        request = f"{paths[0]} {len(paths)} {self.layout} {list(self.added)} {self.root} {self.wanted_splits}"
+        options = {name: value for name, value in self.options.items() if isinstance(value, str | int | float)}
+        return source, fresh.ledger.settle(source, f"{request} {options}", self.wanted_splits, self._fitting)
+
+    def _fitting(self, store: Store) -> list[str]:
+        return [each.name for each in self.layouts.values() if not each.is_fallback and _fits(each, store)]
+
+    def _chose(self, layout: Layout) -> None:
+        self.ledger.reasons["it was asked for" if self.layout == layout.name else layout.sign] = None
+
+    def _open(self, paths: Sequence[File], top: str | None = None) -> CatalogSource:
+        """The names of `paths` below `top` may tell their splits."""
         for layout in self._candidates() if self.root is None else ():
             if layout.open_all is None or (arguments := self._arguments(layout.open_all)) is None:
                 continue
             if (source := layout.open_all(paths, **arguments)) is not None:
+                self._chose(layout)
+                self.ledger.containers += len(paths)
                 return as_source(source).amended(layout=layout.name)
         parts = spool.each(self._container, paths)
         stores = [part for part in parts if isinstance(part, Store)]
+        self.ledger.containers += len(parts) - len(stores)
         for layout in self.layouts.values() if len(stores) == len(parts) > 1 else ():
             if layout.gather and (tree := layout.gather(stores)):
                 return self._read(tree)
@@ -95,10 +113,12 @@ class Detector:
             return containers.STORES[kind](path)
         if kind == "converted":
             source = self._restored(open_converted(path))
+            self.ledger.reasons["it has the manifest of vg.convert"] = None
         else:
             known = (*self._candidates(), *built_in().values())
             layout = next(each for each in known if each.container == kind)
             source = self._call(layout.open, path, f"{kind} datasets").amended(layout=layout.name)
+            self._chose(layout)
         if self.layout not in (None, source.layout) or self.root is not None:
             raise ValueError(f"{path} is read as {source.layout}, which takes no other layout and no root.")
         return source
@@ -123,7 +143,7 @@ class Detector:
         stores = [part for part in parts if isinstance(part, Store) and part.kind in ("zip", "tar") and part.names]
         if len(parts) < 2 or len(stores) < len(parts) or self._marked(stores[0]):
             return parts
-        if not _folders(stores[0]):  # ImageNet ships an archive for each class.
+        if not top_folders(stores[0]):  # ImageNet ships an archive for each class.
             stems = [os.path.basename(store.path).partition(".")[0] for store in stores]
             by_class = self._wants_classes() or all(re.fullmatch(r"n\d{8}", stem) for stem in stems)
             return [UnionStore(stores, stems)] if by_class else parts
@@ -136,10 +156,20 @@ class Detector:
         if not isinstance(part, Store):
             return part
         if self.root is not None:
-            return self._read(part.under(self.root.rstrip("/")) if self.root else part)
+            self.ledger.claims.append((part, functools.partial(outside, part, self.root.rstrip("/"))))
+            return self._with_listed_splits(part, part.under(self.root.rstrip("/")) if self.root else part)
         if part.kind == "directory" and not self._holds_containers(part) and (inner := containers.inside(part)):
-            return self.open(inner, part.path)
-        return self._read(self._unwrapped(part))
+            self.ledger.claims.append((part, functools.partial(containers.files, part, inner)))
+            return self._open([part.origin.at(part.where(name)) for name in inner], part.path)
+        return self._with_listed_splits(part, self._unwrapped(part))
+
+    def _with_listed_splits(self, whole: Store, store: Store) -> CatalogSource:
+        source = self._read(store)
+        if isinstance(source, PictureFiles) and not source.splits:
+            splits, lists = split_lists.read(whole, source)
+            self.ledger.claims.append((whole, lambda: {"": whole.in_top(lists)}))
+            return source.amended(splits=splits) if splits else source
+        return source
 
     def _holds_containers(self, store: Store) -> bool:
         holding = (layout for layout in self.layouts.values() if layout.holds_containers)
@@ -161,7 +191,7 @@ class Detector:
                 return store
             inner = store.under(folders[0])
             # A lone folder of pictures is a class, unless it is the top of an archive.
-            is_class = not (_folders(inner) or self._marked(inner))
+            is_class = not (top_folders(inner) or self._marked(inner))
             if is_class and (not is_wrapper or len(children) > 1 or self._wants_classes()):
                 return store
             store, is_wrapper = inner, False
@@ -175,33 +205,49 @@ class Detector:
         if not any(store.names):
             raise DataError(store.path, "it is empty", "Check the path.")
         layout = self._marked(store)
-        if (
-            (layout is None or layout.splits_come_first)
-            and self.root is None
-            and (splits := self._split_folders(store))
-        ):
+        may_descend = self.root is None and not self._is_described(store)
+        if (layout is None or layout.splits_come_first) and may_descend and (splits := self._split_folders(store)):
             return self._read_splits(store, splits)
+        if layout is None and may_descend and (inner := self._below(store)):
+            return self._read(inner)
         # A replaced fallback keeps its turn.
         in_turn = self._candidates() if self.layout else ({**built_in(), **self.added}).values()
         fallbacks = (each for each in in_turn if self.layout or (each.is_fallback and _fits(each, store)))
         layout = layout or next(fallbacks, None)
         if layout is None or layout.detect is None:
-            found = ", ".join(itertools.islice(store.names.children(), 4))
-            remedy = "Check the path, or pass layout=."
-            if any(name.lower().endswith(".exr") for name in itertools.islice(store.names, 1000)):
-                remedy = "An EXR may be colour or depth: say which in a layout of your own, with vg.register_layout."
-            raise DataError(store.path, f"no known layout fits what is here: {found}", remedy)
+            raise nothing_fits(store)
         source = self._call(layout.open, store, layout.name).amended(layout=layout.name)
         if not len(source):
             raise DataError(store.path, f"it has no records in the layout {layout.name}", "Check the path and layout=.")
+        self._chose(layout)
+        self.ledger.readings.append(Reading(store, layout, source))
         if store.handle is None:
             return source
         return source.amended(columns={"handles": functools.partial(each_row, store.handle)}, checks=[store.damage])
 
+    def _below(self, store: Store) -> Store | None:
+        """The one folder that holds pictures, unless the layout that was asked for reads it as well from here."""
+        if not (any(each.is_fallback for each in self._candidates()) and (folder := only_folder_of_pictures(store))):
+            return None
+        inner = self._unwrapped(store.under(folder), at_top=False)
+        if self.layout and not ((self._wants_classes() and top_folders(inner)) or self._split_folders(inner)):
+            return None
+        self.ledger.reasons[f"only {folder!r} holds pictures"] = None
+        return inner
+
+    def _is_described(self, store: Store) -> bool:
+        """Whether an option names one file for all of it, and not one in each split."""
+        files = (
+            str(self.options[key]) for each in self._candidates() if (key := each.implied_by or "") in self.options
+        )
+        return any(
+            store.holding(file) or os.path.isabs(file) or "://" in file or os.path.isfile(file) for file in files
+        )
+
     def _split_folders(self, store: Store) -> dict[str, str]:
         """Each folder's split, if the top level is divided into splits."""
-        folders = _folders(store)
-        if len(folders) > _MOST_SPLITS or not any(map(split_in, folders)):
+        folders = top_folders(store)
+        if len(folders) > MOST_FOLDERS or not any(map(split_in, folders)):
             return {}
         folders = [f for f in folders if _fits(self._plainest, store.under(f)) or self._marked(store.under(f))]
         plain, words = list(filter(is_split_folder, folders)), list(map(split_in, folders))
@@ -212,16 +258,15 @@ class Detector:
 
     def _read_splits(self, store: Store, splits: Mapping[str, str]) -> CatalogSource:
         stores = [self._unwrapped(store.under(folder), at_top=False) for folder in splits]
-        parts = list(map(self._read, stores))
+        self.ledger.reasons["its top folders are splits"] = None
+        plain = replace(self, layout=self._plainest.name, ledger=replace(self.ledger, reasons={}))
+        parts = [(plain if self._wants_classes() and not top_folders(each) else self)._read(each) for each in stores]
         classes = max(parts, key=lambda part: len(part.class_names)).class_names
         for i, part in enumerate(parts):
             # `test/unknown/` and `val/images/` hold pictures whose class is not known from their place.
             if len(classes) > 1 and len(part.class_names) == 1 and part.class_names[0] not in classes:
-                warn(stores[i].path, f"{part.class_names[0]!r} is no class of the other splits, so it has no labels.")
-                parts[i] = replace(self, layout=self._plainest.name)._read(stores[i])
-        for layout in self.layouts.values():
-            if layout.unread and (warning := layout.unread(store)):
-                warn(store.path, warning)
+                self.ledger.readings[:] = [each for each in self.ledger.readings if each.store is not stores[i]]
+                parts[i] = plain._read(stores[i])
         return joined(parts, list(splits.values()))
 
     def _arguments(self, opener: Callable[..., Any]) -> dict[str, Any] | None:
@@ -243,8 +288,3 @@ class Detector:
 
 def _fits(layout: Layout, store: Store) -> bool:
     return layout.detect is not None and layout.detect(store)
-
-
-def _folders(store: Store) -> list[str]:
-    """The top-level folders, as far as the first few thousand entries tell."""
-    return [child[:-1] for child in itertools.islice(store.names.children(), 2000) if child.endswith("/")]

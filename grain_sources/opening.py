@@ -10,8 +10,9 @@ from typing import Any, Literal
 import numpy as np
 
 from viewgrain.core.arrays import Array
-from viewgrain.core.errors import DataError
+from viewgrain.core.errors import DataError, warn
 from viewgrain.core.groups import Groups
+from viewgrain.grain_sources.account import concerns
 from viewgrain.grain_sources.corrections import Corrections
 from viewgrain.grain_sources.detection import Detector
 from viewgrain.grain_sources.files import paths
@@ -55,7 +56,7 @@ def open(
         path: A folder, archive, LMDB, HDF5, ArrayRecord or TFRecord file. Several parts open as one source,
             given as their folder, a list, a glob, or a pattern such as `shard-{000..127}.tar`. Any of
             these may be a `gs://`, `s3://` or `https://` address.
-        layout: Overrides detection.
+        layout: Overrides detection, and silences the warning about files that are not read.
         split: A split's name, or a list of them. None opens every record.
         root: The folder inside the store at which the dataset starts, if detection picks another.
         ttv: How many records of a multi-object dataset are train, test and val, in that order. The default
@@ -90,11 +91,11 @@ def open(
         raise ValueError(f"cache must be 'encoded', 'decoded' or None; got {cache!r}.")
     splits = None if split is None else [split] if isinstance(split, str) else list(dict.fromkeys(split))
     known = registry.layouts(added := registry.added())
-    layout = layout or next((each.name for each in known.values() if each.implied_by in options), None)
-    detector = Detector(added, layout, options, root, splits)
+    implied = next((each.name for each in known.values() if each.implied_by in options), None)
+    detector = Detector(added, layout or implied, options, root, splits)
     with Session(storage_options):
         files = paths.expand(path)
-    source, _ = repeatably(functools.partial(detector.open, files), storage_options)
+    (source, account), _ = repeatably(functools.partial(detector.open, files), storage_options)
     if not len(source):
         raise DataError(files[0], "it has no records", "Check the path.")
     source = Corrections(poses, axes, depth_kind, depth_scale, min_depth, max_depth).applied_to(source)
@@ -116,7 +117,14 @@ def open(
         source = doubled(source)
     if cache:
         source = InMemory(source, decoded=cache == "decoded")
-    return source.amended(inputs=tuple(map(paths.given, files)))
+    account |= ({"doubts": []} if layout else {}) | ({"depth": None} if depth_scale != 1 else {})
+    said = [] if layout else concerns(account)
+    said += (
+        [f"To accept this, pass layout={source.layout!r}."] if said and account["layouts"] == [source.layout] else []
+    )
+    if said := [*filter(None, [account["depth"]]), *said]:
+        warn(files[0], f"it is read as {source.layout}. {' '.join(said)}")
+    return source.amended(inputs=tuple(map(paths.given, files)), account=account)
 
 
 def _splits(source: CatalogSource, names: Sequence[str], where: str) -> CatalogSource:

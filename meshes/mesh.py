@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 import math
 import operator
 import threading
@@ -15,6 +14,7 @@ import numpy.typing as npt
 
 from viewgrain.core.arrays import Array
 from viewgrain.core.errors import DataError
+from viewgrain.meshes.ply import surface
 
 _Result = TypeVar("_Result")
 
@@ -80,24 +80,7 @@ class Mesh:
         return self.once("extent", lambda: np.asarray(np.ptp(self.vertices, axis=0)))
 
     def _parse(self) -> tuple[Array, Array]:
-        data = self._ply() if callable(self._ply) else self._ply
-        try:
-            from trimesh.exchange.ply import load_ply
-            from trimesh.geometry import triangulate_quads
-        except ImportError:
-            raise ImportError("Meshes need trimesh. Install viewgrain's extra `pose`.") from None
-        try:
-            loaded = load_ply(io.BytesIO(data), fix_texture=False, skip_materials=True)
-            vertices, declared = np.asarray(loaded["vertices"], np.float64), loaded["metadata"]["_ply_raw"]
-            polygons = loaded.get("faces", ())
-            # trimesh reads a text file that is cut short without a word.
-            if len(vertices) != declared["vertex"]["length"] or len(polygons) < declared["face"]["length"]:
-                raise ValueError("it is cut short")
-            faces = np.asarray(triangulate_quads(polygons), np.int32)
-            if not (np.isfinite(vertices).all() and 0 <= faces.min() <= faces.max() < len(vertices)):
-                raise ValueError("a vertex is not finite, or a face names none")
-        except Exception as error:  # noqa: BLE001 (trimesh documents no closed set.)
-            raise DataError(self.origin, f"it is not a whole PLY mesh ({error!r})", "Download it again.") from None
+        vertices, faces = surface(self._ply() if callable(self._ply) else self._ply, self.origin)
         return (vertices * _METRES).astype(np.float32), faces
 
     def farthest_points(self, count: int) -> Array:

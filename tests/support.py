@@ -133,6 +133,12 @@ def samples(source):
     return [render(view) for view in source]
 
 
+def warnings_of(caplog, path, **options):
+    caplog.clear()
+    vg.open(path, **options)
+    return list(caplog.messages)
+
+
 def take(batches, count=None):
     with contextlib.closing(iter(batches)) as iterator:
         return list(itertools.islice(iterator, count))

@@ -174,19 +174,21 @@ def up_to(most: int, rng: np.random.Generator) -> int:
 
 @dataclass(frozen=True)
 class Pad(_Fixed):
-    """Widens the canvas. Pictures get `fill`; depth and masks get 0.
+    """Widens the canvas. Pictures get `fill`, masks `mask_fill`, and depth 0.
 
     Attributes:
         margin: Pixels to add on every side, or (top, bottom, left, right).
         to: A size to reach after that, by equal margins; an odd pixel goes below or to the right.
             A side that is already longer is left alone.
         fill: A grey level or (r, g, b).
+        mask_fill: For every `Mask`. Where 0 is a class, give the label that the loss ignores, such as 255.
     """
 
     margin: int | tuple[int, int, int, int] = 0
     _: KW_ONLY
     to: int | Size = 1
     fill: int | Colour = 0
+    mask_fill: float = 0
 
     def __post_init__(self) -> None:
         margin = integers(self.margin, 4, 0, "a margin: one integer or (top, bottom, left, right), from 0")
@@ -201,7 +203,7 @@ class Pad(_Fixed):
         height, width = height + top + bottom, width + left + right
         padded = max(height, self.to[0]), max(width, self.to[1])
         top, left = top + (padded[0] - height) // 2, left + (padded[1] - width) // 2
-        return Warp.window(size, (-left, -top, padded[1] - left, padded[0] - top), padded, self.fill)
+        return Warp.window(size, (-left, -top, padded[1] - left, padded[0] - top), padded, self.fill, self.mask_fill)
 
 
 @dataclass(frozen=True, kw_only=True)

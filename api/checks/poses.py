@@ -16,6 +16,7 @@ from viewgrain.grain_sources.source import Source, spread
 from viewgrain.meshes.mesh import Mesh
 from viewgrain.meshes.silhouettes import CastMask, Placed
 from viewgrain.transforms.pose.grid import is_set
+from viewgrain.transforms.undistort import Undistort
 
 _RECORDS_AN_OBJECT = 12
 # Real annotations are within 2% of the box, 3% of the mask and 1% of the distance.
@@ -41,7 +42,7 @@ def report(source: Source) -> bool:
         for place in spread(len(records), _RECORDS_AN_OBJECT):
             with contextlib.suppress(DataError):  # Bad records are listed already.
                 (view := source[records[place]]).verify()
-                views += [view] if "rotation" in view else []
+                views += [Undistort().map(view)] if "rotation" in view else []
         try:
             own = [_read(view, view["rotation"]) for view in views]
         except DataError as error:

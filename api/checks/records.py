@@ -8,9 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 from tqdm import tqdm
 
-from viewgrain.checks import cameras, poses
-from viewgrain.core.errors import DataError, UnsafeToRead
+from viewgrain.checks import cameras, labels, poses
+from viewgrain.core.errors import DataError, UnsafeToRead, plain_text
 from viewgrain.core.fields.camera import Camera
+from viewgrain.grain_sources.account import concerns
 from viewgrain.grain_sources.source import CatalogSource
 from viewgrain.processes.machine import usable_cores
 
@@ -18,7 +19,7 @@ _RECORDS_A_TASK, _TASKS_A_ROUND = 16, 256
 
 
 def report(source: CatalogSource) -> bool:
-    """Prints each bad file and record, a summary, and a verdict on any cameras. Returns whether all is well."""
+    """Prints each bad file and record, a summary, and a verdict on any labels and cameras. False is a failure."""
     files = records = 0
     is_safe = True
     for error in (error for check in source.catalog.checks for error in check()):
@@ -33,12 +34,19 @@ def report(source: CatalogSource) -> bool:
             for index, error in errors:
                 bar.write(f"record {index}: {error}", file=sys.stdout)
             bar.update(count)
-    summary = f"{records:,} of {len(source):,} records are bad" if records else f"All {len(source):,} records are good"
-    print(summary + (f", and {files:,} file(s) fail their checksum." if files else "."))
     try:
         first = dict(source[0].fields)
     except DataError:
         first = {}
+    for oddity in () if "mesh" in first else labels.oddities(source):
+        print(plain_text(f"Labels: {oddity}"))
+    account = source.catalog.account
+    doubts = [*concerns(account), *filter(None, [account["depth"]])] if account else []
+    for doubt in doubts:
+        print(plain_text(f"Files: {doubt}"))
+    verdict = "decode, but they may not be the whole dataset, or what it means" if doubts else "are good"
+    summary = f"{records:,} of {len(source):,} records are bad" if records else f"All {len(source):,} records {verdict}"
+    print(summary + (f", and {files:,} file(s) fail their checksum." if files else "."))
     is_posed = isinstance(first.get("camera"), Camera) and "image" in first
     is_true = not is_posed or (poses if "mesh" in first else cameras).report(source)
     return is_true and not (files or records)

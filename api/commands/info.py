@@ -41,6 +41,7 @@ def describe(source: CatalogSource) -> dict[str, Any]:
         "splits": {name: sum(map(len, spans)) for name, spans in source.splits.items()},
         "groups": None if groups is None else len(np.unique(groups)),
         "fingerprint": source.fingerprint,
+        "account": source.catalog.account,
         "notes": [
             *source.catalog.notes,
             *(f"{error} `viewgrain check` lists all bad records." for error in failures[:1]),
@@ -49,7 +50,12 @@ def describe(source: CatalogSource) -> dict[str, Any]:
 
 
 def to_text(facts: dict[str, Any]) -> str:
-    rows = [("layout", facts["layout"]), ("records", f"{facts['records']:,}")]
+    account = facts["account"]
+    rows = [
+        ("layout", facts["layout"]),
+        *([("because", account["reason"])] if account else []),
+        ("records", f"{facts['records']:,}"),
+    ]
     if "dataset" in facts:
         rows.append(("dataset", f"{facts['dataset']}, with {facts['background_slots']} background slot(s)"))
     for name, field in facts["fields"].items():
@@ -60,5 +66,18 @@ def to_text(facts: dict[str, Any]) -> str:
     rows += [("split", f"{name}: {count:,}") for name, count in facts["splits"].items()]
     if facts["groups"]:
         rows.append(("groups", f"{facts['groups']:,}"))
+    rows += _account_rows(account) if account else []
     rows += [("note", note) for note in facts["notes"]]
     return "\n".join(plain_text(f"{title:8} {text}") for title, text in rows)
+
+
+def _account_rows(account: dict[str, Any]) -> list[tuple[str, str]]:
+    rows = [
+        ("files", "the layout does not say which it reads" if account["used"] is None else f"{account['used']:,} used")
+    ]
+    for each in account["irrelevant"]:
+        rows.append(("files", f"{each['count']:,} passed over, such as {each['example']!r}: {each['kind']}"))
+    for each in account["unexplained"]:
+        remedy = f": {each['remedy']}" if each["remedy"] else ""
+        rows.append(("files", f"{each['count']:,} unexplained {each['kind']}, such as {each['example']!r}{remedy}"))
+    return rows + [("doubt", text) for text in filter(None, [*account["doubts"], account["depth"]])]

@@ -63,10 +63,12 @@ class Picture(abc.ABC):
     Attributes:
         size: (height, width) as stored.
         orientation: The EXIF orientation, 1 to 8.
+        has_one_plane: Whether the header says that `decode_labels` gives (H, W).
     """
 
     size: Size
     orientation: int = 1
+    has_one_plane: bool = False
     data: bytes = b""
 
     @property

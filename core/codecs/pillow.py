@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import io
+import re
 from collections.abc import Iterator
 
 import numpy as np
@@ -16,7 +17,14 @@ from viewgrain.core.errors import Undecodable
 from viewgrain.core.limits import check_pixels
 
 # A fixed list: Pillow also opens PDF, EPS and video, some through other programs.
-_FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF", "PPM", "GIF")
+_FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF", "PPM", "GIF", "AVIF")
+_OTHER_FORMATS = {
+    rb".{4}ftyp(hei|hev|mif1|msf1)": "HEIC",
+    rb"\xff\x0a|.{4}JXL ": "JPEG XL",
+    rb".{4}jP  |\xff\x4f\xff\x51": "JPEG 2000",
+    rb".{128}DICM": "DICOM",
+    rb"8BPS": "Photoshop",
+}
 _KEPT_MODES = ("L", "LA", "RGB", "RGBA", "I", "F")
 # Pillow turns a TIFF upright unasked. These undo each orientation.
 _TURN_BACK = {
@@ -34,7 +42,7 @@ class PillowPicture(Picture):
     def __init__(self, data: bytes) -> None:
         self.data = data
         with self._open() as picture:
-            self.size = picture.height, picture.width
+            self.size, self.has_one_plane = (picture.height, picture.width), len(picture.getbands()) == 1
             check_pixels(*self.size)
             self.orientation = exif.orientation(picture.info.get("exif", b""))
             self._turn_back = None
@@ -48,6 +56,9 @@ class PillowPicture(Picture):
             with PIL.Image.open(io.BytesIO(self.data), formats=_FORMATS) as picture:
                 yield picture
         except PIL.UnidentifiedImageError:
+            for signature, name in _OTHER_FORMATS.items():
+                if re.match(signature, self.data, re.DOTALL):
+                    raise Undecodable(f"it is a {name} picture, which is not read", "Save it as JPEG or PNG.") from None
             raise Undecodable(f"the content is none of {', '.join(_FORMATS)}") from None
         except (Undecodable, MemoryError):
             raise

@@ -40,7 +40,7 @@ class Png(Picture):
         except struct.error:
             raise Undecodable("the PNG header is cut short or damaged") from None
         check_pixels(height, width)
-        self.size = height, width
+        self.size, self.has_one_plane = (height, width), self._colour_type in (_GREY, _PALETTE)
 
     def decode(self) -> Array:
         try:

@@ -19,6 +19,7 @@ RasterData: TypeAlias = bytes | Array | Callable[[], bytes | Array]
 _Result = TypeVar("_Result")
 
 _BUFFERS = bytearray, memoryview
+_MOST_SKEW = 0.01  # ScanNet has 1296x968 colour with 640x480 depth.
 
 
 class Stored:
@@ -52,7 +53,7 @@ class Raster(Field):
     """Stored pixels and the geometry still to be applied to them.
 
     A raster spans its view's whole canvas, so it may be stored at another resolution than the picture,
-    but not in another shape.
+    but not in a shape that differs by over 1%.
     """
 
     origin: str
@@ -154,9 +155,9 @@ class Raster(Field):
             for size in sizes
         ]
         (height, width), (canvas_height, canvas_width) = self.upright_size(), warps[0].source
-        # Rounding each side of a scaled copy moves the cross product by less than this.
+        # Rounding each side of a scaled copy moves the cross product by less than the longest side.
         skew = abs(height * canvas_width - width * canvas_height)
-        if skew and skew > max(height, width, canvas_height, canvas_width):
+        if skew and skew > max(height, width, canvas_height, canvas_width, _MOST_SKEW * height * canvas_width):
             raise self.error(
                 f"it is {width}x{height}, but its view is {canvas_width}x{canvas_height}",
                 "All rasters of a view must show the same frame.",

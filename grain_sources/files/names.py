@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import bisect
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, overload
 
 import numpy as np
@@ -13,7 +13,8 @@ from viewgrain.core.arrays import Array
 from viewgrain.grain_sources.files.index_cache import Index
 
 _LITTER = re.compile(r"(?:^|/)(?:\.|(?:__MACOSX|__pycache__|@eaDir|lost\+found|Thumbs\.db|desktop\.ini)(?:/|$))")
-_PICTURES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".ppm", ".pgm", ".gif")
+PICTURES = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".webp", ".avif", ".tif", ".tiff", ".ppm", ".pgm", ".gif")
+_LOWER_CASE = 0x2020202020202020
 _DIGITS = re.compile("([0-9]+)")
 
 
@@ -23,7 +24,7 @@ def is_litter(name: str) -> bool:
 
 
 def is_picture(name: str) -> bool:
-    return name.lower().endswith(_PICTURES)
+    return name.lower().endswith(PICTURES)
 
 
 def natural_order(name: str) -> list[Any]:
@@ -100,6 +101,29 @@ class Names(Sequence[str]):
     def starting_with(self, prefix: str) -> range:
         start = encode(prefix)
         return range(self._first_from(start), self._first_from(start + b"\xff" * 8))
+
+    def ending_with(self, endings: Iterable[str], positions: Array | None = None) -> Array:
+        """For each name, or those at `positions`, whether it has one of the endings. Eight bytes count, in any case."""
+        members, ends = self.members, np.asarray(self._ends)
+        rows = members.start + members.step * (np.arange(len(self)) if positions is None else positions)
+        text = self._text if len(self._text) >= 8 else self._text.tobytes().ljust(8)
+        words = np.ndarray(len(text) - 7, "<u8", text, strides=(1,))
+        stops = ends[rows + 1]
+        tails = words[np.maximum(stops - 8, 0)]
+        for short in np.flatnonzero(stops < 8).tolist():
+            tails[short] <<= np.uint64(8 * (8 - stops[short]))
+        tails |= np.uint64(_LOWER_CASE)
+        by_length: dict[int, list[int]] = {}
+        for ending in (encode(ending)[-8:] for ending in endings):
+            by_length.setdefault(len(ending), []).append(int.from_bytes(bytes(c | 0x20 for c in ending), "little"))
+        found, lengths = np.zeros(len(rows), bool), stops - ends[rows] - self._skip
+        for length, wanted in by_length.items():
+            found |= np.isin(tails >> np.uint64(64 - 8 * length), np.array(wanted, np.uint64)) & (lengths >= length)
+        return found
+
+    def spaced(self, count: int) -> Names:
+        """About so many names from all over. The step is odd, so that of names in twos both kinds are met."""
+        return self[:: len(self) // count | 1]
 
     def under(self, folder: str) -> Names:
         """The names inside `folder`, relative to it."""

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import KW_ONLY, dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 from viewgrain.grain_sources.source import CatalogSource
 from viewgrain.grain_sources.stores.store import Store
+
+LEFT_OUT = "left out, with a warning"
+"""Among a catalog's `files`."""
 
 
 @dataclass(frozen=True)
@@ -17,6 +20,10 @@ class Layout:
     open: Callable[..., Any] | None = None
     """Takes a store, or the file of its `container`, and the options. `wanted_splits` is given if it is named."""
     _: KW_ONLY
+    sign: str = "its detection accepts the files"
+    """What gives it away, for `viewgrain info`."""
+    passes_over: Mapping[str, str] = field(default_factory=dict)
+    """For each reason, a regular expression for files that it is right not to read."""
     container: str | None = None
     """The kind of file that it reads in place of a store."""
     open_all: Callable[..., Any] | None = None
@@ -31,10 +38,8 @@ class Layout:
     """Gives such a source the splits that are asked for, with `ttv`."""
     always_extends: bool = False
     """Whether converting more of the dataset extends an earlier conversion, even one without a limit."""
-    unread: Callable[[Store], str | None] | None = None
-    """A warning, if its files lie above split folders, where they are not read."""
     implied_by: str | None = None
-    """An option that selects it."""
+    """An option that selects it, by naming a file that describes the dataset."""
     is_fallback: bool = False
     """Whether nearly any tree fits it, so that wrapping folders and splits are looked for first."""
     splits_come_first: bool = False

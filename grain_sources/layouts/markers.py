@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import json
 import re
+
+import numpy as np
 
 from viewgrain.core.arrays import Array
 from viewgrain.grain_sources.files.index_cache import pack_text, unpack_text
@@ -14,10 +17,10 @@ _markers: list[Marker] = []
 
 
 class Marker:
-    """Names that fit `pattern` and have one of `extensions`. With `is_scene`, each stands for a posed scene."""
+    """Names that fit `pattern` and have one of `extensions`."""
 
-    def __init__(self, pattern: str, *extensions: str, is_scene: bool = False) -> None:
-        self._pattern, self._extensions, self.is_scene = re.compile(pattern), extensions, is_scene
+    def __init__(self, pattern: str, *extensions: str) -> None:
+        self._pattern, self._extensions = re.compile(pattern), extensions
         _markers.append(self)
 
     def first(self, store: Store) -> list[str]:
@@ -27,8 +30,8 @@ class Marker:
 
         def build() -> dict[str, Array]:
             names: dict[str, list[str]] = {key: [] for key in sorted(markers)}
-            for name in store.names:
-                if name.lower().endswith(extensions) and not is_paperwork(name):
+            for name in map(store.names.__getitem__, np.flatnonzero(store.names.ending_with(extensions)).tolist()):
+                if not is_paperwork(name):
                     for key, marker in markers.items():
                         if len(names[key]) < _KEPT and marker._pattern.fullmatch(name):
                             names[key].append(name)
@@ -41,5 +44,10 @@ class Marker:
         return list(filter(None, map(self._pattern.fullmatch, store.names)))
 
 
-def of_scenes() -> list[Marker]:
-    return [marker for marker in _markers if marker.is_scene]
+def is_json(text: bytes) -> bool:
+    """A marker that is not counts as found, so that its dataset does not pass for plain pictures."""
+    try:
+        json.loads(text)
+    except (ValueError, RecursionError):
+        return False
+    return True

@@ -16,9 +16,10 @@ ENTRY_POINTS = "viewgrain.layouts"
 
 # Tried in this order, so the more specific come first.
 _MODULES = (
-    *("images.latents", "bop", "images.voc", "scenes.ln3diff", "images.stylegan", "images.numbered_keys"),
-    *("scenes.srn", "scenes.shapenet", "scenes.transforms_json", "scenes.gobjaverse", "scenes.colmap"),
-    *("scenes.realestate10k", "images.webdataset", "images.label_file", "images.class_folders", "images.pictures"),
+    *("images.latents", "bop", "images.voc", "scenes.ln3diff", "images.edm2", "images.stylegan", "images.caffe"),
+    *("images.numbered_keys", "scenes.srn", "scenes.shapenet", "scenes.transforms_json", "scenes.gobjaverse"),
+    *("scenes.colmap", "scenes.realestate10k", "images.webdataset", "images.captions", "images.label_file"),
+    *("images.pairs", "images.class_folders", "images.pictures"),
     *("objects.multi_object", "images.hdf5_columns", "images.items", "images.tfds"),
 )
 _registered: dict[str, Layout] = {}

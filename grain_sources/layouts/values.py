@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import json
 import math
 import re
 from collections.abc import Sequence
@@ -20,6 +21,7 @@ from viewgrain.core.fields.mask import Mask
 from viewgrain.core.fields.raster import Raster, RasterData
 from viewgrain.grain_sources.layouts.splits import snake_case
 from viewgrain.grain_sources.records import pickles
+from viewgrain.grain_sources.stores.store import Store
 
 IMAGE_WORDS = frozenset(("image", "images", "img", "imgs", "rgb", "x", "picture", "pictures", "photo", "photos"))
 LABEL_WORDS = frozenset(("label", "labels", "y", "cls", "class", "classes", "target", "targets", "category"))
@@ -95,6 +97,19 @@ def npy(data: bytes, where: str) -> Array:
         return np.asarray(np.load(io.BytesIO(data), allow_pickle=False))
     except Exception as error:  # noqa: BLE001 (A bad header raises anything from EOFError to TokenError.)
         raise DataError(where, f"the array cannot be read ({error})", "Save it again, without objects.") from None
+
+
+def from_json(data: bytes, where: str) -> Any:
+    try:
+        return json.loads(data)
+    except (ValueError, RecursionError) as error:
+        raise DataError(where, f"it cannot be read ({error})", "Correct or remove it.") from None
+
+
+def file_or_array(store: Store, member: int) -> bytes | Array:
+    """What a raster takes: a picture's file as it is, or the array in a `.npy` file."""
+    data = store.read_at(member)
+    return npy(data, store.where(store.names[member])) if data.startswith(b"\x93NUMPY") else data
 
 
 def latent_shape(size: int, shape: Sequence[int] | None, where: str) -> tuple[int, ...]:

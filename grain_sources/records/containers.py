@@ -6,12 +6,15 @@ import itertools
 import posixpath
 import re
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
-from viewgrain.core.errors import DataError, warn
+import numpy as np
+
+from viewgrain.core.arrays import Array
+from viewgrain.core.errors import DataError
 from viewgrain.grain_sources.files.file import File
 from viewgrain.grain_sources.files.names import is_picture, natural_order
-from viewgrain.grain_sources.records import manifest, tfrecord
+from viewgrain.grain_sources.records import manifest, other_formats, tfrecord
 from viewgrain.grain_sources.stores import compressed_tar
 from viewgrain.grain_sources.stores.lmdb import DATA_FILE, LmdbStore
 from viewgrain.grain_sources.stores.store import FolderStore, Store
@@ -53,7 +56,8 @@ def kind_of(path: File) -> str:
         return "tfrecord"
     if head[257:262] == b"ustar":
         return "tar"
-    if head.startswith(tuple(compressed_tar.OPENERS)) and kind_by_name(path) != "tfrecord":
+    other = other_formats.recognised(path, head)
+    if head.startswith(tuple(compressed_tar.OPENERS)) and kind_by_name(path) != "tfrecord" and not other:
         return "compressed tar"
     if head.startswith(_ARRAY_RECORD):
         return "arrayrecord"
@@ -63,14 +67,14 @@ def kind_of(path: File) -> str:
         return "hdf5"
     if head.startswith(b"PK") or _is_zip(path):
         return "zip"
-    if head.startswith(b"\x28\xb5\x2f\xfd"):
-        raise DataError(path, "it is compressed with Zstandard, and has no random access", "Run unzstd on it first.")
+    if other:
+        raise DataError(path, f"it is {other[0]}", other[1])
     if head and (kind := kind_by_name(path)):  # Old tars have no signature, and a damaged file's reader says more.
         return kind
-    cause = "it is not a ZIP, TAR, LMDB, HDF5, ArrayRecord or TFRecord file" if head else "the file is empty"
-    raise DataError(
-        path, cause, "Give its folder instead." if is_picture(path) else "Check the path, or copy it again."
-    )
+    if not head:
+        raise DataError(path, "the file is empty", "Check the path, or copy it again.")
+    cause = "it is not a ZIP, TAR, LMDB, HDF5, ArrayRecord or TFRecord file"
+    raise DataError(path, cause, "If it is part of a dataset, give its folder instead.")
 
 
 def _is_zip(path: File) -> bool:
@@ -96,8 +100,8 @@ def kind_by_name(name: str) -> str | None:
     return next((kind for kind, ending in _BY_EXTENSION.items() if re.search(rf"\.({ending})$", name.lower())), None)
 
 
-def inside(folder: Store) -> list[File]:
-    """The containers that make up a folder, or none if it is a folder of pictures or anything else."""
+def inside(folder: Store) -> list[str]:
+    """The names of the containers that make up a folder, or none if it is a folder of pictures or anything else."""
 
     def at(name: str) -> File:
         return folder.origin.at(folder.where(name))
@@ -121,14 +125,21 @@ def inside(folder: Store) -> list[File]:
     # TFRecords are often left beside what was made from them.
     found = {name: kind for name, kind in found.items() if kind != "tfrecord"} or found
     if pictures > len(found) or not found:
-        if found:
-            warn(
-                folder.path, f"its pictures are read, and {next(iter(found))!r} beside them is not. Open that by name."
-            )
         return []
     examples = {kind: name for name, kind in found.items()}
     versions = [name for name, kind in found.items() if kind == "tfds"]
     if len(examples) > 1 or len(versions) > 1:
         several = versions if len(versions) > 1 else list(examples.values())
         raise DataError(folder.path, f"it holds several datasets: {', '.join(several[:4])}", "Give one, or a pattern.")
-    return [at(name) for name in sorted(found, key=natural_order)]
+    return sorted(found, key=natural_order)
+
+
+def files(folder: Store, containers: Sequence[str]) -> dict[str, Array]:
+    """A catalog's `files`, for a folder that stands for these."""
+    names = folder.names
+    own = [at for name in containers for at in (*names.starting_with(f"{name}/"), *names.starting_with(name)[:1])]
+    others = np.setdiff1d(np.arange(min(len(names), _NAMES_EXAMINED)), own).tolist()
+    tfrecords = [at for at in others if kind_by_name(names[at]) == "tfrecord" or _NUMBERED_SHARD.search(names[at])]
+    locks = [at for at in others if names[at].endswith(("lock.mdb", "-lock"))]
+    found = {"": own, "TFRecords, beside what was made from them": tfrecords, "lock files": locks}
+    return {reason: folder.in_top(positions) for reason, positions in found.items()}

@@ -35,6 +35,7 @@ class _Dataset:
         if needs_plugin:
             try:
                 importlib.import_module("hdf5plugin")  # That registers its filters, in this process alone.
+                self._remedy = "If its filter is not among hdf5plugin's, rewrite the file with h5repack."
             except ImportError:
                 self._remedy = "Its filter may need the package hdf5plugin. Install that."
         with self._reporting():
@@ -51,7 +52,7 @@ class _Dataset:
         finally:
             self._cursor.raise_failure()
 
-    def read(self, index: int | slice) -> Any:
+    def read(self, index: Any) -> Any:
         with self._reporting():
             return self._dataset[index]
 
@@ -87,8 +88,10 @@ class Rows:
         self.advice = ""
         if self.dtype.kind in "biuf" and h5py.h5t.py_create(self.dtype, logical=True) == dataset.id.get_type():
             if self._chunk is None:
-                self._offset = dataset.id.get_offset()
-            elif not needs_plugin:
+                # After a user block, HDF5 gives an offset even to a column that was never written.
+                self._offset = dataset.id.get_offset() if dataset.id.get_storage_size() else None
+            # With one unlimited axis that is not the first, HDF5 may list chunks at the wrong places.
+            elif not needs_plugin and not (dataset.maxshape.count(None) == 1 and dataset.maxshape[0] is not None):
                 self._fill = dataset.fillvalue
                 self._chunks = index_cache.cached(f"hdf5 {self._where}", file.stamp, lambda: self._list_chunks(dataset))
         if self._row_bytes >= 1024 and self._chunk and self._chunk[0] > 1:
@@ -160,6 +163,10 @@ class Rows:
         for row, index in enumerate(indices.tolist()):
             output[row] = self[index]
         return output
+
+    def across(self, index: int) -> Any:
+        """`[..., index]`, through h5py."""
+        return (self._in_place if current_session() else self._on_disk).use(_Dataset.read, (..., index))
 
     def whole(self) -> Array:
         return np.asarray(self._in_place.use(_Dataset.read, slice(None)))

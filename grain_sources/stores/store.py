@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 import posixpath
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -64,6 +64,24 @@ class Store(abc.ABC):
     def under(self, folder: str) -> Store:
         return _Folder(self, folder)
 
+    @property
+    def top(self) -> Store:
+        """The whole store, if this is a folder of one."""
+        return self
+
+    def holding(self, name: str) -> Store | None:
+        """This store or else `top`, if either has such a file."""
+        return next((store for store in (self, self.top) if name in store.names), None)
+
+    def in_top(self, positions: Array | Sequence[int]) -> Array:
+        """Where these files are in the names of `top`."""
+        rows = np.arange(positions.start, positions.stop) if isinstance(positions, range) else positions
+        return np.asarray(rows, np.int64) + self.names.members.start
+
+    def every_file(self) -> dict[str, Array]:
+        """A catalog's `files`, for a layout that reads them all."""
+        return {"": self.in_top(range(len(self.names)))}
+
     def beside(self, name: str) -> File:
         """A path in the folder that holds this folder or archive."""
         return self.origin.at(posixpath.dirname(self.path if self.kind == "directory" else self.origin)).child(name)
@@ -115,6 +133,10 @@ class _Folder(Store):
         self.kind, self.origin, self.handle = parent.kind, parent.origin, parent.handle
         self.path, self.names = parent.where(folder), parent.names.under(folder)
         self._start = self.names.members.start - parent.names.members.start
+
+    @property
+    def top(self) -> Store:
+        return self._parent.top
 
     def read_at(self, position: int) -> bytes:
         return self._parent.read_at(self._start + position)

@@ -105,6 +105,8 @@ def pose(
         raise ValueError("truncate=True needs backgrounds=, to show in place of what it hides.")
 
     steps: list[Any] = [P.ResizeFrame(shortest_edge if train else int(np.max(shortest_edge)), longest_edge)]
+    if source[0].fields["camera"].distortion is not None:
+        steps.append(T.Undistort())
     if train:
         zooming = P.DynamicZoom(zoom, pad=pad, mask="xyz" if xyz == "files" else "mask")
         augmenting: list[Any] = []

@@ -21,7 +21,7 @@ from datasets import IN_ANY_STORE, IN_ONE_CONTAINER, LABELLED, PNGS, STORES, cla
 from servers import opened
 from support import FORMATS, assert_same, read_files, samples, take, write_files
 from viewgrain.commands.cli import main
-from viewgrain.grain_sources.files import copies, retries, s3
+from viewgrain.grain_sources.files import copies, retries
 
 pytestmark = pytest.mark.usefixtures("offline", "cache")
 

@@ -49,8 +49,10 @@ class ObjectCoordinates(OnGrid, Map):
             raise ValueError(f"Object coordinates come from one of {list(_FIELDS)}; got {self.kind!r}.")
 
     def map(self, view: View) -> View:
-        grid, K = Grid.of(view, self), as_view(view, self)["camera"].K
-        rotation, translation = view["rotation"], view["translation"]
+        grid, camera = Grid.of(view, self), as_view(view, self)["camera"]
+        if camera.distortion is not None and self.kind != "files":
+            raise ValueError("Object coordinates need a pinhole camera. Put Undistort() before DynamicZoom.")
+        K, rotation, translation = camera.K, view["rotation"], view["translation"]
         if _FIELDS[self.kind] not in view:
             lacking = {"mesh": "a mesh", "files": "an xyz_crop file", "depth": "a depth picture"}[self.kind]
             raise DataError(view["image"].origin, f"it lacks {lacking}", "Add that, or cast rays at the mesh.")

@@ -86,4 +86,17 @@ def _chosen(known: Sequence[str], wanted: Sequence[str] | None, choice: Choice, 
     return list(wanted)
 
 
-LAYOUT = Layout("bop", tree.detect, open, gather=tree.gather, restore=restore)
+_PASSED_OVER = {
+    "other models": r"([^/]+/)?models[^/]*/.*",
+    "lists and facts for options or for evaluation": r"(.*/)?((camera|test_targets|scene_)[^/]*|image_set/.*)",
+    "of other sensors, or of no annotated picture": r"(.*/)?((rgb|gray)_\w+|gray|(mask|depth|xyz|[ad]olp)\w*)/.*",
+}
+LAYOUT = Layout(
+    "bop",
+    tree.detect,
+    open,
+    sign="its scenes have scene_camera.json",
+    passes_over=_PASSED_OVER,
+    gather=tree.gather,
+    restore=restore,
+)

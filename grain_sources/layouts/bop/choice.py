@@ -194,6 +194,8 @@ def _detected(frames: Frames, wanted: Array, detections: Any) -> Chosen:
     for frame, (scene, image) in enumerate(_keys(frames)):
         if wanted[frame] and by_key.setdefault((scene, image), frame) != frame:
             raise DataError(frames.path, f"several splits have image {scene}/{image}", "Choose one with split=.")
+    # In BOP's COCO form a width counts the last pixel. GDR-Net's ends on it, as in `scene_gt_info.json`.
+    overhang = int(isinstance(document, Mapping))
     rows, owners, segments, strays = [], [], bytearray(), []
     try:
         for key, number, box, entry in _entries(document):
@@ -205,8 +207,8 @@ def _detected(frames: Frames, wanted: Array, detections: Any) -> Chosen:
                 strays.append(key)
                 continue
             runs = json.dumps(entry["segmentation"]).encode() if entry.get("segmentation") else b""
-            # As in BOP's annotations, the far side is the last pixel, not its edge.
-            rows.append((int(number), len(runs), len(segments), score, time, (x, y, x + width + 1, y + height + 1)))
+            corners = x, y, x + width + overhang, y + height + overhang
+            rows.append((int(number), len(runs), len(segments), score, time, corners))
             owners.append(by_key[key])
             segments += runs
         table = np.array(rows, DETECTION)
@@ -220,4 +222,4 @@ def _detected(frames: Frames, wanted: Array, detections: Any) -> Chosen:
     records["row"] = np.lexsort((-table["score"], table["object"], np.array(owners)))
     records["frame"] = np.array(owners)[records["row"]]
     notes = [f"{len(strays):,} detection(s) are left out because their image is absent, {example}."] if strays else []
-    return Chosen(records, [], table, np.frombuffer(segments, np.uint8), tuple(notes))
+    return Chosen(records, [], table, np.frombuffer(segments, np.uint8), tuple(notes), are_coco=not overhang)

@@ -16,9 +16,10 @@ from viewgrain.core.errors import DataError, warn
 from viewgrain.core.fields.depth import Depth
 from viewgrain.core.fields.image import Image
 from viewgrain.core.fields.mask import Mask
+from viewgrain.grain_sources.catalog import Catalog
 from viewgrain.grain_sources.files.index_cache import pack_text, unpack_text
 from viewgrain.grain_sources.files.names import is_picture
-from viewgrain.grain_sources.layouts.bop import measures, tree
+from viewgrain.grain_sources.layouts.bop import cameras, measures, tree
 from viewgrain.grain_sources.layouts.bop.tables import ABSENT, FRAME, INSTANCE, INSTANCE_FILES, Frames, Pixels, as_bytes
 from viewgrain.grain_sources.layouts.scenes.frames import Reader
 from viewgrain.grain_sources.stores.store import Store
@@ -51,6 +52,23 @@ class Files(Frames):
             warn(self._models.path, "it lacks models_info.json, so no object has symmetries.")
         for warning in unpack_text(self.index["warnings"]):
             warn(store.path, warning)
+
+    @property
+    def storage(self) -> Catalog:
+        return Catalog(len(self.frames), files=self._account)
+
+    def _account(self) -> dict[str, Array]:
+        store, read = (
+            self._store,
+            np.concatenate(list(self.index.some("frame_files", "instance_files", "files").values())),
+        )
+        files = {"": store.in_top(read[read != ABSENT])}
+        if self._models and self._models.top is store.top:
+            own = [*self._plies.values(), *{"models_info.json"}.intersection(self._models.names)]
+            files[""] = np.append(files[""], self._models.in_top(list(map(self._models.position, own))))
+        unread = {*tree.splits(store).values()} - {*unpack_text(self.index["folders"])}
+        others = [store.in_top(store.names.starting_with(folder)) for folder in unread]
+        return files | {"in other splits": np.concatenate([files[""][:0], *others])}
 
     def targets(self) -> tuple[bytes, str] | None:
         tops = ["", *(child for child in self._store.names.children() if child.endswith("/"))]
@@ -108,22 +126,32 @@ class _Indexer:
         self._frame_files: list[int] = []
         self._instance_files: list[Array] = [np.empty(0, np.int32)]
         self._depth_scales: list[float] = []
+        self._lenses: list[Array] = []
         self._first = 0
         self._absent: list[tuple[str, int]] = []
         self._remarks: dict[str, None] = {}
 
     def build(self, splits: Mapping[str, str]) -> dict[str, Array]:
+        folders = set()
         for number, (name, folder) in enumerate(splits.items()):
-            for scene in tree.scenes(self._store.under(folder[:-1]) if folder else self._store):
-                self._add_scene(number, name, folder, scene)
+            for scene in self._scenes(folder):
+                if (suffix := self._suffix(folder + scene)) is None:
+                    self._remarks[f"Scenes of {name} are left out, because they have no sensor {self._sensor!r}."] = (
+                        None
+                    )
+                else:
+                    self._add_scene(number, name, folder, scene, suffix)
+                    folders.add(folder)
         if self._absent:
             self._remarks[
                 f"{sum(count for _, count in self._absent):,} instance(s) in {len(self._absent):,} listed image(s) are "
                 f"left out because their picture is absent, such as {self._absent[0][0]}."
             ] = None
         if not self._frames:
-            raise DataError(self._store.path, "it has none of the pictures that it lists", "Add the rgb folders.")
-        return {
+            remedy = "Add the rgb folders." if folders else " ".join([*self._remarks, "Check sensor= and split=."])
+            raise DataError(self._store.path, "it has none of the pictures that it lists", remedy)
+        return ({"lenses": as_bytes(np.concatenate(self._lenses))} if np.any(self._lenses) else {}) | {
+            "folders": pack_text(sorted(folders)),
             "frames": as_bytes(np.array(self._frames, FRAME)),
             "instances": as_bytes(np.concatenate(self._instances)),
             "frame_files": np.array(self._frame_files, np.int32),
@@ -133,15 +161,30 @@ class _Indexer:
             "files": np.unique(np.asarray(self._reader.used, np.uint32)),
         }
 
-    def _suffix(self, folder: str) -> str:
-        start = folder + tree.CAMERAS
+    def _scenes(self, folder: str) -> list[str]:
+        return tree.scenes(self._store.under(folder[:-1]) if folder else self._store)
+
+    def _suffixes(self, scene: str) -> list[str]:
+        start = scene + tree.CAMERAS
         names = map(self._store.names.__getitem__, self._store.names.starting_with(start))
-        suffixes = [name[len(start) : -len(".json")] for name in names if name.endswith(".json")]
+        return [name[len(start) : -len(".json")] for name in names if name.endswith(".json")]
+
+    @functools.cached_property
+    def _all_suffixes(self) -> set[str]:
+        scenes = (folder + scene for folder in tree.splits(self._store).values() for scene in self._scenes(folder))
+        return {suffix for scene in scenes for suffix in self._suffixes(scene)}
+
+    def _suffix(self, folder: str) -> str | None:
+        """None if other scenes have the sensor. Rendered splits often name none, and serve for all."""
+        suffixes = self._suffixes(folder)
         suffix = f"_{self._sensor}" if self._sensor else suffixes[0] if len(suffixes) == 1 else ""
-        if suffix not in suffixes:
-            sensors = [suffix[1:] for suffix in suffixes]
-            raise DataError(self._store.where(folder), f"its sensors are {sensors}", "Choose one with sensor=.")
-        return suffix
+        if suffix in suffixes:
+            return suffix
+        if self._sensor and suffix in self._all_suffixes:
+            return "" if suffixes == [""] else None
+        sensors = sorted(each[1:] for each in self._all_suffixes if each)
+        remedy = "Choose one with sensor=." if sensors else "Leave sensor= out, and check its scene_camera.json."
+        raise DataError(self._store.where(folder), f"its sensors are {sensors}", remedy)
 
     def _numbered(self, folder: str, fits: Callable[[str], bool] = is_picture) -> dict[tuple[int, int], int]:
         """The positions of a folder's files, by image and instance."""
@@ -160,26 +203,29 @@ class _Indexer:
         except (AttributeError, ValueError):
             raise self._reader.error(name, "it is not a map from image numbers") from None
 
-    def _add_scene(self, split: int, split_name: str, split_folder: str, scene: str) -> None:
+    def _add_scene(self, split: int, split_name: str, split_folder: str, scene: str, suffix: str) -> None:
         folder, own_name = split_folder + scene, scene[:-1] or tree.path_parts(self._store)[-1]
-        suffix, scene_number = self._suffix(folder), int(own_name) if own_name.isdecimal() else 0
+        scene_number = int(own_name) if own_name.isdecimal() else 0
         names = [f"{folder}scene_{kind}{suffix}.json" for kind in ("camera", "gt", "gt_info")]
-        cameras, poses, infos = map(self._by_image, names)
-        assert cameras is not None
+        entries, poses, infos = map(self._by_image, names)
+        assert entries is not None
         pictures = self._numbered(f"{folder}gray{suffix}/") | self._numbered(f"{folder}rgb{suffix}/")
         depths = self._numbered(f"{folder}depth{suffix}/")
         per_instance = [self._numbered(f"{folder}{kind}{suffix}/") for kind in ("mask", "mask_visib")]
         per_instance.append(self._numbered(f"{split_folder}xyz_crop/{scene}", lambda name: name.endswith(".pkl")))
 
-        for number in sorted({*cameras, *(poses or ())}):
+        for number in sorted({*entries, *(poses or ())}):
             instances = self._read_poses(names[1], number, (poses or {}).get(number, []))
             if (number, ABSENT) not in pictures:
                 self._absent.append((posixpath.join(folder, f"rgb{suffix}/{number:06d}"), len(instances)))
                 continue
-            K, depth_scale = self._read_camera(names[0], number, cameras.get(number))
+            K, lens, depth_scale = self._read_camera(names[0], number, entries.get(number))
             members = np.array(
                 [[kind.get((number, i), ABSENT) for kind in per_instance] for i in range(len(instances))]
             )
+            if lens.any() and len(instances) and (number not in (infos or ()) or (members[:, 1] == ABSENT).any()):
+                cause = f"image {number} has a distorting lens, through which masks and boxes are not cast"
+                raise self._reader.error(names[0], cause, "Add mask_visib/ and scene_gt_info.json.")
             if len(instances) and (members[:, 1] == ABSENT).any():
                 self._remarks[f"{split_name} lacks visible masks, so they are cast from the annotated meshes."] = None
                 for bare in (each for each in instances["object"].tolist() if not self._files.has_mesh(each)):
@@ -191,18 +237,22 @@ class _Indexer:
             self._frames.append((split, scene_number, number, len(instances), self._first, K))
             self._frame_files += pictures[number, ABSENT], depths.get((number, ABSENT), ABSENT)
             self._depth_scales.append(depth_scale)
+            self._lenses.append(lens)
             self._instances.append(instances)
             self._instance_files.append(members.astype(np.int32).ravel())
             self._first += len(instances)
 
-    def _read_camera(self, name: str, number: int, camera: Any) -> tuple[Array, float]:
+    def _read_camera(self, name: str, number: int, camera: Any) -> tuple[Array, Array, float]:
         try:
-            K, depth_scale = np.array(camera["cam_K"], np.float64).reshape(3, 3), float(camera.get("depth_scale", 1))
-        except (KeyError, TypeError, ValueError):
-            raise self._reader.error(name, f"image {number} needs a cam_K of 9 numbers") from None
+            (K, lens), depth_scale = cameras.intrinsics(camera), float(camera.get("depth_scale", 1))
+        except cameras.OtherLens as error:
+            cause = f"the cam_model of image {number} is {error}, which is not supported"
+            raise self._reader.error(name, cause, "Undistort the pictures, and give their cam_K.") from None
+        except (KeyError, TypeError, ValueError, IndexError):
+            raise self._reader.error(name, f"image {number} needs a cam_K of 9 numbers, or a cam_model") from None
         if not (np.isfinite(K).all() and K[0, 0] * K[1, 1] and K[2].tolist() == [0, 0, 1] and 0 < depth_scale < np.inf):
             raise self._reader.error(name, f"image {number} has an impossible cam_K or depth_scale")
-        return K, depth_scale
+        return K, lens, depth_scale
 
     def _read_poses(self, name: str, number: int, listed: Any) -> Array:
         try:

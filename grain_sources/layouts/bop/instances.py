@@ -18,7 +18,7 @@ from viewgrain.core.fields.camera import Camera
 from viewgrain.core.fields.mask import Mask
 from viewgrain.core.view import View
 from viewgrain.grain_sources.catalog import Catalog, Column
-from viewgrain.grain_sources.layouts import values
+from viewgrain.grain_sources.layouts import masks, values
 from viewgrain.grain_sources.layouts.bop.stored import ForStorage
 from viewgrain.grain_sources.layouts.bop.tables import Chosen, Frames, Pixels, as_bytes
 from viewgrain.grain_sources.source import CatalogSource, spread
@@ -59,6 +59,7 @@ class Instances(CatalogSource):
             splits=self._frames.spans(frames),
             notes=chosen.notes,
             checks=storage.checks,
+            files=storage.files,
             stored_form=functools.partial(ForStorage, self._frames, chosen, self._image_types),
         )
 
@@ -73,6 +74,8 @@ class Instances(CatalogSource):
         split, scene, number, count, first, K = self._frames.frames[frame].item()
         pixels, detections = self._frames.pixels(frame), self._chosen.detections
         fields: dict[str, Any] = {"image": pixels.image, "camera": _CAMERA.replace(K=K, size=pixels.size)}
+        if (lenses := self._frames.lenses) is not None and lenses[frame].any():
+            fields["camera"] = fields["camera"].replace(distortion=lenses[frame])
         if pixels.depth is not None:
             fields["depth"] = pixels.depth
         if detections is None:
@@ -116,8 +119,8 @@ class Instances(CatalogSource):
         target = Placed(self._frames.mesh(number), rotation, translation)
         for name, others in (("mask", tuple), ("mask_visib", functools.partial(self._frames.placed, instances, place))):
             if file := pixels.file(name, place):
-                fields[name] = Mask(file[0], origin=file[1])
-            elif self._frames.has_mesh(number):
+                fields[name] = Mask(functools.partial(masks.conformed, file[0], masks.GREY, file[1]), origin=file[1])
+            elif self._frames.has_mesh(number) and camera.distortion is None:
                 fields[name] = CastMask(target, others, functools.partial(_frame, camera, pixels))
         if file := pixels.file("xyz", place):
             fields["xyz"] = Mask(functools.partial(_pasted, *file, pixels), origin=file[1])
@@ -138,9 +141,13 @@ class Instances(CatalogSource):
             json.dumps([self._chosen.objects, [self._image_types[s] for s in self.splits]]).encode()
         )
         own = ("rotation", "translation") if self._chosen.detections is None else ("score",)
+        boxes = self._of_records("box")
         for column in (
             *(frames.frames[name][records["frame"]] for name in ("scene", "number", "K")),
-            *map(self._of_records, ("object", "box", *own)),
+            self._of_records("object"),
+            # The first release made these boxes a pixel too large, and its saved states must restore.
+            np.add(boxes, (0, 0, 1, 1)) if self._chosen.are_coco else boxes,
+            *map(self._of_records, own),
         ):
             digest.update(as_bytes(column).data)
         for index in spread(len(self), 4):

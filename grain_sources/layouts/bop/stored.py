@@ -21,7 +21,7 @@ from viewgrain.grain_sources.layouts.bop.tables import DETECTION, INSTANCE_FILES
 from viewgrain.grain_sources.records.converted import ConvertedSource
 from viewgrain.grain_sources.source import CatalogSource
 
-_ROWS = ("frames", "instances", "records", "detections", "segments")
+_ROWS = ("frames", "instances", "records", "detections", "segments", "lenses")
 
 
 class ForStorage(CatalogSource):
@@ -77,7 +77,8 @@ class ForStorage(CatalogSource):
         records["frame"] = np.searchsorted(self._numbers, records["frame"])
         if chosen.detections is None:
             records["row"] -= shifts[records["frame"]]
-        rows = zip(_ROWS, (frames, instances, records, chosen.detections, chosen.segments), strict=True)
+        lenses = None if source.lenses is None else source.lenses[self._numbers]
+        rows = zip(_ROWS, (frames, instances, records, chosen.detections, chosen.segments, lenses), strict=True)
         tables = {name: table.tobytes() for name, table in rows if table is not None}
         for number in sorted({*chosen.objects, *np.unique(instances["object"]).tolist()}):  # Others may hide these.
             if read := source.ply(number)[0]:
@@ -89,7 +90,7 @@ class ForStorage(CatalogSource):
             "objects": chosen.objects,
             "image_types": self._image_types,
             "frames_fingerprint": self.fingerprint,
-        }
+        } | ({"detections_are_coco": True} if chosen.are_coco else {})
         return tables | {"facts": json.dumps(facts).encode()}
 
 
@@ -106,7 +107,10 @@ class Stored(Frames):
     @property
     def converted(self) -> Chosen:
         detections = self.index["detections"].view(DETECTION) if "detections" in self.index else None
-        return Chosen(self.index["records"].view(RECORD), self.facts["objects"], detections, self.index.get("segments"))
+        records, segments = self.index["records"].view(RECORD), self.index.get("segments")
+        return Chosen(
+            records, self.facts["objects"], detections, segments, are_coco="detections_are_coco" in self.facts
+        )
 
     def pixels(self, frame: int) -> Pixels:
         fields = self._stored.read(frame).fields

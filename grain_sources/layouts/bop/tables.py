@@ -58,6 +58,8 @@ class Chosen(NamedTuple):
     notes: tuple[str, ...] = ()
     frames: Array | None = None
     """The frames that were asked for, with or without records."""
+    are_coco: bool = False
+    """Whether the detections' widths and heights counted the last pixel."""
 
 
 class Pixels(NamedTuple):
@@ -83,6 +85,11 @@ class Frames(abc.ABC):
     @functools.cached_property
     def instances(self) -> Array:
         return self.index["instances"].view(INSTANCE)
+
+    @property
+    def lenses(self) -> Array | None:
+        """Each frame's distortion, if any has some."""
+        return self.index["lenses"].view("<f8").reshape(-1, 9) if "lenses" in self.index else None
 
     @abc.abstractmethod
     def pixels(self, frame: int) -> Pixels: ...

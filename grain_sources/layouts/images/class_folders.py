@@ -9,7 +9,8 @@ import numpy as np
 from viewgrain.core.arrays import Array
 from viewgrain.grain_sources.files.index_cache import pack_text
 from viewgrain.grain_sources.files.names import is_picture
-from viewgrain.grain_sources.layouts.images.pictures import PictureFiles
+from viewgrain.grain_sources.layouts.images import doubts, folders
+from viewgrain.grain_sources.layouts.images.pictures import PictureFiles, picture_members
 from viewgrain.grain_sources.layouts.layout import Layout
 from viewgrain.grain_sources.source import Source
 from viewgrain.grain_sources.stores.store import Store
@@ -17,11 +18,10 @@ from viewgrain.grain_sources.stores.store import Store
 
 def detect(store: Store) -> bool:
     """Most pictures are in folders: a flat dataset with a folder of thumbnails is still flat."""
-    spaced = store.names[:: max(1, len(store.names) // 1000)]
-    nested = [("/" in name) for name in spaced if is_picture(name)] or [
-        ("/" in n) for n in store.names if is_picture(n)
-    ]
-    return 2 * sum(nested) >= max(len(nested), 1)
+    spaced = list(filter(is_picture, store.names[:: max(1, len(store.names) // 1000)]))
+    pictures = spaced or [store.names[member] for member in picture_members(store).tolist()]
+    nested = [name for name in pictures if "/" in name]
+    return 2 * len(nested) >= max(len(pictures), 1) and not all(map(folders.is_in_a_shard, nested))
 
 
 def open(store: Store) -> Source:
@@ -39,19 +39,25 @@ def _build(store: Store) -> dict[str, Array]:
         members.extend(member for _, member in pictures)
         counts.append(len(pictures))
 
-    warnings = []
+    found, notes = doubts.of_classes(store, classes)
     if empty := [folder for folder, count in zip(classes, counts, strict=True) if not count]:
-        warnings.append(f"{len(empty)} class folder(s) hold no picture but take a label, such as {empty[0]!r}.")
-    if loose := list(filter(is_picture, children)):
-        warnings.append(f"{len(loose)} picture(s) are in no class folder and are left out, such as {loose[0]!r}.")
+        found.append(f"{len(empty)} class folder(s) hold no picture but take a label, such as {empty[0]!r}.")
     if nested := [folder for folder in classes if f"{folder}/dataset.json" in store.names]:
-        warnings.append(f"{nested[0]!r} is read as a class, but has its own dataset.json. Open it by itself.")
+        found.append(f"{nested[0]!r} is read as a class, but has its own dataset.json. Open it by itself.")
     return {
         "members": np.asarray(members, np.uint32),
         "labels": np.repeat(np.arange(len(classes), dtype=np.int32), counts),
         "class_names": pack_text(classes),
-        "warnings": pack_text(warnings),
+        "doubts": pack_text(found),
+        "notes": pack_text(notes),
     }
 
 
-LAYOUT = Layout("class_folders", detect, open, is_fallback=True, folders_are_classes=True)
+LAYOUT = Layout(
+    "class_folders",
+    detect,
+    open,
+    sign="most of its pictures lie in folders",
+    is_fallback=True,
+    folders_are_classes=True,
+)

@@ -6,7 +6,7 @@ import functools
 import math
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -19,10 +19,13 @@ from viewgrain.grain_sources.files.file import File
 from viewgrain.grain_sources.layouts import values
 from viewgrain.grain_sources.layouts.layout import Layout
 from viewgrain.grain_sources.layouts.splits import split_in, without_split
+from viewgrain.grain_sources.records import matlab
 from viewgrain.grain_sources.records.hdf5_file import opened_hdf5
-from viewgrain.grain_sources.records.hdf5_rows import Rows
+from viewgrain.grain_sources.records.hdf5_rows import Rows as PlainRows
 from viewgrain.grain_sources.selection import joined
 from viewgrain.grain_sources.source import CatalogSource, spread
+
+Rows: TypeAlias = PlainRows | matlab.Variable
 
 
 def open(path: File, *, columns: Mapping[str, str] | None = None) -> CatalogSource:
@@ -34,17 +37,27 @@ def open(path: File, *, columns: Mapping[str, str] | None = None) -> CatalogSour
     import h5py
 
     found: dict[str, Rows] = {}
+    variables: dict[str, Any] = {}
+    texts: list[str] = []
 
     def visit(name: str, item: Any) -> None:
         if isinstance(item, h5py.Dataset) and item.shape and (columns is None or name in wanted):
-            found[name] = Rows(path, item)
+            if name.startswith(matlab.OWN_GROUPS):
+                return
+            if not matlab.is_array(item):
+                found[name] = PlainRows(path, item)
+            elif matlab.is_numbers(item):
+                variables[name] = item
+            else:
+                texts.append(name)
 
     wanted = {column.lstrip("/") for column in (columns or {}).values()}
     with opened_hdf5(path) as file:
         file.visititems(visit)
-        for name in wanted - found.keys():  # A visit takes no soft link.
+        for name in wanted - {*found, *variables}:  # A visit takes no soft link.
             if isinstance(file.get(name, getlink=True), h5py.SoftLink):
                 visit(name, file.get(name))
+        found |= matlab.variables(path, variables)
         if missing := wanted - found.keys():
             raise DataError(
                 path, f"it has no column {min(missing)!r}", f"Check columns=. Its top level has {list(file)[:12]}."
@@ -66,7 +79,8 @@ def open(path: File, *, columns: Mapping[str, str] | None = None) -> CatalogSour
     for name, rows in found.items():
         by_split.setdefault(split_in(name), {})[without_split(name) if split_in(name) else name] = rows
     if max(found.values(), key=_weight) in by_split.get(None, {}).values():
-        return _table(path, found, class_names)
+        notes = [f"MATLAB's text and cells are left out: {', '.join(texts[:6])}."] if texts else []
+        return _table(path, found, class_names, *notes)
     by_split.pop(None, None)
     return joined([_table(path, table, class_names) for table in by_split.values()], list(by_split))
 
@@ -107,10 +121,13 @@ def _is_raster(name: str, rows: Rows, least_axes: int = 3) -> bool:
 
 
 def _is_integers(rows: Rows) -> bool:
-    return rows.dtype.kind in "iu" and rows.shape[1:] in ((), (1,))
+    if rows.shape[1:] not in ((), (1,)):
+        return False
+    # MATLAB keeps all numbers as doubles unless it is told otherwise.
+    return rows.dtype.kind in "iu" or (isinstance(rows, matlab.Variable) and not np.modf(rows.whole())[0].any())
 
 
-def _table(path: str, found: dict[str, Rows], class_names: tuple[str, ...]) -> _Table:
+def _table(path: str, found: dict[str, Rows], class_names: tuple[str, ...], *notes: str) -> _Table:
     """Names the picture `image` and the class `label`, and leaves out columns of another length."""
 
     def closest(candidates: list[str], usual: frozenset[str]) -> list[str]:
@@ -138,7 +155,7 @@ def _table(path: str, found: dict[str, Rows], class_names: tuple[str, ...]) -> _
     kept = {name: rows for name, rows in found.items() if len(rows) == length or name == label}
     renamed = {name: role for name, role in ((image, "image"), (label, "label")) if role not in kept}
     others = sorted(found.keys() - kept.keys())
-    notes = [f"Columns of another length are left out: {', '.join(others[:6])}."] if others else []
+    notes += (f"Columns of another length are left out: {', '.join(others[:6])}.",) if others else ()
     return _Table(path, {renamed.get(name, name): rows for name, rows in kept.items()}, class_names, *notes)
 
 
@@ -204,4 +221,4 @@ def _require_alike(parts: Sequence[CatalogSource], where: str) -> None:
         raise DataError(where, cause, "Open each by itself, or copy the columns into one file.")
 
 
-LAYOUT = Layout("hdf5_columns", open=open, container="hdf5", check_parts=_require_alike)
+LAYOUT = Layout("hdf5_columns", open=open, container="hdf5", sign="it is an HDF5 file", check_parts=_require_alike)

@@ -119,5 +119,7 @@ def narrowed(name: str, value: Any) -> Any:
     )
 
 
-ARRAY_RECORD = Layout("arrayrecord_items", open=ArrayRecordItems, container="arrayrecord")
-TFRECORD = Layout("tfrecord_items", open=TfRecordItems, container="tfrecord")
+ARRAY_RECORD = Layout(
+    "arrayrecord_items", open=ArrayRecordItems, container="arrayrecord", sign="it is an ArrayRecord file"
+)
+TFRECORD = Layout("tfrecord_items", open=TfRecordItems, container="tfrecord", sign="it is a TFRecord file")

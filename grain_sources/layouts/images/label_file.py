@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
+import json
+import os
 import re
+import unicodedata
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 import xxhash
 
 from viewgrain.core.arrays import Array
 from viewgrain.core.errors import DataError
+from viewgrain.grain_sources.files import paths
 from viewgrain.grain_sources.files.index_cache import pack_text
-from viewgrain.grain_sources.files.names import is_picture
-from viewgrain.grain_sources.layouts.images import label_table
-from viewgrain.grain_sources.layouts.images.pictures import PictureFiles, picture_members
+from viewgrain.grain_sources.files.names import is_picture, pack_names
+from viewgrain.grain_sources.layouts.images import folders, label_table, metadata
+from viewgrain.grain_sources.layouts.images.pictures import PictureFiles, has_pictures, picture_members
 from viewgrain.grain_sources.layouts.layout import Layout
+from viewgrain.grain_sources.layouts.splits import split_in
 from viewgrain.grain_sources.source import Source
 from viewgrain.grain_sources.stores.store import Store
 
@@ -21,7 +27,15 @@ _NUMBERED = re.compile(r"(.*?)(\d{1,18})\.\w+", re.ASCII)
 _WITHOUT_LABELS = 'or pass layout="pictures" to go without labels'
 
 
+def _metadata_files(store: Store) -> list[str]:
+    """Tables of other kinds are also called `metadata.csv`. One that is empty counts, and is an error."""
+    texts = {name: label_table.decode(store.read(name)[:4096]) for name in metadata.FILES if name in store.names}
+    return [n for n, text in texts.items() if metadata.KEY in text.lower() or "\n" not in text.strip()]
+
+
 def detect(store: Store) -> bool:
+    if _metadata_files(store) and has_pictures(store):
+        return True
     pictures = list(filter(is_picture, store.names[:: 1 + len(store.names) // 1000]))
     folders = {name.rpartition("/")[0] for name in pictures}
     if len(folders) != 1 or not (files := label_table.FILES.first(store)):
@@ -37,59 +51,93 @@ def detect(store: Store) -> bool:
     return any(2 * len(listing.findall(text)) >= min(len(pictures), 8) for text in texts)
 
 
-def open(store: Store, *, label_file: str | None = None, label_column: int | str | None = None) -> Source:
+def open(
+    store: Store, *, label_file: str | os.PathLike[str] | None = None, label_column: int | str | None = None
+) -> Source:
     """Takes these options of `vg.open`.
 
     Args:
-        label_file: Which file holds the labels, if there are several.
+        label_file: Which file holds the labels: its name in the dataset, or a path or address outside it.
         label_column: Which column does, by title or from 0, if that is unclear.
     """
-    files = [label_file] if label_file else label_table.FILES.first(store)
+    files = [os.fspath(label_file)] if label_file else _metadata_files(store)[:1] or label_table.FILES.first(store)
     if len(files) != 1:
         raise DataError(
             store.path, f"one file of labels is needed, and it has {files}", f"Pass label_file=, {_WITHOUT_LABELS}."
         )
-    data = store.read(files[0])
-    stamp = f"{xxhash.xxh3_64_hexdigest(data)} {label_column!r}"
-    return PictureFiles(store, store.cached("label_file", lambda: _build(store, files[0], data, label_column), stamp))
+    file = files[0]
+    if holder := store.holding(file):
+        data, where, own = holder.read(file), holder.where(file), holder.in_top([holder.position(file)])
+    else:
+        path = paths.given(file)
+        if not path.is_file():
+            raise DataError(store.where(file), "no such file in the dataset, or outside it", "Check label_file=.")
+        data, where, file = paths.read_file(path), str(path), str(path)
+        inside = store.top.names.find(path.removeprefix(f"{store.top.path}/"))
+        own = np.array([] if inside is None else [inside], np.int64)
+
+    def build() -> dict[str, Array]:
+        index = _build(store, file, where, data, label_column)
+        return index | {"also_read": np.append(index["also_read"], own - store.in_top([0]))}
+
+    return PictureFiles(
+        store, store.cached("label_file", build, f"{xxhash.xxh3_64_hexdigest(data)} {file} {label_column!r}")
+    )
 
 
-def _build(store: Store, file: str, data: bytes, column: int | str | None) -> dict[str, Array]:
-    where = store.where(file)
+def _build(store: Store, file: str, where: str, data: bytes, column: int | str | None) -> dict[str, Array]:
     by_name = {store.names[member]: member for member in picture_members(store).tolist()}
     matches = [(match, member) for name, member in by_name.items() if (match := _NUMBERED.fullmatch(name))]
     numbered = sorted((int(match[2]), member) for match, member in matches)
     numbers = range(numbered[0][0], numbered[0][0] + len(numbered)) if numbered else range(0)
     spellings: dict[str | int, int | None] = {}
-    for name, member in by_name.items():
+    # `train.csv` speaks of the files in `train/`, though `test/` may have the same names.
+    split = split_in(os.path.basename(file))
+    for name, member in [
+        (n, m) for n, m in by_name.items() if split and folders.split_of(n) == split
+    ] or by_name.items():
         file_name = name.rpartition("/")[2]
         for spelling in {file_name, file_name.rpartition(".")[0]}:
             spellings[spelling] = None if spelling in spellings else member  # One that fits two names neither.
     if len(dict(numbered)) == len(by_name):
         spellings |= dict(numbered)
 
+    composed = {unicodedata.normalize("NFC", name): member for name, member in by_name.items() if not name.isascii()}
+
     def member_of(cell: str) -> int | None:
         path, number = cell.replace("\\", "/").removeprefix("./"), label_table.as_integer(cell)
-        return by_name.get(
-            path, spellings.get(path.rpartition("/")[2], spellings.get(-1 if number is None else number))
-        )
+        member = by_name.get(path, composed.get(unicodedata.normalize("NFC", path)))
+        if member is None:
+            member = spellings.get(path.rpartition("/")[2], spellings.get(-1 if number is None else number))
+        return member
 
-    table = label_table.read(
-        data, where, lambda cell: is_picture(cell) or member_of(cell) is not None, len(by_name), column
-    )
-    warnings = []
-    if table.names is not None:
-        labelled: dict[int | None, int] = {}
-        for name, label in zip(table.names, table.labels, strict=True):
-            if labelled.setdefault(member := member_of(name), label) != label and member is not None:
-                raise DataError(where, f"it gives {name} two labels", "Remove one.")
-        if absent := [name for name in table.names if member_of(name) is None]:
-            warnings.append(f"{len(absent)} picture(s) listed in {file} are absent, such as {absent[0]!r}.")
-        order = [m for _, m in numbered] if len(numbered) == len(by_name) else list(by_name.values())
-        members = [member for member in order if member in labelled]
-        labels = [labelled[member] for member in members]
+    is_json = file.lower().endswith(".jsonl")
+    if is_json or (
+        os.path.basename(file) in metadata.FILES and metadata.KEY in label_table.decode(data[:4096]).lower()
+    ):
+        table = metadata.read(data, where, is_json, column)
     else:
-        labels, members = table.labels, [member for _, member in numbered[: len(table.labels)]]
+        table = label_table.read(
+            data, where, lambda cell: is_picture(cell) or member_of(cell) is not None, len(by_name), column
+        )
+    warnings, labels = [], table.labels or []
+    if table.names is not None:
+        rows_of: dict[int | None, list[int]] = {}
+        for row, name in enumerate(table.names):
+            rows_of.setdefault(member := member_of(name), []).append(row)
+            if labels and member is not None and labels[rows_of[member][0]] != labels[row]:
+                raise DataError(where, f"it gives {name} two labels", "Remove one.")
+        if absent := rows_of.get(None):
+            example = table.names[absent[0]]
+            if len(absent) == len(table.names):
+                raise DataError(where, f"none of its pictures is here, such as {example!r}", "Check their paths.")
+            warnings.append(f"{len(absent)} picture(s) listed in {file} are absent, such as {example!r}.")
+        order = _in_order(by_name, numbered, bool(table.fields) and not labels)
+        # A picture with several captions is several records.
+        pairs = [(m, row) for m in order for row in rows_of.get(m, [])[: 1 if labels else None]]
+        members, rows = [member for member, _ in pairs], [row for _, row in pairs]
+    else:
+        members, rows = [member for _, member in numbered[: len(labels)]], list(range(len(labels)))
         if len(labels) < len(numbered) and table.skipped_line:
             raise DataError(
                 f"{where}: line {table.skipped_line}",
@@ -104,19 +152,48 @@ def _build(store: Store, file: str, data: bytes, column: int | str | None) -> di
                 f"and the folder's {len(by_name)} are not",
                 f"Restore the missing pictures, {_WITHOUT_LABELS}.",
             )
-    if len(members) < len(by_name):
-        warnings.append(f"{len(by_name) - len(members)} picture(s) have no line in {file}, and are left out.")
-    return {
+    index, others = _fields(table, rows, member_of, where)
+    if left_out := sorted({*by_name.values()} - {*members, *others}):
+        warnings.append(f"{len(left_out)} picture(s) have no line in {file}, and are left out.")
+    names = [store.names[member] for member in members]
+    if labels:
+        values = np.array(labels)[rows]
+        index |= {"labels": values.astype(np.int32)} if values.ndim == 1 else {"vectors": np.float32(values).ravel()}
+        index["class_names"] = pack_text(table.class_names)
+    elif "label" not in table.fields and not folders.may_be_shards({folders.class_of(name) or "" for name in names}):
+        index |= folders.labels(names)
+    return index | {
         "members": np.array(members, np.uint32),
-        "labels": np.array(labels, np.int32),
-        "class_names": pack_text(table.class_names),
+        "also_read": np.array(others, np.int64),
+        "left_out": np.array(left_out, np.uint32),
         "warnings": pack_text(warnings),
+        **folders.splits(names),
     }
 
 
-def _unread(store: Store) -> str | None:
-    table = next((name for name in label_table.FILES.first(store) if not name.lower().endswith(".txt")), None)
-    return table and f"{table} is not read. If it holds the labels, pass label_file={table!r}."
+def _in_order(by_name: Mapping[str, int], numbered: Sequence[tuple[int, int]], as_classes: bool) -> list[int]:
+    if as_classes and any("/" in name for name in by_name) and len({n.rpartition("/")[0] for n in by_name}) > 1:
+        return [by_name[n] for n in sorted(by_name, key=lambda n: (n.partition("/")[0], n.rpartition("/")))]
+    return [member for _, member in numbered] if len(numbered) == len(by_name) else list(by_name.values())
 
 
-LAYOUT = Layout("label_file", detect, open, implied_by="label_file", unread=_unread)
+def _fields(
+    table: label_table.LabelTable, rows: Sequence[int], member_of: Callable[[str], int | None], where: str
+) -> tuple[dict[str, Array], list[int]]:
+    """The table's other columns for the index, and the further pictures that they name."""
+    columns, rasters = {}, []
+    for title, cells in table.fields.items():
+        name, cells = title.removesuffix(f"_{metadata.KEY}"), [cells[row] for row in rows]
+        name = f"{name}_column" if name in ("image", "index") or (name == "label" and table.labels) else name
+        if title.endswith(f"_{metadata.KEY}"):
+            if absent := [cell for cell in cells if member_of(str(cell)) is None]:
+                raise DataError(where, f"its {title} {absent[0]!r} is absent", "Restore it, or remove the row.")
+            cells = [member_of(cell) for cell in cells]
+            rasters.append(name)
+        columns[name] = cells
+    texts = [json.dumps(dict(zip(columns, row, strict=True))).encode() for row in zip(*columns.values(), strict=True)]
+    index = pack_names(texts, prefix="fields") | {"rasters": pack_text(rasters)} if columns else {}
+    return index, [member for name in rasters for member in columns[name]]
+
+
+LAYOUT = Layout("label_file", detect, open, sign="a table lists its pictures", implied_by="label_file")

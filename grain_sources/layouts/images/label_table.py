@@ -7,15 +7,17 @@ import contextlib
 import csv
 import itertools
 import re
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from types import MappingProxyType
+from typing import Any, NamedTuple
 
 from viewgrain.core.errors import DataError
 from viewgrain.grain_sources.layouts.markers import Marker
 
 FILES = Marker(r"(?i)[^/]*\.(txt|csv|tsv)", ".txt", ".csv", ".tsv")
 
-_LABEL_TITLES = ("label", "labels", "class", "class_id", "class_index", "target", "category", "y")
+_TEXT_TITLE = re.compile(r"(?i)text|caption|prompt|descri|sentence|transcri|comment|question|answer")
+LABEL_TITLES = ("label", "labels", "class", "class_id", "class_index", "target", "category", "y")
 _ID_TITLE = re.compile(r"^(img|image|picture|file)?[ _]?(id|name|number)?$(?<=.)")
 _NUMBER = re.compile(r"[-+]?[\d.,]+(e[-+]?\d+)?", re.IGNORECASE)
 
@@ -26,12 +28,15 @@ class Row(NamedTuple):
 
 
 class LabelTable(NamedTuple):
-    labels: list[int]
+    labels: list[Any] | None
+    """Class numbers, or a list of 0 and 1 for each row."""
     class_names: list[str]
     names: list[str] | None
     """The picture that each label is for, if the file says. Otherwise the lines are in the pictures' order."""
     skipped_line: int | None
     """A line that was passed over as blank or as a title, but could have been meant as a label."""
+    fields: Mapping[str, list[Any]] = MappingProxyType({})
+    """Other columns that are read, by title."""
 
 
 def as_integer(cell: str) -> int | None:
@@ -51,21 +56,49 @@ def decode(data: bytes) -> str:
 
 
 def rows(data: bytes, where: str) -> list[Row]:
-    numbered = enumerate(re.split(r"\r*\n|\r", decode(data).rstrip("\x1a")), 1)
-    lines = [(number, line) for number, line in numbered if line.strip().strip(',;"')]
-    sample = [line for _, line in lines[:50]]
-    delimiter = next((d for d in "\t;," if 2 * sum(d in line for line in sample) > len(sample)), None)
-    if delimiter and all(re.fullmatch(r" *\d+ +[^.\s][^.]*", line.partition(delimiter)[0]) for line in sample):
-        delimiter = None  # As in `0 tench, Tinca tinca`: it is part of a class's description.
-    table = []
-    for number, line in lines:
-        try:
-            text = line if delimiter else " ".join(line.split())
-            cells = next(csv.reader([text], delimiter=delimiter or " ", skipinitialspace=True))
-        except csv.Error as error:
-            raise DataError(f"{where}: line {number}", str(error), "Correct the line.") from None
-        table.append(Row(number, [cell.strip() for cell in cells]))
+    lines = re.split(r"\r*\n|\r", decode(data).rstrip("\x1a"))
+    if stated := re.fullmatch(r'(?i)"?sep=(.)"?', lines[0]):  # For Excel.
+        lines[0] = ""
+    if not (delimiter := stated[1] if stated else _delimiter(lines)):
+        lines = [" ".join(line.split()) for line in lines]
+    # A quoted cell may span lines. One that is never closed takes in the last, empty one too.
+    reader = csv.reader([f"{line}\n" for line in (*lines, "")], delimiter=delimiter or " ", skipinitialspace=True)
+    table, start = [], 1
+    try:
+        for cells in reader:
+            if reader.line_num > len(lines) and cells:
+                raise csv.Error("a quotation mark is never closed")
+            if any(cell.strip().strip(',;"') for cell in cells):
+                table.append(Row(start, [cell.strip() for cell in cells]))
+            start = reader.line_num + 1
+    except csv.Error as error:
+        raise DataError(f"{where}: line {start}", str(error), "Correct the line.") from None
     return table
+
+
+def _delimiter(lines: list[str]) -> str | None:
+    sample = list(itertools.islice((line for line in lines if line.strip().strip(',;"')), 50))
+    found = [each for each in "\t;," if 2 * sum(each in line for line in sample) > len(sample)]
+    # Text may hold any of them, and a line of titles only the right one.
+    if titled := [each for line in sample[:8] if "file_name" in line for each in "\t;," if each in line]:
+        return titled[0]
+    found.sort(key=lambda each: each not in sample[0])
+    if found and all(re.fullmatch(r" *\d+ +[^.\s][^.]*", line.partition(found[0])[0]) for line in sample):
+        return None  # As in `0 tench, Tinca tinca`: it is part of a class's description.
+    return next(iter(found), None)
+
+
+def is_free_text(title: str, cells: Sequence[str]) -> bool:
+    is_varied = 2 * len(set(cells)) > len(cells) and 2 * sum(len(cell.split()) > 2 for cell in cells) > len(cells)
+    return is_varied or (_TEXT_TITLE.search(title) is not None and "label" not in title.lower())
+
+
+def from_flags(columns: Mapping[str, list[str]]) -> tuple[list[Any], list[str]] | None:
+    """From a column of 0 and 1 for each class: the class, or if a row has several or none, the rows themselves."""
+    flags = [list(map(as_integer, row)) for row in zip(*columns.values(), strict=True)]
+    if len(columns) < 2 or not all({0, 1}.issuperset(row) for row in flags):
+        return None
+    return [row.index(1) for row in flags] if all(row.count(1) == 1 for row in flags) else flags, list(columns)
 
 
 def read(
@@ -86,7 +119,7 @@ def read(
         raise DataError(where, "no line holds a label", 'Correct it, or pass layout="pictures" to go without labels.')
     above, table = table[start - 1] if start else None, [r for r in table[start:] if not r.cells[0].startswith("# ")]
     titles = [title.lower() for title in above.cells] if above and len(above.cells) == len(table[0].cells) else []
-    skipped = [above.line] if above and not set(titles) & {*_LABEL_TITLES, str(column).lower()} else []
+    skipped = [above.line] if above and not set(titles) & {*LABEL_TITLES, str(column).lower()} else []
     skipped += [row.line + 1 for row, after in itertools.pairwise(table) if after.line > row.line + 1]
     columns = {i: [row.cells[i] if i < len(row.cells) else "" for row in table] for i in range(len(table[0].cells))}
     columns = {i: cells for i, cells in columns.items() if any(cells)}
@@ -99,6 +132,15 @@ def read(
         is_complete = len(set(cells)) == len(cells) == count > 1 and all(map(is_picture, cells))
         return is_complete or (bool(titles) and _ID_TITLE.search(titles[i]) is not None and is_picture(cells[0]))
 
+    named = sorted(filter(identifies, columns), key=lambda i: as_integer(columns[i][0]) is not None) if titles else []
+    if above and titles and column is None and not set(titles) & set(LABEL_TITLES):
+        others = {above.cells[i]: cells for i, cells in columns.items() if i not in named and titles[i]}
+        listed = columns[named[0]] if named else None
+        if flags := from_flags(others):
+            return LabelTable(*flags, listed, min(skipped[1:], default=None))
+        if listed and others and all(itertools.starmap(is_free_text, others.items())):
+            return LabelTable(None, [], listed, None, others)
+
     chosen = _label_column(columns, titles, column, identifies, where)
     # Without titles, numbers after the label are more likely anything else than the pictures' own.
     names = [
@@ -107,7 +149,9 @@ def read(
         if i != chosen and identifies(i) and (titles or i < chosen or as_integer(columns[i][0]) is None)
     ]
     names.sort(key=lambda i: (as_integer(columns[i][0]) is not None, not (titles and _ID_TITLE.search(titles[i]))))
-    labels, class_names = _labels(columns[chosen], table, where, named=bool(titles or names))
+    if names and column is None and not titles and is_free_text("", columns[chosen]):
+        return LabelTable(None, [], columns[names[0]], None, {"text": columns[chosen]})
+    labels, class_names = numbered(columns[chosen], [row.line for row in table], where, named=bool(titles or names))
     return LabelTable(labels, class_names, columns[names[0]] if names else None, min(skipped, default=None))
 
 
@@ -118,7 +162,7 @@ def _label_column(
     identifies: Callable[[int], bool],
     where: str,
 ) -> int:
-    wanted = _LABEL_TITLES if column is None else [str(column).lower()]
+    wanted = LABEL_TITLES if column is None else [str(column).lower()]
     titled = [column] if isinstance(column, int) else [titles.index(title) for title in wanted if title in titles]
     if titled or column is not None:
         if not titled or titled[0] not in columns:
@@ -142,16 +186,16 @@ def _label_column(
     )
 
 
-def _labels(cells: list[str], table: list[Row], where: str, named: bool) -> tuple[list[int], list[str]]:
+def numbered(cells: list[str], lines: Sequence[int], where: str, named: bool) -> tuple[list[int], list[str]]:
     if named and all(cell and not _NUMBER.fullmatch(cell) for cell in cells):
         class_names = sorted(set(cells))
         numbers = {name: number for number, name in enumerate(class_names)}
         return [numbers[cell] for cell in cells], class_names
     labels = []
-    for cell, row in zip(cells, table, strict=True):
+    for cell, line in zip(cells, lines, strict=True):
         if (label := as_integer(cell)) is None:
             raise DataError(
-                f"{where}: line {row.line}", f"{cell[:40]!r} is not a label", "Labels are whole numbers from 0."
+                f"{where}: line {line}", f"{cell[:40]!r} is not a label", "Labels are whole numbers from 0."
             )
         labels.append(label)
     return labels, []

@@ -61,11 +61,11 @@ class _Family:
     shape: tuple[int, ...]
 
     def __init__(self, store: Store, prefix: str) -> None:
-        self._store, self._pattern = store, f"{prefix}-#"
+        self.store, self._pattern = store, f"{prefix}-#"
         self.index = store.cached(f"latents {prefix}", self._build)
 
     def _build(self) -> dict[str, Array]:
-        store = self._store
+        store = self.store
         found = numbered_keys.families(store) or {}
         if not {self._pattern, "y-#"} <= found.keys():
             raise DataError(store.path, f"its keys are not {self._pattern} and y-#", "Check the path.")
@@ -76,16 +76,16 @@ class _Family:
         return {"members": found[self._pattern][1], "labels": np.array(labels, np.int32)}
 
     def first_size(self) -> int:
-        return len(self._store.read_at(self.index["members"].item(0)))
+        return len(self.store.read_at(self.index["members"].item(0)))
 
     def rows(self, indices: Array) -> Array:
         """Channels last, as a view of the stored order: turning them back costs nothing."""
         members, size = self.index["members"][indices], 4 * math.prod(self.shape)
-        rows = self._store.read_rows(members, size)
+        rows = self.store.read_rows(members, size)
         if rows is None:
-            odd = next(k for k in members.tolist() if len(self._store.read_at(k)) != size)
+            odd = next(k for k in members.tolist() if len(self.store.read_at(k)) != size)
             raise DataError(
-                self._store.where(self._store.names[odd]), f"it is not float32 of shape {self.shape}", "Write it again."
+                self.store.where(self.store.names[odd]), f"it is not float32 of shape {self.shape}", "Write it again."
             )
         return np.moveaxis(rows.view("<f4").reshape(-1, *self.shape), 1, -1)
 
@@ -102,7 +102,9 @@ class _Latents(CatalogSource):
         return len(self._all_labels) // (2 if self.stores_mirrors else 1)
 
     def describe(self) -> Catalog:
-        return Catalog(len(self), columns={"labels": self._all_labels[: len(self)]})
+        return Catalog(
+            len(self), columns={"labels": self._all_labels[: len(self)]}, files=self._fields["moments"].store.every_file
+        )
 
     def read_rows(self, indices: Array) -> dict[str, Array]:
         return {name: family.rows(indices) for name, family in self._fields.items()} | {
@@ -113,4 +115,4 @@ class _Latents(CatalogSource):
         return View({name: column[0] for name, column in self.read_rows(np.array([index])).items()})
 
 
-LAYOUT = Layout("latents", detect, open)
+LAYOUT = Layout("latents", detect, open, sign="it has the key z-0")

@@ -143,7 +143,7 @@ class _Records(CatalogSource):
         return self._store.names[int(self._members(self._fields[0][0])[index])]
 
     def describe(self) -> Catalog:
-        return Catalog(len(self), columns=self._index.some("labels"))
+        return Catalog(len(self), columns=self._index.some("labels"), files=self._store.every_file)
 
     def read(self, index: int) -> View:
         fields: dict[str, Any] = {}
@@ -163,4 +163,4 @@ class _Records(CatalogSource):
         return View(fields)
 
 
-LAYOUT = Layout("numbered_keys", detect, open)
+LAYOUT = Layout("numbered_keys", detect, open, sign="its keys are numbered")

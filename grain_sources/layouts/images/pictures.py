@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import json
 import re
+from typing import Any
 
 import numpy as np
 
@@ -13,9 +15,11 @@ from viewgrain.core.errors import warn
 from viewgrain.core.fields.image import Image
 from viewgrain.core.view import View
 from viewgrain.grain_sources.catalog import Catalog
-from viewgrain.grain_sources.files.index_cache import Index, unpack_text
-from viewgrain.grain_sources.files.names import is_picture, natural_order
-from viewgrain.grain_sources.layouts.layout import Layout
+from viewgrain.grain_sources.files.index_cache import Index, pack_text, unpack_text
+from viewgrain.grain_sources.files.names import PICTURES, Names, is_picture, natural_order
+from viewgrain.grain_sources.layouts import values
+from viewgrain.grain_sources.layouts.images import doubts
+from viewgrain.grain_sources.layouts.layout import LEFT_OUT, Layout
 from viewgrain.grain_sources.source import CatalogSource, Source, label_field
 from viewgrain.grain_sources.stores.lmdb import METADATA_KEYS
 from viewgrain.grain_sources.stores.store import Store
@@ -34,15 +38,20 @@ def is_paperwork(name: str) -> bool:
 def detect(store: Store) -> bool:
     if store.kind == "lmdb":
         return any(is_encoded_picture(store.read(key)) for key in store.names.sample(8) if key not in METADATA_KEYS)
-    return any(map(is_picture, store.names))
+    return has_pictures(store)
+
+
+def has_pictures(store: Store) -> bool:
+    return any(map(is_picture, store.names[:8])) or bool(store.names.ending_with(PICTURES).any())
 
 
 def open(store: Store) -> Source:
     def build() -> dict[str, Array]:
         if store.kind != "lmdb":
-            return {"members": picture_members(store)}
+            return {"members": picture_members(store), "doubts": pack_text(doubts.of_pictures(store))}
         keys = sorted((natural_order(key), k) for k, key in enumerate(store.names) if not is_metadata(store, key))
-        return {"members": np.array([member for _, member in keys], np.uint32)}
+        members = np.array([member for _, member in keys], np.uint32)
+        return {"members": members, "also_read": np.delete(np.arange(len(store.names)), members)}
 
     return PictureFiles(store, store.cached("pictures", build))
 
@@ -53,18 +62,20 @@ def is_metadata(store: Store, key: str) -> bool:
 
 
 def picture_members(store: Store) -> Array:
-    return np.flatnonzero(np.fromiter(map(is_picture, store.names), bool, len(store.names))).astype(np.uint32)
+    return np.flatnonzero(store.names.ending_with(PICTURES)).astype(np.uint32)
 
 
 class PictureFiles(CatalogSource):
     """One picture a record.
 
-    The index has `members`, and optionally `labels`, `vectors` (float labels, flat), `class_names` and `warnings`.
+    The index has `members`. It may have `labels` or `vectors` (float labels, flat); the positions of files that are
+    `also_read`, or `left_out` with a warning; and as text `class_names`, `splits`, `warnings`, `doubts`, `notes` and
+    each record's other fields, in `fields_text` and `fields_ends`.
     """
 
     def __init__(self, store: Store, index: Index) -> None:
         self.store, self._index = store, index
-        for warning in unpack_text(index["warnings"]) if "warnings" in index else ():
+        for warning in self._text("warnings"):
             warn(store.path, warning)
 
     def __len__(self) -> int:
@@ -73,9 +84,19 @@ class PictureFiles(CatalogSource):
     def name(self, index: int) -> str:
         return self.store.names[int(self._index["members"].item(index))]
 
+    def _text(self, name: str) -> Any:
+        return unpack_text(self._index[name]) if name in self._index else ()
+
     def describe(self) -> Catalog:
-        names = unpack_text(self._index["class_names"]) if "class_names" in self._index else ()
-        return Catalog(len(self), class_names=tuple(names), columns=self._index.some("labels"))
+        return Catalog(
+            len(self),
+            class_names=tuple(self._text("class_names")),
+            columns=self._index.some("labels"),
+            splits={name: [range(*span) for span in spans] for name, spans in dict(self._text("splits")).items()},
+            notes=tuple(self._text("notes")),
+            doubts=tuple(self._text("doubts")),
+            files=functools.partial(_files, self.store, self._index),
+        )
 
     def picture(self, member: int) -> bytes | Array:
         return self.store.read_at(member)
@@ -87,7 +108,29 @@ class PictureFiles(CatalogSource):
             fields |= label_field(self._index["labels"][index])
         elif "vectors" in self._index:
             fields["label"] = self._index["vectors"].reshape(len(self), -1)[index].copy()
+        if "fields_text" in self._index:
+            return View(fields, **self._other_fields(index))
         return View.of(fields)
 
+    def _other_fields(self, index: int) -> dict[str, Any]:
+        fields: dict[str, Any] = json.loads(Names(self._index, prefix="fields")[index])
+        for name in self._text("rasters"):
+            load, where = functools.partial(self.picture, fields[name]), self.store.names[fields[name]]
+            fields[name] = values.raster(name, load, self.store.where(where))
+        return fields
 
-LAYOUT = Layout("pictures", detect, open, is_fallback=True)
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        if "fields_text" not in self._index or "labels" not in self._index:
+            return super().fingerprint
+        # The first release read only the labels of such a table, and its saved states must restore.
+        return PictureFiles(self.store, Index(self._index.some("members", "labels"))).fingerprint
+
+
+def _files(store: Store, index: Index) -> dict[str, Array]:
+    """No method, since a catalog that held its source would keep an LMDB open until the next garbage collection."""
+    read = np.concatenate(list(index.some("members", "also_read").values()))
+    return {"": store.in_top(read), LEFT_OUT: store.in_top(index.some("left_out").get("left_out", []))}
+
+
+LAYOUT = Layout("pictures", detect, open, sign="it has pictures, and nothing that labels them", is_fallback=True)

@@ -6,7 +6,7 @@ import json
 import math
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,9 +19,9 @@ from viewgrain.core.limits import MAX_JSON_BYTES
 from viewgrain.core.view import View
 from viewgrain.grain_sources.catalog import Catalog
 from viewgrain.grain_sources.files.index_cache import Index, pack_text
-from viewgrain.grain_sources.files.names import is_picture
-from viewgrain.grain_sources.layouts.images.pictures import PictureFiles, picture_members
+from viewgrain.grain_sources.layouts.images.pictures import PictureFiles, has_pictures, picture_members
 from viewgrain.grain_sources.layouts.layout import Layout
+from viewgrain.grain_sources.layouts.markers import is_json
 from viewgrain.grain_sources.layouts.values import camera_from_vector
 from viewgrain.grain_sources.source import Source, spread
 from viewgrain.grain_sources.stores.store import Store
@@ -33,9 +33,8 @@ _NUMBERED = re.compile(r"\d{5}/img\d{8}\.\w+")
 def detect(store: Store) -> bool:
     if _LABEL_FILE in store.names:
         text = store.read(_LABEL_FILE)
-        # One that is damaged counts too: its pictures must not pass for unlabelled ones.
-        if b'"labels"' in text or not text.rstrip().endswith((b"}", b"]")) or b"\0" in text[:4]:
-            return any(map(is_picture, store.names))
+        if b'"labels"' in text or b"\0" in text[:4] or not is_json(text):
+            return has_pictures(store)
     return any(map(_NUMBERED.fullmatch, store.names.sample(8)))
 
 
@@ -46,8 +45,7 @@ def open(store: Store, *, raw: bool | None = None, shape: Sequence[int] | None =
         raw: Whether members are bare uint8 pixels. By default this is told from their content.
         shape: (height, width[, channels]) of raw members. By default they are taken to be square RGB.
     """
-    text = store.read(_LABEL_FILE) if _LABEL_FILE in store.names else b'{"labels": null}'
-    index = store.cached("stylegan", lambda: _build(store, text), xxhash.xxh3_64_hexdigest(text))
+    index = labelled(store, "stylegan", lambda: picture_members(store))
     if raw is False or (raw is None and shape is None and not _looks_raw(store, index["members"])):
         vectors = index.get("vectors")
         is_posed = vectors is not None and camera_from_vector(vectors.reshape(len(index["members"]), -1)[0])
@@ -59,6 +57,14 @@ def open(store: Store, *, raw: bool | None = None, shape: Sequence[int] | None =
             raise DataError(store.path, f"its members are {size:,} raw bytes each", "Pass shape=(height, width, 3).")
         warn(store.path, f"raw members are taken to be {shape[0]}x{shape[0]} RGB. Pass shape= to say otherwise.")
     return _RawFiles(store, index, (*shape, 3)[:3])
+
+
+def labelled(store: Store, key: str, members: Callable[[], Array]) -> Index:
+    """An index for `PictureFiles` of these files, with their labels from `dataset.json`."""
+    listing = [store.position(_LABEL_FILE)] if _LABEL_FILE in store.names else []
+    text = store.read(_LABEL_FILE) if listing else b'{"labels": null}'
+    also_read = {"also_read": np.array(listing, np.uint32)}
+    return store.cached(key, lambda: _build(store, text, members()) | also_read, xxhash.xxh3_64_hexdigest(text))
 
 
 def _looks_raw(store: Store, members: Array) -> bool:
@@ -102,8 +108,8 @@ def _plain(name: str) -> str:
     return unicodedata.normalize("NFC", name.replace("\\", "/").removeprefix("./"))
 
 
-def _build(store: Store, text: bytes) -> dict[str, Array]:
-    where, members = store.where(_LABEL_FILE), picture_members(store)
+def _build(store: Store, text: bytes, members: Array) -> dict[str, Array]:
+    where = store.where(_LABEL_FILE)
     if len(text) > MAX_JSON_BYTES:
         raise DataError(where, f"it is over the limit of {MAX_JSON_BYTES:,} bytes", "Split the dataset.")
     try:
@@ -137,4 +143,4 @@ def _label_arrays(labels: list[Any], where: str) -> dict[str, Array]:
     return {"vectors": values.astype(np.float32).ravel()} if values.size else {}
 
 
-LAYOUT = Layout("stylegan", detect, open)
+LAYOUT = Layout("stylegan", detect, open, sign="it has dataset.json, or StyleGAN's numbered names")

@@ -171,4 +171,4 @@ class _Decoded(Rewritten):
         return self._decoder.decode(*self.inner.record(index))
 
 
-LAYOUT = Layout("tfds", open=open, container="tfds")
+LAYOUT = Layout("tfds", open=open, container="tfds", sign="it has dataset_info.json beside its shards")

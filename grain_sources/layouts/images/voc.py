@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from viewgrain.core.errors import DataError
+from viewgrain.grain_sources.catalog import Catalog
 from viewgrain.grain_sources.files.index_cache import Index
 from viewgrain.grain_sources.layouts.images import pictures
 from viewgrain.grain_sources.layouts.layout import Layout
@@ -33,7 +34,17 @@ def open(store: Store, *, image_set: str | None = None) -> Source:
         raise DataError(store.where(name), "there is no such list", "Check image_set=.")
     rows = filter(None, map(str.split, Reader(store).lines(name)))
     members = sorted({photos.position(f"{row[0]}.jpg") for row in rows if row[1:] in ([], ["1"])})
-    return pictures.PictureFiles(photos, Index({"members": np.array(members, np.uint32)}))
+    return _Listed(photos, Index({"members": np.array(members, np.uint32)}))
 
 
-LAYOUT = Layout("voc", detect, open)
+class _Listed(pictures.PictureFiles):
+    repr_name = "PictureFiles"
+
+    def describe(self) -> Catalog:
+        read, count = self.store.in_top(self._index["members"]), len(self.store.top.names)
+        return super().describe().amended(files=lambda: {"": read, "not chosen by image_set=": np.arange(count)})
+
+
+LAYOUT = Layout(
+    "voc", detect, open, sign="it has JPEGImages/ and ImageSets/", passes_over={"lists for image_set=": "ImageSets/.*"}
+)

@@ -7,25 +7,33 @@ from __future__ import annotations
 
 import collections
 import functools
-import json
+import gzip
+import io
+import zlib
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from viewgrain.core.arrays import Array
 from viewgrain.core.errors import DataError
+from viewgrain.core.fields.raster import Raster
+from viewgrain.core.limits import MAX_MEMBER_BYTES
 from viewgrain.core.view import View
+from viewgrain.grain_sources.catalog import Catalog
+from viewgrain.grain_sources.files.file import too_large
 from viewgrain.grain_sources.files.index_cache import pack_text, unpack_text
-from viewgrain.grain_sources.files.names import is_picture
-from viewgrain.grain_sources.layouts import values
+from viewgrain.grain_sources.files.names import PICTURES, is_picture
+from viewgrain.grain_sources.layouts import masks, values
 from viewgrain.grain_sources.layouts.images.pictures import is_paperwork
 from viewgrain.grain_sources.layouts.layout import Layout
-from viewgrain.grain_sources.source import CatalogSource, Source
+from viewgrain.grain_sources.source import CatalogSource, Source, spread
 from viewgrain.grain_sources.stores.store import Store
 
 _PICKLES = ("pyd", "pickle", "pkl")
 _INTEGERS = ("cls", "cls2", "class", "index", "inx", "id")
 _TEXTS = ("txt", "text", "transcript")
+_GZIP = ".gz"
 _KNOWN = (*_PICKLES, *_INTEGERS, *_TEXTS, "json", "npy", "latent")
 
 
@@ -36,9 +44,11 @@ def _split(name: str) -> tuple[str, str]:
 
 
 def _main_field(name: str) -> str | None:
-    extension = _split(name)[1]
+    extension = _split(name)[1].removesuffix(_GZIP)
     return (
-        "image" if is_picture(name) and "." not in extension else {"cls": "label", "latent": "moments"}.get(extension)
+        "image"
+        if is_picture(f".{extension}") and "." not in extension
+        else {"cls": "label", "latent": "moments"}.get(extension)
     )
 
 
@@ -49,7 +59,7 @@ def detect(store: Store) -> bool:
     grouped = [kinds for kinds in records.values() if len(kinds) > 1 and not any(k[:1].isdigit() for k in kinds)]
     if 2 * len(grouped) < len(records) or not grouped:
         return any(kinds == ["latent"] for kinds in records.values())
-    extensions = {extension for kinds in grouped for extension in kinds}
+    extensions = {extension.removesuffix(_GZIP) for kinds in grouped for extension in kinds}
     if extensions & {"cls", "latent"}:
         return True
     # Class folders often keep a caption or a box beside each picture.
@@ -76,16 +86,22 @@ class _Records(CatalogSource):
     def _build(self) -> dict[str, Array]:
         parts = ((*_split(name), member) for member, name in enumerate(self._store.names) if not is_paperwork(name))
         files = sorted((key, member) for key, extension, member in parts if extension)
+        files = _without_side_files(self._store, files)
         starts = [i for i, (key, _) in enumerate(files) if i == 0 or key != files[i - 1][0]]
         counts = collections.Counter(_main_field(self._store.names[member]) for _, member in files)
         return {
             "usual": pack_text([field for field, count in counts.items() if field and 2 * count > len(starts)]),
+            "channels": np.array([masks.channels(masks.sampled(self._store, _some_masks(self._store, files)))]),
             "members": np.array([member for _, member in files], np.uint32),
             "starts": np.array([*starts, len(files)], np.uint32),
         }
 
     def __len__(self) -> int:
         return len(self._index["starts"]) - 1
+
+    def describe(self) -> Catalog:
+        store, members = self._store, self._index["members"]
+        return Catalog(len(self), files=lambda: {"": store.in_top(members)})
 
     def _members(self, index: int) -> list[int]:
         start, stop = self._index["starts"][index : index + 2]
@@ -97,9 +113,12 @@ class _Records(CatalogSource):
 
     def read(self, index: int) -> View:
         fields: dict[str, Any] = {}
-        for member in self._members(index):
-            file = self._store.names[member]
-            name, value = self._field(member, file)
+        files = {member: self._store.names[member] for member in self._members(index)}
+        entries = [(file, *self._field(member, file)) for member, file in files.items()]
+        names = [name for _, name, _ in entries]
+        for file, name, value in entries:
+            if names.count(name) > 1 and not isinstance(value, Raster):  # Beside `left.jpg`, `left.json` keeps its own.
+                name = _split(file)[1].removesuffix(_GZIP)
             if name in fields:
                 raise DataError(self._store.where(file), f"its record has another file for {name!r}", "Rename one.")
             fields[name] = value
@@ -111,18 +130,58 @@ class _Records(CatalogSource):
         return View(values.with_main_image(fields))
 
     def _field(self, member: int, file: str) -> tuple[str, Any]:
-        where = self._store.where(file)
-        name, _, kind = _split(file)[1].rpartition(".")
-        if is_picture(file):
+        where, extension = self._store.where(file), _split(file)[1]
+        load: Callable[[], Any] = functools.partial(self._store.read_at, member)
+        if extension.endswith(_GZIP):
+            extension, load = extension.removesuffix(_GZIP), functools.partial(_unpacked, load, where)
+        name, _, kind = extension.rpartition(".")
+        if is_picture(f".{kind}"):
             name = name or "image"
-            return name, values.raster(name, functools.partial(self._store.read_at, member), where)
-        data = self._store.read_at(member)
+            if name == "mask":
+                load = functools.partial(masks.conformed, load, self._index["channels"].item(0), where)
+            return name, values.raster(name, load, where)
+        data = load()
         if kind == "latent":
             moments = values.unpickled(data, where)
             if getattr(moments, "ndim", 0) != 3:
                 raise DataError(where, "it is not an array of shape (C, H, W)", "Write the shard again.")
             return name or "moments", np.moveaxis(moments, 0, -1)
         return name or ("label" if kind == "cls" else kind), _decoded(kind, data, where)
+
+
+def _without_side_files(store: Store, files: list[tuple[str, int]]) -> list[tuple[str, int]]:
+    """Among records of several files, a lone one is no record if it is of another kind, or lies apart."""
+    sizes = collections.Counter(key for key, _ in files)
+    lone = [(key, member) for key, member in files if sizes[key] == 1]
+    if not lone or 2 * len(lone) > len(files):
+        return files
+    grouped = [_split(store.names[member]) for key, member in files if sizes[key] > 1]
+    folders, extensions = {key.rpartition("/")[0] for key, _ in grouped}, {extension for _, extension in grouped}
+    beside = {
+        member
+        for key, member in lone
+        if not _main_field(name := store.names[member])
+        and (key.rpartition("/")[0] not in folders or _split(name)[1] not in extensions or key.endswith("_stats"))
+    }
+    return [(key, member) for key, member in files if member not in beside]
+
+
+def _some_masks(store: Store, files: list[tuple[str, int]]) -> list[int]:
+    members = np.array([member for _, member in files], np.int64)
+    members = members[store.names.ending_with([f"mask{ending}" for ending in PICTURES], members)]
+    return list(members[spread(len(members), 8)].tolist())
+
+
+def _unpacked(load: Callable[[], bytes], where: str) -> bytes:
+    data = load()
+    try:
+        with gzip.open(io.BytesIO(data)) as packed:
+            data = packed.read(MAX_MEMBER_BYTES + 1)
+    except (OSError, EOFError, zlib.error) as error:
+        raise DataError(where, f"it cannot be decompressed ({error})", "Correct or remove it.") from None
+    if len(data) > MAX_MEMBER_BYTES:
+        raise too_large(where, len(data))
+    return data
 
 
 def _decoded(kind: str, data: bytes, where: str) -> Any:
@@ -132,10 +191,12 @@ def _decoded(kind: str, data: bytes, where: str) -> Any:
         return values.unpickled(data, where)
     if kind == "npy":
         return values.npy(data, where)
+    if kind == "json":
+        return values.from_json(data, where)
     try:
-        return json.loads(data) if kind == "json" else data.decode() if kind in _TEXTS else data
-    except (ValueError, RecursionError) as error:
+        return data.decode() if kind in _TEXTS else data
+    except ValueError as error:
         raise DataError(where, f"it cannot be read ({error})", "Correct or remove it.") from None
 
 
-LAYOUT = Layout("webdataset", detect, open, splits_come_first=True)
+LAYOUT = Layout("webdataset", detect, open, sign="its files come in groups of one stem", splits_come_first=True)

@@ -224,4 +224,11 @@ def _cater_spans(
     return {"train": training[:train], "test": testing[:test], "val": training[train : train + val]}
 
 
-LAYOUT = Layout(NAME, open_all=open_all, restore=restore, divide=divide, always_extends=True)
+LAYOUT = Layout(
+    NAME,
+    sign="its records have a multi-object dataset's features",
+    open_all=open_all,
+    restore=restore,
+    divide=divide,
+    always_extends=True,
+)

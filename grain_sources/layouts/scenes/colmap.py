@@ -13,15 +13,17 @@ import numpy as np
 
 from viewgrain.core import lens as lenses
 from viewgrain.core.arrays import Array
+from viewgrain.core.errors import DataError
 from viewgrain.grain_sources.files.names import decode, natural_order
-from viewgrain.grain_sources.layouts.layout import Layout
+from viewgrain.grain_sources.layouts.layout import LEFT_OUT, Layout
 from viewgrain.grain_sources.layouts.markers import Marker
 from viewgrain.grain_sources.layouts.scenes.frames import Frame, Lens, Reader, Scenes, inverted
+from viewgrain.grain_sources.layouts.scenes.pictures_folder import outward, paired
 from viewgrain.grain_sources.source import Source
 from viewgrain.grain_sources.stores.store import Store
 
-_CAMERAS = Marker(r"(.*/)?cameras\.(bin|txt)", ".bin", ".txt", is_scene=True)
-# In the order of COLMAP's model numbers. Those without parameters here are not supported.
+_CAMERAS = Marker(r"(.*/)?cameras\.(bin|txt)", ".bin", ".txt")
+# In the order of COLMAP's model numbers. `Camera` has no place for a `_`, so that must be 0.
 _MODELS = {
     "SIMPLE_PINHOLE": "f cx cy",
     "PINHOLE": "fx fy cx cy",
@@ -30,12 +32,21 @@ _MODELS = {
     "OPENCV": "fx fy cx cy k1 k2 p1 p2",
     "OPENCV_FISHEYE": "fx fy cx cy k1 k2 k3 k4",
     "FULL_OPENCV": "fx fy cx cy k1 k2 p1 p2 k3 k4 k5 k6",
-    "FOV": "",
+    "FOV": "fx fy cx cy _",
     "SIMPLE_RADIAL_FISHEYE": "f cx cy k1",
     "RADIAL_FISHEYE": "f cx cy k1 k2",
-    "THIN_PRISM_FISHEYE": "",
+    "THIN_PRISM_FISHEYE": "fx fy cx cy k1 k2 _ _ k3 k4 _ _",
+    "RAD_TAN_THIN_PRISM_FISHEYE": "fx fy cx cy k1 k2 k3 k4 _ _ _ _ _ _ _ _",
+    "SIMPLE_DIVISION": "f cx cy _",
+    "DIVISION": "fx fy cx cy _",
+    "SIMPLE_FISHEYE": "f cx cy",
+    "FISHEYE": "fx fy cx cy",
+    "EUCM": "",
+    "EQUIRECTANGULAR": "",
 }
 _OBSERVATION_BYTES = 24
+_WORKING_FOLDERS = ("input/", "distorted/", "stereo/", "dense/")
+_USUAL_FOLDERS = ("images/", "images_2/", "images_4/", "images_8/", "")
 
 
 class _Shot(NamedTuple):
@@ -72,38 +83,58 @@ def _frames(reader: Reader, model: str | None, images: str | None) -> Iterator[F
             f"/{model.strip('/')}/" if model else ""
         ):
             files.setdefault(match[1] or "", match[0])
-    models: dict[str, list[str]] = {}
+    models: dict[str, list[_Model]] = {}
     unused = []
     for folder, file in sorted(files.items(), key=lambda item: (item[0].count("/"), natural_order(item[0]))):
-        pictures = _pictures_folder(reader.store, folder, _shots(reader, _images_file(file)), images)
-        if pictures is None:
-            unused.append(f"the pictures of {folder or 'the model'} are absent")
-        elif (dense := re.match("(.*/)?dense/", pictures)) and f"{dense[1] or ''}images/" in models:
-            unused.append(f"{folder} is an undistorted copy")
+        names = [shot.name for shot in _shots(reader, _images_file(file))]
+        if not names and len(files) == 1:
+            raise reader.error(_images_file(file), "it lists no picture")
+        found = _Model(posixpath.dirname(file) or "the model", file, len(names))
+        if (pictures := _pictures_folder(reader.store, folder, names, images)) is None:
+            unused.append(f"the pictures of {found} are absent" + ", or cannot be paired with it" * bool(images))
         else:
-            models.setdefault(pictures, []).append(file)
-    unused += [
-        f"{posixpath.dirname(file)} is a second model of its pictures" for same in models.values() for file in same[1:]
-    ]
-    if unused:
-        reader.warnings.append(f"{len(unused)} model(s) are left out: {unused[0]}. See model= and images=.")
+            models.setdefault(pictures, []).append(found)
 
-    for pictures, (file, *_) in sorted(models.items()):
-        cameras, scene = _cameras(reader, file), posixpath.dirname(pictures[:-1])
-        for shot in sorted(_shots(reader, _images_file(file)), key=lambda shot: natural_order(shot.name)):
+    for pictures, same in sorted(models.items()):
+        scene, chosen = posixpath.dirname(pictures[:-1]), _fullest(same)
+        if (dense := re.match("(.*/)?dense/", pictures)) and f"{dense[1] or ''}images/" in models:
+            unused.append(f"{chosen} is an undistorted copy")
+            reader.pass_over(LEFT_OUT, pictures)
+            continue
+        unused += [f"{other} is a second model of the pictures of {chosen}" for other in same if other != chosen]
+        reader.pass_over("COLMAP's working files", *(posixpath.join(scene, name) for name in _WORKING_FOLDERS))
+        cameras, shots = _cameras(reader, chosen.file), _shots(reader, _images_file(chosen.file))
+        located = paired(reader.store, pictures, [shot.name for shot in shots])
+        for shot in sorted(shots, key=lambda shot: natural_order(shot.name)):
             if shot.camera not in cameras:
-                raise reader.error(file, f"it lacks camera {shot.camera}, which took {shot.name}")
-            yield Frame(scene, pictures + shot.name, inverted(_matrix(shot.pose)), cameras[shot.camera])
+                raise reader.error(chosen.file, f"it lacks camera {shot.camera}, which took {shot.name}")
+            picture = located.get(shot.name, pictures + shot.name)
+            yield Frame(scene, picture, inverted(_matrix(shot.pose)), cameras[shot.camera])
+    if unused:
+        reader.warnings.append(f"{len(unused)} model(s) are left out: {'; '.join(unused[:3])}. See model= and images=.")
 
 
-def _pictures_folder(store: Store, model: str, shots: Sequence[_Shot], images: str | None) -> str | None:
-    parts = model.split("/")[:-1]
-    for depth in range(len(parts), -1, -1):
-        parent = "".join(f"{part}/" for part in parts[:depth])
-        for folder in [f"{images.strip('/')}/"] if images else ["images/", "images_2/", "images_4/", "images_8/", ""]:
-            if any(parent + folder + shot.name in store.names for shot in shots):
-                return parent + folder
-    return None
+class _Model(NamedTuple):
+    folder: str
+    file: str
+    views: int
+
+    def __str__(self) -> str:
+        return f"{self.folder} ({self.views:,} views)"
+
+
+def _fullest(models: Sequence[_Model]) -> _Model:
+    """The first, unless it is a stub: the mapper often leaves a few views there, and starts again."""
+    beside = [each for each in models if posixpath.dirname(each.folder) == posixpath.dirname(models[0].folder)]
+    largest = max(beside, key=lambda each: each.views)
+    return largest if 2 * models[0].views < largest.views else models[0]
+
+
+def _pictures_folder(store: Store, model: str, names: Sequence[str], images: str | None) -> str | None:
+    folders = [f"{images.strip('/')}/"] if images else _USUAL_FOLDERS
+    candidates = [parent + folder for parent in outward(model) for folder in folders]
+    by_name = (folder for folder in candidates if any(folder + name in store.names for name in names))
+    return next(itertools.chain(by_name, (folder for folder in candidates if paired(store, folder, names))), None)
 
 
 def _matrix(pose: Sequence[float]) -> Array:
@@ -115,13 +146,22 @@ def _matrix(pose: Sequence[float]) -> Array:
     return matrix
 
 
+def _unsupported(reader: Reader, file: str, model: str) -> DataError:
+    remedy = "Reconstruct with another." if model == "EQUIRECTANGULAR" else "Run COLMAP's image_undistorter."
+    return reader.error(file, f"the camera model {model} is not supported", remedy)
+
+
 def _parameter_names(reader: Reader, file: str, model: str) -> list[str]:
     if not _MODELS.get(model):
-        raise reader.error(file, f"the camera model {model} is not supported; run COLMAP's image_undistorter")
+        raise _unsupported(reader, file, model)
     return _MODELS[model].split()
 
 
-def _lens(model: str, width: int, height: int, parameters: dict[str, float]) -> Lens:
+def _lens(reader: Reader, file: str, model: str, width: int, height: int, values: Sequence[float]) -> Lens:
+    names = _parameter_names(reader, file, model)
+    if any(value for name, value in zip(names, values, strict=False) if name == "_"):
+        raise _unsupported(reader, file, model)
+    parameters = dict(zip(names, values, strict=True))
     if not (0 < width < 2**31 and 0 < height < 2**31):
         raise ValueError(f"a camera is {width}x{height}")
     coefficients = {name: value for name, value in parameters.items() if name in lenses.NAMES}
@@ -137,16 +177,15 @@ def _cameras(reader: Reader, file: str) -> dict[int, Lens]:
             for line in reader.lines(file):
                 if line and not line.startswith("#"):
                     number, model, width, height, *values = line.split()
-                    named = dict(zip(_parameter_names(reader, file, model), map(float, values), strict=True))
-                    cameras[int(number)] = _lens(model, int(width), int(height), named)
+                    cameras[int(number)] = _lens(reader, file, model, int(width), int(height), list(map(float, values)))
             return cameras
         data, at = reader.bytes(file), 8
         for _ in range(struct.unpack_from("<Q", data)[0]):
             identity, kind, columns, rows = struct.unpack_from("<IIQQ", data, at)
             model = next(itertools.islice(_MODELS, kind, None), f"number {kind}")
             names = _parameter_names(reader, file, model)
-            named = dict(zip(names, struct.unpack_from(f"<{len(names)}d", data, at + 24), strict=True))
-            cameras[identity], at = _lens(model, columns, rows, named), at + 24 + 8 * len(names)
+            numbers = struct.unpack_from(f"<{len(names)}d", data, at + 24)
+            cameras[identity], at = _lens(reader, file, model, columns, rows, numbers), at + 24 + 8 * len(names)
     except (struct.error, ValueError) as error:
         raise reader.error(file, f"it is truncated or damaged ({error})") from None
     return cameras
@@ -177,4 +216,4 @@ def _shots(reader: Reader, file: str) -> list[_Shot]:
     return shots
 
 
-LAYOUT = Layout("colmap", detect, open)
+LAYOUT = Layout("colmap", detect, open, sign="it has COLMAP's cameras and images files")

@@ -26,16 +26,18 @@ from viewgrain.core.fields.image import Image
 from viewgrain.core.fields.mask import Mask
 from viewgrain.core.fields.raster import Raster
 from viewgrain.core.view import View
-from viewgrain.grain_sources.catalog import Catalog
-from viewgrain.grain_sources.files.index_cache import pack_text, unpack_text
-from viewgrain.grain_sources.layouts import markers, values
+from viewgrain.grain_sources.catalog import Catalog, spans_of
+from viewgrain.grain_sources.files.index_cache import Index, pack_text, unpack_text
+from viewgrain.grain_sources.layouts import masks, values
 from viewgrain.grain_sources.layouts.images import label_table
+from viewgrain.grain_sources.layouts.layout import LEFT_OUT
 from viewgrain.grain_sources.layouts.markers import Marker
 from viewgrain.grain_sources.layouts.splits import is_split_folder, split_in
-from viewgrain.grain_sources.source import CatalogSource
+from viewgrain.grain_sources.source import CatalogSource, spread
 from viewgrain.grain_sources.stores.store import Store
 
 _ABSENT = -1
+_SIZES = ("", "_2", "_4", "_8", "_16")
 
 
 class Lens(NamedTuple):
@@ -59,7 +61,8 @@ class Frame(NamedTuple):
     lens: Lens
     depth: str | None = None
     mask: str | None = None
-    split: str | None = None
+    split: str | tuple[str, ...] | None = None
+    """A view may be in several."""
     depth_scale: float = 1.0
     number: int | None = None
     """What its scene calls it. The default is its place in its split of the scene, absent views included."""
@@ -71,11 +74,14 @@ class Reader:
     def __init__(self, store: Store) -> None:
         self.store, self.used = store, array.array("q")
         self.warnings: list[str] = []
-        self.markers: list[Marker] = []
+        self.passed_over: dict[str, list[str]] = {}
 
     def matching(self, marker: Marker) -> list[re.Match[str]]:
-        self.markers.append(marker)
         return marker.every(self.store)
+
+    def pass_over(self, reason: str, *prefixes: str) -> None:
+        """Notes why files that begin so are not read, so that `vg.open` need not warn of them."""
+        self.passed_over.setdefault(reason, []).extend(prefixes)
 
     def bytes(self, name: str) -> bytes:
         self.used.append(self.store.position(name))
@@ -105,8 +111,8 @@ class Reader:
         except Undecodable as error:
             raise self.error(name, str(error)) from None
 
-    def error(self, name: str, cause: str) -> DataError:
-        return DataError(self.store.where(name), cause, "Correct or remove it.")
+    def error(self, name: str, cause: str, remedy: str = "Correct or remove it.") -> DataError:
+        return DataError(self.store.where(name), cause, remedy)
 
 
 def inverted(camera_from_world: Array) -> Array:
@@ -154,8 +160,9 @@ class Scenes(CatalogSource):
             len(self),
             group_names=tuple(name or own_name for name in facts["scenes"]),
             columns=self._index.some("groups", "frames") | {"poses": self._index["poses"].reshape(-1, 12)},
-            splits={name: [range(*span)] for name, span in facts["splits"].items()},
+            splits={name: [range(*span) for span in spans] for name, spans in facts["splits"].items()},
             poses_as=self._poses_as,
+            files=functools.partial(_files, self._store, self._index),
         )
 
     def __len__(self) -> int:
@@ -168,13 +175,12 @@ class Scenes(CatalogSource):
     def name(self, index: int) -> str:
         return self._store.names[self._files(index)[0]]
 
-    def _load(self, member: int) -> bytes | Array:
-        data = self._store.read_at(member)
-        return values.npy(data, self._store.where(self._store.names[member])) if data.startswith(b"\x93NUMPY") else data
-
     def _raster(self, kind: type[Raster], member: int, **options: Any) -> Raster:
         where = self._store.where(self._store.names[member])
-        return kind(functools.partial(self._load, member), origin=where, **options)
+        load = functools.partial(values.file_or_array, self._store, member)
+        if kind is Mask:
+            load = functools.partial(masks.conformed, load, self._index["channels"].item(0), where)
+        return kind(load, origin=where, **options)
 
     def read(self, index: int) -> View:
         fx, fy, cx, cy, height, width, scale, *distortion = (
@@ -192,6 +198,18 @@ class Scenes(CatalogSource):
             fields,
             camera=Camera([[fx, 0, cx], [0, fy, cy], [0, 0, 1]], pose, size, distortion if any(distortion) else None),
         )
+
+
+def _files(store: Store, index: Index) -> dict[str, Array]:
+    members = index["members"]
+    files = {"": np.append(members[members != _ABSENT], index["files"]), LEFT_OUT: index["left_out"]}
+    firsts = members.reshape(-1, 3)[np.unique(index["groups"], return_index=True)[1]]
+    folders = {posixpath.dirname(store.names[member]) for member in firsts[firsts != _ABSENT].tolist()}
+    others = {re.sub(r"_\d\d?$", "", folder) + size for folder in folders for size in _SIZES} - folders
+    prefixes = {"the same pictures in another size": [f"{folder}/" for folder in others]}
+    for reason, starts in (prefixes | unpack_text(index["facts"])["passed_over"]).items():
+        files[reason] = np.array([at for start in starts for at in store.names.starting_with(start)], np.int64)
+    return {reason: store.in_top(positions) for reason, positions in files.items()}
 
 
 def _digest(*values: Any) -> str:
@@ -216,12 +234,14 @@ def _build(store: Store, frames: Callable[..., Iterable[Frame]], options: Mappin
     listed: collections.Counter[tuple[str, str | None]] = collections.Counter()
     absent: list[str] = []
     badly_posed: list[str] = []
-    rows, poses = array.array("q"), array.array("d")
+    further: dict[str, list[int]] = {}
+    rows, poses, left_out = array.array("q"), array.array("d"), array.array("q")
     for frame in frames(reader, **options):
         pose = np.asarray(frame.world_from_camera, np.float64)
         if pose.shape not in ((3, 4), (4, 4)):
             raise ValueError(f"The pose of {frame.image} has shape {pose.shape}, not (4, 4).")
-        scene, split = frame.scene, frame.split or split_in(posixpath.dirname(frame.scene))
+        own, *others = frame.split if isinstance(frame.split, tuple) and frame.split else [frame.split or None]
+        scene, split = frame.scene, str(own) if own else split_in(posixpath.dirname(frame.scene))
         if split is None and is_split_folder(posixpath.basename(scene)):  # As in NeRF++: `<scene>/train/rgb/`.
             scene, split = posixpath.split(scene)
         number = listed[scene, split] if frame.number is None else frame.number
@@ -229,7 +249,11 @@ def _build(store: Store, frames: Callable[..., Iterable[Frame]], options: Mappin
         image = store.names.find(frame.image)
         if image is None or not _is_pose(pose):
             (absent if image is None else badly_posed).append(frame.image)
+            found = (store.names.find(name) for name in (frame.image, frame.depth, frame.mask) if name)
+            left_out.extend(member for member in found if member is not None)
             continue
+        for other in others:
+            further.setdefault(str(other), []).append(len(poses) // 12)
         lens = (*frame.lens[:4], *(frame.lens.size or (0, 0)), frame.depth_scale, *frame.lens.distortion)
         lens += (0.0,) * (16 - len(lens))
         if not np.isfinite(lens).all() or not lens[0] * lens[1]:
@@ -239,16 +263,12 @@ def _build(store: Store, frames: Callable[..., Iterable[Frame]], options: Mappin
         rows.extend(_ABSENT if name is None else store.position(name) for name in (frame.depth, frame.mask))
         poses.extend(pose[:3].ravel().tolist())
 
-    left_out = {"their picture is absent": absent, "their pose is absent, infinite or singular": badly_posed}
+    reasons = {"their picture is absent": absent, "their pose is absent, infinite or singular": badly_posed}
     warnings = [
         f"{len(names):,} view(s) are left out because {why}, such as {names[0]!r}."
-        for why, names in left_out.items()
+        for why, names in reasons.items()
         if names
     ]
-    folders = tuple({f"{scene}/" if scene else "" for scene, _ in listed})
-    others = (marker for marker in markers.of_scenes() if marker not in reader.markers)
-    if unread := [name for marker in others for name in marker.first(store) if not name.startswith(folders)]:
-        warnings.append(f"{unread[0]} is of another layout, and its scene is left out. Open that by itself.")
     if not rows:
         raise DataError(
             store.path, "it has no usable view", " ".join([*reader.warnings, *warnings]) or "Check the path."
@@ -256,7 +276,12 @@ def _build(store: Store, frames: Callable[..., Iterable[Frame]], options: Mappin
     table = np.frombuffer(rows, np.int64).reshape(-1, 7)
     order = np.argsort(table[:, 0], kind="stable")
     table, edges = table[order].astype(np.int32), np.cumsum([0, *np.bincount(table[:, 0])]).tolist()
-    spans = {name: edges[number : number + 2] for name, number in splits.items() if name}
+    spans = {name: [edges[number : number + 2]] for name, number in splits.items() if name}
+    for name, views in further.items():
+        is_inside = np.isin(order, views) | (table[:, 0] == splits.get(name, _ABSENT))
+        spans[name] = [[span.start, span.stop] for span in spans_of(is_inside)]
+    with_masks = table[table[:, 6] != _ABSENT, 6]
+    facts = {"scenes": list(scenes), "splits": spans, "passed_over": reader.passed_over}
     return {
         "groups": table[:, 1],
         "lens": table[:, 2],
@@ -264,6 +289,8 @@ def _build(store: Store, frames: Callable[..., Iterable[Frame]], options: Mappin
         "members": table[:, 4:].ravel(),
         "poses": np.frombuffer(poses).reshape(-1, 12)[order].ravel(),
         "lenses": np.array(list(lenses), np.float64).ravel(),
-        "facts": pack_text({"scenes": list(scenes), "splits": spans, "warnings": [*reader.warnings, *warnings]}),
+        "channels": np.array([masks.channels(masks.sampled(store, with_masks[spread(len(with_masks), 8)].tolist()))]),
+        "left_out": np.asarray(left_out),
+        "facts": pack_text(facts | {"warnings": [*reader.warnings, *warnings]}),
         "files": np.unique(np.asarray(reader.used, np.uint32)),
     }

@@ -14,7 +14,7 @@ from viewgrain.core.fields.camera import NORMALISED
 from viewgrain.core.fields.depth import Depth
 from viewgrain.core.view import View
 from viewgrain.grain_sources.layouts.layout import Layout
-from viewgrain.grain_sources.layouts.markers import Marker
+from viewgrain.grain_sources.layouts.markers import Marker, is_json
 from viewgrain.grain_sources.layouts.scenes.frames import Frame, Lens, Reader, Scenes
 from viewgrain.grain_sources.source import Source
 from viewgrain.grain_sources.stores.store import Store
@@ -25,7 +25,7 @@ _UNIT_CUBE_RADIUS = math.sqrt(3) / 2
 
 
 def detect(store: Store) -> bool:
-    return any(b'"x_fov"' in store.read(name) for name in _CAMERAS.first(store)[:2])
+    return any(b'"x_fov"' in text or not is_json(text) for text in map(store.read, _CAMERAS.first(store)[:2]))
 
 
 def open(store: Store, *, depth_channel: str = "A", near_plane: bool = False) -> Source:
@@ -71,4 +71,10 @@ def _frames(reader: Reader) -> Iterator[Frame]:
         yield Frame(scene, f"{stem}.png", pose, Lens(fx, fy, 0.5, 0.5, NORMALISED), depth, number=int(match[2]))
 
 
-LAYOUT = Layout("gobjaverse", detect, open)
+LAYOUT = Layout(
+    "gobjaverse",
+    detect,
+    open,
+    sign="each view's folder has a camera in JSON",
+    passes_over={"other render passes": r".*_(albedo|mr|hdr|ng)\.\w+"},
+)

@@ -71,7 +71,8 @@ class _Views(CatalogSource):
 
     def describe(self) -> Catalog:
         count = self._views_per_object
-        return Catalog(len(self), columns={"groups": lambda rows: rows.astype(np.int32) // count} if count else {})
+        columns = {"groups": lambda rows: rows.astype(np.int32) // count} if count else {}
+        return Catalog(len(self), columns=columns, files=self._store.every_file)
 
     def _where(self, pattern: str, index: int) -> str:
         return self._store.where(self._store.names[int(self._index[pattern][index])])
@@ -119,4 +120,4 @@ class _Views(CatalogSource):
         return View(fields, camera=camera)
 
 
-LAYOUT = Layout("ln3diff", detect, open)
+LAYOUT = Layout("ln3diff", detect, open, sign="its records have raw_img")

@@ -6,6 +6,7 @@ After the video's address, each line is a time stamp, normalised `fx fy cx cy`, 
 from __future__ import annotations
 
 import posixpath
+import re
 from collections.abc import Iterator
 
 import numpy as np
@@ -20,11 +21,19 @@ from viewgrain.grain_sources.stores.store import Store
 
 _CLIPS = Marker(r"(.*/)?([^/]+)\.txt", ".txt")
 _NUMBERS_A_LINE = 19
+_FRAME = re.compile(r"[1-9]\d{4,9}\.(png|jpg)")
 
 
 def detect(store: Store) -> bool:
-    heads = (store.read(name)[:2000].splitlines() for name in _CLIPS.first(store)[:3])
-    return any(b"://" in lines[0] and len(lines[1].split()) == _NUMBERS_A_LINE for lines in heads if len(lines) > 1)
+    for name in _CLIPS.first(store)[:3]:
+        first, second, *_ = *store.read(name)[:2000].splitlines()[:2], b"", b""
+        if b"://" in first and len(second.split()) == _NUMBERS_A_LINE:
+            return True
+        # A file that is empty or cut, beside frames named by their time stamps.
+        frames = store.names.under(name[:-4])[:2]
+        if (b"://" in first or not first) and frames and all(map(_FRAME.fullmatch, frames)):
+            return True
+    return False
 
 
 def open(store: Store) -> Source:
@@ -39,6 +48,8 @@ def _frames(reader: Reader) -> Iterator[Frame]:
         reader.warnings.append("Extract each clip's frames to <clip>/<time stamp>.png.")
     for match in reader.matching(_CLIPS):
         lines = [line for line in reader.lines(match[0]) if line]
+        if len(lines) < 2 and match[2] in folders:
+            raise reader.error(match[0], "it has no line of a camera")
         if not lines or "://" not in lines[0]:
             continue
         rows = [reader.numbers(match[0], line, _NUMBERS_A_LINE) for line in lines[1:]]
@@ -57,4 +68,4 @@ def _frames(reader: Reader) -> Iterator[Frame]:
             yield Frame(match[0][:-4], picture, pose, Lens(row[1], row[2], row[3], row[4], NORMALISED))
 
 
-LAYOUT = Layout("realestate10k", detect, open)
+LAYOUT = Layout("realestate10k", detect, open, sign="its text files list a video's cameras")

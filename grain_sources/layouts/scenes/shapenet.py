@@ -16,7 +16,7 @@ from viewgrain.grain_sources.files import paths
 from viewgrain.grain_sources.files.file import File
 from viewgrain.grain_sources.files.names import is_picture, natural_order
 from viewgrain.grain_sources.layouts.images import label_table
-from viewgrain.grain_sources.layouts.layout import Layout
+from viewgrain.grain_sources.layouts.layout import LEFT_OUT, Layout
 from viewgrain.grain_sources.layouts.markers import Marker
 from viewgrain.grain_sources.layouts.scenes.frames import Frame, Lens, Reader, Scenes
 from viewgrain.grain_sources.layouts.splits import split_in
@@ -26,6 +26,7 @@ from viewgrain.grain_sources.stores.store import Store
 ObjectList: TypeAlias = Sequence[str] | os.PathLike[str] | Literal[False] | None
 
 POSES = Marker(r"(.*/)?pose/[^/]+\.txt", ".txt")
+LISTS = {"lists for object_list=": r"[^/]*_list\.txt"}
 _LENS = Lens(525 / 512, 525 / 512, 0.5, 0.5, NORMALISED)
 _DEPTH_ENDING = "_depth0001.exr"
 
@@ -103,6 +104,7 @@ def _all_frames(
             reader.warnings.append(f"{len(absent):,} object(s) in the list are absent, such as {absent[0]!r}.")
         if unlisted := len(by_id) - len(folders):
             reader.warnings.append(f"{unlisted:,} object(s) are not in the list. object_list=False reads them too.")
+            reader.pass_over(LEFT_OUT, *set(by_id.values()) - set(folders))
     return (frame for folder in folders for frame in of_object(reader, folder))
 
 
@@ -130,4 +132,4 @@ def object_frames(reader: Reader, folder: str, lens: Callable[[str], Lens]) -> I
         yield Frame(folder[:-1], picture, pose, lens(view), depth, number=int(view) if is_numbered else None)
 
 
-LAYOUT = Layout("shapenet", detect, open)
+LAYOUT = Layout("shapenet", detect, open, sign="it has pose/ beside rgb/", passes_over=LISTS)

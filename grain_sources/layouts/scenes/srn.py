@@ -62,7 +62,8 @@ def _intrinsics(reader: Reader, name: str) -> tuple[Lens, bool]:
     if size is None or counts[0] not in (3, 4) or not all(1 <= side < 2**31 for side in size):
         raise reader.error(name, "it needs `f cx cy` on line 1, and `height width` on line 4 or 5")
     focal, cx, cy = lines[0][:3]
-    return Lens(focal, focal, cx, cy, (int(size[0]), int(size[1]))), counts[4:5] == [1] and lines[4][0] != 0
+    flag = lines[lines.index(size, 3) + 1 :][:1]  # DeepVoxels has one more line before the size.
+    return Lens(focal, focal, cx, cy, (int(size[0]), int(size[1]))), any(len(line) == 1 and line[0] for line in flag)
 
 
-LAYOUT = Layout("srn", detect, open)
+LAYOUT = Layout("srn", detect, open, sign="it has pose/ and rgb/, with intrinsics", passes_over=shapenet.LISTS)

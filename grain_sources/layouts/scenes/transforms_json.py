@@ -3,23 +3,29 @@
 from __future__ import annotations
 
 import math
+import os
 import posixpath
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from viewgrain.core import lens as lenses
+from viewgrain.core.errors import DataError
 from viewgrain.core.fields.camera import SWAP_AXES
-from viewgrain.grain_sources.files.names import natural_order
+from viewgrain.grain_sources.files.names import is_picture, natural_order
+from viewgrain.grain_sources.layouts.images import roles
 from viewgrain.grain_sources.layouts.layout import Layout
-from viewgrain.grain_sources.layouts.markers import Marker
+from viewgrain.grain_sources.layouts.markers import Marker, is_json
 from viewgrain.grain_sources.layouts.scenes.frames import Frame, Lens, Reader, Scenes
+from viewgrain.grain_sources.layouts.scenes.pictures_folder import outward
 from viewgrain.grain_sources.source import Source
 from viewgrain.grain_sources.stores.store import Store
 
-_FILES = Marker(r"(.*/)?transforms(?:_(\w+))?\.json", ".json", is_scene=True)
+Folder: TypeAlias = str | os.PathLike[str] | None
+
+_FILES = Marker(r"(.*/)?transforms(?:_(\w+))?\.json", ".json")
 _SPLITS = ("train", "val", "test")
 _ENDINGS = ("", ".png", ".jpg", ".jpeg", ".JPG", ".PNG", ".webp", ".exr")
 _COEFFICIENTS = ("k1", "k2", "k3", "k4", "p1", "p2")
@@ -29,19 +35,24 @@ _MILLIMETRE = 0.001
 
 
 def detect(store: Store) -> bool:
-    return any(b'"frames"' in store.read(name) for name in _FILES.first(store)[:1])
+    texts = map(store.read, _FILES.first(store)[:3])
+    return any(b'frames"' in text or b"\0" in text[:4] or not is_json(text) for text in texts)
 
 
-def open(store: Store, *, depth_channel: str | None = None) -> Source:
+def open(store: Store, *, depth_channel: str | None = None, images: Folder = None, masks: Folder = None) -> Source:
     """Takes these options of `vg.open`.
 
     Args:
         depth_channel: The channel of EXR depth, if `vg.Depth` cannot choose.
+        images: The folder of the pictures, beside the file or further out, if they are not where it says.
+        masks: Likewise.
     """
-    return Scenes(store, _frames, poses_as=("world_from_camera", "opengl"), depth_channel=depth_channel)
+    images, masks = images and os.fspath(images), masks and os.fspath(masks)
+    poses_as = "world_from_camera", "opengl"
+    return Scenes(store, _frames, poses_as=poses_as, depth_channel=depth_channel, images=images, masks=masks)
 
 
-def _frames(reader: Reader) -> Iterator[Frame]:
+def _frames(reader: Reader, images: str | None, masks: str | None) -> Iterator[Frame]:
     scenes: dict[str, dict[str | None, str]] = {}
     for match in reader.matching(_FILES):
         scenes.setdefault(match[1] or "", {})[match[2]] = match[0]
@@ -53,30 +64,84 @@ def _frames(reader: Reader) -> Iterator[Frame]:
         for split in splits or list(files):
             name = files[split]
             try:
-                yield from _file_frames(reader, folder, reader.json(name), split)
+                yield from _file_frames(reader, _Finder(reader, folder, images, masks), reader.json(name), split)
             except (KeyError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
                 detail = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
                 raise reader.error(name, detail) from None
 
 
-def _file_frames(reader: Reader, folder: str, document: Mapping[str, Any], split: str | None) -> Iterator[Frame]:
-    def find(path: str | None) -> str | None:
-        if path is None:
-            return None
-        path = posixpath.normpath(folder + path.replace("\\", "/"))
-        # A path from the machine that made the file is tried by its last two parts.
-        stems = [path, folder + "/".join(path.split("/")[-2:])]
-        stems += [re.sub(r"/(?=[^/]*$)", f"_{factor}/", path) for factor in (2, 4, 8)]  # nerfstudio's smaller copies.
-        return next((stem + end for stem in stems for end in _ENDINGS if stem + end in reader.store.names), path)
+class _Finder:
+    """From the paths in one scene's file to names in the store. A file that is absent keeps its path."""
 
-    listed = {find(path): name for name in reversed(_SPLITS) for path in document.get(f"{name}_filenames", ())}
+    def __init__(self, reader: Reader, folder: str, images: str | None, masks: str | None) -> None:
+        self._store, self.folder = reader.store, folder
+        self.images, self._masks = self._given(images, "images"), self._given(masks, "masks")
+
+    def _given(self, name: str | None, option: str) -> str | None:
+        if name is None:
+            return None
+        # The name may also start from the top of what was opened, outside a folder that was looked through.
+        from_top = posixpath.relpath(posixpath.join(self._store.top.path, name), self._store.path)
+        paths = [*(parent + name for parent in outward(self.folder)), from_top]
+        folders = (f"{posixpath.normpath(path)}/" for path in paths)
+        if found := next(filter(self._store.names.starting_with, folders), None):
+            return found
+        remedy = f"Open a folder that holds both it and the camera file, or check {option}=."
+        raise DataError(self._store.path, f"it has no folder {name!r}", remedy)
+
+    def file(self, path: str, elsewhere: str | None = None) -> str:
+        given = path.replace("\\", "/")
+        path = posixpath.normpath(self.folder + given)
+        if elsewhere:
+            parts = posixpath.normpath(given).split("/")
+            stems = [elsewhere + "/".join(parts[start:]) for start in range(len(parts))]
+            stems, path = [*stems, *(posixpath.splitext(stem)[0] for stem in stems)], stems[-1]
+        else:
+            # A path from the machine that made the file is tried by its last two parts.
+            stems = [path, self.folder + "/".join(path.split("/")[-2:])]
+            stems += [re.sub(r"/(?=[^/]*$)", f"_{factor}/", path) for factor in (2, 4, 8)]  # nerfstudio's copies.
+        return next((stem + end for stem in stems for end in _ENDINGS if stem + end in self._store.names), path)
+
+    def holders(self, path: str) -> list[str]:
+        """The folders around the scene's that have a file of this name."""
+        around = posixpath.dirname(self.folder[:-1])
+        names = self._store.names.under(around) if around else self._store.names
+        stem = posixpath.splitext(posixpath.basename(path))[0]
+        return [posixpath.dirname(n) for n in filter(is_picture, names) if roles.stem(n) == stem]
+
+    def mask(self, path: str) -> str:
+        if (name := self.file(path, self._masks)) not in self._store.names and self._masks is None:
+            folders = [folder for folder in self.holders(name) if "mask" in folder.lower()]
+            if len(folders) > 1:
+                raise DataError(self._store.where(name), f"it is absent, but {folders} have one", "Choose with masks=.")
+            if folders:
+                self._masks = self._given(folders[0], "masks")
+                return self.mask(path)
+        return name
+
+
+def _file_frames(reader: Reader, finder: _Finder, document: Mapping[str, Any], split: str | None) -> Iterator[Frame]:
+    def find(path: str) -> str:
+        return finder.file(path, finder.images)
+
+    listed: dict[str, dict[str, None]] = {}
+    entries = list(document["frames"])
+    further = {name: document[f"{name}_frames"] for name in _SPLITS if document.get(f"{name}_frames")}
+    for name in _SPLITS:
+        paths = [entry["file_path"] for entry in further.get(name, entries if further and name == "train" else ())]
+        for path in document.get(f"{name}_filenames") or paths:
+            listed.setdefault(find(path), {})[name] = None
+    known = {entry["file_path"] for entry in entries}
+    entries += {e["file_path"]: e for each in further.values() for e in each if e["file_path"] not in known}.values()
+    if entries and not any(find(entry["file_path"]) in reader.store.names for entry in entries) and not reader.warnings:
+        folders = [folder for folder in finder.holders(find(entries[0]["file_path"])) if "mask" not in folder.lower()]
+        reader.warnings += [f"Pass images= for the folder of the pictures: one of {folders}."] * bool(folders)
+
     picture_size = None
     # Tools list frames in any order. Their names give the order in time.
-    numbers = {
-        path: i for i, path in enumerate(sorted((e["file_path"] for e in document["frames"]), key=natural_order))
-    }
-    for entry in document["frames"]:
-        settings, image = {**document, **entry}, find(entry["file_path"]) or ""
+    numbers = {path: i for i, path in enumerate(sorted((e["file_path"] for e in entries), key=natural_order))}
+    for entry in entries:
+        settings, image = {**_shared(document, entry), **entry}, find(entry["file_path"])
         matrix = np.array(entry["transform_matrix"], np.float64)
         if matrix.shape not in ((3, 4), (4, 4)):
             raise ValueError(f"the transform_matrix of {image} has shape {matrix.shape}, not 4x4")
@@ -88,19 +153,28 @@ def _file_frames(reader: Reader, folder: str, document: Mapping[str, Any], split
             ) and image in reader.store.names:
                 picture_size = reader.header(image).size
             settings["h"], settings["w"] = picture_size or (1, 1)
-        depth = find(entry.get("depth_file_path") or entry.get("depth_path"))
+        depth = entry.get("depth_file_path") or entry.get("depth_path")
+        depth, mask = depth and finder.file(depth), entry.get("mask_path") and finder.mask(entry["mask_path"])
         unit = 1.0 if str(depth).endswith(".exr") else _MILLIMETRE
         yield Frame(
-            scene=folder[:-1],
+            scene=finder.folder[:-1],
             image=image,
             world_from_camera=np.vstack([matrix[:3], [0, 0, 0, 1]]) * SWAP_AXES,
             lens=_lens(settings),
-            depth=depth,
-            mask=find(entry.get("mask_path")),
-            split=split or listed.get(image),
+            depth=depth or None,
+            mask=mask or None,
+            split=split or tuple(listed.get(image, ())),
             number=numbers[entry["file_path"]],
             depth_scale=float(settings.get("depth_unit_scale_factor", settings.get("integer_depth_scale", unit))),
         )
+
+
+def _shared(document: Mapping[str, Any], entry: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The file's settings, less the focal lengths that the frame gives in another way."""
+    replaced = {"fl_y"} if "camera_angle_y" in entry else set()
+    if "camera_angle_x" in entry and "fl_x" not in entry:
+        replaced |= {"fl_x", "fl_y", "camera_angle_y"}
+    return {key: value for key, value in document.items() if key not in replaced} if replaced else document
 
 
 def _lens(settings: Mapping[str, Any]) -> Lens:
@@ -129,4 +203,10 @@ def _lens(settings: Mapping[str, Any]) -> Lens:
     return Lens(fx or fy or 0, fy or fx or 0, cx, cy, (height, width), tuple(lenses.from_names(coefficients).tolist()))
 
 
-LAYOUT = Layout("transforms_json", detect, open)
+LAYOUT = Layout(
+    "transforms_json",
+    detect,
+    open,
+    sign="it has a transforms.json",
+    passes_over={"Blender's previews of depth and normals": r".*_(depth|normal)_\d{4}\.png"},
+)

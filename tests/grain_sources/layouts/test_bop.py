@@ -4,6 +4,7 @@ import gzip
 import json
 import pickle
 import shutil
+import struct
 import zipfile
 
 import numpy as np
@@ -13,7 +14,7 @@ import pytest
 import viewgrain as vg
 from support import FORMATS, assert_same, encode, read_files, real, render, take, texture, write_files
 from viewgrain.checks import poses as pose_check
-from viewgrain.transforms.pose import encode_rle
+from viewgrain.transforms.pose import Mesh, encode_rle
 
 
 @pytest.fixture
@@ -295,7 +296,7 @@ def test_real_detections(root):
     (scene / "rgb/000000.png").rename(scene / "rgb/000001.png")
     edit(scene / "scene_camera.json", lambda images: images.update({"1": images["0"]}))
     best = vg.open(root, detections=file, top_k=1, objects=[1])[0]
-    assert (best["score"], best["box"].xyxy.tolist()) == (0.9653487205505371, [205.25, 137, 335.75, 332.75])
+    assert (best["score"], best["box"].xyxy.tolist()) == (0.9653487205505371, [205.25, 137, 334.75, 331.75])
 
 
 @pytest.mark.parametrize(
@@ -387,3 +388,85 @@ def test_detections_need_no_poses_beside_the_boxes(root):
     (root / "test/000001/scene_gt.json").unlink()
     source = vg.open(root, detections={"1/3": [{"obj_id": 2, "bbox_est": [90, 60, 80, 70]}]})
     assert keys(source) == [(3, 2)]
+
+
+def test_a_detection_of_a_mask_has_that_masks_box_in_either_form(root, tmp_path):
+    truth = vg.open(root, split="test")[0]
+    rows, columns = np.nonzero(render(truth)["mask_visib"])
+    x, y, width, height = map(int, (columns.min(), rows.min(), np.ptp(columns), np.ptp(rows)))
+    image, number = int(truth["im_id"]), int(truth["obj_id"])
+    # bop_toolkit's COCO writer adds 1 to both sides.
+    coco = vg.open(
+        root,
+        detections=[{"scene_id": 1, "image_id": image, "category_id": number, "bbox": [x, y, width + 1, height + 1]}],
+    )
+    gdr_net = vg.open(root, detections={f"1/{image}": [{"obj_id": number, "bbox_est": [x, y, width, height]}]})
+    converted = vg.convert(coco, tmp_path / "out", workers=0)
+    for source in (coco, gdr_net, converted):
+        assert source[0]["box"].xyxy.tolist() == truth["box_visib"].xyxy.tolist()
+    as_first_released = vg.open(
+        root, detections={f"1/{image}": [{"obj_id": number, "bbox_est": [x, y, width + 1, height + 1]}]}
+    )
+    assert coco.fingerprint == converted.fingerprint == as_first_released.fingerprint
+
+
+def test_sensors_in_some_splits_only(root, caplog):
+    whole, scene = keys(vg.open(root)), root / "test/000001"
+    for path in list(scene.iterdir()):
+        renamed = path.rename(scene / f"{path.stem}_xyz{path.suffix}")
+        (shutil.copytree if renamed.is_dir() else shutil.copy)(renamed, scene / f"{path.stem}_photoneo{path.suffix}")
+    with pytest.raises(vg.DataError, match=r"\['photoneo', 'xyz'\]. Choose one with sensor="):
+        vg.open(root)
+    with pytest.raises(vg.DataError, match="photoneo"):
+        vg.open(root, split="train", sensor="kinect")
+    caplog.clear()
+    assert keys(source := vg.open(root, sensor="xyz")) == whole
+    assert "rgb_xyz" in source[0]["image"].origin
+    assert len(vg.open(root, split="train", sensor="xyz")) == len(annotations(root, "train"))
+    assert "not read" not in caplog.text
+
+
+def with_model(root, name, *coefficients):
+    def change(images):
+        for entry in images.values():
+            fx, _, cx, _, fy, cy = entry.setdefault("K", entry.pop("cam_K", None))[:6]
+            entry["cam_model"] = {"projection_model_type": name, "projection_params": [fx, fy, cx, cy, *coefficients]}
+
+    edit(root / "train/000001/scene_camera.json", change)
+    return vg.open(root, split="train")
+
+
+def test_a_cam_model_is_read_where_its_lens_fits(root, tmp_path):
+    plain = records(vg.open(root, split="train"))
+    assert_same(records(with_model(root, "PinholePlane")), plain)
+    source = with_model(root, "CameraModelType.FISHEYE624", 0.1, 0.2, 0.3, 0.4, *[0] * 8)
+    for each in (source, vg.convert(source, tmp_path / "out", workers=0)):
+        assert each[3]["camera"].distortion.tolist() == [0.1, 0.2, 0, 0, 0.3, 0.4, 0, 0, 1]
+    undistorted = [vg.transforms.Undistort().map(view) for view in source]
+    targets = (
+        vg.recipes.pose(each, size=32, shortest_edge=0, train=False, targets=True)[0] for each in (source, undistorted)
+    )
+    assert_same(*([sample] for sample in targets))
+    for model in (("CameraModelType.FISHEYE624", *[0.1] * 12), ("SPHERICAL",)):
+        with pytest.raises(vg.DataError, match=f"{model[0]}, which is not supported"):
+            with_model(root, *model)
+
+
+@pytest.mark.parametrize("order", "<>")
+@pytest.mark.parametrize("polygons", [[(0, 3, 2, 1), (0, 1, 4), (1, 2, 4)], [(0, 1, 4), (0, 3, 2, 1), (1, 2, 4)]])
+def test_a_binary_ply_with_triangles_and_quads(order, polygons):
+    vertices = np.array([[0, 0, 0], [20, 0, 0], [20, 10, 0], [0, 10, 0], [0, 0, 30]], f"{order}f4")
+    header = f"ply\nformat binary_{'little' if order == '<' else 'big'}_endian 1.0\nelement vertex 5\n"
+    header += "".join(f"property float {axis}\n" for axis in "xyz")
+    header += "element face 3\nproperty list uchar int vertex_indices\nproperty uchar red\nend_header\n"
+    ply = (
+        header.encode()
+        + vertices.tobytes()
+        + b"".join(struct.pack(f"{order}B{len(p)}iB", len(p), *p, 9) for p in polygons)
+    )
+    assert sorted(Mesh(ply).faces.tolist()) == [[0, 1, 4], [0, 2, 1], [0, 3, 2], [1, 2, 4]]
+    np.testing.assert_allclose(Mesh(ply).vertices * 1000, vertices, atol=1e-4)
+    with pytest.raises(vg.DataError, match="not a whole PLY"):
+        _ = Mesh(ply[:-3]).faces
+    with pytest.raises(vg.DataError, match="point cloud"):
+        _ = Mesh(ply.replace(b"face 3", b"face 0")).faces

@@ -177,3 +177,42 @@ def test_the_real_cats_equal_h5py():
         ]
     assert_same(samples(source), expected)
     assert source.class_names == ("non-cat", "cat")
+
+
+def write_matlab(path, **arrays):
+    """Each array has the shape that MATLAB shows."""
+    with h5py.File(path, "w", userblock_size=512) as file:
+        for name, array in arrays.items():
+            kind = "char" if name == "title" else "double"
+            file.create_dataset(name, data=array.T, compression="gzip").attrs["MATLAB_class"] = np.bytes_(kind)
+    return path
+
+
+@pytest.mark.parametrize("axis", [-1, 0])
+def test_matlabs_arrays_are_upright(tmp_path, axis):
+    depths = np.float32(np.array(PIXELS)[..., 0] + 1.0)
+    path = write_matlab(
+        tmp_path / "a.mat",
+        images=np.moveaxis(np.array(PIXELS), 0, axis),
+        depths=np.moveaxis(depths, 0, axis),
+        labels=np.array(LABELS, float)[:, None],
+        tilt=np.arange(36.0).reshape(12, 3),
+        title=np.zeros((1, 12), np.uint16),
+    )
+    source = pickle.loads(pickle.dumps(vg.open(path)))
+    expected = [LABELLED[i] | {"depths": depths[i], "tilt": np.arange(3.0) + 3 * i} for i in range(12)]
+    assert_same(samples(source), expected)
+    assert any("title" in note for note in source.catalog.notes)
+
+
+@pytest.mark.parametrize("maxshape", [(12, None, 7), (12, 5, None), (None, 5, 7), (None, None, 7)])
+@pytest.mark.parametrize("libver", ["earliest", "latest"])
+def test_unlimited_axes_and_unwritten_columns_give_what_h5py_gives(tmp_path, libver, maxshape):
+    with h5py.File(tmp_path / "a.h5", "w", libver=libver, userblock_size=1024) as file:
+        file.create_dataset("noise", data=COLUMNS["noise"], chunks=(1, 2, 3), maxshape=maxshape)
+        file.create_dataset("never", (12, 3), "i4", fillvalue=-5)
+        file.create_dataset("never_chunked", (12, 3), "i4", fillvalue=-6, chunks=(2, 2))
+    source = vg.open(tmp_path / "a.h5")
+    with h5py.File(tmp_path / "a.h5") as file:
+        for name, column in file.items():
+            assert np.array_equal([view[name] for view in source], column[:])

@@ -94,7 +94,7 @@ def test_a_short_file_sets_the_length(tmp_path, caplog):
         (lines("{label}").replace("256", "#N/A"), "line 3"),
         (lines("{i},{label}"), "unclear which column.*label_column"),
         (f"{NAMES[0]} 1\n{NAMES[0]} 2\n", "two labels"),
-        ("file,cat,dog\n" + lines("{name},0,1"), "unclear which column"),
+        ("file,cat,dog\n" + lines("{name},0,2"), "unclear which column"),
         ("", "no line holds a label"),
     ],
 )

@@ -179,8 +179,8 @@ def test_each_detection_is_seen_once_and_reaches_the_results_file(poses, tmp_pat
     source = vg.open(poses, detections=detections)
     batches = take(vg.batches(vg.recipes.pose(source, shortest_edge=0, train=False), 4))
     assert "roi_xyz" not in batches[0]
-    assert batches[0]["bbox_est"][0].tolist() == [9.5, 20, 59.5, 60]
-    assert (batches[0]["bbox_center"][0].tolist(), batches[0]["scale"][0]) == ([34.5, 40], 75)
+    assert batches[0]["bbox_est"][0].tolist() == [9.5, 20, 58.5, 59]
+    assert (batches[0]["bbox_center"][0].tolist(), batches[0]["scale"][0]) == ([34, 39.5], 73.5)
     for batch in batches:
         batch |= {key: np.array([truth[i][key] for i in batch["index"]]) for key in ("rotation", "translation")}
     assert write_bop_results(tmp_path / "results.csv", batches) == len(truth)

@@ -1,0 +1,151 @@
+"""What `vg.open` made of every file: read, passed over for a reason, or unexplained."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import xxhash
+
+from viewgrain.core.arrays import Array
+from viewgrain.core.errors import DataError
+from viewgrain.core.fields.depth import Depth
+from viewgrain.grain_sources import leftovers
+from viewgrain.grain_sources.files import index_cache
+from viewgrain.grain_sources.files.index_cache import Index, pack_text, unpack_text
+from viewgrain.grain_sources.files.session import current_session
+from viewgrain.grain_sources.layouts.layout import Layout
+from viewgrain.grain_sources.source import CatalogSource
+from viewgrain.grain_sources.stores.store import Store
+
+_USUAL_DEPTH_UNITS = (1, 0.001)
+
+
+class Reading(NamedTuple):
+    store: Store
+    layout: Layout
+    source: CatalogSource
+
+
+@dataclasses.dataclass
+class Ledger:
+    """What one call of `vg.open` has done so far."""
+
+    readings: list[Reading] = dataclasses.field(default_factory=list)
+    claims: list[tuple[Store, Callable[[], Mapping[str, Array]]]] = dataclasses.field(default_factory=list)
+    """Files that detection itself read or passed over, like a catalog's `files`."""
+    containers: int = 0
+    reasons: dict[str, None] = dataclasses.field(default_factory=dict)
+
+    def settle(
+        self, source: CatalogSource, request: str, splits: Sequence[str] | None, fitting: Callable[[Store], list[str]]
+    ) -> dict[str, Any]:
+        """The account, from the cache while the `request` and every index behind the source are the same."""
+        account: dict[str, Any] = {"used": 0, "irrelevant": [], "unexplained": [], "doubts": [], "depth": None}
+        if self.readings or self.claims:
+            session = current_session()
+            indexes = [each.digest for each in (session.found.values() if session else ()) if isinstance(each, Index)]
+            stamp = xxhash.xxh3_64_hexdigest(" ".join([*sorted(indexes), str(len(source))]).encode())
+            index = index_cache.cached(
+                f"account {request}", stamp, lambda: {"text": pack_text(self._build(source, splits, fitting))}
+            )
+            account = unpack_text(index["text"])
+        is_known = all(reading.source.catalog.files for reading in self.readings)
+        used = account["used"] if self.claims else account["used"] + self.containers
+        layouts = sorted({reading.layout.name for reading in self.readings}) or [source.layout]
+        return account | {"layouts": layouts, "reason": "; ".join(self.reasons), "used": used if is_known else None}
+
+    def _build(
+        self, source: CatalogSource, splits: Sequence[str] | None, fitting: Callable[[Store], list[str]]
+    ) -> dict[str, Any]:
+        tally, trees = leftovers.Tally(), dict[int, _Tree]()
+        for store, files in self.claims:
+            trees.setdefault(id(store.top), _Tree(store.top)).claims.append(files())
+        for reading in self.readings:
+            trees.setdefault(id(reading.store.top), _Tree(reading.store.top)).readings.append(reading)
+        for tree in trees.values():
+            tree.count(tally, fitting)
+        doubts = dict.fromkeys(doubt for reading in self.readings for doubt in reading.source.catalog.doubts)
+        # A layout that does not list its files runs code of its own, and is read only when asked.
+        is_ours = bool(self.readings) and all(reading.source.catalog.files for reading in self.readings)
+        return tally.as_json() | {
+            "doubts": [*list(doubts)[:4], *(_unlabelled_splits(source, splits) if is_ours else ())],
+            "depth": _shallow_depth(self.readings[0].source) if is_ours else None,
+        }
+
+
+@dataclasses.dataclass
+class _Tree:
+    store: Store
+    claims: list[Mapping[str, Array]] = dataclasses.field(default_factory=list)
+    readings: list[Reading] = dataclasses.field(default_factory=list)
+
+    def count(self, tally: leftovers.Tally, fitting: Callable[[Store], list[str]]) -> None:
+        names, listings = self.store.names, [reading.source.catalog.files for reading in self.readings]
+        claims = [*self.claims, *(files() for files in listings if files)]
+        if not all(listings):
+            return
+        is_left = np.ones(len(names), bool)
+        for files in claims:
+            is_left[files.get("", [])] = False
+        is_used = ~is_left
+        tally.used += int(is_used.sum())
+
+        def pass_over(reason: str, positions: Array) -> None:
+            left = np.unique(positions[is_left[positions]])
+            tally.pass_over(self.store, reason, left)
+            is_left[left] = False
+
+        for reason, positions in (item for files in claims for item in files.items() if item[0]):
+            pass_over(reason, positions)
+        for store, layout, _ in self.readings:
+            for reason, pattern in layout.passes_over.items():
+                start, fits = store.in_top([0]).item(), re.compile(pattern).fullmatch
+                left = np.flatnonzero(is_left[start : start + len(store.names)]).tolist()
+                pass_over(reason, store.in_top([position for position in left if fits(store.names[position])]))
+        if is_left.any():
+            context = leftovers.Context(
+                self.store,
+                is_used,
+                sum(len(reading.source) for reading in self.readings),
+                any("poses" in reading.source.catalog.columns for reading in self.readings),
+                self.readings[0].layout.name if self.readings else None,
+                lambda: fitting(self.readings[0].store) if self.readings else [],
+            )
+            tally.sort(self.store, np.flatnonzero(is_left), context)
+
+
+def _unlabelled_splits(source: CatalogSource, wanted: Sequence[str] | None) -> Iterable[str]:
+    labelled = {}
+    for name, spans in source.splits.items():
+        with contextlib.suppress(DataError, IndexError):
+            labelled[name] = "label" in source.read(spans[0].start)
+    bare = [name for name, has_labels in labelled.items() if not has_labels and (wanted is None or name in wanted)]
+    if bare and any(labelled.values()):
+        others = [name for name, has_labels in labelled.items() if has_labels]
+        yield f"The split(s) {bare} have no labels, though {others} have. split= chooses."
+
+
+def _shallow_depth(source: CatalogSource) -> str | None:
+    with contextlib.suppress(DataError):
+        for depth in source.read(0).fields.values():
+            if isinstance(depth, Depth) and depth.scale in _USUAL_DEPTH_UNITS and depth.samples().itemsize == 1:
+                return (
+                    f"Depth such as {depth.origin.rpartition('/')[2]!r} is an 8-bit picture with no unit, so it is not "
+                    f"millimetres. A level is read as {depth.scale:g}, and depth_scale= multiplies that."
+                )
+    return None
+
+
+def concerns(account: Mapping[str, Any]) -> list[str]:
+    """What the user must see, as sentences."""
+    unread = [
+        f"{each['count']:,} {each['kind']} are not read, such as {each['example']!r}: {each['remedy']}"
+        for each in account["unexplained"]
+        if each["remedy"]
+    ]
+    return [*account["doubts"], *unread]

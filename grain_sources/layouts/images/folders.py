@@ -1,0 +1,62 @@
+"""What the folders above a picture mean: a split, a class, or nothing."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from viewgrain.core.arrays import Array
+from viewgrain.grain_sources.catalog import spans_of
+from viewgrain.grain_sources.files.index_cache import pack_text
+from viewgrain.grain_sources.layouts.images import roles
+from viewgrain.grain_sources.layouts.splits import is_split_folder
+
+_SHARD = re.compile(r"0\d{2,}|\d{5}|(shard|part|chunk|batch)[-_ ]?\d+", re.IGNORECASE | re.ASCII)
+
+
+def may_be_shards(folders: Iterable[str]) -> bool:
+    return all(map(_SHARD.fullmatch, folders))
+
+
+def is_in_a_shard(name: str) -> bool:
+    """Whether its number goes on from its folder's, as img2dataset and FFHQ count."""
+    folder, stem = name.partition("/")[0], roles.stem(name)
+    if not (len(folder) == 5 and (folder + stem).isdecimal()):
+        return False
+    return stem.startswith(folder) if len(stem) > 7 else len(stem) == 5 and int(stem) // 1000 * 1000 == int(folder)
+
+
+@functools.lru_cache(maxsize=1024)
+def _meaning(path: str) -> tuple[str | None, str | None]:
+    named = list(zip(path.split("/"), roles.folders(path), strict=False))
+    splits = (name if is_split_folder(name) else part.rest for name, part in named if is_split_folder(part.rest))
+    others = (name for name, part in named if part.rest and not is_split_folder(part.rest))
+    return next(splits, None), next(others, None)
+
+
+def split_of(name: str) -> str | None:
+    return _meaning(name.rpartition("/")[0])[0]
+
+
+def class_of(name: str) -> str | None:
+    """The first folder that is named for neither a split nor a kind of file."""
+    return _meaning(name.rpartition("/")[0])[1]
+
+
+def splits(names: Sequence[str]) -> dict[str, Array]:
+    """For the index of `PictureFiles`."""
+    found = np.array(list(map(split_of, names)), object)
+    spans = {name: spans_of(found == name) for name in dict.fromkeys(found) if name}
+    return {"splits": pack_text({name: [(s.start, s.stop) for s in each] for name, each in spans.items()})}
+
+
+def labels(names: Sequence[str]) -> dict[str, Array]:
+    """Likewise. Nothing, unless every picture is in a folder, and there are several."""
+    found = [class_of(name) or "" for name in names]
+    numbers = {name: number for number, name in enumerate(sorted(set(found)))}
+    if len(numbers) < 2 or "" in numbers:
+        return {}
+    return {"labels": np.array([numbers[name] for name in found], np.int32), "class_names": pack_text(list(numbers))}

@@ -1,0 +1,57 @@
+"""Gives all masks of a dataset one number of channels, whichever way each was saved."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+
+import numpy as np
+
+from viewgrain.core import codecs
+from viewgrain.core.arrays import Array
+from viewgrain.core.errors import DataError, Undecodable
+from viewgrain.core.fields.mask import Mask
+from viewgrain.grain_sources.stores.store import Store
+
+GREY = 1
+
+
+def sampled(store: Store, members: Iterable[int]) -> Iterator[Array]:
+    for member in members:
+        try:
+            yield Mask(store.read_at(member)).samples()
+        except DataError:  # It is reported where a batch needs it.
+            continue
+
+
+def channels(masks: Iterable[Array]) -> int:
+    """The fewest that any has."""
+    return min((mask.shape[2] if mask.ndim == 3 else GREY for mask in masks), default=GREY)
+
+
+def is_grey(mask: Array) -> bool:
+    return mask.ndim == 2 or mask.shape[2] < 3 or bool((mask[..., :3] == mask[..., :1]).all())
+
+
+def conformed(load: Callable[[], bytes | Array], count: int, where: str) -> bytes | Array:
+    """The file, if it has `count` channels; or else its values with so many."""
+    data = load()
+    if isinstance(data, np.ndarray):
+        return data
+    try:
+        picture = codecs.parse(data)
+        if picture.has_one_plane and count == GREY:
+            return data
+        mask = np.atleast_3d(picture.decode_labels())
+    except Undecodable:
+        return data  # `Mask` says why.
+    if mask.shape[2] == count:
+        return data
+    colours, has_alpha = mask[..., : 3 if mask.shape[2] > 2 else 1], mask.shape[2] in (2, 4)
+    if has_alpha and np.ptp(mask[..., -1]) and not np.ptp(colours):
+        colours = mask[..., -1:]  # It is drawn in alpha alone.
+    if count < 3 and not is_grey(colours):
+        raise DataError(where, "this mask is in colour, and others of its dataset are grey", "Save them all alike.")
+    if count == GREY:
+        return colours[..., 0]
+    planes = np.broadcast_to(colours[..., : 1 if count < 3 else 3], (*picture.size, 1 if count < 3 else 3))
+    return np.dstack([planes, np.full_like(planes[..., :1], 255)] if count in (2, 4) else [planes])

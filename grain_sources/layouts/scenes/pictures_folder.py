@@ -1,0 +1,38 @@
+"""Finding the pictures that a camera file names, when they lie in another folder or are smaller copies."""
+
+from __future__ import annotations
+
+import posixpath
+import re
+from collections.abc import Iterator, Sequence
+
+from viewgrain.grain_sources.files.names import is_picture
+from viewgrain.grain_sources.stores.store import Store
+
+
+def outward(folder: str) -> Iterator[str]:
+    """A folder, with its slash, and then each that it lies in."""
+    parts = folder.split("/")[:-1]
+    return ("".join(f"{part}/" for part in parts[:depth]) for depth in range(len(parts), -1, -1))
+
+
+def _pictures(store: Store, folder: str) -> list[str]:
+    return list(filter(is_picture, store.names.under(folder[:-1])))
+
+
+def paired(store: Store, folder: str, names: Sequence[str]) -> dict[str, str]:
+    """The file in `folder` for each name that has one: of that name, of that stem, or at its place in the order."""
+    found = {name: folder + name for name in names if folder + name in store.names}
+    if len(found) == len(names) or not folder:
+        return found
+    files = _pictures(store, folder)
+    by_stem: dict[str, str | None] = {}
+    for file in files:
+        stem = posixpath.splitext(file)[0]
+        by_stem[stem] = None if stem in by_stem else folder + file
+    found = {name: copy for name in names if (copy := by_stem.get(posixpath.splitext(name)[0]))} | found
+    if not found and (copies := re.fullmatch(r"(.*)_\d+(x\d+)?/", folder)):  # LLFF numbers them afresh.
+        originals = _pictures(store, f"{copies[1]}/") or sorted(names)
+        if len(files) == len(originals):
+            return {name: folder + file for name, file in zip(originals, files, strict=True)}
+    return found

@@ -1,0 +1,51 @@
+"""Splits from lists of pictures, such as Food-101's `meta/train.txt`."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from viewgrain.core.arrays import Array
+from viewgrain.grain_sources.catalog import spans_of
+from viewgrain.grain_sources.files.index_cache import pack_text, unpack_text
+from viewgrain.grain_sources.files.names import is_picture
+from viewgrain.grain_sources.layouts.images import label_table, roles
+from viewgrain.grain_sources.layouts.markers import Marker
+from viewgrain.grain_sources.source import Source
+from viewgrain.grain_sources.stores.store import Store
+
+_LISTS = Marker(r"([^/]+/){0,2}(train|trainval|val|valid|validation|test)\.txt", ".txt")
+
+
+def read(store: Store, source: Source) -> tuple[dict[str, list[range]], list[int]]:
+    """The splits, and the positions of the files that gave them."""
+    if not (files := _LISTS.first(store)):
+        return {}, []
+    index = store.cached_from_files(
+        "split lists", lambda: _build(store, source, files), f"{source.layout} {len(source)}"
+    )
+    splits = {name: [range(*span) for span in spans] for name, spans in unpack_text(index["splits"]).items()}
+    return splits, index["used"].tolist()
+
+
+def _spellings(name: str) -> list[str]:
+    """Its path with no extension, from each of its folders on."""
+    parts = (name.rpartition(".")[0] if is_picture(name) else name).replace("\\", "/").split("/")
+    return ["/".join(parts[start:]) for start in range(len(parts))]
+
+
+def _build(store: Store, source: Source, files: list[str]) -> dict[str, Array]:
+    records: dict[str, int | None] = {}
+    for index in range(len(source)):
+        for spelling in _spellings(source.name(index)):
+            records[spelling] = None if spelling in records else index
+    splits, used, names = {}, [], list(map(roles.stem, files))
+    for file, name in zip(files, names, strict=True):
+        lines = list(filter(None, map(str.strip, label_table.decode(store.read(file)).splitlines())))
+        found = [next((records[each] for each in _spellings(line) if each in records), None) for line in lines]
+        listed = [index for index in found if index is not None]
+        # Anything else stays unexplained: lines with labels after the names, or two lists for one split.
+        if 2 * len(listed) > len(lines) and names.count(name) == 1:
+            splits[name] = [(span.start, span.stop) for span in spans_of(np.isin(np.arange(len(source)), listed))]
+            used.append(store.position(file))
+    positions = np.array(list(map(store.position, files)))
+    return {"splits": pack_text(splits), "used": np.array(used, np.int64), "files": positions}

@@ -1,0 +1,215 @@
+"""What the files are that no layout read, and what would read them."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import re
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from viewgrain.core.arrays import Array
+from viewgrain.core.codecs import is_encoded_picture
+from viewgrain.core.errors import DataError
+from viewgrain.grain_sources.files.names import PICTURES, is_picture
+from viewgrain.grain_sources.layouts.images import label_table, roles
+from viewgrain.grain_sources.layouts.images.pictures import is_paperwork
+from viewgrain.grain_sources.records import containers
+from viewgrain.grain_sources.stores.store import Store
+
+_ANNOTATIONS, _PICTURES, _OTHER_PICTURES = "annotation file(s)", "picture(s)", "picture(s) in other formats"
+_ARRAYS, _CAMERAS, _VIDEOS, _CONTAINERS = "array file(s)", "camera file(s)", "video(s)", "archive(s) or database(s)"
+_OTHERS, _MISNAMED = "file(s) of no known kind", "picture(s) without a picture's extension"
+_ENDINGS = {
+    _ANNOTATIONS: "txt json xml jsonl csv tsv yaml yml xlsx xls cls caption geojson parquet json.gz csv.gz jgz",
+    _PICTURES: " ".join(ending[1:] for ending in PICTURES),
+    _ARRAYS: "npy npz npy.gz pt pth mat pkl pickle safetensors bin arrow flo nii nii.gz latent",
+    _OTHER_PICTURES: "exr pfm hdr heic heif jxl jp2 j2k dcm dng cr2 cr3 nef arw psd tga pbm pnm svg ico",
+    _VIDEOS: "mp4 mov avi mkv webm",
+}
+_IRRELEVANT = {
+    "empty folders": ("/",),
+    "documents, code and logs": tuple(
+        f".{ending}"
+        for ending in (
+            "md",
+            "rst",
+            "pdf",
+            "html",
+            "cff",
+            "bib",
+            "py",
+            "ipynb",
+            "sh",
+            "m",
+            "log",
+            "md5",
+            "sha256",
+            "ini",
+        )
+    ),
+}
+_CAMERA_FILE = re.compile(
+    r"(?i)(.*/)?([^/]*(?<![a-z])(transforms|cam(era)?s?|poses?|intrinsics?|extrinsics?|calib\w*|traj\w*)(?![a-z])[^/]*"
+    r"(/[^/]*)?\.(json|txt|np[yz]|bin|ya?ml|xml)|(images|points3D|rigs|frames)\.bin|points3D\.txt)"
+)
+_OF_A_RECONSTRUCTION = re.compile(r"(.*/)?((images|rigs|frames|bbox)\.txt|.*\.(ply|db|cfg|vis))")
+_ABOUT_SHARDS = re.compile(r"(.*/)?(\d+(_stats\.json|\.parquet)|(dataset_info|_info|sizes|wids-meta)\.json|.*\.idx)")
+# Beyond so many of a kind, their names are not looked at one by one.
+_MOST_EXAMINED, _MOST_READ = 10_000, 16
+_FIXED_REMEDIES = {
+    _MISNAMED: "add an extension such as .jpg.",
+    _VIDEOS: "extract their frames as pictures.",
+    _CONTAINERS: "open each by name, or extract it.",
+    _OTHERS: None,
+}
+
+
+@dataclasses.dataclass
+class Context:
+    """What was made of the other files of a store."""
+
+    store: Store
+    is_used: Array
+    records: int
+    is_posed: bool
+    layout: str | None
+    fitting: Callable[[], list[str]]
+    """Gives the layouts whose signs are there."""
+
+    @functools.cached_property
+    def stems(self) -> set[str]:
+        """Of the first files that are read, and of some from all over."""
+        used = np.flatnonzero(self.is_used)
+        return {
+            roles.stem(self.store.names[at]) for at in np.append(used[:500], used[:: 1 + len(used) // 1000]).tolist()
+        }
+
+
+class Tally:
+    def __init__(self) -> None:
+        self.used = 0
+        self._irrelevant: dict[str, dict[str, Any]] = {}
+        self._unexplained: dict[str, dict[str, Any]] = {}
+
+    def as_json(self) -> dict[str, Any]:
+        lists = {"irrelevant": self._irrelevant, "unexplained": self._unexplained}
+        return {"used": self.used} | {name: list(entries.values()) for name, entries in lists.items()}
+
+    def pass_over(self, store: Store, reason: str, positions: Array) -> None:
+        if len(positions):
+            entry = {"kind": reason, "count": 0, "example": store.names[positions.item(0)]}
+            self._irrelevant.setdefault(reason, entry)["count"] += len(positions)
+
+    def sort(self, store: Store, left: Array, context: Context) -> None:
+        for kind, endings in _ENDINGS.items():
+            is_such = store.names.ending_with([f".{ending}" for ending in endings.split()], left)
+            self._examine(store, kind, left[is_such], context)
+            left = left[~is_such]
+        for reason, each in _IRRELEVANT.items():
+            is_such = store.names.ending_with(each, left)
+            self.pass_over(store, reason, left[is_such])
+            left = left[~is_such]
+        self._examine(store, _OTHERS, left, context)
+
+    def _examine(self, store: Store, kind: str, positions: Array, context: Context) -> None:
+        is_sampled = len(positions) > _MOST_EXAMINED
+        examined = positions[:: len(positions) // 100] if is_sampled else positions
+        names = list(map(store.names.__getitem__, examined.tolist()))
+        if kind == _OTHERS and _are_pictures(store, [name for name in names if not containers.kind_by_name(name)]):
+            kind = _MISNAMED
+        groups: dict[tuple[bool, str], list[str]] = {}
+        for name in names:
+            reason = _reason(store, name, context, may_read=len(names) <= _MOST_READ)
+            groups.setdefault((reason is None, reason or _finer_kind(name, kind)), []).append(name)
+        usual = max(groups, key=lambda key: len(groups[key]), default=None)
+        for key, members in groups.items():
+            is_unexplained, title = key
+            entries = self._unexplained if is_unexplained else self._irrelevant
+            if title not in entries:
+                remedy = {"remedy": _remedy(store, title, members[0], context)} if is_unexplained else {}
+                entries[title] = {"kind": title, "count": 0, "example": members[0]} | remedy
+            entries[title]["count"] += len(members) + (len(positions) - len(names)) * (key == usual)
+
+
+def _are_pictures(store: Store, names: list[str]) -> bool:
+    """For files with no extension, or one that a browser made up."""
+    with contextlib.suppress(DataError):
+        odd = [name for name in names if not re.search(r"\.[a-z]\w{1,4}$", name) and not is_paperwork(name)]
+        return any(is_encoded_picture(store.read(name)) for name in odd[:2])
+    return False
+
+
+def _reason(store: Store, name: str, context: Context, may_read: bool) -> str | None:
+    """Why it is right not to read this file, if it is."""
+    if is_paperwork(name.rpartition("/")[2]):
+        return "documents, code and logs"
+    if _ABOUT_SHARDS.fullmatch(name):
+        return "the records of the tool that wrote it"
+    if _CAMERA_FILE.fullmatch(name) or _OF_A_RECONSTRUCTION.fullmatch(name):
+        if context.is_posed:
+            return "the same cameras in another form, and their points"
+        if _CAMERA_FILE.fullmatch(name):
+            return None
+    twin = store.names.find(f"{name[:-5]}.txt") if name.endswith(".json") else None
+    if twin is not None and context.is_used[twin] and not _picture_beside(store, name):
+        return "a list that is read in another form"
+    if may_read and name.lower().endswith(".txt") and not _may_annotate(store, name, context):
+        return "text that names no picture"
+    return None
+
+
+def _may_annotate(store: Store, name: str, context: Context) -> bool:
+    """Whether it goes with a picture, names some, or has a line for each."""
+    if roles.stem(name) in context.stems or _picture_beside(store, name):
+        return True
+    try:
+        text = label_table.decode(store.read(name))
+    except DataError:
+        return True
+    lines = len(text.strip().splitlines())
+    named = context.stems.intersection(roles.stem(word) or word for word in re.findall(r"[^\s,;/\\\"]+", text))
+    return 1 < context.records <= lines or any(len(stem) > 2 or f"{stem}." in text for stem in named)
+
+
+def _picture_beside(store: Store, name: str) -> bool:
+    beside = store.names.starting_with(f"{name.rpartition('.')[0]}.")[:8]
+    return any(is_picture(store.names[position]) for position in beside)
+
+
+def _finer_kind(name: str, kind: str) -> str:
+    if kind in (_ANNOTATIONS, _ARRAYS) and _CAMERA_FILE.fullmatch(name):
+        return _CAMERAS
+    return _CONTAINERS if containers.kind_by_name(name) or name.lower().endswith((".rar", ".7z")) else kind
+
+
+def _remedy(store: Store, kind: str, example: str, context: Context) -> str | None:
+    """None where no warning is due."""
+    ending = example.rpartition(".")[2].lower()
+    if kind in _FIXED_REMEDIES:
+        return _FIXED_REMEDIES[kind]
+    role = roles.role_of((*roles.folders(example.rpartition("/")[0]), roles.part(roles.stem(example))))
+    others = [name for name in context.fitting() if name != context.layout]
+    if kind == _PICTURES and context.layout == "pairs" and role == roles.MASK:
+        return "masks= chooses among kinds of masks, by text in their paths."
+    if others and kind == _PICTURES:
+        return f"layout={others[0]!r} also fits."
+    if kind == _PICTURES:
+        return "layout='pictures' reads every picture, and nothing else."
+    if (
+        ending in ("exr", "npy")
+        and role in (roles.MASK, roles.DEPTH)
+        and context.layout in ("pictures", "class_folders")
+    ):
+        return "layout='pairs' reads masks and depth that are named like their pictures."
+    if kind == _OTHER_PICTURES and ending not in ("exr", "pfm", "hdr"):
+        return "save them as JPEG or PNG."
+    if _picture_beside(store, example) and ending in ("txt", "caption", "json", "npy", "cls"):
+        return f"layout={'webdataset' if ending in ('npy', 'cls') else 'captions'!r} reads them as fields."
+    is_table = kind == _ANNOTATIONS and ending in ("txt", "csv", "tsv", "jsonl")
+    if is_table and context.layout and not context.is_posed and roles.stem(example) not in context.stems:
+        return f"if it is a table of the pictures, label_file={example!r} reads it."
+    return "a layout of your own can read them, with vg.register_layout."

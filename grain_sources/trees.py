@@ -1,0 +1,51 @@
+"""What detection asks about the shape of a tree, whatever its layout."""
+
+from __future__ import annotations
+
+import itertools
+
+import numpy as np
+
+from viewgrain.core.arrays import Array
+from viewgrain.core.errors import DataError
+from viewgrain.grain_sources.files.names import is_picture
+from viewgrain.grain_sources.layouts.images import roles
+from viewgrain.grain_sources.layouts.images.pictures import has_pictures, is_paperwork
+from viewgrain.grain_sources.records import other_formats
+from viewgrain.grain_sources.stores.store import Store
+
+MOST_FOLDERS = 32
+"""More at the top are neither splits nor kinds of files."""
+
+
+def outside(store: Store, root: str) -> dict[str, Array]:
+    """A catalog's `files`, for all that `root=` leaves out."""
+    inside = store.names.starting_with(f"{root}/" if root else "")
+    return {"outside root=": store.in_top(np.delete(np.arange(len(store.names)), np.s_[inside.start : inside.stop]))}
+
+
+def only_folder_of_pictures(store: Store) -> str | None:
+    """Such as `images/` beside `annotations/`. An empty folder is a class, as it is to torchvision."""
+    children = [child for child in itertools.islice(store.names.children(), 64) if not is_paperwork(child)]
+    folders = [child[:-1] for child in children if child.endswith("/")]
+    if len(folders) > MOST_FOLDERS or any(map(is_picture, children)):
+        return None
+    found = list(itertools.islice((folder for folder in folders if has_pictures(store.under(folder))), 2))
+    if len(found) != 1:
+        return None
+    has_other_files = any(any(store.under(folder).names[:1]) for folder in folders if folder != found[0])
+    return found[0] if has_other_files or (len(children) > 1 and not roles.part(found[0]).rest) else None
+
+
+def nothing_fits(store: Store) -> DataError:
+    for name in [name for name in store.names.spaced(3) if not (is_paperwork(name) or name.endswith("/"))][:5]:
+        head = store.origin.at(store.where(name)).head(512) if store.kind == "directory" else store.read(name)[:512]
+        if other := other_formats.recognised(name, head):
+            return DataError(store.path, f"no known layout fits what is here: {name} is {other[0]}", other[1])
+    found = ", ".join(itertools.islice(store.names.children(), 4))
+    return DataError(store.path, f"no known layout fits what is here: {found}", "Check the path, or pass layout=.")
+
+
+def top_folders(store: Store) -> list[str]:
+    """The top-level folders, as far as the first few thousand entries tell."""
+    return [child[:-1] for child in itertools.islice(store.names.children(), 2000) if child.endswith("/")]
