@@ -258,15 +258,15 @@ class _Indexer:
         try:
             instances = np.zeros(len(listed), INSTANCE)
             instances["object"] = [entry["obj_id"] for entry in listed]
-            instances["rotation"] = np.reshape([entry["cam_R_m2c"] for entry in listed], (len(listed), 3, 3))
-            instances["translation"] = np.reshape([entry["cam_t_m2c"] for entry in listed], (len(listed), 3)) * _METRES
+            R, t = (np.array([entry[key] for entry in listed], np.float64) for key in ("cam_R_m2c", "cam_t_m2c"))
+            instances["rotation"] = R.reshape(len(listed), 3, 3)
+            instances["translation"] = t.reshape(len(listed), 3) * _METRES
         except (KeyError, TypeError, ValueError, OverflowError):
             raise self._reader.error(name, f"image {number} needs obj_id, 9 of cam_R_m2c and 3 of cam_t_m2c") from None
         rotations = instances["rotation"]
-        is_orthonormal = (abs(rotations @ rotations.swapaxes(1, 2) - np.eye(3)) < _MOST_SKEW).all()
-        if not (
-            is_orthonormal and (np.linalg.det(rotations) > 0).all() and np.isfinite(instances["translation"]).all()
-        ):
+        is_finite = np.isfinite(rotations).all() and np.isfinite(instances["translation"]).all()
+        is_orthonormal = is_finite and (abs(rotations @ rotations.swapaxes(1, 2) - np.eye(3)) < _MOST_SKEW).all()
+        if not (is_orthonormal and (np.linalg.det(rotations) > 0).all()):
             raise self._reader.error(name, f"image {number} has a pose that is no rotation and translation")
         return instances
 

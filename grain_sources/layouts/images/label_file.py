@@ -16,7 +16,7 @@ from viewgrain.core.errors import DataError
 from viewgrain.grain_sources.files import paths
 from viewgrain.grain_sources.files.index_cache import pack_text
 from viewgrain.grain_sources.files.names import is_picture, pack_names
-from viewgrain.grain_sources.layouts.images import folders, label_table, metadata
+from viewgrain.grain_sources.layouts.images import folders, label_cells, label_table, metadata
 from viewgrain.grain_sources.layouts.images.pictures import PictureFiles, has_pictures, picture_members
 from viewgrain.grain_sources.layouts.layout import Layout
 from viewgrain.grain_sources.layouts.splits import split_in
@@ -52,13 +52,14 @@ def detect(store: Store) -> bool:
 
 
 def open(
-    store: Store, *, label_file: str | os.PathLike[str] | None = None, label_column: int | str | None = None
+    store: Store, *, label_file: str | os.PathLike[str] | None = None, label_column: label_table.Column = None
 ) -> Source:
     """Takes these options of `vg.open`.
 
     Args:
         label_file: Which file holds the labels: its name in the dataset, or a path or address outside it.
-        label_column: Which column does, by title or from 0, if that is unclear.
+        label_column: Which column does, by title or from 0, if that is unclear. Or the titles of columns
+            of 0 and 1.
     """
     files = [os.fspath(label_file)] if label_file else _metadata_files(store)[:1] or label_table.FILES.first(store)
     if len(files) != 1:
@@ -85,7 +86,7 @@ def open(
     )
 
 
-def _build(store: Store, file: str, where: str, data: bytes, column: int | str | None) -> dict[str, Array]:
+def _build(store: Store, file: str, where: str, data: bytes, column: label_table.Column) -> dict[str, Array]:
     by_name = {store.names[member]: member for member in picture_members(store).tolist()}
     matches = [(match, member) for name, member in by_name.items() if (match := _NUMBERED.fullmatch(name))]
     numbered = sorted((int(match[2]), member) for match, member in matches)
@@ -105,7 +106,7 @@ def _build(store: Store, file: str, where: str, data: bytes, column: int | str |
     composed = {unicodedata.normalize("NFC", name): member for name, member in by_name.items() if not name.isascii()}
 
     def member_of(cell: str) -> int | None:
-        path, number = cell.replace("\\", "/").removeprefix("./"), label_table.as_integer(cell)
+        path, number = cell.strip().replace("\\", "/").removeprefix("./"), label_cells.as_integer(cell)
         member = by_name.get(path, composed.get(unicodedata.normalize("NFC", path)))
         if member is None:
             member = spellings.get(path.rpartition("/")[2], spellings.get(-1 if number is None else number))
@@ -167,6 +168,7 @@ def _build(store: Store, file: str, where: str, data: bytes, column: int | str |
         "also_read": np.array(others, np.int64),
         "left_out": np.array(left_out, np.uint32),
         "warnings": pack_text(warnings),
+        "doubts": pack_text([*label_cells.lookalikes(table.class_names), *table.doubts]),
         **folders.splits(names),
     }
 

@@ -9,17 +9,19 @@ import itertools
 import re
 from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from viewgrain.core.errors import DataError
+from viewgrain.grain_sources.layouts.images import label_cells
+from viewgrain.grain_sources.layouts.images.label_cells import NUMBER, as_integer
 from viewgrain.grain_sources.layouts.markers import Marker
 
 FILES = Marker(r"(?i)[^/]*\.(txt|csv|tsv)", ".txt", ".csv", ".tsv")
 
-_TEXT_TITLE = re.compile(r"(?i)text|caption|prompt|descri|sentence|transcri|comment|question|answer")
+_TEXT_TITLE = re.compile(r"(?i)text|caption|prompt|descri|sentence|transcri|comment|remark|^notes$|question|answer")
 LABEL_TITLES = ("label", "labels", "class", "class_id", "class_index", "target", "category", "y")
 _ID_TITLE = re.compile(r"^(img|image|picture|file)?[ _]?(id|name|number)?$(?<=.)")
-_NUMBER = re.compile(r"[-+]?[\d.,]+(e[-+]?\d+)?", re.IGNORECASE)
+Column: TypeAlias = int | str | Sequence[str] | None
 
 
 class Row(NamedTuple):
@@ -37,14 +39,7 @@ class LabelTable(NamedTuple):
     """A line that was passed over as blank or as a title, but could have been meant as a label."""
     fields: Mapping[str, list[Any]] = MappingProxyType({})
     """Other columns that are read, by title."""
-
-
-def as_integer(cell: str) -> int | None:
-    """Also `3.0`, and the `3.000e+00` that `np.savetxt` writes."""
-    with contextlib.suppress(ValueError):
-        if _NUMBER.fullmatch(cell) and (value := float(cell)).is_integer() and 0 <= value < 2**31:
-            return int(value)
-    return None
+    doubts: Sequence[str] = ()
 
 
 def decode(data: bytes) -> str:
@@ -93,27 +88,17 @@ def is_free_text(title: str, cells: Sequence[str]) -> bool:
     return is_varied or (_TEXT_TITLE.search(title) is not None and "label" not in title.lower())
 
 
-def from_flags(columns: Mapping[str, list[str]]) -> tuple[list[Any], list[str]] | None:
-    """From a column of 0 and 1 for each class: the class, or if a row has several or none, the rows themselves."""
-    flags = [list(map(as_integer, row)) for row in zip(*columns.values(), strict=True)]
-    if len(columns) < 2 or not all({0, 1}.issuperset(row) for row in flags):
-        return None
-    return [row.index(1) for row in flags] if all(row.count(1) == 1 for row in flags) else flags, list(columns)
-
-
-def read(
-    data: bytes, where: str, is_picture: Callable[[str], bool], count: int, column: int | str | None
-) -> LabelTable:
+def read(data: bytes, where: str, is_picture: Callable[[str], bool], count: int, column: Column) -> LabelTable:
     """Finds the labels.
 
     Args:
         is_picture: Whether a cell names one of the dataset's pictures, if only by its number.
         count: How many pictures there are.
-        column: The labels' column by title or from 0, if the user chose it.
+        column: The labels' column by title or from 0, or the titles of columns of 0 and 1, if the user chose.
     """
     table = rows(data, where)
     # Titles and notes above the data hold no number and no picture's name.
-    holds_data = (any(_NUMBER.fullmatch(cell) or is_picture(cell) for cell in row.cells) for row in table)
+    holds_data = (any(NUMBER.fullmatch(cell) or is_picture(cell) for cell in row.cells) for row in table)
     start = next((i for i, holds in enumerate(holds_data) if holds and not table[i].cells[0].startswith("#")), None)
     if start is None:
         raise DataError(where, "no line holds a label", 'Correct it, or pass layout="pictures" to go without labels.')
@@ -133,13 +118,21 @@ def read(
         return is_complete or (bool(titles) and _ID_TITLE.search(titles[i]) is not None and is_picture(cells[0]))
 
     named = sorted(filter(identifies, columns), key=lambda i: as_integer(columns[i][0]) is not None) if titles else []
-    if above and titles and column is None and not set(titles) & set(LABEL_TITLES):
-        others = {above.cells[i]: cells for i, cells in columns.items() if i not in named and titles[i]}
-        listed = columns[named[0]] if named else None
-        if flags := from_flags(others):
-            return LabelTable(*flags, listed, min(skipped[1:], default=None))
-        if listed and others and all(itertools.starmap(is_free_text, others.items())):
-            return LabelTable(None, [], listed, None, others)
+    others = {
+        above.cells[i]: cells for i, cells in columns.items() if above and titles and titles[i] and i not in named
+    }
+    listed, lines = columns[named[0]] if named else None, [row.line for row in table]
+    if not isinstance(column, int | str | None):
+        flags = label_cells.chosen_flags(others, column, lines, where)
+        return LabelTable(*flags, listed, min(skipped[1:], default=None))
+    if column is None and not set(titles) & set(LABEL_TITLES):
+        texts = {title: cells for title, cells in others.items() if is_free_text(title, cells)}
+        rest = {title: cells for title, cells in others.items() if title not in texts}
+        if len(rest) > 1 and all(map(label_cells.are_mostly_flags, rest.values())):
+            flags = label_cells.from_flags(rest, lines, where)
+            return LabelTable(*flags, listed, min(skipped[1:], default=None), texts)
+        if listed and texts and not rest:
+            return LabelTable(None, [], listed, None, texts)
 
     chosen = _label_column(columns, titles, column, identifies, where)
     # Without titles, numbers after the label are more likely anything else than the pictures' own.
@@ -151,7 +144,7 @@ def read(
     names.sort(key=lambda i: (as_integer(columns[i][0]) is not None, not (titles and _ID_TITLE.search(titles[i]))))
     if names and column is None and not titles and is_free_text("", columns[chosen]):
         return LabelTable(None, [], columns[names[0]], None, {"text": columns[chosen]})
-    labels, class_names = numbered(columns[chosen], [row.line for row in table], where, named=bool(titles or names))
+    labels, class_names = label_cells.numbered(columns[chosen], lines, where, named=bool(titles or names))
     return LabelTable(labels, class_names, columns[names[0]] if names else None, min(skipped, default=None))
 
 
@@ -181,21 +174,5 @@ def _label_column(
         if not ((None not in numbers[second] and (named or first in ids)) or (first in ids and varies)):
             return first
     found = titles or [cells[0] for cells in columns.values()]
-    raise DataError(
-        where, f"it is unclear which column of {found} is the label", "Pass label_column=, a title or from 0."
-    )
-
-
-def numbered(cells: list[str], lines: Sequence[int], where: str, named: bool) -> tuple[list[int], list[str]]:
-    if named and all(cell and not _NUMBER.fullmatch(cell) for cell in cells):
-        class_names = sorted(set(cells))
-        numbers = {name: number for number, name in enumerate(class_names)}
-        return [numbers[cell] for cell in cells], class_names
-    labels = []
-    for cell, line in zip(cells, lines, strict=True):
-        if (label := as_integer(cell)) is None:
-            raise DataError(
-                f"{where}: line {line}", f"{cell[:40]!r} is not a label", "Labels are whole numbers from 0."
-            )
-        labels.append(label)
-    return labels, []
+    remedy = "Pass label_column=, a title or from 0, or a list of the titles of columns of 0 and 1."
+    raise DataError(where, f"it is unclear which column of {found} is the label", remedy)

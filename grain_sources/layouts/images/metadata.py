@@ -3,20 +3,25 @@
 from __future__ import annotations
 
 import json
+import math
 import re
+import unicodedata
 from typing import Any
 
 from viewgrain.core.errors import DataError
-from viewgrain.grain_sources.layouts.images import label_table
-from viewgrain.grain_sources.layouts.images.label_table import LabelTable
+from viewgrain.grain_sources.layouts.images import label_cells, label_table
+from viewgrain.grain_sources.layouts.images.label_table import Column, LabelTable
 
 FILES = ("metadata.jsonl", "metadata.csv")
 KEY = "file_name"
 _INTEGER = re.compile(r"-?(0|[1-9]\d{0,17})", re.ASCII)  # With leading zeros it is a name.
-_REAL = re.compile(r"-?(0|[1-9]\d{0,17})(\.\d*)?(e[-+]?\d+)?", re.ASCII | re.IGNORECASE)
+_REAL = re.compile(r"-?(0|[1-9]\d{0,17})(\.\d*)?(e[-+]?\d+)?|-?inf", re.ASCII | re.IGNORECASE)
+_MISSING = re.compile(r"(?i)|nan|null|none|#?n/?a")
+_GROUPED = re.compile(r"[-+\u2212]?[1-9]\d{0,2}([,.' ]\d{3})+([.,]\d+)?|[-+\u2212]?\d+,\d+|[+\u2212]\d{1,6}(\.\d+)?")
+_THOUSANDS = re.compile(r"-?[1-9]\d{0,2}\.\d{3}")
 
 
-def read(data: bytes, where: str, is_json: bool, label_column: int | str | None) -> LabelTable:
+def read(data: bytes, where: str, is_json: bool, label_column: Column) -> LabelTable:
     lines, columns = (_json_columns if is_json else _csv_columns)(data, where)
     if not lines or KEY not in columns:
         cause = f"it has no {f'column {KEY}' if lines else 'rows'}"
@@ -27,6 +32,15 @@ def read(data: bytes, where: str, is_json: bool, label_column: int | str | None)
             raise DataError(f"{where}: line {line}", f"it has no {KEY}", "Correct or remove the line.")
     texts = {title: ["" if cell is None else str(cell) for cell in cells] for title, cells in columns.items()}
     fields = {title: _typed(title, cells, is_json) for title, cells in columns.items()}
+    has_semicolons = not is_json and re.search(f'(?i){KEY}"?;|;"?{KEY}', label_table.decode(data[:4096])) is not None
+    doubts = [
+        f"Line {lines[row]} of {where.rpartition('/')[2]} has {texts[title][row][:40]!r} under {title!r}, "
+        f"so that column is read as {kind}. Write its numbers like 1500 or 1.5."
+        for title in columns
+        for row, kind in _odd_numbers(title, texts[title], fields[title], has_semicolons)[:1]
+    ]
+    if not isinstance(label_column, int | str | None):
+        return LabelTable(*label_cells.chosen_flags(texts, label_column, lines, where), names, None, fields, doubts)
     if label_column is not None:
         chosen = [t for i, t in enumerate(titles) if label_column in (i, t, t.lower()) and t in columns]
         if not chosen:
@@ -35,30 +49,52 @@ def read(data: bytes, where: str, is_json: bool, label_column: int | str | None)
         chosen = [title for wanted in label_table.LABEL_TITLES for title in columns if title.lower() == wanted]
         chosen = [title for title in chosen or list(columns)[: len(columns) == 1] if _are_classes(title, fields[title])]
     if chosen:
-        labels = label_table.numbered(texts[chosen[0]], lines, where, named=True)
-        return LabelTable(
-            *labels, names, None, {k: v for k, v in fields.items() if k.lower() != "label" or k != chosen[0]}
-        )
-    flags: tuple[Any, list[str]] = label_table.from_flags(texts) or (None, [])
-    return LabelTable(*flags, names, None, fields)
+        labels = label_cells.numbered(texts[chosen[0]], lines, where, named=True)
+        others = {title: cells for title, cells in fields.items() if title.lower() != "label" or title != chosen[0]}
+        return LabelTable(*labels, names, None, others, doubts)
+    if label_cells.are_flags(texts):
+        return LabelTable(*label_cells.from_flags(texts, lines, where), names, None, fields)
+    return LabelTable(None, [], names, None, fields, doubts)
 
 
 def _are_classes(title: str, cells: list[Any]) -> bool:
     if all(isinstance(cell, str) for cell in cells):
         return not (title.endswith(KEY) or label_table.is_free_text(title, cells))
-    return all(label_table.as_integer(str(cell)) is not None for cell in cells if cell is not None)
+    return all(label_cells.as_integer(str(cell)) is not None for cell in cells if not _MISSING.fullmatch(str(cell)))
 
 
 def _typed(title: str, cells: list[Any], is_json: bool) -> list[Any]:
-    """One type for a column of numbers, so that its rows batch."""
+    """One type for a column, so that its rows batch. A gap among numbers is NaN."""
     if is_json:
-        return list(map(float, cells)) if {type(cell) for cell in cells} == {int, float} else cells
+        kinds = {type(cell) for cell in cells}
+        if kinds == {str, type(None)}:
+            return [cell or "" for cell in cells]
+        are_reals = len(kinds) > 1 and kinds <= {int, float, type(None)}
+        return [math.nan if cell is None else float(cell) for cell in cells] if are_reals else cells
     if not label_table.is_free_text(title, cells):
         if all(map(_INTEGER.fullmatch, cells)):
             return list(map(int, cells))
-        if all(map(_REAL.fullmatch, cells)):
-            return list(map(float, cells))
+        given = [cell for cell in cells if not _MISSING.fullmatch(cell)]
+        if given and all(map(_REAL.fullmatch, given)):
+            return [math.nan if _MISSING.fullmatch(cell) else float(cell) for cell in cells]
     return cells
+
+
+def _odd_numbers(title: str, texts: list[str], typed: list[Any], has_semicolons: bool) -> list[tuple[int, str]]:
+    """The rows that keep a column of numbers from being read as it was meant, and what it is read as."""
+    kinds = set(map(type, typed))
+    if kinds == {float}:  # Where semicolons part the cells, a point often parts the thousands.
+        pointed = [row for row, text in enumerate(texts) if has_semicolons and "." in text]
+        return [(row, "fractions") for row in pointed] if all(_THOUSANDS.fullmatch(texts[r]) for r in pointed) else []
+    if str in kinds and kinds & {int, float}:
+        return [(row, "text and numbers") for row, cell in enumerate(typed) if isinstance(cell, str)]
+    if kinds != {str} or label_table.is_free_text(title, texts):
+        return []
+    given = [row for row, text in enumerate(texts) if not _MISSING.fullmatch(text)]
+    odd = {row: unicodedata.normalize("NFKC", texts[row]) for row in given if not _REAL.fullmatch(texts[row])}
+    words = [text for text in odd.values() if not (_GROUPED.fullmatch(text) or _REAL.fullmatch(text))]
+    are_numbers = 3 * len(words) < len(given) and not any(text.isdecimal() for text in words)
+    return [(row, "text") for row in odd] if are_numbers else []
 
 
 def _csv_columns(data: bytes, where: str) -> tuple[list[int], dict[str, list[Any]]]:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import os
 import posixpath
 import re
+import unicodedata
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeAlias
 
@@ -100,6 +102,8 @@ class _Finder:
             # A path from the machine that made the file is tried by its last two parts.
             stems = [path, self.folder + "/".join(path.split("/")[-2:])]
             stems += [re.sub(r"/(?=[^/]*$)", f"_{factor}/", path) for factor in (2, 4, 8)]  # nerfstudio's copies.
+        if not path.isascii():  # macOS stores an accent apart from its letter.
+            stems += [unicodedata.normalize(form, stem) for form in ("NFC", "NFD") for stem in stems]
         return next((stem + end for stem in stems for end in _ENDINGS if stem + end in self._store.names), path)
 
     def holders(self, path: str) -> list[str]:
@@ -126,6 +130,9 @@ def _file_frames(reader: Reader, finder: _Finder, document: Mapping[str, Any], s
 
     listed: dict[str, dict[str, None]] = {}
     entries = list(document["frames"])
+    for number, entry in enumerate(entries):
+        if not (isinstance(entry, dict) and isinstance(entry.get("file_path"), str)):
+            raise ValueError(f"frame {number} lacks 'file_path'")
     further = {name: document[f"{name}_frames"] for name in _SPLITS if document.get(f"{name}_frames")}
     for name in _SPLITS:
         paths = [entry["file_path"] for entry in further.get(name, entries if further and name == "train" else ())]
@@ -142,7 +149,10 @@ def _file_frames(reader: Reader, finder: _Finder, document: Mapping[str, Any], s
     numbers = {path: i for i, path in enumerate(sorted((e["file_path"] for e in entries), key=natural_order))}
     for entry in entries:
         settings, image = {**_shared(document, entry), **entry}, find(entry["file_path"])
-        matrix = np.array(entry["transform_matrix"], np.float64)
+        try:
+            matrix = np.array(entry["transform_matrix"], np.float64)
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"the transform_matrix of {image} is not 4x4 numbers ({error})") from None
         if matrix.shape not in ((3, 4), (4, 4)):
             raise ValueError(f"the transform_matrix of {image} has shape {matrix.shape}, not 4x4")
         if np.isfinite(matrix).all() and abs(matrix[3:, :3]).sum() > 1e-4:
@@ -165,7 +175,7 @@ def _file_frames(reader: Reader, finder: _Finder, document: Mapping[str, Any], s
             mask=mask or None,
             split=split or tuple(listed.get(image, ())),
             number=numbers[entry["file_path"]],
-            depth_scale=float(settings.get("depth_unit_scale_factor", settings.get("integer_depth_scale", unit))),
+            depth_scale=_number(settings, "depth_unit_scale_factor", _number(settings, "integer_depth_scale", unit)),
         )
 
 
@@ -177,29 +187,37 @@ def _shared(document: Mapping[str, Any], entry: Mapping[str, Any]) -> Mapping[st
     return {key: value for key, value in document.items() if key not in replaced} if replaced else document
 
 
+def _number(settings: Mapping[str, Any], key: str, default: float | None = None) -> float:
+    value = settings.get(key, default)
+    with contextlib.suppress(TypeError, ValueError):
+        if math.isfinite(number := float(value)):
+            return number
+    raise ValueError(f"the {key} of {settings['file_path']} is {value!r:.40}, which is no number")
+
+
 def _lens(settings: Mapping[str, Any]) -> Lens:
-    height, width = round(float(settings["h"])), round(float(settings["w"]))
+    height, width = round(_number(settings, "h")), round(_number(settings, "w"))
 
     def focal(axis: str, side: int) -> float | None:
         if f"fl_{axis}" in settings:
-            return float(settings[f"fl_{axis}"])
-        angle = settings.get(f"camera_angle_{axis}")
-        return None if angle is None else side / (2 * math.tan(float(angle) / 2))
+            return _number(settings, f"fl_{axis}")
+        key = f"camera_angle_{axis}"
+        return None if settings.get(key) is None else side / (2 * math.tan(_number(settings, key) / 2))
 
     fx, fy = focal("x", width), focal("y", height)
     if fx is None and fy is None:
         raise KeyError("fl_x or camera_angle_x")
     model = settings.get("camera_model", "OPENCV")
     model = next((name for name in _OTHER_LENSES if settings.get(name)), model)
-    listed = dict(zip(_COEFFICIENTS, settings.get("distortion_params", ()), strict=False))
-    coefficients = {name: float(listed.get(name, settings.get(name, 0))) for name in (*_COEFFICIENTS, "k5", "k6")}
+    listed = {**settings, **dict(zip(_COEFFICIENTS, settings.get("distortion_params", ()), strict=False))}
+    coefficients = {name: _number(listed, name, 0) for name in (*_COEFFICIENTS, "k5", "k6")}
     if model == "OPENCV_FISHEYE" or settings.get("is_fisheye"):
         coefficients |= {"fisheye": 1, "p1": 0, "p2": 0}
     elif model not in _PERSPECTIVE:
         raise ValueError(f"the camera model {model} is not supported")
     elif coefficients["k4"] and model != "FULL_OPENCV":
         raise ValueError("k4 on a perspective lens means one thing to nerfstudio and another to OpenCV")
-    cx, cy = float(settings.get("cx", width / 2)), float(settings.get("cy", height / 2))
+    cx, cy = _number(settings, "cx", width / 2), _number(settings, "cy", height / 2)
     return Lens(fx or fy or 0, fy or fx or 0, cx, cy, (height, width), tuple(lenses.from_names(coefficients).tolist()))
 
 

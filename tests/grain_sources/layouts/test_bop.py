@@ -218,6 +218,15 @@ def test_a_missing_or_cut_mesh_is_named(root, caplog):
         vg.open(root, split="test")
 
 
+def test_poses_written_as_text(poses, root):
+    def as_text(images):
+        for entry in (entry for entries in images.values() for entry in entries):
+            entry.update({key: np.array(value).astype(str).tolist() for key, value in entry.items()})
+
+    edit(root / "test/000001/scene_gt.json", as_text)
+    assert vg.open(root, split="test").fingerprint == vg.open(poses, split="test").fingerprint
+
+
 def test_an_object_behind_the_camera_is_named(root, caplog):
     edit(root / "test/000001/scene_gt.json", lambda images: images["0"][1].update(cam_t_m2c=[0, 0, -500]))
     with pytest.raises(vg.DataError, match="test/1/0, instance 1: object 2 is behind the camera"):

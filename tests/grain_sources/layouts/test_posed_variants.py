@@ -121,3 +121,18 @@ def test_deepvoxels_says_on_its_sixth_line_which_way_poses_go(tmp_path, flag):
         write_files(tmp_path / "data", shapenet(INVERSES if flag else POSES, False) | {"intrinsics.txt": intrinsics})
     )
     np.testing.assert_allclose([view["camera"].world_from_camera for view in source], POSES, atol=1e-5)
+
+
+@pytest.mark.parametrize(("listed", "stored"), [("\u00e9", "e\u0301"), ("e\u0301", "\u00e9")])
+def test_an_accent_that_is_stored_otherwise_than_listed(tmp_path, caplog, listed, stored):
+    files = {"transforms.json": transforms(path=listed + "{}.png", fl_x=F)["transforms.json"]}
+    source = vg.open(write_files(tmp_path / "a", files | {f"{stored}{i}.png": PNGS[i] for i in range(3)}))
+    assert (shown(source), caplog.messages) == ([0, 1, 2], [])
+
+
+@pytest.mark.parametrize("key", ["fl_y", "cx", "k1", "transform_matrix"])
+@pytest.mark.parametrize("value", ["n/a", None])
+def test_a_value_that_is_no_number_is_named_with_its_frame(tmp_path, key, value):
+    files = transforms(frame=lambda i: {key: value} if i == 1 else {}, fl_x=F)
+    with pytest.raises(vg.DataError, match=f"the {key} of .*images/1.png"):
+        vg.open(write_files(tmp_path / "a", files))

@@ -115,3 +115,96 @@ def test_a_label_file_outside_the_dataset(tmp_path, caplog):
     assert not caplog.messages
     with pytest.raises(vg.DataError, match="in the dataset, or outside it"):
         vg.open(root, label_file=tmp_path / "labels.csv")
+
+
+def table_of(tmp_path, text, name="truth.csv", **options):
+    pictures = {f"{i}.png": PNGS[i % 3] for i in range(text.strip().count("\n"))}
+    return vg.open(write_files(tmp_path / "data", pictures | {name: text}), **options)
+
+
+def labelled(tmp_path, cells):
+    return table_of(tmp_path, "image,label\n" + "".join(f"{i}.png,{cell}\n" for i, cell in enumerate(cells)))
+
+
+def test_an_accent_stored_in_two_ways_is_one_class(tmp_path, caplog):
+    source = labelled(tmp_path, ["gr\u00fcn", "blau", "gru\u0308n"])
+    assert (source.class_names, source.labels.tolist(), caplog.messages) == (("blau", "gr\u00fcn"), [1, 0, 1], [])
+
+
+@pytest.mark.parametrize("other", ["Barn owl", "barn owl.", "barn_owl", "barn\xa0owl", "\uff42arn owl", "barn owl\0"])
+def test_a_class_typed_in_two_ways_is_pointed_out(tmp_path, caplog, other):
+    assert len(labelled(tmp_path, ["barn owl", "jay", other]).class_names) == 3
+    assert "two classes" in caplog.text and repr(other) in caplog.text
+
+
+def test_digits_and_both_cases_among_the_names_of_characters(tmp_path, caplog):
+    source = labelled(tmp_path, "a7ABbC")
+    assert (source.class_names, source.labels.tolist()) == (tuple("7ABCab"), [4, 0, 1, 2, 5, 3])
+    assert not caplog.messages
+
+
+@pytest.mark.parametrize(("cells", "words"), [(["owl", "jay", ""], "line 4: ''"), (["owl", "3", "jay"], "line 3: '3'")])
+def test_the_odd_cell_among_names_is_blamed(tmp_path, cells, words):
+    with pytest.raises(vg.DataError, match=words):
+        labelled(tmp_path, cells)
+
+
+@pytest.mark.parametrize(("yes", "no"), [("1", "-1"), ("TRUE", "FALSE"), ("1.000e+00", "0.000e+00")])
+def test_other_spellings_of_flags_beside_a_remark(tmp_path, yes, no):
+    source = table_of(
+        tmp_path, f"image,Bald,Young,Remarks\n0.png,{yes},{yes},seen\n1.png,{no},{yes},\n2.png,{no},{no},"
+    )
+    assert [(view["label"].tolist(), view["Remarks"]) for view in source] == [
+        ([1, 1], "seen"),
+        ([0, 1], ""),
+        ([0, 0], ""),
+    ]
+
+
+@pytest.mark.parametrize("cell", ["", "n/a", "-1", "3"])
+def test_a_cell_that_is_no_flag_is_named(tmp_path, cell):
+    with pytest.raises(vg.DataError, match=f"line 4: '{cell}' under 'NV'"):
+        table_of(tmp_path, f"image,MEL,NV\n0.png,1,0\n1.png,0,1\n2.png,1,{cell}\n")
+
+
+@pytest.mark.parametrize(("name", "key"), [("truth.csv", "image"), ("metadata.csv", "file_name")])
+def test_flags_among_other_columns_are_chosen_by_a_list(tmp_path, name, key):
+    table = f"{key},Age,Edema,Fracture\n0.png,61,1,0\n1.png,35,0,1\n2.png,48,0,1\n"
+    source = table_of(tmp_path, table, name, label_column=["fracture", "Edema"])
+    assert (source.class_names, source.labels.tolist()) == (("Fracture", "Edema"), [1, 0, 0])
+    assert [view["label"].tolist() for view in vg.open(tmp_path / "data", label_column=["Edema"])] == [[1], [0], [0]]
+    with pytest.raises(vg.DataError, match="its columns are .*'Fracture'"):
+        vg.open(tmp_path / "data", label_column=["Mass"])
+
+
+def test_gaps_in_metadata_keep_the_columns_type(tmp_path, caplog):
+    rows = [{"file_name": "0.png", "score": 2, "text": "a"}, {"file_name": " 1.png "}]
+    tables = {
+        "metadata.csv": "file_name,score,text\n0.png,2,a\n1.png,n/a,",
+        "metadata.jsonl": "\n".join(map(json.dumps, rows)),
+    }
+    for name, table in tables.items():
+        source = vg.open(write_files(tmp_path / name, {"0.png": PNGS[0], "1.png": PNGS[1], name: table}))
+        np.testing.assert_equal(fields(source), [{"score": 2.0, "text": "a"}, {"score": np.nan, "text": ""}])
+    assert not caplog.messages
+
+
+@pytest.mark.parametrize(
+    ("cells", "is_doubted"),
+    [
+        (["7", "1,500", "2,200", "9"], True),
+        (["7", "0,25", "1,5", "9"], True),
+        (["7", "1.500", "2.200", "9"], True),
+        (["7", "about 3", "8", "9"], True),
+        (["7", "\uff13", "8", "9"], True),
+        (["7", "1.500", "0.250", "9"], False),
+        (["7", "007", "8", "9"], False),
+        (["7", "7b", "8a", "9c"], False),
+        (["2020-01-02", "2021.03.04", "1,2,3,4", "10 20"], False),
+    ],
+)
+def test_numbers_in_metadata_that_are_not_read_as_meant_are_pointed_out(tmp_path, caplog, cells, is_doubted):
+    rows = "".join(f"{i}.png;a;{cell}\n" for i, cell in enumerate(cells))
+    table_of(tmp_path, f"file_name;text;width\n{rows}", "metadata.csv")
+    assert len(caplog.messages) == is_doubted
+    assert (f"Line 3 of metadata.csv has {cells[1]!r} under 'width'" in caplog.text) == is_doubted
