@@ -82,6 +82,7 @@ bench-more: install-dev
 
 bench-scale: install
 	$(BIN)/python benchmarks/scale.py
+	$(BIN)/python benchmarks/account.py
 
 # The strict editable install links each source file, so it is repeated when the list of files changes.
 install: .venv/ready

@@ -14,7 +14,7 @@ import xxhash
 from viewgrain.core.arrays import Array
 from viewgrain.core.errors import DataError
 from viewgrain.core.fields.depth import Depth
-from viewgrain.grain_sources import leftovers
+from viewgrain.grain_sources import leftovers, strays
 from viewgrain.grain_sources.files import index_cache
 from viewgrain.grain_sources.files.index_cache import Index, pack_text, unpack_text
 from viewgrain.grain_sources.files.session import current_session
@@ -38,6 +38,7 @@ class Ledger:
     readings: list[Reading] = dataclasses.field(default_factory=list)
     claims: list[tuple[Store, Callable[[], Mapping[str, Array]]]] = dataclasses.field(default_factory=list)
     """Files that detection itself read or passed over, like a catalog's `files`."""
+    doubts: list[str] = dataclasses.field(default_factory=list)
     containers: int = 0
     reasons: dict[str, None] = dataclasses.field(default_factory=dict)
 
@@ -70,6 +71,8 @@ class Ledger:
         for tree in trees.values():
             tree.count(tally, fitting)
         doubts = dict.fromkeys(doubt for reading in self.readings for doubt in reading.source.catalog.doubts)
+        if not doubts and all(r.layout.name in strays.LAYOUTS and r.source.catalog.files for r in self.readings):
+            doubts = dict.fromkeys([*strays.doubts([(r.store, r.source) for r in self.readings]), *self.doubts])
         # A layout that does not list its files runs code of its own, and is read only when asked.
         is_ours = bool(self.readings) and all(reading.source.catalog.files for reading in self.readings)
         return tally.as_json() | {

@@ -18,7 +18,7 @@ from viewgrain.grain_sources.corrections import Corrections
 from viewgrain.grain_sources.files.file import File
 from viewgrain.grain_sources.files.names import is_picture
 from viewgrain.grain_sources.layouts import registry, split_lists
-from viewgrain.grain_sources.layouts.images.pictures import PictureFiles, is_paperwork
+from viewgrain.grain_sources.layouts.images.pictures import PictureFiles, is_paperwork, with_common_vectors
 from viewgrain.grain_sources.layouts.layout import Layout
 from viewgrain.grain_sources.layouts.registry import built_in, owner
 from viewgrain.grain_sources.layouts.splits import is_split_folder, split_in
@@ -28,8 +28,19 @@ from viewgrain.grain_sources.selection import joined
 from viewgrain.grain_sources.source import CatalogSource
 from viewgrain.grain_sources.stores.store import Store
 from viewgrain.grain_sources.stores.union import UnionStore
-from viewgrain.grain_sources.trees import MOST_FOLDERS, nothing_fits, only_folder_of_pictures, outside, top_folders
+from viewgrain.grain_sources.trees import (
+    MOST_FOLDERS,
+    merged_splits,
+    nothing_fits,
+    only_folder_of_pictures,
+    outside,
+    top_folders,
+)
 from viewgrain.grain_sources.wrappers import as_source
+
+
+class _UnfitOptions(ValueError):
+    pass
 
 
 @dataclass(frozen=True)
@@ -102,7 +113,7 @@ class Detector:
             raise DataError(
                 top, f"it has no split {self.wanted_splits}", f"Choose from {sorted(set(map(str, splits)))}."
             )
-        return sources[0] if names == [None] else joined(sources, names)
+        return sources[0] if names == [None] else joined(with_common_vectors(sources), names)
 
     def _candidates(self) -> list[Layout]:
         return [layout for layout in self.layouts.values() if self.layout in (None, layout.name)]
@@ -257,17 +268,26 @@ class Detector:
         return dict(zip(folders, map(str, words), strict=True)) if all(words) and len(set(words)) > 1 else {}
 
     def _read_splits(self, store: Store, splits: Mapping[str, str]) -> CatalogSource:
-        stores = [self._unwrapped(store.under(folder), at_top=False) for folder in splits]
+        stores = {folder: self._unwrapped(store.under(folder), at_top=False) for folder in splits}
         self.ledger.reasons["its top folders are splits"] = None
-        plain = replace(self, layout=self._plainest.name, ledger=replace(self.ledger, reasons={}))
-        parts = [(plain if self._wants_classes() and not top_folders(each) else self)._read(each) for each in stores]
-        classes = max(parts, key=lambda part: len(part.class_names)).class_names
-        for i, part in enumerate(parts):
+        plain = replace(self, layout=self._plainest.name, options={}, ledger=replace(self.ledger, reasons={}))
+        parts, unfit = {}, 0
+        for folder, each in stores.items():
+            reader = replace(plain, options=self.options) if self._wants_classes() and not top_folders(each) else self
+            try:
+                parts[folder] = reader._read(each)
+            except _UnfitOptions:  # They may be for another split, as in Tiny ImageNet.
+                if (unfit := unfit + 1) == len(stores):
+                    raise
+                parts[folder] = replace(reader, options={})._read(each)
+        classes = max(parts.values(), key=lambda part: len(part.class_names)).class_names
+        for folder, part in parts.items():
             # `test/unknown/` and `val/images/` hold pictures whose class is not known from their place.
             if len(classes) > 1 and len(part.class_names) == 1 and part.class_names[0] not in classes:
-                self.ledger.readings[:] = [each for each in self.ledger.readings if each.store is not stores[i]]
-                parts[i] = plain._read(stores[i])
-        return joined(parts, list(splits.values()))
+                self.ledger.readings[:] = [each for each in self.ledger.readings if each.store is not stores[folder]]
+                parts[folder] = plain._read(stores[folder])
+        self.ledger.doubts += merged_splits(splits)
+        return joined(with_common_vectors(list(parts.values())), list(splits.values()))
 
     def _arguments(self, opener: Callable[..., Any]) -> dict[str, Any] | None:
         """What to call it with, after its subject. None if the options do not fit it."""
@@ -282,7 +302,7 @@ class Detector:
     def _call(self, opener: Any, subject: object, what: str) -> CatalogSource:
         if (arguments := self._arguments(opener)) is None:
             own = [name for name in list(inspect.signature(opener).parameters)[1:] if name != "wanted_splits"]
-            raise ValueError(f"The options {list(self.options)} do not fit {what}. Its own are: {own or 'none'}.")
+            raise _UnfitOptions(f"The options {list(self.options)} do not fit {what}. Its own are: {own or 'none'}.")
         return as_source(opener(subject, **arguments))
 
 

@@ -121,6 +121,8 @@ class Tally:
         names = list(map(store.names.__getitem__, examined.tolist()))
         if kind == _OTHERS and _are_pictures(store, [name for name in names if not containers.kind_by_name(name)]):
             kind = _MISNAMED
+        elif kind == _OTHERS and any(name.rpartition("/")[2] in context.stems for name in names):
+            kind = _ANNOTATIONS
         groups: dict[tuple[bool, str], list[str]] = {}
         for name in names:
             reason = _reason(store, name, context, may_read=len(names) <= _MOST_READ)
@@ -130,9 +132,15 @@ class Tally:
             is_unexplained, title = key
             entries = self._unexplained if is_unexplained else self._irrelevant
             if title not in entries:
-                remedy = {"remedy": _remedy(store, title, members[0], context)} if is_unexplained else {}
-                entries[title] = {"kind": title, "count": 0, "example": members[0]} | remedy
+                example = min(members, key=_promise) if title == _ANNOTATIONS else members[0]
+                remedy = {"remedy": _remedy(store, title, example, context)} if is_unexplained else {}
+                entries[title] = {"kind": title, "count": 0, "example": example} | remedy
             entries[title]["count"] += len(members) + (len(positions) - len(names)) * (key == usual)
+
+
+def _promise(name: str) -> tuple[bool, bool]:
+    """Least for the file that most likely holds the labels."""
+    return "submission" in name.lower(), re.search(r"(?i)train|label", name) is None
 
 
 def _are_pictures(store: Store, names: list[str]) -> bool:
@@ -191,10 +199,10 @@ def _remedy(store: Store, kind: str, example: str, context: Context) -> str | No
     ending = example.rpartition(".")[2].lower()
     if kind in _FIXED_REMEDIES:
         return _FIXED_REMEDIES[kind]
-    role = roles.role_of((*roles.folders(example.rpartition("/")[0]), roles.part(roles.stem(example))))
+    role = roles.of_file(example)
     others = [name for name in context.fitting() if name != context.layout]
     if kind == _PICTURES and context.layout == "pairs" and role == roles.MASK:
-        return "masks= chooses among kinds of masks, by text in their paths."
+        return "a mask needs a picture of its stem, and masks= chooses among several kinds by text in their paths."
     if others and kind == _PICTURES:
         return f"layout={others[0]!r} also fits."
     if kind == _PICTURES:
@@ -210,6 +218,8 @@ def _remedy(store: Store, kind: str, example: str, context: Context) -> str | No
     if _picture_beside(store, example) and ending in ("txt", "caption", "json", "npy", "cls"):
         return f"layout={'webdataset' if ending in ('npy', 'cls') else 'captions'!r} reads them as fields."
     is_table = kind == _ANNOTATIONS and ending in ("txt", "csv", "tsv", "jsonl")
-    if is_table and context.layout and not context.is_posed and roles.stem(example) not in context.stems:
+    # A table would take the place of masks, and beside class folders a plain list is seldom one of labels.
+    takes_one = context.layout not in (None, "pairs") and (context.layout, ending) != ("class_folders", "txt")
+    if is_table and takes_one and not context.is_posed and roles.stem(example) not in context.stems:
         return f"if it is a table of the pictures, label_file={example!r} reads it."
     return "a layout of your own can read them, with vg.register_layout."

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import itertools
+import re
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -35,6 +37,15 @@ def only_folder_of_pictures(store: Store) -> str | None:
         return None
     has_other_files = any(any(store.under(folder).names[:1]) for folder in folders if folder != found[0])
     return found[0] if has_other_files or (len(children) > 1 and not roles.part(found[0]).rest) else None
+
+
+def merged_splits(splits: Mapping[str, str]) -> list[str]:
+    """A doubt, if folders that differ in more than a number, such as `trainA` and `trainB`, are one split."""
+    for split in dict.fromkeys(splits.values()):
+        folders = [folder for folder in splits if splits[folder] == split]
+        if len({re.sub(r"[-_\d]", "", folder) for folder in folders}) > 1:
+            return [f"The folders {folders} are all read as the split {split!r}. root= opens one folder."]
+    return []
 
 
 def nothing_fits(store: Store) -> DataError:

@@ -13,6 +13,7 @@ from viewgrain.core.fields.mask import Mask
 from viewgrain.grain_sources.stores.store import Store
 
 GREY = 1
+_MOST_LABELS = 64
 
 
 def sampled(store: Store, members: Iterable[int]) -> Iterator[Array]:
@@ -30,6 +31,19 @@ def channels(masks: Iterable[Array]) -> int:
 
 def is_grey(mask: Array) -> bool:
     return mask.ndim == 2 or mask.shape[2] < 3 or bool((mask[..., :3] == mask[..., :1]).all())
+
+
+def looks_drawn(mask: Array) -> bool:
+    """Whether it has few values, as a mask has and a photo has not, even after JPEG has blurred them."""
+    step = 1 + int(np.sqrt(mask.shape[0] * mask.shape[1])) // 256
+    pixels = np.atleast_3d(mask)[::step, ::step, :3]
+    if len(np.unique(pixels)) <= _MOST_LABELS:
+        return True
+    if pixels.dtype != np.uint8:
+        return False
+    levels = (pixels.astype(np.int32) + 4) // 8
+    counts = np.sort(np.bincount((levels @ 33 ** np.arange(levels.shape[2])).ravel()))
+    return bool(counts[-(4 if is_grey(pixels) else 16) :].sum() > 0.9 * counts.sum())
 
 
 def conformed(load: Callable[[], bytes | Array], count: int, where: str) -> bytes | Array:

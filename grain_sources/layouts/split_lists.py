@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from viewgrain.core.arrays import Array
+from viewgrain.core.errors import warn
 from viewgrain.grain_sources.catalog import spans_of
 from viewgrain.grain_sources.files.index_cache import pack_text, unpack_text
 from viewgrain.grain_sources.files.names import is_picture
@@ -23,6 +24,8 @@ def read(store: Store, source: Source) -> tuple[dict[str, list[range]], list[int
     index = store.cached_from_files(
         "split lists", lambda: _build(store, source, files), f"{source.layout} {len(source)}"
     )
+    for warning in unpack_text(index["warnings"]):
+        warn(store.path, warning)
     splits = {name: [range(*span) for span in spans] for name, spans in unpack_text(index["splits"]).items()}
     return splits, index["used"].tolist()
 
@@ -38,7 +41,7 @@ def _build(store: Store, source: Source, files: list[str]) -> dict[str, Array]:
     for index in range(len(source)):
         for spelling in _spellings(source.name(index)):
             records[spelling] = None if spelling in records else index
-    splits, used, names = {}, [], list(map(roles.stem, files))
+    splits, used, warnings, names = {}, [], [], list(map(roles.stem, files))
     for file, name in zip(files, names, strict=True):
         lines = list(filter(None, map(str.strip, label_table.decode(store.read(file)).splitlines())))
         found = [next((records[each] for each in _spellings(line) if each in records), None) for line in lines]
@@ -47,5 +50,13 @@ def _build(store: Store, source: Source, files: list[str]) -> dict[str, Array]:
         if 2 * len(listed) > len(lines) and names.count(name) == 1:
             splits[name] = [(span.start, span.stop) for span in spans_of(np.isin(np.arange(len(source)), listed))]
             used.append(store.position(file))
+            if None in found:
+                example = lines[found.index(None)]
+                warnings.append(f"{found.count(None):,} line(s) of {file} match no single record, such as {example!r}.")
     positions = np.array(list(map(store.position, files)))
-    return {"splits": pack_text(splits), "used": np.array(used, np.int64), "files": positions}
+    return {
+        "splits": pack_text(splits),
+        "warnings": pack_text(warnings),
+        "used": np.array(used, np.int64),
+        "files": positions,
+    }

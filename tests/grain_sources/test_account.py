@@ -88,6 +88,7 @@ CLEAN = {
     "digits": {f"{k}/{k}_{i}.png": PNGS[3 * k + i] for k in range(3) for i in range(3)},
     "signs": {f"0000{k}/00000_0000{i}.png": PNGS[3 * k + i] for k in range(3) for i in range(3)},
     "face masks": {f"{name}/{i}.png": PNGS[3 * k + i] for k, name in enumerate(["mask", "no_mask"]) for i in range(3)},
+    "photos named for masks": {"with_mask/mask_a.png": PNGS[0], "bare/b.png": PNGS[1], "bare/b_2.png": PNGS[2]},
     "paperwork": PETS | {"LICENSE": "", "cat/README.txt": "", "get.sh": "", "classes.txt": "cat\ndog\n"},
 }
 
@@ -104,7 +105,20 @@ def sides(one, other, stems=("0", "1", "2"), second=PNGS[3:], ending="png"):
     return files | {f"{other}/{stem}.{ending}": second[i] for i, stem in enumerate(stems)}
 
 
+def with_strays(pattern, data, photos="{}/photo{}.jpg", folders=("one", "two")):
+    places = [(folder, 3 * k + i) for k, folder in enumerate(folders) for i in range(3)]
+    return {photos.format(*at): JPEGS[at[1]] for at in places} | {pattern.format(*at): data for at in places}
+
+
+DRAWN = encode(np.uint8(255) * (texture(14, 22)[..., 0] > 128))
 SUSPECTS = {
+    "depth among photos": (with_strays("{}/sync_depth_{}.png", DEEP), "look like masks or depth"),
+    "a mask for each object": (with_strays("{}/masks/f{}e.png", DRAWN), "look like masks or depth"),
+    "masks by an unknown word": (with_strays("{}/photo{}_1stHO.png", DRAWN), "look like masks or depth"),
+    "masks in a split": (with_strays("{}_masks/{}_1.png", DRAWN, "{}/{}.jpg", ["train", "val"]), "look like masks"),
+    "splits among classes": (with_strays("seg_pred/{}{}.png", PNGS[0], folders=["seg_train", "seg_test"]), "be splits"),
+    "two domains": (under("trainA", FLAT) | under("trainB", FLAT) | under("testA", FLAT), "all read as the split"),
+    "annotations with no extension": (PETS | {"cat/cat0": "<a/>"}, "1 annotation file(s)"),
     "left and right": (sides("left", "right"), "share their stems"),
     "a photo as the truth": (sides("input", "gt"), "share their stems"),
     "stems that are no count": (sides("one", "two", ["oslo", "rome", "bern"]), "such as 'bern'"),
@@ -177,6 +191,28 @@ def test_the_options_that_a_warning_offers_read_the_files(tmp_path, caplog):
     assert "layout='captions'" in warnings_of(caplog, root)[0]
     assert not warnings_of(caplog, root, layout="captions")
     assert [vg.open(root, layout="captions")[4][key] for key in ("txt", "label")] == ["a dog/dog1.png", 1]
+
+
+def test_the_table_that_a_warning_offers_is_not_the_sample_submission(tmp_path, caplog):
+    files = under("train", FLAT) | under("test", FLAT) | {"sample_submission.csv": "a,0", "train.csv": "a,1"}
+    assert "label_file='train.csv'" in warnings_of(caplog, write_files(tmp_path / "data", files))[0]
+
+
+def test_an_option_may_be_for_one_split_as_in_tiny_imagenet(tmp_path):
+    table = "".join(
+        f"photo_{name}.jpg\t{label}\t0\t4\n" for name, label in zip("abc", ["dog", "dog", "cat"], strict=True)
+    )
+    root = write_files(tmp_path / "data", under("train", PETS) | under("val/images", FLAT) | {"val/notes.txt": table})
+    with pytest.raises(vg.DataError, match="Pass label_column="):
+        vg.open(root)
+    assert vg.open(root, label_column=1).labels.tolist() == [0, 0, 0, 1, 1, 1, 1, 1, 0]
+    with pytest.raises(ValueError, match="do not fit"):
+        vg.open(root, label_colum=1)
+
+
+def test_lines_of_a_split_list_that_match_nothing_are_counted(tmp_path, caplog):
+    assert len(vg.open(write_files(tmp_path / "data", PETS | {"train.txt": "cat0\nowl\ndog1"}), split="train")) == 2
+    assert "1 line(s) of train.txt match no single record, such as 'owl'" in caplog.text
 
 
 def test_files_beside_shards_and_outside_the_root_are_counted(tmp_path, caplog):

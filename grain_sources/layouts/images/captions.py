@@ -41,7 +41,7 @@ def detect(store: Store) -> bool:
     if not (pictures and (others or any(name.endswith((".txt", ".caption", ".json")) for name in names))):
         return False
     classes = set(filter(None, map(folders.class_of, pictures)))
-    is_sharded = bool(classes) and folders.may_be_shards(classes)
+    is_sharded = folders.are_shards(pictures) or any(name.endswith("_stats.json") for name in names)
     if len(classes) > 1 and not is_sharded:
         return False
     endings = _FIELDS["txt"] + _FIELDS["json"] * is_sharded
@@ -68,8 +68,8 @@ def _build(store: Store) -> dict[str, Array]:
             ]
     if not index.keys() & _FIELDS.keys():
         raise DataError(store.path, "no picture has a .txt file of the same stem", 'Try layout="pictures".')
-    classes = {folders.class_of(name) or "" for name in names}
-    labels = {} if folders.may_be_shards(classes) else folders.labels(names)
+    is_sharded = folders.are_shards(names) or store.names.ending_with(["_stats.json"]).any()
+    labels = {} if is_sharded else folders.labels(names)
     return index | labels | folders.splits(names) | {"warnings": pack_text(warnings)}
 
 

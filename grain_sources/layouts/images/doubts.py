@@ -13,6 +13,7 @@ from viewgrain.core.errors import DataError
 from viewgrain.core.fields.image import Image
 from viewgrain.grain_sources.files.names import is_picture
 from viewgrain.grain_sources.layouts.images import roles
+from viewgrain.grain_sources.layouts.splits import split_in
 from viewgrain.grain_sources.stores.store import Store
 
 _MOST_FOLDERS, _NAMES_A_FOLDER = 12, 100
@@ -54,7 +55,8 @@ def of_classes(store: Store, classes: Sequence[str]) -> tuple[list[str], list[st
         if (stems := sorted(pictures[one].keys() & pictures[other].keys()))
         and len(stems) >= 0.8 * min(len(pictures[one]), len(pictures[other]))
     }
-    kinds = {part.role: folder for folder in classes[:_MOST_FOLDERS] if (part := roles.part(folder)).role}
+    kinds = {kind: folder for folder in classes[:_MOST_FOLDERS] if (kind := _kind(folder))}
+    splits = {split: folder for folder in classes[:_MOST_FOLDERS] if (split := split_in(folder))}
     if alike := next((pair for pair, stems in shared.items() if _are_sides(store, pair, pictures, stems)), None):
         doubts.append(
             f"The files of {alike[0]!r} and {alike[1]!r} share their stems, such as {shared[alike][0]!r}, "
@@ -62,14 +64,22 @@ def of_classes(store: Store, classes: Sequence[str]) -> tuple[list[str], list[st
         )
     elif roles.IMAGE in kinds and len(kinds) > 1:
         doubts.append(f"The folders {sorted(kinds.values())} are named for kinds of files, not for classes.")
+    elif len(splits) > 1 and 2 * len(splits) > len(classes):
+        doubts.append(f"The folders {sorted(splits.values())} may be splits, not classes. root= opens one folder.")
     elif len(classes) > 1 and all(map(_SERIES.fullmatch, classes)):
         doubts.append(f"Folders such as {classes[0]!r} may be no classes: layout='pictures' gives no labels.")
     elif shared:
         notes.append("The classes {!r} and {!r} number their files alike.".format(*next(iter(shared))))
     firsts = (name for names in pictures.values() for name in itertools.islice(names.values(), 1))
+    if inner := next((name for names in pictures.values() for name in names.values() if name.count("/") > 1), None):
+        notes.append(f"Folders inside a class, such as {inner.rpartition('/')[0]!r}, give no labels.")
     if deep := next((name for name in firsts if _is_deep(store, name)), None):
         doubts.append(f"{deep!r} has 16 bits or more, as depth does. As a picture it keeps only the high 8.")
     return doubts, notes
+
+
+def _kind(folder: str) -> str | None:
+    return roles.part(folder).role or (None if roles.without_other_maps(folder) else "another map")
 
 
 def _is_deep(store: Store, name: str) -> bool:
@@ -91,7 +101,7 @@ def _are_counted(stems: Sequence[str], classes: int) -> bool:
 
 
 def _is_side(folder: str) -> bool:
-    return bool(_SIDES.search(folder) or not roles.part(folder).rest)
+    return bool(_SIDES.search(folder) or not roles.without_other_maps(roles.part(folder).rest))
 
 
 def _are_sides(

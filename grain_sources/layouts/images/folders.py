@@ -14,11 +14,19 @@ from viewgrain.grain_sources.files.index_cache import pack_text
 from viewgrain.grain_sources.layouts.images import roles
 from viewgrain.grain_sources.layouts.splits import is_split_folder
 
-_SHARD = re.compile(r"0\d{2,}|\d{5}|(shard|part|chunk|batch)[-_ ]?\d+", re.IGNORECASE | re.ASCII)
+_SHARD = re.compile(r"(shard|part|chunk|batch)[-_ ]?\d+", re.IGNORECASE | re.ASCII)
 
 
-def may_be_shards(folders: Iterable[str]) -> bool:
-    return all(map(_SHARD.fullmatch, folders))
+def are_shards(names: Iterable[str]) -> bool:
+    """Whether these pictures' folders only divide them. Classes have numbers too, but their files count afresh."""
+
+    def is_shard(name: str) -> bool:
+        folder = class_of(name) or ""
+        if not folder.isdecimal():
+            return _SHARD.fullmatch(folder) is not None
+        return len(folder) > 2 and roles.stem(name).isdecimal() and roles.stem(name).startswith(folder)
+
+    return all(is_shard(name) or is_in_a_shard(name) for name in names)
 
 
 def is_in_a_shard(name: str) -> bool:
@@ -56,6 +64,8 @@ def splits(names: Sequence[str]) -> dict[str, Array]:
 def labels(names: Sequence[str]) -> dict[str, Array]:
     """Likewise. Nothing, unless every picture is in a folder, and there are several."""
     found = [class_of(name) or "" for name in names]
+    if any(found) and not all(found):  # Among other classes, `photo` or `text` is one too.
+        found = [next((f for f in name.split("/")[:-1] if not is_split_folder(f)), "") for name in names]
     numbers = {name: number for number, name in enumerate(sorted(set(found)))}
     if len(numbers) < 2 or "" in numbers:
         return {}

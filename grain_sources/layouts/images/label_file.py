@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import os
 import re
@@ -78,15 +79,18 @@ def open(
         own = np.array([] if inside is None else [inside], np.int64)
 
     def build() -> dict[str, Array]:
-        index = _build(store, file, where, data, label_column)
+        index = _build(store, file, where, data, label_column, bool(label_file))
         return index | {"also_read": np.append(index["also_read"], own - store.in_top([0]))}
 
     return PictureFiles(
-        store, store.cached("label_file", build, f"{xxhash.xxh3_64_hexdigest(data)} {file} {label_column!r}")
+        store,
+        store.cached("label_file", build, f"{xxhash.xxh3_64_hexdigest(data)} {file} {label_column!r} {not label_file}"),
     )
 
 
-def _build(store: Store, file: str, where: str, data: bytes, column: label_table.Column) -> dict[str, Array]:
+def _build(
+    store: Store, file: str, where: str, data: bytes, column: label_table.Column, is_chosen: bool
+) -> dict[str, Array]:
     by_name = {store.names[member]: member for member in picture_members(store).tolist()}
     matches = [(match, member) for name, member in by_name.items() if (match := _NUMBERED.fullmatch(name))]
     numbered = sorted((int(match[2]), member) for match, member in matches)
@@ -116,7 +120,8 @@ def _build(store: Store, file: str, where: str, data: bytes, column: label_table
     if is_json or (
         os.path.basename(file) in metadata.FILES and metadata.KEY in label_table.decode(data[:4096]).lower()
     ):
-        table = metadata.read(data, where, is_json, column)
+        has_classes = not is_chosen and bool(folders.labels(list(by_name))) and not folders.are_shards(by_name)
+        table = metadata.read(data, where, is_json, column, has_classes)
     else:
         table = label_table.read(
             data, where, lambda cell: is_picture(cell) or member_of(cell) is not None, len(by_name), column
@@ -124,8 +129,13 @@ def _build(store: Store, file: str, where: str, data: bytes, column: label_table
     warnings, labels = [], table.labels or []
     if table.names is not None:
         rows_of: dict[int | None, list[int]] = {}
+        listed = list(map(member_of, table.names))
+        agrees = [m is not None and _folders_agree(n, store.names[m]) for n, m in zip(table.names, listed, strict=True)]
+        taken = set(itertools.compress(listed, agrees))
         for row, name in enumerate(table.names):
-            rows_of.setdefault(member := member_of(name), []).append(row)
+            # The row of an absent `test/1.jpg` says nothing of `train/1.jpg`.
+            member = listed[row] if agrees[row] or listed[row] not in taken else None
+            rows_of.setdefault(member, []).append(row)
             if labels and member is not None and labels[rows_of[member][0]] != labels[row]:
                 raise DataError(where, f"it gives {name} two labels", "Remove one.")
         if absent := rows_of.get(None):
@@ -161,7 +171,7 @@ def _build(store: Store, file: str, where: str, data: bytes, column: label_table
         values = np.array(labels)[rows]
         index |= {"labels": values.astype(np.int32)} if values.ndim == 1 else {"vectors": np.float32(values).ravel()}
         index["class_names"] = pack_text(table.class_names)
-    elif "label" not in table.fields and not folders.may_be_shards({folders.class_of(name) or "" for name in names}):
+    elif "label" not in table.fields and not folders.are_shards(names):
         index |= folders.labels(names)
     return index | {
         "members": np.array(members, np.uint32),
@@ -171,6 +181,11 @@ def _build(store: Store, file: str, where: str, data: bytes, column: label_table
         "doubts": pack_text([*label_cells.lookalikes(table.class_names), *table.doubts]),
         **folders.splits(names),
     }
+
+
+def _folders_agree(listed: str, name: str) -> bool:
+    one, other = (path.replace("\\", "/").removeprefix("./").split("/")[-2::-1] for path in (listed, name))
+    return all(a == b for a, b in zip(one, other, strict=False))
 
 
 def _in_order(by_name: Mapping[str, int], numbered: Sequence[tuple[int, int]], as_classes: bool) -> list[int]:

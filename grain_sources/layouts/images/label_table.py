@@ -97,6 +97,10 @@ def read(data: bytes, where: str, is_picture: Callable[[str], bool], count: int,
         column: The labels' column by title or from 0, or the titles of columns of 0 and 1, if the user chose.
     """
     table = rows(data, where)
+    # CelebA's lists start with their length, and give the pictures' column no title.
+    is_counted = len(table) > 2 and len(table[0].cells) == 1 and as_integer(table[0].cells[0]) is not None
+    if is_counted and len(table[1].cells) + 1 == len(table[2].cells) > 2 and is_picture(table[2].cells[0]):
+        table[:2] = [Row(table[1].line, ["image", *table[1].cells])]
     # Titles and notes above the data hold no number and no picture's name.
     holds_data = (any(NUMBER.fullmatch(cell) or is_picture(cell) for cell in row.cells) for row in table)
     start = next((i for i, holds in enumerate(holds_data) if holds and not table[i].cells[0].startswith("#")), None)

@@ -21,7 +21,8 @@ _GROUPED = re.compile(r"[-+\u2212]?[1-9]\d{0,2}([,.' ]\d{3})+([.,]\d+)?|[-+\u221
 _THOUSANDS = re.compile(r"-?[1-9]\d{0,2}\.\d{3}")
 
 
-def read(data: bytes, where: str, is_json: bool, label_column: Column) -> LabelTable:
+def read(data: bytes, where: str, is_json: bool, label_column: Column, has_classes: bool) -> LabelTable:
+    """If the pictures' folders are classes, only a title or `label_column` makes a column the labels."""
     lines, columns = (_json_columns if is_json else _csv_columns)(data, where)
     if not lines or KEY not in columns:
         cause = f"it has no {f'column {KEY}' if lines else 'rows'}"
@@ -47,12 +48,13 @@ def read(data: bytes, where: str, is_json: bool, label_column: Column) -> LabelT
             raise DataError(where, "the column of labels is absent or empty", "Check the file, and label_column=.")
     else:
         chosen = [title for wanted in label_table.LABEL_TITLES for title in columns if title.lower() == wanted]
-        chosen = [title for title in chosen or list(columns)[: len(columns) == 1] if _are_classes(title, fields[title])]
+        lone = list(columns) if len(columns) == 1 and not has_classes else []
+        chosen = [title for title in chosen or lone if _are_classes(title, fields[title])]
     if chosen:
         labels = label_cells.numbered(texts[chosen[0]], lines, where, named=True)
         others = {title: cells for title, cells in fields.items() if title.lower() != "label" or title != chosen[0]}
         return LabelTable(*labels, names, None, others, doubts)
-    if label_cells.are_flags(texts):
+    if label_cells.are_flags(texts) and not has_classes:
         return LabelTable(*label_cells.from_flags(texts, lines, where), names, None, fields)
     return LabelTable(None, [], names, None, fields, doubts)
 

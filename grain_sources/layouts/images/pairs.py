@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import collections
 import functools
+import itertools
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -16,33 +17,22 @@ from viewgrain.core.fields.depth import Depth
 from viewgrain.core.fields.mask import Mask
 from viewgrain.core.view import View
 from viewgrain.grain_sources.files.index_cache import Index, pack_text
-from viewgrain.grain_sources.files.names import PICTURES, is_picture
+from viewgrain.grain_sources.files.names import is_picture
 from viewgrain.grain_sources.layouts import masks as mask_files
 from viewgrain.grain_sources.layouts import values
-from viewgrain.grain_sources.layouts.images import folders, roles
+from viewgrain.grain_sources.layouts.images import folders, pairing, roles
+from viewgrain.grain_sources.layouts.images.pairing import File, Match
 from viewgrain.grain_sources.layouts.images.pictures import PictureFiles
-from viewgrain.grain_sources.layouts.images.roles import DEPTH, MASK, OTHER, TRUTH
+from viewgrain.grain_sources.layouts.images.roles import DEPTH, IMAGE, MASK, TRUTH
 from viewgrain.grain_sources.layouts.layout import Layout
 from viewgrain.grain_sources.source import Source, spread
 from viewgrain.grain_sources.stores.store import Store
 
-_ARRAYS = (".npy", ".exr")
-_PARTNERS = (MASK, DEPTH, TRUTH, OTHER)
-_ABSENT, _SAMPLES = -1, 8
-_MOST_LABELS = 64
+_ROLES = (MASK, DEPTH)
+_ABSENT, _SAMPLES, _MOST_LOOKED_AT = -1, 8, 24
 # A quick look, before any name is taken apart.
 _HINT = re.compile(r"mask|label|ann|seg|sem|trimap|matte|gt|truth|target|depth", re.IGNORECASE)
-_LOOKS_NUMBERED = re.compile(r".*\d")
-
-
-class _File(NamedTuple):
-    member: int
-    name: str
-    role: str | None
-    is_by_folder: bool
-    words: frozenset[str]
-    own_words: frozenset[str]
-    """Of its stem."""
+_LOOKS_NUMBERED = re.compile(r"(?!n\d{8}$).*\d")
 
 
 def detect(store: Store) -> bool:
@@ -70,7 +60,7 @@ def open(store: Store, *, masks: str | None = None, classes: bool | None = None)
 class _Pairs(PictureFiles):
     def read(self, index: int) -> View:
         fields: dict[str, Any] = dict(super().read(index).fields)
-        for role, member in zip((MASK, DEPTH), self._index["partners"][2 * index :][:2].tolist(), strict=True):
+        for role, member in zip(_ROLES, self._index["partners"][2 * index :][:2].tolist(), strict=True):
             if member != _ABSENT:
                 load = functools.partial(values.file_or_array, self.store, member)
                 where = self.store.where(self.store.names[member])
@@ -81,91 +71,101 @@ class _Pairs(PictureFiles):
 
 
 def _index(store: Store, masks: str | None, classes: bool | None) -> Index:
-    return store.cached(f"pairs {masks!r} {classes}", lambda: _build(store, masks, classes))
+    return store.cached_from_files(f"pairs {masks!r} {classes}", lambda: _build(store, masks, classes))
 
 
-def _files(store: Store) -> Iterator[_File]:
-    for member in np.flatnonzero(store.names.ending_with((*PICTURES, *_ARRAYS))).tolist():
-        name = store.names[member]
-        above, own = roles.folders(name.rpartition("/")[0]), roles.part(roles.stem(name))
-        role = roles.role_of(above)
-        if not (is_by_folder := role in _PARTNERS) or (role == TRUTH and own.role in _PARTNERS):
-            role = own.role
-        if name.endswith(".png") and role not in _PARTNERS and f"{name[:-4]}.jpg" in store.names:
-            role = TRUTH
-        yield _File(member, name, role, is_by_folder, own.words.union(*(each.words for each in above)), own.words)
-
-
-def _matches(files: Sequence[_File], keys: Iterable[str]) -> Iterator[tuple[_File, _File]]:
-    """Each partner with its picture."""
-    groups: dict[str, list[_File]] = {}
-    for file, key in zip(files, keys, strict=True):
-        groups.setdefault(key, []).append(file)
-    for group in groups.values():
-        # In `images/man_with_mask.jpg` the word is only part of the name.
-        named_alike = {roles.stem(file.name) for file in group if file.is_by_folder}
-        pictures = [
-            file
-            for file in group
-            if is_picture(file.name)
-            and not file.is_by_folder
-            and (file.role not in _PARTNERS or roles.stem(file.name) in named_alike)
-        ]
-        for partner in (file for file in group if pictures and file.role in _PARTNERS and file not in pictures):
-            fitting = [picture for picture in pictures if picture.own_words <= partner.own_words]
-            if len(pictures) == 1 or fitting:
-                yield max(fitting or pictures, key=lambda picture: len(picture.own_words)), partner
-
-
-def _holds_labels(store: Store, members: Sequence[int]) -> bool:
-    masks = mask_files.sampled(store, (members[i] for i in spread(len(members), 3)))
-    counts = [len(np.unique(mask)) for mask in masks]
-    return bool(counts) and max(counts) <= _MOST_LABELS
-
-
-def _partners(store: Store, matches: Sequence[tuple[_File, _File]], wanted: str | None) -> dict[str, dict[int, _File]]:
-    """For each role the one kind that most pictures have, by the picture's position."""
-    kinds: dict[tuple[str | None, frozenset[str]], dict[int, _File]] = collections.defaultdict(dict)
+def _kinds(matches: Sequence[Match], wanted: str | None) -> list[dict[int, File]]:
+    """Partners by their picture's position. The kind that most pictures have comes first."""
+    kinds: dict[tuple[str | None, frozenset[str]], dict[int, File]] = collections.defaultdict(dict)
     for picture, partner in matches:
-        if partner.role == DEPTH or (partner.role != OTHER and (wanted or "") in partner.name):
-            kinds[partner.role, partner.words - picture.own_words].setdefault(picture.member, partner)
+        if partner.role == DEPTH or (wanted or "") in partner.name:
+            kind = kinds[partner.role, partner.words - picture.own_words if picture.own_words else partner.words]
+            if (rival := kind.setdefault(picture.member, partner)) is not partner:
+                kind[picture.member] = min(rival, partner, key=_loss)
 
     def rank(kind: tuple[str | None, frozenset[str]]) -> tuple[Any, ...]:
         is_for_show = re.search("colou?r|rgb|instance|object", " ".join(kind[1])) is not None
         return -len(kinds[kind]), is_for_show, len(kind[1]), sorted(kind[1])
 
-    chosen: dict[str, dict[int, _File]] = {}
-    for kind in sorted(kinds, key=rank):
-        if kind[0] != TRUTH or wanted or _holds_labels(store, [file.member for file in kinds[kind].values()]):
-            chosen.setdefault(DEPTH if kind[0] == DEPTH else MASK, kinds[kind])
-    return chosen
+    return [kinds[kind] for kind in sorted(kinds, key=rank)]
+
+
+def _loss(file: File) -> int:
+    """Of one stem in two formats, the coarser is a preview."""
+    return file.name.lower().endswith((".jpg", ".jpeg", ".webp")) - file.name.endswith(pairing.ARRAYS)
+
+
+def _some(kind: dict[int, File], count: int) -> list[File]:
+    files = list(kind.values())
+    return [files[i] for i in spread(len(files), count)]
+
+
+def _is_borne_out(store: Store, some: Sequence[File], is_loose: bool) -> bool:
+    """A class of photos may be called `mask`, and `gt` may hold either."""
+    if some[0].role == DEPTH and not is_loose:
+        return True
+    samples = list(mask_files.sampled(store, (file.member for file in some)))
+    if some[0].role == TRUTH or (is_loose and some[0].role == MASK):
+        return bool(samples) and all(map(mask_files.looks_drawn, samples))
+    return not samples or any(mask_files.is_grey(mask) or mask_files.looks_drawn(mask) for mask in samples)
 
 
 def _build(store: Store, wanted: str | None, classes: bool | None) -> dict[str, Array]:
-    files = list(_files(store))
-    keys = [roles.key(file.name) for file in files]
-    # Some datasets pad the two numbers differently.
-    unpadded = (re.sub(r"(?<!\d)0+(?=\d)", "", key) for key in keys)
-    matches = list(_matches(files, keys)) or list(_matches(files, unpadded))
-    chosen = _partners(store, matches, wanted)
-    if not chosen or (wanted and MASK not in chosen):
-        return {}
+    files = list(pairing.files(store))
+    matches, is_loose = pairing.matches(files)
+    kinds, chosen, looked_at = _kinds(matches, wanted), dict[str, dict[int, File]](), list[File]()
+    for kind in kinds:
+        role = DEPTH if (some := _some(kind, 3))[0].role == DEPTH else MASK
+        if role not in chosen and len(looked_at) < _MOST_LOOKED_AT:
+            looked_at += some
+            if (wanted and role == MASK) or _is_borne_out(store, some, is_loose):
+                chosen[role] = kind
+    is_sure = bool(chosen)
+    if kinds and not chosen:  # For `layout="pairs"`.
+        chosen[DEPTH if looked_at[0].role == DEPTH else MASK] = kinds[0]
+    index = _records(store, files, matches, chosen, classes) if chosen and (MASK in chosen or not wanted) else {}
+    if not is_sure:
+        index.pop("fits", None)
+    return index | {"files": np.unique([*index.get("files", ()), *(file.member for file in looked_at)])}
+
+
+def _pictures(files: Sequence[File], matches: Sequence[Match]) -> list[File]:
     paired, partners = {picture.member for picture, _ in matches}, {partner.member for _, partner in matches}
-    pictures = [
-        file
-        for file in files
-        if file.member in paired
-        or (is_picture(file.name) and file.role not in _PARTNERS and file.member not in partners)
-    ]
+    keys = {picture.key for picture, _ in matches}
+
+    def stands_alone(file: File) -> bool:
+        if file.role in pairing.PARTNERS or file.member in partners or not is_picture(file.name):
+            return False
+        return file.key in keys or roles.without_other_maps(file.key) not in keys
+
+    return [file for file in files if file.member in paired or stands_alone(file)]
+
+
+def _records(
+    store: Store,
+    files: Sequence[File],
+    matches: Sequence[Match],
+    chosen: dict[str, dict[int, File]],
+    classes: bool | None,
+) -> dict[str, Array]:
+    pictures = _pictures(files, matches)
     # Within a split all records have the same fields. One such as `test` may have no masks at all.
-    needs: dict[str | None, set[str]] = collections.defaultdict(set)
-    for picture in pictures:
-        needs[folders.split_of(picture.name)].update(role for role in chosen if picture.member in chosen[role])
-    kept, left_out = list[_File](), list[_File]()
-    for picture in pictures:
-        split = folders.split_of(picture.name)
-        is_whole = all(picture.member in chosen[role] for role in needs[split]) and (split or needs[split])
-        (kept if is_whole else left_out).append(picture)
+    splits = [folders.split_of(picture.name) for picture in pictures]
+    members = np.array([picture.member for picture in pictures], np.uint32)
+    table = np.full((len(pictures), len(_ROLES)), _ABSENT, np.int64)
+    for column, role in enumerate(_ROLES):
+        kind = chosen.get(role, {})
+        table[members.searchsorted(list(kind)), column] = [file.member for file in kind.values()]
+    is_whole, split_array, doubts = np.zeros(len(pictures), bool), np.array(splits, object), []
+    for split in dict.fromkeys(splits):
+        has = table[inside := split_array == split] != _ABSENT
+        needs = has.any(axis=0)
+        is_whole[inside] = (has == needs).all(axis=1) & bool(split or needs.any())
+        if split and (
+            lacking := [role for role, need in zip(_ROLES, needs, strict=True) if role in chosen and not need]
+        ):
+            doubts.append(f"The split {split!r} has no {' or '.join(lacking)}, as others do.")
+    kept, left_out = (list(itertools.compress(pictures, each)) for each in (is_whole, ~is_whole))
     if not kept:
         return {}
 
@@ -174,32 +174,31 @@ def _build(store: Store, wanted: str | None, classes: bool | None) -> dict[str, 
         f"such as {picture.name!r}."
         for picture in left_out[:1]
     ]
-    bare = [split for split, found in needs.items() if split and len(found) < len(chosen)]
-    doubts = [f"The split {name!r} has no {' or '.join(chosen.keys() - needs[name])}, as others do." for name in bare]
-    table = np.array(
-        [[(chosen.get(role, {}).get(p.member) or (_ABSENT,))[0] for role in (MASK, DEPTH)] for p in kept + left_out]
-    )
-    used, unused = table[: len(kept)], table[len(kept) :]
+    used, unused = table[is_whole], table[~is_whole]
+    masks = used[used[:, 0] != _ABSENT, 0]
+    masks = masks[spread(len(masks), _SAMPLES)]
     names = [picture.name for picture in kept]
     index = {
-        "members": np.array([picture.member for picture in kept], np.uint32),
+        "members": members[is_whole],
         "partners": used.ravel(),
         "also_read": used[used != _ABSENT],
-        "left_out": np.append(unused[unused != _ABSENT], [picture.member for picture in left_out]).astype(np.int64),
-        "channels": np.array([_channels(store, used[used[:, 0] != _ABSENT, 0])]),
+        "left_out": np.append(unused[unused != _ABSENT], members[~is_whole]),
+        "channels": np.array([_channels(store, masks)]),
+        "files": masks,
         "warnings": pack_text(warnings),
         "doubts": pack_text(doubts),
     }
-    # A folder speaks for itself. A word in a name must be the rule, and an EXR may hold anything.
+    # `images/` beside `masks/` speaks for itself. Otherwise partners must be the rule, and an EXR may hold anything.
     every = [file for kind in chosen.values() for file in kind.values()]
-    is_usual = len(kept) >= len(left_out) and not all(file.name.endswith(".exr") for file in every)
-    if is_usual or any(file.is_by_folder for file in every):
+    is_by_folder = any(file.is_by_folder for file in every)
+    is_usual = len(kept) >= len(left_out) and (is_by_folder or not all(file.name.endswith(".exr") for file in every))
+    if is_usual or (is_by_folder and (roles.of_file(names[0]) == IMAGE or not folders.class_of(names[0]))):
         index["fits"] = np.ones(1, bool)
     return index | folders.splits(names) | _labels(names, classes)
 
 
 def _channels(store: Store, members: Array) -> int:
-    samples = list(mask_files.sampled(store, members[spread(len(members), _SAMPLES)].tolist()))
+    samples = list(mask_files.sampled(store, members.tolist()))
     coloured = [mask for mask in samples if not mask_files.is_grey(mask)]
     return 3 if coloured else mask_files.GREY
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import json
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from viewgrain.grain_sources.files.index_cache import Index, pack_text, unpack_t
 from viewgrain.grain_sources.files.names import PICTURES, Names, is_picture, natural_order
 from viewgrain.grain_sources.layouts import values
 from viewgrain.grain_sources.layouts.images import doubts
+from viewgrain.grain_sources.layouts.images.folders import is_in_a_shard
 from viewgrain.grain_sources.layouts.layout import LEFT_OUT, Layout
 from viewgrain.grain_sources.source import CatalogSource, Source, label_field
 from viewgrain.grain_sources.stores.lmdb import METADATA_KEYS
@@ -48,7 +50,10 @@ def has_pictures(store: Store) -> bool:
 def open(store: Store) -> Source:
     def build() -> dict[str, Array]:
         if store.kind != "lmdb":
-            return {"members": picture_members(store), "doubts": pack_text(doubts.of_pictures(store))}
+            members = picture_members(store)
+            shards = [name for name in map(store.names.__getitem__, members[:1].tolist()) if is_in_a_shard(name)]
+            notes = [f"Numbered folders, as of {name!r}, are classes with layout='class_folders'." for name in shards]
+            return {"members": members, "doubts": pack_text(doubts.of_pictures(store)), "notes": pack_text(notes)}
         keys = sorted((natural_order(key), k) for k, key in enumerate(store.names) if not is_metadata(store, key))
         members = np.array([member for _, member in keys], np.uint32)
         return {"members": members, "also_read": np.delete(np.arange(len(store.names)), members)}
@@ -98,6 +103,19 @@ class PictureFiles(CatalogSource):
             files=functools.partial(_files, self.store, self._index),
         )
 
+    def with_vectors(self, class_names: Sequence[str]) -> PictureFiles:
+        """With its labels as vectors over these classes, which include its own."""
+        places = np.array(list(map(class_names.index, self.class_names)))
+        vectors = np.zeros((len(self), len(class_names)), np.float32)
+        if "labels" in self._index:
+            vectors[np.arange(len(self)), places[self._index["labels"]]] = 1
+        else:
+            vectors[:, places] = self._index["vectors"].reshape(len(self), -1)
+        arrays = {name: self._index[name] for name in self._index.names - {"labels"}}
+        other = self.amended()
+        other._index = Index(arrays | {"vectors": vectors.ravel(), "class_names": pack_text(class_names)})
+        return other
+
     def picture(self, member: int) -> bytes | Array:
         return self.store.read_at(member)
 
@@ -125,6 +143,16 @@ class PictureFiles(CatalogSource):
             return super().fingerprint
         # The first release read only the labels of such a table, and its saved states must restore.
         return PictureFiles(self.store, Index(self._index.some("members", "labels"))).fingerprint
+
+
+def with_common_vectors(parts: Sequence[CatalogSource]) -> Sequence[CatalogSource]:
+    """If one split's table gives vectors, all do, and a place in them means one class."""
+    named = [part for part in parts if isinstance(part, PictureFiles) and part.class_names]
+    if len(named) < 2 or all("labels" in part.catalog.columns for part in named):
+        return parts
+    namings = {part.class_names for part in named}
+    union = namings.pop() if len(namings) == 1 else sorted(set().union(*namings))
+    return [part.with_vectors(union) if isinstance(part, PictureFiles) and part.class_names else part for part in parts]
 
 
 def _files(store: Store, index: Index) -> dict[str, Array]:

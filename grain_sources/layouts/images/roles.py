@@ -11,23 +11,25 @@ from viewgrain.grain_sources.layouts.splits import snake_case
 IMAGE, MASK, DEPTH, CAPTION = "image", "mask", "depth", "caption"
 TRUTH = "truth"
 """A mask in some datasets, and a photo in others."""
-OTHER = "other"
 
 # Where a name has several, the earliest counts: `gtFine_color` is a mask.
 _WORDS = {
-    OTHER: r"normals?|albedo|flow|disp|disparity",
     DEPTH: r"depth(_?map)?s?",
-    MASK: r"mask_visib|masks?|label_?(train_?)?ids|instance_?ids|labels?|annotations?|annots?|ann(_dir|s)?|semantics?"
-    r"|segmentation_?(class|object)(_?aug)?|segmentations?|seg(_?map)?s?|trimaps?|mattes?|gt_?(fine|coarse)",
+    MASK: r"mask_visib|masks?|label_?(train_?)?ids|instance_?ids|labels?|annotations?|anno(ts?)?|ann(_dir|s)?"
+    r"|semantics?|segmentation_?(class|object)(_?aug)?|segmentations?|seg(_?map)?s?|trimaps?|mattes?"
+    r"|gt_?(fine|coarse)",
     TRUTH: r"gt|ground[_ -]?truths?|targets?",
     CAPTION: r"captions?|texts?|prompts?",
-    IMAGE: r"jpegimages|left_?img8bit|img_dir|images?|imgs?|rgb|colou?r|photos?|pictures?|inputs?|sat|jpe?g|png",
+    IMAGE: r"jpegimages|left_?img\dbit|img_dir|images?|imgs?|rgb|colou?rs?|photos?|pictures?|inputs?|sat|jpe?g|png",
 }
 _WORD = re.compile(
     r"[-_. ]*(?:(?<![a-z])|(?<=train)|(?<=val)|(?<=test))(?:"
     + "|".join(f"(?P<{role}>{words})" for role, words in _WORDS.items())
     + ")(?![a-z])"
 )
+# Further maps of a picture, which are not read. `normal` is as often a class.
+_OTHER = re.compile(r"[-_. ]*(?<![a-z])(normals?|albedo|flow|disp|disparity)(?![a-z])", re.IGNORECASE)
+_WITHOUT_DIGITS = str.maketrans("123456789", "0" * 9)
 
 
 class Part(NamedTuple):
@@ -39,15 +41,24 @@ class Part(NamedTuple):
     """Without those words, in lower case."""
 
 
+@functools.lru_cache(maxsize=4096)
+def _words_in(shape: str) -> tuple[str | None, frozenset[str], tuple[slice, ...]]:
+    """Also what lies between the words. Most of a dataset's names differ only in digits, and share an answer."""
+    matches = list(_WORD.finditer(shape))
+    role = next((role for role in _WORDS if any(match.lastgroup == role for match in matches)), None)
+    edges = [0, *(edge for match in matches for edge in match.span()), None]
+    return role, frozenset(m[0].strip("-_. ") for m in matches), tuple(map(slice, edges[::2], edges[1::2]))
+
+
 def part(name: str) -> Part:
-    found: dict[str, str | None] = {}
+    text = name if name.islower() or name.isdigit() else snake_case(name).lower()
+    role, words, between = _words_in(text.translate(_WITHOUT_DIGITS))
+    return Part(role, words, ("".join(map(text.__getitem__, between)) if words else text).strip("-_. "))
 
-    def note(match: re.Match[str]) -> str:
-        found[match[0].strip("-_. ")] = match.lastgroup
-        return ""
 
-    rest = _WORD.sub(note, snake_case(name).lower()).strip("-_. ")
-    return Part(next((role for role in _WORDS if role in found.values()), None), frozenset(found), rest)
+def without_other_maps(path: str) -> str:
+    """`normals/7` and `7_albedo` are both `7`."""
+    return "/".join(filter(None, (_OTHER.sub("", each).strip("-_. ") for each in path.split("/"))))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -63,7 +74,5 @@ def stem(name: str) -> str:
     return name.rpartition("/")[2].rpartition(".")[0]
 
 
-def key(name: str) -> str:
-    """Equal for `images/train/7.jpg`, `train_masks/7.png` and `train/7_depth.png`."""
-    parts = (*folders(name.rpartition("/")[0]), part(stem(name)))
-    return "/".join(each.rest for each in parts if each.rest)
+def of_file(name: str) -> str | None:
+    return role_of((*folders(name.rpartition("/")[0]), part(stem(name))))

@@ -9,8 +9,9 @@ import collections
 import functools
 import gzip
 import io
+import itertools
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -34,6 +35,7 @@ _PICKLES = ("pyd", "pickle", "pkl")
 _INTEGERS = ("cls", "cls2", "class", "index", "inx", "id")
 _TEXTS = ("txt", "text", "transcript")
 _GZIP = ".gz"
+_SIDE_FILES = ("_stats", "classes")
 _KNOWN = (*_PICKLES, *_INTEGERS, *_TEXTS, "json", "npy", "latent")
 
 
@@ -90,6 +92,7 @@ class _Records(CatalogSource):
         starts = [i for i, (key, _) in enumerate(files) if i == 0 or key != files[i - 1][0]]
         counts = collections.Counter(_main_field(self._store.names[member]) for _, member in files)
         return {
+            "doubts": pack_text(list(_lacking(self._store, files))),
             "usual": pack_text([field for field, count in counts.items() if field and 2 * count > len(starts)]),
             "channels": np.array([masks.channels(masks.sampled(self._store, _some_masks(self._store, files)))]),
             "members": np.array([member for _, member in files], np.uint32),
@@ -101,7 +104,8 @@ class _Records(CatalogSource):
 
     def describe(self) -> Catalog:
         store, members = self._store, self._index["members"]
-        return Catalog(len(self), files=lambda: {"": store.in_top(members)})
+        doubts = tuple(unpack_text(self._index["doubts"]))
+        return Catalog(len(self), doubts=doubts, files=lambda: {"": store.in_top(members)})
 
     def _members(self, index: int) -> list[int]:
         start, stop = self._index["starts"][index : index + 2]
@@ -161,9 +165,18 @@ def _without_side_files(store: Store, files: list[tuple[str, int]]) -> list[tupl
         member
         for key, member in lone
         if not _main_field(name := store.names[member])
-        and (key.rpartition("/")[0] not in folders or _split(name)[1] not in extensions or key.endswith("_stats"))
+        and (key.rpartition("/")[0] not in folders or _split(name)[1] not in extensions or key.endswith(_SIDE_FILES))
     }
     return [(key, member) for key, member in files if member not in beside]
+
+
+def _lacking(store: Store, files: list[tuple[str, int]]) -> Iterator[str]:
+    """Records without the caption that most have."""
+    has_text = store.names.ending_with([".txt"], np.array([member for _, member in files], np.int64))
+    captioned = {key for key, _ in itertools.compress(files, has_text)}
+    bare = {key for key, _ in files} - captioned if captioned else set()
+    if 0 < len(bare) <= len(captioned):
+        yield f"{len(bare):,} record(s) have no .txt file, as others do, such as {min(bare)!r}."
 
 
 def _some_masks(store: Store, files: list[tuple[str, int]]) -> list[int]:

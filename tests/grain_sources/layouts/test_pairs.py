@@ -45,6 +45,11 @@ NAMINGS = [
     ("DUTS-TR-Image/a{}.jpg", "DUTS-TR-Mask/a{}.png"),
     ("images/man_with_mask_{}.jpg", "masks/man_with_mask_{}.png"),
     ("images/ISIC_{}.jpg", "ground_truth/ISIC_{}_segmentation.png"),
+    ("images/{}.jpg", "labels/{}_L.png"),
+    ("train_{}.jpg", "train_{}_anno.png"),
+    ("PNGImages/Ped{}.jpg", "PedMasks/Ped{}_mask.png"),
+    ("Task1-2_Input/ISIC_{}.jpg", "Task1_GroundTruth/ISIC_{}_segmentation.png"),
+    ("images/normal/{}.jpg", "masks/normal/{}.png"),
     ("scene{0}/color/{0}.jpg", "scene{0}/label/{0}.png"),
 ]
 
@@ -69,6 +74,8 @@ def test_pairs_in_any_store_and_converted(tmp_path, store):
         ("images/SPLIT/{}.jpg", "annotations/SPLIT/{}.png"),
         ("SPLIT_images/{}.jpg", "SPLIT_masks/{}.png"),
         ("SPLIT/{}.jpg", "SPLIT_masks/{}_mask.png"),
+        ("SPLIT/{}.jpg", "SPLIT_labels/{}_L.png"),
+        ("SPLIT/{}.jpg", "masks/{}.png"),
         ("SPLIT/{}.jpg", "SPLITannot/{}.png"),
         ("leftImg8bit/SPLIT/c{0}/c_{0}_leftImg8bit.png", "gtFine/SPLIT/c{0}/c_{0}_gtFine_labelIds.png"),
     ],
@@ -120,6 +127,46 @@ def test_folders_above_both_are_classes_and_those_below_only_when_asked(tmp_path
     above, below = write_files(tmp_path / "a", above), write_files(tmp_path / "b", below)
     assert vg.open(above).labels.tolist() == vg.open(below, classes=True).labels.tolist() == [0, 0, 1]
     assert vg.open(above, classes=False).labels is vg.open(below).labels is None
+
+
+def test_normal_is_a_class_unless_its_files_go_with_pictures(tmp_path, caplog):
+    files = tree("benign/b {}.jpg", "benign/b {}_mask.png", 2) | tree("normal/{}.jpg", "normal/{}_mask.png", 1, 2)
+    source = vg.open(write_files(tmp_path / "a", files))
+    assert (source.class_names, source.labels.tolist(), caplog.messages) == (("benign", "normal"), [0, 0, 1], [])
+    files = tree("{}.jpg", "{}_mask.png") | {
+        f"{i}_{kind}.png": PNGS[i] for i in range(4) for kind in ("normal", "flow")
+    }
+    assert_same(samples(vg.open(write_files(tmp_path / "b", files))), expected(range(4)))
+    assert "8 picture(s) are not read" in caplog.text
+
+
+def test_a_preview_beside_a_mask_or_depth_is_not_read(tmp_path):
+    files = tree(*NAMINGS[0], 2)
+    for i in range(2):
+        files |= {f"masks/{i}.jpg": JPEGS[i], f"depth/{i}.jpg": JPEGS[i], f"depth/{i}.png": encode(DEPTHS[i])}
+    both = [each | {"depth": np.float32(DEPTHS[i])} for i, each in enumerate(expected(range(2)))]
+    assert_same(samples(vg.open(write_files(tmp_path / "data", files))), both)
+
+
+def test_classes_stay_beside_one_mask_or_a_class_called_mask(tmp_path):
+    pets = {f"{name}/{name}{i}.jpg": JPEGS[i] for name in ("cat", "dog") for i in range(3)}
+    worn = {f"{name}/{i}.jpg": JPEGS[3 * k + i] for k, name in enumerate(["mask", "photo"]) for i in range(3)}
+    assert (
+        vg.open(write_files(tmp_path / "a", pets | {"cat/masks/cat1.png": encode(MASKS[1])})).layout == "class_folders"
+    )
+    assert vg.open(write_files(tmp_path / "b", worn)).class_names == ("mask", "photo")
+    assert vg.open(tmp_path / "b", layout="pairs")[1]["mask"].origin.endswith("mask/1.jpg")
+
+
+def test_masks_that_are_saved_again_in_place_are_looked_at_again(tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr("time.time", lambda: 2.0**33)  # So that no time stamp is too fresh to trust.
+    root = write_files(tmp_path / "data", tree(*NAMINGS[0]) | {f"depth/{i}.png": encode(MASKS[i]) for i in range(4)})
+    assert "8-bit" in warnings_of(caplog, root)[0]
+    coloured = [pixels // 128 * 128 for pixels in PIXELS]
+    for i in range(4):
+        write_files(root, {f"masks/{i}.png": encode(coloured[i]), f"depth/{i}.png": encode(DEPTHS[i])})
+    assert not warnings_of(caplog, root)
+    assert np.array_equal(render(vg.open(root)[2])["mask"], coloured[2])
 
 
 def test_black_and_white_masks_batch_however_each_was_saved(tmp_path):
@@ -217,6 +264,20 @@ def test_numbered_shards_without_captions_are_no_classes_either(tmp_path):
     ffhq = {"00000/00000.png": PNGS[0], "00000/00999.png": PNGS[1], "01000/01000.png": PNGS[2]}
     for name, files in {"a": {n: d for n, d in img2dataset().items() if n.endswith("jpg")}, "b": ffhq}.items():
         assert vg.open(write_files(tmp_path / name, files)).layout == "pictures"
+
+
+def test_numbered_classes_with_side_files_stay_classes(tmp_path):
+    files = {
+        f"00{k}/p{k}{i}.{end}": data for k in (1, 2) for i in (0, 1) for end, data in (("jpg", JPEGS[i]), ("txt", "a"))
+    }
+    root = write_files(tmp_path / "data", files)
+    assert vg.open(root).labels.tolist() == vg.open(root, layout="captions").labels.tolist() == [0, 0, 1, 1]
+
+
+def test_a_flat_folder_names_a_missing_caption_and_passes_over_a_list_of_classes(tmp_path, caplog):
+    files = {f"a{i}.jpg": JPEGS[i] for i in range(4)} | {f"a{i}.txt": "a" for i in range(3)} | {"classes.txt": "cat"}
+    assert [view["image"].data for view in vg.open(write_files(tmp_path / "data", files))] == JPEGS[:4]
+    assert "1 record(s) have no .txt file, as others do, such as 'a3'" in caplog.text
 
 
 def test_captions_in_a_folder_of_their_own_and_one_that_is_missing(tmp_path, caplog):

@@ -1,6 +1,7 @@
 """Tables of captions, of other columns, and of 0 and 1 for each class."""
 
 import json
+import pickle
 
 import numpy as np
 import pytest
@@ -134,7 +135,8 @@ def test_an_accent_stored_in_two_ways_is_one_class(tmp_path, caplog):
 @pytest.mark.parametrize("other", ["Barn owl", "barn owl.", "barn_owl", "barn\xa0owl", "\uff42arn owl", "barn owl\0"])
 def test_a_class_typed_in_two_ways_is_pointed_out(tmp_path, caplog, other):
     assert len(labelled(tmp_path, ["barn owl", "jay", other]).class_names) == 3
-    assert "two classes" in caplog.text and repr(other) in caplog.text
+    assert "two classes" in caplog.text
+    assert repr(other) in caplog.text
 
 
 def test_digits_and_both_cases_among_the_names_of_characters(tmp_path, caplog):
@@ -173,7 +175,7 @@ def test_flags_among_other_columns_are_chosen_by_a_list(tmp_path, name, key):
     source = table_of(tmp_path, table, name, label_column=["fracture", "Edema"])
     assert (source.class_names, source.labels.tolist()) == (("Fracture", "Edema"), [1, 0, 0])
     assert [view["label"].tolist() for view in vg.open(tmp_path / "data", label_column=["Edema"])] == [[1], [0], [0]]
-    with pytest.raises(vg.DataError, match="its columns are .*'Fracture'"):
+    with pytest.raises(vg.DataError, match=r"its columns are .*'Fracture'"):
         vg.open(tmp_path / "data", label_column=["Mass"])
 
 
@@ -208,3 +210,40 @@ def test_numbers_in_metadata_that_are_not_read_as_meant_are_pointed_out(tmp_path
     table_of(tmp_path, f"file_name;text;width\n{rows}", "metadata.csv")
     assert len(caplog.messages) == is_doubted
     assert (f"Line 3 of metadata.csv has {cells[1]!r} under 'width'" in caplog.text) == is_doubted
+
+
+def test_vectors_mean_the_same_classes_in_every_split(tmp_path):
+    tables = {
+        "train": "file,owl,ant,jay\na.png,1,1,0\nb.png,0,0,1",
+        "val": "file,owl,jay\na.png,1,1\nb.png,1,0",
+        "test": "file,jay,ant\na.png,1,0\nb.png,0,1",
+    }
+    for split, table in tables.items():
+        write_files(tmp_path / "data" / split, {"a.png": PNGS[0], "b.png": PNGS[1], "_classes.csv": table})
+    source = vg.open(tmp_path / "data", split=list(tables))
+    expected = [[1, 0, 1], [0, 1, 0], [0, 1, 1], [0, 0, 1], [0, 1, 0], [1, 0, 0]]
+    for each in (source, pickle.loads(pickle.dumps(source))):
+        assert (each.class_names, each.labels) == (("ant", "jay", "owl"), None)
+        assert [view["label"].tolist() for view in each] == expected
+
+
+def test_celebas_list_of_attributes(tmp_path):
+    source = vg.open(
+        write_files(tmp_path / "data", PICTURES | {"attr.txt": "3\nBald Male \n0.png -1  1\n1.png  1  1\n2.png -1 -1"})
+    )
+    assert source.class_names == ("Bald", "Male")
+    assert [view["label"].tolist() for view in source] == [[0, 1], [1, 1], [0, 0]]
+
+
+@pytest.mark.parametrize("classes", [("cat", "dog"), ("normal", "photo"), ("001", "002")])
+def test_class_folders_win_over_a_lone_column_with_no_labels_title(tmp_path, classes):
+    files = {f"{name}/p{i}.png": PNGS[i] for name in classes for i in range(2)}
+    table = "file_name,width\n" + "".join(f"{name},{224 + i % 2}\n" for i, name in enumerate(files))
+    source = vg.open(write_files(tmp_path / "data", files | {"metadata.csv": table}))
+    assert (source.class_names, source.labels.tolist(), source[1]["width"]) == (classes, [0, 0, 1, 1], 225)
+
+
+def test_the_row_of_an_absent_picture_is_not_given_to_its_namesake(tmp_path, caplog):
+    files = {"train/0.png": PNGS[0], "metadata.csv": "file_name,text\ntest/0.png,gone\ntrain/0.png,here\n"}
+    assert [view["text"] for view in vg.open(write_files(tmp_path / "data", files))] == ["here"]
+    assert "absent, such as 'test/0.png'" in caplog.text
