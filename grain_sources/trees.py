@@ -58,5 +58,6 @@ def nothing_fits(store: Store) -> DataError:
 
 
 def top_folders(store: Store) -> list[str]:
-    """The top-level folders, as far as the first few thousand entries tell."""
-    return [child[:-1] for child in itertools.islice(store.names.children(), 2000) if child.endswith("/")]
+    """The top-level folders, as far as the first few thousand entries tell, and at most one over `MOST_FOLDERS`."""
+    folders = (child[:-1] for child in itertools.islice(store.names.children(), 2000) if child.endswith("/"))
+    return list(itertools.islice(folders, MOST_FOLDERS + 1))
