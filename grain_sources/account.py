@@ -71,10 +71,10 @@ class Ledger:
         for tree in trees.values():
             tree.count(tally, fitting)
         doubts = dict.fromkeys(doubt for reading in self.readings for doubt in reading.source.catalog.doubts)
-        if not doubts and all(r.layout.name in strays.LAYOUTS and r.source.catalog.files for r in self.readings):
-            doubts = dict.fromkeys([*strays.doubts([(r.store, r.source) for r in self.readings]), *self.doubts])
         # A layout that does not list its files runs code of its own, and is read only when asked.
         is_ours = bool(self.readings) and all(reading.source.catalog.files for reading in self.readings)
+        if is_ours and not doubts and all(reading.layout.name in strays.LAYOUTS for reading in self.readings):
+            doubts = dict.fromkeys([*strays.doubts([(r.store, r.source) for r in self.readings]), *self.doubts])
         return tally.as_json() | {
             "doubts": [*list(doubts)[:4], *(_unlabelled_splits(source, splits) if is_ours else ())],
             "depth": _shallow_depth(self.readings[0].source) if is_ours else None,

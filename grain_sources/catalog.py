@@ -127,8 +127,7 @@ class Catalog:
     def concat(parts: Sequence[Catalog]) -> Catalog:
         """End to end. Where the parts name their classes differently, labels follow the sorted union of the names."""
         first, starts = parts[0], np.cumsum([0, *(part.length for part in parts)])
-        namings = {part.class_names for part in parts} - {()}
-        class_names = next(iter(namings), ()) if len(namings) < 2 else tuple(sorted(set().union(*namings)))
+        class_names = common_names(parts)
 
         @functools.cache
         def first_groups() -> list[int]:
@@ -178,6 +177,12 @@ class Catalog:
             is_foreign=any(part.is_foreign for part in parts),
             unsigned=frozenset().union(*(part.unsigned for part in parts)),
         )
+
+
+def common_names(parts: Iterable[Catalog]) -> tuple[str, ...]:
+    """The classes that the parts agree on, or else the sorted union of theirs."""
+    namings = {part.class_names for part in parts} - {()}
+    return next(iter(namings), ()) if len(namings) < 2 else tuple(sorted(set().union(*namings)))
 
 
 @functools.lru_cache(maxsize=64)

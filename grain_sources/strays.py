@@ -13,6 +13,7 @@ from viewgrain.core.fields.mask import Mask
 from viewgrain.grain_sources.files.names import is_picture
 from viewgrain.grain_sources.layouts import masks
 from viewgrain.grain_sources.layouts.images import roles
+from viewgrain.grain_sources.layouts.images.doubts import pictures_called
 from viewgrain.grain_sources.layouts.images.pairing import PARTNERS
 from viewgrain.grain_sources.source import Source, spread
 from viewgrain.grain_sources.stores.store import Store
@@ -56,8 +57,7 @@ def doubts(parts: Sequence[tuple[Store, Source]]) -> Iterator[str]:
 
 def _extends_another(store: Store, bare: str) -> bool:
     match = _WITH_SUFFIX.fullmatch(bare)
-    beside = map(store.names.__getitem__, store.names.starting_with(f"{match[1]}.")[:4] if match else ())
-    return any(is_picture(name) and match and name.rpartition(".")[0] == match[1] for name in beside)
+    return bool(match and pictures_called(store, match[1]))
 
 
 def _is_no_photo(record: _Record) -> bool:

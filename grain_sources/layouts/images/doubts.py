@@ -30,14 +30,20 @@ _SIDES = re.compile(
 )
 
 
+def pictures_called(store: Store, path: str) -> list[str]:
+    """Those with this path, less their extension."""
+    beside = map(store.names.__getitem__, store.names.starting_with(f"{path}.")[:8])
+    return [name for name in beside if is_picture(name) and name.rpartition(".")[0] == path]
+
+
 def of_pictures(store: Store) -> list[str]:
     """Files that are named as if they went with another picture."""
     names = store.names
     ending = np.flatnonzero(names.ending_with(_COMPANION_ENDINGS))
     for name in filter(is_picture, [*map(names.__getitem__, ending[:100].tolist()), *names.sample(64)]):
         stem = match[1] if (match := _COMPANION.fullmatch(name)) else name.rpartition(".")[0]
-        for other in map(names.__getitem__, names.starting_with(f"{stem}.")[:8]):
-            if other != name and is_picture(other) and other.rpartition(".")[0] == stem:
+        for other in pictures_called(store, stem):
+            if other != name:
                 return [f"{name!r} is a record, but may go with {other!r}. If so, try layout='pairs'."]
     return []
 

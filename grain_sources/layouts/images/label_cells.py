@@ -39,9 +39,8 @@ def numbered(cells: list[str], lines: Sequence[int], where: str, named: bool) ->
     # macOS and other systems store an accent differently, and both mean the same name.
     usual = {unicodedata.normalize("NFC", name): name for name in sorted(distinct)}
     class_names = sorted(usual.values())
-    numbers = {name: number for number, name in enumerate(class_names)}
-    numbers |= {name: numbers[usual[unicodedata.normalize("NFC", name)]] for name in distinct}
-    return [numbers[cell] for cell in cells], class_names
+    numbers = {unicodedata.normalize("NFC", name): number for number, name in enumerate(class_names)}
+    return [numbers[unicodedata.normalize("NFC", cell)] for cell in cells], class_names
 
 
 def lookalikes(class_names: Sequence[str]) -> list[str]:
@@ -78,12 +77,6 @@ def from_flags(columns: Mapping[str, list[str]], lines: Sequence[int], where: st
     flags = [[int(meaning == "yes") for meaning in row] for row in zip(*meanings.values(), strict=True)]
     is_one_class = len(columns) > 1 and all(row.count(1) == 1 for row in flags)
     return [row.index(1) for row in flags] if is_one_class else flags, list(columns)
-
-
-def are_flags(columns: Mapping[str, list[str]]) -> bool:
-    with contextlib.suppress(DataError):
-        return len(columns) > 1 and bool(from_flags(columns, range(len(next(iter(columns.values())))), ""))
-    return False
 
 
 def chosen_flags(

@@ -110,7 +110,7 @@ def _build(
     composed = {unicodedata.normalize("NFC", name): member for name, member in by_name.items() if not name.isascii()}
 
     def member_of(cell: str) -> int | None:
-        path, number = cell.strip().replace("\\", "/").removeprefix("./"), label_cells.as_integer(cell)
+        path, number = _as_path(cell), label_cells.as_integer(cell)
         member = by_name.get(path, composed.get(unicodedata.normalize("NFC", path)))
         if member is None:
             member = spellings.get(path.rpartition("/")[2], spellings.get(-1 if number is None else number))
@@ -183,8 +183,12 @@ def _build(
     }
 
 
+def _as_path(cell: str) -> str:
+    return cell.strip().replace("\\", "/").removeprefix("./")
+
+
 def _folders_agree(listed: str, name: str) -> bool:
-    one, other = (path.replace("\\", "/").removeprefix("./").split("/")[-2::-1] for path in (listed, name))
+    one, other = (_as_path(path).split("/")[-2::-1] for path in (listed, name))
     return all(a == b for a, b in zip(one, other, strict=False))
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import math
 import re
@@ -54,8 +55,9 @@ def read(data: bytes, where: str, is_json: bool, label_column: Column, has_class
         labels = label_cells.numbered(texts[chosen[0]], lines, where, named=True)
         others = {title: cells for title, cells in fields.items() if title.lower() != "label" or title != chosen[0]}
         return LabelTable(*labels, names, None, others, doubts)
-    if label_cells.are_flags(texts) and not has_classes:
-        return LabelTable(*label_cells.from_flags(texts, lines, where), names, None, fields)
+    if len(columns) > 1 and not has_classes:
+        with contextlib.suppress(DataError):  # Columns that are not all 0 and 1 are only fields.
+            return LabelTable(*label_cells.from_flags(texts, lines, where), names, None, fields)
     return LabelTable(None, [], names, None, fields, doubts)
 
 

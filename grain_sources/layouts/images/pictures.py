@@ -15,7 +15,7 @@ from viewgrain.core.codecs import is_encoded_picture
 from viewgrain.core.errors import warn
 from viewgrain.core.fields.image import Image
 from viewgrain.core.view import View
-from viewgrain.grain_sources.catalog import Catalog
+from viewgrain.grain_sources.catalog import Catalog, common_names
 from viewgrain.grain_sources.files.index_cache import Index, pack_text, unpack_text
 from viewgrain.grain_sources.files.names import PICTURES, Names, is_picture, natural_order
 from viewgrain.grain_sources.layouts import values
@@ -150,8 +150,7 @@ def with_common_vectors(parts: Sequence[CatalogSource]) -> Sequence[CatalogSourc
     named = [part for part in parts if isinstance(part, PictureFiles) and part.class_names]
     if len(named) < 2 or all("labels" in part.catalog.columns for part in named):
         return parts
-    namings = {part.class_names for part in named}
-    union = namings.pop() if len(namings) == 1 else sorted(set().union(*namings))
+    union = common_names(part.catalog for part in named)
     return [part.with_vectors(union) if isinstance(part, PictureFiles) and part.class_names else part for part in parts]
 
 
