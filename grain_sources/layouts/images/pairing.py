@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import functools
+import itertools
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
@@ -69,6 +70,21 @@ def matches(files: Sequence[File]) -> tuple[list[Match], bool]:
             return found, False
     bare = [_without_suffix(file) if file.is_by_folder else file for file in files]
     return list(_of_equal_keys(bare, (file.key for file in bare))) or _by_stem(files) or _by_stem(bare), True
+
+
+def kind_of(picture: File, partner: File) -> frozenset[str]:
+    """The partner's words, less those of the picture's stem and of the folders above both, such as a class `photo`."""
+    return (
+        partner.words
+        - picture.own_words
+        - _shared_words(picture.name.rpartition("/")[0], partner.name.rpartition("/")[0])
+    )
+
+
+@functools.lru_cache(maxsize=1024)
+def _shared_words(one: str, other: str) -> frozenset[str]:
+    pairs = zip(roles.folders(one), roles.folders(other), strict=False)
+    return frozenset[str]().union(*(part.words for part, _ in itertools.takewhile(lambda p: p[0] == p[1], pairs)))
 
 
 def _without_suffix(file: File) -> File:

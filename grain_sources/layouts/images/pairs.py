@@ -79,7 +79,7 @@ def _kinds(matches: Sequence[Match], wanted: str | None) -> list[dict[int, File]
     kinds: dict[tuple[str | None, frozenset[str]], dict[int, File]] = collections.defaultdict(dict)
     for picture, partner in matches:
         if partner.role == DEPTH or (wanted or "") in partner.name:
-            kind = kinds[partner.role, partner.words - picture.own_words if picture.own_words else partner.words]
+            kind = kinds[partner.role, pairing.kind_of(picture, partner)]
             if (rival := kind.setdefault(picture.member, partner)) is not partner:
                 kind[picture.member] = min(rival, partner, key=_loss)
 
@@ -206,8 +206,9 @@ def _channels(store: Store, members: Array) -> int:
 def _labels(names: Sequence[str], classes: bool | None) -> dict[str, Array]:
     labels = {} if classes is False else folders.labels(names)
     if classes is None and labels:
-        folder = folders.class_of(names[0])
-        above = roles.folders(f"/{names[0]}".partition(f"/{folder}/")[0][1:])
+        first = next(filter(folders.class_of, names))
+        folder = folders.class_of(first)
+        above = roles.folders(f"/{first}".partition(f"/{folder}/")[0][1:])
         if roles.role_of(above) or all(_LOOKS_NUMBERED.match(folders.class_of(name) or "") for name in names):
             return {"notes": pack_text([f"Folders such as {folder!r} give no labels. classes=True makes them do so."])}
     return labels

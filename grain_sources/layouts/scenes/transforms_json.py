@@ -166,6 +166,7 @@ def _file_frames(reader: Reader, finder: _Finder, document: Mapping[str, Any], s
         depth = entry.get("depth_file_path") or entry.get("depth_path")
         depth, mask = depth and finder.file(depth), entry.get("mask_path") and finder.mask(entry["mask_path"])
         unit = 1.0 if str(depth).endswith(".exr") else _MILLIMETRE
+        scale_key = "depth_unit_scale_factor" if "depth_unit_scale_factor" in settings else "integer_depth_scale"
         yield Frame(
             scene=finder.folder[:-1],
             image=image,
@@ -175,7 +176,7 @@ def _file_frames(reader: Reader, finder: _Finder, document: Mapping[str, Any], s
             mask=mask or None,
             split=split or tuple(listed.get(image, ())),
             number=numbers[entry["file_path"]],
-            depth_scale=_number(settings, "depth_unit_scale_factor", _number(settings, "integer_depth_scale", unit)),
+            depth_scale=_number(settings, scale_key, unit),
         )
 
 

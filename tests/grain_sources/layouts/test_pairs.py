@@ -140,6 +140,12 @@ def test_normal_is_a_class_unless_its_files_go_with_pictures(tmp_path, caplog):
     assert "8 picture(s) are not read" in caplog.text
 
 
+def test_the_first_class_of_pairs_may_be_called_photo(tmp_path):
+    files = tree("photo/{}.jpg", "photo/{}_mask.png", 2) | tree("sketch/{}.jpg", "sketch/{}_mask.png", 1, 2)
+    source = vg.open(write_files(tmp_path / "data", files))
+    assert (source.class_names, source.labels.tolist()) == (("photo", "sketch"), [0, 0, 1])
+
+
 def test_a_preview_beside_a_mask_or_depth_is_not_read(tmp_path):
     files = tree(*NAMINGS[0], 2)
     for i in range(2):

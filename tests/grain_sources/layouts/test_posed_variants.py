@@ -136,3 +136,12 @@ def test_a_value_that_is_no_number_is_named_with_its_frame(tmp_path, key, value)
     files = transforms(frame=lambda i: {key: value} if i == 1 else {}, fl_x=F)
     with pytest.raises(vg.DataError, match=f"the {key} of .*images/1.png"):
         vg.open(write_files(tmp_path / "a", files))
+
+
+def test_a_depth_unit_that_is_overridden_need_not_be_a_number(tmp_path):
+    files = transforms(
+        frame=lambda i: {"depth_path": "depth.png"}, fl_x=F, depth_unit_scale_factor=0.5, integer_depth_scale=None
+    )
+    depth = texture(H, W)[..., 0].astype(np.uint16) + 300
+    source = vg.open(write_files(tmp_path / "a", files | {"depth.png": encode(depth)}))
+    assert np.array_equal(render(source[0])["depth"], depth / 2)
