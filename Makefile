@@ -2,7 +2,7 @@
 PYTHON ?= python3
 DATA ?= ../shared/data
 BIN := .venv/bin
-EXTRAS := buckets,dask,dev,pose,tfds
+EXTRAS := arrow,buckets,dask,dev,pose,tfds
 FOLDERS := api conversion core grain_sources meshes pipeline processes transforms
 KERNELS := $(wildcard core/native/*.[ch])
 LIBRARY := core/native/libkernels.so
@@ -79,6 +79,8 @@ bench-more: install-dev
 	$(BIN)/python benchmarks/hosts.py
 	$(BIN)/python benchmarks/remote.py $(DATA)/photos
 	$(BIN)/python benchmarks/objects_conversion.py
+	$(BIN)/python benchmarks/precompute.py
+	$(BIN)/python benchmarks/checkpoint.py $(DATA)/photos
 
 bench-scale: install
 	$(BIN)/python benchmarks/scale.py

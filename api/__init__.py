@@ -19,10 +19,12 @@ if TYPE_CHECKING:
     from viewgrain.grain_sources.layouts.registry import register_layout
     from viewgrain.grain_sources.opening import open
     from viewgrain.pipeline.batches import batches
+    from viewgrain.pipeline.order.copies import repeated_augmentation
     from viewgrain.pipeline.order.mixture import mix
     from viewgrain.pipeline.order.repeats import repeat_factors
     from viewgrain.pipeline.order.shard_local import shard_local
     from viewgrain.pipeline.order.stream import stream
+    from viewgrain.pipeline.precompute import precompute
 
 __all__ = [
     "Boxes",
@@ -38,9 +40,11 @@ __all__ = [
     "grain_sources",
     "mix",
     "open",
+    "precompute",
     "recipes",
     "register_layout",
     "repeat_factors",
+    "repeated_augmentation",
     "sample_data",
     "shard_local",
     "stream",
@@ -62,8 +66,10 @@ _HOMES = {
     "convert": "conversion.convert",
     "mix": "pipeline.order.mixture",
     "open": "grain_sources.opening",
+    "precompute": "pipeline.precompute",
     "register_layout": "grain_sources.layouts.registry",
     "repeat_factors": "pipeline.order.repeats",
+    "repeated_augmentation": "pipeline.order.copies",
     "sample_data": "conversion.samples.generate",
     "shard_local": "pipeline.order.shard_local",
     "stream": "pipeline.order.stream",

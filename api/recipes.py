@@ -3,9 +3,20 @@
 from viewgrain.pipeline.recipes.classification import classification
 from viewgrain.pipeline.recipes.diffusion import diffusion
 from viewgrain.pipeline.recipes.latents import latents
+from viewgrain.pipeline.recipes.multi_crop import multi_crop
 from viewgrain.pipeline.recipes.multiview import camera_vectors, multiview
 from viewgrain.pipeline.recipes.objects import objects
 from viewgrain.pipeline.recipes.pose import pose
 from viewgrain.pipeline.recipes.view_sets import view_sets
 
-__all__ = ["camera_vectors", "classification", "diffusion", "latents", "multiview", "objects", "pose", "view_sets"]
+__all__ = [
+    "camera_vectors",
+    "classification",
+    "diffusion",
+    "latents",
+    "multi_crop",
+    "multiview",
+    "objects",
+    "pose",
+    "view_sets",
+]

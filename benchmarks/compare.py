@@ -28,6 +28,9 @@ HERE = Path(__file__).parent
 FOLDERS = {
     "photos": "photos",
     "adm": "photos",
+    "deit": "photos",
+    "dino": "photos",
+    "parquet": "photos",
     "pairs": "gobjaverse",
     "pose": "bop_lmo",
     "latents": "latents",
@@ -111,10 +114,10 @@ class Loader:
         return self._sum_over_tree(lambda process: sum(process.cpu_times()[:4]))
 
     def _note_memory(self):
-        self.peak = max(self.peak, self._sum_over_tree(_memory))
+        self.peak = max(self.peak, self._sum_over_tree(process_memory))
 
 
-def _memory(process):
+def process_memory(process):
     """Shared pages count once, and mapped files, such as libraries and databases, not at all."""
     text = Path(f"/proc/{process.pid}/smaps_rollup").read_text()
     return 1024 * sum(map(int, re.findall(r"Pss_(?:Anon|Shmem): +(\d+)", text)))

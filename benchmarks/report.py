@@ -24,7 +24,7 @@ def has_faults(results):
 
 
 def _heading(workload):
-    return "The ADM crop" if workload == "adm" else workload.capitalize()
+    return {"adm": "The ADM crop", "deit": "DeiT", "dino": "DINO"}.get(workload, workload.capitalize())
 
 
 def _table(titles, rows):

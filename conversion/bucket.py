@@ -6,27 +6,36 @@ import contextlib
 import io
 import os
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 import xxhash
 
-from viewgrain.conversion.destination import Destination, working_in
+from viewgrain.conversion.destination import ALONE, Destination, Writer, working_in
 from viewgrain.grain_sources.files import index_cache
+from viewgrain.grain_sources.files.file import File
 from viewgrain.grain_sources.files.overlap import overlapped
 from viewgrain.grain_sources.files.urls import Url
 from viewgrain.grain_sources.records import manifest
 from viewgrain.grain_sources.records.manifest import Part
 
 
+def destination_at(target: File, inputs: Iterable[str], writer: Writer = ALONE) -> Destination:
+    """`inputs` are the paths being read."""
+    for path in inputs:
+        if Path(path).resolve() in Path(target).resolve().parents:
+            raise ValueError(f"The destination {target} is inside the dataset being read. Choose a folder outside it.")
+    return Bucket(target, writer) if isinstance(target, Url) else Destination(target, writer)
+
+
 class Bucket(Destination):
     target: Url
 
-    def __init__(self, target: Url) -> None:
+    def __init__(self, target: Url, writer: Writer = ALONE) -> None:
         if target.is_web:
             raise ValueError("A web server cannot be written to. Give a folder, or a gs:// or s3:// address.")
-        staging = index_cache.folder() / "uploads" / xxhash.xxh3_64_hexdigest(os.fsencode(target))
-        self.target, self.work = target, staging / manifest.UNFINISHED
+        staging = index_cache.folder() / "uploads" / (xxhash.xxh3_64_hexdigest(os.fsencode(target)) + writer.suffix)
+        self.target, self.work, self.writer = target, staging / manifest.UNFINISHED, writer
 
     @contextlib.contextmanager
     def begun(self, overwrite: bool) -> Iterator[None]:
@@ -45,7 +54,8 @@ class Bucket(Destination):
                 raise
             finally:
                 shutil.rmtree(self.work.parent, ignore_errors=True)
-        list(overlapped(Url.remove, map(notes.child, notes.children())))
+        if not self.writer.number:
+            list(overlapped(Url.remove, map(notes.child, notes.children())))
 
     def temporary(self) -> contextlib.AbstractContextManager[Path]:
         self.work.mkdir(parents=True, exist_ok=True)  # A cluster's worker then needs no shared folder.
@@ -64,7 +74,8 @@ class Bucket(Destination):
         return True
 
     def has(self, part: Part) -> bool:
-        return self.target.child(part.file).size == part.bytes  # An object appears whole or not at all.
+        file = self.target.child(part.file)
+        return file.is_file() and file.size == part.bytes  # An object appears whole or not at all.
 
     def publish(self, files: Mapping[str, str], texts: Mapping[str, str]) -> None:
         def place(present: str) -> None:

@@ -5,36 +5,29 @@ from __future__ import annotations
 import contextlib
 import itertools
 import logging
-import math
 import os
-from collections.abc import Mapping
-from pathlib import Path
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import xxhash
 from tqdm import tqdm
 
-from viewgrain.conversion import engines, extension, tfds
-from viewgrain.conversion.bucket import Bucket
-from viewgrain.conversion.destination import Destination, keep
+from viewgrain.conversion import engines, extension, iterables, publishing
+from viewgrain.conversion.bucket import destination_at
 from viewgrain.conversion.recode import Recode
-from viewgrain.conversion.shards import Job, Shard
+from viewgrain.conversion.shards import Job, Shard, records_a_shard
 from viewgrain.conversion.writers import WRITERS
-from viewgrain.core.arrays import Array
 from viewgrain.core.codecs.jpeg import Jpeg
 from viewgrain.core.errors import DataError
 from viewgrain.core.fields.image import Image
 from viewgrain.core.serialising import content
 from viewgrain.grain_sources import opening
-from viewgrain.grain_sources.catalog import OF_STORAGE, Catalog
 from viewgrain.grain_sources.files import paths
 from viewgrain.grain_sources.files.retries import Unreachable
 from viewgrain.grain_sources.files.session import Session
-from viewgrain.grain_sources.files.urls import Url
-from viewgrain.grain_sources.records import manifest, spool
-from viewgrain.grain_sources.records.manifest import Manifest, Part
-from viewgrain.grain_sources.records.tfds_encoding import Schema
+from viewgrain.grain_sources.layouts.images.arrays import is_columns
+from viewgrain.grain_sources.records import spool
 from viewgrain.grain_sources.selection import subset
 from viewgrain.grain_sources.source import CatalogSource, Source, spread
 from viewgrain.grain_sources.stores import compressed_tar
@@ -43,8 +36,8 @@ from viewgrain.processes.machine import usable_cores
 
 _log = logging.getLogger("viewgrain")
 
-# A dataset gets about this many shards, so that workers have something to share, within these sizes.
-_SHARDS, _LEAST_SHARD_BYTES, _MOST_SHARD_BYTES = 64, 2**23, 2**29
+# A dataset gets about this many shards, so that workers have something to share.
+_SHARDS, _LEAST_SHARD_BYTES = 64, 2**23
 
 
 def convert(
@@ -62,6 +55,7 @@ def convert(
     scheduler: str | None = None,
     progress: bool = False,
     storage_options: Mapping[str, Any] | None = None,
+    class_names: Sequence[str] | None = None,
     **open_options: Any,
 ) -> CatalogSource:
     """Writes a dataset as a folder of shards, and returns it opened.
@@ -71,8 +65,8 @@ def convert(
     the same call again keeps the shards that were finished.
 
     Args:
-        source_or_path: What `vg.open` takes or returns, a compressed tar or TFRecord, or any sequence of
-            views or dicts.
+        source_or_path: What `vg.open` takes or returns, a compressed tar or TFRecord, or any sequence or
+            iterable of views or dicts. An iterable passes through a temporary file in the destination.
         destination: A new or empty folder, which may be at a `gs://` or `s3://` address.
         format: "arrayrecord", "lmdb", "hdf5", or "tfds" for `tfds.builder_from_directory`.
         overwrite: Replace a converted dataset at `destination`. It stays whole until the new one is.
@@ -86,7 +80,9 @@ def convert(
         scheduler: The address of a Dask scheduler whose workers share this machine's paths.
         progress: Draw a progress bar on standard error.
         storage_options: As for `vg.open`, and for the destination too.
-        **open_options: For `vg.open`, if a path is given.
+        class_names: The name of each label, in place of the source's own.
+        **open_options: For `vg.open`, if a path or a dict of arrays is given. For other records there is only
+            `split`, which names the split that they make.
     """
     if format not in WRITERS:
         raise ValueError(f"format must be one of {list(WRITERS)}; got {format!r}.")
@@ -102,13 +98,10 @@ def convert(
     with Session(storage_options):
         target = paths.given(destination)
         files = paths.expand(source_or_path) if _is_path(source_or_path) else None
-    place = Bucket(target) if isinstance(target, Url) else Destination(target)
-    if files is None and open_options:
-        raise TypeError(f"The options {list(open_options)} are for a path, and this source is already open.")
-    inputs = files or as_source(source_or_path).catalog.inputs
-    for path in inputs:
-        if Path(path).resolve() in Path(target).resolve().parents:
-            raise ValueError(f"The destination {target} is inside the dataset being read. Choose a folder outside it.")
+    split = None if files else open_options.pop("split", None)
+    given: Any = None if files else _without_path(source_or_path, split, limit, open_options)
+    inputs = files or (given.catalog.inputs if isinstance(given, CatalogSource) else ())
+    place = destination_at(target, inputs)
 
     # Only if the output is the start of the input can a stream be left before its end.
     is_start = all(value is None for name, value in open_options.items() if name not in ("layout", "first"))
@@ -117,12 +110,12 @@ def convert(
         extending = not overwrite and extension.may_grow(target)
         with place.begun(overwrite or extending):
             with compressed_tar.unpacking_into(str(place.work)), spool.spooling_into(str(place.work), wanted, progress):
-                source = (
-                    as_source(source_or_path)
-                    if files is None
-                    else opening.open(files, storage_options=storage_options, **open_options)
-                )
-            records = _limited(source, limit, files[0] if files else "the source")
+                if files:
+                    given = opening.open(files, storage_options=storage_options, **open_options)
+            source = (
+                given if isinstance(given, CatalogSource) else iterables.kept(given, limit, str(place.work), progress)
+            )
+            records = _named(_limited(source, limit, files[0] if files else "the source"), class_names, split)
             form = records.catalog.stored_form
             source = as_source(form(records, None)) if form else records
             if extending and (present := extension.shared_start(target, records, source, format, recode)) >= len(
@@ -131,10 +124,15 @@ def convert(
                 _log.warning("%s already has %s records, and is left as it is.", target, f"{present:,}")
                 return opening.open(target)
             job = Job(source, place, format, recode, inputs[0] if inputs else None)
-            plan, columns = _plan(source, shard_size), _columns(source.catalog)
+            plan, columns = _plan(source, shard_size), publishing.columns_of(source.catalog)
             if codec and any(isinstance(f, Image) and isinstance(f.picture(), Jpeg) for f in source[0].values()):
                 _log.warning("codec='zstd' leaves JPEGs as they are. To decode those faster, use max_side.")
-            _finish(job, plan, _write_shards(job, plan, workers, scheduler, progress), columns, limit is not None)
+            shards = _write_shards(job, plan, workers, scheduler, progress)
+            if class_names is not None and (most := max(s.labels.max() for s in shards)) >= len(class_names):
+                raise ValueError(f"A record has the label {most}, and class_names has {len(class_names)} names.")
+            about = {**source.catalog.about, **({} if limit is None else {extension.LIMITED: True})}
+            catalog = source.catalog.amended(about=about)
+            publishing.publish(place, format, shards, catalog, columns, _fingerprint(source, recode))
     except Unreachable as error:
         raise Unreachable(f"{error} Then run it again: finished shards are kept.") from None
     except OSError as error:
@@ -144,6 +142,21 @@ def convert(
             "Mend that and run it again: finished shards are kept.",
         ) from error
     return opening.open(target)
+
+
+def _without_path(records: Any, split: Any, limit: int | None, open_options: Mapping[str, Any]) -> Any:
+    """A source; or as it is, an iterable that has no record numbers."""
+    if split is not None and (not isinstance(split, str) or getattr(records, "splits", None)):
+        raise TypeError(
+            "Here split= names the records, so it is for those that have no splits. Choose one with vg.open."
+        )
+    if is_columns(records):
+        return opening.open(records, **open_options)
+    if open_options:
+        raise TypeError(f"The options {list(open_options)} are for a path, and this source is already open.")
+    if limit is None and iterables.is_endless(records):
+        raise ValueError("The dataset is endless. Pass train=False to its recipe, or give limit=.")
+    return records if isinstance(records, Iterable) and not iterables.has_numbers(records) else as_source(records)
 
 
 def _is_path(value: Any) -> bool:
@@ -164,9 +177,7 @@ def _plan(source: Source, shard_size: int | None) -> list[range]:
         raise ValueError("The source has no records.")
     if shard_size is None:
         record_bytes = float(np.median([len(content(source[i])) for i in spread(length, 15)]))
-        shard_bytes = min(max(record_bytes * length / _SHARDS, _LEAST_SHARD_BYTES), _MOST_SHARD_BYTES)
-        # A power of two, so that removing a bad file seldom moves the boundaries of finished shards.
-        shard_size = 2 ** max(0, math.floor(math.log2(shard_bytes / record_bytes)))
+        shard_size = records_a_shard(record_bytes, length, _SHARDS, _LEAST_SHARD_BYTES)
     spans = [span for spans in source.splits.values() for span in spans]
     edges = sorted({0, length, *(span.start for span in spans), *(span.stop for span in spans)})
     return [
@@ -196,68 +207,14 @@ def _write_shards(
     return [shards[number] for number in range(len(plan))]
 
 
-def _finish(
-    job: Job, plan: list[range], shards: list[Shard], listed: Mapping[str, Array | None], is_limited: bool
-) -> None:
-    source, splits = job.source, job.source.splits
-    written = [shard.part for shard in shards]
-    parts, texts = written, dict[str, str]()
-    if job.format == "tfds":
-        schema: Schema = {}
-        for shard in shards:
-            tfds.merge(schema, shard.tfds_schema, shard.part.file)
-        names = [next((n for n, spans in splits.items() if any(r.start in s for s in spans)), "train") for r in plan]
-        parts, texts = tfds.describe(written, names, schema, source.class_names)
-    columns = _write_columns(job, np.concatenate([shard.labels for shard in shards]), listed)
-    tables = _write_tables(job)
-    fingerprint = source.fingerprint
-    if not job.recode.is_lossless:
-        fingerprint = xxhash.xxh3_64_hexdigest(f"{fingerprint} {job.recode.max_side} {job.recode.quality}".encode())
-    texts[manifest.FILE] = Manifest(
-        container=job.format,
-        records=len(source),
-        fingerprint=fingerprint,
-        fields={name: kind for shard in shards for name, kind in shard.fields.items()},
-        class_names=list(source.class_names),
-        group_names=list(source.group_names),
-        splits={name: [[span.start, span.stop] for span in spans] for name, spans in splits.items()},
-        columns=columns,
-        shards=parts,
-        tables=tables,
-        about={**source.catalog.about, **({extension.LIMITED: True} if is_limited else {})},
-    ).to_json()
-    files = {old.file: new.file for old, new in zip(written, parts, strict=True)}
-    files |= {part.file: part.file for part in (*columns.values(), *tables.values())}
-    job.destination.publish(files, texts)
+def _fingerprint(source: Source, recode: Recode) -> str:
+    if recode.is_lossless:
+        return source.fingerprint
+    return xxhash.xxh3_64_hexdigest(f"{source.fingerprint} {recode.max_side} {recode.quality}".encode())
 
 
-def _write_tables(job: Job) -> dict[str, Part]:
-    tables = {}
-    for name, data in job.source.catalog.tables().items():
-        with job.destination.temporary() as temporary:
-            temporary.write_bytes(data)
-            tables[name] = keep(temporary, f"table_{name}", "bin", 1)
-    return tables
-
-
-def _columns(catalog: Catalog) -> dict[str, Array | None]:
-    """All but the labels, which are taken from the records."""
-    names = sorted(
-        (name for name in catalog.columns if name not in ("labels", *OF_STORAGE)), key=lambda n: n != "groups"
-    )
-    columns = {name: catalog.column(name) for name in names}
-    for name, values in columns.items():
-        if values is not None and values.dtype.hasobject:
-            raise ValueError(f"The catalog's column {name!r} holds objects. Only numbers and text can be stored.")
-    return columns
-
-
-def _write_columns(job: Job, labels: Array, listed: Mapping[str, Array | None]) -> dict[str, Part]:
-    columns = {}
-    for name, values in {"labels": labels if (labels >= 0).any() else None, **listed}.items():
-        if values is not None:
-            with job.destination.temporary() as temporary:
-                with temporary.open("wb") as file:
-                    np.save(file, values, allow_pickle=False)
-                columns[name] = keep(temporary, manifest.column_stem(name), "npy", len(values))
-    return columns
+def _named(source: CatalogSource, class_names: Sequence[str] | None, split: str | None) -> CatalogSource:
+    changes: dict[str, Any] = {} if split is None else {"splits": {split: [range(len(source))]}}
+    if class_names is not None:
+        changes["class_names"] = tuple(map(str, class_names))
+    return source.amended(**changes) if changes else source

@@ -9,7 +9,7 @@ import shutil
 import uuid
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 from viewgrain.conversion import tfds
 from viewgrain.core.errors import DataError
@@ -19,19 +19,34 @@ from viewgrain.grain_sources.records import manifest
 from viewgrain.grain_sources.records.manifest import Part
 
 
+class Writer(NamedTuple):
+    """One of `among` processes that share a destination. The first one publishes, and clears up."""
+
+    number: int
+    among: int
+
+    @property
+    def suffix(self) -> str:
+        return str(self.number or "")
+
+
+ALONE = Writer(0, 1)
+
+
 class Destination:
     """A folder on a disk.
 
     Attributes:
         work: The local folder for unfinished work.
+        writer: Which of the processes that write here this is.
     """
 
-    def __init__(self, target: File) -> None:
-        self.target, self.work = target, Path(target, manifest.UNFINISHED)
+    def __init__(self, target: File, writer: Writer = ALONE) -> None:
+        self.target, self.work, self.writer = target, Path(target, manifest.UNFINISHED), writer
 
     @contextlib.contextmanager
     def begun(self, overwrite: bool) -> Iterator[None]:
-        with working_in(self.work, self.is_replacing(overwrite)):
+        with working_in(self.work, self.is_replacing(overwrite), self.writer):
             yield
 
     def is_replacing(self, overwrite: bool) -> bool:
@@ -54,7 +69,7 @@ class Destination:
         raise DataError(target, "it exists and is not a converted dataset", "Choose a new or empty folder.")
 
     def temporary(self) -> contextlib.AbstractContextManager[Path]:
-        return _temporary_file(self.work)
+        return _temporary_file(self.work, self.writer)
 
     def receipt(self, name: str) -> File:
         return self.target.child(f"{manifest.UNFINISHED}/{name}")
@@ -70,7 +85,9 @@ class Destination:
         return (self.work / part.file).exists()
 
     def has(self, part: Part) -> bool:
-        return LocalFile(self.work / part.file).checksum() == part.checksum
+        """A run that was killed while it published has moved some shards already."""
+        places = LocalFile(self.work / part.file), self.target.child(part.file)
+        return any(file.is_file() and file.checksum() == part.checksum for file in places)
 
     def publish(self, files: Mapping[str, str], texts: Mapping[str, str]) -> None:
         """Gives `files` their final names for their present ones, then writes `texts`, the manifest last.
@@ -82,7 +99,8 @@ class Destination:
             (self.work / f"{name}.tmp").write_text(text, encoding="utf-8", errors="surrogateescape")
             flush(self.work / f"{name}.tmp")
         for present, final in files.items():
-            (self.work / present).replace(destination / final)
+            if (self.work / present).exists() or not (destination / final).exists():
+                (self.work / present).replace(destination / final)
         flush(destination)
         for name in sorted(texts, key=lambda name: name == manifest.FILE):
             (self.work / f"{name}.tmp").replace(destination / name)
@@ -99,24 +117,26 @@ class Destination:
 
 
 @contextlib.contextmanager
-def working_in(folder: Path, replacing: bool) -> Iterator[None]:
+def working_in(folder: Path, replacing: bool, writer: Writer = ALONE) -> Iterator[None]:
     """After a failure the folder stays only if another run can use its shards."""
     destination = folder.parent
     created = not destination.exists()
     folder.mkdir(parents=True, exist_ok=True)
-    with (folder / "lock").open("w") as lock:
+    with (folder / f"lock{writer.suffix}").open("w") as lock:
         claim(lock, destination, "another conversion is writing here")
-        _remove_temporaries(folder)
+        _remove_temporaries(folder, writer)
         try:
             yield
         except BaseException as error:
-            _remove_temporaries(folder)
-            if not any(folder.glob("shard-*.json")) or (replacing and isinstance(error, DataError)):
+            _remove_temporaries(folder, writer)
+            is_useless = not any(folder.glob("shard-*.json")) or (replacing and isinstance(error, DataError))
+            if is_useless and writer == ALONE:
                 shutil.rmtree(folder, ignore_errors=True)
                 if created and destination.exists() and not any(destination.iterdir()):
                     destination.rmdir()
             raise
-    shutil.rmtree(folder, ignore_errors=True)
+    if not writer.number:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def claim(file: IO[Any], where: object, if_taken: str) -> None:
@@ -128,15 +148,15 @@ def claim(file: IO[Any], where: object, if_taken: str) -> None:
         pass
 
 
-def _remove_temporaries(folder: Path) -> None:
-    for path in folder.glob("*.tmp"):
+def _remove_temporaries(folder: Path, writer: Writer) -> None:
+    for path in folder.glob(f"*.tmp{writer.suffix}"):
         path.unlink(missing_ok=True)
 
 
 @contextlib.contextmanager
-def _temporary_file(folder: Path) -> Iterator[Path]:
+def _temporary_file(folder: Path, writer: Writer) -> Iterator[Path]:
     """A name of its own, since a cluster may run one task twice at once."""
-    path = folder / f"{uuid.uuid4().hex}.tmp"
+    path = folder / f"{uuid.uuid4().hex}.tmp{writer.suffix}"
     try:
         yield path
     finally:

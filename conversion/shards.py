@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import json
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
@@ -28,12 +30,31 @@ from viewgrain.grain_sources.source import CatalogSource, label_of
 
 T = TypeVar("T")
 
+_MOST_SHARD_BYTES = 2**29
+
 
 class Shard(NamedTuple):
     part: Part
     fields: dict[str, str]
     labels: Array
     tfds_schema: tfds_encoding.Schema
+
+
+def receipt_name(number: int) -> str:
+    return f"shard-{number:05d}.json"
+
+
+def records_a_shard(record_bytes: float, length: int, shards: int, least_bytes: int) -> int:
+    """For about so many shards. A power of two, so that removing a bad file seldom moves finished shards' bounds."""
+    shard_bytes = min(max(record_bytes * length / shards, least_bytes), _MOST_SHARD_BYTES)
+    return 1 << max(0, math.floor(math.log2(shard_bytes / record_bytes)))
+
+
+def written(destination: Destination, format: str, number: int, records: Iterable[bytes]) -> Part:
+    (writer, extension), count = WRITERS[format], itertools.count()
+    with destination.temporary() as temporary:
+        writer(str(temporary), (record for record, _ in zip(records, count, strict=False)))
+        return keep(temporary, f"shard-{number:05d}", extension, next(count))
 
 
 @dataclass(frozen=True)
@@ -49,7 +70,7 @@ class Job:
         return self.storage.overlapped(function, records) if self.storage else map(function, records)
 
     def write(self, number: int, records: range) -> Shard:
-        receipt = f"shard-{number:05d}.json"
+        receipt = receipt_name(number)
         if finished := self._finished(receipt, records):
             return finished
         inputs = self._input_digest()
@@ -73,10 +94,7 @@ class Job:
                     record = encoding.pack(stored, name)
                 yield record
 
-        writer, extension = WRITERS[self.format]
-        with self.destination.temporary() as temporary:
-            writer(str(temporary), packed())
-            part = keep(temporary, f"shard-{number:05d}", extension, len(records))
+        part = written(self.destination, self.format, number, packed())
         text = json.dumps([inputs.hexdigest(), dataclasses.asdict(part), fields, labels, schema])
         self.destination.accept(part, receipt, text)
         return Shard(part, fields, np.array(labels, np.int32), schema)

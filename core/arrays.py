@@ -1,7 +1,9 @@
-"""Type names shared by every layer."""
+"""Type names shared by every layer, and the kinds of numbers."""
 
 from typing import Any, TypeAlias
 
+import ml_dtypes
+import numpy as np
 import numpy.typing as npt
 
 Array: TypeAlias = npt.NDArray[Any]
@@ -15,3 +17,12 @@ Colour: TypeAlias = tuple[int, int, int]
 
 BLACK: Colour = (0, 0, 0)
 WHITE: Colour = (255, 255, 255)
+BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+
+
+def is_float(dtype: np.dtype[Any]) -> bool:
+    return dtype.kind == "f" or dtype == BFLOAT16
+
+
+def is_real(dtype: np.dtype[Any]) -> bool:
+    return dtype.kind in "biuf" or dtype == BFLOAT16

@@ -95,7 +95,7 @@ class Undrawn:
 
     def _axes(self, left: int, top: int, right: int, bottom: int) -> tuple[native.Axis, native.Axis]:
         """Where these output pixels lie in the stored picture, along the output's x and y."""
-        ((canvas_height, canvas_width), _, sx, sy, tx, ty, _), decode = self._warp, self._decode
+        ((canvas_height, canvas_width), _, sx, sy, tx, ty, _, _), decode = self._warp, self._decode
         transposed, mirror_x, mirror_y = TURNS[decode.orientation]
         height, width = decode.picture.size[::-1] if transposed else decode.picture.size
         return (
@@ -145,14 +145,14 @@ class Drawing:
     __slots__ = ("_calls", "_copies")
 
     def __init__(self, targets: _Targets) -> None:
-        jobs: dict[_Decode, native.Job] = {}
+        jobs: dict[tuple[_Decode, native.Filter], native.Job] = {}
         targets, self._copies = _distinct(targets) if len(targets) > 1 else (targets, ())
         for undrawn, target in targets:
-            if (job := jobs.get(undrawn._decode)) is None:
-                job = jobs[undrawn._decode] = native.Job()
+            if (job := jobs.get(key := (undrawn._decode, undrawn._warp.filter))) is None:
+                job = jobs[key] = native.Job(undrawn._warp.filter)
             undrawn._add_to(job, target)
         self._calls = []
-        for decode, job in jobs.items():
+        for (decode, _), job in jobs.items():
             self._calls.append((decode.picture.prepare(job, decode.factor, decode.background), decode))
 
     @property
@@ -178,10 +178,12 @@ def draw_column(pictures: Sequence[Undrawn], batch: Array, rows: Sequence[int]) 
     first, files = pictures[0], []
     height, width = first._warp.size
     for picture, row in zip(pictures, rows, strict=True):
-        decode = picture._decode
-        if type(jpeg := decode.picture) is Jpeg and decode.orientation <= 4 and not picture._warp.borders:
+        decode, warp = picture._decode, picture._warp
+        is_plain = decode.orientation <= 4 and not warp.borders and warp.filter == first._warp.filter
+        if is_plain and type(jpeg := decode.picture) is Jpeg:
             files.append((jpeg.data, decode.factor, jpeg.trusted, row, *picture._axes(0, 0, width, height)))
-    statuses = native.draw_jpegs(files, batch.transpose(0, 2, 3, 1) if first.channels_first else batch, first.levels)
+    target = batch.transpose(0, 2, 3, 1) if first.channels_first else batch
+    statuses = native.draw_jpegs(files, target, first.levels, first._warp.filter)
     done = {file[3] for file, status in zip(files, statuses, strict=True) if status == native.DONE}
     return [(row, Drawing([(each, batch[row])])) for each, row in zip(pictures, rows, strict=True) if row not in done]
 

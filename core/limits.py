@@ -3,8 +3,11 @@
 from viewgrain.core.errors import Undecodable
 
 MAX_PIXELS = 2**28
+MAX_UNPACKED_ARRAY_BYTES = 2**33
 MAX_MEMBER_BYTES = 2**30
 MAX_JSON_BYTES = 2**30
+# A dataset at least this long is endless: a training stream, Grain's `repeat()`, or a slice of either.
+ENDLESS = 2**48
 
 
 def check_pixels(height: int, width: int) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 import msgpack
 import numpy as np
 
+from viewgrain.core.arrays import BFLOAT16
 from viewgrain.core.fields.field import Field, field_class
 from viewgrain.core.view import View
 
@@ -41,6 +42,8 @@ def _describe(value: Any) -> Any:
         little = np.asarray(value, value.dtype.newbyteorder("<"))
         shape = list(value.shape) if isinstance(value, np.ndarray) else None
         return {_KIND: "array", "dtype": little.dtype.str, "shape": shape, "data": little.tobytes()}
+    if isinstance(value, np.ndarray | np.generic) and value.dtype == BFLOAT16:
+        return dict(_describe(value.view(np.uint16))) | {"dtype": BFLOAT16.name}
     if isinstance(value, Field):
         return {_KIND: value.KIND} | value.to_stored()
     if type(value) is int:  # Over 64 bits.

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from viewgrain.core.arrays import BLACK, Array, Box, Colour, Size
+from viewgrain.core.native import Filter
 
 # Positions that are whole in exact arithmetic can land just beside it in floats.
 EPSILON = 1e-7
@@ -25,7 +26,7 @@ class Warp(NamedTuple):
     """Maps (x, y) on the `source` canvas to (x sx + tx, y sy + ty) on a canvas of `size`.
 
     A canvas spans [0, width] x [0, height], so its first pixel's centre is (0.5, 0.5).
-    A negative scale mirrors.
+    A negative scale mirrors. Pictures are resampled once, with the last `filter` that is not bilinear.
     """
 
     source: Size
@@ -35,6 +36,7 @@ class Warp(NamedTuple):
     tx: float = 0.0
     ty: float = 0.0
     borders: tuple[Border, ...] = ()
+    filter: Filter = Filter.BILINEAR
 
     @classmethod
     def window(cls, source: Size, box: Box, size: Size, fill: Colour = BLACK, mask_fill: float = 0) -> Warp:
@@ -66,6 +68,7 @@ class Warp(NamedTuple):
             self.tx * step.sx + step.tx,
             self.ty * step.sy + step.ty,
             borders,
+            step.filter or self.filter,
         )
 
     def points(self, xy: Array) -> Array:

@@ -17,7 +17,7 @@ from viewgrain.core.errors import DataError
 Splits: TypeAlias = Mapping[str, Sequence[range]]
 Column: TypeAlias = Array | Callable[[Array], Array | None]
 
-OF_STORAGE = ("shards", "handles")
+OF_STORAGE = ("shards", "handles", "row_groups")
 """The columns that say where records lie now, and that conversion leaves behind."""
 
 

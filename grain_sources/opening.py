@@ -12,20 +12,23 @@ import numpy as np
 from viewgrain.core.arrays import Array
 from viewgrain.core.errors import DataError, warn
 from viewgrain.core.groups import Groups
+from viewgrain.grain_sources import split_slices
 from viewgrain.grain_sources.account import concerns
 from viewgrain.grain_sources.corrections import Corrections
 from viewgrain.grain_sources.detection import Detector
 from viewgrain.grain_sources.files import paths
+from viewgrain.grain_sources.files.file import File
 from viewgrain.grain_sources.files.paths import Paths
 from viewgrain.grain_sources.files.session import Session, repeatably
 from viewgrain.grain_sources.layouts import registry
+from viewgrain.grain_sources.layouts.images import arrays
 from viewgrain.grain_sources.selection import doubled, subset
 from viewgrain.grain_sources.source import CatalogSource, Source
 from viewgrain.grain_sources.wrappers import InMemory
 
 
 def open(
-    path: Paths,
+    path: Paths | Mapping[str, Any],
     layout: str | None = None,
     split: str | Sequence[str] | None = None,
     *,
@@ -53,11 +56,12 @@ def open(
     The options apply in the order given here, with `split` just before `scenes`.
 
     Args:
-        path: A folder, archive, LMDB, HDF5, ArrayRecord or TFRecord file. Several parts open as one source,
-            given as their folder, a list, a glob, or a pattern such as `shard-{000..127}.tar`. Any of
-            these may be a `gs://`, `s3://` or `https://` address.
+        path: A folder, archive, LMDB, HDF5, ArrayRecord, TFRecord, Parquet, Arrow or NumPy file. Several parts
+            open as one source, given as their folder, a list, a glob, or a pattern such as `shard-{000..127}.tar`.
+            Any of these may be a `gs://`, `s3://` or `https://` address. A dict of arrays opens as its columns.
         layout: Overrides detection, and silences the warning about files that are not read.
-        split: A split's name, or a list of them. None opens every record.
+        split: A split's name, a part of one such as "train[:99%]" or "train[1000:]", or a list of those. None
+            opens every record, and "[:10%]" a part of them.
         root: The folder inside the store at which the dataset starts, if detection picks another.
         ttv: How many records of a multi-object dataset are train, test and val, in that order. The default
             is (90000, 5000, 5000), or CATER's official split.
@@ -89,24 +93,33 @@ def open(
             raise ValueError(f"{name} must be a positive integer; got {count!r}.")
     if cache not in (None, "encoded", "decoded"):
         raise ValueError(f"cache must be 'encoded', 'decoded' or None; got {cache!r}.")
-    splits = None if split is None else [split] if isinstance(split, str) else list(dict.fromkeys(split))
+    wanted = None if split is None else split_slices.parsed(split)
+    splits = None if wanted is None else split_slices.names(wanted)
     known = registry.layouts(added := registry.added())
     implied = next((each.name for each in known.values() if each.implied_by in options), None)
-    detector = Detector(added, layout or implied, options, root, splits)
-    with Session(storage_options):
-        files = paths.expand(path)
-    (source, account), _ = repeatably(functools.partial(detector.open, files), storage_options)
+    files: list[File] = []
+    account: dict[str, Any] = {}
+    if isinstance(path, Mapping):
+        if layout or root:
+            raise ValueError("A dict of arrays takes no layout and no root.")
+        source, where = arrays.from_memory(path, **options), arrays.IN_MEMORY
+    else:
+        detector = Detector(added, layout or implied, options, root, splits)
+        with Session(storage_options):
+            files = paths.expand(path)
+        (source, account), _ = repeatably(functools.partial(detector.open, files), storage_options)
+        where = files[0]
     if not len(source):
-        raise DataError(files[0], "it has no records", "Check the path.")
+        raise DataError(where, "it has no records", "Check the path.")
     source = Corrections(poses, axes, depth_kind, depth_scale, min_depth, max_depth).applied_to(source)
     if splits is not None and (owner := registry.owner(source.catalog.about, known)) and owner.divide:
-        source = owner.divide(source, splits, ttv, files[0])
+        source = owner.divide(source, splits, ttv, where)
     elif ttv is not None:
         raise ValueError("ttv divides a multi-object dataset, and needs split= to choose a part.")
-    if splits is not None:
-        source = _splits(source, splits, files[0])
+    if wanted is not None:
+        source = split_slices.chosen(source, wanted, where)
     if (scenes, view_step, spaced_views) != (None, None, None):
-        source = subset(source, _chosen_views(source, scenes, view_step, spaced_views, files[0]))
+        source = subset(source, _chosen_views(source, scenes, view_step, spaced_views, where))
     if first is not None:
         source = subset(source, [range(min(first, len(source)))])
     if max_size is not None and max_size < len(source):
@@ -117,23 +130,16 @@ def open(
         source = doubled(source)
     if cache:
         source = InMemory(source, decoded=cache == "decoded")
+    if not files:
+        return source
     account |= ({"doubts": []} if layout else {}) | ({"depth": None} if depth_scale != 1 else {})
     said = [] if layout else concerns(account)
     said += (
         [f"To accept this, pass layout={source.layout!r}."] if said and account["layouts"] == [source.layout] else []
     )
     if said := [*filter(None, [account["depth"]]), *said]:
-        warn(files[0], f"it is read as {source.layout}. {' '.join(said)}")
+        warn(where, f"it is read as {source.layout}. {' '.join(said)}")
     return source.amended(inputs=tuple(map(paths.given, files)), account=account)
-
-
-def _splits(source: CatalogSource, names: Sequence[str], where: str) -> CatalogSource:
-    known = source.splits
-    names = list(dict.fromkeys(name.lower() if name not in known and name.lower() in known else name for name in names))
-    if not names or not set(names) <= known.keys():
-        remedy = f"Choose from {list(known)}." if known else "It has no splits: leave split= out."
-        raise DataError(where, f"it has no split {next((n for n in names if n not in known), '')!r}", remedy)
-    return subset(source, [span for name in names for span in known[name]])
 
 
 def _chosen_views(

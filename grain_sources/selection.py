@@ -148,6 +148,20 @@ def doubled(source: CatalogSource) -> CatalogSource:
     return selection
 
 
+def has_mirrors(source: object) -> bool:
+    """Whether any of its records may be a mirror image."""
+    if isinstance(source, Selection):
+        return source._has_mirrors
+    return isinstance(source, CatalogSource) and has_mirrors(vars(source).get("inner"))
+
+
+def undoubled(source: object) -> CatalogSource | None:
+    """The source that this one is, followed by its mirror images; if it is such a one."""
+    if isinstance(source, Selection):
+        return source._parent if source._kept is None else None
+    return undoubled(vars(source).get("inner")) if isinstance(source, CatalogSource) else None
+
+
 def _selected(source: CatalogSource, kept: Runs | None) -> Selection:
     selection, earlier = Selection([source], [None]), None
     if isinstance(source, Selection) and (kept is not None or not source._has_mirrors):

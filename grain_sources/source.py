@@ -8,12 +8,12 @@ import functools
 import operator
 from collections.abc import Callable, Collection, Iterator, Mapping
 from types import MappingProxyType
-from typing import Any, Generic, Self, TypeVar, cast
+from typing import Any, Generic, Self, SupportsIndex, TypeVar, cast, overload
 
 import numpy as np
 import xxhash
 
-from viewgrain.core.arrays import Array
+from viewgrain.core.arrays import Array, is_real
 from viewgrain.core.errors import DataError, met_in
 from viewgrain.core.groups import Catalogued
 from viewgrain.core.serialising import content
@@ -87,7 +87,16 @@ class Source(abc.ABC):
     def read(self, index: int) -> View:
         """The record at `index`, which is within range. Callers use `source[index]`."""
 
-    def __getitem__(self, index: int) -> View:
+    @overload
+    def __getitem__(self, index: SupportsIndex) -> View: ...
+    @overload
+    def __getitem__(self, index: slice | list[int]) -> CatalogSource: ...
+    def __getitem__(self, index: Any) -> View | CatalogSource:
+        """A record; or for a slice or a list of numbers, a source of those records."""
+        if type(index) is not int and (isinstance(index, slice | list) or np.ndim(index)):
+            from viewgrain.grain_sources.wrappers import part_of  # It builds on this module.
+
+            return part_of(self, index)
         index, length = operator.index(index), len(self)
         if not -length <= index < length:
             raise IndexError(f"Record {index} is out of range for {length} records.")
@@ -186,7 +195,7 @@ class CatalogSource(Source, Catalogued):
         if self._is_plain is None:
             view = self.read(indices.item(0))
             values = view.fields.values() if isinstance(view, View) else [None]
-            self._is_plain = all(isinstance(v, np.ndarray | np.generic) and v.dtype.kind in "biuf" for v in values)
+            self._is_plain = all(isinstance(v, np.ndarray | np.generic) and is_real(v.dtype) for v in values)
         if not self._is_plain:
             return None
         views = [self.read(index).fields for index in indices.tolist()]
@@ -194,7 +203,7 @@ class CatalogSource(Source, Catalogued):
             columns = {name: np.stack([view[name] for view in views], casting="no") for name in views[0]}
         except (KeyError, ValueError, TypeError):
             return None
-        is_plain = all(column.dtype.kind in "biuf" for column in columns.values())
+        is_plain = all(is_real(column.dtype) for column in columns.values())
         return columns if is_plain and all(len(view) == len(columns) for view in views) else None
 
     def only(self, fields: Collection[str]) -> CatalogSource:

@@ -13,6 +13,7 @@ from viewgrain.core.arrays import Array
 from viewgrain.core.fields.raster import Raster
 from viewgrain.core.view import View
 from viewgrain.grain_sources.catalog import Catalog
+from viewgrain.grain_sources.selection import subset
 from viewgrain.grain_sources.source import CatalogSource, Source
 
 _STATED: tuple[str, ...] = ("layout", "class_names", "group_names", "splits", "labels", "groups")
@@ -79,10 +80,13 @@ class _Adapted(CatalogSource):
         return len(self._items)
 
     def read(self, index: int) -> View:
-        item = self._items[index]
-        if not isinstance(item, Mapping):
-            raise TypeError(f"Record {index} is a {type(item).__name__}; it must be a vg.View or a dict.")
-        return item if isinstance(item, View) else View(item)
+        return as_record(self._items[index], index)
+
+
+def as_record(item: object, index: int) -> View:
+    if not isinstance(item, Mapping):
+        raise TypeError(f"Record {index} is a {type(item).__name__}; it must be a vg.View or a dict.")
+    return item if isinstance(item, View) else View(item)
 
 
 class _Own(CatalogSource):
@@ -123,8 +127,8 @@ class _Own(CatalogSource):
     def __len__(self) -> int:
         return len(self.__wrapped__)
 
-    def __getitem__(self, index: int) -> View:
-        return cast(View, self.__wrapped__[index])
+    def __getitem__(self, index: Any) -> Any:
+        return super().__getitem__(index) if isinstance(index, slice) else self.__wrapped__[index]
 
     def name(self, index: int) -> str:
         return str(self.__wrapped__.name(index))
@@ -179,3 +183,13 @@ def as_source(items: Any) -> CatalogSource:
     if "labels" in names:
         source.fingerprint = items.fingerprint
     return source
+
+
+def part_of(source: Source, chosen: Any) -> CatalogSource:
+    """`source[chosen]`, for a slice, record numbers, or a bool for each record."""
+    if isinstance(chosen, slice) and (span := range(len(source))[chosen]).step == 1:
+        return subset(as_source(source), [span])
+    numbers = np.arange(len(source))[chosen]
+    if numbers.ndim != 1:
+        raise IndexError(f"Record numbers must be a flat list; got the shape {numbers.shape}.")
+    return subset(as_source(source), numbers)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import functools
+import math
 import operator
 import os
 import sys
@@ -15,14 +16,17 @@ from typing import Any, Literal
 import grain
 import jax
 
+from viewgrain.core.limits import ENDLESS
 from viewgrain.grain_sources.files.retries import retrying
 from viewgrain.pipeline import agreement, hosts
+from viewgrain.pipeline.chaining import Chainable
 from viewgrain.pipeline.fingerprint import fingerprint
-from viewgrain.pipeline.loading import parallel
+from viewgrain.pipeline.loading import parallel, rereading
 from viewgrain.pipeline.loading.collate import Batch
 from viewgrain.pipeline.loading.loader import Loaded, Loader
 from viewgrain.pipeline.loading.progress import BadRecords, Progress
 from viewgrain.pipeline.loading.threads import Threads, in_a_loading_thread, wait_for_all_threads
+from viewgrain.pipeline.order import graph
 
 _STATE_VERSION = 1
 _BATCHES_ON_DEVICE = 2
@@ -41,13 +45,16 @@ def batches(
     workers: int | None = None,
     on_error: Literal["raise", "replace"] = "raise",
     max_bad_records: int = 1000,
+    epochs: float | None = None,
+    microbatches: int | None = None,
 ) -> Batches:
     """Batches `ds` so that row r at step n is element `n * global_batch_size + r`, on any topology.
 
     Only this host's rows are loaded. A batch is a dict of arrays with fixed shapes, of 32 bits at most.
     Its `valid` is false on the rows that pad the last batch of a finite dataset. The iterator's
     `get_state()` is plain JSON, and `set_state()` takes it on any number of hosts, workers and threads.
-    Its `stats()` gives the rate, the time spent waiting, and the faults.
+    Its `stats()` gives the rate, the time spent waiting, and the faults. `len()` gives the steps
+    that are to come, unless they are endless, and `steps_per_epoch` those of one epoch.
 
     In a job of several JAX processes, this call and `set_state()` compare the hosts' streams, so every
     process must make them, unless `shard` is given or the sharding leaves some hosts out.
@@ -67,6 +74,9 @@ def batches(
         on_error: "raise" stops at a bad record. "replace" logs it and takes another, chosen by the seed
             and position alone; in a finite dataset its row is marked invalid instead.
         max_bad_records: With "replace", this host raises once it has met more different bad records.
+        epochs: Ends a training stream after so many. The rest of the last batch is marked invalid.
+        microbatches: Gives each array this leading axis, for accumulation or `scan`: the global batch cut into so
+            many equal parts. The axis after it is the one that is sharded.
     """
     if not isinstance(ds, grain.MapDataset):
         raise TypeError(
@@ -77,15 +87,19 @@ def batches(
         raise ValueError("Give sharding or shard, not both: the sharding decides this host's rows.")
     if on_error not in ("raise", "replace"):
         raise ValueError(f"on_error must be 'raise' or 'replace'; got {on_error!r}.")
+    parts = None if microbatches is None else _at_least(1, "microbatches", microbatches)
     if sharding is None:
-        rows = hosts.rows_of_block(batch_size, shard)
+        rows = hosts.rows_of_block(batch_size, shard, parts or 1)
         together = shard is None and jax.process_count() > 1
     else:
-        rows = hosts.rows_of_shardings(batch_size, sharding)
+        rows = hosts.rows_of_shardings(batch_size, sharding, parts or 1)
         together = jax.process_count() > 1 and hosts.span_all_hosts(sharding)
+    loader = Loader(ds, batch_size, rows, replace=on_error == "replace", length=_length(ds, epochs))
+    rereading.check(ds, rows)
     return Batches(
-        Loader(ds, batch_size, rows, replace=on_error == "replace"),
+        loader,
         sharding,
+        parts,
         _at_least(0, "start_step", start_step),
         None if workers is None else _at_least(0, "workers", workers),
         None if threads is None else _at_least(0, "threads", threads),
@@ -94,17 +108,34 @@ def batches(
     )
 
 
+def _length(ds: grain.MapDataset[Any], epochs: float | None) -> int:
+    if epochs is None or (epochs == 1 and len(ds) < ENDLESS):
+        return len(ds)
+    if not 0 < epochs < math.inf:
+        raise ValueError(f"epochs must be a positive number; got {epochs!r}.")
+    if len(ds) < ENDLESS:
+        raise ValueError("A finite dataset is one epoch. For more, pass train=True to the recipe, or call repeat().")
+    return max(1, round(epochs * _epoch_length(ds)))
+
+
+def _epoch_length(ds: grain.MapDataset[Any]) -> int:
+    if (length := graph.epoch_length(ds)) is None:
+        raise ValueError(f"{ds} has no epochs of its own. Count steps instead, as with itertools.islice.")
+    return length
+
+
 def _at_least(least: int, name: str, value: Any) -> int:
     if not hasattr(value, "__index__") or value < least:
         raise ValueError(f"{name} must be an integer of at least {least}; got {value!r}.")
     return operator.index(value)
 
 
-class Batches(grain.IterDataset[Batch]):
+class Batches(Chainable):
     def __init__(
         self,
         loader: Loader,
         sharding: hosts.Shardings | None,
+        microbatches: int | None,
         start_step: int,
         workers: int | None,
         threads: int | None,
@@ -114,11 +145,17 @@ class Batches(grain.IterDataset[Batch]):
         super().__init__()
         self._loader, self._sharding, self._start_step = loader, sharding, start_step
         self._workers, self._threads, self._bad_records, self._together = workers, threads, bad_records, together
-        self._sharers = 1
+        self._microbatches, self._sharers = microbatches, 1
+        self._count = max(0, loader.steps - start_step) if loader.length < ENDLESS else None
         if together:  # Here and not at the first batch, which a caller may fetch on one host or in a thread.
-            self._sharers = agreement.compare(
-                self._fingerprint | {"start_step": start_step, "on_error": "replace" if loader.replace else "raise"}
-            )
+            settings: dict[str, Any] = {"start_step": start_step, "on_error": "replace" if loader.replace else "raise"}
+            settings |= {"the number of samples": loader.length, "microbatches": microbatches}
+            self._sharers = agreement.compare(self._fingerprint | settings)
+
+    @property
+    def steps_per_epoch(self) -> int:
+        """Rounded up. An epoch may end within a batch, so for several take the `len()` of batches with `epochs=`."""
+        return -(-_epoch_length(self._loader.dataset) // self._loader.batch_size)
 
     @functools.cached_property
     def _fingerprint(self) -> dict[str, Any]:
@@ -130,12 +167,19 @@ class Batches(grain.IterDataset[Batch]):
     def __str__(self) -> str:
         return f"Batches(global_batch_size={self._loader.batch_size})"
 
+    def __repr__(self) -> str:
+        loader, steps = self._loader, "Endless" if self._count is None else f"{self._count:,}"
+        parts = f" in {self._microbatches} microbatches" if self._microbatches else ""
+        form = "NumPy arrays" if self._sharding is None else "sharded arrays"
+        place = f"{len(loader.rows):,} rows on this host, from step {self._start_step:,}"
+        return f"<{steps} batches of {loader.batch_size:,}{parts} as {form}, {place}, of {loader.dataset!r}>"
+
 
 class _Run:
     """The batches from one step on, on the devices if there is a sharding."""
 
     def __init__(self, batches: Batches, step: int) -> None:
-        self._loader, self._sharding = batches._loader, batches._sharding
+        self._loader, self._sharding, self._microbatches = batches._loader, batches._sharding, batches._microbatches
         self._steps, self._process = range(step, self._loader.steps), os.getpid()
         self._places_ahead = batches._threads != 0
         self._is_inline = batches._threads == 0 and not batches._workers
@@ -153,8 +197,12 @@ class _Run:
         return self._placed(loaded)
 
     def _placed(self, loaded: Loaded) -> Loaded:
+        loader, parts = self._loader, self._microbatches
+        if parts is not None:
+            shape = parts, len(loader.rows) // parts
+            loaded.batch = jax.tree.map(lambda array: array.reshape(*shape, *array.shape[1:]), loaded.batch)
         if self._sharding is not None:
-            loaded.batch = hosts.to_devices(loaded.batch, self._loader.rows, self._loader.batch_size, self._sharding)
+            loaded.batch = hosts.to_devices(loaded.batch, loader.rows, loader.batch_size, self._sharding, parts)
         return loaded
 
     @property
@@ -234,9 +282,12 @@ class BatchIterator(grain.DatasetIterator[Batch]):
             agreement.compare({"the restored step": step} | {f"the saved {key}": saved[key] for key in saved})
         changes = [f"{key} was {saved.get(key)} and is {now}" for key, now in present.items() if saved.get(key) != now]
         if changes:
+            size = present["batch_size"]
+            seen = step * saved.get("batch_size", size)
+            skipped = f" It skips {-seen % size} samples, to replay none." if seen % size else ""
             raise ValueError(
                 f"The state is of another stream: {'; '.join(changes)}. "
-                f"To go on regardless, pass start_step={step} to vg.batches."
+                f"To go on regardless, pass start_step={-(-seen // size)} to vg.batches.{skipped}"
             )
         self._stop()
         self._step = step
@@ -263,6 +314,9 @@ class BatchIterator(grain.DatasetIterator[Batch]):
 
     def __str__(self) -> str:
         return f"BatchIterator(step={self._step})"
+
+    def __repr__(self) -> str:
+        return f"<{self} of {self._batches!r}>"
 
 
 _iterators: weakref.WeakSet[BatchIterator] = weakref.WeakSet()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -17,23 +17,29 @@ from viewgrain.pipeline.loading.collate import Batch
 Shardings = Sharding | Mapping[str, Any]
 
 
-def rows_of_block(batch_size: int, shard: tuple[int, int] | None) -> Array:
+def place_of(shard: tuple[int, int] | None) -> tuple[int, int]:
     index, count = (jax.process_index(), jax.process_count()) if shard is None else map(operator.index, shard)
     if not 0 <= index < count:
         raise ValueError(f"shard must be (index, count) with 0 <= index < count; got {shard!r}.")
-    _require_divisible(batch_size, count, "hosts")
-    return np.arange(batch_size // count) + index * (batch_size // count)
+    return index, count
 
 
-def rows_of_shardings(batch_size: int, shardings: Shardings) -> Array:
+def rows_of_block(batch_size: int, shard: tuple[int, int] | None, microbatches: int) -> Array:
+    index, count = place_of(shard)
+    _require_divisible(batch_size, count, "hosts", microbatches)
+    return np.arange(batch_size).reshape(microbatches, count, -1)[:, index].ravel()
+
+
+def rows_of_shardings(batch_size: int, shardings: Shardings, microbatches: int) -> Array:
     """The rows on this process's devices. The process index does not tell: hosts may share or swap rows."""
-    wanted = np.zeros(batch_size, bool)
+    wanted = np.zeros((microbatches, batch_size // microbatches), bool)
     for sharding in _each(shardings):
         by_row = _for_rank(sharding, 1)
         devices = len(sharding.device_set)
-        _require_divisible(batch_size, devices // by_row.shard_shape((devices,))[0], "devices along its first axis")
-        for index in by_row.addressable_devices_indices_map((batch_size,)).values():
-            wanted[index] = True
+        parts = devices // by_row.shard_shape((devices,))[0]
+        _require_divisible(batch_size, parts, "devices along its first axis", microbatches)
+        for index in by_row.addressable_devices_indices_map(wanted.shape[1:]).values():
+            wanted.T[index] = True
     if not wanted.any():
         raise ValueError("The sharding has no device of this process.")
     return np.flatnonzero(wanted)
@@ -44,6 +50,10 @@ def span_all_hosts(shardings: Shardings) -> bool:
     return bool(len({device.process_index for device in devices}) == jax.process_count())
 
 
+def are_local(shardings: Shardings) -> bool:
+    return all(sharding.is_fully_addressable for sharding in _each(shardings))
+
+
 def _each(shardings: Shardings) -> list[Sharding]:
     if isinstance(shardings, Mapping) and shardings:
         return [sharding for value in shardings.values() for sharding in _each(value)]
@@ -52,11 +62,12 @@ def _each(shardings: Shardings) -> list[Sharding]:
     return [shardings]
 
 
-def _require_divisible(batch_size: int, count: int, what: str) -> None:
-    if batch_size % count:
+def _require_divisible(batch_size: int, parts: int, what: str, microbatches: int) -> None:
+    if batch_size % (count := parts * microbatches):
+        what += f" times {microbatches} microbatches" if microbatches > 1 else ""
         above = batch_size + -batch_size % count
         nearest = f"{above - count} or {above}" if above > count else above
-        raise ValueError(f"A global batch size of {batch_size} is not divisible by the {count} {what}. Use {nearest}.")
+        raise ValueError(f"A global batch size of {batch_size} is not divisible by the {parts} {what}. Use {nearest}.")
 
 
 def _for_rank(sharding: Sharding, rank: int) -> Sharding:
@@ -66,8 +77,32 @@ def _for_rank(sharding: Sharding, rank: int) -> Sharding:
     return sharding
 
 
-def to_devices(batch: Batch, rows: Array, batch_size: int, shardings: Shardings) -> Batch:
-    """Global arrays from this host's `rows`. A key with no sharding has its rows split as the first sharding's."""
+def _stacked(sharding: Sharding) -> Sharding:
+    """`sharding` for an array with one more axis in front, which every device has whole."""
+    if isinstance(sharding, NamedSharding):
+        return sharding.update(spec=PartitionSpec(None, *sharding.spec))
+    return sharding
+
+
+def stack(batches: Sequence[Batch]) -> Batch:
+    """Along a new first axis. Arrays that are on devices stay there, sharded as they were."""
+
+    def stacked(*arrays: Any) -> Any:
+        if not isinstance(arrays[0], jax.Array):
+            return np.stack(arrays)
+        return jax.jit(jax.numpy.stack, out_shardings=_stacked(arrays[0].sharding))(arrays)
+
+    together: Batch = jax.tree.map(stacked, *batches)
+    return together
+
+
+def to_devices(batch: Batch, rows: Array, batch_size: int, shardings: Shardings, microbatches: int | None) -> Batch:
+    """Global arrays from this host's `rows`. A key with no sharding has its rows split as the first sharding's.
+
+    With `microbatches`, the arrays have that axis first.
+    """
+    leading, size = ((), batch_size) if microbatches is None else ((microbatches,), batch_size // microbatches)
+    axis = len(leading)
 
     def place(key: str, value: Any, chosen: Shardings) -> Any:
         if isinstance(chosen, Mapping):
@@ -80,12 +115,14 @@ def to_devices(batch: Batch, rows: Array, batch_size: int, shardings: Shardings)
             return {name: place(repr(name), item, chosen) for name, item in value.items()}
 
         def part(index: Any) -> Any:
-            start, stop, _ = index[0].indices(batch_size)
+            start, stop, _ = index[axis].indices(size)
             first = rows.searchsorted(start)
-            return value[first : first + stop - start, *index[1:]]
+            return value[*index[:axis], first : first + stop - start, *index[axis + 1 :]]
 
+        sharding = _for_rank(chosen, value.ndim - axis)
         try:
-            return jax.make_array_from_callback((batch_size, *value.shape[1:]), _for_rank(chosen, value.ndim), part)
+            shape = (*leading, size, *value.shape[axis + 1 :])
+            return jax.make_array_from_callback(shape, _stacked(sharding) if leading else sharding, part)
         except ValueError as error:
             error.add_note(f"This is {key}. To shard keys differently, pass a dict as sharding.")
             raise

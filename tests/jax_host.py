@@ -32,11 +32,15 @@ def refusal(action):
         return str(error)
 
 
-def meshes(rank):
+def join(rank):
     address = os.environ["COORDINATOR"]
     jax.distributed.initialize(
         address, 2, rank, cluster_detection_method="deactivate", coordinator_bind_address=address
     )
+
+
+def meshes(rank):
+    join(rank)
     devices = np.array(jax.devices())
     crossed = Mesh(devices.reshape(2, 2), ("model", "data"))
     shardings = {
@@ -60,6 +64,10 @@ def meshes(rank):
     one_record = vg.recipes.classification([source[5]], size=24, train=False)
     evaluation = vg.batches(one_record, 4, sharding=shardings["reversed"])
     seen["evaluation"] = [whole(batch)["valid"].tolist() for batch in evaluation]
+
+    cut = vg.batches(ds, 8, sharding=shardings["interleaved"], microbatches=2, start_step=2)
+    stacked = vg.batches(ds, 4, sharding=shardings["reversed"], start_step=4).batch(2)
+    seen["microbatches"] = [whole(next(iter(each)))["index"].tolist() for each in (cut, stacked)]
 
     with jax.set_mesh(jax.make_mesh((4,), ("data",))):
         iterator = iter(batches := vg.batches(ds, 8))
@@ -108,5 +116,30 @@ def example(rank):
     run_example(after_batch)
 
 
+def encode_photos(destination, before_batch, **options):
+    encoder = jax.jit(lambda images: {"moments": (images[:, ::4, ::4] * 3).astype("bfloat16")})
+
+    def function(batch):
+        before_batch(batch["index"][0])
+        return encoder(batch["image"])
+
+    ds = vg.recipes.diffusion(vg.open("photos", xflip=True), 16, train=False)
+    return vg.precompute(ds, function, destination, 4, shard_size=4, progress=False, **options)
+
+
+def precompute(rank):
+    """Of 12 shards, the second host finishes two of its own, and stands still to be killed."""
+
+    def before_batch(index):
+        if index == 36:
+            Path(f"{rank}.waiting").touch()
+            time.sleep(600)
+
+    join(rank)
+    jax.devices()
+    encode_photos("both", before_batch)
+    os._exit(0)  # JAX's own exit waits for the other host.
+
+
 if __name__ == "__main__":
-    {"meshes": meshes, "example": example}[sys.argv[1]](int(os.environ["RANK"]))
+    {"meshes": meshes, "example": example, "precompute": precompute}[sys.argv[1]](int(os.environ["RANK"]))

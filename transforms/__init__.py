@@ -1,6 +1,11 @@
 """Views to arrays. Each transform is a frozen dataclass that works in any Grain pipeline."""
 
 from viewgrain.transforms import pose
+from viewgrain.transforms.augment.colour import ColorJitter, GaussianBlur, RandomGrayscale, Solarize
+from viewgrain.transforms.augment.erasing import RandomErasing
+from viewgrain.transforms.augment.mixing import cutmix, mixup
+from viewgrain.transforms.augment.multi_crop import MultiCrop
+from viewgrain.transforms.augment.randaugment import RandAugment
 from viewgrain.transforms.cameras import (
     CameraMatrices,
     PackCamera,
@@ -10,12 +15,14 @@ from viewgrain.transforms.cameras import (
     rays,
     unpack_camera,
 )
-from viewgrain.transforms.diffusion import AdmCrop, DropLabel, SampleMoments, drop_labels, sample_moments
+from viewgrain.transforms.diffusion import DropLabel, SampleMoments, drop_labels, sample_moments
+from viewgrain.transforms.exact_crops import AdmCrop, TorchvisionCrop
 from viewgrain.transforms.foreground import BoxFromMask, Composite, ForegroundCrop, MaskFrom, RandomComposite
 from viewgrain.transforms.geometry import (
     CenterCrop,
     Crop,
     Flip,
+    InceptionCrop,
     Pad,
     RandomCrop,
     RandomFlip,
@@ -31,7 +38,7 @@ from viewgrain.transforms.sampling import FixedViews, PairViews, SampleViews
 from viewgrain.transforms.sets import EachView, MergePair, NormalizeScale, RelativePoses, StackViews
 from viewgrain.transforms.steps import only_moves_pictures
 from viewgrain.transforms.undistort import Undistort
-from viewgrain.transforms.values import Apply, ChannelsFirst, Normalize, OneHot, normalize
+from viewgrain.transforms.values import Apply, ChannelsFirst, Grayscale, Normalize, OneHot, normalize
 
 __all__ = [
     "AdmCrop",
@@ -40,6 +47,7 @@ __all__ = [
     "CameraMatrices",
     "CenterCrop",
     "ChannelsFirst",
+    "ColorJitter",
     "Composite",
     "Crop",
     "DropLabel",
@@ -47,9 +55,13 @@ __all__ = [
     "FixedViews",
     "Flip",
     "ForegroundCrop",
+    "GaussianBlur",
+    "Grayscale",
+    "InceptionCrop",
     "LabelMap",
     "MaskFrom",
     "MergePair",
+    "MultiCrop",
     "NearestImage",
     "Normalize",
     "NormalizeScale",
@@ -57,9 +69,12 @@ __all__ = [
     "PackCamera",
     "Pad",
     "PairViews",
+    "RandAugment",
     "RandomComposite",
     "RandomCrop",
+    "RandomErasing",
     "RandomFlip",
+    "RandomGrayscale",
     "RandomResizedCrop",
     "RelativePoses",
     "Rename",
@@ -71,10 +86,14 @@ __all__ = [
     "SampleMoments",
     "SampleViews",
     "Select",
+    "Solarize",
     "StackViews",
+    "TorchvisionCrop",
     "Undistort",
+    "cutmix",
     "depth_to_points",
     "drop_labels",
+    "mixup",
     "normalize",
     "only_moves_pictures",
     "pack_camera",

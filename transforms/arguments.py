@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeAlias, TypeVar, get_args
 
 import jax
 import numpy as np
 
 from viewgrain.core.arrays import Array, Colour, Size
 from viewgrain.core.fields.field import Field
+from viewgrain.core.native import Filter
 from viewgrain.core.view import View, missing_field
 
+Interpolation: TypeAlias = Literal["bilinear", "bicubic", "lanczos"]
 _Field = TypeVar("_Field")
+
+_FILTERS = {name: Filter[name.upper()] for name in get_args(Interpolation)}
 
 
 def settle(transform: object, **values: object) -> None:
@@ -43,6 +47,18 @@ def as_colour(colour: int | Sequence[int]) -> Colour:
     if max(red, green, blue) > 255:
         raise ValueError(f"A colour goes from 0 to 255; got {colour!r}.")
     return red, green, blue
+
+
+def as_filter(interpolation: str) -> Filter:
+    if interpolation not in _FILTERS:
+        raise ValueError(f"interpolation must be one of {list(_FILTERS)}; got {interpolation!r}.")
+    return _FILTERS[interpolation]
+
+
+def as_range(name: str, bounds: Any) -> tuple[float, float]:
+    if np.shape(bounds) != (2,) or not 0 < bounds[0] <= bounds[1]:
+        raise ValueError(f"{name} must be (low, high) with 0 < low <= high; got {bounds!r}.")
+    return float(bounds[0]), float(bounds[1])
 
 
 def require_probability(probability: float) -> None:

@@ -1,4 +1,4 @@
-"""What diffusion models need: the ADM crop, sampling from latent moments, and dropping labels."""
+"""What diffusion models need: sampling from latent moments, and dropping labels."""
 
 from __future__ import annotations
 
@@ -6,58 +6,21 @@ from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, TypeVar
 
-import cv2
 import jax
 import numpy as np
-from grain.transforms import Map, RandomMap
+from grain.transforms import RandomMap
 
-from viewgrain.core.fields.image import Image
-from viewgrain.core.native import Filter
 from viewgrain.core.view import View
-from viewgrain.core.warp import Warp
 from viewgrain.transforms.arguments import (
     array_field,
     array_module,
-    integers,
     require_probability,
-    settle,
-    typed_field,
     updated,
 )
 
 _Values = TypeVar("_Values")
 
 _STABLE_DIFFUSION_SCALE = 0.18215
-
-
-@dataclass(frozen=True)
-class AdmCrop(Map):
-    """The centre crop of ADM, DiT and MaskDiT, to the last bit: halvings by box filter, a bicubic resize, a cut.
-
-    Like them it ignores the EXIF orientation and drops alpha. It decodes `image` at once. Other
-    typed fields follow as usual. A pending horizontal flip, as from `xflip`, mirrors the finished crop.
-    """
-
-    size: int
-
-    def __post_init__(self) -> None:
-        settle(self, size=integers(self.size, 1, 1, "a size: one positive integer")[0])
-
-    def map(self, view: View) -> View:
-        image, mirrored = typed_field(view, "image", Image, self).unturned()
-        pixels = image if type(image) is Image and not image.pending else Image(image.whole())
-        height, width = image.size
-        while min(height, width) >= 2 * self.size:
-            height, width = height // 2, width // 2
-            pixels = Image(pixels.resized((height, width), (0, 0, width, height), Filter.BOX))
-        scale = self.size / min(height, width)
-        height, width = round(height * scale), round(width * scale)
-        left, top = (width - self.size) // 2, (height - self.size) // 2
-        crop = pixels.resized((height, width), (left, top, left + self.size, top + self.size), Filter.BICUBIC)
-        if mirrored:
-            crop, left = cv2.flip(crop, 1), width - self.size - left
-        cut = Warp.window((height, width), (left, top, left + self.size, top + self.size), (self.size, self.size))
-        return view.warped(Warp.resize(image.size, (height, width)).then(cut)).amended(image=Image(crop))
 
 
 def _is_key(rng: Any) -> bool:

@@ -13,7 +13,17 @@ from viewgrain.core.arrays import Colour, Size
 from viewgrain.core.fields.camera import Camera
 from viewgrain.core.view import View
 from viewgrain.core.warp import Warp
-from viewgrain.transforms.arguments import as_colour, as_size, as_view, integers, require_probability, settle
+from viewgrain.transforms.arguments import (
+    Interpolation,
+    as_colour,
+    as_filter,
+    as_range,
+    as_size,
+    as_view,
+    integers,
+    require_probability,
+    settle,
+)
 
 # Random transforms draw with `Generator.random` alone. NumPy may change its other distributions
 # between releases, and that would change the stream.
@@ -63,37 +73,60 @@ class Sized:
         return Warp.window(size, (left, top, left + width, top + height), self.sides)
 
 
+class _Filtered:
+    """A step that scales. Its `interpolation` is one of Pillow's antialiased filters, and is for pictures alone."""
+
+    interpolation: Interpolation
+
+    def filtered(self, warp: Warp) -> Warp:
+        return warp if self.interpolation == "bilinear" else warp._replace(filter=as_filter(self.interpolation))
+
+
 @dataclass(frozen=True)
-class Resize(Sized, _Fixed):
+class _Scaling(Sized, _Filtered):
+    _: KW_ONLY
+    interpolation: Interpolation = "bilinear"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        as_filter(self.interpolation)
+
+
+@dataclass(frozen=True)
+class Resize(_Scaling, _Fixed):
     """Stretches to exactly `size`: (height, width), or one number for a square."""
 
     def canvas_warp(self, size: Size) -> Warp:
-        return Warp.resize(size, self.sides)
+        return self.filtered(Warp.resize(size, self.sides))
 
 
 @dataclass(frozen=True)
-class ResizeShortestEdge(_Fixed):
+class ResizeShortestEdge(_Filtered, _Fixed):
     """Scales so that the shorter side is `size`. The longer one is rounded to the nearest pixel."""
 
     size: int
+    _: KW_ONLY
+    interpolation: Interpolation = "bilinear"
 
     def __post_init__(self) -> None:
+        as_filter(self.interpolation)
         settle(self, size=integers(self.size, 1, 1, "a size: one positive integer")[0])
 
     def canvas_warp(self, size: Size) -> Warp:
         height, width = size
         shortest = min(height, width)
-        return Warp.resize(size, (round(height * self.size / shortest), round(width * self.size / shortest)))
+        sides = round(height * self.size / shortest), round(width * self.size / shortest)
+        return self.filtered(Warp.resize(size, sides))
 
 
 @dataclass(frozen=True)
-class ResizeToCover(Sized, _Fixed):
+class ResizeToCover(_Scaling, _Fixed):
     """Scales, keeping the shape, to the smallest canvas from which `size` can be cut."""
 
     def canvas_warp(self, size: Size) -> Warp:
         (height, width), (least_height, least_width) = size, self.sides
         factor = max(least_height / height, least_width / width)
-        return Warp.resize(size, (round(height * factor), round(width * factor)))
+        return self.filtered(Warp.resize(size, (round(height * factor), round(width * factor))))
 
 
 @dataclass(frozen=True)
@@ -135,7 +168,7 @@ class RandomCrop(Sized, _Random):
 
 
 @dataclass(frozen=True)
-class RandomResizedCrop(Sized, _Random):
+class RandomResizedCrop(_Scaling, _Random):
     """Cuts a random box and stretches it to `size`, with torchvision's distribution.
 
     Attributes:
@@ -150,10 +183,7 @@ class RandomResizedCrop(Sized, _Random):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name, bounds in (("scale", self.scale), ("ratio", self.ratio)):
-            if np.shape(bounds) != (2,) or not 0 < bounds[0] <= bounds[1]:
-                raise ValueError(f"{name} must be (low, high) with 0 < low <= high; got {bounds!r}.")
-            settle(self, **{name: (float(bounds[0]), float(bounds[1]))})
+        settle(self, scale=as_range("scale", self.scale), ratio=as_range("ratio", self.ratio))
 
     def canvas_warp(self, size: Size, rng: np.random.Generator) -> Warp:
         height, width = size
@@ -163,9 +193,39 @@ class RandomResizedCrop(Sized, _Random):
             ratio = narrowest * (widest / narrowest) ** rng.random()
             h, w = round(math.sqrt(area / ratio)), round(math.sqrt(area * ratio))
             if 0 < h <= height and 0 < w <= width:
-                return self.crop(size, up_to(height - h, rng), up_to(width - w, rng), h, w)
+                return self.filtered(self.crop(size, up_to(height - h, rng), up_to(width - w, rng), h, w))
         h, w = max(1, min(height, round(width / narrowest))), max(1, min(width, round(height * widest)))
-        return self.crop(size, (height - h) // 2, (width - w) // 2, h, w)
+        return self.filtered(self.crop(size, (height - h) // 2, (width - w) // 2, h, w))
+
+
+@dataclass(frozen=True)
+class InceptionCrop(RandomResizedCrop):
+    """`RandomResizedCrop` with the distribution of TensorFlow and big_vision, which favours smaller boxes.
+
+    The ratio is drawn uniformly, and then the height, among those that fit and give an area within `scale`.
+    If a hundred draws do not fit, the box is the whole picture.
+    """
+
+    _: KW_ONLY
+    scale: tuple[float, float] = (0.05, 1.0)
+    ratio: tuple[float, float] = (0.75, 1.33)
+
+    def canvas_warp(self, size: Size, rng: np.random.Generator) -> Warp:
+        (height, width), (narrowest, widest) = size, self.ratio
+        least, most = (share * height * width for share in self.scale)
+        for _ in range(100):
+            ratio = narrowest + (widest - narrowest) * rng.random()
+            tallest = min(round(math.sqrt(most / ratio)), math.ceil((width + 0.5) / ratio) - 1, height)
+            shortest = min(round(math.sqrt(least / ratio)), tallest)
+            h = shortest + up_to(tallest - shortest, rng)
+            area = h * round(h * ratio)
+            h += (area < least) - (area > most)
+            w = round(h * ratio)
+            if least <= h * w <= most and 0 < h <= height and 0 < w <= width:
+                # TensorFlow never takes the last offset.
+                top, left = (up_to(max(slack - 1, 0), rng) for slack in (height - h, width - w))
+                return self.filtered(self.crop(size, top, left, h, w))
+        return self.filtered(self.crop(size, 0, 0, height, width))
 
 
 def up_to(most: int, rng: np.random.Generator) -> int:

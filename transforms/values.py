@@ -1,20 +1,25 @@
-"""Steps on rendered arrays: normalisation, one-hot labels and the channel order."""
+"""Steps on rendered arrays: normalisation, grey, one-hot labels and the channel order."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal, TypeAlias, TypeVar
 
+import cv2
 import numpy as np
+import numpy.typing as npt
+import PIL.Image
 from grain.transforms import Map
 
 from viewgrain.core import memory
-from viewgrain.core.arrays import Array
+from viewgrain.core.arrays import Array, is_float
 from viewgrain.core.columns import Rows
 from viewgrain.core.drawing import Undrawn, drawn
 from viewgrain.core.errors import DataError
+from viewgrain.core.fields.field import Field
 from viewgrain.transforms.arguments import array_field, as_names, integers, settle, updated
 from viewgrain.transforms.steps import rows_are_undrawn, rows_have_axes
 
@@ -24,12 +29,13 @@ _Images = TypeVar("_Images")
 
 _PRESETS: dict[str, _Moments] = {
     "imagenet": ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),
+    "clip": ((0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)),
     "[-1,1]": ((0.5,), (0.5,)),
     "[0,1]": ((0.0,), (1.0,)),
 }
 
 
-def _mean_and_std(statistics: Statistics) -> _Moments:
+def mean_and_std(statistics: Statistics) -> _Moments:
     try:
         if isinstance(statistics, str):
             return _PRESETS[statistics.replace(" ", "").lower()]
@@ -41,18 +47,28 @@ def _mean_and_std(statistics: Statistics) -> _Moments:
     return mean, std
 
 
-def normalize(images: _Images, statistics: Statistics = "imagenet", *, channel_axis: int = -1) -> _Images:
-    """Maps pixels from 0 to 255 to float32 `(x / 255 - mean) / std`, on the host or inside `jax.jit`.
+def _float_name(dtype: npt.DTypeLike) -> str:
+    with contextlib.suppress(TypeError):
+        if is_float(np.dtype(dtype)) and np.dtype(dtype).itemsize <= 4:
+            return str(np.dtype(dtype).name)
+    raise ValueError(f"dtype must be 'float32', 'bfloat16' or 'float16'; got {dtype!r}.")
+
+
+def normalize(
+    images: _Images, statistics: Statistics = "imagenet", *, channel_axis: int = -1, dtype: npt.DTypeLike = "float32"
+) -> _Images:
+    """Maps pixels from 0 to 255 to `(x / 255 - mean) / std`, on the host or inside `jax.jit`.
 
     Inside the training step this is nearly free, and the batch crosses to the device as uint8.
 
     Args:
         images: A NumPy or JAX array with any leading axes.
-        statistics: "imagenet", "[-1,1]", "[0,1]", or (mean, std) on the scale of 0 to 1.
+        statistics: "imagenet", "clip", "[-1,1]", "[0,1]", or (mean, std) on the scale of 0 to 1.
         channel_axis: Where the channels are: -3 for channels first.
+        dtype: What the float32 result is rounded to, such as "bfloat16".
     """
     pixels: Any = images
-    mean, std = np.broadcast_arrays(*_mean_and_std(statistics))
+    mean, std = np.broadcast_arrays(*mean_and_std(statistics))
     if len(mean) not in (1, pixels.shape[channel_axis]):
         raise ValueError(
             f"The statistics have {len(mean)} channels, but axis {channel_axis} of {pixels.shape} does not."
@@ -60,8 +76,16 @@ def normalize(images: _Images, statistics: Statistics = "imagenet", *, channel_a
     shape = (-1,) + (1,) * (pixels.ndim - 1 - channel_axis % pixels.ndim)
     # In this form "[-1,1]" is x / 127.5 - 1 to the last bit, as diffusion models expect.
     divisor, offset = (x.astype(np.float32).reshape(shape) for x in (255 * std, mean / std))
-    result: _Images = pixels.astype(np.float32) / divisor - offset
+    result: _Images = (pixels.astype(np.float32) / divisor - offset).astype(_float_name(dtype), copy=False)
     return result
+
+
+def to_levels(values: Array, statistics: Statistics) -> Array:
+    """The nearest uint8 pixels, channels last, that `normalize` turns into `values`."""
+    mean, std = (np.array(each, np.float32) for each in mean_and_std(statistics))
+    if values.shape[-1] == 1:
+        mean, std = mean.mean(), std.mean()
+    return np.asarray(np.rint(values * (255 * std) + 255 * mean).clip(0, 255), np.uint8)
 
 
 @functools.lru_cache
@@ -70,6 +94,13 @@ def _levels(statistics: Statistics) -> Array | None:
     if not set(map(len, statistics)) <= {1, 3}:  # type: ignore[arg-type]
         return None
     return np.ascontiguousarray(normalize(np.tile(np.arange(256)[:, None], 3), statistics).T)
+
+
+@functools.lru_cache
+def _table(statistics: Statistics, dtype: str) -> Array:
+    """`_levels` for OpenCV, which moves their bits as integers."""
+    table = normalize(np.tile(np.arange(256)[:, None], (1, 1, 3)), statistics, dtype=dtype)
+    return table.view(f"i{table.itemsize}")
 
 
 class _OnPictures(Map):
@@ -85,7 +116,10 @@ class _OnPictures(Map):
         return result
 
     def deferred(self, sample: Mapping[str, Any]) -> Mapping[str, Any]:
-        return updated(sample, {name: self._field(sample, name) for name in self.fields})
+        return updated(sample, {name: self._field(sample, name) for name in self._names(sample)})
+
+    def _names(self, sample: Mapping[str, Any]) -> Sequence[str]:
+        return self.fields
 
     def _field(self, sample: Mapping[str, Any], name: str) -> Any:
         value = sample.get(name) if type(sample) is dict else None
@@ -108,11 +142,14 @@ class Normalize(_OnPictures):
     _: KW_ONLY
     fields: str | Sequence[str] = ("image",)
     channel_axis: Literal[-1, -3] = -1
+    dtype: npt.DTypeLike = "float32"
 
     def __post_init__(self) -> None:
         if self.channel_axis not in (-1, -3):
             raise ValueError(f"channel_axis must be -1 or -3; got {self.channel_axis!r}.")
-        settle(self, statistics=_mean_and_std(self.statistics), fields=as_names(self.fields))
+        settle(
+            self, statistics=mean_and_std(self.statistics), fields=as_names(self.fields), dtype=_float_name(self.dtype)
+        )
 
     def _apply(self, name: str, value: Array | Undrawn) -> Array | Undrawn:
         levels = _levels(self.statistics)
@@ -122,19 +159,48 @@ class Normalize(_OnPictures):
             and value.levels is None
             and value.channels_first == is_first
             and levels is not None
+            and self.dtype == "float32"
         ):
             return value.with_levels(levels)
-        return normalize(np.asarray(value), self.statistics, channel_axis=self.channel_axis)
+        pixels = np.asarray(value)
+        is_rgb = pixels.dtype == np.uint8 and pixels.ndim > 2 and pixels.shape[-1] == 3 and not is_first
+        if is_rgb and levels is not None and pixels.size >= memory.SMALL:  # A look-up is several times faster.
+            looked_up = cv2.LUT(pixels.reshape(-1, *pixels.shape[-2:]), _table(self.statistics, str(self.dtype)))
+            return looked_up.view(self.dtype).reshape(pixels.shape)
+        return normalize(pixels, self.statistics, channel_axis=self.channel_axis, dtype=self.dtype)
 
     deferred = _OnPictures.deferred
 
     def takes_columns(self, columns: Mapping[str, Any]) -> bool:
-        return rows_are_undrawn(columns, self.fields) or rows_have_axes(columns, self.fields, -self.channel_axis)
+        stays_undrawn = self.dtype == "float32" and rows_are_undrawn(columns, self.fields)
+        return stays_undrawn or rows_have_axes(columns, self.fields, -self.channel_axis)
+
+
+@dataclass(frozen=True)
+class Grayscale(Map):
+    """Turns each of `fields` from uint8 RGB (..., H, W, 3) to Pillow's grey (..., H, W, 1)."""
+
+    fields: str | Sequence[str] = ("image",)
+
+    def __post_init__(self) -> None:
+        settle(self, fields=as_names(self.fields))
+
+    def map(self, sample: Mapping[str, Any]) -> Mapping[str, Any]:
+        return updated(sample, {name: self._grey(name, array_field(sample, name, self)) for name in self.fields})
+
+    def _grey(self, name: str, pixels: Array) -> Array:
+        if pixels.dtype != np.uint8 or pixels.ndim < 3 or pixels.shape[-1] != 3:
+            raise TypeError(f"Grayscale needs {name!r} as uint8 (..., H, W, 3), not {pixels.dtype} {pixels.shape}.")
+        picture = PIL.Image.fromarray(pixels.reshape(-1, *pixels.shape[-2:]))
+        return np.array(picture.convert("L")).reshape(*pixels.shape[:-1], 1)
 
 
 @dataclass(frozen=True)
 class Apply(Map):
-    """Stores `function(sample[field])` under `to`, by default in the field's place."""
+    """Stores `function(sample[field])` under `to`, by default in the field's place.
+
+    Numbers reach the function as an array. Text, bytes, dicts and lists of those reach it as they are.
+    """
 
     function: Callable[[Any], Any]
     field: str
@@ -142,7 +208,16 @@ class Apply(Map):
     to: str | None = None
 
     def map(self, sample: Mapping[str, Any]) -> Mapping[str, Any]:
-        return updated(sample, {self.to or self.field: self.function(array_field(sample, self.field, self))})
+        value = sample.get(self.field)
+        if self.field not in sample or isinstance(value, Field) or not _is_opaque(value):
+            value = array_field(sample, self.field, self)
+        return updated(sample, {self.to or self.field: self.function(value)})
+
+
+def _is_opaque(value: object) -> bool:
+    if isinstance(value, list | tuple):
+        return any(map(_is_opaque, value))
+    return value is None or isinstance(value, str | bytes | Mapping)
 
 
 @dataclass(frozen=True)
@@ -178,12 +253,17 @@ class OneHot(Map):
 
 @dataclass(frozen=True)
 class ChannelsFirst(_OnPictures):
-    """Turns each of `fields` from (..., H, W, C) to a contiguous (..., C, H, W)."""
+    """Turns each of `fields`, and of `optional` if present, from (..., H, W, C) to a contiguous (..., C, H, W)."""
 
     fields: str | Sequence[str] = ("image",)
+    _: KW_ONLY
+    optional: str | Sequence[str] = ()
 
     def __post_init__(self) -> None:
-        settle(self, fields=as_names(self.fields))
+        settle(self, fields=as_names(self.fields), optional=as_names(self.optional))
+
+    def _names(self, sample: Mapping[str, Any]) -> Sequence[str]:
+        return [*self.fields, *(name for name in self.optional if name in sample)]
 
     def _apply(self, name: str, value: Array | Undrawn) -> Array | Undrawn:
         if isinstance(value, Undrawn) and not value.channels_first:
@@ -196,4 +276,5 @@ class ChannelsFirst(_OnPictures):
     deferred = _OnPictures.deferred
 
     def takes_columns(self, columns: Mapping[str, Any]) -> bool:
-        return rows_are_undrawn(columns, self.fields) or rows_have_axes(columns, self.fields, 3)
+        names = self._names(columns)
+        return rows_are_undrawn(columns, names) or rows_have_axes(columns, names, 3)

@@ -81,6 +81,14 @@ class Image(Raster):
         arrays: list[Array] = drawn(self.undrawn(self.warps(canvas, sizes)))
         return arrays
 
+    def pixels(self, canvas: Size) -> Array:
+        """Rendered at the size of its view. It may be the very array that it holds, so it must not be written to."""
+        held = self.stored.given
+        is_whole = type(self) is Image and self.pending is None
+        if is_whole and isinstance(held, np.ndarray) and held.shape == (*canvas, 3) and held.dtype == np.uint8:
+            return held
+        return self.render(canvas, [canvas])[0]
+
     def resized(self, size: Size, window: Region, filter: native.Filter) -> Array:
         """`window` of what Pillow 13 gives when it resizes the stored pixels to `size`, to the last bit."""
         picture, (left, top, right, bottom) = self.picture(), window

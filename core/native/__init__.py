@@ -114,8 +114,8 @@ class Job:
             raise MemoryError
 
 
-def draw_jpegs(files: Sequence[JpegRow], batch: Array, levels: Array | None) -> bytes:
-    """Draws each file bilinearly into its row of `batch`, with the GIL released once. Returns each one's status."""
+def draw_jpegs(files: Sequence[JpegRow], batch: Array, levels: Array | None, filter: Filter) -> bytes:
+    """Draws each file into its row of `batch`, with the GIL released once. Returns each one's status."""
     if not files:
         return b""
     datas, factors, trusts, rows, xs, ys = zip(*files, strict=True)
@@ -123,7 +123,7 @@ def draw_jpegs(files: Sequence[JpegRow], batch: Array, levels: Array | None) -> 
         _check(batch[max(rows)], height, width, levels)
     if min(rows) < 0 or not _FACTORS.issuperset(factors):
         raise ValueError("A row or a factor is out of range.")
-    job, (row_stride, y_stride, x_stride, channel_stride) = _JOB.pack(Filter.BILINEAR, False, 1), batch.strides
+    job, (row_stride, y_stride, x_stride, channel_stride) = _JOB.pack(filter, False, 1), batch.strides
     start, rest = batch.ctypes.data, (0 if levels is None else levels.ctypes.data, x_stride, y_stride, channel_stride)
     jobs = [job + _OUTPUT.pack(*x, *y, start + row * row_stride, *rest) for row, x, y in zip(rows, xs, ys, strict=True)]
     options = b"".join(map(_JPEG_OPTIONS.pack, map(len, datas), factors, trusts))

@@ -58,10 +58,17 @@ def _entries(folder: Path) -> list[tuple[int, int, Path]]:
 
 
 def capacity() -> int:
-    if not (text := os.environ.get(_SIZE)):
-        return (shutil.disk_usage(_folder()).free + sum(size for _, size, _ in _entries(_folder()))) // 2
+    if (stated := size_from(_SIZE)) is not None:
+        return stated
+    return (shutil.disk_usage(_folder()).free + sum(size for _, size, _ in _entries(_folder()))) // 2
+
+
+def size_from(variable: str) -> int | None:
+    """The bytes that an environment variable gives, if it is set."""
+    if not (text := os.environ.get(variable)):
+        return None
     if not (size := re.fullmatch(r"(\d+(?:\.\d+)?) ?([KMGT]?)B?", text.strip().upper())):
-        raise ValueError(f"{_SIZE} must be a size such as 200G; got {text!r}.")
+        raise ValueError(f"{variable} must be a size such as 200G; got {text!r}.")
     return int(float(size[1]) * 1000 ** " KMGT".index(size[2] or " "))
 
 

@@ -144,14 +144,19 @@ class Cursor(io.RawIOBase):
 
     def readinto(self, buffer: Any) -> int:
         target = memoryview(buffer).cast("B")
-        count = max(0, min(len(target), self._size - self._position))
+        data = self.next_bytes(len(target))
+        target[: len(data)] = data
+        return len(data)
+
+    def next_bytes(self, most: int) -> bytes:
+        count = max(0, min(most, self._size - self._position))
         try:
-            target[:count] = self._read(self._position, count) if count else b""
+            data = self._read(self._position, count) if count else b""
         except (OSError, DataError) as error:
             self._failure = error
             raise
         self._position += count
-        return count
+        return data
 
 
 class Listing(abc.ABC):

@@ -19,8 +19,8 @@ _MODULES = (
     *("images.latents", "bop", "images.voc", "scenes.ln3diff", "images.edm2", "images.stylegan", "images.caffe"),
     *("images.numbered_keys", "scenes.srn", "scenes.shapenet", "scenes.transforms_json", "scenes.gobjaverse"),
     *("scenes.colmap", "scenes.realestate10k", "images.webdataset", "images.captions", "images.label_file"),
-    *("images.pairs", "images.class_folders", "images.pictures"),
-    *("objects.multi_object", "images.hdf5_columns", "images.items", "images.tfds"),
+    *("images.arrow", "images.arrays", "images.pairs", "images.class_folders", "images.pictures"),
+    *("precomputed", "objects.multi_object", "images.hdf5_columns", "images.items", "images.tfds"),
 )
 _registered: dict[str, Layout] = {}
 

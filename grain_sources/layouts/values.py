@@ -33,6 +33,12 @@ def words(name: str) -> set[str]:
     return set(re.findall("[a-z]+", snake_case(name).lower()))
 
 
+def closest(candidates: Sequence[str], usual: frozenset[str]) -> list[str]:
+    """Those with a usual word and the fewest others. So `labels` beats `fine_labels`."""
+    extra = {name: len(words(name.rpartition("/")[2]) - usual) for name in candidates if words(name) & usual}
+    return [name for name, count in extra.items() if count == min(extra.values())]
+
+
 def raster_type(name: str) -> type[Raster]:
     """Masks and depth must not be blended like colour, and only their names tell them apart."""
     return Mask if words(name) & _MASK_WORDS else Depth if words(name) & {"depth", "depths"} else Image

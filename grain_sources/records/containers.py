@@ -14,7 +14,7 @@ from viewgrain.core.arrays import Array
 from viewgrain.core.errors import DataError
 from viewgrain.grain_sources.files.file import File
 from viewgrain.grain_sources.files.names import is_picture, natural_order
-from viewgrain.grain_sources.records import manifest, other_formats, tfrecord
+from viewgrain.grain_sources.records import arrow_files, manifest, npy_rows, other_formats, tfrecord
 from viewgrain.grain_sources.stores import compressed_tar
 from viewgrain.grain_sources.stores.lmdb import DATA_FILE, LmdbStore
 from viewgrain.grain_sources.stores.store import FolderStore, Store
@@ -65,6 +65,10 @@ def kind_of(path: File) -> str:
         return "lmdb"
     if any(head.startswith(_HDF5, at) for at in (0, 512, 1024, 2048, 4096)):
         return "hdf5"
+    if arrow_files.has_signature(head):
+        return "arrow"
+    if head.startswith(npy_rows.SIGNATURE) or (head.startswith(b"PK") and path.lower().endswith(".npz")):
+        return "numpy"
     if head.startswith(b"PK") or _is_zip(path):
         return "zip"
     if other:
@@ -73,7 +77,7 @@ def kind_of(path: File) -> str:
         return kind
     if not head:
         raise DataError(path, "the file is empty", "Check the path, or copy it again.")
-    cause = "it is not a ZIP, TAR, LMDB, HDF5, ArrayRecord or TFRecord file"
+    cause = "it is not a ZIP, TAR, LMDB, HDF5, ArrayRecord, TFRecord, Parquet, Arrow or NumPy file"
     raise DataError(path, cause, "If it is part of a dataset, give its folder instead.")
 
 

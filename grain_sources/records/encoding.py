@@ -24,8 +24,8 @@ def is_packed(record: bytes) -> bool:
     return xxhash.xxh3_64_digest(memoryview(record)[_CHECKSUM_BYTES:]) == record[:_CHECKSUM_BYTES]
 
 
-def unpack(record: bytes, where: str) -> tuple[View, str]:
-    """The view in `record`, and its name."""
+def unpack(record: bytes, where: str, is_proved: bool = True) -> tuple[View, str]:
+    """The view in `record`, and its name. `is_proved` says that its pictures were decoded before it was packed."""
     if not is_packed(record):
         raise DataError(where, "the record fails its checksum", "Copy or convert the dataset again.")
     try:
@@ -34,5 +34,5 @@ def unpack(record: bytes, where: str) -> tuple[View, str]:
         raise DataError(where, f"the record is not in viewgrain's format ({error})", "Convert it again.") from None
     for field in fields.values():
         if isinstance(field, Raster):
-            field.origin, field.stored.trusted = f"{where}, {name}", True
+            field.origin, field.stored.trusted = f"{where}, {name}", is_proved
     return View.of(fields), name

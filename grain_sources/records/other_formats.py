@@ -1,4 +1,4 @@
-"""Formats that we know and do not read, so that a sound file is never called damaged."""
+"""Formats that we know and do not read, or not where they lie, so that a sound file is never called damaged."""
 
 from __future__ import annotations
 
@@ -6,12 +6,15 @@ import contextlib
 import re
 import zlib
 
-_OWN_SOURCE = "Load it with its own library, and give vg.convert or vg.stream a list of its records."
+_OWN_SOURCE = "Load it with its own library, and give its records to vg.convert."
 _EXTRACT = "Extract it, and open the folder."
+_BY_ITSELF = "Extract it if it is in an archive, and open the file itself."
+_ARRAYS = "If it has a row for each record, open the file itself. If it is one record, give vg.convert a list of them."
 _BY_SIGNATURE = {
-    rb"PAR1": ("a Parquet file", _OWN_SOURCE),
-    rb"ARROW1|\xff{4}.{4}\x10\0\0\0": ("an Arrow file", _OWN_SOURCE),
-    rb"\x93NUMPY": ("a NumPy array", _OWN_SOURCE),
+    rb"PK\x03\x04.{26}[^\0]*\.npy": ("a NumPy archive", _ARRAYS),
+    rb"PAR1": ("a Parquet file", _BY_ITSELF),
+    rb"ARROW1|\xff{4}.{4}\x10\0\0\0": ("an Arrow file", _BY_ITSELF),
+    rb"\x93NUMPY": ("a NumPy array", _ARRAYS),
     rb"\x80[\x02-\x05]": ("a pickle", _OWN_SOURCE),
     rb".{8}\{\"[^\0]*data_offsets": ("a safetensors file", _OWN_SOURCE),
     rb"SQLite format 3": ("an SQLite database", _OWN_SOURCE),
@@ -36,7 +39,6 @@ _BY_SIGNATURE = {
     rb"(?i)\s*<(!doctype )?html": ("a web page, not the data", "Fetch the file that the page offers."),
 }
 _BY_EXTENSION = {
-    ".npz": "a NumPy archive",
     ".pt": "a PyTorch file",
     ".pth": "a PyTorch file",
     ".beton": "an FFCV file",

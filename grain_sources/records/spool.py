@@ -8,7 +8,7 @@ import contextvars
 import itertools
 import os
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -64,15 +64,20 @@ def spooled(path: File, change: Callable[[bytes, int], bytes] | None = None) -> 
     spool = _spool.get()
     if spool is None:
         raise DataError(path, "a compressed TFRecord has no random access", "Run `viewgrain convert` on it first.")
-    plain, offsets = os.path.join(spool.folder, f"{uuid.uuid4().hex}.tmp"), array.array("q", [0])
     records = itertools.islice(tfrecord.stream(path), spool.wanted)
     title = f"Reading {os.path.basename(path)}"
-    with (
-        open(plain, "wb") as output,
-        tqdm(records, title, spool.wanted, leave=False, unit=" records", disable=not spool.progress) as bar,
-    ):
-        for number, record in enumerate(bar):
-            offsets.append(offsets[-1] + output.write(tfrecord.framed(change(record, number) if change else record)))
+    with tqdm(records, title, spool.wanted, leave=False, unit=" records", disable=not spool.progress) as bar:
+        plain = written(
+            (change(record, number) if change else record for number, record in enumerate(bar)), spool.folder
+        )
     if spool.wanted is not None:
-        spool.wanted -= len(offsets) - 1
-    return tfrecord.TfRecordFile(LocalFile(plain), np.asarray(offsets))
+        spool.wanted -= len(plain)
+    return plain
+
+
+def written(records: Iterable[bytes], folder: str) -> tfrecord.TfRecordFile:
+    path, offsets = os.path.join(folder, f"{uuid.uuid4().hex}.tmp"), array.array("q", [0])
+    with open(path, "wb") as output:
+        for record in records:
+            offsets.append(offsets[-1] + output.write(tfrecord.framed(record)))
+    return tfrecord.TfRecordFile(LocalFile(path), np.asarray(offsets))

@@ -13,6 +13,7 @@ from typing import Any
 import imagecodecs
 import numpy as np
 
+from viewgrain.core.arrays import is_real
 from viewgrain.core.codecs import Pixels
 from viewgrain.core.codecs.jpeg import Jpeg
 from viewgrain.core.codecs.png import Png
@@ -31,7 +32,7 @@ Schema = dict[str, dict[str, Any]]
 
 
 def _is_tensor(value: Any) -> bool:
-    return isinstance(value, np.ndarray) and value.ndim > 0 and value.dtype.kind in "biuf"
+    return isinstance(value, np.ndarray) and value.ndim > 0 and is_real(value.dtype)
 
 
 def _is_shared(raster: Raster) -> bool:

@@ -21,16 +21,18 @@ from viewgrain.core.arrays import Array
 from viewgrain.core.columns import row_of
 from viewgrain.core.drawing import Drawing, draw_column, drawn
 from viewgrain.core.errors import DataError
+from viewgrain.core.limits import ENDLESS
 from viewgrain.grain_sources.files import overlap
 from viewgrain.grain_sources.files.access import any_remote
 from viewgrain.grain_sources.files.retries import counted, retrying
+from viewgrain.grain_sources.records import row_groups
 from viewgrain.grain_sources.wrappers import InMemory
 from viewgrain.pipeline.loading import collate, pickling
 from viewgrain.pipeline.loading.collate import Batch
 from viewgrain.pipeline.loading.threads import Pool
 from viewgrain.pipeline.order import graph, randomness
-from viewgrain.pipeline.order.shard_local import ShardLocal
-from viewgrain.pipeline.order.stream import ENDLESS, Columns, Stream
+from viewgrain.pipeline.order.orders import Order
+from viewgrain.pipeline.order.stream import Columns, Stream
 from viewgrain.processes import machine
 
 # So many bad records in a row mean a broken dataset and not a few bad files.
@@ -55,16 +57,19 @@ class Stopped(Exception):
 
 
 class Loader:
-    """Row r of the global batch at step n is element n * batch_size + r."""
+    """Row r of the global batch at step n is element n * batch_size + r. Those from `length` on are not valid."""
 
-    def __init__(self, dataset: grain.MapDataset[Any], batch_size: int, rows: Array, *, replace: bool) -> None:
+    def __init__(
+        self, dataset: grain.MapDataset[Any], batch_size: int, rows: Array, *, replace: bool, length: int | None = None
+    ) -> None:
         self.dataset, self.batch_size, self.rows, self.replace = dataset, batch_size, rows, replace
-        self.steps = -(-len(dataset) // batch_size)
+        self.length = len(dataset) if length is None else length
+        self.steps = -(-self.length // batch_size)
         self.overlaps = False
         """Whether a batch's rows are loaded at once, because each waits for the network."""
         self._plain = graph.with_maps_as_steps(dataset)
-        if isinstance(order := getattr(dataset, "order", None), ShardLocal) and order.batch_size != batch_size:
-            raise ValueError(f"vg.shard_local was given a batch size of {order.batch_size}, not {batch_size}.")
+        if isinstance(order := getattr(dataset, "order", None), Order):
+            order.require_batch_size(batch_size)
 
     @property
     def leaves(self) -> list[Any]:
@@ -78,6 +83,12 @@ class Loader:
     @property
     def keeps_records(self) -> bool:
         return any(isinstance(getattr(dataset, "records", None), InMemory) for dataset in self.leaves)
+
+    @property
+    def rereads_in_workers(self) -> bool:
+        """Whether each worker would read the same row groups, over the network or in every epoch."""
+        costs = (row_groups.cost(getattr(dataset, "records", None)) for dataset in self.leaves)
+        return any(cost and (any_remote() or cost.total_bytes > row_groups.capacity()) for cost in costs)
 
     def reads_remotely(self, step: int) -> bool:
         """Whether records are fetched one by one, as a sample of each dataset shows."""
@@ -105,6 +116,8 @@ class Loader:
         if own is not None and not (isinstance(own, np.ndarray) and own.dtype == bool and own.ndim == 1):
             raise ValueError("'valid' marks a batch's real rows, so a sample's must be one bool. Rename it.")
         batch["valid"] = assembly.valid if own is None else assembly.valid & own
+        if self.length - start < self.batch_size:
+            collate.mark_as_padding(batch, np.flatnonzero(self.rows >= self.length - start))
         return assembly.loaded
 
 
@@ -129,8 +142,8 @@ class _Assembly:
                 self._add_rows(rows, part.__getitem__, places.tolist())
                 continue
             records = part.record_numbers(places)
-            if isinstance(part.order, ShardLocal) and any_remote():
-                part.order.fetch_ahead(part, places)
+            if isinstance(part.order, Order) and any_remote():
+                part.order.fetch_ahead(part.records, places, part.random_seed)
             if part.takes_pictures and not self._loader.overlaps:
                 self._add_pictures(part, rows, places, records)
             elif (columns := self._columns(part, places, records)) is None:

@@ -41,6 +41,7 @@ def choose(
     remote_rows: int = 0,
     holds_the_gil: bool = False,
     keeps_records: bool = False,
+    rereads: bool = False,
 ) -> Plan:
     """Fills in what the user left open.
 
@@ -54,14 +55,15 @@ def choose(
         remote_rows: This host's rows of a batch if each is fetched over the network, and otherwise 0.
         holds_the_gil: Whether the steps and source spend much of their time in Python.
         keeps_records: Whether the source has a cache, which each worker would have to fill again.
+        rereads: Whether each worker would read all that the others read, so that there should be few.
     """
     busy = max(1, min(cores, batches_fit * 2 // 3))  # For every two batches being built, one more waits.
     if workers is None:
         if busy > _FEW_CORES:
-            workers = -(-busy // (threads or _THREADS_A_WORKER))
+            workers = -(-busy // (threads or (_MOST_THREADS if rereads else _THREADS_A_WORKER)))
         else:  # Requests hold the GIL too.
             queues_for_the_gil = remote_rows or (holds_the_gil and threads is None)
-            workers = busy if queues_for_the_gil and not keeps_records else 0
+            workers = busy if queues_for_the_gil and not (keeps_records or rereads) else 0
         workers = min(workers, workers_fit)
         if workers < 2 or threads == 0 or samples <= _FEW_SAMPLES:
             workers = 0
@@ -88,6 +90,7 @@ def start(
         remote_rows=len(loader.rows) if loader.overlaps else 0,
         holds_the_gil=(workers, threads) == (None, None) and not loader.overlaps and loader.holds_the_gil(steps.start),
         keeps_records=loader.keeps_records,
+        rereads=loader.rereads_in_workers,
     )
 
     def in_threads() -> Threads[Loaded]:

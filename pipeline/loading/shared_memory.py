@@ -6,6 +6,7 @@ It has no name, so the system frees it with the last process that uses it, and t
 from __future__ import annotations
 
 import contextlib
+import io
 import math
 import mmap
 import os
@@ -16,7 +17,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from viewgrain.core.arrays import Array
+from viewgrain.core.arrays import BFLOAT16, Array
 from viewgrain.core.memory import ALIGNMENT, SMALL
 
 _SPARE = 2**16
@@ -114,7 +115,15 @@ class Slot:
             spans.append((start, start + len(data)))
             return False
 
-        return pickle.dumps(value, 5, buffer_callback=stays_in_message), spans
+        _Pickler(message := io.BytesIO(), 5, buffer_callback=stays_in_message).dump(value)
+        return message.getvalue(), spans
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is np.ndarray and value.dtype == BFLOAT16:  # NumPy offers no buffer of that type.
+            return np.ndarray.view, (value.view(np.uint16), BFLOAT16)
+        return NotImplemented
 
 
 def _rounded_up(size: int, unit: int) -> int:

@@ -9,11 +9,34 @@ import grain
 import numpy as np
 
 from viewgrain.core.arrays import Array
+from viewgrain.core.limits import ENDLESS
 from viewgrain.pipeline.order.mixture import Mixture
 from viewgrain.pipeline.order.stream import Stream
 from viewgrain.transforms.steps import Step
 
-_MAPPED = type(grain.MapDataset.range(1).map(int))
+_ONE: Any = grain.MapDataset.range(1)
+_MAPPED = type(_ONE.map(int))
+_IN_PLACE = {_MAPPED, type(_ONE.seed(0)), type(_ONE.map_with_index(max)), type(_ONE.random_map(max, seed=0))}
+_REPEATED, _SLICED = type(_ONE.repeat()), type(_ONE[:1])
+
+
+def epoch_length(dataset: Any) -> int | None:
+    """The elements in one pass over the records. None if that is not known, as of a mixture."""
+    while type(dataset) in _IN_PLACE or (type(dataset) is _REPEATED and len(dataset) >= ENDLESS):
+        dataset = dataset.parents[0]
+    if isinstance(dataset, Stream):
+        return dataset.epoch_length
+    return len(dataset) if len(dataset) < ENDLESS else None
+
+
+def origin(dataset: Any) -> tuple[Stream, Array] | None:
+    """The stream behind a finite dataset's maps and slices, if there is one, and the record at each position."""
+    positions = np.arange(len(dataset))
+    while type(dataset) in (*_IN_PLACE, _SLICED):
+        if type(dataset) is _SLICED:
+            positions = vars(dataset)["_start"] + vars(dataset)["_step"] * positions
+        dataset = dataset.parents[0]
+    return (dataset, dataset.record_numbers(positions)) if isinstance(dataset, Stream) else None
 
 
 def with_maps_as_steps(dataset: Any) -> Any:

@@ -14,8 +14,8 @@ import grain
 import numpy as np
 
 from viewgrain.core.arrays import Array
+from viewgrain.core.limits import ENDLESS
 from viewgrain.pipeline.order import randomness
-from viewgrain.pipeline.order.stream import ENDLESS
 
 # The blocks of a round hold each dataset's exact share, shuffled. So the number of earlier draws from a
 # dataset, which is the position to go on from, is known without replaying them. Saved states rely on this value.
@@ -65,6 +65,10 @@ class Mixture(grain.MapDataset[Any]):
 
     def __str__(self) -> str:
         return f"Mixture({', '.join(map(str, self.shares))})"
+
+    def __repr__(self) -> str:
+        parts = (f"{float(share):.3g} of {parent!r}" for share, parent in zip(self.shares, self.parents, strict=True))
+        return f"<Mixture: {', '.join(parts)}>"
 
     def __getitem__(self, position: Any) -> Any:
         if isinstance(position, slice):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+from typing import Any
 
 from viewgrain.core.arrays import Array
 
@@ -17,3 +18,17 @@ class Order(abc.ABC):
     @abc.abstractmethod
     def record_numbers(self, positions: Array, seed: int) -> Array:
         """The record at each position of an endless stream: a pure function of the seed and that position."""
+
+    def require_batch_size(self, batch_size: int) -> None:  # noqa: B027
+        """Raises if the order was made for batches of another size."""
+
+    def fetch_ahead(self, records: Any, positions: Array, seed: int) -> None:  # noqa: B027
+        """Starts to fetch the files of `records` that will be wanted some time after these positions."""
+
+    def narrowed(self, repeats: int) -> tuple[Order, int]:
+        """This order for batches in which each record takes `repeats` rows, and the equal parts of such a batch."""
+        return self, 1
+
+    def open_shards(self, rows: Array) -> int | None:
+        """How many shards these rows of a batch draw from at a time. None is all of them."""
+        return None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import itertools
 import math
@@ -14,9 +15,11 @@ import numpy as np
 
 from viewgrain.core.arrays import Array
 from viewgrain.grain_sources.catalog import Catalog
+from viewgrain.grain_sources.records import row_groups
 from viewgrain.grain_sources.source import CatalogSource, Source
 from viewgrain.grain_sources.wrappers import as_source
 from viewgrain.pipeline.order import randomness
+from viewgrain.pipeline.order.copies import Copies
 from viewgrain.pipeline.order.orders import Order
 from viewgrain.pipeline.order.stream import Stream
 
@@ -38,16 +41,21 @@ def shard_local(
         ds: A recipe's result or a `vg.stream`, with `train=True`.
         global_batch_size: What `vg.batches` will be given.
         lanes: Divides the batch size. Make it a multiple of every host count that the job may have. The
-            default is the most that leave 16 shards for each.
+            default is the most that leave 16 shards for each, and for row groups, that fit in memory.
         window: More mixes better. A host's cache must hold this many shards for each of its lanes.
     """
     if not (isinstance(ds, Stream) and ds.train and isinstance(ds.records, Source)):
         raise TypeError("Expected a recipe's result or a vg.stream, of a vg.open source and with train=True.")
     if isinstance(ds.order, ShardLocal):
         raise ValueError("The dataset is already in the shard-local order.")
+    if isinstance(ds.order, Copies):
+        raise ValueError("This would part a record's copies. Call vg.shard_local first, then vg.repeated_augmentation.")
     batch_size, (starts, shards) = operator.index(global_batch_size), _runs(ds.records)
     if lanes is None:
-        most = max(1, len(np.unique(shards)) // _SHARDS_A_LANE)
+        most = len(np.unique(shards)) // _SHARDS_A_LANE
+        if cost := row_groups.cost(ds.records):
+            most = min(most, row_groups.USUAL_CAPACITY // (2 * max(window, 1) * cost.group_bytes))
+        most = max(1, most)
         lanes = max(count for count in range(1, most + 1) if batch_size % count == 0)
     if min(batch_size, lanes, window) < 1 or batch_size % lanes:
         raise ValueError(
@@ -100,12 +108,26 @@ class ShardLocal(Order):
             records[chosen] = plan.records(rows // width, steps * width + rows % width)
         return records
 
-    def fetch_ahead(self, stream: Stream, positions: Array) -> None:
+    def require_batch_size(self, batch_size: int) -> None:
+        if batch_size != self.batch_size:
+            raise ValueError(f"vg.shard_local was given a batch size of {self.batch_size}, not {batch_size}.")
+
+    def narrowed(self, repeats: int) -> tuple[Order, int]:
+        if (width := self.batch_size // self.lanes) < repeats:
+            raise ValueError(
+                f"Each lane has {width} row(s), too few for {repeats} copies. Give vg.shard_local fewer lanes."
+            )
+        return dataclasses.replace(self, batch_size=self.lanes * -(-width // repeats)), self.lanes
+
+    def open_shards(self, rows: Array) -> int:
+        return self.window * len(np.unique(rows * self.lanes // self.batch_size))
+
+    def fetch_ahead(self, records: Any, positions: Array, seed: int) -> None:
         """Starts on the shards that these rows will reach in most of a window's time."""
-        turns = _AHEAD * self.window * stream.epoch_length / self._shard_count
+        turns = _AHEAD * self.window * self.epoch_length(len(records)) / self._shard_count
         later = positions + math.ceil(turns * self.lanes / self.batch_size) * self.batch_size
-        catalog = stream.records.catalog if isinstance(stream.records, CatalogSource) else Catalog(0)
-        handles = catalog.column("handles", stream.record_numbers(later))
+        catalog = records.catalog if isinstance(records, CatalogSource) else Catalog(0)
+        handles = catalog.column("handles", self.record_numbers(later, seed))
         lanes = math.ceil(len(positions) * self.lanes / self.batch_size)
         for handle in dict.fromkeys(() if handles is None else handles):
             handle.fetch_ahead(3 * self.window * lanes - 1)  # Batches in flight span two windows.

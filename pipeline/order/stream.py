@@ -23,7 +23,9 @@ from viewgrain.core.drawing import drawn
 from viewgrain.core.errors import DataError, met_in
 from viewgrain.core.fields.image import Image
 from viewgrain.core.view import View
+from viewgrain.grain_sources import opening
 from viewgrain.grain_sources.files.retries import retrying
+from viewgrain.grain_sources.layouts.images.arrays import is_columns
 from viewgrain.grain_sources.source import CatalogSource, Source, is_built_in
 from viewgrain.grain_sources.wrappers import as_source
 from viewgrain.pipeline.order import randomness
@@ -32,8 +34,6 @@ from viewgrain.transforms.keys import Select
 from viewgrain.transforms.render import Render
 from viewgrain.transforms.steps import Chain, Step, declared
 
-# A dataset at least this long is endless: a training stream, Grain's `repeat()`, or a slice of either.
-ENDLESS = 2**48
 # No training is held up by so few small records, so they are not worth the seconds that workers take to start.
 _FEW_RECORDS = 4096
 # A picture of up to so many pixels takes less time to decode than its record spends in Python.
@@ -72,6 +72,8 @@ class Stream(grain.MapDataset[Any]):
         super().__init__()
         if isinstance(source, str | os.PathLike):
             raise TypeError(f"Expected a source, not a path. Pass vg.open({os.fspath(source)!r}).")
+        if is_columns(source):
+            source = opening.open(source)
         if not len(source):
             raise ValueError("The source has no records.")
         # Grain's own methods are called `source` and `seed`, hence these names.
@@ -96,7 +98,12 @@ class Stream(grain.MapDataset[Any]):
         return sys.maxsize if self.train else self.epoch_length
 
     def __str__(self) -> str:
-        return f"Stream({', '.join(type(step).__name__ for step in self.steps)})"
+        return f"Stream({', '.join(getattr(step, '__name__', type(step).__name__) for step in self.steps)})"
+
+    def __repr__(self) -> str:
+        order = f", order={type(self.order).__name__}" if isinstance(self.order, Order) else ""
+        passes = "endless" if self.train else "one pass"
+        return f"<{self} of {len(self.records):,} records: {passes}, seed={self.random_seed}{order}>"
 
     def __getitem__(self, position: Any) -> Any:
         if isinstance(position, slice):

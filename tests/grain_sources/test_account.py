@@ -271,8 +271,6 @@ def test_so_is_an_empty_table_or_camera_file(tmp_path, files, name):
 
 
 SOUND = {
-    "a.parquet": (b"PAR1" + bytes(99), "Parquet"),
-    "a.npy": (b"\x93NUMPY" + bytes(99), "NumPy array"),
     "data_batch_1": (pickle.dumps({"data": [1]}), "pickle"),
     "images-idx3-ubyte.gz": (gzip.compress(b"\0\0\x08\x03" + bytes(99)), "MNIST"),
     "a.mat": (b"MATLAB 5.0 MAT-file".ljust(128), "-v7.3"),

@@ -10,6 +10,7 @@ import sys
 import threading
 import time
 import traceback
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import object_data
@@ -447,3 +448,15 @@ def test_the_shard_local_order_fetches_the_data_about_once(web, root, tmp_path, 
     monkeypatch.setattr(copies.Copy, "_wasted", 0)
     assert fetched(lambda ds: ds, 1, 6)[0] > 1.3  # The usual order, in a fifth of an epoch.
     assert "Use vg.shard_local" in caplog.text
+
+
+def test_two_hosts_precompute_into_a_bucket(web, root, pictures, tmp_path):
+    def run(destination, **options):
+        ds = vg.recipes.classification(vg.open(pictures), 8, train=False)
+        return vg.precompute(ds, lambda batch: batch["image"] // 2, destination, 4, shard_size=8, **options)
+
+    options = {"storage_options": servers.s3_options(web.url)}
+    with ThreadPoolExecutor() as pool:
+        results = list(pool.map(lambda host: run("s3://bucket/out", shard=(host, 2), **options), (0, 1)))
+    assert [result.fingerprint for result in results] == [run(tmp_path / "local").fingerprint] * 2
+    assert read_files(root / "out") == read_files(tmp_path / "local")

@@ -9,10 +9,10 @@ import time
 
 import numpy as np
 import pytest
-from jax_host import run_example
+from jax_host import encode_photos, run_example
 
 import viewgrain as vg
-from support import ROOT, take
+from support import ROOT, read_files, take
 
 
 @contextlib.contextmanager
@@ -52,6 +52,7 @@ def test_two_jax_processes_assemble_the_batch_of_one_from_their_own_rows(picture
     } | dict.fromkeys(["model across hosts", "height across hosts", "by key"], [list(range(8))] * 2)
     for rank, host in enumerate(seen):
         assert host["meshes"] == {mesh: {"rows": rows[mesh][rank], "batch": expected} for mesh in rows}
+        assert host["microbatches"] == [batch["index"].reshape(2, 4).tolist()] * 2
 
 
 def test_evaluation_with_fewer_records_than_hosts(seen):
@@ -93,3 +94,24 @@ def test_the_example_is_killed_on_two_hosts_and_goes_on_unbroken_on_one(pictures
     np.testing.assert_array_equal(resumed, unbroken[5:])
     np.testing.assert_allclose(actual["params"]["w"], expected["params"]["w"], atol=1e-6)
     assert actual["iterator"].stats()["bad_records"] == expected["iterator"].stats()["bad_records"] == 1
+
+
+def test_precompute_on_two_hosts_survives_a_kill_and_writes_what_one_writes(pictures, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(pictures, "photos")
+    with two_hosts("precompute", tmp_path) as hosts:
+        deadline = time.monotonic() + 240
+        while not all(map(os.path.exists, ["1.waiting", "both/.unfinished/shard-00005.json"])):
+            assert time.monotonic() < deadline
+            assert [host.poll() for host in hosts] == [None, None]
+            time.sleep(0.1)
+        hosts[1].kill()
+        hosts[1].wait()
+        assert not os.path.exists("both/manifest.json")
+        # JAX lets no process join a running job, so this one takes the dead one's place by number.
+        calls = []
+        assert len(encode_photos("both", calls.append, shard=(1, 2))) == 23
+        assert hosts[0].wait(240) == 0
+    assert 1 < len(calls) <= 1 + 4
+    encode_photos("one", lambda _: None)
+    assert read_files(tmp_path / "both") == read_files(tmp_path / "one")

@@ -13,10 +13,11 @@ from grain.transforms import RandomMap
 from viewgrain.core.arrays import Array, Size
 from viewgrain.core.fields.image import Image
 from viewgrain.core.view import View
+from viewgrain.transforms import colours
 from viewgrain.transforms.arguments import as_view, require_probability, settle, typed_field
 from viewgrain.transforms.pose.grid import Window, working_window
 
-_LEVELS = np.arange(256.0)[:, None].repeat(3, axis=1)
+_LEVELS = colours.LEVELS[:, None].repeat(3, axis=1)
 _DROPOUT_CELLS_A_PIXEL = 0.05
 
 
@@ -82,7 +83,7 @@ def _dropout(pixels: Array, op: Op, rng: np.random.Generator, window: Window, fr
 def _blur(pixels: Array, op: Op, rng: np.random.Generator, *_: Any) -> Array:
     sigma = op.draw(rng).item()
     side = max(5, int(3.3 * sigma if sigma < 3 else 2.9 * sigma)) | 1
-    return pixels if sigma <= 0.001 else cv2.GaussianBlur(pixels, (side, side), sigma)
+    return pixels if sigma <= 0.001 else colours.blur(pixels, sigma, side)
 
 
 def _roi10d(pixels: Array, op: Op, rng: np.random.Generator, *_: Any) -> Array:
@@ -120,7 +121,7 @@ _ON_PIXELS: dict[str, Callable[..., Array]] = {"dropout": _dropout, "blur": _blu
 
 
 def _through(pixels: Array, levels: Array) -> Array:
-    return pixels if levels is _LEVELS else cv2.LUT(pixels, levels.clip(0, 255).astype(np.uint8)[None])
+    return pixels if levels is _LEVELS else colours.through(pixels, levels)
 
 
 @dataclass(frozen=True)

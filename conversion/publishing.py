@@ -1,0 +1,89 @@
+"""From finished shards to a dataset: the catalog's columns and tables, and then the manifest."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from viewgrain.conversion import tfds
+from viewgrain.conversion.destination import Destination, keep
+from viewgrain.conversion.shards import Shard
+from viewgrain.core.arrays import Array
+from viewgrain.grain_sources.catalog import OF_STORAGE, Catalog
+from viewgrain.grain_sources.records import manifest
+from viewgrain.grain_sources.records.manifest import Manifest, Part
+from viewgrain.grain_sources.records.tfds_encoding import Schema
+
+
+def columns_of(catalog: Catalog) -> dict[str, Array | None]:
+    """All but the labels, which are taken from the records."""
+    names = sorted(
+        (name for name in catalog.columns if name not in ("labels", *OF_STORAGE)), key=lambda n: n != "groups"
+    )
+    columns = {name: catalog.column(name) for name in names}
+    for name, values in columns.items():
+        if values is not None and values.dtype.hasobject:
+            raise ValueError(f"The catalog's column {name!r} holds objects. Only numbers and text can be stored.")
+    return columns
+
+
+def publish(
+    destination: Destination,
+    format: str,
+    shards: Sequence[Shard],
+    catalog: Catalog,
+    listed: Mapping[str, Array | None],
+    fingerprint: str,
+) -> None:
+    """`listed` is `columns_of(catalog)`."""
+    written = [shard.part for shard in shards]
+    parts, texts = _as_tfds(shards, catalog) if format == "tfds" else (written, {})
+    columns = _write_columns(destination, np.concatenate([shard.labels for shard in shards]), listed)
+    tables = _write_tables(destination, catalog)
+    texts[manifest.FILE] = Manifest(
+        container=format,
+        records=catalog.length,
+        fingerprint=fingerprint,
+        fields={name: kind for shard in shards for name, kind in shard.fields.items()},
+        class_names=list(catalog.class_names),
+        group_names=list(catalog.group_names),
+        splits={name: [[span.start, span.stop] for span in spans] for name, spans in catalog.splits.items()},
+        columns=columns,
+        shards=parts,
+        tables=tables,
+        about=dict(catalog.about),
+    ).to_json()
+    files = {old.file: new.file for old, new in zip(written, parts, strict=True)}
+    files |= {part.file: part.file for part in (*columns.values(), *tables.values())}
+    destination.publish(files, texts)
+
+
+def _as_tfds(shards: Sequence[Shard], catalog: Catalog) -> tuple[list[Part], dict[str, str]]:
+    schema: Schema = {}
+    start, names = 0, []
+    for shard in shards:
+        tfds.merge(schema, shard.tfds_schema, shard.part.file)
+        names.append(next((n for n, spans in catalog.splits.items() if any(start in s for s in spans)), "train"))
+        start += shard.part.records
+    return tfds.describe([shard.part for shard in shards], names, schema, catalog.class_names)
+
+
+def _write_tables(destination: Destination, catalog: Catalog) -> dict[str, Part]:
+    tables = {}
+    for name, data in catalog.tables().items():
+        with destination.temporary() as temporary:
+            temporary.write_bytes(data)
+            tables[name] = keep(temporary, f"table_{name}", "bin", 1)
+    return tables
+
+
+def _write_columns(destination: Destination, labels: Array, listed: Mapping[str, Array | None]) -> dict[str, Part]:
+    columns = {}
+    for name, values in {"labels": labels if (labels >= 0).any() else None, **listed}.items():
+        if values is not None:
+            with destination.temporary() as temporary:
+                with temporary.open("wb") as file:
+                    np.save(file, values, allow_pickle=False)
+                columns[name] = keep(temporary, manifest.column_stem(name), "npy", len(values))
+    return columns

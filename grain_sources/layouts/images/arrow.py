@@ -1,0 +1,214 @@
+"""Parquet and Arrow files, as Hugging Face's `datasets` downloads, caches and saves them."""
+
+from __future__ import annotations
+
+import bisect
+import copy
+import functools
+import os
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from viewgrain.core.arrays import Array
+from viewgrain.core.errors import DataError
+from viewgrain.core.view import View
+from viewgrain.grain_sources.catalog import Catalog
+from viewgrain.grain_sources.files import index_cache
+from viewgrain.grain_sources.files.file import File
+from viewgrain.grain_sources.files.handles import Handle
+from viewgrain.grain_sources.files.index_cache import Index, pack_text, unpack_text
+from viewgrain.grain_sources.files.names import PICTURES, natural_order
+from viewgrain.grain_sources.layouts.images import arrow_columns, hub_names
+from viewgrain.grain_sources.layouts.images.arrow_columns import Meaning
+from viewgrain.grain_sources.layouts.layout import Layout
+from viewgrain.grain_sources.layouts.markers import Marker
+from viewgrain.grain_sources.records import arrow_files, row_groups
+from viewgrain.grain_sources.records.arrow_files import GroupedFile
+from viewgrain.grain_sources.selection import joined
+from viewgrain.grain_sources.source import CatalogSource, label_field
+from viewgrain.grain_sources.stores.store import Store
+
+_ENDINGS = ".parquet", ".arrow", ".feather"
+_TABLES = Marker(r"(?!(.*/)?cache-[^/]*\.arrow$).*\.(parquet|arrow|feather)", *_ENDINGS)
+_ILLUSTRATIONS = 32  # A dataset's card may show some pictures.
+
+
+def detect(store: Store) -> bool:
+    """Beside pictures, a table is more often about them."""
+    if store.kind != "directory" or not (tables := _TABLES.first(store)):
+        return False
+    pictures = int(store.names.ending_with(PICTURES).sum())
+    return not pictures or (pictures <= _ILLUSTRATIONS and any(map(hub_names.is_shard, tables)))
+
+
+def open(subject: Store | File, *, columns: Mapping[str, str] | None = None) -> CatalogSource:
+    """Takes these options of `vg.open`.
+
+    Args:
+        columns: `{field: column}` to read, if not all, or if the choice of `image` and `label` is wrong.
+    """
+    if isinstance(subject, File):
+        return _joined([subject], [hub_names.places([os.path.basename(subject)])[0][1]], columns)
+    names = sorted((match[0] for match in _TABLES.every(subject)), key=natural_order)
+    if not names or subject.kind != "directory":
+        raise DataError(subject.path, "it is no folder of Parquet or Arrow files", "Extract it, or leave layout= out.")
+    configurations, splits = zip(*hub_names.places(names, "dataset_dict.json" in subject.names), strict=True)
+    if len(several := sorted(set(configurations))) > 1:
+        raise DataError(subject.path, f"it holds several configurations: {several[:6]}", "Give the folder of one.")
+    source = _joined([subject.origin.at(subject.where(name)) for name in names], splits, columns)
+    used = subject.in_top(list(map(subject.position, names)))
+    return source.amended(files=functools.partial(dict, {"": used}), doubts=tuple(hub_names.missing_shards(names)))
+
+
+def open_all(paths: Sequence[File], *, columns: Mapping[str, str] | None = None) -> CatalogSource | None:
+    if len(paths) < 2 or not all(path.endswith(_ENDINGS) for path in paths):
+        return None
+    top = os.path.commonpath(paths)
+    return _joined(paths, [split for _, split in hub_names.places([os.path.relpath(p, top) for p in paths])], columns)
+
+
+def _joined(paths: Sequence[File], splits: Sequence[str | None], columns: Mapping[str, str] | None) -> CatalogSource:
+    meanings: dict[bytes, Meaning] = {}
+    parts, names = [], []
+    for file, split in zip(paths[0].overlapped(arrow_files.opened, paths), splits, strict=True):
+        if file.starts[-1]:
+            if file.packed_schema not in meanings:
+                with file.reporting():
+                    meanings[file.packed_schema] = arrow_columns.meaning(file, columns)
+            parts.append(_Rows(file, meanings[file.packed_schema]))
+            names.append(split)
+    if not parts:
+        raise DataError(paths[0], "it has no rows", "Check the path.")
+    first, *others = meanings.values()
+    if odd := next((each for each in others if not _is_within(each.fields, first.fields)), None):
+        cause = f"its files have different columns: {list(first.fields)[:8]} and {list(odd.fields)[:8]}"
+        raise DataError(os.path.dirname(paths[0]), cause, "Give those of one table, by their folder or a pattern.")
+    return parts[0] if names == [None] else joined(parts, names)
+
+
+def _is_within(one: Collection[str], other: Collection[str]) -> bool:
+    """A test split may lack the labels."""
+    return set(one) - {"label"} == set(other) - {"label"}
+
+
+class _Rows(CatalogSource):
+    def __init__(self, file: GroupedFile, meaning: Meaning) -> None:
+        self._file, self._meaning, self._fields = file, meaning, dict(meaning.fields)
+        self._starts: list[int] = file.starts.tolist()
+        self._mapped: Handle[dict[Any, Any]] = Handle(dict)
+        self._class_names = meaning.class_names
+        if meaning.labels == "names":
+            self._class_names = tuple(unpack_text(self._label_index["names"]))
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def name(self, index: int) -> str:
+        return f"{os.path.basename(self._file.file)}:{range(len(self))[index]}"
+
+    def describe(self) -> Catalog:
+        file = self._file
+
+        def groups(rows: Array) -> Array:
+            return file.starts.searchsorted(rows, "right") - 1
+
+        costs = np.stack([np.diff(file.starts), file.sizes], axis=1)
+        columns = {"shards": groups} | ({} if file.is_mapped else {"row_groups": lambda rows: costs[groups(rows)]})
+        if self._meaning.labels and (file.reads_by_column or self._meaning.labels == "names"):
+            columns["labels"] = lambda rows: self._label_index["labels"][rows]
+        notes = () if file.is_mapped else ("It is read by row group. To shuffle much of it, use vg.shard_local.",)
+        # Labels stay out of the fingerprint, since they take a read in every row group.
+        unsigned = frozenset(["labels"])
+        return Catalog(len(self), class_names=self._class_names, columns=columns, notes=notes, unsigned=unsigned)
+
+    @functools.cached_property
+    def _label_index(self) -> Index:
+        file, column = self._file, self._meaning.fields["label"]
+
+        def build() -> dict[str, Array]:
+            tables = file.file.overlapped(lambda group: file.read(group, [column]), range(len(file.sizes)))
+            cells = [cell for table in tables for cell in table[column].to_pylist()]
+            if self._meaning.labels == "numbers":
+                return {"labels": np.array([self._label(cell) for cell in cells], np.int32)}
+            numbers = {name: number for number, name in enumerate(sorted(set(cells) - {None, ""}))}
+            return {
+                "labels": np.array([numbers.get(c, -1) for c in cells], np.int32),
+                "names": pack_text(list(numbers)),
+            }
+
+        return index_cache.cached(f"labels {column} {file.file}", file.file.stamp, build)
+
+    def _label(self, number: int | None) -> int:
+        if number is not None and number >= (len(self._class_names) or 2**31):
+            cause = f"the label {number} is not the number of a class"
+            raise DataError(self._file.file, cause, "Give that column another name with columns=.")
+        return -1 if number is None else max(number, -1)
+
+    def only(self, fields: Collection[str]) -> CatalogSource:
+        narrow = copy.copy(self)
+        narrow._fields = {
+            name: column
+            for name, column in self._fields.items()
+            # A mask beside a picture decides that EXIF is ignored, and a struct's fields are named after it.
+            if column in self._meaning.pictures or any(re.match(f"{re.escape(name)}(/|$)", each) for each in fields)
+        }
+        return narrow
+
+    def _group(self, number: int) -> dict[str, Any]:
+        file, columns = self._file, tuple(dict.fromkeys(self._fields.values()))
+
+        def load() -> dict[str, Any]:
+            table = file.read(number, columns)
+            return dict(zip(table.column_names, table.columns, strict=True))
+
+        if not file.is_mapped:
+            rows, key = self._starts[number + 1] - self._starts[number], (file.file.stamp, number, columns)
+            return row_groups.cache.for_a_row(key, rows, file.sizes.item(number), load)  # type: ignore[no-any-return]
+        file.file.read(0, 0)  # Raises if the file has changed, since touching a page that it has lost is fatal.
+        known = self._mapped.get()
+        return known.get((number, columns)) or known.setdefault((number, columns), load())  # type: ignore[no-any-return]
+
+    def read(self, index: int) -> View:
+        number = bisect.bisect_right(self._starts, index) - 1
+        group, row, meaning = self._group(number), index - self._starts[number], self._meaning
+        fields: dict[str, Any] = {}
+        for name, column in self._fields.items():
+            cell = group[column][row]
+            if column in meaning.pictures:
+                where = f"{self._file.file}: {column}, row {index}"
+                if cell.is_valid or name == "image":
+                    data = arrow_columns.picture_bytes(cell, where)
+                    fields[name] = arrow_columns.raster_type(name)(data, origin=where)
+            elif name == "label" and meaning.labels == "names":
+                fields |= label_field(self._label_index["labels"][index])
+            elif name == "label" and meaning.labels:
+                fields |= label_field(self._label(cell.as_py()))
+            else:
+                with self._file.reporting(f"{column}, row {index}: "):
+                    fields.update(_flat(name, arrow_columns.value_of(cell)))
+        return View(fields)
+
+
+def _flat(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, dict):
+        for member, inner in value.items():
+            yield from _flat(f"{name}/{member}", inner)
+    elif value is not None:
+        yield name, value
+
+
+LAYOUT = Layout(
+    "arrow",
+    detect,
+    open,
+    container="arrow",
+    open_all=open_all,
+    sign="it is Parquet or Arrow",
+    passes_over={
+        "Hugging Face's records and caches": r"(.*/)?((state|dataset_(dict|infos?))\.json|cache-[^/]*\.arrow|.*\.lock)",
+        "the illustrations of its card": r"(?i).*\.(png|jpe?g|gif|webp|svg)",
+    },
+)

@@ -1,0 +1,56 @@
+"""What `vg.precompute` wrote: a converted dataset, whose second half may hold the results for mirrored pictures."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+from viewgrain.core.arrays import Array
+from viewgrain.core.view import View
+from viewgrain.grain_sources.catalog import Catalog
+from viewgrain.grain_sources.layouts.layout import Layout
+from viewgrain.grain_sources.selection import doubled, has_mirrors
+from viewgrain.grain_sources.source import CatalogSource
+from viewgrain.grain_sources.wrappers import Rewritten
+
+NAME = "precomputed"
+"""The key in `about` that lists the fields."""
+MIRRORS, MADE_BY = "second_half_is_mirrored", "made_by"
+
+
+class _Precomputed(Rewritten):
+    stores_mirrors = True  # If it has none, nothing may stand in: a flipped picture would no longer fit its latent.
+
+    def __init__(self, inner: CatalogSource) -> None:
+        super().__init__(inner)
+        self._length = len(inner) // (2 if inner.catalog.about.get(MIRRORS) else 1)
+
+    def __len__(self) -> int:
+        return self._length
+
+    def describe(self) -> Catalog:
+        stored = self.inner.catalog
+        about = {key: value for key, value in stored.about.items() if key not in (MIRRORS, MADE_BY)}
+        if len(self) == len(self.inner):
+            return stored.amended(about=about)
+        notes = ("It also holds the mirrored records, which xflip=True serves.",)
+        half = stored.take(len(self), lambda rows: rows)
+        return dataclasses.replace(half, about=about, notes=notes, stored_form=_with_its_mirrors)
+
+    def read(self, index: int) -> View:
+        if index >= len(self.inner):
+            raise ValueError("xflip=True needs stored mirrors. Run vg.precompute on a source opened with xflip=True.")
+        return self.inner.read(index)
+
+    def name(self, index: int) -> str:
+        return self.inner.name(range(len(self))[index])
+
+
+def _with_its_mirrors(source: CatalogSource, rows: Array | None) -> Any:
+    """Converting it loses nothing."""
+    if has_mirrors(source):
+        return source
+    return doubled(source).amended(about={**source.catalog.about, MIRRORS: True}, group_names=source.group_names)
+
+
+LAYOUT = Layout(NAME, restore=_Precomputed)

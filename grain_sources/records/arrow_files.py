@@ -1,0 +1,213 @@
+"""Parquet and Arrow files as numbered groups of rows, read by position. Nothing here knows what a column means."""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+import struct
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from viewgrain.core.arrays import Array
+from viewgrain.core.errors import DataError
+from viewgrain.grain_sources.files import index_cache
+from viewgrain.grain_sources.files.file import Cursor, File, truncated
+from viewgrain.grain_sources.files.handles import Handle
+from viewgrain.grain_sources.files.retries import Unreachable
+from viewgrain.grain_sources.records import other_formats
+
+_PARQUET, _ARROW_FILE, _CONTINUATION = b"PAR1", b"ARROW1\0\0", b"\xff" * 4
+_SCHEMA, _DICTIONARY, _BATCH = 1, 2, 3
+
+
+def pyarrow() -> Any:
+    try:
+        import pyarrow.parquet
+    except ImportError:
+        raise ImportError("Parquet and Arrow files need pyarrow. Install viewgrain's extra `arrow`.") from None
+    return pyarrow
+
+
+def has_signature(head: bytes) -> bool:
+    """An Arrow stream has none, but starts with a short message of a length that 8 divides."""
+    is_stream = head.startswith(_CONTINUATION) and len(head) > 12 and not head[4] % 8 and head[9:12] == bytes(3)
+    return is_stream or head.startswith((_PARQUET, _ARROW_FILE))
+
+
+def opened(file: File) -> GroupedFile:
+    if not has_signature(head := file.head(512)):
+        what, remedy = other_formats.recognised(file, head) or ("neither Parquet nor Arrow", "Download it again.")
+        raise DataError(file, f"it is {what}", remedy)
+    return _Parquet(file) if head.startswith(_PARQUET) else _Ipc(file)
+
+
+class GroupedFile(abc.ABC):
+    """A file whose rows come in groups.
+
+    Attributes:
+        starts: The first row of each group, and then the number of rows.
+        sizes: The bytes that each group takes in memory.
+    """
+
+    is_mapped = False
+    """Whether a row is read by itself, so that groups cost nothing."""
+    reads_by_column: bool
+
+    def __init__(self, file: File) -> None:
+        self.file = file
+        with self.reporting():
+            self._index = index_cache.cached(f"arrow {file}", file.stamp, self._scan)
+        self.starts, self.sizes = np.cumsum(np.append(0, self._index["rows"])), self._index["sizes"]
+
+    @abc.abstractmethod
+    def _scan(self) -> dict[str, Array]: ...
+
+    @abc.abstractmethod
+    def _read(self, group: int, columns: Sequence[str]) -> Any: ...
+
+    @property
+    def packed_schema(self) -> bytes:
+        return self._index["schema"].tobytes()
+
+    def schema(self) -> Any:
+        with self.reporting():
+            return pyarrow().ipc.read_schema(pyarrow().py_buffer(self.packed_schema))
+
+    def read(self, group: int, columns: Sequence[str]) -> Any:
+        """A table that has been checked, since a wrong offset in one would crash the process."""
+        with self.reporting(f"row group {group}: "):
+            table = self._read(group, columns)
+            table.validate(full=True)
+        if table.num_rows != self._index["rows"][group]:
+            raise truncated(self.file, f"row group {group} has lost rows")
+        return table
+
+    @contextlib.contextmanager
+    def reporting(self, place: str = "") -> Iterator[None]:
+        try:
+            yield
+        except (pyarrow().ArrowException, OSError, ValueError, KeyError, OverflowError, struct.error) as error:
+            if isinstance(error, Unreachable | MemoryError) or getattr(error, "errno", None):
+                raise
+            raise truncated(self.file, place + str(error).strip().partition("\n")[0][:120]) from None
+
+
+class _ByRange(Cursor):
+    """Parquet asks for whole columns, so reading ahead and a buffer would only add a copy."""
+
+    def __init__(self, file: File) -> None:
+        super().__init__(file)
+        self._read = file.read
+
+    def read(self, size: int = -1) -> bytes:
+        return self.next_bytes(self._size if size < 0 else size)
+
+
+class _Parquet(GroupedFile):
+    reads_by_column = True
+
+    def __init__(self, file: File) -> None:
+        self._footer = Handle(_footer, file)
+        super().__init__(file)
+
+    def _scan(self) -> dict[str, Array]:
+        footer = self._footer.get()
+        groups = [footer.row_group(number) for number in range(footer.num_row_groups)]
+        with _reader(self.file, footer) as reader:
+            schema = reader.schema_arrow
+        return {
+            "rows": np.array([group.num_rows for group in groups], np.int64),
+            "sizes": np.array([group.total_byte_size for group in groups], np.int64),
+            "schema": np.frombuffer(schema.serialize(), np.uint8),
+        }
+
+    def _read(self, group: int, columns: Sequence[str]) -> Any:
+        with _reader(self.file, self._footer.get()) as reader:
+            # By position, since the reader takes a dot in a name for a step into a struct.
+            paths = enumerate(reader.reader.column_paths)
+            leaves = [number for number, path in paths if path[0] in columns]
+            return reader.reader.read_row_group(group, column_indices=leaves, use_threads=False)
+
+
+@contextlib.contextmanager
+def _reader(file: File, footer: Any) -> Iterator[Any]:
+    """One for each read, since it cannot be shared by threads."""
+    cursor = _ByRange(file)
+    try:
+        yield pyarrow().parquet.ParquetFile(cursor, metadata=footer, pre_buffer=False, page_checksum_verification=True)
+    finally:
+        cursor.raise_failure()
+
+
+def _footer(file: File) -> Any:
+    with _reader(file, None) as reader:
+        return reader.metadata
+
+
+class _Ipc(GroupedFile):
+    """Arrow's stream, or its file, which holds a stream. pyarrow can list a stream's batches only by reading them."""
+
+    def __init__(self, file: File) -> None:
+        super().__init__(file)
+        self.is_mapped = self.reads_by_column = file.is_local and not self._index["is_compressed"].item()
+        self._memory = Handle(type(file).mapped, file)
+
+    def _scan(self) -> dict[str, Array]:
+        file, batches, heads, is_compressed = self.file, [], list[tuple[int, int]](), False
+        at = len(_ARROW_FILE) if file.head(8) == _ARROW_FILE else 0
+        while (prefix := file.read(at, 8)) != _CONTINUATION + bytes(4):
+            if not prefix.startswith(_CONTINUATION):
+                raise ValueError("a message does not start as Arrow's do")
+            header = _Flat(file.read(at + 8, int.from_bytes(prefix[4:], "little")))
+            kind, end = header.number(1, "B"), at + 8 + len(header.data) + header.number(3, "Q")
+            if kind == _BATCH:
+                batch = header.table(2)
+                batches.append((batch.number(0, "I"), end - at, at, len(heads)))
+                is_compressed |= batch.has(3)
+            elif kind in (_SCHEMA, _DICTIONARY):
+                heads.append((at, end - at))
+            at = end
+        rows, sizes, offsets, heads_before = np.array(batches, np.int64).reshape(-1, 4).T
+        return {
+            "rows": rows,
+            "sizes": sizes,
+            "offsets": offsets,
+            "heads_before": heads_before,
+            "heads": np.array(heads, np.int64).ravel(),
+            "is_compressed": np.array([is_compressed]),
+            "schema": np.frombuffer(file.read(*heads[0]) if heads else b"", np.uint8),
+        }
+
+    def _read(self, group: int, columns: Sequence[str]) -> Any:
+        arrow, start, size = pyarrow(), self._index["offsets"].item(group), self.sizes.item(group)
+        message = self._memory.get()[start : start + size] if self.is_mapped else self.file.read(start, size)
+        if (count := self._index["heads_before"].item(group)) == 1:
+            batch = arrow.ipc.read_record_batch(arrow.py_buffer(message), self.schema())
+        else:  # A column of categories needs the dictionaries before it.
+            heads = [self.file.read(*span) for span in self._index["heads"].reshape(-1, 2)[:count].tolist()]
+            batch = arrow.ipc.open_stream(b"".join([*heads, message])).read_next_batch()
+        return arrow.Table.from_batches([batch]).select(columns)
+
+
+class _Flat:
+    """A table of a FlatBuffer, whose fields go by number."""
+
+    def __init__(self, data: bytes, pointer: int = 0) -> None:
+        self.data, self._start = data, pointer + struct.unpack_from("<I", data, pointer)[0]
+        self._places = self._start - struct.unpack_from("<i", data, self._start)[0]
+
+    def _place(self, field: int) -> int:
+        is_listed = 4 + 2 * field < struct.unpack_from("<H", self.data, self._places)[0]
+        return int(struct.unpack_from("<H", self.data, self._places + 4 + 2 * field)[0]) if is_listed else 0
+
+    def has(self, field: int) -> bool:
+        return bool(self._place(field))
+
+    def number(self, field: int, format: str) -> int:
+        place = self._place(field)
+        return int(struct.unpack_from(f"<{format}", self.data, self._start + place)[0]) if place else 0
+
+    def table(self, field: int) -> _Flat:
+        return _Flat(self.data, self._start + self._place(field))

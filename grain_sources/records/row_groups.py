@@ -1,0 +1,85 @@
+"""Groups of rows that can only be read whole, such as Parquet's: this process's cache of them, and their cost."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import os
+import threading
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from viewgrain.grain_sources.files.copies import size_from
+from viewgrain.grain_sources.source import CatalogSource, spread
+
+VARIABLE = "VIEWGRAIN_ROW_GROUP_MEMORY"
+USUAL_CAPACITY = 10**9
+"""The default lanes of `vg.shard_local` follow from it, so saved states rely on this value."""
+_LEAST_GROUPS = 4  # However large they are: a lane's window, and the next.
+_SMALL = 2**26
+
+
+def capacity(group_bytes: int = 0) -> int:
+    stated = size_from(VARIABLE)
+    return max(USUAL_CAPACITY if stated is None else stated, _LEAST_GROUPS * group_bytes)
+
+
+class Cost(NamedTuple):
+    """Estimates, from a few records."""
+
+    group_rows: int
+    group_bytes: int
+    total_bytes: int
+
+
+def cost(source: object) -> Cost | None:
+    """From the catalog's column `row_groups`: the rows and bytes of each record's. None if records are read alone."""
+    if not (isinstance(source, CatalogSource) and "row_groups" in source.catalog.columns):
+        return None
+    if (groups := source.catalog.column("row_groups", np.array(spread(len(source), 64)))) is None:
+        return None
+    rows, sizes = groups.T
+    return Cost(round(rows.mean()), round(sizes.mean()) + 1, round(len(source) * (sizes / rows).mean()) + 1)
+
+
+@dataclasses.dataclass
+class _Entry:
+    size: int
+    given_rows: int = 0
+    loading: threading.Lock = dataclasses.field(default_factory=threading.Lock)
+    group: Any = None
+
+
+class _Cache:
+    """The least recently used go first. So does one that has given all its rows, which keeps a single pass small."""
+
+    def __init__(self) -> None:
+        self.clear()
+        os.register_at_fork(after_in_child=self.clear)
+
+    def clear(self) -> None:
+        self._entries: collections.OrderedDict[Hashable, _Entry] = collections.OrderedDict()
+        self._lock, self._size = threading.Lock(), 0
+
+    def for_a_row(self, key: Hashable, rows: int, size: int, load: Callable[[], Any]) -> Any:
+        """Threads that want the same group wait for one `load`."""
+        with self._lock:
+            if (entry := self._entries.get(key)) is None:
+                most = capacity()
+                while self._size + size > most and len(self._entries) >= _LEAST_GROUPS:
+                    self._size -= self._entries.popitem(last=False)[1].size
+                entry = self._entries[key] = _Entry(size)
+                self._size += size
+            self._entries.move_to_end(key)
+            entry.given_rows += 1
+            if not entry.given_rows % rows and self._size > _SMALL:
+                self._size -= self._entries.pop(key).size
+        with entry.loading:
+            if entry.group is None:
+                entry.group = load()
+        return entry.group
+
+
+cache = _Cache()

@@ -1,0 +1,77 @@
+"""Repeated augmentation: each record comes several times in one batch, each time with other draws."""
+
+from __future__ import annotations
+
+import operator
+from dataclasses import dataclass
+from typing import Any
+
+import grain
+import numpy as np
+
+from viewgrain.core.arrays import Array
+from viewgrain.pipeline.order import randomness
+from viewgrain.pipeline.order.orders import Order
+from viewgrain.pipeline.order.stream import Stream
+
+
+def repeated_augmentation(ds: grain.MapDataset[Any], global_batch_size: int, repeats: int = 3) -> grain.MapDataset[Any]:
+    """`ds` with each record in `repeats` neighbouring rows of one batch, on any number of hosts.
+
+    If `repeats` does not divide the batch size, a batch's last record has fewer copies. As in DeiT, an epoch has as
+    many rows as before, and so one in `repeats` of the records. The following epochs have the others.
+
+    Args:
+        ds: A recipe's result or a `vg.stream`, with `train=True`; perhaps through `vg.shard_local`.
+        global_batch_size: What `vg.batches` will be given.
+        repeats: The copies of each record.
+    """
+    if not (isinstance(ds, Stream) and ds.train):
+        raise TypeError("Expected a recipe's result or a vg.stream, with train=True.")
+    batch_size, repeats = operator.index(global_batch_size), operator.index(repeats)
+    if not 1 <= repeats <= batch_size:
+        raise ValueError(f"repeats must be from 1 to the batch size; got {repeats} and {batch_size}.")
+    if isinstance(ds.order, Copies):
+        raise ValueError("The dataset already repeats its records.")
+    within, lanes = ds.order, 1
+    if isinstance(within, Order):
+        within.require_batch_size(batch_size)
+        within, lanes = within.narrowed(repeats)
+    order = Copies(batch_size, repeats, lanes, within, ds.epoch_length)
+    return Stream(ds.records, ds.steps, train=True, seed=ds.random_seed, order=order)
+
+
+@dataclass(frozen=True, eq=False)
+class Copies(Order):
+    """Walks the order `within` in smaller batches, and spreads each over a whole one. No record spans two lanes."""
+
+    batch_size: int
+    repeats: int
+    lanes: int
+    within: Array | Order | None
+    length: int
+
+    def epoch_length(self, records: int) -> int:
+        return self.length
+
+    def _places(self, positions: Array) -> Array:
+        width = self.batch_size // self.lanes
+        lanes, rows = np.divmod(positions, width)
+        return np.asarray(lanes * -(-width // self.repeats) + rows // self.repeats)
+
+    def record_numbers(self, positions: Array, seed: int) -> Array:
+        if isinstance(self.within, Order):
+            return self.within.record_numbers(self._places(positions), seed)
+        slots = randomness.shuffled_many(self._places(positions), self.length, seed)
+        return slots if self.within is None else self.within[slots]
+
+    def require_batch_size(self, batch_size: int) -> None:
+        if batch_size != self.batch_size:
+            raise ValueError(f"vg.repeated_augmentation was given a batch size of {self.batch_size}, not {batch_size}.")
+
+    def fetch_ahead(self, records: Any, positions: Array, seed: int) -> None:
+        if isinstance(self.within, Order):
+            self.within.fetch_ahead(records, np.unique(self._places(positions)), seed)
+
+    def open_shards(self, rows: Array) -> int | None:
+        return self.within.open_shards(self._places(rows)) if isinstance(self.within, Order) else None

@@ -1,0 +1,187 @@
+"""Runs a function over the batches of a dataset, and stores the rows that it returns."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import os
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from typing import Any, Literal
+
+import grain
+import jax
+import numpy as np
+import xxhash
+from tqdm import tqdm
+
+from viewgrain.conversion import publishing
+from viewgrain.conversion.bucket import destination_at
+from viewgrain.conversion.destination import Writer
+from viewgrain.conversion.shards import records_a_shard
+from viewgrain.conversion.shared_writing import SharedWriting, signature
+from viewgrain.core.errors import DataError
+from viewgrain.core.limits import ENDLESS
+from viewgrain.grain_sources import opening
+from viewgrain.grain_sources.files import paths
+from viewgrain.grain_sources.files.session import Session
+from viewgrain.grain_sources.layouts import precomputed
+from viewgrain.grain_sources.source import CatalogSource
+from viewgrain.pipeline import hosts
+from viewgrain.pipeline.batches import batches
+from viewgrain.pipeline.fingerprint import fingerprint
+from viewgrain.pipeline.loading.collate import Batch
+from viewgrain.pipeline.results import Records, arrays_of
+from viewgrain.transforms.arguments import as_names
+
+# A shard is what a host takes, and what a kill loses.
+_SHARDS, _LEAST_SHARD_BYTES = 256, 2**20
+
+
+def precompute(
+    ds: grain.MapDataset[Any],
+    function: Callable[[Batch], Any],
+    destination: str | os.PathLike[str],
+    batch_size: int,
+    *,
+    keep: str | Sequence[str] = (),
+    format: Literal["arrayrecord", "lmdb", "hdf5"] = "arrayrecord",
+    overwrite: bool = False,
+    shard_size: int | None = None,
+    sharding: hosts.Shardings | None = None,
+    shard: tuple[int, int] | None = None,
+    on_error: Literal["raise", "skip"] = "raise",
+    threads: int | None = None,
+    workers: int | None = None,
+    progress: bool = True,
+    storage_options: Mapping[str, Any] | None = None,
+) -> CatalogSource:
+    """Stores what `function` makes of each batch as a dataset, a record for each row, and returns that opened.
+
+    Names, labels, classes, splits and groups carry over. If the source was opened with `xflip=True`, the mirrored
+    half is stored too, and the result serves it when it is opened with `xflip=True`.
+
+    After a kill the same call goes on where it was, and once the dataset is whole it only opens it. In a job of
+    several JAX processes, each makes this call, writes its share, and returns when all have.
+
+    Args:
+        ds: A finite dataset, such as a recipe's with `train=False`.
+        function: From a batch to a dict of arrays with a row for each of the batch's. A lone array is `latent`.
+            It runs on this host alone. It is also given the first batch at the start, to tell it from another.
+        destination: A new or empty folder that all hosts reach, which may be at a `gs://` or `s3://` address.
+        batch_size: The rows of each call, on each host.
+        keep: Fields to store too: of the batch, or else of the source's record, such as a caption. An `image`
+            is stored losslessly as the pixels that the function saw, before they were normalised.
+        format: The container.
+        overwrite: Replace another dataset, or unfinished work of another kind. It is for one host only.
+        shard_size: Records in each shard, rounded up to whole batches.
+        sharding: Places each batch on several devices of this host. Otherwise it is NumPy arrays.
+        shard: (index, count) of this process among those that write. The default is this JAX process's.
+        on_error: "skip" logs a bad record and leaves it out.
+        threads: As for `vg.batches`.
+        workers: As for `vg.batches`.
+        progress: Draw a progress bar on standard error.
+        storage_options: For the destination, as for `vg.open`.
+    """
+    if isinstance(ds, grain.MapDataset) and len(ds) >= ENDLESS:
+        raise ValueError("The dataset is endless. Pass train=False to its recipe.")
+    if format not in ("arrayrecord", "lmdb", "hdf5") or on_error not in ("raise", "skip"):
+        raise ValueError("format must be 'arrayrecord', 'lmdb' or 'hdf5', and on_error 'raise' or 'skip'.")
+    if shard_size is not None and shard_size < 1:
+        raise ValueError(f"shard_size must be at least 1; got {shard_size}.")
+    writer = Writer(*hosts.place_of(shard))
+    if overwrite and writer.among > 1:
+        raise ValueError(
+            "Several hosts cannot overwrite, since one that restarts would do it again. Remove the folder."
+        )
+    if sharding is not None and not hosts.are_local(sharding):
+        raise ValueError("Each host computes alone, so the sharding must be over jax.local_devices().")
+    placing: dict[str, Any] = {"shard": (0, 1)} if sharding is None else {"sharding": sharding}
+    load = functools.partial(batches, ds, batch_size, on_error="replace" if on_error == "skip" else "raise", **placing)
+    with contextlib.closing(iter(load(threads=0))) as iterator:
+        batch = next(iterator, None)
+    if batch is None:
+        raise ValueError("The dataset has no records.")
+    records = Records(ds, as_names(keep))
+    with Session(storage_options):
+        place = destination_at(paths.given(destination), records.inputs, writer)
+
+    results = arrays_of(function(dict(batch)), batch_size)
+    first = {name: array[0, ...] for name, array in records.columns(batch, results).items()}
+    record_bytes = 64 + sum(array.nbytes for array in first.values())
+    size = shard_size or records_a_shard(record_bytes, len(ds), _SHARDS, _LEAST_SHARD_BYTES)
+    size += -size % batch_size
+    settings = fingerprint(ds, batch_size) | {"keep": as_names(keep), "format": format, "shard_size": size}
+    writing = SharedWriting(place, format, signature(settings, first), -(-len(ds) // size), overwrite)
+
+    def computed(start: int, stop: int) -> Generator[Any]:
+        steps = range(start // batch_size, -(-stop // batch_size))
+        with contextlib.closing(iter(load(start_step=steps.start, threads=threads, workers=workers))) as iterator:
+            for step, (batch, result) in zip(
+                steps, _ahead(function, itertools.islice(iterator, len(steps))), strict=True
+            ):
+                columns = records.columns(batch, arrays_of(result, batch_size))
+                yield from records.rows(step * batch_size, np.asarray(batch["valid"]), columns)
+
+    try:
+        if overwrite or not writing.is_published():
+            with place.begun(overwrite):
+                _write_share(writing, computed, size, len(ds), progress)
+                if not writer.number:
+                    _publish(writing, records, [name for name in results if name not in ("index", "valid", "label")])
+    except (DataError, OSError):
+        # The first host may publish, and clear up, while a host that restarted is still looking at its shards.
+        if not (writer.number and writing.is_published()):
+            raise
+    writing.wait_until_published()
+    return opening.open(place.target)
+
+
+def _ahead(function: Callable[[Batch], Any], batches: Iterator[Batch]) -> Iterator[tuple[Batch, Any]]:
+    """A JAX function starts on the next batch before a result is given, so the device works while that is written."""
+    pending = None
+    for batch in batches:
+        result = function(dict(batch))
+        if pending:
+            yield pending
+        pending = batch, result
+        if not all(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(result)):  # It may use its memory again.
+            yield pending
+            pending = None
+    if pending:
+        yield pending
+
+
+def _write_share(
+    writing: SharedWriting, computed: Callable[[int, int], Generator[Any]], size: int, length: int, progress: bool
+) -> None:
+    def rows_of(numbers: Sequence[int]) -> int:
+        return sum(min(size, length - number * size) for number in numbers)
+
+    unfinished, total = writing.unfinished(), rows_of(writing.share)
+    if writing.destination.writer.number and writing.is_published():
+        return
+    done = total - rows_of(unfinished)
+    with tqdm(desc="Computing", total=total, initial=done, unit=" records", disable=not progress) as bar:
+        for _, run in itertools.groupby(enumerate(unfinished), lambda pair: pair[1] - pair[0]):
+            numbers = [number for _, number in run]
+            with contextlib.closing(computed(numbers[0] * size, numbers[0] * size + rows_of(numbers))) as rows:
+                for number in numbers:
+                    writing.write(number, _counted(itertools.islice(rows, size), bar))
+
+
+def _counted(rows: Iterator[Any], bar: Any) -> Iterator[Any]:
+    for row in rows:
+        yield row
+        bar.update()
+
+
+def _publish(writing: SharedWriting, records: Records, fields: list[str]) -> None:
+    receipts = writing.all_receipts()
+    catalog, is_mirrored = records.catalog([position for receipt in receipts for position in receipt.skipped])
+    if not catalog.length:
+        raise DataError(writing.destination.target, "every record was skipped", "Repair the source.")
+    about = {precomputed.NAME: fields, precomputed.MIRRORS: is_mirrored, precomputed.MADE_BY: writing.made_by}
+    digest = xxhash.xxh3_64_hexdigest("".join(receipt.digest for receipt in receipts).encode())
+    shards, columns = [receipt.shard for receipt in receipts], publishing.columns_of(catalog)
+    publishing.publish(writing.destination, writing.format, shards, catalog.amended(about=about), columns, digest)

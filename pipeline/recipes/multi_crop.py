@@ -1,0 +1,71 @@
+"""Several crops of each photo, for self-supervised learning."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import grain
+
+import viewgrain as vg
+from viewgrain import transforms as T
+
+
+def multi_crop(
+    source: Any,
+    size: int = 224,
+    normalize: str | tuple[Any, Any] | None = None,
+    *,
+    form: Literal["dino", "simclr"] = "dino",
+    global_scale: tuple[float, float] | None = None,
+    local_crops: int | None = None,
+    local_size: int = 96,
+    local_scale: tuple[float, float] = (0.05, 0.4),
+    train: bool = True,
+    seed: int = 0,
+    channels_first: bool = False,
+    dtype: Any = None,
+    keep: str | Sequence[str] = (),
+    steps: Sequence[Any] = (),
+) -> grain.MapDataset[Any]:
+    """Gives `global_crops` (2, size, size, 3), any `local_crops` (n, local_size, local_size, 3), `index` and `label`.
+
+    All come from one decode. Arguments not listed here are as for `classification`, but `train=False` still augments.
+
+    Args:
+        form: Whose crops, colour changes and blurs to draw.
+        global_scale: A global crop's share of the area. DINO's is (0.4, 1), and SimCLR's (0.08, 1).
+        local_crops: How many. DINO has 8, and SimCLR none.
+        local_size: Their side.
+        local_scale: Their share of the area.
+    """
+    if form not in ("dino", "simclr"):
+        raise ValueError(f"form must be 'dino' or 'simclr'; got {form!r}.")
+    if dtype is not None and normalize is None:
+        raise ValueError("dtype is for normalised pictures. Give normalize= too, such as '[0,1]'.")
+    is_dino = form == "dino"
+    strengths = (0.4, 0.4, 0.2, 0.1) if is_dino else (0.8, 0.8, 0.8, 0.2)
+
+    def crop(side: int, scale: tuple[float, float], blurred: float) -> list[Any]:
+        return [
+            T.RandomResizedCrop(side, scale=scale, interpolation="bicubic"),
+            T.RandomFlip(),
+            T.ColorJitter(*strengths, probability=0.8),
+            T.RandomGrayscale(0.2),
+            T.GaussianBlur(probability=blurred),
+        ]
+
+    if is_dino:
+        scale = global_scale or (0.4, 1.0)
+        crops = {"global_crops": [crop(size, scale, 1.0), [*crop(size, scale, 0.1), T.Solarize(probability=0.2)]]}
+    else:
+        crops = {"global_crops": [crop(size, global_scale or (0.08, 1.0), 0.5)] * 2}
+    if count := (8 * is_dino if local_crops is None else local_crops):
+        crops["local_crops"] = [crop(local_size, local_scale, 0.5)] * count
+
+    chain: list[Any] = [T.Select(["image", "index", *([keep] if isinstance(keep, str) else keep)], optional=["label"])]
+    chain += [T.MultiCrop(crops), T.Render()]
+    if normalize is not None:
+        chain.append(T.Normalize(normalize, fields=list(crops), dtype=dtype or "float32"))
+    chain += [*steps, *([T.ChannelsFirst(list(crops))] if channels_first else [])]
+    return vg.stream(source, chain, train=train, seed=seed)

@@ -1,0 +1,1 @@
+"""The augmentations of image classification and self-supervised learning."""

@@ -1,0 +1,79 @@
+"""timm's random erasing."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from viewgrain.core.arrays import Array
+from viewgrain.transforms.arguments import array_field, as_range, settle
+from viewgrain.transforms.augment.base import Augmentation, normal_quantile, uniform
+from viewgrain.transforms.geometry import up_to
+from viewgrain.transforms.values import Statistics, mean_and_std, to_levels
+
+_QUANTILES = 4096
+
+
+@functools.cache
+def _noise() -> Array:
+    """Drawn from by `Generator.random`, which NumPy does not change between releases."""
+    return np.array([normal_quantile((number + 0.5) / _QUANTILES) for number in range(_QUANTILES)], np.float32)
+
+
+@dataclass(frozen=True)
+class RandomErasing(Augmentation):
+    """With `probability`, fills a random box. After `Normalize` that is timm's; before it, the noise is clipped.
+
+    Attributes:
+        scale: The range of the box's share of the area, drawn uniformly.
+        ratio: The range of its height over its width, drawn log-uniformly.
+        mode: "pixel" is standard normal noise, "rand" one such colour, and "const" zeros.
+        statistics: For uint8 pictures, how they will be normalised. They get the levels that become those values.
+    """
+
+    probability: float = 0.25
+    _: KW_ONLY
+    scale: tuple[float, float] = (0.02, 1 / 3)
+    ratio: tuple[float, float] = (0.3, 1 / 0.3)
+    mode: Literal["pixel", "rand", "const"] = "pixel"
+    statistics: Statistics = "imagenet"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.mode not in ("pixel", "rand", "const"):
+            raise ValueError(f"mode must be 'pixel', 'rand' or 'const'; got {self.mode!r}.")
+        scale, ratio = as_range("scale", self.scale), as_range("ratio", self.ratio)
+        settle(self, scale=scale, ratio=ratio, statistics=mean_and_std(self.statistics))
+
+    deferred = Augmentation.random_map
+
+    def _rendered(self, sample: Mapping[str, Any]) -> Array:
+        pixels = array_field(sample, self.field, self)
+        if pixels.shape[2:] not in ((1,), (3,)):
+            raise TypeError(f"RandomErasing needs (H, W, 3) or (H, W, 1), not {pixels.shape}. Put ChannelsFirst last.")
+        return pixels
+
+    def changed(self, pixels: Array, rng: np.random.Generator) -> Array:
+        (height, width, channels), (least, most) = pixels.shape, self.ratio
+        for _ in range(10):
+            area, ratio = uniform(self.scale, rng) * height * width, least * (most / least) ** rng.random()
+            h, w = round(math.sqrt(area * ratio)), round(math.sqrt(area / ratio))
+            if h < height and w < width:
+                top, left = up_to(height - h, rng), up_to(width - w, rng)
+                erased = pixels.copy()
+                fill = self._fill((h, w, channels) if self.mode == "pixel" else (channels,), rng)
+                erased[top : top + h, left : left + w] = (
+                    to_levels(fill, self.statistics) if pixels.dtype == np.uint8 else fill
+                )
+                return erased
+        return pixels
+
+    def _fill(self, shape: tuple[int, ...], rng: np.random.Generator) -> Array:
+        if self.mode == "const":
+            return np.zeros(shape, np.float32)
+        return _noise().take((rng.random(shape) * _QUANTILES).astype(np.intp))

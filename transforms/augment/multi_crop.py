@@ -1,0 +1,68 @@
+"""Several differently augmented crops of one picture."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from grain.transforms import RandomMap
+
+from viewgrain.core.arrays import Array
+from viewgrain.core.drawing import drawn
+from viewgrain.core.fields.field import Field
+from viewgrain.core.fields.image import Image
+from viewgrain.core.view import View
+from viewgrain.core.warp import Warp
+from viewgrain.transforms.arguments import settle, typed_field
+from viewgrain.transforms.steps import Chain, Step, declared
+
+
+@dataclasses.dataclass(frozen=True)
+class MultiCrop(RandomMap):
+    """Replaces `image` with stacks of crops, each uint8 (crops, H, W, 3). It decodes the picture once for all.
+
+    Attributes:
+        crops: For each new field, a list of steps on a view for each of its crops.
+    """
+
+    crops: Mapping[str, Sequence[Sequence[Step]]] = dataclasses.field(hash=False)
+
+    holds_the_gil = True
+
+    def __post_init__(self) -> None:
+        if not self.crops or not all(
+            each and all(isinstance(s, Sequence) for s in each) for each in self.crops.values()
+        ):
+            raise ValueError("crops must give each name a list of crops, and each crop as a list of steps.")
+        settle(self, crops={name: tuple(map(tuple, each)) for name, each in self.crops.items()})
+
+    @functools.cached_property
+    def _branches(self) -> list[tuple[Chain, Chain]]:
+        """Each crop's steps that only move the canvas, and those that follow them."""
+        branches = []
+        for steps in itertools.chain(*self.crops.values()):
+            moving = list(itertools.takewhile(lambda step: declared(step, "canvas_warp"), steps))
+            branches.append((Chain(moving), Chain(steps[len(moving) :])))
+        return branches
+
+    def random_map(self, view: View, rng: np.random.Generator) -> View:
+        image, others = typed_field(view, "image", Image, self), {k: f for k, f in view.fields.items() if k != "image"}
+        if spatial := [name for name, field in others.items() if isinstance(field, Field)]:
+            raise ValueError(f"MultiCrop would crop the picture and not {spatial[0]!r}. Drop that field with Select.")
+
+        def run(chain: Chain, picture: Image) -> Any:
+            return drawn(chain(View.of({"image": picture}, picture.size), 0, lambda *_: rng))["image"]
+
+        image = image if type(image) is Image else Image(image.whole())
+        warps = [run(moving, image).pending or Warp(image.size, image.size) for moving, _ in self._branches]
+        cut = zip(self._branches, drawn(image.undrawn(warps)), strict=True)
+        crops = (_pixels(run(rest, image.holding(pixels))) for (_, rest), pixels in cut)
+        return View.of(others | {k: np.stack([next(crops) for _ in each]) for k, each in self.crops.items()})
+
+
+def _pixels(picture: Image | Array) -> Array:
+    return picture.pixels(picture.size) if isinstance(picture, Image) else picture

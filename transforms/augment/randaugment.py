@@ -1,0 +1,190 @@
+"""RandAugment, as timm and big_vision each have it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from viewgrain.core.arrays import Array, Colour
+from viewgrain.core.fields.field import Field
+from viewgrain.core.view import View
+from viewgrain.transforms import colours
+from viewgrain.transforms.arguments import as_colour, as_names, integers, require_probability, settle
+from viewgrain.transforms.augment import affine
+from viewgrain.transforms.augment.base import Augmentation, normal_quantile
+from viewgrain.transforms.geometry import up_to
+
+# An operation gets the pixels and a level, which is the magnitude over 10.
+_Change = Callable[[Array, float, np.random.Generator], Array]
+# A move gets a level with a random sign, and the height and width.
+_Move = Callable[[float, int, int], affine.Matrix]
+
+
+def _signed(level: float, rng: np.random.Generator) -> float:
+    return level if rng.random() < 0.5 else -level
+
+
+def _either_way(enhance: Callable[[Array, float], Array]) -> _Change:
+    return lambda pixels, level, rng: enhance(pixels, max(0.1, 1 + 0.9 * _signed(level, rng)))
+
+
+def _one_way(enhance: Callable[[Array, float], Array]) -> _Change:
+    return lambda pixels, level, _: enhance(pixels, 0.1 + 1.8 * level)
+
+
+def _big_vision_contrast(pixels: Array, factor: float) -> Array:
+    """It takes the number of pixels over 256 for their mean level. Its results were published with that."""
+    return colours.contrast_about(pixels, factor, min(pixels.shape[0] * pixels.shape[1] // 256, 255))
+
+
+_SHARED: dict[str, _Change] = {
+    "AutoContrast": lambda pixels, *_: colours.autocontrast(pixels),
+    "Equalize": lambda pixels, *_: colours.equalize(pixels),
+    "Invert": lambda pixels, *_: colours.invert(pixels),
+    "SolarizeAdd": lambda pixels, level, _: colours.solarize_add(pixels, int(110 * level)),
+}
+_ROTATE: dict[str, _Move] = {"Rotate": lambda level, h, w: affine.rotation(30 * level, (w - 1) / 2, (h - 1) / 2)}
+
+
+class _Form(NamedTuple):
+    changes: Mapping[str, _Change]
+    moves: Mapping[str, _Move]
+    most: float
+    defaults: Mapping[str, Any]
+
+
+_FORMS = {
+    "timm": _Form(
+        {
+            **_SHARED,
+            "Posterize": lambda pixels, level, _: colours.posterize(pixels, 4 - int(4 * level)),
+            "Solarize": lambda pixels, level, _: colours.solarize(pixels, 256 - int(256 * level)),
+            "Color": _either_way(colours.saturation),
+            "Contrast": _either_way(colours.contrast),
+            "Brightness": _either_way(colours.brightness),
+            "Sharpness": _either_way(colours.sharpness),
+        },
+        {
+            **_ROTATE,
+            # Pillow shears about the picture's corner, half a pixel from the first centre.
+            "ShearX": lambda level, *_: (1, 0.3 * level, 0.15 * level, 0, 1, 0),
+            "ShearY": lambda level, *_: (1, 0, 0, 0.3 * level, 1, 0.15 * level),
+            "TranslateX": lambda level, _, width: (1, 0, 0.45 * level * width, 0, 1, 0),
+            "TranslateY": lambda level, height, _: (1, 0, 0, 0, 1, 0.45 * level * height),
+        },
+        10,
+        {"magnitude": 9, "magnitude_std": 0.5, "op_probability": 0.5, "interpolation": "bicubic"},
+    ),
+    "big_vision": _Form(
+        {
+            **_SHARED,
+            "Posterize": lambda pixels, level, _: colours.posterize(pixels, int(4 * level)),
+            # The threshold wraps in a byte, so at magnitude 10 it inverts every level.
+            "Solarize": lambda pixels, level, _: colours.solarize(pixels, int(256 * level) % 256),
+            "Color": _one_way(colours.saturation),
+            "Contrast": _one_way(_big_vision_contrast),
+            "Brightness": _one_way(colours.brightness),
+            "Sharpness": _one_way(lambda pixels, factor: colours.sharpness(pixels, factor, colours.DOWN)),
+        },
+        {
+            **_ROTATE,
+            "ShearX": lambda level, *_: (1, 0.3 * level, 0, 0, 1, 0),
+            "ShearY": lambda level, *_: (1, 0, 0, 0.3 * level, 1, 0),
+            "TranslateX": lambda level, *_: (1, 0, 100 * level, 0, 1, 0),
+            "TranslateY": lambda level, *_: (1, 0, 0, 0, 1, 100 * level),
+        },
+        30,
+        {"magnitude": 10, "magnitude_std": 0, "op_probability": 1, "interpolation": "nearest"},
+    ),
+}
+_CUTOUT = "Cutout"
+
+
+@dataclass(frozen=True)
+class RandAugment(Augmentation):
+    """Applies `layers` operations, each drawn uniformly. docs/training.md lists them.
+
+    The defaults are timm's `rand-m9-mstd0.5-inc1`, and for `form="big_vision"` its `randaug(2,10)`.
+
+    Attributes:
+        magnitude: Up to 10 in timm's form, and 30 in big_vision's.
+        magnitude_std: The deviation of each operation's magnitude.
+        op_probability: The chance that a drawn operation is applied.
+        geometric: False leaves out those that move pixels. A sample with a camera, mask or box needs that.
+        ops: The names to draw from, if not all.
+        interpolation: "nearest", "bilinear" or "bicubic", for those that move pixels.
+        fill: What moves in from outside, and what Cutout leaves.
+    """
+
+    layers: int = 2
+    magnitude: float | None = None
+    _: KW_ONLY
+    form: Literal["timm", "big_vision"] = "timm"
+    magnitude_std: float | None = None
+    op_probability: float | None = None
+    geometric: bool = True
+    ops: str | Sequence[str] | None = None
+    interpolation: Literal["nearest", "bilinear", "bicubic"] | None = None
+    fill: int | Colour = 128
+
+    def __post_init__(self) -> None:
+        if self.form not in _FORMS:
+            raise ValueError(f"form must be one of {list(_FORMS)}; got {self.form!r}.")
+        form = _FORMS[self.form]
+        given = {**form.defaults} | {k: v for k, v in vars(self).items() if k in form.defaults and v is not None}
+        numbers = {name: float(value) for name, value in given.items() if name != "interpolation"}
+        require_probability(numbers["op_probability"])
+        if not (0 <= numbers["magnitude"] <= form.most and 0 <= numbers["magnitude_std"] < math.inf):
+            raise ValueError(f"magnitude must be from 0 to {form.most} in this form, and magnitude_std from 0.")
+        if given["interpolation"] not in affine.INTERPOLATIONS:
+            raise ValueError(f"interpolation must be one of {list(affine.INTERPOLATIONS)}; got {self.interpolation!r}.")
+        known = [*form.changes, *(form.moves if self.geometric else ()), *[_CUTOUT] * (self.form == "big_vision")]
+        ops = as_names(known if self.ops is None else self.ops)
+        if not ops or not set(ops) <= set(known):
+            raise ValueError(f"ops must be some of {known}; got {self.ops!r}.")
+        layers = integers(self.layers, 1, 0, "a number of layers")[0]
+        settle(self, **(given | numbers), ops=ops, layers=layers, fill=as_colour(self.fill))
+
+    def random_map(self, sample: Mapping[str, Any], rng: np.random.Generator) -> Mapping[str, Any]:
+        # Checked whatever is drawn, so that the mistake shows on the first sample.
+        if not _FORMS[self.form].moves.keys().isdisjoint(self.ops or ()):
+            self._refuse_spatial_fields(sample)
+        return super().random_map(sample, rng)
+
+    def _refuse_spatial_fields(self, sample: Mapping[str, Any]) -> None:
+        """Once rendered, a box or a mask is an array like any other."""
+        is_view = isinstance(sample, View)
+        for name, value in sample.fields.items() if isinstance(sample, View) else sample.items():
+            if name != self.field and (isinstance(value, Field) or (not is_view and getattr(value, "shape", ()) != ())):
+                raise ValueError(
+                    f"RandAugment would move the pixels of {self.field!r} and leave {name!r} where it is. Pass "
+                    f"geometric=False, or drop that field{'' if is_view else ', or put RandAugment before Render'}."
+                )
+
+    def changed(self, pixels: Array, rng: np.random.Generator) -> Array:
+        form, settings = _FORMS[self.form], vars(self)
+        for _ in range(self.layers):
+            name = settings["ops"][up_to(len(settings["ops"]) - 1, rng)]
+            if rng.random() >= settings["op_probability"]:
+                continue
+            magnitude = settings["magnitude"] + settings["magnitude_std"] * normal_quantile(rng.random() or 0.5)
+            level = min(max(magnitude, 0), form.most) / 10
+            if name in form.moves:
+                matrix = form.moves[name](_signed(level, rng), *pixels.shape[:2])
+                pixels = affine.moved(pixels, matrix, settings["interpolation"], settings["fill"])
+            elif name == _CUTOUT:
+                pixels = _cut_out(pixels, int(40 * level), settings["fill"], rng)
+            else:
+                pixels = form.changes[name](pixels, level, rng)
+        return pixels
+
+
+def _cut_out(pixels: Array, reach: int, fill: Colour, rng: np.random.Generator) -> Array:
+    y, x = (up_to(side - 1, rng) for side in pixels.shape[:2])
+    output = pixels.copy()
+    output[max(y - reach, 0) : y + reach, max(x - reach, 0) : x + reach] = fill
+    return output

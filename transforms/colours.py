@@ -1,0 +1,96 @@
+"""Operations on uint8 RGB pixels that the augmentations share. None writes to its input.
+
+Where Pillow has the operation, it is Pillow's to within a level, and several times faster.
+"""
+
+from __future__ import annotations
+
+import cv2
+import numpy as np
+
+from viewgrain.core.arrays import Array
+
+LEVELS = np.arange(256.0)
+# OpenCV rounds to nearest, and Pillow and TensorFlow round down.
+DOWN = -0.4999
+_SMOOTHING = np.array([[1, 1, 1], [1, 5, 1], [1, 1, 1]], np.float32) / 13
+
+
+def through(pixels: Array, levels: Array) -> Array:
+    """Each level becomes its entry of `levels`, (256,) or (256, 3), rounded down."""
+    return cv2.LUT(pixels, np.ascontiguousarray(levels.clip(0, 255), np.uint8)[None])
+
+
+def blend(start: Array, pixels: Array, factor: float) -> Array:
+    """`start` at 0 and `pixels` at 1. Above 1 it goes on in that direction."""
+    return cv2.addWeighted(start, 1 - factor, pixels, factor, DOWN)
+
+
+def grey(pixels: Array) -> Array:
+    """Still with three channels."""
+    return cv2.cvtColor(cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY), cv2.COLOR_GRAY2RGB)
+
+
+def brightness(pixels: Array, factor: float) -> Array:
+    return contrast_about(pixels, factor, 0)
+
+
+def contrast(pixels: Array, factor: float) -> Array:
+    return contrast_about(pixels, factor, int(cv2.mean(cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY))[0] + 0.5))
+
+
+def contrast_about(pixels: Array, factor: float, level: int) -> Array:
+    return cv2.addWeighted(pixels, factor, pixels, 0, (1 - factor) * level + DOWN)
+
+
+def saturation(pixels: Array, factor: float) -> Array:
+    return blend(grey(pixels), pixels, factor)
+
+
+def hue(pixels: Array, turns: float) -> Array:
+    hsv = cv2.cvtColor(pixels, cv2.COLOR_RGB2HSV_FULL)
+    hsv[..., 0] += np.uint8(int(turns * 255) % 256)
+    return cv2.cvtColor(hsv, cv2.COLOR_HSV2RGB_FULL, hsv)
+
+
+def sharpness(pixels: Array, factor: float, rounding: float = 0) -> Array:
+    """The outermost pixels stay as they are."""
+    smooth = cv2.filter2D(pixels, -1, _SMOOTHING, delta=rounding)
+    smooth[[0, -1]], smooth[:, [0, -1]] = pixels[[0, -1]], pixels[:, [0, -1]]
+    return blend(smooth, pixels, factor)
+
+
+def blur(pixels: Array, sigma: float, side: int) -> Array:
+    return cv2.GaussianBlur(pixels, (side, side), sigma)
+
+
+def invert(pixels: Array) -> Array:
+    return cv2.bitwise_not(pixels)
+
+
+def solarize(pixels: Array, threshold: float) -> Array:
+    return through(pixels, np.where(threshold > LEVELS, LEVELS, 255 - LEVELS))
+
+
+def solarize_add(pixels: Array, addition: int) -> Array:
+    return through(pixels, np.where(LEVELS < 128, LEVELS + addition, LEVELS))
+
+
+def posterize(pixels: Array, bits: int) -> Array:
+    return pixels & np.uint8(0xFF00 >> min(max(bits, 0), 8) & 0xFF)
+
+
+def autocontrast(pixels: Array) -> Array:
+    low, high = pixels.min(axis=0).min(axis=0), pixels.max(axis=0).max(axis=0)  # Far faster than both axes at once.
+    scale = 255 / np.maximum(high - low, 1)
+    return through(pixels, np.where(low < high, LEVELS[:, None] * scale - low * scale, LEVELS[:, None]))
+
+
+def equalize(pixels: Array) -> Array:
+    return through(pixels, np.stack([_equalized(pixels, channel) for channel in range(3)], axis=1))
+
+
+def _equalized(pixels: Array, channel: int) -> Array:
+    counts = cv2.calcHist([pixels], [channel], None, [256], [0, 256]).ravel().astype(np.int64)
+    step = (counts.sum() - counts[counts > 0][-1]) // 255
+    return (counts.cumsum() - counts + step // 2) // step if step else LEVELS

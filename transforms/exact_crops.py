@@ -1,0 +1,84 @@
+"""Centre crops that equal other libraries' to the last bit, for models that were trained or scored with those."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import KW_ONLY, dataclass
+
+import cv2
+from grain.transforms import Map
+
+from viewgrain.core.arrays import Size
+from viewgrain.core.fields.image import Image
+from viewgrain.core.native import Filter
+from viewgrain.core.view import View
+from viewgrain.core.warp import EPSILON, Warp
+from viewgrain.transforms.arguments import Interpolation, as_filter, integers, settle, typed_field
+
+
+@dataclass(frozen=True)
+class _ExactCrop(Map):
+    size: int
+
+    def __post_init__(self) -> None:
+        settle(self, size=integers(self.size, 1, 1, "a size: one positive integer")[0])
+
+    def _plan(self, pixels: Image) -> tuple[Image, Size, Filter, int, int]:
+        """What to resize, to which size and with which filter; and the top and left of the cut."""
+        raise NotImplementedError
+
+    def map(self, view: View) -> View:
+        image, mirrored = typed_field(view, "image", Image, self).unturned()
+        stored = image if type(image) is Image and not image.pending else Image(image.whole())
+        pixels, resized, filter, top, left = self._plan(stored)
+        crop = pixels.resized(resized, (left, top, left + self.size, top + self.size), filter)
+        if mirrored:
+            crop, left = cv2.flip(crop, 1), resized[1] - self.size - left
+        cut = Warp.window(resized, (left, top, left + self.size, top + self.size), (self.size, self.size))
+        return view.warped(Warp.resize(image.size, resized).then(cut)).amended(image=Image(crop))
+
+
+@dataclass(frozen=True)
+class AdmCrop(_ExactCrop):
+    """The centre crop of ADM, DiT and MaskDiT, to the last bit: halvings by box filter, a bicubic resize, a cut.
+
+    Like them it ignores the EXIF orientation and drops alpha. It decodes `image` at once. Other
+    typed fields follow as usual. A pending horizontal flip, as from `xflip`, mirrors the finished crop.
+    """
+
+    def _plan(self, pixels: Image) -> tuple[Image, Size, Filter, int, int]:
+        height, width = pixels.size
+        while min(height, width) >= 2 * self.size:
+            height, width = height // 2, width // 2
+            pixels = Image(pixels.resized((height, width), (0, 0, width, height), Filter.BOX))
+        scale = self.size / min(height, width)
+        height, width = round(height * scale), round(width * scale)
+        return pixels, (height, width), Filter.BICUBIC, (height - self.size) // 2, (width - self.size) // 2
+
+
+@dataclass(frozen=True)
+class TorchvisionCrop(_ExactCrop):
+    """torchvision's `Resize` and `CenterCrop` on a Pillow picture, as timm evaluates too, to the last bit.
+
+    It treats EXIF, alpha, other fields and a pending flip as `AdmCrop` does.
+
+    Attributes:
+        crop_fraction: timm's `crop_pct`. The shortest edge goes to `size / crop_fraction`, rounded down.
+            For torchvision's weights give `crop_size / resize_size`, such as `224 / 232`.
+    """
+
+    _: KW_ONLY
+    crop_fraction: float = 0.875
+    interpolation: Interpolation = "bilinear"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        as_filter(self.interpolation)
+        if not 0 < self.crop_fraction <= 1:
+            raise ValueError(f"crop_fraction must be above 0 and at most 1; got {self.crop_fraction!r}.")
+
+    def _plan(self, pixels: Image) -> tuple[Image, Size, Filter, int, int]:
+        edge = math.floor(self.size / self.crop_fraction + EPSILON)
+        height, width = (edge * side // min(pixels.size) for side in pixels.size)
+        top, left = round((height - self.size) / 2), round((width - self.size) / 2)
+        return pixels, (height, width), as_filter(self.interpolation), top, left
