@@ -96,7 +96,7 @@ def test_a_state_of_another_stream_is_refused(pictures, ds, tmp_path):
         (vg.recipes.classification(vg.open(moved), size=24, seed=3), B, "data was 23 records.*22 records"),
         (ds, 4, "batch_size was 8 and is 4"),
     ]:
-        with pytest.raises(ValueError, match=f"{change}.*start_step=5"):
+        with pytest.raises(ValueError, match=f"{change}.*start_step={5 * B // batch_size} "):
             iter(vg.batches(other, batch_size)).set_state(state)
     with pytest.raises(ValueError, match="not the state"):
         iter(vg.batches(ds, B)).set_state({"next_index": 3})

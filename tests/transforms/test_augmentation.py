@@ -50,7 +50,7 @@ def test_each_operation_of_randaugment(name):
     assert len(ours) == len(REFERENCES[name])
     for expected in REFERENCES[name]:
         gaps = min((difference(each, expected) for each in ours), key=np.sum)
-        if op not in MOVES:
+        if op not in MOVES or (form == "timm" and op != "Rotate"):
             assert gaps.max() <= (2 if op in ("Color", "Sharpness") else 1)
             assert gaps.mean() < (0.4 if name.startswith("big_vision/Color") else 0.15)  # TensorFlow's grey is darker.
         elif form == "timm":

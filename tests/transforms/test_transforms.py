@@ -106,7 +106,7 @@ def test_select_and_rename(kind):
         (lambda: T.Resize(2.5), "integer"),
         (lambda: T.Pad((1, 2)), "top, bottom, left, right"),
         (lambda: T.Pad(fill=256), "255"),
-        (lambda: T.Normalize("clip"), "imagenet"),
+        (lambda: T.Normalize("cifar"), "imagenet"),
         (lambda: T.RandomResizedCrop(8, scale=(1, 0.5)), "low <= high"),
         (lambda: T.Resize(8).map({"image": texture(9, 9)}), "before Render"),
         (lambda: T.Resize(8).map(vg.View(image=texture(9, 9))), "vg.Image"),

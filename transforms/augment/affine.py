@@ -7,6 +7,7 @@ from typing import TypeAlias
 
 import cv2
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from viewgrain.core.arrays import Array, Colour
 from viewgrain.transforms.colours import DOWN
@@ -32,8 +33,11 @@ def moved(pixels: Array, matrix: Matrix, interpolation: str, fill: Colour) -> Ar
     if interpolation == "nearest":
         return cv2.warpAffine(pixels, nearest, size, flags=flags | cv2.INTER_NEAREST, borderValue=fill)
     inside = cv2.warpAffine(np.ones(pixels.shape[:2], np.uint8), nearest, size, flags=flags | cv2.INTER_NEAREST)
-    if interpolation == "bicubic" and matrix[:2] + matrix[3:5] == (1, 0, 0, 1):
-        sampled = _shifted(pixels, matrix[2], matrix[5])
+    a, b, c, d, e, f = matrix
+    if interpolation == "bicubic" and (a, d, e, f) == (1, 0, 1, 0):
+        sampled = _rows_shifted(pixels, b, c)
+    elif interpolation == "bicubic" and (a, b, c, e) == (1, 0, 0, 1):
+        sampled = cv2.transpose(_rows_shifted(cv2.transpose(pixels), d, f))
     else:
         flags |= INTERPOLATIONS[interpolation]
         sampled = cv2.warpAffine(pixels, affine, size, flags=flags, borderMode=cv2.BORDER_REPLICATE)
@@ -42,17 +46,16 @@ def moved(pixels: Array, matrix: Matrix, interpolation: str, fill: Colour) -> Ar
     return cv2.copyTo(sampled, inside, output)
 
 
-def _shifted(pixels: Array, x: float, y: float) -> Array:
-    """Every pixel has the same weights, so this is a filter and a move by whole pixels."""
-    (left, across), (top, down) = divmod(x, 1), divmod(y, 1)
-    kernel = np.outer(_cubic(down), _cubic(across))
-    padded = cv2.copyMakeBorder(pixels, 1, 0, 1, 0, cv2.BORDER_REPLICATE)  # A pixel may lie before the first centre.
-    filtered = cv2.filter2D(padded, -1, kernel, anchor=(1, 1), delta=DOWN, borderType=cv2.BORDER_REPLICATE)
-    whole = np.array([[1, 0, left + 1], [0, 1, top + 1]])
-    return cv2.warpAffine(filtered, whole, pixels.shape[1::-1], flags=cv2.WARP_INVERSE_MAP | cv2.INTER_NEAREST)
-
-
-def _cubic(t: float) -> tuple[float, ...]:
-    """The weights of the samples at -1, 0, 1 and 2. Pillow's affine transform takes Keys's cubic with a = -1."""
-    s = 1 - t
-    return -t * s * s, s * (1 + t * s), t * (1 + t * s), -t * t * s
+def _rows_shifted(pixels: Array, slope: float, start: float) -> Array:
+    """Row y moves by `slope * y + start`. All its pixels have the same weights, which makes this far faster."""
+    height, width, channels = pixels.shape
+    whole, t = np.divmod(slope * np.arange(height) + start, 1)
+    margin, s, row_length = int(abs(whole).max()) + 2, 1 - t, width * channels
+    padded = cv2.copyMakeBorder(pixels, 0, 0, margin, margin, cv2.BORDER_REPLICATE).reshape(height, -1)
+    firsts = (whole.astype(np.intp) + margin - 1) * channels
+    rows = sliding_window_view(padded, row_length + 3 * channels, axis=1)[np.arange(height), firsts]
+    taps = sliding_window_view(rows.astype(np.float32), row_length, axis=1)[:, ::channels]
+    # Pillow's affine transform takes Keys's cubic with a = -1.
+    weights = np.array([-t * s * s, s * (1 + t * s), t * (1 + t * s), -t * t * s], np.float32)
+    sums = np.einsum("ky,ykx->yx", weights, taps)
+    return np.reshape(cv2.addWeighted(sums, 1, sums, 0, DOWN, dtype=cv2.CV_8U), pixels.shape)
