@@ -216,5 +216,7 @@ def _fingerprint(source: Source, recode: Recode) -> str:
 def _named(source: CatalogSource, class_names: Sequence[str] | None, split: str | None) -> CatalogSource:
     changes: dict[str, Any] = {} if split is None else {"splits": {split: [range(len(source))]}}
     if class_names is not None:
+        if len(source) and isinstance(source[0].get("label"), str):
+            raise TypeError("With class_names, a record's label must be its number among them, not text.")
         changes["class_names"] = tuple(map(str, class_names))
     return source.amended(**changes) if changes else source

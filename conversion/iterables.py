@@ -7,10 +7,16 @@ import operator
 from collections.abc import Iterable, Sized
 from typing import Any
 
+import numpy as np
+import PIL.Image
 from tqdm import tqdm
 
+from viewgrain.core.codecs import is_encoded_picture
+from viewgrain.core.codecs.pillow import pillow_file
+from viewgrain.core.fields.image import Image
 from viewgrain.core.limits import ENDLESS
 from viewgrain.core.view import View
+from viewgrain.grain_sources.layouts import values
 from viewgrain.grain_sources.records import encoding, spool
 from viewgrain.grain_sources.records.tfrecord import TfRecordFile
 from viewgrain.grain_sources.source import CatalogSource
@@ -29,17 +35,38 @@ def is_endless(records: Any) -> bool:
         try:
             return len(records) >= ENDLESS
         except TypeError:  # Our batches say it so; and other libraries, that they do not know.
-            return type(records).__module__.startswith("viewgrain.")
-    if type(records).__module__.startswith("grain.") and "Limit" not in type(records).__name__:
+            return _is_grains(records)
+    if _is_grains(records) and "Limit" not in type(records).__name__:
         repeats_for_ever = "Repeat" in type(records).__name__ and vars(records).get("_num_epochs") is None
-        parents = getattr(records, "parents", ())
+        held = (each for value in vars(records).values() for each in (value if type(value) is tuple else [value]))
+        parents = list(filter(_is_grains, held))
         return repeats_for_ever or (bool(parents) and all(map(is_endless, parents)))
     return isinstance(records, itertools.cycle | itertools.count)
 
 
+def _is_grains(value: object) -> bool:
+    """By name, since conversion does without importing Grain."""
+    return any(kind.__name__ in ("MapDataset", "IterDataset", "DatasetIterator") for kind in type(value).__mro__)
+
+
+def _typed(name: str, value: Any) -> Any:
+    """Pictures and labels as other libraries give them."""
+    if isinstance(value, PIL.Image.Image):
+        return values.raster_type(name)(pillow_file(value))
+    if name == "image" and (values.is_pixels(value) or (isinstance(value, bytes) and is_encoded_picture(value))):
+        return Image(value)
+    is_number = name == "label" and getattr(value, "shape", None) == () and np.asarray(value).dtype.kind in "iu"
+    return np.asarray(value)[()] if is_number else value
+
+
+def _record(item: object, number: int) -> View:
+    view = as_record(item, number)
+    return view if view is item else View({name: _typed(name, value) for name, value in view.fields.items()})
+
+
 def kept(records: Iterable[Any], limit: int | None, folder: str, progress: bool) -> CatalogSource:
     with tqdm(itertools.islice(records, limit), "Reading", limit, unit=" records", disable=not progress) as bar:
-        packed = (encoding.pack(as_record(record, number), str(number)) for number, record in enumerate(bar))
+        packed = (encoding.pack(_record(record, number), str(number)) for number, record in enumerate(bar))
         return _Kept(spool.written(packed, folder))
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import json
 import logging
 import time
@@ -14,7 +15,7 @@ import xxhash
 
 from viewgrain.conversion.destination import Destination
 from viewgrain.conversion.shards import Shard, receipt_name, written
-from viewgrain.core.arrays import Array
+from viewgrain.core.arrays import Array, is_float
 from viewgrain.core.errors import DataError
 from viewgrain.core.serialising import type_name
 from viewgrain.core.view import View
@@ -26,28 +27,42 @@ from viewgrain.grain_sources.source import label_of, spread
 
 _log = logging.getLogger("viewgrain")
 
-_PROBED_VALUES, _TOLERANCE, _AGREEING_SHARE = 32, 0.02, 0.9
+_PROBED_VALUES, _TOLERANCE, _AGREEING = 64, 0.02, 0.9
 _LONGEST_PAUSE_SECONDS, _QUIET_SECONDS = 5, 60
 
 
-def signature(settings: Mapping[str, Any], first: Mapping[str, Array]) -> dict[str, Any]:
-    """What tells one computation from another. Of the function, only its first result can be known."""
-    kinds = {name: (array.dtype.name, array.shape) for name, array in first.items()}
-    values = {name: array.ravel()[spread(array.size, _PROBED_VALUES)].astype(float) for name, array in first.items()}
-    digest = xxhash.xxh3_64_hexdigest(json.dumps([settings, kinds], sort_keys=True).encode())
-    return {"settings": digest, "values": {name: np.nan_to_num(each).tolist() for name, each in values.items()}}
+@dataclasses.dataclass(frozen=True)
+class Identity:
+    """What tells one computation from another. Of the function, only its results for a few batches can be known."""
+
+    settings: Mapping[str, Any]
+    results: Mapping[str, Array]
+
+    @functools.cached_property
+    def stored(self) -> dict[str, Any]:
+        kinds = {name: (array.dtype.name, array.shape) for name, array in self.results.items()}
+        digest = xxhash.xxh3_64_hexdigest(json.dumps([self.settings, kinds], sort_keys=True).encode())
+        return {"settings": digest, "values": {name: _telling(array) for name, array in self.results.items()}}
+
+    def matches(self, other: Mapping[str, Any]) -> bool:
+        """`other` is an earlier run's `stored`. Accelerators need not round alike on every run."""
+        if self.stored["settings"] != other.get("settings"):
+            return False
+        for name, (places, values) in other["values"].items():
+            ours = np.nan_to_num(self.results[name].ravel()[places].astype(float))
+            share = _TOLERANCE if is_float(self.results[name].dtype) else 0
+            if places and np.isclose(ours, values, share, share * np.quantile(np.abs(values), 0.25)).mean() < _AGREEING:
+                return False
+        return True
 
 
-def _is_alike(one: Mapping[str, Any], other: Mapping[str, Any]) -> bool:
-    """Accelerators need not round alike on every run."""
-
-    def agrees(ours: list[float], theirs: list[float]) -> bool:
-        is_close = np.isclose(ours, theirs, 0, _TOLERANCE * np.abs(ours).mean()) if ours else np.ones(1)
-        return bool(is_close.mean() >= _AGREEING_SHARE)
-
-    return one["settings"] == other.get("settings") and all(
-        agrees(v, other["values"][k]) for k, v in one["values"].items()
-    )
+def _telling(array: Array) -> tuple[list[int], list[float]]:
+    """Some places and their values. Padding and the like would agree whatever the function is."""
+    values = np.nan_to_num(array.ravel().astype(np.float32 if array.itemsize < 4 else float))
+    distinct, counts = np.unique(values, return_counts=True)
+    places = np.flatnonzero(values != distinct[counts.argmax()]) if len(distinct) > 1 else np.arange(len(values))
+    places = places[spread(len(places), _PROBED_VALUES)]
+    return places.tolist(), values[places].tolist()
 
 
 class Receipt(NamedTuple):
@@ -61,14 +76,24 @@ class Receipt(NamedTuple):
 class SharedWriting:
     destination: Destination
     format: str
-    made_by: Mapping[str, Any]
+    identity: Identity
     shards: int
     overwrite: bool
 
     def is_published(self) -> bool:
         """Whether the destination has the finished result of this very computation."""
         target = self.destination.target.at(self.destination.target)
-        return manifest.is_converted(target) and _is_alike(self.made_by, manifest.read(target).about.get(MADE_BY, {}))
+        return manifest.is_converted(target) and self.identity.matches(manifest.read(target).about.get(MADE_BY, {}))
+
+    def is_needed(self) -> bool:
+        target = self.destination.target
+        if self.overwrite or not manifest.is_converted(target):
+            return True
+        if not self.is_published():
+            cause = "a dataset is already here, from other data, settings or results"
+            raise DataError(target, cause, "Choose another folder, or pass overwrite=True to replace it.")
+        _log.warning("%s already has these results, and is left as it is. overwrite=True computes them again.", target)
+        return False
 
     @property
     def share(self) -> range:
@@ -80,7 +105,7 @@ class SharedWriting:
             return None
         try:
             made_by, part, fields, labels, digest, skipped = json.loads(paths.read_file(file))
-            if _is_alike(self.made_by, made_by):
+            if self.identity.matches(made_by):
                 return Receipt(Shard(Part(**part), fields, np.array(labels, np.int32), {}), digest, skipped)
         except (ValueError, TypeError):  # It is damaged, or `vg.convert` left it.
             return None
@@ -108,7 +133,7 @@ class SharedWriting:
                 yield record
 
         part = written(self.destination, self.format, number, packed())
-        text = json.dumps([self.made_by, dataclasses.asdict(part), fields, labels, digest.hexdigest(), skipped])
+        text = json.dumps([self.identity.stored, dataclasses.asdict(part), fields, labels, digest.hexdigest(), skipped])
         self.destination.accept(part, receipt_name(number), text)
 
     def all_receipts(self) -> list[Receipt]:

@@ -52,6 +52,8 @@ def _describe(value: Any) -> Any:
         return list(value)
     if hasattr(value, "__array__") and not isinstance(value, np.ndarray | np.generic):
         return _describe(np.asarray(value))
+    if type(value).__module__.startswith("PIL."):
+        raise TypeError("A Pillow picture cannot be stored. Wrap its pixels in vg.Image, or give iter(records).")
     raise TypeError(f"A field of type {type(value).__name__} cannot be stored. Use arrays, numbers or text.")
 
 

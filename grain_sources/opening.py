@@ -93,8 +93,8 @@ def open(
             raise ValueError(f"{name} must be a positive integer; got {count!r}.")
     if cache not in (None, "encoded", "decoded"):
         raise ValueError(f"cache must be 'encoded', 'decoded' or None; got {cache!r}.")
-    wanted = None if split is None else split_slices.parsed(split)
-    splits = None if wanted is None else split_slices.names(wanted)
+    split = split if split is None or isinstance(split, str) else list(split)
+    splits = None if split is None else split_slices.names(split)
     known = registry.layouts(added := registry.added())
     implied = next((each.name for each in known.values() if each.implied_by in options), None)
     files: list[File] = []
@@ -116,8 +116,8 @@ def open(
         source = owner.divide(source, splits, ttv, where)
     elif ttv is not None:
         raise ValueError("ttv divides a multi-object dataset, and needs split= to choose a part.")
-    if wanted is not None:
-        source = split_slices.chosen(source, wanted, where)
+    if split is not None:
+        source = split_slices.chosen(source, split, where)
     if (scenes, view_step, spaced_views) != (None, None, None):
         source = subset(source, _chosen_views(source, scenes, view_step, spaced_views, where))
     if first is not None:

@@ -151,15 +151,22 @@ def doubled(source: CatalogSource) -> CatalogSource:
 def has_mirrors(source: object) -> bool:
     """Whether any of its records may be a mirror image."""
     if isinstance(source, Selection):
-        return source._has_mirrors
+        return source._has_mirrors or any(map(has_mirrors, source._parts))
     return isinstance(source, CatalogSource) and has_mirrors(vars(source).get("inner"))
 
 
-def undoubled(source: object) -> CatalogSource | None:
-    """The source that this one is, followed by its mirror images; if it is such a one."""
-    if isinstance(source, Selection):
-        return source._parent if source._kept is None else None
-    return undoubled(vars(source).get("inner")) if isinstance(source, CatalogSource) else None
+def originals(source: CatalogSource, numbers: Array) -> CatalogSource | None:
+    """The source before it was mirrored, if the second half of these records are the mirrors of the first."""
+    if not isinstance(source, Selection):
+        return originals(vars(source)["inner"], numbers) if has_mirrors(source) else None
+    if not source._has_mirrors and len(source._parts) == 1 and source._rows is not None:  # As of a cached source.
+        return originals(source._parts[0], source._rows.at(numbers))
+    rows, half = numbers if source._rows is None else source._rows.at(numbers), len(numbers) // 2
+    if not (source._has_mirrors and np.array_equal(rows[:half] + source._starts[-1], rows[half:])):
+        return None
+    while isinstance(source, Selection) and source._has_mirrors and source._parent is not None:
+        source = source._parent
+    return source
 
 
 def _selected(source: CatalogSource, kept: Runs | None) -> Selection:
@@ -192,9 +199,9 @@ def _as_part(part: CatalogSource, split: str | None, others_have_labels: bool) -
 def _mirror_image(view: View) -> View:
     if any(isinstance(field, Camera) for field in view.fields.values()):
         raise ValueError("xflip=True would mirror views that have a camera. Leave it out.")
-    if view.main_raster is None:
+    if view.main_raster is None or "moments" in view or "latent" in view:
         raise ValueError(
-            "xflip=True needs pictures: a mirrored latent is not the latent of the mirrored picture. "
+            "xflip=True needs pictures alone: a mirrored latent is not the latent of the mirrored picture. "
             "If the second half of a latent LMDB holds the mirrors, pass stored_flips=True."
         )
     return view.warped(Warp.mirror(view.size))

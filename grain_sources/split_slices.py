@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from fractions import Fraction
 from typing import NamedTuple
 
 import numpy as np
 
 from viewgrain.core.errors import DataError, warn
+from viewgrain.grain_sources.layouts.splits import is_split_folder
 from viewgrain.grain_sources.selection import subset
 from viewgrain.grain_sources.source import CatalogSource
 
@@ -24,24 +25,28 @@ class Wanted(NamedTuple):
     bounds: tuple[str | None, str | None] | None = None
 
 
-def parsed(split: str | Sequence[str]) -> list[Wanted]:
+def parsed(split: str | Sequence[str], known: Collection[str] = ()) -> list[Wanted]:
+    """A `known` name is never taken apart."""
     wanted = []
     for text in dict.fromkeys([split] if isinstance(split, str) else split):
-        for part in map(str.strip, text.split("+")) if "[" in text else [text]:
-            match = _SLICE.fullmatch(part)
+        parts = [part.strip() for part in text.split("+")]
+        is_sum = text not in known and ("[" in text or all(map(is_split_folder, parts)))
+        for part in parts if is_sum else [text]:
+            match = _SLICE.fullmatch(part) if is_sum else None
             wanted.append(Wanted(part, match[1], (match[2], match[3])) if match else Wanted(part, part))
     return wanted
 
 
-def names(wanted: Sequence[Wanted]) -> list[str] | None:
+def names(split: str | Sequence[str]) -> list[str] | None:
     """The splits that must be opened. None is all."""
+    wanted = parsed(split)
     is_of_all = any(each.bounds and not each.name for each in wanted)
     return None if is_of_all else list(dict.fromkeys(each.name for each in wanted))
 
 
-def chosen(source: CatalogSource, wanted: Sequence[Wanted], where: str) -> CatalogSource:
+def chosen(source: CatalogSource, split: str | Sequence[str], where: str) -> CatalogSource:
     known, spans = source.splits, dict[object, Sequence[range]]()
-    for text, name, bounds in wanted or [Wanted("", "")]:
+    for text, name, bounds in parsed(split, known) or [Wanted("", "")]:
         name = name.lower() if name not in known and name.lower() in known else name
         if name not in known and (name or not bounds):
             remedy = (

@@ -27,6 +27,7 @@ from viewgrain.pipeline.loading.loader import Loaded, Loader
 from viewgrain.pipeline.loading.progress import BadRecords, Progress
 from viewgrain.pipeline.loading.threads import Threads, in_a_loading_thread, wait_for_all_threads
 from viewgrain.pipeline.order import graph
+from viewgrain.pipeline.order.orders import Order
 
 _STATE_VERSION = 1
 _BATCHES_ON_DEVICE = 2
@@ -282,8 +283,10 @@ class BatchIterator(grain.DatasetIterator[Batch]):
             agreement.compare({"the restored step": step} | {f"the saved {key}": saved[key] for key in saved})
         changes = [f"{key} was {saved.get(key)} and is {now}" for key, now in present.items() if saved.get(key) != now]
         if changes:
-            size = present["batch_size"]
-            seen = step * saved.get("batch_size", size)
+            order = getattr(self._batches._loader.leaves[0], "order", None)
+            sizes = present["batch_size"], saved.get("batch_size", present["batch_size"])
+            size, old_size = map(order.advance, sizes) if isinstance(order, Order) else sizes
+            seen = step * old_size
             skipped = f" It skips {-seen % size} samples, to replay none." if seen % size else ""
             raise ValueError(
                 f"The state is of another stream: {'; '.join(changes)}. "

@@ -39,7 +39,7 @@ class Chainable(grain.IterDataset[Any]):
 
     def __len__(self) -> int:
         if self._count is None:
-            raise TypeError("These batches are endless. Pass epochs= to vg.batches, or use steps_per_epoch.")
+            raise TypeError("These batches are endless. Pass epochs= to vg.batches, or use its steps_per_epoch.")
         return self._count
 
     def __bool__(self) -> bool:
@@ -50,6 +50,10 @@ def _followed(dataset: Any, count: int | None) -> Any:
     """Its class is changed in place. A wrapper would be one more node, and Grain derives seeds from their depth."""
     dataset.__class__, dataset._count = _with_stats(dataset.__class__), count
     return dataset
+
+
+def _empty(kind: Any) -> Any:
+    return object.__new__(_with_stats(kind))
 
 
 @functools.cache
@@ -64,4 +68,8 @@ def _with_stats(kind: Any) -> type:
     def describe(self: Any) -> str:
         return f"<{kind.__name__} of {self.parents[0]!r}>"
 
-    return type(kind)(kind.__name__, (Chainable, kind), {"__iter__": iterate, "__repr__": describe})  # type: ignore[no-any-return]
+    def reduce(self: Any) -> tuple[Any, ...]:
+        return _empty, (kind,), vars(self)
+
+    members = {"__iter__": iterate, "__repr__": describe, "__reduce__": reduce}
+    return type(kind)(kind.__name__, (Chainable, kind), members)  # type: ignore[no-any-return]

@@ -11,7 +11,6 @@ from typing import Any, Literal
 
 import grain
 import jax
-import numpy as np
 import xxhash
 from tqdm import tqdm
 
@@ -19,7 +18,7 @@ from viewgrain.conversion import publishing
 from viewgrain.conversion.bucket import destination_at
 from viewgrain.conversion.destination import Writer
 from viewgrain.conversion.shards import records_a_shard
-from viewgrain.conversion.shared_writing import SharedWriting, signature
+from viewgrain.conversion.shared_writing import Identity, SharedWriting
 from viewgrain.core.errors import DataError
 from viewgrain.core.limits import ENDLESS
 from viewgrain.grain_sources import opening
@@ -31,7 +30,7 @@ from viewgrain.pipeline import hosts
 from viewgrain.pipeline.batches import batches
 from viewgrain.pipeline.fingerprint import fingerprint
 from viewgrain.pipeline.loading.collate import Batch
-from viewgrain.pipeline.results import Records, arrays_of
+from viewgrain.pipeline.results import Records, Started
 from viewgrain.transforms.arguments import as_names
 
 # A shard is what a host takes, and what a kill loses.
@@ -67,7 +66,7 @@ def precompute(
     Args:
         ds: A finite dataset, such as a recipe's with `train=False`.
         function: From a batch to a dict of arrays with a row for each of the batch's. A lone array is `latent`.
-            It runs on this host alone. It is also given the first batch at the start, to tell it from another.
+            It runs on this host alone. At the start it is also given three batches, to tell it from another.
         destination: A new or empty folder that all hosts reach, which may be at a `gs://` or `s3://` address.
         batch_size: The rows of each call, on each host.
         keep: Fields to store too: of the batch, or else of the source's record, such as a caption. An `image`
@@ -98,37 +97,36 @@ def precompute(
         raise ValueError("Each host computes alone, so the sharding must be over jax.local_devices().")
     placing: dict[str, Any] = {"shard": (0, 1)} if sharding is None else {"sharding": sharding}
     load = functools.partial(batches, ds, batch_size, on_error="replace" if on_error == "skip" else "raise", **placing)
-    with contextlib.closing(iter(load(threads=0))) as iterator:
-        batch = next(iterator, None)
-    if batch is None:
+    last = len(load()) - 1
+    if last < 0:
         raise ValueError("The dataset has no records.")
     records = Records(ds, as_names(keep))
     with Session(storage_options):
         place = destination_at(paths.given(destination), records.inputs, writer)
 
-    results = arrays_of(function(dict(batch)), batch_size)
-    first = {name: array[0, ...] for name, array in records.columns(batch, results).items()}
-    record_bytes = 64 + sum(array.nbytes for array in first.values())
+    probed, fields = records.probed(
+        function, (next(iter(load(threads=0, start_step=n))) for n in sorted({0, last // 2, last}))
+    )
+    record_bytes = 64 + sum(array[0].nbytes for array in probed.values())
     size = shard_size or records_a_shard(record_bytes, len(ds), _SHARDS, _LEAST_SHARD_BYTES)
     size += -size % batch_size
     settings = fingerprint(ds, batch_size) | {"keep": as_names(keep), "format": format, "shard_size": size}
-    writing = SharedWriting(place, format, signature(settings, first), -(-len(ds) // size), overwrite)
+    identity = Identity(settings | {"labels": records.label_digest()}, probed)
+    writing = SharedWriting(place, format, identity, -(-len(ds) // size), overwrite)
 
     def computed(start: int, stop: int) -> Generator[Any]:
         steps = range(start // batch_size, -(-stop // batch_size))
         with contextlib.closing(iter(load(start_step=steps.start, threads=threads, workers=workers))) as iterator:
-            for step, (batch, result) in zip(
-                steps, _ahead(function, itertools.islice(iterator, len(steps))), strict=True
-            ):
-                columns = records.columns(batch, arrays_of(result, batch_size))
-                yield from records.rows(step * batch_size, np.asarray(batch["valid"]), columns)
+            started = (records.started(function, batch) for batch in itertools.islice(iterator, len(steps)))
+            for step, each in zip(steps, _ahead(started), strict=True):
+                yield from records.rows(step * batch_size, each)
 
     try:
-        if overwrite or not writing.is_published():
+        if writing.is_needed():
             with place.begun(overwrite):
                 _write_share(writing, computed, size, len(ds), progress)
                 if not writer.number:
-                    _publish(writing, records, [name for name in results if name not in ("index", "valid", "label")])
+                    _publish(writing, records, fields)
     except (DataError, OSError):
         # The first host may publish, and clear up, while a host that restarted is still looking at its shards.
         if not (writer.number and writing.is_published()):
@@ -137,19 +135,16 @@ def precompute(
     return opening.open(place.target)
 
 
-def _ahead(function: Callable[[Batch], Any], batches: Iterator[Batch]) -> Iterator[tuple[Batch, Any]]:
+def _ahead(batches: Iterator[Started]) -> Iterator[Started]:
     """A JAX function starts on the next batch before a result is given, so the device works while that is written."""
-    pending = None
+    pending: list[Started] = []
     for batch in batches:
-        result = function(dict(batch))
-        if pending:
-            yield pending
-        pending = batch, result
-        if not all(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(result)):  # It may use its memory again.
-            yield pending
-            pending = None
-    if pending:
-        yield pending
+        pending.append(batch)
+        # Any other function may use its result's memory again.
+        is_on_devices = all(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(batch.result))
+        while len(pending) > is_on_devices:
+            yield pending.pop(0)
+    yield from pending
 
 
 def _write_share(
@@ -181,7 +176,7 @@ def _publish(writing: SharedWriting, records: Records, fields: list[str]) -> Non
     catalog, is_mirrored = records.catalog([position for receipt in receipts for position in receipt.skipped])
     if not catalog.length:
         raise DataError(writing.destination.target, "every record was skipped", "Repair the source.")
-    about = {precomputed.NAME: fields, precomputed.MIRRORS: is_mirrored, precomputed.MADE_BY: writing.made_by}
+    about = {precomputed.NAME: fields, precomputed.MIRRORS: is_mirrored, precomputed.MADE_BY: writing.identity.stored}
     digest = xxhash.xxh3_64_hexdigest("".join(receipt.digest for receipt in receipts).encode())
     shards, columns = [receipt.shard for receipt in receipts], publishing.columns_of(catalog)
     publishing.publish(writing.destination, writing.format, shards, catalog.amended(about=about), columns, digest)

@@ -2,37 +2,53 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
+import xxhash
 
 from viewgrain.core.arrays import Array, is_float, is_real
 from viewgrain.core.codecs.zstd import Zstd
 from viewgrain.core.fields.image import Image
 from viewgrain.core.view import View, missing_field
 from viewgrain.grain_sources.catalog import Catalog
-from viewgrain.grain_sources.selection import undoubled
+from viewgrain.grain_sources.selection import originals
 from viewgrain.grain_sources.source import label_field
 from viewgrain.grain_sources.wrappers import as_source
 from viewgrain.pipeline.loading.collate import Batch
 from viewgrain.pipeline.loading.progress import warn_once
 from viewgrain.pipeline.order import graph
-from viewgrain.transforms.values import ChannelsFirst, Normalize, to_levels
+from viewgrain.transforms.values import ChannelsFirst, Normalize, normalize, to_levels
+
+_NOT_STORED = "index", "valid"
 
 
-def arrays_of(result: Any, rows: int, prefix: str = "") -> dict[str, Array]:
+def _arrays(result: Any, rows: int, prefix: str = "") -> dict[str, Array]:
     """On the host, by field. A lone array is `latent`."""
     arrays: dict[str, Array] = {}
     for name, value in result.items() if isinstance(result, Mapping) else [("latent", result)]:
         if isinstance(value, Mapping):
-            arrays |= arrays_of(value, rows, f"{prefix}{name}/")
-            continue
-        array = arrays[f"{prefix}{name}"] = np.asarray(None if isinstance(value, tuple) else value)
-        if not is_real(array.dtype) or array.shape[:1] != (rows,):
-            got = f"{array.dtype} {array.shape}" if hasattr(value, "shape") else type(value).__name__
-            raise TypeError(f"The function must return an array of {rows} rows, or a dict of them; {name!r} is {got}.")
+            arrays |= _arrays(value, rows, f"{prefix}{name}/")
+        elif prefix or name not in _NOT_STORED:
+            array = arrays[f"{prefix}{name}"] = np.asarray(None if isinstance(value, tuple) else value)
+            if not is_real(array.dtype) or array.shape[:1] != (rows,):
+                got = f"{array.dtype} {array.shape}" if hasattr(value, "shape") else type(value).__name__
+                raise TypeError(
+                    f"The function must return an array of {rows} rows, or a dict of them; {name!r} is {got}."
+                )
     return arrays
+
+
+class Started(NamedTuple):
+    """A batch that the function has been given."""
+
+    valid: Array
+    kept: dict[str, Array]
+    result: Any
+
+    def results(self) -> dict[str, Array]:
+        return _arrays(self.result, len(self.valid))
 
 
 class Records:
@@ -42,25 +58,55 @@ class Records:
         stream, numbers = graph.origin(ds) or (None, np.arange(len(ds)))
         self._numbers: Array = numbers
         self._source = as_source(stream.records) if stream else None
-        self._steps, self._keep = stream.steps if stream else (), keep
+        self._steps, self._keep, self._lacking = graph.steps_of(ds), keep, keep
         self.inputs = self._source.catalog.inputs if self._source else ()
+        if self._steps and not stream:
+            warn_once("Names, classes and splits will not carry over: only maps and slices of a recipe keep them.")
 
-    def columns(self, batch: Batch, results: Mapping[str, Array]) -> dict[str, Array]:
-        """The results, beside what is kept of the batch."""
-        kept = {name: np.asarray(batch[name]) for name in ("label", *self._keep) if name in batch}
+    def label_digest(self) -> str:
+        """Not every fingerprint covers the labels."""
+        labels = self._source.catalog.column("labels") if self._source else None
+        return "" if labels is None else xxhash.xxh3_64_hexdigest(labels.astype("<i8").tobytes())
+
+    def started(self, function: Callable[[Batch], Any], batch: Batch) -> Started:
+        """What is kept is copied first, since the function may change its input or donate it."""
+        valid = np.array(batch["valid"])
+        wanted = {name: batch[name] for name in ("label", *self._keep) if name in batch}
+        self._lacking = [name for name in self._keep if name not in batch]
+        kept = {name: array.copy() for name, array in _arrays(wanted, len(valid)).items()}
         if "image" in kept:
             kept["image"] = self._as_pixels(kept["image"])
-        return kept | {name: array for name, array in results.items() if name not in ("index", "valid")}
+        return Started(valid, kept, function(batch))
+
+    def probed(self, function: Callable[[Batch], Any], batches: Iterable[Batch]) -> tuple[dict[str, Array], list[str]]:
+        """The columns of these batches end to end, and the names of the function's own."""
+        tables = []
+        for batch in batches:
+            results = (started := self.started(function, batch)).results()
+            tables.append(started.kept | {name: array.copy() for name, array in results.items()})
+        if odd := next((table for table in tables if table.keys() != tables[0].keys()), None):
+            raise ValueError(
+                f"Batches give different fields: {list(tables[0])} and {list(odd)}. Take one split at a time."
+            )
+        columns = {name: np.concatenate([table[name] for table in tables]) for name in tables[0]}
+        return columns, [name for name in results if name != "label"]
 
     def _as_pixels(self, images: Array) -> Array:
         for step in reversed(self._steps):
             if isinstance(step, ChannelsFirst) and "image" in (*step.fields, *step.optional):
                 images = np.moveaxis(images, -3, -1)
             elif isinstance(step, Normalize) and "image" in step.fields:
-                return to_levels(images.astype(np.float32), step.statistics)
+                pixels = to_levels(images.astype(np.float32), step.statistics)
+                if not np.array_equal(normalize(pixels, step.statistics, dtype=step.dtype), images):
+                    raise ValueError(
+                        "keep='image' cannot recover the pixels, since a step changed them after Normalize. Move that "
+                        "step into the function."
+                    )
+                return pixels
         return images
 
-    def rows(self, first: int, valid: Array, columns: Mapping[str, Array]) -> Iterator[tuple[int, View | None, str]]:
+    def rows(self, first: int, started: Started) -> Iterator[tuple[int, View | None, str]]:
+        valid, columns = started.valid, started.kept | started.results()
         for name, array in columns.items():
             if is_float(array.dtype) and not np.isfinite(array[valid]).all():
                 warn_once(f"vg.precompute is storing NaN or infinity in {name!r}.")
@@ -75,7 +121,7 @@ class Records:
             yield first + row, View.of(fields | self._from_the_source(number, fields)), name
 
     def _from_the_source(self, number: int, present: Mapping[str, Any]) -> dict[str, Any]:
-        source, wanted = self._source, [name for name in self._keep if name not in present]
+        source, wanted = self._source, [name for name in self._lacking if name not in present]
         record = source[number] if source and wanted else View()
         if missing := [name for name in wanted if name not in record]:
             raise missing_field(missing[0], {**present, **record.fields})
@@ -87,17 +133,12 @@ class Records:
         numbers = np.delete(self._numbers, np.array(skipped, np.intp))
         if self._source is None:
             return Catalog(len(numbers)), False
-        known, plain, half = (
-            self._source.catalog.take(len(numbers), numbers.take),
-            undoubled(self._source),
-            len(numbers) // 2,
-        )
-        is_mirrored = plain is not None and np.array_equal(numbers[:half] + len(plain), numbers[half:])
+        known, plain = self._source.catalog.take(len(numbers), numbers.take), originals(self._source, numbers)
         catalog = Catalog(
             len(numbers),
             class_names=known.class_names,
-            group_names=plain.group_names if plain and is_mirrored else known.group_names,
+            group_names=(known if plain is None else plain).group_names,
             columns={name: column for name, column in known.columns.items() if name in ("groups", "frames")},
             splits=known.splits,
         )
-        return catalog, is_mirrored
+        return catalog, plain is not None

@@ -251,9 +251,16 @@ class OneHot(Map):
         return rows_have_axes(columns, [self.field], 0)
 
 
+def _shape_of(value: Any) -> tuple[int, ...]:
+    return (len(value), *_shape_of(value[0])) if type(value) is Rows else getattr(value, "shape", ())
+
+
 @dataclass(frozen=True)
 class ChannelsFirst(_OnPictures):
-    """Turns each of `fields`, and of `optional` if present, from (..., H, W, C) to a contiguous (..., C, H, W)."""
+    """Turns each of `fields` from (..., H, W, C) to a contiguous (..., C, H, W).
+
+    Those of `optional` are turned too, if the sample has them and they have those axes.
+    """
 
     fields: str | Sequence[str] = ("image",)
     _: KW_ONLY
@@ -263,7 +270,7 @@ class ChannelsFirst(_OnPictures):
         settle(self, fields=as_names(self.fields), optional=as_names(self.optional))
 
     def _names(self, sample: Mapping[str, Any]) -> Sequence[str]:
-        return [*self.fields, *(name for name in self.optional if name in sample)]
+        return [*self.fields, *(name for name in self.optional if len(_shape_of(sample.get(name))) > 2)]
 
     def _apply(self, name: str, value: Array | Undrawn) -> Array | Undrawn:
         if isinstance(value, Undrawn) and not value.channels_first:

@@ -87,3 +87,13 @@ class PillowPicture(Picture):
             if picture.mode in ("P", "1"):
                 return np.asarray(self.as_stored(picture)).astype(np.uint8)
         return self.decode()
+
+
+def pillow_file(picture: PIL.Image.Image) -> bytes:
+    """A picture that Pillow holds, as a PNG."""
+    has_a_png_mode = picture.mode in ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
+    file = io.BytesIO()
+    (picture if has_a_png_mode else picture.convert("RGB")).save(
+        file, "PNG", compress_level=1, exif=picture.info.get("exif")
+    )
+    return file.getvalue()

@@ -60,6 +60,10 @@ def is_picture_shape(shape: Sequence[int]) -> bool:
     return len(shape) == 3 and shape[2] in (1, 3, 4)
 
 
+def is_pixels(value: object) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype == np.uint8 and is_picture_shape(value.shape)
+
+
 def has_channels_first(shape: Sequence[int]) -> bool:
     return not is_picture_shape(shape) and is_picture_shape(shape[::-1])
 
@@ -91,7 +95,7 @@ def pickled_fields(data: bytes, where: str) -> dict[str, Any]:
             fields["data"] = pixels[..., None] if pixels.ndim == 2 else np.moveaxis(pixels, 0, -1)
     for name, item in fields.items():
         is_file = isinstance(item, bytes) and (is_encoded_picture(item) or ("label" in fields and name == "data"))
-        if is_file or (isinstance(item, np.ndarray) and item.dtype == np.uint8 and is_picture_shape(item.shape)):
+        if is_file or is_pixels(item):
             fields[name] = raster(name, item, where)
         elif name == "label" and isinstance(item, int | np.integer):
             fields[name] = integer(str(int(item)).encode(), where)

@@ -48,6 +48,8 @@ def members(file: File) -> list[NpyRows]:
 
 
 class NpyRows:
+    """One whose `dtype` has objects is a pickle, and must not be read."""
+
     def __init__(self, file: File, name: str, member: zipfile.ZipInfo | None = None) -> None:
         self._file, self.name, inner = file, name, member.filename if member else None
         where, format = f"{file}: {name}" if member else file, np.lib.format
@@ -55,9 +57,7 @@ class NpyRows:
             is_first = format.read_magic(stream) == (1, 0)
             header = format.read_array_header_1_0(stream) if is_first else format.read_array_header_2_0(stream)
             (self.shape, is_fortran, self.dtype), self._start = header, stream.tell()
-        if self.dtype.hasobject:
-            raise DataError(where, "it holds pickled objects", "Save it as arrays of numbers or text.")
-        size = math.prod(self.shape) * self.dtype.itemsize
+        size = 0 if self.dtype.hasobject else math.prod(self.shape) * self.dtype.itemsize
         if self._start + size > (member.file_size if member else file.size):
             raise truncated(where)
         self.advice, self._memory = "", None

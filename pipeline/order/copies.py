@@ -27,7 +27,7 @@ def repeated_augmentation(ds: grain.MapDataset[Any], global_batch_size: int, rep
         repeats: The copies of each record.
     """
     if not (isinstance(ds, Stream) and ds.train):
-        raise TypeError("Expected a recipe's result or a vg.stream, with train=True.")
+        raise TypeError("Expected a recipe's result or a vg.stream, with train=True. Call .map after this.")
     batch_size, repeats = operator.index(global_batch_size), operator.index(repeats)
     if not 1 <= repeats <= batch_size:
         raise ValueError(f"repeats must be from 1 to the batch size; got {repeats} and {batch_size}.")
@@ -54,10 +54,12 @@ class Copies(Order):
     def epoch_length(self, records: int) -> int:
         return self.length
 
+    def advance(self, batch_size: int) -> int:
+        return self.lanes * -(-batch_size // (self.lanes * self.repeats))
+
     def _places(self, positions: Array) -> Array:
-        width = self.batch_size // self.lanes
-        lanes, rows = np.divmod(positions, width)
-        return np.asarray(lanes * -(-width // self.repeats) + rows // self.repeats)
+        lanes, rows = np.divmod(positions, self.batch_size // self.lanes)
+        return np.asarray(lanes * (self.advance(self.batch_size) // self.lanes) + rows // self.repeats)
 
     def record_numbers(self, positions: Array, seed: int) -> Array:
         if isinstance(self.within, Order):

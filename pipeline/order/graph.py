@@ -39,6 +39,12 @@ def origin(dataset: Any) -> tuple[Stream, Array] | None:
     return (dataset, dataset.record_numbers(positions)) if isinstance(dataset, Stream) else None
 
 
+def steps_of(dataset: Any) -> tuple[Step, ...]:
+    """Those of the first stream behind it, and the maps that follow."""
+    plain = with_maps_as_steps(dataset)
+    return plain.steps if isinstance(plain, Stream) else steps_of(plain.parents[0]) if plain.parents else ()
+
+
 def with_maps_as_steps(dataset: Any) -> Any:
     """A dataset with the same elements, in which what follows a recipe by `.map` is one more of its steps.
 

@@ -25,6 +25,10 @@ class Order(abc.ABC):
     def fetch_ahead(self, records: Any, positions: Array, seed: int) -> None:  # noqa: B027
         """Starts to fetch the files of `records` that will be wanted some time after these positions."""
 
+    def advance(self, batch_size: int) -> int:
+        """How many records a batch of this size takes."""
+        return batch_size
+
     def narrowed(self, repeats: int) -> tuple[Order, int]:
         """This order for batches in which each record takes `repeats` rows, and the equal parts of such a batch."""
         return self, 1

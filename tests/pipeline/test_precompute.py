@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import grain
 import jax
 import numpy as np
+import PIL.Image
 import pytest
 
 import viewgrain as vg
@@ -98,6 +99,10 @@ def test_a_caption_is_kept_from_the_source(tmp_path):
     records = [vg.View(image=vg.Image(texture(20, 30, n)), txt=f"picture {n}") for n in range(5)]
     ds = vg.recipes.diffusion(records, 16, train=False)
     assert precompute(ds, pooled, tmp_path / "out", keep="txt")[4]["txt"] == "picture 4"
+    tokens = vg.recipes.classification(
+        records, 16, train=False, keep="txt", steps=[T.Apply(lambda t: {"n": len(t)}, "txt")]
+    )
+    assert precompute(tokens, pooled, tmp_path / "tokens", keep="txt")[4]["txt/n"] == 9
     with pytest.raises(KeyError, match="no field 'caption'"):
         precompute(ds, pooled, tmp_path / "other", keep="caption")
 
@@ -138,15 +143,59 @@ def test_finished_work_is_kept_unless_it_is_damaged_or_anothers(with_splits, tmp
         precompute(ds, other, out)
     next(out.glob(".unfinished/shard-00001-*")).write_bytes(b"lost")
     precompute(ds, counting(calls), out)
-    assert calls == [0, 8, 12, *range(24, 46, 4)]
+    assert calls == [0, 20, 44, 8, 12, *range(24, 46, 4)]
     precompute(ds, pooled, tmp_path / "unbroken")
     assert read_files(out) == read_files(tmp_path / "unbroken")
 
     precompute(ds, counting(calls := []), out)
-    assert calls == [0]
+    assert calls == [0, 20, 44]
     with pytest.raises(vg.DataError, match="already here"):
         precompute(ds, other, out)
     assert precompute(ds, other, out, overwrite=True)[3]["moments"].tolist() == (-expected_of(ds)[3]).tolist()
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda batch, k: batch["label"] * k,
+        lambda batch, k: np.pad(batch["label"][:, None] + k, ((0, 0), (0, 76))),
+        lambda batch, k: np.stack([batch["image"] * (1 + k / 10), batch["image"] / 9 - 18], -1),
+    ],
+    ids=["equal at the start", "mostly padding", "beside larger values"],
+)
+def test_another_function_is_told_apart_and_rounding_is_not(pictures, tmp_path, function):
+    precompute(photos(pictures), lambda batch: function(batch, 1), tmp_path / "out")
+    with pytest.raises(vg.DataError, match="from other data, settings or results"):
+        precompute(photos(pictures), lambda batch: function(batch, 2), tmp_path / "out")
+
+    def rounded(batch):
+        return function(batch | {"image": batch["image"].astype("bfloat16").astype("float32")}, 1)
+
+    assert len(precompute(photos(pictures), rounded, tmp_path / "out")) == 23
+
+
+def test_the_kept_picture_is_what_the_function_was_given_or_an_error(pictures, tmp_path, caplog):
+    def spoiling(batch):
+        batch["image"] *= 0
+        return batch["label"]
+
+    plain = vg.recipes.classification(vg.open(pictures, xflip=True), 16, train=False)
+    ds = plain.map(T.Normalize("imagenet")).map(T.ChannelsFirst())
+    stored = precompute(ds, spoiling, tmp_path / "out", keep="image")
+    sample = vg.recipes.latents(stored, train=False, keep="image", channels_first=True)[5]
+    np.testing.assert_array_equal(sample["image"], plain[5]["image"].transpose(2, 0, 1), strict=True)
+    with pytest.raises(ValueError, match="cannot recover"):
+        precompute(ds.map(T.Apply(np.square, "image")), spoiling, tmp_path / "other", keep="image")
+    precompute(plain.shuffle(0), spoiling, tmp_path / "shuffled")
+    assert "will not carry over" in caplog.text
+    with pytest.raises(ValueError, match="pictures alone"):
+        vg.open(tmp_path / "out/shard-*", xflip=True)
+
+
+def test_a_part_of_a_mirrored_source_keeps_its_mirrors(pictures, tmp_path):
+    both = vg.open(pictures, xflip=True, cache="encoded")
+    precompute(ds := vg.recipes.diffusion(both[both.labels == 1], 16, train=False), pooled, tmp_path / "out")
+    np.testing.assert_array_equal([view["moments"] for view in vg.open(tmp_path / "out", xflip=True)], expected_of(ds))
 
 
 def test_a_stop_while_publishing_loses_nothing(pictures, tmp_path, monkeypatch):
@@ -158,7 +207,7 @@ def test_a_stop_while_publishing_loses_nothing(pictures, tmp_path, monkeypatch):
         patch.setattr(destination, "flush", flush)
         precompute(photos(pictures), pooled, tmp_path / "out")
     assert len(precompute(photos(pictures), counting(calls := []), tmp_path / "out")) == 23
-    assert calls == [0]
+    assert calls == [0, 8, 20]
 
 
 def test_more_hosts_than_shards(pictures, tmp_path):
@@ -196,6 +245,13 @@ def test_any_iterable_converts(tmp_path):
     assert len(vg.convert(grain.MapDataset.source(records).to_iter_dataset(), tmp_path / "grain", workers=0)) == 5
     with pytest.raises(ValueError, match="the label 1, and class_names has 1"):
         vg.convert(iter(records), tmp_path / "bad", class_names=["one"], workers=0)
+    pixels = texture(20, 30)
+    foreign = (
+        {"image": each, "label": jax.numpy.int32(1)} for each in (pixels, encode(pixels), PIL.Image.fromarray(pixels))
+    )
+    source = vg.convert(foreign, tmp_path / "foreign", workers=0)
+    assert all(isinstance(view["image"], vg.Image) for view in source)
+    assert_same(samples(source), [{"image": pixels, "label": np.int32(1)}] * 3)
     data = bytearray(records[0]["image"].data)
     with pytest.raises(vg.DataError, match="record 0"):
         vg.convert(iter([{"image": vg.Image(data[:-200])}]), tmp_path / "cut", workers=0)
@@ -211,7 +267,7 @@ def test_what_is_endless_is_refused_at_once(pictures, tmp_path):
         itertools.repeat({}),
         itertools.cycle([{}]),
     ]
-    for each in [*endless, grain.experimental.RepeatIterDataset(finite)]:
+    for each in [*endless, iter(ds), iter(vg.batches(ds, 2).map(dict)), grain.experimental.RepeatIterDataset(finite)]:
         with pytest.raises(ValueError, match="endless"):
             vg.convert(each, tmp_path / "out")
     with pytest.raises(ValueError, match="endless"):

@@ -1,4 +1,5 @@
 import collections
+import pickle
 import re
 
 import grain
@@ -99,6 +100,7 @@ def test_what_follows_batches_keeps_stats_states_and_draws():
     drawn = [next(iterator), next(iterator)]
     assert (iterator.stats()["batches"], len(draws(batches))) == (2, 6)
     np.testing.assert_array_equal(drawn, take(draws(grain.MapDataset.source(list(batches)).to_iter_dataset()), 2))
+    assert len(pickle.loads(pickle.dumps(batches.map(len)))) == 6
     assert iter(batches.map(len)).get_state() == iter(batches).get_state()
 
 
@@ -124,6 +126,12 @@ def test_a_records_copies_fall_in_one_batch_on_any_number_of_hosts(pictures):
     assert vg.batches(ds, 8).steps_per_epoch == 3
     with pytest.raises(ValueError, match="was given a batch size of 8"):
         vg.batches(ds, 16)
+
+
+def test_the_advice_counts_records_where_they_are_repeated():
+    small, large = (vg.batches(vg.repeated_augmentation(numbers(), size), size, start_step=6) for size in (4, 12))
+    with pytest.raises(ValueError, match="start_step=3 "):  # Six steps of two records, and then four a step.
+        iter(large).set_state(iter(small).get_state())
 
 
 def test_copies_stay_in_their_lane_of_the_shard_local_order(tmp_path):
@@ -158,6 +166,7 @@ def test_slices_of_a_source(pictures):
         ("train[-10%:-2]", range(181, 199)),
         ("TRAIN[2.5%:7]", [5, 6]),
         ("test[:2] + train[-1:]", [201, 202, 200]),
+        ("test+train", [201, 202, 203, *range(201)]),
         (["test", "train[:1]"], [201, 202, 203, 0]),
         ("[-1%:]", [202, 203]),
     ],

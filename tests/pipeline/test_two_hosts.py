@@ -112,6 +112,6 @@ def test_precompute_on_two_hosts_survives_a_kill_and_writes_what_one_writes(pict
         calls = []
         assert len(encode_photos("both", calls.append, shard=(1, 2))) == 23
         assert hosts[0].wait(240) == 0
-    assert 1 < len(calls) <= 1 + 4
+    assert 3 < len(calls) <= 3 + 5
     encode_photos("one", lambda _: None)
     assert read_files(tmp_path / "both") == read_files(tmp_path / "one")

@@ -194,6 +194,7 @@ def test_pixels_are_not_moved_under_other_fields(field):
         (lambda: T.MultiCrop({"crops": [T.Resize(8)]}), "list of steps"),
         (lambda: T.mixup(np.zeros((2, 4, 4, 3)), np.arange(2), np.random.default_rng(0)), "classes="),
         (lambda: T.mixup(np.zeros((4, 4, 3)), np.arange(4), np.random.default_rng(0)), "batch of images"),
+        (lambda: T.cutmix(np.zeros((2, 3, 8, 8)), np.eye(2), np.random.default_rng(0)), "channel_axis=-3"),
     ],
 )
 def test_bad_settings(make, message):

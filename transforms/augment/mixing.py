@@ -9,6 +9,8 @@ import numpy as np
 
 from viewgrain.transforms.arguments import array_module
 
+_MOST_CHANNELS = 4
+
 
 def mixup(
     images: Any, labels: Any, rng: Any, alpha: float = 0.8, *, classes: int | None = None, smoothing: float = 0.0
@@ -49,6 +51,8 @@ def cutmix(
     if channel_axis not in (-1, -3):
         raise ValueError(f"channel_axis must be -1 or -3; got {channel_axis!r}.")
     xp, images, targets = _prepared(images, labels, rng, classes, smoothing)
+    if channel_axis == -1 and images.shape[-3] <= _MOST_CHANNELS < images.shape[-1]:
+        raise ValueError(f"Images of shape {images.shape} have their channels first. Pass channel_axis=-3.")
     weight, centre = _draws(rng, alpha)
     inside = []
     for side, place in zip(images.shape[-3:-1] if channel_axis == -1 else images.shape[-2:], centre, strict=True):
@@ -67,7 +71,7 @@ def _prepared(images: Any, labels: Any, rng: Any, classes: int | None, smoothing
     if isinstance(smoothing, int | float) and not 0 <= smoothing <= 1:
         raise ValueError(f"smoothing must be from 0 to 1; got {smoothing!r}.")
     if labels.shape == rows:
-        if classes is None:
+        if not classes:
             raise ValueError("Class numbers need classes=, the number of classes.")
         labels = labels[..., None] == xp.arange(classes)
     targets = labels.astype(np.float32) * (1 - smoothing) + smoothing / labels.shape[-1]

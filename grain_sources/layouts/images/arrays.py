@@ -10,15 +10,17 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import PIL.Image
 
 from viewgrain.core.arrays import Array
+from viewgrain.core.codecs.pillow import pillow_file
 from viewgrain.core.errors import DataError
 from viewgrain.grain_sources.files.file import File
 from viewgrain.grain_sources.layouts import values
 from viewgrain.grain_sources.layouts.images.columns import Rows, chosen, detected, require_alike
 from viewgrain.grain_sources.layouts.images.pictures import is_paperwork
 from viewgrain.grain_sources.layouts.layout import Layout
-from viewgrain.grain_sources.layouts.splits import split_in
+from viewgrain.grain_sources.layouts.splits import split_in, without_split
 from viewgrain.grain_sources.records import npy_rows
 from viewgrain.grain_sources.selection import joined
 from viewgrain.grain_sources.source import CatalogSource
@@ -68,7 +70,9 @@ def open(subject: Store | File, *, columns: Mapping[str, str] | None = None) -> 
     if names[0].endswith(".npy"):
         source = _side_by_side(files, columns)
     else:
-        source = joined([open(file, columns=columns) for file in files], list(map(split_in, names)))
+        parts = [open(file, columns=columns) for file in files]
+        require_alike(parts, files[0])
+        source = joined(parts, list(map(split_in, names)))
     return source.amended(files=functools.partial(dict, {"": subject.in_top(list(map(subject.position, names)))}))
 
 
@@ -87,6 +91,10 @@ def _side_by_side(files: Sequence[File], columns: Mapping[str, str] | None) -> C
 
 
 def _table(path: str, arrays: Sequence[Rows], columns: Mapping[str, str] | None, is_strict: bool) -> CatalogSource:
+    pickles = [rows.name for rows in arrays if rows.shape and rows.dtype.hasobject and path != IN_MEMORY]
+    if refused := [name for name in pickles if columns is None or name in columns.values()]:
+        remedy = "Save it as numbers or text, or choose the other arrays with columns=."
+        raise DataError(path, f"{refused[0]} holds pickled objects", remedy)
     if not (found := {rows.name: rows for rows in arrays if rows.shape}):
         raise DataError(path, "it has no array with a row for each record", "Check the path.")
     if columns is not None:
@@ -95,7 +103,18 @@ def _table(path: str, arrays: Sequence[Rows], columns: Mapping[str, str] | None,
         if rows.dtype == np.uint8 and values.is_picture_shape(rows.shape) and min(rows.shape[:2]) > 4:
             cause = f"{rows.name} looks like one picture, of shape {rows.shape}, and not like a column"
             raise DataError(path, cause, "Stack the pictures along a first axis, or choose it with columns=.")
-    return detected(path, found, is_strict=is_strict)
+    class_names = _numbered_in_place(found)
+    source = detected(path, found, is_strict=is_strict, any_split=True)
+    return source.amended(class_names=class_names) if class_names else source
+
+
+def _numbered_in_place(found: dict[str, Rows]) -> tuple[str, ...]:
+    """Turns labels that are text into class numbers, and gives the names."""
+    labels = (name for name, rows in found.items() if without_split(name) in ("label", "labels", "y") and len(rows))
+    texts = {name: found[name].whole().astype(str) for name in labels if isinstance(found[name][0], str)}
+    names = np.unique(np.concatenate([np.empty(0, str), *texts.values()]))
+    found.update((name, _InMemory(name, names.searchsorted(column))) for name, column in texts.items())
+    return tuple(names.tolist())
 
 
 def is_columns(value: object) -> bool:
@@ -126,7 +145,8 @@ class _InMemory:
         return len(self._array)
 
     def __getitem__(self, index: int) -> Any:
-        return self._array[index]
+        row = self._array[index]
+        return pillow_file(row) if isinstance(row, PIL.Image.Image) else row
 
     def whole(self) -> Array:
         return self._array

@@ -14,6 +14,7 @@ import numpy as np
 
 from viewgrain.core.arrays import Array
 from viewgrain.core.errors import DataError
+from viewgrain.core.fields.image import Image
 from viewgrain.core.view import View
 from viewgrain.grain_sources.catalog import Catalog
 from viewgrain.grain_sources.files import index_cache
@@ -21,6 +22,7 @@ from viewgrain.grain_sources.files.file import File
 from viewgrain.grain_sources.files.handles import Handle
 from viewgrain.grain_sources.files.index_cache import Index, pack_text, unpack_text
 from viewgrain.grain_sources.files.names import PICTURES, natural_order
+from viewgrain.grain_sources.layouts import values
 from viewgrain.grain_sources.layouts.images import arrow_columns, hub_names
 from viewgrain.grain_sources.layouts.images.arrow_columns import Meaning
 from viewgrain.grain_sources.layouts.layout import Layout
@@ -60,7 +62,7 @@ def open(subject: Store | File, *, columns: Mapping[str, str] | None = None) -> 
         raise DataError(subject.path, f"it holds several configurations: {several[:6]}", "Give the folder of one.")
     source = _joined([subject.origin.at(subject.where(name)) for name in names], splits, columns)
     used = subject.in_top(list(map(subject.position, names)))
-    return source.amended(files=functools.partial(dict, {"": used}), doubts=tuple(hub_names.missing_shards(names)))
+    return source.amended(files=functools.partial(dict, {"": used}), doubts=tuple(hub_names.doubts(names)))
 
 
 def open_all(paths: Sequence[File], *, columns: Mapping[str, str] | None = None) -> CatalogSource | None:
@@ -189,6 +191,8 @@ class _Rows(CatalogSource):
             else:
                 with self._file.reporting(f"{column}, row {index}: "):
                     fields.update(_flat(name, arrow_columns.value_of(cell)))
+        if isinstance(pixels := fields.get("image"), np.ndarray) and values.is_pixels(pixels):
+            fields["image"] = Image(pixels, origin=f"{self._file.file}: row {index}")
         return View(fields)
 
 

@@ -19,6 +19,7 @@ from viewgrain.grain_sources.layouts import values
 from viewgrain.grain_sources.records.arrow_files import GroupedFile, pyarrow
 
 _EXAMINED_ROWS = 16
+_FLOATS = {"halffloat": "float16", "float": "float32"}
 _OWN_COLUMNS = ("__index_level_0__",)
 
 
@@ -137,7 +138,7 @@ def value_of(cell: Any) -> Any:
         array = _even(cell.values)
         return [value_of(item) for item in cell.values] if array is None else array
     if _is_number(cell.type):
-        return cell.type.to_pandas_dtype()(cell.as_py())
+        return np.dtype(_FLOATS.get(str(cell.type), str(cell.type))).type(cell.as_py())
     content = cell.as_py()
     return content if isinstance(content, str | bytes) else str(content)  # Such as a date.
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import os
 from collections.abc import Mapping, Sequence
@@ -42,8 +43,13 @@ def chosen(path: str, found: Mapping[str, Rows], columns: Mapping[str, str]) -> 
     return _Table(path, {field: found[column] for field, column in columns.items()}, ())
 
 
-def detected(path: str, found: dict[str, Rows], *notes: str, is_strict: bool = False) -> CatalogSource:
-    """Names such as `x_train` give splits. Columns of another length are left out, or if `is_strict` refused."""
+def detected(
+    path: str, found: dict[str, Rows], *notes: str, is_strict: bool = False, any_split: bool = False
+) -> CatalogSource:
+    """Names such as `x_train` give splits, and with `any_split` so does `x_extra` beside that.
+
+    Columns of another length are left out, or if `is_strict` refused.
+    """
     lists = [name for name, rows in found.items() if _is_class_list(name, rows)]
     class_names = (
         tuple(_text(name) for name in found.pop(lists[0]).whole().tolist()) if lists and len(found) > 1 else ()
@@ -51,10 +57,20 @@ def detected(path: str, found: dict[str, Rows], *notes: str, is_strict: bool = F
     by_split: dict[str | None, dict[str, Rows]] = {}
     for name, rows in found.items():
         by_split.setdefault(split_in(name), {})[without_split(name) if split_in(name) else name] = rows
+    known = {name: rows for split, table in by_split.items() if split for name, rows in table.items()}
+    for (name, rows), (column, model) in itertools.product(by_split.get(None, {}).copy().items(), known.items()):
+        if any_split and rows.shape[1:] == model.shape[1:] and (split := _beside(column, name)):
+            by_split.setdefault(split, {})[column] = by_split[None].pop(name, rows)
     if max(found.values(), key=_weight) in by_split.get(None, {}).values():
         return _table(path, found, class_names, is_strict, *notes)
-    by_split.pop(None, None)
-    return joined([_table(path, table, class_names, is_strict) for table in by_split.values()], list(by_split))
+    if others := list(by_split.pop(None, {})):
+        notes += (f"Columns of no split are left out: {', '.join(others[:6])}.",)
+    return joined([_table(path, table, class_names, is_strict, *notes) for table in by_split.values()], list(by_split))
+
+
+def _beside(column: str, name: str) -> str:
+    rest = name.removeprefix(f"{column}_").removesuffix(f"_{column}")
+    return "" if rest == name else rest
 
 
 def _is_class_list(name: str, rows: Rows) -> bool:
@@ -82,12 +98,7 @@ def _has_picture_cells(rows: Rows) -> bool:
     if len(rows.shape) != 1 or rows.dtype.kind not in "OVS" or rows.dtype.names:
         return False
     cells: list[Any] = [cell for i in spread(len(rows), 3) if isinstance(cell := rows[i], _BUFFERS)]
-    return any(_is_pixels(cell) or is_encoded_picture(bytes(cell)) for cell in cells)
-
-
-def _is_pixels(cell: Any) -> bool:
-    """In a list of pictures, which may differ in size."""
-    return isinstance(cell, np.ndarray) and cell.dtype == np.uint8 and values.is_picture_shape(cell.shape)
+    return any(values.is_pixels(cell) or is_encoded_picture(bytes(cell)) for cell in cells)
 
 
 def _is_raster(name: str, rows: Rows, least_axes: int = 3) -> bool:

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import collections
-import os
 import posixpath
 import re
 from collections.abc import Iterator, Sequence
 
-from viewgrain.grain_sources.layouts.splits import split_in
+from viewgrain.grain_sources.layouts.splits import is_split_folder, split_in
 
 _SHARD = re.compile(r"(.*)-(\d+)-of-(\d+)(-[0-9a-f]+)?\.\w+")
 _NUMBER = re.compile(r"(-\d+-of-\d+(-[0-9a-f]+)?|(^|[-_.])\d+)?(\.snappy)?\.\w+$")
+_PARTITION = re.compile(r"(?<![^/])(?!split=)\w+=[^/]*(?=/)")
 
 
 def is_shard(name: str) -> bool:
@@ -20,27 +20,39 @@ def is_shard(name: str) -> bool:
 
 def places(names: Sequence[str], has_split_folders: bool = False) -> list[tuple[str, str | None]]:
     """Each file's configuration, which is a folder, and its split. Beside `train`, any name is a split's."""
-    folders, bases = [posixpath.dirname(n) for n in names], [_NUMBER.sub("", posixpath.basename(n)) for n in names]
-    parents = list(map(posixpath.basename, folders))
-    if not has_split_folders and any(map(split_in, bases)):
-        return list(zip(folders, _splits(bases), strict=True))
-    if has_split_folders or any(map(split_in, parents)):
-        return list(
-            zip(map(posixpath.dirname, folders), parents if has_split_folders else _splits(parents), strict=True)
-        )
-    return [("", None)] * len(names)
+    paths = [name.split("/") for name in names]
+    for depth in range(min(map(len, paths)) - 1):
+        titles = [re.sub(r"^(partial-|split=)", "", path[depth]) for path in paths]
+        if has_split_folders or any(map(is_split_folder, titles)):
+            return [("/".join(path[:depth]), title) for path, title in zip(paths, titles, strict=True)]
+    folders = list(map(posixpath.dirname, names))
+    if splits := _splits_in_names(names):
+        return list(zip(folders, splits, strict=True))
+    if all(words := [split_in(posixpath.basename(folder)) for folder in folders]):
+        return list(zip(map(posixpath.dirname, folders), words, strict=True))
+    return [(folder if is_shard(name) else "", None) for folder, name in zip(folders, names, strict=True)]
 
 
-def _splits(titles: Sequence[str]) -> list[str | None]:
-    """Without the dataset's name, where all begin with that."""
-    if len(set(titles)) == 1:
-        return [split_in(titles[0])] * len(titles)
-    prefix = re.sub(r"[^-_.]*$", "", os.path.commonprefix(titles))  # noqa: RUF071 (These are no paths.)
-    return [title.removeprefix("" if split_in(prefix) else prefix) or None for title in titles]
+def _splits_in_names(names: Sequence[str]) -> list[str] | None:
+    titles = [_NUMBER.sub("", posixpath.basename(name)) for name in names]
+    datasets, _, endings = zip(*(title.rpartition("-") for title in titles), strict=True)
+    if len(set(datasets)) == 1 and datasets[0] and any(map(split_in, endings)):  # As in the cache: `mnist-train`.
+        return list(endings)
+    is_from_the_hub = all(is_shard(name) and name.endswith(".parquet") for name in names)
+    if any(map(split_in, titles)):
+        words = [split_in(title) or title for title in titles]
+        return [t if is_from_the_hub and t.startswith(word) else word for t, word in zip(titles, words, strict=True)]
+    return titles if is_from_the_hub and len(set(titles)) > 1 else None
 
 
-def missing_shards(names: Sequence[str]) -> Iterator[str]:
+def doubts(names: Sequence[str]) -> Iterator[str]:
     matches = filter(None, map(_SHARD.fullmatch, names))
-    for (title, stated), count in collections.Counter((match[1], int(match[3])) for match in matches).items():
+    counts = collections.Counter((match[1], int(match[3])) for match in matches)
+    for (title, stated), count in counts.items():
         if count < stated:
             yield f"Only {count:,} of the {stated:,} files of {title!r} are there."
+    for title, sets in collections.Counter(title for title, _ in counts).items():
+        if sets > 1:
+            yield f"{title!r} is there {sets} times, in different numbers of files, and all are read."
+    if partition := next(filter(None, map(_PARTITION.search, names)), None):
+        yield f"Folders such as {partition[0]!r} hold the values of a column, which is not read."

@@ -2,6 +2,7 @@ import pickle
 
 import jax.numpy as jnp
 import numpy as np
+import PIL.Image
 import pytest
 
 import servers
@@ -26,6 +27,10 @@ FORMS = {
     "list": lambda path: sorted(saved(path, faces=IMAGES.transpose(0, 3, 1, 2), who=LABELS).iterdir()),
     "dict": lambda path: {"image": IMAGES, "label": LABELS},
     "dict of lists": lambda path: {"img": list(map(encode, IMAGES)), "label": LABELS.tolist()},
+    "dict of Pillow": lambda path: {
+        "image": list(map(PIL.Image.fromarray, IMAGES)),
+        "label": ["abc"[n] for n in LABELS],
+    },
     "dict of others": lambda path: {"image": list(IMAGES), "label": jnp.asarray(LABELS)},
 }
 
@@ -47,6 +52,15 @@ def test_splits_as_keras_has_them_and_as_files(tmp_path):
         source = vg.open(tmp_path / name, split="test")
         assert source.labels.tolist() == [2, 2]
         np.testing.assert_array_equal(samples(source)[1]["image"], grey[6, ..., None].repeat(3, -1))
+
+
+def test_any_name_beside_train_is_a_split_and_a_pickle_can_be_left_out(tmp_path):
+    np.savez(tmp_path / "a", x_train=IMAGES[:2], y_train=LABELS[:2], x_extra=IMAGES[2:], y_extra=LABELS[2:])
+    named = vg.open({"train_labels": ["owl", "ant"], "test_labels": np.array(["bee"])})
+    assert (named.class_names, named.labels.tolist()) == (("ant", "bee", "owl"), [2, 0, 1])
+    assert vg.open(tmp_path / "a.npz").splits == {"train": [range(2)], "extra": [range(2, 7)]}
+    np.savez(tmp_path / "b", imgs=IMAGES, metadata=np.array({}), notes=np.array([{}] * 7))
+    assert len(vg.open(tmp_path / "b.npz", columns={"image": "imgs"})) == 7
 
 
 def test_the_parts_of_one_column_and_a_remote_file(root, web, cache):
@@ -76,6 +90,7 @@ def test_a_dict_goes_straight_into_a_recipe_and_a_conversion(tmp_path):
         (lambda path: saved(path, images=IMAGES, ages=np.ones(6)), "differ in length"),
         (lambda path: saved(path, x_0=IMAGES, x_1=IMAGES, y_0=LABELS, y_1=LABELS) / "*.npy", "each in parts"),
         (lambda path: saved(path, a=np.array([{}], object)) / "a.npy", "pickled objects"),
+        (lambda path: np.savez(path / "train-x", IMAGES) or np.savez(path / "train-y", LABELS) or path, "in common"),
         (lambda path: {"image": IMAGES, "age": [1, 2]}, "differ in length"),
     ],
 )

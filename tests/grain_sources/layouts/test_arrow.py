@@ -87,6 +87,12 @@ def test_real_files():
             "train_clean train_noisy",
         ),
         (["default/partial-train/0000.parquet", "default/partial-test/0000.parquet"], "test train"),
+        (["train/train-00000-of-00001.parquet", "test/test-00000-of-00001.parquet"], "test train"),
+        (["data/train/a/0.parquet", "data/test/a/0.parquet"], "test train"),
+        (["split=train/0a.parquet", "split=holdout/0a.parquet"], "holdout train"),
+        (["data/art-00000-of-00001.parquet", "data/photo-00000-of-00001.parquet"], "art photo"),
+        (["train_part1.parquet", "train0.parquet"], "train"),
+        (["coco-train-test.arrow", "coco-train-train.arrow"], "test train"),
         (["train.parquet", "validation.parquet"], "train validation"),
         (["coco-00000-of-00002.parquet", "coco-00001-of-00002.parquet"], ""),
         (["a/part-0.snappy.parquet", "b/part-1.snappy.parquet"], ""),
@@ -108,6 +114,8 @@ def test_configurations_missing_shards_and_unlike_tables(tmp_path, caplog):
         vg.open(tmp_path / "hub")
     assert len(vg.open(tmp_path / "hub", root="cropped")) == 2
     assert "Only 1 of the 3 files of 'train'" in warnings_of(caplog, tmp_path / "hub/full")[0]
+    write(tmp_path / "hive/label=cat/0.parquet", {"image": PNGS})
+    assert "'label=cat' hold the values" in warnings_of(caplog, tmp_path / "hive", root="")[0]
     write(tmp_path / "hub/full/train-00001-of-00003.parquet", {"text": ["a"]})
     with pytest.raises(vg.DataError, match="different columns"):
         vg.open(tmp_path / "hub/full")
@@ -144,6 +152,15 @@ def test_arrows_file_format_with_categories(tmp_path, compression):
         zip(PNGS, [0, 1, 1, 0, 2, 0], [["a"], []] * 3, strict=True)
     )
     assert (row_groups.cost(source) is None) == (compression == "uncompressed")
+
+
+def test_raw_pixels_and_numbers_keep_their_types(tmp_path):
+    pixels = texture(5, 7)
+    image = pa.array([pixels.tolist()], pa.list_(pa.list_(pa.list_(pa.uint8()))))
+    numbers = {name: np.ones(1, name) for name in ("float16", "float32", "float64", "uint8", "int64", "bool")}
+    (view,) = vg.open(write(tmp_path / "a.parquet", {"image": image, **numbers}))
+    assert isinstance(view["image"], vg.Image)
+    assert_same([render(view)], [{"image": pixels} | {name: array[0] for name, array in numbers.items()}])
 
 
 def test_a_row_without_its_picture_is_a_bad_record(tmp_path):
