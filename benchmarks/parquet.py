@@ -1,7 +1,9 @@
 """One pass after another over photos in Hugging Face's Parquet: the shortest edge to 256, the centre 224, as uint8."""
 
 import json
+import multiprocessing
 import os
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import photos
@@ -12,26 +14,29 @@ FILES, ROWS_A_FILE, ROWS_A_GROUP = 4, 1024, 100
 generate, check, comparable = photos.generate, photos.check, photos.comparable
 
 
-def written(folder):
+def write(folder, path):
     """As `datasets` writes pictures. A pass reads each row group again, since they are too many to be kept."""
     import pyarrow
     import pyarrow.parquet
 
-    def write(path):
-        files = photos.labelled(folder)
-        names = [str(label) for label in range(files[-1][1] + 1)]
-        features = {"image": {"_type": "Image"}, "label": {"_type": "ClassLabel", "names": names}}
-        image = pyarrow.struct({"bytes": pyarrow.binary(), "path": pyarrow.string()})
-        metadata = {"huggingface": json.dumps({"info": {"features": features}})}
-        schema = pyarrow.schema({"image": image, "label": pyarrow.int64()}, metadata)
-        (path / "data").mkdir(parents=True)
-        for number in range(FILES):
-            chosen = (files[row % len(files)] for row in range(number * ROWS_A_FILE, (number + 1) * ROWS_A_FILE))
-            rows = [{"image": {"bytes": Path(file).read_bytes()}, "label": label} for file, label in chosen]
-            name = path / f"data/train-{number:05d}-of-{FILES:05d}.parquet"
-            pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows, schema), name, ROWS_A_GROUP)
+    files = photos.labelled(folder)
+    names = [str(label) for label in range(files[-1][1] + 1)]
+    features = {"image": {"_type": "Image"}, "label": {"_type": "ClassLabel", "names": names}}
+    image = pyarrow.struct({"bytes": pyarrow.binary(), "path": pyarrow.string()})
+    metadata = {"huggingface": json.dumps({"info": {"features": features}})}
+    schema = pyarrow.schema({"image": image, "label": pyarrow.int64()}, metadata)
+    (path / "data").mkdir(parents=True)
+    for number in range(FILES):
+        chosen = (files[row % len(files)] for row in range(number * ROWS_A_FILE, (number + 1) * ROWS_A_FILE))
+        rows = [{"image": {"bytes": Path(file).read_bytes()}, "label": label} for file, label in chosen]
+        name = path / f"data/train-{number:05d}-of-{FILES:05d}.parquet"
+        pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows, schema), name, ROWS_A_GROUP)
 
-    return prepared("parquet", write)
+
+def written(folder):
+    """By another process, whose memory is not the loader's."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return prepared("parquet", lambda path: pool.submit(write, folder, path).result())
 
 
 def viewgrain(folder):

@@ -2,7 +2,6 @@
 
 from typing import Any, TypeAlias
 
-import ml_dtypes
 import numpy as np
 import numpy.typing as npt
 
@@ -17,12 +16,16 @@ Colour: TypeAlias = tuple[int, int, int]
 
 BLACK: Colour = (0, 0, 0)
 WHITE: Colour = (255, 255, 255)
-BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+
+
+def is_bfloat16(dtype: np.dtype[Any]) -> bool:
+    """By name, since `ml_dtypes` can take a second to import."""
+    return dtype.type.__name__ == "bfloat16"
 
 
 def is_float(dtype: np.dtype[Any]) -> bool:
-    return dtype.kind == "f" or dtype == BFLOAT16
+    return dtype.kind == "f" or is_bfloat16(dtype)
 
 
 def is_real(dtype: np.dtype[Any]) -> bool:
-    return dtype.kind in "biuf" or dtype == BFLOAT16
+    return dtype.kind in "biuf" or is_bfloat16(dtype)

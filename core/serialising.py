@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import importlib
 from typing import Any
 
 import msgpack
 import numpy as np
 
-from viewgrain.core.arrays import BFLOAT16
+from viewgrain.core.arrays import is_bfloat16
 from viewgrain.core.fields.field import Field, field_class
 from viewgrain.core.view import View
 
@@ -42,8 +43,8 @@ def _describe(value: Any) -> Any:
         little = np.asarray(value, value.dtype.newbyteorder("<"))
         shape = list(value.shape) if isinstance(value, np.ndarray) else None
         return {_KIND: "array", "dtype": little.dtype.str, "shape": shape, "data": little.tobytes()}
-    if isinstance(value, np.ndarray | np.generic) and value.dtype == BFLOAT16:
-        return dict(_describe(value.view(np.uint16))) | {"dtype": BFLOAT16.name}
+    if isinstance(value, np.ndarray | np.generic) and is_bfloat16(value.dtype):
+        return dict(_describe(value.view(np.uint16))) | {"dtype": "bfloat16"}
     if isinstance(value, Field):
         return {_KIND: value.KIND} | value.to_stored()
     if type(value) is int:  # Over 64 bits.
@@ -62,7 +63,8 @@ def _build(entry: dict[str, Any]) -> Any:
         case None:
             return entry
         case "array":
-            values = np.frombuffer(entry["data"], entry["dtype"])
+            dtype = importlib.import_module("ml_dtypes").bfloat16 if entry["dtype"] == "bfloat16" else entry["dtype"]
+            values = np.frombuffer(entry["data"], dtype)
             return values[0] if entry["shape"] is None else values.reshape(entry["shape"])
         case "dict":
             return dict(entry["items"])

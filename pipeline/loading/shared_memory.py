@@ -17,7 +17,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from viewgrain.core.arrays import BFLOAT16, Array
+from viewgrain.core.arrays import Array, is_bfloat16
 from viewgrain.core.memory import ALIGNMENT, SMALL
 
 _SPARE = 2**16
@@ -121,8 +121,8 @@ class Slot:
 
 class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
-        if type(value) is np.ndarray and value.dtype == BFLOAT16:  # NumPy offers no buffer of that type.
-            return np.ndarray.view, (value.view(np.uint16), BFLOAT16)
+        if type(value) is np.ndarray and is_bfloat16(value.dtype):  # NumPy offers no buffer of that type.
+            return np.ndarray.view, (value.view(np.uint16), value.dtype)
         return NotImplemented
 
 

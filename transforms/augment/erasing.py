@@ -21,7 +21,7 @@ _QUANTILES = 4096
 
 @functools.cache
 def _noise() -> Array:
-    """Drawn from by `Generator.random`, which NumPy does not change between releases."""
+    """Drawn from by raw bits. NumPy may change its own normal draws between releases."""
     return np.array([normal_quantile((number + 0.5) / _QUANTILES) for number in range(_QUANTILES)], np.float32)
 
 
@@ -76,4 +76,6 @@ class RandomErasing(Augmentation):
     def _fill(self, shape: tuple[int, ...], rng: np.random.Generator) -> Array:
         if self.mode == "const":
             return np.zeros(shape, np.float32)
-        return _noise().take((rng.random(shape) * _QUANTILES).astype(np.intp))
+        count = math.prod(shape)
+        draws = np.asarray(rng.bit_generator.random_raw(-(-count // 4)), "<u8").view("<u2")[:count]
+        return _noise().take(draws % _QUANTILES).reshape(shape)

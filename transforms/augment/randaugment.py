@@ -131,6 +131,8 @@ class RandAugment(Augmentation):
     interpolation: Literal["nearest", "bilinear", "bicubic"] | None = None
     fill: int | Colour = 128
 
+    holds_the_gil = True
+
     def __post_init__(self) -> None:
         if self.form not in _FORMS:
             raise ValueError(f"form must be one of {list(_FORMS)}; got {self.form!r}.")
