@@ -78,4 +78,4 @@ class RandomErasing(Augmentation):
             return np.zeros(shape, np.float32)
         count = math.prod(shape)
         draws = np.asarray(rng.bit_generator.random_raw(-(-count // 4)), "<u8").view("<u2")[:count]
-        return _noise().take(draws % _QUANTILES).reshape(shape)
+        return np.reshape(_noise().take(draws % _QUANTILES), shape)
