@@ -45,6 +45,8 @@ class Started(NamedTuple):
 
     valid: Array
     kept: dict[str, Array]
+    lacking: list[str]
+    """What is to be kept, and is not in the batch."""
     result: Any
 
     def results(self) -> dict[str, Array]:
@@ -58,7 +60,7 @@ class Records:
         stream, numbers = graph.origin(ds) or (None, np.arange(len(ds)))
         self._numbers: Array = numbers
         self._source = as_source(stream.records) if stream else None
-        self._steps, self._keep, self._lacking = graph.steps_of(ds), keep, keep
+        self._steps, self._keep = graph.steps_of(ds), keep
         self.inputs = self._source.catalog.inputs if self._source else ()
         if self._steps and not stream:
             warn_once("Names, classes and splits will not carry over: only maps and slices of a recipe keep them.")
@@ -72,11 +74,10 @@ class Records:
         """What is kept is copied first, since the function may change its input or donate it."""
         valid = np.array(batch["valid"])
         wanted = {name: batch[name] for name in ("label", *self._keep) if name in batch}
-        self._lacking = [name for name in self._keep if name not in batch]
         kept = {name: array.copy() for name, array in _arrays(wanted, len(valid)).items()}
         if "image" in kept:
             kept["image"] = self._as_pixels(kept["image"])
-        return Started(valid, kept, function(batch))
+        return Started(valid, kept, [name for name in self._keep if name not in batch], function(batch))
 
     def probed(self, function: Callable[[Batch], Any], batches: Iterable[Batch]) -> tuple[dict[str, Array], list[str]]:
         """The columns of these batches end to end, and the names of the function's own."""
@@ -118,10 +119,10 @@ class Records:
             if (pixels := fields.get("image")) is not None and pixels.dtype == np.uint8 and pixels.shape[2:] == (3,):
                 fields["image"] = Image(Zstd.encode(pixels))
             name = self._source.name(number) if self._source else str(number)
-            yield first + row, View.of(fields | self._from_the_source(number, fields)), name
+            yield first + row, View.of(fields | self._from_the_source(number, started.lacking, fields)), name
 
-    def _from_the_source(self, number: int, present: Mapping[str, Any]) -> dict[str, Any]:
-        source, wanted = self._source, [name for name in self._lacking if name not in present]
+    def _from_the_source(self, number: int, lacking: list[str], present: Mapping[str, Any]) -> dict[str, Any]:
+        source, wanted = self._source, [name for name in lacking if name not in present]
         record = source[number] if source and wanted else View()
         if missing := [name for name in wanted if name not in record]:
             raise missing_field(missing[0], {**present, **record.fields})
