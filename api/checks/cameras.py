@@ -63,11 +63,13 @@ _BY_FEATURES = _Method("feature matches against epipolar lines", 2.0, 0.25, lamb
 class _Pair:
     def __init__(self, first: Shot, second: Shot, stored_as: tuple[str, str]) -> None:
         self._poses, self._stored_as = np.stack([s.camera.world_from_camera for s in (first, second)]), stored_as
+        self._relative: dict[tuple[str, str], Array] = {}
 
     def second_from_first(self, guess: Guess) -> Array:
-        stored = corrections.to_stored(self._poses, *self._stored_as)
-        first, second = corrections.from_stored(stored, *guess.stored_as(self._stored_as))
-        return np.asarray(np.linalg.inv(second) @ first)
+        if (reading := guess.stored_as(self._stored_as)) not in self._relative:
+            first, second = corrections.from_stored(corrections.to_stored(self._poses, *self._stored_as), *reading)
+            self._relative[reading] = np.linalg.inv(second) @ first
+        return self._relative[reading]
 
     def error(self, guess: Guess) -> float:
         raise NotImplementedError
@@ -167,7 +169,12 @@ class _Verdict(NamedTuple):
 def _judge(method: _Method, pairs: Sequence[_Pair], present_scale: float) -> _Verdict:
     @functools.cache
     def error(guess: Guess) -> float:
-        return float(np.sort([pair.error(guess) for pair in pairs])[(len(pairs) - 1) // 2])
+        errors, middle = [], (len(pairs) - 1) // 2
+        for pair in pairs:
+            errors.append(pair.error(guess))
+            if errors.count(np.inf) >= len(pairs) - middle:  # The median is settled, as it is for most guesses.
+                return np.inf
+        return float(np.sort(errors)[middle])
 
     def scaled(guess: Guess) -> Guess:
         scale = _search(lambda x: error(guess._replace(depth_scale=x)), ((1e4, 185), (1.11, 21), (1.011, 21)))

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from tqdm import tqdm
 
-from viewgrain.checks import cameras, labels, poses
+from viewgrain.checks import cameras, labels
 from viewgrain.core.errors import DataError, UnsafeToRead, plain_text
 from viewgrain.core.fields.camera import Camera
 from viewgrain.grain_sources.account import concerns
@@ -48,7 +48,12 @@ def report(source: CatalogSource) -> bool:
     summary = f"{records:,} of {len(source):,} records are bad" if records else f"All {len(source):,} records {verdict}"
     print(summary + (f", and {files:,} file(s) fail their checksum." if files else "."))
     is_posed = isinstance(first.get("camera"), Camera) and "image" in first
-    is_true = not is_posed or (poses if "mesh" in first else cameras).report(source)
+    if is_posed and "mesh" in first:
+        from viewgrain.checks import poses  # It imports JAX, which takes longer than many a whole check.
+
+        is_true = poses.report(source)
+    else:
+        is_true = not is_posed or cameras.report(source)
     return is_true and not (files or records)
 
 
