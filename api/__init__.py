@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from viewgrain.grain_sources.layouts.registry import register_layout
     from viewgrain.grain_sources.opening import open
     from viewgrain.pipeline.batches import batches
+    from viewgrain.pipeline.order.by_scene import by_scene
     from viewgrain.pipeline.order.copies import repeated_augmentation
     from viewgrain.pipeline.order.mixture import mix
     from viewgrain.pipeline.order.repeats import repeat_factors
@@ -36,6 +37,7 @@ __all__ = [
     "Points",
     "View",
     "batches",
+    "by_scene",
     "convert",
     "grain_sources",
     "mix",
@@ -63,6 +65,7 @@ _HOMES = {
     "Points": "core.fields.points",
     "View": "core.view",
     "batches": "pipeline.batches",
+    "by_scene": "pipeline.order.by_scene",
     "convert": "conversion.convert",
     "mix": "pipeline.order.mixture",
     "open": "grain_sources.opening",

@@ -6,7 +6,9 @@ from viewgrain.pipeline.recipes.latents import latents
 from viewgrain.pipeline.recipes.multi_crop import multi_crop
 from viewgrain.pipeline.recipes.multiview import camera_vectors, multiview
 from viewgrain.pipeline.recipes.objects import objects
+from viewgrain.pipeline.recipes.point_maps import point_maps
 from viewgrain.pipeline.recipes.pose import pose
+from viewgrain.pipeline.recipes.rays import rays
 from viewgrain.pipeline.recipes.view_sets import view_sets
 
 __all__ = [
@@ -17,6 +19,8 @@ __all__ = [
     "multi_crop",
     "multiview",
     "objects",
+    "point_maps",
     "pose",
+    "rays",
     "view_sets",
 ]

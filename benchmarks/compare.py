@@ -32,6 +32,8 @@ FOLDERS = {
     "dino": "photos",
     "parquet": "photos",
     "pairs": "gobjaverse",
+    "chunks": "chunks",
+    "point_maps": "scannet",
     "pose": "bop_lmo",
     "latents": "latents",
     "objects": "multi_dsprites.hdf5",

@@ -24,7 +24,9 @@ def has_faults(results):
 
 
 def _heading(workload):
-    return {"adm": "The ADM crop", "deit": "DeiT", "dino": "DINO"}.get(workload, workload.capitalize())
+    return {"adm": "The ADM crop", "deit": "DeiT", "dino": "DINO"}.get(
+        workload, workload.replace("_", " ").capitalize()
+    )
 
 
 def _table(titles, rows):

@@ -38,6 +38,7 @@ _log = logging.getLogger("viewgrain")
 
 # A dataset gets about this many shards, so that workers have something to share.
 _SHARDS, _LEAST_SHARD_BYTES = 64, 2**23
+_FEW_TURNS = 8
 
 
 def convert(
@@ -124,7 +125,7 @@ def convert(
                 _log.warning("%s already has %s records, and is left as it is.", target, f"{present:,}")
                 return opening.open(target)
             job = Job(source, place, format, recode, inputs[0] if inputs else None)
-            plan, columns = _plan(source, shard_size), publishing.columns_of(source.catalog)
+            plan, columns = _plan(source, shard_size, format), publishing.columns_of(source.catalog)
             if codec and any(isinstance(f, Image) and isinstance(f.picture(), Jpeg) for f in source[0].values()):
                 _log.warning("codec='zstd' leaves JPEGs as they are. To decode those faster, use max_side.")
             shards = _write_shards(job, plan, workers, scheduler, progress)
@@ -170,8 +171,8 @@ def _limited(source: CatalogSource, limit: int | None, where: str) -> CatalogSou
     return source if limit is None else subset(source, [range(limit)])
 
 
-def _plan(source: Source, shard_size: int | None) -> list[range]:
-    """Each shard's records. No shard crosses from one split into another."""
+def _plan(source: Source, shard_size: int | None, format: str) -> list[range]:
+    """Each shard's records. None crosses into another split, unless splits take many turns. TFDS allows it never."""
     length = len(source)
     if not length:
         raise ValueError("The source has no records.")
@@ -179,6 +180,7 @@ def _plan(source: Source, shard_size: int | None) -> list[range]:
         record_bytes = float(np.median([len(content(source[i])) for i in spread(length, 15)]))
         shard_size = records_a_shard(record_bytes, length, _SHARDS, _LEAST_SHARD_BYTES)
     spans = [span for spans in source.splits.values() for span in spans]
+    spans = spans if format == "tfds" or len(spans) <= len(source.splits) + _FEW_TURNS else []
     edges = sorted({0, length, *(span.start for span in spans), *(span.stop for span in spans)})
     return [
         range(start, min(start + shard_size, end))

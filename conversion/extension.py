@@ -38,8 +38,9 @@ def shared_start(destination: File, records: CatalogSource, source: CatalogSourc
     if present.catalog.about.get("corrections") != source.catalog.about.get("corrections"):
         raise DataError(destination, "a dataset is already here, with other corrections", remedy)
     for index in range(min(len(present), len(source))):
-        view = source[index] if recode == Recode() else recode.apply(source[index])
-        if content(view) != content(present[index]):
+        view, stored = source[index], content(present[index])
+        is_copied = recode == Recode() and content(view) == stored  # That needs no decoding.
+        if not is_copied and content(recode.apply(view)) != stored:
             raise DataError(destination, f"a dataset is already here, and its record {index} is another", remedy)
     if "layout" not in present.catalog.about:
         return len(present)

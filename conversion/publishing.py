@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import cast
 
 import numpy as np
 
@@ -10,8 +11,9 @@ from viewgrain.conversion import tfds
 from viewgrain.conversion.destination import Destination, keep
 from viewgrain.conversion.shards import Shard
 from viewgrain.core.arrays import Array
+from viewgrain.core.errors import DataError, warn
 from viewgrain.grain_sources.catalog import OF_STORAGE, Catalog
-from viewgrain.grain_sources.records import manifest
+from viewgrain.grain_sources.records import group_arrays, manifest
 from viewgrain.grain_sources.records.manifest import Manifest, Part
 from viewgrain.grain_sources.records.tfds_encoding import Schema
 
@@ -75,7 +77,24 @@ def _write_tables(destination: Destination, catalog: Catalog) -> dict[str, Part]
         with destination.temporary() as temporary:
             temporary.write_bytes(data)
             tables[name] = keep(temporary, f"table_{name}", "bin", 1)
+    groups = catalog.column("groups") if catalog.group_arrays else None
+    for kind in catalog.group_arrays if groups is not None else ():
+        name = group_arrays.PREFIX + kind
+        with destination.temporary() as temporary:
+            with temporary.open("wb") as file:
+                group_arrays.write(file, _arrays(catalog, kind, cast(Array, groups)))
+            tables[name] = keep(temporary, f"table_{name}", "bin", 1)
     return tables
+
+
+def _arrays(catalog: Catalog, kind: str, groups: Array) -> Iterator[Array | None]:
+    """By group, from 0. The records are good without them, so a damaged one does not stop the conversion."""
+    for group, count in enumerate(np.bincount(groups).tolist()):
+        try:
+            yield catalog.group_array(kind, group) if count else None
+        except DataError as error:
+            warn(error.where, f"{error.cause}, so its {kind} are not converted.")
+            yield None
 
 
 def _write_columns(destination: Destination, labels: Array, listed: Mapping[str, Array | None]) -> dict[str, Part]:

@@ -58,7 +58,7 @@ class Recode:
             return field if recoded is plain else recoded.replace(pending=field.pending)
         if isinstance(field, Image):
             return self._image(field)
-        if not isinstance(field, Raster) or not (field.pending or self.codec):
+        if not isinstance(field, Raster) or not (field.pending or self.codec or field.is_unpacked):
             return field
         values = field.samples() if field.pending is None else field.unscaled().whole()
         return field.holding(Zstd.encode(values) if values.ndim <= 3 and values.size else values)

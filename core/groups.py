@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import collections
 import functools
+import weakref
 from typing import Any
 
 import numpy as np
 
 from viewgrain.core.arrays import Array
+
+_shared: weakref.WeakValueDictionary[int, Groups] = weakref.WeakValueDictionary()
 
 
 class Catalogued:
@@ -17,47 +21,87 @@ class Catalogued:
 class Groups:
     """Looks records up by group, from a source's `groups`: one number a record. No record is read."""
 
-    def __init__(self, source: Any) -> None:
-        groups = getattr(source, "groups", None)
+    def __init__(self, source: Any, groups: Array | None = None) -> None:
+        groups = getattr(source, "groups", None) if groups is None else groups
         if groups is None:
             raise ValueError(
                 "This source does not say which views belong together. For an LN3Diff LMDB, open it with "
                 "views_per_object=; a source of your own needs a `groups` array."
             )
-        self._source, self.of = source, np.asarray(groups)
-        self._column = source.catalog.column if isinstance(source, Catalogued) else lambda *_: None  # type: ignore[attr-defined]
-        self._order = np.argsort(self.of, kind="stable")
-        self._sorted, self._frames = self.of[self._order], self._column("frames")
+        self.source, self.of = source, np.asarray(groups)
+        self._catalog: Any = source.catalog if isinstance(source, Catalogued) else None  # type: ignore[attr-defined]
+        # Most sources list scene after scene, and then millions of views need no table in each process.
+        self._order = None if (self.of[:-1] <= self.of[1:]).all() else np.argsort(self.of, kind="stable")
+        self._sorted = self.of if self._order is None else self.of[self._order]
+
+    @staticmethod
+    def shared(source: Any) -> Groups:
+        """One for all the steps on a source, unless its groups can change."""
+        if not isinstance(source, Catalogued) or "groups" in vars(source):
+            return Groups(source)
+        return _shared.get(id(source)) or _shared.setdefault(id(source), Groups(source))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Groups, (self._source,)
+        return Groups, (self.source,)
 
     @functools.cached_property
     def numbers(self) -> Array:
-        return np.unique(self.of)
+        return np.append(self._sorted[:1], self._sorted[1:][self._sorted[1:] != self._sorted[:-1]])
 
     def members(self, group: int) -> Array:
         """A group's records, in the scene's own order."""
         key = self._sorted.dtype.type(group)  # Or NumPy would convert the whole array to the key's type.
-        return self._order[self._sorted.searchsorted(key) : self._sorted.searchsorted(key, "right")]
+        start, stop = self._sorted.searchsorted(key), self._sorted.searchsorted(key, "right")
+        return np.arange(start, stop) if self._order is None else self._order[start:stop]
+
+    def drawn(self, groups: Array, shares: Array) -> Array:
+        """For each of `groups`, the member that lies that share of the way through it, from 0 up to 1."""
+        keys = groups.astype(self._sorted.dtype)
+        starts, stops = self._sorted.searchsorted(keys), self._sorted.searchsorted(keys, "right")
+        places = starts + (shares * (stops - starts)).astype(np.int64)
+        return np.asarray(places if self._order is None else self._order[places])
+
+    @property
+    def lists_poses(self) -> bool:
+        """Whether `poses` reads no record."""
+        return self._catalog is not None and "poses" in self._catalog.columns
+
+    def column(self, name: str, records: Array | None) -> Array | None:
+        """From the source's catalog, if it has one."""
+        values: Array | None = self._catalog and self._catalog.column(name, records)
+        return values
+
+    def array(self, name: str, group: int) -> Array | None:
+        """One of the catalog's `group_arrays`."""
+        values: Array | None = self._catalog and self._catalog.group_array(name, group)
+        return values
 
     def frames(self, members: Array) -> Array:
         """What their scene calls one group's `members`: views that are left out keep their numbers."""
-        return np.arange(len(members)) if self._frames is None else np.asarray(self._frames[members])
+        listed = self.column("frames", members)
+        return np.arange(len(members)) if listed is None else np.asarray(listed)
+
+    def places(self) -> Array:
+        """Each record's place in its group, by frame number."""
+        order = np.lexsort((self.frames(np.arange(len(self.of))), self.of))
+        return np.asarray((np.arange(len(order)) - self._sorted.searchsorted(self._sorted))[np.argsort(order)])
 
     def poses(self, records: Array) -> Array:
         """The top three rows of each record's `world_from_camera`."""
-        if (listed := self._column("poses", records)) is not None:
+        if (listed := self.column("poses", records)) is not None:
             return np.asarray(listed).reshape(-1, 3, 4)
-        views = map(self._source.__getitem__, records.tolist())
+        views = map(self.source.__getitem__, records.tolist())
         return np.array([getattr(view, "fields", view)["camera"].world_from_camera[:3] for view in views])
 
     @functools.cached_property
     def _by_name(self) -> dict[str, int]:
-        names = getattr(self._source, "group_names", ())
+        names = getattr(self.source, "group_names", ())
         present = {names[number] if names else str(number): number for number in self.numbers.tolist()}
-        return {name.rpartition("/")[2]: number for name, number in reversed(present.items())} | present
+        parents = {name: name.split("/")[-2] for name in present if "/" in name}
+        counts = collections.Counter(parents.values())
+        by_parent = {parent: present[name] for name, parent in parents.items() if counts[parent] == 1}
+        return by_parent | {name.rpartition("/")[2]: number for name, number in reversed(present.items())} | present
 
     def named(self, name: str) -> int | None:
-        """A group by its name or the last part of it; by its number as text where groups have no names."""
+        """A group by its name, the last part of it, or a folder that it is alone in; or else by its number as text."""
         return self._by_name.get(str(name))

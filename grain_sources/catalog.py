@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import dataclasses
 import functools
 import itertools
@@ -28,7 +29,8 @@ class Catalog:
     Attributes:
         columns: For each record, as an array or a function from record numbers to one, which may give None.
             The package reads `labels`, `groups`, `frames` (its number in its scene), `poses` (12 numbers: the top
-            rows of `world_from_camera`) and `shards` (a number that it shares with the rest of its file).
+            rows of `world_from_camera`), `depth_range` (near and far, or NaN) and `shards` (a number that it
+            shares with the rest of its file).
         about: Facts about the whole dataset, as JSON.
         notes: Advice for `viewgrain info`.
         files: Gives the files that the layout reads, under "", and those that it passes over, under its reason.
@@ -43,7 +45,10 @@ class Catalog:
         tables: Gives files that conversion keeps beside the records, by names of letters, digits and `_`.
         inputs: What `vg.open` was given, so that conversion never writes inside it.
         is_foreign: Whether reading runs code from outside the package.
-        unsigned: Columns that stay out of the fingerprint, because they did in the first release.
+        unsigned: Columns that stay out of the fingerprint, because they did in the first release or take long to read.
+        group_arrays: Functions from a group's number to its array, or to None. The package reads `covisibility` (a
+            square matrix by frame number), `pairs` (rows of two frame numbers and a score) and `points` (rows of
+            x, y, z, red, green and blue).
     """
 
     length: int
@@ -66,6 +71,10 @@ class Catalog:
     inputs: tuple[Any, ...] = ()
     is_foreign: bool = False
     unsigned: frozenset[str] = frozenset()
+    group_arrays: Mapping[str, Callable[[int], Array | None]] = dataclasses.field(default_factory=dict)
+
+    def group_array(self, name: str, group: int) -> Array | None:
+        return self.group_arrays[name](int(group)) if name in self.group_arrays else None
 
     def column(self, name: str, rows: Array | None = None) -> Array | None:
         """The values of these records, or of all. None if they are not known."""
@@ -116,6 +125,7 @@ class Catalog:
 
         return self.take(2 * self.length, lambda rows: rows % self.length).amended(
             group_names=(),
+            group_arrays={},
             columns={"groups": groups} if "groups" in self.columns else {},
             splits={
                 name: [range(span.start + shift, span.stop + shift) for shift in (0, self.length) for span in spans]
@@ -139,7 +149,7 @@ class Catalog:
             if name == "shards":
                 return np.asarray(part.shards(rows) * len(parts) + number)
             if (values := part.column(name, rows)) is None:
-                return None
+                return np.full((len(rows), 2), np.nan) if name == "depth_range" else None
             if name == "labels" and (table := renumbering(part.class_names, class_names)) is not None:
                 return np.asarray(table[values])
             return values + first_groups()[number] if name == "groups" else values
@@ -154,6 +164,10 @@ class Catalog:
                 pieces.append(piece)
             return _unless_unlabelled(name, np.concatenate(pieces)[np.argsort(order)]) if pieces else None
 
+        def group_array(name: str, group: int) -> Array | None:
+            number = bisect.bisect_right(first_groups(), group) - 1
+            return parts[number].group_array(name, group - first_groups()[number])
+
         splits: dict[str, list[range]] = {}
         for part, start in zip(parts, starts.tolist(), strict=False):
             for name, span in ((name, span) for name, spans in part.splits.items() for span in spans):
@@ -162,12 +176,14 @@ class Catalog:
                 known.append(range(begin, start + span.stop))
         forms = {part.stored_form for part in parts}
         shared = [name for name in first.columns if all(name in part.columns for part in parts)]
+        shared += ["depth_range"] * any("depth_range" in part.columns for part in parts)
         return Catalog(
             int(starts[-1]),
             layout=max(parts, key=lambda part: part.length).layout,
             class_names=class_names,
             group_names=tuple(n for p in parts for n in p.group_names) if all(p.group_names for p in parts) else (),
             columns={name: functools.partial(column, name) for name in (*shared, "shards")},
+            group_arrays={name: functools.partial(group_array, name) for part in parts for name in part.group_arrays},
             splits=splits,
             about={k: v for k, v in first.about.items() if all(part.about.get(k) == v for part in parts)},
             notes=tuple(dict.fromkeys(note for part in parts for note in part.notes))[:4],

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from viewgrain.core import lens
 from viewgrain.core.arrays import Array
-from viewgrain.core.fields.camera import SWAP_AXES, Camera
+from viewgrain.core.fields.camera import Camera
 from viewgrain.core.fields.depth import Depth
 from viewgrain.core.view import View
 from viewgrain.grain_sources.catalog import Catalog
@@ -19,18 +21,32 @@ from viewgrain.grain_sources.source import CatalogSource
 from viewgrain.grain_sources.wrappers import Rewritten
 
 POSES = ("world_from_camera", "camera_from_world")
-AXES = ("opencv", "opengl")
 DEPTH_KINDS = ("z", "ray")
+DIRECTIONS = {"R": "right", "D": "down", "F": "forward", "L": "left", "U": "up", "B": "back"}
+_VECTORS = dict(zip(DIRECTIONS, [*np.eye(3), *-np.eye(3)], strict=True))
+_NAMED = {"RDF": "opencv", "RUB": "opengl"}
+
+
+def _axes() -> Iterator[tuple[str, Array]]:
+    for letters in map("".join, itertools.permutations(DIRECTIONS, 3)):
+        matrix = np.eye(4)
+        matrix[:3, :3] = np.transpose([_VECTORS[letter] for letter in letters])
+        if np.array_equal(np.cross(matrix[:3, 0], matrix[:3, 1]), matrix[:3, 2]):
+            yield _NAMED.get(letters, letters), matrix
+
+
+AXES = dict(_axes())
+"""Each right-handed choice of where x, y and z point, with those directions in our axes as its columns."""
 
 
 def from_stored(matrices: Array, poses: str, axes: str) -> Array:
     """Stored (..., 4, 4) poses as `world_from_camera` with OpenCV's axes."""
     matrices = matrices if poses == POSES[0] else np.linalg.inv(matrices)
-    return matrices if axes == AXES[0] else matrices * SWAP_AXES
+    return matrices if axes == "opencv" else matrices @ AXES[axes].T
 
 
 def to_stored(matrices: Array, poses: str, axes: str) -> Array:
-    matrices = matrices if axes == AXES[0] else matrices * SWAP_AXES
+    matrices = matrices if axes == "opencv" else matrices @ AXES[axes]
     return matrices if poses == POSES[0] else np.linalg.inv(matrices)
 
 
@@ -53,7 +69,13 @@ class Corrections:
     max_depth: float = math.inf
 
     def __post_init__(self) -> None:
-        for name, choices in (("poses", (None, *POSES)), ("axes", (None, *AXES)), ("depth_kind", DEPTH_KINDS)):
+        object.__setattr__(self, "axes", _NAMED.get(str(self.axes), self.axes))
+        if self.axes not in (None, *AXES):
+            raise ValueError(
+                "axes must be 'opencv', 'opengl', or three of R, L, D, U, F and B for where x, y and z point, such as "
+                f"'FRD'; got {self.axes!r}. They must be right-handed."
+            )
+        for name, choices in (("poses", (None, *POSES)), ("depth_kind", DEPTH_KINDS)):
             if getattr(self, name) not in choices:
                 raise ValueError(f"{name} must be one of {choices}; got {getattr(self, name)!r}.")
         if not (self.depth_scale > 0 and 0 <= self.min_depth < self.max_depth):

@@ -14,6 +14,7 @@ from viewgrain.core.errors import DataError, warn
 from viewgrain.core.groups import Groups
 from viewgrain.grain_sources import split_slices
 from viewgrain.grain_sources.account import concerns
+from viewgrain.grain_sources.catalog import spans_of
 from viewgrain.grain_sources.corrections import Corrections
 from viewgrain.grain_sources.detection import Detector
 from viewgrain.grain_sources.files import paths
@@ -22,6 +23,7 @@ from viewgrain.grain_sources.files.paths import Paths
 from viewgrain.grain_sources.files.session import Session, repeatably
 from viewgrain.grain_sources.layouts import registry
 from viewgrain.grain_sources.layouts.images import arrays
+from viewgrain.grain_sources.layouts.splits import HOLDOUT
 from viewgrain.grain_sources.selection import doubled, subset
 from viewgrain.grain_sources.source import CatalogSource, Source
 from viewgrain.grain_sources.wrappers import InMemory
@@ -35,7 +37,7 @@ def open(
     root: str | None = None,
     ttv: Sequence[int] | None = None,
     poses: Literal["world_from_camera", "camera_from_world"] | None = None,
-    axes: Literal["opencv", "opengl"] | None = None,
+    axes: str | None = None,
     depth_kind: Literal["z", "ray"] = "z",
     depth_scale: float = 1.0,
     min_depth: float = 0.0,
@@ -49,11 +51,12 @@ def open(
     xflip: bool = False,
     cache: Literal["encoded", "decoded"] | None = None,
     storage_options: Mapping[str, Any] | None = None,
+    holdout: int | None = None,
     **options: Any,
 ) -> CatalogSource:
     """Opens a dataset where it lies, as a Grain source of `View`s. Nothing is written beside it.
 
-    The options apply in the order given here, with `split` just before `scenes`.
+    The options apply in the order given here, with `holdout` and `split` just before `scenes`.
 
     Args:
         path: A folder, archive, LMDB, HDF5, ArrayRecord, TFRecord, Parquet, Arrow or NumPy file. Several parts
@@ -66,7 +69,8 @@ def open(
         ttv: How many records of a multi-object dataset are train, test and val, in that order. The default
             is (90000, 5000, 5000), or CATER's official split.
         poses: Which way the stored poses go, if not the way that the layout prescribes.
-        axes: The stored camera axes, if not the layout's.
+        axes: The stored camera axes, if not the layout's: "opencv", "opengl", or where x, y and z point, such as
+            "FRD" for forward, right and down.
         depth_kind: "ray" if the stored depth is the distance from the camera, not along its axis.
         depth_scale: Multiplies depth, to bring it to the unit of the poses.
         min_depth: Depth below this, after scaling, is no depth.
@@ -81,6 +85,7 @@ def open(
         cache: Keep records in memory once read, with their pictures "encoded" or "decoded".
         storage_options: For an address: the endpoint and keys as s3fs or gcsfs take them, or `headers`; and
             `timeout`, in seconds. Where the addresses are of several kinds, a dict of these for each scheme.
+        holdout: Makes every so-manyth view of each scene, from its first, the split "test", and the rest "train".
         **options: The layout's own.
     """
     for name, count in {
@@ -88,6 +93,7 @@ def open(
         "max_size": max_size,
         "view_step": view_step,
         "spaced_views": spaced_views,
+        "holdout": holdout,
     }.items():
         if count is not None and not (isinstance(count, int | np.integer) and count > 0):
             raise ValueError(f"{name} must be a positive integer; got {count!r}.")
@@ -104,7 +110,7 @@ def open(
             raise ValueError("A dict of arrays takes no layout and no root.")
         source, where = arrays.from_memory(path, **options), arrays.IN_MEMORY
     else:
-        detector = Detector(added, layout or implied, options, root, splits)
+        detector = Detector(added, layout or implied, options, root, None if holdout else splits)
         with Session(storage_options):
             files = paths.expand(path)
         (source, account), _ = repeatably(functools.partial(detector.open, files), storage_options)
@@ -116,6 +122,8 @@ def open(
         source = owner.divide(source, splits, ttv, where)
     elif ttv is not None:
         raise ValueError("ttv divides a multi-object dataset, and needs split= to choose a part.")
+    if holdout or (HOLDOUT in source.catalog.about and not source.splits):
+        source = source.amended(splits=_held_out(source, holdout or source.catalog.about[HOLDOUT]))
     if split is not None:
         source = split_slices.chosen(source, split, where)
     if (scenes, view_step, spaced_views) != (None, None, None):
@@ -142,13 +150,22 @@ def open(
     return source.amended(inputs=tuple(map(paths.given, files)), account=account)
 
 
+def _groups(source: Source) -> Groups:
+    try:
+        return Groups(source)
+    except ValueError as error:
+        raise ValueError(f"holdout, scenes, view_step and spaced_views need objects or scenes. {error}") from None
+
+
+def _held_out(source: Source, step: int) -> dict[str, list[range]]:
+    is_test = _groups(source).places() % step == 0
+    return {name: spans for name, spans in (("train", spans_of(~is_test)), ("test", spans_of(is_test))) if spans}
+
+
 def _chosen_views(
     source: Source, scenes: int | Sequence[str] | None, step: int | None, spaced: int | None, where: str
 ) -> Array:
-    try:
-        groups = Groups(source)
-    except ValueError as error:
-        raise ValueError(f"scenes, view_step and spaced_views need objects or scenes. {error}") from None
+    groups = _groups(source)
     if isinstance(scenes, int):
         if scenes < 1:
             raise ValueError(f"scenes must be a positive integer or a list of names; got {scenes!r}.")

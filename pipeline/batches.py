@@ -63,7 +63,7 @@ def batches(
     Args:
         ds: A recipe's result, a `vg.stream`, or any `grain.MapDataset`. An element that is not a dict
             becomes the field `data`.
-        global_batch_size: The rows of all hosts together.
+        global_batch_size: The rows of all hosts together. Where the number of views varies, those at the most views.
         sharding: Gives global `jax.Array`s, prefetched to the devices. An array with fewer axes than the
             sharding names takes its leading ones. A dict gives a sharding for each key; the keys that it
             leaves out have their rows split as its first entry's.
@@ -156,7 +156,7 @@ class Batches(Chainable):
     @property
     def steps_per_epoch(self) -> int:
         """Rounded up. An epoch may end within a batch, so for several take the `len()` of batches with `epochs=`."""
-        return -(-_epoch_length(self._loader.dataset) // self._loader.batch_size)
+        return self._loader.schedule.steps(_epoch_length(self._loader.dataset), self._loader.batch_size)
 
     @functools.cached_property
     def _fingerprint(self) -> dict[str, Any]:
@@ -199,11 +199,12 @@ class _Run:
 
     def _placed(self, loaded: Loaded) -> Loaded:
         loader, parts = self._loader, self._microbatches
+        rows, batch_size = loader.rows_of(loaded.multiple), loader.batch_size * loaded.multiple
         if parts is not None:
-            shape = parts, len(loader.rows) // parts
+            shape = parts, len(rows) // parts
             loaded.batch = jax.tree.map(lambda array: array.reshape(*shape, *array.shape[1:]), loaded.batch)
         if self._sharding is not None:
-            loaded.batch = hosts.to_devices(loaded.batch, loader.rows, loader.batch_size, self._sharding, parts)
+            loaded.batch = hosts.to_devices(loaded.batch, rows, batch_size, self._sharding, parts)
         return loaded
 
     @property
@@ -260,8 +261,8 @@ class BatchIterator(grain.DatasetIterator[Batch]):
         """Figures for a training log, as plain numbers. The rate and the waiting leave out the first batch.
 
         `waiting_share` is the part of the time spent inside `next`: near 0, the input keeps up.
-        `samples_per_second` counts the global batch. `bad_records`, `io_retries` and `worker_restarts`
-        are this host's.
+        `samples_per_second` counts the global batch. `bad_records`, `io_retries`, `worker_restarts`
+        and `incomplete_rows`, in which a set of views has padding, are this host's.
         """
         return self._progress.figures() | {"bad_records": len(self._batches._bad_records)}
 

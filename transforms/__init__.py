@@ -33,10 +33,14 @@ from viewgrain.transforms.geometry import (
 )
 from viewgrain.transforms.keys import Rename, Select
 from viewgrain.transforms.objects import LabelMap, NearestImage, SampleClip
+from viewgrain.transforms.point_maps import EnsureDepth, PointMaps, PrincipalCrop
+from viewgrain.transforms.ray_bundles import SampleRays
 from viewgrain.transforms.render import Render
-from viewgrain.transforms.sampling import FixedViews, PairViews, SampleViews
-from viewgrain.transforms.sets import EachView, MergePair, NormalizeScale, RelativePoses, StackViews
+from viewgrain.transforms.sample_views import SampleViews
+from viewgrain.transforms.sampling import FixedViews, PairViews
+from viewgrain.transforms.sets import EachView, MergePair, MirrorWorld, NormalizeScale, RelativePoses, StackViews
 from viewgrain.transforms.steps import only_moves_pictures
+from viewgrain.transforms.turns import PerBatch
 from viewgrain.transforms.undistort import Undistort
 from viewgrain.transforms.values import Apply, ChannelsFirst, Grayscale, Normalize, OneHot, normalize
 
@@ -52,6 +56,7 @@ __all__ = [
     "Crop",
     "DropLabel",
     "EachView",
+    "EnsureDepth",
     "FixedViews",
     "Flip",
     "ForegroundCrop",
@@ -61,6 +66,7 @@ __all__ = [
     "LabelMap",
     "MaskFrom",
     "MergePair",
+    "MirrorWorld",
     "MultiCrop",
     "NearestImage",
     "Normalize",
@@ -69,6 +75,9 @@ __all__ = [
     "PackCamera",
     "Pad",
     "PairViews",
+    "PerBatch",
+    "PointMaps",
+    "PrincipalCrop",
     "RandAugment",
     "RandomComposite",
     "RandomCrop",
@@ -84,6 +93,7 @@ __all__ = [
     "ResizeToCover",
     "SampleClip",
     "SampleMoments",
+    "SampleRays",
     "SampleViews",
     "Select",
     "Solarize",

@@ -10,12 +10,14 @@ from typing import Any, Literal
 import numpy as np
 from grain.transforms import Map, RandomMap
 
+from viewgrain.core import lens
 from viewgrain.core.arrays import Array
 from viewgrain.core.drawing import drawn
 from viewgrain.core.fields.camera import Camera
 from viewgrain.core.fields.depth import Depth
 from viewgrain.core.view import View
-from viewgrain.transforms.arguments import settle, typed_field
+from viewgrain.core.warp import Warp
+from viewgrain.transforms.arguments import as_view, require_probability, settle, typed_field
 from viewgrain.transforms.steps import Chain
 
 
@@ -132,6 +134,38 @@ class NormalizeScale(Map):
         result = _mapped(sample, lambda view: view.mapped(Camera | Depth, scaled))
         scale = {"scale": np.float32(factor)}
         return result.replace(scale) if isinstance(result, View) else result | scale
+
+
+@dataclass(frozen=True)
+class MirrorWorld(RandomMap):
+    """With `probability`, gives a view or a set as it would be in a mirrored world, in which x is -x.
+
+    Pictures are flipped left to right. Focal lengths stay positive and poses stay rotations. Fields that hold 3D
+    values of your own, such as normals or an object's pose, are not reflected.
+    """
+
+    probability: float = 0.5
+
+    def __post_init__(self) -> None:
+        require_probability(self.probability)
+
+    def random_map(self, sample: Mapping[str, Any], rng: np.random.Generator) -> Any:
+        def mirrored(view: View) -> View:
+            return view.warped(Warp.mirror(as_view(view, self).size)).mapped(Camera, _reflected)
+
+        return _mapped(sample, mirrored) if rng.random() < self.probability else sample
+
+
+def _reflected(camera: Camera) -> Camera:
+    """From one whose picture is already flipped, so that its focal length along x is negative."""
+    signs = np.array([-1.0, 1, 1, 1])
+    return camera.replace(
+        K=camera.K * signs[:3] + 0.0,
+        world_from_camera=camera.world_from_camera * signs * signs[:, None] + 0.0,
+        distortion=None
+        if camera.distortion is None
+        else np.where(np.equal(lens.NAMES, "p2"), -1, 1) * camera.distortion,
+    )
 
 
 @dataclass(frozen=True)

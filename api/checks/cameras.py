@@ -24,6 +24,10 @@ _LEAST_OVERLAP = 0.2
 _HIDDEN = 0.05
 # How much smaller an error must be to count as better, and not as the same fit.
 _CLEARLY = 2
+_USUAL_AXES = {"opencv": "OpenCV", "opengl": "OpenGL"}
+# A sensor's views disagree by a few times its noise, since its timing and calibration are also a little off.
+_NOISE_FLOOR, _NOISE_TOLERANCE, _MOST_TOLERANCE = 3, 12, 0.05
+_ROUNDING = 0.001  # Of half floats, and of millimetres. It is no sign of a sensor.
 _UNITS = (1e-4, 1 / 5000, 1e-3, 1 / 256, 1e-2, 0.0254, 0.1, 0.3048, 1, 10, 100, 1000)
 
 
@@ -31,21 +35,18 @@ class Guess(NamedTuple):
     """A way to read the files, relative to the way they were opened."""
 
     invert: bool = False
-    swap_axes: bool = False
+    axes: str | None = None
     swap_depth_kind: bool = False
     depth_scale: float = 1.0
     focal: float = 1.0
 
     @property
-    def changes(self) -> int:
-        return sum(a != b for a, b in zip(self, Guess(), strict=True))
+    def changes(self) -> float:
+        """Rare axes count for more, since a regular rig fits several."""
+        return sum(a != b for a, b in zip(self, Guess(), strict=True)) + 1.5 * (self.axes not in (None, *_USUAL_AXES))
 
     def stored_as(self, present: Sequence[str]) -> tuple[str, str]:
-        poses, axes = (
-            corrections.POSES.index(present[0]) ^ self.invert,
-            corrections.AXES.index(present[1]) ^ self.swap_axes,
-        )
-        return corrections.POSES[poses], corrections.AXES[axes]
+        return corrections.POSES[corrections.POSES.index(present[0]) ^ self.invert], self.axes or present[1]
 
 
 class _Method(NamedTuple):
@@ -144,7 +145,11 @@ def _evidence(source: CatalogSource, records: Sequence[tuple[int, int]]) -> tupl
             shots.append((overlaps.shot(source[a]), overlaps.shot(source[b])))
     with_depth = [pair for pair in shots if all(shot.depth is not None and shot.depth.any() for shot in pair)]
     if with_depth:
-        return _BY_DEPTH, [_DepthPair(*pair, source) for pair in with_depth]
+        noise = float(np.median([overlaps.noise(first) for first, _ in with_depth]))
+        noise *= noise > _ROUNDING
+        tolerance = min(max(_BY_DEPTH.tolerance, _NOISE_TOLERANCE * noise), _MOST_TOLERANCE)
+        method = _BY_DEPTH._replace(tolerance=tolerance, noise=max(_BY_DEPTH.noise, _NOISE_FLOOR * noise))
+        return method, [_DepthPair(*pair, source) for pair in with_depth]
     matched = ((pair, overlaps.matches(*pair)) for pair in shots)
     return _BY_FEATURES, [_FeaturePair(*pair, source, points) for pair, points in matched if points]
 
@@ -166,7 +171,7 @@ class _Verdict(NamedTuple):
     best_error: float
 
 
-def _judge(method: _Method, pairs: Sequence[_Pair], present_scale: float) -> _Verdict:
+def _judge(method: _Method, pairs: Sequence[_Pair], source: CatalogSource) -> _Verdict:
     @functools.cache
     def error(guess: Guess) -> float:
         errors, middle = [], (len(pairs) - 1) // 2
@@ -178,14 +183,16 @@ def _judge(method: _Method, pairs: Sequence[_Pair], present_scale: float) -> _Ve
 
     def scaled(guess: Guess) -> Guess:
         scale = _search(lambda x: error(guess._replace(depth_scale=x)), ((1e4, 185), (1.11, 21), (1.011, 21)))
-        units = (unit / present_scale for unit in _UNITS)
+        units = (unit / _given(source).depth_scale for unit in _UNITS)
         return guess._replace(depth_scale=next((unit for unit in units if abs(scale / unit - 1) < 0.01), scale))
 
-    switches = (False, True)
-    guesses = [Guess(*g) for g in itertools.product(switches, switches, switches[: 1 + (method is _BY_DEPTH)])]
+    switches, by_depth = (False, True), method.name == _BY_DEPTH.name
+    axes = [None, *(name for name in corrections.AXES if name != source.catalog.poses_as[1])]
+    guesses = [Guess(*g) for g in itertools.product(switches, axes, switches[: 1 + by_depth])]
     best = min(guesses, key=error)
-    if method is _BY_DEPTH:  # A unit that is far off hides which pose is right, so then every guess gets a search.
-        guesses += list(map(scaled, [best] if error(best) < method.tolerance / 10 else guesses))
+    if by_depth:  # A unit that is far off hides which pose is right, so then every usual guess gets a search.
+        usual = [guess for guess in guesses if guess.axes in (None, *_USUAL_AXES)]
+        guesses += list(map(scaled, [best] if error(best) < max(method.tolerance / 10, 2 * method.noise) else usual))
     guesses.append(Guess(focal=_search(lambda x: error(Guess(focal=x)), ((2.5, 37), (1.06, 21)))))
     good_enough = min(_CLEARLY * max(min(map(error, guesses)), method.noise), method.tolerance)
     fitting = sorted((g for g in guesses if error(g) <= good_enough), key=lambda g: (g.changes, error(g)))
@@ -202,7 +209,7 @@ def report(source: CatalogSource) -> bool:
         method, pairs = _evidence(source, records)
         if pairs:
             name = source.group_names[scene] if source.group_names else f"scene {scene}"
-            verdicts[name] = _judge(method, pairs, _given(source).depth_scale)
+            verdicts[name] = _judge(method, pairs, source)
     if not verdicts:
         print("Geometry: cannot tell. No two views of a scene have depth, or enough features in common.")
         return True
@@ -245,9 +252,10 @@ def _corrections(guess: Guess, source: CatalogSource) -> list[tuple[str, tuple[s
         ("ray", "the ray length, not z") if _given(source).depth_kind == "z" else ("z", "z, not the ray length")
     )
     scale = float(f"{guess.depth_scale * _given(source).depth_scale:.4g}")
+    named = _USUAL_AXES.get(axes) or ", ".join(corrections.DIRECTIONS[letter] for letter in axes)
     every = [
         (guess.invert, "the poses are inverted", ("poses", poses)),
-        (guess.swap_axes, f"the cameras have {'OpenGL' if axes == 'opengl' else 'OpenCV'} axes", ("axes", axes)),
+        (guess.axes, f"the cameras have {named} axes", ("axes", axes)),
         (guess.swap_depth_kind, f"the depth is {meaning}", ("depth_kind", kind)),
         (guess.depth_scale != 1, "the depth is in another unit than the poses", ("depth_scale", scale)),
     ]

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+import contextlib
+from typing import NamedTuple, cast
 
 import cv2
 import numpy as np
 
 from viewgrain.core import lens
 from viewgrain.core.arrays import Array
+from viewgrain.core.errors import DataError
 from viewgrain.core.fields.camera import Camera
 from viewgrain.core.groups import Groups
 from viewgrain.core.view import View
@@ -17,9 +19,8 @@ from viewgrain.grain_sources.source import Source, spread
 
 _SCENES, _PAIRS = 4, 12
 _BEST_ANGLE = 15
-# A clip that barely turns has its best angle at its far end, where nothing overlaps.
 _FARTHEST_FRAME = 8
-_LONGEST_SIDE = 1000
+_LONGEST_SIDE, _NOISE_REACH = 1000, 4
 _FEWEST_MATCHES = 20
 
 
@@ -41,19 +42,51 @@ def inner(depth: Array) -> Array:
     return np.asarray(cv2.erode((depth > 0).astype(np.uint8), np.ones((3, 3))) > 0)
 
 
+def noise(shot: Shot) -> float:
+    """How far its depth typically lies off the plane through pixels on both sides, as a share of the depth."""
+    depth = cast(Array, shot.depth)
+    left, middle, right = (depth[:, start :: 3 * _NOISE_REACH] for start in _NOISE_REACH * np.arange(3))
+    left, middle, right = (each[:, : right.shape[1]].ravel() for each in (left, middle, right))
+    present = (left > 0) & (middle > 0) & (right > 0)
+    errors = abs(middle[present] * (1 / left[present] + 1 / right[present]) / 2 - 1)
+    return float(np.median(errors)) if len(errors) else 0.0
+
+
+def _turns(rotations: Array, others: Array) -> Array:
+    return np.asarray(np.degrees(np.arccos((((rotations * others).sum(axis=(1, 2)) - 1) / 2).clip(-1, 1))))
+
+
+def _best_listed(groups: Groups, members: Array, own: int) -> int | None:
+    """The record that its scene's pair list or covisibility puts first."""
+    frames, group, scores = groups.frames(members), groups.of.item(members[0]), np.zeros(len(members))
+    with contextlib.suppress(DataError, IndexError):  # The check of the scenes' files reports it.
+        if (matrix := groups.array("covisibility", group)) is not None:
+            scores = np.minimum(matrix[frames[own], frames], matrix[frames, frames[own]])
+            scores *= scores < 0.8 * scores[own]  # A view from the same place tests nothing.
+        elif (pairs := groups.array("pairs", group)) is not None:
+            listed = dict(pairs[pairs[:, 0] == frames[own], 1:].tolist())
+            scores = np.array([listed.get(frame, 0) for frame in frames.tolist()])
+    scores[own] = 0
+    return int(members[scores.argmax()]) if scores.max() > 0 else None
+
+
 def partner(groups: Groups, record: int) -> int | None:
     """Chosen by the angle of the relative rotation, which none of the usual mistakes changes."""
     members = groups.members(groups.of[record])
-    own = int(np.argmax(members == record))
-    rotations = groups.poses(members)[:, :, :3]
-    rotations = rotations / np.linalg.norm(rotations, axis=1, keepdims=True)
-    angles = np.degrees(np.arccos((((rotations * rotations[own]).sum(axis=(1, 2)) - 1) / 2).clip(-1, 1)))
     if len(members) < 2:
         return None
-    if angles.max() < _BEST_ANGLE:
-        ends = max(own - _FARTHEST_FRAME, 0), min(own + _FARTHEST_FRAME, len(members) - 1)
-        return int(members[max(ends, key=lambda end: abs(end - own))])
-    return int(members[np.argmin(np.where(members == record, np.inf, abs(angles - _BEST_ANGLE)))])
+    own, places = int(np.argmax(members == record)), np.arange(len(members))
+    if (listed := _best_listed(groups, members, own)) is not None:
+        return listed
+    rotations = groups.poses(members)[:, :, :3]
+    rotations = rotations / np.linalg.norm(rotations, axis=1, keepdims=True)
+    angles, near = _turns(rotations, rotations[own]), places[(places != own) & (abs(places - own) <= _FARTHEST_FRAME)]
+    # In a video, a camera that looks the same way much later may be in another room.
+    is_video = np.median(_turns(rotations[1:], rotations[:-1])) < _BEST_ANGLE / 3
+    candidates = near if is_video else places[places != own]
+    if angles[candidates].max() < _BEST_ANGLE:
+        return int(members[near[np.argmax(abs(near - own))]])
+    return int(members[candidates[np.argmin(abs(angles[candidates] - _BEST_ANGLE))]])
 
 
 def overlapping(source: Source) -> dict[int, list[tuple[int, int]]]:

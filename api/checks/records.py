@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 from tqdm import tqdm
 
 from viewgrain.checks import cameras, labels
@@ -47,6 +48,8 @@ def report(source: CatalogSource) -> bool:
     verdict = "decode, but they may not be the whole dataset, or what it means" if doubts else "are good"
     summary = f"{records:,} of {len(source):,} records are bad" if records else f"All {len(source):,} records {verdict}"
     print(summary + (f", and {files:,} file(s) fail their checksum." if files else "."))
+    for message in (damaged := dict.fromkeys(map(str, _damaged_arrays(source)))):
+        print(message)
     is_posed = isinstance(first.get("camera"), Camera) and "image" in first
     if is_posed and "mesh" in first:
         from viewgrain.checks import poses  # It imports JAX, which takes longer than many a whole check.
@@ -54,7 +57,17 @@ def report(source: CatalogSource) -> bool:
         is_true = poses.report(source)
     else:
         is_true = not is_posed or cameras.report(source)
-    return is_true and not (files or records)
+    return is_true and not (files or records or damaged)
+
+
+def _damaged_arrays(source: CatalogSource) -> Iterator[DataError]:
+    kinds, groups = source.catalog.group_arrays, source.groups
+    for group in np.unique(groups).tolist() if kinds and groups is not None else ():
+        for kind in kinds:
+            try:
+                source.catalog.group_array(kind, group)
+            except DataError as error:
+                yield error
 
 
 def _checked(source: CatalogSource) -> Iterator[tuple[int, list[tuple[int, DataError]]]]:

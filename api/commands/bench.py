@@ -37,7 +37,7 @@ _ADVICE = {
 }
 _WAITING = "Most of that is waiting for storage, so more threads will help too: pass threads= to vg.batches."
 _RECIPE_OF_FIELD = {"mesh": "pose", "camera": "multiview", "moments": "latents"}
-_ARGUMENTS = {"view_sets": {"size": 256, "context": 2, "target": 2}}
+_ARGUMENTS = {"view_sets": {"size": 256, "context": 2, "target": 2}, "point_maps": {"size": 224, "views": 2}}
 
 
 def run(source: Any, recipe: str | None, batch_size: int | None, seconds: float) -> None:

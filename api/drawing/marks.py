@@ -16,7 +16,8 @@ from viewgrain.core.fields.camera import Camera
 
 PALETTE: list[Colour] = [(230, 25, 75), (0, 130, 200), (60, 180, 75), (245, 130, 48), (145, 30, 180), (0, 175, 175)]
 _GREY, _PAPER = (175, 175, 175), (246, 246, 246)
-_SUBPIXEL_BITS = 4
+_INK = (40, 40, 40)
+_SUBPIXEL_BITS, _AXIS_PIXELS = 4, 22
 
 
 def _fixed(points: Array) -> Array:
@@ -55,6 +56,50 @@ def depth_colours(depth: Array, near: float, far: float) -> Array:
     return np.where(depth[..., None] > 0, colours, np.uint8(235))
 
 
+def depth_limits(depths: Sequence[Array]) -> tuple[float, float]:
+    """What a colour scale should span. Sky and stray points, even a fifth of the pixels, lie outside it."""
+    present = np.log(np.concatenate([np.ones(0), *(depth[overlaps.inner(depth)] for depth in depths)]))
+    if not len(present):
+        return 0, 1
+    near, far = np.exp(np.percentile(present[_are_usual(present)], (1, 99)))
+    return near, far
+
+
+def _are_usual(values: Array) -> Array:
+    """Tukey's fences, along the first axis."""
+    low, high = np.percentile(values, (25, 75), axis=0)
+    return np.asarray((values >= low - 2 * (high - low)) & (values <= high + 2 * (high - low)))
+
+
+def depth_scale(near: float, far: float, width: int) -> Array:
+    """A bar of `depth_colours`, with its values."""
+    picture, values = np.full((34, width, 3), 255, np.uint8), np.linspace(near, far, width)
+    picture[:14] = depth_colours(np.maximum(values, 1e-9)[None], near, far)
+    for x in np.linspace(0, width - 1, 5).astype(int).tolist():
+        picture[14:19, x] = _INK
+        text = f"{values[x]:.3g}"
+        _write(picture, text, (min(max(x - 3.5 * len(text), 2), width - 7.5 * len(text)), 30), _INK)
+    return picture
+
+
+def _write(picture: Array, text: str, place: Any, colour: Colour) -> None:
+    cv2.putText(picture, text, (int(place[0]), int(place[1])), cv2.FONT_HERSHEY_SIMPLEX, 0.4, colour, 1, cv2.LINE_AA)
+
+
+def _draw_axes_and_scale(picture: Array, basis: Array, zoom: float) -> None:
+    """In the lower corners: where the world's axes point, and a bar of a round length."""
+    height, width = picture.shape[:2]
+    corner = np.array([_AXIS_PIXELS + 12, height - _AXIS_PIXELS - 12])
+    for name, direction, colour in zip("xyz", basis[:2].T, (PALETTE[0], PALETTE[2], PALETTE[1]), strict=True):
+        _line(picture, [corner, corner + _AXIS_PIXELS * direction], colour, 2)
+        _write(picture, name, corner + (_AXIS_PIXELS + 7) * direction + (-3, 4), colour)
+    power = 10 ** np.floor(np.log10(most := width / 4 / zoom))
+    length = max(step * power for step in (1, 2, 5) if step * power <= most * (1 + 1e-9))
+    left, right, y = width - 10 - length * zoom, width - 10, height - 10
+    _line(picture, [(left, y - 4), (left, y), (right, y), (right, y - 4)], _INK)
+    _write(picture, f"{length:g}", ((left + right) / 2 - 3.5 * len(f"{length:g}"), y - 5), _INK)
+
+
 def _cloud(shots: Sequence[Shot]) -> tuple[Array, Array]:
     points, colours = [np.empty((0, 3))], [np.empty((0, 3), np.uint8)]
     for shot in shots:
@@ -65,14 +110,22 @@ def _cloud(shots: Sequence[Shot]) -> tuple[Array, Array]:
     return np.concatenate(points), np.concatenate(colours)
 
 
-def frusta(poses: Array, shots: Mapping[int, Shot], size: Size, elevation: float) -> Array:
+def frusta(poses: Array, shots: Mapping[int, Shot], size: Size, elevation: float, listed: Array | None = None) -> Array:
     """All of a scene's cameras, from `elevation` degrees above. Those in `shots` are coloured, with their points.
 
     Args:
         poses: (N, 3, 4).
         shots: By place in `poses`.
+        listed: The scene's own points, with their colours, as (M, 6).
     """
     positions, (points, colours) = poses[:, :, 3], _cloud(list(shots.values()))
+    if listed is not None:
+        listed = listed[np.isfinite(listed).all(axis=1)]
+        points, colours = (
+            np.concatenate([points, listed[:, :3]]),
+            np.concatenate([colours, listed[:, 3:].astype(np.uint8)]),
+        )
+    usual = points[_are_usual(points).all(axis=1)] if len(points) else points
     # No layout says which way is up, so it is the cameras' own mean.
     up = -poses[:, :, 1].mean(axis=0) - 1e-3 * poses[0, :, 1]
     up /= np.linalg.norm(up)
@@ -85,16 +138,15 @@ def frusta(poses: Array, shots: Mapping[int, Shot], size: Size, elevation: float
     height, width = camera.size or (1, 1)
     outline = np.array([[0, 0], [width, 0], [width, height], [0, height], [width / 2, -height / 4]], float)
     corners = overlaps.on_plane(Camera(camera.K), outline)
-    extent = np.ptp(positions, axis=0).max() or (np.ptp(points, axis=0).max() if len(points) else 1)
+    extent = np.ptp(positions, axis=0).max() or (np.ptp(usual, axis=0).max() if len(usual) else 0) or 1
     corners *= 0.1 * extent / np.linalg.norm(corners[0])
     shapes = np.concatenate([positions[:, None], positions[:, None] + corners @ poses[:, :, :3].swapaxes(1, 2)], axis=1)
 
     flat, cloud = (shapes @ basis.T)[..., :2], points @ basis.T
-    framed = np.concatenate(
-        [flat.reshape(-1, 2), *([np.percentile(cloud[:, :2], (2, 98), axis=0)] if len(cloud) else [])]
-    )
+    spans = [np.percentile(usual @ basis[:2].T, (2, 98), axis=0)] if len(usual) else []
+    framed = np.concatenate([flat.reshape(-1, 2), *spans])
     low, high = framed.min(axis=0), framed.max(axis=0)
-    zoom = 0.92 * (size[::-1] / (high - low + 1e-9)).min()
+    zoom = 0.84 * (size[::-1] / (high - low + 1e-9)).min()
 
     def placed(xy: Array) -> Array:
         return np.asarray((xy - (low + high) / 2) * zoom + np.array(size[::-1]) / 2)
@@ -103,7 +155,10 @@ def frusta(poses: Array, shots: Mapping[int, Shot], size: Size, elevation: float
     farthest_first = np.argsort(-cloud[:, 2])
     x, y = placed(cloud[farthest_first, :2]).clip(-1, 1e5).astype(int).T
     inside = (x >= 0) & (x < size[1]) & (y >= 0) & (y < size[0])
-    picture[y[inside], x[inside]] = colours[farthest_first][inside]
+    for across, down in np.ndindex((1, 1) if len(points) > 20_000 else (2, 2)):  # Few points get larger dots.
+        picture[np.minimum(y[inside] + down, size[0] - 1), np.minimum(x[inside] + across, size[1] - 1)] = colours[
+            farthest_first
+        ][inside]
     highlights = dict(zip(shots, itertools.cycle(PALETTE)))
     for number in [*(i for i in range(0, len(poses), 1 + len(poses) // 300) if i not in shots), *shots]:
         # The apex, the four corners, and a roof that marks the picture's top.
@@ -113,6 +168,7 @@ def frusta(poses: Array, shots: Mapping[int, Shot], size: Size, elevation: float
             highlights.get(number, _GREY),
             1 + (number in shots),
         )
+    _draw_axes_and_scale(picture, basis, zoom)
     return picture
 
 

@@ -83,13 +83,13 @@ def _views(source: CatalogSource, records: Sequence[int], colours: Sequence[Colo
         if caption:
             overlays.append(Panel(marks.overlay(image, masks, boxes), caption))
     inner = [depth[overlaps.inner(depth)] for depth in depths]
-    present = np.concatenate([np.ones(0), *inner])
-    near, far = np.percentile(present, (1, 99)) if len(present) else (0, 1)
+    near, far = marks.depth_limits(depths)
     ranges = [f"depth {d.min():.3g} to {d.max():.3g}" if len(d) else "little or no depth" for d in inner]
     return [
         pictures,
         overlays,
         [Panel(marks.depth_colours(d, near, far), r) for d, r in zip(depths, ranges, strict=True)],
+        [Panel(marks.depth_scale(near, far, 2 * _SIDE + GAP), "depth")] if any(map(len, inner)) else [],
     ]
 
 
@@ -105,10 +105,11 @@ def _scene(source: CatalogSource, groups: Groups, members: Array) -> Rows:
         *(overlaps.shot(_fitted(source[record], _LARGE_SIDE)) for record in (records[0], other))
     )
     poses, size = groups.poses(members), (_LARGE_SIDE, _LARGE_SIDE)
+    points = groups.array("points", groups.of[records[0]])
     landing = ", and where depth puts them" if shots[0].depth is not None else ""
     panels = [
-        Panel(marks.frusta(poses, shots, size, 20), "cameras, from the side"),
-        Panel(marks.frusta(poses, shots, size, 90), "cameras, from above"),
+        Panel(marks.frusta(poses, shots, size, 20, points), "cameras, from the side"),
+        Panel(marks.frusta(poses, shots, size, 90, points), "cameras, from above"),
         Panel(left, f"points in {records[0]}"),
         Panel(right, f"their lines in {other}{landing}"),
     ]

@@ -60,6 +60,8 @@ class Raster(Field):
     pending: Warp | None = None
     blend = False
     """Whether neighbouring values may be mixed, as colours are."""
+    is_unpacked = False
+    """Whether it holds an array that a layout made from a smaller file, so that conversion should compress it."""
 
     def __init__(self, data: RasterData, *, origin: str = "") -> None:
         if isinstance(data, _BUFFERS):
@@ -110,6 +112,9 @@ class Raster(Field):
     def holding(self, data: RasterData, pending: Warp | None = None) -> Self:
         """This field with other pixels, to which only `pending` is still to be applied."""
         return self.replace(stored=Stored(data), pending=pending)
+
+    def unpacked(self) -> Self:
+        return self.replace(is_unpacked=True)
 
     def keep_in_memory(self, decoded: bool) -> None:
         self.stored.data()

@@ -7,7 +7,8 @@ import contextlib
 import io
 import posixpath
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import IO, Any, ClassVar, Self, TypeVar
+from contextlib import AbstractContextManager
+from typing import IO, Any, ClassVar, Protocol, Self, TypeVar
 
 import numpy as np
 import xxhash
@@ -106,21 +107,32 @@ class File(str, metaclass=abc.ABCMeta):
             digest.update(read(offset, min(_CHECKSUM_BYTES, self.size - offset)))
         return digest.hexdigest()
 
-    @contextlib.contextmanager
-    def stream(self, buffered: Callable[[Any], IO[bytes]] = io.BufferedReader) -> Iterator[IO[bytes]]:
-        """For a library. A failure of the storage is raised as it was, whatever the library has made of it."""
-        raw = Cursor(self)
-        try:
-            with buffered(raw) as file:
-                yield file
-        finally:
-            raw.raise_failure()
+    def stream(self, buffered: Callable[[Any], IO[bytes]] = io.BufferedReader) -> AbstractContextManager[IO[bytes]]:
+        return streamed(self, buffered)
+
+
+class Readable(Protocol):
+    @property
+    def size(self) -> int: ...
+
+    def onwards(self) -> Callable[[int, int], bytes]: ...
+
+
+@contextlib.contextmanager
+def streamed(file: Readable, buffered: Callable[[Any], IO[bytes]] = io.BufferedReader) -> Iterator[IO[bytes]]:
+    """For a library. A failure of the storage is raised as it was, whatever the library has made of it."""
+    raw = Cursor(file)
+    try:
+        with buffered(raw) as stream:
+            yield stream
+    finally:
+        raw.raise_failure()
 
 
 class Cursor(io.RawIOBase):
     """A `File` as a file object. It keeps its last failure, since `zipfile` and others take any error for damage."""
 
-    def __init__(self, file: File) -> None:
+    def __init__(self, file: Readable) -> None:
         self._read, self._size, self._position = file.onwards(), file.size, 0
         self._failure: Exception | None = None
 

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import re
+import weakref
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
@@ -14,34 +17,39 @@ from viewgrain.grain_sources.stores.store import Store
 
 _KEPT = 9
 _markers: list[Marker] = []
+_firsts: weakref.WeakKeyDictionary[Store, dict[str, list[str]]] = weakref.WeakKeyDictionary()
 
 
 class Marker:
-    """Names that fit `pattern` and have one of `extensions`."""
+    """Names that fit `pattern` and have one of `endings`, of which the last eight bytes count."""
 
-    def __init__(self, pattern: str, *extensions: str) -> None:
-        self._pattern, self._extensions = re.compile(pattern), extensions
+    def __init__(self, pattern: str, *endings: str) -> None:
+        self._pattern, self._endings = re.compile(pattern), endings
         _markers.append(self)
 
     def first(self, store: Store) -> list[str]:
         """The first few such names."""
-        markers = {marker._pattern.pattern: marker for marker in _markers}
-        extensions = tuple({extension for marker in _markers for extension in marker._extensions})
-
-        def build() -> dict[str, Array]:
-            names: dict[str, list[str]] = {key: [] for key in sorted(markers)}
-            for name in map(store.names.__getitem__, np.flatnonzero(store.names.ending_with(extensions)).tolist()):
-                if not is_paperwork(name):
-                    for key, marker in markers.items():
-                        if len(names[key]) < _KEPT and marker._pattern.fullmatch(name):
-                            names[key].append(name)
-            return {"names": pack_text(names)}
-
-        index = store.cached("markers", build, repr(sorted(markers)))
-        return list(unpack_text(index["names"])[self._pattern.pattern])
+        if self._pattern.pattern not in (known := _firsts.get(store, {})):
+            markers = {marker._pattern.pattern: marker for marker in _markers}
+            index = store.cached("markers", lambda: _first_of_each(store, markers), repr(sorted(markers)))
+            known = _firsts[store] = unpack_text(index["names"])
+        return list(known[self._pattern.pattern])
 
     def every(self, store: Store) -> list[re.Match[str]]:
-        return list(filter(None, map(self._pattern.fullmatch, store.names)))
+        return list(self._among(store, np.arange(len(store.names))))
+
+    def _among(self, store: Store, positions: Array) -> Iterator[re.Match[str]]:
+        names = map(store.names.__getitem__, positions[store.names.ending_with(self._endings, positions)].tolist())
+        return filter(None, map(self._pattern.fullmatch, names))
+
+
+def _first_of_each(store: Store, markers: Mapping[str, Marker]) -> dict[str, Array]:
+    positions = np.flatnonzero(store.names.ending_with({end for each in markers.values() for end in each._endings}))
+    names = {}
+    for key, marker in sorted(markers.items()):
+        found = (match[0] for match in marker._among(store, positions) if not is_paperwork(match[0]))
+        names[key] = list(itertools.islice(found, _KEPT))
+    return {"names": pack_text(names)}
 
 
 def is_json(text: bytes) -> bool:

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import re
 
+HOLDOUT = "holdout"
+"""The key in a catalog's `about` for the `holdout=` that a dataset with no other splits gets by custom."""
+
 _WORDS = "training|train|validation|valid|val|testing|test|eval|dev"
 _IN_A_NAME = re.compile(rf"(?<![a-z])({_WORDS})(?![a-z])", re.IGNORECASE)
 _FOLDER = re.compile(rf"({_WORDS})(\d{{4}})?", re.IGNORECASE)

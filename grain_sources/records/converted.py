@@ -20,7 +20,7 @@ from viewgrain.grain_sources.catalog import Catalog
 from viewgrain.grain_sources.files import paths
 from viewgrain.grain_sources.files.file import File, truncated
 from viewgrain.grain_sources.files.handles import Handle
-from viewgrain.grain_sources.records import encoding, manifest, tfds_encoding
+from viewgrain.grain_sources.records import encoding, group_arrays, manifest, tfds_encoding
 from viewgrain.grain_sources.records.array_record_file import ArrayRecordFile
 from viewgrain.grain_sources.records.hdf5_file import Hdf5File
 from viewgrain.grain_sources.source import CatalogSource
@@ -80,6 +80,11 @@ class ConvertedSource(CatalogSource):
             columns={name: lambda rows, name=name: load(name)[rows] for name in listed.columns}
             | {"shards": shards, "handles": lambda rows: handles[shards(rows)]},
             splits={name: [range(*span) for span in spans] for name, spans in listed.splits.items()},
+            group_arrays={
+                name.removeprefix(group_arrays.PREFIX): functools.partial(group_arrays.read, self._files[part.file])
+                for name, part in listed.tables.items()
+                if name.startswith(group_arrays.PREFIX)
+            },
             about=listed.about,
             checks=(self._damage,),
         )

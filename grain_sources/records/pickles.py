@@ -10,7 +10,8 @@ import io
 import pickle
 import pickletools
 import re
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -61,26 +62,48 @@ _GLOBALS: dict[str, Any] = {
 }
 
 
+class Dialect(NamedTuple):
+    """What a kind of pickle may refer to."""
+
+    names: Mapping[str, Callable[..., Any]]
+    """The stand-in for each global."""
+    description: str
+    persistent: Callable[[Any], Any] | None = None
+    """The stand-in for a persistent id."""
+
+
+_NUMPY = Dialect(_GLOBALS, "NumPy arrays and plain values")
+
+
 class _Unpickler(pickle.Unpickler):
+    dialect: Dialect
+
     def find_class(self, module: str, name: str) -> Any:
-        known = _GLOBALS.get(f"{module.replace('numpy._core', 'numpy.core')}.{name}")
+        known = self.dialect.names.get(f"{module.replace('numpy._core', 'numpy.core')}.{name}")
         if known is None:
-            raise Undecodable(f"the pickle refers to {module}.{name}, and only NumPy arrays and plain values are read")
+            raise Undecodable(f"the pickle refers to {module}.{name}, and only {self.dialect.description} are read")
         # A fresh wrapper, so that the pickle cannot set attributes on anything that outlives it.
         return lambda *arguments: known(*arguments)
+
+    def persistent_load(self, identity: Any) -> Any:
+        if self.dialect.persistent is None:
+            raise ValueError("it refers to data outside itself")
+        return self.dialect.persistent(identity)
 
 
 def looks_pickled(data: bytes) -> bool:
     return data[:1] == b"\x80" and data[1:2] in (b"\2", b"\3", b"\4", b"\5")
 
 
-def load(data: bytes) -> Any:
+def load(data: bytes, dialect: Dialect = _NUMPY) -> Any:
     try:
         # The unpickler allocates whatever a length or a memo number asks for, so both are checked first.
         for opcode, argument, _ in pickletools.genops(data):
             if opcode.name in ("PUT", "LONG_BINPUT", "FRAME") and int(argument or 0) > len(data):
                 raise ValueError("a number is larger than the file")
-        return _unwrapped(_Unpickler(io.BytesIO(data)).load(), [len(data)])
+        unpickler = _Unpickler(io.BytesIO(data))
+        unpickler.dialect = dialect
+        return _unwrapped(unpickler.load(), [len(data)])
     except Undecodable:
         raise
     except Exception as error:  # noqa: BLE001 (The pickle module documents no closed set.)

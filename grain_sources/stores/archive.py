@@ -16,6 +16,7 @@ from viewgrain.core.limits import MAX_MEMBER_BYTES
 from viewgrain.grain_sources.files import index_cache
 from viewgrain.grain_sources.files.file import File, too_large
 from viewgrain.grain_sources.files.names import Names, decode, encode, is_litter, pack_names
+from viewgrain.grain_sources.files.window import Window
 from viewgrain.grain_sources.stores.store import Store
 
 _BROKEN = -1
@@ -46,6 +47,15 @@ class ArchiveStore(Store):
 
     @abc.abstractmethod
     def extract(self, position: int, *numbers: int) -> bytes: ...
+
+    @abc.abstractmethod
+    def start_of(self, position: int, *numbers: int) -> int | None:
+        """Where a member's bytes lie in the archive, unless they are compressed."""
+
+    def window(self, position: int) -> Window | None:
+        numbers = [self._index[column].item(position) for column in self.COLUMNS]
+        start = None if numbers[0] == _BROKEN else self.start_of(position, *numbers)
+        return None if start is None else Window(self.file, start, numbers[1], self.where(self.names[position]))
 
     def where(self, name: str) -> str:
         return f"{self.path}: {name}"

@@ -15,7 +15,8 @@ from viewgrain.grain_sources.files import index_cache
 from viewgrain.grain_sources.files.file import File
 from viewgrain.grain_sources.files.handles import Handle
 from viewgrain.grain_sources.files.index_cache import Index
-from viewgrain.grain_sources.files.names import Names
+from viewgrain.grain_sources.files.names import Names, encode, pack_names
+from viewgrain.grain_sources.files.window import Window
 
 
 class Store(abc.ABC):
@@ -49,6 +50,10 @@ class Store(abc.ABC):
     @abc.abstractmethod
     def read_at(self, position: int) -> bytes:
         """The content of `names[position]`, without the search."""
+
+    def window(self, position: int) -> Window | None:
+        """`names[position]` for positional reads. None if it can only be read whole."""
+        return None
 
     def where(self, name: str) -> str:
         """How to call a file in a message."""
@@ -126,6 +131,29 @@ class FolderStore(Store):
     def stamp(self, positions: Array) -> str:
         return self._listing.stamp(positions)
 
+    def window(self, position: int) -> Window:
+        file = self.origin.child(self.names[position])
+        return Window(file, 0, file.size, file)
+
+
+class FilesStore(Store):
+    """Files that were given one by one, named from the folder that they share."""
+
+    def __init__(self, files: Sequence[File]) -> None:
+        self.path = posixpath.commonprefix([posixpath.dirname(file) + "/" for file in files]).rpartition("/")[0]
+        by_name = dict(sorted({encode(file[len(self.path) + 1 :]): file for file in files}.items()))
+        self.origin, self._files = files[0], list(by_name.values())
+        self.names = Names(Index(pack_names(list(by_name))))
+
+    def read_at(self, position: int) -> bytes:
+        return self._files[position].read(0, self._files[position].size)
+
+    def stamp(self, positions: Array) -> str:
+        return " ".join(self.origin.overlapped(lambda position: self._files[position].stamp, positions.tolist()))
+
+    def window(self, position: int) -> Window:
+        return Window(file := self._files[position], 0, file.size, file)
+
 
 class _Folder(Store):
     def __init__(self, parent: Store, folder: str) -> None:
@@ -143,6 +171,9 @@ class _Folder(Store):
 
     def stamp(self, positions: Array) -> str:
         return self._parent.stamp(self._start + positions)
+
+    def window(self, position: int) -> Window | None:
+        return self._parent.window(self._start + position)
 
     def damage(self) -> Iterable[DataError]:
         return self._parent.damage()

@@ -63,3 +63,6 @@ class TarStore(ArchiveStore):
 
     def extract(self, position: int, *numbers: int) -> bytes:
         return self.file.read(*numbers)
+
+    def start_of(self, position: int, *numbers: int) -> int:
+        return numbers[0]

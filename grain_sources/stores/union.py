@@ -10,6 +10,7 @@ import numpy as np
 from viewgrain.core.arrays import Array
 from viewgrain.grain_sources.files import index_cache
 from viewgrain.grain_sources.files.names import Names, encode, pack_names
+from viewgrain.grain_sources.files.window import Window
 from viewgrain.grain_sources.stores.store import Store
 
 
@@ -48,6 +49,9 @@ class UnionStore(Store):
 
     def read_at(self, position: int) -> bytes:
         return self._parts[int(self._index["parts"][position])].read_at(self._index["positions"].item(position))
+
+    def window(self, position: int) -> Window | None:
+        return self._parts[int(self._index["parts"][position])].window(self._index["positions"].item(position))
 
     def where(self, name: str) -> str:
         position = self.names.find(name)

@@ -21,7 +21,7 @@ _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _ENCRYPTED, _UTF8_NAME = 0x1, 0x800
 _MOST_UINT32 = 2**32 - 1
 _MOST_LINK_BYTES = 4096
-_USUAL_HEADER_BYTES = 256
+USUAL_HEADER_BYTES = 256
 
 
 def _unlzma(data: bytes, size: int) -> bytes:
@@ -38,6 +38,12 @@ _DECOMPRESS: dict[int, Callable[[bytes, int], bytes | bytearray]] = {
     zipfile.ZIP_LZMA: _unlzma,
     93: lambda data, size: imagecodecs.zstd_decode(data, out=size),
 }
+
+
+def data_start(read: Callable[[int, int], bytes], offset: int) -> int | None:
+    """Of the member whose local header is at `offset`. None if there is no header."""
+    signature, name_bytes, extra_bytes = _LOCAL_HEADER.unpack(read(offset, _LOCAL_HEADER.size))
+    return offset + _LOCAL_HEADER.size + name_bytes + extra_bytes if signature == b"PK\3\4" else None
 
 
 class ZipStore(ArchiveStore):
@@ -83,14 +89,16 @@ class ZipStore(ArchiveStore):
             return Entry(name, link=link_target(name, self._extract(name, *numbers).decode(errors="replace")))
         return Entry(name, numbers)
 
+    def start_of(self, position: int, *numbers: int) -> int | None:
+        return data_start(self.file.read, numbers[0]) if numbers[-1] == zipfile.ZIP_STORED else None
+
     def extract(self, position: int, *numbers: int) -> bytes:
         return self._extract(self.names[position], *numbers)
 
     def _extract(self, name: str, offset: int, packed: int, size: int, crc: int, method: int) -> bytes:
-        read = self.file.around(offset, _USUAL_HEADER_BYTES + len(name) + packed)
-        signature, name_bytes, extra_bytes = _LOCAL_HEADER.unpack(read(offset, _LOCAL_HEADER.size))
-        if signature == b"PK\3\4":
-            stored = read(offset + _LOCAL_HEADER.size + name_bytes + extra_bytes, packed)
+        read = self.file.around(offset, USUAL_HEADER_BYTES + len(name) + packed)
+        if (start := data_start(read, offset)) is not None:
+            stored = read(start, packed)
             with contextlib.suppress(RuntimeError, ValueError, OSError, lzma.LZMAError):
                 data = bytes(_DECOMPRESS[method](stored, size)) if size else b""
                 if len(data) == size and imagecodecs.deflate_crc32(data) == crc:

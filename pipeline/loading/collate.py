@@ -55,8 +55,7 @@ def put(batch: Batch, row: int, sample: Mapping[str, Any]) -> list[tuple[Undrawn
     """Copies `sample` into a row, but for its undrawn pictures. It returns those, each with its place."""
     if batch.keys() != sample.keys():
         raise ValueError(
-            f"Samples have different fields: {sorted(batch)} and {sorted(sample)}. "
-            + ("Put Undistort() before Render." if batch.keys() ^ sample.keys() == {"distortion"} else _SAME_FIELDS)
+            f"Samples have different fields: {sorted(batch)} and {sorted(sample)}. {_remedy(batch, sample)}"
         )
     targets = []
     for key, column in batch.items():
@@ -76,6 +75,13 @@ def put(batch: Batch, row: int, sample: Mapping[str, Any]) -> list[tuple[Undrawn
         else:
             column[row] = value
     return targets
+
+
+def _remedy(batch: Batch, sample: Mapping[str, Any]) -> str:
+    odd = batch.keys() ^ sample.keys()
+    if odd <= {"depth", "mask"} and "K" in batch:
+        return "Give view_sets depth='always' and mask=False, or use EnsureDepth and Select."
+    return "Put Undistort() before Render." if odd == {"distortion"} else _SAME_FIELDS
 
 
 def has_one_shape(columns: Mapping[str, Any]) -> bool:
@@ -113,6 +119,13 @@ def mark_as_padding(batch: Batch, rows: Array) -> None:
             mark_as_padding(column, rows)
         elif key == "valid" or (key in ("index", "nv_index") and column.dtype.kind == "i"):
             column[rows] = False if key == "valid" else -1
+
+
+def incomplete_rows(batch: Batch) -> int:
+    """The valid rows in which a list of views has padding."""
+    lists = (column.get("valid") for column in batch.values() if type(column) is dict)
+    full = [valid.all(axis=1) for valid in lists if type(valid) is np.ndarray and valid.ndim == 2]
+    return int((batch["valid"] & ~np.all(full, axis=0)).sum()) if full else 0
 
 
 def for_jax(key: str, value: Any) -> Array:

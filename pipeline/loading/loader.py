@@ -32,8 +32,10 @@ from viewgrain.pipeline.loading.collate import Batch
 from viewgrain.pipeline.loading.threads import Pool
 from viewgrain.pipeline.order import graph, randomness
 from viewgrain.pipeline.order.orders import Order
+from viewgrain.pipeline.order.schedule import Schedule
 from viewgrain.pipeline.order.stream import Columns, Stream
 from viewgrain.processes import machine
+from viewgrain.transforms.turns import Turn, current_turn
 
 # So many bad records in a row mean a broken dataset and not a few bad files.
 _MOST_TRIES = 20
@@ -50,6 +52,9 @@ class Loaded:
     bad_records: list[DataError] = dataclasses.field(default_factory=list)
     retries: int = 0
     restarts: int = 0
+    multiple: int = 1
+    """How many times the usual rows it has."""
+    incomplete_rows: int = 0
 
 
 class Stopped(Exception):
@@ -57,14 +62,21 @@ class Stopped(Exception):
 
 
 class Loader:
-    """Row r of the global batch at step n is element n * batch_size + r. Those from `length` on are not valid."""
+    """Row r of the global batch at step n is element n * batch_size + r. Those from `length` on are not valid.
+
+    A batch of m times the rows takes the next m such blocks, and interleaves them. So each host keeps its own part of
+    every block, as a shard-local order needs.
+    """
 
     def __init__(
         self, dataset: grain.MapDataset[Any], batch_size: int, rows: Array, *, replace: bool, length: int | None = None
     ) -> None:
         self.dataset, self.batch_size, self.rows, self.replace = dataset, batch_size, rows, replace
         self.length = len(dataset) if length is None else length
-        self.steps = -(-self.length // batch_size)
+        self.schedule = Schedule.of(dataset)
+        if self.schedule.varies_in_rows and len(dataset) < ENDLESS:
+            raise ValueError("Batches whose rows vary are for an endless dataset. For one pass, give one view count.")
+        self.steps = self.schedule.steps(self.length, batch_size)
         self.overlaps = False
         """Whether a batch's rows are loaded at once, because each waits for the network."""
         self._plain = graph.with_maps_as_steps(dataset)
@@ -102,22 +114,30 @@ class Loader:
         """The size of this host's rows, from one sample of each dataset."""
         copies = (pickling.copy_of_user_code(dataset) or dataset for dataset in self.leaves)
         sizes = [collate.sample_bytes(_first_good(copy)) for copy in copies]
-        return max(1, *sizes) * len(self.rows)
+        return max(1, *sizes) * len(self.rows) * next(iter(self.schedule.rows.values()), 1)
+
+    def rows_of(self, multiple: int) -> Array:
+        return np.ravel(self.rows[:, None] * multiple + np.arange(multiple))
 
     def __call__(self, step: int, empty: memory.Allocator = np.empty, stop: threading.Event | None = None) -> Loaded:
-        start = step * self.batch_size
-        assembly = _Assembly(self, start + self.rows[self.rows < len(self.dataset) - start], empty, stop)
+        choice, block, multiple = self.schedule.place(step)
+        start, offsets = block * self.batch_size, (self.rows[:, None] + self.batch_size * np.arange(multiple)).ravel()
+        assembly = _Assembly(self, start + offsets[offsets < len(self.dataset) - start], len(offsets), empty, stop)
+        turn = current_turn.set(Turn(step, choice))
         try:
             with counted() as tally:
                 batch = assembly.loaded.batch = assembly.build(self._plain)
         except StopIteration as error:  # It would pass for the end of the data.
             raise RuntimeError(f"A transform raised StopIteration at step {step}.") from error
+        finally:
+            current_turn.reset(turn)
         assembly.loaded.retries, own = len(tally), batch.get("valid")
         if own is not None and not (isinstance(own, np.ndarray) and own.dtype == bool and own.ndim == 1):
             raise ValueError("'valid' marks a batch's real rows, so a sample's must be one bool. Rename it.")
         batch["valid"] = assembly.valid if own is None else assembly.valid & own
-        if self.length - start < self.batch_size:
-            collate.mark_as_padding(batch, np.flatnonzero(self.rows >= self.length - start))
+        if self.length - start < multiple * self.batch_size:
+            collate.mark_as_padding(batch, np.flatnonzero(offsets >= self.length - start))
+        assembly.loaded.multiple, assembly.loaded.incomplete_rows = multiple, collate.incomplete_rows(batch)
         return assembly.loaded
 
 
@@ -128,8 +148,10 @@ class _Assembly:
     drawn, since pixel work sweeps the interpreter out of the processor's caches.
     """
 
-    def __init__(self, loader: Loader, positions: Array, empty: memory.Allocator, stop: threading.Event | None) -> None:
-        self.loaded, self.valid = Loaded(), np.ones(len(loader.rows), bool)
+    def __init__(
+        self, loader: Loader, positions: Array, rows: int, empty: memory.Allocator, stop: threading.Event | None
+    ) -> None:
+        self.loaded, self.valid = Loaded(), np.ones(rows, bool)
         self.valid[len(positions) :] = False
         self._loader, self._positions, self._empty, self._stop = loader, positions, empty, stop
         self._batch: Batch | None = None

@@ -42,27 +42,30 @@ class BadRecords:
 class Progress:
     def __init__(self, batch_size: int) -> None:
         self._batch_size = batch_size
-        self._batches = self._retries = self._restarts = 0
+        self._batches = self._retries = self._restarts = self._samples = self._incomplete = 0
         self._first_wait = self._waited = self._first_at = self._last_at = 0.0
 
     def add(self, loaded: Loaded, asked_at: float) -> None:
         self._last_at = time.perf_counter()
         if self._batches:
             self._waited += self._last_at - asked_at
+            self._samples += self._batch_size * loaded.multiple
         else:
             self._first_wait, self._first_at = self._last_at - asked_at, self._last_at
         self._batches += 1
         self._retries += loaded.retries
         self._restarts += loaded.restarts
+        self._incomplete += loaded.incomplete_rows
 
     def figures(self) -> dict[str, float]:
         elapsed = self._last_at - self._first_at
         return {
             "batches": self._batches,
-            "samples_per_second": (self._batches - 1) * self._batch_size / elapsed if elapsed else 0.0,
+            "samples_per_second": self._samples / elapsed if elapsed else 0.0,
             "first_batch_seconds": self._first_wait,
             "waiting_seconds": self._waited,
             "waiting_share": self._waited / elapsed if elapsed else 0.0,
             "io_retries": self._retries,
             "worker_restarts": self._restarts,
+            "incomplete_rows": self._incomplete,
         }

@@ -6,7 +6,8 @@ import functools
 import math
 import operator
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
 
@@ -23,7 +24,11 @@ _ROUND = 1024
 
 
 def mix(
-    datasets: Sequence[grain.MapDataset[Any]], weights: Sequence[float], seed: int = 0, block: int = 1
+    datasets: Sequence[grain.MapDataset[Any]],
+    weights: Sequence[float],
+    seed: int = 0,
+    block: int = 1,
+    tag: str | None = None,
 ) -> grain.MapDataset[Any]:
     """Draws one of `datasets` for each `block` consecutive elements, in proportion to `weights`.
 
@@ -36,8 +41,23 @@ def mix(
         weights: One number of at least 0 for each. Only their ratios matter.
         seed: Decides which dataset comes when.
         block: 1 mixes samples. The global batch size mixes whole batches.
+        tag: A key, such as "dataset", under which each element gets the place of its dataset in the list.
     """
-    return Mixture(datasets, weights, seed, block)
+    mixture = Mixture(datasets, weights, seed, block)
+    return Mixture([ds.map(Tag(tag, n)) for n, ds in enumerate(datasets)], weights, seed, block) if tag else mixture
+
+
+@dataclass(frozen=True)
+class Tag(grain.transforms.Map):
+    key: str
+    number: int
+
+    def map(self, sample: Mapping[str, Any]) -> dict[str, Any]:
+        if not isinstance(sample, Mapping) or self.key in sample:
+            raise ValueError(f"tag={self.key!r} needs elements that are dicts, and do not have that key yet.")
+        return {**sample, self.key: np.int32(self.number)}
+
+    deferred = map
 
 
 class Mixture(grain.MapDataset[Any]):

@@ -138,3 +138,22 @@ def test_an_epipolar_line_passes_through_the_true_point(scenes):
     column, row = second.camera.project(point).astype(int)
     assert lines[row, column].any()
     assert 0 < without_depth.any(axis=-1).mean() < 0.3
+
+
+def test_outliers_do_not_set_the_depth_scale():
+    depth = np.tile(np.linspace(2, 4, 100, dtype=np.float32), (100, 1))
+    depth[:15], depth[50:54] = 9000, 0.001
+    assert marks.depth_limits([depth]) == (pytest.approx(2, abs=0.05), pytest.approx(4, abs=0.05))
+
+
+def test_the_scenes_points_are_drawn_to_the_scale_of_the_bar(scenes):
+    """From above, two points 0.5 apart. A stray one does not move the frame."""
+    source, colour = vg.open(scenes, scenes=1), (255, 0, 255)
+    listed = np.array([[0.25, 0, 0, *colour], [-0.25, 0, 0, *colour]] * 20 + [[1e5, 0, 0, *colour]])
+    shots = {0: overlaps.shot(source[0])._replace(depth=None)}
+    picture = marks.frusta(source.catalog.column("poses").reshape(-1, 3, 4), shots, (300, 300), 90, listed)
+    dots, bar = (
+        np.argwhere((picture == colour).all(axis=-1)),
+        np.flatnonzero(picture[288:292, 100:].min(axis=(0, 2)) < 150),
+    )
+    assert np.linalg.norm(dots[-1] - dots[0]) == pytest.approx(np.ptp(bar), abs=4)

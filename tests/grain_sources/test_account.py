@@ -349,6 +349,7 @@ def test_check_remarks_on_labels(tmp_path, capsys, labels, words):
     [
         *("photos", "photos_5_per_class", "pngsuite", "exif_orientation", "bop_lmo", "bop_tudl", "gobjaverse"),
         *("srn_layout", "nerf_synthetic", "ngp_fox", "colmap", "llff", "eg3d_panohead/testdata_img", "zero123"),
+        *("tum_rgbd", "mvsnet/scan1001", "idr_dtu", "seven_scenes", "tartanair"),
     ],
 )
 def test_real_datasets_leave_nothing_unexplained(name):
@@ -361,11 +362,8 @@ def test_real_datasets_leave_nothing_unexplained(name):
 @pytest.mark.parametrize(
     ("name", "words"),
     [
-        ("tum_rgbd", "16 bits"),
         ("co3d_cameras/apple", "gt_cameras.npz"),
-        ("mvsnet/scan1001", "31 camera file(s)"),
         ("blender_exr", "layout='pairs'"),
-        ("idr_dtu", "cameras.npz"),
     ],
 )
 def test_real_datasets_of_no_known_layout_say_what_is_not_read(caplog, name, words):

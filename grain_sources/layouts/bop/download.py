@@ -21,7 +21,7 @@ from viewgrain.grain_sources.files.index_cache import pack_text, unpack_text
 from viewgrain.grain_sources.files.names import is_picture
 from viewgrain.grain_sources.layouts.bop import cameras, measures, tree
 from viewgrain.grain_sources.layouts.bop.tables import ABSENT, FRAME, INSTANCE, INSTANCE_FILES, Frames, Pixels, as_bytes
-from viewgrain.grain_sources.layouts.scenes.frames import Reader
+from viewgrain.grain_sources.layouts.scenes.reader import Reader
 from viewgrain.grain_sources.stores.store import Store
 
 _METRES = 0.001

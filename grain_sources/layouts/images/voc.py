@@ -9,7 +9,7 @@ from viewgrain.grain_sources.catalog import Catalog
 from viewgrain.grain_sources.files.index_cache import Index
 from viewgrain.grain_sources.layouts.images import pictures
 from viewgrain.grain_sources.layouts.layout import Layout
-from viewgrain.grain_sources.layouts.scenes.frames import Reader
+from viewgrain.grain_sources.layouts.scenes.reader import Reader
 from viewgrain.grain_sources.source import Source
 from viewgrain.grain_sources.stores.store import Store
 

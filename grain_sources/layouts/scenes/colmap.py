@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import array
 import itertools
 import posixpath
 import re
@@ -17,8 +18,11 @@ from viewgrain.core.errors import DataError
 from viewgrain.grain_sources.files.names import decode, natural_order
 from viewgrain.grain_sources.layouts.layout import LEFT_OUT, Layout
 from viewgrain.grain_sources.layouts.markers import Marker
-from viewgrain.grain_sources.layouts.scenes.frames import Frame, Lens, Reader, Scenes, inverted
+from viewgrain.grain_sources.layouts.scenes import llff
+from viewgrain.grain_sources.layouts.scenes.frames import Frame, Lens, Scenes
 from viewgrain.grain_sources.layouts.scenes.pictures_folder import outward, paired
+from viewgrain.grain_sources.layouts.scenes.poses import from_quaternion, inverted
+from viewgrain.grain_sources.layouts.scenes.reader import Reader
 from viewgrain.grain_sources.source import Source
 from viewgrain.grain_sources.stores.store import Store
 
@@ -44,7 +48,8 @@ _MODELS = {
     "EUCM": "",
     "EQUIRECTANGULAR": "",
 }
-_OBSERVATION_BYTES = 24
+_OBSERVATION_BYTES, _TRACK_STEP_BYTES = 24, 8
+_POINT = struct.Struct("<8x3d3B8xQ")
 _WORKING_FOLDERS = ("input/", "distorted/", "stereo/", "dense/")
 _USUAL_FOLDERS = ("images/", "images_2/", "images_4/", "images_8/", "")
 
@@ -57,7 +62,7 @@ class _Shot(NamedTuple):
 
 
 def detect(store: Store) -> bool:
-    return any(_images_file(name) in store.names for name in _CAMERAS.first(store))
+    return any(_beside(name) in store.names for name in _CAMERAS.first(store))
 
 
 def open(store: Store, *, model: str | None = None, images: str | None = None) -> Source:
@@ -68,27 +73,29 @@ def open(store: Store, *, model: str | None = None, images: str | None = None) -
             pictures gets the model nearest to it.
         images: The name of the folder of pictures, such as `images_4`. By default the largest that is there.
     """
-    return Scenes(store, _frames, poses_as=("camera_from_world", "opencv"), model=model, images=images)
+    poses_as = "camera_from_world", "opencv"
+    source = Scenes(store, _frames, poses_as=poses_as, decoders={"points": _points}, model=model, images=images)
+    return source.amended(about=llff.CUSTOM) if llff.detect(store) else source
 
 
-def _images_file(cameras: str) -> str:
+def _beside(cameras: str, stem: str = "images") -> str:
     folder, _, kind = cameras.rpartition("cameras.")
-    return f"{folder}images.{kind}"
+    return f"{folder}{stem}.{kind}"
 
 
 def _frames(reader: Reader, model: str | None, images: str | None) -> Iterator[Frame]:
     files: dict[str, str] = {}
     for match in reader.matching(_CAMERAS):
-        if _images_file(match[0]) in reader.store.names and f"/{match[1] or ''}".endswith(
+        if _beside(match[0]) in reader.store.names and f"/{match[1] or ''}".endswith(
             f"/{model.strip('/')}/" if model else ""
         ):
             files.setdefault(match[1] or "", match[0])
     models: dict[str, list[_Model]] = {}
     unused = []
     for folder, file in sorted(files.items(), key=lambda item: (item[0].count("/"), natural_order(item[0]))):
-        names = [shot.name for shot in _shots(reader, _images_file(file))]
+        names = [shot.name for shot in _shots(reader, _beside(file))]
         if not names and len(files) == 1:
-            raise reader.error(_images_file(file), "it lists no picture")
+            raise reader.error(_beside(file), "it lists no picture")
         found = _Model(posixpath.dirname(file) or "the model", file, len(names))
         if (pictures := _pictures_folder(reader.store, folder, names, images)) is None:
             unused.append(f"the pictures of {found} are absent" + ", or cannot be paired with it" * bool(images))
@@ -103,13 +110,17 @@ def _frames(reader: Reader, model: str | None, images: str | None) -> Iterator[F
             continue
         unused += [f"{other} is a second model of the pictures of {chosen}" for other in same if other != chosen]
         reader.pass_over("COLMAP's working files", *(posixpath.join(scene, name) for name in _WORKING_FOLDERS))
-        cameras, shots = _cameras(reader, chosen.file), _shots(reader, _images_file(chosen.file))
+        cameras, shots = _cameras(reader, chosen.file), _shots(reader, _beside(chosen.file))
         located = paired(reader.store, pictures, [shot.name for shot in shots])
+        ranges = llff.depth_ranges(reader, scene, [shot.name for shot in shots])
+        if (points := _beside(chosen.file, "points3D")) in reader.store.names:
+            reader.attach(scene, "points", points)
         for shot in sorted(shots, key=lambda shot: natural_order(shot.name)):
             if shot.camera not in cameras:
                 raise reader.error(chosen.file, f"it lacks camera {shot.camera}, which took {shot.name}")
             picture = located.get(shot.name, pictures + shot.name)
-            yield Frame(scene, picture, inverted(_matrix(shot.pose)), cameras[shot.camera])
+            pose = inverted(from_quaternion(shot.pose[:4], shot.pose[4:]))
+            yield Frame(scene, picture, pose, cameras[shot.camera], depth_range=ranges.get(shot.name))
     if unused:
         reader.warnings.append(f"{len(unused)} model(s) are left out: {'; '.join(unused[:3])}. See model= and images=.")
 
@@ -137,13 +148,19 @@ def _pictures_folder(store: Store, model: str, names: Sequence[str], images: str
     return next(itertools.chain(by_name, (folder for folder in candidates if paired(store, folder, names))), None)
 
 
-def _matrix(pose: Sequence[float]) -> Array:
-    matrix = np.eye(4)
-    with np.errstate(all="ignore"):
-        w, x, y, z = np.divide(pose[:4], np.linalg.norm(pose[:4]))
-        cross = np.array([[0, -z, y], [z, 0, -x], [-y, x, 0]])
-        matrix[:3, :3], matrix[:3, 3] = np.eye(3) + 2 * w * cross + 2 * cross @ cross, pose[4:]
-    return matrix
+def _points(data: bytes) -> Array:
+    """Position and colour, from `points3D.bin` or `points3D.txt`."""
+    if b"\0" not in data[:8]:
+        lines = (line.split(maxsplit=7) for line in data.decode("utf-8-sig").splitlines() if line[:1] != "#")
+        return np.array([words[1:7] for words in lines if words], np.float64).reshape(-1, 6)
+    numbers, at = array.array("d"), 8
+    for _ in range(struct.unpack_from("<Q", data)[0]):
+        *point, track = _POINT.unpack_from(data, at)
+        numbers.extend(point)
+        at += _POINT.size + _TRACK_STEP_BYTES * track
+    if at != len(data):
+        raise ValueError("its length is not that of its points")
+    return np.array(numbers).reshape(-1, 6)
 
 
 def _unsupported(reader: Reader, file: str, model: str) -> DataError:

@@ -5,10 +5,11 @@ from __future__ import annotations
 import array
 import collections
 import functools
-import json
+import math
 import os
 import posixpath
 import re
+import struct
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,7 +18,7 @@ import cloudpickle
 import numpy as np
 import xxhash
 
-from viewgrain.core import codecs
+from viewgrain.core import nearest
 from viewgrain.core.arrays import Array, Size
 from viewgrain.core.errors import DataError, Undecodable, warn
 from viewgrain.core.fields.camera import Camera
@@ -26,17 +27,19 @@ from viewgrain.core.fields.image import Image
 from viewgrain.core.fields.mask import Mask
 from viewgrain.core.fields.raster import Raster
 from viewgrain.core.view import View
+from viewgrain.core.warp import Warp
 from viewgrain.grain_sources.catalog import Catalog, spans_of
 from viewgrain.grain_sources.files.index_cache import Index, pack_text, unpack_text
 from viewgrain.grain_sources.layouts import masks, values
-from viewgrain.grain_sources.layouts.images import label_table
 from viewgrain.grain_sources.layouts.layout import LEFT_OUT
-from viewgrain.grain_sources.layouts.markers import Marker
+from viewgrain.grain_sources.layouts.scenes.poses import is_pose
+from viewgrain.grain_sources.layouts.scenes.reader import Reader
 from viewgrain.grain_sources.layouts.splits import is_split_folder, split_in
 from viewgrain.grain_sources.source import CatalogSource, spread
 from viewgrain.grain_sources.stores.store import Store
 
 _ABSENT = -1
+_FILES_A_VIEW = 4
 _SIZES = ("", "_2", "_4", "_8", "_16")
 
 
@@ -66,62 +69,10 @@ class Frame(NamedTuple):
     depth_scale: float = 1.0
     number: int | None = None
     """What its scene calls it. The default is its place in its split of the scene, absent views included."""
-
-
-class Reader:
-    """Reads a layout's camera files, and notes which, so that the cached index follows edits to them."""
-
-    def __init__(self, store: Store) -> None:
-        self.store, self.used = store, array.array("q")
-        self.warnings: list[str] = []
-        self.passed_over: dict[str, list[str]] = {}
-
-    def matching(self, marker: Marker) -> list[re.Match[str]]:
-        return marker.every(self.store)
-
-    def pass_over(self, reason: str, *prefixes: str) -> None:
-        """Notes why files that begin so are not read, so that `vg.open` need not warn of them."""
-        self.passed_over.setdefault(reason, []).extend(prefixes)
-
-    def bytes(self, name: str) -> bytes:
-        self.used.append(self.store.position(name))
-        return self.store.read_at(self.used[-1])
-
-    def lines(self, name: str) -> list[str]:
-        return [line.strip() for line in label_table.decode(self.bytes(name)).splitlines()]
-
-    def json(self, name: str) -> Any:
-        try:
-            return json.loads(self.bytes(name))
-        except (ValueError, RecursionError) as error:
-            raise self.error(name, f"it is not valid JSON ({error})") from None
-
-    def numbers(self, name: str, text: str, *counts: int) -> list[float]:
-        try:
-            numbers = [float(word) for word in text.replace(",", " ").split()]
-        except ValueError as error:
-            raise self.error(name, f"it holds something other than numbers ({error})") from None
-        if counts and len(numbers) not in counts:
-            raise self.error(name, f"it has {len(numbers)} numbers where {counts[0]} are needed")
-        return numbers
-
-    def header(self, name: str) -> codecs.Picture:
-        try:
-            return codecs.parse(self.bytes(name))
-        except Undecodable as error:
-            raise self.error(name, str(error)) from None
-
-    def error(self, name: str, cause: str, remedy: str = "Correct or remove it.") -> DataError:
-        return DataError(self.store.where(name), cause, remedy)
-
-
-def inverted(camera_from_world: Array) -> Array:
-    """A bad pose stays bad, to be left out and counted with the others."""
-    return np.linalg.inv(camera_from_world) if _is_pose(camera_from_world) else np.full((4, 4), np.nan)
-
-
-def _is_pose(pose: Array) -> bool:
-    return bool(np.isfinite(pose).all() and abs(np.linalg.det(pose[:3, :3])) > 1e-9)
+    depth_mask: str | None = None
+    """A picture that is 0 where the depth is not to be trusted."""
+    depth_range: tuple[float, float] | None = None
+    """The least and the greatest depth of what it shows."""
 
 
 class Scenes(CatalogSource):
@@ -133,6 +84,8 @@ class Scenes(CatalogSource):
             or the options, the store's names, or a file that it read through the reader.
         poses_as: How the files give poses, for the corrections of `vg.open`.
         depth_channel: The channel of EXR depth.
+        decoders: For "depth", "mask" or a kind that the reader attaches, a function from a file's bytes to an array.
+            Without one, the file must be a picture or a `.npy`.
     """
 
     def __init__(
@@ -142,8 +95,10 @@ class Scenes(CatalogSource):
         *,
         poses_as: tuple[str, str] = ("world_from_camera", "opencv"),
         depth_channel: str | None = None,
+        decoders: Mapping[str, Callable[[bytes], Array]] | None = None,
         **options: Any,
     ) -> None:
+        self._decoders = dict(decoders or {})
         self._store, self._poses_as, self.depth_channel = store, poses_as, depth_channel
         key, code = _digest(*options, *options.values()), _digest(frames, _source_file(frames))
         self._index = store.cached_from_files(
@@ -156,10 +111,14 @@ class Scenes(CatalogSource):
 
     def describe(self) -> Catalog:
         facts, own_name = unpack_text(self._index["facts"]), posixpath.basename(self._store.path.rpartition(": ")[2])
+        columns = self._index.some("groups", "frames") | {"poses": self._index["poses"].reshape(-1, 12)}
+        if len(ranges := self._index["depth_ranges"]):
+            columns["depth_range"] = ranges.reshape(-1, 2)
         return Catalog(
             len(self),
             group_names=tuple(name or own_name for name in facts["scenes"]),
-            columns=self._index.some("groups", "frames") | {"poses": self._index["poses"].reshape(-1, 12)},
+            columns=columns,
+            group_arrays={kind: functools.partial(self._attached, kind) for kind in facts["attached"]},
             splits={name: [range(*span) for span in spans] for name, spans in facts["splits"].items()},
             poses_as=self._poses_as,
             files=functools.partial(_files, self._store, self._index),
@@ -169,14 +128,26 @@ class Scenes(CatalogSource):
         return len(self._index["groups"])
 
     def _files(self, index: int) -> list[int]:
-        members: list[int] = self._index["members"][3 * index : 3 * index + 3].tolist()
+        members: list[int] = self._index["members"].reshape(-1, _FILES_A_VIEW)[index].tolist()
         return members
 
     def name(self, index: int) -> str:
         return self._store.names[self._files(index)[0]]
 
+    def _where(self, member: int) -> str:
+        return self._store.where(self._store.names[member])
+
+    def _attached(self, kind: str, group: int) -> Array | None:
+        if (member := self._index[f"attached {kind}"].item(group)) == _ABSENT:
+            return None
+        if kind in self._decoders:
+            return _decoded(self._store, member, self._decoders[kind])
+        return values.npy(self._store.read_at(member), self._where(member))
+
     def _raster(self, kind: type[Raster], member: int, **options: Any) -> Raster:
-        where = self._store.where(self._store.names[member])
+        where = self._where(member)
+        if decoder := self._decoders.get(kind.KIND):
+            return kind(functools.partial(_decoded, self._store, member, decoder), origin=where, **options).unpacked()
         load = functools.partial(values.file_or_array, self._store, member)
         if kind is Mask:
             load = functools.partial(masks.conformed, load, self._index["channels"].item(0), where)
@@ -187,10 +158,13 @@ class Scenes(CatalogSource):
             self._index["lenses"].reshape(-1, 16)[self._index["lens"][index]].tolist()
         )
         pose = [*self._index["poses"].reshape(-1, 3, 4)[index].tolist(), [0, 0, 0, 1]]
-        image, depth, mask = self._files(index)
+        image, depth, mask, depth_mask = self._files(index)
         fields = {"image": self._raster(Image, image)}
         if depth != _ABSENT:
-            fields["depth"] = self._raster(Depth, depth, scale=scale, channel=self.depth_channel)
+            fields["depth"] = stored = self._raster(Depth, depth, scale=scale, channel=self.depth_channel)
+            if depth_mask != _ABSENT:
+                trusted = Mask(functools.partial(self._store.read_at, depth_mask), origin=self._where(depth_mask))
+                fields["depth"] = stored.holding(functools.partial(_masked, stored, trusted)).unpacked()
         if mask != _ABSENT:
             fields["mask"] = self._raster(Mask, mask)
         size = (height, width) if height else None
@@ -200,14 +174,31 @@ class Scenes(CatalogSource):
         )
 
 
+def _decoded(store: Store, member: int, decoder: Callable[[bytes], Array]) -> Array:
+    try:
+        return decoder(store.read_at(member))
+    except (Undecodable, ValueError, EOFError, OverflowError, struct.error) as error:
+        raise DataError(
+            store.where(store.names[member]), f"it cannot be read ({error})", "Replace or remove it."
+        ) from None
+
+
+def _masked(depth: Raster, mask: Mask) -> Array:
+    stored, is_trusted = depth.samples(), np.atleast_3d(mask.samples())[..., 0] != 0
+    if is_trusted.shape != stored.shape:
+        is_trusted = nearest.sampled(is_trusted, Warp.resize(mask.size, depth.size))
+    return np.where(is_trusted, stored, 0)
+
+
 def _files(store: Store, index: Index) -> dict[str, Array]:
-    members = index["members"]
-    files = {"": np.append(members[members != _ABSENT], index["files"]), LEFT_OUT: index["left_out"]}
-    firsts = members.reshape(-1, 3)[np.unique(index["groups"], return_index=True)[1]]
+    members, facts = index["members"], unpack_text(index["facts"])
+    read = np.concatenate([members, index["files"], *(index[f"attached {kind}"] for kind in facts["attached"])])
+    files = {"": read[read != _ABSENT], LEFT_OUT: index["left_out"]}
+    firsts = members.reshape(-1, _FILES_A_VIEW)[np.unique(index["groups"], return_index=True)[1]]
     folders = {posixpath.dirname(store.names[member]) for member in firsts[firsts != _ABSENT].tolist()}
     others = {re.sub(r"_\d\d?$", "", folder) + size for folder in folders for size in _SIZES} - folders
     prefixes = {"the same pictures in another size": [f"{folder}/" for folder in others]}
-    for reason, starts in (prefixes | unpack_text(index["facts"])["passed_over"]).items():
+    for reason, starts in (prefixes | facts["passed_over"]).items():
         files[reason] = np.array([at for start in starts for at in store.names.starting_with(start)], np.int64)
     return {reason: store.in_top(positions) for reason, positions in files.items()}
 
@@ -230,67 +221,72 @@ def _build(store: Store, frames: Callable[..., Iterable[Frame]], options: Mappin
     reader = Reader(store)
     scenes: dict[str, int] = {}
     splits: dict[str | None, int] = {}
-    lenses: dict[tuple[float, ...], int] = {}
     listed: collections.Counter[tuple[str, str | None]] = collections.Counter()
-    absent: list[str] = []
-    badly_posed: list[str] = []
-    further: dict[str, list[int]] = {}
-    rows, poses, left_out = array.array("q"), array.array("d"), array.array("q")
+    further: dict[str, array.array[int]] = {}
+    rows, poses, lenses, ranges = array.array("i"), array.array("d"), array.array("d"), array.array("d")
+    last_lens: tuple[float, ...] = ()
     for frame in frames(reader, **options):
         pose = np.asarray(frame.world_from_camera, np.float64)
         if pose.shape not in ((3, 4), (4, 4)):
             raise ValueError(f"The pose of {frame.image} has shape {pose.shape}, not (4, 4).")
         own, *others = frame.split if isinstance(frame.split, tuple) and frame.split else [frame.split or None]
-        scene, split = frame.scene, str(own) if own else split_in(posixpath.dirname(frame.scene))
-        if split is None and is_split_folder(posixpath.basename(scene)):  # As in NeRF++: `<scene>/train/rgb/`.
-            scene, split = posixpath.split(scene)
+        scene, split = (frame.scene, str(own)) if own else _scene_and_split(frame.scene)
         number = listed[scene, split] if frame.number is None else frame.number
         listed[scene, split] += 1
-        image = store.names.find(frame.image)
-        if image is None or not _is_pose(pose):
-            (absent if image is None else badly_posed).append(frame.image)
-            found = (store.names.find(name) for name in (frame.image, frame.depth, frame.mask) if name)
-            left_out.extend(member for member in found if member is not None)
+        image, files = store.names.find(frame.image), (frame.depth, frame.mask, frame.depth_mask)
+        if image is None or not is_pose(pose):
+            reason = "their picture is absent" if image is None else "their pose is absent, infinite or singular"
+            reader.leave_out(reason, frame.image, *files)
             continue
         for other in others:
-            further.setdefault(str(other), []).append(len(poses) // 12)
+            further.setdefault(str(other), array.array("q")).append(len(poses) // 12)
         lens = (*frame.lens[:4], *(frame.lens.size or (0, 0)), frame.depth_scale, *frame.lens.distortion)
-        lens += (0.0,) * (16 - len(lens))
-        if not np.isfinite(lens).all() or not lens[0] * lens[1]:
-            raise DataError(store.where(frame.image), f"its intrinsics are {lens[:4]}", "Correct its camera file.")
+        if lens != last_lens:
+            if not all(map(math.isfinite, lens)) or not lens[0] * lens[1]:
+                raise DataError(store.where(frame.image), f"its intrinsics are {lens[:4]}", "Correct its camera file.")
+            lenses.extend((last_lens := lens) + (0.0,) * (16 - len(lens)))
+        if not -(2**31) <= number < 2**31:
+            raise DataError(store.where(frame.image), f"its number, {number}, is too large", "Number the views from 0.")
         numbers = splits.setdefault(split, len(splits)), scenes.setdefault(scene, len(scenes))
-        rows.extend((*numbers, lenses.setdefault(lens, len(lenses)), number, image))
-        rows.extend(_ABSENT if name is None else store.position(name) for name in (frame.depth, frame.mask))
+        rows.extend((*numbers, len(lenses) // 16 - 1, number, image))
+        rows.extend(_ABSENT if name is None else store.position(name) for name in files)
         poses.extend(pose[:3].ravel().tolist())
+        ranges.extend(frame.depth_range or (math.nan, math.nan))
 
-    reasons = {"their picture is absent": absent, "their pose is absent, infinite or singular": badly_posed}
-    warnings = [
-        f"{len(names):,} view(s) are left out because {why}, such as {names[0]!r}."
-        for why, names in reasons.items()
-        if names
-    ]
     if not rows:
-        raise DataError(
-            store.path, "it has no usable view", " ".join([*reader.warnings, *warnings]) or "Check the path."
-        )
-    table = np.frombuffer(rows, np.int64).reshape(-1, 7)
+        raise DataError(store.path, "it has no usable view", " ".join(reader.all_warnings()) or "Check the path.")
+    table = np.frombuffer(rows, np.int32).reshape(-1, 4 + _FILES_A_VIEW)
     order = np.argsort(table[:, 0], kind="stable")
-    table, edges = table[order].astype(np.int32), np.cumsum([0, *np.bincount(table[:, 0])]).tolist()
+    table, edges = table[order], np.cumsum([0, *np.bincount(table[:, 0])]).tolist()
     spans = {name: [edges[number : number + 2]] for name, number in splits.items() if name}
     for name, views in further.items():
         is_inside = np.isin(order, views) | (table[:, 0] == splits.get(name, _ABSENT))
         spans[name] = [[span.start, span.stop] for span in spans_of(is_inside)]
     with_masks = table[table[:, 6] != _ABSENT, 6]
+    attached = {}
+    for kind, members in reader.attached.items():
+        by_scene = {_scene_and_split(scene)[0]: member for scene, member in members.items()} | members
+        attached[f"attached {kind}"] = np.array([by_scene.get(scene, _ABSENT) for scene in scenes], np.int64)
     facts = {"scenes": list(scenes), "splits": spans, "passed_over": reader.passed_over}
-    return {
+    depth_ranges = np.frombuffer(ranges).reshape(-1, 2)
+    return attached | {
         "groups": table[:, 1],
         "lens": table[:, 2],
         "frames": table[:, 3],
         "members": table[:, 4:].ravel(),
         "poses": np.frombuffer(poses).reshape(-1, 12)[order].ravel(),
-        "lenses": np.array(list(lenses), np.float64).ravel(),
+        "lenses": np.frombuffer(lenses),
+        "depth_ranges": np.zeros(0) if np.isnan(depth_ranges).all() else depth_ranges[order].ravel(),
         "channels": np.array([masks.channels(masks.sampled(store, with_masks[spread(len(with_masks), 8)].tolist()))]),
-        "left_out": np.asarray(left_out),
-        "facts": pack_text(facts | {"warnings": [*reader.warnings, *warnings]}),
+        "left_out": np.asarray(reader.left_out),
+        "facts": pack_text(facts | {"attached": list(reader.attached), "warnings": reader.all_warnings()}),
         "files": np.unique(np.asarray(reader.used, np.uint32)),
     }
+
+
+@functools.lru_cache(maxsize=16)
+def _scene_and_split(folder: str) -> tuple[str, str | None]:
+    split = split_in(posixpath.dirname(folder))
+    if split is None and is_split_folder(posixpath.basename(folder)):  # As in NeRF++: `<scene>/train/rgb/`.
+        return posixpath.split(folder)
+    return folder, split

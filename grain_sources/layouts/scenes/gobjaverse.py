@@ -15,7 +15,8 @@ from viewgrain.core.fields.depth import Depth
 from viewgrain.core.view import View
 from viewgrain.grain_sources.layouts.layout import Layout
 from viewgrain.grain_sources.layouts.markers import Marker, is_json
-from viewgrain.grain_sources.layouts.scenes.frames import Frame, Lens, Reader, Scenes
+from viewgrain.grain_sources.layouts.scenes.frames import Frame, Lens, Scenes
+from viewgrain.grain_sources.layouts.scenes.reader import Reader
 from viewgrain.grain_sources.source import Source
 from viewgrain.grain_sources.stores.store import Store
 

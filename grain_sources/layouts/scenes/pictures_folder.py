@@ -36,3 +36,13 @@ def paired(store: Store, folder: str, names: Sequence[str]) -> dict[str, str]:
         if len(files) == len(originals):
             return {name: folder + file for name, file in zip(originals, files, strict=True)}
     return found
+
+
+def largest_folder(store: Store, scene: str, images: str | None) -> str:
+    """`images` in the scene's folder, or else the first of `images/`, `images_2/` and so on. Both have their slash."""
+    if images is not None:
+        return f"{scene}{images.strip('/')}/"
+    folders = (f"{scene}images{size}/" for size in ("", "_2", "_4", "_8", "_16"))
+    return next(
+        (folder for folder in folders if any(map(is_picture, store.names.under(folder[:-1])))), f"{scene}images/"
+    )

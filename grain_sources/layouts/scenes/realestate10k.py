@@ -9,13 +9,13 @@ import posixpath
 import re
 from collections.abc import Iterator
 
-import numpy as np
-
 from viewgrain.core.fields.camera import NORMALISED
 from viewgrain.grain_sources.files.names import is_picture, natural_order
 from viewgrain.grain_sources.layouts.layout import Layout
 from viewgrain.grain_sources.layouts.markers import Marker
-from viewgrain.grain_sources.layouts.scenes.frames import Frame, Lens, Reader, Scenes, inverted
+from viewgrain.grain_sources.layouts.scenes.frames import Frame, Lens, Scenes
+from viewgrain.grain_sources.layouts.scenes.poses import completed, inverted
+from viewgrain.grain_sources.layouts.scenes.reader import Reader
 from viewgrain.grain_sources.source import Source
 from viewgrain.grain_sources.stores.store import Store
 
@@ -63,7 +63,7 @@ def _frames(reader: Reader) -> Iterator[Frame]:
         if len(files) == len(rows) and sum(stamp in by_stamp for stamp in stamps) <= 1:
             by_stamp = dict(zip(stamps, files, strict=True))  # Numbered 0, 1, 2 instead.
         for stamp, row in zip(stamps, rows, strict=True):
-            pose = inverted(np.reshape([*row[7:], 0, 0, 0, 1], (4, 4)))
+            pose = inverted(completed(row[7:]))
             picture = f"{folder}/{by_stamp.get(stamp, f'{stamp or 0}.png')}"
             yield Frame(match[0][:-4], picture, pose, Lens(row[1], row[2], row[3], row[4], NORMALISED))
 

@@ -18,7 +18,9 @@ from viewgrain.grain_sources.files.names import is_picture, natural_order
 from viewgrain.grain_sources.layouts.images import label_table
 from viewgrain.grain_sources.layouts.layout import LEFT_OUT, Layout
 from viewgrain.grain_sources.layouts.markers import Marker
-from viewgrain.grain_sources.layouts.scenes.frames import Frame, Lens, Reader, Scenes
+from viewgrain.grain_sources.layouts.scenes.frames import Frame, Lens, Scenes
+from viewgrain.grain_sources.layouts.scenes.poses import NO_POSE
+from viewgrain.grain_sources.layouts.scenes.reader import Reader
 from viewgrain.grain_sources.layouts.splits import split_in
 from viewgrain.grain_sources.source import Source
 from viewgrain.grain_sources.stores.store import Store
@@ -123,11 +125,8 @@ def object_frames(reader: Reader, folder: str, lens: Callable[[str], Lens]) -> I
     for view in views:
         name, picture = f"{folder}pose/{view}.txt", f"{folder}rgb/{pictures.get(view, view + '.png')}"
         # The original reads float32, and its LMDBs hold that. A picture with no pose is counted as badly posed.
-        numbers = reader.numbers(name, " ".join(reader.lines(name)), 16) if view in posed else [np.nan] * 16
         with np.errstate(over="ignore"):
-            pose = np.array(numbers, np.float32).reshape(4, 4).astype(np.float64)
-        if abs(pose[3, :3]).max() > 1e-4 and np.isfinite(pose).all():
-            raise reader.error(name, "its last row is not 0 0 0 1, so it may be transposed")
+            pose = (reader.matrix(name) if view in posed else NO_POSE).astype(np.float32).astype(np.float64)
         depth = f"{folder}rgb/{view}{_DEPTH_ENDING}" if has_depth else None
         yield Frame(folder[:-1], picture, pose, lens(view), depth, number=int(view) if is_numbered else None)
 

@@ -8,7 +8,9 @@ from collections.abc import Iterator
 from viewgrain.grain_sources.layouts.layout import Layout
 from viewgrain.grain_sources.layouts.markers import Marker
 from viewgrain.grain_sources.layouts.scenes import shapenet
-from viewgrain.grain_sources.layouts.scenes.frames import Frame, Lens, Reader, inverted
+from viewgrain.grain_sources.layouts.scenes.frames import Frame, Lens
+from viewgrain.grain_sources.layouts.scenes.poses import inverted
+from viewgrain.grain_sources.layouts.scenes.reader import Reader
 from viewgrain.grain_sources.source import Source
 from viewgrain.grain_sources.stores.store import Store
 

@@ -14,14 +14,17 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from viewgrain.core import lens as lenses
+from viewgrain.core.arrays import Array
 from viewgrain.core.errors import DataError
 from viewgrain.core.fields.camera import SWAP_AXES
 from viewgrain.grain_sources.files.names import is_picture, natural_order
 from viewgrain.grain_sources.layouts.images import roles
 from viewgrain.grain_sources.layouts.layout import Layout
 from viewgrain.grain_sources.layouts.markers import Marker, is_json
-from viewgrain.grain_sources.layouts.scenes.frames import Frame, Lens, Reader, Scenes
+from viewgrain.grain_sources.layouts.scenes.frames import Frame, Lens, Scenes
 from viewgrain.grain_sources.layouts.scenes.pictures_folder import outward
+from viewgrain.grain_sources.layouts.scenes.poses import completed
+from viewgrain.grain_sources.layouts.scenes.reader import Reader
 from viewgrain.grain_sources.source import Source
 from viewgrain.grain_sources.stores.store import Store
 
@@ -65,11 +68,8 @@ def _frames(reader: Reader, images: str | None, masks: str | None) -> Iterator[F
             splits = [None]
         for split in splits or list(files):
             name = files[split]
-            try:
+            with reader.blaming(name):
                 yield from _file_frames(reader, _Finder(reader, folder, images, masks), reader.json(name), split)
-            except (KeyError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
-                detail = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
-                raise reader.error(name, detail) from None
 
 
 class _Finder:
@@ -149,14 +149,6 @@ def _file_frames(reader: Reader, finder: _Finder, document: Mapping[str, Any], s
     numbers = {path: i for i, path in enumerate(sorted((e["file_path"] for e in entries), key=natural_order))}
     for entry in entries:
         settings, image = {**_shared(document, entry), **entry}, find(entry["file_path"])
-        try:
-            matrix = np.array(entry["transform_matrix"], np.float64)
-        except (TypeError, ValueError) as error:
-            raise ValueError(f"the transform_matrix of {image} is not 4x4 numbers ({error})") from None
-        if matrix.shape not in ((3, 4), (4, 4)):
-            raise ValueError(f"the transform_matrix of {image} has shape {matrix.shape}, not 4x4")
-        if np.isfinite(matrix).all() and abs(matrix[3:, :3]).sum() > 1e-4:
-            raise ValueError(f"the last row of the transform_matrix of {image} is not 0 0 0 1, so it may be transposed")
         if not ("w" in settings and "h" in settings):
             if (
                 picture_size is None or entry.keys() & {"fl_x", "cx", "camera_angle_x"}
@@ -170,8 +162,8 @@ def _file_frames(reader: Reader, finder: _Finder, document: Mapping[str, Any], s
         yield Frame(
             scene=finder.folder[:-1],
             image=image,
-            world_from_camera=np.vstack([matrix[:3], [0, 0, 0, 1]]) * SWAP_AXES,
-            lens=_lens(settings),
+            world_from_camera=matrix_of(entry["transform_matrix"], image) * SWAP_AXES,
+            lens=lens_of(settings),
             depth=depth or None,
             mask=mask or None,
             split=split or tuple(listed.get(image, ())),
@@ -196,7 +188,21 @@ def _number(settings: Mapping[str, Any], key: str, default: float | None = None)
     raise ValueError(f"the {key} of {settings['file_path']} is {value!r:.40}, which is no number")
 
 
-def _lens(settings: Mapping[str, Any]) -> Lens:
+def matrix_of(given: Any, image: str) -> Array:
+    """A frame's `transform_matrix`, with its axes as they are."""
+    try:
+        matrix = np.array(given, np.float64)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"the transform_matrix of {image} is not 4x4 numbers ({error})") from None
+    if matrix.shape not in ((3, 4), (4, 4)):
+        raise ValueError(f"the transform_matrix of {image} has shape {matrix.shape}, not 4x4")
+    if np.isfinite(matrix).all() and abs(matrix[3:, :3]).sum() > 1e-4:
+        raise ValueError(f"the last row of the transform_matrix of {image} is not 0 0 0 1, so it may be transposed")
+    return completed(matrix[:3])
+
+
+def lens_of(settings: Mapping[str, Any]) -> Lens:
+    """From a frame's entry, laid over the file's."""
     height, width = round(_number(settings, "h")), round(_number(settings, "w"))
 
     def focal(axis: str, side: int) -> float | None:

@@ -243,9 +243,9 @@ def test_eight_bit_depth_is_not_taken_for_millimetres_without_a_word(tmp_path, c
 
 def test_real_pairs():
     root = real("idr_dtu/dtu_scan65")
-    mask = render(vg.open(root)[1])["mask"]
+    mask = render(vg.open(root, "pairs")[1])["mask"]
     assert np.array_equal(mask, np.asarray(PIL.Image.open(root / "mask/001.png"))[..., 0])
-    depth = render(vg.open(real("tartanair/v1"))[1])["depth"]
+    depth = render(vg.open(real("tartanair/v1"), "pairs")[1])["depth"]
     assert np.array_equal(depth, np.load(real("tartanair/v1/depth_left/000005_left_depth.npy")))
 
 

@@ -1,0 +1,125 @@
+"""Point maps of 4 views at 512x384, from frames in ScanNet's layout: 1296x968 JPEGs and 640x480 depth."""
+
+import os
+import random
+import sys
+from pathlib import Path
+
+import numpy as np
+from common import CORES, Target, torch_batches
+
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
+
+HEIGHT, WIDTH, VIEWS, BATCH = 384, 512, 4, 4
+# So many views that few of those whose covisibility has been worked out come again.
+SCENES, FRAMES, NEAR = 400, 48, 6
+
+
+def viewgrain(folder, **options):
+    import viewgrain as vg
+
+    yield from vg.batches(vg.recipes.point_maps(vg.open(folder), (HEIGHT, WIDTH), VIEWS, **options), BATCH)
+
+
+class PlainPointMaps:
+    """DUSt3R's steps, each written the obvious way. It takes views from the nearby frames, which costs it nothing."""
+
+    def __init__(self, folder):
+        self.scenes = sorted(Path(folder).iterdir())
+
+    def __len__(self):
+        return len(self.scenes) * FRAMES
+
+    def __getitem__(self, index):
+        scene, first = self.scenes[index // FRAMES], index % FRAMES
+        near = [frame for frame in range(FRAMES) if 0 < abs(frame - first) <= NEAR]
+        K = np.loadtxt(scene / "intrinsic/intrinsic_color.txt")[:3, :3] + [[0, 0, 0.5], [0, 0, 0.5], [0, 0, 0]]
+        views = [self.load(scene, frame, K.copy()) for frame in (first, *random.sample(near, VIEWS - 1))]
+        image, depth, K, poses = map(np.stack, zip(*views, strict=True))
+        poses = (np.linalg.inv(poses[0]) @ poses).astype(np.float32)
+        v, u = np.mgrid[:HEIGHT, :WIDTH].astype(np.float32) + 0.5
+        points = []
+        for z, ((fx, _, cx), (_, fy, cy), _), pose in zip(depth, K, poses, strict=True):
+            points.append(np.stack([(u - cx) * z / fx, (v - cy) * z / fy, z], axis=-1) @ pose[:3, :3].T + pose[:3, 3])
+        mask = depth > 0
+        points = np.stack(points) * mask[..., None]
+        scale = mask.sum(dtype=np.float32) / np.linalg.norm(points, axis=-1).sum()
+        poses[:, :3, 3] *= scale
+        lengths = {"depth": depth * scale, "points": points * scale, "world_from_camera": poses}
+        return {"image": image, "K": K, "point_mask": mask} | lengths
+
+    def load(self, scene, frame, K):
+        import cv2
+        import PIL.Image
+
+        image = PIL.Image.open(scene / f"color/{frame}.jpg").convert("RGB")
+        depth = cv2.imread(str(scene / f"depth/{frame}.png"), cv2.IMREAD_UNCHANGED).astype(np.float32) / 1000
+        cx, cy = K[:2, 2].round().astype(int)
+        x, y = min(cx, image.width - cx), min(cy, image.height - cy)
+        extra = random.randrange(16)
+        factor = max((WIDTH + extra) / (2 * x), (HEIGHT + extra) / (2 * y))
+        size = round(2 * x * factor), round(2 * y * factor)
+        left, top = (size[0] - WIDTH) // 2, (size[1] - HEIGHT) // 2
+        rows, columns = (
+            np.rint(np.array([c - m, c + m]) * n / side).astype(int)
+            for c, m, n, side in ((cy, y, 480, image.height), (cx, x, 640, image.width))
+        )
+        depth = cv2.resize(depth[slice(*rows), slice(*columns)], size, interpolation=cv2.INTER_NEAREST)
+        image = image.crop((cx - x, cy - y, cx + x, cy + y)).resize(size, PIL.Image.LANCZOS)
+        image = image.crop((left, top, left + WIDTH, top + HEIGHT))
+        K[:2, 2] -= cx - x, cy - y
+        K[:2] *= factor
+        K[:2, 2] -= left, top
+        pixels = np.asarray(image)
+        return (
+            pixels,
+            depth[top:, left:][:HEIGHT, :WIDTH],
+            K.astype(np.float32),
+            np.loadtxt(scene / f"pose/{frame}.txt"),
+        )
+
+
+def torch_loader(folder):
+    import cv2
+
+    cv2.setNumThreads(0)  # The workers fill the cores already.
+    return torch_batches(PlainPointMaps(folder), BATCH, CORES)
+
+
+LOADERS = {
+    "viewgrain": (viewgrain, "viewgrain"),
+    "viewgrain, views by gap": (lambda folder: viewgrain(folder, gap=(VIEWS, 2 * NEAR)), "viewgrain"),
+    "torch, the plain way, a worker a core": (torch_loader, "torch"),
+}
+TARGETS = [Target("viewgrain", "torch", 3, 3), Target("viewgrain, views by gap", "torch", 3, 3)]
+
+
+def check(batch):
+    shapes = {"image": (HEIGHT, WIDTH, 3), "depth": (HEIGHT, WIDTH), "K": (3, 3), "world_from_camera": (4, 4)}
+    for key, shape in (shapes | {"points": shapes["image"], "point_mask": shapes["depth"]}).items():
+        array, dtype = np.asarray(batch[key]), {"image": np.uint8, "point_mask": bool}.get(key, np.float32)
+        assert (array.dtype, array.shape) == (dtype, (BATCH, VIEWS, *shape)), key
+
+
+def comparable(batch):
+    image, points = (np.asarray(batch[key]).reshape(-1, HEIGHT, WIDTH, 3) for key in ("image", "points"))
+    return {"image": image, "distance": np.linalg.norm(points, axis=-1).reshape(-1, 1)}
+
+
+def generate(folder):
+    """One room, with a sensor's grain, noise and holes. The scenes' files are links to the first's."""
+    import rooms
+    from support import encode, texture, write_files
+
+    K, rng, files = np.array([[1170, 0, 647], [0, 1170, 490], [0, 0, 1.0]]), np.random.default_rng(0), {}
+    for frame, pose in enumerate(rooms.path(FRAMES, 360 / FRAMES)):
+        image = 0.7 * rooms.cast(K, pose, (968, 1296))[0] + rng.integers(0, 16, (968, 1296, 1))
+        depth = rooms.cast(K * [[640 / 1296], [480 / 968], [1]], pose, (480, 640))[1]
+        depth = (depth + rng.normal(0, 0.001, depth.shape)) * (texture(480, 640, frame)[..., 0] > 55)
+        files[f"color/{frame}.jpg"] = encode(image.astype(np.uint8), "JPEG", quality=85)
+        files |= {f"depth/{frame}.png": rooms.png16(depth, 1000), f"pose/{frame}.txt": rooms.text(pose)}
+    files["intrinsic/intrinsic_color.txt"] = rooms.text(np.pad(rooms.from_zero(K), (0, 1)) + np.diag([0, 0, 0, 1]))
+    first = write_files(folder / "scene0000_00", files)
+    for scene, name in ((folder / f"scene{number:04d}_00", name) for number in range(1, SCENES) for name in files):
+        (scene / name).parent.mkdir(parents=True, exist_ok=True)
+        os.link(first / name, scene / name)

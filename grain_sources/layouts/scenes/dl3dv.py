@@ -1,0 +1,73 @@
+"""DL3DV as downloaded: `<hash>/transforms.json`, whose sizes are the full ones, and a folder such as `images_8/`."""
+
+from __future__ import annotations
+
+import posixpath
+import re
+from collections.abc import Iterator
+
+import numpy as np
+
+from viewgrain.core.arrays import Array
+from viewgrain.core.fields.camera import SWAP_AXES
+from viewgrain.grain_sources.files.names import natural_order
+from viewgrain.grain_sources.layouts.layout import Layout
+from viewgrain.grain_sources.layouts.markers import Marker
+from viewgrain.grain_sources.layouts.scenes.frames import Frame, Scenes
+from viewgrain.grain_sources.layouts.scenes.pictures_folder import largest_folder
+from viewgrain.grain_sources.layouts.scenes.reader import Reader
+from viewgrain.grain_sources.layouts.scenes.transforms_json import lens_of, matrix_of
+from viewgrain.grain_sources.layouts.splits import split_in
+from viewgrain.grain_sources.source import Source
+from viewgrain.grain_sources.stores.store import Store
+
+_CAMERAS = Marker(r"(.*/)?transforms\.json", "orms.json")
+_SCENE = re.compile(r"(?:^|[/ ])([0-9a-f]{64})(?:\.zip)?(?:/|: )(nerfstudio/)?transforms\.json$")
+_FARTHEST = 1000
+
+
+def detect(store: Store) -> bool:
+    return any(_SCENE.search(store.where(name)) for name in _CAMERAS.first(store))
+
+
+def open(store: Store, *, images: str | None = None) -> Source:
+    """Takes these options of `vg.open`.
+
+    Args:
+        images: The resolution, as its folder: `images_8` is 480x270, and `images_4` 960x540. By default each
+            scene's largest.
+    """
+    return Scenes(store, _frames, poses_as=("world_from_camera", "opengl"), images=images)
+
+
+def _frames(reader: Reader, images: str | None) -> Iterator[Frame]:
+    files = {match[1] or "": _SCENE.search(reader.store.where(match[0])) for match in reader.matching(_CAMERAS)}
+    benchmark = {scene[1] for scene in files.values() if scene and scene[2]}
+    for scene, identity in files.items():
+        if identity and identity[2]:
+            reader.pass_over("the benchmark's other form", f"{scene.removesuffix('nerfstudio/')}gaussian_splat/")
+        # A scene of the benchmark comes again among the others, and must not be trained on there.
+        split = "test" if identity and identity[2] else None if identity and identity[1] in benchmark else "train"
+        pictures = largest_folder(reader.store, scene, images)
+        with reader.blaming(name := f"{scene}transforms.json"):
+            document = reader.json(name)
+            paths = sorted((entry["file_path"] for entry in document["frames"]), key=natural_order)
+            numbers = {path: number for number, path in enumerate(paths)}
+            for entry in document["frames"]:
+                image = pictures + posixpath.basename(entry["file_path"])
+                pose = matrix_of(entry["transform_matrix"], image) * SWAP_AXES
+                if not _is_sound(pose):
+                    reader.leave_out(f"their pose is not finite, not rigid, or over {_FARTHEST:,} away", image)
+                    continue
+                # As a further split, it leaves the order of the scenes alone.
+                splits = ("", split) if split and not split_in(scene) else None
+                lens, number = lens_of(document | entry), numbers[entry["file_path"]]
+                yield Frame(scene[:-1], image, pose, lens, split=splits, number=number)
+
+
+def _is_sound(pose: Array) -> bool:
+    rotation = pose[:3, :3]
+    return bool(abs(pose).max() <= _FARTHEST and abs(rotation @ rotation.T - np.eye(3)).max() < 0.01)
+
+
+LAYOUT = Layout("dl3dv", detect, open, sign="it has a transforms.json in a folder named by a hash")

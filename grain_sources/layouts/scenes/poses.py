@@ -1,0 +1,45 @@
+"""Poses as files give them, to 4x4 matrices."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+import numpy.typing as npt
+
+from viewgrain.core.arrays import Array
+
+NO_POSE = np.full((4, 4), np.nan)
+"""For a view that is to be left out, and counted with those whose pose is bad."""
+
+
+def is_pose(pose: Array) -> bool:
+    (a, b, c, x), (d, e, f, y), (g, h, i, z) = pose[:3].tolist()  # On so few numbers NumPy takes five times as long.
+    determinant = a * (e * i - f * h) - b * (d * i - f * g) + c * (d * h - e * g)
+    return math.isfinite(determinant + x + y + z + sum(pose[3:].ravel().tolist())) and abs(determinant) > 1e-9
+
+
+def completed(rows: npt.ArrayLike) -> Array:
+    """From the top three rows."""
+    pose = np.eye(4)
+    pose[:3] = np.reshape(rows, (3, 4))
+    return pose
+
+
+def inverted(camera_from_world: Array) -> Array:
+    """A bad pose stays bad, to be left out and counted with the others."""
+    if not is_pose(camera_from_world):
+        return NO_POSE
+    try:
+        return np.linalg.inv(camera_from_world)
+    except np.linalg.LinAlgError:  # Its last row is zeros.
+        return NO_POSE
+
+
+def from_quaternion(wxyz: npt.ArrayLike, translation: npt.ArrayLike) -> Array:
+    matrix, quaternion = np.eye(4), np.asarray(wxyz, np.float64)
+    with np.errstate(all="ignore"):
+        w, x, y, z = quaternion / np.linalg.norm(quaternion)
+        cross = np.array([[0, -z, y], [z, 0, -x], [-y, x, 0]])
+        matrix[:3, :3], matrix[:3, 3] = np.eye(3) + 2 * w * cross + 2 * cross @ cross, translation
+    return matrix

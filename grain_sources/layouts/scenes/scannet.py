@@ -1,0 +1,74 @@
+"""ScanNet's exported frames: `color/<n>.jpg`, `depth/<n>.png`, `pose/<n>.txt` and `intrinsic/`."""
+
+from __future__ import annotations
+
+import posixpath
+from collections.abc import Iterator
+
+from viewgrain.core.arrays import Array, Size
+from viewgrain.grain_sources.files.names import natural_order
+from viewgrain.grain_sources.layouts.layout import Layout
+from viewgrain.grain_sources.layouts.markers import Marker
+from viewgrain.grain_sources.layouts.scenes.downloads import listed_splits, own_name
+from viewgrain.grain_sources.layouts.scenes.frames import Frame, Lens, Scenes
+from viewgrain.grain_sources.layouts.scenes.poses import NO_POSE
+from viewgrain.grain_sources.layouts.scenes.reader import Reader
+from viewgrain.grain_sources.source import Source
+from viewgrain.grain_sources.stores.store import Store
+
+_INTRINSICS = Marker(r"(.*/)?intrinsic/intrinsic_(?:color|depth)\.txt", "color.txt", "depth.txt")
+_DEPTH_SIZE = (480, 640)
+_MILLIMETRE = 0.001
+
+
+def detect(store: Store) -> bool:
+    scenes = (name.rpartition("intrinsic/")[0] for name in _INTRINSICS.first(store))
+    return any(store.names.starting_with(f"{scene}color/") for scene in scenes)
+
+
+def open(store: Store) -> Source:
+    return Scenes(store, _frames)
+
+
+def _frames(reader: Reader) -> Iterator[Frame]:
+    splits = listed_splits(reader)
+    for scene in dict.fromkeys(match[1] or "" for match in reader.matching(_INTRINSICS)):
+        if not (pictures := sorted(reader.pictures(f"{scene}color/"), key=natural_order)):
+            reader.warnings.append(f"{scene}color/ has no pictures.")
+            continue
+        lens, split = _lens(reader, scene, pictures[0]), splits.get(own_name(reader.store, scene))
+        for image in pictures:
+            stem = posixpath.splitext(posixpath.basename(image))[0]
+            pose = reader.matrix(name) if (name := f"{scene}pose/{stem}.txt") in reader.store.names else NO_POSE
+            depth = reader.optional(f"{scene}depth/{stem}.png", image)
+            number = int(stem) if stem.isdecimal() else None
+            yield Frame(scene[:-1], image, pose, lens, depth, None, split, _MILLIMETRE, number)
+
+
+def _lens(reader: Reader, scene: str, picture: str) -> Lens:
+    """Colour may have been resized, and no file says what size a K is for. Its principal point tells."""
+    size = reader.header(picture).size
+    names = (f"{scene}intrinsic/intrinsic_{kind}.txt" for kind in ("color", "depth"))
+    matrices = {name: reader.matrix(name) for name in names if name in reader.store.names}
+    name = min(matrices, key=lambda each: abs(2 * matrices[each][0, 2] - size[1]))
+    if not _is_for(matrices[name], size):
+        name, depths = max(matrices), reader.pictures(f"{scene}depth/")[:1]
+        sizes = (*(reader.header(depth).size for depth in depths), _DEPTH_SIZE, (968, 1296))
+        if not (fitting := [each for each in sizes if _is_for(matrices[name], each)]):
+            raise reader.error(name, f"its principal point is far from the centre of {picture}")
+        size = fitting[0]
+    K = matrices[name]
+    return Lens(K[0, 0], K[1, 1], K[0, 2] + 0.5, K[1, 2] + 0.5, size)
+
+
+def _is_for(K: Array, size: Size) -> bool:
+    return bool((abs((2 * K[:2, 2] + 1) / size[::-1] - 1) < 0.05).all())
+
+
+LAYOUT = Layout(
+    "scannet",
+    detect,
+    open,
+    sign="it has color/ beside intrinsic/",
+    passes_over={"the sensor's stream and its description": r".*\.sens|(.*/)?scene\d+_\d+\.txt"},
+)

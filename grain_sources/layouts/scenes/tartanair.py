@@ -1,0 +1,84 @@
+"""TartanAir v1 and v2: for each camera of a trajectory `image_<camera>/`, `depth_<camera>/` and `pose_<camera>.txt`."""
+
+from __future__ import annotations
+
+import io
+import posixpath
+from collections.abc import Iterator, Sequence
+
+import cv2
+import numpy as np
+
+from viewgrain.core import codecs
+from viewgrain.core.arrays import Array
+from viewgrain.grain_sources.layouts.layout import Layout
+from viewgrain.grain_sources.layouts.markers import Marker
+from viewgrain.grain_sources.layouts.scenes.downloads import gather_if
+from viewgrain.grain_sources.layouts.scenes.frames import Frame, Lens, Scenes
+from viewgrain.grain_sources.layouts.scenes.poses import from_quaternion
+from viewgrain.grain_sources.layouts.scenes.reader import Reader
+from viewgrain.grain_sources.source import Source
+from viewgrain.grain_sources.stores.store import Store
+
+_POSES = Marker(r"(.*/)?pose_(left|right|[lr]cam_(?:front|back|left|right|top|bottom))\.txt", ".txt")
+_MAIN_CAMERAS = ("left", "lcam_front")
+_V1, _V2 = Lens(320, 320, 320, 240, (480, 640)), Lens(320, 320, 320, 320, (640, 640))
+_SKY = 10_000
+
+
+def detect(store: Store) -> bool:
+    return any(
+        store.names.starting_with(f"{'image_'.join(name[:-4].rsplit('pose_', 1))}/") for name in _POSES.first(store)
+    )
+
+
+def open(store: Store, *, cameras: str | Sequence[str] | None = None) -> Source:
+    """Takes these options of `vg.open`.
+
+    Args:
+        cameras: Which to read, such as "left" or "lcam_front". By default all. Each is a group: the left front one
+            has its trajectory's name, and the others have their own after that.
+    """
+    cameras = [cameras] if isinstance(cameras, str) else cameras
+    return Scenes(store, _frames, poses_as=("world_from_camera", "FRD"), decoders={"depth": _depth}, cameras=cameras)
+
+
+def _depth(data: bytes) -> Array:
+    if data.startswith(b"\x93NUMPY"):
+        depth = np.load(io.BytesIO(data), allow_pickle=False)
+    else:
+        rgba = codecs.parse(data).decode()
+        if rgba.dtype != np.uint8 or rgba.shape[2:] != (4,):
+            raise ValueError("TartanAir's depth is an 8-bit RGBA PNG")
+        depth = cv2.cvtColor(rgba, cv2.COLOR_RGBA2BGRA).view("<f4")[..., 0]
+    return np.where(depth < _SKY, depth, 0)
+
+
+def _frames(reader: Reader, cameras: Sequence[str] | None) -> Iterator[Frame]:
+    # Archives of one trajectory each bring its poses.
+    for name, (folder, camera) in {match[0]: match.groups("") for match in reader.matching(_POSES)}.items():
+        if cameras is not None and camera not in cameras:
+            reader.pass_over(
+                "other cameras, for cameras=", *(f"{folder}{kind}_{camera}/" for kind in ("image", "depth"))
+            )
+            continue
+        if not (pictures := reader.pictures(f"{folder}image_{camera}/")):
+            continue
+        by_stem, is_v2 = {posixpath.splitext(picture)[0]: picture for picture in pictures}, "cam_" in camera
+        scene = folder[:-1] if camera in _MAIN_CAMERAS else folder + camera
+        for number, (*position, x, y, z, w) in enumerate(reader.rows(name, 7)):
+            pose = from_quaternion((w, x, y, z), position)[:, [1, 2, 0, 3]]  # Stored as forward, right, down.
+            stem = f"{camera}/{number:06d}_{camera}"
+            image = by_stem.get(f"{folder}image_{stem}", f"{folder}image_{stem}.png")
+            depth = reader.optional(f"{folder}depth_{stem}_depth.{'png' if is_v2 else 'npy'}", image)
+            yield Frame(scene, image, pose, _V2 if is_v2 else _V1, depth)
+
+
+LAYOUT = Layout(
+    "tartanair",
+    detect,
+    open,
+    sign="it has a camera's pose file beside its image folder",
+    passes_over={"flow, segmentation and other sensors": r"(.*/)?(flow|seg|imu|lidar)(_\w+)?/.*"},
+    gather=gather_if(detect),
+)

@@ -1,0 +1,98 @@
+"""MapAnything's WAI: `<scene>/scene_meta.json`, which is like `transforms.json` but has OpenCV's axes."""
+
+from __future__ import annotations
+
+import posixpath
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from viewgrain.core.fields.camera import SWAP_AXES
+from viewgrain.grain_sources.layouts.layout import Layout
+from viewgrain.grain_sources.layouts.markers import Marker, is_json
+from viewgrain.grain_sources.layouts.scenes.frames import Frame, Scenes
+from viewgrain.grain_sources.layouts.scenes.reader import Reader
+from viewgrain.grain_sources.layouts.scenes.transforms_json import lens_of, matrix_of
+from viewgrain.grain_sources.source import Source
+from viewgrain.grain_sources.stores.store import Store
+
+_SCENES = Marker(r"(.*/)?scene_meta(_distorted)?\.json", "meta.json", "rted.json")
+_COVISIBILITY = re.compile(r"[^/]+/pairwise_covisibility--(\d+)x\1\.npy")
+_AXES = {"opencv": np.ones(4), "opengl": SWAP_AXES}
+
+
+def detect(store: Store) -> bool:
+    texts = map(store.read, _SCENES.first(store)[:3])
+    return any(b"transform_matrix" in text or not is_json(text) for text in texts)
+
+
+def open(store: Store, *, depth: str | None = None, mask: str | None = None) -> Source:
+    """Takes these options of `vg.open`.
+
+    Args:
+        depth: A modality, such as `rendered_depth` or `pred_depth/mvsanywhere`. By default `depth`, or else the first
+            of that format.
+        mask: A binary modality, such as `skymask`. By default `mask`, if there is one.
+    """
+    return Scenes(store, _frames, depth=depth, mask=mask)
+
+
+def _modalities(entries: Mapping[str, Any], prefix: str = "") -> dict[str, Mapping[str, Any]]:
+    """By path. The name of a nest also stands for its last entry."""
+    found: dict[str, Mapping[str, Any]] = {}
+    for name, entry in entries.items():
+        inner = {} if "frame_key" in entry else _modalities(entry, f"{prefix}{name}/")
+        found |= {prefix + name: next(reversed(inner.values()), entry)} | inner
+    return found
+
+
+def _frame_key(modalities: Mapping[str, Mapping[str, Any]], wanted: str | None, kind: str, form: str) -> str | None:
+    fitting = {name: entry["frame_key"] for name, entry in modalities.items() if entry.get("format") == form}
+    if wanted not in (None, *fitting):
+        raise ValueError(f"it has no {kind} modality {wanted!r}, but only {list(fitting)}")
+    # Any depth will do, but another mask may mean the opposite.
+    names = wanted, kind, f"{kind}_distorted", *(fitting if kind == "depth" else ())
+    return next((str(fitting[name]) for name in names if name in fitting), None)
+
+
+def _frames(reader: Reader, depth: str | None, mask: str | None) -> Iterator[Frame]:
+    files = {match[1] or "": match[0] for match in reversed(reader.matching(_SCENES))}
+    for scene, name in sorted(files.items()):
+        with reader.blaming(name):
+            yield from _scene(reader, scene, reader.json(name), depth, mask)
+
+
+def _scene(
+    reader: Reader, scene: str, document: dict[str, Any], depth: str | None, mask: str | None
+) -> Iterator[Frame]:
+    if (axes := _AXES.get(document.get("camera_convention", "opencv"))) is None:
+        raise ValueError(f"the camera_convention {document['camera_convention']!r} is unknown")
+    modalities, entries = _modalities(document.get("frame_modalities") or {}), document["frames"]
+    keys = _frame_key(modalities, depth, "depth", "depth"), _frame_key(modalities, mask, "mask", "binary")
+    for match in filter(None, map(_COVISIBILITY.fullmatch, reader.store.names.under(f"{scene}covisibility"))):
+        if int(match[1]) == len(entries):  # The last version counts.
+            reader.attach(scene[:-1], "covisibility", f"{scene}covisibility/{match[0]}")
+    others = {posixpath.dirname(str(entries[0].get(each.get("frame_key")))) for each in modalities.values() if entries}
+    reader.pass_over("other modalities, for depth= and mask=", *(f"{scene}{folder}/" for folder in others if folder))
+    for number, entry in enumerate(entries):
+        image, *files = (entry.get(key) and posixpath.normpath(scene + entry[key]) for key in ("file_path", *keys))
+        if not image:
+            raise ValueError(f"frame {number} lacks 'file_path'")
+        stored = entry["transform_matrix"]
+        pose = matrix_of(np.reshape(stored, (4, 4)) if np.shape(stored) == (16,) else stored, image) * axes
+        depth_file, mask_file = (reader.optional(name, image) for name in files)
+        yield Frame(scene[:-1], image, pose, lens_of(document | entry), depth_file, mask_file, number=number)
+
+
+LAYOUT = Layout(
+    "wai",
+    detect,
+    open,
+    sign="it has a scene_meta.json",
+    passes_over={
+        "the scene before undistortion": r"(.*/)?(\w+_distorted/.*|scene_meta_distorted\.json)",
+        "the records of the tool that wrote it": r"(.*/)?_\w+\.json",
+    },
+)

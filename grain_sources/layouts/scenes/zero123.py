@@ -1,0 +1,72 @@
+"""Zero123's renders: `<object>/000.png`, and its `camera_from_world`, with OpenGL's axes, in `000.npy`."""
+
+from __future__ import annotations
+
+import math
+import posixpath
+import re
+from collections.abc import Iterator
+
+from viewgrain.core.arrays import Array
+from viewgrain.core.errors import DataError
+from viewgrain.core.fields.camera import SWAP_AXES
+from viewgrain.core.view import View
+from viewgrain.grain_sources.layouts import values
+from viewgrain.grain_sources.layouts.layout import Layout
+from viewgrain.grain_sources.layouts.markers import Marker
+from viewgrain.grain_sources.layouts.scenes.downloads import own_name
+from viewgrain.grain_sources.layouts.scenes.frames import Frame, Lens, Scenes
+from viewgrain.grain_sources.layouts.scenes.poses import NO_POSE, completed, inverted
+from viewgrain.grain_sources.layouts.scenes.reader import Reader
+from viewgrain.grain_sources.source import Source
+from viewgrain.grain_sources.stores.store import Store
+
+_POSE = re.compile(r"(.*/)?(\d{3})\.npy")
+_FIRST_POSES = Marker(r"(.*/)?00[01]\.npy", "000.npy", "001.npy")
+_LISTED = "valid_paths.json"
+_LENS = Lens(560, 560, 256, 256, (512, 512))
+
+
+def detect(store: Store) -> bool:
+    names = (name for name in _FIRST_POSES.first(store)[:3] if f"{name[:-4]}.png" in store.names)
+    return any(_stored(store.read(name)) is not None for name in names)
+
+
+def open(store: Store) -> Source:
+    return _Renders(store, _frames, poses_as=("camera_from_world", "opengl"))
+
+
+class _Renders(Scenes):
+    def read(self, index: int) -> View:
+        """`npy` is the stored matrix, which these files gave when they were read as WebDataset."""
+        return super().read(index).amended(npy=_stored(self._store.read(f"{self.name(index)[:-4]}.npy")))
+
+
+def _stored(data: bytes) -> Array | None:
+    try:
+        matrix = values.npy(data, "")
+    except DataError:
+        return None
+    return matrix if matrix.shape == (3, 4) and matrix.dtype.kind == "f" else None
+
+
+def _splits(reader: Reader) -> dict[str, str]:
+    """The last hundredth of the list validates."""
+    if _LISTED not in reader.store.names:
+        return {}
+    with reader.blaming(_LISTED):
+        listed = reader.json(_LISTED)
+        first_held = math.floor(len(listed) / 100 * 99)
+        return {posixpath.basename(name): "train" if place < first_held else "val" for place, name in enumerate(listed)}
+
+
+def _frames(reader: Reader) -> Iterator[Frame]:
+    splits = _splits(reader)
+    for match in filter(None, map(_POSE.fullmatch, reader.store.names)):
+        folder, stored = match[1] or "", _stored(reader.bytes(match[0]))
+        pose = NO_POSE if stored is None else inverted(completed(stored)) * SWAP_AXES
+        split = splits.get(own_name(reader.store, folder))
+        yield Frame(folder[:-1], f"{match[0][:-4]}.png", pose, _LENS, split=split, number=int(match[2]))
+
+
+LAYOUT = Layout("zero123", detect, open, sign="it has 000.png beside a 3x4 matrix in 000.npy")

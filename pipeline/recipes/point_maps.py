@@ -1,0 +1,91 @@
+"""Views with a 3D point for each pixel, for DUSt3R, VGGT and MapAnything."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import grain
+
+import viewgrain as vg
+from viewgrain import transforms as T
+
+_COVISIBILITY, _ZOOM = 0.25, 15
+_COLOURS = (T.ColorJitter(0.5, 0.5, 0.5, 0.1),)
+
+
+def point_maps(
+    source: Any,
+    size: int | tuple[int, int] | list[Any],
+    views: int | Sequence[int],
+    *,
+    pictures: int | None = None,
+    jitter: Literal["shared", "separate"] | None = None,
+    colours: Sequence[Any] = _COLOURS,
+    mirror: bool = False,
+    by_scene: bool = False,
+    background: tuple[int, int, int] | None = (255, 255, 255),
+    normalize: str | tuple[Any, Any] | None = None,
+    train: bool = True,
+    seed: int = 0,
+    channels_first: bool = False,
+    **limits: Any,
+) -> grain.MapDataset[Any]:
+    """Gives `image`, `depth`, `K`, `world_from_camera`, `points`, `point_mask`, `view_index` and `is_repeat`, each with
+    a view axis; and `scale` and `index`.
+
+    The first camera's frame is the world, scaled so that the mean distance of the points from it is 1. Pictures are cut
+    about the principal point, and lens distortion is removed. Without depth, `point_mask` is false, and the mean
+    distance of the other cameras is 1. A scene with too few views repeats them.
+
+    Args:
+        source: Views with `image` and `camera`, in groups.
+        size: (height, width); or a list of those, of which each batch takes one.
+        views: How many; or a list of counts, of which each batch takes one.
+        pictures: A batch of n views has `pictures // n` times the global batch size in rows. The default is the
+            greatest count.
+        jitter: In training, applies `colours`: alike to a row's views, or to each by itself.
+        colours: Steps on a rendered view. The default is DUSt3R's jitter.
+        mirror: In training, gives half of the rows in a mirrored world.
+        by_scene: An epoch has each scene once, not each view.
+        background: The colour behind transparent pixels.
+        normalize: None keeps uint8.
+        train: Endless and shuffled, and a row with one view alone is drawn again; or one pass in order.
+        seed: Decides the order, the views and the shapes.
+        channels_first: Gives `image` as (views, 3, height, width).
+        **limits: `covisibility`, `gap`, `angle`, `baseline`, `fov`, `initial_gap` and `widen_steps`, as for
+            `transforms.SampleViews`. Without `gap` or `angle`, `covisibility` is 0.25 unless it is None.
+    """
+    if jitter not in (None, "shared", "separate"):
+        raise ValueError(f"jitter must be 'shared', 'separate' or None; got {jitter!r}.")
+    if not (limits.get("gap") or limits.get("angle")):
+        limits = {"covisibility": _COVISIBILITY} | limits
+    if isinstance(size, list) and len(size) == 2 and all(isinstance(side, int) for side in size):
+        raise ValueError(f"size={size} may be one size or two. Write {tuple(size)}, or a list of (height, width).")
+    is_list = isinstance(size, list) or (isinstance(size, tuple) and not all(hasattr(n, "__index__") for n in size))
+    sizes: Any = size if is_list else [size]
+    crops = [T.PrincipalCrop(each, zoom=_ZOOM * train) for each in sizes]
+    counts = sorted(set(views)) if isinstance(views, Sequence) else [views]
+    if not (crops and counts) or counts[0] < 1 or (budget := pictures or counts[-1]) < counts[-1]:
+        raise ValueError("Give at least one size, view counts from 1, and at least as many pictures as the most views.")
+
+    def steps(crop: T.PrincipalCrop, count: int) -> list[Any]:
+        each = [T.Select(["image", "camera", "index"], optional="depth"), T.Composite(background), crop]
+        return [
+            T.SampleViews(source, count, 0, fewest=min(count, 2), redraw=train, **limits),
+            *[T.MirrorWorld()] * (mirror and train),
+            T.RelativePoses(),
+            T.EachView([*each, T.Undistort(), T.EnsureDepth(), T.Render()]),
+            *[T.EachView(colours, shared=jitter == "shared")] * bool(jitter and train),
+            T.PointMaps(),
+        ]
+
+    shapes = {f"{count} of {crop.size}": (crop, count) for crop in crops for count in counts}
+    rows = {name: budget // count for name, (_, count) in shapes.items()}
+    names = sorted(shapes, key=lambda name: -rows[name] * shapes[name][1] * math.prod(shapes[name][0].sides))
+    choices = {name: steps(*shapes[name]) for name in names}  # The largest first.
+    chosen = choices[names[0]] if list(rows.values()) == [1] else [T.PerBatch(choices, rows)]
+    chosen += [T.Normalize(normalize)] if normalize is not None else []
+    chosen += [T.ChannelsFirst()] * channels_first
+    return vg.stream(source, chosen, train=train, seed=seed, order=vg.by_scene(source, train) if by_scene else None)

@@ -1,0 +1,172 @@
+"""Which views of a scene see the same surfaces: by its stored matrix or pair list, or else by depth and cameras."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import itertools
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from viewgrain.core import lens
+from viewgrain.core.arrays import Array
+from viewgrain.core.errors import DataError
+from viewgrain.core.fields.camera import Camera
+from viewgrain.core.fields.depth import Depth
+from viewgrain.core.groups import Groups
+from viewgrain.core.view import View
+
+T = TypeVar("T")
+
+# Saved states rely on these four. Depth is compared on a square grid, from every so-manyth of its points.
+_GRID, _POINT_STEP = 64, 4
+_DEPTH_TOLERANCE = 0.1
+_MOST_COMPARED = 16
+_KEPT_SKETCHES, _KEPT_TABLES, _POSES_AT_ONCE = 2048, 8, 64
+
+
+class _Recent:
+    """The last few values. Unlike `lru_cache`, it lets each call bring its own way to make one."""
+
+    def __init__(self, capacity: int) -> None:
+        self._capacity, self._values, self._lock = capacity, collections.OrderedDict[int, Any](), threading.Lock()
+
+    def get(self, key: int, make: Callable[[], T]) -> T:
+        with self._lock:
+            if key in self._values:
+                self._values.move_to_end(key)
+                kept: T = self._values[key]
+                return kept
+        made = make()
+        with self._lock:
+            self._values[key] = made
+            if len(self._values) > self._capacity:
+                self._values.popitem(last=False)
+        return made
+
+
+_kept: weakref.WeakKeyDictionary[Groups, tuple[_Recent, _Recent]] = weakref.WeakKeyDictionary()
+
+
+class _Sketch(NamedTuple):
+    """A view's depth on the grid, its camera for that grid, and some of its points in the world as (3, N)."""
+
+    depth: Array
+    camera: Camera
+    points: Array
+
+    @classmethod
+    def of(cls, view: View) -> _Sketch | None:
+        depth, camera = view.fields.get("depth"), view.fields.get("camera")
+        if not (isinstance(depth, Depth) and isinstance(camera, Camera)):
+            return None
+        camera = camera.replace(size=camera.size or view.size).at((_GRID, _GRID))
+        grid, first = depth.render(depth.size, [(_GRID, _GRID)])[0], _POINT_STEP // 2
+        rows, columns = np.multiply(np.nonzero(grid[first::_POINT_STEP, first::_POINT_STEP]), _POINT_STEP) + first
+        return cls(grid, camera, camera.unproject(np.stack([columns, rows], axis=1) + 0.5, grid[rows, columns]).T)
+
+    def seen_from(self, poses: Array, camera: Camera) -> tuple[Array, Array, Array, Array]:
+        """For each of (M, 3, 4) poses and each point: whether it is in the picture, and its column, row and depth."""
+        x, y, z = (poses[:, :, :3].swapaxes(1, 2) @ (self.points - poses[:, :, 3:])).swapaxes(0, 1)
+        with np.errstate(all="ignore"):
+            x, y = x / z, y / z
+            if camera.distortion is not None:
+                x, y = lens.distort(x, y, camera.distortion)
+            x, y = camera.K[0, 0] * x + camera.K[0, 2], camera.K[1, 1] * y + camera.K[1, 2]
+        return (z > 0) & (x >= 0) & (x < _GRID) & (y >= 0) & (y < _GRID), x, y, z
+
+    def share_in(self, other: _Sketch) -> float:
+        """Of its points, those that the other's depth confirms."""
+        is_inside, *places = self.seen_from(other.camera.world_from_camera[None, :3], other.camera)
+        x, y, z = (each[is_inside] for each in places)
+        return np.count_nonzero(abs(other.depth[y.astype(int), x.astype(int)] - z) < _DEPTH_TOLERANCE * z) / max(
+            is_inside.size, 1
+        )
+
+
+class Links:
+    """The views of one scene that share over `least` of their surfaces, on average in both directions.
+
+    Views are given by their places among `members`. `read` gives a record's view, in which depth is decoded once.
+    """
+
+    def __init__(self, groups: Groups, members: Array, least: float, read: Callable[[int], View]) -> None:
+        self._groups, self._members, self._least, self._read = groups, members, least, read
+        self._sketches, tables = _kept.get(groups) or _kept.setdefault(
+            groups, (_Recent(_KEPT_SKETCHES), _Recent(_KEPT_TABLES))
+        )
+        group = groups.of.item(members[0])
+        self._matrix, self._pairs = tables.get(group, functools.partial(self._tables, group))
+
+    def _tables(self, group: int) -> tuple[Array | None, Array | None]:
+        matrix = self._groups.array("covisibility", group)
+        if matrix is not None and not (matrix.ndim == 2 and matrix.shape[1] == len(matrix) > self._frames.max()):
+            where = f"the covisibility of the scene of {self._groups.source.name(self._members.item(0))}"
+            raise DataError(where, f"its shape is {matrix.shape}, not a row and a column for each view", "Remove it.")
+        return matrix, self._groups.array("pairs", group)
+
+    @functools.cached_property
+    def _frames(self) -> Array:
+        return self._groups.frames(self._members)
+
+    def _sketch(self, place: int) -> _Sketch | None:
+        return self._sketches.get(record := self._members.item(place), lambda: _Sketch.of(self._read(record)))
+
+    def neighbours(self, place: int, candidates: Array) -> Iterator[int]:
+        """Those of `candidates` that are linked to it, in their order. Depth is read only as far as they are taken."""
+        own, others = self._frames[place], self._frames[candidates]
+        if self._matrix is not None:
+            shares = (self._matrix[own, others].astype(float) + self._matrix[others, own]) / 2
+            yield from candidates[shares > self._least * float(self._matrix[own, own])].tolist()
+        elif self._pairs is not None:
+            listed = self._pairs[(self._pairs[:, :2] == own).any(axis=1), :2]
+            yield from candidates[np.isin(others, listed)].tolist()
+        elif (sketch := self._sketch(place)) is None:  # Nothing tells, so none is ruled out.
+            yield from candidates.tolist()
+        else:
+            compared = itertools.islice(self._facing(sketch, candidates), _MOST_COMPARED)
+            yield from (other for other in compared if self._is_linked(sketch, self._sketch(other)))
+
+    def _is_linked(self, sketch: _Sketch, other: _Sketch | None) -> bool:
+        return other is not None and (sketch.share_in(other) + other.share_in(sketch)) / 2 > self._least
+
+    def _facing(self, sketch: _Sketch, candidates: Array) -> Iterator[int]:
+        """Those that have enough of its points before them, if their lens is like its own. No picture is read."""
+        for start in range(0, len(candidates) if sketch.points.size else 0, _POSES_AT_ONCE):
+            some = candidates[start : start + _POSES_AT_ONCE]
+            is_inside = sketch.seen_from(self._groups.poses(self._members[some]), sketch.camera)[0]
+            yield from some[is_inside.mean(axis=1) > self._least].tolist()
+
+
+def walk(
+    links: Links, start: int, allowed: Array, context: int, target: int, rng: np.random.Generator
+) -> list[list[int]]:
+    """Context views, each linked to an earlier one, by a random walk that backs up at dead ends. Then targets, each
+    linked to a context view."""
+    is_free, visited, targets = allowed.copy(), [start], list[int]()
+
+    def neighbours(place: int) -> Iterator[int]:
+        order = np.argsort(rng.random(len(is_free)))
+        return (other for other in links.neighbours(place, order[is_free[order]]) if is_free[other])
+
+    path = [neighbours(start)] if context > 1 else []
+    while path and len(visited) < context:
+        if (place := next(path[-1], None)) is None:
+            path.pop()
+            continue
+        is_free[place] = False
+        visited.append(place)
+        path += [neighbours(place)] if len(visited) < context else []
+    sources = collections.deque(map(neighbours, visited if target else []))
+    while sources and len(targets) < target:
+        if (place := next(source := sources.popleft(), None)) is not None:
+            is_free[place] = False
+            targets.append(place)
+            sources.append(source)
+    if target and not targets and len(visited) > 1:  # A short scene keeps one view to be a target.
+        targets.append(visited.pop())
+    return [visited, targets]

@@ -1,0 +1,122 @@
+"""What DUSt3R, VGGT and MapAnything are given: a crop about the principal point, and a 3D point for each pixel."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import cv2
+import numpy as np
+from grain.transforms import Map, RandomMap
+
+from viewgrain.core.arrays import Array
+from viewgrain.core.fields.camera import Camera
+from viewgrain.core.fields.depth import Depth
+from viewgrain.core.fields.raster import Raster
+from viewgrain.core.view import View
+from viewgrain.core.warp import Warp
+from viewgrain.transforms.arguments import array_field, as_view, integers, typed_field
+from viewgrain.transforms.geometry import Sized, up_to
+
+
+@dataclass(frozen=True)
+class PrincipalCrop(Sized, RandomMap):
+    """Shows at `size` the largest window of that shape whose centre is the principal point.
+
+    Attributes:
+        zoom: Scales as if both sides of `size` were up to so many pixels longer, drawn uniformly, and cuts those off.
+    """
+
+    _: KW_ONLY
+    zoom: int = 0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        integers(self.zoom, 1, 0, "a zoom in pixels, from 0")
+
+    def random_map(self, view: View, rng: np.random.Generator) -> View:
+        typed_field(view, "camera", Camera, self)
+        (x, y), (height, width), extra = view["camera"].K[:2, 2].tolist(), view.size, up_to(self.zoom, rng)
+        (rows, columns), margins = self.sides, (min(x, width - x), min(y, height - y))
+        if min(margins) < 1:
+            raise typed_field(view, "image", Raster, self).error(
+                f"its principal point, ({x:.0f}, {y:.0f}), is not inside it", "Correct its camera, or crop otherwise."
+            )
+        reach = min(margins[0] / (columns + extra), margins[1] / (rows + extra))
+        box = (
+            max(x - reach * columns, 0),
+            max(y - reach * rows, 0),
+            min(x + reach * columns, width),
+            min(y + reach * rows, height),
+        )
+        return view.warped(Warp.window(view.size, box, self.sides))
+
+
+@dataclass(frozen=True)
+class EnsureDepth(Map):
+    """Gives a view that has no `depth` one that is 0 everywhere, so that it can share a batch with those that have."""
+
+    def map(self, view: View) -> View:
+        if "depth" in as_view(view, self):
+            return view
+        return view.amended(depth=Depth(np.broadcast_to(np.float32(0), view.size)))
+
+
+@dataclass(frozen=True)
+class PointMaps(Map):
+    """Stacks a set's rendered views, adds `points` and `point_mask`, and scales the world. `RelativePoses` comes first.
+
+    The mean distance of the points from the origin becomes 1, and `scale` is the factor. Where there is no point,
+    that of the other cameras does. A short set is filled up with its own views again, which `is_repeat` marks.
+    `view_index` has the views' record numbers.
+    """
+
+    def map(self, sample: Mapping[str, Any]) -> dict[str, Any]:
+        listed = [*sample["context"], *sample["target"]]
+        own = [view for view in listed if view is not None]
+        if any("distortion" in view for view in own):
+            raise ValueError("Point maps are for pinhole cameras. Put Undistort() before Render.")
+        views = list(itertools.islice(itertools.cycle(own), len(listed)))
+        names = dict.fromkeys([*own[0], "depth", "K", "world_from_camera"])
+        stacked = {name: np.stack([array_field(view, name, self) for view in views]) for name in names}
+        depth, K, poses = stacked["depth"], stacked["K"], stacked["world_from_camera"]
+
+        points, is_point = np.empty((*depth.shape, 3), np.float32), depth > 0
+        total = sum(map(_unproject, depth, is_point, K, poses, points))
+        distances = np.linalg.norm(poses[1 : len(own), :3, 3], axis=1)
+        extent = total / count if (count := np.count_nonzero(is_point)) else distances.sum() / max(len(distances), 1)
+        scale = np.float32(1 / extent if extent > 1e-8 else 1)
+        for lengths in (points, depth, poses[:, :3, 3]):
+            lengths *= scale
+        if "index" in stacked:
+            stacked["view_index"] = stacked.pop("index")
+        added = {
+            "points": points,
+            "point_mask": is_point,
+            "scale": scale,
+            "is_repeat": np.arange(len(views)) >= len(own),
+        }
+        return {name: value for name, value in sample.items() if name not in ("context", "target")} | stacked | added
+
+
+def _unproject(depth: Array, is_point: Array, K: Array, pose: Array, points: Array) -> float:
+    """Fills `points`, with 0 where there is none. Returns the sum of their distances from the origin.
+
+    Plane by plane is several times faster than with an axis of three, and rounds alike on every processor.
+    """
+    (height, width), matrix = (
+        depth.shape,
+        (pose[:3, :3].astype(float) @ np.linalg.inv(K.astype(float))).astype(np.float32),
+    )
+    columns, rows = np.arange(width, dtype=np.float32) + 0.5, np.arange(height, dtype=np.float32)[:, None] + 0.5
+    planes, squares, present = [], np.zeros_like(depth), is_point.astype(np.float32)
+    for (across, down, ahead), position in zip(matrix, pose[:3, 3], strict=True):
+        plane = (across * columns + ahead) + down * rows
+        plane *= depth
+        plane += position * present
+        squares += plane * plane
+        planes.append(plane)
+    cv2.merge(planes, points)
+    return float(np.sqrt(squares, out=squares).sum(axis=1).sum(dtype=float))

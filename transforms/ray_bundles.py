@@ -1,0 +1,145 @@
+"""Rays through a view's pixels, with the stretch of each on which the scene lies."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import numpy as np
+from grain.transforms import RandomMap
+
+from viewgrain.core import lens
+from viewgrain.core.arrays import Array
+from viewgrain.core.errors import warn
+from viewgrain.core.fields.camera import Camera
+from viewgrain.core.fields.depth import Depth
+from viewgrain.core.fields.image import Image
+from viewgrain.core.groups import Groups
+from viewgrain.core.view import View
+from viewgrain.transforms.arguments import integers, typed_field
+from viewgrain.transforms.sampling import FromSource
+
+_MARGINS = np.array([0.9, 1.1])
+_MOST_POINTS, _FEWEST_POINTS, _KEPT_SCENES = 20_000, 10, 16
+# NeRF's synthetic scenes are seen from 4 away, and lie between 2 and 6.
+_AROUND_THE_CENTRE = np.array([0.5, 1.5])
+
+
+@dataclass(frozen=True)
+class SampleRays(FromSource, RandomMap):
+    """Turns a view into `origins`, unit `directions`, `colours` from 0 to 1, `near`, `far`, `pixels` and `index`.
+
+    Unless they are given, `near` and `far` come from the dataset's depth range, the scene's points or the view's depth,
+    and are distances along each ray. Failing those, they are guessed from where the scene's cameras look.
+
+    Attributes:
+        source: The stream's source.
+        count: How many pixels to draw, uniformly and with repeats. None takes all, as (H, W, ...).
+        near: A distance for every ray.
+        far: Likewise.
+    """
+
+    count: int | None
+    _: KW_ONLY
+    near: float | None = None
+    far: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.count is not None:
+            integers(self.count, 1, 1, "a positive number of rays")
+        if not 0 <= (self.near or 0) < (np.inf if self.far is None else self.far):
+            raise ValueError(f"near and far must have 0 <= near < far; got {self.near!r} and {self.far!r}.")
+
+    @functools.cached_property
+    def _groups(self) -> Groups:
+        has_groups = getattr(self.source, "groups", None) is not None
+        return Groups.shared(self.source) if has_groups else Groups(self.source, np.zeros(len(self.source), np.int32))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in ("_groups", "_points", "_centre")}
+
+    def random_map(self, view: View, rng: np.random.Generator) -> dict[str, Any]:
+        image, (height, width) = typed_field(view, "image", Image, self), view.size
+        typed_field(view, "camera", Camera, self)
+        camera = view["camera"]
+        if self.count is None:
+            rows, columns = np.mgrid[:height, :width]
+        else:
+            rows, columns = np.divmod((rng.random(self.count) * (height * width)).astype(np.int64), width)
+        if self.count is None or image.pending:
+            colours = image.pixels(view.size)[rows, columns]
+        else:  # Only these pixels are laid over the background.
+            colours = image.holding(image.samples()[rows, columns][None]).whole()[0]
+        local = np.stack(lens.directions(columns + 0.5, rows + 0.5, camera.K, camera.distortion), axis=-1)
+        directions = (local[..., None, :] * camera.world_from_camera[:3, :3]).sum(axis=-1)
+        lengths = np.linalg.norm(directions, axis=-1)
+        depths = self._depth_range(view) if None in (self.near, self.far) else (0, 0)
+        near, far = (
+            depth * lengths / np.maximum(local[..., 2], 0.1) if given is None else np.full_like(lengths, given)
+            for given, depth in zip((self.near, self.far), depths, strict=True)
+        )
+        rays = {
+            "origins": np.broadcast_to(camera.world_from_camera[:3, 3], directions.shape),
+            "directions": directions / lengths[..., None],
+            "colours": colours / 255,
+            "near": near,
+            "far": far,
+        }
+        places = {"pixels": np.stack([columns, rows], axis=-1).astype(np.int32), "index": self._record(view)}
+        return {name: values.astype(np.float32) for name, values in rays.items()} | places
+
+    def _depth_range(self, view: View) -> Any:
+        """Along z."""
+        record, camera = self._record(view), view["camera"]
+        group, (height, width) = self._groups.of.item(record), view.size
+        if (listed := self._groups.column("depth_range", np.array([record]))) is not None and listed[0, 1] > listed[
+            0, 0
+        ] >= 0:
+            return listed[0]
+        if (points := self._points(group)) is not None:
+            z = (points - camera.world_from_camera[:3, 3]) @ camera.world_from_camera[:3, 2]
+            pixels = camera.replace(distortion=None).project(points[z > 0])
+            if len(z := z[z > 0][((pixels >= 0) & (pixels <= (width, height))).all(axis=1)]) >= _FEWEST_POINTS:
+                return np.percentile(z, (0.5, 99.5)) * _MARGINS
+        if isinstance(depth := view.fields.get("depth"), Depth) and (lengths := depth.lengths()).any():
+            return (lengths.min(where=lengths > 0, initial=np.inf), lengths.max()) * _MARGINS
+        offset = self._centre(group) - camera.world_from_camera[:3, 3]
+        if (ahead := offset @ camera.world_from_camera[:3, 2]) <= 0.5 * np.linalg.norm(offset):
+            raise ValueError(
+                f"Record {record} has no depth range, points or depth, and the cameras do not look at one place. "
+                "Pass near= and far=."
+            )
+        return ahead * _AROUND_THE_CENTRE
+
+    @functools.cached_property
+    def _points(self) -> Callable[[int], Array | None]:
+        return functools.lru_cache(_KEPT_SCENES)(functools.partial(_some_points, self._groups))
+
+    @functools.cached_property
+    def _centre(self) -> Callable[[int], Array]:
+        return functools.lru_cache(_KEPT_SCENES)(functools.partial(_centre, self._groups))
+
+
+def _some_points(groups: Groups, group: int) -> Array | None:
+    points = groups.array("points", group)
+    return None if points is None else points[:: 1 + len(points) // _MOST_POINTS, :3].copy()
+
+
+def _centre(groups: Groups, group: int) -> Array:
+    """The point nearest to all the cameras' axes. Of many, as for one camera, it is that nearest the origin."""
+    _say_that_it_is_a_guess()
+    poses = groups.poses(groups.members(group))
+    axes = poses[:, :, 2] / np.linalg.norm(poses[:, :, 2], axis=1, keepdims=True)
+    across = np.eye(3) - axes[:, :, None] * axes[:, None]
+    return np.asarray(np.linalg.lstsq(across.mean(axis=0), (across @ poses[:, :, 3:]).mean(axis=0), 1e-3)[0][:, 0])
+
+
+@functools.cache
+def _say_that_it_is_a_guess() -> None:
+    warn(
+        "near and far",
+        "the dataset has none, so they are a half and one and a half times the depth of the place that its cameras "
+        "look at. That suits an object; for anything else pass near= and far=.",
+    )

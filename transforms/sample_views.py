@@ -1,0 +1,238 @@
+"""Drawing a set of views of one scene, within limits."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+from grain.transforms import RandomMap
+
+from viewgrain.core import lens
+from viewgrain.core.arrays import Array
+from viewgrain.core.errors import DataError
+from viewgrain.core.fields.camera import NORMALISED
+from viewgrain.core.fields.depth import Depth
+from viewgrain.core.view import View
+from viewgrain.transforms.arguments import integers, settle
+from viewgrain.transforms.covisibility import Links, walk
+from viewgrain.transforms.sampling import FromSource
+from viewgrain.transforms.turns import current_turn
+
+Bounds: TypeAlias = float | tuple[float, float] | None
+_Chosen: TypeAlias = list[list[int]]
+"""The context views and the targets."""
+_Read: TypeAlias = Callable[[int], View]
+
+# Saved states rely on these. A set that is usable but not full gets so many starts; any other gets so many in a scene.
+_STARTS_TO_FILL, _STARTS_A_SCENE = 4, 16
+_MOST_SCENES, _MOST_SCENES_BY_COVISIBILITY = 256, 32
+_SURVEYED = 100
+
+
+def _as_range(bounds: Any, name: str, least: float) -> tuple[float, float] | None:
+    if bounds is None:
+        return None
+    low, high = (least, bounds) if np.ndim(bounds) == 0 else bounds
+    if not least <= low <= high:
+        raise ValueError(f"{name} must be a maximum or (minimum, maximum), from {least}; got {bounds!r}.")
+    return float(low), float(high)
+
+
+def _within(values: Any, bounds: Any) -> Any:
+    return (bounds[0] <= values) & (values <= bounds[1])
+
+
+def _count(chosen: _Chosen) -> int:
+    return sum(map(len, chosen))
+
+
+@dataclass(frozen=True)
+class SampleViews(FromSource, RandomMap):
+    """Gives lists of `context` and `target` views, all different. The record is the first context view.
+
+    Where too few views qualify, the lists are padded with None. A bound is never broken to fill them. Each bound
+    is a maximum, or (minimum, maximum).
+
+    Attributes:
+        source: The stream's source.
+        context: How many context views.
+        target: How many target views.
+        gap: In frames. The second context view is that far from the first, and all the others lie between the two.
+            With one context view, or with `covisibility`, all the others are that far from the first.
+        angle: In degrees between the first view's axis and each other's.
+        baseline: The distance from the first view. No view is beyond the maximum, and those that `gap` would put at
+            a distance are beyond the minimum.
+        fov: The wider of each view's two fields of view, in degrees.
+        covisibility: Each context view shares over this part of its surfaces with an earlier one, and each target
+            with a context view. A stored matrix or pair list tells, or else depth does.
+        initial_gap: The gap at step 0 of `vg.batches`. Its bounds move evenly to those of `gap`.
+        widen_steps: The step at which they get there.
+        fewest: The fewest views that make a set usable. With it, the set has `valid`.
+        redraw: A set that is not usable starts again from another view: of its scene, and then of others. One that
+            is usable but not full gets three more starts.
+    """
+
+    context: int
+    target: int
+    _: KW_ONLY
+    gap: Bounds = None
+    angle: Bounds = None
+    baseline: Bounds = None
+    fov: Bounds = None
+    covisibility: float | None = None
+    initial_gap: Bounds = None
+    widen_steps: int = 0
+    fewest: int | None = None
+    redraw: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        integers(self.context, 1, 1, "at least one context view")
+        integers(self.target, 1, 0, "a number of target views")
+        for name, least in {"gap": 1, "initial_gap": 1, "angle": 0, "baseline": 0, "fov": 0}.items():
+            settle(self, **{name: _as_range(getattr(self, name), name, least)})
+        if (self.initial_gap or self.widen_steps) and not (self.initial_gap and self.gap and self.widen_steps > 0):
+            raise ValueError("A gap that widens needs initial_gap, gap, and a positive widen_steps.")
+        if self.covisibility is not None and (isinstance(self.covisibility, bool) or not 0 <= self.covisibility < 1):
+            raise ValueError(
+                f"covisibility must be a share from 0 to under 1, such as 0.25; got {self.covisibility!r}."
+            )
+        if (self.redraw or self.fewest is not None) and not 1 <= (self.fewest or 0) <= self.context + self.target:
+            raise ValueError(f"fewest must be from 1 to the number of views, and redraw needs it; got {self.fewest!r}.")
+
+    def random_map(self, view: View, rng: np.random.Generator) -> dict[str, Any]:
+        record, read = self._record(view), functools.lru_cache(2 * (self.context + self.target))(self._from_the_source)
+        chosen = self._choose(record, read, rng)
+        if self.redraw:
+            chosen = self._redrawn(record, chosen, read, rng)
+        views = self._set(
+            lambda other: view if other == record else read(other),
+            (self.context, self.target),
+            chosen if chosen[0] else [[record], []],
+        )
+        return views if self.fewest is None else views | {"valid": _count(chosen) >= self.fewest}
+
+    def waste(self) -> float:
+        """The share of records, among a hundred, that get no target, or if none is asked for no second view.
+
+        It is 0 where finding that out would read records.
+        """
+        reads_records = (
+            self.fov
+            or self.covisibility is not None
+            or ((self.angle or self.baseline) and not self._groups.lists_poses)
+        )
+        if reads_records or self.context + self.target == 1:
+            return 0.0
+        records = np.unique(np.linspace(0, len(self.source) - 1, _SURVEYED).round().astype(int)).tolist()
+        rng, wasted = np.random.default_rng(0), 0
+        for record in records:
+            with contextlib.suppress(DataError):  # It is raised by the batch that needs it.
+                context, target = self._choose(record, self._from_the_source, rng)
+                wasted += not (target if self.target else context[1:])
+        return wasted / len(records)
+
+    def _from_the_source(self, record: int) -> View:
+        view = View(self.source[record], index=record)
+        return view if self.covisibility is None else view.mapped(Depth, Depth.decoded_once)
+
+    def _redrawn(self, record: int, best: _Chosen, read: _Read, rng: np.random.Generator) -> _Chosen:
+        for tries, start in enumerate(self._starts(record, rng), 1):
+            most = min(self.context + self.target, len(self._scene(best[0][0])[0])) if best[0] else 0
+            if _count(best) >= max(self.fewest or 0, most if tries < _STARTS_TO_FILL else 0):
+                return best
+            best = max(best, self._choose(start, read, rng), key=_count)
+        raise ValueError(
+            f"Few views, or none, make a set of {self.fewest} within the limits of {self}. Widen the limits, or ask "
+            "for fewer views."
+        )
+
+    def _starts(self, record: int, rng: np.random.Generator) -> Iterator[int]:
+        numbers, most = (
+            self._groups.numbers,
+            _MOST_SCENES if self.covisibility is None else _MOST_SCENES_BY_COVISIBILITY,
+        )
+        others = (numbers[int(rng.random() * len(numbers))] for _ in range(most))
+        for group in itertools.chain([self._groups.of[record]], others):
+            members = self._groups.members(group)
+            starts = members[np.argsort(rng.random(len(members)))[:_STARTS_A_SCENE]].tolist()
+            yield from starts if len(members) >= (self.fewest or 0) else starts[:1]
+
+    def _choose(self, record: int, read: _Read, rng: np.random.Generator) -> _Chosen:
+        """Records. There are none if that one's own field of view is out of bounds."""
+        members, own = self._scene(record)
+        allowed, far_enough = self._by_pose(members, own)
+        while True:
+            chosen = self._among(members, own, allowed.copy(), far_enough, read, rng)
+            places = [*chosen[0], *chosen[1]] if self.fov else []
+            if not (unfit := [p for p in places if not _within(_field_of_view(read(members.item(p))), self.fov)]):
+                return [members[each].tolist() for each in chosen]
+            if own in unfit:
+                return [[], []]
+            allowed[unfit] = False
+
+    def _by_pose(self, members: Array, own: int) -> tuple[Array, Array]:
+        """Which views may be taken; and which are beyond the least baseline."""
+        allowed, far_enough = np.arange(len(members)) != own, np.ones(len(members), bool)
+        poses = self._groups.poses(members) if self.angle or self.baseline else np.zeros(0)
+        if self.angle:
+            axes = poses[:, :, 2] / np.linalg.norm(poses[:, :, 2], axis=1, keepdims=True)
+            allowed &= _within(np.degrees(np.arccos((axes @ axes[own]).clip(-1, 1))), self.angle)
+        if isinstance(self.baseline, tuple):
+            distances = np.linalg.norm(poses[:, :, 3] - poses[own, :, 3], axis=1)
+            allowed, far_enough = allowed & (distances <= self.baseline[1]), distances >= self.baseline[0]
+        return allowed, far_enough
+
+    def _among(
+        self, members: Array, own: int, allowed: Array, far_enough: Array, read: _Read, rng: np.random.Generator
+    ) -> _Chosen:
+        """Places among `members`."""
+        at_distance, offsets = allowed & far_enough, None
+        if self.gap:
+            offsets = (frames := self._groups.frames(members)) - frames[own]
+            at_distance &= _within(abs(offsets), self._present_gap())
+        if self.covisibility is not None:
+            links = Links(self._groups, members, self.covisibility, read)
+            return walk(links, own, at_distance, self.context, self.target, rng)
+        order, context = np.argsort(rng.random(len(members))), [own]
+        ends = order[at_distance[order]]
+        if self.context == 1 or not len(ends):
+            allowed = at_distance
+        elif offsets is not None:
+            context.append(end := self._far_end(offsets, allowed, ends))
+            allowed &= (np.sign(offsets) == np.sign(offsets[end])) & (abs(offsets) < abs(offsets[end]))
+        elif self.baseline:
+            context.append(int(ends[0]))
+            allowed[ends[0]] = False
+        others = order[allowed[order]].tolist()
+        # A short scene keeps one view to be a target.
+        spare = max(0, min(self.context - len(context), len(others) - (self.target > 0)))
+        return [context + others[:spare], others[spare : spare + self.target]]
+
+    def _far_end(self, offsets: Array, allowed: Array, ends: Array) -> int:
+        """The first of `ends` with room for all the other views before it, or else the one with the most."""
+        ordered, (low, high) = np.sort(offsets[allowed]), np.sort([offsets[ends], 0 * ends], axis=0)
+        between = ordered.searchsorted(high) - ordered.searchsorted(low, "right")
+        return int(ends[np.argmax(np.minimum(between, self.context + self.target - 2))])
+
+    def _present_gap(self) -> Any:
+        step = current_turn.get().step
+        if step is None or step >= self.widen_steps:
+            return self.gap
+        first, last = np.array([self.initial_gap, self.gap])
+        return np.floor(first + (last - first) * step / self.widen_steps) if step else first
+
+
+def _field_of_view(view: View) -> float:
+    camera = view.fields["camera"]
+    K = camera.replace(size=camera.size or view.size).at(NORMALISED).K
+    x, y, z = lens.directions(
+        np.array([0, 1, K[0, 2], K[0, 2]]), np.array([K[1, 2], K[1, 2], 0, 1]), K, camera.distortion
+    )
+    angles = np.degrees(np.arctan2([*x[:2], *y[2:]], z))
+    return float(max(abs(angles[1] - angles[0]), abs(angles[3] - angles[2])))
