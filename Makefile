@@ -82,9 +82,10 @@ bench-more: install-dev
 	$(BIN)/python benchmarks/precompute.py
 	$(BIN)/python benchmarks/checkpoint.py $(DATA)/photos
 
-bench-scale: install
+bench-scale: install-dev
 	$(BIN)/python benchmarks/scale.py
 	$(BIN)/python benchmarks/account.py
+	$(BIN)/python benchmarks/many_scenes.py
 
 # The strict editable install links each source file, so it is repeated when the list of files changes.
 install: .venv/ready
