@@ -66,6 +66,10 @@ class Groups:
         """Whether `poses` reads no record."""
         return self._catalog is not None and "poses" in self._catalog.columns
 
+    @property
+    def kinds_of_arrays(self) -> set[str]:
+        return set(self._catalog.group_arrays if self._catalog else ())
+
     def column(self, name: str, records: Array | None) -> Array | None:
         """From the source's catalog, if it has one."""
         values: Array | None = self._catalog and self._catalog.column(name, records)

@@ -88,7 +88,7 @@ class Detector:
         parts = spool.each(self._container, paths)
         stores = [part for part in parts if isinstance(part, Store)]
         self.ledger.containers += len(parts) - len(stores)
-        for layout in self.layouts.values() if len(stores) == len(parts) > 1 else ():
+        for layout in self._candidates() if len(stores) == len(parts) > 1 else ():
             if layout.gather and (tree := layout.gather(stores)):
                 return self._read(tree)
         top = top or (os.path.commonpath(paths) if len(paths) > 1 else paths[0])

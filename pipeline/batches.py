@@ -63,7 +63,7 @@ def batches(
     Args:
         ds: A recipe's result, a `vg.stream`, or any `grain.MapDataset`. An element that is not a dict
             becomes the field `data`.
-        global_batch_size: The rows of all hosts together. Where the number of views varies, those at the most views.
+        global_batch_size: The rows of all hosts together. A `PerBatch` step may give a batch a multiple of it.
         sharding: Gives global `jax.Array`s, prefetched to the devices. An array with fewer axes than the
             sharding names takes its leading ones. A dict gives a sharding for each key; the keys that it
             leaves out have their rows split as its first entry's.

@@ -22,10 +22,10 @@ from viewgrain.core.view import View
 
 T = TypeVar("T")
 
-# Saved states rely on these four. Depth is compared on a square grid, from every so-manyth of its points.
+# Saved states rely on these five. Depth is compared on a square grid, from every so-manyth of its points.
 _GRID, _POINT_STEP = 64, 4
 _DEPTH_TOLERANCE = 0.1
-_MOST_COMPARED = 16
+_MOST_COMPARED, _LEEWAY = 16, 0.8
 _KEPT_SKETCHES, _KEPT_TABLES, _POSES_AT_ONCE = 2048, 8, 64
 
 
@@ -135,11 +135,19 @@ class Links:
         return other is not None and (sketch.share_in(other) + other.share_in(sketch)) / 2 > self._least
 
     def _facing(self, sketch: _Sketch, candidates: Array) -> Iterator[int]:
-        """Those that have enough of its points before them, if their lens is like its own. No picture is read."""
+        """Those that may be linked to it, if their lens is like its own and nothing is in the way. None is read.
+
+        What it sees of theirs is taken to be the box around its points in their picture.
+        """
         for start in range(0, len(candidates) if sketch.points.size else 0, _POSES_AT_ONCE):
             some = candidates[start : start + _POSES_AT_ONCE]
-            is_inside = sketch.seen_from(self._groups.poses(self._members[some]), sketch.camera)[0]
-            yield from some[is_inside.mean(axis=1) > self._least].tolist()
+            is_inside, x, y, _ = sketch.seen_from(self._groups.poses(self._members[some]), sketch.camera)
+            width, height = (
+                each.max(axis=1, where=is_inside, initial=0) - each.min(axis=1, where=is_inside, initial=_GRID)
+                for each in (x, y)
+            )
+            shares = (is_inside.mean(axis=1) + width * height / _GRID**2) / 2
+            yield from some[is_inside.any(axis=1) & (shares > _LEEWAY * self._least)].tolist()
 
 
 def walk(

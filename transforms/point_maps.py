@@ -20,6 +20,9 @@ from viewgrain.core.warp import Warp
 from viewgrain.transforms.arguments import array_field, as_view, integers, typed_field
 from viewgrain.transforms.geometry import Sized, up_to
 
+# Cameras closer than this differ by the noise in their poses.
+_STILL = 0.999e-3
+
 
 @dataclass(frozen=True)
 class PrincipalCrop(Sized, RandomMap):
@@ -69,8 +72,8 @@ class PointMaps(Map):
     """Stacks a set's rendered views, adds `points` and `point_mask`, and scales the world. `RelativePoses` comes first.
 
     The mean distance of the points from the origin becomes 1, and `scale` is the factor. Where there is no point,
-    that of the other cameras does. A short set is filled up with its own views again, which `is_repeat` marks.
-    `view_index` has the views' record numbers.
+    that of the other cameras does, unless they stand still. A short set is filled up with its own views again, which
+    `is_repeat` marks. `view_index` has the views' record numbers.
     """
 
     def map(self, sample: Mapping[str, Any]) -> dict[str, Any]:
@@ -86,8 +89,10 @@ class PointMaps(Map):
         points, is_point = np.empty((*depth.shape, 3), np.float32), depth > 0
         total = sum(map(_unproject, depth, is_point, K, poses, points))
         distances = np.linalg.norm(poses[1 : len(own), :3, 3], axis=1)
-        extent = total / count if (count := np.count_nonzero(is_point)) else distances.sum() / max(len(distances), 1)
-        scale = np.float32(1 / extent if extent > 1e-8 else 1)
+        if count := np.count_nonzero(is_point):
+            scale = np.float32(count / total if total else 1)
+        else:
+            scale = np.float32(1 / distances.mean() if distances.max(initial=0) > _STILL else 1)
         for lengths in (points, depth, poses[:, :3, 3]):
             lengths *= scale
         if "index" in stacked:

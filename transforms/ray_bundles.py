@@ -80,12 +80,15 @@ class SampleRays(FromSource, RandomMap):
             depth * lengths / np.maximum(local[..., 2], 0.1) if given is None else np.full_like(lengths, given)
             for given, depth in zip((self.near, self.far), depths, strict=True)
         )
+        if (near >= far).all():
+            cause = f"Record {self._record(view)} gets near {near.min():.3g} and far {far.max():.3g}"
+            raise ValueError(f"{cause}, of which one comes from the dataset. Give both.")
         rays = {
             "origins": np.broadcast_to(camera.world_from_camera[:3, 3], directions.shape),
             "directions": directions / lengths[..., None],
             "colours": colours / 255,
             "near": near,
-            "far": far,
+            "far": np.maximum(near, far),
         }
         places = {"pixels": np.stack([columns, rows], axis=-1).astype(np.int32), "index": self._record(view)}
         return {name: values.astype(np.float32) for name, values in rays.items()} | places

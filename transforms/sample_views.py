@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, TypeAlias
@@ -28,9 +30,10 @@ _Chosen: TypeAlias = list[list[int]]
 """The context views and the targets."""
 _Read: TypeAlias = Callable[[int], View]
 
-# Saved states rely on these. A set that is usable but not full gets so many starts; any other gets so many in a scene.
-_STARTS_TO_FILL, _STARTS_A_SCENE = 4, 16
-_MOST_SCENES, _MOST_SCENES_BY_COVISIBILITY = 256, 32
+# Saved states rely on these. A set that is usable but not full gets a few starts. Any other gets more in its scene, and
+# then so many anywhere that a long run never uses them up, if one view in fifty qualifies.
+_STARTS_TO_FILL, _STARTS_IN_THE_SCENE = 4, 16
+_STARTS_ANYWHERE, _COSTLY_STARTS_ANYWHERE = 4096, 1024
 _SURVEYED = 100
 
 
@@ -38,6 +41,7 @@ def _as_range(bounds: Any, name: str, least: float) -> tuple[float, float] | Non
     if bounds is None:
         return None
     low, high = (least, bounds) if np.ndim(bounds) == 0 else bounds
+    high = math.inf if high is None else high
     if not least <= low <= high:
         raise ValueError(f"{name} must be a maximum or (minimum, maximum), from {least}; got {bounds!r}.")
     return float(low), float(high)
@@ -56,7 +60,7 @@ class SampleViews(FromSource, RandomMap):
     """Gives lists of `context` and `target` views, all different. The record is the first context view.
 
     Where too few views qualify, the lists are padded with None. A bound is never broken to fill them. Each bound
-    is a maximum, or (minimum, maximum).
+    is a maximum, or (minimum, maximum), in which None is no maximum.
 
     Attributes:
         source: The stream's source.
@@ -73,7 +77,7 @@ class SampleViews(FromSource, RandomMap):
         initial_gap: The gap at step 0 of `vg.batches`. Its bounds move evenly to those of `gap`.
         widen_steps: The step at which they get there.
         fewest: The fewest views that make a set usable. With it, the set has `valid`.
-        redraw: A set that is not usable starts again from another view: of its scene, and then of others. One that
+        redraw: A set that is not usable starts again from another view: of its scene, and then of any. One that
             is usable but not full gets three more starts.
     """
 
@@ -118,62 +122,70 @@ class SampleViews(FromSource, RandomMap):
         return views if self.fewest is None else views | {"valid": _count(chosen) >= self.fewest}
 
     def waste(self) -> float:
-        """The share of records, among a hundred, that get no target, or if none is asked for no second view.
+        """The share of records, among a hundred, that get no target, or if none is asked for, too few context views.
 
-        It is 0 where finding that out would read records.
+        No record is read, so limits that would need that are left out.
         """
-        reads_records = (
-            self.fov
-            or self.covisibility is not None
-            or ((self.angle or self.baseline) and not self._groups.lists_poses)
-        )
-        if reads_records or self.context + self.target == 1:
-            return 0.0
+        unposed: dict[str, Any] = {} if self._groups.lists_poses else {"angle": None, "baseline": None}
+        plain = dataclasses.replace(self, fov=None, covisibility=None, **unposed)
         records = np.unique(np.linspace(0, len(self.source) - 1, _SURVEYED).round().astype(int)).tolist()
         rng, wasted = np.random.default_rng(0), 0
         for record in records:
             with contextlib.suppress(DataError):  # It is raised by the batch that needs it.
-                context, target = self._choose(record, self._from_the_source, rng)
-                wasted += not (target if self.target else context[1:])
+                context, target = plain._choose(record, self._from_the_source, rng)
+                wasted += not target if self.target else len(context) < self.context
         return wasted / len(records)
+
+    def finds_depth(self) -> bool:
+        """Whether any of a few records has depth."""
+        for record in {(len(self.source) - 1) * part // 3 for part in range(4)}:
+            with contextlib.suppress(DataError):
+                if "depth" in self.source[record]:
+                    return True
+        return False
+
+    def finds_covisibility(self) -> bool:
+        """Whether the source seems to have anything by which `covisibility` could rule out a view."""
+        return bool(self._groups.kinds_of_arrays & {"covisibility", "pairs"}) or self.finds_depth()
 
     def _from_the_source(self, record: int) -> View:
         view = View(self.source[record], index=record)
         return view if self.covisibility is None else view.mapped(Depth, Depth.decoded_once)
 
     def _redrawn(self, record: int, best: _Chosen, read: _Read, rng: np.random.Generator) -> _Chosen:
-        for tries, start in enumerate(self._starts(record, rng), 1):
+        starts = self._starts(record, rng)
+        for tries in itertools.count(1):
             most = min(self.context + self.target, len(self._scene(best[0][0])[0])) if best[0] else 0
             if _count(best) >= max(self.fewest or 0, most if tries < _STARTS_TO_FILL else 0):
-                return best
+                break
+            if (start := next(starts, None)) is None:
+                now = f" (now {tuple(map(float, self._present_gap()))})" if self.widen_steps else ""
+                raise ValueError(
+                    f"Few views, or none, make a set of {self.fewest} within the limits of {self}{now}. Widen the "
+                    "limits, or ask for fewer views."
+                )
             best = max(best, self._choose(start, read, rng), key=_count)
-        raise ValueError(
-            f"Few views, or none, make a set of {self.fewest} within the limits of {self}. Widen the limits, or ask "
-            "for fewer views."
-        )
+        return best
 
     def _starts(self, record: int, rng: np.random.Generator) -> Iterator[int]:
-        numbers, most = (
-            self._groups.numbers,
-            _MOST_SCENES if self.covisibility is None else _MOST_SCENES_BY_COVISIBILITY,
-        )
-        others = (numbers[int(rng.random() * len(numbers))] for _ in range(most))
-        for group in itertools.chain([self._groups.of[record]], others):
-            members = self._groups.members(group)
-            starts = members[np.argsort(rng.random(len(members)))[:_STARTS_A_SCENE]].tolist()
-            yield from starts if len(members) >= (self.fewest or 0) else starts[:1]
+        members, count = self._scene(record)[0], len(self._groups.of)
+        if len(members) >= (self.fewest or 0):
+            yield from members[np.argsort(rng.random(len(members)))[:_STARTS_IN_THE_SCENE]].tolist()
+        most = _STARTS_ANYWHERE if self.covisibility is None else _COSTLY_STARTS_ANYWHERE
+        shares = rng.random(min(count, most))
+        yield from (np.argsort(shares) if count <= most else (shares * count).astype(np.int64)).tolist()
 
     def _choose(self, record: int, read: _Read, rng: np.random.Generator) -> _Chosen:
         """Records. There are none if that one's own field of view is out of bounds."""
         members, own = self._scene(record)
+        if self.fov and not _within(_field_of_view(read(record)), self.fov):
+            return [[], []]
         allowed, far_enough = self._by_pose(members, own)
         while True:
             chosen = self._among(members, own, allowed.copy(), far_enough, read, rng)
-            places = [*chosen[0], *chosen[1]] if self.fov else []
+            places = [*chosen[0][1:], *chosen[1]] if self.fov else []
             if not (unfit := [p for p in places if not _within(_field_of_view(read(members.item(p))), self.fov)]):
                 return [members[each].tolist() for each in chosen]
-            if own in unfit:
-                return [[], []]
             allowed[unfit] = False
 
     def _by_pose(self, members: Array, own: int) -> tuple[Array, Array]:
@@ -224,7 +236,7 @@ class SampleViews(FromSource, RandomMap):
         step = current_turn.get().step
         if step is None or step >= self.widen_steps:
             return self.gap
-        first, last = np.array([self.initial_gap, self.gap])
+        first, last = np.array([self.initial_gap, self.gap]).clip(max=2**31)
         return np.floor(first + (last - first) * step / self.widen_steps) if step else first
 
 

@@ -58,5 +58,7 @@ class PerBatch(RandomMap):
         return drawn(self.deferred(sample, rng))
 
     def deferred(self, sample: Any, rng: np.random.Generator) -> Any:
-        chain = self._chains.get(current_turn.get().choice or "") or next(iter(self._chains.values()))
-        return chain(drawn(sample), 0, lambda *_: rng)
+        step, choice = current_turn.get()
+        if step is not None and choice not in self.choices:
+            raise ValueError("PerBatch must be one of the steps of vg.stream itself. Put EachView inside its choices.")
+        return self._chains[next(iter(self.choices)) if choice is None else choice](drawn(sample), 0, lambda *_: rng)

@@ -26,7 +26,7 @@ _HIDDEN = 0.05
 _CLEARLY = 2
 _USUAL_AXES = {"opencv": "OpenCV", "opengl": "OpenGL"}
 # A sensor's views disagree by a few times its noise, since its timing and calibration are also a little off.
-_NOISE_FLOOR, _NOISE_TOLERANCE, _MOST_TOLERANCE = 3, 12, 0.05
+_NOISE_TOLERANCE, _MOST_TOLERANCE = 12, 0.05
 _ROUNDING = 0.001  # Of half floats, and of millimetres. It is no sign of a sensor.
 _UNITS = (1e-4, 1 / 5000, 1e-3, 1 / 256, 1e-2, 0.0254, 0.1, 0.3048, 1, 10, 100, 1000)
 
@@ -146,9 +146,9 @@ def _evidence(source: CatalogSource, records: Sequence[tuple[int, int]]) -> tupl
     with_depth = [pair for pair in shots if all(shot.depth is not None and shot.depth.any() for shot in pair)]
     if with_depth:
         noise = float(np.median([overlaps.noise(first) for first, _ in with_depth]))
-        noise *= noise > _ROUNDING
         tolerance = min(max(_BY_DEPTH.tolerance, _NOISE_TOLERANCE * noise), _MOST_TOLERANCE)
-        method = _BY_DEPTH._replace(tolerance=tolerance, noise=max(_BY_DEPTH.noise, _NOISE_FLOOR * noise))
+        # Within its tolerance, a sensor's views fit better or worse by chance.
+        method = _BY_DEPTH._replace(tolerance=tolerance, noise=tolerance / _CLEARLY) if noise > _ROUNDING else _BY_DEPTH
         return method, [_DepthPair(*pair, source) for pair in with_depth]
     matched = ((pair, overlaps.matches(*pair)) for pair in shots)
     return _BY_FEATURES, [_FeaturePair(*pair, source, points) for pair, points in matched if points]
@@ -169,6 +169,8 @@ class _Verdict(NamedTuple):
     best: Guess | None
     """The fewest changes that fit, or None if nothing does."""
     best_error: float
+    tests_the_unit: bool
+    """False if depth a thousand times as large would fit as well."""
 
 
 def _judge(method: _Method, pairs: Sequence[_Pair], source: CatalogSource) -> _Verdict:
@@ -183,8 +185,9 @@ def _judge(method: _Method, pairs: Sequence[_Pair], source: CatalogSource) -> _V
 
     def scaled(guess: Guess) -> Guess:
         scale = _search(lambda x: error(guess._replace(depth_scale=x)), ((1e4, 185), (1.11, 21), (1.011, 21)))
-        units = (unit / _given(source).depth_scale for unit in _UNITS)
-        return guess._replace(depth_scale=next((unit for unit in units if abs(scale / unit - 1) < 0.01), scale))
+        unit = min((unit / _given(source).depth_scale for unit in _UNITS), key=lambda x: abs(np.log(scale / x)))
+        is_as_good = error(guess._replace(depth_scale=unit)) <= _CLEARLY * method.noise
+        return guess._replace(depth_scale=unit if is_as_good or abs(scale / unit - 1) < 0.01 else scale)
 
     switches, by_depth = (False, True), method.name == _BY_DEPTH.name
     axes = [None, *(name for name in corrections.AXES if name != source.catalog.poses_as[1])]
@@ -192,11 +195,15 @@ def _judge(method: _Method, pairs: Sequence[_Pair], source: CatalogSource) -> _V
     best = min(guesses, key=error)
     if by_depth:  # A unit that is far off hides which pose is right, so then every usual guess gets a search.
         usual = [guess for guess in guesses if guess.axes in (None, *_USUAL_AXES)]
-        guesses += list(map(scaled, [best] if error(best) < max(method.tolerance / 10, 2 * method.noise) else usual))
+        guesses += list(map(scaled, [best] if error(best) < max(method.tolerance / 10, method.noise) else usual))
     guesses.append(Guess(focal=_search(lambda x: error(Guess(focal=x)), ((2.5, 37), (1.06, 21)))))
     good_enough = min(_CLEARLY * max(min(map(error, guesses)), method.noise), method.tolerance)
     fitting = sorted((g for g in guesses if error(g) <= good_enough), key=lambda g: (g.changes, error(g)))
-    return _Verdict(method, len(pairs), error(Guess()), fitting[0] if fitting else None, error((fitting or guesses)[0]))
+    best_error, tests_the_unit = (
+        error((fitting or guesses)[0]),
+        not by_depth or error(Guess(depth_scale=1e3)) > good_enough,
+    )
+    return _Verdict(method, len(pairs), error(Guess()), fitting[0] if fitting else None, best_error, tests_the_unit)
 
 
 def report(source: CatalogSource) -> bool:
@@ -208,8 +215,7 @@ def report(source: CatalogSource) -> bool:
     for scene, records in overlaps.overlapping(source).items():
         method, pairs = _evidence(source, records)
         if pairs:
-            name = source.group_names[scene] if source.group_names else f"scene {scene}"
-            verdicts[name] = _judge(method, pairs, source)
+            verdicts[scene] = _judge(method, pairs, source)
     if not verdicts:
         print("Geometry: cannot tell. No two views of a scene have depth, or enough features in common.")
         return True
@@ -221,8 +227,8 @@ def report(source: CatalogSource) -> bool:
         _explain("Geometry", worst._replace(pairs=sum(verdict.pairs for verdict in verdicts.values())), source)
     else:
         print("Geometry: wrong; the scenes disagree, so no one option suits them all.")
-        for name, verdict in verdicts.items():
-            _explain(plain_text(name), verdict, source)
+        for scene, verdict in verdicts.items():
+            _explain(plain_text(source.group_names[scene] if source.group_names else f"scene {scene}"), verdict, source)
     return all(verdict.best == Guess() for verdict in verdicts.values())
 
 
@@ -233,7 +239,9 @@ def _explain(subject: str, verdict: _Verdict, source: CatalogSource) -> None:
     best = verdict.best
     measured = f"{verdict.method.name} on {verdict.pairs} pair(s) of views gives {shown(verdict.error)}"
     print(f"{subject}: {'good' if best == Guess() else 'wrong'}; {measured}.")
-    if best is None:
+    if best == Guess() and not verdict.tests_the_unit:
+        print("The views are too close together to test the unit of depth.")
+    elif best is None:
         print("Cannot tell why: no usual mistake explains it. Check the intrinsics, and which pose is whose.")
     elif best.focal != 1:
         print(

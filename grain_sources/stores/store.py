@@ -143,13 +143,11 @@ class FilesStore(Store):
         self.path = posixpath.commonprefix([posixpath.dirname(file) + "/" for file in files]).rpartition("/")[0]
         by_name = dict(sorted({encode(file[len(self.path) + 1 :]): file for file in files}.items()))
         self.origin, self._files = files[0], list(by_name.values())
-        self.names = Names(Index(pack_names(list(by_name))))
+        stamps = index_cache.pack_text(list(self.origin.overlapped(lambda file: file.stamp, self._files)))
+        self.names = Names(Index(pack_names(list(by_name)) | {"stamps": stamps}))
 
     def read_at(self, position: int) -> bytes:
         return self._files[position].read(0, self._files[position].size)
-
-    def stamp(self, positions: Array) -> str:
-        return " ".join(self.origin.overlapped(lambda position: self._files[position].stamp, positions.tolist()))
 
     def window(self, position: int) -> Window:
         return Window(file := self._files[position], 0, file.size, file)

@@ -122,9 +122,11 @@ def mark_as_padding(batch: Batch, rows: Array) -> None:
 
 
 def incomplete_rows(batch: Batch) -> int:
-    """The valid rows in which a list of views has padding."""
+    """The valid rows in which a list of views has padding or repeats."""
     lists = (column.get("valid") for column in batch.values() if type(column) is dict)
     full = [valid.all(axis=1) for valid in lists if type(valid) is np.ndarray and valid.ndim == 2]
+    if type(repeats := batch.get("is_repeat")) is np.ndarray and repeats.ndim == 2:
+        full.append(~repeats.any(axis=1))
     return int((batch["valid"] & ~np.all(full, axis=0)).sum()) if full else 0
 
 

@@ -75,7 +75,7 @@ class Loader:
         self.length = len(dataset) if length is None else length
         self.schedule = Schedule.of(dataset)
         if self.schedule.varies_in_rows and len(dataset) < ENDLESS:
-            raise ValueError("Batches whose rows vary are for an endless dataset. For one pass, give one view count.")
+            raise ValueError("Batches whose rows vary are for an endless dataset. For one pass, leave rows= out.")
         self.steps = self.schedule.steps(self.length, batch_size)
         self.overlaps = False
         """Whether a batch's rows are loaded at once, because each waits for the network."""

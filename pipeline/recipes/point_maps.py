@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
+import dataclasses
+import logging
 import math
 from collections.abc import Sequence
 from typing import Any, Literal
 
 import grain
+import numpy as np
 
 import viewgrain as vg
 from viewgrain import transforms as T
 
-_COVISIBILITY, _ZOOM = 0.25, 15
+_log = logging.getLogger("viewgrain")
+
+_LIMITS = ("covisibility", "gap", "angle", "baseline", "fov", "initial_gap", "widen_steps")
+_COVISIBILITY, _LEAST_BASELINE, _ZOOM = 0.25, 1e-3, 15
 _COLOURS = (T.ColorJitter(0.5, 0.5, 0.5, 0.1),)
 
 
@@ -43,8 +49,8 @@ def point_maps(
         source: Views with `image` and `camera`, in groups.
         size: (height, width); or a list of those, of which each batch takes one.
         views: How many; or a list of counts, of which each batch takes one.
-        pictures: A batch of n views has `pictures // n` times the global batch size in rows. The default is the
-            greatest count.
+        pictures: In training, a batch of n views has `pictures // n` times the global batch size in rows. The
+            default is the greatest count.
         jitter: In training, applies `colours`: alike to a row's views, or to each by itself.
         colours: Steps on a rendered view. The default is DUSt3R's jitter.
         mirror: In training, gives half of the rows in a mirrored world.
@@ -56,24 +62,25 @@ def point_maps(
         channels_first: Gives `image` as (views, 3, height, width).
         **limits: `covisibility`, `gap`, `angle`, `baseline`, `fov`, `initial_gap` and `widen_steps`, as for
             `transforms.SampleViews`. Without `gap` or `angle`, `covisibility` is 0.25 unless it is None.
+            Without depth, `baseline` is at least 0.001.
     """
     if jitter not in (None, "shared", "separate"):
         raise ValueError(f"jitter must be 'shared', 'separate' or None; got {jitter!r}.")
-    if not (limits.get("gap") or limits.get("angle")):
-        limits = {"covisibility": _COVISIBILITY} | limits
     if isinstance(size, list) and len(size) == 2 and all(isinstance(side, int) for side in size):
         raise ValueError(f"size={size} may be one size or two. Write {tuple(size)}, or a list of (height, width).")
     is_list = isinstance(size, list) or (isinstance(size, tuple) and not all(hasattr(n, "__index__") for n in size))
     sizes: Any = size if is_list else [size]
     crops = [T.PrincipalCrop(each, zoom=_ZOOM * train) for each in sizes]
-    counts = sorted(set(views)) if isinstance(views, Sequence) else [views]
+    counts = np.unique(views).tolist()
     if not (crops and counts) or counts[0] < 1 or (budget := pictures or counts[-1]) < counts[-1]:
         raise ValueError("Give at least one size, view counts from 1, and at least as many pictures as the most views.")
+
+    sampling = _sampling(source, counts[-1], limits, train)
 
     def steps(crop: T.PrincipalCrop, count: int) -> list[Any]:
         each = [T.Select(["image", "camera", "index"], optional="depth"), T.Composite(background), crop]
         return [
-            T.SampleViews(source, count, 0, fewest=min(count, 2), redraw=train, **limits),
+            dataclasses.replace(sampling, context=count, fewest=min(count, 2), redraw=train),
             *[T.MirrorWorld()] * (mirror and train),
             T.RelativePoses(),
             T.EachView([*each, T.Undistort(), T.EnsureDepth(), T.Render()]),
@@ -82,10 +89,29 @@ def point_maps(
         ]
 
     shapes = {f"{count} of {crop.size}": (crop, count) for crop in crops for count in counts}
-    rows = {name: budget // count for name, (_, count) in shapes.items()}
+    rows = {name: budget // count if train else 1 for name, (_, count) in shapes.items()}
     names = sorted(shapes, key=lambda name: -rows[name] * shapes[name][1] * math.prod(shapes[name][0].sides))
     choices = {name: steps(*shapes[name]) for name in names}  # The largest first.
     chosen = choices[names[0]] if list(rows.values()) == [1] else [T.PerBatch(choices, rows)]
     chosen += [T.Normalize(normalize)] if normalize is not None else []
     chosen += [T.ChannelsFirst()] * channels_first
     return vg.stream(source, chosen, train=train, seed=seed, order=vg.by_scene(source, train) if by_scene else None)
+
+
+def _sampling(source: Any, views: int, limits: dict[str, Any], train: bool) -> T.SampleViews:
+    if unknown := sorted(limits.keys() - _LIMITS):
+        raise TypeError(f"point_maps has no option {unknown[0]!r}. Its limits on views are {', '.join(_LIMITS)}.")
+    sampling, defaults = T.SampleViews(source, views, 0, **limits), dict[str, Any]()
+    if not sampling.finds_covisibility():
+        if sampling.covisibility is not None:
+            _log.warning("The source seems to have no depth, covisibility or pair list, so covisibility= does nothing.")
+    elif not (sampling.gap or sampling.angle):
+        defaults["covisibility"] = _COVISIBILITY
+    if not sampling.finds_depth():  # The cameras then set the scale.
+        defaults["baseline"] = _LEAST_BASELINE, None
+    sampling = T.SampleViews(source, views, 0, **defaults | limits)
+    if train and (share := sampling.waste()) > 0.5:
+        _log.warning(
+            "About %.0f%% of the views have too few others for a set of %d, so views will repeat.", 100 * share, views
+        )
+    return sampling if train else dataclasses.replace(sampling, initial_gap=None, widen_steps=0)

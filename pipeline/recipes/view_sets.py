@@ -17,6 +17,7 @@ from viewgrain import transforms as T
 
 _log = logging.getLogger("viewgrain")
 _LEAST_BASELINE = 1e-3  # As in pixelSplat.
+_MOST_REDRAWN = 0.9
 
 
 def view_sets(
@@ -73,7 +74,7 @@ def view_sets(
         covisibility: The share of their surfaces, such as 0.25, that views must have in common.
         baseline: Bounds the distance between cameras.
         fov: Bounds the field of view, in degrees.
-        initial_gap: The gap at step 0, from which it moves evenly to `gap`.
+        initial_gap: In training, the gap at step 0, from which it moves evenly to `gap`.
         widen_steps: The step at which it gets there.
         usable_only: A row needs all its views, and with `scale="baseline"` cameras 0.001 apart. In training any other
             is drawn again, and otherwise it is not `valid`. It is the default with any of the five options above.
@@ -95,6 +96,7 @@ def view_sets(
     order: Any
     if index is None:
         sampling = T.SampleViews(source, context, target, gap=gap, angle=angle, widen_steps=widen_steps, **limits)
+        sampling = sampling if train else dataclasses.replace(sampling, initial_gap=None, widen_steps=0)
         steps.append(_usable(sampling, scale == "baseline", usable_only, train))
         order = vg.by_scene(source, train) if by_scene else None
     elif gap is not None or angle is not None or limits:
@@ -135,21 +137,15 @@ def _usable(sampling: T.SampleViews, scales_by_baseline: bool, usable_only: bool
     if scales_by_baseline and sampling.context > 1:
         low, high = sampling.baseline if isinstance(sampling.baseline, tuple) else (0, math.inf)
         strict = dataclasses.replace(sampling, baseline=(low or min(_LEAST_BASELINE, high), high))
-    has_tables = getattr(getattr(sampling.source, "catalog", None), "group_arrays", {}).keys() & {
-        "covisibility",
-        "pairs",
-    }
-    if sampling.covisibility is not None and not has_tables and not any("depth" in sampling.source[i] for i in (0, -1)):
-        _log.warning(
-            "The source seems to have no depth, covisibility or pair list, so covisibility= rules out no view."
-        )
-    if usable_only:
-        return dataclasses.replace(strict, fewest=sampling.context + sampling.target, redraw=train)
-    if train and (share := strict.waste()):
-        fault = "no target" if sampling.target else "no second view"
+    if sampling.covisibility is not None and not sampling.finds_covisibility():
+        _log.warning("The source seems to have no depth, covisibility or pair list, so covisibility= does nothing.")
+    if train and (share := strict.waste()) > _MOST_REDRAWN * usable_only:
+        fault = "no target" if sampling.target else "too few views"
         fault += ", or cameras too close to be scaled by their baseline" * (strict is not sampling)
-        _log.warning("About %.0f%% of the rows will have %s. usable_only=True draws others.", 100 * share, fault)
-    return sampling
+        remedy = "They are drawn again, if any view qualifies." if usable_only else "usable_only=True draws others."
+        _log.warning("About %.0f%% of the rows will have %s. %s", 100 * share, fault, remedy)
+    fewest = sampling.context + sampling.target
+    return dataclasses.replace(strict, fewest=fewest, redraw=train) if usable_only else sampling
 
 
 def _read(path: str | os.PathLike[str]) -> Mapping[str, Any]:

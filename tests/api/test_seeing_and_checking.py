@@ -1,8 +1,11 @@
 """Mistakes are planted in the files, and the option that the checker names must then make it pass."""
 
+import contextlib
+import io
 import json
 import re
 import shutil
+import subprocess
 
 import numpy as np
 import OpenEXR
@@ -10,8 +13,9 @@ import PIL.Image
 import pytest
 
 import viewgrain as vg
-from support import exr, real, viewgrain
+from support import exr, real
 from viewgrain.checks import overlaps
+from viewgrain.commands.cli import main
 from viewgrain.conversion.samples.scenes import write_scenes
 from viewgrain.drawing import marks
 
@@ -29,6 +33,13 @@ MISTAKES = {
         ["axes=opengl", "depth_scale=0.01"],
     ),
 }
+
+
+def viewgrain(*arguments):
+    """In this process, since a new one takes longer to start than to check. test_cli.py starts real ones."""
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        status = main(list(map(str, arguments)))
+    return subprocess.CompletedProcess(arguments, status, output.getvalue())
 
 
 def plant(root, change_pose, change_depth, focal):
@@ -117,10 +128,11 @@ def test_real_scenes_pass(folder):
     assert (result.returncode, "Geometry: good" in result.stdout) == (0, True)
 
 
-def test_show_draws_scenes_and_plain_pictures(scenes, pictures, tmp_path):
+def test_show_draws_scenes_and_plain_pictures(scenes, pictures, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     heights = []
     for path in (scenes, pictures):
-        assert viewgrain("show", path, cwd=tmp_path).returncode == 0
+        assert viewgrain("show", path).returncode == 0
         sheet = np.asarray(PIL.Image.open(tmp_path / "viewgrain-show.png"))
         heights.append(len(sheet))
         has_highlight = (sheet == (230, 25, 75)).all(axis=-1).sum() > 50

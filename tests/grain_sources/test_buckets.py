@@ -16,6 +16,7 @@ import numpy as np
 import object_data
 import pytest
 
+import rooms
 import servers
 import viewgrain as vg
 from datasets import IN_ANY_STORE, IN_ONE_CONTAINER, LABELLED, PNGS, STORES, class_folders, write_tar, write_zip
@@ -46,6 +47,15 @@ def test_every_layout_in_every_store(web, root, scheme, store):
         remote = opened(web, scheme, name, **options)
         assert repr(remote) == repr(local)
         assert_same(samples(remote), expected)
+
+
+@pytest.mark.parametrize(("scheme", "name"), [("http", "chunks"), ("s3", "chunks"), ("gs", "WAI"), ("s3", "Replica")])
+def test_scenes_and_their_conversion(web, root, scheme, name):
+    local = vg.open(write_files(root / "data", rooms.files_of(name)))
+    assert_equal_sources(opened(web, scheme, "data"), local)
+    vg.convert(local, root / "converted", workers=0)
+    for remote in (opened(web, scheme, "data"), opened(web, scheme, "converted")):
+        np.testing.assert_equal(*(source.catalog.group_array("covisibility", 0) for source in (remote, local)))
 
 
 @pytest.mark.parametrize("name", IN_ONE_CONTAINER)

@@ -64,6 +64,11 @@ def test_waste_is_shown_and_can_be_avoided(caplog):
         rows(source, 2, 3, gap=(70, 80), usable_only=True)
 
 
+def test_many_short_scenes_do_not_use_up_the_starts():
+    batch = rows(Clips([1] * 5000 + [150]), 2, 2, 200, usable_only=True, by_scene=True)
+    assert (batch["target"]["index"] >= 5000).all()
+
+
 def test_a_still_camera_gives_no_row(caplog):
     source = Clips([20, 20, 3], [1e-7, 0.1, 0.1])
     assert rows(source, 2, 2, gap=(5, 5), scale="baseline")["scale"].max() == pytest.approx(2e6)
@@ -88,6 +93,8 @@ def test_the_gap_widens_with_the_step_in_a_mixture_too():
     for step, expected in ((0, {2}), (250, {9, 10, 11, 12}), (1000, set(range(30, 43))), (10**9, set(range(30, 43)))):
         (batch,) = take(vg.batches(vg.mix([ds, ds], [1, 3]), 128, start_step=step, workers=0), 1)
         assert set(abs(np.diff(batch["context"]["index"])).ravel().tolist()) == expected
+    held = rows(Clips([90]), 2, 1, gap=(30, None), initial_gap=(2, None), widen_steps=1000, train=False)
+    assert abs(np.diff(held["context"]["index"])).min() >= 30
     assert abs(np.diff(ds[0]["context"]["index"])) >= 30
     with pytest.raises(ValueError, match="widen_steps"):
         vg.recipes.view_sets(Clips([9]), 6, 2, 1, gap=4, initial_gap=2)
@@ -156,6 +163,11 @@ def test_covisibility_is_computed_from_depth_alike_on_every_host(panorama, monke
     assert 2 <= len(set(decoded)) <= 36 / 4
 
 
+def test_a_close_view_is_linked_to_a_wide_one_from_both_sides():
+    source = vg.open(real("tartanair/v1"))  # One sees 97% of the other's surfaces, which sees 25% of its.
+    assert rows(source, 1, 1, 2, covisibility=0.5, train=False)["target"]["index"].tolist() == [[1], [0]]
+
+
 def test_real_frames_that_share_little_are_not_linked():
     batch = rows(vg.open(real("seven_scenes")), 2, 0, 48, covisibility=0.6)
     pairs = {tuple(sorted(pair)) for pair in batch["context"]["index"].tolist()}
@@ -165,7 +177,7 @@ def test_real_frames_that_share_little_are_not_linked():
 
 def test_covisibility_that_nothing_can_tell_is_warned_of(caplog):
     assert rows(Clips([9]), 2, 1, covisibility=0.25)["target"]["valid"].all()
-    assert "rules out no view" in caplog.text
+    assert "does nothing" in caplog.text
 
 
 @pytest.mark.parametrize("distortion", [None, [0.1, -0.02, 0.01, 0.03], {"k1": 0.1, "fisheye": 1}])

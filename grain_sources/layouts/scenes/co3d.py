@@ -13,7 +13,7 @@ from viewgrain.core.arrays import Array
 from viewgrain.core.errors import DataError
 from viewgrain.grain_sources.layouts.layout import Layout
 from viewgrain.grain_sources.layouts.markers import Marker
-from viewgrain.grain_sources.layouts.scenes.downloads import gather_if
+from viewgrain.grain_sources.layouts.scenes.downloads import overlaid
 from viewgrain.grain_sources.layouts.scenes.frames import Frame, Lens, Scenes
 from viewgrain.grain_sources.layouts.scenes.poses import NO_POSE, completed, inverted
 from viewgrain.grain_sources.layouts.scenes.reader import Reader
@@ -144,5 +144,5 @@ LAYOUT = Layout(
         "other subsets, the challenge and scores": r"(.*/)?((set_lists|eval_batches)/.*|sequence_annotations\.jgz)",
         "depth masks, for depth_masks=True": r".*/depth_masks/.*",
     },
-    gather=gather_if(detect),
+    gather=overlaid(detect),
 )

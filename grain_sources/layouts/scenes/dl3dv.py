@@ -13,6 +13,7 @@ from viewgrain.core.fields.camera import SWAP_AXES
 from viewgrain.grain_sources.files.names import natural_order
 from viewgrain.grain_sources.layouts.layout import Layout
 from viewgrain.grain_sources.layouts.markers import Marker
+from viewgrain.grain_sources.layouts.scenes.downloads import in_place
 from viewgrain.grain_sources.layouts.scenes.frames import Frame, Scenes
 from viewgrain.grain_sources.layouts.scenes.pictures_folder import largest_folder
 from viewgrain.grain_sources.layouts.scenes.reader import Reader
@@ -20,6 +21,7 @@ from viewgrain.grain_sources.layouts.scenes.transforms_json import lens_of, matr
 from viewgrain.grain_sources.layouts.splits import split_in
 from viewgrain.grain_sources.source import Source
 from viewgrain.grain_sources.stores.store import Store
+from viewgrain.grain_sources.stores.union import UnionStore
 
 _CAMERAS = Marker(r"(.*/)?transforms\.json", "orms.json")
 _SCENE = re.compile(r"(?:^|[/ ])([0-9a-f]{64})(?:\.zip)?(?:/|: )(nerfstudio/)?transforms\.json$")
@@ -43,7 +45,9 @@ def open(store: Store, *, images: str | None = None) -> Source:
 def _frames(reader: Reader, images: str | None) -> Iterator[Frame]:
     files = {match[1] or "": _SCENE.search(reader.store.where(match[0])) for match in reader.matching(_CAMERAS)}
     benchmark = {scene[1] for scene in files.values() if scene and scene[2]}
-    for scene, identity in files.items():
+    # Archives come in the order in which they would open one by one.
+    for scene in sorted(files, key=natural_order) if isinstance(reader.store, UnionStore) else files:
+        identity = files[scene]
         if identity and identity[2]:
             reader.pass_over("the benchmark's other form", f"{scene.removesuffix('nerfstudio/')}gaussian_splat/")
         # A scene of the benchmark comes again among the others, and must not be trained on there.
@@ -70,4 +74,6 @@ def _is_sound(pose: Array) -> bool:
     return bool(abs(pose).max() <= _FARTHEST and abs(rotation @ rotation.T - np.eye(3)).max() < 0.01)
 
 
-LAYOUT = Layout("dl3dv", detect, open, sign="it has a transforms.json in a folder named by a hash")
+LAYOUT = Layout(
+    "dl3dv", detect, open, sign="it has a transforms.json in a folder named by a hash", gather=in_place(detect)
+)

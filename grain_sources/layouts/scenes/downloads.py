@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import posixpath
 from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
 from viewgrain.grain_sources.layouts.markers import Marker
 from viewgrain.grain_sources.layouts.scenes.reader import Reader
 from viewgrain.grain_sources.layouts.splits import split_in
-from viewgrain.grain_sources.stores.store import Store
+from viewgrain.grain_sources.stores.store import FilesStore, Store
 from viewgrain.grain_sources.stores.union import UnionStore
+
+Gather: TypeAlias = Callable[[Sequence[Store]], Store | None]
 
 _LISTS = Marker(r"(?:[^/]+/){0,3}([^/]*(?:train|val|test)[^/]*)\.txt", ".txt")
 _SHORT = {"training": "train", "validation": "val", "testing": "test"}
@@ -22,19 +25,47 @@ def own_name(store: Store, folder: str) -> str:
 
 
 def listed_splits(reader: Reader) -> dict[str, str]:
-    """The split of each scene that is named in a file such as `scannetv2_val.txt` or `training_list.txt`."""
+    """The split of each scene that is named in a file such as `scannetv2_val.txt` or `training_list.txt`.
+
+    The last by name counts, so that v2 holds over v1.
+    """
     splits: dict[str, str] = {}
     for match in reader.matching(_LISTS):
         if split := split_in(match[1]):
-            splits = dict.fromkeys(reader.lines(match[0]), _SHORT.get(split, split)) | splits
+            splits |= dict.fromkeys(reader.lines(match[0]), _SHORT.get(split, split))
     return splits
 
 
-def gather_if(detect: Callable[[Store], bool]) -> Callable[[Sequence[Store]], Store | None]:
-    """A layout's `gather`, where one scene's files lie in several archives."""
+def _are_parts(stores: Sequence[Store], is_part: Callable[[Store], bool]) -> bool:
+    return all(store.kind in ("zip", "tar") for store in stores) and any(map(is_part, stores[:_ARCHIVES_EXAMINED]))
+
+
+def overlaid(is_part: Callable[[Store], bool]) -> Gather:
+    """A layout's `gather`, where the archives are all to be extracted into one folder."""
+    return lambda stores: UnionStore(stores) if _are_parts(stores, is_part) else None
+
+
+def in_place(is_part: Callable[[Store], bool], side_files: Sequence[str] = ()) -> Gather:
+    """A layout's `gather`, where each archive is a scene, and stands for the folder of its name."""
 
     def gather(stores: Sequence[Store]) -> Store | None:
-        are_archives = all(store.kind in ("zip", "tar") for store in stores)
-        return UnionStore(stores) if are_archives and any(map(detect, stores[:_ARCHIVES_EXAMINED])) else None
+        if not _are_parts(stores, is_part):
+            return None
+        parts, paths = list(stores), [_folder_of(store) for store in stores]
+        beside = dict.fromkeys(store.beside(name) for store in stores for name in side_files)
+        for file in (file for file in beside if file.is_file()):
+            parts.append(FilesStore([file]))
+            paths.append(posixpath.dirname(file))
+        top = posixpath.commonprefix([posixpath.dirname(store.origin) + "/" for store in stores]).rfind("/")
+        # The shared folder stays in the names, so that none is empty.
+        start = stores[0].origin.rfind("/", 0, top) + 1
+        return UnionStore(parts, [path[start:] for path in paths])
 
     return gather
+
+
+def _folder_of(archive: Store) -> str:
+    """Where its files go: beside it if it wraps them in a folder of its name, or else into one."""
+    folder, name = posixpath.split(archive.origin)
+    stem = name.partition(".")[0]
+    return folder if len(archive.names.under(stem)) == len(archive.names) else f"{folder}/{stem}"

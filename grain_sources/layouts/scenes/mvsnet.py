@@ -24,7 +24,9 @@ _CAMERAS = Marker(r"(.*/)?(cams|Cameras/train|Cameras)/(\d{1,9})_cam\.txt", "_ca
 _DTU_PICTURE = re.compile(r"(scan\d+)(_train)?/rect_(\d+)_(\d)_r5000\.\w+")
 _DTU_TEST = (1, 4, 9, 10, 11, 12, 13, 15, 23, 24, 29, 32, 33, 34, 48, 49, 62, 75, 77, 110, 114, 118)
 _DTU_VAL = (3, 5, 17, 21, 28, 35, 37, 38, 40, 43, 56, 59, 66, 67, 82, 86, 106, 117)
+_DTU_UNUSED = (25, 26, 27, 54, 73, 78, 79, 80, 81)
 _DTU_SCANS, _DTU_DEPTH_SIZE = 128, (128, 160)
+_PICTURE_FOLDERS = ("images", "blended_images", "Rectified")
 _USUAL_STEPS = 192
 
 
@@ -35,7 +37,8 @@ class _Camera(NamedTuple):
 
 
 def detect(store: Store) -> bool:
-    return bool(_CAMERAS.first(store))
+    roots = {re.sub(r"(cams|Cameras/train|Cameras)/[^/]*$", "", name) for name in _CAMERAS.first(store)}
+    return any(store.names.starting_with(f"{root}{folder}/") for root in roots for folder in _PICTURE_FOLDERS)
 
 
 def open(store: Store, *, lights: int | Sequence[int] = 3, masked: bool = False) -> Source:
@@ -45,6 +48,8 @@ def open(store: Store, *, lights: int | Sequence[int] = 3, masked: bool = False)
         lights: Which of DTU's lights, from 0 to 6. With several, each makes a scene of its own.
         masked: Takes BlendedMVS's `_masked` pictures.
     """
+    if not np.size(lights) or not np.isin(lights, range(7)).all():
+        raise ValueError(f"lights must be from 0 to 6; got {lights!r}.")
     options = {"lights": np.ravel(lights).tolist(), "masked": masked}
     return Scenes(store, _frames, poses_as=("camera_from_world", "opencv"), decoders={"pairs": _pairs}, **options)
 
@@ -89,13 +94,15 @@ def _frames(reader: Reader, lights: Sequence[int], masked: bool) -> Iterator[Fra
         cameras = {number: _camera(reader, name) for number, name in sorted(files.items())}
         if kind == "cams":
             yield from _scene(reader, root, cameras, masked, _split(own_name(reader.store, root), splits))
-        elif kind == "Cameras/train" or (root, "Cameras/train") not in folders:
+        elif (kind == "Cameras/train") == any(
+            "_train/" in name for name in reader.store.names.under(f"{root}Rectified")
+        ):
             yield from _scans(reader, root, cameras, lights, kind == "Cameras/train", splits)
 
 
 def _split(scene: str, listed: Mapping[str, str]) -> str | None:
     scan = re.fullmatch(r"scan(\d{1,3})", scene)
-    if scene in listed or not scan or int(scan[1]) > _DTU_SCANS:
+    if scene in listed or not scan or int(scan[1]) > _DTU_SCANS or int(scan[1]) in _DTU_UNUSED:
         return listed.get(scene)
     return "test" if int(scan[1]) in _DTU_TEST else "val" if int(scan[1]) in _DTU_VAL else "train"
 

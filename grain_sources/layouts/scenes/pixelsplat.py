@@ -23,6 +23,7 @@ from viewgrain.core.view import View
 from viewgrain.grain_sources.catalog import Catalog
 from viewgrain.grain_sources.files.file import File
 from viewgrain.grain_sources.files.index_cache import Index, pack_text, unpack_text
+from viewgrain.grain_sources.files.names import is_picture
 from viewgrain.grain_sources.files.window import Window
 from viewgrain.grain_sources.layouts.layout import Layout
 from viewgrain.grain_sources.layouts.markers import Marker
@@ -39,11 +40,13 @@ _MOST_CHUNK_BYTES = 2**32 - 1
 
 
 def detect(store: Store) -> bool:
-    """A model's weights may have the same ending, but not a number for a name, or an index beside them."""
-    return any(
-        re.fullmatch(r"(.*/)?\d+\.torch", name) or posixpath.join(posixpath.dirname(name), "index.json") in store.names
-        for name in _CHUNKS.first(store)
-    )
+    """A model's weights may have the same ending, but lie among pictures, or have a word for a name."""
+    if not (names := _CHUNKS.first(store)):
+        return False
+    if any(posixpath.join(posixpath.dirname(name), "index.json") in store.names for name in names):
+        return True
+    are_numbered = any(re.fullmatch(r"(.*/)?\d+\.torch", name) for name in names)
+    return are_numbered and 3 * sum(map(is_picture, sample := store.names.spaced(64))) < len(sample)
 
 
 def open(store: Store) -> Source:

@@ -12,7 +12,7 @@ from viewgrain.core import codecs
 from viewgrain.core.arrays import Array
 from viewgrain.grain_sources.layouts.layout import Layout
 from viewgrain.grain_sources.layouts.markers import Marker
-from viewgrain.grain_sources.layouts.scenes.downloads import own_name
+from viewgrain.grain_sources.layouts.scenes.downloads import in_place, own_name
 from viewgrain.grain_sources.layouts.scenes.frames import Frame, Lens, Scenes
 from viewgrain.grain_sources.layouts.scenes.pictures_folder import outward
 from viewgrain.grain_sources.layouts.scenes.reader import Reader
@@ -97,5 +97,6 @@ LAYOUT = Layout(
     detect,
     open,
     sign="its frames have .color, .depth and .pose files",
+    gather=in_place(detect, ("TrainSplit.txt", "TestSplit.txt")),
     passes_over={"a picture of the whole scene": r"(.*/)?(chess|fire|heads|office|pumpkin|redkitchen|stairs)\.png"},
 )

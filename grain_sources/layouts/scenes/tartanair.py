@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import posixpath
+import re
 from collections.abc import Iterator, Sequence
 
 import cv2
@@ -11,9 +12,10 @@ import numpy as np
 
 from viewgrain.core import codecs
 from viewgrain.core.arrays import Array
+from viewgrain.core.errors import DataError
 from viewgrain.grain_sources.layouts.layout import Layout
 from viewgrain.grain_sources.layouts.markers import Marker
-from viewgrain.grain_sources.layouts.scenes.downloads import gather_if
+from viewgrain.grain_sources.layouts.scenes.downloads import overlaid
 from viewgrain.grain_sources.layouts.scenes.frames import Frame, Lens, Scenes
 from viewgrain.grain_sources.layouts.scenes.poses import from_quaternion
 from viewgrain.grain_sources.layouts.scenes.reader import Reader
@@ -21,6 +23,7 @@ from viewgrain.grain_sources.source import Source
 from viewgrain.grain_sources.stores.store import Store
 
 _POSES = Marker(r"(.*/)?pose_(left|right|[lr]cam_(?:front|back|left|right|top|bottom))\.txt", ".txt")
+_FRAME = re.compile(r"(^|/)(image|depth|seg)_(left|right|[lr]cam_[a-z]+)/\d{6}_\3[._]")
 _MAIN_CAMERAS = ("left", "lcam_front")
 _V1, _V2 = Lens(320, 320, 320, 240, (480, 640)), Lens(320, 320, 320, 320, (640, 640))
 _SKY = 10_000
@@ -56,7 +59,10 @@ def _depth(data: bytes) -> Array:
 
 def _frames(reader: Reader, cameras: Sequence[str] | None) -> Iterator[Frame]:
     # Archives of one trajectory each bring its poses.
-    for name, (folder, camera) in {match[0]: match.groups("") for match in reader.matching(_POSES)}.items():
+    tracks = {match[0]: match.groups("") for match in reader.matching(_POSES)}
+    if unknown := set(cameras or ()) - (known := {camera for _, camera in tracks.values()}):
+        raise DataError(reader.store.path, f"it has no camera {min(unknown)!r}", f"Choose from {sorted(known)}.")
+    for name, (folder, camera) in tracks.items():
         if cameras is not None and camera not in cameras:
             reader.pass_over(
                 "other cameras, for cameras=", *(f"{folder}{kind}_{camera}/" for kind in ("image", "depth"))
@@ -80,5 +86,5 @@ LAYOUT = Layout(
     open,
     sign="it has a camera's pose file beside its image folder",
     passes_over={"flow, segmentation and other sensors": r"(.*/)?(flow|seg|imu|lidar)(_\w+)?/.*"},
-    gather=gather_if(detect),
+    gather=overlaid(lambda archive: any(map(_FRAME.search, archive.names.spaced(8)))),
 )

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from viewgrain.core.errors import DataError
 from viewgrain.core.fields.camera import SWAP_AXES
 from viewgrain.grain_sources.layouts.layout import Layout
 from viewgrain.grain_sources.layouts.markers import Marker, is_json
@@ -48,10 +49,12 @@ def _modalities(entries: Mapping[str, Any], prefix: str = "") -> dict[str, Mappi
     return found
 
 
-def _frame_key(modalities: Mapping[str, Mapping[str, Any]], wanted: str | None, kind: str, form: str) -> str | None:
+def _frame_key(
+    modalities: Mapping[str, Mapping[str, Any]], wanted: str | None, kind: str, form: str, where: str
+) -> str | None:
     fitting = {name: entry["frame_key"] for name, entry in modalities.items() if entry.get("format") == form}
     if wanted not in (None, *fitting):
-        raise ValueError(f"it has no {kind} modality {wanted!r}, but only {list(fitting)}")
+        raise DataError(where, f"it has no {kind} modality {wanted!r}", f"Choose {kind}= from {list(fitting)}.")
     # Any depth will do, but another mask may mean the opposite.
     names = wanted, kind, f"{kind}_distorted", *(fitting if kind == "depth" else ())
     return next((str(fitting[name]) for name in names if name in fitting), None)
@@ -70,7 +73,8 @@ def _scene(
     if (axes := _AXES.get(document.get("camera_convention", "opencv"))) is None:
         raise ValueError(f"the camera_convention {document['camera_convention']!r} is unknown")
     modalities, entries = _modalities(document.get("frame_modalities") or {}), document["frames"]
-    keys = _frame_key(modalities, depth, "depth", "depth"), _frame_key(modalities, mask, "mask", "binary")
+    where = reader.store.where(scene)
+    keys = _frame_key(modalities, depth, "depth", "depth", where), _frame_key(modalities, mask, "mask", "binary", where)
     for match in filter(None, map(_COVISIBILITY.fullmatch, reader.store.names.under(f"{scene}covisibility"))):
         if int(match[1]) == len(entries):  # The last version counts.
             reader.attach(scene[:-1], "covisibility", f"{scene}covisibility/{match[0]}")

@@ -7,6 +7,8 @@ import posixpath
 import re
 from collections.abc import Iterator
 
+import numpy as np
+
 from viewgrain.core.arrays import Array
 from viewgrain.core.errors import DataError
 from viewgrain.core.fields.camera import SWAP_AXES
@@ -29,7 +31,8 @@ _LENS = Lens(560, 560, 256, 256, (512, 512))
 
 def detect(store: Store) -> bool:
     names = (name for name in _FIRST_POSES.first(store)[:3] if f"{name[:-4]}.png" in store.names)
-    return any(_stored(store.read(name)) is not None for name in names)
+    matrices = (matrix for name in names if (matrix := _stored(store.read(name))) is not None)
+    return any(abs(matrix[:, :3] @ matrix[:, :3].T - np.eye(3)).max() < 1e-3 for matrix in matrices)
 
 
 def open(store: Store) -> Source:

@@ -122,6 +122,13 @@ def test_tum():
     )
 
 
+def test_a_sensor_within_its_tolerance_is_not_corrected(capsys):
+    assert all(cameras.report(vg.open(real("tum_rgbd"), view_step=step)) for step in (2, 3))
+    assert "too close together to test the unit" in capsys.readouterr().out
+    assert not cameras.report(vg.open(real("seven_scenes"), depth_scale=5))
+    assert "-o depth_scale=1.0" in capsys.readouterr().out
+
+
 def test_seven_scenes():
     stored, registered = vg.open(real("seven_scenes")), vg.open(real("seven_scenes"), register=True)
     assert depth_error(stored, 3, 4) == pytest.approx(0.40, abs=0.05)

@@ -188,6 +188,58 @@ def test_a_download_in_several_archives_is_one_tree(tmp_path, name, second):
     assert_same(samples(vg.open(folder)), samples(opened(tmp_path, files)))
 
 
+def zipped(root, archives):
+    for name, files in archives.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        write_zip(root / name, files)
+    return root
+
+
+def test_scenes_in_an_archive_each_open_as_if_extracted(tmp_path, caplog, capsys):
+    other, bare = "f" * 64, "e" * 64
+    archives = {f"2K/{name}.zip": rooms.dl3dv(name) for name in (HASH, other)}
+    archives[f"1K/{bare}.zip"] = without(rooms.dl3dv(bare), "json")
+    archives[f"10K/{HASH}.zip"] = {name.partition("/")[2]: data for name, data in rooms.dl3dv("x/nerfstudio").items()}
+    source = vg.open(zipped(tmp_path / "dl3dv", archives))
+    assert source.group_names == (f"dl3dv/2K/{HASH}", f"dl3dv/2K/{other}", f"dl3dv/10K/{HASH}/nerfstudio")
+    assert splits_of(source) == {"train": list(range(6, 12)), "test": list(range(12, 18))}
+    assert "6 picture(s) are not read" in caplog.text
+
+    files, inverses = rooms.seven_scenes("seq-01"), rooms.centred(292.5).inverses
+    inverted = {f"seq-01/frame-{i:06d}.pose.txt": rooms.text(inverses[i]) for i in range(COUNT)}
+    root = zipped(tmp_path / "7", {"chess/seq-01.zip": files | inverted, "fire/seq-01.zip": files})
+    source = vg.open(write_files(root, {"chess/TrainSplit.txt": "sequence1", "fire/TestSplit.txt": "sequence1"}))
+    assert (source.group_names, list(source.splits)) == (("7/chess/seq-01", "7/fire/seq-01"), ["train", "test"])
+    assert not cameras.report(source.amended(group_names=("twin", "twin")))
+    assert re.findall(r"twin: (\w+)", capsys.readouterr().out) == ["wrong", "good"]
+
+
+def test_tartanairs_depth_archives_may_all_come_first(tmp_path):
+    archives, files = {}, files_of("TartanAir v2")
+    for camera in (f"{rig}cam_{side}" for rig in "lr" for side in ("front", "back", "left", "right", "top")):
+        own = {name.replace("lcam_front", camera): data for name, data in without(files, "0000[1-5]").items()}
+        archives |= {f"depth_{camera}.zip": without(own, "image_|pose_"), f"image_{camera}.zip": without(own, "depth_")}
+    source = vg.open(zipped(tmp_path, archives))
+    assert (len(source.group_names), all("depth" in view for view in source)) == (10, True)
+    with pytest.raises(vg.DataError, match="no camera 'left'"):
+        vg.open(tmp_path, cameras="left")
+
+
+def test_other_datasets_are_not_taken_for_these(tmp_path):
+    picture = rooms.film().pictures()[0]
+    classes = {f"{name}/{i}.png": picture for name in "ab" for i in range(3)}
+    boxes = {
+        f"{i:03d}.{kind}": data
+        for i in range(3)
+        for kind, data in (("png", picture), ("npy", rooms.npy(np.ones((3, 4)))))
+    }
+    trees = boxes, classes | {"runs/1000.torch": b"PK"}, classes | {"cams/0_cam.txt": "notes"}
+    assert [opened(tmp_path / str(n), files).layout for n, files in enumerate(trees)] == [
+        "webdataset",
+        *["class_folders"] * 2,
+    ]
+
+
 def test_dl3dvs_resolutions_bad_poses_and_benchmark(tmp_path, caplog):
     poses, other = rooms.film().poses.copy(), "f" * 64
     poses[1, 0, 0], poses[2, :3, :3], poses[3, 2, 3] = np.nan, 1.1 * np.eye(3), 1001
@@ -209,6 +261,7 @@ def test_dl3dvs_resolutions_bad_poses_and_benchmark(tmp_path, caplog):
 def test_scannets_lost_frames_lists_and_resized_colour(tmp_path, caplog):
     files = files_of("ScanNet") | rooms.scannet("scans/scene0001_00")
     files |= {"scans/scene0001_00/pose/9.txt": "-inf -inf -inf -inf\n" * 4, "scannetv2_val.txt": "scene0001_00\r\n"}
+    files["scannetv1_val.txt"] = "scene0000_00"
     source = opened(
         tmp_path, without(files, "0001_00/depth/10") | {"scannetv2_train.txt": "scene0000_00\nscene0002_00"}
     )
@@ -230,7 +283,7 @@ def test_mvsnets_lists_lights_and_ranges(tmp_path):
     assert splits_of(source) == {"train": list(range(6)), "val": list(range(6, 12))}
     assert source.name(0).endswith("00000000_masked.jpg")
     assert source.catalog.group_array("pairs", 1).tolist()[:3] == [[0, 1, 2.5], [1, 2, 2.5], [2, 1, 2.5]]
-    source = opened(tmp_path, files_of("DTU") | rooms.dtu(24) | rooms.dtu(3), lights=[0, 3])
+    source = opened(tmp_path, files_of("DTU") | rooms.dtu(24) | rooms.dtu(3) | rooms.dtu(25), lights=[0, 3])
     assert {name: source.group_names[source.groups[rows[-1]]] for name, rows in splits_of(source).items()} == {
         "train": "scan2_light3",
         "val": "scan3_light3",

@@ -94,16 +94,31 @@ def test_shared_and_separate_jitter(folders):
     assert (row["image"].shape, row["image"].min() < 0) == ((4, 3, 32, 32), True)
 
 
-def test_a_short_scene_repeats_views_and_a_lone_view_is_drawn_again(tmp_path):
+def test_a_short_scene_repeats_views_and_a_lone_view_is_drawn_again(tmp_path, caplog):
     lone = rooms.scannet("b", rooms.film(40.0, 40.0, 32.0, 24.0, (48, 64), 1))
     source = vg.open(write_files(tmp_path, rooms.scannet("a") | lone))
-    (batch,) = take(vg.batches(vg.recipes.point_maps(source, 16, 8), 7, workers=0), 1)
+    batch = next(iterator := iter(vg.batches(vg.recipes.point_maps(source, 16, 8), 7, workers=0)))
+    assert (iterator.stats()["incomplete_rows"], "views will repeat" in caplog.text) == (7, True)
     assert (batch["is_repeat"] == [False] * 6 + [True] * 2).all()
     assert (np.sort(batch["view_index"][:, :6]) == range(6)).all()
     assert np.array_equal(batch["points"][:, 6:], batch["points"][:, :2])
     assert_points_fit_their_pixels(batch)
     (batch,) = take(vg.batches(vg.recipes.point_maps(source, 16, 2, train=False), 8, workers=0))
     assert (batch["valid"].tolist(), batch["index"].tolist()) == ([True] * 6 + [False] * 2, [*range(7), -1])
+
+
+def test_a_still_camera_without_depth_does_not_set_the_scale(tmp_path):
+    still = rooms.chunk_scene("still")
+    still["cameras"][:] = still["cameras"][0]
+    still["cameras"][:, 9] += 1e-6 * np.arange(6)
+    source = vg.open(write_files(tmp_path, {"0.torch": rooms.torch_files.saved([still, rooms.chunk_scene("moving")])}))
+    (training,) = take(vg.batches(vg.recipes.point_maps(source, 8, 3), 12, workers=0), 1)
+    (evaluation,) = take(vg.batches(vg.recipes.point_maps(source, 8, 3, baseline=None, train=False), 12))
+    assert (training["index"].min(), training["scale"].max() < 10, evaluation["scale"][:6].tolist()) == (
+        6,
+        True,
+        [1] * 6,
+    )
 
 
 def test_a_mixture_is_the_same_on_one_and_four_hosts_across_a_resume(folders):
@@ -160,8 +175,14 @@ def test_lists_that_cannot_work_are_refused(folders):
         vg.recipes.point_maps(source, [24, 40], 2)
     with pytest.raises(ValueError, match="same lists"):
         vg.batches(vg.mix([vg.recipes.point_maps(source, 8, views) for views in ([2, 3], [2, 4])], [1, 1]), 2)
-    with pytest.raises(ValueError, match="one view count"):
-        vg.batches(vg.recipes.point_maps(source, 8, [2, 4], train=False), 2)
+    with pytest.raises(ValueError, match="endless"):
+        vg.batches(tagged(9, train=False), 2)
+    with pytest.raises(ValueError, match="one of the steps"):
+        take(vg.batches(vg.stream(source, [T.EachView([T.PerBatch({"a": [T.Render()]})])]), 2, workers=0), 1)
+    with pytest.raises(TypeError, match="no option 'usable_only'"):
+        vg.recipes.point_maps(source, 8, 2, usable_only=True)
+    evaluation = take(vg.batches(vg.recipes.point_maps(source, 8, np.array([2, 4]), train=False), 3))
+    assert sorted(batch["depth"].shape[:2] for batch in evaluation) == [(3, 2), (3, 4)]
     assert len(take(vg.batches(vg.recipes.point_maps(source, 8, 2, pictures=7), 2, workers=0), 1)[0]["image"]) == 6
 
 

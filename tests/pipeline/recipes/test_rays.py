@@ -30,6 +30,8 @@ def test_rays_hit_the_room_between_near_and_far(tmp_path, name):
         [0, 0],
         [319, 239],
     )
+    with pytest.raises(ValueError, match="Give both"):
+        vg.recipes.rays(source, near=100)[0]
     cached = vg.recipes.rays(vg.open(tmp_path, cache="decoded"), 500)
     assert_same(take(vg.batches(cached, 6, workers=0), 1), [batch])
 
