@@ -183,9 +183,11 @@ def _judge(method: _Method, pairs: Sequence[_Pair], source: CatalogSource) -> _V
                 return np.inf
         return float(np.sort(errors)[middle])
 
+    units = [unit / _given(source).depth_scale for unit in _UNITS]
+
     def scaled(guess: Guess) -> Guess:
         scale = _search(lambda x: error(guess._replace(depth_scale=x)), ((1e4, 185), (1.11, 21), (1.011, 21)))
-        unit = min((unit / _given(source).depth_scale for unit in _UNITS), key=lambda x: abs(np.log(scale / x)))
+        unit = min(units, key=lambda x: abs(np.log(scale / x)))
         is_as_good = error(guess._replace(depth_scale=unit)) <= _CLEARLY * method.noise
         return guess._replace(depth_scale=unit if is_as_good or abs(scale / unit - 1) < 0.01 else scale)
 
@@ -193,9 +195,12 @@ def _judge(method: _Method, pairs: Sequence[_Pair], source: CatalogSource) -> _V
     axes = [None, *(name for name in corrections.AXES if name != source.catalog.poses_as[1])]
     guesses = [Guess(*g) for g in itertools.product(switches, axes, switches[: 1 + by_depth])]
     best = min(guesses, key=error)
-    if by_depth:  # A unit that is far off hides which pose is right, so then every usual guess gets a search.
+    if by_depth:  # A unit that is far off hides which pose is right, so then each usual guess is tried at others.
         usual = [guess for guess in guesses if guess.axes in (None, *_USUAL_AXES)]
-        guesses += list(map(scaled, [best] if error(best) < max(method.tolerance / 10, method.noise) else usual))
+        close = max(method.tolerance / 10, method.noise)
+        if error(best) >= close:
+            best = min(best, *(guess._replace(depth_scale=unit) for guess in usual for unit in units), key=error)
+        guesses += list(map(scaled, [best._replace(depth_scale=1.0)] if error(best) < close else usual))
     guesses.append(Guess(focal=_search(lambda x: error(Guess(focal=x)), ((2.5, 37), (1.06, 21)))))
     good_enough = min(_CLEARLY * max(min(map(error, guesses)), method.noise), method.tolerance)
     fitting = sorted((g for g in guesses if error(g) <= good_enough), key=lambda g: (g.changes, error(g)))

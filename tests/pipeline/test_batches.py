@@ -324,6 +324,7 @@ def test_the_iterator_tells_waiting_from_training(monkeypatch):
         "bad_records": 0,
         "io_retries": 0,
         "worker_restarts": 0,
+        "incomplete_rows": 0,
     }
 
 
