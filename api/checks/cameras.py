@@ -204,10 +204,8 @@ def _judge(method: _Method, pairs: Sequence[_Pair], source: CatalogSource) -> _V
     guesses.append(Guess(focal=_search(lambda x: error(Guess(focal=x)), ((2.5, 37), (1.06, 21)))))
     good_enough = min(_CLEARLY * max(min(map(error, guesses)), method.noise), method.tolerance)
     fitting = sorted((g for g in guesses if error(g) <= good_enough), key=lambda g: (g.changes, error(g)))
-    best_error, tests_the_unit = (
-        error((fitting or guesses)[0]),
-        not by_depth or error(Guess(depth_scale=1e3)) > good_enough,
-    )
+    best_error = error((fitting or guesses)[0])
+    tests_the_unit = not by_depth or error(Guess(depth_scale=1e3)) > good_enough
     return _Verdict(method, len(pairs), error(Guess()), fitting[0] if fitting else None, best_error, tests_the_unit)
 
 

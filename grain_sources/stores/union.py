@@ -22,7 +22,7 @@ class UnionStore(Store):
 
     def __init__(self, parts: Sequence[Store], folders: Sequence[str] | None = None) -> None:
         self._parts, self.kind, self.origin = tuple(parts), parts[0].kind, parts[0].origin
-        self._prefixes = [encode(f"{folder}/") for folder in folders] if folders else [b""] * len(parts)
+        self._prefixes = [encode(folder and f"{folder}/") for folder in folders] if folders else [b""] * len(parts)
         self.path = f"{parts[0].path} and {len(parts) - 1} more"
         self._index = index_cache.cached(
             f"union {self.path} {bool(folders)}", " ".join(p.names.digest for p in parts), self._build

@@ -57,9 +57,7 @@ def in_place(is_part: Callable[[Store], bool], side_files: Sequence[str] = ()) -
             parts.append(FilesStore([file]))
             paths.append(posixpath.dirname(file))
         top = posixpath.commonprefix([posixpath.dirname(store.origin) + "/" for store in stores]).rfind("/")
-        # The shared folder stays in the names, so that none is empty.
-        start = stores[0].origin.rfind("/", 0, top) + 1
-        return UnionStore(parts, [path[start:] for path in paths])
+        return UnionStore(parts, [path[top + 1 :] for path in paths])
 
     return gather
 

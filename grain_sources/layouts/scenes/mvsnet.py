@@ -57,6 +57,8 @@ def open(store: Store, *, lights: int | Sequence[int] = 3, masked: bool = False)
 def _pairs(data: bytes) -> Array:
     numbers, rows, at = [float(word) for word in data.decode("utf-8-sig").split()], [], 1
     for _ in range(int(numbers[0]) if numbers else 1):
+        if len(numbers) < at + 2 or len(numbers) < at + 2 + 2 * numbers[at + 1]:
+            raise ValueError("it is empty or cut short")
         view, count = numbers[at : at + 2]
         listed = np.reshape(numbers[at + 2 : at + 2 + 2 * int(count)], (abs(int(count)), 2))
         rows += [(view, other, score) for other, score in listed.tolist()]

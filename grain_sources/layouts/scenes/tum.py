@@ -70,6 +70,8 @@ def _listed(reader: Reader, scene: str, name: str) -> tuple[Array, list[str]]:
     lines = (line.split(maxsplit=1) for line in reader.lines(scene + name) if line and not line.startswith("#"))
     with reader.blaming(scene + name):
         entries = sorted((float(time), posixpath.normpath(scene + path)) for time, path in lines)
+    if not entries:
+        raise reader.error(scene + name, "it lists no file")
     return np.array([time for time, _ in entries]), [path for _, path in entries]
 
 

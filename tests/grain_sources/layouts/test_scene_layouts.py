@@ -201,7 +201,7 @@ def test_scenes_in_an_archive_each_open_as_if_extracted(tmp_path, caplog, capsys
     archives[f"1K/{bare}.zip"] = without(rooms.dl3dv(bare), "json")
     archives[f"10K/{HASH}.zip"] = {name.partition("/")[2]: data for name, data in rooms.dl3dv("x/nerfstudio").items()}
     source = vg.open(zipped(tmp_path / "dl3dv", archives))
-    assert source.group_names == (f"dl3dv/2K/{HASH}", f"dl3dv/2K/{other}", f"dl3dv/10K/{HASH}/nerfstudio")
+    assert source.group_names == (f"2K/{HASH}", f"2K/{other}", f"10K/{HASH}/nerfstudio")
     assert splits_of(source) == {"train": list(range(6, 12)), "test": list(range(12, 18))}
     assert "6 picture(s) are not read" in caplog.text
 
@@ -209,7 +209,7 @@ def test_scenes_in_an_archive_each_open_as_if_extracted(tmp_path, caplog, capsys
     inverted = {f"seq-01/frame-{i:06d}.pose.txt": rooms.text(inverses[i]) for i in range(COUNT)}
     root = zipped(tmp_path / "7", {"chess/seq-01.zip": files | inverted, "fire/seq-01.zip": files})
     source = vg.open(write_files(root, {"chess/TrainSplit.txt": "sequence1", "fire/TestSplit.txt": "sequence1"}))
-    assert (source.group_names, list(source.splits)) == (("7/chess/seq-01", "7/fire/seq-01"), ["train", "test"])
+    assert (source.group_names, list(source.splits)) == (("chess/seq-01", "fire/seq-01"), ["train", "test"])
     assert not cameras.report(source.amended(group_names=("twin", "twin")))
     assert re.findall(r"twin: (\w+)", capsys.readouterr().out) == ["wrong", "good"]
 
