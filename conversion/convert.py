@@ -172,7 +172,7 @@ def _limited(source: CatalogSource, limit: int | None, where: str) -> CatalogSou
 
 
 def _plan(source: Source, shard_size: int | None, format: str) -> list[range]:
-    """Each shard's records. None crosses into another split, unless splits take many turns. TFDS allows it never."""
+    """Each shard's records. A shard keeps to one split: always in TFDS, and elsewhere if splits take few turns."""
     length = len(source)
     if not length:
         raise ValueError("The source has no records.")

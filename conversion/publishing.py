@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import cast
 
 import numpy as np
 
@@ -77,13 +76,13 @@ def _write_tables(destination: Destination, catalog: Catalog) -> dict[str, Part]
         with destination.temporary() as temporary:
             temporary.write_bytes(data)
             tables[name] = keep(temporary, f"table_{name}", "bin", 1)
-    groups = catalog.column("groups") if catalog.group_arrays else None
-    for kind in catalog.group_arrays if groups is not None else ():
-        name = group_arrays.PREFIX + kind
-        with destination.temporary() as temporary:
-            with temporary.open("wb") as file:
-                group_arrays.write(file, _arrays(catalog, kind, cast(Array, groups)))
-            tables[name] = keep(temporary, f"table_{name}", "bin", 1)
+    if catalog.group_arrays and (groups := catalog.column("groups")) is not None:
+        for kind in catalog.group_arrays:
+            name = group_arrays.PREFIX + kind
+            with destination.temporary() as temporary:
+                with temporary.open("wb") as file:
+                    group_arrays.write(file, _arrays(catalog, kind, groups))
+                tables[name] = keep(temporary, f"table_{name}", "bin", 1)
     return tables
 
 

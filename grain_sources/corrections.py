@@ -28,11 +28,12 @@ _NAMED = {"RDF": "opencv", "RUB": "opengl"}
 
 
 def _axes() -> Iterator[tuple[str, Array]]:
-    for letters in map("".join, itertools.permutations(DIRECTIONS, 3)):
-        matrix = np.eye(4)
-        matrix[:3, :3] = np.transpose([_VECTORS[letter] for letter in letters])
-        if np.array_equal(np.cross(matrix[:3, 0], matrix[:3, 1]), matrix[:3, 2]):
-            yield _NAMED.get(letters, letters), matrix
+    letter_of = {tuple(vector): letter for letter, vector in _VECTORS.items()}
+    for x, y in itertools.permutations(DIRECTIONS, 2):
+        if z := letter_of.get(tuple(np.cross(_VECTORS[x], _VECTORS[y]))):
+            matrix = np.eye(4)
+            matrix[:3, :3] = np.transpose([_VECTORS[x], _VECTORS[y], _VECTORS[z]])
+            yield _NAMED.get(x + y + z, x + y + z), matrix
 
 
 AXES = dict(_axes())

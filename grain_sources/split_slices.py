@@ -54,9 +54,8 @@ def chosen(source: CatalogSource, split: str | Sequence[str], where: str) -> Cat
                 if known
                 else f"It has no splits: leave {'the name' if bounds else 'split='} out."
             )
-            remedy += " holdout=8 makes every eighth view the test split." * (
-                not known and "poses" in source.catalog.columns
-            )
+            if not known and "poses" in source.catalog.columns:
+                remedy += " holdout=8 makes every eighth view the test split."
             remedy += " A part is written as 'train[:90%]' or 'train[1000:]'." if "[" in name else ""
             raise DataError(where, f"it has no split {name!r}", remedy)
         whole = known[name] if name in known else [range(len(source))]

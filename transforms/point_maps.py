@@ -111,10 +111,8 @@ def _unproject(depth: Array, is_point: Array, K: Array, pose: Array, points: Arr
 
     Plane by plane is several times faster than with an axis of three, and rounds alike on every processor.
     """
-    (height, width), matrix = (
-        depth.shape,
-        (pose[:3, :3].astype(float) @ np.linalg.inv(K.astype(float))).astype(np.float32),
-    )
+    height, width = depth.shape
+    matrix = (pose[:3, :3].astype(float) @ np.linalg.inv(K.astype(float))).astype(np.float32)
     columns, rows = np.arange(width, dtype=np.float32) + 0.5, np.arange(height, dtype=np.float32)[:, None] + 0.5
     planes, squares, present = [], np.zeros_like(depth), is_point.astype(np.float32)
     for (across, down, ahead), position in zip(matrix, pose[:3, 3], strict=True):

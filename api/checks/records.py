@@ -61,8 +61,9 @@ def report(source: CatalogSource) -> bool:
 
 
 def _damaged_arrays(source: CatalogSource) -> Iterator[DataError]:
-    kinds, groups = source.catalog.group_arrays, source.groups
-    for group in np.unique(groups).tolist() if kinds and groups is not None else ():
+    if not (kinds := source.catalog.group_arrays) or (groups := source.groups) is None:
+        return
+    for group in np.unique(groups).tolist():
         for kind in kinds:
             try:
                 source.catalog.group_array(kind, group)

@@ -155,10 +155,9 @@ def frusta(poses: Array, shots: Mapping[int, Shot], size: Size, elevation: float
     farthest_first = np.argsort(-cloud[:, 2])
     x, y = placed(cloud[farthest_first, :2]).clip(-1, 1e5).astype(int).T
     inside = (x >= 0) & (x < size[1]) & (y >= 0) & (y < size[0])
+    x, y, colours = x[inside], y[inside], colours[farthest_first[inside]]
     for across, down in np.ndindex((1, 1) if len(points) > 20_000 else (2, 2)):  # Few points get larger dots.
-        picture[np.minimum(y[inside] + down, size[0] - 1), np.minimum(x[inside] + across, size[1] - 1)] = colours[
-            farthest_first
-        ][inside]
+        picture[np.minimum(y + down, size[0] - 1), np.minimum(x + across, size[1] - 1)] = colours
     highlights = dict(zip(shots, itertools.cycle(PALETTE)))
     for number in [*(i for i in range(0, len(poses), 1 + len(poses) // 300) if i not in shots), *shots]:
         # The apex, the four corners, and a roof that marks the picture's top.

@@ -136,11 +136,17 @@ class FolderStore(Store):
         return Window(file, 0, file.size, file)
 
 
+def shared_folder(files: Iterable[File]) -> str:
+    """The deepest that holds them all, with its slash. `commonpath` would spoil the two slashes of a URL."""
+    start = posixpath.commonprefix([posixpath.dirname(file) + "/" for file in files])
+    return start[: start.rfind("/") + 1]
+
+
 class FilesStore(Store):
     """Files that were given one by one, named from the folder that they share."""
 
     def __init__(self, files: Sequence[File]) -> None:
-        self.path = posixpath.commonprefix([posixpath.dirname(file) + "/" for file in files]).rpartition("/")[0]
+        self.path = shared_folder(files)[:-1]
         by_name = dict(sorted({encode(file[len(self.path) + 1 :]): file for file in files}.items()))
         self.origin, self._files = files[0], list(by_name.values())
         stamps = index_cache.pack_text(list(self.origin.overlapped(lambda file: file.stamp, self._files)))

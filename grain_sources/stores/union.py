@@ -47,15 +47,20 @@ class UnionStore(Store):
             "clashes": np.array([clashes]),
         }
 
+    def _located(self, position: int) -> tuple[Store, int]:
+        return self._parts[self._index["parts"].item(position)], self._index["positions"].item(position)
+
     def read_at(self, position: int) -> bytes:
-        return self._parts[int(self._index["parts"][position])].read_at(self._index["positions"].item(position))
+        part, place = self._located(position)
+        return part.read_at(place)
 
     def window(self, position: int) -> Window | None:
-        return self._parts[int(self._index["parts"][position])].window(self._index["positions"].item(position))
+        part, place = self._located(position)
+        return part.window(place)
 
     def where(self, name: str) -> str:
         position = self.names.find(name)
         if position is None:
             return f"{self.path}: {name}"
-        part = self._parts[int(self._index["parts"][position])]
-        return part.where(part.names[int(self._index["positions"][position])])
+        part, place = self._located(position)
+        return part.where(part.names[place])

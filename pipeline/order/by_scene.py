@@ -35,13 +35,9 @@ class ByScene(Order):
 
     def record_numbers(self, positions: Array, seed: int) -> Array:
         count = len(self._groups.numbers)
-        slots, epochs, shares = (
-            randomness.shuffled_many(positions, count, seed),
-            positions // count,
-            np.empty(len(positions)),
-        )
+        slots = randomness.shuffled_many(positions, count, seed)
+        epochs, shares = positions // count, np.empty(len(positions))
         for epoch in np.unique(epochs).tolist():
-            shares[epochs == epoch] = randomness.generator(seed, epoch, "by scene").random(count)[
-                slots[epochs == epoch]
-            ]
+            is_in_epoch = epochs == epoch
+            shares[is_in_epoch] = randomness.generator(seed, epoch, "by scene").random(count)[slots[is_in_epoch]]
         return self._groups.drawn(self._groups.numbers[slots], shares)

@@ -14,7 +14,7 @@ from viewgrain.core.errors import DataError
 from viewgrain.grain_sources.layouts.layout import Layout
 from viewgrain.grain_sources.layouts.markers import Marker
 from viewgrain.grain_sources.layouts.scenes.downloads import overlaid
-from viewgrain.grain_sources.layouts.scenes.frames import Frame, Lens, Scenes
+from viewgrain.grain_sources.layouts.scenes.frames import NO_LENS, Frame, Lens, Scenes
 from viewgrain.grain_sources.layouts.scenes.poses import NO_POSE, completed, inverted
 from viewgrain.grain_sources.layouts.scenes.reader import Reader
 from viewgrain.grain_sources.source import Source
@@ -99,7 +99,7 @@ def _frames(
 
 def _camera(viewpoint: Mapping[str, Any] | None, height: int, width: int) -> tuple[Array, Lens]:
     if viewpoint is None:
-        return NO_POSE, Lens(1, 1, 0, 0)
+        return NO_POSE, NO_LENS
     half_sides = {"ndc_isotropic": [min(height, width) / 2] * 2, "ndc_norm_image_bounds": [width / 2, height / 2]}
     if (form := viewpoint.get("intrinsics_format", "ndc_norm_image_bounds").lower()) not in half_sides:
         raise ValueError(f"the intrinsics_format {form!r} is unknown")

@@ -9,7 +9,7 @@ from typing import TypeAlias
 from viewgrain.grain_sources.layouts.markers import Marker
 from viewgrain.grain_sources.layouts.scenes.reader import Reader
 from viewgrain.grain_sources.layouts.splits import split_in
-from viewgrain.grain_sources.stores.store import FilesStore, Store
+from viewgrain.grain_sources.stores.store import FilesStore, Store, shared_folder
 from viewgrain.grain_sources.stores.union import UnionStore
 
 Gather: TypeAlias = Callable[[Sequence[Store]], Store | None]
@@ -56,8 +56,8 @@ def in_place(is_part: Callable[[Store], bool], side_files: Sequence[str] = ()) -
         for file in (file for file in beside if file.is_file()):
             parts.append(FilesStore([file]))
             paths.append(posixpath.dirname(file))
-        top = posixpath.commonprefix([posixpath.dirname(store.origin) + "/" for store in stores]).rfind("/")
-        return UnionStore(parts, [path[top + 1 :] for path in paths])
+        top = shared_folder(store.origin for store in stores)
+        return UnionStore(parts, [path[len(top) :] for path in paths])
 
     return gather
 

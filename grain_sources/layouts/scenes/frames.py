@@ -32,6 +32,8 @@ from viewgrain.grain_sources.catalog import Catalog, spans_of
 from viewgrain.grain_sources.files.index_cache import Index, pack_text, unpack_text
 from viewgrain.grain_sources.layouts import masks, values
 from viewgrain.grain_sources.layouts.layout import LEFT_OUT
+from viewgrain.grain_sources.layouts.scenes.downloads import own_name
+from viewgrain.grain_sources.layouts.scenes.pictures_folder import SIZES
 from viewgrain.grain_sources.layouts.scenes.poses import is_pose
 from viewgrain.grain_sources.layouts.scenes.reader import Reader
 from viewgrain.grain_sources.layouts.splits import is_split_folder, split_in
@@ -40,7 +42,6 @@ from viewgrain.grain_sources.stores.store import Store
 
 _ABSENT = -1
 _FILES_A_VIEW = 4
-_SIZES = ("", "_2", "_4", "_8", "_16")
 
 
 class Lens(NamedTuple):
@@ -53,6 +54,10 @@ class Lens(NamedTuple):
     size: Size | None = None
     """The (height, width) that the four numbers are for. None is the picture's own size."""
     distortion: tuple[float, ...] = (0.0,) * 9
+
+
+NO_LENS = Lens(1, 1, 0, 0)
+"""Goes with `NO_POSE`, for a view that has no camera."""
 
 
 class Frame(NamedTuple):
@@ -110,13 +115,13 @@ class Scenes(CatalogSource):
             warn(store.path, warning)
 
     def describe(self) -> Catalog:
-        facts, own_name = unpack_text(self._index["facts"]), posixpath.basename(self._store.path.rpartition(": ")[2])
+        facts = unpack_text(self._index["facts"])
         columns = self._index.some("groups", "frames") | {"poses": self._index["poses"].reshape(-1, 12)}
         if len(ranges := self._index["depth_ranges"]):
             columns["depth_range"] = ranges.reshape(-1, 2)
         return Catalog(
             len(self),
-            group_names=tuple(name or own_name for name in facts["scenes"]),
+            group_names=tuple(name or own_name(self._store, name) for name in facts["scenes"]),
             columns=columns,
             group_arrays={kind: functools.partial(self._attached, kind) for kind in facts["attached"]},
             splits={name: [range(*span) for span in spans] for name, spans in facts["splits"].items()},
@@ -196,7 +201,7 @@ def _files(store: Store, index: Index) -> dict[str, Array]:
     files = {"": read[read != _ABSENT], LEFT_OUT: index["left_out"]}
     firsts = members.reshape(-1, _FILES_A_VIEW)[np.unique(index["groups"], return_index=True)[1]]
     folders = {posixpath.dirname(store.names[member]) for member in firsts[firsts != _ABSENT].tolist()}
-    others = {re.sub(r"_\d\d?$", "", folder) + size for folder in folders for size in _SIZES} - folders
+    others = {re.sub(r"_\d\d?$", "", folder) + size for folder in folders for size in SIZES} - folders
     prefixes = {"the same pictures in another size": [f"{folder}/" for folder in others]}
     for reason, starts in (prefixes | facts["passed_over"]).items():
         files[reason] = np.array([at for start in starts for at in store.names.starting_with(start)], np.int64)

@@ -15,7 +15,7 @@ from viewgrain.core import codecs
 from viewgrain.core.arrays import Array
 from viewgrain.grain_sources.layouts.layout import Layout
 from viewgrain.grain_sources.layouts.markers import Marker
-from viewgrain.grain_sources.layouts.scenes.frames import Frame, Lens, Scenes
+from viewgrain.grain_sources.layouts.scenes.frames import NO_LENS, Frame, Lens, Scenes
 from viewgrain.grain_sources.layouts.scenes.poses import NO_POSE, completed, inverted, is_pose
 from viewgrain.grain_sources.layouts.scenes.reader import Reader
 from viewgrain.grain_sources.source import Source
@@ -94,7 +94,7 @@ def _frames(reader: Reader, cameras: str | None, unit_sphere: bool) -> Iterator[
 def _split(projection: Array) -> tuple[Array, Lens]:
     """A projection is known only up to a factor, which may be negative."""
     if not is_pose(projection):
-        return NO_POSE, Lens(1, 1, 0, 0)
+        return NO_POSE, NO_LENS
     projection = projection * np.sign(np.linalg.det(projection[:, :3]))
     upper = np.linalg.qr(projection[::-1, :3].T).R.T[::-1, ::-1]
     K = upper * np.sign(np.diag(upper))

@@ -14,7 +14,7 @@ from viewgrain.grain_sources.files.names import natural_order
 from viewgrain.grain_sources.layouts.layout import Layout
 from viewgrain.grain_sources.layouts.markers import Marker
 from viewgrain.grain_sources.layouts.scenes.downloads import listed_splits, own_name
-from viewgrain.grain_sources.layouts.scenes.frames import Frame, Lens, Scenes
+from viewgrain.grain_sources.layouts.scenes.frames import NO_LENS, Frame, Lens, Scenes
 from viewgrain.grain_sources.layouts.scenes.poses import NO_POSE, inverted
 from viewgrain.grain_sources.layouts.scenes.reader import Reader
 from viewgrain.grain_sources.source import Source
@@ -141,7 +141,7 @@ def _scans(
     for match in sorted(wanted, key=lambda match: (natural_order(match[1]), match[4], int(match[3]))):
         scene = root + match[1] + f"_light{match[4]}" * (len(lights) > 1)
         image, number = f"{root}Rectified/{match[0]}", int(match[3]) - 1
-        pose, lens, depth_range = cameras.get(number, _Camera(NO_POSE, Lens(1, 1, 0, 0), None))
+        pose, lens, depth_range = cameras.get(number, _Camera(NO_POSE, NO_LENS, None))
         depth = None
         if is_for_training:
             lens = lens._replace(size=_DTU_DEPTH_SIZE)

@@ -9,6 +9,9 @@ from collections.abc import Iterator, Sequence
 from viewgrain.grain_sources.files.names import is_picture
 from viewgrain.grain_sources.stores.store import Store
 
+SIZES = ("", "_2", "_4", "_8", "_16")
+"""How the names of a folder of pictures and of its smaller copies end."""
+
 
 def outward(folder: str) -> Iterator[str]:
     """A folder, with its slash, and then each that it lies in."""
@@ -42,7 +45,6 @@ def largest_folder(store: Store, scene: str, images: str | None) -> str:
     """`images` in the scene's folder, or else the first of `images/`, `images_2/` and so on. Both have their slash."""
     if images is not None:
         return f"{scene}{images.strip('/')}/"
-    folders = (f"{scene}images{size}/" for size in ("", "_2", "_4", "_8", "_16"))
-    return next(
-        (folder for folder in folders if any(map(is_picture, store.names.under(folder[:-1])))), f"{scene}images/"
-    )
+    folders = (f"{scene}images{size}" for size in SIZES)
+    largest = next((folder for folder in folders if any(map(is_picture, store.names.under(folder)))), f"{scene}images")
+    return f"{largest}/"

@@ -6,11 +6,11 @@ import math
 import posixpath
 import re
 from collections.abc import Iterator, Sequence
-from typing import Any, Literal, TypeAlias
+from typing import Literal, TypeAlias
 
 import numpy as np
 
-from viewgrain.core.arrays import Array
+from viewgrain.core.arrays import Array, Size
 from viewgrain.grain_sources.layouts.layout import LEFT_OUT, Layout
 from viewgrain.grain_sources.layouts.markers import Marker
 from viewgrain.grain_sources.layouts.scenes.frames import Frame, Lens, Scenes
@@ -57,12 +57,14 @@ def _lens(reader: Reader, name: str, intrinsics: Intrinsics) -> Lens:
         raise reader.error(name, "nothing says which Kinect took it", "Give intrinsics=(fx, fy, cx, cy).")
     if intrinsics is None and not kinect:
         reader.warnings.append(f"{name} is not one of TUM's own, so f = 525 is a guess. Give intrinsics=.")
-    is_given = not (intrinsics is None or isinstance(intrinsics, str))
-    numbers: Any = (
-        intrinsics if is_given else _CALIBRATED[kinect[1]] if kinect and intrinsics == "calibrated" else _DEFAULT
-    )
+    if intrinsics is None or isinstance(intrinsics, str):
+        return _from_opencv(_CALIBRATED[kinect[1]] if kinect and intrinsics == "calibrated" else _DEFAULT, _SIZE)
+    return _from_opencv(intrinsics, None)
+
+
+def _from_opencv(numbers: Sequence[float], size: Size | None) -> Lens:
     fx, fy, cx, cy, *distortion = numbers
-    return Lens(fx, fy, cx + 0.5, cy + 0.5, None if is_given else _SIZE, tuple(distortion))
+    return Lens(fx, fy, cx + 0.5, cy + 0.5, size, tuple(distortion))
 
 
 def _listed(reader: Reader, scene: str, name: str) -> tuple[Array, list[str]]:
