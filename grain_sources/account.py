@@ -68,8 +68,9 @@ class Ledger:
             trees.setdefault(id(store.top), _Tree(store.top)).claims.append(files())
         for reading in self.readings:
             trees.setdefault(id(reading.store.top), _Tree(reading.store.top)).readings.append(reading)
+        layouts = list({reading.layout.name: reading.layout for reading in self.readings}.values())
         for tree in trees.values():
-            tree.count(tally, fitting)
+            tree.count(tally, fitting, layouts)
         doubts = dict.fromkeys(doubt for reading in self.readings for doubt in reading.source.catalog.doubts)
         # A layout that does not list its files runs code of its own, and is read only when asked.
         is_ours = bool(self.readings) and all(reading.source.catalog.files for reading in self.readings)
@@ -87,7 +88,7 @@ class _Tree:
     claims: list[Mapping[str, Array]] = dataclasses.field(default_factory=list)
     readings: list[Reading] = dataclasses.field(default_factory=list)
 
-    def count(self, tally: leftovers.Tally, fitting: Callable[[Store], list[str]]) -> None:
+    def count(self, tally: leftovers.Tally, fitting: Callable[[Store], list[str]], layouts: Sequence[Layout]) -> None:
         names, listings = self.store.names, [reading.source.catalog.files for reading in self.readings]
         claims = [*self.claims, *(files() for files in listings if files)]
         if not all(listings):
@@ -105,7 +106,8 @@ class _Tree:
 
         for reason, positions in (item for files in claims for item in files.items() if item[0]):
             pass_over(reason, positions)
-        for store, layout, _ in self.readings:
+        # What a layout passes over inside its archives, it passes over beside them.
+        for store, layout in [each[:2] for each in self.readings] or [(self.store, each) for each in layouts]:
             for reason, pattern in layout.passes_over.items():
                 start, fits = store.in_top([0]).item(), re.compile(pattern).fullmatch
                 left = np.flatnonzero(is_left[start : start + len(store.names)]).tolist()

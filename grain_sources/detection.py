@@ -184,7 +184,9 @@ class Detector:
 
     def _holds_containers(self, store: Store) -> bool:
         holding = (layout for layout in self.layouts.values() if layout.holds_containers)
-        return any(layout.name == self.layout or _fits(layout, store) for layout in holding)
+        if any(layout.name == self.layout or _fits(layout, store) for layout in holding):
+            return True
+        return any(each.holds_shards(self._unwrapped(store)) for each in self._candidates() if each.holds_shards)
 
     def _marked(self, store: Store) -> Layout | None:
         """The layout that some file or naming scheme at this level gives away."""

@@ -15,6 +15,7 @@ from viewgrain.pipeline.batches import BatchIterator
 # These serve the package's own machinery, and may change.
 INTERNAL = {"warped", "depths", "once", "outline", "folder", "manifest", "repr_name", "handle", "damage", "stamp"}
 INTERNAL |= {"markers", "matching", "used", "header", "inputs", "is_foreign", "unsigned", "shards", "doubled"}
+INTERNAL |= {"storage_order"}
 # So do a field's members, but for these.
 OF_FIELDS = {"background", "data", "exif", "origin", "scale", "size", "xy", "xyxy"}
 OF_FIELDS |= {"K", "camera_from_world", "distortion", "project", "unproject", "world_from_camera"}

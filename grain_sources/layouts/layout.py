@@ -46,3 +46,5 @@ class Layout:
     folders_are_classes: bool = False
     holds_containers: bool = False
     """Whether archives or HDF5 files may be among its own files, and are not the dataset's parts."""
+    holds_shards: Callable[[Store], bool] | None = None
+    """Whether that is so of one folder: `open` then gets the folder, and reads the archives in it."""

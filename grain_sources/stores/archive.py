@@ -57,6 +57,9 @@ class ArchiveStore(Store):
         start = None if numbers[0] == _BROKEN else self.start_of(position, *numbers)
         return None if start is None else Window(self.file, start, numbers[1], self.where(self.names[position]))
 
+    def storage_order(self, position: int) -> tuple[int, ...]:
+        return (self._index[next(iter(self.COLUMNS))].item(position),)
+
     def where(self, name: str) -> str:
         return f"{self.path}: {name}"
 

@@ -55,6 +55,10 @@ class Store(abc.ABC):
         """`names[position]` for positional reads. None if it can only be read whole."""
         return None
 
+    def storage_order(self, position: int) -> tuple[int, ...]:
+        """A key that sorts files as they are stored. In that order, a remote archive gives many with one request."""
+        return (position,)
+
     def where(self, name: str) -> str:
         """How to call a file in a message."""
         return f"{self.path}/{name}"
@@ -178,6 +182,9 @@ class _Folder(Store):
 
     def window(self, position: int) -> Window | None:
         return self._parent.window(self._start + position)
+
+    def storage_order(self, position: int) -> tuple[int, ...]:
+        return self._parent.storage_order(self._start + position)
 
     def damage(self) -> Iterable[DataError]:
         return self._parent.damage()

@@ -24,9 +24,8 @@ class UnionStore(Store):
         self._parts, self.kind, self.origin = tuple(parts), parts[0].kind, parts[0].origin
         self._prefixes = [encode(folder and f"{folder}/") for folder in folders] if folders else [b""] * len(parts)
         self.path = f"{parts[0].path} and {len(parts) - 1} more"
-        self._index = index_cache.cached(
-            f"union {self.path} {bool(folders)}", " ".join(p.names.digest for p in parts), self._build
-        )
+        stamp = " ".join([*(part.names.digest for part in parts), *(folders or ())])
+        self._index = index_cache.cached(f"union {self.path} {bool(folders)}", stamp, self._build)
         self.names = Names(self._index)
 
     @property
@@ -57,6 +56,10 @@ class UnionStore(Store):
     def window(self, position: int) -> Window | None:
         part, place = self._located(position)
         return part.window(place)
+
+    def storage_order(self, position: int) -> tuple[int, ...]:
+        part, place = self._located(position)
+        return self._index["parts"].item(position), *part.storage_order(place)
 
     def where(self, name: str) -> str:
         position = self.names.find(name)

@@ -1,4 +1,7 @@
-"""BOP: `<split>/<scene>/` with `scene_camera.json`, `scene_gt.json` and `rgb/`, beside `models/`."""
+"""BOP: `<split>/<scene>/` with `scene_camera.json`, `scene_gt.json` and `rgb/`, beside `models/`.
+
+A split may also be imagewise, with files such as `<scene>_<image>.gt.json`, loose or in WebDataset shards.
+"""
 
 from __future__ import annotations
 
@@ -40,9 +43,9 @@ def open(
     """Takes the options of `vg.open` that docs/pose.md lists."""
     listed, quota, found = (_read(option, store) for option in (image_list, targets, detections))
     choice = Choice(objects, min_visibility, min_area, listed, quota, found, top_k, min_score)
-    folders = tree.splits(store)
-    chosen = _chosen(list(folders), wanted_splits, choice, store.path)
-    files = Files(store, {name: folders[name] for name in chosen}, tree.models(store, models), sensor)
+    splits = tree.splits(store)
+    chosen = _chosen(list(splits), wanted_splits, choice, store.path)
+    files = Files(store, {name: splits[name] for name in chosen}, tree.models(store, models), sensor)
     return Instances(files, choice.apply(files, chosen), image_types or {})
 
 
@@ -88,15 +91,20 @@ def _chosen(known: Sequence[str], wanted: Sequence[str] | None, choice: Choice, 
 
 _PASSED_OVER = {
     "other models": r"([^/]+/)?models[^/]*/.*",
-    "lists and facts for options or for evaluation": r"(.*/)?((camera|test_targets|scene_)[^/]*|image_set/.*)",
-    "of other sensors, or of no annotated picture": r"(.*/)?((rgb|gray)_\w+|gray|(mask|depth|xyz|[ad]olp)\w*)/.*",
+    "lists and facts for options or for evaluation": (
+        r"(.*/)?((camera|test_targets|scene_)[^/]*|image_set/.*|(gso|shapenet)_models\.json)"
+    ),
+    "of other sensors, or of no annotated picture": (
+        r"(.*/)?(((rgb|gray)_\w+|gray|(mask|depth|xyz|[ad]olp)\w*)/.*|\d+_\d+\.(gray|depth|mask(_visib)?)\.\w+)"
+    ),
 }
 LAYOUT = Layout(
     "bop",
     tree.detect,
     open,
-    sign="its scenes have scene_camera.json",
+    sign="its scenes have scene_camera.json, or its images camera.json",
     passes_over=_PASSED_OVER,
     gather=tree.gather,
+    holds_shards=tree.holds_shards,
     restore=restore,
 )

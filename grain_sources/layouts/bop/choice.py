@@ -16,8 +16,18 @@ from viewgrain.core.arrays import Array
 from viewgrain.core.errors import DataError, warn
 from viewgrain.core.limits import MAX_JSON_BYTES
 from viewgrain.grain_sources.layouts.bop.measures import UNKNOWN_AREA
-from viewgrain.grain_sources.layouts.bop.tables import DETECTION, RECORD, Chosen, Frames, missing_mesh, places
+from viewgrain.grain_sources.layouts.bop.tables import (
+    DETECTION,
+    RECORD,
+    Chosen,
+    Frames,
+    instance_rows,
+    missing_mesh,
+    places,
+)
 from viewgrain.grain_sources.layouts.images import label_table
+
+_MOST_NAMED = 40  # MegaPose has tens of thousands of objects.
 
 
 class SideFile(NamedTuple):
@@ -54,24 +64,26 @@ class Choice:
         wanted = rank[frames.frames["split"]] >= 0
         start = self._candidates(frames, wanted, splits)
         records, notes = start.records, list(start.notes)
-        rows = (frames.instances if start.detections is None else start.detections)[records["row"]]
+        # Only columns are copied, since the table may fill gigabytes.
+        table = frames.instances if start.detections is None else start.detections
+        numbers = table["object"][records["row"]]
         wanted &= self._listed(frames)
         kept = wanted[records["frame"]]
 
-        objects = self._objects(frames, start.objects, rows["object"][kept])
-        if self.objects is None and (strays := np.setdiff1d(rows["object"][kept], objects).tolist()):
-            notes.append(f"Objects {strays} are left out, because the models do not list them.")
-        kept &= np.isin(rows["object"], objects)
-        quota = self._quota(frames, records, rows["object"])
+        objects = self._objects(frames, start.objects, numbers[kept])
+        if self.objects is None and (strays := np.setdiff1d(numbers[kept], objects).tolist()):
+            notes.append(f"Objects {_some(strays)} are left out, because the models do not list them.")
+        kept &= np.isin(numbers, objects)
+        quota = self._quota(frames, records, numbers)
         kept &= quota > 0
         if start.detections is None:
-            kept &= self._shows(frames, records, rows, kept, notes)
+            kept &= self._shows(frames, records, kept, notes)
         else:
             if self.min_visibility:
                 raise ValueError("min_visibility is for annotated instances. For detections, use min_score.")
-            kept &= rows["score"] >= self.min_score
+            kept &= table["score"][records["row"]] >= self.min_score
             # Candidates are in order of frame, object and falling score.
-            pairs = records["frame"].astype(np.int64) << 32 | rows["object"]
+            pairs = records["frame"].astype(np.int64) << 32 | numbers
             kept &= places(pairs) < (np.minimum(quota, self.top_k) if self.top_k else quota)
 
         if not kept.any():
@@ -79,8 +91,8 @@ class Choice:
             if not len(frames.instances) and start.detections is None:
                 raise DataError(frames.path, f"{list(splits)} has no scene_gt.json", "Pass detections=.")
             raise DataError(frames.path, cause, " ".join([*notes, "Check split= and the other options."]))
-        self._require_meshes(frames, rows[kept], notes)
         records = records[kept]
+        self._require_meshes(frames, table, records["row"], notes)
         if not kept.all() or frames.converted is None or self.detections is not None:
             records["place"] = places(records["frame"])
         records = records[np.argsort(rank[frames.frames["split"][records["frame"]]], kind="stable")]
@@ -97,11 +109,9 @@ class Choice:
         if frames.converted is not None:
             return frames.converted
         records = np.zeros(len(frames.instances), RECORD)
-        records["frame"], records["row"] = (
-            np.repeat(np.arange(len(wanted)), frames.frames["count"]),
-            range(len(records)),
-        )
-        annotated = set(frames.frames["split"][records["frame"]].tolist())
+        records["frame"] = np.repeat(np.arange(len(wanted)), frames.frames["count"])
+        records["row"] = instance_rows(frames.frames)
+        annotated = set(frames.frames["split"][frames.frames["count"] > 0].tolist())
         bare = [name for number, name in enumerate(splits) if number not in annotated]
         notes = [f"{name} has no annotations, so no records. Open it with detections=." for name in bare]
         return Chosen(records, objects, notes=tuple(notes))
@@ -153,24 +163,31 @@ class Choice:
         pairs = zip(map(keys.__getitem__, records["frame"].tolist()), objects.tolist(), strict=True)
         return np.array([counts.get((*key, number)) or counts.get((*key, None), 0) for key, number in pairs])
 
-    def _shows(self, frames: Frames, records: Array, rows: Array, kept: Array, notes: list[str]) -> Array:
-        shows = np.ones(len(rows), bool)
+    def _shows(self, frames: Frames, records: Array, kept: Array, notes: list[str]) -> Array:
+        table, rows, shows = frames.instances, records["row"], np.ones(len(records), bool)
         if self.min_area:
-            sides = rows["box_visib"][:, 2:] - rows["box_visib"][:, :2]
-            shows = (rows["area"] >= self.min_area) & (sides > 2).all(axis=1) | (rows["area"] == UNKNOWN_AREA)
-            is_behind = rows["translation"][:, 2] <= 0
+            sides = table["box_visib"][:, 2:] - table["box_visib"][:, :2]
+            shows = ((table["area"] >= self.min_area) & (sides > 2).all(axis=1) | (table["area"] == UNKNOWN_AREA))[rows]
+            is_behind = (table["translation"][:, 2] <= 0)[rows]
             for why, gone in (("lie behind the camera", is_behind), ("show too few pixels (min_area)", ~is_behind)):
                 if len(first := np.flatnonzero(kept & ~shows & gone)):
-                    example = f"object {rows['object'][first[0]]} in {frames.name(records['frame'][first[0]])}"
+                    example = f"object {table['object'][rows[first[0]]]} in {frames.name(records['frame'][first[0]])}"
                     notes.append(f"{len(first):,} instance(s) are left out because they {why}, such as {example}.")
-        return shows & (rows["visibility"] > self.min_visibility) if self.min_visibility else shows
+        return shows & (table["visibility"] > self.min_visibility)[rows] if self.min_visibility else shows
 
-    def _require_meshes(self, frames: Frames, rows: Array, notes: list[str]) -> None:
-        if "area" in (rows.dtype.names or ()):
-            for number in rows["object"][rows["area"] == UNKNOWN_AREA][:1].tolist():
+    def _require_meshes(self, frames: Frames, table: Array, rows: Array, notes: list[str]) -> None:
+        numbers = table["object"][rows]
+        if "area" in (table.dtype.names or ()):
+            for number in numbers[table["area"][rows] == UNKNOWN_AREA][:1].tolist():
                 missing_mesh(frames.ply(number)[1], number)
-        if bare := [number for number in np.unique(rows["object"]).tolist() if not frames.has_mesh(number)]:
-            notes.append(f"Objects {bare} have no mesh, which pose targets need: {frames.ply(bare[0])[1]} is absent.")
+        if bare := [number for number in np.unique(numbers).tolist() if not frames.has_mesh(number)]:
+            absent = frames.ply(bare[0])[1]
+            notes.append(f"Objects {_some(bare)} have no mesh, which pose targets need: {absent} is absent.")
+
+
+def _some(numbers: list[int]) -> str:
+    more = len(numbers) - _MOST_NAMED
+    return f"{numbers[:_MOST_NAMED]} and {more:,} more" if more > 0 else str(numbers)
 
 
 def _keys(frames: Frames) -> list[tuple[int, int]]:

@@ -26,6 +26,7 @@ from viewgrain.meshes.silhouettes import CastMask, Placed
 
 IMAGE_TYPES = ("real", "syn", "syn_pbr", "syn_blender")
 _CAMERA = Camera(np.eye(3))
+_SIGNED_AT_ONCE = 2**16
 
 
 class Instances(CatalogSource):
@@ -140,16 +141,18 @@ class Instances(CatalogSource):
         digest = xxhash.xxh3_64(
             json.dumps([self._chosen.objects, [self._image_types[s] for s in self.splits]]).encode()
         )
-        own = ("rotation", "translation") if self._chosen.detections is None else ("score",)
-        boxes = self._of_records("box")
-        for column in (
-            *(frames.frames[name][records["frame"]] for name in ("scene", "number", "K")),
-            self._of_records("object"),
+
+        def signed(name: str, rows: slice) -> Array:
+            if name in ("scene", "number", "K"):
+                return np.asarray(frames.frames[name][records["frame"][rows]])
             # The first release made these boxes a pixel too large, and its saved states must restore.
-            np.add(boxes, (0, 0, 1, 1)) if self._chosen.are_coco else boxes,
-            *map(self._of_records, own),
-        ):
-            digest.update(as_bytes(column).data)
+            column = self._of_records(name, rows)
+            return np.add(column, (0, 0, 1, 1)) if name == "box" and self._chosen.are_coco else column
+
+        own = ("rotation", "translation") if self._chosen.detections is None else ("score",)
+        for name in ("scene", "number", "K", "object", "box", *own):
+            for first in range(0, len(self), _SIGNED_AT_ONCE):
+                digest.update(as_bytes(signed(name, slice(first, first + _SIGNED_AT_ONCE))).data)
         for index in spread(len(self), 4):
             digest.update(frames.picture_digest(int(records["frame"][index])).encode())
         return digest.hexdigest()

@@ -17,7 +17,16 @@ from viewgrain.core.fields.mask import Mask
 from viewgrain.core.view import View
 from viewgrain.grain_sources.catalog import Catalog
 from viewgrain.grain_sources.files import index_cache
-from viewgrain.grain_sources.layouts.bop.tables import DETECTION, INSTANCE_FILES, RECORD, Chosen, Frames, Pixels
+from viewgrain.grain_sources.layouts.bop.tables import (
+    DETECTION,
+    INSTANCE_FILES,
+    RECORD,
+    Chosen,
+    Frames,
+    InstanceFile,
+    Pixels,
+    instance_rows,
+)
 from viewgrain.grain_sources.records.converted import ConvertedSource
 from viewgrain.grain_sources.source import CatalogSource
 
@@ -71,9 +80,8 @@ class ForStorage(CatalogSource):
     def _tables(self) -> Mapping[str, bytes]:
         source, chosen = self._frames, self._chosen
         frames, records = source.frames[self._numbers], chosen.records.copy()
-        firsts = np.cumsum(frames["count"]) - frames["count"]
+        instances, firsts = source.instances[instance_rows(frames)], np.cumsum(frames["count"]) - frames["count"]
         shifts, frames["first"] = frames["first"] - firsts, firsts
-        instances = source.instances[np.arange(frames["count"].sum()) + np.repeat(shifts, frames["count"])]
         records["frame"] = np.searchsorted(self._numbers, records["frame"])
         if chosen.detections is None:
             records["row"] -= shifts[records["frame"]]
@@ -144,8 +152,6 @@ class Stored(Frames):
         return self._stored.catalog
 
 
-def _instance_file(
-    files: Mapping[str, bytes], where: str, kind: str, place: int
-) -> tuple[Callable[[], bytes], str] | None:
+def _instance_file(files: Mapping[str, bytes], where: str, kind: str, place: int) -> InstanceFile | None:
     data = files.get(f"{kind} {place}")
     return None if data is None else (functools.partial(bytes, data), f"{where}, {kind} {place}")

@@ -6,7 +6,7 @@ import abc
 import functools
 import itertools
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import xxhash
@@ -21,8 +21,11 @@ from viewgrain.meshes.mesh import Mesh
 from viewgrain.meshes.silhouettes import Placed
 
 ABSENT = -1
+METRES = 0.001
 _BOX_SLACK = 4  # Annotated boxes are within 2 pixels of their mesh.
 INSTANCE_FILES = ("mask", "mask_visib", "xyz")
+InstanceFile: TypeAlias = tuple[Callable[[], Any], str]
+"""How to read its bytes, or for a mask perhaps its values; and where it is."""
 
 # Converted datasets store these rows, so they never change. A box is (x0, y0, x1, y1) along pixel edges.
 FRAME = np.dtype(
@@ -65,8 +68,8 @@ class Chosen(NamedTuple):
 class Pixels(NamedTuple):
     image: Image
     depth: Depth | None
-    file: Callable[[str, int], tuple[Callable[[], bytes], str] | None]
-    """For one of `INSTANCE_FILES` and an instance's place in the frame: how to read it, and where it is."""
+    file: Callable[[str, int], InstanceFile | None]
+    """For one of `INSTANCE_FILES` and an instance's place in the frame."""
     size: Size | None = None
     """What the annotations are for, if the picture has since been shrunk."""
 
@@ -172,6 +175,12 @@ def missing_mesh(where: str, number: int) -> bytes:
 
 def as_bytes(rows: Array) -> Array:
     return np.ascontiguousarray(rows).view(np.uint8)
+
+
+def instance_rows(frames: Array) -> Array:
+    """The rows of these frames' instances, end to end."""
+    counts = frames["count"]
+    return np.asarray(np.arange(counts.sum()) + np.repeat(frames["first"] - (np.cumsum(counts) - counts), counts))
 
 
 def places(keys: Array) -> Array:

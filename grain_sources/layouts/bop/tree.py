@@ -4,18 +4,34 @@ from __future__ import annotations
 
 import itertools
 import os
+import posixpath
 import re
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from viewgrain.core.errors import DataError, warn
 from viewgrain.grain_sources.files import paths
 from viewgrain.grain_sources.files.file import File
+from viewgrain.grain_sources.files.names import encode
+from viewgrain.grain_sources.layouts.bop import keys, shards
+from viewgrain.grain_sources.layouts.splits import split_in
 from viewgrain.grain_sources.records import containers
 from viewgrain.grain_sources.stores.store import FolderStore, Store
 from viewgrain.grain_sources.stores.union import UnionStore
 from viewgrain.grain_sources.stores.zip import ZipStore
 
 CAMERAS = "scene_camera"
+
+
+class Split(NamedTuple):
+    folder: str
+    """With its slash, or "" for the top."""
+    is_imagewise: bool = False
+    shards: Sequence[int] = ()
+    """Their positions, if the imagewise files do not lie loose."""
+
+    def files(self, store: Store) -> Sequence[int]:
+        return store.names.starting_with(self.folder) if self.folder or not self.shards else self.shards
 
 
 def _folders(store: Store, most: int | None = None) -> list[str]:
@@ -34,15 +50,30 @@ def path_parts(store: Store) -> list[str]:
     return re.split("/|: ", store.path)
 
 
-def splits(store: Store) -> dict[str, str]:
-    """Each split's folder, with its slash. A split or a scene opened by itself is named by its path."""
+def splits(store: Store) -> dict[str, Split]:
+    """A split or a scene opened by itself is named by its path. Extracted files are read before shards."""
     if own := scenes(store, 8):
-        return {path_parts(store)[-1 if own[0] else -2].partition(".")[0]: ""}
-    return {name: f"{name}/" for name in _folders(store, 64) if scenes(store.under(name), 8)}
+        return {path_parts(store)[-1 if own[0] else -2].partition(".")[0]: Split("")}
+    if keys.holds_images(store):
+        name = path_parts(store)[-1]
+        is_folder = store.kind == "directory" or (store is not store.top and split_in(name))
+        return {name if is_folder else shards.split_of(store.top.path): Split("", True)}
+    found = {}
+    for name, positions in shards.by_split(store).items():
+        folder, slash, _ = store.names[positions[0]].rpartition("/")
+        found[name] = Split(folder + slash, True, positions)
+    for name in _folders(store, 64):
+        if (has_scenes := bool(scenes(store.under(name), 8))) or keys.holds_images(store, f"{name}/"):
+            found[name] = Split(f"{name}/", not has_scenes)
+    return dict(sorted(found.items(), key=lambda item: encode(f"{item[0]}/")))
 
 
 def detect(store: Store) -> bool:
     return bool(splits(store))
+
+
+def holds_shards(store: Store) -> bool:
+    return bool(shards.by_split(store))
 
 
 def model_folders(store: Store) -> list[str]:
@@ -67,11 +98,21 @@ def models(store: Store, given: str | os.PathLike[str] | None) -> Store | None:
 
 
 def _models_beside(store: Store) -> File | None:
-    """For a split, a scene or a split's archive that is opened by itself."""
-    if store.kind == "directory" and list(splits(store).values()) != [""]:
+    """For a split, a scene, a split's archive or shards that are opened by themselves."""
+    found = splits(store)
+    if store.kind == "directory" and {split.folder for split in found.values()} != {""}:
         return None
     folder = os.path.dirname(store.beside("models"))
-    folder = os.path.dirname(folder) if store.kind == "directory" and scenes(store, 8) == [""] else folder
+    if store.kind == "directory":
+        return _models_in(store, os.path.dirname(folder) if scenes(store, 8) == [""] else folder)
+    # An archive may lie in its split's folder.
+    is_deeper = any(split.is_imagewise for split in found.values()) and (
+        shards.is_numbered(store.origin) or posixpath.basename(folder) in found
+    )
+    return _models_in(store, folder) or (_models_in(store, os.path.dirname(folder)) if is_deeper else None)
+
+
+def _models_in(store: Store, folder: str) -> File | None:
     candidates = (store.origin.at(f"{folder}/{name}") for name in ("models", "models_cad", "models_eval"))
     return next((candidate for candidate in candidates if candidate.is_folder()), None)
 
@@ -80,18 +121,40 @@ def gather(archives: Sequence[Store]) -> Store | None:
     """The base archive wraps its files in a folder. Those of the models and the splits do not."""
     if any(archive.kind not in ("zip", "tar") for archive in archives):
         return None
+    imagewise = _imagewise(archives)
     parts = []
-    for archive in archives:
+    for archive in (archive for archive in archives if archive not in imagewise):
         top = list(itertools.islice(archive.names.children(), 2))
         is_wrapped = len(top) == 1 and top[0].endswith("/") and not (detect(archive) or model_folders(archive))
         parts.append(archive.under(top[0][:-1]) if is_wrapped else archive)
-    if not any(map(detect, parts)):
+    if not (imagewise or any(map(detect, parts))):
         return None
     with_models = [part.path for part in parts if "models" in model_folders(part)]
+    homes = {posixpath.dirname(posixpath.dirname(archive.origin)): archive for archive in imagewise}
+    if not with_models and len(homes) > 1:
+        with_models = [found for home, archive in homes.items() if (found := _models_in(archive, home))]
     if len(with_models) > 1:
         raise DataError(with_models[1], f"it has models, as {with_models[0]} has", "Give one dataset's archives.")
     # The shorter `_bop19` archives repeat scene files, and the first of a name is the one that is read.
-    union = UnionStore(sorted(parts, key=lambda part: -len(part.names)))
-    if union.has_clashes:
+    parts.sort(key=lambda part: -len(part.names))
+    if not imagewise:
+        union = UnionStore(parts)
+    else:
+        union = UnionStore([*map(shards.as_part, imagewise), *parts], [*imagewise.values(), *[""] * len(parts)])
+    if union.has_clashes and parts:
         warn(union.path, "several archives hold files of one name, and the largest archive's are read.")
     return union
+
+
+def _imagewise(archives: Sequence[Store]) -> dict[Store, str]:
+    """The split of each archive that has imagewise files at its top. The content of a few stands for their split's."""
+    groups: dict[str, list[Store]] = {}
+    for archive in archives:
+        if keys.first_images(shards.contents(archive)):
+            groups.setdefault(shards.split_of(archive.path), []).append(archive)
+    return {
+        archive: split
+        for split, group in groups.items()
+        if any(keys.holds_images(shards.contents(each)) for each in group[:2])
+        for archive in group
+    }

@@ -1,0 +1,66 @@
+"""The imagewise form's names: `<scene>_<image>.<kind>.<extension>`."""
+
+from __future__ import annotations
+
+import re
+from typing import NamedTuple
+
+from viewgrain.core.errors import DataError
+from viewgrain.grain_sources.files.names import PICTURES
+from viewgrain.grain_sources.stores.store import Store
+
+ANNOTATIONS = ("camera", "gt", "gt_info")
+NAME = re.compile(
+    r"(?P<key>0*(?P<scene>\d{1,9})_0*(?P<image>\d{1,9}))\."
+    rf"(?:(?P<picture>rgb|gray|depth)(?i:{'|'.join(map(re.escape, PICTURES))})"
+    rf"|(?P<json>{'|'.join(ANNOTATIONS)}|mask|mask_visib)\.json)",
+    re.ASCII,
+)
+_NAMES_EXAMINED, _IMAGES_EXAMINED = 64, 3
+_BOP_FIELD = re.compile(rb'"cam_(K|model|R_m2c)"')
+
+
+class Keyed(NamedTuple):
+    """One image's files."""
+
+    key: str
+    scene: int
+    number: int
+    files: dict[str, int]
+    """The position of each kind."""
+
+
+def grouped(store: Store, positions: range, folder: str = "") -> tuple[list[Keyed], list[int]]:
+    """The images among these files of a folder, and the files that are of none."""
+    images: dict[str, Keyed] = {}
+    others, previous = [], None
+    for position, name in zip(positions, store.names[positions.start : positions.stop], strict=True):
+        if not (match := NAME.fullmatch(name, len(folder))):
+            others.append(position)
+            continue
+        if name == previous:  # Only several archives can make it so.
+            raise DataError(store.where(name), "another archive of its split has that file too", "Give only one.")
+        if (key := match["key"]) not in images:
+            images[key] = Keyed(key, int(match["scene"]), int(match["image"]), {})
+        images[key].files.setdefault(match["picture"] or match["json"], position)
+        previous = name
+    listed = []
+    for image in images.values():
+        if "camera" in image.files or "gt" in image.files:
+            listed.append(image)
+        else:
+            others += image.files.values()
+    return listed, others
+
+
+def first_images(store: Store, folder: str = "") -> list[Keyed]:
+    """A few, by their names alone."""
+    first = store.names.starting_with(f"{folder}0").start
+    positions = range(first, min(first + _NAMES_EXAMINED, store.names.starting_with(folder).stop))
+    return [image for image in grouped(store, positions, folder)[0] if len(image.files) > 1][:_IMAGES_EXAMINED]
+
+
+def holds_images(store: Store, folder: str = "") -> bool:
+    """Other WebDatasets have such names too, so the content must be BOP's."""
+    telling = (image.files.get(kind) for image in first_images(store, folder) for kind in ("camera", "gt"))
+    return any(_BOP_FIELD.search(store.read_at(position)) for position in telling if position is not None)

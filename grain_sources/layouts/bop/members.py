@@ -1,0 +1,73 @@
+"""The files that a BOP index refers to by number: those of its store, then those inside its shards."""
+
+from __future__ import annotations
+
+import array
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from viewgrain.core.arrays import Array
+from viewgrain.core.fields.image import Image
+from viewgrain.grain_sources.files.file import File
+from viewgrain.grain_sources.files.index_cache import Index
+from viewgrain.grain_sources.layouts.bop import run_lengths
+from viewgrain.grain_sources.layouts.bop.tables import ABSENT, InstanceFile
+from viewgrain.grain_sources.stores.store import Store
+
+_COLUMNS = ("inner_shards", "inner_starts", "inner_sizes", "inner_name_ends")
+
+
+class Members:
+    """It keeps where a shard's files lie, so that later opens and workers need no shard's own list of names."""
+
+    def __init__(self, store: Store, shards: Mapping[int, File], index: Index | None = None) -> None:
+        """Without an `index` it starts empty, for one that is being built."""
+        self.store, self.shards, self._first_inner = store, shards, len(store.names)
+        self._tables: Any = index or {name: array.array("q") for name in _COLUMNS} | {"inner_names": bytearray()}
+
+    def add(self, shard: int, inside: Store, position: int) -> int:
+        """Numbers a file of the shard that has the position `shard`."""
+        if (window := inside.window(position)) is None:
+            inside.read_at(position)  # It is a broken link, and this says so.
+        assert window is not None
+        self._tables["inner_names"] += window.where.removeprefix(self.shards[shard]).encode(errors="replace")
+        row = shard, window.start, window.size, len(self._tables["inner_names"])
+        for name, value in zip(_COLUMNS, row, strict=True):
+            self._tables[name].append(value)
+        return self._first_inner + len(self._tables["inner_shards"]) - 1
+
+    def arrays(self) -> dict[str, Array]:
+        return {name: np.asarray(table) for name, table in self._tables.items()}
+
+    def is_whole(self, members: Array) -> Array:
+        """Which are files of the store."""
+        return np.asarray((members != ABSENT) & (members < self._first_inner))
+
+    def shard_numbers(self, members: Array) -> Array:
+        """Counted from 1, with 0 for the store's own files."""
+        inner = self._tables["inner_shards"][np.maximum(members - self._first_inner, 0)]
+        return np.where(self.is_whole(members), 0, inner + 1)
+
+    def file(self, member: int) -> tuple[Callable[[], bytes], str]:
+        """How to read it, and where it is."""
+        if (row := member - self._first_inner) < 0:
+            return functools.partial(self.store.read_at, member), self.store.where(self.store.names[member])
+        shard, start, size, name_end = (int(self._tables[name][row]) for name in _COLUMNS)
+        name = bytes(self._tables["inner_names"][self._tables["inner_name_ends"][row - 1] if row else 0 : name_end])
+        return functools.partial(self.shards[shard].read, start, size), self.shards[shard] + name.decode()
+
+    def image(self, member: int) -> Image:
+        read, where = self.file(member)
+        return Image(read, exif=False, origin=where)
+
+    def of_instance(self, member: int, place: int, count: int, image: Image) -> InstanceFile | None:
+        """The file of one of the `count` instances on `image`. A JSON file has the masks of them all."""
+        if member == ABSENT:
+            return None
+        read, where = self.file(member)
+        if where.endswith(".json"):
+            return functools.partial(run_lengths.mask, read, where, place, count, image), where
+        return read, where
