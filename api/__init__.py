@@ -11,7 +11,9 @@ if TYPE_CHECKING:
     from viewgrain.core.errors import DataError
     from viewgrain.core.fields.boxes import Boxes
     from viewgrain.core.fields.camera import Camera
+    from viewgrain.core.fields.clip import Clip
     from viewgrain.core.fields.depth import Depth
+    from viewgrain.core.fields.flow import Flow
     from viewgrain.core.fields.image import Image
     from viewgrain.core.fields.mask import Mask
     from viewgrain.core.fields.points import Points
@@ -30,8 +32,10 @@ if TYPE_CHECKING:
 __all__ = [
     "Boxes",
     "Camera",
+    "Clip",
     "DataError",
     "Depth",
+    "Flow",
     "Image",
     "Mask",
     "Points",
@@ -58,8 +62,10 @@ __all__ = [
 _HOMES = {
     "Boxes": "core.fields.boxes",
     "Camera": "core.fields.camera",
+    "Clip": "core.fields.clip",
     "DataError": "core.errors",
     "Depth": "core.fields.depth",
+    "Flow": "core.fields.flow",
     "Image": "core.fields.image",
     "Mask": "core.fields.mask",
     "Points": "core.fields.points",

@@ -37,6 +37,7 @@ FOLDERS = {
     "pose": "bop_lmo",
     "latents": "latents",
     "objects": "multi_dsprites.hdf5",
+    "movi": "movi",
     "containers": "photos",
 }
 DEFAULT_WORKLOADS = [name for name in FOLDERS if name != "containers"]
@@ -219,8 +220,13 @@ def main():
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
     with tempfile.TemporaryDirectory() as scratch:
         os.environ.update(QUIET, BENCH_SCRATCH=scratch, VIEWGRAIN_CACHE=f"{scratch}/cache")
+        os.environ["BENCH_ENVIRONMENTS"] = str(arguments.environments)
         for name in arguments.workloads:
-            folder, origin = data_of(name, arguments.data, Path(scratch))
+            try:
+                folder, origin = data_of(name, arguments.data, Path(scratch))
+            except Absent as reason:
+                print(f"{name} is left out: a peer writes its data, and {reason}.", file=sys.stderr)
+                continue
             result = results["workloads"][name] = {"data": origin}
             if name == "containers":
                 print("containers", file=sys.stderr)

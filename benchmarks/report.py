@@ -61,7 +61,7 @@ def _loaders(loaders):
 def _verdict(ratio, at_least, aim):
     if at_least is None:
         return ""
-    return "the aim" if ratio >= aim else "the least" if ratio >= at_least else "**neither**"
+    return "the aim" if aim and ratio >= aim else "the least" if ratio >= at_least else "**neither**"
 
 
 def _ratios(workload, result):

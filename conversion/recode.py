@@ -14,6 +14,7 @@ import PIL.Image
 from viewgrain.core.arrays import BLACK, WHITE, Array
 from viewgrain.core.codecs.jpeg import Jpeg
 from viewgrain.core.codecs.zstd import Zstd
+from viewgrain.core.fields.clip import Clip
 from viewgrain.core.fields.image import Image
 from viewgrain.core.fields.raster import Raster
 from viewgrain.core.view import View
@@ -52,6 +53,8 @@ class Recode:
         return view if all(fields[name] is field for name, field in view.fields.items()) else View.of(fields)
 
     def _field(self, field: Any) -> Any:
+        if isinstance(field, Clip):
+            return Clip(list(map(self._field, field)), np.asarray)
         if isinstance(field, Raster) and field.is_only_mirrored:  # That is stored as a flag.
             plain = field.replace(pending=None)
             recoded = self._field(plain)

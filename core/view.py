@@ -8,6 +8,7 @@ from typing import Any
 
 from viewgrain.core.arrays import Size
 from viewgrain.core.fields.camera import Camera
+from viewgrain.core.fields.clip import each_frame, first_of
 from viewgrain.core.fields.field import Field
 from viewgrain.core.fields.image import Image
 from viewgrain.core.fields.raster import Raster
@@ -17,8 +18,9 @@ from viewgrain.core.warp import Warp
 class View(Mapping[str, Any]):
     """An immutable mapping of fields that share one canvas.
 
-    `Image`, `Depth`, `Mask`, `Boxes`, `Points` and `Camera` fields follow every geometric transform.
-    Anything else passes through. Build one as you would a dict: `View(image=Image(data), label=3)`.
+    `Image`, `Depth`, `Mask`, `Flow`, `Boxes`, `Points` and `Camera` fields, and a `Clip` of any of them, follow every
+    geometric transform. Anything else passes through. Build one as you would a dict:
+    `View(image=Image(data), label=3)`.
     """
 
     __slots__ = ("_fields", "_size")
@@ -26,8 +28,10 @@ class View(Mapping[str, Any]):
     def __init__(self, fields: Mapping[str, Any] | None = None, /, **more: Any) -> None:
         self._fields = {**(fields or {}), **more}
         self._size: Size | None = None
-        if any(isinstance(f, Field) and not isinstance(f, Image) for f in self._fields.values()):
-            self._fields = {k: f.as_stored() if isinstance(f, Image) else f for k, f in self._fields.items()}
+        firsts = {name: first_of(field) for name, field in self._fields.items() if isinstance(field, Field)}
+        if any(isinstance(field, Field) and not isinstance(field, Image) for field in firsts.values()):
+            for name in (name for name, field in firsts.items() if isinstance(field, Image)):
+                self._fields[name] = each_frame(self._fields[name], _as_stored)
 
     @classmethod
     def of(cls, fields: dict[str, Any], size: Size | None = None) -> View:
@@ -62,7 +66,7 @@ class View(Mapping[str, Any]):
     def main_raster(self) -> Raster | None:
         """The raster that sets the canvas."""
         candidates = self._fields.get("image"), *self._fields.values()
-        return next((f for kind in (Image, Raster) for f in candidates if isinstance(f, kind)), None)
+        return next((f for kind in (Image, Raster) for f in map(first_of, candidates) if isinstance(f, kind)), None)
 
     def __contains__(self, name: object) -> bool:
         return name in self._fields
@@ -108,8 +112,14 @@ class View(Mapping[str, Any]):
         return View.of(self._fields | fields, self._size)
 
     def mapped(self, kind: Any, function: Callable[[Any], Any]) -> View:
-        """`amended`, with `function` of each field that is an instance of `kind`."""
-        return View.of({k: function(f) if isinstance(f, kind) else f for k, f in self._fields.items()}, self._size)
+        """`amended`, with `function` of each field, and each frame of a clip, that is an instance of `kind`."""
+
+        def changed(field: Any) -> Any:
+            if isinstance(field, kind):
+                return function(field)
+            return each_frame(field, function) if isinstance(first_of(field), kind) else field
+
+        return View.of({name: changed(field) for name, field in self._fields.items()}, self._size)
 
     def warped(self, warp: Warp) -> View:
         return View.of({k: f.warped(warp) if isinstance(f, Field) else f for k, f in self._fields.items()}, warp.size)
@@ -119,6 +129,10 @@ class View(Mapping[str, Any]):
         for name, field in self._fields.items():
             if isinstance(field, Field):
                 self[name].verify(self)
+
+
+def _as_stored(frame: Any) -> Any:
+    return frame.as_stored() if isinstance(frame, Image) else frame
 
 
 def missing_field(name: str, sample: Mapping[str, Any]) -> KeyError:

@@ -13,6 +13,7 @@ import numpy as np
 from viewgrain.core import lens
 from viewgrain.core.arrays import Array
 from viewgrain.core.fields.camera import Camera
+from viewgrain.core.fields.clip import each_frame, first_of
 from viewgrain.core.fields.depth import Depth
 from viewgrain.core.view import View
 from viewgrain.grain_sources.catalog import Catalog
@@ -93,7 +94,7 @@ class Corrections:
     def applied_to(self, source: CatalogSource) -> CatalogSource:
         if self == Corrections():
             return source
-        fields = source.read(0).fields
+        fields = {name: first_of(field) for name, field in source.read(0).fields.items()}
         if (self.poses or self.axes or self.depth_kind == "ray") and not isinstance(fields.get("camera"), Camera):
             raise ValueError("poses, axes and depth_kind need a dataset with cameras.")
         if self.changes_depth and not isinstance(fields.get("depth"), Depth):
@@ -129,18 +130,25 @@ class _Reread(Rewritten):
     def read(self, index: int) -> View:
         view = self.inner.read(index)
         fields = dict(view.fields)
-        if isinstance(camera := fields.get("camera"), Camera):
-            fields["camera"] = camera.replace(world_from_camera=self._corrected(camera.world_from_camera))
-        if isinstance(depth := fields.get("depth"), Depth) and self._corrections.changes_depth:
-            depth = fields["depth"] = depth.replace(scale=depth.scale * self._corrections.depth_scale)
-            if self._corrections.depth_kind == "ray" or self._corrections.clips_depth:
-                fields["depth"] = Depth(functools.partial(self._depth, depth, view), origin=depth.origin)
+        if isinstance(first_of(fields.get("camera")), Camera):
+            fields["camera"] = each_frame(fields["camera"], self._camera)
+        if isinstance(first_of(fields.get("depth")), Depth) and self._corrections.changes_depth:
+            fields["depth"] = each_frame(fields["depth"], functools.partial(self._depth, view))
         return View.of(fields)
 
-    def _depth(self, stored: Depth, view: View) -> Array:
+    def _camera(self, camera: Camera) -> Camera:
+        return camera.replace(world_from_camera=self._corrected(camera.world_from_camera))
+
+    def _depth(self, view: View, depth: Depth) -> Depth:
+        depth = depth.replace(scale=depth.scale * self._corrections.depth_scale)
+        if self._corrections.depth_kind == "ray" or self._corrections.clips_depth:
+            return Depth(functools.partial(self._lengths, depth, view), origin=depth.origin)
+        return depth
+
+    def _lengths(self, stored: Depth, view: View) -> Array:
         depth = stored.lengths()
         if self._corrections.depth_kind == "ray":
-            depth *= ray_to_z(view["camera"].replace(size=view.size), *depth.shape)
+            depth *= ray_to_z(first_of(view["camera"]).fitted(view).replace(size=view.size), *depth.shape)
         return np.asarray(depth * ((self._corrections.min_depth <= depth) & (depth <= self._corrections.max_depth)))
 
     @functools.cached_property

@@ -15,6 +15,7 @@ import xxhash
 
 from viewgrain.core.arrays import Array
 from viewgrain.core.fields.camera import Camera
+from viewgrain.core.fields.clip import first_of
 from viewgrain.core.view import View
 from viewgrain.core.warp import Warp
 from viewgrain.grain_sources.catalog import Catalog, renumbering
@@ -197,7 +198,7 @@ def _as_part(part: CatalogSource, split: str | None, others_have_labels: bool) -
 
 
 def _mirror_image(view: View) -> View:
-    if any(isinstance(field, Camera) for field in view.fields.values()):
+    if any(isinstance(first_of(field), Camera) for field in view.fields.values()):
         raise ValueError("xflip=True would mirror views that have a camera. Leave it out.")
     if view.main_raster is None or "moments" in view or "latent" in view:
         raise ValueError(

@@ -1,5 +1,6 @@
 """Views to arrays. Each transform is a frozen dataclass that works in any Grain pipeline."""
 
+from viewgrain.core.fields.flow import flow_to_rgb
 from viewgrain.transforms import pose
 from viewgrain.transforms.augment.colour import ColorJitter, GaussianBlur, RandomGrayscale, Solarize
 from viewgrain.transforms.augment.erasing import RandomErasing
@@ -38,6 +39,7 @@ from viewgrain.transforms.ray_bundles import SampleRays
 from viewgrain.transforms.render import Render
 from viewgrain.transforms.sample_views import SampleViews
 from viewgrain.transforms.sampling import FixedViews, PairViews
+from viewgrain.transforms.savi import RenderSavi
 from viewgrain.transforms.sets import EachView, MergePair, MirrorWorld, NormalizeScale, RelativePoses, StackViews
 from viewgrain.transforms.steps import only_moves_pictures
 from viewgrain.transforms.turns import PerBatch
@@ -88,6 +90,7 @@ __all__ = [
     "RelativePoses",
     "Rename",
     "Render",
+    "RenderSavi",
     "Resize",
     "ResizeShortestEdge",
     "ResizeToCover",
@@ -103,6 +106,7 @@ __all__ = [
     "cutmix",
     "depth_to_points",
     "drop_labels",
+    "flow_to_rgb",
     "mixup",
     "normalize",
     "only_moves_pictures",

@@ -11,6 +11,7 @@ from grain.transforms import Map, RandomMap
 
 from viewgrain.core.arrays import Colour, Size
 from viewgrain.core.fields.camera import Camera
+from viewgrain.core.fields.clip import first_of
 from viewgrain.core.view import View
 from viewgrain.core.warp import Warp
 from viewgrain.transforms.arguments import (
@@ -234,7 +235,7 @@ def up_to(most: int, rng: np.random.Generator) -> int:
 
 @dataclass(frozen=True)
 class Pad(_Fixed):
-    """Widens the canvas. Pictures get `fill`, masks `mask_fill`, and depth 0.
+    """Widens the canvas. Pictures get `fill`, masks `mask_fill`, and depth and flow 0.
 
     Attributes:
         margin: Pixels to add on every side, or (top, bottom, left, right).
@@ -280,7 +281,7 @@ class _Mirror:
 
     def _mirrored(self, view: View, wanted: bool) -> View:
         # Checked whether or not this draw flips, so that the mistake shows on the first sample.
-        if not self.allow_posed and any(isinstance(f, Camera) for f in as_view(view, self).fields.values()):
+        if not self.allow_posed and any(isinstance(first_of(f), Camera) for f in as_view(view, self).fields.values()):
             raise ValueError(
                 "Flipping a view that has a camera gives a picture that no real camera takes. Leave the "
                 "flip out, or pass allow_posed=True to get a negative focal length in K."

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from grain.transforms import Map, RandomMap
 
+from viewgrain.core.fields.clip import Clip, each_frame
 from viewgrain.core.fields.image import Image
 from viewgrain.core.fields.stack import Stack
 from viewgrain.core.view import View
@@ -22,23 +23,26 @@ class NearestImage(Map):
     """Has `image` sampled by nearest centre, like its masks, so that no pixel mixes two objects. Padding is black."""
 
     def map(self, view: View) -> View:
-        image = as_view(view, self)["image"]
-        if isinstance(image, Image):
-            stored = image.replace(pending=None)
-            pixels = Stack(stored.whole, (*stored.size, 3), origin=image.origin)
-            image = pixels.replace(pending=image.pending)
-        return view.amended(image=image.replace(blend=False))
+        return as_view(view, self).amended(image=each_frame(view["image"], _unblended))
+
+
+def _unblended(image: Image | Stack) -> Stack:
+    if isinstance(image, Image):
+        stored = image.replace(pending=None)
+        image = Stack(stored.whole, (*stored.size, 3), origin=image.origin).replace(pending=image.pending)
+    return image.replace(blend=False)
 
 
 @dataclass(frozen=True)
 class SampleClip(RandomMap):
-    """Keeps the same `frames` frames of each field, and adds their numbers as `frame`.
+    """Keeps the same `frames` frames of every `Clip` and of `fields`, and adds their numbers as `frame`.
 
     Attributes:
         frames: How many.
         step: From one to the next.
         start: The first. By default it is drawn uniformly.
-        fields: Those whose first axis is time. A sample need not have them all.
+        fields: Other fields whose first axis is time. A sample need not have them all.
+        aligned: Draw among clips that lie end to end, as SAVi does: 6 frames of 24 start at 0, 6, 12 or 18.
     """
 
     frames: int
@@ -46,6 +50,7 @@ class SampleClip(RandomMap):
     step: int = 1
     start: int | None = None
     fields: str | Sequence[str] = ("image", "mask", "camera_matrix", "object_positions")
+    aligned: bool = False
 
     def __post_init__(self) -> None:
         frames, step = integers((self.frames, self.step), 2, 1, "frames and step as positive integers")
@@ -53,21 +58,31 @@ class SampleClip(RandomMap):
         settle(self, frames=frames, step=step, start=start, fields=as_names(self.fields))
 
     def random_map(self, sample: Mapping[str, Any], rng: np.random.Generator) -> Mapping[str, Any]:
-        clips = {name: sample[name] for name in self.fields if name in sample}
-        shapes: dict[str, tuple[int, ...]] = {name: getattr(clip, "shape", ()) for name, clip in clips.items()}
-        is_still = any(len(shapes[name]) < axes for name, axes in (("image", 4), ("mask", 5)) if name in shapes)
-        if is_still or len(lengths := {shape[:1] for shape in shapes.values()}) != 1 or () in lengths:
-            raise ValueError(f"SampleClip needs clips of one length, and the sample has {shapes}.")
-        length = next(iter(shapes.values()))[0]
+        held = sample.fields if isinstance(sample, View) else sample
+        clips = {name: field for name, field in held.items() if isinstance(field, Clip) or name in self.fields}
+        lengths = {name: _length(name, clip) for name, clip in clips.items()}
+        if len(set(lengths.values())) != 1 or not (length := min(lengths.values())):
+            raise ValueError(f"SampleClip needs clips of one length, and the sample's frames are {lengths}.")
         slack = length - 1 - (self.frames - 1) * self.step
         if slack < (self.start or 0):
             raise ValueError(f"{self} does not fit a clip of {length} frames.")
-        numbers = (up_to(slack, rng) if self.start is None else self.start) + self.step * np.arange(self.frames)
+        spacing = self.frames * self.step if self.aligned else 1
+        start = spacing * up_to(slack // spacing, rng) if self.start is None else self.start
+        numbers = start + self.step * np.arange(self.frames)
         taken = {
-            name: clip.taken(numbers) if isinstance(clip, Stack) else clip[numbers] for name, clip in clips.items()
+            name: clip.taken(numbers) if isinstance(clip, Clip | Stack) else clip[numbers]
+            for name, clip in clips.items()
         }
         stored_numbers = sample["frame"][numbers] if np.shape(sample.get("frame", ())) == (length,) else numbers
         return updated(sample, taken | {"frame": stored_numbers.astype(np.int32)})
+
+
+def _length(name: str, field: Any) -> int:
+    """The number of frames, which is 0 for a still."""
+    if isinstance(field, Clip):
+        return len(field)
+    shape: tuple[int, ...] = getattr(field, "shape", ())
+    return shape[0] if len(shape) >= {"image": 4, "mask": 5}.get(name, 1) else 0
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from viewgrain.core.codecs.base import Patch, Picture, Pixels, Remembered
 from viewgrain.core.codecs.exr import Exr
+from viewgrain.core.codecs.flo import Flo
 from viewgrain.core.codecs.jpeg import Jpeg
 from viewgrain.core.codecs.pillow import PillowPicture
 from viewgrain.core.codecs.png import Png
@@ -12,7 +13,7 @@ from viewgrain.core.errors import Undecodable
 
 __all__ = ["Patch", "Picture", "Pixels", "Remembered", "is_encoded_picture", "parse"]
 
-_BY_SIGNATURE = (Png, Zstd, Exr)
+_BY_SIGNATURE = (Png, Zstd, Exr, Flo)
 
 
 def parse(data: bytes, trusted: bool = False) -> Picture:

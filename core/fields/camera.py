@@ -11,7 +11,7 @@ import numpy.typing as npt
 
 from viewgrain.core import lens
 from viewgrain.core.arrays import Array, Size
-from viewgrain.core.fields.field import Field, frozen_floats
+from viewgrain.core.fields.field import Canvas, Field, frozen_floats
 from viewgrain.core.undistortion import Undistortion
 from viewgrain.core.warp import Warp
 
@@ -92,6 +92,9 @@ class Camera(Field):
         if self.size is None or self.size == size:
             return self
         return self.replace(K=self.K * [[size[1] / self.size[1]], [size[0] / self.size[0]], [1]], size=size)
+
+    def fitted(self, canvas: Canvas) -> Self:
+        return self.at(canvas.size) if self.size else self
 
     def warped(self, warp: Warp) -> Self:
         return self.replace(K=warp.matrix() @ self.at(warp.source).K, size=warp.size)

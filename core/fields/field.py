@@ -47,6 +47,10 @@ class Field:
     def undistorted(self, undistortion: Undistortion) -> Self:
         raise NotImplementedError
 
+    def fitted(self, canvas: Canvas) -> Self:
+        """In the pixels of its canvas, if it may be given for another size."""
+        return self
+
     def arrays(self, key: str) -> dict[str, Array]:
         raise NotImplementedError
 

@@ -23,7 +23,7 @@ _MODULES = (
     *("scenes.seven_scenes", "scenes.replica", "scenes.tartanair", "scenes.zero123"),
     *("images.webdataset", "images.captions", "images.label_file"),
     *("images.arrow", "images.arrays", "images.pairs", "images.class_folders", "images.pictures"),
-    *("precomputed", "objects.multi_object", "images.hdf5_columns", "images.items", "images.tfds"),
+    *("precomputed", "objects.multi_object", "objects.movi", "images.hdf5_columns", "images.items", "images.tfds"),
 )
 _registered: dict[str, Layout] = {}
 

@@ -15,6 +15,7 @@ from viewgrain.core.arrays import Array
 from viewgrain.core.codecs import is_encoded_picture
 from viewgrain.core.errors import DataError, Undecodable
 from viewgrain.core.fields.camera import NORMALISED, Camera
+from viewgrain.core.fields.clip import first_of
 from viewgrain.core.fields.depth import Depth
 from viewgrain.core.fields.image import Image
 from viewgrain.core.fields.mask import Mask
@@ -50,7 +51,7 @@ def raster(name: str, data: RasterData, where: str) -> Raster:
 
 def with_main_image(fields: dict[str, Any]) -> dict[str, Any]:
     """Calls the only picture `image`, as the recipes expect."""
-    pictures = [name for name, value in fields.items() if isinstance(value, Image)]
+    pictures = [name for name, value in fields.items() if isinstance(first_of(value), Image)]
     if "image" in fields or len(pictures) != 1:
         return fields
     return {"image" if name == pictures[0] else name: value for name, value in fields.items()}

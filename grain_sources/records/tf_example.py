@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
@@ -54,20 +54,74 @@ def parse_lazily(record: bytes, where: str) -> dict[str, bytes | Array]:
     except DecodeError:
         entries = ()
     if not entries:
-        raise DataError(where, "the record is not a tf.Example", "Write the file again.")
-    features: dict[str, bytes | Array] = {}
-    for entry in entries:
-        if entry.value.HasField("float_list"):
-            features[entry.key] = np.array(entry.value.float_list.value, np.float32)
-        elif entry.value.HasField("int64_list"):
-            features[entry.key] = np.array(entry.value.int64_list.value, np.int64)
-        else:
-            features[entry.key] = entry.value.bytes_list
-    return features
+        raise _not_an_example(where)
+    return {e.key: e.value.bytes_list if (numbers := _numbers(e.value)) is None else numbers for e in entries}
 
 
 def parse(record: bytes, where: str) -> Features:
     return {k: strings(v, where) if isinstance(v, bytes) else v for k, v in parse_lazily(record, where).items()}
+
+
+class Body(NamedTuple):
+    """Where one feature lies in a record."""
+
+    record: bytes
+    start: int
+    stop: int
+    where: str
+
+    def values(self) -> list[bytes] | Array:
+        from google.protobuf.message import DecodeError
+
+        try:
+            feature = _message("Feature").FromString(memoryview(self.record)[self.start : self.stop])
+        except DecodeError:
+            raise _not_an_example(self.where) from None
+        numbers = _numbers(feature)
+        return list(feature.bytes_list.value) if numbers is None else numbers
+
+    def packed(self) -> bytes:
+        """The varints of a list of integers."""
+        lists = (span for number, *span in _parts(*self) if number == 3)
+        runs = (run for span in lists for _, *run in _parts(self.record, span[0], span[1], self.where))
+        return b"".join(memoryview(self.record)[start:stop] for start, stop in runs)
+
+
+def bodies(record: bytes, where: str) -> dict[str, Body]:
+    """Each feature, unparsed. protobuf would copy them all, and a video's record has megabytes that nobody wants."""
+    found = {}
+    for _, start, stop in _parts(record, 0, len(record), where):
+        for _, first, last in _parts(record, start, stop, where):
+            entry = {number: (begin, end) for number, begin, end in _parts(record, first, last, where)}
+            key = record[slice(*entry.get(1, (0, 0)))].decode(errors="replace")
+            found[key] = Body(record, *entry.get(2, (0, 0)), where)
+    return found
+
+
+def _parts(record: bytes, start: int, stop: int, where: str) -> Iterator[tuple[int, int, int]]:
+    """The number and the span of each field of a message. In an example, each is a tag byte, a length and bytes."""
+    while start < stop:
+        tag, length = record[start], 0
+        for place, byte in enumerate(record[start + 1 : start + 6]):
+            length |= (byte & 0x7F) << 7 * place
+            if byte < 0x80:
+                start += place + 2
+                break
+        else:
+            raise _not_an_example(where)
+        if tag & 0x87 != 2 or start + length > stop:
+            raise _not_an_example(where)
+        yield tag >> 3, start, (start := start + length)
+
+
+def _not_an_example(where: str) -> DataError:
+    return DataError(where, "the record is not a tf.Example", "Write the file again.")
+
+
+def _numbers(feature: Any) -> Array | None:
+    if feature.HasField("float_list"):
+        return np.array(feature.float_list.value, np.float32)
+    return np.array(feature.int64_list.value, np.int64) if feature.HasField("int64_list") else None
 
 
 def strings(body: bytes, where: str) -> list[bytes]:
@@ -76,7 +130,7 @@ def strings(body: bytes, where: str) -> list[bytes]:
     try:
         return list(_message("Bytes_List").FromString(body).value)
     except DecodeError:
-        raise DataError(where, "the record is not a tf.Example", "Write the file again.") from None
+        raise _not_an_example(where) from None
 
 
 def bytes_each(body: bytes) -> Array | None:

@@ -1,7 +1,8 @@
-"""Scenes with a mask for each object: CLEVR, Multi-dSprites, Objects Room, Tetrominoes and CATER."""
+"""Scenes with a mask for each object: CLEVR, Multi-dSprites, Objects Room, Tetrominoes, CATER and MOVi."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
@@ -12,12 +13,14 @@ import numpy.typing as npt
 import viewgrain as vg
 from viewgrain import transforms as T
 
+_SAVI_PRESETS, _SAVI_FRAMES = ("savi", "savi++"), 6
+
 
 def objects(
     source: Any,
     size: int | tuple[int, int] | None = None,
     *,
-    preset: Literal["clevr"] | None = None,
+    preset: Literal["clevr", "savi", "savi++"] | None = None,
     crop: int | Sequence[int] | None = None,
     random_crop: bool = False,
     flip: bool = False,
@@ -37,20 +40,23 @@ def objects(
 
     A clip has a leading axis of frames. One crop, resize and flip serves the picture, all its masks and all
     frames. The factors stay as stored. `source.background_slots` says how many slots are background.
+    MOVi also gives `depth`, `forward_flow`, `backward_flow`, `boxes`, `K` and `world_from_camera`, which all fit the
+    cropped frames.
 
     Args:
-        source: A multi-object dataset.
+        source: A multi-object dataset, MOVi, or views whose `image` is a `Clip`.
         size: Resize to this, after the crop.
-        preset: "clevr" makes the defaults `crop=192, size=128, antialias=False`.
+        preset: "clevr" makes the defaults `crop=192, size=128, antialias=False`. "savi" gives SAVi's keys and
+            6-frame training clips, and "savi++" adds that model's random crop and logarithmic depth.
         crop: A side or (height, width) to cut from the centre, or a window (top, left, height, width).
         random_crop: In training, cut `crop` at a random place.
-        flip: In training, mirror half of the records.
+        flip: In training, mirror half of the records. A mirrored `K` has a negative focal length.
         antialias: False resizes the picture by nearest centre, as masks always are.
         frames: Keep so many frames of a clip, and give their numbers as `frame`. They start at random in
             training, and otherwise at the first.
         frame_step: From one kept frame to the next.
         label_map: Gives `mask` as (H, W), each pixel's slot.
-        features: Those to give, by default all. The others are not decompressed.
+        features: Those to give, by default all but MOVi's rarer ones. The others are not decompressed.
         functions: `{feature: function}`, applied last, to one record's array.
         min_objects: Leave out scenes with fewer objects. The background is not one.
         max_objects: Leave out scenes with more: 6 gives CLEVR6.
@@ -60,45 +66,85 @@ def objects(
     """
     if preset == "clevr":
         crop, size, antialias = 192 if crop is None else crop, 128 if size is None else size, bool(antialias)
+    elif preset in _SAVI_PRESETS:
+        frames = _SAVI_FRAMES if frames is None and train else frames
     elif preset is not None:
-        raise ValueError(f"preset must be 'clevr' or None; got {preset!r}.")
+        raise ValueError(f"preset must be 'clevr', 'savi', 'savi++' or None; got {preset!r}.")
     if frames is None and frame_step != 1:
         raise ValueError("frame_step needs frames.")
     source, functions = vg.grain_sources.as_source(source), functions or {}
-    stored = list(source[0])
-    features = [features] if isinstance(features, str) else features
-    names = stored if features is None else [*features, *(["image_id"] if "image_id" in stored else [])]
-    for option, asked, known in (("features", names, stored), ("functions", functions, names)):
-        if unknown := [name for name in asked if name not in known]:
-            raise ValueError(f"{option} names {unknown[0]!r}, which is not among {known}.")
+    first, about, is_savi = source[0], source.catalog.about, preset in _SAVI_PRESETS
+    if is_savi and not isinstance(first.get("image"), vg.Clip):
+        raise ValueError(f"preset={preset!r} needs MOVi, or other views whose `image` is a vg.Clip.")
+    field_of = _chosen_fields(first, features, about.get("usual_features"), is_savi)
+    if unknown := [name for name in functions if name not in field_of]:
+        raise ValueError(f"functions names {unknown[0]!r}, which is not among {list(field_of)}.")
+    names = list(dict.fromkeys(field_of.values()))
+    clips = [name for name in names if isinstance(first[name], vg.Clip)]
+    planes = [name for name in ("image", "mask") if name in names]
+    # Boxes and cameras are in the picture's pixels, so it stays beside them until they are rendered.
+    canvas = ["image"] if clips and "image" in first and "image" not in names else []
 
-    steps: list[Any] = [T.Select([*dict.fromkeys(names), "index"])]
+    steps: list[Any] = [T.Select([*names, *canvas, "index"])]
     if frames is not None:
-        steps.append(T.SampleClip(frames, step=frame_step, start=None if train else 0))
+        steps.append(T.SampleClip(frames, step=frame_step, start=None if train else 0, aligned=is_savi))
     if "image" in names and antialias is False:
         steps.append(T.NearestImage())
-    planes = [name for name in ("image", "mask") if name in names]
-    if planes and (geometry := _geometry(crop, random_crop, size, flip, train)):
-        if unmoved := [name for name in planes if isinstance(source[0][name], np.ndarray)]:
+    if preset == "savi++" and train and crop is None:
+        steps.append(T.InceptionCrop(size or first.size, scale=(0.75, 1.0), ratio=(3 / 4, 4 / 3)))
+    if (planes or clips) and (geometry := _geometry(crop, random_crop, size, flip, train, "camera" in clips)):
+        if unmoved := [name for name in planes if isinstance(first[name], np.ndarray)]:
             raise ValueError(
                 f"{unmoved[0]!r} is a plain array, which would not follow a crop, resize or flip. "
                 "An HDF5 file is a multi-object dataset only with exactly that dataset's columns."
             )
         steps += geometry
-    steps.append(T.Render())
-    if label_map:
-        if "mask" not in planes:
+    keys = [*field_of, "index", *([] if frames is None else ["frame"])]
+    if is_savi:
+        steps.append(T.RenderSavi(keys, log_depth=preset == "savi++"))
+        with_channels: list[str] = [key for key in ("video", "flow", "depth") if key in keys]
+    else:
+        if label_map and "mask" not in planes:
             raise ValueError("label_map needs the feature 'mask'.")
-        planes.remove("mask")
-        steps.append(T.LabelMap())
+        steps.append(T.Render(keys if canvas else None))
+        # A clip's masks are label maps, and those of the other datasets are planes.
+        has_planes = not label_map and ("mask" not in clips or "slots" in about)
+        if "mask" in clips and has_planes:
+            steps.append(T.Apply(functools.partial(_slot_planes, about["slots"]), "mask"))
+        elif "mask" not in clips and label_map:
+            steps.append(T.LabelMap())
+        with_channels = [name for name in planes if name == "image" or has_planes]
+        with_channels += [n for n in clips if channels_first and n not in planes and _has_channels(first[n][0])]
     if channels_first:
-        steps.append(T.ChannelsFirst(planes))
+        steps.append(T.ChannelsFirst(with_channels))
     steps += [T.Apply(function, name) for name, function in functions.items()]
     order = _with_objects(source, min_objects, max_objects)
     return vg.stream(source, steps, train=train, seed=seed, order=order)
 
 
-def _geometry(crop: Any, random_crop: bool, size: int | tuple[int, int] | None, flip: bool, train: bool) -> list[Any]:
+def _chosen_fields(view: vg.View, features: Any, usual: Sequence[str] | None, is_savi: bool) -> dict[str, str]:
+    """The keys to give, each with the field that it is made from."""
+    known = {name: name for name in view}
+    if is_savi:
+        own = {key: name for key, name in T.RenderSavi.FIELDS.items() if name in view}
+        known, usual = {name: name for name in view if name not in T.RenderSavi.FIELDS} | own, list(own)
+    keys = [features] if isinstance(features, str) else (usual or known) if features is None else features
+    if unknown := [key for key in keys if key not in known]:
+        raise ValueError(f"features names {unknown[0]!r}, which is not among {list(known)}.")
+    return {key: known[key] for key in (*keys, "image_id") if key in known}
+
+
+def _has_channels(frame: Any) -> bool:
+    return isinstance(frame, vg.Image | vg.Flow) or (isinstance(frame, vg.Mask) and frame.samples().ndim == 3)
+
+
+def _slot_planes(slots: int, labels: npt.NDArray[Any]) -> npt.NDArray[Any]:
+    """(T, H, W) to (T, M, H, W, 1) of 0 and 255."""
+    planes = (labels[:, None] == np.arange(slots, dtype=np.uint8)[:, None, None]).view(np.uint8)
+    return np.asarray(np.negative(planes, out=planes)[..., None])
+
+
+def _geometry(crop: Any, random_crop: bool, size: Any, flip: bool, train: bool, is_posed: bool) -> list[Any]:
     steps: list[Any] = []
     if random_crop and (crop is None or np.size(crop) == 4):
         raise ValueError("random_crop needs crop: a side, or (height, width).")
@@ -108,7 +154,7 @@ def _geometry(crop: Any, random_crop: bool, size: int | tuple[int, int] | None, 
         steps.append(T.RandomCrop(crop) if random_crop and train else T.CenterCrop(crop))
     if size is not None:
         steps.append(T.Resize(size))
-    return [*steps, T.RandomFlip()] if flip and train else steps
+    return [*steps, T.RandomFlip(allow_posed=is_posed)] if flip and train else steps
 
 
 def _with_objects(

@@ -105,6 +105,13 @@ class TfRecordItems(Items):
         return self._file.read(index)
 
 
+class TfRecordBytes(TfRecordItems):
+    """For a reader that knows what the records are, so that none is read when the file is opened."""
+
+    def _examine(self, file: ArrayRecordFile | tfrecord.TfRecordFile) -> tuple[int, str, list[str]]:
+        return len(file), "bytes", []
+
+
 def _listed(body: bytes, where: str) -> list[bytes] | Array:
     values = tf_example.bytes_each(body) if len(body) >= 3 * _LEAST_BYTES_EACH else None
     return tf_example.strings(body, where) if values is None else values

@@ -5,7 +5,9 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib.util
+import itertools
 import json
+import os
 import re
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,6 +17,9 @@ from typing import Any
 import numpy as np
 
 from viewgrain.core.errors import DataError, warn
+from viewgrain.core.fields.clip import Clip
+from viewgrain.core.fields.image import Image
+from viewgrain.core.fields.mask import Mask
 from viewgrain.core.limits import MAX_JSON_BYTES
 from viewgrain.core.view import View
 from viewgrain.grain_sources.catalog import Catalog
@@ -30,43 +35,68 @@ from viewgrain.grain_sources.selection import joined
 from viewgrain.grain_sources.source import CatalogSource
 from viewgrain.grain_sources.wrappers import Rewritten
 
+_FEATURES, _CLASSES = "features.json", "tensorflow_datasets.core.features."
 _METADATA = (".json", ".txt", ".subwords", ".tokens")
+_VIDEO_CLASSES = ("video_feature.Video", "sequence_feature.Sequence", "image_feature.Image")
 _SHARD = re.compile(r"[^-]+-(.+)\.(array_record|tfrecord)-\d+-of-\d+")
 
 
-def open(folder: File) -> CatalogSource:
-    matches = [match for name in sorted(folder.children()) if (match := _SHARD.fullmatch(name))]
-    if not matches:
-        raise DataError(folder, "it has no ArrayRecord or TFRecord shards", "Prepare it again, or give the shards.")
-    format = "array_record" if any(match[2] == "array_record" for match in matches) else "tfrecord"
-    opener = ArrayRecordItems if format == "array_record" else TfRecordItems
-    shards: dict[str, list[Items]] = {}
-    matches = [match for match in matches if match[2] == format]
-    for match, shard in zip(matches, spool.each(opener, [folder.child(m[0]) for m in matches]), strict=True):
-        shards.setdefault(match[1], []).append(shard)
-    parts: list[CatalogSource] = [shard for split in shards.values() for shard in split]
-    if disagreement := _disagreement(folder, format, shards):
-        warn(folder, f"{disagreement}, so the shards are read directly.")
-    elif format == "tfrecord" and not importlib.util.find_spec("tensorflow_datasets"):
+def open(folder: File, *, clips: bool = False) -> CatalogSource:
+    """Takes this option of `vg.open`.
+
+    Args:
+        clips: Gives each video, and each sequence of pictures, as a `Clip` and not as a list of decoded arrays.
+    """
+    files = shard_files(folder)
+    is_array_record = _format(files[0]) == "array_record"
+    shards: list[Items] = spool.each(ArrayRecordItems if is_array_record else TfRecordItems, files)
+    parts: Sequence[CatalogSource] = shards
+    if cause := disagreement(folder, dict(zip(files, map(len, shards), strict=True))):
+        if clips:
+            raise DataError(folder, f"{cause}, and clips=True needs the whole dataset", "Copy the folder again.")
+        warn(folder, f"{cause}, so the shards are read directly.")
+    elif not (is_array_record or clips or importlib.util.find_spec("tensorflow_datasets")):
         warn(folder, "without viewgrain's extra `tfds` the shards are read directly, and tensors are flat.")
     else:
-        decoder = _Decoder(folder)
-        parts = [_Decoded(shard, decoder) for split in shards.values() for shard in split]
-    return joined(parts, [name for name, split in shards.items() for _ in split])
+        decoder = _Decoder(folder, clips)
+        parts = [_Decoded(shard, decoder) for shard in shards]
+    return joined(parts, list(map(split_of, files)))
 
 
-def _disagreement(folder: File, format: str, shards: Mapping[str, list[Items]]) -> str | None:
+def shard_files(folder: File) -> list[File]:
+    """Split by split. Where there are both formats, those in ArrayRecord."""
+    files = [folder.child(name) for name in sorted(folder.children()) if _SHARD.fullmatch(name)]
+    if not files:
+        raise DataError(folder, "it has no ArrayRecord or TFRecord shards", "Prepare it again, or give the shards.")
+    files = [file for file in files if _format(file) == "array_record"] or files
+    splits = list(dict.fromkeys(map(split_of, files)))
+    return sorted(files, key=lambda file: splits.index(split_of(file)))
+
+
+def split_of(shard: File) -> str | None:
+    return match[1] if (match := _SHARD.fullmatch(os.path.basename(shard))) else None
+
+
+def _format(shard: File) -> str:
+    return shard.rpartition(".")[2].partition("-")[0]
+
+
+def disagreement(folder: File, lengths: Mapping[File, int]) -> str | None:
+    """What is wrong with a folder's metadata, given the number of records in each of its `shard_files`."""
     try:
         info = json.loads(folder.child(TFDS_INFO).head(MAX_JSON_BYTES))
         listed = {split["name"]: list(map(int, split.get("shardLengths", ()))) for split in info["splits"]}
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         return f"{TFDS_INFO} cannot be read"
-    if format not in (info.get("fileFormat", "tfrecord"), *info.get("alternativeFileFormats", ())):
+    if _format(next(iter(lengths))) not in (
+        info.get("fileFormat", "tfrecord"),
+        *info.get("alternativeFileFormats", ()),
+    ):
         return f"{TFDS_INFO} gives the format {info.get('fileFormat')}"
-    for name, files in shards.items():
-        if (lengths := list(map(len, files))) != (stated := listed.get(name, [])):
-            return f"{name} has {sum(lengths)} records in {len(lengths)} shards, not {sum(stated)} in {len(stated)}"
-    return None if folder.child("features.json").is_file() else "features.json is absent"
+    for name, files in itertools.groupby(lengths, split_of):
+        if (found := [lengths[file] for file in files]) != (stated := listed.get(name, [])):
+            return f"{name} has {sum(found)} records in {len(found)} shards, not {sum(stated)} in {len(stated)}"
+    return None if folder.child(_FEATURES).is_file() else f"{_FEATURES} is absent"
 
 
 def _import_tfds(folder: str) -> Any:
@@ -79,40 +109,62 @@ def _import_tfds(folder: str) -> Any:
     return tfds
 
 
+def _without_video(feature: dict[str, Any]) -> dict[str, Any]:
+    """A `Video` in features.json as the sequence of pictures that it is, since TFDS needs TensorFlow to make one."""
+    video, sequence, image = (_CLASSES + name for name in _VIDEO_CLASSES)
+    if feature.get("pythonClassName") == video:
+        length, *frame = feature["video"].get("shape", {}).get("dimensions", (-1, -1, -1, 3))
+        picture = {"shape": {"dimensions": frame}, "dtype": feature["video"].get("dtype", "uint8")}
+        frames = {"feature": {"pythonClassName": image, "image": picture}, "length": length}
+        return {"pythonClassName": sequence, "sequence": frames}
+    if feature.get("type") == video:  # The form that TFDS wrote before 4.5.
+        length, *frame = feature["content"]["shape"]
+        picture = {"shape": frame, "dtype": "uint8", "encoding_format": feature["content"]["encoding_format"]}
+        return {"type": sequence, "content": {"feature": {"type": image, "content": picture}, "length": length}}
+    return feature
+
+
 class _Decoder:
     """TFDS's own parser, told to leave pictures encoded. Each process builds it from the metadata."""
 
-    def __init__(self, folder: File) -> None:
+    def __init__(self, folder: File, clips: bool) -> None:
         names = [name for name in folder.children() if name.endswith(_METADATA) and not is_litter(name)]
         self._folder, self._metadata = str(folder), {name: paths.read_file(folder.child(name)) for name in names}
+        self._clips = clips
         self.class_names = tuple(getattr(dict(self._parts[0].items()).get("label"), "names", ()))
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"_folder": self._folder, "_metadata": self._metadata, "class_names": self.class_names}
+        return {name: value for name, value in vars(self).items() if name != "_parts"}
 
     @contextlib.contextmanager
     def _local_folder(self) -> Iterator[str]:
         """Given an address, TFDS would look for credentials of its own."""
         with tempfile.TemporaryDirectory() as folder:
             for name, data in self._metadata.items():
+                if name == _FEATURES:
+                    data = json.dumps(json.loads(data, object_hook=_without_video)).encode()
                 Path(folder, name).write_bytes(data)
             yield folder
 
     @functools.cached_property
-    def _parts(self) -> tuple[Any, dict[str, Any], set[str]]:
+    def _parts(self) -> tuple[Any, dict[str, Any], dict[str, Any]]:
+        """The features, their decoders, and the dtype of each that stays encoded."""
         tfds = _import_tfds(self._folder)
-        pictures: set[str] = set()
+        pictures: dict[str, Any] = {}
 
         def skipping(features: Any, prefix: str) -> dict[str, Any]:
-            decoders = {}
+            decoders: dict[str, Any] = {}
             for name, feature in features.items():
+                if self._clips and type(feature) is tfds.features.Sequence:
+                    feature = feature.feature
                 if isinstance(feature, tfds.features.FeaturesDict):
                     decoders[name] = skipping(feature, f"{prefix}{name}/")
                 elif isinstance(feature, tfds.features.Dataset) and hasattr(feature.feature, "items"):
                     decoders[name] = skipping(feature.feature, f"{prefix}{name}/")
                 elif isinstance(feature, tfds.features.Image) and feature.np_dtype != np.float32:
                     decoders[name] = tfds.decode.SkipDecoding()
-                    pictures.add(prefix + name)
+                    decoders[name].decode_batch_example_np = list  # TFDS's own lacks it.
+                    pictures[prefix + name] = feature.np_dtype
             return decoders
 
         try:
@@ -133,9 +185,16 @@ class _Decoder:
             raise DataError(
                 where, f"the record does not fit features.json ({error})", "Open the shards by a glob."
             ) from None
-        lone = {name for name in pictures & example.keys() if not isinstance(example[name], list)}
-        fields = {n: values.raster(n, v, where) if n in lone else narrowed(n, v) for n, v in example.items()}
-        return View(values.with_main_image(fields))
+        for name, value in example.items():
+            if name not in pictures:
+                example[name] = narrowed(name, value)
+            elif not isinstance(value, list):
+                example[name] = values.raster(name, value, where)
+            elif self._clips and value:
+                kind = values.raster_type(name.removesuffix("s"))
+                is_deep = kind is Image and pictures[name] != np.uint8  # An `Image` would keep only 8 of its bits.
+                example[name] = Clip(value, Mask if is_deep else kind, origin=f"{where}, {name}")
+        return View(values.with_main_image(example))
 
 
 def _flat(example: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:

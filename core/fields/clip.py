@@ -1,0 +1,192 @@
+"""One field over time."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, Self
+
+import numpy as np
+
+from viewgrain.core.arrays import Array
+from viewgrain.core.drawing import Drawing, Undrawn
+from viewgrain.core.errors import DataError
+from viewgrain.core.fields.field import Canvas, Field, Requests
+from viewgrain.core.fields.image import Image
+from viewgrain.core.fields.raster import Raster
+from viewgrain.core.undistortion import Undistortion
+from viewgrain.core.warp import Warp
+
+
+class Clip(Field):
+    """The frames of a video, or of its masks, depth, flow, boxes or cameras. They render with a leading axis of time.
+
+    `SampleClip` chooses the same frames of every clip in a view, and only those are read and decoded. One crop,
+    resize and flip serves them all. `len(clip)` counts the frames, and `clip[t]` is one.
+
+    Args:
+        frames: A list or array of frames. Any other sequence, such as a video reader, is asked for a frame's
+            bytes or array only when that frame is needed.
+        field: Makes each frame that is not a field already: a class such as `vg.Mask`, or any function. With
+            `np.asarray` the frames are plain numbers, which do not follow geometry.
+        origin: Where the data comes from, for error messages.
+    """
+
+    KIND = "clip"
+
+    def __init__(self, frames: Sequence[Any] | Array, field: Callable[[Any], Any] = Image, *, origin: str = "") -> None:
+        if isinstance(frames, str | bytes | Field) or not (
+            hasattr(frames, "__getitem__") and hasattr(frames, "__len__")
+        ):
+            raise TypeError(f"Clip takes a sequence of frames, not a {type(frames).__name__}.")
+        if not len(frames):
+            raise ValueError("A clip needs at least one frame.")
+        self.origin = origin
+        self._make: Callable[[int], Any] = _Frames(frames, field, origin)
+        self._numbers: Sequence[int] = range(len(frames))
+        self._changes: tuple[Callable[[Any], Any], ...] = ()
+
+    def __len__(self) -> int:
+        return len(self._numbers)
+
+    def __getitem__(self, time: int) -> Any:
+        frame = self._make(self._numbers[operator.index(time)])
+        for change in self._changes:
+            frame = change(frame)
+        return frame
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __repr__(self) -> str:
+        return f"Clip({len(self)} of {self.kind.__name__})"
+
+    @property
+    def kind(self) -> type:
+        """The class of its frames."""
+        return type(self[0])
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The number of frames, and then the (height, width) of rasters or the shape of plain numbers."""
+        first = self[0]
+        return len(self), *(first.size if isinstance(first, Raster) else getattr(first, "shape", ()))
+
+    def _with(self, **attributes: Any) -> Self:
+        clone = object.__new__(type(self))
+        clone.__dict__.update(self.__dict__, **attributes)
+        return clone
+
+    def taken(self, times: Iterable[int]) -> Self:
+        """These frames."""
+        return self._with(_numbers=[self._numbers[time] for time in times])
+
+    def mapped(self, change: Callable[[Any], Any]) -> Self:
+        """With `change(frame)` in the place of each frame. It is called whenever a frame is asked for."""
+        return self._with(_changes=(*self._changes, change))
+
+    def warped(self, warp: Warp) -> Self:
+        return self.mapped(functools.partial(_if_field, "warped", warp))
+
+    def undistorted(self, undistortion: Undistortion) -> Self:
+        return self.mapped(functools.partial(_if_field, "undistorted", undistortion))
+
+    def rendered(self, requests: Requests, canvas: Canvas) -> list[tuple[str, Any]]:
+        if not issubclass(self.kind, Field):
+            if requests[-1][1]:
+                raise ValueError(f"Render cannot resize {requests[-1][0]!r}, which is a clip of plain numbers.")
+            return self._stacked([[(key, np.asarray(frame)) for key, _ in requests] for frame in self])
+        return self._stacked([frame.fitted(canvas).rendered(requests, canvas) for frame in self._alike()])
+
+    def _alike(self) -> list[Any]:
+        frames = list(self)
+        if len(kinds := {getattr(frame, "KIND", "numbers") for frame in frames}) > 1:
+            raise self._error(f"its frames are of several kinds: {', '.join(sorted(kinds))}")
+        return frames
+
+    def _stacked(self, frames: list[list[tuple[str, Any]]]) -> list[tuple[str, Array]]:
+        """Each key's values over time. Pictures are drawn straight into their places."""
+        forms = [[(key, value.dtype, value.shape) for key, value in frame] for frame in frames]
+        if odd := next((form for form in forms if form != forms[0]), None):
+            one, other = (", ".join("{} {} {}".format(*output) for output in form) for form in (forms[0], odd))
+            raise self._error(f"one frame gives {one}, and another {other}")
+        outputs = [(key, np.empty((len(frames), *shape), dtype)) for key, dtype, shape in forms[0]]
+        for time, frame in enumerate(frames):
+            targets = [(value, array[time, ...]) for (_, value), (_, array) in zip(frame, outputs, strict=True)]
+            if type(frame[0][1]) is Undrawn:
+                Drawing(targets).run()
+            else:
+                for value, target in targets:
+                    target[...] = value
+        return outputs
+
+    def _error(self, cause: str) -> DataError:
+        remedy = "Give all frames one form, padding boxes and points to one count."
+        return DataError(f"{self.origin or 'data in memory'} (clip)", cause, remedy)
+
+    def tensors(self, key: str) -> dict[str, Array]:
+        def of(frame: Any) -> dict[str, Array]:
+            if isinstance(frame, Raster):
+                return {key: frame.whole()}
+            return frame.tensors(key) if isinstance(frame, Field) else {key: np.asarray(frame)}
+
+        return dict(self._stacked([list(of(frame).items()) for frame in self]))
+
+    def verify(self, canvas: Canvas) -> None:
+        for frame in self._alike():
+            if isinstance(frame, Field):
+                frame.verify(canvas)
+
+    def to_stored(self) -> dict[str, Any]:
+        return {"frames": list(self)}
+
+    @classmethod
+    def from_stored(cls, **arguments: Any) -> Self:
+        return cls(arguments["frames"], np.asarray)
+
+
+class _Frames:
+    """Makes each frame once, so that the copies of a clip share what has been read."""
+
+    def __init__(self, items: Sequence[Any] | Array, field: Callable[[Any], Any], origin: str) -> None:
+        is_raster = isinstance(field, type) and issubclass(field, Raster)
+        self._is_lazy = is_raster and not isinstance(items, list | tuple | np.ndarray)
+        self._items, self._field, self._origin = items, field, origin
+        self._made: dict[int, Any] = {}
+
+    def __call__(self, number: int) -> Any:
+        if number not in self._made:
+            item = functools.partial(_read, self._items, number) if self._is_lazy else self._items[number]
+            frame = item if isinstance(item, Field) else self._field(item)
+            if isinstance(frame, Raster) and not frame.origin:
+                frame = frame.replace(origin=f"{self._origin or 'data in memory'}, frame {number}")
+            self._made.setdefault(number, frame)
+        return self._made[number]
+
+
+def _read(items: Any, number: int) -> bytes | Array:
+    item = items[number]
+    data = item if isinstance(item, bytes | bytearray | memoryview) else np.asarray(item)
+    if isinstance(data, np.ndarray) and data.ndim < 2:
+        raise TypeError(f"A clip's {type(items).__name__} must give bytes or arrays, not a {type(item).__name__}.")
+    return data  # type: ignore[return-value]
+
+
+def _if_field(method: str, argument: Any, frame: Any) -> Any:
+    return getattr(frame, method)(argument) if isinstance(frame, Field) else frame
+
+
+def first_of(field: Any) -> Any:
+    """A clip's first frame, or else the field itself."""
+    return field[0] if isinstance(field, Clip) else field
+
+
+def frames_of(field: Any) -> Iterable[Any]:
+    """A clip's frames, or else the field itself."""
+    return field if isinstance(field, Clip) else (field,)
+
+
+def each_frame(field: Any, change: Callable[[Any], Any]) -> Any:
+    """`change` of a field, or of each frame of a clip."""
+    return field.mapped(change) if isinstance(field, Clip) else change(field)

@@ -1,0 +1,83 @@
+"""Optical flow."""
+
+from __future__ import annotations
+
+import math
+
+import cv2
+import numpy as np
+
+from viewgrain.core import codecs, nearest
+from viewgrain.core.arrays import Array
+from viewgrain.core.errors import Undecodable
+from viewgrain.core.fields.raster import Raster
+from viewgrain.core.undistortion import Undistortion
+from viewgrain.core.warp import Warp
+
+_SAVI_LENGTHS_A_DIAGONAL = 50
+
+
+class Flow(Raster):
+    """Each pixel's motion as (x, y) in pixels, rendered as float32 (H, W, 2).
+
+    The point at `p` is at `p + flow` in the other frame. Vectors are sampled by nearest centre, as depth and masks
+    are, and follow every resize and flip as if the other frame had it too. Padding is 0.
+
+    Args:
+        data: An (H, W, 2) array in its own pixels, the bytes of a Middlebury `.flo` file, or a function that
+            returns either.
+        origin: Where the data comes from, for error messages.
+    """
+
+    KIND = "flow"
+
+    def samples(self) -> Array:
+        return self.decoding(lambda: _vectors(self.picture()))
+
+    def sampled(self, picture: codecs.Picture, warps: list[Warp]) -> list[Array]:
+        vectors, outputs = _vectors(picture), []
+        for warp in warps:
+            whole = Warp.resize(picture.size, warp.source).then(warp)
+            outputs.append(output := nearest.sampled(vectors, warp))
+            for axis, factor in enumerate((whole.sx, whole.sy)):  # Broadcasting along an axis of two is far slower.
+                if factor != 1:
+                    output[..., axis] *= np.float32(factor)
+        return outputs
+
+    def remapped(self, undistortion: Undistortion) -> Array:
+        """Both ends of each vector move."""
+        starts = np.indices(undistortion.size)[::-1].transpose(1, 2, 0) + 0.5
+        ends = starts + self.render(undistortion.size, [undistortion.size])[0]
+        vectors = undistortion.points(ends) - undistortion.points(starts)
+        return undistortion.pixels(vectors.astype(np.float32), blend=False)
+
+
+def _vectors(picture: codecs.Picture) -> Array:
+    samples = picture.decode()
+    if samples.shape[2:] != (2,) or samples.dtype.kind in "bu":
+        raise Undecodable(
+            f"flow is signed numbers of shape (H, W, 2), and this is {samples.dtype} {samples.shape}",
+            "Give vg.Flow a function that decodes it to (x, y) in pixels.",
+        )
+    return samples.astype(np.float32, copy=False)
+
+
+def flow_to_rgb(flow: Array, full_length: float | None = None) -> Array:
+    """Colours flow (..., H, W, 2) as SAVi does, giving uint8 (..., H, W, 3).
+
+    No motion is white. The hue is red for down, green towards the upper right, and blue towards the upper left.
+
+    Args:
+        flow: A NumPy array of (x, y) in pixels.
+        full_length: The length from which a colour is fully saturated. The default is a fiftieth of the diagonal.
+    """
+    flow = np.ascontiguousarray(flow, np.float32)
+    if flow.ndim < 3 or flow.shape[-1] != 2:
+        raise ValueError(f"flow must have shape (..., H, W, 2); got {flow.shape}.")
+    full_length = full_length or math.hypot(*flow.shape[-3:-1]) / _SAVI_LENGTHS_A_DIAGONAL
+    x, y = cv2.split(flow.reshape(-1, *flow.shape[-2:]))
+    length, hue = cv2.cartToPolar(y, x, angleInDegrees=True)
+    saturation = np.minimum(length / np.float32(full_length), 1, out=length)
+    rgb = cv2.cvtColor(cv2.merge([hue, saturation, np.ones_like(hue)]), cv2.COLOR_HSV2RGB)
+    # TensorFlow multiplies by 255.5 and rounds down.
+    return np.asarray(cv2.convertScaleAbs(rgb, alpha=255.5, beta=-0.5 + 1e-4).reshape(*flow.shape[:-1], 3))

@@ -1,0 +1,186 @@
+"""Kubric's MOVi: TFDS records of a video each, read without TFDS."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import itertools
+import os
+import re
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import numpy as np
+
+from viewgrain.core.arrays import Array
+from viewgrain.core.errors import DataError, Undecodable, warn
+from viewgrain.core.fields.clip import Clip
+from viewgrain.core.fields.image import Image
+from viewgrain.core.fields.mask import Mask
+from viewgrain.core.fields.raster import Raster
+from viewgrain.core.view import View
+from viewgrain.grain_sources.catalog import Catalog
+from viewgrain.grain_sources.files.file import File
+from viewgrain.grain_sources.layouts.images import tfds
+from viewgrain.grain_sources.layouts.images.items import ArrayRecordItems, Items, TfRecordBytes
+from viewgrain.grain_sources.layouts.layout import Layout
+from viewgrain.grain_sources.layouts.objects import kubric, stored_frames
+from viewgrain.grain_sources.records import containers, spool, tf_example, tfrecord
+from viewgrain.grain_sources.records.converted import ConvertedSource
+from viewgrain.grain_sources.records.packed_rows import PackedRows
+from viewgrain.grain_sources.selection import fingerprint_after, joined
+from viewgrain.grain_sources.source import CatalogSource
+from viewgrain.grain_sources.wrappers import Rewritten
+
+NAME = "movi"
+
+_SIGNS = {"video", "camera/positions", "camera/quaternions", "metadata/num_frames", "metadata/num_instances"}
+_SHAPE = ("num_frames", "height", "width")
+_FEW_OBJECTS, _MANY_OBJECTS = 10, 23
+_HAS_FEW_OBJECTS = re.compile("movi_[abc]-")
+
+
+def open_all(given: Sequence[File], *, max_instances: int | None = None) -> CatalogSource | None:
+    """TFDS folders, or shards without their folder's other files.
+
+    Args:
+        max_instances: The objects to make room for, by default as many as the published dataset has at most. With
+            this option, a video's further objects become background.
+    """
+    kind = containers.kind_of(given[0])
+    if kind not in ("tfds", "tfrecord") or not _is_movi(_shard_files(given[0], kind)[0]):
+        return None
+    listed = {path: _shard_files(path, kind) for path in given}
+    files = [file for own in listed.values() for file in own]
+    shards = spool.each(_shard, files)
+    lengths = dict(zip(files, map(len, shards), strict=True))
+    for folder, own in listed.items() if kind == "tfds" else ():
+        if disagreement := tfds.disagreement(folder, {file: lengths[file] for file in own}):
+            warn(folder, f"{disagreement}. The shards that are here are read.")
+    starts = itertools.accumulate(map(len, shards), initial=0)
+    stored = joined(list(map(_Records, shards, starts)), list(map(tfds.split_of, files)))
+    has_few = all(_HAS_FEW_OBJECTS.match(os.path.basename(file)) for file in files)
+    return Videos(stored, 1 + (_FEW_OBJECTS if has_few else _MANY_OBJECTS), False).with_room_for(max_instances)
+
+
+def restore(stored: ConvertedSource, *, max_instances: int | None = None) -> CatalogSource:
+    about = stored.manifest.about
+    videos = Videos(stored_frames.Reassembled(stored), about["slots"], about["drops_objects"])
+    videos.fingerprint = stored.fingerprint
+    return videos.with_room_for(max_instances)
+
+
+def _shard_files(path: File, kind: str) -> list[File]:
+    if containers.kind_of(path) != kind:
+        raise DataError(path, "it is not of one kind with the MOVi files before it", "Open them one at a time.")
+    return tfds.shard_files(path) if kind == "tfds" else [path]
+
+
+def _shard(file: File) -> Items:
+    return ArrayRecordItems(file) if containers.kind_by_name(file) == "arrayrecord" else TfRecordBytes(file)
+
+
+def _is_movi(file: File) -> bool:
+    try:
+        shard = None if tfrecord.is_compressed(file) else _shard(file)
+        return bool(shard and tf_example.bodies(*shard.record(0)).keys() >= _SIGNS)
+    except DataError:  # The layout that takes it then says why.
+        return False
+
+
+class _Records(Rewritten):
+    """One shard's videos, as `kubric.Video` takes them."""
+
+    inner: Items
+
+    def __init__(self, shard: Items, first_id: int) -> None:
+        super().__init__(shard)
+        self._first_id = first_id
+
+    def read(self, index: int) -> View:
+        record, where = self.inner.record(index)
+        bodies = tf_example.bodies(record, where)
+        if missing := _SIGNS - bodies.keys():
+            raise DataError(where, f"it lacks {min(missing)!r}, which MOVi has", "Open that dataset by itself.")
+        fields: dict[str, Any] = {k: body.values() for k, body in sorted(bodies.items()) if k not in kubric.RASTERS}
+        try:
+            length, height, width = (int(fields[f"metadata/{name}"].item()) for name in _SHAPE)
+            if min(length, height, width) < 1 or length > len(record):
+                raise ValueError
+        except (KeyError, ValueError, AttributeError):
+            raise DataError(where, f"it needs a positive {', '.join(_SHAPE)}", "Pass layout='tfds'.") from None
+        for name in (name for name in kubric.RASTERS if name in bodies):
+            frames = _Frames(name, bodies[name], (length, height, width, 2), where)
+            fields[name] = Clip(range(length), frames.raster, origin=where)
+        return View.of(fields | {"image_id": np.int32(self._first_id + index)})
+
+
+class _Frames:
+    """One feature of a record, which is parsed when one of its frames is first read."""
+
+    def __init__(self, name: str, body: tf_example.Body, flow_shape: tuple[int, ...], where: str) -> None:
+        self._name, self._body, self._flow_shape, self._where = name, body, flow_shape, where
+
+    def raster(self, time: int) -> Raster:
+        read, origin = functools.partial(self._read, time), f"{self._where}, {self._name} {time}"
+        return Image(read, exif=False, origin=origin) if self._name == "video" else Mask(read, origin=origin)
+
+    @functools.cached_property
+    def _parsed(self) -> PackedRows | list[bytes]:
+        if self._name in kubric.FLOWS:
+            return PackedRows(self._body.packed(), self._flow_shape)
+        files = self._body.values()
+        if not isinstance(files, list) or len(files) != self._flow_shape[0]:
+            raise Undecodable(f"it is not {self._flow_shape[0]} pictures")
+        return files
+
+    def _read(self, time: int) -> bytes | Array:
+        try:
+            return self._parsed[time]
+        except Undecodable as error:
+            raise DataError(f"{self._where} ({self._name})", str(error), "Pass layout='tfds'.") from None
+
+
+class Videos(Rewritten):
+    """Stored videos in our conventions, with `slots` for the background and the objects."""
+
+    _wanted: frozenset[str] | None = None
+
+    def __init__(self, stored: CatalogSource, slots: int, drops_objects: bool) -> None:
+        super().__init__(stored)
+        self._slots, self._drops_objects = slots, drops_objects
+
+    def with_room_for(self, max_instances: int | None) -> Videos:
+        if max_instances is None:
+            return self
+        if not (isinstance(max_instances, int | np.integer) and 0 < max_instances < 255):
+            raise ValueError(f"max_instances must be from 1 to 254; got {max_instances!r}.")
+        other = Videos(self.inner, int(max_instances) + 1, True)
+        is_same = other._slots == self._slots
+        other.fingerprint = self.fingerprint if is_same else fingerprint_after(self, b"%d slots" % other._slots)
+        return other
+
+    def describe(self) -> Catalog:
+        about = {"layout": NAME, "background_slots": 1, "slots": self._slots, "drops_objects": self._drops_objects}
+        return self.inner.catalog.amended(
+            about=about | {"usual_features": self._video(0).usual_features()},
+            columns={"objects": self._counts},
+            stored_form=functools.partial(stored_frames.ForStorage, self),
+        )
+
+    def _counts(self, rows: Array) -> Array:
+        return np.array([self._video(row).count for row in rows.tolist()], np.int32)
+
+    def only(self, fields: Collection[str]) -> CatalogSource:
+        narrow = copy.copy(self)
+        narrow._wanted = frozenset(fields)
+        return narrow
+
+    def read(self, index: int) -> View:
+        return self._video(index).view(self._wanted)
+
+    def _video(self, index: int) -> kubric.Video:
+        return kubric.Video(self.inner.read(index), self._slots, self._drops_objects)
+
+
+LAYOUT = Layout(NAME, sign="its records have the features of Kubric's MOVi", open_all=open_all, restore=restore)

@@ -1,0 +1,113 @@
+"""MOVi's converted form: a record for each frame, so that a clip reads only its own.
+
+Rasters keep Kubric's names and values. The first frame's record also holds the video's other features.
+"""
+
+from __future__ import annotations
+
+import functools
+import threading
+from typing import Any
+
+import numpy as np
+
+from viewgrain.core.arrays import Array
+from viewgrain.core.codecs.zstd import Zstd
+from viewgrain.core.errors import DataError
+from viewgrain.core.fields.clip import Clip
+from viewgrain.core.fields.raster import Raster
+from viewgrain.core.serialising import deserialise, serialise
+from viewgrain.core.view import View
+from viewgrain.grain_sources.catalog import Catalog
+from viewgrain.grain_sources.layouts.objects.kubric import RARE_RASTERS
+from viewgrain.grain_sources.records.converted import ConvertedSource
+from viewgrain.grain_sources.source import CatalogSource
+from viewgrain.grain_sources.wrappers import Rewritten
+
+_LENGTH, _OTHERS = "frames_a_video", "other_features"
+_reading = threading.Lock()
+
+
+class ForStorage(CatalogSource):
+    """The frames of `videos` at `rows`, which `source` serves."""
+
+    _last: tuple[int, View] | None = None
+
+    def __init__(self, videos: Rewritten, source: CatalogSource, rows: Array | None) -> None:
+        self._stored, self._source = videos.inner, source
+        self._rows = np.arange(len(videos)) if rows is None else rows
+        self._length = len(self._video(0)["video"])
+        # Corrections are stored as options, and change the fingerprint again when they are applied.
+        self.fingerprint = (videos if rows is None else source).fingerprint
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_last": None}
+
+    def __len__(self) -> int:
+        return len(self._rows) * self._length
+
+    def name(self, index: int) -> str:
+        return f"{self._source.name(index // self._length)}, frame {index % self._length}"
+
+    def describe(self) -> Catalog:
+        catalog, length = self._source.catalog, self._length
+        splits = {k: [range(s.start * length, s.stop * length) for s in spans] for k, spans in catalog.splits.items()}
+        about = {**catalog.about, _LENGTH: length, "corrections": list(catalog.corrections)}
+        return Catalog(len(self), splits=splits, about=about)
+
+    def _video(self, number: int) -> View:
+        with _reading:  # Threads ask for a video's frames at once, and it is to be fetched once.
+            if self._last is None or self._last[0] != number:
+                self._last = number, self._stored.read(int(self._rows[number]))
+            return self._last[1]
+
+    def read(self, index: int) -> View:
+        number, time = divmod(index, self._length)
+        video = self._video(number)
+        if (length := len(video["video"])) != self._length:
+            cause = f"it has {length} frames, and the first video has {self._length}"
+            raise DataError(video["video"].origin, cause, "Convert those of each length by themselves.")
+        clips = {name: field for name, field in video.items() if isinstance(field, Clip)}
+        rasters = {name: clip[time] if name in RARE_RASTERS else _quick(clip[time]) for name, clip in clips.items()}
+        others = b"" if time else serialise({name: field for name, field in video.items() if name not in clips})
+        return View.of(rasters | {_OTHERS: np.frombuffer(others, np.uint8)})
+
+
+def _quick(raster: Raster) -> Raster:
+    """As zstd, which is larger than PNG and decodes several times sooner."""
+    return raster.holding(Zstd.encode(raster.samples()))
+
+
+class Reassembled(CatalogSource):
+    def __init__(self, stored: ConvertedSource) -> None:
+        self._stored, self._length = stored, int(stored.manifest.about[_LENGTH])
+
+    def __len__(self) -> int:
+        return len(self._stored) // self._length
+
+    def name(self, index: int) -> str:
+        return self._stored.name(range(len(self))[index] * self._length).rpartition(", frame")[0]
+
+    def describe(self) -> Catalog:
+        return self._stored.catalog.take(len(self), lambda rows: rows * self._length)
+
+    def read(self, index: int) -> View:
+        first = self._stored.read(index * self._length)
+        frames = _Records(self._stored, index * self._length, first)
+        fields: dict[str, Any] = deserialise(first[_OTHERS].data)
+        for name in (name for name in first if name != _OTHERS):
+            fields[name] = Clip(range(self._length), functools.partial(frames.raster, name), origin=first[name].origin)
+        return View.of(fields)
+
+
+class _Records:
+    """One video's, each read once."""
+
+    def __init__(self, stored: ConvertedSource, start: int, first: View) -> None:
+        self._stored, self._start, self._read = stored, start, {0: first}
+
+    def raster(self, name: str, time: int) -> Raster:
+        if time not in self._read:
+            self._read[time] = self._stored.read(self._start + time)
+        raster: Raster = self._read[time][name]
+        return raster
