@@ -57,7 +57,8 @@ def first_images(store: Store, folder: str = "") -> list[Keyed]:
     """A few, by their names alone."""
     first = store.names.starting_with(f"{folder}0").start
     positions = range(first, min(first + _NAMES_EXAMINED, store.names.starting_with(folder).stop))
-    return [image for image in grouped(store, positions, folder)[0] if len(image.files) > 1][:_IMAGES_EXAMINED]
+    images = grouped(store, positions, folder)[0]
+    return [image for image in images if image.files.keys() & {"rgb", "gray", "gt"}][:_IMAGES_EXAMINED]
 
 
 def holds_images(store: Store, folder: str = "") -> bool:

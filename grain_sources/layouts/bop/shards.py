@@ -13,6 +13,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from viewgrain.core.arrays import Array
+from viewgrain.core.errors import DataError
 from viewgrain.grain_sources.files.file import File
 from viewgrain.grain_sources.files.index_cache import pack_text, unpack_text
 from viewgrain.grain_sources.layouts.bop import keys
@@ -102,9 +103,14 @@ def _find(store: Store) -> dict[str, Array]:
     for name in dict.fromkeys(match[0] for match in _SHARDS.every(store)):
         same_name = (position for position in store.names.starting_with(name) if store.names[position] == name)
         groups.setdefault(split_of(name if "/" in name else store.where(name)), []).extend(same_name)
-    ends = {split: (positions[0], positions[-1]) for split, positions in itertools.islice(groups.items(), _MOST_SPLITS)}
-    found = {split: groups[split] for split in ends if any(map(_is_bop, files(store, ends[split]).values()))}
-    return {"splits": pack_text(found), "files": np.unique(list(ends.values()))}
+    found, examined = dict[str, list[int]](), []
+    for split, positions in itertools.islice(groups.items(), _MOST_SPLITS):
+        for end in sorted({positions[0], positions[-1]}):
+            with contextlib.suppress(DataError):  # Whatever reads it will say so, and it may be a stray.
+                if split not in found and (file := files(store, [end]).get(end)):
+                    examined.append(end)
+                    found |= {split: positions} if _is_bop(file) else {}
+    return {"splits": pack_text(found), "files": np.array(examined, np.int64)}
 
 
 def _is_bop(file: File) -> bool:

@@ -78,7 +78,9 @@ def holds_shards(store: Store) -> bool:
 
 def model_folders(store: Store) -> list[str]:
     """The plain `models` first, then the ones that T-LESS has in its place."""
-    found = (name for name in _folders(store, 64) if re.fullmatch(r"models(_\w+)?", name))
+    span = store.names.starting_with("models")  # A million imagewise files may come before.
+    children = itertools.islice(store.names[span.start : span.stop].children(), 64)
+    found = (child[:-1] for child in children if re.fullmatch(r"models(_\w+)?/", child))
     return sorted(found, key=lambda name: (name != "models", name != "models_cad", name == "models_eval", name))
 
 

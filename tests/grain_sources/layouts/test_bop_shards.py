@@ -94,8 +94,8 @@ def records(source):
     return [{name: value for name, value in render(view).items() if name != "mesh"} for view in source]
 
 
-def batches(source, **options):
-    return take(vg.batches(vg.recipes.pose(source, "lmo", size=32, shortest_edge=0), 6, threads=0, **options), 2)
+def batches(source):
+    return take(vg.batches(vg.recipes.pose(source, "lmo", size=32, shortest_edge=0), 6, threads=0), 2)
 
 
 def assert_alike(source, expected):
@@ -205,6 +205,18 @@ def test_shards_may_be_named_for_their_splits_or_wrap_their_files(folders, home,
     assert vg.open(home / "*.tar").fingerprint == vg.open(folders).fingerprint
 
 
+def test_models_are_found_after_many_loose_files(folders, home, loose):
+    write_files(home, {f"{scene}{name}": data for scene in range(4) for name, data in loose.items()})
+    assert np.array_equal(vg.open(home)[0]["mesh"].vertices, vg.open(folders)[0]["mesh"].vertices)
+
+
+def test_a_stray_archive_is_not_listed_and_may_be_broken(folders, tmp_path):
+    root = shutil.copytree(folders, tmp_path / "toy")
+    (root / "backup-1.tar").symlink_to("absent")
+    write_tar(root / "backup-2.tar", {"../refused if listed": b""})
+    assert vg.open(root).fingerprint == vg.open(folders).fingerprint
+
+
 def write_lmdb(path, files):
     with lmdb.open(str(path), map_size=2**24) as database, database.begin(write=True) as transaction:
         for name, data in files.items():
@@ -291,7 +303,7 @@ def test_without_meshes_it_opens_and_says_so(folders, loose, tmp_path, caplog):
     assert_same(batches(vg.open(root, models=folders / "models")), batches(vg.open(folders, split="test")))
 
 
-def test_conversion_workers_and_commands(folders, sharded, tmp_path, capsys):
+def test_conversion_pickling_and_commands(folders, sharded, tmp_path, capsys):
     source, expected = vg.open(sharded), vg.open(folders)
     assert_alike(vg.convert(sharded, tmp_path / "out", workers=0), expected)
     assert_alike(pickle.loads(pickle.dumps(source)), expected)
@@ -313,7 +325,7 @@ def test_shard_local_reads_one_shard_at_a_time(sharded):
 
 
 @pytest.mark.parametrize("write", [write_shards, write_files])
-def test_the_index_is_cached_until_a_file_changes(home, loose, write, monkeypatch):
+def test_the_cached_index_follows_a_changed_file(home, loose, write):
     before = vg.open(write(home / "test", loose))
     poses = json.loads(loose["000001_000003.gt.json"])
     poses[0]["cam_t_m2c"] = [1, 2, 600]
