@@ -47,4 +47,4 @@ class Layout:
     holds_containers: bool = False
     """Whether archives or HDF5 files may be among its own files, and are not the dataset's parts."""
     holds_shards: Callable[[Store], bool] | None = None
-    """Whether that is so of one folder: `open` then gets the folder, and reads the archives in it."""
+    """Whether a folder has archives that `open` reads itself. It then gets that folder, with the files beside them."""

@@ -101,6 +101,7 @@ def by_split(store: Store) -> dict[str, list[int]]:
 def _find(store: Store) -> dict[str, Array]:
     groups: dict[str, list[int]] = {}
     for name in dict.fromkeys(match[0] for match in _SHARDS.every(store)):
+        # A list of shards may have one name twice, from two disks.
         same_name = (position for position in store.names.starting_with(name) if store.names[position] == name)
         groups.setdefault(split_of(name if "/" in name else store.where(name)), []).extend(same_name)
     found, examined = dict[str, list[int]](), []
@@ -109,7 +110,8 @@ def _find(store: Store) -> dict[str, Array]:
             with contextlib.suppress(DataError):  # Whatever reads it will say so, and it may be a stray.
                 if split not in found and (file := files(store, [end]).get(end)):
                     examined.append(end)
-                    found |= {split: positions} if _is_bop(file) else {}
+                    if _is_bop(file):
+                        found[split] = positions
     return {"splits": pack_text(found), "files": np.array(examined, np.int64)}
 
 
