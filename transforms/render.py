@@ -68,7 +68,7 @@ class Render(Map):
             elif requests[-1][1]:
                 raise ValueError(f"Render cannot resize {name!r}, which is not a typed field.")
             else:
-                outputs.append((name, _plain_rows(value) if type(value) is Rows else _plain(value)))
+                outputs.append((name, _plain_rows(value, name) if type(value) is Rows else _plain(value, name)))
         rendered = dict(outputs)
         if len(rendered) < len(outputs):
             keys = [key for key, _ in outputs]
@@ -76,17 +76,20 @@ class Render(Map):
         return rendered
 
 
-def _plain(value: Any) -> Any:
-    return np.asarray(value) if _is_numeric(value) else value
+def _plain(value: Any, name: str) -> Any:
+    try:
+        return np.asarray(value) if _is_numeric(value) else value
+    except ValueError:
+        raise ValueError(f"The field {name!r} has rows of several lengths. Pad it, or leave it out.") from None
 
 
-def _plain_rows(values: Rows) -> Array | Rows:
+def _plain_rows(values: Rows, name: str) -> Array | Rows:
     """Stacked, if they are numbers of one type."""
     if isinstance(values[0], _SCALARS) and len(set(map(type, values))) == 1:
         stacked = np.array(values)
         if stacked.dtype == np.asarray(values[0]).dtype != object:  # A huge integer changes the dtype.
             return stacked
-    return Rows(map(_plain, values))
+    return Rows(_plain(value, name) for value in values)
 
 
 def _is_numeric(value: object) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from viewgrain.core.errors import DataError, plain_text
+from viewgrain.core.fields.clip import Clip
 from viewgrain.core.fields.raster import Raster
 from viewgrain.core.serialising import type_name
 from viewgrain.grain_sources.layouts.objects import multi_object
@@ -28,7 +29,7 @@ def describe(source: CatalogSource) -> dict[str, Any]:
             continue
         for name, value in view.items():
             shape = list(shapes[name])
-            field = fields.setdefault(name, {"type": type_name(value), "shape": shape})
+            field = fields.setdefault(name, {"type": _type(value), "shape": shape})
             field["shape"] = [a if a == b else None for a, b in zip(field["shape"], shape, strict=False)]
     if failures and not fields:
         raise failures[0]
@@ -47,6 +48,10 @@ def describe(source: CatalogSource) -> dict[str, Any]:
             *(f"{error} `viewgrain check` lists all bad records." for error in failures[:1]),
         ],
     } | ({"dataset": dataset, "background_slots": source.background_slots} if dataset else {})
+
+
+def _type(value: Any) -> str:
+    return f"clip of {type_name(value[0])}" if isinstance(value, Clip) else type_name(value)
 
 
 def to_text(facts: dict[str, Any]) -> str:

@@ -13,11 +13,12 @@ from viewgrain.checks import overlaps
 from viewgrain.checks.overlaps import Shot
 from viewgrain.core.arrays import Array, Colour, Size
 from viewgrain.core.fields.camera import Camera
+from viewgrain.core.fields.flow import flow_to_rgb
 
 PALETTE: list[Colour] = [(230, 25, 75), (0, 130, 200), (60, 180, 75), (245, 130, 48), (145, 30, 180), (0, 175, 175)]
 _GREY, _PAPER = (175, 175, 175), (246, 246, 246)
 _INK = (40, 40, 40)
-_SUBPIXEL_BITS, _AXIS_PIXELS = 4, 22
+_SUBPIXEL_BITS, _AXIS_PIXELS, _ARROW_GAP = 4, 22, 20
 
 
 def _fixed(points: Array) -> Array:
@@ -46,6 +47,17 @@ def overlay(image: Array, masks: Sequence[Array], boxes: Sequence[Array]) -> Arr
             picture[region & (cv2.erode(region.astype(np.uint8), np.ones((3, 3))) == 0)] = colour
     for x0, y0, x1, y1 in (box for array in boxes for box in array.reshape(-1, 4)):
         _line(picture, [(x0, y0), (x1, y0), (x1, y1), (x0, y1), (x0, y0)], PALETTE[3])
+    return picture
+
+
+def flow_arrows(flow: Array, full_length: float) -> Array:
+    """Flow in colour, with a grid of its vectors drawn at their true length."""
+    flow = np.nan_to_num(flow, posinf=0, neginf=0)
+    picture = flow_to_rgb(flow, full_length)
+    for y, x in itertools.product(*(range(_ARROW_GAP // 2, side, _ARROW_GAP) for side in flow.shape[:2])):
+        start = np.array([x, y]) + 0.5
+        _line(picture, [start, start + flow[y, x]], _INK)
+        cv2.circle(picture, (x, y), 1, _INK, -1)
     return picture
 
 

@@ -11,6 +11,8 @@ import PIL.ImageFont
 
 from viewgrain.core.arrays import Array, Colour
 from viewgrain.core.errors import plain_text
+from viewgrain.core.view import View
+from viewgrain.core.warp import Warp
 
 GAP = 6
 _CAPTION_HEIGHT, _HEADING_HEIGHT = 18, 28
@@ -20,6 +22,12 @@ class Panel(NamedTuple):
     picture: Array
     caption: str = ""
     colour: Colour = (0, 0, 0)
+
+
+def fitted(view: View, side: int) -> View:
+    """Resized so that its longer side is `side`."""
+    height, width = (max(1, round(length * side / max(view.size))) for length in view.size)
+    return view.warped(Warp.resize(view.size, (height, width)))
 
 
 def in_rows(panels: Sequence[Panel], columns: int = 8) -> list[Sequence[Panel]]:

@@ -13,13 +13,13 @@ from viewgrain.core.arrays import BLACK, Array, Colour
 from viewgrain.core.fields.boxes import Boxes
 from viewgrain.core.fields.camera import Camera
 from viewgrain.core.fields.depth import Depth
+from viewgrain.core.fields.flow import Flow
 from viewgrain.core.fields.image import Image
 from viewgrain.core.fields.mask import Mask
 from viewgrain.core.groups import Groups
 from viewgrain.core.view import View
-from viewgrain.core.warp import Warp
-from viewgrain.drawing import marks, objects_sheet, pose_sheet
-from viewgrain.drawing.sheet import GAP, Panel, contact_sheet
+from viewgrain.drawing import clips_sheet, marks, objects_sheet, pose_sheet
+from viewgrain.drawing.sheet import GAP, Panel, contact_sheet, fitted
 from viewgrain.grain_sources.source import CatalogSource, label_of, spread
 
 _SIDE, _COLUMNS, _PLAIN_ROWS, _SCENES = 200, 6, 4, 2
@@ -31,6 +31,8 @@ Rows = list[str | Sequence[Panel]]
 def sheet(source: CatalogSource) -> PIL.Image.Image:
     if objects_sheet.fits(source[0]):
         return objects_sheet.sheet(source)
+    if clips_sheet.fits(source[0]):
+        return clips_sheet.sheet(source)
     if not isinstance(source[0].get("image"), Image):
         fields = textwrap.shorten(", ".join(source[0]), 120, placeholder=" ...")
         raise ValueError(f"There is nothing to draw, since no field is a picture called image. There are: {fields}")
@@ -50,12 +52,7 @@ def sheet(source: CatalogSource) -> PIL.Image.Image:
     return contact_sheet(rows)
 
 
-def _fitted(view: View, side: int) -> View:
-    height, width = (max(1, round(length * side / max(view.size))) for length in view.size)
-    return view.warped(Warp.resize(view.size, (height, width)))
-
-
-def _arrays(view: View, kind: type[Depth | Mask]) -> list[Array]:
+def _arrays(view: View, kind: type[Depth | Flow | Mask]) -> list[Array]:
     return [field.render(view.size, [view.size])[0] for field in view.values() if isinstance(field, kind)]
 
 
@@ -67,15 +64,16 @@ def _caption(source: CatalogSource, record: int, view: View) -> str:
 
 
 def _views(source: CatalogSource, records: Sequence[int], colours: Sequence[Colour]) -> Rows:
-    """A row of pictures; under it, where there are any, masks and boxes over them, and depth."""
-    pictures, overlays, depths = [], [], []
+    """A row of pictures; under it, where there are any, masks and boxes over them, depth, and flow."""
+    pictures, overlays, depths, flows = [], [], [], []
     for record, colour in zip(records, colours, strict=False):
-        view = _fitted(source[record], _SIDE)
+        view = fitted(source[record], _SIDE)
         image = view["image"].render(view.size, [view.size])[0]
         pictures.append(Panel(image, _caption(source, record, view), colour))
         depths += _arrays(view, Depth)[:1]
+        flows += _arrays(view, Flow)[:1]
         masks, boxes = _arrays(view, Mask), [field.xyxy for field in view.values() if isinstance(field, Boxes)]
-        caption = " and ".join(name for name, found in (("mask", masks), ("boxes", boxes)) if found)
+        caption = " and ".join(name for name, field in view.fields.items() if isinstance(field, Mask | Boxes))
         if not caption and "depth" in view and 0 < (present := depths[-1] > 0).mean() < 1:
             rows, columns = np.nonzero(present)
             masks, boxes = [present], [np.array([columns.min(), rows.min(), columns.max() + 1, rows.max() + 1])]
@@ -90,19 +88,18 @@ def _views(source: CatalogSource, records: Sequence[int], colours: Sequence[Colo
         overlays,
         [Panel(marks.depth_colours(d, near, far), r) for d, r in zip(depths, ranges, strict=True)],
         [Panel(marks.depth_scale(near, far, 2 * _SIDE + GAP), "depth")] if any(map(len, inner)) else [],
+        clips_sheet.flow_panels(flows, "flow"),
     ]
 
 
 def _scene(source: CatalogSource, groups: Groups, members: Array) -> Rows:
     places = sorted({i * len(members) // _COLUMNS for i in range(_COLUMNS)})
     records = members[places].tolist()
-    shots = {
-        place: overlaps.shot(_fitted(source[record], _SIDE)) for place, record in zip(places, records, strict=True)
-    }
+    shots = {place: overlaps.shot(fitted(source[record], _SIDE)) for place, record in zip(places, records, strict=True)}
     other = overlaps.partner(groups, records[0])
     assert other is not None
     left, right = marks.epipolar(
-        *(overlaps.shot(_fitted(source[record], _LARGE_SIDE)) for record in (records[0], other))
+        *(overlaps.shot(fitted(source[record], _LARGE_SIDE)) for record in (records[0], other))
     )
     poses, size = groups.poses(members), (_LARGE_SIDE, _LARGE_SIDE)
     points = groups.array("points", groups.of[records[0]])

@@ -18,12 +18,14 @@ from viewgrain.core.fields.raster import Raster
 from viewgrain.core.undistortion import Undistortion
 from viewgrain.core.warp import Warp
 
+_EMPTY = "A clip needs at least one frame."
+
 
 class Clip(Field):
     """The frames of a video, or of its masks, depth, flow, boxes or cameras. They render with a leading axis of time.
 
     `SampleClip` chooses the same frames of every clip in a view, and only those are read and decoded. One crop,
-    resize and flip serves them all. `len(clip)` counts the frames, and `clip[t]` is one.
+    resize and flip serves them all. `len(clip)` counts the frames, `clip[t]` is one, and a slice is a clip.
 
     Args:
         frames: A list or array of frames. Any other sequence, such as a video reader, is asked for a frame's
@@ -41,7 +43,7 @@ class Clip(Field):
         ):
             raise TypeError(f"Clip takes a sequence of frames, not a {type(frames).__name__}.")
         if not len(frames):
-            raise ValueError("A clip needs at least one frame.")
+            raise ValueError(_EMPTY)
         self.origin = origin
         self._make: Callable[[int], Any] = _Frames(frames, field, origin)
         self._numbers: Sequence[int] = range(len(frames))
@@ -50,7 +52,9 @@ class Clip(Field):
     def __len__(self) -> int:
         return len(self._numbers)
 
-    def __getitem__(self, time: int) -> Any:
+    def __getitem__(self, time: int | slice) -> Any:
+        if isinstance(time, slice):
+            return self.taken(range(len(self))[time])
         frame = self._make(self._numbers[operator.index(time)])
         for change in self._changes:
             frame = change(frame)
@@ -80,7 +84,9 @@ class Clip(Field):
 
     def taken(self, times: Iterable[int]) -> Self:
         """These frames."""
-        return self._with(_numbers=[self._numbers[time] for time in times])
+        if not (numbers := [self._numbers[time] for time in times]):
+            raise ValueError(_EMPTY)
+        return self._with(_numbers=numbers)
 
     def mapped(self, change: Callable[[Any], Any]) -> Self:
         """With `change(frame)` in the place of each frame. It is called whenever a frame is asked for."""

@@ -11,6 +11,7 @@ import numpy as np
 from grain.transforms import RandomMap
 
 from viewgrain.core.arrays import Array
+from viewgrain.core.fields.clip import Clip
 from viewgrain.core.fields.image import Image
 from viewgrain.core.view import View
 from viewgrain.transforms.arguments import array_field, require_probability, updated
@@ -43,6 +44,8 @@ class Augmentation(RandomMap):
             return sample
         if isinstance(sample, View) and isinstance(image := sample[self.field], Image):
             return sample.amended(**{self.field: image.holding(self.changed(image.pixels(sample.size), rng))})
+        if isinstance(sample.get(self.field), Clip):
+            raise TypeError(f"{type(self).__name__} takes one picture, and {self.field!r} is a clip.")
         return updated(sample, {self.field: self.changed(self._rendered(sample), rng)})
 
     def _rendered(self, sample: Mapping[str, Any]) -> Array:

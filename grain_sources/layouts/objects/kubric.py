@@ -150,6 +150,8 @@ class Video:
             owners = np.repeat(np.arange(self.count) + 1, stored["instances/bbox_frames/ragged_row_lengths_0"])
             y_first = stored["instances/bboxes/ragged_flat_values"].reshape(len(owners), 4)
             times = stored["instances/bbox_frames/ragged_flat_values"].astype(np.intp)
+            if not ((times >= 0) & (times < self._length)).all():
+                raise ValueError("it has boxes in frames that it lacks")
             boxes[owners, times] = y_first[:, [1, 0, 3, 2]] * np.array([width, height] * 2)
         return Clip(boxes[: self._slots].swapaxes(0, 1), Boxes, origin=self._where)
 

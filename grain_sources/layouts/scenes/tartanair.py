@@ -1,4 +1,4 @@
-"""TartanAir v1 and v2: for each camera of a trajectory `image_<camera>/`, `depth_<camera>/` and `pose_<camera>.txt`."""
+"""TartanAir v1 and v2: for each camera of a trajectory `pose_<camera>.txt`, and folders of pictures, depth and flow."""
 
 from __future__ import annotations
 
@@ -19,6 +19,7 @@ from viewgrain.grain_sources.layouts.scenes.downloads import overlaid
 from viewgrain.grain_sources.layouts.scenes.frames import Frame, Lens, Scenes
 from viewgrain.grain_sources.layouts.scenes.poses import from_quaternion
 from viewgrain.grain_sources.layouts.scenes.reader import Reader
+from viewgrain.grain_sources.layouts.scenes.tartanair_flow import with_flow
 from viewgrain.grain_sources.source import Source
 from viewgrain.grain_sources.stores.store import Store
 
@@ -35,15 +36,17 @@ def detect(store: Store) -> bool:
     )
 
 
-def open(store: Store, *, cameras: str | Sequence[str] | None = None) -> Source:
+def open(store: Store, *, cameras: str | Sequence[str] | None = None, flow: bool = True) -> Source:
     """Takes these options of `vg.open`.
 
     Args:
         cameras: Which to read, such as "left" or "lcam_front". By default all. Each is a group: the left front one
             has its trajectory's name, and the others have their own after that.
+        flow: False leaves out `flow` and `flow_valid`, which every view has if the download has any flow.
     """
     cameras = [cameras] if isinstance(cameras, str) else cameras
-    return Scenes(store, _frames, poses_as=("world_from_camera", "FRD"), decoders={"depth": _depth}, cameras=cameras)
+    scenes = Scenes(store, _frames, poses_as=("world_from_camera", "FRD"), decoders={"depth": _depth}, cameras=cameras)
+    return with_flow(scenes, store) if flow else scenes
 
 
 def _depth(data: bytes) -> Array:
@@ -85,6 +88,8 @@ LAYOUT = Layout(
     detect,
     open,
     sign="it has a camera's pose file beside its image folder",
-    passes_over={"flow, segmentation and other sensors": r"(.*/)?(flow|seg|imu|lidar)(_\w+)?/.*"},
+    passes_over={
+        "segmentation, other sensors, and flow that is not asked for": r"(.*/)?(flow|seg|imu|lidar)(_\w+)?/.*"
+    },
     gather=overlaid(lambda archive: any(map(_FRAME.search, archive.names.spaced(8)))),
 )
