@@ -24,7 +24,7 @@ def has_faults(results):
 
 
 def _heading(workload):
-    return {"adm": "The ADM crop", "deit": "DeiT", "dino": "DINO"}.get(
+    return {"adm": "The ADM crop", "deit": "DeiT", "dino": "DINO", "movi": "MOVi"}.get(
         workload, workload.replace("_", " ").capitalize()
     )
 

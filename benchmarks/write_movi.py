@@ -129,8 +129,13 @@ class Scene:
             "image_positions": (np.array(list(map(self.seen_at, positions, times))) / size)[:, ::-1],
         }
         return {name: array.astype(np.float32) for name, array in floats.items()} | {
-            "mass": radius**3, "friction": 0.5, "restitution": 0.5, "scale": radius,
-            "asset_id": f"ball_{number}", "category": number % 3, "is_dynamic": True,
+            "mass": radius**3,
+            "friction": 0.5,
+            "restitution": 0.5,
+            "scale": radius,
+            "asset_id": f"ball_{number}",
+            "category": number % 3,
+            "is_dynamic": True,
             "bboxes": [tfds.features.BBox(*(p.min(axis=0) / size), *((p.max(axis=0) + 1) / size)) for p in pixels],
             "bbox_frames": np.flatnonzero(covers.any(axis=(1, 2))).astype(np.int32),
             "visibility": covers.sum(axis=(1, 2)).astype(np.uint16),

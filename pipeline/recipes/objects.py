@@ -92,6 +92,7 @@ def objects(
         steps.append(T.NearestImage())
     if preset == "savi++" and train and crop is None:
         steps.append(T.InceptionCrop(size or first.size, scale=(0.75, 1.0), ratio=(3 / 4, 4 / 3)))
+        size = None  # That crop resizes too.
     if (planes or clips) and (geometry := _geometry(crop, random_crop, size, flip, train, "camera" in clips)):
         if unmoved := [name for name in planes if isinstance(first[name], np.ndarray)]:
             raise ValueError(
@@ -102,21 +103,11 @@ def objects(
     keys = [*field_of, "index", *([] if frames is None else ["frame"])]
     if is_savi:
         steps.append(T.RenderSavi(keys, log_depth=preset == "savi++"))
-        with_channels: list[str] = [key for key in ("video", "flow", "depth") if key in keys]
+        if channels_first:
+            steps.append(T.ChannelsFirst([key for key in ("video", "flow", "depth") if key in keys]))
     else:
-        if label_map and "mask" not in planes:
-            raise ValueError("label_map needs the feature 'mask'.")
         steps.append(T.Render(keys if canvas else None))
-        # A clip's masks are label maps, and those of the other datasets are planes.
-        has_planes = not label_map and ("mask" not in clips or "slots" in about)
-        if "mask" in clips and has_planes:
-            steps.append(T.Apply(functools.partial(_slot_planes, about["slots"]), "mask"))
-        elif "mask" not in clips and label_map:
-            steps.append(T.LabelMap())
-        with_channels = [name for name in planes if name == "image" or has_planes]
-        with_channels += [n for n in clips if channels_first and n not in planes and _has_channels(first[n][0])]
-    if channels_first:
-        steps.append(T.ChannelsFirst(with_channels))
+        steps += _forms({name: first[name] for name in names}, about.get("slots"), label_map, channels_first)
     steps += [T.Apply(function, name) for name, function in functions.items()]
     order = _with_objects(source, min_objects, max_objects)
     return vg.stream(source, steps, train=train, seed=seed, order=order)
@@ -134,7 +125,25 @@ def _chosen_fields(view: vg.View, features: Any, usual: Sequence[str] | None, is
     return {key: known[key] for key in (*keys, "image_id") if key in known}
 
 
-def _has_channels(frame: Any) -> bool:
+def _forms(fields: Mapping[str, Any], slots: int | None, label_map: bool, channels_first: bool) -> list[Any]:
+    """The steps after `Render`. A clip's masks are stored as label maps, and those of the other datasets as planes."""
+    if label_map and "mask" not in fields:
+        raise ValueError("label_map needs the feature 'mask'.")
+    steps: list[Any] = []
+    has_planes = "mask" in fields and not isinstance(fields["mask"], vg.Clip)
+    if label_map and has_planes:
+        steps, has_planes = [T.LabelMap()], False
+    elif slots and "mask" in fields and not label_map:
+        steps, has_planes = [T.Apply(functools.partial(_slot_planes, slots), "mask")], True
+    if channels_first:
+        names = [name for name in ("image", "mask") if name in fields and (name == "image" or has_planes)]
+        names += [name for name in fields if name not in names and _is_clip_with_channels(fields[name])]
+        steps.append(T.ChannelsFirst(names))
+    return steps
+
+
+def _is_clip_with_channels(field: Any) -> bool:
+    frame = field[0] if isinstance(field, vg.Clip) else None
     return isinstance(frame, vg.Image | vg.Flow) or (isinstance(frame, vg.Mask) and frame.samples().ndim == 3)
 
 

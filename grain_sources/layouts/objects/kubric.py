@@ -105,7 +105,7 @@ class Video:
             makers["distance"] = functools.partial(self._rasters, Mask, "depth", _as_it_is)
         for key, value in self._stored.items():
             is_text, is_listed = isinstance(value, list), key.startswith(("instances/", "events/"))
-            if is_text or key in RARE_RASTERS or key.startswith(("events/", "background")):
+            if is_text or key in RARE_RASTERS or key.startswith(("events/", "background", "metadata/motion_blur")):
                 makers[key] = functools.partial(_as_it_is, value[0] if is_text and value and not is_listed else value)
         return makers
 
