@@ -54,7 +54,7 @@ class Recode:
 
     def _field(self, field: Any) -> Any:
         if isinstance(field, Clip):
-            return Clip(list(map(self._field, field)), np.asarray)
+            return field.mapped(self._field).held()
         if isinstance(field, Raster) and field.is_only_mirrored:  # That is stored as a flag.
             plain = field.replace(pending=None)
             recoded = self._field(plain)

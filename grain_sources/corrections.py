@@ -99,6 +99,8 @@ class Corrections:
             raise ValueError("poses, axes and depth_kind need a dataset with cameras.")
         if self.changes_depth and not isinstance(fields.get("depth"), Depth):
             raise ValueError("depth_kind, depth_scale, min_depth and max_depth need a dataset with depth.")
+        if self.depth_kind == "ray" and source.catalog.about.get("converts_ray_depth"):
+            raise ValueError("This layout already turns depth along the ray into z. Leave depth_kind out.")
         return _Reread(source, self)
 
 

@@ -105,7 +105,7 @@ class Detector:
                     raise
                 continue
             for layout in self.layouts.values() if len(opened) > 1 else ():
-                if layout.check_parts and all(part.layout == layout.name for part in opened[:2]):
+                if layout.check_parts and any(part.layout == layout.name for part in opened):
                     layout.check_parts(opened, paths[0])
             sources += opened
             names += [split] * len(opened)

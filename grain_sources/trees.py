@@ -13,7 +13,7 @@ from viewgrain.core.errors import DataError
 from viewgrain.grain_sources.files.names import is_picture
 from viewgrain.grain_sources.layouts.images import roles
 from viewgrain.grain_sources.layouts.images.pictures import has_pictures, is_paperwork
-from viewgrain.grain_sources.records import other_formats
+from viewgrain.grain_sources.records import containers, other_formats
 from viewgrain.grain_sources.stores.store import Store
 
 MOST_FOLDERS = 32
@@ -53,6 +53,9 @@ def nothing_fits(store: Store) -> DataError:
         head = store.origin.at(store.where(name)).head(512) if store.kind == "directory" else store.read(name)[:512]
         if other := other_formats.recognised(name, head):
             return DataError(store.path, f"no known layout fits what is here: {name} is {other[0]}", other[1])
+    packed = (name for name in itertools.islice(store.names, 1000) if containers.kind_by_name(name))
+    if store.kind in ("zip", "tar") and (inner := next(packed, None)):
+        return DataError(store.path, f"no known layout fits what is here: {inner} is packed inside it", "Extract it.")
     found = ", ".join(itertools.islice(store.names.children(), 4))
     return DataError(store.path, f"no known layout fits what is here: {found}", "Check the path, or pass layout=.")
 

@@ -10,7 +10,7 @@ from typing import Any, cast
 import numpy as np
 
 from viewgrain.core.arrays import Array
-from viewgrain.core.fields.clip import frames_of
+from viewgrain.core.fields.clip import Clip, frames_of
 from viewgrain.core.fields.raster import Raster
 from viewgrain.core.view import View
 from viewgrain.grain_sources.catalog import Catalog
@@ -56,7 +56,7 @@ class InMemory(Rewritten):
 
     def read(self, index: int) -> View:
         if index not in self._views:
-            view = self.inner.read(index)
+            view = self.inner.read(index).mapped(Clip, Clip.held)
             for field in (frame for each in view.fields.values() for frame in frames_of(each)):
                 if isinstance(field, Raster):
                     field.keep_in_memory(self._decoded)

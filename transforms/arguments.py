@@ -86,7 +86,8 @@ def typed_field(view: object, name: str, kind: type[_Field], transform: object) 
         raise missing_field(name, fields)
     field = fields[name]
     if not isinstance(field, kind):
-        raise TypeError(f"{type(transform).__name__} needs {name!r} to be a vg.{kind.__name__}.")
+        found = type(field).__name__
+        raise TypeError(f"{type(transform).__name__} needs {name!r} to be a vg.{kind.__name__}, not a {found}.")
     return field
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from grain.transforms import Map, RandomMap
 
+from viewgrain.core.arrays import Array
 from viewgrain.core.fields.clip import Clip, each_frame
 from viewgrain.core.fields.image import Image
 from viewgrain.core.fields.stack import Stack
@@ -62,19 +63,25 @@ class SampleClip(RandomMap):
         clips = {name: field for name, field in held.items() if isinstance(field, Clip) or name in self.fields}
         lengths = {name: _length(name, clip) for name, clip in clips.items()}
         if len(set(lengths.values())) != 1 or not (length := min(lengths.values())):
-            raise ValueError(f"SampleClip needs clips of one length, and the sample's frames are {lengths}.")
+            raise ValueError(
+                f"SampleClip needs clips of one length, and the sample's frames are {lengths}. "
+                "Slice or pad those that differ, and give a still another name."
+            )
         slack = length - 1 - (self.frames - 1) * self.step
         if slack < (self.start or 0):
             raise ValueError(f"{self} does not fit a clip of {length} frames.")
         spacing = self.frames * self.step if self.aligned else 1
         start = spacing * up_to(slack // spacing, rng) if self.start is None else self.start
         numbers = start + self.step * np.arange(self.frames)
-        taken = {
-            name: clip.taken(numbers) if isinstance(clip, Clip | Stack) else clip[numbers]
-            for name, clip in clips.items()
-        }
+        taken = {name: _taken(clip, numbers) for name, clip in clips.items()}
         stored_numbers = sample["frame"][numbers] if np.shape(sample.get("frame", ())) == (length,) else numbers
         return updated(sample, taken | {"frame": stored_numbers.astype(np.int32)})
+
+
+def _taken(field: Any, numbers: Array) -> Any:
+    if isinstance(field, Clip):
+        return field.taken(numbers).held()  # A frame that is read for its size is then not read again.
+    return field.taken(numbers) if isinstance(field, Stack) else field[numbers]
 
 
 def _length(name: str, field: Any) -> int:

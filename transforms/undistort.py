@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+import numpy as np
 from grain.transforms import Map
 
 from viewgrain.core.fields.camera import Camera
+from viewgrain.core.fields.clip import frames_of
 from viewgrain.core.fields.field import Field
 from viewgrain.core.undistortion import Undistortion
 from viewgrain.core.view import View
@@ -22,8 +24,11 @@ class Undistort(Map):
     """
 
     def map(self, view: View) -> View:
-        stored = as_view(view, self).fields.get("camera")
-        if not isinstance(stored, Camera) or stored.distortion is None:
+        stored = frames_of(as_view(view, self).fields.get("camera"))
+        if not any(isinstance(camera, Camera) and camera.distortion is not None for camera in stored):
             return view
-        undistortion = Undistortion(view["camera"].K, stored.distortion, view.size)
+        first, *others = (camera.fitted(view) for camera in frames_of(view["camera"]))
+        if not all(np.array_equal(c.K, first.K) and np.array_equal(c.distortion, first.distortion) for c in others):
+            raise ValueError("Undistort needs one K and one distortion for all the frames of a clip.")
+        undistortion = Undistortion(first.K, first.distortion, view.size)
         return View.of(dict(view), view.size).mapped(Field, lambda field: field.undistorted(undistortion))

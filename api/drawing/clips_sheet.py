@@ -40,11 +40,13 @@ def _rows(view: View) -> list[Sequence[Panel]]:
     length = next(len(clip) for clip in clips.values() if issubclass(clip.kind, Image))
     times = spread(length, _FRAMES)
 
-    def rendered(kind: type) -> dict[str, Array]:
-        chosen = {name: clip for name, clip in clips.items() if issubclass(clip.kind, kind) and len(clip) == length}
-        return {name: clip.taken(times).rendered([(name, None)], view)[0][1] for name, clip in chosen.items()}
+    def chosen(kind: type) -> dict[str, Clip]:
+        return {name: c.taken(times) for name, c in clips.items() if issubclass(c.kind, kind) and len(c) == length}
 
-    boxes = rendered(Boxes)
+    def rendered(kind: type) -> dict[str, Array]:
+        return {name: clip.rendered([(name, None)], view)[0][1] for name, clip in chosen(kind).items()}
+
+    boxes = chosen(Boxes)  # Not rendered, since frames may differ in how many they have.
 
     def with_boxes(name: str, pictures: Array) -> list[Panel]:
         drawn = (marks.overlay(each, [], [_with_area(b[i]) for b in boxes.values()]) for i, each in enumerate(pictures))
@@ -65,8 +67,8 @@ def _rows(view: View) -> list[Sequence[Panel]]:
     return rows + [flow_panels(list(flows), name) for name, flows in rendered(Flow).items()]
 
 
-def _with_area(boxes: Array) -> Array:
-    return np.asarray(boxes[(boxes[..., 2:] > boxes[..., :2]).all(axis=-1)])
+def _with_area(boxes: Boxes) -> Array:
+    return np.asarray(boxes.xyxy[(boxes.xyxy[..., 2:] > boxes.xyxy[..., :2]).all(axis=-1)])
 
 
 def flow_panels(flows: Sequence[Array], caption: str) -> list[Panel]:

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import functools
 import operator
+import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -28,8 +30,8 @@ class Clip(Field):
     resize and flip serves them all. `len(clip)` counts the frames, `clip[t]` is one, and a slice is a clip.
 
     Args:
-        frames: A list or array of frames. Any other sequence, such as a video reader, is asked for a frame's
-            bytes or array only when that frame is needed.
+        frames: A list or array of frames, or a list of their files' paths. Any other sequence, such as a video
+            reader, is asked for a frame's bytes or array when that frame is needed. What is read is not kept.
         field: Makes each frame that is not a field already: a class such as `vg.Mask`, or any function. With
             `np.asarray` the frames are plain numbers, which do not follow geometry.
         origin: Where the data comes from, for error messages.
@@ -44,8 +46,10 @@ class Clip(Field):
             raise TypeError(f"Clip takes a sequence of frames, not a {type(frames).__name__}.")
         if not len(frames):
             raise ValueError(_EMPTY)
+        if field is Image and isinstance(frames, np.ndarray) and frames.shape[2:] in ((1,), (3,), (4,)):
+            raise ValueError(f"Clip takes frames as (T, H, W, C), and {frames.shape} is one picture.")
         self.origin = origin
-        self._make: Callable[[int], Any] = _Frames(frames, field, origin)
+        self._frames: _Frames | list[Any] = _Frames(frames, field, origin)
         self._numbers: Sequence[int] = range(len(frames))
         self._changes: tuple[Callable[[Any], Any], ...] = ()
 
@@ -55,7 +59,7 @@ class Clip(Field):
     def __getitem__(self, time: int | slice) -> Any:
         if isinstance(time, slice):
             return self.taken(range(len(self))[time])
-        frame = self._make(self._numbers[operator.index(time)])
+        frame = self._frames[self._numbers[operator.index(time)]]
         for change in self._changes:
             frame = change(frame)
         return frame
@@ -91,6 +95,10 @@ class Clip(Field):
     def mapped(self, change: Callable[[Any], Any]) -> Self:
         """With `change(frame)` in the place of each frame. It is called whenever a frame is asked for."""
         return self._with(_changes=(*self._changes, change))
+
+    def held(self) -> Self:
+        """A copy that keeps its frames, and so whatever they go on to read."""
+        return self._with(_frames=list(self), _numbers=range(len(self)), _changes=())
 
     def warped(self, warp: Warp) -> Self:
         return self.mapped(functools.partial(_if_field, "warped", warp))
@@ -149,26 +157,26 @@ class Clip(Field):
 
     @classmethod
     def from_stored(cls, **arguments: Any) -> Self:
-        return cls(arguments["frames"], np.asarray)
+        return cls(arguments["frames"], np.asarray).held()
 
 
 class _Frames:
-    """Makes each frame once, so that the copies of a clip share what has been read."""
+    """Makes a frame anew each time, or a list of clips would come to hold the whole dataset."""
 
     def __init__(self, items: Sequence[Any] | Array, field: Callable[[Any], Any], origin: str) -> None:
-        is_raster = isinstance(field, type) and issubclass(field, Raster)
-        self._is_lazy = is_raster and not isinstance(items, list | tuple | np.ndarray)
+        self._is_raster = isinstance(field, type) and issubclass(field, Raster)
+        self._is_lazy = self._is_raster and not isinstance(items, list | tuple | np.ndarray)
         self._items, self._field, self._origin = items, field, origin
-        self._made: dict[int, Any] = {}
 
-    def __call__(self, number: int) -> Any:
-        if number not in self._made:
-            item = functools.partial(_read, self._items, number) if self._is_lazy else self._items[number]
-            frame = item if isinstance(item, Field) else self._field(item)
-            if isinstance(frame, Raster) and not frame.origin:
-                frame = frame.replace(origin=f"{self._origin or 'data in memory'}, frame {number}")
-            self._made.setdefault(number, frame)
-        return self._made[number]
+    def __getitem__(self, number: int) -> Any:
+        item: Any = functools.partial(_read, self._items, number) if self._is_lazy else self._items[number]
+        origin = ""
+        if isinstance(item, os.PathLike) or (self._is_raster and isinstance(item, str)):
+            item, origin = Path(item).read_bytes, os.fspath(item)
+        frame = item if isinstance(item, Field) else self._field(item)
+        if isinstance(frame, Raster) and not frame.origin:
+            return frame.replace(origin=origin or f"{self._origin or 'data in memory'}, frame {number}")
+        return frame
 
 
 def _read(items: Any, number: int) -> bytes | Array:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import xxhash
 
 from viewgrain.core.errors import DataError
-from viewgrain.core.fields.clip import frames_of
+from viewgrain.core.fields.clip import Clip, frames_of
 from viewgrain.core.fields.raster import Raster
 from viewgrain.core.serialising import deserialise, escaped, serialise
 from viewgrain.core.view import View
@@ -34,6 +34,8 @@ def unpack(record: bytes, where: str, is_proved: bool = True) -> tuple[View, str
     except (ValueError, TypeError, KeyError) as error:
         raise DataError(where, f"the record is not in viewgrain's format ({error})", "Convert it again.") from None
     for field in fields.values():
+        if isinstance(field, Clip):
+            field.origin = f"{where}, {name}"
         for frame in frames_of(field):
             if isinstance(frame, Raster):
                 frame.origin, frame.stored.trusted = f"{where}, {name}", is_proved

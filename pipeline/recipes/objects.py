@@ -57,7 +57,7 @@ def objects(
         frame_step: From one kept frame to the next.
         label_map: Gives `mask` as (H, W), each pixel's slot.
         features: Those to give, by default all but MOVi's rarer ones. The others are not decompressed.
-        functions: `{feature: function}`, applied last, to one record's array.
+        functions: `{key: function}`, applied last, to one record's array.
         min_objects: Leave out scenes with fewer objects. The background is not one.
         max_objects: Leave out scenes with more: 6 gives CLEVR6.
         train: Endless and shuffled; or one pass in order, with nothing random.
@@ -74,16 +74,21 @@ def objects(
         raise ValueError("frame_step needs frames.")
     source, functions = vg.grain_sources.as_source(source), functions or {}
     first, about, is_savi = source[0], source.catalog.about, preset in _SAVI_PRESETS
-    if is_savi and not isinstance(first.get("image"), vg.Clip):
-        raise ValueError(f"preset={preset!r} needs MOVi, or other views whose `image` is a vg.Clip.")
+    if is_savi and "slots" not in about:
+        raise ValueError(f"preset={preset!r} needs MOVi. For other clips, leave it out.")
     field_of = _chosen_fields(first, features, about.get("usual_features"), is_savi)
-    if unknown := [name for name in functions if name not in field_of]:
-        raise ValueError(f"functions names {unknown[0]!r}, which is not among {list(field_of)}.")
+    keys = [*field_of, "index", *([] if frames is None else ["frame"])]
+    outputs = [output for key in field_of for output in (("K", "world_from_camera") if key == "camera" else (key,))]
+    if unknown := [name for name in functions if name not in outputs]:
+        raise ValueError(f"functions names {unknown[0]!r}, which is not among {outputs}.")
     names = list(dict.fromkeys(field_of.values()))
     clips = [name for name in names if isinstance(first[name], vg.Clip)]
     planes = [name for name in ("image", "mask") if name in names]
+    for name, kinds in (("image", vg.Image | vg.Mask), ("mask", vg.Mask)):
+        if name in clips and not issubclass(first[name].kind, kinds):
+            raise ValueError(f"{name!r} is {first[name]}. Make it with vg.Clip(frames, vg.{name.capitalize()}).")
     # Boxes and cameras are in the picture's pixels, so it stays beside them until they are rendered.
-    canvas = ["image"] if clips and "image" in first and "image" not in names else []
+    canvas = ["image"] if isinstance(first.get("image"), vg.Clip) and "image" not in names else []
 
     steps: list[Any] = [T.Select([*names, *canvas, "index"])]
     if frames is not None:
@@ -100,11 +105,11 @@ def objects(
                 "An HDF5 file is a multi-object dataset only with exactly that dataset's columns."
             )
         steps += geometry
-    keys = [*field_of, "index", *([] if frames is None else ["frame"])]
     if is_savi:
         steps.append(T.RenderSavi(keys, log_depth=preset == "savi++"))
         if channels_first:
-            steps.append(T.ChannelsFirst([key for key in ("video", "flow", "depth") if key in keys]))
+            others = [key for key in field_of if key not in T.RenderSavi.FIELDS and _is_clip_with_channels(first[key])]
+            steps.append(T.ChannelsFirst([key for key in ("video", "flow", "depth") if key in keys] + others))
     else:
         steps.append(T.Render(keys if canvas else None))
         steps += _forms({name: first[name] for name in names}, about.get("slots"), label_map, channels_first)

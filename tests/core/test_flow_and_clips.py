@@ -1,6 +1,7 @@
 import colorsys
 import math
 import pickle
+import weakref
 
 import cv2
 import numpy as np
@@ -151,6 +152,49 @@ def test_only_the_sampled_frames_are_decoded_and_each_once():
     np.testing.assert_array_equal(sample["image"], sample["mask"])
 
 
+@pytest.mark.parametrize("steps", [[T.SampleClip(3), T.Resize(9)], [T.Resize(9)]])
+def test_a_clip_keeps_nothing_that_it_has_read(steps):
+    read = []
+
+    class Watched(Reader):
+        def __getitem__(self, time):
+            read.append(weakref.ref(frame := super().__getitem__(time)))
+            return frame
+
+    view = vg.View(image=vg.Clip(Watched())[5:])
+    render(view, *steps)
+    assert read
+    assert not any(frame() is not None for frame in read)
+
+
+def test_frames_may_be_paths(tmp_path):
+    pictures = np.stack([texture(HEIGHT, WIDTH, time) for time in range(2)])
+    paths = [tmp_path / f"{time}.png" for time in range(2)]
+    view = vg.View(image=vg.Clip(paths), mask=vg.Clip(list(map(str, paths)), vg.Mask))
+    for path, picture in zip(paths, pictures, strict=True):
+        path.write_bytes(encode(picture))
+    assert_same([render(view)], [{"image": pictures, "mask": pictures}])
+    paths[1].write_bytes(encode(pictures[1])[:200])
+    with pytest.raises(vg.DataError, match=r"1\.png \(image\)"):
+        render(view)
+
+
+def test_a_clip_through_one_lens():
+    lens = vg.Camera([[40, 0, 21], [0, 42, 16], [0, 0, 1]], distortion=[0.15])
+    expected = [render(vg.View(still(time), camera=lens), T.Undistort()) for time in range(LENGTH)]
+    assert_same([render(video().replace(camera=vg.Clip([lens] * LENGTH)), T.Undistort())], [stacked(expected)])
+    with pytest.raises(ValueError, match="one K and one distortion"):
+        T.Undistort().map(video().replace(camera=vg.Clip([lens.replace(distortion=None), lens])))
+
+
+def test_boxes_that_vary_in_number_are_drawn_and_named_when_rendered(tmp_path):
+    boxes = vg.Clip([[[2, 2, 20, 20]] * (1 + time) for time in range(LENGTH)], vg.Boxes)
+    source = vg.convert([vg.View(image=video()["image"], boxes=boxes)], tmp_path / "walks", workers=0)
+    assert show.sheet(source).height > show.sheet(vg.grain_sources.as_source([{"image": video()["image"]}])).height
+    with pytest.raises(vg.DataError, match=r"walks.*\(clip\): one frame gives"):
+        render(source[0])
+
+
 def test_a_damaged_frame_is_named_when_it_is_sampled_or_checked():
     files = [encode(texture(HEIGHT, WIDTH, time)) for time in range(4)]
     view = vg.View(image=vg.Clip([*files[:3], files[3][:200]], origin="walk"))
@@ -177,9 +221,14 @@ def test_frames_are_upright_alone_and_as_stored_beside_masks():
 
 def test_mistakes_with_clips():
     picture = texture(HEIGHT, WIDTH)
-    for frames, error in (([], ValueError), (encode(picture), TypeError), (iter([picture]), TypeError)):
+    for frames, error in ([], ValueError), (picture, ValueError), (encode(picture), TypeError), (iter([]), TypeError):
         with pytest.raises(error, match="frame"):
             vg.Clip(frames)
+    for mask in (vg.Clip([picture[..., 0]]), vg.Clip([picture[..., 0]], np.asarray)):
+        with pytest.raises(ValueError, match=r"vg\.Clip\(frames, vg\.Mask\)"):
+            vg.recipes.objects([vg.View(image=vg.Clip([picture]), mask=mask)], 8)
+    with pytest.raises(ValueError, match="needs MOVi"):
+        vg.recipes.objects([video()], preset="savi")
     for fields, steps, error, message in [
         ({"a": vg.Clip([picture] * 2), "b": vg.Clip([picture] * 3)}, [T.SampleClip(2)], ValueError, "'a': 2, 'b': 3"),
         ({"a": vg.Clip([picture, picture[:10]])}, [], vg.DataError, "frame 1.*44x10"),

@@ -52,9 +52,10 @@ class Lister:
         """In the order in which they are stored."""
         self._read_shard_list()
         homes: dict[tuple[int, int], str] = {}
-        unread, bare = list[str](), list[str]()
+        unread, bare, empty = list[str](), list[str](), list[str]()
         for batch in self._in_shards() if self._split.shards else self._loose():
             unread += batch.unread
+            empty += [] if batch.images else [batch.store.path]
             for image in batch.images:
                 if home := homes.get((image.scene, image.number)):
                     cause = f"{self._name} already has this image, in {home}"
@@ -63,6 +64,10 @@ class Lister:
                 if "gt" not in image.files:
                     bare.append(image.key)
                 yield self._listed(batch, image)
+        if empty:
+            self._indexer.remark(f"{len(empty):,} shard(s) have no image, such as {empty[0]}. Download them again.")
+        if not self._split.shards and self._name in shards.by_split(self._store):
+            self._indexer.remark(f"{self._name} has shards too, but only its {len(homes):,} loose image(s) are read.")
         if unread:
             self._indexer.remark(f"{len(unread):,} file(s) in shards are of no BOP image, such as {unread[0]}.")
         if 0 < len(bare) < len(homes):

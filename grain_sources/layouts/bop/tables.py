@@ -170,7 +170,7 @@ def _may_overlap(one: list[float], other: list[float]) -> bool:
 
 
 def missing_mesh(where: str, number: int) -> bytes:
-    raise DataError(where, f"object {number} has no mesh", "Add the dataset's models, or leave it out with objects=.")
+    raise DataError(where, f"object {number} has no mesh", "Give its folder as models=, or leave it out with objects=.")
 
 
 def as_bytes(rows: Array) -> Array:

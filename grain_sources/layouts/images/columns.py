@@ -199,6 +199,6 @@ class _Table(CatalogSource):
 def require_alike(parts: Sequence[CatalogSource], where: str) -> None:
     """Pictures in one file and their labels in another are columns side by side, not parts end to end."""
     fields = [set(part.read(0)) for part in parts[:2] if len(part)]
-    if len(fields) == 2 and not fields[0] & fields[1]:
+    if len(fields) == 2 and parts[0].layout == parts[1].layout and not fields[0] & fields[1]:
         cause = f"it and the next file have no field in common: {sorted(fields[0])} and {sorted(fields[1])}"
         raise DataError(where, cause, "Open each by itself, or copy the columns into one file.")

@@ -48,7 +48,7 @@ def open_all(given: Sequence[File], *, max_instances: int | None = None) -> Cata
             this option, a video's further objects become background.
     """
     kind = containers.kind_of(given[0])
-    if kind not in ("tfds", "tfrecord") or not _is_movi(_shard_files(given[0], kind)[0]):
+    if kind not in ("tfds", "tfrecord") or not _is_movi(_shard_files(given[0], kind)):
         return None
     listed = {path: _shard_files(path, kind) for path in given}
     files = [file for own in listed.values() for file in own]
@@ -80,7 +80,14 @@ def _shard(file: File) -> Items:
     return ArrayRecordItems(file) if containers.kind_by_name(file) == "arrayrecord" else TfRecordBytes(file)
 
 
-def _is_movi(file: File) -> bool:
+def _refuse_parts(parts: Sequence[CatalogSource], where: str) -> None:
+    """Only `open_all` gives all videos the same slots, and each an id of its own."""
+    remedy = "List MOVi's shards, or the folders that have them at their top, and nothing else."
+    raise DataError(where, "MOVi cannot be joined to the other paths as they are given", remedy)
+
+
+def _is_movi(files: Sequence[File]) -> bool:
+    file = next((file for file in files if file.size), files[0])  # A failed download leaves an empty one.
     try:
         shard = None if tfrecord.is_compressed(file) else _shard(file)
         return bool(shard and tf_example.bodies(*shard.record(0)).keys() >= _SIGNS)
@@ -163,7 +170,7 @@ class Videos(Rewritten):
     def describe(self) -> Catalog:
         about = {"layout": NAME, "background_slots": 1, "slots": self._slots, "drops_objects": self._drops_objects}
         return self.inner.catalog.amended(
-            about=about | {"usual_features": self._video(0).usual_features()},
+            about=about | {"converts_ray_depth": True, "usual_features": self._video(0).usual_features()},
             columns={"objects": self._counts},
             stored_form=functools.partial(stored_frames.ForStorage, self),
         )
@@ -183,4 +190,10 @@ class Videos(Rewritten):
         return kubric.Video(self.inner.read(index), self._slots, self._drops_objects)
 
 
-LAYOUT = Layout(NAME, sign="its records have the features of Kubric's MOVi", open_all=open_all, restore=restore)
+LAYOUT = Layout(
+    NAME,
+    sign="its records have the features of Kubric's MOVi",
+    open_all=open_all,
+    check_parts=_refuse_parts,
+    restore=restore,
+)

@@ -407,12 +407,22 @@ def test_a_key_twice_in_a_split_is_refused(home, loose):
         vg.open([write_zip(home / f"val/{name}.zip", loose) for name in "ab"])
 
 
+def test_one_shard_extracted_in_place_is_said_to_hide_the_others(sharded, tmp_path, caplog):
+    split = shutil.copytree(sharded, tmp_path / "toy") / "train_pbr"
+    with tarfile.open(split / "shard-000000.tar") as shard:
+        write_files(split, {member.name: shard.extractfile(member).read() for member in shard})
+    for path in (split, split.parent):
+        assert any("train_pbr has shards too, but only its 4 loose" in each for each in warnings_of(caplog, path))
+
+
 def test_a_partial_download_is_counted(sharded, tmp_path, caplog):
     root = shutil.copytree(sharded, tmp_path / "toy")
     shard = root / "train_pbr/shard-000001.tar"
     shard.write_bytes(shard.read_bytes()[:50_000])
     with pytest.raises(vg.DataError, match=r"shard-000001\.tar: the file is truncated"):
         vg.open(root)
+    shard.write_bytes(b"")
+    assert any("have no image, such as" in m and shard.name in m for m in warnings_of(caplog, root))
     shard.unlink()
     assert len(np.unique(vg.open(root, split="train_pbr").groups)) == 8
     assert "1 of the 3 shard(s) that train_pbr/key_to_shard.json lists are absent, with 4 image(s)" in caplog.text

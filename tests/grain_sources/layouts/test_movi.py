@@ -270,6 +270,55 @@ def test_a_part_of_the_download_and_other_containers(source, tmp_path, caplog):
         assert_same(samples(vg.open(path, split="train")), samples(source)[:2])
 
 
+def test_an_empty_first_shard_is_counted_and_an_archive_is_named(source, tmp_path, caplog):
+    shutil.copytree(FOLDER, folder := tmp_path / "movi")
+    with pytest.raises(vg.DataError, match=r"packed inside it\. Extract it"):
+        vg.open(shutil.make_archive(folder, "zip", folder))
+    (folder / TRAIN).rename(folder / "movi_e-train.tfrecord-00001-of-00002")
+    (folder / "movi_e-train.tfrecord-00000-of-00002").touch()
+    assert "2 shards, not 2 in 1" in warnings_of(caplog, folder)[0]
+    assert_same(samples(vg.open(folder)), samples(source))
+
+
+def test_several_folders_share_their_ids_or_are_refused(tmp_path):
+    other = shutil.copytree(FOLDER, tmp_path / "other/1.0.0")
+    assert [view["image_id"] for view in vg.open([FOLDER, other])] == list(range(6))
+    for paths in ([MOVI, other], [MOVI, other.parent]):
+        with pytest.raises(vg.DataError, match="List MOVi's shards"):
+            vg.open(paths)
+
+
+def test_depth_is_not_turned_into_z_twice():
+    with pytest.raises(ValueError, match="Leave depth_kind out"):
+        vg.open(MOVI, depth_kind="ray")
+
+
+def test_the_features_that_only_a_b_and_f_have(tmp_path):
+    example = examples()[1]
+    features, count = example.features.feature, int(stored(1)["metadata/num_instances"][0])
+    colours = np.arange(3 * count, dtype=np.float32).reshape(count, 3)
+    for key in ("instances/asset_id", "instances/category", "background"):
+        del features[key]
+    features["instances/color"].float_list.value.extend(colours.ravel())
+    features["instances/shape_label"].int64_list.value.extend([2] * count)
+    features["background_color"].float_list.value.extend([0.25, 0.5, 1])
+    features["metadata/motion_blur"].float_list.value.append(1.5)
+    view = vg.open(write_files(tmp_path, {TRAIN.replace("_e", "_b"): frames([example.SerializeToString()])}))[0]
+    np.testing.assert_array_equal(view["color"], np.pad(colours, ((1, 10 - count), (0, 0))))
+    assert view["shape_label"].tolist() == [0] + [2] * count + [0] * (10 - count)
+    assert (view["background_color"].tolist(), view["metadata/motion_blur"].tolist()) == ([0.25, 0.5, 1], [1.5])
+
+
+def test_the_recipes_options_reach_every_key(source):
+    def first(**options):
+        return vg.recipes.objects(source, train=False, **options)[0]
+
+    np.testing.assert_array_equal(first(functions={"K": np.negative})["K"], -first()["K"])
+    np.testing.assert_array_equal(first(preset="savi", features="mass", frames=2)["mass"], first()["mass"])
+    turned = first(preset="savi", features=["video", "forward_flow"], channels_first=True)
+    np.testing.assert_array_equal(turned["forward_flow"], first()["forward_flow"].transpose(0, 3, 1, 2))
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
