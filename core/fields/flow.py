@@ -75,9 +75,12 @@ def flow_to_rgb(flow: Array, full_length: float | None = None) -> Array:
     if flow.ndim < 3 or flow.shape[-1] != 2:
         raise ValueError(f"flow must have shape (..., H, W, 2); got {flow.shape}.")
     full_length = full_length or math.hypot(*flow.shape[-3:-1]) / _SAVI_LENGTHS_A_DIAGONAL
-    x, y = cv2.split(flow.reshape(-1, *flow.shape[-2:]))
-    length, hue = cv2.cartToPolar(y, x, angleInDegrees=True)
-    saturation = np.minimum(length / np.float32(full_length), 1, out=length)
-    rgb = cv2.cvtColor(cv2.merge([hue, saturation, np.ones_like(hue)]), cv2.COLOR_HSV2RGB)
-    # TensorFlow multiplies by 255.5 and rounds down.
-    return np.asarray(cv2.convertScaleAbs(rgb, alpha=255.5, beta=-0.5 + 1e-4).reshape(*flow.shape[:-1], 3))
+    rgb = np.empty((*flow.shape[:-1], 3), np.uint8)
+    for frame in np.ndindex(flow.shape[:-3]):  # One frame's steps stay in the processor's cache.
+        x, y = cv2.split(flow[frame])
+        length, hue = cv2.cartToPolar(y, x, angleInDegrees=True)
+        saturation = np.minimum(length / np.float32(full_length), 1, out=length)
+        colours = cv2.cvtColor(cv2.merge([hue, saturation, np.ones_like(hue)]), cv2.COLOR_HSV2RGB)
+        # TensorFlow multiplies by 255.5 and rounds down.
+        cv2.convertScaleAbs(colours, rgb[frame], alpha=255.5, beta=-0.5 + 1e-4)
+    return rgb
