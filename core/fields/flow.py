@@ -39,9 +39,8 @@ class Flow(Raster):
         for warp in warps:
             whole = Warp.resize(picture.size, warp.source).then(warp)
             outputs.append(output := nearest.sampled(vectors, warp))
-            for axis, factor in enumerate((whole.sx, whole.sy)):  # Broadcasting along an axis of two is far slower.
-                if factor != 1:
-                    output[..., axis] *= np.float32(factor)
+            # Broadcasting along an axis of two is far slower.
+            output *= np.tile(np.array([whole.sx, whole.sy], np.float32), (warp.size[1], 1))
         return outputs
 
     def remapped(self, undistortion: Undistortion) -> Array:
