@@ -10,6 +10,7 @@ import numpy as np
 from grain.transforms import Map
 
 from viewgrain.core.arrays import Array, Size
+from viewgrain.core.fields.boxes import has_area
 from viewgrain.core.fields.clip import Clip
 from viewgrain.core.fields.flow import flow_to_rgb
 from viewgrain.core.view import View
@@ -63,4 +64,4 @@ class RenderSavi(Map):
 def _boxes(xyxy: Array, size: Size) -> Array:
     """(ymin, xmin, ymax, xmax) from 0 to 1, without the background's slot. One with no area is zeros."""
     boxes = xyxy[:, 1:, [1, 0, 3, 2]] / np.array(size * 2, np.float32)
-    return np.asarray(boxes * (boxes[..., 2:] > boxes[..., :2]).all(axis=-1, keepdims=True))
+    return np.asarray(boxes * has_area(boxes)[..., None])

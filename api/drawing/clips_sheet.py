@@ -8,7 +8,7 @@ import numpy as np
 import PIL.Image
 
 from viewgrain.core.arrays import Array
-from viewgrain.core.fields.boxes import Boxes
+from viewgrain.core.fields.boxes import Boxes, has_area
 from viewgrain.core.fields.clip import Clip
 from viewgrain.core.fields.depth import Depth
 from viewgrain.core.fields.flow import Flow, flow_to_rgb
@@ -68,7 +68,7 @@ def _rows(view: View) -> list[Sequence[Panel]]:
 
 
 def _with_area(boxes: Boxes) -> Array:
-    return np.asarray(boxes.xyxy[(boxes.xyxy[..., 2:] > boxes.xyxy[..., :2]).all(axis=-1)])
+    return np.asarray(boxes.xyxy[has_area(boxes.xyxy)])
 
 
 def flow_panels(flows: Sequence[Array], caption: str) -> list[Panel]:

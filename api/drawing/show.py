@@ -29,18 +29,19 @@ Rows = list[str | Sequence[Panel]]
 
 
 def sheet(source: CatalogSource) -> PIL.Image.Image:
-    if objects_sheet.fits(source[0]):
+    first = source[0]
+    if objects_sheet.fits(first):
         return objects_sheet.sheet(source)
-    if clips_sheet.fits(source[0]):
+    if clips_sheet.fits(first):
         return clips_sheet.sheet(source)
-    if not isinstance(source[0].get("image"), Image):
-        fields = textwrap.shorten(", ".join(source[0]), 120, placeholder=" ...")
+    if not isinstance(first.get("image"), Image):
+        fields = textwrap.shorten(", ".join(first), 120, placeholder=" ...")
         raise ValueError(f"There is nothing to draw, since no field is a picture called image. There are: {fields}")
     rows: Rows = [f"{source.layout}: {len(source):,} records"]
-    if "mesh" in source[0]:
+    if "mesh" in first:
         return contact_sheet(rows + pose_sheet.rows(source))
     sizes = np.zeros(0) if source.groups is None else np.bincount(source.groups)
-    if isinstance(source[0].get("camera"), Camera) and (sizes > 1).any():
+    if isinstance(first.get("camera"), Camera) and (sizes > 1).any():
         groups, numbers = Groups(source), np.flatnonzero(sizes > 1)
         for number in (int(numbers[i]) for i in spread(len(numbers), _SCENES)):
             name = source.group_names[number] if source.group_names else f"scene {number}"

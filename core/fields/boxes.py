@@ -48,3 +48,7 @@ class Boxes(Field):
 
     def to_stored(self) -> dict[str, Any]:
         return {"xyxy": self.xyxy}
+
+
+def has_area(xyxy: Array) -> Array:
+    return np.asarray((xyxy[..., 2:] > xyxy[..., :2]).all(axis=-1))

@@ -71,10 +71,16 @@ def split_of(archive: str) -> str:
     return folder if is_numbered(name) or split_in(folder) else stem
 
 
+def lone_folder(archive: Store) -> str | None:
+    """The folder that holds all its files, if one does."""
+    top = list(itertools.islice(archive.names.children(), 2))
+    return top[0][:-1] if len(top) == 1 and top[0].endswith("/") else None
+
+
 def contents(archive: Store) -> Store:
     """Looks through a lone folder, unless that names a split."""
-    top = list(itertools.islice(archive.names.children(), 2))
-    return archive.under(top[0][:-1]) if len(top) == 1 and top[0].endswith("/") and not split_in(top[0]) else archive
+    folder = lone_folder(archive)
+    return archive if folder is None or split_in(f"{folder}/") else archive.under(folder)
 
 
 def as_part(archive: Store) -> Store:

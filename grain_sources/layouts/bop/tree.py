@@ -126,9 +126,8 @@ def gather(archives: Sequence[Store]) -> Store | None:
     imagewise = _imagewise(archives)
     parts = []
     for archive in (archive for archive in archives if archive not in imagewise):
-        top = list(itertools.islice(archive.names.children(), 2))
-        is_wrapped = len(top) == 1 and top[0].endswith("/") and not (detect(archive) or model_folders(archive))
-        parts.append(archive.under(top[0][:-1]) if is_wrapped else archive)
+        folder = shards.lone_folder(archive)
+        parts.append(archive if folder is None or detect(archive) or model_folders(archive) else archive.under(folder))
     if not (imagewise or any(map(detect, parts))):
         return None
     with_models = [part.path for part in parts if "models" in model_folders(part)]
