@@ -1,4 +1,14 @@
-"""Vision and 3D datasets, as downloaded, to sharded JAX batches."""
+"""Vision and 3D datasets, as downloaded, to sharded JAX batches.
+
+A pipeline is three calls: `open` reads a dataset, a recipe transforms it, and `batches` loads it.
+
+>>> import viewgrain as vg
+>>> source = vg.open(vg.sample_data("photos"))
+>>> ds = vg.recipes.classification(source, size=64)
+>>> batch = next(iter(vg.batches(ds, 8)))
+>>> batch["image"].shape
+(8, 64, 64, 3)
+"""
 
 import importlib
 from typing import TYPE_CHECKING, Any
