@@ -1,4 +1,7 @@
-"""Ready-made streams, one for each task. Each is a few lines of public transforms: copy one to change it."""
+"""Ready-made datasets, one for each task. Each returns a `grain.MapDataset` for `vg.batches`.
+
+A recipe only chains public transforms, so you can copy one and change it.
+"""
 
 from viewgrain.pipeline.recipes.classification import classification
 from viewgrain.pipeline.recipes.diffusion import diffusion

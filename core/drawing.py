@@ -24,7 +24,7 @@ from viewgrain.core.warp import Warp
 _OVERSAMPLING = 2
 
 # EXIF orientation: whether to transpose the stored picture, then mirror x, then mirror y.
-TURNS = {
+ORIENTATIONS = {
     1: (False, False, False),
     2: (False, True, False),
     3: (False, True, True),
@@ -96,7 +96,7 @@ class Undrawn:
     def _axes(self, left: int, top: int, right: int, bottom: int) -> tuple[native.Axis, native.Axis]:
         """Where these output pixels lie in the stored picture, along the output's x and y."""
         ((canvas_height, canvas_width), _, sx, sy, tx, ty, _, _), decode = self._warp, self._decode
-        transposed, mirror_x, mirror_y = TURNS[decode.orientation]
+        transposed, mirror_x, mirror_y = ORIENTATIONS[decode.orientation]
         height, width = decode.picture.size[::-1] if transposed else decode.picture.size
         return (
             _axis(left - tx, right - left, width / canvas_width / sx, width, mirror_x, decode.factor),

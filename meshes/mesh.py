@@ -104,7 +104,8 @@ class Mesh:
     def _list_symmetries(self) -> Array:
         try:
             discrete = [np.reshape(matrix, (4, 4)) for matrix in self.info.get("symmetries_discrete", ())]
-            turns = [_turns(**listed) for listed in self.info.get("symmetries_continuous", ())] or [np.eye(4)[None]]
+            continuous = self.info.get("symmetries_continuous", ())
+            turns = [_rotations_about(**listed) for listed in continuous] or [np.eye(4)[None]]
             every = (np.concatenate(turns) @ np.array([np.eye(4), *discrete])[:, None]).reshape(-1, 4, 4)
             if not np.isfinite(every).all():
                 raise ValueError("one is not finite")
@@ -150,7 +151,7 @@ class Mesh:
         columns, rows = _span((x0 <= x) & (x <= x1)), _span((y0 <= y) & (y <= y1))
         if columns and rows:
             # Coordinates come first, since NumPy is slow over a last axis of three.
-            origin, back = in_the_objects_frame(K, rotation, translation)
+            origin, back = camera_in_object_frame(K, rotation, translation)
             across, down = back[:, :1] * x[columns], back[:, 1:2] * y[rows] + back[:, 2:]
             rays = across.astype(np.float32)[:, None] + down.astype(np.float32)[:, :, None]
             depth[rows, columns] = found = self.depths(origin, rays.reshape(3, -1)).reshape(rays.shape[1:])
@@ -175,7 +176,7 @@ class Mesh:
         return scene
 
 
-def in_the_objects_frame(K: Array, rotation: Array, translation: Array) -> tuple[Array, Array]:
+def camera_in_object_frame(K: Array, rotation: Array, translation: Array) -> tuple[Array, Array]:
     """The camera's position, and the matrix from (x, y, 1) to the ray through that position."""
     back = cv2.invert(K @ rotation)[1]  # Annotated rotations are not quite orthonormal, so no transpose.
     return (back @ (K @ -translation)).astype(np.float32), back
@@ -186,7 +187,7 @@ def _span(wanted: Array) -> slice | None:
     return slice(places[0], places[-1] + 1) if len(places) else None
 
 
-def _turns(axis: list[float], offset: list[float]) -> Array:
+def _rotations_about(axis: list[float], offset: list[float]) -> Array:
     with np.errstate(all="ignore"):
         cross = np.cross(np.eye(3), np.divide(axis, np.linalg.norm(axis)))
     angles = (2 * np.pi * np.arange(_SYMMETRY_STEPS) / _SYMMETRY_STEPS)[:, None, None]

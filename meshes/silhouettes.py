@@ -10,7 +10,7 @@ import numpy as np
 
 from viewgrain.core.arrays import Array, Size
 from viewgrain.core.fields.mask import Mask
-from viewgrain.meshes.mesh import Mesh, in_the_objects_frame
+from viewgrain.meshes.mesh import Mesh, camera_in_object_frame
 
 
 class Placed(NamedTuple):
@@ -35,7 +35,7 @@ def unhidden(depth: Array, others: Sequence[Placed], K: Array, x: Array, y: Arra
     for mesh, rotation, translation in others:
         x0, y0, x1, y1, nearest = mesh.outline(K, rotation, translation)
         if nearest < farthest and len(tried := np.flatnonzero((x0 <= x) & (x <= x1) & (y0 <= y) & (y <= y1))):
-            origin, back = in_the_objects_frame(K, rotation, translation)
+            origin, back = camera_in_object_frame(K, rotation, translation)
             found = mesh.depths(
                 origin, (back[:, :1] * x[tried] + back[:, 1:2] * y[tried] + back[:, 2:]).astype(np.float32)
             )

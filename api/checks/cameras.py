@@ -18,7 +18,7 @@ from viewgrain.core.errors import DataError, plain_text
 from viewgrain.grain_sources import corrections
 from viewgrain.grain_sources.source import CatalogSource
 
-_POINTS_A_PAIR, _FEWEST_POINTS = 400, 10
+_POINTS_PER_PAIR, _FEWEST_POINTS = 400, 10
 _LEAST_OVERLAP = 0.2
 # A point this much farther than what the second view sees there is hidden from it.
 _HIDDEN = 0.05
@@ -31,7 +31,7 @@ _ROUNDING = 0.001  # Of half floats, and of millimetres. It is no sign of a sens
 _UNITS = (1e-4, 1 / 5000, 1e-3, 1 / 256, 1e-2, 0.0254, 0.1, 0.3048, 1, 10, 100, 1000)
 
 
-class Guess(NamedTuple):
+class _Guess(NamedTuple):
     """A way to read the files, relative to the way they were opened."""
 
     invert: bool = False
@@ -43,7 +43,7 @@ class Guess(NamedTuple):
     @property
     def changes(self) -> float:
         """Rare axes count for more, since a regular rig fits several."""
-        return sum(a != b for a, b in zip(self, Guess(), strict=True)) + 1.5 * (self.axes not in (None, *_USUAL_AXES))
+        return sum(a != b for a, b in zip(self, _Guess(), strict=True)) + 1.5 * (self.axes not in (None, *_USUAL_AXES))
 
     def stored_as(self, present: Sequence[str]) -> tuple[str, str]:
         return corrections.POSES[corrections.POSES.index(present[0]) ^ self.invert], self.axes or present[1]
@@ -66,13 +66,13 @@ class _Pair:
         self._poses, self._stored_as = np.stack([s.camera.world_from_camera for s in (first, second)]), stored_as
         self._relative: dict[tuple[str, str], Array] = {}
 
-    def second_from_first(self, guess: Guess) -> Array:
+    def second_from_first(self, guess: _Guess) -> Array:
         if (reading := guess.stored_as(self._stored_as)) not in self._relative:
             first, second = corrections.from_stored(corrections.to_stored(self._poses, *self._stored_as), *reading)
             self._relative[reading] = np.linalg.inv(second) @ first
         return self._relative[reading]
 
-    def error(self, guess: Guess) -> float:
+    def error(self, guess: _Guess) -> float:
         raise NotImplementedError
 
 
@@ -88,15 +88,15 @@ class _DepthPair(_Pair):
         assert first.depth is not None
         assert second.depth is not None
         present = np.flatnonzero(first.depth)
-        rows, columns = np.divmod(np.random.default_rng(0).choice(present, _POINTS_A_PAIR), first.depth.shape[1])
+        rows, columns = np.divmod(np.random.default_rng(0).choice(present, _POINTS_PER_PAIR), first.depth.shape[1])
         self._rays = overlaps.on_plane(first.camera, np.stack([columns, rows], axis=1) + 0.5)
         self._depth, self._camera = first.depth[rows, columns], second.camera.replace(world_from_camera=np.eye(4))
-        self._power = 1 if _given(source).depth_kind == "ray" else -1
+        self._power = 1 if _applied_corrections(source).depth_kind == "ray" else -1
         # Holes, as in sensor or sparse depth, must neither blend in nor count as misses.
         filled = (second.depth > 0).astype(np.float32)
         self._other = np.dstack([second.depth, filled, cv2.morphologyEx(filled, cv2.MORPH_CLOSE, np.ones((15, 15)))])
 
-    def error(self, guess: Guess) -> float:
+    def error(self, guess: _Guess) -> float:
         power, rays = self._power * guess.swap_depth_kind, _widened(self._rays, guess.focal)
         depth, pose = (
             self._depth * guess.depth_scale * np.linalg.norm(rays, axis=1) ** power,
@@ -111,7 +111,7 @@ class _DepthPair(_Pair):
         points, seen = points[weight > 0.1], total[weight > 0.1] / weight[weight > 0.1]
         ratio = seen * guess.depth_scale * (np.linalg.norm(points, axis=1) / points[:, 2]) ** power / points[:, 2]
         errors = abs(ratio[ratio > 1 - _HIDDEN] - 1)
-        overlap = (covered > 0.5).sum() / _POINTS_A_PAIR * len(errors) / max(len(ratio), 1)
+        overlap = (covered > 0.5).sum() / _POINTS_PER_PAIR * len(errors) / max(len(ratio), 1)
         return float(np.median(errors)) if overlap >= _LEAST_OVERLAP and len(errors) >= _FEWEST_POINTS else np.inf
 
 
@@ -123,7 +123,7 @@ class _FeaturePair(_Pair):
         self._a, self._b = overlaps.on_plane(first.camera, matched[0]), overlaps.on_plane(second.camera, matched[1])
         self._focal = abs(second.camera.K[0, 0])
 
-    def error(self, guess: Guess) -> float:
+    def error(self, guess: _Guess) -> float:
         pose, focal = self.second_from_first(guess), self._focal * guess.focal
         a, b = _widened(self._a, guess.focal), _widened(self._b, guess.focal)
         turned, shift = a @ pose[:3, :3].T, pose[:3, 3]
@@ -166,7 +166,7 @@ class _Verdict(NamedTuple):
     method: _Method
     pairs: int
     error: float
-    best: Guess | None
+    best: _Guess | None
     """The fewest changes that fit, or None if nothing does."""
     best_error: float
     tests_the_unit: bool
@@ -175,7 +175,7 @@ class _Verdict(NamedTuple):
 
 def _judge(method: _Method, pairs: Sequence[_Pair], source: CatalogSource) -> _Verdict:
     @functools.cache
-    def error(guess: Guess) -> float:
+    def error(guess: _Guess) -> float:
         errors, middle = [], (len(pairs) - 1) // 2
         for pair in pairs:
             errors.append(pair.error(guess))
@@ -183,9 +183,9 @@ def _judge(method: _Method, pairs: Sequence[_Pair], source: CatalogSource) -> _V
                 return np.inf
         return float(np.sort(errors)[middle])
 
-    units = [unit / _given(source).depth_scale for unit in _UNITS]
+    units = [unit / _applied_corrections(source).depth_scale for unit in _UNITS]
 
-    def scaled(guess: Guess) -> Guess:
+    def scaled(guess: _Guess) -> _Guess:
         scale = _search(lambda x: error(guess._replace(depth_scale=x)), ((1e4, 185), (1.11, 21), (1.011, 21)))
         unit = min(units, key=lambda x: abs(np.log(scale / x)))
         is_as_good = error(guess._replace(depth_scale=unit)) <= _CLEARLY * method.noise
@@ -193,7 +193,7 @@ def _judge(method: _Method, pairs: Sequence[_Pair], source: CatalogSource) -> _V
 
     switches, by_depth = (False, True), method.name == _BY_DEPTH.name
     axes = [None, *(name for name in corrections.AXES if name != source.catalog.poses_as[1])]
-    guesses = [Guess(*g) for g in itertools.product(switches, axes, switches[: 1 + by_depth])]
+    guesses = [_Guess(*g) for g in itertools.product(switches, axes, switches[: 1 + by_depth])]
     best = min(guesses, key=error)
     if by_depth:  # A unit that is far off hides which pose is right, so then each usual guess is tried at others.
         usual = [guess for guess in guesses if guess.axes in (None, *_USUAL_AXES)]
@@ -201,12 +201,12 @@ def _judge(method: _Method, pairs: Sequence[_Pair], source: CatalogSource) -> _V
         if error(best) >= close:
             best = min(best, *(guess._replace(depth_scale=unit) for guess in usual for unit in units), key=error)
         guesses += list(map(scaled, [best._replace(depth_scale=1.0)] if error(best) < close else usual))
-    guesses.append(Guess(focal=_search(lambda x: error(Guess(focal=x)), ((2.5, 37), (1.06, 21)))))
+    guesses.append(_Guess(focal=_search(lambda x: error(_Guess(focal=x)), ((2.5, 37), (1.06, 21)))))
     good_enough = min(_CLEARLY * max(min(map(error, guesses)), method.noise), method.tolerance)
     fitting = sorted((g for g in guesses if error(g) <= good_enough), key=lambda g: (g.changes, error(g)))
     best_error = error((fitting or guesses)[0])
-    tests_the_unit = not by_depth or error(Guess(depth_scale=1e3)) > good_enough
-    return _Verdict(method, len(pairs), error(Guess()), fitting[0] if fitting else None, best_error, tests_the_unit)
+    tests_the_unit = not by_depth or error(_Guess(depth_scale=1e3)) > good_enough
+    return _Verdict(method, len(pairs), error(_Guess()), fitting[0] if fitting else None, best_error, tests_the_unit)
 
 
 def report(source: CatalogSource) -> bool:
@@ -232,7 +232,7 @@ def report(source: CatalogSource) -> bool:
         print("Geometry: wrong; the scenes disagree, so no one option suits them all.")
         for scene, verdict in verdicts.items():
             _explain(plain_text(source.group_names[scene] if source.group_names else f"scene {scene}"), verdict, source)
-    return all(verdict.best == Guess() for verdict in verdicts.values())
+    return all(verdict.best == _Guess() for verdict in verdicts.values())
 
 
 def _explain(subject: str, verdict: _Verdict, source: CatalogSource) -> None:
@@ -241,8 +241,8 @@ def _explain(subject: str, verdict: _Verdict, source: CatalogSource) -> None:
 
     best = verdict.best
     measured = f"{verdict.method.name} on {verdict.pairs} pair(s) of views gives {shown(verdict.error)}"
-    print(f"{subject}: {'good' if best == Guess() else 'wrong'}; {measured}.")
-    if best == Guess() and not verdict.tests_the_unit:
+    print(f"{subject}: {'good' if best == _Guess() else 'wrong'}; {measured}.")
+    if best == _Guess() and not verdict.tests_the_unit:
         print("The views are too close together to test the unit of depth.")
     elif best is None:
         print("Cannot tell why: no usual mistake explains it. Check the intrinsics, and which pose is whose.")
@@ -250,19 +250,18 @@ def _explain(subject: str, verdict: _Verdict, source: CatalogSource) -> None:
         print(
             f"It fits, with {shown(verdict.best_error)}, at {best.focal:.3g} times the focal length. Correct the files."
         )
-    elif best != Guess():
-        causes, options = zip(*_corrections(best, source), strict=True)
+    elif best != _Guess():
+        causes, options = zip(*_causes_and_options(best, source), strict=True)
         print(f"It fits, with {shown(verdict.best_error)}, if {' and '.join(causes)}.")
         print(f"Open it with {', '.join(f'{name}={value!r}' for name, value in options)}", end=" ")
         print(f"({' '.join(f'-o {name}={value}' for name, value in options)}).")
 
 
-def _corrections(guess: Guess, source: CatalogSource) -> list[tuple[str, tuple[str, object]]]:
+def _causes_and_options(guess: _Guess, source: CatalogSource) -> list[tuple[str, tuple[str, object]]]:
     poses, axes = guess.stored_as(source.catalog.poses_as)
-    kind, meaning = (
-        ("ray", "the ray length, not z") if _given(source).depth_kind == "z" else ("z", "z, not the ray length")
-    )
-    scale = float(f"{guess.depth_scale * _given(source).depth_scale:.4g}")
+    applied = _applied_corrections(source)
+    kind, meaning = ("ray", "the ray length, not z") if applied.depth_kind == "z" else ("z", "z, not the ray length")
+    scale = float(f"{guess.depth_scale * applied.depth_scale:.4g}")
     named = _USUAL_AXES.get(axes) or ", ".join(corrections.DIRECTIONS[letter] for letter in axes)
     every = [
         (guess.invert, "the poses are inverted", ("poses", poses)),
@@ -273,5 +272,5 @@ def _corrections(guess: Guess, source: CatalogSource) -> list[tuple[str, tuple[s
     return [(cause, option) for applies, cause, option in every if applies]
 
 
-def _given(source: CatalogSource) -> corrections.Corrections:
+def _applied_corrections(source: CatalogSource) -> corrections.Corrections:
     return corrections.Corrections(**next(reversed(source.catalog.corrections), {}))

@@ -33,7 +33,7 @@ class Shot(NamedTuple):
 def shot(view: View, longest_side: int = _LONGEST_SIDE) -> Shot:
     height, width = (max(1, round(side * min(1, longest_side / max(view.size)))) for side in view.size)
     view = view.warped(Warp.resize(view.size, (height, width)))
-    arrays = {name: view[name].render(view.size, [view.size])[0] for name in ("image", "depth") if name in view}
+    arrays = {name: view[name].on_canvas(view.size) for name in ("image", "depth") if name in view}
     return Shot(view["camera"], arrays["image"], arrays.get("depth"))
 
 
@@ -52,7 +52,7 @@ def noise(shot: Shot) -> float:
     return float(np.median(errors)) if len(errors) else 0.0
 
 
-def _turns(rotations: Array, others: Array) -> Array:
+def _angles_between(rotations: Array, others: Array) -> Array:
     return np.asarray(np.degrees(np.arccos((((rotations * others).sum(axis=(1, 2)) - 1) / 2).clip(-1, 1))))
 
 
@@ -80,9 +80,10 @@ def partner(groups: Groups, record: int) -> int | None:
         return listed
     rotations = groups.poses(members)[:, :, :3]
     rotations = rotations / np.linalg.norm(rotations, axis=1, keepdims=True)
-    angles, near = _turns(rotations, rotations[own]), places[(places != own) & (abs(places - own) <= _FARTHEST_FRAME)]
+    angles = _angles_between(rotations, rotations[own])
+    near = places[(places != own) & (abs(places - own) <= _FARTHEST_FRAME)]
     # In a video, a camera that looks the same way much later may be in another room.
-    is_video = np.median(_turns(rotations[1:], rotations[:-1])) < _BEST_ANGLE / 3
+    is_video = np.median(_angles_between(rotations[1:], rotations[:-1])) < _BEST_ANGLE / 3
     candidates = near if is_video else places[places != own]
     if angles[candidates].max() < _BEST_ANGLE:
         return int(members[near[np.argmax(abs(near - own))]])

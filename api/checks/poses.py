@@ -18,7 +18,7 @@ from viewgrain.meshes.silhouettes import CastMask, Placed
 from viewgrain.transforms.pose.grid import is_set
 from viewgrain.transforms.undistort import Undistort
 
-_RECORDS_AN_OBJECT = 12
+_RECORDS_PER_OBJECT = 12
 # Real annotations are within 2% of the box, 3% of the mask and 1% of the distance.
 _LIMITS = {"box": 0.06, "mask": 0.12, "depth": 0.04}
 _WORDS = {
@@ -28,57 +28,58 @@ _WORDS = {
 }
 
 
-class _Reading(NamedTuple):
+class _Measurement(NamedTuple):
     errors: dict[str, float]
     depth_ratio: float | None
 
 
 def report(source: Source) -> bool:
     """Prints a verdict, and the objects that do not fit. Returns whether all do."""
-    labels, is_true, readings = source.labels, True, list[_Reading]()
+    labels, passed, measurements = source.labels, True, list[_Measurement]()
     assert labels is not None
     for label in np.unique(labels).tolist():
         records, views = np.flatnonzero(labels == label), []
-        for place in spread(len(records), _RECORDS_AN_OBJECT):
+        for place in spread(len(records), _RECORDS_PER_OBJECT):
             with contextlib.suppress(DataError):  # Bad records are listed already.
                 (view := source[records[place]]).verify()
                 views += [Undistort().map(view)] if "rotation" in view else []
         try:
-            own = [_read(view, view["rotation"]) for view in views]
+            own = [_measure(view, view["rotation"]) for view in views]
         except DataError as error:
             print(error)
-            is_true = False
+            passed = False
             continue
-        readings += own
+        measurements += own
         if wrong := _beyond_the_limits(own):
             print(plain_text(f"{source.class_names[label]} does not fit: {_in_words(wrong)}. {_cause(views, own)}"))
-            is_true = False
-    if is_true and not _medians(readings):
+            passed = False
+    medians = _medians(measurements)
+    if passed and not medians:
         print("Poses: cannot tell, since there are no annotated boxes, masks or depth to compare them with.")
-    elif is_true:
-        print(f"Poses and meshes fit, over {len(readings):,} instances (medians): {_in_words(_medians(readings))}.")
-    return is_true
+    elif passed:
+        print(f"Poses and meshes fit, over {len(measurements):,} instances (medians): {_in_words(medians)}.")
+    return passed
 
 
-def _medians(readings: list[_Reading]) -> dict[str, float]:
+def _medians(measurements: list[_Measurement]) -> dict[str, float]:
     errors = collections.defaultdict(list)
-    for reading in readings:
-        for name, error in reading.errors.items():
+    for measurement in measurements:
+        for name, error in measurement.errors.items():
             errors[name].append(error)
     return {name: float(np.median(values)) for name, values in errors.items()}
 
 
-def _beyond_the_limits(readings: list[_Reading]) -> dict[str, float]:
-    return {name: error for name, error in _medians(readings).items() if error > _LIMITS[name]}
+def _beyond_the_limits(measurements: list[_Measurement]) -> dict[str, float]:
+    return {name: error for name, error in _medians(measurements).items() if error > _LIMITS[name]}
 
 
 def _in_words(errors: dict[str, float]) -> str:
     return "; ".join(_WORDS[name].format(error) for name, error in errors.items())
 
 
-def _read(view: View, rotation: Array) -> _Reading:
+def _measure(view: View, rotation: Array) -> _Measurement:
     def whole(name: str) -> Array:
-        pixels: Array = view[name].render(view.size, [view.size])[0]
+        pixels: Array = view[name].on_canvas(view.size)
         return pixels
 
     (height, width), errors, ratio = view.size, {}, None
@@ -96,19 +97,19 @@ def _read(view: View, rotation: Array) -> _Reading:
         if (both := cast & (stored > 0) & is_set(whole("mask_visib"))).any():
             ratio = float(np.median(depth[both] / stored[both]))
             errors["depth"] = abs(1 / ratio - 1)
-    return _Reading(errors, ratio)
+    return _Measurement(errors, ratio)
 
 
-def _cause(views: list[View], readings: list[_Reading]) -> str:
+def _cause(views: list[View], measurements: list[_Measurement]) -> str:
     mesh: Mesh = views[0]["mesh"]
     listed, extent = max(mesh.info.get(f"size_{axis}", 0) for axis in "xyz"), 1000 * mesh.extent.max()
     if listed and not 0.9 < extent / listed < 1.1:
         return f"Its mesh is {extent:.4g} long, and models_info.json says {listed:.4g} mm: check the mesh and its unit."
-    if _beyond_the_limits(readings).keys() == {"depth"}:
-        ratio = np.median([reading.depth_ratio for reading in readings if reading.depth_ratio])
+    if _beyond_the_limits(measurements).keys() == {"depth"}:
+        ratio = np.median([measurement.depth_ratio for measurement in measurements if measurement.depth_ratio])
         return (
             f"Depth times {ratio:.3g} fits: correct depth_scale in scene_camera.json, or pass depth_scale={ratio:.3g}."
         )
-    if not _beyond_the_limits([_read(view, view["rotation"].T) for view in views]):
+    if not _beyond_the_limits([_measure(view, view["rotation"].T) for view in views]):
         return "The transposed rotations fit: cam_R_m2c must be written row by row."
     return "Check that the mesh is the one that was annotated, and that cam_t_m2c is in millimetres."

@@ -16,7 +16,7 @@ from viewgrain.grain_sources.account import concerns
 from viewgrain.grain_sources.source import CatalogSource
 from viewgrain.processes.machine import usable_cores
 
-_RECORDS_A_TASK, _TASKS_A_ROUND = 16, 256
+_RECORDS_PER_TASK, _TASKS_PER_ROUND = 16, 256
 
 
 def report(source: CatalogSource) -> bool:
@@ -54,10 +54,10 @@ def report(source: CatalogSource) -> bool:
     if is_posed and "mesh" in first:
         from viewgrain.checks import poses  # It imports JAX, which takes longer than many a whole check.
 
-        is_true = poses.report(source)
+        geometry_fits = poses.report(source)
     else:
-        is_true = not is_posed or cameras.report(source)
-    return is_true and not (files or records or damaged)
+        geometry_fits = not is_posed or cameras.report(source)
+    return geometry_fits and not (files or records or damaged)
 
 
 def _damaged_arrays(source: CatalogSource) -> Iterator[DataError]:
@@ -73,7 +73,7 @@ def _damaged_arrays(source: CatalogSource) -> Iterator[DataError]:
 
 def _checked(source: CatalogSource) -> Iterator[tuple[int, list[tuple[int, DataError]]]]:
     def check(start: int) -> tuple[int, list[tuple[int, DataError]]]:
-        indices, errors = range(start, min(start + _RECORDS_A_TASK, len(source))), []
+        indices, errors = range(start, min(start + _RECORDS_PER_TASK, len(source))), []
         for index in indices:
             try:
                 source[index].verify()
@@ -81,7 +81,7 @@ def _checked(source: CatalogSource) -> Iterator[tuple[int, list[tuple[int, DataE
                 errors.append((index, error.with_traceback(None)))
         return len(indices), errors
 
-    starts = range(0, len(source), _RECORDS_A_TASK)
+    starts = range(0, len(source), _RECORDS_PER_TASK)
     with ThreadPoolExecutor(usable_cores()) as pool:
-        for first in range(0, len(starts), _TASKS_A_ROUND):  # `map` would queue every task at once.
-            yield from pool.map(check, starts[first : first + _TASKS_A_ROUND])
+        for first in range(0, len(starts), _TASKS_PER_ROUND):  # `map` would queue every task at once.
+            yield from pool.map(check, starts[first : first + _TASKS_PER_ROUND])

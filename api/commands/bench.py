@@ -44,7 +44,7 @@ def run(source: Any, recipe: str | None, batch_size: int | None, seconds: float)
     """Spends a third of `seconds` on the stages in one thread, and the rest on the rate with default settings."""
     if not seconds > 0:
         raise ValueError(f"The seconds must be positive; got {seconds}.")
-    recipe = recipe or recipe_for(source)
+    recipe = recipe or _recipe_for(source)
     known = [name for name in vg.recipes.__all__ if "train" in getattr(vg.recipes, name).__annotations__]
     if recipe not in known:
         raise ValueError(f"There is no recipe {recipe!r}. Choose one of {', '.join(known)}.")
@@ -64,7 +64,7 @@ def run(source: Any, recipe: str | None, batch_size: int | None, seconds: float)
     print(f"The slowest stage is {slowest}. {_ADVICE[slowest]}{waiting}")
 
 
-def recipe_for(source: Any) -> str:
+def _recipe_for(source: Any) -> str:
     if source.background_slots is not None:
         return "objects"
     record = source[0]

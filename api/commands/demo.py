@@ -19,7 +19,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 import viewgrain as vg
 from viewgrain.drawing.marks import depth_colours
 from viewgrain.drawing.objects_sheet import slot_colours
-from viewgrain.drawing.sheet import Panel, contact_sheet, in_rows
+from viewgrain.drawing.sheet import Panel, SheetRow, contact_sheet, in_rows
 from viewgrain.grain_sources.source import Source
 
 _DEVICES, _BATCH, _SIZE, _PATCH, _WIDTH = 4, 64, 96, 8, 64
@@ -41,9 +41,9 @@ def run(source: Source | None, steps: int, picture: str) -> None:
             print(f"Generated {len(source)} pictures in class folders and converted them to ArrayRecord.")
         if "image" not in source[0]:
             raise ValueError(f"The demo needs pictures, and this dataset has only {list(source[0])}.")
-        rows: list[str | Sequence[Panel]] = ["A training batch", *in_rows(_train(source, steps))]
+        rows: list[SheetRow] = ["A training batch", *in_rows(_train(source, steps))]
         if scenes is not None and scenes.groups is not None and "camera" in scenes[0]:
-            rows += ["Novel-view pairs", *overlaps(scenes)]
+            rows += ["Novel-view pairs", *_novel_view_pairs(scenes)]
         if sprites is not None:
             rows += ["Scenes and their objects", *_objects(sprites)]
             if poses is None:
@@ -54,10 +54,13 @@ def run(source: Source | None, steps: int, picture: str) -> None:
     print(f"Saved a picture of the batches as {picture}")
 
 
-def overlaps(source: Source) -> list[Sequence[Panel]]:
-    ds = vg.recipes.multiview(source, size=_SIZE, novel_view=True)
+def _first_batch(ds: Any) -> Any:
     with contextlib.closing(vg.batches(ds, 8, workers=0).__iter__()) as batches:
-        batch = next(batches)
+        return next(batches)
+
+
+def _novel_view_pairs(source: Source) -> list[Sequence[Panel]]:
+    batch = _first_batch(vg.recipes.multiview(source, size=_SIZE, novel_view=True))
     keys = ", ".join(key for key in batch if not key.startswith("nv_") and key != "valid")
     print(f"Drew novel-view pairs from {len(source):,} posed views: {keys},")
     print("and the same with nv_ for another view of each object.")
@@ -71,9 +74,7 @@ def overlaps(source: Source) -> list[Sequence[Panel]]:
 
 
 def _objects(source: Source) -> list[Sequence[Panel]]:
-    ds = vg.recipes.objects(source, _SIZE, crop=56, random_crop=True, flip=True, label_map=True)
-    with contextlib.closing(vg.batches(ds, 8, workers=0).__iter__()) as batches:
-        batch = next(batches)
+    batch = _first_batch(vg.recipes.objects(source, _SIZE, crop=56, random_crop=True, flip=True, label_map=True))
     print(f"Cropped and flipped {len(source):,} scenes of sprites together with their masks.")
     return [
         [Panel(image, f"scene {number}") for image, number in zip(batch["image"], batch["image_id"], strict=True)],
@@ -82,9 +83,7 @@ def _objects(source: Source) -> list[Sequence[Panel]]:
 
 
 def _regions_of_interest(source: Source) -> list[Sequence[Panel]]:
-    ds = vg.recipes.pose(source, size=_SIZE, output_size=_SIZE, normalize=None)
-    with contextlib.closing(vg.batches(ds, 8, workers=0).__iter__()) as batches:
-        batch = next(batches)
+    batch = _first_batch(vg.recipes.pose(source, size=_SIZE, output_size=_SIZE, normalize=None))
     print(f"Zoomed in on {len(source):,} posed objects, and cast rays at their meshes for the targets.")
     coordinates = np.rint(255 * batch["roi_xyz"].clip(0, 1) * batch["roi_mask_visib"][..., None]).astype(np.uint8)
     return [

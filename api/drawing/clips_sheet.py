@@ -17,7 +17,7 @@ from viewgrain.core.fields.mask import Mask
 from viewgrain.core.view import View
 from viewgrain.drawing import marks
 from viewgrain.drawing.objects_sheet import slot_colours
-from viewgrain.drawing.sheet import GAP, Panel, contact_sheet, fitted
+from viewgrain.drawing.sheet import GAP, Panel, SheetRow, contact_sheet, fitted
 from viewgrain.grain_sources.source import CatalogSource, spread
 
 _SIDE, _FRAMES, _CLIPS = 180, 6, 2
@@ -29,7 +29,7 @@ def fits(view: View) -> bool:
 
 
 def sheet(source: CatalogSource) -> PIL.Image.Image:
-    rows: list[str | Sequence[Panel]] = [f"{source.layout}: {len(source):,} records"]
+    rows: list[SheetRow] = [f"{source.layout}: {len(source):,} records"]
     for record in spread(len(source), _CLIPS):
         rows += [f"{record}: {source.name(record)}", *_rows(fitted(source[record], _SIDE))]
     return contact_sheet(rows)

@@ -21,18 +21,19 @@ _INK = (40, 40, 40)
 _SUBPIXEL_BITS, _AXIS_PIXELS, _ARROW_GAP = 4, 22, 20
 
 
-def _fixed(points: Array) -> Array:
+def _fixed_point(points: Array) -> Array:
     """OpenCV draws in fixed point, with the first pixel's centre at 0."""
     return np.asarray(np.rint((points.clip(-1e5, 1e5) - 0.5) * 2**_SUBPIXEL_BITS), np.int32)
 
 
 def _line(picture: Array, points: Any, colour: Colour, width: int = 1) -> None:
-    cv2.polylines(picture, [_fixed(np.asarray(points))], False, colour, width, cv2.LINE_AA, _SUBPIXEL_BITS)
+    cv2.polylines(picture, [_fixed_point(np.asarray(points))], False, colour, width, cv2.LINE_AA, _SUBPIXEL_BITS)
 
 
 def _dot(picture: Array, point: Array, colour: Colour) -> None:
+    centre = _fixed_point(point).tolist()
     for radius, shade in ((5, (255, 255, 255)), (4, colour)):
-        cv2.circle(picture, _fixed(point).tolist(), radius << _SUBPIXEL_BITS, shade, -1, cv2.LINE_AA, _SUBPIXEL_BITS)
+        cv2.circle(picture, centre, radius << _SUBPIXEL_BITS, shade, -1, cv2.LINE_AA, _SUBPIXEL_BITS)
 
 
 def overlay(image: Array, masks: Sequence[Array], boxes: Sequence[Array]) -> Array:
@@ -73,11 +74,11 @@ def depth_limits(depths: Sequence[Array]) -> tuple[float, float]:
     present = np.log(np.concatenate([np.ones(0), *(depth[overlaps.inner(depth)] for depth in depths)]))
     if not len(present):
         return 0, 1
-    near, far = np.exp(np.percentile(present[_are_usual(present)], (1, 99)))
+    near, far = np.exp(np.percentile(present[_are_inliers(present)], (1, 99)))
     return near, far
 
 
-def _are_usual(values: Array) -> Array:
+def _are_inliers(values: Array) -> Array:
     """Tukey's fences, along the first axis."""
     low, high = np.percentile(values, (25, 75), axis=0)
     return np.asarray((values >= low - 2 * (high - low)) & (values <= high + 2 * (high - low)))
@@ -137,7 +138,7 @@ def frusta(poses: Array, shots: Mapping[int, Shot], size: Size, elevation: float
             np.concatenate([points, listed[:, :3]]),
             np.concatenate([colours, listed[:, 3:].astype(np.uint8)]),
         )
-    usual = points[_are_usual(points).all(axis=1)] if len(points) else points
+    usual = points[_are_inliers(points).all(axis=1)] if len(points) else points
     # No layout says which way is up, so it is the cameras' own mean.
     up = -poses[:, :, 1].mean(axis=0) - 1e-3 * poses[0, :, 1]
     up /= np.linalg.norm(up)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 import cv2
 import numpy as np
 import PIL.Image
@@ -12,7 +10,7 @@ from viewgrain.core.arrays import Array
 from viewgrain.core.fields.stack import Stack
 from viewgrain.core.view import View
 from viewgrain.drawing.marks import PALETTE
-from viewgrain.drawing.sheet import Panel, contact_sheet
+from viewgrain.drawing.sheet import Panel, SheetRow, contact_sheet
 from viewgrain.grain_sources.source import CatalogSource, spread
 
 _HEIGHT, _ROWS, _FRAMES = 105, 6, 3
@@ -33,13 +31,11 @@ def slot_colours(labels: Array, background_slots: int) -> Array:
 
 def sheet(source: CatalogSource) -> PIL.Image.Image:
     """A row for each scene, or for a few frames of each clip: the picture, its slots, and then each mask."""
-    rows: list[str | Sequence[Panel]] = [
-        f"{source.catalog.about.get('multi_object', source.layout)}: {len(source):,} records"
-    ]
+    rows: list[SheetRow] = [f"{source.catalog.about.get('multi_object', source.layout)}: {len(source):,} records"]
     is_clip = len(source[0]["mask"].shape) == 5
     for record in spread(len(source), _ROWS // _FRAMES if is_clip else _ROWS):
         view = source[record]
-        image, mask = (view[name].render(view.size, [view.size])[0] for name in ("image", "mask"))
+        image, mask = (view[name].on_canvas(view.size) for name in ("image", "mask"))
         background = source.background_slots or 1
         if is_clip:
             rows += [_row(image[t], mask[t], f"{record}, frame {t}", background) for t in spread(len(image), _FRAMES)]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 import cv2
@@ -12,7 +11,7 @@ from viewgrain.core.arrays import Array
 from viewgrain.core.view import View
 from viewgrain.core.warp import Warp
 from viewgrain.drawing import marks
-from viewgrain.drawing.sheet import GAP, Panel
+from viewgrain.drawing.sheet import GAP, Panel, SheetRow
 from viewgrain.grain_sources.source import Source, spread
 from viewgrain.meshes.silhouettes import Placed
 from viewgrain.pipeline.recipes.pose import pose
@@ -22,7 +21,7 @@ _FRAME_WIDTH = _COLUMNS * (_SIDE + GAP) // _FRAMES - GAP
 _REGION_COLOURS = np.random.default_rng(0).integers(60, 256, (65, 3), np.uint8) * (np.arange(65) > 0)[:, None]
 
 
-def rows(source: Source) -> list[str | Sequence[Panel]]:
+def rows(source: Source) -> list[SheetRow]:
     groups, is_annotated = source.groups, "rotation" in source[0]
     assert groups is not None
     frames = [_frame(source, np.flatnonzero(groups == groups[record])) for record in spread(len(source), _FRAMES)]
@@ -60,7 +59,7 @@ def _frame(source: Source, records: Array) -> Panel:
     views: list[View] = [source[record] for record in records.tolist()]
     size = round(views[0].size[0] * _FRAME_WIDTH / views[0].size[1]), _FRAME_WIDTH
     views = [view.warped(Warp.resize(view.size, size)) for view in views]
-    picture, caption = views[0]["image"].render(size, [size])[0], source.name(int(records[0])).rpartition(",")[0]
+    picture, caption = views[0]["image"].on_canvas(size), source.name(int(records[0])).rpartition(",")[0]
     if "rotation" not in views[0]:
         return Panel(marks.overlay(picture, [], [view["box"].xyxy for view in views]), caption)
     x, y = np.arange(size[1]) + 0.5, np.arange(size[0]) + 0.5

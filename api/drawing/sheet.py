@@ -24,6 +24,10 @@ class Panel(NamedTuple):
     colour: Colour = (0, 0, 0)
 
 
+SheetRow = str | Sequence[Panel]
+"""A heading, or panels side by side."""
+
+
 def fitted(view: View, side: int) -> View:
     """Resized so that its longer side is `side`."""
     height, width = (max(1, round(length * side / max(view.size))) for length in view.size)
@@ -34,7 +38,7 @@ def in_rows(panels: Sequence[Panel], columns: int = 8) -> list[Sequence[Panel]]:
     return [panels[start : start + columns] for start in range(0, len(panels), columns)]
 
 
-def contact_sheet(rows: Sequence[str | Sequence[Panel]]) -> PIL.Image.Image:
+def contact_sheet(rows: Sequence[SheetRow]) -> PIL.Image.Image:
     """Each row is a heading or panels side by side."""
     strips = [_heading(row) if isinstance(row, str) else _strip(row) for row in rows if row]
     width = max(strip.width for strip in strips) + GAP

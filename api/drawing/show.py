@@ -19,13 +19,11 @@ from viewgrain.core.fields.mask import Mask
 from viewgrain.core.groups import Groups
 from viewgrain.core.view import View
 from viewgrain.drawing import clips_sheet, marks, objects_sheet, pose_sheet
-from viewgrain.drawing.sheet import GAP, Panel, contact_sheet, fitted
+from viewgrain.drawing.sheet import GAP, Panel, SheetRow, contact_sheet, fitted
 from viewgrain.grain_sources.source import CatalogSource, label_of, spread
 
 _SIDE, _COLUMNS, _PLAIN_ROWS, _SCENES = 200, 6, 4, 2
 _LARGE_SIDE = (_COLUMNS * (_SIDE + GAP)) // 4 - GAP
-
-Rows = list[str | Sequence[Panel]]
 
 
 def sheet(source: CatalogSource) -> PIL.Image.Image:
@@ -37,7 +35,7 @@ def sheet(source: CatalogSource) -> PIL.Image.Image:
     if not isinstance(first.get("image"), Image):
         fields = textwrap.shorten(", ".join(first), 120, placeholder=" ...")
         raise ValueError(f"There is nothing to draw, since no field is a picture called image. There are: {fields}")
-    rows: Rows = [f"{source.layout}: {len(source):,} records"]
+    rows: list[SheetRow] = [f"{source.layout}: {len(source):,} records"]
     if "mesh" in first:
         return contact_sheet(rows + pose_sheet.rows(source))
     sizes = np.zeros(0) if source.groups is None else np.bincount(source.groups)
@@ -54,7 +52,7 @@ def sheet(source: CatalogSource) -> PIL.Image.Image:
 
 
 def _arrays(view: View, kind: type[Depth | Flow | Mask]) -> list[Array]:
-    return [field.render(view.size, [view.size])[0] for field in view.values() if isinstance(field, kind)]
+    return [field.on_canvas(view.size) for field in view.values() if isinstance(field, kind)]
 
 
 def _caption(source: CatalogSource, record: int, view: View) -> str:
@@ -64,12 +62,12 @@ def _caption(source: CatalogSource, record: int, view: View) -> str:
     return f"{record}: {source.class_names[label] if label < len(source.class_names) else f'label {label}'}"
 
 
-def _views(source: CatalogSource, records: Sequence[int], colours: Sequence[Colour]) -> Rows:
+def _views(source: CatalogSource, records: Sequence[int], colours: Sequence[Colour]) -> list[SheetRow]:
     """A row of pictures; under it, where there are any, masks and boxes over them, depth, and flow."""
     pictures, overlays, depths, flows = [], [], [], []
     for record, colour in zip(records, colours, strict=False):
         view = fitted(source[record], _SIDE)
-        image = view["image"].render(view.size, [view.size])[0]
+        image = view["image"].on_canvas(view.size)
         pictures.append(Panel(image, _caption(source, record, view), colour))
         depths += _arrays(view, Depth)[:1]
         flows += _arrays(view, Flow)[:1]
@@ -93,7 +91,7 @@ def _views(source: CatalogSource, records: Sequence[int], colours: Sequence[Colo
     ]
 
 
-def _scene(source: CatalogSource, groups: Groups, members: Array) -> Rows:
+def _scene(source: CatalogSource, groups: Groups, members: Array) -> list[SheetRow]:
     places = sorted({i * len(members) // _COLUMNS for i in range(_COLUMNS)})
     records = members[places].tolist()
     shots = {place: overlaps.shot(fitted(source[record], _SIDE)) for place, record in zip(places, records, strict=True)}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from viewgrain.core.codecs.base import Patch, Picture, Pixels, Remembered
+from viewgrain.core.codecs.base import Cached, Picture, Pixels
 from viewgrain.core.codecs.exr import Exr
 from viewgrain.core.codecs.flo import Flo
 from viewgrain.core.codecs.jpeg import Jpeg
@@ -11,7 +11,7 @@ from viewgrain.core.codecs.png import Png
 from viewgrain.core.codecs.zstd import Zstd
 from viewgrain.core.errors import Undecodable
 
-__all__ = ["Patch", "Picture", "Pixels", "Remembered", "is_encoded_picture", "parse"]
+__all__ = ["Cached", "Picture", "Pixels", "is_encoded_picture", "parse"]
 
 _BY_SIGNATURE = (Png, Zstd, Exr, Flo)
 

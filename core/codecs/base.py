@@ -115,7 +115,7 @@ class Picture(abc.ABC):
         return self.decode_channel(name).take(rows, axis=0)
 
 
-class Remembered(Picture):
+class Cached(Picture):
     """Keeps what a picture decodes to, at each size, so that results equal those without it."""
 
     def __init__(self, picture: Picture) -> None:

@@ -96,7 +96,7 @@ class Jpeg(Picture):
         pixels = np.empty((height, width, 3), np.uint8)
         job.add((0, 1, 0, width, False), (0, 1, 0, height, False), pixels)
         if status := job.from_jpeg(self.data, factor, self.trusted)():
-            return self._declined(status, factor)
+            return self._decode_with_library(status, factor)
         return pixels[..., 0].copy() if self._components == 1 else pixels
 
     def prepare(self, job: native.Job, factor: int, background: Colour | None) -> Callable[[], None]:
@@ -104,11 +104,11 @@ class Jpeg(Picture):
 
         def draw() -> None:
             if status := kernel():
-                Patch(self._declined(status, factor)).draw(job, reduced(self.size, factor), None)
+                Patch(self._decode_with_library(status, factor)).draw(job, reduced(self.size, factor), None)
 
         return draw
 
-    def _declined(self, status: int, factor: int) -> Array:
+    def _decode_with_library(self, status: int, factor: int) -> Array:
         """The whole picture from the library, so that its verdict cannot depend on a crop."""
         if status == native.NO_MEMORY:
             raise MemoryError
@@ -116,16 +116,16 @@ class Jpeg(Picture):
             raise Undecodable(_BLANKED)
         if not self._ordinary:
             return PillowPicture(self.data).decode()
-        is_ink = self._components == 4  # Pillow knows the ink conventions, so the first run only looks for damage.
-        scale = 8 if is_ink and min(self.size) >= 64 else factor
+        is_cmyk = self._components == 4  # Pillow knows the CMYK conventions, so libjpeg only checks for damage.
+        scale = 8 if is_cmyk and min(self.size) >= 64 else factor
         pixels, warning = self._run(self.data, scale)
         if _NO_END_MARKER in warning and self._one_scan:
             pixels, warning = self._run(self.data + _END_OF_IMAGE, scale)
-        if not warning and not is_ink:
+        if not warning and not is_cmyk:
             return pixels
         if any(sign in warning.lower() for sign in _PIXELS_LOST) or self._lacks_intervals():
             raise Undecodable(f"the JPEG is truncated or corrupt ({warning})")
-        if not self.trusted and (unread := _UNREAD_BYTES.search(warning)) and self._took_zeros(int(unread[1])):
+        if not self.trusted and (unread := _UNREAD_BYTES.search(warning)) and self._decoded_zeros(int(unread[1])):
             raise Undecodable(_BLANKED)
         # Stray padding, an odd subsampling or a wrong version number: Pillow reads past them.
         return PillowPicture(self.data).decode_reduced(factor)
@@ -140,7 +140,7 @@ class Jpeg(Picture):
         is_as_asked = pixels.shape[:2] == (height, width)
         return pixels[..., 0] if self._components == 1 else pixels, "" if is_as_asked else "unexpected size"
 
-    def _took_zeros(self, unread: int) -> bool:
+    def _decoded_zeros(self, unread: int) -> bool:
         """Whether a scan ended early because zeros were read as pixels. Harmless padding also leaves bytes unread."""
         if unread <= _MOST_PADDING:
             return False

@@ -65,7 +65,7 @@ class PillowPicture(Picture):
         except Exception as error:  # noqa: BLE001 (Pillow's plugins raise many types on bad bytes.)
             raise Undecodable(f"the picture is truncated or corrupt ({error})") from None
 
-    def as_stored(self, picture: PIL.Image.Image) -> PIL.Image.Image:
+    def _as_stored(self, picture: PIL.Image.Image) -> PIL.Image.Image:
         return picture if self._turn_back is None else picture.transpose(self._turn_back)
 
     def decode(self) -> Array:
@@ -75,7 +75,7 @@ class PillowPicture(Picture):
         with self._open() as opened:
             if factor > 1:  # Only `Jpeg` asks for that.
                 opened.draft(opened.mode, (opened.width // factor, opened.height // factor))
-            picture = self.as_stored(opened)
+            picture = self._as_stored(opened)
             if picture.mode.startswith("I;16") or (picture.mode, picture.format) == ("I", "PPM"):
                 return np.asarray(picture).astype(np.uint16)
             if picture.mode in _KEPT_MODES:
@@ -85,7 +85,7 @@ class PillowPicture(Picture):
     def decode_labels(self) -> Array:
         with self._open() as picture:
             if picture.mode in ("P", "1"):
-                return np.asarray(self.as_stored(picture)).astype(np.uint8)
+                return np.asarray(self._as_stored(picture)).astype(np.uint8)
         return self.decode()
 
 

@@ -13,7 +13,7 @@ from viewgrain.core.fields.field import Field, frozen_floats
 from viewgrain.core.undistortion import Undistortion
 from viewgrain.core.warp import Warp
 
-_POINTS_AN_EDGE = 9
+_POINTS_PER_EDGE = 9
 
 
 @dataclass(frozen=True, eq=False, init=False)
@@ -38,7 +38,7 @@ class Boxes(Field):
 
     def undistorted(self, undistortion: Undistortion) -> Self:
         """Edges bend, so the new box is the one around points along them."""
-        steps = np.stack(np.meshgrid(*[np.linspace(0, 1, _POINTS_AN_EDGE)] * 2), axis=-1).reshape(-1, 2)
+        steps = np.stack(np.meshgrid(*[np.linspace(0, 1, _POINTS_PER_EDGE)] * 2), axis=-1).reshape(-1, 2)
         low, high = self.xyxy[..., None, :2], self.xyxy[..., None, 2:]
         moved = undistortion.points(low + (high - low) * steps)
         return self._between(moved.min(axis=-2), moved.max(axis=-2), undistortion.size)

@@ -61,12 +61,10 @@ class Camera(Field):
 
     def replace(self, **attributes: Any) -> Self:
         """A copy with other values, which are trusted."""
-        clone = object.__new__(type(self))
         for value in attributes.values():
             if isinstance(value, np.ndarray):
                 value.flags.writeable = False
-        clone.__dict__.update(self.__dict__, **attributes)
-        return clone
+        return super().replace(**attributes)
 
     @property
     def camera_from_world(self) -> Array:

@@ -81,24 +81,19 @@ class Clip(Field):
         first = self[0]
         return len(self), *(first.size if isinstance(first, Raster) else getattr(first, "shape", ()))
 
-    def _with(self, **attributes: Any) -> Self:
-        clone = object.__new__(type(self))
-        clone.__dict__.update(self.__dict__, **attributes)
-        return clone
-
     def taken(self, times: Iterable[int]) -> Self:
         """These frames."""
         if not (numbers := [self._numbers[time] for time in times]):
             raise ValueError(_EMPTY)
-        return self._with(_numbers=numbers)
+        return self.replace(_numbers=numbers)
 
     def mapped(self, change: Callable[[Any], Any]) -> Self:
         """With `change(frame)` in the place of each frame. It is called whenever a frame is asked for."""
-        return self._with(_changes=(*self._changes, change))
+        return self.replace(_changes=(*self._changes, change))
 
     def held(self) -> Self:
         """A copy that keeps its frames, and so whatever they go on to read."""
-        return self._with(_frames=list(self), _numbers=range(len(self)), _changes=())
+        return self.replace(_frames=list(self), _numbers=range(len(self)), _changes=())
 
     def warped(self, warp: Warp) -> Self:
         return self.mapped(functools.partial(_if_field, "warped", warp))
@@ -111,9 +106,9 @@ class Clip(Field):
             if requests[-1][1]:
                 raise ValueError(f"Render cannot resize {requests[-1][0]!r}, which is a clip of plain numbers.")
             return self._stacked([[(key, np.asarray(frame)) for key, _ in requests] for frame in self])
-        return self._stacked([frame.fitted(canvas).rendered(requests, canvas) for frame in self._alike()])
+        return self._stacked([frame.fitted(canvas).rendered(requests, canvas) for frame in self._frames_of_one_kind()])
 
-    def _alike(self) -> list[Any]:
+    def _frames_of_one_kind(self) -> list[Any]:
         frames = list(self)
         if len(kinds := {getattr(frame, "KIND", "numbers") for frame in frames}) > 1:
             raise self._error(f"its frames are of several kinds: {', '.join(sorted(kinds))}")
@@ -148,7 +143,7 @@ class Clip(Field):
         return dict(self._stacked([list(of(frame).items()) for frame in self]))
 
     def verify(self, canvas: Canvas) -> None:
-        for frame in self._alike():
+        for frame in self._frames_of_one_kind():
             if isinstance(frame, Field):
                 frame.verify(canvas)
 

@@ -40,6 +40,12 @@ class Field:
         if "KIND" in vars(cls):
             _KINDS.setdefault(cls.KIND, cls)
 
+    def replace(self, **attributes: Any) -> Self:
+        """Returns a shallow copy with these attributes replaced. They are not validated."""
+        clone = object.__new__(type(self))
+        clone.__dict__.update(self.__dict__, **attributes)
+        return clone
+
     def warped(self, warp: Warp) -> Self:
         """This field on the canvas that `warp` leads to."""
         raise NotImplementedError

@@ -14,7 +14,7 @@ from viewgrain.core.fields.raster import Raster
 from viewgrain.core.undistortion import Undistortion
 from viewgrain.core.warp import Warp
 
-_SAVI_LENGTHS_A_DIAGONAL = 50
+_SAVI_LENGTHS_PER_DIAGONAL = 50
 
 
 class Flow(Raster):
@@ -46,7 +46,7 @@ class Flow(Raster):
     def remapped(self, undistortion: Undistortion) -> Array:
         """Both ends of each vector move."""
         starts = np.indices(undistortion.size)[::-1].transpose(1, 2, 0) + 0.5
-        ends = starts + self.render(undistortion.size, [undistortion.size])[0]
+        ends = starts + self.on_canvas(undistortion.size)
         vectors = undistortion.points(ends) - undistortion.points(starts)
         return undistortion.pixels(vectors.astype(np.float32), blend=False)
 
@@ -73,7 +73,7 @@ def flow_to_rgb(flow: Array, full_length: float | None = None) -> Array:
     flow = np.ascontiguousarray(flow, np.float32)
     if flow.ndim < 3 or flow.shape[-1] != 2:
         raise ValueError(f"flow must have shape (..., H, W, 2); got {flow.shape}.")
-    full_length = full_length or math.hypot(*flow.shape[-3:-1]) / _SAVI_LENGTHS_A_DIAGONAL
+    full_length = full_length or math.hypot(*flow.shape[-3:-1]) / _SAVI_LENGTHS_PER_DIAGONAL
     rgb = np.empty((*flow.shape[:-1], 3), np.uint8)
     for frame in np.ndindex(flow.shape[:-3]):  # One frame's steps stay in the processor's cache.
         x, y = cv2.split(flow[frame])

@@ -9,7 +9,7 @@ import numpy as np
 
 from viewgrain.core import native
 from viewgrain.core.arrays import WHITE, Array, Colour, Region, Size
-from viewgrain.core.drawing import TURNS, Undrawn, drawn, plan
+from viewgrain.core.drawing import ORIENTATIONS, Undrawn, drawn, plan
 from viewgrain.core.fields.raster import Raster, RasterData
 from viewgrain.core.warp import Warp
 
@@ -62,7 +62,7 @@ class Image(Raster):
         if samples.shape[2:] not in ((2,), (4,)):
             raise self.error("it has no alpha channel", "Take the mask from elsewhere.")
         alpha = samples[..., -1] >> 8 * (samples.itemsize - 1)
-        transpose, mirror_x, mirror_y = TURNS[self.picture().orientation if self.exif else 1]
+        transpose, mirror_x, mirror_y = ORIENTATIONS[self.picture().orientation if self.exif else 1]
         return np.asarray(alpha.T if transpose else alpha)[:: -1 if mirror_y else 1, :: -1 if mirror_x else 1]
 
     def upright_size(self) -> Size:
@@ -87,7 +87,7 @@ class Image(Raster):
         is_whole = type(self) is Image and self.pending is None
         if is_whole and isinstance(held, np.ndarray) and held.shape == (*canvas, 3) and held.dtype == np.uint8:
             return held
-        return self.render(canvas, [canvas])[0]
+        return self.on_canvas(canvas)
 
     def resized(self, size: Size, window: Region, filter: native.Filter) -> Array:
         """`window` of what Pillow 13 gives when it resizes the stored pixels to `size`, to the last bit."""

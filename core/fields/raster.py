@@ -42,7 +42,7 @@ class Stored:
 
     def picture(self) -> codecs.Picture:
         if self.parsed is None and self.source is not None:
-            self.parsed = codecs.Remembered(self.source.picture())
+            self.parsed = codecs.Cached(self.source.picture())
         if self.parsed is None:
             data = self.data()
             self.parsed = codecs.Pixels(data) if isinstance(data, np.ndarray) else codecs.parse(data, self.trusted)
@@ -118,19 +118,14 @@ class Raster(Field):
 
     def keep_in_memory(self, decoded: bool) -> None:
         self.stored.data()
-        if decoded and not isinstance(self.picture(), codecs.Remembered):
-            self.stored.parsed = codecs.Remembered(self.picture())
+        if decoded and not isinstance(self.picture(), codecs.Cached):
+            self.stored.parsed = codecs.Cached(self.picture())
 
     def decoded_once(self) -> Self:
         """A copy that keeps its decoded pixels, so that a field derived from it need not decode them again."""
         stored = Stored(self.stored.data)
         stored.source = self.stored
         return self.replace(stored=stored)
-
-    def replace(self, **attributes: Any) -> Self:
-        clone = object.__new__(type(self))
-        clone.__dict__.update(self.__dict__, **attributes)
-        return clone
 
     def warped(self, warp: Warp) -> Self:
         return self.replace(pending=self.then(warp))
@@ -180,9 +175,13 @@ class Raster(Field):
         """`render`, or for a kind that can be drawn straight into a batch, the plan for that."""
         return self.render(canvas, sizes)
 
+    def on_canvas(self, canvas: Size) -> Array:
+        """Returns the field rendered at the size of its view's canvas."""
+        return self.render(canvas, [canvas])[0]
+
     def whole(self) -> Array:
-        """Rendered at its own size."""
-        return self.render(self.size, [self.size])[0]
+        """Returns the field rendered at its own size."""
+        return self.on_canvas(self.size)
 
     def unscaled(self) -> Self:
         """A copy that renders in the stored unit."""
@@ -192,7 +191,7 @@ class Raster(Field):
         return self.holding(functools.partial(self.remapped, undistortion)).unscaled()
 
     def remapped(self, undistortion: Undistortion) -> Array:
-        return undistortion.pixels(self.render(undistortion.size, [undistortion.size])[0], self.blend)
+        return undistortion.pixels(self.on_canvas(undistortion.size), self.blend)
 
     def verify(self, canvas: Canvas) -> None:
         self.render(canvas.size, [(1, 1)])  # One output pixel reads a whole picture at its cheapest.
@@ -201,9 +200,9 @@ class Raster(Field):
         if self.is_only_mirrored:
             return self.replace(pending=None).to_stored() | {"mirrored": self.size}
         # Other geometry has no stored form, so the pixels are stored as they would be seen.
-        return self.seen() if self.pending else {"data": self.data} | self.settings()
+        return self.stored_with_geometry() if self.pending else {"data": self.data} | self.settings()
 
-    def seen(self) -> dict[str, Any]:
+    def stored_with_geometry(self) -> dict[str, Any]:
         return {"data": self.whole()}
 
     def settings(self) -> dict[str, Any]:

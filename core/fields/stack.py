@@ -67,15 +67,15 @@ class Stack(Raster):
         return super().undistorted(undistortion).replace(_shape=shape)
 
     def remapped(self, undistortion: Undistortion) -> Array:
-        stack = self.render(undistortion.size, [undistortion.size])[0]
+        stack = self.on_canvas(undistortion.size)
         planes = stack.reshape(-1, *stack.shape[-3:])
         return np.stack([undistortion.pixels(plane, self.blend) for plane in planes]).reshape(stack.shape)
 
-    def seen(self) -> dict[str, Any]:
+    def stored_with_geometry(self) -> dict[str, Any]:
         return {"data": self.compressed(), "shape": self.shape, "blend": self.blend}
 
     def to_stored(self) -> dict[str, Any]:
-        return super().to_stored() if self.is_only_mirrored else self.seen()
+        return super().to_stored() if self.is_only_mirrored else self.stored_with_geometry()
 
     def render(self, canvas: Size, sizes: Sequence[Size]) -> list[Array]:
         samples, unmoved = self.samples(), Warp.resize(self.upright_size(), self.upright_size())
@@ -88,7 +88,7 @@ class Stack(Raster):
 
 
 def _blended(planes: Array, warp: Warp) -> Array:
-    return np.stack([Image(p).warped(warp).render(warp.size, [warp.size])[0][..., : p.shape[-1]] for p in planes])
+    return np.stack([Image(p).warped(warp).on_canvas(warp.size)[..., : p.shape[-1]] for p in planes])
 
 
 def _nearest(planes: Array, warp: Warp) -> Array:

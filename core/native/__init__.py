@@ -20,7 +20,7 @@ from viewgrain.core.arrays import Array, Colour, Region, Size
 
 Axis: TypeAlias = tuple[float, float, int, int, bool]
 """(start, step, first, count, mirrored): output pixel i is centred at `start + (first + i + 0.5) * step`."""
-JpegRow: TypeAlias = tuple[bytes, int, bool, int, Axis, Axis]
+_JpegRow: TypeAlias = tuple[bytes, int, bool, int, Axis, Axis]
 """(data, factor, trusted, row, x, y)."""
 
 
@@ -114,7 +114,7 @@ class Job:
             raise MemoryError
 
 
-def draw_jpegs(files: Sequence[JpegRow], batch: Array, levels: Array | None, filter: Filter) -> bytes:
+def draw_jpegs(files: Sequence[_JpegRow], batch: Array, levels: Array | None, filter: Filter) -> bytes:
     """Draws each file into its row of `batch`, with the GIL released once. Returns each one's status."""
     if not files:
         return b""
