@@ -1,4 +1,4 @@
-"""Stored data to views: stores give bytes by name, layouts give the names a meaning, records are numbered."""
+"""The classes for writing your own source or layout, and the sources that read converted datasets."""
 
 from viewgrain.grain_sources.catalog import Catalog
 from viewgrain.grain_sources.files.paths import read_file

@@ -1,4 +1,4 @@
-"""What is known of a source without reading its records."""
+"""The metadata of a source: what is known without reading its records."""
 
 from __future__ import annotations
 
@@ -19,36 +19,44 @@ Splits: TypeAlias = Mapping[str, Sequence[range]]
 Column: TypeAlias = Array | Callable[[Array], Array | None]
 
 OF_STORAGE = ("shards", "handles", "row_groups")
-"""The columns that say where records lie now, and that conversion leaves behind."""
+"""The columns that describe how the records are stored. Conversion does not copy them."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Catalog:
-    """What is known of a source without reading its records. Subsets, joins and conversion carry it along.
+    """A source's metadata: what is known without reading its records. Subsets, joins and conversion keep it.
 
     Attributes:
-        columns: For each record, as an array or a function from record numbers to one, which may give None.
-            The package reads `labels`, `groups`, `frames` (its number in its scene), `poses` (12 numbers: the top
-            rows of `world_from_camera`), `depth_range` (near and far, or NaN) and `shards` (a number that it
-            shares with the rest of its file).
-        about: Facts about the whole dataset, as JSON.
-        notes: Advice for `viewgrain info`.
-        files: Gives the files that the layout reads, under "", and those that it passes over, under its reason.
-            They are positions from `store.in_top`. `vg.open` warns of the rest.
-        doubts: Signs that the data is not what its layout takes it for. `vg.open` warns of them, unless `layout=`.
-        account: What `vg.open` made of every file, as JSON.
-        poses_as: How the files give poses, before the layout converted them.
-        corrections: The options of `vg.open` that have corrected poses or depth, for each time that any did.
-        checks: For `viewgrain check`: each reads whole files, and reports those that are damaged.
-        stored_form: What conversion writes, if not the records. It gets the source being converted, and its
-            record numbers in this catalog, or None for all. The layout's `restore` turns the result back.
-        tables: Gives files that conversion keeps beside the records, by names of letters, digits and `_`.
-        inputs: What `vg.open` was given, so that conversion never writes inside it.
+        length: The number of records.
+        layout: The name of the layout or container that the source was read as.
+        class_names: The name of each label.
+        group_names: The name of each group, which is an object or a scene.
+        columns: Per-record values by name. Each column is an array, or a function that takes an array of record indices
+            and returns their values, or None if they are unknown. The package uses `labels`, `groups`, `frames` (the
+            frame number within the scene), `poses` (12 numbers: the top three rows of `world_from_camera`),
+            `depth_range` (near and far, or NaN) and `shards` (a number shared by the records of one file).
+        splits: The ranges of record indices in each split.
+        about: Facts about the whole dataset, as JSON values.
+        notes: Advice that `viewgrain info` prints.
+        files: A function that returns which files the layout uses, as positions from `store.in_top`. The key "" holds
+            the files that it reads, and any other key is the reason for skipping those under it. `vg.open` warns about
+            the remaining files.
+        doubts: Signs that the layout was detected wrongly. `vg.open` warns about them unless `layout=` is given.
+        account: `vg.open`'s summary of which files were read or skipped, as JSON values.
+        poses_as: The direction and axes of the poses in the files, before the layout converted them.
+        corrections: The `vg.open` options that corrected poses or depth, with one entry for each time any were applied.
+        checks: Functions for `viewgrain check`. Each reads whole files and yields an error for each damaged one.
+        stored_form: A function that returns the source that conversion writes in place of the records. It takes the
+            source being converted, and that source's record indices in this catalog (None for all). The layout's
+            `restore` undoes it when the converted dataset is opened.
+        tables: A function that returns extra files for conversion to store beside the records, by name. A name consists
+            of letters, digits and `_`.
+        inputs: The paths given to `vg.open`, so that conversion never writes inside them.
         is_foreign: Whether reading runs code from outside the package.
-        unsigned: Columns that stay out of the fingerprint, because they did in the first release or take long to read.
-        group_arrays: Functions from a group's number to its array, or to None. The package reads `covisibility` (a
-            square matrix by frame number), `pairs` (rows of two frame numbers and a score) and `points` (rows of
-            x, y, z, red, green and blue).
+        unsigned: Columns left out of the fingerprint, because the first release left them out or they are slow to read.
+        group_arrays: Per-group arrays by name, each as a function that takes a group number and returns an array or
+            None. The package uses `covisibility` (a square matrix indexed by frame number), `pairs` (rows of two frame
+            numbers and a score) and `points` (rows of x, y, z, red, green and blue).
     """
 
     length: int
@@ -74,27 +82,32 @@ class Catalog:
     group_arrays: Mapping[str, Callable[[int], Array | None]] = dataclasses.field(default_factory=dict)
 
     def group_array(self, name: str, group: int) -> Array | None:
+        """Returns one group's array from `group_arrays[name]`, or None if there is none."""
         return self.group_arrays[name](int(group)) if name in self.group_arrays else None
 
     def column(self, name: str, rows: Array | None = None) -> Array | None:
-        """The values of these records, or of all. None if they are not known."""
+        """Returns a column's values for the records at `rows` (by default all), or None if they are unknown."""
         column = self.columns.get(name)
         if callable(column):
             return column(np.arange(self.length) if rows is None else rows)
         return column if column is None or rows is None else column[rows]
 
     def shards(self, rows: Array) -> Array:
+        """Returns the shard number of each record at `rows`. Without a `shards` column, all are in shard 0."""
         shards = self.column("shards", rows)
         return np.zeros_like(rows) if shards is None else shards
 
     def amended(self, **changes: Any) -> Catalog:
-        """With other values. `columns` and `checks` are added to those that it has."""
+        """Returns a copy with these attributes replaced, except that `columns` and `checks` are added to its own."""
         changes["columns"] = {**self.columns, **changes.get("columns", {})}
         changes["checks"] = (*self.checks, *changes.get("checks", ()))
         return dataclasses.replace(self, **changes)
 
     def take(self, length: int, origin: Callable[[Array], Array]) -> Catalog:
-        """Of `length` records, whose numbers `origin` turns into this catalog's."""
+        """Returns the catalog of a subset of `length` records. No column is read until it is used.
+
+        `origin` maps an array of indices in the subset to their indices in this catalog.
+        """
 
         def column(name: str, rows: Array) -> Array | None:
             return _unless_unlabelled(name, self.column(name, origin(rows)))
@@ -111,13 +124,13 @@ class Catalog:
             self,
             length=length,
             columns={name: functools.partial(column, name) for name in self.columns},
-            splits=_Lazy(splits),
+            splits=_LazySplits(splits),
             stored_form=form
             and (lambda source, rows: form(source, origin(np.arange(length) if rows is None else rows))),
         )
 
     def doubled(self) -> Catalog:
-        """Of all records, and then their mirror images, which are objects of their own."""
+        """Returns the catalog of all records followed by their mirror images, which get new group numbers."""
 
         def groups(rows: Array) -> Array | None:
             own = self.column("groups")
@@ -135,7 +148,11 @@ class Catalog:
 
     @staticmethod
     def concat(parts: Sequence[Catalog]) -> Catalog:
-        """End to end. Where the parts name their classes differently, labels follow the sorted union of the names."""
+        """Returns the catalog of `parts` joined end to end.
+
+        Each part keeps groups of its own. If the parts have different class names, the labels are renumbered to index
+        the sorted union of the names.
+        """
         first, starts = parts[0], np.cumsum([0, *(part.length for part in parts)])
         class_names = common_names(parts)
 
@@ -196,14 +213,17 @@ class Catalog:
 
 
 def common_names(parts: Iterable[Catalog]) -> tuple[str, ...]:
-    """The classes that the parts agree on, or else the sorted union of theirs."""
+    """Returns the class names that the parts agree on, or else the sorted union of their names."""
     namings = {part.class_names for part in parts} - {()}
     return next(iter(namings), ()) if len(namings) < 2 else tuple(sorted(set().union(*namings)))
 
 
 @functools.lru_cache(maxsize=64)
 def renumbering(names: tuple[str, ...], union: tuple[str, ...]) -> Array | None:
-    """Each label's place in `union`, or None if no label moves. The last entry keeps -1, no label, as it is."""
+    """Returns a lookup table from labels in `names` to labels in `union`, or None if no label changes.
+
+    The table ends with -1, so that the label -1 (unlabelled) maps to itself.
+    """
     if names in ((), union):
         return None
     number = {name: i for i, name in enumerate(union)}
@@ -211,12 +231,13 @@ def renumbering(names: tuple[str, ...], union: tuple[str, ...]) -> Array | None:
 
 
 def spans_of(is_inside: Array) -> list[range]:
+    """Returns the runs of True in a boolean array, as ranges."""
     edges = np.flatnonzero(np.diff(is_inside, prepend=False, append=False))
     return [range(*pair) for pair in edges.reshape(-1, 2).tolist()]
 
 
 def each_row(value: object, rows: Array) -> Array:
-    """A column of one value."""
+    """Returns `value` for every row. With `value` bound, this is a constant column."""
     return np.full(len(rows), value, object)
 
 
@@ -228,7 +249,9 @@ def _refuse_joined(source: Any, rows: Array | None) -> NoReturn:
     raise ValueError("These datasets each have tables of their own, so they convert one at a time.")
 
 
-class _Lazy(Mapping[str, Sequence[range]]):
+class _LazySplits(Mapping[str, Sequence[range]]):
+    """Splits that are computed on first use."""
+
     def __init__(self, items: Callable[[], Iterable[tuple[str, Sequence[range]]]]) -> None:
         self._made = functools.cache(lambda: dict(items()))
 

@@ -22,7 +22,7 @@ from viewgrain.grain_sources.source import CatalogSource
 from viewgrain.grain_sources.wrappers import Rewritten
 
 POSES = ("world_from_camera", "camera_from_world")
-DEPTH_KINDS = ("z", "ray")
+_DEPTH_KINDS = ("z", "ray")
 DIRECTIONS = {"R": "right", "D": "down", "F": "forward", "L": "left", "U": "up", "B": "back"}
 _VECTORS = dict(zip(DIRECTIONS, [*np.eye(3), *-np.eye(3)], strict=True))
 _NAMED = {"RDF": "opencv", "RUB": "opengl"}
@@ -38,22 +38,23 @@ def _axes() -> Iterator[tuple[str, Array]]:
 
 
 AXES = dict(_axes())
-"""Each right-handed choice of where x, y and z point, with those directions in our axes as its columns."""
+"""A 4 x 4 matrix for each right-handed camera convention. Its columns are that x, y and z in OpenCV's axes."""
 
 
 def from_stored(matrices: Array, poses: str, axes: str) -> Array:
-    """Stored (..., 4, 4) poses as `world_from_camera` with OpenCV's axes."""
+    """Converts (..., 4, 4) poses from the convention given by `poses` and `axes` to OpenCV `world_from_camera`."""
     matrices = matrices if poses == POSES[0] else np.linalg.inv(matrices)
     return matrices if axes == "opencv" else matrices @ AXES[axes].T
 
 
 def to_stored(matrices: Array, poses: str, axes: str) -> Array:
+    """Inverts `from_stored`."""
     matrices = matrices if axes == "opencv" else matrices @ AXES[axes]
     return matrices if poses == POSES[0] else np.linalg.inv(matrices)
 
 
 def ray_to_z(camera: Camera, height: int, width: int) -> Array:
-    """For each pixel of a map of that size, its ray's length along z for each unit along the ray."""
+    """Returns the (height, width) factors that convert each pixel's distance along its ray to z-depth."""
     columns, rows = np.arange(width) + 0.5, np.arange(height)[:, None] + 0.5
     x, y, z = lens.directions(columns, rows, camera.at((height, width)).K, camera.distortion)
     return np.asarray(z / np.sqrt(x * x + y * y + z * z), np.float32)
@@ -61,7 +62,7 @@ def ray_to_z(camera: Camera, height: int, width: int) -> Array:
 
 @dataclass(frozen=True)
 class Corrections:
-    """What the files hold. None is whatever the layout prescribes."""
+    """The conventions that the files really use. For `poses` and `axes`, None means the layout's own convention."""
 
     poses: str | None = None
     axes: str | None = None
@@ -77,7 +78,7 @@ class Corrections:
                 "axes must be 'opencv', 'opengl', or three of R, L, D, U, F and B for where x, y and z point, such as "
                 f"'FRD'; got {self.axes!r}. They must be right-handed."
             )
-        for name, choices in (("poses", (None, *POSES)), ("depth_kind", DEPTH_KINDS)):
+        for name, choices in (("poses", (None, *POSES)), ("depth_kind", _DEPTH_KINDS)):
             if getattr(self, name) not in choices:
                 raise ValueError(f"{name} must be one of {choices}; got {getattr(self, name)!r}.")
         if not (self.depth_scale > 0 and 0 <= self.min_depth < self.max_depth):
@@ -105,6 +106,8 @@ class Corrections:
 
 
 class _Reread(Rewritten):
+    """A source whose cameras and depth are corrected as each record is read."""
+
     def __init__(self, inner: CatalogSource, corrections: Corrections) -> None:
         super().__init__(inner)
         self._corrections, self._poses_were = corrections, inner.catalog.poses_as

@@ -1,4 +1,4 @@
-"""Records chosen from other sources: joined, cut down, or doubled by mirroring."""
+"""Sources made from other sources: joins, subsets, and records doubled by mirroring."""
 
 from __future__ import annotations
 
@@ -22,15 +22,15 @@ from viewgrain.grain_sources.catalog import Catalog, renumbering
 from viewgrain.grain_sources.source import CatalogSource, Source, label_of
 
 
-class Runs:
-    """Record numbers, kept as runs of consecutive ones."""
+class _Runs:
+    """A sequence of record indices, stored compactly as runs of consecutive ones."""
 
     def __init__(self, starts: npt.ArrayLike, lengths: npt.ArrayLike) -> None:
         self._firsts = np.cumsum(np.append(0, lengths), dtype=np.int64)
         self._shifts = np.asarray(starts, np.int64) - self._firsts[:-1]
 
     @classmethod
-    def of(cls, numbers: Array) -> Runs:
+    def of(cls, numbers: Array) -> _Runs:
         firsts = np.flatnonzero(np.diff(numbers, prepend=-2) != 1)
         return cls(numbers[firsts], np.diff(firsts, append=len(numbers)))
 
@@ -38,6 +38,7 @@ class Runs:
         return int(self._firsts[-1])
 
     def at(self, places: Any) -> Any:
+        """Returns the record indices at these positions in the sequence."""
         return places + self._shifts[self._firsts.searchsorted(places, "right") - 1]
 
     def whole(self) -> Array:
@@ -45,19 +46,19 @@ class Runs:
 
 
 class Selection(CatalogSource):
-    """The `rows` of `parts` laid end to end, or all of them. The mirror images follow after the last part.
+    """Chosen rows of several sources joined end to end. Row numbers past the last part stand for mirror images.
 
-    However often it is selected from, a read maps its index once. Its catalog and fingerprint follow the steps that
-    led to it, since saved states hold the fingerprint.
+    A selection of a selection is flattened, so a read maps its index only once. The catalog and the fingerprint still
+    follow the chain of parents step by step, because saved iterator states hold the fingerprint.
     """
 
     def __init__(self, parts: Sequence[CatalogSource], split_names: Sequence[str | None]) -> None:
         self._parts, self._split_names = tuple(parts), tuple(split_names)
         self._starts = list(itertools.accumulate(map(len, parts), initial=0))
         self._length = self._starts[-1]
-        self._rows: Runs | None = None
+        self._rows: _Runs | None = None
         self._parent: CatalogSource | None = None
-        self._kept: Runs | None = None  # Of the parent's records. None is all, and then their mirror images.
+        self._kept: _Runs | None = None  # Indices in the parent. None means all records and their mirror images.
         self._has_mirrors = False
         self._label_maps: Sequence[Array | None] = [None] * len(parts)
 
@@ -89,7 +90,7 @@ class Selection(CatalogSource):
         return self._length
 
     def _locate(self, index: int) -> tuple[int, int, int]:
-        """A record's part, its number there, and whether it is mirrored."""
+        """Returns a record's part number, its index in that part, and 1 if it is mirrored or else 0."""
         mirrored, index = divmod(index if self._rows is None else int(self._rows.at(index)), self._starts[-1])
         number = bisect.bisect_right(self._starts, index) - 1
         return number, index - self._starts[number], mirrored
@@ -118,7 +119,7 @@ class Selection(CatalogSource):
 
     def only(self, fields: Collection[str]) -> CatalogSource:
         parts = tuple(part.only(fields) for part in self._parts)
-        if parts == self._parts or self._has_mirrors:  # Mirroring needs a picture.
+        if parts == self._parts or self._has_mirrors:  # Mirroring needs the image field.
             return self
         narrow = copy.copy(self)
         narrow._parts = parts
@@ -126,41 +127,44 @@ class Selection(CatalogSource):
 
 
 def joined(parts: Sequence[CatalogSource], split_names: Sequence[str | None]) -> CatalogSource:
-    """End to end. A part with no splits of its own is the split that is named for it."""
+    """Joins `parts` end to end. A part that has no splits of its own becomes the split given in `split_names`."""
     selection = Selection(parts, split_names)
     selection._label_maps = [renumbering(part.class_names, selection.class_names) for part in parts]
     return selection
 
 
 def subset(source: CatalogSource, kept: Sequence[range] | Array) -> CatalogSource:
-    """The records in these spans, or with these numbers."""
+    """Returns a source of the records in these ranges, or at these indices."""
     if isinstance(kept, np.ndarray):
-        return _selected(source, Runs.of(kept))
+        return _selected(source, _Runs.of(kept))
     if list(kept) == [range(len(source))]:
         return source
-    return _selected(source, Runs([span.start for span in kept], list(map(len, kept))))
+    return _selected(source, _Runs([span.start for span in kept], list(map(len, kept))))
 
 
 def doubled(source: CatalogSource) -> CatalogSource:
-    """All records, then the mirror image of each."""
+    """Returns a source of all the records, followed by the mirror image of each."""
     selection = _selected(source, None)
     selection._has_mirrors = True
-    selection.read(len(source))  # If these records have no mirror image, say so now.
+    selection.read(len(source))  # Fails early if these records cannot be mirrored.
     return selection
 
 
 def has_mirrors(source: object) -> bool:
-    """Whether any of its records may be a mirror image."""
+    """Returns whether any record of `source` may be a mirror image."""
     if isinstance(source, Selection):
         return source._has_mirrors or any(map(has_mirrors, source._parts))
     return isinstance(source, CatalogSource) and has_mirrors(vars(source).get("inner"))
 
 
 def originals(source: CatalogSource, numbers: Array) -> CatalogSource | None:
-    """The source before it was mirrored, if the second half of these records are the mirrors of the first."""
+    """Returns the source as it was before mirroring.
+
+    Returns None unless the second half of the records at `numbers` are the mirror images of the first half.
+    """
     if not isinstance(source, Selection):
         return originals(vars(source)["inner"], numbers) if has_mirrors(source) else None
-    if not source._has_mirrors and len(source._parts) == 1 and source._rows is not None:  # As of a cached source.
+    if not source._has_mirrors and len(source._parts) == 1 and source._rows is not None:  # A subset of a wrapper.
         return originals(source._parts[0], source._rows.at(numbers))
     rows, half = numbers if source._rows is None else source._rows.at(numbers), len(numbers) // 2
     if not (source._has_mirrors and np.array_equal(rows[:half] + source._starts[-1], rows[half:])):
@@ -170,7 +174,8 @@ def originals(source: CatalogSource, numbers: Array) -> CatalogSource | None:
     return source
 
 
-def _selected(source: CatalogSource, kept: Runs | None) -> Selection:
+def _selected(source: CatalogSource, kept: _Runs | None) -> Selection:
+    """Returns the `kept` records of `source`. If `kept` is None, returns all of them and then their mirror images."""
     selection, earlier = Selection([source], [None]), None
     if isinstance(source, Selection) and (kept is not None or not source._has_mirrors):
         selection, earlier = Selection(source._parts, source._split_names), source._rows
@@ -178,15 +183,16 @@ def _selected(source: CatalogSource, kept: Runs | None) -> Selection:
     if earlier is None:
         selection._rows = kept
     elif kept is None:
-        selection._rows = Runs.of(np.append(earlier.whole(), earlier.whole() + selection._length))
+        selection._rows = _Runs.of(np.append(earlier.whole(), earlier.whole() + selection._length))
     else:
-        selection._rows = Runs.of(earlier.at(kept.whole()))
+        selection._rows = _Runs.of(earlier.at(kept.whole()))
     selection._parent, selection._kept = source, kept
     selection._length = 2 * len(source) if kept is None else len(kept)
     return selection
 
 
 def _as_part(part: CatalogSource, split: str | None, others_have_labels: bool) -> Catalog:
+    """Returns a part's catalog for joining: with its split, and labels of -1 if only other parts have labels."""
     catalog = part.catalog
 
     def labels(rows: Array) -> Array | None:
@@ -209,4 +215,5 @@ def _mirror_image(view: View) -> View:
 
 
 def fingerprint_after(source: Source, change: bytes) -> str:
+    """Returns the fingerprint of a source that is derived from `source` by `change`."""
     return xxhash.xxh3_64_hexdigest(source.fingerprint.encode() + change)

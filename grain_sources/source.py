@@ -1,4 +1,4 @@
-"""What every dataset offers, and what those with a catalog add to that."""
+"""The base classes of every dataset: `Source`, and `CatalogSource`, which adds a catalog."""
 
 from __future__ import annotations
 
@@ -23,20 +23,22 @@ from viewgrain.grain_sources.catalog import Catalog, Splits
 T = TypeVar("T")
 
 _FINGERPRINT_SAMPLES = 8
-# No attribute of a subclass can have this name.
+# The key of a source's `_PropertyCache`. It has spaces so that it cannot clash with a subclass's attribute.
 _DERIVED = "derived by viewgrain"
 
 
-class _Kept(dict[Any, Any]):
+class _PropertyCache(dict[Any, Any]):
+    """A source's cached properties. It pickles as empty, since a subclass's own `__getstate__` may not drop it."""
+
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Kept, ()  # A subclass's own `__getstate__` does not know to leave it out.
+        return _PropertyCache, ()
 
 
 class _Derived(Generic[T]):
-    """A property that a subclass or a user may assign. With `kept` it is worked out once in each process."""
+    """A property that a subclass or a user may assign. With `cached`, it is computed once in each process."""
 
-    def __init__(self, work_out: Callable[[Any], T], kept: bool = True) -> None:
-        self._work_out, self._kept, self.__doc__ = work_out, kept, work_out.__doc__
+    def __init__(self, compute: Callable[[Any], T], cached: bool = True) -> None:
+        self._compute, self._cached, self.__doc__ = compute, cached, compute.__doc__
 
     def __set_name__(self, owner: type, name: str) -> None:
         self._name = name
@@ -46,10 +48,10 @@ class _Derived(Generic[T]):
             return self  # type: ignore[return-value]
         if self._name in vars(source):
             return cast(T, vars(source)[self._name])
-        if not self._kept:
-            return self._work_out(source)
-        known: dict[str, T] = vars(source).setdefault(_DERIVED, _Kept())
-        return known[self._name] if self._name in known else known.setdefault(self._name, self._work_out(source))
+        if not self._cached:
+            return self._compute(source)
+        known: dict[str, T] = vars(source).setdefault(_DERIVED, _PropertyCache())
+        return known[self._name] if self._name in known else known.setdefault(self._name, self._compute(source))
 
     def __set__(self, source: Any, value: T) -> None:
         vars(source)[self._name] = value
@@ -60,16 +62,27 @@ class _Derived(Generic[T]):
 
 
 class Source(abc.ABC):
-    """A Grain source of `View`s: picklable without handles, and safe in threads and processes.
+    """A Grain random-access source of `View`s.
 
-    A subclass defines `__len__` and `read`. It may assign any of the attributes, and any name of its own.
+    A subclass defines `__len__` and `read`. It must be safe to read from several threads, and picklable without open
+    files. It may assign any of the attributes below, and any name of its own.
+
+    >>> import numpy as np
+    >>> class Greys(vg.Source):
+    ...     def __len__(self):
+    ...         return 10
+    ...     def read(self, index):
+    ...         return vg.View(image=vg.Image(np.full((4, 6, 3), index, np.uint8)), label=index % 2)
+    >>> source = Greys()
+    >>> source[-1].size, source[2:5].labels.tolist()
+    ((4, 6), [0, 1, 0])
 
     Attributes:
-        layout: The name of the layout or container that it was read as.
+        layout: The name of the layout or container that the source was read as.
         class_names: The name of each label, if the dataset has them.
         group_names: The name of each object or scene, if the dataset has them.
-        groups: Each record's object or scene number.
-        splits: The records of each split.
+        groups: Each record's object or scene number, or None.
+        splits: The ranges of record indices in each split.
         background_slots: In a multi-object dataset, how many of a mask's first planes are background.
     """
 
@@ -85,16 +98,16 @@ class Source(abc.ABC):
 
     @abc.abstractmethod
     def read(self, index: int) -> View:
-        """The record at `index`, which is within range. Callers use `source[index]`."""
+        """Returns the record at `index`, which is in `range(len(self))`. Callers use `source[index]` instead."""
 
     @overload
     def __getitem__(self, index: SupportsIndex) -> View: ...
     @overload
     def __getitem__(self, index: slice | list[int]) -> CatalogSource: ...
     def __getitem__(self, index: Any) -> View | CatalogSource:
-        """A record; or for a slice or a list of numbers, a source of those records."""
+        """Returns one record. For a slice, a list of indices or a boolean mask, returns a source of those records."""
         if type(index) is not int and (isinstance(index, slice | list) or np.ndim(index)):
-            from viewgrain.grain_sources.wrappers import part_of  # It builds on this module.
+            from viewgrain.grain_sources.wrappers import part_of  # Imported here to avoid a cycle.
 
             return part_of(self, index)
         index, length = operator.index(index), len(self)
@@ -110,14 +123,14 @@ class Source(abc.ABC):
         return map(self.read, range(len(self)))
 
     def name(self, index: int) -> str:
-        """What the record is called in the original dataset. Conversion keeps it."""
+        """Returns the record's name in the original dataset, by default its index. Conversion keeps names."""
         return str(index)
 
     @_Derived
     def labels(self) -> Array | None:
-        """Each record's integer label (-1 where it has none), or None if there are no such labels.
+        """Each record's integer label (-1 where it has none), or None if the records have no integer labels.
 
-        No pixel is decoded. Where labels are stored inside the records, the first use reads them all.
+        No image is decoded. If the labels are stored inside the records, the first use reads every record.
         """
         listed = self.catalog.column("labels") if isinstance(self, CatalogSource) else None
         if listed is not None or all(label_of(self.read(i)) < 0 for i in spread(len(self), 2)):
@@ -126,7 +139,10 @@ class Source(abc.ABC):
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        """A digest of the length, labels, groups and a few whole records, whatever their path or container."""
+        """A hash that identifies the data, whatever its path or container. Saved iterator states hold it.
+
+        It covers the length, a few whole records, and the labels, groups and poses that are known without reading.
+        """
         catalog = self.catalog if isinstance(self, CatalogSource) else Catalog(len(self))
         digest = xxhash.xxh3_64(str(len(self)).encode())
         for name, dtype in (("labels", "<i8"), ("groups", "<i8"), ("poses", "<f4")):
@@ -136,7 +152,7 @@ class Source(abc.ABC):
         for index in spread(len(self), _FINGERPRINT_SAMPLES):
             try:
                 digest.update(content(self.read(index)))
-            except (DataError, TypeError):  # A bad record is reported where a batch needs it.
+            except (DataError, TypeError):  # A bad record is reported later, by the batch that reads it.
                 digest.update(b"unreadable")
         return digest.hexdigest()
 
@@ -144,17 +160,21 @@ class Source(abc.ABC):
         return {name: value for name, value in vars(self).items() if name != _DERIVED}
 
     def __repr__(self) -> str:
-        # Grain's DataLoader keeps this in its states.
+        # Grain's DataLoader saves the repr in its state, so this text must not change.
         title = self.repr_name if isinstance(self, CatalogSource) else type(self).__name__
         return f"{title}(layout={self.layout!r}, records={len(self)}, data={self.fingerprint!r})"
 
 
 def _from_catalog(look_up: Callable[[Catalog], Any]) -> Any:
-    return _Derived(lambda source: look_up(source.catalog), kept=False)
+    return _Derived(lambda source: look_up(source.catalog), cached=False)
 
 
 class CatalogSource(Source, Catalogued):
-    """A source that describes itself in one `Catalog`, and may read many rows at once. `vg.open` gives these."""
+    """A source that keeps its metadata in one `Catalog`, and can read many records at once. `vg.open` returns these.
+
+    A subclass defines `__len__` and `read`, and usually `describe`. The attributes of `Source`, such as `class_names`,
+    `groups` and `splits`, then come from the catalog.
+    """
 
     layout = _from_catalog(lambda catalog: catalog.layout)
     class_names = _from_catalog(lambda catalog: catalog.class_names)
@@ -163,35 +183,44 @@ class CatalogSource(Source, Catalogued):
     splits = _from_catalog(lambda catalog: dict(catalog.splits))
     background_slots = _from_catalog(lambda catalog: catalog.about.get("background_slots"))
     stores_mirrors = False
-    """Whether `read(len(self) + index)` gives a record's mirror image."""
+    """Whether `read(len(self) + index)` returns the mirror image of record `index`."""
     _is_plain: bool | None = None
     _amendments: tuple[Mapping[str, Any], ...] = ()
 
     def describe(self) -> Catalog:
-        """Called once in each process. The result is not pickled, so it may hold any function."""
+        """Builds the source's catalog. Subclasses override this, and callers use `catalog`.
+
+        It is called once in each process. The result is never pickled, so it may hold any function.
+        """
         return Catalog(len(self))
 
     @_Derived
     def catalog(self) -> Catalog:
+        """The result of `describe`, with the changes from `amended` applied. It is cached."""
         catalog = self.describe()
         if not type(self).__module__.startswith("viewgrain."):
             catalog = catalog.amended(is_foreign=True)
         return functools.reduce(lambda each, changes: each.amended(**changes), self._amendments, catalog)
 
     def amended(self, **changes: Any) -> Self:
-        """A copy with `Catalog.amended`'s changes, which must pickle."""
+        """Returns a copy of the source whose catalog is `catalog.amended(**changes)`. The changes must be picklable."""
         other = copy.copy(self)
-        vars(other).update({_DERIVED: _Kept(), "_amendments": (*self._amendments, changes)})
-        if "layout" in changes:  # Its class may name another.
+        vars(other).update({_DERIVED: _PropertyCache(), "_amendments": (*self._amendments, changes)})
+        if "layout" in changes:  # A class attribute `layout` would otherwise hide the change.
             vars(other)["layout"] = changes["layout"]
         return other
 
     @property
     def repr_name(self) -> str:
+        """The class name to show in the `repr`."""
         return type(self).__name__
 
     def read_rows(self, indices: Array) -> dict[str, Any] | None:
-        """The fields of these records, each with a leading axis of rows. None has them read one by one."""
+        """Returns the fields of the records at `indices`, each stacked along a new first axis.
+
+        It returns None if they cannot be stacked, and the caller then reads them one by one. The default stacks the
+        results of `read` when every field is a numeric array. Override it if the storage can read a batch faster.
+        """
         if self._is_plain is None:
             view = self.read(indices.item(0))
             values = view.fields.values() if isinstance(view, View) else [None]
@@ -207,26 +236,26 @@ class CatalogSource(Source, Catalogued):
         return columns if is_plain and all(len(view) == len(columns) for view in views) else None
 
     def only(self, fields: Collection[str]) -> CatalogSource:
-        """The same records, for a reader that needs only `fields`. The others may be missing."""
+        """Returns a source of the same records that may omit every field not in `fields`, to save reading it."""
         return self
 
 
 def is_built_in(source: object) -> bool:
-    """Whether reading it runs no code from outside the package."""
+    """Returns whether reading `source` runs only this package's code."""
     return isinstance(source, CatalogSource) and not source.catalog.is_foreign
 
 
 def spread(length: int, count: int) -> list[int]:
-    """At most `count` evenly spaced record numbers, the first and last among them."""
+    """Returns at most `count` evenly spaced indices below `length`, including the first and the last."""
     return sorted({(length - 1) * i // (count - 1) for i in range(count)}) if length else []
 
 
 def label_of(view: Mapping[str, Any]) -> int:
-    """A view's entry in `Source.labels`."""
+    """Returns a view's label as `Source.labels` lists it: -1 unless it is a non-negative integer that fits int32."""
     label = view.get("label") if "label" in view else None
     return int(label) if isinstance(label, int | np.integer) and 0 <= label < 2**31 else -1
 
 
 def label_field(label: Any) -> dict[str, Any]:
-    """A view's `label` from an entry of `Source.labels`."""
+    """Returns the `label` field for an entry of `Source.labels`, or no field if the entry is negative."""
     return {"label": label if type(label) is np.int32 else np.int32(label)} if int(label) >= 0 else {}

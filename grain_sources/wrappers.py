@@ -1,4 +1,4 @@
-"""Sources around one other: a user's own, or one whose records are changed or kept."""
+"""Sources that wrap one other source, to adapt a user's object or to change or cache its records."""
 
 from __future__ import annotations
 
@@ -17,11 +17,11 @@ from viewgrain.grain_sources.catalog import Catalog
 from viewgrain.grain_sources.selection import subset
 from viewgrain.grain_sources.source import CatalogSource, Source
 
-_STATED: tuple[str, ...] = ("layout", "class_names", "group_names", "splits", "labels", "groups")
+_METADATA: tuple[str, ...] = ("layout", "class_names", "group_names", "splits", "labels", "groups")
 
 
 class Rewritten(CatalogSource):
-    """The same records in the same order. A subclass changes what it must."""
+    """A wrapper that forwards everything to `inner`, in the same order. A subclass overrides what it changes."""
 
     def __init__(self, inner: CatalogSource) -> None:
         self.inner = inner
@@ -44,7 +44,7 @@ class Rewritten(CatalogSource):
 
 
 class InMemory(Rewritten):
-    """Keeps each record once it has been read. Each process fills its own copy."""
+    """Caches each record in memory when it is first read. Each process fills its own cache."""
 
     def __init__(self, inner: CatalogSource, decoded: bool) -> None:
         super().__init__(inner)
@@ -67,15 +67,15 @@ class InMemory(Rewritten):
 
 
 class _Adapted(CatalogSource):
-    """Any sequence of views or dicts."""
+    """Adapts any sequence of views or dicts to a `CatalogSource`."""
 
     def __init__(self, items: Any) -> None:
         self._items = items
 
     def describe(self) -> Catalog:
-        """Such an object's `labels` or `splits` may mean anything, so only its groups are taken."""
+        """Takes only the object's groups, since its `labels` or `splits` attributes could mean anything."""
         catalog = Catalog(len(self), is_foreign=type(self._items) not in (list, tuple), unsigned=frozenset(["groups"]))
-        return catalog.amended(**_stated(self._items, ("groups", "group_names")))
+        return catalog.amended(**_catalog_changes(self._items, ("groups", "group_names")))
 
     def __len__(self) -> int:
         return len(self._items)
@@ -91,7 +91,7 @@ def as_record(item: object, index: int) -> View:
 
 
 class _Own(CatalogSource):
-    """A user's `Source`, whose own attributes show through."""
+    """Adapts a user's `Source` to a `CatalogSource`, and forwards access to its other attributes."""
 
     def __init__(self, source: Source) -> None:
         vars(self)["__wrapped__"] = source
@@ -119,7 +119,7 @@ class _Own(CatalogSource):
         own, slots = self.__wrapped__, self.__wrapped__.background_slots
         about = {} if slots is None else {"background_slots": slots}
         catalog = Catalog(len(self), about=about, is_foreign=True, unsigned=frozenset(["labels"]))
-        return catalog.amended(**_stated(own, _overridden(own)))
+        return catalog.amended(**_catalog_changes(own, _overridden(own)))
 
     @functools.cached_property
     def fingerprint(self) -> str:
@@ -139,55 +139,60 @@ class _Own(CatalogSource):
 
 
 def _overridden(source: Source) -> list[str]:
-    """The attributes that were assigned, or that a class from outside the package defines."""
+    """Returns the metadata attributes that are set on the instance, or by a class from outside the package."""
     owners = [source, *(each for each in type(source).__mro__ if not each.__module__.startswith("viewgrain."))]
-    return [name for name in _STATED if any(name in vars(owner) for owner in owners)]
+    return [name for name in _METADATA if any(name in vars(owner) for owner in owners)]
 
 
-def _numbers(items: Any, name: str, rows: Array | slice = slice(None)) -> Array | None:
-    """None if the attribute holds something other than a number for each record."""
+def _numeric_column(items: Any, name: str, rows: Array | slice = slice(None)) -> Array | None:
+    """Returns an attribute's values at `rows`, or None unless it holds one number for each record."""
     with contextlib.suppress(ValueError):
         if (column := np.asarray(getattr(items, name, None))).shape == (len(items),) and column.dtype.kind in "iuf":
             return column[rows]
     return None
 
 
-def _stated(items: Any, names: Iterable[str]) -> dict[str, Any]:
-    """What these attributes say, as changes to a catalog."""
+def _catalog_changes(items: Any, names: Iterable[str]) -> dict[str, Any]:
+    """Returns the arguments of `Catalog.amended` that copy these attributes of `items` into a catalog."""
     changes: dict[str, Any] = {"columns": {}}
     for name in names:
-        if name == "labels":  # That may take long.
-            changes["columns"][name] = functools.partial(_numbers, items, name)
+        if name == "labels":  # Read lazily, since it may scan every record.
+            changes["columns"][name] = functools.partial(_numeric_column, items, name)
         elif name == "groups":
-            if (groups := _numbers(items, name)) is not None:
+            if (groups := _numeric_column(items, name)) is not None:
                 changes["columns"][name] = groups
         elif name == "splits":
-            changes[name] = {split: list(_runs(spans)) for split, spans in items.splits.items()}
+            changes[name] = {split: list(_unit_ranges(spans)) for split, spans in items.splits.items()}
         elif (value := getattr(items, name, None)) is not None:
             changes[name] = value if name == "layout" else tuple(value)
     return changes
 
 
-def _runs(spans: Iterable[range]) -> Iterator[range]:
+def _unit_ranges(spans: Iterable[range]) -> Iterator[range]:
+    """Yields the same indices as ranges of step 1."""
     for span in spans:
         yield from [span] if span.step == 1 else (range(index, index + 1) for index in span)
 
 
 def as_source(items: Any) -> CatalogSource:
-    """Any source, or sequence of views or dicts, with a `catalog` of what its attributes say."""
+    """Returns `items` as a `CatalogSource`. It may be any `Source`, or any sequence of views or dicts.
+
+    The catalog is built from a `Source`'s attributes, such as `labels`, `groups` and `splits`. From another sequence it
+    takes only `groups` and `group_names`.
+    """
     if not (hasattr(items, "__len__") and hasattr(items, "__getitem__")):
         raise TypeError(f"A source needs len() and [i]; got a {type(items).__name__}.")
     if not isinstance(items, CatalogSource):
         return _Own(items) if isinstance(items, Source) else _Adapted(items)
     names = _overridden(items)
-    source = items.amended(**_stated(items, names)) if names else items
+    source = items.amended(**_catalog_changes(items, names)) if names else items
     if "labels" in names:
         source.fingerprint = items.fingerprint
     return source
 
 
 def part_of(source: Source, chosen: Any) -> CatalogSource:
-    """`source[chosen]`, for a slice, record numbers, or a bool for each record."""
+    """Returns `source[chosen]` for a slice, a list of indices, or a boolean mask."""
     if isinstance(chosen, slice) and (span := range(len(source))[chosen]).step == 1:
         return subset(as_source(source), [span])
     numbers = np.arange(len(source))[chosen]

@@ -1,1 +1,1 @@
-"""A file, local or remote. No other folder tells the two apart to read one."""
+"""One interface to local and remote files, so that code outside this folder reads both alike."""

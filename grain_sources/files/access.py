@@ -1,4 +1,4 @@
-"""How a user's address is reached: its secrets, its client, and what a failed request means."""
+"""How a URL is reached: its credentials, its client, and the error that each failed request becomes."""
 
 from __future__ import annotations
 
@@ -27,20 +27,20 @@ _accesses: weakref.WeakSet[Access] = weakref.WeakSet()
 
 
 def any_remote() -> bool:
-    """Whether anything in this process has an address."""
+    """Returns whether this process holds any remote path."""
     return bool(_accesses)
 
 
 class NotFound(DataError):
-    pass
+    """The server replied 404 or 410."""
 
 
 class BeyondTheEnd(DataError):
-    pass
+    """The server replied 416: the requested range starts past the end of the object."""
 
 
 class Access:
-    """All that may be secret about an address."""
+    """The parts of a URL that may be secret (login, query and storage options), kept apart from its text."""
 
     def __init__(
         self, scheme: str, options: Mapping[str, Any], login: str, query: str, learned: dict[str, Any]
@@ -52,7 +52,7 @@ class Access:
         return Access, (self.scheme, self.options, self.login, self.query, dict(self.learned))
 
     def _client(self) -> Client:
-        """One for each process and set of options."""
+        """Returns the client that this process shares for this scheme and these options."""
         key = os.getpid(), self.scheme, repr(self.options)
         with _lock:
             if key not in _clients:
@@ -64,7 +64,10 @@ class Access:
             return _clients[key]
 
     def attempt(self, where: str, request: Callable[[Client], T]) -> T:
-        """Outlasts passing failures. A library's own words are left out, since they may quote a signature."""
+        """Returns `request(client)`, retrying transient failures.
+
+        Errors omit the text of a library's exception, since it may quote a signed URL.
+        """
         client = self._client()
 
         def once() -> T:
@@ -73,9 +76,9 @@ class Access:
             except (DataError, Unreachable, TypeError):
                 raise
             except Refusal as refusal:
-                failure = _meaning(where, refusal)
-            except Exception as error:  # Three libraries, each with errors of its own.
-                if isinstance(error, OSError) and error.errno:  # Our own disk's.
+                failure = _error_for(where, refusal)
+            except Exception as error:  # urllib3, botocore and gcsfs share no base class.
+                if isinstance(error, OSError) and error.errno:  # A local error, such as a full disk.
                     raise
                 failure = RequestFailed(where, type(error).__name__)
             raise failure
@@ -83,8 +86,8 @@ class Access:
         return retrying(once)
 
 
-def _meaning(where: str, refusal: Refusal) -> Exception:
-    if refusal.is_passing:
+def _error_for(where: str, refusal: Refusal) -> Exception:
+    if refusal.is_transient:
         return RequestFailed(where, str(refusal), refusal.wait)
     if refusal.status in (404, 410):
         return NotFound(*missing(where).args)
@@ -92,4 +95,4 @@ def _meaning(where: str, refusal: Refusal) -> Exception:
         return BeyondTheEnd(*changed(where).args)
     if refusal.status in (401, 403):
         return Denied(f"{where}: access is denied ({refusal}). Check the credentials, or pass storage_options.")
-    return Unreachable(f"{where}: the reply is of no use ({refusal}). Check the address and storage_options.")
+    return Unreachable(f"{where}: the server's reply is unusable ({refusal}). Check the address and storage_options.")

@@ -1,4 +1,4 @@
-"""What a kind of server can be asked, one request at a time; and the plain web server."""
+"""The interface of a storage client, and the client for plain web servers."""
 
 from __future__ import annotations
 
@@ -18,19 +18,21 @@ _MOST_HOPS, _MOST_REDIRECTS_KEPT = 8, 4096
 
 class Address(NamedTuple):
     text: str
-    """Whole for a web server, and `bucket/key` for the others."""
+    """The full URL for a web server, or `bucket/key` for a bucket."""
     learned: dict[str, Any]
-    """What earlier requests for the same dataset found out. Workers inherit it."""
+    """Redirect targets and the use of credentials, from earlier requests for this dataset. Workers inherit it."""
 
 
 class Facts(NamedTuple):
+    """An object's size and version. If `is_packed`, GCS stores it gzipped, and `size` is that of the content."""
+
     size: int
     version: str
     is_packed: bool = False
 
 
 class Page(NamedTuple):
-    """Part of a listing, by what follows the prefix. A folder's name ends in `/`."""
+    """One page of a listing, with names relative to the listed prefix. A folder's name ends in `/`."""
 
     files: dict[str, Facts | None]
     folders: list[str]
@@ -38,7 +40,7 @@ class Page(NamedTuple):
 
 
 class Client:
-    """Only buckets take writes."""
+    """Sends requests to one kind of server, without retries. Only bucket clients implement the writing methods."""
 
     def get(self, address: Address, headers: dict[str, str]) -> Reply:
         raise NotImplementedError
@@ -57,10 +59,14 @@ class Client:
 
 
 class CredentialsNotFound(Exception):
-    """Although they were when the dataset was opened. Metadata servers fail when many workers ask at once."""
+    """Credentials that were found when the dataset was opened are missing in this process.
+
+    The request is retried, since metadata servers fail when many workers ask at once.
+    """
 
 
 def require_credentials(address: Address, has_them: bool) -> None:
+    """Records that the dataset is read with credentials, or raises if it was and this client has none."""
     if has_them:
         address.learned["credentials"] = True
     elif "credentials" in address.learned:
@@ -68,24 +74,24 @@ def require_credentials(address: Address, has_them: bool) -> None:
 
 
 class Web(Client):
-    """It remembers where a redirect led until that fails, since Hugging Face allows few of them."""
+    """An HTTP(S) client. It reuses a redirect's target until that fails, since Hugging Face rate-limits redirects."""
 
     def __init__(self, timeout: float, headers: Mapping[str, str] | None = None, ca_certs: str | None = None) -> None:
         self._http = Http(timeout, lambda: ssl.create_default_context(cafile=ca_certs))
         self._headers, self._renewing = dict(headers or {}), threading.Lock()
 
     def get(self, address: Address, headers: dict[str, str]) -> Reply:
-        redirects = address.learned  # From an address to its target, or to "" if that has failed.
+        redirects = address.learned  # Maps a URL to its target, or to "" once the target has failed.
         if target := redirects.get(address.text):
             try:
                 return self._follow(address, target, headers)
             except Exception as error:
                 if redirects.get(address.text) == target:
                     redirects[address.text] = ""
-                if not isinstance(error, Refusal) or error.is_passing:
+                if not isinstance(error, Refusal) or error.is_transient:
                     raise
         if address.text in redirects:
-            with self._renewing:  # One thread asks for all.
+            with self._renewing:  # One thread renews the redirect while the others wait.
                 if not redirects.get(address.text):
                     return self._follow(address, address.text, headers)
         return self._follow(address, redirects.get(address.text) or address.text, headers)
@@ -97,7 +103,7 @@ class Web(Client):
         target = first if target == address.text else target
         private = self._headers | ({"Authorization": basic_login(login)} if login else {})
         for _ in range(_MOST_HOPS):
-            # The user's headers may hold keys, which are not for another host.
+            # The user's headers may hold secrets, so they are never sent to another host.
             response = self._http.send(
                 "GET", target, headers | private if f"{target}/".startswith(f"{home}/") else headers
             )
@@ -115,7 +121,7 @@ class Web(Client):
         return reply
 
     def page(self, prefix: Address, whole_tree: bool, token: str | None) -> Page:
-        """The links of an index page that lead one level down."""
+        """Lists a folder from the links on its HTML index page that lead one level down."""
         with self.get(prefix, {}) as reply:
             text = reply.read().decode(errors="surrogateescape") if reply.is_page else ""
         folder, names = urllib.parse.urlsplit(prefix.text), set()

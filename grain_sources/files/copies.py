@@ -1,11 +1,14 @@
-"""Local copies of the objects that a library must have as files, in a bounded folder that processes share.
+"""A size-limited cache, shared by processes, of the remote objects that a library can only read as local files.
 
-Every change to the folder is made under one lock. A download holds an exclusive lock on its `.part` file, which
-has its full size from the start, and a file being opened holds a shared one; neither is evicted. Locks end with
-their process, so a killed download is just a file to remove. An open file outlives its eviction, and its holder
-lets go of it within seconds. Beside each copy is its receipt, whose time is that of the last use.
+Every change to the folder is made under one lock. A download holds an exclusive lock on its `.part` file, which has its
+full size from the start, and a copy that is being opened holds a shared lock. Neither can be evicted. Locks end with
+their process, so a killed download leaves only a file to remove. An open copy stays readable after eviction, and its
+holder closes it within seconds.
 
-Locked files are open for reading and writing, since NFS refuses a lock that does not fit the access.
+Beside each copy is a receipt with its size, modification time and checksum. The receipt's own modification time is the
+copy's last use.
+
+Locked files are opened for reading and writing, since NFS refuses a lock that does not match the access mode.
 """
 
 from __future__ import annotations
@@ -36,7 +39,7 @@ R = TypeVar("R")
 
 _log = logging.getLogger("viewgrain")
 
-_SIZE = "VIEWGRAIN_CACHE_SIZE"
+_VARIABLE = "VIEWGRAIN_CACHE_SIZE"
 _SWEEP_SECONDS, _TRUST_SECONDS, _ANNOUNCED_SECONDS = 2.0, 60.0, 10.0
 _FEW_USES, _WASTED_FETCHES = 4, 16
 
@@ -48,7 +51,7 @@ def _folder() -> Path:
 
 
 def _entries(folder: Path) -> list[tuple[int, int, Path]]:
-    """The time of last use, size and path of each copy, the stalest first."""
+    """Returns the time of last use, size and path of each copy, least recently used first."""
     entries = []
     for path in (*folder.glob("*.copy"), *folder.glob("*.part")):
         with contextlib.suppress(FileNotFoundError):
@@ -58,13 +61,14 @@ def _entries(folder: Path) -> list[tuple[int, int, Path]]:
 
 
 def capacity() -> int:
-    if (stated := size_from(_SIZE)) is not None:
+    """Returns the cache's limit in bytes: `VIEWGRAIN_CACHE_SIZE`, or half of the free space plus what it holds."""
+    if (stated := size_from(_VARIABLE)) is not None:
         return stated
     return (shutil.disk_usage(_folder()).free + sum(size for _, size, _ in _entries(_folder()))) // 2
 
 
 def size_from(variable: str) -> int | None:
-    """The bytes that an environment variable gives, if it is set."""
+    """Parses a size such as 200G from an environment variable. Returns bytes, or None if it is not set."""
     if not (text := os.environ.get(variable)):
         return None
     if not (size := re.fullmatch(r"(\d+(?:\.\d+)?) ?([KMGT]?)B?", text.strip().upper())):
@@ -84,6 +88,7 @@ def _lock(file: IO[bytes], *, shared: bool = False, wait: bool = True) -> bool:
 
 @contextlib.contextmanager
 def _changing(folder: Path) -> Iterator[None]:
+    """Holds the lock under which the folder is changed."""
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / "lock").open("a+b") as file:
         _lock(file)
@@ -91,7 +96,7 @@ def _changing(folder: Path) -> Iterator[None]:
 
 
 def _remove(path: Path) -> bool:
-    """Unless it is being fetched or opened."""
+    """Removes a copy and its receipt. Returns False, and leaves them, if it is being downloaded or opened."""
     with contextlib.suppress(FileNotFoundError), path.open("r+b") as file:
         if not _lock(file, wait=False):
             return False
@@ -101,9 +106,12 @@ def _remove(path: Path) -> bool:
 
 
 def _make_room(folder: Path, url: File) -> bool:
+    """Evicts copies until `url` fits, and returns whether it does."""
     needed, most = url.size, capacity()
     if needed > most:
-        raise Unreachable(f"{url}: its {needed:,} bytes need a local copy, and the cache holds {most:,}. Set {_SIZE}.")
+        raise Unreachable(
+            f"{url}: its {needed:,} bytes need a local copy, and the cache holds {most:,}. Set {_VARIABLE}."
+        )
     entries = [entry for entry in _entries(folder) if not (entry[2].suffix == ".part" and _remove(entry[2]))]
     excess = needed + sum(size for _, size, _ in entries) - most
     for _, size, path in entries:
@@ -113,45 +121,46 @@ def _make_room(folder: Path, url: File) -> bool:
 
 
 def _touch(path: str | Path) -> None:
-    now = time.time_ns()  # Finer than the file system's own clock.
+    now = time.time_ns()  # This is finer than the file system's own clock.
     os.utime(path, ns=(now, now))
 
 
-def _described(path: Path) -> str:
+def _size_and_time(path: Path) -> str:
     status = path.stat()
     return f"{status.st_size} {status.st_mtime_ns} "
 
 
-def _is_as_fetched(path: Path, thoroughly: bool = False) -> bool:
+def _matches_receipt(path: Path, thoroughly: bool = False) -> bool:
+    """Returns whether a copy matches its receipt in size and time, and with `thoroughly` also in checksum."""
     try:
         checksum = LocalFile(path).checksum() if thoroughly else ""
-        return path.with_suffix("").read_bytes().startswith((_described(path) + checksum).encode())
+        return path.with_suffix("").read_bytes().startswith((_size_and_time(path) + checksum).encode())
     except (FileNotFoundError, DataError):
         return False
 
 
 @contextlib.contextmanager
-def _local(url: File, download: Callable[[IO[bytes]], None]) -> Iterator[Path]:
-    """The path of a whole copy, which stays for the length of the block."""
+def _local_copy(url: File, download: Callable[[IO[bytes]], None]) -> Iterator[Path]:
+    """Yields the path of a complete copy, downloading it if needed. It cannot be evicted inside the block."""
     folder = _folder()
     path, part = folder / f"{url.stamp}.copy", folder / f"{url.stamp}.part"
     while True:
         with contextlib.ExitStack() as stack:
             with _changing(folder):
-                is_here = _is_as_fetched(path)
-                is_ours = not is_here and _remove(part) and _remove(path) and _make_room(folder, url)
-                if is_here or is_ours:
-                    file = stack.enter_context(open(path if is_here else part, "r+b" if is_here else "w+b"))
-                    _lock(file, shared=is_here)
-                if is_ours:
+                is_cached = _matches_receipt(path)
+                is_claimed = not is_cached and _remove(part) and _remove(path) and _make_room(folder, url)
+                if is_cached or is_claimed:
+                    file = stack.enter_context(open(path if is_cached else part, "r+b" if is_cached else "w+b"))
+                    _lock(file, shared=is_cached)
+                if is_claimed:
                     file.truncate(url.size)
-            if is_ours:
+            if is_claimed:
                 _sweep()
                 try:
                     download(file)
                     file.flush()
                     os.fsync(file.fileno())
-                    receipt = _described(part) + LocalFile(part).checksum()
+                    receipt = _size_and_time(part) + LocalFile(part).checksum()
                     with _changing(folder):
                         part.replace(path)
                         path.with_suffix("").write_text(receipt)
@@ -163,15 +172,15 @@ def _local(url: File, download: Callable[[IO[bytes]], None]) -> Iterator[Path]:
                     if is_lost and isinstance(sys.exception(), FileNotFoundError | DataError):  # The cache was deleted.
                         continue
                     raise
-            if is_here or is_ours:
+            if is_cached or is_claimed:
                 _touch(path.with_suffix(""))
                 yield path
                 return
-        time.sleep(0.01)  # Another is fetching it, or the room is taken by files on their way.
+        time.sleep(0.01)  # Another thread or process is downloading it, or other downloads fill the cache.
 
 
 class Copy(Handle[T]):
-    """Holds `opener(the copy, *arguments)` for as long as the copy is in the cache."""
+    """A handle that holds `opener(local_copy, *arguments)` for as long as the copy is in the cache."""
 
     _path, _inode, _uses, _trusted_until = "", 0, 0, 0.0
     _wasted, _announced = 0, -math.inf
@@ -194,7 +203,7 @@ class Copy(Handle[T]):
         return resource
 
     def use(self, action: Callable[..., R], *arguments: Any) -> R:
-        """Bad data may be the copy's fault. Then the object is fetched again."""
+        """Runs `action`, and once more after a `DataError`. If the copy was damaged, it is downloaded again first."""
         try:
             return super().use(action, *arguments)
         except DataError:
@@ -209,7 +218,7 @@ class Copy(Handle[T]):
         with self._opening:
             if self._path and time.monotonic() > self._trusted_until:
                 self.drop()
-                if _is_as_fetched(path := Path(self._path), thoroughly=True):
+                if _matches_receipt(path := Path(self._path), thoroughly=True):
                     self._trusted_until = time.monotonic() + _TRUST_SECONDS
                 else:
                     with _changing(path.parent):
@@ -219,8 +228,8 @@ class Copy(Handle[T]):
         if self._path and self._uses <= _FEW_USES and not os.path.exists(self._path):
             Copy._wasted += 1
             if Copy._wasted == _WASTED_FETCHES:
-                _log.warning("Shards are fetched again and again. Use vg.shard_local, or raise %s.", _SIZE)
-        with _local(self._url, self._download) as path:
+                _log.warning("Shards are fetched again and again. Use vg.shard_local, or raise %s.", _VARIABLE)
+        with _local_copy(self._url, self._download) as path:
             self._path, self._inode, self._uses = str(path), path.stat().st_ino, 0
             _watch(self)
             return self._opener(LocalFile(path), *self._arguments[2:])
@@ -231,10 +240,10 @@ class Copy(Handle[T]):
             threading.Thread(target=self._fetch, args=[with_others], name="viewgrain-ahead", daemon=True).start()
 
     def _fetch(self, with_others: int) -> None:
-        # A failure is met again by the batch that needs the shard.
+        # Errors are ignored here, since the batch that needs the shard will raise them.
         with _fetching_ahead, contextlib.suppress(Exception):
             if self._url.size * (with_others + 1) <= capacity():
-                with _local(self._url, self._download):
+                with _local_copy(self._url, self._download):
                     pass
 
 
@@ -260,7 +269,7 @@ def _keep_sweeping() -> None:
 
 
 def _sweep() -> None:
-    """Closes evicted files, whose space is not free until then."""
+    """Closes evicted copies, whose disk space is not freed while they are open."""
     with _held_lock:
         copies = [copy for copy in _held if copy._resource is not None]
     for copy in copies:

@@ -1,4 +1,4 @@
-"""The one interface to a file or folder, on a disk or at an address."""
+"""The interface to a file or folder, on a disk or at a URL."""
 
 from __future__ import annotations
 
@@ -26,18 +26,18 @@ _CHECKSUM_BYTES = 2**20
 
 
 class File(str, metaclass=abc.ABCMeta):
-    """As text it is the path, fit for messages.
+    """A local or remote path. Its string value holds no secrets, so it is safe to print.
 
-    It remembers the version that it first met, also when pickled, and reads no other.
+    It remembers the version of the file that it first saw, also when pickled, and refuses to read any other.
     """
 
     is_local: ClassVar[bool]
     expected_checksum: str | None = None
-    """If it is set, a file with this content is the same file, whatever its version."""
+    """If set, a local file with this checksum counts as unchanged, whatever its version."""
 
     @abc.abstractmethod
     def at(self, path: str) -> Self:
-        """Another path on the same storage, or this one as it is now."""
+        """Returns `path` on the same storage. The result remembers no version, even if the path is the same."""
 
     def child(self, name: str) -> Self:
         return self.at(posixpath.join(self, name))
@@ -50,14 +50,15 @@ class File(str, metaclass=abc.ABCMeta):
 
     @abc.abstractmethod
     def children(self) -> list[str]:
-        """The names in a folder."""
+        """Returns the names in this folder."""
 
     @abc.abstractmethod
     def matches(self) -> list[Self]:
-        """What this stands for, if it is a glob; or else itself."""
+        """Returns the paths that match this glob pattern, or this path itself if it is not one."""
 
     @abc.abstractmethod
-    def listing(self) -> Listing: ...
+    def listing(self) -> Listing:
+        """Lists every file below this folder."""
 
     @property
     @abc.abstractmethod
@@ -66,36 +67,36 @@ class File(str, metaclass=abc.ABCMeta):
     @property
     @abc.abstractmethod
     def stamp(self) -> str:
-        """Differs for every version of the file."""
+        """A string that differs for every version of the file."""
 
     @abc.abstractmethod
     def read(self, offset: int, count: int) -> bytes:
-        """Exactly these bytes. Threads may read at once."""
+        """Returns exactly `count` bytes from `offset`. Several threads may read at once."""
 
     @abc.abstractmethod
     def handle(self, opener: Callable[..., T], *arguments: Any) -> Handle[T]:
-        """Holds `opener(a file on a disk, *arguments)`, for a library that must have one."""
+        """Returns a handle to `opener(local_file, *arguments)`, for a library that needs a file on a disk."""
 
     def read_each(self, offsets: Sequence[int], counts: Sequence[int]) -> list[bytes]:
         return list(map(self.read, offsets, counts))
 
     def mapped(self) -> memoryview:
-        """All of it, in pages that processes share if they can."""
+        """Returns the whole content, memory-mapped where possible so that processes share it."""
         return memoryview(self.read(0, self.size))
 
     def fits_on_disk(self) -> bool:
         return True
 
     def around(self, offset: int, count: int) -> Callable[[int, int], bytes]:
-        """`read`, for several reads that will probably fall in this range."""
+        """Returns a function like `read`, for several reads that will probably fall in this byte range."""
         return self.read
 
     def onwards(self) -> Callable[[int, int], bytes]:
-        """`read`, for one thread that mostly moves on through the file."""
+        """Returns a function like `read`, for one thread that reads mostly sequentially."""
         return self.read
 
     def overlapped(self, function: Callable[[Any], T], items: Iterable[Any]) -> Iterator[T]:
-        """`map` of a function that reads from this storage."""
+        """Maps a function that reads from this storage over `items`, concurrently if the storage is remote."""
         return map(function, items)
 
     def head(self, most: int) -> bytes:
@@ -111,7 +112,7 @@ class File(str, metaclass=abc.ABCMeta):
         return streamed(self, buffered)
 
 
-class Readable(Protocol):
+class _Readable(Protocol):
     @property
     def size(self) -> int: ...
 
@@ -119,8 +120,8 @@ class Readable(Protocol):
 
 
 @contextlib.contextmanager
-def streamed(file: Readable, buffered: Callable[[Any], IO[bytes]] = io.BufferedReader) -> Iterator[IO[bytes]]:
-    """For a library. A failure of the storage is raised as it was, whatever the library has made of it."""
+def streamed(file: _Readable, buffered: Callable[[Any], IO[bytes]] = io.BufferedReader) -> Iterator[IO[bytes]]:
+    """Yields a file object for a library to read. A storage error is re-raised even if the library hides it."""
     raw = Cursor(file)
     try:
         with buffered(raw) as stream:
@@ -130,9 +131,9 @@ def streamed(file: Readable, buffered: Callable[[Any], IO[bytes]] = io.BufferedR
 
 
 class Cursor(io.RawIOBase):
-    """A `File` as a file object. It keeps its last failure, since `zipfile` and others take any error for damage."""
+    """A `File` as a file object. It saves its last error, since `zipfile` and others report any error as corruption."""
 
-    def __init__(self, file: Readable) -> None:
+    def __init__(self, file: _Readable) -> None:
         self._read, self._size, self._position = file.onwards(), file.size, 0
         self._failure: Exception | None = None
 
@@ -172,7 +173,7 @@ class Cursor(io.RawIOBase):
 
 
 class Listing(abc.ABC):
-    """The files below a folder, each read whole."""
+    """The files below a folder, which are read whole by their position in `names`."""
 
     names: Names
 
@@ -183,13 +184,13 @@ class Listing(abc.ABC):
     def _stamps(self, positions: list[int]) -> Iterable[str]: ...
 
     def _note(self, session: Session, position: int, stamp: str) -> None:
-        """Keeps the version that was read first, so that an index is stale if a file changes while it is built."""
+        """Records the version of a file when first read, so that an index is stale if the file changes mid-build."""
         if (noted := session.found.get(self)) is None:
             noted = session.found.setdefault(self, np.zeros(len(self.names), np.uint64))
         noted[position] = noted[position] or xxhash.xxh3_64_intdigest(stamp.encode())
 
     def stamp(self, positions: Array) -> str:
-        """Changes when one of these files does."""
+        """Returns a string that changes when any of these files does."""
         session = current_session()
         noted = session.found.get(self) if session else None
         stamps = np.zeros(len(positions), np.uint64) if noted is None else noted[positions]

@@ -1,4 +1,4 @@
-"""Google Cloud Storage's JSON interface. gcsfs only finds the credentials and the endpoint."""
+"""A client for Google Cloud Storage's JSON API. gcsfs only finds the credentials and the endpoint."""
 
 from __future__ import annotations
 

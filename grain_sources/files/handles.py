@@ -1,4 +1,4 @@
-"""Open files: made on first use in each process, never pickled, and bounded in number."""
+"""Handles to open files. They open on first use in each process, pickle unopened, and are limited in number."""
 
 from __future__ import annotations
 
@@ -27,10 +27,10 @@ def _capacity() -> int:
 
 
 class Handle(Generic[T]):
-    """Holds `opener(*arguments)` until too many others are open, or this object goes.
+    """Opens `opener(*arguments)` on first use, and holds it until too many other handles are open.
 
-    What it holds must close itself when the last reference goes. Eviction then only drops ours, and cannot
-    pull a file from under a thread that is reading it.
+    The resource must close itself when its last reference goes. Eviction then only drops this reference, and cannot
+    close a file that another thread is reading.
     """
 
     def __init__(self, opener: Callable[..., T], *arguments: Any) -> None:
@@ -50,7 +50,7 @@ class Handle(Generic[T]):
         return resource
 
     def use(self, action: Callable[..., R], *arguments: Any) -> R:
-        """`action` of what it holds. After a failure of the storage, the next use opens that afresh."""
+        """Returns `action(resource, *arguments)`. After an `OSError`, the next use reopens the resource."""
         try:
             return action(self.get(), *arguments)
         except OSError:
@@ -61,7 +61,7 @@ class Handle(Generic[T]):
         self._resource = None
 
     def fetch_ahead(self, with_others: int) -> None:
-        """Says that it will soon be needed, while so many others like it are."""
+        """Hints that the resource will soon be needed, together with `with_others` more of a similar size."""
 
     def _open(self) -> T:
         return self._opener(*self._arguments)

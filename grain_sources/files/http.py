@@ -1,4 +1,4 @@
-"""The one HTTP stack: a request in the caller's thread, with no retry and no redirect of its own."""
+"""The HTTP layer under every client. A request runs in the caller's thread, with no retries and no redirects."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from typing import Any, Self
 
 _CONNECTIONS, _BLOCK_BYTES = 128, 2**20
 _CONTENT_RANGE = re.compile(r"bytes (\d+)-\d+/(\d+)")
-_PASSING_STATUSES, _PASSING_CODES = (408, 429), ("RequestTimeout", "ExpiredToken")
+_TRANSIENT_STATUSES, _TRANSIENT_CODES = (408, 429), ("RequestTimeout", "ExpiredToken")
 
 
 class Refusal(Exception):
@@ -23,7 +23,7 @@ class Refusal(Exception):
     def __init__(self, status: int, code: str = "", headers: Mapping[str, str] | None = None) -> None:
         super().__init__(f"HTTP {status} {code}".strip())
         self.status, self.wait = status, 0.0
-        self.is_passing = status >= 500 or status in _PASSING_STATUSES or code in _PASSING_CODES
+        self.is_transient = status >= 500 or status in _TRANSIENT_STATUSES or code in _TRANSIENT_CODES
         if headers and (wait := headers.get("retry-after")):
             import urllib3
 
@@ -32,13 +32,13 @@ class Refusal(Exception):
 
 
 class Reply:
-    """A successful reply, whose body is not yet fetched. That is the object from `start` on.
+    """A successful reply whose body is not yet read. The body holds the object's bytes from offset `start`.
 
     Attributes:
-        size: Of the whole object, if the reply says.
-        version: Changes with the content. Empty if the server does not say.
-        is_page: Whether it is a web server's HTML.
-        is_packed: Whether GCS keeps the object gzipped, in which case it serves no ranges of the content.
+        size: The size of the whole object, if the reply gives it.
+        version: A string that changes with the content. It is empty if the server gives none.
+        is_page: Whether the body is an HTML page from a web server.
+        is_packed: Whether GCS stores the object gzipped, in which case it serves no byte ranges of the content.
     """
 
     def __init__(self, status: int, headers: Mapping[str, str], body: Any, version_header: str = "") -> None:
@@ -58,13 +58,13 @@ class Reply:
             raise refused(status, headers, body)
         elif self.length is None and not self.is_page and "chunked" not in headers.get("transfer-encoding", ""):
             body.close()
-            raise Refusal(status, "with no length, so a cut would not show")
+            raise Refusal(status, "with no length, so truncation would not show")
 
     def read(self) -> bytes:
         return bytes(self._body.read())
 
     def blocks(self) -> Iterator[bytes]:
-        """The body as it arrives, unpacked."""
+        """Yields the body as it arrives, decompressed if `is_packed`."""
         return (
             self._body.stream(_BLOCK_BYTES, True)
             if self.is_packed
@@ -85,7 +85,7 @@ def refused(status: int, headers: Mapping[str, str], body: Any) -> Refusal:
 
 
 class Http:
-    """`tls` makes the context for https. Without `proxies`, by scheme, the environment's are used."""
+    """Connection pools by host. `tls` builds the SSL context. `proxies`, by scheme, default to the environment's."""
 
     def __init__(
         self, timeout: float, tls: Callable[[], ssl.SSLContext], proxies: Mapping[str, str] | None = None
@@ -107,7 +107,7 @@ class Http:
         return urllib3.ProxyManager(address._replace(auth=None).url, proxy_headers=login, **settings)
 
     def send(self, method: str, address: str, headers: Mapping[str, Any], body: Any = None) -> Any:
-        """urllib3's response, of any status."""
+        """Sends one request, and returns urllib3's response whatever its status."""
         scheme, _, host, *_ = address.split("/", 3)
         key = scheme[:-1], host
         pool = self._pools.get(key) or self._pools.setdefault(key, self._pool(*key))
@@ -125,5 +125,5 @@ class Http:
 
 
 def basic_login(login: str) -> str:
-    """From `user:password` as an address spells it."""
+    """Returns the Basic authorization header for `user:password`, percent-encoded as in a URL."""
     return f"Basic {base64.b64encode(urllib.parse.unquote_to_bytes(login)).decode()}"

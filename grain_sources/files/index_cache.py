@@ -25,7 +25,7 @@ from viewgrain.grain_sources.files.session import current_session
 
 _log = logging.getLogger("viewgrain")
 
-# Raise this whenever any store or layout changes what it puts in an index.
+# Increase this whenever any store or layout changes what it puts in an index.
 _VERSION = 7
 # From this size an index is mapped, not read, and workers map the same pages instead of getting a copy.
 _SHARED_BYTES = 2**24
@@ -33,11 +33,13 @@ _PREFIX_BYTES = 24  # The checksum in hexadecimal, then the header's length.
 
 
 class Index:
-    """Named one-dimensional arrays. Those whose names begin with "stamp" only tell whether it is current.
+    """Named one-dimensional arrays. Those whose names begin with "stamp" only serve to check that it is current.
 
     Attributes:
-        content: A digest of the other arrays.
-        digest: One of all.
+        content: A hash of the arrays that are not stamps.
+        digest: A hash of all the arrays.
+        file: Its file in the cache, if it has one.
+        rebuild: A function that opens the dataset again, for a worker that finds the file gone.
     """
 
     file: Path | None = None
@@ -73,7 +75,7 @@ class Index:
         return set(self._arrays)
 
     def some(self, *names: str) -> dict[str, Array]:
-        """Those of these arrays that it has."""
+        """Returns those of the named arrays that exist."""
         return {name: self._arrays[name] for name in names if name in self._arrays}
 
     def __contains__(self, name: str) -> bool:
@@ -92,9 +94,9 @@ def folder() -> Path:
 
 
 def cached(key: str, stamp: str | Callable[[Index], bool], build: Callable[[], Mapping[str, Array]]) -> Index:
-    """The index called `key`, from the cache if it is whole and current, or else from `build`.
+    """Returns the index called `key`: from the cache if it is intact and current, or else from `build`.
 
-    `stamp` is text that changes whenever the index would, or a test of whether a cached one is current.
+    `stamp` is a string that changes whenever the index would, or a function that tells whether a cached one is current.
     """
     file = folder() / f"{xxhash.xxh3_128_hexdigest(os.fsencode(f'{_VERSION} {key}'))}.index"
     stamped = pack_text(stamp if isinstance(stamp, str) else "")
@@ -147,7 +149,7 @@ def _load(file: Path) -> Index | None:
 
 
 def _load_again(file: Path, content: str, rebuild: bytes) -> Index:
-    """In a worker. If the cache has lost the index, the dataset is opened again."""
+    """Loads a large index in a worker. If the cache has lost it, the dataset is opened again to rebuild it."""
     index = _load(file)
     if index is None or index.content != content:
         index = pickle.loads(rebuild)()[1].get(file.name)
@@ -157,7 +159,7 @@ def _load_again(file: Path, content: str, rebuild: bytes) -> Index:
 
 
 def pack_text(value: Any) -> Array:
-    """A small JSON value as an array, to sit in an index."""
+    """Encodes a small JSON value as a uint8 array, to be stored in an index."""
     return np.frombuffer(json.dumps(value).encode(), np.uint8)
 
 

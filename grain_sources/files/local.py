@@ -23,17 +23,17 @@ from viewgrain.grain_sources.files.file import File, Listing, changed, missing, 
 from viewgrain.grain_sources.files.handles import Handle
 from viewgrain.grain_sources.files.index_cache import Index, pack_text, unpack_text
 from viewgrain.grain_sources.files.names import Names, encode, is_litter, pack_names
-from viewgrain.grain_sources.files.retries import LASTING
+from viewgrain.grain_sources.files.retries import PERMANENT_ERRORS
 from viewgrain.grain_sources.files.session import current_session
 
 T = TypeVar("T")
 
 _SAMPLE_BYTES = 4096
-_LEAST_MAPPED_BYTES = 2**20  # A map holds a descriptor.
+_LEAST_MAPPED_BYTES = 2**20  # Smaller files are read instead, since each map holds a file descriptor.
 
 
-def _lasting(path: str, error: OSError) -> DataError:
-    """A lasting failure to reach `path` is bad data. A passing I/O error stays an `OSError`."""
+def _as_data_error(path: str, error: OSError) -> DataError:
+    """Returns the `DataError` for a permanent failure to reach `path`. Transient I/O errors stay `OSError`s."""
     if isinstance(error, PermissionError):
         return DataError(path, "permission denied", "Give this user read access.")
     if isinstance(error, IsADirectoryError):
@@ -44,13 +44,13 @@ def _lasting(path: str, error: OSError) -> DataError:
 def _status(path: str) -> os.stat_result:
     try:
         return os.stat(path)
-    except LASTING as error:
-        raise _lasting(path, error) from None
+    except PERMANENT_ERRORS as error:
+        raise _as_data_error(path, error) from None
 
 
 def _stamp(status: os.stat_result) -> str:
-    """Changes whenever a file's content, or a folder's list of names, does."""
-    # A change within the clock tick of the last one would leave no trace, so a fresh stamp matches nothing.
+    """Returns a string that changes whenever a file's content, or a folder's list of names, does."""
+    # A second change in the same clock tick would leave no trace, so a file that just changed gets a random stamp.
     tick = 2.0 if status.st_ctime_ns % 10**9 == 0 else 0.02
     unsettled = os.urandom(8).hex() if abs(time.time() - status.st_ctime) < tick else ""
     return f"{status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}{unsettled}"
@@ -60,13 +60,14 @@ class _Descriptor:
     def __init__(self, path: str) -> None:
         try:  # Without O_NONBLOCK, opening a named pipe would wait for a writer.
             self.number = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
-        except LASTING as error:
-            raise _lasting(path, error) from None
+        except PERMANENT_ERRORS as error:
+            raise _as_data_error(path, error) from None
         weakref.finalize(self, os.close, self.number).atexit = False
         if not stat.S_ISREG(os.fstat(self.number).st_mode):
             raise DataError(path, "this is not a regular file", "Give a file that can be read at any offset.")
 
     def sample(self, size: int) -> int:
+        """Returns a hash of four blocks spread over the file."""
         starts = {max(0, size - _SAMPLE_BYTES) * part // 3 for part in range(4)}
         return xxhash.xxh3_64_intdigest(b"".join(os.pread(self.number, _SAMPLE_BYTES, at) for at in sorted(starts)))
 
@@ -90,7 +91,7 @@ class LocalFile(File):
     def _mode(self) -> int:
         try:
             return os.stat(self).st_mode
-        except (*LASTING, ValueError):
+        except (*PERMANENT_ERRORS, ValueError):
             return 0
         except OSError as error:
             if error.errno in (errno.ELOOP, errno.ENAMETOOLONG):
@@ -113,9 +114,10 @@ class LocalFile(File):
         return _Tree(str(self))
 
     def _check(self, descriptor: _Descriptor | None = None) -> _Version:
-        """Some network mounts renumber inodes, and `chmod` moves the change time, so either alone proves nothing.
+        """Returns the file's version, and raises if the file has changed since it was first seen.
 
-        Then a few blocks decide, since some tools give every file they write one modification time.
+        A new inode or a new change time alone proves nothing: some network mounts renumber inodes, and `chmod` moves
+        the change time. A few sampled blocks then decide, since some tools give every file the same modification time.
         """
         now, known = os.fstat(descriptor.number) if descriptor else _status(self), self._version
         seen = now.st_size, now.st_mtime_ns, now.st_ino, now.st_ctime_ns
@@ -163,7 +165,7 @@ class LocalFile(File):
                 pieces.append(
                     os.pread(descriptor.number, count, offset) if 0 <= offset <= size - count <= size else b""
                 )
-            self._check(descriptor)  # `cp` writes into the file that is open.
+            self._check(descriptor)  # `cp` overwrites in place, so even an open file can change.
         except (OSError, DataError):
             self._descriptor.drop()
             raise
@@ -226,8 +228,8 @@ class _Tree(Listing):
                         elif not os.path.exists(entry):  # A broken link fails when read.
                             names.append(encode(folder + entry.name))
                             dangling.append(folder + entry.name)
-            except LASTING as error:
-                raise _lasting(path, error) from None
+            except PERMANENT_ERRORS as error:
+                raise _as_data_error(path, error) from None
             if folder and found == len(names) + len(pending):
                 names.append(encode(folder))
         return pack_names(sorted(names)) | {"stamps": pack_text([stamps, dangling])}
@@ -251,5 +253,5 @@ class _Tree(Listing):
                 return data
             finally:
                 os.close(descriptor)
-        except LASTING as error:
-            raise _lasting(path, error) from None
+        except PERMANENT_ERRORS as error:
+            raise _as_data_error(path, error) from None

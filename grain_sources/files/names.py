@@ -1,4 +1,4 @@
-"""Millions of sorted names in two arrays."""
+"""Sorted file names, packed into two arrays so that millions of them are cheap."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _DIGITS = re.compile("([0-9]+)")
 
 
 def is_litter(name: str) -> bool:
-    """Whether `name` is, or lies in, something hidden or left by an operating system or editor."""
+    """Returns whether `name` is, or is inside, a hidden file or one left by an operating system or a tool."""
     return _LITTER.search(name) is not None
 
 
@@ -28,7 +28,7 @@ def is_picture(name: str) -> bool:
 
 
 def natural_order(name: str) -> list[Any]:
-    """A sort key that puts `part2` before `part10`."""
+    """Returns a sort key that puts `part2` before `part10`."""
     return [(len(run.lstrip("0")), run.lstrip("0")) if i % 2 else run for i, run in enumerate(_DIGITS.split(name))]
 
 
@@ -41,7 +41,7 @@ def decode(name: bytes) -> str:
 
 
 def pack_names(names: Sequence[bytes], prefix: str = "name") -> dict[str, Array]:
-    """The arrays that `Names` reads, from sorted names."""
+    """Packs sorted names into the arrays that `Names` reads."""
     ends = np.zeros(len(names) + 1, np.int64)
     np.cumsum(np.fromiter(map(len, names), np.int64, len(names)), out=ends[1:])
     return {f"{prefix}_text": np.frombuffer(b"".join(names), np.uint8), f"{prefix}_ends": ends}
@@ -92,6 +92,7 @@ class Names(Sequence[str]):
         return bisect.bisect_left(range(len(self)), name, key=self.raw)
 
     def find(self, name: str) -> int | None:
+        """Returns the position of `name`, or None if it is absent."""
         position = self._first_from(encode(name))
         return position if position < len(self) and self[position] == name else None
 
@@ -99,11 +100,15 @@ class Names(Sequence[str]):
         return isinstance(name, str) and self.find(name) is not None
 
     def starting_with(self, prefix: str) -> range:
+        """Returns the positions of the names that start with `prefix`."""
         start = encode(prefix)
         return range(self._first_from(start), self._first_from(start + b"\xff" * 8))
 
     def ending_with(self, endings: Iterable[str], positions: Array | None = None) -> Array:
-        """For each name, or those at `positions`, whether it has one of the endings. Eight bytes count, in any case."""
+        """Returns whether each name, or each at `positions`, has one of the endings.
+
+        Case is ignored, and only the last eight bytes of an ending are compared.
+        """
         members, ends = self.members, np.asarray(self._ends)
         rows = members.start + members.step * (np.arange(len(self)) if positions is None else positions)
         text = self._text if len(self._text) >= 8 else self._text.tobytes().ljust(8)
@@ -122,21 +127,21 @@ class Names(Sequence[str]):
         return found
 
     def spaced(self, count: int) -> Names:
-        """About so many names from all over. The step is odd, so that of names in twos both kinds are met."""
+        """Returns about `count` evenly spaced names. The step is odd, so that alternating kinds of file both appear."""
         return self[:: len(self) // count | 1]
 
     def under(self, folder: str) -> Names:
-        """The names inside `folder`, relative to it."""
+        """Returns the names inside `folder`, relative to it."""
         span = self.starting_with(folder + "/")
         return Names(self._index, self.members[span.start : span.stop], self._skip + len(encode(folder)) + 1)
 
     def sample(self, count: int = 256) -> list[str]:
-        """A run of names from the start and another from the middle, to tell a layout by."""
+        """Returns a run of names from the start and another from the middle, for detecting the layout."""
         middle = max(count // 2, len(self) // 2)
         return [*self[: count // 2], *self[middle : middle + count // 2]]
 
     def children(self) -> Iterator[str]:
-        """The top level: `file` and `folder/`. The contents of folders are skipped, not read."""
+        """Yields the top-level entries, as `file` and `folder/`, without scanning the folders' contents."""
         position = 0
         while position < len(self):
             head, slash, _ = self[position].partition("/")

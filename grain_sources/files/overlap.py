@@ -1,4 +1,4 @@
-"""Waiting for several requests at once."""
+"""Running remote requests concurrently."""
 
 from __future__ import annotations
 
@@ -12,20 +12,22 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
-_LONGEST_WAIT_SECONDS = 0.5  # A thread that waits for its turn may hold a lock that those with turns need.
+# The wait for a turn is bounded, since the waiting thread may hold a lock that the running ones need.
+_LONGEST_WAIT_SECONDS = 0.5
 
 _thread = threading.local()
 
 
 def reads() -> int:
-    """How many times this thread has waited for an object's bytes."""
+    """Returns how many remote reads this thread has made."""
     return getattr(_thread, "reads", 0)
 
 
 def taking_turns(turns: threading.Semaphore, task: Callable[[], T]) -> T:
-    """Runs `task`, which after each reply waits for one of `turns` before it goes on.
+    """Runs `task` so that, after each remote read, it acquires `turns` and holds it until its next read or its end.
 
-    Otherwise many threads share the cores, finish together, and then all wait for the network at once.
+    This limits how many threads compute at once. Otherwise they would all share the cores, finish together, and then
+    all wait for the network together.
     """
     _thread.turns = turns
     try:
@@ -36,6 +38,7 @@ def taking_turns(turns: threading.Semaphore, task: Callable[[], T]) -> T:
 
 
 def waiting_for(request: Callable[[], T]) -> T:
+    """Runs a remote read, and gives up this thread's turn while it waits."""
     _thread.reads = reads() + 1
     _end_turn()
     reply = request()
@@ -50,7 +53,7 @@ def _end_turn() -> None:
 
 
 def overlapped(function: Callable[[Any], T], items: Iterable[Any], threads: int = 16) -> Iterator[T]:
-    """`map` for work that mostly waits. It runs only a little ahead of its consumer."""
+    """Maps an I/O-bound function over `items` in threads. Results come in order, and it runs only a little ahead."""
     pool, items = ThreadPoolExecutor(threads, "viewgrain-remote"), iter(items)
     pending: collections.deque[Future[T]] = collections.deque()
     try:

@@ -1,4 +1,4 @@
-"""From what a user gives to files."""
+"""Turns the paths, URLs and patterns that a user gives into `File`s."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _BRACES = re.compile(r"\{(\d+)\.\.(\d+)\}")
 
 
 def given(path: str | os.PathLike[str]) -> File:
-    """A path, made absolute, or an address."""
+    """Returns the `File` for a URL or a local path, which is made absolute."""
     if isinstance(path, File):
         return path.at(path)
     if isinstance(path, str) and _SCHEME.match(path):
@@ -31,7 +31,10 @@ def given(path: str | os.PathLike[str]) -> File:
 
 
 def read_file(path: str | os.PathLike[str]) -> bytes:
-    """The content of a small file, by path or address. Inside a layout it gets `vg.open`'s `storage_options`."""
+    """Returns the whole content of a small file, given its path or URL.
+
+    When a layout calls it during `vg.open`, it uses that call's `storage_options`.
+    """
     file = path if isinstance(path, File) else given(path)
     if file.size > MAX_MEMBER_BYTES:
         raise too_large(file, file.size)
@@ -39,7 +42,7 @@ def read_file(path: str | os.PathLike[str]) -> bytes:
 
 
 def expand(paths: Paths) -> list[File]:
-    """The files, with `*`, `?`, `[...]` and `{000..127}` filled in, in numeric order."""
+    """Returns the files that `paths` name. `*`, `?`, `[...]` and `{000..127}` are expanded, in numeric order."""
     patterns = map(given, [paths] if isinstance(paths, str | os.PathLike) else paths)
     files = [file for pattern in patterns for file in _expanded(pattern)]
     if not files:

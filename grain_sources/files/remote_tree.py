@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from viewgrain.grain_sources.files.urls import Url
 
 _UNKNOWN = -1
-_DESCRIPTIONS = (".txt", ".json", ".yml", ".yaml")
+_METADATA_EXTENSIONS = (".txt", ".json", ".yml", ".yaml")
 _FILES_AHEAD, _NAMES_AHEAD, _MOST_BYTES_AHEAD = 64, 1024, 2**22
 
 
@@ -32,8 +32,9 @@ def _digest(version: str) -> int:
 
 
 class RemoteTree(Listing):
-    """Every open lists the tree, since a bucket's folders have no time stamps. A bucket's listing has each
-    file's version, so the indexes that are made from these names follow any change.
+    """The listing of a remote folder. Every open lists it again, since a bucket's folders have no time stamps.
+
+    A bucket's listing has each file's version, so an index built from these names goes stale when any file changes.
     """
 
     def __init__(self, url: Url, found: Mapping[str, Facts | None]) -> None:
@@ -56,14 +57,14 @@ class RemoteTree(Listing):
 
     def read_at(self, position: int) -> bytes:
         session = current_session()
-        if session is None or not self.names[position].endswith(_DESCRIPTIONS):
+        if session is None or not self.names[position].endswith(_METADATA_EXTENSIONS):
             return self._fetch(position, session)
-        # A layout is building its index, perhaps from a camera file for each view, so the next ones are fetched too.
+        # A layout is building its index, perhaps from one camera file per view, so prefetch the next such files.
         fetching: dict[int, Future[bytes]] = vars(session.per_thread).setdefault(f"ahead {id(self)}", {})
         extension = posixpath.splitext(self.names[position])[1]
         later = zip(itertools.count(position + 1), self.names[position + 1 : position + _NAMES_AHEAD])
         alike = (p for p, name in later if name.endswith(extension) and self._index["sizes"][p] < _MOST_BYTES_AHEAD)
-        # The first few reads are detection's, which needs no more.
+        # The first few reads come from layout detection, which needs no prefetching.
         for ahead in (position, *itertools.islice(alike, _FILES_AHEAD if len(fetching) > 2 else 0)):
             if ahead not in fetching:
                 fetching[ahead] = session.pool.submit(self._fetch, ahead, session)

@@ -1,4 +1,4 @@
-"""The one policy for storage that fails in passing, be it a disk or a server."""
+"""The retry policy for transient failures of any storage, be it a disk or a server."""
 
 from __future__ import annotations
 
@@ -13,27 +13,27 @@ from typing import Any, TypeVar
 
 _WAITS = (0.02, 0.05, 0.25, 1.0, 4.0, 10.0)
 _LONGEST_WAIT = 300.0
-_jitter = random.SystemRandom()  # The global generator is the user's.
-_PASSING_ERRORS = (
+_jitter = random.SystemRandom()  # Drawing from the global generator would disturb the user's random state.
+_TRANSIENT_ERRNOS = (
     *(errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.EAGAIN, errno.ENOTCONN, errno.ECONNABORTED, errno.EHOSTDOWN),
     *(errno.EMFILE, errno.ENFILE, errno.ENOMEM),
 )
 
 T = TypeVar("T")
 
-LASTING = FileNotFoundError, NotADirectoryError, IsADirectoryError, PermissionError
+PERMANENT_ERRORS = FileNotFoundError, NotADirectoryError, IsADirectoryError, PermissionError
 
 
 class Unreachable(OSError):
-    """The storage gave no usable reply, and further tries are of no use for now. That says nothing about the data."""
+    """The storage gave no usable reply, and retrying will not help for now. The data itself may be fine."""
 
 
 class Denied(Unreachable):
-    pass
+    """The server replied 401 or 403."""
 
 
 class RequestFailed(OSError):
-    """A request that is worth another try, after `wait` seconds at the soonest."""
+    """A request failed and should be retried, after at least `wait` seconds."""
 
     def __init__(self, where: str, cause: str, wait: float = 0.0) -> None:
         super().__init__(f"{where}: {cause}")
@@ -41,8 +41,8 @@ class RequestFailed(OSError):
 
 
 def raise_if_io_error(error: object) -> None:
-    """For a library that reports a failed system call only in words."""
-    for number in _PASSING_ERRORS:
+    """Raises an `OSError` if the text of `error` names a transient I/O error. Some libraries give no errno."""
+    for number in _TRANSIENT_ERRNOS:
         if f": {os.strerror(number)}" in str(error):
             raise OSError(number, str(error)) from None
 
@@ -52,7 +52,7 @@ _tally: contextvars.ContextVar[list[None]] = contextvars.ContextVar("tally")
 
 @contextlib.contextmanager
 def counted() -> Iterator[Sized]:
-    """Its length is the number of retries in this block."""
+    """Yields an object whose length is the number of retries made so far in this block."""
     token = _tally.set(tally := list[None]())
     try:
         yield tally
@@ -61,11 +61,14 @@ def counted() -> Iterator[Sized]:
 
 
 def retrying(action: Callable[..., T], *arguments: Any) -> T:
-    """Outlasts a passing `OSError`, or raises it. Nested calls do not multiply the tries of a request."""
+    """Returns `action(*arguments)`, retrying a transient `OSError` with backoff.
+
+    A request that runs out of tries raises `Unreachable`, which an enclosing call does not retry.
+    """
     for seconds in _WAITS:
         try:
             return action(*arguments)
-        except (*LASTING, Unreachable):
+        except (*PERMANENT_ERRORS, Unreachable):
             raise
         except OSError as error:
             asked = min(error.wait, _LONGEST_WAIT) if isinstance(error, RequestFailed) else 0

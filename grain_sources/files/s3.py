@@ -1,4 +1,4 @@
-"""S3, with the options of s3fs. botocore finds the credentials and words the requests, and our stack sends them."""
+"""An S3 client that takes s3fs's options. botocore finds credentials and builds requests, and `Http` sends them."""
 
 from __future__ import annotations
 
@@ -19,24 +19,24 @@ from viewgrain.grain_sources.files.http import Http, Refusal, Reply
 _PART_BYTES, _MOST_PARTS = 2**26, 10_000
 _SCOPE = re.compile(r"AWS4-HMAC-SHA256 Credential=.*/\d{8}/([^/]+)/s3/aws4_request")
 _SIGNATURE_HEADERS = ("x-amz-date", "x-amz-content-sha256", "x-amz-security-token")
-# These tune only s3fs's own machinery, or aiobotocore's.
-_OF_NO_EFFECT = re.compile(
+# These options are ignored, since they only tune the internals of s3fs or aiobotocore.
+_IGNORED_OPTIONS = re.compile(
     r"default_\w+|version_aware|cache_regions|max_\w+|fixed_upload_size|local_expiry_check|asynchronous|loop|batch_size"
     r"|use_listings_cache|listings_expiry_time|skip_instance_cache|connector_args|http_session_cls"
 )
 
 
-class _Pattern(NamedTuple):
-    """How botocore last read from a bucket."""
+class _Template(NamedTuple):
+    """The URL prefix, headers and region of botocore's last GET from a bucket, for later GETs to reuse."""
 
     start: str
     headers: dict[str, str]
     region: str | None
-    """None if it did not sign."""
+    """None if the request was unsigned."""
 
 
 def _effective(options: Mapping[str, Any] | None) -> dict[str, Any]:
-    return {name: value for name, value in (options or {}).items() if not _OF_NO_EFFECT.fullmatch(name)}
+    return {name: value for name, value in (options or {}).items() if not _IGNORED_OPTIONS.fullmatch(name)}
 
 
 class S3(Client):
@@ -44,7 +44,7 @@ class S3(Client):
         import fsspec.config
 
         self._timeout, self._options = timeout, _effective(fsspec.config.conf.get("s3", {}) | options)
-        self._patterns: dict[str, _Pattern] = {}
+        self._templates: dict[str, _Template] = {}
         self._sent, self._lock = threading.local(), threading.Lock()
         self._connect(**self._options)
 
@@ -76,7 +76,7 @@ class S3(Client):
         keys = [client.pop(name, None) or value for name, value in zip(names, given, strict=True)]
         own = botocore.session.Session(profile=profile or (session and session.profile))
         self._renew_at = math.inf
-        if session and not (keys[0] or anon):  # aiobotocore's, whose credentials only an event loop can renew.
+        if session and not (keys[0] or anon):  # Only an event loop can renew an aiobotocore session's credentials.
             keys, self._renew_at = _keys_of(session), time.monotonic() + 60
         if keys[0]:
             own.set_credentials(*keys)
@@ -94,7 +94,7 @@ class S3(Client):
         tls = functools.partial(_tls, verify, s3.meta.config.client_cert)
         self._http = Http(self._timeout, tls, s3.meta.config.proxies)
         self._extra = {**(s3_additional_kwargs or {}), **({"RequestPayer": "requester"} if requester_pays else {})}
-        self._patterns.clear()
+        self._templates.clear()
         self._s3, self._credentials = s3, credentials
 
     def _prepare(self, address: Address) -> None:
@@ -121,23 +121,25 @@ class S3(Client):
         try:
             return getattr(self._s3, method)(Bucket=bucket, **arguments)
         except ParamValidationError:
-            raise Refusal(400, "for a name or an option") from None
+            raise Refusal(400, "for an invalid name or option") from None
         except ClientError as error:
             about, code = error.response["ResponseMetadata"], str(error.response.get("Error", {}).get("Code"))
             if about["HTTPStatusCode"] == 403 and self._credentials is None and not self._options.get("anon"):
-                self._renew_at = 0  # The look-up may have failed in passing.
+                self._renew_at = 0  # The search for credentials may have failed transiently, so repeat it.
             raise Refusal(about["HTTPStatusCode"], code if code.isalpha() else "", about["HTTPHeaders"]) from None
 
     def get(self, address: Address, headers: dict[str, str]) -> Reply:
-        """botocore spends as long on a request as a photo takes to decode. So it makes the first, which finds the
-        bucket's region and host, and later ones copy that. One that is refused goes through botocore again.
+        """Sends a GET, bypassing botocore's client where possible, since that takes as long as decoding a photo.
+
+        botocore makes the first request, which finds the bucket's region and host, and later requests copy it. If a
+        copy is refused, the request goes through botocore again.
         """
         self._prepare(address)
         bucket, _, key = address.text.partition("/")
         key = urllib.parse.quote(key)
-        if pattern := self._patterns.get(bucket):
+        if template := self._templates.get(bucket):
             try:
-                return self._get_alike(pattern, key, headers)
+                return self._get_by_template(template, key, headers)
             except Refusal as refusal:
                 if refusal.status > 403:
                     raise
@@ -148,17 +150,17 @@ class S3(Client):
             own = {
                 k: v for k, v in sent.items() if k.lower().startswith("x-amz-") and k.lower() not in _SIGNATURE_HEADERS
             }
-            self._patterns[bucket] = _Pattern(url.removesuffix(key), own, scope and scope[1])
+            self._templates[bucket] = _Template(url.removesuffix(key), own, scope and scope[1])
         about = reply["ResponseMetadata"]
         return Reply(about["HTTPStatusCode"], about["HTTPHeaders"], reply["Body"], "etag")
 
-    def _get_alike(self, pattern: _Pattern, key: str, headers: dict[str, str]) -> Reply:
+    def _get_by_template(self, template: _Template, key: str, headers: dict[str, str]) -> Reply:
         from botocore.auth import S3SigV4Auth
         from botocore.awsrequest import AWSRequest
 
-        request = AWSRequest("GET", pattern.start + key, pattern.headers | headers)
-        if pattern.region and (credentials := self._credentials):
-            S3SigV4Auth(credentials.get_frozen_credentials(), "s3", pattern.region).add_auth(request)
+        request = AWSRequest("GET", template.start + key, template.headers | headers)
+        if template.region and (credentials := self._credentials):
+            S3SigV4Auth(credentials.get_frozen_credentials(), "s3", template.region).add_auth(request)
         response = self._http.send("GET", request.url, dict(request.headers))
         return Reply(response.status, response.headers, response, "etag")
 
@@ -204,7 +206,7 @@ class S3(Client):
                 parts.append({"PartNumber": number, "ETag": sent["ETag"]})
             self._call("complete_multipart_upload", address, UploadId=upload, MultipartUpload={"Parts": parts})
         except BaseException:
-            with contextlib.suppress(Exception):  # Its parts would be billed for good.
+            with contextlib.suppress(Exception):  # The parts of an abandoned upload are billed until it is aborted.
                 self._call("abort_multipart_upload", address, UploadId=upload)
             raise
 

@@ -1,4 +1,4 @@
-"""One call of `vg.open`: its options, and what it has found so far."""
+"""The state that lasts for one call of `vg.open`."""
 
 from __future__ import annotations
 
@@ -13,6 +13,14 @@ T = TypeVar("T")
 
 
 class Session:
+    """A context in which a dataset is opened.
+
+    Attributes:
+        options: The call's `storage_options`.
+        repeat: A function that repeats the call, to rebuild an index in another process.
+        found: What the call has looked up so far: indexes, and the sizes and versions of files.
+    """
+
     def __init__(self, options: Mapping[str, Any] | None, repeat: Callable[[], Any] | None = None) -> None:
         if not isinstance(options, Mapping | None):
             raise TypeError(f"storage_options must be a dict, not a {type(options).__name__}.")
@@ -36,6 +44,6 @@ current_session = _session.get
 
 
 def repeatably(open: Callable[[], T], options: Mapping[str, Any] | None) -> tuple[T, dict[Any, Any]]:
-    """The result of `open` and what it found, in a session that another process can repeat to rebuild an index."""
+    """Runs `open` in a session that another process can repeat. Returns its result and the session's `found`."""
     with Session(options, functools.partial(repeatably, open, options)) as session:
         return open(), session.found

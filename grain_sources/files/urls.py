@@ -1,4 +1,4 @@
-"""An object in a bucket or on a web server, and requests for it whose replies are checked."""
+"""A `File` in a bucket or on a web server. Every reply is checked for its range, size and version."""
 
 from __future__ import annotations
 
@@ -31,19 +31,19 @@ from viewgrain.grain_sources.files.session import current_session
 T = TypeVar("T")
 
 _LEAST_BYTES, _MOST_BYTES = 2**16, 2**23
-_NEAR_BYTES = 2**20  # Fetching so much takes about as long as asking again.
+_NEAR_BYTES = 2**20  # Fetching this many bytes takes about as long as another request.
 _BLOCKS = 4
 _FOLDERS_AT_ONCE, _DEEPEST = 16, 64
 _WILD = re.compile(r"[*?\[]")
 
 
 class Url(File):
-    """A password and a query are kept out of its text, with the options."""
+    """A remote file or folder. Its login, query and storage options are kept in `access`, out of its string value."""
 
     is_local = False
     access: Access
     known: Facts | None = None
-    _as_given = ""  # A signed address must keep its own escapes.
+    _as_given = ""  # The path as the user escaped it, which a signed URL must keep.
 
     @property
     def is_web(self) -> bool:
@@ -69,8 +69,8 @@ class Url(File):
     def attempt(self, request: Callable[[Client], T]) -> T:
         return self.access.attempt(self, request)
 
-    def _look(self) -> Facts | None:
-        """The object's size and version, or None if there is none."""
+    def _look_up(self) -> Facts | None:
+        """Returns the object's size and version, or None if it does not exist."""
         if self.known is None and self.count("/") > 2:
             seen, key = session.found if (session := current_session()) else {}, self.address().text
             if key not in seen:
@@ -84,7 +84,7 @@ class Url(File):
         return self.known
 
     def _probe(self, client: Client) -> Facts | None:
-        with client.get(self.address(), {"Range": "bytes=0-0"}) as reply:  # A signed address allows no HEAD.
+        with client.get(self.address(), {"Range": "bytes=0-0"}) as reply:  # A signed URL does not allow HEAD.
             if reply.length == 1:
                 reply.read()
         if reply.is_page:
@@ -102,18 +102,21 @@ class Url(File):
             yield from reply.blocks()
 
     def _without_ranges(self) -> Unreachable:
-        return Unreachable(f"{self}: the server does not send the byte range asked for. Download it, or use another.")
+        return Unreachable(f"{self}: the server does not send the byte range asked for. Download the file first.")
 
     @property
     def _facts(self) -> Facts:
-        if (facts := self._look()) is None:
+        if (facts := self._look_up()) is None:
             raise missing(self)
         return facts
 
     def is_file(self) -> bool:
-        """Servers also deny what is absent, if the caller may not list it, or may only below a prefix."""
+        """Returns whether the object exists. A denial counts as absence, unless a listing shows the object.
+
+        Servers also deny access to an absent object if the caller may not list the bucket, or only below a prefix.
+        """
         try:
-            return self._look() is not None
+            return self._look_up() is not None
         except Denied:
             listed = False
             with contextlib.suppress(Denied):
@@ -134,16 +137,16 @@ class Url(File):
 
     @property
     def stamp(self) -> str:
-        """A server that names no version matches nothing."""
+        """A hash of the object's version. If the server gives none it is random, so that no cache entry matches."""
         options = self.access.options
         server = options.get("endpoint_url"), options.get("client_kwargs", {}).get("endpoint_url")
-        version = self._facts.version or self.__dict__.setdefault("_chance", os.urandom(8))
+        version = self._facts.version or self.__dict__.setdefault("_random_version", os.urandom(8))
         return xxhash.xxh3_128_hexdigest(ascii((server, self.address().text, self.size, version)).encode())
 
     def read(self, offset: int, count: int) -> bytes:
-        """While a dataset is being opened it reads ahead. Afterwards it fetches only what is asked for."""
+        """Reads ahead while a dataset is being opened. Afterwards it fetches only the requested bytes."""
         session = current_session()
-        blocks: _Blocks | None = vars(session.per_thread).setdefault("blocks", _Blocks()) if session else None
+        blocks: _ReadAhead | None = vars(session.per_thread).setdefault("blocks", _ReadAhead()) if session else None
         return blocks.read(self, offset, count) if blocks else self._read(offset, count)
 
     def _read(self, offset: int, count: int) -> bytes:
@@ -158,7 +161,7 @@ class Url(File):
         return self.handle(copy.copy)
 
     def read_whole(self, size: int | None = None, is_version: Callable[[str], bool] = bool) -> bytes:
-        """In one request, with what a listing said of it."""
+        """Fetches the whole object in one request, and checks it against the size and version from a listing."""
         return self._fetch(0, size, size, is_version)
 
     def _fetch(self, start: int, count: int | None, size: int | None, is_version: Callable[[str], bool]) -> bytes:
@@ -203,7 +206,7 @@ class Url(File):
         return lambda at, n: data[at - offset :][:n] if offset <= at <= offset + len(data) - n else self.read(at, n)
 
     def onwards(self) -> Callable[[int, int], bytes]:
-        own = _Blocks()
+        own = _ReadAhead()
         return lambda offset, count: self.read(offset, count) if current_session() else own.read(self, offset, count)
 
     def overlapped(self, function: Callable[[Any], T], items: Iterable[Any]) -> Iterator[T]:
@@ -242,7 +245,10 @@ class Url(File):
         return []
 
     def _tree(self) -> dict[str, Facts | None]:
-        """Everything below, with `folder/` for some folders. Pages follow one another, so folders share the work."""
+        """Lists everything below this folder, with `folder/` entries for some folders.
+
+        The pages of one listing must be fetched in order, so subfolders are listed in parallel.
+        """
         found: dict[str, Facts | None] = {}
         folders = [""]
         for _ in range(_DEEPEST):
@@ -271,7 +277,7 @@ class Url(File):
         folder = self.at(self[: self.rindex("/", 0, wild.start())])
         pattern = self[len(folder) + 1 :]
         listed = folder._tree() if "/" in pattern or "**" in pattern else folder.children()
-        # A bucket lists no folders but the top ones, and a folder may be a part.
+        # The pattern may match a folder, and a bucket lists only the top ones, so derive them from the names.
         names = {name[: slash.start()] for name in listed for slash in re.finditer("/|$", name) if not is_litter(name)}
         fits = re.compile(glob_translate(pattern)).fullmatch
         return [folder.child(name) for name in names if fits(name) and not name.endswith("/")]
@@ -289,12 +295,12 @@ class Url(File):
         self.attempt(lambda client: client.copy(self.address(), target.address(), size))
 
     def remove(self) -> None:
-        with contextlib.suppress(NotFound):  # An earlier try may have got through.
+        with contextlib.suppress(NotFound):  # An earlier try may have succeeded.
             self.attempt(lambda client: client.remove(self.address()))
 
 
-class _Blocks:
-    """The last few replies. They grow while reads move on through a file, as they do when an index is built."""
+class _ReadAhead:
+    """A read-ahead buffer of the last few replies. Requests grow while reads are sequential, as in indexing."""
 
     def __init__(self) -> None:
         self._blocks: collections.deque[tuple[Url, int, bytes]] = collections.deque(maxlen=_BLOCKS)
@@ -313,7 +319,7 @@ class _Blocks:
 
 
 def parse(text: str) -> Url:
-    """An address that a user gave, with the options of the session."""
+    """Parses a URL that a user gave, and attaches the current session's storage options."""
     scheme, _, rest = text.partition("://")
     scheme = {"gcs": "gs", "s3a": "s3"}.get(scheme.lower(), scheme.lower())
     if scheme not in KINDS:
@@ -339,5 +345,6 @@ def _options_for(scheme: str) -> Mapping[str, Any]:
     if session.options.keys() <= KINDS.keys():
         return dict(session.options.get(scheme, {}))
     if others := session.schemes - {scheme}:
-        raise ValueError(f"Say whom storage_options are for: {{{min(others)!r}: {{...}}, {scheme!r}: {{...}}}}.")
+        example = f"{{{min(others)!r}: {{...}}, {scheme!r}: {{...}}}}"
+        raise ValueError(f"The paths have several schemes, so give storage_options by scheme: {example}.")
     return dict(session.options)

@@ -1,4 +1,4 @@
-"""Positional reads in a file that may itself lie inside another."""
+"""Positional reads in a file that may be a member of an archive."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from viewgrain.grain_sources.files.file import File, truncated
 
 @dataclass(frozen=True)
 class Window:
-    """`size` bytes of a file from `start` on, or bytes in memory. `where` is for messages."""
+    """The `size` bytes from offset `start` of a file or a bytes object. `where` names them in error messages."""
 
     holder: File | bytes
     start: int
@@ -18,7 +18,7 @@ class Window:
     where: str
 
     def around(self, offset: int, count: int) -> Callable[[int, int], bytes]:
-        """As `File.around`."""
+        """Returns a function like `read` for reads near this range, as `File.around` does."""
         holder, inside = self.holder, 0 <= offset < self.size
         if isinstance(holder, bytes) or not inside:
             return self.read

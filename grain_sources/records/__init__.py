@@ -1,1 +1,1 @@
-"""Records give items by number."""
+"""Readers of files that hold records or rows by index, and the format of converted datasets."""

@@ -10,7 +10,7 @@ from viewgrain.grain_sources.files.retries import raise_if_io_error
 
 
 def array_record_module() -> Any:
-    """Imported on use: the library has no wheel for some platforms."""
+    """Imports the library on first use, since it has no wheel for some platforms."""
     from array_record.python import array_record_module
 
     return array_record_module
@@ -22,7 +22,7 @@ class ArrayRecordFile:
         self._reader = array_record_module().ArrayRecordReader(path, "readahead_buffer_size:0,max_parallelism:0")
         if not self._reader.ok():
             try:
-                self._reader.close()  # Only this says why.
+                self._reader.close()  # Only `close` raises the underlying error.
             except RuntimeError as error:
                 raise_if_io_error(error)
             raise truncated(path)

@@ -1,4 +1,4 @@
-"""Parquet and Arrow files as numbered groups of rows, read by position. Nothing here knows what a column means."""
+"""Parquet and Arrow files as numbered row groups, read by offset. Layouts decide what the columns mean."""
 
 from __future__ import annotations
 
@@ -31,7 +31,10 @@ def pyarrow() -> Any:
 
 
 def has_signature(head: bytes) -> bool:
-    """An Arrow stream has none, but starts with a short message of a length that 8 divides."""
+    """Returns whether `head` starts a Parquet or Arrow file, or an Arrow stream.
+
+    A stream has no magic number, but starts with a short message whose length is a multiple of 8.
+    """
     is_stream = head.startswith(_CONTINUATION) and len(head) > 12 and not head[4] % 8 and head[9:12] == bytes(3)
     return is_stream or head.startswith((_PARQUET, _ARROW_FILE))
 
@@ -52,7 +55,7 @@ class GroupedFile(abc.ABC):
     """
 
     is_mapped = False
-    """Whether a row is read by itself, so that groups cost nothing."""
+    """Whether the file is memory-mapped, so that reading a row does not load its whole group."""
     reads_by_column: bool
 
     def __init__(self, file: File) -> None:
@@ -76,7 +79,7 @@ class GroupedFile(abc.ABC):
             return pyarrow().ipc.read_schema(pyarrow().py_buffer(self.packed_schema))
 
     def read(self, group: int, columns: Sequence[str]) -> Any:
-        """A table that has been checked, since a wrong offset in one would crash the process."""
+        """Returns these columns of a row group as a table, validated because a bad offset would crash the process."""
         with self.reporting(f"row group {group}: "):
             table = self._read(group, columns)
             table.validate(full=True)
@@ -94,8 +97,8 @@ class GroupedFile(abc.ABC):
             raise truncated(self.file, place + str(error).strip().partition("\n")[0][:120]) from None
 
 
-class _ByRange(Cursor):
-    """Parquet asks for whole columns, so reading ahead and a buffer would only add a copy."""
+class _UnbufferedCursor(Cursor):
+    """A cursor with no read-ahead or buffer. Parquet asks for whole columns, so those would only add a copy."""
 
     def __init__(self, file: File) -> None:
         super().__init__(file)
@@ -125,7 +128,7 @@ class _Parquet(GroupedFile):
 
     def _read(self, group: int, columns: Sequence[str]) -> Any:
         with _reader(self.file, self._footer.get()) as reader:
-            # By position, since the reader takes a dot in a name for a step into a struct.
+            # Columns are chosen by index, since the reader takes a dot in a name for a struct's field.
             paths = enumerate(reader.reader.column_paths)
             leaves = [number for number, path in paths if path[0] in columns]
             return reader.reader.read_row_group(group, column_indices=leaves, use_threads=False)
@@ -133,8 +136,8 @@ class _Parquet(GroupedFile):
 
 @contextlib.contextmanager
 def _reader(file: File, footer: Any) -> Iterator[Any]:
-    """One for each read, since it cannot be shared by threads."""
-    cursor = _ByRange(file)
+    """Yields a new Parquet reader. Each read needs its own, since threads cannot share one."""
+    cursor = _UnbufferedCursor(file)
     try:
         yield pyarrow().parquet.ParquetFile(cursor, metadata=footer, pre_buffer=False, page_checksum_verification=True)
     finally:
@@ -147,7 +150,7 @@ def _footer(file: File) -> Any:
 
 
 class _Ipc(GroupedFile):
-    """Arrow's stream, or its file, which holds a stream. pyarrow can list a stream's batches only by reading them."""
+    """An Arrow IPC stream or file. The headers are parsed here, since pyarrow lists batches only by reading them."""
 
     def __init__(self, file: File) -> None:
         super().__init__(file)
@@ -160,7 +163,7 @@ class _Ipc(GroupedFile):
         while (prefix := file.read(at, 8)) != _CONTINUATION + bytes(4):
             if not prefix.startswith(_CONTINUATION):
                 raise ValueError("a message does not start as Arrow's do")
-            header = _Flat(file.read(at + 8, int.from_bytes(prefix[4:], "little")))
+            header = _FlatTable(file.read(at + 8, int.from_bytes(prefix[4:], "little")))
             kind, end = header.number(1, "B"), at + 8 + len(header.data) + header.number(3, "Q")
             if kind == _BATCH:
                 batch = header.table(2)
@@ -185,29 +188,29 @@ class _Ipc(GroupedFile):
         message = self._memory.get()[start : start + size] if self.is_mapped else self.file.read(start, size)
         if (count := self._index["heads_before"].item(group)) == 1:
             batch = arrow.ipc.read_record_batch(arrow.py_buffer(message), self.schema())
-        else:  # A column of categories needs the dictionaries before it.
+        else:  # A dictionary-encoded column needs the dictionary messages before its batch.
             heads = [self.file.read(*span) for span in self._index["heads"].reshape(-1, 2)[:count].tolist()]
             batch = arrow.ipc.open_stream(b"".join([*heads, message])).read_next_batch()
         return arrow.Table.from_batches([batch]).select(columns)
 
 
-class _Flat:
-    """A table of a FlatBuffer, whose fields go by number."""
+class _FlatTable:
+    """A FlatBuffers table, whose fields are accessed by number."""
 
     def __init__(self, data: bytes, pointer: int = 0) -> None:
         self.data, self._start = data, pointer + struct.unpack_from("<I", data, pointer)[0]
-        self._places = self._start - struct.unpack_from("<i", data, self._start)[0]
+        self._vtable = self._start - struct.unpack_from("<i", data, self._start)[0]
 
-    def _place(self, field: int) -> int:
-        is_listed = 4 + 2 * field < struct.unpack_from("<H", self.data, self._places)[0]
-        return int(struct.unpack_from("<H", self.data, self._places + 4 + 2 * field)[0]) if is_listed else 0
+    def _field_offset(self, field: int) -> int:
+        is_listed = 4 + 2 * field < struct.unpack_from("<H", self.data, self._vtable)[0]
+        return int(struct.unpack_from("<H", self.data, self._vtable + 4 + 2 * field)[0]) if is_listed else 0
 
     def has(self, field: int) -> bool:
-        return bool(self._place(field))
+        return bool(self._field_offset(field))
 
     def number(self, field: int, format: str) -> int:
-        place = self._place(field)
+        place = self._field_offset(field)
         return int(struct.unpack_from(f"<{format}", self.data, self._start + place)[0]) if place else 0
 
-    def table(self, field: int) -> _Flat:
-        return _Flat(self.data, self._start + self._place(field))
+    def table(self, field: int) -> _FlatTable:
+        return _FlatTable(self.data, self._start + self._field_offset(field))

@@ -1,4 +1,4 @@
-"""What kind of container a path is, and which containers a folder stands for."""
+"""Detects a path's container format, and finds the containers inside a folder."""
 
 from __future__ import annotations
 
@@ -39,8 +39,8 @@ _NAMES_EXAMINED = 100_000
 
 
 def kind_of(path: File) -> str:
-    """By content, since names mislead."""
-    if not path.is_file():  # A web server may have a folder's files, and no page that lists them.
+    """Returns the kind of container at `path`. The content decides before the name, which can mislead."""
+    if not path.is_file():  # A web server may serve a folder's files without an index page.
         if manifest.is_converted(path):
             return "converted"
         if path.child(manifest.UNFINISHED).is_folder():
@@ -73,7 +73,7 @@ def kind_of(path: File) -> str:
         return "zip"
     if other:
         raise DataError(path, f"it is {other[0]}", other[1])
-    if head and (kind := kind_by_name(path)):  # Old tars have no signature, and a damaged file's reader says more.
+    if head and (kind := kind_by_name(path)):  # Old tars have no signature, and a reader explains damage better.
         return kind
     if not head:
         raise DataError(path, "the file is empty", "Check the path, or copy it again.")
@@ -93,7 +93,7 @@ STORES: dict[str, Callable[[File], Store]] = {
     "compressed tar": compressed_tar.unpack,
     "lmdb": LmdbStore,
 }
-"""The kinds that give bytes by name."""
+"""The kinds of container that open as a `Store`."""
 
 
 def _is_tfds_shard(name: str) -> bool:
@@ -105,7 +105,7 @@ def kind_by_name(name: str) -> str | None:
 
 
 def inside(folder: Store) -> list[str]:
-    """The names of the containers that make up a folder, or none if it is a folder of pictures or anything else."""
+    """Returns the names of the containers that make up a folder, or [] if it holds pictures or anything else."""
 
     def at(name: str) -> File:
         return folder.origin.at(folder.where(name))
@@ -139,7 +139,7 @@ def inside(folder: Store) -> list[str]:
 
 
 def files(folder: Store, containers: Sequence[str]) -> dict[str, Array]:
-    """A catalog's `files`, for a folder that stands for these."""
+    """Returns a catalog's `files` for a folder that is read as these containers."""
     names = folder.names
     own = [at for name in containers for at in (*names.starting_with(f"{name}/"), *names.starting_with(name)[:1])]
     others = np.setdiff1d(np.arange(min(len(names), _NAMES_EXAMINED)), own).tolist()

@@ -27,13 +27,13 @@ from viewgrain.grain_sources.source import CatalogSource
 from viewgrain.grain_sources.stores.lmdb_file import LmdbFile, structural_damage
 
 
-class RecordFile(Protocol):
+class _RecordFile(Protocol):
     def __init__(self, path: File) -> None: ...
     def __len__(self) -> int: ...
     def read(self, index: int) -> bytes: ...
 
 
-def _open_shard(path: File, opener: Callable[[File], RecordFile], records: int) -> RecordFile:
+def _open_shard(path: File, opener: Callable[[File], _RecordFile], records: int) -> _RecordFile:
     shard = opener(path)
     if len(shard) != records:
         raise truncated(path, f"{len(shard)} records where the manifest lists {records}")
@@ -41,7 +41,9 @@ def _open_shard(path: File, opener: Callable[[File], RecordFile], records: int) 
 
 
 class ConvertedSource(CatalogSource):
-    _OPENER: ClassVar[type[RecordFile]]
+    """The base class of the sources that read a folder written by `vg.convert`."""
+
+    _OPENER: ClassVar[type[_RecordFile]]
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.folder = paths.given(path)
@@ -59,11 +61,11 @@ class ConvertedSource(CatalogSource):
 
     def _check_size(self, part: manifest.Part) -> None:
         file = self._files[part.file]
-        file.expected_checksum = part.checksum  # So the same conversion may run again while this is read.
+        file.expected_checksum = part.checksum  # Rerunning the same conversion then does not disturb readers.
         if file.size != part.bytes:
             raise truncated(file, f"{file.size:,} bytes where the manifest lists {part.bytes:,}")
 
-    def _handle(self, file: File, records: int) -> Handle[RecordFile]:
+    def _handle(self, file: File, records: int) -> Handle[_RecordFile]:
         return file.handle(_open_shard, self._OPENER, records)
 
     def describe(self) -> Catalog:
@@ -119,7 +121,7 @@ class ConvertedSource(CatalogSource):
         return np.frombuffer(data, dtype, offset=header.tell()).reshape(shape, order="F" if is_fortran else "C")
 
     def table(self, name: str) -> bytes:
-        """One of the `tables` in the catalog of the source that was converted."""
+        """Returns the content of a file that conversion stored from the original catalog's `tables`."""
         part = self.manifest.tables.get(name)
         if part is None:
             raise DataError(self.folder, f"its manifest lists no table {name!r}", "Copy or convert it again.")
@@ -133,27 +135,27 @@ class ConvertedSource(CatalogSource):
 
 
 class ArrayRecordSource(ConvertedSource):
-    """The folder at `path`, as written by `vg.convert(..., format="arrayrecord")`."""
+    """Reads the folder at `path`, a dataset written by `vg.convert(..., format="arrayrecord")`."""
 
     layout = "arrayrecord"
     _OPENER = ArrayRecordFile
 
 
 class LMDBSource(ConvertedSource):
-    """The folder at `path`, as written by `vg.convert(..., format="lmdb")`."""
+    """Reads the folder at `path`, a dataset written by `vg.convert(..., format="lmdb")`."""
 
     layout = "lmdb"
     _OPENER = LmdbFile
 
 
 class HDF5Source(ConvertedSource):
-    """The folder at `path`, as written by `vg.convert(..., format="hdf5")`."""
+    """Reads the folder at `path`, a dataset written by `vg.convert(..., format="hdf5")`."""
 
     layout = "hdf5"
     _OPENER = Hdf5File
 
-    def _handle(self, file: File, records: int) -> Handle[RecordFile]:
-        return Handle(_open_shard, file, Hdf5File, records)  # It is read in place.
+    def _handle(self, file: File, records: int) -> Handle[_RecordFile]:
+        return Handle(_open_shard, file, Hdf5File, records)  # HDF5 is read by offset, so it needs no local copy.
 
 
 class _ConvertedTfds(ConvertedSource):

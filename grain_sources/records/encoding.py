@@ -1,4 +1,4 @@
-"""A view as a record of a converted dataset: a checksum, then its name and fields."""
+"""The record format of converted datasets: a checksum, then a view's name and fields."""
 
 from __future__ import annotations
 
@@ -22,11 +22,12 @@ def pack(view: View, name: str) -> bytes:
 
 
 def is_packed(record: bytes) -> bool:
+    """Returns whether `record` starts with the right checksum, as the output of `pack` does."""
     return xxhash.xxh3_64_digest(memoryview(record)[_CHECKSUM_BYTES:]) == record[:_CHECKSUM_BYTES]
 
 
 def unpack(record: bytes, where: str, is_proved: bool = True) -> tuple[View, str]:
-    """The view in `record`, and its name. `is_proved` says that its pictures were decoded before it was packed."""
+    """Returns the view in `record` and its name. `is_proved` means its images were test-decoded before packing."""
     if not is_packed(record):
         raise DataError(where, "the record fails its checksum", "Copy or convert the dataset again.")
     try:

@@ -1,7 +1,7 @@
-"""A converted dataset's `group_arrays`. Each kind is one table, of which only the wanted group's part is read.
+"""Stores a converted dataset's `group_arrays`: one file per kind, from which a single group can be read.
 
-The table is a packed record for each group that has an array, then where each group's record starts and where the last
-ends, and then the count of those offsets. The numbers are little-endian int64.
+The file holds a packed record for each group that has an array. Then come the offset of each group's record and the end
+of the last one, and finally the count of those offsets. All these numbers are little-endian int64.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from viewgrain.grain_sources.files.file import File, truncated
 from viewgrain.grain_sources.records import encoding
 
 PREFIX = "by_group_"
-"""Before the kind, in the table's name."""
+"""A table's name is this prefix followed by the kind of array."""
 
 
 def write(file: IO[bytes], arrays: Iterable[Array | None]) -> None:

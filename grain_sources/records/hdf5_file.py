@@ -1,4 +1,4 @@
-"""HDF5 files. h5py only finds where the bytes are: its reads all wait on one process-wide lock."""
+"""HDF5 files. h5py is only used to find offsets, since all its reads share one process-wide lock."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def opened_hdf5(path: File) -> Iterator[Any]:
 
 
 class Hdf5File:
-    """Numbered records: a contiguous uint8 `records`, cut at `offsets`."""
+    """A converted HDF5 shard: one contiguous uint8 dataset `records`, which `offsets` divides into records."""
 
     def __init__(self, path: File) -> None:
         self._file = path

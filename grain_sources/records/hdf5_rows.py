@@ -28,13 +28,13 @@ _UNWRITTEN = -1
 
 
 class _Dataset:
-    """Through a file object, so that HDF5 takes no file lock."""
+    """An h5py dataset, opened through a file object so that HDF5 takes no file lock."""
 
     def __init__(self, file: File, name: str, needs_plugin: bool) -> None:
         self._cursor, self._where, self._remedy = Cursor(file), f"{file}: {name}", "Copy the file again."
         if needs_plugin:
             try:
-                importlib.import_module("hdf5plugin")  # That registers its filters, in this process alone.
+                importlib.import_module("hdf5plugin")  # The import registers its filters, in this process only.
                 self._remedy = "If its filter is not among hdf5plugin's, rewrite the file with h5repack."
             except ImportError:
                 self._remedy = "Its filter may need the package hdf5plugin. Install that."
@@ -58,10 +58,10 @@ class _Dataset:
 
 
 class Rows:
-    """`rows[i]`, in native byte order.
+    """An HDF5 dataset indexed along its first axis. Rows are returned in native byte order.
 
     Attributes:
-        advice: Why reading is slow, if it is.
+        advice: Why reading is slow, or "" if it is not.
     """
 
     def __init__(self, file: File, dataset: Any) -> None:
@@ -81,7 +81,7 @@ class Rows:
         self._filters = [storage.get_filter(i)[0] for i in range(storage.get_nfilters())]
         needs_plugin = not set(self._filters) <= {_DEFLATE, _SHUFFLE, _FLETCHER32, _LZF}
         self._in_place = self._on_disk = Handle(_Dataset, file, self.name, needs_plugin)
-        if file.fits_on_disk():  # Under h5py's lock requests cannot overlap.
+        if file.fits_on_disk():  # Use a local copy, since h5py's lock would serialise remote requests.
             self._on_disk = file.handle(_Dataset, self.name, needs_plugin)
         self._offset = self._chunks = None
         self._last: tuple[int, Array] | None = None
@@ -132,7 +132,7 @@ class Rows:
             row = np.frombuffer(data, self.dtype).reshape(self.shape[1:])[()]
         elif self._chunks is not None:
             number, inner = divmod(index, self._chunk[0])
-            last = self._last  # In order, neighbours share a slab.
+            last = self._last  # Sequential reads reuse the last slab.
             if last is None or last[0] != number:
                 last = number, self._slab(number, index)
                 self._last = last if self._chunk[0] > 1 else None
@@ -149,14 +149,14 @@ class Rows:
         return int(gaps[0] // math.prod(self._grid()[1:]) * self._chunk[0])
 
     def take(self, indices: Array) -> Array:
-        """These rows of numbers, stacked. Where each is one deflated chunk, it inflates straight into place."""
+        """Returns these numeric rows, stacked. Rows that are one deflate chunk each decompress in place."""
         output = memory.empty((len(indices), *self.shape[1:]), self.dtype.newbyteorder("="))
         is_direct = self._filters == [_DEFLATE] and self._chunk == (1, *self.shape[1:]) and self.dtype.isnative
         if is_direct and self._chunks is not None and not self._chunks["skipped"][indices].any():
             inflate = imagecodecs.deflate_decode
             offsets, sizes = (self._chunks[column][indices].tolist() for column in ("offsets", "sizes"))
             targets: Any = output.reshape(-1).view(np.uint8).reshape(-1, self._row_bytes)
-            with contextlib.suppress(RuntimeError, ValueError, DataError):  # Row by row, the error names the row.
+            with contextlib.suppress(RuntimeError, ValueError, DataError):  # The loop below names the bad row.
                 chunks = zip(self._file.read_each(offsets, sizes), targets, strict=True)
                 if sum(len(inflate(data, out=target)) for data, target in chunks) == output.nbytes:
                     return output
@@ -165,14 +165,14 @@ class Rows:
         return output
 
     def across(self, index: int) -> Any:
-        """`[..., index]`, through h5py."""
+        """Returns `dataset[..., index]`, read through h5py."""
         return (self._in_place if current_session() else self._on_disk).use(_Dataset.read, (..., index))
 
     def whole(self) -> Array:
         return np.asarray(self._in_place.use(_Dataset.read, slice(None)))
 
     def _slab(self, number: int, index: int) -> Array:
-        """The rows that share their chunks with row `index`."""
+        """Returns the rows in the `number`-th layer of chunks along the first axis. `index` is for error messages."""
         grid = self._grid()[1:]
         if math.prod(grid) == 1 and self._chunk[1:] == self.shape[1:]:
             return self._decoded(number, index)

@@ -1,4 +1,4 @@
-"""The versioned JSON file that makes a folder of shards a dataset."""
+"""The manifest: the versioned JSON file that describes a converted dataset."""
 
 from __future__ import annotations
 
@@ -57,7 +57,7 @@ class Manifest:
 
 
 def is_converted(folder: File) -> bool:
-    """Whether `folder` has our manifest, or had it and lost it to damage."""
+    """Returns whether `folder` has a viewgrain manifest, even a damaged one."""
     path = folder.child(FILE)
     if not path.is_file():
         return False
@@ -65,7 +65,7 @@ def is_converted(folder: File) -> bool:
 
 
 def part_name(stem: str, checksum: str, extension: str) -> str:
-    """Names hold the checksum, so that writing a new dataset never changes a file of the one it replaces."""
+    """Returns a file name with the checksum in it, so that a new dataset never alters a file of the one it replaces."""
     return f"{stem}-{checksum}.{extension}"
 
 

@@ -21,7 +21,7 @@ def is_array(dataset: Any) -> bool:
 
 
 def is_numbers(dataset: Any) -> bool:
-    """Not text, and not a cell."""
+    """Returns whether a variable is numeric, and not text or a cell array."""
     is_text = dataset.attrs.get("MATLAB_class") in (b"char", "char")
     return dataset.dtype.kind in "biuf" and not is_text
 
@@ -32,7 +32,10 @@ def variables(file: File, datasets: Mapping[str, Any]) -> dict[str, Variable]:
 
 
 def _count(shapes: Sequence[tuple[int, ...]]) -> int:
-    """The number of records. They lie along MATLAB's last axis, unless channels do, or a vector says otherwise."""
+    """Infers the number of records from the variables' shapes.
+
+    Records lie along MATLAB's last axis, unless that axis looks like channels or a vector's length matches the first.
+    """
     main = max(shapes, key=lambda shape: (len(shape), math.prod(shape)))
     if len(main) == 4:
         return main[-1] if main[0] in _CHANNELS and main[1] not in _CHANNELS else main[0]
@@ -41,7 +44,7 @@ def _count(shapes: Sequence[tuple[int, ...]]) -> int:
 
 
 class Variable:
-    """Like `Rows`, with each record's axes in MATLAB's order."""
+    """A MATLAB variable indexed by record, like `Rows`. Each record's axes are in MATLAB's order."""
 
     def __init__(self, file: File, dataset: Any, count: int) -> None:
         self._rows = rows = Rows(file, dataset)

@@ -1,4 +1,4 @@
-"""Rows of a `.npy` file, or of a member of a `.npz`, read by position where the file allows it."""
+"""Rows of a `.npy` file or of a `.npz` member, read by offset where the file allows it."""
 
 from __future__ import annotations
 
@@ -41,14 +41,14 @@ def _loaded(file: File, member: str | None) -> Array:
 
 
 def members(file: File) -> list[NpyRows]:
-    """The arrays of a `.npz`."""
+    """Returns the arrays in a `.npz` file."""
     with _stream(file, None) as stream, zipfile.ZipFile(stream) as archive:
         listed = [each for each in archive.infolist() if each.filename.endswith(".npy")]
     return [NpyRows(file, each.filename.removesuffix(".npy"), each) for each in listed]
 
 
 class NpyRows:
-    """One whose `dtype` has objects is a pickle, and must not be read."""
+    """A stored array indexed along its first axis. If `dtype` has objects, it is a pickle and must not be read."""
 
     def __init__(self, file: File, name: str, member: zipfile.ZipInfo | None = None) -> None:
         self._file, self.name, inner = file, name, member.filename if member else None

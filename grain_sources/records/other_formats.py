@@ -1,4 +1,4 @@
-"""Formats that we know and do not read, or not where they lie, so that a sound file is never called damaged."""
+"""Recognises formats that cannot be read, at least where they are, so that a valid file is not called damaged."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ _BY_EXTENSION = {
 
 
 def recognised(name: str, head: bytes) -> tuple[str, str] | None:
-    """What a file with this name and beginning is, and what to do about it."""
+    """Returns what a file is and what to do about it, from its name and first bytes. Returns None if it is unknown."""
     if head.startswith(b"\x1f\x8b"):
         with contextlib.suppress(zlib.error):
             head = zlib.decompressobj(31).decompress(head, 512)

@@ -1,7 +1,7 @@
-"""A long list of 16-bit integers in a `tf.Example`, of which single rows are decoded.
+"""Decodes single rows of a long list of 16-bit integers in a `tf.Example`.
 
-protobuf writes each as a varint: seven bits a byte, lowest first, with the top bit set in all bytes but the last.
-It can only decode them all, which for a video's flow takes longer than everything else in the record.
+protobuf writes each integer as a varint: seven bits a byte, lowest first, with the top bit set in all but the last
+byte. It can only decode the whole list, which for a video's flow takes longer than everything else in the record.
 """
 
 from __future__ import annotations
@@ -18,14 +18,14 @@ _WORD = 64
 
 
 class PackedRows:
-    """`packed` holds an array of `shape`."""
+    """An array of `shape` that is stored as the varints in `packed`, indexed along its first axis."""
 
     def __init__(self, packed: bytes, shape: tuple[int, ...]) -> None:
         self._packed, self._shape = packed, shape
 
     @functools.cached_property
     def _ended(self) -> Array:
-        """How many numbers end before each run of `_WORD` bytes, and then how many there are."""
+        """The number of varints that end before each block of `_WORD` bytes, followed by the total."""
         bits = np.packbits(np.frombuffer(self._packed, np.int8) >= 0)
         words = np.append(bits, np.zeros(-len(bits) % 8, np.uint8)).view(np.uint64)
         ended = np.append(0, np.bitwise_count(words).cumsum(dtype=np.int64))
@@ -36,7 +36,7 @@ class PackedRows:
     def __getitem__(self, number: int) -> Array:
         count = math.prod(self._shape[1:])
         first, last = (self._ended.searchsorted([number * count, (number + 1) * count]) - 1).clip(0).tolist()
-        # A zero before them ends a number, and those after them let the last be read as four bytes.
+        # The leading zero marks where the first varint starts. The trailing zeros let the last be read as four bytes.
         part = b"".join([b"\0", memoryview(self._packed)[first * _WORD : (last + 1) * _WORD], bytes(4)])
         ends = np.flatnonzero(np.frombuffer(part, np.int8) >= 0)[number * count - self._ended[first] :][:count]
         codes = np.ndarray(len(part) - 4, "<u4", part, offset=1, strides=(1,)).take(ends)

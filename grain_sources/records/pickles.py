@@ -1,7 +1,7 @@
-"""The one reader of legacy pickles. It builds plain values and numeric arrays, and runs nothing.
+"""A restricted reader of pickles. It builds plain values and numeric arrays, and runs no code from the file.
 
-NumPy's own constructors are not called even for NumPy's globals: given an object dtype or a forged
-state they would take bytes from the file for pointers. Inert stand-ins collect the arguments instead.
+NumPy's own constructors are not called, even for NumPy's globals: given an object dtype or a forged state, they would
+use bytes from the file as pointers. Inert stand-ins collect the arguments instead.
 """
 
 from __future__ import annotations
@@ -56,14 +56,14 @@ _GLOBALS: dict[str, Any] = {
     "numpy.core.multiarray._reconstruct": _Array,
     "numpy.core.multiarray.scalar": lambda dtype, data: _from_buffer(data, dtype, ())[()],
     "numpy.core.numeric._frombuffer": _from_buffer,
-    # How protocol 2 spells bytes.
+    # Protocol 2 encodes bytes with these two.
     "_codecs.encode": _latin1,
     "__builtin__.bytes": lambda: b"",
 }
 
 
 class Dialect(NamedTuple):
-    """What a kind of pickle may refer to."""
+    """The globals and persistent ids that one kind of pickle may refer to."""
 
     names: Mapping[str, Callable[..., Any]]
     """The stand-in for each global."""
@@ -111,7 +111,7 @@ def load(data: bytes, dialect: Dialect = _NUMPY) -> Any:
 
 
 def _unwrapped(value: Any, budget: list[int]) -> Any:
-    budget[0] -= 1  # Shared references can spell a huge tree in a few bytes.
+    budget[0] -= 1  # Shared references can describe a huge tree in a few bytes.
     if budget[0] < 0 or callable(value):
         raise ValueError("it is not plain data")
     if isinstance(value, _Array | _Dtype):

@@ -1,4 +1,4 @@
-"""Groups of rows that can only be read whole, such as Parquet's: this process's cache of them, and their cost."""
+"""A per-process cache of row groups that can only be read whole, such as Parquet's, and estimates of their size."""
 
 from __future__ import annotations
 
@@ -16,18 +16,19 @@ from viewgrain.grain_sources.source import CatalogSource, spread
 
 VARIABLE = "VIEWGRAIN_ROW_GROUP_MEMORY"
 USUAL_CAPACITY = 10**9
-"""The default lanes of `vg.shard_local` follow from it, so saved states rely on this value."""
-_LEAST_GROUPS = 4  # However large they are: a lane's window, and the next.
+"""`vg.shard_local` derives its default number of lanes from this, so saved states depend on the value."""
+_LEAST_GROUPS = 4  # This many are kept whatever their size: a lane's current window and its next.
 _SMALL = 2**26
 
 
 def capacity(group_bytes: int = 0) -> int:
+    """Returns the cache's limit in bytes, which always leaves room for a few groups of `group_bytes`."""
     stated = size_from(VARIABLE)
     return max(USUAL_CAPACITY if stated is None else stated, _LEAST_GROUPS * group_bytes)
 
 
 class Cost(NamedTuple):
-    """Estimates, from a few records."""
+    """The mean rows and bytes of a row group, and the bytes of the whole source, estimated from a few records."""
 
     group_rows: int
     group_bytes: int
@@ -35,7 +36,10 @@ class Cost(NamedTuple):
 
 
 def cost(source: object) -> Cost | None:
-    """From the catalog's column `row_groups`: the rows and bytes of each record's. None if records are read alone."""
+    """Estimates the size of a source's row groups, or returns None if its records are read individually.
+
+    It uses the catalog's `row_groups` column, which holds the rows and bytes of each record's group.
+    """
     if not (isinstance(source, CatalogSource) and "row_groups" in source.catalog.columns):
         return None
     if (groups := source.catalog.column("row_groups", np.array(spread(len(source), 64)))) is None:
@@ -53,7 +57,7 @@ class _Entry:
 
 
 class _Cache:
-    """The least recently used go first. So does one that has given all its rows, which keeps a single pass small."""
+    """An LRU cache. It also drops a group that has served all its rows, so that a single pass needs little memory."""
 
     def __init__(self) -> None:
         self.clear()
@@ -64,7 +68,7 @@ class _Cache:
         self._lock, self._size = threading.Lock(), 0
 
     def for_a_row(self, key: Hashable, rows: int, size: int, load: Callable[[], Any]) -> Any:
-        """Threads that want the same group wait for one `load`."""
+        """Returns the group `key`, and counts one of its rows as served. Concurrent callers share one `load`."""
         with self._lock:
             if (entry := self._entries.get(key)) is None:
                 most = capacity()

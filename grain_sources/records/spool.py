@@ -35,9 +35,9 @@ _spool: contextvars.ContextVar[_Spool | None] = contextvars.ContextVar("spool", 
 
 @contextlib.contextmanager
 def spooling_into(folder: str, wanted: int | None, progress: bool) -> Iterator[None]:
-    """Inside this block compressed TFRecords open, as copies in `folder` that the caller must remove.
+    """Lets compressed TFRecords open inside this block, as plain copies in `folder` that the caller must remove.
 
-    Reading stops after `wanted` records of all files together.
+    Reading stops after `wanted` records, counted over all files.
     """
     token = _spool.set(_Spool(folder, wanted, progress))
     try:
@@ -47,20 +47,20 @@ def spooling_into(folder: str, wanted: int | None, progress: bool) -> Iterator[N
 
 
 def has_enough() -> bool:
-    """Whether reading stopped because no more records were wanted."""
+    """Returns whether reading stopped because no more records were wanted."""
     spool = _spool.get()
     return spool is not None and spool.wanted == 0
 
 
 def each(opener: Callable[[File], T], files: Sequence[File]) -> list[T]:
-    """Opens the files: remote ones at once, unless only the first so many records are wanted."""
+    """Applies `opener` to each file. Remote files open concurrently, unless only the first records are wanted."""
     spool = _spool.get()
     in_turn = len(files) < 2 or (spool is not None and spool.wanted is not None)
     return list(map(opener, files) if in_turn else files[0].overlapped(opener, files))
 
 
 def spooled(path: File, change: Callable[[bytes, int], bytes] | None = None) -> tfrecord.TfRecordFile:
-    """The records of `path`, each through `change`, which also gets its number."""
+    """Copies the records of `path` to a plain file and opens it. `change(record, index)` may rewrite each one."""
     spool = _spool.get()
     if spool is None:
         raise DataError(path, "a compressed TFRecord has no random access", "Run `viewgrain convert` on it first.")
@@ -76,6 +76,7 @@ def spooled(path: File, change: Callable[[bytes, int], bytes] | None = None) -> 
 
 
 def written(records: Iterable[bytes], folder: str) -> tfrecord.TfRecordFile:
+    """Writes `records` to a new temporary TFRecord file in `folder`, and opens it."""
     path, offsets = os.path.join(folder, f"{uuid.uuid4().hex}.tmp"), array.array("q", [0])
     with open(path, "wb") as output:
         for record in records:

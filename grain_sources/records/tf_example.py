@@ -1,4 +1,4 @@
-"""`tf.Example` through protobuf, without TensorFlow."""
+"""Parses and writes `tf.Example` records with protobuf, without TensorFlow."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _LISTS = {"bytes_list": "TYPE_BYTES", "float_list": "TYPE_FLOAT", "int64_list": 
 
 @functools.cache
 def _message(name: str = "Example") -> Any:
-    """A message class, from a description of the wire format."""
+    """Returns a protobuf message class, built from a description of the wire format."""
     from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
     file = descriptor_pb2.FileDescriptorProto(name="example.proto", syntax="proto3")
@@ -46,7 +46,7 @@ def _message(name: str = "Example") -> Any:
 
 
 def parse_lazily(record: bytes, where: str) -> dict[str, bytes | Array]:
-    """Numbers as arrays, and each list of strings as its bytes: for `strings`, `bytes_each` or `one_blob`."""
+    """Returns numeric features as arrays, and string lists unparsed, for `strings`, `bytes_each` or `one_blob`."""
     from google.protobuf.message import DecodeError
 
     try:
@@ -63,7 +63,7 @@ def parse(record: bytes, where: str) -> Features:
 
 
 class Body(NamedTuple):
-    """Where one feature lies in a record."""
+    """One unparsed feature, as a byte range of its record."""
 
     record: bytes
     start: int
@@ -81,14 +81,14 @@ class Body(NamedTuple):
         return list(feature.bytes_list.value) if numbers is None else numbers
 
     def packed(self) -> bytes:
-        """The varints of a list of integers."""
+        """Returns the undecoded varints of an integer list."""
         lists = (span for number, *span in _parts(*self) if number == 3)
         runs = (run for span in lists for _, *run in _parts(self.record, span[0], span[1], self.where))
         return b"".join(memoryview(self.record)[start:stop] for start, stop in runs)
 
 
 def bodies(record: bytes, where: str) -> dict[str, Body]:
-    """Each feature, unparsed. protobuf would copy them all, and a video's record has megabytes that nobody wants."""
+    """Locates each feature without parsing it. protobuf would copy them all, megabytes of unwanted video included."""
     found = {}
     for _, start, stop in _parts(record, 0, len(record), where):
         for _, first, last in _parts(record, start, stop, where):
@@ -99,7 +99,7 @@ def bodies(record: bytes, where: str) -> dict[str, Body]:
 
 
 def _parts(record: bytes, start: int, stop: int, where: str) -> Iterator[tuple[int, int, int]]:
-    """The number and the span of each field of a message. In an example, each is a tag byte, a length and bytes."""
+    """Yields the number, start and stop of each field of a message. All of an example's are length-delimited."""
     while start < stop:
         tag, length = record[start], 0
         for place, byte in enumerate(record[start + 1 : start + 6]):
@@ -134,7 +134,7 @@ def strings(body: bytes, where: str) -> list[bytes]:
 
 
 def bytes_each(body: bytes) -> Array | None:
-    """A list of one-byte strings as uint8, or None if it is another list. Each is the bytes 0a 01 and its value."""
+    """Returns a list of one-byte strings as uint8, or None for any other list. Each is stored as 0a 01 and its byte."""
     if not body or len(body) % 3:
         return None
     tags, lengths, values = cv2.split(np.frombuffer(body, np.uint8).reshape(1, -1, 3))
@@ -142,7 +142,7 @@ def bytes_each(body: bytes) -> Array | None:
 
 
 def one_blob(body: bytes) -> Array | None:
-    """A list of one string as uint8, or None if it is another list."""
+    """Returns a list of exactly one string as uint8, or None for any other list."""
     try:
         (blob,) = strings(body, "")
     except (DataError, ValueError):

@@ -1,7 +1,7 @@
-"""A view as a `tf.Example` that TFDS reads, and that we read back with nothing lost.
+"""Encodes a view as a `tf.Example` that TFDS can read, and that viewgrain reads back losslessly.
 
-Each field becomes ordinary features. One more, which TFDS ignores, holds the view in our own record
-format with those pictures and arrays emptied that are in the other features already.
+Each field becomes ordinary features. One extra feature, which TFDS ignores, holds the view in viewgrain's own record
+format, without the images and arrays that the other features already hold.
 """
 
 from __future__ import annotations
@@ -36,7 +36,7 @@ def _is_tensor(value: Any) -> bool:
 
 
 def _is_shared(raster: Raster) -> bool:
-    """Whether one copy serves both readers. TFDS knows no flips, and would misread alpha and 16 bits."""
+    """Returns whether one copy serves both TFDS and viewgrain. TFDS ignores flips, and misreads alpha and 16 bits."""
     if raster.pending or not isinstance(raster, Image):
         return not (raster.pending or isinstance(raster, Stack))
     picture = raster.picture()
@@ -53,6 +53,7 @@ def _as_json(value: Any) -> Any:
 
 
 def _exported(name: str, value: Any, is_shared: bool) -> Iterator[tuple[str, str, Any]]:
+    """Yields the key, kind and data of each TFDS feature for one field."""
     if isinstance(value, Raster) and not is_shared:
         shown = value.unscaled().whole()
         shown = shown if isinstance(value, Image) else shown.astype(value.samples().dtype)

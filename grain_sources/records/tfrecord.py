@@ -1,4 +1,4 @@
-"""The TFRecord container: records between two CRCs, in a file that may be one GZIP or ZLIB stream."""
+"""The TFRecord format: each record has a length and two CRCs, and the file may be GZIP- or ZLIB-compressed."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ def _crc(data: bytes) -> int:
 
 
 def framed(record: bytes) -> bytes:
-    """A record as a file holds it."""
+    """Returns a record with its length and CRCs, as it is stored in a file."""
     return _HEADER.pack(len(record), _crc(len(record).to_bytes(8, "little"))) + record + _CRC.pack(_crc(record))
 
 
@@ -46,7 +46,7 @@ def is_tfrecord(file: File) -> bool:
 
 
 def is_compressed(file: File) -> bool:
-    """The CRC decides first, since a record's length may begin like either signature."""
+    """Returns whether the file is GZIP or ZLIB. The CRC is tried first, since a length may look like either."""
     head = file.head(_HEAD_BYTES)
     is_zlib = len(head) > 1 and head[0] & 0x8F == 8 and int.from_bytes(head[:2]) % 31 == 0
     return not _is_header(head) and (is_zlib or head.startswith(b"\x1f\x8b"))
@@ -78,14 +78,14 @@ def _checked(record: bytes, crc: bytes, path: str, number: int) -> bytes:
 
 
 class _Inflating:
-    """Inflates no more than is asked for, so that damage shows at the record that has it."""
+    """Decompresses no more than is asked for, so that an error is reported at the damaged record."""
 
     def __init__(self, file: File) -> None:
         self._file, self._offset, self._input = file, 0, b""
         self._member = zlib.decompressobj(_GZIP_OR_ZLIB)
 
     def read(self, count: int) -> bytes:
-        """`count` bytes, or fewer at the end of the last member."""
+        """Returns `count` bytes, or fewer at the end of the last gzip member."""
         pieces = []
         while count:
             if not self._input:
@@ -120,7 +120,7 @@ def _plain_reader(file: File) -> Callable[[int], bytes]:
 
 
 def stream(path: File) -> Iterator[bytes]:
-    """Each record in turn, with both CRCs checked. Only one is in memory."""
+    """Yields each record in turn, with both CRCs checked. Only one record is in memory at a time."""
     read = _Inflating(path).read if is_compressed(path) else _plain_reader(path)
     for number in itertools.count():
         try:
@@ -137,7 +137,7 @@ def stream(path: File) -> Iterator[bytes]:
 
 
 class TfRecordFile:
-    """A plain file's records by number. `offsets` has each one's start, and then the file's size."""
+    """An uncompressed TFRecord file, read by index. `offsets` holds each record's start, then the file's size."""
 
     def __init__(self, path: File, offsets: Array | None = None) -> None:
         self._path = path

@@ -1,4 +1,4 @@
-"""What `torch.save` wrote, read in place and without torch: a ZIP of one pickle, and a member for each storage."""
+"""Reads `torch.save` files in place, without torch. Each is a ZIP with one pickle and a member per storage."""
 
 from __future__ import annotations
 
@@ -26,14 +26,14 @@ _SAVE_AGAIN = "Save it again with torch.save, from tensors and plain values."
 
 
 class Extent(NamedTuple):
-    """Bytes of a storage."""
+    """A byte range of one ZIP member."""
 
     header: int
-    """Where its member's local header is in the file."""
+    """The offset of the member's local header in the file."""
     skip: int
     size: int
     crc: int
-    """0 for a part of a member, and where torch was told to write none."""
+    """0 means unchecked: the range is only part of a member, or torch was told to write no CRC."""
 
     def read(self, file: Window) -> bytes:
         read = file.around(self.header, USUAL_HEADER_BYTES + (0 if self.skip else self.size))
@@ -47,7 +47,7 @@ class Extent(NamedTuple):
 
 @dataclass(frozen=True)
 class Tensor:
-    """Its values are not read. Strides count elements."""
+    """A tensor whose values stay in the file until `read`. Strides count elements."""
 
     extent: Extent
     dtype: str
@@ -63,7 +63,7 @@ class Tensor:
 
 
 def load(file: Window) -> Any:
-    """The saved value, with a `Tensor` for each tensor."""
+    """Returns the saved value, with a `Tensor` in place of each tensor."""
     members = _members(file)
     top = next((name.removesuffix("data.pkl") for name in members if name.partition("/")[2] == "data.pkl"), None)
     if top is None:

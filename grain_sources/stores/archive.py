@@ -1,4 +1,4 @@
-"""What ZIP and TAR share: from a list of entries to a sorted index of the files that extraction would give."""
+"""The base of ZIP and TAR stores. It turns an archive's entries into a sorted index of the files they extract to."""
 
 from __future__ import annotations
 
@@ -29,15 +29,15 @@ class Entry(NamedTuple):
     numbers: tuple[int, ...] = ()
     """A file's values for the store's `COLUMNS`. Empty for a folder or a link."""
     link: str | None = None
-    """The target, from the top of the archive."""
+    """A link's target, relative to the archive's root."""
 
 
 class ArchiveStore(Store):
     COLUMNS: ClassVar[Mapping[str, str]]
-    """The offset, then the size or sizes, then any others."""
+    """The name and dtype of each index column: the offset, then the size or sizes, then any others."""
 
     def __init__(self, file: File, origin: File | None = None) -> None:
-        """`origin` is what `file` is a temporary copy of."""
+        """Indexes `file`. If that is a temporary copy, `origin` is the original, which messages name."""
         self.file, self.origin, self.path = file, origin or file, str(origin or file)
         self._index = index_cache.cached(f"{self.kind} {self.path}", file.stamp, lambda: self._build(self.entries()))
         self.names = Names(self._index)
@@ -50,7 +50,7 @@ class ArchiveStore(Store):
 
     @abc.abstractmethod
     def start_of(self, position: int, *numbers: int) -> int | None:
-        """Where a member's bytes lie in the archive, unless they are compressed."""
+        """Returns the offset of a member's bytes in the archive, or None if they are compressed."""
 
     def window(self, position: int) -> Window | None:
         numbers = [self._index[column].item(position) for column in self.COLUMNS]
@@ -81,7 +81,7 @@ class ArchiveStore(Store):
 
     def _build(self, entries: Iterable[Entry]) -> dict[str, Array]:
         width = len(self.COLUMNS)
-        table = array.array("q", [_BROKEN, *[0] * (width - 1)])  # Row 0 stands for whatever has no content.
+        table = array.array("q", [_BROKEN, *[0] * (width - 1)])  # Row 0 is for empty folders and broken links.
         rows: dict[bytes, int] = {}
         folders, links = set(), {}
         for entry in entries:
@@ -107,7 +107,7 @@ class ArchiveStore(Store):
         return "/".join(parts)
 
     def _follow(self, links: dict[str, str], rows: dict[bytes, int]) -> None:
-        """Gives each link the rows of its target, a file or a folder. Only members can be reached."""
+        """Adds each link to `rows`, with the rows of its target file or folder. Links cannot leave the archive."""
         most = len(rows) * _MOST_NAMES_A_LINK + len(links)
         for _ in range(_MOST_LINK_HOPS if links else 0):
             count = len(rows)
@@ -131,5 +131,5 @@ class ArchiveStore(Store):
 
 
 def link_target(name: str, target: str) -> str:
-    """A symbolic link's target, from the top of the archive."""
+    """Returns a symbolic link's target relative to the archive's root."""
     return posixpath.join(posixpath.dirname(name.lstrip("/")), target)

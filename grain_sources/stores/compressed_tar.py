@@ -28,7 +28,7 @@ _folder: contextvars.ContextVar[str | None] = contextvars.ContextVar("folder", d
 
 @contextlib.contextmanager
 def unpacking_into(folder: str) -> Iterator[None]:
-    """Inside this block compressed tars open, as copies in `folder` that the caller must remove."""
+    """Lets compressed tars open inside this block, as plain copies in `folder` that the caller must remove."""
     token = _folder.set(folder)
     try:
         yield

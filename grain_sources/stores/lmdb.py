@@ -1,4 +1,4 @@
-"""An LMDB whose keys are the names."""
+"""An LMDB as a store, with its keys as the file names."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _FILE_PATH = re.compile(rb"[/\\][^/\\]*\.[A-Za-z]{3,4}$")
 
 
 def _is_littered(path: str) -> bool:
-    """Only its last folder and its name count: the dataset's own root may well be `../` or in `.cache/`."""
+    """Applies `is_litter` to the last folder and the name only, since the root may be `../` or in `.cache/`."""
     return is_litter("/".join(part for part in path.split("/")[-2:] if part not in (".", ".."))) or "__MACOSX/" in path
 
 
@@ -41,7 +41,7 @@ class LmdbStore(Store):
         keys = self.handle.use(LmdbFile.keys)
         if not any(map(_FILE_PATH.search, keys)):
             return pack_names(keys)
-        # Paths: Windows writes them with backslashes, and a tree's litter is copied in with the rest.
+        # The keys are file paths. They may have Windows backslashes, and include hidden and system files.
         pairs = ((key.replace(b"\\", b"/"), key) for key in keys)
         kept = sorted(pair for pair in pairs if not _is_littered(decode(pair[0])))
         names, keys = [name for name, _ in kept], [key for _, key in kept]

@@ -1,4 +1,4 @@
-"""LMDB environments: one a process for each file, read without locks."""
+"""LMDB environments, opened once per file in each process and read without locks."""
 
 from __future__ import annotations
 
@@ -49,7 +49,7 @@ os._exit(0)
 
 
 class LmdbFile:
-    """The main database in a data file. As numbered records, its keys are 8-byte big-endian integers."""
+    """The main database in an LMDB data file. `read` takes its keys for 8-byte big-endian record indices."""
 
     def __init__(self, path: File) -> None:
         self._path, status = path, os.stat(path)
@@ -63,7 +63,7 @@ class LmdbFile:
             # A truncated file opens, and then kills the process with SIGBUS on the first page past its end.
             page = environment.stat()["psize"]
             last_page = path.at(path).read(environment.info()["last_pgno"] * page, page)
-            # So does one that a download made at full size and left with zeros at the end, with SIGABRT.
+            # An unfinished download that was preallocated ends in zeros, and kills it with SIGABRT.
             if not any(last_page) and (fault := self.first_fault()):
                 raise truncated(path, fault)
 
@@ -85,7 +85,7 @@ class LmdbFile:
         return truncated(self._path, message.rpartition(f"{self._path}: ")[2])
 
     def first_fault(self) -> str | None:
-        """Walks every page, in Python."""
+        """Checks every page in Python, and returns the first problem, or None."""
         try:
             return next(iter(lmdb.verify.verify(str(self._path), subdir=False)), None)
         except lmdb.verify.VerifyError as error:
@@ -99,7 +99,7 @@ class LmdbFile:
             return transaction.get(key)
 
     def keys(self) -> list[bytes]:
-        """Listed by another process, since the library trusts its pages, and dies of a damaged one."""
+        """Lists the keys in a subprocess, since the library trusts its pages and crashes on a damaged one."""
         scan = subprocess.run([sys.executable, "-ISc", _SCAN, self._path, *sys.path], capture_output=True, check=False)
         if -scan.returncode in (signal.SIGBUS, signal.SIGSEGV, signal.SIGABRT, signal.SIGFPE):
             raise truncated(self._path, "a page of its tree is not valid")
@@ -113,7 +113,7 @@ class LmdbFile:
         return keys
 
     def rows(self, keys: Sequence[memoryview], row_bytes: int) -> Array | None:
-        """Values of one size, copied straight from the map in one transaction; None if one has another size."""
+        """Copies values of `row_bytes` each into an array, in one transaction. Returns None if any has another size."""
         with self._reporting(), self._environment.begin(buffers=True) as transaction:
             values: list[Any] = list(map(transaction.get, keys))
             if not all(values) or set(map(len, values)) != {row_bytes}:

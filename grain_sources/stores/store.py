@@ -1,4 +1,4 @@
-"""The contract between where bytes are kept and what they mean."""
+"""`Store`, the interface through which layouts read files, and the stores for plain folders and files."""
 
 from __future__ import annotations
 
@@ -20,12 +20,14 @@ from viewgrain.grain_sources.files.window import Window
 
 
 class Store(abc.ABC):
-    """Bytes by name. A store is picklable, and its reads are safe in threads.
+    """A read-only tree of files in a folder, an archive or an LMDB. It is picklable, and safe to read from threads.
+
+    A file is identified by its name, or by its position, which is its index in `names`.
 
     Attributes:
-        path: Where the store is, for messages.
-        names: Its files as a sorted sequence, with `/` between folders. Hidden files and system litter
-            are left out, and an empty folder is listed as `folder/`.
+        path: The store's location, for messages.
+        names: The file names as a sorted sequence, with `/` between folders. Hidden and system files are left out, and
+            an empty folder is listed as `folder/`.
         kind: "directory", "zip", "tar" or "lmdb".
     """
 
@@ -34,14 +36,14 @@ class Store(abc.ABC):
     kind = "directory"
     origin: File
     handle: Handle[Any] | None = None
-    """Of its file, if reading needs the whole of that on a disk."""
+    """The handle of the store's file, if reading needs that whole file on a local disk."""
 
     def read(self, name: str) -> bytes:
-        """The content of a file. Only listed names are read, so none can lead outside the store."""
+        """Returns the content of a file. Only names in `names` can be read, so none can lead outside the store."""
         return self.read_at(self.position(name))
 
     def position(self, name: str) -> int:
-        """Where `name` is in `names`."""
+        """Returns the index of `name` in `names`, and raises `DataError` if it is absent."""
         position = self.names.find(name)
         if position is None:
             raise DataError(self.where(name), "no such file in the dataset", "Restore it.")
@@ -49,58 +51,68 @@ class Store(abc.ABC):
 
     @abc.abstractmethod
     def read_at(self, position: int) -> bytes:
-        """The content of `names[position]`, without the search."""
+        """Returns the content of `names[position]`. Unlike `read`, it needs no search."""
 
     def window(self, position: int) -> Window | None:
-        """`names[position]` for positional reads. None if it can only be read whole."""
+        """Returns a reader of byte ranges of `names[position]`, or None if the file can only be read whole.
+
+        The reader has `size` and `read(offset, count)`.
+        """
         return None
 
     def storage_order(self, position: int) -> tuple[int, ...]:
-        """A key that sorts files as they are stored. In that order, a remote archive gives many with one request."""
+        """Returns a key that sorts files as they are stored. In that order, one remote request fetches many files."""
         return (position,)
 
     def where(self, name: str) -> str:
-        """How to call a file in a message."""
+        """Returns the full location of a file, for error messages."""
         return f"{self.path}/{name}"
 
     def read_rows(self, positions: Array, row_bytes: int) -> Array | None:
-        """Files of one size as the rows of a uint8 array, or None if one has another size."""
+        """Returns files of `row_bytes` each as the rows of a uint8 array, or None if any has another size."""
         files = [self.read_at(position) for position in positions.tolist()]
         if any(len(file) != row_bytes for file in files):
             return None
         return np.frombuffer(bytearray().join(files), np.uint8).reshape(len(files), row_bytes)
 
     def under(self, folder: str) -> Store:
+        """Returns a store of the files inside `folder`, with names relative to it."""
         return _Folder(self, folder)
 
     @property
     def top(self) -> Store:
-        """The whole store, if this is a folder of one."""
+        """The outermost store, if this one came from `under`. Otherwise it is this store."""
         return self
 
     def holding(self, name: str) -> Store | None:
-        """This store or else `top`, if either has such a file."""
+        """Returns this store if it has the file `name`, or else `top` if that has it, or else None."""
         return next((store for store in (self, self.top) if name in store.names), None)
 
     def in_top(self, positions: Array | Sequence[int]) -> Array:
-        """Where these files are in the names of `top`."""
+        """Converts positions in `names` to positions in `top.names`, which a catalog's `files` uses."""
         rows = np.arange(positions.start, positions.stop) if isinstance(positions, range) else positions
         return np.asarray(rows, np.int64) + self.names.members.start
 
     def every_file(self) -> dict[str, Array]:
-        """A catalog's `files`, for a layout that reads them all."""
+        """Marks every file as read. Pass this method as a catalog's `files` if the layout reads them all."""
         return {"": self.in_top(range(len(self.names)))}
 
     def beside(self, name: str) -> File:
-        """A path in the folder that holds this folder or archive."""
+        """Returns the path `name` in the folder that contains this folder or archive. `read_file` reads it."""
         return self.origin.at(posixpath.dirname(self.path if self.kind == "directory" else self.origin)).child(name)
 
     def cached(self, key: str, build: Callable[[], Mapping[str, Array]], stamp: str = "") -> Index:
-        """The one-dimensional arrays from `build`, kept on disk until this store's names or `stamp` change."""
+        """Returns the one-dimensional arrays from `build()`, cached on disk under `key` and this store's path.
+
+        Index the result by an array's name. It is rebuilt when the store's names or `stamp` change.
+        """
         return index_cache.cached(f"{key} {self.path}", f"{self.names.digest} {stamp}", build)
 
     def cached_from_files(self, key: str, build: Callable[[], Mapping[str, Array]], stamp: str = "") -> Index:
-        """As `cached`, or until a file changes whose position is in the array `files`."""
+        """Caches arrays like `cached`, but also rebuilds them when a file that they were built from changes.
+
+        `build` must return those files' positions as the array `files`.
+        """
 
         def stamp_of(files: Array) -> Array:
             return index_cache.pack_text([self.names.digest, stamp, self.stamp(files.astype(np.int64))])
@@ -116,11 +128,14 @@ class Store(abc.ABC):
         return index_cache.cached(f"{key} {self.path}", is_current, stamped)
 
     def stamp(self, positions: Array) -> str:
-        """Changes when one of these files does. An archive's names already change with any of its content."""
+        """Returns a string that changes when any of these files does.
+
+        It is empty for an archive, whose `names.digest` already changes with any of its content.
+        """
         return ""
 
     def damage(self) -> Iterable[DataError]:
-        """Faults that reading the files would not report, or survive."""
+        """Yields errors for damage that reading the files would not report, or would crash on."""
         return ()
 
 
@@ -141,13 +156,16 @@ class FolderStore(Store):
 
 
 def shared_folder(files: Iterable[File]) -> str:
-    """The deepest that holds them all, with its slash. `commonpath` would spoil the two slashes of a URL."""
+    """Returns the deepest folder that holds all the files, with a final slash.
+
+    `commonpath` would break a URL's `//`.
+    """
     start = posixpath.commonprefix([posixpath.dirname(file) + "/" for file in files])
     return start[: start.rfind("/") + 1]
 
 
 class FilesStore(Store):
-    """Files that were given one by one, named from the folder that they share."""
+    """Files that were given one by one, named relative to their common folder."""
 
     def __init__(self, files: Sequence[File]) -> None:
         self.path = shared_folder(files)[:-1]
@@ -164,6 +182,8 @@ class FilesStore(Store):
 
 
 class _Folder(Store):
+    """One folder of another store."""
+
     def __init__(self, parent: Store, folder: str) -> None:
         self._parent, self._folder = parent, folder
         self.kind, self.origin, self.handle = parent.kind, parent.origin, parent.handle

@@ -15,7 +15,7 @@ _MOST_HEADER_BYTES = 2**24
 
 
 class _HeaderReader(io.BufferedReader):
-    """`tarfile` allocates whatever length a long name or PAX header claims."""
+    """Refuses huge reads, since `tarfile` allocates whatever length a long name or a PAX header claims."""
 
     def read(self, size: int | None = -1) -> bytes:
         if size is None or not 0 <= size <= _MOST_HEADER_BYTES:
@@ -31,7 +31,7 @@ class TarStore(ArchiveStore):
         size = self.file.size
         try:
             with self.file.stream(_HeaderReader) as stream:
-                # `tarfile` takes a damaged header or a cut for the end. It also stops where `cat` joined two.
+                # `tarfile` stops silently at a damaged header, at truncation, and where `cat` joined two archives.
                 while stream.tell() < size:
                     archive = tarfile.TarFile(fileobj=stream, encoding="utf-8")
                     while (info := archive.next()) is not None:

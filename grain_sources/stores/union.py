@@ -15,10 +15,7 @@ from viewgrain.grain_sources.stores.store import Store
 
 
 class UnionStore(Store):
-    """The tree that extracting every part into one folder would give, unless `has_clashes`.
-
-    With `folders`, each part goes into its own.
-    """
+    """The tree that extracting every part into one folder would give. With `folders`, each part gets its own."""
 
     def __init__(self, parts: Sequence[Store], folders: Sequence[str] | None = None) -> None:
         self._parts, self.kind, self.origin = tuple(parts), parts[0].kind, parts[0].origin
@@ -30,6 +27,7 @@ class UnionStore(Store):
 
     @property
     def has_clashes(self) -> bool:
+        """Whether two parts have a file of the same name inside a folder, so that one would overwrite the other."""
         return bool(self._index["clashes"][0])
 
     def _build(self) -> dict[str, Array]:

@@ -25,12 +25,12 @@ USUAL_HEADER_BYTES = 256
 
 
 def _unlzma(data: bytes, size: int) -> bytes:
-    # ZIP's own preamble, then the properties. Those and a length make the header of a .lzma file.
+    # After ZIP's 4-byte preamble come the LZMA properties. With a length, they make a .lzma header.
     stream = data[4:9] + b"\xff" * 8 + data[9:]
     return lzma.LZMADecompressor(lzma.FORMAT_ALONE, memlimit=2**31).decompress(stream, size)
 
 
-# Each stops at the listed size, so a member cannot swell beyond the limit.
+# Each decoder stops at the listed size, so a member cannot expand beyond the limit.
 _DECOMPRESS: dict[int, Callable[[bytes, int], bytes | bytearray]] = {
     zipfile.ZIP_STORED: lambda data, size: data,
     zipfile.ZIP_DEFLATED: lambda data, size: imagecodecs.deflate_decode(data, raw=True, out=size),
@@ -41,7 +41,7 @@ _DECOMPRESS: dict[int, Callable[[bytes, int], bytes | bytearray]] = {
 
 
 def data_start(read: Callable[[int, int], bytes], offset: int) -> int | None:
-    """Of the member whose local header is at `offset`. None if there is no header."""
+    """Returns the offset of the data after the local header at `offset`, or None if no header is there."""
     signature, name_bytes, extra_bytes = _LOCAL_HEADER.unpack(read(offset, _LOCAL_HEADER.size))
     return offset + _LOCAL_HEADER.size + name_bytes + extra_bytes if signature == b"PK\3\4" else None
 

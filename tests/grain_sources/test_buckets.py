@@ -285,7 +285,7 @@ def test_secrets_stay_out_of_everything_that_is_shown_or_kept(web, root, s3_serv
     assert len(kept) > 5
     assert servers.SECRET not in "".join(shown)
     assert servers.SECRET.encode() not in b"".join(kept)
-    with pytest.raises(ValueError, match="Say whom storage_options are for"):
+    with pytest.raises(ValueError, match="several schemes, so give storage_options by scheme"):
         vg.convert(address, "s3://bucket/secret", storage_options=s3_server[0])
 
 
