@@ -34,7 +34,7 @@ def _option(text: str) -> tuple[str, Any]:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = _Parser(prog="viewgrain", description=vg.__doc__)
+    parser = _Parser(prog="viewgrain", description="Inspect, check, convert and time vision and 3D datasets for JAX.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def command(

@@ -83,3 +83,9 @@ def test_check_verifies_the_checksums_of_whole_files(pictures, tmp_path):
     result = viewgrain("check", tmp_path)
     assert result.returncode == 1
     assert result.stdout.endswith("1 of 3 records are bad, and 1 file(s) fail their checksum.\n")
+
+
+def test_the_help_describes_the_command_without_python_examples():
+    text = viewgrain("--help").stdout
+    assert "datasets" in text
+    assert ">>>" not in text
