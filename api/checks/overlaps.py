@@ -12,6 +12,7 @@ from viewgrain.core import lens
 from viewgrain.core.arrays import Array
 from viewgrain.core.errors import DataError
 from viewgrain.core.fields.camera import Camera
+from viewgrain.core.fields.raster import Raster
 from viewgrain.core.groups import Groups
 from viewgrain.core.view import View
 from viewgrain.core.warp import Warp
@@ -33,8 +34,8 @@ class Shot(NamedTuple):
 def shot(view: View, longest_side: int = _LONGEST_SIDE) -> Shot:
     height, width = (max(1, round(side * min(1, longest_side / max(view.size)))) for side in view.size)
     view = view.warped(Warp.resize(view.size, (height, width)))
-    arrays = {name: view[name].on_canvas(view.size) for name in ("image", "depth") if name in view}
-    return Shot(view["camera"], arrays["image"], arrays.get("depth"))
+    depth = view["depth"].on_canvas(view.size) if isinstance(view.get("depth"), Raster) else None
+    return Shot(view["camera"], view["image"].on_canvas(view.size), depth)
 
 
 def inner(depth: Array) -> Array:

@@ -12,6 +12,7 @@ from tqdm import tqdm
 from viewgrain.checks import cameras, labels
 from viewgrain.core.errors import DataError, UnsafeToRead, plain_text
 from viewgrain.core.fields.camera import Camera
+from viewgrain.core.fields.raster import Raster
 from viewgrain.grain_sources.account import concerns
 from viewgrain.grain_sources.source import CatalogSource
 from viewgrain.processes.machine import usable_cores
@@ -50,7 +51,7 @@ def report(source: CatalogSource) -> bool:
     print(summary + (f", and {files:,} file(s) fail their checksum." if files else "."))
     for message in (damaged := dict.fromkeys(map(str, _damaged_arrays(source)))):
         print(message)
-    is_posed = isinstance(first.get("camera"), Camera) and "image" in first
+    is_posed = isinstance(first.get("camera"), Camera) and isinstance(first.get("image"), Raster)
     if is_posed and "mesh" in first:
         from viewgrain.checks import poses  # It imports JAX, which takes longer than many a whole check.
 

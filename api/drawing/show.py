@@ -73,7 +73,7 @@ def _views(source: CatalogSource, records: Sequence[int], colours: Sequence[Colo
         flows += _arrays(view, Flow)[:1]
         masks, boxes = _arrays(view, Mask), [field.xyxy for field in view.values() if isinstance(field, Boxes)]
         caption = " and ".join(name for name, field in view.fields.items() if isinstance(field, Mask | Boxes))
-        if not caption and "depth" in view and 0 < (present := depths[-1] > 0).mean() < 1:
+        if not caption and isinstance(view.get("depth"), Depth) and 0 < (present := depths[-1] > 0).mean() < 1:
             rows, columns = np.nonzero(present)
             masks, boxes = [present], [np.array([columns.min(), rows.min(), columns.max() + 1, rows.max() + 1])]
             caption = "mask and box, from depth"

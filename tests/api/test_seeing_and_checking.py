@@ -169,3 +169,14 @@ def test_the_scenes_points_are_drawn_to_the_scale_of_the_bar(scenes):
         np.flatnonzero(picture[288:292, 100:].min(axis=(0, 2)) < 150),
     )
     assert np.linalg.norm(dots[-1] - dots[0]) == pytest.approx(np.ptp(bar), abs=4)
+
+
+@pytest.mark.parametrize(("name", "commands"), [("depth", ["check", "show"]), ("image", ["check"])])
+def test_a_plain_array_is_not_taken_for_a_raster_of_its_name(scenes, tmp_path, name, commands):
+    posed = vg.open(scenes, scenes=1)
+    records = vg.grain_sources.as_source([view.replace({name: np.ones((4, 4), np.float32)}) for view in posed])
+    vg.convert(records.amended(columns={"groups": posed.groups}), tmp_path / "data", workers=0)
+    assert vg.open(tmp_path / "data").groups is not None
+    for command in commands:
+        options = ["--picture", tmp_path / "sheet.png"] if command == "show" else []
+        assert viewgrain(command, tmp_path / "data", *options).returncode == 0
