@@ -14,10 +14,11 @@ import xxhash
 from viewgrain.core.arrays import Array
 from viewgrain.core.errors import DataError
 from viewgrain.core.fields.depth import Depth
-from viewgrain.grain_sources import leftovers, strays
+from viewgrain.grain_sources import leftovers
 from viewgrain.grain_sources.files import index_cache
 from viewgrain.grain_sources.files.index_cache import Index, pack_text, unpack_text
 from viewgrain.grain_sources.files.session import current_session
+from viewgrain.grain_sources.layouts.images import strays
 from viewgrain.grain_sources.layouts.layout import Layout
 from viewgrain.grain_sources.source import CatalogSource
 from viewgrain.grain_sources.stores.store import Store
@@ -73,12 +74,12 @@ class Ledger:
             tree.count(tally, fitting, layouts)
         doubts = dict.fromkeys(doubt for reading in self.readings for doubt in reading.source.catalog.doubts)
         # A layout that does not list its files runs code of its own, and is read only when asked.
-        is_ours = bool(self.readings) and all(reading.source.catalog.files for reading in self.readings)
-        if is_ours and not doubts and all(reading.layout.name in strays.LAYOUTS for reading in self.readings):
+        lists_its_files = bool(self.readings) and all(reading.source.catalog.files for reading in self.readings)
+        if lists_its_files and not doubts and all(reading.layout.name in strays.LAYOUTS for reading in self.readings):
             doubts = dict.fromkeys([*strays.doubts([(r.store, r.source) for r in self.readings]), *self.doubts])
         return tally.as_json() | {
-            "doubts": [*list(doubts)[:4], *(_unlabelled_splits(source, splits) if is_ours else ())],
-            "depth": _shallow_depth(self.readings[0].source) if is_ours else None,
+            "doubts": [*list(doubts)[:4], *(_unlabelled_splits(source, splits) if lists_its_files else ())],
+            "depth": _eight_bit_depth(self.readings[0].source) if lists_its_files else None,
         }
 
 
@@ -121,7 +122,7 @@ class _Tree:
                 self.readings[0].layout.name if self.readings else None,
                 lambda: fitting(self.readings[0].store) if self.readings else [],
             )
-            tally.sort(self.store, np.flatnonzero(is_left), context)
+            tally.classify(np.flatnonzero(is_left), context)
 
 
 def _unlabelled_splits(source: CatalogSource, wanted: Sequence[str] | None) -> Iterable[str]:
@@ -135,7 +136,7 @@ def _unlabelled_splits(source: CatalogSource, wanted: Sequence[str] | None) -> I
         yield f"The split(s) {bare} have no labels, though {others} have. split= chooses."
 
 
-def _shallow_depth(source: CatalogSource) -> str | None:
+def _eight_bit_depth(source: CatalogSource) -> str | None:
     with contextlib.suppress(DataError):
         for depth in source.read(0).fields.values():
             if isinstance(depth, Depth) and depth.scale in _USUAL_DEPTH_UNITS and depth.samples().itemsize == 1:

@@ -18,7 +18,7 @@ from viewgrain.grain_sources.corrections import Corrections
 from viewgrain.grain_sources.files.file import File
 from viewgrain.grain_sources.files.names import is_picture
 from viewgrain.grain_sources.layouts import registry, split_lists
-from viewgrain.grain_sources.layouts.images.pictures import PictureFiles, is_paperwork, with_common_vectors
+from viewgrain.grain_sources.layouts.images.pictures import PictureFiles, with_common_vectors
 from viewgrain.grain_sources.layouts.layout import Layout
 from viewgrain.grain_sources.layouts.registry import built_in, owner
 from viewgrain.grain_sources.layouts.splits import is_split_folder, split_in
@@ -30,6 +30,7 @@ from viewgrain.grain_sources.stores.store import Store
 from viewgrain.grain_sources.stores.union import UnionStore
 from viewgrain.grain_sources.trees import (
     MOST_FOLDERS,
+    first_children,
     merged_splits,
     nothing_fits,
     only_folder_of_pictures,
@@ -77,14 +78,35 @@ class Detector:
         self.ledger.reasons["it was asked for" if self.layout == layout.name else layout.sign] = None
 
     def _open(self, paths: Sequence[File], top: str | None = None) -> CatalogSource:
-        """The names of `paths` below `top` may tell their splits."""
+        """Opens `paths` as one source. The part of each path below `top` may name its split."""
+        skipped = []
         for layout in self._candidates() if self.root is None else ():
-            if layout.open_all is None or (arguments := self._arguments(layout.open_all)) is None:
+            if layout.open_all is None:
                 continue
-            if (source := layout.open_all(paths, **arguments)) is not None:
+            if (arguments := self._arguments(layout.open_all)) is None:
+                skipped.append(layout)
+            elif (source := layout.open_all(paths, **arguments)) is not None:
                 self._chose(layout)
                 self.ledger.containers += len(paths)
                 return as_source(source).amended(layout=layout.name)
+        try:
+            return self._open_each(paths, top)
+        except _UnfitOptions:
+            # The user needs the options of the layout that would have read these files, not of the one after it.
+            for layout in skipped:
+                if layout.open_all and _own_options(layout.open_all) and self._accepts(layout.open_all, paths[0]):
+                    raise self._unfit(layout.open_all, layout.name) from None
+            raise
+
+    def _accepts(self, open_all: Callable[..., Any], path: File) -> bool:
+        """Returns whether a layout's `open_all` takes this path when it is given no options."""
+        arguments = replace(self, options={})._arguments(open_all)
+        try:
+            return arguments is not None and open_all([path], **arguments) is not None
+        except DataError:
+            return False
+
+    def _open_each(self, paths: Sequence[File], top: str | None) -> CatalogSource:
         parts = spool.each(self._container, paths)
         stores = [part for part in parts if isinstance(part, Store)]
         self.ledger.containers += len(parts) - len(stores)
@@ -152,13 +174,13 @@ class Detector:
     def _as_one_tree(self, parts: list[CatalogSource | Store]) -> Sequence[CatalogSource | Store]:
         """Class folders spread over several archives are numbered and ordered as if extracted together."""
         stores = [part for part in parts if isinstance(part, Store) and part.kind in ("zip", "tar") and part.names]
-        if len(parts) < 2 or len(stores) < len(parts) or self._marked(stores[0]):
+        if len(parts) < 2 or len(stores) < len(parts) or self._specific_layout(stores[0]):
             return parts
         if not top_folders(stores[0]):  # ImageNet ships an archive for each class.
             stems = [os.path.basename(store.path).partition(".")[0] for store in stores]
             by_class = self._wants_classes() or all(re.fullmatch(r"n\d{8}", stem) for stem in stems)
             return [UnionStore(stores, stems)] if by_class else parts
-        if self._marked(self._unwrapped(stores[0])):
+        if self._specific_layout(self._unwrapped(stores[0])):
             return parts
         union = UnionStore(stores)
         return parts if union.has_clashes else [union]
@@ -188,7 +210,7 @@ class Detector:
             return True
         return any(each.holds_shards(self._unwrapped(store)) for each in self._candidates() if each.holds_shards)
 
-    def _marked(self, store: Store) -> Layout | None:
+    def _specific_layout(self, store: Store) -> Layout | None:
         """The layout that some file or naming scheme at this level gives away."""
         return next((each for each in self._candidates() if not each.is_fallback and _fits(each, store)), None)
 
@@ -196,32 +218,31 @@ class Detector:
         """Looks through lone folders, such as the one that an archive wraps around a dataset."""
         is_wrapper = at_top and store.kind in ("zip", "tar")
         while True:
-            children = [child for child in itertools.islice(store.names.children(), 64) if not is_paperwork(child)]
-            folders = [child[:-1] for child in children if child.endswith("/")]
+            children, folders = first_children(store)
             if len(folders) != 1 or is_split_folder(folders[0]) or any(map(is_picture, children)):
                 return store
-            if len(children) > 1 and self._marked(store):  # The files beside the folder describe it.
+            if len(children) > 1 and self._specific_layout(store):  # The files beside the folder describe it.
                 return store
             inner = store.under(folders[0])
             # A lone folder of pictures is a class, unless it is the top of an archive.
-            is_class = not (top_folders(inner) or self._marked(inner))
+            is_class = not (top_folders(inner) or self._specific_layout(inner))
             if is_class and (not is_wrapper or len(children) > 1 or self._wants_classes()):
                 return store
             store, is_wrapper = inner, False
 
     @property
-    def _plainest(self) -> Layout:
+    def _plain_layout(self) -> Layout:
         """It reads a tree's files, and gives its folders no meaning."""
         return self.layouts[next(each.name for each in reversed(built_in().values()) if each.is_fallback)]
 
     def _read(self, store: Store) -> CatalogSource:
         if not any(store.names):
             raise DataError(store.path, "it is empty", "Check the path.")
-        layout = self._marked(store)
+        layout = self._specific_layout(store)
         may_descend = self.root is None and not self._is_described(store)
         if (layout is None or layout.splits_come_first) and may_descend and (splits := self._split_folders(store)):
             return self._read_splits(store, splits)
-        if layout is None and may_descend and (inner := self._below(store)):
+        if layout is None and may_descend and (inner := self._picture_folder(store)):
             return self._read(inner)
         # A replaced fallback keeps its turn.
         in_turn = self._candidates() if self.layout else ({**built_in(), **self.added}).values()
@@ -238,7 +259,7 @@ class Detector:
             return source
         return source.amended(columns={"handles": functools.partial(each_row, store.handle)}, checks=[store.damage])
 
-    def _below(self, store: Store) -> Store | None:
+    def _picture_folder(self, store: Store) -> Store | None:
         """The one folder that holds pictures, unless the layout that was asked for reads it as well from here."""
         if not (any(each.is_fallback for each in self._candidates()) and (folder := only_folder_of_pictures(store))):
             return None
@@ -262,7 +283,9 @@ class Detector:
         folders = top_folders(store)
         if len(folders) > MOST_FOLDERS or not any(map(split_in, folders)):
             return {}
-        folders = [f for f in folders if _fits(self._plainest, store.under(f)) or self._marked(store.under(f))]
+        folders = [
+            f for f in folders if _fits(self._plain_layout, store.under(f)) or self._specific_layout(store.under(f))
+        ]
         plain, words = list(filter(is_split_folder, folders)), list(map(split_in, folders))
         # One class among others may be called `train`, or `test_tube`.
         if len(plain) == len(folders) or (len(plain) > 1 and 2 * len(plain) > len(folders)):
@@ -272,7 +295,7 @@ class Detector:
     def _read_splits(self, store: Store, splits: Mapping[str, str]) -> CatalogSource:
         stores = {folder: self._unwrapped(store.under(folder), at_top=False) for folder in splits}
         self.ledger.reasons["its top folders are splits"] = None
-        plain = replace(self, layout=self._plainest.name, options={}, ledger=replace(self.ledger, reasons={}))
+        plain = replace(self, layout=self._plain_layout.name, options={}, ledger=replace(self.ledger, reasons={}))
         parts, unfit = {}, 0
         for folder, each in stores.items():
             reader = replace(plain, options=self.options) if self._wants_classes() and not top_folders(each) else self
@@ -303,9 +326,16 @@ class Detector:
 
     def _call(self, opener: Any, subject: object, what: str) -> CatalogSource:
         if (arguments := self._arguments(opener)) is None:
-            own = [name for name in list(inspect.signature(opener).parameters)[1:] if name != "wanted_splits"]
-            raise _UnfitOptions(f"The options {list(self.options)} do not fit {what}. Its own are: {own or 'none'}.")
+            raise self._unfit(opener, what)
         return as_source(opener(subject, **arguments))
+
+    def _unfit(self, opener: Callable[..., Any], what: str) -> _UnfitOptions:
+        own = _own_options(opener) or "none"
+        return _UnfitOptions(f"The options {list(self.options)} do not fit {what}. Its own are: {own}.")
+
+
+def _own_options(opener: Callable[..., Any]) -> list[str]:
+    return [name for name in list(inspect.signature(opener).parameters)[1:] if name != "wanted_splits"]
 
 
 def _fits(layout: Layout, store: Store) -> bool:

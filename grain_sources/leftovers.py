@@ -15,7 +15,7 @@ from viewgrain.core.arrays import Array
 from viewgrain.core.codecs import is_encoded_picture
 from viewgrain.core.errors import DataError
 from viewgrain.grain_sources.files.names import PICTURES, is_picture
-from viewgrain.grain_sources.layouts.images import label_table, roles
+from viewgrain.grain_sources.layouts.images import label_table, remedies, roles
 from viewgrain.grain_sources.layouts.images.pictures import is_paperwork
 from viewgrain.grain_sources.records import containers
 from viewgrain.grain_sources.stores.store import Store
@@ -30,28 +30,9 @@ _ENDINGS = {
     _OTHER_PICTURES: "exr pfm hdr heic heif jxl jp2 j2k dcm dng cr2 cr3 nef arw psd tga pbm pnm svg ico",
     _VIDEOS: "mp4 mov avi mkv webm",
 }
-_IRRELEVANT = {
-    "empty folders": ("/",),
-    "documents, code and logs": tuple(
-        f".{ending}"
-        for ending in (
-            "md",
-            "rst",
-            "pdf",
-            "html",
-            "cff",
-            "bib",
-            "py",
-            "ipynb",
-            "sh",
-            "m",
-            "log",
-            "md5",
-            "sha256",
-            "ini",
-        )
-    ),
-}
+_DOCUMENTS = "documents, code and logs"
+_DOCUMENT_ENDINGS = "md rst pdf html cff bib py ipynb sh m log md5 sha256 ini"
+_IRRELEVANT = {"empty folders": ["/"], _DOCUMENTS: [f".{ending}" for ending in _DOCUMENT_ENDINGS.split()]}
 _CAMERA_FILE = re.compile(
     r"(?i)(.*/)?([^/]*(?<![a-z])(transforms|cam(era)?s?|poses?|intrinsics?|extrinsics?|calib\w*|traj\w*)(?![a-z])[^/]*"
     r"(/[^/]*)?\.(json|txt|np[yz]|bin|ya?ml|xml)|(images|points3D|rigs|frames)\.bin|points3D\.txt)"
@@ -104,19 +85,20 @@ class Tally:
             entry = {"kind": reason, "count": 0, "example": store.names[positions.item(0)]}
             self._irrelevant.setdefault(reason, entry)["count"] += len(positions)
 
-    def sort(self, store: Store, left: Array, context: Context) -> None:
+    def classify(self, left: Array, context: Context) -> None:
+        store = context.store
         for kind, endings in _ENDINGS.items():
             is_such = store.names.ending_with([f".{ending}" for ending in endings.split()], left)
-            self._examine(store, kind, left[is_such], context)
+            self._examine(kind, left[is_such], context)
             left = left[~is_such]
         for reason, each in _IRRELEVANT.items():
             is_such = store.names.ending_with(each, left)
             self.pass_over(store, reason, left[is_such])
             left = left[~is_such]
-        self._examine(store, _OTHERS, left, context)
+        self._examine(_OTHERS, left, context)
 
-    def _examine(self, store: Store, kind: str, positions: Array, context: Context) -> None:
-        is_sampled = len(positions) > _MOST_EXAMINED
+    def _examine(self, kind: str, positions: Array, context: Context) -> None:
+        store, is_sampled = context.store, len(positions) > _MOST_EXAMINED
         examined = positions[:: len(positions) // 100] if is_sampled else positions
         names = list(map(store.names.__getitem__, examined.tolist()))
         if kind == _OTHERS and _are_pictures(store, [name for name in names if not containers.kind_by_name(name)]):
@@ -132,13 +114,13 @@ class Tally:
             is_unexplained, title = key
             entries = self._unexplained if is_unexplained else self._irrelevant
             if title not in entries:
-                example = min(members, key=_promise) if title == _ANNOTATIONS else members[0]
-                remedy = {"remedy": _remedy(store, title, example, context)} if is_unexplained else {}
+                example = min(members, key=_rank_as_labels) if title == _ANNOTATIONS else members[0]
+                remedy = {"remedy": _remedy(title, example, context)} if is_unexplained else {}
                 entries[title] = {"kind": title, "count": 0, "example": example} | remedy
             entries[title]["count"] += len(members) + (len(positions) - len(names)) * (key == usual)
 
 
-def _promise(name: str) -> tuple[bool, bool]:
+def _rank_as_labels(name: str) -> tuple[bool, bool]:
     """Least for the file that most likely holds the labels."""
     return "submission" in name.lower(), re.search(r"(?i)train|label", name) is None
 
@@ -154,7 +136,7 @@ def _are_pictures(store: Store, names: list[str]) -> bool:
 def _reason(store: Store, name: str, context: Context, may_read: bool) -> str | None:
     """Why it is right not to read this file, if it is."""
     if is_paperwork(name.rpartition("/")[2]):
-        return "documents, code and logs"
+        return _DOCUMENTS
     if _ABOUT_SHARDS.fullmatch(name):
         return "the records of the tool that wrote it"
     if _CAMERA_FILE.fullmatch(name) or _OF_A_RECONSTRUCTION.fullmatch(name):
@@ -194,32 +176,15 @@ def _finer_kind(name: str, kind: str) -> str:
     return _CONTAINERS if containers.kind_by_name(name) or name.lower().endswith((".rar", ".7z")) else kind
 
 
-def _remedy(store: Store, kind: str, example: str, context: Context) -> str | None:
-    """None where no warning is due."""
-    ending = example.rpartition(".")[2].lower()
+def _remedy(kind: str, example: str, context: Context) -> str | None:
+    """Returns how to get such files read, or None if they deserve no warning."""
     if kind in _FIXED_REMEDIES:
         return _FIXED_REMEDIES[kind]
-    role = roles.of_file(example)
-    others = [name for name in context.fitting() if name != context.layout]
-    if kind == _PICTURES and context.layout == "pairs" and role == roles.MASK:
-        return "a mask needs a picture of its stem, and masks= chooses among several kinds by text in their paths."
-    if others and kind == _PICTURES:
-        return f"layout={others[0]!r} also fits."
     if kind == _PICTURES:
-        return "layout='pictures' reads every picture, and nothing else."
-    if (
-        ending in ("exr", "npy")
-        and role in (roles.MASK, roles.DEPTH)
-        and context.layout in ("pictures", "class_folders")
-    ):
-        return "layout='pairs' reads masks and depth that are named like their pictures."
-    if kind == _OTHER_PICTURES and ending not in ("exr", "pfm", "hdr"):
+        others = [name for name in context.fitting() if name != context.layout]
+        return remedies.for_picture(example, context.layout, others)
+    if kind == _OTHER_PICTURES and not example.lower().endswith((".exr", ".pfm", ".hdr")):
         return "save them as JPEG or PNG."
-    if _picture_beside(store, example) and ending in ("txt", "caption", "json", "npy", "cls"):
-        return f"layout={'webdataset' if ending in ('npy', 'cls') else 'captions'!r} reads them as fields."
-    is_table = kind == _ANNOTATIONS and ending in ("txt", "csv", "tsv", "jsonl")
-    # A table would take the place of masks, and beside class folders a plain list is seldom one of labels.
-    takes_one = context.layout not in (None, "pairs") and (context.layout, ending) != ("class_folders", "txt")
-    if is_table and takes_one and not context.is_posed and roles.stem(example) not in context.stems:
-        return f"if it is a table of the pictures, label_file={example!r} reads it."
-    return "a layout of your own can read them, with vg.register_layout."
+    may_be_table = kind == _ANNOTATIONS and not context.is_posed and roles.stem(example) not in context.stems
+    advice = remedies.for_other_file(example, context.layout, _picture_beside(context.store, example), may_be_table)
+    return advice or "a layout of your own can read them, with vg.register_layout."

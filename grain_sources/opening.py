@@ -141,12 +141,14 @@ def open(
     if not files:
         return source
     account |= ({"doubts": []} if layout else {}) | ({"depth": None} if depth_scale != 1 else {})
-    said = [] if layout else concerns(account)
-    said += (
-        [f"To accept this, pass layout={source.layout!r}."] if said and account["layouts"] == [source.layout] else []
+    sentences = [] if layout else concerns(account)
+    sentences += (
+        [f"To accept this, pass layout={source.layout!r}."]
+        if sentences and account["layouts"] == [source.layout]
+        else []
     )
-    if said := [*filter(None, [account["depth"]]), *said]:
-        warn(where, f"it is read as {source.layout}. {' '.join(said)}")
+    if sentences := [*filter(None, [account["depth"]]), *sentences]:
+        warn(where, f"it is read as {source.layout}. {' '.join(sentences)}")
     return source.amended(inputs=tuple(map(paths.given, files)), account=account)
 
 
@@ -166,7 +168,7 @@ def _chosen_views(
     source: Source, scenes: int | Sequence[str] | None, step: int | None, spaced: int | None, where: str
 ) -> Array:
     groups = _groups(source)
-    if isinstance(scenes, int):
+    if isinstance(scenes, int | np.integer):
         if scenes < 1:
             raise ValueError(f"scenes must be a positive integer or a list of names; got {scenes!r}.")
         numbers = groups.numbers[:scenes].tolist()

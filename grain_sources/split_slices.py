@@ -18,14 +18,14 @@ _BOUND = r"\s*(-?\d+|-?\d+(?:\.\d+)?%)?\s*"
 _SLICE = re.compile(rf"([^][]*)\[{_BOUND}:{_BOUND}\]")
 
 
-class Wanted(NamedTuple):
+class _Wanted(NamedTuple):
     text: str
     name: str
     """Empty for the whole dataset."""
     bounds: tuple[str | None, str | None] | None = None
 
 
-def parsed(split: str | Sequence[str], known: Collection[str] = ()) -> list[Wanted]:
+def _parsed(split: str | Sequence[str], known: Collection[str] = ()) -> list[_Wanted]:
     """A `known` name is never taken apart."""
     wanted = []
     for text in dict.fromkeys([split] if isinstance(split, str) else split):
@@ -33,20 +33,20 @@ def parsed(split: str | Sequence[str], known: Collection[str] = ()) -> list[Want
         is_sum = text not in known and ("[" in text or all(map(is_split_folder, parts)))
         for part in parts if is_sum else [text]:
             match = _SLICE.fullmatch(part) if is_sum else None
-            wanted.append(Wanted(part, match[1], (match[2], match[3])) if match else Wanted(part, part))
+            wanted.append(_Wanted(part, match[1], (match[2], match[3])) if match else _Wanted(part, part))
     return wanted
 
 
 def names(split: str | Sequence[str]) -> list[str] | None:
     """The splits that must be opened. None is all."""
-    wanted = parsed(split)
+    wanted = _parsed(split)
     is_of_all = any(each.bounds and not each.name for each in wanted)
     return None if is_of_all else list(dict.fromkeys(each.name for each in wanted))
 
 
 def chosen(source: CatalogSource, split: str | Sequence[str], where: str) -> CatalogSource:
     known, spans = source.splits, dict[object, Sequence[range]]()
-    for text, name, bounds in parsed(split, known) or [Wanted("", "")]:
+    for text, name, bounds in _parsed(split, known) or [_Wanted("", "")]:
         name = name.lower() if name not in known and name.lower() in known else name
         if name not in known and (name or not bounds):
             remedy = (
@@ -61,7 +61,7 @@ def chosen(source: CatalogSource, split: str | Sequence[str], where: str) -> Cat
         whole = known[name] if name in known else [range(len(source))]
         spans[name, bounds] = _part(whole, bounds, text, where) if bounds else whole
         if bounds:
-            _doubt(source, whole, spans[name, bounds], text, where)
+            _warn_of_missing_classes(source, whole, spans[name, bounds], text, where)
     return subset(source, [span for each in spans.values() for span in each])
 
 
@@ -86,7 +86,9 @@ def _position(bound: str | None, length: int) -> int | None:
     return position + length if percent < 0 else position
 
 
-def _doubt(source: CatalogSource, whole: Sequence[range], part: Sequence[range], text: str, where: str) -> None:
+def _warn_of_missing_classes(
+    source: CatalogSource, whole: Sequence[range], part: Sequence[range], text: str, where: str
+) -> None:
     """TFDS shuffles what it writes, so there a part is a fair sample. Class folders are sorted by class."""
     labels, own = (
         source.catalog.column("labels", np.concatenate([np.arange(span.start, span.stop) for span in spans]))

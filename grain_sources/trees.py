@@ -26,10 +26,15 @@ def outside(store: Store, root: str) -> dict[str, Array]:
     return {"outside root=": store.in_top(np.delete(np.arange(len(store.names)), np.s_[inside.start : inside.stop]))}
 
 
+def first_children(store: Store) -> tuple[list[str], list[str]]:
+    """Returns the first top-level entries other than READMEs and licences, and the names of the folders among them."""
+    children = [child for child in itertools.islice(store.names.children(), 64) if not is_paperwork(child)]
+    return children, [child[:-1] for child in children if child.endswith("/")]
+
+
 def only_folder_of_pictures(store: Store) -> str | None:
     """Such as `images/` beside `annotations/`. An empty folder is a class, as it is to torchvision."""
-    children = [child for child in itertools.islice(store.names.children(), 64) if not is_paperwork(child)]
-    folders = [child[:-1] for child in children if child.endswith("/")]
+    children, folders = first_children(store)
     if len(folders) > MOST_FOLDERS or any(map(is_picture, children)):
         return None
     found = list(itertools.islice((folder for folder in folders if has_pictures(store.under(folder))), 2))

@@ -12,7 +12,7 @@ from viewgrain.core.errors import warn
 from viewgrain.grain_sources.layouts.layout import Layout
 from viewgrain.grain_sources.stores.store import Store
 
-ENTRY_POINTS = "viewgrain.layouts"
+_ENTRY_POINTS = "viewgrain.layouts"
 
 # Tried in this order, so the more specific come first.
 _MODULES = (
@@ -61,7 +61,7 @@ def built_in() -> dict[str, Layout]:
 @functools.cache
 def _installed() -> dict[str, Layout]:
     layouts = {}
-    for entry in sorted(importlib.metadata.entry_points(group=ENTRY_POINTS), key=lambda entry: entry.name):
+    for entry in sorted(importlib.metadata.entry_points(group=_ENTRY_POINTS), key=lambda entry: entry.name):
         try:
             module = entry.load()
             hooks = {f.name: getattr(module, f.name) for f in dataclasses.fields(Layout)[3:] if hasattr(module, f.name)}

@@ -113,3 +113,7 @@ def test_a_mirrored_source_gives_fields_that_are_no_pictures(tmp_path):
     records = object_data.scenes(STEM, 2)
     source = vg.open(object_data.write_port_file(tmp_path / f"{STEM}.hdf5", records), xflip=True)
     np.testing.assert_array_equal(vg.stream(source, [T.Select("x")], train=False)[3]["x"], records[1]["x"])
+
+
+def test_a_number_of_scenes_may_be_a_numpy_integer(scenes):
+    assert vg.open(scenes, scenes=np.int64(2)).groups.tolist() == [0] * 12 + [1] * 12

@@ -17,7 +17,7 @@ from viewgrain.core.codecs.pillow import pillow_file
 from viewgrain.core.errors import DataError
 from viewgrain.grain_sources.files.file import File
 from viewgrain.grain_sources.layouts import values
-from viewgrain.grain_sources.layouts.images.columns import Rows, chosen, detected, require_alike
+from viewgrain.grain_sources.layouts.images.columns import Rows, chosen, detected, require_common_field
 from viewgrain.grain_sources.layouts.images.pictures import is_paperwork
 from viewgrain.grain_sources.layouts.layout import Layout
 from viewgrain.grain_sources.layouts.splits import split_in, without_split
@@ -71,7 +71,7 @@ def open(subject: Store | File, *, columns: Mapping[str, str] | None = None) -> 
         source = _side_by_side(files, columns)
     else:
         parts = [open(file, columns=columns) for file in files]
-        require_alike(parts, files[0])
+        require_common_field(parts, files[0])
         source = joined(parts, list(map(split_in, names)))
     return source.amended(files=functools.partial(dict, {"": subject.in_top(list(map(subject.position, names)))}))
 
@@ -153,5 +153,11 @@ class _InMemory:
 
 
 LAYOUT = Layout(
-    "arrays", detect, open, container="numpy", open_all=open_all, check_parts=require_alike, sign="it is NumPy arrays"
+    "arrays",
+    detect,
+    open,
+    container="numpy",
+    open_all=open_all,
+    check_parts=require_common_field,
+    sign="it is NumPy arrays",
 )

@@ -85,13 +85,13 @@ def _joined(paths: Sequence[File], splits: Sequence[str | None], columns: Mappin
     if not parts:
         raise DataError(paths[0], "it has no rows", "Check the path.")
     first, *others = meanings.values()
-    if odd := next((each for each in others if not _is_within(each.fields, first.fields)), None):
+    if odd := next((each for each in others if not _have_same_fields(each.fields, first.fields)), None):
         cause = f"its files have different columns: {list(first.fields)[:8]} and {list(odd.fields)[:8]}"
         raise DataError(os.path.dirname(paths[0]), cause, "Give those of one table, by their folder or a pattern.")
     return parts[0] if names == [None] else joined(parts, names)
 
 
-def _is_within(one: Collection[str], other: Collection[str]) -> bool:
+def _have_same_fields(one: Collection[str], other: Collection[str]) -> bool:
     """A test split may lack the labels."""
     return set(one) - {"label"} == set(other) - {"label"}
 

@@ -20,7 +20,7 @@ from viewgrain.grain_sources.records.arrow_files import GroupedFile, pyarrow
 
 _EXAMINED_ROWS = 16
 _FLOATS = {"halffloat": "float16", "float": "float32"}
-_OWN_COLUMNS = ("__index_level_0__",)
+_PANDAS_INDEX = ("__index_level_0__",)
 
 
 @dataclass(frozen=True)
@@ -108,7 +108,7 @@ def _named(
             renamed[candidates[0]] = role
         elif role not in columns and candidates:
             warn(path, f"any of {', '.join(candidates)} could be the {role}, so none is. Choose with columns=.")
-    return {renamed.get(name, name): name for name in columns if name not in _OWN_COLUMNS}
+    return {renamed.get(name, name): name for name in columns if name not in _PANDAS_INDEX}
 
 
 def raster_type(name: str) -> Any:
@@ -135,7 +135,7 @@ def value_of(cell: Any) -> Any:
     if isinstance(cell, arrow.StructScalar):
         return {name: value_of(member) for name, member in cell.items()}
     if isinstance(cell, arrow.ListScalar):
-        array = _even(cell.values)
+        array = _rectangular(cell.values)
         return [value_of(item) for item in cell.values] if array is None else array
     if _is_number(cell.type):
         return np.dtype(_FLOATS.get(str(cell.type), str(cell.type))).type(cell.as_py())
@@ -148,7 +148,7 @@ def _is_number(kind: Any) -> bool:
     return bool(types.is_integer(kind) or types.is_floating(kind) or types.is_boolean(kind))
 
 
-def _even(items: Any) -> Any:
+def _rectangular(items: Any) -> Any:
     """Nested lists as one array, or None unless they hold numbers and each level has one length."""
     shape = [len(items)]
     while hasattr(items, "value_lengths") and not items.null_count:

@@ -59,16 +59,16 @@ def detected(
         by_split.setdefault(split_in(name), {})[without_split(name) if split_in(name) else name] = rows
     known = {name: rows for split, table in by_split.items() if split for name, rows in table.items()}
     for (name, rows), (column, model) in itertools.product(by_split.get(None, {}).copy().items(), known.items()):
-        if any_split and rows.shape[1:] == model.shape[1:] and (split := _beside(column, name)):
+        if any_split and rows.shape[1:] == model.shape[1:] and (split := _split_beside(column, name)):
             by_split.setdefault(split, {})[column] = by_split[None].pop(name, rows)
-    if max(found.values(), key=_weight) in by_split.get(None, {}).values():
+    if max(found.values(), key=_size) in by_split.get(None, {}).values():
         return _table(path, found, class_names, is_strict, *notes)
     if others := list(by_split.pop(None, {})):
         notes += (f"Columns of no split are left out: {', '.join(others[:6])}.",)
     return joined([_table(path, table, class_names, is_strict, *notes) for table in by_split.values()], list(by_split))
 
 
-def _beside(column: str, name: str) -> str:
+def _split_beside(column: str, name: str) -> str:
     rest = name.removeprefix(f"{column}_").removesuffix(f"_{column}")
     return "" if rest == name else rest
 
@@ -90,7 +90,7 @@ def _texts(value: Any) -> Any:
     return list(map(_texts, value)) if isinstance(value, list) else _text(value) if isinstance(value, bytes) else value
 
 
-def _weight(rows: Rows) -> int:
+def _size(rows: Rows) -> int:
     return int(math.prod(rows.shape) * (4096 if rows.dtype.hasobject else rows.dtype.itemsize))
 
 
@@ -132,7 +132,7 @@ def _table(path: str, found: dict[str, Rows], class_names: tuple[str, ...], is_s
     for role, candidates in (("image", images), ("label", labels)):
         if len(candidates) > 1:
             warn(path, f"any of {', '.join(candidates)} could be the {role}, so none is. Choose with columns=.")
-    length = len(found[image] if image else max(found.values(), key=_weight))
+    length = len(found[image] if image else max(found.values(), key=_size))
     if label and len(found[label]) != length and not values.words(label) & values.LABEL_WORDS:
         label = None
     kept = {name: rows for name, rows in found.items() if len(rows) == length or name == label or is_strict}
@@ -196,7 +196,7 @@ class _Table(CatalogSource):
         return View(fields)
 
 
-def require_alike(parts: Sequence[CatalogSource], where: str) -> None:
+def require_common_field(parts: Sequence[CatalogSource], where: str) -> None:
     """Pictures in one file and their labels in another are columns side by side, not parts end to end."""
     fields = [set(part.read(0)) for part in parts[:2] if len(part)]
     if len(fields) == 2 and parts[0].layout == parts[1].layout and not fields[0] & fields[1]:

@@ -79,7 +79,7 @@ def of_classes(store: Store, classes: Sequence[str]) -> tuple[list[str], list[st
     firsts = (name for names in pictures.values() for name in itertools.islice(names.values(), 1))
     if inner := next((name for names in pictures.values() for name in names.values() if name.count("/") > 1), None):
         notes.append(f"Folders inside a class, such as {inner.rpartition('/')[0]!r}, give no labels.")
-    if deep := next((name for name in firsts if _is_deep(store, name)), None):
+    if deep := next((name for name in firsts if _has_over_8_bits(store, name)), None):
         doubts.append(f"{deep!r} has 16 bits or more, as depth does. As a picture it keeps only the high 8.")
     return doubts, notes
 
@@ -88,7 +88,7 @@ def _kind(folder: str) -> str | None:
     return roles.part(folder).role or (None if roles.without_other_maps(folder) else "another map")
 
 
-def _is_deep(store: Store, name: str) -> bool:
+def _has_over_8_bits(store: Store, name: str) -> bool:
     with contextlib.suppress(DataError):
         return not name.lower().endswith((".jpg", ".jpeg")) and _image(store, name).samples().itemsize > 1
     return False

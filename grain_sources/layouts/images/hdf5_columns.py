@@ -10,7 +10,7 @@ import numpy as np
 from viewgrain.core.errors import DataError
 from viewgrain.grain_sources.files.file import File
 from viewgrain.grain_sources.layouts import values
-from viewgrain.grain_sources.layouts.images.columns import Rows, chosen, detected, require_alike
+from viewgrain.grain_sources.layouts.images.columns import Rows, chosen, detected, require_common_field
 from viewgrain.grain_sources.layouts.layout import Layout
 from viewgrain.grain_sources.records import matlab
 from viewgrain.grain_sources.records.hdf5_file import opened_hdf5
@@ -63,4 +63,6 @@ def open(path: File, *, columns: Mapping[str, str] | None = None) -> CatalogSour
     return detected(path, found, *([f"MATLAB's text and cells are left out: {', '.join(texts[:6])}."] if texts else []))
 
 
-LAYOUT = Layout("hdf5_columns", open=open, container="hdf5", sign="it is an HDF5 file", check_parts=require_alike)
+LAYOUT = Layout(
+    "hdf5_columns", open=open, container="hdf5", sign="it is an HDF5 file", check_parts=require_common_field
+)

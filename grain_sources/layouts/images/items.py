@@ -113,8 +113,8 @@ class TfRecordBytes(TfRecordItems):
 
 
 def _listed(body: bytes, where: str) -> list[bytes] | Array:
-    values = tf_example.bytes_each(body) if len(body) >= 3 * _LEAST_BYTES_EACH else None
-    return tf_example.strings(body, where) if values is None else values
+    array = tf_example.bytes_each(body) if len(body) >= 3 * _LEAST_BYTES_EACH else None
+    return tf_example.strings(body, where) if array is None else array
 
 
 def narrowed(name: str, value: Any) -> Any:

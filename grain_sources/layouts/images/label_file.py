@@ -38,11 +38,11 @@ def detect(store: Store) -> bool:
     if _metadata_files(store) and has_pictures(store):
         return True
     pictures = list(filter(is_picture, store.names[:: 1 + len(store.names) // 1000]))
-    folders = {name.rpartition("/")[0] for name in pictures}
-    if len(folders) != 1 or not (files := label_table.FILES.first(store)):
+    parents = {name.rpartition("/")[0] for name in pictures}
+    if len(parents) != 1 or not (files := label_table.FILES.first(store)):
         return False
     prefixes = {match and match[1] for match in map(_NUMBERED.fullmatch, pictures)}
-    if folders == {""} and len(prefixes) == 1 and None not in prefixes:
+    if parents == {""} and len(prefixes) == 1 and None not in prefixes:
         return True
     # Otherwise a file must name the pictures, with something beside each name.
     stems = "|".join(re.escape(name.rpartition("/")[2].rpartition(".")[0]) for name in pictures[:8])

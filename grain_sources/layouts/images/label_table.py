@@ -24,7 +24,7 @@ _ID_TITLE = re.compile(r"^(img|image|picture|file)?[ _]?(id|name|number)?$(?<=.)
 Column: TypeAlias = int | str | Sequence[str] | None
 
 
-class Row(NamedTuple):
+class _Row(NamedTuple):
     line: int
     cells: list[str]
 
@@ -50,7 +50,7 @@ def decode(data: bytes) -> str:
     return data.decode("cp1252", errors="replace")
 
 
-def rows(data: bytes, where: str) -> list[Row]:
+def rows(data: bytes, where: str) -> list[_Row]:
     lines = re.split(r"\r*\n|\r", decode(data).rstrip("\x1a"))
     if stated := re.fullmatch(r'(?i)"?sep=(.)"?', lines[0]):  # For Excel.
         lines[0] = ""
@@ -64,7 +64,7 @@ def rows(data: bytes, where: str) -> list[Row]:
             if reader.line_num > len(lines) and cells:
                 raise csv.Error("a quotation mark is never closed")
             if any(cell.strip().strip(',;"') for cell in cells):
-                table.append(Row(start, [cell.strip() for cell in cells]))
+                table.append(_Row(start, [cell.strip() for cell in cells]))
             start = reader.line_num + 1
     except csv.Error as error:
         raise DataError(f"{where}: line {start}", str(error), "Correct the line.") from None
@@ -100,7 +100,7 @@ def read(data: bytes, where: str, is_picture: Callable[[str], bool], count: int,
     # CelebA's lists start with their length, and give the pictures' column no title.
     is_counted = len(table) > 2 and len(table[0].cells) == 1 and as_integer(table[0].cells[0]) is not None
     if is_counted and len(table[1].cells) + 1 == len(table[2].cells) > 2 and is_picture(table[2].cells[0]):
-        table[:2] = [Row(table[1].line, ["image", *table[1].cells])]
+        table[:2] = [_Row(table[1].line, ["image", *table[1].cells])]
     # Titles and notes above the data hold no number and no picture's name.
     holds_data = (any(NUMBER.fullmatch(cell) or is_picture(cell) for cell in row.cells) for row in table)
     start = next((i for i, holds in enumerate(holds_data) if holds and not table[i].cells[0].startswith("#")), None)

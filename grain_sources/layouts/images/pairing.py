@@ -22,7 +22,7 @@ PARTNERS = (MASK, DEPTH, TRUTH)
 _SUFFIX = re.compile(r"(.*\d)[-_.]([a-z][a-z_]*)")
 
 
-class File(NamedTuple):
+class Candidate(NamedTuple):
     member: int
     name: str
     role: str | None
@@ -34,7 +34,7 @@ class File(NamedTuple):
     """Equal for `images/train/7.jpg`, `train_masks/7.png` and `train/7_depth.png`."""
 
 
-Match: TypeAlias = tuple[File, File]
+Match: TypeAlias = tuple[Candidate, Candidate]
 """A picture and a partner."""
 
 
@@ -45,7 +45,7 @@ def _folder(path: str) -> tuple[str | None, frozenset[str], str]:
     return roles.role_of(parts), words, "".join(f"{each.rest}/" for each in parts if each.rest)
 
 
-def files(store: Store) -> Iterator[File]:
+def files(store: Store) -> Iterator[Candidate]:
     members = np.flatnonzero(store.names.ending_with((*PICTURES, *ARRAYS))).tolist()
     names = list(map(store.names.__getitem__, members))
     jpegs = {name[:-4] for name in names if name.endswith(".jpg")}
@@ -57,10 +57,12 @@ def files(store: Store) -> Iterator[File]:
         if role not in PARTNERS and name.endswith(".png") and name[:-4] in jpegs:
             role = TRUTH
         words = words | own.words if own.words else words
-        yield File(member, name, role, is_by_folder, words, own.words, start + own.rest if own.rest else start[:-1])
+        yield Candidate(
+            member, name, role, is_by_folder, words, own.words, start + own.rest if own.rest else start[:-1]
+        )
 
 
-def matches(files: Sequence[File]) -> tuple[list[Match], bool]:
+def matches(files: Sequence[Candidate]) -> tuple[list[Match], bool]:
     """By the first rule that finds any; and whether that is a loose one, which the files' content must bear out."""
     if not any(file.role in PARTNERS for file in files):
         return [], False
@@ -72,7 +74,7 @@ def matches(files: Sequence[File]) -> tuple[list[Match], bool]:
     return list(_of_equal_keys(bare, (file.key for file in bare))) or _by_stem(files) or _by_stem(bare), True
 
 
-def kind_of(picture: File, partner: File) -> frozenset[str]:
+def kind_of(picture: Candidate, partner: Candidate) -> frozenset[str]:
     """The partner's words, less those of the picture's stem and of the folders above both, such as a class `photo`."""
     return (
         partner.words
@@ -87,13 +89,13 @@ def _shared_words(one: str, other: str) -> frozenset[str]:
     return frozenset[str]().union(*(part.words for part, _ in itertools.takewhile(lambda p: p[0] == p[1], pairs)))
 
 
-def _without_suffix(file: File) -> File:
+def _without_suffix(file: Candidate) -> Candidate:
     """`labels/7_L.png` is a mask of the kind `l`."""
     match = _SUFFIX.fullmatch(file.key)
     return file._replace(key=match[1], words=file.words | {match[2]}) if match else file
 
 
-def _by_stem(files: Sequence[File]) -> list[Match]:
+def _by_stem(files: Sequence[Candidate]) -> list[Match]:
     """Where the folders' names differ in more than those words, a stem that only one picture has is enough."""
     stems = [file.key.rpartition("/")[2] for file in files]
     uses = collections.Counter(stem for file, stem in zip(files, stems, strict=True) if not file.is_by_folder)
@@ -105,12 +107,12 @@ def _by_stem(files: Sequence[File]) -> list[Match]:
     return [(one, other) for one, other in found if split_of(other.name) in (None, split_of(one.name))]
 
 
-def _of_equal_keys(files: Sequence[File], keys: Iterable[str]) -> Iterator[Match]:
-    groups: dict[str, list[File]] = {}
+def _of_equal_keys(files: Sequence[Candidate], keys: Iterable[str]) -> Iterator[Match]:
+    groups: dict[str, list[Candidate]] = {}
     for file, key in zip(files, keys, strict=True):
         groups.setdefault(key, []).append(file)
     for group in groups.values():
-        pictures, partners = list[File](), list[File]()
+        pictures, partners = list[Candidate](), list[Candidate]()
         for file in group if len(group) > 1 else ():
             if file.role in PARTNERS and (file.is_by_folder or not _is_named_alike(file, group)):
                 partners.append(file)
@@ -123,7 +125,7 @@ def _of_equal_keys(files: Sequence[File], keys: Iterable[str]) -> Iterator[Match
                 yield max(fitting, key=lambda picture: len(picture.own_words)), partner
 
 
-def _is_named_alike(file: File, group: Sequence[File]) -> bool:
+def _is_named_alike(file: Candidate, group: Sequence[Candidate]) -> bool:
     """In `images/man_with_mask.jpg` beside `masks/man_with_mask.png`, the word is only part of the name."""
     stems = (roles.stem(other.name) for other in group if other.is_by_folder)
     return roles.stem(file.name) in stems and is_picture(file.name)

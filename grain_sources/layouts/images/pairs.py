@@ -21,7 +21,7 @@ from viewgrain.grain_sources.files.names import is_picture
 from viewgrain.grain_sources.layouts import masks as mask_files
 from viewgrain.grain_sources.layouts import values
 from viewgrain.grain_sources.layouts.images import folders, pairing, roles
-from viewgrain.grain_sources.layouts.images.pairing import File, Match
+from viewgrain.grain_sources.layouts.images.pairing import Candidate, Match
 from viewgrain.grain_sources.layouts.images.pictures import PictureFiles
 from viewgrain.grain_sources.layouts.images.roles import DEPTH, IMAGE, MASK, TRUTH
 from viewgrain.grain_sources.layouts.layout import Layout
@@ -74,14 +74,14 @@ def _index(store: Store, masks: str | None, classes: bool | None) -> Index:
     return store.cached_from_files(f"pairs {masks!r} {classes}", lambda: _build(store, masks, classes))
 
 
-def _kinds(matches: Sequence[Match], wanted: str | None) -> list[dict[int, File]]:
+def _kinds(matches: Sequence[Match], wanted: str | None) -> list[dict[int, Candidate]]:
     """Partners by their picture's position. The kind that most pictures have comes first."""
-    kinds: dict[tuple[str | None, frozenset[str]], dict[int, File]] = collections.defaultdict(dict)
+    kinds: dict[tuple[str | None, frozenset[str]], dict[int, Candidate]] = collections.defaultdict(dict)
     for picture, partner in matches:
         if partner.role == DEPTH or (wanted or "") in partner.name:
             kind = kinds[partner.role, pairing.kind_of(picture, partner)]
             if (rival := kind.setdefault(picture.member, partner)) is not partner:
-                kind[picture.member] = min(rival, partner, key=_loss)
+                kind[picture.member] = min(rival, partner, key=_lossiness)
 
     def rank(kind: tuple[str | None, frozenset[str]]) -> tuple[Any, ...]:
         is_for_show = re.search("colou?r|rgb|instance|object", " ".join(kind[1])) is not None
@@ -90,17 +90,17 @@ def _kinds(matches: Sequence[Match], wanted: str | None) -> list[dict[int, File]
     return [kinds[kind] for kind in sorted(kinds, key=rank)]
 
 
-def _loss(file: File) -> int:
+def _lossiness(file: Candidate) -> int:
     """Of one stem in two formats, the coarser is a preview."""
     return file.name.lower().endswith((".jpg", ".jpeg", ".webp")) - file.name.endswith(pairing.ARRAYS)
 
 
-def _some(kind: dict[int, File], count: int) -> list[File]:
+def _some(kind: dict[int, Candidate], count: int) -> list[Candidate]:
     files = list(kind.values())
     return [files[i] for i in spread(len(files), count)]
 
 
-def _is_borne_out(store: Store, some: Sequence[File], is_loose: bool) -> bool:
+def _content_confirms(store: Store, some: Sequence[Candidate], is_loose: bool) -> bool:
     """A class of photos may be called `mask`, and `gt` may hold either."""
     if some[0].role == DEPTH and not is_loose:
         return True
@@ -113,12 +113,12 @@ def _is_borne_out(store: Store, some: Sequence[File], is_loose: bool) -> bool:
 def _build(store: Store, wanted: str | None, classes: bool | None) -> dict[str, Array]:
     files = list(pairing.files(store))
     matches, is_loose = pairing.matches(files)
-    kinds, chosen, looked_at = _kinds(matches, wanted), dict[str, dict[int, File]](), list[File]()
+    kinds, chosen, looked_at = _kinds(matches, wanted), dict[str, dict[int, Candidate]](), list[Candidate]()
     for kind in kinds:
         role = DEPTH if (some := _some(kind, 3))[0].role == DEPTH else MASK
         if role not in chosen and len(looked_at) < _MOST_LOOKED_AT:
             looked_at += some
-            if (wanted and role == MASK) or _is_borne_out(store, some, is_loose):
+            if (wanted and role == MASK) or _content_confirms(store, some, is_loose):
                 chosen[role] = kind
     is_sure = bool(chosen)
     if kinds and not chosen:  # For `layout="pairs"`.
@@ -129,11 +129,11 @@ def _build(store: Store, wanted: str | None, classes: bool | None) -> dict[str, 
     return index | {"files": np.unique([*index.get("files", ()), *(file.member for file in looked_at)])}
 
 
-def _pictures(files: Sequence[File], matches: Sequence[Match]) -> list[File]:
+def _pictures(files: Sequence[Candidate], matches: Sequence[Match]) -> list[Candidate]:
     paired, partners = {picture.member for picture, _ in matches}, {partner.member for _, partner in matches}
     keys = {picture.key for picture, _ in matches}
 
-    def stands_alone(file: File) -> bool:
+    def stands_alone(file: Candidate) -> bool:
         if file.role in pairing.PARTNERS or file.member in partners or not is_picture(file.name):
             return False
         return file.key in keys or roles.without_other_maps(file.key) not in keys
@@ -143,9 +143,9 @@ def _pictures(files: Sequence[File], matches: Sequence[Match]) -> list[File]:
 
 def _records(
     store: Store,
-    files: Sequence[File],
+    files: Sequence[Candidate],
     matches: Sequence[Match],
-    chosen: dict[str, dict[int, File]],
+    chosen: dict[str, dict[int, Candidate]],
     classes: bool | None,
 ) -> dict[str, Array]:
     pictures = _pictures(files, matches)
@@ -199,8 +199,7 @@ def _records(
 
 def _channels(store: Store, members: Array) -> int:
     samples = list(mask_files.sampled(store, members.tolist()))
-    coloured = [mask for mask in samples if not mask_files.is_grey(mask)]
-    return 3 if coloured else mask_files.GREY
+    return mask_files.GREY if all(map(mask_files.is_grey, samples)) else 3
 
 
 def _labels(names: Sequence[str], classes: bool | None) -> dict[str, Array]:

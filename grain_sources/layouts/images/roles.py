@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from viewgrain.grain_sources.layouts.splits import snake_case
 
-IMAGE, MASK, DEPTH, CAPTION = "image", "mask", "depth", "caption"
+IMAGE, MASK, DEPTH = "image", "mask", "depth"
 TRUTH = "truth"
 """A mask in some datasets, and a photo in others."""
 
@@ -19,7 +19,7 @@ _WORDS = {
     r"|semantics?|segmentation_?(class|object)(_?aug)?|segmentations?|seg(_?map)?s?|trimaps?|mattes?"
     r"|gt_?(fine|coarse)",
     TRUTH: r"gt|ground[_ -]?truths?|targets?",
-    CAPTION: r"captions?|texts?|prompts?",
+    "caption": r"captions?|texts?|prompts?",
     IMAGE: r"jpegimages|left_?img\dbit|img_dir|images?|imgs?|rgb|colou?rs?|photos?|pictures?|inputs?|sat|jpe?g|png",
 }
 _WORD = re.compile(

@@ -92,7 +92,7 @@ class _Records(CatalogSource):
         starts = [i for i, (key, _) in enumerate(files) if i == 0 or key != files[i - 1][0]]
         counts = collections.Counter(_main_field(self._store.names[member]) for _, member in files)
         return {
-            "doubts": pack_text(list(_lacking(self._store, files))),
+            "doubts": pack_text(list(_missing_captions(self._store, files))),
             "usual": pack_text([field for field, count in counts.items() if field and 2 * count > len(starts)]),
             "channels": np.array([masks.channels(masks.sampled(self._store, _some_masks(self._store, files)))]),
             "members": np.array([member for _, member in files], np.uint32),
@@ -137,7 +137,7 @@ class _Records(CatalogSource):
         where, extension = self._store.where(file), _split(file)[1]
         load: Callable[[], Any] = functools.partial(self._store.read_at, member)
         if extension.endswith(_GZIP):
-            extension, load = extension.removesuffix(_GZIP), functools.partial(_unpacked, load, where)
+            extension, load = extension.removesuffix(_GZIP), functools.partial(_gunzipped, load, where)
         name, _, kind = extension.rpartition(".")
         if is_picture(f".{kind}"):
             name = name or "image"
@@ -170,7 +170,7 @@ def _without_side_files(store: Store, files: list[tuple[str, int]]) -> list[tupl
     return [(key, member) for key, member in files if member not in beside]
 
 
-def _lacking(store: Store, files: list[tuple[str, int]]) -> Iterator[str]:
+def _missing_captions(store: Store, files: list[tuple[str, int]]) -> Iterator[str]:
     """Records without the caption that most have."""
     has_text = store.names.ending_with([".txt"], np.array([member for _, member in files], np.int64))
     captioned = {key for key, _ in itertools.compress(files, has_text)}
@@ -185,7 +185,7 @@ def _some_masks(store: Store, files: list[tuple[str, int]]) -> list[int]:
     return list(members[spread(len(members), 8)].tolist())
 
 
-def _unpacked(load: Callable[[], bytes], where: str) -> bytes:
+def _gunzipped(load: Callable[[], bytes], where: str) -> bytes:
     data = load()
     try:
         with gzip.open(io.BytesIO(data)) as packed:

@@ -26,7 +26,7 @@ from datasets import (
     write_tar,
     write_zip,
 )
-from support import FORMATS, assert_same, encode, read_files, real, render, samples, texture, write_files
+from support import FORMATS, ROOT, assert_same, encode, read_files, real, render, samples, texture, write_files
 
 
 def check_everywhere(source, layout, expected, folder):
@@ -286,6 +286,17 @@ def test_an_option_that_does_not_apply_is_refused(pictures, tmp_path):
         vg.open(pictures, shape=(1, 2))
     with pytest.raises(ValueError, match="read as hdf5_columns"):
         vg.open(write_hdf5(tmp_path / "x.h5", {"images": PIXELS}), layout="stylegan")
+
+
+@pytest.mark.parametrize("part", ["", "movi_e/1.0.0", "movi_e/1.0.0/*.tfrecord-*"])
+def test_a_mistyped_option_is_reported_against_the_layout_that_reads_the_files(part):
+    with pytest.raises(ValueError, match=r"\['max_instance'\] do not fit movi\. Its own are: \['max_instances'\]"):
+        vg.open(ROOT / "tests/stored/movi" / part, max_instance=3)
+
+
+def test_a_mistyped_option_is_reported_against_the_layout_that_was_asked_for():
+    with pytest.raises(ValueError, match=r"do not fit tfds datasets\. Its own are: \['clips'\]"):
+        vg.open(ROOT / "tests/stored/movi", layout="tfds", clip=True)
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,7 @@ from viewgrain.grain_sources.source import Source, spread
 from viewgrain.grain_sources.stores.store import Store
 
 LAYOUTS = ("pictures", "class_folders", "captions", "label_file", "webdataset")
+"""The layouts that would read a mask as a record of its own."""
 _MOST_PARTS, _MOST_NAMES, _MOST_READ = 16, 128, 3
 _WITH_SUFFIX = re.compile(r"(.+)[-_.][^-_./]+")
 
