@@ -1,4 +1,4 @@
-"""Type names shared by every layer, and the kinds of numbers."""
+"""Type aliases shared by every layer, and tests of dtypes."""
 
 from typing import Any, TypeAlias
 
@@ -11,7 +11,7 @@ Size: TypeAlias = tuple[int, int]
 Box: TypeAlias = tuple[float, float, float, float]
 """(x0, y0, x1, y1), with the picture's corner at (0, 0)."""
 Region: TypeAlias = tuple[int, int, int, int]
-"""Whole pixels (left, top, right, bottom): inside the picture, and not empty."""
+"""(left, top, right, bottom) in whole pixels. It lies inside the picture and is not empty."""
 Colour: TypeAlias = tuple[int, int, int]
 
 BLACK: Colour = (0, 0, 0)
@@ -19,7 +19,7 @@ WHITE: Colour = (255, 255, 255)
 
 
 def is_bfloat16(dtype: np.dtype[Any]) -> bool:
-    """By name, since `ml_dtypes` can take a second to import."""
+    """Compares the type's name, since `ml_dtypes` can take a second to import."""
     return dtype.type.__name__ == "bfloat16"
 
 

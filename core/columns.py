@@ -1,4 +1,7 @@
-"""The fields of several rows at once. A column is an array with a leading axis of rows, or one of these."""
+"""Several rows of a batch held as columns, one per field, so that a step can process them at once.
+
+A column is an array with a leading axis of rows, a `Rows` or an `Images`.
+"""
 
 from __future__ import annotations
 
@@ -13,11 +16,11 @@ from viewgrain.core.warp import Warp
 
 
 class Rows(list[Any]):
-    """A value for each row, where they are not stacked."""
+    """A column that is not stacked: a list with one value per row."""
 
 
 class Images:
-    """An `Image` for each row. Each has its own canvas and its own pending geometry."""
+    """A column with one `Image` per row. Each has its own canvas and its own pending warp."""
 
     def __init__(self, images: Sequence[Image], warps: Sequence[Warp | None]) -> None:
         self._images, self._warps = images, warps
@@ -29,7 +32,7 @@ class Images:
         return [warp.size if warp else image.size for image, warp in zip(self._images, self._warps, strict=True)]
 
     def warped(self, warps: Iterable[Warp | None]) -> Images:
-        """Each row after its warp. None leaves a row as it is."""
+        """Returns the column with one more warp applied to each row. None leaves a row as it is."""
         pairs = zip(self._warps, warps, strict=True)
         return Images(self._images, [first.then(then) if first and then else first or then for first, then in pairs])
 
@@ -41,7 +44,7 @@ class Images:
 
 
 def picture_name(sample: Any) -> str:
-    """The name of a view's picture, if nothing else in it follows geometry. Otherwise it is empty."""
+    """Returns the name of a view's `Image` if that is its only spatial field, or else ""."""
     if type(sample) is not View:
         return ""
     names = [name for name, field in sample.fields.items() if isinstance(field, Field)]
@@ -49,7 +52,10 @@ def picture_name(sample: Any) -> str:
 
 
 def gathered(views: Sequence[View], name: str) -> View | None:
-    """The columns of views whose `picture_name` is `name`. None unless their fields have the same names and types."""
+    """Returns one view of columns, made from views whose `picture_name` is `name`.
+
+    Returns None if their fields differ in name or type, or if a picture is not stored at the size of its canvas.
+    """
     fields = [view.fields for view in views]
     if len(set(map(tuple, fields))) > 1:
         return None
@@ -58,7 +64,7 @@ def gathered(views: Sequence[View], name: str) -> View | None:
         return None
     images = columns[name]
     for view, image in zip(views, images, strict=True):
-        # A picture that took the place of another may be stored at another size than its canvas.
+        # A picture that replaced another can differ in size from the canvas.
         size, pending = view.known_size, image.pending
         if (size and size != image.size) or (pending and pending.source != image.upright_size()):
             return None

@@ -1,7 +1,7 @@
-"""Pictures that are planned but not yet drawn.
+"""Deferred rendering of pictures.
 
-Until it is drawn, a picture can be normalised and have its channels moved at no cost. It is then decoded, resampled
-and written to its place in a batch in one pass.
+`Render` gives an `Undrawn`, which is a plan for an array. Normalising it or moving its channels only changes the plan.
+Drawing it then decodes, resamples and writes the picture into the batch in one pass.
 """
 
 from __future__ import annotations
@@ -19,11 +19,11 @@ from viewgrain.core.codecs.jpeg import Jpeg
 from viewgrain.core.errors import DataError, Undecodable
 from viewgrain.core.warp import Warp
 
-# A JPEG is decoded smaller only while that leaves this many decoded pixels to an output pixel. At 2 the
-# result is within 0.3 grey levels of a full decode on average; at 1 it is 1.2 away.
+# A JPEG is decoded at a reduced size only if that leaves this many decoded pixels per output pixel along each axis.
+# The mean difference from a full decode is 0.3 grey levels at 2, and 1.2 at 1.
 _OVERSAMPLING = 2
 
-# EXIF orientation: whether to transpose the stored picture, then mirror x, then mirror y.
+# For each EXIF orientation: whether to transpose the stored picture, then mirror x, then mirror y.
 ORIENTATIONS = {
     1: (False, False, False),
     2: (False, True, False),
@@ -39,7 +39,7 @@ _BYTES, _FLOATS = np.dtype(np.uint8), np.dtype(np.float32)
 
 @dataclass(slots=True, eq=False)
 class _Decode:
-    """What the outputs of one picture share."""
+    """One decode of a picture, shared by all the outputs that are drawn from it."""
 
     picture: codecs.Picture
     orientation: int
@@ -49,10 +49,10 @@ class _Decode:
 
 
 class Undrawn:
-    """An RGB array that is still to be made.
+    """The plan for an RGB array that has not been decoded or resampled yet.
 
     Attributes:
-        levels: None for uint8. Otherwise float32 (3, 256): what each level of each channel becomes.
+        levels: A float32 (3, 256) look-up table with the output for each channel and byte value, or None for uint8.
     """
 
     __slots__ = ("_decode", "_warp", "channels_first", "dtype", "levels", "shape")
@@ -64,7 +64,7 @@ class Undrawn:
 
     @classmethod
     def of(cls, pixels: Array) -> Undrawn:
-        """From uint8 (H, W, 3). It keeps a copy, since a user's step may fill the same array for the next row."""
+        """Wraps a copy of uint8 (H, W, 3) pixels, since a user's step may reuse the array for the next row."""
         picture = codecs.Pixels(pixels.copy())
         return cls(_Decode(picture, 1, 1, None, Undecodable), Warp(picture.size, picture.size))
 
@@ -94,7 +94,7 @@ class Undrawn:
         job.add(x, y, target, self.levels)
 
     def _axes(self, left: int, top: int, right: int, bottom: int) -> tuple[native.Axis, native.Axis]:
-        """Where these output pixels lie in the stored picture, along the output's x and y."""
+        """Returns where these output pixels lie in the stored picture, along the output's x and y."""
         ((canvas_height, canvas_width), _, sx, sy, tx, ty, _, _), decode = self._warp, self._decode
         transposed, mirror_x, mirror_y = ORIENTATIONS[decode.orientation]
         height, width = decode.picture.size[::-1] if transposed else decode.picture.size
@@ -111,7 +111,7 @@ class Undrawn:
 
 
 def _axis(offset: float, count: int, step: float, length: int, mirrored: bool, factor: int) -> native.Axis:
-    """For `count` pixels, the first of which starts at `offset * step` on an upright axis of `length`."""
+    """Returns the kernel's axis for `count` pixels that start at `offset * step`, in an upright side of `length`."""
     start = offset * step
     if mirrored:
         start, step = length - start, -step
@@ -127,7 +127,10 @@ def plan(
     warps: Sequence[Warp],
     error: Callable[[str, str], DataError],
 ) -> list[Undrawn]:
-    """The upright `picture` after each of `warps`, all from one decode. `error` names the file, given a fault."""
+    """Plans one output for each of `warps` of the upright `picture`. The outputs share one decode.
+
+    `error(cause, remedy)` builds the `DataError` that names the file.
+    """
     height, width = picture.size[::-1] if orientation > 4 else picture.size
     step = math.inf
     for warp in warps:
@@ -140,7 +143,7 @@ _Targets = Sequence[tuple[Undrawn, Array]]
 
 
 class Drawing:
-    """Draws each picture into its array. All but the pixel work is done here, and that is left to `run`."""
+    """Draws each picture into its target array. The constructor does the planning, and `run` the pixel work."""
 
     __slots__ = ("_calls", "_copies")
 
@@ -171,9 +174,10 @@ class Drawing:
 
 
 def draw_column(pictures: Sequence[Undrawn], batch: Array, rows: Sequence[int]) -> list[tuple[int, Drawing]]:
-    """Draws pictures of one shape and one table of levels into these rows of `batch`, or gives the row a `Drawing`.
+    """Draws pictures that share a shape and a look-up table into these rows of `batch`.
 
-    Regular JPEGs with no padding or transposition are drawn at once, in one call and with far less Python.
+    Regular JPEGs that need no padding or transposition are drawn here, in one call to the kernel and with far less
+    Python. For every other row it returns (row, `Drawing`), which the caller must run.
     """
     first, files = pictures[0], []
     height, width = first._warp.size
@@ -189,7 +193,7 @@ def draw_column(pictures: Sequence[Undrawn], batch: Array, rows: Sequence[int]) 
 
 
 def _distinct(targets: _Targets) -> tuple[_Targets, Sequence[tuple[Array, Array]]]:
-    """The first target of each different picture; and each other array, with the one that it is a copy of."""
+    """Returns the targets to draw, one per distinct picture, and a (target, original) pair for each duplicate."""
     firsts: dict[object, tuple[Undrawn, Array]] = {}
     copies = []
     for undrawn, target in targets:
@@ -200,7 +204,7 @@ def _distinct(targets: _Targets) -> tuple[_Targets, Sequence[tuple[Array, Array]
 
 
 def drawn(sample: Any) -> Any:
-    """Draws the pictures in `sample`, at any depth of dicts and lists, and puts the arrays in their places."""
+    """Replaces each `Undrawn` in `sample`'s nested dicts and lists with its array, in place, and returns `sample`."""
     places, targets = list(_undrawn_in(sample)), []
     for holder, key, undrawn in places:
         holder[key] = np.empty(undrawn.shape, undrawn.dtype)

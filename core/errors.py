@@ -7,10 +7,10 @@ from typing import Any
 
 
 class DataError(Exception):
-    """Data is missing, damaged or not what was asked for.
+    """Data is missing, damaged or not what was asked for. The message is "where: cause. remedy".
 
     Attributes:
-        where: The file and, where they apply, the member or record and the field.
+        where: The file, followed by the archive member, record or field if there is one.
         cause: What is wrong.
         remedy: What to do about it.
     """
@@ -30,19 +30,22 @@ class UnsafeToRead(DataError):
 
 
 def met_in(record: int, error: DataError) -> DataError:
-    """Notes which record met `error`, unless that is known. A lost file gives one message for all that it held."""
+    """Tags `error` with the record that raised it, unless it has a tag, and returns it.
+
+    A missing file gives the same message for all its records, and the tag lets them be counted separately.
+    """
     if error._record is None:
         error._record = record
     return error
 
 
 def identity(error: DataError) -> tuple[str, Any]:
-    """Equal for the errors of one bad record."""
+    """Returns a key that is equal for all errors of the same bad record."""
     return error.where, error._record
 
 
 class Undecodable(Exception):
-    """Raised by code that sees only bytes. Its caller knows the file, and raises a `DataError`."""
+    """Raised by code that sees only bytes. The caller knows the file, and turns this into a `DataError`."""
 
     def __init__(self, cause: str, remedy: str = "Replace or remove it.") -> None:
         super().__init__(cause)
@@ -54,5 +57,5 @@ def warn(where: str, warning: str) -> None:
 
 
 def plain_text(text: str) -> str:
-    """Escapes control characters, so that a name from a dataset cannot steer a terminal."""
+    """Escapes control characters, so that a name from a dataset cannot inject terminal commands."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

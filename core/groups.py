@@ -1,4 +1,4 @@
-"""Which records show the same object or scene."""
+"""Groups of records that show the same object or scene."""
 
 from __future__ import annotations
 
@@ -15,11 +15,11 @@ _shared: weakref.WeakValueDictionary[int, Groups] = weakref.WeakValueDictionary(
 
 
 class Catalogued:
-    """Marks a source whose `catalog` is a `grain_sources.Catalog`, and no attribute of a user's."""
+    """Marks a source whose `catalog` is a `grain_sources.Catalog`, not a user's attribute of that name."""
 
 
 class Groups:
-    """Looks records up by group, from a source's `groups`: one number a record. No record is read."""
+    """An index from group numbers to records. It is built from a source's `groups`, without reading any record."""
 
     def __init__(self, source: Any, groups: Array | None = None) -> None:
         groups = getattr(source, "groups", None) if groups is None else groups
@@ -30,13 +30,13 @@ class Groups:
             )
         self.source, self.of = source, np.asarray(groups)
         self._catalog: Any = source.catalog if isinstance(source, Catalogued) else None  # type: ignore[attr-defined]
-        # Most sources list scene after scene, and then millions of views need no table in each process.
+        # Most sources are sorted by scene already, which saves each process a table of millions of views.
         self._order = None if (self.of[:-1] <= self.of[1:]).all() else np.argsort(self.of, kind="stable")
         self._sorted = self.of if self._order is None else self.of[self._order]
 
     @staticmethod
     def shared(source: Any) -> Groups:
-        """One for all the steps on a source, unless its groups can change."""
+        """Returns one instance for all steps on a source, or a new one if the source's groups can change."""
         if not isinstance(source, Catalogued) or "groups" in vars(source):
             return Groups(source)
         return _shared.get(id(source)) or _shared.setdefault(id(source), Groups(source))
@@ -49,13 +49,13 @@ class Groups:
         return np.append(self._sorted[:1], self._sorted[1:][self._sorted[1:] != self._sorted[:-1]])
 
     def members(self, group: int) -> Array:
-        """A group's records, in the scene's own order."""
-        key = self._sorted.dtype.type(group)  # Or NumPy would convert the whole array to the key's type.
+        """Returns the indices of a group's records, in ascending order."""
+        key = self._sorted.dtype.type(group)  # Otherwise NumPy would cast the whole array to the key's type.
         start, stop = self._sorted.searchsorted(key), self._sorted.searchsorted(key, "right")
         return np.arange(start, stop) if self._order is None else self._order[start:stop]
 
     def drawn(self, groups: Array, shares: Array) -> Array:
-        """For each of `groups`, the member that lies that share of the way through it, from 0 up to 1."""
+        """Returns one record of each of `groups`: member `floor(share * count)`, for shares in [0, 1)."""
         keys = groups.astype(self._sorted.dtype)
         starts, stops = self._sorted.searchsorted(keys), self._sorted.searchsorted(keys, "right")
         places = starts + (shares * (stops - starts)).astype(np.int64)
@@ -63,35 +63,36 @@ class Groups:
 
     @property
     def lists_poses(self) -> bool:
-        """Whether `poses` reads no record."""
+        """Whether the catalog has the poses, so that `poses` reads no record."""
         return self._catalog is not None and "poses" in self._catalog.columns
 
     @property
     def kinds_of_arrays(self) -> set[str]:
+        """The names of the catalog's `group_arrays`."""
         return set(self._catalog.group_arrays if self._catalog else ())
 
     def column(self, name: str, records: Array | None) -> Array | None:
-        """From the source's catalog, if it has one."""
+        """Returns a column of the source's catalog for these records, or None if there is no such column."""
         values: Array | None = self._catalog and self._catalog.column(name, records)
         return values
 
     def array(self, name: str, group: int) -> Array | None:
-        """One of the catalog's `group_arrays`."""
+        """Returns a group's entry in one of the catalog's `group_arrays`, or None."""
         values: Array | None = self._catalog and self._catalog.group_array(name, group)
         return values
 
     def frames(self, members: Array) -> Array:
-        """What their scene calls one group's `members`: views that are left out keep their numbers."""
+        """Returns the frame numbers of one group's `members`. Leaving views out does not renumber the others."""
         listed = self.column("frames", members)
         return np.arange(len(members)) if listed is None else np.asarray(listed)
 
     def places(self) -> Array:
-        """Each record's place in its group, by frame number."""
+        """Returns each record's rank within its group, ordered by frame number."""
         order = np.lexsort((self.frames(np.arange(len(self.of))), self.of))
         return np.asarray((np.arange(len(order)) - self._sorted.searchsorted(self._sorted))[np.argsort(order)])
 
     def poses(self, records: Array) -> Array:
-        """The top three rows of each record's `world_from_camera`."""
+        """Returns the top three rows of each record's `world_from_camera`, as (N, 3, 4)."""
         if (listed := self.column("poses", records)) is not None:
             return np.asarray(listed).reshape(-1, 3, 4)
         views = map(self.source.__getitem__, records.tolist())
@@ -107,5 +108,9 @@ class Groups:
         return by_parent | {name.rpartition("/")[2]: number for name, number in reversed(present.items())} | present
 
     def named(self, name: str) -> int | None:
-        """A group by its name, the last part of it, or a folder that it is alone in; or else by its number as text."""
+        """Returns the number of the group called `name`, or None.
+
+        `name` is the group's full name, its last path component, or its parent folder if no other group is in that. A
+        group without a name is called by its number.
+        """
         return self._by_name.get(str(name))

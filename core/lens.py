@@ -25,7 +25,7 @@ def from_names(values: Mapping[str, float]) -> Array:
 
 
 def distort(x: Any, y: Any, lens: Any, xp: Any = np) -> tuple[Any, Any]:
-    """Where the lens puts the ideal point (x, y). `lens[..., i]` must broadcast against both."""
+    """Returns the distorted position of the ideal point (x, y). `lens[..., i]` must broadcast against x and y."""
     k1, k2, p1, p2, k3, k4, k5, k6, fisheye = (lens[..., i] for i in range(9))
     r2 = x * x + y * y
     radial = (1 + r2 * (k1 + r2 * (k2 + r2 * k3))) / (1 + r2 * (k4 + r2 * (k5 + r2 * k6)) * (1 - fisheye))
@@ -40,7 +40,7 @@ def _fisheye_radius(angle: Any, k1: Any, k2: Any, k3: Any, k4: Any) -> Any:
 
 
 def undistort(x: Any, y: Any, lens: Any, xp: Any = np) -> tuple[Any, Any, Any]:
-    """A direction (x, y, z) in the camera's frame that the lens puts at (x, y).
+    """Inverts `distort`, returning the direction (x, y, z) in the camera's frame that the lens maps to (x, y).
 
     z is 1, except for a fisheye, which can see past 90 degrees.
     """
@@ -71,7 +71,7 @@ def undistort(x: Any, y: Any, lens: Any, xp: Any = np) -> tuple[Any, Any, Any]:
 
 
 def directions(u: Any, v: Any, K: Any, lens: Any = None, xp: Any = np) -> tuple[Any, Any, Any]:
-    """Directions in the camera's frame through the pixel positions (u, v). `K[..., i, j]` must broadcast."""
+    """Returns the rays through the pixel positions (u, v), in the camera's frame. `K[..., i, j]` must broadcast."""
     y = (v - K[..., 1, 2]) / K[..., 1, 1]
     x = (u - K[..., 0, 2] - K[..., 0, 1] * y) / K[..., 0, 0]
     y = xp.broadcast_to(y, x.shape)

@@ -1,4 +1,4 @@
-"""Sizes beyond which input is refused before memory is spent on it. All are far above real data."""
+"""Size limits, checked before memory is allocated for an input. All are far above real data."""
 
 from viewgrain.core.errors import Undecodable
 

@@ -16,19 +16,20 @@ from viewgrain.core.arrays import Array
 Allocator = Callable[[tuple[int, ...], np.dtype[Any]], Array]
 
 ALIGNMENT = 64  # What JAX needs to take an array without a copy.
-SMALL = 2**15
+SMALL = 2**15  # Below this many elements or bytes, a fast path costs more to set up than it saves.
 _FEW_CHANNELS = 8
 
 _allocator: contextvars.ContextVar[Allocator] = contextvars.ContextVar("allocator", default=np.empty)
 
 
 def empty(shape: tuple[int, ...], dtype: npt.DTypeLike) -> Array:
-    """`np.empty`, or where a loader has asked for a whole batch, memory of that loader's."""
+    """Like `np.empty`, but inside `taken_from` the memory comes from that allocator."""
     return _allocator.get()(shape, np.dtype(dtype))
 
 
 @contextlib.contextmanager
 def taken_from(allocator: Allocator) -> Iterator[None]:
+    """Makes `empty` use `allocator`. A loader does this while a step produces a whole batch."""
     token = _allocator.set(allocator)
     try:
         yield
@@ -37,7 +38,7 @@ def taken_from(allocator: Allocator) -> Iterator[None]:
 
 
 def contiguous(array: Array) -> Array:
-    """In C order. Where that interleaves or separates a few channels, OpenCV is several times faster than NumPy."""
+    """Returns `array` in C order. OpenCV interleaves or separates a few channels several times faster than NumPy."""
     if array.flags.c_contiguous or array.ndim < 3 or array.size < SMALL or array.dtype not in (np.uint8, np.float32):
         return np.ascontiguousarray(array)
     output, (first, middle, last) = empty(array.shape, array.dtype), array.shape[-3:]

@@ -1,4 +1,4 @@
-"""Sampling by nearest centre, for all that must not be blended."""
+"""Nearest-neighbour sampling, for values that must not be blended: masks, depth and flow."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from viewgrain.core.warp import EPSILON, Warp
 
 
 class Centres(NamedTuple):
-    """The stored rows and columns under the centres of a warp's output pixels, from (`left`, `top`) on."""
+    """The stored rows and columns under a warp's output pixel centres, starting at output pixel (`left`, `top`)."""
 
     rows: Array
     columns: Array
@@ -21,7 +21,7 @@ class Centres(NamedTuple):
     size: Size
 
     def placed(self, rows: Array) -> Array:
-        """The output, given the values of `self.rows`. It is 0 outside the picture."""
+        """Returns the output, given the stored rows that `self.rows` names. It is 0 outside the picture."""
         sampled: Array = rows.take(self.columns, axis=1, mode="clip")
         if sampled.shape[:2] == self.size:
             return sampled
@@ -40,6 +40,6 @@ def centres(stored: Size, warp: Warp) -> Centres:
 
 
 def sampled(values: Array, warp: Warp) -> Array:
-    """Gives each output pixel the value under its centre, or 0 outside the picture."""
+    """Returns, for each output pixel, the value under its centre, or 0 outside the picture."""
     under = centres((values.shape[0], values.shape[1]), warp)
     return under.placed(values.take(under.rows, axis=0))

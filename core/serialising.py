@@ -16,7 +16,7 @@ _KIND = "$"
 
 
 def serialise(value: Any) -> bytes:
-    # Strict, or np.float64 would pass for a float and come back as one.
+    # Without strict types, an np.float64 would be packed as a Python float and come back as one.
     packed: bytes = msgpack.packb(value, default=_describe, strict_types=True, unicode_errors="surrogateescape")
     return packed
 
@@ -26,7 +26,7 @@ def deserialise(data: bytes | memoryview) -> Any:
 
 
 def escaped(value: Any) -> Any:
-    """A dict that happens to have our key for the kind is stored as a list of pairs."""
+    """Rewrites each dict that has the reserved key "$" as a list of pairs, so that it is not read as a field."""
     if type(value) is dict:
         inner = {key: escaped(item) for key, item in value.items()}
         return {_KIND: "dict", "items": list(inner.items())} if _KIND in value else inner
@@ -34,7 +34,7 @@ def escaped(value: Any) -> Any:
 
 
 def content(view: View) -> bytes:
-    """Bytes that are equal for equal views."""
+    """Returns bytes that are equal for equal views."""
     return serialise(sorted(view.fields.items()))
 
 
@@ -74,7 +74,7 @@ def _build(entry: dict[str, Any]) -> Any:
 
 
 def type_name(value: Any) -> str:
-    """A field's type in a word, for manifests and `viewgrain info`."""
+    """Returns a one-word name for a field's type, for manifests and `viewgrain info`."""
     if isinstance(value, np.ndarray | np.generic):
         return "text" if value.dtype.kind in "SU" else value.dtype.name
     return (

@@ -1,4 +1,4 @@
-"""From a canvas seen through a lens to that of a pinhole camera with the same `K` and size."""
+"""Maps a canvas with lens distortion to that of a pinhole camera with the same `K` and size."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ class Undistortion(NamedTuple):
         return np.asarray(np.stack([x / z, y / z], axis=-1) @ self.K[:2, :2].T + self.K[:2, 2])
 
     def pixels(self, pixels: Array, blend: bool) -> Array:
-        """(H, W, ...) values, which are 0 where the lens saw nothing."""
+        """Undistorts (H, W, ...) values. Pixels that the distorted picture does not cover are 0."""
         x, y, unseen = _seen_at(tuple(self.K.ravel().tolist()), tuple(self.distortion.tolist()), self.size)
         if blend:  # OpenCV puts the first pixel's centre at 0.
             output = cv2.remap(pixels, x - 0.5, y - 0.5, cv2.INTER_LINEAR, borderMode=cv2.BORDER_REPLICATE)
@@ -34,7 +34,7 @@ class Undistortion(NamedTuple):
 
 @functools.lru_cache(maxsize=8)
 def _seen_at(intrinsics: tuple[float, ...], distortion: tuple[float, ...], size: Size) -> tuple[Array, Array, Array]:
-    """For each pixel centre of the pinhole view, its position through the lens, and whether that is off the canvas."""
+    """Returns the distorted x and y of each pinhole pixel centre, and whether that position is off the canvas."""
     K, (height, width) = np.array(intrinsics, np.float32).reshape(3, 3), size
     columns, rows = np.arange(width, dtype=np.float32) + 0.5, np.arange(height, dtype=np.float32)[:, None] + 0.5
     x, y = lens.distort(*lens.directions(columns, rows, K)[:2], np.array(distortion, np.float32))

@@ -16,11 +16,20 @@ from viewgrain.core.warp import Warp
 
 
 class View(Mapping[str, Any]):
-    """An immutable mapping of fields that share one canvas.
+    """A sample: an immutable mapping of fields that share one canvas, the pixel grid of its picture.
 
-    `Image`, `Depth`, `Mask`, `Flow`, `Boxes`, `Points` and `Camera` fields, and a `Clip` of any of them, follow every
-    geometric transform. Anything else passes through. Build one as you would a dict:
-    `View(image=Image(data), label=3)`.
+    Build one as you would a dict. `Image`, `Depth`, `Mask`, `Flow`, `Boxes`, `Points` and `Camera` fields, and a `Clip`
+    of any of them, follow every geometric transform. Other values pass through unchanged. Pixels are not decoded or
+    resampled until they are needed, normally by `Render`.
+
+    >>> import numpy as np
+    >>> image = vg.Image(np.zeros((48, 64, 3), np.uint8))
+    >>> view = vg.View(image=image, box=vg.Boxes([8, 8, 40, 24]), label=3)
+    >>> view.size
+    (48, 64)
+    >>> small = vg.transforms.Resize((24, 32)).map(view)
+    >>> small.size, small["box"].xyxy.tolist(), small["label"]
+    ((24, 32), [4.0, 4.0, 20.0, 12.0], 3)
     """
 
     __slots__ = ("_fields", "_size")
@@ -35,14 +44,14 @@ class View(Mapping[str, Any]):
 
     @classmethod
     def of(cls, fields: dict[str, Any], size: Size | None = None) -> View:
-        """Takes the dict over, and changes no field. `size` is the canvas, if that is known."""
+        """Wraps `fields` without copying the dict or adjusting any field. `size` is the canvas, if it is known."""
         view = object.__new__(cls)
         view._fields, view._size = fields, size
         return view
 
     @property
     def fields(self) -> MappingProxyType[str, Any]:
-        """The fields as they are held. A camera's `K` is not fitted to the picture, so that is not read."""
+        """The fields as they are held. Unlike `view[name]`, this does not scale a camera's `K`, so it reads no file."""
         return MappingProxyType(self._fields)
 
     def __getitem__(self, name: str) -> Any:
@@ -53,7 +62,10 @@ class View(Mapping[str, Any]):
         return self._fitted(field) if isinstance(field, Camera) and field.size else field
 
     def _fitted(self, camera: Camera) -> Camera:
-        """The camera with K in the pixels of this canvas, which takes a look at the picture's header."""
+        """Scales K to this canvas, which may read the picture's header.
+
+        Unlike `Camera.fitted`, it refuses a portrait camera with a landscape picture, and the reverse.
+        """
         (height, width), (given_height, given_width) = self.size, camera.size or self.size
         if (height - width) * (given_height - given_width) < 0 and self.main_raster is not None:
             raise self.main_raster.error(
@@ -64,7 +76,7 @@ class View(Mapping[str, Any]):
 
     @property
     def main_raster(self) -> Raster | None:
-        """The raster that sets the canvas."""
+        """The raster that sets the canvas: the first `Image`, else any raster, else None. `image` is tried first."""
         candidates = self._fields.get("image"), *self._fields.values()
         return next((f for kind in (Image, Raster) for f in map(first_of, candidates) if isinstance(f, kind)), None)
 
@@ -82,14 +94,14 @@ class View(Mapping[str, Any]):
 
     @property
     def size(self) -> Size:
-        """The canvas as (height, width): that of `image`, else of the first picture, raster or camera."""
+        """The canvas as (height, width): the size of `main_raster`, or else of the first camera that has one."""
         if self._size is None:
             self._size = self._find_size()
         return self._size
 
     @property
     def known_size(self) -> Size | None:
-        """The canvas, if it has been asked for or set by a step."""
+        """`size` if it has been computed or set by a transform, or else None. This reads no file."""
         return self._size
 
     def _find_size(self) -> Size:
@@ -101,18 +113,21 @@ class View(Mapping[str, Any]):
         raise ValueError(f"A view of {list(self)} has no canvas. Wrap its pixels in vg.Image, vg.Depth or vg.Mask.")
 
     def replace(self, fields: Mapping[str, Any] | None = None, /, **more: Any) -> View:
-        """A view with fields added or replaced. New spatial fields are taken to lie on the present canvas."""
+        """Returns a view with these fields added or replaced. New spatial fields must lie on the current canvas."""
         added = {**(fields or {}), **more}
         if any(isinstance(field, Field) for field in added.values()):
             return View(self._fields, **added)
         return View.of(self._fields | added, self._size)
 
     def amended(self, /, **fields: Any) -> View:
-        """Like `replace`, but quicker: the canvas stays, and a picture keeps its EXIF orientation."""
+        """Like `replace`, but faster: the canvas is kept, and no picture has its EXIF orientation switched off."""
         return View.of(self._fields | fields, self._size)
 
     def mapped(self, kind: Any, function: Callable[[Any], Any]) -> View:
-        """`amended`, with `function` of each field, and each frame of a clip, that is an instance of `kind`."""
+        """Returns a view with `function` applied to each field, and each clip's frame, that is an instance of `kind`.
+
+        As with `amended`, the canvas is kept.
+        """
 
         def changed(field: Any) -> Any:
             if isinstance(field, kind):

@@ -10,12 +10,12 @@ import numpy as np
 from viewgrain.core.arrays import BLACK, Array, Box, Colour, Size
 from viewgrain.core.native import Filter
 
-# Positions that are whole in exact arithmetic can land just beside it in floats.
+# Rounding can put a position that should be an integer just below or above it.
 EPSILON = 1e-7
 
 
 class Border(NamedTuple):
-    """Output pixels outside `box` show `fill`: the canvas ended there at some step."""
+    """Padding: output pixels outside `box` get `fill`, because some step's window reached beyond its canvas."""
 
     box: Box
     fill: Colour
@@ -40,7 +40,10 @@ class Warp(NamedTuple):
 
     @classmethod
     def window(cls, source: Size, box: Box, size: Size, fill: Colour = BLACK, mask_fill: float = 0) -> Warp:
-        """Shows `box` at `size`. The box may be fractional, reversed, or reach outside the source."""
+        """Returns the warp that maps `box` onto a canvas of `size`.
+
+        The box may be fractional, reversed (which mirrors), or reach outside the source (which pads).
+        """
         (x0, y0, x1, y1), (height, width) = box, source
         sx, sy = size[1] / (x1 - x0), size[0] / (y1 - y0)
         warp = cls(source, size, sx, sy, -x0 * sx, -y0 * sy)
@@ -57,6 +60,7 @@ class Warp(NamedTuple):
         return cls(size, size, sx=-1.0, tx=size[1])
 
     def then(self, step: Warp) -> Warp:
+        """Returns the composition that applies this warp first and `step` second."""
         borders = step.borders
         if self.borders:
             borders = (*(border._replace(box=step.box(border.box)) for border in self.borders), *borders)
@@ -83,7 +87,7 @@ class Warp(NamedTuple):
         return np.array([[self.sx, 0, self.tx], [0, self.sy, self.ty], [0, 0, 1]])
 
     def covered(self, *borders: Border) -> tuple[int, int, int, int]:
-        """The output pixels (x0, y0, x1, y1) whose centres lie inside all of `borders`."""
+        """Returns the range (x0, y0, x1, y1) of output pixels whose centres lie inside all of `borders`."""
         x0, y0, (y1, x1) = 0, 0, self.size
         for box, _, _ in borders:
             left, top, right, bottom = (math.ceil(edge - 0.5 - EPSILON) for edge in box)

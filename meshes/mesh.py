@@ -25,7 +25,7 @@ _lock = threading.RLock()
 
 
 class Outline(NamedTuple):
-    """A box that holds a silhouette, and a depth that no part of the object is before."""
+    """A 2D box that contains an object's silhouette, and a lower bound on the object's depth."""
 
     x0: float
     y0: float
@@ -35,10 +35,10 @@ class Outline(NamedTuple):
 
 
 class Mesh:
-    """A BOP object model. It is read on first use, and all that it gives is in metres.
+    """A BOP object model. The file is read on first use, and all results are in metres.
 
     Args:
-        ply: A PLY file in millimetres, or a function that returns one.
+        ply: The bytes of a PLY file in millimetres, or a function that returns them.
         info: Its entry in `models_info.json`, for the symmetries.
         origin: Where it comes from, for error messages.
     """
@@ -54,6 +54,7 @@ class Mesh:
         return f"Mesh({self.origin!r})"
 
     def once(self, key: object, make: Callable[[], _Result]) -> _Result:
+        """Returns `make()`, computed once per key and cached. Arrays in the result are made read-only."""
         if key not in self._kept:
             with _lock:
                 if key not in self._kept:
@@ -71,12 +72,12 @@ class Mesh:
 
     @property
     def faces(self) -> Array:
-        """int32 (F, 3)."""
+        """int32 (F, 3): the vertex indices of each triangle."""
         return self.once("surface", self._parse)[1]
 
     @property
     def extent(self) -> Array:
-        """float32 (3,): the sides of the box around the vertices."""
+        """float32 (3,): the side lengths of the bounding box."""
         return self.once("extent", lambda: np.asarray(np.ptp(self.vertices, axis=0)))
 
     def _parse(self) -> tuple[Array, Array]:
@@ -84,11 +85,11 @@ class Mesh:
         return (vertices * _METRES).astype(np.float32), faces
 
     def farthest_points(self, count: int) -> Array:
-        """(count, 3) vertices, each the farthest from the box's centre and from those before it."""
+        """Returns (count, 3) vertices by farthest-point sampling, starting from the centre of the bounding box."""
         return self.once(("farthest", count), lambda: self.vertices[farthest_indices(self.vertices, count)])
 
     def points(self, count: int) -> Array:
-        """(count, 3) vertices spread over the whole file, the same in every process. A small mesh repeats some."""
+        """Returns (count, 3) random vertices, the same in every process. A mesh with fewer vertices repeats some."""
 
         def choose() -> Array:
             keys = np.random.Generator(np.random.PCG64(0)).random(len(self.vertices))
@@ -98,7 +99,7 @@ class Mesh:
 
     @property
     def symmetries(self) -> Array:
-        """(S, 4, 4) transforms that leave it looking the same, the identity first. A continuous one gives 315."""
+        """(S, 4, 4) symmetry transforms, with the identity first. A continuous symmetry is sampled at 315 angles."""
         return self.once("symmetries", self._list_symmetries)
 
     def _list_symmetries(self) -> Array:
@@ -127,7 +128,10 @@ class Mesh:
         return Outline(min(columns), min(rows), max(columns), max(rows), nearest)
 
     def depths(self, origin: Array, rays: Array) -> Array:
-        """For float32 rays (3, N) that have z = 1 in the camera's frame. 0 is a miss."""
+        """Returns the z-depth at which each ray hits the mesh, or 0 for a miss.
+
+        `origin` and the float32 `rays` (3, N) are in the object's frame, and each ray has z = 1 in the camera's.
+        """
         origins = np.ndarray(rays.T.shape, np.float32, origin, strides=(0, 4))
         found: Array = self.once("scene", self._build_scene).run(origins, rays.T, query="DISTANCE")
         found[found > _MISSED] = 0
@@ -136,7 +140,7 @@ class Mesh:
     def cast(
         self, K: npt.ArrayLike, rotation: npt.ArrayLike, translation: npt.ArrayLike, x: npt.ArrayLike, y: npt.ArrayLike
     ) -> tuple[Array, Array]:
-        """What a pinhole camera sees of it, posed by `rotation @ point + translation`, on a grid of positions.
+        """Casts a grid of rays from a pinhole camera at the mesh, which is posed by `rotation @ point + translation`.
 
         Args:
             x: The (W,) positions of the grid's columns. The first pixel's centre is at 0.5.
@@ -150,7 +154,7 @@ class Mesh:
         x0, y0, x1, y1, _ = self.outline(K, rotation, translation)
         columns, rows = _span((x0 <= x) & (x <= x1)), _span((y0 <= y) & (y <= y1))
         if columns and rows:
-            # Coordinates come first, since NumPy is slow over a last axis of three.
+            # The xyz axis comes first, since NumPy is slow over a last axis of three.
             origin, back = camera_in_object_frame(K, rotation, translation)
             across, down = back[:, :1] * x[columns], back[:, 1:2] * y[rows] + back[:, 2:]
             rays = across.astype(np.float32)[:, None] + down.astype(np.float32)[:, :, None]
@@ -172,13 +176,13 @@ class Mesh:
         scene = rtcore_scene.EmbreeScene(robust=True)
         mesh_construction.TriangleMesh(scene, self.vertices.copy(), self.faces.copy())
         ray = np.ones((1, 3), np.float32)
-        scene.run(ray, ray)  # The first ray builds the tree, which must not happen in two threads.
+        scene.run(ray, ray)  # The first ray builds the BVH, which two threads must not do at once.
         return scene
 
 
 def camera_in_object_frame(K: Array, rotation: Array, translation: Array) -> tuple[Array, Array]:
-    """The camera's position, and the matrix from (x, y, 1) to the ray through that position."""
-    back = cv2.invert(K @ rotation)[1]  # Annotated rotations are not quite orthonormal, so no transpose.
+    """Returns the camera's position and the matrix from a pixel (x, y, 1) to its ray, both in the object's frame."""
+    back = cv2.invert(K @ rotation)[1]  # Annotated rotations are not quite orthonormal, so a transpose is wrong.
     return (back @ (K @ -translation)).astype(np.float32), back
 
 

@@ -17,7 +17,7 @@ _CODES |= _SIZED | {"double": "d", "float64": "d"}
 
 
 def surface(data: bytes, where: str) -> tuple[Array, Array]:
-    """float64 vertices, and int32 triangles."""
+    """Returns the float64 vertices and int32 triangles of a PLY file."""
     if data.startswith(b"ply") and b"end_header" in data and not re.search(rb"element face +0*[1-9]", data):
         raise DataError(where, "it is a point cloud, with no faces", "Give a mesh of the object.")
     try:
@@ -40,7 +40,7 @@ def _loaded(data: bytes) -> tuple[Array, Array]:
     loaded = load_ply(io.BytesIO(data), fix_texture=False, skip_materials=True)
     vertices, declared = np.asarray(loaded["vertices"], np.float64), loaded["metadata"]["_ply_raw"]
     polygons, rows = loaded.get("faces", ()), declared["face"]["data"]
-    # trimesh reads a text file that is cut short without a word.
+    # trimesh silently accepts a truncated text file.
     if len(vertices) != declared["vertex"]["length"] or len(polygons) < declared["face"]["length"]:
         raise ValueError("it is cut short")
     lists = [rows[name] for name in rows.dtype.names if rows[name].dtype.names] if hasattr(rows, "dtype") else []
@@ -48,12 +48,12 @@ def _loaded(data: bytes) -> tuple[Array, Array]:
         raise ValueError("its faces differ in length")
     faces = np.asarray(triangulate_quads(polygons), np.int32)
     if not (np.isfinite(vertices).all() and 0 <= faces.min() <= faces.max() < len(vertices)):
-        raise ValueError("a vertex is not finite, or a face names none")
+        raise ValueError("a vertex is not finite, or a face's vertex index is out of range")
     return vertices, faces
 
 
 def _triangulated(data: bytes) -> bytes:
-    """A binary file whose faces follow its vertices, with each face as a fan of triangles."""
+    """Rewrites a binary PLY, whose faces must follow its vertices, with each face split into a fan of triangles."""
     end = data.index(b"\n", data.index(b"end_header")) + 1
     top, vertices, faces = re.split(r"(?m)^(?=element )", data[:end].decode("latin-1"))[:3]
     order = "<" if "little" in top else ">"

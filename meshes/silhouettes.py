@@ -14,7 +14,7 @@ from viewgrain.meshes.mesh import Mesh, camera_in_object_frame
 
 
 class Placed(NamedTuple):
-    """A mesh in front of a camera."""
+    """A mesh with its pose in the camera's frame."""
 
     mesh: Mesh
     rotation: Array
@@ -25,7 +25,7 @@ class Placed(NamedTuple):
 
 
 def unhidden(depth: Array, others: Sequence[Placed], K: Array, x: Array, y: Array) -> Array:
-    """Where an object that has `depth` on the grid (x, y) lies before all `others`."""
+    """Returns where an object with `depth` on the grid (x, y) is not occluded by any of `others`."""
     visible = depth > 0
     if not others or not len(places := np.flatnonzero(visible)):
         return visible
@@ -44,7 +44,7 @@ def unhidden(depth: Array, others: Sequence[Placed], K: Array, x: Array, y: Arra
 
 
 def silhouette(target: Placed, others: Sequence[Placed], K: Array, size: Size) -> Array:
-    """uint8 (H, W): 255 where `target` shows, as in BOP's mask files."""
+    """Returns a uint8 (H, W) mask that is 255 where `target` is visible, as in BOP's mask files."""
     x0, y0, x1, y1, _ = target.mesh.outline(K, target.rotation, target.translation)
     left, right = np.clip((x0, x1 + 1), 0, size[1]).astype(int)
     top, bottom = np.clip((y0, y1 + 1), 0, size[0]).astype(int)
@@ -54,7 +54,10 @@ def silhouette(target: Placed, others: Sequence[Placed], K: Array, size: Size) -
 
 
 class CastMask(Mask):
-    """A mask that is cast when it is rendered. A step that has rays of its own can take `others` instead."""
+    """A mask that is ray cast when it is rendered.
+
+    A step that casts its own rays can skip that, and test them against the occluders that `others()` returns.
+    """
 
     def __init__(self, target: Placed, others: Callable[[], Sequence[Placed]], frame: Callable[[], tuple[Array, Size]]):
         super().__init__(functools.partial(_cast, target, others, frame), origin=target.mesh.origin)

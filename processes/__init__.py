@@ -1,1 +1,1 @@
-"""What conversion and loading share about the machine and worker processes."""
+"""Worker processes and the machine's limits, which conversion and loading share."""

@@ -19,7 +19,7 @@ import cloudpickle
 import cv2
 
 _MAIN = "import sys; sys.path[:] = sys.argv[3:]; from viewgrain.processes.worker import run_worker; run_worker()"
-# Workers fill the cores already. Each of these libraries would add a thread for every core, when it is imported.
+# The workers use all cores already, and on import each of these libraries would start one more thread per core.
 _ONE_THREAD_EACH = {
     **{f"{library}_NUM_THREADS": "1" for library in ("OMP", "OPENBLAS", "MKL", "BLIS", "NUMEXPR")},
     "VECLIB_MAXIMUM_THREADS": "1",
@@ -28,9 +28,9 @@ _PARENT_CHECK_SECONDS = 0.2
 
 
 class Worker:
-    """A new interpreter that runs `serve(connection, *arguments)`, and ends with its parent, however that ends.
+    """A new interpreter that runs `serve(connection, *arguments)`. It exits when its parent does, even after a kill.
 
-    Unlike a process of `multiprocessing`, it does not run the user's script again, and has its own environment.
+    Unlike a `multiprocessing` process, it does not run the user's script again, and it has its own environment.
     """
 
     def __init__(
@@ -52,23 +52,23 @@ class Worker:
         self.send((sys.argv, serve, arguments))
 
     def send(self, message: Any) -> None:
-        with contextlib.suppress(OSError):  # If it has died, that shows when its reply is due.
+        with contextlib.suppress(OSError):  # A dead worker is noticed when its reply is awaited.
             self.connection.send(message)
 
 
 def end_workers(workers: Sequence[Worker]) -> None:
     for worker in workers:
-        worker.process.kill()  # It holds nothing that needs tidying.
+        worker.process.kill()  # A worker has nothing to clean up.
     for worker in workers:
         worker.process.wait()
 
 
 def run_worker() -> NoReturn:
-    """A worker's whole life."""
+    """Runs in the worker: receives the function to serve, calls it, and exits."""
     parent, socket = map(int, sys.argv[1:3])
 
     def follow_parent() -> None:
-        while os.getppid() == parent:  # The connection does not tell, since a fork of the parent keeps it open.
+        while os.getppid() == parent:  # EOF on the connection is not enough: a fork of the parent keeps it open.
             time.sleep(_PARENT_CHECK_SECONDS)
         os._exit(1)
 

@@ -1,4 +1,4 @@
-"""Encoded pictures to arrays. The format is told from the bytes, never from a name."""
+"""Decoders for encoded pictures. The format is detected from the bytes, never from a file name."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _BY_SIGNATURE = (Png, Zstd, Exr, Flo)
 def parse(data: bytes, trusted: bool = False) -> Picture:
     """Reads the header of an encoded picture. No pixel is decoded.
 
-    `trusted` says that these very bytes have been decoded whole before, so a crop need not check the rest.
+    `trusted` says that the same bytes have been fully decoded before, so a crop need not check the rest.
     """
     if data.startswith(Jpeg.SIGNATURE):
         return Jpeg(data, trusted)
@@ -32,7 +32,7 @@ def parse(data: bytes, trusted: bool = False) -> Picture:
 
 
 def is_encoded_picture(data: bytes) -> bool:
-    """Whether `data` begins with a whole picture header. Raw pixels can imitate a signature, but not that."""
+    """Returns whether `data` starts with a valid picture header. Raw pixels could match a mere signature by chance."""
     try:
         parse(data)
     except Undecodable:

@@ -1,4 +1,4 @@
-"""What every codec offers."""
+"""The interface that every codec implements."""
 
 from __future__ import annotations
 
@@ -16,20 +16,23 @@ _Result = TypeVar("_Result")
 
 
 class Patch(NamedTuple):
-    """Samples at (`left`, `top`) of a picture. Where a patch of a region has none, the picture is zeros."""
+    """A rectangle of samples at (`left`, `top`) of a picture.
+
+    A patch may be smaller than the region that was asked for. The rest of that region is zeros.
+    """
 
     samples: Array
     left: int = 0
     top: int = 0
 
     def within(self, region: Region) -> Patch:
-        """What it has of `region`, which may be nothing."""
+        """Returns the part of this patch that lies in `region`, which may be empty."""
         left, top = max(region[0], self.left), max(region[1], self.top)
         rows = slice(top - self.top, max(region[3] - self.top, 0))
         return Patch(self.samples[rows, left - self.left : max(region[2] - self.left, 0)], left, top)
 
     def covering(self, region: Region) -> Patch:
-        """Exactly `region`, with zeros where it has nothing."""
+        """Returns a patch of exactly `region`, padded with zeros."""
         left, top, right, bottom = region
         samples, x, y = part = self.within(region)
         if samples.shape[:2] == (bottom - top, right - left):
@@ -39,7 +42,7 @@ class Patch(NamedTuple):
         return Patch(output, left, top)
 
     def draw(self, job: Job, size: Size, background: Colour | None) -> None:
-        """Resamples the outputs of `job`, as colours of a picture of `size`."""
+        """Draws the outputs of `job`, treating the samples as colours in a picture of `size`."""
         samples = self.samples
         channels = samples.shape[2] if samples.ndim == 3 else 1
         if samples.dtype.kind != "u" or samples.itemsize > 2 or samples.ndim > 3 or not 1 <= channels <= 4:
@@ -58,7 +61,7 @@ def reduced(size: Size, factor: int) -> Size:
 
 
 class Picture(abc.ABC):
-    """A stored raster whose header is read.
+    """A stored raster whose header has been parsed.
 
     Attributes:
         size: (height, width) as stored.
@@ -78,22 +81,22 @@ class Picture(abc.ABC):
 
     @abc.abstractmethod
     def decode(self) -> Array:
-        """The samples at their stored depth: grey (H, W), or grey and alpha, RGB or RGBA (H, W, C)."""
+        """Returns the samples at their stored bit depth: grey (H, W), or grey and alpha, RGB or RGBA (H, W, C)."""
 
     def decode_region(self, region: Region) -> Patch:
-        """Like `decode`, for at least `region`."""
+        """Like `decode`, but it may leave out anything outside `region`."""
         return Patch(self.decode())
 
     def factor(self, reduction: float) -> int:
-        """How many times smaller than stored it is best decoded, if that may be up to `reduction`."""
+        """Returns the largest factor, up to `reduction`, by which the codec can downscale while it decodes."""
         return 1
 
     def decode_reduced(self, factor: int) -> Array:
-        """Like `decode`, but smaller by what `factor()` gave."""
+        """Like `decode`, but downscaled by a factor that `factor()` returned."""
         return self.decode()
 
     def prepare(self, job: Job, factor: int, background: Colour | None) -> Callable[[], None]:
-        """Returns the call that decodes what `job` reads of the picture, `factor` times smaller, and draws it."""
+        """Returns a function that decodes the region that `job` needs, downscaled by `factor`, and draws the job."""
         region = job.region(self.size)
         return lambda: self.decode_region(region).draw(job, self.size, background)
 
@@ -102,7 +105,7 @@ class Picture(abc.ABC):
         return self.decode()
 
     def decode_channel(self, name: str | None) -> Array:
-        """One plane (H, W), such as depth. Only EXR has named channels."""
+        """Returns one plane (H, W), such as depth. Only EXR has named channels."""
         samples = self.decode()
         if samples.ndim == 3 and (samples[..., :3] == samples[..., :1]).all() and samples.shape[2] in (1, 3, 4):
             return samples[..., 0]
@@ -111,12 +114,12 @@ class Picture(abc.ABC):
         return samples
 
     def decode_rows(self, name: str | None, rows: Array) -> Array:
-        """`decode_channel(name)[rows]`."""
+        """Returns `decode_channel(name)[rows]`. A codec may skip the other rows."""
         return self.decode_channel(name).take(rows, axis=0)
 
 
 class Cached(Picture):
-    """Keeps what a picture decodes to, at each size, so that results equal those without it."""
+    """Caches a picture's decoded pixels. Each reduction has its own entry, so results equal those without a cache."""
 
     def __init__(self, picture: Picture) -> None:
         self.picture, self.size, self.orientation = picture, picture.size, picture.orientation

@@ -1,7 +1,7 @@
-"""The one EXIF tag that moves pixels.
+"""The EXIF orientation tag.
 
-Read directly because Pillow's parser takes about as long, under the GIL, as all the rest of a sample,
-and warns about damage in tags that do not matter here.
+It is read directly, because Pillow's parser holds the GIL for about as long as all the rest of a sample takes, and
+warns about damage in tags that do not matter here.
 """
 
 import struct
@@ -12,7 +12,7 @@ _INTEGER_FORMATS = {3: "H", 4: "I"}
 
 
 def orientation(exif: bytes) -> int:
-    """The orientation in an EXIF block: 1 to 8, and 1 where it is absent, invalid or unreadable."""
+    """Returns the orientation in an EXIF block, from 1 to 8. It is 1 if the tag is absent, invalid or unreadable."""
     tiff = exif.removeprefix(PREFIX)
     order = "<" if tiff.startswith(b"II") else ">"
     try:

@@ -24,7 +24,7 @@ class Exr(Picture):
 
     def __init__(self, data: bytes) -> None:
         self.data = data
-        file = self._open(header_only=True)  # Its header lives only as long as it does.
+        file = self._open(header_only=True)  # The header is valid only while `file` is alive.
         header = file.header()
         self.channels: list[str] = [channel.name for channel in header["channels"]]
         self._display, self._window = (
@@ -87,7 +87,7 @@ class Exr(Picture):
         return self.decode_channel(None)
 
     def decode(self) -> Array:
-        """As a colour picture: linear light, clipped to 1 and encoded as sRGB."""
+        """Returns uint8 colours: the linear values, clipped to [0, 1] and encoded as sRGB."""
         names = ["R", "G", "B"] if {"R", "G", "B"} <= set(self.channels) else ["Y"]
         if names[0] not in self.channels or "RY" in self.channels:
             raise Undecodable(

@@ -1,7 +1,7 @@
-"""Some rows of one channel of a ZIP scanline EXR, which is what renderers write.
+"""A fast reader for some rows of one channel of a ZIP scanline EXR, the kind that renderers write.
 
-OpenEXR rebuilds every channel of every row, and that takes three times as long as inflating them.
-Anything unusual or damaged is left to it.
+OpenEXR reconstructs every channel of every row, which takes three times as long as inflating them. Unusual or damaged
+files are left to OpenEXR.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ _MOST_BYTES = 2**23
 
 
 def channel_rows(data: bytes, size: Size, first_line: int, name: str, rows: Array) -> Array | None:
-    """`rows` of a channel, or None if the file is not of this kind. `size` and `first_line` are the data window's."""
+    """Returns `rows` of a channel, or None for other kinds of file. `size` and `first_line` are the data window's."""
     if data[4:8] not in _PLAIN_SCANLINES:
         return None
     try:
@@ -42,7 +42,7 @@ def channel_rows(data: bytes, size: Size, first_line: int, name: str, rows: Arra
 
 
 def _attributes(data: bytes) -> tuple[dict[bytes, bytes], int]:
-    """The header's values by name, and where it ends."""
+    """Returns the header's values by name, and the offset of its end."""
     attributes, at = {}, 8
     while data[at]:
         name_end = data.index(0, at)
@@ -66,14 +66,17 @@ def _channels(listing: bytes) -> dict[str, np.dtype[Any]]:
 
 
 def _inflated(data: bytes, table: int, first_line: int, height: int, half_row: int) -> Array:
-    """(chunk, even or odd bytes, line, byte): each byte less the one before it in its chunk, plus 128."""
+    """Returns the inflated chunks as (chunk, even or odd bytes, line, byte).
+
+    They are still delta coded: each byte is the difference from the previous one in its chunk, plus 128.
+    """
     count = -(-height // _LINES)
     chunks = np.empty((count, 2, _LINES, half_row), np.uint8)
     for number, offset in enumerate(struct.unpack_from(f"<{count}Q", data, table)):
         line, length = struct.unpack_from("<iI", data, offset)
         lines = min(_LINES, height - number * _LINES)
         target = chunks[number] if lines == _LINES else np.empty((2, lines, half_row), np.uint8)
-        if line != first_line + number * _LINES or length >= target.size:  # What would not shrink is stored raw.
+        if line != first_line + number * _LINES or length >= target.size:  # Incompressible chunks are stored raw.
             raise ValueError
         filled = imagecodecs.deflate_decode(data[offset + 8 : offset + 8 + length], out=target.data.cast("B"))
         if len(filled) != target.size:
@@ -84,7 +87,10 @@ def _inflated(data: bytes, table: int, first_line: int, height: int, half_row: i
 
 
 def _rebuilt(chunks: Array, rows: Array, start: int, length: int) -> Array:
-    """Bytes `start` to `start + length` of both halves of `rows`, interleaved. All sums are modulo 256."""
+    """Undoes the delta coding for bytes `start` to `start + length` of both halves of `rows`, and interleaves them.
+
+    All sums are modulo 256.
+    """
     half_row = chunks.shape[-1]
     lines = chunks.reshape(-1, half_row)
     sums = _row_sums(lines).reshape(len(chunks), -1) + np.uint8(half_row % 2 * 128)

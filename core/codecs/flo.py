@@ -1,4 +1,4 @@
-"""Middlebury's format for optical flow, in which Sintel and FlyingChairs come."""
+"""Middlebury's `.flo` format for optical flow, which Sintel and FlyingChairs use."""
 
 from __future__ import annotations
 
@@ -24,6 +24,6 @@ class Flo(Picture):
         self.data, self.size = data, (height, width)
 
     def decode(self) -> Array:
-        """Unknown flow, which the format writes as a huge number, is NaN."""
+        """Returns (H, W, 2) vectors. Unknown flow, which the format stores as a huge number, becomes NaN."""
         vectors = np.frombuffer(self.data, "<f4", offset=_HEADER.size).reshape(*self.size, 2)
         return np.where(abs(vectors) > _UNKNOWN, np.float32(np.nan), vectors)

@@ -1,4 +1,4 @@
-"""JPEG. The kernel decodes crops of regular baseline files, and libjpeg-turbo judges and decodes all others whole."""
+"""JPEG. The C kernel decodes crops of regular baseline files; libjpeg-turbo validates and decodes the rest whole."""
 
 from __future__ import annotations
 
@@ -29,11 +29,12 @@ _FRAME = struct.Struct(">xBxxBHHB")
 _RESTART_MARKER, _END_OF_IMAGE = re.compile(rb"\xff[\xd0-\xd7]"), b"\xff\xd9"
 _COLOUR_SPACES = {1: "GRAY", 3: "RGB", 4: "CMYK"}
 
-# libjpeg's warnings. After the first four it carries on, and paints grey what it could not read.
+# Texts of libjpeg's warnings. After one of `_PIXELS_LOST` it carries on, and fills what it could not read with grey.
 _PIXELS_LOST = ("premature end", "bad huffman code", "bad arithmetic code", "instead of rst")
 _NO_END_MARKER = "Premature end of JPEG file"
 _UNREAD_BYTES = re.compile(r"(\d+) extraneous bytes before marker")
-# Failed writes leave whole sectors of zeros. So can flat areas, but then a scan leaves no more than padding unread.
+# A failed write leaves whole sectors of zeros. A flat area can be coded as zeros too, but then decoding uses up the
+# whole scan, apart from any padding.
 _BLANK, _MOST_PADDING = bytes(256), 512
 _BLANKED = "the JPEG is truncated or corrupt (a stretch of it is all zeros)"
 
@@ -83,7 +84,7 @@ class Jpeg(Picture):
             at = end
 
     def factor(self, reduction: float) -> int:
-        # The libraries pick the factor from the size that is asked for, which is ambiguous when it is tiny.
+        # The libraries infer the factor from the requested size, which is ambiguous for a tiny picture.
         if reduction < 2 or min(self.size) < 64 or not self._ordinary or self._components == 4:
             return 1
         return 8 if reduction >= 8 else 4 if reduction >= 4 else 2
@@ -109,7 +110,7 @@ class Jpeg(Picture):
         return draw
 
     def _decode_with_library(self, status: int, factor: int) -> Array:
-        """The whole picture from the library, so that its verdict cannot depend on a crop."""
+        """Decodes a file that the kernel declined. It is decoded whole, so that no error depends on the crop."""
         if status == native.NO_MEMORY:
             raise MemoryError
         if status == native.BLANKED:
@@ -131,7 +132,7 @@ class Jpeg(Picture):
         return PillowPicture(self.data).decode_reduced(factor)
 
     def _run(self, data: bytes, factor: int) -> tuple[Array, str]:
-        """The pixels, and libjpeg's first warning. After one they are of no use."""
+        """Returns the pixels and libjpeg's first warning, or "". If there is a warning, the pixels are unusable."""
         height, width = reduced(self.size, factor)
         try:
             pixels = simplejpeg.decode_jpeg(data, _COLOUR_SPACES[self._components], min_height=height, min_width=width)
@@ -141,7 +142,7 @@ class Jpeg(Picture):
         return pixels[..., 0] if self._components == 1 else pixels, "" if is_as_asked else "unexpected size"
 
     def _decoded_zeros(self, unread: int) -> bool:
-        """Whether a scan ended early because zeros were read as pixels. Harmless padding also leaves bytes unread."""
+        """Returns whether the scan ended early because zeros were decoded as pixels, and not because of padding."""
         if unread <= _MOST_PADDING:
             return False
         scans = self.data[self._scan :].partition(_END_OF_IMAGE)[0]
@@ -149,7 +150,7 @@ class Jpeg(Picture):
         return padding - unread >= len(_BLANK) if padding >= unread else _BLANK in scans
 
     def _lacks_intervals(self) -> bool:
-        """libjpeg's first warning about that can be a harmless one."""
+        """Returns whether restart markers are missing, which a harmless first warning from libjpeg can hide."""
         if not (self._restart_interval and self._one_scan):
             return False
         sampling = self.data[self._frame + 11 : self._frame + 10 + 3 * self._components : 3]

@@ -1,4 +1,4 @@
-"""The formats that need no tuning, and the JPEGs that the fast decoder declines."""
+"""Decoding with Pillow, for formats without a fast path and for JPEGs that the fast decoders decline."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ _OTHER_FORMATS = {
     rb"8BPS": "Photoshop",
 }
 _KEPT_MODES = ("L", "LA", "RGB", "RGBA", "I", "F")
-# Pillow turns a TIFF upright unasked. These undo each orientation.
+# Pillow always applies a TIFF's orientation. These transpositions undo it.
 _TURN_BACK = {
     2: PIL.Image.Transpose.FLIP_LEFT_RIGHT,
     3: PIL.Image.Transpose.ROTATE_180,
@@ -90,7 +90,7 @@ class PillowPicture(Picture):
 
 
 def pillow_file(picture: PIL.Image.Image) -> bytes:
-    """A picture that Pillow holds, as a PNG."""
+    """Encodes a Pillow image as a PNG, keeping its EXIF data."""
     has_a_png_mode = picture.mode in ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
     file = io.BytesIO()
     (picture if has_a_png_mode else picture.convert("RGB")).save(

@@ -15,10 +15,10 @@ from viewgrain.core.errors import Undecodable
 from viewgrain.core.limits import check_pixels
 
 _GREY, _PALETTE = 0, 3
-# A smaller file is decoded before a window of it is prepared.
+# For a smaller file, a full decode is faster than preparing a window.
 _LEAST_BYTES_FOR_A_WINDOW = 8192
 
-# libpng warns once a file about colour profiles and interlacing, neither of which affects the samples.
+# libpng warns for every file about colour profiles and interlacing, neither of which affects the samples.
 logging.getLogger("imagecodecs").addFilter(lambda record: "PNG warning" not in record.getMessage())
 
 

@@ -1,7 +1,7 @@
-"""A window of a PNG. libdeflate inflates it twice as fast as libpng does, and libpng unfilters only the window.
+"""Decodes a window of a PNG. libdeflate inflates twice as fast as libpng, which then unfilters only the window.
 
-A filter looks left and up, and predicts 0 from zeros. So all that lies right of or below a window can go, and so
-can the empty margins of a render.
+PNG's filters predict a pixel from those to its left and above it, and predict 0 from zeros. So everything right of or
+below the window can be dropped, and so can the empty margins of a render.
 """
 
 from __future__ import annotations
@@ -21,7 +21,10 @@ _END = b"\0\0\0\0IEND\xaeB`\x82"
 
 
 def decode(data: bytes, region: Region) -> Patch | None:
-    """None for what is left to libpng alone: damage, interlacing, a palette, a colour key, or under 8 bits."""
+    """Returns a patch for `region`, or None for a file that libpng must decode whole.
+
+    Those are files with damage, interlacing, a palette, a colour key, or fewer than 8 bits per sample.
+    """
     width, height, bits, colour_type, methods = struct.unpack_from(">IIBB3s", data, 16)
     if bits not in (8, 16) or colour_type not in _CHANNELS or any(methods):
         return None
@@ -34,13 +37,13 @@ def decode(data: bytes, region: Region) -> Patch | None:
         patch = _content(data, lines[:bottom, : 1 + right * step], step)
         if patch is not None:
             return patch
-    independent = np.flatnonzero(lines[: top + 1, 0] <= _SUB)  # These rows do not look up.
+    independent = np.flatnonzero(lines[: top + 1, 0] <= _SUB)  # These rows do not depend on the row above.
     top = int(independent[-1]) if len(independent) else 0
     return Patch(_unfiltered(data, lines[top:bottom, : 1 + right * step], step), 0, top)
 
 
 def _inflated(data: bytes, height: int, line_bytes: int) -> Array | None:
-    """Each row as its filter's number and its residuals. The stream's own checksum covers them."""
+    """Returns each row as its filter type followed by its residuals, or None. The zlib checksum covers them."""
     if data[8:12] != b"\0\0\0\r" or zlib.crc32(data[12:29]).to_bytes(4) != data[29:_HEADER_END]:
         return None
     view, parts, at, name = memoryview(data), [], _HEADER_END, b""
@@ -60,7 +63,7 @@ def _inflated(data: bytes, height: int, line_bytes: int) -> Array | None:
 
 
 def _content(data: bytes, lines: Array, step: int) -> Patch | None:
-    """The box around the nonzero residuals, unless their values run on beyond it."""
+    """Decodes only the box around the nonzero residuals. Returns None if nonzero pixels continue beyond it."""
     residuals = lines[:, 1:]
     rows = np.flatnonzero(residuals.max(axis=1))
     if not len(rows):
@@ -78,7 +81,7 @@ def _content(data: bytes, lines: Array, step: int) -> Patch | None:
 
 
 def _unfiltered(data: bytes, lines: Array, step: int) -> Array:
-    """Hands `lines` to libpng as an uncompressed file of their own."""
+    """Unfilters `lines` by wrapping them in an uncompressed PNG for libpng."""
     header = b"IHDR" + struct.pack(">II", lines.shape[1] // step - (step == 1), len(lines)) + data[24:29]
     stream = imagecodecs.deflate_encode(np.ascontiguousarray(lines).reshape(-1), level=0)  # type: ignore[arg-type]
     checksum = imagecodecs.deflate_crc32(stream, zlib.crc32(b"IDAT"))

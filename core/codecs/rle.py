@@ -1,4 +1,4 @@
-"""COCO's run-length masks: runs down the columns, zeros first, as a list or packed into text."""
+"""COCO's run-length masks. Runs go down the columns and start with zeros. They are a list, or packed into text."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _FIRST_CODE, _MORE, _SIGN, _BITS = 48, 32, 16, 5
 
 
 def decode_rle(rle: Mapping[str, Any]) -> Array:
-    """The bool (H, W) mask of `{"size": [H, W], "counts": a list or text}`."""
+    """Returns the bool (H, W) mask of a COCO run-length encoding, `{"size": [H, W], "counts": a list or text}`."""
     (height, width), counts = rle["size"], rle["counts"]
     counts = counts.encode() if isinstance(counts, str) else counts
     runs = _unpacked(counts) if isinstance(counts, bytes) else list(map(operator.index, counts))
@@ -27,7 +27,7 @@ def decode_rle(rle: Mapping[str, Any]) -> Array:
 
 
 def encode_rle(mask: npt.ArrayLike) -> dict[str, Any]:
-    """The nonzero pixels of an (H, W) array, with the counts as text."""
+    """Returns the COCO run-length encoding of the nonzero pixels of an (H, W) array, with the counts as text."""
     if np.ndim(mask) != 2:
         raise ValueError(f"A mask must have shape (H, W); got {np.shape(mask)}.")
     flat = np.asarray(mask, bool).T.ravel()

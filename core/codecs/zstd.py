@@ -1,4 +1,4 @@
-"""Raw samples under Zstandard: lossless for any dtype, and several times faster to decode than PNG.
+"""Raw samples compressed with Zstandard: lossless for any dtype, and several times faster to decode than PNG.
 
 Only the box around the nonzero samples is stored, in bands of rows, so that a crop decodes only its own bands.
 """
@@ -107,7 +107,7 @@ class Zstd(Picture):
 
 
 def _nonzero_box(samples: Array) -> Region:
-    """By bytes, so that a negative zero is kept. Never empty."""
+    """Returns the box around the nonzero bytes, so that a negative zero is kept. The box is never empty."""
     raw = samples.view(np.uint8).reshape(*samples.shape[:2], -1)
     rows, columns = np.flatnonzero(raw.max(axis=(1, 2))), np.flatnonzero(raw.max(axis=0).max(axis=1))
     return (int(columns[0]), int(rows[0]), int(columns[-1]) + 1, int(rows[-1]) + 1) if len(rows) else (0, 0, 1, 1)

@@ -1,1 +1,1 @@
-"""The fields that follow geometry. Each kind is one file, named as its `KIND`."""
+"""The field types that follow geometric transforms. Each is in one file, named after its `KIND`."""

@@ -1,4 +1,4 @@
-"""Upright boxes on a canvas."""
+"""Axis-aligned boxes on a canvas."""
 
 from __future__ import annotations
 
@@ -18,9 +18,9 @@ _POINTS_PER_EDGE = 9
 
 @dataclass(frozen=True, eq=False, init=False)
 class Boxes(Field):
-    """Boxes (..., 4) as (x0, y0, x1, y1) along pixel edges: the first pixel alone is (0, 0, 1, 1).
+    """Boxes (..., 4) as (x0, y0, x1, y1) in pixel edges, so the box around the first pixel is (0, 0, 1, 1).
 
-    Every geometric step clips them to its canvas. A box that leaves it keeps its row and has no area.
+    Every geometric transform clips them to the new canvas. A box that falls outside keeps its row, with zero area.
     """
 
     KIND = "boxes"
@@ -37,7 +37,7 @@ class Boxes(Field):
         return self._between(np.minimum(first, second), np.maximum(first, second), warp.size)
 
     def undistorted(self, undistortion: Undistortion) -> Self:
-        """Edges bend, so the new box is the one around points along them."""
+        """Returns the boxes around a grid of undistorted points, since straight edges become curves."""
         steps = np.stack(np.meshgrid(*[np.linspace(0, 1, _POINTS_PER_EDGE)] * 2), axis=-1).reshape(-1, 2)
         low, high = self.xyxy[..., None, :2], self.xyxy[..., None, 2:]
         moved = undistortion.points(low + (high - low) * steps)

@@ -22,15 +22,25 @@ SWAP_AXES = np.array([1.0, -1.0, -1.0, 1.0])
 
 @dataclass(frozen=True, eq=False, init=False)
 class Camera(Field):
-    """A camera with OpenCV's axes: x right, y down, z forward.
+    """Intrinsics, pose and lens distortion, with OpenCV's axes: x right, y down, z forward.
+
+    In a `View`, `K` follows every crop, resize and flip.
+
+    >>> camera = vg.Camera([[100, 0, 32], [0, 100, 24], [0, 0, 1]], size=(48, 64))
+    >>> camera.project([0.5, 0.25, 2]).tolist()
+    [57.0, 36.5]
+    >>> camera.unproject([57, 36.5], depth=2).tolist()
+    [0.5, 0.25, 2.0]
+    >>> vg.transforms.Resize((24, 32)).map(vg.View(camera=camera))["camera"].K.tolist()
+    [[50.0, 0.0, 16.0], [0.0, 50.0, 12.0], [0.0, 0.0, 1.0]]
 
     Attributes:
         K: (3, 3) intrinsics in pixels, with the first pixel's centre at (0.5, 0.5).
         world_from_camera: (4, 4) pose. The default is the identity.
-        size: The (height, width) that `K` is given for: (1, 1) if it is normalised, None for the picture's
-            own. A view scales `K` to its picture.
-        distortion: None for a pinhole. Otherwise OpenCV's k1, k2, p1, p2, k3, k4, k5, k6, and then 1 for its
-            fisheye model or 0. Give the first few, or a dict such as `{"k1": 0.1, "fisheye": 1}`.
+        size: The (height, width) of the picture that `K` was calibrated for; a view scales `K` from that to its
+            canvas. Use (1, 1) for normalised intrinsics, and None if `K` fits the view's picture already.
+        distortion: None for a pinhole. Otherwise nine numbers: OpenCV's k1, k2, p1, p2, k3, k4, k5, k6, then 1 for
+            its fisheye model or 0. Give the first few, or a dict such as `{"k1": 0.1, "fisheye": 1}`.
     """
 
     KIND = "camera"
@@ -60,7 +70,7 @@ class Camera(Field):
         object.__setattr__(self, "distortion", distortion)
 
     def replace(self, **attributes: Any) -> Self:
-        """A copy with other values, which are trusted."""
+        """Returns a copy with these attributes replaced. Arrays are made read-only, but are not validated."""
         for value in attributes.values():
             if isinstance(value, np.ndarray):
                 value.flags.writeable = False
@@ -68,10 +78,11 @@ class Camera(Field):
 
     @property
     def camera_from_world(self) -> Array:
+        """The (4, 4) inverse of `world_from_camera`."""
         return np.linalg.inv(self.world_from_camera)
 
     def project(self, points: npt.ArrayLike) -> Array:
-        """World points (..., 3) to pixel positions (..., 2) as (x, y)."""
+        """Projects world points (..., 3) to pixel positions (..., 2) as (x, y), with any lens distortion."""
         pose = self.camera_from_world
         local = np.asarray(points) @ pose[:3, :3].T + pose[:3, 3]
         x, y = local[..., 0] / local[..., 2], local[..., 1] / local[..., 2]
@@ -80,13 +91,14 @@ class Camera(Field):
         return np.asarray(np.stack([x, y], axis=-1) @ self.K[:2, :2].T + self.K[:2, 2])
 
     def unproject(self, pixels: npt.ArrayLike, depth: npt.ArrayLike) -> Array:
-        """Pixel positions (..., 2) with their z-depth (...) to world points (..., 3)."""
+        """Returns the world points (..., 3) at pixel positions (..., 2) with z-depth (...). It inverts `project`."""
         xy = np.asarray(pixels, np.float64)
         rays = np.stack(lens.directions(xy[..., 0], xy[..., 1], self.K, self.distortion), axis=-1)
         pose = self.world_from_camera
         return np.asarray((rays / rays[..., 2:] * np.asarray(depth)[..., None]) @ pose[:3, :3].T + pose[:3, 3])
 
     def at(self, size: Size) -> Self:
+        """Returns the camera with `K` scaled to a picture of `size`. A camera without a size is returned as it is."""
         if self.size is None or self.size == size:
             return self
         return self.replace(K=self.K * [[size[1] / self.size[1]], [size[0] / self.size[0]], [1]], size=size)

@@ -24,16 +24,16 @@ _EMPTY = "A clip needs at least one frame."
 
 
 class Clip(Field):
-    """The frames of a video, or of its masks, depth, flow, boxes or cameras. They render with a leading axis of time.
+    """The frames of a video, or of its masks, depth, flow, boxes or cameras. They render with a leading time axis.
 
-    `SampleClip` chooses the same frames of every clip in a view, and only those are read and decoded. One crop,
-    resize and flip serves them all. `len(clip)` counts the frames, `clip[t]` is one, and a slice is a clip.
+    `SampleClip` chooses the same frames from every clip in a view, and only those are read and decoded. All frames get
+    the same crop, resize and flip. `len(clip)` is the number of frames, `clip[t]` is a frame, and a slice is a clip.
 
     Args:
-        frames: A list or array of frames, or a list of their files' paths. Any other sequence, such as a video
-            reader, is asked for a frame's bytes or array when that frame is needed. What is read is not kept.
-        field: Makes each frame that is not a field already: a class such as `vg.Mask`, or any function. With
-            `np.asarray` the frames are plain numbers, which do not follow geometry.
+        frames: A list or array of frames, or a list of file paths. Any other sequence, such as a video reader, is
+            indexed for a frame's bytes or array only when that frame is needed. Frames are not cached.
+        field: The class or function that wraps each frame that is not a field yet, such as `vg.Mask`. With
+            `np.asarray` the frames are plain arrays, which geometric transforms leave alone.
         origin: Where the data comes from, for error messages.
     """
 
@@ -82,17 +82,17 @@ class Clip(Field):
         return len(self), *(first.size if isinstance(first, Raster) else getattr(first, "shape", ()))
 
     def taken(self, times: Iterable[int]) -> Self:
-        """These frames."""
+        """Returns a clip of the frames at these indices."""
         if not (numbers := [self._numbers[time] for time in times]):
             raise ValueError(_EMPTY)
         return self.replace(_numbers=numbers)
 
     def mapped(self, change: Callable[[Any], Any]) -> Self:
-        """With `change(frame)` in the place of each frame. It is called whenever a frame is asked for."""
+        """Returns a clip whose frames are `change(frame)`. `change` is called on every access to a frame."""
         return self.replace(_changes=(*self._changes, change))
 
     def held(self) -> Self:
-        """A copy that keeps its frames, and so whatever they go on to read."""
+        """Returns a copy that holds on to its frames, so that each is read at most once."""
         return self.replace(_frames=list(self), _numbers=range(len(self)), _changes=())
 
     def warped(self, warp: Warp) -> Self:
@@ -115,7 +115,7 @@ class Clip(Field):
         return frames
 
     def _stacked(self, frames: list[list[tuple[str, Any]]]) -> list[tuple[str, Array]]:
-        """Each key's values over time. Pictures are drawn straight into their places."""
+        """Stacks each key's values over time. Pictures are drawn straight into the stacked array."""
         forms = [[(key, value.dtype, value.shape) for key, value in frame] for frame in frames]
         if odd := next((form for form in forms if form != forms[0]), None):
             one, other = (", ".join("{} {} {}".format(*output) for output in form) for form in (forms[0], odd))
@@ -156,7 +156,7 @@ class Clip(Field):
 
 
 class _Frames:
-    """Makes a frame anew each time, or a list of clips would come to hold the whole dataset."""
+    """Builds a frame on every access. If frames were cached, a list of clips would end up holding the whole dataset."""
 
     def __init__(self, items: Sequence[Any] | Array, field: Callable[[Any], Any], origin: str) -> None:
         self._is_raster = isinstance(field, type) and issubclass(field, Raster)
@@ -187,15 +187,15 @@ def _if_field(method: str, argument: Any, frame: Any) -> Any:
 
 
 def first_of(field: Any) -> Any:
-    """A clip's first frame, or else the field itself."""
+    """Returns a clip's first frame, or any other field as it is."""
     return field[0] if isinstance(field, Clip) else field
 
 
 def frames_of(field: Any) -> Iterable[Any]:
-    """A clip's frames, or else the field itself."""
+    """Returns a clip's frames, or any other field as a single frame."""
     return field if isinstance(field, Clip) else (field,)
 
 
 def each_frame(field: Any, change: Callable[[Any], Any]) -> Any:
-    """`change` of a field, or of each frame of a clip."""
+    """Applies `change` to each frame of a clip, or to any other field directly."""
     return field.mapped(change) if isinstance(field, Clip) else change(field)

@@ -17,14 +17,15 @@ _FAR, _LARGEST_HALF = 1e9, 65504
 
 
 class Depth(Raster):
-    """Distance along the camera's z axis, rendered as float32 (H, W) with 0 for none.
+    """Distance along the camera's z axis, rendered as float32 (H, W) with 0 where it is missing.
 
     Args:
-        data: An array, an encoded picture (EXR, 16-bit PNG, ...), or a function that returns either. No
-            depth is what is not positive or not finite, and the floats 65504 and 1e9 or more, which
-            renderers write for the background.
+        data: An array, an encoded picture (EXR, 16-bit PNG, ...), or a function that returns either. A value
+            counts as missing if it is not positive or not finite, or is one that renderers write for the
+            background: the float 65504, or 1e9 and above.
         scale: The length of one stored unit, such as 0.001 for millimetres to metres.
-        channel: The EXR channel. By default the only one, or Z, V or Y, or R if R, G and B are equal.
+        channel: The EXR channel to read. By default it is the only one, else Z, V or Y, else one named as depth,
+            else R if R, G and B are equal.
         origin: Where the data comes from, for error messages.
     """
 
@@ -43,7 +44,7 @@ class Depth(Raster):
 
     def verify(self, canvas: Canvas) -> None:
         super().verify(canvas)
-        self.samples()  # One output pixel read only one row.
+        self.samples()  # The check above renders one pixel, which may decode only one row.
 
     def samples(self) -> Array:
         return self.decoding(lambda: self.picture().decode_channel(self.channel))
@@ -57,7 +58,7 @@ class Depth(Raster):
         return depth if self.scale == 1 else depth * np.float32(self.scale)
 
     def lengths(self) -> Array:
-        """The lengths at the stored size, before any pending geometry."""
+        """Returns the scaled depth at the stored size, without the pending geometry."""
         return self._lengths(self.samples())
 
     def sampled(self, picture: codecs.Picture, warps: list[Warp]) -> list[Array]:
@@ -80,5 +81,5 @@ def _present(stored: Array) -> Array:
 
 @functools.cache
 def _half_lengths() -> Array:
-    """By bit pattern: looking a half float up is faster than converting it."""
+    """Returns the depth for each float16 bit pattern, since a look-up is faster than a conversion."""
     return _present(np.arange(2**16, dtype=np.uint16).view(np.float16))

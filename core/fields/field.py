@@ -1,4 +1,4 @@
-"""What a field's class says: how it moves, renders, is undistorted and is stored."""
+"""The base class of spatial fields, which says how each is warped, rendered, undistorted and stored."""
 
 from __future__ import annotations
 
@@ -17,20 +17,21 @@ from viewgrain.core.warp import Warp
 _KINDS: dict[str, type[Field]] = {}
 
 Requests = Sequence[tuple[str, Size | None]]
-"""The keys under which a field is wanted, each with a size to stretch the canvas to, or None."""
+"""The outputs wanted from a field: each is a key, and a size to resize the canvas to or None."""
 
 
 class Canvas(Protocol):
-    """A view. Asking for its size may read a picture's header, or fail if it has no picture."""
+    """What a field needs of its view. `size` may read a picture's header, and raises if the view has no canvas."""
 
     @property
     def size(self) -> Size: ...
 
 
 class Field:
-    """A field that lies on its view's canvas. Not an ABC, whose `isinstance` is too slow for every field.
+    """A field that lies on its view's canvas.
 
-    The defaults suit a field of coordinates, which gives them as `arrays`.
+    The defaults suit a field of coordinates, which implements `arrays`. This is not an ABC, because `isinstance` on an
+    ABC is too slow to call for every field.
     """
 
     KIND: ClassVar[str]
@@ -47,33 +48,33 @@ class Field:
         return clone
 
     def warped(self, warp: Warp) -> Self:
-        """This field on the canvas that `warp` leads to."""
+        """Returns this field on the output canvas of `warp`."""
         raise NotImplementedError
 
     def undistorted(self, undistortion: Undistortion) -> Self:
         raise NotImplementedError
 
     def fitted(self, canvas: Canvas) -> Self:
-        """In the pixels of its canvas, if it may be given for another size."""
+        """Returns this field in the pixels of `canvas`. Only a camera can be given for another size."""
         return self
 
     def arrays(self, key: str) -> dict[str, Array]:
         raise NotImplementedError
 
     def rendered(self, requests: Requests, canvas: Canvas) -> list[tuple[str, Any]]:
-        """The keys and values that `Render` gives for it."""
+        """Returns the (key, value) pairs that `Render` outputs for this field."""
         moved = [(key, self.warped(Warp.resize(canvas.size, size)) if size else self) for key, size in requests]
         return [(name, array.astype(np.float32)) for key, field in moved for name, array in field.arrays(key).items()]
 
     def tensors(self, key: str) -> dict[str, Array]:
-        """What readers of other libraries get. The keys must not vary between records."""
+        """Returns the plain arrays to store for other libraries, such as TFDS. Every record must give the same keys."""
         return self.arrays(key)
 
     def verify(self, canvas: Canvas) -> None:
         """Raises a `DataError` unless it can be rendered."""
 
     def to_stored(self) -> dict[str, Any]:
-        """The arguments of `from_stored`. They enter fingerprints, so not even their order may change."""
+        """Returns the arguments for `from_stored`. They enter fingerprints, so not even their order may change."""
         raise NotImplementedError
 
     @classmethod
@@ -89,7 +90,7 @@ def field_class(kind: str) -> type[Field]:
 
 
 def frozen_floats(value: npt.ArrayLike, name: str, *last_axes: int) -> Array:
-    """A read-only float64 copy of `value`, whose shape must end with `last_axes`."""
+    """Returns a read-only float64 copy of `value`, whose shape must end with `last_axes`."""
     array = np.array(value, np.float64)
     if array.shape == (0,):
         array = array.reshape(0, *last_axes)

@@ -20,12 +20,12 @@ _SAVI_LENGTHS_PER_DIAGONAL = 50
 class Flow(Raster):
     """Each pixel's motion as (x, y) in pixels, rendered as float32 (H, W, 2).
 
-    The point at `p` is at `p + flow` in the other frame. Vectors are sampled by nearest centre, as depth and masks
-    are, and follow every resize and flip as if the other frame had it too. Padding is 0.
+    The point at `p` is at `p + flow` in the other frame. Like depth and masks, flow is sampled by nearest neighbour. A
+    resize or flip scales the vectors as if it were applied to both frames. Padding is 0.
 
     Args:
-        data: An (H, W, 2) array in its own pixels, the bytes of a Middlebury `.flo` file, or a function that
-            returns either.
+        data: An (H, W, 2) array in pixels of its own resolution, the bytes of a Middlebury `.flo` file, or a
+            function that returns either.
         origin: Where the data comes from, for error messages.
     """
 
@@ -44,7 +44,7 @@ class Flow(Raster):
         return outputs
 
     def remapped(self, undistortion: Undistortion) -> Array:
-        """Both ends of each vector move."""
+        """Undistorts both ends of each vector, and then the grid that holds the vectors."""
         starts = np.indices(undistortion.size)[::-1].transpose(1, 2, 0) + 0.5
         ends = starts + self.on_canvas(undistortion.size)
         vectors = undistortion.points(ends) - undistortion.points(starts)
@@ -68,14 +68,14 @@ def flow_to_rgb(flow: Array, full_length: float | None = None) -> Array:
 
     Args:
         flow: A NumPy array of (x, y) in pixels.
-        full_length: The length from which a colour is fully saturated. The default is a fiftieth of the diagonal.
+        full_length: The length at which a colour is fully saturated. The default is a fiftieth of the diagonal.
     """
     flow = np.ascontiguousarray(flow, np.float32)
     if flow.ndim < 3 or flow.shape[-1] != 2:
         raise ValueError(f"flow must have shape (..., H, W, 2); got {flow.shape}.")
     full_length = full_length or math.hypot(*flow.shape[-3:-1]) / _SAVI_LENGTHS_PER_DIAGONAL
     rgb = np.empty((*flow.shape[:-1], 3), np.uint8)
-    for frame in np.ndindex(flow.shape[:-3]):  # One frame's steps stay in the processor's cache.
+    for frame in np.ndindex(flow.shape[:-3]):  # One frame at a time, so that the temporaries stay in the CPU cache.
         x, y = cv2.split(flow[frame])
         length, hue = cv2.cartToPolar(y, x, angleInDegrees=True)
         saturation = np.minimum(length / np.float32(full_length), 1, out=length)

@@ -1,4 +1,4 @@
-"""Colour pictures: decoded as little as their geometry allows, and resampled once."""
+"""Colour pictures. Only the part that the pending geometry needs is decoded, and it is resampled once."""
 
 from __future__ import annotations
 
@@ -47,17 +47,20 @@ class Image(Raster):
         return {"background": self.background, "exif": self.exif}
 
     def as_stored(self) -> Self:
-        """Without the EXIF orientation, unless geometry was already composed on the upright picture."""
+        """Returns the picture without its EXIF orientation, unless a warp of the upright picture is pending."""
         return self.replace(exif=False) if self.exif and self.pending is None else self
 
     def unturned(self) -> tuple[Self, bool]:
-        """As stored, with no EXIF orientation and no alpha; and whether a mirror, and only that, was pending."""
+        """Returns the picture with EXIF orientation and alpha ignored, and whether its pending warp was only a flip.
+
+        Such a flip is removed from the picture, for the caller to apply.
+        """
         mirrored = self.is_only_mirrored
         picture = self.replace(pending=None) if mirrored else self
         return picture.as_stored().replace(background=None), mirrored
 
     def alpha(self) -> Array:
-        """The upright opacity from 0 to 255, at the stored size."""
+        """Returns the upright alpha channel from 0 to 255, without the pending geometry."""
         samples = self.samples()
         if samples.shape[2:] not in ((2,), (4,)):
             raise self.error("it has no alpha channel", "Take the mask from elsewhere.")
@@ -73,7 +76,7 @@ class Image(Raster):
         return self.undrawn(self.warps(canvas, sizes)) if type(self) is Image else self.render(canvas, sizes)
 
     def undrawn(self, warps: Sequence[Warp]) -> list[Undrawn]:
-        """The upright stored picture after each of `warps`."""
+        """Plans one output for each of `warps`, which start from the upright picture and ignore `pending`."""
         picture = self.picture()
         return plan(picture, picture.orientation if self.exif else 1, self.background, warps, self.error)
 
@@ -82,7 +85,7 @@ class Image(Raster):
         return arrays
 
     def pixels(self, canvas: Size) -> Array:
-        """Rendered at the size of its view. It may be the very array that it holds, so it must not be written to."""
+        """Like `on_canvas`, but it may return the stored array itself, so the result must not be written to."""
         held = self.stored.given
         is_whole = type(self) is Image and self.pending is None
         if is_whole and isinstance(held, np.ndarray) and held.shape == (*canvas, 3) and held.dtype == np.uint8:
@@ -90,7 +93,7 @@ class Image(Raster):
         return self.on_canvas(canvas)
 
     def resized(self, size: Size, window: Region, filter: native.Filter) -> Array:
-        """`window` of what Pillow 13 gives when it resizes the stored pixels to `size`, to the last bit."""
+        """Resizes the stored pixels to `size` exactly as Pillow 13 does, and returns `window` of the result."""
         picture, (left, top, right, bottom) = self.picture(), window
         height, width = picture.size
         # Pillow goes along x first, unless the height shrinks by over twice as much as the width.

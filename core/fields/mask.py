@@ -11,7 +11,9 @@ from viewgrain.core.warp import Warp
 
 
 class Mask(Raster):
-    """Labels (H, W) or any values (H, W, C) that must not be blended. They keep their dtype.
+    """Labels (H, W), or any values (H, W, C) that must not be blended.
+
+    They are sampled by nearest neighbour and keep their dtype.
 
     Args:
         data: An array, an encoded picture (a palette gives its indices), or a function that returns either.

@@ -15,7 +15,7 @@ from viewgrain.core.warp import Warp
 
 @dataclass(frozen=True, eq=False, init=False)
 class Points(Field):
-    """Positions (..., 2) as (x, y) in pixels. They keep their place when they leave the canvas."""
+    """Positions (..., 2) as (x, y) in pixels. Points that fall outside the canvas are neither clipped nor dropped."""
 
     KIND = "points"
     xy: Array

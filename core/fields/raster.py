@@ -23,12 +23,13 @@ _MOST_SKEW = 0.01  # ScanNet has 1296x968 colour with 640x480 depth.
 
 
 class Stored:
-    """What the warped copies of a raster share, so that the file is read and parsed once."""
+    """The data that all warped copies of a raster share, so that the file is read and parsed once."""
 
     parsed: codecs.Picture | None = None
     source: Stored | None = None
+    """Set by `decoded_once`: the data whose decoded pixels this one caches."""
     trusted = False
-    """Whether the bytes were decoded whole when they were stored, and a checksum says that they are unchanged."""
+    """Whether the bytes were fully decoded when they were stored, and a checksum shows that they are unchanged."""
 
     def __init__(self, data: RasterData) -> None:
         self.given = data
@@ -50,10 +51,10 @@ class Stored:
 
 
 class Raster(Field):
-    """Stored pixels and the geometry still to be applied to them.
+    """Stored pixels, and the warp that is still to be applied to them.
 
-    A raster spans its view's whole canvas, so it may be stored at another resolution than the picture,
-    but not in a shape that differs by over 1%.
+    A raster spans its view's whole canvas. It may be stored at another resolution than the picture, but the aspect
+    ratios must agree to within 1% or the rounding of a side.
     """
 
     origin: str
@@ -61,7 +62,7 @@ class Raster(Field):
     blend = False
     """Whether neighbouring values may be mixed, as colours are."""
     is_unpacked = False
-    """Whether it holds an array that a layout made from a smaller file, so that conversion should compress it."""
+    """Whether a layout decoded its array from a smaller file, in which case conversion compresses it again."""
 
     def __init__(self, data: RasterData, *, origin: str = "") -> None:
         if isinstance(data, _BUFFERS):
@@ -82,23 +83,25 @@ class Raster(Field):
 
     @property
     def size(self) -> Size:
-        """(height, width) after the pending geometry. Reads at most the header."""
+        """(height, width) after the pending geometry. An encoded picture is parsed for this, but not decoded."""
         return self.pending.size if self.pending else self.upright_size()
 
     def upright_size(self) -> Size:
+        """Returns (height, width) after any EXIF orientation, but before the pending geometry."""
         return self.picture().size
 
     def picture(self) -> codecs.Picture:
         return self.stored.parsed or self.decoding(self.stored.picture)
 
     def decoding(self, action: Callable[[], _Result]) -> _Result:
+        """Runs `action`, and turns an `Undecodable` into a `DataError` that names this field's file."""
         try:
             return action()
         except Undecodable as error:
             raise self.error(str(error), error.remedy) from None
 
     def samples(self) -> Array:
-        """The stored values, decoded whole."""
+        """Returns all the stored values, decoded, without the pending geometry."""
         return self.decoding(self.picture().decode)
 
     def error(self, cause: str, remedy: str) -> DataError:
@@ -110,7 +113,7 @@ class Raster(Field):
         return self.pending is not None and self.pending == Warp.mirror(self.pending.size)
 
     def holding(self, data: RasterData, pending: Warp | None = None) -> Self:
-        """This field with other pixels, to which only `pending` is still to be applied."""
+        """Returns a copy with `data` as its pixels and `pending` as its pending warp."""
         return self.replace(stored=Stored(data), pending=pending)
 
     def unpacked(self) -> Self:
@@ -122,7 +125,7 @@ class Raster(Field):
             self.stored.parsed = codecs.Cached(self.picture())
 
     def decoded_once(self) -> Self:
-        """A copy that keeps its decoded pixels, so that a field derived from it need not decode them again."""
+        """Returns a copy that caches its decoded pixels, so that a field derived from it does not decode them again."""
         stored = Stored(self.stored.data)
         stored.source = self.stored
         return self.replace(stored=stored)
@@ -131,6 +134,7 @@ class Raster(Field):
         return self.replace(pending=self.then(warp))
 
     def then(self, warp: Warp) -> Warp:
+        """Returns the pending warp followed by `warp`."""
         if self.pending is None:
             return warp
         if self.pending.size != warp.source:
@@ -138,7 +142,7 @@ class Raster(Field):
         return self.pending.then(warp)
 
     def render(self, canvas: Size, sizes: Sequence[Size]) -> list[Array]:
-        """Decodes once, and gives the field at each of `sizes`."""
+        """Returns the field at each of `sizes`, from one decode. `canvas` is the size of its view."""
         distinct = list(dict.fromkeys(sizes))
         warps = self.warps(canvas, distinct)
         arrays = self.decoding(lambda: self.sampled(self.picture(), warps))
@@ -148,7 +152,7 @@ class Raster(Field):
         ]
 
     def warps(self, canvas: Size, sizes: Sequence[Size]) -> list[Warp]:
-        """The geometry that gives this field, of a view of size `canvas`, at each of `sizes`."""
+        """Returns the warp that renders this field at each of `sizes`, in a view of size `canvas`."""
         pending = self.pending
         warps = [
             pending if pending and pending.size == canvas == size else self.then(Warp.resize(canvas, size))
@@ -172,7 +176,7 @@ class Raster(Field):
         return [(key, array) for (key, _), array in zip(requests, arrays, strict=True)]
 
     def planned(self, canvas: Size, sizes: Sequence[Size]) -> list[Any]:
-        """`render`, or for a kind that can be drawn straight into a batch, the plan for that."""
+        """Like `render`, but a type that can be drawn straight into a batch returns `Undrawn` plans."""
         return self.render(canvas, sizes)
 
     def on_canvas(self, canvas: Size) -> Array:
@@ -184,29 +188,30 @@ class Raster(Field):
         return self.on_canvas(self.size)
 
     def unscaled(self) -> Self:
-        """A copy that renders in the stored unit."""
+        """Returns a copy that renders in the stored unit. Only depth has a scale."""
         return self
 
     def undistorted(self, undistortion: Undistortion) -> Self:
         return self.holding(functools.partial(self.remapped, undistortion)).unscaled()
 
     def remapped(self, undistortion: Undistortion) -> Array:
+        """Returns the undistorted pixels."""
         return undistortion.pixels(self.on_canvas(undistortion.size), self.blend)
 
     def verify(self, canvas: Canvas) -> None:
-        self.render(canvas.size, [(1, 1)])  # One output pixel reads a whole picture at its cheapest.
+        self.render(canvas.size, [(1, 1)])  # A 1x1 output is the cheapest way to read a whole picture.
 
     def to_stored(self) -> dict[str, Any]:
         if self.is_only_mirrored:
             return self.replace(pending=None).to_stored() | {"mirrored": self.size}
-        # Other geometry has no stored form, so the pixels are stored as they would be seen.
+        # No other warp has a stored form, so it is applied to the pixels.
         return self.stored_with_geometry() if self.pending else {"data": self.data} | self.settings()
 
     def stored_with_geometry(self) -> dict[str, Any]:
         return {"data": self.whole()}
 
     def settings(self) -> dict[str, Any]:
-        """The constructor's other arguments."""
+        """Returns the constructor's arguments other than `data` and `origin`."""
         return {}
 
     @classmethod

@@ -20,9 +20,9 @@ class Stack(Raster):
     """Planes (..., H, W, C) that all follow the same geometry, and keep their channels.
 
     Args:
-        data: The values, a function that makes a new array of them, or their `compressed` form.
-        shape: Their shape, so that it is known without reading them.
-        blend: Antialias them like colour. Otherwise they are sampled by nearest centre.
+        data: An array, a function that returns a new array on each call, or the bytes from `compressed`.
+        shape: The array's shape, so that it is known without reading the data.
+        blend: Whether to antialias the planes like colour. Otherwise they are sampled by nearest neighbour.
         origin: Where the data comes from, for error messages.
     """
 
@@ -46,13 +46,13 @@ class Stack(Raster):
         return np.asarray(data()) if callable(data) else data.copy()
 
     def compressed(self) -> bytes:
-        """The planes after the pending geometry, one under another, as a zstd raster."""
+        """Returns the planes after the pending geometry, joined vertically and encoded as one zstd raster."""
         if self.pending is None and isinstance(data := self.stored.given, bytes):
             return data
         return Zstd.encode(self.whole().reshape(-1, *self.shape[-2:]))
 
     def taken(self, numbers: Array) -> Self:
-        """These entries of the first axis."""
+        """Returns a stack of these entries of the first axis."""
         return self.replace(stored=Stored(lambda: self.samples()[numbers]), _shape=(len(numbers), *self._shape[1:]))
 
     def holding(self, data: RasterData, pending: Warp | None = None) -> Self:
@@ -93,7 +93,7 @@ def _blended(planes: Array, warp: Warp) -> Array:
 
 def _nearest(planes: Array, warp: Warp) -> Array:
     count, height, width, channels = planes.shape
-    # Where each output pixel comes from, counted from 1, since 0 is what lies outside.
+    # The flat index of each output pixel's source, counted from 1 because 0 marks padding.
     places = nearest.sampled(np.arange(1, height * width + 1).reshape(height, width), warp)
     output: Array = planes.reshape(count, -1, channels).take(places - 1, axis=1)
     if not places.all():

@@ -54,11 +54,11 @@ def _load() -> ctypes.CDLL:
 _library = _load()
 
 FORM: str = _library.vg_form().decode()
-"""The form of the kernels that this processor gets: "avx2" or "portable"."""
+"""The implementation of the kernels that runs on this processor: "avx2" or "portable"."""
 
 
 class Job:
-    """Outputs to resample from one picture. It keeps their memory alive."""
+    """The outputs to resample from one picture. The job keeps their arrays alive."""
 
     __slots__ = ("_filter", "_outputs", "_packed_outputs", "_portable")
 
@@ -68,7 +68,7 @@ class Job:
         self._packed_outputs = b""
 
     def add(self, x: Axis, y: Axis, target: Array, levels: Array | None = None) -> None:
-        """`target` is (rows, columns, 3), with any strides: uint8, or float32 if `levels` (3, 256) gives the values."""
+        """Adds an output. `target` is (H, W, 3) with any strides: uint8, or float32 with a (3, 256) table `levels`."""
         _check(target, y[3], x[3], levels)
         y_stride, x_stride, channel_stride = target.strides
         addresses = target.ctypes.data, 0 if levels is None else levels.ctypes.data
@@ -76,7 +76,7 @@ class Job:
         self._outputs.append((x, y, target, levels))
 
     def region(self, size: Size) -> Region:
-        """Pixels of a picture of `size` among which are all that the outputs read. It is never empty."""
+        """Returns a non-empty region of a picture of `size` that contains every pixel that the outputs read."""
         if not self._outputs:
             return 0, 0, 1, 1
         left, right = self._span([output[0] for output in self._outputs], size[1])
@@ -95,13 +95,13 @@ class Job:
         return _JOB.pack(self._filter, self._portable, len(self._outputs)) + self._packed_outputs
 
     def from_jpeg(self, data: bytes, factor: int, trusted: bool) -> Callable[[], int]:
-        """The call that draws the outputs, and gives a status. The caller must keep the job until it has run."""
+        """Returns a function that draws the outputs and returns a status. Keep the job alive until it has run."""
         if factor not in _FACTORS:
             raise ValueError(f"A JPEG is decoded 1, 2, 4 or 8 times smaller, not {factor}.")
         return functools.partial(_library.vg_draw_jpeg, self._packed(), data, len(data), factor, trusted)
 
     def draw_patch(self, samples: Array, left: int, top: int, size: Size, background: Colour | None) -> None:
-        """Draws from a picture of `size` that is zeros but for uint8 `samples` (H, W, C) at (`left`, `top`)."""
+        """Draws the outputs from a picture of `size` that is 0 outside uint8 `samples` (H, W, C) at (left, top)."""
         height, width, channels = samples.shape
         if samples.dtype != np.uint8 or not 1 <= channels <= 4 or min(size) < 1:
             raise ValueError(f"The kernels cannot read {samples.dtype} {samples.shape} in a picture of {size}.")

@@ -1,4 +1,4 @@
-/* The inner loops. portable.c and avx2.c each provide all of them, with identical results. */
+/* The inner loops. A form is one implementation of all of them. portable.c and avx2.c give identical results. */
 #ifndef VIEWGRAIN_FORM_H
 #define VIEWGRAIN_FORM_H
 
@@ -45,7 +45,8 @@ typedef struct Scan Scan;
 typedef struct {
     const char *name;
 
-    /* Pass over `count` coded units, or store them as units `place` onward of the scan's row. False if irregular. */
+    /* `skim` skips `count` coded units. `decode` stores their coefficients in the current row, from unit `place` on.
+     * Both return false if the data is irregular. */
     bool (*skim)(Scan *scan, int count);
     bool (*decode)(Scan *scan, int place, int count);
     /* Inverse DCT of `count` pairs into 8 rows of `out`, or `side` rows for a reduced one. Both zero the pairs. */
@@ -58,10 +59,10 @@ typedef struct {
 
     /* Interleaved pixels to planes, over `background` as in Patch. It touches nothing past `count` pixels. */
     void (*separate)(const uint8_t *pixels, int channels, int32_t background, int count, uint8_t *const planes[3]);
-    /* Between LANES rows, and `count` columns of LANES bytes each. */
+    /* Transpose LANES rows into `count` columns of LANES bytes each, and back. */
     void (*to_columns)(const uint8_t *rows, ptrdiff_t stride, int count, uint8_t *columns);
     void (*to_rows)(const uint8_t *columns, int count, uint8_t *rows, ptrdiff_t stride);
-    /* In both, the input starts with line `origin`. */
+    /* Weighted sums of columns or rows. In both, the input starts with line `origin`. */
     void (*blend_columns)(const uint8_t *columns, int origin, const Taps *taps, int count, uint8_t *out);
     void (*blend_rows)(const uint8_t *rows, ptrdiff_t stride, int origin, const Taps *taps, int width, uint8_t *out);
     /* Planes to one row of an output. It touches nothing past that row. */
@@ -70,7 +71,7 @@ typedef struct {
 
 extern const Form portable_form;
 
-/* NULL where the processor lacks it. */
+/* Returns NULL if the processor lacks AVX2 or BMI2. */
 const Form *avx2_form(void);
 
 const Form *form_for(const Job *job);

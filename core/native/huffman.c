@@ -15,7 +15,7 @@ static uint32_t effect(bool is_dc, int symbol, int length) {
     return (uint32_t)(length + extra) | (uint32_t)(symbol / 16 + 1) << COUNT_BITS;
 }
 
-/* The high half. Extra bits that start with 0 stand for a negative number. */
+/* The high half of a symbol's entry. Extra bits that start with 0 stand for a negative number. */
 static uint32_t bias(int symbol, uint32_t word, bool is_positive) {
     int extra = symbol & 15;
     return ((is_positive ? 0 : 1 - (1u << extra)) - (word << extra)) << 16;
@@ -71,7 +71,7 @@ static void build_two(Code *code) {
 }
 
 /* The table for an index of n bits is, for each first symbol, its effect plus the table for the bits that it leaves.
- * `smaller` holds those for fewer bits, each from place 2^n on. */
+ * `smaller` holds the tables for fewer bits. The one for n bits starts at index 2^n. */
 static void build_many(StoredCode stored, const Code *code, int index_bits, const uint16_t *restrict smaller,
                        uint16_t unknown, uint16_t *restrict table) {
     uint16_t *entry = table;

@@ -32,7 +32,7 @@ typedef struct {
     Header header;
     bool trusted;
     int unit_width, unit_height; /* In decoded pixels. */
-    int chroma_x, chroma_y;      /* Decoded pixels to a chroma sample: 1 or 2. */
+    int chroma_x, chroma_y;      /* Decoded pixels per chroma sample: 1 or 2. */
     int chroma_width, chroma_height;
     bool interpolates; /* Otherwise chroma samples are repeated. */
     Box units;         /* Those that are decoded. */
@@ -52,7 +52,7 @@ typedef struct {
 static int divide_up(int value, int divisor) { return (value + divisor - 1) / divisor; }
 
 /* Moves past the next interval and its marker, and copies it to `out` without its stuffed zeros, unless that is NULL.
- * Returns its length, or -1 if the marker is not the one that is due. */
+ * Returns its length, or -1 if the marker is not the expected one. */
 static ptrdiff_t unstuff(Jpeg *self, uint8_t *out) {
     int number = self->intervals_begun++;
     bool is_last = number == (self->all_units - 1) / self->interval_units;
@@ -139,7 +139,8 @@ static void repeat_edges(Jpeg *self) {
     }
 }
 
-/* Gives each buffer its place in `memory`, the zeroed ones first. Without memory it only measures. */
+/* Gives each buffer its place in `memory`, the zeroed ones first. Returns the total size, which is all that
+ * it computes if `memory` is NULL. */
 static size_t lay_out(Jpeg *self, uint8_t *memory, size_t *zeroed) {
     size_t size = 0;
 #define PLACE(pointer, bytes) \
@@ -194,7 +195,7 @@ static Status decode_region(Picture *picture, Box needed) {
                             min(divide_up(needed.right + x, self->unit_width), across),
                             min(divide_up(needed.bottom + y, self->unit_height), down)};
     }
-    /* A block takes two bits at least. So a small file that claims a large picture is given no memory. */
+    /* A block takes at least two bits, so a small file that claims a large picture is declined before allocating. */
     if (self->all_units / 4 > self->stored_end - self->stored) return IRREGULAR;
 
     size_t zeroed;
@@ -259,7 +260,7 @@ Status vg_draw_jpeg(const Job *job, const uint8_t *data, size_t size, int factor
                              .prepare = decode_region,
                              .read = read_jpeg};
 
-    /* These choices are libjpeg's. At a reduced size it decodes 4:2:0 chroma larger, where it would upsample. */
+    /* These choices are libjpeg's. At a reduced size it decodes 4:2:0 chroma larger instead of upsampling it. */
     const Component *luma = &self.header.component[0];
     int side = self.plane[0].side = 8 / factor;
     int chroma_side = self.plane[1].side = self.plane[2].side = luma->down == 2 && factor > 1 ? 2 * side : side;

@@ -22,13 +22,13 @@ typedef struct {
     const uint8_t *scan;
 } Header;
 
-/* False for all but one sequential scan of 8-bit grey, or of YCbCr at 4:4:4, 4:2:2 or 4:2:0. */
+/* Returns false unless the file is one sequential scan of 8-bit grey, or of YCbCr at 4:4:4, 4:2:2 or 4:2:0. */
 bool read_header(const uint8_t *data, size_t size, Header *header);
 
 /* A table entry tells what the next bits do, in a form that one subtraction applies (see scan.h):
  *
  *   bits 0 to 5    how many bits to drop: the codes, and the extra bits after them
- *   bits 6 to 13   how many coefficients that passes
+ *   bits 6 to 13   how many coefficients to advance by
  *   bit 14         the block ends
  *   bit 15         the table cannot tell, because the code is long or invalid
  *   bits 16 to 31  in `one` only: what turns the dropped bits into the coefficient, when added modulo 2^16
@@ -42,13 +42,14 @@ enum {
     MANY_BITS = 12,
 };
 
-/* The next two AC symbols. A lone symbol counts as the second, after a zero for a place that is not yet written. */
+/* The next two AC symbols. A lone symbol is stored as the second. The first is then a zero, which is written to a
+ * position that has no coefficient yet. */
 typedef struct {
     uint16_t effect; /* The low half of an entry, for both. */
     uint16_t bias;   /* The high half, for the second. */
     int16_t first;   /* The first coefficient. */
-    int8_t gap;      /* How many places before the last one passed that goes. */
-    uint8_t shift;   /* 64, less the bits to drop. */
+    int8_t gap;      /* How many positions `first` lies before the last one that the entry advances over. */
+    uint8_t shift;   /* 64 minus the number of bits to drop. */
 } Two;
 
 typedef struct {
@@ -80,9 +81,9 @@ typedef struct {
 } Block;
 
 struct Scan {
-    /* The present restart interval, without its stuffed zeros. OVERRUN_BYTES more are readable. */
+    /* The current restart interval, without its stuffed zeros. OVERRUN_BYTES past `end` are readable. */
     const uint8_t *next, *end;
-    /* The top `count` bits come before `next`. */
+    /* The bit buffer. Its top `count` bits are valid, and precede `next` in the stream. */
     uint64_t bits;
     int count;
     uint32_t dc[3];

@@ -1,4 +1,4 @@
-/* The segments before a JPEG's scan. It takes only what libjpeg reads in the same way, and declines the rest. */
+/* Parses the segments before a JPEG's scan. It declines any file that libjpeg might read differently. */
 #include <string.h>
 
 #include "jpeg.h"
@@ -62,7 +62,7 @@ static void unpack_quantisation(const uint8_t *stored, BlockPair *pair) {
     }
 }
 
-/* libjpeg's guess, since the format itself does not say. */
+/* Guesses the colour space as libjpeg does, since the format does not record it. */
 static bool is_ycbcr(const Segments *segments) {
     int first = segments->frame[6], second = segments->frame[9], third = segments->frame[12];
     if (first == second || second == third || first == third) return false;

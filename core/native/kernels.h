@@ -1,6 +1,6 @@
 /* The library's interface. __init__.py packs these structures, so the two change together.
  *
- * Only the bytes of a JPEG are untrusted. The caller answers for pointers, strides and counts. Nothing is kept
+ * Only the bytes of a JPEG are untrusted. The caller must pass valid pointers, strides and counts. No state is kept
  * between calls, so any number of threads may call at once.
  */
 #ifndef VIEWGRAIN_KERNELS_H
@@ -13,8 +13,8 @@
 
 typedef enum {
     DONE,
-    IRREGULAR, /* Not a JPEG that the kernel takes. The outputs are untouched. */
-    BLANKED,   /* A stretch of the JPEG's pixels is zero bytes, which no encoder writes with its tables. */
+    IRREGULAR, /* The kernel does not support this JPEG. The outputs are untouched. */
+    BLANKED,   /* The scan has a run of zero bytes that no encoder would write with these Huffman tables. */
     NO_MEMORY,
 } Status;
 
@@ -72,7 +72,7 @@ typedef struct {
 EXPORTED void vg_draw_jpegs(int count, const Job *const *jobs, const uint8_t *const *files, const JpegOptions *options,
                             uint8_t *statuses);
 
-/* "avx2" or "portable": the form that this processor gets. */
+/* Returns "avx2" or "portable": the form, or implementation, of the inner loops that runs on this processor. */
 EXPORTED const char *vg_form(void);
 
 #endif

@@ -7,7 +7,7 @@
 KERNEL INLINE int32_t descale(uint32_t sum, int shift) { return (int32_t)(sum + (1u << (shift - 1))) >> shift; }
 KERNEL INLINE uint8_t sample_of(int32_t level) { return (uint8_t)clamp(level + 128, 0, 255); }
 
-/* libjpeg's reduced transforms. Output i weighs the inputs so, and output side - 1 - i negates the odd ones. */
+/* libjpeg's reduced transforms. Row i has the weights of output i; output side - 1 - i negates the odd ones. */
 static const int16_t TO_FOUR[2][8] = {{16384, 20995, 15137, 7373, 0, -4926, -6270, -4176},
                                       {16384, 8697, -15137, -17799, 0, 11893, 6270, -1730}};
 static const int32_t TO_TWO[8] = {32768, 29692, 0, -10426, 0, 6967, 0, -5906};

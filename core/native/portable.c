@@ -15,7 +15,7 @@
 #endif
 
 /* Each round interleaves the two halves, which rotates the bits of an element's index by one. So n rounds transpose a
- * matrix of 2^n rows. Compilers make one instruction of an interleaving, and nothing of a plain transposition. */
+ * matrix of 2^n rows. Compilers vectorise an interleaving, but not a plain transposition. */
 #define INTERLEAVE_HALVES(in, out, count) \
     for (int i = 0; i < (count) / 2; i++) (out)[2 * i] = (in)[i], (out)[2 * i + 1] = (in)[(count) / 2 + i]
 

@@ -13,7 +13,7 @@
 
 static const double SUPPORT[] = {[BILINEAR] = 1, [BICUBIC] = 2, [LANCZOS] = 3, [BOX] = 0.5};
 
-/* A sound filter stays far below this. It keeps the halves of a weight within 16 bits for any box. */
+/* Weights are clamped to this, so that their halves fit 16 bits for any box. Real ones are far smaller. */
 static const double HEAVIEST = 8;
 
 /* The taps of one axis of one output. */

@@ -17,7 +17,7 @@ struct Picture {
     /* Outside `content` every pixel is `fill`. Most of a render is empty, and needs no arithmetic. */
     Box content;
     uint8_t fill[3];
-    /* Called once, before `read`, with a box that holds all that will be read. It may be empty. May be NULL. */
+    /* Called once, before `read`, with a box (perhaps empty) around all that will be read. May be NULL. */
     Status (*prepare)(Picture *self, Box needed);
     /* Writes pixels `left` to `right` of row `y`, and perhaps up to LANES bytes more. */
     void (*read)(Picture *self, int y, int left, int right, uint8_t *const planes[3]);

@@ -80,7 +80,7 @@ KERNEL INLINE bool skim_ac(Reader *reader, const Code *code) {
     }
 }
 
-/* By the number of coefficients that are left after it, a coefficient's place in a pair of blocks. */
+/* A coefficient's offset in a pair of blocks, indexed by the number of coefficients that follow it. */
 static const uint8_t PLACES[63] = {119, 118, 103, 87,  102, 117, 116, 101, 86, 71,  55,  70, 85, 100, 115, 114,
                                    99,  84,  69,  54,  39,  23,  38,  53,  68, 83,  98,  113, 112, 97, 82,  67,
                                    52,  37,  22,  7,   6,   21,  36,  51,  66, 81,  96,  80, 65, 50,  35,  20,
