@@ -1,1 +1,1 @@
-"""`viewgrain check`."""
+"""`viewgrain check`: tests of a dataset's records, labels, cameras and object poses."""

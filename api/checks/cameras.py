@@ -1,4 +1,4 @@
-"""Whether the cameras fit the pictures, and if not, which of the usual mistakes explains it."""
+"""Tests whether the cameras fit the pictures, and if not, which of the usual convention mistakes explains it."""
 
 from __future__ import annotations
 
@@ -20,19 +20,19 @@ from viewgrain.grain_sources.source import CatalogSource
 
 _POINTS_PER_PAIR, _FEWEST_POINTS = 400, 10
 _LEAST_OVERLAP = 0.2
-# A point this much farther than what the second view sees there is hidden from it.
+# A point counts as occluded if the second view's depth at its position is smaller by this fraction.
 _HIDDEN = 0.05
-# How much smaller an error must be to count as better, and not as the same fit.
+# An error must be this many times smaller to count as a better fit.
 _CLEARLY = 2
 _USUAL_AXES = {"opencv": "OpenCV", "opengl": "OpenGL"}
 # A sensor's views disagree by a few times its noise, since its timing and calibration are also a little off.
 _NOISE_TOLERANCE, _MOST_TOLERANCE = 12, 0.05
-_ROUNDING = 0.001  # Of half floats, and of millimetres. It is no sign of a sensor.
+_ROUNDING = 0.001  # Noise up to this comes from storing half floats or millimetres, not from a sensor.
 _UNITS = (1e-4, 1 / 5000, 1e-3, 1 / 256, 1e-2, 0.0254, 0.1, 0.3048, 1, 10, 100, 1000)
 
 
 class _Guess(NamedTuple):
-    """A way to read the files, relative to the way they were opened."""
+    """A hypothesis about the files' conventions, as changes to the options that they were opened with."""
 
     invert: bool = False
     axes: str | None = None
@@ -42,7 +42,7 @@ class _Guess(NamedTuple):
 
     @property
     def changes(self) -> float:
-        """Rare axes count for more, since a regular rig fits several."""
+        """The number of changes. Rare axes count for more, since a regular camera rig fits several conventions."""
         return sum(a != b for a, b in zip(self, _Guess(), strict=True)) + 1.5 * (self.axes not in (None, *_USUAL_AXES))
 
     def stored_as(self, present: Sequence[str]) -> tuple[str, str]:
@@ -62,6 +62,8 @@ _BY_FEATURES = _Method("feature matches against epipolar lines", 2.0, 0.25, lamb
 
 
 class _Pair:
+    """Two overlapping views. `error` measures how badly they disagree under a guess."""
+
     def __init__(self, first: Shot, second: Shot, stored_as: tuple[str, str]) -> None:
         self._poses, self._stored_as = np.stack([s.camera.world_from_camera for s in (first, second)]), stored_as
         self._relative: dict[tuple[str, str], Array] = {}
@@ -77,6 +79,7 @@ class _Pair:
 
 
 def _widened(rays: Array, focal: float) -> Array:
+    """Returns the rays as they would be with `focal` times the focal length."""
     return np.asarray(rays / (focal, focal, 1))
 
 
@@ -127,9 +130,11 @@ class _FeaturePair(_Pair):
         pose, focal = self.second_from_first(guess), self._focal * guess.focal
         a, b = _widened(self._a, guess.focal), _widened(self._b, guess.focal)
         turned, shift = a @ pose[:3, :3].T, pose[:3, 3]
-        if np.linalg.norm(shift) < 1e-6 * abs(self._poses[:, :3, 3]).max() + 1e-12:  # A pure rotation has no lines.
+        if (
+            np.linalg.norm(shift) < 1e-6 * abs(self._poses[:, :3, 3]).max() + 1e-12
+        ):  # No baseline, so no epipolar lines.
             return float(np.median(np.linalg.norm(turned / turned[:, 2:] - b, axis=1)) * focal)
-        # A ring of upright cameras has the same lines under swapped axes, but puts the points behind it.
+        # A ring of upright cameras has the same lines under swapped axes, but the points land behind them.
         parallax = np.cross(b, turned)
         is_behind = (np.cross(shift, b) * parallax).sum(axis=1) < 0
         if np.mean(is_behind & (np.linalg.norm(parallax, axis=1) * focal > _BY_FEATURES.tolerance)) > 0.5:
@@ -155,7 +160,10 @@ def _evidence(source: CatalogSource, records: Sequence[tuple[int, int]]) -> tupl
 
 
 def _search(error: Callable[[float], float], rounds: Sequence[tuple[float, int]]) -> float:
-    """The factor with the least error. Each round tries so many, within its reach of the last one's best."""
+    """Returns the factor with the least error, by a coarse-to-fine search.
+
+    Each (reach, count) round tries `count` factors within `reach` times the best so far.
+    """
     factor = 1.0
     for reach, count in rounds:
         factor = float(min(factor * np.geomspace(1 / reach, reach, count), key=error))
@@ -167,7 +175,7 @@ class _Verdict(NamedTuple):
     pairs: int
     error: float
     best: _Guess | None
-    """The fewest changes that fit, or None if nothing does."""
+    """The fitting guess with the fewest changes, or None if none fits."""
     best_error: float
     tests_the_unit: bool
     """False if depth a thousand times as large would fit as well."""
@@ -179,7 +187,7 @@ def _judge(method: _Method, pairs: Sequence[_Pair], source: CatalogSource) -> _V
         errors, middle = [], (len(pairs) - 1) // 2
         for pair in pairs:
             errors.append(pair.error(guess))
-            if errors.count(np.inf) >= len(pairs) - middle:  # The median is settled, as it is for most guesses.
+            if errors.count(np.inf) >= len(pairs) - middle:  # The median is infinite, as for most guesses.
                 return np.inf
         return float(np.sort(errors)[middle])
 
@@ -195,7 +203,7 @@ def _judge(method: _Method, pairs: Sequence[_Pair], source: CatalogSource) -> _V
     axes = [None, *(name for name in corrections.AXES if name != source.catalog.poses_as[1])]
     guesses = [_Guess(*g) for g in itertools.product(switches, axes, switches[: 1 + by_depth])]
     best = min(guesses, key=error)
-    if by_depth:  # A unit that is far off hides which pose is right, so then each usual guess is tried at others.
+    if by_depth:  # A wrong depth unit hides which pose convention is right, so the usual ones are tried at each unit.
         usual = [guess for guess in guesses if guess.axes in (None, *_USUAL_AXES)]
         close = max(method.tolerance / 10, method.noise)
         if error(best) >= close:
@@ -245,7 +253,7 @@ def _explain(subject: str, verdict: _Verdict, source: CatalogSource) -> None:
     if best == _Guess() and not verdict.tests_the_unit:
         print("The views are too close together to test the unit of depth.")
     elif best is None:
-        print("Cannot tell why: no usual mistake explains it. Check the intrinsics, and which pose is whose.")
+        print("Cannot tell why: no usual mistake explains it. Check the intrinsics, and each picture's pose.")
     elif best.focal != 1:
         print(
             f"It fits, with {shown(verdict.best_error)}, at {best.focal:.3g} times the focal length. Correct the files."

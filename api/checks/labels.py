@@ -11,6 +11,7 @@ from viewgrain.grain_sources.source import CatalogSource
 
 
 def oddities(source: CatalogSource) -> Iterator[str]:
+    """Yields a sentence for each sign that the labels are not classes, or are incomplete."""
     try:
         labels = source.labels
     except DataError:  # The bad record has been listed.

@@ -1,4 +1,4 @@
-"""Pairs of views that overlap, and what ties them together, for checking and drawing geometry."""
+"""Finds pairs of overlapping views and their correspondences, for checking and drawing geometry."""
 
 from __future__ import annotations
 
@@ -26,6 +26,8 @@ _FEWEST_MATCHES = 20
 
 
 class Shot(NamedTuple):
+    """A view's camera, with its picture and any depth as arrays."""
+
     camera: Camera
     image: Array
     depth: Array | None
@@ -39,12 +41,12 @@ def shot(view: View, longest_side: int = _LONGEST_SIDE) -> Shot:
 
 
 def inner(depth: Array) -> Array:
-    """Where there is depth, less the rim, at which some renderers blend it with the background's 0."""
+    """Returns where there is depth, without the rim, which some renderers blend with the background's 0."""
     return np.asarray(cv2.erode((depth > 0).astype(np.uint8), np.ones((3, 3))) > 0)
 
 
 def noise(shot: Shot) -> float:
-    """How far its depth typically lies off the plane through pixels on both sides, as a share of the depth."""
+    """Returns the median relative distance of a depth value from the plane through pixels to its left and right."""
     depth = cast(Array, shot.depth)
     left, middle, right = (depth[:, start :: 3 * _NOISE_REACH] for start in _NOISE_REACH * np.arange(3))
     left, middle, right = (each[:, : right.shape[1]].ravel() for each in (left, middle, right))
@@ -58,7 +60,7 @@ def _angles_between(rotations: Array, others: Array) -> Array:
 
 
 def _best_listed(groups: Groups, members: Array, own: int) -> int | None:
-    """The record that its scene's pair list or covisibility puts first."""
+    """Returns the best partner of `members[own]` by the scene's covisibility or pair list, or None."""
     frames, group, scores = groups.frames(members), groups.of.item(members[0]), np.zeros(len(members))
     with contextlib.suppress(DataError, IndexError):  # The check of the scenes' files reports it.
         if (matrix := groups.array("covisibility", group)) is not None:
@@ -72,7 +74,11 @@ def _best_listed(groups: Groups, members: Array, own: int) -> int | None:
 
 
 def partner(groups: Groups, record: int) -> int | None:
-    """Chosen by the angle of the relative rotation, which none of the usual mistakes changes."""
+    """Returns another record of the same scene that probably overlaps `record`, or None if there is no other.
+
+    Without covisibility or a pair list, it goes by the angle of the relative rotation, which none of the usual
+    convention mistakes changes.
+    """
     members = groups.members(groups.of[record])
     if len(members) < 2:
         return None
@@ -92,7 +98,7 @@ def partner(groups: Groups, record: int) -> int | None:
 
 
 def overlapping(source: Source) -> dict[int, list[tuple[int, int]]]:
-    """A few pairs from each of a few scenes."""
+    """Returns a few pairs of records for each of a few scenes, by scene number."""
     groups = Groups(source)
     numbers = np.flatnonzero(np.bincount(groups.of) > 1)
     scenes, found = numbers[spread(len(numbers), _SCENES)].tolist(), {}
@@ -107,13 +113,13 @@ def overlapping(source: Source) -> dict[int, list[tuple[int, int]]]:
 
 
 def on_plane(camera: Camera, pixels: Array) -> Array:
-    """Pixel positions (N, 2) as directions (N, 3) with z = 1, free of distortion."""
+    """Returns the undistorted rays (N, 3), with z = 1, through pixel positions (N, 2)."""
     rays = np.stack(lens.directions(pixels[:, 0], pixels[:, 1], camera.K, camera.distortion), axis=-1)
     return np.asarray(rays / rays[:, 2:])
 
 
 def matches(first: Shot, second: Shot) -> tuple[Array, Array] | None:
-    """Pixel positions of the same points in both pictures. The poses play no part in finding them."""
+    """Returns the pixel positions of SIFT matches in both pictures, or None if there are too few. No pose is used."""
     sift = cv2.SIFT.create(4000)
     found = [sift.detectAndCompute(cv2.cvtColor(each.image, cv2.COLOR_RGB2GRAY), None) for each in (first, second)]
     if min(len(points) for points, _ in found) < _FEWEST_MATCHES:

@@ -34,7 +34,7 @@ class _Measurement(NamedTuple):
 
 
 def report(source: Source) -> bool:
-    """Prints a verdict, and the objects that do not fit. Returns whether all do."""
+    """Prints a verdict, and the objects that do not fit. Returns whether all of them fit."""
     labels, passed, measurements = source.labels, True, list[_Measurement]()
     assert labels is not None
     for label in np.unique(labels).tolist():
@@ -88,7 +88,7 @@ def _measure(view: View, rotation: Array) -> _Measurement:
     cast, box = depth > 0, view["box"].xyxy
     if not view["box_is_derived"] and 0 <= box[0] < box[2] <= width and 0 <= box[1] < box[3] <= height:
         x, y, columns, rows = cv2.boundingRect(cast.view(np.uint8))
-        # A pixel's slack, since renderers disagree on where its centre is.
+        # One pixel of slack, since renderers disagree on where a pixel's centre is.
         errors["box"] = max(0, abs(box - (x, y, x + columns, y + rows)).max() - 1) / (box[2:] - box[:2]).max()
     if "mask" in view and not isinstance(view["mask"], CastMask) and ((mask := is_set(whole("mask"))) | cast).any():
         errors["mask"] = (mask ^ cast).sum() / (mask | cast).sum()
@@ -101,6 +101,7 @@ def _measure(view: View, rotation: Array) -> _Measurement:
 
 
 def _cause(views: list[View], measurements: list[_Measurement]) -> str:
+    """Returns the most likely cause of the misfit, with its remedy."""
     mesh: Mesh = views[0]["mesh"]
     listed, extent = max(mesh.info.get(f"size_{axis}", 0) for axis in "xyz"), 1000 * mesh.extent.max()
     if listed and not 0.9 < extent / listed < 1.1:

@@ -1,4 +1,4 @@
-"""`viewgrain check`."""
+"""The entry point of `viewgrain check`: it verifies files and records, and then runs the other checks."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _RECORDS_PER_TASK, _TASKS_PER_ROUND = 16, 256
 
 
 def report(source: CatalogSource) -> bool:
-    """Prints each bad file and record, a summary, and a verdict on any labels and cameras. False is a failure."""
+    """Prints each bad file and record, a summary, and verdicts on labels and cameras. Returns whether all passed."""
     files = records = 0
     is_safe = True
     for error in (error for check in source.catalog.checks for error in check()):
@@ -46,7 +46,7 @@ def report(source: CatalogSource) -> bool:
     doubts = [*concerns(account), *filter(None, [account["depth"]])] if account else []
     for doubt in doubts:
         print(plain_text(f"Files: {doubt}"))
-    verdict = "decode, but they may not be the whole dataset, or what it means" if doubts else "are good"
+    verdict = "decode, but they may not be the whole dataset, or may be misread" if doubts else "are good"
     summary = f"{records:,} of {len(source):,} records are bad" if records else f"All {len(source):,} records {verdict}"
     print(summary + (f", and {files:,} file(s) fail their checksum." if files else "."))
     for message in (damaged := dict.fromkeys(map(str, _damaged_arrays(source)))):

@@ -1,4 +1,4 @@
-"""`viewgrain bench`: the rate of a recipe on a dataset, where its time goes, and what to do about that."""
+"""`viewgrain bench`: measures a recipe's throughput on a dataset, profiles its stages, and suggests a remedy."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _MODULES = {
     "viewgrain.pipeline.order": "transform",
     "viewgrain.pipeline.loading": "batch",
 }
-# The kernels run under other modules' frames.
+# The C kernels have no Python frame, so the functions that call them name the stage.
 _FUNCTIONS = {"draw_jpegs": "decode", "Patch.draw": "transform", "draw_column": "transform"}
 _ADVICE = {
     "read": "Pack the data into a few large files on a local disk, with 'viewgrain convert PATH DEST'.",
@@ -41,9 +41,9 @@ _ARGUMENTS = {"view_sets": {"size": 256, "context": 2, "target": 2}, "point_maps
 
 
 def run(source: Any, recipe: str | None, batch_size: int | None, seconds: float) -> None:
-    """Spends a third of `seconds` on the stages in one thread, and the rest on the rate with default settings."""
+    """Profiles the stages in one thread for a third of `seconds`, then measures throughput with default settings."""
     if not seconds > 0:
-        raise ValueError(f"The seconds must be positive; got {seconds}.")
+        raise ValueError(f"--seconds must be positive; got {seconds}.")
     recipe = recipe or _recipe_for(source)
     known = [name for name in vg.recipes.__all__ if "train" in getattr(vg.recipes, name).__annotations__]
     if recipe not in known:
@@ -72,7 +72,7 @@ def _recipe_for(source: Any) -> str:
 
 
 def time_by_stage(ds: Any, batch_size: int, seconds: float) -> tuple[dict[str, float], float]:
-    """The seconds that a sample spends in each stage, and the share of them that used the processor."""
+    """Returns the seconds per sample in each stage, and the ratio of CPU time to elapsed time."""
     with contextlib.closing(vg.batches(ds, batch_size, shard=(0, 1), threads=0, workers=0).__iter__()) as iterator:
         next(iterator)  # Files open and caches fill.
         start, cpu_start, count = time.perf_counter(), time.process_time(), 0
@@ -86,13 +86,13 @@ def time_by_stage(ds: Any, batch_size: int, seconds: float) -> tuple[dict[str, f
 
 @contextlib.contextmanager
 def _sampling() -> Iterator[collections.Counter[str]]:
-    """Counts the clock's ticks by stage. Reading and decoding happen lazily inside transforms, so no timer could."""
+    """Counts timer ticks by stage. Reading and decoding are lazy and run inside transforms, so they are sampled."""
     ticks: collections.Counter[str] = collections.Counter()
     start, counted = time.perf_counter(), 0
 
     def on_tick(number: int, frame: FrameType | None) -> None:
         nonlocal counted
-        # A long call into C holds the handler back, and is owed every tick that passed.
+        # A long call into C delays the handler, so it is charged with every tick since the last one.
         before, counted = counted, int((time.perf_counter() - start) / _TICK)
         if counted > before:
             ticks[_stage_of(frame)] += counted - before
@@ -118,9 +118,9 @@ def _stage_of(frame: FrameType | None) -> str:
 
 
 def _rate(ds: Any, batch_size: int, seconds: float) -> tuple[float, float]:
-    """The seconds to the first batch, and the samples a second once every thread has delivered one."""
+    """Returns the seconds to the first batch, and the samples per second after every thread has delivered a batch."""
     start = time.perf_counter()
-    # Steps that the profile did not take, so that a large dataset is not read from the page cache.
+    # Start far from the profiled steps, so that a large dataset is not read from the page cache.
     with contextlib.closing(vg.batches(ds, batch_size, shard=(0, 1), start_step=10**6).__iter__()) as iterator:
         next(iterator)
         first = time.perf_counter() - start

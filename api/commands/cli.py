@@ -38,12 +38,12 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def command(
-        run: Any, summary: str, path: str = "the dataset, or its parts", nargs: str = "+"
+        run: Any, summary: str, path: str = "the dataset, or each of its parts", nargs: str = "+"
     ) -> argparse.ArgumentParser:
         sub: argparse.ArgumentParser = commands.add_parser(run.__name__[1:], help=summary, description=summary)
         sub.set_defaults(run=run)
         sub.add_argument("path", metavar="PATH", help=path, nargs=nargs)
-        sub.add_argument("--layout", help="read it as this layout, not the detected one")
+        sub.add_argument("--layout", help="read the dataset as this layout instead of detecting one")
         sub.add_argument("--split", action="append", metavar="NAME", help="read only this split; may be repeated")
         sub.add_argument(
             "--option",
@@ -56,33 +56,49 @@ def _parser() -> argparse.ArgumentParser:
         )
         return sub
 
-    info = command(_info, "Say what a dataset holds.")
+    info = command(_info, "Describe a dataset's layout, fields, classes and splits.")
     info.add_argument("--json", action="store_true", help="print JSON")
 
-    command(_check, "Decode every record, verify checksums, list what is bad, and test the cameras.")
+    command(_check, "Decode every record, verify checksums, list bad records, and test the cameras.")
 
     show = command(_show, "Draw a contact sheet, with depth, masks, cameras and epipolar lines.")
-    show.add_argument("--picture", default="viewgrain-show.png", metavar="FILE", help="where to save it")
+    show.add_argument("--picture", default="viewgrain-show.png", metavar="FILE", help="where to save the sheet")
 
     convert = command(_convert, "Write a dataset as ArrayRecord, LMDB, HDF5 or TFDS shards.")
     convert.add_argument("destination", metavar="DEST", help="a new or empty folder")
-    convert.add_argument("--format", default="arrayrecord", choices=["arrayrecord", "lmdb", "hdf5", "tfds"])
+    convert.add_argument(
+        "--format",
+        default="arrayrecord",
+        choices=["arrayrecord", "lmdb", "hdf5", "tfds"],
+        help="the shards' format (default: %(default)s)",
+    )
     convert.add_argument("--overwrite", action="store_true", help="replace a converted dataset at DEST")
     convert.add_argument(
-        "--limit", type=int, metavar="N", help="only the first N records; a larger N later extends DEST"
+        "--limit",
+        type=int,
+        metavar="N",
+        help="convert only the first N records; a later run with a larger N extends DEST",
     )
-    convert.add_argument("--shard-size", type=int, metavar="N", help="records in each shard")
-    convert.add_argument("--workers", type=int, metavar="N", help="processes (default: one a core)")
-    convert.add_argument("--scheduler", metavar="ADDRESS", help="write on this Dask cluster")
-    convert.add_argument("--max-side", type=int, metavar="PIXELS", help="shrink larger views to this (lossy)")
-    convert.add_argument("--quality", type=int, metavar="Q", help="store opaque pictures as JPEG, 1 to 100 (lossy)")
-    convert.add_argument("--codec", choices=["zstd"], help="store all but JPEGs in a lossless form that decodes faster")
-    convert.add_argument("--quiet", action="store_true", help="draw no progress bar")
+    convert.add_argument("--shard-size", type=int, metavar="N", help="records per shard")
+    convert.add_argument("--workers", type=int, metavar="N", help="worker processes (default: one per core)")
+    convert.add_argument("--scheduler", metavar="ADDRESS", help="convert on the cluster of this Dask scheduler")
+    convert.add_argument(
+        "--max-side", type=int, metavar="PIXELS", help="shrink views to at most this longer side (lossy)"
+    )
+    convert.add_argument(
+        "--quality", type=int, metavar="Q", help="store opaque pictures as JPEG of this quality, 1 to 100 (lossy)"
+    )
+    convert.add_argument(
+        "--codec", choices=["zstd"], help="store pixel data, except JPEGs, in a lossless form that decodes faster"
+    )
+    convert.add_argument("--quiet", action="store_true", help="hide the progress bar")
 
     bench = command(_bench, "Time a recipe on a dataset, stage by stage.")
-    bench.add_argument("--recipe", metavar="NAME", help="one of vg.recipes (default: the one that fits)")
-    bench.add_argument("--batch-size", type=int, metavar="N", help="rows in a batch")
-    bench.add_argument("--seconds", type=float, default=10.0, metavar="S", help="how long (default: %(default)g)")
+    bench.add_argument("--recipe", metavar="NAME", help="one of vg.recipes (default: chosen from the dataset's fields)")
+    bench.add_argument("--batch-size", type=int, metavar="N", help="samples per batch")
+    bench.add_argument(
+        "--seconds", type=float, default=10.0, metavar="S", help="how long to measure (default: %(default)g)"
+    )
 
     summary = "Fetch one of DeepMind's multi-object datasets. Run it again to resume."
     download = commands.add_parser("download", help=summary, description=summary)
@@ -92,16 +108,22 @@ def _parser() -> argparse.ArgumentParser:
     )
     download.add_argument("destination", metavar="DEST", help="the folder for its files")
     download.add_argument(
-        "--variant", action="append", default=[], metavar="NAME", help="such as binarized or test; may be repeated"
+        "--variant",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="the variant to fetch, such as binarized or test; may be repeated",
     )
-    download.add_argument("--base-url", metavar="URL", help="a mirror of the public bucket")
-    download.add_argument("--quiet", action="store_true", help="draw no progress bar")
+    download.add_argument("--base-url", metavar="URL", help="fetch from this mirror of the public bucket")
+    download.add_argument("--quiet", action="store_true", help="hide the progress bar")
 
     demo = command(
         _demo, "Train a tiny model over several CPU devices.", "your pictures (default: generated ones)", "*"
     )
     demo.add_argument("--steps", type=int, default=150, metavar="N", help="training steps (default: %(default)s)")
-    demo.add_argument("--picture", default="viewgrain-demo.png", metavar="FILE", help="where to save a batch")
+    demo.add_argument(
+        "--picture", default="viewgrain-demo.png", metavar="FILE", help="where to save a picture of the batches"
+    )
     return parser
 
 

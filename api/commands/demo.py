@@ -1,4 +1,4 @@
-"""`viewgrain demo`: pictures to sharded batches to a falling loss."""
+"""`viewgrain demo`: trains a tiny classifier on sharded batches, and draws batches from several recipes."""
 
 from __future__ import annotations
 
@@ -93,7 +93,7 @@ def _regions_of_interest(source: Source) -> list[Sequence[Panel]]:
 
 
 def _train(source: Source, steps: int) -> list[Panel]:
-    """Returns part of the first batch."""
+    """Trains the classifier, printing its loss. Returns panels for part of the first batch."""
     labels = source.labels
     labelled = labels is not None and labels.min() >= 0
     names = source.class_names if labelled else ("top left", "top right", "bottom left", "bottom right")
@@ -143,7 +143,7 @@ def _initial_state(classes: int) -> Any:
 
 
 def _loss(weights: Any, batch: dict[str, jax.Array]) -> jax.Array:
-    """A layer on each patch, the mean over each quarter of the picture, and a linear classifier."""
+    """Returns the cross-entropy of a small model: a dense layer on patches, a mean per quarter, and a linear head."""
     side = _SIZE // _PATCH
     patches = vg.transforms.normalize(batch["image"]).reshape(-1, side, _PATCH, side, _PATCH * 3).swapaxes(2, 3)
     hidden = jax.nn.relu(patches.reshape(-1, side, side, _PATCH * _PATCH * 3) @ weights["patch"] + weights["bias"])
@@ -154,7 +154,7 @@ def _loss(weights: Any, batch: dict[str, jax.Array]) -> jax.Array:
 
 @jax.jit
 def _train_step(state: Any, batch: dict[str, jax.Array]) -> tuple[Any, jax.Array]:
-    """RMSProp."""
+    """Takes one step of RMSProp."""
     weights, squares = state
     loss, gradients = jax.value_and_grad(_loss)(weights, batch)
     squares = jax.tree.map(lambda s, g: 0.8 * s + 0.2 * g * g, squares, gradients)

@@ -1,4 +1,4 @@
-"""`viewgrain info`."""
+"""`viewgrain info`: describes a dataset, as text or JSON."""
 
 from __future__ import annotations
 
@@ -17,14 +17,14 @@ _SAMPLES = 32
 
 
 def describe(source: CatalogSource) -> dict[str, Any]:
-    """Facts about a source. Shapes come from a few records' headers; None is an axis that varies."""
+    """Returns facts about a source. Shapes come from a few records' headers, with None for an axis that varies."""
     fields: dict[str, dict[str, Any]] = {}
     failures = []
     for index in spread(len(source), _SAMPLES):
         try:
             view = source[index]
             shapes = {k: getattr(v, "shape", v.size if isinstance(v, Raster) else ()) for k, v in view.items()}
-        except DataError as error:  # A look at a dataset should not end on one bad record.
+        except DataError as error:  # One bad record should not prevent the description.
             failures.append(error)
             continue
         for name, value in view.items():

@@ -72,7 +72,7 @@ def _with_area(boxes: Boxes) -> Array:
 
 
 def flow_panels(flows: Sequence[Array], caption: str) -> list[Panel]:
-    """On one scale, and then a key to its colours."""
+    """Returns a panel for each flow field, all on one colour scale, followed by a legend."""
     if not flows:
         return []
     lengths = np.concatenate([np.linalg.norm(flow, axis=-1).ravel() for flow in flows])

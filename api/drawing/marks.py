@@ -22,7 +22,7 @@ _SUBPIXEL_BITS, _AXIS_PIXELS, _ARROW_GAP = 4, 22, 20
 
 
 def _fixed_point(points: Array) -> Array:
-    """OpenCV draws in fixed point, with the first pixel's centre at 0."""
+    """Converts positions for OpenCV, which draws in fixed point with the first pixel's centre at 0."""
     return np.asarray(np.rint((points.clip(-1e5, 1e5) - 0.5) * 2**_SUBPIXEL_BITS), np.int32)
 
 
@@ -37,7 +37,7 @@ def _dot(picture: Array, point: Array, colour: Colour) -> None:
 
 
 def overlay(image: Array, masks: Sequence[Array], boxes: Sequence[Array]) -> Array:
-    """The picture with each mask's regions tinted and outlined, and the boxes drawn."""
+    """Returns a copy of the picture with each mask's regions tinted and outlined, and the boxes drawn."""
     picture, colours = image.copy(), itertools.cycle(PALETTE[2:] + PALETTE[:2])
     for mask in masks:
         labels = mask.reshape(*image.shape[:2], -1).max(axis=-1)
@@ -52,7 +52,7 @@ def overlay(image: Array, masks: Sequence[Array], boxes: Sequence[Array]) -> Arr
 
 
 def flow_arrows(flow: Array, full_length: float) -> Array:
-    """Flow in colour, with a grid of its vectors drawn at their true length."""
+    """Returns the flow in colour, with a grid of its vectors drawn at their true length."""
     flow = np.nan_to_num(flow, posinf=0, neginf=0)
     picture = flow_to_rgb(flow, full_length)
     for y, x in itertools.product(*(range(_ARROW_GAP // 2, side, _ARROW_GAP) for side in flow.shape[:2])):
@@ -63,14 +63,14 @@ def flow_arrows(flow: Array, full_length: float) -> Array:
 
 
 def depth_colours(depth: Array, near: float, far: float) -> Array:
-    """Near is yellow and far is purple. No depth is grey."""
+    """Colours a depth map: near is yellow, far is purple, and missing depth is grey."""
     shade = (255 * (far - depth) / max(far - near, 1e-9)).clip(0, 255).astype(np.uint8)
     colours = cv2.applyColorMap(shade, cv2.COLORMAP_VIRIDIS)[..., ::-1]
     return np.where(depth[..., None] > 0, colours, np.uint8(235))
 
 
 def depth_limits(depths: Sequence[Array]) -> tuple[float, float]:
-    """What a colour scale should span. Sky and stray points, even a fifth of the pixels, lie outside it."""
+    """Returns (near, far) for a colour scale, ignoring outliers such as sky, even if they are a fifth of the pixels."""
     present = np.log(np.concatenate([np.ones(0), *(depth[overlaps.inner(depth)] for depth in depths)]))
     if not len(present):
         return 0, 1
@@ -79,13 +79,13 @@ def depth_limits(depths: Sequence[Array]) -> tuple[float, float]:
 
 
 def _are_inliers(values: Array) -> Array:
-    """Tukey's fences, along the first axis."""
+    """Returns which values lie within Tukey's fences, computed along the first axis."""
     low, high = np.percentile(values, (25, 75), axis=0)
     return np.asarray((values >= low - 2 * (high - low)) & (values <= high + 2 * (high - low)))
 
 
 def depth_scale(near: float, far: float, width: int) -> Array:
-    """A bar of `depth_colours`, with its values."""
+    """Returns a labelled colour bar for `depth_colours`."""
     picture, values = np.full((34, width, 3), 255, np.uint8), np.linspace(near, far, width)
     picture[:14] = depth_colours(np.maximum(values, 1e-9)[None], near, far)
     for x in np.linspace(0, width - 1, 5).astype(int).tolist():
@@ -100,7 +100,7 @@ def _write(picture: Array, text: str, place: Any, colour: Colour) -> None:
 
 
 def _draw_axes_and_scale(picture: Array, basis: Array, zoom: float) -> None:
-    """In the lower corners: where the world's axes point, and a bar of a round length."""
+    """Draws the world's axes in the lower left corner, and a scale bar in the lower right."""
     height, width = picture.shape[:2]
     corner = np.array([_AXIS_PIXELS + 12, height - _AXIS_PIXELS - 12])
     for name, direction, colour in zip("xyz", basis[:2].T, (PALETTE[0], PALETTE[2], PALETTE[1]), strict=True):
@@ -124,12 +124,12 @@ def _cloud(shots: Sequence[Shot]) -> tuple[Array, Array]:
 
 
 def frusta(poses: Array, shots: Mapping[int, Shot], size: Size, elevation: float, listed: Array | None = None) -> Array:
-    """All of a scene's cameras, from `elevation` degrees above. Those in `shots` are coloured, with their points.
+    """Draws a scene's cameras from `elevation` degrees above. Those in `shots` are coloured and show their points.
 
     Args:
-        poses: (N, 3, 4).
-        shots: By place in `poses`.
-        listed: The scene's own points, with their colours, as (M, 6).
+        poses: The top three rows of each `world_from_camera`, as (N, 3, 4).
+        shots: The views to highlight, by their index in `poses`.
+        listed: The scene's own point cloud, as (M, 6) positions and colours.
     """
     positions, (points, colours) = poses[:, :, 3], _cloud(list(shots.values()))
     if listed is not None:
@@ -139,7 +139,7 @@ def frusta(poses: Array, shots: Mapping[int, Shot], size: Size, elevation: float
             np.concatenate([colours, listed[:, 3:].astype(np.uint8)]),
         )
     usual = points[_are_inliers(points).all(axis=1)] if len(points) else points
-    # No layout says which way is up, so it is the cameras' own mean.
+    # No layout says which way is up, so this takes the mean of the cameras' up vectors.
     up = -poses[:, :, 1].mean(axis=0) - 1e-3 * poses[0, :, 1]
     up /= np.linalg.norm(up)
     right = np.cross(poses[0, :, 2] + 0.6 * poses[0, :, 0], up)
@@ -185,7 +185,7 @@ def frusta(poses: Array, shots: Mapping[int, Shot], size: Size, elevation: float
 
 
 def epipolar(first: Shot, second: Shot) -> tuple[Array, Array]:
-    """Dots on the first picture, and the lines on which the cameras say that they lie in the second."""
+    """Returns the first picture with a few points marked, and the second with their epipolar lines."""
     left, right = first.image.copy(), second.image.copy()
     grey = cv2.cvtColor(left, cv2.COLOR_RGB2GRAY)
     allowed = None if first.depth is None else cv2.erode((first.depth > 0).astype(np.uint8), np.ones((5, 5)))
@@ -196,7 +196,7 @@ def epipolar(first: Shot, second: Shot) -> tuple[Array, Array]:
     widest = abs(overlaps.on_plane(local, np.array([[0.0, 0], right.shape[1::-1]]))[:, :2]).max(axis=0) * 1.1
 
     def seen(points: Array) -> Array:
-        """Only within the second camera's field of view: beyond it a lens model folds back."""
+        """Projects the points inside the second camera's field of view. Beyond it, a lens model can fold back."""
         points = points @ second.camera.camera_from_world[:3, :3].T + second.camera.camera_from_world[:3, 3]
         return local.project(points[(abs(points[:, :2]) < widest * points[:, 2:]).all(axis=1)])
 

@@ -22,7 +22,7 @@ def fits(view: View) -> bool:
 
 
 def slot_colours(labels: Array, background_slots: int) -> Array:
-    """Greys for the background's slots, and a colour for each object's."""
+    """Colours a map of slot numbers: greys for background slots, and a colour for each object."""
     slots = labels.astype(int)
     greys = (60 + 150 * slots // background_slots)[..., None]
     colours = _COLOURS[(slots - background_slots) % len(_COLOURS)]
@@ -30,7 +30,7 @@ def slot_colours(labels: Array, background_slots: int) -> Array:
 
 
 def sheet(source: CatalogSource) -> PIL.Image.Image:
-    """A row for each scene, or for a few frames of each clip: the picture, its slots, and then each mask."""
+    """Draws a row for each of a few scenes, or frames of clips: the picture, its slots, and then each mask."""
     rows: list[SheetRow] = [f"{source.catalog.about.get('multi_object', source.layout)}: {len(source):,} records"]
     is_clip = len(source[0]["mask"].shape) == 5
     for record in spread(len(source), _ROWS // _FRAMES if is_clip else _ROWS):

@@ -29,7 +29,7 @@ SheetRow = str | Sequence[Panel]
 
 
 def fitted(view: View, side: int) -> View:
-    """Resized so that its longer side is `side`."""
+    """Returns the view resized so that its longer side is `side`."""
     height, width = (max(1, round(length * side / max(view.size))) for length in view.size)
     return view.warped(Warp.resize(view.size, (height, width)))
 
@@ -39,7 +39,7 @@ def in_rows(panels: Sequence[Panel], columns: int = 8) -> list[Sequence[Panel]]:
 
 
 def contact_sheet(rows: Sequence[SheetRow]) -> PIL.Image.Image:
-    """Each row is a heading or panels side by side."""
+    """Stacks the rows into one picture, skipping empty ones."""
     strips = [_heading(row) if isinstance(row, str) else _strip(row) for row in rows if row]
     width = max(strip.width for strip in strips) + GAP
     sheet, top = PIL.Image.new("RGB", (width, sum(strip.height + GAP for strip in strips) + GAP), "white"), GAP
@@ -65,7 +65,7 @@ def _strip(panels: Sequence[Panel]) -> PIL.Image.Image:
         frame = left, height - picture.shape[0], left + picture.shape[1] - 1, height - 1
         PIL.ImageDraw.Draw(strip).rectangle(frame, outline=(215, 215, 215))
         caption = plain_text(caption[-200:])
-        while font.getlength(caption) > picture.shape[1] and len(caption) > 4:  # A name's end tells most.
+        while font.getlength(caption) > picture.shape[1] and len(caption) > 4:  # Keep the end of a name.
             caption = "..." + caption[4:]
         PIL.ImageDraw.Draw(strip).text((left, height + 2), caption, fill=colour, font=font)
         left += picture.shape[1] + GAP

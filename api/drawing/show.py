@@ -1,4 +1,4 @@
-"""`viewgrain show`."""
+"""`viewgrain show`: chooses the contact sheet that suits a dataset, and draws those of pictures and posed scenes."""
 
 from __future__ import annotations
 
@@ -63,7 +63,7 @@ def _caption(source: CatalogSource, record: int, view: View) -> str:
 
 
 def _views(source: CatalogSource, records: Sequence[int], colours: Sequence[Colour]) -> list[SheetRow]:
-    """A row of pictures; under it, where there are any, masks and boxes over them, depth, and flow."""
+    """Returns a row of pictures, followed by rows for any masks and boxes, depth, and flow."""
     pictures, overlays, depths, flows = [], [], [], []
     for record, colour in zip(records, colours, strict=False):
         view = fitted(source[record], _SIDE)
