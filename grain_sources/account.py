@@ -1,4 +1,4 @@
-"""What `vg.open` made of every file: read, passed over for a reason, or unexplained."""
+"""The account of a dataset's files: whether `vg.open` read each, skipped it for a reason, or cannot explain it."""
 
 from __future__ import annotations
 
@@ -27,6 +27,8 @@ _USUAL_DEPTH_UNITS = (1, 0.001)
 
 
 class Reading(NamedTuple):
+    """A store, the layout that read it, and the resulting source."""
+
     store: Store
     layout: Layout
     source: CatalogSource
@@ -34,11 +36,11 @@ class Reading(NamedTuple):
 
 @dataclasses.dataclass
 class Ledger:
-    """What one call of `vg.open` has done so far."""
+    """A log of what one call of `vg.open` has read so far, from which the account is built."""
 
     readings: list[Reading] = dataclasses.field(default_factory=list)
     claims: list[tuple[Store, Callable[[], Mapping[str, Array]]]] = dataclasses.field(default_factory=list)
-    """Files that detection itself read or passed over, like a catalog's `files`."""
+    """The files that detection itself read or skipped, in the form of a catalog's `files`."""
     doubts: list[str] = dataclasses.field(default_factory=list)
     containers: int = 0
     reasons: dict[str, None] = dataclasses.field(default_factory=dict)
@@ -46,7 +48,7 @@ class Ledger:
     def settle(
         self, source: CatalogSource, request: str, splits: Sequence[str] | None, fitting: Callable[[Store], list[str]]
     ) -> dict[str, Any]:
-        """The account, from the cache while the `request` and every index behind the source are the same."""
+        """Returns the account, which is cached until the `request` or any index behind the source changes."""
         account: dict[str, Any] = {"used": 0, "irrelevant": [], "unexplained": [], "doubts": [], "depth": None}
         if self.readings or self.claims:
             session = current_session()
@@ -73,7 +75,7 @@ class Ledger:
         for tree in trees.values():
             tree.count(tally, fitting, layouts)
         doubts = dict.fromkeys(doubt for reading in self.readings for doubt in reading.source.catalog.doubts)
-        # A layout that does not list its files runs code of its own, and is read only when asked.
+        # A layout that does not list its files may run the user's code, so its records are not sampled here.
         lists_its_files = bool(self.readings) and all(reading.source.catalog.files for reading in self.readings)
         if lists_its_files and not doubts and all(reading.layout.name in strays.LAYOUTS for reading in self.readings):
             doubts = dict.fromkeys([*strays.doubts([(r.store, r.source) for r in self.readings]), *self.doubts])
@@ -85,6 +87,8 @@ class Ledger:
 
 @dataclasses.dataclass
 class _Tree:
+    """The claims and readings within one top-level store."""
+
     store: Store
     claims: list[Mapping[str, Array]] = dataclasses.field(default_factory=list)
     readings: list[Reading] = dataclasses.field(default_factory=list)
@@ -107,7 +111,7 @@ class _Tree:
 
         for reason, positions in (item for files in claims for item in files.items() if item[0]):
             pass_over(reason, positions)
-        # What a layout passes over inside its archives, it passes over beside them.
+        # A layout's `passes_over` also applies to a folder that only holds the archives that it read.
         for store, layout in [each[:2] for each in self.readings] or [(self.store, each) for each in layouts]:
             for reason, pattern in layout.passes_over.items():
                 start, fits = store.in_top([0]).item(), re.compile(pattern).fullmatch
@@ -126,6 +130,7 @@ class _Tree:
 
 
 def _unlabelled_splits(source: CatalogSource, wanted: Sequence[str] | None) -> Iterable[str]:
+    """Yields a warning if a wanted split has no labels while another has them."""
     labelled = {}
     for name, spans in source.splits.items():
         with contextlib.suppress(DataError, IndexError):
@@ -137,6 +142,7 @@ def _unlabelled_splits(source: CatalogSource, wanted: Sequence[str] | None) -> I
 
 
 def _eight_bit_depth(source: CatalogSource) -> str | None:
+    """Returns a warning if the first record's depth has 8 bits and no scale of its own."""
     with contextlib.suppress(DataError):
         for depth in source.read(0).fields.values():
             if isinstance(depth, Depth) and depth.scale in _USUAL_DEPTH_UNITS and depth.samples().itemsize == 1:
@@ -148,7 +154,7 @@ def _eight_bit_depth(source: CatalogSource) -> str | None:
 
 
 def concerns(account: Mapping[str, Any]) -> list[str]:
-    """What the user must see, as sentences."""
+    """Returns the sentences that warn the user of doubts and of unread files."""
     unread = [
         f"{each['count']:,} {each['kind']} are not read, such as {each['example']!r}: {each['remedy']}"
         for each in account["unexplained"]

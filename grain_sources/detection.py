@@ -1,4 +1,4 @@
-"""From paths to a source: the container, then wrapping folders and splits, then the layout."""
+"""Turns paths into a source, by finding the container, then wrapping folders and splits, and then the layout."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ class _UnfitOptions(ValueError):
 
 @dataclass(frozen=True)
 class Detector:
-    """The arguments of `vg.open` that decide how a container is read."""
+    """Finds and runs the layout for some paths, under the arguments of one call of `vg.open`."""
 
     added: Mapping[str, Layout]
     layout: str | None
@@ -64,7 +64,7 @@ class Detector:
         return registry.layouts(self.added)
 
     def open(self, paths: Sequence[File]) -> tuple[CatalogSource, dict[str, Any]]:
-        """`paths` as one source, and the account of their files."""
+        """Returns `paths` as one source, with the account of their files."""
         fresh = replace(self, ledger=Ledger())
         source = fresh._open(paths)
         request = f"{paths[0]} {len(paths)} {self.layout} {list(self.added)} {self.root} {self.wanted_splits}"
@@ -107,6 +107,7 @@ class Detector:
             return False
 
     def _open_each(self, paths: Sequence[File], top: str | None) -> CatalogSource:
+        """Opens each path as a container of its own, and joins the results."""
         parts = spool.each(self._container, paths)
         stores = [part for part in parts if isinstance(part, Store)]
         self.ledger.containers += len(parts) - len(stores)
@@ -157,6 +158,7 @@ class Detector:
         return source
 
     def _restored(self, stored: ConvertedSource) -> CatalogSource:
+        """Passes a converted dataset through its layout's `restore`, and reapplies its corrections."""
         about = stored.manifest.about
         if (layout := owner(about, self.layouts)) is None or layout.restore is None:
             if "layout" in about:
@@ -172,7 +174,7 @@ class Detector:
         return any(layout.folders_are_classes and layout.name == self.layout for layout in self.layouts.values())
 
     def _as_one_tree(self, parts: list[CatalogSource | Store]) -> Sequence[CatalogSource | Store]:
-        """Class folders spread over several archives are numbered and ordered as if extracted together."""
+        """Merges archives of class folders, so that classes are numbered and ordered as if extracted together."""
         stores = [part for part in parts if isinstance(part, Store) and part.kind in ("zip", "tar") and part.names]
         if len(parts) < 2 or len(stores) < len(parts) or self._specific_layout(stores[0]):
             return parts
@@ -197,6 +199,7 @@ class Detector:
         return self._with_listed_splits(part, self._unwrapped(part))
 
     def _with_listed_splits(self, whole: Store, store: Store) -> CatalogSource:
+        """Reads `store`, and gives pictures that have no splits those of any lists in `whole`, such as `train.txt`."""
         source = self._read(store)
         if isinstance(source, PictureFiles) and not source.splits:
             splits, lists = split_lists.read(whole, source)
@@ -211,11 +214,11 @@ class Detector:
         return any(each.holds_shards(self._unwrapped(store)) for each in self._candidates() if each.holds_shards)
 
     def _specific_layout(self, store: Store) -> Layout | None:
-        """The layout that some file or naming scheme at this level gives away."""
+        """Returns the first layout that detects this store, other than the fallbacks."""
         return next((each for each in self._candidates() if not each.is_fallback and _fits(each, store)), None)
 
     def _unwrapped(self, store: Store, at_top: bool = True) -> Store:
-        """Looks through lone folders, such as the one that an archive wraps around a dataset."""
+        """Descends through lone folders, such as the one that an archive wraps around a dataset."""
         is_wrapper = at_top and store.kind in ("zip", "tar")
         while True:
             children, folders = first_children(store)
@@ -232,7 +235,7 @@ class Detector:
 
     @property
     def _plain_layout(self) -> Layout:
-        """It reads a tree's files, and gives its folders no meaning."""
+        """The last fallback layout, which reads a tree's files and gives its folders no meaning."""
         return self.layouts[next(each.name for each in reversed(built_in().values()) if each.is_fallback)]
 
     def _read(self, store: Store) -> CatalogSource:
@@ -244,7 +247,7 @@ class Detector:
             return self._read_splits(store, splits)
         if layout is None and may_descend and (inner := self._picture_folder(store)):
             return self._read(inner)
-        # A replaced fallback keeps its turn.
+        # A user's layout that replaces a built-in fallback is tried in that one's place.
         in_turn = self._candidates() if self.layout else ({**built_in(), **self.added}).values()
         fallbacks = (each for each in in_turn if self.layout or (each.is_fallback and _fits(each, store)))
         layout = layout or next(fallbacks, None)
@@ -260,7 +263,7 @@ class Detector:
         return source.amended(columns={"handles": functools.partial(each_row, store.handle)}, checks=[store.damage])
 
     def _picture_folder(self, store: Store) -> Store | None:
-        """The one folder that holds pictures, unless the layout that was asked for reads it as well from here."""
+        """Returns the only folder that holds pictures, unless the requested layout can read it as well from here."""
         if not (any(each.is_fallback for each in self._candidates()) and (folder := only_folder_of_pictures(store))):
             return None
         inner = self._unwrapped(store.under(folder), at_top=False)
@@ -270,7 +273,7 @@ class Detector:
         return inner
 
     def _is_described(self, store: Store) -> bool:
-        """Whether an option names one file for all of it, and not one in each split."""
+        """Returns whether an option such as `label_file` names one file for the whole store, not one in each split."""
         files = (
             str(self.options[key]) for each in self._candidates() if (key := each.implied_by or "") in self.options
         )
@@ -279,7 +282,7 @@ class Detector:
         )
 
     def _split_folders(self, store: Store) -> dict[str, str]:
-        """Each folder's split, if the top level is divided into splits."""
+        """Maps each top-level folder to its split. The result is empty unless those folders are splits."""
         folders = top_folders(store)
         if len(folders) > MOST_FOLDERS or not any(map(split_in, folders)):
             return {}
@@ -301,7 +304,7 @@ class Detector:
             reader = replace(plain, options=self.options) if self._wants_classes() and not top_folders(each) else self
             try:
                 parts[folder] = reader._read(each)
-            except _UnfitOptions:  # They may be for another split, as in Tiny ImageNet.
+            except _UnfitOptions:  # The options may be meant for another split, as in Tiny ImageNet.
                 if (unfit := unfit + 1) == len(stores):
                     raise
                 parts[folder] = replace(reader, options={})._read(each)
@@ -315,7 +318,7 @@ class Detector:
         return joined(with_common_vectors(list(parts.values())), list(splits.values()))
 
     def _arguments(self, opener: Callable[..., Any]) -> dict[str, Any] | None:
-        """What to call it with, after its subject. None if the options do not fit it."""
+        """Returns the keyword arguments for `opener`, or None if it does not accept the options."""
         signature = inspect.signature(opener)
         splits = {"wanted_splits": self.wanted_splits} if "wanted_splits" in signature.parameters else {}
         try:

@@ -1,4 +1,4 @@
-"""What the files are that no layout read, and what would read them."""
+"""Classifies the files that no layout read, and finds a remedy for each kind."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ _CAMERA_FILE = re.compile(
 )
 _OF_A_RECONSTRUCTION = re.compile(r"(.*/)?((images|rigs|frames|bbox)\.txt|.*\.(ply|db|cfg|vis))")
 _ABOUT_SHARDS = re.compile(r"(.*/)?(\d+(_stats\.json|\.parquet)|(dataset_info|_info|sizes|wids-meta)\.json|.*\.idx)")
-# Beyond so many of a kind, their names are not looked at one by one.
+# A kind with more files than the first limit is only sampled. Text files are read only up to the second.
 _MOST_EXAMINED, _MOST_READ = 10_000, 16
 _FIXED_REMEDIES = {
     _MISNAMED: "add an extension such as .jpg.",
@@ -51,7 +51,7 @@ _FIXED_REMEDIES = {
 
 @dataclasses.dataclass
 class Context:
-    """What was made of the other files of a store."""
+    """A store, and what was read from it."""
 
     store: Store
     is_used: Array
@@ -59,11 +59,11 @@ class Context:
     is_posed: bool
     layout: str | None
     fitting: Callable[[], list[str]]
-    """Gives the layouts whose signs are there."""
+    """Returns the names of the layouts that detect the store."""
 
     @functools.cached_property
     def stems(self) -> set[str]:
-        """Of the first files that are read, and of some from all over."""
+        """The stems of the first files that were read, and of an evenly spaced sample of the rest."""
         used = np.flatnonzero(self.is_used)
         return {
             roles.stem(self.store.names[at]) for at in np.append(used[:500], used[:: 1 + len(used) // 1000]).tolist()
@@ -71,6 +71,8 @@ class Context:
 
 
 class Tally:
+    """Counts files by kind, as used, irrelevant or unexplained."""
+
     def __init__(self) -> None:
         self.used = 0
         self._irrelevant: dict[str, dict[str, Any]] = {}
@@ -86,6 +88,7 @@ class Tally:
             self._irrelevant.setdefault(reason, entry)["count"] += len(positions)
 
     def classify(self, left: Array, context: Context) -> None:
+        """Counts the unread files, whose positions in the context's store are `left`."""
         store = context.store
         for kind, endings in _ENDINGS.items():
             is_such = store.names.ending_with([f".{ending}" for ending in endings.split()], left)
@@ -121,12 +124,12 @@ class Tally:
 
 
 def _rank_as_labels(name: str) -> tuple[bool, bool]:
-    """Least for the file that most likely holds the labels."""
+    """Returns a sort key that puts first the file most likely to hold the labels."""
     return "submission" in name.lower(), re.search(r"(?i)train|label", name) is None
 
 
 def _are_pictures(store: Store, names: list[str]) -> bool:
-    """For files with no extension, or one that a browser made up."""
+    """Returns whether files with no extension, or with one that a browser made up, hold pictures."""
     with contextlib.suppress(DataError):
         odd = [name for name in names if not re.search(r"\.[a-z]\w{1,4}$", name) and not is_paperwork(name)]
         return any(is_encoded_picture(store.read(name)) for name in odd[:2])
@@ -134,7 +137,7 @@ def _are_pictures(store: Store, names: list[str]) -> bool:
 
 
 def _reason(store: Store, name: str, context: Context, may_read: bool) -> str | None:
-    """Why it is right not to read this file, if it is."""
+    """Returns why this file need not be read, or None if no reason is known."""
     if is_paperwork(name.rpartition("/")[2]):
         return _DOCUMENTS
     if _ABOUT_SHARDS.fullmatch(name):
@@ -153,7 +156,7 @@ def _reason(store: Store, name: str, context: Context, may_read: bool) -> str | 
 
 
 def _may_annotate(store: Store, name: str, context: Context) -> bool:
-    """Whether it goes with a picture, names some, or has a line for each."""
+    """Returns whether a text file shares a picture's stem, names pictures, or has a line for each record."""
     if roles.stem(name) in context.stems or _picture_beside(store, name):
         return True
     try:

@@ -1,4 +1,4 @@
-"""`vg.open`: detection, then the options that every dataset takes."""
+"""`vg.open`, which detects the layout and then applies the options that every dataset takes."""
 
 from __future__ import annotations
 
@@ -54,39 +54,46 @@ def open(
     holdout: int | None = None,
     **options: Any,
 ) -> CatalogSource:
-    """Opens a dataset where it lies, as a Grain source of `View`s. Nothing is written beside it.
+    """Opens a dataset in place, as a Grain source of `View`s. Nothing is written beside it.
 
     The options apply in the order given here, with `holdout` and `split` just before `scenes`.
+
+    >>> photos = vg.open(vg.sample_data("photos"), first=100)
+    >>> photos.layout, len(photos), sorted(photos[0])
+    ('class_folders', 100, ['image', 'label'])
+    >>> renders = vg.open(vg.sample_data("renders"), scenes=2, spaced_views=4)
+    >>> renders.groups.tolist(), sorted(renders[0])
+    ([0, 0, 0, 0, 1, 1, 1, 1], ['camera', 'depth', 'image'])
 
     Args:
         path: A folder, archive, LMDB, HDF5, ArrayRecord, TFRecord, Parquet, Arrow or NumPy file. Several parts
             open as one source, given as their folder, a list, a glob, or a pattern such as `shard-{000..127}.tar`.
             Any of these may be a `gs://`, `s3://` or `https://` address. A dict of arrays opens as its columns.
         layout: Overrides detection, and silences the warning about files that are not read.
-        split: A split's name, a part of one such as "train[:99%]" or "train[1000:]", or a list of those. None
-            opens every record, and "[:10%]" a part of them.
-        root: The folder inside the store at which the dataset starts, if detection picks another.
+        split: A split's name, a slice of one such as "train[:99%]" or "train[1000:]", or a list of those. None
+            opens every record, and "[:10%]" a slice of them.
+        root: The folder within `path` at which the dataset starts, if detection picks another.
         ttv: How many records of a multi-object dataset are train, test and val, in that order. The default
             is (90000, 5000, 5000), or CATER's official split.
-        poses: Which way the stored poses go, if not the way that the layout prescribes.
+        poses: The direction of the stored poses, if it differs from the layout's convention.
         axes: The stored camera axes, if not the layout's: "opencv", "opengl", or where x, y and z point, such as
             "FRD" for forward, right and down.
         depth_kind: "ray" if the stored depth is the distance from the camera, not along its axis.
         depth_scale: Multiplies depth, to bring it to the unit of the poses.
-        min_depth: Depth below this, after scaling, is no depth.
-        max_depth: Nor is depth beyond this.
-        scenes: Keep the first so many objects or scenes, or those of these names.
-        view_step: Keep every so-manyth view of each.
-        spaced_views: Keep this many evenly spaced views of each.
-        first: Keep the first so many records.
-        max_size: Keep a random subset of this size, in order, by StyleGAN's and MaskDiT's rule.
+        min_depth: Depth below this, after scaling, becomes 0, which means no depth.
+        max_depth: Depth above this, after scaling, becomes 0 too.
+        scenes: Keep the first n objects or scenes, or those with these names.
+        view_step: Keep every n-th view of each scene.
+        spaced_views: Keep this many evenly spaced views of each scene.
+        first: Keep the first n records.
+        max_size: Keep a random subset of this size, in the original order, drawn as StyleGAN and MaskDiT draw it.
         max_size_seed: The seed of that subset.
         xflip: Append the mirror image of every record.
         cache: Keep records in memory once read, with their pictures "encoded" or "decoded".
         storage_options: For an address: the endpoint and keys as s3fs or gcsfs take them, or `headers`; and
             `timeout`, in seconds. Where the addresses are of several kinds, a dict of these for each scheme.
-        holdout: Makes every so-manyth view of each scene, from its first, the split "test", and the rest "train".
-        **options: The layout's own.
+        holdout: Put every n-th view of each scene, from the first on, in the split "test", and the rest in "train".
+        **options: The layout's own options, such as `label_file` or `columns`.
     """
     for name, count in {
         "first": first,
@@ -131,7 +138,7 @@ def open(
     if first is not None:
         source = subset(source, [range(min(first, len(source)))])
     if max_size is not None and max_size < len(source):
-        # Published results rest on the legacy generator's shuffle.
+        # Published results depend on the subset that NumPy's legacy generator draws.
         kept = np.sort(np.random.RandomState(max_size_seed % 2**31).permutation(len(source))[:max_size])
         source = subset(source, kept)
     if xflip:

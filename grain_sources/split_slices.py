@@ -1,4 +1,4 @@
-"""`split=`: names, and parts of them as TFDS and Hugging Face write them, such as `train[:99%]`."""
+"""Parses `split=`: names of splits, and slices of them as TFDS and Hugging Face write them, such as `train[:99%]`."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ class _Wanted(NamedTuple):
 
 
 def _parsed(split: str | Sequence[str], known: Collection[str] = ()) -> list[_Wanted]:
-    """A `known` name is never taken apart."""
+    """Parses `split` into names and bounds. A name in `known` is taken literally, even if it has `+` or brackets."""
     wanted = []
     for text in dict.fromkeys([split] if isinstance(split, str) else split):
         parts = [part.strip() for part in text.split("+")]
@@ -38,13 +38,14 @@ def _parsed(split: str | Sequence[str], known: Collection[str] = ()) -> list[_Wa
 
 
 def names(split: str | Sequence[str]) -> list[str] | None:
-    """The splits that must be opened. None is all."""
+    """Returns the names of the splits that must be opened, or None for all."""
     wanted = _parsed(split)
     is_of_all = any(each.bounds and not each.name for each in wanted)
     return None if is_of_all else list(dict.fromkeys(each.name for each in wanted))
 
 
 def chosen(source: CatalogSource, split: str | Sequence[str], where: str) -> CatalogSource:
+    """Returns the subset of `source` that `split` selects."""
     known, spans = source.splits, dict[object, Sequence[range]]()
     for text, name, bounds in _parsed(split, known) or [_Wanted("", "")]:
         name = name.lower() if name not in known and name.lower() in known else name
@@ -89,7 +90,10 @@ def _position(bound: str | None, length: int) -> int | None:
 def _warn_of_missing_classes(
     source: CatalogSource, whole: Sequence[range], part: Sequence[range], text: str, where: str
 ) -> None:
-    """TFDS shuffles what it writes, so there a part is a fair sample. Class folders are sorted by class."""
+    """Warns if a slice lacks classes because the records are sorted by class.
+
+    Users expect a fair sample, because TFDS shuffles what it writes. Class folders are not shuffled.
+    """
     labels, own = (
         source.catalog.column("labels", np.concatenate([np.arange(span.start, span.stop) for span in spans]))
         for spans in (whole, part)

@@ -1,4 +1,4 @@
-"""What detection asks about the shape of a tree, whatever its layout."""
+"""Questions that detection asks about a tree of folders, whatever its layout."""
 
 from __future__ import annotations
 
@@ -17,11 +17,11 @@ from viewgrain.grain_sources.records import containers, other_formats
 from viewgrain.grain_sources.stores.store import Store
 
 MOST_FOLDERS = 32
-"""More at the top are neither splits nor kinds of files."""
+"""If the top level has more folders than this, they are neither splits nor kinds of files."""
 
 
 def outside(store: Store, root: str) -> dict[str, Array]:
-    """A catalog's `files`, for all that `root=` leaves out."""
+    """Returns the files that `root=` leaves out, in the form of a catalog's `files`."""
     inside = store.names.starting_with(f"{root}/" if root else "")
     return {"outside root=": store.in_top(np.delete(np.arange(len(store.names)), np.s_[inside.start : inside.stop]))}
 
@@ -33,7 +33,10 @@ def first_children(store: Store) -> tuple[list[str], list[str]]:
 
 
 def only_folder_of_pictures(store: Store) -> str | None:
-    """Such as `images/` beside `annotations/`. An empty folder is a class, as it is to torchvision."""
+    """Returns the one top-level folder that has pictures, such as `images/` beside `annotations/`, or None.
+
+    An empty folder beside it counts as a class, as it does in torchvision.
+    """
     children, folders = first_children(store)
     if len(folders) > MOST_FOLDERS or any(map(is_picture, children)):
         return None
@@ -45,7 +48,7 @@ def only_folder_of_pictures(store: Store) -> str | None:
 
 
 def merged_splits(splits: Mapping[str, str]) -> list[str]:
-    """A doubt, if folders that differ in more than a number, such as `trainA` and `trainB`, are one split."""
+    """Returns a doubt if folders that differ in more than a number, such as `trainA` and `trainB`, are one split."""
     for split in dict.fromkeys(splits.values()):
         folders = [folder for folder in splits if splits[folder] == split]
         if len({re.sub(r"[-_\d]", "", folder) for folder in folders}) > 1:
@@ -54,6 +57,7 @@ def merged_splits(splits: Mapping[str, str]) -> list[str]:
 
 
 def nothing_fits(store: Store) -> DataError:
+    """Returns the error for a store that no layout detects, naming its format if that can be recognised."""
     for name in [name for name in store.names.spaced(3) if not (is_paperwork(name) or name.endswith("/"))][:5]:
         head = store.origin.at(store.where(name)).head(512) if store.kind == "directory" else store.read(name)[:512]
         if other := other_formats.recognised(name, head):
@@ -66,6 +70,6 @@ def nothing_fits(store: Store) -> DataError:
 
 
 def top_folders(store: Store) -> list[str]:
-    """The top-level folders, as far as the first few thousand entries tell, and at most one over `MOST_FOLDERS`."""
+    """Returns the folders among the first 2,000 top-level entries, and at most `MOST_FOLDERS + 1` of them."""
     folders = (child[:-1] for child in itertools.islice(store.names.children(), 2000) if child.endswith("/"))
     return list(itertools.islice(folders, MOST_FOLDERS + 1))

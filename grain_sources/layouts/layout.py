@@ -1,4 +1,4 @@
-"""What a layout tells `vg.open` and `vg.convert`. docs/extending.md describes each part."""
+"""The interface between a layout and `vg.open` or `vg.convert`. docs/extending.md describes the main hooks."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from viewgrain.grain_sources.source import CatalogSource
 from viewgrain.grain_sources.stores.store import Store
 
 LEFT_OUT = "left out, with a warning"
-"""Among a catalog's `files`."""
+"""A reason in a catalog's `files`, for files that the layout has already warned of."""
 
 
 @dataclass(frozen=True)
@@ -18,32 +18,34 @@ class Layout:
     name: str
     detect: Callable[[Store], bool] | None = None
     open: Callable[..., Any] | None = None
-    """Takes a store, or the file of its `container`, and the options. `wanted_splits` is given if it is named."""
+    """Takes a store, or the file of its `container`, and the options. It gets `wanted_splits` if it declares that."""
     _: KW_ONLY
     sign: str = "its detection accepts the files"
-    """What gives it away, for `viewgrain info`."""
+    """How the layout is recognised, as `viewgrain info` prints it."""
     passes_over: Mapping[str, str] = field(default_factory=dict)
-    """For each reason, a regular expression for files that it is right not to read."""
+    """Maps a reason to a regular expression for files that the layout ignores on purpose."""
     container: str | None = None
     """The kind of file that it reads in place of a store."""
     open_all: Callable[..., Any] | None = None
-    """Sees all the files that were given, before any is opened. It gives None unless they are its own."""
+    """Takes all the given paths before any is opened. Returns a source, or None if they are not in this layout."""
     gather: Callable[[Sequence[Store]], Store | None] | None = None
-    """The one tree that several archives make, if they are the parts of a download in this layout."""
+    """Returns one store of several archives if they are the parts of a download in this layout, or else None."""
     check_parts: Callable[[Sequence[CatalogSource], str], None] | None = None
-    """Raises if these sources cannot be laid end to end."""
+    """Raises if these sources cannot be concatenated."""
     restore: Callable[..., Any] | None = None
     """Opens a converted dataset whose `about` has this name as a key, or as its `layout`. It takes the options."""
     divide: Callable[[CatalogSource, Sequence[str], Sequence[int] | None, str], CatalogSource] | None = None
-    """Gives such a source the splits that are asked for, with `ttv`."""
+    """Adds the requested splits to a source whose `about` names this layout. It also takes `ttv` and the path."""
     always_extends: bool = False
     """Whether converting more of the dataset extends an earlier conversion, even one without a limit."""
     implied_by: str | None = None
-    """An option that selects it, by naming a file that describes the dataset."""
+    """An option of `vg.open` that selects this layout. Its value names a file that describes the dataset."""
     is_fallback: bool = False
     """Whether nearly any tree fits it, so that wrapping folders and splits are looked for first."""
     splits_come_first: bool = False
+    """Whether top-level split folders are read one by one, even if the layout detects the tree as a whole."""
     folders_are_classes: bool = False
+    """Whether, when this layout is requested, a lone folder or an archive of pictures is a class."""
     holds_containers: bool = False
     """Whether archives or HDF5 files may be among its own files, and are not the dataset's parts."""
     holds_shards: Callable[[Store], bool] | None = None

@@ -1,4 +1,4 @@
-"""The files that give a layout away, found in one cached pass, so that detection stays quick on millions of names."""
+"""Finds the files that identify layouts in one cached pass, so that detection stays quick on millions of names."""
 
 from __future__ import annotations
 
@@ -21,14 +21,14 @@ _firsts: weakref.WeakKeyDictionary[Store, dict[str, list[str]]] = weakref.WeakKe
 
 
 class Marker:
-    """Names that fit `pattern` and have one of `endings`, of which the last eight bytes count."""
+    """The file names that match `pattern` and have one of `endings`. Only an ending's last eight bytes count."""
 
     def __init__(self, pattern: str, *endings: str) -> None:
         self._pattern, self._endings = re.compile(pattern), endings
         _markers.append(self)
 
     def first(self, store: Store) -> list[str]:
-        """The first few such names."""
+        """Returns the first few matching names."""
         if self._pattern.pattern not in (known := _firsts.get(store, {})):
             markers = {marker._pattern.pattern: marker for marker in _markers}
             index = store.cached("markers", lambda: _first_of_each(store, markers), repr(sorted(markers)))
@@ -53,7 +53,10 @@ def _first_of_each(store: Store, markers: Mapping[str, Marker]) -> dict[str, Arr
 
 
 def is_json(text: bytes) -> bool:
-    """A marker that is not counts as found, so that its dataset does not pass for plain pictures."""
+    """Returns whether `text` is valid JSON.
+
+    Layouts accept a marker file that is not, so that a damaged dataset fails and is not read as plain pictures.
+    """
     try:
         json.loads(text)
     except (ValueError, RecursionError):

@@ -17,6 +17,7 @@ _MOST_LABELS = 64
 
 
 def sampled(store: Store, members: Iterable[int]) -> Iterator[Array]:
+    """Yields the decoded masks at these positions, and skips those that cannot be read."""
     for member in members:
         try:
             yield Mask(store.read_at(member)).samples()
@@ -25,7 +26,7 @@ def sampled(store: Store, members: Iterable[int]) -> Iterator[Array]:
 
 
 def channels(masks: Iterable[Array]) -> int:
-    """The fewest that any has."""
+    """Returns the smallest number of channels among these masks."""
     return min((mask.shape[2] if mask.ndim == 3 else GREY for mask in masks), default=GREY)
 
 
@@ -34,7 +35,7 @@ def is_grey(mask: Array) -> bool:
 
 
 def looks_drawn(mask: Array) -> bool:
-    """Whether it has few values, as a mask has and a photo has not, even after JPEG has blurred them."""
+    """Returns whether a picture has few distinct values, like a mask and unlike a photo. It allows for JPEG blur."""
     step = 1 + int(np.sqrt(mask.shape[0] * mask.shape[1])) // 256
     pixels = np.atleast_3d(mask)[::step, ::step, :3]
     if len(np.unique(pixels)) <= _MOST_LABELS:
@@ -47,7 +48,7 @@ def looks_drawn(mask: Array) -> bool:
 
 
 def conformed(load: Callable[[], bytes | Array], count: int, where: str) -> bytes | Array:
-    """The file, if it has `count` channels; or else its values with so many."""
+    """Returns the mask's file if that has `count` channels, or else its decoded values with `count` channels."""
     data = load()
     if isinstance(data, np.ndarray):
         return data
@@ -57,12 +58,12 @@ def conformed(load: Callable[[], bytes | Array], count: int, where: str) -> byte
             return data
         mask = np.atleast_3d(picture.decode_labels())
     except Undecodable:
-        return data  # `Mask` says why.
+        return data  # `Mask` reports the error when it decodes the file.
     if mask.shape[2] == count:
         return data
     colours, has_alpha = mask[..., : 3 if mask.shape[2] > 2 else 1], mask.shape[2] in (2, 4)
     if has_alpha and np.ptp(mask[..., -1]) and not np.ptp(colours):
-        colours = mask[..., -1:]  # It is drawn in alpha alone.
+        colours = mask[..., -1:]  # The mask is in the alpha channel alone.
     if count < 3 and not is_grey(colours):
         raise DataError(where, "this mask is in colour, and others of its dataset are grey", "Save them all alike.")
     if count == GREY:

@@ -1,4 +1,4 @@
-"""What `vg.precompute` wrote: a converted dataset, whose second half may hold the results for mirrored pictures."""
+"""Reads what `vg.precompute` wrote: a converted dataset whose second half may hold results for mirrored pictures."""
 
 from __future__ import annotations
 
@@ -19,7 +19,8 @@ MIRRORS, MADE_BY = "second_half_is_mirrored", "made_by"
 
 
 class _Precomputed(Rewritten):
-    stores_mirrors = True  # If it has none, nothing may stand in: a flipped picture would no longer fit its latent.
+    # Even without stored mirrors, records are never flipped here: the picture would then not match its latent.
+    stores_mirrors = True
 
     def __init__(self, inner: CatalogSource) -> None:
         super().__init__(inner)
@@ -47,7 +48,7 @@ class _Precomputed(Rewritten):
 
 
 def _with_its_mirrors(source: CatalogSource, rows: Array | None) -> Any:
-    """Converting it loses nothing."""
+    """Returns the source with its mirrored half, so that conversion keeps both."""
     if has_mirrors(source):
         return source
     return doubled(source).amended(about={**source.catalog.about, MIRRORS: True}, group_names=source.group_names)

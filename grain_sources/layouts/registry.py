@@ -29,14 +29,24 @@ _registered: dict[str, Layout] = {}
 
 
 def register_layout(name: str, *, detect: Callable[[Store], bool], open: Callable[..., Any], **hooks: Any) -> None:
-    """Teaches `vg.open` a layout. It is tried before those registered earlier, and works from every store.
+    """Adds a layout to `vg.open`. It is tried before the built-in ones and those registered earlier.
+
+    A layout reads through a `Store`, so it works alike on a folder, an archive, an LMDB or a bucket.
+
+    >>> def read_reds(store):
+    ...     names = [name for name in store.names if name.startswith("red_discs/")]
+    ...     return [vg.View(image=vg.Image(store.read(name))) for name in names[:10]]
+    >>> vg.register_layout("reds", detect=lambda store: "red_discs/" in store.names.children(), open=read_reds)
+    >>> source = vg.open(vg.sample_data("photos"))
+    >>> source.layout, len(source), list(source[0])
+    ('reds', 10, ['image'])
 
     Args:
-        name: What `vg.open(path, layout=...)` calls it. A layout of that name is replaced.
-        detect: Says from a `Store` whether it holds this layout.
+        name: The name for `vg.open(path, layout=...)`. Any existing layout of that name is replaced.
+        detect: Takes a `Store`, and returns whether it holds this layout.
         open: Takes the store and any keyword options given to `vg.open`. Returns a `Source`, or any
             picklable sequence of `View`s.
-        **hooks: Any of the others that docs/extending.md lists.
+        **hooks: Optional hooks, such as `restore` or `open_all`. docs/extending.md lists them.
     """
     layout = _from_outside(name, detect, open, hooks)
     _registered.pop(name, None)
@@ -44,7 +54,7 @@ def register_layout(name: str, *, detect: Callable[[Store], bool], open: Callabl
 
 
 def _from_outside(name: str, detect: Any, open: Any, hooks: Mapping[str, Any]) -> Layout:
-    """One that replaces a layout of ours keeps its part in detection."""
+    """Builds a user's layout. One that replaces a built-in layout inherits the flags that steer its detection."""
     replaced = built_in().get(name, Layout(name))
     kept = {
         key: getattr(replaced, key) for key in ("implied_by", "is_fallback", "splits_come_first", "folders_are_classes")
@@ -72,17 +82,18 @@ def _installed() -> dict[str, Layout]:
 
 
 def added() -> dict[str, Layout]:
-    """The layouts from outside the package, in the order in which they are tried."""
+    """Returns the layouts from outside the package, in the order in which they are tried."""
     installed = _installed()  # Loading one may register others.
     return dict(reversed(_registered.items())) | {k: v for k, v in installed.items() if k not in _registered}
 
 
 def layouts(first: Mapping[str, Layout]) -> dict[str, Layout]:
+    """Returns `first`, followed by the built-in layouts that it does not replace."""
     return {**first, **{name: layout for name, layout in built_in().items() if name not in first}}
 
 
 def owner(about: Mapping[str, Any], among: Mapping[str, Layout]) -> Layout | None:
-    """The layout that a catalog's or a manifest's `about` names."""
+    """Returns the layout that a catalog's or a manifest's `about` names, if any."""
     return among.get(about.get("layout", "")) or next(
         (among[key] for key in about if key in among and among[key].restore), None
     )

@@ -18,7 +18,7 @@ _LISTS = Marker(r"([^/]+/){0,2}(train|trainval|val|valid|validation|test)\.txt",
 
 
 def read(store: Store, source: Source) -> tuple[dict[str, list[range]], list[int]]:
-    """The splits, and the positions of the files that gave them."""
+    """Returns the splits, and the positions in `store` of the lists that define them."""
     if not (files := _LISTS.first(store)):
         return {}, []
     index = store.cached_from_files(
@@ -31,7 +31,7 @@ def read(store: Store, source: Source) -> tuple[dict[str, list[range]], list[int
 
 
 def _spellings(name: str) -> list[str]:
-    """Its path with no extension, from each of its folders on."""
+    """Returns the ways in which a list may name a picture: `a/b/7.jpg` gives `a/b/7`, `b/7` and `7`."""
     parts = (name.rpartition(".")[0] if is_picture(name) else name).replace("\\", "/").split("/")
     return ["/".join(parts[start:]) for start in range(len(parts))]
 

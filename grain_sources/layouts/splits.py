@@ -1,11 +1,11 @@
-"""Telling a split from a name."""
+"""Recognises splits in the names of files, folders and columns."""
 
 from __future__ import annotations
 
 import re
 
 HOLDOUT = "holdout"
-"""The key in a catalog's `about` for the `holdout=` that a dataset with no other splits gets by custom."""
+"""The key in a catalog's `about` for the customary `holdout=`, which applies if the dataset has no splits."""
 
 _WORDS = "training|train|validation|valid|val|testing|test|eval|dev"
 _IN_A_NAME = re.compile(rf"(?<![a-z])({_WORDS})(?![a-z])", re.IGNORECASE)
@@ -21,12 +21,12 @@ def is_split_folder(name: str) -> bool:
 
 
 def split_in(name: str) -> str | None:
-    """The split that a file or column belongs to, as in `imagenet_train-0007.tar` or `x_test`."""
+    """Returns the split that a name mentions, as in `imagenet_train-0007.tar` or `x_test`."""
     match = _IN_A_NAME.search(snake_case(name))
     return match and match[1].lower()
 
 
 def without_split(name: str) -> str:
-    """`test_set_x` and `test/x` are both `x`."""
+    """Removes the split from a name: `test_set_x` and `test/x` both become `x`."""
     bare = re.sub(r"(?<![a-z])set(?![a-z])", "", _IN_A_NAME.sub("", snake_case(name), count=1))
     return re.sub(r"([_/-])[_/-]+", r"\1", bare).strip("_/-") or name

@@ -1,4 +1,4 @@
-"""Stored values to fields, where nothing but a name and the content says what they are."""
+"""Turns stored values into fields, where only their names and contents tell their types."""
 
 from __future__ import annotations
 
@@ -35,13 +35,13 @@ def words(name: str) -> set[str]:
 
 
 def closest(candidates: Sequence[str], usual: frozenset[str]) -> list[str]:
-    """Those with a usual word and the fewest others. So `labels` beats `fine_labels`."""
+    """Returns the candidates that have a `usual` word and the fewest other words, so `labels` beats `fine_labels`."""
     extra = {name: len(words(name.rpartition("/")[2]) - usual) for name in candidates if words(name) & usual}
     return [name for name, count in extra.items() if count == min(extra.values())]
 
 
 def raster_type(name: str) -> type[Raster]:
-    """Masks and depth must not be blended like colour, and only their names tell them apart."""
+    """Returns `Mask`, `Depth` or `Image`, by the field's name. Masks and depth must not be resampled like colour."""
     return Mask if words(name) & _MASK_WORDS else Depth if words(name) & {"depth", "depths"} else Image
 
 
@@ -50,7 +50,7 @@ def raster(name: str, data: RasterData, where: str) -> Raster:
 
 
 def with_main_image(fields: dict[str, Any]) -> dict[str, Any]:
-    """Calls the only picture `image`, as the recipes expect."""
+    """Renames a record's only picture to `image`, as the recipes expect."""
     pictures = [name for name, value in fields.items() if isinstance(first_of(value), Image)]
     if "image" in fields or len(pictures) != 1:
         return fields
@@ -84,7 +84,7 @@ def unpickled(data: bytes, where: str) -> Any:
 
 
 def pickled_fields(data: bytes, where: str) -> dict[str, Any]:
-    """A pickled dict, (picture, label) or lone value."""
+    """Returns the fields of a pickled dict, (picture, label) pair or single value."""
     value = unpickled(data, where)
     if isinstance(value, list | tuple) and len(value) == 2:
         value = {"data": value[0], "label": value[1]}
@@ -118,13 +118,13 @@ def from_json(data: bytes, where: str) -> Any:
 
 
 def file_or_array(store: Store, member: int) -> bytes | Array:
-    """What a raster takes: a picture's file as it is, or the array in a `.npy` file."""
+    """Returns the data for a raster: the bytes of a picture file, or the array in a `.npy` file."""
     data = store.read_at(member)
     return npy(data, store.where(store.names[member])) if data.startswith(b"\x93NUMPY") else data
 
 
 def latent_shape(size: int, shape: Sequence[int] | None, where: str) -> tuple[int, ...]:
-    """The (channels, height, width) of `size` bytes of float32 moments."""
+    """Returns the (channels, height, width) of float32 moments that take `size` bytes."""
     side = math.isqrt(size // (4 * _LATENT_CHANNELS))
     shape = tuple(shape or (_LATENT_CHANNELS, side, side))
     if len(shape) != 3 or 4 * math.prod(shape) != size or not size:
@@ -133,7 +133,7 @@ def latent_shape(size: int, shape: Sequence[int] | None, where: str) -> tuple[in
 
 
 def camera_from_vector(vector: Array) -> Camera | None:
-    """From EG3D's and LN3Diff's 25 numbers: the pose, then the normalised K. None if they are no camera."""
+    """Parses EG3D's and LN3Diff's 25 numbers, a 4x4 pose and a normalised 3x3 K. Returns None for any others."""
     if vector.shape != (25,) or not np.isfinite(vector).all():
         return None
     pose, K = vector[:16].reshape(4, 4), vector[16:].reshape(3, 3)

@@ -1,4 +1,4 @@
-"""Columns as NumPy has them: a `.npz`, `.npy` files side by side, or a dict of arrays in memory."""
+"""Columns in NumPy's formats: a `.npz` file, `.npy` files side by side, or a dict of arrays in memory."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ _USUAL = values.IMAGE_WORDS | values.LABEL_WORDS | {"data", "latents", "moments"
 
 
 def _title(path: str) -> str:
-    """Without a shard's or a record's number."""
+    """Returns the file's stem, without the number of a shard or record."""
     stem = os.path.basename(path).rpartition(".")[0] or os.path.basename(path)
     return re.sub(r"[-_. ]*\d+(-of-\d+)?$", "", stem) or "data"
 
@@ -42,7 +42,7 @@ def _files(store: Store) -> list[str]:
 
 
 def detect(store: Store) -> bool:
-    """A few arrays that are named as columns or splits. A file for each record or class is something else."""
+    """Accepts a folder of a few arrays named as columns or splits, but not one with a file per record or class."""
     if store.kind != "directory" or len(store.names) > _MOST_FILES or not (names := _files(store)):
         return False
     if not all("/" not in n and (n in names or is_paperwork(n) or n.endswith((".json", ".txt"))) for n in store.names):
@@ -77,7 +77,11 @@ def open(subject: Store | File, *, columns: Mapping[str, str] | None = None) -> 
 
 
 def open_all(paths: Sequence[File], *, columns: Mapping[str, str] | None = None) -> CatalogSource | None:
-    """Files that differ only by a number are parts of one column, and are laid end to end elsewhere."""
+    """Opens several `.npy` files as the columns of one table.
+
+    Returns None if their names differ only by a number. They are then shards of one column, which detection
+    concatenates.
+    """
     if not all(path.endswith(".npy") for path in paths) or len(set(map(_title, paths))) == 1:
         return None
     if len(set(map(_title, paths))) < len(paths):
@@ -109,7 +113,7 @@ def _table(path: str, arrays: Sequence[Rows], columns: Mapping[str, str] | None,
 
 
 def _numbered_in_place(found: dict[str, Rows]) -> tuple[str, ...]:
-    """Turns labels that are text into class numbers, and gives the names."""
+    """Replaces the text labels in `found` with class numbers, and returns the class names."""
     labels = (name for name, rows in found.items() if without_split(name) in ("label", "labels", "y") and len(rows))
     texts = {name: found[name].whole().astype(str) for name in labels if isinstance(found[name][0], str)}
     names = np.unique(np.concatenate([np.empty(0, str), *texts.values()]))

@@ -39,7 +39,7 @@ _ILLUSTRATIONS = 32  # A dataset's card may show some pictures.
 
 
 def detect(store: Store) -> bool:
-    """Beside pictures, a table is more often about them."""
+    """Accepts a folder of tables. If pictures lie beside them, the tables more likely describe those."""
     if store.kind != "directory" or not (tables := _TABLES.first(store)):
         return False
     pictures = int(store.names.ending_with(PICTURES).sum())
@@ -92,7 +92,7 @@ def _joined(paths: Sequence[File], splits: Sequence[str | None], columns: Mappin
 
 
 def _have_same_fields(one: Collection[str], other: Collection[str]) -> bool:
-    """A test split may lack the labels."""
+    """Compares the fields apart from `label`, which a test split may lack."""
     return set(one) - {"label"} == set(other) - {"label"}
 
 
@@ -154,7 +154,7 @@ class _Rows(CatalogSource):
         narrow._fields = {
             name: column
             for name, column in self._fields.items()
-            # A mask beside a picture decides that EXIF is ignored, and a struct's fields are named after it.
+            # Pictures stay, since a mask turns off the image's EXIF rotation. A struct's fields are `name/member`.
             if column in self._meaning.pictures or any(re.match(f"{re.escape(name)}(/|$)", each) for each in fields)
         }
         return narrow
@@ -169,7 +169,7 @@ class _Rows(CatalogSource):
         if not file.is_mapped:
             rows, key = self._starts[number + 1] - self._starts[number], (file.file.stamp, number, columns)
             return row_groups.cache.for_a_row(key, rows, file.sizes.item(number), load)  # type: ignore[no-any-return]
-        file.file.read(0, 0)  # Raises if the file has changed, since touching a page that it has lost is fatal.
+        file.file.read(0, 0)  # Raises if the file has changed: reading past a mapped file's end is fatal.
         known = self._mapped.get()
         return known.get((number, columns)) or known.setdefault((number, columns), load())  # type: ignore[no-any-return]
 

@@ -1,4 +1,4 @@
-"""What the columns of a Parquet or Arrow file mean, by Hugging Face's features or else by name and content."""
+"""Maps the columns of a Parquet or Arrow file to fields, by Hugging Face's features or else by name and content."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ class Meaning:
     pictures: frozenset[str]
     """The columns of encoded pictures."""
     labels: str | None
-    """If the field `label` holds classes, whether as "numbers" or as "names"."""
+    """Whether the field `label` holds class "numbers" or class "names". None if it holds neither."""
     class_names: tuple[str, ...]
 
 
@@ -95,7 +95,7 @@ def _member_names(kind: Any) -> set[str]:
 def _named(
     path: str, columns: list[str], pictures: frozenset[str], classes: list[str], features: Mapping[str, Any]
 ) -> dict[str, str]:
-    """Calls the picture `image` and the class `label`, where it is clear which they are."""
+    """Maps fields to columns, naming the picture `image` and the class `label` where each has one candidate."""
     photos = [name for name in columns if name in pictures and raster_type(name).KIND == "image"]
     declared = [name for name in classes if features.get(name, {}).get("_type") == "ClassLabel"]
     usual = [name for name in classes if name.lower() in values.LABEL_WORDS - {"y"}]
@@ -116,7 +116,7 @@ def raster_type(name: str) -> Any:
 
 
 def picture_bytes(cell: Any, where: str) -> bytes:
-    """Of a cell that is not null."""
+    """Returns the encoded picture in a cell, and raises if it has none."""
     content = cell.as_py()
     data = content.get("bytes") if isinstance(content, dict) else content
     if not isinstance(data, bytes):
@@ -126,7 +126,7 @@ def picture_bytes(cell: Any, where: str) -> bytes:
 
 
 def value_of(cell: Any) -> Any:
-    """Numbers as NumPy's, even lists of them as arrays, and all else as plain Python. A null is None."""
+    """Converts a cell: numbers to NumPy scalars, rectangular lists of them to arrays, and the rest to plain Python."""
     arrow = pyarrow()
     while isinstance(cell, arrow.ExtensionScalar | arrow.DictionaryScalar) and cell.is_valid:
         cell = cell.value
@@ -149,7 +149,7 @@ def _is_number(kind: Any) -> bool:
 
 
 def _rectangular(items: Any) -> Any:
-    """Nested lists as one array, or None unless they hold numbers and each level has one length."""
+    """Returns nested lists as one array, or None unless they hold numbers and each level has one length."""
     shape = [len(items)]
     while hasattr(items, "value_lengths") and not items.null_count:
         if len(lengths := np.unique(items.value_lengths())) > 1:

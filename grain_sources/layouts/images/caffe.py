@@ -1,4 +1,4 @@
-"""Caffe's LMDB of `Datum` messages. It is refused by name, since its keys look like other layouts'."""
+"""Recognises Caffe's LMDB of `Datum` messages in order to refuse it, since its keys would fit other layouts."""
 
 from __future__ import annotations
 

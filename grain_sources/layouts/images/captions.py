@@ -29,6 +29,7 @@ def _caption_folders(store: Store) -> list[str]:
 
 
 def _beside(store: Store, picture: str, endings: tuple[str, ...], others: list[str]) -> Iterator[int]:
+    """Yields the positions of the files with a picture's stem and one of `endings`, in its folder or in `others`."""
     stem = picture.rpartition(".")[0]
     stems = [stem, picture, *(f"{folder}/{stem.partition('/')[2] or stem}" for folder in others)]
     found = (store.names.find(stem + ending) for stem in stems for ending in endings)

@@ -17,7 +17,7 @@ from viewgrain.grain_sources.stores.store import Store
 
 
 def detect(store: Store) -> bool:
-    """Most pictures are in folders: a flat dataset with a folder of thumbnails is still flat."""
+    """Accepts a tree with most pictures in folders, so a flat dataset with a folder of thumbnails stays flat."""
     spaced = list(filter(is_picture, store.names[:: max(1, len(store.names) // 1000)]))
     pictures = spaced or [store.names[member] for member in picture_members(store).tolist()]
     nested = [name for name in pictures if "/" in name]

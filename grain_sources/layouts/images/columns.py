@@ -1,4 +1,4 @@
-"""Columns of equal length as records, whatever holds them. Names and shapes tell the picture and the label."""
+"""Turns columns of equal length into records, from any container. Names and shapes identify the picture and label."""
 
 from __future__ import annotations
 
@@ -26,6 +26,8 @@ _BUFFERS = bytes, bytearray, np.ndarray, np.void
 
 
 class Rows(Protocol):
+    """One column of a table, which is read a row at a time or whole."""
+
     name: str
     shape: Any
     dtype: Any
@@ -38,6 +40,7 @@ class Rows(Protocol):
 
 
 def chosen(path: str, found: Mapping[str, Rows], columns: Mapping[str, str]) -> CatalogSource:
+    """Returns a source of the columns that the user chose, as `{field: column}`."""
     if missing := set(columns.values()) - found.keys():
         raise DataError(path, f"it has no column {min(missing)!r}", f"Check columns=. It has {list(found)[:12]}.")
     return _Table(path, {field: found[column] for field, column in columns.items()}, ())
@@ -46,9 +49,10 @@ def chosen(path: str, found: Mapping[str, Rows], columns: Mapping[str, str]) -> 
 def detected(
     path: str, found: dict[str, Rows], *notes: str, is_strict: bool = False, any_split: bool = False
 ) -> CatalogSource:
-    """Names such as `x_train` give splits, and with `any_split` so does `x_extra` beside that.
+    """Returns a source of all columns, with the picture, the label and the splits guessed from names and shapes.
 
-    Columns of another length are left out, or if `is_strict` refused.
+    Names such as `x_train` give splits, and with `any_split` so does `x_extra` beside them. Columns of another length
+    are left out, or refused if `is_strict`.
     """
     lists = [name for name, rows in found.items() if _is_class_list(name, rows)]
     class_names = (
@@ -69,6 +73,7 @@ def detected(
 
 
 def _split_beside(column: str, name: str) -> str:
+    """Returns what `name` adds to `column`, such as `extra` for `x` and `x_extra`, or else an empty string."""
     rest = name.removeprefix(f"{column}_").removesuffix(f"_{column}")
     return "" if rest == name else rest
 
@@ -91,6 +96,7 @@ def _texts(value: Any) -> Any:
 
 
 def _size(rows: Rows) -> int:
+    """Estimates a column's size in bytes."""
     return int(math.prod(rows.shape) * (4096 if rows.dtype.hasobject else rows.dtype.itemsize))
 
 
@@ -117,7 +123,7 @@ def _is_integers(rows: Rows) -> bool:
 
 
 def _table(path: str, found: dict[str, Rows], class_names: tuple[str, ...], is_strict: bool, *notes: str) -> _Table:
-    """Names the picture `image` and the class `label`."""
+    """Returns one table, in which the picture is named `image` and the class `label`."""
     colour = [name for name in found if values.raster_type(name).KIND == "image"]
     pictures = [n for n in colour if _is_raster(n, found[n])] or [n for n in colour if _is_raster(n, found[n], 2)]
     images = values.closest(pictures, values.IMAGE_WORDS) or pictures
@@ -197,7 +203,7 @@ class _Table(CatalogSource):
 
 
 def require_common_field(parts: Sequence[CatalogSource], where: str) -> None:
-    """Pictures in one file and their labels in another are columns side by side, not parts end to end."""
+    """Raises if the first two parts share no field, as with pictures in one file and their labels in another."""
     fields = [set(part.read(0)) for part in parts[:2] if len(part)]
     if len(fields) == 2 and parts[0].layout == parts[1].layout and not fields[0] & fields[1]:
         cause = f"it and the next file have no field in common: {sorted(fields[0])} and {sorted(fields[1])}"

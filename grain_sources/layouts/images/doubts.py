@@ -1,4 +1,4 @@
-"""Signs that a tree of pictures is something else. The fallback layouts, which nearly any tree fits, look for them."""
+"""Looks for signs that a tree is not plain pictures or class folders, since nearly any tree fits those layouts."""
 
 from __future__ import annotations
 
@@ -31,13 +31,13 @@ _SIDES = re.compile(
 
 
 def pictures_called(store: Store, path: str) -> list[str]:
-    """Those with this path, less their extension."""
+    """Returns the pictures whose names are `path` plus an extension."""
     beside = map(store.names.__getitem__, store.names.starting_with(f"{path}.")[:8])
     return [name for name in beside if is_picture(name) and name.rpartition(".")[0] == path]
 
 
 def of_pictures(store: Store) -> list[str]:
-    """Files that are named as if they went with another picture."""
+    """Returns a doubt if a picture is named like the companion of another, as `7_mask.png` is of `7.jpg`."""
     names = store.names
     ending = np.flatnonzero(names.ending_with(_COMPANION_ENDINGS))
     for name in filter(is_picture, [*map(names.__getitem__, ending[:100].tolist()), *names.sample(64)]):
@@ -49,7 +49,7 @@ def of_pictures(store: Store) -> list[str]:
 
 
 def of_classes(store: Store, classes: Sequence[str]) -> tuple[list[str], list[str]]:
-    """Doubts that these folders are classes; and a note, if there is only a faint one."""
+    """Returns the doubts that these folders are classes, and notes on signs that are too weak for a warning."""
     doubts, notes = of_pictures(store), []
     pictures = {}
     for folder in classes[:_MOST_FOLDERS]:
@@ -99,6 +99,7 @@ def _image(store: Store, name: str) -> Image:
 
 
 def _are_counted(stems: Sequence[str], classes: int) -> bool:
+    """Returns whether the stems look like a running count, which unrelated classes may share."""
     matches = [_COUNTER.fullmatch(stem.rpartition("/")[2]) for stem in stems]
     if not all(match and not _OF_A_SEQUENCE.search(match[1] or "") for match in matches):
         return False
@@ -113,7 +114,10 @@ def _is_side(folder: str) -> bool:
 def _are_sides(
     store: Store, folders: tuple[str, str], pictures: Mapping[str, Mapping[str, str]], stems: Sequence[str]
 ) -> bool:
-    """Many datasets count each class's files from 0 or 1. Then shared stems alone prove nothing."""
+    """Returns whether two folders hold the two sides of pairs, such as `blurry/` and `sharp/`.
+
+    Shared stems alone prove nothing, because many datasets number each class's files from 0 or 1.
+    """
     pairs = [[pictures[folder][stem] for folder in folders] for stem in stems]
     if all(any(map(_is_side, name.split("/")[:-1])) for name in pairs[0]):
         return True
@@ -124,7 +128,7 @@ def _are_sides(
 
 
 def _look_alike(store: Store, pairs: Sequence[Sequence[str]]) -> bool:
-    """Whether pictures of one stem are nearer to each other than to those of other stems, without being copies."""
+    """Returns whether pictures of one stem correlate more than those of different stems, without being copies."""
     try:
         images = [[_image(store, name) for name in pair] for pair in pairs]
         if len(pairs) < 2 or any(one.data == other.data for one, other in images):

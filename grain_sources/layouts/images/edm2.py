@@ -38,7 +38,7 @@ def _holds_latents(store: Store) -> bool:
 
 
 def _latents(store: Store) -> Store | None:
-    """REPA keeps them in a folder beside that of the pictures."""
+    """Returns the store of the latents, or None. REPA keeps them in a folder beside that of the pictures."""
     if _holds_latents(store):
         return store
     children = list(itertools.islice(store.names.children(), 8)) if store.names.starting_with(f"{_PICTURES}/") else []
@@ -58,7 +58,7 @@ def open(store: Store) -> Source:
         source.pictures = pictures = store.under(_PICTURES)
         source.paired = store.cached("edm2 pictures", lambda: _paired(pictures, latents, index["members"]))
     if len(source):
-        source.read(0)  # If these arrays are something else, say so now.
+        source.read(0)  # Fails at once if these arrays are not latents.
     return source
 
 

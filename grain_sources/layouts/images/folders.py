@@ -1,4 +1,4 @@
-"""What the folders above a picture mean: a split, a class, or nothing."""
+"""Tells whether the folders above a picture name a split, a class or a shard."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _SHARD = re.compile(r"(shard|part|chunk|batch)[-_ ]?\d+", re.IGNORECASE | re.ASC
 
 
 def are_shards(names: Iterable[str]) -> bool:
-    """Whether these pictures' folders only divide them. Classes have numbers too, but their files count afresh."""
+    """Returns whether these pictures' folders are shards. In a numbered class, files would be numbered afresh."""
 
     def is_shard(name: str) -> bool:
         folder = class_of(name) or ""
@@ -30,7 +30,7 @@ def are_shards(names: Iterable[str]) -> bool:
 
 
 def is_in_a_shard(name: str) -> bool:
-    """Whether its number goes on from its folder's, as img2dataset and FFHQ count."""
+    """Returns whether a file's number continues its folder's, as img2dataset and FFHQ number them."""
     folder, stem = name.partition("/")[0], roles.stem(name)
     if not (len(folder) == 5 and (folder + stem).isdecimal()):
         return False
@@ -39,6 +39,7 @@ def is_in_a_shard(name: str) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def _meaning(path: str) -> tuple[str | None, str | None]:
+    """Returns the split and the class that a folder's path names."""
     named = list(zip(path.split("/"), roles.folders(path), strict=False))
     splits = (name if is_split_folder(name) else part.rest for name, part in named if is_split_folder(part.rest))
     others = (name for name, part in named if part.rest and not is_split_folder(part.rest))
@@ -50,19 +51,19 @@ def split_of(name: str) -> str | None:
 
 
 def class_of(name: str) -> str | None:
-    """The first folder that is named for neither a split nor a kind of file."""
+    """Returns the first folder in the path that names neither a split nor a kind of file, such as `images`."""
     return _meaning(name.rpartition("/")[0])[1]
 
 
 def splits(names: Sequence[str]) -> dict[str, Array]:
-    """For the index of `PictureFiles`."""
+    """Returns the `splits` entry for an index of `PictureFiles`."""
     found = np.array(list(map(split_of, names)), object)
     spans = {name: spans_of(found == name) for name in dict.fromkeys(found) if name}
     return {"splits": pack_text({name: [(s.start, s.stop) for s in each] for name, each in spans.items()})}
 
 
 def labels(names: Sequence[str]) -> dict[str, Array]:
-    """Likewise. Nothing, unless every picture is in a folder, and there are several."""
+    """Returns `labels` and `class_names` for such an index, if every picture is in one of several class folders."""
     found = [class_of(name) or "" for name in names]
     if any(found) and not all(found):  # Among other classes, `photo` or `text` is one too.
         found = [next((f for f in name.split("/")[:-1] if not is_split_folder(f)), "") for name in names]

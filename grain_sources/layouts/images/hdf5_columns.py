@@ -44,7 +44,7 @@ def open(path: File, *, columns: Mapping[str, str] | None = None) -> CatalogSour
     wanted = {column.lstrip("/") for column in (columns or {}).values()}
     with opened_hdf5(path) as file:
         file.visititems(visit)
-        for name in wanted - {*found, *variables}:  # A visit takes no soft link.
+        for name in wanted - {*found, *variables}:  # `visititems` does not follow soft links.
             if isinstance(file.get(name, getlink=True), h5py.SoftLink):
                 visit(name, file.get(name))
         found |= matlab.variables(path, variables)

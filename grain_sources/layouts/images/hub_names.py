@@ -19,7 +19,7 @@ def is_shard(name: str) -> bool:
 
 
 def places(names: Sequence[str], has_split_folders: bool = False) -> list[tuple[str, str | None]]:
-    """Each file's configuration, which is a folder, and its split. Beside `train`, any name is a split's."""
+    """Returns each file's configuration (a folder) and split. Any name is a split if a sibling is one like `train`."""
     paths = [name.split("/") for name in names]
     for depth in range(min(map(len, paths)) - 1):
         titles = [re.sub(r"^(partial-|split=)", "", path[depth]) for path in paths]
@@ -46,6 +46,7 @@ def _splits_in_names(names: Sequence[str]) -> list[str] | None:
 
 
 def doubts(names: Sequence[str]) -> Iterator[str]:
+    """Yields warnings of missing shards, of duplicate sets of shards, and of partition folders."""
     matches = filter(None, map(_SHARD.fullmatch, names))
     counts = collections.Counter((match[1], int(match[3])) for match in matches)
     for (title, stated), count in counts.items():

@@ -1,4 +1,4 @@
-"""Someone else's ArrayRecord or TFRecord file: pictures, `tf.Example`s, or bytes that only its owner understands."""
+"""ArrayRecord and TFRecord files that have no manifest. Their records are pictures, `tf.Example`s, views or bytes."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ from viewgrain.grain_sources.source import CatalogSource, spread
 
 # The names in TensorFlow's ImageNet scripts.
 _USUAL_NAMES = {"image/encoded": "image", "image/class/label": "label"}
-# So many strings of one byte each are an array's values, not words.
+# A list of at least this many one-byte strings is a uint8 array, not text.
 _LEAST_BYTES_EACH = 64
 
 
@@ -39,7 +39,10 @@ class Items(CatalogSource):
     def _bytes(self, index: int) -> bytes: ...
 
     def _examine(self, file: ArrayRecordFile | tfrecord.TfRecordFile) -> tuple[int, str, list[str]]:
-        """The length, what records are, and which features hold pictures. Decided once, so that all agree."""
+        """Returns the length, the kind of record, and the features that hold pictures.
+
+        A few records decide this for the whole file, so that all are read alike.
+        """
         records = [file.read(index) for index in spread(len(file), 3)]
         if any(map(encoding.is_packed, records)):
             return len(file), "view", []
@@ -61,7 +64,7 @@ class Items(CatalogSource):
         return f"{os.path.basename(self._path)}:{index}"
 
     def record(self, index: int) -> tuple[bytes, str]:
-        """A record's bytes, and how to call it in a message."""
+        """Returns a record's bytes, and its location for error messages."""
         return self._bytes(index), f"{self._path}: record {index}"
 
     def read(self, index: int) -> View:
@@ -106,7 +109,7 @@ class TfRecordItems(Items):
 
 
 class TfRecordBytes(TfRecordItems):
-    """For a reader that knows what the records are, so that none is read when the file is opened."""
+    """A TFRecord file whose reader already knows the kind of record, so that opening it reads none."""
 
     def _examine(self, file: ArrayRecordFile | tfrecord.TfRecordFile) -> tuple[int, str, list[str]]:
         return len(file), "bytes", []
@@ -118,7 +121,7 @@ def _listed(body: bytes, where: str) -> list[bytes] | Array:
 
 
 def narrowed(name: str, value: Any) -> Any:
-    """An integer label as int32, like that of every other layout."""
+    """Casts an integer `label` to int32, as in every other layout, and returns other values unchanged."""
     return (
         np.int32(value)
         if name == "label" and isinstance(value, int | np.integer) and abs(int(value)) < 2**31

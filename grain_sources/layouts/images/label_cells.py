@@ -1,4 +1,4 @@
-"""From a table's cells to labels: numbers, names, or a column of 0 and 1 for each class."""
+"""Turns a table's cells into labels. They may be numbers, names, or a column of 0 and 1 for each class."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _FEW_NAMES = 4
 
 
 def as_integer(cell: str) -> int | None:
-    """Also `3.0`, and the `3.000e+00` that `np.savetxt` writes."""
+    """Parses a label such as `3`, `3.0` or the `3.000e+00` of `np.savetxt`. Returns None for any other cell."""
     with contextlib.suppress(ValueError):
         if NUMBER.fullmatch(cell) and (value := float(cell)).is_integer() and 0 <= value < 2**31:
             return int(value)
@@ -24,7 +24,7 @@ def as_integer(cell: str) -> int | None:
 
 
 def numbered(cells: list[str], lines: Sequence[int], where: str, named: bool) -> tuple[list[int], list[str]]:
-    """The labels, and the classes' names if the cells may be `named` and are."""
+    """Returns the labels, and the class names if the cells are names. Names are allowed only if `named` is true."""
     distinct = set(filter(None, cells))
     names = {cell for cell in distinct if not NUMBER.fullmatch(cell)}
     are_names = named and (2 * len(names) > len(distinct) or not distinct)
@@ -44,7 +44,7 @@ def numbered(cells: list[str], lines: Sequence[int], where: str, named: bool) ->
 
 
 def lookalikes(class_names: Sequence[str]) -> list[str]:
-    """A doubt, if two names may be one that was typed in two ways. Single letters are classes in both cases."""
+    """Returns a doubt if two class names differ only in case or punctuation. `a` and `A` are distinct classes."""
     seen: dict[str, str] = {}
     for name in class_names:
         plain = re.sub(r"[\s_.,;\u200b\ufeff\0*-]+", " ", unicodedata.normalize("NFKC", name).casefold()).strip()
@@ -59,14 +59,18 @@ def _meanings(cells: Sequence[str]) -> list[str | None]:
 
 
 def are_mostly_flags(cells: Sequence[str]) -> bool:
-    """The last row may be a total."""
+    """Returns whether most cells are flags and none is an integer above 1, except the last, which may be a total."""
     return 2 * _meanings(cells).count(None) < len(cells) and not any(
         (as_integer(cell) or 0) > 1 for cell in set(cells[:-1])
     )
 
 
 def from_flags(columns: Mapping[str, list[str]], lines: Sequence[int], where: str) -> tuple[list[Any], list[str]]:
-    """The class, or if a row has several or none, the rows of 0 and 1. CelebA's -1 is 0, unless there are both."""
+    """Returns the labels and class names from a column of 0 and 1 for each class.
+
+    The labels are class numbers if every row has exactly one 1 among several columns, and otherwise the rows
+    themselves. CelebA's -1 counts as 0, unless the table also has 0.
+    """
     meanings = {title: _meanings(cells) for title, cells in columns.items()}
     no = "no" if any("no" in each for each in meanings.values()) else "minus"
     for title, each in meanings.items():

@@ -29,7 +29,10 @@ _WITHOUT_LABELS = 'or pass layout="pictures" to go without labels'
 
 
 def _metadata_files(store: Store) -> list[str]:
-    """Tables of other kinds are also called `metadata.csv`. One that is empty counts, and is an error."""
+    """Returns the Hugging Face metadata files, and not other tables that happen to be called `metadata.csv`.
+
+    An empty file is included, so that reading it raises an error.
+    """
     texts = {name: label_table.decode(store.read(name)[:4096]) for name in metadata.FILES if name in store.names}
     return [n for n, text in texts.items() if metadata.KEY in text.lower() or "\n" not in text.strip()]
 
@@ -59,8 +62,8 @@ def open(
 
     Args:
         label_file: Which file holds the labels: its name in the dataset, or a path or address outside it.
-        label_column: Which column does, by title or from 0, if that is unclear. Or the titles of columns
-            of 0 and 1.
+        label_column: The column of labels, by title or by index from 0, if it is ambiguous. Or a list of the titles
+            of several columns of 0 and 1, one for each class.
     """
     files = [os.fspath(label_file)] if label_file else _metadata_files(store)[:1] or label_table.FILES.first(store)
     if len(files) != 1:
@@ -96,14 +99,14 @@ def _build(
     numbered = sorted((int(match[2]), member) for match, member in matches)
     numbers = range(numbered[0][0], numbered[0][0] + len(numbered)) if numbered else range(0)
     spellings: dict[str | int, int | None] = {}
-    # `train.csv` speaks of the files in `train/`, though `test/` may have the same names.
+    # `train.csv` refers to the files in `train/`, though `test/` may have the same names.
     split = split_in(os.path.basename(file))
     for name, member in [
         (n, m) for n, m in by_name.items() if split and folders.split_of(n) == split
     ] or by_name.items():
         file_name = name.rpartition("/")[2]
         for spelling in {file_name, file_name.rpartition(".")[0]}:
-            spellings[spelling] = None if spelling in spellings else member  # One that fits two names neither.
+            spellings[spelling] = None if spelling in spellings else member  # None marks an ambiguous spelling.
     if len(dict(numbered)) == len(by_name):
         spellings |= dict(numbered)
 
@@ -201,7 +204,7 @@ def _in_order(by_name: Mapping[str, int], numbered: Sequence[tuple[int, int]], a
 def _fields(
     table: label_table.LabelTable, rows: Sequence[int], member_of: Callable[[str], int | None], where: str
 ) -> tuple[dict[str, Array], list[int]]:
-    """The table's other columns for the index, and the further pictures that they name."""
+    """Returns the index entries for the table's other columns, and the positions of the pictures that they name."""
     columns, rasters = {}, []
     for title, cells in table.fields.items():
         name, cells = title.removesuffix(f"_{metadata.KEY}"), [cells[row] for row in rows]

@@ -1,4 +1,4 @@
-"""A text or CSV file of labels, however an editor or a spreadsheet saved it."""
+"""Parses a text or CSV file of labels, whichever editor or spreadsheet saved it."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ class LabelTable(NamedTuple):
     names: list[str] | None
     """The picture that each label is for, if the file says. Otherwise the lines are in the pictures' order."""
     skipped_line: int | None
-    """A line that was passed over as blank or as a title, but could have been meant as a label."""
+    """The number of a line that was skipped as blank or as a title, but could have been meant as a label."""
     fields: Mapping[str, list[Any]] = MappingProxyType({})
     """Other columns that are read, by title."""
     doubts: Sequence[str] = ()
@@ -56,7 +56,7 @@ def rows(data: bytes, where: str) -> list[_Row]:
         lines[0] = ""
     if not (delimiter := stated[1] if stated else _delimiter(lines)):
         lines = [" ".join(line.split()) for line in lines]
-    # A quoted cell may span lines. One that is never closed takes in the last, empty one too.
+    # A quoted cell may span lines. An unclosed quote swallows the extra empty line, which is how it is detected.
     reader = csv.reader([f"{line}\n" for line in (*lines, "")], delimiter=delimiter or " ", skipinitialspace=True)
     table, start = [], 1
     try:
@@ -89,7 +89,7 @@ def is_free_text(title: str, cells: Sequence[str]) -> bool:
 
 
 def read(data: bytes, where: str, is_picture: Callable[[str], bool], count: int, column: Column) -> LabelTable:
-    """Finds the labels.
+    """Finds the labels in a table, and the pictures that they belong to.
 
     Args:
         is_picture: Whether a cell names one of the dataset's pictures, if only by its number.
@@ -114,7 +114,7 @@ def read(data: bytes, where: str, is_picture: Callable[[str], bool], count: int,
     columns = {i: cells for i, cells in columns.items() if any(cells)}
 
     def identifies(i: int) -> bool:
-        """Numbers do if they are each picture's once, or if their title says so."""
+        """Returns whether column `i` names the pictures. Numbers do if they list each once, or have an id's title."""
         cells = columns[i]
         if as_integer(cells[0]) is None:
             return is_picture(cells[0])
@@ -139,7 +139,7 @@ def read(data: bytes, where: str, is_picture: Callable[[str], bool], count: int,
             return LabelTable(None, [], listed, None, texts)
 
     chosen = _label_column(columns, titles, column, identifies, where)
-    # Without titles, numbers after the label are more likely anything else than the pictures' own.
+    # Without titles, a column of numbers after the label is unlikely to hold the pictures' ids.
     names = [
         i
         for i in columns

@@ -79,7 +79,7 @@ class _Family:
         return len(self.store.read_at(self.index["members"].item(0)))
 
     def rows(self, indices: Array) -> Array:
-        """Channels last, as a view of the stored order: turning them back costs nothing."""
+        """Returns these rows channels last, as a view of the stored order, so that transposing back is free."""
         members, size = self.index["members"][indices], 4 * math.prod(self.shape)
         rows = self.store.read_rows(members, size)
         if rows is None:

@@ -15,7 +15,7 @@ from viewgrain.grain_sources.layouts.images.label_table import Column, LabelTabl
 
 FILES = ("metadata.jsonl", "metadata.csv")
 KEY = "file_name"
-_INTEGER = re.compile(r"-?(0|[1-9]\d{0,17})", re.ASCII)  # With leading zeros it is a name.
+_INTEGER = re.compile(r"-?(0|[1-9]\d{0,17})", re.ASCII)  # A number with leading zeros stays text.
 _REAL = re.compile(r"-?(0|[1-9]\d{0,17})(\.\d*)?(e[-+]?\d+)?|-?inf", re.ASCII | re.IGNORECASE)
 _MISSING = re.compile(r"(?i)|nan|null|none|#?n/?a")
 _GROUPED = re.compile(r"[-+\u2212]?[1-9]\d{0,2}([,.' ]\d{3})+([.,]\d+)?|[-+\u2212]?\d+,\d+|[+\u2212]\d{1,6}(\.\d+)?")
@@ -23,7 +23,7 @@ _THOUSANDS = re.compile(r"-?[1-9]\d{0,2}\.\d{3}")
 
 
 def read(data: bytes, where: str, is_json: bool, label_column: Column, has_classes: bool) -> LabelTable:
-    """If the pictures' folders are classes, only a title or `label_column` makes a column the labels."""
+    """Parses a metadata file. With `has_classes` (the folders are classes), labels need a title or `label_column`."""
     lines, columns = (_json_columns if is_json else _csv_columns)(data, where)
     if not lines or KEY not in columns:
         cause = f"it has no {f'column {KEY}' if lines else 'rows'}"
@@ -68,7 +68,7 @@ def _are_classes(title: str, cells: list[Any]) -> bool:
 
 
 def _typed(title: str, cells: list[Any], is_json: bool) -> list[Any]:
-    """One type for a column, so that its rows batch. A gap among numbers is NaN."""
+    """Gives a column's cells one type, so that they can be batched. A missing number becomes NaN."""
     if is_json:
         kinds = {type(cell) for cell in cells}
         if kinds == {str, type(None)}:
@@ -85,9 +85,9 @@ def _typed(title: str, cells: list[Any], is_json: bool) -> list[Any]:
 
 
 def _odd_numbers(title: str, texts: list[str], typed: list[Any], has_semicolons: bool) -> list[tuple[int, str]]:
-    """The rows that keep a column of numbers from being read as it was meant, and what it is read as."""
+    """Returns the rows that make a column of numbers parse wrongly, each with what the column is read as."""
     kinds = set(map(type, typed))
-    if kinds == {float}:  # Where semicolons part the cells, a point often parts the thousands.
+    if kinds == {float}:  # In a CSV file with semicolons, a point is often the thousands separator.
         pointed = [row for row, text in enumerate(texts) if has_semicolons and "." in text]
         return [(row, "fractions") for row in pointed] if all(_THOUSANDS.fullmatch(texts[r]) for r in pointed) else []
     if str in kinds and kinds & {int, float}:

@@ -32,7 +32,10 @@ _MOST_FAMILIES = 16
 
 
 def families(store: Store, keys: Iterable[str] | None = None) -> dict[str, tuple[Array, Array]] | None:
-    """For each pattern such as `image-#`, its numbers in order and their members. None if keys are just names."""
+    """Groups the keys by pattern, such as `image-#`, into their sorted numbers and their positions in the store.
+
+    Returns None if the keys are not numbered in a few such families.
+    """
     found: dict[str, array.array[int]] = {}
     for member, key in enumerate(store.names if keys is None else keys):
         match = _KEY.fullmatch(key)
@@ -57,7 +60,7 @@ def stated_count(store: Store) -> int | None:
 
 
 def require_alike(store: Store, found: Mapping[str, tuple[Array, Array]]) -> None:
-    """Every family has the same numbers, and as many as the database says."""
+    """Raises unless all families have the same numbers, and as many as the database's length key states."""
     everyone = np.unique(np.concatenate([numbers for numbers, _ in found.values()]))
     for pattern, (numbers, _) in found.items():
         if not np.array_equal(numbers, everyone):
@@ -102,7 +105,7 @@ def _build(store: Store) -> dict[str, Array]:
     pictures = [p for p in patterns if kinds[p] == "picture" and values.raster_type(p).KIND == "image"]
 
     def rank(pattern: str) -> tuple[bool, int]:
-        """By name, or else the largest."""
+        """Ranks the candidates for `image` by their names, and then by their sizes."""
         data = store.read_at(found[pattern][1].item(0))
         area = math.prod(codecs.parse(data).size) if codecs.is_encoded_picture(data) else 0
         return values.words(pattern) <= values.IMAGE_WORDS and bool(values.words(pattern)), area

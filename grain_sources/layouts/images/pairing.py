@@ -1,4 +1,4 @@
-"""Which mask or depth file goes with which picture, by their names alone."""
+"""Matches masks and depth files ("partners") to pictures, by their names alone."""
 
 from __future__ import annotations
 
@@ -23,13 +23,16 @@ _SUFFIX = re.compile(r"(.*\d)[-_.]([a-z][a-z_]*)")
 
 
 class Candidate(NamedTuple):
+    """A picture or array file, with what its path says about it."""
+
     member: int
     name: str
     role: str | None
     is_by_folder: bool
+    """Whether a folder above it, such as `masks/`, makes it a partner."""
     words: frozenset[str]
     own_words: frozenset[str]
-    """Of its stem."""
+    """The role words in its stem alone. `words` also has those of its folders."""
     key: str
     """Equal for `images/train/7.jpg`, `train_masks/7.png` and `train/7_depth.png`."""
 
@@ -63,7 +66,10 @@ def files(store: Store) -> Iterator[Candidate]:
 
 
 def matches(files: Sequence[Candidate]) -> tuple[list[Match], bool]:
-    """By the first rule that finds any; and whether that is a loose one, which the files' content must bear out."""
+    """Returns the pairs from the first rule that finds any, and whether that rule is loose.
+
+    The pairs from a loose rule must be confirmed by the files' content.
+    """
     if not any(file.role in PARTNERS for file in files):
         return [], False
     # Some datasets pad the two numbers differently.
@@ -75,7 +81,10 @@ def matches(files: Sequence[Candidate]) -> tuple[list[Match], bool]:
 
 
 def kind_of(picture: Candidate, partner: Candidate) -> frozenset[str]:
-    """The partner's words, less those of the picture's stem and of the folders above both, such as a class `photo`."""
+    """Returns the words that tell a partner's kind, such as `instanceids`.
+
+    Words in the picture's stem or in the folders above both files, such as a class `photo`, do not count.
+    """
     return (
         partner.words
         - picture.own_words
@@ -90,13 +99,13 @@ def _shared_words(one: str, other: str) -> frozenset[str]:
 
 
 def _without_suffix(file: Candidate) -> Candidate:
-    """`labels/7_L.png` is a mask of the kind `l`."""
+    """Moves a suffix from the key to the words, so that `labels/7_L.png` is a mask of `7` of the kind `l`."""
     match = _SUFFIX.fullmatch(file.key)
     return file._replace(key=match[1], words=file.words | {match[2]}) if match else file
 
 
 def _by_stem(files: Sequence[Candidate]) -> list[Match]:
-    """Where the folders' names differ in more than those words, a stem that only one picture has is enough."""
+    """Pairs files by stem alone, for folders whose names do not correspond. Each picture's stem must be unique."""
     stems = [file.key.rpartition("/")[2] for file in files]
     uses = collections.Counter(stem for file, stem in zip(files, stems, strict=True) if not file.is_by_folder)
     if max(uses.values(), default=0) > 1:
@@ -126,6 +135,6 @@ def _of_equal_keys(files: Sequence[Candidate], keys: Iterable[str]) -> Iterator[
 
 
 def _is_named_alike(file: Candidate, group: Sequence[Candidate]) -> bool:
-    """In `images/man_with_mask.jpg` beside `masks/man_with_mask.png`, the word is only part of the name."""
+    """Returns whether a role word is only part of a name, as in `images/a_mask.jpg` beside `masks/a_mask.png`."""
     stems = (roles.stem(other.name) for other in group if other.is_by_folder)
     return roles.stem(file.name) in stems and is_picture(file.name)

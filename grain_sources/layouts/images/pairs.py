@@ -30,7 +30,7 @@ from viewgrain.grain_sources.stores.store import Store
 
 _ROLES = (MASK, DEPTH)
 _ABSENT, _SAMPLES, _MOST_LOOKED_AT = -1, 8, 24
-# A quick look, before any name is taken apart.
+# A cheap test that spares most datasets the parsing of every name.
 _HINT = re.compile(r"mask|label|ann|seg|sem|trimap|matte|gt|truth|target|depth", re.IGNORECASE)
 _LOOKS_NUMBERED = re.compile(r"(?!n\d{8}$).*\d")
 
@@ -46,7 +46,7 @@ def open(store: Store, *, masks: str | None = None, classes: bool | None = None)
     """Takes these options of `vg.open`.
 
     Args:
-        masks: Text in the paths of the masks to read, if there are several kinds, such as "instanceIds".
+        masks: A substring of the paths of the masks to read, such as "instanceIds", if there are several kinds.
         classes: Whether the folders are classes. By default they are if they lie above the pictures and the
             masks alike, and are not numbered.
     """
@@ -75,7 +75,7 @@ def _index(store: Store, masks: str | None, classes: bool | None) -> Index:
 
 
 def _kinds(matches: Sequence[Match], wanted: str | None) -> list[dict[int, Candidate]]:
-    """Partners by their picture's position. The kind that most pictures have comes first."""
+    """Returns a dict from picture position to partner for each kind of partner, with the commonest kind first."""
     kinds: dict[tuple[str | None, frozenset[str]], dict[int, Candidate]] = collections.defaultdict(dict)
     for picture, partner in matches:
         if partner.role == DEPTH or (wanted or "") in partner.name:
@@ -91,7 +91,7 @@ def _kinds(matches: Sequence[Match], wanted: str | None) -> list[dict[int, Candi
 
 
 def _lossiness(file: Candidate) -> int:
-    """Of one stem in two formats, the coarser is a preview."""
+    """Ranks formats from exact to lossy. Of two files with one stem, the lossier is a preview."""
     return file.name.lower().endswith((".jpg", ".jpeg", ".webp")) - file.name.endswith(pairing.ARRAYS)
 
 
@@ -101,7 +101,7 @@ def _some(kind: dict[int, Candidate], count: int) -> list[Candidate]:
 
 
 def _content_confirms(store: Store, some: Sequence[Candidate], is_loose: bool) -> bool:
-    """A class of photos may be called `mask`, and `gt` may hold either."""
+    """Returns whether these files look like masks or depth. A class of photos may be called `mask` or `gt` too."""
     if some[0].role == DEPTH and not is_loose:
         return True
     samples = list(mask_files.sampled(store, (file.member for file in some)))
@@ -188,7 +188,8 @@ def _records(
         "warnings": pack_text(warnings),
         "doubts": pack_text(doubts),
     }
-    # `images/` beside `masks/` speaks for itself. Otherwise partners must be the rule, and an EXR may hold anything.
+    # `images/` beside `masks/` is proof enough. Otherwise most pictures need a partner, and not only an EXR, which may
+    # hold anything.
     every = [file for kind in chosen.values() for file in kind.values()]
     is_by_folder = any(file.is_by_folder for file in every)
     is_usual = len(kept) >= len(left_out) and (is_by_folder or not all(file.name.endswith(".exr") for file in every))

@@ -1,4 +1,4 @@
-"""Pictures with no labels: a flat folder, or an LMDB of them by name. Also what other picture layouts share."""
+"""Unlabelled pictures in a flat folder or an LMDB, and the source class that other picture layouts share."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ _PLAIN_WORDS = re.compile(r"[A-Za-z_-]+(\.(txt|json))?")
 
 
 def is_paperwork(name: str) -> bool:
-    """Whether a file describes a dataset and is no part of it."""
+    """Returns whether a file or key only describes the dataset, like a README or a licence."""
     return name in METADATA_KEYS or _PAPERWORK.fullmatch(name) is not None
 
 
@@ -62,7 +62,7 @@ def open(store: Store) -> Source:
 
 
 def is_metadata(store: Store, key: str) -> bool:
-    """An LMDB key such as `length` or `classes`: a plain word whose value is no picture."""
+    """Returns whether an LMDB key is a plain word whose value is not a picture, such as `length` or `classes`."""
     return key in METADATA_KEYS or (_PLAIN_WORDS.fullmatch(key) is not None and not is_encoded_picture(store.read(key)))
 
 
@@ -71,11 +71,14 @@ def picture_members(store: Store) -> Array:
 
 
 class PictureFiles(CatalogSource):
-    """One picture a record.
+    """A source with one picture file for each record.
 
-    The index has `members`. It may have `labels` or `vectors` (float labels, flat); the positions of files that are
-    `also_read`, or `left_out` with a warning; and as text `class_names`, `splits`, `warnings`, `doubts`, `notes` and
-    each record's other fields, in `fields_text` and `fields_ends`.
+    The index has `members`, the pictures' positions in the store. It may also have:
+
+    - `labels`, or `vectors` (float labels, flattened);
+    - `also_read` and `left_out`, the positions of other files that are read, or are skipped with a warning;
+    - `class_names`, `splits`, `warnings`, `doubts` and `notes`, as packed text;
+    - `fields_text` and `fields_ends`, each record's other fields as JSON, and `rasters`, those that are pictures.
     """
 
     def __init__(self, store: Store, index: Index) -> None:
@@ -104,7 +107,7 @@ class PictureFiles(CatalogSource):
         )
 
     def with_vectors(self, class_names: Sequence[str]) -> PictureFiles:
-        """With its labels as vectors over these classes, which include its own."""
+        """Returns a copy whose labels are vectors over `class_names`, which must include its own classes."""
         places = np.array(list(map(class_names.index, self.class_names)))
         vectors = np.zeros((len(self), len(class_names)), np.float32)
         if "labels" in self._index:
@@ -146,7 +149,7 @@ class PictureFiles(CatalogSource):
 
 
 def with_common_vectors(parts: Sequence[CatalogSource]) -> Sequence[CatalogSource]:
-    """If one split's table gives vectors, all do, and a place in them means one class."""
+    """Gives all splits label vectors over the same classes, if any of them has vectors."""
     named = [part for part in parts if isinstance(part, PictureFiles) and part.class_names]
     if len(named) < 2 or all("labels" in part.catalog.columns for part in named):
         return parts
@@ -155,7 +158,11 @@ def with_common_vectors(parts: Sequence[CatalogSource]) -> Sequence[CatalogSourc
 
 
 def _files(store: Store, index: Index) -> dict[str, Array]:
-    """No method, since a catalog that held its source would keep an LMDB open until the next garbage collection."""
+    """Returns a catalog's `files`.
+
+    This is not a method, because a catalog that held its source would keep an LMDB open until the next garbage
+    collection.
+    """
     read = np.concatenate(list(index.some("members", "also_read").values()))
     return {"": store.in_top(read), LEFT_OUT: store.in_top(index.some("left_out").get("left_out", []))}
 

@@ -1,4 +1,4 @@
-"""What the words in a file's path say that it holds, and which picture it goes with."""
+"""Infers a file's role (image, mask, depth or caption) from the words in its path."""
 
 from __future__ import annotations
 
@@ -10,9 +10,9 @@ from viewgrain.grain_sources.layouts.splits import snake_case
 
 IMAGE, MASK, DEPTH = "image", "mask", "depth"
 TRUTH = "truth"
-"""A mask in some datasets, and a photo in others."""
+"""The role of names such as `gt` or `target`: a mask in some datasets, and a photo in others."""
 
-# Where a name has several, the earliest counts: `gtFine_color` is a mask.
+# If a name has words of several roles, the role listed first wins: `gtFine_color` is a mask.
 _WORDS = {
     DEPTH: r"depth(_?map)?s?",
     MASK: r"mask_visib|masks?|label_?(train_?)?ids|instance_?ids|labels?|annotations?|anno(ts?)?|ann(_dir|s)?"
@@ -27,23 +27,26 @@ _WORD = re.compile(
     + "|".join(f"(?P<{role}>{words})" for role, words in _WORDS.items())
     + ")(?![a-z])"
 )
-# Further maps of a picture, which are not read. `normal` is as often a class.
+# Other per-pixel maps, which are not read. They are not roles, since `normal` is as often a class.
 _OTHER = re.compile(r"[-_. ]*(?<![a-z])(normals?|albedo|flow|disp|disparity)(?![a-z])", re.IGNORECASE)
 _WITHOUT_DIGITS = str.maketrans("123456789", "0" * 9)
 
 
 class Part(NamedTuple):
-    """A folder's name, or a file's less its extension."""
+    """One parsed component of a path: a folder's name, or a file's stem."""
 
     role: str | None
     words: frozenset[str]
     rest: str
-    """Without those words, in lower case."""
+    """The name without its role words, in lower case."""
 
 
 @functools.lru_cache(maxsize=4096)
 def _words_in(shape: str) -> tuple[str | None, frozenset[str], tuple[slice, ...]]:
-    """Also what lies between the words. Most of a dataset's names differ only in digits, and share an answer."""
+    """Returns the role, the role words and the slices between them, for a name whose digits are all zeroed.
+
+    Most of a dataset's names differ only in digits, so they share one cached result.
+    """
     matches = list(_WORD.finditer(shape))
     role = next((role for role in _WORDS if any(match.lastgroup == role for match in matches)), None)
     edges = [0, *(edge for match in matches for edge in match.span()), None]
@@ -57,7 +60,7 @@ def part(name: str) -> Part:
 
 
 def without_other_maps(path: str) -> str:
-    """`normals/7` and `7_albedo` are both `7`."""
+    """Removes the words for other maps from a path: `normals/7` and `7_albedo` both become `7`."""
     return "/".join(filter(None, (_OTHER.sub("", each).strip("-_. ") for each in path.split("/"))))
 
 

@@ -1,4 +1,4 @@
-"""Masks and depth that a layout has read as photos."""
+"""Warns of masks and depth that a layout has read as photos."""
 
 from __future__ import annotations
 
@@ -32,7 +32,10 @@ class _Record(NamedTuple):
 
 
 def doubts(parts: Sequence[tuple[Store, Source]]) -> Iterator[str]:
-    """Names raise the suspicion, so that a clean dataset's pictures are not read. Content must confirm it."""
+    """Yields a warning if sampled records are named like masks or depth, and their pixels confirm it.
+
+    Names are checked first, so that no picture of an ordinary dataset is read.
+    """
     parts = [parts[i] for i in spread(len(parts), _MOST_PARTS)]
     suspects, others = list[_Record](), list[_Record]()
     for store, source in parts:
@@ -47,7 +50,7 @@ def doubts(parts: Sequence[tuple[Store, Source]]) -> Iterator[str]:
     if not (suspects and others):
         return
     for suspect in (suspects[i] for i in spread(len(suspects), _MOST_READ)):
-        # Where all pictures are drawings, that says nothing.
+        # If the other pictures look drawn too, this one proves nothing.
         if _is_no_photo(suspect) and not _is_no_photo(others[len(others) // 2]._replace(role=suspect.role)):
             yield (
                 f"Records such as {suspect.name!r} look like masks or depth, not like photos. "

@@ -42,8 +42,8 @@ def open(store: Store, *, raw: bool | None = None, shape: Sequence[int] | None =
     """Takes these options of `vg.open`.
 
     Args:
-        raw: Whether members are bare uint8 pixels. By default this is told from their content.
-        shape: (height, width[, channels]) of raw members. By default they are taken to be square RGB.
+        raw: Whether the files hold bare uint8 pixels. By default this is detected from their content.
+        shape: The (height, width[, channels]) of raw files. By default they are taken to be square RGB.
     """
     index = labelled(store, "stylegan", lambda: picture_members(store))
     if raw is False or (raw is None and shape is None and not _looks_raw(store, index["members"])):
@@ -60,7 +60,7 @@ def open(store: Store, *, raw: bool | None = None, shape: Sequence[int] | None =
 
 
 def labelled(store: Store, key: str, members: Callable[[], Array]) -> Index:
-    """An index for `PictureFiles` of these files, with their labels from `dataset.json`."""
+    """Returns an index for `PictureFiles` of these files, with their labels from `dataset.json`."""
     listing = [store.position(_LABEL_FILE)] if _LABEL_FILE in store.names else []
     text = store.read(_LABEL_FILE) if listing else b'{"labels": null}'
     also_read = {"also_read": np.array(listing, np.uint32)}
@@ -73,7 +73,7 @@ def _looks_raw(store: Store, members: Array) -> bool:
 
 
 class _PosedFiles(PictureFiles):
-    """EG3D's: each label is a camera, and each picture is of another subject."""
+    """EG3D's variant, in which each label is a camera and each picture shows a different subject."""
 
     def describe(self) -> Catalog:
         return super().describe().amended(columns={"groups": lambda rows: rows.astype(np.int32)})
@@ -104,7 +104,7 @@ class _RawFiles(PictureFiles):
 
 
 def _plain(name: str) -> str:
-    """Windows and macOS each spell a name their own way."""
+    """Normalises a path, since Windows uses backslashes and macOS decomposes accents."""
     return unicodedata.normalize("NFC", name.replace("\\", "/").removeprefix("./"))
 
 

@@ -64,7 +64,7 @@ def open(folder: File, *, clips: bool = False) -> CatalogSource:
 
 
 def shard_files(folder: File) -> list[File]:
-    """Split by split. Where there are both formats, those in ArrayRecord."""
+    """Returns a folder's shards, split by split. If it has both formats, only the ArrayRecord ones count."""
     files = [folder.child(name) for name in sorted(folder.children()) if _SHARD.fullmatch(name)]
     if not files:
         raise DataError(folder, "it has no ArrayRecord or TFRecord shards", "Prepare it again, or give the shards.")
@@ -82,7 +82,7 @@ def _format(shard: File) -> str:
 
 
 def disagreement(folder: File, lengths: Mapping[File, int]) -> str | None:
-    """What is wrong with a folder's metadata, given the number of records in each of its `shard_files`."""
+    """Returns what is wrong with a folder's metadata, if anything, given the length of each of its `shard_files`."""
     try:
         info = json.loads(folder.child(TFDS_INFO).head(MAX_JSON_BYTES))
         listed = {split["name"]: list(map(int, split.get("shardLengths", ()))) for split in info["splits"]}
@@ -110,7 +110,7 @@ def _import_tfds(folder: str) -> Any:
 
 
 def _without_video(feature: dict[str, Any]) -> dict[str, Any]:
-    """A `Video` in features.json as the sequence of pictures that it is, since TFDS needs TensorFlow to make one."""
+    """Rewrites a `Video` in features.json as a sequence of images, since TFDS needs TensorFlow to build a `Video`."""
     video, sequence, image = (_CLASSES + name for name in _VIDEO_CLASSES)
     if feature.get("pythonClassName") == video:
         length, *frame = feature["video"].get("shape", {}).get("dimensions", (-1, -1, -1, 3))
@@ -138,7 +138,7 @@ class _Decoder:
 
     @contextlib.contextmanager
     def _local_folder(self) -> Iterator[str]:
-        """Given an address, TFDS would look for credentials of its own."""
+        """Yields a local copy of the metadata. Given a remote address, TFDS would look for its own credentials."""
         with tempfile.TemporaryDirectory() as folder:
             for name, data in self._metadata.items():
                 if name == _FEATURES:
@@ -163,7 +163,7 @@ class _Decoder:
                     decoders[name] = skipping(feature.feature, f"{prefix}{name}/")
                 elif isinstance(feature, tfds.features.Image) and feature.np_dtype != np.float32:
                     decoders[name] = tfds.decode.SkipDecoding()
-                    decoders[name].decode_batch_example_np = list  # TFDS's own lacks it.
+                    decoders[name].decode_batch_example_np = list  # `SkipDecoding` lacks this method.
                     pictures[prefix + name] = feature.np_dtype
             return decoders
 
@@ -209,7 +209,7 @@ def _flat(example: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
 
 
 def _over_steps(items: list[Any]) -> Any:
-    """Numbers of one shape as an array. Text and encoded pictures as a list."""
+    """Stacks a feature over an episode's steps. Text, encoded pictures and ragged values stay a list."""
     if isinstance(items[0], str | bytes):
         return [bytes(item) if isinstance(item, bytes) else str(item) for item in items]
     is_even = not isinstance(items[0], list) and len({np.shape(item) for item in items}) == 1

@@ -121,7 +121,7 @@ class _Records(CatalogSource):
         entries = [(file, *self._field(member, file)) for member, file in files.items()]
         names = [name for _, name, _ in entries]
         for file, name, value in entries:
-            if names.count(name) > 1 and not isinstance(value, Raster):  # Beside `left.jpg`, `left.json` keeps its own.
+            if names.count(name) > 1 and not isinstance(value, Raster):  # `left.json` beside `left.jpg` is not `left`.
                 name = _split(file)[1].removesuffix(_GZIP)
             if name in fields:
                 raise DataError(self._store.where(file), f"its record has another file for {name!r}", "Rename one.")
@@ -154,7 +154,7 @@ class _Records(CatalogSource):
 
 
 def _without_side_files(store: Store, files: list[tuple[str, int]]) -> list[tuple[str, int]]:
-    """Among records of several files, a lone one is no record if it is of another kind, or lies apart."""
+    """Drops files that are alone in their record and are of another kind or folder, if most files are grouped."""
     sizes = collections.Counter(key for key, _ in files)
     lone = [(key, member) for key, member in files if sizes[key] == 1]
     if not lone or 2 * len(lone) > len(files):
@@ -171,7 +171,7 @@ def _without_side_files(store: Store, files: list[tuple[str, int]]) -> list[tupl
 
 
 def _missing_captions(store: Store, files: list[tuple[str, int]]) -> Iterator[str]:
-    """Records without the caption that most have."""
+    """Yields a doubt if some records lack the `.txt` caption that most have."""
     has_text = store.names.ending_with([".txt"], np.array([member for _, member in files], np.int64))
     captioned = {key for key, _ in itertools.compress(files, has_text)}
     bare = {key for key, _ in files} - captioned if captioned else set()
