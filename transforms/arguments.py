@@ -26,7 +26,7 @@ def settle(transform: object, **values: object) -> None:
         object.__setattr__(transform, name, value)
 
 
-def integers(value: Any, count: int, least: int, meaning: str) -> tuple[int, ...]:
+def as_integers(value: Any, count: int, least: int, meaning: str) -> tuple[int, ...]:
     """`count` integers of at least `least`, from that many or from one."""
     try:
         numbers = tuple(map(operator.index, value if np.ndim(value) else [value] * count))
@@ -37,13 +37,17 @@ def integers(value: Any, count: int, least: int, meaning: str) -> tuple[int, ...
     return numbers
 
 
+def as_integer(value: Any, least: int, meaning: str) -> int:
+    return as_integers(value, 1, least, meaning)[0]
+
+
 def as_size(size: int | Sequence[int]) -> Size:
-    height, width = integers(size, 2, 1, "a size: one positive integer, or (height, width)")
+    height, width = as_integers(size, 2, 1, "a size: one positive integer, or (height, width)")
     return height, width
 
 
 def as_colour(colour: int | Sequence[int]) -> Colour:
-    red, green, blue = integers(colour, 3, 0, "a colour: a grey level or (r, g, b), from 0 to 255")
+    red, green, blue = as_integers(colour, 3, 0, "a colour: a grey level or (r, g, b), from 0 to 255")
     if max(red, green, blue) > 255:
         raise ValueError(f"A colour goes from 0 to 255; got {colour!r}.")
     return red, green, blue

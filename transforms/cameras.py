@@ -15,21 +15,21 @@ from viewgrain.core.fields.camera import SWAP_AXES
 from viewgrain.transforms.arguments import array_field, array_module, as_size
 
 
-def _pixels_a_unit(size: int | Size) -> Any:
+def _intrinsics_scale(size: int | Size) -> Any:
     height, width = (size, size) if type(size) is int and size > 0 else as_size(size)
     return np.array([[width], [height], [1]], np.float32)
 
 
 def pack_camera(K: Any, world_from_camera: Any, size: int | Size) -> Any:
     """EG3D's and LN3Diff's 25 numbers: the pose, then `K` divided by the width and height of `size`."""
-    flat = (world_from_camera.reshape(*K.shape[:-2], 16), (K / _pixels_a_unit(size)).reshape(*K.shape[:-2], 9))
+    flat = (world_from_camera.reshape(*K.shape[:-2], 16), (K / _intrinsics_scale(size)).reshape(*K.shape[:-2], 9))
     return array_module(K, world_from_camera).concatenate(flat, axis=-1)
 
 
 def unpack_camera(vector: Any, size: int | Size) -> tuple[Any, Any]:
     """`(K, world_from_camera)` from 25 numbers, with `K` in the pixels of `size`."""
     leading = vector.shape[:-1]
-    return vector[..., 16:].reshape(*leading, 3, 3) * _pixels_a_unit(size), vector[..., :16].reshape(*leading, 4, 4)
+    return vector[..., 16:].reshape(*leading, 3, 3) * _intrinsics_scale(size), vector[..., :16].reshape(*leading, 4, 4)
 
 
 def _world_directions(K: Any, world_from_camera: Any, size: int | Size, distortion: Any) -> tuple[Any, Any, Any]:
@@ -109,7 +109,7 @@ class CameraMatrices(Map):
     def map(self, sample: Mapping[str, Any]) -> dict[str, Any]:
         K, pose = (array_field(sample, name, self) for name in _CAMERA_KEYS)
         if self.normalized:
-            K = K / _pixels_a_unit(array_field(sample, self.image, self).shape[K.ndim - 2 :][:2])
+            K = K / _intrinsics_scale(array_field(sample, self.image, self).shape[K.ndim - 2 :][:2])
         if self.axes == "opengl":
             pose = pose * SWAP_AXES.astype(pose.dtype)
         others = {name: value for name, value in sample.items() if name not in _CAMERA_KEYS}

@@ -12,18 +12,18 @@ from viewgrain.core.arrays import Array
 
 LEVELS = np.arange(256.0)
 # OpenCV rounds to nearest, and Pillow and TensorFlow round down.
-DOWN = -0.4999
+ROUND_DOWN = -0.4999
 _SMOOTHING = np.array([[1, 1, 1], [1, 5, 1], [1, 1, 1]], np.float32) / 13
 
 
-def through(pixels: Array, levels: Array) -> Array:
+def look_up(pixels: Array, levels: Array) -> Array:
     """Each level becomes its entry of `levels`, (256,) or (256, 3), rounded down."""
     return cv2.LUT(pixels, np.ascontiguousarray(levels.clip(0, 255), np.uint8)[None])
 
 
-def blend(start: Array, pixels: Array, factor: float) -> Array:
+def _blend(start: Array, pixels: Array, factor: float) -> Array:
     """`start` at 0 and `pixels` at 1. Above 1 it goes on in that direction."""
-    return cv2.addWeighted(start, 1 - factor, pixels, factor, DOWN)
+    return cv2.addWeighted(start, 1 - factor, pixels, factor, ROUND_DOWN)
 
 
 def grey(pixels: Array) -> Array:
@@ -40,11 +40,11 @@ def contrast(pixels: Array, factor: float) -> Array:
 
 
 def contrast_about(pixels: Array, factor: float, level: int) -> Array:
-    return cv2.addWeighted(pixels, factor, pixels, 0, (1 - factor) * level + DOWN)
+    return cv2.addWeighted(pixels, factor, pixels, 0, (1 - factor) * level + ROUND_DOWN)
 
 
 def saturation(pixels: Array, factor: float) -> Array:
-    return blend(grey(pixels), pixels, factor)
+    return _blend(grey(pixels), pixels, factor)
 
 
 def hue(pixels: Array, turns: float) -> Array:
@@ -57,7 +57,7 @@ def sharpness(pixels: Array, factor: float, rounding: float = 0) -> Array:
     """The outermost pixels stay as they are."""
     smooth = cv2.filter2D(pixels, -1, _SMOOTHING, delta=rounding)
     smooth[[0, -1]], smooth[:, [0, -1]] = pixels[[0, -1]], pixels[:, [0, -1]]
-    return blend(smooth, pixels, factor)
+    return _blend(smooth, pixels, factor)
 
 
 def blur(pixels: Array, sigma: float, side: int) -> Array:
@@ -69,11 +69,11 @@ def invert(pixels: Array) -> Array:
 
 
 def solarize(pixels: Array, threshold: float) -> Array:
-    return through(pixels, np.where(threshold > LEVELS, LEVELS, 255 - LEVELS))
+    return look_up(pixels, np.where(threshold > LEVELS, LEVELS, 255 - LEVELS))
 
 
 def solarize_add(pixels: Array, addition: int) -> Array:
-    return through(pixels, np.where(LEVELS < 128, LEVELS + addition, LEVELS))
+    return look_up(pixels, np.where(LEVELS < 128, LEVELS + addition, LEVELS))
 
 
 def posterize(pixels: Array, bits: int) -> Array:
@@ -83,11 +83,11 @@ def posterize(pixels: Array, bits: int) -> Array:
 def autocontrast(pixels: Array) -> Array:
     low, high = pixels.min(axis=0).min(axis=0), pixels.max(axis=0).max(axis=0)  # Far faster than both axes at once.
     scale = 255 / np.maximum(high - low, 1)
-    return through(pixels, np.where(low < high, LEVELS[:, None] * scale - low * scale, LEVELS[:, None]))
+    return look_up(pixels, np.where(low < high, LEVELS[:, None] * scale - low * scale, LEVELS[:, None]))
 
 
 def equalize(pixels: Array) -> Array:
-    return through(pixels, np.stack([_equalized(pixels, channel) for channel in range(3)], axis=1))
+    return look_up(pixels, np.stack([_equalized(pixels, channel) for channel in range(3)], axis=1))
 
 
 def _equalized(pixels: Array, channel: int) -> Array:

@@ -19,6 +19,7 @@ from viewgrain.core.fields.camera import Camera
 from viewgrain.core.fields.depth import Depth
 from viewgrain.core.groups import Groups
 from viewgrain.core.view import View
+from viewgrain.transforms.draws import permutation
 
 T = TypeVar("T")
 
@@ -26,10 +27,10 @@ T = TypeVar("T")
 _GRID, _POINT_STEP = 64, 4
 _DEPTH_TOLERANCE = 0.1
 _MOST_COMPARED, _LEEWAY = 16, 0.8
-_KEPT_SKETCHES, _KEPT_TABLES, _POSES_AT_ONCE = 2048, 8, 64
+_CACHED_VIEWS, _CACHED_TABLES, _POSES_AT_ONCE = 2048, 8, 64
 
 
-class _Recent:
+class _LruCache:
     """The last few values. Unlike `lru_cache`, it lets each call bring its own way to make one."""
 
     def __init__(self, capacity: int) -> None:
@@ -39,8 +40,8 @@ class _Recent:
         with self._lock:
             if key in self._values:
                 self._values.move_to_end(key)
-                kept: T = self._values[key]
-                return kept
+                cached: T = self._values[key]
+                return cached
         made = make()
         with self._lock:
             self._values[key] = made
@@ -49,10 +50,10 @@ class _Recent:
         return made
 
 
-_kept: weakref.WeakKeyDictionary[Groups, tuple[_Recent, _Recent]] = weakref.WeakKeyDictionary()
+_caches: weakref.WeakKeyDictionary[Groups, tuple[_LruCache, _LruCache]] = weakref.WeakKeyDictionary()
 
 
-class _Sketch(NamedTuple):
+class _CoarseView(NamedTuple):
     """A view's depth on the grid, its camera for that grid, and some of its points in the world as (3, N)."""
 
     depth: Array
@@ -60,7 +61,7 @@ class _Sketch(NamedTuple):
     points: Array
 
     @classmethod
-    def of(cls, view: View) -> _Sketch | None:
+    def of(cls, view: View) -> _CoarseView | None:
         depth, camera = view.fields.get("depth"), view.fields.get("camera")
         if not (isinstance(depth, Depth) and isinstance(camera, Camera)):
             return None
@@ -69,7 +70,7 @@ class _Sketch(NamedTuple):
         rows, columns = np.multiply(np.nonzero(grid[first::_POINT_STEP, first::_POINT_STEP]), _POINT_STEP) + first
         return cls(grid, camera, camera.unproject(np.stack([columns, rows], axis=1) + 0.5, grid[rows, columns]).T)
 
-    def seen_from(self, poses: Array, camera: Camera) -> tuple[Array, Array, Array, Array]:
+    def project(self, poses: Array, camera: Camera) -> tuple[Array, Array, Array, Array]:
         """For each of (M, 3, 4) poses and each point: whether it is in the picture, and its column, row and depth."""
         x, y, z = (poses[:, :, :3].swapaxes(1, 2) @ (self.points - poses[:, :, 3:])).swapaxes(0, 1)
         with np.errstate(all="ignore"):
@@ -79,25 +80,24 @@ class _Sketch(NamedTuple):
             x, y = camera.K[0, 0] * x + camera.K[0, 2], camera.K[1, 1] * y + camera.K[1, 2]
         return (z > 0) & (x >= 0) & (x < _GRID) & (y >= 0) & (y < _GRID), x, y, z
 
-    def share_in(self, other: _Sketch) -> float:
+    def fraction_seen_by(self, other: _CoarseView) -> float:
         """Of its points, those that the other's depth confirms."""
-        is_inside, *places = self.seen_from(other.camera.world_from_camera[None, :3], other.camera)
+        is_inside, *places = self.project(other.camera.world_from_camera[None, :3], other.camera)
         x, y, z = (each[is_inside] for each in places)
-        return np.count_nonzero(abs(other.depth[y.astype(int), x.astype(int)] - z) < _DEPTH_TOLERANCE * z) / max(
-            is_inside.size, 1
-        )
+        agrees = abs(other.depth[y.astype(int), x.astype(int)] - z) < _DEPTH_TOLERANCE * z
+        return np.count_nonzero(agrees) / max(is_inside.size, 1)
 
 
 class Links:
-    """The views of one scene that share over `least` of their surfaces, on average in both directions.
+    """The views of one scene that share over `threshold` of their surfaces, on average in both directions.
 
     Views are given by their places among `members`. `read` gives a record's view, in which depth is decoded once.
     """
 
-    def __init__(self, groups: Groups, members: Array, least: float, read: Callable[[int], View]) -> None:
-        self._groups, self._members, self._least, self._read = groups, members, least, read
-        self._sketches, tables = _kept.get(groups) or _kept.setdefault(
-            groups, (_Recent(_KEPT_SKETCHES), _Recent(_KEPT_TABLES))
+    def __init__(self, groups: Groups, members: Array, threshold: float, read: Callable[[int], View]) -> None:
+        self._groups, self._members, self._threshold, self._read = groups, members, threshold, read
+        self._coarse_views, tables = _caches.get(groups) or _caches.setdefault(
+            groups, (_LruCache(_CACHED_VIEWS), _LruCache(_CACHED_TABLES))
         )
         group = groups.of.item(members[0])
         self._matrix, self._pairs = tables.get(group, functools.partial(self._tables, group))
@@ -113,41 +113,43 @@ class Links:
     def _frames(self) -> Array:
         return self._groups.frames(self._members)
 
-    def _sketch(self, place: int) -> _Sketch | None:
-        return self._sketches.get(record := self._members.item(place), lambda: _Sketch.of(self._read(record)))
+    def _coarse(self, place: int) -> _CoarseView | None:
+        return self._coarse_views.get(record := self._members.item(place), lambda: _CoarseView.of(self._read(record)))
 
     def neighbours(self, place: int, candidates: Array) -> Iterator[int]:
         """Those of `candidates` that are linked to it, in their order. Depth is read only as far as they are taken."""
         own, others = self._frames[place], self._frames[candidates]
         if self._matrix is not None:
             shares = (self._matrix[own, others].astype(float) + self._matrix[others, own]) / 2
-            yield from candidates[shares > self._least * float(self._matrix[own, own])].tolist()
+            yield from candidates[shares > self._threshold * float(self._matrix[own, own])].tolist()
         elif self._pairs is not None:
             listed = self._pairs[(self._pairs[:, :2] == own).any(axis=1), :2]
             yield from candidates[np.isin(others, listed)].tolist()
-        elif (sketch := self._sketch(place)) is None:  # Nothing tells, so none is ruled out.
+        elif (coarse := self._coarse(place)) is None:  # Nothing tells, so none is ruled out.
             yield from candidates.tolist()
         else:
-            compared = itertools.islice(self._facing(sketch, candidates), _MOST_COMPARED)
-            yield from (other for other in compared if self._is_linked(sketch, self._sketch(other)))
+            compared = itertools.islice(self._plausible(coarse, candidates), _MOST_COMPARED)
+            yield from (other for other in compared if self._is_linked(coarse, self._coarse(other)))
 
-    def _is_linked(self, sketch: _Sketch, other: _Sketch | None) -> bool:
-        return other is not None and (sketch.share_in(other) + other.share_in(sketch)) / 2 > self._least
+    def _is_linked(self, coarse: _CoarseView, other: _CoarseView | None) -> bool:
+        if other is None:
+            return False
+        return (coarse.fraction_seen_by(other) + other.fraction_seen_by(coarse)) / 2 > self._threshold
 
-    def _facing(self, sketch: _Sketch, candidates: Array) -> Iterator[int]:
+    def _plausible(self, coarse: _CoarseView, candidates: Array) -> Iterator[int]:
         """Those that may be linked to it, if their lens is like its own and nothing is in the way. None is read.
 
         What it sees of theirs is taken to be the box around its points in their picture.
         """
-        for start in range(0, len(candidates) if sketch.points.size else 0, _POSES_AT_ONCE):
+        for start in range(0, len(candidates) if coarse.points.size else 0, _POSES_AT_ONCE):
             some = candidates[start : start + _POSES_AT_ONCE]
-            is_inside, x, y, _ = sketch.seen_from(self._groups.poses(self._members[some]), sketch.camera)
+            is_inside, x, y, _ = coarse.project(self._groups.poses(self._members[some]), coarse.camera)
             width, height = (
                 each.max(axis=1, where=is_inside, initial=0) - each.min(axis=1, where=is_inside, initial=_GRID)
                 for each in (x, y)
             )
             shares = (is_inside.mean(axis=1) + width * height / _GRID**2) / 2
-            yield from some[is_inside.any(axis=1) & (shares > _LEEWAY * self._least)].tolist()
+            yield from some[is_inside.any(axis=1) & (shares > _LEEWAY * self._threshold)].tolist()
 
 
 def walk(
@@ -158,7 +160,7 @@ def walk(
     is_free, visited, targets = allowed.copy(), [start], list[int]()
 
     def neighbours(place: int) -> Iterator[int]:
-        order = np.argsort(rng.random(len(is_free)))
+        order = permutation(len(is_free), rng)
         return (other for other in links.neighbours(place, order[is_free[order]]) if is_free[other])
 
     path = [neighbours(start)] if context > 1 else []

@@ -13,7 +13,7 @@ from viewgrain.core.fields.image import Image
 from viewgrain.core.native import Filter
 from viewgrain.core.view import View
 from viewgrain.core.warp import EPSILON, Warp
-from viewgrain.transforms.arguments import Interpolation, as_filter, integers, settle, typed_field
+from viewgrain.transforms.arguments import Interpolation, as_filter, as_integer, settle, typed_field
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class _ExactCrop(Map):
     size: int
 
     def __post_init__(self) -> None:
-        settle(self, size=integers(self.size, 1, 1, "a size: one positive integer")[0])
+        settle(self, size=as_integer(self.size, 1, "a size: one positive integer"))
 
     def _plan(self, pixels: Image) -> tuple[Image, Size, Filter, int, int]:
         """What to resize, to which size and with which filter; and the top and left of the cut."""

@@ -16,10 +16,11 @@ from viewgrain.core.fields.image import Image
 from viewgrain.core.fields.mask import Mask
 from viewgrain.core.view import View
 from viewgrain.transforms.arguments import as_colour, as_view, settle, typed_field
-from viewgrain.transforms.geometry import Sized, up_to
+from viewgrain.transforms.draws import integer_up_to
+from viewgrain.transforms.geometry import Sized
 
 
-def _over(view: View, colour: Colour | None) -> View:
+def _with_background(view: View, colour: Colour | None) -> View:
     return view.mapped(Image, lambda image: image.replace(background=colour))
 
 
@@ -34,7 +35,7 @@ class Composite(Map):
 
     def map(self, view: View) -> View:
         assert not isinstance(self.colour, int)
-        return _over(as_view(view, self), self.colour)
+        return _with_background(as_view(view, self), self.colour)
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ class RandomComposite(RandomMap):
 
     def random_map(self, view: View, rng: np.random.Generator) -> View:
         colour = (rng.random(3) * 256).astype(np.uint8)
-        return _over(as_view(view, self), as_colour(colour.tolist())).replace(background=colour)
+        return _with_background(as_view(view, self), as_colour(colour.tolist())).replace(background=colour)
 
 
 @dataclass(frozen=True)
@@ -106,8 +107,8 @@ class ForegroundCrop(Sized, RandomMap):
         (rows, columns), (height, width) = self.slack(as_view(view, self).size), self.sides
         pixels = np.flatnonzero(_occupied(view, self.mask, self))
         if len(pixels):
-            y, x = divmod(int(pixels[up_to(len(pixels) - 1, rng)]), view.size[1])
+            y, x = divmod(int(pixels[integer_up_to(len(pixels) - 1, rng)]), view.size[1])
             top, left = min(max(y - height // 2, 0), rows), min(max(x - width // 2, 0), columns)
         else:
-            top, left = up_to(rows, rng), up_to(columns, rng)
+            top, left = integer_up_to(rows, rng), integer_up_to(columns, rng)
         return view.warped(self.crop(view.size, top, left, height, width))

@@ -18,16 +18,15 @@ from viewgrain.transforms.arguments import (
     Interpolation,
     as_colour,
     as_filter,
+    as_integer,
+    as_integers,
     as_range,
     as_size,
     as_view,
-    integers,
     require_probability,
     settle,
 )
-
-# Random transforms draw with `Generator.random` alone. NumPy may change its other distributions
-# between releases, and that would change the stream.
+from viewgrain.transforms.draws import integer_up_to, log_uniform, uniform
 
 
 class _Fixed(Map):
@@ -111,7 +110,7 @@ class ResizeShortestEdge(_Filtered, _Fixed):
 
     def __post_init__(self) -> None:
         as_filter(self.interpolation)
-        settle(self, size=integers(self.size, 1, 1, "a size: one positive integer")[0])
+        settle(self, size=as_integer(self.size, 1, "a size: one positive integer"))
 
     def canvas_warp(self, size: Size) -> Warp:
         height, width = size
@@ -140,7 +139,7 @@ class Crop(Sized, _Fixed):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        top, left = integers((self.top, self.left), 2, 0, "top and left as integers from 0")
+        top, left = as_integers((self.top, self.left), 2, 0, "top and left as integers from 0")
         settle(self, top=top, left=left)
 
     def canvas_warp(self, size: Size) -> Warp:
@@ -165,7 +164,7 @@ class RandomCrop(Sized, _Random):
 
     def canvas_warp(self, size: Size, rng: np.random.Generator) -> Warp:
         rows, columns = self.slack(size)
-        return self.crop(size, up_to(rows, rng), up_to(columns, rng), *self.sides)
+        return self.crop(size, integer_up_to(rows, rng), integer_up_to(columns, rng), *self.sides)
 
 
 @dataclass(frozen=True)
@@ -188,13 +187,13 @@ class RandomResizedCrop(_Scaling, _Random):
 
     def canvas_warp(self, size: Size, rng: np.random.Generator) -> Warp:
         height, width = size
-        (least, most), (narrowest, widest) = self.scale, self.ratio
         for _ in range(10):
-            area = height * width * (least + (most - least) * rng.random())
-            ratio = narrowest * (widest / narrowest) ** rng.random()
+            area, ratio = height * width * uniform(self.scale, rng), log_uniform(self.ratio, rng)
             h, w = round(math.sqrt(area / ratio)), round(math.sqrt(area * ratio))
             if 0 < h <= height and 0 < w <= width:
-                return self.filtered(self.crop(size, up_to(height - h, rng), up_to(width - w, rng), h, w))
+                top, left = integer_up_to(height - h, rng), integer_up_to(width - w, rng)
+                return self.filtered(self.crop(size, top, left, h, w))
+        narrowest, widest = self.ratio
         h, w = max(1, min(height, round(width / narrowest))), max(1, min(width, round(height * widest)))
         return self.filtered(self.crop(size, (height - h) // 2, (width - w) // 2, h, w))
 
@@ -212,25 +211,21 @@ class InceptionCrop(RandomResizedCrop):
     ratio: tuple[float, float] = (0.75, 1.33)
 
     def canvas_warp(self, size: Size, rng: np.random.Generator) -> Warp:
-        (height, width), (narrowest, widest) = size, self.ratio
+        height, width = size
         least, most = (share * height * width for share in self.scale)
         for _ in range(100):
-            ratio = narrowest + (widest - narrowest) * rng.random()
+            ratio = uniform(self.ratio, rng)
             tallest = min(round(math.sqrt(most / ratio)), math.ceil((width + 0.5) / ratio) - 1, height)
             shortest = min(round(math.sqrt(least / ratio)), tallest)
-            h = shortest + up_to(tallest - shortest, rng)
+            h = shortest + integer_up_to(tallest - shortest, rng)
             area = h * round(h * ratio)
             h += (area < least) - (area > most)
             w = round(h * ratio)
             if least <= h * w <= most and 0 < h <= height and 0 < w <= width:
                 # TensorFlow never takes the last offset.
-                top, left = (up_to(max(slack - 1, 0), rng) for slack in (height - h, width - w))
+                top, left = (integer_up_to(max(slack - 1, 0), rng) for slack in (height - h, width - w))
                 return self.filtered(self.crop(size, top, left, h, w))
         return self.filtered(self.crop(size, 0, 0, height, width))
-
-
-def up_to(most: int, rng: np.random.Generator) -> int:
-    return int(rng.random() * (most + 1))
 
 
 @dataclass(frozen=True)
@@ -252,7 +247,7 @@ class Pad(_Fixed):
     mask_fill: float = 0
 
     def __post_init__(self) -> None:
-        margin = integers(self.margin, 4, 0, "a margin: one integer or (top, bottom, left, right), from 0")
+        margin = as_integers(self.margin, 4, 0, "a margin: one integer or (top, bottom, left, right), from 0")
         settle(self, margin=margin, to=as_size(self.to), fill=as_colour(self.fill))
 
     def canvas_warp(self, size: Size) -> Warp:

@@ -14,8 +14,8 @@ from viewgrain.core.fields.clip import Clip, each_frame
 from viewgrain.core.fields.image import Image
 from viewgrain.core.fields.stack import Stack
 from viewgrain.core.view import View
-from viewgrain.transforms.arguments import array_field, as_names, as_view, integers, settle, updated
-from viewgrain.transforms.geometry import up_to
+from viewgrain.transforms.arguments import array_field, as_integer, as_integers, as_names, as_view, settle, updated
+from viewgrain.transforms.draws import integer_up_to
 from viewgrain.transforms.steps import rows_have_axes
 
 
@@ -54,8 +54,8 @@ class SampleClip(RandomMap):
     aligned: bool = False
 
     def __post_init__(self) -> None:
-        frames, step = integers((self.frames, self.step), 2, 1, "frames and step as positive integers")
-        start = None if self.start is None else integers(self.start, 1, 0, "a start from 0")[0]
+        frames, step = as_integers((self.frames, self.step), 2, 1, "frames and step as positive integers")
+        start = None if self.start is None else as_integer(self.start, 0, "a start from 0")
         settle(self, frames=frames, step=step, start=start, fields=as_names(self.fields))
 
     def random_map(self, sample: Mapping[str, Any], rng: np.random.Generator) -> Mapping[str, Any]:
@@ -71,7 +71,7 @@ class SampleClip(RandomMap):
         if slack < (self.start or 0):
             raise ValueError(f"{self} does not fit a clip of {length} frames.")
         spacing = self.frames * self.step if self.aligned else 1
-        start = spacing * up_to(slack // spacing, rng) if self.start is None else self.start
+        start = spacing * integer_up_to(slack // spacing, rng) if self.start is None else self.start
         numbers = start + self.step * np.arange(self.frames)
         taken = {name: _taken(clip, numbers) for name, clip in clips.items()}
         stored_numbers = sample["frame"][numbers] if np.shape(sample.get("frame", ())) == (length,) else numbers

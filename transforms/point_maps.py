@@ -17,11 +17,12 @@ from viewgrain.core.fields.depth import Depth
 from viewgrain.core.fields.raster import Raster
 from viewgrain.core.view import View
 from viewgrain.core.warp import Warp
-from viewgrain.transforms.arguments import array_field, as_view, integers, typed_field
-from viewgrain.transforms.geometry import Sized, up_to
+from viewgrain.transforms.arguments import array_field, as_integer, as_view, typed_field
+from viewgrain.transforms.draws import integer_up_to
+from viewgrain.transforms.geometry import Sized
 
 # Cameras closer than this differ by the noise in their poses.
-_STILL = 0.999e-3
+_MIN_BASELINE = 0.999e-3
 
 
 @dataclass(frozen=True)
@@ -37,11 +38,11 @@ class PrincipalCrop(Sized, RandomMap):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        integers(self.zoom, 1, 0, "a zoom in pixels, from 0")
+        as_integer(self.zoom, 0, "a zoom in pixels, from 0")
 
     def random_map(self, view: View, rng: np.random.Generator) -> View:
         typed_field(view, "camera", Camera, self)
-        (x, y), (height, width), extra = view["camera"].K[:2, 2].tolist(), view.size, up_to(self.zoom, rng)
+        (x, y), (height, width), extra = view["camera"].K[:2, 2].tolist(), view.size, integer_up_to(self.zoom, rng)
         (rows, columns), margins = self.sides, (min(x, width - x), min(y, height - y))
         if min(margins) < 1:
             raise typed_field(view, "image", Raster, self).error(
@@ -92,7 +93,7 @@ class PointMaps(Map):
         if count := np.count_nonzero(is_point):
             scale = np.float32(count / total if total else 1)
         else:
-            scale = np.float32(1 / distances.mean() if distances.max(initial=0) > _STILL else 1)
+            scale = np.float32(1 / distances.mean() if distances.max(initial=0) > _MIN_BASELINE else 1)
         for lengths in (points, depth, poses[:, :3, 3]):
             lengths *= scale
         if "index" in stacked:

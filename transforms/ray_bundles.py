@@ -18,11 +18,11 @@ from viewgrain.core.fields.depth import Depth
 from viewgrain.core.fields.image import Image
 from viewgrain.core.groups import Groups
 from viewgrain.core.view import View
-from viewgrain.transforms.arguments import integers, typed_field
+from viewgrain.transforms.arguments import as_integer, typed_field
 from viewgrain.transforms.sampling import FromSource
 
 _MARGINS = np.array([0.9, 1.1])
-_MOST_POINTS, _FEWEST_POINTS, _KEPT_SCENES = 20_000, 10, 16
+_MOST_POINTS, _FEWEST_POINTS, _CACHED_SCENES = 20_000, 10, 16
 # NeRF's synthetic scenes are seen from 4 away, and lie between 2 and 6.
 _AROUND_THE_CENTRE = np.array([0.5, 1.5])
 
@@ -48,7 +48,7 @@ class SampleRays(FromSource, RandomMap):
 
     def __post_init__(self) -> None:
         if self.count is not None:
-            integers(self.count, 1, 1, "a positive number of rays")
+            as_integer(self.count, 1, "a positive number of rays")
         if not 0 <= (self.near or 0) < (np.inf if self.far is None else self.far):
             raise ValueError(f"near and far must have 0 <= near < far; got {self.near!r} and {self.far!r}.")
 
@@ -97,9 +97,8 @@ class SampleRays(FromSource, RandomMap):
         """Along z."""
         record, camera = self._record(view), view["camera"]
         group, (height, width) = self._groups.of.item(record), view.size
-        if (listed := self._groups.column("depth_range", np.array([record]))) is not None and listed[0, 1] > listed[
-            0, 0
-        ] >= 0:
+        listed = self._groups.column("depth_range", np.array([record]))
+        if listed is not None and listed[0, 1] > listed[0, 0] >= 0:
             return listed[0]
         if (points := self._points(group)) is not None:
             z = (points - camera.world_from_camera[:3, 3]) @ camera.world_from_camera[:3, 2]
@@ -118,21 +117,21 @@ class SampleRays(FromSource, RandomMap):
 
     @functools.cached_property
     def _points(self) -> Callable[[int], Array | None]:
-        return functools.lru_cache(_KEPT_SCENES)(functools.partial(_some_points, self._groups))
+        return functools.lru_cache(_CACHED_SCENES)(functools.partial(_subsampled_points, self._groups))
 
     @functools.cached_property
     def _centre(self) -> Callable[[int], Array]:
-        return functools.lru_cache(_KEPT_SCENES)(functools.partial(_centre, self._groups))
+        return functools.lru_cache(_CACHED_SCENES)(functools.partial(_look_at_point, self._groups))
 
 
-def _some_points(groups: Groups, group: int) -> Array | None:
+def _subsampled_points(groups: Groups, group: int) -> Array | None:
     points = groups.array("points", group)
     return None if points is None else points[:: 1 + len(points) // _MOST_POINTS, :3].copy()
 
 
-def _centre(groups: Groups, group: int) -> Array:
+def _look_at_point(groups: Groups, group: int) -> Array:
     """The point nearest to all the cameras' axes. Of many, as for one camera, it is that nearest the origin."""
-    _say_that_it_is_a_guess()
+    _warn_of_guess_once()
     poses = groups.poses(groups.members(group))
     axes = poses[:, :, 2] / np.linalg.norm(poses[:, :, 2], axis=1, keepdims=True)
     across = np.eye(3) - axes[:, :, None] * axes[:, None]
@@ -140,7 +139,7 @@ def _centre(groups: Groups, group: int) -> Array:
 
 
 @functools.cache
-def _say_that_it_is_a_guess() -> None:
+def _warn_of_guess_once() -> None:
     warn(
         "near and far",
         "the dataset has none, so they are a half and one and a half times the depth of the place that its cameras "

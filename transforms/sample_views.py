@@ -20,8 +20,9 @@ from viewgrain.core.errors import DataError
 from viewgrain.core.fields.camera import NORMALISED
 from viewgrain.core.fields.depth import Depth
 from viewgrain.core.view import View
-from viewgrain.transforms.arguments import integers, settle
+from viewgrain.transforms.arguments import as_integer, settle
 from viewgrain.transforms.covisibility import Links, walk
+from viewgrain.transforms.draws import permutation
 from viewgrain.transforms.sampling import FromSource
 from viewgrain.transforms.turns import current_turn
 
@@ -34,10 +35,10 @@ _Read: TypeAlias = Callable[[int], View]
 # then so many anywhere that a long run never uses them up, if one view in fifty qualifies.
 _STARTS_TO_FILL, _STARTS_IN_THE_SCENE = 4, 16
 _STARTS_ANYWHERE, _COSTLY_STARTS_ANYWHERE = 4096, 1024
-_SURVEYED = 100
+_SURVEYED_RECORDS = 100
 
 
-def _as_range(bounds: Any, name: str, least: float) -> tuple[float, float] | None:
+def _as_bounds(bounds: Any, name: str, least: float) -> tuple[float, float] | None:
     if bounds is None:
         return None
     low, high = (least, bounds) if np.ndim(bounds) == 0 else bounds
@@ -96,10 +97,10 @@ class SampleViews(FromSource, RandomMap):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        integers(self.context, 1, 1, "at least one context view")
-        integers(self.target, 1, 0, "a number of target views")
+        as_integer(self.context, 1, "at least one context view")
+        as_integer(self.target, 0, "a number of target views")
         for name, least in {"gap": 1, "initial_gap": 1, "angle": 0, "baseline": 0, "fov": 0}.items():
-            settle(self, **{name: _as_range(getattr(self, name), name, least)})
+            settle(self, **{name: _as_bounds(getattr(self, name), name, least)})
         if (self.initial_gap or self.widen_steps) and not (self.initial_gap and self.gap and self.widen_steps > 0):
             raise ValueError("A gap that widens needs initial_gap, gap, and a positive widen_steps.")
         if self.covisibility is not None and (isinstance(self.covisibility, bool) or not 0 <= self.covisibility < 1):
@@ -110,7 +111,7 @@ class SampleViews(FromSource, RandomMap):
             raise ValueError(f"fewest must be from 1 to the number of views, and redraw needs it; got {self.fewest!r}.")
 
     def random_map(self, view: View, rng: np.random.Generator) -> dict[str, Any]:
-        record, read = self._record(view), functools.lru_cache(2 * (self.context + self.target))(self._from_the_source)
+        record, read = self._record(view), functools.lru_cache(2 * (self.context + self.target))(self._read_record)
         chosen = self._choose(record, read, rng)
         if self.redraw:
             chosen = self._redrawn(record, chosen, read, rng)
@@ -128,11 +129,11 @@ class SampleViews(FromSource, RandomMap):
         """
         unposed: dict[str, Any] = {} if self._groups.lists_poses else {"angle": None, "baseline": None}
         plain = dataclasses.replace(self, fov=None, covisibility=None, **unposed)
-        records = np.unique(np.linspace(0, len(self.source) - 1, _SURVEYED).round().astype(int)).tolist()
+        records = np.unique(np.linspace(0, len(self.source) - 1, _SURVEYED_RECORDS).round().astype(int)).tolist()
         rng, wasted = np.random.default_rng(0), 0
         for record in records:
             with contextlib.suppress(DataError):  # It is raised by the batch that needs it.
-                context, target = plain._choose(record, self._from_the_source, rng)
+                context, target = plain._choose(record, self._read_record, rng)
                 wasted += not target if self.target else len(context) < self.context
         return wasted / len(records)
 
@@ -148,7 +149,7 @@ class SampleViews(FromSource, RandomMap):
         """Whether the source seems to have anything by which `covisibility` could rule out a view."""
         return bool(self._groups.kinds_of_arrays & {"covisibility", "pairs"}) or self.finds_depth()
 
-    def _from_the_source(self, record: int) -> View:
+    def _read_record(self, record: int) -> View:
         view = View(self.source[record], index=record)
         return view if self.covisibility is None else view.mapped(Depth, Depth.decoded_once)
 
@@ -159,7 +160,7 @@ class SampleViews(FromSource, RandomMap):
             if _count(best) >= max(self.fewest or 0, most if tries < _STARTS_TO_FILL else 0):
                 break
             if (start := next(starts, None)) is None:
-                now = f" (now {tuple(map(float, self._present_gap()))})" if self.widen_steps else ""
+                now = f" (now {tuple(map(float, self._current_gap()))})" if self.widen_steps else ""
                 raise ValueError(
                     f"Few views, or none, make a set of {self.fewest} within the limits of {self}{now}. Widen the "
                     "limits, or ask for fewer views."
@@ -170,7 +171,7 @@ class SampleViews(FromSource, RandomMap):
     def _starts(self, record: int, rng: np.random.Generator) -> Iterator[int]:
         members, count = self._scene(record)[0], len(self._groups.of)
         if len(members) >= (self.fewest or 0):
-            yield from members[np.argsort(rng.random(len(members)))[:_STARTS_IN_THE_SCENE]].tolist()
+            yield from members[permutation(len(members), rng)[:_STARTS_IN_THE_SCENE]].tolist()
         most = _STARTS_ANYWHERE if self.covisibility is None else _COSTLY_STARTS_ANYWHERE
         shares = rng.random(min(count, most))
         yield from (np.argsort(shares) if count <= most else (shares * count).astype(np.int64)).tolist()
@@ -180,15 +181,15 @@ class SampleViews(FromSource, RandomMap):
         members, own = self._scene(record)
         if self.fov and not _within(_field_of_view(read(record)), self.fov):
             return [[], []]
-        allowed, far_enough = self._by_pose(members, own)
+        allowed, far_enough = self._pose_masks(members, own)
         while True:
-            chosen = self._among(members, own, allowed.copy(), far_enough, read, rng)
+            chosen = self._choose_places(members, own, allowed.copy(), far_enough, read, rng)
             places = [*chosen[0][1:], *chosen[1]] if self.fov else []
             if not (unfit := [p for p in places if not _within(_field_of_view(read(members.item(p))), self.fov)]):
                 return [members[each].tolist() for each in chosen]
             allowed[unfit] = False
 
-    def _by_pose(self, members: Array, own: int) -> tuple[Array, Array]:
+    def _pose_masks(self, members: Array, own: int) -> tuple[Array, Array]:
         """Which views may be taken; and which are beyond the least baseline."""
         allowed, far_enough = np.arange(len(members)) != own, np.ones(len(members), bool)
         poses = self._groups.poses(members) if self.angle or self.baseline else np.zeros(0)
@@ -200,23 +201,23 @@ class SampleViews(FromSource, RandomMap):
             allowed, far_enough = allowed & (distances <= self.baseline[1]), distances >= self.baseline[0]
         return allowed, far_enough
 
-    def _among(
+    def _choose_places(
         self, members: Array, own: int, allowed: Array, far_enough: Array, read: _Read, rng: np.random.Generator
     ) -> _Chosen:
         """Places among `members`."""
         at_distance, offsets = allowed & far_enough, None
         if self.gap:
             offsets = (frames := self._groups.frames(members)) - frames[own]
-            at_distance &= _within(abs(offsets), self._present_gap())
+            at_distance &= _within(abs(offsets), self._current_gap())
         if self.covisibility is not None:
             links = Links(self._groups, members, self.covisibility, read)
             return walk(links, own, at_distance, self.context, self.target, rng)
-        order, context = np.argsort(rng.random(len(members))), [own]
+        order, context = permutation(len(members), rng), [own]
         ends = order[at_distance[order]]
         if self.context == 1 or not len(ends):
             allowed = at_distance
         elif offsets is not None:
-            context.append(end := self._far_end(offsets, allowed, ends))
+            context.append(end := self._second_context(offsets, allowed, ends))
             allowed &= (np.sign(offsets) == np.sign(offsets[end])) & (abs(offsets) < abs(offsets[end]))
         elif self.baseline:
             context.append(int(ends[0]))
@@ -226,13 +227,13 @@ class SampleViews(FromSource, RandomMap):
         spare = max(0, min(self.context - len(context), len(others) - (self.target > 0)))
         return [context + others[:spare], others[spare : spare + self.target]]
 
-    def _far_end(self, offsets: Array, allowed: Array, ends: Array) -> int:
+    def _second_context(self, offsets: Array, allowed: Array, ends: Array) -> int:
         """The first of `ends` with room for all the other views before it, or else the one with the most."""
         ordered, (low, high) = np.sort(offsets[allowed]), np.sort([offsets[ends], 0 * ends], axis=0)
         between = ordered.searchsorted(high) - ordered.searchsorted(low, "right")
         return int(ends[np.argmax(np.minimum(between, self.context + self.target - 2))])
 
-    def _present_gap(self) -> Any:
+    def _current_gap(self) -> Any:
         step = current_turn.get().step
         if step is None or step >= self.widen_steps:
             return self.gap

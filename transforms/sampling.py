@@ -18,6 +18,7 @@ from viewgrain.core.errors import DataError
 from viewgrain.core.groups import Groups
 from viewgrain.core.view import View
 from viewgrain.transforms.arguments import as_view
+from viewgrain.transforms.draws import integer_up_to
 
 
 @dataclass(frozen=True)
@@ -86,7 +87,7 @@ class PairViews(FromSource, RandomMap):
         others = members if self.allow_same or len(members) == 1 else np.delete(members, own)
         return {
             "input": view,
-            "novel": self._read(others[int(rng.random() * len(others))], view),
+            "novel": self._read(others[integer_up_to(len(others) - 1, rng)], view),
             "index": view["index"],
         }
 

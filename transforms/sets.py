@@ -21,19 +21,15 @@ from viewgrain.transforms.arguments import as_view, require_probability, settle,
 from viewgrain.transforms.steps import Chain
 
 
-def _mapped(sample: Mapping[str, Any], function: Callable[[Any], Any]) -> Any:
+def _map_views(sample: Mapping[str, Any], function: Callable[[Any], Any]) -> Any:
     """`function` on each view of a set. A lone view is a set of one."""
     if isinstance(sample, View):
         return function(sample)
 
     def apply(value: Any) -> Any:
-        return (
-            list(map(apply, value))
-            if isinstance(value, list)
-            else function(value)
-            if isinstance(value, Mapping)
-            else value
-        )
+        if isinstance(value, list):
+            return list(map(apply, value))
+        return function(value) if isinstance(value, Mapping) else value
 
     return {name: apply(value) for name, value in sample.items()}
 
@@ -42,7 +38,7 @@ def _views(value: Any) -> Iterator[Any]:
     return (view for view in (value if isinstance(value, list) else [value]) if isinstance(view, Mapping))
 
 
-def _leading_poses(sample: Mapping[str, Any], transform: object) -> list[Array]:
+def _context_poses(sample: Mapping[str, Any], transform: object) -> list[Array]:
     """The poses of the set's first entry: what a model is given, so that nothing of the targets leaks."""
     first = sample if isinstance(sample, View) else next(iter(sample.values()))
     return [typed_field(view, "camera", Camera, transform).world_from_camera for view in _views(first)]
@@ -61,10 +57,10 @@ class EachView(RandomMap):
     _: KW_ONLY
     shared: bool = False
 
+    holds_the_gil = True
+
     def __post_init__(self) -> None:
         settle(self, steps=tuple(self.steps))
-
-    holds_the_gil = True
 
     @functools.cached_property
     def _chain(self) -> Chain:
@@ -81,7 +77,7 @@ class EachView(RandomMap):
                 rng.bit_generator.state = start
             return self._chain(drawn(view), 0, lambda *_: rng)
 
-        return _mapped(sample, apply)
+        return _map_views(sample, apply)
 
 
 @dataclass(frozen=True)
@@ -91,7 +87,7 @@ class RelativePoses(Map):
     reference: int = 0
 
     def map(self, sample: Mapping[str, Any]) -> Any:
-        reference_from_world = np.linalg.inv(_leading_poses(sample, self)[self.reference])
+        reference_from_world = np.linalg.inv(_context_poses(sample, self)[self.reference])
 
         def move(view: View) -> View:
             camera = typed_field(view, "camera", Camera, self)
@@ -99,7 +95,7 @@ class RelativePoses(Map):
                 camera=camera.replace(world_from_camera=reference_from_world @ camera.world_from_camera)
             )
 
-        return _mapped(sample, move)
+        return _map_views(sample, move)
 
 
 @dataclass(frozen=True)
@@ -120,7 +116,7 @@ class NormalizeScale(Map):
             raise ValueError(f"by must be 'baseline' or 'distance', and length positive; got {self}.")
 
     def map(self, sample: Mapping[str, Any]) -> Any:
-        positions = np.array(_leading_poses(sample, self))[:, :3, 3]
+        positions = np.array(_context_poses(sample, self))[:, :3, 3]
         extent = np.linalg.norm(positions - positions[0] if self.by == "baseline" else positions[:1], axis=1).max()
         factor = self.length / extent if extent > 1e-8 else 1.0
 
@@ -131,7 +127,7 @@ class NormalizeScale(Map):
                 return field.replace(world_from_camera=pose)
             return field.replace(scale=field.scale * factor)
 
-        result = _mapped(sample, lambda view: view.mapped(Camera | Depth, scaled))
+        result = _map_views(sample, lambda view: view.mapped(Camera | Depth, scaled))
         scale = {"scale": np.float32(factor)}
         return result.replace(scale) if isinstance(result, View) else result | scale
 
@@ -153,7 +149,7 @@ class MirrorWorld(RandomMap):
         def mirrored(view: View) -> View:
             return view.warped(Warp.mirror(as_view(view, self).size)).mapped(Camera, _reflected)
 
-        return _mapped(sample, mirrored) if rng.random() < self.probability else sample
+        return _map_views(sample, mirrored) if rng.random() < self.probability else sample
 
 
 def _reflected(camera: Camera) -> Camera:

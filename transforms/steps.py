@@ -103,7 +103,7 @@ class Chain:
             takes_columns, warp = declared(step, "takes_columns"), declared(step, "canvas_warp")
             if takes_columns and takes_columns(columns):
                 columns = _method(step)(columns)
-            elif warp and (name := _lone_images(columns)):
+            elif warp and (name := _images_column(columns)):
                 draws = [[generator(position, number) for position in positions]] if is_random else []
                 moved = columns[name].warped(map(warp, columns[name].sizes(), *draws))
                 columns = View.of({**columns, name: moved})
@@ -112,7 +112,7 @@ class Chain:
         return columns, len(self._calls)
 
 
-def _lone_images(columns: Mapping[str, Any]) -> str | None:
+def _images_column(columns: Mapping[str, Any]) -> str | None:
     return next((name for name, column in columns.items() if type(column) is Images), None)
 
 

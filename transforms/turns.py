@@ -12,7 +12,7 @@ import numpy as np
 from grain.transforms import RandomMap
 
 from viewgrain.core.drawing import drawn
-from viewgrain.transforms.arguments import integers, settle
+from viewgrain.transforms.arguments import as_integer, settle
 from viewgrain.transforms.steps import Chain, Step
 
 
@@ -47,7 +47,7 @@ class PerBatch(RandomMap):
     def __post_init__(self) -> None:
         if not self.choices or self.rows.keys() - self.choices.keys():
             raise ValueError("PerBatch needs at least one choice, and rows may name only those.")
-        rows = {name: integers(self.rows.get(name, 1), 1, 1, "a positive multiple of rows")[0] for name in self.choices}
+        rows = {name: as_integer(self.rows.get(name, 1), 1, "a positive multiple of rows") for name in self.choices}
         settle(self, choices={name: tuple(steps) for name, steps in self.choices.items()}, rows=rows)
 
     @functools.cached_property

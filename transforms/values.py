@@ -20,14 +20,14 @@ from viewgrain.core.columns import Rows
 from viewgrain.core.drawing import Undrawn, drawn
 from viewgrain.core.errors import DataError
 from viewgrain.core.fields.field import Field
-from viewgrain.transforms.arguments import array_field, as_names, integers, settle, updated
+from viewgrain.transforms.arguments import array_field, as_integer, as_names, settle, updated
 from viewgrain.transforms.steps import rows_are_undrawn, rows_have_axes
 
 Statistics: TypeAlias = str | tuple[float | Sequence[float], float | Sequence[float]]
-_Moments: TypeAlias = tuple[tuple[float, ...], tuple[float, ...]]
+_MeanAndStd: TypeAlias = tuple[tuple[float, ...], tuple[float, ...]]
 _Images = TypeVar("_Images")
 
-_PRESETS: dict[str, _Moments] = {
+_PRESETS: dict[str, _MeanAndStd] = {
     "imagenet": ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),
     "clip": ((0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)),
     "[-1,1]": ((0.5,), (0.5,)),
@@ -35,7 +35,7 @@ _PRESETS: dict[str, _Moments] = {
 }
 
 
-def mean_and_std(statistics: Statistics) -> _Moments:
+def mean_and_std(statistics: Statistics) -> _MeanAndStd:
     try:
         if isinstance(statistics, str):
             return _PRESETS[statistics.replace(" ", "").lower()]
@@ -89,7 +89,7 @@ def to_levels(values: Array, statistics: Statistics) -> Array:
 
 
 @functools.lru_cache
-def _levels(statistics: Statistics) -> Array | None:
+def _kernel_table(statistics: Statistics) -> Array | None:
     """What `normalize` makes of each level of red, green and blue. None if the statistics are for other channels."""
     if not set(map(len, statistics)) <= {1, 3}:  # type: ignore[arg-type]
         return None
@@ -97,8 +97,8 @@ def _levels(statistics: Statistics) -> Array | None:
 
 
 @functools.lru_cache
-def _table(statistics: Statistics, dtype: str) -> Array:
-    """`_levels` for OpenCV, which moves their bits as integers."""
+def _opencv_table(statistics: Statistics, dtype: str) -> Array:
+    """`_kernel_table` for OpenCV, which moves their bits as integers."""
     table = normalize(np.tile(np.arange(256)[:, None], (1, 1, 3)), statistics, dtype=dtype)
     return table.view(f"i{table.itemsize}")
 
@@ -152,7 +152,7 @@ class Normalize(_OnPictures):
         )
 
     def _apply(self, name: str, value: Array | Undrawn) -> Array | Undrawn:
-        levels = _levels(self.statistics)
+        levels = _kernel_table(self.statistics)
         is_first = self.channel_axis == -3
         if (
             isinstance(value, Undrawn)
@@ -165,7 +165,7 @@ class Normalize(_OnPictures):
         pixels = np.asarray(value)
         is_rgb = pixels.dtype == np.uint8 and pixels.ndim > 2 and pixels.shape[-1] == 3 and not is_first
         if is_rgb and levels is not None and pixels.size >= memory.SMALL:  # A look-up is several times faster.
-            looked_up = cv2.LUT(pixels.reshape(-1, *pixels.shape[-2:]), _table(self.statistics, str(self.dtype)))
+            looked_up = cv2.LUT(pixels.reshape(-1, *pixels.shape[-2:]), _opencv_table(self.statistics, str(self.dtype)))
             return looked_up.view(self.dtype).reshape(pixels.shape)
         return normalize(pixels, self.statistics, channel_axis=self.channel_axis, dtype=self.dtype)
 
@@ -229,7 +229,7 @@ class OneHot(Map):
     field: str = "label"
 
     def __post_init__(self) -> None:
-        settle(self, classes=integers(self.classes, 1, 1, "a positive number of classes")[0])
+        settle(self, classes=as_integer(self.classes, 1, "a positive number of classes"))
 
     def map(self, sample: Mapping[str, Any]) -> Mapping[str, Any]:
         label = array_field(sample, self.field, self)

@@ -10,14 +10,14 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from viewgrain.core.arrays import Array, Colour
-from viewgrain.transforms.colours import DOWN
+from viewgrain.transforms.colours import ROUND_DOWN
 
 Matrix: TypeAlias = tuple[float, float, float, float, float, float]
 """(a, b, c, d, e, f): the output at (x, y) is the input at (a x + b y + c, d x + e y + f)."""
 
 INTERPOLATIONS = {"nearest": cv2.INTER_NEAREST, "bilinear": cv2.INTER_LINEAR, "bicubic": cv2.INTER_CUBIC}
 # Pillow and TensorFlow round a position's half up, and OpenCV to even.
-_UP = 1e-4
+_ROUND_HALF_UP = 1e-4
 
 
 def rotation(degrees: float, x: float, y: float) -> Matrix:
@@ -26,18 +26,18 @@ def rotation(degrees: float, x: float, y: float) -> Matrix:
     return cosine, -sine, x - cosine * x + sine * y, sine, cosine, y - sine * x - cosine * y
 
 
-def moved(pixels: Array, matrix: Matrix, interpolation: str, fill: Colour) -> Array:
+def warp(pixels: Array, matrix: Matrix, interpolation: str, fill: Colour) -> Array:
     """The first pixel's centre is at (0, 0). What comes from outside is `fill`, with a hard edge."""
     size, affine = pixels.shape[1::-1], np.reshape(matrix, (2, 3))
-    nearest, flags = affine + np.array([0, 0, _UP]), cv2.WARP_INVERSE_MAP
+    nearest, flags = affine + np.array([0, 0, _ROUND_HALF_UP]), cv2.WARP_INVERSE_MAP
     if interpolation == "nearest":
         return cv2.warpAffine(pixels, nearest, size, flags=flags | cv2.INTER_NEAREST, borderValue=fill)
     inside = cv2.warpAffine(np.ones(pixels.shape[:2], np.uint8), nearest, size, flags=flags | cv2.INTER_NEAREST)
     a, b, c, d, e, f = matrix
     if interpolation == "bicubic" and (a, d, e, f) == (1, 0, 1, 0):
-        sampled = _rows_shifted(pixels, b, c)
+        sampled = _shift_rows(pixels, b, c)
     elif interpolation == "bicubic" and (a, b, c, e) == (1, 0, 0, 1):
-        sampled = cv2.transpose(_rows_shifted(cv2.transpose(pixels), d, f))
+        sampled = cv2.transpose(_shift_rows(cv2.transpose(pixels), d, f))
     else:
         flags |= INTERPOLATIONS[interpolation]
         sampled = cv2.warpAffine(pixels, affine, size, flags=flags, borderMode=cv2.BORDER_REPLICATE)
@@ -46,7 +46,7 @@ def moved(pixels: Array, matrix: Matrix, interpolation: str, fill: Colour) -> Ar
     return cv2.copyTo(sampled, inside, output)
 
 
-def _rows_shifted(pixels: Array, slope: float, start: float) -> Array:
+def _shift_rows(pixels: Array, slope: float, start: float) -> Array:
     """Row y moves by `slope * y + start`. All its pixels have the same weights, which makes this far faster."""
     height, width, channels = pixels.shape
     whole, t = np.divmod(slope * np.arange(height) + start, 1)
@@ -58,4 +58,4 @@ def _rows_shifted(pixels: Array, slope: float, start: float) -> Array:
     # Pillow's affine transform takes Keys's cubic with a = -1.
     weights = np.array([-t * s * s, s * (1 + t * s), t * (1 + t * s), -t * t * s], np.float32)
     sums = np.einsum("ky,ykx->yx", weights, taps)
-    return np.reshape(cv2.addWeighted(sums, 1, sums, 0, DOWN, dtype=cv2.CV_8U), pixels.shape)
+    return np.reshape(cv2.addWeighted(sums, 1, sums, 0, ROUND_DOWN, dtype=cv2.CV_8U), pixels.shape)

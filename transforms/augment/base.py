@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import statistics
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -15,12 +14,6 @@ from viewgrain.core.fields.clip import Clip
 from viewgrain.core.fields.image import Image
 from viewgrain.core.view import View
 from viewgrain.transforms.arguments import array_field, require_probability, updated
-
-normal_quantile = statistics.NormalDist().inv_cdf
-
-
-def uniform(bounds: tuple[float, float], rng: np.random.Generator) -> float:
-    return bounds[0] + (bounds[1] - bounds[0]) * rng.random()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,17 +29,17 @@ class Augmentation(RandomMap):
     def _chance(self) -> float:
         return float(vars(self).get("probability", 1))
 
-    def changed(self, pixels: Array, rng: np.random.Generator) -> Array:
+    def augmented(self, pixels: Array, rng: np.random.Generator) -> Array:
         raise NotImplementedError
 
     def random_map(self, sample: Mapping[str, Any], rng: np.random.Generator) -> Mapping[str, Any]:
         if rng.random() >= self._chance:
             return sample
         if isinstance(sample, View) and isinstance(image := sample[self.field], Image):
-            return sample.amended(**{self.field: image.holding(self.changed(image.pixels(sample.size), rng))})
+            return sample.amended(**{self.field: image.holding(self.augmented(image.pixels(sample.size), rng))})
         if isinstance(sample.get(self.field), Clip):
             raise TypeError(f"{type(self).__name__} takes one picture, and {self.field!r} is a clip.")
-        return updated(sample, {self.field: self.changed(self._rendered(sample), rng)})
+        return updated(sample, {self.field: self.augmented(self._rendered(sample), rng)})
 
     def _rendered(self, sample: Mapping[str, Any]) -> Array:
         pixels = array_field(sample, self.field, self)

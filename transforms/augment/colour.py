@@ -11,7 +11,8 @@ import numpy as np
 from viewgrain.core.arrays import Array
 from viewgrain.transforms import colours
 from viewgrain.transforms.arguments import as_range, settle
-from viewgrain.transforms.augment.base import Augmentation, uniform
+from viewgrain.transforms.augment.base import Augmentation
+from viewgrain.transforms.draws import uniform
 
 # Each with the value that changes nothing, and the least and the most.
 _JITTERS = {
@@ -47,7 +48,7 @@ class ColorJitter(Augmentation):
                 )
             settle(self, **{name: (float(bounds[0]), float(bounds[1]))})
 
-    def changed(self, pixels: Array, rng: np.random.Generator) -> Array:
+    def augmented(self, pixels: Array, rng: np.random.Generator) -> Array:
         for name in sorted(_JITTERS, key=lambda _: rng.random()):
             (change, neutral, _, _), amount = _JITTERS[name], uniform(getattr(self, name), rng)
             pixels = pixels if amount == neutral else change(pixels, amount)
@@ -60,7 +61,7 @@ class RandomGrayscale(Augmentation):
 
     probability: float = 0.1
 
-    def changed(self, pixels: Array, rng: np.random.Generator) -> Array:
+    def augmented(self, pixels: Array, rng: np.random.Generator) -> Array:
         return colours.grey(pixels)
 
 
@@ -76,7 +77,7 @@ class GaussianBlur(Augmentation):
         super().__post_init__()
         settle(self, sigma=as_range("sigma", self.sigma if np.ndim(self.sigma) else (self.sigma, self.sigma)))
 
-    def changed(self, pixels: Array, rng: np.random.Generator) -> Array:
+    def augmented(self, pixels: Array, rng: np.random.Generator) -> Array:
         assert isinstance(self.sigma, tuple)
         sigma = uniform(self.sigma, rng)
         return colours.blur(pixels, sigma, 2 * round(3 * sigma) + 1)
@@ -95,5 +96,5 @@ class Solarize(Augmentation):
         if self.threshold not in range(257):
             raise ValueError(f"threshold must be a whole level from 0 to 256; got {self.threshold!r}.")
 
-    def changed(self, pixels: Array, rng: np.random.Generator) -> Array:
+    def augmented(self, pixels: Array, rng: np.random.Generator) -> Array:
         return colours.solarize(pixels, self.threshold)

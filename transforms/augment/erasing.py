@@ -12,8 +12,8 @@ import numpy as np
 
 from viewgrain.core.arrays import Array
 from viewgrain.transforms.arguments import array_field, as_range, settle
-from viewgrain.transforms.augment.base import Augmentation, normal_quantile, uniform
-from viewgrain.transforms.geometry import up_to
+from viewgrain.transforms.augment.base import Augmentation
+from viewgrain.transforms.draws import integer_up_to, log_uniform, normal_quantile, uniform
 from viewgrain.transforms.values import Statistics, mean_and_std, to_levels
 
 _QUANTILES = 4096
@@ -58,13 +58,13 @@ class RandomErasing(Augmentation):
             raise TypeError(f"RandomErasing needs (H, W, 3) or (H, W, 1), not {pixels.shape}. Put ChannelsFirst last.")
         return pixels
 
-    def changed(self, pixels: Array, rng: np.random.Generator) -> Array:
-        (height, width, channels), (least, most) = pixels.shape, self.ratio
+    def augmented(self, pixels: Array, rng: np.random.Generator) -> Array:
+        height, width, channels = pixels.shape
         for _ in range(10):
-            area, ratio = uniform(self.scale, rng) * height * width, least * (most / least) ** rng.random()
+            area, ratio = uniform(self.scale, rng) * height * width, log_uniform(self.ratio, rng)
             h, w = round(math.sqrt(area * ratio)), round(math.sqrt(area / ratio))
             if h < height and w < width:
-                top, left = up_to(height - h, rng), up_to(width - w, rng)
+                top, left = integer_up_to(height - h, rng), integer_up_to(width - w, rng)
                 erased = pixels.copy()
                 fill = self._fill((h, w, channels) if self.mode == "pixel" else (channels,), rng)
                 erased[top : top + h, left : left + w] = (

@@ -31,7 +31,7 @@ def mixup(
     xp, images, targets = _prepared(images, labels, rng, classes, smoothing)
     weight, _ = _draws(rng, alpha)
     mixed = weight * images + (1 - weight) * xp.flip(images, -4)
-    return mixed.astype(images.dtype), _mixed(xp, targets, weight)
+    return mixed.astype(images.dtype), _mix_labels(xp, targets, weight)
 
 
 def cutmix(
@@ -61,7 +61,7 @@ def cutmix(
         inside.append((offsets >= 0) & (offsets < length))
     box = inside[0][:, None] & inside[1]
     mixed = xp.where(box[..., None] if channel_axis == -1 else box, xp.flip(images, -4), images)
-    return mixed, _mixed(xp, targets, 1 - box.mean())
+    return mixed, _mix_labels(xp, targets, 1 - box.mean())
 
 
 def _prepared(images: Any, labels: Any, rng: Any, classes: int | None, smoothing: float) -> tuple[Any, Any, Any]:
@@ -88,5 +88,5 @@ def _draws(rng: Any, alpha: float) -> tuple[Any, Any]:
     return jax.random.beta(for_weight, alpha, alpha, dtype=np.float32), jax.random.uniform(for_point, (2,))
 
 
-def _mixed(xp: Any, targets: Any, weight: Any) -> Any:
+def _mix_labels(xp: Any, targets: Any, weight: Any) -> Any:
     return (weight * targets + (1 - weight) * xp.flip(targets, -2)).astype(np.float32)

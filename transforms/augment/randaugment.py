@@ -13,10 +13,10 @@ from viewgrain.core.arrays import Array, Colour
 from viewgrain.core.fields.field import Field
 from viewgrain.core.view import View
 from viewgrain.transforms import colours
-from viewgrain.transforms.arguments import as_colour, as_names, integers, require_probability, settle
+from viewgrain.transforms.arguments import as_colour, as_integer, as_names, require_probability, settle
 from viewgrain.transforms.augment import affine
-from viewgrain.transforms.augment.base import Augmentation, normal_quantile
-from viewgrain.transforms.geometry import up_to
+from viewgrain.transforms.augment.base import Augmentation
+from viewgrain.transforms.draws import integer_up_to, normal_quantile
 
 # An operation gets the pixels and a level, which is the magnitude over 10.
 _Change = Callable[[Array, float, np.random.Generator], Array]
@@ -28,11 +28,11 @@ def _signed(level: float, rng: np.random.Generator) -> float:
     return level if rng.random() < 0.5 else -level
 
 
-def _either_way(enhance: Callable[[Array, float], Array]) -> _Change:
+def _timm_enhancement(enhance: Callable[[Array, float], Array]) -> _Change:
     return lambda pixels, level, rng: enhance(pixels, max(0.1, 1 + 0.9 * _signed(level, rng)))
 
 
-def _one_way(enhance: Callable[[Array, float], Array]) -> _Change:
+def _big_vision_enhancement(enhance: Callable[[Array, float], Array]) -> _Change:
     return lambda pixels, level, _: enhance(pixels, 0.1 + 1.8 * level)
 
 
@@ -53,7 +53,7 @@ _ROTATE: dict[str, _Move] = {"Rotate": lambda level, h, w: affine.rotation(30 * 
 class _Form(NamedTuple):
     changes: Mapping[str, _Change]
     moves: Mapping[str, _Move]
-    most: float
+    max_magnitude: float
     defaults: Mapping[str, Any]
 
 
@@ -63,10 +63,10 @@ _FORMS = {
             **_SHARED,
             "Posterize": lambda pixels, level, _: colours.posterize(pixels, 4 - int(4 * level)),
             "Solarize": lambda pixels, level, _: colours.solarize(pixels, 256 - int(256 * level)),
-            "Color": _either_way(colours.saturation),
-            "Contrast": _either_way(colours.contrast),
-            "Brightness": _either_way(colours.brightness),
-            "Sharpness": _either_way(colours.sharpness),
+            "Color": _timm_enhancement(colours.saturation),
+            "Contrast": _timm_enhancement(colours.contrast),
+            "Brightness": _timm_enhancement(colours.brightness),
+            "Sharpness": _timm_enhancement(colours.sharpness),
         },
         {
             **_ROTATE,
@@ -85,10 +85,12 @@ _FORMS = {
             "Posterize": lambda pixels, level, _: colours.posterize(pixels, int(4 * level)),
             # The threshold wraps in a byte, so at magnitude 10 it inverts every level.
             "Solarize": lambda pixels, level, _: colours.solarize(pixels, int(256 * level) % 256),
-            "Color": _one_way(colours.saturation),
-            "Contrast": _one_way(_big_vision_contrast),
-            "Brightness": _one_way(colours.brightness),
-            "Sharpness": _one_way(lambda pixels, factor: colours.sharpness(pixels, factor, colours.DOWN)),
+            "Color": _big_vision_enhancement(colours.saturation),
+            "Contrast": _big_vision_enhancement(_big_vision_contrast),
+            "Brightness": _big_vision_enhancement(colours.brightness),
+            "Sharpness": _big_vision_enhancement(
+                lambda pixels, factor: colours.sharpness(pixels, factor, colours.ROUND_DOWN)
+            ),
         },
         {
             **_ROTATE,
@@ -140,15 +142,17 @@ class RandAugment(Augmentation):
         given = {**form.defaults} | {k: v for k, v in vars(self).items() if k in form.defaults and v is not None}
         numbers = {name: float(value) for name, value in given.items() if name != "interpolation"}
         require_probability(numbers["op_probability"])
-        if not (0 <= numbers["magnitude"] <= form.most and 0 <= numbers["magnitude_std"] < math.inf):
-            raise ValueError(f"magnitude must be from 0 to {form.most} in this form, and magnitude_std from 0.")
+        if not (0 <= numbers["magnitude"] <= form.max_magnitude and 0 <= numbers["magnitude_std"] < math.inf):
+            raise ValueError(
+                f"magnitude must be from 0 to {form.max_magnitude} in this form, and magnitude_std from 0."
+            )
         if given["interpolation"] not in affine.INTERPOLATIONS:
             raise ValueError(f"interpolation must be one of {list(affine.INTERPOLATIONS)}; got {self.interpolation!r}.")
         known = [*form.changes, *(form.moves if self.geometric else ()), *[_CUTOUT] * (self.form == "big_vision")]
         ops = as_names(known if self.ops is None else self.ops)
         if not ops or not set(ops) <= set(known):
             raise ValueError(f"ops must be some of {known}; got {self.ops!r}.")
-        layers = integers(self.layers, 1, 0, "a number of layers")[0]
+        layers = as_integer(self.layers, 0, "a number of layers")
         settle(self, **(given | numbers), ops=ops, layers=layers, fill=as_colour(self.fill))
 
     def random_map(self, sample: Mapping[str, Any], rng: np.random.Generator) -> Mapping[str, Any]:
@@ -167,17 +171,17 @@ class RandAugment(Augmentation):
                     f"geometric=False, or drop that field{'' if is_view else ', or put RandAugment before Render'}."
                 )
 
-    def changed(self, pixels: Array, rng: np.random.Generator) -> Array:
+    def augmented(self, pixels: Array, rng: np.random.Generator) -> Array:
         form, settings = _FORMS[self.form], vars(self)
         for _ in range(self.layers):
-            name = settings["ops"][up_to(len(settings["ops"]) - 1, rng)]
+            name = settings["ops"][integer_up_to(len(settings["ops"]) - 1, rng)]
             if rng.random() >= settings["op_probability"]:
                 continue
             magnitude = settings["magnitude"] + settings["magnitude_std"] * normal_quantile(rng.random() or 0.5)
-            level = min(max(magnitude, 0), form.most) / 10
+            level = min(max(magnitude, 0), form.max_magnitude) / 10
             if name in form.moves:
                 matrix = form.moves[name](_signed(level, rng), *pixels.shape[:2])
-                pixels = affine.moved(pixels, matrix, settings["interpolation"], settings["fill"])
+                pixels = affine.warp(pixels, matrix, settings["interpolation"], settings["fill"])
             elif name == _CUTOUT:
                 pixels = _cut_out(pixels, int(40 * level), settings["fill"], rng)
             else:
@@ -185,8 +189,8 @@ class RandAugment(Augmentation):
         return pixels
 
 
-def _cut_out(pixels: Array, reach: int, fill: Colour, rng: np.random.Generator) -> Array:
-    y, x = (up_to(side - 1, rng) for side in pixels.shape[:2])
+def _cut_out(pixels: Array, half_side: int, fill: Colour, rng: np.random.Generator) -> Array:
+    y, x = (integer_up_to(side - 1, rng) for side in pixels.shape[:2])
     output = pixels.copy()
-    output[max(y - reach, 0) : y + reach, max(x - reach, 0) : x + reach] = fill
+    output[max(y - half_side, 0) : y + half_side, max(x - half_side, 0) : x + half_side] = fill
     return output

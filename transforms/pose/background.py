@@ -16,7 +16,7 @@ from viewgrain.core.fields.mask import Mask
 from viewgrain.core.view import View
 from viewgrain.core.warp import Warp
 from viewgrain.transforms.arguments import as_view, require_probability, typed_field
-from viewgrain.transforms.geometry import up_to
+from viewgrain.transforms.draws import integer_up_to
 from viewgrain.transforms.pose.grid import is_set, working_window
 
 
@@ -49,7 +49,7 @@ class ReplaceBackground(RandomMap):
             return view
         image, frame, window = typed_field(view, "image", Image, self), view.size, working_window(view, self)
         visible = typed_field(view, "mask_visib", Mask, self).decoded_once()
-        behind = typed_field(self.source[up_to(len(self.source) - 1, rng)], "image", Image, self)
+        behind = typed_field(self.source[integer_up_to(len(self.source) - 1, rng)], "image", Image, self)
         pixels = np.require(
             window.cut(behind.warped(self._fit(behind.size, frame, rng)), frame), requirements=["C", "W"]
         )
@@ -67,11 +67,11 @@ class ReplaceBackground(RandomMap):
         if self.keep_aspect:
             step = min(height / frame[0], width / frame[1])
             return Warp.window(size, (0, 0, min(width, step * frame[1]), min(height, step * frame[0])), frame)
-        (x0, x1), (y0, y1) = (_across_the_middle(length, rng) for length in (width, height))
+        (x0, x1), (y0, y1) = (_random_span(length, rng) for length in (width, height))
         return Warp.window(size, (x0, y0, x1, y1), frame)
 
 
-def _across_the_middle(length: int, rng: np.random.Generator) -> tuple[int, int]:
+def _random_span(length: int, rng: np.random.Generator) -> tuple[int, int]:
     start, far = int(rng.random() * (length // 3)), 2 * length // 3
     return start, max(start + 1, far + int(rng.random() * (length - far)))
 

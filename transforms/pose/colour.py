@@ -15,10 +15,11 @@ from viewgrain.core.fields.image import Image
 from viewgrain.core.view import View
 from viewgrain.transforms import colours
 from viewgrain.transforms.arguments import as_view, require_probability, settle, typed_field
+from viewgrain.transforms.draws import permutation
 from viewgrain.transforms.pose.grid import Window, working_window
 
 _LEVELS = colours.LEVELS[:, None].repeat(3, axis=1)
-_DROPOUT_CELLS_A_PIXEL = 0.05
+_DROPOUT_CELLS_PER_PIXEL = 0.05
 
 
 class Op(NamedTuple):
@@ -74,7 +75,7 @@ _ON_LEVELS: dict[str, Callable[[Array, Op, np.random.Generator], Array]] = {
 
 
 def _dropout(pixels: Array, op: Op, rng: np.random.Generator, window: Window, frame: Size) -> Array:
-    rows, columns = (max(3, int(_DROPOUT_CELLS_A_PIXEL * side)) for side in frame)
+    rows, columns = (max(3, int(_DROPOUT_CELLS_PER_PIXEL * side)) for side in frame)
     kept = (rng.random((rows, columns)) >= op.draw(rng)).astype(np.uint8)
     kept = kept.take(np.arange(window.top, window.bottom) * rows // frame[0], axis=0)
     return cv2.copyTo(pixels, kept.take(np.arange(window.left, window.right) * columns // frame[1], axis=1))
@@ -89,7 +90,7 @@ def _blur(pixels: Array, op: Op, rng: np.random.Generator, *_: Any) -> Array:
 def _roi10d(pixels: Array, op: Op, rng: np.random.Generator, *_: Any) -> Array:
     values: Array = pixels * np.float32(1 / 255)
     brightness, (saturation, contrast) = (5 * rng.random() - 2.5) / 255, op.draw(rng, 2).tolist()
-    for step in np.argsort(rng.random(3)):
+    for step in permutation(3, rng):
         if step == 0:
             values += brightness
         elif step == 1:
@@ -107,21 +108,21 @@ def _ssd(pixels: Array, op: Op, rng: np.random.Generator, *_: Any) -> Array:
     brightens, contrasts, saturates, turns, contrast_first = rng.random(5) < 0.5
     brightness, hue, (contrast, saturation) = 64 * rng.random() - 32, int(37 * rng.random()) - 18, op.draw(rng, 2)
     if brightens:
-        pixels = _through(pixels, _LEVELS + brightness)
+        pixels = _look_up(pixels, _LEVELS + brightness)
     if contrasts and contrast_first:
-        pixels = _through(pixels, _LEVELS * contrast)
+        pixels = _look_up(pixels, _LEVELS * contrast)
     for wanted, channel, levels in ((saturates, 1, _LEVELS * saturation), (turns, 0, (_LEVELS + hue) % 180)):
         if wanted:
-            hsv = _through(cv2.cvtColor(pixels, cv2.COLOR_RGB2HSV), np.where(np.arange(3) == channel, levels, _LEVELS))
+            hsv = _look_up(cv2.cvtColor(pixels, cv2.COLOR_RGB2HSV), np.where(np.arange(3) == channel, levels, _LEVELS))
             pixels = cv2.cvtColor(hsv, cv2.COLOR_HSV2RGB)
-    return _through(pixels, _LEVELS * contrast) if contrasts and not contrast_first else pixels
+    return _look_up(pixels, _LEVELS * contrast) if contrasts and not contrast_first else pixels
 
 
 _ON_PIXELS: dict[str, Callable[..., Array]] = {"dropout": _dropout, "blur": _blur, "roi10d": _roi10d, "ssd": _ssd}
 
 
-def _through(pixels: Array, levels: Array) -> Array:
-    return pixels if levels is _LEVELS else colours.through(pixels, levels)
+def _look_up(pixels: Array, levels: Array) -> Array:
+    return pixels if levels is _LEVELS else colours.look_up(pixels, levels)
 
 
 @dataclass(frozen=True)
@@ -171,8 +172,8 @@ class AugmentColour(RandomMap):
             if op.op in _ON_LEVELS:
                 levels = np.floor(_ON_LEVELS[op.op](levels, op, rng).clip(0, 255))
             else:
-                pixels, levels = _ON_PIXELS[op.op](_through(pixels, levels), op, rng, window, view.size), _LEVELS
-        return view.amended(image=window.as_image(_through(pixels, levels), view.size, image))
+                pixels, levels = _ON_PIXELS[op.op](_look_up(pixels, levels), op, rng, window, view.size), _LEVELS
+        return view.amended(image=window.as_image(_look_up(pixels, levels), view.size, image))
 
 
 def _checked(settings: Mapping[str, Any] | Op) -> Op:

@@ -17,7 +17,7 @@ from viewgrain.core.fields.mask import Mask
 from viewgrain.core.view import View
 from viewgrain.meshes.mesh import Mesh
 from viewgrain.meshes.silhouettes import CastMask, unhidden
-from viewgrain.transforms.arguments import array_field, as_view, integers, settle, typed_field
+from viewgrain.transforms.arguments import array_field, as_integer, as_view, settle, typed_field
 from viewgrain.transforms.pose.grid import Grid, Window, is_set
 from viewgrain.transforms.pose.roi import OnGrid
 
@@ -141,7 +141,7 @@ class Regions(Map):
     count: int = 64
 
     def __post_init__(self) -> None:
-        settle(self, count=integers(self.count, 1, 1, "a positive number of regions")[0])
+        settle(self, count=as_integer(self.count, 1, "a positive number of regions"))
 
     def map(self, view: View) -> View:
         centres = typed_field(view, "mesh", Mesh, self).farthest_points(self.count)
@@ -183,7 +183,7 @@ class NormalizeXyz(Map):
         if self.mask not in _MASKS:
             raise ValueError(f"The mask must be one of {_MASKS}; got {self.mask!r}.")
         if self.bins is not None:
-            settle(self, bins=integers(self.bins, 1, 1, "a positive number of bins")[0])
+            settle(self, bins=as_integer(self.bins, 1, "a positive number of bins"))
 
     def map(self, view: View) -> View:
         metres, extent = _in_metres(view, self), typed_field(view, "mesh", Mesh, self).extent

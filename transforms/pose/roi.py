@@ -17,8 +17,8 @@ from viewgrain.core.fields.image import Image
 from viewgrain.core.fields.mask import Mask
 from viewgrain.core.view import View
 from viewgrain.core.warp import Warp
-from viewgrain.transforms.arguments import as_view, integers, settle, typed_field
-from viewgrain.transforms.geometry import up_to
+from viewgrain.transforms.arguments import as_integer, as_integers, as_view, settle, typed_field
+from viewgrain.transforms.draws import integer_up_to
 from viewgrain.transforms.pose.grid import Grid, is_set
 
 _ZOOMS = ("uniform", "roi10d", "none")
@@ -39,12 +39,12 @@ class ResizeFrame(RandomMap):
     longest_edge: int = 640
 
     def __post_init__(self) -> None:
-        sizes = integers(self.size, max(1, np.size(self.size)), 0, "a size, or several, from 0")
-        settle(self, size=sizes, longest_edge=integers(self.longest_edge, 1, 1, "a positive longest side")[0])
+        sizes = as_integers(self.size, max(1, np.size(self.size)), 0, "a size, or several, from 0")
+        settle(self, size=sizes, longest_edge=as_integer(self.longest_edge, 1, "a positive longest side"))
 
     def random_map(self, view: View, rng: np.random.Generator) -> View:
         assert isinstance(self.size, tuple)
-        frame, shortest = as_view(view, self).size, self.size[up_to(len(self.size) - 1, rng)]
+        frame, shortest = as_view(view, self).size, self.size[integer_up_to(len(self.size) - 1, rng)]
         factor = min(shortest / min(frame), self.longest_edge / max(frame)) or 1
         height, width = (max(1, math.floor(side * factor + 0.5)) for side in frame)
         if (height, width) == frame:
@@ -122,7 +122,7 @@ class OnGrid:
     size: int = 64
 
     def __post_init__(self) -> None:
-        settle(self, size=integers(self.size, 1, 1, "a size: one positive integer")[0])
+        settle(self, size=as_integer(self.size, 1, "a size: one positive integer"))
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ _LENGTHS = {"quat": 4, "rot6d": 6, "log_quat": 3, "lie_vec": 3}
 _TINY = 1e-20  # Under a root, it keeps values and gradients finite at zero.
 
 
-def parts(kind: str) -> tuple[bool, str]:
+def parse_kind(kind: str) -> tuple[bool, str]:
     """Whether it is allocentric, and the encoding's name."""
     if kind not in KINDS:
         raise ValueError(f"The rotation's kind must be one of {KINDS}; got {kind!r}.")
@@ -26,10 +26,10 @@ def encode_rotation(rotation: Any, kind: str, translation: Any = None) -> Any:
     `quat` is (w, x, y, z) with w >= 0, and `rot6d` the first two columns. `lie_vec` is the axis times the angle,
     and `log_quat` half of that. "allo_" is relative to the ray to `translation` (..., 3), which needs z > 0.
     """
-    (is_allocentric, name), xp = parts(kind), array_module(rotation, translation)
+    (is_allocentric, name), xp = parse_kind(kind), array_module(rotation, translation)
     rotation = xp.asarray(rotation)
     if is_allocentric:
-        rotation = _product(_toward(translation, xp).swapaxes(-1, -2), rotation)
+        rotation = _product(_ego_from_allo(translation, xp).swapaxes(-1, -2), rotation)
     if name == "rot6d":
         return xp.concatenate([rotation[..., 0], rotation[..., 1]], axis=-1)
     quaternion = _quaternion(rotation, xp)
@@ -41,7 +41,7 @@ def encode_rotation(rotation: Any, kind: str, translation: Any = None) -> Any:
 
 def decode_rotation(values: Any, kind: str, translation: Any = None) -> Any:
     """The inverse of `encode_rotation`: egocentric matrices, even from values that are not quite normalised."""
-    (is_allocentric, name), xp = parts(kind), array_module(values, translation)
+    (is_allocentric, name), xp = parse_kind(kind), array_module(values, translation)
     values = xp.asarray(values)
     if values.shape[-1:] != (_LENGTHS[name],):
         raise ValueError(f"{kind} has {_LENGTHS[name]} numbers on its last axis; got shape {values.shape}.")
@@ -61,7 +61,7 @@ def decode_rotation(values: Any, kind: str, translation: Any = None) -> Any:
             (2 * (x * y + w * z), 1 - 2 * (x * x + z * z), 2 * (y * z - w * x)),
             (2 * (x * z - w * y), 2 * (y * z + w * x), 1 - 2 * (x * x + y * y)),
         )
-    return _product(_toward(translation, xp), rotation) if is_allocentric else rotation
+    return _product(_ego_from_allo(translation, xp), rotation) if is_allocentric else rotation
 
 
 def _components(vectors: Any) -> list[Any]:
@@ -87,7 +87,7 @@ def _unit(vectors: Any) -> Any:
     return vectors / _length(vectors)
 
 
-def _toward(translation: Any, xp: Any) -> Any:
+def _ego_from_allo(translation: Any, xp: Any) -> Any:
     """The shortest turn from the optical axis onto the ray to the object."""
     if translation is None:
         raise ValueError("An allocentric rotation needs the translation.")

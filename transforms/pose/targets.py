@@ -13,7 +13,7 @@ from viewgrain.core.arrays import Array
 from viewgrain.core.errors import DataError
 from viewgrain.core.view import View
 from viewgrain.meshes.mesh import Mesh
-from viewgrain.transforms.arguments import array_module, as_view, integers, settle, typed_field
+from viewgrain.transforms.arguments import array_module, as_integers, as_view, settle, typed_field
 from viewgrain.transforms.pose import rotations
 
 
@@ -47,7 +47,7 @@ class PoseTargets(Map):
     kind: str = "allo_rot6d"
 
     def __post_init__(self) -> None:
-        rotations.parts(self.kind)
+        rotations.parse_kind(self.kind)
 
     def map(self, view: View) -> View:
         rotation, translation = np.asarray(as_view(view, self)["rotation"]), np.asarray(view["translation"])
@@ -78,7 +78,9 @@ class ModelData(Map):
     symmetries: int = 0
 
     def __post_init__(self) -> None:
-        points, symmetries = integers((self.points, self.symmetries), 2, 0, "counts of points and symmetries, from 0")
+        points, symmetries = as_integers(
+            (self.points, self.symmetries), 2, 0, "counts of points and symmetries, from 0"
+        )
         settle(self, points=points, symmetries=symmetries)
 
     def map(self, view: View) -> View:
