@@ -1,4 +1,9 @@
-"""Views to arrays. Each transform is a frozen dataclass that works in any Grain pipeline."""
+"""Transforms that turn `vg.View`s into arrays. Each is a frozen dataclass that works in any Grain pipeline.
+
+Geometric transforms act on a view and come before `Render`, which decodes it. Transforms on arrays come after.
+A size is (height, width) in pixels, or one number for a square. The canvas is the pixel grid that a view's fields
+share. A set is a dict of views, or of lists of them, as `SampleViews` and `PairViews` return.
+"""
 
 from viewgrain.core.fields.flow import flow_to_rgb
 from viewgrain.transforms import pose

@@ -1,4 +1,4 @@
-"""Checks that the transforms share."""
+"""Argument checks and field accessors that the transforms share."""
 
 from __future__ import annotations
 
@@ -21,13 +21,13 @@ _FILTERS = {name: Filter[name.upper()] for name in get_args(Interpolation)}
 
 
 def settle(transform: object, **values: object) -> None:
-    """Stores checked arguments on a frozen dataclass, in one spelling, so that equal settings are equal."""
+    """Stores checked arguments on a frozen dataclass in canonical form, so that equal settings compare equal."""
     for name, value in values.items():
         object.__setattr__(transform, name, value)
 
 
 def as_integers(value: Any, count: int, least: int, meaning: str) -> tuple[int, ...]:
-    """`count` integers of at least `least`, from that many or from one."""
+    """Returns `count` integers of at least `least`, repeating a scalar. `meaning` describes them in the error."""
     try:
         numbers = tuple(map(operator.index, value if np.ndim(value) else [value] * count))
     except TypeError:
@@ -84,7 +84,10 @@ def as_view(sample: object, transform: object) -> View:
 
 
 def typed_field(view: object, name: str, kind: type[_Field], transform: object) -> _Field:
-    """A field as it is held: a camera's K is not yet fitted to the picture, so that is not read."""
+    """Returns a view's field after checking its type.
+
+    A camera's K is not rescaled to the canvas, which would read the image's header. `view[name]` does rescale it.
+    """
     fields = as_view(view, transform).fields
     if name not in fields:
         raise missing_field(name, fields)
@@ -96,7 +99,7 @@ def typed_field(view: object, name: str, kind: type[_Field], transform: object) 
 
 
 def array_module(*arrays: object) -> Any:
-    """`jax.numpy` if any of them is JAX's, else NumPy."""
+    """Returns `jax.numpy` if any of `arrays` is a JAX array, and NumPy otherwise."""
     return jax.numpy if any(isinstance(array, jax.Array) for array in arrays) else np
 
 
@@ -109,4 +112,5 @@ def array_field(sample: Mapping[str, Any], name: str, transform: object) -> Arra
 
 
 def updated(sample: Mapping[str, Any], fields: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Returns a copy of a view or dict with `fields` added or replaced."""
     return sample.replace(fields) if isinstance(sample, View) else {**sample, **fields}

@@ -1,6 +1,6 @@
-"""Operations on uint8 RGB pixels that the augmentations share. None writes to its input.
+"""Operations on uint8 RGB images (H, W, 3) that the augmentations share. None writes to its input.
 
-Where Pillow has the operation, it is Pillow's to within a level, and several times faster.
+Those that Pillow also has match it to within one grey level, and are several times faster.
 """
 
 from __future__ import annotations
@@ -11,23 +11,23 @@ import numpy as np
 from viewgrain.core.arrays import Array
 
 LEVELS = np.arange(256.0)
-# OpenCV rounds to nearest, and Pillow and TensorFlow round down.
+# OpenCV rounds to nearest. Adding this makes it round down, as Pillow and TensorFlow do.
 ROUND_DOWN = -0.4999
 _SMOOTHING = np.array([[1, 1, 1], [1, 5, 1], [1, 1, 1]], np.float32) / 13
 
 
 def look_up(pixels: Array, levels: Array) -> Array:
-    """Each level becomes its entry of `levels`, (256,) or (256, 3), rounded down."""
+    """Maps pixel values through the table `levels`, (256,) or (256, 3), which is clipped and rounded down."""
     return cv2.LUT(pixels, np.ascontiguousarray(levels.clip(0, 255), np.uint8)[None])
 
 
 def _blend(start: Array, pixels: Array, factor: float) -> Array:
-    """`start` at 0 and `pixels` at 1. Above 1 it goes on in that direction."""
+    """Interpolates from `start` at factor 0 to `pixels` at 1, and extrapolates beyond 1."""
     return cv2.addWeighted(start, 1 - factor, pixels, factor, ROUND_DOWN)
 
 
 def grey(pixels: Array) -> Array:
-    """Still with three channels."""
+    """Returns the image in grey, still with three channels."""
     return cv2.cvtColor(cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY), cv2.COLOR_GRAY2RGB)
 
 
@@ -48,13 +48,14 @@ def saturation(pixels: Array, factor: float) -> Array:
 
 
 def hue(pixels: Array, turns: float) -> Array:
+    """Rotates the hue by `turns`, where 1 is a full circle."""
     hsv = cv2.cvtColor(pixels, cv2.COLOR_RGB2HSV_FULL)
     hsv[..., 0] += np.uint8(int(turns * 255) % 256)
     return cv2.cvtColor(hsv, cv2.COLOR_HSV2RGB_FULL, hsv)
 
 
 def sharpness(pixels: Array, factor: float, rounding: float = 0) -> Array:
-    """The outermost pixels stay as they are."""
+    """Blends with a smoothed copy, so a factor above 1 sharpens. The outermost pixels are unchanged."""
     smooth = cv2.filter2D(pixels, -1, _SMOOTHING, delta=rounding)
     smooth[[0, -1]], smooth[:, [0, -1]] = pixels[[0, -1]], pixels[:, [0, -1]]
     return _blend(smooth, pixels, factor)

@@ -1,4 +1,4 @@
-"""Which views of a scene see the same surfaces: by its stored matrix or pair list, or else by depth and cameras."""
+"""Finds which views of a scene see the same surfaces, from a stored matrix or pair list, or else from depth."""
 
 from __future__ import annotations
 
@@ -23,15 +23,18 @@ from viewgrain.transforms.draws import permutation
 
 T = TypeVar("T")
 
-# Saved states rely on these five. Depth is compared on a square grid, from every so-manyth of its points.
+# The next five constants decide which views are drawn, so saved states rely on them.
+# Depth is downsampled to a square grid, and every n-th pixel along each side of it is reprojected.
 _GRID, _POINT_STEP = 64, 4
-_DEPTH_TOLERANCE = 0.1
+_DEPTH_TOLERANCE = 0.1  # Relative.
+# Depth is compared with at most this many candidates, whose estimated overlap is above this part of the threshold.
 _MOST_COMPARED, _LEEWAY = 16, 0.8
+
 _CACHED_VIEWS, _CACHED_TABLES, _POSES_AT_ONCE = 2048, 8, 64
 
 
 class _LruCache:
-    """The last few values. Unlike `lru_cache`, it lets each call bring its own way to make one."""
+    """A thread-safe LRU cache. Unlike with `lru_cache`, each call passes the function that computes a missing value."""
 
     def __init__(self, capacity: int) -> None:
         self._capacity, self._values, self._lock = capacity, collections.OrderedDict[int, Any](), threading.Lock()
@@ -54,7 +57,7 @@ _caches: weakref.WeakKeyDictionary[Groups, tuple[_LruCache, _LruCache]] = weakre
 
 
 class _CoarseView(NamedTuple):
-    """A view's depth on the grid, its camera for that grid, and some of its points in the world as (3, N)."""
+    """A view's depth downsampled to the grid, the camera for that grid, and a subsample of its world points (3, N)."""
 
     depth: Array
     camera: Camera
@@ -71,7 +74,10 @@ class _CoarseView(NamedTuple):
         return cls(grid, camera, camera.unproject(np.stack([columns, rows], axis=1) + 0.5, grid[rows, columns]).T)
 
     def project(self, poses: Array, camera: Camera) -> tuple[Array, Array, Array, Array]:
-        """For each of (M, 3, 4) poses and each point: whether it is in the picture, and its column, row and depth."""
+        """Projects the points with `camera`'s lens from each of `poses` (M, 3, 4).
+
+        Returns four (M, N) arrays: whether each point is inside the image, and its x, y and depth.
+        """
         x, y, z = (poses[:, :, :3].swapaxes(1, 2) @ (self.points - poses[:, :, 3:])).swapaxes(0, 1)
         with np.errstate(all="ignore"):
             x, y = x / z, y / z
@@ -81,7 +87,7 @@ class _CoarseView(NamedTuple):
         return (z > 0) & (x >= 0) & (x < _GRID) & (y >= 0) & (y < _GRID), x, y, z
 
     def fraction_seen_by(self, other: _CoarseView) -> float:
-        """Of its points, those that the other's depth confirms."""
+        """Returns the fraction of this view's points that land in `other` and agree with its depth."""
         is_inside, *places = self.project(other.camera.world_from_camera[None, :3], other.camera)
         x, y, z = (each[is_inside] for each in places)
         agrees = abs(other.depth[y.astype(int), x.astype(int)] - z) < _DEPTH_TOLERANCE * z
@@ -89,9 +95,10 @@ class _CoarseView(NamedTuple):
 
 
 class Links:
-    """The views of one scene that share over `threshold` of their surfaces, on average in both directions.
+    """The covisibility graph of one scene, computed on demand.
 
-    Views are given by their places among `members`. `read` gives a record's view, in which depth is decoded once.
+    Two views are linked if their overlap, averaged over both directions, is above `threshold`. A view's place is its
+    index in `members`, the scene's record numbers. `read` returns a record's view, whose depth must decode only once.
     """
 
     def __init__(self, groups: Groups, members: Array, threshold: float, read: Callable[[int], View]) -> None:
@@ -103,6 +110,7 @@ class Links:
         self._matrix, self._pairs = tables.get(group, functools.partial(self._tables, group))
 
     def _tables(self, group: int) -> tuple[Array | None, Array | None]:
+        """Returns the scene's stored covisibility matrix and pair list, either of which may be None."""
         matrix = self._groups.array("covisibility", group)
         if matrix is not None and not (matrix.ndim == 2 and matrix.shape[1] == len(matrix) > self._frames.max()):
             where = f"the covisibility of the scene of {self._groups.source.name(self._members.item(0))}"
@@ -117,7 +125,7 @@ class Links:
         return self._coarse_views.get(record := self._members.item(place), lambda: _CoarseView.of(self._read(record)))
 
     def neighbours(self, place: int, candidates: Array) -> Iterator[int]:
-        """Those of `candidates` that are linked to it, in their order. Depth is read only as far as they are taken."""
+        """Yields the `candidates` that are linked to the view at `place`, in order. Depth is read lazily."""
         own, others = self._frames[place], self._frames[candidates]
         if self._matrix is not None:
             shares = (self._matrix[own, others].astype(float) + self._matrix[others, own]) / 2
@@ -125,7 +133,7 @@ class Links:
         elif self._pairs is not None:
             listed = self._pairs[(self._pairs[:, :2] == own).any(axis=1), :2]
             yield from candidates[np.isin(others, listed)].tolist()
-        elif (coarse := self._coarse(place)) is None:  # Nothing tells, so none is ruled out.
+        elif (coarse := self._coarse(place)) is None:  # With no overlap data, every view counts as linked.
             yield from candidates.tolist()
         else:
             compared = itertools.islice(self._plausible(coarse, candidates), _MOST_COMPARED)
@@ -137,9 +145,10 @@ class Links:
         return (coarse.fraction_seen_by(other) + other.fraction_seen_by(coarse)) / 2 > self._threshold
 
     def _plausible(self, coarse: _CoarseView, candidates: Array) -> Iterator[int]:
-        """Those that may be linked to it, if their lens is like its own and nothing is in the way. None is read.
+        """Yields the candidates that could be linked to `coarse`, judging by their poses alone.
 
-        What it sees of theirs is taken to be the box around its points in their picture.
+        It assumes that they have the same lens and that nothing is occluded. The overlap in the other direction is
+        estimated as the bounding box of the projected points.
         """
         for start in range(0, len(candidates) if coarse.points.size else 0, _POSES_AT_ONCE):
             some = candidates[start : start + _POSES_AT_ONCE]
@@ -155,8 +164,11 @@ class Links:
 def walk(
     links: Links, start: int, allowed: Array, context: int, target: int, rng: np.random.Generator
 ) -> list[list[int]]:
-    """Context views, each linked to an earlier one, by a random walk that backs up at dead ends. Then targets, each
-    linked to a context view."""
+    """Returns the places of up to `context` context views and up to `target` targets, among those `allowed`.
+
+    The context is a random depth-first walk from `start`, so each view is linked to an earlier one. Each target is
+    linked to a context view.
+    """
     is_free, visited, targets = allowed.copy(), [start], list[int]()
 
     def neighbours(place: int) -> Iterator[int]:
@@ -177,6 +189,6 @@ def walk(
             is_free[place] = False
             targets.append(place)
             sources.append(source)
-    if target and not targets and len(visited) > 1:  # A short scene keeps one view to be a target.
+    if target and not targets and len(visited) > 1:  # With too few views, reserve one as a target.
         targets.append(visited.pop())
     return [visited, targets]

@@ -30,13 +30,16 @@ def _is_key(rng: Any) -> bool:
 def sample_moments(
     moments: _Values, rng: Any, *, scale: float = _STABLE_DIFFUSION_SCALE, channel_axis: int = -1
 ) -> _Values:
-    """Draws `scale * (mean + std * noise)` from an autoencoder's posterior, on the host or inside `jax.jit`.
+    """Draws a latent, `scale * (mean + std * noise)`, from an autoencoder's posterior, in NumPy or inside `jax.jit`.
 
     Args:
-        moments: Means in the first half of the channels, log-variances (clipped to -30..20) in the second.
+        moments: (..., H, W, 2C): means in the first C channels, and log-variances (clipped to -30..20) in the rest.
         rng: A NumPy `Generator`, a JAX key, or the standard normal noise itself.
-        scale: The default is Stable Diffusion's.
-        channel_axis: Where the channels are: -3 for channels first.
+        scale: The factor on the latent. The default is Stable Diffusion's.
+        channel_axis: The axis of the channels: -3 for channels first.
+
+    Returns:
+        The latent, with C channels.
     """
     values: Any = moments
     xp = array_module(values, rng)
@@ -52,13 +55,13 @@ def sample_moments(
 
 
 def drop_labels(labels: _Values, rng: Any, probability: float = 0.1, *, null_label: int | None = None) -> _Values:
-    """Blanks each label with `probability`, for classifier-free guidance, on the host or inside `jax.jit`.
+    """Replaces each label with a null one at random, for classifier-free guidance, in NumPy or inside `jax.jit`.
 
     Args:
-        labels: One-hot or other vectors along the last axis, which become zeros; or class numbers.
+        labels: One-hot or other float vectors (..., D), which become zeros; or integer class numbers of any shape.
         rng: A NumPy `Generator` or a JAX key.
-        probability: The chance for each label.
-        null_label: What a class number becomes, usually the number of classes. Give it only for those.
+        probability: The chance that each label is dropped.
+        null_label: What a dropped class number becomes, usually the number of classes. Leave it out for vectors.
     """
     values: Any = labels
     if null_label is None and np.issubdtype(values.dtype, np.integer):
@@ -72,7 +75,11 @@ def drop_labels(labels: _Values, rng: Any, probability: float = 0.1, *, null_lab
 
 @dataclass(frozen=True, kw_only=True)
 class SampleMoments(RandomMap):
-    """Replaces `moments`, whose channels are last, with a `latent` drawn by `sample_moments`."""
+    """Replaces `moments` (H, W, 2C) with a `latent` (H, W, C) drawn by `sample_moments`.
+
+    Attributes:
+        scale: The factor on the latent. The default is Stable Diffusion's.
+    """
 
     scale: float = _STABLE_DIFFUSION_SCALE
 
@@ -84,7 +91,12 @@ class SampleMoments(RandomMap):
 
 @dataclass(frozen=True)
 class DropLabel(RandomMap):
-    """`drop_labels` on the field `label`."""
+    """Applies `drop_labels` to the field `label`, for classifier-free guidance.
+
+    Attributes:
+        probability: The chance that the label is dropped.
+        null_label: What a dropped class number becomes. Leave it out for one-hot labels, which become zeros.
+    """
 
     probability: float = 0.1
     _: KW_ONLY

@@ -1,4 +1,4 @@
-"""Centre crops that equal other libraries' to the last bit, for models that were trained or scored with those."""
+"""Centre crops that match other libraries' bit for bit, for models that were trained or evaluated with those."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ class _ExactCrop(Map):
         settle(self, size=as_integer(self.size, 1, "a size: one positive integer"))
 
     def _plan(self, pixels: Image) -> tuple[Image, Size, Filter, int, int]:
-        """What to resize, to which size and with which filter; and the top and left of the cut."""
+        """Returns the image to resize, the size and filter to resize it with, and the crop's top and left."""
         raise NotImplementedError
 
     def map(self, view: View) -> View:
@@ -40,10 +40,13 @@ class _ExactCrop(Map):
 
 @dataclass(frozen=True)
 class AdmCrop(_ExactCrop):
-    """The centre crop of ADM, DiT and MaskDiT, to the last bit: halvings by box filter, a bicubic resize, a cut.
+    """Takes the `size` x `size` centre crop of ADM, DiT and MaskDiT, bit for bit.
 
-    Like them it ignores the EXIF orientation and drops alpha. It decodes `image` at once. Other
-    typed fields follow as usual. A pending horizontal flip, as from `xflip`, mirrors the finished crop.
+    It halves the image with a box filter while the shorter side is at least twice `size`, resizes that side to `size`
+    bicubically, and crops the centre. Like the original, it ignores the EXIF orientation and drops alpha.
+
+    It decodes `image` immediately. Other typed fields follow the geometry as usual. A pending horizontal flip, as
+    from `xflip`, is applied to the finished crop.
     """
 
     def _plan(self, pixels: Image) -> tuple[Image, Size, Filter, int, int]:
@@ -58,13 +61,15 @@ class AdmCrop(_ExactCrop):
 
 @dataclass(frozen=True)
 class TorchvisionCrop(_ExactCrop):
-    """torchvision's `Resize` and `CenterCrop` on a Pillow picture, as timm evaluates too, to the last bit.
+    """Matches torchvision's `Resize` and `CenterCrop` on a Pillow image, and so timm's evaluation, bit for bit.
 
     It treats EXIF, alpha, other fields and a pending flip as `AdmCrop` does.
 
     Attributes:
-        crop_fraction: timm's `crop_pct`. The shortest edge goes to `size / crop_fraction`, rounded down.
-            For torchvision's weights give `crop_size / resize_size`, such as `224 / 232`.
+        size: The side of the square crop, in pixels.
+        crop_fraction: timm's `crop_pct`. The shorter side is resized to `size / crop_fraction`, rounded down.
+            For torchvision's weights, pass `crop_size / resize_size`, such as `224 / 232`.
+        interpolation: "bilinear", "bicubic" or "lanczos".
     """
 
     _: KW_ONLY

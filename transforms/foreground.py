@@ -26,7 +26,11 @@ def _with_background(view: View, colour: Colour | None) -> View:
 
 @dataclass(frozen=True)
 class Composite(Map):
-    """Sets the colour behind transparent pixels, which is blended in before any resizing. None ignores alpha."""
+    """Sets the colour behind a view's transparent pixels. It is blended in before any resizing.
+
+    Attributes:
+        colour: A grey level or (r, g, b), from 0 to 255. None ignores alpha.
+    """
 
     colour: int | Colour | None = WHITE
 
@@ -40,7 +44,7 @@ class Composite(Map):
 
 @dataclass(frozen=True)
 class RandomComposite(RandomMap):
-    """`Composite` over a uniformly drawn colour, which it adds as the uint8 field `background`."""
+    """Applies `Composite` with a uniformly drawn colour, and adds that colour as `background`, uint8 (3,)."""
 
     def random_map(self, view: View, rng: np.random.Generator) -> View:
         colour = (rng.random(3) * 256).astype(np.uint8)
@@ -49,9 +53,12 @@ class RandomComposite(RandomMap):
 
 @dataclass(frozen=True)
 class MaskFrom(Map):
-    """Adds a boolean `Mask`: where there is `depth`, or where the `alpha` of `image` is at least a half.
+    """Adds a boolean foreground `Mask` to a view. The mask and the field that it comes from share one decode.
 
-    It shares one decode with the field that it comes from.
+    Attributes:
+        kind: "depth" marks the pixels where `depth` is above 0. "alpha" marks those where `image` is at least half
+            opaque.
+        to: The key to store the mask under.
     """
 
     kind: Literal["depth", "alpha"]
@@ -79,14 +86,19 @@ def _occupied(view: View, name: str, transform: object) -> Array:
 
 
 def _bounds(mask: Array) -> tuple[int, int, int, int] | None:
-    """(x0, y0, x1, y1) along the edges of the true pixels."""
+    """Returns the box (x0, y0, x1, y1) along the outer edges of the true pixels, or None if there are none."""
     rows, columns = np.flatnonzero(mask.any(axis=1)), np.flatnonzero(mask.any(axis=0))
     return (int(columns[0]), int(rows[0]), int(columns[-1]) + 1, int(rows[-1]) + 1) if len(rows) else None
 
 
 @dataclass(frozen=True, kw_only=True)
 class BoxFromMask(Map):
-    """Adds the box (4,) around the mask's nonzero pixels on the present canvas. It is all zeros if there are none."""
+    """Adds the xyxy box (4,) around a mask's nonzero pixels on the current canvas. An empty mask gives all zeros.
+
+    Attributes:
+        mask: The name of the `Mask` field.
+        to: The key to store the `Boxes` field under.
+    """
 
     mask: str = "mask"
     to: str = "box"
@@ -98,7 +110,14 @@ class BoxFromMask(Map):
 
 @dataclass(frozen=True)
 class ForegroundCrop(Sized, RandomMap):
-    """Cuts `size` around a uniformly drawn pixel of the mask, kept inside the canvas; anywhere if there is none."""
+    """Crops a patch centred on a uniformly drawn pixel of a mask, shifted if need be to stay inside the canvas.
+
+    If the mask is empty, the patch's position is uniform.
+
+    Attributes:
+        size: The patch's (height, width), or one number for a square.
+        mask: The name of the `Mask` field.
+    """
 
     _: KW_ONLY
     mask: str = "mask"

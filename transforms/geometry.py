@@ -49,6 +49,8 @@ class _Random(RandomMap):
 
 @dataclass(frozen=True)
 class Sized:
+    """The base of transforms that take a `size`: (height, width), or one number for a square."""
+
     size: int | Size
 
     def __post_init__(self) -> None:
@@ -60,7 +62,7 @@ class Sized:
         return self.size
 
     def slack(self, size: Size) -> Size:
-        """How much larger a canvas of `size` is than the crop."""
+        """Returns how many more rows and columns a canvas of `size` has than the crop. Raises if it has fewer."""
         (height, width), (crop_height, crop_width) = size, self.sides
         if crop_height > height or crop_width > width:
             raise ValueError(
@@ -70,11 +72,12 @@ class Sized:
         return height - crop_height, width - crop_width
 
     def crop(self, size: Size, top: int, left: int, height: int, width: int) -> Warp:
+        """Returns the warp that stretches this box, on a canvas of `size`, to the transform's own size."""
         return Warp.window(size, (left, top, left + width, top + height), self.sides)
 
 
 class _Filtered:
-    """A step that scales. Its `interpolation` is one of Pillow's antialiased filters, and is for pictures alone."""
+    """A step that rescales. Its `interpolation` names one of Pillow's antialiased filters, and affects only images."""
 
     interpolation: Interpolation
 
@@ -94,7 +97,13 @@ class _Scaling(Sized, _Filtered):
 
 @dataclass(frozen=True)
 class Resize(_Scaling, _Fixed):
-    """Stretches to exactly `size`: (height, width), or one number for a square."""
+    """Resizes a view to exactly `size`, changing its aspect ratio if need be.
+
+    Attributes:
+        size: (height, width), or one number for a square.
+        interpolation: The antialiased filter for images: "bilinear", "bicubic" or "lanczos". Masks and depth take
+            the nearest pixel.
+    """
 
     def canvas_warp(self, size: Size) -> Warp:
         return self.filtered(Warp.resize(size, self.sides))
@@ -102,7 +111,10 @@ class Resize(_Scaling, _Fixed):
 
 @dataclass(frozen=True)
 class ResizeShortestEdge(_Filtered, _Fixed):
-    """Scales so that the shorter side is `size`. The longer one is rounded to the nearest pixel."""
+    """Resizes a view, keeping its aspect ratio, so that the shorter side is `size` pixels.
+
+    The longer side is rounded to the nearest pixel. `interpolation` is as for `Resize`.
+    """
 
     size: int
     _: KW_ONLY
@@ -121,7 +133,10 @@ class ResizeShortestEdge(_Filtered, _Fixed):
 
 @dataclass(frozen=True)
 class ResizeToCover(_Scaling, _Fixed):
-    """Scales, keeping the shape, to the smallest canvas from which `size` can be cut."""
+    """Resizes a view, keeping its aspect ratio, to the smallest canvas that a crop of `size` fits in.
+
+    `size` and `interpolation` are as for `Resize`.
+    """
 
     def canvas_warp(self, size: Size) -> Warp:
         (height, width), (least_height, least_width) = size, self.sides
@@ -131,7 +146,7 @@ class ResizeToCover(_Scaling, _Fixed):
 
 @dataclass(frozen=True)
 class Crop(Sized, _Fixed):
-    """Cuts `size` with its first pixel in row `top` and column `left`."""
+    """Crops a view to `size`, (height, width) or one number, starting at row `top` and column `left`."""
 
     _: KW_ONLY
     top: int
@@ -151,7 +166,7 @@ class Crop(Sized, _Fixed):
 
 @dataclass(frozen=True)
 class CenterCrop(Sized, _Fixed):
-    """Cuts `size` from the centre, with offsets rounded down."""
+    """Crops the centre of a view to `size`, (height, width) or one number. The offsets are rounded down."""
 
     def canvas_warp(self, size: Size) -> Warp:
         rows, columns = self.slack(size)
@@ -160,7 +175,7 @@ class CenterCrop(Sized, _Fixed):
 
 @dataclass(frozen=True)
 class RandomCrop(Sized, _Random):
-    """Cuts `size` at a uniformly drawn whole-pixel offset."""
+    """Crops a view to `size`, (height, width) or one number, at a uniformly drawn whole-pixel offset."""
 
     def canvas_warp(self, size: Size, rng: np.random.Generator) -> Warp:
         rows, columns = self.slack(size)
@@ -169,12 +184,20 @@ class RandomCrop(Sized, _Random):
 
 @dataclass(frozen=True)
 class RandomResizedCrop(_Scaling, _Random):
-    """Cuts a random box and stretches it to `size`, with torchvision's distribution.
+    """Crops a random box from a view and resizes it to `size`, with torchvision's distribution.
 
     Attributes:
-        scale: The range of the box's share of the area, drawn uniformly.
-        ratio: The range of its width over its height, drawn log-uniformly. If ten draws do not fit,
-            the box is the largest central one within this range.
+        size: The output's (height, width), or one number for a square.
+        interpolation: The antialiased filter for images: "bilinear", "bicubic" or "lanczos".
+        scale: The range of the box's area as a fraction of the view's, drawn uniformly.
+        ratio: The range of the box's width over its height, drawn log-uniformly. If none of ten draws fits, the box
+            is the largest central one with a ratio in this range.
+
+    >>> from viewgrain import transforms as T
+    >>> source = vg.open(vg.sample_data("photos"))
+    >>> ds = vg.stream(source, [T.RandomResizedCrop((48, 64), scale=(0.5, 1.0)), T.Render()])
+    >>> ds[0]["image"].shape
+    (48, 64, 3)
     """
 
     _: KW_ONLY
@@ -200,10 +223,10 @@ class RandomResizedCrop(_Scaling, _Random):
 
 @dataclass(frozen=True)
 class InceptionCrop(RandomResizedCrop):
-    """`RandomResizedCrop` with the distribution of TensorFlow and big_vision, which favours smaller boxes.
+    """A `RandomResizedCrop` with the distribution of TensorFlow and big_vision, which favours smaller boxes.
 
-    The ratio is drawn uniformly, and then the height, among those that fit and give an area within `scale`.
-    If a hundred draws do not fit, the box is the whole picture.
+    The ratio is drawn uniformly. The height is then drawn uniformly among those that fit and give an area within
+    `scale`. If none of a hundred draws fits, the box is the whole view.
     """
 
     _: KW_ONLY
@@ -230,14 +253,14 @@ class InceptionCrop(RandomResizedCrop):
 
 @dataclass(frozen=True)
 class Pad(_Fixed):
-    """Widens the canvas. Pictures get `fill`, masks `mask_fill`, and depth and flow 0.
+    """Pads a view. Images are padded with `fill`, masks with `mask_fill`, and depth and flow with 0.
 
     Attributes:
         margin: Pixels to add on every side, or (top, bottom, left, right).
-        to: A size to reach after that, by equal margins; an odd pixel goes below or to the right.
-            A side that is already longer is left alone.
-        fill: A grey level or (r, g, b).
-        mask_fill: For every `Mask`. Where 0 is a class, give the label that the loss ignores, such as 255.
+        to: A minimum (height, width) to reach after that, by padding both sides equally. An odd pixel goes below or
+            to the right.
+        fill: A grey level or (r, g, b), from 0 to 255.
+        mask_fill: The value for every `Mask`. If 0 is a class, pass the label that the loss ignores, such as 255.
     """
 
     margin: int | tuple[int, int, int, int] = 0
@@ -286,12 +309,12 @@ class _Mirror:
 
 @dataclass(frozen=True, kw_only=True)
 class Flip(_Mirror, Map):
-    """Mirrors the view.
+    """Mirrors a view.
 
     Attributes:
-        direction: "horizontal" swaps left and right, "vertical" top and bottom.
-        allow_posed: Accept a view with a `Camera`. Its pose stays and its focal length turns negative,
-            so points still project onto the right pixels.
+        direction: "horizontal" swaps left and right, and "vertical" top and bottom.
+        allow_posed: Whether to accept a view with a `Camera`. Its pose is kept and a focal length turns negative,
+            so points still project onto the right pixels. `MirrorWorld` keeps focal lengths positive.
     """
 
     def map(self, view: View) -> View:
@@ -303,7 +326,7 @@ class Flip(_Mirror, Map):
 
 @dataclass(frozen=True)
 class RandomFlip(_Mirror, RandomMap):
-    """`Flip`, with `probability`."""
+    """Mirrors a view with `probability`. `direction` and `allow_posed` are as for `Flip`."""
 
     probability: float = 0.5
 

@@ -25,7 +25,12 @@ def _require(sample: Mapping[str, Any], names: Sequence[str] | Mapping[str, str]
 
 @dataclass(frozen=True)
 class Select(Map):
-    """Keeps only `fields`, and those of `optional` that the sample has."""
+    """Keeps only the named fields of a view or a dict.
+
+    Attributes:
+        fields: The names to keep. A missing one is an error.
+        optional: More names, which are kept if the sample has them.
+    """
 
     fields: str | Sequence[str]
     _: KW_ONLY
@@ -44,7 +49,7 @@ class Select(Map):
 
 @dataclass(frozen=True)
 class Rename(Map):
-    """Renames fields by `{old: new}`. It refuses to overwrite one."""
+    """Renames the fields of a view or a dict by `names`, `{old: new}`. Overwriting a field is an error."""
 
     names: Mapping[str, str] = field(hash=False)
 

@@ -21,7 +21,10 @@ from viewgrain.transforms.steps import rows_have_axes
 
 @dataclass(frozen=True)
 class NearestImage(Map):
-    """Has `image` sampled by nearest centre, like its masks, so that no pixel mixes two objects. Padding is black."""
+    """Makes `image` resample by nearest neighbour, like its masks, so that no pixel mixes two objects.
+
+    Padding is then always black.
+    """
 
     def map(self, view: View) -> View:
         return as_view(view, self).amended(image=each_frame(view["image"], _unblended))
@@ -36,14 +39,15 @@ def _unblended(image: Image | Stack) -> Stack:
 
 @dataclass(frozen=True)
 class SampleClip(RandomMap):
-    """Keeps the same `frames` frames of every `Clip` and of `fields`, and adds their numbers as `frame`.
+    """Keeps the same frames of every `Clip` and of `fields`, and adds the frame numbers as `frame`, int32 (frames,).
 
     Attributes:
-        frames: How many.
-        step: From one to the next.
-        start: The first. By default it is drawn uniformly.
+        frames: How many frames to keep.
+        step: The stride between kept frames.
+        start: The index of the first frame. By default it is drawn uniformly.
         fields: Other fields whose first axis is time. A sample need not have them all.
-        aligned: Draw among clips that lie end to end, as SAVi does: 6 frames of 24 start at 0, 6, 12 or 18.
+        aligned: Whether to draw only among non-overlapping clips, as SAVi does: 6 frames of 24 start at 0, 6, 12
+            or 18.
     """
 
     frames: int
@@ -65,7 +69,7 @@ class SampleClip(RandomMap):
         if len(set(lengths.values())) != 1 or not (length := min(lengths.values())):
             raise ValueError(
                 f"SampleClip needs clips of one length, and the sample's frames are {lengths}. "
-                "Slice or pad those that differ, and give a still another name."
+                "Slice or pad those that differ, and leave any field with no time axis out of fields=."
             )
         slack = length - 1 - (self.frames - 1) * self.step
         if slack < (self.start or 0):
@@ -80,12 +84,12 @@ class SampleClip(RandomMap):
 
 def _taken(field: Any, numbers: Array) -> Any:
     if isinstance(field, Clip):
-        return field.taken(numbers).held()  # A frame that is read for its size is then not read again.
+        return field.taken(numbers).held()  # Cached, so a frame read for its size is not read twice.
     return field.taken(numbers) if isinstance(field, Stack) else field[numbers]
 
 
 def _length(name: str, field: Any) -> int:
-    """The number of frames, which is 0 for a still."""
+    """Returns a field's number of frames, or 0 if it has no time axis."""
     if isinstance(field, Clip):
         return len(field)
     shape: tuple[int, ...] = getattr(field, "shape", ())
@@ -94,7 +98,10 @@ def _length(name: str, field: Any) -> int:
 
 @dataclass(frozen=True)
 class LabelMap(Map):
-    """Turns rendered planes (..., M, H, W, 1) into uint8 (..., H, W): the first slot with the largest value."""
+    """Turns the rendered per-object masks in `field`, (..., M, H, W, 1), into a uint8 label map (..., H, W).
+
+    A pixel's label is the argmax over the M masks, so the first wins a tie. M may be at most 255.
+    """
 
     field: str = "mask"
 

@@ -1,4 +1,4 @@
-"""What DUSt3R, VGGT and MapAnything are given: a crop about the principal point, and a 3D point for each pixel."""
+"""The inputs of DUSt3R, VGGT and MapAnything: a crop about the principal point, and a 3D point for each pixel."""
 
 from __future__ import annotations
 
@@ -21,16 +21,18 @@ from viewgrain.transforms.arguments import array_field, as_integer, as_view, typ
 from viewgrain.transforms.draws import integer_up_to
 from viewgrain.transforms.geometry import Sized
 
-# Cameras closer than this differ by the noise in their poses.
+# Cameras that are closer than this differ only by the noise in their poses.
 _MIN_BASELINE = 0.999e-3
 
 
 @dataclass(frozen=True)
 class PrincipalCrop(Sized, RandomMap):
-    """Shows at `size` the largest window of that shape whose centre is the principal point.
+    """Crops the largest window that is centred on the principal point and shaped like `size`, and resizes it to `size`.
 
     Attributes:
-        zoom: Scales as if both sides of `size` were up to so many pixels longer, drawn uniformly, and cuts those off.
+        size: The output's (height, width), or one number for a square.
+        zoom: The most to zoom in, in output pixels. A number n is drawn uniformly from 0 to `zoom`, the view is
+            scaled as if both sides of `size` were n pixels longer, and the excess is cropped.
     """
 
     _: KW_ONLY
@@ -60,7 +62,7 @@ class PrincipalCrop(Sized, RandomMap):
 
 @dataclass(frozen=True)
 class EnsureDepth(Map):
-    """Gives a view that has no `depth` one that is 0 everywhere, so that it can share a batch with those that have."""
+    """Adds an all-zero `depth` to a view that has none, so that it can share a batch with views that have depth."""
 
     def map(self, view: View) -> View:
         if "depth" in as_view(view, self):
@@ -70,11 +72,17 @@ class EnsureDepth(Map):
 
 @dataclass(frozen=True)
 class PointMaps(Map):
-    """Stacks a set's rendered views, adds `points` and `point_mask`, and scales the world. `RelativePoses` comes first.
+    """Stacks a set's V rendered views, unprojects their depth and normalises the scale. Put `RelativePoses` before it.
 
-    The mean distance of the points from the origin becomes 1, and `scale` is the factor. Where there is no point,
-    that of the other cameras does, unless they stand still. A short set is filled up with its own views again, which
-    `is_repeat` marks. `view_index` has the views' record numbers.
+    Each field of the views gets a leading axis of V, context first. A set with padding repeats its own views to fill
+    it. These keys are added:
+
+    - `points`, float32 (V, H, W, 3): world points, and 0 where there is no depth.
+    - `point_mask`, bool (V, H, W): where there is depth.
+    - `scale`: the factor applied to points, depth and camera positions. It makes the mean distance of the points
+      from the origin 1. If there are no points it does so for the other cameras, unless they have not moved.
+    - `is_repeat`, bool (V,): which views only fill up the set.
+    - `view_index` (V,): the views' record numbers.
     """
 
     def map(self, sample: Mapping[str, Any]) -> dict[str, Any]:
@@ -108,9 +116,10 @@ class PointMaps(Map):
 
 
 def _unproject(depth: Array, is_point: Array, K: Array, pose: Array, points: Array) -> float:
-    """Fills `points`, with 0 where there is none. Returns the sum of their distances from the origin.
+    """Fills `points`, with 0 where there is no depth, and returns the sum of their distances from the origin.
 
-    Plane by plane is several times faster than with an axis of three, and rounds alike on every processor.
+    Computing one coordinate plane at a time is several times faster than working on an axis of three, and rounds the
+    same on every processor.
     """
     height, width = depth.shape
     matrix = (pose[:3, :3].astype(float) @ np.linalg.inv(K.astype(float))).astype(np.float32)

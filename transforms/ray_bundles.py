@@ -1,4 +1,4 @@
-"""Rays through a view's pixels, with the stretch of each on which the scene lies."""
+"""Rays through a view's pixels, with their colours and near and far bounds, for radiance fields."""
 
 from __future__ import annotations
 
@@ -23,22 +23,25 @@ from viewgrain.transforms.sampling import FromSource
 
 _MARGINS = np.array([0.9, 1.1])
 _MOST_POINTS, _FEWEST_POINTS, _CACHED_SCENES = 20_000, 10, 16
-# NeRF's synthetic scenes are seen from 4 away, and lie between 2 and 6.
+# NeRF's synthetic scenes are seen from a distance of 4, with near 2 and far 6.
 _AROUND_THE_CENTRE = np.array([0.5, 1.5])
 
 
 @dataclass(frozen=True)
 class SampleRays(FromSource, RandomMap):
-    """Turns a view into `origins`, unit `directions`, `colours` from 0 to 1, `near`, `far`, `pixels` and `index`.
+    """Turns a view into `count` random rays. It takes the place of `Render`.
+
+    The result has float32 `origins`, unit `directions` and `colours` from 0 to 1, each (count, 3); `near` and `far`
+    (count,), as distances along each ray; `pixels`, int32 (count, 2), as (column, row); and the record's `index`.
 
     Unless they are given, `near` and `far` come from the dataset's depth range, the scene's points or the view's depth,
-    and are distances along each ray. Failing those, they are guessed from where the scene's cameras look.
+    in that order. Failing those, they are guessed from where the scene's cameras look, with a warning.
 
     Attributes:
-        source: The stream's source.
-        count: How many pixels to draw, uniformly and with repeats. None takes all, as (H, W, ...).
-        near: A distance for every ray.
-        far: Likewise.
+        source: The source that the stream reads.
+        count: How many pixels to draw, uniformly with replacement. None takes them all, with leading axes (H, W).
+        near: A fixed near bound for every ray, in world units.
+        far: A fixed far bound for every ray.
     """
 
     count: int | None
@@ -70,7 +73,7 @@ class SampleRays(FromSource, RandomMap):
             rows, columns = np.divmod((rng.random(self.count) * (height * width)).astype(np.int64), width)
         if self.count is None or image.pending:
             colours = image.pixels(view.size)[rows, columns]
-        else:  # Only these pixels are laid over the background.
+        else:  # Composite only the drawn pixels over the background.
             colours = image.holding(image.samples()[rows, columns][None]).whole()[0]
         local = np.stack(lens.directions(columns + 0.5, rows + 0.5, camera.K, camera.distortion), axis=-1)
         directions = (local[..., None, :] * camera.world_from_camera[:3, :3]).sum(axis=-1)
@@ -82,7 +85,7 @@ class SampleRays(FromSource, RandomMap):
         )
         if (near >= far).all():
             cause = f"Record {self._record(view)} gets near {near.min():.3g} and far {far.max():.3g}"
-            raise ValueError(f"{cause}, of which one comes from the dataset. Give both.")
+            raise ValueError(f"{cause}, one of which comes from the dataset. Give both.")
         rays = {
             "origins": np.broadcast_to(camera.world_from_camera[:3, 3], directions.shape),
             "directions": directions / lengths[..., None],
@@ -94,7 +97,7 @@ class SampleRays(FromSource, RandomMap):
         return {name: values.astype(np.float32) for name, values in rays.items()} | places
 
     def _depth_range(self, view: View) -> Any:
-        """Along z."""
+        """Returns the view's near and far bounds as z-depths."""
         record, camera = self._record(view), view["camera"]
         group, (height, width) = self._groups.of.item(record), view.size
         listed = self._groups.column("depth_range", np.array([record]))
@@ -130,7 +133,7 @@ def _subsampled_points(groups: Groups, group: int) -> Array | None:
 
 
 def _look_at_point(groups: Groups, group: int) -> Array:
-    """The point nearest to all the cameras' axes. Of many, as for one camera, it is that nearest the origin."""
+    """Returns the point nearest to all the cameras' optical axes. Ties go to the point nearest the origin."""
     _warn_of_guess_once()
     poses = groups.poses(groups.members(group))
     axes = poses[:, :, 2] / np.linalg.norm(poses[:, :, 2], axis=1, keepdims=True)

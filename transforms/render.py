@@ -22,16 +22,22 @@ _NUMBERS = *_SCALARS, np.ndarray
 
 @dataclass(frozen=True)
 class Render(Map):
-    """Turns a `View` into a dict of NumPy arrays.
+    """Decodes a `View` and applies its pending geometry, giving a dict of NumPy arrays.
 
-    A field named `camera` gives `K`, `world_from_camera` and, if its lens has any, `distortion`. Other
-    cameras give the same keys after their name: `left` and `left_camera` both give `left_K`. Text passes
-    through unchanged.
+    An `Image` becomes uint8 RGB (H, W, 3). A field named `camera` gives `K` (3, 3), `world_from_camera` (4, 4) and, if
+    its lens has any, `distortion`. Other cameras give the same keys with a prefix: `left` and `left_camera` both give
+    `left_K`. Numbers become arrays, and text passes through unchanged.
 
     Attributes:
-        fields: The fields to emit, by default all. The others are not decoded.
-        resized: Further outputs, as `{key: (field, size)}`: the whole canvas stretched to that size.
+        fields: The fields to output, by default all. The others are not decoded.
+        resized: Further outputs, as `{key: (field, size)}`: the field's whole canvas, resized to that size.
             All sizes of a field come from one decode.
+
+    >>> from viewgrain import transforms as T
+    >>> view = T.Resize(64).map(vg.open(vg.sample_data("photos"))[0])
+    >>> sample = T.Render(["image", "label"], resized={"small": ("image", 16)}).map(view)
+    >>> {key: sample[key].shape for key in sorted(sample)}
+    {'image': (64, 64, 3), 'label': (), 'small': (16, 16, 3)}
     """
 
     fields: str | Sequence[str] | None = None
@@ -84,7 +90,7 @@ def _plain(value: Any, name: str) -> Any:
 
 
 def _plain_rows(values: Rows, name: str) -> Array | Rows:
-    """Stacked, if they are numbers of one type."""
+    """Stacks a column of scalars of one type into an array. Any other column stays a list of rows."""
     if isinstance(values[0], _SCALARS) and len(set(map(type, values))) == 1:
         stacked = np.array(values)
         if stacked.dtype == np.asarray(values[0]).dtype != object:  # A huge integer changes the dtype.

@@ -1,4 +1,4 @@
-"""Drawing a set of views of one scene, within limits."""
+"""Draws a random set of views of one scene, within limits on their frame gap, pose, lens and overlap."""
 
 from __future__ import annotations
 
@@ -28,11 +28,12 @@ from viewgrain.transforms.turns import current_turn
 
 Bounds: TypeAlias = float | tuple[float, float] | None
 _Chosen: TypeAlias = list[list[int]]
-"""The context views and the targets."""
+"""Two lists of views, by number: the context and the targets."""
 _Read: TypeAlias = Callable[[int], View]
 
-# Saved states rely on these. A set that is usable but not full gets a few starts. Any other gets more in its scene, and
-# then so many anywhere that a long run never uses them up, if one view in fifty qualifies.
+# How many first views `redraw` tries. Saved states rely on these. A usable set that is not full gets a few tries. An
+# unusable one gets more in its own scene, and then enough in the whole source that a long run never exhausts them if
+# one view in fifty qualifies. With `covisibility` there are fewer, since each may read depth.
 _STARTS_TO_FILL, _STARTS_IN_THE_SCENE = 4, 16
 _STARTS_ANYWHERE, _COSTLY_STARTS_ANYWHERE = 4096, 1024
 _SURVEYED_RECORDS = 100
@@ -58,28 +59,37 @@ def _count(chosen: _Chosen) -> int:
 
 @dataclass(frozen=True)
 class SampleViews(FromSource, RandomMap):
-    """Gives lists of `context` and `target` views, all different. The record is the first context view.
+    """Turns a view into a set of distinct views of its scene: `{"context": [...], "target": [...], "index": ...}`.
 
-    Where too few views qualify, the lists are padded with None. A bound is never broken to fill them. Each bound
-    is a maximum, or (minimum, maximum), in which None is no maximum.
+    The input is the first context view, and `index` is that view's record number. If too few views are within the
+    limits, the lists are padded with None; a limit is never broken to fill them. `gap`, `angle`, `baseline` and `fov`
+    each take a maximum, or (minimum, maximum) in which the maximum may be None.
 
     Attributes:
-        source: The stream's source.
-        context: How many context views.
-        target: How many target views.
-        gap: In frames. The second context view is that far from the first, and all the others lie between the two.
-            With one context view, or with `covisibility`, all the others are that far from the first.
-        angle: In degrees between the first view's axis and each other's.
-        baseline: The distance from the first view. No view is beyond the maximum, and those that `gap` would put at
-            a distance are beyond the minimum.
-        fov: The wider of each view's two fields of view, in degrees.
-        covisibility: Each context view shares over this part of its surfaces with an earlier one, and each target
-            with a context view. A stored matrix or pair list tells, or else depth does.
-        initial_gap: The gap at step 0 of `vg.batches`. Its bounds move evenly to those of `gap`.
-        widen_steps: The step at which they get there.
-        fewest: The fewest views that make a set usable. With it, the set has `valid`.
-        redraw: A set that is not usable starts again from another view: of its scene, and then of any. One that
-            is usable but not full gets three more starts.
+        source: The source that the stream reads. Its `groups` say which records share a scene.
+        context: The number of context views.
+        target: The number of target views.
+        gap: The number of frames between the first and second context views. All other views lie between those two.
+            With one context view, or with `covisibility`, it instead limits every view's gap from the first.
+        angle: The angle in degrees between the first view's optical axis and every other view's.
+        baseline: The distance from the first camera, in world units. The maximum applies to every view. The minimum
+            applies to the second context view, or with one context view or `covisibility`, to every view.
+        fov: The larger of each view's horizontal and vertical fields of view, in degrees.
+        covisibility: An overlap from 0 to below 1. Each context view overlaps an earlier one by more than this, and
+            each target a context view. Overlap comes from the scene's stored matrix or pair list, or else from depth.
+        initial_gap: The gap at step 0 of `vg.batches`. Its bounds move linearly to those of `gap`, which applies
+            outside `vg.batches`.
+        widen_steps: The step at which the bounds reach `gap`.
+        fewest: The fewest views that make a set usable. If given, the set gets a boolean `valid` that says if it is.
+        redraw: Whether to draw an unusable set again from another first view: one of the same scene, and then of any
+            scene. A set that is usable but not full gets up to three more tries. It needs `fewest`.
+
+    >>> from viewgrain import transforms as T
+    >>> source = vg.open(vg.sample_data("renders"))
+    >>> steps = [T.SampleViews(source, 2, 3), T.EachView([T.Resize(32), T.Render()]), T.StackViews()]
+    >>> sample = vg.stream(source, steps)[0]
+    >>> sample["context"]["image"].shape, sample["target"]["K"].shape
+    ((2, 32, 32, 3), (3, 3, 3))
     """
 
     context: int
@@ -123,22 +133,22 @@ class SampleViews(FromSource, RandomMap):
         return views if self.fewest is None else views | {"valid": _count(chosen) >= self.fewest}
 
     def waste(self) -> float:
-        """The share of records, among a hundred, that get no target, or if none is asked for, too few context views.
+        """Estimates, from up to 100 records, the fraction of sets with no target, or if `target` is 0, a short context.
 
-        No record is read, so limits that would need that are left out.
+        It reads no records, so it ignores the limits that would need them.
         """
         unposed: dict[str, Any] = {} if self._groups.lists_poses else {"angle": None, "baseline": None}
         plain = dataclasses.replace(self, fov=None, covisibility=None, **unposed)
         records = np.unique(np.linspace(0, len(self.source) - 1, _SURVEYED_RECORDS).round().astype(int)).tolist()
         rng, wasted = np.random.default_rng(0), 0
         for record in records:
-            with contextlib.suppress(DataError):  # It is raised by the batch that needs it.
+            with contextlib.suppress(DataError):  # The batch that needs this record will raise it.
                 context, target = plain._choose(record, self._read_record, rng)
                 wasted += not target if self.target else len(context) < self.context
         return wasted / len(records)
 
     def finds_depth(self) -> bool:
-        """Whether any of a few records has depth."""
+        """Returns whether any of four evenly spaced records has depth."""
         for record in {(len(self.source) - 1) * part // 3 for part in range(4)}:
             with contextlib.suppress(DataError):
                 if "depth" in self.source[record]:
@@ -146,7 +156,7 @@ class SampleViews(FromSource, RandomMap):
         return False
 
     def finds_covisibility(self) -> bool:
-        """Whether the source seems to have anything by which `covisibility` could rule out a view."""
+        """Returns whether the source seems to have a matrix, pair list or depth for `covisibility` to use."""
         return bool(self._groups.kinds_of_arrays & {"covisibility", "pairs"}) or self.finds_depth()
 
     def _read_record(self, record: int) -> View:
@@ -154,6 +164,7 @@ class SampleViews(FromSource, RandomMap):
         return view if self.covisibility is None else view.mapped(Depth, Depth.decoded_once)
 
     def _redrawn(self, record: int, best: _Chosen, read: _Read, rng: np.random.Generator) -> _Chosen:
+        """Tries other first views until a set is good enough, and returns the largest set found."""
         starts = self._starts(record, rng)
         for tries in itertools.count(1):
             most = min(self.context + self.target, len(self._scene(best[0][0])[0])) if best[0] else 0
@@ -169,6 +180,7 @@ class SampleViews(FromSource, RandomMap):
         return best
 
     def _starts(self, record: int, rng: np.random.Generator) -> Iterator[int]:
+        """Yields records to try as the first view: some of `record`'s scene, and then some of the whole source."""
         members, count = self._scene(record)[0], len(self._groups.of)
         if len(members) >= (self.fewest or 0):
             yield from members[permutation(len(members), rng)[:_STARTS_IN_THE_SCENE]].tolist()
@@ -177,7 +189,7 @@ class SampleViews(FromSource, RandomMap):
         yield from (np.argsort(shares) if count <= most else (shares * count).astype(np.int64)).tolist()
 
     def _choose(self, record: int, read: _Read, rng: np.random.Generator) -> _Chosen:
-        """Records. There are none if that one's own field of view is out of bounds."""
+        """Returns the context and target records of a set that starts at `record`, or none if that fails `fov`."""
         members, own = self._scene(record)
         if self.fov and not _within(_field_of_view(read(record)), self.fov):
             return [[], []]
@@ -190,7 +202,7 @@ class SampleViews(FromSource, RandomMap):
             allowed[unfit] = False
 
     def _pose_masks(self, members: Array, own: int) -> tuple[Array, Array]:
-        """Which views may be taken; and which are beyond the least baseline."""
+        """Returns masks of the other members within `angle` and the maximum baseline, and of those past the minimum."""
         allowed, far_enough = np.arange(len(members)) != own, np.ones(len(members), bool)
         poses = self._groups.poses(members) if self.angle or self.baseline else np.zeros(0)
         if self.angle:
@@ -204,7 +216,7 @@ class SampleViews(FromSource, RandomMap):
     def _choose_places(
         self, members: Array, own: int, allowed: Array, far_enough: Array, read: _Read, rng: np.random.Generator
     ) -> _Chosen:
-        """Places among `members`."""
+        """Draws the context and target views, as indices into `members`. `own` is the first view's index."""
         at_distance, offsets = allowed & far_enough, None
         if self.gap:
             offsets = (frames := self._groups.frames(members)) - frames[own]
@@ -223,12 +235,12 @@ class SampleViews(FromSource, RandomMap):
             context.append(int(ends[0]))
             allowed[ends[0]] = False
         others = order[allowed[order]].tolist()
-        # A short scene keeps one view to be a target.
+        # With too few views, reserve one as a target.
         spare = max(0, min(self.context - len(context), len(others) - (self.target > 0)))
         return [context + others[:spare], others[spare : spare + self.target]]
 
     def _second_context(self, offsets: Array, allowed: Array, ends: Array) -> int:
-        """The first of `ends` with room for all the other views before it, or else the one with the most."""
+        """Returns the first of `ends` that leaves room for all other views in between, or else the roomiest."""
         ordered, (low, high) = np.sort(offsets[allowed]), np.sort([offsets[ends], 0 * ends], axis=0)
         between = ordered.searchsorted(high) - ordered.searchsorted(low, "right")
         return int(ends[np.argmax(np.minimum(between, self.context + self.target - 2))])

@@ -1,4 +1,4 @@
-"""Choosing other views of the same object or scene. Only the chosen ones are read.
+"""Transforms that choose other views of the same object or scene. Only the chosen views are read.
 
 The result is a *set*: a dict whose values are views, or lists of them with None for padding.
 """
@@ -23,10 +23,12 @@ from viewgrain.transforms.draws import integer_up_to
 
 @dataclass(frozen=True)
 class FromSource:
+    """The base of transforms that look up other records of the stream's source."""
+
     source: Any = field(repr=False, hash=False)
 
     def __post_init__(self) -> None:
-        self._groups  # noqa: B018 (A source without groups fails now, not in a worker.)
+        self._groups  # noqa: B018 (A source without groups fails here, not in a worker.)
 
     @functools.cached_property
     def _groups(self) -> Groups:
@@ -38,7 +40,7 @@ class FromSource:
         return int(view["index"])
 
     def _scene(self, record: int) -> tuple[Array, int]:
-        """The records of its scene, and its place among them."""
+        """Returns the records of `record`'s scene, and its index among them."""
         members = self._groups.members(self._groups.of[record])
         return members, int(np.argmax(members == record))
 
@@ -46,6 +48,7 @@ class FromSource:
         return anchor if record == anchor["index"] else View(self.source[int(record)], index=int(record))
 
     def _by_frame(self, members: Array, frames: Sequence[int]) -> list[int]:
+        """Returns the records among `members` that have these frame numbers."""
         records = dict(zip(self._groups.frames(members).tolist()[::-1], members.tolist()[::-1], strict=True))
         if missing := [frame for frame in frames if frame not in records]:
             name = self.source.name(int(members[0])) if hasattr(self.source, "name") else f"record {members[0]}"
@@ -55,6 +58,7 @@ class FromSource:
     def _set(
         self, read: Callable[[int], View], counts: Sequence[int], chosen: Sequence[Sequence[int]]
     ) -> dict[str, Any]:
+        """Reads the `chosen` context and target records into a set, padding each list to its count."""
         context, target = (
             [*map(read, records), *[None] * (count - len(records))]
             for count, records in zip(counts, chosen, strict=True)
@@ -64,12 +68,15 @@ class FromSource:
 
 @dataclass(frozen=True)
 class PairViews(FromSource, RandomMap):
-    """Gives `{"input": view, "novel": another view of its object}`. An object with one view is paired with itself.
+    """Pairs a view with a random other view of its object: `{"input": view, "novel": other, "index": ...}`.
+
+    An object with only one view is paired with itself.
 
     Attributes:
-        source: The stream's source.
-        allow_same: Lets the draw fall on the view itself, as LN3Diff's does.
-        reference: For evaluation. The input is always this view of the object, and the record is the novel one.
+        source: The source that the stream reads. Its `groups` say which records show the same object.
+        allow_same: Whether the novel view may be the input itself, as in LN3Diff.
+        reference: A view number, for evaluation. That view of the object is then always the input, and the stream's
+            record is the novel view.
     """
 
     _: KW_ONLY
@@ -94,14 +101,17 @@ class PairViews(FromSource, RandomMap):
 
 @dataclass(frozen=True)
 class FixedViews(FromSource, Map):
-    """Like `SampleViews`, but takes each scene's views from an evaluation index, such as pixelSplat's.
+    """Makes a set like `SampleViews`, but takes each scene's views from an evaluation index, such as pixelSplat's.
+
+    Pass its `order` to `vg.stream`, to get one set for each scene.
 
     Attributes:
-        source: The stream's source.
+        source: The source that the stream reads.
         context: The length to pad the context to.
         target: The length to pad the targets to.
-        index: `{scene: {"context": [...], "target": [...]} or None}`. A view's number is the one in its
-            name for renders; otherwise its place, from 0, among its split's, those that are absent included.
+        index: `{scene: {"context": [...], "target": [...]} or None}`, listing view numbers. For renders, a view's
+            number is the one in its file name. Otherwise it is its position in its scene and split, from 0, counting
+            views that are missing.
     """
 
     context: int
@@ -110,7 +120,7 @@ class FixedViews(FromSource, Map):
 
     @functools.cached_property
     def _records(self) -> dict[int, tuple[list[int], list[int]]]:
-        """By group."""
+        """The context and target records of each listed scene, by group number."""
         records = {}
         for name, entry in self.index.items():
             if entry is None or (group := self._groups.named(name)) is None:
@@ -128,7 +138,7 @@ class FixedViews(FromSource, Map):
 
     @property
     def order(self) -> list[int]:
-        """For `vg.stream`: one record for each scene that is in both the index and the source."""
+        """The `order=` for `vg.stream`: one record for each scene that is in both the index and the source."""
         return [context[0] for context, _ in self._records.values()]
 
     def map(self, view: View) -> dict[str, Any]:

@@ -20,11 +20,18 @@ from viewgrain.transforms.render import Render
 
 @dataclass(frozen=True)
 class RenderSavi(Map):
-    """Takes the place of `Render`, and gives a MOVi clip in SAVi's form. docs/video.md describes each key.
+    """Renders a MOVi clip of T frames in SAVi's format. It takes the place of `Render`.
+
+    - `video`, float32 (T, H, W, 3), from 0 to 1.
+    - `segmentations`, int32 (T, H, W).
+    - `boxes` (T, objects, 4): (ymin, xmin, ymax, xmax) from 0 to 1, and zeros where an object is not visible.
+    - `flow`, float32 (T, H, W, 3): the backward flow as colours from 0 to 1.
+    - `depth` (T, H, W, 1): the distance along the ray.
+    - `padding_mask`, uint8 (T, H, W): all ones.
 
     Attributes:
-        keys: Which to give. One that is not among `FIELDS` names a field, which is rendered as usual.
-        log_depth: Gives `depth` as log(1 + distance), as SAVi++ takes it.
+        keys: Which of those to output. Any other name is taken as a field of the view, and rendered as usual.
+        log_depth: Whether `depth` is log(1 + distance), as SAVi++ takes it.
     """
 
     FIELDS: ClassVar[Mapping[str, str]] = {
@@ -62,6 +69,6 @@ class RenderSavi(Map):
 
 
 def _boxes(xyxy: Array, size: Size) -> Array:
-    """(ymin, xmin, ymax, xmax) from 0 to 1, without the background's slot. One with no area is zeros."""
+    """Returns boxes as (ymin, xmin, ymax, xmax) from 0 to 1, without the background's. Empty boxes become zeros."""
     boxes = xyxy[:, 1:, [1, 0, 3, 2]] / np.array(size * 2, np.float32)
     return np.asarray(boxes * has_area(boxes)[..., None])

@@ -22,7 +22,7 @@ from viewgrain.transforms.steps import Chain
 
 
 def _map_views(sample: Mapping[str, Any], function: Callable[[Any], Any]) -> Any:
-    """`function` on each view of a set. A lone view is a set of one."""
+    """Applies `function` to each view of a set, or to a single view."""
     if isinstance(sample, View):
         return function(sample)
 
@@ -39,18 +39,18 @@ def _views(value: Any) -> Iterator[Any]:
 
 
 def _context_poses(sample: Mapping[str, Any], transform: object) -> list[Array]:
-    """The poses of the set's first entry: what a model is given, so that nothing of the targets leaks."""
+    """Returns the poses in the set's first entry. Those are the model's input, so using them leaks no target pose."""
     first = sample if isinstance(sample, View) else next(iter(sample.values()))
     return [typed_field(view, "camera", Camera, transform).world_from_camera for view in _views(first)]
 
 
 @dataclass(frozen=True)
 class EachView(RandomMap):
-    """Applies `steps` to every view of a set.
+    """Applies `steps` to every view of a set, skipping padding.
 
     Attributes:
         steps: Transforms or functions, as for `vg.stream`.
-        shared: Gives every view the same random draws, so views of one size get the same crop or colour.
+        shared: Whether all views get the same random draws, so that views of one size get the same crop or colour.
     """
 
     steps: Sequence[Any]
@@ -82,7 +82,11 @@ class EachView(RandomMap):
 
 @dataclass(frozen=True)
 class RelativePoses(Map):
-    """Makes the frame of one view the world: by default the first context view, or a pair's input."""
+    """Expresses all poses of a set in one camera's frame, so that its `world_from_camera` is the identity.
+
+    Attributes:
+        reference: That camera's index among the context views. For a pair, the input is the only one.
+    """
 
     reference: int = 0
 
@@ -100,12 +104,12 @@ class RelativePoses(Map):
 
 @dataclass(frozen=True)
 class NormalizeScale(Map):
-    """Scales the world, camera positions and depth alike, and adds the factor as `scale`.
+    """Scales the camera positions and depth of a set or a view by one factor, and adds that factor as `scale`.
 
     Attributes:
-        by: What becomes `length`. "baseline" is the distance from the first context view to the farthest
-            other; "distance" is the first view's from the origin. If that is 0, nothing is scaled.
-        length: Its new length.
+        by: The distance to normalise. "baseline" is from the first context view to the farthest other context view.
+            "distance" is from the first view to the origin. If it is 0, nothing is scaled.
+        length: What that distance becomes.
     """
 
     by: Literal["baseline", "distance"] = "baseline"
@@ -134,10 +138,10 @@ class NormalizeScale(Map):
 
 @dataclass(frozen=True)
 class MirrorWorld(RandomMap):
-    """With `probability`, gives a view or a set as it would be in a mirrored world, in which x is -x.
+    """With `probability`, reflects the world's x axis in a view or a set, and flips the images left to right.
 
-    Pictures are flipped left to right. Focal lengths stay positive and poses stay rotations. Fields that hold 3D
-    values of your own, such as normals or an object's pose, are not reflected.
+    Unlike with `Flip`, focal lengths stay positive, and poses keep proper rotations. Your own fields of 3D values,
+    such as normals or an object's pose, are not reflected.
     """
 
     probability: float = 0.5
@@ -153,7 +157,7 @@ class MirrorWorld(RandomMap):
 
 
 def _reflected(camera: Camera) -> Camera:
-    """From one whose picture is already flipped, so that its focal length along x is negative."""
+    """Returns the mirrored world's camera, given one whose image is already flipped, so that its fx is negative."""
     signs = np.array([-1.0, 1, 1, 1])
     return camera.replace(
         K=camera.K * signs[:3] + 0.0,
@@ -166,10 +170,10 @@ def _reflected(camera: Camera) -> Camera:
 
 @dataclass(frozen=True)
 class StackViews(Map):
-    """Turns each list of rendered views into one dict of arrays with a leading view axis, and `valid`.
+    """Stacks each list of rendered views in a set into one dict of arrays with a leading view axis, and adds `valid`.
 
-    A padding row repeats the set's first view, so that its camera is safe to compute with. Its `valid` is
-    false and its `index` is -1.
+    `valid`, bool (views,), is false for padding. A padding row repeats the set's first view, so that its camera is
+    safe to compute with, and its `index` is -1.
     """
 
     def map(self, sample: Mapping[str, Any]) -> dict[str, Any]:
@@ -191,7 +195,7 @@ def _stacked(views: list[Any], filler: Mapping[str, Any]) -> dict[str, Array]:
 
 @dataclass(frozen=True)
 class MergePair(Map):
-    """Flattens a rendered pair: the input's keys as they are, and the novel view's after `prefix`."""
+    """Flattens a rendered pair into one dict. The input's keys are unchanged, and the novel view's get `prefix`."""
 
     prefix: str = "nv_"
 

@@ -1,14 +1,14 @@
-"""How a step is called, and what a step may declare about itself.
+"""Calls the steps of a stream, and defines what a step may declare to be run faster.
 
-A declaration counts only in this package, and in the step's own class, since a subclass may do something else.
+A class's declaration counts only in this package, and is not inherited, since a subclass may behave differently.
 
-- `deferred` is a twin of `map` or `random_map` that takes and gives `Undrawn` pictures. Before any other step, the
-  pictures are drawn.
-- `takes_columns(columns)` says whether `map`, given these fields with a leading axis of rows, treats each row as it
-  would treat it alone.
-- `canvas_warp(size)`, or `canvas_warp(size, rng)` for a random step, gives all that a geometric step does to a
-  canvas of that size. With it, the step takes a column of `Images`.
-- `holds_the_gil` marks a step that goes with so much Python that threads would queue for the interpreter.
+- `deferred` is a version of `map` or `random_map` that accepts and returns `Undrawn` pictures. They are drawn before
+  the next step that lacks it.
+- `takes_columns(columns)` returns whether `map` can take these fields with a leading axis of rows, with the same
+  result as row by row.
+- `canvas_warp(size)`, or `canvas_warp(size, rng)` for a random step, returns the `Warp` that is a geometric step's
+  whole effect on a canvas of that size. With it, the step can be applied to a column of `Images`.
+- `holds_the_gil` marks a step of a pipeline that spends so long in Python that threads would contend for the GIL.
 """
 
 from __future__ import annotations
@@ -30,23 +30,25 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def declared(step: Step, name: str) -> Any:
-    if type(step) is types.FunctionType:  # A wrapper made with `functools.wraps` inherits the mark of another.
+    """Returns what `step` declares under `name`, or None."""
+    if type(step) is types.FunctionType:  # `functools.wraps` copies marks, so a mark names its function.
         return step if vars(step).get(name) is step else None
     is_ours = str(type(step).__module__).startswith("viewgrain.")
     return getattr(step, name) if is_ours and name in vars(type(step)) else None
 
 
 def only_moves_pictures(function: _Function) -> _Function:
-    """Marks a function on rendered samples that at most moves or drops their pictures, and never looks at one.
+    """Decorates a function on rendered samples that may rename or drop their images, but never reads their pixels.
 
-    The pictures can then be drawn later, straight into the batch. In their place the function gets stand-ins.
+    Decoding can then wait until after the function, and write straight into the batch. The function receives
+    placeholder objects in place of the image arrays.
     """
     vars(function)["deferred"] = function
     return function
 
 
 def rows_have_axes(columns: Mapping[str, Any], fields: Iterable[str], count: int) -> bool:
-    """Whether each row of these fields has `count` axes, so that work on the last `count` spares the axis of rows."""
+    """Returns whether these columns are arrays with at least `count` axes besides the leading axis of rows."""
     return all(isinstance(column := columns.get(name), np.ndarray) and column.ndim > count for name in fields)
 
 
@@ -63,7 +65,7 @@ class _Call(NamedTuple):
 
 
 class Chain:
-    """Steps, with the way to call each worked out once."""
+    """A sequence of steps. How to call each one is worked out once, not for every sample."""
 
     def __init__(self, steps: Sequence[Step]) -> None:
         self._steps, self._calls, follows_deferred = steps, [], False

@@ -1,4 +1,4 @@
-"""Steps that go by the batch that a sample is for."""
+"""Tells steps which batch a sample is for, and lets each batch choose its own steps."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from viewgrain.transforms.steps import Chain, Step
 
 
 class Turn(NamedTuple):
-    """The batch that `vg.batches` is making. Elsewhere both are None."""
+    """The step number and `PerBatch` choice of the batch that `vg.batches` is making. Elsewhere both are None."""
 
     step: int | None = None
     choice: str | None = None
@@ -29,14 +29,15 @@ current_turn = contextvars.ContextVar("turn", default=_ELSEWHERE)
 
 @dataclass(frozen=True)
 class PerBatch(RandomMap):
-    """Applies one of several lists of steps: the same to all rows of a batch, so each list may give another shape.
+    """Applies one of several lists of steps, the same for all rows of a batch, so that batches may differ in shape.
 
-    `vg.batches` takes each choice once in every round of so many batches, in a new order each round.
+    With n choices, `vg.batches` takes each once in every n batches, and reshuffles their order each round. It must be
+    one of the steps of `vg.stream` itself, and not nested in another.
 
     Attributes:
-        choices: The steps, by name. Outside `vg.batches` the first is taken, and it also sizes the workers'
-            memory, so let it make the largest batch.
-        rows: By name, how many times the global batch size its batches have. The default is once.
+        choices: The lists of steps, by name. The first is used outside `vg.batches` and to size the workers' memory,
+            so it should give the largest batch.
+        rows: For each name, the size of its batches as a multiple of the global batch size. The default is 1.
     """
 
     choices: Mapping[str, Sequence[Step]] = field(hash=False)
@@ -47,7 +48,10 @@ class PerBatch(RandomMap):
     def __post_init__(self) -> None:
         if not self.choices or self.rows.keys() - self.choices.keys():
             raise ValueError("PerBatch needs at least one choice, and rows may name only those.")
-        rows = {name: as_integer(self.rows.get(name, 1), 1, "a positive multiple of rows") for name in self.choices}
+        rows = {
+            name: as_integer(self.rows.get(name, 1), 1, "a positive integer for each entry of rows")
+            for name in self.choices
+        }
         settle(self, choices={name: tuple(steps) for name, steps in self.choices.items()}, rows=rows)
 
     @functools.cached_property

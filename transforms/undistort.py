@@ -17,10 +17,11 @@ from viewgrain.transforms.arguments import as_view
 
 @dataclass(frozen=True)
 class Undistort(Map):
-    """Redraws the view as a pinhole camera with the same `K` and size would see it. Other views pass unchanged.
+    """Resamples a view as a pinhole camera with the same `K` and size would see it.
 
-    It resamples the canvas as it is then, so it is cheapest after a resize. Where the lens saw nothing,
-    pictures are black, and depth and masks are 0. Alpha is blended in, so `Composite` and `MaskFrom` come first.
+    A view without lens distortion is unchanged. The resampling is at the current canvas size, so it is cheapest after
+    downscaling. Outside the original field of view, images are black, and depth and masks are 0. It blends alpha into
+    the image, so put `Composite` and `MaskFrom` before it.
     """
 
     def map(self, view: View) -> View:

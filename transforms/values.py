@@ -43,7 +43,7 @@ def mean_and_std(statistics: Statistics) -> _MeanAndStd:
     except (KeyError, TypeError, ValueError):
         raise ValueError(f"Normalise by one of {list(_PRESETS)} or (mean, std); got {statistics!r}.") from None
     if not all(x > 0 for x in std) or len({len(mean), len(std)} - {1}) > 1:
-        raise ValueError(f"mean and std need one value or one a channel, and std above 0; got {statistics!r}.")
+        raise ValueError(f"mean and std need one value or one per channel, and std above 0; got {statistics!r}.")
     return mean, std
 
 
@@ -57,15 +57,21 @@ def _float_name(dtype: npt.DTypeLike) -> str:
 def normalize(
     images: _Images, statistics: Statistics = "imagenet", *, channel_axis: int = -1, dtype: npt.DTypeLike = "float32"
 ) -> _Images:
-    """Maps pixels from 0 to 255 to `(x / 255 - mean) / std`, on the host or inside `jax.jit`.
+    """Maps pixel values x from 0..255 to `(x / 255 - mean) / std`, in NumPy or inside `jax.jit`.
 
-    Inside the training step this is nearly free, and the batch crosses to the device as uint8.
+    Inside the training step this is nearly free, and the batch is copied to the device as uint8.
 
     Args:
-        images: A NumPy or JAX array with any leading axes.
-        statistics: "imagenet", "clip", "[-1,1]", "[0,1]", or (mean, std) on the scale of 0 to 1.
-        channel_axis: Where the channels are: -3 for channels first.
-        dtype: What the float32 result is rounded to, such as "bfloat16".
+        images: A NumPy or JAX array (..., H, W, C).
+        statistics: "imagenet", "clip", "[-1,1]", "[0,1]", or (mean, std) on the scale of 0 to 1. Each of the two is
+            one number, or one per channel.
+        channel_axis: The axis of the channels: -3 for channels first.
+        dtype: "float32", "bfloat16" or "float16". The result is computed in float32, and then rounded to this.
+
+    >>> import numpy as np
+    >>> images = np.array([[[0, 0, 0], [255, 255, 255]]], np.uint8)
+    >>> vg.transforms.normalize(images, "[-1,1]").tolist()
+    [[[-1.0, -1.0, -1.0], [1.0, 1.0, 1.0]]]
     """
     pixels: Any = images
     mean, std = np.broadcast_arrays(*mean_and_std(statistics))
@@ -81,7 +87,7 @@ def normalize(
 
 
 def to_levels(values: Array, statistics: Statistics) -> Array:
-    """The nearest uint8 pixels, channels last, that `normalize` turns into `values`."""
+    """Inverts `normalize` on channels-last `values`, rounding and clipping to uint8."""
     mean, std = (np.array(each, np.float32) for each in mean_and_std(statistics))
     if values.shape[-1] == 1:
         mean, std = mean.mean(), std.mean()
@@ -90,7 +96,7 @@ def to_levels(values: Array, statistics: Statistics) -> Array:
 
 @functools.lru_cache
 def _kernel_table(statistics: Statistics) -> Array | None:
-    """What `normalize` makes of each level of red, green and blue. None if the statistics are for other channels."""
+    """Returns `normalize` as a look-up table (3, 256), or None if the statistics do not fit three channels."""
     if not set(map(len, statistics)) <= {1, 3}:  # type: ignore[arg-type]
         return None
     return np.ascontiguousarray(normalize(np.tile(np.arange(256)[:, None], 3), statistics).T)
@@ -98,13 +104,13 @@ def _kernel_table(statistics: Statistics) -> Array | None:
 
 @functools.lru_cache
 def _opencv_table(statistics: Statistics, dtype: str) -> Array:
-    """`_kernel_table` for OpenCV, which moves their bits as integers."""
+    """Returns `normalize` as a table (1, 256, 3) for `cv2.LUT`, viewed as integers so that any float dtype works."""
     table = normalize(np.tile(np.arange(256)[:, None], (1, 1, 3)), statistics, dtype=dtype)
     return table.view(f"i{table.itemsize}")
 
 
 class _OnPictures(Map):
-    """A step on each of `fields`. An RGB picture stays or becomes `Undrawn`, to be written straight into a batch."""
+    """A step on each of `fields`. It passes RGB images on as `Undrawn`, to be written straight into the batch."""
 
     fields: str | Sequence[str]
 
@@ -136,7 +142,23 @@ class _OnPictures(Map):
 
 @dataclass(frozen=True)
 class Normalize(_OnPictures):
-    """`normalize` on each of `fields`. After `ChannelsFirst`, pass `channel_axis=-3`."""
+    """Maps the rendered pixel values x of each of `fields` from 0..255 to `(x / 255 - mean) / std`.
+
+    The function `normalize` does the same inside `jax.jit`, which lets the batch stay uint8 until it is on the device.
+
+    Attributes:
+        statistics: "imagenet", "clip", "[-1,1]", "[0,1]", or (mean, std) on the scale of 0 to 1. Each of the two is
+            one number, or one per channel.
+        fields: The name or names of the arrays to normalise, each (..., H, W, C).
+        channel_axis: -1, or -3 after `ChannelsFirst`.
+        dtype: "float32", "bfloat16" or "float16".
+
+    >>> from viewgrain import transforms as T
+    >>> ds = vg.stream(vg.open(vg.sample_data("photos")), [T.Resize(32), T.Render(), T.Normalize("[-1,1]")])
+    >>> image = ds[0]["image"]
+    >>> image.shape, image.dtype.name, bool(abs(image).max() <= 1)
+    ((32, 32, 3), 'float32', True)
+    """
 
     statistics: Statistics = "imagenet"
     _: KW_ONLY
@@ -178,7 +200,7 @@ class Normalize(_OnPictures):
 
 @dataclass(frozen=True)
 class Grayscale(Map):
-    """Turns each of `fields` from uint8 RGB (..., H, W, 3) to Pillow's grey (..., H, W, 1)."""
+    """Converts each of `fields` from uint8 RGB (..., H, W, 3) to grey (..., H, W, 1), as Pillow's mode "L" does."""
 
     fields: str | Sequence[str] = ("image",)
 
@@ -197,9 +219,13 @@ class Grayscale(Map):
 
 @dataclass(frozen=True)
 class Apply(Map):
-    """Stores `function(sample[field])` under `to`, by default in the field's place.
+    """Applies your own function to one field. A typed field, such as an `Image`, must be rendered first.
 
-    Numbers reach the function as an array. Text, bytes, dicts and lists of those reach it as they are.
+    Attributes:
+        function: Takes the field's value and returns the new one. Numbers reach it as an array. Text, bytes, dicts
+            and lists of those reach it as they are.
+        field: The name of the field to read.
+        to: The key to store the result under. By default the result replaces the field.
     """
 
     function: Callable[[Any], Any]
@@ -222,7 +248,7 @@ def _is_opaque(value: object) -> bool:
 
 @dataclass(frozen=True)
 class OneHot(Map):
-    """Replaces the integer `field` with a float32 one-hot vector of length `classes`."""
+    """Replaces the integer `field` with float32 one-hot vectors (..., classes). A label out of range is an error."""
 
     classes: int
     _: KW_ONLY
@@ -257,9 +283,11 @@ def _shape_of(value: Any) -> tuple[int, ...]:
 
 @dataclass(frozen=True)
 class ChannelsFirst(_OnPictures):
-    """Turns each of `fields` from (..., H, W, C) to a contiguous (..., C, H, W).
+    """Transposes rendered arrays from (..., H, W, C) to a contiguous (..., C, H, W).
 
-    Those of `optional` are turned too, if the sample has them and they have those axes.
+    Attributes:
+        fields: The name or names of the arrays to transpose.
+        optional: More names, which are transposed if the sample has them and they have at least three axes.
     """
 
     fields: str | Sequence[str] = ("image",)

@@ -1,4 +1,4 @@
-"""Rotating, shearing and shifting a picture within its own frame."""
+"""Rotates, shears and translates an image without changing its size."""
 
 from __future__ import annotations
 
@@ -16,18 +16,21 @@ Matrix: TypeAlias = tuple[float, float, float, float, float, float]
 """(a, b, c, d, e, f): the output at (x, y) is the input at (a x + b y + c, d x + e y + f)."""
 
 INTERPOLATIONS = {"nearest": cv2.INTER_NEAREST, "bilinear": cv2.INTER_LINEAR, "bicubic": cv2.INTER_CUBIC}
-# Pillow and TensorFlow round a position's half up, and OpenCV to even.
+# Pillow and TensorFlow round a half-way position up, and OpenCV to even.
 _ROUND_HALF_UP = 1e-4
 
 
 def rotation(degrees: float, x: float, y: float) -> Matrix:
-    """Anticlockwise about (x, y)."""
+    """Returns the matrix of an anticlockwise rotation about (x, y)."""
     cosine, sine = math.cos(math.radians(degrees)), math.sin(math.radians(degrees))
     return cosine, -sine, x - cosine * x + sine * y, sine, cosine, y - sine * x - cosine * y
 
 
 def warp(pixels: Array, matrix: Matrix, interpolation: str, fill: Colour) -> Array:
-    """The first pixel's centre is at (0, 0). What comes from outside is `fill`, with a hard edge."""
+    """Resamples `pixels` by `matrix`, with the first pixel's centre at (0, 0).
+
+    Pixels that come from outside the image are `fill`, with a hard edge.
+    """
     size, affine = pixels.shape[1::-1], np.reshape(matrix, (2, 3))
     nearest, flags = affine + np.array([0, 0, _ROUND_HALF_UP]), cv2.WARP_INVERSE_MAP
     if interpolation == "nearest":
@@ -47,7 +50,10 @@ def warp(pixels: Array, matrix: Matrix, interpolation: str, fill: Colour) -> Arr
 
 
 def _shift_rows(pixels: Array, slope: float, start: float) -> Array:
-    """Row y moves by `slope * y + start`. All its pixels have the same weights, which makes this far faster."""
+    """Resamples each row y bicubically at x + `slope * y + start`.
+
+    All pixels of a row share their filter weights, which makes this far faster than a general warp.
+    """
     height, width, channels = pixels.shape
     whole, t = np.divmod(slope * np.arange(height) + start, 1)
     margin, s, row_length = int(abs(whole).max()) + 2, 1 - t, width * channels

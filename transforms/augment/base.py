@@ -1,4 +1,4 @@
-"""What the augmentations of one picture share: where its pixels come from, and how numbers are drawn."""
+"""The base class of the augmentations that change the pixels of one image."""
 
 from __future__ import annotations
 
@@ -18,7 +18,13 @@ from viewgrain.transforms.arguments import array_field, require_probability, upd
 
 @dataclass(frozen=True, kw_only=True)
 class Augmentation(RandomMap):
-    """Changes the pixels of `field`, before `Render` or after it. In a view it draws them, so crop first."""
+    """Changes the pixels of one image, before or after `Render`.
+
+    On a view it decodes the image at the current canvas size, so crop and resize first.
+
+    Attributes:
+        field: The name of the image: an `Image` in a view, or a uint8 array (H, W, 3).
+    """
 
     field: str = "image"
 
@@ -30,6 +36,7 @@ class Augmentation(RandomMap):
         return float(vars(self).get("probability", 1))
 
     def augmented(self, pixels: Array, rng: np.random.Generator) -> Array:
+        """Returns the augmented image, without writing to `pixels`."""
         raise NotImplementedError
 
     def random_map(self, sample: Mapping[str, Any], rng: np.random.Generator) -> Mapping[str, Any]:

@@ -14,7 +14,7 @@ from viewgrain.transforms.arguments import as_range, settle
 from viewgrain.transforms.augment.base import Augmentation
 from viewgrain.transforms.draws import uniform
 
-# Each with the value that changes nothing, and the least and the most.
+# Each operation, its neutral value, and its minimum and maximum.
 _JITTERS = {
     "brightness": (colours.brightness, 1, 0, math.inf),
     "contrast": (colours.contrast, 1, 0, math.inf),
@@ -25,9 +25,18 @@ _JITTERS = {
 
 @dataclass(frozen=True)
 class ColorJitter(Augmentation):
-    """With `probability`, scales brightness, contrast and saturation and turns the hue, in a random order.
+    """Randomly changes brightness, contrast, saturation and hue, in a random order, as torchvision does.
 
-    A number x gives factors from 1 - x to 1 + x, or for the hue -x to x turns. A pair gives the range itself.
+    It works before or after `Render`. On a view it decodes the image, so crop and resize first.
+
+    Attributes:
+        brightness: The range (low, high) of the factor. A number x stands for max(0, 1 - x) to 1 + x.
+        contrast: The same, for contrast.
+        saturation: The same, for saturation.
+        hue: The range of the shift as a fraction of the colour circle, within -0.5 to 0.5. A number x stands for
+            -x to x.
+        field: The name of the image: an `Image` in a view, or a uint8 array (H, W, 3).
+        probability: The chance that the image is changed at all.
     """
 
     brightness: float | tuple[float, float] = 0
@@ -57,7 +66,7 @@ class ColorJitter(Augmentation):
 
 @dataclass(frozen=True)
 class RandomGrayscale(Augmentation):
-    """With `probability`, makes the picture grey. It keeps three channels."""
+    """With `probability`, converts the image `field` to grey, keeping three channels."""
 
     probability: float = 0.1
 
@@ -67,7 +76,11 @@ class RandomGrayscale(Augmentation):
 
 @dataclass(frozen=True)
 class GaussianBlur(Augmentation):
-    """With `probability`, blurs by `sigma` pixels: one number, or a range to draw from. Edges are reflected."""
+    """With `probability`, blurs the image `field` with a Gaussian. Edges are reflected.
+
+    Attributes:
+        sigma: The standard deviation in pixels: one number, or a range to draw from uniformly.
+    """
 
     sigma: float | tuple[float, float] = (0.1, 2.0)
     _: KW_ONLY
@@ -85,7 +98,7 @@ class GaussianBlur(Augmentation):
 
 @dataclass(frozen=True)
 class Solarize(Augmentation):
-    """With `probability`, inverts the levels from `threshold` up, on the scale of 0 to 255."""
+    """With `probability`, inverts the values of the image `field` that are at least `threshold`, on a 0..255 scale."""
 
     threshold: int = 128
     _: KW_ONLY

@@ -21,19 +21,22 @@ _QUANTILES = 4096
 
 @functools.cache
 def _noise() -> Array:
-    """Drawn from by raw bits. NumPy may change its own normal draws between releases."""
+    """Returns a table of normal quantiles to index with random bits, since NumPy may change its own normal draws."""
     return np.array([normal_quantile((number + 0.5) / _QUANTILES) for number in range(_QUANTILES)], np.float32)
 
 
 @dataclass(frozen=True)
 class RandomErasing(Augmentation):
-    """With `probability`, fills a random box. After `Normalize` that is timm's; before it, the noise is clipped.
+    """With `probability`, overwrites a random box of the image `field`, (H, W, 3) or (H, W, 1).
+
+    After `Normalize` it matches timm. On uint8 pixels the noise is clipped to 0..255.
 
     Attributes:
-        scale: The range of the box's share of the area, drawn uniformly.
-        ratio: The range of its height over its width, drawn log-uniformly.
-        mode: "pixel" is standard normal noise, "rand" one such colour, and "const" zeros.
-        statistics: For uint8 pictures, how they will be normalised. They get the levels that become those values.
+        scale: The range of the box's area as a fraction of the image's, drawn uniformly.
+        ratio: The range of the box's height over its width, drawn log-uniformly.
+        mode: The fill, in normalised units. "pixel" is standard normal noise, "rand" is one colour drawn from that
+            noise, and "const" is zeros.
+        statistics: How a uint8 image will be normalised later, as for `Normalize`. The fill is converted with these.
     """
 
     probability: float = 0.25

@@ -15,18 +15,18 @@ _MOST_CHANNELS = 4
 def mixup(
     images: Any, labels: Any, rng: Any, alpha: float = 0.8, *, classes: int | None = None, smoothing: float = 0.0
 ) -> tuple[Any, Any]:
-    """Blends each row with its partner from the other end of the batch, as timm does, best inside `jax.jit`.
+    """Applies Mixup as timm does, blending the batch with its reverse. It is best called inside `jax.jit`.
 
     Args:
-        images: (..., rows, H, W, C), or with channels first. Integers become float32.
-        labels: Class numbers (..., rows), or a vector for each row.
+        images: (..., batch, H, W, C), or with channels first. Integers become float32, without rescaling.
+        labels: Class numbers (..., batch), or vectors (..., batch, classes).
         rng: A JAX key, the same on every host, or a NumPy `Generator`.
-        alpha: The batch's one weight is drawn from Beta(alpha, alpha).
-        classes: How many there are, if the labels are class numbers.
-        smoothing: The share of each label that is spread evenly over all classes.
+        alpha: One mixing weight for the whole batch is drawn from Beta(alpha, alpha).
+        classes: The number of classes, needed if the labels are class numbers.
+        smoothing: Label smoothing: the fraction of each label that is spread evenly over all classes.
 
     Returns:
-        The images, and float32 labels (..., rows, classes).
+        The mixed images, and float32 labels (..., batch, classes).
     """
     xp, images, targets = _prepared(images, labels, rng, classes, smoothing)
     weight, _ = _draws(rng, alpha)
@@ -44,9 +44,10 @@ def cutmix(
     smoothing: float = 0.0,
     channel_axis: int = -1,
 ) -> tuple[Any, Any]:
-    """Like `mixup`, but takes one box from each row's partner, and weighs the labels by its area within the picture.
+    """Applies CutMix as timm does, pasting one random box from the reversed batch into every image.
 
-    For channels first, pass `channel_axis=-3`.
+    The labels are mixed by the area of the box that lies inside the image. The arguments and results are those of
+    `mixup`. For channels first, pass `channel_axis=-3`.
     """
     if channel_axis not in (-1, -3):
         raise ValueError(f"channel_axis must be -1 or -3; got {channel_axis!r}.")
@@ -65,6 +66,7 @@ def cutmix(
 
 
 def _prepared(images: Any, labels: Any, rng: Any, classes: int | None, smoothing: float) -> tuple[Any, Any, Any]:
+    """Checks the batch, and returns the array module, float images and smoothed label vectors."""
     xp, rows = array_module(images, labels, rng), images.shape[:-3]
     if not rows or labels.shape[: len(rows)] != rows or labels.ndim > len(rows) + 1:
         raise ValueError(f"Expected a batch of images and a label for each; got {images.shape} and {labels.shape}.")
@@ -79,7 +81,7 @@ def _prepared(images: Any, labels: Any, rng: Any, classes: int | None, smoothing
 
 
 def _draws(rng: Any, alpha: float) -> tuple[Any, Any]:
-    """A row's own weight, and a uniform point of the unit square."""
+    """Draws the weight that each image keeps of itself, and a uniform point in the unit square."""
     if isinstance(alpha, int | float) and not alpha > 0:
         raise ValueError(f"alpha must be above 0; got {alpha!r}.")
     if isinstance(rng, np.random.Generator):

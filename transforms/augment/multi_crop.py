@@ -23,10 +23,13 @@ from viewgrain.transforms.steps import Chain, Step, declared
 
 @dataclasses.dataclass(frozen=True)
 class MultiCrop(RandomMap):
-    """Replaces `image` with stacks of crops, each uint8 (crops, H, W, 3). It decodes the picture once for all.
+    """Replaces a view's `image` with stacks of differently augmented crops, all from one decode.
+
+    The view may have no other typed field, such as a mask or camera.
 
     Attributes:
-        crops: For each new field, a list of steps on a view for each of its crops.
+        crops: `{key: [steps, ...]}`, with one list of steps for each crop. Each list takes a view, as in `vg.stream`.
+            The crops of a key must have one size, and are stacked under it as uint8 (crops, H, W, 3).
     """
 
     crops: Mapping[str, Sequence[Sequence[Step]]] = dataclasses.field(hash=False)
@@ -42,7 +45,7 @@ class MultiCrop(RandomMap):
 
     @functools.cached_property
     def _branches(self) -> list[tuple[Chain, Chain]]:
-        """Each crop's steps that only move the canvas, and those that follow them."""
+        """For each crop, its leading geometric steps and its remaining steps."""
         branches = []
         for steps in itertools.chain(*self.crops.values()):
             moving = list(itertools.takewhile(lambda step: declared(step, "canvas_warp"), steps))

@@ -1,4 +1,4 @@
-"""RandAugment, as timm and big_vision each have it."""
+"""RandAugment, in timm's form and in big_vision's."""
 
 from __future__ import annotations
 
@@ -18,9 +18,9 @@ from viewgrain.transforms.augment import affine
 from viewgrain.transforms.augment.base import Augmentation
 from viewgrain.transforms.draws import integer_up_to, normal_quantile
 
-# An operation gets the pixels and a level, which is the magnitude over 10.
+# A colour operation takes the pixels and a level, which is the magnitude divided by 10.
 _Change = Callable[[Array, float, np.random.Generator], Array]
-# A move gets a level with a random sign, and the height and width.
+# A geometric operation takes a level with a random sign, and the image's height and width.
 _Move = Callable[[float, int, int], affine.Matrix]
 
 
@@ -37,7 +37,7 @@ def _big_vision_enhancement(enhance: Callable[[Array, float], Array]) -> _Change
 
 
 def _big_vision_contrast(pixels: Array, factor: float) -> Array:
-    """It takes the number of pixels over 256 for their mean level. Its results were published with that."""
+    """Scales contrast about the pixel count over 256, not the mean: a quirk behind big_vision's published results."""
     return colours.contrast_about(pixels, factor, min(pixels.shape[0] * pixels.shape[1] // 256, 255))
 
 
@@ -108,18 +108,23 @@ _CUTOUT = "Cutout"
 
 @dataclass(frozen=True)
 class RandAugment(Augmentation):
-    """Applies `layers` operations, each drawn uniformly. docs/training.md lists them.
+    """Applies `layers` operations to the image `field`, each drawn uniformly from `ops`.
 
-    The defaults are timm's `rand-m9-mstd0.5-inc1`, and for `form="big_vision"` its `randaug(2,10)`.
+    The colour operations are AutoContrast, Equalize, Invert, Posterize, Solarize, SolarizeAdd, Color, Contrast,
+    Brightness and Sharpness. The geometric ones are Rotate, ShearX, ShearY, TranslateX and TranslateY. big_vision's
+    form adds Cutout. Settings left as None follow timm's `rand-m9-mstd0.5-inc1`, or big_vision's `randaug(2,10)`.
 
     Attributes:
-        magnitude: Up to 10 in timm's form, and 30 in big_vision's.
-        magnitude_std: The deviation of each operation's magnitude.
+        layers: How many operations to draw.
+        magnitude: Their strength: up to 10 in timm's form, and up to 30 in big_vision's.
+        form: Whose implementation to match: "timm" or "big_vision".
+        magnitude_std: The standard deviation of the noise added to each operation's magnitude.
         op_probability: The chance that a drawn operation is applied.
-        geometric: False leaves out those that move pixels. A sample with a camera, mask or box needs that.
-        ops: The names to draw from, if not all.
-        interpolation: "nearest", "bilinear" or "bicubic", for those that move pixels.
-        fill: What moves in from outside, and what Cutout leaves.
+        geometric: Whether to include the geometric operations. They move only the image, so a sample with a camera,
+            mask or box needs False.
+        ops: The names of the operations to draw from, by default all.
+        interpolation: "nearest", "bilinear" or "bicubic", for the geometric operations.
+        fill: A grey level or (r, g, b), for pixels that come from outside the image and for Cutout.
     """
 
     layers: int = 2
@@ -162,7 +167,7 @@ class RandAugment(Augmentation):
         return super().random_map(sample, rng)
 
     def _refuse_spatial_fields(self, sample: Mapping[str, Any]) -> None:
-        """Once rendered, a box or a mask is an array like any other."""
+        """Raises if another field may be tied to the pixels. After `Render`, any non-scalar array might be."""
         is_view = isinstance(sample, View)
         for name, value in sample.fields.items() if isinstance(sample, View) else sample.items():
             if name != self.field and (isinstance(value, Field) or (not is_view and getattr(value, "shape", ()) != ())):

@@ -1,4 +1,7 @@
-"""From an object on a picture to GDR-Net's regions of interest and training targets, and back to poses."""
+"""Transforms that make GDR-Net's regions of interest (RoIs) and training targets, and functions that decode poses.
+
+The transforms take and return the views of a BOP source. Lengths are in metres, and "frame" means the whole image.
+"""
 
 from viewgrain.core.codecs.rle import decode_rle, encode_rle
 from viewgrain.meshes.mesh import Mesh

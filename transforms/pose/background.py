@@ -1,4 +1,4 @@
-"""Another picture behind the object."""
+"""Replaces the background behind an object with a random image."""
 
 from __future__ import annotations
 
@@ -22,15 +22,16 @@ from viewgrain.transforms.pose.grid import is_set, working_window
 
 @dataclass(frozen=True)
 class ReplaceBackground(RandomMap):
-    """Replaces all but `mask_visib`: always if `img_type` is "syn", else with `probability`.
+    """Replaces the pixels of `image` outside `mask_visib` with a random background image.
 
-    After `DynamicZoom` only the part that the crop reads is made, and the rest of the picture is black.
+    After `DynamicZoom` it computes only the region that the crop reads, and leaves the rest of the frame black.
 
     Attributes:
-        source: Views with an `image`, such as `vg.open` of any folder of pictures.
-        truncate: Four times in five, also hides the object from one side, to at most its middle. What is
-            left of it is added as `mask_trunc`.
-        keep_aspect: Scales the picture to cover the frame. False stretches a random part of it.
+        source: The backgrounds: views with an `image`, such as `vg.open` gives for any folder of images.
+        probability: The chance of replacing it. A view whose `img_type` is "syn" always has it replaced.
+        truncate: Whether, in four of five replacements, to also hide up to half of the object from one side. The
+            part that remains visible is added as `mask_trunc`.
+        keep_aspect: True scales the background to cover the frame. False stretches a random part of it to the frame.
     """
 
     source: Any
@@ -72,11 +73,13 @@ class ReplaceBackground(RandomMap):
 
 
 def _random_span(length: int, rng: np.random.Generator) -> tuple[int, int]:
+    """Draws an interval that starts in the first third of `length` and ends in the last."""
     start, far = int(rng.random() * (length // 3)), 2 * length // 3
     return start, max(start + 1, far + int(rng.random() * (length - far)))
 
 
 def _truncated(mask: Array, rng: np.random.Generator) -> Array:
+    """Clears up to half of the mask's bounding box from a random side, in place. One draw in five clears nothing."""
     side, share = int(rng.random() * 5), rng.random()
     left, top, columns, rows = cv2.boundingRect(mask.view(np.uint8))
     if rows and side < 4:

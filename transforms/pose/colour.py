@@ -1,4 +1,4 @@
-"""GDR-Net's colour augmentations, from settings that are plain data."""
+"""GDR-Net's colour augmentations, configured with plain data."""
 
 from __future__ import annotations
 
@@ -23,6 +23,8 @@ _DROPOUT_CELLS_PER_PIXEL = 0.05
 
 
 class Op(NamedTuple):
+    """One colour operation's settings, as `AugmentColour` describes them."""
+
     op: str
     probability: float = 1.0
     range: tuple[float, float] = (0.0, 0.0)
@@ -65,7 +67,7 @@ def _invert(levels: Array, op: Op, rng: np.random.Generator) -> Array:
     return np.where(rng.random(len(chances)) < chances, 255 - levels, levels)
 
 
-# These treat each level by itself, so a run of them becomes one table.
+# These map each pixel value independently, so consecutive ones merge into one look-up table.
 _ON_LEVELS: dict[str, Callable[[Array, Op, np.random.Generator], Array]] = {
     "add": lambda levels, op, rng: levels + np.rint(op.for_channels(rng)),
     "multiply": lambda levels, op, rng: levels * op.for_channels(rng),
@@ -127,15 +129,18 @@ def _look_up(pixels: Array, levels: Array) -> Array:
 
 @dataclass(frozen=True)
 class AugmentColour(RandomMap):
-    """With `probability`, runs `ops` on `image`.
+    """Applies GDR-Net's colour augmentations to a view's `image`.
 
-    After `DynamicZoom` only the part that the crop reads is made, and the rest of the picture is black. The crop
-    is the same either way, except that "roi10d" scales contrast about the mean of what is made.
+    After `DynamicZoom` it computes only the region that the crop reads, and leaves the rest of the frame black. That
+    gives the same crop, unless `needs_the_frame` is true.
 
     Attributes:
-        ops: "aae", "lm", "roi10d" or "ssd"; or a list of dicts with `op`, `range`, and optionally `probability`
-            and `per_channel`, which docs/pose.md describes.
-        synthetic_only: Leaves views alone whose `img_type` is "real".
+        ops: A preset ("aae", "lm", "roi10d" or "ssd"), or a list of dicts that are applied in order. Each dict has an
+            `op` ("add", "multiply", "contrast", "invert", "blur", "dropout", "roi10d" or "ssd") and a `range` to draw
+            its strength from. It may have its own `probability`, and for the first four `per_channel`, the chance
+            that each channel gets its own draw. docs/pose.md gives the formulas.
+        probability: The chance that the list is applied at all.
+        synthetic_only: Whether to skip views whose `img_type` is "real".
     """
 
     ops: str | Sequence[Mapping[str, Any]] = "aae"
@@ -155,7 +160,10 @@ class AugmentColour(RandomMap):
 
     @property
     def needs_the_frame(self) -> bool:
-        """Whether the crop would come out otherwise if only its surroundings were made."""
+        """Whether the crop may depend on pixels far outside it, so that this step belongs before `DynamicZoom`.
+
+        "roi10d" scales contrast about the mean of the region that is computed, and wide blurs read beyond that region.
+        """
         return (
             any(op.op == "roi10d" for op in self._ops)
             or sum(max(1.6, op.range[1]) for op in self._ops if op.op == "blur") > 4.8

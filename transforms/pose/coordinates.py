@@ -1,4 +1,4 @@
-"""The dense targets: which point of the object each output pixel shows, its masks and its regions."""
+"""The dense targets: object coordinates, masks and surface regions for each pixel of the RoI."""
 
 from __future__ import annotations
 
@@ -29,14 +29,19 @@ _BLAS_WORK = 2**18
 
 @dataclass(frozen=True)
 class ObjectCoordinates(OnGrid, Map):
-    """Adds `roi_xyz` (size, size, 3), in metres in the object's frame, and `roi_mask_obj`, the whole silhouette.
+    """Adds the point of the object that each pixel of the RoI shows. Put `DynamicZoom` before it.
 
-    `roi_depth` is the z of those points, and is 0 where none is known. `roi_cam_out` is the K of these maps.
+    - `roi_xyz`, float32 (size, size, 3): the point in the object's frame, in metres.
+    - `roi_depth` (size, size): its z in the camera's frame. Both are 0 where no point is known.
+    - `roi_mask_obj`, float32 (size, size): 1 on the whole silhouette, including occluded parts.
+    - `roi_cam_out` (3, 3): the K of these maps.
 
     Attributes:
-        kind: "mesh" casts a ray through each output pixel. "files" takes the nearest pixel of GDR-Net's
-            `xyz_crop`, and "depth" of the depth picture, where the object is visible and has depth.
-        smooth: Gives each point on the outline the median of the points around it.
+        size: The side of the maps, in pixels.
+        kind: "mesh" casts a ray at the mesh through each pixel. "files" takes the nearest pixel of GDR-Net's
+            `xyz_crop`. "depth" unprojects the nearest pixel of the depth image, where the object is visible.
+        smooth: Whether to replace each point on the outline with the median of the known points in its 3 x 3
+            neighbourhood.
     """
 
     _: KW_ONLY
@@ -79,7 +84,7 @@ class ObjectCoordinates(OnGrid, Map):
         )
 
     def _stored(self, view: View, window: Window) -> tuple[Array, Array, Array]:
-        """The coordinates, where they are known, and the silhouette."""
+        """Returns, within `window`, the coordinates from files or depth, where they are known, and the silhouette."""
         if self.kind == "files":
             xyz = window.cut(typed_field(view, "xyz", Mask, self), view.size).astype(np.float32, copy=False)
             return xyz, is_set(xyz), is_set(xyz)
@@ -94,6 +99,7 @@ class ObjectCoordinates(OnGrid, Map):
 
 
 def smoothed(xyz: Array, known: Array) -> Array:
+    """Replaces each point on the outline of `known` with the median of its known 3 x 3 neighbourhood."""
     inner = cv2.erode(known.astype(np.uint8), cv2.getStructuringElement(cv2.MORPH_CROSS, (3, 3)))
     rows, columns = np.nonzero(known & (inner == 0))
     around = np.pad(np.where(known[..., None], xyz, np.nan), ((1, 1), (1, 1), (0, 0)), constant_values=np.nan)
@@ -105,9 +111,10 @@ def smoothed(xyz: Array, known: Array) -> Array:
 
 @dataclass(frozen=True)
 class RoiMasks(Map):
-    """After `ObjectCoordinates`, adds `roi_mask_visib` and `roi_mask_trunc`, each within the one before it.
+    """Adds `roi_mask_visib` and `roi_mask_trunc`, float32 (size, size). Put `ObjectCoordinates` before it.
 
-    They also leave out pixels whose coordinates are not known, such as holes in a depth picture.
+    The first is the visible part of `roi_mask_obj`, and the second is what truncation by `ReplaceBackground` leaves of
+    that. Both exclude pixels whose coordinates are unknown, such as holes in a depth image.
     """
 
     def map(self, view: View) -> View:
@@ -120,22 +127,24 @@ class RoiMasks(Map):
             visible = is_set(grid.sampled(window.cut(field, view.size), window, len(depth))) & (depth > 0)
         kept = visible
         if "mask_trunc" in view:
-            # Only what the truncation took away, so that the two masks do not differ along the outline.
+            # Subtract only what truncation removed, so that the two masks do not differ along the outline.
             before, after = (is_set(window.cut(mask, view.size)) for mask in (field, view["mask_trunc"]))
             kept = visible & ~grid.sampled(_cut_away(before, after), window, len(depth))
         return view.amended(roi_mask_visib=visible.astype(np.float32), roi_mask_trunc=kept.astype(np.float32))
 
 
 def _cut_away(before: Array, after: Array) -> Array:
+    """Returns the pixels that truncation removed, grown by one pixel except into what it kept."""
     rim = cv2.dilate((before & ~after).astype(np.uint8), np.ones((3, 3), np.uint8))
     return np.asarray((rim > 0) & ~after)
 
 
 @dataclass(frozen=True)
 class Regions(Map):
-    """Adds `roi_region`, int32: 1 + the nearest of the mesh's `count` farthest points, or 0 off the object.
+    """Adds `roi_region`, int32 (size, size): the surface region that each pixel shows, from 1, or 0 off the object.
 
-    It needs `roi_xyz` in metres, so it comes before `NormalizeXyz`.
+    A point belongs to the nearest of `count` vertices that farthest point sampling chooses. It needs `roi_xyz` in
+    metres, so put it between `ObjectCoordinates` and `NormalizeXyz`.
     """
 
     count: int = 64
@@ -149,6 +158,7 @@ class Regions(Map):
 
 
 def _in_metres(view: View, transform: object) -> Array:
+    """Returns `roi_xyz`, or raises if its background is 0.5, which shows that it is already normalised."""
     xyz, depth = array_field(view, "roi_xyz", transform), array_field(view, "roi_depth", transform)
     place = divmod(int(depth.argmin()), depth.shape[1])
     if depth[place] == 0 and xyz[place].tolist() == [0.5] * 3:
@@ -157,10 +167,11 @@ def _in_metres(view: View, transform: object) -> Array:
 
 
 def regions(xyz: Array, known: Array, centres: Array) -> Array:
+    """Returns 1 + the index of the nearest of `centres` for each known point, and 0 elsewhere."""
     places = np.flatnonzero(known)
     points, output = np.ones((len(places), 4), np.float32), np.zeros(known.size, np.int32)
     points[:, :3] = xyz.reshape(-1, 3).take(places, axis=0)
-    # A squared distance, less the point's own square, which is the same for every centre.
+    # The product gives each squared distance minus the point's squared norm, which does not affect the argmin.
     weights = np.concatenate([-2 * centres.T, np.square(centres).sum(axis=1)[None]])
     for start in range(0, len(places), step := max(1, _BLAS_WORK // weights.size)):
         output[places[start : start + step]] = (points[start : start + step] @ weights).argmin(axis=1) + 1
@@ -169,11 +180,12 @@ def regions(xyz: Array, known: Array, centres: Array) -> Array:
 
 @dataclass(frozen=True, kw_only=True)
 class NormalizeXyz(Map):
-    """Turns `roi_xyz` into `xyz / extent + 0.5`, which is 0.5 off the object.
+    """Normalises `roi_xyz` from metres to `xyz / mesh.extent + 0.5`, which is 0.5 off the object.
 
     Attributes:
-        bins: Also adds `roi_xyz_bin`, from 0 to `bins - 1` on each axis, and `bins` outside the mask.
-        mask: That mask: "trunc", "visib" or "obj".
+        bins: If given, also adds `roi_xyz_bin` (size, size, 3): each coordinate quantised to 0 .. `bins - 1`, and
+            `bins` outside the mask. It is uint8 if that fits, and otherwise int32.
+        mask: Which `roi_mask_*` that is: "trunc", "visib" or "obj".
     """
 
     bins: int | None = None
@@ -187,7 +199,7 @@ class NormalizeXyz(Map):
 
     def map(self, view: View) -> View:
         metres, extent = _in_metres(view, self), typed_field(view, "mesh", Mesh, self).extent
-        # By rows, since NumPy is slow over an axis of three. A flat object has no extent on one.
+        # Divide whole rows, since NumPy is slow over an axis of three. A flat object has an extent of 0 on one axis.
         divisors = np.tile(np.where(extent > 0, extent, 1), metres.shape[1])
         xyz = (metres.reshape(len(metres), -1) / divisors + 0.5).reshape(metres.shape)
         if self.bins is None:

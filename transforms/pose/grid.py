@@ -1,6 +1,6 @@
-"""GDR-Net's crop grid, and the window of the frame that it reads.
+"""GDR-Net's sampling grid for a crop, and the window of the frame that the crop reads.
 
-The grid counts pixel centres at whole numbers, so its position x is x + 0.5 everywhere else in this package.
+The grid puts pixel centres at whole numbers, so its position x is x + 0.5 everywhere else in this package.
 """
 
 from __future__ import annotations
@@ -17,12 +17,12 @@ from viewgrain.core.view import View
 from viewgrain.core.warp import Warp
 from viewgrain.transforms.arguments import as_view
 
-# Pixels around a crop that filters may read before it is taken: four blurs' worth.
+# Pixels around a crop that filters may read before it is taken. It is enough for four 5 x 5 blurs.
 _MARGIN = 8
 
 
 class Window(NamedTuple):
-    """Whole pixels of a frame. It is never empty."""
+    """A non-empty rectangle of whole pixels in a frame. `right` and `bottom` are exclusive."""
 
     left: int
     top: int
@@ -38,16 +38,17 @@ class Window(NamedTuple):
         return slice(self.top, self.bottom), slice(self.left, self.right)
 
     def cut(self, field: Raster, frame: Size) -> Array:
+        """Renders only this window of `field`."""
         return field.warped(Warp.window(frame, self, self.size)).render(self.size, [self.size])[0]
 
     def as_image(self, pixels: Array, frame: Size, like: Image) -> Image:
-        """A picture of the whole frame that is `pixels` here, and black elsewhere."""
+        """Returns an image of the whole frame that is `pixels` in this window, and black elsewhere."""
         box = -self.left, -self.top, frame[1] - self.left, frame[0] - self.top
         return like.holding(pixels, Warp.window(self.size, box, frame)).replace(exif=False)
 
 
 class Grid(NamedTuple):
-    """A square of `side` around (x, y)."""
+    """The square that a crop samples: its centre (x, y) and its side, in the frame's pixels."""
 
     x: float
     y: float
@@ -64,16 +65,17 @@ class Grid(NamedTuple):
         return cls(float(x), float(y), float(sample["scale"]))
 
     def positions(self, size: int) -> tuple[Array, Array]:
-        """What each output column and row samples."""
+        """Returns the frame's x for each output column, and its y for each output row."""
         steps = (np.arange(size) - size / 2) * (self.side / size)
         return self.x + steps, self.y + steps
 
     def matrix(self, size: int) -> Array:
-        """From the frame to the output."""
+        """Returns the affine matrix (3, 3) from frame positions to output positions."""
         k = size / self.side
         return np.array([[k, 0, size / 2 - k * self.x], [0, k, size / 2 - k * self.y], [0, 0, 1]])
 
     def intrinsics(self, K: Array, size: int) -> Array:
+        """Returns the crop's K from the frame's. Both have the first pixel's centre at (0.5, 0.5)."""
         matrix = self.matrix(size)
         matrix[:2, 2] += (1 - matrix[0, 0]) / 2
         return np.asarray(matrix @ K, np.float32)
@@ -91,7 +93,7 @@ class Grid(NamedTuple):
         return np.floor(x + 0.5).astype(np.intp), np.floor(y + 0.5).astype(np.intp)
 
     def sampled(self, values: Array, window: Window, size: int) -> Array:
-        """The nearest of a window's `values` at each output pixel, or 0 outside the frame."""
+        """Samples a window's `values` at each output pixel by nearest neighbour, with 0 outside the frame."""
         x, y = self.nearest(size)
         output = values.take(y - window.top, axis=0, mode="clip").take(x - window.left, axis=1, mode="clip")
         output[(y < window.top) | (y >= window.bottom)] = output[:, (x < window.left) | (x >= window.right)] = 0
@@ -99,7 +101,7 @@ class Grid(NamedTuple):
 
 
 def working_window(view: View, transform: object) -> Window:
-    """The part of the picture that matters: all of it, until a zoom is chosen."""
+    """Returns the window that the crop will read, plus a margin, or the whole frame before `DynamicZoom`."""
     height, width = view.size
     return Grid.of(view, transform).window(view.size, _MARGIN) if "bbox_center" in view else Window(0, 0, width, height)
 

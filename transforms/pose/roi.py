@@ -1,4 +1,4 @@
-"""Choosing the square around an object, and cutting it out on GDR-Net's grid."""
+"""Chooses the square region of interest around an object, and crops it on GDR-Net's grid."""
 
 from __future__ import annotations
 
@@ -27,12 +27,13 @@ _ROI10D_SHIFT = 0.15
 
 @dataclass(frozen=True)
 class ResizeFrame(RandomMap):
-    """Scales the shorter side to `size`, or less if the longer would pass `longest_edge`. K, boxes and masks follow.
+    """Resizes the whole view, keeping its aspect ratio. The camera, boxes and masks follow.
 
     Boxes are not clipped, so a detection that leaves the frame gives the same crop at every size.
 
     Attributes:
-        size: One length, or several to draw from, such as `range(400, 481)`. 0 leaves the frame alone.
+        size: The shorter side in pixels, or several to draw from, such as `range(400, 481)`. 0 skips the resize.
+        longest_edge: The most that the longer side may be. It overrides `size`.
     """
 
     size: int | Sequence[int] = 480
@@ -56,18 +57,22 @@ class ResizeFrame(RandomMap):
 
 @dataclass(frozen=True)
 class DynamicZoom(RandomMap):
-    """Chooses the square that later steps cut out. Adds `bbox`, `roi_wh`, `bbox_center` and `scale`, its side.
+    """Chooses the square RoI that later steps crop, by jittering and padding the object's box.
 
-    These count pixel centres at whole numbers, as GDR-Net does: `bbox` is the first and the last pixel.
-    They do not follow later geometry. `im_H` and `im_W` say which frame they are for.
+    - `bbox` (4,): the box before jitter, as the x and y of its first and last pixels. `roi_wh` (2,) is its size.
+    - `bbox_center` (2,) and `scale`: the square's centre (x, y), and its side, at most the frame's longer one.
+    - `im_H` and `im_W`: the size of the frame that these refer to.
+
+    Positions put pixel centres at whole numbers, as GDR-Net does. They do not follow later geometry, so resize first.
 
     Attributes:
-        kind: "uniform" scales and shifts the box, "roi10d" moves each side by up to 15%, "none" leaves it.
-        pad: The square's side over the box's longer one.
-        scale_ratio: For "uniform", the most that the side changes, as a share of it.
-        shift_ratio: For "uniform", the most that the centre moves, as a share of the box.
-        box: The field to start from.
-        mask: If the box leaves the frame, the bounds of this field's pixels take its place.
+        kind: The jitter. "uniform" scales and shifts the box, "roi10d" moves each side by up to 15% of the box's
+            size, and "none" does neither.
+        pad: The square's side as a multiple of the box's longer side.
+        scale_ratio: For "uniform", the largest relative change of the side.
+        shift_ratio: For "uniform", the largest shift of the centre, as a fraction of the box's width and height.
+        box: The name of the `Boxes` field to start from.
+        mask: The name of a `Mask` field. If the box reaches the frame's edge, this mask's bounding box replaces it.
     """
 
     kind: Literal["uniform", "roi10d", "none"] = "uniform"
@@ -106,6 +111,7 @@ class DynamicZoom(RandomMap):
         )
 
     def _start(self, view: View) -> tuple[float, float, float, float]:
+        """Returns the box before jitter, as the x and y of its first and last pixels."""
         x0, y0, x1, y1 = typed_field(view, self.box, Boxes, self).xyxy.reshape(4).tolist()
         height, width = view.size
         if self.mask and not (0 < x0 < x1 < width and 0 < y0 < y1 < height):
@@ -119,6 +125,8 @@ class DynamicZoom(RandomMap):
 
 @dataclass(frozen=True)
 class OnGrid:
+    """The base of steps that sample the RoI on a grid of `size` x `size` pixels."""
+
     size: int = 64
 
     def __post_init__(self) -> None:
@@ -127,9 +135,14 @@ class OnGrid:
 
 @dataclass(frozen=True)
 class CropRoi(OnGrid, Map):
-    """Adds `roi_img`, uint8 (size, size, 3): bilinear, not antialiased, and black outside the frame.
+    """Adds `roi_img`, uint8 (size, size, 3): the square that `DynamicZoom` chose, black outside the frame.
 
-    With a camera it adds `cam`, the frame's K, and `roi_cam`, the crop's.
+    As in GDR-Net, it is sampled bilinearly without antialiasing. If the view has a camera, it also adds `cam` and
+    `roi_cam`, float32 (3, 3): the K of the frame and of the crop.
+
+    Attributes:
+        size: The crop's side, in pixels.
+        bgr: Whether to output the channels in BGR order.
     """
 
     size: int = 256
@@ -156,9 +169,10 @@ class CropRoi(OnGrid, Map):
 
 @dataclass(frozen=True)
 class CoordinateMap(OnGrid, Map):
-    """Adds `roi_coord_2d` (size, size, 2): x / (W - 1) and y / (H - 1) in the frame, fading to 0 outside it.
+    """Adds `roi_coord_2d`, float32 (size, size, 2): where each pixel of the RoI lies in the frame.
 
-    `im_H` and `im_W` come with it, and `resize_ratio`, which is `size / scale`.
+    The values are x / (W - 1) and y / (H - 1), and fade to 0 outside the frame. It also adds the frame's `im_H` and
+    `im_W`, and `resize_ratio`, which is `size / scale`. Put `DynamicZoom` before it.
     """
 
     def map(self, view: View) -> View:

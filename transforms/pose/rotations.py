@@ -1,4 +1,4 @@
-"""Rotations as a network predicts them, and back. With any leading axes, in NumPy or inside `jax.jit`."""
+"""Converts between rotation matrices and the forms that a network predicts, in NumPy or inside `jax.jit`."""
 
 from __future__ import annotations
 
@@ -10,21 +10,28 @@ from viewgrain.transforms.arguments import array_module
 
 KINDS = tuple(f"{frame}_{name}" for frame in ("ego", "allo") for name in ("quat", "rot6d", "log_quat", "lie_vec"))
 _LENGTHS = {"quat": 4, "rot6d": 6, "log_quat": 3, "lie_vec": 3}
-_TINY = 1e-20  # Under a root, it keeps values and gradients finite at zero.
+_TINY = 1e-20  # Added under a square root, it keeps values and gradients finite at zero.
 
 
 def parse_kind(kind: str) -> tuple[bool, str]:
-    """Whether it is allocentric, and the encoding's name."""
+    """Returns whether `kind` is allocentric, and the name of its encoding."""
     if kind not in KINDS:
         raise ValueError(f"The rotation's kind must be one of {KINDS}; got {kind!r}.")
     return kind.startswith("allo"), kind.partition("_")[2]
 
 
 def encode_rotation(rotation: Any, kind: str, translation: Any = None) -> Any:
-    """Matrices (..., 3, 3) as `kind`: "ego_" or "allo_", then "quat", "rot6d", "log_quat" or "lie_vec".
+    """Encodes rotation matrices as a network's targets, in NumPy or inside `jax.jit`.
 
-    `quat` is (w, x, y, z) with w >= 0, and `rot6d` the first two columns. `lie_vec` is the axis times the angle,
-    and `log_quat` half of that. "allo_" is relative to the ray to `translation` (..., 3), which needs z > 0.
+    Args:
+        rotation: Matrices (..., 3, 3), from the object's frame to the camera's.
+        kind: "ego_" or "allo_", followed by an encoding, as in "allo_rot6d". An allocentric rotation is relative to
+            the ray from the camera to the object.
+        translation: The object's position (..., 3) in the camera's frame, with z > 0. Only "allo_" needs it.
+
+    Returns:
+        For "quat", (..., 4): (w, x, y, z) with w >= 0. For "rot6d", (..., 6): the first two columns. For "lie_vec",
+        (..., 3): the axis times the angle in radians. For "log_quat", half of that.
     """
     (is_allocentric, name), xp = parse_kind(kind), array_module(rotation, translation)
     rotation = xp.asarray(rotation)
@@ -40,7 +47,7 @@ def encode_rotation(rotation: Any, kind: str, translation: Any = None) -> Any:
 
 
 def decode_rotation(values: Any, kind: str, translation: Any = None) -> Any:
-    """The inverse of `encode_rotation`: egocentric matrices, even from values that are not quite normalised."""
+    """Inverts `encode_rotation`, returning egocentric matrices (..., 3, 3). `values` need not be normalised."""
     (is_allocentric, name), xp = parse_kind(kind), array_module(values, translation)
     values = xp.asarray(values)
     if values.shape[-1:] != (_LENGTHS[name],):
@@ -69,13 +76,13 @@ def _components(vectors: Any) -> list[Any]:
 
 
 def _matrix(xp: Any, *rows: tuple[Any, ...]) -> Any:
-    if xp is np and not np.ndim(rows[0][0]):  # One sample's, several times sooner.
+    if xp is np and not np.ndim(rows[0][0]):  # For a single matrix, this is several times faster.
         return np.array(rows)
     return xp.stack([xp.stack(row, axis=-1) for row in rows], axis=-2)
 
 
 def _product(left: Any, right: Any) -> Any:
-    """Written out, because a TPU multiplies matrices in bfloat16 by default."""
+    """Multiplies matrices without `@`, which a TPU computes in bfloat16 by default."""
     return (left[..., None] * right[..., None, :, :]).sum(axis=-2)
 
 
@@ -88,7 +95,7 @@ def _unit(vectors: Any) -> Any:
 
 
 def _ego_from_allo(translation: Any, xp: Any) -> Any:
-    """The shortest turn from the optical axis onto the ray to the object."""
+    """Returns the smallest rotation that takes the optical axis onto the ray to the object."""
     if translation is None:
         raise ValueError("An allocentric rotation needs the translation.")
     x, y, z = _components(_unit(xp.asarray(translation)))
@@ -98,7 +105,7 @@ def _ego_from_allo(translation: Any, xp: Any) -> Any:
 
 def _quaternion(rotation: Any, xp: Any) -> Any:
     a, b, c, d, e, f, g, h, i = _components(rotation.reshape(*rotation.shape[:-2], 9))
-    # Each row is the quaternion times four times one of its entries. The largest entry loses no digits.
+    # Each row is the quaternion times four times one of its entries. The row for the largest is the most precise.
     rows = _matrix(
         xp,
         (1 + a + e + i, h - f, c - g, d - b),

@@ -1,4 +1,4 @@
-"""The targets that are not maps: the pose, and what the losses need to know of the object."""
+"""The targets that are not per pixel: the pose, and the object's extent, points and symmetries."""
 
 from __future__ import annotations
 
@@ -18,10 +18,14 @@ from viewgrain.transforms.pose import rotations
 
 
 def encode_translation(translation: Any, sample: Mapping[str, Any]) -> Any:
-    """GDR-Net's `trans_ratio` (..., 3), in NumPy or inside `jax.jit`.
+    """Encodes a translation as GDR-Net's `trans_ratio`, in NumPy or inside `jax.jit`.
 
-    It is the projected origin's offset from `bbox_center` over `roi_wh`, then z over `resize_ratio`. `sample`
-    is a sample or a batch with those keys and `cam`.
+    Args:
+        translation: The object's position (..., 3) in the camera's frame, in metres.
+        sample: A sample or a batch with `cam`, `bbox_center`, `roi_wh` and `resize_ratio`.
+
+    Returns:
+        (..., 3): the projected position's offset from `bbox_center` divided by `roi_wh`, then z / `resize_ratio`.
     """
     xp = array_module(translation, sample["cam"])
     translation = xp.asarray(translation)
@@ -31,7 +35,7 @@ def encode_translation(translation: Any, sample: Mapping[str, Any]) -> Any:
 
 
 def decode_translation(ratio: Any, sample: Mapping[str, Any]) -> Any:
-    """The inverse of `encode_translation`: metres in the camera's frame."""
+    """Inverts `encode_translation`, returning positions (..., 3) in the camera's frame, in metres."""
     xp, K = array_module(ratio, sample["cam"]), sample["cam"]
     ratio = xp.asarray(ratio)
     centroid, z = ratio[..., :2] * sample["roi_wh"] + sample["bbox_center"], ratio[..., 2] * sample["resize_ratio"]
@@ -42,7 +46,14 @@ def decode_translation(ratio: Any, sample: Mapping[str, Any]) -> Any:
 
 @dataclass(frozen=True)
 class PoseTargets(Map):
-    """After `CoordinateMap`, adds `ego_rot`, `trans`, `trans_ratio`, and the rotation as `kind` under that name."""
+    """Adds the object's pose as float32 targets. Put `CoordinateMap` before it.
+
+    They are `ego_rot` (3, 3), `trans` (3,) in metres, `trans_ratio` (3,) from `encode_translation`, and the encoded
+    rotation.
+
+    Attributes:
+        kind: The rotation's encoding, as for `encode_rotation`. It is also the key that it is stored under.
+    """
 
     kind: str = "allo_rot6d"
 
@@ -66,12 +77,13 @@ class PoseTargets(Map):
 
 @dataclass(frozen=True, kw_only=True)
 class ModelData(Map):
-    """Adds `roi_extent` (3,), in metres.
+    """Adds `roi_extent` (3,), the size of the mesh's bounding box in metres, and optionally points and symmetries.
 
     Attributes:
-        points: Adds `roi_points` (points, 3), the same vertices each time.
-        symmetries: Adds `sym_info` (symmetries, 3, 3) and `sym_trans` (symmetries, 3), padded with the identity,
-            and `sym_count`. An equivalent pose is `R @ sym_info[i]`, `R @ sym_trans[i] + t`.
+        points: If not 0, adds this many vertices as `roi_points` (points, 3), the same ones each time.
+        symmetries: If not 0, adds `sym_info` (symmetries, 3, 3) and `sym_trans` (symmetries, 3), padded with the
+            identity, and their unpadded number `sym_count`. The pose (R, t) is equivalent to each
+            (`R @ sym_info[i]`, `R @ sym_trans[i] + t`). A mesh with more symmetries is an error.
     """
 
     points: int = 0
