@@ -90,8 +90,9 @@ class Store(abc.ABC):
 
     def in_top(self, positions: Array | Sequence[int]) -> Array:
         """Converts positions in `names` to positions in `top.names`, which a catalog's `files` uses."""
-        rows = np.arange(positions.start, positions.stop) if isinstance(positions, range) else positions
-        return np.asarray(rows, np.int64) + self.names.members.start
+        if isinstance(positions, range):
+            positions = np.arange(positions.start, positions.stop, positions.step)
+        return np.asarray(positions, np.int64) + self.names.members.start
 
     def every_file(self) -> dict[str, Array]:
         """Marks every file as read. Pass this method as a catalog's `files` if the layout reads them all."""

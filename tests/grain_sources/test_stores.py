@@ -32,6 +32,8 @@ from datasets import (
 )
 from support import FORMATS, assert_same, encode, render, samples, texture, viewgrain, write_files
 from viewgrain.grain_sources.files import index_cache
+from viewgrain.grain_sources.files.local import LocalFile
+from viewgrain.grain_sources.stores.store import FolderStore
 
 FILES, EXPECTED = class_folders()
 
@@ -280,3 +282,10 @@ def test_more_shards_than_open_files(tmp_path, format):
     subprocess.run([sys.executable, "-c", LIMITED, tmp_path], check=True, timeout=300)
     with contextlib.suppress(OSError):
         shutil.rmtree(tmp_path)
+
+
+def test_positions_in_a_folder_map_to_the_top_store(tmp_path):
+    write_files(tmp_path / "data", dict.fromkeys(["a/0", "b/0", "b/1", "b/2", "b/3"], b"x"))
+    folder = FolderStore(LocalFile(tmp_path / "data")).under("b")
+    for positions in (range(4), range(0, 4, 2), range(3, -1, -1), [1, 3]):
+        assert [folder.top.names[at] for at in folder.in_top(positions)] == [f"b/{at}" for at in positions]
