@@ -68,7 +68,8 @@ class Source(abc.ABC):
     files. It may assign any of the attributes below, and any name of its own.
 
     >>> import numpy as np
-    >>> class Greys(vg.Source):
+    >>> from viewgrain.grain_sources import Source
+    >>> class Greys(Source):
     ...     def __len__(self):
     ...         return 10
     ...     def read(self, index):
