@@ -40,6 +40,11 @@ class RequestFailed(OSError):
         self.where, self.cause, self.wait = where, cause, wait
 
 
+def is_storage_failure(error: Exception) -> bool:
+    """Returns whether an error that came through a library is the storage's fault, and no sign of damaged data."""
+    return isinstance(error, Unreachable) or bool(getattr(error, "errno", None))
+
+
 def raise_if_io_error(error: object) -> None:
     """Raises an `OSError` if the text of `error` names a transient I/O error. Some libraries give no errno."""
     for number in _TRANSIENT_ERRNOS:

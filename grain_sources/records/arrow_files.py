@@ -15,7 +15,7 @@ from viewgrain.core.errors import DataError
 from viewgrain.grain_sources.files import index_cache
 from viewgrain.grain_sources.files.file import Cursor, File, truncated
 from viewgrain.grain_sources.files.handles import Handle
-from viewgrain.grain_sources.files.retries import Unreachable
+from viewgrain.grain_sources.files.retries import is_storage_failure
 from viewgrain.grain_sources.records import other_formats
 
 _PARQUET, _ARROW_FILE, _CONTINUATION = b"PAR1", b"ARROW1\0\0", b"\xff" * 4
@@ -92,7 +92,7 @@ class GroupedFile(abc.ABC):
         try:
             yield
         except (pyarrow().ArrowException, OSError, ValueError, KeyError, OverflowError, struct.error) as error:
-            if isinstance(error, Unreachable | MemoryError) or getattr(error, "errno", None):
+            if is_storage_failure(error) or isinstance(error, MemoryError):
                 raise
             raise truncated(self.file, place + str(error).strip().partition("\n")[0][:120]) from None
 

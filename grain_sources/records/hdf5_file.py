@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from viewgrain.grain_sources.files.file import File, truncated
-from viewgrain.grain_sources.files.retries import Unreachable
+from viewgrain.grain_sources.files.retries import is_storage_failure
 
 
 @contextlib.contextmanager
@@ -19,7 +19,7 @@ def opened_hdf5(path: File) -> Iterator[Any]:
         with path.stream() as stream, h5py.File(stream, "r") as file:
             yield file
     except (OSError, KeyError, RuntimeError, ValueError, OverflowError, TypeError, IndexError) as error:
-        if isinstance(error, Unreachable) or getattr(error, "errno", None):  # The storage's fault.
+        if is_storage_failure(error):
             raise
         raise truncated(path, str(error)) from None
 

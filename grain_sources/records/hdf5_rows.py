@@ -20,7 +20,7 @@ from viewgrain.core.limits import MAX_MEMBER_BYTES
 from viewgrain.grain_sources.files import index_cache
 from viewgrain.grain_sources.files.file import Cursor, File
 from viewgrain.grain_sources.files.handles import Handle
-from viewgrain.grain_sources.files.retries import Unreachable
+from viewgrain.grain_sources.files.retries import is_storage_failure
 from viewgrain.grain_sources.files.session import current_session
 
 _DEFLATE, _SHUFFLE, _FLETCHER32, _LZF = 1, 2, 3, 32000
@@ -46,7 +46,7 @@ class _Dataset:
         try:
             yield
         except (OSError, KeyError, RuntimeError, ValueError, TypeError, OverflowError) as error:
-            if isinstance(error, Unreachable) or getattr(error, "errno", None):
+            if is_storage_failure(error):
                 raise
             raise DataError(self._where, f"it cannot be read ({error})", self._remedy) from None
         finally:
@@ -138,7 +138,7 @@ class Rows:
                 self._last = last if self._chunk[0] > 1 else None
             row = last[1][inner].copy() if self._chunk[0] > 1 else last[1][0]
         else:
-            row = (self._in_place if current_session() else self._on_disk).use(_Dataset.read, index)
+            row = self._through_h5py(index)
         return row.astype(row.dtype.newbyteorder("="), copy=False) if isinstance(row, np.ndarray) else row
 
     @property
@@ -166,7 +166,11 @@ class Rows:
 
     def across(self, index: int) -> Any:
         """Returns `dataset[..., index]`, read through h5py."""
-        return (self._in_place if current_session() else self._on_disk).use(_Dataset.read, (..., index))
+        return self._through_h5py((..., index))
+
+    def _through_h5py(self, index: Any) -> Any:
+        """Reads in place while the dataset is being opened, so that opening never downloads a whole file."""
+        return (self._in_place if current_session() else self._on_disk).use(_Dataset.read, index)
 
     def whole(self) -> Array:
         return np.asarray(self._in_place.use(_Dataset.read, slice(None)))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import math
-import struct
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -17,6 +16,7 @@ from viewgrain.core.errors import DataError
 from viewgrain.core.limits import MAX_UNPACKED_ARRAY_BYTES
 from viewgrain.grain_sources.files.file import File, truncated
 from viewgrain.grain_sources.files.handles import Handle
+from viewgrain.grain_sources.stores.zip import data_start
 
 SIGNATURE = b"\x93NUMPY"
 
@@ -68,9 +68,9 @@ class NpyRows:
                 raise DataError(file, cause, "Save it in C order with np.save or np.savez.")
             self._memory = Handle(_loaded, file, inner)
         elif member:
-            self._start += (
-                member.header_offset + 30 + sum(struct.unpack("<HH", file.read(member.header_offset + 26, 4)))
-            )
+            if (start := data_start(file.read, member.header_offset)) is None:
+                raise truncated(where)
+            self._start += start
 
     def __len__(self) -> int:
         return self.shape[0]

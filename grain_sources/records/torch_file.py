@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-import struct
 import zipfile
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -18,7 +17,7 @@ from viewgrain.core.limits import MAX_MEMBER_BYTES
 from viewgrain.grain_sources.files.file import streamed, too_large, truncated
 from viewgrain.grain_sources.files.window import Window
 from viewgrain.grain_sources.records import other_formats, pickles
-from viewgrain.grain_sources.stores.zip import USUAL_HEADER_BYTES, data_start
+from viewgrain.grain_sources.stores.zip import LISTING_ERRORS, USUAL_HEADER_BYTES, data_start
 
 _DTYPES = {"Byte": "u1", "Long": "i8", "Float": "f4", "Double": "f8"}
 _UNCHECKED = 0
@@ -92,7 +91,7 @@ def _members(file: Window) -> dict[str, Extent]:
     try:
         with streamed(file) as stream, zipfile.ZipFile(stream) as archive:
             listed = archive.infolist()
-    except (zipfile.BadZipFile, NotImplementedError, ValueError, OverflowError, EOFError, struct.error) as error:
+    except LISTING_ERRORS as error:
         raise truncated(file.where, str(error)) from None
     if any(info.compress_type != zipfile.ZIP_STORED for info in listed):
         raise DataError(file.where, "its members are compressed, as torch's never are", _SAVE_AGAIN)

@@ -18,7 +18,7 @@ import xxhash
 from viewgrain.core.errors import DataError
 from viewgrain.grain_sources.files.file import File, truncated
 from viewgrain.grain_sources.files.local import LocalFile
-from viewgrain.grain_sources.files.retries import Unreachable
+from viewgrain.grain_sources.files.retries import is_storage_failure
 from viewgrain.grain_sources.stores.tar import TarStore
 
 OPENERS: dict[bytes, Callable[[Any], Any]] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ\0": lzma.open}
@@ -49,7 +49,7 @@ def unpack(path: File) -> TarStore:
         with path.stream() as stream, opener(stream) as packed, open(plain, "wb") as output:
             shutil.copyfileobj(packed, output, 2**20)
     except (EOFError, zlib.error, lzma.LZMAError, OSError) as error:
-        if getattr(error, "errno", None) or isinstance(error, Unreachable):  # The storage's fault, not the archive's.
+        if is_storage_failure(error):
             raise
         raise truncated(path, str(error)) from None
     return TarStore(LocalFile(plain), path)

@@ -22,6 +22,8 @@ _ENCRYPTED, _UTF8_NAME = 0x1, 0x800
 _MOST_UINT32 = 2**32 - 1
 _MOST_LINK_BYTES = 4096
 USUAL_HEADER_BYTES = 256
+LISTING_ERRORS = (zipfile.BadZipFile, NotImplementedError, ValueError, OverflowError, EOFError, struct.error)
+"""What `zipfile` raises when it lists a damaged archive."""
 
 
 def _unlzma(data: bytes, size: int) -> bytes:
@@ -56,7 +58,7 @@ class ZipStore(ArchiveStore):
             with self.file.stream() as stream, zipfile.ZipFile(stream) as archive:
                 for info in archive.infolist():
                     yield self._entry(archive, info)
-        except (zipfile.BadZipFile, NotImplementedError, ValueError, OverflowError, EOFError, struct.error) as error:
+        except LISTING_ERRORS as error:
             raise truncated(self.path, str(error)) from None
 
     def _refuse_split_archive(self) -> None:
