@@ -13,7 +13,7 @@ from viewgrain.core.errors import DataError
 from viewgrain.grain_sources.files import paths
 from viewgrain.grain_sources.layouts.bop import tree
 from viewgrain.grain_sources.layouts.bop.choice import Choice, SideFile
-from viewgrain.grain_sources.layouts.bop.download import Files
+from viewgrain.grain_sources.layouts.bop.download import Downloaded
 from viewgrain.grain_sources.layouts.bop.instances import Instances
 from viewgrain.grain_sources.layouts.bop.stored import Stored
 from viewgrain.grain_sources.layouts.layout import Layout
@@ -22,6 +22,8 @@ from viewgrain.grain_sources.source import Source
 from viewgrain.grain_sources.stores.store import Store
 
 SidePath: TypeAlias = str | os.PathLike[str]
+ImageList: TypeAlias = SidePath | Sequence[int | str] | None
+Detections: TypeAlias = SidePath | Mapping[str, Any] | Sequence[Mapping[str, Any]] | None
 
 
 def open(
@@ -30,9 +32,9 @@ def open(
     objects: Sequence[int] | None = None,
     min_visibility: float = 0.0,
     min_area: int = 3,
-    image_list: SidePath | Sequence[int | str] | None = None,
+    image_list: ImageList = None,
     targets: bool | SidePath = False,
-    detections: SidePath | Mapping[str, Any] | Sequence[Mapping[str, Any]] | None = None,
+    detections: Detections = None,
     top_k: int | None = None,
     min_score: float = 0.0,
     image_types: Mapping[str, str] | None = None,
@@ -41,38 +43,39 @@ def open(
     wanted_splits: Sequence[str] | None = None,
 ) -> Source:
     """Takes the options of `vg.open` that docs/pose.md lists."""
-    listed, quota, found = (_read(option, store) for option in (image_list, targets, detections))
+    listed, quota, found = (_side_file(option, store) for option in (image_list, targets, detections))
     choice = Choice(objects, min_visibility, min_area, listed, quota, found, top_k, min_score)
     splits = tree.splits(store)
-    chosen = _chosen(list(splits), wanted_splits, choice, store.path)
-    files = Files(store, {name: splits[name] for name in chosen}, tree.models(store, models), sensor)
-    return Instances(files, choice.apply(files, chosen), image_types or {})
+    chosen = _chosen_splits(list(splits), wanted_splits, choice, store.path)
+    dataset = Downloaded(store, splits, chosen, tree.models(store, splits, models), sensor)
+    return Instances(dataset, choice.apply(dataset, chosen), image_types or {})
 
 
+# The options are spelled out again because `vg.open` checks the user's against this signature.
 def restore(
     stored: ConvertedSource,
     *,
     objects: Sequence[int] | None = None,
     min_visibility: float = 0.0,
     min_area: int = 0,
-    image_list: SidePath | Sequence[int | str] | None = None,
+    image_list: ImageList = None,
     targets: bool | SidePath = False,
-    detections: SidePath | Mapping[str, Any] | Sequence[Mapping[str, Any]] | None = None,
+    detections: Detections = None,
     top_k: int | None = None,
     min_score: float = 0.0,
     image_types: Mapping[str, str] | None = None,
     wanted_splits: Sequence[str] | None = None,
 ) -> Source:
-    """A converted dataset has the records that were converted. The options narrow them, or give detections."""
-    listed, quota, found = (_read(option, None) for option in (image_list, targets, detections))
+    """Opens a converted dataset. The options select among its records, or replace them with detections."""
+    listed, quota, found = (_side_file(option, None) for option in (image_list, targets, detections))
     choice = Choice(objects, min_visibility, min_area, listed, quota, found, top_k, min_score)
-    frames = Stored(stored)
-    chosen = _chosen(frames.facts["splits"], wanted_splits, choice, frames.path)
-    return Instances(frames, choice.apply(frames, chosen), image_types or {})
+    dataset = Stored(stored)
+    chosen = _chosen_splits(dataset.facts["splits"], wanted_splits, choice, dataset.path)
+    return Instances(dataset, choice.apply(dataset, chosen), image_types or {})
 
 
-def _read(option: Any, store: Store | None) -> Any:
-    """An option that names a file, outside the dataset or else inside it, as that file."""
+def _side_file(option: Any, store: Store | None) -> Any:
+    """Reads an option that is a path, from outside the dataset or else inside it. Other values pass through."""
     if not isinstance(option, str | os.PathLike):
         return option
     if store and (name := os.fspath(option)) in store.names and not os.path.lexists(name):
@@ -80,7 +83,7 @@ def _read(option: Any, store: Store | None) -> Any:
     return SideFile(paths.read_file(file := paths.given(option)), str(file))
 
 
-def _chosen(known: Sequence[str], wanted: Sequence[str] | None, choice: Choice, where: str) -> list[str]:
+def _chosen_splits(known: Sequence[str], wanted: Sequence[str] | None, choice: Choice, where: str) -> list[str]:
     if wanted is None:  # Scene numbers repeat between splits, and detections and targets are for the test split.
         tests = [name for name in known if name.startswith("test")]
         return tests if tests and (choice.targets or choice.detections is not None) else list(known)

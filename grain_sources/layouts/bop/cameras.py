@@ -19,21 +19,21 @@ _MODELS = {
 }
 
 
-class OtherLens(Exception):
-    """One that `Camera` cannot hold."""
+class UnsupportedLens(Exception):
+    """A lens model that `Camera` cannot represent."""
 
 
 def intrinsics(entry: Mapping[str, Any]) -> tuple[Array, Array]:
-    """K, and the nine numbers of the lens."""
+    """Returns K and `Camera`'s nine distortion numbers."""
     if "cam_K" in entry or "cam_model" not in entry:
         return np.array(entry["cam_K"], np.float64).reshape(3, 3), np.zeros(9)
     name, numbers = str(entry["cam_model"]["projection_model_type"]), entry["cam_model"]["projection_params"]
     model, numbers = name.rpartition(".")[2].upper(), list(map(float, numbers))
     if model not in _MODELS:
-        raise OtherLens(name)
+        raise UnsupportedLens(name)
     has_one_focal_length = model.startswith("FISHEYE62") and len(numbers) % 2
     fx, fy, cx, cy, *coefficients = [numbers[0], *numbers] if has_one_focal_length else numbers
     if any(coefficients[len(_MODELS[model]) :]):
-        raise OtherLens(name)
+        raise UnsupportedLens(name)
     named = dict(zip(_MODELS[model], coefficients, strict=False)) | {"fisheye": _MODELS[model] == _FISHEYE}
     return np.array([[fx, 0, cx], [0, fy, cy], [0, 0, 1]]), lens.from_names(named)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import math
 import operator
-import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -14,36 +13,36 @@ import numpy as np
 
 from viewgrain.core.arrays import Array
 from viewgrain.core.errors import DataError, warn
-from viewgrain.core.limits import MAX_JSON_BYTES
 from viewgrain.grain_sources.layouts.bop.measures import UNKNOWN_AREA
 from viewgrain.grain_sources.layouts.bop.tables import (
     DETECTION,
     RECORD,
     Chosen,
-    Frames,
+    Dataset,
     instance_rows,
     missing_mesh,
     places,
 )
 from viewgrain.grain_sources.layouts.images import label_table
+from viewgrain.grain_sources.layouts.scenes.reader import parse_json
 
 _MOST_NAMED = 40  # MegaPose has tens of thousands of objects.
 
 
 class SideFile(NamedTuple):
+    """The content of a file that an option names."""
+
     data: bytes
     where: str
 
     def json(self) -> Any:
-        try:
-            packed = self.data.startswith(b"\x1f\x8b")
-            return json.loads(zlib.decompressobj(31).decompress(self.data, MAX_JSON_BYTES) if packed else self.data)
-        except (ValueError, RecursionError, zlib.error) as error:
-            raise DataError(self.where, f"it is not valid JSON ({error})", "Copy or write it again.") from None
+        return parse_json(self.data, self.where)
 
 
 @dataclass(frozen=True)
 class Choice:
+    """The options of `vg.open` that select records."""
+
     objects: Sequence[int] | None
     min_visibility: float
     min_area: int
@@ -59,25 +58,25 @@ class Choice:
         if self.top_k is not None and self.top_k < 1:
             raise ValueError(f"top_k must be at least 1; got {self.top_k!r}.")
 
-    def apply(self, frames: Frames, splits: Sequence[str]) -> Chosen:
-        rank = np.array([splits.index(name) if name in splits else -1 for name in frames.facts["splits"]])
-        wanted = rank[frames.frames["split"]] >= 0
-        start = self._candidates(frames, wanted, splits)
+    def apply(self, dataset: Dataset, splits: Sequence[str]) -> Chosen:
+        rank = np.array([splits.index(name) if name in splits else -1 for name in dataset.facts["splits"]])
+        wanted = rank[dataset.frames["split"]] >= 0
+        start = self._candidates(dataset, wanted, splits)
         records, notes = start.records, list(start.notes)
         # Only columns are copied, since the table may fill gigabytes.
-        table = frames.instances if start.detections is None else start.detections
+        table = dataset.instances if start.detections is None else start.detections
         numbers = table["object"][records["row"]]
-        wanted &= self._listed(frames)
+        wanted &= self._in_image_list(dataset)
         kept = wanted[records["frame"]]
 
-        objects = self._objects(frames, start.objects, numbers[kept])
+        objects = self._objects(dataset, start.objects, numbers[kept])
         if self.objects is None and (strays := np.setdiff1d(numbers[kept], objects).tolist()):
-            notes.append(f"Objects {_some(strays)} are left out, because the models do not list them.")
+            notes.append(f"Objects {_abridged(strays)} are left out, because the models do not list them.")
         kept &= np.isin(numbers, objects)
-        quota = self._quota(frames, records, numbers)
+        quota = self._quota(dataset, records, numbers)
         kept &= quota > 0
         if start.detections is None:
-            kept &= self._shows(frames, records, kept, notes)
+            kept &= self._is_visible(dataset, records, kept, notes)
         else:
             if self.min_visibility:
                 raise ValueError("min_visibility is for annotated instances. For detections, use min_score.")
@@ -88,35 +87,35 @@ class Choice:
 
         if not kept.any():
             cause = "no annotated instance or detection is left"
-            if not len(frames.instances) and start.detections is None:
-                raise DataError(frames.path, f"{list(splits)} has no scene_gt.json", "Pass detections=.")
-            raise DataError(frames.path, cause, " ".join([*notes, "Check split= and the other options."]))
+            if not len(dataset.instances) and start.detections is None:
+                raise DataError(dataset.path, f"{list(splits)} has no scene_gt.json", "Pass detections=.")
+            raise DataError(dataset.path, cause, " ".join([*notes, "Check split= and the other options."]))
         records = records[kept]
-        self._require_meshes(frames, table, records["row"], notes)
-        if not kept.all() or frames.converted is None or self.detections is not None:
+        self._require_meshes(dataset, table, records["row"], notes)
+        if not kept.all() or dataset.converted is None or self.detections is not None:
             records["place"] = places(records["frame"])
-        records = records[np.argsort(rank[frames.frames["split"][records["frame"]]], kind="stable")]
+        records = records[np.argsort(rank[dataset.frames["split"][records["frame"]]], kind="stable")]
         for note in notes:
-            warn(frames.path, note)
+            warn(dataset.path, note)
         return start._replace(records=records, objects=objects, notes=tuple(notes), frames=np.flatnonzero(wanted))
 
-    def _candidates(self, frames: Frames, wanted: Array, splits: Sequence[str]) -> Chosen:
-        objects = frames.facts["objects"]
+    def _candidates(self, dataset: Dataset, wanted: Array, splits: Sequence[str]) -> Chosen:
+        objects = dataset.facts["objects"]
         if self.detections is not None:
-            return _detected(frames, wanted, self.detections)._replace(objects=objects)
-        if (self.top_k or self.min_score) and (frames.converted is None or frames.converted.detections is None):
+            return _detected(dataset, wanted, self.detections)._replace(objects=objects)
+        if (self.top_k or self.min_score) and (dataset.converted is None or dataset.converted.detections is None):
             raise ValueError("top_k and min_score need detections=.")
-        if frames.converted is not None:
-            return frames.converted
-        records = np.zeros(len(frames.instances), RECORD)
-        records["frame"] = np.repeat(np.arange(len(wanted)), frames.frames["count"])
-        records["row"] = instance_rows(frames.frames)
-        annotated = set(frames.frames["split"][frames.frames["count"] > 0].tolist())
+        if dataset.converted is not None:
+            return dataset.converted
+        records = np.zeros(len(dataset.instances), RECORD)
+        records["frame"] = np.repeat(np.arange(len(wanted)), dataset.frames["count"])
+        records["row"] = instance_rows(dataset.frames)
+        annotated = set(dataset.frames["split"][dataset.frames["count"] > 0].tolist())
         bare = [name for number, name in enumerate(splits) if number not in annotated]
         notes = [f"{name} has no annotations, so no records. Open it with detections=." for name in bare]
         return Chosen(records, objects, notes=tuple(notes))
 
-    def _objects(self, frames: Frames, known: list[int], present: Array) -> list[int]:
+    def _objects(self, dataset: Dataset, known: list[int], present: Array) -> list[int]:
         everything = {*known, *np.unique(present).tolist()}
         if self.objects is None:
             return known or sorted(everything)
@@ -125,12 +124,12 @@ class Choice:
         except TypeError:
             raise ValueError(f"objects must be BOP object numbers; got {self.objects!r}.") from None
         if unknown := set(objects) - everything:
-            raise DataError(frames.path, f"it has no object {min(unknown)}", f"Choose from {sorted(everything)}.")
+            raise DataError(dataset.path, f"it has no object {min(unknown)}", f"Choose from {sorted(everything)}.")
         return objects
 
-    def _listed(self, frames: Frames) -> Array:
+    def _in_image_list(self, dataset: Dataset) -> Array:
         if self.image_list is None:
-            return np.ones(len(frames.frames), bool)
+            return np.ones(len(dataset.frames), bool)
         where, lines = "image_list", self.image_list
         if isinstance(lines, SideFile):
             where, lines = lines.where, label_table.decode(lines.data).split()
@@ -140,61 +139,63 @@ class Choice:
                 raise ValueError("one has several slashes")
         except ValueError as error:
             raise DataError(where, f"each line must be IMAGE or SCENE/IMAGE ({error})", "Correct it.") from None
-        present = _keys(frames)
+        present = _image_keys(dataset)
         if absent := keys - {*present, *(key[1:] for key in present)}:
             warn(where, f"{len(absent):,} listed image(s) are absent, such as {'/'.join(map(str, min(absent)))}.")
         return np.array([key in keys or key[1:] in keys for key in present])
 
-    def _quota(self, frames: Frames, records: Array, objects: Array) -> Array:
-        """How many instances of each record's object the test targets ask for in its image."""
+    def _quota(self, dataset: Dataset, records: Array, objects: Array) -> Array:
+        """Returns, for each record, how many instances of its object the test targets ask for in its image."""
         if not self.targets:
             return np.full(len(records), len(records))
         file = self.targets
         if not isinstance(file, SideFile):
-            if (own := frames.targets()) is None:
-                raise DataError(frames.path, "it has no test_targets_bop19.json", "Give its path as targets=.")
+            if (own := dataset.targets()) is None:
+                raise DataError(dataset.path, "it has no test_targets_bop19.json", "Give its path as targets=.")
             file = SideFile(*own)
         try:
             # Since 2024 a target may be a whole image.
             counts = {(t["scene_id"], t["im_id"], t.get("obj_id")): t.get("inst_count", 2**31) for t in file.json()}
         except (KeyError, TypeError, AttributeError):
             raise DataError(file.where, "each target needs a scene_id and an im_id", "Download it again.") from None
-        keys = _keys(frames)
+        keys = _image_keys(dataset)
         pairs = zip(map(keys.__getitem__, records["frame"].tolist()), objects.tolist(), strict=True)
         return np.array([counts.get((*key, number)) or counts.get((*key, None), 0) for key, number in pairs])
 
-    def _shows(self, frames: Frames, records: Array, kept: Array, notes: list[str]) -> Array:
-        table, rows, shows = frames.instances, records["row"], np.ones(len(records), bool)
+    def _is_visible(self, dataset: Dataset, records: Array, kept: Array, notes: list[str]) -> Array:
+        table, rows, visible = dataset.instances, records["row"], np.ones(len(records), bool)
         if self.min_area:
             sides = table["box_visib"][:, 2:] - table["box_visib"][:, :2]
-            shows = ((table["area"] >= self.min_area) & (sides > 2).all(axis=1) | (table["area"] == UNKNOWN_AREA))[rows]
+            areas = table["area"]
+            visible = ((areas >= self.min_area) & (sides > 2).all(axis=1) | (areas == UNKNOWN_AREA))[rows]
             is_behind = (table["translation"][:, 2] <= 0)[rows]
             for why, gone in (("lie behind the camera", is_behind), ("show too few pixels (min_area)", ~is_behind)):
-                if len(first := np.flatnonzero(kept & ~shows & gone)):
-                    example = f"object {table['object'][rows[first[0]]]} in {frames.name(records['frame'][first[0]])}"
+                if len(first := np.flatnonzero(kept & ~visible & gone)):
+                    example = f"object {table['object'][rows[first[0]]]} in {dataset.name(records['frame'][first[0]])}"
                     notes.append(f"{len(first):,} instance(s) are left out because they {why}, such as {example}.")
-        return shows & (table["visibility"] > self.min_visibility)[rows] if self.min_visibility else shows
+        return visible & (table["visibility"] > self.min_visibility)[rows] if self.min_visibility else visible
 
-    def _require_meshes(self, frames: Frames, table: Array, rows: Array, notes: list[str]) -> None:
+    def _require_meshes(self, dataset: Dataset, table: Array, rows: Array, notes: list[str]) -> None:
         numbers = table["object"][rows]
         if "area" in (table.dtype.names or ()):
             for number in numbers[table["area"][rows] == UNKNOWN_AREA][:1].tolist():
-                missing_mesh(frames.ply(number)[1], number)
-        if bare := [number for number in np.unique(numbers).tolist() if not frames.has_mesh(number)]:
-            absent = frames.ply(bare[0])[1]
-            notes.append(f"Objects {_some(bare)} have no mesh, which pose targets need: {absent} is absent.")
+                missing_mesh(dataset.ply(number)[1], number)
+        if bare := [number for number in np.unique(numbers).tolist() if not dataset.has_mesh(number)]:
+            absent = dataset.ply(bare[0])[1]
+            notes.append(f"Objects {_abridged(bare)} have no mesh, which pose targets need: {absent} is absent.")
 
 
-def _some(numbers: list[int]) -> str:
+def _abridged(numbers: list[int]) -> str:
     more = len(numbers) - _MOST_NAMED
     return f"{numbers[:_MOST_NAMED]} and {more:,} more" if more > 0 else str(numbers)
 
 
-def _keys(frames: Frames) -> list[tuple[int, int]]:
-    return list(zip(frames.frames["scene"].tolist(), frames.frames["number"].tolist(), strict=True))
+def _image_keys(dataset: Dataset) -> list[tuple[int, int]]:
+    return list(zip(dataset.frames["scene"].tolist(), dataset.frames["number"].tolist(), strict=True))
 
 
 def _entries(document: Any) -> Iterator[tuple[tuple[int, ...], int, Sequence[float], Mapping[str, Any]]]:
+    """Yields each detection's (scene, image), object number, xywh box and whole entry."""
     if isinstance(document, Mapping):  # GDR-Net's.
         for key, entries in document.items():
             scene, image = map(int, key.split("/"))
@@ -203,15 +204,15 @@ def _entries(document: Any) -> Iterator[tuple[tuple[int, ...], int, Sequence[flo
         yield from (((e["scene_id"], e["image_id"]), e["category_id"], e["bbox"], e) for e in document)
 
 
-def _detected(frames: Frames, wanted: Array, detections: Any) -> Chosen:
+def _detected(dataset: Dataset, wanted: Array, detections: Any) -> Chosen:
     where, document = (
         (detections.where, detections.json()) if isinstance(detections, SideFile) else ("detections", detections)
     )
     by_key: dict[tuple[int, ...], int] = {}
-    for frame, (scene, image) in enumerate(_keys(frames)):
+    for frame, (scene, image) in enumerate(_image_keys(dataset)):
         if wanted[frame] and by_key.setdefault((scene, image), frame) != frame:
-            raise DataError(frames.path, f"several splits have image {scene}/{image}", "Choose one with split=.")
-    # In BOP's COCO form a width counts the last pixel. GDR-Net's ends on it, as in `scene_gt_info.json`.
+            raise DataError(dataset.path, f"several splits have image {scene}/{image}", "Choose one with split=.")
+    # In BOP's COCO form a width includes the last pixel. GDR-Net's is one less, as in `scene_gt_info.json`.
     overhang = int(isinstance(document, Mapping))
     rows, owners, segments, strays = [], [], bytearray(), []
     try:

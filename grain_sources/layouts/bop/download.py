@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,20 +16,31 @@ from viewgrain.core.fields.depth import Depth
 from viewgrain.core.fields.image import Image
 from viewgrain.grain_sources.catalog import Catalog
 from viewgrain.grain_sources.files.index_cache import unpack_text
-from viewgrain.grain_sources.layouts.bop import imagewise, scenewise, shards, tree
+from viewgrain.grain_sources.layouts.bop import imagewise, scenewise, shards
 from viewgrain.grain_sources.layouts.bop.indexer import Indexer
 from viewgrain.grain_sources.layouts.bop.members import Members
-from viewgrain.grain_sources.layouts.bop.tables import ABSENT, INSTANCE_FILES, METRES, Frames, InstanceFile, Pixels
+from viewgrain.grain_sources.layouts.bop.tables import ABSENT, INSTANCE_FILES, Dataset, InstanceFile, Pixels
 from viewgrain.grain_sources.layouts.bop.tree import Split
+from viewgrain.grain_sources.layouts.scenes.frames import MILLIMETRE
 from viewgrain.grain_sources.stores.store import Store
 
 _MESH = re.compile(r"obj_(\d+)\.ply", re.ASCII)
 _TARGETS = re.compile(r"([^/]+/)?test_targets\w*\.json")
 
 
-class Files(Frames):
-    def __init__(self, store: Store, splits: Mapping[str, Split], models: Store | None, sensor: str | None) -> None:
-        self.path, self._store, self._models = store.path, store, models
+class Downloaded(Dataset):
+    """Indexes the `chosen` splits of a store."""
+
+    def __init__(
+        self,
+        store: Store,
+        all_splits: Mapping[str, Split],
+        chosen: Sequence[str],
+        models: Store | None,
+        sensor: str | None,
+    ) -> None:
+        self.path, self._store, self._all_splits, self._models = store.path, store, all_splits, models
+        splits = {name: all_splits[name] for name in chosen}
         names = self._models.names if self._models else ()
         self._plies = {int(match[1]): match[0] for match in map(_MESH.fullmatch, names) if match}
         info = _models_info(self._models)
@@ -39,7 +50,7 @@ class Files(Frames):
             "objects": sorted({*map(int, info), *self._plies}),
             "models_info": info,
         }
-        # What is derived from the meshes is as old as they are.
+        # Boxes may be derived from the meshes, so the index is rebuilt when a mesh changes.
         meshes = f"{models.names.digest} {models.stamp(np.arange(len(models.names)))}" if models else ""
         files = shards.files(store, [position for split in splits.values() for position in split.shards])
         self.index = store.cached_from_files(
@@ -54,11 +65,11 @@ class Files(Frames):
             warn(store.path, warning)
 
     def _build(self, indexer: Indexer, splits: Mapping[str, Split], sensor: str | None) -> dict[str, Array]:
-        sensors, read = scenewise.Sensors(self._store, sensor), dict[str, None]()
+        sensors, read = scenewise.Sensors(self._store, self._all_splits, sensor), dict[str, None]()
         for number, (name, split) in enumerate(splits.items()):
             for scene in [""] if split.is_imagewise else scenewise.scenes(self._store, split.folder):
                 if (suffix := sensors.suffix(split.folder + scene, split.is_imagewise)) is None:
-                    indexer.remark(f"Scenes of {name} are left out, because they have no sensor {sensor!r}.")
+                    indexer.add_warning(f"Scenes of {name} are left out, because they have no sensor {sensor!r}.")
                     continue
                 read[name] = None
                 if split.is_imagewise:
@@ -79,15 +90,13 @@ class Files(Frames):
 
     def _account(self) -> dict[str, Array]:
         store, members = self._store, self._members
-        read = [each[members.is_whole(each)] for each in self.index.some("frame_files", "instance_files").values()]
+        read = [each[members.is_in_store(each)] for each in self.index.some("frame_files", "instance_files").values()]
         files = {"": store.in_top(np.concatenate([*read, self.index["files"], list(members.shards)]))}
         if self._models and self._models.top is store.top:
             own = [*self._plies.values(), *{"models_info.json"}.intersection(self._models.names)]
             files[""] = np.append(files[""], self._models.in_top(list(map(self._models.position, own))))
         splits_read = unpack_text(self.index["splits_read"])
-        others = [
-            store.in_top(each.files(store)) for name, each in tree.splits(store).items() if name not in splits_read
-        ]
+        others = [store.in_top(each.files(store)) for name, each in self._all_splits.items() if name not in splits_read]
         return files | {"in other splits": np.concatenate([files[""][:0], *others])}
 
     def targets(self) -> tuple[bytes, str] | None:
@@ -115,7 +124,7 @@ class Files(Frames):
         image, depth = self._members.image(picture), None
         if depth_file != ABSENT:
             read, where = self._members.file(depth_file)
-            depth = Depth(read, scale=self.index["depth_scales"].item(frame) * METRES, origin=where)
+            depth = Depth(read, scale=self.index["depth_scales"].item(frame) * MILLIMETRE, origin=where)
         return Pixels(image, depth, functools.partial(self._instance_file, frame, image))
 
 

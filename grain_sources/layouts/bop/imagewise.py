@@ -1,4 +1,4 @@
-"""Lists the images of a split whose files are named by key, whether they lie loose or in shards."""
+"""Lists the images of an imagewise split, whether its files are loose or in shards."""
 
 from __future__ import annotations
 
@@ -12,12 +12,12 @@ from typing import NamedTuple
 
 from viewgrain.core.errors import DataError
 from viewgrain.grain_sources.layouts.bop import keys, scenewise, shards
-from viewgrain.grain_sources.layouts.bop.choice import SideFile
-from viewgrain.grain_sources.layouts.bop.indexer import Entry, Indexer, Listed
-from viewgrain.grain_sources.layouts.bop.keys import Keyed
+from viewgrain.grain_sources.layouts.bop.indexer import Entry, Indexer, ListedImage
+from viewgrain.grain_sources.layouts.bop.keys import KeyedImage
 from viewgrain.grain_sources.layouts.bop.tables import ABSENT
 from viewgrain.grain_sources.layouts.bop.tree import Split
 from viewgrain.grain_sources.layouts.images.pictures import is_paperwork
+from viewgrain.grain_sources.layouts.scenes.reader import parse_json
 from viewgrain.grain_sources.stores.store import Store
 
 _SHARD_LIST = "key_to_shard.json"
@@ -28,14 +28,14 @@ class _Batch(NamedTuple):
     """Images whose annotations have been fetched."""
 
     store: Store
-    images: Sequence[Keyed]
+    images: Sequence[KeyedImage]
     texts: dict[int, bytes]
     shard: int | None = None
-    """Its position, if `store` is one."""
+    """The shard's position in the dataset's store, if `store` is a shard."""
     unread: Sequence[str] = ()
 
 
-def _fetched(store: Store, images: Sequence[Keyed]) -> _Batch:
+def _fetched(store: Store, images: Sequence[KeyedImage]) -> _Batch:
     wanted = (image.files[kind] for image in images for kind in keys.ANNOTATIONS if kind in image.files)
     return _Batch(
         store, images, {position: store.read_at(position) for position in sorted(wanted, key=store.storage_order)}
@@ -48,30 +48,36 @@ class Lister:
         self._name, self._split = name, split
         self._xyz = functools.cache(lambda scene: scenewise.xyz_files(self._store, split.folder, f"{scene:06d}/"))
 
-    def images(self) -> Iterator[Listed]:
-        """In the order in which they are stored."""
-        self._read_shard_list()
-        homes: dict[tuple[int, int], str] = {}
-        unread, bare, empty = list[str](), list[str](), list[str]()
+    def images(self) -> Iterator[ListedImage]:
+        """Yields the split's images in storage order."""
+        self._warn_of_absent_shards()
+        found_in: dict[tuple[int, int], str] = {}
+        unread, unannotated, empty = list[str](), list[str](), list[str]()
         for batch in self._in_shards() if self._split.shards else self._loose():
             unread += batch.unread
             empty += [] if batch.images else [batch.store.path]
             for image in batch.images:
-                if home := homes.get((image.scene, image.number)):
-                    cause = f"{self._name} already has this image, in {home}"
+                if earlier := found_in.get((image.scene, image.number)):
+                    cause = f"{self._name} already has this image, in {earlier}"
                     raise DataError(batch.store.where(image.key), cause, "Remove one, or give each split a folder.")
-                homes[image.scene, image.number] = batch.store.path
+                found_in[image.scene, image.number] = batch.store.path
                 if "gt" not in image.files:
-                    bare.append(image.key)
+                    unannotated.append(image.key)
                 yield self._listed(batch, image)
         if empty:
-            self._indexer.remark(f"{len(empty):,} shard(s) have no image, such as {empty[0]}. Download them again.")
+            self._indexer.add_warning(
+                f"{len(empty):,} shard(s) have no image, such as {empty[0]}. Download them again."
+            )
         if not self._split.shards and self._name in shards.by_split(self._store):
-            self._indexer.remark(f"{self._name} has shards too, but only its {len(homes):,} loose image(s) are read.")
+            self._indexer.add_warning(
+                f"{self._name} has shards too, but only its {len(found_in):,} loose image(s) are read."
+            )
         if unread:
-            self._indexer.remark(f"{len(unread):,} file(s) in shards are of no BOP image, such as {unread[0]}.")
-        if 0 < len(bare) < len(homes):
-            self._indexer.remark(f"{len(bare):,} image(s) of {self._name} have no gt.json, such as {min(bare)}.")
+            self._indexer.add_warning(f"{len(unread):,} file(s) in shards are of no BOP image, such as {unread[0]}.")
+        if 0 < len(unannotated) < len(found_in):
+            self._indexer.add_warning(
+                f"{len(unannotated):,} image(s) of {self._name} have no gt.json, such as {min(unannotated)}."
+            )
 
     def _loose(self) -> Iterator[_Batch]:
         store, folder = self._store, self._split.folder
@@ -92,12 +98,12 @@ class Lister:
 
         return self._store.origin.overlapped(fetched, self._split.shards)
 
-    def _listed(self, batch: _Batch, image: Keyed) -> Listed:
+    def _listed(self, batch: _Batch, image: KeyedImage) -> ListedImage:
         def entry(kind: str) -> Entry | None:
             if kind not in image.files:
                 return None
             where = batch.store.where(f"{stem}.{kind}.json")
-            return Entry(SideFile(batch.texts[image.files[kind]], where).json(), where)
+            return Entry(parse_json(batch.texts[image.files[kind]], where), where)
 
         def member(kind: str) -> int:
             if (position := image.files.get(kind, ABSENT)) == ABSENT or batch.shard is None:
@@ -109,7 +115,7 @@ class Lister:
         if camera is None:
             raise DataError(batch.store.where(f"{stem}.camera.json"), "it is absent", "Restore it.")
         masks, xyz = (member("mask"), member("mask_visib")), self._xyz(image.scene)
-        return Listed(
+        return ListedImage(
             image.scene,
             image.number,
             camera,
@@ -121,8 +127,8 @@ class Lister:
             f"{self._split.folder}{image.key}.rgb",
         )
 
-    def _read_shard_list(self) -> None:
-        """The index has all that it says, so it serves only to tell a partial download."""
+    def _warn_of_absent_shards(self) -> None:
+        """Compares the shards with `key_to_shard.json`, which is read only to detect a partial download."""
         reader, name = self._indexer.reader, self._split.folder + _SHARD_LIST
         if name not in self._store.names:
             return
@@ -133,7 +139,7 @@ class Lister:
         names = (posixpath.basename(self._store.names[position]) for position in self._split.shards)
         absent = sizes.keys() - {int(number) for each in names for number in re.findall(r"\d+", each)[-1:]}
         if self._split.shards and absent:
-            self._indexer.remark(
+            self._indexer.add_warning(
                 f"{len(absent):,} of the {len(sizes):,} shard(s) that {name} lists are absent, with "
                 f"{sum(map(sizes.__getitem__, absent)):,} image(s), such as number {min(absent)}."
             )

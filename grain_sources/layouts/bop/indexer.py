@@ -1,4 +1,4 @@
-"""From a BOP dataset's images, in whichever form they are listed, to checked and packed tables."""
+"""Checks a BOP dataset's annotations, in either form, and packs them into tables."""
 
 from __future__ import annotations
 
@@ -14,7 +14,9 @@ from viewgrain.core.fields.mask import Mask
 from viewgrain.grain_sources.files.index_cache import pack_text
 from viewgrain.grain_sources.layouts.bop import cameras, measures
 from viewgrain.grain_sources.layouts.bop.members import Members
-from viewgrain.grain_sources.layouts.bop.tables import ABSENT, FRAME, INSTANCE, METRES, Frames, as_bytes
+from viewgrain.grain_sources.layouts.bop.tables import ABSENT, FRAME, INSTANCE, Dataset, as_bytes
+from viewgrain.grain_sources.layouts.scenes.frames import MILLIMETRE
+from viewgrain.grain_sources.layouts.scenes.poses import is_orthonormal
 from viewgrain.grain_sources.layouts.scenes.reader import Reader
 
 # LM-O's rotations are off by up to 0.01. Far more than that is another matrix, or a mirror.
@@ -22,7 +24,7 @@ _MOST_SKEW = 0.1
 
 
 class Entry(NamedTuple):
-    """What a JSON file says of one image."""
+    """One image's part of a JSON file, and the file's path for errors."""
 
     value: Any
     where: str
@@ -31,8 +33,8 @@ class Entry(NamedTuple):
         return DataError(self.where, cause, remedy)
 
 
-class Listed(NamedTuple):
-    """An image, not yet checked. Its files are numbers among the `Members`, or `ABSENT`."""
+class ListedImage(NamedTuple):
+    """An image with its unchecked annotations. Its files are numbers in `Members`, or `ABSENT`."""
 
     scene: int
     number: int
@@ -42,27 +44,27 @@ class Listed(NamedTuple):
     picture: int
     depth: int
     instance_files: Callable[[int], Sequence[int]]
-    """For an instance's place, each of `INSTANCE_FILES`."""
+    """Takes an instance's index in the image, and returns its files in the order of `INSTANCE_FILES`."""
     picture_name: str
-    """For saying that it is absent."""
+    """The name to report if the picture is absent."""
 
 
 class Indexer:
-    """The tables grow in place, since those of a million images fill gigabytes."""
+    """Builds the tables image by image. They grow in place, since for a million images they fill gigabytes."""
 
-    def __init__(self, meshes: Frames, members: Members) -> None:
-        self._meshes, self.members, self.reader = meshes, members, Reader(members.store)
+    def __init__(self, dataset: Dataset, members: Members) -> None:
+        self._dataset, self.members, self.reader = dataset, members, Reader(members.store)
         self._frames, self._instances, self._lenses = bytearray(), bytearray(), bytearray()
         self._frame_files, self._instance_files = array.array("i"), bytearray()
         self._depth_scales = array.array("d")
         self._absent: list[tuple[str, int]] = []
-        self._remarks: dict[str, None] = {}
+        self._warnings: dict[str, None] = {}
 
-    def remark(self, text: str) -> None:
-        self._remarks[text] = None
+    def add_warning(self, text: str) -> None:
+        self._warnings[text] = None
 
-    def add(self, split: int, image: Listed) -> None:
-        split_name, number = self._meshes.facts["splits"][split], image.number
+    def add(self, split: int, image: ListedImage) -> None:
+        split_name, number = self._dataset.facts["splits"][split], image.number
         instances = _poses(image.poses, number)
         if image.picture == ABSENT:
             self._absent.append((image.picture_name, len(instances)))
@@ -74,13 +76,15 @@ class Indexer:
             cause = f"image {number} has a distorting lens, through which masks and boxes are not cast"
             raise image.camera.error(cause, "Add mask_visib/ and scene_gt_info.json.")
         if lacks_masks:
-            self.remark(f"{split_name} lacks visible masks, so they are cast from the annotated meshes.")
-            for bare in (each for each in instances["object"].tolist() if not self._meshes.has_mesh(each)):
-                self.remark(f"Object {bare} has no mesh, so it hides nothing in those masks.")
+            self.add_warning(f"{split_name} lacks visible masks, so they are cast from the annotated meshes.")
+            for bare in (each for each in instances["object"].tolist() if not self._dataset.has_mesh(each)):
+                self.add_warning(f"Object {bare} has no mesh, so it hides nothing in those masks.")
         if image.infos is not None:
-            _fill_in(image.infos, number, instances)
+            _copy_info(image.infos, number, instances)
         elif len(instances):
-            self.remark(f"{split_name} lacks scene_gt_info.json, so boxes and visibility come from masks and meshes.")
+            self.add_warning(
+                f"{split_name} lacks scene_gt_info.json, so boxes and visibility come from masks and meshes."
+            )
             self._measure(image.picture, K, instances, files)
         first = len(self._instances) // INSTANCE.itemsize
         self._frames += np.array((split, image.scene, number, len(instances), first, K), FRAME).tobytes()
@@ -96,21 +100,21 @@ class Indexer:
             return None if file is None else Mask(file[0], origin=file[1]).render(image.size, [image.size])[0]
 
         image, masks = self.members.image(picture), files[:, :2]
-        self.reader.used.extend(masks[self.members.is_whole(masks)].tolist())
+        self.reader.used.extend(masks[self.members.is_in_store(masks)].tolist())
         for place, (whole, visible) in enumerate(masks.tolist()):
             measures.fill_in(
-                self._meshes, instances, place, K, image.size, stored(whole, place), stored(visible, place)
+                self._dataset, instances, place, K, image.size, stored(whole, place), stored(visible, place)
             )
 
     def tables(self, read: Sequence[str], shuffled: Sequence[int]) -> dict[str, Array]:
-        """`read` names the splits that were listed, and `shuffled` numbers those whose images came in no order."""
+        """Returns the index. `read` names the splits that were listed, and `shuffled` numbers those to be sorted."""
         if self._absent:
-            self.remark(
+            self.add_warning(
                 f"{sum(count for _, count in self._absent):,} instance(s) in {len(self._absent):,} listed image(s) are "
                 f"left out because their picture is absent, such as {self._absent[0][0]}."
             )
         if not self._frames:
-            remedy = "Add the rgb pictures." if read else " ".join([*self._remarks, "Check sensor= and split=."])
+            remedy = "Add the rgb pictures." if read else " ".join([*self._warnings, "Check sensor= and split=."])
             raise DataError(self.members.store.path, "it has none of the pictures that it lists", remedy)
         frames, lenses = np.frombuffer(self._frames, FRAME), np.frombuffer(self._lenses, "<f8").reshape(-1, 9)
         is_shuffled = np.isin(frames["split"], shuffled)
@@ -122,7 +126,7 @@ class Indexer:
             "frame_files": np.reshape(self._frame_files, (-1, 2))[order].ravel(),
             "instance_files": np.frombuffer(self._instance_files, np.int32),
             "depth_scales": np.asarray(self._depth_scales)[order],
-            "warnings": pack_text(list(self._remarks)),
+            "warnings": pack_text(list(self._warnings)),
             "files": np.unique(np.asarray(self.reader.used, np.uint32)),
             **self.members.arrays(),
         }
@@ -131,7 +135,7 @@ class Indexer:
 def _camera(entry: Entry, number: int) -> tuple[Array, Array, float]:
     try:
         (K, lens), depth_scale = cameras.intrinsics(entry.value), float(entry.value.get("depth_scale", 1))
-    except cameras.OtherLens as error:
+    except cameras.UnsupportedLens as error:
         cause = f"the cam_model of image {number} is {error}, which is not supported"
         raise entry.error(cause, "Undistort the pictures, and give their cam_K.") from None
     except (KeyError, TypeError, ValueError, IndexError):
@@ -148,24 +152,23 @@ def _poses(entry: Entry, number: int) -> Array:
         instances["object"] = [each["obj_id"] for each in listed]
         R, t = (np.array([each[key] for each in listed], np.float64) for key in ("cam_R_m2c", "cam_t_m2c"))
         instances["rotation"] = R.reshape(len(listed), 3, 3)
-        instances["translation"] = t.reshape(len(listed), 3) * METRES
+        instances["translation"] = t.reshape(len(listed), 3) * MILLIMETRE
     except (KeyError, TypeError, ValueError, OverflowError):
         raise entry.error(f"image {number} needs obj_id, 9 of cam_R_m2c and 3 of cam_t_m2c") from None
     rotations = instances["rotation"]
     is_finite = np.isfinite(rotations).all() and np.isfinite(instances["translation"]).all()
-    is_orthonormal = is_finite and (abs(rotations @ rotations.swapaxes(1, 2) - np.eye(3)) < _MOST_SKEW).all()
-    if not (is_orthonormal and (np.linalg.det(rotations) > 0).all()):
+    if not (is_finite and is_orthonormal(rotations, _MOST_SKEW) and (np.linalg.det(rotations) > 0).all()):
         raise entry.error(f"image {number} has a pose that is no rotation and translation")
     return instances
 
 
-def _fill_in(entry: Entry, number: int, instances: Array) -> None:
-    """Sets the boxes, areas and visibilities."""
+def _copy_info(entry: Entry, number: int, instances: Array) -> None:
+    """Copies the boxes, areas and visibilities from an image's `gt_info` into `instances`."""
     listed = entry.value
     try:
         for column, key in (("box", "bbox_obj"), ("box_visib", "bbox_visib")):
             boxes = np.array([each[key] for each in listed], np.float64).reshape(len(instances), 4)
-            # BOP's width runs from the first pixel to the last, and is -1 where nothing shows.
+            # BOP's width is the last pixel's x minus the first's, and -1 if nothing is visible.
             instances[column] = np.hstack([boxes[:, :2], boxes[:, :2] + boxes[:, 2:] + 1]) * (boxes[:, 2:3] >= 0)
             if not np.isfinite(boxes).all():
                 raise ValueError

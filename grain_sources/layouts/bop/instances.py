@@ -20,32 +20,32 @@ from viewgrain.core.view import View
 from viewgrain.grain_sources.catalog import Catalog, Column
 from viewgrain.grain_sources.layouts import masks, values
 from viewgrain.grain_sources.layouts.bop.stored import ForStorage
-from viewgrain.grain_sources.layouts.bop.tables import Chosen, Frames, Pixels, as_bytes
+from viewgrain.grain_sources.layouts.bop.tables import Chosen, Dataset, Pixels, as_bytes
 from viewgrain.grain_sources.source import CatalogSource, spread
 from viewgrain.meshes.silhouettes import CastMask, Placed
 
-IMAGE_TYPES = ("real", "syn", "syn_pbr", "syn_blender")
+_IMAGE_TYPES = ("real", "syn", "syn_pbr", "syn_blender")
 _CAMERA = Camera(np.eye(3))
-_SIGNED_AT_ONCE = 2**16
+_HASHED_AT_ONCE = 2**16
 
 
 class Instances(CatalogSource):
-    def __init__(self, frames: Frames, chosen: Chosen, image_types: Mapping[str, str]) -> None:
-        self._frames, self._chosen = frames, chosen
-        if not set(image_types.values()) <= set(IMAGE_TYPES) or image_types.keys() - set(frames.facts["splits"]):
-            raise ValueError(f"image_types maps any of {frames.facts['splits']} to one of {IMAGE_TYPES}.")
-        self._image_types = {**frames.facts["image_types"], **image_types}
+    def __init__(self, dataset: Dataset, chosen: Chosen, image_types: Mapping[str, str]) -> None:
+        self._dataset, self._chosen = dataset, chosen
+        if not set(image_types.values()) <= set(_IMAGE_TYPES) or image_types.keys() - set(dataset.facts["splits"]):
+            raise ValueError(f"image_types maps any of {dataset.facts['splits']} to one of {_IMAGE_TYPES}.")
+        self._image_types = {**dataset.facts["image_types"], **image_types}
         self._label_of = {number: label for label, number in enumerate(chosen.objects)}
 
     def __len__(self) -> int:
         return len(self._chosen.records)
 
     def _of_records(self, column: str, rows: Array | slice = slice(None)) -> Array:
-        table = self._frames.instances if self._chosen.detections is None else self._chosen.detections
+        table = self._dataset.instances if self._chosen.detections is None else self._chosen.detections
         return np.asarray(table[column][self._chosen.records["row"][rows]])
 
     def describe(self) -> Catalog:
-        chosen, storage = self._chosen, self._frames.storage
+        chosen, storage = self._chosen, self._dataset.storage
         frames = chosen.records["frame"]
         columns: dict[str, Column] = {
             "labels": lambda rows: np.searchsorted(chosen.objects, self._of_records("object", rows)).astype(np.int32),
@@ -57,30 +57,30 @@ class Instances(CatalogSource):
             len(self),
             class_names=tuple(f"obj_{number:06d}" for number in chosen.objects),
             columns={**storage.take(len(self), frames.__getitem__).columns, **columns},
-            splits=self._frames.spans(frames),
+            splits=self._dataset.spans(frames),
             notes=chosen.notes,
             checks=storage.checks,
             files=storage.files,
-            stored_form=functools.partial(ForStorage, self._frames, chosen, self._image_types),
+            stored_form=functools.partial(ForStorage, self._dataset, chosen, self._image_types),
         )
 
     def name(self, index: int) -> str:
         frame, row, place = self._chosen.records[index].item()
         if self._chosen.detections is None:
-            return f"{self._frames.name(frame)}, instance {row - self._frames.frames['first'][frame]}"
-        return f"{self._frames.name(frame)}, detection {place}"
+            return f"{self._dataset.name(frame)}, instance {row - self._dataset.frames['first'][frame]}"
+        return f"{self._dataset.name(frame)}, detection {place}"
 
     def read(self, index: int) -> View:
         frame, row, place = self._chosen.records[index].item()
-        split, scene, number, count, first, K = self._frames.frames[frame].item()
-        pixels, detections = self._frames.pixels(frame), self._chosen.detections
+        split, scene, number, count, first, K = self._dataset.frames[frame].item()
+        pixels, detections = self._dataset.pixels(frame), self._chosen.detections
         fields: dict[str, Any] = {"image": pixels.image, "camera": _CAMERA.replace(K=K, size=pixels.size)}
-        if (lenses := self._frames.lenses) is not None and lenses[frame].any():
+        if (lenses := self._dataset.lenses) is not None and lenses[frame].any():
             fields["camera"] = fields["camera"].replace(distortion=lenses[frame])
         if pixels.depth is not None:
             fields["depth"] = pixels.depth
         if detections is None:
-            instances = self._frames.instances[first : first + count]
+            instances = self._dataset.instances[first : first + count]
             fields |= self._annotated(index, instances, row - first, pixels, fields["camera"])
         else:
             fields |= self._detected(index, detections[row].item(), pixels)
@@ -88,18 +88,18 @@ class Instances(CatalogSource):
         return View.of(
             fields
             | {
-                "mesh": self._frames.mesh(object_number),
+                "mesh": self._dataset.mesh(object_number),
                 "label": np.int32(self._label_of[object_number]),
                 "scene_id": np.int32(scene),
                 "im_id": np.int32(number),
                 "inst_id": np.int32(place),
-                "img_type": self._image_types[self._frames.facts["splits"][split]],
+                "img_type": self._image_types[self._dataset.facts["splits"][split]],
             },
             None,
         )
 
     def _where(self, index: int) -> str:
-        return f"{self._frames.path}: {self.name(index)}"
+        return f"{self._dataset.path}: {self.name(index)}"
 
     def _annotated(self, index: int, instances: Array, place: int, pixels: Pixels, camera: Camera) -> dict[str, Any]:
         number, _, visibility, rotation, translation, box, box_visib, is_derived = instances[place].item()
@@ -117,12 +117,13 @@ class Instances(CatalogSource):
             "obj_id": np.int32(number),
             "gt_id": np.int32(place),
         }
-        target = Placed(self._frames.mesh(number), rotation, translation)
-        for name, others in (("mask", tuple), ("mask_visib", functools.partial(self._frames.placed, instances, place))):
+        target = Placed(self._dataset.mesh(number), rotation, translation)
+        occluders = functools.partial(self._dataset.occluders, instances, place)
+        for name, others in (("mask", tuple), ("mask_visib", occluders)):
             if file := pixels.file(name, place):
                 fields[name] = Mask(functools.partial(masks.conformed, file[0], masks.GREY, file[1]), origin=file[1])
-            elif self._frames.has_mesh(number) and camera.distortion is None:
-                fields[name] = CastMask(target, others, functools.partial(_frame, camera, pixels))
+            elif self._dataset.has_mesh(number) and camera.distortion is None:
+                fields[name] = CastMask(target, others, functools.partial(_intrinsics_and_size, camera, pixels))
         if file := pixels.file("xyz", place):
             fields["xyz"] = Mask(functools.partial(_pasted, *file, pixels), origin=file[1])
         return fields
@@ -137,24 +138,24 @@ class Instances(CatalogSource):
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        frames, records = self._frames, self._chosen.records
+        dataset, records = self._dataset, self._chosen.records
         digest = xxhash.xxh3_64(
             json.dumps([self._chosen.objects, [self._image_types[s] for s in self.splits]]).encode()
         )
 
-        def signed(name: str, rows: slice) -> Array:
+        def hashed(name: str, rows: slice) -> Array:
             if name in ("scene", "number", "K"):
-                return np.asarray(frames.frames[name][records["frame"][rows]])
+                return np.asarray(dataset.frames[name][records["frame"][rows]])
             # The first release made these boxes a pixel too large, and its saved states must restore.
             column = self._of_records(name, rows)
             return np.add(column, (0, 0, 1, 1)) if name == "box" and self._chosen.are_coco else column
 
         own = ("rotation", "translation") if self._chosen.detections is None else ("score",)
         for name in ("scene", "number", "K", "object", "box", *own):
-            for first in range(0, len(self), _SIGNED_AT_ONCE):
-                digest.update(as_bytes(signed(name, slice(first, first + _SIGNED_AT_ONCE))).data)
+            for first in range(0, len(self), _HASHED_AT_ONCE):
+                digest.update(as_bytes(hashed(name, slice(first, first + _HASHED_AT_ONCE))).data)
         for index in spread(len(self), 4):
-            digest.update(frames.picture_digest(int(records["frame"][index])).encode())
+            digest.update(dataset.picture_digest(int(records["frame"][index])).encode())
         return digest.hexdigest()
 
 
@@ -162,7 +163,7 @@ def _box(xyxy: Array, pixels: Pixels) -> Boxes:
     return Boxes(xyxy if pixels.size is None else xyxy * np.tile(np.divide(pixels.image.size, pixels.size)[::-1], 2))
 
 
-def _frame(camera: Camera, pixels: Pixels) -> tuple[Array, Size]:
+def _intrinsics_and_size(camera: Camera, pixels: Pixels) -> tuple[Array, Size]:
     return camera.at(pixels.image.size).K, pixels.image.size
 
 
@@ -174,7 +175,7 @@ def _segment(rle: bytes, where: str) -> Array:
 
 
 def _pasted(read: Callable[[], bytes], where: str, pixels: Pixels) -> Array:
-    """GDR-Net's crop of object coordinates, on its frame."""
+    """Returns GDR-Net's crop of object coordinates, pasted into zeros of the frame's size."""
     stored, xyz = values.unpickled(read(), where), np.zeros((*(pixels.size or pixels.image.size), 3), np.float32)
     try:
         x0, y0, x1, y1 = map(int, stored["xyxy"])

@@ -20,28 +20,28 @@ _NAMES_EXAMINED, _IMAGES_EXAMINED = 64, 3
 _BOP_FIELD = re.compile(rb'"cam_(K|model|R_m2c)"')
 
 
-class Keyed(NamedTuple):
+class KeyedImage(NamedTuple):
     """One image's files."""
 
     key: str
     scene: int
     number: int
     files: dict[str, int]
-    """The position of each kind."""
+    """The store position of each kind of file, such as "rgb" or "gt"."""
 
 
-def grouped(store: Store, positions: range, folder: str = "") -> tuple[list[Keyed], list[int]]:
-    """The images among these files of a folder, and the files that are of none."""
-    images: dict[str, Keyed] = {}
+def grouped(store: Store, positions: range, folder: str = "") -> tuple[list[KeyedImage], list[int]]:
+    """Groups the files at `positions` by image. Returns the images, and the positions that belong to none."""
+    images: dict[str, KeyedImage] = {}
     others, previous = [], None
     for position, name in zip(positions, store.names[positions.start : positions.stop], strict=True):
         if not (match := NAME.fullmatch(name, len(folder))):
             others.append(position)
             continue
-        if name == previous:  # Only several archives can make it so.
+        if name == previous:  # Only a union of archives can have a name twice.
             raise DataError(store.where(name), "another archive of its split has that file too", "Give only one.")
         if (key := match["key"]) not in images:
-            images[key] = Keyed(key, int(match["scene"]), int(match["image"]), {})
+            images[key] = KeyedImage(key, int(match["scene"]), int(match["image"]), {})
         images[key].files.setdefault(match["picture"] or match["json"], position)
         previous = name
     listed = []
@@ -53,8 +53,8 @@ def grouped(store: Store, positions: range, folder: str = "") -> tuple[list[Keye
     return listed, others
 
 
-def first_images(store: Store, folder: str = "") -> list[Keyed]:
-    """A few, by their names alone."""
+def first_images(store: Store, folder: str = "") -> list[KeyedImage]:
+    """Returns a folder's first few images, going by file names alone."""
     first = store.names.starting_with(f"{folder}0").start
     positions = range(first, min(first + _NAMES_EXAMINED, store.names.starting_with(folder).stop))
     images = grouped(store, positions, folder)[0]
@@ -62,6 +62,6 @@ def first_images(store: Store, folder: str = "") -> list[Keyed]:
 
 
 def holds_images(store: Store, folder: str = "") -> bool:
-    """Other WebDatasets have such names too, so the content must be BOP's."""
+    """Returns whether a folder has BOP's imagewise files. Other WebDatasets have such names, so it reads some."""
     telling = (image.files.get(kind) for image in first_images(store, folder) for kind in ("camera", "gt"))
     return any(_BOP_FIELD.search(store.read_at(position)) for position in telling if position is not None)

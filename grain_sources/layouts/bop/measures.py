@@ -1,31 +1,31 @@
-"""What `scene_gt_info.json` says of an instance, worked out where that file is absent."""
+"""Computes an instance's boxes, area and visibility where `scene_gt_info.json` is absent."""
 
 from __future__ import annotations
 
 import numpy as np
 
 from viewgrain.core.arrays import Array, Size
-from viewgrain.grain_sources.layouts.bop.tables import Frames
+from viewgrain.grain_sources.layouts.bop.tables import Dataset
 from viewgrain.meshes.silhouettes import Placed, silhouette
 
 UNKNOWN_AREA = 2**31 - 1
 
 
 def fill_in(
-    frames: Frames, instances: Array, place: int, K: Array, size: Size, whole: Array | None, visible: Array | None
+    dataset: Dataset, instances: Array, place: int, K: Array, size: Size, whole: Array | None, visible: Array | None
 ) -> None:
     """Sets the boxes, area and visibility of one of a frame's `instances`, from its masks or else its mesh."""
     instance = instances[place]
     number, (height, width), corner = int(instance["object"]), size, (0, 0)
-    target = Placed(frames.mesh(number), instance["rotation"], instance["translation"])
-    if not frames.has_mesh(number):
-        if visible is None:  # It is named, if it is selected.
+    target = Placed(dataset.mesh(number), instance["rotation"], instance["translation"])
+    if not dataset.has_mesh(number):
+        if visible is None:  # The missing mesh is reported only if this instance is selected.
             instance["area"] = UNKNOWN_AREA
             return
         whole = visible if whole is None else whole
     if visible is None:
-        visible = silhouette(target, frames.placed(instances, place), K, size)
-    if frames.has_mesh(number) and (whole is None or _touches_the_edge(whole)):
+        visible = silhouette(target, dataset.occluders(instances, place), K, size)
+    if dataset.has_mesh(number) and (whole is None or _touches_the_edge(whole)):
         instance["is_derived"] = True
         # As BOP does, look one frame further in every direction for the part that is out of the picture.
         x0, y0, x1, y1, _ = target.mesh.outline(K, target.rotation, target.translation)

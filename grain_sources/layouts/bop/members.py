@@ -21,17 +21,17 @@ _COLUMNS = ("inner_shards", "inner_starts", "inner_sizes", "inner_name_ends")
 
 
 class Members:
-    """It keeps where a shard's files lie, so that later opens and workers need no shard's own list of names."""
+    """Stores the offsets of files inside shards, so that later opens and workers need not list any shard."""
 
     def __init__(self, store: Store, shards: Mapping[int, File], index: Index | None = None) -> None:
-        """Without an `index` it starts empty, for one that is being built."""
+        """Starts empty if there is no `index`, for `add` to fill."""
         self.store, self.shards, self._first_inner = store, shards, len(store.names)
         self._tables: Any = index or {name: array.array("q") for name in _COLUMNS} | {"inner_names": bytearray()}
 
     def add(self, shard: int, inside: Store, position: int) -> int:
-        """Numbers a file of the shard that has the position `shard`."""
+        """Adds a file of the shard `inside`, whose own store position is `shard`, and returns the file's number."""
         if (window := inside.window(position)) is None:
-            inside.read_at(position)  # It is a broken link, and this says so.
+            inside.read_at(position)  # It is a broken link, so this raises an error that names it.
         assert window is not None
         self._tables["inner_names"] += window.where.removeprefix(self.shards[shard]).encode(errors="replace")
         row = shard, window.start, window.size, len(self._tables["inner_names"])
@@ -42,17 +42,17 @@ class Members:
     def arrays(self) -> dict[str, Array]:
         return {name: np.asarray(table) for name, table in self._tables.items()}
 
-    def is_whole(self, members: Array) -> Array:
-        """Which are files of the store."""
+    def is_in_store(self, members: Array) -> Array:
+        """Returns which of `members` are the store's own files, and neither absent nor inside a shard."""
         return np.asarray((members != ABSENT) & (members < self._first_inner))
 
     def shard_numbers(self, members: Array) -> Array:
-        """Counted from 1, with 0 for the store's own files."""
+        """Returns each member's shard, as its store position plus 1, or 0 for the store's own files."""
         inner = self._tables["inner_shards"][np.maximum(members - self._first_inner, 0)]
-        return np.where(self.is_whole(members), 0, inner + 1)
+        return np.where(self.is_in_store(members), 0, inner + 1)
 
     def file(self, member: int) -> tuple[Callable[[], bytes], str]:
-        """How to read it, and where it is."""
+        """Returns a function that reads the member, and its path for messages."""
         if (row := member - self._first_inner) < 0:
             return functools.partial(self.store.read_at, member), self.store.where(self.store.names[member])
         shard, start, size, name_end = (int(self._tables[name][row]) for name in _COLUMNS)
@@ -64,7 +64,7 @@ class Members:
         return Image(read, exif=False, origin=where)
 
     def of_instance(self, member: int, place: int, count: int, image: Image) -> InstanceFile | None:
-        """The file of one of the `count` instances on `image`. A JSON file has the masks of them all."""
+        """Returns the file of instance `place` of the `count` in `image`. A JSON file holds all their masks."""
         if member == ABSENT:
             return None
         read, where = self.file(member)

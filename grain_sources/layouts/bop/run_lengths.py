@@ -13,18 +13,18 @@ from viewgrain.core.codecs.rle import decode_rle
 from viewgrain.core.errors import DataError
 from viewgrain.core.fields.image import Image
 
-# COCO's text has neither quotes nor braces, so this finds each entry, and only the wanted one need be parsed.
+# COCO's RLE strings have no quotes or braces, so this finds each entry, and only the wanted one is parsed.
 _ENTRY = re.compile(r'"(\d{1,9})"\s*:\s*(?=\{)', re.ASCII)
 _DECODER = json.JSONDecoder()
 _REMEDY = "Copy or write it again."
 
 
 def mask(read: Callable[[], bytes], where: str, place: int, count: int, image: Image) -> Array:
-    """The mask of one of `count` instances, 0 or 255."""
+    """Decodes the mask of instance `place` of `count`, as 0 or 255."""
     try:
         text = read().decode("utf-8-sig")
         starts = {int(match[1]): match.end() for match in _ENTRY.finditer(text)}
-        # Without one, the others may have been numbered anew, so none can be trusted.
+        # If one is missing, the others may have been renumbered, so none can be trusted.
         if missing := set(range(count)) - starts.keys():
             json.loads(text)
             raise DataError(where, f"it has no mask for instance {min(missing)} of the {count} in gt.json", _REMEDY)

@@ -10,7 +10,7 @@ from typing import Any
 from viewgrain.core.errors import DataError
 from viewgrain.grain_sources.files.names import is_picture
 from viewgrain.grain_sources.layouts.bop import tree
-from viewgrain.grain_sources.layouts.bop.indexer import Entry, Listed
+from viewgrain.grain_sources.layouts.bop.indexer import Entry, ListedImage
 from viewgrain.grain_sources.layouts.bop.tables import ABSENT
 from viewgrain.grain_sources.layouts.scenes.reader import Reader
 from viewgrain.grain_sources.stores.store import Store
@@ -19,10 +19,10 @@ _NUMBERED = re.compile(r"(\d+)(?:_(\d+))?(?:-xyz)?\.\w+", re.ASCII)
 
 
 class Sensors:
-    """Which of a scene's files are those of the sensor that was asked for."""
+    """Picks the suffix of a scene's files, such as `_cam1`, for the sensor that was asked for."""
 
-    def __init__(self, store: Store, wanted: str | None) -> None:
-        self._store, self._wanted = store, wanted
+    def __init__(self, store: Store, splits: Mapping[str, tree.Split], wanted: str | None) -> None:
+        self._store, self._splits, self._wanted = store, splits, wanted
 
     def _suffixes(self, scene: str) -> list[str]:
         start = scene + tree.CAMERAS
@@ -31,12 +31,15 @@ class Sensors:
 
     @functools.cached_property
     def _all_suffixes(self) -> set[str]:
-        folders = (split.folder for split in tree.splits(self._store).values())
+        folders = (split.folder for split in self._splits.values())
         found = (folder + scene for folder in folders for scene in scenes(self._store, folder))
         return {suffix for scene in found for suffix in self._suffixes(scene)}
 
     def suffix(self, folder: str, is_imagewise: bool = False) -> str | None:
-        """None if other scenes have the sensor. Rendered splits often name none, and serve for all."""
+        """Returns the suffix, or None if only other scenes have the sensor.
+
+        A scene that names no sensor, as in many rendered splits, is read for any sensor.
+        """
         suffixes = [""] if is_imagewise else self._suffixes(folder)
         suffix = f"_{self._wanted}" if self._wanted else suffixes[0] if len(suffixes) == 1 else ""
         if suffix in suffixes:
@@ -52,7 +55,7 @@ def scenes(store: Store, split_folder: str) -> list[str]:
     return tree.scenes(store.under(split_folder[:-1]) if split_folder else store)
 
 
-def images(reader: Reader, split_folder: str, scene: str, suffix: str) -> Iterator[Listed]:
+def images(reader: Reader, split_folder: str, scene: str, suffix: str) -> Iterator[ListedImage]:
     store, folder = reader.store, split_folder + scene
     own_name = scene[:-1] or tree.path_parts(store)[-1]
     names = [f"{folder}scene_{kind}{suffix}.json" for kind in ("camera", "gt", "gt_info")]
@@ -64,7 +67,7 @@ def images(reader: Reader, split_folder: str, scene: str, suffix: str) -> Iterat
     per_instance = [_numbered(store, f"{folder}{kind}{suffix}/") for kind in ("mask", "mask_visib")]
     per_instance.append(xyz_files(store, split_folder, scene))
     for number in sorted({*cameras, *(poses or ())}):
-        yield Listed(
+        yield ListedImage(
             int(own_name) if own_name.isdecimal() else 0,
             number,
             Entry(cameras.get(number), cameras_at),
@@ -86,7 +89,7 @@ def _instance_files(kinds: Sequence[Mapping[tuple[int, int], int]], number: int,
 
 
 def _numbered(store: Store, folder: str, fits: Callable[[str], bool] = is_picture) -> dict[tuple[int, int], int]:
-    """The positions of a folder's files, by image and instance."""
+    """Returns the store positions of a folder's files by (image, instance). The instance may be `ABSENT`."""
     found: dict[tuple[int, int], int] = {}
     for position in store.names.starting_with(folder):
         name = store.names[position][len(folder) :]

@@ -31,7 +31,7 @@ _HEAD_BYTES, _MOST_SPLITS = 2**14, 64
 
 
 class Shard(TarStore):
-    """Keeps the annotations that it passes while it is listed, so that a remote one is fetched once."""
+    """Keeps the annotation files that it passes while listing, so that a remote shard is fetched only once."""
 
     def __init__(self, file: File) -> None:
         self._passed: dict[tuple[int, ...], bytes] = {}
@@ -48,6 +48,8 @@ class Shard(TarStore):
 
 
 class _Unopened(FilesStore):
+    """A store whose only file is the shard itself."""
+
     kind = "tar"
 
     def __init__(self, file: File) -> None:
@@ -63,7 +65,7 @@ def is_numbered(archive: str) -> bool:
 
 
 def split_of(archive: str) -> str:
-    """The split of an archive of imagewise files: `train_pbr` for `train_pbr/shard-07.tar` or `train_pbr-07.tar`."""
+    """Returns an imagewise archive's split: `train_pbr` for `train_pbr/shard-07.tar` or `train_pbr-07.tar`."""
     folder, name = posixpath.split(archive)
     folder, stem = posixpath.basename(folder), name.partition(".")[0]
     if split_in(own := _COUNTER.sub("", stem)):
@@ -72,32 +74,32 @@ def split_of(archive: str) -> str:
 
 
 def lone_folder(archive: Store) -> str | None:
-    """The folder that holds all its files, if one does."""
+    """Returns the top folder that holds all the archive's files, if there is one."""
     top = list(itertools.islice(archive.names.children(), 2))
     return top[0][:-1] if len(top) == 1 and top[0].endswith("/") else None
 
 
 def contents(archive: Store) -> Store:
-    """Looks through a lone folder, unless that names a split."""
+    """Returns the archive without its wrapping folder, unless that folder is named as a split."""
     folder = lone_folder(archive)
     return archive if folder is None or split_in(f"{folder}/") else archive.under(folder)
 
 
 def as_part(archive: Store) -> Store:
-    """For a union, which could not hold the names inside a thousand shards."""
+    """Prepares an archive for a `UnionStore`. A shard stays one file, since thousands of them hold too many names."""
     is_plain = isinstance(archive, TarStore) and archive.file is archive.origin
     is_shard = is_plain and re.fullmatch(_PATTERN, posixpath.basename(archive.origin))
     return _Unopened(archive.origin) if is_shard else contents(archive)
 
 
 def files(store: Store, positions: Sequence[int]) -> dict[int, File]:
-    """The file at each position, unless that lies inside an archive."""
+    """Returns the `File` at each position, leaving out those that lie inside an archive."""
     windows = zip(positions, store.origin.overlapped(store.window, positions), strict=True)
     return {at: each.holder for at, each in windows if each and not each.start and isinstance(each.holder, File)}
 
 
 def by_split(store: Store) -> dict[str, list[int]]:
-    """The positions of each split's shards, at the top or one folder down."""
+    """Returns the store positions of each split's shards, at the top or one folder down."""
     if not _SHARDS.first(store):
         return {}
     found: dict[str, list[int]] = unpack_text(store.cached_from_files("bop shards", lambda: _find(store))["splits"])
@@ -113,7 +115,7 @@ def _find(store: Store) -> dict[str, Array]:
     found, examined = dict[str, list[int]](), []
     for split, positions in itertools.islice(groups.items(), _MOST_SPLITS):
         for end in sorted({positions[0], positions[-1]}):
-            with contextlib.suppress(DataError):  # Whatever reads it will say so, and it may be a stray.
+            with contextlib.suppress(DataError):  # It may be a stray file that nothing will read.
                 if split not in found and (file := files(store, [end]).get(end)):
                     examined.append(end)
                     if _is_bop(file):
@@ -122,7 +124,7 @@ def _find(store: Store) -> dict[str, Array]:
 
 
 def _is_bop(file: File) -> bool:
-    """Its first names must fit before it is listed, since for another dataset's archive that may take hours."""
+    """Checks the names in the file's head before listing it, which for another dataset's archive may take hours."""
     names = []
     with contextlib.suppress(tarfile.TarError, ValueError, OverflowError, IndexError):  # The head ends anywhere.
         for member in tarfile.TarFile(fileobj=io.BytesIO(file.head(_HEAD_BYTES))):

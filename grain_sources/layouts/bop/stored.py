@@ -22,7 +22,7 @@ from viewgrain.grain_sources.layouts.bop.tables import (
     INSTANCE_FILES,
     RECORD,
     Chosen,
-    Frames,
+    Dataset,
     InstanceFile,
     Pixels,
     instance_rows,
@@ -34,17 +34,20 @@ _ROWS = ("frames", "instances", "records", "detections", "segments", "lenses")
 
 
 class ForStorage(CatalogSource):
-    """The frames of the records at `indices`. With None, the empty ones too, so that other detections find theirs."""
+    """The source that conversion writes: the frames of the records at `indices`.
+
+    If `indices` is None, frames without records are kept too, so that other detections can be used with them later.
+    """
 
     def __init__(
         self,
-        frames: Frames,
+        dataset: Dataset,
         chosen: Chosen,
         image_types: Mapping[str, str],
         source: CatalogSource,
         indices: Array | None,
     ) -> None:
-        self._frames, self._image_types = frames, image_types
+        self._dataset, self._image_types = dataset, image_types
         self._about: dict[str, Any] = {"layout": "bop"}
         if corrections := source.catalog.corrections:  # The frames are stored as they are.
             self._about |= {"corrections": list(corrections)}
@@ -55,46 +58,46 @@ class ForStorage(CatalogSource):
         return len(self._numbers)
 
     def name(self, index: int) -> str:
-        return self._frames.name(int(self._numbers[index]))
+        return self._dataset.name(int(self._numbers[index]))
 
     def describe(self) -> Catalog:
-        return Catalog(len(self), splits=self._frames.spans(self._numbers), about=self._about, tables=self._tables)
+        return Catalog(len(self), splits=self._dataset.spans(self._numbers), about=self._about, tables=self._tables)
 
     def read(self, index: int) -> View:
         frame = int(self._numbers[index])
-        pixels, files = self._frames.pixels(frame), {}
-        for place in range(self._frames.frames["count"][frame]):
+        pixels, files = self._dataset.pixels(frame), {}
+        for place in range(self._dataset.frames["count"][frame]):
             for kind in INSTANCE_FILES:
                 if file := pixels.file(kind, place):
-                    # A mask as zstd is as small as its PNG, and decodes many times sooner.
+                    # A mask as zstd is as small as its PNG, and decodes many times faster.
                     data = file[0]() if kind == "xyz" else Zstd.encode(Mask(file[0], origin=file[1]).samples())
                     files[f"{kind} {place}"] = data
         return View(
             {} if pixels.depth is None else {"depth": pixels.depth},
             image=pixels.image,
             size=np.array(pixels.size or pixels.image.size, np.int32),
-            picture_digest=self._frames.picture_digest(frame),
+            picture_digest=self._dataset.picture_digest(frame),
             instance_files=np.frombuffer(msgpack.packb(files), np.uint8),
         )
 
     def _tables(self) -> Mapping[str, bytes]:
-        source, chosen = self._frames, self._chosen
-        frames, records = source.frames[self._numbers], chosen.records.copy()
-        instances, firsts = source.instances[instance_rows(frames)], np.cumsum(frames["count"]) - frames["count"]
+        dataset, chosen = self._dataset, self._chosen
+        frames, records = dataset.frames[self._numbers], chosen.records.copy()
+        instances, firsts = dataset.instances[instance_rows(frames)], np.cumsum(frames["count"]) - frames["count"]
         shifts, frames["first"] = frames["first"] - firsts, firsts
         records["frame"] = np.searchsorted(self._numbers, records["frame"])
         if chosen.detections is None:
             records["row"] -= shifts[records["frame"]]
-        lenses = None if source.lenses is None else source.lenses[self._numbers]
+        lenses = None if dataset.lenses is None else dataset.lenses[self._numbers]
         rows = zip(_ROWS, (frames, instances, records, chosen.detections, chosen.segments, lenses), strict=True)
         tables = {name: table.tobytes() for name, table in rows if table is not None}
-        for number in sorted({*chosen.objects, *np.unique(instances["object"]).tolist()}):  # Others may hide these.
-            if read := source.ply(number)[0]:
+        for number in sorted({*chosen.objects, *np.unique(instances["object"]).tolist()}):  # With occluders.
+            if read := dataset.ply(number)[0]:
                 tables[f"mesh_{number}"] = read()
-        if targets := source.targets():
+        if targets := dataset.targets():
             tables["targets"] = targets[0]
         facts = {
-            **source.facts,
+            **dataset.facts,
             "objects": chosen.objects,
             "image_types": self._image_types,
             "frames_fingerprint": self.fingerprint,
@@ -102,7 +105,9 @@ class ForStorage(CatalogSource):
         return tables | {"facts": json.dumps(facts).encode()}
 
 
-class Stored(Frames):
+class Stored(Dataset):
+    """A converted dataset."""
+
     def __init__(self, stored: ConvertedSource) -> None:
         self.path, self._stored, self._listed = stored.folder, stored, stored.manifest.tables
         self.facts = json.loads(stored.table("facts"))
@@ -131,7 +136,7 @@ class Stored(Frames):
         return Pixels(image, fields.get("depth"), functools.partial(_instance_file, files, image.origin), size)
 
     def picture_digest(self, frame: int) -> str:
-        """As before the conversion, unless that was lossy."""
+        """Returns the original picture's digest, unless the conversion was lossy."""
         try:
             fields = self._stored.read(frame).fields
         except DataError:

@@ -21,11 +21,10 @@ from viewgrain.meshes.mesh import Mesh
 from viewgrain.meshes.silhouettes import Placed
 
 ABSENT = -1
-METRES = 0.001
 _BOX_SLACK = 4  # Annotated boxes are within 2 pixels of their mesh.
 INSTANCE_FILES = ("mask", "mask_visib", "xyz")
 InstanceFile: TypeAlias = tuple[Callable[[], Any], str]
-"""How to read its bytes, or for a mask perhaps its values; and where it is."""
+"""A function that returns the file's bytes, or perhaps a mask's array, and the path for messages."""
 
 # Converted datasets store these rows, so they never change. A box is (x0, y0, x1, y1) along pixel edges.
 FRAME = np.dtype(
@@ -40,24 +39,24 @@ INSTANCE = np.dtype(
         ("translation", "<f8", 3),
         ("box", "<f4", 4),
         ("box_visib", "<f4", 4),
-        ("is_derived", "<i8"),  # Whether the boxes were cast from the mesh, and so prove nothing about it.
+        ("is_derived", "<i8"),  # Whether the boxes come from the mesh, and so cannot be used to check it.
     ]
 )
 DETECTION = np.dtype(
     [("object", "<i4"), ("runs", "<i4"), ("first", "<i8"), ("score", "<f8"), ("time", "<f8"), ("box", "<f8", 4)]
 )
 RECORD = np.dtype([("frame", "<i4"), ("row", "<i4"), ("place", "<i4")])
-"""`row` is in the instances or the detections. `place` counts the frame's records."""
+"""`row` indexes the instances or the detections. `place` is the record's index among those of its frame."""
 
 
 class Chosen(NamedTuple):
-    """The records of a source."""
+    """The selected records, and the object numbers in the order of their labels."""
 
     records: Array
     objects: list[int]
     detections: Array | None = None
     segments: Array | None = None
-    """The detections' masks: each has `runs` bytes of JSON from `first`."""
+    """The detections' RLE masks as JSON. Each is `runs` bytes long, at the offset `first`."""
     notes: tuple[str, ...] = ()
     frames: Array | None = None
     """The frames that were asked for, with or without records."""
@@ -69,13 +68,13 @@ class Pixels(NamedTuple):
     image: Image
     depth: Depth | None
     file: Callable[[str, int], InstanceFile | None]
-    """For one of `INSTANCE_FILES` and an instance's place in the frame."""
+    """Takes one of `INSTANCE_FILES` and an instance's index in the frame, and returns that file if it exists."""
     size: Size | None = None
-    """What the annotations are for, if the picture has since been shrunk."""
+    """The size that the annotations are for, if conversion has shrunk the picture."""
 
 
-class Frames(abc.ABC):
-    """Annotated pictures. `facts` is JSON: `splits`, `image_types`, `objects` and `models_info`."""
+class Dataset(abc.ABC):
+    """A BOP dataset, downloaded or converted. `facts` is JSON: `splits`, `image_types`, `objects`, `models_info`."""
 
     path: str
     facts: Mapping[str, Any]
@@ -99,11 +98,11 @@ class Frames(abc.ABC):
 
     @abc.abstractmethod
     def ply(self, number: int) -> tuple[Callable[[], bytes] | None, str]:
-        """How to read an object's mesh, if there is one, and where it is or should be."""
+        """Returns a function that reads an object's PLY file, or None if it is absent, and its path."""
 
     @abc.abstractmethod
     def targets(self) -> tuple[bytes, str] | None:
-        """The dataset's own test targets, and where they are."""
+        """Returns the content and path of the dataset's own test targets, if it has them."""
 
     @property
     def converted(self) -> Chosen | None:
@@ -117,16 +116,16 @@ class Frames(abc.ABC):
             return "unreadable"
 
     def spans(self, frames: Array) -> dict[str, list[range]]:
-        """The places in `frames` of each split."""
+        """Returns each split's ranges of indices into `frames`."""
         splits, spans = self.frames["split"][frames], dict[str, list[range]]()
         for start, stop in itertools.pairwise([*np.flatnonzero(np.diff(splits, prepend=-1)).tolist(), len(splits)]):
             spans.setdefault(self.facts["splits"][splits[start]], []).append(range(start, stop))
         return spans
 
     @property
+    @abc.abstractmethod
     def storage(self) -> Catalog:
-        """Where the frames lie, and how to check that."""
-        return Catalog(len(self.frames))
+        """A catalog with a row for each frame, which gives the shards, the files that are read and any checks."""
 
     @functools.cached_property
     def _meshes(self) -> dict[int, tuple[Mesh, bool]]:
@@ -146,8 +145,8 @@ class Frames(abc.ABC):
     def has_mesh(self, number: int) -> bool:
         return self._mesh(number)[1]
 
-    def placed(self, instances: Array, without: int) -> list[Placed]:
-        """What can hide the instance at that place among `instances`."""
+    def occluders(self, instances: Array, without: int) -> list[Placed]:
+        """Returns the other instances that may hide instance `without`, with their meshes and poses."""
         boxes, numbers = instances["box"].tolist(), instances["object"].tolist()
         return [
             Placed(self.mesh(number), instances["rotation"][place], instances["translation"][place])
@@ -164,7 +163,7 @@ class Frames(abc.ABC):
 
 
 def _may_overlap(one: list[float], other: list[float]) -> bool:
-    """A box of no width is not known."""
+    """Returns whether two boxes overlap or nearly do. A box of zero width is unknown, so it may overlap any."""
     gap = max(one[0] - other[2], other[0] - one[2], one[1] - other[3], other[1] - one[3])
     return gap < _BOX_SLACK or one[0] == one[2] or other[0] == other[2]
 
@@ -178,12 +177,12 @@ def as_bytes(rows: Array) -> Array:
 
 
 def instance_rows(frames: Array) -> Array:
-    """The rows of these frames' instances, end to end."""
+    """Returns the row numbers of these frames' instances, concatenated."""
     counts = frames["count"]
     return np.asarray(np.arange(counts.sum()) + np.repeat(frames["first"] - (np.cumsum(counts) - counts), counts))
 
 
 def places(keys: Array) -> Array:
-    """For each entry, how many equal ones come just before it."""
+    """Returns each key's index within its run of equal keys."""
     numbers = np.arange(len(keys))
     return np.asarray(numbers - np.maximum.accumulate(np.where(np.diff(keys, prepend=-1) != 0, numbers, 0)))

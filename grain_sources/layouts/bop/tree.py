@@ -6,7 +6,7 @@ import itertools
 import os
 import posixpath
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from viewgrain.core.errors import DataError, warn
@@ -25,10 +25,10 @@ CAMERAS = "scene_camera"
 
 class Split(NamedTuple):
     folder: str
-    """With its slash, or "" for the top."""
+    """The folder with a trailing slash, or "" for the top."""
     is_imagewise: bool = False
     shards: Sequence[int] = ()
-    """Their positions, if the imagewise files do not lie loose."""
+    """The shards' store positions. It is empty if the split's files are loose."""
 
     def files(self, store: Store) -> Sequence[int]:
         return store.names.starting_with(self.folder) if self.folder or not self.shards else self.shards
@@ -39,7 +39,7 @@ def _folders(store: Store, most: int | None = None) -> list[str]:
 
 
 def scenes(split: Store, most: int | None = None) -> list[str]:
-    """The scene folders, each with its slash. A lone scene's is ""."""
+    """Returns the scene folders, each with its slash, or [""] if the store is itself one scene."""
     if split.names.starting_with(CAMERAS):
         return [""]
     numbered = (f"{name}/" for name in _folders(split, most) if name.isascii() and name.isdigit())
@@ -51,7 +51,7 @@ def path_parts(store: Store) -> list[str]:
 
 
 def splits(store: Store) -> dict[str, Split]:
-    """A split or a scene opened by itself is named by its path. Extracted files are read before shards."""
+    """Returns the splits by name, preferring extracted files to shards. A lone split is named from its path."""
     if own := scenes(store, 8):
         return {path_parts(store)[-1 if own[0] else -2].partition(".")[0]: Split("")}
     if keys.holds_images(store):
@@ -76,32 +76,31 @@ def holds_shards(store: Store) -> bool:
     return bool(shards.by_split(store))
 
 
-def model_folders(store: Store) -> list[str]:
-    """The plain `models` first, then the ones that T-LESS has in its place."""
+def _model_folders(store: Store) -> list[str]:
+    """Returns the mesh folders, best first: `models`, then T-LESS's `models_cad`, with `models_eval` last."""
     span = store.names.starting_with("models")  # A million imagewise files may come before.
     children = itertools.islice(store.names[span.start : span.stop].children(), 64)
     found = (child[:-1] for child in children if re.fullmatch(r"models(_\w+)?/", child))
     return sorted(found, key=lambda name: (name != "models", name != "models_cad", name == "models_eval", name))
 
 
-def models(store: Store, given: str | os.PathLike[str] | None) -> Store | None:
-    """The meshes: in one of the dataset's own folders, in a folder or archive elsewhere, or beside it."""
-    own = model_folders(store)
+def models(store: Store, found: Mapping[str, Split], given: str | os.PathLike[str] | None) -> Store | None:
+    """Returns the store of meshes: one of the dataset's folders, the `given` path, or a folder outside the store."""
+    own = _model_folders(store)
     if given is None or given in own:
-        beside = None if own else _models_beside(store)
+        beside = None if own else _models_beside(store, found)
         return store.under(str(given or own[0])) if own else FolderStore(beside) if beside else None
     path = paths.given(given)
     if path.is_file() and containers.kind_of(path) == "zip":
-        folders = model_folders(archive := ZipStore(path))
+        folders = _model_folders(archive := ZipStore(path))
         return archive.under(folders[0]) if folders else archive
     if path.is_folder() or os.sep in str(given):
         return FolderStore(path)
     raise DataError(store.path, f"it has no models folder {given!r}", f"Choose from {own}, or give a path.")
 
 
-def _models_beside(store: Store) -> File | None:
-    """For a split, a scene, a split's archive or shards that are opened by themselves."""
-    found = splits(store)
+def _models_beside(store: Store, found: Mapping[str, Split]) -> File | None:
+    """Finds the meshes outside the store, for a split, scene, archive or shard that is opened by itself."""
     if store.kind == "directory" and {split.folder for split in found.values()} != {""}:
         return None
     folder = os.path.dirname(store.beside("models"))
@@ -120,17 +119,17 @@ def _models_in(store: Store, folder: str) -> File | None:
 
 
 def gather(archives: Sequence[Store]) -> Store | None:
-    """The base archive wraps its files in a folder. Those of the models and the splits do not."""
+    """Joins a download's archives. The base archive wraps its files in a folder, and the others do not."""
     if any(archive.kind not in ("zip", "tar") for archive in archives):
         return None
     imagewise = _imagewise(archives)
     parts = []
     for archive in (archive for archive in archives if archive not in imagewise):
         folder = shards.lone_folder(archive)
-        parts.append(archive if folder is None or detect(archive) or model_folders(archive) else archive.under(folder))
+        parts.append(archive if folder is None or detect(archive) or _model_folders(archive) else archive.under(folder))
     if not (imagewise or any(map(detect, parts))):
         return None
-    with_models = [part.path for part in parts if "models" in model_folders(part)]
+    with_models = [part.path for part in parts if "models" in _model_folders(part)]
     homes = {posixpath.dirname(posixpath.dirname(archive.origin)): archive for archive in imagewise}
     if not with_models and len(homes) > 1:
         with_models = [found for home, archive in homes.items() if (found := _models_in(archive, home))]
@@ -148,7 +147,7 @@ def gather(archives: Sequence[Store]) -> Store | None:
 
 
 def _imagewise(archives: Sequence[Store]) -> dict[Store, str]:
-    """The split of each archive that has imagewise files at its top. The content of a few stands for their split's."""
+    """Maps each archive of imagewise files to its split. It checks the content of at most two for each split."""
     groups: dict[str, list[Store]] = {}
     for archive in archives:
         if keys.first_images(shards.contents(archive)):

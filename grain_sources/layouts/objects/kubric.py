@@ -1,4 +1,4 @@
-"""A video in Kubric's conventions, turned into ours.
+"""Converts a video from Kubric's conventions to ours.
 
 A stored video is a view with a `Clip` of undecoded rasters for each of `RASTERS` that it has, and the other
 features as flat arrays or lists of bytes.
@@ -31,7 +31,7 @@ RARE_RASTERS = ("normal", "object_coordinates")
 RASTERS = ("video", "segmentations", "depth", *FLOWS, *RARE_RASTERS)
 
 _LEVELS, _MOST_OBJECTS = 65535, 255
-# An instance's features that change from frame to frame: our name, and the shape of one.
+# An instance's features that change from frame to frame: our name for each, and its shape in one frame.
 _OVER_TIME = {
     "positions": ("object_positions", (3,)),
     "quaternions": ("object_quaternions", (4,)),
@@ -75,11 +75,11 @@ class Video:
             if self.count >= self._slots and not self._drops_objects:
                 cause = f"it has {self.count} objects, and there is room for {self._slots - 1}"
                 raise DataError(self._where, cause, "Pass a larger max_instances= to vg.open.")
-            makers = self._usual() | self._further()
+            makers = self._usual() | self._optional()
             return View.of({k: make() for k, make in makers.items() if wanted is None or k in wanted}, self._size)
 
     def usual_features(self) -> list[str]:
-        """Those that a batch gets unless others are named."""
+        """Returns the names of the fields that a batch gets by default."""
         return list(self._usual())
 
     def _usual(self) -> dict[str, Callable[[], Any]]:
@@ -95,18 +95,18 @@ class Video:
         for key, values in stored.items():
             if key.startswith("instances/") and key.count("/") == 1 and isinstance(values, np.ndarray):
                 name, shape = _OVER_TIME.get(name := key.removeprefix("instances/"), (name, None))
-                makers[name] = functools.partial(self._factor, values, shape)
+                makers[name] = functools.partial(self._by_slot, values, shape)
         return makers | {"image_id": lambda: stored["image_id"]}
 
-    def _further(self) -> dict[str, Callable[[], Any]]:
-        """What few models take, and what has no fixed shape or is text."""
+    def _optional(self) -> dict[str, Callable[[], Any]]:
+        """Returns makers of the fields that are opt-in: rarely used ones, text, and those of no fixed shape."""
         makers: dict[str, Callable[[], Any]] = {}
         if "depth" in self._stored:
-            makers["distance"] = functools.partial(self._rasters, Mask, "depth", _as_it_is)
+            makers["distance"] = functools.partial(self._rasters, Mask, "depth", _identity)
         for key, value in self._stored.items():
             is_text, is_listed = isinstance(value, list), key.startswith(("instances/", "events/"))
             if is_text or key in RARE_RASTERS or key.startswith(("events/", "background", "metadata/motion_blur")):
-                makers[key] = functools.partial(_as_it_is, value[0] if is_text and value and not is_listed else value)
+                makers[key] = functools.partial(_identity, value[0] if is_text and value and not is_listed else value)
         return makers
 
     def _clip(self, make: Callable[[int], Any]) -> Clip:
@@ -129,7 +129,10 @@ class Video:
         return np.asarray(distances * _z_of_rays(self._focal_length, self._rendered_size, distances.shape))
 
     def _vectors(self, name: str, rows_first: Array) -> Array:
-        """Kubric's backward flow is the motion that led here, so it points away from the frame before."""
+        """Converts (row, column) flow to (x, y) in the map's pixels, negating backward flow.
+
+        Kubric's backward flow is the motion that led to this frame, so it points away from the previous one.
+        """
         vectors, sign = np.empty_like(rows_first), 1 if name == "forward_flow" else -1
         for axis, rendered in enumerate(self._rendered_size):
             np.multiply(rows_first[..., axis], sign * rows_first.shape[axis] / rendered, out=vectors[..., 1 - axis])
@@ -158,8 +161,8 @@ class Video:
     def _slots_in_use(self) -> Array:
         return (np.arange(self._slots) <= self.count).astype(np.float32)
 
-    def _factor(self, values: Array, frame_shape: tuple[int, ...] | None) -> Array | Clip:
-        """By slot. Those of the background, and those not in use, are zeros."""
+    def _by_slot(self, values: Array, frame_shape: tuple[int, ...] | None) -> Array | Clip:
+        """Arranges a per-object feature by slot, with zeros for the background and for unused slots."""
         own = () if values.size == self.count else (-1,)
         values = values.reshape(self.count, *(own if frame_shape is None else (self._length, *frame_shape)))
         slots = np.zeros((self._slots, *values.shape[1:]), np.float32 if values.dtype.kind == "f" else np.int32)
@@ -173,7 +176,7 @@ def _finite(stored: Mapping[str, Any], key: str) -> Array:
     return np.asarray(values)
 
 
-def _as_it_is(value: Any) -> Any:
+def _identity(value: Any) -> Any:
     return value
 
 

@@ -32,25 +32,31 @@ from viewgrain.grain_sources.selection import fingerprint_after, joined
 from viewgrain.grain_sources.source import CatalogSource
 from viewgrain.grain_sources.wrappers import Rewritten
 
-NAME = "movi"
+_NAME = "movi"
 
-_SIGNS = {"video", "camera/positions", "camera/quaternions", "metadata/num_frames", "metadata/num_instances"}
+_REQUIRED_FEATURES = {
+    "video",
+    "camera/positions",
+    "camera/quaternions",
+    "metadata/num_frames",
+    "metadata/num_instances",
+}
 _SHAPE = ("num_frames", "height", "width")
 _FEW_OBJECTS, _MANY_OBJECTS = 10, 23
 _HAS_FEW_OBJECTS = re.compile("movi_[abc]-")
 
 
 def open_all(given: Sequence[File], *, max_instances: int | None = None) -> CatalogSource | None:
-    """TFDS folders, or shards without their folder's other files.
+    """Opens MOVi's TFDS folders or bare shards. Returns None for any other dataset.
 
     Args:
-        max_instances: The objects to make room for, by default as many as the published dataset has at most. With
-            this option, a video's further objects become background.
+        max_instances: The number of object slots. By default it is the published dataset's maximum, and a video with
+            more objects is an error. If it is given, the extra objects become background.
     """
     kind = containers.kind_of(given[0])
-    if kind not in ("tfds", "tfrecord") or not _is_movi(_shard_files(given[0], kind)):
+    if kind not in ("tfds", "tfrecord") or not _is_movi(first := _shard_files(given[0], kind)):
         return None
-    listed = {path: _shard_files(path, kind) for path in given}
+    listed = {given[0]: first} | {path: _shard_files(path, kind) for path in given[1:]}
     files = [file for own in listed.values() for file in own]
     shards = spool.each(_shard, files)
     lengths = dict(zip(files, map(len, shards), strict=True))
@@ -60,19 +66,19 @@ def open_all(given: Sequence[File], *, max_instances: int | None = None) -> Cata
     starts = itertools.accumulate(map(len, shards), initial=0)
     stored = joined(list(map(_Records, shards, starts)), list(map(tfds.split_of, files)))
     has_few = all(_HAS_FEW_OBJECTS.match(os.path.basename(file)) for file in files)
-    return Videos(stored, 1 + (_FEW_OBJECTS if has_few else _MANY_OBJECTS), False).with_room_for(max_instances)
+    return Videos(stored, 1 + (_FEW_OBJECTS if has_few else _MANY_OBJECTS), False).with_max_instances(max_instances)
 
 
 def restore(stored: ConvertedSource, *, max_instances: int | None = None) -> CatalogSource:
     about = stored.manifest.about
     videos = Videos(stored_frames.Reassembled(stored), about["slots"], about["drops_objects"])
     videos.fingerprint = stored.fingerprint
-    return videos.with_room_for(max_instances)
+    return videos.with_max_instances(max_instances)
 
 
 def _shard_files(path: File, kind: str) -> list[File]:
     if containers.kind_of(path) != kind:
-        raise DataError(path, "it is not of one kind with the MOVi files before it", "Open them one at a time.")
+        raise DataError(path, "it is not the same kind of path as the MOVi files before it", "Open them one at a time.")
     return tfds.shard_files(path) if kind == "tfds" else [path]
 
 
@@ -81,7 +87,7 @@ def _shard(file: File) -> Items:
 
 
 def _refuse_parts(parts: Sequence[CatalogSource], where: str) -> None:
-    """Only `open_all` gives all videos the same slots, and each an id of its own."""
+    """Refuses to join parts, since only `open_all` gives all videos the same slots and unique ids."""
     remedy = "List MOVi's shards, or the folders that have them at their top, and nothing else."
     raise DataError(where, "MOVi cannot be joined to the other paths as they are given", remedy)
 
@@ -90,8 +96,8 @@ def _is_movi(files: Sequence[File]) -> bool:
     file = next((file for file in files if file.size), files[0])  # A failed download leaves an empty one.
     try:
         shard = None if tfrecord.is_compressed(file) else _shard(file)
-        return bool(shard and tf_example.bodies(*shard.record(0)).keys() >= _SIGNS)
-    except DataError:  # The layout that takes it then says why.
+        return bool(shard and tf_example.bodies(*shard.record(0)).keys() >= _REQUIRED_FEATURES)
+    except DataError:  # The layout that opens it next reports the error.
         return False
 
 
@@ -107,7 +113,7 @@ class _Records(Rewritten):
     def read(self, index: int) -> View:
         record, where = self.inner.record(index)
         bodies = tf_example.bodies(record, where)
-        if missing := _SIGNS - bodies.keys():
+        if missing := _REQUIRED_FEATURES - bodies.keys():
             raise DataError(where, f"it lacks {min(missing)!r}, which MOVi has", "Open that dataset by itself.")
         fields: dict[str, Any] = {k: body.values() for k, body in sorted(bodies.items()) if k not in kubric.RASTERS}
         try:
@@ -117,12 +123,12 @@ class _Records(Rewritten):
         except (KeyError, ValueError, AttributeError):
             raise DataError(where, f"it needs a positive {', '.join(_SHAPE)}", "Pass layout='tfds'.") from None
         for name in (name for name in kubric.RASTERS if name in bodies):
-            frames = _Frames(name, bodies[name], (length, height, width, 2), where)
-            fields[name] = Clip(range(length), frames.raster, origin=where)
+            feature = _RasterFeature(name, bodies[name], (length, height, width, 2), where)
+            fields[name] = Clip(range(length), feature.raster, origin=where)
         return View.of(fields | {"image_id": np.int32(self._first_id + index)})
 
 
-class _Frames:
+class _RasterFeature:
     """One feature of a record, which is parsed when one of its frames is first read."""
 
     def __init__(self, name: str, body: tf_example.Body, flow_shape: tuple[int, ...], where: str) -> None:
@@ -157,7 +163,7 @@ class Videos(Rewritten):
         super().__init__(stored)
         self._slots, self._drops_objects = slots, drops_objects
 
-    def with_room_for(self, max_instances: int | None) -> Videos:
+    def with_max_instances(self, max_instances: int | None) -> Videos:
         if max_instances is None:
             return self
         if not (isinstance(max_instances, int | np.integer) and 0 < max_instances < 255):
@@ -168,7 +174,7 @@ class Videos(Rewritten):
         return other
 
     def describe(self) -> Catalog:
-        about = {"layout": NAME, "background_slots": 1, "slots": self._slots, "drops_objects": self._drops_objects}
+        about = {"layout": _NAME, "background_slots": 1, "slots": self._slots, "drops_objects": self._drops_objects}
         return self.inner.catalog.amended(
             about=about | {"converts_ray_depth": True, "usual_features": self._video(0).usual_features()},
             columns={"objects": self._counts},
@@ -191,7 +197,7 @@ class Videos(Rewritten):
 
 
 LAYOUT = Layout(
-    NAME,
+    _NAME,
     sign="its records have the features of Kubric's MOVi",
     open_all=open_all,
     check_parts=_refuse_parts,

@@ -23,7 +23,14 @@ from viewgrain.grain_sources.catalog import Catalog
 from viewgrain.grain_sources.files.file import File
 from viewgrain.grain_sources.files.names import natural_order
 from viewgrain.grain_sources.layouts.layout import Layout
-from viewgrain.grain_sources.layouts.objects import parts as files
+from viewgrain.grain_sources.layouts.objects.parts import (
+    PortFile,
+    Records,
+    compressed,
+    count_objects,
+    schema_of_hdf5,
+    schema_of_records,
+)
 from viewgrain.grain_sources.layouts.objects.schemas import CATER, CATER_RECORDS, OUT_OF_DISTRIBUTION, SCHEMAS, Schema
 from viewgrain.grain_sources.records import containers, spool
 from viewgrain.grain_sources.selection import joined
@@ -34,11 +41,11 @@ NAME = "multi_object"
 """Also the key of a catalog's `about` that names the dataset."""
 
 _COUNTED_SPLITS, _USUAL_COUNTS = ("train", "test", "val"), (90_000, 5_000, 5_000)
-_SCHEMA_OF = {"tfrecord": files.schema_of_records, "hdf5": files.schema_of_hdf5}
+_SCHEMA_OF = {"tfrecord": schema_of_records, "hdf5": schema_of_hdf5}
 
 
 def _recognised(paths: Sequence[File]) -> dict[File, Schema]:
-    """The schema of each path, or nothing if the first is not a file of a multi-object dataset."""
+    """Returns each path's schema, or an empty dict if the first is not a file of a multi-object dataset."""
     schemas: dict[File, Schema] = {}
     for path in paths:
         identify = _SCHEMA_OF.get(containers.kind_of(path))
@@ -53,20 +60,20 @@ def _recognised(paths: Sequence[File]) -> dict[File, Schema]:
     return schemas
 
 
-def _own_split(schema: Schema) -> str | None:
-    """The split that a file is by publication, not by the count rule."""
+def _official_split(schema: Schema) -> str | None:
+    """Returns the split that a file was published as, or None if its records are divided by `ttv`."""
     return schema.variant if schema.dataset == CATER or schema.variant in OUT_OF_DISTRIBUTION else None
 
 
 def open_all(given: Sequence[File], *, wanted_splits: Sequence[str] | None = None) -> CatalogSource | None:
-    """The files as one source, training data first. Those that the splits do not need are not read."""
+    """Opens the files as one source, training data first. Files that `wanted_splits` do not need are skipped."""
     if not (schemas := _recognised(given)):
         return None
     ranks = {(schema.dataset, schema.variant): rank for rank, schema in enumerate(SCHEMAS)}
     paths = sorted(schemas, key=lambda path: (ranks.get(schemas[path][:2], -1), natural_order(path)))
     wanted = {"train" if name == "val" else name for name in map(str.lower, wanted_splits or ())}
-    if wanted <= {_own_split(schema) for schema in schemas.values()}:
-        paths = [path for path in paths if not wanted or _own_split(schemas[path]) in wanted]
+    if wanted <= {_official_split(schema) for schema in schemas.values()}:
+        paths = [path for path in paths if not wanted or _official_split(schemas[path]) in wanted]
     parts: list[CatalogSource] = []
     for schema, group in itertools.groupby(paths, schemas.__getitem__):
         # CATER's test records are numbered on from its training records.
@@ -75,19 +82,19 @@ def open_all(given: Sequence[File], *, wanted_splits: Sequence[str] | None = Non
         count, is_download = 0, False
         for path in _without_gaps(list(group)):
             is_download = containers.kind_of(path) == "tfrecord"
-            part = files.Records(path, schema, first_id + count) if is_download else files.PortFile(path, schema)
+            part = Records(path, schema, first_id + count) if is_download else PortFile(path, schema)
             parts.append(part)
             count += len(part)
         if is_download and count < schema.records and not spool.has_enough():
             warn(path, f"{schema.title} was published with {schema.records:,} records, and {count:,} are here.")
-    names = [_own_split(schemas[path]) if len(part) else None for path, part in zip(paths, parts, strict=True)]
+    names = [_official_split(schemas[path]) if len(part) else None for path, part in zip(paths, parts, strict=True)]
     source = Scenes(parts[0] if names == [None] else joined(parts, names))
     dataset = schemas[paths[0]].dataset
     return source.amended(about={NAME: dataset, "background_slots": 4 if dataset == "objects_room" else 1})
 
 
 def _without_gaps(paths: list[File]) -> list[File]:
-    """After a missing shard, every `image_id` would be another record's."""
+    """Returns `paths`, but raises if a shard is missing, since that would shift every later `image_id`."""
     numbers = [int(match[1]) for path in paths if (match := re.search(r"-(\d+)-of-\d+$", path))]
     if missing := next((a + 1 for a, b in itertools.pairwise(numbers) if b > a + 1), None):
         raise DataError(paths[0], f"shard {missing} is missing from its series", "Run `viewgrain download` again.")
@@ -95,7 +102,7 @@ def _without_gaps(paths: list[File]) -> list[File]:
 
 
 class Scenes(Rewritten):
-    """What a multi-object dataset does alike in every container."""
+    """Gives a multi-object dataset the same fingerprint, batched reads and stored form in every container."""
 
     _wanted: frozenset[str] | None = None
 
@@ -119,7 +126,7 @@ class Scenes(Rewritten):
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        """Of decoded pixels, which unlike their stored bytes are the same in every container."""
+        """A digest of decoded pixels, which unlike the stored bytes are the same in every container."""
         digest = xxhash.xxh3_64(str(len(self)).encode())
         for index in spread(len(self), 8):
             try:
@@ -137,7 +144,7 @@ def restore(converted: CatalogSource) -> CatalogSource:
 
 
 def _stacked(fields: Sequence[Any]) -> Array | Stack | None:
-    """One field of several records. Pixels stay unread, in case a later step drops them."""
+    """Stacks one field of several records, or returns None. Pixels stay unread, in case a later step drops them."""
     first = fields[0]
     if not isinstance(first, Raster):
         return np.stack(fields) if all(np.shape(field) == np.shape(first) for field in fields) else None
@@ -149,7 +156,7 @@ def _stacked(fields: Sequence[Any]) -> Array | Stack | None:
 
 
 class _ForStorage(Rewritten):
-    """With compressed pictures, and the object counts as a column."""
+    """The source that conversion writes: it has compressed pictures, and the object counts as a column."""
 
     def __init__(self, source: CatalogSource, rows: Array | None) -> None:
         super().__init__(source)
@@ -161,14 +168,14 @@ class _ForStorage(Rewritten):
         listed = self.inner.catalog.column("objects", rows)
         if listed is not None or "visibility" not in self.inner[0]:
             return listed
-        return np.array([files.count_objects(self.inner[row]["visibility"]) for row in rows.tolist()], np.int8)
+        return np.array([count_objects(self.inner[row]["visibility"]) for row in rows.tolist()], np.int8)
 
     def read(self, index: int) -> View:
-        return files.compressed(self.inner.read(index))
+        return compressed(self.inner.read(index))
 
 
 def divide(source: CatalogSource, names: Sequence[str], ttv: Sequence[int] | None, where: str) -> CatalogSource:
-    """`source` with the splits that `names` ask for, by the count rule where the files do not give them."""
+    """Returns `source` with the splits in `names`. Those that its files do not give are cut by the counts `ttv`."""
     own, names = source.splits, list(map(str.lower, names))
     if ttv is not None and not (
         np.shape(ttv) == (3,) and all(isinstance(count, int | np.integer) and count >= 0 for count in ttv)
@@ -214,7 +221,7 @@ def _counted_spans(source: CatalogSource, ttv: Sequence[int], where: str) -> dic
 def _cater_spans(
     own: Mapping[str, Sequence[range]], names: Sequence[str], ttv: Sequence[int], where: str
 ) -> dict[str, range]:
-    """No record crosses the official boundary: val follows train among the official training records."""
+    """Cuts CATER by `ttv` within its official splits: val follows train among the official training records."""
     train, test, val = map(int, ttv)
     training, testing = (next(iter(own.get(name, ())), range(0)) for name in CATER_RECORDS)
     if {"train", "val"} & set(names) and train + val > len(training):

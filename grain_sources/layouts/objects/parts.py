@@ -32,12 +32,12 @@ _ROWS_A_READ = 4096
 
 
 def count_objects(visibility: Array) -> Array:
-    """The visible slots, less the background's."""
+    """Counts the visible slots, less the background's."""
     return np.asarray(np.count_nonzero(visibility, axis=-1) - 1, np.int8)
 
 
 def compressed(view: View) -> View:
-    """The view as conversion stores it. A `Stack` needs no help: its stored form is always compressed."""
+    """Returns the view with its image compressed for storage. A `Stack` is always stored compressed."""
     image = view.fields.get("image")
     if isinstance(image, Image) and isinstance(image.data, np.ndarray):
         return View.of(view.fields | {"image": image.holding(Zstd.encode(image.data), image.pending)})
@@ -60,7 +60,7 @@ def _decoded(schema: Schema, record: bytes, where: str, image_id: int) -> View:
 
 
 class Records(CatalogSource):
-    """A TFRecord file whose first record has `first_id`."""
+    """One TFRecord file. Its records' `image_id`s count up from `first_id`."""
 
     def __init__(self, path: File, schema: Schema, first_id: int) -> None:
         self._path, self._schema, self._first_id = path, schema, first_id
@@ -94,7 +94,7 @@ class Records(CatalogSource):
 
 
 def schema_of_records(path: File) -> Schema | None:
-    """By the first record's features or, so that the error can say what is wrong with them, by name."""
+    """Finds the schema by the first record, or else by the file's name, so that reading it names the mismatch."""
     first = next(tfrecord.stream(path), None)
     return (None if first is None else schemas.of_record(first, path)) or schemas.named_by(path)
 
@@ -116,11 +116,11 @@ def schema_of_hdf5(path: File) -> Schema | None:
 
 
 class PortFile(CatalogSource):
-    """A column for each feature, a chunk for each row, and channels first."""
+    """The PyTorch port's HDF5 file, which has a column for each feature, a chunk for each row, and channels first."""
 
     def __init__(self, path: File, schema: Schema) -> None:
         self._path, self._schema, self._names = path, schema, list(schema.features)
-        self._whole: list[str] = []
+        self._small_names: list[str] = []
         with opened_hdf5(path) as file:
             self._rows = {name: Rows(path, file[name]) for name in schema.features}
         self._length = max(map(len, self._rows.values()))
@@ -147,19 +147,19 @@ class PortFile(CatalogSource):
     def only(self, fields: Collection[str]) -> CatalogSource:
         narrow = copy.copy(self)
         narrow._names = [name for name in self._names if name in fields]
-        narrow._whole = [name for name in narrow._names if name not in PIXELS]
-        len(narrow._factors)  # Built once here, and not by every worker.
+        narrow._small_names = [name for name in narrow._names if name not in PIXELS]
+        len(narrow._small_columns)  # Built once here, and not by every worker.
         return narrow
 
     @functools.cached_property
-    def _factors(self) -> dict[str, index_cache.Index]:
-        return {name: self._factor(name) for name in self._whole}
+    def _small_columns(self) -> dict[str, index_cache.Index]:
+        return {name: self._small_column(name) for name in self._small_names}
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in super().__getstate__().items() if name != "_factors"}
+        return {name: value for name, value in super().__getstate__().items() if name != "_small_columns"}
 
-    def _factor(self, name: str) -> index_cache.Index:
-        """A small column, whole. A chunk for a few numbers costs as much to fetch as one of a picture."""
+    def _small_column(self, name: str) -> index_cache.Index:
+        """Caches a whole column on disk, since a chunk of a few numbers costs as much to fetch as a picture."""
 
         def build() -> dict[str, Array]:
             blocks = np.array_split(np.arange(len(self)), len(self) // _ROWS_A_READ + 1)
@@ -171,10 +171,10 @@ class PortFile(CatalogSource):
         return index_cache.cached(f"hdf5 values {self._path}: {name}", self._path.stamp, build)
 
     def _take(self, name: str, indices: Array) -> Array:
-        if name in self._factors and (values := self._factors[name].get("values")) is not None:
+        if name in self._small_columns and (values := self._small_columns[name].get("values")) is not None:
             return np.asarray(values.reshape(self._rows[name].shape)[indices])
         rows = self._rows[name].take(indices)
-        # Channels last, as a view of the stored order: turning them back costs nothing.
+        # Channels go last without a copy, so a later move to channels first costs nothing.
         return np.moveaxis(rows, -3, -1) if name in PIXELS else rows
 
     def _row(self, name: str, index: int) -> Array:
@@ -195,5 +195,5 @@ class PortFile(CatalogSource):
         return columns
 
     def _counts(self, rows: Array) -> Array | None:
-        visibility = self._factor("visibility").get("values")
+        visibility = self._small_column("visibility").get("values")
         return None if visibility is None else count_objects(visibility.reshape(len(self), -1)[rows])

@@ -26,16 +26,16 @@ PIXELS = ("image", "mask")
 class Feature(NamedTuple):
     encoding: Literal["bytes-each", "blob", "float"]
     shape: tuple[int, ...]
-    """Once decoded."""
+    """The shape after decoding."""
     axes: tuple[int, ...] | None = None
-    """The order in which the record holds those axes, if it is another."""
+    """The order of those axes in the record, if it differs."""
 
     @property
     def dtype(self) -> np.dtype[np.generic]:
         return np.dtype(np.float32 if self.encoding == "float" else np.uint8)
 
     def values(self, stored: bytes | Array | None) -> Array | None:
-        """From what `tf_example.parse_lazily` gives. None if that does not fit."""
+        """Decodes a value from `tf_example.parse_lazily`. Returns None if it does not fit this feature."""
         if isinstance(stored, bytes):
             stored = tf_example.one_blob(stored) if self.encoding == "blob" else tf_example.bytes_each(stored)
         if stored is None or stored.dtype != self.dtype or stored.size != math.prod(self.shape):
@@ -133,13 +133,13 @@ SCHEMAS = (
 
 
 def named_by(path: str) -> Schema | None:
-    """The dataset that is published under this file's name."""
+    """Returns the schema of the dataset that is published under this file's name."""
     stem = re.split(r"\.tfrecords|\.hdf5", os.path.basename(path))[0]
     return next((schema for schema in SCHEMAS if schema.stem == stem), None)
 
 
 def among(fitting: list[Schema], path: str) -> Schema | None:
-    """The one of the schemas that fit a file's features. Where several do, only its name can tell the variant."""
+    """Picks among the schemas that fit a file's features. If several do, the file's name decides the variant."""
     if len(fitting) < 2:
         return next(iter(fitting), None)
     named = [schema for schema in fitting if str(schema.variant) in os.path.basename(path).lower()]

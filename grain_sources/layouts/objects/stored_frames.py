@@ -29,7 +29,7 @@ _reading = threading.Lock()
 
 
 class ForStorage(CatalogSource):
-    """The frames of `videos` at `rows`, which `source` serves."""
+    """The source that conversion writes: the frames of `videos` at `rows`. `source` is that selection of videos."""
 
     _last: tuple[int, View] | None = None
 
@@ -56,7 +56,7 @@ class ForStorage(CatalogSource):
         return Catalog(len(self), splits=splits, about=about)
 
     def _video(self, number: int) -> View:
-        with _reading:  # Threads ask for a video's frames at once, and it is to be fetched once.
+        with _reading:  # Several threads ask for one video's frames at once, and should share one read.
             if self._last is None or self._last[0] != number:
                 self._last = number, self._stored.read(int(self._rows[number]))
             return self._last[1]
@@ -68,17 +68,19 @@ class ForStorage(CatalogSource):
             cause = f"it has {length} frames, and the first video has {self._length}"
             raise DataError(video["video"].origin, cause, "Convert those of each length by themselves.")
         clips = {name: field for name, field in video.items() if isinstance(field, Clip)}
-        rasters = {name: clip[time] if name in RARE_RASTERS else _quick(clip[time]) for name, clip in clips.items()}
+        rasters = {name: clip[time] if name in RARE_RASTERS else _as_zstd(clip[time]) for name, clip in clips.items()}
         others = b"" if time else serialise({name: field for name, field in video.items() if name not in clips})
         return View.of(rasters | {_OTHERS: np.frombuffer(others, np.uint8)})
 
 
-def _quick(raster: Raster) -> Raster:
-    """As zstd, which is larger than PNG and decodes several times sooner."""
+def _as_zstd(raster: Raster) -> Raster:
+    """Re-encodes a raster as zstd, which is larger than PNG but decodes several times faster."""
     return raster.holding(Zstd.encode(raster.samples()))
 
 
 class Reassembled(CatalogSource):
+    """The videos of a converted dataset, put together from their frames' records."""
+
     def __init__(self, stored: ConvertedSource) -> None:
         self._stored, self._length = stored, int(stored.manifest.about[_LENGTH])
 
@@ -93,15 +95,15 @@ class Reassembled(CatalogSource):
 
     def read(self, index: int) -> View:
         first = self._stored.read(index * self._length)
-        frames = _Records(self._stored, index * self._length, first)
+        frames = _FrameRecords(self._stored, index * self._length, first)
         fields: dict[str, Any] = deserialise(first[_OTHERS].data)
         for name in (name for name in first if name != _OTHERS):
             fields[name] = Clip(range(self._length), functools.partial(frames.raster, name), origin=first[name].origin)
         return View.of(fields)
 
 
-class _Records:
-    """One video's, each read once."""
+class _FrameRecords:
+    """Reads one video's frame records on demand, and keeps them."""
 
     def __init__(self, stored: ConvertedSource, start: int, first: View) -> None:
         self._stored, self._start, self._read = stored, start, {0: first}

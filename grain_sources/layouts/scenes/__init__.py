@@ -1,1 +1,1 @@
-"""Posed views."""
+"""Layouts of posed views: images with cameras, grouped by scene or object."""

@@ -40,7 +40,7 @@ def open(
     """Takes these options of `vg.open`.
 
     Args:
-        subset: The set list that gives the splits. By default `fewview_train`, or else the first that is there.
+        subset: The set list that gives the splits. By default `fewview_train`, or else one that is present.
         min_quality: Keeps the sequences whose `viewpoint_quality_score` is over this. DUSt3R takes 0.5.
         depth_masks: False keeps the depth that the depth masks reject.
         hidden_targets: Keeps the test sets' `test_unseen` frames, whose pictures are black.
@@ -49,7 +49,7 @@ def open(
         store,
         _frames,
         poses_as=("camera_from_world", "LUF"),
-        decoders={"depth": _halves},
+        decoders={"depth": _float16_depth},
         subset=subset,
         min_quality=min_quality,
         depth_masks=depth_masks,
@@ -57,7 +57,7 @@ def open(
     )
 
 
-def _halves(data: bytes) -> Array:
+def _float16_depth(data: bytes) -> Array:
     bits = codecs.parse(data).decode_channel(None)
     if bits.dtype != np.uint16:
         raise ValueError("CO3D's depth is a 16-bit PNG")

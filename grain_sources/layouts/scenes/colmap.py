@@ -27,7 +27,7 @@ from viewgrain.grain_sources.source import Source
 from viewgrain.grain_sources.stores.store import Store
 
 _CAMERAS = Marker(r"(.*/)?cameras\.(bin|txt)", ".bin", ".txt")
-# In the order of COLMAP's model numbers. `Camera` has no place for a `_`, so that must be 0.
+# Each model's parameters, in the order of COLMAP's model numbers. `Camera` cannot hold a `_`, so it must be 0.
 _MODELS = {
     "SIMPLE_PINHOLE": "f cx cy",
     "PINHOLE": "fx fy cx cy",
@@ -55,6 +55,8 @@ _USUAL_FOLDERS = ("images/", "images_2/", "images_4/", "images_8/", "")
 
 
 class _Shot(NamedTuple):
+    """A registered image of a model."""
+
     name: str
     camera: int
     pose: Sequence[float]
@@ -62,7 +64,7 @@ class _Shot(NamedTuple):
 
 
 def detect(store: Store) -> bool:
-    return any(_beside(name) in store.names for name in _CAMERAS.first(store))
+    return any(_model_file(name) in store.names for name in _CAMERAS.first(store))
 
 
 def open(store: Store, *, model: str | None = None, images: str | None = None) -> Source:
@@ -75,10 +77,11 @@ def open(store: Store, *, model: str | None = None, images: str | None = None) -
     """
     poses_as = "camera_from_world", "opencv"
     source = Scenes(store, _frames, poses_as=poses_as, decoders={"points": _points}, model=model, images=images)
-    return source.amended(about=llff.CUSTOM) if llff.detect(store) else source
+    return source.amended(about=llff.DEFAULT_HOLDOUT) if llff.detect(store) else source
 
 
-def _beside(cameras: str, stem: str = "images") -> str:
+def _model_file(cameras: str, stem: str = "images") -> str:
+    """Returns the name of another file of the same model, in the same format as `cameras`."""
     folder, _, kind = cameras.rpartition("cameras.")
     return f"{folder}{stem}.{kind}"
 
@@ -86,16 +89,16 @@ def _beside(cameras: str, stem: str = "images") -> str:
 def _frames(reader: Reader, model: str | None, images: str | None) -> Iterator[Frame]:
     files: dict[str, str] = {}
     for match in reader.matching(_CAMERAS):
-        if _beside(match[0]) in reader.store.names and f"/{match[1] or ''}".endswith(
+        if _model_file(match[0]) in reader.store.names and f"/{match[1] or ''}".endswith(
             f"/{model.strip('/')}/" if model else ""
         ):
             files.setdefault(match[1] or "", match[0])
     models: dict[str, list[_Model]] = {}
     unused = []
     for folder, file in sorted(files.items(), key=lambda item: (item[0].count("/"), natural_order(item[0]))):
-        names = [shot.name for shot in _shots(reader, _beside(file))]
+        names = [shot.name for shot in _shots(reader, _model_file(file))]
         if not names and len(files) == 1:
-            raise reader.error(_beside(file), "it lists no picture")
+            raise reader.error(_model_file(file), "it lists no picture")
         found = _Model(posixpath.dirname(file) or "the model", file, len(names))
         if (pictures := _pictures_folder(reader.store, folder, names, images)) is None:
             unused.append(f"the pictures of {found} are absent" + ", or cannot be paired with it" * bool(images))
@@ -103,17 +106,17 @@ def _frames(reader: Reader, model: str | None, images: str | None) -> Iterator[F
             models.setdefault(pictures, []).append(found)
 
     for pictures, same in sorted(models.items()):
-        scene, chosen = posixpath.dirname(pictures[:-1]), _fullest(same)
+        scene, chosen = posixpath.dirname(pictures[:-1]), _main_model(same)
         if (dense := re.match("(.*/)?dense/", pictures)) and f"{dense[1] or ''}images/" in models:
             unused.append(f"{chosen} is an undistorted copy")
             reader.pass_over(LEFT_OUT, pictures)
             continue
         unused += [f"{other} is a second model of the pictures of {chosen}" for other in same if other != chosen]
         reader.pass_over("COLMAP's working files", *(posixpath.join(scene, name) for name in _WORKING_FOLDERS))
-        cameras, shots = _cameras(reader, chosen.file), _shots(reader, _beside(chosen.file))
+        cameras, shots = _cameras(reader, chosen.file), _shots(reader, _model_file(chosen.file))
         located = paired(reader.store, pictures, [shot.name for shot in shots])
         ranges = llff.depth_ranges(reader, scene, [shot.name for shot in shots])
-        if (points := _beside(chosen.file, "points3D")) in reader.store.names:
+        if (points := _model_file(chosen.file, "points3D")) in reader.store.names:
             reader.attach(scene, "points", points)
         for shot in sorted(shots, key=lambda shot: natural_order(shot.name)):
             if shot.camera not in cameras:
@@ -134,8 +137,8 @@ class _Model(NamedTuple):
         return f"{self.folder} ({self.views:,} views)"
 
 
-def _fullest(models: Sequence[_Model]) -> _Model:
-    """The first, unless it is a stub: the mapper often leaves a few views there, and starts again."""
+def _main_model(models: Sequence[_Model]) -> _Model:
+    """Returns the first model, unless it is a stub: COLMAP often gives up after a few views and starts another."""
     beside = [each for each in models if posixpath.dirname(each.folder) == posixpath.dirname(models[0].folder)]
     largest = max(beside, key=lambda each: each.views)
     return largest if 2 * models[0].views < largest.views else models[0]
@@ -149,7 +152,7 @@ def _pictures_folder(store: Store, model: str, names: Sequence[str], images: str
 
 
 def _points(data: bytes) -> Array:
-    """Position and colour, from `points3D.bin` or `points3D.txt`."""
+    """Decodes `points3D.bin` or `points3D.txt` to rows of x, y, z, R, G and B."""
     if b"\0" not in data[:8]:
         lines = (line.split(maxsplit=7) for line in data.decode("utf-8-sig").splitlines() if line[:1] != "#")
         return np.array([words[1:7] for words in lines if words], np.float64).reshape(-1, 6)
@@ -159,7 +162,7 @@ def _points(data: bytes) -> Array:
         numbers.extend(point)
         at += _POINT.size + _TRACK_STEP_BYTES * track
     if at != len(data):
-        raise ValueError("its length is not that of its points")
+        raise ValueError("its length does not match its number of points")
     return np.array(numbers).reshape(-1, 6)
 
 
@@ -227,7 +230,7 @@ def _shots(reader: Reader, file: str) -> list[_Shot]:
             shots.append(_Shot(decode(data[at + 64 : end]).replace("\\", "/"), identity, numbers))
             at = end + 9 + _OBSERVATION_BYTES * struct.unpack_from("<Q", data, end + 1)[0]
         if at != len(data):
-            raise ValueError("its length is not that of its pictures")
+            raise ValueError("its length does not match its number of pictures")
     except (struct.error, ValueError, OverflowError) as error:
         raise reader.error(file, f"it is truncated or damaged ({error})") from None
     return shots

@@ -1,4 +1,4 @@
-"""DL3DV as downloaded: `<hash>/transforms.json`, whose sizes are the full ones, and a folder such as `images_8/`."""
+"""DL3DV as downloaded: `<hash>/transforms.json`, with full-resolution intrinsics, and a folder such as `images_8/`."""
 
 from __future__ import annotations
 
@@ -6,9 +6,6 @@ import posixpath
 import re
 from collections.abc import Iterator
 
-import numpy as np
-
-from viewgrain.core.arrays import Array
 from viewgrain.core.fields.camera import SWAP_AXES
 from viewgrain.grain_sources.files.names import natural_order
 from viewgrain.grain_sources.layouts.layout import Layout
@@ -16,8 +13,9 @@ from viewgrain.grain_sources.layouts.markers import Marker
 from viewgrain.grain_sources.layouts.scenes.downloads import in_place
 from viewgrain.grain_sources.layouts.scenes.frames import Frame, Scenes
 from viewgrain.grain_sources.layouts.scenes.pictures_folder import largest_folder
+from viewgrain.grain_sources.layouts.scenes.poses import is_orthonormal
 from viewgrain.grain_sources.layouts.scenes.reader import Reader
-from viewgrain.grain_sources.layouts.scenes.transforms_json import lens_of, matrix_of
+from viewgrain.grain_sources.layouts.scenes.transforms_json import frame_numbers, lens_of, matrix_of
 from viewgrain.grain_sources.layouts.splits import split_in
 from viewgrain.grain_sources.source import Source
 from viewgrain.grain_sources.stores.store import Store
@@ -45,33 +43,27 @@ def open(store: Store, *, images: str | None = None) -> Source:
 def _frames(reader: Reader, images: str | None) -> Iterator[Frame]:
     files = {match[1] or "": _SCENE.search(reader.store.where(match[0])) for match in reader.matching(_CAMERAS)}
     benchmark = {scene[1] for scene in files.values() if scene and scene[2]}
-    # Archives come in the order in which they would open one by one.
+    # Scenes in separate archives keep the order that they would have if each were opened by itself.
     for scene in sorted(files, key=natural_order) if isinstance(reader.store, UnionStore) else files:
         identity = files[scene]
         if identity and identity[2]:
             reader.pass_over("the benchmark's other form", f"{scene.removesuffix('nerfstudio/')}gaussian_splat/")
-        # A scene of the benchmark comes again among the others, and must not be trained on there.
+        # A benchmark scene appears again among the others. That copy gets no split, so it is never trained on.
         split = "test" if identity and identity[2] else None if identity and identity[1] in benchmark else "train"
         pictures = largest_folder(reader.store, scene, images)
         with reader.blaming(name := f"{scene}transforms.json"):
             document = reader.json(name)
-            paths = sorted((entry["file_path"] for entry in document["frames"]), key=natural_order)
-            numbers = {path: number for number, path in enumerate(paths)}
+            numbers = frame_numbers(document["frames"])
             for entry in document["frames"]:
                 image = pictures + posixpath.basename(entry["file_path"])
                 pose = matrix_of(entry["transform_matrix"], image) * SWAP_AXES
-                if not _is_sound(pose):
+                if not (abs(pose).max() <= _FARTHEST and is_orthonormal(pose[:3, :3], 0.01)):
                     reader.leave_out(f"their pose is not finite, not rigid, or over {_FARTHEST:,} away", image)
                     continue
-                # As a further split, it leaves the order of the scenes alone.
+                # `Scenes` sorts by the first split, so giving this as the second keeps the scenes in their order.
                 splits = ("", split) if split and not split_in(scene) else None
                 lens, number = lens_of(document | entry), numbers[entry["file_path"]]
                 yield Frame(scene[:-1], image, pose, lens, split=splits, number=number)
-
-
-def _is_sound(pose: Array) -> bool:
-    rotation = pose[:3, :3]
-    return bool(abs(pose).max() <= _FARTHEST and abs(rotation @ rotation.T - np.eye(3)).max() < 0.01)
 
 
 LAYOUT = Layout(

@@ -1,4 +1,4 @@
-"""What the downloads of many scenes have in common: several archives, and lists of the scenes in each split."""
+"""Helpers for downloads of many scenes: joining their archives, and reading their lists of splits."""
 
 from __future__ import annotations
 
@@ -20,14 +20,14 @@ _ARCHIVES_EXAMINED = 8
 
 
 def own_name(store: Store, folder: str) -> str:
-    """The last part of a folder's name, also where that folder is what was opened."""
+    """Returns the last part of a folder's path. For the top folder, that is the name of the store itself."""
     return posixpath.basename(folder.rstrip("/") or store.path.rpartition(": ")[2])
 
 
 def listed_splits(reader: Reader) -> dict[str, str]:
-    """The split of each scene that is named in a file such as `scannetv2_val.txt` or `training_list.txt`.
+    """Returns the split of each scene that is named in a file such as `scannetv2_val.txt` or `training_list.txt`.
 
-    The last by name counts, so that v2 holds over v1.
+    Where lists disagree, the last in name order wins, so v2 overrides v1.
     """
     splits: dict[str, str] = {}
     for match in reader.matching(_LISTS):
@@ -41,12 +41,12 @@ def _are_parts(stores: Sequence[Store], is_part: Callable[[Store], bool]) -> boo
 
 
 def overlaid(is_part: Callable[[Store], bool]) -> Gather:
-    """A layout's `gather`, where the archives are all to be extracted into one folder."""
+    """Returns a `Layout.gather` for archives that are all meant to be extracted into one folder."""
     return lambda stores: UnionStore(stores) if _are_parts(stores, is_part) else None
 
 
 def in_place(is_part: Callable[[Store], bool], side_files: Sequence[str] = ()) -> Gather:
-    """A layout's `gather`, where each archive is a scene, and stands for the folder of its name."""
+    """Returns a `Layout.gather` for one archive per scene. Any `side_files` beside the archives are included."""
 
     def gather(stores: Sequence[Store]) -> Store | None:
         if not _are_parts(stores, is_part):
@@ -63,7 +63,7 @@ def in_place(is_part: Callable[[Store], bool], side_files: Sequence[str] = ()) -
 
 
 def _folder_of(archive: Store) -> str:
-    """Where its files go: beside it if it wraps them in a folder of its name, or else into one."""
+    """Returns where to mount an archive: in a folder of its name, unless it already wraps its files in one."""
     folder, name = posixpath.split(archive.origin)
     stem = name.partition(".")[0]
     return folder if len(archive.names.under(stem)) == len(archive.names) else f"{folder}/{stem}"

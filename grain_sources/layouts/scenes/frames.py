@@ -1,4 +1,4 @@
-"""What posed layouts share. Each lists its frames in our convention; this packs them, and serves them as views."""
+"""The source that posed layouts share. A layout lists `Frame`s, and `Scenes` indexes them and serves the views."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import os
 import posixpath
 import re
 import struct
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -40,8 +40,11 @@ from viewgrain.grain_sources.layouts.splits import is_split_folder, split_in
 from viewgrain.grain_sources.source import CatalogSource, spread
 from viewgrain.grain_sources.stores.store import Store
 
+MILLIMETRE = 0.001
+
 _ABSENT = -1
-_FILES_A_VIEW = 4
+_FILES_A_VIEW = 4  # The image, depth, mask and depth mask.
+_LENS_NUMBERS = 16  # fx, fy, cx, cy, height, width, the depth scale, and nine for distortion.
 
 
 class Lens(NamedTuple):
@@ -52,12 +55,18 @@ class Lens(NamedTuple):
     cx: float
     cy: float
     size: Size | None = None
-    """The (height, width) that the four numbers are for. None is the picture's own size."""
+    """The (height, width) that the intrinsics are for. None means the image's own size."""
     distortion: tuple[float, ...] = (0.0,) * 9
 
 
 NO_LENS = Lens(1, 1, 0, 0)
-"""Goes with `NO_POSE`, for a view that has no camera."""
+"""A placeholder to go with `NO_POSE`, for a view that has no camera."""
+
+
+def lens_from_opencv(numbers: Sequence[float], size: Size | None = None) -> Lens:
+    """Converts fx, fy, cx, cy and any distortion from OpenCV, where the first pixel's centre is (0, 0)."""
+    fx, fy, cx, cy, *distortion = numbers
+    return Lens(fx, fy, cx + 0.5, cy + 0.5, size, tuple(distortion))
 
 
 class Frame(NamedTuple):
@@ -70,27 +79,42 @@ class Frame(NamedTuple):
     depth: str | None = None
     mask: str | None = None
     split: str | tuple[str, ...] | None = None
-    """A view may be in several."""
+    """The view's split, or a tuple of its splits. The first decides where it comes in the order."""
     depth_scale: float = 1.0
+    """Multiplies the stored depth, to bring it to the unit of the pose."""
     number: int | None = None
-    """What its scene calls it. The default is its place in its split of the scene, absent views included."""
+    """The frame number. By default its position among the scene's views in that split, counting absent ones."""
     depth_mask: str | None = None
-    """A picture that is 0 where the depth is not to be trusted."""
+    """The name of a mask that is 0 where the depth is invalid."""
     depth_range: tuple[float, float] | None = None
-    """The least and the greatest depth of what it shows."""
+    """The near and far bounds of the scene's depth in this view."""
 
 
 class Scenes(CatalogSource):
-    """Posed views, in the order of their split, their scene, and the scene's own list.
+    """A source of posed views, for a layout's `open` to return.
+
+    Views are grouped by split, and keep the order of `frames` within each. A view whose image is absent, or whose
+    pose is not finite or is singular, is left out with a warning.
+
+    >>> from viewgrain.grain_sources import Frame, Lens, Scenes
+    >>> def frames(reader):
+    ...     for name in (name for name in reader.store.names if "/pose/" in name):
+    ...         image = name.replace("/pose/", "/rgb/").replace(".txt", ".png")
+    ...         yield Frame(name.split("/")[0], image, reader.matrix(name), Lens(525, 525, 256, 256, (512, 512)))
+    >>> vg.register_layout("mine", detect=lambda store: False, open=lambda store: Scenes(store, frames))
+    >>> sorted(vg.open(vg.sample_data("renders"), layout="mine")[0])
+    ['camera', 'image']
 
     Args:
-        store: Where the files are.
-        frames: Takes a `Reader` and `options`, and lists the `Frame`s. Its result is cached until it changes,
-            or the options, the store's names, or a file that it read through the reader.
-        poses_as: How the files give poses, for the corrections of `vg.open`.
-        depth_channel: The channel of EXR depth.
+        store: The dataset's files.
+        frames: Called as `frames(reader, **options)` with a `Reader`, it yields the `Frame`s. They are cached on disk
+            until its source file, the options, the store's names or a file read through the reader changes.
+        poses_as: The direction and axes of the poses in the files, before `frames` converts them. The `poses` and
+            `axes` options of `vg.open` need it.
+        depth_channel: Which channel of an EXR file holds depth.
         decoders: For "depth", "mask" or a kind that the reader attaches, a function from a file's bytes to an array.
             Without one, the file must be a picture or a `.npy`.
+        **options: Passed to `frames`.
     """
 
     def __init__(
@@ -126,18 +150,18 @@ class Scenes(CatalogSource):
             group_arrays={kind: functools.partial(self._attached, kind) for kind in facts["attached"]},
             splits={name: [range(*span) for span in spans] for name, spans in facts["splits"].items()},
             poses_as=self._poses_as,
-            files=functools.partial(_files, self._store, self._index),
+            files=functools.partial(_files_by_reason, self._store, self._index),
         )
 
     def __len__(self) -> int:
         return len(self._index["groups"])
 
-    def _files(self, index: int) -> list[int]:
+    def _members(self, index: int) -> list[int]:
         members: list[int] = self._index["members"].reshape(-1, _FILES_A_VIEW)[index].tolist()
         return members
 
     def name(self, index: int) -> str:
-        return self._store.names[self._files(index)[0]]
+        return self._store.names[self._members(index)[0]]
 
     def _where(self, member: int) -> str:
         return self._store.where(self._store.names[member])
@@ -160,10 +184,10 @@ class Scenes(CatalogSource):
 
     def read(self, index: int) -> View:
         fx, fy, cx, cy, height, width, scale, *distortion = (
-            self._index["lenses"].reshape(-1, 16)[self._index["lens"][index]].tolist()
+            self._index["lenses"].reshape(-1, _LENS_NUMBERS)[self._index["lens"][index]].tolist()
         )
         pose = [*self._index["poses"].reshape(-1, 3, 4)[index].tolist(), [0, 0, 0, 1]]
-        image, depth, mask, depth_mask = self._files(index)
+        image, depth, mask, depth_mask = self._members(index)
         fields = {"image": self._raster(Image, image)}
         if depth != _ABSENT:
             fields["depth"] = stored = self._raster(Depth, depth, scale=scale, channel=self.depth_channel)
@@ -195,7 +219,8 @@ def _masked(depth: Raster, mask: Mask) -> Array:
     return np.where(is_trusted, stored, 0)
 
 
-def _files(store: Store, index: Index) -> dict[str, Array]:
+def _files_by_reason(store: Store, index: Index) -> dict[str, Array]:
+    """Returns the catalog's `files`: those that are read, under "", and those that are skipped, by reason."""
     members, facts = index["members"], unpack_text(index["facts"])
     read = np.concatenate([members, index["files"], *(index[f"attached {kind}"] for kind in facts["attached"])])
     files = {"": read[read != _ABSENT], LEFT_OUT: index["left_out"]}
@@ -209,6 +234,7 @@ def _files(store: Store, index: Index) -> dict[str, Array]:
 
 
 def _digest(*values: Any) -> str:
+    """Returns a hash of the pickled values, or "" if one cannot be pickled."""
     try:
         return xxhash.xxh3_64_hexdigest(b"".join(map(cloudpickle.dumps, values)))
     except Exception:  # noqa: BLE001 (Any `__reduce__` may raise anything. Such an index is never current.)
@@ -223,11 +249,12 @@ def _source_file(function: Any) -> bytes:
 
 
 def _build(store: Store, frames: Callable[..., Iterable[Frame]], options: Mapping[str, Any]) -> dict[str, Array]:
+    """Calls `frames`, and packs its result into the index's arrays."""
     reader = Reader(store)
     scenes: dict[str, int] = {}
     splits: dict[str | None, int] = {}
     listed: collections.Counter[tuple[str, str | None]] = collections.Counter()
-    further: dict[str, array.array[int]] = {}
+    extra_splits: dict[str, array.array[int]] = {}
     rows, poses, lenses, ranges = array.array("i"), array.array("d"), array.array("d"), array.array("d")
     last_lens: tuple[float, ...] = ()
     for frame in frames(reader, **options):
@@ -244,27 +271,28 @@ def _build(store: Store, frames: Callable[..., Iterable[Frame]], options: Mappin
             reader.leave_out(reason, frame.image, *files)
             continue
         for other in others:
-            further.setdefault(str(other), array.array("q")).append(len(poses) // 12)
+            extra_splits.setdefault(str(other), array.array("q")).append(len(poses) // 12)
         lens = (*frame.lens[:4], *(frame.lens.size or (0, 0)), frame.depth_scale, *frame.lens.distortion)
         if lens != last_lens:
             if not all(map(math.isfinite, lens)) or not lens[0] * lens[1]:
                 raise DataError(store.where(frame.image), f"its intrinsics are {lens[:4]}", "Correct its camera file.")
-            lenses.extend((last_lens := lens) + (0.0,) * (16 - len(lens)))
+            lenses.extend((last_lens := lens) + (0.0,) * (_LENS_NUMBERS - len(lens)))
         if not -(2**31) <= number < 2**31:
             raise DataError(store.where(frame.image), f"its number, {number}, is too large", "Number the views from 0.")
         numbers = splits.setdefault(split, len(splits)), scenes.setdefault(scene, len(scenes))
-        rows.extend((*numbers, len(lenses) // 16 - 1, number, image))
+        rows.extend((*numbers, len(lenses) // _LENS_NUMBERS - 1, number, image))
         rows.extend(_ABSENT if name is None else store.position(name) for name in files)
         poses.extend(pose[:3].ravel().tolist())
         ranges.extend(frame.depth_range or (math.nan, math.nan))
 
     if not rows:
         raise DataError(store.path, "it has no usable view", " ".join(reader.all_warnings()) or "Check the path.")
+    # The columns are split, scene, lens, frame number, and the view's files.
     table = np.frombuffer(rows, np.int32).reshape(-1, 4 + _FILES_A_VIEW)
     order = np.argsort(table[:, 0], kind="stable")
     table, edges = table[order], np.cumsum([0, *np.bincount(table[:, 0])]).tolist()
     spans = {name: [edges[number : number + 2]] for name, number in splits.items() if name}
-    for name, views in further.items():
+    for name, views in extra_splits.items():
         is_inside = np.isin(order, views) | (table[:, 0] == splits.get(name, _ABSENT))
         spans[name] = [[span.start, span.stop] for span in spans_of(is_inside)]
     with_masks = table[table[:, 6] != _ABSENT, 6]

@@ -33,7 +33,7 @@ def open(store: Store, *, depth_channel: str = "A", near_plane: bool = False) ->
     """Takes these options of `vg.open`.
 
     Args:
-        depth_channel: R, G and B hold the normal.
+        depth_channel: The EXR channel of depth. R, G and B hold the normal.
         near_plane: Drops depth that is nearer than any object can be. The renderer blends depth with the
             background's 0 along outlines, so a rim of pixels floats toward the camera.
     """

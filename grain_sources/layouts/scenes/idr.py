@@ -15,7 +15,7 @@ from viewgrain.core import codecs
 from viewgrain.core.arrays import Array
 from viewgrain.grain_sources.layouts.layout import Layout
 from viewgrain.grain_sources.layouts.markers import Marker
-from viewgrain.grain_sources.layouts.scenes.frames import NO_LENS, Frame, Lens, Scenes
+from viewgrain.grain_sources.layouts.scenes.frames import NO_LENS, Frame, Lens, Scenes, lens_from_opencv
 from viewgrain.grain_sources.layouts.scenes.poses import NO_POSE, completed, inverted, is_pose
 from viewgrain.grain_sources.layouts.scenes.reader import Reader
 from viewgrain.grain_sources.source import Source
@@ -40,10 +40,10 @@ def open(store: Store, *, cameras: str | None = None, unit_sphere: bool = True) 
         unit_sphere: Puts the object in the unit sphere, as both models do. False keeps the stored world.
     """
     options: dict[str, Any] = {"cameras": cameras, "unit_sphere": unit_sphere}
-    return Scenes(store, _frames, poses_as=("camera_from_world", "opencv"), decoders={"mask": _binary}, **options)
+    return Scenes(store, _frames, poses_as=("camera_from_world", "opencv"), decoders={"mask": _binary_mask}, **options)
 
 
-def _binary(data: bytes) -> Array:
+def _binary_mask(data: bytes) -> Array:
     return (np.atleast_3d(codecs.parse(data).decode())[..., 0] > 127) * np.uint8(255)
 
 
@@ -57,7 +57,7 @@ def _matrices(reader: Reader, name: str) -> dict[str, Array]:
 
 
 def _numbered(reader: Reader, folder: str, count: int) -> dict[int, str]:
-    """By place in the sorted folder. If some are absent that would shift the rest, so then their names must tell."""
+    """Maps camera numbers to a folder's pictures: by sorted order if none is absent, or else by their names."""
     names = reader.pictures(folder)
     if len(names) == count:
         return dict(enumerate(names))
@@ -84,15 +84,15 @@ def _frames(reader: Reader, cameras: str | None, unit_sphere: bool) -> Iterator[
             with reader.blaming(name):
                 from_sphere = matrices.get(f"scale_mat_{number}")
                 to_world = from_sphere if unit_sphere and from_sphere is not None else np.eye(4)
-                pose, lens = _split(matrices[f"world_mat_{number}"][:3] @ to_world)
+                pose, lens = _decomposed(matrices[f"world_mat_{number}"][:3] @ to_world)
                 bounds = None if from_sphere is None else _depth_range(pose, np.linalg.solve(to_world, from_sphere))
             image = images.get(number, f"{scene}image/{number:06d}.png")
             mask = masks.get(number) or reader.optional(f"{scene}mask/{number}", image)
             yield Frame(scene[:-1], image, pose, lens, mask=mask, depth_range=bounds)
 
 
-def _split(projection: Array) -> tuple[Array, Lens]:
-    """A projection is known only up to a factor, which may be negative."""
+def _decomposed(projection: Array) -> tuple[Array, Lens]:
+    """Splits a projection matrix into pose and intrinsics. It is known only up to a factor, which may be negative."""
     if not is_pose(projection):
         return NO_POSE, NO_LENS
     projection = projection * np.sign(np.linalg.det(projection[:, :3]))
@@ -101,7 +101,7 @@ def _split(projection: Array) -> tuple[Array, Lens]:
     pose, K = inverted(completed(np.linalg.solve(K, projection))), K / K[2, 2]
     if K[0, 2] < 1 or abs(K[0, 1]) > 1e-3 * K[0, 0]:
         raise ValueError("its world_mat is not K [R | t] with K in pixels and free of skew, as IDR's is")
-    return pose, Lens(K[0, 0], K[1, 1], K[0, 2] + 0.5, K[1, 2] + 0.5)
+    return pose, lens_from_opencv((K[0, 0], K[1, 1], K[0, 2], K[1, 2]))
 
 
 def _depth_range(pose: Array, from_sphere: Array) -> tuple[float, float] | None:

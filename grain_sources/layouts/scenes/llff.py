@@ -19,7 +19,7 @@ from viewgrain.grain_sources.layouts.splits import HOLDOUT
 from viewgrain.grain_sources.source import Source
 from viewgrain.grain_sources.stores.store import Store
 
-CUSTOM = {HOLDOUT: 8}
+DEFAULT_HOLDOUT = {HOLDOUT: 8}
 _POSES = Marker(r"(.*/)?poses_bounds\.npy", "_bounds.npy")
 
 
@@ -33,7 +33,7 @@ def open(store: Store, *, images: str | None = None) -> Source:
     Args:
         images: The name of the folder of pictures, such as `images_4`. By default the largest that is there.
     """
-    return Scenes(store, _frames, poses_as=("world_from_camera", "DRB"), images=images).amended(about=CUSTOM)
+    return Scenes(store, _frames, poses_as=("world_from_camera", "DRB"), images=images).amended(about=DEFAULT_HOLDOUT)
 
 
 def _rows(reader: Reader, name: str) -> Array:
@@ -44,7 +44,7 @@ def _rows(reader: Reader, name: str) -> Array:
 
 
 def depth_ranges(reader: Reader, scene: str, pictures: Sequence[str]) -> dict[str, tuple[float, float]]:
-    """For a scene that is read from its COLMAP model, if this file is there and lists as many pictures."""
+    """Returns each picture's bounds for a COLMAP scene, if it has a `poses_bounds.npy` with as many rows."""
     try:
         rows = _rows(reader, posixpath.join(scene, "poses_bounds.npy"))
     except DataError:

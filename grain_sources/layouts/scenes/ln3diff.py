@@ -41,7 +41,8 @@ def open(store: Store, *, views_per_object: int | None = None) -> Source:
     """Takes these options of `vg.open`.
 
     Args:
-        views_per_object: The database does not say, and pairing needs it. The ShapeNet renders have 50.
+        views_per_object: How many consecutive records show one object. Pairing views needs it, and the database does
+            not store it. The ShapeNet renders have 50.
     """
     source = _Views(store, views_per_object)
     if views_per_object is not None and (views_per_object < 1 or len(source) % views_per_object):

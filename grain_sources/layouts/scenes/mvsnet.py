@@ -45,7 +45,7 @@ def open(store: Store, *, lights: int | Sequence[int] = 3, masked: bool = False)
     """Takes these options of `vg.open`.
 
     Args:
-        lights: Which of DTU's lights, from 0 to 6. With several, each makes a scene of its own.
+        lights: Which of DTU's lighting conditions to read, from 0 to 6. With several, each is a scene of its own.
         masked: Takes BlendedMVS's `_masked` pictures.
     """
     if not np.size(lights) or not np.isin(lights, range(7)).all():
@@ -55,6 +55,7 @@ def open(store: Store, *, lights: int | Sequence[int] = 3, masked: bool = False)
 
 
 def _pairs(data: bytes) -> Array:
+    """Decodes `pair.txt` to rows of a view, a neighbour and their score."""
     numbers, rows, at = [float(word) for word in data.decode("utf-8-sig").split()], [], 1
     for _ in range(int(numbers[0]) if numbers else 1):
         if len(numbers) < at + 2 or len(numbers) < at + 2 + 2 * numbers[at + 1]:
@@ -80,7 +81,7 @@ def _depth_range(numbers: Sequence[float]) -> tuple[float, float] | None:
             pass
         case [near, step, count]:
             far = near + step * (count - 1)
-        case [near, second]:  # A step; or from some writers, the greatest depth.
+        case [near, second]:  # Usually the depth interval, but some writers put the far bound there.
             far = second if second > near else near + second * (_USUAL_STEPS - 1)
         case _:
             return None
@@ -135,7 +136,7 @@ def _scans(
     is_for_training: bool,
     splits: Mapping[str, str],
 ) -> Iterator[Frame]:
-    """`scan1_train` has small crops, whose K is for the depth maps. `scan1` has the whole pictures."""
+    """Yields DTU's views. `scan1_train` has small crops, with K at the depth maps' size, and `scan1` full images."""
     found = filter(None, map(_DTU_PICTURE.fullmatch, reader.store.names.under(f"{root}Rectified")))
     wanted = (match for match in found if bool(match[2]) == is_for_training and int(match[4]) in lights)
     for match in sorted(wanted, key=lambda match: (natural_order(match[1]), match[4], int(match[3]))):
@@ -147,7 +148,8 @@ def _scans(
             lens = lens._replace(size=_DTU_DEPTH_SIZE)
             depth = reader.optional(f"{root}Depths/{match[1]}_train/depth_map_{number:04d}.pfm", image)
         _attach_pairs(reader, scene, f"{root}Cameras/pair.txt")
-        yield Frame(scene, image, pose, lens, depth, None, _split(match[1], splits), 1, number, None, depth_range)
+        split = _split(match[1], splits)
+        yield Frame(scene, image, pose, lens, depth, split=split, number=number, depth_range=depth_range)
 
 
 LAYOUT = Layout(

@@ -10,11 +10,11 @@ from viewgrain.grain_sources.files.names import is_picture
 from viewgrain.grain_sources.stores.store import Store
 
 SIZES = ("", "_2", "_4", "_8", "_16")
-"""How the names of a folder of pictures and of its smaller copies end."""
+"""The suffixes of a folder of pictures and of its downscaled copies, largest first."""
 
 
 def outward(folder: str) -> Iterator[str]:
-    """A folder, with its slash, and then each that it lies in."""
+    """Yields a folder and then each of its parents, ending with "". Folders have a trailing slash."""
     parts = folder.split("/")[:-1]
     return ("".join(f"{part}/" for part in parts[:depth]) for depth in range(len(parts), -1, -1))
 
@@ -24,7 +24,7 @@ def _pictures(store: Store, folder: str) -> list[str]:
 
 
 def paired(store: Store, folder: str, names: Sequence[str]) -> dict[str, str]:
-    """The file in `folder` for each name that has one: of that name, of that stem, or at its place in the order."""
+    """Maps names to files in `folder`, matching by name, or else by stem, or else by sorted order."""
     found = {name: folder + name for name in names if folder + name in store.names}
     if len(found) == len(names) or not folder:
         return found
@@ -34,7 +34,7 @@ def paired(store: Store, folder: str, names: Sequence[str]) -> dict[str, str]:
         stem = posixpath.splitext(file)[0]
         by_stem[stem] = None if stem in by_stem else folder + file
     found = {name: copy for name in names if (copy := by_stem.get(posixpath.splitext(name)[0]))} | found
-    if not found and (copies := re.fullmatch(r"(.*)_\d+(x\d+)?/", folder)):  # LLFF numbers them afresh.
+    if not found and (copies := re.fullmatch(r"(.*)_\d+(x\d+)?/", folder)):  # LLFF renames its downscaled copies.
         originals = _pictures(store, f"{copies[1]}/") or sorted(names)
         if len(files) == len(originals):
             return {name: folder + file for name, file in zip(originals, files, strict=True)}
@@ -42,7 +42,7 @@ def paired(store: Store, folder: str, names: Sequence[str]) -> dict[str, str]:
 
 
 def largest_folder(store: Store, scene: str, images: str | None) -> str:
-    """`images` in the scene's folder, or else the first of `images/`, `images_2/` and so on. Both have their slash."""
+    """Returns the scene's folder `images`, or by default the first of `images/`, `images_2/`, ... with pictures."""
     if images is not None:
         return f"{scene}{images.strip('/')}/"
     folders = (f"{scene}images{size}" for size in SIZES)

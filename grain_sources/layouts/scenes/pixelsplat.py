@@ -1,6 +1,6 @@
 """pixelSplat's `.torch` chunks of RealEstate10K, ACID and DL3DV. Only the pictures that are wanted are read.
 
-The index holds where each picture lies. Cameras stay in the chunks, since they would make it four times as large.
+The index holds each picture's offset. Cameras stay in the chunks, since they would make it four times as large.
 """
 
 from __future__ import annotations
@@ -40,7 +40,7 @@ _MOST_CHUNK_BYTES = 2**32 - 1
 
 
 def detect(store: Store) -> bool:
-    """A model's weights may have the same ending, but lie among pictures, or have a word for a name."""
+    """Tells chunks from model weights, which may end in `.torch` too but lie among pictures or are not numbered."""
     if not (names := _CHUNKS.first(store)):
         return False
     if any(posixpath.join(posixpath.dirname(name), "index.json") in store.names for name in names):
@@ -65,24 +65,24 @@ class Chunks(CatalogSource):
             warn(store.path, warning)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in super().__getstate__().items() if name != "_reading"}
+        return {name: value for name, value in super().__getstate__().items() if name != "_cache"}
 
     @functools.cached_property
-    def _reading(self) -> _Reading:
-        return _Reading(self._store, self._index)
+    def _cache(self) -> _ChunkCache:
+        return _ChunkCache(self._store, self._index)
 
     def __len__(self) -> int:
         return len(self._index["groups"])
 
     def describe(self) -> Catalog:
-        index, store, reading = self._index, self._store, self._reading
+        index, store, cache = self._index, self._store, self._cache
         return Catalog(
             len(self),
             group_names=tuple(unpack_text(index["keys"])),
             columns={
                 **index.some("groups", "frames"),
-                "poses": reading.poses,
-                "timestamps": reading.timestamps,
+                "poses": cache.poses,
+                "timestamps": cache.timestamps,
                 "shards": lambda rows: index["chunks"][index["groups"][rows]],
             },
             splits={name: [range(*span) for span in spans] for name, spans in unpack_text(index["splits"]).items()},
@@ -96,7 +96,7 @@ class Chunks(CatalogSource):
 
     def read(self, index: int) -> View:
         group, frame = self._index["groups"].item(index), self._index["frames"].item(index)
-        chunk, scene = self._index["chunks"].item(group), self._reading.scene(group)
+        chunk, scene = self._index["chunks"].item(group), self._cache.scene(group)
         extent, (fx, fy, cx, cy) = (
             Extent(*self._index["pictures"][4 * index : 4 * index + 4].tolist()),
             scene.lenses[frame],
@@ -109,7 +109,7 @@ class Chunks(CatalogSource):
         return View.of({"image": image, "camera": camera})
 
     def _picture(self, chunk: int, extent: Extent) -> bytes:
-        return extent.read(self._reading.chunk(chunk))
+        return extent.read(self._cache.chunk(chunk))
 
 
 class _Cameras(NamedTuple):
@@ -117,11 +117,11 @@ class _Cameras(NamedTuple):
 
     poses: Array
     lenses: Array
-    is_sound: Array
+    is_valid: Array
 
 
-class _Reading:
-    """What one process keeps of the chunks."""
+class _ChunkCache:
+    """Reads chunks and their cameras, and keeps the recent ones. Each process has its own."""
 
     def __init__(self, store: Store, index: Index) -> None:
         self._index, self._in_place = index, functools.cache(store.window)
@@ -160,11 +160,11 @@ def _whole(store: Store, position: int) -> Window:
 
 def _cameras(stored: Array) -> _Cameras:
     matrices = np.tile(np.eye(4), (len(stored), 1, 1))
-    is_sound = np.isfinite(stored).all(axis=1) & (stored[:, :2] != 0).all(axis=1)
-    matrices[is_sound, :3] = stored[is_sound, 6:].reshape(-1, 3, 4)
-    is_sound &= abs(np.linalg.det(matrices)) > 1e-9
-    matrices[~is_sound] = np.eye(4)
-    return _Cameras(np.linalg.inv(matrices)[:, :3].reshape(-1, 12), stored[:, :4].astype(np.float64), is_sound)
+    is_valid = np.isfinite(stored).all(axis=1) & (stored[:, :2] != 0).all(axis=1)
+    matrices[is_valid, :3] = stored[is_valid, 6:].reshape(-1, 3, 4)
+    is_valid &= abs(np.linalg.det(matrices)) > 1e-9
+    matrices[~is_valid] = np.eye(4)
+    return _Cameras(np.linalg.inv(matrices)[:, :3].reshape(-1, 12), stored[:, :4].astype(np.float64), is_valid)
 
 
 class _Scene(NamedTuple):
@@ -173,7 +173,7 @@ class _Scene(NamedTuple):
     timestamps: Tensor | None
     pictures: Array
     """An `Extent` for each frame."""
-    is_sound: Array
+    is_valid: Array
 
 
 def _scenes(store: Store, position: int) -> list[_Scene]:
@@ -184,24 +184,25 @@ def _scenes(store: Store, position: int) -> list[_Scene]:
     for scene in listed if isinstance(listed, list) else [{}]:
         match scene:
             case {"key": str(key), "cameras": Tensor(shape=(count, 18)) as cameras, "images": list(images)}:
-                if len(images) != count or not all(map(_is_file, images)):
+                if len(images) != count or not all(map(_is_encoded_picture, images)):
                     cause = f"the scene {key!r} needs a picture's file, as a row of uint8, for each of {count} cameras"
                     raise DataError(file.where, cause, "Convert it again.")
                 times = scene.get("timestamps")
                 times = times if isinstance(times, Tensor) and times.shape == (count,) else None
                 pictures = np.array([image.extent for image in images], np.uint32).reshape(-1, 4)
-                scenes.append(_Scene(key, cameras, times, pictures, _cameras(cameras.read(file)).is_sound))
+                scenes.append(_Scene(key, cameras, times, pictures, _cameras(cameras.read(file)).is_valid))
             case _:
                 cause = "it is not a list of scenes, each with a key, images, and cameras of 18 numbers"
                 raise DataError(file.where, cause, "Move it out of the dataset, or convert it again.")
     return scenes
 
 
-def _is_file(value: Any) -> bool:
+def _is_encoded_picture(value: Any) -> bool:
     return type(value) is Tensor and value.dtype[1:] == "u1" and value.shape == (value.extent.size,)
 
 
-def _row(tensor: Tensor) -> tuple[int, ...]:
+def _index_row(tensor: Tensor) -> tuple[int, ...]:
+    """Packs a tensor's extent, dtype, length and strides as the eight integers that `_ChunkCache` reads."""
     return *tensor.extent, int.from_bytes(tensor.dtype.encode()), tensor.shape[0], *(*tensor.strides, 0)[:2]
 
 
@@ -216,14 +217,14 @@ def _build(store: Store) -> dict[str, Array]:
     for name, position, scenes in zip(names, positions, listings, strict=True):
         start = len(frames)
         for scene in scenes:
-            for frame in np.flatnonzero(~scene.is_sound).tolist():
+            for frame in np.flatnonzero(~scene.is_valid).tolist():
                 reader.leave_out("their camera is infinite or singular", f"{scene.key}/{frame:06d}")
-            if len(kept := np.flatnonzero(scene.is_sound)):
+            if len(kept := np.flatnonzero(scene.is_valid)):
                 keys.append(scene.key)
                 chunks.append(position)
                 counts.append(len(kept))
-                cameras.extend(_row(scene.cameras))
-                timestamps.extend(_row(scene.timestamps) if scene.timestamps else ())
+                cameras.extend(_index_row(scene.cameras))
+                timestamps.extend(_index_row(scene.timestamps) if scene.timestamps else ())
                 frames.frombytes(kept.astype(np.int32).tobytes())
                 pictures.frombytes(scene.pictures[kept].tobytes())
         spans = splits.setdefault(split_in(posixpath.dirname(name)), [])

@@ -1,4 +1,4 @@
-"""Poses as files give them, to 4x4 matrices."""
+"""Checks poses, and converts their stored forms to 4x4 matrices."""
 
 from __future__ import annotations
 
@@ -10,24 +10,30 @@ import numpy.typing as npt
 from viewgrain.core.arrays import Array
 
 NO_POSE = np.full((4, 4), np.nan)
-"""For a view that is to be left out, and counted with those whose pose is bad."""
+"""A view with this pose is left out, and counted in the warning about bad poses."""
 
 
 def is_pose(pose: Array) -> bool:
+    """Returns whether a 3x4 or 4x4 matrix is finite, with an invertible 3x3 part."""
     (a, b, c, x), (d, e, f, y), (g, h, i, z) = pose[:3].tolist()  # On so few numbers NumPy takes five times as long.
     determinant = a * (e * i - f * h) - b * (d * i - f * g) + c * (d * h - e * g)
     return math.isfinite(determinant + x + y + z + sum(pose[3:].ravel().tolist())) and abs(determinant) > 1e-9
 
 
+def is_orthonormal(matrices: Array, tolerance: float) -> bool:
+    """Returns whether a 3x3 matrix, or every one in a stack of them, is a rotation or a reflection."""
+    return bool((abs(matrices @ matrices.swapaxes(-1, -2) - np.eye(3)) < tolerance).all())
+
+
 def completed(rows: npt.ArrayLike) -> Array:
-    """From the top three rows."""
+    """Returns the 4x4 pose that has these top three rows."""
     pose = np.eye(4)
     pose[:3] = np.reshape(rows, (3, 4))
     return pose
 
 
 def inverted(camera_from_world: Array) -> Array:
-    """A bad pose stays bad, to be left out and counted with the others."""
+    """Returns the inverse, or `NO_POSE` if there is none."""
     if not is_pose(camera_from_world):
         return NO_POSE
     try:

@@ -1,4 +1,4 @@
-"""What a posed layout lists its frames with."""
+"""Reads a layout's annotation files while its index is built."""
 
 from __future__ import annotations
 
@@ -24,8 +24,21 @@ from viewgrain.grain_sources.layouts.markers import Marker
 from viewgrain.grain_sources.stores.store import Store
 
 
+def parse_json(data: bytes, where: str, remedy: str = "Copy or write it again.") -> Any:
+    """Parses JSON, which may be gzipped."""
+    try:
+        is_gzipped = data.startswith(b"\x1f\x8b")
+        return json.loads(zlib.decompressobj(31).decompress(data, MAX_JSON_BYTES) if is_gzipped else data)
+    except (ValueError, RecursionError, zlib.error) as error:
+        raise DataError(where, f"it is not valid JSON ({error})", remedy) from None
+
+
 class Reader:
-    """Reads a layout's camera files, and notes which, so that the cached index follows edits to them."""
+    """Reads camera files for the `frames` function of `Scenes`, and collects warnings.
+
+    It records which files were read, so that the cached index is rebuilt when one of them changes. A file that is
+    absent or cannot be parsed raises a `DataError` that names it.
+    """
 
     def __init__(self, store: Store) -> None:
         self.store, self.used, self.left_out = store, array.array("q"), array.array("q")
@@ -39,17 +52,20 @@ class Reader:
         return marker.every(self.store)
 
     def pass_over(self, reason: str, *prefixes: str) -> None:
-        """Notes why files that begin so are not read, so that `vg.open` need not warn of them."""
+        """Marks the files under `prefixes` as skipped on purpose, so that `vg.open` does not warn about them."""
         self.passed_over.setdefault(reason, []).extend(prefixes)
 
     def leave_out(self, reason: str, image: str, *others: str | None) -> None:
-        """Counts a view in one warning that ends "because `reason`". `others` are its further files."""
+        """Counts a skipped view in a warning that says "because `reason`". `others` are the view's other files."""
         self._count(f"view(s) are left out because {reason}", image)
         found = (self.store.names.find(name) for name in (image, *others) if name)
         self.left_out.extend(member for member in found if member is not None)
 
     def optional(self, name: str | None, image: str) -> str | None:
-        """A view's depth or mask, if it is there. A gap in a folder of them is counted in a warning."""
+        """Returns `name`, the depth or mask file of `image`, or None if it is absent.
+
+        An absent file is counted in a warning, unless its whole folder or the image is absent too.
+        """
         if name is None or name in self.store.names:
             return name
         folder = posixpath.dirname(name)
@@ -58,7 +74,7 @@ class Reader:
         return None
 
     def attach(self, scene: str, kind: str, name: str) -> None:
-        """Gives a scene one of the catalog's `group_arrays`. The file is read when that is asked for."""
+        """Makes a file the scene's `kind` entry in the catalog's `group_arrays`. It is read only on request."""
         self.attached.setdefault(kind, {})[scene] = self.store.position(name)
 
     def _count(self, what: str, example: str) -> None:
@@ -66,31 +82,30 @@ class Reader:
         self._examples.setdefault(what, example)
 
     def all_warnings(self) -> list[str]:
+        """Returns the warnings so far, with one for each reason to leave views out."""
         counted = (f"{count:,} {what}, such as {self._examples[what]!r}." for what, count in self._counts.items())
         return [*self.warnings, *counted]
 
     def pictures(self, folder: str) -> list[str]:
-        """The names of those directly in a folder, which is given with its slash."""
+        """Returns the names of the pictures directly in `folder`, which ends with a slash or is ""."""
         names = self.store.names.under(folder[:-1]) if folder else self.store.names
         return [folder + name for name in names if is_picture(name) and "/" not in name]
 
     def bytes(self, name: str) -> bytes:
+        """Returns a file's content."""
         self.used.append(self.store.position(name))
         return self.store.read_at(self.used[-1])
 
     def lines(self, name: str) -> list[str]:
+        """Returns a text file's lines, stripped."""
         return [line.strip() for line in label_table.decode(self.bytes(name)).splitlines()]
 
     def json(self, name: str) -> Any:
-        """It may be gzipped."""
-        data = self.bytes(name)
-        try:
-            is_gzipped = data.startswith(b"\x1f\x8b")
-            return json.loads(zlib.decompressobj(31).decompress(data, MAX_JSON_BYTES) if is_gzipped else data)
-        except (ValueError, RecursionError, zlib.error) as error:
-            raise self.error(name, f"it is not valid JSON ({error})") from None
+        """Parses a JSON file, which may be gzipped."""
+        return parse_json(self.bytes(name), self.store.where(name), "Correct or remove it.")
 
     def numbers(self, name: str, text: str, *counts: int) -> list[float]:
+        """Parses `text`, taken from the file `name`, as numbers. With `counts`, their count must be one of those."""
         try:
             numbers = [float(word) for word in text.replace(",", " ").split()]
         except ValueError as error:
@@ -100,14 +115,14 @@ class Reader:
         return numbers
 
     def rows(self, name: str, count: int) -> Array:
-        """A table with so many numbers on each line. `#` starts a comment."""
+        """Reads a text file with `count` numbers on each line. `#` starts a comment."""
         lines = filter(None, (line.partition("#")[0].strip() for line in self.lines(name)))
         if not (rows := [self.numbers(name, line, count) for line in lines]):
             raise self.error(name, "it is empty")
         return np.array(rows)
 
     def matrix(self, name: str, side: int = 4) -> Array:
-        """A file of one square matrix, whose last row is zeros but for its end."""
+        """Reads a text file of one square matrix. It is refused if its last row suggests that it is transposed."""
         matrix = np.reshape(self.numbers(name, " ".join(self.lines(name)), side * side), (side, side))
         if np.isfinite(matrix).all() and abs(matrix[-1, :-1]).max() > 1e-4:
             raise self.error(name, f"its last row is not {'0 ' * (side - 1)}1, so it may be transposed")
@@ -121,11 +136,12 @@ class Reader:
 
     @contextlib.contextmanager
     def blaming(self, name: str) -> Iterator[None]:
-        """A missing key or a value of the wrong kind inside the block is a fault of that file."""
+        """Turns errors such as `KeyError` and `ValueError` inside the block into a `DataError` about the file."""
         try:
             yield
         except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
             raise self.error(name, f"it lacks {error}" if isinstance(error, KeyError) else str(error)) from None
 
     def error(self, name: str, cause: str, remedy: str = "Correct or remove it.") -> DataError:
+        """Returns a `DataError` about a file, for the caller to raise."""
         return DataError(self.store.where(name), cause, remedy)

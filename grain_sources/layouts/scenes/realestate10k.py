@@ -29,7 +29,7 @@ def detect(store: Store) -> bool:
         first, second, *_ = *store.read(name)[:2000].splitlines()[:2], b"", b""
         if b"://" in first and len(second.split()) == _NUMBERS_A_LINE:
             return True
-        # A file that is empty or cut, beside frames named by their time stamps.
+        # An empty or truncated file counts too, if it lies beside frames named by their time stamps.
         frames = store.names.under(name[:-4])[:2]
         if (b"://" in first or not first) and frames and all(map(_FRAME.fullmatch, frames)):
             return True
@@ -49,19 +49,19 @@ def _frames(reader: Reader) -> Iterator[Frame]:
     for match in reader.matching(_CLIPS):
         lines = [line for line in reader.lines(match[0]) if line]
         if len(lines) < 2 and match[2] in folders:
-            raise reader.error(match[0], "it has no line of a camera")
+            raise reader.error(match[0], "it lists no camera")
         if not lines or "://" not in lines[0]:
             continue
         rows = [reader.numbers(match[0], line, _NUMBERS_A_LINE) for line in lines[1:]]
         stamps = [line.split()[0].lstrip("0") for line in lines[1:]]
-        # Of several folders of that name, the one nearest to the camera file.
+        # If several folders have the clip's name, the one nearest to the camera file is used.
         folder = max(
             sorted(folders.get(match[2], [match[2]])), key=lambda f: len(posixpath.commonprefix([f, match[0]]))
         )
         files = sorted(filter(is_picture, reader.store.names.under(folder)), key=natural_order)
         by_stamp = {file.rpartition(".")[0].lstrip("0"): file for file in files}
         if len(files) == len(rows) and sum(stamp in by_stamp for stamp in stamps) <= 1:
-            by_stamp = dict(zip(stamps, files, strict=True))  # Numbered 0, 1, 2 instead.
+            by_stamp = dict(zip(stamps, files, strict=True))  # The frames are numbered, not named by time stamp.
         for stamp, row in zip(stamps, rows, strict=True):
             pose = inverted(completed(row[7:]))
             picture = f"{folder}/{by_stamp.get(stamp, f'{stamp or 0}.png')}"

@@ -10,7 +10,7 @@ from viewgrain.grain_sources.files import paths
 from viewgrain.grain_sources.layouts import values
 from viewgrain.grain_sources.layouts.layout import Layout
 from viewgrain.grain_sources.layouts.markers import Marker
-from viewgrain.grain_sources.layouts.scenes.frames import Frame, Lens, Scenes
+from viewgrain.grain_sources.layouts.scenes.frames import Frame, Scenes, lens_from_opencv
 from viewgrain.grain_sources.layouts.scenes.pictures_folder import outward
 from viewgrain.grain_sources.layouts.scenes.reader import Reader
 from viewgrain.grain_sources.source import Source
@@ -38,7 +38,7 @@ def _frames(reader: Reader, outer: Mapping[str, Any]) -> Iterator[Frame]:
         with reader.blaming(name or f"../{_PARAMETERS}"):
             camera = (reader.json(name) if name else outer)["camera"]
             fx, fy, cx, cy, height, width = (float(camera[key]) for key in ("fx", "fy", "cx", "cy", "h", "w"))
-            lens, unit = Lens(fx, fy, cx + 0.5, cy + 0.5, (int(height), int(width))), 1 / float(camera["scale"])
+            lens, unit = lens_from_opencv((fx, fy, cx, cy), (int(height), int(width))), 1 / float(camera["scale"])
         pictures = {posixpath.splitext(name)[0]: name for name in reader.pictures(f"{scene}results/")}
         for number, pose in enumerate(reader.rows(match[0], 16).reshape(-1, 4, 4)):
             image = pictures.get(stem := f"{scene}results/frame{number:06d}", f"{stem}.jpg")

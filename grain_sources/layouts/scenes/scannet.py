@@ -10,7 +10,7 @@ from viewgrain.grain_sources.files.names import natural_order
 from viewgrain.grain_sources.layouts.layout import Layout
 from viewgrain.grain_sources.layouts.markers import Marker
 from viewgrain.grain_sources.layouts.scenes.downloads import listed_splits, own_name
-from viewgrain.grain_sources.layouts.scenes.frames import Frame, Lens, Scenes
+from viewgrain.grain_sources.layouts.scenes.frames import MILLIMETRE, Frame, Lens, Scenes, lens_from_opencv
 from viewgrain.grain_sources.layouts.scenes.poses import NO_POSE
 from viewgrain.grain_sources.layouts.scenes.reader import Reader
 from viewgrain.grain_sources.source import Source
@@ -18,7 +18,6 @@ from viewgrain.grain_sources.stores.store import Store
 
 _INTRINSICS = Marker(r"(.*/)?intrinsic/intrinsic_(?:color|depth)\.txt", "color.txt", "depth.txt")
 _DEPTH_SIZE = (480, 640)
-_MILLIMETRE = 0.001
 
 
 def detect(store: Store) -> bool:
@@ -42,26 +41,26 @@ def _frames(reader: Reader) -> Iterator[Frame]:
             pose = reader.matrix(name) if (name := f"{scene}pose/{stem}.txt") in reader.store.names else NO_POSE
             depth = reader.optional(f"{scene}depth/{stem}.png", image)
             number = int(stem) if stem.isdecimal() else None
-            yield Frame(scene[:-1], image, pose, lens, depth, None, split, _MILLIMETRE, number)
+            yield Frame(scene[:-1], image, pose, lens, depth, split=split, depth_scale=MILLIMETRE, number=number)
 
 
 def _lens(reader: Reader, scene: str, picture: str) -> Lens:
-    """Colour may have been resized, and no file says what size a K is for. Its principal point tells."""
+    """Picks K and its image size by the principal point, since colour may be resized and no file gives K's size."""
     size = reader.header(picture).size
     names = (f"{scene}intrinsic/intrinsic_{kind}.txt" for kind in ("color", "depth"))
     matrices = {name: reader.matrix(name) for name in names if name in reader.store.names}
     name = min(matrices, key=lambda each: abs(2 * matrices[each][0, 2] - size[1]))
-    if not _is_for(matrices[name], size):
+    if not _is_centred(matrices[name], size):
         name, depths = max(matrices), reader.pictures(f"{scene}depth/")[:1]
         sizes = (*(reader.header(depth).size for depth in depths), _DEPTH_SIZE, (968, 1296))
-        if not (fitting := [each for each in sizes if _is_for(matrices[name], each)]):
+        if not (fitting := [each for each in sizes if _is_centred(matrices[name], each)]):
             raise reader.error(name, f"its principal point is far from the centre of {picture}")
         size = fitting[0]
     K = matrices[name]
-    return Lens(K[0, 0], K[1, 1], K[0, 2] + 0.5, K[1, 2] + 0.5, size)
+    return lens_from_opencv((K[0, 0], K[1, 1], K[0, 2], K[1, 2]), size)
 
 
-def _is_for(K: Array, size: Size) -> bool:
+def _is_centred(K: Array, size: Size) -> bool:
     return bool((abs((2 * K[:2, 2] + 1) / size[::-1] - 1) < 0.05).all())
 
 

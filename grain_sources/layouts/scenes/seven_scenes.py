@@ -13,15 +13,15 @@ from viewgrain.core.arrays import Array
 from viewgrain.grain_sources.layouts.layout import Layout
 from viewgrain.grain_sources.layouts.markers import Marker
 from viewgrain.grain_sources.layouts.scenes.downloads import in_place, own_name
-from viewgrain.grain_sources.layouts.scenes.frames import Frame, Lens, Scenes
+from viewgrain.grain_sources.layouts.scenes.frames import MILLIMETRE, Frame, Lens, Scenes
 from viewgrain.grain_sources.layouts.scenes.pictures_folder import outward
 from viewgrain.grain_sources.layouts.scenes.reader import Reader
 from viewgrain.grain_sources.source import Source
 from viewgrain.grain_sources.stores.store import Store
 
 _POSES = Marker(r"(.*/)?frame-(\d{1,9})\.pose\.txt", "pose.txt")
-_SIZE, _MILLIMETRE, _NO_DEPTH = (480, 640), 0.001, 65535
-_OF_DEPTH, _OF_COLOUR = Lens(585, 585, 320, 240, _SIZE), Lens(525, 525, 320, 240, _SIZE)
+_SIZE, _NO_DEPTH = (480, 640), 65535
+_DEPTH_LENS, _COLOUR_LENS = Lens(585, 585, 320, 240, _SIZE), Lens(525, 525, 320, 240, _SIZE)
 # How far to the right of the depth camera the colour camera sits. The small rotation that other loaders add comes from
 # another Kinect, and on real frames it moves the edges of depth off those of colour.
 _OFFSET_MILLIMETRES = 26
@@ -36,7 +36,7 @@ def open(store: Store, *, register: bool = False) -> Source:
     """Takes these options of `vg.open`.
 
     Args:
-        register: Gives the colour camera, and redraws depth as that would have seen it.
+        register: Gives the colour camera's K and poses, and reprojects depth into that camera.
     """
     source = Scenes(store, _frames, decoders={"depth": _registered if register else _depth}, register=register)
     return source if register else source.amended(notes=(_UNREGISTERED,))
@@ -52,26 +52,26 @@ def _registered(data: bytes) -> Array:
     if stored.shape != _SIZE:
         raise ValueError("register=True is for the Kinect's 640x480")
     rows, columns = np.nonzero(stored)
-    z, shrink = stored[rows, columns], _OF_COLOUR.fx / _OF_DEPTH.fx
-    x = (columns + 0.5 - _OF_DEPTH.cx) * shrink + _OF_COLOUR.cx - _OF_COLOUR.fx * _OFFSET_MILLIMETRES / z
-    y = (rows + 0.5 - _OF_DEPTH.cy) * shrink + _OF_COLOUR.cy
+    z, shrink = stored[rows, columns], _COLOUR_LENS.fx / _DEPTH_LENS.fx
+    x = (columns + 0.5 - _DEPTH_LENS.cx) * shrink + _COLOUR_LENS.cx - _COLOUR_LENS.fx * _OFFSET_MILLIMETRES / z
+    y = (rows + 0.5 - _DEPTH_LENS.cy) * shrink + _COLOUR_LENS.cy
     nearest = np.full(_SIZE, _NO_DEPTH, np.uint16)
     np.minimum.at(nearest.ravel(), (y.astype(int) * _SIZE[1] + x.astype(int))[x >= 0], z[x >= 0])
     return np.asarray(nearest * (nearest != _NO_DEPTH))
 
 
 def _nearby(reader: Reader, sequence: str, name: str) -> list[str]:
-    """The file beside the frames, or a level up."""
+    """Returns the file `name` in the sequence's folder or else its parent, as a list of at most one."""
     return [folder + name for folder in list(outward(sequence))[:2] if folder + name in reader.store.names][:1]
 
 
 def _lens(reader: Reader, sequence: str) -> Lens:
     matrices = (reader.matrix(name, 3) for name in _nearby(reader, sequence, "camera-intrinsics.txt"))
-    return next((Lens(K[0, 0], K[1, 1], K[0, 2], K[1, 2]) for K in matrices), _OF_DEPTH)
+    return next((Lens(K[0, 0], K[1, 1], K[0, 2], K[1, 2]) for K in matrices), _DEPTH_LENS)
 
 
 def _splits(reader: Reader, sequence: str) -> tuple[str, ...]:
-    """A list's `sequence1` is the folder `seq-01`."""
+    """Returns the splits whose lists name the sequence. In them, `sequence1` means the folder `seq-01`."""
     own = re.fullmatch(r"seq-0*(\d+)", own_name(reader.store, sequence))
     files = ((split, name) for split in ("Train", "Test") for name in _nearby(reader, sequence, f"{split}Split.txt"))
     return tuple(split.lower() for split, name in files if own and f"sequence{own[1]}" in reader.lines(name))
@@ -81,15 +81,16 @@ def _frames(reader: Reader, register: bool) -> Iterator[Frame]:
     names = reader.store.names
     for sequence, matches in itertools.groupby(reader.matching(_POSES), lambda match: match[1] or ""):
         lens, splits = _lens(reader, sequence), _splits(reader, sequence)
-        if register and lens[:4] != _OF_DEPTH[:4]:
+        if register and lens[:4] != _DEPTH_LENS[:4]:
             raise reader.error(sequence, "its camera is not that of 7-Scenes", "Leave register= out.")
+        lens = _COLOUR_LENS if register else lens
         for match in matches:
             stem, pose = match[0][:-8], reader.matrix(match[0])
             image = next((names[at] for at in names.starting_with(f"{stem}color.")), f"{stem}color.png")
             if register:
-                pose[:3, 3] += pose[:3, 0] * _OFFSET_MILLIMETRES * _MILLIMETRE
-            depth, seen_with = reader.optional(f"{stem}depth.png", image), _OF_COLOUR if register else lens
-            yield Frame(sequence[:-1], image, pose, seen_with, depth, None, splits, _MILLIMETRE, int(match[2]))
+                pose[:3, 3] += pose[:3, 0] * _OFFSET_MILLIMETRES * MILLIMETRE
+            depth, number = reader.optional(f"{stem}depth.png", image), int(match[2])
+            yield Frame(sequence[:-1], image, pose, lens, depth, split=splits, depth_scale=MILLIMETRE, number=number)
 
 
 LAYOUT = Layout(

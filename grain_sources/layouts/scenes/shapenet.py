@@ -33,12 +33,12 @@ _LENS = Lens(525 / 512, 525 / 512, 0.5, 0.5, NORMALISED)
 _DEPTH_ENDING = "_depth0001.exr"
 
 
-def has_pictures(store: Store, folder: str | None) -> bool:
-    return bool(store.names.starting_with(f"{folder or ''}rgb/"))
+def _has_rgb(store: Store, folder: str) -> bool:
+    return bool(store.names.starting_with(f"{folder}rgb/"))
 
 
 def detect(store: Store) -> bool:
-    return any(has_pictures(store, name.rpartition("pose/")[0]) for name in POSES.first(store))
+    return any(_has_rgb(store, name.rpartition("pose/")[0]) for name in POSES.first(store))
 
 
 def open(store: Store, *, object_list: ObjectList = None, depth_channel: str | None = None) -> Source:
@@ -58,7 +58,7 @@ def open_objects(
     object_list: ObjectList,
     depth_channel: str | None,
 ) -> Scenes:
-    """The objects in `object_list`, or else all folders with poses, each read by `frames`."""
+    """Opens the objects in `object_list`, or else every folder with poses. `frames` lists one object's views."""
     if object_list is None and (beside := _list_beside(store)).is_file():
         object_list = beside
     if isinstance(object_list, str | os.PathLike):
@@ -67,7 +67,7 @@ def open_objects(
         object_list is None
         and len(lists := [n for n in label_table.FILES.first(store) if n.endswith("_list.txt")]) == 1
     ):
-        # The store is the root's parent. With other roots in it, the list speaks for only one of them.
+        # The root's parent was opened. If it holds several roots, the list covers only one, so it is ignored.
         is_alone = sum(child.endswith("/") for child in store.names.children()) == 1
         object_list = _listed_objects(store.read(lists[0])) if is_alone else None
     source = Scenes(store, _all_frames, of_object=frames, object_list=object_list)
@@ -76,7 +76,7 @@ def open_objects(
 
 
 def _list_beside(store: Store) -> File:
-    """LN3Diff keeps `car_train_list.txt` beside `car_train`. It says nothing of `car_test`."""
+    """Returns where LN3Diff keeps the list: `car_train_list.txt` beside `car_train`. It does not cover `car_test`."""
     name = os.path.basename(store.path if store.kind == "directory" else store.origin).partition(".")[0]
     return store.beside(f"{name.partition('_')[0]}_{split_in(name) or 'train'}_list.txt")
 
@@ -124,7 +124,7 @@ def object_frames(reader: Reader, folder: str, lens: Callable[[str], Lens]) -> I
     is_numbered = all(view.isdecimal() and len(view) < 10 for view in views)
     for view in views:
         name, picture = f"{folder}pose/{view}.txt", f"{folder}rgb/{pictures.get(view, view + '.png')}"
-        # The original reads float32, and its LMDBs hold that. A picture with no pose is counted as badly posed.
+        # LN3Diff rounds poses to float32, as its LMDBs do. A picture with no pose file counts as a bad pose.
         with np.errstate(over="ignore"):
             pose = (reader.matrix(name) if view in posed else NO_POSE).astype(np.float32).astype(np.float64)
         depth = f"{folder}rgb/{view}{_DEPTH_ENDING}" if has_depth else None

@@ -9,6 +9,7 @@ from viewgrain.grain_sources.layouts.layout import Layout
 from viewgrain.grain_sources.layouts.markers import Marker
 from viewgrain.grain_sources.layouts.scenes import shapenet
 from viewgrain.grain_sources.layouts.scenes.frames import Frame, Lens
+from viewgrain.grain_sources.layouts.scenes.pictures_folder import outward
 from viewgrain.grain_sources.layouts.scenes.poses import inverted
 from viewgrain.grain_sources.layouts.scenes.reader import Reader
 from viewgrain.grain_sources.source import Source
@@ -34,10 +35,8 @@ def open(store: Store, *, object_list: shapenet.ObjectList = None, depth_channel
 
 
 def _frames(reader: Reader, folder: str) -> Iterator[Frame]:
-    """NeRF++ has a file of intrinsics for each view. Otherwise the nearest one above the object holds."""
-    above = [
-        f"{folder[: at + 1]}intrinsics.txt" for at in range(len(folder) - 1, -2, -1) if at < 0 or folder[at] == "/"
-    ]
+    """Yields one object's views, with NeRF++'s intrinsics for each view, or else the nearest `intrinsics.txt`."""
+    above = [f"{parent}intrinsics.txt" for parent in outward(folder)]
     for_each_view = reader.store.names.starting_with(f"{folder}intrinsics/")
     file = next((name for name in above if name in reader.store.names), above[0])
     shared, is_inverted = (None, False) if for_each_view else _intrinsics(reader, file)
@@ -53,7 +52,7 @@ def _frames(reader: Reader, folder: str) -> Iterator[Frame]:
 
 
 def _intrinsics(reader: Reader, name: str) -> tuple[Lens, bool]:
-    """The lens, and whether the poses are `camera_from_world`."""
+    """Returns the intrinsics, and whether the file says that poses are `camera_from_world`."""
     lines = [reader.numbers(name, line) for line in reader.lines(name) if line]
     counts = list(map(len, lines))
     if counts in ([4] * 4, [3] * 3, [16], [9]):  # NSVF's captured scenes have a plain matrix.

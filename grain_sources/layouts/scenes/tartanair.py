@@ -40,8 +40,8 @@ def open(store: Store, *, cameras: str | Sequence[str] | None = None, flow: bool
     """Takes these options of `vg.open`.
 
     Args:
-        cameras: Which to read, such as "left" or "lcam_front". By default all. Each is a group: the left front one
-            has its trajectory's name, and the others have their own after that.
+        cameras: Which to read, such as "left" or "lcam_front". By default all. Each is a group. The left front
+            camera's is named `<trajectory>`, and any other's `<trajectory>/<camera>`.
         flow: False leaves out `flow` and `flow_valid`, which every view has if the download has any flow.
     """
     cameras = [cameras] if isinstance(cameras, str) else cameras
@@ -61,7 +61,7 @@ def _depth(data: bytes) -> Array:
 
 
 def _frames(reader: Reader, cameras: Sequence[str] | None) -> Iterator[Frame]:
-    # Archives of one trajectory each bring its poses.
+    # Each archive of a trajectory repeats its pose files, so the dict drops the duplicates.
     tracks = {match[0]: match.groups("") for match in reader.matching(_POSES)}
     if unknown := set(cameras or ()) - (known := {camera for _, camera in tracks.values()}):
         raise DataError(reader.store.path, f"it has no camera {min(unknown)!r}", f"Choose from {sorted(known)}.")

@@ -40,7 +40,7 @@ def with_flow(scenes: CatalogSource, store: Store) -> CatalogSource:
 
 
 def _members(scenes: CatalogSource, store: Store) -> Array:
-    """For each view, the positions of its flow and of v1's mask."""
+    """Returns the store positions of each view's flow file and v1's mask file, flattened."""
     members = np.full((len(scenes), 2), _ABSENT, np.int32)
     for index in range(len(scenes)):
         match = _PICTURE.fullmatch(scenes.name(index))
@@ -56,7 +56,7 @@ def _members(scenes: CatalogSource, store: Store) -> Array:
 
 
 class _WithFlow(Rewritten):
-    """A view that has no flow, as the last of a trajectory, gets zeros that are nowhere valid, so that all batch."""
+    """Adds flow. A view with none, such as a trajectory's last, gets zeros marked invalid so that it still batches."""
 
     fingerprint = CatalogSource.fingerprint
 
@@ -107,7 +107,7 @@ def _vectors(stored: Raster) -> Array:
 
 
 def _valid(stored: Raster) -> Array:
-    """From v1's mask or v2's red channel, which are 0 where the next frame sees the point. v1's flow has neither."""
+    """Returns where flow is valid: where v1's mask or v2's red channel is 0, or everywhere for v1 without a mask."""
     samples = stored.samples()
     if samples.shape[2:] == (2,):
         return np.ones(samples.shape[:2], bool)

@@ -8,7 +8,7 @@ import os
 import posixpath
 import re
 import unicodedata
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -21,7 +21,7 @@ from viewgrain.grain_sources.files.names import is_picture, natural_order
 from viewgrain.grain_sources.layouts.images import roles
 from viewgrain.grain_sources.layouts.layout import Layout
 from viewgrain.grain_sources.layouts.markers import Marker, is_json
-from viewgrain.grain_sources.layouts.scenes.frames import Frame, Lens, Scenes
+from viewgrain.grain_sources.layouts.scenes.frames import MILLIMETRE, Frame, Lens, Scenes
 from viewgrain.grain_sources.layouts.scenes.pictures_folder import outward
 from viewgrain.grain_sources.layouts.scenes.poses import completed
 from viewgrain.grain_sources.layouts.scenes.reader import Reader
@@ -36,7 +36,6 @@ _ENDINGS = ("", ".png", ".jpg", ".jpeg", ".JPG", ".PNG", ".webp", ".exr")
 _COEFFICIENTS = ("k1", "k2", "k3", "k4", "p1", "p2")
 _OTHER_LENSES = ("latlong", "equirectangular", "orthographic", "ftheta_p0")
 _PERSPECTIVE = ("OPENCV", "FULL_OPENCV", "PINHOLE", "SIMPLE_PINHOLE", "SIMPLE_RADIAL", "RADIAL")
-_MILLIMETRE = 0.001
 
 
 def detect(store: Store) -> bool:
@@ -49,8 +48,8 @@ def open(store: Store, *, depth_channel: str | None = None, images: Folder = Non
 
     Args:
         depth_channel: The channel of EXR depth, if `vg.Depth` cannot choose.
-        images: The folder of the pictures, beside the file or further out, if they are not where it says.
-        masks: Likewise.
+        images: The folder of the pictures, if they are not where the file says. It may be in any parent folder.
+        masks: The folder of the masks, in the same way.
     """
     images, masks = images and os.fspath(images), masks and os.fspath(masks)
     poses_as = "world_from_camera", "opengl"
@@ -73,16 +72,16 @@ def _frames(reader: Reader, images: str | None, masks: str | None) -> Iterator[F
 
 
 class _Finder:
-    """From the paths in one scene's file to names in the store. A file that is absent keeps its path."""
+    """Resolves the paths in one scene's file to names in the store. An absent file keeps its path."""
 
     def __init__(self, reader: Reader, folder: str, images: str | None, masks: str | None) -> None:
         self._store, self.folder = reader.store, folder
-        self.images, self._masks = self._given(images, "images"), self._given(masks, "masks")
+        self.images, self._masks = self._option_folder(images, "images"), self._option_folder(masks, "masks")
 
-    def _given(self, name: str | None, option: str) -> str | None:
+    def _option_folder(self, name: str | None, option: str) -> str | None:
         if name is None:
             return None
-        # The name may also start from the top of what was opened, outside a folder that was looked through.
+        # The name may also start from the top of what was opened, above any wrapping folder that detection skipped.
         from_top = posixpath.relpath(posixpath.join(self._store.top.path, name), self._store.path)
         paths = [*(parent + name for parent in outward(self.folder)), from_top]
         folders = (f"{posixpath.normpath(path)}/" for path in paths)
@@ -106,8 +105,8 @@ class _Finder:
             stems += [unicodedata.normalize(form, stem) for form in ("NFC", "NFD") for stem in stems]
         return next((stem + end for stem in stems for end in _ENDINGS if stem + end in self._store.names), path)
 
-    def holders(self, path: str) -> list[str]:
-        """The folders around the scene's that have a file of this name."""
+    def folders_with(self, path: str) -> list[str]:
+        """Returns the folders under the scene's parent that have a picture with this path's stem."""
         around = posixpath.dirname(self.folder[:-1])
         names = self._store.names.under(around) if around else self._store.names
         stem = posixpath.splitext(posixpath.basename(path))[0]
@@ -115,11 +114,11 @@ class _Finder:
 
     def mask(self, path: str) -> str:
         if (name := self.file(path, self._masks)) not in self._store.names and self._masks is None:
-            folders = [folder for folder in self.holders(name) if "mask" in folder.lower()]
+            folders = [folder for folder in self.folders_with(name) if "mask" in folder.lower()]
             if len(folders) > 1:
                 raise DataError(self._store.where(name), f"it is absent, but {folders} have one", "Choose with masks=.")
             if folders:
-                self._masks = self._given(folders[0], "masks")
+                self._masks = self._option_folder(folders[0], "masks")
                 return self.mask(path)
         return name
 
@@ -141,12 +140,12 @@ def _file_frames(reader: Reader, finder: _Finder, document: Mapping[str, Any], s
     known = {entry["file_path"] for entry in entries}
     entries += {e["file_path"]: e for each in further.values() for e in each if e["file_path"] not in known}.values()
     if entries and not any(find(entry["file_path"]) in reader.store.names for entry in entries) and not reader.warnings:
-        folders = [folder for folder in finder.holders(find(entries[0]["file_path"])) if "mask" not in folder.lower()]
+        folders = [
+            folder for folder in finder.folders_with(find(entries[0]["file_path"])) if "mask" not in folder.lower()
+        ]
         reader.warnings += [f"Pass images= for the folder of the pictures: one of {folders}."] * bool(folders)
 
-    picture_size = None
-    # Tools list frames in any order. Their names give the order in time.
-    numbers = {path: i for i, path in enumerate(sorted((e["file_path"] for e in entries), key=natural_order))}
+    picture_size, numbers = None, frame_numbers(entries)
     for entry in entries:
         settings, image = {**_shared(document, entry), **entry}, find(entry["file_path"])
         if not ("w" in settings and "h" in settings):
@@ -157,7 +156,7 @@ def _file_frames(reader: Reader, finder: _Finder, document: Mapping[str, Any], s
             settings["h"], settings["w"] = picture_size or (1, 1)
         depth = entry.get("depth_file_path") or entry.get("depth_path")
         depth, mask = depth and finder.file(depth), entry.get("mask_path") and finder.mask(entry["mask_path"])
-        unit = 1.0 if str(depth).endswith(".exr") else _MILLIMETRE
+        unit = 1.0 if str(depth).endswith(".exr") else MILLIMETRE
         scale_key = "depth_unit_scale_factor" if "depth_unit_scale_factor" in settings else "integer_depth_scale"
         yield Frame(
             scene=finder.folder[:-1],
@@ -173,7 +172,7 @@ def _file_frames(reader: Reader, finder: _Finder, document: Mapping[str, Any], s
 
 
 def _shared(document: Mapping[str, Any], entry: Mapping[str, Any]) -> Mapping[str, Any]:
-    """The file's settings, less the focal lengths that the frame gives in another way."""
+    """Returns the file's settings, without the focal lengths that the frame overrides with angles."""
     replaced = {"fl_y"} if "camera_angle_y" in entry else set()
     if "camera_angle_x" in entry and "fl_x" not in entry:
         replaced |= {"fl_x", "fl_y", "camera_angle_y"}
@@ -185,11 +184,16 @@ def _number(settings: Mapping[str, Any], key: str, default: float | None = None)
     with contextlib.suppress(TypeError, ValueError):
         if math.isfinite(number := float(value)):
             return number
-    raise ValueError(f"the {key} of {settings['file_path']} is {value!r:.40}, which is no number")
+    raise ValueError(f"the {key} of {settings['file_path']} is {value!r:.40}, which is not a finite number")
+
+
+def frame_numbers(entries: Iterable[Mapping[str, Any]]) -> dict[str, int]:
+    """Numbers each `file_path`. Tools list frames in any order, so only the names give the order in time."""
+    return {path: i for i, path in enumerate(sorted((entry["file_path"] for entry in entries), key=natural_order))}
 
 
 def matrix_of(given: Any, image: str) -> Array:
-    """A frame's `transform_matrix`, with its axes as they are."""
+    """Checks a frame's `transform_matrix`, and returns it as 4x4 without changing its axes."""
     try:
         matrix = np.array(given, np.float64)
     except (TypeError, ValueError) as error:
@@ -202,7 +206,7 @@ def matrix_of(given: Any, image: str) -> Array:
 
 
 def lens_of(settings: Mapping[str, Any]) -> Lens:
-    """From a frame's entry, laid over the file's."""
+    """Returns the intrinsics in `settings`, which is a frame's entry merged over the file's top level."""
     height, width = round(_number(settings, "h")), round(_number(settings, "w"))
 
     def focal(axis: str, side: int) -> float | None:

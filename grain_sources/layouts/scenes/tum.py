@@ -1,4 +1,4 @@
-"""TUM RGB-D: `rgb.txt`, `depth.txt` and `groundtruth.txt`, each with times of its own."""
+"""TUM RGB-D: `rgb.txt`, `depth.txt` and `groundtruth.txt`, each with its own time stamps."""
 
 from __future__ import annotations
 
@@ -10,10 +10,10 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
-from viewgrain.core.arrays import Array, Size
+from viewgrain.core.arrays import Array
 from viewgrain.grain_sources.layouts.layout import LEFT_OUT, Layout
 from viewgrain.grain_sources.layouts.markers import Marker
-from viewgrain.grain_sources.layouts.scenes.frames import Frame, Lens, Scenes
+from viewgrain.grain_sources.layouts.scenes.frames import Frame, Lens, Scenes, lens_from_opencv
 from viewgrain.grain_sources.layouts.scenes.poses import from_quaternion
 from viewgrain.grain_sources.layouts.scenes.reader import Reader
 from viewgrain.grain_sources.source import Source
@@ -58,17 +58,12 @@ def _lens(reader: Reader, name: str, intrinsics: Intrinsics) -> Lens:
     if intrinsics is None and not kinect:
         reader.warnings.append(f"{name} is not one of TUM's own, so f = 525 is a guess. Give intrinsics=.")
     if intrinsics is None or isinstance(intrinsics, str):
-        return _from_opencv(_CALIBRATED[kinect[1]] if kinect and intrinsics == "calibrated" else _DEFAULT, _SIZE)
-    return _from_opencv(intrinsics, None)
+        return lens_from_opencv(_CALIBRATED[kinect[1]] if kinect and intrinsics == "calibrated" else _DEFAULT, _SIZE)
+    return lens_from_opencv(intrinsics)
 
 
-def _from_opencv(numbers: Sequence[float], size: Size | None) -> Lens:
-    fx, fy, cx, cy, *distortion = numbers
-    return Lens(fx, fy, cx + 0.5, cy + 0.5, size, tuple(distortion))
-
-
-def _listed(reader: Reader, scene: str, name: str) -> tuple[Array, list[str]]:
-    """The times in order, and the files."""
+def _timed_files(reader: Reader, scene: str, name: str) -> tuple[Array, list[str]]:
+    """Returns the time stamps and file names of a list such as `rgb.txt`, sorted by time."""
     lines = (line.split(maxsplit=1) for line in reader.lines(scene + name) if line and not line.startswith("#"))
     with reader.blaming(scene + name):
         entries = sorted((float(time), posixpath.normpath(scene + path)) for time, path in lines)
@@ -78,7 +73,7 @@ def _listed(reader: Reader, scene: str, name: str) -> tuple[Array, list[str]]:
 
 
 def _pose_at(track: Array, time: float) -> Array | None:
-    """Between two rows of time, position and quaternion (x, y, z, w)."""
+    """Interpolates rows of time, position and quaternion (x, y, z, w). Returns None outside them or in a gap."""
     before, after = track[:, 0].searchsorted(time, "right") - 1, track[:, 0].searchsorted(time)
     if before < 0 or after == len(track) or (gap := track[after, 0] - track[before, 0]) > _LONGEST_GAP_SECONDS:
         return None
@@ -98,8 +93,8 @@ def _frames(reader: Reader, intrinsics: Intrinsics) -> Iterator[Frame]:
         lens, track = _lens(reader, match[0], intrinsics), reader.rows(f"{scene}groundtruth.txt", 8)
         track = np.asfortranarray(track[np.argsort(track[:, 0], kind="stable")])
         has_depth = f"{scene}depth.txt" in reader.store.names
-        depth_times, depths = _listed(reader, scene, "depth.txt") if has_depth else (np.zeros(0), [])
-        for number, (time, image) in enumerate(zip(*_listed(reader, scene, "rgb.txt"), strict=True)):
+        depth_times, depths = _timed_files(reader, scene, "depth.txt") if has_depth else (np.zeros(0), [])
+        for number, (time, image) in enumerate(zip(*_timed_files(reader, scene, "rgb.txt"), strict=True)):
             nearest = abs(depth_times - time).argmin() if depths else 0
             if depths and abs(depth_times[nearest] - time) > _DEPTH_SECONDS:
                 reader.leave_out(f"no depth is within {_DEPTH_SECONDS} s of them", image)

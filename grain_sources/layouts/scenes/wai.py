@@ -41,7 +41,7 @@ def open(store: Store, *, depth: str | None = None, mask: str | None = None) -> 
 
 
 def _modalities(entries: Mapping[str, Any], prefix: str = "") -> dict[str, Mapping[str, Any]]:
-    """By path. The name of a nest also stands for its last entry."""
+    """Flattens nested modalities by path. A group's own name stands for its last entry."""
     found: dict[str, Mapping[str, Any]] = {}
     for name, entry in entries.items():
         inner = {} if "frame_key" in entry else _modalities(entry, f"{prefix}{name}/")
@@ -76,7 +76,7 @@ def _scene(
     where = reader.store.where(scene)
     keys = _frame_key(modalities, depth, "depth", "depth", where), _frame_key(modalities, mask, "mask", "binary", where)
     for match in filter(None, map(_COVISIBILITY.fullmatch, reader.store.names.under(f"{scene}covisibility"))):
-        if int(match[1]) == len(entries):  # The last version counts.
+        if int(match[1]) == len(entries):  # Of several versions, the last wins.
             reader.attach(scene[:-1], "covisibility", f"{scene}covisibility/{match[0]}")
     others = {posixpath.dirname(str(entries[0].get(each.get("frame_key")))) for each in modalities.values() if entries}
     reader.pass_over("other modalities, for depth= and mask=", *(f"{scene}{folder}/" for folder in others if folder))

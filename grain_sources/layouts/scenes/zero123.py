@@ -7,8 +7,6 @@ import posixpath
 import re
 from collections.abc import Iterator
 
-import numpy as np
-
 from viewgrain.core.arrays import Array
 from viewgrain.core.errors import DataError
 from viewgrain.core.fields.camera import SWAP_AXES
@@ -18,7 +16,7 @@ from viewgrain.grain_sources.layouts.layout import Layout
 from viewgrain.grain_sources.layouts.markers import Marker
 from viewgrain.grain_sources.layouts.scenes.downloads import own_name
 from viewgrain.grain_sources.layouts.scenes.frames import Frame, Lens, Scenes
-from viewgrain.grain_sources.layouts.scenes.poses import NO_POSE, completed, inverted
+from viewgrain.grain_sources.layouts.scenes.poses import NO_POSE, completed, inverted, is_orthonormal
 from viewgrain.grain_sources.layouts.scenes.reader import Reader
 from viewgrain.grain_sources.source import Source
 from viewgrain.grain_sources.stores.store import Store
@@ -31,8 +29,8 @@ _LENS = Lens(560, 560, 256, 256, (512, 512))
 
 def detect(store: Store) -> bool:
     names = (name for name in _FIRST_POSES.first(store)[:3] if f"{name[:-4]}.png" in store.names)
-    matrices = (matrix for name in names if (matrix := _stored(store.read(name))) is not None)
-    return any(abs(matrix[:, :3] @ matrix[:, :3].T - np.eye(3)).max() < 1e-3 for matrix in matrices)
+    matrices = (matrix for name in names if (matrix := _matrix(store.read(name))) is not None)
+    return any(is_orthonormal(matrix[:, :3], 1e-3) for matrix in matrices)
 
 
 def open(store: Store) -> Source:
@@ -41,11 +39,11 @@ def open(store: Store) -> Source:
 
 class _Renders(Scenes):
     def read(self, index: int) -> View:
-        """`npy` is the stored matrix, which these files gave when they were read as WebDataset."""
-        return super().read(index).amended(npy=_stored(self._store.read(f"{self.name(index)[:-4]}.npy")))
+        """Adds the stored matrix as `npy`, the key that the layout `webdataset` gives it."""
+        return super().read(index).amended(npy=_matrix(self._store.read(f"{self.name(index)[:-4]}.npy")))
 
 
-def _stored(data: bytes) -> Array | None:
+def _matrix(data: bytes) -> Array | None:
     try:
         matrix = values.npy(data, "")
     except DataError:
@@ -54,7 +52,7 @@ def _stored(data: bytes) -> Array | None:
 
 
 def _splits(reader: Reader) -> dict[str, str]:
-    """The last hundredth of the list validates."""
+    """Returns each object's split. The last 1% of `valid_paths.json` is for validation."""
     if _LISTED not in reader.store.names:
         return {}
     with reader.blaming(_LISTED):
@@ -66,7 +64,7 @@ def _splits(reader: Reader) -> dict[str, str]:
 def _frames(reader: Reader) -> Iterator[Frame]:
     splits = _splits(reader)
     for match in filter(None, map(_POSE.fullmatch, reader.store.names)):
-        folder, stored = match[1] or "", _stored(reader.bytes(match[0]))
+        folder, stored = match[1] or "", _matrix(reader.bytes(match[0]))
         pose = NO_POSE if stored is None else inverted(completed(stored)) * SWAP_AXES
         split = splits.get(own_name(reader.store, folder))
         yield Frame(folder[:-1], f"{match[0][:-4]}.png", pose, _LENS, split=split, number=int(match[2]))
