@@ -17,7 +17,7 @@ NAME = re.compile(
     re.ASCII,
 )
 _NAMES_EXAMINED, _IMAGES_EXAMINED = 64, 3
-_BOP_FIELD = re.compile(rb'"cam_(K|model|R_m2c)"')
+BOP_FIELD = re.compile(rb'"cam_(K|model|R_m2c)"')
 
 
 class KeyedImage(NamedTuple):
@@ -64,4 +64,4 @@ def first_images(store: Store, folder: str = "") -> list[KeyedImage]:
 def holds_images(store: Store, folder: str = "") -> bool:
     """Returns whether a folder has BOP's imagewise files. Other WebDatasets have such names, so it reads some."""
     telling = (image.files.get(kind) for image in first_images(store, folder) for kind in ("camera", "gt"))
-    return any(_BOP_FIELD.search(store.read_at(position)) for position in telling if position is not None)
+    return any(BOP_FIELD.search(store.read_at(position)) for position in telling if position is not None)

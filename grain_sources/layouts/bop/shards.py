@@ -27,7 +27,7 @@ _PATTERN = r"(?:[^/]+/)?[^/]*\d\.tar"
 _SHARDS = Marker(_PATTERN, ".tar")
 _COUNTER = re.compile(r"([-_]shard[-_]?|[-_])\d+(-of-\d+)?$")
 _ANNOTATIONS = tuple(f".{kind}.json" for kind in keys.ANNOTATIONS)
-_HEAD_BYTES, _MOST_SPLITS = 2**14, 64
+_HEAD_BYTES, _DAMAGED_HEAD_BYTES, _MOST_SPLITS = 2**14, 2**24, 64
 
 
 class Shard(TarStore):
@@ -129,4 +129,9 @@ def _is_bop(file: File) -> bool:
     with contextlib.suppress(tarfile.TarError, ValueError, OverflowError, IndexError):  # The head ends anywhere.
         for member in tarfile.TarFile(fileobj=io.BytesIO(file.head(_HEAD_BYTES))):
             names.append(posixpath.basename(member.name))
-    return any(map(keys.NAME.fullmatch, names)) and keys.holds_images(contents(TarStore(file)))
+    if not any(map(keys.NAME.fullmatch, names)):
+        return False
+    try:
+        return keys.holds_images(contents(TarStore(file)))
+    except DataError:  # A damaged shard still makes a split, so that opening the split reports the damage.
+        return bool(keys.BOP_FIELD.search(file.head(_DAMAGED_HEAD_BYTES)))

@@ -429,3 +429,22 @@ def test_a_partial_download_is_counted(sharded, tmp_path, caplog):
     (root / "train_pbr/key_to_shard.json").write_text("[1]")
     with pytest.raises(vg.DataError, match=r"key_to_shard\.json: it is not a map"):
         vg.open(root)
+
+
+@pytest.mark.parametrize("picture_first", [False, True])
+def test_a_splits_only_shard_is_named_if_it_is_truncated(folders, loose, tmp_path, picture_first):
+    root = shutil.copytree(folders, tmp_path / "toy")
+    shard = write_tar(root / "val/shard-000000.tar", dict(sorted(loose.items(), reverse=picture_first)))
+    shard.write_bytes(shard.read_bytes()[: shard.stat().st_size // 2])
+    for split in ("val", None):
+        with pytest.raises(vg.DataError, match=r"val/shard-000000\.tar: the file is truncated"):
+            vg.open(root, split=split)
+    assert vg.open(root, split="test").fingerprint == vg.open(folders, split="test").fingerprint
+
+
+def test_another_datasets_truncated_shard_is_no_split(folders, loose, tmp_path):
+    root = shutil.copytree(folders, tmp_path / "toy")
+    files = {name: b'{"fov": 50}' if name.endswith(".json") else data for name, data in loose.items()}
+    shard = write_tar(root / "val/shard-000000.tar", files)
+    shard.write_bytes(shard.read_bytes()[: shard.stat().st_size // 2])
+    assert vg.open(root).fingerprint == vg.open(folders).fingerprint
