@@ -1,4 +1,4 @@
-"""Predicted poses as the CSV file that BOP's evaluation takes."""
+"""Writes predicted poses as the CSV file that BOP's evaluation reads."""
 
 from __future__ import annotations
 
@@ -13,13 +13,24 @@ _MILLIMETRES = 1000
 
 
 def write_bop_results(path: str | os.PathLike[str], batches: Iterable[Mapping[str, Any]]) -> int:
-    """Writes a row for each valid prediction, and returns how many. An existing file is replaced only at the end.
+    """Writes predicted poses as a BOP results file, and returns the number of rows: one for each valid prediction.
+
+    An existing file is replaced only once the new one is complete.
+
+    >>> import numpy as np
+    >>> ids = {"scene_id": [1], "im_id": [3], "obj_id": [5], "score": [0.9]}
+    >>> pose = {"rotation": np.eye(3)[None], "translation": [[0, 0, 0.5]]}
+    >>> vg.write_bop_results("mine_lmo-test.csv", [ids | pose])
+    1
+    >>> from pathlib import Path
+    >>> Path("mine_lmo-test.csv").read_text().splitlines()
+    ['scene_id,im_id,obj_id,score,R,t,time', '1,3,5,0.9,1 0 0 0 1 0 0 0 1,0 0 500,-1']
 
     Args:
-        path: BOP wants it called `METHOD_DATASET-SPLIT.csv`.
-        batches: Each has `scene_id`, `im_id`, `obj_id`, `score`, the predicted `rotation` (N, 3, 3) and
-            `translation` (N, 3) in metres, and perhaps `valid` and `time`. BOP wants one time for an image,
-            so its rows all get the longest of theirs.
+        path: The file to write. BOP expects the name `METHOD_DATASET-SPLIT.csv`.
+        batches: Dicts of `scene_id`, `im_id`, `obj_id`, `score`, the predicted `rotation` (N, 3, 3) and
+            `translation` (N, 3) in metres, and optionally `valid` and `time`. BOP expects one time for each image,
+            so all rows of an image get the longest of their times.
     """
     rows, times = [], dict[tuple[int, int], float]()
     for batch in batches:

@@ -1,4 +1,4 @@
-"""A destination in a bucket. Each shard is made in the cache and uploaded once it is whole, and the manifest last."""
+"""A destination in a bucket. Each shard is written to the local cache and then uploaded; the manifest goes last."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from viewgrain.grain_sources.records.manifest import Part
 
 
 def destination_at(target: File, inputs: Iterable[str], writer: Writer = ALONE) -> Destination:
-    """`inputs` are the paths being read."""
+    """Returns the destination for `target`. Raises if it is inside one of `inputs`, the paths being read."""
     for path in inputs:
         if Path(path).resolve() in Path(target).resolve().parents:
             raise ValueError(f"The destination {target} is inside the dataset being read. Choose a folder outside it.")
@@ -38,36 +38,36 @@ class Bucket(Destination):
         self.target, self.work, self.writer = target, staging / manifest.UNFINISHED, writer
 
     @contextlib.contextmanager
-    def begun(self, overwrite: bool) -> Iterator[None]:
+    def writing(self, overwrite: bool) -> Iterator[None]:
         """Marks the destination as unfinished, which also proves early that it can be listed and written."""
         self.is_replacing(overwrite)
-        notes = self.target.child(manifest.UNFINISHED)
-        notes.children()
+        unfinished = self.target.child(manifest.UNFINISHED)
+        unfinished.children()
         with working_in(self.work, False):
-            notes.child("begun").write(io.BytesIO())
+            unfinished.child("begun").write(io.BytesIO())
             try:
                 yield
             except BaseException:
                 with contextlib.suppress(OSError):
-                    if notes.children() == ["begun"]:  # There is nothing to go on from.
-                        notes.child("begun").remove()
+                    if unfinished.children() == ["begun"]:  # No shard was finished, so there is nothing to resume.
+                        unfinished.child("begun").remove()
                 raise
             finally:
                 shutil.rmtree(self.work.parent, ignore_errors=True)
         if not self.writer.number:
-            list(overlapped(Url.remove, map(notes.child, notes.children())))
+            list(overlapped(Url.remove, map(unfinished.child, unfinished.children())))
 
     def temporary(self) -> contextlib.AbstractContextManager[Path]:
         self.work.mkdir(parents=True, exist_ok=True)  # A cluster's worker then needs no shared folder.
         return super().temporary()
 
-    def _move_up(self, present: str, final: str) -> None:
+    def _upload(self, present: str, final: str) -> None:
         with (self.work / present).open("rb") as file:
             self.target.child(final).write(file)
         (self.work / present).unlink()
 
     def accept(self, part: Part, receipt: str, text: str) -> None:
-        self._move_up(part.file, part.file)
+        self._upload(part.file, part.file)
         self.target.child(f"{manifest.UNFINISHED}/{receipt}").write(io.BytesIO(text.encode()))
 
     def has_arrived(self, part: Part) -> bool:
@@ -80,7 +80,7 @@ class Bucket(Destination):
     def publish(self, files: Mapping[str, str], texts: Mapping[str, str]) -> None:
         def place(present: str) -> None:
             if (self.work / present).exists():
-                self._move_up(present, files[present])
+                self._upload(present, files[present])
             elif present != files[present]:
                 self.target.child(present).copy_to(self.target.child(files[present]))
 

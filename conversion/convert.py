@@ -1,4 +1,4 @@
-"""Any source to a sharded dataset."""
+"""`vg.convert`: writes any source as a sharded dataset."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from tqdm import tqdm
 from viewgrain.conversion import engines, extension, iterables, publishing
 from viewgrain.conversion.bucket import destination_at
 from viewgrain.conversion.recode import Recode
-from viewgrain.conversion.shards import Job, Shard, records_a_shard
+from viewgrain.conversion.shards import Job, Shard, records_per_shard
 from viewgrain.conversion.writers import WRITERS
 from viewgrain.core.codecs.jpeg import Jpeg
 from viewgrain.core.errors import DataError
@@ -36,9 +36,10 @@ from viewgrain.processes.machine import usable_cores
 
 _log = logging.getLogger("viewgrain")
 
-# A dataset gets about this many shards, so that workers have something to share.
+# A dataset gets about this many shards, so that the work can be divided among workers.
 _SHARDS, _LEAST_SHARD_BYTES = 64, 2**23
-_FEW_TURNS = 8
+# With more extra runs than this, splits are interleaved, and cutting at each boundary would make tiny shards.
+_MOST_EXTRA_RUNS = 8
 
 
 def convert(
@@ -61,9 +62,15 @@ def convert(
 ) -> CatalogSource:
     """Writes a dataset as a folder of shards, and returns it opened.
 
-    By default pictures keep their bytes, and each is decoded once to prove that it can be. The output is
-    the same for any number of workers. If a run fails or is killed, nothing new opens as a dataset, and
-    the same call again keeps the shards that were finished.
+    By default pictures keep their encoded bytes, and each is decoded once to check that it is valid. The output is the
+    same for any number of workers. If a run fails or is killed, it leaves no partial dataset that could be opened, and
+    repeating the call reuses the shards that were finished.
+
+    >>> packed = vg.convert(vg.sample_data("photos"), "packed", max_side=64, workers=0)
+    >>> len(packed), max(packed[0]["image"].size)
+    (512, 64)
+    >>> vg.open("packed").class_names
+    ('blue_squares', 'gold_pentagons', 'green_triangles', 'red_discs')
 
     Args:
         source_or_path: What `vg.open` takes or returns, a compressed tar or TFRecord, or any sequence or
@@ -71,19 +78,19 @@ def convert(
         destination: A new or empty folder, which may be at a `gs://` or `s3://` address.
         format: "arrayrecord", "lmdb", "hdf5", or "tfds" for `tfds.builder_from_directory`.
         overwrite: Replace a converted dataset at `destination`. It stays whole until the new one is.
-        limit: Convert exactly the first so many records. A later call with a larger limit, or none,
+        limit: Convert exactly this many records from the start. A later call with a larger limit, or none,
             extends the dataset.
-        max_side: Lossy. Shrink views with a longer side to this; cameras, depth, masks and boxes follow.
+        max_side: Lossy. Shrink larger views so that their longer side is this; cameras, depth, masks and boxes follow.
         quality: Lossy. Store opaque pictures as JPEG of this quality, from 1 to 100.
         codec: "zstd" stores rasters, other than JPEGs, in a lossless form that decodes faster.
         shard_size: Records in each shard. The default makes shards of about 8 to 512 MB.
-        workers: Processes, by default one a core. 0 writes in this one.
+        workers: The number of processes, by default one for each core. 0 writes in the calling process.
         scheduler: The address of a Dask scheduler whose workers share this machine's paths.
         progress: Draw a progress bar on standard error.
         storage_options: As for `vg.open`, and for the destination too.
         class_names: The name of each label, in place of the source's own.
-        **open_options: For `vg.open`, if a path or a dict of arrays is given. For other records there is only
-            `split`, which names the split that they make.
+        **open_options: Passed to `vg.open`, if a path or a dict of arrays is given. Other inputs take only `split`,
+            which names the split that their records form.
     """
     if format not in WRITERS:
         raise ValueError(f"format must be one of {list(WRITERS)}; got {format!r}.")
@@ -100,31 +107,33 @@ def convert(
         target = paths.given(destination)
         files = paths.expand(source_or_path) if _is_path(source_or_path) else None
     split = None if files else open_options.pop("split", None)
-    given: Any = None if files else _without_path(source_or_path, split, limit, open_options)
+    given: Any = None if files else _as_input(source_or_path, split, limit, open_options)
     inputs = files or (given.catalog.inputs if isinstance(given, CatalogSource) else ())
-    place = destination_at(target, inputs)
+    output = destination_at(target, inputs)
 
-    # Only if the output is the start of the input can a stream be left before its end.
-    is_start = all(value is None for name, value in open_options.items() if name not in ("layout", "first"))
-    wanted = (limit or open_options.get("first")) if is_start else None
+    # A sequential input can be read only in part if the output is a prefix of it.
+    is_prefix = all(value is None for name, value in open_options.items() if name not in ("layout", "first"))
+    wanted = (limit or open_options.get("first")) if is_prefix else None
     try:
         extending = not overwrite and extension.may_grow(target)
-        with place.begun(overwrite or extending):
-            with compressed_tar.unpacking_into(str(place.work)), spool.spooling_into(str(place.work), wanted, progress):
+        with output.writing(overwrite or extending):
+            with (
+                compressed_tar.unpacking_into(str(output.work)),
+                spool.spooling_into(str(output.work), wanted, progress),
+            ):
                 if files:
                     given = opening.open(files, storage_options=storage_options, **open_options)
-            source = (
-                given if isinstance(given, CatalogSource) else iterables.kept(given, limit, str(place.work), progress)
-            )
-            records = _named(_limited(source, limit, files[0] if files else "the source"), class_names, split)
+            if not isinstance(given, CatalogSource):
+                given = iterables.spooled(given, limit, str(output.work), progress)
+            records = _named(_limited(given, limit, files[0] if files else "the source"), class_names, split)
             form = records.catalog.stored_form
             source = as_source(form(records, None)) if form else records
-            if extending and (present := extension.shared_start(target, records, source, format, recode)) >= len(
-                records
-            ):
-                _log.warning("%s already has %s records, and is left as it is.", target, f"{present:,}")
-                return opening.open(target)
-            job = Job(source, place, format, recode, inputs[0] if inputs else None)
+            if extending:
+                present = extension.verified_length(target, records, source, format, recode)
+                if present >= len(records):
+                    _log.warning("%s already has %s records, and is left as it is.", target, f"{present:,}")
+                    return opening.open(target)
+            job = Job(source, output, format, recode, inputs[0] if inputs else None)
             plan, columns = _plan(source, shard_size, format), publishing.columns_of(source.catalog)
             if codec and any(isinstance(f, Image) and isinstance(f.picture(), Jpeg) for f in source[0].values()):
                 _log.warning("codec='zstd' leaves JPEGs as they are. To decode those faster, use max_side.")
@@ -133,23 +142,23 @@ def convert(
                 raise ValueError(f"A record has the label {most}, and class_names has {len(class_names)} names.")
             about = {**source.catalog.about, **({} if limit is None else {extension.LIMITED: True})}
             catalog = source.catalog.amended(about=about)
-            publishing.publish(place, format, shards, catalog, columns, _fingerprint(source, recode))
+            publishing.publish(output, format, shards, catalog, columns, _fingerprint(source, recode))
     except Unreachable as error:
         raise Unreachable(f"{error} Then run it again: finished shards are kept.") from None
     except OSError as error:
         raise DataError(
             error.filename or target,
             f"the conversion stopped ({error.strerror or error})",
-            "Mend that and run it again: finished shards are kept.",
+            "Fix that and run it again: finished shards are kept.",
         ) from error
     return opening.open(target)
 
 
-def _without_path(records: Any, split: Any, limit: int | None, open_options: Mapping[str, Any]) -> Any:
-    """A source; or as it is, an iterable that has no record numbers."""
+def _as_input(records: Any, split: Any, limit: int | None, open_options: Mapping[str, Any]) -> Any:
+    """Returns `records` as a source, or unchanged if it is an iterable without random access."""
     if split is not None and (not isinstance(split, str) or getattr(records, "splits", None)):
         raise TypeError(
-            "Here split= names the records, so it is for those that have no splits. Choose one with vg.open."
+            "Without a path, split= must be one name, for records that have no splits. To choose a split, use vg.open."
         )
     if is_columns(records):
         return opening.open(records, **open_options)
@@ -157,7 +166,7 @@ def _without_path(records: Any, split: Any, limit: int | None, open_options: Map
         raise TypeError(f"The options {list(open_options)} are for a path, and this source is already open.")
     if limit is None and iterables.is_endless(records):
         raise ValueError("The dataset is endless. Pass train=False to its recipe, or give limit=.")
-    return records if isinstance(records, Iterable) and not iterables.has_numbers(records) else as_source(records)
+    return records if isinstance(records, Iterable) and not iterables.is_indexable(records) else as_source(records)
 
 
 def _is_path(value: Any) -> bool:
@@ -172,15 +181,15 @@ def _limited(source: CatalogSource, limit: int | None, where: str) -> CatalogSou
 
 
 def _plan(source: Source, shard_size: int | None, format: str) -> list[range]:
-    """Each shard's records. A shard keeps to one split: always in TFDS, and elsewhere if splits take few turns."""
+    """Returns each shard's records. Shards end at split boundaries, unless splits are interleaved outside TFDS."""
     length = len(source)
     if not length:
         raise ValueError("The source has no records.")
     if shard_size is None:
         record_bytes = float(np.median([len(content(source[i])) for i in spread(length, 15)]))
-        shard_size = records_a_shard(record_bytes, length, _SHARDS, _LEAST_SHARD_BYTES)
+        shard_size = records_per_shard(record_bytes, length, _SHARDS, _LEAST_SHARD_BYTES)
     spans = [span for spans in source.splits.values() for span in spans]
-    spans = spans if format == "tfds" or len(spans) <= len(source.splits) + _FEW_TURNS else []
+    spans = spans if format == "tfds" or len(spans) <= len(source.splits) + _MOST_EXTRA_RUNS else []
     edges = sorted({0, length, *(span.start for span in spans), *(span.stop for span in spans)})
     return [
         range(start, min(start + shard_size, end))
@@ -216,6 +225,7 @@ def _fingerprint(source: Source, recode: Recode) -> str:
 
 
 def _named(source: CatalogSource, class_names: Sequence[str] | None, split: str | None) -> CatalogSource:
+    """Returns the source with the given class names and split name."""
     changes: dict[str, Any] = {} if split is None else {"splits": {split: [range(len(source))]}}
     if class_names is not None:
         if len(source) and isinstance(source[0].get("label"), str):

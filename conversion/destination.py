@@ -1,4 +1,4 @@
-"""Where a dataset is written. It holds the old dataset, or none, until the manifest makes it hold the new."""
+"""Where a dataset is written. The old dataset, if any, stays valid until the new manifest replaces it."""
 
 from __future__ import annotations
 
@@ -20,10 +20,10 @@ from viewgrain.grain_sources.records.manifest import Part
 
 
 class Writer(NamedTuple):
-    """One of `among` processes that share a destination. The first one publishes, and clears up."""
+    """One of `total` processes that write to a destination. Number 0 publishes the dataset and cleans up."""
 
     number: int
-    among: int
+    total: int
 
     @property
     def suffix(self) -> str:
@@ -38,19 +38,20 @@ class Destination:
 
     Attributes:
         work: The local folder for unfinished work.
-        writer: Which of the processes that write here this is.
+        writer: This process's place among those that write here.
     """
 
     def __init__(self, target: File, writer: Writer = ALONE) -> None:
         self.target, self.work, self.writer = target, Path(target, manifest.UNFINISHED), writer
 
     @contextlib.contextmanager
-    def begun(self, overwrite: bool) -> Iterator[None]:
+    def writing(self, overwrite: bool) -> Iterator[None]:
+        """Checks and locks the destination, and provides the `work` folder for the duration of the block."""
         with working_in(self.work, self.is_replacing(overwrite), self.writer):
             yield
 
     def is_replacing(self, overwrite: bool) -> bool:
-        """Whether a dataset is there to be replaced. Files that we did not write are never touched."""
+        """Returns whether there is a dataset to replace. Raises if the folder holds files that we did not write."""
         target = self.target
         if not (target.is_folder() or target.is_file() or os.path.exists(target)):
             return False
@@ -75,24 +76,24 @@ class Destination:
         return self.target.child(f"{manifest.UNFINISHED}/{name}")
 
     def accept(self, part: Part, receipt: str, text: str) -> None:
-        """Takes a shard that is finished in `work`, and notes that."""
+        """Records that a shard in `work` is finished, by writing `text` as its receipt."""
         with self.temporary() as temporary:
             temporary.write_text(text)
             temporary.replace(self.receipt(receipt))
 
     def has_arrived(self, part: Part) -> bool:
-        """Whether a shard that a cluster reports can be seen from here."""
+        """Returns whether a shard that a cluster reports as written is visible from this machine."""
         return (self.work / part.file).exists()
 
     def has(self, part: Part) -> bool:
-        """A run that was killed while it published has moved some shards already."""
+        """Returns whether the shard is intact, in `work` or in the target, where a killed run may have moved it."""
         places = LocalFile(self.work / part.file), self.target.child(part.file)
         return any(file.is_file() and file.checksum() == part.checksum for file in places)
 
     def publish(self, files: Mapping[str, str], texts: Mapping[str, str]) -> None:
-        """Gives `files` their final names for their present ones, then writes `texts`, the manifest last.
+        """Moves `files` from their present names to their final ones, then writes `texts`, the manifest last.
 
-        Only then does it remove what the old dataset used.
+        Only then does it remove the old dataset's files.
         """
         destination, was_tfds = self.work.parent, self.is_tfds()
         for name, text in texts.items():
@@ -118,12 +119,12 @@ class Destination:
 
 @contextlib.contextmanager
 def working_in(folder: Path, replacing: bool, writer: Writer = ALONE) -> Iterator[None]:
-    """After a failure the folder stays only if another run can use its shards."""
+    """Creates and locks the work folder. After a failure it is kept only if another run can use its shards."""
     destination = folder.parent
     created = not destination.exists()
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / f"lock{writer.suffix}").open("w") as lock:
-        claim(lock, destination, "another conversion is writing here")
+        lock_or_raise(lock, destination, "another conversion is writing here")
         _remove_temporaries(folder, writer)
         try:
             yield
@@ -139,7 +140,7 @@ def working_in(folder: Path, replacing: bool, writer: Writer = ALONE) -> Iterato
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def claim(file: IO[Any], where: object, if_taken: str) -> None:
+def lock_or_raise(file: IO[Any], where: object, if_taken: str) -> None:
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
@@ -155,7 +156,7 @@ def _remove_temporaries(folder: Path, writer: Writer) -> None:
 
 @contextlib.contextmanager
 def _temporary_file(folder: Path, writer: Writer) -> Iterator[Path]:
-    """A name of its own, since a cluster may run one task twice at once."""
+    """Yields a unique path, since a cluster may run the same task twice at once."""
     path = folder / f"{uuid.uuid4().hex}.tmp{writer.suffix}"
     try:
         yield path
@@ -163,8 +164,8 @@ def _temporary_file(folder: Path, writer: Writer) -> Iterator[Path]:
         path.unlink(missing_ok=True)
 
 
-def keep(temporary: Path, stem: str, extension: str, records: int) -> Part:
-    """Gives a complete file its lasting name, once it is on the disk."""
+def finish_part(temporary: Path, stem: str, extension: str, records: int) -> Part:
+    """Flushes a complete temporary file to disk, and renames it after its checksum."""
     flush(temporary)
     checksum = LocalFile(temporary).checksum()
     part = Part(manifest.part_name(stem, checksum, extension), records, temporary.stat().st_size, checksum)

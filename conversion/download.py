@@ -12,7 +12,7 @@ from typing import Any, BinaryIO
 import google_crc32c
 from tqdm import tqdm
 
-from viewgrain.conversion.destination import claim, flush
+from viewgrain.conversion.destination import flush, lock_or_raise
 from viewgrain.core.errors import DataError
 from viewgrain.grain_sources.files import urls
 from viewgrain.grain_sources.files.access import NotFound
@@ -27,7 +27,7 @@ _BLOCK_BYTES = 2**20
 
 
 def files_of(name: str, variants: Sequence[str] = ()) -> list[str]:
-    """The files of these variants: by default the usual one, or both of CATER's splits."""
+    """Returns the file names of these variants. The default is the first variant, or both of CATER's splits."""
     schemas = {schema.variant: schema for schema in SCHEMAS if schema.dataset == name}
     if not schemas:
         raise ValueError(f"NAME must be one of {sorted({schema.dataset for schema in SCHEMAS})}; got {name!r}.")
@@ -55,7 +55,7 @@ def download(name: str, destination: str, variants: Sequence[str], base_url: str
 class _Transfer:
     def __init__(self, url: Url, target: Path, bar: Any) -> None:
         self._url, self._target, self._bar = url, target, bar
-        # The second holds the ETag of the bytes in the first, so that two versions are never spliced.
+        # The .etag file holds the ETag of the bytes in the .part file, so that two versions are never spliced.
         self._partial, self._version = (target.with_name(f".{target.name}.{end}") for end in ("part", "etag"))
         self._size: int | None = None
         self._crc: str | None = None
@@ -77,7 +77,7 @@ class _Transfer:
             if is_whole:
                 return
         with self._partial.open("ab") as output:
-            claim(output, self._target, "another download is writing it")
+            lock_or_raise(output, self._target, "another download is writing it")
             try:
                 while not self._url.attempt(lambda client: self._advance(client, output)):
                     pass
@@ -92,7 +92,7 @@ class _Transfer:
                     self._version.unlink(missing_ok=True)
 
     def _advance(self, client: Client, output: BinaryIO) -> bool:
-        """Whether the file is whole. A request that failed but brought new bytes does not use up a try."""
+        """Makes one request, and returns whether the file is complete. A failure after new bytes costs no retry."""
         before = self._furthest
         try:
             self._append(client, output)
@@ -103,7 +103,7 @@ class _Transfer:
         return True
 
     def _request(self, client: Client, headers: dict[str, str]) -> Reply:
-        """The reply, after noting what it says of the whole file."""
+        """Makes a request, and records the whole file's size and checksum from the reply's headers."""
         reply = client.get(self._url.address(), headers)
         crc = re.search(r"crc32c=([^,\s]+)", reply.headers.get("x-goog-hash", ""))
         self._size, self._crc = (None, None) if reply.is_packed else (reply.size, crc and crc[1])

@@ -1,4 +1,4 @@
-"""Where shards are written: in this process, in a pool of them, or on a Dask cluster."""
+"""Runs a job's shards in this process, in a process pool, or on a Dask cluster."""
 
 from __future__ import annotations
 
@@ -11,16 +11,16 @@ import cloudpickle
 from viewgrain.conversion.shards import Job, Shard
 from viewgrain.processes.worker import Failure, Worker, end_workers
 
-Finished = Generator[tuple[int, Shard], None, None]
+_Finished = Generator[tuple[int, Shard], None, None]
 
 
-def in_this_process(job: Job, shards: Sequence[range]) -> Finished:
+def in_this_process(job: Job, shards: Sequence[range]) -> _Finished:
     for number, records in enumerate(shards):
         yield number, job.write(number, records)
 
 
-def in_a_pool(job: Job, shards: Sequence[range], workers: int) -> Finished:
-    """Processes, because ArrayRecord's writer holds the GIL. Each gets the job once, not once a shard."""
+def in_a_pool(job: Job, shards: Sequence[range], workers: int) -> _Finished:
+    """Uses processes, because ArrayRecord's writer holds the GIL. Each is sent the job once, not once per shard."""
     pickled_job, waiting = cloudpickle.dumps(job), enumerate(shards)
     pool: list[Worker] = []
     busy: dict[Connection, tuple[Worker, int]] = {}
@@ -33,7 +33,7 @@ def in_a_pool(job: Job, shards: Sequence[range], workers: int) -> Finished:
     try:
         for _ in range(workers):
             pool.append(Worker(_serve))
-        for worker in pool:  # A large job waits for its reader, so all are started first.
+        for worker in pool:  # Sending a large job blocks until it is read, so all workers are started first.
             worker.send(pickled_job)
             give_a_shard(worker)
         while busy:
@@ -60,7 +60,7 @@ def _serve(connection: Connection) -> None:
         connection.send(Failure(error))
 
 
-def on_dask(job: Job, shards: Sequence[range], scheduler: str) -> Finished:
+def on_dask(job: Job, shards: Sequence[range], scheduler: str) -> _Finished:
     """Dask runs a task again if its worker dies, which is safe because writing a shard is repeatable."""
     try:
         import distributed
@@ -68,7 +68,7 @@ def on_dask(job: Job, shards: Sequence[range], scheduler: str) -> Finished:
         raise ImportError("scheduler= needs Dask. Install viewgrain's extra `dask`.") from None
 
     with distributed.Client(scheduler, set_as_default=False) as client:
-        # A task, not scattered data, so that it can be made again when the worker that held it dies.
+        # A task, not scattered data, so that Dask can rerun it when the worker that held it dies.
         shared = client.submit(pickle.loads, cloudpickle.dumps(job), pure=False)
         numbers = {client.submit(Job.write, shared, *shard, pure=False): shard[0] for shard in enumerate(shards)}
         try:

@@ -1,4 +1,4 @@
-"""Asking a converted dataset for more records of the same input."""
+"""Extends a converted dataset with more records of the same input."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ LIMITED = "limited"
 
 
 def may_grow(destination: File) -> bool:
+    """Returns whether `destination` holds a dataset that a conversion may extend without `overwrite`."""
     destination = paths.given(destination)
     if not manifest.is_converted(destination):
         return False
@@ -26,8 +27,10 @@ def may_grow(destination: File) -> bool:
     return LIMITED in about or (layout is not None and layout.always_extends)
 
 
-def shared_start(destination: File, records: CatalogSource, source: CatalogSource, format: str, recode: Recode) -> int:
-    """The number of records at `destination`, once each is proved to be what this conversion would write.
+def verified_length(
+    destination: File, records: CatalogSource, source: CatalogSource, format: str, recode: Recode
+) -> int:
+    """Returns the number of records at `destination`, after checking that they match this conversion's.
 
     `source` is the stored form of `records`, in which several of them may share one picture.
     """

@@ -1,4 +1,4 @@
-"""Records that come only one after another. Conversion keeps them in a temporary file, and reads that."""
+"""Inputs without random access. Conversion copies them to a temporary file, and reads that."""
 
 from __future__ import annotations
 
@@ -23,34 +23,34 @@ from viewgrain.grain_sources.source import CatalogSource
 from viewgrain.grain_sources.wrappers import as_record
 
 
-def has_numbers(records: Any) -> bool:
+def is_indexable(records: Any) -> bool:
     return hasattr(records, "__len__") and hasattr(records, "__getitem__")
 
 
 def is_endless(records: Any) -> bool:
-    """As far as can be told without taking a record."""
+    """Returns whether `records` is endless, as far as can be told without taking a record."""
     if isinstance(records, itertools.repeat):
         return operator.length_hint(records, ENDLESS) >= ENDLESS
     if isinstance(records, Sized):
         try:
             return len(records) >= ENDLESS
-        except TypeError:  # Our batches say it so; and other libraries, that they do not know.
-            return _is_grains(records)
-    if _is_grains(records) and "Limit" not in type(records).__name__:
+        except TypeError:  # From vg.batches this means endless; from other libraries, an unknown length.
+            return _is_grain_dataset(records)
+    if _is_grain_dataset(records) and "Limit" not in type(records).__name__:
         repeats_for_ever = "Repeat" in type(records).__name__ and vars(records).get("_num_epochs") is None
         held = (each for value in vars(records).values() for each in (value if type(value) is tuple else [value]))
-        parents = list(filter(_is_grains, held))
+        parents = list(filter(_is_grain_dataset, held))
         return repeats_for_ever or (bool(parents) and all(map(is_endless, parents)))
     return isinstance(records, itertools.cycle | itertools.count)
 
 
-def _is_grains(value: object) -> bool:
-    """By name, since conversion does without importing Grain."""
+def _is_grain_dataset(value: object) -> bool:
+    """Checks by class name, so that conversion need not import Grain."""
     return any(kind.__name__ in ("MapDataset", "IterDataset", "DatasetIterator") for kind in type(value).__mro__)
 
 
 def _typed(name: str, value: Any) -> Any:
-    """Pictures and labels as other libraries give them."""
+    """Converts pictures and labels from the types that other libraries use."""
     if isinstance(value, PIL.Image.Image):
         return values.raster_type(name)(pillow_file(value))
     if name == "image" and (values.is_pixels(value) or (isinstance(value, bytes) and is_encoded_picture(value))):
@@ -64,7 +64,8 @@ def _record(item: object, number: int) -> View:
     return view if view is item else View({name: _typed(name, value) for name, value in view.fields.items()})
 
 
-def kept(records: Iterable[Any], limit: int | None, folder: str, progress: bool) -> CatalogSource:
+def spooled(records: Iterable[Any], limit: int | None, folder: str, progress: bool) -> CatalogSource:
+    """Copies up to `limit` records to a temporary file in `folder`, and returns a source that reads it."""
     with tqdm(itertools.islice(records, limit), "Reading", limit, unit=" records", disable=not progress) as bar:
         packed = (encoding.pack(_record(record, number), str(number)) for number, record in enumerate(bar))
         return _Kept(spool.written(packed, folder))

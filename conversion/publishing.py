@@ -1,4 +1,4 @@
-"""From finished shards to a dataset: the catalog's columns and tables, and then the manifest."""
+"""Turns finished shards into a dataset: writes the catalog's columns and tables, and then the manifest."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from viewgrain.conversion import tfds
-from viewgrain.conversion.destination import Destination, keep
+from viewgrain.conversion.destination import Destination, finish_part
 from viewgrain.conversion.shards import Shard
 from viewgrain.core.arrays import Array
 from viewgrain.core.errors import DataError, warn
@@ -18,7 +18,7 @@ from viewgrain.grain_sources.records.tfds_encoding import Schema
 
 
 def columns_of(catalog: Catalog) -> dict[str, Array | None]:
-    """All but the labels, which are taken from the records."""
+    """Returns the catalog's columns to store, except the labels, which are taken from the records."""
     names = sorted(
         (name for name in catalog.columns if name not in ("labels", *OF_STORAGE)), key=lambda n: n != "groups"
     )
@@ -34,13 +34,13 @@ def publish(
     format: str,
     shards: Sequence[Shard],
     catalog: Catalog,
-    listed: Mapping[str, Array | None],
+    catalog_columns: Mapping[str, Array | None],
     fingerprint: str,
 ) -> None:
-    """`listed` is `columns_of(catalog)`."""
+    """Makes the shards a dataset. `catalog_columns` is `columns_of(catalog)`."""
     written = [shard.part for shard in shards]
     parts, texts = _as_tfds(shards, catalog) if format == "tfds" else (written, {})
-    columns = _write_columns(destination, np.concatenate([shard.labels for shard in shards]), listed)
+    columns = _write_columns(destination, np.concatenate([shard.labels for shard in shards]), catalog_columns)
     tables = _write_tables(destination, catalog)
     texts[manifest.FILE] = Manifest(
         container=format,
@@ -75,19 +75,19 @@ def _write_tables(destination: Destination, catalog: Catalog) -> dict[str, Part]
     for name, data in catalog.tables().items():
         with destination.temporary() as temporary:
             temporary.write_bytes(data)
-            tables[name] = keep(temporary, f"table_{name}", "bin", 1)
+            tables[name] = finish_part(temporary, f"table_{name}", "bin", 1)
     if catalog.group_arrays and (groups := catalog.column("groups")) is not None:
         for kind in catalog.group_arrays:
             name = group_arrays.PREFIX + kind
             with destination.temporary() as temporary:
                 with temporary.open("wb") as file:
                     group_arrays.write(file, _arrays(catalog, kind, groups))
-                tables[name] = keep(temporary, f"table_{name}", "bin", 1)
+                tables[name] = finish_part(temporary, f"table_{name}", "bin", 1)
     return tables
 
 
 def _arrays(catalog: Catalog, kind: str, groups: Array) -> Iterator[Array | None]:
-    """By group, from 0. The records are good without them, so a damaged one does not stop the conversion."""
+    """Yields each group's array, from group 0. The records are usable without them, so damage only causes a warning."""
     for group, count in enumerate(np.bincount(groups).tolist()):
         try:
             yield catalog.group_array(kind, group) if count else None
@@ -96,12 +96,14 @@ def _arrays(catalog: Catalog, kind: str, groups: Array) -> Iterator[Array | None
             yield None
 
 
-def _write_columns(destination: Destination, labels: Array, listed: Mapping[str, Array | None]) -> dict[str, Part]:
+def _write_columns(
+    destination: Destination, labels: Array, catalog_columns: Mapping[str, Array | None]
+) -> dict[str, Part]:
     columns = {}
-    for name, values in {"labels": labels if (labels >= 0).any() else None, **listed}.items():
+    for name, values in {"labels": labels if (labels >= 0).any() else None, **catalog_columns}.items():
         if values is not None:
             with destination.temporary() as temporary:
                 with temporary.open("wb") as file:
                     np.save(file, values, allow_pickle=False)
-                columns[name] = keep(temporary, manifest.column_stem(name), "npy", len(values))
+                columns[name] = finish_part(temporary, manifest.column_stem(name), "npy", len(values))
     return columns

@@ -1,4 +1,4 @@
-"""What happens to a record on its way into a shard. By default, only a proof that it decodes."""
+"""Shrinks and re-encodes records on their way into a shard. By default it only checks that they decode."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ class Recode:
         return self.max_side is None and self.quality is None
 
     def apply(self, view: View) -> View:
-        """The view to store: `view` itself if nothing in it changes."""
+        """Returns the view to store, which is `view` itself if nothing changes."""
         view.verify()
         stored = view
         if self.max_side and view.main_raster and max(view.size) > self.max_side:
@@ -55,7 +55,7 @@ class Recode:
     def _field(self, field: Any) -> Any:
         if isinstance(field, Clip):
             return field.mapped(self._field).held()
-        if isinstance(field, Raster) and field.is_only_mirrored:  # That is stored as a flag.
+        if isinstance(field, Raster) and field.is_only_mirrored:  # A mirror is stored as a flag.
             plain = field.replace(pending=None)
             recoded = self._field(plain)
             return field if recoded is plain else recoded.replace(pending=field.pending)
@@ -69,7 +69,7 @@ class Recode:
     def _image(self, image: Image) -> Image:
         was_jpeg = isinstance(image.picture(), Jpeg)
         if image.pending is None and self.quality is None:
-            # A JPEG stays: as raw pixels it is ten times the size, and large ones decode at reduced scale.
+            # A JPEG is kept: as raw pixels it is ten times the size, and large ones decode at reduced scale.
             if self.codec is None or was_jpeg:
                 return image
             return image.holding(Zstd.encode(image.samples(), image.picture().orientation))
@@ -84,7 +84,7 @@ class Recode:
 
 
 def _jpeg(pixels: Array, quality: int) -> bytes:
-    """With restart markers that cut it into a grid, so that a crop is decoded from its own tiles alone."""
+    """Encodes a JPEG with restart markers that cut it into a grid, so that a crop decodes only its own tiles."""
     subsampling, block = ("4:4:4", 8) if quality > 90 else ("4:2:0", 16)
     across = -(-pixels.shape[1] // block)
     divisors = (count for count in range(1, across + 1) if across % count == 0)
@@ -97,7 +97,7 @@ def _jpeg(pixels: Array, quality: int) -> bytes:
 
 
 def _rendered(image: Image, has_alpha: bool) -> Array:
-    """The picture after its pending geometry: RGB, or RGBA if any of it is transparent."""
+    """Returns the picture with its pending warp applied: RGB, or RGBA if any of it is transparent."""
     if not has_alpha:
         return image.whole()
     # Over black it is premultiplied, and over white it is lighter by exactly its transparency.

@@ -1,4 +1,4 @@
-"""Writing one shard: atomic, repeatable, and skipped when an earlier run finished it."""
+"""Writes one shard atomically and deterministically, or skips it if an earlier run finished it."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ import numpy as np
 import xxhash
 
 from viewgrain.conversion import tfds
-from viewgrain.conversion.destination import Destination, keep
+from viewgrain.conversion.destination import Destination, finish_part
 from viewgrain.conversion.recode import Recode
 from viewgrain.conversion.writers import WRITERS
 from viewgrain.core.arrays import Array
@@ -28,7 +28,7 @@ from viewgrain.grain_sources.records import encoding, manifest, tfds_encoding
 from viewgrain.grain_sources.records.manifest import Part
 from viewgrain.grain_sources.source import CatalogSource, label_of
 
-T = TypeVar("T")
+_T = TypeVar("_T")
 
 _MOST_SHARD_BYTES = 2**29
 
@@ -41,20 +41,21 @@ class Shard(NamedTuple):
 
 
 def receipt_name(number: int) -> str:
+    """Returns the name of the shard's receipt: the file that records that it is finished, and from which input."""
     return f"shard-{number:05d}.json"
 
 
-def records_a_shard(record_bytes: float, length: int, shards: int, least_bytes: int) -> int:
-    """For about so many shards. A power of two, so that removing a bad file seldom moves finished shards' bounds."""
+def records_per_shard(record_bytes: float, length: int, shards: int, least_bytes: int) -> int:
+    """Aims at about `shards` shards. It returns a power of two, so that removing a bad file seldom changes it."""
     shard_bytes = min(max(record_bytes * length / shards, least_bytes), _MOST_SHARD_BYTES)
     return 1 << max(0, math.floor(math.log2(shard_bytes / record_bytes)))
 
 
-def written(destination: Destination, format: str, number: int, records: Iterable[bytes]) -> Part:
+def write_part(destination: Destination, format: str, number: int, records: Iterable[bytes]) -> Part:
     (writer, extension), count = WRITERS[format], itertools.count()
     with destination.temporary() as temporary:
         writer(str(temporary), (record for record, _ in zip(records, count, strict=False)))
-        return keep(temporary, f"shard-{number:05d}", extension, next(count))
+        return finish_part(temporary, f"shard-{number:05d}", extension, next(count))
 
 
 @dataclass(frozen=True)
@@ -64,9 +65,9 @@ class Job:
     format: str
     recode: Recode
     storage: File | None
-    """One of the source's files, if it has any."""
+    """One of the source's files, if it has any. It decides whether reads are overlapped."""
 
-    def _each(self, function: Callable[[int], T], records: range) -> Iterator[T]:
+    def _map(self, function: Callable[[int], _T], records: range) -> Iterator[_T]:
         return self.storage.overlapped(function, records) if self.storage else map(function, records)
 
     def write(self, number: int, records: range) -> Shard:
@@ -83,7 +84,7 @@ class Job:
             return view, name, encoding.pack(view, name), self.recode.apply(view)
 
         def packed() -> Iterator[bytes]:
-            for index, (view, name, record, stored) in zip(records, self._each(load, records), strict=True):
+            for index, (view, name, record, stored) in zip(records, self._map(load, records), strict=True):
                 inputs.update(record)
                 fields.update((key, type_name(value)) for key, value in stored.fields.items())
                 labels.append(label_of(view))
@@ -94,7 +95,7 @@ class Job:
                     record = encoding.pack(stored, name)
                 yield record
 
-        part = written(self.destination, self.format, number, packed())
+        part = write_part(self.destination, self.format, number, packed())
         text = json.dumps([inputs.hexdigest(), dataclasses.asdict(part), fields, labels, schema])
         self.destination.accept(part, receipt, text)
         return Shard(part, fields, np.array(labels, np.int32), schema)
@@ -103,7 +104,7 @@ class Job:
         return xxhash.xxh3_64(f"{manifest.VERSION} {self.format} {self.recode}".encode())
 
     def _finished(self, receipt: str, records: range) -> Shard | None:
-        """The shard that `receipt` describes, if it is whole and its input has not changed since."""
+        """Returns the shard that `receipt` describes, if it is intact and its input has not changed since."""
         if not (file := self.destination.receipt(receipt)).is_file():
             return None
         try:
@@ -114,6 +115,6 @@ class Job:
         except (ValueError, TypeError, DataError, Denied):
             return None
         inputs = self._input_digest()
-        for record in self._each(lambda index: encoding.pack(self.source[index], self.source.name(index)), records):
+        for record in self._map(lambda index: encoding.pack(self.source[index], self.source.name(index)), records):
             inputs.update(record)
         return Shard(part, fields, np.array(labels, np.int32), schema) if inputs.hexdigest() == digest else None

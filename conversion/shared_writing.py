@@ -1,4 +1,7 @@
-"""Computed records, written by one process or several. They meet only in the destination, so any may die and return."""
+"""Writes computed records from one or more processes.
+
+They coordinate only through files in the destination, so any of them may die and restart.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +17,7 @@ import numpy as np
 import xxhash
 
 from viewgrain.conversion.destination import Destination
-from viewgrain.conversion.shards import Shard, receipt_name, written
+from viewgrain.conversion.shards import Shard, receipt_name, write_part
 from viewgrain.core.arrays import Array, is_float
 from viewgrain.core.errors import DataError
 from viewgrain.core.serialising import type_name
@@ -33,7 +36,7 @@ _LONGEST_PAUSE_SECONDS, _QUIET_SECONDS = 5, 60
 
 @dataclasses.dataclass(frozen=True)
 class Identity:
-    """What tells one computation from another. Of the function, only its results for a few batches can be known."""
+    """Identifies a computation, by its settings and by the function's results on a few batches."""
 
     settings: Mapping[str, Any]
     results: Mapping[str, Array]
@@ -42,10 +45,10 @@ class Identity:
     def stored(self) -> dict[str, Any]:
         kinds = {name: (array.dtype.name, array.shape) for name, array in self.results.items()}
         digest = xxhash.xxh3_64_hexdigest(json.dumps([self.settings, kinds], sort_keys=True).encode())
-        return {"settings": digest, "values": {name: _telling(array) for name, array in self.results.items()}}
+        return {"settings": digest, "values": {name: _probe(array) for name, array in self.results.items()}}
 
     def matches(self, other: Mapping[str, Any]) -> bool:
-        """`other` is an earlier run's `stored`. Accelerators need not round alike on every run."""
+        """Compares with an earlier run's `stored`. Floats have a tolerance, since accelerators' rounding may vary."""
         if self.stored["settings"] != other.get("settings"):
             return False
         for name, (places, values) in other["values"].items():
@@ -56,8 +59,8 @@ class Identity:
         return True
 
 
-def _telling(array: Array) -> tuple[list[int], list[float]]:
-    """Some places and their values. Padding and the like would agree whatever the function is."""
+def _probe(array: Array) -> tuple[list[int], list[float]]:
+    """Returns some flat indices and their values. It skips the commonest value: padding agrees for any function."""
     values = np.nan_to_num(array.ravel().astype(np.float32 if array.itemsize < 4 else float))
     distinct, counts = np.unique(values, return_counts=True)
     places = np.flatnonzero(values != distinct[counts.argmax()]) if len(distinct) > 1 else np.arange(len(values))
@@ -68,7 +71,7 @@ def _telling(array: Array) -> tuple[list[int], list[float]]:
 class Receipt(NamedTuple):
     shard: Shard
     digest: str
-    """Of its records, whatever the container."""
+    """A hash of the shard's records, which does not depend on the container."""
     skipped: list[int]
 
 
@@ -81,7 +84,7 @@ class SharedWriting:
     overwrite: bool
 
     def is_published(self) -> bool:
-        """Whether the destination has the finished result of this very computation."""
+        """Returns whether the destination holds the finished result of this same computation."""
         target = self.destination.target.at(self.destination.target)
         return manifest.is_converted(target) and self.identity.matches(manifest.read(target).about.get(MADE_BY, {}))
 
@@ -97,8 +100,9 @@ class SharedWriting:
 
     @property
     def share(self) -> range:
-        number, among = self.destination.writer
-        return range(-(-number * self.shards // among), -(-(number + 1) * self.shards // among))
+        """The numbers of the shards that this process writes."""
+        number, total = self.destination.writer
+        return range(-(-number * self.shards // total), -(-(number + 1) * self.shards // total))
 
     def receipt(self, number: int) -> Receipt | None:
         if not (file := self.destination.receipt(receipt_name(number))).is_file():
@@ -119,7 +123,7 @@ class SharedWriting:
         return [number for number, done in receipts if not (done and self.destination.has(done.shard.part))]
 
     def write(self, number: int, records: Iterable[tuple[int, View | None, str]]) -> None:
-        """Each record is its position, its fields or None to skip it, and its name."""
+        """Writes shard `number`. Each record is (position, view, name), and a view of None is skipped."""
         fields, labels, skipped, digest = dict[str, str](), list[int](), list[int](), xxhash.xxh3_64()
 
         def packed() -> Iterator[bytes]:
@@ -132,32 +136,34 @@ class SharedWriting:
                 digest.update(record := encoding.pack(view, name))
                 yield record
 
-        part = written(self.destination, self.format, number, packed())
+        part = write_part(self.destination, self.format, number, packed())
         text = json.dumps([self.identity.stored, dataclasses.asdict(part), fields, labels, digest.hexdigest(), skipped])
         self.destination.accept(part, receipt_name(number), text)
 
     def all_receipts(self) -> list[Receipt]:
+        """Waits until every host has finished its shards, and returns their receipts."""
         receipts = []
         for number in range(self.shards):
-            host = number * self.destination.writer.among // self.shards
-            for _ in self._waiting(host):
+            host = number * self.destination.writer.total // self.shards
+            for _ in self._polls(host):
                 if receipt := self.receipt(number):
                     receipts.append(receipt)
                     break
         return receipts
 
     def wait_until_published(self) -> None:
-        for _ in self._waiting(0):
+        for _ in self._polls(0):
             if self.is_published():
                 return
 
-    def _waiting(self, host: int) -> Iterator[None]:
-        began, has_spoken = time.monotonic(), False
+    def _polls(self, host: int) -> Iterator[None]:
+        """Yields forever, with growing pauses. After a minute it logs which host is being waited for."""
+        began, has_warned = time.monotonic(), False
         while True:
             yield
             waited = time.monotonic() - began
-            if waited > _QUIET_SECONDS and not has_spoken:
-                has_spoken = True
+            if waited > _QUIET_SECONDS and not has_warned:
+                has_warned = True
                 _log.warning(
                     "Waiting for host %d to write %s. If it has stopped, start it again.", host, self.destination.target
                 )

@@ -35,7 +35,7 @@ def merge(schema: Schema, other: Schema, where: str) -> None:
 def describe(
     shards: Sequence[Part], splits: Sequence[str], schema: Schema, class_names: Sequence[str]
 ) -> tuple[list[Part], dict[str, str]]:
-    """The shards under TFDS's names, given each one's split, and the text of the metadata files."""
+    """Returns the shards renamed as TFDS expects, and the text of each metadata file. `splits` has one per shard."""
     renamed, listed = list(shards), []
     for split in dict.fromkeys(splits):
         numbers = [number for number, other in enumerate(splits) if other == split]

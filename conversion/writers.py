@@ -1,4 +1,4 @@
-"""One shard of records in each container. The same records always give the same bytes."""
+"""Writes one shard of records in each container format. The same records always give the same bytes."""
 
 from __future__ import annotations
 
@@ -16,22 +16,22 @@ from viewgrain.grain_sources.records.array_record_file import array_record_modul
 _LMDB_TRANSACTION_BYTES = 2**24
 
 
-def write_array_record(path: str, records: Iterable[bytes]) -> None:
+def _write_array_record(path: str, records: Iterable[bytes]) -> None:
     # Pictures are compressed already, and groups of one keep random access cheap.
     writer = array_record_module().ArrayRecordWriter(path, "group_size:1,uncompressed,max_parallelism:1")
     for record in records:
-        _reporting(writer.write, record)
-    _reporting(writer.close)
+        _raising_os_error(writer.write, record)
+    _raising_os_error(writer.close)
 
 
-def _reporting(action: Callable[..., object], *arguments: object) -> None:
+def _raising_os_error(action: Callable[..., object], *arguments: object) -> None:
     try:
         action(*arguments)
     except RuntimeError as error:
         raise OSError(str(error)) from None
 
 
-def write_lmdb(path: str, records: Iterable[bytes]) -> None:
+def _write_lmdb(path: str, records: Iterable[bytes]) -> None:
     numbered = ((number.to_bytes(8), record) for number, record in enumerate(records))
     try:
         # The map is only address space: the file grows as it is written.
@@ -51,7 +51,7 @@ def write_lmdb(path: str, records: Iterable[bytes]) -> None:
         os.truncate(path, size)
 
 
-def write_hdf5(path: str, records: Iterable[bytes]) -> None:
+def _write_hdf5(path: str, records: Iterable[bytes]) -> None:
     """Contiguous storage needs its size up front, so the records pass through a temporary file."""
     import h5py
 
@@ -79,8 +79,8 @@ def write_hdf5(path: str, records: Iterable[bytes]) -> None:
 
 
 WRITERS = {
-    "arrayrecord": (write_array_record, "array_record"),
-    "lmdb": (write_lmdb, "lmdb"),
-    "hdf5": (write_hdf5, "h5"),
-    "tfds": (write_array_record, "array_record"),
+    "arrayrecord": (_write_array_record, "array_record"),
+    "lmdb": (_write_lmdb, "lmdb"),
+    "hdf5": (_write_hdf5, "h5"),
+    "tfds": (_write_array_record, "array_record"),
 }

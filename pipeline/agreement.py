@@ -1,4 +1,4 @@
-"""Makes sure that the processes of a JAX job are about to load the same stream."""
+"""Checks that all processes of a JAX job are about to load the same stream."""
 
 from __future__ import annotations
 
@@ -17,9 +17,9 @@ from viewgrain.core.arrays import Array
 
 
 def compare(facts: Mapping[str, Any]) -> int:
-    """Raises on every host unless all give the same facts. Returns how many of them share this one's cores.
+    """Raises on every host unless all pass the same facts. Returns how many processes share this one's cores.
 
-    It is a collective: every process must call it, from the thread that runs its other computations.
+    This is a collective operation: every process must call it, from the thread that runs its other computations.
     """
     text = json.dumps(facts, sort_keys=True).encode()
     cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []

@@ -1,4 +1,4 @@
-"""A dataset as this host's part of a resumable sequence of global batches."""
+"""`vg.batches` and its iterator: this host's part of a resumable sequence of global batches."""
 
 from __future__ import annotations
 
@@ -31,8 +31,8 @@ from viewgrain.pipeline.order.orders import Order
 
 _STATE_VERSION = 1
 _BATCHES_ON_DEVICE = 2
-# How long to wait for a step that may be stuck, where nobody asked to wait.
-_PATIENCE_SECONDS, _EXIT_SECONDS = 5.0, 2.0
+# How long to wait for a step that may be stuck: after an error or garbage collection, and at exit.
+_CLOSE_SECONDS, _EXIT_SECONDS = 5.0, 2.0
 
 
 def batches(
@@ -49,67 +49,77 @@ def batches(
     epochs: float | None = None,
     microbatches: int | None = None,
 ) -> Batches:
-    """Batches `ds` so that row r at step n is element `n * global_batch_size + r`, on any topology.
+    """Returns an iterable of batches of `ds`, loaded in the background.
 
-    Only this host's rows are loaded. A batch is a dict of arrays with fixed shapes, of 32 bits at most.
-    Its `valid` is false on the rows that pad the last batch of a finite dataset. The iterator's
-    `get_state()` is plain JSON, and `set_state()` takes it on any number of hosts, workers and threads.
-    Its `stats()` gives the rate, the time spent waiting, and the faults. `len()` gives the steps
-    that are to come, unless they are endless, and `steps_per_epoch` those of one epoch.
+    Row r at step n is element `n * global_batch_size + r` of `ds`, for any number of hosts, devices, workers and
+    threads. Each host loads only its own rows. A batch is a dict of arrays with fixed shapes and dtypes of at most 32
+    bits. Its `valid` field is False in the rows that pad the last batch of a finite dataset.
 
-    In a job of several JAX processes, this call and `set_state()` compare the hosts' streams, so every
-    process must make them, unless `shard` is given or the sharding leaves some hosts out.
+    >>> ds = vg.recipes.classification(vg.open(vg.sample_data("photos")), size=32)
+    >>> batches = vg.batches(ds, 8, epochs=2)
+    >>> len(batches), batches.steps_per_epoch
+    (128, 64)
+    >>> batch = next(iter(batches))
+    >>> sorted(batch), batch["image"].shape
+    (['image', 'index', 'label', 'valid'], (8, 32, 32, 3))
+
+    The result is a `grain.IterDataset`. Its iterator has `get_state()` and `set_state()` for checkpoints, and `stats()`
+    for the loading rate, the time spent waiting and the faults.
+
+    In a job with several JAX processes, this call and `set_state()` check that all hosts load the same stream. Every
+    process must therefore make these calls, unless `shard` is given or the sharding leaves some hosts out.
 
     Args:
         ds: A recipe's result, a `vg.stream`, or any `grain.MapDataset`. An element that is not a dict
             becomes the field `data`.
-        global_batch_size: The rows of all hosts together. A `PerBatch` step may give a batch a multiple of it.
-        sharding: Gives global `jax.Array`s, prefetched to the devices. An array with fewer axes than the
-            sharding names takes its leading ones. A dict gives a sharding for each key; the keys that it
-            leaves out have their rows split as its first entry's.
-        shard: Without `sharding`, batches are NumPy arrays: the contiguous block (index, count) of the
-            rows. The default is this JAX process's.
-        start_step: The first step. Starting late costs nothing.
-        threads: Loading threads in each process; 0 loads in the caller's. The default suits the machine.
+        global_batch_size: The number of rows over all hosts. With a `PerBatch` step, a batch may have a multiple of it.
+        sharding: If given, batches are global `jax.Array`s, prefetched to the devices. An array with fewer axes than
+            the partition spec uses the spec's leading entries. A dict gives a sharding for each key; keys that it
+            omits are split along the batch axis like its first entry.
+        shard: (index, count). Without `sharding`, batches are NumPy arrays that hold block `index` of `count`
+            contiguous blocks of rows. The default is this JAX process's index and the number of processes.
+        start_step: The first step. Earlier steps are not loaded.
+        threads: Loading threads in each process; 0 loads in the caller's thread. The default suits the machine.
         workers: Worker processes; 0 for none. The default suits the machine.
-        on_error: "raise" stops at a bad record. "replace" logs it and takes another, chosen by the seed
+        on_error: "raise" stops at a bad record. "replace" logs it and substitutes another, chosen by the seed
             and position alone; in a finite dataset its row is marked invalid instead.
-        max_bad_records: With "replace", this host raises once it has met more different bad records.
-        epochs: Ends a training stream after so many. The rest of the last batch is marked invalid.
-        microbatches: Gives each array this leading axis, for accumulation or `scan`: the global batch cut into so
-            many equal parts. The axis after it is the one that is sharded.
+        max_bad_records: With "replace", this host raises once it has seen more distinct bad records than this.
+        epochs: Ends a training stream after this many epochs. The rest of the last batch is marked invalid.
+        microbatches: Splits each global batch into this many equal parts along a new leading axis, for gradient
+            accumulation or `scan`. The second axis is then the sharded one.
     """
     if not isinstance(ds, grain.MapDataset):
         raise TypeError(
             f"Expected a grain.MapDataset, not a {type(ds).__name__}. Pass a source through a recipe or vg.stream."
         )
-    batch_size = _at_least(1, "global_batch_size", global_batch_size)
+    batch_size = _checked_integer(1, "global_batch_size", global_batch_size)
     if sharding is not None and shard is not None:
         raise ValueError("Give sharding or shard, not both: the sharding decides this host's rows.")
     if on_error not in ("raise", "replace"):
         raise ValueError(f"on_error must be 'raise' or 'replace'; got {on_error!r}.")
-    parts = None if microbatches is None else _at_least(1, "microbatches", microbatches)
+    parts = None if microbatches is None else _checked_integer(1, "microbatches", microbatches)
     if sharding is None:
         rows = hosts.rows_of_block(batch_size, shard, parts or 1)
-        together = shard is None and jax.process_count() > 1
+        compares_hosts = shard is None and jax.process_count() > 1
     else:
         rows = hosts.rows_of_shardings(batch_size, sharding, parts or 1)
-        together = jax.process_count() > 1 and hosts.span_all_hosts(sharding)
+        compares_hosts = jax.process_count() > 1 and hosts.span_all_hosts(sharding)
     loader = Loader(ds, batch_size, rows, replace=on_error == "replace", length=_length(ds, epochs))
     rereading.check(ds, rows)
     return Batches(
         loader,
         sharding,
         parts,
-        _at_least(0, "start_step", start_step),
-        None if workers is None else _at_least(0, "workers", workers),
-        None if threads is None else _at_least(0, "threads", threads),
-        BadRecords(_at_least(0, "max_bad_records", max_bad_records)),
-        together,
+        _checked_integer(0, "start_step", start_step),
+        None if workers is None else _checked_integer(0, "workers", workers),
+        None if threads is None else _checked_integer(0, "threads", threads),
+        BadRecords(_checked_integer(0, "max_bad_records", max_bad_records)),
+        compares_hosts,
     )
 
 
 def _length(ds: grain.MapDataset[Any], epochs: float | None) -> int:
+    """Returns the number of elements to load."""
     if epochs is None or (epochs == 1 and len(ds) < ENDLESS):
         return len(ds)
     if not 0 < epochs < math.inf:
@@ -125,13 +135,19 @@ def _epoch_length(ds: grain.MapDataset[Any]) -> int:
     return length
 
 
-def _at_least(least: int, name: str, value: Any) -> int:
+def _checked_integer(least: int, name: str, value: Any) -> int:
     if not hasattr(value, "__index__") or value < least:
         raise ValueError(f"{name} must be an integer of at least {least}; got {value!r}.")
     return operator.index(value)
 
 
 class Batches(Chainable):
+    """The `grain.IterDataset` that `vg.batches` returns. Each `iter()` makes a new `BatchIterator`.
+
+    `len()` is the number of batches, unless they are endless, and `steps_per_epoch` is the number in one epoch. After
+    `map`, `random_map`, `map_with_index`, `seed` or `batch`, `len()` and the iterator's `stats()` still work.
+    """
+
     def __init__(
         self,
         loader: Loader,
@@ -141,21 +157,26 @@ class Batches(Chainable):
         workers: int | None,
         threads: int | None,
         bad_records: BadRecords,
-        together: bool,
+        compares_hosts: bool,
     ) -> None:
         super().__init__()
         self._loader, self._sharding, self._start_step = loader, sharding, start_step
-        self._workers, self._threads, self._bad_records, self._together = workers, threads, bad_records, together
-        self._microbatches, self._sharers = microbatches, 1
+        self._workers, self._threads, self._bad_records = workers, threads, bad_records
+        self._microbatches, self._compares_hosts = microbatches, compares_hosts
+        self._sharers = 1  # The number of the job's processes that use this one's cores.
         self._count = max(0, loader.steps - start_step) if loader.length < ENDLESS else None
-        if together:  # Here and not at the first batch, which a caller may fetch on one host or in a thread.
+        if compares_hosts:  # Not at the first batch, which a caller may fetch on only one host or in a thread.
             settings: dict[str, Any] = {"start_step": start_step, "on_error": "replace" if loader.replace else "raise"}
             settings |= {"the number of samples": loader.length, "microbatches": microbatches}
             self._sharers = agreement.compare(self._fingerprint | settings)
 
     @property
     def steps_per_epoch(self) -> int:
-        """Rounded up. An epoch may end within a batch, so for several take the `len()` of batches with `epochs=`."""
+        """The number of batches in one epoch, rounded up.
+
+        An epoch may end within a batch, so to count the steps of several epochs, pass `epochs=` to `vg.batches` and
+        take the `len()`. Raises ValueError if the dataset has no epochs, as with `vg.mix`.
+        """
         return self._loader.schedule.steps(_epoch_length(self._loader.dataset), self._loader.batch_size)
 
     @functools.cached_property
@@ -163,6 +184,7 @@ class Batches(Chainable):
         return retrying(fingerprint, self._loader.dataset, self._loader.batch_size)
 
     def __iter__(self) -> BatchIterator:
+        """Returns a new iterator at `start_step`. Loading starts with its first `next()` or `start_prefetch()`."""
         return BatchIterator(self)
 
     def __str__(self) -> str:
@@ -177,7 +199,7 @@ class Batches(Chainable):
 
 
 class _Run:
-    """The batches from one step on, on the devices if there is a sharding."""
+    """Loads consecutive batches from a given step, and puts them on the devices if there is a sharding."""
 
     def __init__(self, batches: Batches, step: int) -> None:
         self._loader, self._sharding, self._microbatches = batches._loader, batches._sharding, batches._microbatches
@@ -193,11 +215,12 @@ class _Run:
         loaded = next(self._loading)
         if self._sharding is not None and self._places_ahead:
             self._placing = Threads(
-                lambda step, stop: self._placed(next(self._loading)), self._steps[1:], 1, _BATCHES_ON_DEVICE
+                lambda step, stop: self._place(next(self._loading)), self._steps[1:], 1, _BATCHES_ON_DEVICE
             )
-        return self._placed(loaded)
+        return self._place(loaded)
 
-    def _placed(self, loaded: Loaded) -> Loaded:
+    def _place(self, loaded: Loaded) -> Loaded:
+        """Splits the batch into microbatches and moves it to the devices, as far as each was asked for."""
         loader, parts = self._loader, self._microbatches
         rows, batch_size = loader.rows_of(loaded.multiple), loader.batch_size * loaded.multiple
         if parts is not None:
@@ -209,21 +232,37 @@ class _Run:
 
     @property
     def is_inherited(self) -> bool:
-        """Whether this process is a fork, and the threads and workers are its parent's."""
+        """Whether this process is a fork, so that the threads and workers belong to its parent."""
         return self._process != os.getpid() and not self._is_inline
 
-    def close(self, patience: float | None) -> None:
+    def close(self, timeout: float | None) -> None:
         if self.is_inherited:
             return
         try:
-            self._loading.close(patience)  # This comes first, since it wakes the thread that places batches.
+            self._loading.close(timeout)  # This comes first, since it wakes the thread that places batches.
         finally:
             placing, self._placing = self._placing, None  # It refers to this run, and would keep its batches alive.
             if placing is not None:
-                placing.close(patience)
+                placing.close(timeout)
 
 
 class BatchIterator(grain.DatasetIterator[Batch]):
+    """The iterator of `vg.batches`: a `grain.DatasetIterator` whose position can be saved and restored.
+
+    >>> import json
+    >>> ds = vg.recipes.classification(vg.open(vg.sample_data("photos")), size=32)
+    >>> iterator = iter(vg.batches(ds, 8))
+    >>> _ = next(iterator)
+    >>> saved = json.dumps(iterator.get_state())
+    >>> resumed = iter(vg.batches(ds, 8))
+    >>> resumed.set_state(json.loads(saved))
+    >>> bool((next(resumed)["image"] == next(iterator)["image"]).all())
+    True
+
+    Orbax can save and restore it like any other Grain iterator. Its threads and worker processes end when it is
+    exhausted, closed or garbage-collected.
+    """
+
     def __init__(self, batches: Batches) -> None:
         super().__init__()
         self._batches, self._step = batches, batches._start_step
@@ -231,26 +270,27 @@ class BatchIterator(grain.DatasetIterator[Batch]):
         self._run: _Run | None = None
         _iterators.add(self)
 
-    def _running(self) -> _Run:
+    def _current_run(self) -> _Run:
         if self._run is None:
             self._run = _Run(self._batches, self._step)
         return self._run
 
     def __next__(self) -> Batch:
+        """Returns the next batch. After an error, the next call retries the same step."""
         self._assert_not_closed()
         if self._run is not None and self._run.is_inherited:
             raise RuntimeError(
                 "This iterator was running when the process forked, and its threads and workers stayed with the "
-                f"parent. Make a new one in this process; start_step={self._step} goes on from here."
+                f"parent. Make a new one in this process, with start_step={self._step} to continue from here."
             )
         asked_at = time.perf_counter()
         try:
             if self._step >= self._batches._loader.steps:
                 raise StopIteration
-            loaded = next(self._running())
+            loaded = next(self._current_run())
             self._batches._bad_records.add(loaded)
         except BaseException:
-            # A new run starts at the same step, so nothing is lost.
+            # The next call starts a new run at the same step, so no batch is lost.
             self._stop()
             raise
         self._progress.add(loaded, asked_at)
@@ -258,63 +298,95 @@ class BatchIterator(grain.DatasetIterator[Batch]):
         return loaded.batch
 
     def stats(self) -> dict[str, float]:
-        """Figures for a training log, as plain numbers. The rate and the waiting leave out the first batch.
+        """Returns loading statistics as plain numbers, for a training log.
 
-        `waiting_share` is the part of the time spent inside `next`: near 0, the input keeps up.
-        `samples_per_second` counts the global batch. `bad_records`, `io_retries`, `worker_restarts`
-        and `incomplete_rows`, in which a set of views has padding, are this host's.
+        - `batches`: the number of batches that this iterator has returned.
+        - `first_batch_seconds`: the wait for the first batch, which the rate and the other waits leave out.
+        - `samples_per_second`: the rate, counting the whole global batch.
+        - `waiting_seconds`, `waiting_share`: the time spent inside `next`, and its fraction of the elapsed time.
+          A fraction near 0 means that loading keeps up with training.
+        - `bad_records`, `io_retries`, `worker_restarts`: the faults on this host.
+        - `incomplete_rows`: this host's rows in which a set of views has padding or repeats.
         """
         return self._progress.figures() | {"bad_records": len(self._batches._bad_records)}
 
     def start_prefetch(self) -> None:
+        """Starts the threads or workers now, so that the first `next()` waits less. Call it after `set_state()`.
+
+        It does nothing if loading has already started.
+        """
         self._assert_not_closed()
         if self._step < self._batches._loader.steps:
-            self._running()
+            self._current_run()
 
     def get_state(self) -> dict[str, Any]:
+        """Returns the position as a JSON-serialisable dict, which is the same on every host.
+
+        It holds `step`, the number of the next batch; `fingerprint`, which describes the data, transforms, order, seed
+        and batch size; and the format's `version`. Batches that are prefetched but not yet returned do not count.
+        """
         return {"version": _STATE_VERSION, "step": self._step, "fingerprint": dict(self._batches._fingerprint)}
 
     def set_state(self, state: Mapping[str, Any]) -> None:
+        """Moves to the step in `state`, a result of `get_state()`, without loading the earlier steps.
+
+        The numbers of hosts, workers and threads may differ from those of the run that saved it. In a job with several
+        JAX processes, every process must make this call, unless `vg.batches` was given `shard` or a sharding that
+        leaves some hosts out.
+
+        Raises:
+            ValueError: If the data, transforms, order, seed or batch size have changed. The message says what changed,
+                and which `start_step` continues anyway.
+        """
         if not isinstance(state, Mapping) or not {"version", "step", "fingerprint"} <= state.keys():
             raise ValueError("This is not the state of a vg.batches iterator. Pass what get_state() gave.")
         if state["version"] > _STATE_VERSION:
             raise ValueError(f"The state has version {state['version']}, which needs a newer viewgrain.")
-        step, saved, present = _at_least(0, "step", state["step"]), state["fingerprint"], self._batches._fingerprint
-        if self._batches._together:
+        step, saved, present = (
+            _checked_integer(0, "step", state["step"]),
+            state["fingerprint"],
+            self._batches._fingerprint,
+        )
+        if self._batches._compares_hosts:
             agreement.compare({"the restored step": step} | {f"the saved {key}": saved[key] for key in saved})
         changes = [f"{key} was {saved.get(key)} and is {now}" for key, now in present.items() if saved.get(key) != now]
         if changes:
             order = getattr(self._batches._loader.leaves[0], "order", None)
             sizes = present["batch_size"], saved.get("batch_size", present["batch_size"])
-            size, old_size = map(order.advance, sizes) if isinstance(order, Order) else sizes
+            size, old_size = map(order.records_per_batch, sizes) if isinstance(order, Order) else sizes
             seen = step * old_size
             skipped = f" It skips {-seen % size} samples, to replay none." if seen % size else ""
             raise ValueError(
                 f"The state is of another stream: {'; '.join(changes)}. "
-                f"To go on regardless, pass start_step={-(-seen // size)} to vg.batches.{skipped}"
+                f"To continue anyway, pass start_step={-(-seen // size)} to vg.batches.{skipped}"
             )
         self._stop()
         self._step = step
 
-    def _stop(self, patience: float | None = None) -> None:
-        """Ends the run and waits for its work, but not so long that a stuck step could hold up an exception."""
+    def _stop(self, timeout: float | None = None) -> None:
+        """Stops loading and waits for it to end. During an exception the wait is short, in case a step is stuck."""
         run, self._run = self._run, None
         if run is None:
             return
         if isinstance(sys.exception(), KeyboardInterrupt):
-            patience = 0
-        elif patience is None and sys.exception() is not None:
-            patience = _PATIENCE_SECONDS
-        run.close(patience)
+            timeout = 0
+        elif timeout is None and sys.exception() is not None:
+            timeout = _CLOSE_SECONDS
+        run.close(timeout)
 
     def close(self) -> None:
+        """Ends the worker processes, and waits for the threads to finish their current rows.
+
+        Afterwards `next()` raises ValueError. Closing twice is harmless.
+        """
         self._closed = True
         self._stop()
 
     def __del__(self) -> None:
-        # The collector may interrupt code that holds a lock which the work needs. In a loading thread that is likely.
+        # Garbage collection may interrupt code that holds a lock which loading needs. That is likely in a loading
+        # thread, so there it does not wait.
         if self._run is not None:
-            self._stop(0 if in_a_loading_thread() else _PATIENCE_SECONDS)
+            self._stop(0 if in_a_loading_thread() else _CLOSE_SECONDS)
 
     def __str__(self) -> str:
         return f"BatchIterator(step={self._step})"

@@ -1,4 +1,4 @@
-"""Keeps what batches know of themselves when Grain's `map`, `batch` and the like follow them."""
+"""Keeps `len()` and `stats()` working when Grain's `map`, `batch` and the like are applied to batches."""
 
 from __future__ import annotations
 
@@ -11,33 +11,48 @@ import grain
 from viewgrain.pipeline import hosts
 
 
-def _chained(name: str) -> Callable[..., Any]:
+def _chained(name: str, doc: str) -> Callable[..., Any]:
     @functools.wraps(method := getattr(grain.IterDataset, name))
     def chained(self: Any, *arguments: Any, **options: Any) -> Any:
-        return _followed(method(self, *arguments, **options), self._count)
+        return _made_chainable(method(self, *arguments, **options), self._count)
 
+    chained.__doc__ = doc
     return chained
 
 
 class Chainable(grain.IterDataset[Any]):
-    """Batches, or what follows them one for one or in groups."""
+    """The result of `vg.batches`, or of mapping or stacking it."""
 
     _count: int | None
-    """How many elements it gives. None is endless."""
+    """The number of elements, or None if they are endless."""
 
-    map, random_map, map_with_index, seed = map(_chained, ("map", "random_map", "map_with_index", "seed"))
+    map = _chained("map", "Applies `transform(batch)` to each batch, in the thread that calls `next`.")
+    random_map = _chained(
+        "random_map", "Applies `transform(batch, rng)` to each batch. Pass `seed=`, or call `.seed()` first."
+    )
+    map_with_index = _chained(
+        "map_with_index", "Applies `transform(index, batch)` to each batch. The index counts from 0, not `start_step`."
+    )
+    seed = _chained("seed", "Sets the default seed of later `random_map` calls. The batches themselves do not change.")
 
     def batch(
         self, batch_size: int, *, drop_remainder: bool = False, batch_fn: Callable[[Sequence[Any]], Any] | None = None
     ) -> Any:
-        """Stacks so many batches along a new first axis. They stay on their devices."""
+        """Stacks `batch_size` consecutive batches along a new first axis. Arrays on devices stay there.
+
+        Args:
+            batch_size: The number of batches in each stack.
+            drop_remainder: Leave out a last stack that is shorter.
+            batch_fn: Combines a sequence of batches, in place of stacking.
+        """
         stacks = grain.IterDataset.batch(
             self, batch_size, drop_remainder=drop_remainder, batch_fn=batch_fn or hosts.stack
         )
         spare = 0 if drop_remainder else batch_size - 1
-        return _followed(stacks, None if self._count is None else (self._count + spare) // batch_size)
+        return _made_chainable(stacks, None if self._count is None else (self._count + spare) // batch_size)
 
     def __len__(self) -> int:
+        """Returns the number of batches from `start_step` on. Raises TypeError if they are endless."""
         if self._count is None:
             raise TypeError("These batches are endless. Pass epochs= to vg.batches, or use its steps_per_epoch.")
         return self._count
@@ -46,18 +61,20 @@ class Chainable(grain.IterDataset[Any]):
         return True
 
 
-def _followed(dataset: Any, count: int | None) -> Any:
-    """Its class is changed in place. A wrapper would be one more node, and Grain derives seeds from their depth."""
-    dataset.__class__, dataset._count = _with_stats(dataset.__class__), count
+def _made_chainable(dataset: Any, count: int | None) -> Any:
+    """Changes the dataset's class in place. A wrapper would add a node, and Grain derives seeds from node depth."""
+    dataset.__class__, dataset._count = _chainable_class(dataset.__class__), count
     return dataset
 
 
-def _empty(kind: Any) -> Any:
-    return object.__new__(_with_stats(kind))
+def _new_instance(kind: Any) -> Any:
+    return object.__new__(_chainable_class(kind))
 
 
 @functools.cache
-def _with_stats(kind: Any) -> type:
+def _chainable_class(kind: Any) -> type:
+    """Returns a `Chainable` subclass of the Grain dataset class `kind`, whose iterators have `stats()`."""
+
     def iterate(self: Any) -> Any:
         iterator = source = kind.__iter__(self)
         while not hasattr(source, "stats"):
@@ -69,7 +86,7 @@ def _with_stats(kind: Any) -> type:
         return f"<{kind.__name__} of {self.parents[0]!r}>"
 
     def reduce(self: Any) -> tuple[Any, ...]:
-        return _empty, (kind,), vars(self)
+        return _new_instance, (kind,), vars(self)
 
     members = {"__iter__": iterate, "__repr__": describe, "__reduce__": reduce}
     return type(kind)(kind.__name__, (Chainable, kind), members)  # type: ignore[no-any-return]

@@ -1,4 +1,4 @@
-"""What a stream of batches depends on, so that a saved state is never applied to another."""
+"""Describes what a stream of batches depends on, so that a saved state is never applied to a different stream."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from viewgrain.pipeline.order.stream import Stream
 
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 _TRANSFORMS = grain.transforms.Map, grain.transforms.RandomMap, grain.transforms.MapWithIndex
-# Where Grain's own datasets keep what decides their elements.
+# The attributes that determine the elements of Grain's own datasets.
 _GRAIN_SETTINGS = (
     *("_seed", "_seed_rng_seed", "_num_epochs", "_reseed_each_epoch", "_proportions"),
     *("_start", "_stop", "_step", "start", "stop", "step", "_source", "_map_fn"),
@@ -69,12 +69,12 @@ def _digest(data: Any) -> str:
 
 
 def _short(text: str) -> str:
-    """A table, such as an evaluation index, does not belong in every checkpoint."""
+    """Hashes long text, since a table such as an evaluation index does not belong in every checkpoint."""
     return text if len(text) < 400 else _digest(text.encode(errors="replace"))
 
 
 def _describe(value: Any) -> str:
-    """Text that is equal in every process for equal settings."""
+    """Returns text that is the same in every process for equal settings."""
     if isinstance(value, np.generic):
         value = value.item()
     if value is None or isinstance(value, bool | int | float | str | range):

@@ -13,11 +13,12 @@ from jax.sharding import NamedSharding, PartitionSpec, Sharding
 from viewgrain.core.arrays import Array
 from viewgrain.pipeline.loading.collate import Batch
 
-# One for all arrays, or one for each key, at any depth.
+# One sharding for all arrays, or a dict of them by key, which may be nested.
 Shardings = Sharding | Mapping[str, Any]
 
 
-def place_of(shard: tuple[int, int] | None) -> tuple[int, int]:
+def resolve_shard(shard: tuple[int, int] | None) -> tuple[int, int]:
+    """Returns the checked (index, count). None stands for this JAX process."""
     index, count = (jax.process_index(), jax.process_count()) if shard is None else map(operator.index, shard)
     if not 0 <= index < count:
         raise ValueError(f"shard must be (index, count) with 0 <= index < count; got {shard!r}.")
@@ -25,13 +26,14 @@ def place_of(shard: tuple[int, int] | None) -> tuple[int, int]:
 
 
 def rows_of_block(batch_size: int, shard: tuple[int, int] | None, microbatches: int) -> Array:
-    index, count = place_of(shard)
+    """Returns the rows of this shard: its contiguous block of each microbatch."""
+    index, count = resolve_shard(shard)
     _require_divisible(batch_size, count, "hosts", microbatches)
     return np.arange(batch_size).reshape(microbatches, count, -1)[:, index].ravel()
 
 
 def rows_of_shardings(batch_size: int, shardings: Shardings, microbatches: int) -> Array:
-    """The rows on this process's devices. The process index does not tell: hosts may share or swap rows."""
+    """Returns the rows on this process's devices. The process index is not enough: hosts may share or swap rows."""
     wanted = np.zeros((microbatches, batch_size // microbatches), bool)
     for sharding in _each(shardings):
         by_row = _for_rank(sharding, 1)
@@ -55,6 +57,7 @@ def are_local(shardings: Shardings) -> bool:
 
 
 def _each(shardings: Shardings) -> list[Sharding]:
+    """Returns all the shardings in a nested dict, as a flat list."""
     if isinstance(shardings, Mapping) and shardings:
         return [sharding for value in shardings.values() for sharding in _each(value)]
     if not isinstance(shardings, Sharding):
@@ -71,21 +74,21 @@ def _require_divisible(batch_size: int, parts: int, what: str, microbatches: int
 
 
 def _for_rank(sharding: Sharding, rank: int) -> Sharding:
-    """`sharding` for an array with few axes, such as the labels beside sharded pictures."""
+    """Truncates the partition spec for an array with fewer axes, such as the labels beside sharded pictures."""
     if isinstance(sharding, NamedSharding) and len(sharding.spec) > rank:
         return sharding.update(spec=PartitionSpec(*tuple(sharding.spec)[:rank]))
     return sharding
 
 
 def _stacked(sharding: Sharding) -> Sharding:
-    """`sharding` for an array with one more axis in front, which every device has whole."""
+    """Returns `sharding` with an unsharded axis added in front."""
     if isinstance(sharding, NamedSharding):
         return sharding.update(spec=PartitionSpec(None, *sharding.spec))
     return sharding
 
 
 def stack(batches: Sequence[Batch]) -> Batch:
-    """Along a new first axis. Arrays that are on devices stay there, sharded as they were."""
+    """Stacks batches along a new first axis. Arrays on devices stay there, with the same sharding."""
 
     def stacked(*arrays: Any) -> Any:
         if not isinstance(arrays[0], jax.Array):
@@ -97,9 +100,9 @@ def stack(batches: Sequence[Batch]) -> Batch:
 
 
 def to_devices(batch: Batch, rows: Array, batch_size: int, shardings: Shardings, microbatches: int | None) -> Batch:
-    """Global arrays from this host's `rows`. A key with no sharding has its rows split as the first sharding's.
+    """Builds global arrays from this host's `rows`. A key with no sharding is split by row like the first key.
 
-    With `microbatches`, the arrays have that axis first.
+    With `microbatches`, the arrays already have that axis first.
     """
     leading, size = ((), batch_size) if microbatches is None else ((microbatches,), batch_size // microbatches)
     axis = len(leading)

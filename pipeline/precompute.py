@@ -17,7 +17,7 @@ from tqdm import tqdm
 from viewgrain.conversion import publishing
 from viewgrain.conversion.bucket import destination_at
 from viewgrain.conversion.destination import Writer
-from viewgrain.conversion.shards import records_a_shard
+from viewgrain.conversion.shards import records_per_shard
 from viewgrain.conversion.shared_writing import Identity, SharedWriting
 from viewgrain.core.errors import DataError
 from viewgrain.core.limits import ENDLESS
@@ -30,10 +30,10 @@ from viewgrain.pipeline import hosts
 from viewgrain.pipeline.batches import batches
 from viewgrain.pipeline.fingerprint import fingerprint
 from viewgrain.pipeline.loading.collate import Batch
-from viewgrain.pipeline.results import Records, Started
+from viewgrain.pipeline.results import PendingBatch, RecordMaker
 from viewgrain.transforms.arguments import as_names
 
-# A shard is what a host takes, and what a kill loses.
+# Shards are many and small, since work is divided among hosts by shard, and a killed run redoes its current one.
 _SHARDS, _LEAST_SHARD_BYTES = 256, 2**20
 
 
@@ -55,27 +55,34 @@ def precompute(
     progress: bool = True,
     storage_options: Mapping[str, Any] | None = None,
 ) -> CatalogSource:
-    """Stores what `function` makes of each batch as a dataset, a record for each row, and returns that opened.
+    """Runs `function` on each batch of `ds`, stores each row of its results as a record, and returns the new dataset.
 
-    Names, labels, classes, splits and groups carry over. If the source was opened with `xflip=True`, the mirrored
-    half is stored too, and the result serves it when it is opened with `xflip=True`.
+    Names, labels, classes, splits and groups carry over. If the source was opened with `xflip=True`, the mirrored half
+    is stored too, and the result includes it when opened with `xflip=True`.
 
-    After a kill the same call goes on where it was, and once the dataset is whole it only opens it. In a job of
-    several JAX processes, each makes this call, writes its share, and returns when all have.
+    >>> ds = vg.recipes.classification(vg.open(vg.sample_data("photos")), size=32, train=False)
+    >>> encode = lambda batch: {"colour": batch["image"].mean(axis=(1, 2))}
+    >>> stored = vg.precompute(ds, encode, "colours", 64, progress=False)
+    >>> len(stored), sorted(stored[0].fields), stored[0]["colour"].shape
+    (512, ['colour', 'label'], (3,))
+
+    If a run is killed, the same call resumes it. Once the dataset is complete, the call only opens it. In a job with
+    several JAX processes, each makes this call, writes its share of the shards, and returns when all have finished.
 
     Args:
         ds: A finite dataset, such as a recipe's with `train=False`.
-        function: From a batch to a dict of arrays with a row for each of the batch's. A lone array is `latent`.
-            It runs on this host alone. At the start it is also given three batches, to tell it from another.
+        function: Maps a batch to a dict of arrays with the same number of rows, or to one array, which is stored as
+            `latent`. It runs on this host's batches only. At the start it is also called on up to three batches,
+            whose results identify it when a run is resumed.
         destination: A new or empty folder that all hosts reach, which may be at a `gs://` or `s3://` address.
-        batch_size: The rows of each call, on each host.
-        keep: Fields to store too: of the batch, or else of the source's record, such as a caption. An `image`
-            is stored losslessly as the pixels that the function saw, before they were normalised.
-        format: The container.
-        overwrite: Replace another dataset, or unfinished work of another kind. It is for one host only.
-        shard_size: Records in each shard, rounded up to whole batches.
+        batch_size: The number of rows in each call of `function`, on each host.
+        keep: Other fields to store, taken from the batch or else from the source's record, such as a caption. An
+            `image` is stored losslessly as the pixels that the function saw, before they were normalised.
+        format: The container format of the shards.
+        overwrite: Replace the dataset at `destination`, or the unfinished work of a different run. One host only.
+        shard_size: RecordMaker in each shard, rounded up to whole batches.
         sharding: Places each batch on several devices of this host. Otherwise it is NumPy arrays.
-        shard: (index, count) of this process among those that write. The default is this JAX process's.
+        shard: (index, count) of this process among those that write. The default comes from JAX.
         on_error: "skip" logs a bad record and leaves it out.
         threads: As for `vg.batches`.
         workers: As for `vg.batches`.
@@ -88,10 +95,10 @@ def precompute(
         raise ValueError("format must be 'arrayrecord', 'lmdb' or 'hdf5', and on_error 'raise' or 'skip'.")
     if shard_size is not None and shard_size < 1:
         raise ValueError(f"shard_size must be at least 1; got {shard_size}.")
-    writer = Writer(*hosts.place_of(shard))
-    if overwrite and writer.among > 1:
+    writer = Writer(*hosts.resolve_shard(shard))
+    if overwrite and writer.total > 1:
         raise ValueError(
-            "Several hosts cannot overwrite, since one that restarts would do it again. Remove the folder."
+            "Several hosts cannot use overwrite=True, since one that restarts would overwrite again. Remove the folder."
         )
     if sharding is not None and not hosts.are_local(sharding):
         raise ValueError("Each host computes alone, so the sharding must be over jax.local_devices().")
@@ -100,49 +107,49 @@ def precompute(
     last = len(load()) - 1
     if last < 0:
         raise ValueError("The dataset has no records.")
-    records = Records(ds, as_names(keep))
+    records = RecordMaker(ds, as_names(keep))
     with Session(storage_options):
-        place = destination_at(paths.given(destination), records.inputs, writer)
+        output = destination_at(paths.given(destination), records.inputs, writer)
 
-    probed, fields = records.probed(
+    probed, fields = records.probe(
         function, (next(iter(load(threads=0, start_step=n))) for n in sorted({0, last // 2, last}))
     )
     record_bytes = 64 + sum(array[0].nbytes for array in probed.values())
-    size = shard_size or records_a_shard(record_bytes, len(ds), _SHARDS, _LEAST_SHARD_BYTES)
+    size = shard_size or records_per_shard(record_bytes, len(ds), _SHARDS, _LEAST_SHARD_BYTES)
     size += -size % batch_size
     settings = fingerprint(ds, batch_size) | {"keep": as_names(keep), "format": format, "shard_size": size}
     identity = Identity(settings | {"labels": records.label_digest()}, probed)
-    writing = SharedWriting(place, format, identity, -(-len(ds) // size), overwrite)
+    writing = SharedWriting(output, format, identity, -(-len(ds) // size), overwrite)
 
     def computed(start: int, stop: int) -> Generator[Any]:
         steps = range(start // batch_size, -(-stop // batch_size))
         with contextlib.closing(iter(load(start_step=steps.start, threads=threads, workers=workers))) as iterator:
-            started = (records.started(function, batch) for batch in itertools.islice(iterator, len(steps)))
-            for step, each in zip(steps, _ahead(started), strict=True):
+            started = (records.start(function, batch) for batch in itertools.islice(iterator, len(steps)))
+            for step, each in zip(steps, _one_ahead(started), strict=True):
                 yield from records.rows(step * batch_size, each)
 
     try:
         if writing.is_needed():
-            with place.begun(overwrite):
+            with output.writing(overwrite):
                 _write_share(writing, computed, size, len(ds), progress)
                 if not writer.number:
                     _publish(writing, records, fields)
     except (DataError, OSError):
-        # The first host may publish, and clear up, while a host that restarted is still looking at its shards.
+        # Host 0 may publish and clean up while a host that restarted is still checking its shards.
         if not (writer.number and writing.is_published()):
             raise
     writing.wait_until_published()
-    return opening.open(place.target)
+    return opening.open(output.target)
 
 
-def _ahead(batches: Iterator[Started]) -> Iterator[Started]:
-    """A JAX function starts on the next batch before a result is given, so the device works while that is written."""
-    pending: list[Started] = []
+def _one_ahead(batches: Iterator[PendingBatch]) -> Iterator[PendingBatch]:
+    """Starts a JAX function on the next batch before yielding a result, so that the device works during writing."""
+    pending: list[PendingBatch] = []
     for batch in batches:
         pending.append(batch)
-        # Any other function may use its result's memory again.
-        is_on_devices = all(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(batch.result))
-        while len(pending) > is_on_devices:
+        # Only JAX arrays are held back, since any other function may reuse its output buffer on the next call.
+        held = 1 if all(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(batch.result)) else 0
+        while len(pending) > held:
             yield pending.pop(0)
     yield from pending
 
@@ -150,6 +157,8 @@ def _ahead(batches: Iterator[Started]) -> Iterator[Started]:
 def _write_share(
     writing: SharedWriting, computed: Callable[[int, int], Generator[Any]], size: int, length: int, progress: bool
 ) -> None:
+    """Writes this host's unfinished shards. Consecutive shards share one iterator."""
+
     def rows_of(numbers: Sequence[int]) -> int:
         return sum(min(size, length - number * size) for number in numbers)
 
@@ -171,7 +180,7 @@ def _counted(rows: Iterator[Any], bar: Any) -> Iterator[Any]:
         bar.update()
 
 
-def _publish(writing: SharedWriting, records: Records, fields: list[str]) -> None:
+def _publish(writing: SharedWriting, records: RecordMaker, fields: list[str]) -> None:
     receipts = writing.all_receipts()
     catalog, is_mirrored = records.catalog([position for receipt in receipts for position in receipt.skipped])
     if not catalog.length:

@@ -1,4 +1,4 @@
-"""From a batch and what a function made of it, to the records that `vg.precompute` stores."""
+"""Turns batches and a function's results into the records that `vg.precompute` stores."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _NOT_STORED = "index", "valid"
 
 
 def _arrays(result: Any, rows: int, prefix: str = "") -> dict[str, Array]:
-    """On the host, by field. A lone array is `latent`."""
+    """Returns the result as a flat dict of NumPy arrays. A result that is one array is named `latent`."""
     arrays: dict[str, Array] = {}
     for name, value in result.items() if isinstance(result, Mapping) else [("latent", result)]:
         if isinstance(value, Mapping):
@@ -40,21 +40,21 @@ def _arrays(result: Any, rows: int, prefix: str = "") -> dict[str, Array]:
     return arrays
 
 
-class Started(NamedTuple):
-    """A batch that the function has been given."""
+class PendingBatch(NamedTuple):
+    """A batch on which the function has been called. A JAX result may still be being computed."""
 
     valid: Array
     kept: dict[str, Array]
-    lacking: list[str]
-    """What is to be kept, and is not in the batch."""
+    from_source: list[str]
+    """The fields to keep that the batch lacks."""
     result: Any
 
     def results(self) -> dict[str, Array]:
         return _arrays(self.result, len(self.valid))
 
 
-class Records:
-    """It knows the source behind `ds`, if that is a recipe's result or a stream."""
+class RecordMaker:
+    """Makes the records to store. If `ds` is a recipe's result or a stream, it adds what its source knows."""
 
     def __init__(self, ds: Any, keep: Sequence[str]) -> None:
         stream, numbers = graph.origin(ds) or (None, np.arange(len(ds)))
@@ -66,25 +66,25 @@ class Records:
             warn_once("Names, classes and splits will not carry over: only maps and slices of a recipe keep them.")
 
     def label_digest(self) -> str:
-        """Not every fingerprint covers the labels."""
+        """Returns a hash of the source's labels, which not every fingerprint covers."""
         labels = self._source.catalog.column("labels") if self._source else None
         return "" if labels is None else xxhash.xxh3_64_hexdigest(labels.astype("<i8").tobytes())
 
-    def started(self, function: Callable[[Batch], Any], batch: Batch) -> Started:
-        """What is kept is copied first, since the function may change its input or donate it."""
+    def start(self, function: Callable[[Batch], Any], batch: Batch) -> PendingBatch:
+        """Calls the function. The fields to keep are copied first, since it may modify or donate its input."""
         valid = np.array(batch["valid"])
         wanted = {name: batch[name] for name in ("label", *self._keep) if name in batch}
         kept = {name: array.copy() for name, array in _arrays(wanted, len(valid)).items()}
         if "image" in kept:
             kept["image"] = self._as_pixels(kept["image"])
-        return Started(valid, kept, [name for name in self._keep if name not in batch], function(batch))
+        return PendingBatch(valid, kept, [name for name in self._keep if name not in batch], function(batch))
 
-    def probed(self, function: Callable[[Batch], Any], batches: Iterable[Batch]) -> tuple[dict[str, Array], list[str]]:
-        """The columns of these batches end to end, and the names of the function's own."""
+    def probe(self, function: Callable[[Batch], Any], batches: Iterable[Batch]) -> tuple[dict[str, Array], list[str]]:
+        """Returns the columns to store for these batches, concatenated, and the names of the function's outputs."""
         tables = []
         for batch in batches:
-            results = (started := self.started(function, batch)).results()
-            tables.append(started.kept | {name: array.copy() for name, array in results.items()})
+            results = (pending := self.start(function, batch)).results()
+            tables.append(pending.kept | {name: array.copy() for name, array in results.items()})
         if odd := next((table for table in tables if table.keys() != tables[0].keys()), None):
             raise ValueError(
                 f"Batches give different fields: {list(tables[0])} and {list(odd)}. Take one split at a time."
@@ -93,6 +93,7 @@ class Records:
         return columns, [name for name in results if name != "label"]
 
     def _as_pixels(self, images: Array) -> Array:
+        """Undoes `ChannelsFirst` and `Normalize`."""
         for step in reversed(self._steps):
             if isinstance(step, ChannelsFirst) and "image" in (*step.fields, *step.optional):
                 images = np.moveaxis(images, -3, -1)
@@ -106,8 +107,9 @@ class Records:
                 return pixels
         return images
 
-    def rows(self, first: int, started: Started) -> Iterator[tuple[int, View | None, str]]:
-        valid, columns = started.valid, started.kept | started.results()
+    def rows(self, first: int, pending: PendingBatch) -> Iterator[tuple[int, View | None, str]]:
+        """Yields each row's position, its record or None if it is invalid, and its name."""
+        valid, columns = pending.valid, pending.kept | pending.results()
         for name, array in columns.items():
             if is_float(array.dtype) and not np.isfinite(array[valid]).all():
                 warn_once(f"vg.precompute is storing NaN or infinity in {name!r}.")
@@ -119,10 +121,10 @@ class Records:
             if (pixels := fields.get("image")) is not None and pixels.dtype == np.uint8 and pixels.shape[2:] == (3,):
                 fields["image"] = Image(Zstd.encode(pixels))
             name = self._source.name(number) if self._source else str(number)
-            yield first + row, View.of(fields | self._from_the_source(number, started.lacking, fields)), name
+            yield first + row, View.of(fields | self._from_the_source(number, pending.from_source, fields)), name
 
-    def _from_the_source(self, number: int, lacking: list[str], present: Mapping[str, Any]) -> dict[str, Any]:
-        source, wanted = self._source, [name for name in lacking if name not in present]
+    def _from_the_source(self, number: int, from_source: list[str], present: Mapping[str, Any]) -> dict[str, Any]:
+        source, wanted = self._source, [name for name in from_source if name not in present]
         record = source[number] if source and wanted else View()
         if missing := [name for name in wanted if name not in record]:
             raise missing_field(missing[0], {**present, **record.fields})
@@ -130,7 +132,7 @@ class Records:
         return {name: record[name] for name in wanted} | ({} if labels is None else label_field(labels[number]))
 
     def catalog(self, skipped: Sequence[int]) -> tuple[Catalog, bool]:
-        """Of the stored records; and whether their second half is the mirror of the first."""
+        """Returns the catalog of the stored records, and whether their second half mirrors the first."""
         numbers = np.delete(self._numbers, np.array(skipped, np.intp))
         if self._source is None:
             return Catalog(len(numbers)), False

@@ -28,6 +28,12 @@ def sample_data(
 ) -> Path:
     """Generates a small dataset for `vg.open`, and returns its folder. Its content may change between releases.
 
+    >>> folder = vg.sample_data("renders")
+    >>> folder.name
+    'sample_renders'
+    >>> sorted(vg.open(folder)[0].fields)
+    ['camera', 'depth', 'image']
+
     Args:
         kind: "photos" are class folders of JPEGs, "latents" MaskDiT's LMDB for those photos, "renders" posed views
             with depth, "poses" a BOP dataset, and "sprites" scenes with a mask for each object.
@@ -42,7 +48,7 @@ def sample_data(
         if target == Path.cwd():  # The rename would leave this process in a deleted folder.
             raise ValueError(f"The destination cannot be the working directory. Name a folder in it, such as {kind!r}.")
         target.parent.mkdir(parents=True, exist_ok=True)
-        # One rename publishes it, so neither a kill nor another host at the same work leaves half a dataset.
+        # One rename publishes it, so neither a kill nor another host doing the same leaves half a dataset.
         with tempfile.TemporaryDirectory(prefix=".viewgrain-", dir=target.parent) as scratch:
             (unfinished := Path(scratch, kind)).mkdir()
             _WRITERS[kind](unfinished)

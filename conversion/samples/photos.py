@@ -22,14 +22,14 @@ _PER_CLASS, _LATENT_SIDE, _LATENT_SCALE, _LOG_VARIANCE = 128, 16, 0.18215, -4.0
 
 
 def write_photos(folder: Path) -> None:
-    """Class folders of JPEGs in many sizes: coloured shapes scattered over a cloudy ground."""
+    """Writes class folders of JPEGs in many sizes: coloured shapes scattered over a cloudy background."""
     for number, (name, picture) in enumerate(_pictures()):
         (folder / name).mkdir(parents=True, exist_ok=True)
         PIL.Image.fromarray(picture).save(folder / name / f"{number % _PER_CLASS:04d}.jpg", quality=90)
 
 
 def write_latents(folder: Path) -> None:
-    """MaskDiT's LMDB for the same pictures. The four means are a thumbnail's red, green, blue and grey."""
+    """Writes MaskDiT's LMDB for the same pictures. The four means are a thumbnail's red, green, blue and grey."""
     names = sorted(_CLASSES)
     with (
         lmdb.open(str(folder), map_size=2**26, lock=False, lib_version=0) as database,
@@ -45,7 +45,7 @@ def write_latents(folder: Path) -> None:
 
 
 def _pictures() -> Iterator[tuple[str, Array]]:
-    """In the order in which class folders are read."""
+    """Yields each class name and picture, in the order in which class folders are read."""
     rng = np.random.default_rng(0)
     for name in sorted(_CLASSES):
         for _ in range(_PER_CLASS):

@@ -25,7 +25,7 @@ _DEPTH_SCALE = 0.1
 
 
 def write_poses(folder: Path, frames: int = 12, size: Size = (240, 320), split: str = "train", seed: int = 0) -> None:
-    """The models, and one scene with pictures, depth, both masks and all three scene files."""
+    """Writes the models, and one scene with pictures, depth, both kinds of mask and all three scene files."""
     rng, scene, (height, width) = np.random.default_rng(seed), folder / split / "000001", size
     _write_models(folder / "models")
     K = np.array([[1.4 * width, 0, 0.51 * width], [0, 1.41 * width, 0.48 * height], [0, 0, 1]])
@@ -101,7 +101,7 @@ def _write_models(folder: Path) -> None:
 
 
 def _subdivided(triangles: Array, times: int) -> tuple[Array, Array]:
-    """Regions and model points are chosen among the vertices, so corners alone would not do."""
+    """Subdivides the mesh, since regions and model points are chosen among the vertices and corners are too few."""
     for _ in range(times):
         points = np.concatenate([triangles, (triangles + np.roll(triangles, -1, axis=1)) / 2], axis=1)
         triangles = points[:, [(0, 3, 5), (3, 1, 4), (5, 4, 2), (3, 4, 5)]].reshape(-1, 3, 3)
@@ -110,7 +110,7 @@ def _subdivided(triangles: Array, times: int) -> tuple[Array, Array]:
 
 
 def _cast(number: int, rotation: Array, translation: Array, K: Array, size: Size) -> tuple[Array, Array]:
-    """The depth in millimetres, infinite where a ray misses, and the colour."""
+    """Returns the depth in millimetres, which is infinite where a ray misses, and the colour."""
     x, y = (np.arange(size[1]) + 0.5 - K[0, 2]) / K[0, 0], (np.arange(size[0])[:, None] + 0.5 - K[1, 2]) / K[1, 1]
     start = -translation @ rotation / _HALF_SIDES[number]
     step = np.stack(np.broadcast_arrays(x, y, 1.0), axis=-1) @ rotation / _HALF_SIDES[number]

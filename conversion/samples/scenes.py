@@ -24,7 +24,7 @@ class _Solid(NamedTuple):
 
 
 def write_scenes(folder: Path, objects: int = 4, views: int = 16, size: int = 128, seed: int = 0) -> None:
-    """In the layout of the ShapeNet renders: RGBA pictures, EXR depth and poses."""
+    """Writes RGBA pictures, EXR depth and poses, in the layout of the ShapeNet renders."""
     rng = np.random.default_rng(seed)
     for number in range(objects):
         root, solids = folder / f"object_{number}", random_solids(rng)

@@ -21,7 +21,7 @@ _OUTLINES = (
 
 
 def write_sprites(path: Path, count: int = 64, seed: int = 0) -> None:
-    """Two to five coloured sprites on grey, in an HDF5 file like those of the datasets' PyTorch port."""
+    """Writes scenes of two to five coloured sprites on grey, as an HDF5 file like the datasets' PyTorch port."""
     rng = np.random.default_rng(seed)
     with h5py.File(path, "w", libver="latest") as file:
         columns = {}

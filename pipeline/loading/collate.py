@@ -1,4 +1,4 @@
-"""Samples to a batch with fixed shapes and dtypes that JAX takes unchanged."""
+"""Collates samples into a batch with fixed shapes, and with dtypes that JAX takes unchanged."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from viewgrain.core.memory import Allocator, contiguous
 Batch = dict[str, Any]
 
 _SAME_FIELDS = "Open one split at a time with split=, or keep the common fields with Select."
-_KIND = operator.attrgetter("shape", "dtype")
+_SHAPE_AND_DTYPE = operator.attrgetter("shape", "dtype")
 _NARROWER = {"float64": "float32", "int64": "int32", "uint64": "uint32", "complex128": "complex64"}
 
 
@@ -29,7 +29,7 @@ def as_fields(sample: Any) -> Mapping[str, Any]:
 
 
 def allocate(template: Mapping[str, Any], rows: int, empty: Allocator) -> Batch:
-    """An unfilled batch for samples like `template`. On a CPU, JAX may alias it."""
+    """Returns an uninitialised batch for samples like `template`. On a CPU, JAX may alias its memory."""
     batch: Batch = {}
     for key, value in sorted(template.items()):
         if isinstance(value, Mapping):
@@ -48,11 +48,11 @@ def sample_bytes(sample: Mapping[str, Any]) -> int:
 
 
 def from_columns(columns: Mapping[str, Array]) -> Batch:
-    return {key: contiguous(for_jax(key, columns[key])) for key in sorted(columns)}
+    return {key: contiguous(_for_jax(key, columns[key])) for key in sorted(columns)}
 
 
 def put(batch: Batch, row: int, sample: Mapping[str, Any]) -> list[tuple[Undrawn, Array]]:
-    """Copies `sample` into a row, but for its undrawn pictures. It returns those, each with its place."""
+    """Copies `sample` into a row, except for its `Undrawn` pictures. Returns those, each with its target array."""
     if batch.keys() != sample.keys():
         raise ValueError(
             f"Samples have different fields: {sorted(batch)} and {sorted(sample)}. {_remedy(batch, sample)}"
@@ -64,7 +64,7 @@ def put(batch: Batch, row: int, sample: Mapping[str, Any]) -> list[tuple[Undrawn
             targets += put(column, row, value)
             continue
         if type(value) is not Undrawn and (type(value) is not np.ndarray or value.dtype != column.dtype):
-            value = for_jax(key, value)
+            value = _for_jax(key, value)
         if value.shape != column.shape[1:] or value.dtype != column.dtype:
             raise ValueError(
                 f"{key!r} is {column.dtype} {column.shape[1:]} in one sample and {value.dtype} {value.shape} in "
@@ -85,16 +85,20 @@ def _remedy(batch: Batch, sample: Mapping[str, Any]) -> str:
 
 
 def has_one_shape(columns: Mapping[str, Any]) -> bool:
-    """Whether each column is an array, or undrawn pictures that are alike."""
+    """Returns whether each column is an array, or a column of `Undrawn` pictures of one shape and dtype."""
     return all(
         type(column) is np.ndarray
-        or (type(column) is Rows and set(map(type, column)) == {Undrawn} and len(set(map(_KIND, column))) == 1)
+        or (
+            type(column) is Rows
+            and set(map(type, column)) == {Undrawn}
+            and len(set(map(_SHAPE_AND_DTYPE, column))) == 1
+        )
         for column in columns.values()
     )
 
 
 def put_columns(batch: Batch, rows: Array, columns: Mapping[str, Any]) -> list[tuple[Rows, Array]] | None:
-    """`put` for columns that `has_one_shape`. None if anything does not fit, which `put` then explains."""
+    """Like `put`, for columns that pass `has_one_shape`. Returns None on a mismatch, which `put` then reports."""
     if batch.keys() != columns.keys():
         return None
     targets = []
@@ -103,9 +107,9 @@ def put_columns(batch: Batch, rows: Array, columns: Mapping[str, Any]) -> list[t
         if type(target) is dict:
             return None
         kind = target.shape[1:], target.dtype
-        if type(column) is np.ndarray and ((column := for_jax(key, column)).shape[1:], column.dtype) == kind:
+        if type(column) is np.ndarray and ((column := _for_jax(key, column)).shape[1:], column.dtype) == kind:
             target[rows] = column
-        elif type(column) is Rows and _KIND(column[0]) == kind:
+        elif type(column) is Rows and _SHAPE_AND_DTYPE(column[0]) == kind:
             targets.append((column, target))
         else:
             return None
@@ -113,7 +117,7 @@ def put_columns(batch: Batch, rows: Array, columns: Mapping[str, Any]) -> list[t
 
 
 def mark_as_padding(batch: Batch, rows: Array) -> None:
-    """Makes sure that no row of these passes for a record, at any depth."""
+    """Sets `valid` to False and the indices to -1 in these rows, in nested dicts too."""
     for key, column in batch.items():
         if type(column) is dict:
             mark_as_padding(column, rows)
@@ -122,7 +126,7 @@ def mark_as_padding(batch: Batch, rows: Array) -> None:
 
 
 def incomplete_rows(batch: Batch) -> int:
-    """The valid rows in which a list of views has padding or repeats."""
+    """Counts the valid rows in which a list of views has padding or repeats."""
     lists = (column.get("valid") for column in batch.values() if type(column) is dict)
     full = [valid.all(axis=1) for valid in lists if type(valid) is np.ndarray and valid.ndim == 2]
     if type(repeats := batch.get("is_repeat")) is np.ndarray and repeats.ndim == 2:
@@ -130,8 +134,8 @@ def incomplete_rows(batch: Batch) -> int:
     return int((batch["valid"] & ~np.all(full, axis=0)).sum()) if full else 0
 
 
-def for_jax(key: str, value: Any) -> Array:
-    """`value` in 32 bits at most. JAX would cut larger integers silently."""
+def _for_jax(key: str, value: Any) -> Array:
+    """Casts `value` to at most 32 bits. Raises if an integer does not fit, which JAX would truncate silently."""
     array = _numeric(key, value)
     narrow = array.astype(_jax_dtype(array.dtype), copy=False)
     if narrow.itemsize < array.itemsize and array.dtype.kind in "iu" and _overflows(narrow, array):

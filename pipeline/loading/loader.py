@@ -1,4 +1,4 @@
-"""The unit of work: this host's rows of one step."""
+"""Loads this host's rows of one step, which is the unit of work for threads and workers."""
 
 from __future__ import annotations
 
@@ -37,35 +37,35 @@ from viewgrain.pipeline.order.stream import Columns, Stream
 from viewgrain.processes import machine
 from viewgrain.transforms.turns import Turn, current_turn
 
-# So many bad records in a row mean a broken dataset and not a few bad files.
+# This many bad records in a row mean that the dataset is broken, not just a few files.
 _MOST_TRIES = 20
 ROWS_AT_ONCE, _MOST_BUSY_ROWS = 64, 8
-# The files of rows that are planned and not yet drawn.
+# The limit on encoded data held by rows that have been through the steps but are not yet drawn.
 _MOST_HELD_BYTES = 2**24
 
 
 @dataclasses.dataclass
 class Loaded:
-    """A batch, and what went wrong on the way to it."""
+    """A batch, and the faults met while loading it."""
 
     batch: Batch = dataclasses.field(default_factory=dict)
     bad_records: list[DataError] = dataclasses.field(default_factory=list)
     retries: int = 0
     restarts: int = 0
     multiple: int = 1
-    """How many times the usual rows it has."""
+    """The batch's size, as a multiple of the global batch size."""
     incomplete_rows: int = 0
 
 
-class Stopped(Exception):
+class _Stopped(Exception):
     """The batch is no longer wanted."""
 
 
 class Loader:
-    """Row r of the global batch at step n is element n * batch_size + r. Those from `length` on are not valid.
+    """Loads any step on request. Row r at step n is element n * batch_size + r, and is invalid from `length` on.
 
-    A batch of m times the rows takes the next m such blocks, and interleaves them. So each host keeps its own part of
-    every block, as a shard-local order needs.
+    A batch with m times the rows takes the next m such blocks and interleaves them. Each host thus keeps its own part
+    of every block, as a shard-local order requires.
     """
 
     def __init__(
@@ -75,10 +75,10 @@ class Loader:
         self.length = len(dataset) if length is None else length
         self.schedule = Schedule.of(dataset)
         if self.schedule.varies_in_rows and len(dataset) < ENDLESS:
-            raise ValueError("Batches whose rows vary are for an endless dataset. For one pass, leave rows= out.")
+            raise ValueError("Batch sizes can vary only in an endless dataset. For one pass, leave rows= out.")
         self.steps = self.schedule.steps(self.length, batch_size)
         self.overlaps = False
-        """Whether a batch's rows are loaded at once, because each waits for the network."""
+        """Whether a batch's rows are loaded concurrently, because each waits for the network."""
         self._plain = graph.with_maps_as_steps(dataset)
         if isinstance(order := getattr(dataset, "order", None), Order):
             order.require_batch_size(batch_size)
@@ -88,7 +88,7 @@ class Loader:
         return list(graph.leaves(self._plain))
 
     def holds_the_gil(self, step: int) -> bool:
-        """Whether so much of a sample's time is Python that threads would queue for the interpreter."""
+        """Returns whether samples spend so much time in Python that threads would contend for the GIL."""
         position = step * self.batch_size + int(self.rows[0])
         return any(isinstance(leaf, Stream) and leaf.holds_the_gil(position % len(leaf)) for leaf in self.leaves)
 
@@ -103,7 +103,7 @@ class Loader:
         return any(cost and (any_remote() or cost.total_bytes > row_groups.capacity()) for cost in costs)
 
     def reads_remotely(self, step: int) -> bool:
-        """Whether records are fetched one by one, as a sample of each dataset shows."""
+        """Returns whether reading a record makes a network request. It tries one sample of each dataset."""
         before = overlap.reads()
         for dataset in self.leaves if any_remote() else ():
             with contextlib.suppress(DataError, OSError):  # It is raised by the batch that needs it.
@@ -111,41 +111,42 @@ class Loader:
         return overlap.reads() > before
 
     def batch_bytes(self) -> int:
-        """The size of this host's rows, from one sample of each dataset."""
+        """Estimates the size of this host's rows of a batch, from one sample of each dataset."""
         copies = (pickling.copy_of_user_code(dataset) or dataset for dataset in self.leaves)
         sizes = [collate.sample_bytes(_first_good(copy)) for copy in copies]
         return max(1, *sizes) * len(self.rows) * next(iter(self.schedule.rows.values()), 1)
 
     def rows_of(self, multiple: int) -> Array:
+        """Returns this host's rows of a global batch that has `multiple` times the usual size."""
         return np.ravel(self.rows[:, None] * multiple + np.arange(multiple))
 
     def __call__(self, step: int, empty: memory.Allocator = np.empty, stop: threading.Event | None = None) -> Loaded:
-        choice, block, multiple = self.schedule.place(step)
+        choice, block, multiple = self.schedule.locate(step)
         start, offsets = block * self.batch_size, (self.rows[:, None] + self.batch_size * np.arange(multiple)).ravel()
-        assembly = _Assembly(self, start + offsets[offsets < len(self.dataset) - start], len(offsets), empty, stop)
+        builder = _BatchBuilder(self, start + offsets[offsets < len(self.dataset) - start], len(offsets), empty, stop)
         turn = current_turn.set(Turn(step, choice))
         try:
             with counted() as tally:
-                batch = assembly.loaded.batch = assembly.build(self._plain)
-        except StopIteration as error:  # It would pass for the end of the data.
+                batch = builder.loaded.batch = builder.build(self._plain)
+        except StopIteration as error:  # The caller would mistake it for the end of the data.
             raise RuntimeError(f"A transform raised StopIteration at step {step}.") from error
         finally:
             current_turn.reset(turn)
-        assembly.loaded.retries, own = len(tally), batch.get("valid")
+        builder.loaded.retries, own = len(tally), batch.get("valid")
         if own is not None and not (isinstance(own, np.ndarray) and own.dtype == bool and own.ndim == 1):
             raise ValueError("'valid' marks a batch's real rows, so a sample's must be one bool. Rename it.")
-        batch["valid"] = assembly.valid if own is None else assembly.valid & own
+        batch["valid"] = builder.valid if own is None else builder.valid & own
         if self.length - start < multiple * self.batch_size:
             collate.mark_as_padding(batch, np.flatnonzero(offsets >= self.length - start))
-        assembly.loaded.multiple, assembly.loaded.incomplete_rows = multiple, collate.incomplete_rows(batch)
-        return assembly.loaded
+        builder.loaded.multiple, builder.loaded.incomplete_rows = multiple, collate.incomplete_rows(batch)
+        return builder.loaded
 
 
-class _Assembly:
-    """One batch in the making.
+class _BatchBuilder:
+    """Builds one batch.
 
-    Rows go through the steps, and their pictures are then drawn in place. Several rows are planned before any is
-    drawn, since pixel work sweeps the interpreter out of the processor's caches.
+    Rows go through the steps, and their pictures are then drawn straight into the batch. Several rows go through the
+    steps before any is drawn, since pixel work evicts the interpreter from the CPU's caches.
     """
 
     def __init__(
@@ -159,57 +160,57 @@ class _Assembly:
         self._held_bytes = 0
 
     def build(self, dataset: Any) -> Batch:
-        for part, rows, places in graph.parts(dataset, np.arange(len(self._positions)), self._positions):
+        for part, rows, positions in graph.parts(dataset, np.arange(len(self._positions)), self._positions):
             if not isinstance(part, Stream):
-                self._add_rows(rows, part.__getitem__, places.tolist())
+                self._add_rows(rows, part.__getitem__, positions.tolist())
                 continue
-            records = part.record_numbers(places)
+            records = part.record_numbers(positions)
             if isinstance(part.order, Order) and any_remote():
-                part.order.fetch_ahead(part.records, places, part.random_seed)
+                part.order.fetch_ahead(part.records, positions, part.random_seed)
             if part.takes_pictures and not self._loader.overlaps:
-                self._add_pictures(part, rows, places, records)
-            elif (columns := self._columns(part, places, records)) is None:
-                self._add_rows(rows, part.row, places.tolist(), records.tolist())
+                self._add_pictures(part, rows, positions, records)
+            elif (columns := self._columns(part, positions, records)) is None:
+                self._add_rows(rows, part.row, positions.tolist(), records.tolist())
             elif columns.steps_done < len(part.steps) or len(rows) < len(self.valid):
-                self._add_columns(part, rows, places, columns)
+                self._add_columns(part, rows, positions, columns)
             else:
                 with memory.taken_from(self._empty):
                     return collate.from_columns(columns.fields)
         self._draw()
         if self._batch is None or not self.valid.all():
-            # A real sample, since zeros can make a masked loss NaN; and the same one on every host.
+            # Padding is a real sample, since zeros can make a masked loss NaN. Every host uses the same one.
             filler, padding = _first_good(self._loader.dataset), np.flatnonzero(~self.valid)
             for row in padding.tolist():
                 self._put(row, filler)
             collate.mark_as_padding(cast(Batch, self._batch), padding)
         return cast(Batch, self._batch)
 
-    def _columns(self, stream: Stream, places: Array, records: Array) -> Columns | None:
+    def _columns(self, stream: Stream, positions: Array, records: Array) -> Columns | None:
         if len(records) and not self._loader.overlaps:
             # After a bad record the rows are read again, one by one.
             with contextlib.suppress(DataError), memory.taken_from(self._empty):
-                return retrying(stream.columns, places, records)
+                return retrying(stream.columns, positions, records)
         return None
 
-    def _add_pictures(self, stream: Stream, rows: Array, places: Array, records: Array) -> None:
-        """In columns of as many rows as can be held at once."""
+    def _add_pictures(self, stream: Stream, rows: Array, positions: Array, records: Array) -> None:
+        """Adds rows of pictures as columns, in chunks of about `_MOST_HELD_BYTES` of encoded data."""
         while len(rows):
-            self._check_wanted()
-            count, columns = stream.pictures(places, records, _MOST_HELD_BYTES)
+            self._raise_if_stopped()
+            count, columns = stream.pictures(positions, records, _MOST_HELD_BYTES)
             if columns is None:
-                self._add_rows(rows[:count], stream.row, places[:count].tolist(), records[:count].tolist())
+                self._add_rows(rows[:count], stream.row, positions[:count].tolist(), records[:count].tolist())
             else:
-                self._add_columns(stream, rows[:count], places[:count], columns)
+                self._add_columns(stream, rows[:count], positions[:count], columns)
             self._draw()
-            rows, places, records = rows[count:], places[count:], records[count:]
+            rows, positions, records = rows[count:], positions[count:], records[count:]
 
-    def _add_columns(self, stream: Stream, rows: Array, places: Array, columns: Columns) -> None:
+    def _add_columns(self, stream: Stream, rows: Array, positions: Array, columns: Columns) -> None:
         fields, targets = columns.fields, None
         if columns.steps_done == len(stream.steps) and len(rows) > 1 and collate.has_one_shape(fields):
             batch = self._batch or collate.allocate(row_of(fields, 0), len(self.valid), self._empty)
             targets = collate.put_columns(batch, rows, fields)
         if targets is None:
-            self._add_rows(rows, functools.partial(stream.finished, columns), range(len(rows)), places.tolist())
+            self._add_rows(rows, functools.partial(stream.finish_row, columns), range(len(rows)), positions.tolist())
         else:
             self._batch = batch
             for pictures, target in targets:
@@ -217,19 +218,23 @@ class _Assembly:
 
     def _add_rows(self, rows: Array, read: Callable[..., Any], *arguments: Iterable[int]) -> None:
         tasks = [functools.partial(retrying, read, *each) for each in zip(*arguments, strict=True)]
-        with _started(tasks) if self._loader.overlaps else contextlib.nullcontext(tasks) as results:
+        with _run_concurrently(tasks) if self._loader.overlaps else contextlib.nullcontext(tasks) as results:
             for row, result in zip(rows.tolist(), results, strict=True):
-                self._check_wanted()
+                self._raise_if_stopped()
                 try:
                     self._put(row, collate.as_fields(result()))
                 except DataError as error:
-                    self._draw()  # So that faults are met in the order of their rows.
+                    self._draw()  # Errors in earlier rows must be handled first.
                     self._replace(row, error)
                 if self._held_bytes > _MOST_HELD_BYTES:
                     self._draw()
 
     def _put(self, row: int, sample: Mapping[str, Any]) -> None:
-        """A damaged file may claim any size, so none sets the batch's shapes, or is blamed for its own, undecoded."""
+        """Puts a sample into a row, and queues its pictures to be drawn.
+
+        A damaged file may claim any size. So a picture is decoded before it sets the batch's shapes, and before a shape
+        mismatch is reported.
+        """
         batch = self._batch or collate.allocate(sample, len(self.valid), self._empty)
         try:
             targets = collate.put(batch, row, sample)
@@ -246,7 +251,7 @@ class _Assembly:
     def _draw(self) -> None:
         self._held_bytes = 0
         while self._drawings:
-            self._check_wanted()
+            self._raise_if_stopped()
             row, drawing = self._drawings.popleft()
             try:
                 drawing.run()
@@ -260,12 +265,12 @@ class _Assembly:
         if len(self._loader.dataset) < ENDLESS:
             self.valid[row] = False
             return
-        ((dataset, _, places),) = graph.parts(self._loader.dataset, np.array([row]), self._positions[[row]])
-        self._put(row, collate.as_fields(_stand_in(dataset, places.item(), self.loaded)))
+        ((dataset, _, positions),) = graph.parts(self._loader.dataset, np.array([row]), self._positions[[row]])
+        self._put(row, collate.as_fields(_replacement(dataset, positions.item(), self.loaded)))
 
-    def _check_wanted(self) -> None:
+    def _raise_if_stopped(self) -> None:
         if self._stop is not None and self._stop.is_set():
-            raise Stopped
+            raise _Stopped
 
 
 @functools.cache
@@ -275,8 +280,8 @@ def _row_threads(process: int) -> tuple[Pool, threading.Semaphore]:
 
 
 @contextlib.contextmanager
-def _started(tasks: Sequence[Callable[[], Any]]) -> Iterator[Iterable[Callable[[], Any]]]:
-    """Starts all the tasks, and gives a call for each one's result. None is still running when the block is left."""
+def _run_concurrently(tasks: Sequence[Callable[[], Any]]) -> Iterator[Iterable[Callable[[], Any]]]:
+    """Starts all the tasks, and yields a callable for each one's result. No task is running once the block exits."""
     pool, turns = _row_threads(os.getpid())
     futures = collections.deque(
         pool.submit(functools.partial(contextvars.copy_context().run, overlap.taking_turns, turns, task))
@@ -288,8 +293,8 @@ def _started(tasks: Sequence[Callable[[], Any]]) -> Iterator[Iterable[Callable[[
         wait([future for future in futures if not future.cancel()])
 
 
-def _stand_in(dataset: Any, position: int, loaded: Loaded) -> Any:
-    """A good element in place of the one at `position`: the same one on every host."""
+def _replacement(dataset: Any, position: int, loaded: Loaded) -> Any:
+    """Returns a good element to replace the one at `position`. Every host picks the same one."""
     rng = randomness.generator(getattr(dataset, "random_seed", 0), position, "replacement")
     for _ in range(_MOST_TRIES):
         try:
@@ -300,7 +305,7 @@ def _stand_in(dataset: Any, position: int, loaded: Loaded) -> Any:
 
 
 def _first_good(dataset: Any) -> Mapping[str, Any]:
-    """A bad element before it is reported at the step that needs it."""
+    """Returns the first element that loads. A bad one before it is reported at the step that needs it."""
     last = min(len(dataset), _MOST_TRIES) - 1
     for position in range(last):
         with contextlib.suppress(DataError):

@@ -16,18 +16,18 @@ from viewgrain.pipeline.loading.workers import Workers
 from viewgrain.processes import machine
 from viewgrain.processes.machine import keep_freed_pages
 
-# The GIL is held for up to half of a sample's time. Two threads can share that.
-_THREADS_A_WORKER = 2
+# The GIL is held for up to half of a sample's time, so one interpreter keeps two threads busy.
+_THREADS_PER_WORKER = 2
 _MOST_THREADS = 8
-# With so few cores or samples, workers do not repay the seconds that they take to start.
+# With this few cores or samples, workers do not repay the seconds that they take to start.
 _FEW_CORES, _FEW_SAMPLES = 4, 4096
 _INTERPRETER_BYTES = 2**28
 
 
-class Plan(NamedTuple):
+class _Plan(NamedTuple):
     workers: int
     threads: int
-    """In each worker, or in this process if there are none."""
+    """The threads in each worker, or in this process if there are no workers."""
 
 
 def choose(
@@ -42,8 +42,8 @@ def choose(
     holds_the_gil: bool = False,
     keeps_records: bool = False,
     rereads: bool = False,
-) -> Plan:
-    """Fills in what the user left open.
+) -> _Plan:
+    """Returns the numbers of workers and threads, choosing those that the user did not give.
 
     Args:
         workers: What the user asked for, or None.
@@ -60,8 +60,8 @@ def choose(
     busy = max(1, min(cores, batches_fit * 2 // 3))  # For every two batches being built, one more waits.
     if workers is None:
         if busy > _FEW_CORES:
-            workers = -(-busy // (threads or (_MOST_THREADS if rereads else _THREADS_A_WORKER)))
-        else:  # Requests hold the GIL too.
+            workers = -(-busy // (threads or (_MOST_THREADS if rereads else _THREADS_PER_WORKER)))
+        else:  # Network requests hold the GIL too.
             queues_for_the_gil = remote_rows or (holds_the_gil and threads is None)
             workers = busy if queues_for_the_gil and not (keeps_records or rereads) else 0
         workers = min(workers, workers_fit)
@@ -69,10 +69,10 @@ def choose(
             workers = 0
     if threads is None:
         threads = min(-(-busy // max(workers, 1)), _MOST_THREADS)
-        if remote_rows:  # Enough batches that the rows of others fill the wait for one's slowest.
+        if remote_rows:  # Keep several batches in flight, so that one slow row does not leave the network idle.
             batches = min(1 + -(-ROWS_AT_ONCE // remote_rows), 2 * _MOST_THREADS)
             threads = max(threads, batches if workers else 2 * batches)
-    return Plan(workers, threads)
+    return _Plan(workers, threads)
 
 
 def start(
@@ -95,14 +95,14 @@ def start(
 
     def in_threads() -> Threads[Loaded]:
         count = plan(0).threads
-        if count:  # In the caller's thread, the steps run for the batch's rows and no more.
+        if count:  # With threads=0, the steps run only for the batch's own rows.
             repeatability.check(loader, steps.start)
         keep_freed_pages()
         return Threads(lambda step, stop: loader(step, np.empty, stop), steps, count, count + 1)
 
     if workers is None and trial.has_failed(loader):
         workers = 0
-    # In a few threads with local reads, so few batches are in flight that their size is no concern.
+    # A few threads with local reads have so few batches in flight that their size need not be measured.
     if plan(workers).workers or loader.overlaps or (threads is None and cores > _FEW_CORES):
         try:
             batch_bytes = loader.batch_bytes()

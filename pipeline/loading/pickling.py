@@ -1,4 +1,4 @@
-"""Pickles of datasets, for workers, and copies of them, for trying out a user's steps."""
+"""Pickles datasets for workers, and copies them so that a user's steps can be tried without side effects."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ import numpy as np
 from viewgrain.grain_sources.source import is_built_in
 
 _LIBRARIES = {"viewgrain", "grain", "numpy", "cloudpickle", *sys.stdlib_module_names} - {"__main__"}
-# What is larger than this is data, and a copy of a dataset shares it with the original.
+# Anything larger counts as data, which a copy of a dataset shares with the original.
 _MOST_ITEMS, _MOST_ARRAY_BYTES = 1024, 2**20
 _MOST_COPIED_BYTES = 2**24
 
@@ -24,8 +24,8 @@ class Unpicklable(Exception):
     pass
 
 
-class _Bounded(io.BytesIO):
-    """It stops at `most_bytes`, so that data held in memory is not doubled just to find that it is too large."""
+class _BoundedBuffer(io.BytesIO):
+    """Raises at `most_bytes`, so that in-memory data is not duplicated just to find that it is too large."""
 
     def __init__(self, most_bytes: float) -> None:
         super().__init__()
@@ -39,16 +39,16 @@ class _Bounded(io.BytesIO):
 
 def pickled(value: Any, most_bytes: float) -> bytes:
     try:
-        cloudpickle.dump(value, file := _Bounded(most_bytes))
+        cloudpickle.dump(value, file := _BoundedBuffer(most_bytes))
     except Exception as error:  # Any `__reduce__` may raise anything.
         raise Unpicklable(error) from error
     return file.getvalue()
 
 
 def copy_of_user_code(dataset: Any) -> Any:
-    """A dataset whose steps have their own closures and attributes, so that the program does not see them run.
+    """Returns a copy whose steps have their own closures and attributes, so running them does not affect the program.
 
-    It is None if the dataset has no code of the user's, or cannot be copied.
+    Returns None if the dataset has no user code, or cannot be copied.
     """
     shared: list[Any] = []
     packages = set[str]()
@@ -66,7 +66,7 @@ def copy_of_user_code(dataset: Any) -> Any:
             return _protected(shared[number])
 
     try:
-        Pickler(file := _Bounded(_MOST_COPIED_BYTES)).dump(dataset)
+        Pickler(file := _BoundedBuffer(_MOST_COPIED_BYTES)).dump(dataset)
         file.seek(0)
         return None if packages <= _LIBRARIES else Unpickler(file).load()
     except Exception:  # noqa: BLE001 (Any `__reduce__` may raise anything.)
@@ -76,7 +76,7 @@ def copy_of_user_code(dataset: Any) -> Any:
 
 
 def _protected(data: Any) -> Any:
-    """Shared data, such that a step which works in place cannot change it."""
+    """Wraps shared data so that a step which works in place cannot change the original."""
     if isinstance(data, np.ndarray):
         data = data.view()
         data.flags.writeable = False
@@ -101,7 +101,7 @@ def _is_shared(value: Any) -> bool:
         isinstance(value, type)  # Unpickling a script's class would replace the original's methods.
         or is_built_in(value)
         or package in ("jax", "jaxlib")  # A copy would take device memory, or be compiled again.
-        or hasattr(type(value), "__del__")  # A copy would tidy away what the original still needs.
+        or hasattr(type(value), "__del__")  # A copy's finalizer would release what the original still needs.
     )
 
 

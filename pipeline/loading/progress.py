@@ -1,4 +1,4 @@
-"""What an iterator has delivered, how long it was waited for, and what went wrong on the way."""
+"""Counts an iterator's batches, waiting time and faults."""
 
 from __future__ import annotations
 
@@ -14,14 +14,14 @@ _warned: set[str] = set()
 
 
 def warn_once(message: str) -> None:
-    """Once in a process, since a periodic evaluation may make its dataset and iterator anew each time."""
+    """Logs a message once per process, since a periodic evaluation may rebuild its dataset and iterator each time."""
     if message not in _warned:
         _warned.add(message)
         _log.warning("%s", message)
 
 
 class BadRecords:
-    """Counts each record once, and logs each place once. It lives in the main process, which sees all workers'."""
+    """Counts each bad record once, and logs each location once. It runs in the main process, for all workers."""
 
     def __init__(self, limit: int) -> None:
         self._limit, self._seen, self._logged = limit, set[Any](), set[str]()

@@ -1,4 +1,4 @@
-"""Whether a sample comes out the same each time, and in each process."""
+"""Checks that a sample comes out the same each time, and in each process."""
 
 from __future__ import annotations
 
@@ -20,17 +20,18 @@ from viewgrain.pipeline.loading import pickling
 from viewgrain.pipeline.loading.loader import Loader
 from viewgrain.pipeline.loading.progress import warn_once
 
-# So many rows are tried in search of a good record.
+# The number of rows to try in search of a good record.
 _MOST_ROWS = 4
-# A step that tosses a coin passes so many repeats once in 65,536 runs.
+# A step that flips a fair coin goes unnoticed in this many repeats once in 65,536 runs.
 _MANY_REPEATS = 16
-# Other threads or devices round differently. These are shares of an array's largest value, and of its elements.
+# Other threads or devices round differently. Floats may differ by these fractions of the array's largest value, and
+# integers by 1 in this fraction of their elements.
 _FLOAT_TOLERANCE, _HALF_TOLERANCE, _ROUNDED_SHARE = 1e-3, 2e-2, 0.01
 
-# Datasets by id, since they need not be hashable.
+# The datasets already checked, by id, since they need not be hashable.
 _checked: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
-Fields = dict[str, Array]
+_Fields = dict[str, Array]
 
 
 @dataclasses.dataclass
@@ -38,14 +39,14 @@ class FirstSample:
     """A dataset's first good sample among this host's rows of a step, and the errors of the rows before it."""
 
     position: int | None = None
-    fields: Fields = dataclasses.field(default_factory=dict)
+    fields: _Fields = dataclasses.field(default_factory=dict)
     errors: dict[int, str] = dataclasses.field(default_factory=dict)
 
 
 def first_samples(loader: Loader, step: int) -> list[FirstSample]:
-    """One for each dataset of a mixture. Steps of the user's run in a copy, where that can be made."""
+    """Returns a first sample of each dataset in a mixture. User steps run in a copy, if one can be made."""
     copies = (pickling.copy_of_user_code(dataset) or dataset for dataset in loader.leaves)
-    with _global_generators_kept():
+    with _restoring_global_generators():
         return [
             _first_sample(functools.partial(retrying, copy.__getitem__), _positions(copy, loader, step))
             for copy in copies
@@ -69,7 +70,7 @@ def _first_sample(read: Callable[[int], Any], positions: list[int]) -> FirstSamp
     return first
 
 
-def _fields(sample: Any) -> Fields:
+def _fields(sample: Any) -> _Fields:
     return dict(_flattened(sample if isinstance(sample, Mapping) else {"data": sample}, ""))
 
 
@@ -77,25 +78,25 @@ def _flattened(sample: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Ar
     for key, value in sample.items():
         if isinstance(value, Mapping):
             yield from _flattened(value, f"{prefix}{key}/")
-        elif np.can_cast((array := np.asarray(value)).dtype, complex):  # Batching explains any other field.
-            yield f"{prefix}{key}", array.copy()  # A step may use its memory again.
+        elif np.can_cast((array := np.asarray(value)).dtype, complex):  # Batching reports non-numeric fields.
+            yield f"{prefix}{key}", array.copy()  # A step may reuse its output buffer.
 
 
 def check(loader: Loader, step: int) -> None:
-    """Warns if a step of the user's is not repeatable. It runs a copy of the steps, and only once for a dataset."""
+    """Warns if a user's step is not repeatable. It runs a copy of the steps, and checks each dataset only once."""
     if id(loader.dataset) in _checked:
         return
     _checked[id(loader.dataset)] = loader.dataset
     for dataset in loader.leaves:
         if (copy := pickling.copy_of_user_code(dataset)) is not None:
-            with _global_generators_kept() as before:
+            with _restoring_global_generators() as before:
                 first = _first_sample(copy.__getitem__, _positions(dataset, loader, step))
                 _unrepeatable_keys(copy, first, 1 if _global_generators() == before else _MANY_REPEATS)
 
 
 @contextlib.contextmanager
-def _global_generators_kept() -> Iterator[bytes]:
-    """Gives back the draws that a check takes from a seeded program."""
+def _restoring_global_generators() -> Iterator[bytes]:
+    """Restores the global generators of NumPy and `random`, so that a check takes no draws from a seeded program."""
     before = _global_generators()
     try:
         yield before
@@ -111,7 +112,7 @@ def _global_generators() -> bytes:
 
 
 def _unrepeatable_keys(dataset: Any, first: FirstSample, repeats: int) -> set[str]:
-    """The keys that change when the sample is loaded again. If there are any, it warns."""
+    """Returns the keys that change when the sample is loaded again, and warns if there are any."""
     keys = set[str]()
     for _ in range(repeats):
         try:
@@ -129,14 +130,14 @@ def _unrepeatable_keys(dataset: Any, first: FirstSample, repeats: int) -> set[st
 
 
 def difference(dataset: Any, ours: FirstSample, theirs: FirstSample) -> str | None:
-    """How a worker's sample differs from this process's, other than by rounding or by steps that are not repeatable."""
+    """Describes how a worker's sample differs from this process's. Rounding and unrepeatable steps do not count."""
     if ours.position in theirs.errors:
         return f"a sample that loads in this process fails in a worker ({theirs.errors[ours.position]})"
     if ours.position != theirs.position:
         return None
     keys = {key for key in ours.fields | theirs.fields if not _is_close(ours.fields.get(key), theirs.fields.get(key))}
     if keys:
-        with _global_generators_kept():
+        with _restoring_global_generators():
             keys -= _unrepeatable_keys(pickling.copy_of_user_code(dataset) or dataset, ours, _MANY_REPEATS)
     return f"{min(keys)!r} differs between this process and a worker" if keys else None
 

@@ -1,4 +1,4 @@
-"""Says at the start when an order will read a dataset of row groups many times over."""
+"""Warns at the start if an order will read a dataset's row groups many times per epoch."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _MANY_TIMES = 3
 
 
 def check(dataset: Any, rows: Array) -> None:
-    """`rows` are this host's rows of a batch."""
+    """Checks every stream behind `dataset`. `rows` are this host's rows of a batch."""
     for parent in dataset.parents:
         check(parent, rows)
     if not (isinstance(dataset, Stream) and dataset.train and (cost := row_groups.cost(dataset.records))):

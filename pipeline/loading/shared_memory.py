@@ -20,9 +20,9 @@ import numpy as np
 from viewgrain.core.arrays import Array, is_bfloat16
 from viewgrain.core.memory import ALIGNMENT, SMALL
 
-_SPARE = 2**16
+_SPARE_BYTES = 2**16
 
-Packed = tuple[bytes, list[tuple[int, int]]]
+_Packed = tuple[bytes, list[tuple[int, int]]]
 
 _forks = 0
 
@@ -32,7 +32,7 @@ def _count_fork() -> None:
     _forks += 1
 
 
-# On both sides, since other threads take and free batches while one forks.
+# Count both before and after, since other threads take and free batches during a fork.
 os.register_at_fork(before=_count_fork, after_in_parent=_count_fork)
 
 
@@ -41,11 +41,11 @@ def nameless_file() -> IO[bytes]:
 
 
 class Arena:
-    """The parent's side: slots of one batch each. They are reused, since a fresh page costs more than filling it."""
+    """The parent's side: slots of one batch each. They are reused, since mapping a page costs more than filling it."""
 
     def __init__(self, slots: int, batch_bytes: int) -> None:
-        # Twice the size, for columns that are read in one order and given in another. Untouched pages cost nothing.
-        self.slot_bytes = _rounded_up(2 * batch_bytes + _SPARE, mmap.ALLOCATIONGRANULARITY)
+        # Twice the size leaves room for columns that are read and then rearranged. Untouched pages cost nothing.
+        self.slot_bytes = _rounded_up(2 * batch_bytes + _SPARE_BYTES, mmap.ALLOCATIONGRANULARITY)
         self.file = nameless_file()
         self.file.truncate(slots * self.slot_bytes)
         self._memory = mmap.mmap(self.file.fileno(), 0)
@@ -56,8 +56,12 @@ class Arena:
         self._taken.add(slot)
         return slot
 
-    def unpack(self, slot: int, packed: Packed) -> Any:
-        """What a worker packed. A slot is free afterwards, and this one once no array on it is left."""
+    def unpack(self, slot: int, packed: _Packed) -> Any:
+        """Returns what a worker packed into `slot`.
+
+        The arrays use the slot's memory, and the slot is freed when the last of them is gone. If no other slot is free,
+        they are copied and the slot is freed at once.
+        """
         self._taken.remove(slot)
         message, spans = packed
         memory: Array = np.frombuffer(self._memory, np.uint8, self.slot_bytes, slot * self.slot_bytes)
@@ -70,24 +74,24 @@ class Arena:
         return pickle.loads(message, buffers=parts)
 
     def close(self) -> None:
-        """Gives back all pages but those of batches still in use."""
+        """Releases all pages except those of batches still in use."""
         self.file.close()
-        with contextlib.suppress(OSError):  # gVisor refuses this. The pages then go with the last batch.
+        with contextlib.suppress(OSError):  # gVisor refuses this. The pages are then freed with the last batch.
             for slot in [*self._free, *self._taken] if hasattr(mmap, "MADV_REMOVE") else ():
                 self._memory.madvise(mmap.MADV_REMOVE, slot * self.slot_bytes, self.slot_bytes)
         del self._memory
 
 
 def _release(free: list[int], slot: int, forks: int) -> None:
-    """A fork shares the batches that were alive when it was made, so their slots are never written again."""
+    """Frees a slot, unless the process has forked since: the child shares that batch, so it must stay intact."""
     if forks == _forks:
         free.append(slot)
 
 
 class Slot:
-    """The worker's side of one slot. What does not fit travels in the message.
+    """The worker's side of one slot. Arrays that do not fit are sent in the message instead.
 
-    So do small arrays, so that keeping a batch's labels does not hold on to its pictures.
+    So are small arrays, so that keeping a batch's labels does not keep its pictures alive.
     """
 
     def __init__(self, arena: mmap.mmap, number: int, size: int) -> None:
@@ -101,7 +105,7 @@ class Slot:
         self._used += _rounded_up(size, ALIGNMENT)
         return self._memory[start : start + size].view(dtype).reshape(shape)
 
-    def pack(self, value: Any) -> Packed:
+    def pack(self, value: Any) -> _Packed:
         spans = []
 
         def stays_in_message(buffer: pickle.PickleBuffer) -> bool:

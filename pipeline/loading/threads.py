@@ -1,4 +1,4 @@
-"""Threads that work ahead on numbered steps, and give the results in order.
+"""Threads that work ahead on numbered steps, and return the results in order.
 
 Grain's prefetchers are not used. Closing them leaves their work running, and a stuck step blocks the program's exit.
 """
@@ -19,11 +19,11 @@ CLOSED = "The iterator is closed."
 
 
 class _Thread(threading.Thread):
-    """The class tells our threads from the user's."""
+    """A thread of `Threads`. The subclass distinguishes it from the user's threads."""
 
 
 class Threads(Generic[_Result]):
-    """Gives `work(step, stop)` for each step. With no threads, `next` does the work itself.
+    """Yields `work(step, stop)` for each step. With no threads, `next` does the work itself.
 
     `work` should end soon once the event `stop` is set. After an error, only `close` may be called.
     """
@@ -74,14 +74,14 @@ class Threads(Generic[_Result]):
             raise error
         return result
 
-    def close(self, patience: float | None) -> None:
-        """Wakes a thread that is in `next`, and waits for the work to end: `patience` seconds, or without limit."""
+    def close(self, timeout: float | None) -> None:
+        """Wakes a thread that is in `next`, and waits up to `timeout` seconds for the work to end. None is no limit."""
         self._stop.set()
         for reply in list(self._replies):
             reply.put((None, ValueError(CLOSED)))
         for _ in range(len(self._threads) + 1):  # One more may have been starting.
             self._jobs.put(None)
-        _join(self._threads, patience)
+        _join(self._threads, timeout)
 
 
 class _PoolThread(threading.Thread):
@@ -89,7 +89,7 @@ class _PoolThread(threading.Thread):
 
 
 class Pool:
-    """Threads that stay for the life of the process. Unlike a `ThreadPoolExecutor`'s, they never hold up its exit."""
+    """A thread pool that lasts as long as the process. Unlike `ThreadPoolExecutor`, it never delays the exit."""
 
     def __init__(self, threads: int) -> None:
         self._jobs: SimpleQueue[tuple[Callable[[], Any], Future[Any]]] = SimpleQueue()
@@ -111,17 +111,17 @@ class Pool:
             del task, future  # An idle thread must not keep a sample alive.
 
 
-def wait_for_all_threads(patience: float) -> None:
+def wait_for_all_threads(timeout: float) -> None:
     """Waits for the threads of closed iterators. One that is in C++ code when the interpreter ends can abort it."""
-    _join([thread for thread in threading.enumerate() if isinstance(thread, _Thread) and thread.is_alive()], patience)
+    _join([thread for thread in threading.enumerate() if isinstance(thread, _Thread) and thread.is_alive()], timeout)
 
 
 def in_a_loading_thread() -> bool:
     return isinstance(threading.current_thread(), _Thread | _PoolThread)
 
 
-def _join(threads: Iterable[threading.Thread], patience: float | None) -> None:
+def _join(threads: Iterable[threading.Thread], timeout: float | None) -> None:
     began = time.monotonic()
     for thread in threads:
         if thread is not threading.current_thread():
-            thread.join(None if patience is None else max(0, began + patience - time.monotonic()))
+            thread.join(None if timeout is None else max(0, began + timeout - time.monotonic()))

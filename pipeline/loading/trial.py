@@ -1,4 +1,4 @@
-"""Workers must show that they load what this process would. If nobody asked for them, threads replace any that fail."""
+"""Checks that workers load what this process would, and falls back to threads if default workers do not."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _START_UP_SETTING = (
     "module's global. Pass the value to the step as an argument or attribute."
 )
 
-# Datasets by id, since they need not be hashable. A later iterator over one of them starts no workers.
+# The datasets whose workers failed, by id, since they need not be hashable. Later iterators default to threads.
 _failed: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
@@ -26,12 +26,16 @@ def has_failed(loader: Loader) -> bool:
 
 
 def give_up(loader: Loader, reason: str) -> None:
+    """Warns that threads replace the workers, and remembers that for later iterators over this dataset."""
     _failed[id(loader.dataset)] = loader.dataset
     warn_once(f"Loading in threads, which may be slower than workers, since {reason}")
 
 
 class Trial:
-    """The batches of `workers`, or of the threads that `fallback` starts. That is settled before the first is given."""
+    """Yields the batches of `workers`, or of the threads that `fallback` starts. The first `next` decides which.
+
+    `fallback` is None if the user asked for workers. A difference then only causes a warning.
+    """
 
     def __init__(
         self, loader: Loader, step: int, workers: Workers, fallback: Callable[[], Threads[Loaded]] | None
@@ -75,8 +79,8 @@ class Trial:
         give_up(self._loader, reason)
         return loaded
 
-    def close(self, patience: float | None) -> None:
+    def close(self, timeout: float | None) -> None:
         self._is_closed = True
         self._workers.close()
         if isinstance(self._loading, Threads):
-            self._loading.close(patience)
+            self._loading.close(timeout)

@@ -19,7 +19,7 @@ import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import IO, Any
 
 from viewgrain.pipeline.loading import repeatability, shared_memory
 from viewgrain.pipeline.loading.loader import Loaded
@@ -29,39 +29,39 @@ from viewgrain.processes.worker import Failure, Worker, end_workers
 
 _log = logging.getLogger("viewgrain")
 
-# A worker that dies more often than this is not the victim of an accident.
+# A worker that dies more often than this is probably crashing on the data or running out of memory.
 _MOST_RESTARTS, _WITHIN_STEPS = 3, 1000
 # Batches that the caller and the devices may hold before further ones are copied out of shared memory.
 _HELD_BATCHES = 8
-# The job of loading the first samples, which takes a step's place in messages.
+# Sent in place of a step number, this asks a worker for its first samples.
 _SAMPLES = -1
 
 
 class Workers:
-    """The batches of `steps`, in order. Step s is the job of worker s modulo their number."""
+    """Yields the batches of `steps` in order. Step s is loaded by worker `s % workers`."""
 
     def __init__(self, pickled_loader: bytes, steps: range, workers: int, threads: int, batch_bytes: int) -> None:
         threads = max(threads, 1)
         self._steps, self._ahead, self._restarts = steps, workers * (threads + 1), 0
         self._arena = shared_memory.Arena(self._ahead + _HELD_BATCHES, batch_bytes)
-        self._loader = shared_memory.nameless_file()
-        self._loader.write(pickled_loader)
-        self._loader.flush()
-        self._files = self._arena.file.fileno(), self._loader.fileno()
+        self._loader_file = shared_memory.nameless_file()
+        self._loader_file.write(pickled_loader)
+        self._loader_file.flush()
+        self._files = self._arena.file.fileno(), self._loader_file.fileno()
         self._settings = steps.start, threads, self._arena.slot_bytes, *self._files
         self._slots: dict[int, int] = {}
         self._replies: dict[int, Any] = {}
         self._deaths: dict[int, list[int]] = collections.defaultdict(list)
         self._lock = threading.RLock()
         self._workers: list[Worker] = []
-        self._end = weakref.finalize(self, _end, os.getpid(), self._workers, self._arena, self._loader)
+        self._end = weakref.finalize(self, _end, os.getpid(), self._workers, self._arena, self._loader_file)
         for _ in range(workers):
             self._workers.append(self._new_worker())
         for job in (_SAMPLES, *steps[: self._ahead]):
             self._ask(job)
 
     def _new_worker(self) -> Worker:
-        # The accelerators are the parent's.
+        # Workers must not claim the parent's accelerators.
         return Worker(_serve, *self._settings, files=self._files, environment={"JAX_PLATFORMS": "cpu"})
 
     def _ask(self, job: int) -> None:
@@ -86,7 +86,7 @@ class Workers:
             return self._arena.unpack(self._slots.pop(job), reply)
 
     def first_samples(self) -> list[repeatability.FirstSample]:
-        """What `repeatability.first_samples` gives in a worker. It must be called once, before the first batch."""
+        """Returns `repeatability.first_samples` from a worker. It must be called once, before the first batch."""
         samples: list[repeatability.FirstSample] = self._result(_SAMPLES)
         return samples
 
@@ -130,17 +130,17 @@ class Workers:
             raise ValueError(CLOSED)
 
     def close(self) -> None:
-        """Safe while another thread waits for a batch, and wakes it."""
+        """Ends the workers. Another thread may be waiting for a batch, and is woken."""
         with self._lock:
             self._end()
 
 
-def _end(parent: int, workers: list[Worker], arena: shared_memory.Arena, loader: Any) -> None:
+def _end(parent: int, workers: list[Worker], arena: shared_memory.Arena, loader_file: IO[bytes]) -> None:
     if os.getpid() != parent:  # A fork of the parent is exiting.
         return
     end_workers(workers)
     arena.close()
-    loader.close()
+    loader_file.close()
 
 
 def _serve(
@@ -165,7 +165,7 @@ def _serve(
     except Exception as error:  # noqa: BLE001
         connection.send((None, Failure(error)))
         return
-    gc.freeze()  # Or each full collection would walk all of JAX and the dataset.
+    gc.freeze()  # Otherwise each full collection would walk all of JAX and the dataset.
     pool = ThreadPoolExecutor(threads)
     while True:
         pool.submit(build, *connection.recv())

@@ -1,4 +1,4 @@
-"""An order in which every scene comes equally often, however many views it has."""
+"""An order that draws every scene equally often, however many views it has."""
 
 from __future__ import annotations
 
@@ -15,7 +15,20 @@ from viewgrain.pipeline.order.orders import Order
 
 
 def by_scene(source: Any, train: bool = True) -> ByScene | Array:
-    """An `order=` in which an epoch has each scene once, by a view drawn afresh. Without `train`, by its first."""
+    """Returns an `order=` for `vg.stream` in which an epoch has one view of each scene.
+
+    >>> source = vg.open(vg.sample_data("renders"))  # 4 scenes of 16 views.
+    >>> ds = vg.stream(source, [], order=vg.by_scene(source))
+    >>> sorted(int(source.groups[ds[i]["index"]]) for i in range(4))
+    [0, 1, 2, 3]
+    >>> vg.by_scene(source, train=False).tolist()
+    [0, 16, 32, 48]
+
+    Args:
+        source: A source with `groups`, which give each record's scene.
+        train: True draws a random view of each scene in every epoch. False returns the record number of each
+            scene's first view.
+    """
     groups = Groups.shared(source)
     return ByScene(source) if train else groups.drawn(groups.numbers, np.zeros(len(groups.numbers)))
 

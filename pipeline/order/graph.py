@@ -1,4 +1,4 @@
-"""The streams behind a dataset: through mixtures, and through Grain's `map`."""
+"""Finds the streams behind a dataset, looking through mixtures and Grain's `map`."""
 
 from __future__ import annotations
 
@@ -16,13 +16,13 @@ from viewgrain.transforms.steps import Step
 
 _ONE: Any = grain.MapDataset.range(1)
 _MAPPED = type(_ONE.map(int))
-_IN_PLACE = {_MAPPED, type(_ONE.seed(0)), type(_ONE.map_with_index(max)), type(_ONE.random_map(max, seed=0))}
+_ELEMENTWISE = {_MAPPED, type(_ONE.seed(0)), type(_ONE.map_with_index(max)), type(_ONE.random_map(max, seed=0))}
 _REPEATED, _SLICED = type(_ONE.repeat()), type(_ONE[:1])
 
 
 def epoch_length(dataset: Any) -> int | None:
-    """The elements in one pass over the records. None if that is not known, as of a mixture."""
-    while type(dataset) in _IN_PLACE or (type(dataset) is _REPEATED and len(dataset) >= ENDLESS):
+    """Returns the number of elements in one pass over the records, or None if it is unknown, as for a mixture."""
+    while type(dataset) in _ELEMENTWISE or (type(dataset) is _REPEATED and len(dataset) >= ENDLESS):
         dataset = dataset.parents[0]
     if isinstance(dataset, Stream):
         return dataset.epoch_length
@@ -30,9 +30,9 @@ def epoch_length(dataset: Any) -> int | None:
 
 
 def origin(dataset: Any) -> tuple[Stream, Array] | None:
-    """The stream behind a finite dataset's maps and slices, if there is one, and the record at each position."""
+    """Returns the stream behind a finite dataset's maps and slices, if any, and the record at each position."""
     positions = np.arange(len(dataset))
-    while type(dataset) in (*_IN_PLACE, _SLICED):
+    while type(dataset) in (*_ELEMENTWISE, _SLICED):
         if type(dataset) is _SLICED:
             positions = vars(dataset)["_start"] + vars(dataset)["_step"] * positions
         dataset = dataset.parents[0]
@@ -40,18 +40,18 @@ def origin(dataset: Any) -> tuple[Stream, Array] | None:
 
 
 def steps_of(dataset: Any) -> tuple[Step, ...]:
-    """Those of the first stream behind it, and the maps that follow."""
+    """Returns the steps of the first stream behind `dataset`, and the maps that follow it."""
     plain = with_maps_as_steps(dataset)
     return plain.steps if isinstance(plain, Stream) else steps_of(plain.parents[0]) if plain.parents else ()
 
 
 def with_maps_as_steps(dataset: Any) -> Any:
-    """A dataset with the same elements, in which what follows a recipe by `.map` is one more of its steps.
+    """Returns a dataset with the same elements, in which each `.map` after a stream is one more step of the stream.
 
-    It is only for loading. Saved states and the stand-ins for bad records go by the dataset as it was given.
+    It is only for loading. Fingerprints and the replacements for bad records use the dataset as it was given.
     """
     if isinstance(dataset, Mixture):
-        return _remixed(dataset, [with_maps_as_steps(parent) for parent in dataset.parents])
+        return _with_parents(dataset, [with_maps_as_steps(parent) for parent in dataset.parents])
     if type(dataset) is _MAPPED and (function := vars(dataset).get("_map_fn")):
         parent = with_maps_as_steps(dataset.parents[0])
         transform: Any = getattr(function, "__self__", None)
@@ -63,28 +63,28 @@ def with_maps_as_steps(dataset: Any) -> Any:
 
 def _followed_by(dataset: Any, step: Step) -> Any:
     if isinstance(dataset, Mixture):
-        return _remixed(dataset, [_followed_by(parent, step) for parent in dataset.parents])
-    return dataset.followed_by(step) if isinstance(dataset, Stream) else dataset  # That one is never drawn.
+        return _with_parents(dataset, [_followed_by(parent, step) for parent in dataset.parents])
+    return dataset.followed_by(step) if isinstance(dataset, Stream) else dataset  # Any other has weight 0.
 
 
-def _remixed(mixture: Mixture, parents: list[Any]) -> Mixture:
+def _with_parents(mixture: Mixture, parents: list[Any]) -> Mixture:
     other = Mixture(parents, [1] * len(parents), mixture.random_seed, mixture.block)
     other.shares = mixture.shares
     return other
 
 
 def parts(dataset: Any, rows: Array, positions: Array) -> Iterator[tuple[Any, Array, Array]]:
-    """The datasets behind a mixture, each with the rows that it fills and its own positions for them."""
+    """Yields the datasets behind a mixture, each with the rows that it fills and its own positions for them."""
     if not isinstance(dataset, Mixture):
         yield dataset, rows, positions
         return
-    chosen, places = dataset.locate(positions)
+    chosen, inner = dataset.locate(positions)
     for number in np.unique(chosen).tolist():
-        yield from parts(dataset.parents[number], rows[chosen == number], places[chosen == number])
+        yield from parts(dataset.parents[number], rows[chosen == number], inner[chosen == number])
 
 
 def leaves(dataset: Any) -> Iterator[Any]:
-    """The datasets that a mixture draws from, or the dataset itself."""
+    """Yields the datasets that a mixture draws from, or else the dataset itself."""
     if not isinstance(dataset, Mixture):
         yield dataset
         return

@@ -18,8 +18,8 @@ from viewgrain.core.arrays import Array
 from viewgrain.core.limits import ENDLESS
 from viewgrain.pipeline.order import randomness
 
-# The blocks of a round hold each dataset's exact share, shuffled. So the number of earlier draws from a
-# dataset, which is the position to go on from, is known without replaying them. Saved states rely on this value.
+# Each round of this many blocks holds every dataset's exact share, shuffled. So the position within a dataset can be
+# computed without replaying the earlier draws. Saved states rely on this value.
 _ROUND = 1024
 
 
@@ -30,18 +30,25 @@ def mix(
     block: int = 1,
     tag: str | None = None,
 ) -> grain.MapDataset[Any]:
-    """Draws one of `datasets` for each `block` consecutive elements, in proportion to `weights`.
+    """Returns an endless dataset that draws from `datasets` in proportion to `weights`.
 
-    Each dataset is walked in its own order with nothing skipped, so each keeps its epochs. The result is
-    endless, and its element p depends only on the seeds and p.
+    One dataset is chosen for each `block` consecutive elements. Each dataset is read in its own order with nothing
+    skipped, so each keeps its epochs. Element p of the result depends only on the seeds and p.
+
+    >>> source = vg.open(vg.sample_data("photos"))
+    >>> datasets = [vg.recipes.classification(source, size=16, seed=seed) for seed in (0, 1)]
+    >>> ds = vg.mix(datasets, [3, 1], tag="dataset")
+    >>> tags = next(iter(vg.batches(ds, 1024)))["dataset"].tolist()
+    >>> tags.count(0), tags.count(1)
+    (768, 256)
 
     Args:
         datasets: Endless datasets, such as recipes with `train=True`. Those that meet in a batch need the
             same fields and shapes.
-        weights: One number of at least 0 for each. Only their ratios matter.
-        seed: Decides which dataset comes when.
-        block: 1 mixes samples. The global batch size mixes whole batches.
-        tag: A key, such as "dataset", under which each element gets the place of its dataset in the list.
+        weights: A non-negative number for each dataset. Only their ratios matter.
+        seed: Seeds the choice of datasets.
+        block: 1 mixes samples. With the global batch size, each batch comes from one dataset.
+        tag: A key, such as "dataset", under which each element gets its dataset's index in `datasets`.
     """
     mixture = Mixture(datasets, weights, seed, block)
     return Mixture([ds.map(Tag(tag, n)) for n, ds in enumerate(datasets)], weights, seed, block) if tag else mixture
@@ -97,30 +104,30 @@ class Mixture(grain.MapDataset[Any]):
         return self.parents[chosen][int(inner)]
 
     def locate(self, positions: Array) -> tuple[Array, Array]:
-        """For each position, the number of its dataset and the position in that."""
+        """Returns, for each position, the index of its dataset and the position within that dataset."""
         blocks, offsets = np.divmod(positions, self.block)
-        rounds, places = np.divmod(blocks, _ROUND)
+        rounds, slots = np.divmod(blocks, _ROUND)
         chosen, earlier = np.empty_like(positions), np.empty_like(positions)
         for number in np.unique(rounds).tolist():
             rows = rounds == number
-            chosen[rows], earlier[rows] = _round(self.shares, self.random_seed, number)[:, places[rows]]
+            chosen[rows], earlier[rows] = _round(self.shares, self.random_seed, number)[:, slots[rows]]
         return chosen, earlier * self.block + offsets
 
 
 @functools.lru_cache(maxsize=64)
 def _round(shares: tuple[Fraction, ...], seed: int, number: int) -> Array:
-    """For each block of a round, its dataset and how many blocks that has given before."""
+    """Returns, for each block of a round, its dataset and the number of earlier blocks from that dataset."""
     before, after = _counts(shares, number * _ROUND), _counts(shares, (number + 1) * _ROUND)
     chosen = np.repeat(np.arange(len(shares)), after - before)
     earlier = np.concatenate([np.arange(*span) for span in zip(before, after, strict=True)])
-    places = randomness.shuffled_many(np.arange(_ROUND), _ROUND, randomness.derived_seed(seed, number, "mix"))
-    chosen[places] = chosen.copy()
+    slots = randomness.shuffled_many(np.arange(_ROUND), _ROUND, randomness.derived_seed(seed, number, "mix"))
+    chosen[slots] = chosen.copy()
     earlier[np.argsort(chosen, kind="stable")] = earlier.copy()
     return np.stack([chosen, earlier])
 
 
 def _counts(shares: tuple[Fraction, ...], blocks: int) -> Array:
-    """Divides `blocks` among the shares so that no count ever falls as `blocks` grows."""
+    """Divides `blocks` among the shares so that no count ever decreases as `blocks` grows."""
     counts, rest = [], sum(shares)
     for share in shares:
         counts.append(blocks * share // rest if share else 0)

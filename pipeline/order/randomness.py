@@ -18,7 +18,7 @@ from viewgrain.core.arrays import Array
 
 _WORD = 2**64 - 1
 _ROUNDS = 6
-# Up to here an epoch is a table. A Feistel network on a few bits reaches too few of the permutations.
+# Epochs up to this length use a table, since a Feistel network on a few bits reaches too few permutations.
 _TABLE_LENGTH = 4096
 
 
@@ -27,7 +27,7 @@ def _digest(*parts: int | str) -> bytes:
 
 
 class _Seed(ISpawnableSeedSequence):
-    """Seeds a generator from a digest, several times sooner than `SeedSequence` does."""
+    """Seeds a generator from a hash, several times faster than `SeedSequence` does."""
 
     def __init__(self, *parts: int | str) -> None:
         self._parts, self._spawned = parts, 0
@@ -50,7 +50,7 @@ def derived_seed(seed: int, position: int, name: str) -> int:
 
 
 def _scramble(x: Any) -> Any:
-    """SplitMix64's finaliser, on a Python integer or a uint64 array."""
+    """Applies SplitMix64's finaliser to a Python integer or a uint64 array."""
     x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 & _WORD
     x = (x ^ x >> 27) * 0x94D049BB133111EB & _WORD
     return x ^ x >> 31
@@ -69,7 +69,7 @@ def _table(length: int, seed: int, epoch: int) -> Array:
 
 
 def _feistel(x: Any, length: int, keys: list[int]) -> Any:
-    """A bijection on a rectangle of numbers just large enough to hold `length`."""
+    """Permutes the cells of a near-square grid that is just large enough to hold `length` items."""
     rows = math.isqrt(length - 1) + 1
     columns = -(-length // rows)
     row, column = x // columns, x % columns
@@ -80,7 +80,7 @@ def _feistel(x: Any, length: int, keys: list[int]) -> Any:
 
 
 def shuffled(position: int, length: int, seed: int) -> int:
-    """The item at `position` of endless epochs, each a fresh permutation of `range(length)`."""
+    """Returns the item at `position` in endless epochs, each a new permutation of `range(length)`."""
     epoch, item = divmod(position, length)
     if length <= _TABLE_LENGTH:
         return int(_table(length, seed, epoch)[item])
@@ -89,12 +89,12 @@ def shuffled(position: int, length: int, seed: int) -> int:
 
 def _walked(item: int, length: int, keys: list[int]) -> int:
     while (item := _feistel(item, length, keys)) >= length:
-        pass  # Walking on from the rectangle's few spare cells keeps it a bijection.
+        pass  # Cycle walking: permuting again until the result is in range keeps it a bijection.
     return item
 
 
 def shuffled_many(positions: Array, length: int, seed: int) -> Array:
-    """`shuffled` of each position."""
+    """Returns `shuffled` of each position."""
     epochs, items = np.divmod(positions, length)
     for epoch in np.unique(epochs).tolist():
         chosen = np.flatnonzero(epochs == epoch)
@@ -102,6 +102,6 @@ def shuffled_many(positions: Array, length: int, seed: int) -> Array:
             items[chosen] = _table(length, seed, epoch)[items[chosen]]
             continue
         items[chosen] = _feistel(items[chosen].astype(np.uint64), length, _keys(seed, epoch))
-        for row in chosen[items[chosen] >= length].tolist():  # These are few, and NumPy is slow on a few.
+        for row in chosen[items[chosen] >= length].tolist():  # There are few, so plain Python beats NumPy.
             items[row] = _walked(items.item(row), length, _keys(seed, epoch))
     return np.asarray(items)

@@ -1,4 +1,4 @@
-"""Repeat-factor sampling: records of rare classes come more than once an epoch."""
+"""Repeat-factor sampling: records of rare classes appear more than once per epoch."""
 
 from __future__ import annotations
 
@@ -17,13 +17,22 @@ from viewgrain.pipeline.order.orders import Order
 def repeat_factors(
     source: Any, threshold: float, *, by: Literal["image", "class"] = "image", keep: npt.ArrayLike | None = None
 ) -> Repeats:
-    """An `order=` in which a class that is in a share f of the images comes `sqrt(threshold / f)` times, or once.
+    """Returns an `order=` for `vg.stream` that oversamples rare classes, as in LVIS's repeat-factor sampling.
+
+    A class that appears in a fraction f of the images has the factor `max(1, sqrt(threshold / f))`. On average, a
+    record appears its factor times per epoch. All epochs have the same length.
+
+    >>> source = vg.open(vg.sample_data("photos"))[:160]  # 128 photos of class 0, and 32 of class 1.
+    >>> ds = vg.stream(source, [], order=vg.repeat_factors(source, threshold=0.8))
+    >>> labels = [int(ds[i]["label"]) for i in range(192)]
+    >>> labels.count(0), labels.count(1)
+    (128, 64)
 
     Args:
-        source: One with `labels`. Its `groups` are the images; without them, each record is one.
-        threshold: Classes in a smaller share of the images than this are repeated.
-        by: "image" gives a record the largest factor in its image, and "class" its own class's.
-        keep: A bool for each record. The others never come, but still count in the shares.
+        source: A source with `labels`. Its `groups` are the images; without them, each record is its own image.
+        threshold: Classes that appear in a smaller fraction of the images than this are repeated.
+        by: "image" gives a record the largest factor in its image, and "class" the factor of its own class.
+        keep: A bool for each record. Records marked False are never drawn, but still count towards f.
     """
     if by not in ("image", "class") or not threshold >= 0:
         raise ValueError(f"by must be 'image' or 'class', and threshold at least 0; got {by!r} and {threshold!r}.")
@@ -43,10 +52,10 @@ def repeat_factors(
 
 @dataclass(frozen=True, eq=False)
 class Repeats(Order):
-    """Each record comes the whole part of its factor times an epoch, and once more with the chance of the rest.
+    """Repeats each record `floor(factor)` times per epoch, and once more with a probability of the fractional part.
 
-    The extra turns are drawn by one comb over all the fractions, so that every epoch has the same length, and
-    a position needs no earlier epoch to find its record.
+    The extra repeats are drawn by systematic sampling over all the fractional parts. Every epoch thus has the same
+    length, and a position's record can be found without computing earlier epochs.
     """
 
     factors: Array

@@ -34,9 +34,9 @@ from viewgrain.transforms.keys import Select
 from viewgrain.transforms.render import Render
 from viewgrain.transforms.steps import Chain, Step, declared
 
-# No training is held up by so few small records, so they are not worth the seconds that workers take to start.
+# This few small records load quickly anyway, so they are not worth the seconds that workers take to start.
 _FEW_RECORDS = 4096
-# A picture of up to so many pixels takes less time to decode than its record spends in Python.
+# A picture of up to this many pixels takes less time to decode than its record spends in Python.
 _FEW_PIXELS = 96 * 96
 
 
@@ -48,19 +48,25 @@ def stream(
     seed: int = 0,
     order: npt.ArrayLike | Order | None = None,
 ) -> grain.MapDataset[Any]:
-    """Applies `steps` to the records of `source`.
+    """Returns a `grain.MapDataset` that applies `steps` to the records of `source`.
 
-    A record that is a view or a dict gets the field `index`, its number in the source, before the first
-    step. Each random step gets a generator made from the seed, the position and the step's class name, so
-    adding a step leaves the draws of the others as they were.
+    A record that is a view or a dict gets the field `index`, its number in the source, before the first step. Each
+    random step gets a generator made from the seed, the position and the step's class name, so adding a step of another
+    class leaves the draws of the others unchanged.
+
+    >>> from viewgrain import transforms as T
+    >>> source = vg.open(vg.sample_data("photos"))
+    >>> ds = vg.stream(source, [T.RandomResizedCrop(48), T.RandomFlip(), T.Render()])
+    >>> sorted(ds[0]), ds[0]["image"].shape
+    (['image', 'index', 'label'], (48, 48, 3))
 
     Args:
         source: Anything with `len()` and `[i]`, such as the result of `vg.open`.
         steps: Grain `Map`, `RandomMap` or `MapWithIndex` transforms, or plain functions.
-        train: True gives endless epochs, each shuffled afresh. False gives one epoch, in order.
+        train: True gives endless epochs, each in a new random order. False gives one epoch, in order.
         seed: Any integer.
         order: The record numbers that make up an epoch, by default each once. Repeat a number to see
-            that record more often.
+            that record more often. It also takes the result of `vg.by_scene` or `vg.repeat_factors`.
     """
     return Stream(source, steps, train=train, seed=seed, order=order)
 
@@ -87,7 +93,7 @@ class Stream(grain.MapDataset[Any]):
         else:
             self.epoch_length = len(source if self.order is None else self.order)
         self._draw_names, self._chain = _draw_names(self.steps), Chain(self.steps)
-        self._takes_arrays, self.takes_pictures = _columns_taken(self.steps)
+        self._takes_arrays, self.takes_pictures = _takes_columns(self.steps)
         self._reader = (
             as_source(source) if isinstance(source, Source) and not isinstance(source, CatalogSource) else source
         )
@@ -135,21 +141,24 @@ class Stream(grain.MapDataset[Any]):
         return drawn(sample) if self._chain.defers else sample
 
     def row(self, position: int, record: int) -> Any:
-        """The element, with its pictures perhaps still `Undrawn`."""
+        """Returns the element, whose pictures may still be `Undrawn`."""
         return self._chain(self._read(record), position, self._generator)
 
     def columns(self, positions: Array, records: Array) -> Columns | None:
-        """These records read at once, and through the steps that allow it. None unless that is worth it."""
+        """Reads these records as columns of arrays, and applies the leading steps that take columns.
+
+        Returns None if the source or the steps do not support that.
+        """
         if not (self._takes_arrays and isinstance(self.records, Source)):
             return None
         if (fields := self._reader.read_rows(records)) is None:
             return None
-        columns = self._through(View.of(fields | {"index": records}), positions.tolist())
+        columns = self._apply_to_columns(View.of(fields | {"index": records}), positions.tolist())
         # A source's columns need not have the types of its rows until they are rendered.
         return None if columns.steps_done < len(self.steps) and isinstance(columns.fields, View) else columns
 
-    def pictures(self, positions: Array, records: Array, most_bytes: int) -> Pictures:
-        """The leading records, as many as have files of about `most_bytes`, through the steps that allow it."""
+    def pictures(self, positions: Array, records: Array, most_bytes: int) -> _Pictures:
+        """Reads records up to about `most_bytes` of encoded pictures, and applies the steps that take columns."""
         views: list[View] = []
         name, held_bytes = "", 0
         try:
@@ -157,28 +166,28 @@ class Stream(grain.MapDataset[Any]):
                 view = retrying(self._read, record)
                 name = name or picture_name(view)
                 if not name:
-                    return Pictures(len(records), None)
+                    return _Pictures(len(records), None)
                 if type(view) is not View or type(image := view.fields.get(name)) is not Image:
-                    return Pictures(len(views) + 1, None)
+                    return _Pictures(len(views) + 1, None)
                 data = retrying(image.stored.data)
                 views.append(view)
                 if (held_bytes := held_bytes + (len(data) if isinstance(data, bytes) else data.nbytes)) > most_bytes:
                     break
             if (columns := gathered(views, name)) is None:
-                return Pictures(len(views), None)
-            return Pictures(len(views), self._through(columns, positions[: len(views)].tolist()))
+                return _Pictures(len(views), None)
+            return _Pictures(len(views), self._apply_to_columns(columns, positions[: len(views)].tolist()))
         except DataError:
-            return Pictures(min(len(views) + 1, len(records)), None)
+            return _Pictures(min(len(views) + 1, len(records)), None)
 
-    def _through(self, fields: View, positions: list[int]) -> Columns:
+    def _apply_to_columns(self, fields: View, positions: list[int]) -> Columns:
         return Columns(*self._chain.columns(fields, positions, self._generator))
 
-    def finished(self, columns: Columns, row: int, position: int) -> Any:
-        """Like `row`, going on from where `columns` stopped."""
+    def finish_row(self, columns: Columns, row: int, position: int) -> Any:
+        """Like `row`, but applies only the steps that `columns` has not been through."""
         return self._chain(row_of(columns.fields, row), position, self._generator, columns.steps_done)
 
     def holds_the_gil(self, position: int) -> bool:
-        """Whether a step says so, or there are many small records, which have no picture or a tiny one.
+        """Returns whether a step declares so, or there are many records with no picture or a tiny one.
 
         Nothing is assumed of the user's own sources and steps, and they are not run to find out.
         """
@@ -202,21 +211,21 @@ class Stream(grain.MapDataset[Any]):
 
 
 class Columns(NamedTuple):
-    """Fields with a leading axis of rows."""
+    """Fields with a leading axis of rows, and the number of steps that they have been through."""
 
     fields: Mapping[str, Any]
     steps_done: int
 
 
-class Pictures(NamedTuple):
-    """So many records. Without columns they must go row by row: one is bad, or they are not all pictures alike."""
+class _Pictures(NamedTuple):
+    """A number of records, and their columns. None means row by row: one is bad, or they are not all alike."""
 
     rows: int
     columns: Columns | None
 
 
-def _columns_taken(steps: Sequence[Step]) -> tuple[bool, bool]:
-    """Whether the steps up to `Render` take columns of arrays; and whether they move and take columns of pictures."""
+def _takes_columns(steps: Sequence[Step]) -> tuple[bool, bool]:
+    """Returns whether the steps up to `Render` take columns of arrays, and whether they warp columns of pictures."""
     leading = list(itertools.takewhile(lambda step: not isinstance(step, Render), steps))
     moving = [step for step in leading if not declared(step, "takes_columns")]
     renders = len(leading) < len(steps) and bool(declared(steps[len(leading)], "takes_columns"))
@@ -225,6 +234,7 @@ def _columns_taken(steps: Sequence[Step]) -> tuple[bool, bool]:
 
 
 def _draw_names(steps: Sequence[Step]) -> list[str]:
+    """Checks the steps, and returns the name that seeds each one's generator: its class and its count in that class."""
     seen: collections.Counter[str] = collections.Counter()
     names = []
     for step in steps:

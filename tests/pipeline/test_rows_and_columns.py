@@ -156,7 +156,7 @@ def test_pictures_that_are_written_straight_into_a_batch_equal_numpys():
 
 @pytest.fixture
 def no_rows(monkeypatch):
-    for name in ("row", "finished"):
+    for name in ("row", "finish_row"):
         monkeypatch.setattr(Stream, name, lambda *_: pytest.fail("A row went through the steps by itself."))
 
 
