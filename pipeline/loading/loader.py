@@ -80,7 +80,7 @@ class Loader:
         self.overlaps = False
         """Whether a batch's rows are loaded concurrently, because each waits for the network."""
         self._plain = graph.with_maps_as_steps(dataset)
-        if isinstance(order := getattr(dataset, "order", None), Order):
+        if isinstance(order := getattr(self._plain, "order", None), Order):
             order.require_batch_size(batch_size)
 
     @property

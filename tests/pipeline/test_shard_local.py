@@ -84,6 +84,13 @@ def test_any_host_count_gives_one_stream_and_other_settings_are_refused(source, 
         vg.shard_local(vg.stream(source, [], train=False), 8)
 
 
+def test_another_batch_size_is_refused_behind_a_map_too(tmp_path):
+    usual = vg.stream(convert(tmp_path / "data", 40, 10), [])
+    for ds in (vg.shard_local(usual, 8), vg.repeated_augmentation(usual, 8)):
+        with pytest.raises(ValueError, match="batch size of 8, not 16"):
+            vg.batches(ds.map(dict), 16)
+
+
 def test_it_serves_the_recipes(scenes, poses, tmp_path):
     views = vg.convert(scenes, tmp_path / "views", shard_size=12, workers=0)
     for usual in (vg.recipes.multiview(views, 16, 16, novel_view=True), vg.recipes.view_sets(views, 16, 2, 1)):
