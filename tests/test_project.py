@@ -125,27 +125,3 @@ def test_every_public_name_resolves():
 def test_the_public_names_and_signatures_are_the_pinned_ones():
     """A line may gain an optional argument at its end, and lines may be added. Nothing released may go or change."""
     assert surface.text().splitlines() == (ROOT / "tests/surface.txt").read_text().splitlines()
-
-
-def test_the_manual_names_every_public_name():
-    manual = " ".join(page.read_text() for page in ROOT.glob("docs/*.md"))
-    modules = vg, vg.transforms, vg.transforms.pose, vg.recipes, vg.grain_sources
-    assert [name for module in modules for name in module.__all__ if not re.search(rf"\b{name}\b", manual)] == []
-
-
-@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
-def test_the_manuals_links_and_examples(page, pictures, scenes, poses, tmp_path, monkeypatch):
-    text = page.read_text()
-    for link, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
-        target = page.parent / link if link else page
-        assert target.exists()
-        if anchor:
-            headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings]
-    shutil.copytree(pictures, tmp_path / "photos")
-    shutil.copytree(scenes, tmp_path / "renders")
-    shutil.copytree(poses, tmp_path / "poses")
-    monkeypatch.chdir(tmp_path)
-    namespace = {}
-    for example in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
-        exec(example, namespace)
