@@ -74,6 +74,7 @@ def test_the_install_cell_takes_a_path_or_a_git_url_and_only_when_needed(name, m
     for found, package, expected in [
         (None, "..", ROOT.resolve().as_uri()),
         (None, url, f"git+{url}"),
+        (None, "file:///clones/viewgrain", "git+file://localhost/clones/viewgrain"),
         (ModuleSpec("viewgrain", None, is_package=True), f"git+{url}", f"git+{url}"),
     ]:
         monkeypatch.setattr(importlib.util, "find_spec", lambda name, found=found: found)
