@@ -53,27 +53,32 @@ class RandomComposite(RandomMap):
 
 @dataclass(frozen=True)
 class MaskFrom(Map):
-    """Adds a boolean foreground `Mask` to a view. The mask and the field that it comes from share one decode.
+    """Adds a foreground `Mask` to a view. The mask and the field that it comes from share one decode.
 
     Attributes:
-        kind: "depth" marks the pixels where `depth` is above 0. "alpha" marks those where `image` is at least half
-            opaque.
+        kind: "depth" is true where `depth` is above 0, and "alpha" where `image` is at least half opaque. "opacity"
+            is that image's alpha channel itself, as uint8.
         to: The key to store the mask under.
     """
 
-    kind: Literal["depth", "alpha"]
+    kind: Literal["depth", "alpha", "opacity"]
     _: KW_ONLY
     to: str = "mask"
 
     def __post_init__(self) -> None:
-        if self.kind not in ("depth", "alpha"):
-            raise ValueError(f"kind must be 'depth' or 'alpha'; got {self.kind!r}.")
+        if self.kind not in ("depth", "alpha", "opacity"):
+            raise ValueError(f"kind must be 'depth', 'alpha' or 'opacity'; got {self.kind!r}.")
 
     def map(self, view: View) -> View:
         name, kind = ("depth", Depth) if self.kind == "depth" else ("image", Image)
         field = typed_field(view, name, kind, self).decoded_once()
-        mask = Mask(functools.partial(_foreground, field), origin=field.origin).replace(pending=field.pending)
+        values = functools.partial(_opacity if self.kind == "opacity" else _foreground, field)
+        mask = Mask(values, origin=field.origin).replace(pending=field.pending)
         return view.amended(**{name: field, self.to: mask})
+
+
+def _opacity(image: Any) -> Array:
+    return np.asarray(image.alpha(), np.uint8)
 
 
 def _foreground(field: Any) -> Array:
@@ -81,7 +86,7 @@ def _foreground(field: Any) -> Array:
 
 
 def _occupied(view: View, name: str, transform: object) -> Array:
-    mask = typed_field(view, name, Mask, transform).render(view.size, [view.size])[0]
+    mask = typed_field(view, name, Mask, transform).on_canvas(view.size)
     return np.asarray(mask.reshape(*view.size, -1).any(axis=-1))
 
 

@@ -30,27 +30,34 @@ def classification(
     keep: str | Sequence[str] = (),
     steps: Sequence[Any] = (),
 ) -> grain.MapDataset[Any]:
-    """Gives `image` (size, size, 3), `index`, and `label` where the source has one.
+    """Returns a dataset of `image` (size, size, 3), `index`, and `label` if the source has labels.
 
-    Training takes a random resized crop, a random flip and `augment`. With `train=False` the shortest edge goes
-    to `size / crop_fraction`, and the centre is cut out.
+    Training applies a random resized crop, a random flip and `augment`. Evaluation (`train=False`) resizes the
+    shortest edge to `size / crop_fraction` and crops the centre.
+
+    >>> source = vg.open(vg.sample_data("photos"))
+    >>> sample = vg.recipes.classification(source, size=224)[0]
+    >>> sorted(sample), sample["image"].shape, sample["image"].dtype.name
+    (['image', 'index', 'label'], (224, 224, 3), 'uint8')
 
     Args:
-        source: Views with an `image`.
-        size: The side of the output.
+        source: A source whose records have an `image`, usually from `vg.open`.
+        size: The height and width of the output.
         normalize: None keeps uint8, which is fastest: call `transforms.normalize` in the training step.
             "imagenet", "clip", "[-1,1]", "[0,1]" or (mean, std) gives floats.
-        train: Endless, shuffled and augmented; or one pass in order.
-        seed: Decides the order and the augmentation.
-        channels_first: Gives (3, size, size).
-        interpolation: The filter of the crop. DeiT's is bicubic, unless this is "lanczos".
-        crop_fraction: For evaluation: timm's `crop_pct`.
-        reference: For evaluation: "torchvision" equals its crop and timm's to the last bit, and so ignores EXIF.
-        augment: For training: a published recipe's part on the host, or steps on the view after the flip.
-        grayscale: Gives one channel.
-        dtype: With `normalize`, "bfloat16" or "float16" in place of float32.
-        keep: Further fields of the source, such as a caption.
-        steps: Further steps on the rendered sample. They come last, but before `channels_first`.
+        train: True gives an endless, shuffled, augmented stream. False gives one pass in order.
+        seed: Seeds the order and the augmentation.
+        channels_first: Gives `image` as (3, size, size).
+        interpolation: The resampling filter. With `augment="deit"`, "bilinear" becomes "bicubic", as in DeiT.
+        crop_fraction: The share of the shortest edge that evaluation keeps: timm's `crop_pct`.
+        reference: "torchvision" makes the evaluation crop equal to torchvision's and timm's, bit for bit. Like them,
+            it then ignores the EXIF orientation.
+        augment: "deit" or "big_vision" for that project's per-image augmentation, or your own transforms, which
+            run on the `View` after the flip. Only training uses it.
+        grayscale: Gives one channel instead of three.
+        dtype: With `normalize`, "bfloat16" or "float16" instead of float32.
+        keep: The names of other fields to pass through, such as a caption.
+        steps: More transforms for the rendered sample. They run last, except for `channels_first`.
     """
     if reference not in (None, "torchvision"):
         raise ValueError(f"reference must be 'torchvision' or None; got {reference!r}.")

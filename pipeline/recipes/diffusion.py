@@ -13,16 +13,22 @@ from viewgrain import transforms as T
 def diffusion(
     source: Any, size: int = 256, *, train: bool = True, seed: int = 0, channels_first: bool = False
 ) -> grain.MapDataset[Any]:
-    """Gives float32 `image` (size, size, 3) in [-1, 1] by the ADM crop, `index`, and `label` where there is one.
+    """Returns a dataset of `image` (size, size, 3), `index`, and `label` if the source has labels.
 
-    Nothing is augmented. For flips, open the source with `xflip=True`.
+    The image is ADM's centre crop, as float32 in [-1, 1]. There is no augmentation: for flips, open the source with
+    `xflip=True`.
+
+    >>> source = vg.open(vg.sample_data("photos"), xflip=True)
+    >>> image = vg.recipes.diffusion(source, size=64)[0]["image"]
+    >>> image.shape, image.dtype.name
+    ((64, 64, 3), 'float32')
 
     Args:
-        source: Views with an `image`.
-        size: The side of the output.
-        train: Endless and shuffled; or one pass in order.
-        seed: Decides the order.
-        channels_first: Gives (3, size, size).
+        source: A source whose records have an `image`.
+        size: The height and width of the output.
+        train: True gives an endless, shuffled stream. False gives one pass in order.
+        seed: Seeds the order.
+        channels_first: Gives `image` as (3, size, size).
     """
     steps: list[Any] = [
         T.Select(["image", "index"], optional=["label"]),

@@ -20,18 +20,25 @@ def latents(
     keep: str | Sequence[str] = (),
     steps: Sequence[Any] = (),
 ) -> grain.MapDataset[Any]:
-    """Gives `moments` (r, r, 8), or the results that `vg.precompute` stored; `index`; and any `label` and `feature`.
+    """Returns a dataset of stored latents: `moments`, `index`, and `label` and `feature` if the source has them.
 
-    The moments are means and log-variances, not a latent. Draw one with `transforms.sample_moments`,
-    best inside the training step, beside `transforms.drop_labels`.
+    `moments` (H, W, 2C) holds the means and then the log-variances. Draw a latent from it with
+    `transforms.sample_moments`, preferably inside the training step. If `vg.precompute` wrote the source, the keys
+    that it stored take the place of `moments`.
+
+    >>> source = vg.open(vg.sample_data("latents"))
+    >>> sample = vg.recipes.latents(source)[0]
+    >>> sorted(sample), sample["moments"].shape
+    (['index', 'label', 'moments'], (16, 16, 8))
 
     Args:
-        source: Views with `moments`, or what `vg.precompute` wrote.
-        train: Endless and shuffled; or one pass in order.
-        seed: Decides the order.
-        channels_first: For `moments`, `latent` and `image`. MaskDiT's files hold that order, so from them it is faster.
-        keep: Further fields of the source, such as the `image` that `vg.precompute` kept.
-        steps: Further steps on the rendered sample. They come last, but before `channels_first`.
+        source: A source whose records have `moments`, or one that `vg.precompute` wrote.
+        train: True gives an endless, shuffled stream. False gives one pass in order.
+        seed: Seeds the order.
+        channels_first: Puts the channels of `moments`, `latent` and `image` first. This is the faster order for
+            MaskDiT's files, which are stored that way.
+        keep: The names of other fields to pass through, such as an `image` that `vg.precompute` kept.
+        steps: More transforms for the rendered sample. They run last, except for `channels_first`.
     """
     is_described = isinstance(source, vg.grain_sources.CatalogSource)
     results = source.catalog.about.get("precomputed", ["moments"]) if is_described else ["moments"]

@@ -28,16 +28,23 @@ def multi_crop(
     keep: str | Sequence[str] = (),
     steps: Sequence[Any] = (),
 ) -> grain.MapDataset[Any]:
-    """Gives `global_crops` (2, size, size, 3), any `local_crops` (n, local_size, local_size, 3), `index` and `label`.
+    """Returns a dataset of augmented crops of each image, for DINO or SimCLR. An image is decoded once for all.
 
-    All come from one decode. Arguments not listed here are as for `classification`, but `train=False` still augments.
+    The keys are `global_crops` (2, size, size, 3), `local_crops` (n, local_size, local_size, 3) unless n is 0,
+    `index`, and `label` if the source has labels. Arguments that are not listed here are as in `classification`,
+    except that `train=False` still augments.
+
+    >>> sample = vg.recipes.multi_crop(vg.open(vg.sample_data("photos")))[0]
+    >>> sample["global_crops"].shape, sample["local_crops"].shape
+    ((2, 224, 224, 3), (8, 96, 96, 3))
 
     Args:
-        form: Whose crops, colour changes and blurs to draw.
-        global_scale: A global crop's share of the area. DINO's is (0.4, 1), and SimCLR's (0.08, 1).
-        local_crops: How many. DINO has 8, and SimCLR none.
-        local_size: Their side.
-        local_scale: Their share of the area.
+        form: The paper whose crops, colour jitter and blur to use.
+        global_scale: The range of a global crop's share of the image's area. The default is (0.4, 1) for DINO, and
+            (0.08, 1) for SimCLR.
+        local_crops: The number of local crops. The default is 8 for DINO, and 0 for SimCLR.
+        local_size: The height and width of a local crop.
+        local_scale: The range of a local crop's share of the image's area.
     """
     if form not in ("dino", "simclr"):
         raise ValueError(f"form must be 'dino' or 'simclr'; got {form!r}.")

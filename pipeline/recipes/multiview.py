@@ -32,43 +32,67 @@ def multiview(
     train: bool = True,
     seed: int = 0,
     channels_first: bool = False,
+    lanczos_depth: bool = False,
+    encoder_alpha: bool = False,
 ) -> grain.MapDataset[Any]:
-    """Gives `img`, `img_sr`, `img_to_encoder`, `c` and `index`; with depth also `depth`, `depth_mask`,
-    `depth_mask_sr` and `bbox`. Pictures are stretched to squares, and lens distortion is removed.
+    """Returns a dataset of posed views, or pairs of views, with LN3Diff's keys.
 
-    `img` and `img_sr` are in [-1, 1]. `c` is the 25-vector. `bbox` is the mask's first row, first column,
-    last row and last column, or four times -1 if it is empty.
+    The keys are `img` and `img_sr` in [-1, 1], `img_to_encoder`, `index`, and the camera `c` as 25 numbers: the 4x4
+    camera-to-world matrix, then the normalised 3x3 intrinsics. With depth there are also `depth`, `depth_mask`,
+    `depth_mask_sr` and `bbox`. `bbox` is the mask's first row, first column, last row and last column, or all -1 for
+    an empty mask. Images are undistorted, and stretched to squares.
+
+    >>> source = vg.open(vg.sample_data("renders"))
+    >>> pair = vg.recipes.multiview(source, size=64, novel_view=True)[0]
+    >>> pair["img"].shape, pair["nv_depth"].shape, pair["nv_c"].shape
+    ((64, 64, 3), (64, 64), (25,))
 
     Args:
-        source: Views with `image` and `camera`.
-        size: The side of `img`, `depth` and `depth_mask`.
-        encoder_size: The side of `img_to_encoder`.
-        novel_view: Adds another view of the same object, drawn afresh each epoch, under keys with `nv_`.
-        sr_size: The side of `img_sr` and `depth_mask_sr`.
-        encoder_normalize: The statistics of `img_to_encoder`.
-        encoder_preprocess: Makes `img_to_encoder` from the full-size RGB uint8 picture instead.
+        source: A source whose records have an `image` and a `camera`.
+        size: The height and width of `img`, `depth` and `depth_mask`.
+        encoder_size: The height and width of `img_to_encoder`.
+        novel_view: Adds another view of the same object, drawn anew each epoch, under keys that start with `nv_`.
+        sr_size: The height and width of `img_sr` and `depth_mask_sr`.
+        encoder_normalize: The statistics that normalise `img_to_encoder`.
+        encoder_preprocess: A function that makes `img_to_encoder` from the full-size uint8 RGB image. It replaces
+            `encoder_size` and `encoder_normalize`.
         background: The colour behind transparent pixels. None ignores alpha, as LN3Diff does.
-        depth: False leaves depth unread.
-        lanczos: Resizes colour by OpenCV's Lanczos with no antialiasing, for checkpoints trained on that.
-        allow_same: Lets the novel view be the input view.
-        reference_view: For evaluation: the input is this view of each object, and each record is a novel view.
-        train: Endless and shuffled; or one pass in order.
-        seed: Decides the order and the partners.
-        channels_first: Gives pictures as (3, side, side).
+        depth: False skips reading depth.
+        lanczos: Resizes colour as LN3Diff does, by OpenCV's Lanczos filter without antialiasing. Use it for checkpoints
+            that were trained on such images.
+        allow_same: Allows the novel view to be the input view.
+        reference_view: For evaluation. The input is this view of each object, and each record is its novel view.
+        train: True gives an endless, shuffled stream. False gives one pass in order.
+        seed: Seeds the order and the choice of novel views.
+        channels_first: Gives images as (3, height, width).
+        lanczos_depth: Resizes depth as LN3Diff does, by that same filter. It rings along outlines, so the masks and
+            `bbox` grow, and `depth` has values that no surface has, even negative ones.
+        encoder_alpha: Gives `encoder_preprocess` the RGBA image, as LN3Diff does. It needs `background=None`.
     """
+    if encoder_alpha and (encoder_preprocess is None or background is not None):
+        raise ValueError("encoder_alpha=True needs encoder_preprocess, and background=None to keep the colours.")
     sizes = {"img": size, "img_sr": sr_size} | ({} if encoder_preprocess else {"img_to_encoder": encoder_size})
     resized: dict[str, tuple[str, int]] = {} if lanczos else {key: ("image", side) for key, side in sizes.items()}
     resized["camera"] = "camera", 1  # On a canvas of one pixel, K is normalised.
     with_depth = depth and any("depth" in source[(len(source) - 1) * i // 7] for i in range(8 if len(source) else 0))
-    if with_depth:
-        resized |= {"depth": ("depth", size), "depth_sr": ("depth", sr_size)}
     whole = ["image"] if lanczos or encoder_preprocess else []
+    if with_depth and lanczos_depth:
+        whole.append("depth")
+    elif with_depth:
+        resized |= {"depth": ("depth", size), "depth_sr": ("depth", sr_size)}
 
-    steps: list[Any] = [T.Composite(background), T.Undistort(), T.Render(["index", *whole], resized=resized)]
-    if with_depth:
-        steps.insert(0, _require_depth)
+    steps: list[Any] = [_require_depth] if with_depth else []
+    if encoder_alpha:
+        steps.append(T.MaskFrom("opacity", to="alpha"))
+        whole.append("alpha")
+    steps += [T.Composite(background), T.Undistort(), T.Render(["index", *whole], resized=resized)]
+    if "depth" in whole:
+        steps.append(T.Apply(functools.partial(_lanczos, side=sr_size), "depth", to="depth_sr"))
+        steps.append(T.Apply(functools.partial(_lanczos, side=size), "depth"))
     if lanczos:
         steps += [T.Apply(functools.partial(_lanczos, side=side), "image", to=key) for key, side in sizes.items()]
+    if encoder_alpha:
+        steps.append(_with_alpha)
     if encoder_preprocess:
         steps.append(T.Apply(encoder_preprocess, "image", to="img_to_encoder"))
     if channels_first:
@@ -97,6 +121,10 @@ def _lanczos(picture: npt.NDArray[Any], side: int) -> npt.NDArray[Any]:
     return cv2.resize(picture, (side, side), interpolation=cv2.INTER_LANCZOS4)
 
 
+def _with_alpha(sample: Mapping[str, Any]) -> dict[str, Any]:
+    return {**sample, "image": np.dstack([sample["image"], sample["alpha"]])}
+
+
 @T.only_moves_pictures
 def _ln3diff_keys(view: Mapping[str, Any]) -> dict[str, Any]:
     keys = {name: view[name] for name in ("img", "img_sr", "img_to_encoder", "index")}
@@ -115,7 +143,13 @@ def _ln3diff_keys(view: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def camera_vectors(source: Any) -> npt.NDArray[Any]:
-    """The 25-vector of every record, as (N, 25): a path to render for evaluation. No picture is decoded."""
+    """Returns every record's camera as the 25 numbers of `multiview`'s `c`, without decoding an image.
+
+    Use it as a camera path to render for evaluation.
+
+    >>> vg.recipes.camera_vectors(vg.open(vg.sample_data("renders"), scenes=1, spaced_views=4)).shape
+    (4, 25)
+    """
     vectors = []
     for index in range(len(source)):
         view = source[index]

@@ -36,33 +36,38 @@ def objects(
     seed: int = 0,
     channels_first: bool = False,
 ) -> grain.MapDataset[Any]:
-    """Gives uint8 `image` (H, W, C) and `mask` (M, H, W, 1), the factors, `image_id` and `index`.
+    """Returns a dataset of `image` (H, W, C), `mask` (slots, H, W, 1), the stored factors, `image_id` and `index`.
 
-    A clip has a leading axis of frames. One crop, resize and flip serves the picture, all its masks and all
-    frames. The factors stay as stored. `source.background_slots` says how many slots are background.
-    MOVi also gives `depth`, `forward_flow`, `backward_flow`, `boxes`, `K` and `world_from_camera`, which all fit the
-    cropped frames.
+    Images and masks are uint8, and a clip has a leading frame axis. The same crop, resize and flip applies to the
+    image, its masks and all frames. Factors, such as the objects' positions, stay as stored. The first
+    `source.background_slots` slots are background. MOVi also gives `depth`, `forward_flow`, `backward_flow`, `boxes`,
+    `K` and `world_from_camera`, which all fit the cropped frames.
+
+    >>> source = vg.open(vg.sample_data("sprites"))
+    >>> sample = vg.recipes.objects(source, size=32, flip=True)[0]
+    >>> sample["image"].shape, sample["mask"].shape
+    ((32, 32, 3), (6, 32, 32, 1))
 
     Args:
-        source: A multi-object dataset, MOVi, or views whose `image` is a `Clip`.
-        size: Resize to this, after the crop.
-        preset: "clevr" makes the defaults `crop=192, size=128, antialias=False`. "savi" gives SAVi's keys and
+        source: A multi-object dataset, MOVi, or a source whose `image` is a `Clip`.
+        size: Resizes to this after the crop.
+        preset: "clevr" sets the defaults `crop=192, size=128, antialias=False`. "savi" gives SAVi's keys and
             6-frame training clips, and "savi++" adds that model's random crop and logarithmic depth.
-        crop: A side or (height, width) to cut from the centre, or a window (top, left, height, width).
-        random_crop: In training, cut `crop` at a random place.
-        flip: In training, mirror half of the records. A mirrored `K` has a negative focal length.
-        antialias: False resizes the picture by nearest centre, as masks always are.
-        frames: Keep so many frames of a clip, and give their numbers as `frame`. They start at random in
-            training, and otherwise at the first.
-        frame_step: From one kept frame to the next.
-        label_map: Gives `mask` as (H, W), each pixel's slot.
-        features: Those to give, by default all but MOVi's rarer ones. The others are not decompressed.
-        functions: `{key: function}`, applied last, to one record's array.
-        min_objects: Leave out scenes with fewer objects. The background is not one.
-        max_objects: Leave out scenes with more: 6 gives CLEVR6.
-        train: Endless and shuffled; or one pass in order, with nothing random.
-        seed: Decides the order and the draws.
-        channels_first: Gives (C, H, W) and (M, 1, H, W).
+        crop: A side or (height, width) to crop from the centre, or a window (top, left, height, width).
+        random_crop: In training, takes `crop` at a random position instead of the centre.
+        flip: In training, mirrors half of the samples. A mirrored `K` has a negative focal length.
+        antialias: False resizes the image by nearest neighbour, as masks always are.
+        frames: Keeps this many frames of a clip, and adds their numbers as `frame`. Training starts them at a random
+            frame, and evaluation at the first.
+        frame_step: The stride between kept frames.
+        label_map: Gives `mask` as (H, W), with each pixel's slot number.
+        features: The keys to give. The default is all but MOVi's rarely used ones. The others are not decompressed.
+        functions: `{key: function}`. Each function gets that key's array of one sample, after all other steps.
+        min_objects: Leaves out scenes with fewer objects, not counting the background.
+        max_objects: Leaves out scenes with more objects. 6 gives CLEVR6.
+        train: True gives an endless, shuffled stream. False gives one pass in order, with nothing random.
+        seed: Seeds the order and the augmentation.
+        channels_first: Gives `image` as (C, H, W) and `mask` as (slots, 1, H, W).
     """
     if preset == "clevr":
         crop, size, antialias = 192 if crop is None else crop, 128 if size is None else size, bool(antialias)
@@ -112,14 +117,14 @@ def objects(
             steps.append(T.ChannelsFirst([key for key in ("video", "flow", "depth") if key in keys] + others))
     else:
         steps.append(T.Render(keys if canvas else None))
-        steps += _forms({name: first[name] for name in names}, about.get("slots"), label_map, channels_first)
+        steps += _layout_steps({name: first[name] for name in names}, about.get("slots"), label_map, channels_first)
     steps += [T.Apply(function, name) for name, function in functions.items()]
     order = _with_objects(source, min_objects, max_objects)
     return vg.stream(source, steps, train=train, seed=seed, order=order)
 
 
 def _chosen_fields(view: vg.View, features: Any, usual: Sequence[str] | None, is_savi: bool) -> dict[str, str]:
-    """The keys to give, each with the field that it is made from."""
+    """Maps each output key to the field that it is made from."""
     known = {name: name for name in view}
     if is_savi:
         own = {key: name for key, name in T.RenderSavi.FIELDS.items() if name in view}
@@ -130,8 +135,8 @@ def _chosen_fields(view: vg.View, features: Any, usual: Sequence[str] | None, is
     return {key: known[key] for key in (*keys, "image_id") if key in known}
 
 
-def _forms(fields: Mapping[str, Any], slots: int | None, label_map: bool, channels_first: bool) -> list[Any]:
-    """The steps after `Render`. A clip's masks are stored as label maps, and those of the other datasets as planes."""
+def _layout_steps(fields: Mapping[str, Any], slots: int | None, label_map: bool, channels_first: bool) -> list[Any]:
+    """Returns the steps after `Render`. Clips store masks as label maps, and stills as one plane for each slot."""
     if label_map and "mask" not in fields:
         raise ValueError("label_map needs the feature 'mask'.")
     steps: list[Any] = []
@@ -153,7 +158,7 @@ def _is_clip_with_channels(field: Any) -> bool:
 
 
 def _slot_planes(slots: int, labels: npt.NDArray[Any]) -> npt.NDArray[Any]:
-    """(T, H, W) to (T, M, H, W, 1) of 0 and 255."""
+    """Turns label maps (T, H, W) into planes (T, slots, H, W, 1) of 0 and 255."""
     planes = (labels[:, None] == np.arange(slots, dtype=np.uint8)[:, None, None]).view(np.uint8)
     return np.asarray(np.negative(planes, out=planes)[..., None])
 

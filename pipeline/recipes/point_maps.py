@@ -38,31 +38,38 @@ def point_maps(
     channels_first: bool = False,
     **limits: Any,
 ) -> grain.MapDataset[Any]:
-    """Gives `image`, `depth`, `K`, `world_from_camera`, `points`, `point_mask`, `view_index` and `is_repeat`, each with
-    a view axis; and `scale` and `index`.
+    """Returns a dataset of view sets with a 3D point for each pixel.
 
-    The first camera's frame is the world, scaled so that the mean distance of the points from it is 1. Pictures are cut
-    about the principal point, and lens distortion is removed. Without depth, `point_mask` is false, and the mean
-    distance of the other cameras is 1. A scene with too few views repeats them.
+    `image`, `depth`, `K`, `world_from_camera`, `points`, `point_mask`, `view_index` and `is_repeat` have a leading view
+    axis. `scale` and `index` are scalars. The world is the first camera's frame, scaled so that the points' mean
+    distance from that camera is 1. Images are cropped around the principal point, and undistorted. Without depth,
+    `point_mask` is false, and the other cameras' mean distance is 1 instead. A scene with too few views repeats some.
+
+    >>> source = vg.open(vg.sample_data("renders"))
+    >>> sample = vg.recipes.point_maps(source, size=(48, 64), views=3)[0]
+    >>> sample["image"].shape, sample["points"].shape, sample["world_from_camera"].shape
+    ((3, 48, 64, 3), (3, 48, 64, 3), (3, 4, 4))
 
     Args:
-        source: Views with `image` and `camera`, in groups.
-        size: (height, width); or a list of those, of which each batch takes one.
-        views: How many; or a list of counts, of which each batch takes one.
-        pictures: In training, a batch of n views has `pictures // n` times the global batch size in rows. The
-            default is the greatest count.
-        jitter: In training, applies `colours`: alike to a row's views, or to each by itself.
-        colours: Steps on a rendered view. The default is DUSt3R's jitter.
-        mirror: In training, gives half of the rows in a mirrored world.
-        by_scene: An epoch has each scene once, not each view.
+        source: A source of scenes, whose records have an `image` and a `camera`.
+        size: (height, width), or a list of such sizes, from which each batch takes one.
+        views: The number of views in a set, or a list of numbers, from which each batch takes one.
+        pictures: Keeps the images in a training batch about constant: a batch with n views a set has `pictures // n`
+            times the global batch size in rows. The default is the largest of `views`.
+        jitter: In training, applies `colours` with the same draw for all views of a set ("shared"), or with a draw for
+            each view ("separate").
+        colours: Transforms for a rendered view. The default is DUSt3R's colour jitter.
+        mirror: In training, mirrors half of the sets: images, cameras and points together.
+        by_scene: Makes an epoch visit each scene once, instead of each view.
         background: The colour behind transparent pixels.
-        normalize: None keeps uint8.
-        train: Endless and shuffled, and a row with one view alone is drawn again; or one pass in order.
-        seed: Decides the order, the views and the shapes.
+        normalize: As in `classification`. None keeps uint8.
+        train: True gives an endless, shuffled stream, and redraws a set that has only one distinct view. False gives
+            one pass in order.
+        seed: Seeds the order, the choice of views and the batch shapes.
         channels_first: Gives `image` as (views, 3, height, width).
-        **limits: `covisibility`, `gap`, `angle`, `baseline`, `fov`, `initial_gap` and `widen_steps`, as for
-            `transforms.SampleViews`. Without `gap` or `angle`, `covisibility` is 0.25 unless it is None.
-            Without depth, `baseline` is at least 0.001.
+        **limits: `covisibility`, `gap`, `angle`, `baseline`, `fov`, `initial_gap` and `widen_steps`, as in
+            `transforms.SampleViews`. Unless you give `gap` or `angle`, `covisibility` defaults to 0.25; None turns it
+            off. Without depth, `baseline` defaults to at least 0.001.
     """
     if jitter not in (None, "shared", "separate"):
         raise ValueError(f"jitter must be 'shared', 'separate' or None; got {jitter!r}.")

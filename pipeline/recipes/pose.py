@@ -63,37 +63,45 @@ def pose(
     seed: int = 0,
     channels_first: bool = False,
 ) -> grain.MapDataset[Any]:
-    """Gives GDR-Net's keys, in metres, for each instance or detection. docs/pose.md lists them.
+    """Returns a dataset of GDR-Net's inputs and targets, with one element for each object instance or detection.
+
+    Lengths are in metres. docs/pose.md lists the keys. Casting rays at meshes needs the extra `pose`.
+
+    >>> source = vg.open(vg.sample_data("poses"))
+    >>> sample = vg.recipes.pose(source)[0]
+    >>> sample["roi_img"].shape, sample["roi_xyz"].shape, sample["allo_rot6d"].shape
+    ((256, 256, 3), (64, 64, 3), (6,))
 
     Args:
         source: A BOP dataset.
-        preset: GDR-Net's shipped settings. "lmo" adds truncation and colour augmentation, and "ycbv" also
-            trains only on instances that are over a fifth visible.
-        size: The side of `roi_img`.
-        output_size: The side of the other maps.
-        shortest_edge: The frame is first scaled to this shorter side, or one of these: drawn in training, and
-            otherwise the largest. 0 leaves it alone.
-        longest_edge: But no further than to this longer side.
-        zoom: How training jitters the box.
-        pad: The crop's side over the box's.
-        backgrounds: A source of pictures to put behind the object.
-        background_probability: How often, for pictures that have a background of their own.
-        truncate: Hides part of the object when the background is replaced.
-        colour: The `ops` of `AugmentColour`.
-        colour_probability: How often they run: by default the preset's, or 0.8 if only `colour` is given.
-        xyz: Where object coordinates come from.
-        smooth: Takes medians along their outline.
-        bins: Adds `roi_xyz_bin` with this many classes, and one for the background.
-        regions: The regions of `roi_region`. Under 2 leaves it out.
-        rotation: The kind and key of the rotation target.
-        points: The rows of `roi_points`, or the vertices of the smallest mesh if that has fewer.
-        repeat_threshold: For repeat-factor sampling; 0 is none.
-        targets: Whether to make the targets, by default only for training.
-        normalize: The statistics of `roi_img`, in its own channel order. None keeps uint8.
-        bgr: The channel order of GDR-Net's checkpoints.
-        train: Endless, shuffled and augmented; or one pass in order, on visible boxes or detections.
-        seed: Decides the order and the augmentation.
-        channels_first: Gives maps as (channels, side, side).
+        preset: One of GDR-Net's published configurations. "lmo" adds truncation and colour augmentation to "lm", and
+            "ycbv" also leaves out training instances that are at most 20% visible.
+        size: The height and width of `roi_img`.
+        output_size: The height and width of the other maps.
+        shortest_edge: The frame is first resized to this shortest edge; 0 leaves it alone. From a list, training draws
+            one at random, and evaluation takes the largest.
+        longest_edge: Limits the longest edge in that resize.
+        zoom: How training jitters the box: GDR-Net's `DZI_TYPE`.
+        pad: The crop's side, as a multiple of the box's longer side.
+        backgrounds: A source of images to put behind the object.
+        background_probability: The chance of replacing the background of an image that has one of its own.
+        truncate: Also hides part of the object when the background is replaced. The default is the preset's.
+        colour: The `ops` of `AugmentColour`. The default is the preset's.
+        colour_probability: The chance of colour augmentation. The default is the preset's, or 0.8 with `colour`.
+        xyz: Where object coordinates come from: rays cast at the mesh, GDR-Net's `xyz_crop` files, or the depth image.
+        smooth: Median-filters the object coordinates along the object's outline.
+        bins: Adds `roi_xyz_bin`, with this many classes and one more for the background.
+        regions: The number of surface regions in `roi_region`. Under 2 leaves that key out.
+        rotation: The encoding of the rotation target, which is also its key.
+        points: The number of model points in `roi_points`, limited by the smallest mesh's vertex count.
+        repeat_threshold: The threshold of repeat-factor sampling. 0 turns it off.
+        targets: Whether to compute the targets. The default is `train`.
+        normalize: The statistics for `roi_img`, in that image's channel order. None keeps uint8.
+        bgr: Gives `roi_img` as BGR, which GDR-Net's checkpoints expect.
+        train: True gives an endless, shuffled, augmented stream. False gives one pass in order, cropped at the
+            visible boxes or the detections.
+        seed: Seeds the order and the augmentation.
+        channels_first: Gives maps as (channels, height, width).
     """
     if preset not in _PRESETS:
         raise ValueError(f"preset must be one of {list(_PRESETS)}; got {preset!r}.")
@@ -122,7 +130,7 @@ def pose(
         steps.append(P.DynamicZoom("none", pad=pad, box="box_visib" if is_annotated else "box"))
     steps += [P.CropRoi(size, bgr=bgr), P.CoordinateMap(output_size)]
 
-    vertices = [len(mesh.vertices) for mesh in meshes]  # So a missing mesh is named now, not in the middle of a run.
+    vertices = [len(mesh.vertices) for mesh in meshes]  # Loads them, so a missing mesh fails now and not mid-run.
     if targets:
         steps += [P.ObjectCoordinates(output_size, kind=xyz, smooth=smooth), P.RoiMasks()]
         steps += [P.Regions(regions)] if regions > 1 else []

@@ -21,21 +21,27 @@ def rays(
     train: bool = True,
     seed: int = 0,
 ) -> grain.MapDataset[Any]:
-    """Gives `origins`, unit `directions` and `colours` from 0 to 1, each (count, 3); `near` and `far`, as distances
-    along each ray; `pixels`, as column and row; and `index`.
+    """Returns a dataset of ray bundles. Each element holds `count` rays through pixels of one view.
 
-    A row's rays are from one view, and follow its lens. Open the source with `cache="decoded"`, or each row decodes a
-    whole picture.
+    The keys are `origins`, unit `directions` and `colours` in [0, 1], each (count, 3); `near` and `far`, as distances
+    along each ray; `pixels`, as (column, row); and `index`. The rays account for lens distortion. Open the source with
+    `cache="decoded"`, or every element decodes a whole image.
+
+    >>> scene = vg.open(vg.sample_data("renders"), scenes=1, cache="decoded")
+    >>> bundle = vg.recipes.rays(scene, count=256, near=0.5, far=2.5)[0]
+    >>> bundle["origins"].shape, bundle["colours"].shape, bundle["pixels"].shape
+    ((256, 3), (256, 3), (256, 2))
 
     Args:
-        source: Views with `image` and `camera`.
-        count: The rays in a row.
-        near: For every ray. By default it comes from the dataset; see `transforms.SampleRays`.
-        far: Likewise.
-        size: Stretches the pictures to this (height, width) first.
+        source: A source whose records have an `image` and a `camera`.
+        count: The number of rays in an element.
+        near: The near bound of every ray. By default it comes from the dataset; see `transforms.SampleRays`.
+        far: The far bound, with the same default.
+        size: Resizes the images to this (height, width) first.
         background: The colour behind transparent pixels.
-        train: Endless, with random pixels; or one pass in order, with all of each picture's rays, as (H, W, ...).
-        seed: Decides the order and the pixels.
+        train: True gives an endless stream of random pixels. False gives one pass in order, with all the rays of
+            each image, shaped (H, W, ...).
+        seed: Seeds the order and the choice of pixels.
     """
     steps: list[Any] = [T.Composite(background), *([] if size is None else [T.Resize(size)])]
     steps.append(T.SampleRays(source, count if train else None, near=near, far=far))

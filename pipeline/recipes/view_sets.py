@@ -48,39 +48,48 @@ def view_sets(
     mirror: bool = False,
     mask: bool = True,
 ) -> grain.MapDataset[Any]:
-    """Gives `context`, `target` and `index`. The first two are dicts of arrays with a leading view axis:
-    `image`, `K` in pixels, `world_from_camera`, `index`, `valid`, and `depth` and `mask` where there are any.
+    """Returns a dataset of context and target views of one scene, under the keys `context`, `target` and `index`.
 
-    Each record is once an epoch the first context view. Lens distortion is removed. A short scene is
-    padded, with `valid` false.
+    `context` and `target` are dicts of arrays with a leading view axis: `image`, `K` in pixels, `world_from_camera`,
+    `index`, `valid`, and `depth` and `mask` if the source has them. In an epoch, each record is the first context view
+    once. Images are undistorted. A scene with too few views is padded, with `valid` false.
+
+    >>> source = vg.open(vg.sample_data("renders"))
+    >>> sample = vg.recipes.view_sets(source, size=64, context=2, target=4)[0]
+    >>> sample["context"]["image"].shape, sample["target"]["K"].shape
+    ((2, 64, 64, 3), (4, 3, 3))
 
     Args:
-        source: Views with `image` and `camera`, in groups.
-        size: The pictures are scaled to cover this (height, width), and cut to it.
-        context: How many context views.
-        target: How many target views.
-        gap: Bounds the distance in frames; see `transforms.SampleViews`.
-        angle: Bounds the angle between views, in degrees.
-        index: An evaluation index or its JSON file; see `transforms.FixedViews`. It gives one element a scene.
-        crop: Where to cut in training: the centre, or at random, alike for all views or for each by itself.
-        relative: Makes the first context view's frame the world.
-        scale: Makes the context's "baseline", or the first view's "distance" from the origin, 1. Adds `scale`.
+        source: A source of scenes, whose records have an `image` and a `camera`.
+        size: The output (height, width). Images are resized to cover it, and then cropped.
+        context: The number of context views.
+        target: The number of target views.
+        gap: Limits the distance between views, in frames; see `transforms.SampleViews`.
+        angle: Limits the angle between views, in degrees.
+        index: An evaluation index, or the path of its JSON file; see `transforms.FixedViews`. The dataset then has one
+            element for each scene in the index.
+        crop: Where training crops: at the centre, at one random position for all views ("shared"), or at a random
+            position for each ("independent").
+        relative: Expresses all poses in the first context camera's frame.
+        scale: Scales the world so that the context cameras' "baseline", or the first camera's "distance" from the
+            origin, is 1. Adds the key `scale`.
         background: The colour behind transparent pixels.
-        depth: False leaves depth unread. "always" gives zeros where there is none, for a mixture.
-        normalize: None keeps uint8.
-        train: Endless and shuffled; or one pass in order, with central crops.
-        seed: Decides the order, the views and the crops.
+        depth: False skips reading depth. "always" gives zeros where there is none, so that datasets can be mixed.
+        normalize: As in `classification`. None keeps uint8.
+        train: True gives an endless, shuffled stream. False gives one pass in order, with centre crops.
+        seed: Seeds the order, the choice of views and the crops.
         channels_first: Gives `image` as (views, 3, height, width).
-        covisibility: The share of their surfaces, such as 0.25, that views must have in common.
-        baseline: Bounds the distance between cameras.
-        fov: Bounds the field of view, in degrees.
-        initial_gap: In training, the gap at step 0, from which it moves evenly to `gap`.
-        widen_steps: The step at which it gets there.
-        usable_only: A row needs all its views, and with `scale="baseline"` cameras 0.001 apart. In training any other
-            is drawn again, and otherwise it is not `valid`. It is the default with any of the five options above.
-        by_scene: An epoch has each scene once, not each view.
-        mirror: In training, gives half of the rows in a mirrored world.
-        mask: False leaves masks unread.
+        covisibility: The least share of visible surface, such as 0.25, that views must have in common.
+        baseline: Limits the distance between cameras.
+        fov: Limits the field of view, in degrees.
+        initial_gap: In training, the gap at step 0. It grows linearly to `gap`.
+        widen_steps: The step at which it reaches `gap`.
+        usable_only: Requires a full set of views, and with `scale="baseline"` a baseline of at least 0.001. Training
+            redraws any other set, and evaluation marks it not `valid`. It is on by default if you give
+            `covisibility`, `baseline`, `fov` or `initial_gap`.
+        by_scene: Makes an epoch visit each scene once, instead of each view.
+        mirror: In training, mirrors half of the sets: images and cameras together.
+        mask: False skips reading masks.
     """
     if crop not in ("center", "shared", "independent"):
         raise ValueError(f"crop must be 'center', 'shared' or 'independent'; got {crop!r}.")
@@ -132,7 +141,7 @@ def view_sets(
 
 
 def _usable(sampling: T.SampleViews, scales_by_baseline: bool, usable_only: bool, train: bool) -> T.SampleViews:
-    """With `usable_only`, a step that sees to it. Otherwise the same step, after a warning of what it will waste."""
+    """Returns `sampling`, made to reject unusable sets if `usable_only`. Warns if most sets will be unusable."""
     strict = sampling
     if scales_by_baseline and sampling.context > 1:
         low, high = sampling.baseline if isinstance(sampling.baseline, tuple) else (0, math.inf)

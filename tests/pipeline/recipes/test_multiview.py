@@ -1,6 +1,7 @@
 import collections
 import json
 import shutil
+from pathlib import Path
 
 import cv2
 import jax
@@ -11,6 +12,7 @@ import pytest
 import viewgrain as vg
 from support import assert_same, difference, exr_channel, real, render, take, texture
 from viewgrain import transforms as T
+from viewgrain.conversion.samples.scenes import write_scenes
 
 
 class Ring:
@@ -89,6 +91,52 @@ def test_lanczos_and_a_users_own_encoder(scenes):
     assert sample["img_to_encoder"].shape == (3, 224, 224)
     own = vg.recipes.multiview(source, encoder_preprocess=lambda rgb: rgb[:5], background=None, train=False)[0]
     np.testing.assert_array_equal(own["img_to_encoder"], stored[:5, :, :3])
+
+
+@pytest.mark.parametrize("data", ["generated", "gobjaverse"])
+def test_lanczos_depth_gives_ln3diffs_depth_masks_and_box(scenes, data):
+    source = vg.open(scenes if data == "generated" else real(data))
+    stored = T.Render("depth").map(source[3])["depth"]
+    small, large = (cv2.resize(stored, (side, side), interpolation=cv2.INTER_LANCZOS4) for side in (24, 48))
+    rows, columns = np.nonzero(small > 0)
+    expected = {
+        "depth": small,
+        "depth_mask": small > 0,
+        "depth_mask_sr": large > 0,
+        "bbox": np.float32([rows.min(), columns.min(), rows.max(), columns.max()]),
+    }
+    options = {"sr_size": 48, "train": False}
+    sample = vg.recipes.multiview(source, 24, lanczos_depth=True, **options)[3]
+    assert_same([{key: sample[key] for key in expected}], [expected])
+    assert sample["depth_mask"].sum() > vg.recipes.multiview(source, 24, **options)[3]["depth_mask"].sum()
+
+
+def test_lanczos_depth_on_a_disc_has_the_values_measured_with_ln3diffs_resize():
+    y, x = np.mgrid[:512, :512] + 0.5
+    depth = vg.Depth((np.hypot(x - 256, y - 256) < 150).astype(np.float32))
+    view = vg.View(image=vg.Image(texture(512, 512)), depth=depth, camera=vg.Camera(np.diag([9, 9, 1]), np.eye(4)))
+    sample = vg.recipes.multiview([view], 64, lanczos_depth=True)[0]
+    assert sample["depth_mask"].sum() == 1156
+    assert (sample["depth"].min(), sample["depth"].max()) == pytest.approx((-0.19, 1.19), abs=0.005)
+
+
+def test_encoder_alpha_gives_the_stored_rgba_and_follows_a_flip(tmp_path):
+    stored = np.dstack([texture(12, 20), texture(12, 20, seed=1)[..., 0]])
+    PIL.Image.fromarray(stored).save(tmp_path / "view.png")
+    view = Ring(1)[0].replace(image=vg.Image((tmp_path / "view.png").read_bytes()))
+    options = {"encoder_preprocess": np.copy, "encoder_alpha": True, "lanczos": True, "train": False}
+    ds = vg.recipes.multiview([view, T.Flip(allow_posed=True).map(view)], background=None, **options)
+    np.testing.assert_array_equal(ds[0]["img_to_encoder"], stored)
+    np.testing.assert_array_equal(ds[1]["img_to_encoder"], stored[:, ::-1])
+    assert ds[0]["img"].shape == (64, 64, 3)
+    with pytest.raises(ValueError, match="background=None"):
+        vg.recipes.multiview([view], **options)
+
+
+def test_view_step_picks_the_views_of_ln3diffs_overfit_mode(tmp_path):
+    write_scenes(tmp_path, objects=1, views=50, size=8)
+    source = vg.open(tmp_path, scenes=1, view_step=50 // 4 + 1)
+    assert [int(Path(source[i]["image"].origin).stem) for i in range(len(source))] == [0, 13, 26, 39]
 
 
 def test_padded_rows_keep_a_masked_loss_finite():
