@@ -106,7 +106,7 @@ class _Transfer:
         """Makes a request, and records the whole file's size and checksum from the reply's headers."""
         reply = client.get(self._url.address(), headers)
         crc = re.search(r"crc32c=([^,\s]+)", reply.headers.get("x-goog-hash", ""))
-        self._size, self._crc = (None, None) if reply.is_packed else (reply.size, crc and crc[1])
+        self._size, self._crc = (None, None) if reply.is_gzipped else (reply.size, crc and crc[1])
         return reply
 
     def _append(self, client: Client, output: BinaryIO) -> None:

@@ -15,8 +15,8 @@ from viewgrain.core.arrays import Array
 from viewgrain.core.codecs import is_encoded_picture
 from viewgrain.core.errors import DataError
 from viewgrain.grain_sources.files.names import PICTURES, is_picture
-from viewgrain.grain_sources.layouts.images import label_table, remedies, roles
-from viewgrain.grain_sources.layouts.images.pictures import is_paperwork
+from viewgrain.grain_sources.layouts.images import remedies, roles
+from viewgrain.grain_sources.layouts.text import decode_text, is_paperwork
 from viewgrain.grain_sources.records import containers
 from viewgrain.grain_sources.stores.store import Store
 
@@ -160,7 +160,7 @@ def _may_annotate(store: Store, name: str, context: Context) -> bool:
     if roles.stem(name) in context.stems or _picture_beside(store, name):
         return True
     try:
-        text = label_table.decode(store.read(name))
+        text = decode_text(store.read(name))
     except DataError:
         return True
     lines = len(text.strip().splitlines())

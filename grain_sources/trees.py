@@ -12,7 +12,8 @@ from viewgrain.core.arrays import Array
 from viewgrain.core.errors import DataError
 from viewgrain.grain_sources.files.names import is_picture
 from viewgrain.grain_sources.layouts.images import roles
-from viewgrain.grain_sources.layouts.images.pictures import has_pictures, is_paperwork
+from viewgrain.grain_sources.layouts.images.pictures import has_pictures
+from viewgrain.grain_sources.layouts.text import is_paperwork
 from viewgrain.grain_sources.records import containers, other_formats
 from viewgrain.grain_sources.stores.store import Store
 

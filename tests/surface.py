@@ -7,15 +7,16 @@ import re
 import viewgrain as vg
 from viewgrain.commands import cli
 from viewgrain.core.fields.field import Field
+from viewgrain.grain_sources.catalog import Catalog
 from viewgrain.grain_sources.layouts import registry
 from viewgrain.grain_sources.records.converted import open_converted
 from viewgrain.grain_sources.stores.store import Store
-from viewgrain.pipeline.batches import BatchIterator
+from viewgrain.pipeline.batches import Batches, BatchIterator
 
 # These serve the package's own machinery, and may change.
 INTERNAL = {"warped", "depths", "once", "outline", "folder", "manifest", "repr_name", "handle", "damage", "stamp"}
 INTERNAL |= {"markers", "matching", "used", "header", "inputs", "is_foreign", "unsigned", "shards", "doubled"}
-INTERNAL |= {"storage_order"}
+INTERNAL |= {"storage_order", "known_size", "main_raster", "of", "all_warnings", "checks", "corrections"}
 # So do a field's members, but for these.
 OF_FIELDS = {"background", "data", "exif", "origin", "scale", "size", "xy", "xyxy"}
 OF_FIELDS |= {"K", "camera_from_world", "distortion", "project", "unproject", "world_from_camera"}
@@ -24,7 +25,8 @@ OF_FIELDS |= {"K", "camera_from_world", "distortion", "project", "unproject", "w
 def signature(function, skip=0):
     """Without annotations, which each Python prints differently."""
     parameters = list(inspect.signature(function).parameters.values())[skip:]
-    return str(inspect.Signature([p.replace(annotation=p.empty) for p in parameters if p.name != "wanted_splits"]))
+    hidden = INTERNAL if function is Catalog.__init__ else {"wanted_splits"}
+    return str(inspect.Signature([p.replace(annotation=p.empty) for p in parameters if p.name not in hidden]))
 
 
 def members(title, cls):
@@ -62,6 +64,7 @@ def commands():
 
 def lines():
     yield from names_in(vg)
+    yield from members("batches", Batches)
     yield from members("iterator", BatchIterator)
     readers = {each.container or each.name: each.open for each in registry.built_in().values() if each.open}
     for name, reader in sorted((readers | {"converted": open_converted}).items()):

@@ -39,6 +39,7 @@ from viewgrain.transforms.geometry import (
 )
 from viewgrain.transforms.keys import Rename, Select
 from viewgrain.transforms.objects import LabelMap, NearestImage, SampleClip
+from viewgrain.transforms.per_batch import PerBatch
 from viewgrain.transforms.point_maps import EnsureDepth, PointMaps, PrincipalCrop
 from viewgrain.transforms.ray_bundles import SampleRays
 from viewgrain.transforms.render import Render
@@ -47,7 +48,6 @@ from viewgrain.transforms.sampling import FixedViews, PairViews
 from viewgrain.transforms.savi import RenderSavi
 from viewgrain.transforms.sets import EachView, MergePair, MirrorWorld, NormalizeScale, RelativePoses, StackViews
 from viewgrain.transforms.steps import only_moves_pictures
-from viewgrain.transforms.turns import PerBatch
 from viewgrain.transforms.undistort import Undistort
 from viewgrain.transforms.values import Apply, ChannelsFirst, Grayscale, Normalize, OneHot, normalize
 

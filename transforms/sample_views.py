@@ -23,8 +23,8 @@ from viewgrain.core.view import View
 from viewgrain.transforms.arguments import as_integer, settle
 from viewgrain.transforms.covisibility import Links, walk
 from viewgrain.transforms.draws import permutation
+from viewgrain.transforms.per_batch import current_batch
 from viewgrain.transforms.sampling import FromSource
-from viewgrain.transforms.turns import current_turn
 
 Bounds: TypeAlias = float | tuple[float, float] | None
 _Chosen: TypeAlias = list[list[int]]
@@ -246,7 +246,7 @@ class SampleViews(FromSource, RandomMap):
         return int(ends[np.argmax(np.minimum(between, self.context + self.target - 2))])
 
     def _current_gap(self) -> Any:
-        step = current_turn.get().step
+        step = current_batch.get().step
         if step is None or step >= self.widen_steps:
             return self.gap
         first, last = np.array([self.initial_gap, self.gap]).clip(max=2**31)

@@ -24,11 +24,11 @@ class Address(NamedTuple):
 
 
 class Facts(NamedTuple):
-    """An object's size and version. If `is_packed`, GCS stores it gzipped, and `size` is that of the content."""
+    """An object's size and version. If `is_gzipped`, GCS stores it gzipped, and `size` is that of the content."""
 
     size: int
     version: str
-    is_packed: bool = False
+    is_gzipped: bool = False
 
 
 class Page(NamedTuple):

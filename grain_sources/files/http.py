@@ -38,7 +38,7 @@ class Reply:
         size: The size of the whole object, if the reply gives it.
         version: A string that changes with the content. It is empty if the server gives none.
         is_page: Whether the body is an HTML page from a web server.
-        is_packed: Whether GCS stores the object gzipped, in which case it serves no byte ranges of the content.
+        is_gzipped: Whether GCS stores the object gzipped, in which case it serves no byte ranges of the content.
     """
 
     def __init__(self, status: int, headers: Mapping[str, str], body: Any, version_header: str = "") -> None:
@@ -46,7 +46,7 @@ class Reply:
         self.length = int(headers["content-length"]) if "content-length" in headers else None
         self.start, self.size = 0, self.length
         self.is_page = not version_header and headers.get("content-type", "").startswith("text/html")
-        self.is_packed = headers.get("x-goog-stored-content-encoding") == "gzip" or (
+        self.is_gzipped = headers.get("x-goog-stored-content-encoding") == "gzip" or (
             version_header == "x-goog-generation" and headers.get("content-encoding") == "gzip"
         )
         self.version = headers.get("etag") or headers.get("last-modified", "")
@@ -64,10 +64,10 @@ class Reply:
         return bytes(self._body.read())
 
     def blocks(self) -> Iterator[bytes]:
-        """Yields the body as it arrives, decompressed if `is_packed`."""
+        """Yields the body as it arrives, decompressed if `is_gzipped`."""
         return (
             self._body.stream(_BLOCK_BYTES, True)
-            if self.is_packed
+            if self.is_gzipped
             else iter(lambda: self._body.read1(_BLOCK_BYTES), b"")
         )
 

@@ -89,8 +89,8 @@ class Url(File):
                 reply.read()
         if reply.is_page:
             return None
-        if reply.is_packed:
-            return Facts(sum(map(len, self._unpacked(client, reply.version))), reply.version, is_packed=True)
+        if reply.is_gzipped:
+            return Facts(sum(map(len, self._unpacked(client, reply.version))), reply.version, is_gzipped=True)
         if reply.size is None:
             raise self._without_ranges()
         return Facts(reply.size, reply.version)
@@ -152,7 +152,7 @@ class Url(File):
     def _read(self, offset: int, count: int) -> bytes:
         if not 0 <= offset <= offset + count <= self.size:
             raise truncated(self)
-        if self._facts.is_packed:
+        if self._facts.is_gzipped:
             return self._copy.use(LocalFile.read, offset, count)
         return self._fetch(offset, count, self.size, self._facts.version.__eq__) if count else b""
 
@@ -169,18 +169,18 @@ class Url(File):
 
         def fetch(client: Client) -> bytes:
             with client.get(self.address(), headers) as reply:
-                is_resized = None not in (size, reply.size) and size != reply.size and not reply.is_packed
+                is_resized = None not in (size, reply.size) and size != reply.size and not reply.is_gzipped
                 if is_resized or (reply.version and not is_version(reply.version)):
                     raise changed(self)
                 if reply.start != start or (headers and (reply.size is None or (reply.length or 0) > (count or 0))):
                     raise self._without_ranges()
                 if count is None and (reply.size or 0) > MAX_MEMBER_BYTES:
                     raise too_large(self, reply.size or 0)
-                data = self._joined(reply.blocks()) if reply.is_packed else reply.read()
-            if not reply.is_packed and (reply.size if count is None else count) not in (None, len(data)):
+                data = self._joined(reply.blocks()) if reply.is_gzipped else reply.read()
+            if not reply.is_gzipped and (reply.size if count is None else count) not in (None, len(data)):
                 raise EOFError
             if not headers:
-                self.known = self.known or Facts(len(data), reply.version, reply.is_packed)
+                self.known = self.known or Facts(len(data), reply.version, reply.is_gzipped)
             return data
 
         def request(client: Client) -> bytes:
@@ -226,7 +226,7 @@ class Url(File):
         def part(start: int) -> bytes:
             return self._read(start, min(_MOST_BYTES, self.size - start))
 
-        if self._facts.is_packed:
+        if self._facts.is_gzipped:
             self.attempt(unpack)
         else:
             output.writelines(overlapped(part, range(0, self.size, _MOST_BYTES), 8))

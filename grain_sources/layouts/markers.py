@@ -12,7 +12,7 @@ import numpy as np
 
 from viewgrain.core.arrays import Array
 from viewgrain.grain_sources.files.index_cache import pack_text, unpack_text
-from viewgrain.grain_sources.layouts.images.pictures import is_paperwork
+from viewgrain.grain_sources.layouts.text import is_paperwork
 from viewgrain.grain_sources.stores.store import Store
 
 _KEPT = 9

@@ -9,8 +9,9 @@ from viewgrain.core.errors import warn
 from viewgrain.grain_sources.catalog import spans_of
 from viewgrain.grain_sources.files.index_cache import pack_text, unpack_text
 from viewgrain.grain_sources.files.names import is_picture
-from viewgrain.grain_sources.layouts.images import label_table, roles
+from viewgrain.grain_sources.layouts.images import roles
 from viewgrain.grain_sources.layouts.markers import Marker
+from viewgrain.grain_sources.layouts.text import decode_text
 from viewgrain.grain_sources.source import Source
 from viewgrain.grain_sources.stores.store import Store
 
@@ -43,7 +44,7 @@ def _build(store: Store, source: Source, files: list[str]) -> dict[str, Array]:
             records[spelling] = None if spelling in records else index
     splits, used, warnings, names = {}, [], [], list(map(roles.stem, files))
     for file, name in zip(files, names, strict=True):
-        lines = list(filter(None, map(str.strip, label_table.decode(store.read(file)).splitlines())))
+        lines = list(filter(None, map(str.strip, decode_text(store.read(file)).splitlines())))
         found = [next((records[each] for each in _spellings(line) if each in records), None) for line in lines]
         listed = [index for index in found if index is not None]
         # Anything else stays unexplained: lines with labels after the names, or two lists for one split.

@@ -20,7 +20,7 @@ from viewgrain.core import memory
 from viewgrain.core.arrays import Array
 from viewgrain.core.columns import row_of
 from viewgrain.core.drawing import Drawing, draw_column, drawn
-from viewgrain.core.errors import DataError
+from viewgrain.core.errors import DataError, warn
 from viewgrain.core.limits import ENDLESS
 from viewgrain.grain_sources.files import overlap
 from viewgrain.grain_sources.files.access import any_remote
@@ -35,7 +35,7 @@ from viewgrain.pipeline.order.orders import Order
 from viewgrain.pipeline.order.schedule import Schedule
 from viewgrain.pipeline.order.stream import Columns, Stream
 from viewgrain.processes import machine
-from viewgrain.transforms.turns import Turn, current_turn
+from viewgrain.transforms.per_batch import BatchInfo, current_batch
 
 # This many bad records in a row mean that the dataset is broken, not just a few files.
 _MOST_TRIES = 20
@@ -81,7 +81,12 @@ class Loader:
         """Whether a batch's rows are loaded concurrently, because each waits for the network."""
         self._plain = graph.with_maps_as_steps(dataset)
         if isinstance(order := getattr(self._plain, "order", None), Order):
-            order.require_batch_size(batch_size)
+            try:
+                order.require_batch_size(batch_size)
+            except ValueError as error:
+                if isinstance(dataset, Stream):
+                    raise
+                warn("vg.batches", str(error))  # Release 0.1 accepts this behind a `.map`, so it cannot be an error.
 
     @property
     def leaves(self) -> list[Any]:
@@ -124,14 +129,14 @@ class Loader:
         choice, block, multiple = self.schedule.locate(step)
         start, offsets = block * self.batch_size, (self.rows[:, None] + self.batch_size * np.arange(multiple)).ravel()
         builder = _BatchBuilder(self, start + offsets[offsets < len(self.dataset) - start], len(offsets), empty, stop)
-        turn = current_turn.set(Turn(step, choice))
+        token = current_batch.set(BatchInfo(step, choice))
         try:
             with counted() as tally:
                 batch = builder.loaded.batch = builder.build(self._plain)
         except StopIteration as error:  # The caller would mistake it for the end of the data.
             raise RuntimeError(f"A transform raised StopIteration at step {step}.") from error
         finally:
-            current_turn.reset(turn)
+            current_batch.reset(token)
         builder.loaded.retries, own = len(tally), batch.get("valid")
         if own is not None and not (isinstance(own, np.ndarray) and own.dtype == bool and own.ndim == 1):
             raise ValueError("'valid' marks a batch's real rows, so a sample's must be one bool. Rename it.")

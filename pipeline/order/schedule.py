@@ -11,7 +11,7 @@ import numpy as np
 
 from viewgrain.pipeline.order import graph, randomness
 from viewgrain.pipeline.order.stream import Stream
-from viewgrain.transforms.turns import PerBatch
+from viewgrain.transforms.per_batch import PerBatch
 
 
 class _Location(NamedTuple):

@@ -57,6 +57,7 @@ BEFORE_RENDER = [
     T.CenterCrop(500),
     T.RandomCrop((30, 41)),
     CROP,
+    T.InceptionCrop((24, 37)),
     T.Pad((1, 2, 3, 4), fill=(9, 99, 199)),
     T.Flip(direction="vertical"),
     T.RandomFlip(),
@@ -116,7 +117,7 @@ def assert_rows_equal_columns(ds):
 
 def test_the_cases_cover_every_transform_that_takes_columns():
     classes = [getattr(module, name) for module in (T, T.pose) for name in module.__all__]
-    takers = {cls for cls in classes if isinstance(cls, type) and {"takes_columns", "_canvas_warp"} & vars(cls).keys()}
+    takers = {cls for cls in classes if isinstance(cls, type) and {"takes_columns", "canvas_warp"} & vars(cls).keys()}
     assert takers <= {T.Render, *map(type, BEFORE_RENDER), *(type(step) for steps in AFTER_RENDER for step in steps)}
 
 
@@ -217,7 +218,7 @@ def _undecorated(method):
 
 
 class Own(grain.transforms.Map):
-    _deferred = _takes_columns = _canvas_warp = True
+    deferred = takes_columns = canvas_warp = True
 
     @_undecorated
     def map(self, sample):

@@ -56,7 +56,7 @@ class ReplaceBackground(RandomMap):
         )
         fields: dict[str, Any] = {"mask_visib": visible}
         if self.truncate:
-            kept = _truncated(is_set(visible.render(frame, [frame])[0]), rng)
+            kept = _truncated(is_set(visible.on_canvas(frame)), rng)
             fields["mask_trunc"], kept = Mask(functools.partial(np.multiply, kept, np.uint8(255))), kept[window.slices]
         else:
             kept = is_set(window.cut(visible, frame))

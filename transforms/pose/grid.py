@@ -39,7 +39,7 @@ class Window(NamedTuple):
 
     def cut(self, field: Raster, frame: Size) -> Array:
         """Renders only this window of `field`."""
-        return field.warped(Warp.window(frame, self, self.size)).render(self.size, [self.size])[0]
+        return field.warped(Warp.window(frame, self, self.size)).on_canvas(self.size)
 
     def as_image(self, pixels: Array, frame: Size, like: Image) -> Image:
         """Returns an image of the whole frame that is `pixels` in this window, and black elsewhere."""

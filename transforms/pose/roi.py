@@ -117,7 +117,7 @@ class DynamicZoom(RandomMap):
         if self.mask and not (0 < x0 < x1 < width and 0 < y0 < y1 < height):
             x0, y0, x1, y1 = np.clip((x0, y0, x1, y1), 0, (width, height) * 2).tolist()
             if self.mask in view:
-                mask = is_set(typed_field(view, self.mask, Mask, self).render(view.size, [view.size])[0])
+                mask = is_set(typed_field(view, self.mask, Mask, self).on_canvas(view.size))
                 left, top, columns, rows = cv2.boundingRect(mask.view(np.uint8))
                 x0, y0, x1, y1 = (left, top, left + columns, top + rows) if rows else (x0, y0, x1, y1)
         return x0, y0, max(x0, x1 - 1), max(y0, y1 - 1)

@@ -23,8 +23,8 @@ from viewgrain.grain_sources.layouts.bop.tables import (
     missing_mesh,
     places,
 )
-from viewgrain.grain_sources.layouts.images import label_table
 from viewgrain.grain_sources.layouts.scenes.reader import parse_json
+from viewgrain.grain_sources.layouts.text import decode_text
 
 _MOST_NAMED = 40  # MegaPose has tens of thousands of objects.
 
@@ -132,7 +132,7 @@ class Choice:
             return np.ones(len(dataset.frames), bool)
         where, lines = "image_list", self.image_list
         if isinstance(lines, SideFile):
-            where, lines = lines.where, label_table.decode(lines.data).split()
+            where, lines = lines.where, decode_text(lines.data).split()
         try:
             keys = {tuple(map(int, str(line).replace("\\", "/").split("/"))) for line in lines}
             if any(len(key) > 2 for key in keys):

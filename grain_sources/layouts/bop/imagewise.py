@@ -16,8 +16,8 @@ from viewgrain.grain_sources.layouts.bop.indexer import Entry, Indexer, ListedIm
 from viewgrain.grain_sources.layouts.bop.keys import KeyedImage
 from viewgrain.grain_sources.layouts.bop.tables import ABSENT
 from viewgrain.grain_sources.layouts.bop.tree import Split
-from viewgrain.grain_sources.layouts.images.pictures import is_paperwork
 from viewgrain.grain_sources.layouts.scenes.reader import parse_json
+from viewgrain.grain_sources.layouts.text import is_paperwork
 from viewgrain.grain_sources.stores.store import Store
 
 _SHARD_LIST = "key_to_shard.json"

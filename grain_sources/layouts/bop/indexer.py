@@ -97,7 +97,7 @@ class Indexer:
     def _measure(self, picture: int, K: Array, instances: Array, files: Array) -> None:
         def stored(member: int, place: int) -> Array | None:
             file = self.members.of_instance(member, place, len(instances), image)
-            return None if file is None else Mask(file[0], origin=file[1]).render(image.size, [image.size])[0]
+            return None if file is None else Mask(file[0], origin=file[1]).on_canvas(image.size)
 
         image, masks = self.members.image(picture), files[:, :2]
         self.reader.used.extend(masks[self.members.is_in_store(masks)].tolist())

@@ -18,9 +18,9 @@ from viewgrain.core.errors import DataError
 from viewgrain.grain_sources.files.file import File
 from viewgrain.grain_sources.layouts import values
 from viewgrain.grain_sources.layouts.images.columns import Rows, chosen, detected, require_common_field
-from viewgrain.grain_sources.layouts.images.pictures import is_paperwork
 from viewgrain.grain_sources.layouts.layout import Layout
 from viewgrain.grain_sources.layouts.splits import split_in, without_split
+from viewgrain.grain_sources.layouts.text import is_paperwork
 from viewgrain.grain_sources.records import npy_rows
 from viewgrain.grain_sources.selection import joined
 from viewgrain.grain_sources.source import CatalogSource

@@ -13,9 +13,10 @@ from viewgrain.core.view import View
 from viewgrain.grain_sources.files.index_cache import pack_text
 from viewgrain.grain_sources.files.names import is_picture
 from viewgrain.grain_sources.layouts import values
-from viewgrain.grain_sources.layouts.images import folders, label_table
+from viewgrain.grain_sources.layouts.images import folders
 from viewgrain.grain_sources.layouts.images.pictures import PictureFiles, picture_members
 from viewgrain.grain_sources.layouts.layout import Layout
+from viewgrain.grain_sources.layouts.text import decode_text
 from viewgrain.grain_sources.source import Source
 from viewgrain.grain_sources.stores.store import Store
 
@@ -82,7 +83,7 @@ class _Captioned(PictureFiles):
                 fields[field] = "" if field == "txt" else {}
                 continue
             data, where = self.store.read_at(member), self.store.where(self.store.names[member])
-            fields[field] = label_table.decode(data).strip() if field == "txt" else values.from_json(data, where)
+            fields[field] = decode_text(data).strip() if field == "txt" else values.from_json(data, where)
         return super().read(index).replace(fields)
 
 

@@ -21,6 +21,7 @@ from viewgrain.grain_sources.layouts.images import folders, label_cells, label_t
 from viewgrain.grain_sources.layouts.images.pictures import PictureFiles, has_pictures, picture_members
 from viewgrain.grain_sources.layouts.layout import Layout
 from viewgrain.grain_sources.layouts.splits import split_in
+from viewgrain.grain_sources.layouts.text import decode_text
 from viewgrain.grain_sources.source import Source
 from viewgrain.grain_sources.stores.store import Store
 
@@ -33,7 +34,7 @@ def _metadata_files(store: Store) -> list[str]:
 
     An empty file is included, so that reading it raises an error.
     """
-    texts = {name: label_table.decode(store.read(name)[:4096]) for name in metadata.FILES if name in store.names}
+    texts = {name: decode_text(store.read(name)[:4096]) for name in metadata.FILES if name in store.names}
     return [n for n, text in texts.items() if metadata.KEY in text.lower() or "\n" not in text.strip()]
 
 
@@ -51,7 +52,7 @@ def detect(store: Store) -> bool:
     stems = "|".join(re.escape(name.rpartition("/")[2].rpartition(".")[0]) for name in pictures[:8])
     name = rf"(?<![\w.])({stems})(\.[a-zA-Z]+)?"
     listing = re.compile(rf'{name}"?[ \t,;]+"?\w|\w"?[ \t,;]+"?{name}"?\s*$', re.MULTILINE)
-    texts = (label_table.decode(store.read(file)) for file in files)
+    texts = (decode_text(store.read(file)) for file in files)
     return any(2 * len(listing.findall(text)) >= min(len(pictures), 8) for text in texts)
 
 
@@ -120,9 +121,7 @@ def _build(
         return member
 
     is_json = file.lower().endswith(".jsonl")
-    if is_json or (
-        os.path.basename(file) in metadata.FILES and metadata.KEY in label_table.decode(data[:4096]).lower()
-    ):
+    if is_json or (os.path.basename(file) in metadata.FILES and metadata.KEY in decode_text(data[:4096]).lower()):
         has_classes = not is_chosen and bool(folders.labels(list(by_name))) and not folders.are_shards(by_name)
         table = metadata.read(data, where, is_json, column, has_classes)
     else:

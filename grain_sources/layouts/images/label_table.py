@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
-import contextlib
 import csv
 import itertools
 import re
@@ -15,6 +13,7 @@ from viewgrain.core.errors import DataError
 from viewgrain.grain_sources.layouts.images import label_cells
 from viewgrain.grain_sources.layouts.images.label_cells import NUMBER, as_integer
 from viewgrain.grain_sources.layouts.markers import Marker
+from viewgrain.grain_sources.layouts.text import decode_text
 
 FILES = Marker(r"(?i)[^/]*\.(txt|csv|tsv)", ".txt", ".csv", ".tsv")
 
@@ -42,16 +41,8 @@ class LabelTable(NamedTuple):
     doubts: Sequence[str] = ()
 
 
-def decode(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16", errors="replace")
-    with contextlib.suppress(UnicodeDecodeError):
-        return data.decode("utf-8-sig")
-    return data.decode("cp1252", errors="replace")
-
-
 def rows(data: bytes, where: str) -> list[_Row]:
-    lines = re.split(r"\r*\n|\r", decode(data).rstrip("\x1a"))
+    lines = re.split(r"\r*\n|\r", decode_text(data).rstrip("\x1a"))
     if stated := re.fullmatch(r'(?i)"?sep=(.)"?', lines[0]):  # For Excel.
         lines[0] = ""
     if not (delimiter := stated[1] if stated else _delimiter(lines)):

@@ -12,6 +12,7 @@ from typing import Any
 from viewgrain.core.errors import DataError
 from viewgrain.grain_sources.layouts.images import label_cells, label_table
 from viewgrain.grain_sources.layouts.images.label_table import Column, LabelTable
+from viewgrain.grain_sources.layouts.text import decode_text
 
 FILES = ("metadata.jsonl", "metadata.csv")
 KEY = "file_name"
@@ -34,7 +35,7 @@ def read(data: bytes, where: str, is_json: bool, label_column: Column, has_class
             raise DataError(f"{where}: line {line}", f"it has no {KEY}", "Correct or remove the line.")
     texts = {title: ["" if cell is None else str(cell) for cell in cells] for title, cells in columns.items()}
     fields = {title: _typed(title, cells, is_json) for title, cells in columns.items()}
-    has_semicolons = not is_json and re.search(f'(?i){KEY}"?;|;"?{KEY}', label_table.decode(data[:4096])) is not None
+    has_semicolons = not is_json and re.search(f'(?i){KEY}"?;|;"?{KEY}', decode_text(data[:4096])) is not None
     doubts = [
         f"Line {lines[row]} of {where.rpartition('/')[2]} has {texts[title][row][:40]!r} under {title!r}, "
         f"so that column is read as {kind}. Write its numbers like 1500 or 1.5."
@@ -119,7 +120,7 @@ def _csv_columns(data: bytes, where: str) -> tuple[list[int], dict[str, list[Any
 
 def _json_columns(data: bytes, where: str) -> tuple[list[int], dict[str, list[Any]]]:
     rows = {}
-    for number, line in enumerate(re.split(r"\r*\n|\r", label_table.decode(data)), 1):
+    for number, line in enumerate(re.split(r"\r*\n|\r", decode_text(data)), 1):
         try:
             if line.strip():
                 rows[number] = dict(json.loads(line).items())

@@ -26,15 +26,7 @@ from viewgrain.grain_sources.source import CatalogSource, Source, label_field
 from viewgrain.grain_sources.stores.lmdb import METADATA_KEYS
 from viewgrain.grain_sources.stores.store import Store
 
-_PAPERWORK = re.compile(
-    r"(readme|licen[cs]e|copying|citation|credits)((\.\w+)?\.(txt|md|rst|cff|html|pdf))?", re.IGNORECASE
-)
 _PLAIN_WORDS = re.compile(r"[A-Za-z_-]+(\.(txt|json))?")
-
-
-def is_paperwork(name: str) -> bool:
-    """Returns whether a file or key only describes the dataset, like a README or a licence."""
-    return name in METADATA_KEYS or _PAPERWORK.fullmatch(name) is not None
 
 
 def detect(store: Store) -> bool:

@@ -26,8 +26,8 @@ from viewgrain.grain_sources.files.file import too_large
 from viewgrain.grain_sources.files.index_cache import pack_text, unpack_text
 from viewgrain.grain_sources.files.names import PICTURES, is_picture
 from viewgrain.grain_sources.layouts import masks, values
-from viewgrain.grain_sources.layouts.images.pictures import is_paperwork
 from viewgrain.grain_sources.layouts.layout import Layout
+from viewgrain.grain_sources.layouts.text import is_paperwork
 from viewgrain.grain_sources.source import CatalogSource, Source, spread
 from viewgrain.grain_sources.stores.store import Store
 

@@ -19,8 +19,8 @@ from viewgrain.core.arrays import Array
 from viewgrain.core.errors import DataError, Undecodable
 from viewgrain.core.limits import MAX_JSON_BYTES
 from viewgrain.grain_sources.files.names import is_picture
-from viewgrain.grain_sources.layouts.images import label_table
 from viewgrain.grain_sources.layouts.markers import Marker
+from viewgrain.grain_sources.layouts.text import decode_text
 from viewgrain.grain_sources.stores.store import Store
 
 
@@ -98,7 +98,7 @@ class Reader:
 
     def lines(self, name: str) -> list[str]:
         """Returns a text file's lines, stripped."""
-        return [line.strip() for line in label_table.decode(self.bytes(name)).splitlines()]
+        return [line.strip() for line in decode_text(self.bytes(name)).splitlines()]
 
     def json(self, name: str) -> Any:
         """Parses a JSON file, which may be gzipped."""

@@ -22,6 +22,7 @@ from viewgrain.grain_sources.layouts.scenes.frames import Frame, Lens, Scenes
 from viewgrain.grain_sources.layouts.scenes.poses import NO_POSE
 from viewgrain.grain_sources.layouts.scenes.reader import Reader
 from viewgrain.grain_sources.layouts.splits import split_in
+from viewgrain.grain_sources.layouts.text import decode_text
 from viewgrain.grain_sources.source import Source
 from viewgrain.grain_sources.stores.store import Store
 
@@ -82,7 +83,7 @@ def _list_beside(store: Store) -> File:
 
 
 def _listed_objects(data: bytes) -> list[str]:
-    return list(dict.fromkeys(label_table.decode(data).split()))
+    return list(dict.fromkeys(decode_text(data).split()))
 
 
 def _original_channel(source: Scenes) -> str | None:

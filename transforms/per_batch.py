@@ -16,15 +16,15 @@ from viewgrain.transforms.arguments import as_integer, settle
 from viewgrain.transforms.steps import Chain, Step
 
 
-class Turn(NamedTuple):
+class BatchInfo(NamedTuple):
     """The step number and `PerBatch` choice of the batch that `vg.batches` is making. Elsewhere both are None."""
 
     step: int | None = None
     choice: str | None = None
 
 
-_ELSEWHERE = Turn()
-current_turn = contextvars.ContextVar("turn", default=_ELSEWHERE)
+_ELSEWHERE = BatchInfo()
+current_batch = contextvars.ContextVar("batch", default=_ELSEWHERE)
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class PerBatch(RandomMap):
         return drawn(self.deferred(sample, rng))
 
     def deferred(self, sample: Any, rng: np.random.Generator) -> Any:
-        step, choice = current_turn.get()
+        step, choice = current_batch.get()
         if step is not None and choice not in self.choices:
             raise ValueError("PerBatch must be one of the steps of vg.stream itself. Put EachView inside its choices.")
         return self._chains[next(iter(self.choices)) if choice is None else choice](drawn(sample), 0, lambda *_: rng)
