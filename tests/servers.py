@@ -15,6 +15,8 @@ import time
 import urllib.parse
 from pathlib import Path
 
+import urllib3
+
 import viewgrain as vg
 
 # So that no client looks for credentials, or asks a metadata address what machine this is.
@@ -208,11 +210,11 @@ def moto():
     logging.getLogger("werkzeug").setLevel(logging.ERROR)
     server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
     server.start()
-    options = s3_options(f"http://127.0.0.1:{server.get_host_and_port()[1]}")
+    options = s3_options(url := f"http://127.0.0.1:{server.get_host_and_port()[1]}")
     client = S3FileSystem(use_listings_cache=False, **options)
     client.mkdir("bucket")
     yield options, client
-    client.rm("bucket", recursive=True)  # Moto's buckets belong to the process, and outlive the server.
+    urllib3.request("POST", f"{url}/moto-api/reset")  # Moto's buckets belong to the process, and outlive the server.
     server.stop()
 
 

@@ -169,3 +169,11 @@ def viewgrain(*arguments, **options):
 def complaints(result):
     """A process's standard error, less the line that importing Grain prints beside an older JAX."""
     return [line for line in result.stderr.splitlines() if "Grain multiprocess worker profiling requires" not in line]
+
+
+def pillow_resize(picture, size, filter):
+    """Pillow's own resize. Before version 13 it always went along x first, so there the new order is spelled out."""
+    is_old = int(PIL.__version__.split(".")[0]) < 13
+    if is_old and picture.height - size[1] > max(0, 2 * (picture.width - size[0])):
+        picture = picture.resize((picture.width, size[1]), filter)
+    return picture.resize(size, filter)

@@ -170,7 +170,7 @@ def test_a_failed_credential_look_up_does_not_leave_a_worker_anonymous(web, root
     def google_default(self):
         if "AWS_ACCESS_KEY_ID" not in os.environ:
             raise ValueError("The metadata server timed out.")
-        self.credentials = Credentials("dummy")
+        self.credentials = Credentials("dummy", expiry=datetime.datetime(2100, 1, 1))
 
     def provide_credentials(seconds=None):
         monkeypatch.setenv("AWS_ACCESS_KEY_ID", "dummy")

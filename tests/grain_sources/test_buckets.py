@@ -1,4 +1,3 @@
-import datetime
 import gzip
 import json
 import os
@@ -166,7 +165,13 @@ def test_a_state_restores_after_the_move_and_in_workers(s3_server, pictures):
 
 
 def test_s3_reads_are_signed_as_botocores_are_and_fall_back_to_it(web, root, monkeypatch):
-    monkeypatch.setattr("botocore.auth.get_current_datetime", lambda: datetime.datetime(2030, 1, 2))
+    from botocore.auth import SigV4Auth
+
+    def at_one_time(self, request, prepare=SigV4Auth._modify_request_before_signing):
+        request.context["timestamp"] = "20300102T000000Z"
+        prepare(self, request)
+
+    monkeypatch.setattr(SigV4Auth, "_modify_request_before_signing", at_one_time)
     write_tar(root / "a b+é~.tar", class_folders()[0])
     checksums = {"config_kwargs": {"response_checksum_validation": "when_required"}}  # It would sign a header more.
     source = opened(web, "s3", "a b+é~.tar", storage_options=checksums)

@@ -10,7 +10,7 @@ import pytest
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import viewgrain as vg
-from support import FORMATS, assert_same, difference, encode, real, take, texture, write_files
+from support import FORMATS, assert_same, difference, encode, pillow_resize, real, take, texture, write_files
 from viewgrain import transforms as T
 
 
@@ -61,7 +61,7 @@ def torchvisions(path, size, edge, filter):
     picture = PIL.Image.open(path).convert("RGB")
     width, height = (int(edge * side / min(picture.size)) for side in picture.size)
     left, top = round((width - size) / 2), round((height - size) / 2)
-    resized = picture.resize((width, height), PIL.Image.Resampling[filter.upper()])
+    resized = pillow_resize(picture, (width, height), PIL.Image.Resampling[filter.upper()])
     return np.asarray(resized.crop((left, top, left + size, top + size)))
 
 

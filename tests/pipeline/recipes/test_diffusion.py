@@ -8,25 +8,17 @@ import pytest
 
 import viewgrain as vg
 from datasets import IN_ANY_STORE, LABELS, MOMENTS, latent_keys, write_hdf5, write_lmdb, write_tar
-from support import assert_same, decoded, encode, real, render, take, texture, write_files
+from support import assert_same, decoded, encode, pillow_resize, real, render, take, texture, write_files
 from viewgrain import transforms as T
 from viewgrain.pipeline.order.stream import Stream
-
-
-def resized(picture, size, filter):
-    """Pillow's own resize. Before version 13 it always went along x first, so there the new order is spelled out."""
-    is_old = int(PIL.__version__.split(".")[0]) < 13
-    if is_old and picture.height - size[1] > max(0, 2 * (picture.width - size[0])):
-        picture = picture.resize((picture.width, size[1]), filter)
-    return picture.resize(size, filter)
 
 
 def by_the_steps(data, *sizes, corner, size=256):
     picture = PIL.Image.open(io.BytesIO(data)).convert("RGB")
     for halved in sizes[:-1]:
-        picture = resized(picture, halved, PIL.Image.BOX)
+        picture = pillow_resize(picture, halved, PIL.Image.BOX)
     left, top = corner
-    return np.asarray(resized(picture, sizes[-1], PIL.Image.BICUBIC))[top : top + size, left : left + size]
+    return np.asarray(pillow_resize(picture, sizes[-1], PIL.Image.BICUBIC))[top : top + size, left : left + size]
 
 
 def test_the_worked_adm_example():
