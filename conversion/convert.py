@@ -62,7 +62,7 @@ def convert(
 ) -> CatalogSource:
     """Writes a dataset as a folder of shards, and returns it opened.
 
-    By default pictures keep their encoded bytes, and each is decoded once to check that it is valid. The output is the
+    By default images keep their encoded bytes, and each is decoded once to check that it is valid. The output is the
     same for any number of workers. If a run fails or is killed, it leaves no partial dataset that could be opened, and
     repeating the call reuses the shards that were finished.
 
@@ -81,7 +81,7 @@ def convert(
         limit: Convert exactly this many records from the start. A later call with a larger limit, or none,
             extends the dataset.
         max_side: Lossy. Shrink larger views so that their longer side is this; cameras, depth, masks and boxes follow.
-        quality: Lossy. Store opaque pictures as JPEG of this quality, from 1 to 100.
+        quality: Lossy. Store opaque images as JPEG of this quality, from 1 to 100.
         codec: "zstd" stores rasters, other than JPEGs, in a lossless form that decodes faster.
         shard_size: Records in each shard. The default makes shards of about 8 to 512 MB.
         workers: The number of processes, by default one for each core. 0 writes in the calling process.

@@ -16,7 +16,7 @@ from viewgrain.core.warp import Warp
 
 
 class View(Mapping[str, Any]):
-    """A sample: an immutable mapping of fields that share one canvas, the pixel grid of its picture.
+    """A sample: an immutable mapping of fields that share one canvas, the pixel grid of its image.
 
     Build one as you would a dict. `Image`, `Depth`, `Mask`, `Flow`, `Boxes`, `Points` and `Camera` fields, and a `Clip`
     of any of them, follow every geometric transform. Other values pass through unchanged. Pixels are not decoded or

@@ -89,7 +89,7 @@ def open(
         max_size: Keep a random subset of this size, in the original order, drawn as StyleGAN and MaskDiT draw it.
         max_size_seed: The seed of that subset.
         xflip: Append the mirror image of every record.
-        cache: Keep records in memory once read, with their pictures "encoded" or "decoded".
+        cache: Keep records in memory once read, with their images "encoded" or "decoded".
         storage_options: For an address: the endpoint and keys as s3fs or gcsfs take them, or `headers`; and
             `timeout`, in seconds. Where the addresses are of several kinds, a dict of these for each scheme.
         holdout: Put every n-th view of each scene, from the first on, in the split "test", and the rest in "train".

@@ -37,8 +37,8 @@ class Camera(Field):
     Attributes:
         K: (3, 3) intrinsics in pixels, with the first pixel's centre at (0.5, 0.5).
         world_from_camera: (4, 4) pose. The default is the identity.
-        size: The (height, width) of the picture that `K` was calibrated for; a view scales `K` from that to its
-            canvas. Use (1, 1) for normalised intrinsics, and None if `K` fits the view's picture already.
+        size: The (height, width) of the image that `K` was calibrated for; a view scales `K` from that to its
+            canvas. Use (1, 1) for normalised intrinsics, and None if `K` fits the view's image already.
         distortion: None for a pinhole. Otherwise nine numbers: OpenCV's k1, k2, p1, p2, k3, k4, k5, k6, then 1 for
             its fisheye model or 0. Give the first few, or a dict such as `{"k1": 0.1, "fisheye": 1}`.
     """

@@ -20,7 +20,7 @@ class Depth(Raster):
     """Distance along the camera's z axis, rendered as float32 (H, W) with 0 where it is missing.
 
     Args:
-        data: An array, an encoded picture (EXR, 16-bit PNG, ...), or a function that returns either. A value
+        data: An array, an encoded image (EXR, 16-bit PNG, ...), or a function that returns either. A value
             counts as missing if it is not positive or not finite, or is one that renderers write for the
             background: the float 65504, or 1e9 and above.
         scale: The length of one stored unit, such as 0.001 for millimetres to metres.

@@ -15,14 +15,14 @@ from viewgrain.core.warp import Warp
 
 
 class Image(Raster):
-    """A colour picture, rendered as RGB uint8 (H, W, 3).
+    """A colour image, rendered as RGB uint8 (H, W, 3).
 
     Args:
-        data: An encoded picture of any supported format; a uint8 or uint16 array that is grey, RGB or
+        data: An encoded image of any supported format; a uint8 or uint16 array that is grey, RGB or
             RGBA; or a function that returns either.
         background: The colour behind transparent pixels. None ignores alpha.
         exif: Whether to apply the EXIF orientation. A `View` switches this off when a camera, mask, box
-            or other spatial field goes with the picture, since those describe the stored pixels.
+            or other spatial field goes with the image, since those describe the stored pixels.
         origin: Where the data comes from, for error messages.
     """
 

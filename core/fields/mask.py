@@ -16,7 +16,7 @@ class Mask(Raster):
     They are sampled by nearest neighbour and keep their dtype.
 
     Args:
-        data: An array, an encoded picture (a palette gives its indices), or a function that returns either.
+        data: An array, an encoded image (a palette gives its indices), or a function that returns either.
         origin: Where the data comes from, for error messages.
     """
 

@@ -113,7 +113,7 @@ class Scenes(CatalogSource):
             `axes` options of `vg.open` need it.
         depth_channel: Which channel of an EXR file holds depth.
         decoders: For "depth", "mask" or a kind that the reader attaches, a function from a file's bytes to an array.
-            Without one, the file must be a picture or a `.npy`.
+            Without one, the file must be an image or a `.npy`.
         **options: Passed to `frames`.
     """
 
