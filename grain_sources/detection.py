@@ -40,8 +40,8 @@ from viewgrain.grain_sources.trees import (
 from viewgrain.grain_sources.wrappers import as_source
 
 
-class _UnfitOptions(ValueError):
-    pass
+class UnfitOptions(ValueError):
+    """The layout that reads the files does not take the given options."""
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,7 @@ class Detector:
                 return as_source(source).amended(layout=layout.name)
         try:
             return self._open_each(paths, top)
-        except _UnfitOptions:
+        except UnfitOptions:
             # The user needs the options of the layout that would have read these files, not of the one after it.
             for layout in skipped:
                 if layout.open_all and _own_options(layout.open_all) and self._accepts(layout.open_all, paths[0]):
@@ -304,7 +304,7 @@ class Detector:
             reader = replace(plain, options=self.options) if self._wants_classes() and not top_folders(each) else self
             try:
                 parts[folder] = reader._read(each)
-            except _UnfitOptions:  # The options may be meant for another split, as in Tiny ImageNet.
+            except UnfitOptions:  # The options may be meant for another split, as in Tiny ImageNet.
                 if (unfit := unfit + 1) == len(stores):
                     raise
                 parts[folder] = replace(reader, options={})._read(each)
@@ -332,9 +332,9 @@ class Detector:
             raise self._unfit(opener, what)
         return as_source(opener(subject, **arguments))
 
-    def _unfit(self, opener: Callable[..., Any], what: str) -> _UnfitOptions:
+    def _unfit(self, opener: Callable[..., Any], what: str) -> UnfitOptions:
         own = _own_options(opener) or "none"
-        return _UnfitOptions(f"The options {list(self.options)} do not fit {what}. Its own are: {own}.")
+        return UnfitOptions(f"The options {list(self.options)} do not fit {what}. Its own are: {own}.")
 
 
 def _own_options(opener: Callable[..., Any]) -> list[str]:

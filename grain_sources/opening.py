@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import difflib
 import functools
+import inspect
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
@@ -16,7 +18,7 @@ from viewgrain.grain_sources import split_slices
 from viewgrain.grain_sources.account import concerns
 from viewgrain.grain_sources.catalog import spans_of
 from viewgrain.grain_sources.corrections import Corrections
-from viewgrain.grain_sources.detection import Detector
+from viewgrain.grain_sources.detection import Detector, UnfitOptions
 from viewgrain.grain_sources.files import paths
 from viewgrain.grain_sources.files.file import File
 from viewgrain.grain_sources.files.paths import Paths
@@ -120,7 +122,10 @@ def open(
         detector = Detector(added, layout or implied, options, root, None if holdout else splits)
         with Session(storage_options):
             files = paths.expand(path)
-        (source, account), _ = repeatably(functools.partial(detector.open, files), storage_options)
+        try:
+            (source, account), _ = repeatably(functools.partial(detector.open, files), storage_options)
+        except UnfitOptions as error:
+            raise ValueError(f"{error}{_suggestion(options)}") from None
         where = files[0]
     if not len(source):
         raise DataError(where, "it has no records", "Check the path.")
@@ -164,6 +169,13 @@ def _groups(source: Source) -> Groups:
         return Groups(source)
     except ValueError as error:
         raise ValueError(f"holdout, scenes, view_step and spaced_views need objects or scenes. {error}") from None
+
+
+def _suggestion(options: Mapping[str, Any]) -> str:
+    """Names the argument of `open` that one of these options may be a typo for."""
+    known = inspect.signature(open).parameters
+    close = [match for name in options for match in difflib.get_close_matches(name, known, 1, 0.8)]
+    return f" Did you mean {close[0]}=?" if close else ""
 
 
 def _held_out(source: Source, step: int) -> dict[str, list[range]]:

@@ -20,7 +20,7 @@ from viewgrain.core.limits import ENDLESS
 from viewgrain.grain_sources.files.retries import retrying
 from viewgrain.pipeline import agreement, hosts
 from viewgrain.pipeline.chaining import Chainable
-from viewgrain.pipeline.fingerprint import fingerprint
+from viewgrain.pipeline.fingerprint import change, fingerprint
 from viewgrain.pipeline.loading import parallel, rereading
 from viewgrain.pipeline.loading.collate import Batch
 from viewgrain.pipeline.loading.loader import Loaded, Loader
@@ -349,7 +349,7 @@ class BatchIterator(grain.DatasetIterator[Batch]):
         )
         if self._batches._compares_hosts:
             agreement.compare({"the restored step": step} | {f"the saved {key}": saved[key] for key in saved})
-        changes = [f"{key} was {saved.get(key)} and is {now}" for key, now in present.items() if saved.get(key) != now]
+        changes = [change(key, saved.get(key), now) for key, now in present.items() if saved.get(key) != now]
         if changes:
             order = getattr(self._batches._loader.leaves[0], "order", None)
             sizes = present["batch_size"], saved.get("batch_size", present["batch_size"])

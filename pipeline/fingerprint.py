@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 import re
 import sys
+import textwrap
 from collections.abc import Mapping
 from typing import Any
 
@@ -28,6 +30,17 @@ _GRAIN_SETTINGS = (
 
 def fingerprint(dataset: grain.MapDataset[Any], batch_size: int) -> dict[str, Any]:
     return _describe_dataset(dataset) | {"batch_size": batch_size}
+
+
+def change(key: str, old: Any, new: Any) -> str:
+    """Says how one entry of a fingerprint changed. A long one is quoted from its first difference, and cut short."""
+    if len(f"{old}{new}") > 200:
+        old, new = str(old).split(), str(new).split()
+        first = next((n for n, pair in enumerate(itertools.zip_longest(old, new)) if pair[0] != pair[1]), 0)
+        start = max(0, first - 1)
+        old, new = (textwrap.shorten(" ".join(words[start:]), 100, placeholder=" ...") for words in (old, new))
+        old, new = (f"... {text}" if start else text for text in (old, new))
+    return f"{key} was {old} and is {new}"
 
 
 def _describe_dataset(dataset: grain.MapDataset[Any]) -> dict[str, Any]:

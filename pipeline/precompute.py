@@ -80,7 +80,7 @@ def precompute(
             `image` is stored losslessly as the pixels that the function saw, before they were normalised.
         format: The container format of the shards.
         overwrite: Replace the dataset at `destination`, or the unfinished work of a different run. One host only.
-        shard_size: RecordMaker in each shard, rounded up to whole batches.
+        shard_size: Records in each shard, rounded up to whole batches.
         sharding: Places each batch on several devices of this host. Otherwise it is NumPy arrays.
         shard: (index, count) of this process among those that write. The default comes from JAX.
         on_error: "skip" logs a bad record and leaves it out.

@@ -107,7 +107,10 @@ def point_maps(
 
 def _sampling(source: Any, views: int, limits: dict[str, Any], train: bool) -> T.SampleViews:
     if unknown := sorted(limits.keys() - _LIMITS):
-        raise TypeError(f"point_maps has no option {unknown[0]!r}. Its limits on views are {', '.join(_LIMITS)}.")
+        raise TypeError(
+            f"point_maps has no option {unknown[0]!r}. Its limits on views are {', '.join(_LIMITS)}. "
+            "Options for reading, such as max_depth, belong to vg.open."
+        )
     sampling, defaults = T.SampleViews(source, views, 0, **limits), dict[str, Any]()
     if not sampling.finds_covisibility():
         if sampling.covisibility is not None:
@@ -118,7 +121,10 @@ def _sampling(source: Any, views: int, limits: dict[str, Any], train: bool) -> T
         defaults["baseline"] = _LEAST_BASELINE, None
     sampling = T.SampleViews(source, views, 0, **defaults | limits)
     if train and (share := sampling.waste()) > 0.5:
-        _log.warning(
-            "About %.0f%% of the views have too few others for a set of %d, so views will repeat.", 100 * share, views
-        )
+        message = "About %.0f%% of the views of %s have too few others for a set of %d, so views will repeat."
+        _log.warning(message, 100 * share, _name_of(source), views)
     return sampling if train else dataclasses.replace(sampling, initial_gap=None, widen_steps=0)
+
+
+def _name_of(source: Any) -> str:
+    return f"the {getattr(source, 'layout', 'given')} dataset ({len(source):,} records)"

@@ -117,3 +117,10 @@ def test_a_mirrored_source_gives_fields_that_are_no_pictures(tmp_path):
 
 def test_a_number_of_scenes_may_be_a_numpy_integer(scenes):
     assert vg.open(scenes, scenes=np.int64(2)).groups.tolist() == [0] * 12 + [1] * 12
+
+
+def test_a_mistyped_option_gets_a_suggestion(pictures):
+    with pytest.raises(ValueError, match=r"\['x_flip'\] do not fit class_folders.* Did you mean xflip=\?$"):
+        vg.open(pictures, x_flip=True)
+    with pytest.raises(ValueError, match=r"Its own are: none\.$"):
+        vg.open(pictures, colour=True)

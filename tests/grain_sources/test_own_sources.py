@@ -4,6 +4,7 @@ import json
 import os
 import pickle
 import re
+from pathlib import Path
 
 import cloudpickle
 import numpy as np
@@ -13,7 +14,7 @@ import viewgrain as vg
 from datasets import PNGS, STORES
 from support import ROOT, assert_same, take, viewgrain, write_files
 from viewgrain import transforms as T
-from viewgrain.grain_sources import Catalog, CatalogSource, Source
+from viewgrain.grain_sources import Catalog, CatalogSource, Frame, Lens, Scenes, Source
 from viewgrain.grain_sources.layouts import registry
 
 
@@ -185,6 +186,39 @@ def test_the_manuals_posed_layout_gets_pairs_splits_the_cache_and_conversion(tmp
     exec(code.replace("Lens(*rig[", "Lens(*[9] + rig[").replace('"K"]', '"K"][1:]'), module)
     vg.register_layout("rig", detect=module["detect"], open=module["open"])
     assert vg.open(path)[0]["camera"].K[0, 0] == 9
+
+
+def test_the_manuals_posed_layout_opens_one_scene_and_names_a_bad_file(tmp_path):
+    exec(manuals_posed_layout(), module := {})
+    vg.register_layout("rig", detect=module["detect"], open=module["open"])
+    write_files(tmp_path, rig_files() | {"hall/rig.json": '{"shots": [{}]}'})
+    source = vg.open(tmp_path / "yard")
+    assert (source.layout, len(source), source.group_names) == ("rig", 4, ("yard",))
+    with pytest.raises(vg.DataError, match=r"hall/rig\.json: it lacks 'file'"):
+        vg.open(tmp_path)
+
+
+MOVED = [[1, 0, 0, 2], [0, 1, 0, 0], [0, 0, 1, 0], [0, 0, 0, 1]]
+
+
+@pytest.mark.parametrize(
+    ("mistake", "error", "message"),
+    [
+        ({"world_from_camera": np.transpose(MOVED)}, vg.DataError, r"0\.png: .*last row.*Transpose"),
+        ({"lens": np.eye(3)}, TypeError, "lens must be a Lens"),
+        ({"lens": (30, 31, 11, 7)}, TypeError, "lens must be a Lens"),
+        ({"scene": 3}, TypeError, "scene must be a str"),
+        ({"image": Path("0.png")}, TypeError, "image must be a str"),
+        ({"depth": "0.raw"}, ValueError, r"shape \(6,\) for 0\.raw"),
+    ],
+)
+def test_mistakes_in_a_frame_are_named(tmp_path, mistake, error, message):
+    frame = Frame("scene", "0.png", MOVED, Lens(30, 31, 11, 7))._replace(**mistake)
+    decoders = {"depth": lambda data: np.frombuffer(data, np.uint8)}
+    vg.register_layout("rig", detect=bool, open=lambda store: Scenes(store, lambda _: [frame], decoders=decoders))
+    write_files(tmp_path, {"0.png": PNGS[0], "0.raw": bytes(6)})
+    with pytest.raises(error, match=message):
+        T.Render().map(vg.open(tmp_path, layout="rig")[0])
 
 
 def test_the_command_line_finds_a_layout_by_its_entry_point(tmp_path):

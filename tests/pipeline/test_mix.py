@@ -5,6 +5,7 @@ from scipy.stats import chisquare
 
 import viewgrain as vg
 from support import assert_same, take
+from viewgrain import transforms as T
 
 
 def tagged(tag, length=50, seed=0):
@@ -120,3 +121,13 @@ def test_the_draws_are_pinned():
     ds = vg.mix([counting(0), counting(1), counting(2)], [0.5, 0.3, 0.2], seed=7)
     assert [ds[p]["tag"] for p in range(12)] == [0, 0, 1, 2, 2, 2, 0, 0, 1, 0, 1, 1]
     assert ds[10**9] == {"tag": 2, "at": 199999990}
+
+
+def test_a_refused_state_quotes_only_what_changed_in_a_long_description(pictures):
+    def iterator(side):
+        steps = [*[T.RandomFlip(probability=0.25)] * 9, T.Resize(side), *[T.Flip(direction="vertical")] * 9, T.Render()]
+        return iter(vg.batches(vg.mix([vg.stream(vg.open(pictures), steps)], [1], tag="dataset"), 4))
+
+    with pytest.raises(ValueError, match=r"was .*Resize\(size=\(8, 8\)\).* and is .*Resize\(size=\(9, 9\)\)") as caught:
+        iterator(9).set_state(iterator(8).get_state())
+    assert len(str(caught.value)) < 350

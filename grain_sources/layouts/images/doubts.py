@@ -75,7 +75,7 @@ def of_classes(store: Store, classes: Sequence[str]) -> tuple[list[str], list[st
     elif len(classes) > 1 and all(map(_SERIES.fullmatch, classes)):
         doubts.append(f"Folders such as {classes[0]!r} may be no classes: layout='pictures' gives no labels.")
     elif shared:
-        notes.append("The classes {!r} and {!r} number their files alike.".format(*next(iter(shared))))
+        notes.append("{!r} and {!r} have files of the same names, but are read as classes.".format(*next(iter(shared))))
     firsts = (name for names in pictures.values() for name in itertools.islice(names.values(), 1))
     if inner := next((name for names in pictures.values() for name in names.values() if name.count("/") > 1), None):
         notes.append(f"Folders inside a class, such as {inner.rpartition('/')[0]!r}, give no labels.")

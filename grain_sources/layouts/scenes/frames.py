@@ -176,7 +176,8 @@ class Scenes(CatalogSource):
     def _raster(self, kind: type[Raster], member: int, **options: Any) -> Raster:
         where = self._where(member)
         if decoder := self._decoders.get(kind.KIND):
-            return kind(functools.partial(_decoded, self._store, member, decoder), origin=where, **options).unpacked()
+            load = functools.partial(_decoded_raster, self._store, member, decoder)
+            return kind(load, origin=where, **options).unpacked()
         load = functools.partial(values.file_or_array, self._store, member)
         if kind is Mask:
             load = functools.partial(masks.conformed, load, self._index["channels"].item(0), where)
@@ -210,6 +211,12 @@ def _decoded(store: Store, member: int, decoder: Callable[[bytes], Array]) -> Ar
         raise DataError(
             store.where(store.names[member]), f"it cannot be read ({error})", "Replace or remove it."
         ) from None
+
+
+def _decoded_raster(store: Store, member: int, decoder: Callable[[bytes], Array]) -> Any:
+    if getattr(decoded := _decoded(store, member, decoder), "ndim", 2) < 2:
+        raise ValueError(f"The decoder gave shape {decoded.shape} for {store.names[member]}. It must give (H, W).")
+    return decoded
 
 
 def _masked(depth: Raster, mask: Mask) -> Array:
@@ -248,6 +255,21 @@ def _source_file(function: Any) -> bytes:
         return b""
 
 
+def _checked_pose(frame: Frame, store: Store) -> Array:
+    """Returns the frame's pose, after checking for the mistakes that a new layout tends to make."""
+    for name, kind in ("scene", str), ("image", str), ("lens", Lens):
+        if not isinstance(value := getattr(frame, name), kind):
+            raise TypeError(f"A Frame's {name} must be a {kind.__name__}; got {value!r}.")
+    pose = np.asarray(frame.world_from_camera, np.float64)
+    if pose.shape not in ((3, 4), (4, 4)):
+        raise ValueError(f"The pose of {frame.image} has shape {pose.shape}, not (4, 4).")
+    x, y, z, *last_row = (values := pose.ravel().tolist())[3:12:4] + values[12:15]
+    if not (x or y or z) and any(1e-4 < abs(value) < math.inf for value in last_row):
+        cause = "its pose has the translation in the last row, not the last column"
+        raise DataError(store.where(frame.image), cause, "Transpose the matrix.")
+    return pose
+
+
 def _build(store: Store, frames: Callable[..., Iterable[Frame]], options: Mapping[str, Any]) -> dict[str, Array]:
     """Calls `frames`, and packs its result into the index's arrays."""
     reader = Reader(store)
@@ -258,9 +280,7 @@ def _build(store: Store, frames: Callable[..., Iterable[Frame]], options: Mappin
     rows, poses, lenses, ranges = array.array("i"), array.array("d"), array.array("d"), array.array("d")
     last_lens: tuple[float, ...] = ()
     for frame in frames(reader, **options):
-        pose = np.asarray(frame.world_from_camera, np.float64)
-        if pose.shape not in ((3, 4), (4, 4)):
-            raise ValueError(f"The pose of {frame.image} has shape {pose.shape}, not (4, 4).")
+        pose = _checked_pose(frame, store)
         own, *others = frame.split if isinstance(frame.split, tuple) and frame.split else [frame.split or None]
         scene, split = (frame.scene, str(own)) if own else _scene_and_split(frame.scene)
         number = listed[scene, split] if frame.number is None else frame.number
