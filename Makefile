@@ -13,13 +13,16 @@ SANITIZERS := -g -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-
 SECONDS ?= 1200
 ARM_CC ?= aarch64-linux-gnu-gcc
 
-.PHONY: demo test test-floors test-colab test-arm fuzz lint bench bench-more bench-scale install install-dev constraints clean
+.PHONY: demo test test-fast test-floors test-colab test-arm fuzz lint bench bench-more bench-scale install install-dev constraints clean
 
 demo: install
 	$(BIN)/viewgrain demo
 
 test: install-dev
 	$(BIN)/python -m pytest -n 2
+
+test-fast: install-dev
+	$(BIN)/python -m pytest -n 2 -m 'not slow'
 
 # The tests at the oldest versions that pyproject.toml allows, and at Colab's (pass PYTHON=python3.13).
 test-floors test-colab: test-%: .venv-%/ready

@@ -34,7 +34,7 @@ def fingerprint(dataset: grain.MapDataset[Any], batch_size: int) -> dict[str, An
 
 def change(key: str, old: Any, new: Any) -> str:
     """Says how one entry of a fingerprint changed. A long one is quoted from its first difference, and cut short."""
-    if len(f"{old}{new}") > 200:
+    if len(f"{old}{new}") > 400:
         old, new = str(old).split(), str(new).split()
         first = next((n for n, pair in enumerate(itertools.zip_longest(old, new)) if pair[0] != pair[1]), 0)
         start = max(0, first - 1)

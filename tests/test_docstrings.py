@@ -29,6 +29,7 @@ def test_the_iterator_documents_its_methods():
     assert all(each.__doc__ for each in (BatchIterator, *methods))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", list(modules_with_examples()))
 def test_the_examples_print_what_they_show(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -27,6 +27,7 @@ def test_the_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page in PAGES if page != TUTORIAL], ids=lambda page: page.name)
 def test_the_examples_run(page, pictures, scenes, poses, tmp_path, monkeypatch):
     shutil.copytree(pictures, tmp_path / "photos")
@@ -38,6 +39,7 @@ def test_the_examples_run(page, pictures, scenes, poses, tmp_path, monkeypatch):
         exec(example, namespace)
 
 
+@pytest.mark.slow
 def test_the_tutorial_prints_what_it_shows(tmp_path, monkeypatch):
     def words(text):
         return [float(word) if re.fullmatch(r"\d+\.\d+", word) else word for word in text.split()]
@@ -50,6 +52,7 @@ def test_the_tutorial_prints_what_it_shows(tmp_path, monkeypatch):
     assert words(run.stdout) == pytest.approx(words("".join(shown)), abs=0.011)
 
 
+@pytest.mark.slow
 def test_each_call_in_the_readmes_table_makes_a_batch(tmp_path):
     kinds = {"latents": "latents", "pose": "poses", "objects": "sprites"}
     kinds |= dict.fromkeys(["classification", "multi_crop", "diffusion"], "photos")

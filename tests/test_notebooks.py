@@ -83,6 +83,7 @@ def test_the_install_cell_takes_a_path_or_a_git_url_and_only_when_needed(name, m
         assert (ours.url, ours.extras) == (expected, {"pose"})
 
 
+@pytest.mark.slow
 def test_photos_and_latents_are_learnt_and_the_run_resumes(run):
     names = "losses latent_losses unbroken_losses resumed_losses unbroken_batch resumed_batch"
     got = run("1_photos_and_latents", names, pictures=3)
@@ -93,6 +94,7 @@ def test_photos_and_latents_are_learnt_and_the_run_resumes(run):
     assert_same([got.resumed_batch], [got.unbroken_batch])
 
 
+@pytest.mark.slow
 def test_the_checker_names_the_planted_mistake_and_renders_improve(run):
     got = run("2_novel_views", "pairs as_given with_mistake psnr", pictures=3)
     assert (got.pairs["index"] != got.pairs["nv_index"]).all()
@@ -103,6 +105,7 @@ def test_the_checker_names_the_planted_mistake_and_renders_improve(run):
     assert got.psnr[-1] > 26
 
 
+@pytest.mark.slow
 def test_poses_are_recovered_from_their_targets(run, tmp_path):
     got = run("3_pose", "batch direct dense", pictures=2)
     (file,) = tmp_path.rglob("scene_gt.json")
@@ -114,6 +117,7 @@ def test_poses_are_recovered_from_their_targets(run, tmp_path):
             assert np.linalg.norm(1000 * translation - truth["cam_t_m2c"]) < 1
 
 
+@pytest.mark.slow
 def test_slots_learn_to_separate_objects(run):
     got = run("4_objects", "losses scores", pictures=2)
     assert np.mean(got.losses[-10:]) < 0.5 * np.mean(got.losses[:10])
@@ -121,6 +125,7 @@ def test_slots_learn_to_separate_objects(run):
     assert trained > max(0.75, untrained + 0.1)
 
 
+@pytest.mark.slow
 def test_every_topology_gives_one_batch_and_evaluation_is_exact(run):
     got = run("5_many_hosts", "images joined seen means", pictures=2)
     first, *others = *got.images.values(), *got.joined.values()

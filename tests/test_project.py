@@ -53,6 +53,7 @@ def script(path, text):
     return path
 
 
+@pytest.mark.slow
 def test_the_source_distribution_builds_a_whole_wheel_for_any_python(clone, tmp_path):
     sources = [path.relative_to(clone) for folder in FOLDERS for path in (clone / folder).rglob("*.py")]
     sdist = clone / "dist" / result_of(backend(clone, "build_sdist('dist')"))
@@ -71,6 +72,7 @@ def test_the_source_distribution_builds_a_whole_wheel_for_any_python(clone, tmp_
     assert not hasattr(library, "read_header")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["wheel", "editable"])
 def test_zig_is_asked_for_only_where_no_compiler_works(clone, tmp_path, kind):
     call, broken = f"get_requires_for_build_{kind}()", script(tmp_path / "bin/cc", "exit 1")

@@ -30,6 +30,7 @@ def expected(i):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format", [*FORMATS, "tfds"])
 def test_a_version_1_dataset_opens_whole(format):
     source = vg.open(STORED / format)

@@ -12,6 +12,7 @@ from viewgrain.commands import bench
 from viewgrain.core import native
 
 
+@pytest.mark.slow
 def test_the_report_names_the_stages_and_the_slowest(scenes, capsys):
     bench.run(vg.open(scenes), None, 4, 0.3)
     report = capsys.readouterr().out

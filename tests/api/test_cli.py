@@ -11,6 +11,7 @@ import pytest
 from support import complaints, viewgrain, write_files
 
 
+@pytest.mark.slow
 def test_convert_then_info(pictures, tmp_path):
     converted = viewgrain("convert", pictures, tmp_path / "out", "--format", "lmdb")
     assert converted.returncode == 0
@@ -24,6 +25,7 @@ def test_convert_then_info(pictures, tmp_path):
     assert "classes  3 (ant, bee, cat)" in viewgrain("info", pictures).stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "status", "cause"),
     [
@@ -45,6 +47,7 @@ def test_errors_are_one_line(tmp_path, arguments, status, cause):
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("own_data", [False, True])
 def test_the_demo_learns_and_draws(pictures, tmp_path, own_data):
     result = viewgrain("demo", *[pictures] * own_data, "--steps", 180, cwd=tmp_path)
@@ -57,11 +60,13 @@ def test_the_demo_learns_and_draws(pictures, tmp_path, own_data):
     assert np.asarray(PIL.Image.open(tmp_path / "viewgrain-demo.png")).std() > 20
 
 
+@pytest.mark.slow
 def test_reading_and_converting_import_no_framework():
     code = "import sys, viewgrain as vg; vg.open, vg.convert; print({'jax', 'grain'} & set(sys.modules))"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "set()\n"
 
 
+@pytest.mark.slow
 def test_check_lists_every_bad_record(pictures, tmp_path):
     assert viewgrain("check", pictures).stdout == "All 23 records are good.\n"
     root = shutil.copytree(pictures, tmp_path / "data")
@@ -74,6 +79,7 @@ def test_check_lists_every_bad_record(pictures, tmp_path):
     assert "viewgrain check" in viewgrain("info", root).stdout
 
 
+@pytest.mark.slow
 def test_check_verifies_the_checksums_of_whole_files(pictures, tmp_path):
     assert (
         viewgrain("convert", pictures, tmp_path, "--format", "hdf5", "-o", "first=3", "--max-side", 40).returncode == 0

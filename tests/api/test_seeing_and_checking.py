@@ -72,6 +72,7 @@ def detailed(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("data", ["generated", "gobjaverse"])
 @pytest.mark.parametrize("mistake", MISTAKES)
 def test_each_planted_mistake_is_named_by_depth(detailed, tmp_path, mistake, data):
@@ -81,6 +82,7 @@ def test_each_planted_mistake_is_named_by_depth(detailed, tmp_path, mistake, dat
     check_names_and_mends(root, *MISTAKES[mistake][2:])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mistake", ["inverted", "opengl", "both"])
 def test_pose_mistakes_are_named_by_features(detailed, tmp_path, mistake):
     root = shutil.copytree(detailed, tmp_path / "data", ignore=shutil.ignore_patterns("*.exr"))
@@ -88,6 +90,7 @@ def test_pose_mistakes_are_named_by_features(detailed, tmp_path, mistake):
     check_names_and_mends(root, *MISTAKES[mistake][2:])
 
 
+@pytest.mark.slow
 def test_a_wrong_focal_length_or_a_needless_option_is_named(detailed, tmp_path):
     root = shutil.copytree(detailed, tmp_path / "data")
     assert "-o depth_kind=z" in viewgrain("check", root, "-o", "depth_kind=ray").stdout
@@ -97,6 +100,7 @@ def test_a_wrong_focal_length_or_a_needless_option_is_named(detailed, tmp_path):
     assert float(re.search(r"at (\S+) times the focal", result.stdout)[1]) == pytest.approx(0.75, abs=0.01)
 
 
+@pytest.mark.slow
 def test_one_wrong_scene_is_named(scenes, tmp_path):
     root = shutil.copytree(scenes, tmp_path / "data")
     assert viewgrain("check", root).returncode == 0
@@ -105,6 +109,7 @@ def test_one_wrong_scene_is_named(scenes, tmp_path):
     assert (result.returncode, re.findall(r"object_(\d): wrong", result.stdout)) == (1, ["1"])
 
 
+@pytest.mark.slow
 def test_sparse_depth_and_distant_views_pass(detailed, tmp_path):
     assert "Geometry: good" in viewgrain("check", detailed, "-o", "view_step=6").stdout
     root, rng = shutil.copytree(detailed, tmp_path / "data"), np.random.default_rng(0)
@@ -112,6 +117,7 @@ def test_sparse_depth_and_distant_views_pass(detailed, tmp_path):
     assert "Geometry: good" in viewgrain("check", root).stdout
 
 
+@pytest.mark.slow
 def test_it_says_when_it_cannot_tell(detailed, tmp_path):
     root = shutil.copytree(detailed, tmp_path / "data")
     rng = np.random.default_rng(0)
@@ -122,12 +128,14 @@ def test_it_says_when_it_cannot_tell(detailed, tmp_path):
     assert (result.returncode, "Geometry: cannot tell" in result.stdout) == (0, True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("folder", ["gobjaverse", "colmap", "ngp_fox", "nerf_synthetic"])
 def test_real_scenes_pass(folder):
     result = viewgrain("check", real(folder))
     assert (result.returncode, "Geometry: good" in result.stdout) == (0, True)
 
 
+@pytest.mark.slow
 def test_show_draws_scenes_and_plain_pictures(scenes, pictures, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     heights = []

@@ -91,6 +91,7 @@ def test_what_cannot_be_stored_is_refused(tmp_path, value):
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format", [*FORMATS, "tfds"])
 def test_the_output_is_the_same_for_any_worker_count(pictures, tmp_path, format):
     for workers in (0, 2):
@@ -107,6 +108,7 @@ def damaged(pictures, tmp_path):
     return root
 
 
+@pytest.mark.slow
 @each_format
 @pytest.mark.parametrize("workers", [0, 2])
 def test_a_failure_leaves_no_dataset_and_harms_none(pictures, damaged, tmp_path, format, workers):

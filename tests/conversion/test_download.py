@@ -63,6 +63,7 @@ def server(tmp_path, monkeypatch):
         thread.join()
 
 
+@pytest.mark.slow
 def test_the_command_resumes_after_each_dropped_connection(server, tmp_path):
     server.drops, server.statuses, server.crc_of = [10_001] * 9, [503], DATA
     result = viewgrain("download", "tetrominoes", tmp_path, "--base-url", server.url)

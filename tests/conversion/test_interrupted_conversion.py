@@ -44,6 +44,7 @@ def is_gone(process):
         return True
 
 
+@pytest.mark.slow
 def test_a_killed_conversion_leaves_no_process_and_resumes(tmp_path):
     gate, out = tmp_path / "gate", tmp_path / "out"
     gate.touch()
@@ -70,6 +71,7 @@ vg.convert(support.Gated(pathlib.Path({str(gate)!r})), {str(out)!r}, shard_size=
     assert read_files(out) == unbroken(tmp_path)
 
 
+@pytest.mark.slow
 def test_a_dask_cluster_survives_a_killed_worker(tmp_path):
     gate, address, script = tmp_path / "gate", tmp_path / "address", ROOT / "tests/loopback_dask.py"
     gate.touch()
@@ -85,6 +87,7 @@ def test_a_dask_cluster_survives_a_killed_worker(tmp_path):
     assert read_files(tmp_path / "out") == unbroken(tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format", FORMATS)
 def test_a_full_disk_keeps_the_finished_shards(tmp_path, format):
     vg.convert([{"data": bytes(size)} for size in (10, 20, 900_000)], tmp_path / "in")

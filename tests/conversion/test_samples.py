@@ -12,6 +12,7 @@ from support import complaints, read_files, write_files
 from viewgrain.conversion.samples import generate
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "layout", "recipe", "key"),
     [
@@ -26,6 +27,7 @@ def test_a_sample_feeds_its_recipe(kind, layout, recipe, key, tmp_path):
     assert getattr(vg.recipes, recipe)(source)[0][key].std() > 0
 
 
+@pytest.mark.slow
 def test_the_latents_are_those_of_the_photos(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     photos, latents = vg.open(vg.sample_data("photos")), vg.open(vg.sample_data("latents"))
@@ -39,6 +41,7 @@ def test_the_latents_are_those_of_the_photos(tmp_path, monkeypatch):
         assert np.abs((latent[..., :3] + 1) * 127.5 - expected).mean() < 5
 
 
+@pytest.mark.slow
 def test_calls_together_and_later_share_one_dataset(tmp_path):
     folder = tmp_path / "new" / "renders"
     with ThreadPoolExecutor(2) as pool:
@@ -75,6 +78,7 @@ def test_bad_arguments_and_failures_leave_nothing(tmp_path, monkeypatch):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_extra", [True, False])
 def test_the_demo_draws_pose_targets_if_it_can(has_extra, tmp_path):
     hidden = {} if has_extra else {"embreex": None, "trimesh": None}

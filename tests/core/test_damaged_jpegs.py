@@ -54,6 +54,7 @@ def test_a_stretch_of_zeros_is_refused_by_every_crop(kind):
     assert_zeros_are_refused(data[:table] + bytes(2) + data[table:])
 
 
+@pytest.mark.slow
 def test_a_stretch_of_zeros_in_a_real_photo_is_refused_by_every_crop():
     files = [data for path in sorted(real("photos").glob("*/*"))[::4] if len(data := path.read_bytes()) > 40_000]
     assert len(files) > 50
@@ -61,6 +62,7 @@ def test_a_stretch_of_zeros_in_a_real_photo_is_refused_by_every_crop():
         assert_zeros_are_refused(data)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_any_damage_gets_one_verdict(kind):
     data, rng, seen = KINDS[kind], np.random.default_rng(0), set()

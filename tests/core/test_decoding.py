@@ -167,6 +167,7 @@ def test_a_palette_gives_colours_as_a_picture_and_indices_as_a_mask():
     np.testing.assert_array_equal(out["bits"], indices // 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("folder", ["photos", "photos_5_per_class", "exif_orientation", "jpeg_cmyk"])
 def test_real_jpegs_equal_pillow(folder):
     files = [path for path in real(folder).rglob("*") if path.suffix.lower() in (".jpg", ".jpeg")]

@@ -108,6 +108,7 @@ def test_a_jpeg_with_a_piece_missing_is_an_error_for_a_crop_after_it(restart):
             decoded(damaged, T.CenterCrop(100))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("filters", [0, 1, 2, 3, 4, "mixed"])
 def test_a_region_of_a_png_equals_its_samples(filters):
     filters = np.random.default_rng(0).integers(5, size=203) if filters == "mixed" else [filters] * 203
@@ -182,6 +183,7 @@ def test_damage_anywhere_in_a_zip_exrs_pixels_is_an_error():
             render(vg.View(depth=vg.Depth(data[:at] + bytes(9) + data[at + 9 :])), T.CenterCrop(2))
 
 
+@pytest.mark.slow
 def test_real_renders_equal_pillow_and_openexr():
     paths = sorted(real("gobjaverse").rglob("*_nd.exr"))
     assert paths

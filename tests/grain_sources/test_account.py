@@ -314,6 +314,7 @@ def test_jfif_jpe_and_avif_are_pictures(tmp_path, caplog):
     assert all(np.abs(render(source[i])["image"].astype(int) - PIXELS[i]).mean() < 12 for i in range(3))
 
 
+@pytest.mark.slow
 def test_info_and_check_show_the_account(tmp_path):
     root = write_files(tmp_path / "data", class_folders()[0] | {"README": "", "a/\x1b[2Jboxes.xml": ""})
     info, check = viewgrain("info", root).stdout, viewgrain("check", root).stdout

@@ -39,6 +39,7 @@ def as_in_a_new_worker(source):
     return pickle.loads(pickled)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scheme", ["http", "gs"])
 def test_an_outage_costs_seven_requests_and_they_are_counted(web, root, scheme, waits):
     write_tar(root / "data.tar", FILES)
@@ -54,6 +55,7 @@ def test_an_outage_costs_seven_requests_and_they_are_counted(web, root, scheme, 
     assert iterator.stats()["io_retries"] == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scheme", ["http", "gs", "s3"])
 def test_retry_after_is_honoured(web, root, scheme, waits):
     write_tar(root / "data.tar", FILES)
@@ -63,6 +65,7 @@ def test_retry_after_is_honoured(web, root, scheme, waits):
     assert list(map(int, waits)) == [7, 300, 0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scheme", ["gs", "s3"])
 def test_access_that_is_limited_to_a_prefix(web, root, pictures, scheme):
     shutil.copytree(pictures, root / "mine/photos")
@@ -190,6 +193,7 @@ def test_a_failed_credential_look_up_does_not_leave_a_worker_anonymous(web, root
     assert all("dummy" in login for login in logins)
 
 
+@pytest.mark.slow
 def test_s3fs_options_keep_their_meaning(web, root):
     from aiobotocore.session import AioSession
 
@@ -211,6 +215,7 @@ def test_s3fs_options_keep_their_meaning(web, root):
         vg.open("s3://bucket/data.tar", storage_options={"secrit": "x", "endpoint_url": web.url})
 
 
+@pytest.mark.slow
 def test_large_shards_go_to_s3_in_parts_with_the_extra_arguments(s3_server, tmp_path, monkeypatch):
     options, client = s3_server
     monkeypatch.setattr(s3, "_PART_BYTES", 5 * 2**20)
@@ -223,6 +228,7 @@ def test_large_shards_go_to_s3_in_parts_with_the_extra_arguments(s3_server, tmp_
     assert (about["ETag"][-3:], about["ServerSideEncryption"]) == ('-2"', "AES256")
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Unverified HTTPS")
 def test_tls_with_a_certificate_of_ones_own(root, tmp_path):
     from cryptography import x509

@@ -37,6 +37,7 @@ def photo_batches(source, count, **options):
     return take(vg.batches(vg.recipes.classification(source, size=32), 8, **options), count)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("scheme", "store"), [("http", "folder"), ("gs", "wrapped zip"), ("s3", "tar"), ("gs", "lmdb")]
 )
@@ -48,6 +49,7 @@ def test_every_layout_in_every_store(web, root, scheme, store):
         assert_same(samples(remote), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("scheme", "name"), [("http", "chunks"), ("s3", "chunks"), ("gs", "WAI"), ("s3", "Replica")])
 def test_scenes_and_their_conversion(web, root, scheme, name):
     local = vg.open(write_files(root / "data", rooms.files_of(name)))
@@ -63,6 +65,7 @@ def test_every_container(web, root, name):
     assert_equal_sources(opened(web, "gs", path.relative_to(root)), vg.open(path))
 
 
+@pytest.mark.slow
 def test_in_motos_s3(s3_server, root):
     options, client = s3_server
     files = {name.replace("/", "/a b+c%20#?é", 1): data for name, data in class_folders()[0].items()}
@@ -79,6 +82,7 @@ def test_in_motos_s3(s3_server, root):
             vg.open(absent, storage_options=options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scheme", ["http", "gs", "s3"])
 def test_parts_by_folder_and_pattern(web, root, scheme):
     (root / "parts").mkdir()
@@ -88,6 +92,7 @@ def test_parts_by_folder_and_pattern(web, root, scheme):
         assert_equal_sources(opened(web, scheme, pattern), vg.open(f"{root}/{pattern}"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scheme", ["http", "gs"])
 def test_cameras_and_the_files_beside_a_dataset(web, root, scenes, poses, scheme):
     shutil.copytree(scenes, root / "car_train")
@@ -131,6 +136,7 @@ def test_a_converted_dataset_needs_no_index_pages(web, root, pictures, format):
     np.testing.assert_array_equal(remote.labels, local.labels)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scheme", ["http", "gs", "s3"])
 def test_with_latency_and_failures_batches_equal_local_ones(web, root, pictures, scheme):
     shutil.copytree(pictures, root / "folder")
@@ -154,6 +160,7 @@ def test_the_rows_of_one_batch_are_fetched_at_once(web, root, pictures):
     assert not together.broken
 
 
+@pytest.mark.slow
 def test_a_state_restores_after_the_move_and_in_workers(s3_server, pictures):
     options, client = s3_server
     client.put(f"{pictures}/", "bucket/moved/", recursive=True)
@@ -206,6 +213,7 @@ def test_a_failure_of_the_storage_is_never_a_bad_record(web, root, scheme, fault
     assert iterator.stats()["bad_records"] == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["zip", "tar", "SURF raw HDF5", "SURF encoded HDF5"])
 def test_an_outage_at_any_request_of_opening_is_no_damage(web, root, cache, kind, monkeypatch):
     monkeypatch.setattr("viewgrain.grain_sources.files.urls._LEAST_BYTES", 16)
@@ -226,6 +234,7 @@ def test_an_outage_at_any_request_of_opening_is_no_damage(web, root, cache, kind
     assert_same(read, samples(vg.open(root / "data")))
 
 
+@pytest.mark.slow
 def test_a_stalled_request_times_out_and_is_repeated(web, root):
     write_tar(root / "data.tar", class_folders()[0])
     for scheme in ("http", "gs", "s3"):
@@ -253,6 +262,7 @@ def test_a_change_or_loss_is_bad_data_and_opening_again_sees_it(web, root, cache
     assert_equal_sources(opened(web, scheme, "data"), vg.open(root / "data"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scheme", ["http", "gs"])
 def test_indexes_are_cached_until_stale(web, root, scenes, scheme):
     shutil.copytree(scenes, root / "renders")
@@ -266,6 +276,7 @@ def test_indexes_are_cached_until_stale(web, root, scenes, scheme):
     assert before.fingerprint != after.fingerprint == vg.open(root / "renders").fingerprint
 
 
+@pytest.mark.slow
 def test_secrets_stay_out_of_everything_that_is_shown_or_kept(web, root, s3_server, pictures, cache):
     write_tar(root / "data.tar", class_folders()[0])
     web.query = f"signature={servers.SECRET}"
@@ -319,6 +330,7 @@ def test_bad_addresses_and_a_missing_extra(web, pictures, monkeypatch):
         opened(web, "s3", "data")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format", [*FORMATS, "tfds"])
 def test_a_bucket_gets_the_files_that_a_folder_would(s3_server, pictures, tmp_path, cache, format):
     options, client = s3_server
@@ -357,6 +369,7 @@ def test_a_stopped_upload_keeps_its_shards(web, root, pictures):
         vg.convert(pictures, "gs://bucket/other", overwrite=True, **arguments)
 
 
+@pytest.mark.slow
 def test_the_command_line(web, root, s3_server, pictures, capsys):
     shutil.copytree(pictures, root / "photos")
     option = "storage_options=" + json.dumps({"s3": s3_server[0]})
@@ -392,6 +405,7 @@ def held(cache):
         return [path.stat().st_size for path in cache.glob("copies/*.*")]
 
 
+@pytest.mark.slow
 def test_processes_share_a_cache_and_keep_it_within_its_size(web, root, cache, monkeypatch):
     size = numbers(root, "lmdb")
     monkeypatch.setenv("VIEWGRAIN_CACHE_SIZE", str(2 * size))
@@ -403,6 +417,7 @@ def test_processes_share_a_cache_and_keep_it_within_its_size(web, root, cache, m
     assert most == 2 * size
 
 
+@pytest.mark.slow
 def test_each_shard_is_fetched_once_and_a_killed_download_is_cleared(web, root, cache):
     size = numbers(root)
     web.fault = lambda path: "stall" if any(cache.glob("copies/*.part")) else None
@@ -442,6 +457,7 @@ def test_a_damaged_shard_is_named_by_its_address(web, root):
         vg.open(f"{web.url}/numbers")[0]
 
 
+@pytest.mark.slow
 def test_the_shard_local_order_fetches_the_data_about_once(web, root, tmp_path, monkeypatch, caplog):
     total = 64 * numbers(root, shards=64, each=15)
     monkeypatch.setenv("VIEWGRAIN_CACHE_SIZE", str(total // 4))

@@ -119,6 +119,7 @@ for path in sys.argv[2:]:
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="it preloads a library")
 def test_an_io_error_at_any_read_is_retried_and_is_no_bad_record(tmp_path):
     library = tmp_path / "failing.so"
@@ -177,6 +178,7 @@ def test_an_index_is_stale_once_a_dangling_links_target_appears(tmp_path):
     assert vg.open(root).class_names == ("a", "b", "c")
 
 
+@pytest.mark.slow
 def test_a_restarted_worker_rebuilds_a_deleted_cache(pictures, tmp_path, monkeypatch):
     monkeypatch.setenv("VIEWGRAIN_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(index_cache, "_SHARED_BYTES", 1)
@@ -212,6 +214,7 @@ for path in sys.argv[1:]:
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["lmdb", "converted lmdb"])
 def test_check_reports_a_flipped_bit_in_an_lmdb_page_header(tmp_path, kind):
     file = CONTAINERS[kind](tmp_path / "sound", range(12))
@@ -229,6 +232,7 @@ def test_check_reports_a_flipped_bit_in_an_lmdb_page_header(tmp_path, kind):
     assert (result.returncode, result.stdout.split()) == (0, ["0", *"1" * 9])
 
 
+@pytest.mark.slow
 def test_hdf5plugins_filters_work_in_workers_and_in_conversion(tmp_path):
     import hdf5plugin
 

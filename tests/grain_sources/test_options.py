@@ -56,6 +56,7 @@ def some(source):
     return [render(view, T.Select([name for name in view if name not in ("mesh", "inst_id")])) for view in views]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
     [

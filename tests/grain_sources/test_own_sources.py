@@ -63,6 +63,7 @@ def test_open_wraps_a_source_and_never_changes_it(tmp_path):
     assert len(opened_as_layout(tmp_path, own, scenes=1)) == 4
 
 
+@pytest.mark.slow
 def test_assigned_labels_reach_workers():
     (batch,) = take(vg.batches(vg.stream(Own(), [T.Render()], train=False), 8, workers=1))
     assert batch["label"].tolist() == [0, 1] * 4
@@ -157,6 +158,7 @@ def rig_files(shift=0):
     return files
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("store", ["folder", "wrapped zip"])
 def test_the_manuals_posed_layout_gets_pairs_splits_the_cache_and_conversion(tmp_path, store, monkeypatch):
     code, module = manuals_posed_layout(), {}
@@ -221,6 +223,7 @@ def test_mistakes_in_a_frame_are_named(tmp_path, mistake, error, message):
         T.Render().map(vg.open(tmp_path, layout="rig")[0])
 
 
+@pytest.mark.slow
 def test_the_command_line_finds_a_layout_by_its_entry_point(tmp_path):
     site = {
         "rig_layout.py": manuals_posed_layout(),

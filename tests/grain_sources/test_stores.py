@@ -160,6 +160,7 @@ def test_a_tar_cut_between_members_or_with_a_bad_header_is_not_taken_for_shorter
             vg.open(path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compression", ["gz", "bz2", "xz"])
 def test_a_compressed_tar_converts_but_does_not_open(tmp_path, compression):
     path = write_tar(tmp_path / "x", FILES, f"w:{compression}")
@@ -232,6 +233,7 @@ def test_a_truncated_container_is_a_data_error(tmp_path, name):
             samples(vg.open(write_files(tmp_path, {f"{length}-{name}": data[:length]}) / f"{length}-{name}"))
 
 
+@pytest.mark.slow
 def test_an_lmdb_that_a_download_left_half_zeros_is_a_data_error(tmp_path):
     path = write_lmdb(tmp_path / "db", {f"{i:05d}": PNGS[0] for i in range(400)}) / "data.mdb"
     data = path.read_bytes()
@@ -240,6 +242,7 @@ def test_an_lmdb_that_a_download_left_half_zeros_is_a_data_error(tmp_path):
     assert (result.returncode, "truncated or damaged" in result.stderr) == (1, True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["x.zip", "x.tar"])
 def test_a_damaged_archive_gives_true_members_or_a_data_error(tmp_path, name):
     data, rng, failures = CONTAINERS[name](tmp_path / name).read_bytes(), np.random.default_rng(0), 0
@@ -269,6 +272,7 @@ assert read == [(i, (2, 3)) for i in range(1100)] * 2
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format", ["tar", *FORMATS])
 def test_more_shards_than_open_files(tmp_path, format):
     png = encode(texture(2, 3))

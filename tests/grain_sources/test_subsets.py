@@ -17,6 +17,7 @@ def test_max_size_follows_maskdit(tmp_path, seed, kept):
     assert len(vg.open(path, max_size=99, first=99)) == 10
 
 
+@pytest.mark.slow
 def test_first_and_xflip_keep_labels_and_splits(tmp_path):
     files, expected = splits()
     source = vg.open(write_files(tmp_path / "data", files), first=10, xflip=True)

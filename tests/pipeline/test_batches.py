@@ -42,6 +42,7 @@ def joined(hosts):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("workers", "threads"), [(None, None), (0, 0), (0, 5), (2, None)])
 @pytest.mark.parametrize("hosts", [1, 2, 4])
 def test_the_global_batch_is_the_same_on_any_topology(ds, expected, hosts, workers, threads):
@@ -70,6 +71,7 @@ def test_resuming_at_any_step(ds, expected):
         assert_same(take(vg.batches(ds, B, start_step=step), 1), [next(iterator)])
 
 
+@pytest.mark.slow
 def test_resuming_with_workers_and_devices(ds, expected):
     sharding = NamedSharding(Mesh(np.array(jax.devices()), ("data",)), P("data"))
     first = iter(vg.batches(ds, B, sharding=sharding))
@@ -130,11 +132,13 @@ def test_evaluation_sees_each_record_once_with_equal_steps_and_shapes(pictures, 
     assert take(vg.batches(ds, B, start_step=len(steps))) == []
 
 
+@pytest.mark.slow
 def test_evaluation_with_more_workers_than_steps():
     ds = vg.stream(range(5), [], train=False)
     assert [batch["data"].tolist() for batch in take(vg.batches(ds, 3, workers=3))] == [[0, 1, 2], [3, 4, 0]]
 
 
+@pytest.mark.slow
 def test_a_bad_first_record_does_not_stop_workers_that_start_after_it():
     views = [vg.View(image=vg.Image(data)) for data in (b"words", *[np.zeros((4, 6), np.uint8)] * 2)]
     (batch,) = take(vg.batches(vg.recipes.classification(views, 4, train=False), 2, start_step=1, workers=1))
@@ -221,6 +225,7 @@ def damaged(pictures, tmp_path):
     return root
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 2])
 def test_a_bad_record_stops_the_step_and_nothing_is_skipped(pictures, damaged, workers):
     iterator = iter(vg.batches(vg.recipes.classification(vg.open(damaged), size=16, train=False), B, workers=workers))
@@ -231,6 +236,7 @@ def test_a_bad_record_stops_the_step_and_nothing_is_skipped(pictures, damaged, w
     assert take(iterator, 1)[0]["index"].tolist() == list(range(8, 16))
 
 
+@pytest.mark.slow
 def test_replacing_a_bad_record_is_the_same_on_any_topology(damaged, expected, caplog):
     ds = vg.recipes.classification(vg.open(damaged), size=24, seed=3)
     whole = take(vg.batches(ds, B, on_error="replace"), 7)
@@ -328,6 +334,7 @@ def test_the_iterator_tells_waiting_from_training(monkeypatch):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 2])
 def test_a_script_needs_no_main_guard_and_exits_quietly_mid_stream(pictures, tmp_path, workers):
     script = tmp_path / "train.py"

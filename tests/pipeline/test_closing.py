@@ -49,6 +49,7 @@ def test_no_step_runs_once_an_iterator_has_ended(ending, sharding):
     assert 999 not in seen  # The batch in progress was left unfinished.
 
 
+@pytest.mark.slow
 def test_the_collector_may_drop_an_iterator_on_its_own_thread():
     before, unreachable, lock, collected = threading.enumerate(), threading.Event(), threading.Lock(), []
 
@@ -118,6 +119,7 @@ for workers in 0, 1:
 """
 
 
+@pytest.mark.slow
 def test_a_fork_gets_an_error_from_next_and_keeps_its_batch():
     result = subprocess.run([sys.executable, "-c", FORKING], capture_output=True, text=True, timeout=240)
     assert result.returncode == 0, result.stderr
@@ -150,6 +152,7 @@ with contextlib.closing(iter(batches)) if ending == "closing" else contextlib.nu
 """
 
 
+@pytest.mark.slow
 def test_one_ctrl_c_ends_a_program_whose_step_is_stuck():
     """Workers with a sharding are in test_workers.py."""
     cases = [(0, False, "next"), (0, True, "next"), (1, False, "next"), (0, True, "closing"), (0, False, "exit")]

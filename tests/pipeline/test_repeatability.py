@@ -48,6 +48,7 @@ def steps(tmp_path, monkeypatch):
     del sys.modules["users_steps"]
 
 
+@pytest.mark.slow
 def test_a_setting_that_workers_miss_means_threads(steps, monkeypatch, caplog):
     monkeypatch.setattr(machine, "usable_cores", lambda: 2)
     monkeypatch.setattr(machine, "usable_memory", lambda: 2**36)
@@ -62,6 +63,7 @@ def test_a_setting_that_workers_miss_means_threads(steps, monkeypatch, caplog):
     assert all(words in message for words in ("in threads", "'inputs/x' differs", "argparse", "Pass the value"))
 
 
+@pytest.mark.slow
 def test_workers_that_were_asked_for_go_on_after_the_warning(steps, caplog):
     def add_noise(sample):
         return sample | {"a_noise": random.random()}
@@ -159,6 +161,7 @@ def test_a_sample_that_fails_only_in_a_worker_is_a_difference():
     assert repeatability.difference(loaders[1].dataset, theirs, theirs) is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 1])
 def test_the_checks_change_neither_the_data_nor_the_global_generator(workers, caplog):
     def lower(sample):

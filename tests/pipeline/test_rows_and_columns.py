@@ -133,6 +133,7 @@ def test_a_step_before_render(step):
     assert any(results) or step == T.CenterCrop(500)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("steps", AFTER_RENDER, ids=lambda steps: "+".join(type(step).__name__ for step in steps))
 @pytest.mark.parametrize("render", [T.Render(), T.Render(["x", "label"], resized={"small": ("x", 4)})], ids=["", "two"])
 def test_steps_after_render(render, steps):
@@ -161,6 +162,7 @@ def no_rows(monkeypatch):
         monkeypatch.setattr(Stream, name, lambda *_: pytest.fail("A row went through the steps by itself."))
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("no_rows")
 def test_recipes_and_what_is_mapped_after_them_go_in_columns(pictures, tmp_path):
     source = vg.open(vg.sample_data("latents", tmp_path / "latents"))

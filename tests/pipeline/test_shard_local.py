@@ -93,6 +93,7 @@ def test_another_batch_size_behind_a_map_still_loads_with_a_warning(tmp_path, ca
         assert "batch size of 8, not 16" in caplog.text
 
 
+@pytest.mark.slow
 def test_it_serves_the_recipes(scenes, poses, tmp_path):
     views = vg.convert(scenes, tmp_path / "views", shard_size=12, workers=0)
     for usual in (vg.recipes.multiview(views, 16, 16, novel_view=True), vg.recipes.view_sets(views, 16, 2, 1)):

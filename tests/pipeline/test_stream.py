@@ -27,6 +27,7 @@ def epochs(length, count, seed=0):
     return batch["data"].reshape(count, length)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("length", [1, 2, 1000, 4096, 4097, 65_537])
 def test_each_record_comes_once_an_epoch(length):
     orders = epochs(length, 3)
@@ -35,6 +36,7 @@ def test_each_record_comes_once_an_epoch(length):
     assert [stream[p] for p in positions] == orders.ravel()[positions].tolist()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("length", [1000, 20_000])
 def test_epochs_and_seeds_are_unrelated(length):
     orders = np.concatenate([[np.arange(length)], epochs(length, 2), epochs(length, 2, seed=1)])

@@ -41,6 +41,7 @@ def seen(pictures, tmp_path_factory):
     return [json.loads((folder / f"{rank}.json").read_text()) for rank in (0, 1)]
 
 
+@pytest.mark.slow
 def test_two_jax_processes_assemble_the_batch_of_one_from_their_own_rows(pictures, seen):
     batch = take(vg.batches(vg.recipes.classification(vg.open(pictures), size=24), 8), 3)[2]
     expected = {key: value.tolist() for key, value in batch.items()}
@@ -55,10 +56,12 @@ def test_two_jax_processes_assemble_the_batch_of_one_from_their_own_rows(picture
         assert host["microbatches"] == [batch["index"].reshape(2, 4).tolist()] * 2
 
 
+@pytest.mark.slow
 def test_evaluation_with_fewer_records_than_hosts(seen):
     assert seen[0]["evaluation"] == seen[1]["evaluation"] == [[True, False, False, False]]
 
 
+@pytest.mark.slow
 def test_hosts_that_differ_all_fail_and_say_how(seen):
     assert seen[0]["refusals"] == seen[1]["refusals"]
     seed, data, step, same = seen[0]["refusals"]
@@ -68,10 +71,12 @@ def test_hosts_that_differ_all_fail_and_say_how(seen):
     assert same is None
 
 
+@pytest.mark.slow
 def test_processes_on_one_machine_share_its_cores(seen):
     assert [host["sharers"] for host in seen] == [2, 2]
 
 
+@pytest.mark.slow
 def test_the_example_is_killed_on_two_hosts_and_goes_on_unbroken_on_one(pictures, scenes, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(scenes, "renders")
@@ -96,6 +101,7 @@ def test_the_example_is_killed_on_two_hosts_and_goes_on_unbroken_on_one(pictures
     assert actual["iterator"].stats()["bad_records"] == expected["iterator"].stats()["bad_records"] == 1
 
 
+@pytest.mark.slow
 def test_precompute_on_two_hosts_survives_a_kill_and_writes_what_one_writes(pictures, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(pictures, "photos")

@@ -38,6 +38,7 @@ def ended(process):
     return True
 
 
+@pytest.mark.slow
 def test_a_killed_worker_is_replaced_and_no_batch_is_lost_repeated_or_overwritten(caplog):
     # Every third batch outgrows its slot and its pipe, so the worker is killed in the middle of a message.
     iterator = iter(vg.batches(filled(lambda i: 300_000 if i // 2 % 3 == 2 else 20_000), 2, workers=2, threads=2))
@@ -56,6 +57,7 @@ def test_a_killed_worker_is_replaced_and_no_batch_is_lost_repeated_or_overwritte
     assert kept[0]["x"].flags.writeable
 
 
+@pytest.mark.slow
 def test_restarts_are_bounded(tmp_path):
     def crash(i):
         (tmp_path / str(os.getpid())).touch()
@@ -70,6 +72,7 @@ def test_restarts_are_bounded(tmp_path):
     assert iterator.get_state()["step"] == 2
 
 
+@pytest.mark.slow
 def test_a_workers_error_arrives_with_its_traceback():
     def halve(i):
         return 1 // (2 - i)
@@ -108,6 +111,7 @@ def gil_bound(monkeypatch):
     monkeypatch.setattr(Loader, "holds_the_gil", lambda *_: True)
 
 
+@pytest.mark.slow
 def test_steps_that_hold_the_gil_get_a_worker_a_core_from_the_first_batch(gil_bound, caplog):
     # The first sample is the same everywhere, as it must be for workers to be kept.
     ds = grain.MapDataset.range(2**50).map(lambda i: {"x": np.full(20_000, i), "pid": i and os.getpid()})
@@ -125,6 +129,7 @@ def test_threads_stay_where_workers_would_not_help(gil_bound, monkeypatch):
     assert all(is_made_here(ds.map(lambda sample: lock.locked() or sample)))
 
 
+@pytest.mark.slow
 def test_threads_take_over_once_if_a_worker_cannot_import_a_step(gil_bound, monkeypatch, caplog):
     module = sys.modules["made_by_hand"] = type(sys)("made_by_hand")
     exec("def same(sample): return sample", vars(module))
@@ -142,6 +147,7 @@ def test_threads_take_over_if_workers_cannot_start(gil_bound, monkeypatch, caplo
     assert "could not be started" in caplog.text
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="It counts the threads in /proc.")
 def test_libraries_start_no_threads_of_their_own_in_workers(monkeypatch, tmp_path):
     def native_threads():
@@ -192,6 +198,7 @@ for batch in vg.batches(ds, 2, workers=1, sharding=jax.sharding.SingleDeviceShar
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda number: number.name)
 def test_ending_the_parent_leaves_no_process_and_no_shared_memory(number):
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
@@ -214,6 +221,7 @@ def test_ending_the_parent_leaves_no_process_and_no_shared_memory(number):
         time.sleep(0.05)
 
 
+@pytest.mark.slow
 def test_workers_run_a_transform_that_a_notebook_defines(tmp_path):
     cells = [
         "import dataclasses, os, grain, viewgrain as vg",

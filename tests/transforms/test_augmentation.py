@@ -99,6 +99,7 @@ def test_grey_and_solarize():
     np.testing.assert_array_equal(next(draws(T.Solarize(100), 1)), PIL.ImageOps.solarize(picture, 100))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "step", "wrong"),
     [
@@ -117,6 +118,7 @@ def test_draws_have_the_references_distribution(name, step, wrong):
         assert_distributed_as(name, (of_pixels(each, PICTURE) for each in draws(wrong, DRAWS // 3)))
 
 
+@pytest.mark.slow
 def test_boxes_have_the_references_distribution():
     erased = draws(T.RandomErasing(0.75, mode="const"), DRAWS, np.ones((120, 150, 1), np.float32))
     assert_distributed_as("RandomErasing", (of_changed_box(each[..., 0] == 0) for each in erased), 0.1)
@@ -148,6 +150,7 @@ STEPS = [T.RandAugment(4), T.ColorJitter(1, 1, 1, 0.5), T.RandomGrayscale(1), T.
 STEPS += [T.RandomErasing(1), T.RandAugment(4, form="big_vision")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("step", STEPS, ids=lambda step: type(step).__name__)
 def test_before_and_after_render_are_alike(step):
     source = [vg.View(image=vg.Image(encode(PICTURE, "JPEG")), label=1)]
@@ -207,6 +210,7 @@ def test_normalised_pictures_are_refused():
         next(draws(T.Solarize(), 1, T.normalize(PICTURE)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["mixup", "cutmix"])
 @pytest.mark.parametrize("library", ["numpy", "jax"])
 def test_mixing_has_timms_distribution(name, library):
@@ -224,6 +228,7 @@ def test_mixing_has_timms_distribution(name, library):
     assert_distributed_as(name, rows, 0.01)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("mix", "kind"),
     [(T.mixup, AxisType.Auto), (functools.partial(T.cutmix, channel_axis=-3), AxisType.Explicit)],
@@ -242,6 +247,7 @@ def test_mixing_spans_the_devices_of_a_global_batch(mix, kind):
     np.testing.assert_array_equal(np.asarray(targets) > 0, np.eye(8) + np.eye(8)[::-1])
 
 
+@pytest.mark.slow
 def test_dinos_crops_have_torchvisions_distribution():
     ds = vg.recipes.multi_crop([vg.View(image=vg.Image(PICTURE))], local_crops=1)
     samples = [ds[position] for position in range(300)]

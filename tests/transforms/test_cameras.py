@@ -28,6 +28,7 @@ def opencv_project(points, lens):
     return cv2.projectPoints(local, np.zeros(3), np.zeros(3), K, lens and np.array(lens))[0][:, 0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", LENSES)
 def test_projection_rays_and_points_honour_the_lens(name):
     camera = vg.Camera(K, POSE, distortion=LENSES[name])

@@ -64,6 +64,7 @@ def test_waste_is_shown_and_can_be_avoided(caplog):
         rows(source, 2, 3, gap=(70, 80), usable_only=True)
 
 
+@pytest.mark.slow
 def test_many_short_scenes_do_not_use_up_the_starts():
     batch = rows(Clips([1] * 5000 + [150]), 2, 2, 200, usable_only=True, by_scene=True)
     assert (batch["target"]["index"] >= 5000).all()
@@ -78,6 +79,7 @@ def test_a_still_camera_gives_no_row(caplog):
     assert len(set(batch["index"].tolist())) > 15
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("context", "gap"), [(1, None), (3, None), (3, (2, 20))])
 def test_limits_on_baseline_and_field_of_view(context, gap):
     batch = rows(Clips([40]), context, 1, gap=gap, baseline=(0.55, 0.95), fov=100)
@@ -88,6 +90,7 @@ def test_limits_on_baseline_and_field_of_view(context, gap):
     assert (rows(Clips([40]), 2, 1, fov=(90, 107))["target"]["index"] % 5 == 0).all()
 
 
+@pytest.mark.slow
 def test_the_gap_widens_with_the_step_in_a_mixture_too():
     ds = vg.recipes.view_sets(Clips([90]), 6, 2, 1, gap=(30, 42), initial_gap=(2, 2), widen_steps=1000)
     for step, expected in ((0, {2}), (250, {9, 10, 11, 12}), (1000, set(range(30, 43))), (10**9, set(range(30, 43)))):
@@ -110,6 +113,7 @@ def test_scenes_come_equally_often():
     assert np.bincount(source.groups[rows(source, 1, 1, 30, by_scene=True)["index"]]).tolist() == [10] * 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "families"), [("WAI", [{0, 2, 4}, {1, 3, 5}]), ("BlendedMVS", [{0, 1, 2}, {3, 4, 5}])]
 )
@@ -145,6 +149,7 @@ def true_covisibility(shot):
     return (shares + shares.T) / 2 / len(points)
 
 
+@pytest.mark.slow
 def test_covisibility_is_computed_from_depth_alike_on_every_host(panorama, monkeypatch):
     (root, shot), options = panorama, {"covisibility": 0.4, "depth": False}
     shares, batch = true_covisibility(shot), rows(vg.open(root), 3, 2, 72, **options)
@@ -168,6 +173,7 @@ def test_a_close_view_is_linked_to_a_wide_one_from_both_sides():
     assert rows(source, 1, 1, 2, covisibility=0.5, train=False)["target"]["index"].tolist() == [[1], [0]]
 
 
+@pytest.mark.slow
 def test_real_frames_that_share_little_are_not_linked():
     batch = rows(vg.open(real("seven_scenes")), 2, 0, 48, covisibility=0.6)
     pairs = {tuple(sorted(pair)) for pair in batch["context"]["index"].tolist()}
@@ -192,6 +198,7 @@ def test_a_mirrored_world_is_seen_by_a_real_camera(distortion):
     assert np.array_equal(T.Render().map(mirrored)["image"], shot.images[1][:, ::-1])
 
 
+@pytest.mark.slow
 def test_mirroring_leaves_the_other_draws_alone(tmp_path):
     source = vg.open(write_files(tmp_path, rooms.files_of("Replica")))
     plain, mirrored = (rows(source, 2, 1, 32, mirror=wanted)["target"] for wanted in (False, True))

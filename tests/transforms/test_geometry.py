@@ -49,6 +49,7 @@ def random_chain(view, rng):
     return T.Render().map(view)
 
 
+@pytest.mark.slow
 def test_a_point_projects_onto_where_it_was_painted():
     errors = []
     for seed in range(300):
@@ -76,6 +77,7 @@ def test_a_point_projects_onto_where_it_was_painted():
     assert max(errors) < 0.1  # The promise is half a pixel.
 
 
+@pytest.mark.slow
 def test_boxes_masks_and_depth_agree():
     visible = 0
     for seed in range(300):

@@ -218,6 +218,7 @@ def test_more_worked_rotations():
     close(P.encode_rotation(tiny, "ego_lie_vec"), (1e-5, 0, 0), 1e-9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_rotations_invert_inside_jit_with_finite_gradients(kind):
     rng = np.random.default_rng(0)

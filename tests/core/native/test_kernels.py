@@ -155,6 +155,7 @@ def test_a_resized_jpeg_has_pillows_pixels(filter):
         check_jpeg(data, wanted, filter, factor=factor, trusted=pick(rng, False, True))
 
 
+@pytest.mark.slow
 def test_real_photos_have_libjpegs_and_pillows_pixels():
     paths = sorted(real("photos").rglob("*.JPEG"))[::10]
     assert paths
@@ -195,6 +196,7 @@ def decoded_strictly(data):
     return simplejpeg.decode_jpeg(data + END_OF_IMAGE, strict=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("damage", DAMAGES)
 def test_a_damaged_jpeg_is_good_for_every_crop_or_for_none(damage):
     statuses = set()

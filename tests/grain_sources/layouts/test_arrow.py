@@ -172,6 +172,7 @@ def test_a_row_without_its_picture_is_a_bad_record(tmp_path):
     assert batch["valid"].tolist() == [True, False, False]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["hub/data/extra-00000-of-00001.parquet", "saved/extra/data-00000-of-00001.arrow"])
 def test_damage_is_named(tmp_path, name):
     data, rng, refused = (STORED / name).read_bytes(), np.random.default_rng(0), 0
@@ -196,6 +197,7 @@ def test_a_pointer_and_a_missing_extra(tmp_path, monkeypatch):
         vg.open(STORED / "hub")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("scheme", "form"), [("http", "hub"), ("gs", "hub"), ("s3", "saved")])
 def test_remote_files(root, web, cache, offline, scheme, form):
     shutil.copytree(STORED / form, root / "data")

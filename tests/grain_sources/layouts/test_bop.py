@@ -51,6 +51,7 @@ def batches(source):
     return take(vg.batches(vg.recipes.pose(source, "lmo", size=32, shortest_edge=0), 6, threads=0), 2)
 
 
+@pytest.mark.slow
 def test_a_record_is_an_instance_with_its_own_files(poses):
     source, expected = vg.open(poses, split="train"), annotations(poses, "train")
     assert (source.layout, source.class_names) == ("bop", ("obj_000001", "obj_000002", "obj_000005"))
@@ -88,6 +89,7 @@ def test_real_datasets_open_with_the_pictures_that_they_have(caplog):
     assert len(mesh.vertices) < len(lmo[0]["mesh"].vertices) == 5841
 
 
+@pytest.mark.slow
 def test_the_downloaded_archives_open_as_the_folder_does(poses, tmp_path):
     files = read_files(poses) | {
         "toy/test_targets_bop19.json": b'[{"scene_id": 1, "im_id": 3, "obj_id": 2, "inst_count": 1}]'
@@ -143,6 +145,7 @@ def test_filters(poses, tmp_path):
     assert [(v["inst_id"], v["gt_id"]) for v in survivors] == [(0, 1), (1, 2)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "absent", [["mask", "mask_visib"], ["scene_gt_info.json"], ["mask", "mask_visib", "depth", "scene_gt_info.json"]]
 )
@@ -163,6 +166,7 @@ def test_what_is_absent_is_derived_and_said_once(poses, root, caplog, absent):
         assert (one["roi_mask_visib"] != other["roi_mask_visib"]).mean() < 0.005
 
 
+@pytest.mark.slow
 def test_derived_boxes_match_real_annotations(tmp_path):
     root = shutil.copytree(
         real("bop_lmo/lmo"), tmp_path / "lmo", ignore=shutil.ignore_patterns("*_gt_info.json", "models")
@@ -308,6 +312,7 @@ def test_real_detections(root):
     assert (best["score"], best["box"].xyxy.tolist()) == (0.9653487205505371, [205.25, 137, 334.75, 331.75])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("format", "codec"), [*((format, None) for format in [*FORMATS, "tfds"]), ("arrayrecord", "zstd")]
 )

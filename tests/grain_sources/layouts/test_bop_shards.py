@@ -139,6 +139,7 @@ def home(folders, tmp_path):
     return shutil.copytree(folders / "models", tmp_path / "toy/models").parent
 
 
+@pytest.mark.slow
 def test_tudl_as_shards_gives_the_batches_of_its_folders(poses, tmp_path, caplog):
     root = shutil.copytree(real("bop_tudl/tudl"), tmp_path / "tudl", copy_function=shutil.copyfile)
     (split,) = (path.name for path in root.glob("train*"))
@@ -158,6 +159,7 @@ def test_tudl_as_shards_gives_the_batches_of_its_folders(poses, tmp_path, caplog
     assert "not read" not in caplog.text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "forms",
     [{"train_pbr": write_shards, "test": write_files}, {"train_pbr": write_shards}, {"train_pbr": write_files}],
@@ -224,6 +226,7 @@ def write_lmdb(path, files):
     return path
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("write", "name", "prefix"),
     [
@@ -274,6 +277,7 @@ def test_many_instances_none_and_grey_frames(folders, tmp_path):
     assert [("xyz" in view, view["gt_id"]) for view in source[11:]] == [(False, 11), (False, 0), (True, 1), (False, 2)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("write", [write_shards, write_files])
 @pytest.mark.parametrize("absent", [["mask*"], ["scene_gt_info.json", "depth"], ["000003.png"]])
 def test_what_is_absent_has_the_same_fall_backs_and_remarks(folders, tmp_path, caplog, absent, write):
@@ -303,6 +307,7 @@ def test_without_meshes_it_opens_and_says_so(folders, loose, tmp_path, caplog):
     assert_same(batches(vg.open(root, models=folders / "models")), batches(vg.open(folders, split="test")))
 
 
+@pytest.mark.slow
 def test_conversion_pickling_and_commands(folders, sharded, tmp_path, capsys):
     source, expected = vg.open(sharded), vg.open(folders)
     assert_alike(vg.convert(sharded, tmp_path / "out", workers=0), expected)
@@ -336,6 +341,7 @@ def test_the_cached_index_follows_a_changed_file(home, loose, write):
             records(before)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scheme", ["http", "s3"])
 def test_remote_shards_are_indexed_in_few_requests_and_only_once(folders, sharded, scheme):
     with serving(sharded.parent) as web:

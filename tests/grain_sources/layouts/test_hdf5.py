@@ -132,6 +132,7 @@ def test_labels_of_another_length_are_an_error(tmp_path):
         vg.open(write_hdf5(tmp_path / "x.h5", {"images": PIXELS, "labels": LABELS[1:]}))
 
 
+@pytest.mark.slow
 def test_info_points_out_slow_chunks_and_wrapped_labels(tmp_path):
     with h5py.File(tmp_path / "x.h5", "w") as file:
         file.create_dataset("images", (12, 32, 32, 3), "u1", chunks=(6, 16, 16, 3), compression="gzip")
@@ -149,6 +150,7 @@ def test_values_in_other_files_are_not_followed(tmp_path):
         vg.open(tmp_path / "x.h5")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "storage", [{"compression": "gzip"}, {"fletcher32": True}, {"compression": "lzf", "fletcher32": True}]
 )

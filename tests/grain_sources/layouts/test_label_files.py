@@ -118,6 +118,7 @@ def test_options_settle_the_file_and_the_column(tmp_path):
     assert vg.open(tmp_path, layout="pictures").labels is None
 
 
+@pytest.mark.slow
 def test_damage_gives_labels_or_a_data_error(tmp_path):
     rng, tables, read = np.random.default_rng(0), [lines("{label}"), "file,label\n" + lines('"{name}",{label}')], 0
     for _ in range(300):

@@ -44,6 +44,7 @@ def check_everywhere(source, layout, expected, folder):
         assert copy.name(COUNT - 1) == source.name(COUNT - 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("store", STORES)
 @pytest.mark.parametrize("dataset", IN_ANY_STORE)
 def test_every_layout_from_every_store_through_every_format(dataset, store, tmp_path):

@@ -178,6 +178,7 @@ def test_savis_keys(source):
             np.testing.assert_allclose(sample[key], values, 0, tolerance, err_msg=key, strict=True)
 
 
+@pytest.mark.slow
 def test_savis_training_clips(source):
     ds = vg.recipes.objects(source, 32, preset="savi++", features=["boxes", "flow", "camera"], channels_first=True)
     (batch,) = take(vg.batches(ds, 24), 1)
@@ -208,6 +209,7 @@ def training_batches(source, **options):
     return take(vg.batches(vg.recipes.objects(source, (16, 20), frames=3, flip=True), 4, **options), 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format", [*FORMATS, "tfds"])
 def test_conversion_loses_nothing(source, tmp_path, format):
     converted = pickle.loads(pickle.dumps(vg.convert(MOVI, tmp_path, format, workers=0, shard_size=5)))
@@ -247,6 +249,7 @@ def test_a_converted_clip_reads_only_its_frames(tmp_path, monkeypatch):
     assert sorted(read) == sorted({LENGTH * sample["index"] + time for time in (0, *sample["frame"])})
 
 
+@pytest.mark.slow
 def test_workers_hosts_and_a_bucket_give_the_same_batches(source):
     expected = training_batches(source)
     assert_same(training_batches(source, workers=1), expected)
@@ -368,6 +371,7 @@ def test_a_damaged_example_has_bodies_or_is_a_data_error():
     assert 0 < parsed < 500
 
 
+@pytest.mark.slow
 def test_neither_tensorflow_nor_tfds_is_imported():
     code = "import sys, viewgrain as vg; vg.open(sys.argv[1])[0].verify(); print(*sys.modules)"
     assert "tensorflow" not in subprocess.check_output([sys.executable, "-c", code, MOVI], text=True)

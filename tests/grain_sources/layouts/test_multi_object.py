@@ -97,6 +97,7 @@ def test_each_record_is_compressed(tmp_path, write):
     assert sum(map(len, read_files(tmp_path / "out").values())) < 12 * 8575 / 5
 
 
+@pytest.mark.slow
 def test_a_limit_and_then_more(download, tmp_path, caplog):
     out = tmp_path / "out"
     assert_same(samples(vg.convert(download, out, limit=5)), numbered(TWELVE[:5]))
@@ -129,6 +130,7 @@ def test_any_dataset_takes_a_limit_and_grows(pictures, tmp_path):
         vg.convert(pictures, tmp_path, limit=0)
 
 
+@pytest.mark.slow
 def test_the_commands(download, tmp_path):
     assert viewgrain("convert", download, tmp_path / "out", "--limit", 4).stdout.startswith("Wrote 4 records")
     facts = json.loads(viewgrain("info", tmp_path / "out", "--json", "--split", "val", "-o", "ttv=[1,1,2]").stdout)

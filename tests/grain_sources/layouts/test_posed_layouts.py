@@ -215,6 +215,7 @@ def legacy_lmdb(path, scenes, variant):
     return write_lmdb(path, keys if variant == "pickled" else keys | {"length": str(len(pictures))})
 
 
+@pytest.mark.slow
 def test_every_form_of_one_dataset_gives_equal_batches(scenes, tmp_path):
     def batches(source):
         return take(vg.batches(vg.recipes.multiview(source, 24, 32, novel_view=True, sr_size=48), 8, workers=0), 6)
@@ -336,6 +337,7 @@ def test_bad_camera_files_are_named(tmp_path, files, cause):
         samples(vg.open(write_files(tmp_path, files)))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("name", ["COLMAP binary", "COLMAP text", "Instant-NGP", "RealEstate10K", "SRN", "G-Objaverse"])
 def test_damaged_camera_files_give_views_or_a_data_error(tmp_path, name):

@@ -63,6 +63,7 @@ def apple(tmp_path_factory):
     return write_files(root, {"apple/frame_annotations.jgz": rooms.jgz(frames)})
 
 
+@pytest.mark.slow
 def test_co3d(apple):
     source = vg.open(apple)
     assert source[0]["camera"].K[0, 0] == pytest.approx(1874.63, abs=0.01)
@@ -70,6 +71,7 @@ def test_co3d(apple):
     assert epipolar_error(source, 0, 1) < 0.75
 
 
+@pytest.mark.slow
 def test_mvsnet(tmp_path):
     source = vg.open(real("mvsnet/scan1001"))
     np.testing.assert_allclose(position(source[1]), (-96.2495, -1.5461, -292.0209), atol=1e-3)
@@ -103,6 +105,7 @@ def test_llff():
     assert near < np.median((points - position(model[5])) @ camera.world_from_camera[:3, 2]) < far
 
 
+@pytest.mark.slow
 def test_idr():
     source = vg.open(real("idr_dtu"))
     np.testing.assert_allclose(
@@ -122,6 +125,7 @@ def test_tum():
     )
 
 
+@pytest.mark.slow
 def test_a_sensor_within_its_tolerance_is_not_corrected(capsys):
     assert all(cameras.report(vg.open(real("tum_rgbd"), view_step=step)) for step in (1, 2, 3))
     assert "too close together to test the unit" in capsys.readouterr().out
@@ -186,6 +190,7 @@ def test_pixelsplats_index(tmp_path):
         np.testing.assert_allclose(row["target"]["world_from_camera"], shot.poses[index[key]["target"]], atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", ["co3d", "mvsnet", "llff", "idr_dtu", "tum_rgbd", "seven_scenes", "tartanair/v1", "tartanair/v2", "zero123"]
 )

@@ -30,6 +30,7 @@ def without(files, pattern):
     return {name: data for name, data in files.items() if not re.search(pattern, name)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_every_layout_gives_the_room_from_every_store(tmp_path, caplog, name):
     layout, _, film, has_depth = LAYOUTS[name]
@@ -51,6 +52,7 @@ def test_every_layout_gives_the_room_from_every_store(tmp_path, caplog, name):
     assert caplog.messages == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in LAYOUTS if "," not in name])
 def test_check_passes_and_names_a_planted_mistake(tmp_path, capsys, name):
     root = write_files(tmp_path, files_of(name))
@@ -64,6 +66,7 @@ def test_check_passes_and_names_a_planted_mistake(tmp_path, capsys, name):
         assert re.findall(r"-o ([^ )]+)", capsys.readouterr().out) == [f"{next(iter(wrong))}={remedy}"]
 
 
+@pytest.mark.slow
 def test_a_mistake_in_the_files_is_undone_in_the_layouts_own_axes(tmp_path, capsys):
     shot, files = rooms.centred(160.0), files_of("TartanAir v1")
     for poses, options in (
@@ -195,6 +198,7 @@ def zipped(root, archives):
     return root
 
 
+@pytest.mark.slow
 def test_scenes_in_an_archive_each_open_as_if_extracted(tmp_path, caplog, capsys):
     other, bare = "f" * 64, "e" * 64
     archives = {f"2K/{name}.zip": rooms.dl3dv(name) for name in (HASH, other)}
@@ -277,6 +281,7 @@ def test_scannets_lost_frames_lists_and_resized_colour(tmp_path, caplog):
         np.testing.assert_allclose(K, rooms.film().K * [[width / 320], [height / 240], [1]])
 
 
+@pytest.mark.slow
 def test_mvsnets_lists_lights_and_ranges(tmp_path):
     lists = {"training_list.txt": "57f8d9bb\n", "validation_list.txt": "5b7a\n", "all_list.txt": "57f8d9bb\n5b7a"}
     source = opened(tmp_path / "b", files_of("BlendedMVS") | rooms.blended("5b7a") | lists, masked=True)
@@ -376,6 +381,7 @@ def colmap_with_points(binary):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("binary", [False, True])
 def test_colmaps_points_and_llffs_ranges_beside_a_model(tmp_path, caplog, capsys, binary):
     points, files = colmap_with_points(binary)
@@ -391,6 +397,7 @@ def test_colmaps_points_and_llffs_ranges_beside_a_model(tmp_path, caplog, capsys
     assert "its points are not converted" in caplog.text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format", [*FORMATS, "tfds"])
 def test_joins_subsets_and_conversion_keep_what_scenes_have(tmp_path, format):
     points, model = colmap_with_points(True)

@@ -31,6 +31,7 @@ def error(source, steps):
     return np.median(np.linalg.norm(first["flow"] - expected, axis=-1)[first["depth"] > 0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("steps", GEOMETRY.values(), ids=GEOMETRY)
 def test_the_real_flow_is_what_depth_and_poses_predict(steps):
     assert error(vg.open(real("tartanair/v2")), steps) < 0.05
@@ -57,6 +58,7 @@ def download(request, tmp_path_factory):
     return write_files(root / "P000", files)
 
 
+@pytest.mark.slow
 def test_both_versions(download, caplog):
     source = vg.open(download)
     assert error(source, []) < 0.01

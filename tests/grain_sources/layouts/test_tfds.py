@@ -54,6 +54,7 @@ def main_fields(source):
     return [vg.transforms.Render(["image", "label"]).map(view) for view in source]
 
 
+@pytest.mark.slow
 def test_a_prepared_folder(prepared, tmp_path_factory, caplog):
     source = pickle.loads(pickle.dumps(vg.open(prepared.parent.parent)))
     assert "directly" not in caplog.text

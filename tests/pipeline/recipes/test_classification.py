@@ -19,6 +19,7 @@ def folder(request, pictures):
     return pictures if request.param == "generated" else real(request.param)
 
 
+@pytest.mark.slow
 def test_evaluation_matches_pillow(folder):
     source = vg.open(folder)
     differences = []
@@ -33,6 +34,7 @@ def test_evaluation_matches_pillow(folder):
     assert max(differences) < 0.7
 
 
+@pytest.mark.slow
 def test_all_containers_feed_a_jitted_step_the_same_batches(folder, tmp_path):
     sharding = NamedSharding(Mesh(np.array(jax.devices()), ("data",)), PartitionSpec("data"))
     sources = [vg.open(folder), *(vg.convert(folder, tmp_path / name, name, workers=0) for name in FORMATS)]
@@ -65,6 +67,7 @@ def torchvisions(path, size, edge, filter):
     return np.asarray(resized.crop((left, top, left + size, top + size)))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Palette images")
 @pytest.mark.parametrize(
     ("name", "size", "edge", "filter"),
@@ -108,6 +111,7 @@ def test_the_resizing_steps_take_a_filter(pictures, filter):
     assert 0.3 < difference(plain["image"], sharp["image"]).mean() < 8
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["bfloat16", np.float16])
 def test_clips_statistics_in_a_narrow_dtype(pictures, dtype):
     source = vg.open(pictures)
@@ -127,6 +131,7 @@ def test_grey_output(pictures):
     np.testing.assert_array_equal(grey["image"], expected, strict=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "recipe",
     [

@@ -27,6 +27,7 @@ def test_the_worked_adm_example():
     assert decoded(grey, T.AdmCrop(4))[..., 1].tolist() == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format", ["JPEG", "PNG"])
 @pytest.mark.parametrize(
     ("stored", "sizes", "corner"),
@@ -58,6 +59,7 @@ def test_a_tall_picture_is_resized_along_y_first_as_in_pillow_13(format):
     np.testing.assert_array_equal(decoded(data, T.AdmCrop(64)), np.asarray(expected)[117:181])
 
 
+@pytest.mark.slow
 def test_the_recipe_is_bit_exact_on_real_photos():
     source = vg.open(real("photos"))
     for index, sample in enumerate(vg.recipes.diffusion(source, 128, train=False, channels_first=True)):
@@ -110,6 +112,7 @@ def test_the_worked_moments(sample):
     np.testing.assert_allclose(latent[:, 0], [0.215655, 2006.2425, 0.182150], rtol=3e-6)
 
 
+@pytest.mark.slow
 def test_sampling_has_the_posteriors_mean_and_spread():
     moments = np.broadcast_to(np.float32([3, np.log(4)])[:, None, None], (2, 200, 100))
     last = {"moments": moments.transpose(1, 2, 0)}
@@ -123,6 +126,7 @@ def test_sampling_has_the_posteriors_mean_and_spread():
         np.testing.assert_allclose([latent.mean(), latent.std()], [3 * 0.18215, 2 * 0.18215], rtol=0.02)
 
 
+@pytest.mark.slow
 def test_labels_are_dropped_whole():
     numbers = np.arange(4000, dtype=np.int32) % 5
     one_hot = np.eye(5, dtype=np.float32)[numbers]

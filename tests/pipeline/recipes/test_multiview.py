@@ -47,6 +47,7 @@ def views_of(stacked):
     return [{key: column[i] for key, column in stacked.items()} for i in range(len(stacked["valid"]))]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("data", ["generated", "gobjaverse"])
 def test_depth_reprojects_onto_the_partner_after_random_crops(scenes, data):
     source = vg.open(scenes if data == "generated" else real(data))
@@ -169,6 +170,7 @@ def test_partners_are_other_views_of_the_object_drawn_evenly(allow_same):
     assert not source.reads
 
 
+@pytest.mark.slow
 def test_pairs_and_sets_are_the_same_on_any_topology(scenes):
     source = vg.open(scenes)
     for ds in (vg.recipes.multiview(source, 8, 8, True, sr_size=8), vg.recipes.view_sets(source, 8, 2, 2, angle=90)):
@@ -239,6 +241,7 @@ def test_only_chosen_views_are_read_and_padding_is_marked():
     assert np.isfinite(np.linalg.inv(short["target"]["world_from_camera"])).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("crop", "within", "across"), [("center", 1, 1), ("shared", 1, 9), ("independent", 4, 9)])
 def test_shared_and_independent_crops(crop, within, across):
     ds = vg.recipes.view_sets(Ring(9), 12, 2, 2, crop=crop)

@@ -44,6 +44,7 @@ def assert_points_fit_their_pixels(batch):
         assert np.linalg.norm(lengths, axis=-1).mean() == pytest.approx(1, abs=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["CO3D", "ScanNet", "TartanAir v2"])
 @pytest.mark.parametrize("mirror", [False, True])
 def test_points_lie_on_the_room_and_have_its_colours(folders, name, mirror):
@@ -68,6 +69,7 @@ def test_points_lie_on_the_room_and_have_its_colours(folders, name, mirror):
     assert set(signs) == ({1, -1} if mirror else {1})
 
 
+@pytest.mark.slow
 def test_the_crop_is_the_largest_about_the_principal_point(folders):
     source = vg.open(folders["CO3D"])  # 320x240, with f (230, 238) and c (154, 125).
     for size, factor in (((46, 46), 23 / 115), ((20, 77), 38.5 / 154)):
@@ -121,6 +123,7 @@ def test_a_still_camera_without_depth_does_not_set_the_scale(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_a_mixture_is_the_same_on_one_and_four_hosts_across_a_resume(folders):
     options = {"jitter": "shared", "mirror": True}
     whole = take(vg.batches(mixture(folders, **options), 4, workers=0), 8)
@@ -152,6 +155,7 @@ def tagged(count, **options):
     return vg.stream([{}] * count, [T.PerBatch(choices, {"a": 4, "bb": 2})], **options)
 
 
+@pytest.mark.slow
 def test_batches_of_varying_rows_skip_nothing_and_can_be_sharded():
     batches = vg.batches(ds := tagged(200), 8, epochs=1, workers=0)
     whole = take(batches)

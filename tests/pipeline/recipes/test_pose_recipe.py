@@ -38,6 +38,7 @@ def by_pnp(sample, pixels, K):
     return cv2.Rodrigues(vector)[0], translation.ravel()
 
 
+@pytest.mark.slow
 def test_pnp_on_a_samples_own_maps_gives_the_annotated_pose(source):
     ds, centres = vg.recipes.pose(source, seed=5), np.stack(np.meshgrid(np.arange(64), np.arange(64)), -1) + 0.5
     for sample in (ds[i] for i in range(40)):
@@ -53,6 +54,7 @@ def test_pnp_on_a_samples_own_maps_gives_the_annotated_pose(source):
             assert np.linalg.norm(translation - view["translation"]) < 0.01 * np.linalg.norm(view["translation"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_pose_targets_invert_inside_jit(source, kind):
     @jax.jit
@@ -66,6 +68,7 @@ def test_pose_targets_invert_inside_jit(source, kind):
         np.testing.assert_allclose(translation, source[index]["translation"], atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["generated", "bop_tudl"])
 def test_cast_silhouettes_and_depth_match_the_files(name, poses):
     overlaps, errors = [], []
@@ -116,6 +119,7 @@ def test_the_crop_is_gdr_nets_and_can_be_bgr_with_channels_first(poses):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shortest_edge", [0, 150])
 def test_files_and_depth_give_the_coordinates_that_rays_do(poses, tmp_path, shortest_edge):
     root = shutil.copytree(poses, tmp_path / "poses")
@@ -158,6 +162,7 @@ def test_backgrounds_and_colours_are_for_training_only(poses, pictures):
     assert_same([plain], [changed])
 
 
+@pytest.mark.slow
 def test_workers_give_the_same_batches(poses):
     ds = vg.recipes.pose(vg.open(poses), "lmo", size=32)
     assert_same(take(vg.batches(ds, 4, workers=1), 2), take(vg.batches(ds, 4, threads=0), 2))
@@ -213,6 +218,7 @@ def test_real_results_are_written_as_they_were(tmp_path):
         np.testing.assert_allclose(np.array([row[key].split() for row in written], float).squeeze(), values, 1e-8)
 
 
+@pytest.mark.slow
 def test_check_passes_and_show_draws(source, capsys):
     from viewgrain.drawing import show
 
@@ -259,6 +265,7 @@ def test_check_names_absent_meshes_and_not_the_annotations(poses, tmp_path, caps
     assert "cannot tell" not in printed
 
 
+@pytest.mark.slow
 def test_the_command_line_shows_detections(poses, tmp_path):
     (tmp_path / "found.json").write_text(json.dumps({"1/3": [{"obj_id": 2, "bbox_est": [90, 60, 80, 70]}]}))
     result = viewgrain("show", poses, "-o", f"detections={tmp_path}/found.json", "--picture", tmp_path / "sheet.png")
