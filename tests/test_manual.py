@@ -1,3 +1,4 @@
+import json
 import re
 import shutil
 import subprocess
@@ -9,6 +10,52 @@ import viewgrain as vg
 from support import ROOT
 
 PAGES, TUTORIAL = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ROOT / "docs/tutorial.md"
+
+
+def blocks(page, kind="python"):
+    return re.findall(rf"```{kind}\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+def rewritten_examples():
+    """The examples of release 0.2, for each page whose examples are not today's."""
+    today = {page.name: blocks(page) for page in PAGES}
+    pages = json.loads((ROOT / "tests/stored/release_0_2/manual.json").read_text())
+    released = {name: ["\n".join(lines) + "\n" for lines in examples] for name, examples in pages.items()}
+    return {name: examples for name, examples in released.items() if examples != today.get(name)}
+
+
+REWRITTEN = rewritten_examples()
+
+
+@pytest.fixture
+def run_examples(pictures, scenes, poses, tmp_path, monkeypatch):
+    """Runs a page's examples in order, beside the folders that they name."""
+
+    def run(examples):
+        shutil.copytree(pictures, tmp_path / "photos")
+        shutil.copytree(scenes, tmp_path / "renders")
+        shutil.copytree(poses, tmp_path / "poses")
+        monkeypatch.chdir(tmp_path)
+        namespace = {}
+        for example in examples:
+            exec(example, namespace)
+
+    return run
+
+
+@pytest.fixture
+def run_tutorial(tmp_path, monkeypatch):
+    """Runs examples as a script in an empty folder, on one device, and returns what they print."""
+
+    def run(examples):
+        monkeypatch.delenv("JAX_NUM_CPU_DEVICES")
+        script = subprocess.run(
+            [sys.executable, "-c", "\n".join(examples)], cwd=tmp_path, capture_output=True, text=True
+        )
+        assert script.returncode == 0, script.stderr
+        return script.stdout
+
+    return run
 
 
 def test_the_manual_names_every_public_name():
@@ -29,27 +76,23 @@ def test_the_links_lead_somewhere(page):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page in PAGES if page != TUTORIAL], ids=lambda page: page.name)
-def test_the_examples_run(page, pictures, scenes, poses, tmp_path, monkeypatch):
-    shutil.copytree(pictures, tmp_path / "photos")
-    shutil.copytree(scenes, tmp_path / "renders")
-    shutil.copytree(poses, tmp_path / "poses")
-    monkeypatch.chdir(tmp_path)
-    namespace = {}
-    for example in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
-        exec(example, namespace)
+def test_the_examples_run(page, run_examples):
+    run_examples(blocks(page))
 
 
 @pytest.mark.slow
-def test_the_tutorial_prints_what_it_shows(tmp_path, monkeypatch):
+@pytest.mark.parametrize("name", REWRITTEN)
+def test_the_examples_of_the_release_still_run(name, run_examples, run_tutorial):
+    (run_tutorial if name == TUTORIAL.name else run_examples)(REWRITTEN[name])
+
+
+@pytest.mark.slow
+def test_the_tutorial_prints_what_it_shows(run_tutorial):
     def words(text):
         return [float(word) if re.fullmatch(r"\d+\.\d+", word) else word for word in text.split()]
 
-    monkeypatch.delenv("JAX_NUM_CPU_DEVICES")
-    code, shown = (re.findall(rf"```{kind}\n(.*?)```", TUTORIAL.read_text(), re.DOTALL) for kind in ("python", "text"))
-    run = subprocess.run([sys.executable, "-c", "\n".join(code)], cwd=tmp_path, capture_output=True, text=True)
-    assert run.returncode == 0, run.stderr
     # A loss is printed to two decimals, and may round the other way with another JAX.
-    assert words(run.stdout) == pytest.approx(words("".join(shown)), abs=0.011)
+    assert words(run_tutorial(blocks(TUTORIAL))) == pytest.approx(words("".join(blocks(TUTORIAL, "text"))), abs=0.011)
 
 
 @pytest.mark.slow

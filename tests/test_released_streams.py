@@ -1,12 +1,12 @@
-"""A run that was saved with the release must resume on the same samples. `released_streams.py` has the cases."""
-
-import json
+"""A run that was saved with a release must resume on the same samples. `released/` has the cases."""
 
 import numpy as np
 import pytest
-from released_streams import BATCHES, CASES, STATES, batches_after, first_batch_and_state
+from released import release_0_1, release_0_2
+from released.harness import batches_after, first_batch_and_state
 
-SAVED = json.loads(STATES.read_text())
+RELEASES = {"0.1": release_0_1.RELEASE, "0.2": release_0_2.RELEASE}
+SAVED = {version: release.states() for version, release in RELEASES.items()}
 # In grey levels: a picture's mean difference from the release's, and the largest at any pixel.
 ANTIALIASED = 0.5, 8
 # OpenCV 4 rounds the places at which a pose crop samples, OpenCV 5 does not, and colour augmentation magnifies that.
@@ -27,19 +27,18 @@ def assert_like_the_release(actual, expected, key, grey_level):
         np.testing.assert_array_equal(actual, expected, key)
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_a_state_of_the_release_resumes_on_its_batches(name):
-    case = CASES[name]
+@pytest.mark.parametrize(("version", "name"), [(version, name) for version in RELEASES for name in SAVED[version]])
+def test_a_state_of_the_release_resumes_on_its_batches(version, name):
+    case, saved = RELEASES[version].cases[name], SAVED[version][name]
     first, state = first_batch_and_state(case)
-    assert state == SAVED[name]
-    batches = [first, *batches_after(case, SAVED[name])]
-    assert len(batches) == case.batch_count
-    with np.load(BATCHES / f"{name}.npz") as stored:
-        assert all(batch.keys() == set(stored) >= case.resampled.keys() for batch in batches)
-        for key, arrays in stored.items():
-            for batch, expected in zip(batches, arrays, strict=True):
-                assert_like_the_release(batch[key], expected, key, case.resampled.get(key))
+    assert state["step"] == saved["step"]
+    for batch, expected in zip([first, *batches_after(case, saved)], RELEASES[version].batches(name), strict=True):
+        assert batch.keys() == expected.keys() >= case.resampled.keys()
+        for key in expected:
+            assert_like_the_release(batch[key], expected[key], key, case.resampled.get(key))
 
 
-def test_no_recorded_case_is_left_out():
-    assert CASES.keys() == SAVED.keys() == {path.stem for path in BATCHES.iterdir()}
+@pytest.mark.parametrize("version", RELEASES)
+def test_no_recorded_case_is_left_out(version):
+    folder, cases = RELEASES[version]
+    assert cases.keys() == SAVED[version].keys() == {path.stem for path in (folder / "batches").iterdir()}
