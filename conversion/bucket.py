@@ -61,9 +61,14 @@ class Bucket(Destination):
         self.work.mkdir(parents=True, exist_ok=True)  # A cluster's worker then needs no shared folder.
         return super().temporary()
 
+    def _is_in_use(self, name: str) -> bool:
+        """Writing an object again gives it a new version, which an open source refuses even if the bytes are equal."""
+        return self.is_growing and self.target.child(name).is_file()
+
     def _upload(self, present: str, final: str) -> None:
-        with (self.work / present).open("rb") as file:
-            self.target.child(final).write(file)
+        if not self._is_in_use(final):
+            with (self.work / present).open("rb") as file:
+                self.target.child(final).write(file)
         (self.work / present).unlink()
 
     def accept(self, part: Part, receipt: str, text: str) -> None:
@@ -81,11 +86,11 @@ class Bucket(Destination):
         def place(present: str) -> None:
             if (self.work / present).exists():
                 self._upload(present, files[present])
-            elif present != files[present]:
+            elif present != files[present] and not self._is_in_use(files[present]):
                 self.target.child(present).copy_to(self.target.child(files[present]))
 
         was_tfds = self.is_tfds()
         list(overlapped(place, files))
         for name in sorted(texts, key=lambda name: name == manifest.FILE):
             self.target.child(name).write(io.BytesIO(texts[name].encode(errors="surrogateescape")))
-        list(overlapped(Url.remove, map(self.target.child, self.outdated({*files.values(), *texts}, was_tfds))))
+        list(overlapped(Url.remove, map(self.target.child, self.outdated(files, texts, was_tfds))))

@@ -79,7 +79,7 @@ def convert(
         format: "arrayrecord", "lmdb", "hdf5", or "tfds" for `tfds.builder_from_directory`.
         overwrite: Replace a converted dataset at `destination`. It stays whole until the new one is.
         limit: Convert exactly this many records from the start. A later call with a larger limit, or none,
-            extends the dataset.
+            extends the dataset, and does not disturb a source that has it open.
         max_side: Lossy. Shrink larger views so that their longer side is this; cameras, depth, masks and boxes follow.
         quality: Lossy. Store opaque images as JPEG of this quality, from 1 to 100.
         codec: "zstd" stores rasters, other than JPEGs, in a lossless form that decodes faster.
@@ -115,7 +115,7 @@ def convert(
     is_prefix = all(value is None for name, value in open_options.items() if name not in ("layout", "first"))
     wanted = (limit or open_options.get("first")) if is_prefix else None
     try:
-        extending = not overwrite and extension.may_grow(target)
+        extending = output.is_growing = not overwrite and extension.may_grow(target)
         with output.writing(overwrite or extending):
             with (
                 compressed_tar.unpacking_into(str(output.work)),
@@ -133,8 +133,9 @@ def convert(
                 if present >= len(records):
                     _log.warning("%s already has %s records, and is left as it is.", target, f"{present:,}")
                     return opening.open(target)
+            ends = extension.shard_ends(target) if extending else []
             job = Job(source, output, format, recode, inputs[0] if inputs else None)
-            plan, columns = _plan(source, shard_size, format), publishing.columns_of(source.catalog)
+            plan, columns = _plan(source, shard_size, format, ends), publishing.columns_of(source.catalog)
             if codec and any(isinstance(f, Image) and isinstance(f.picture(), Jpeg) for f in source[0].values()):
                 _log.warning("codec='zstd' leaves JPEGs as they are. To decode those faster, use max_side.")
             shards = _write_shards(job, plan, workers, scheduler, progress)
@@ -180,8 +181,11 @@ def _limited(source: CatalogSource, limit: int | None, where: str) -> CatalogSou
     return source if limit is None else subset(source, [range(limit)])
 
 
-def _plan(source: Source, shard_size: int | None, format: str) -> list[range]:
-    """Returns each shard's records. Shards end at split boundaries, unless splits are interleaved outside TFDS."""
+def _plan(source: Source, shard_size: int | None, format: str, ends: Sequence[int]) -> list[range]:
+    """Returns each shard's records. Shards end at split boundaries, unless splits are interleaved outside TFDS.
+
+    `ends` are those of the shards that a dataset has already. They are kept, so that it holds no record twice.
+    """
     length = len(source)
     if not length:
         raise ValueError("The source has no records.")
@@ -191,11 +195,13 @@ def _plan(source: Source, shard_size: int | None, format: str) -> list[range]:
     spans = [span for spans in source.splits.values() for span in spans]
     spans = spans if format == "tfds" or len(spans) <= len(source.splits) + _MOST_EXTRA_RUNS else []
     edges = sorted({0, length, *(span.start for span in spans), *(span.stop for span in spans)})
-    return [
-        range(start, min(start + shard_size, end))
+    edges, written = sorted({*edges, *(end for end in ends if end < length)}), max(ends, default=0)
+    starts = [
+        start
         for begin, end in itertools.pairwise(edges)
-        for start in range(begin, end, shard_size)
+        for start in range(begin, end, shard_size if begin >= written else length)
     ]
+    return [range(*pair) for pair in itertools.pairwise([*starts, length])]
 
 
 def _write_shards(

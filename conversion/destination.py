@@ -39,7 +39,11 @@ class Destination:
     Attributes:
         work: The local folder for unfinished work.
         writer: This process's place among those that write here.
+        is_growing: Whether the dataset here is being extended. Its files are then neither replaced nor removed, since
+            a source that is open may still read them.
     """
+
+    is_growing = False
 
     def __init__(self, target: File, writer: Writer = ALONE) -> None:
         self.target, self.work, self.writer = target, Path(target, manifest.UNFINISHED), writer
@@ -93,27 +97,29 @@ class Destination:
     def publish(self, files: Mapping[str, str], texts: Mapping[str, str]) -> None:
         """Moves `files` from their present names to their final ones, then writes `texts`, the manifest last.
 
-        Only then does it remove the old dataset's files.
+        Only then does it remove the files of a dataset that it replaces.
         """
         destination, was_tfds = self.work.parent, self.is_tfds()
         for name, text in texts.items():
             (self.work / f"{name}.tmp").write_text(text, encoding="utf-8", errors="surrogateescape")
             flush(self.work / f"{name}.tmp")
         for present, final in files.items():
-            if (self.work / present).exists() or not (destination / final).exists():
+            if ((self.work / present).exists() and not self.is_growing) or not (destination / final).exists():
                 (self.work / present).replace(destination / final)
         flush(destination)
         for name in sorted(texts, key=lambda name: name == manifest.FILE):
             (self.work / f"{name}.tmp").replace(destination / name)
         flush(destination)
-        for name in self.outdated({*files.values(), *texts}, was_tfds):
+        for name in self.outdated(files, texts, was_tfds):
             (destination / name).unlink()
 
     def is_tfds(self) -> bool:
         return any(name.startswith("viewgrain-") for name in self.target.children())
 
-    def outdated(self, current: set[str], was_tfds: bool) -> list[str]:
-        others = set(self.target.children()) - current
+    def outdated(self, files: Mapping[str, str], texts: Mapping[str, str], was_tfds: bool) -> list[str]:
+        others = set(self.target.children()) - {*files.values(), *texts}
+        if self.is_growing:
+            others &= files.keys()  # A bucket renames by copying, which leaves the first name behind.
         return [name for name in others if manifest.is_own_file(name) or (was_tfds and name in tfds.METADATA_FILES)]
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+
 from viewgrain.conversion.recode import Recode
 from viewgrain.core.errors import DataError
 from viewgrain.core.serialising import content
@@ -25,6 +27,10 @@ def may_grow(destination: File) -> bool:
     about = manifest.read(destination).about
     layout = registry.owner(about, registry.layouts(registry.added()))
     return LIMITED in about or (layout is not None and layout.always_extends)
+
+
+def shard_ends(destination: File) -> list[int]:
+    return list(itertools.accumulate(shard.records for shard in manifest.read(paths.given(destination)).shards))
 
 
 def verified_length(
