@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
+import os
 import pickle
+import socket
 from collections.abc import Generator, Sequence
 from multiprocessing.connection import Connection, wait
 
 import cloudpickle
 
 from viewgrain.conversion.shards import Job, Shard
+from viewgrain.processes.accelerator import cpu_only
 from viewgrain.processes.worker import Failure, Worker, end_workers
 
 _Finished = Generator[tuple[int, Shard], None, None]
@@ -60,6 +65,30 @@ def _serve(connection: Connection) -> None:
         connection.send(Failure(error))
 
 
+class _PickledJob:
+    """A job that stays pickled until a task runs it, since unpickling imports the user's code, which may start JAX."""
+
+    def __init__(self, pickled: bytes, caller: tuple[str, int]) -> None:
+        self._pickled, self._caller = pickled, caller
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return _PickledJob, (self._pickled, self._caller)
+
+    @functools.cached_property
+    def _job(self) -> Job:
+        job: Job = pickle.loads(self._pickled)
+        return job
+
+    def write(self, number: int, records: range) -> Shard:
+        # A cluster of threads runs in the caller's process, whose accelerator is the user's to use.
+        with contextlib.nullcontext() if self._caller == _this_process() else cpu_only():
+            return self._job.write(number, records)
+
+
+def _this_process() -> tuple[str, int]:
+    return socket.gethostname(), os.getpid()
+
+
 def on_dask(job: Job, shards: Sequence[range], scheduler: str) -> _Finished:
     """Dask runs a task again if its worker dies, which is safe because writing a shard is repeatable."""
     try:
@@ -69,8 +98,8 @@ def on_dask(job: Job, shards: Sequence[range], scheduler: str) -> _Finished:
 
     with distributed.Client(scheduler, set_as_default=False) as client:
         # A task, not scattered data, so that Dask can rerun it when the worker that held it dies.
-        shared = client.submit(pickle.loads, cloudpickle.dumps(job), pure=False)
-        numbers = {client.submit(Job.write, shared, *shard, pure=False): shard[0] for shard in enumerate(shards)}
+        shared = client.submit(_PickledJob, cloudpickle.dumps(job), _this_process(), pure=False)
+        numbers = {client.submit(_PickledJob.write, shared, *each, pure=False): each[0] for each in enumerate(shards)}
         try:
             for future in distributed.as_completed(numbers, loop=client.loop):
                 shard: Shard = future.result()

@@ -18,6 +18,8 @@ from typing import Any, NoReturn
 import cloudpickle
 import cv2
 
+from viewgrain.processes.accelerator import CPU_ONLY
+
 _MAIN = "import sys; sys.path[:] = sys.argv[3:]; from viewgrain.processes.worker import run_worker; run_worker()"
 # The workers use all cores already, and on import each of these libraries would start one more thread per core.
 _ONE_THREAD_EACH = {
@@ -30,7 +32,8 @@ _PARENT_CHECK_SECONDS = 0.2
 class Worker:
     """A new interpreter that runs `serve(connection, *arguments)`. It exits when its parent does, even after a kill.
 
-    Unlike a `multiprocessing` process, it does not run the user's script again, and it has its own environment.
+    Unlike a `multiprocessing` process, it does not run the user's script again, and it has its own environment,
+    in which JAX uses only the CPU.
     """
 
     def __init__(
@@ -47,7 +50,7 @@ class Worker:
                 pass_fds=[theirs.fileno(), *files],
                 stdin=subprocess.DEVNULL,
                 process_group=0,  # Ctrl-C is for the parent alone.
-                env={**os.environ, **_ONE_THREAD_EACH, **(environment or {})},
+                env={**os.environ, **_ONE_THREAD_EACH, **CPU_ONLY, **(environment or {})},
             )
         self.send((sys.argv, serve, arguments))
 

@@ -1,4 +1,4 @@
-"""Real processes, killed half-way."""
+"""Real processes: killed half-way, and kept off the accelerator."""
 
 import contextlib
 import os
@@ -6,11 +6,13 @@ import subprocess
 import sys
 import time
 
+import jax
 import psutil
 import pytest
 
 import viewgrain as vg
 from support import FORMATS, ROOT, Gated, read_files, viewgrain
+from viewgrain.processes.accelerator import cpu_only
 
 
 def wait_for(condition):
@@ -23,9 +25,8 @@ def wait_for(condition):
 
 @contextlib.contextmanager
 def running(*arguments):
-    with subprocess.Popen(
-        [sys.executable, *map(str, arguments)], env=os.environ | {"PYTHONPATH": str(ROOT / "tests")}
-    ) as process:
+    paths = os.pathsep.join(filter(None, [str(ROOT / "tests"), os.environ.get("PYTHONPATH")]))
+    with subprocess.Popen([sys.executable, *map(str, arguments)], env=os.environ | {"PYTHONPATH": paths}) as process:
         try:
             yield process
         finally:
@@ -112,3 +113,54 @@ def test_a_full_disk_keeps_the_finished_shards(tmp_path, format):
     assert len(finished) == 2
     assert finished.items() < {path.name: path.stat().st_mtime_ns for path in (tmp_path / "out").iterdir()}.items()
     assert [len(view["data"]) for view in vg.open(tmp_path / "out")] == [10, 20, 900_000]
+
+
+USES_JAX = """
+import sys
+import loopback_dask
+from distributed.comm import inproc
+import viewgrain as vg
+
+class UsesJax:
+    def __len__(self):
+        return 4
+    def __getitem__(self, index):
+        return {"asked for": self.asked_for}
+    def __setstate__(self, state):
+        import jax
+        self.asked_for = jax.config.jax_platforms
+
+source = UsesJax()
+source.asked_for = "not in a worker"
+sys.addaudithook(loopback_dask.only_loopback)
+inproc.global_manager._ip = "127.0.0.1"
+options = {"scheduler": open(sys.argv[2]).read()} if sys.argv[2:] else {"workers": 1}
+vg.convert(source, sys.argv[1], shard_size=2, **options)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("engine", ["processes", "dask"])
+def test_jax_is_asked_for_the_cpu_before_the_source_is_unpickled(tmp_path, monkeypatch, engine):
+    monkeypatch.delenv("JAX_PLATFORMS")
+    address = [tmp_path / "address"] if engine == "dask" else []
+    with contextlib.ExitStack() as stack:
+        for role in ("scheduler", "worker") if address else ():
+            stack.enter_context(running(ROOT / "tests/loopback_dask.py", role, *address))
+            wait_for(address[0].exists)
+        assert stack.enter_context(running("-c", USES_JAX, tmp_path / "out", *address)).wait(180) == 0
+    assert [record["asked for"] for record in vg.open(tmp_path / "out")] == ["cpu"] * 4
+
+
+def test_a_borrowed_worker_gets_its_settings_back(monkeypatch):
+    jax.devices()
+    monkeypatch.delenv("JAX_PLATFORMS")
+    jax.config.update("jax_platforms", "cuda")
+    try:
+        first, second = cpu_only(), cpu_only()
+        first.__enter__(), second.__enter__(), first.__exit__(None, None, None)
+        assert (os.environ["JAX_PLATFORMS"], jax.config.jax_platforms) == ("cpu", "cpu")
+        second.__exit__(None, None, None)
+        assert (os.environ.get("JAX_PLATFORMS"), jax.config.jax_platforms) == (None, "cuda")
+    finally:
+        jax.config.update("jax_platforms", "cpu")
