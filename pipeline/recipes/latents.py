@@ -44,8 +44,6 @@ def latents(
     results = source.catalog.about.get("precomputed", ["moments"]) if is_described else ["moments"]
     fields = [*results, "index", *([keep] if isinstance(keep, str) else keep)]
     chain: list[Any] = [T.Select(fields, optional=["label", "feature"]), T.Render(), *steps]
-    if channels_first and fields == ["moments", "index"] and not steps:
-        chain.append(T.ChannelsFirst("moments"))
-    elif channels_first:
+    if channels_first:
         chain.append(T.ChannelsFirst((), optional=["moments", "latent", "image"]))
     return vg.stream(source, chain, train=train, seed=seed)
