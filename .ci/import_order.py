@@ -8,7 +8,7 @@ from pathlib import Path
 ROWS = [
     ["core"],
     ["meshes", "processes"],
-    [f"grain_sources.{name}" for name in ("catalog", "source", "selection", "wrappers", "corrections")],
+    [f"grain_sources.{name}" for name in ("catalog", "digests", "source", "selection", "wrappers", "corrections")],
     ["grain_sources.files"],
     ["grain_sources.stores"],
     ["grain_sources.records"],
@@ -45,7 +45,8 @@ def fault(own, module, name):
     if name.startswith("_"):
         return f"{name} is private to {module}"
     if own == "pipeline.recipes":
-        return None if f"{module}.{name}".rstrip(".") in PUBLIC else "a recipe may use only public names"
+        is_public = f"{module}.{name}".rstrip(".") in PUBLIC or target == own
+        return None if is_public else "a recipe may use only public names"
     is_same_folder = own.partition(".")[0] == target.partition(".")[0]
     if own == "transforms" and target.startswith("grain_sources"):
         return "transforms must not import grain_sources"

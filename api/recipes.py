@@ -3,16 +3,29 @@
 A recipe only chains public transforms, so you can copy one and change it.
 """
 
-from viewgrain.pipeline.recipes.classification import classification
-from viewgrain.pipeline.recipes.diffusion import diffusion
-from viewgrain.pipeline.recipes.latents import latents
-from viewgrain.pipeline.recipes.multi_crop import multi_crop
-from viewgrain.pipeline.recipes.multiview import camera_vectors, multiview
-from viewgrain.pipeline.recipes.objects import objects
-from viewgrain.pipeline.recipes.point_maps import point_maps
-from viewgrain.pipeline.recipes.pose import pose
-from viewgrain.pipeline.recipes.rays import rays
-from viewgrain.pipeline.recipes.view_sets import view_sets
+from viewgrain.pipeline.named_recipes import named
+from viewgrain.pipeline.recipes import classification as _classification
+from viewgrain.pipeline.recipes import diffusion as _diffusion
+from viewgrain.pipeline.recipes import latents as _latents
+from viewgrain.pipeline.recipes import multi_crop as _multi_crop
+from viewgrain.pipeline.recipes import multiview as _multiview
+from viewgrain.pipeline.recipes import objects as _objects
+from viewgrain.pipeline.recipes import point_maps as _point_maps
+from viewgrain.pipeline.recipes import pose as _pose
+from viewgrain.pipeline.recipes import rays as _rays
+from viewgrain.pipeline.recipes import view_sets as _view_sets
+
+camera_vectors = _multiview.camera_vectors
+classification = named(_classification.classification)
+diffusion = named(_diffusion.diffusion)
+latents = named(_latents.latents)
+multi_crop = named(_multi_crop.multi_crop)
+multiview = named(_multiview.multiview)
+objects = named(_objects.objects)
+point_maps = named(_point_maps.point_maps)
+pose = named(_pose.pose)
+rays = named(_rays.rays)
+view_sets = named(_view_sets.view_sets)
 
 __all__ = [
     "camera_vectors",

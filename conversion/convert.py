@@ -18,18 +18,20 @@ from viewgrain.conversion.bucket import destination_at
 from viewgrain.conversion.recode import Recode
 from viewgrain.conversion.shards import Job, Shard, records_per_shard
 from viewgrain.conversion.writers import WRITERS
+from viewgrain.core.arrays import Array
 from viewgrain.core.codecs.jpeg import Jpeg
 from viewgrain.core.errors import DataError
 from viewgrain.core.fields.image import Image
 from viewgrain.core.serialising import content
 from viewgrain.grain_sources import opening
+from viewgrain.grain_sources.catalog import KEYS
 from viewgrain.grain_sources.files import paths
 from viewgrain.grain_sources.files.retries import Unreachable
 from viewgrain.grain_sources.files.session import Session
 from viewgrain.grain_sources.layouts.images.arrays import is_columns
 from viewgrain.grain_sources.records import spool
 from viewgrain.grain_sources.selection import subset
-from viewgrain.grain_sources.source import CatalogSource, Source, spread
+from viewgrain.grain_sources.source import CatalogSource, Source, keys_from, spread
 from viewgrain.grain_sources.stores import compressed_tar
 from viewgrain.grain_sources.wrappers import as_source
 from viewgrain.processes.machine import usable_cores
@@ -136,6 +138,7 @@ def convert(
             ends = extension.shard_ends(target) if extending else []
             job = Job(source, output, format, recode, inputs[0] if inputs else None)
             plan, columns = _plan(source, shard_size, format, ends), publishing.columns_of(source.catalog)
+            columns[KEYS] = _keys(source, recode)
             if codec and any(isinstance(f, Image) and isinstance(f.picture(), Jpeg) for f in source[0].values()):
                 _log.warning("codec='zstd' leaves JPEGs as they are. To decode those faster, use max_side.")
             shards = _write_shards(job, plan, workers, scheduler, progress)
@@ -228,6 +231,14 @@ def _fingerprint(source: Source, recode: Recode) -> str:
     if recode.is_lossless:
         return source.fingerprint
     return xxhash.xxh3_64_hexdigest(f"{source.fingerprint} {recode.max_side} {recode.quality}".encode())
+
+
+def _keys(source: CatalogSource, recode: Recode) -> Array | None:
+    """Returns a subset's record keys, so that parts of the result have the fingerprints of the same parts of it."""
+    rows = np.arange(len(source))
+    if not recode.is_lossless or np.array_equal(keys := source.record_keys(rows), keys_from(source.fingerprint, rows)):
+        return None
+    return keys
 
 
 def _named(source: CatalogSource, class_names: Sequence[str] | None, split: str | None) -> CatalogSource:

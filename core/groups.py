@@ -10,28 +10,28 @@ from typing import Any
 import numpy as np
 
 from viewgrain.core.arrays import Array
+from viewgrain.core.splits import Catalogued, training_records
 
 _shared: weakref.WeakValueDictionary[int, Groups] = weakref.WeakValueDictionary()
-
-
-class Catalogued:
-    """Marks a source whose `catalog` is a `grain_sources.Catalog`, not a user's attribute of that name."""
 
 
 class Groups:
     """An index from group numbers to records. It is built from a source's `groups`, without reading any record."""
 
-    def __init__(self, source: Any, groups: Array | None = None) -> None:
+    def __init__(self, source: Any, groups: Array | None = None, among: Array | None = None) -> None:
+        """`among` says which records count as members. The default is all."""
         groups = getattr(source, "groups", None) if groups is None else groups
         if groups is None:
             raise ValueError(
                 "This source does not say which views belong together. For an LN3Diff LMDB, open it with "
                 "views_per_object=; a source of your own needs a `groups` array."
             )
-        self.source, self.of = source, np.asarray(groups)
+        self.source, self.of, self._among = source, np.asarray(groups), among
         self._catalog: Any = source.catalog if isinstance(source, Catalogued) else None  # type: ignore[attr-defined]
         # Most sources are sorted by scene already, which saves each process a table of millions of views.
         self._order = None if (self.of[:-1] <= self.of[1:]).all() else np.argsort(self.of, kind="stable")
+        if among is not None:
+            self._order = np.flatnonzero(among) if self._order is None else self._order[among[self._order]]
         self._sorted = self.of if self._order is None else self.of[self._order]
 
     @staticmethod
@@ -42,7 +42,35 @@ class Groups:
         return _shared.get(id(source)) or _shared.setdefault(id(source), Groups(source))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Groups, (self.source,)
+        return Groups, (self.source, None, self._among)
+
+    @functools.cached_property
+    def _training(self) -> Groups | None:
+        among = training_records(self.source)
+        return None if among is None else Groups(self.source, self.of, among)
+
+    @property
+    def for_training(self) -> Groups:
+        """These groups without their held-out records, if the user named no split."""
+        return self if self._training is None else self._training
+
+    def around(self, record: int) -> Groups:
+        """Returns the groups from which `record` takes its partners. A training record gets no held-out one."""
+        training = self.for_training
+        return training if training._among is None or training._among[record] else self
+
+    @property
+    def size(self) -> int:
+        """The number of members in all groups."""
+        return len(self._sorted)
+
+    def numbered(self, places: Array) -> Array:
+        """Returns the records at these places among all members, in the order of the source."""
+        return places if self._among is None else self._members_in_order[places]
+
+    @functools.cached_property
+    def _members_in_order(self) -> Array:
+        return np.sort(np.asarray(self._order))
 
     @functools.cached_property
     def numbers(self) -> Array:

@@ -14,6 +14,7 @@ import xxhash
 from viewgrain.core.arrays import Array
 from viewgrain.core.errors import DataError
 from viewgrain.core.fields.depth import Depth
+from viewgrain.core.splits import is_wanted
 from viewgrain.grain_sources import leftovers
 from viewgrain.grain_sources.files import index_cache
 from viewgrain.grain_sources.files.index_cache import Index, pack_text, unpack_text
@@ -135,7 +136,7 @@ def _unlabelled_splits(source: CatalogSource, wanted: Sequence[str] | None) -> I
     for name, spans in source.splits.items():
         with contextlib.suppress(DataError, IndexError):
             labelled[name] = "label" in source.read(spans[0].start)
-    bare = [name for name, has_labels in labelled.items() if not has_labels and (wanted is None or name in wanted)]
+    bare = [name for name, has_labels in labelled.items() if not has_labels and is_wanted(name, wanted)]
     if bare and any(labelled.values()):
         others = [name for name, has_labels in labelled.items() if has_labels]
         yield f"The split(s) {bare} have no labels, though {others} have. split= chooses."

@@ -14,12 +14,16 @@ import numpy as np
 
 from viewgrain.core.arrays import Array
 from viewgrain.core.errors import DataError
+from viewgrain.core.splits import Splits
 
-Splits: TypeAlias = Mapping[str, Sequence[range]]
 Column: TypeAlias = Array | Callable[[Array], Array | None]
 
 OF_STORAGE = ("shards", "handles", "row_groups")
 """The columns that describe how the records are stored. Conversion does not copy them."""
+NAMES, DETAILS = "name_hashes", "detail_hashes"
+"""Columns of uint64 for the fingerprint: each record's name, and whatever else the index holds, such as its lens."""
+KEYS = "record_keys"
+"""The column in which conversion keeps `record_keys`, where they cannot be derived."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -36,6 +40,7 @@ class Catalog:
             frame number within the scene), `poses` (12 numbers: the top three rows of `world_from_camera`),
             `depth_range` (near and far, or NaN) and `shards` (a number shared by the records of one file).
         splits: The ranges of record indices in each split.
+        split_was_named: Whether the user chose the records with `split=`. If not, training leaves out held-out ones.
         about: Facts about the whole dataset, as JSON values.
         notes: Advice that `viewgrain info` prints.
         files: A function that returns which files the layout uses, as positions from `store.in_top`. The key "" holds
@@ -53,7 +58,7 @@ class Catalog:
             of letters, digits and `_`.
         inputs: The paths given to `vg.open`, so that conversion never writes inside them.
         is_foreign: Whether reading runs code from outside the package.
-        unsigned: Columns left out of the fingerprint, because the first release left them out or they are slow to read.
+        slow_columns: The columns that take a pass over the data to read, which the fingerprint therefore leaves out.
         group_arrays: Per-group arrays by name, each as a function that takes a group number and returns an array or
             None. The package uses `covisibility` (a square matrix indexed by frame number), `pairs` (rows of two frame
             numbers and a score) and `points` (rows of x, y, z, red, green and blue).
@@ -66,6 +71,7 @@ class Catalog:
     group_names: tuple[str, ...] = ()
     columns: Mapping[str, Column] = dataclasses.field(default_factory=dict)
     splits: Splits = dataclasses.field(default_factory=dict)
+    split_was_named: bool = False
     about: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     notes: tuple[str, ...] = ()
     files: Callable[[], Mapping[str, Array]] | None = None
@@ -78,7 +84,7 @@ class Catalog:
     tables: Callable[[], Mapping[str, bytes]] = dict
     inputs: tuple[Any, ...] = ()
     is_foreign: bool = False
-    unsigned: frozenset[str] = frozenset()
+    slow_columns: frozenset[str] = frozenset()
     group_arrays: Mapping[str, Callable[[int], Array | None]] = dataclasses.field(default_factory=dict)
 
     def group_array(self, name: str, group: int) -> Array | None:
@@ -208,7 +214,7 @@ class Catalog:
             checks=tuple(check for part in parts for check in part.checks),
             stored_form=first.stored_form if len(forms) == 1 else _refuse_joined if len(forms - {None}) > 1 else None,
             is_foreign=any(part.is_foreign for part in parts),
-            unsigned=frozenset().union(*(part.unsigned for part in parts)),
+            slow_columns=frozenset().union(*(part.slow_columns for part in parts)),
         )
 
 

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from viewgrain.core.errors import DataError
+from viewgrain.core.splits import is_wanted
 from viewgrain.grain_sources.account import Ledger, Reading
 from viewgrain.grain_sources.catalog import each_row
 from viewgrain.grain_sources.corrections import Corrections
@@ -124,7 +125,7 @@ class Detector:
                 opened = [self._contents(part) for part in self._as_one_tree(group)]
             except DataError:
                 # Other splits are opened only to number the classes, and the options may not fit them.
-                if split is None or self.wanted_splits is None or split in self.wanted_splits:
+                if split is None or is_wanted(split, self.wanted_splits):
                     raise
                 continue
             for layout in self.layouts.values() if len(opened) > 1 else ():

@@ -28,11 +28,11 @@ from viewgrain.grain_sources.layouts.images import arrays
 from viewgrain.grain_sources.layouts.splits import HOLDOUT
 from viewgrain.grain_sources.selection import doubled, subset
 from viewgrain.grain_sources.source import CatalogSource, Source
-from viewgrain.grain_sources.wrappers import InMemory
+from viewgrain.grain_sources.wrappers import InMemory, as_source
 
 
 def open(
-    path: Paths | Mapping[str, Any],
+    path: Paths | Mapping[str, Any] | Source,
     layout: str | None = None,
     split: str | Sequence[str] | None = None,
     *,
@@ -70,10 +70,12 @@ def open(
     Args:
         path: A folder, archive, LMDB, HDF5, ArrayRecord, TFRecord, Parquet, Arrow or NumPy file. Several parts
             open as one source, given as their folder, a list, a glob, or a pattern such as `shard-{000..127}.tar`.
-            Any of these may be a `gs://`, `s3://` or `https://` address. A dict of arrays opens as its columns.
+            Any of these may be a `gs://`, `s3://` or `https://` address. A dict of arrays opens as its columns,
+            and a `Source` as itself, so that the options below apply to it.
         layout: Overrides detection, and silences the warning about files that are not read.
         split: A split's name, a slice of one such as "train[:99%]" or "train[1000:]", or a list of those. None
-            opens every record, and "[:10%]" a slice of them.
+            opens every record, but keeps held-out ones out of training, and training ones out of evaluation. "all" says
+            that every record is meant.
         root: The folder within `path` at which the dataset starts, if detection picks another.
         ttv: How many records of a multi-object dataset are train, test and val, in that order. The default
             is (90000, 5000, 5000), or CATER's official split.
@@ -114,7 +116,11 @@ def open(
     implied = next((each.name for each in known.values() if each.implied_by in options), None)
     files: list[File] = []
     account: dict[str, Any] = {}
-    if isinstance(path, Mapping):
+    if isinstance(path, Source):
+        if layout or root or options:
+            raise ValueError("A source that is already open takes no layout, no root, and no options of a layout.")
+        source, where = as_source(path), "the source"
+    elif isinstance(path, Mapping):
         if layout or root:
             raise ValueError("A dict of arrays takes no layout and no root.")
         source, where = arrays.from_memory(path, **options), arrays.IN_MEMORY
@@ -130,10 +136,10 @@ def open(
     if not len(source):
         raise DataError(where, "it has no records", "Check the path.")
     source = Corrections(poses, axes, depth_kind, depth_scale, min_depth, max_depth).applied_to(source)
-    if splits is not None and (owner := registry.owner(source.catalog.about, known)) and owner.divide:
-        source = owner.divide(source, splits, ttv, where)
+    if (owner := registry.owner(source.catalog.about, known)) and owner.divide:
+        source = owner.divide(source, splits or [], ttv, where)
     elif ttv is not None:
-        raise ValueError("ttv divides a multi-object dataset, and needs split= to choose a part.")
+        raise ValueError("ttv divides a multi-object dataset, and this is none.")
     if holdout or (HOLDOUT in source.catalog.about and not source.splits):
         source = source.amended(splits=_held_out(source, holdout or source.catalog.about[HOLDOUT]))
     if split is not None:
@@ -150,6 +156,8 @@ def open(
         source = doubled(source)
     if cache:
         source = InMemory(source, decoded=cache == "decoded")
+    if split is not None and split_slices.names_a_split(split):
+        source = source.amended(split_was_named=True)
     if not files:
         return source
     account |= ({"doubts": []} if layout else {}) | ({"depth": None} if depth_scale != 1 else {})

@@ -10,107 +10,53 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
-import numpy.typing as npt
 import xxhash
 
 from viewgrain.core.arrays import Array
 from viewgrain.core.fields.camera import Camera
 from viewgrain.core.fields.clip import first_of
+from viewgrain.core.runs import Runs
 from viewgrain.core.view import View
 from viewgrain.core.warp import Warp
-from viewgrain.grain_sources.catalog import Catalog, renumbering
+from viewgrain.grain_sources import digests
+from viewgrain.grain_sources.catalog import NAMES, Catalog, renumbering
 from viewgrain.grain_sources.source import CatalogSource, Source, label_of
 
 
-class _Runs:
-    """A sequence of record indices, stored compactly as runs of consecutive ones."""
-
-    def __init__(self, starts: npt.ArrayLike, lengths: npt.ArrayLike) -> None:
-        self._firsts = np.cumsum(np.append(0, lengths), dtype=np.int64)
-        self._shifts = np.asarray(starts, np.int64) - self._firsts[:-1]
-
-    @classmethod
-    def of(cls, numbers: Array) -> _Runs:
-        firsts = np.flatnonzero(np.diff(numbers, prepend=-2) != 1)
-        return cls(numbers[firsts], np.diff(firsts, append=len(numbers)))
-
-    def __len__(self) -> int:
-        return int(self._firsts[-1])
-
-    def at(self, places: Any) -> Any:
-        """Returns the record indices at these positions in the sequence."""
-        return places + self._shifts[self._firsts.searchsorted(places, "right") - 1]
-
-    def whole(self) -> Array:
-        return np.asarray(self.at(np.arange(len(self))))
-
-
-class Selection(CatalogSource):
-    """Chosen rows of several sources joined end to end. Row numbers past the last part stand for mirror images.
-
-    A selection of a selection is flattened, so a read maps its index only once. The catalog and the fingerprint still
-    follow the chain of parents step by step, because saved iterator states hold the fingerprint.
-    """
+class _Joined(CatalogSource):
+    stores_mirrors = True  # Each part is asked for its own.
 
     def __init__(self, parts: Sequence[CatalogSource], split_names: Sequence[str | None]) -> None:
         self._parts, self._split_names = tuple(parts), tuple(split_names)
         self._starts = list(itertools.accumulate(map(len, parts), initial=0))
-        self._length = self._starts[-1]
-        self._rows: _Runs | None = None
-        self._parent: CatalogSource | None = None
-        self._kept: _Runs | None = None  # Indices in the parent. None means all records and their mirror images.
-        self._has_mirrors = False
-        self._label_maps: Sequence[Array | None] = [None] * len(parts)
-
-    @property
-    def repr_name(self) -> str:
-        return "Joined" if self._parent is None else "Doubled" if self._kept is None else "Subset"
-
-    @property
-    def stores_mirrors(self) -> bool:  # type: ignore[override]
-        return self._parent is None
+        self._label_maps = [renumbering(part.class_names, self.class_names) for part in parts]
 
     def describe(self) -> Catalog:
-        if self._parent is None:
-            has_labels = any("labels" in part.catalog.columns for part in self._parts)
-            return Catalog.concat(
-                [_as_part(p, n, has_labels) for p, n in zip(self._parts, self._split_names, strict=True)]
-            )
-        catalog = self._parent.catalog
-        return catalog.doubled() if self._kept is None else catalog.take(len(self), self._kept.at)
-
-    @functools.cached_property
-    def fingerprint(self) -> str:
-        if self._parent is None:
-            return super().fingerprint
-        change = b"mirrored" if self._kept is None else self._kept.whole().astype("<i8").tobytes()
-        return fingerprint_after(self._parent, change)
+        has_labels = any("labels" in part.catalog.columns for part in self._parts)
+        return Catalog.concat([_as_part(p, n, has_labels) for p, n in zip(self._parts, self._split_names, strict=True)])
 
     def __len__(self) -> int:
-        return self._length
+        return self._starts[-1]
 
-    def _locate(self, index: int) -> tuple[int, int, int]:
-        """Returns a record's part number, its index in that part, and 1 if it is mirrored or else 0."""
-        mirrored, index = divmod(index if self._rows is None else int(self._rows.at(index)), self._starts[-1])
+    def _locate(self, index: int) -> tuple[int, int]:
+        """Returns a record's part number, and its index in that part. Mirror images come after all records."""
+        mirrored, index = divmod(index, self._starts[-1])
         number = bisect.bisect_right(self._starts, index) - 1
-        return number, index - self._starts[number], mirrored
+        return number, index - self._starts[number] + (len(self._parts[number]) if mirrored else 0)
 
     def read(self, index: int) -> View:
-        number, inner, mirrored = self._locate(index)
+        number, inner = self._locate(index)
         part, table = self._parts[number], self._label_maps[number]
-        if mirrored:
-            view = part.read(len(part) + inner) if part.stores_mirrors else _mirror_image(part.read(inner))
-        else:
-            view = part.read(inner)
+        view = part.read(inner) if index < self._starts[-1] else _mirror_image(part, inner)
         return view if table is None or label_of(view) < 0 else view.replace(label=table[label_of(view)])
 
     def name(self, index: int) -> str:
-        number, inner, mirrored = self._locate(range(len(self))[index])
+        number, inner = self._locate(range(len(self))[index])
         split = self._split_names[number]
-        return (f"{split}/" if split else "") + self._parts[number].name(inner) + " (mirrored)" * mirrored
+        return (f"{split}/" if split else "") + self._parts[number].name(inner)
 
     def read_rows(self, indices: Array) -> dict[str, Any] | None:
-        mirrored, rows = np.divmod(indices if self._rows is None else self._rows.at(indices), self._starts[-1])
+        mirrored, rows = np.divmod(indices, len(self))
         number = bisect.bisect_right(self._starts, rows.min()) - 1
         part, is_in_one = self._parts[number], rows.max() < self._starts[number + 1]
         if is_in_one and self._label_maps[number] is None and (part.stores_mirrors or not mirrored.any()):
@@ -118,77 +64,109 @@ class Selection(CatalogSource):
         return super().read_rows(indices)
 
     def only(self, fields: Collection[str]) -> CatalogSource:
-        parts = tuple(part.only(fields) for part in self._parts)
-        if parts == self._parts or self._has_mirrors:  # Mirroring needs the image field.
-            return self
         narrow = copy.copy(self)
-        narrow._parts = parts
-        return narrow
+        narrow._parts = tuple(part.only(fields) for part in self._parts)
+        return self if narrow._parts == self._parts else narrow
 
 
 def joined(parts: Sequence[CatalogSource], split_names: Sequence[str | None]) -> CatalogSource:
     """Joins `parts` end to end. A part that has no splits of its own becomes the split given in `split_names`."""
-    selection = Selection(parts, split_names)
-    selection._label_maps = [renumbering(part.class_names, selection.class_names) for part in parts]
-    return selection
+    return _Joined(parts, split_names)
+
+
+class Selection(CatalogSource):
+    """Chosen rows of one source. Row numbers past its end stand for mirror images."""
+
+    def __init__(self, whole: CatalogSource, rows: Runs, has_mirrors: bool) -> None:
+        self._whole, self._rows, self._has_mirrors = whole, rows, has_mirrors
+        self._length, self._first_mirror = len(rows), len(whole)
+
+    def describe(self) -> Catalog:
+        catalog = self._whole.catalog
+        return (catalog.doubled() if self._has_mirrors else catalog).take(len(self), self._rows.__getitem__)
+
+    def record_keys(self, indices: Array) -> Array:
+        mirrored, rows = np.divmod(self._rows[indices], self._first_mirror)
+        keys = self._whole.record_keys(rows)
+        return np.where(mirrored, ~keys, keys)
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        return digests.of_arrays(map(self.record_keys, digests.batches_of_rows(len(self))))
+
+    def __len__(self) -> int:
+        return self._length
+
+    def read(self, index: int) -> View:
+        row = int(self._rows[index])
+        return self._whole.read(row) if row < self._first_mirror else _mirror_image(self._whole, row)
+
+    def name(self, index: int) -> str:
+        mirrored, row = divmod(int(self._rows[range(len(self))[index]]), self._first_mirror)
+        return self._whole.name(row) + " (mirrored)" * mirrored
+
+    def read_rows(self, indices: Array) -> dict[str, Any] | None:
+        rows = self._rows[indices]
+        if self._whole.stores_mirrors or rows.max() < self._first_mirror:
+            return self._whole.read_rows(rows)
+        return super().read_rows(indices)
+
+    def only(self, fields: Collection[str]) -> CatalogSource:
+        if self._has_mirrors or (whole := self._whole.only(fields)) is self._whole:  # Mirroring needs the image field.
+            return self
+        narrow = copy.copy(self)
+        narrow._whole = whole
+        return narrow
 
 
 def subset(source: CatalogSource, kept: Sequence[range] | Array) -> CatalogSource:
     """Returns a source of the records in these ranges, or at these indices."""
     if isinstance(kept, np.ndarray):
-        return _selected(source, _Runs.of(kept))
-    if list(kept) == [range(len(source))]:
+        is_whole, rows = np.array_equal(kept, np.arange(len(source))), Runs.of(kept)
+    else:
+        edges = [0, *(edge for span in kept for edge in (span.start, span.stop)), len(source)]
+        is_whole, rows = edges[::2] == edges[1::2], Runs.of_spans(kept)
+    if is_whole:
         return source
-    return _selected(source, _Runs([span.start for span in kept], list(map(len, kept))))
+    if isinstance(source, Selection) and not source.is_amended:  # So that a read maps its index only once.
+        return Selection(source._whole, Runs.of(source._rows[np.asarray(rows)]), source._has_mirrors)
+    return Selection(source, rows, False)
 
 
 def doubled(source: CatalogSource) -> CatalogSource:
     """Returns a source of all the records, followed by the mirror image of each."""
-    selection = _selected(source, None)
-    selection._has_mirrors = True
+    whole, rows = source, np.arange(len(source))
+    if isinstance(source, Selection) and not (source.is_amended or source._has_mirrors):
+        whole, rows = source._whole, np.asarray(source._rows)
+    selection = Selection(whole, Runs.of(np.append(rows, rows + len(whole))), True)
     selection.read(len(source))  # Fails early if these records cannot be mirrored.
     return selection
 
 
+def _inner(source: object) -> CatalogSource | None:
+    if isinstance(source, Selection):
+        return source._whole
+    return vars(source).get("inner") if isinstance(source, CatalogSource) else None
+
+
 def has_mirrors(source: object) -> bool:
     """Returns whether any record of `source` may be a mirror image."""
-    if isinstance(source, Selection):
-        return source._has_mirrors or any(map(has_mirrors, source._parts))
-    return isinstance(source, CatalogSource) and has_mirrors(vars(source).get("inner"))
+    return (isinstance(source, Selection) and source._has_mirrors) or bool(
+        (inner := _inner(source)) is not None and has_mirrors(inner)
+    )
 
 
 def originals(source: CatalogSource, numbers: Array) -> CatalogSource | None:
-    """Returns the source as it was before mirroring.
+    """Returns the source whose records were mirrored.
 
     Returns None unless the second half of the records at `numbers` are the mirror images of the first half.
     """
-    if not isinstance(source, Selection):
-        return originals(vars(source)["inner"], numbers) if has_mirrors(source) else None
-    if not source._has_mirrors and len(source._parts) == 1 and source._rows is not None:  # A subset of a wrapper.
-        return originals(source._parts[0], source._rows.at(numbers))
-    rows, half = numbers if source._rows is None else source._rows.at(numbers), len(numbers) // 2
-    if not (source._has_mirrors and np.array_equal(rows[:half] + source._starts[-1], rows[half:])):
+    if (inner := _inner(source)) is None or not has_mirrors(source):
         return None
-    while isinstance(source, Selection) and source._has_mirrors and source._parent is not None:
-        source = source._parent
-    return source
-
-
-def _selected(source: CatalogSource, kept: _Runs | None) -> Selection:
-    """Returns the `kept` records of `source`. If `kept` is None, returns all of them and then their mirror images."""
-    selection, earlier = Selection([source], [None]), None
-    if isinstance(source, Selection) and (kept is not None or not source._has_mirrors):
-        selection, earlier = Selection(source._parts, source._split_names), source._rows
-        selection._label_maps, selection._has_mirrors = source._label_maps, source._has_mirrors
-    if earlier is None:
-        selection._rows = kept
-    elif kept is None:
-        selection._rows = _Runs.of(np.append(earlier.whole(), earlier.whole() + selection._length))
-    else:
-        selection._rows = _Runs.of(earlier.at(kept.whole()))
-    selection._parent, selection._kept = source, kept
-    selection._length = 2 * len(source) if kept is None else len(kept)
-    return selection
+    rows, half = source._rows[numbers] if isinstance(source, Selection) else numbers, len(numbers) // 2
+    if not (isinstance(source, Selection) and source._has_mirrors):
+        return originals(inner, rows)
+    return inner if np.array_equal(rows[:half] + len(inner), rows[half:]) else None
 
 
 def _as_part(part: CatalogSource, split: str | None, others_have_labels: bool) -> Catalog:
@@ -199,11 +177,23 @@ def _as_part(part: CatalogSource, split: str | None, others_have_labels: bool) -
         listed = catalog.column("labels", rows)
         return np.full(len(rows), -1, np.int32) if listed is None and label_of(part.read(0)) < 0 else listed
 
-    splits = catalog.splits or ({split: [range(len(part))]} if split else {})
-    return catalog.amended(splits=splits, columns={"labels": labels} if others_have_labels else {})
+    def names(rows: Array) -> Array | None:
+        """The split is part of the name, since each split may number its files afresh."""
+        listed = catalog.column(NAMES, rows)
+        return None if listed is None else listed ^ digests.of_texts([split or ""])
+
+    columns = {"labels": labels} if others_have_labels else {}
+    if catalog.splits or not split:
+        return catalog.amended(columns=columns)
+    columns |= {NAMES: names} if NAMES in catalog.columns else {}
+    return catalog.amended(columns=columns, splits={split: [range(len(part))]})
 
 
-def _mirror_image(view: View) -> View:
+def _mirror_image(source: CatalogSource, index: int) -> View:
+    """Returns the mirror image of record `index - len(source)`."""
+    if source.stores_mirrors:
+        return source.read(index)
+    view = source.read(index - len(source))
     if any(isinstance(first_of(field), Camera) for field in view.fields.values()):
         raise ValueError("xflip=True would mirror views that have a camera. Leave it out.")
     if view.main_raster is None or "moments" in view or "latent" in view:
@@ -215,5 +205,5 @@ def _mirror_image(view: View) -> View:
 
 
 def fingerprint_after(source: Source, change: bytes) -> str:
-    """Returns the fingerprint of a source that is derived from `source` by `change`."""
+    """Returns the fingerprint of a source whose records are those of `source` after `change`."""
     return xxhash.xxh3_64_hexdigest(source.fingerprint.encode() + change)

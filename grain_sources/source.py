@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import contextlib
 import copy
 import functools
 import operator
@@ -15,14 +16,20 @@ import xxhash
 
 from viewgrain.core.arrays import Array, is_real
 from viewgrain.core.errors import DataError, met_in
-from viewgrain.core.groups import Catalogued
 from viewgrain.core.serialising import content
+from viewgrain.core.splits import Catalogued, Splits
 from viewgrain.core.view import View
-from viewgrain.grain_sources.catalog import Catalog, Splits
+from viewgrain.grain_sources import digests
+from viewgrain.grain_sources.catalog import DETAILS, NAMES, Catalog
 
 T = TypeVar("T")
 
 _FINGERPRINT_SAMPLES = 8
+_SIGNED_COLUMNS = {
+    **dict.fromkeys((NAMES, DETAILS), "<u8"),
+    **dict.fromkeys(("labels", "groups", "frames"), "<i8"),
+    **dict.fromkeys(("poses", "depth_range"), "<f4"),
+}
 # The key of a source's `_PropertyCache`. It has spaces so that it cannot clash with a subclass's attribute.
 _DERIVED = "derived by viewgrain"
 
@@ -142,14 +149,12 @@ class Source(abc.ABC):
     def fingerprint(self) -> str:
         """A hash that identifies the data, whatever its path or container. Saved iterator states hold it.
 
-        It covers the length, a few whole records, and the labels, groups and poses that are known without reading.
+        It covers the length, a few whole records, and what is known without reading the others: their names, labels,
+        groups, cameras and pair lists.
         """
-        catalog = self.catalog if isinstance(self, CatalogSource) else Catalog(len(self))
-        digest = xxhash.xxh3_64(str(len(self)).encode())
-        for name, dtype in (("labels", "<i8"), ("groups", "<i8"), ("poses", "<f4")):
-            if name not in catalog.unsigned:
-                column = self.groups if name == "groups" else catalog.column(name)
-                digest.update(b"" if column is None else np.asarray(column).astype(dtype).tobytes())
+        from viewgrain.grain_sources.wrappers import as_source  # Imported here to avoid a cycle.
+
+        digest = xxhash.xxh3_64(_index_digest(as_source(self).catalog).encode())
         for index in spread(len(self), _FINGERPRINT_SAMPLES):
             try:
                 digest.update(content(self.read(index)))
@@ -161,9 +166,29 @@ class Source(abc.ABC):
         return {name: value for name, value in vars(self).items() if name != _DERIVED}
 
     def __repr__(self) -> str:
-        # Grain's DataLoader saves the repr in its state, so this text must not change.
-        title = self.repr_name if isinstance(self, CatalogSource) else type(self).__name__
-        return f"{title}(layout={self.layout!r}, records={len(self)}, data={self.fingerprint!r})"
+        # Grain's DataLoader restores a state only if this text is unchanged, so it says nothing of the container.
+        return f"Source(records={len(self)}, data={self.fingerprint!r})"
+
+
+def _index_digest(catalog: Catalog) -> str:
+    """Returns a hash of what the catalog says of the records. Columns get one dtype, whatever their container's."""
+
+    def arrays() -> Iterator[Array]:
+        yield np.array(catalog.length, "<i8")
+        for name, dtype in _SIGNED_COLUMNS.items():
+            if name in catalog.columns and name not in catalog.slow_columns:
+                pieces = (catalog.column(name, rows) for rows in digests.batches_of_rows(catalog.length))
+                yield from (np.asarray(piece).astype(dtype) for piece in pieces if piece is not None)
+        groups = catalog.column("groups") if catalog.group_arrays else None
+        present = np.unique(groups) if groups is not None else np.zeros(0, int)
+        for name in sorted(catalog.group_arrays):
+            # Pair lists are small. Covisibility and points can take gigabytes, so they are sampled.
+            for group in present if name == "pairs" else present[spread(len(present), _FINGERPRINT_SAMPLES)]:
+                with contextlib.suppress(DataError):
+                    if (array := catalog.group_array(name, group)) is not None:
+                        yield array.astype("<f4")
+
+    return digests.of_arrays(arrays())
 
 
 def _from_catalog(look_up: Callable[[Catalog], Any]) -> Any:
@@ -212,9 +237,13 @@ class CatalogSource(Source, Catalogued):
         return other
 
     @property
-    def repr_name(self) -> str:
-        """The class name to show in the `repr`."""
-        return type(self).__name__
+    def is_amended(self) -> bool:
+        """Whether `amended` made this source, so that its catalog is not just the result of `describe`."""
+        return bool(self._amendments)
+
+    def record_keys(self, indices: Array) -> Array:
+        """Returns a uint64 for each record that identifies it in any dataset. A subset's fingerprint hashes them."""
+        return keys_from(self.fingerprint, indices)
 
     def read_rows(self, indices: Array) -> dict[str, Any] | None:
         """Returns the fields of the records at `indices`, each stacked along a new first axis.
@@ -239,6 +268,11 @@ class CatalogSource(Source, Catalogued):
     def only(self, fields: Collection[str]) -> CatalogSource:
         """Returns a source of the same records that may omit every field not in `fields`, to save reading it."""
         return self
+
+
+def keys_from(fingerprint: str, indices: Array) -> Array:
+    """Returns the `record_keys` of a source that is no subset of another."""
+    return np.asarray(digests.of_texts([fingerprint]) + indices.astype(np.uint64))
 
 
 def is_built_in(source: object) -> bool:

@@ -9,8 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from viewgrain.core import splits
 from viewgrain.core.errors import DataError, warn
-from viewgrain.grain_sources.layouts.splits import is_split_folder
+from viewgrain.grain_sources.catalog import NAMES
+from viewgrain.grain_sources.layouts.splits import OTHER_SPLITS, is_split_folder
 from viewgrain.grain_sources.selection import subset
 from viewgrain.grain_sources.source import CatalogSource
 
@@ -23,6 +25,10 @@ class _Wanted(NamedTuple):
     name: str
     """Empty for the whole dataset."""
     bounds: tuple[str | None, str | None] | None = None
+
+    @property
+    def is_of_all(self) -> bool:
+        return self.name.lower() == splits.ALL or bool(self.bounds and not self.name)
 
 
 def _parsed(split: str | Sequence[str], known: Collection[str] = ()) -> list[_Wanted]:
@@ -40,30 +46,58 @@ def _parsed(split: str | Sequence[str], known: Collection[str] = ()) -> list[_Wa
 def names(split: str | Sequence[str]) -> list[str] | None:
     """Returns the names of the splits that must be opened, or None for all."""
     wanted = _parsed(split)
-    is_of_all = any(each.bounds and not each.name for each in wanted)
-    return None if is_of_all else list(dict.fromkeys(each.name for each in wanted))
+    return None if any(each.is_of_all for each in wanted) else list(dict.fromkeys(each.name for each in wanted))
+
+
+def names_a_split(split: str | Sequence[str]) -> bool:
+    """Returns whether the user said which records are meant. A bare slice, such as "[:10%]", does not."""
+    return all(each.name for each in _parsed(split))
 
 
 def chosen(source: CatalogSource, split: str | Sequence[str], where: str) -> CatalogSource:
     """Returns the subset of `source` that `split` selects."""
     known, spans = source.splits, dict[object, Sequence[range]]()
-    for text, name, bounds in _parsed(split, known) or [_Wanted("", "")]:
-        name = name.lower() if name not in known and name.lower() in known else name
-        if name not in known and (name or not bounds):
-            remedy = (
-                f"Choose from {list(known)}."
-                if known
-                else f"It has no splits: leave {'the name' if bounds else 'split='} out."
-            )
-            if not known and "poses" in source.catalog.columns:
-                remedy += " holdout=8 makes every eighth view the test split."
-            remedy += " A part is written as 'train[:90%]' or 'train[1000:]'." if "[" in name else ""
-            raise DataError(where, f"it has no split {name!r}", remedy)
-        whole = known[name] if name in known else [range(len(source))]
+    for wanted in _parsed(split, known) or [_Wanted("", "")]:
+        text, _, bounds = wanted
+        name = None if wanted.is_of_all else splits.found(wanted.name, known)
+        if name is None and not wanted.is_of_all:
+            raise _unknown(source, wanted, where)
+        if name is not None:
+            _require_held_out(source, name, where)
+        whole = [range(len(source))] if name is None else known[name]
         spans[name, bounds] = _part(whole, bounds, text, where) if bounds else whole
         if bounds:
             _warn_of_missing_classes(source, whole, spans[name, bounds], text, where)
     return subset(source, [span for each in spans.values() for span in each])
+
+
+def _unknown(source: CatalogSource, wanted: _Wanted, where: str) -> DataError:
+    if source.splits:
+        remedy = f"Choose from {list(source.splits)}, or 'all'."
+    else:
+        remedy = f"It has no splits: leave {'the name' if wanted.bounds else 'split='} out."
+        remedy += " holdout=8 makes every eighth view the test split." * ("poses" in source.catalog.columns)
+    remedy += " A part is written as 'train[:90%]' or 'train[1000:]'." if "[" in wanted.name else ""
+    return DataError(where, f"it has no split {wanted.name!r}", remedy)
+
+
+def _require_held_out(source: CatalogSource, name: str, where: str) -> None:
+    """Raises if `name` is a held-out split that shares records with a training split."""
+    catalog, training = source.catalog, splits.for_training(source.splits)
+    if not (training and splits.for_evaluation([name])):
+        return
+    own, trained = (splits.inside(catalog.splits, each, len(source)) for each in ([name], training))
+    # Two lists may give a picture a record each. That is checked where the index has the names' hashes at hand.
+    hashes = catalog.columns.get(NAMES)
+    shared = np.isin(hashes[own], hashes[trained]) if isinstance(hashes, np.ndarray) else trained[own]
+    if shared.any():
+        example = source.name(int(np.flatnonzero(own)[shared.argmax()]))
+        raise DataError(
+            where,
+            f"its split {name!r} is not held out: {shared.sum():,} of its {len(shared):,} records, such as "
+            f"{example!r}, are also in {' or '.join(map(repr, training))}",
+            catalog.about.get(OTHER_SPLITS, "Correct its lists, or open split='all' and index the records you want."),
+        )
 
 
 def _part(spans: Sequence[range], bounds: Sequence[str | None], text: str, where: str) -> list[range]:

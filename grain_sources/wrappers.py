@@ -42,6 +42,10 @@ class Rewritten(CatalogSource):
     def fingerprint(self) -> str:
         return self.inner.fingerprint
 
+    def record_keys(self, indices: Array) -> Array:
+        is_unchanged = self.fingerprint == self.inner.fingerprint
+        return self.inner.record_keys(indices) if is_unchanged else super().record_keys(indices)
+
 
 class InMemory(Rewritten):
     """Caches each record in memory when it is first read. Each process fills its own cache."""
@@ -74,7 +78,7 @@ class _Adapted(CatalogSource):
 
     def describe(self) -> Catalog:
         """Takes only the object's groups, since its `labels` or `splits` attributes could mean anything."""
-        catalog = Catalog(len(self), is_foreign=type(self._items) not in (list, tuple), unsigned=frozenset(["groups"]))
+        catalog = Catalog(len(self), is_foreign=type(self._items) not in (list, tuple))
         return catalog.amended(**_catalog_changes(self._items, ("groups", "group_names")))
 
     def __len__(self) -> int:
@@ -107,18 +111,15 @@ class _Own(CatalogSource):
         else:
             setattr(self.__wrapped__, name, value)
 
-    @property
-    def repr_name(self) -> str:
-        return type(self.__wrapped__).__name__
-
     def __repr__(self) -> str:
-        own = self.__wrapped__
-        return super().__repr__() if type(own).__repr__ == vars(Source)["__repr__"] else repr(own)
+        return repr(self.__wrapped__)
 
     def describe(self) -> Catalog:
         own, slots = self.__wrapped__, self.__wrapped__.background_slots
         about = {} if slots is None else {"background_slots": slots}
-        catalog = Catalog(len(self), about=about, is_foreign=True, unsigned=frozenset(["labels"]))
+        is_computed = hasattr(getattr(type(own), "labels", None), "__get__") and "labels" not in vars(own)
+        slow = frozenset(["labels"] * is_computed)
+        catalog = Catalog(len(self), about=about, is_foreign=True, slow_columns=slow)
         return catalog.amended(**_catalog_changes(own, _overridden(own)))
 
     @functools.cached_property
@@ -185,10 +186,7 @@ def as_source(items: Any) -> CatalogSource:
     if not isinstance(items, CatalogSource):
         return _Own(items) if isinstance(items, Source) else _Adapted(items)
     names = _overridden(items)
-    source = items.amended(**_catalog_changes(items, names)) if names else items
-    if "labels" in names:
-        source.fingerprint = items.fingerprint
-    return source
+    return items.amended(**_catalog_changes(items, names)) if names else items
 
 
 def part_of(source: Source, chosen: Any) -> CatalogSource:

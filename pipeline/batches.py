@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import functools
+import logging
 import math
 import operator
 import os
@@ -18,18 +19,16 @@ import jax
 
 from viewgrain.core.limits import ENDLESS
 from viewgrain.grain_sources.files.retries import retrying
-from viewgrain.pipeline import agreement, hosts
+from viewgrain.pipeline import agreement, hosts, states
 from viewgrain.pipeline.chaining import Chainable
-from viewgrain.pipeline.fingerprint import change, fingerprint
+from viewgrain.pipeline.fingerprint import Fingerprint
 from viewgrain.pipeline.loading import parallel, rereading
 from viewgrain.pipeline.loading.collate import Batch
 from viewgrain.pipeline.loading.loader import Loaded, Loader
 from viewgrain.pipeline.loading.progress import BadRecords, Progress
 from viewgrain.pipeline.loading.threads import Threads, in_a_loading_thread, wait_for_all_threads
 from viewgrain.pipeline.order import graph
-from viewgrain.pipeline.order.orders import Order
 
-_STATE_VERSION = 1
 _BATCHES_ON_DEVICE = 2
 # How long to wait for a step that may be stuck: after an error or garbage collection, and at exit.
 _CLOSE_SECONDS, _EXIT_SECONDS = 5.0, 2.0
@@ -63,6 +62,8 @@ def batches(
     >>> sorted(batch), batch["image"].shape
     (['image', 'index', 'label', 'valid'], (8, 32, 32, 3))
 
+    One pass over a source that has both training and held-out records is refused, unless it was opened with `split=`.
+
     The result is a `grain.IterDataset`. Its iterator has `get_state()` and `set_state()` for checkpoints, and `stats()`
     for the loading rate, the time spent waiting and the faults.
 
@@ -88,6 +89,38 @@ def batches(
         microbatches: Splits each global batch into this many equal parts along a new leading axis, for gradient
             accumulation or `scan`. The second axis is then the sharded one.
     """
+    for stream in graph.streams(ds) if isinstance(ds, grain.MapDataset) else ():
+        stream.require_one_split()
+    return every_batch(
+        ds,
+        global_batch_size,
+        sharding=sharding,
+        shard=shard,
+        start_step=start_step,
+        threads=threads,
+        workers=workers,
+        on_error=on_error,
+        max_bad_records=max_bad_records,
+        epochs=epochs,
+        microbatches=microbatches,
+    )
+
+
+def every_batch(
+    ds: grain.MapDataset[Any],
+    global_batch_size: int,
+    *,
+    sharding: hosts.Shardings | None = None,
+    shard: tuple[int, int] | None = None,
+    start_step: int = 0,
+    threads: int | None = None,
+    workers: int | None = None,
+    on_error: Literal["raise", "replace"] = "raise",
+    max_bad_records: int = 1000,
+    epochs: float | None = None,
+    microbatches: int | None = None,
+) -> Batches:
+    """Like `batches`, for a pass that evaluates nothing, and so may take training and held-out records together."""
     if not isinstance(ds, grain.MapDataset):
         raise TypeError(
             f"Expected a grain.MapDataset, not a {type(ds).__name__}. Pass a source through a recipe or vg.stream."
@@ -163,6 +196,7 @@ class Batches(Chainable):
         self._loader, self._sharding, self._start_step = loader, sharding, start_step
         self._workers, self._threads, self._bad_records = workers, threads, bad_records
         self._microbatches, self._compares_hosts = microbatches, compares_hosts
+        self._description = Fingerprint(loader.dataset, loader.batch_size)
         self._sharers = 1  # The number of the job's processes that use this one's cores.
         self._count = max(0, loader.steps - start_step) if loader.length < ENDLESS else None
         if compares_hosts:  # Not at the first batch, which a caller may fetch on only one host or in a thread.
@@ -181,7 +215,7 @@ class Batches(Chainable):
 
     @functools.cached_property
     def _fingerprint(self) -> dict[str, Any]:
-        return retrying(fingerprint, self._loader.dataset, self._loader.batch_size)
+        return retrying(self._description.complete)
 
     def __iter__(self) -> BatchIterator:
         """Returns a new iterator at `start_step`. Loading starts with its first `next()` or `start_prefetch()`."""
@@ -325,7 +359,7 @@ class BatchIterator(grain.DatasetIterator[Batch]):
         It holds `step`, the number of the next batch; `fingerprint`, which describes the data, transforms, order, seed
         and batch size; and the format's `version`. Batches that are prefetched but not yet returned do not count.
         """
-        return {"version": _STATE_VERSION, "step": self._step, "fingerprint": dict(self._batches._fingerprint)}
+        return {"version": states.VERSION, "step": self._step, "fingerprint": dict(self._batches._fingerprint)}
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         """Moves to the step in `state`, a result of `get_state()`, without loading the earlier steps.
@@ -340,26 +374,19 @@ class BatchIterator(grain.DatasetIterator[Batch]):
         """
         if not isinstance(state, Mapping) or not {"version", "step", "fingerprint"} <= state.keys():
             raise ValueError("This is not the state of a vg.batches iterator. Pass what get_state() gave.")
-        if state["version"] > _STATE_VERSION:
+        if state["version"] > states.VERSION:
             raise ValueError(f"The state has version {state['version']}, which needs a newer viewgrain.")
-        step, saved, present = (
-            _checked_integer(0, "step", state["step"]),
-            state["fingerprint"],
-            self._batches._fingerprint,
-        )
+        step, saved, loader = _checked_integer(0, "step", state["step"]), state["fingerprint"], self._batches._loader
         if self._batches._compares_hosts:
             agreement.compare({"the restored step": step} | {f"the saved {key}": saved[key] for key in saved})
-        changes = [change(key, saved.get(key), now) for key, now in present.items() if saved.get(key) != now]
+        if state["version"] == 1:
+            changes = states.changes_since_version_1(saved, loader.dataset, loader.batch_size)
+        else:
+            changes = states.differences(saved, self._batches._fingerprint)
         if changes:
-            order = getattr(self._batches._loader.leaves[0], "order", None)
-            sizes = present["batch_size"], saved.get("batch_size", present["batch_size"])
-            size, old_size = map(order.records_per_batch, sizes) if isinstance(order, Order) else sizes
-            seen = step * old_size
-            skipped = f" It skips {-seen % size} samples, to replay none." if seen % size else ""
-            raise ValueError(
-                f"The state is of another stream: {'; '.join(changes)}. "
-                f"To continue anyway, pass start_step={-(-seen // size)} to vg.batches.{skipped}"
-            )
+            raise states.refusal(state, changes, loader)
+        if state["version"] == 1:
+            logging.getLogger("viewgrain").warning("Resuming a state of version 1. %s", states.UNCHECKED)
         self._stop()
         self._step = step
 

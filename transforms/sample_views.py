@@ -139,7 +139,9 @@ class SampleViews(FromSource, RandomMap):
         """
         unposed: dict[str, Any] = {} if self._groups.lists_poses else {"angle": None, "baseline": None}
         plain = dataclasses.replace(self, fov=None, covisibility=None, **unposed)
-        records = np.unique(np.linspace(0, len(self.source) - 1, _SURVEYED_RECORDS).round().astype(int)).tolist()
+        groups = self._groups.for_training
+        places = np.unique(np.linspace(0, groups.size - 1, _SURVEYED_RECORDS).round().astype(int))
+        records = groups.numbered(places).tolist()
         rng, wasted = np.random.default_rng(0), 0
         for record in records:
             with contextlib.suppress(DataError):  # The batch that needs this record will raise it.
@@ -181,12 +183,13 @@ class SampleViews(FromSource, RandomMap):
 
     def _starts(self, record: int, rng: np.random.Generator) -> Iterator[int]:
         """Yields records to try as the first view: some of `record`'s scene, and then some of the whole source."""
-        members, count = self._scene(record)[0], len(self._groups.of)
+        members, groups = self._scene(record)[0], self._groups.around(record)
+        count = groups.size
         if len(members) >= (self.fewest or 0):
             yield from members[permutation(len(members), rng)[:_STARTS_IN_THE_SCENE]].tolist()
         most = _STARTS_ANYWHERE if self.covisibility is None else _COSTLY_STARTS_ANYWHERE
         shares = rng.random(min(count, most))
-        yield from (np.argsort(shares) if count <= most else (shares * count).astype(np.int64)).tolist()
+        yield from groups.numbered(np.argsort(shares) if count <= most else (shares * count).astype(np.int64)).tolist()
 
     def _choose(self, record: int, read: _Read, rng: np.random.Generator) -> _Chosen:
         """Returns the context and target records of a set that starts at `record`, or none if that fails `fov`."""

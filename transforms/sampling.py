@@ -40,8 +40,8 @@ class FromSource:
         return int(view["index"])
 
     def _scene(self, record: int) -> tuple[Array, int]:
-        """Returns the records of `record`'s scene, and its index among them."""
-        members = self._groups.members(self._groups.of[record])
+        """Returns the records of `record`'s scene that may be its partners, and its index among them."""
+        members = self._groups.around(record).members(self._groups.of[record])
         return members, int(np.argmax(members == record))
 
     def _read(self, record: Any, anchor: View) -> View:

@@ -35,7 +35,7 @@ class Layout:
     restore: Callable[..., Any] | None = None
     """Opens a converted dataset whose `about` has this name as a key, or as its `layout`. It takes the options."""
     divide: Callable[[CatalogSource, Sequence[str], Sequence[int] | None, str], CatalogSource] | None = None
-    """Adds the requested splits to a source whose `about` names this layout. It also takes `ttv` and the path."""
+    """Adds splits to a source whose `about` names this layout. It takes those asked for, `ttv` and the path."""
     always_extends: bool = False
     """Whether converting more of the dataset extends an earlier conversion, even one without a limit."""
     implied_by: str | None = None

@@ -4,20 +4,18 @@ from __future__ import annotations
 
 import re
 
+from viewgrain.core.splits import WORDS, plain_word, snake_case
+
 HOLDOUT = "holdout"
 """The key in a catalog's `about` for the customary `holdout=`, which applies if the dataset has no splits."""
+OTHER_SPLITS = "other_splits"
+"""The key in `about` for the remedy that `vg.open` gives if a held-out split shares records with a training split."""
 
-_WORDS = "training|train|validation|valid|val|testing|test|eval|dev"
-_IN_A_NAME = re.compile(rf"(?<![a-z])({_WORDS})(?![a-z])", re.IGNORECASE)
-_FOLDER = re.compile(rf"({_WORDS})(\d{{4}})?", re.IGNORECASE)
-
-
-def snake_case(name: str) -> str:
-    return re.sub("(?<=[a-z])(?=[A-Z])", "_", name)
+_IN_A_NAME = re.compile(rf"(?<![a-z])({'|'.join(WORDS)})(?![a-z])", re.IGNORECASE)
 
 
 def is_split_folder(name: str) -> bool:
-    return _FOLDER.fullmatch(name) is not None
+    return plain_word(name) is not None
 
 
 def split_in(name: str) -> str | None:

@@ -20,7 +20,7 @@ from viewgrain.core.fields.depth import Depth
 from viewgrain.core.fields.image import Image
 from viewgrain.core.fields.mask import Mask
 from viewgrain.core.fields.raster import Raster, RasterData
-from viewgrain.grain_sources.layouts.splits import snake_case
+from viewgrain.core.splits import snake_case
 from viewgrain.grain_sources.records import pickles
 from viewgrain.grain_sources.stores.store import Store
 

@@ -16,7 +16,7 @@ import xxhash
 from viewgrain.core.arrays import Array
 from viewgrain.core.errors import DataError, UnsafeToRead
 from viewgrain.core.view import View
-from viewgrain.grain_sources.catalog import Catalog
+from viewgrain.grain_sources.catalog import KEYS, Catalog
 from viewgrain.grain_sources.files import paths
 from viewgrain.grain_sources.files.file import File, truncated
 from viewgrain.grain_sources.files.handles import Handle
@@ -79,7 +79,7 @@ class ConvertedSource(CatalogSource):
             layout=listed.container,
             class_names=tuple(listed.class_names),
             group_names=tuple(listed.group_names),
-            columns={name: lambda rows, name=name: load(name)[rows] for name in listed.columns}
+            columns={name: lambda rows, name=name: load(name)[rows] for name in listed.columns if name != KEYS}
             | {"shards": shards, "handles": lambda rows: handles[shards(rows)]},
             splits={name: [range(*span) for span in spans] for name, spans in listed.splits.items()},
             group_arrays={
@@ -90,6 +90,9 @@ class ConvertedSource(CatalogSource):
             about=listed.about,
             checks=(self._damage,),
         )
+
+    def record_keys(self, indices: Array) -> Array:
+        return self._column(KEYS)[indices] if KEYS in self.manifest.columns else super().record_keys(indices)
 
     def __len__(self) -> int:
         return self.manifest.records

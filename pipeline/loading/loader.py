@@ -20,7 +20,7 @@ from viewgrain.core import memory
 from viewgrain.core.arrays import Array
 from viewgrain.core.columns import row_of
 from viewgrain.core.drawing import Drawing, draw_column, drawn
-from viewgrain.core.errors import DataError, warn
+from viewgrain.core.errors import DataError
 from viewgrain.core.limits import ENDLESS
 from viewgrain.grain_sources.files import overlap
 from viewgrain.grain_sources.files.access import any_remote
@@ -81,12 +81,7 @@ class Loader:
         """Whether a batch's rows are loaded concurrently, because each waits for the network."""
         self._plain = graph.with_maps_as_steps(dataset)
         if isinstance(order := getattr(self._plain, "order", None), Order):
-            try:
-                order.require_batch_size(batch_size)
-            except ValueError as error:
-                if isinstance(dataset, Stream):
-                    raise
-                warn("vg.batches", str(error))  # Release 0.1 accepts this behind a `.map`, so it cannot be an error.
+            order.require_batch_size(batch_size)
 
     @property
     def leaves(self) -> list[Any]:

@@ -39,7 +39,7 @@ class ByScene(Order):
 
     @functools.cached_property
     def _groups(self) -> Groups:
-        return Groups.shared(self.source)
+        return Groups.shared(self.source).for_training
 
     def epoch_length(self, records: int) -> int:
         if records != len(self.source):

@@ -10,6 +10,7 @@ import grain
 import numpy as np
 
 from viewgrain.core.arrays import Array
+from viewgrain.core.runs import Runs
 from viewgrain.pipeline.order import randomness
 from viewgrain.pipeline.order.orders import Order
 from viewgrain.pipeline.order.stream import Stream
@@ -45,7 +46,7 @@ def repeated_augmentation(ds: grain.MapDataset[Any], global_batch_size: int, rep
         within.require_batch_size(batch_size)
         within, lanes = within.for_copies(repeats)
     order = Copies(batch_size, repeats, lanes, within, ds.epoch_length)
-    return Stream(ds.records, ds.steps, train=True, seed=ds.random_seed, order=order)
+    return ds.in_order(order)
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,7 +59,7 @@ class Copies(Order):
     batch_size: int
     repeats: int
     lanes: int
-    within: Array | Order | None
+    within: Array | Runs | Order | None
     length: int
 
     def epoch_length(self, records: int) -> int:

@@ -39,6 +39,14 @@ def origin(dataset: Any) -> tuple[Stream, Array] | None:
     return (dataset, dataset.record_numbers(positions)) if isinstance(dataset, Stream) else None
 
 
+def streams(dataset: Any) -> Iterator[Stream]:
+    """Yields every stream that `dataset` is made from."""
+    if isinstance(dataset, Stream):
+        yield dataset
+    for parent in dataset.parents:
+        yield from streams(parent)
+
+
 def steps_of(dataset: Any) -> tuple[Step, ...]:
     """Returns the steps of the first stream behind `dataset`, and the maps that follow it."""
     plain = with_maps_as_steps(dataset)

@@ -10,6 +10,7 @@ import numpy as np
 import numpy.typing as npt
 
 from viewgrain.core.arrays import Array
+from viewgrain.core.splits import training_records
 from viewgrain.pipeline.order import randomness
 from viewgrain.pipeline.order.orders import Order
 
@@ -37,9 +38,11 @@ def repeat_factors(
     if by not in ("image", "class") or not threshold >= 0:
         raise ValueError(f"by must be 'image' or 'class', and threshold at least 0; got {by!r} and {threshold!r}.")
     labels, groups = getattr(source, "labels", None), getattr(source, "groups", None)
-    if labels is None or np.min(labels) < 0:
+    is_training = training_records(source)
+    rows = slice(None) if is_training is None else is_training
+    if labels is None or np.min(labels := np.asarray(labels)[rows]) < 0:
         raise ValueError("Repeat factors need a label on every record.")
-    images = np.arange(len(labels)) if groups is None else np.unique(groups, return_inverse=True)[1]
+    images = np.arange(len(labels)) if groups is None else np.unique(np.asarray(groups)[rows], return_inverse=True)[1]
     count, labels = int(images.max()) + 1, np.asarray(labels, np.int64)
     shares = np.bincount(np.unique(labels * count + images) // count) / count
     factors = np.sqrt(np.maximum(1, threshold / shares[labels]))
@@ -47,7 +50,9 @@ def repeat_factors(
         largest = np.ones(count)
         np.maximum.at(largest, images, factors)
         factors = largest[images]
-    return Repeats(factors if keep is None else factors * np.asarray(keep, bool))
+    of_all = np.zeros(len(source))
+    of_all[rows] = factors
+    return Repeats(of_all if keep is None else of_all * np.asarray(keep, bool))
 
 
 @dataclass(frozen=True, eq=False)

@@ -14,6 +14,8 @@ import grain
 import numpy as np
 
 from viewgrain.core.arrays import Array
+from viewgrain.core.runs import Runs
+from viewgrain.core.splits import training_records
 from viewgrain.grain_sources.catalog import Catalog
 from viewgrain.grain_sources.records import row_groups
 from viewgrain.grain_sources.source import CatalogSource, Source
@@ -61,7 +63,9 @@ def shard_local(
         raise ValueError("This would separate repeated rows. Call vg.shard_local first, then vg.repeated_augmentation.")
     batch_size, (starts, shards) = operator.index(global_batch_size), _runs(ds.records)
     if lanes is None:
-        most = len(np.unique(shards)) // _SHARDS_PER_LANE
+        is_training = training_records(ds.records)
+        drawn_from = shards if is_training is None else shards[np.logical_or.reduceat(is_training, starts[:-1])]
+        most = len(np.unique(drawn_from)) // _SHARDS_PER_LANE
         if cost := row_groups.cost(ds.records):
             most = min(most, row_groups.USUAL_CAPACITY // (2 * max(window, 1) * cost.group_bytes))
         most = max(1, most)
@@ -71,8 +75,9 @@ def shard_local(
             f"lanes must divide the batch size, and window be positive; got {lanes}, {batch_size}, {window}."
         )
     within = np.arange(len(ds.records)) if ds.order is None and shards.max() + 1 < len(shards) else ds.order
+    within = np.asarray(within) if isinstance(within, Runs) else within
     order = ShardLocal(batch_size, operator.index(lanes), operator.index(window), starts, shards, within)
-    return Stream(ds.records, ds.steps, train=True, seed=ds.random_seed, order=order)
+    return ds.in_order(order)
 
 
 def _runs(source: Source) -> tuple[Array, Array]:

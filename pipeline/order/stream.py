@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import copy
 import itertools
+import logging
 import math
 import operator
 import os
@@ -20,16 +22,19 @@ from grain.transforms import Map, MapWithIndex, RandomMap
 from viewgrain.core.arrays import Array
 from viewgrain.core.columns import gathered, picture_name, row_of
 from viewgrain.core.drawing import drawn
-from viewgrain.core.errors import DataError, met_in
+from viewgrain.core.errors import DataError, met_in, plain_text
 from viewgrain.core.fields.image import Image
+from viewgrain.core.runs import Runs
+from viewgrain.core.splits import training_records
 from viewgrain.core.view import View
 from viewgrain.grain_sources import opening
 from viewgrain.grain_sources.files.retries import retrying
 from viewgrain.grain_sources.layouts.images.arrays import is_columns
 from viewgrain.grain_sources.source import CatalogSource, Source, is_built_in
 from viewgrain.grain_sources.wrappers import as_source
-from viewgrain.pipeline.order import randomness
+from viewgrain.pipeline.order import held_out, randomness
 from viewgrain.pipeline.order.orders import Order
+from viewgrain.pipeline.settings import Describer, Settings
 from viewgrain.transforms.keys import Select
 from viewgrain.transforms.render import Render
 from viewgrain.transforms.steps import Chain, Step, declared
@@ -63,12 +68,16 @@ def stream(
     Args:
         source: Anything with `len()` and `[i]`, such as the result of `vg.open`.
         steps: Grain `Map`, `RandomMap` or `MapWithIndex` transforms, or plain functions.
-        train: True gives endless epochs, each in a new random order. False gives one epoch, in order.
+        train: True gives endless epochs, each in a new random order. They leave out held-out records, unless the source
+            was opened with `split=`. False gives one epoch, in order.
         seed: Any integer.
         order: The record numbers that make up an epoch, by default each once. Repeat a number to see
             that record more often. It also takes the result of `vg.by_scene` or `vg.repeat_factors`.
     """
-    return Stream(source, steps, train=train, seed=seed, order=order)
+    ds = Stream(source, steps, train=train, seed=seed, order=order)
+    if train and (is_training := training_records(ds.records)) is not None:
+        logging.getLogger("viewgrain").warning("%s", plain_text(held_out.notice(ds.records, is_training)))
+    return ds
 
 
 class Stream(grain.MapDataset[Any]):
@@ -83,15 +92,27 @@ class Stream(grain.MapDataset[Any]):
         if not len(source):
             raise ValueError("The source has no records.")
         # Grain's own methods are called `source` and `seed`, hence these names.
-        self.records, self.steps, self.train = source, tuple(steps), bool(train)
+        self.records, self.train = source, bool(train)
         self.random_seed = operator.index(seed)
-        self.order = order if order is None or isinstance(order, Order) else _checked_order(order, len(source))
-        if isinstance(self.order, Order):
+        is_training = training_records(source) if train else None
+        self.leaves_records_out = is_training is not None
+        """Whether the source has held-out records, which this stream does not draw."""
+        self.order: Array | Runs | Order | None
+        if isinstance(order, Order):  # It was made from the source, and leaves them out by itself.
             if not train:
                 raise ValueError(f"{type(order).__name__} is an order for training. With train=False, leave it out.")
-            self.epoch_length = self.order.epoch_length(len(source))
+            self.order, self.epoch_length = order, order.epoch_length(len(source))
         else:
+            listed = None if order is None else _checked_order(order, len(source))
+            self.order = listed if is_training is None else held_out.training_order(listed, source, is_training)
             self.epoch_length = len(source if self.order is None else self.order)
+        self._use(steps)
+        describe = Describer(source)
+        self.settings = Settings(", ".join(map(describe, self.steps)), describe.sources)
+        """What names the steps in a saved state. A recipe puts its own call here."""
+
+    def _use(self, steps: Sequence[Step]) -> None:
+        source, self.steps = self.records, tuple(steps)
         self._draw_names, self._chain = _draw_names(self.steps), Chain(self.steps)
         self._takes_arrays, self.takes_pictures = _takes_columns(self.steps)
         self._reader = (
@@ -202,9 +223,21 @@ class Stream(grain.MapDataset[Any]):
         return False
 
     def followed_by(self, step: Step) -> Stream:
-        longer = Stream(self.records, [*self.steps, step], train=self.train, seed=self.random_seed, order=None)
-        longer.order, longer.epoch_length = self.order, self.epoch_length
+        longer = copy.copy(self)
+        longer._use([*self.steps, step])
         return longer
+
+    def in_order(self, order: Order) -> Stream:
+        """Returns this stream in an order that was made from its own."""
+        other = copy.copy(self)
+        other.order, other.epoch_length = order, order.epoch_length(len(self.records))
+        return other
+
+    def require_one_split(self) -> None:
+        """Raises if this is a pass that takes training records although the source has held-out ones."""
+        is_training = None if self.train else training_records(self.records)
+        if is_training is not None and is_training[self.record_numbers(np.arange(len(self)))].any():
+            raise held_out.blended_evaluation(self.records)
 
     def _generator(self, position: int, step: int) -> np.random.Generator:
         return randomness.generator(self.random_seed, position, self._draw_names[step])

@@ -9,6 +9,7 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
+from viewgrain.core import splits as split_names
 from viewgrain.core.errors import DataError
 from viewgrain.grain_sources.files import paths
 from viewgrain.grain_sources.layouts.bop import tree
@@ -87,9 +88,9 @@ def _chosen_splits(known: Sequence[str], wanted: Sequence[str] | None, choice: C
     if wanted is None:  # Scene numbers repeat between splits, and detections and targets are for the test split.
         tests = [name for name in known if name.startswith("test")]
         return tests if tests and (choice.targets or choice.detections is not None) else list(known)
-    if unknown := [name for name in wanted or [""] if name not in known]:
-        raise DataError(where, f"it has no split {unknown[0]!r}", f"Choose from {list(known)}.")
-    return list(wanted)
+    if unknown := [name for name in wanted or [""] if not split_names.found(name, known)]:
+        raise DataError(where, f"it has no split {unknown[0]!r}", f"Choose from {list(known)}, or 'all'.")
+    return list(dict.fromkeys(split_names.found(name, known) or name for name in wanted))
 
 
 _PASSED_OVER = {

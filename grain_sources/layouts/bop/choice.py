@@ -240,4 +240,4 @@ def _detected(dataset: Dataset, wanted: Array, detections: Any) -> Chosen:
     records["row"] = np.lexsort((-table["score"], table["object"], np.array(owners)))
     records["frame"] = np.array(owners)[records["row"]]
     notes = [f"{len(strays):,} detection(s) are left out because their image is absent, {example}."] if strays else []
-    return Chosen(records, [], table, np.frombuffer(segments, np.uint8), tuple(notes), are_coco=not overhang)
+    return Chosen(records, [], table, np.frombuffer(segments, np.uint8), tuple(notes))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import json
 from collections.abc import Callable, Mapping
@@ -146,14 +147,16 @@ class Instances(CatalogSource):
         def hashed(name: str, rows: slice) -> Array:
             if name in ("scene", "number", "K"):
                 return np.asarray(dataset.frames[name][records["frame"][rows]])
-            # The first release made these boxes a pixel too large, and its saved states must restore.
-            column = self._of_records(name, rows)
-            return np.add(column, (0, 0, 1, 1)) if name == "box" and self._chosen.are_coco else column
+            return self._of_records(name, rows)
 
         own = ("rotation", "translation") if self._chosen.detections is None else ("score",)
         for name in ("scene", "number", "K", "object", "box", *own):
             for first in range(0, len(self), _HASHED_AT_ONCE):
                 digest.update(as_bytes(hashed(name, slice(first, first + _HASHED_AT_ONCE))).data)
+        for number in self._chosen.objects:
+            with contextlib.suppress(DataError):  # It is reported when the mesh is needed.
+                digest.update(read() if (read := dataset.ply(number)[0]) else b"")
+            digest.update(json.dumps(dataset.facts["models_info"].get(str(number)), sort_keys=True).encode())
         for index in spread(len(self), 4):
             digest.update(dataset.picture_digest(int(records["frame"][index])).encode())
         return digest.hexdigest()

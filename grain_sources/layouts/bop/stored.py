@@ -101,7 +101,7 @@ class ForStorage(CatalogSource):
             "objects": chosen.objects,
             "image_types": self._image_types,
             "frames_fingerprint": self.fingerprint,
-        } | ({"detections_are_coco": True} if chosen.are_coco else {})
+        }
         return tables | {"facts": json.dumps(facts).encode()}
 
 
@@ -121,9 +121,7 @@ class Stored(Dataset):
     def converted(self) -> Chosen:
         detections = self.index["detections"].view(DETECTION) if "detections" in self.index else None
         records, segments = self.index["records"].view(RECORD), self.index.get("segments")
-        return Chosen(
-            records, self.facts["objects"], detections, segments, are_coco="detections_are_coco" in self.facts
-        )
+        return Chosen(records, self.facts["objects"], detections, segments)
 
     def pixels(self, frame: int) -> Pixels:
         fields = self._stored.read(frame).fields

@@ -60,8 +60,6 @@ class Chosen(NamedTuple):
     notes: tuple[str, ...] = ()
     frames: Array | None = None
     """The frames that were asked for, with or without records."""
-    are_coco: bool = False
-    """Whether the detections' widths and heights counted the last pixel."""
 
 
 class Pixels(NamedTuple):

@@ -123,8 +123,8 @@ class _Rows(CatalogSource):
             columns["labels"] = lambda rows: self._label_index["labels"][rows]
         notes = () if file.is_mapped else ("It is read by row group. To shuffle much of it, use vg.shard_local.",)
         # Labels stay out of the fingerprint, since they take a read in every row group.
-        unsigned = frozenset(["labels"])
-        return Catalog(len(self), class_names=self._class_names, columns=columns, notes=notes, unsigned=unsigned)
+        slow = frozenset(["labels"])
+        return Catalog(len(self), class_names=self._class_names, columns=columns, notes=notes, slow_columns=slow)
 
     @functools.cached_property
     def _label_index(self) -> Index:

@@ -15,7 +15,8 @@ from viewgrain.core.codecs import is_encoded_picture
 from viewgrain.core.errors import warn
 from viewgrain.core.fields.image import Image
 from viewgrain.core.view import View
-from viewgrain.grain_sources.catalog import Catalog, common_names
+from viewgrain.grain_sources import digests
+from viewgrain.grain_sources.catalog import DETAILS, NAMES, Catalog, Column, common_names
 from viewgrain.grain_sources.files.index_cache import Index, pack_text, unpack_text
 from viewgrain.grain_sources.files.names import PICTURES, Names, is_picture, natural_order
 from viewgrain.grain_sources.layouts import values
@@ -91,7 +92,7 @@ class PictureFiles(CatalogSource):
         return Catalog(
             len(self),
             class_names=tuple(self._text("class_names")),
-            columns=self._index.some("labels"),
+            columns=self._index.some("labels") | _hashes(self.store, self._index),
             splits={name: [range(*span) for span in spans] for name, spans in dict(self._text("splits")).items()},
             notes=tuple(self._text("notes")),
             doubts=tuple(self._text("doubts")),
@@ -132,13 +133,6 @@ class PictureFiles(CatalogSource):
             fields[name] = values.raster(name, load, self.store.where(where))
         return fields
 
-    @functools.cached_property
-    def fingerprint(self) -> str:
-        if "fields_text" not in self._index or "labels" not in self._index:
-            return super().fingerprint
-        # The first release read only the labels of such a table, and its saved states must restore.
-        return PictureFiles(self.store, Index(self._index.some("members", "labels"))).fingerprint
-
 
 def with_common_vectors(parts: Sequence[CatalogSource]) -> Sequence[CatalogSource]:
     """Gives all splits label vectors over the same classes, if any of them has vectors."""
@@ -147,6 +141,26 @@ def with_common_vectors(parts: Sequence[CatalogSource]) -> Sequence[CatalogSourc
         return parts
     union = common_names(part.catalog for part in named)
     return [part.with_vectors(union) if isinstance(part, PictureFiles) and part.class_names else part for part in parts]
+
+
+def _hashes(store: Store, index: Index) -> dict[str, Column]:
+    """Returns the columns that the fingerprint needs. Like `_files`, they must not hold the source."""
+
+    def names(rows: Array) -> Array:
+        return digests.of_texts(map(store.names.__getitem__, index["members"][rows].tolist()))
+
+    def details(rows: Array) -> Array:
+        texts = [""] * len(rows)
+        if "fields_text" in index:
+            fields, rasters = Names(index, prefix="fields"), unpack_text(index["rasters"]) if "rasters" in index else ()
+            records = (json.loads(fields[row]) for row in rows.tolist())
+            texts = [repr(each | {name: store.names[each[name]] for name in rasters}) for each in records]
+        if "vectors" in index:
+            vectors = index["vectors"].reshape(len(index["members"]), -1)[rows]
+            texts = [text + vector.tobytes().hex() for text, vector in zip(texts, vectors, strict=True)]
+        return digests.of_texts(texts)
+
+    return {NAMES: names} | ({DETAILS: details} if index.some("fields_text", "vectors") else {})
 
 
 def _files(store: Store, index: Index) -> dict[str, Array]:

@@ -6,7 +6,7 @@ import functools
 import re
 from typing import NamedTuple
 
-from viewgrain.grain_sources.layouts.splits import snake_case
+from viewgrain.core.splits import snake_case
 
 IMAGE, MASK, DEPTH = "image", "mask", "depth"
 TRUTH = "truth"

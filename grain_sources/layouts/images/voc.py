@@ -38,8 +38,6 @@ def open(store: Store, *, image_set: str | None = None) -> Source:
 
 
 class _Listed(pictures.PictureFiles):
-    repr_name = "PictureFiles"
-
     def describe(self) -> Catalog:
         read, count = self.store.in_top(self._index["members"]), len(self.store.top.names)
         return super().describe().amended(files=lambda: {"": read, "not chosen by image_set=": np.arange(count)})

@@ -21,7 +21,8 @@ from viewgrain.core.errors import DataError
 from viewgrain.core.fields.raster import Raster
 from viewgrain.core.limits import MAX_MEMBER_BYTES
 from viewgrain.core.view import View
-from viewgrain.grain_sources.catalog import Catalog
+from viewgrain.grain_sources import digests
+from viewgrain.grain_sources.catalog import NAMES, Catalog
 from viewgrain.grain_sources.files.file import too_large
 from viewgrain.grain_sources.files.index_cache import pack_text, unpack_text
 from viewgrain.grain_sources.files.names import PICTURES, is_picture
@@ -105,7 +106,11 @@ class _Records(CatalogSource):
     def describe(self) -> Catalog:
         store, members = self._store, self._index["members"]
         doubts = tuple(unpack_text(self._index["doubts"]))
-        return Catalog(len(self), doubts=doubts, files=lambda: {"": store.in_top(members)})
+
+        def names(rows: Array, firsts: Array = self._index["starts"]) -> Array:
+            return digests.of_texts(_split(store.names[member])[0] for member in members[firsts[rows]].tolist())
+
+        return Catalog(len(self), columns={NAMES: names}, doubts=doubts, files=lambda: {"": store.in_top(members)})
 
     def _members(self, index: int) -> list[int]:
         start, stop = self._index["starts"][index : index + 2]

@@ -18,6 +18,7 @@ from viewgrain.core.errors import DataError, warn
 from viewgrain.core.fields.raster import Raster
 from viewgrain.core.fields.stack import Stack
 from viewgrain.core.serialising import content
+from viewgrain.core.splits import found
 from viewgrain.core.view import View
 from viewgrain.grain_sources.catalog import Catalog
 from viewgrain.grain_sources.files.file import File
@@ -41,6 +42,8 @@ NAME = "multi_object"
 """Also the key of a catalog's `about` that names the dataset."""
 
 _COUNTED_SPLITS, _USUAL_COUNTS = ("train", "test", "val"), (90_000, 5_000, 5_000)
+_IS_USUAL = "has_usual_splits"
+"""The key in `about` that says that nobody asked for the counted splits. They are then not stored."""
 _SCHEMA_OF = {"tfrecord": schema_of_records, "hdf5": schema_of_hdf5}
 
 
@@ -65,13 +68,17 @@ def _official_split(schema: Schema) -> str | None:
     return schema.variant if schema.dataset == CATER or schema.variant in OUT_OF_DISTRIBUTION else None
 
 
+def _usual_name(split: str) -> str:
+    return found(split, _COUNTED_SPLITS) or split.lower()
+
+
 def open_all(given: Sequence[File], *, wanted_splits: Sequence[str] | None = None) -> CatalogSource | None:
     """Opens the files as one source, training data first. Files that `wanted_splits` do not need are skipped."""
     if not (schemas := _recognised(given)):
         return None
     ranks = {(schema.dataset, schema.variant): rank for rank, schema in enumerate(SCHEMAS)}
     paths = sorted(schemas, key=lambda path: (ranks.get(schemas[path][:2], -1), natural_order(path)))
-    wanted = {"train" if name == "val" else name for name in map(str.lower, wanted_splits or ())}
+    wanted = {"train" if name == "val" else name for name in map(_usual_name, wanted_splits or ())}
     if wanted <= {_official_split(schema) for schema in schemas.values()}:
         paths = [path for path in paths if not wanted or _official_split(schemas[path]) in wanted]
     parts: list[CatalogSource] = []
@@ -162,7 +169,7 @@ class _ForStorage(Rewritten):
         super().__init__(source)
 
     def describe(self) -> Catalog:
-        return self.inner.catalog.amended(columns={"objects": self._counts})
+        return _undivided(self.inner).catalog.amended(columns={"objects": self._counts})
 
     def _counts(self, rows: Array) -> Array | None:
         listed = self.inner.catalog.column("objects", rows)
@@ -175,8 +182,12 @@ class _ForStorage(Rewritten):
 
 
 def divide(source: CatalogSource, names: Sequence[str], ttv: Sequence[int] | None, where: str) -> CatalogSource:
-    """Returns `source` with the splits in `names`. Those that its files do not give are cut by the counts `ttv`."""
-    own, names = source.splits, list(map(str.lower, names))
+    """Returns `source` with the splits in `names`, or with all that it can have if there are none.
+
+    Those that its files do not give are cut by the counts `ttv`.
+    """
+    source = _undivided(source)
+    own, names = source.splits, list(map(_usual_name, names))
     if ttv is not None and not (
         np.shape(ttv) == (3,) and all(isinstance(count, int | np.integer) and count >= 0 for count in ttv)
     ):
@@ -186,12 +197,15 @@ def divide(source: CatalogSource, names: Sequence[str], ttv: Sequence[int] | Non
         raise DataError(
             where, f"it has no split {min(unknown)!r}", f"Choose from {choices}, or open that split's file."
         )
-    if set(names) <= (own.keys() if ttv is None else OUT_OF_DISTRIBUTION.keys()):
+    if names and set(names) <= (own.keys() if ttv is None else OUT_OF_DISTRIBUTION.keys()):
+        return source
+    usual = sum(_USUAL_COUNTS)
+    if not names and ttv is None and not (_available(source) >= usual and _starts_the_dataset(source, usual)):
         return source
     if source.catalog.about[NAME] == CATER and own:
         if ttv is None and "val" in names:
             raise DataError(where, "CATER has no official val split", "Take one from train: ttv=(train, test, val).")
-        spans = {} if ttv is None else _cater_spans(own, names, ttv, where)
+        spans = {} if ttv is None else _cater_spans(own, names or list(own), ttv, where)
     elif own.keys() & set(_COUNTED_SPLITS):
         remedy = "Leave ttv out and choose among those, or convert the whole dataset."
         raise DataError(where, f"it was converted from the splits {list(own)}", remedy)
@@ -200,7 +214,18 @@ def divide(source: CatalogSource, names: Sequence[str], ttv: Sequence[int] | Non
     if empty := [name for name in names if name in spans and not spans[name]]:
         raise ValueError(f"The split {empty[0]!r} is empty with ttv={ttv}, whose order is train, test, val.")
     kept = {name: each for name, each in own.items() if ttv is None or name in OUT_OF_DISTRIBUTION}
-    return source.amended(splits=kept | {name: [span] for name, span in spans.items() if span})
+    about = {**source.catalog.about, **({} if names or ttv is not None else {_IS_USUAL: True})}
+    return source.amended(splits=kept | {name: [span] for name, span in spans.items() if span}, about=about)
+
+
+def _undivided(source: CatalogSource) -> CatalogSource:
+    """Removes the usual splits, if `divide` added them unasked, so that another `ttv` can apply."""
+    if _IS_USUAL not in source.catalog.about:
+        return source
+    return source.amended(
+        splits={name: spans for name, spans in source.splits.items() if name not in _COUNTED_SPLITS},
+        about={key: value for key, value in source.catalog.about.items() if key != _IS_USUAL},
+    )
 
 
 def _too_few(where: str, found: int, kind: str, needed: int, ttv: Sequence[int]) -> DataError:
@@ -208,12 +233,24 @@ def _too_few(where: str, found: int, kind: str, needed: int, ttv: Sequence[int])
     return DataError(where, cause, "Convert more records, pass a smaller ttv=, or leave split= out.")
 
 
+def _available(source: CatalogSource) -> int:
+    """Returns the number of records before the first that belongs to a split."""
+    return min((span.start for spans in source.splits.values() for span in spans), default=len(source))
+
+
+def _starts_the_dataset(source: CatalogSource, count: int) -> bool:
+    """Returns whether the source's first `count` records are the dataset's."""
+    try:
+        return not count or bool(source[count - 1]["image_id"] == count - 1)
+    except DataError:  # The batch that needs this record reports it.
+        return True
+
+
 def _counted_spans(source: CatalogSource, ttv: Sequence[int], where: str) -> dict[str, range]:
-    available = min((span.start for spans in source.splits.values() for span in spans), default=len(source))
-    if sum(ttv) > available:
+    if sum(ttv) > (available := _available(source)):
         raise _too_few(where, available, "records to divide", sum(ttv), ttv)
     edges = list(itertools.accumulate(map(int, ttv), initial=0))
-    if edges[-1] and source[edges[-1] - 1]["image_id"] != edges[-1] - 1:
+    if not _starts_the_dataset(source, edges[-1]):
         raise DataError(where, "its records are not the dataset's first", "Convert the whole dataset, then split it.")
     return dict(zip(_COUNTED_SPLITS, itertools.starmap(range, itertools.pairwise(edges)), strict=True))
 

@@ -17,6 +17,7 @@ from viewgrain.grain_sources.layouts.scenes.downloads import overlaid
 from viewgrain.grain_sources.layouts.scenes.frames import NO_LENS, Frame, Lens, Scenes
 from viewgrain.grain_sources.layouts.scenes.poses import NO_POSE, completed, inverted
 from viewgrain.grain_sources.layouts.scenes.reader import Reader
+from viewgrain.grain_sources.layouts.splits import OTHER_SPLITS
 from viewgrain.grain_sources.source import Source
 from viewgrain.grain_sources.stores.store import Store
 
@@ -54,7 +55,7 @@ def open(
         min_quality=min_quality,
         depth_masks=depth_masks,
         hidden_targets=hidden_targets,
-    )
+    ).amended(about={OTHER_SPLITS: "For a set list with held-out sequences, pass subset='fewview_dev'."})
 
 
 def _float16_depth(data: bytes) -> Array:

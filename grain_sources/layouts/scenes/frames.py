@@ -28,7 +28,8 @@ from viewgrain.core.fields.mask import Mask
 from viewgrain.core.fields.raster import Raster
 from viewgrain.core.view import View
 from viewgrain.core.warp import Warp
-from viewgrain.grain_sources.catalog import Catalog, spans_of
+from viewgrain.grain_sources import digests
+from viewgrain.grain_sources.catalog import DETAILS, NAMES, Catalog, spans_of
 from viewgrain.grain_sources.files.index_cache import Index, pack_text, unpack_text
 from viewgrain.grain_sources.layouts import masks, values
 from viewgrain.grain_sources.layouts.layout import LEFT_OUT
@@ -140,7 +141,7 @@ class Scenes(CatalogSource):
 
     def describe(self) -> Catalog:
         facts = unpack_text(self._index["facts"])
-        columns = self._index.some("groups", "frames") | {"poses": self._index["poses"].reshape(-1, 12)}
+        columns = self._index.some("groups", "frames", NAMES, DETAILS) | {"poses": self._index["poses"].reshape(-1, 12)}
         if len(ranges := self._index["depth_ranges"]):
             columns["depth_range"] = ranges.reshape(-1, 2)
         return Catalog(
@@ -324,6 +325,8 @@ def _build(store: Store, frames: Callable[..., Iterable[Frame]], options: Mappin
     depth_ranges = np.frombuffer(ranges).reshape(-1, 2)
     return attached | {
         "groups": table[:, 1],
+        NAMES: digests.of_texts(map(store.names.__getitem__, table[:, 4].tolist())),
+        DETAILS: _lens_hashes(np.frombuffer(lenses))[table[:, 2]],
         "lens": table[:, 2],
         "frames": table[:, 3],
         "members": table[:, 4:].ravel(),
@@ -335,6 +338,11 @@ def _build(store: Store, frames: Callable[..., Iterable[Frame]], options: Mappin
         "facts": pack_text(facts | {"attached": list(reader.attached), "warnings": reader.all_warnings()}),
         "files": np.unique(np.asarray(reader.used, np.uint32)),
     }
+
+
+def _lens_hashes(lenses: Array) -> Array:
+    """Hashes each lens as float32, in which every processor computes the same."""
+    return digests.of_texts(lens.tobytes().hex() for lens in lenses.astype("<f4").reshape(-1, _LENS_NUMBERS))
 
 
 @functools.lru_cache(maxsize=16)

@@ -20,7 +20,8 @@ from viewgrain.core.errors import DataError, warn
 from viewgrain.core.fields.camera import NORMALISED, Camera
 from viewgrain.core.fields.image import Image
 from viewgrain.core.view import View
-from viewgrain.grain_sources.catalog import Catalog
+from viewgrain.grain_sources import digests
+from viewgrain.grain_sources.catalog import NAMES, Catalog
 from viewgrain.grain_sources.files.file import File
 from viewgrain.grain_sources.files.index_cache import Index, pack_text, unpack_text
 from viewgrain.grain_sources.files.names import is_picture
@@ -76,11 +77,13 @@ class Chunks(CatalogSource):
 
     def describe(self) -> Catalog:
         index, store, cache = self._index, self._store, self._cache
+        keys = tuple(unpack_text(index["keys"]))
         return Catalog(
             len(self),
-            group_names=tuple(unpack_text(index["keys"])),
+            group_names=keys,
             columns={
                 **index.some("groups", "frames"),
+                NAMES: lambda rows: digests.of_texts(keys)[index["groups"][rows]] + index["frames"][rows].astype("u8"),
                 "poses": cache.poses,
                 "timestamps": cache.timestamps,
                 "shards": lambda rows: index["chunks"][index["groups"][rows]],
@@ -88,7 +91,7 @@ class Chunks(CatalogSource):
             splits={name: [range(*span) for span in spans] for name, spans in unpack_text(index["splits"]).items()},
             poses_as=("camera_from_world", "opencv"),
             files=lambda: {"": store.in_top(index["files"])},
-            unsigned=frozenset(["poses"]),
+            slow_columns=frozenset(["poses"]),
         )
 
     def name(self, index: int) -> str:
