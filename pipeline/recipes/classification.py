@@ -21,7 +21,7 @@ def classification(
     train: bool = True,
     seed: int = 0,
     channels_first: bool = False,
-    interpolation: Literal["bilinear", "bicubic", "lanczos"] = "bilinear",
+    interpolation: Literal["bilinear", "bicubic", "lanczos"] | None = None,
     crop_fraction: float = 0.875,
     reference: Literal["torchvision"] | None = None,
     augment: Literal["deit", "big_vision"] | Sequence[Any] = (),
@@ -48,12 +48,12 @@ def classification(
         train: True gives an endless, shuffled, augmented stream. False gives one pass in order.
         seed: Seeds the order and the augmentation.
         channels_first: Gives `image` as (3, size, size).
-        interpolation: The resampling filter. With `augment="deit"`, "bilinear" becomes "bicubic", as in DeiT.
+        interpolation: The resampling filter. The default is "bicubic" with `augment="deit"`, and otherwise "bilinear".
         crop_fraction: The share of the shortest edge that evaluation keeps: timm's `crop_pct`.
         reference: "torchvision" makes the evaluation crop equal to torchvision's and timm's, bit for bit. Like them,
             it then ignores the EXIF orientation.
         augment: "deit" or "big_vision" for that project's per-image augmentation, or your own transforms, which
-            run on the `View` after the flip. Only training uses it.
+            run on the `View` after the flip. Evaluation takes only the project's filter from it.
         grayscale: Gives one channel instead of three.
         dtype: With `normalize`, "bfloat16" or "float16" instead of float32.
         keep: The names of other fields to pass through, such as a caption.
@@ -68,6 +68,7 @@ def classification(
     if not 0 < crop_fraction <= 1:
         raise ValueError(f"crop_fraction must be above 0 and at most 1; got {crop_fraction!r}.")
 
+    interpolation = interpolation or ("bicubic" if augment == "deit" else "bilinear")
     chain: list[Any] = [T.Select(["image", "index", *([keep] if isinstance(keep, str) else keep)], optional=["label"])]
     if train:
         chain += _training(size, interpolation, augment or ())
@@ -89,6 +90,7 @@ def _training(size: int, interpolation: Any, augment: Sequence[Any]) -> list[Any
     if augment == "big_vision":
         return [T.InceptionCrop(size, interpolation=interpolation), T.RandomFlip(), T.RandAugment(form="big_vision")]
     if augment == "deit":
-        interpolation = "bicubic" if interpolation == "bilinear" else interpolation
-        augment = [T.RandAugment(fill=_IMAGENET_MEAN)]
+        # As in timm, rotations and shears use the same filter. They have no Lanczos.
+        moving: Any = "bicubic" if interpolation == "lanczos" else interpolation
+        augment = [T.RandAugment(fill=_IMAGENET_MEAN, interpolation=moving)]
     return [T.RandomResizedCrop(size, interpolation=interpolation), T.RandomFlip(), *augment]

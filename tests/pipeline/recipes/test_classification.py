@@ -154,8 +154,29 @@ def test_augmented_batches_depend_on_the_seed_and_position_alone(pictures, recip
 
 
 def test_evaluation_is_not_augmented(pictures):
-    plain, deit = (vg.recipes.classification(vg.open(pictures), 32, train=False, augment=a) for a in ((), "deit"))
-    assert_same(list(deit), list(plain))
+    evaluation = functools.partial(vg.recipes.classification, vg.open(pictures), 32, train=False)
+    assert_same(list(evaluation(augment="big_vision")), list(evaluation()))
+
+
+@pytest.mark.parametrize("reference", [None, "torchvision"])
+@pytest.mark.parametrize("given", [None, "bilinear", "lanczos"])
+def test_deit_evaluates_with_its_own_filter_unless_told_otherwise(given, reference):
+    pixels, options = texture(80, 120), {"interpolation": given} if given else {}
+    source = [vg.View(image=vg.Image(pixels))]
+    ds = vg.recipes.classification(source, 28, train=False, augment="deit", reference=reference, **options)
+    resized = PIL.Image.fromarray(pixels).resize((48, 32), PIL.Image.Resampling[(given or "bicubic").upper()])
+    assert difference(ds[0]["image"], np.asarray(resized)[2:30, 10:38]).max() <= 1
+
+
+@pytest.mark.parametrize(
+    ("given", "crop", "moves"), [(None, "bicubic", "bicubic"), ("bilinear",) * 3, ("lanczos", "lanczos", "bicubic")]
+)
+def test_deit_trains_with_the_filter_that_it_is_given(pictures, given, crop, moves):
+    steps = [T.RandomResizedCrop(32, interpolation=crop), T.RandomFlip()]
+    steps += [T.RandAugment(fill=(124, 116, 104), interpolation=moves), T.Render(), T.RandomErasing(0.25)]
+    source = vg.open(pictures)
+    ds, by_hand = vg.recipes.classification(source, 32, augment="deit", interpolation=given), vg.stream(source, steps)
+    assert_same([ds[position] for position in range(16)], [by_hand[position] for position in range(16)])
 
 
 def test_captions_reach_a_tokenizer(tmp_path):
