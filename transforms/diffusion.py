@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import jax
 import numpy as np
+import numpy.typing as npt
 from grain.transforms import RandomMap
 
 from viewgrain.core.view import View
@@ -15,6 +16,7 @@ from viewgrain.transforms.arguments import (
     array_field,
     array_module,
     require_probability,
+    settle,
     updated,
 )
 
@@ -28,21 +30,35 @@ def _is_key(rng: Any) -> bool:
 
 
 def sample_moments(
-    moments: _Values, rng: Any, *, scale: float = _STABLE_DIFFUSION_SCALE, channel_axis: int = -1
+    moments: _Values,
+    rng: Any,
+    *,
+    scale: npt.ArrayLike = _STABLE_DIFFUSION_SCALE,
+    bias: npt.ArrayLike = 0.0,
+    channel_axis: int = -1,
 ) -> _Values:
-    """Draws a latent, `scale * (mean + std * noise)`, from an autoencoder's posterior, in NumPy or inside `jax.jit`.
+    """Draws a latent, `scale * (mean + std * noise) + bias`, from an autoencoder's posterior, in NumPy or `jax.jit`.
+
+    EDM2 brings each channel to a mean of 0 and a standard deviation of 0.5:
+
+    >>> import numpy as np
+    >>> mean, std = np.array([5.81, 3.25, 0.12, -2.15]), np.array([4.17, 4.62, 3.71, 3.28])
+    >>> moments, noise = np.float32([*mean, *np.log(std**2)]), np.ones(4, np.float32)
+    >>> vg.transforms.sample_moments(moments, noise, scale=0.5 / std, bias=-0.5 * mean / std).round(3).tolist()
+    [0.5, 0.5, 0.5, 0.5]
 
     Args:
         moments: (..., H, W, 2C): means in the first C channels, and log-variances (clipped to -30..20) in the rest.
         rng: A NumPy `Generator`, a JAX key, or the standard normal noise itself.
-        scale: The factor on the latent. The default is Stable Diffusion's.
+        scale: The factor on the latent: one number, or one per channel. The default is Stable Diffusion's.
+        bias: What is added after that, in the same form.
         channel_axis: The axis of the channels: -3 for channels first.
 
     Returns:
         The latent, with C channels.
     """
     values: Any = moments
-    xp = array_module(values, rng)
+    xp = array_module(values, rng, scale, bias)
     if values.shape[channel_axis] % 2:
         raise ValueError(f"Moments need an even number of channels along axis {channel_axis}; got {values.shape}.")
     mean, log_variance = xp.split(values, 2, axis=channel_axis)
@@ -50,8 +66,27 @@ def sample_moments(
         noise: Any = rng.standard_normal(mean.shape, np.float32)
     else:
         noise = jax.random.normal(rng, mean.shape, mean.dtype) if _is_key(rng) else rng
-    latent: _Values = scale * (mean + xp.exp(0.5 * xp.clip(log_variance, -30, 20)) * noise)
-    return latent
+    drawn = mean + xp.exp(0.5 * xp.clip(log_variance, -30, 20)) * noise
+    latent = _by_channel("scale", scale, drawn, channel_axis) * drawn
+    if not isinstance(bias, int | float) or bias:
+        latent = latent + _by_channel("bias", bias, drawn, channel_axis)
+    result: _Values = latent.astype(drawn.dtype, copy=False)
+    return result
+
+
+def _by_channel(name: str, numbers: Any, latent: Any, axis: int) -> Any:
+    """Returns one number as it is, and a list of them along the latent's channels."""
+    if isinstance(numbers, int | float):
+        return numbers
+    array = array_module(latent).asarray(numbers, np.promote_types(latent.dtype, np.float32))
+    if array.ndim != 1:
+        return array
+    if len(array) not in (1, latent.shape[axis]):
+        raise ValueError(
+            f"{name} has {len(array)} values, but the latent {latent.shape} has {latent.shape[axis]} channels along "
+            f"axis {axis}. For channels first, pass channel_axis=-3."
+        )
+    return array.reshape(-1, *[1] * (latent.ndim - 1 - axis % latent.ndim))
 
 
 def drop_labels(labels: _Values, rng: Any, probability: float = 0.1, *, null_label: int | None = None) -> _Values:
@@ -66,6 +101,10 @@ def drop_labels(labels: _Values, rng: Any, probability: float = 0.1, *, null_lab
     values: Any = labels
     if null_label is None and np.issubdtype(values.dtype, np.integer):
         raise ValueError("Class numbers need null_label=, such as the number of classes. Or one-hot them first.")
+    if isinstance(null_label, int | np.integer) and np.issubdtype(values.dtype, np.integer):
+        limits = np.iinfo(values.dtype)
+        if not limits.min <= null_label <= limits.max:  # It would wrap around, to a real class.
+            raise ValueError(f"null_label={null_label} does not fit labels of {values.dtype}. Cast them to int32.")
     shape = values.shape if null_label is not None else (*values.shape[:-1], 1)
     draws = rng.random(shape) if isinstance(rng, np.random.Generator) else jax.random.uniform(rng, shape)
     xp = array_module(values, draws)
@@ -78,13 +117,23 @@ class SampleMoments(RandomMap):
     """Replaces `moments` (H, W, 2C) with a `latent` (H, W, C) drawn by `sample_moments`.
 
     Attributes:
-        scale: The factor on the latent. The default is Stable Diffusion's.
+        scale: The factor on the latent: one number, or one per channel. The default is Stable Diffusion's.
+        bias: What is added after that, in the same form.
+        channel_axis: -1, or -3 after `ChannelsFirst`.
     """
 
-    scale: float = _STABLE_DIFFUSION_SCALE
+    scale: float | Sequence[float] = _STABLE_DIFFUSION_SCALE
+    bias: float | Sequence[float] = 0.0
+    channel_axis: Literal[-1, -3] = -1
+
+    def __post_init__(self) -> None:
+        for name in ("scale", "bias"):
+            numbers = np.asarray(getattr(self, name), float)
+            settle(self, **{name: tuple(numbers.ravel().tolist()) if numbers.ndim else numbers.item()})
 
     def random_map(self, sample: Mapping[str, Any], rng: np.random.Generator) -> Mapping[str, Any]:
-        latent = sample_moments(array_field(sample, "moments", self), rng, scale=self.scale)
+        moments = array_field(sample, "moments", self)
+        latent = sample_moments(moments, rng, scale=self.scale, bias=self.bias, channel_axis=self.channel_axis)
         others = {name: value for name, value in sample.items() if name != "moments"}
         return updated(View(others) if isinstance(sample, View) else others, {"latent": latent})
 

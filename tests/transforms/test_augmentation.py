@@ -247,6 +247,29 @@ def test_mixing_spans_the_devices_of_a_global_batch(mix, kind):
     np.testing.assert_array_equal(np.asarray(targets) > 0, np.eye(8) + np.eye(8)[::-1])
 
 
+@pytest.mark.parametrize("mix", [T.mixup, T.cutmix])
+@pytest.mark.parametrize("library", ["numpy", pytest.param("jax", marks=pytest.mark.slow)])
+def test_a_label_out_of_range_spoils_its_row_and_its_partners(mix, library):
+    images, mix = (
+        np.stack([texture(10, 14, seed) for seed in range(6)]),
+        functools.partial(mix, classes=3, smoothing=0.1),
+    )
+    mix, rng = (jax.jit(mix), jax.random.key(0)) if library == "jax" else (mix, np.random.default_rng(0))
+    mixed, targets = map(np.asarray, mix(images, np.array([3, 0, 1, 2, -1, 0]), rng))
+    assert np.isfinite(mixed).all()
+    assert np.isnan(targets[[0, 1, 4, 5]]).all()
+    np.testing.assert_allclose(targets[2:4].sum(axis=1), 1, rtol=1e-6)
+
+
+@pytest.mark.slow
+def test_good_labels_and_padding_rows_make_no_nan(pictures):
+    *_, batch = vg.batches(vg.recipes.classification(vg.open(pictures), 8), 8, epochs=1, workers=0)
+    assert not batch["valid"].all()
+    with jax.debug_nans(True):
+        _, targets = T.mixup(batch["image"], batch["label"], jax.random.key(0), classes=3)
+    np.testing.assert_allclose(targets.sum(axis=1), 1, rtol=1e-6)
+
+
 @pytest.mark.slow
 def test_dinos_crops_have_torchvisions_distribution():
     ds = vg.recipes.multi_crop([vg.View(image=vg.Image(PICTURE))], local_crops=1)

@@ -19,7 +19,8 @@ def mixup(
 
     Args:
         images: (..., batch, H, W, C), or with channels first. Integers become float32, without rescaling.
-        labels: Class numbers (..., batch), or vectors (..., batch, classes).
+        labels: Class numbers (..., batch), or vectors (..., batch, classes). Since nothing can raise inside `jax.jit`,
+            a number that is no class gives NaN labels, in its own row and in the row that it is mixed into.
         rng: A JAX key, the same on every host, or a NumPy `Generator`.
         alpha: One mixing weight for the whole batch is drawn from Beta(alpha, alpha).
         classes: The number of classes, needed if the labels are class numbers.
@@ -75,7 +76,8 @@ def _prepared(images: Any, labels: Any, rng: Any, classes: int | None, smoothing
     if labels.shape == rows:
         if not classes:
             raise ValueError("Class numbers need classes=, the number of classes.")
-        labels = labels[..., None] == xp.arange(classes)
+        matches = labels[..., None] == xp.arange(classes)
+        labels = xp.where(matches.any(axis=-1, keepdims=True), matches, np.nan)
     targets = labels.astype(np.float32) * (1 - smoothing) + smoothing / labels.shape[-1]
     return xp, images.astype(np.float32) if images.dtype.kind in "iu" else images, targets
 

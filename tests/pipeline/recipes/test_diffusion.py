@@ -1,3 +1,4 @@
+import functools
 import io
 
 import jax
@@ -110,6 +111,38 @@ def test_the_batched_path_names_or_skips_a_bad_record_and_pads(tmp_path):
 def test_the_worked_moments(sample):
     latent = sample(np.float32([[1, -2], [1, 25], [1, -40]]), np.full((3, 1), 0.5, np.float32))
     np.testing.assert_allclose(latent[:, 0], [0.215655, 2006.2425, 0.182150], rtol=3e-6)
+
+
+EDM2_MEAN, EDM2_STD = np.array([5.81, 3.25, 0.12, -2.15]), np.array([4.17, 4.62, 3.71, 3.28])
+EDM2 = {"scale": 0.5 / EDM2_STD, "bias": -0.5 * EDM2_MEAN / EDM2_STD}
+
+
+@pytest.mark.parametrize("axis", [-1, -3])
+def test_edm2s_scale_and_bias_standardise_each_channel(axis):
+    # The width equals the number of channels, so that the wrong axis would broadcast too.
+    moments = np.moveaxis(np.tile(np.float32([*EDM2_MEAN, *np.log(EDM2_STD**2)]), (2000, 4, 1)), -1, axis)
+    step, key = T.SampleMoments(**EDM2, channel_axis=axis), jax.random.key(0)
+    sample, lists = functools.partial(T.sample_moments, channel_axis=axis), {k: v.tolist() for k, v in EDM2.items()}
+    for latent in (
+        sample(moments[None], np.random.default_rng(0), **lists)[0],
+        jax.jit(functools.partial(sample, **EDM2))(moments, key),
+        jax.jit(sample)(moments, key, **lists),
+        step.random_map({"moments": moments}, np.random.default_rng(0))["latent"],
+    ):
+        channels = np.moveaxis(np.asarray(latent), axis, 0).reshape(4, -1)
+        assert latent.dtype == np.float32
+        np.testing.assert_allclose([channels.mean(axis=1), channels.std(axis=1)], [[0] * 4, [0.5] * 4], atol=0.02)
+    assert sample(jnp.asarray(moments, "bfloat16"), key, **EDM2).dtype == jnp.bfloat16
+
+
+def test_a_scale_for_other_channels_is_refused():
+    with pytest.raises(ValueError, match=r"scale has 4 values.*channel_axis=-3"):
+        T.sample_moments(np.zeros((2, 8, 6, 6), np.float32), np.random.default_rng(0), **EDM2)
+
+
+def test_a_null_label_never_wraps_around_to_a_class():
+    with pytest.raises(ValueError, match="null_label=256 does not fit"):
+        T.drop_labels(np.arange(9, dtype=np.uint8), np.random.default_rng(0), 1, null_label=256)
 
 
 @pytest.mark.slow
