@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import os
 import socket
+import textwrap
 from collections.abc import Mapping
 from typing import Any
 
@@ -33,7 +35,7 @@ def compare(facts: Mapping[str, Any]) -> int:
     odd = [number for number, host in enumerate(hosts) if host != hosts[0]]
     first, other = hosts[0], hosts[odd[0]]
     differences = [
-        f"{key} is {first.get(key)} on host 0 and {other.get(key)} on host {odd[0]}"
+        "{} is {} on host 0 and {} on host {}".format(key, *quoted(first.get(key), other.get(key)), odd[0])
         for key in first | other
         if first.get(key) != other.get(key)
     ]
@@ -44,9 +46,21 @@ def compare(facts: Mapping[str, Any]) -> int:
     )
 
 
+def quoted(one: Any, other: Any) -> tuple[str, str]:
+    """Returns two unequal values as text. Long ones start at their first difference, and are cut short."""
+    if len(f"{one}{other}") <= 400:
+        return str(one), str(other)
+    words = str(one).split(), str(other).split()
+    first = next((n for n, pair in enumerate(itertools.zip_longest(*words)) if pair[0] != pair[1]), 0)
+    start = max(0, first - 1)
+    one, other = (textwrap.shorten(" ".join(each[start:]), 100, placeholder=" ...") for each in words)
+    return (f"... {one}", f"... {other}") if start else (one, other)
+
+
 def _words(data: bytes) -> Array:
     return np.frombuffer(xxhash.xxh3_64_digest(data), "<u4")
 
 
 def _gathered(values: Array) -> Array:
-    return np.asarray(multihost_utils.process_allgather(values))
+    with jax.transfer_guard("allow"):
+        return np.asarray(multihost_utils.process_allgather(values))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -15,6 +16,20 @@ from viewgrain.pipeline.loading.collate import Batch
 
 # One sharding for all arrays, or a dict of them by key, which may be nested.
 Shardings = Sharding | Mapping[str, Any]
+
+
+def resolved(shardings: Shardings | PartitionSpec | None) -> Shardings | None:
+    """Puts each bare `PartitionSpec` on the mesh that is set now. Call it first, and in the user's thread."""
+    if isinstance(shardings, Mapping):
+        return {key: resolved(value) for key, value in shardings.items()}
+    if not isinstance(shardings, PartitionSpec):
+        return shardings
+    if (mesh := jax.sharding.get_mesh()).empty:
+        raise ValueError(
+            f"sharding={shardings} names no mesh, and none is set. Make this call under jax.set_mesh(mesh), or pass "
+            "jax.NamedSharding(mesh, spec)."
+        )
+    return NamedSharding(mesh, shardings)
 
 
 def resolve_shard(shard: tuple[int, int] | None) -> tuple[int, int]:
@@ -61,7 +76,7 @@ def _each(shardings: Shardings) -> list[Sharding]:
     if isinstance(shardings, Mapping) and shardings:
         return [sharding for value in shardings.values() for sharding in _each(value)]
     if not isinstance(shardings, Sharding):
-        raise TypeError(f"sharding must be a jax.sharding.Sharding, or a dict of them by key; got {shardings!r}.")
+        raise TypeError(f"sharding must be a Sharding, a PartitionSpec, or a dict of them by key; got {shardings!r}.")
     return [shardings]
 
 
@@ -93,7 +108,10 @@ def stack(batches: Sequence[Batch]) -> Batch:
     def stacked(*arrays: Any) -> Any:
         if not isinstance(arrays[0], jax.Array):
             return np.stack(arrays)
-        return jax.jit(jax.numpy.stack, out_shardings=_stacked(arrays[0].sharding))(arrays)
+        sharding = arrays[0].sharding
+        mesh = getattr(sharding, "mesh", None)  # The caller may have set another, on which JAX would refuse them.
+        with contextlib.nullcontext() if mesh is None else jax.set_mesh(mesh):
+            return jax.jit(jax.numpy.stack, out_shardings=_stacked(sharding))(arrays)
 
     together: Batch = jax.tree.map(stacked, *batches)
     return together
@@ -130,5 +148,6 @@ def to_devices(batch: Batch, rows: Array, batch_size: int, shardings: Shardings,
             error.add_note(f"This is {key}. To shard keys differently, pass a dict as sharding.")
             raise
 
-    placed: Batch = place("the batch", batch, shardings)
+    with jax.transfer_guard("allow"):  # The user asked for this transfer. The setting holds for this thread alone.
+        placed: Batch = place("the batch", batch, shardings)
     return placed

@@ -69,8 +69,9 @@ def meshes(rank):
     stacked = vg.batches(ds, 4, sharding=shardings["reversed"], start_step=4).batch(2)
     seen["microbatches"] = [whole(next(iter(each)))["index"].tolist() for each in (cut, stacked)]
 
-    with jax.set_mesh(jax.make_mesh((4,), ("data",))):
+    with jax.set_mesh(jax.make_mesh((4,), ("data",))), jax.transfer_guard("disallow"):
         iterator = iter(batches := vg.batches(ds, 8))
+        next(iter(vg.batches(ds, 8, sharding=shardings["data parallel"], microbatches=2).batch(2)))
     seen["sharers"] = batches._sharers
     own_seed = vg.recipes.classification(source, size=24, seed=rank)
     seen["refusals"] = [
