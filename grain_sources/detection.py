@@ -248,9 +248,7 @@ class Detector:
             return self._read_splits(store, splits)
         if layout is None and may_descend and (inner := self._picture_folder(store)):
             return self._read(inner)
-        # A user's layout that replaces a built-in fallback is tried in that one's place.
-        in_turn = self._candidates() if self.layout else ({**built_in(), **self.added}).values()
-        fallbacks = (each for each in in_turn if self.layout or (each.is_fallback and _fits(each, store)))
+        fallbacks = (each for each in self._candidates() if self.layout or (each.is_fallback and _fits(each, store)))
         layout = layout or next(fallbacks, None)
         if layout is None or layout.detect is None:
             raise nothing_fits(store)

@@ -14,9 +14,22 @@ from viewgrain.grain_sources.stores.store import Store
 from viewgrain.pipeline.batches import Batches, BatchIterator
 
 # These serve the package's own machinery, and may change.
-INTERNAL = {"warped", "depths", "once", "outline", "folder", "manifest", "repr_name", "handle", "damage", "stamp"}
-INTERNAL |= {"markers", "matching", "used", "header", "inputs", "is_foreign", "unsigned", "shards", "doubled"}
+INTERNAL = {
+    "warped",
+    "depths",
+    "once",
+    "outline",
+    "folder",
+    "manifest",
+    "record_keys",
+    "is_amended",
+    "handle",
+    "damage",
+    "stamp",
+}
+INTERNAL |= {"markers", "matching", "used", "header", "inputs", "is_foreign", "slow_columns", "shards", "doubled"}
 INTERNAL |= {"storage_order", "known_size", "main_raster", "of", "all_warnings", "checks", "corrections"}
+INTERNAL |= {"split_was_named"}
 # So do a field's members, but for these.
 OF_FIELDS = {"background", "data", "exif", "origin", "scale", "size", "xy", "xyxy"}
 OF_FIELDS |= {"K", "camera_from_world", "distortion", "project", "unproject", "world_from_camera"}

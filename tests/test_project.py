@@ -125,5 +125,5 @@ def test_every_public_name_resolves():
 
 
 def test_the_public_names_and_signatures_are_the_pinned_ones():
-    """A line may gain an optional argument at its end, and lines may be added. Nothing released may go or change."""
+    """So that no change goes unnoticed. One that breaks a program needs its upgrade step in CHANGELOG.md."""
     assert surface.text().splitlines() == (ROOT / "tests/surface.txt").read_text().splitlines()

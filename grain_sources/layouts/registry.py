@@ -54,12 +54,8 @@ def register_layout(name: str, *, detect: Callable[[Store], bool], open: Callabl
 
 
 def _from_outside(name: str, detect: Any, open: Any, hooks: Mapping[str, Any]) -> Layout:
-    """Builds a user's layout. One that replaces a built-in layout inherits the flags that steer its detection."""
-    replaced = built_in().get(name, Layout(name))
-    kept = {
-        key: getattr(replaced, key) for key in ("implied_by", "is_fallback", "splits_come_first", "folders_are_classes")
-    }
-    return Layout(name, detect, open, **{"holds_containers": True, **kept, **hooks})
+    """Builds a user's layout. It gets the folder whole, even if there are archives or HDF5 files in it."""
+    return Layout(name, detect, open, **{"holds_containers": True, **hooks})
 
 
 @functools.cache

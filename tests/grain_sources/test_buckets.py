@@ -28,7 +28,7 @@ pytestmark = pytest.mark.usefixtures("offline", "cache")
 
 
 def assert_equal_sources(remote, local):
-    assert repr(remote) == repr(local)  # With the layout, the length and the fingerprint.
+    assert (remote.layout, repr(remote)) == (local.layout, repr(local))  # With the length and the fingerprint.
     assert (remote.splits, remote.class_names) == (local.splits, local.class_names)
     assert_same(samples(pickle.loads(pickle.dumps(remote))), samples(local))
 

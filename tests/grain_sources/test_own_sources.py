@@ -134,8 +134,10 @@ def test_a_subclass_of_a_converted_source_keeps_its_overrides(pictures, tmp_path
     assert opened_as_layout(tmp_path, Grouped(tmp_path / "first")).layout == "own"
 
 
-def test_a_replaced_fallback_is_still_tried_last(scenes, pictures):
+def test_a_layout_that_replaces_a_fallback_is_tried_first_unless_it_says_that_it_is_one(scenes, pictures):
     vg.register_layout("class_folders", detect=lambda store: True, open=Own)
+    assert vg.open(scenes).layout == "class_folders"
+    vg.register_layout("class_folders", detect=lambda store: True, open=Own, is_fallback=True)
     assert (vg.open(scenes).layout, len(vg.open(pictures))) == ("shapenet", 8)
 
 

@@ -94,8 +94,8 @@ def test_a_state_of_another_stream_is_refused(pictures, ds, tmp_path):
     (moved / "bee/01.jpeg").unlink()
     for other, batch_size, change in [
         (vg.recipes.classification(source, size=24, seed=4), B, "seed was 3 and is 4"),
-        (vg.recipes.classification(source, size=32, seed=3), B, r"steps was .*\(24, 24\).*\(32, 32\)"),
-        (vg.recipes.classification(vg.open(moved), size=24, seed=3), B, "data was 23 records.*22 records"),
+        (vg.recipes.classification(source, size=32, seed=3), B, r"was classification.size=24.*size=32"),
+        (vg.recipes.classification(vg.open(moved), size=24, seed=3), B, "records was 23 and is 22"),
         (ds, 4, "batch_size was 8 and is 4"),
     ]:
         with pytest.raises(ValueError, match=f"{change}.*start_step={5 * B // batch_size} "):
@@ -154,7 +154,7 @@ def test_the_settings_of_a_plain_transform_are_fingerprinted():
             return x + self.amount
 
     one, two = (iter(vg.batches(vg.stream(range(4), [Add(amount)]), 2)) for amount in (1, 2))
-    with pytest.raises(ValueError, match="amount: 1"):
+    with pytest.raises(ValueError, match="amount=1.*amount=2"):
         two.set_state(one.get_state())
 
 

@@ -91,7 +91,7 @@ def test_a_mixture_resumes_and_refuses_another():
         (iterator(block=8), "block 1.*block 8"),
         (iterator(seed=1), "seed 0.*seed 1"),
         (iterator(tagged(1, seed=5)), "dataset 1's seed was 0 and is 5"),
-        (iterator(tagged(1, length=51)), "dataset 1's data was 50 records"),
+        (iterator(tagged(1, length=51)), "dataset 1's records was 50 and is 51"),
     ]:
         with pytest.raises(ValueError, match=change):
             other.set_state(state)

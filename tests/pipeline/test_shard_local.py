@@ -84,13 +84,12 @@ def test_any_host_count_gives_one_stream_and_other_settings_are_refused(source, 
         vg.shard_local(vg.stream(source, [], train=False), 8)
 
 
-def test_another_batch_size_behind_a_map_still_loads_with_a_warning(tmp_path, caplog):
+def test_another_batch_size_is_refused_behind_a_map_too(tmp_path):
     usual = vg.stream(convert(tmp_path / "data", 40, 10), [])
     for ds in (vg.shard_local(usual, 8), vg.repeated_augmentation(usual, 8)):
-        caplog.clear()
-        (batch,) = take(vg.batches(ds.map(lambda view: {"index": view["index"]}), 16), 1)
-        assert batch["index"].tolist() == [ds[position]["index"] for position in range(16)]
-        assert "batch size of 8, not 16" in caplog.text
+        for mapped in (ds.map(dict), ds.random_map(lambda view, rng: view, seed=1).map(dict)):
+            with pytest.raises(ValueError, match="batch size of 8, not 16"):
+                vg.batches(mapped, 16)
 
 
 @pytest.mark.slow

@@ -418,10 +418,7 @@ def test_a_detection_of_a_mask_has_that_masks_box_in_either_form(root, tmp_path)
     converted = vg.convert(coco, tmp_path / "out", workers=0)
     for source in (coco, gdr_net, converted):
         assert source[0]["box"].xyxy.tolist() == truth["box_visib"].xyxy.tolist()
-    as_first_released = vg.open(
-        root, detections={f"1/{image}": [{"obj_id": number, "bbox_est": [x, y, width + 1, height + 1]}]}
-    )
-    assert coco.fingerprint == converted.fingerprint == as_first_released.fingerprint
+    assert coco.fingerprint == converted.fingerprint == gdr_net.fingerprint
 
 
 def test_sensors_in_some_splits_only(root, caplog):

@@ -153,7 +153,6 @@ def test_the_count_rule(download, tmp_path):
             ({"split": "train", "ttv": (5, -2, 3)}, ValueError, "at least 0"),
             ({"split": "train", "ttv": (5, 2)}, ValueError, "three counts"),
             ({"split": "dev", "ttv": (5, 2, 3)}, vg.DataError, "no split 'dev'"),
-            ({"ttv": (5, 2, 3)}, ValueError, "needs split"),
         ):
             with pytest.raises(error, match=cause):
                 vg.open(path, **options)

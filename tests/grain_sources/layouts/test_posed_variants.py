@@ -21,11 +21,11 @@ def test_test_frames_and_a_view_in_two_splits(tmp_path):
     assert [shown(vg.open(root, split=split)) for split in (None, "train", "test")] == [[0, 2, 1], [0, 2], [1]]
     np.testing.assert_allclose(vg.open(root, split="test")[0]["camera"].world_from_camera, POSES[1])
 
-    lists = {"train": [0, 2], "val": [1], "test": [1, 0]}
+    lists = {"train": [0, 2], "val": [1], "test": [1]}
     lists = {f"{split}_filenames": [f"images/{i}.png" for i in views] for split, views in lists.items()}
     root = write_files(tmp_path / "b", transforms(fl_x=F, **lists))
     for path in (root, vg.convert(root, tmp_path / "out", workers=0).folder):
-        assert [shown(vg.open(path, split=split)) for split in (None, "val", "test")] == [[0, 2, 1], [1], [0, 1]]
+        assert [shown(vg.open(path, split=split)) for split in (None, "val", "test")] == [[0, 2, 1], [1], [1]]
 
 
 def test_pictures_and_masks_in_other_folders(tmp_path):

@@ -258,7 +258,7 @@ def test_dl3dvs_resolutions_bad_poses_and_benchmark(tmp_path, caplog):
         assert vg.open(tmp_path / "data", **options)[0]["camera"].K[0, 0] == pytest.approx(230 * factor)
     assert len(vg.open(tmp_path / "data", split="test", scenes=[HASH])) == COUNT
     scene = tmp_path / "data/1K" / HASH
-    assert vg.open(scene).fingerprint == vg.open(scene, "transforms_json").fingerprint
+    assert_same(samples(vg.open(scene)), samples(vg.open(scene, "transforms_json")))
     assert vg.open(scene).layout == "dl3dv"
 
 

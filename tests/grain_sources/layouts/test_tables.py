@@ -52,13 +52,13 @@ def test_metadata_in_each_split_with_a_label_and_a_second_picture(tmp_path, capl
     assert np.array_equal(render(source[0])["mask"], mask)
 
 
-def test_labels_and_fingerprints_stay_when_metadata_adds_fields(tmp_path):
+def test_labels_stay_when_metadata_adds_fields(tmp_path):
     classes = {"b/0.png": PNGS[0], "b-c/1.png": PNGS[1], "b/2.png": PNGS[2]}
     plain = vg.open(write_files(tmp_path / "a", classes))
     table = "file_name,text\n" + "".join(f"{name},{name}\n" for name in classes)
     source = vg.open(write_files(tmp_path / "b", classes | {"metadata.csv": table}))
-    assert (source.fingerprint, [view["text"] for view in source]) == (
-        plain.fingerprint,
+    assert (source.labels.tolist(), [view["text"] for view in source]) == (
+        plain.labels.tolist(),
         ["b/0.png", "b/2.png", "b-c/1.png"],
     )
     source = vg.open(

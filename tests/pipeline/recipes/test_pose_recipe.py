@@ -146,7 +146,7 @@ def test_files_and_depth_give_the_coordinates_that_rays_do(poses, tmp_path, shor
 
 
 def test_presets_and_repeats_choose_the_records(poses):
-    source = vg.open(poses)
+    source = vg.open(poses, split="all")
     seen = {i for i, view in enumerate(source) if view["visib_fract"] > 0.2}
     assert len(seen) < len(source)
     for options in ({}, {"repeat_threshold": 4}):
