@@ -87,9 +87,13 @@ def _require_held_out(source: CatalogSource, name: str, where: str) -> None:
     if not (training and splits.for_evaluation([name])):
         return
     own, trained = (splits.inside(catalog.splits, each, len(source)) for each in ([name], training))
-    # Two lists may give a picture a record each. That is checked where the index has the names' hashes at hand.
-    hashes = catalog.columns.get(NAMES)
-    shared = np.isin(hashes[own], hashes[trained]) if isinstance(hashes, np.ndarray) else trained[own]
+    shared = trained[own]
+    if {NAMES, "groups"} <= catalog.columns.keys() and not catalog.slow_columns:
+        # A scene's camera files for two splits may list the same picture, which then has a record in each.
+        names, groups = catalog.column(NAMES), catalog.column("groups")
+        if names is not None and groups is not None:
+            keys = names + groups.astype(np.uint64)
+            shared = np.isin(keys[own], keys[trained])
     if shared.any():
         example = source.name(int(np.flatnonzero(own)[shared.argmax()]))
         raise DataError(

@@ -38,7 +38,7 @@ def batches(
     ds: grain.MapDataset[Any],
     global_batch_size: int,
     *,
-    sharding: hosts.Shardings | None = None,
+    sharding: hosts.Shardings | jax.sharding.PartitionSpec | None = None,
     shard: tuple[int, int] | None = None,
     start_step: int = 0,
     threads: int | None = None,
@@ -76,7 +76,8 @@ def batches(
         global_batch_size: The number of rows over all hosts. With a `PerBatch` step, a batch may have a multiple of it.
         sharding: If given, batches are global `jax.Array`s, prefetched to the devices. An array with fewer axes than
             the partition spec uses the spec's leading entries. A dict gives a sharding for each key; keys that it
-            omits are split along the batch axis like its first entry.
+            omits are split along the batch axis like its first entry. A bare `PartitionSpec` refers to the mesh of
+            `jax.set_mesh` at the time of this call.
         shard: (index, count). Without `sharding`, batches are NumPy arrays that hold block `index` of `count`
             contiguous blocks of rows. The default is this JAX process's index and the number of processes.
         start_step: The first step. Earlier steps are not loaded.
@@ -94,7 +95,7 @@ def batches(
     return every_batch(
         ds,
         global_batch_size,
-        sharding=sharding,
+        sharding=hosts.resolved(sharding),
         shard=shard,
         start_step=start_step,
         threads=threads,

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-import itertools
 import re
-import textwrap
 from typing import Any
 
 import grain
@@ -15,6 +13,7 @@ from viewgrain.core.limits import ENDLESS
 from viewgrain.core.view import View
 from viewgrain.grain_sources.source import Source, spread
 from viewgrain.grain_sources.wrappers import as_source
+from viewgrain.pipeline.agreement import quoted
 from viewgrain.pipeline.order.mixture import Mixture
 from viewgrain.pipeline.order.stream import Stream
 from viewgrain.pipeline.settings import Describer, digest
@@ -24,7 +23,7 @@ _SAMPLED_ITEMS = 32
 # The attributes that determine the elements of Grain's own datasets.
 _GRAIN_SETTINGS = (
     *("_seed", "_seed_rng_seed", "_num_epochs", "_reseed_each_epoch", "_proportions"),
-    *("_start", "_stop", "_step", "start", "stop", "step", "_map_fn"),
+    *("_start", "_stop", "_step", "start", "stop", "step", "_map_fn", "_filter_fn", "_batch_size"),
 )
 
 
@@ -47,13 +46,8 @@ def fingerprint(dataset: grain.MapDataset[Any], batch_size: int) -> dict[str, An
 
 
 def change(key: str, old: Any, new: Any) -> str:
-    """Says how one entry of a fingerprint changed. A long one is quoted from its first difference, and cut short."""
-    if len(f"{old}{new}") > 400:
-        old, new = str(old).split(), str(new).split()
-        first = next((n for n, pair in enumerate(itertools.zip_longest(old, new)) if pair[0] != pair[1]), 0)
-        start = max(0, first - 1)
-        old, new = (textwrap.shorten(" ".join(words[start:]), 100, placeholder=" ...") for words in (old, new))
-        old, new = (f"... {text}" if start else text for text in (old, new))
+    """Says how one entry of a fingerprint changed."""
+    old, new = quoted(old, new)
     return f"{key} was {old} and is {new}"
 
 
@@ -77,6 +71,8 @@ def _entries(dataset: grain.MapDataset[Any]) -> dict[str, Any]:
         return {"mixture": mixing} | entries
     describe, own = Describer(), vars(dataset)
     settings = {name.lstrip("_"): own[name] for name in _GRAIN_SETTINGS if own.get(name) is not None}
+    if "_rng_pool" in own:
+        settings["random_seed"] = vars(own["_rng_pool"]).get("_seed")
     text = describe.call(type(dataset).__name__, {"length": len(dataset), **settings})
     text = text.replace(f"length={len(dataset)}", "length=endless") if len(dataset) >= ENDLESS else text
     entries["operations"] = f"{entries['operations']}, {text}" if "operations" in entries else text

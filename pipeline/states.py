@@ -20,6 +20,7 @@ UNCHECKED = "Only its length, seed, order and batch size could be checked, not t
 _STREAM = re.compile(r"(\d+) records, .*? ((?:shuffled|fixed) (?:None|[0-9a-f]{16}|[A-Z]\w+\(.*?\))) (-?\d+)\b")
 _MIXTURE = re.compile(r"weights [\d/:]+, block \d+, seed -?\d+")
 _OPERATION = re.compile(r"Dataset\(((?:\w+=[-\w]+(?:, |(?=\))))+)")  # The plain settings, which come first.
+_NUMBER = re.compile(r"\b(?:length|seed|seed_rng_seed|start|stop|step)=[-\w]+")
 _ORDER_OF_KEYS = "mixture", "data", "steps", "order", "seed", "batch_size"
 
 
@@ -72,8 +73,8 @@ def changes_since_version_1(saved: Mapping[str, Any], ds: grain.MapDataset[Any],
     found = differences({name: _listed(old[name]) for name in old}, {name: _listed(entries(name)) for name in old})
     operations = ", ".join(entries("operations"))
     kinds = [{"the operations": _listed(sorted(re.findall(r"\w+Dataset(?=\()", each)))} for each in (text, operations)]
-    settings = (each for inside in _OPERATION.findall(operations) for each in inside.strip(", ").split(", "))
-    said = {*re.findall(r"\w+=[-\w]+", text), *re.findall(r"map_fn=\w+", operations)}
+    settings = (each for inside in _OPERATION.findall(operations) for each in _NUMBER.findall(inside))
+    said = _NUMBER.findall(text)
     found += differences(*kinds) or [f"{each} is new" for each in settings if each not in said]
     if not found and any(stream.leaves_records_out for stream in graph.streams(ds)):
         return ["training leaves out held-out records"]

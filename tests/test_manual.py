@@ -9,7 +9,10 @@ import pytest
 import viewgrain as vg
 from support import ROOT
 
-PAGES, TUTORIAL = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ROOT / "docs/tutorial.md"
+PAGES, TUTORIAL = (
+    [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))],
+    ROOT / "docs/tutorial.md",
+)
 
 
 def blocks(page, kind="python"):

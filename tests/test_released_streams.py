@@ -1,9 +1,13 @@
 """A run that was saved with a release must resume on the same samples. `released/` has the cases."""
 
+import functools
+
 import numpy as np
 import pytest
 from released import release_0_1, release_0_2
 from released.harness import batches_after, first_batch_and_state
+
+import viewgrain as vg
 
 RELEASES = {"0.1": release_0_1.RELEASE, "0.2": release_0_2.RELEASE}
 SAVED = {version: release.states() for version, release in RELEASES.items()}
@@ -11,6 +15,29 @@ SAVED = {version: release.states() for version, release in RELEASES.items()}
 ANTIALIASED = 0.5, 8
 # OpenCV 4 rounds the places at which a pose crop samples, OpenCV 5 does not, and colour augmentation magnifies that.
 POSE_CROP = 1, 16
+
+# Each exception below has its entry in CHANGELOG.md.
+# These blended training and held-out records. They are refused, and resume with split="all".
+BLENDED = {
+    "0.1": """classification classification_large classification_eval classification_imagenet classification_shrunk
+        classification_channels_first classification_normalized_channels_first_eval classification_converted diffusion
+        diffusion_channels_first_eval diffusion_shrunk unresampled unresampled_shrunk mix mix_blocks map_pictures
+        mix_map_one_hot mix_map_function mix_random_map open_max_size open_xflip open_xflip_resampled
+        open_cache_encoded open_cache_decoded""".split(),  # noqa: SIM905
+    "0.2": ["blended_splits", "blended_splits_eval", "blended_llff_holdout"],
+}
+# These resume with the old batches once their recipe has this option.
+UPGRADED = {("0.2", "bilinear_deit_eval"): ("classification", {"interpolation": "bilinear"})}
+
+
+def upgrade(version, name, monkeypatch):
+    if name in BLENDED[version]:
+        with pytest.raises(ValueError, match="split='all'"):
+            batches_after(RELEASES[version].cases[name], SAVED[version][name])
+        monkeypatch.setattr(vg, "open", functools.partial(vg.open, split="all"))
+    if (version, name) in UPGRADED:
+        recipe, options = UPGRADED[version, name]
+        monkeypatch.setattr(vg.recipes, recipe, functools.partial(getattr(vg.recipes, recipe), **options))
 
 
 def assert_like_the_release(actual, expected, key, grey_level):
@@ -28,7 +55,8 @@ def assert_like_the_release(actual, expected, key, grey_level):
 
 
 @pytest.mark.parametrize(("version", "name"), [(version, name) for version in RELEASES for name in SAVED[version]])
-def test_a_state_of_the_release_resumes_on_its_batches(version, name):
+def test_a_state_of_the_release_resumes_on_its_batches(version, name, monkeypatch):
+    upgrade(version, name, monkeypatch)
     case, saved = RELEASES[version].cases[name], SAVED[version][name]
     first, state = first_batch_and_state(case)
     assert state["step"] == saved["step"]

@@ -65,7 +65,7 @@ def test_open_wraps_a_source_and_never_changes_it(tmp_path):
 
 @pytest.mark.slow
 def test_assigned_labels_reach_workers():
-    (batch,) = take(vg.batches(vg.stream(Own(), [T.Render()], train=False), 8, workers=1))
+    (batch,) = take(vg.batches(vg.stream(vg.open(Own(), split="all"), [T.Render()], train=False), 8, workers=1))
     assert batch["label"].tolist() == [0, 1] * 4
 
 

@@ -154,7 +154,7 @@ def test_the_settings_of_a_plain_transform_are_fingerprinted():
             return x + self.amount
 
     one, two = (iter(vg.batches(vg.stream(range(4), [Add(amount)]), 2)) for amount in (1, 2))
-    with pytest.raises(ValueError, match="amount=1.*amount=2"):
+    with pytest.raises(ValueError, match=r"amount=1.*amount=2"):
         two.set_state(one.get_state())
 
 

@@ -196,7 +196,7 @@ def test_a_redrawn_set_comes_from_no_held_out_scene(tmp_path):
 
 def test_real_llff_keeps_every_eighth_view_out():
     source = vg.open(real("llff"))
-    assert set(drawn(vg.stream(source, []))) == {index for index in range(len(source)) if index % 8}
+    assert set(drawn(vg.stream(source, []), len(source))) == {index for index in range(len(source)) if index % 8}
 
 
 def test_bop(poses):
@@ -210,9 +210,7 @@ def test_bop(poses):
 
 
 def test_multi_object_counts(tmp_path, monkeypatch):
-    path = object_data.write_port_file(
-        tmp_path / "tetrominoes.hdf5", object_data.numbered(object_data.scenes("tetrominoes_train", 12))
-    )
+    path = object_data.write_port_file(tmp_path / "tetrominoes.hdf5", object_data.scenes("tetrominoes_train", 12))
 
     def trained_on(path, **options):
         ds = vg.recipes.objects(vg.open(path, **options))
@@ -220,12 +218,12 @@ def test_multi_object_counts(tmp_path, monkeypatch):
 
     assert (trained_on(path), trained_on(path, ttv=(5, 2, 3))) == (set(range(12)), set(range(5)))
     monkeypatch.setattr(multi_object, "_USUAL_COUNTS", (7, 2, 2))
-    converted = vg.convert(path, tmp_path / "out", workers=0).folder
+    vg.convert(path, converted := tmp_path / "out", workers=0)
     for each in (path, converted):
         assert (trained_on(each), trained_on(each, split="all")) == (set(range(7)), set(range(12)))
         assert trained_on(each, ttv=(4, 1, 1)) == set(range(4))
         assert trained_on(vg.open(each), split="test", ttv=(4, 1, 1)) == {4}
-        with pytest.raises(ValueError, match="'train'.*'test'.*'val'"):
+        with pytest.raises(ValueError, match=r"'train'.*'test'.*'val'"):
             vg.batches(vg.recipes.objects(vg.open(each), train=False), 2)
 
 
@@ -244,6 +242,14 @@ def test_a_split_that_shares_records_with_training_is_not_served(tmp_path):
     for path in (root, vg.convert(root, tmp_path / "out", workers=0).folder):
         with pytest.raises(vg.DataError, match=r"1 of its 2 records, such as '2\.png'"):
             vg.open(path, split="test")
+
+
+def test_scenes_in_archives_of_their_own_may_name_their_files_alike(tmp_path):
+    for scene, held_out in (("a", 0), ("b", 1)):
+        frames = [{"file_path": f"{i}.png", "transform_matrix": rooms.path()[i].tolist()} for i in range(2)]
+        cameras = json.dumps({"fl_x": 20, "test_frames": [frames.pop(held_out)], "frames": frames})
+        write_zip(tmp_path / f"{scene}.zip", {"transforms.json": cameras, "0.png": PNGS[0], "1.png": PNGS[1]})
+    assert len(vg.open(tmp_path, split="test")) == 2
 
 
 def test_co3ds_default_list_names_the_one_with_held_out_sequences(tmp_path):

@@ -66,3 +66,18 @@ def test_a_bare_spec_is_put_on_the_mesh_that_is_set():
     assert found == {"label": whole, "context": {"image": NamedSharding(mesh(), P("data", "model"))}}
     with pytest.raises(ValueError, match=r"jax\.set_mesh"):
         hosts.resolved({"image": P("data")})
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize("sharding", [P("data"), {"image": P("data", "model")}], ids=["one", "by key"])
+def test_batches_take_a_bare_spec_on_the_mesh_of_their_call(ds, guard, kind, sharding):
+    with jax.set_mesh(mesh(kind)):
+        placed = vg.batches(ds, 8, sharding=sharding)
+        stacks = take(placed.batch(2), 2)
+    with jax.set_mesh(jax.make_mesh((4,), ("other",))):
+        batches = take(placed, 4)
+    assert {batch["label"].sharding for batch in batches} == {NamedSharding(mesh(kind), P("data"))}
+    assert_same(jax.device_get(batches), take(vg.batches(ds, 8), 4))
+    assert_same(jax.device_get(stacks), take(vg.batches(ds, 8).batch(2), 2))
+    with pytest.raises(ValueError, match=r"jax\.set_mesh"):
+        vg.batches(ds, 8, sharding=sharding)

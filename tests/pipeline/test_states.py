@@ -193,6 +193,12 @@ def test_the_public_settings_of_a_users_transform_count(kind, place, pictures):
             restore(ds(other), state)
 
 
+def test_the_seed_of_a_random_map_counts():
+    one, other = (plain(range(9)).random_map(lambda x, rng: x, seed=seed) for seed in (1, 2))
+    with pytest.raises(ValueError, match=r"seed=1.*seed=2"):
+        restore(other, state_of(one))
+
+
 def test_a_default_or_class_attribute_of_a_users_transform_counts():
     def steps(value):
         @dataclasses.dataclass
@@ -268,7 +274,7 @@ def latents(**options):
         ("latents", lambda: latents().shuffle(1), 3, "operations was None"),
         ("shard_local", lambda: vg.shard_local(latents(name="latents_converted"), 4, window=3), 4, "window=2"),
         ("map_one_hot", lambda: latents(seed=2).map(T.OneHot(10)), 3, "seed was 0 and is 2"),
-        ("random_map_transform", lambda: latents().random_map(T.SampleMoments(), seed=4), 3, "seed=4 is new"),
+        ("random_map_function", lambda: latents().seed(5).random_map(release_0_1.with_noise), 3, "seed=5 is new"),
         ("mix_latents", lambda: vg.mix([latents(), latents(seed=2)], [0.3, 0.7]), 4, "seed was 0, 1 and is 0, 2"),
         ("mix_latents", lambda: vg.mix([latents(), latents(seed=1)], [1, 1]), 4, "3/10:7/10.*1/2:1/2"),
         ("diffusion", release_0_1.diffusion, 3, "held-out records too.*split='all'"),
