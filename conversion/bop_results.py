@@ -72,17 +72,21 @@ def _valid_rows(batch: Mapping[str, Any]) -> Array:
         raise ValueError(f"rotation must be ({count}, 3, 3) and translation ({count}, 3).")
     for name in _FIELDS:
         rows[name] = columns[name]
-    return rows[columns["valid"].astype(bool)]
+    return np.asarray(rows[columns["valid"].astype(bool)])
 
 
 def _whole(values: Any) -> Array:
-    return np.asarray(values) if getattr(values, "is_fully_addressable", True) else _gathered(values, tiled=True)
+    if not hasattr(values, "is_fully_addressable"):
+        return np.asarray(values)
+    return np.asarray(sys.modules["jax"].device_get(values)) if values.is_fully_addressable else _gathered(values, True)
 
 
 def _gathered(values: Any, tiled: bool = False) -> Array:
+    import jax
     from jax.experimental import multihost_utils
 
-    return np.asarray(multihost_utils.process_allgather(values, tiled=tiled))
+    with jax.transfer_guard("allow"):
+        return np.asarray(multihost_utils.process_allgather(values, tiled=tiled))
 
 
 def _of_each_host(rows: Array, path: str | os.PathLike[str]) -> list[Array]:

@@ -51,10 +51,16 @@ def verified_length(
         is_copied = recode == Recode() and content(view) == stored  # That needs no decoding.
         if not is_copied and content(recode.apply(view)) != stored:
             raise DataError(destination, f"a dataset is already here, and its record {index} is another", remedy)
-    if "layout" not in present.catalog.about:
-        return len(present)
-    restored = opening.open(destination)
-    for index in range(min(len(restored), len(records))):
+    restored = opening.open(destination) if "layout" in present.catalog.about else present
+    if len(restored) >= len(records) and _naming(restored, len(records)) != _naming(records, len(records)):
+        raise DataError(destination, "a dataset is already here, with other classes or splits", remedy)
+    for index in range(0 if restored is present else min(len(restored), len(records))):
         if restored.name(index) != records.name(index):
             raise DataError(destination, f"a dataset is already here, and its record {index} is another", remedy)
     return len(restored)
+
+
+def _naming(source: CatalogSource, length: int) -> tuple[object, ...]:
+    """Returns the class names, and the splits of the first `length` records."""
+    splits = source.catalog.take(length, lambda rows: rows).splits
+    return tuple(source.class_names), {name: list(spans) for name, spans in splits.items()}

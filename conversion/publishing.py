@@ -63,9 +63,10 @@ def publish(
 def _as_tfds(shards: Sequence[Shard], catalog: Catalog) -> tuple[list[Part], dict[str, str]]:
     schema: Schema = {}
     start, names = 0, []
+    rest = "other" if catalog.splits else "train"  # Beside named splits, a record in none is not for training.
     for shard in shards:
         tfds.merge(schema, shard.tfds_schema, shard.part.file)
-        names.append(next((n for n, spans in catalog.splits.items() if any(start in s for s in spans)), "train"))
+        names.append(next((n for n, spans in catalog.splits.items() if any(start in s for s in spans)), rest))
         start += shard.part.records
     return tfds.describe([shard.part for shard in shards], names, schema, catalog.class_names)
 

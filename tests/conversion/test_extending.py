@@ -69,3 +69,19 @@ def test_an_overwrite_reuses_no_shard_of_other_input(tmp_path):
     for name in ("out", "fresh"):
         vg.convert(records, tmp_path / name, shard_size=4, workers=0, overwrite=True)
     assert read_files(tmp_path / "out") == read_files(tmp_path / "fresh")
+
+
+def test_a_dataset_with_other_classes_or_splits_is_not_taken_as_done(pictures, tmp_path):
+    source = vg.open(pictures)
+    vg.convert(source, tmp_path, limit=5, split="train", workers=0)
+    assert len(vg.convert(source, tmp_path, limit=3, split="train", workers=0)) == 5
+    for options in ({"split": "val"}, {"split": "train", "class_names": "xyz"}):
+        with pytest.raises(vg.DataError, match="other classes or splits"):
+            vg.convert(source, tmp_path, limit=5, workers=0, **options)
+
+
+def test_tfds_does_not_call_a_record_without_a_split_train(pictures, tmp_path):
+    source = vg.open(pictures).amended(splits={"train": [range(10)], "val": [range(10, 15)]})
+    vg.convert(source, tmp_path, "tfds", workers=0)
+    splits = json.loads((tmp_path / "dataset_info.json").read_text())["splits"]
+    assert {each["name"]: each["shardLengths"] for each in splits} == {"train": ["10"], "val": ["5"], "other": ["8"]}
