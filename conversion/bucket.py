@@ -73,7 +73,16 @@ class Bucket(Destination):
 
     def accept(self, part: Part, receipt: str, text: str) -> None:
         self._upload(part.file, part.file)
-        self.target.child(f"{manifest.UNFINISHED}/{receipt}").write(io.BytesIO(text.encode()))
+        super().accept(part, receipt, text)
+
+    def leave(self, name: str, data: bytes) -> None:
+        self.target.child(f"{manifest.UNFINISHED}/{name}").write(io.BytesIO(data))
+
+    def discard_unfinished(self) -> None:
+        unfinished = self.target.child(manifest.UNFINISHED)
+        list(
+            overlapped(Url.remove, [unfinished.child(name) for name in unfinished.children() if name.endswith(".json")])
+        )
 
     def has_arrived(self, part: Part) -> bool:
         return True

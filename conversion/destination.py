@@ -81,9 +81,18 @@ class Destination:
 
     def accept(self, part: Part, receipt: str, text: str) -> None:
         """Records that a shard in `work` is finished, by writing `text` as its receipt."""
+        self.leave(receipt, text.encode())
+
+    def leave(self, name: str, data: bytes) -> None:
+        """Writes a file among the receipts, where other hosts and later runs find it."""
         with self.temporary() as temporary:
-            temporary.write_text(text)
-            temporary.replace(self.receipt(receipt))
+            temporary.write_bytes(data)
+            temporary.replace(self.receipt(name))
+
+    def discard_unfinished(self) -> None:
+        """Removes what earlier runs left, so that none of it is used, even if this run is killed too."""
+        for path in sorted(self.work.glob("*-*"), key=lambda path: path.suffix != ".json"):  # Receipts go first.
+            path.unlink()
 
     def has_arrived(self, part: Part) -> bool:
         """Returns whether a shard that a cluster reports as written is visible from this machine."""

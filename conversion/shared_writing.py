@@ -10,93 +10,68 @@ import functools
 import json
 import logging
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
 
 from viewgrain.conversion.destination import Destination
+from viewgrain.conversion.probe import Probe
 from viewgrain.conversion.shards import Shard, receipt_name, write_part
-from viewgrain.core.arrays import Array, is_float
 from viewgrain.core.errors import DataError
 from viewgrain.core.serialising import type_name
 from viewgrain.core.view import View
 from viewgrain.grain_sources.files import paths
-from viewgrain.grain_sources.layouts.precomputed import MADE_BY
 from viewgrain.grain_sources.records import encoding, manifest
 from viewgrain.grain_sources.records.manifest import Part
-from viewgrain.grain_sources.source import label_of, spread
+from viewgrain.grain_sources.source import label_of
 
 _log = logging.getLogger("viewgrain")
 
-_PROBED_VALUES, _TOLERANCE, _AGREEING = 64, 0.02, 0.9
 _LONGEST_PAUSE_SECONDS, _QUIET_SECONDS = 5, 60
 
 
-@dataclasses.dataclass(frozen=True)
-class Identity:
-    """Identifies a computation, by its settings and by the function's results on a few batches."""
+class Computed(NamedTuple):
+    """The outcome of one batch."""
 
-    settings: Mapping[str, Any]
-    results: Mapping[str, Array]
-
-    @functools.cached_property
-    def stored(self) -> dict[str, Any]:
-        kinds = {name: (array.dtype.name, array.shape) for name, array in self.results.items()}
-        digest = xxhash.xxh3_64_hexdigest(json.dumps([self.settings, kinds], sort_keys=True).encode())
-        return {"settings": digest, "values": {name: _probe(array) for name, array in self.results.items()}}
-
-    def matches(self, other: Mapping[str, Any]) -> bool:
-        """Compares with an earlier run's `stored`. Floats have a tolerance, since accelerators' rounding may vary."""
-        if self.stored["settings"] != other.get("settings"):
-            return False
-        for name, (places, values) in other["values"].items():
-            ours = np.nan_to_num(self.results[name].ravel()[places].astype(float))
-            share = _TOLERANCE if is_float(self.results[name].dtype) else 0
-            if places and np.isclose(ours, values, share, share * np.quantile(np.abs(values), 0.25)).mean() < _AGREEING:
-                return False
-        return True
-
-
-def _probe(array: Array) -> tuple[list[int], list[float]]:
-    """Returns some flat indices and their values. It skips the commonest value: padding agrees for any function."""
-    values = np.nan_to_num(array.ravel().astype(np.float32 if array.itemsize < 4 else float))
-    distinct, counts = np.unique(values, return_counts=True)
-    places = np.flatnonzero(values != distinct[counts.argmax()]) if len(distinct) > 1 else np.arange(len(values))
-    places = places[spread(len(places), _PROBED_VALUES)]
-    return places.tolist(), values[places].tolist()
+    input: int
+    """A hash of everything that its records were made from. Those of several batches are added."""
+    records: Iterable[tuple[View, str]]
+    bad: list[int]
+    """The positions of its bad records."""
+    dropped: list[int]
+    """The positions of good records that were left out on request."""
 
 
 class Receipt(NamedTuple):
     shard: Shard
     digest: str
     """A hash of the shard's records, which does not depend on the container."""
-    skipped: list[int]
+    input: int
+    bad: list[int]
+    dropped: list[int]
+    settings: str
+    probe: str
+    """The name of the file that holds its writer's probe."""
 
 
-@dataclasses.dataclass(frozen=True)
 class SharedWriting:
-    destination: Destination
-    format: str
-    identity: Identity
-    shards: int
-    overwrite: bool
+    def __init__(
+        self, destination: Destination, format: str, settings: Mapping[str, Any], probe: Probe, shards: int
+    ) -> None:
+        self.destination, self.format, self.shards = destination, format, shards
+        self._settings = xxhash.xxh3_64_hexdigest(json.dumps(settings, sort_keys=True).encode())
+        self._probe, self._has_left_probe = probe, False
+        self._alike: set[str] = set()
+
+    @functools.cached_property
+    def _packed_probe(self) -> tuple[str, bytes]:
+        data = encoding.pack(View.of(dict(self._probe.results)), "probe")
+        return f"probe-{data[:8].hex()}", data
 
     def is_published(self) -> bool:
-        """Returns whether the destination holds the finished result of this same computation."""
-        target = self.destination.target.at(self.destination.target)
-        return manifest.is_converted(target) and self.identity.matches(manifest.read(target).about.get(MADE_BY, {}))
-
-    def is_needed(self) -> bool:
-        target = self.destination.target
-        if self.overwrite or not manifest.is_converted(target):
-            return True
-        if not self.is_published():
-            cause = "a dataset is already here, from other data, settings or results"
-            raise DataError(target, cause, "Choose another folder, or pass overwrite=True to replace it.")
-        _log.warning("%s already has these results, and is left as it is. overwrite=True computes them again.", target)
-        return False
+        return manifest.is_converted(self.destination.target)
 
     @property
     def share(self) -> range:
@@ -104,57 +79,68 @@ class SharedWriting:
         number, total = self.destination.writer
         return range(-(-number * self.shards // total), -(-(number + 1) * self.shards // total))
 
-    def receipt(self, number: int) -> Receipt | None:
+    def _read(self, number: int) -> Receipt | None:
         if not (file := self.destination.receipt(receipt_name(number))).is_file():
             return None
         try:
-            made_by, part, fields, labels, digest, skipped = json.loads(paths.read_file(file))
-            if self.identity.matches(made_by):
-                return Receipt(Shard(Part(**part), fields, np.array(labels, np.int32), {}), digest, skipped)
-        except (ValueError, TypeError):  # It is damaged, or `vg.convert` left it.
+            listed = json.loads(paths.read_file(file))
+            part, fields, labels = listed["shard"]
+            return Receipt(**listed | {"shard": Shard(Part(**part), fields, np.array(labels, np.int32), {})})
+        except (ValueError, TypeError, KeyError):  # It is damaged, or of another kind of run.
             return None
-        if self.overwrite:
-            return None
-        cause = "it holds unfinished work with other data, settings or results"
-        raise DataError(self.destination.target, cause, "Remove it, or choose another folder.")
 
-    def unfinished(self) -> list[int]:
-        receipts = zip(self.share, self.destination.target.overlapped(self.receipt, self.share), strict=True)
-        return [number for number, done in receipts if not (done and self.destination.has(done.shard.part))]
+    def receipts(self, numbers: Sequence[int]) -> dict[int, Receipt]:
+        """Returns the receipts that these shards have. Raises if one is of other settings or another function."""
+        read = zip(numbers, self.destination.target.overlapped(self._read, numbers), strict=True)
+        receipts = {number: receipt for number, receipt in read if receipt}
+        for receipt in receipts.values():
+            if receipt.settings != self._settings:
+                raise self._refusal("other data or settings")
+            if receipt.probe not in self._alike and receipt.probe != self._packed_probe[0]:
+                file = self.destination.receipt(receipt.probe)
+                if name := self._probe.differing(encoding.unpack(paths.read_file(file), file)[0].fields):
+                    raise self._refusal(f"other results for {name!r}")
+                self._alike.add(receipt.probe)
+        return receipts
 
-    def write(self, number: int, records: Iterable[tuple[int, View | None, str]]) -> None:
-        """Writes shard `number`. Each record is (position, view, name), and a view of None is skipped."""
-        fields, labels, skipped, digest = dict[str, str](), list[int](), list[int](), xxhash.xxh3_64()
+    def _refusal(self, what: str) -> DataError:
+        remedy = "To start afresh, remove it or pass overwrite=True. Or choose another folder."
+        return DataError(self.destination.target, f"it holds unfinished work with {what}", remedy)
+
+    def write(self, number: int, batches: Iterable[Computed]) -> Part:
+        fields, labels, digest = dict[str, str](), list[int](), xxhash.xxh3_64()
+        about: dict[str, Any] = {"input": 0, "bad": [], "dropped": []}
 
         def packed() -> Iterator[bytes]:
-            for position, view, name in records:
-                if view is None:
-                    skipped.append(position)
-                    continue
-                fields.update((key, type_name(value)) for key, value in view.fields.items() if key not in fields)
-                labels.append(label_of(view))
-                digest.update(record := encoding.pack(view, name))
-                yield record
+            for batch in batches:
+                for key in about:
+                    about[key] += getattr(batch, key)
+                for view, name in batch.records:
+                    fields.update((key, type_name(value)) for key, value in view.fields.items() if key not in fields)
+                    labels.append(label_of(view))
+                    digest.update(record := encoding.pack(view, name))
+                    yield record
 
         part = write_part(self.destination, self.format, number, packed())
-        text = json.dumps([self.identity.stored, dataclasses.asdict(part), fields, labels, digest.hexdigest(), skipped])
+        if not self._has_left_probe:
+            self.destination.leave(*self._packed_probe)
+            self._has_left_probe = True
+        about |= {"digest": digest.hexdigest(), "settings": self._settings, "probe": self._packed_probe[0]}
+        text = json.dumps({"shard": [dataclasses.asdict(part), fields, labels], **about})
         self.destination.accept(part, receipt_name(number), text)
+        return part
 
     def all_receipts(self) -> list[Receipt]:
         """Waits until every host has finished its shards, and returns their receipts."""
-        receipts = []
-        for number in range(self.shards):
-            host = number * self.destination.writer.total // self.shards
-            for _ in self._polls(host):
-                if receipt := self.receipt(number):
-                    receipts.append(receipt)
-                    break
-        return receipts
+        # All are read again after any wait, since a host that restarted meanwhile may have redone some.
+        while len(receipts := self.receipts(range(self.shards))) < self.shards:
+            for number in sorted(set(range(self.shards)) - receipts.keys()):
+                host = number * self.destination.writer.total // self.shards
+                next(None for _ in self._polls(host) if self._read(number))
+        return list(receipts.values())
 
     def wait_until_published(self) -> None:
-        for _ in self._polls(0):
-            if self.is_published():
-                return
+        next(None for _ in self._polls(0) if self.is_published())
 
     def _polls(self, host: int) -> Iterator[None]:
         """Yields forever, with growing pauses. After a minute it logs which host is being waited for."""

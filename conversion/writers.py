@@ -67,7 +67,7 @@ def _write_hdf5(path: str, records: Iterable[bytes]) -> None:
                     column = file.create_dataset(
                         name, (length,), dtype, dcpl=storage, fill_time="never", track_times=False
                     )
-                    starts.append(column.id.get_offset())
+                    starts.append(column.id.get_offset() or 0)  # Without records there is none.
         except RuntimeError as error:
             raise OSError(str(error)) from None
         with open(path, "r+b") as output:

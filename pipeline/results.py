@@ -2,24 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 import xxhash
 
 from viewgrain.core.arrays import Array, is_float, is_real
 from viewgrain.core.codecs.zstd import Zstd
+from viewgrain.core.errors import DataError
 from viewgrain.core.fields.image import Image
+from viewgrain.core.serialising import serialise
+from viewgrain.core.splits import training_records
 from viewgrain.core.view import View, missing_field
 from viewgrain.grain_sources.catalog import Catalog
+from viewgrain.grain_sources.files.retries import retrying
 from viewgrain.grain_sources.selection import originals
-from viewgrain.grain_sources.source import label_field
+from viewgrain.grain_sources.source import label_field, label_of
 from viewgrain.grain_sources.wrappers import as_source
+from viewgrain.pipeline.kept import Follower, as_pixels
 from viewgrain.pipeline.loading.collate import Batch
 from viewgrain.pipeline.loading.progress import warn_once
 from viewgrain.pipeline.order import graph
-from viewgrain.transforms.values import ChannelsFirst, Normalize, normalize, to_levels
+from viewgrain.pipeline.order.stream import Stream
 
 _NOT_STORED = "index", "valid"
 
@@ -31,7 +38,7 @@ def _arrays(result: Any, rows: int, prefix: str = "") -> dict[str, Array]:
         if isinstance(value, Mapping):
             arrays |= _arrays(value, rows, f"{prefix}{name}/")
         elif prefix or name not in _NOT_STORED:
-            array = arrays[f"{prefix}{name}"] = np.asarray(None if isinstance(value, tuple) else value)
+            array = arrays[f"{prefix}{name}"] = np.asarray(None if isinstance(value, tuple) else jax.device_get(value))
             if not is_real(array.dtype) or array.shape[:1] != (rows,):
                 got = f"{array.dtype} {array.shape}" if hasattr(value, "shape") else type(value).__name__
                 raise TypeError(
@@ -40,96 +47,138 @@ def _arrays(result: Any, rows: int, prefix: str = "") -> dict[str, Array]:
     return arrays
 
 
+def _has_both_kinds(stream: Stream) -> bool:
+    return not stream.train and training_records(stream.records) is not None
+
+
+class Input(NamedTuple):
+    """A batch, and what the source adds to its records."""
+
+    first: int
+    """The position of its first row in the dataset."""
+    batch: Batch
+    rows: dict[int, tuple[str, dict[str, Any]]]
+    """For each good row, its record's name and the fields from the source."""
+    bad: list[int]
+    """The positions of the other rows, except for padding."""
+    errors: list[DataError]
+    """Why rows that loaded are bad."""
+    digest: int
+
+
 class PendingBatch(NamedTuple):
     """A batch on which the function has been called. A JAX result may still be being computed."""
 
-    valid: Array
+    input: Input
+    size: int
     kept: dict[str, Array]
-    from_source: list[str]
-    """The fields to keep that the batch lacks."""
     result: Any
 
     def results(self) -> dict[str, Array]:
-        return _arrays(self.result, len(self.valid))
+        return _arrays(self.result, self.size)
+
+    def records(self, rows: Sequence[int]) -> Iterator[tuple[View, str]]:
+        """Yields the records of these rows, each with its name."""
+        columns = self.kept | self.results()
+        for name, array in columns.items():
+            if is_float(array.dtype) and not np.isfinite(array[list(rows)]).all():
+                warn_once(f"vg.precompute is storing NaN or infinity in {name!r}.")
+        for row in rows:
+            name, from_source = self.input.rows[row]
+            fields: dict[str, Any] = {key: array[row] for key, array in columns.items()}
+            if (pixels := fields.get("image")) is not None and pixels.dtype == np.uint8 and pixels.shape[2:] == (3,):
+                fields["image"] = Image(Zstd.encode(pixels))
+            yield View.of(fields | {key: value for key, value in from_source.items() if key not in fields}), name
 
 
 class RecordMaker:
     """Makes the records to store. If `ds` is a recipe's result or a stream, it adds what its source knows."""
 
-    def __init__(self, ds: Any, keep: Sequence[str]) -> None:
+    def __init__(self, ds: Any, keep: Sequence[str], skips: bool) -> None:
         stream, numbers = graph.origin(ds) or (None, np.arange(len(ds)))
         self._numbers: Array = numbers
+        self.length = len(numbers)
         self._source = as_source(stream.records) if stream else None
-        self._steps, self._keep = graph.steps_of(ds), keep
+        self._follower = Follower(ds, stream, keep) if stream else None
+        self._steps, self._keep, self._skips = graph.steps_of(ds), keep, skips
         self.inputs = self._source.catalog.inputs if self._source else ()
+        if not stream and any(_has_both_kinds(each) for each in graph.streams(ds)):
+            raise ValueError(
+                "The result would mix training and held-out records, since only maps and slices of a recipe keep its "
+                "splits. Pass the recipe without shuffling or joining it, or name a split with vg.open(..., split=)."
+            )
         if self._steps and not stream:
             warn_once("Names, classes and splits will not carry over: only maps and slices of a recipe keep them.")
 
-    def label_digest(self) -> str:
-        """Returns a hash of the source's labels, which not every fingerprint covers."""
-        labels = self._source.catalog.column("labels") if self._source else None
-        return "" if labels is None else xxhash.xxh3_64_hexdigest(labels.astype("<i8").tobytes())
-
-    def start(self, function: Callable[[Batch], Any], batch: Batch) -> PendingBatch:
-        """Calls the function. The fields to keep are copied first, since it may modify or donate its input."""
-        valid = np.array(batch["valid"])
-        wanted = {name: batch[name] for name in ("label", *self._keep) if name in batch}
-        kept = {name: array.copy() for name, array in _arrays(wanted, len(valid)).items()}
-        if "image" in kept:
-            kept["image"] = self._as_pixels(kept["image"])
-        return PendingBatch(valid, kept, [name for name in self._keep if name not in batch], function(batch))
-
-    def probe(self, function: Callable[[Batch], Any], batches: Iterable[Batch]) -> tuple[dict[str, Array], list[str]]:
-        """Returns the columns to store for these batches, concatenated, and the names of the function's outputs."""
-        tables = []
-        for batch in batches:
-            results = (pending := self.start(function, batch)).results()
-            tables.append(pending.kept | {name: array.copy() for name, array in results.items()})
-        if odd := next((table for table in tables if table.keys() != tables[0].keys()), None):
-            raise ValueError(
-                f"Batches give different fields: {list(tables[0])} and {list(odd)}. Take one split at a time."
-            )
-        columns = {name: np.concatenate([table[name] for table in tables]) for name in tables[0]}
-        return columns, [name for name in results if name != "label"]
-
-    def _as_pixels(self, images: Array) -> Array:
-        """Undoes `ChannelsFirst` and `Normalize`."""
-        for step in reversed(self._steps):
-            if isinstance(step, ChannelsFirst) and "image" in (*step.fields, *step.optional):
-                images = np.moveaxis(images, -3, -1)
-            elif isinstance(step, Normalize) and "image" in step.fields:
-                pixels = to_levels(images.astype(np.float32), step.statistics)
-                if not np.array_equal(normalize(pixels, step.statistics, dtype=step.dtype), images):
-                    raise ValueError(
-                        "keep='image' cannot recover the pixels, since a step changed them after Normalize. Move that "
-                        "step into the function."
-                    )
-                return pixels
-        return images
-
-    def rows(self, first: int, pending: PendingBatch) -> Iterator[tuple[int, View | None, str]]:
-        """Yields each row's position, its record or None if it is invalid, and its name."""
-        valid, columns = pending.valid, pending.kept | pending.results()
-        for name, array in columns.items():
-            if is_float(array.dtype) and not np.isfinite(array[valid]).all():
-                warn_once(f"vg.precompute is storing NaN or infinity in {name!r}.")
+    def input(self, first: int, batch: Batch) -> Input:
+        """Adds what the source knows to a batch, and hashes both."""
+        arrays, digest = jax.device_get(batch), xxhash.xxh3_64()
+        for path, array in jax.tree_util.tree_leaves_with_path(arrays):
+            digest.update(f"{first} {[each.key for each in path]} {array.dtype} {array.shape}".encode())
+            digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+        wanted = [name for name in self._keep if name not in batch]
+        rows, bad, errors, valid = {}, [], [], arrays["valid"].tolist()
         for row, number in enumerate(self._numbers[first : first + len(valid)].tolist()):
-            if not valid[row]:
-                yield first + row, None, ""
-                continue
-            fields: dict[str, Any] = {name: array[row] for name, array in columns.items()}
-            if (pixels := fields.get("image")) is not None and pixels.dtype == np.uint8 and pixels.shape[2:] == (3,):
-                fields["image"] = Image(Zstd.encode(pixels))
-            name = self._source.name(number) if self._source else str(number)
-            yield first + row, View.of(fields | self._from_the_source(number, pending.from_source, fields)), name
+            try:
+                if valid[row]:
+                    rows[row] = retrying(self._from_the_source, (first + row, number), wanted, arrays, row)
+                    continue
+            except DataError as error:
+                if not self._skips:
+                    raise
+                errors.append(error)
+            bad.append(first + row)
+        digest.update(serialise([sorted(self._keep), list(rows), *map(list, rows.values())]))
+        return Input(first, batch, rows, bad, errors, digest.intdigest())
 
-    def _from_the_source(self, number: int, from_source: list[str], present: Mapping[str, Any]) -> dict[str, Any]:
-        source, wanted = self._source, [name for name in from_source if name not in present]
-        record = source[number] if source and wanted else View()
-        if missing := [name for name in wanted if name not in record]:
-            raise missing_field(missing[0], {**present, **record.fields})
-        labels = source.labels if source and "label" not in present else None
-        return {name: record[name] for name in wanted} | ({} if labels is None else label_field(labels[number]))
+    def _from_the_source(
+        self, place: tuple[int, int], wanted: list[str], batch: Batch, row: int
+    ) -> tuple[str, dict[str, Any]]:
+        source, number, fields = self._source, place[1], {}
+        if source is None or self._follower is None:
+            if wanted:
+                raise missing_field(wanted[0], batch)
+            return str(number), {}
+        if wanted:
+            image = batch["image"][row] if isinstance(batch.get("image"), np.ndarray) else None
+            fields = self._follower.fields(source[number], wanted, place, image)
+        if "label" not in batch:
+            fields = label_field(self._label(number)) | fields
+        return source.name(number), fields
+
+    @functools.cached_property
+    def _label(self) -> Callable[[int], Any]:
+        source = self._source
+        assert source is not None
+        try:
+            labels = source.labels
+        except DataError:  # They are inside the records, and one of those is bad.
+            return lambda number: label_of(source[number])
+        return (lambda number: -1) if labels is None else labels.__getitem__
+
+    def kept(self, batch: Batch) -> dict[str, Array]:
+        """Returns a copy of the batch's columns to store."""
+        wanted = {name: batch[name] for name in ("label", *self._keep) if name in batch}
+        kept = {name: array.copy() for name, array in _arrays(wanted, len(batch["valid"])).items()}
+        if "image" in kept:
+            if (pixels := as_pixels(kept["image"], self._steps)) is None:
+                raise ValueError(
+                    "keep='image' cannot recover the pixels, since a step changed them after Normalize. Move that "
+                    "step into the function."
+                )
+            kept["image"] = pixels
+        return kept
+
+    def start(self, function: Callable[[Batch], Any], input: Input) -> PendingBatch:
+        """Calls the function. The fields to keep are copied first, since it may modify or donate its input."""
+        size, kept = len(input.batch["valid"]), self.kept(input.batch)
+        return PendingBatch(input._replace(batch={}), size, kept, function(input.batch))
+
+    def unpaired(self, bad: Sequence[int]) -> set[int]:
+        """Returns the positions of good records whose mirror image is bad. The halves must stay in step."""
+        if not bad or self._source is None or originals(self._source, self._numbers) is None:
+            return set()
+        return {(position + self.length // 2) % self.length for position in bad} - set(bad)
 
     def catalog(self, skipped: Sequence[int]) -> tuple[Catalog, bool]:
         """Returns the catalog of the stored records, and whether their second half mirrors the first."""

@@ -40,12 +40,16 @@ def with_splits(pictures, tmp_path):
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_rows_are_stored_with_what_the_source_knew(with_splits, tmp_path, format):
-    source, ds = vg.open(with_splits), photos(with_splits)
-    stored = precompute(ds, pooled, tmp_path / "out", format=format)
+    source, ds = vg.open(with_splits), photos(with_splits, split="all")
+    stored = precompute(photos(with_splits), pooled, tmp_path / "out", format=format)
     np.testing.assert_array_equal([view["moments"] for view in stored], expected_of(ds), strict=True)
     assert [stored.name(i) for i in range(len(stored))] == [source.name(i) for i in range(46)]
     assert (stored.class_names, stored.splits) == (source.class_names, source.splits)
     assert stored.labels.tolist() == source.labels.tolist() == [view["label"] for view in stored]
+
+    assert {int(sample["index"]) for sample in vg.recipes.latents(stored)[:46]} == set(range(23))
+    with pytest.raises(ValueError, match="would mix training and held-out"):
+        precompute(photos(with_splits).shuffle(0), pooled, tmp_path / "shuffled")
 
     steps = [T.SampleMoments(), T.DropLabel(1, null_label=3)]
     ds = vg.recipes.latents(vg.open(tmp_path / "out", split="val"), channels_first=True, steps=steps)
@@ -133,7 +137,7 @@ def counting(calls, stop_at=None):
 
 
 def test_finished_work_is_kept_unless_it_is_damaged_or_anothers(with_splits, tmp_path):
-    ds, out, calls = photos(with_splits), tmp_path / "out", []
+    ds, out, calls = photos(with_splits, split="all"), tmp_path / "out", []
     with pytest.raises(Stop):
         precompute(ds, counting([], 28), out)
     with pytest.raises(vg.DataError, match="did not finish"):
@@ -168,8 +172,8 @@ def test_another_function_is_told_apart_and_rounding_is_not(pictures, tmp_path, 
     with pytest.raises(vg.DataError, match="from other data, settings or results"):
         precompute(photos(pictures), lambda batch: function(batch, 2), tmp_path / "out")
 
-    def rounded(batch):
-        return function(batch | {"image": batch["image"].astype("bfloat16").astype("float32")}, 1)
+    def rounded(batch):  # As float32 sums differ with their order.
+        return function(batch | {"image": np.nextafter(batch["image"], np.float32(9))}, 1)
 
     assert len(precompute(photos(pictures), rounded, tmp_path / "out")) == 23
 

@@ -1,0 +1,104 @@
+"""The fields that `vg.precompute` keeps from the source's records, because the batch lacks them."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from viewgrain.core.arrays import Array
+from viewgrain.core.fields.field import Field
+from viewgrain.core.serialising import deserialise, escaped, serialise
+from viewgrain.core.view import View, missing_field
+from viewgrain.pipeline.order import graph
+from viewgrain.pipeline.order.stream import Stream
+from viewgrain.transforms.keys import Select
+from viewgrain.transforms.render import Render
+from viewgrain.transforms.steps import Step
+from viewgrain.transforms.values import ChannelsFirst, Normalize, normalize, to_levels
+
+
+def as_pixels(images: Array, steps: Sequence[Step]) -> Array | None:
+    """Undoes `ChannelsFirst` and `Normalize`. Returns None if a step changed the images after `Normalize`."""
+    for step in reversed(steps):
+        if isinstance(step, ChannelsFirst) and "image" in (*step.fields, *step.optional):
+            images = np.moveaxis(images, -3, -1)
+        elif isinstance(step, Normalize) and "image" in step.fields:
+            pixels = to_levels(images.astype(np.float32), step.statistics)
+            return pixels if np.array_equal(normalize(pixels, step.statistics, dtype=step.dtype), images) else None
+    return images
+
+
+class Follower:
+    """Takes fields that lie on a record's canvas through the crops and flips that its image went through in `ds`."""
+
+    def __init__(self, ds: Any, stream: Stream, names: Sequence[str]) -> None:
+        self._ds, self._stream, self._names, self._steps = ds, stream, names, graph.steps_of(ds)
+        self._geometry = list(itertools.takewhile(lambda step: not isinstance(step, Render), stream.steps))
+
+    @functools.cached_property
+    def _replay(self) -> Stream:
+        """The steps before `Render`, with the fields let through. They draw as the stream's own do."""
+        steps = [
+            dataclasses.replace(step, optional=(*step.optional, *self._names)) if type(step) is Select else step
+            for step in self._geometry
+        ]
+        return Stream(self._stream.records, steps, train=False, seed=self._stream.random_seed, order=None)
+
+    @functools.cached_property
+    def _slices(self) -> tuple[range, bool]:
+        """Each element's position in the stream, and whether only slices lie between the two."""
+        positions, dataset, only_slices = range(len(self._ds)), self._ds, True
+        while dataset is not self._stream:
+            start, step = vars(dataset).get("_start"), vars(dataset).get("_step")
+            if start is None or step is None:
+                only_slices = False
+            else:
+                positions = range(start + step * positions.start, start + step * positions.stop, step * positions.step)
+            dataset = dataset.parents[0]
+        return positions, only_slices
+
+    def fields(self, record: View, names: Sequence[str], place: tuple[int, int], image: Array | None) -> dict[str, Any]:
+        """Returns these fields of `record`. `place` is its position in `ds` and its number; `image` is the batch's."""
+        if missing := [name for name in names if name not in record]:
+            raise missing_field(missing[0], record)
+        fields = {name: record[name] for name in names}
+        if spatial := [name for name in names if _lies_on(record, fields[name])]:
+            view = self._replay.row(self._slices[0][place[0]], place[1])
+            if not (isinstance(view, View) and all(name in view for name in spatial) and self._shows(view, image)):
+                raise ValueError(
+                    f"keep={spatial[0]!r} is not in the batch, and the source's would not fit what the function sees. "
+                    "Keep one of the batch's keys instead, or put it in the batch with the recipe's keep= or "
+                    "steps of your own."
+                )
+            # Storing applies the pending geometry. Doing so here makes a damaged file a bad record.
+            moved = deserialise(serialise(escaped({name: view[name] for name in spatial})))
+            View.of(moved, view.known_size).verify()
+            fields |= moved
+        return fields
+
+    def _shows(self, view: View, image: Array | None) -> bool:
+        """Returns whether the batch shows the canvas of `view`. A step after `Render` could have moved its pixels."""
+        if image is None or "image" not in view:
+            later = self._stream.steps[len(self._geometry) :]
+            are_still = all(isinstance(step, Render | Normalize | ChannelsFirst) for step in later)
+            return are_still and self._slices[1]
+        pixels = Render("image").map(view)["image"]
+        for step in self._steps:  # Redone, not undone, since 16-bit floats lose levels.
+            if isinstance(step, Normalize | ChannelsFirst):
+                with contextlib.suppress(KeyError, ValueError):  # It is for other fields, or for another shape.
+                    pixels = step.map({"image": pixels})["image"]
+        return np.array_equal(pixels, image)
+
+
+def _lies_on(record: View, value: Any) -> bool:
+    if isinstance(value, Mapping | list | tuple):
+        return any(_lies_on(record, item) for item in (value.values() if isinstance(value, Mapping) else value))
+    if isinstance(value, np.ndarray) and value.ndim > 1 and record.main_raster is not None:
+        return record.size in itertools.pairwise(value.shape)
+    return isinstance(value, Field)
