@@ -22,6 +22,7 @@ import viewgrain as vg
 from datasets import write_tar, write_zip
 from support import encode, texture, write_files
 from viewgrain import transforms as T
+from viewgrain.grain_sources.stores import hashes
 
 PNGS = [encode(texture(6, 9, seed)) for seed in range(40)]
 FILES = {f"{'ab'[i // 20]}/{i:02}.png": png for i, png in enumerate(PNGS)}
@@ -81,6 +82,14 @@ def test_a_change_to_what_the_index_holds_is_noticed(change, tmp_path):
         restore(plain(vg.open(same)), state)
     with pytest.raises(ValueError, match="data was"):
         restore(plain(vg.open(write_files(tmp_path / "after", after))), state)
+
+
+def test_the_cached_hashes_of_many_names_follow_a_change(tmp_path, monkeypatch):
+    root = write_files(tmp_path, captions("an owl"))
+    uncached = vg.open(root).fingerprint
+    monkeypatch.setattr(hashes, "_FEW_RECORDS", 1)
+    assert vg.open(root).fingerprint == vg.open(root).fingerprint == uncached
+    assert vg.open(write_files(root, captions("a jay"))).fingerprint != uncached
 
 
 def test_a_key_of_a_shard_is_noticed(tmp_path):

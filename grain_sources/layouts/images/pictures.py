@@ -24,6 +24,7 @@ from viewgrain.grain_sources.layouts.images import doubts
 from viewgrain.grain_sources.layouts.images.folders import is_in_a_shard
 from viewgrain.grain_sources.layouts.layout import LEFT_OUT, Layout
 from viewgrain.grain_sources.source import CatalogSource, Source, label_field
+from viewgrain.grain_sources.stores import hashes
 from viewgrain.grain_sources.stores.lmdb import METADATA_KEYS
 from viewgrain.grain_sources.stores.store import Store
 
@@ -147,7 +148,7 @@ def _hashes(store: Store, index: Index) -> dict[str, Column]:
     """Returns the columns that the fingerprint needs. Like `_files`, they must not hold the source."""
 
     def names(rows: Array) -> Array:
-        return digests.of_texts(map(store.names.__getitem__, index["members"][rows].tolist()))
+        return hashes.of_names(store, index["members"][rows])
 
     def details(rows: Array) -> Array:
         texts = [""] * len(rows)
@@ -160,7 +161,8 @@ def _hashes(store: Store, index: Index) -> dict[str, Column]:
             texts = [text + vector.tobytes().hex() for text, vector in zip(texts, vectors, strict=True)]
         return digests.of_texts(texts)
 
-    return {NAMES: names} | ({DETAILS: details} if index.some("fields_text", "vectors") else {})
+    wanted = {NAMES: names} | ({DETAILS: details} if index.some("fields_text", "vectors") else {})
+    return {name: hashes.column(store, index, name, len(index["members"]), each) for name, each in wanted.items()}
 
 
 def _files(store: Store, index: Index) -> dict[str, Array]:

@@ -21,7 +21,6 @@ from viewgrain.core.errors import DataError
 from viewgrain.core.fields.raster import Raster
 from viewgrain.core.limits import MAX_MEMBER_BYTES
 from viewgrain.core.view import View
-from viewgrain.grain_sources import digests
 from viewgrain.grain_sources.catalog import NAMES, Catalog
 from viewgrain.grain_sources.files.file import too_large
 from viewgrain.grain_sources.files.index_cache import pack_text, unpack_text
@@ -30,6 +29,7 @@ from viewgrain.grain_sources.layouts import masks, values
 from viewgrain.grain_sources.layouts.layout import Layout
 from viewgrain.grain_sources.layouts.text import is_paperwork
 from viewgrain.grain_sources.source import CatalogSource, Source, spread
+from viewgrain.grain_sources.stores import hashes
 from viewgrain.grain_sources.stores.store import Store
 
 _PICKLES = ("pyd", "pickle", "pkl")
@@ -106,10 +106,10 @@ class _Records(CatalogSource):
     def describe(self) -> Catalog:
         store, members = self._store, self._index["members"]
         doubts = tuple(unpack_text(self._index["doubts"]))
-
-        def names(rows: Array, firsts: Array = self._index["starts"]) -> Array:
-            return digests.of_texts(_split(store.names[member])[0] for member in members[firsts[rows]].tolist())
-
+        firsts = self._index["starts"]
+        names = hashes.column(
+            store, self._index, NAMES, len(self), lambda r: hashes.of_names(store, members[firsts[r]])
+        )
         return Catalog(len(self), columns={NAMES: names}, doubts=doubts, files=lambda: {"": store.in_top(members)})
 
     def _members(self, index: int) -> list[int]:

@@ -78,12 +78,13 @@ class Chunks(CatalogSource):
     def describe(self) -> Catalog:
         index, store, cache = self._index, self._store, self._cache
         keys = tuple(unpack_text(index["keys"]))
+        of_keys = functools.cache(lambda: digests.of_texts(keys))
         return Catalog(
             len(self),
             group_names=keys,
             columns={
                 **index.some("groups", "frames"),
-                NAMES: lambda rows: digests.of_texts(keys)[index["groups"][rows]] + index["frames"][rows].astype("u8"),
+                NAMES: lambda rows: of_keys()[index["groups"][rows]] + index["frames"][rows].astype("u8"),
                 "poses": cache.poses,
                 "timestamps": cache.timestamps,
                 "shards": lambda rows: index["chunks"][index["groups"][rows]],
