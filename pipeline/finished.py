@@ -19,9 +19,9 @@ from viewgrain.pipeline.computation import Computation
 from viewgrain.pipeline.results import Input
 
 
-def made_by(input: int) -> dict[str, str]:
+def made_by(computation: Computation, input: int) -> dict[str, Any]:
     """Returns what the manifest says of the run, given the sum of its batches' hashes."""
-    return {"input": f"{input % 2**64:016x}"}
+    return {"input": f"{input % 2**64:016x}", "results": sorted(computation.probe.results)}
 
 
 def require_same(target: File, computation: Computation, format: str, progress: bool) -> None:
@@ -40,8 +40,8 @@ def require_same(target: File, computation: Computation, format: str, progress: 
             bad += each.bad
     skipped = sorted({*bad, *computation.records.unpaired(bad)})
     catalog, is_mirrored = computation.records.catalog(skipped)
-    if (has_hash and about[precomputed.MADE_BY] != made_by(total)) or catalog.length != len(stored):
-        raise _refusal(target, "the records, the steps, keep or the batch size differ")
+    if (has_hash and about[precomputed.MADE_BY] != made_by(computation, total)) or catalog.length != len(stored):
+        raise _refusal(target, "the records, the steps, keep, the batch size or the results' names differ")
     if is_mirrored != about.get(precomputed.MIRRORS) or _facts(catalog) != _facts(stored.catalog):
         raise _refusal(target, "the classes, splits or groups differ")
 

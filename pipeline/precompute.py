@@ -217,7 +217,7 @@ class _Run:
         about = {
             precomputed.NAME: self._computation.fields,
             precomputed.MIRRORS: is_mirrored,
-            precomputed.MADE_BY: finished.made_by(sum(receipt.input for receipt in receipts)),
+            precomputed.MADE_BY: finished.made_by(self._computation, sum(receipt.input for receipt in receipts)),
         }
         digest = xxhash.xxh3_64_hexdigest("".join(receipt.digest for receipt in receipts).encode())
         shards, columns = [each.shard for each in receipts if each.shard.part.records], publishing.columns_of(catalog)
