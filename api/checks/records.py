@@ -15,9 +15,11 @@ from viewgrain.core.fields.camera import Camera
 from viewgrain.core.fields.raster import Raster
 from viewgrain.grain_sources.account import concerns
 from viewgrain.grain_sources.source import CatalogSource
+from viewgrain.pipeline.order.usual import Usual
 from viewgrain.processes.machine import usable_cores
 
 _RECORDS_PER_TASK, _TASKS_PER_ROUND = 16, 256
+_PEERS = 256
 
 
 def report(source: CatalogSource) -> bool:
@@ -30,14 +32,15 @@ def report(source: CatalogSource) -> bool:
     if not is_safe:
         print("The records were not read, since that could crash.")
         return False
+    usual = Usual(source, peers=_PEERS)
     with tqdm(total=len(source), unit=" records", desc="Checking", leave=False, disable=None) as bar:
-        for count, errors in _checked(source):
+        for count, errors in _checked(source, usual):
             records += len(errors)
             for index, error in errors:
                 bar.write(f"record {index}: {error}", file=sys.stdout)
             bar.update(count)
     try:
-        first = dict(source[0].fields)
+        first = dict(usual.example().fields)
     except DataError:
         first = {}
     for oddity in () if "mesh" in first else labels.oddities(source):
@@ -72,12 +75,15 @@ def _damaged_arrays(source: CatalogSource) -> Iterator[DataError]:
                 yield error
 
 
-def _checked(source: CatalogSource) -> Iterator[tuple[int, list[tuple[int, DataError]]]]:
+def _checked(source: CatalogSource, usual: Usual) -> Iterator[tuple[int, list[tuple[int, DataError]]]]:
     def check(start: int) -> tuple[int, list[tuple[int, DataError]]]:
         indices, errors = range(start, min(start + _RECORDS_PER_TASK, len(source))), []
         for index in indices:
             try:
-                source[index].verify()
+                view = source[index]
+                if faults := usual.faults(index, view):
+                    raise usual.error(index, view, faults)
+                view.verify()
             except DataError as error:
                 errors.append((index, error.with_traceback(None)))
         return len(indices), errors

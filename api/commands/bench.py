@@ -11,6 +11,7 @@ from types import FrameType
 from typing import Any
 
 import viewgrain as vg
+from viewgrain.pipeline.order.usual import Usual
 from viewgrain.processes import machine
 
 _BATCH_SIZE = 64
@@ -67,7 +68,7 @@ def run(source: Any, recipe: str | None, batch_size: int | None, seconds: float)
 def _recipe_for(source: Any) -> str:
     if source.background_slots is not None:
         return "objects"
-    record = source[0]
+    record = Usual(source).example()
     return next((recipe for field, recipe in _RECIPE_OF_FIELD.items() if field in record), "classification")
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import numpy as np
@@ -40,6 +40,18 @@ def allocate(template: Mapping[str, Any], rows: int, empty: Allocator) -> Batch:
     return batch
 
 
+def form(sample: Mapping[str, Any], with_shapes: bool) -> Hashable:
+    """Returns a value that is equal for samples which fit into one batch. Raises if this one fits into none."""
+    forms = []
+    for key, value in sample.items():
+        if isinstance(value, Mapping):
+            forms.append((key, form(value, with_shapes)))
+        else:
+            array = value if type(value) is Undrawn else _numeric(key, value)
+            forms.append((key, (_jax_dtype(array.dtype), array.shape if with_shapes else len(array.shape))))
+    return frozenset(forms)
+
+
 def sample_bytes(sample: Mapping[str, Any]) -> int:
     return sum(
         sample_bytes(value) if isinstance(value, Mapping) else _numeric(key, value).nbytes
@@ -61,6 +73,8 @@ def put(batch: Batch, row: int, sample: Mapping[str, Any]) -> list[tuple[Undrawn
     for key, column in batch.items():
         value = sample[key]
         if type(column) is dict:
+            if not isinstance(value, Mapping):
+                raise ValueError(f"{key!r} is a dict in one sample and a {type(value).__name__} in another.")
             targets += put(column, row, value)
             continue
         if type(value) is not Undrawn and (type(value) is not np.ndarray or value.dtype != column.dtype):

@@ -28,17 +28,17 @@ from viewgrain.grain_sources.files.retries import counted, retrying
 from viewgrain.grain_sources.records import row_groups
 from viewgrain.grain_sources.wrappers import InMemory
 from viewgrain.pipeline.loading import collate, pickling
+from viewgrain.pipeline.loading.bad_records import MOST_TRIES, Judge
 from viewgrain.pipeline.loading.collate import Batch
 from viewgrain.pipeline.loading.threads import Pool
-from viewgrain.pipeline.order import graph, randomness
+from viewgrain.pipeline.order import graph
 from viewgrain.pipeline.order.orders import Order
 from viewgrain.pipeline.order.schedule import Schedule
-from viewgrain.pipeline.order.stream import Columns, Stream
+from viewgrain.pipeline.order.stream import FAULTS_OF_A_ROW, Columns, Stream
+from viewgrain.pipeline.order.usual import scattered
 from viewgrain.processes import machine
 from viewgrain.transforms.per_batch import BatchInfo, current_batch
 
-# This many bad records in a row mean that the dataset is broken, not just a few files.
-_MOST_TRIES = 20
 ROWS_AT_ONCE, _MOST_BUSY_ROWS = 64, 8
 # The limit on encoded data held by rows that have been through the steps but are not yet drawn.
 _MOST_HELD_BYTES = 2**24
@@ -79,6 +79,7 @@ class Loader:
         self.steps = self.schedule.steps(self.length, batch_size)
         self.overlaps = False
         """Whether a batch's rows are loaded concurrently, because each waits for the network."""
+        self.judge, self._filler_position = Judge(batch_size), 0
         self._plain = graph.with_maps_as_steps(dataset)
         if isinstance(order := getattr(self._plain, "order", None), Order):
             order.require_batch_size(batch_size)
@@ -106,15 +107,28 @@ class Loader:
         """Returns whether reading a record makes a network request. It tries one sample of each dataset."""
         before = overlap.reads()
         for dataset in self.leaves if any_remote() else ():
-            with contextlib.suppress(DataError, OSError):  # It is raised by the batch that needs it.
+            with contextlib.suppress(Exception):  # It is raised by the batch that needs it.
                 dataset[(step * self.batch_size + int(self.rows[0])) % len(dataset)]
         return overlap.reads() > before
 
     def batch_bytes(self) -> int:
         """Estimates the size of this host's rows of a batch, from one sample of each dataset."""
         copies = (pickling.copy_of_user_code(dataset) or dataset for dataset in self.leaves)
-        sizes = [collate.sample_bytes(_first_good(copy)) for copy in copies]
+        judge = Judge(self.batch_size)
+        tries = ((copy, [0, *scattered(min(len(copy), ENDLESS), MOST_TRIES)]) for copy in list(copies))
+        sizes = [collate.sample_bytes(judge.first_good(*each)) for each in tries]
         return max(1, *sizes) * len(self.rows) * next(iter(self.schedule.rows.values()), 1)
+
+    def filler(self, check: Callable[[], None]) -> Mapping[str, Any]:
+        """Returns the first good element of a finite dataset. `check` is called between tries, and may raise."""
+
+        def positions() -> Iterator[int]:
+            for position in range(self._filler_position, len(self.dataset)):
+                check()
+                self._filler_position = position  # The next search starts here.
+                yield position
+
+        return self.judge.first_good(self._plain, positions())
 
     def rows_of(self, multiple: int) -> Array:
         """Returns this host's rows of a global batch that has `multiple` times the usual size."""
@@ -162,7 +176,7 @@ class _BatchBuilder:
     def build(self, dataset: Any) -> Batch:
         for part, rows, positions in graph.parts(dataset, np.arange(len(self._positions)), self._positions):
             if not isinstance(part, Stream):
-                self._add_rows(rows, part.__getitem__, positions.tolist())
+                self._add_rows(part, rows, positions, part.__getitem__)
                 continue
             records = part.record_numbers(positions)
             if isinstance(part.order, Order) and any_remote():
@@ -170,16 +184,18 @@ class _BatchBuilder:
             if part.takes_pictures and not self._loader.overlaps:
                 self._add_pictures(part, rows, positions, records)
             elif (columns := self._columns(part, positions, records)) is None:
-                self._add_rows(rows, part.row, positions.tolist(), records.tolist())
+                self._add_rows(part, rows, positions, part.row, records.tolist())
             elif columns.steps_done < len(part.steps) or len(rows) < len(self.valid):
                 self._add_columns(part, rows, positions, columns)
-            else:
+            elif self._starts_well(part, positions, columns):
                 with memory.taken_from(self._empty):
                     return collate.from_columns(columns.fields)
+            else:
+                self._add_rows(part, rows, positions, part.row, records.tolist())
         self._draw()
         if self._batch is None or not self.valid.all():
             # Padding is a real sample, since zeros can make a masked loss NaN. Every host uses the same one.
-            filler, padding = _first_good(self._loader.dataset), np.flatnonzero(~self.valid)
+            filler, padding = self._loader.filler(self._raise_if_stopped), np.flatnonzero(~self.valid)
             for row in padding.tolist():
                 self._put(row, filler)
             collate.mark_as_padding(cast(Batch, self._batch), padding)
@@ -187,10 +203,17 @@ class _BatchBuilder:
 
     def _columns(self, stream: Stream, positions: Array, records: Array) -> Columns | None:
         if len(records) and not self._loader.overlaps:
-            # After a bad record the rows are read again, one by one.
-            with contextlib.suppress(DataError), memory.taken_from(self._empty):
+            with contextlib.suppress(*FAULTS_OF_A_ROW), memory.taken_from(self._empty):
                 return retrying(stream.columns, positions, records)
         return None
+
+    def _starts_well(self, stream: Stream, positions: Array, columns: Columns) -> bool:
+        """Returns whether the first row of finished columns may set the batch's fields and shapes."""
+        try:
+            self._loader.judge.vet(stream, positions.item(0), row_of(columns.fields, 0))
+        except FAULTS_OF_A_ROW:
+            return False
+        return True
 
     def _add_pictures(self, stream: Stream, rows: Array, positions: Array, records: Array) -> None:
         """Adds rows of pictures as columns, in chunks of about `_MOST_HELD_BYTES` of encoded data."""
@@ -198,7 +221,7 @@ class _BatchBuilder:
             self._raise_if_stopped()
             count, columns = stream.pictures(positions, records, _MOST_HELD_BYTES)
             if columns is None:
-                self._add_rows(rows[:count], stream.row, positions[:count].tolist(), records[:count].tolist())
+                self._add_rows(stream, rows[:count], positions[:count], stream.row, records[:count].tolist())
             else:
                 self._add_columns(stream, rows[:count], positions[:count], columns)
             self._draw()
@@ -206,28 +229,49 @@ class _BatchBuilder:
 
     def _add_columns(self, stream: Stream, rows: Array, positions: Array, columns: Columns) -> None:
         fields, targets = columns.fields, None
-        if columns.steps_done == len(stream.steps) and len(rows) > 1 and collate.has_one_shape(fields):
+        is_finished = columns.steps_done == len(stream.steps) and len(rows) > 1 and collate.has_one_shape(fields)
+        if is_finished and (self._batch or self._starts_well(stream, positions, columns)):
             batch = self._batch or collate.allocate(row_of(fields, 0), len(self.valid), self._empty)
             targets = collate.put_columns(batch, rows, fields)
         if targets is None:
-            self._add_rows(rows, functools.partial(stream.finish_row, columns), range(len(rows)), positions.tolist())
+            self._add_rows(stream, rows, positions, functools.partial(stream.finish_row, columns), range(len(rows)))
         else:
             self._batch = batch
             for pictures, target in targets:
                 self._drawings += draw_column(pictures, target, rows.tolist())
 
-    def _add_rows(self, rows: Array, read: Callable[..., Any], *arguments: Iterable[int]) -> None:
-        tasks = [functools.partial(retrying, read, *each) for each in zip(*arguments, strict=True)]
+    def _add_rows(
+        self, part: Any, rows: Array, positions: Array, read: Callable[..., Any], *more: Iterable[int]
+    ) -> None:
+        """Adds `read(position, *more)` for each row."""
+        places = positions.tolist()
+        tasks = [functools.partial(retrying, read, *each) for each in zip(places, *more, strict=True)]
         with _run_concurrently(tasks) if self._loader.overlaps else contextlib.nullcontext(tasks) as results:
-            for row, result in zip(rows.tolist(), results, strict=True):
+            for row, position, result in zip(rows.tolist(), places, results, strict=True):
                 self._raise_if_stopped()
                 try:
-                    self._put(row, collate.as_fields(result()))
+                    self._add_row(part, row, position, result)
                 except DataError as error:
                     self._draw()  # Errors in earlier rows must be handled first.
                     self._replace(row, error)
                 if self._held_bytes > _MOST_HELD_BYTES:
                     self._draw()
+
+    def _add_row(self, part: Any, row: int, position: int, result: Callable[[], Any]) -> None:
+        """Only the row that sets the batch's form is vetted, and one that does not fit it."""
+        judge = self._loader.judge
+        try:
+            sample = collate.as_fields(result())
+        except Exception as error:
+            judge.explain(part, position, error)
+            raise
+        if self._batch is None:
+            judge.vet(part, position, sample)
+        try:
+            self._put(row, sample)
+        except (ValueError, TypeError):
+            judge.vet(part, position, sample)
+            raise
 
     def _put(self, row: int, sample: Mapping[str, Any]) -> None:
         """Puts a sample into a row, and queues its pictures to be drawn.
@@ -266,7 +310,7 @@ class _BatchBuilder:
             self.valid[row] = False
             return
         ((dataset, _, positions),) = graph.parts(self._loader.dataset, np.array([row]), self._positions[[row]])
-        self._put(row, collate.as_fields(_replacement(dataset, positions.item(), self.loaded)))
+        self._put(row, self._loader.judge.replacement(dataset, positions.item(), self.loaded.bad_records))
 
     def _raise_if_stopped(self) -> None:
         if self._stop is not None and self._stop.is_set():
@@ -291,27 +335,3 @@ def _run_concurrently(tasks: Sequence[Callable[[], Any]]) -> Iterator[Iterable[C
         yield (futures.popleft().result for _ in tasks)
     finally:
         wait([future for future in futures if not future.cancel()])
-
-
-def _replacement(dataset: Any, position: int, loaded: Loaded) -> Any:
-    """Returns a good element to replace the one at `position`. Every host picks the same one."""
-    rng = randomness.generator(getattr(dataset, "random_seed", 0), position, "replacement")
-    for _ in range(_MOST_TRIES):
-        try:
-            return retrying(dataset.__getitem__, int(rng.random() * ENDLESS))
-        except DataError as error:
-            loaded.bad_records.append(error)
-    raise too_many(loaded.bad_records[-1], f"{_MOST_TRIES} records in a row")
-
-
-def _first_good(dataset: Any) -> Mapping[str, Any]:
-    """Returns the first element that loads. A bad one before it is reported at the step that needs it."""
-    last = min(len(dataset), _MOST_TRIES) - 1
-    for position in range(last):
-        with contextlib.suppress(DataError):
-            return collate.as_fields(retrying(dataset.__getitem__, position))
-    return collate.as_fields(retrying(dataset.__getitem__, last))
-
-
-def too_many(last: DataError, count: str, remedy: str = "Repair the dataset.") -> DataError:
-    return DataError(last.where, f"{last.cause}, and {count} are bad", remedy)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from viewgrain.core.errors import DataError
 from viewgrain.pipeline.loading import pickling, repeatability, trial
 from viewgrain.pipeline.loading.loader import ROWS_AT_ONCE, Loaded, Loader
 from viewgrain.pipeline.loading.threads import Threads
@@ -106,8 +107,8 @@ def start(
     if plan(workers).workers or loader.overlaps or (threads is None and cores > _FEW_CORES):
         try:
             batch_bytes = loader.batch_bytes()
-        except Exception:
-            if workers:
+        except Exception as error:
+            if workers and not isinstance(error, DataError):
                 raise
             return in_threads()  # The error is raised by the step that needs that record, if any does.
         plan = functools.partial(plan, batches_fit=memory // 4 // batch_bytes)

@@ -7,7 +7,8 @@ import time
 from typing import Any
 
 from viewgrain.core.errors import identity
-from viewgrain.pipeline.loading.loader import Loaded, too_many
+from viewgrain.pipeline.loading.bad_records import too_many
+from viewgrain.pipeline.loading.loader import Loaded
 
 _log = logging.getLogger("viewgrain")
 _warned: set[str] = set()

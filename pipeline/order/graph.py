@@ -18,6 +18,7 @@ _ONE: Any = grain.MapDataset.range(1)
 _MAPPED = type(_ONE.map(int))
 _ELEMENTWISE = {_MAPPED, type(_ONE.seed(0)), type(_ONE.map_with_index(max)), type(_ONE.random_map(max, seed=0))}
 _REPEATED, _SLICED = type(_ONE.repeat()), type(_ONE[:1])
+_GRAIN_MIXTURE = type(grain.MapDataset.mix([_ONE, _ONE]))
 
 
 def epoch_length(dataset: Any) -> int | None:
@@ -89,6 +90,25 @@ def parts(dataset: Any, rows: Array, positions: Array) -> Iterator[tuple[Any, Ar
     chosen, inner = dataset.locate(positions)
     for number in np.unique(chosen).tolist():
         yield from parts(dataset.parents[number], rows[chosen == number], inner[chosen == number])
+
+
+def dataset_at(dataset: Any, position: int) -> Any:
+    """Returns the part of a mixture that gives the element at `position`, even behind maps, or else `dataset`."""
+    found = dataset
+    while True:
+        kind, own, number = type(dataset), vars(dataset), 0
+        if kind is Mixture:
+            number, position = (int(each[0]) for each in dataset.locate(np.array([position])))
+        elif kind is _GRAIN_MIXTURE and len(dataset) >= ENDLESS:
+            number, position = own["_selection_map"][position]
+        elif kind is _SLICED:
+            position = own["_start"] + own["_step"] * (position % len(dataset))
+        elif kind is _REPEATED:
+            position %= len(dataset.parents[0])
+        elif kind not in _ELEMENTWISE:
+            return found
+        dataset = dataset.parents[number]
+        found = dataset if kind in (Mixture, _GRAIN_MIXTURE) else found
 
 
 def leaves(dataset: Any) -> Iterator[Any]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import copy
+import functools
 import itertools
 import logging
 import math
@@ -22,8 +23,9 @@ from grain.transforms import Map, MapWithIndex, RandomMap
 from viewgrain.core.arrays import Array
 from viewgrain.core.columns import gathered, picture_name, row_of
 from viewgrain.core.drawing import drawn
-from viewgrain.core.errors import DataError, met_in, plain_text
+from viewgrain.core.errors import DataError, plain_text
 from viewgrain.core.fields.image import Image
+from viewgrain.core.numbering import OWN_INDEX, index_fields, is_watched, read_numbered
 from viewgrain.core.runs import Runs
 from viewgrain.core.splits import training_records
 from viewgrain.core.view import View
@@ -32,17 +34,22 @@ from viewgrain.grain_sources.files.retries import retrying
 from viewgrain.grain_sources.layouts.images.arrays import is_columns
 from viewgrain.grain_sources.source import CatalogSource, Source, is_built_in
 from viewgrain.grain_sources.wrappers import as_source
-from viewgrain.pipeline.order import held_out, randomness
+from viewgrain.pipeline.order import blame, held_out, randomness
 from viewgrain.pipeline.order.orders import Order
+from viewgrain.pipeline.order.usual import Usual
 from viewgrain.pipeline.settings import Describer, Settings
 from viewgrain.transforms.keys import Select
+from viewgrain.transforms.per_batch import PerBatch
 from viewgrain.transforms.render import Render
+from viewgrain.transforms.sampling import FromSource
 from viewgrain.transforms.steps import Chain, Step, declared
 
 # This few small records load quickly anyway, so they are not worth the seconds that workers take to start.
 _FEW_RECORDS = 4096
 # A picture of up to this many pixels takes less time to decode than its record spends in Python.
 _FEW_PIXELS = 96 * 96
+FAULTS_OF_A_ROW = DataError, KeyError, TypeError, ValueError
+"""What one bad record may raise among columns. The rows are then read again one by one, to find it."""
 
 
 def stream(
@@ -55,9 +62,12 @@ def stream(
 ) -> grain.MapDataset[Any]:
     """Returns a `grain.MapDataset` that applies `steps` to the records of `source`.
 
-    A record that is a view or a dict gets the field `index`, its number in the source, before the first step. Each
-    random step gets a generator made from the seed, the position and the step's class name, so adding a step of another
-    class leaves the draws of the others unchanged.
+    A record that is a view or a dict gets the field `index`, its number in the source, before the first step. An
+    `index` of its own becomes `index_column`. Each random step gets a generator made from the seed, the position and
+    the step's class name, so adding a step of another class leaves the draws of the others unchanged.
+
+    If a step fails because a record lacks a field that others have, or holds it in another type, the error is a
+    `vg.DataError` that names the record and the field.
 
     >>> from viewgrain import transforms as T
     >>> source = vg.open(vg.sample_data("photos"))
@@ -118,8 +128,17 @@ class Stream(grain.MapDataset[Any]):
         self._reader = (
             as_source(source) if isinstance(source, Source) and not isinstance(source, CatalogSource) else source
         )
-        if isinstance(source, Source) and self.steps and type(first := self.steps[0]) is Select:
-            self._reader = self._reader.only({*first.fields, *first.optional})
+        self.has_partners = any(isinstance(step, FromSource | PerBatch) for step in self.steps)
+        """Whether an element may read other records than its own."""
+        names = None
+        if self.steps and type(first := self.steps[0]) is Select:
+            names = {*first.fields, *first.optional}
+            names |= {"index"} if OWN_INDEX in names else set()
+            self._reader = self._reader.only(names) if isinstance(source, Source) else self._reader
+        usual = functools.partial(Usual, self._reader, None if self.has_partners else names)
+        self.usual = usual()
+        self.usually_drawn = usual(self.order) if isinstance(self.order, np.ndarray) else self.usual
+        """What the records of an epoch usually hold. A list may choose, say, just those without a label."""
 
     def __len__(self) -> int:
         return sys.maxsize if self.train else self.epoch_length
@@ -147,23 +166,23 @@ class Stream(grain.MapDataset[Any]):
         slots = randomness.shuffled_many(positions, self.epoch_length, self.random_seed) if self.train else positions
         return slots if self.order is None else self.order[slots]
 
-    def _read(self, record: int) -> Any:
-        try:
-            sample = self._reader[record]
-        except DataError as error:
-            met_in(record, error)
-            raise
-        if isinstance(sample, View):
-            return sample.amended(index=record)
-        return {**sample, "index": record} if isinstance(sample, Mapping) else sample
-
     def element(self, position: int, record: int) -> Any:
-        sample = self.row(position, record)
-        return drawn(sample) if self._chain.defers else sample
+        if is_watched():  # This run is part of a search for a bad record.
+            return drawn(self._chain(read_numbered(self._reader, record), position, self._generator))
+        try:
+            sample = self.row(position, record)
+            return drawn(sample) if self._chain.defers else sample
+        except Exception as error:
+            run = functools.partial(self.element, position, record)
+            if blame.may_be_a_records_fault(error) and (
+                found := blame.odd_record(run, [self.usual], has_failed=True, has_partners=self.has_partners)
+            ):
+                raise found from error
+            raise
 
     def row(self, position: int, record: int) -> Any:
         """Returns the element, whose pictures may still be `Undrawn`."""
-        return self._chain(self._read(record), position, self._generator)
+        return self._chain(read_numbered(self._reader, record), position, self._generator)
 
     def columns(self, positions: Array, records: Array) -> Columns | None:
         """Reads these records as columns of arrays, and applies the leading steps that take columns.
@@ -174,7 +193,7 @@ class Stream(grain.MapDataset[Any]):
             return None
         if (fields := self._reader.read_rows(records)) is None:
             return None
-        columns = self._apply_to_columns(View.of(fields | {"index": records}), positions.tolist())
+        columns = self._apply_to_columns(View.of(fields | index_fields(fields, records)), positions.tolist())
         # A source's columns need not have the types of its rows until they are rendered.
         return None if columns.steps_done < len(self.steps) and isinstance(columns.fields, View) else columns
 
@@ -184,7 +203,7 @@ class Stream(grain.MapDataset[Any]):
         name, held_bytes = "", 0
         try:
             for record in records.tolist():
-                view = retrying(self._read, record)
+                view = retrying(read_numbered, self._reader, record)
                 name = name or picture_name(view)
                 if not name:
                     return _Pictures(len(records), None)
@@ -197,13 +216,13 @@ class Stream(grain.MapDataset[Any]):
             if (columns := gathered(views, name)) is None:
                 return _Pictures(len(views), None)
             return _Pictures(len(views), self._apply_to_columns(columns, positions[: len(views)].tolist()))
-        except DataError:
+        except FAULTS_OF_A_ROW:
             return _Pictures(min(len(views) + 1, len(records)), None)
 
     def _apply_to_columns(self, fields: View, positions: list[int]) -> Columns:
         return Columns(*self._chain.columns(fields, positions, self._generator))
 
-    def finish_row(self, columns: Columns, row: int, position: int) -> Any:
+    def finish_row(self, columns: Columns, position: int, row: int) -> Any:
         """Like `row`, but applies only the steps that `columns` has not been through."""
         return self._chain(row_of(columns.fields, row), position, self._generator, columns.steps_done)
 

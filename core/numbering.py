@@ -1,0 +1,57 @@
+"""Reads a record for a stream, with its number. A stream's own record and its partners all come through here."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from viewgrain.core.errors import DataError, met_in
+from viewgrain.core.view import View
+
+Watcher = Callable[[Any, int, Any], Any]
+"""Takes a source, a record's number and the record. Returns the record to use in its place."""
+
+OWN_INDEX = "index_column"
+"""Where a record's own `index` goes."""
+
+_watcher: contextvars.ContextVar[Watcher | None] = contextvars.ContextVar("watcher", default=None)
+
+
+def read_numbered(source: Any, record: int) -> Any:
+    """Returns a record. If it is a view or a dict, its `index` is its number."""
+    try:
+        sample = source[record]
+    except DataError as error:
+        met_in(record, error)
+        raise
+    if watcher := _watcher.get():
+        with watched(None):
+            sample = watcher(source, record, sample)
+    if isinstance(sample, View):
+        return sample.amended(**index_fields(sample, record))
+    return {**sample, **index_fields(sample, record)} if isinstance(sample, Mapping) else sample
+
+
+def index_fields(fields: Mapping[str, Any], number: Any) -> dict[str, Any]:
+    """Returns the fields to add so that `index` is `number`, and the record's own is kept."""
+    if "index" not in fields:
+        return {"index": number}
+    name = OWN_INDEX
+    while name in fields:
+        name += "_column"
+    return {"index": number, name: fields["index"]}
+
+
+@contextlib.contextmanager
+def watched(watcher: Watcher | None) -> Iterator[None]:
+    token = _watcher.set(watcher)
+    try:
+        yield
+    finally:
+        _watcher.reset(token)
+
+
+def is_watched() -> bool:
+    return _watcher.get() is not None

@@ -1,0 +1,93 @@
+"""Finds the bad records among a loader's rows, and the good elements that stand in for them."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable, Mapping
+from typing import Any
+
+from viewgrain.core.errors import DataError
+from viewgrain.core.limits import ENDLESS
+from viewgrain.grain_sources.files.retries import retrying
+from viewgrain.pipeline.loading import collate
+from viewgrain.pipeline.order import blame, graph, randomness
+
+# This many bad records in a row mean that the dataset is broken, not just a few files.
+MOST_TRIES = 20
+
+
+class Judge:
+    """Raises a `DataError` for an element that fails, or does not fit the others, because its record is odd.
+
+    The verdict rests on what the source's records usually hold, and never on the other rows of a batch. `part` is a
+    dataset or a part of a mixture, and `position` is the element's position in that.
+    """
+
+    def __init__(self, batch_size: int) -> None:
+        self._with_shapes = batch_size > 1  # Batches of one row may each have their own.
+        self._accepted = set[tuple[int, Hashable]]()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_accepted": set()}  # It knows datasets by their ids.
+
+    def vet(self, part: Any, position: int, sample: Mapping[str, Any]) -> None:
+        """Judges a loaded element. Each form that a dataset gives is looked into only until it is accepted."""
+        try:
+            form = collate.form(sample, self._with_shapes)
+        except Exception as error:
+            self.explain(part, position, error)
+            raise
+        if (key := (id(graph.dataset_at(part, position)), form)) not in self._accepted:
+            if found := self._odd_record(part, position, has_failed=False):
+                raise found
+            self._accepted.add(key)
+
+    def explain(self, part: Any, position: int, error: Exception) -> None:
+        """Judges an element that raised `error`."""
+        if blame.may_be_a_records_fault(error) and (found := self._odd_record(part, position, has_failed=True)):
+            raise found from error
+
+    def load(self, part: Any, position: int) -> Mapping[str, Any]:
+        try:
+            sample = collate.as_fields(retrying(part.__getitem__, position))
+        except Exception as error:
+            self.explain(part, position, error)
+            raise
+        self.vet(part, position, sample)
+        return sample
+
+    def _odd_record(self, part: Any, position: int, has_failed: bool) -> DataError | None:
+        if not (streams := list(graph.streams(graph.dataset_at(part, position)))):
+            return None
+        return blame.odd_record(
+            lambda: collate.form(collate.as_fields(part[position]), self._with_shapes),
+            [stream.usual if has_failed else stream.usually_drawn for stream in streams],
+            has_failed=has_failed,
+            has_partners=any(stream.has_partners for stream in streams),
+        )
+
+    def first_good(self, part: Any, positions: Iterable[int]) -> Mapping[str, Any]:
+        """Returns the first element at `positions` that loads. A bad one is reported by its own batch."""
+        errors = []
+        for position in positions:
+            try:
+                return self.load(part, position)
+            except DataError as error:
+                errors = [error]
+        raise too_many(errors[0], "all the other records that were tried")
+
+    def replacement(self, part: Any, position: int, bad_records: list[DataError]) -> Mapping[str, Any]:
+        """Returns a good element of the same dataset to replace the one at `position`. Every host picks the same."""
+        rng = randomness.generator(getattr(part, "random_seed", 0), position, "replacement")
+        own = graph.dataset_at(part, position)
+        for _ in range(MOST_TRIES):
+            while graph.dataset_at(part, other := int(rng.random() * ENDLESS)) is not own:
+                pass  # Behind a map, a mixture can be asked only for its own positions.
+            try:
+                return self.load(part, other)
+            except DataError as error:
+                bad_records.append(error)
+        raise too_many(bad_records[-1], f"{MOST_TRIES} records in a row")
+
+
+def too_many(last: DataError, count: str, remedy: str = "Repair the dataset.") -> DataError:
+    return DataError(last.where, f"{last.cause}, and {count} are bad", remedy)
