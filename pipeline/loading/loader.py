@@ -81,7 +81,7 @@ class Loader:
         """Whether a batch's rows are loaded concurrently, because each waits for the network."""
         self.judge, self._filler_position = Judge(batch_size), 0
         self._plain = graph.with_maps_as_steps(dataset)
-        if isinstance(order := getattr(self._plain, "order", None), Order):
+        if isinstance(order := getattr(graph.behind_maps(dataset), "order", None), Order):
             order.require_batch_size(batch_size)
 
     @property

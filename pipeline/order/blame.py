@@ -7,10 +7,11 @@ changes the outcome is the odd record to blame. So no step has to say what it ne
 from __future__ import annotations
 
 import contextlib
+import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from viewgrain.core.errors import DataError, identity
+from viewgrain.core.errors import DataError
 from viewgrain.core.numbering import Watcher, watched
 from viewgrain.grain_sources.files.retries import retrying
 from viewgrain.pipeline.order.usual import Oddity, Usual, with_oddity
@@ -30,9 +31,9 @@ class _SeenEnough(BaseException):
 
 
 def may_be_a_records_fault(error: Exception) -> bool:
-    """Returns whether `error` is worth an experiment. A step's `DataError` may know its record only by number."""
+    """Returns whether `error` is worth an experiment, as is a step's `DataError` about a numbered record's field."""
     if isinstance(error, DataError):
-        return error.where.startswith("record ") and identity(error)[1] is None
+        return bool(re.fullmatch(r"record \d+ \(.*\)", error.where))
     return not isinstance(error, OSError | MemoryError)
 
 

@@ -30,6 +30,13 @@ def epoch_length(dataset: Any) -> int | None:
     return len(dataset) if len(dataset) < ENDLESS else None
 
 
+def behind_maps(dataset: Any) -> Any:
+    """Returns the dataset that `dataset` maps element by element, or else `dataset`."""
+    while type(dataset) in _ELEMENTWISE:
+        dataset = dataset.parents[0]
+    return dataset
+
+
 def origin(dataset: Any) -> tuple[Stream, Array] | None:
     """Returns the stream behind a finite dataset's maps and slices, if any, and the record at each position."""
     positions = np.arange(len(dataset))

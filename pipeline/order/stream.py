@@ -166,6 +166,9 @@ class Stream(grain.MapDataset[Any]):
         slots = randomness.shuffled_many(positions, self.epoch_length, self.random_seed) if self.train else positions
         return slots if self.order is None else self.order[slots]
 
+    def _read(self, record: int) -> Any:
+        return read_numbered(self._reader, record)
+
     def element(self, position: int, record: int) -> Any:
         if is_watched():  # This run is part of a search for a bad record.
             return drawn(self._chain(read_numbered(self._reader, record), position, self._generator))
@@ -182,7 +185,7 @@ class Stream(grain.MapDataset[Any]):
 
     def row(self, position: int, record: int) -> Any:
         """Returns the element, whose pictures may still be `Undrawn`."""
-        return self._chain(read_numbered(self._reader, record), position, self._generator)
+        return self._chain(self._read(record), position, self._generator)
 
     def columns(self, positions: Array, records: Array) -> Columns | None:
         """Reads these records as columns of arrays, and applies the leading steps that take columns.
@@ -203,7 +206,7 @@ class Stream(grain.MapDataset[Any]):
         name, held_bytes = "", 0
         try:
             for record in records.tolist():
-                view = retrying(read_numbered, self._reader, record)
+                view = retrying(self._read, record)
                 name = name or picture_name(view)
                 if not name:
                     return _Pictures(len(records), None)

@@ -17,15 +17,16 @@ from viewgrain.core.fields.raster import Raster
 from viewgrain.core.runs import Runs
 from viewgrain.core.view import View
 from viewgrain.grain_sources.catalog import spans_of
+from viewgrain.grain_sources.files.access import any_remote
 from viewgrain.grain_sources.files.retries import retrying
-from viewgrain.grain_sources.source import Source
+from viewgrain.grain_sources.source import CatalogSource, Source
 
 # A record that is like the first few peers is taken as usual, so good data costs no more reads than that.
 _FIRST_PEERS, _PEERS = 4, 32
 # A field that fewer records have makes a mixed source, in which neither kind of record is odd.
 _USUAL_SHARE = 0.6
 _GOLDEN_STEP = (5**0.5 - 1) / 2
-_DEEPEST = 3
+_DEEPEST, _NEAR = 3, 4096
 _NARROWER = {"float64": "float32", "int64": "int32", "uint64": "uint32"}  # A batch cannot tell them apart.
 
 Path = tuple[Any, ...]
@@ -115,6 +116,7 @@ class Usual:
     ) -> None:
         self.source, self._fields, self._among, self._most = source, fields, among, peers
         self._numbers: dict[int, list[int]] = {}
+        self._firsts: dict[int, list[int]] = {}
         self._read: dict[int, _Kinds | None] = {}
         self._found: dict[int, _Peers] = {}
 
@@ -127,7 +129,7 @@ class Usual:
         If the steps have failed on it, it is also odd for lacking what only some records have.
         """
         own, split = _kinds_of(sample, self._fields), self._split(record)
-        if not has_failed and all(self._kinds(peer) == own for peer in self._peer_numbers(split)[:_FIRST_PEERS]):
+        if not has_failed and all(self._kinds(peer) == own for peer in self._first_peers(record, split)):
             return []
         peers = self._peers(split)
         return [(number, odd) for number, kinds in peers.ranked if (odd := peers.oddities(own, kinds, has_failed))]
@@ -181,6 +183,19 @@ class Usual:
                 members = Runs.of_spans(spans_of(is_inside)) if self._among is None else members[is_inside[members]]
             self._numbers[split] = [int(members[place]) for place in scattered(len(members), self._most)]
         return self._numbers[split]
+
+    def _first_peers(self, record: int, split: int) -> list[int]:
+        """Where one record costs a whole row group or download, they come from the one that `record` has paid for."""
+        if split not in self._firsts:
+            numbers = self._peer_numbers(split)
+            columns = self.source.catalog.columns if isinstance(self.source, CatalogSource) else {}
+            if "row_groups" in columns or ("handles" in columns and any_remote()):
+                near = np.arange(start := max(0, record - _NEAR), min(len(self.source), record + _NEAR))
+                shards = self.source.catalog.shards(near)
+                near = near[shards == shards[record - start]]
+                numbers = near[scattered(len(near), _PEERS)].tolist()
+            self._firsts[split] = numbers[:_FIRST_PEERS]
+        return self._firsts[split]
 
     def _kinds(self, record: int) -> _Kinds | None:
         if record not in self._read:
