@@ -14,7 +14,7 @@ import numpy as np
 from viewgrain.core.arrays import Array
 from viewgrain.core.fields.field import Field
 from viewgrain.core.serialising import deserialise, escaped, serialise
-from viewgrain.core.view import View, missing_field
+from viewgrain.core.view import View
 from viewgrain.pipeline.order import graph
 from viewgrain.pipeline.order.stream import Stream
 from viewgrain.transforms.keys import Select
@@ -65,8 +65,6 @@ class Follower:
 
     def fields(self, record: View, names: Sequence[str], place: tuple[int, int], image: Array | None) -> dict[str, Any]:
         """Returns these fields of `record`. `place` is its position in `ds` and its number; `image` is the batch's."""
-        if missing := [name for name in names if name not in record]:
-            raise missing_field(missing[0], record)
         fields = {name: record[name] for name in names}
         if spatial := [name for name in names if _lies_on(record, fields[name])]:
             view = self._replay.row(self._slices[0][place[0]], place[1])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -14,13 +15,14 @@ from viewgrain.core.arrays import Array, is_float, is_real
 from viewgrain.core.codecs.zstd import Zstd
 from viewgrain.core.errors import DataError
 from viewgrain.core.fields.image import Image
+from viewgrain.core.numbering import read_numbered
 from viewgrain.core.serialising import serialise
 from viewgrain.core.splits import training_records
 from viewgrain.core.view import View, missing_field
 from viewgrain.grain_sources.catalog import Catalog
 from viewgrain.grain_sources.files.retries import retrying
 from viewgrain.grain_sources.selection import originals
-from viewgrain.grain_sources.source import label_field, label_of
+from viewgrain.grain_sources.source import label_field, label_of, spread
 from viewgrain.grain_sources.wrappers import as_source
 from viewgrain.pipeline.kept import Follower, as_pixels
 from viewgrain.pipeline.loading.collate import Batch
@@ -29,6 +31,7 @@ from viewgrain.pipeline.order import graph
 from viewgrain.pipeline.order.stream import Stream
 
 _NOT_STORED = "index", "valid"
+_SAMPLED_RECORDS = 256
 
 
 def _arrays(result: Any, rows: int, prefix: str = "") -> dict[str, Array]:
@@ -140,11 +143,26 @@ class RecordMaker:
                 raise missing_field(wanted[0], batch)
             return str(number), {}
         if wanted:
+            record = read_numbered(source, number)
+            if lacking := next((name for name in wanted if name not in record), None):
+                if lacking not in self._known_fields:  # It is mistyped, and no record is to blame.
+                    raise missing_field(lacking, {**batch, **record.fields})
+                where = f"record {number} ({source.name(number)})"
+                raise DataError(where, f"it lacks {lacking!r}, which other records have", "Repair or remove it.")
             image = batch["image"][row] if isinstance(batch.get("image"), np.ndarray) else None
-            fields = self._follower.fields(source[number], wanted, place, image)
+            fields = self._follower.fields(record, wanted, place, image)
         if "label" not in batch:
             fields = label_field(self._label(number)) | fields
         return source.name(number), fields
+
+    @functools.cached_property
+    def _known_fields(self) -> set[str]:
+        assert self._source is not None
+        known: set[str] = set()
+        for number in self._numbers[spread(self.length, _SAMPLED_RECORDS)].tolist():
+            with contextlib.suppress(DataError):
+                known.update(read_numbered(self._source, number))
+        return known
 
     @functools.cached_property
     def _label(self) -> Callable[[int], Any]:
