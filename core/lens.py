@@ -29,8 +29,9 @@ def distort(x: Any, y: Any, lens: Any, xp: Any = np) -> tuple[Any, Any]:
     k1, k2, p1, p2, k3, k4, k5, k6, fisheye = (lens[..., i] for i in range(9))
     r2 = x * x + y * y
     radial = (1 + r2 * (k1 + r2 * (k2 + r2 * k3))) / (1 + r2 * (k4 + r2 * (k5 + r2 * k6)) * (1 - fisheye))
-    radius = xp.sqrt(r2 + 1e-20)
-    radial = xp.where(fisheye > 0, _fisheye_radius(xp.arctan(radius), k1, k2, k3, k4) / radius, radial)
+    if xp is not np or fisheye.any():  # Under `jax.jit` the kind of lens is not known.
+        radius = xp.sqrt(r2 + 1e-20)
+        radial = xp.where(fisheye > 0, _fisheye_radius(xp.arctan(radius), k1, k2, k3, k4) / radius, radial)
     return x * radial + 2 * p1 * x * y + p2 * (r2 + 2 * x * x), y * radial + 2 * p2 * x * y + p1 * (r2 + 2 * y * y)
 
 

@@ -99,14 +99,14 @@ def test_undistort_equals_opencv_and_takes_every_field_along(name):
         vg.View(fields, image=vg.Image(picture), camera=camera, point=vg.Points(camera.project(point))), T.Undistort()
     )
 
-    shifted = K - [[0, 0, 0.5], [0, 0, 0.5], [0, 0, 0]]
+    shifted, zoomed = (each - [[0, 0, 0.5], [0, 0, 0.5], [0, 0, 0]] for each in (K, out["K"]))
     if name == "fisheye":
-        expected = cv2.fisheye.undistortImage(picture, shifted, np.array(list(lens.values())[:4]), Knew=shifted)
+        expected = cv2.fisheye.undistortImage(picture, shifted, np.array(list(lens.values())[:4]), Knew=zoomed)
     else:
-        expected = cv2.undistort(picture, shifted, np.array(lens))
+        expected = cv2.undistort(picture, shifted, np.array(lens), None, zoomed)
     assert difference(out["image"], expected)[4:-4, 4:-4].mean() < 0.5
     assert "distortion" not in out
-    np.testing.assert_allclose(out["point"], opencv_project(point, None)[0], atol=1e-3)
+    np.testing.assert_allclose(out["point"], (out["K"] @ [0.35, -0.2, 1])[:2], atol=1e-3)
     rows, columns = np.nonzero(out["mask"])
     assert abs(out["box"] - [columns.min(), rows.min(), columns.max() + 1, rows.max() + 1]).max() < 0.8
     np.testing.assert_array_equal(out["depth"], out["mask"] / 2)
@@ -114,7 +114,7 @@ def test_undistort_equals_opencv_and_takes_every_field_along(name):
 
 @pytest.mark.parametrize("first", [[], [T.Resize((40, 60))]])
 def test_undistort_after_nearest_image_moves_the_picture_as_a_mask(first):
-    picture, camera = texture(80, 120), vg.Camera(K, POSE, distortion=[0.2, -0.05])
+    picture, camera = texture(80, 120), vg.Camera(K, POSE, distortion=[-0.2, 0.05])
     out = render(
         vg.View(image=vg.Image(picture), mask=vg.Mask(picture), camera=camera), T.NearestImage(), *first, T.Undistort()
     )
