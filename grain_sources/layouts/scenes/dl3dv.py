@@ -15,8 +15,8 @@ from viewgrain.grain_sources.layouts.scenes.frames import Frame, Scenes
 from viewgrain.grain_sources.layouts.scenes.pictures_folder import largest_folder
 from viewgrain.grain_sources.layouts.scenes.poses import is_orthonormal
 from viewgrain.grain_sources.layouts.scenes.reader import Reader
+from viewgrain.grain_sources.layouts.scenes.split_folders import scenes_and_splits
 from viewgrain.grain_sources.layouts.scenes.transforms_json import frame_numbers, lens_of, matrix_of
-from viewgrain.grain_sources.layouts.splits import split_in
 from viewgrain.grain_sources.source import Source
 from viewgrain.grain_sources.stores.store import Store
 from viewgrain.grain_sources.stores.union import UnionStore
@@ -43,6 +43,7 @@ def open(store: Store, *, images: str | None = None) -> Source:
 def _frames(reader: Reader, images: str | None) -> Iterator[Frame]:
     files = {match[1] or "": _SCENE.search(reader.store.where(match[0])) for match in reader.matching(_CAMERAS)}
     benchmark = {scene[1] for scene in files.values() if scene and scene[2]}
+    in_split_folders = scenes_and_splits([scene[:-1] for scene in files])
     # Scenes in separate archives keep the order that they would have if each were opened by itself.
     for scene in sorted(files, key=natural_order) if isinstance(reader.store, UnionStore) else files:
         identity = files[scene]
@@ -61,7 +62,7 @@ def _frames(reader: Reader, images: str | None) -> Iterator[Frame]:
                     reader.leave_out(f"their pose is not finite, not rigid, or over {_FARTHEST:,} away", image)
                     continue
                 # `Scenes` sorts by the first split, so giving this as the second keeps the scenes in their order.
-                splits = ("", split) if split and not split_in(scene) else None
+                splits = ("", split) if split and scene[:-1] not in in_split_folders else None
                 lens, number = lens_of(document | entry), numbers[entry["file_path"]]
                 yield Frame(scene[:-1], image, pose, lens, split=splits, number=number)
 

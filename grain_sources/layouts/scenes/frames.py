@@ -26,6 +26,7 @@ from viewgrain.core.fields.depth import Depth
 from viewgrain.core.fields.image import Image
 from viewgrain.core.fields.mask import Mask
 from viewgrain.core.fields.raster import Raster
+from viewgrain.core.fields.valid_mask import ValidMask
 from viewgrain.core.view import View
 from viewgrain.core.warp import Warp
 from viewgrain.grain_sources import digests
@@ -37,13 +38,13 @@ from viewgrain.grain_sources.layouts.scenes.downloads import own_name
 from viewgrain.grain_sources.layouts.scenes.pictures_folder import SIZES
 from viewgrain.grain_sources.layouts.scenes.poses import is_pose
 from viewgrain.grain_sources.layouts.scenes.reader import Reader
-from viewgrain.grain_sources.layouts.splits import is_split_folder, split_in
+from viewgrain.grain_sources.layouts.scenes.split_folders import scenes_and_splits, with_own_splits
 from viewgrain.grain_sources.source import CatalogSource, spread
 from viewgrain.grain_sources.stores.store import Store
 
 MILLIMETRE = 0.001
 
-_ABSENT = -1
+_ABSENT, _GONE = -1, -2  # A file that a view does not have, and one that it names in vain.
 _FILES_A_VIEW = 4  # The image, depth, mask and depth mask.
 _LENS_NUMBERS = 16  # fx, fy, cx, cy, height, width, the depth scale, and nine for distortion.
 
@@ -118,6 +119,8 @@ class Scenes(CatalogSource):
         **options: Passed to `frames`.
     """
 
+    mask_type = Mask
+
     def __init__(
         self,
         store: Store,
@@ -132,7 +135,7 @@ class Scenes(CatalogSource):
         self._store, self._poses_as, self.depth_channel = store, poses_as, depth_channel
         key, code = _digest(*options, *options.values()), _digest(frames, _source_file(frames))
         self._index = store.cached_from_files(
-            f"scenes {getattr(frames, '__module__', '')} {key}",
+            f"views {getattr(frames, '__module__', '')} {key}",
             lambda: _build(store, frames, options),
             code if key and code else os.urandom(8).hex(),
         )
@@ -147,7 +150,7 @@ class Scenes(CatalogSource):
         return Catalog(
             len(self),
             group_names=tuple(name or own_name(self._store, name) for name in facts["scenes"]),
-            columns=columns,
+            columns={**columns, "depth_is_missing": self._depth_is_missing},
             group_arrays={kind: functools.partial(self._attached, kind) for kind in facts["attached"]},
             splits={name: [range(*span) for span in spans] for name, spans in facts["splits"].items()},
             poses_as=self._poses_as,
@@ -156,6 +159,11 @@ class Scenes(CatalogSource):
 
     def __len__(self) -> int:
         return len(self._index["groups"])
+
+    def _depth_is_missing(self, rows: Array) -> Array:
+        """Returns whether each view lacks the file of its depth, or of a mask that says where that is valid."""
+        wanted = ["without depth"] + ["without mask"] * (self.mask_type is ValidMask)
+        return np.isin(rows, np.concatenate([self._index[name] for name in wanted]))
 
     def _members(self, index: int) -> list[int]:
         members: list[int] = self._index["members"].reshape(-1, _FILES_A_VIEW)[index].tolist()
@@ -176,13 +184,18 @@ class Scenes(CatalogSource):
 
     def _raster(self, kind: type[Raster], member: int, **options: Any) -> Raster:
         where = self._where(member)
-        if decoder := self._decoders.get(kind.KIND):
+        is_mask = issubclass(kind, Mask)
+        if decoder := self._decoders.get(Mask.KIND if is_mask else kind.KIND):
             load = functools.partial(_decoded_raster, self._store, member, decoder)
             return kind(load, origin=where, **options).unpacked()
         load = functools.partial(values.file_or_array, self._store, member)
-        if kind is Mask:
+        if is_mask:
             load = functools.partial(masks.conformed, load, self._index["channels"].item(0), where)
         return kind(load, origin=where, **options)
+
+    def adjusted(self, field: Raster, image: Raster) -> Raster:
+        """Returns a field whose file the reader marked, made to fit `image`. A layout that marks files overrides it."""
+        return field
 
     def read(self, index: int) -> View:
         fx, fy, cx, cy, height, width, scale, *distortion = (
@@ -197,7 +210,11 @@ class Scenes(CatalogSource):
                 trusted = Mask(functools.partial(self._store.read_at, depth_mask), origin=self._where(depth_mask))
                 fields["depth"] = stored.holding(functools.partial(_masked, stored, trusted)).unpacked()
         if mask != _ABSENT:
-            fields["mask"] = self._raster(Mask, mask)
+            fields["mask"] = self._raster(self.mask_type, mask)
+        if len(marked := self._index["marked"]):
+            for name, is_marked in zip(("depth", "mask"), marked[2 * index : 2 * index + 2], strict=True):
+                if is_marked:
+                    fields[name] = self.adjusted(fields[name], fields["image"])
         size = (height, width) if height else None
         return View(
             fields,
@@ -274,18 +291,18 @@ def _checked_pose(frame: Frame, store: Store) -> Array:
 def _build(store: Store, frames: Callable[..., Iterable[Frame]], options: Mapping[str, Any]) -> dict[str, Array]:
     """Calls `frames`, and packs its result into the index's arrays."""
     reader = Reader(store)
-    scenes: dict[str, int] = {}
-    splits: dict[str | None, int] = {}
+    places: dict[tuple[str, str | None], int] = {}
     listed: collections.Counter[tuple[str, str | None]] = collections.Counter()
     extra_splits: dict[str, array.array[int]] = {}
     rows, poses, lenses, ranges = array.array("i"), array.array("d"), array.array("d"), array.array("d")
+    gone: dict[int, str] = {}
     last_lens: tuple[float, ...] = ()
     for frame in frames(reader, **options):
         pose = _checked_pose(frame, store)
         own, *others = frame.split if isinstance(frame.split, tuple) and frame.split else [frame.split or None]
-        scene, split = (frame.scene, str(own)) if own else _scene_and_split(frame.scene)
-        number = listed[scene, split] if frame.number is None else frame.number
-        listed[scene, split] += 1
+        place = frame.scene, str(own) if own else None
+        number = listed[place] if frame.number is None else frame.number
+        listed[place] += 1
         image, files = store.names.find(frame.image), (frame.depth, frame.mask, frame.depth_mask)
         if image is None or not is_pose(pose):
             reason = "their picture is absent" if image is None else "their pose is absent, infinite or singular"
@@ -300,9 +317,11 @@ def _build(store: Store, frames: Callable[..., Iterable[Frame]], options: Mappin
             lenses.extend((last_lens := lens) + (0.0,) * (_LENS_NUMBERS - len(lens)))
         if not -(2**31) <= number < 2**31:
             raise DataError(store.where(frame.image), f"its number, {number}, is too large", "Number the views from 0.")
-        numbers = splits.setdefault(split, len(splits)), scenes.setdefault(scene, len(scenes))
-        rows.extend((*numbers, len(lenses) // _LENS_NUMBERS - 1, number, image))
-        rows.extend(_ABSENT if name is None else store.position(name) for name in files)
+        rows.extend((0, places.setdefault(place, len(places)), len(lenses) // _LENS_NUMBERS - 1, number, image))
+        for column, name in enumerate(files):
+            if (position := _ABSENT if name is None else store.names.find(name)) is None:
+                reader.count_absent(gone.setdefault(column, str(name)), frame.image)
+            rows.append(_GONE if position is None else position)
         poses.extend(pose[:3].ravel().tolist())
         ranges.extend(frame.depth_range or (math.nan, math.nan))
 
@@ -310,16 +329,28 @@ def _build(store: Store, frames: Callable[..., Iterable[Frame]], options: Mappin
         raise DataError(store.path, "it has no usable view", " ".join(reader.all_warnings()) or "Check the path.")
     # The columns are split, scene, lens, frame number, and the view's files.
     table = np.frombuffer(rows, np.int32).reshape(-1, 4 + _FILES_A_VIEW)
+    by_folder = scenes_and_splits({folder for folder, _ in places})
+    scenes: dict[str, int] = {}
+    splits: dict[str | None, int] = {}
+    named = with_own_splits(places, by_folder)
+    numbers = [(splits.setdefault(split, len(splits)), scenes.setdefault(scene, len(scenes))) for scene, split in named]
+    table[:, :2] = np.array(numbers)[table[:, 1]]
     order = np.argsort(table[:, 0], kind="stable")
     table, edges = table[order], np.cumsum([0, *np.bincount(table[:, 0])]).tolist()
     spans = {name: [edges[number : number + 2]] for name, number in splits.items() if name}
     for name, views in extra_splits.items():
         is_inside = np.isin(order, views) | (table[:, 0] == splits.get(name, _ABSENT))
         spans[name] = [[span.start, span.stop] for span in spans_of(is_inside)]
+    for column, name in gone.items():
+        if (table[:, 5 + column] < 0).all():  # The paths are wrong, and not a few files lost.
+            store.position(name)
+    missing = _missing_files(table[:, 1], table[:, 4:], reader.incomplete)
+    table[:, 5:][missing] = _ABSENT
+    table[missing[:, 2], 5] = _ABSENT  # Depth is not served without its own mask.
     with_masks = table[table[:, 6] != _ABSENT, 6]
     attached = {}
     for kind, members in reader.attached.items():
-        by_scene = {_scene_and_split(scene)[0]: member for scene, member in members.items()} | members
+        by_scene = {by_folder[folder][0]: member for folder, member in members.items() if folder in by_folder} | members
         attached[f"attached {kind}"] = np.array([by_scene.get(scene, _ABSENT) for scene in scenes], np.int64)
     facts = {"scenes": list(scenes), "splits": spans, "passed_over": reader.passed_over}
     depth_ranges = np.frombuffer(ranges).reshape(-1, 2)
@@ -334,6 +365,9 @@ def _build(store: Store, frames: Callable[..., Iterable[Frame]], options: Mappin
         "lenses": np.frombuffer(lenses),
         "depth_ranges": np.zeros(0) if np.isnan(depth_ranges).all() else depth_ranges[order].ravel(),
         "channels": np.array([masks.channels(masks.sampled(store, with_masks[spread(len(with_masks), 8)].tolist()))]),
+        "without depth": np.flatnonzero(missing[:, 0] | missing[:, 2]),
+        "without mask": np.flatnonzero(missing[:, 1]),
+        "marked": np.isin(table[:, 5:7], reader.marked).ravel() if reader.marked else np.zeros(0, bool),
         "left_out": np.asarray(reader.left_out),
         "facts": pack_text(facts | {"attached": list(reader.attached), "warnings": reader.all_warnings()}),
         "files": np.unique(np.asarray(reader.used, np.uint32)),
@@ -345,9 +379,9 @@ def _lens_hashes(lenses: Array) -> Array:
     return digests.of_texts(lens.tobytes().hex() for lens in lenses.astype("<f4").reshape(-1, _LENS_NUMBERS))
 
 
-@functools.lru_cache(maxsize=16)
-def _scene_and_split(folder: str) -> tuple[str, str | None]:
-    split = split_in(posixpath.dirname(folder))
-    if split is None and is_split_folder(posixpath.basename(folder)):  # As in NeRF++: `<scene>/train/rgb/`.
-        return posixpath.split(folder)
-    return folder, split
+def _missing_files(groups: Array, files: Array, incomplete: Sequence[int]) -> Array:
+    """Returns whether each view lacks a depth, mask and depth mask that it names, or that the rest of its scene has."""
+    missing = np.isin(files[:, :1], incomplete) & (files[:, 1:] == _ABSENT)
+    for kind in np.flatnonzero(missing.any(axis=0)):
+        missing[:, kind] &= np.isin(groups, groups[files[:, 1 + kind] >= 0])
+    return np.asarray(missing | (files[:, 1:] == _GONE))

@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import functools
 import math
 import re
 from collections.abc import Iterator
 
 import numpy as np
 
-from viewgrain.core.arrays import Array
 from viewgrain.core.fields.camera import NORMALISED
-from viewgrain.core.fields.depth import Depth
 from viewgrain.core.view import View
 from viewgrain.grain_sources.layouts.layout import Layout
 from viewgrain.grain_sources.layouts.markers import Marker, is_json
+from viewgrain.grain_sources.layouts.scenes.coverage import unblended
 from viewgrain.grain_sources.layouts.scenes.frames import Frame, Lens, Scenes
 from viewgrain.grain_sources.layouts.scenes.reader import Reader
 from viewgrain.grain_sources.source import Source
@@ -29,32 +27,27 @@ def detect(store: Store) -> bool:
     return any(b'"x_fov"' in text or not is_json(text) for text in map(store.read, _CAMERAS.first(store)[:2]))
 
 
-def open(store: Store, *, depth_channel: str = "A", near_plane: bool = False) -> Source:
+def open(store: Store, *, depth_channel: str = "A", near_plane: bool = True) -> Source:
     """Takes these options of `vg.open`.
 
     Args:
         depth_channel: The EXR channel of depth. R, G and B hold the normal.
-        near_plane: Drops depth that is nearer than any object can be. The renderer blends depth with the
-            background's 0 along outlines, so a rim of pixels floats toward the camera.
+        near_plane: False keeps depth as stored. The renderer blends it with the background's 0 along outlines, so a rim
+            of pixels then floats toward the camera.
     """
-    source = (_WithNearPlane if near_plane else Scenes)(store, _frames, depth_channel=depth_channel)
+    source = (_WithoutRim if near_plane else Scenes)(store, _frames, depth_channel=depth_channel)
     if source.group_names == (_RIG_FOLDER[1:],):  # One object, named by the folder or archive around this one.
         return source.amended(group_names=(re.split("/|: ", store.path)[-2].partition(".")[0],))
     return source
 
 
-class _WithNearPlane(Scenes):
+class _WithoutRim(Scenes):
     def read(self, index: int) -> View:
         view = super().read(index)
         if "depth" not in view:
             return view
         near = np.linalg.norm(view.fields["camera"].world_from_camera[:3, 3]) - _UNIT_CUBE_RADIUS
-        return view.replace(depth=Depth(functools.partial(_beyond, view["depth"], near), origin=view["depth"].origin))
-
-
-def _beyond(stored: Depth, near: float) -> Array:
-    depth = stored.lengths()
-    return np.asarray(depth * (depth >= near))
+        return view.amended(**unblended(view["image"], view["depth"], self.depth_channel, float(near)))
 
 
 def _frames(reader: Reader) -> Iterator[Frame]:

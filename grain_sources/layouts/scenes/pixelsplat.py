@@ -29,7 +29,7 @@ from viewgrain.grain_sources.files.window import Window
 from viewgrain.grain_sources.layouts.layout import Layout
 from viewgrain.grain_sources.layouts.markers import Marker
 from viewgrain.grain_sources.layouts.scenes.reader import Reader
-from viewgrain.grain_sources.layouts.splits import split_in
+from viewgrain.grain_sources.layouts.scenes.split_folders import scenes_and_splits
 from viewgrain.grain_sources.records import torch_file
 from viewgrain.grain_sources.records.torch_file import Extent, Tensor
 from viewgrain.grain_sources.source import CatalogSource, Source
@@ -216,14 +216,15 @@ def _build(store: Store) -> dict[str, Array]:
     keys: list[str] = []
     chunks, counts, cameras, timestamps = (array.array("q") for _ in range(4))
     frames, pictures = array.array("i"), array.array("I")
-    splits: dict[str | None, list[list[int]]] = {}
+    spans: dict[str, list[int]] = {}
     listings = store.origin.overlapped(functools.partial(_scenes, store), positions)
     for name, position, scenes in zip(names, positions, listings, strict=True):
-        start = len(frames)
         for scene in scenes:
             for frame in np.flatnonzero(~scene.is_valid).tolist():
                 reader.leave_out("their camera is infinite or singular", f"{scene.key}/{frame:06d}")
             if len(kept := np.flatnonzero(scene.is_valid)):
+                # A number stands for the key, which is no folder and so no split.
+                spans[posixpath.join(posixpath.dirname(name), str(len(keys)))] = [len(frames), len(frames) + len(kept)]
                 keys.append(scene.key)
                 chunks.append(position)
                 counts.append(len(kept))
@@ -231,8 +232,6 @@ def _build(store: Store) -> dict[str, Array]:
                 timestamps.extend(_index_row(scene.timestamps) if scene.timestamps else ())
                 frames.frombytes(kept.astype(np.int32).tobytes())
                 pictures.frombytes(scene.pictures[kept].tobytes())
-        spans = splits.setdefault(split_in(posixpath.dirname(name)), [])
-        spans.append([spans.pop()[0] if spans and spans[-1][1] == start else start, len(frames)])
     _look_for_absent_chunks(reader, names)
     if len(names) > _KEPT_CHUNKS and store.window(positions[0]) is None:
         reader.warnings.append(
@@ -246,10 +245,21 @@ def _build(store: Store) -> dict[str, Array]:
         "cameras": np.asarray(cameras),
         "timestamps": np.asarray(timestamps)[: len(cameras) * (len(timestamps) == len(cameras))],
         "keys": pack_text(keys),
-        "splits": pack_text({name: spans for name, spans in splits.items() if name}),
+        "splits": pack_text(_splits(spans)),
         "warnings": pack_text(reader.all_warnings()),
         "files": np.array([*positions, *reader.used], np.int64),
     }
+
+
+def _splits(spans: dict[str, list[int]]) -> dict[str, list[list[int]]]:
+    """Returns the spans of records in each split, given those of the scenes by path."""
+    splits: dict[str, list[list[int]]] = {}
+    by_folder = scenes_and_splits(spans)
+    for scene, (start, stop) in spans.items():
+        if scene in by_folder:
+            own = splits.setdefault(by_folder[scene][1], [])
+            own.append([own.pop()[0] if own and own[-1][1] == start else start, stop])
+    return splits
 
 
 def _look_for_absent_chunks(reader: Reader, chunks: Sequence[str]) -> None:

@@ -42,6 +42,7 @@ class Reader:
 
     def __init__(self, store: Store) -> None:
         self.store, self.used, self.left_out = store, array.array("q"), array.array("q")
+        self.incomplete, self.marked = array.array("q"), array.array("q")
         self.warnings: list[str] = []
         self.passed_over: dict[str, list[str]] = {}
         self.attached: dict[str, dict[str, int]] = {}
@@ -70,8 +71,17 @@ class Reader:
             return name
         folder = posixpath.dirname(name)
         if image in self.store.names and self.store.names.starting_with(folder and f"{folder}/"):
-            self._count("depth map(s) or mask(s) are absent", name)
+            self.count_absent(name, image)
         return None
+
+    def count_absent(self, name: str, image: str) -> None:
+        self._count("depth map(s) or mask(s) are absent", name)
+        self.incomplete.append(self.store.position(image))
+
+    def mark(self, name: str | None) -> None:
+        """Marks a depth or mask file, so that its field goes through `Scenes.adjusted`."""
+        if name is not None:
+            self.marked.append(self.store.position(name))
 
     def attach(self, scene: str, kind: str, name: str) -> None:
         """Makes a file the scene's `kind` entry in the catalog's `group_arrays`. It is read only on request."""

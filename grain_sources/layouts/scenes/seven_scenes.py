@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from viewgrain.core import codecs
 from viewgrain.core.arrays import Array
+from viewgrain.core.errors import DataError
+from viewgrain.core.fields.raster import Raster
 from viewgrain.grain_sources.layouts.layout import Layout
 from viewgrain.grain_sources.layouts.markers import Marker
 from viewgrain.grain_sources.layouts.scenes.downloads import in_place, own_name
@@ -25,21 +29,25 @@ _DEPTH_LENS, _COLOUR_LENS = Lens(585, 585, 320, 240, _SIZE), Lens(525, 525, 320,
 # How far to the right of the depth camera the colour camera sits. The small rotation that other loaders add comes from
 # another Kinect, and on real frames it moves the edges of depth off those of colour.
 _OFFSET_MILLIMETRES = 26
-_UNREGISTERED = "K and the poses are the depth camera's, and colour is several pixels off. register=True mends that."
 
 
 def detect(store: Store) -> bool:
     return any(store.names.starting_with(f"{name[:-8]}color.") for name in _POSES.first(store))
 
 
-def open(store: Store, *, register: bool = False) -> Source:
+def open(store: Store, *, register: bool | None = None) -> Source:
     """Takes these options of `vg.open`.
 
     Args:
-        register: Gives the colour camera's K and poses, and reprojects depth into that camera.
+        register: Gives the colour camera's K and poses, and reprojects depth into that camera. By default that is done
+            for each sequence that has the camera and the size of 7-Scenes. False keeps the depth camera.
     """
-    source = Scenes(store, _frames, decoders={"depth": _registered if register else _depth}, register=register)
-    return source if register else source.amended(notes=(_UNREGISTERED,))
+    return _Sequences(store, _frames, decoders={"depth": _depth}, register=register)
+
+
+class _Sequences(Scenes):
+    def adjusted(self, field: Raster, image: Raster) -> Raster:
+        return field.holding(functools.partial(_registered, field))
 
 
 def _depth(data: bytes) -> Array:
@@ -47,10 +55,9 @@ def _depth(data: bytes) -> Array:
     return np.asarray(depth * (depth != _NO_DEPTH))
 
 
-def _registered(data: bytes) -> Array:
-    stored = _depth(data)
-    if stored.shape != _SIZE:
-        raise ValueError("register=True is for the Kinect's 640x480")
+def _registered(depth: Raster) -> Array:
+    if (stored := depth.samples()).shape != _SIZE:
+        raise depth.error("only the Kinect's 640x480 can be registered to colour", "Pass register=False.")
     rows, columns = np.nonzero(stored)
     z, shrink = stored[rows, columns], _COLOUR_LENS.fx / _DEPTH_LENS.fx
     x = (columns + 0.5 - _DEPTH_LENS.cx) * shrink + _COLOUR_LENS.cx - _COLOUR_LENS.fx * _OFFSET_MILLIMETRES / z
@@ -77,19 +84,30 @@ def _splits(reader: Reader, sequence: str) -> tuple[str, ...]:
     return tuple(split.lower() for split, name in files if own and f"sequence{own[1]}" in reader.lines(name))
 
 
-def _frames(reader: Reader, register: bool) -> Iterator[Frame]:
+def _has_the_kinects_size(reader: Reader, images: Sequence[str]) -> bool:
+    for image in images:
+        with contextlib.suppress(DataError):  # A bad picture is reported when its record is read.
+            return reader.header(image).size == _SIZE
+    return False
+
+
+def _frames(reader: Reader, register: bool | None) -> Iterator[Frame]:
     names = reader.store.names
-    for sequence, matches in itertools.groupby(reader.matching(_POSES), lambda match: match[1] or ""):
-        lens, splits = _lens(reader, sequence), _splits(reader, sequence)
-        if register and lens[:4] != _DEPTH_LENS[:4]:
+    for sequence, group in itertools.groupby(reader.matching(_POSES), lambda match: match[1] or ""):
+        lens, splits, matches = _lens(reader, sequence), _splits(reader, sequence), list(group)
+        starts = (f"{match[0][:-8]}color." for match in matches)
+        images = [next((names[at] for at in names.starting_with(start)), f"{start}png") for start in starts]
+        is_kinect = lens[:4] == _DEPTH_LENS[:4]
+        if register and not is_kinect:
             raise reader.error(sequence, "its camera is not that of 7-Scenes", "Leave register= out.")
-        lens = _COLOUR_LENS if register else lens
-        for match in matches:
-            stem, pose = match[0][:-8], reader.matrix(match[0])
-            image = next((names[at] for at in names.starting_with(f"{stem}color.")), f"{stem}color.png")
-            if register:
+        registers = is_kinect and _has_the_kinects_size(reader, images) if register is None else register
+        lens = _COLOUR_LENS if registers else lens
+        for match, image in zip(matches, images, strict=True):
+            pose, number = reader.matrix(match[0]), int(match[2])
+            depth = reader.optional(f"{match[0][:-8]}depth.png", image)
+            if registers:
                 pose[:3, 3] += pose[:3, 0] * _OFFSET_MILLIMETRES * MILLIMETRE
-            depth, number = reader.optional(f"{stem}depth.png", image), int(match[2])
+                reader.mark(depth)
             yield Frame(sequence[:-1], image, pose, lens, depth, split=splits, depth_scale=MILLIMETRE, number=number)
 
 

@@ -12,6 +12,7 @@ from viewgrain.grain_sources.layouts.scenes.frames import Frame, Lens
 from viewgrain.grain_sources.layouts.scenes.pictures_folder import outward
 from viewgrain.grain_sources.layouts.scenes.poses import inverted
 from viewgrain.grain_sources.layouts.scenes.reader import Reader
+from viewgrain.grain_sources.layouts.splits import is_split_folder
 from viewgrain.grain_sources.source import Source
 from viewgrain.grain_sources.stores.store import Store
 
@@ -46,9 +47,19 @@ def _frames(reader: Reader, folder: str) -> Iterator[Frame]:
 
     frames = list(shapenet.object_frames(reader, folder, lens))
     splits = [_NSVF_SPLITS.get(posixpath.basename(frame.image)[:2]) for frame in frames]
+    scene, (parent, part) = folder[:-1], posixpath.split(folder[:-1])
+    # NeRF++ always has a folder for each split, so one that has no other beside it is a split too.
+    if for_each_view and is_split_folder(part) and _has_no_other_views(reader.store, parent, part):
+        scene, splits = parent, [part] * len(frames)
+    is_divided = all(splits)
     for frame, split in zip(frames, splits, strict=True):
         pose = inverted(frame.world_from_camera) if is_inverted else frame.world_from_camera
-        yield frame._replace(world_from_camera=pose, split=split if all(splits) else None)
+        yield frame._replace(scene=scene, world_from_camera=pose, split=split if is_divided else None)
+
+
+def _has_no_other_views(store: Store, scene: str, part: str) -> bool:
+    names = store.names.under(scene) if scene else store.names
+    return not any("rgb/" in name and not name.startswith(f"{part}/") for name in names)
 
 
 def _intrinsics(reader: Reader, name: str) -> tuple[Lens, bool]:

@@ -17,6 +17,7 @@ from viewgrain.core import lens as lenses
 from viewgrain.core.arrays import Array
 from viewgrain.core.errors import DataError
 from viewgrain.core.fields.camera import SWAP_AXES
+from viewgrain.core.fields.valid_mask import ValidMask
 from viewgrain.grain_sources.files.names import is_picture, natural_order
 from viewgrain.grain_sources.layouts.images import roles
 from viewgrain.grain_sources.layouts.layout import Layout
@@ -53,7 +54,11 @@ def open(store: Store, *, depth_channel: str | None = None, images: Folder = Non
     """
     images, masks = images and os.fspath(images), masks and os.fspath(masks)
     poses_as = "world_from_camera", "opengl"
-    return Scenes(store, _frames, poses_as=poses_as, depth_channel=depth_channel, images=images, masks=masks)
+    return _Captures(store, _frames, poses_as=poses_as, depth_channel=depth_channel, images=images, masks=masks)
+
+
+class _Captures(Scenes):
+    mask_type = ValidMask  # nerfstudio ignores the pixels where a mask is 0.
 
 
 def _frames(reader: Reader, images: str | None, masks: str | None) -> Iterator[Frame]:

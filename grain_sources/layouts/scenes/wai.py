@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import posixpath
 import re
 from collections.abc import Iterator, Mapping
@@ -9,8 +10,13 @@ from typing import Any
 
 import numpy as np
 
+from viewgrain.core import nearest
+from viewgrain.core.arrays import Array
 from viewgrain.core.errors import DataError
 from viewgrain.core.fields.camera import SWAP_AXES
+from viewgrain.core.fields.raster import Raster
+from viewgrain.core.fields.valid_mask import ValidMask
+from viewgrain.core.warp import Warp
 from viewgrain.grain_sources.layouts.layout import Layout
 from viewgrain.grain_sources.layouts.markers import Marker, is_json
 from viewgrain.grain_sources.layouts.scenes.frames import Frame, Scenes
@@ -35,9 +41,26 @@ def open(store: Store, *, depth: str | None = None, mask: str | None = None) -> 
     Args:
         depth: A modality, such as `rendered_depth` or `pred_depth/mvsanywhere`. By default `depth`, or else the first
             of that format.
-        mask: A binary modality, such as `skymask`. By default `mask`, if there is one.
+        mask: A binary modality that is 0 where depth is not to be used, such as `pred_mask/moge2`. By default the
+            views get `mask`, if there is one, as a mask of the foreground.
     """
-    return Scenes(store, _frames, depth=depth, mask=mask)
+    source = _WithPredictions(store, _frames, depth=depth, mask=mask)
+    if mask is not None:
+        source.mask_type = ValidMask
+    return source
+
+
+class _WithPredictions(Scenes):
+    def adjusted(self, field: Raster, image: Raster) -> Raster:
+        return field.holding(functools.partial(_stretched, field, image)).unpacked()
+
+
+def _stretched(prediction: Raster, image: Raster) -> bytes | Array:
+    """A network is given the whole picture at a shape of its own, so its output covers the picture edge to edge."""
+    (rows, columns), (height, width) = prediction.size, image.picture().size
+    if rows * width == columns * height:
+        return prediction.data
+    return nearest.sampled(prediction.samples(), Warp.resize((rows, columns), (height, width)))
 
 
 def _modalities(entries: Mapping[str, Any], prefix: str = "") -> dict[str, Mapping[str, Any]]:
@@ -80,6 +103,7 @@ def _scene(
             reader.attach(scene[:-1], "covisibility", f"{scene}covisibility/{match[0]}")
     others = {posixpath.dirname(str(entries[0].get(each.get("frame_key")))) for each in modalities.values() if entries}
     reader.pass_over("other modalities, for depth= and mask=", *(f"{scene}{folder}/" for folder in others if folder))
+    predicted = {each.get("frame_key") for name, each in modalities.items() if name.startswith("pred_")}
     for number, entry in enumerate(entries):
         image, *files = (entry.get(key) and posixpath.normpath(scene + entry[key]) for key in ("file_path", *keys))
         if not image:
@@ -87,6 +111,8 @@ def _scene(
         stored = entry["transform_matrix"]
         pose = matrix_of(np.reshape(stored, (4, 4)) if np.shape(stored) == (16,) else stored, image) * axes
         depth_file, mask_file = (reader.optional(name, image) for name in files)
+        for key, file in zip(keys, (depth_file, mask_file), strict=True):
+            reader.mark(file if key in predicted else None)
         yield Frame(scene[:-1], image, pose, lens_of(document | entry), depth_file, mask_file, number=number)
 
 

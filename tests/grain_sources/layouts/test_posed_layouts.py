@@ -8,6 +8,7 @@ import pickle
 import struct
 import time
 
+import cv2
 import numpy as np
 import pytest
 from scipy.spatial.transform import Rotation
@@ -291,11 +292,31 @@ def test_views_are_known_by_the_numbers_in_their_names(tmp_path):
     np.testing.assert_allclose(sample["c"][:16], POSES[2].ravel(), atol=1e-6)
 
 
-def test_the_real_near_plane_removes_only_what_floats():
-    stored, clipped = (vg.open(real("gobjaverse"), near_plane=wanted) for wanted in (False, True))
-    before, after = render(stored[0])["depth"], render(clipped[0])["depth"]
-    assert (stored.group_names, before[before > 0].min() < 0.1) == (("10120",), True)
-    np.testing.assert_array_equal(after, np.where(before > 1.6732 - 0.866, before, 0))
+def test_the_real_outline_does_not_float(tmp_path):
+    stored, source = vg.open(real("gobjaverse"), near_plane=False), vg.open(real("gobjaverse"))
+    assert stored.group_names == ("10120",)
+    for index in (0, 7, 20):
+        before, after = render(stored[index])["depth"], render(source[index])["depth"]
+        alpha = stored[index]["image"].alpha()
+        np.testing.assert_array_equal(after > 0, alpha >= 128)
+        np.testing.assert_array_equal(after[alpha == 255], before[alpha == 255])
+        # No point of the outline is in front of the solid pixels around it.
+        around = cv2.erode(np.where(alpha == 255, before, 9), np.ones((9, 9)))
+        floating = [((depth > 0) & (depth < 0.97 * around) & (around < 9)).sum() for depth in (before, after)]
+        assert (floating[0] > 900, floating[1] < 10) == (True, True), floating
+    converted = vg.convert(source[:1], tmp_path, workers=0)
+    assert_same([render(converted[0], T.Resize(100))], [render(source[0], T.Resize(100))])
+
+
+def test_depth_that_was_blended_with_the_background_is_restored(tmp_path):
+    alpha, stem = np.resize(np.uint8([255, 0, 204, 51, 255]), (H, W)), "campos_512_v4/00000/00000"
+    files = {
+        f"{stem}.png": encode(np.dstack([PIXELS[0], alpha])),
+        f"{stem}_nd.exr": exr({"A": DEPTHS[0] * alpha / 255}),
+    }
+    sample = render(vg.open(write_files(tmp_path, gobjaverse() | files))[0])
+    np.testing.assert_allclose(sample["depth"], DEPTHS[0] * (alpha > 127), rtol=1e-6)
+    np.testing.assert_array_equal(sample["image"], render(vg.View(image=vg.Image(files[f"{stem}.png"])))["image"])
 
 
 def test_an_edited_pose_is_read_again(tmp_path):

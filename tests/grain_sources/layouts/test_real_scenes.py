@@ -134,7 +134,7 @@ def test_a_sensor_within_its_tolerance_is_not_corrected(capsys):
 
 
 def test_seven_scenes():
-    stored, registered = vg.open(real("seven_scenes")), vg.open(real("seven_scenes"), register=True)
+    stored, registered = vg.open(real("seven_scenes"), register=False), vg.open(real("seven_scenes"))
     assert depth_error(stored, 3, 4) == pytest.approx(0.40, abs=0.05)
     wider = [view.replace(camera=view["camera"].replace(K=registered[0]["camera"].K)) for view in stored]
     assert [epipolar_error(each, 3, 4) for each in (stored, wider)] == pytest.approx([6.1, 1.7], abs=0.2)

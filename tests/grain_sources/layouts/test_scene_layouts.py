@@ -262,6 +262,23 @@ def test_dl3dvs_resolutions_bad_poses_and_benchmark(tmp_path, caplog):
     assert vg.open(scene).layout == "dl3dv"
 
 
+def test_seven_scenes_get_the_colour_camera_and_other_sequences_their_own(tmp_path):
+    shot, files = (
+        rooms.film(585.0, 585.0, 320.0, 240.0, (480, 640), 1),
+        {"other/camera-intrinsics.txt": "570 0 320 0 570 240 0 0 1"},
+    )
+    for stem in ("chess/frame-000000", "other/frame-000000"):
+        files |= {f"{stem}.color.png": shot.pictures()[0], f"{stem}.depth.png": rooms.png16(shot.depths[0], 1000)}
+        files[f"{stem}.pose.txt"] = rooms.text(shot.poses[0])
+    chess, other = samples(opened(tmp_path, files))
+    colour_pose = shot.poses[0] @ np.array([[1, 0, 0, 0.026], *np.eye(4)[1:]])
+    np.testing.assert_allclose(chess["world_from_camera"], colour_pose, atol=1e-6)
+    errors = abs(chess["depth"] - rooms.cast(chess["K"], colour_pose, (480, 640))[1])[chess["depth"] > 0]
+    assert (chess["K"][0, 0], len(errors) > 240_000, np.percentile(errors, 98) < 0.01) == (525, True, True)
+    np.testing.assert_allclose(other["depth"], shot.depths[0], atol=1e-3)
+    assert other["K"][0, 0] == 570
+
+
 def test_scannets_lost_frames_lists_and_resized_colour(tmp_path, caplog):
     files = files_of("ScanNet") | rooms.scannet("scans/scene0001_00")
     files |= {"scans/scene0001_00/pose/9.txt": "-inf -inf -inf -inf\n" * 4, "scannetv2_val.txt": "scene0001_00\r\n"}
