@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import functools
 import weakref
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from viewgrain.core.arrays import Array
+from viewgrain.core.errors import DataError, met_in
+from viewgrain.core.fields.camera import Camera
 from viewgrain.core.splits import Catalogued, training_records
 
 _shared: weakref.WeakValueDictionary[int, Groups] = weakref.WeakValueDictionary()
@@ -76,6 +80,11 @@ class Groups:
     def numbers(self) -> Array:
         return np.append(self._sorted[:1], self._sorted[1:][self._sorted[1:] != self._sorted[:-1]])
 
+    @property
+    def sizes(self) -> Array:
+        """The number of members of each group in `numbers`."""
+        return np.diff(self._sorted.searchsorted(self.numbers), append=self.size)
+
     def members(self, group: int) -> Array:
         """Returns the indices of a group's records, in ascending order."""
         key = self._sorted.dtype.type(group)  # Otherwise NumPy would cast the whole array to the key's type.
@@ -120,11 +129,24 @@ class Groups:
         return np.asarray((np.arange(len(order)) - self._sorted.searchsorted(self._sorted))[np.argsort(order)])
 
     def poses(self, records: Array) -> Array:
-        """Returns the top three rows of each record's `world_from_camera`, as (N, 3, 4)."""
+        """Returns the top three rows of each record's `world_from_camera`, as (N, 3, 4). A bad record's are NaN."""
         if (listed := self.column("poses", records)) is not None:
             return np.asarray(listed).reshape(-1, 3, 4)
-        views = map(self.source.__getitem__, records.tolist())
-        return np.array([getattr(view, "fields", view)["camera"].world_from_camera[:3] for view in views])
+        poses = np.full((len(records), 3, 4), np.nan)
+        for pose, record in zip(poses, records.tolist(), strict=True):
+            with contextlib.suppress(DataError):  # It is reported where the record itself is needed.
+                pose[:] = self.camera(self.source[record], record).world_from_camera[:3]
+        return poses
+
+    def name(self, record: int) -> str:
+        return str(self.source.name(record)) if hasattr(self.source, "name") else f"record {record}"
+
+    def camera(self, view: Any, record: int) -> Camera:
+        """Returns a record's camera as it is held, or raises a `DataError` that names the record."""
+        camera = getattr(view, "fields", view).get("camera") if isinstance(view, Mapping) else None
+        if not isinstance(camera, Camera):
+            raise met_in(record, DataError(self.name(record), "it has no vg.Camera", "Add one, or leave it out."))
+        return camera
 
     @functools.cached_property
     def _by_name(self) -> dict[str, int]:

@@ -18,6 +18,7 @@ from viewgrain.core.errors import DataError
 from viewgrain.core.fields.camera import Camera
 from viewgrain.core.fields.depth import Depth
 from viewgrain.core.groups import Groups
+from viewgrain.core.numbering import is_watched
 from viewgrain.core.view import View
 from viewgrain.transforms.draws import permutation
 
@@ -122,7 +123,10 @@ class Links:
         return self._groups.frames(self._members)
 
     def _coarse(self, place: int) -> _CoarseView | None:
-        return self._coarse_views.get(record := self._members.item(place), lambda: _CoarseView.of(self._read(record)))
+        record = self._members.item(place)
+        if is_watched():  # Another record may be standing in for this one, and must not be cached as it.
+            return _CoarseView.of(self._read(record))
+        return self._coarse_views.get(record, lambda: _CoarseView.of(self._read(record)))
 
     def neighbours(self, place: int, candidates: Array) -> Iterator[int]:
         """Yields the `candidates` that are linked to the view at `place`, in order. Depth is read lazily."""

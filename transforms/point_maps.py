@@ -23,6 +23,8 @@ from viewgrain.transforms.geometry import Sized
 
 # Cameras that are closer than this differ only by the noise in their poses.
 _MIN_BASELINE = 0.999e-3
+_STRAY = 10
+_SURVEYED_POINTS, _SURVEY_STEP = 256, 61
 
 
 @dataclass(frozen=True)
@@ -78,16 +80,18 @@ class PointMaps(Map):
     it. These keys are added:
 
     - `points`, float32 (V, H, W, 3): world points, and 0 where there is no depth.
-    - `point_mask`, bool (V, H, W): where there is depth.
+    - `point_mask`, bool (V, H, W): where there is depth. A view may bring a mask of this name, and its depth is then
+      dropped where that is 0.
     - `scale`: the factor applied to points, depth and camera positions. It makes the mean distance of the points
-      from the origin 1. If there are no points it does so for the other cameras, unless they have not moved.
+      from the origin 1, not counting a few strays that are over ten times as far as the rest. If there are no points
+      it does so for the other cameras, unless they have not moved.
     - `is_repeat`, bool (V,): which views only fill up the set.
     - `view_index` (V,): the views' record numbers.
     """
 
     def map(self, sample: Mapping[str, Any]) -> dict[str, Any]:
         listed = [*sample["context"], *sample["target"]]
-        own = [view for view in listed if view is not None]
+        own = [_masked(view) for view in listed if view is not None]
         if any("distortion" in view for view in own):
             raise ValueError("Point maps are for pinhole cameras. Put Undistort() before Render.")
         views = list(itertools.islice(itertools.cycle(own), len(listed)))
@@ -96,10 +100,10 @@ class PointMaps(Map):
         depth, K, poses = stacked["depth"], stacked["K"], stacked["world_from_camera"]
 
         points, is_point = np.empty((*depth.shape, 3), np.float32), depth > 0
-        total = sum(map(_unproject, depth, is_point, K, poses, points))
+        reaches = list(map(_unproject, depth, is_point, K, poses, points))
         distances = np.linalg.norm(poses[1 : len(own), :3, 3], axis=1)
         if count := np.count_nonzero(is_point):
-            scale = np.float32(count / total if total else 1)
+            scale = np.float32(1 / (_mean_without_strays(reaches, int(count)) or 1))
         else:
             scale = np.float32(1 / distances.mean() if distances.max(initial=0) > _MIN_BASELINE else 1)
         for lengths in (points, depth, poses[:, :3, 3]):
@@ -115,8 +119,39 @@ class PointMaps(Map):
         return {name: value for name, value in sample.items() if name not in ("context", "target")} | stacked | added
 
 
-def _unproject(depth: Array, is_point: Array, K: Array, pose: Array, points: Array) -> float:
-    """Fills `points`, with 0 where there is no depth, and returns the sum of their distances from the origin.
+def _masked(view: Mapping[str, Any]) -> Mapping[str, Any]:
+    if "point_mask" not in view or "depth" not in view:
+        return view
+    fields = dict(view)
+    mask = np.atleast_3d(fields.pop("point_mask"))
+    is_kept = mask[..., 0] != 0 if mask.shape[2] < 3 else mask[..., :3].any(axis=2)
+    return fields | {"depth": view["depth"] * is_kept}
+
+
+def _mean_without_strays(distances: list[Array], count: int) -> float:
+    """Returns the mean of the `count` distances that are not 0.
+
+    A far background thins out gradually, and counts. Strays lie beyond a wide gap among the farthest tenth, or far
+    beyond all but a hundredth.
+    """
+    total = sum(float(each.sum(axis=1).sum(dtype=float)) for each in distances)
+    step = _SURVEY_STEP if count > _SURVEYED_POINTS * _SURVEY_STEP else 1
+    some = np.sort(np.concatenate([each.ravel()[::step] for each in distances]))
+    if not len(some := some[some.searchsorted(0, "right") :]):
+        return total / count
+    far = float(some[(len(some) - 1) * 9 // 10])
+    if max(each.max() for each in distances) <= _STRAY * far:
+        return total / count
+    tail = np.sort(np.concatenate([each[each >= far] for each in distances]))
+    gaps = tail[:-1][tail[1:] > _STRAY * tail[:-1]]
+    strays = tail[tail > gaps.min(initial=_STRAY * tail[max(len(tail) - 1 - count // 100, 0)])]
+    if not len(strays):
+        return total / count
+    return sum(float(each.sum(where=each < strays[0], dtype=float)) for each in distances) / (count - len(strays))
+
+
+def _unproject(depth: Array, is_point: Array, K: Array, pose: Array, points: Array) -> Array:
+    """Fills `points`, with 0 where there is no depth, and returns their distances from the origin.
 
     Computing one coordinate plane at a time is several times faster than working on an axis of three, and rounds the
     same on every processor.
@@ -132,4 +167,4 @@ def _unproject(depth: Array, is_point: Array, K: Array, pose: Array, points: Arr
         squares += plane * plane
         planes.append(plane)
     cv2.merge(planes, points)
-    return float(np.sqrt(squares, out=squares).sum(axis=1).sum(dtype=float))
+    return np.sqrt(squares, out=squares)

@@ -33,6 +33,7 @@ class SampleRays(FromSource, RandomMap):
 
     The result has float32 `origins`, unit `directions` and `colours` from 0 to 1, each (count, 3); `near` and `far`
     (count,), as distances along each ray; `pixels`, int32 (count, 2), as (column, row); and the record's `index`.
+    After `RandomComposite` it also has that step's `background`, which `colours` are composited over.
 
     Unless they are given, `near` and `far` come from the dataset's depth range, the scene's points or the view's depth,
     in that order. Failing those, they are guessed from where the scene's cameras look, with a warning.
@@ -94,7 +95,8 @@ class SampleRays(FromSource, RandomMap):
             "far": np.maximum(near, far),
         }
         places = {"pixels": np.stack([columns, rows], axis=-1).astype(np.int32), "index": self._record(view)}
-        return {name: values.astype(np.float32) for name, values in rays.items()} | places
+        behind = {"background": view["background"]} if "background" in view else {}
+        return {name: values.astype(np.float32) for name, values in rays.items()} | places | behind
 
     def _depth_range(self, view: View) -> Any:
         """Returns the view's near and far bounds as z-depths."""
@@ -136,6 +138,7 @@ def _look_at_point(groups: Groups, group: int) -> Array:
     """Returns the point nearest to all the cameras' optical axes. Ties go to the point nearest the origin."""
     _warn_of_guess_once()
     poses = groups.poses(groups.members(group))
+    poses = poses[np.isfinite(poses).all(axis=(1, 2))]
     axes = poses[:, :, 2] / np.linalg.norm(poses[:, :, 2], axis=1, keepdims=True)
     across = np.eye(3) - axes[:, :, None] * axes[:, None]
     return np.asarray(np.linalg.lstsq(across.mean(axis=0), (across @ poses[:, :, 3:]).mean(axis=0), 1e-3)[0][:, 0])

@@ -6,27 +6,23 @@ import contextlib
 import dataclasses
 import functools
 import itertools
-import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
 from grain.transforms import RandomMap
 
-from viewgrain.core import lens
 from viewgrain.core.arrays import Array
 from viewgrain.core.errors import DataError
-from viewgrain.core.fields.camera import NORMALISED
 from viewgrain.core.fields.depth import Depth
 from viewgrain.core.view import View
 from viewgrain.transforms.arguments import as_integer, settle
 from viewgrain.transforms.covisibility import Links, walk
 from viewgrain.transforms.draws import permutation
 from viewgrain.transforms.per_batch import current_batch
-from viewgrain.transforms.sampling import FromSource
+from viewgrain.transforms.sampling import Bounds, FromSource, as_bounds, within
 
-Bounds: TypeAlias = float | tuple[float, float] | None
 _Chosen: TypeAlias = list[list[int]]
 """Two lists of views, by number: the context and the targets."""
 _Read: TypeAlias = Callable[[int], View]
@@ -37,20 +33,6 @@ _Read: TypeAlias = Callable[[int], View]
 _STARTS_TO_FILL, _STARTS_IN_THE_SCENE = 4, 16
 _STARTS_ANYWHERE, _COSTLY_STARTS_ANYWHERE = 4096, 1024
 _SURVEYED_RECORDS = 100
-
-
-def _as_bounds(bounds: Any, name: str, least: float) -> tuple[float, float] | None:
-    if bounds is None:
-        return None
-    low, high = (least, bounds) if np.ndim(bounds) == 0 else bounds
-    high = math.inf if high is None else high
-    if not least <= low <= high:
-        raise ValueError(f"{name} must be a maximum or (minimum, maximum), from {least}; got {bounds!r}.")
-    return float(low), float(high)
-
-
-def _within(values: Any, bounds: Any) -> Any:
-    return (bounds[0] <= values) & (values <= bounds[1])
 
 
 def _count(chosen: _Chosen) -> int:
@@ -110,7 +92,7 @@ class SampleViews(FromSource, RandomMap):
         as_integer(self.context, 1, "at least one context view")
         as_integer(self.target, 0, "a number of target views")
         for name, least in {"gap": 1, "initial_gap": 1, "angle": 0, "baseline": 0, "fov": 0}.items():
-            settle(self, **{name: _as_bounds(getattr(self, name), name, least)})
+            settle(self, **{name: as_bounds(getattr(self, name), name, least)})
         if (self.initial_gap or self.widen_steps) and not (self.initial_gap and self.gap and self.widen_steps > 0):
             raise ValueError("A gap that widens needs initial_gap, gap, and a positive widen_steps.")
         if self.covisibility is not None and (isinstance(self.covisibility, bool) or not 0 <= self.covisibility < 1):
@@ -122,6 +104,8 @@ class SampleViews(FromSource, RandomMap):
 
     def random_map(self, view: View, rng: np.random.Generator) -> dict[str, Any]:
         record, read = self._record(view), functools.lru_cache(2 * (self.context + self.target))(self._read_record)
+        if self.angle or self.baseline:  # Or a view without a pose would only seem to have no partners.
+            self._groups.camera(view, record)
         chosen = self._choose(record, read, rng)
         if self.redraw:
             chosen = self._redrawn(record, chosen, read, rng)
@@ -149,11 +133,17 @@ class SampleViews(FromSource, RandomMap):
                 wasted += not target if self.target else len(context) < self.context
         return wasted / len(records)
 
+    def scene_sizes(self, train: bool) -> Array:
+        """Returns how many views each scene has. With `train`, held-out views do not count."""
+        return (self._groups.for_training if train else self._groups).sizes
+
     def finds_depth(self) -> bool:
-        """Returns whether any of four evenly spaced records has depth."""
-        for record in {(len(self.source) - 1) * part // 3 for part in range(4)}:
+        """Returns whether any of four evenly spaced records, or of their neighbours, has depth."""
+        last = len(self.source) - 1
+        for record in {min(max(last * part // 3 + step, 0), last) for part in range(4) for step in (-1, 0, 1)}:
             with contextlib.suppress(DataError):
-                if "depth" in self.source[record]:
+                view = self.source[record]
+                if isinstance(view, Mapping) and isinstance(view.get("depth"), Depth):
                     return True
         return False
 
@@ -162,7 +152,7 @@ class SampleViews(FromSource, RandomMap):
         return bool(self._groups.kinds_of_arrays & {"covisibility", "pairs"}) or self.finds_depth()
 
     def _read_record(self, record: int) -> View:
-        view = View(self.source[record], index=record)
+        view = self._partner(record)
         return view if self.covisibility is None else view.mapped(Depth, Depth.decoded_once)
 
     def _redrawn(self, record: int, best: _Chosen, read: _Read, rng: np.random.Generator) -> _Chosen:
@@ -194,13 +184,13 @@ class SampleViews(FromSource, RandomMap):
     def _choose(self, record: int, read: _Read, rng: np.random.Generator) -> _Chosen:
         """Returns the context and target records of a set that starts at `record`, or none if that fails `fov`."""
         members, own = self._scene(record)
-        if self.fov and not _within(_field_of_view(read(record)), self.fov):
+        if self.fov and not within(self._field_of_view(read(record)), self.fov):
             return [[], []]
         allowed, far_enough = self._pose_masks(members, own)
         while True:
             chosen = self._choose_places(members, own, allowed.copy(), far_enough, read, rng)
             places = [*chosen[0][1:], *chosen[1]] if self.fov else []
-            if not (unfit := [p for p in places if not _within(_field_of_view(read(members.item(p))), self.fov)]):
+            if not (unfit := [p for p in places if not within(self._field_of_view(read(members.item(p))), self.fov)]):
                 return [members[each].tolist() for each in chosen]
             allowed[unfit] = False
 
@@ -210,7 +200,7 @@ class SampleViews(FromSource, RandomMap):
         poses = self._groups.poses(members) if self.angle or self.baseline else np.zeros(0)
         if self.angle:
             axes = poses[:, :, 2] / np.linalg.norm(poses[:, :, 2], axis=1, keepdims=True)
-            allowed &= _within(np.degrees(np.arccos((axes @ axes[own]).clip(-1, 1))), self.angle)
+            allowed &= within(np.degrees(np.arccos((axes @ axes[own]).clip(-1, 1))), self.angle)
         if isinstance(self.baseline, tuple):
             distances = np.linalg.norm(poses[:, :, 3] - poses[own, :, 3], axis=1)
             allowed, far_enough = allowed & (distances <= self.baseline[1]), distances >= self.baseline[0]
@@ -223,7 +213,7 @@ class SampleViews(FromSource, RandomMap):
         at_distance, offsets = allowed & far_enough, None
         if self.gap:
             offsets = (frames := self._groups.frames(members)) - frames[own]
-            at_distance &= _within(abs(offsets), self._current_gap())
+            at_distance &= within(abs(offsets), self._current_gap())
         if self.covisibility is not None:
             links = Links(self._groups, members, self.covisibility, read)
             return walk(links, own, at_distance, self.context, self.target, rng)
@@ -254,13 +244,3 @@ class SampleViews(FromSource, RandomMap):
             return self.gap
         first, last = np.array([self.initial_gap, self.gap]).clip(max=2**31)
         return np.floor(first + (last - first) * step / self.widen_steps) if step else first
-
-
-def _field_of_view(view: View) -> float:
-    camera = view.fields["camera"]
-    K = camera.replace(size=camera.size or view.size).at(NORMALISED).K
-    x, y, z = lens.directions(
-        np.array([0, 1, K[0, 2], K[0, 2]]), np.array([K[1, 2], K[1, 2], 0, 1]), K, camera.distortion
-    )
-    angles = np.degrees(np.arctan2([*x[:2], *y[2:]], z))
-    return float(max(abs(angles[1] - angles[0]), abs(angles[3] - angles[2])))

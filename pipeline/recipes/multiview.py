@@ -13,6 +13,7 @@ import numpy.typing as npt
 
 import viewgrain as vg
 from viewgrain import transforms as T
+from viewgrain.pipeline.recipes import probing
 
 
 def multiview(
@@ -74,7 +75,7 @@ def multiview(
     sizes = {"img": size, "img_sr": sr_size} | ({} if encoder_preprocess else {"img_to_encoder": encoder_size})
     resized: dict[str, tuple[str, int]] = {} if lanczos else {key: ("image", side) for key, side in sizes.items()}
     resized["camera"] = "camera", 1  # On a canvas of one pixel, K is normalised.
-    with_depth = depth and any("depth" in source[(len(source) - 1) * i // 7] for i in range(8 if len(source) else 0))
+    with_depth = depth and any(isinstance(view, Mapping) and "depth" in view for view in probing.samples(source))
     whole = ["image"] if lanczos or encoder_preprocess else []
     if with_depth and lanczos_depth:
         whole.append("depth")
@@ -108,10 +109,10 @@ def multiview(
 
 
 def _require_depth(view: vg.View) -> vg.View:
-    if "depth" not in view:
+    if not isinstance(view.get("depth"), vg.Depth):
         raise vg.DataError(
-            view["image"].origin or f"record {view['index']}",
-            "it has no depth, as other views do",
+            getattr(view.get("image"), "origin", "") or f"record {view['index']}",
+            "it has no depth, as other views do" if "depth" not in view else "its depth is not a vg.Depth",
             "Pass depth=False.",
         )
     return view
@@ -153,6 +154,9 @@ def camera_vectors(source: Any) -> npt.NDArray[Any]:
     vectors = []
     for index in range(len(source)):
         view = source[index]
-        camera = view.fields["camera"]  # As stored, so that the picture need not be read for its size.
+        # As stored, so that the picture need not be read for its size.
+        if not isinstance(camera := getattr(view, "fields", {}).get("camera"), vg.Camera):
+            name = source.name(index) if hasattr(source, "name") else f"record {index}"
+            raise vg.DataError(name, "it has no vg.Camera", "Add one, or leave it out.")
         vectors.append(T.pack_camera(camera.K, camera.world_from_camera, camera.size or view.size))
     return np.array(vectors, np.float32)

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, Literal
 
 import grain
@@ -42,8 +43,10 @@ def point_maps(
 
     `image`, `depth`, `K`, `world_from_camera`, `points`, `point_mask`, `view_index` and `is_repeat` have a leading view
     axis. `scale` and `index` are scalars. The world is the first camera's frame, scaled so that the points' mean
-    distance from that camera is 1. Images are cropped around the principal point, and undistorted. Without depth,
-    `point_mask` is false, and the other cameras' mean distance is 1 instead. A scene with too few views repeats some.
+    distance from that camera is 1, not counting a few far strays. Images are cropped around the principal point, and
+    undistorted. A mask of pixels to ignore, such as nerfstudio's or one chosen with `mask=`, takes their points out.
+    Without depth, `point_mask` is false, and the other cameras' mean distance is 1 instead. A scene with too few views
+    repeats some.
 
     >>> source = vg.open(vg.sample_data("renders"))
     >>> sample = vg.recipes.point_maps(source, size=(48, 64), views=3)[0]
@@ -83,9 +86,11 @@ def point_maps(
         raise ValueError("Give at least one size, view counts from 1, and at least as many pictures as the most views.")
 
     sampling = _sampling(source, counts[-1], limits, train)
+    selection = T.Select(["image", "camera", "index"], optional=["depth", "point_mask"])
+    reading = [functools.partial(_with_point_mask, _without_their_depth(source)), selection]
 
     def steps(crop: T.PrincipalCrop, count: int) -> list[Any]:
-        each = [T.Select(["image", "camera", "index"], optional="depth"), T.Composite(background), crop]
+        each = [*reading, T.Composite(background), crop]
         return [
             dataclasses.replace(sampling, context=count, fewest=min(count, 2), redraw=train),
             *[T.MirrorWorld()] * (mirror and train),
@@ -103,6 +108,20 @@ def point_maps(
     chosen += [T.Normalize(normalize)] if normalize is not None else []
     chosen += [T.ChannelsFirst()] * channels_first
     return vg.stream(source, chosen, train=train, seed=seed, order=vg.by_scene(source, train) if by_scene else None)
+
+
+def _without_their_depth(source: Any) -> frozenset[int]:
+    """Returns the records whose depth is lost, as opposed to those that never had any."""
+    has_catalog = isinstance(source, vg.grain_sources.CatalogSource)
+    is_missing = source.catalog.column("depth_is_missing") if has_catalog else None
+    return frozenset(() if is_missing is None else np.flatnonzero(is_missing).tolist())
+
+
+def _with_point_mask(incomplete: Collection[int], view: vg.View) -> vg.View:
+    if view["index"] in incomplete:
+        raise vg.DataError(view["image"].origin, "its depth or mask file is absent", "Restore it, or remove the view.")
+    mask = view.fields.get("mask")
+    return view.amended(point_mask=mask) if "depth" in view and getattr(mask, "KIND", "") == "valid_mask" else view
 
 
 def _sampling(source: Any, views: int, limits: dict[str, Any], train: bool) -> T.SampleViews:

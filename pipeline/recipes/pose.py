@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import grain
@@ -10,6 +11,7 @@ import numpy as np
 
 import viewgrain as vg
 from viewgrain import transforms as T
+from viewgrain.pipeline.recipes import probing
 from viewgrain.transforms import pose as P
 
 
@@ -105,16 +107,16 @@ def pose(
     """
     if preset not in _PRESETS:
         raise ValueError(f"preset must be one of {list(_PRESETS)}; got {preset!r}.")
-    settings, meshes, is_annotated = _PRESETS[preset], _meshes(source), "rotation" in source[0]
+    settings, meshes = _PRESETS[preset], _meshes(source)
+    is_annotated = any(isinstance(view, Mapping) and "rotation" in view for view in probing.samples(source))
     targets = train if targets is None else targets
     if not is_annotated and (train or targets):
         raise ValueError("Detections have no poses to train on. Pass train=False, or open the split without them.")
     if truncate and backgrounds is None:
         raise ValueError("truncate=True needs backgrounds=, to show in place of what it hides.")
 
-    steps: list[Any] = [P.ResizeFrame(shortest_edge if train else int(np.max(shortest_edge)), longest_edge)]
-    if source[0].fields["camera"].distortion is not None:
-        steps.append(T.Undistort())
+    resizing = P.ResizeFrame(shortest_edge if train else int(np.max(shortest_edge)), longest_edge)
+    steps: list[Any] = [resizing, T.Undistort()]
     if train:
         zooming = P.DynamicZoom(zoom, pad=pad, mask="xyz" if xyz == "files" else "mask")
         augmenting: list[Any] = []
@@ -150,11 +152,27 @@ def pose(
 
 
 def _meshes(source: Any) -> list[P.Mesh]:
-    if isinstance(source, str) or "mesh" not in source[0]:
+    """Returns each object's mesh, from the first of its records that can be read and has one."""
+    if isinstance(source, str) or not any(map(_mesh_of, probing.samples(source))):
         raise ValueError("The pose recipe needs a BOP dataset, opened with vg.open.")
-    labels = vg.grain_sources.as_source(source).labels
-    firsts = [0] if labels is None else np.unique(labels, return_index=True)[1].tolist()
-    return [source[first]["mesh"] for first in firsts]
+    labels = vg.grain_sources.as_source(source).catalog.column("labels")
+    alike: Iterable[Iterable[int]] = ([record] for record in range(len(source)))
+    if labels is not None:
+        alike = (np.flatnonzero(labels == label) for label in np.unique(labels))
+    found = (_first_mesh(source, records) for records in alike)
+    return list({id(mesh): mesh for mesh in found if mesh is not None}.values())
+
+
+def _first_mesh(source: Any, records: Iterable[int]) -> P.Mesh | None:
+    for record in records:
+        with contextlib.suppress(vg.DataError):  # The batch that needs this record will raise it.
+            if mesh := _mesh_of(source[int(record)]):
+                return mesh
+    return None
+
+
+def _mesh_of(view: Any) -> P.Mesh | None:
+    return mesh if isinstance(view, Mapping) and isinstance(mesh := view.get("mesh"), P.Mesh) else None
 
 
 def _order(source: Any, repeat_threshold: float, min_visibility: float) -> Any:

@@ -48,11 +48,12 @@ def view_sets(
     mirror: bool = False,
     mask: bool = True,
 ) -> grain.MapDataset[Any]:
-    """Returns a dataset of context and target views of one scene, under the keys `context`, `target` and `index`.
+    """Returns a dataset of context and target views of one scene, under the keys `context` and `target`.
 
     `context` and `target` are dicts of arrays with a leading view axis: `image`, `K` in pixels, `world_from_camera`,
     `index`, `valid`, and `depth` and `mask` if the source has them. In an epoch, each record is the first context view
-    once. Images are undistorted. A scene with too few views is padded, with `valid` false.
+    once, unless it cannot start a usable set. The sample's own `index` is that view's, and its `valid` says whether the
+    set is usable. Images are undistorted.
 
     >>> source = vg.open(vg.sample_data("renders"))
     >>> sample = vg.recipes.view_sets(source, size=64, context=2, target=4)[0]
@@ -67,7 +68,7 @@ def view_sets(
         gap: Limits the distance between views, in frames; see `transforms.SampleViews`.
         angle: Limits the angle between views, in degrees.
         index: An evaluation index, or the path of its JSON file; see `transforms.FixedViews`. The dataset then has one
-            element for each scene in the index.
+            element for each scene in the index, which is not `valid` if it is unusable.
         crop: Where training crops: at the centre, at one random position for all views ("shared"), or at a random
             position for each ("independent").
         relative: Expresses all poses in the first context camera's frame.
@@ -85,8 +86,8 @@ def view_sets(
         initial_gap: In training, the gap at step 0. It grows linearly to `gap`.
         widen_steps: The step at which it reaches `gap`.
         usable_only: Requires a full set of views, and with `scale="baseline"` a baseline of at least 0.001. Training
-            redraws any other set, and evaluation marks it not `valid`. It is on by default if you give
-            `covisibility`, `baseline`, `fov` or `initial_gap`.
+            redraws any other set, and evaluation marks it not `valid`. False pads such sets instead. By default it is
+            on, but if no scene or `gap` has room for a full set, one with a target is usable, and is padded.
         by_scene: Makes an epoch visit each scene once, instead of each view.
         mirror: In training, mirrors half of the sets: images and cameras together.
         mask: False skips reading masks.
@@ -94,26 +95,26 @@ def view_sets(
     if crop not in ("center", "shared", "independent"):
         raise ValueError(f"crop must be 'center', 'shared' or 'independent'; got {crop!r}.")
     limits: dict[str, Any] = {
+        "gap": gap,
+        "angle": angle,
         "covisibility": covisibility,
         "baseline": baseline,
-        "fov": fov,
         "initial_gap": initial_gap,
     }
-    limits = {name: value for name, value in limits.items() if value is not None}
-    usable_only = bool(limits) if usable_only is None else usable_only
+    needs_a_baseline = scale == "baseline" and context > 1 and usable_only is not False
     steps: list[Any] = []
     order: Any
     if index is None:
-        sampling = T.SampleViews(source, context, target, gap=gap, angle=angle, widen_steps=widen_steps, **limits)
+        sampling = T.SampleViews(source, context, target, fov=fov, widen_steps=widen_steps, **limits)
         sampling = sampling if train else dataclasses.replace(sampling, initial_gap=None, widen_steps=0)
-        steps.append(_usable(sampling, scale == "baseline", usable_only, train))
+        steps.append(_usable(sampling, needs_a_baseline, usable_only, train))
         order = vg.by_scene(source, train) if by_scene else None
-    elif gap is not None or angle is not None or limits:
-        raise ValueError("An index fixes the views, so gap, angle and the other limits do not apply.")
+    elif any(limit is not None for limit in limits.values()):
+        raise ValueError("An index fixes the views, so gap, angle and the other limits, except fov, do not apply.")
     else:
-        steps.append(
-            fixed := T.FixedViews(source, context, target, index if isinstance(index, Mapping) else _read(index))
-        )
+        listed = index if isinstance(index, Mapping) else _read(index)
+        least = (_LEAST_BASELINE, math.inf) if needs_a_baseline else None
+        steps.append(fixed := T.FixedViews(source, context, target, listed, fov=fov, baseline=least))
         order = _listed_scenes(fixed)
     if mirror and train:
         steps.append(T.MirrorWorld())
@@ -122,12 +123,13 @@ def view_sets(
     if relative:
         steps.append(T.RelativePoses())
 
+    # A central crop comes first, so that the zoom need not fill what is cropped away.
+    framing = [T.Undistort(), T.RandomCrop(size)] if train and crop != "center" else [T.CenterCrop(size), T.Undistort()]
     each: list[Any] = [
         T.Select(["image", "camera", "index"], optional=["depth"] * bool(depth) + ["mask"] * mask),
         T.Composite(background),
         T.ResizeToCover(size),
-        T.Undistort(),
-        T.RandomCrop(size) if train and crop != "center" else T.CenterCrop(size),
+        *framing,
         *[T.EnsureDepth()] * (depth == "always"),
         T.Render(),
     ]
@@ -140,21 +142,38 @@ def view_sets(
     )
 
 
-def _usable(sampling: T.SampleViews, scales_by_baseline: bool, usable_only: bool, train: bool) -> T.SampleViews:
-    """Returns `sampling`, made to reject unusable sets if `usable_only`. Warns if most sets will be unusable."""
-    strict = sampling
-    if scales_by_baseline and sampling.context > 1:
+def _usable(sampling: T.SampleViews, needs_a_baseline: bool, usable_only: bool | None, train: bool) -> T.SampleViews:
+    """Returns `sampling`, made to reject unusable sets unless `usable_only` is False. Warns of what will be lost."""
+    if needs_a_baseline:
         low, high = sampling.baseline if isinstance(sampling.baseline, tuple) else (0, math.inf)
-        strict = dataclasses.replace(sampling, baseline=(low or min(_LEAST_BASELINE, high), high))
+        sampling = dataclasses.replace(sampling, baseline=(low or min(_LEAST_BASELINE, high), high))
     if sampling.covisibility is not None and not sampling.finds_covisibility():
         _log.warning("The source seems to have no depth, covisibility or pair list, so covisibility= does nothing.")
-    if train and (share := strict.waste()) > _MOST_REDRAWN * usable_only:
+    if train and (share := sampling.waste()) > (0 if usable_only is False else _MOST_REDRAWN):
         fault = "no target" if sampling.target else "too few views"
-        fault += ", or cameras too close to be scaled by their baseline" * (strict is not sampling)
-        remedy = "They are drawn again, if any view qualifies." if usable_only else "usable_only=True draws others."
+        fault += ", or cameras too close to be scaled by their baseline" * needs_a_baseline
+        remedy = (
+            "usable_only=True draws others." if usable_only is False else "They are drawn again, if any view qualifies."
+        )
         _log.warning("About %.0f%% of the rows will have %s. %s", 100 * share, fault, remedy)
-    fewest = sampling.context + sampling.target
-    return dataclasses.replace(strict, fewest=fewest, redraw=train) if usable_only else sampling
+    if usable_only is False:
+        return sampling
+    sizes, fewest = sampling.scene_sizes(train), sampling.context + sampling.target
+    if usable_only is None and (room := min(sizes.max(), _room_in_the_gap(sampling))) < fewest:
+        _log.warning("A set has room for only %d of its %d views, so all are padded.", room, fewest)
+        enough = sampling.context + min(sampling.target, 1)
+        fewest = enough if sampling.gap else min(enough, int(room))
+    if 0 < (small := int((sizes < fewest).sum())) < len(sizes):
+        fate = "training leaves them out" if train else "their rows are not valid"
+        message = "%d of %d scenes have fewer than %d views, so %s. usable_only=False pads them."
+        _log.warning(message, small, len(sizes), fewest, fate)
+    return dataclasses.replace(sampling, fewest=fewest, redraw=train)
+
+
+def _room_in_the_gap(sampling: T.SampleViews) -> float:
+    """Returns the most views that a set can have. They lie between two context views, or else around the first."""
+    sides = 1 if sampling.context > 1 and sampling.covisibility is None else 2
+    return 1 + sides * sampling.gap[1] if isinstance(sampling.gap, tuple) else math.inf
 
 
 def _read(path: str | os.PathLike[str]) -> Mapping[str, Any]:

@@ -44,24 +44,24 @@ def rows(source, context, target, count=64, **options):
 
 def test_waste_is_shown_and_can_be_avoided(caplog):
     source = Clips([70])
-    ds = vg.recipes.view_sets(source, 6, 2, 3, gap=(45, 45))
+    ds = vg.recipes.view_sets(source, 6, 2, 3, gap=(45, 45), usable_only=False)
     assert "About 29% of the rows will have no target" in caplog.text
     iterator = iter(vg.batches(ds, 70, workers=0))
     plain = next(iterator)
     assert (plain["valid"].all(), (~plain["target"]["valid"].any(axis=1)).sum()) == (True, 20)
     assert iterator.stats()["incomplete_rows"] == 20
     caplog.clear()
-    usable = rows(source, 2, 3, 70, gap=(45, 45), usable_only=True)
+    usable = rows(source, 2, 3, 70, gap=(45, 45))
     assert (usable["valid"].all(), usable["target"]["valid"].all(), caplog.text) == (True, True, "")
     assert (abs(np.diff(usable["context"]["index"])) == 45).all()
     assert np.array_equal(usable["index"], usable["context"]["index"][:, 0])
     kept = plain["target"]["valid"].all(axis=1)
     assert np.array_equal(usable["target"]["index"][kept], plain["target"]["index"][kept])
-    assert rows(source, 2, 3, 70, gap=(45, 45), usable_only=True, train=False)["valid"].tolist() == [
+    assert rows(source, 2, 3, 70, gap=(45, 45), train=False)["valid"].tolist() == [
         not 25 <= frame < 45 for frame in range(70)
     ]
     with pytest.raises(ValueError, match="Widen the limits"):
-        rows(source, 2, 3, gap=(70, 80), usable_only=True)
+        rows(source, 2, 3, gap=(70, 80))
 
 
 @pytest.mark.slow
@@ -70,11 +70,42 @@ def test_many_short_scenes_do_not_use_up_the_starts():
     assert (batch["target"]["index"] >= 5000).all()
 
 
+def test_a_set_that_nothing_can_fill_is_padded_but_has_a_target(caplog):
+    for source, options, most in ((Clips([1, 4, 5]), {}, 3), (Clips([9, 2]), {"gap": 2}, 1)):
+        batch = rows(source, 2, 6, **options)
+        targets = batch["target"]["valid"].sum(axis=1)
+        assert (batch["context"]["valid"].all(), targets.min() > 0, targets.max()) == (True, True, most)
+        assert f"room for only {most + 2} of its 8 views" in caplog.text
+        with pytest.raises(ValueError, match="ask for fewer views"):
+            rows(source, 2, 6, usable_only=True, **options)
+    assert rows(Clips([1, 4]), 2, 6, 5, train=False)["valid"].tolist() == [False, *[True] * 4]
+    with pytest.raises(ValueError, match="Widen the limits"):
+        rows(Clips([9]), 2, 1, gap=1)
+
+
+def test_unusable_rows_of_an_index_are_not_valid(caplog):
+    source = Clips([9] * 6, [0.1, 1e-5, 0.1, 0.1, 0.1, 0.1])
+    entries = [[1, 4], [2]], [[1, 4], [2]], [[1, 6], [5]], [[1, 4], [2, 30]], [[30, 31], [2]], [[30], [31]]
+    index = {str(scene): {"context": context, "target": target} for scene, (context, target) in enumerate(entries)}
+    options = {"index": index, "train": False, "relative": True}
+    assert rows(source, 2, 2, 6, **options)["valid"].tolist() == [True] * 3 + [False] * 3
+    assert "3 scene(s), such as '3', lack a view" in caplog.text
+    batch = rows(source, 2, 2, 6, scale="baseline", fov=100, **options)
+    assert (batch["valid"].tolist(), batch["target"]["index"][2].tolist()) == ([True] + [False] * 5, [23, -1])
+
+
+def test_an_index_brings_no_held_out_view_into_training():
+    index = {"0": {"context": [1, 6], "target": [4]}}
+    with pytest.raises(ValueError, match="split='all'"):
+        rows(vg.open(Clips([9]), holdout=4), 2, 1, index=index)
+    assert rows(vg.open(Clips([9]), holdout=4, split="all"), 2, 1, 1, index=index)["valid"].all()
+
+
 def test_a_still_camera_gives_no_row(caplog):
     source = Clips([20, 20, 3], [1e-7, 0.1, 0.1])
-    assert rows(source, 2, 2, gap=(5, 5), scale="baseline")["scale"].max() == pytest.approx(2e6)
-    assert "too close" in caplog.text
-    batch = rows(source, 2, 2, gap=(5, 5), scale="baseline", usable_only=True)
+    assert rows(source, 2, 2, gap=(5, 5), scale="baseline", usable_only=False)["scale"].max() == pytest.approx(2e6)
+    batch = rows(source, 2, 2, gap=(5, 5), scale="baseline")
+    assert "1 of 3 scenes have fewer than 4 views, so training leaves them out" in caplog.text
     np.testing.assert_allclose(batch["scale"], 2, rtol=1e-5)
     assert len(set(batch["index"].tolist())) > 15
 

@@ -275,8 +275,7 @@ def test_an_index_fixes_the_views_and_counts_absent_ones(scenes, tmp_path):
         assert sample["target"]["valid"].tolist() == [True, False]
     with pytest.raises(ValueError, match="more than context=1"):
         vg.recipes.view_sets(source, 8, 1, 2, index=index)
-    with pytest.raises(vg.DataError, match=r"object_2.*no view 1"):
-        vg.recipes.view_sets(source, 8, 1, 1, index={"object_2": {"context": [1], "target": [0]}})
+    assert not vg.recipes.view_sets(source, 8, 1, 1, index={"object_2": {"context": [1], "target": [0]}})[0]["valid"]
 
 
 def test_recipes_remove_distortion():
