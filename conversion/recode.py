@@ -17,6 +17,7 @@ from viewgrain.core.codecs.zstd import Zstd
 from viewgrain.core.fields.clip import Clip
 from viewgrain.core.fields.image import Image
 from viewgrain.core.fields.raster import Raster
+from viewgrain.core.nesting import each_typed
 from viewgrain.core.view import View
 from viewgrain.core.warp import Warp
 
@@ -49,7 +50,7 @@ class Recode:
         if self.max_side and view.main_raster and max(view.size) > self.max_side:
             height, width = (max(1, round(side * self.max_side / max(view.size))) for side in view.size)
             stored = view.warped(Warp.resize(view.size, (height, width)))
-        fields = {name: self._field(field) for name, field in stored.fields.items()}
+        fields = {name: each_typed(field, self._field) for name, field in stored.fields.items()}
         return view if all(fields[name] is field for name, field in view.fields.items()) else View.of(fields)
 
     def _field(self, field: Any) -> Any:

@@ -5,12 +5,16 @@ A column is an array with a leading axis of rows, a `Rows` or an `Images`.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from viewgrain.core.arrays import Size
 from viewgrain.core.fields.field import Field
 from viewgrain.core.fields.image import Image
+from viewgrain.core.following import is_tied
+from viewgrain.core.names import Role, role
+from viewgrain.core.nesting import SCALARS
 from viewgrain.core.view import View
 from viewgrain.core.warp import Warp
 
@@ -69,6 +73,16 @@ def gathered(views: Sequence[View], name: str) -> View | None:
         if (size and size != image.size) or (pending and pending.source != image.upright_size()):
             return None
     return View.of(columns | {name: Images(images, [image.pending for image in images])})
+
+
+def only_pictures_move(columns: Mapping[str, Any], name: str) -> bool:
+    """Returns whether a warp of the `Images` column `name` concerns no other column. If not, each row decides."""
+    rows = ((other, column) for other, column in columns.items() if type(column) is Rows)
+    return not any(
+        any(map(is_tied, itertools.repeat(other), column, columns[name].sizes()))
+        for other, column in rows
+        if type(column[0]) not in SCALARS or role(other) is Role.COORDINATE
+    )
 
 
 def row_of(columns: Mapping[str, Any], row: int) -> Mapping[str, Any]:

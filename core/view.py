@@ -8,19 +8,28 @@ from typing import Any
 
 from viewgrain.core.arrays import Size
 from viewgrain.core.fields.camera import Camera
-from viewgrain.core.fields.clip import each_frame, first_of
+from viewgrain.core.fields.clip import Clip, each_frame, first_of
+from viewgrain.core.fields.depth import Depth
 from viewgrain.core.fields.field import Field
 from viewgrain.core.fields.image import Image
+from viewgrain.core.fields.mask import Mask
 from viewgrain.core.fields.raster import Raster
+from viewgrain.core.following import CannotFollow, followed, followed_or_left
+from viewgrain.core.names import Role, role
+from viewgrain.core.nesting import SCALARS, each_typed, typed_in
 from viewgrain.core.warp import Warp
+
+_FOLLOWERS = Raster, Camera
+_UNTURNED = frozenset((Camera, Depth, Mask))
 
 
 class View(Mapping[str, Any]):
     """A sample: an immutable mapping of fields that share one canvas, the pixel grid of its image.
 
     Build one as you would a dict. `Image`, `Depth`, `Mask`, `Flow`, `Boxes`, `Points` and `Camera` fields, and a `Clip`
-    of any of them, follow every geometric transform. Other values pass through unchanged. Pixels are not decoded or
-    resampled until they are needed, normally by `Render`.
+    of any of them, follow every geometric transform, also inside dicts and lists. Other values pass through unchanged,
+    but a geometric transform refuses those that it would leave behind, such as a plain array of the canvas's size.
+    Pixels are not decoded or resampled until they are needed, normally by `Render`.
 
     >>> import numpy as np
     >>> image = vg.Image(np.zeros((48, 64, 3), np.uint8))
@@ -33,21 +42,21 @@ class View(Mapping[str, Any]):
     """
 
     __slots__ = ("_fields", "_size")
+    _fields: dict[str, Any]
 
     def __init__(self, fields: Mapping[str, Any] | None = None, /, **more: Any) -> None:
-        self._fields = {**(fields or {}), **more}
+        if isinstance(fields, View):
+            self._fields = fields._fields | _placed(more, fields._fields)
+        else:
+            self._fields = _placed({**fields, **more} if fields else more, {})
         self._size: Size | None = None
-        firsts = {name: first_of(field) for name, field in self._fields.items() if isinstance(field, Field)}
-        if any(isinstance(field, Field) and not isinstance(field, Image) for field in firsts.values()):
-            for name in (name for name, field in firsts.items() if isinstance(field, Image)):
-                self._fields[name] = each_frame(self._fields[name], _as_stored)
 
     @classmethod
     def of(cls, fields: dict[str, Any], size: Size | None = None) -> View:
-        """Wraps `fields` without copying the dict or adjusting any field. `size` is the canvas, if it is known."""
-        view = object.__new__(cls)
-        view._fields, view._size = fields, size
-        return view
+        """Wraps `fields` without copying the dict or turning any picture. `size` is the canvas, if it is known."""
+        if type(image := fields.get("image")) is Image:
+            image.is_placed = True
+        return _wrapped(fields, size)
 
     @property
     def fields(self) -> MappingProxyType[str, Any]:
@@ -77,8 +86,14 @@ class View(Mapping[str, Any]):
     @property
     def main_raster(self) -> Raster | None:
         """The raster that sets the canvas: the first `Image`, else any raster, else None. `image` is tried first."""
-        candidates = self._fields.get("image"), *self._fields.values()
+        if isinstance(image := self._fields.get("image"), Image):
+            return image
+        candidates = image, *typed_in(self._fields.values())
         return next((f for kind in (Image, Raster) for f in map(first_of, candidates) if isinstance(f, kind)), None)
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
+        """Refuses, since Grain's `batch` would otherwise stack the fields' names."""
+        raise TypeError(f"A vg.View of {list(self)} is not arrays yet. Put Render() before the batching.")
 
     def __contains__(self, name: object) -> bool:
         return name in self._fields
@@ -107,43 +122,108 @@ class View(Mapping[str, Any]):
     def _find_size(self) -> Size:
         if raster := self.main_raster:
             return raster.size
-        for field in self._fields.values():
+        for field in typed_in(self._fields.values()):
             if isinstance(field, Camera) and field.size:
                 return field.size
         raise ValueError(f"A view of {list(self)} has no canvas. Wrap its pixels in vg.Image, vg.Depth or vg.Mask.")
 
     def replace(self, fields: Mapping[str, Any] | None = None, /, **more: Any) -> View:
-        """Returns a view with these fields added or replaced. New spatial fields must lie on the current canvas."""
+        """Returns a view with these fields added or replaced.
+
+        New spatial fields must lie on the current canvas, and no picture that the view has changes its orientation.
+        """
         added = {**(fields or {}), **more}
-        if any(isinstance(field, Field) for field in added.values()):
-            return View(self._fields, **added)
-        return View.of(self._fields | added, self._size)
+        if typed_in(added.values()):
+            return _wrapped(self._fields | _placed(added, self._fields), None)
+        return _wrapped(self._fields | added, self._size)
 
     def amended(self, /, **fields: Any) -> View:
-        """Like `replace`, but faster: the canvas is kept, and no picture has its EXIF orientation switched off."""
-        return View.of(self._fields | fields, self._size)
+        """Like `replace`, but faster: the canvas is kept, and the fields are taken as they are."""
+        return _wrapped(self._fields | fields, self._size)
 
     def mapped(self, kind: Any, function: Callable[[Any], Any]) -> View:
         """Returns a view with `function` applied to each field, and each clip's frame, that is an instance of `kind`.
 
-        As with `amended`, the canvas is kept.
+        It reaches typed fields inside dicts and lists too. As with `amended`, the canvas is kept.
         """
 
         def changed(field: Any) -> Any:
             if isinstance(field, kind):
                 return function(field)
-            return each_frame(field, function) if isinstance(first_of(field), kind) else field
+            if isinstance(field, Field):
+                return each_frame(field, function) if isinstance(first_of(field), kind) else field
+            return each_typed(field, changed)
 
-        return View.of({name: changed(field) for name, field in self._fields.items()}, self._size)
+        return _wrapped({name: changed(field) for name, field in self._fields.items()}, self._size)
 
     def warped(self, warp: Warp) -> View:
-        return View.of({k: f.warped(warp) if isinstance(f, Field) else f for k, f in self._fields.items()}, warp.size)
+        """Returns the view on the output canvas of `warp`. Raises if a field describes the pixels and cannot follow."""
+        fields = self._fields.copy()
+        for name, value in fields.items():
+            if isinstance(value, _FOLLOWERS):
+                fields[name] = value.warped(warp)
+            elif type(value) not in SCALARS or role(name) is Role.COORDINATE:
+                fields[name] = followed(name, value, warp)
+        return _wrapped(fields, warp.size)
 
     def verify(self) -> None:
         """Raises a `DataError` unless every field decodes and fits the canvas."""
-        for name, field in self._fields.items():
-            if isinstance(field, Field):
-                self[name].verify(self)
+        for field in typed_in(self.values()):
+            field.verify(self)
+
+
+def mirror_image(view: View) -> View:
+    """Flips a source's record. A field that cannot follow is refused later, and only by a step that keeps it."""
+    warp = Warp.mirror(view.size)
+    try:
+        return view.warped(warp)
+    except CannotFollow:
+        return _wrapped({name: followed_or_left(name, value, warp) for name, value in view.fields.items()}, warp.size)
+
+
+def _wrapped(fields: dict[str, Any], size: Size | None) -> View:
+    view = object.__new__(View)
+    view._fields, view._size = fields, size
+    return view
+
+
+def _placed(added: dict[str, Any], present: dict[str, Any]) -> dict[str, Any]:
+    """Settles the orientation of each picture in `added` that is in a view for the first time.
+
+    It is shown as stored if annotations go with it, unless those lie on a picture that is upright already.
+    """
+    typed = typed_in(added.values())
+    image = added.get("image")
+    if not present and type(image) is Image and _UNTURNED.issuperset([type(f) for f in typed if f is not image]):
+        if image.exif and not image.is_placed:  # The usual record, in which nothing else can have a say.
+            added["image"] = image.replace(is_placed=True) if len(typed) == 1 else image.as_stored()
+        return added
+    if not any(type(field) is Clip or _is_new(field) for field in typed):
+        return added
+    new = _first_frames(typed)
+    are_pictures = all(isinstance(frame, Image) for frame in new)
+    # A picture that replaces another takes its orientation, unless it brings annotations of its own.
+    old = _first_frames(typed_in(field for name, field in present.items() if are_pictures or name not in added))
+    settled = (frame for frame in (*new, *old) if isinstance(frame, Image) and (frame.is_placed or frame in old))
+    is_upright = (are_pictures and all(isinstance(f, Image) for f in old)) or any(image.exif for image in settled)
+    place = _upright if is_upright else _as_stored
+
+    def placed(field: Field) -> Any:
+        return each_frame(field, place) if _is_new(first_of(field)) else field
+
+    return {name: value if type(value) in SCALARS else each_typed(value, placed) for name, value in added.items()}
+
+
+def _first_frames(typed: list[Field]) -> list[Field]:
+    return [frame for frame in map(first_of, typed) if isinstance(frame, Field)]
+
+
+def _is_new(field: Any) -> bool:
+    return isinstance(field, Image) and field.exif and not field.is_placed
+
+
+def _upright(frame: Any) -> Any:
+    return frame.replace(is_placed=True) if _is_new(frame) else frame
 
 
 def _as_stored(frame: Any) -> Any:

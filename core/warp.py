@@ -75,6 +75,13 @@ class Warp(NamedTuple):
             step.filter or self.filter,
         )
 
+    @property
+    def only_resizes(self) -> bool:
+        """Whether the output shows the whole source and nothing else, unmirrored."""
+        (height, width), (source_height, source_width) = self.size, self.source
+        errors = self.tx, self.ty, self.sx * source_width - width, self.sy * source_height - height
+        return max(map(abs, errors)) < EPSILON
+
     def points(self, xy: Array) -> Array:
         return np.asarray(xy * (self.sx, self.sy) + (self.tx, self.ty))
 

@@ -11,6 +11,7 @@ from grain.transforms import Map
 from viewgrain.core.arrays import Size
 from viewgrain.core.fields.image import Image
 from viewgrain.core.native import Filter
+from viewgrain.core.nesting import typed_in
 from viewgrain.core.view import View
 from viewgrain.core.warp import EPSILON, Warp
 from viewgrain.transforms.arguments import Interpolation, as_filter, as_integer, settle, typed_field
@@ -28,7 +29,10 @@ class _ExactCrop(Map):
         raise NotImplementedError
 
     def map(self, view: View) -> View:
-        image, mirrored = typed_field(view, "image", Image, self).unturned()
+        image = typed_field(view, "image", Image, self)
+        if image.is_turned and len(typed_in(view.fields.values())) > 1:  # The others lie on the upright picture.
+            image = Image(image.replace(pending=None, background=None).whole()).replace(pending=image.pending)
+        image, mirrored = image.unturned()
         stored = image if type(image) is Image and not image.pending else Image(image.whole())
         pixels, resized, filter, top, left = self._plan(stored)
         crop = pixels.resized(resized, (left, top, left + self.size, top + self.size), filter)
@@ -45,8 +49,8 @@ class AdmCrop(_ExactCrop):
     It halves the image with a box filter while the shorter side is at least twice `size`, resizes that side to `size`
     bicubically, and crops the centre. Like the original, it ignores the EXIF orientation and drops alpha.
 
-    It decodes `image` immediately. Other typed fields follow the geometry as usual. A pending horizontal flip, as
-    from `xflip`, is applied to the finished crop.
+    It decodes `image` immediately. Other typed fields follow the geometry as usual, and if they lie on the upright
+    picture, it stays upright. A pending horizontal flip, as from `xflip`, is applied to the finished crop.
     """
 
     def _plan(self, pixels: Image) -> tuple[Image, Size, Filter, int, int]:

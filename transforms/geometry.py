@@ -12,6 +12,11 @@ from grain.transforms import Map, RandomMap
 from viewgrain.core.arrays import Colour, Size
 from viewgrain.core.fields.camera import Camera
 from viewgrain.core.fields.clip import first_of
+from viewgrain.core.fields.field import Field
+from viewgrain.core.fields.image import Image
+from viewgrain.core.following import followed
+from viewgrain.core.nesting import SCALARS, typed_in
+from viewgrain.core.tied import Tied
 from viewgrain.core.view import View
 from viewgrain.core.warp import Warp
 from viewgrain.transforms.arguments import (
@@ -299,12 +304,17 @@ class _Mirror:
 
     def _mirrored(self, view: View, wanted: bool) -> View:
         # Checked whether or not this draw flips, so that the mistake shows on the first sample.
-        if not self.allow_posed and any(isinstance(first_of(f), Camera) for f in as_view(view, self).fields.values()):
-            raise ValueError(
-                "Flipping a view that has a camera gives a picture that no real camera takes. Leave the "
-                "flip out, or pass allow_posed=True to get a negative focal length in K."
-            )
-        return as_view(view, self).warped(self._mirror(view.size)) if wanted else view
+        for name, value in as_view(view, self).fields.items():
+            if type(value) is Image or type(value) in SCALARS or (type(value) is Tied and value.follow):
+                continue
+            if not self.allow_posed and any(isinstance(first_of(f), Camera) for f in typed_in([value])):
+                raise ValueError(
+                    "Flipping a view that has a camera gives a picture that no real camera takes. Leave the "
+                    "flip out, or pass allow_posed=True to get a negative focal length in K."
+                )
+            if not (wanted or isinstance(value, Field)) and vars(self)["probability"]:
+                followed(name, value, self._mirror(view.size))
+        return view.warped(self._mirror(view.size)) if wanted else view
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,8 +11,12 @@ from grain.transforms import Map, RandomMap
 
 from viewgrain.core.arrays import Array
 from viewgrain.core.fields.clip import Clip, each_frame
+from viewgrain.core.fields.flow import Flow
 from viewgrain.core.fields.image import Image
 from viewgrain.core.fields.stack import Stack
+from viewgrain.core.long_flow import chained, direction
+from viewgrain.core.names import words
+from viewgrain.core.nesting import NESTS, each_typed, items_of, typed_in
 from viewgrain.core.view import View
 from viewgrain.transforms.arguments import array_field, as_integer, as_integers, as_names, as_view, settle, updated
 from viewgrain.transforms.draws import integer_up_to
@@ -41,6 +45,9 @@ def _unblended(image: Image | Stack) -> Stack:
 class SampleClip(RandomMap):
     """Keeps the same frames of every `Clip` and of `fields`, and adds the frame numbers as `frame`, int32 (frames,).
 
+    With a `step` above 1, flow is chained so that it joins the kept frames. It is taken to point to the next frame,
+    or to the previous one if its name has a word such as `backward`.
+
     Attributes:
         frames: How many frames to keep.
         step: The stride between kept frames.
@@ -63,8 +70,10 @@ class SampleClip(RandomMap):
         settle(self, frames=frames, step=step, start=start, fields=as_names(self.fields))
 
     def random_map(self, sample: Mapping[str, Any], rng: np.random.Generator) -> Mapping[str, Any]:
-        held = sample.fields if isinstance(sample, View) else sample
+        held = dict(sample.fields if isinstance(sample, View) else sample)
         clips = {name: field for name, field in held.items() if isinstance(field, Clip) or name in self.fields}
+        nested = {name: found for name in held.keys() - clips.keys() if (found := _clips_in(name, held[name]))}
+        clips |= {name: clip for found in nested.values() for name, clip in found.items()}
         lengths = {name: _length(name, clip) for name, clip in clips.items()}
         if len(set(lengths.values())) != 1 or not (length := min(lengths.values())):
             raise ValueError(
@@ -77,15 +86,38 @@ class SampleClip(RandomMap):
         spacing = self.frames * self.step if self.aligned else 1
         start = spacing * integer_up_to(slack // spacing, rng) if self.start is None else self.start
         numbers = start + self.step * np.arange(self.frames)
-        taken = {name: _taken(clip, numbers) for name, clip in clips.items()}
+        taken = {name: self._taken(name, clips, numbers) for name in clips}
+        for name, found in nested.items():
+            by_clip = {id(clip): taken.pop(path) for path, clip in found.items()}
+            taken[name] = each_typed(held[name], lambda field: by_clip.get(id(field), field))  # noqa: B023
         stored_numbers = sample["frame"][numbers] if np.shape(sample.get("frame", ())) == (length,) else numbers
         return updated(sample, taken | {"frame": stored_numbers.astype(np.int32)})
 
+    def _taken(self, name: str, clips: Mapping[str, Any], numbers: Array) -> Any:
+        field = clips[name]
+        if self.step > 1 and _is_flow(field):
+            sign, flows = direction(name), [other for other, clip in clips.items() if _is_flow(clip)]
+            opposite = [clips[other] for other in flows if direction(other) != sign and len(flows) == 2]
+            return chained(field, sign, next(iter(opposite), None), numbers.tolist(), self.step)
+        if self.step > 1 and "flow" in words(name):
+            raise ValueError(
+                f"{name!r} describes adjacent frames, and with step={self.step} only a Clip of vg.Flow can be made to "
+                "join the kept ones. Make it one, or drop it with Select."
+            )
+        if isinstance(field, Clip):
+            return field.taken(numbers).held()  # Cached, so a frame read for its size is not read twice.
+        return field.taken(numbers) if isinstance(field, Stack) else field[numbers]
 
-def _taken(field: Any, numbers: Array) -> Any:
-    if isinstance(field, Clip):
-        return field.taken(numbers).held()  # Cached, so a frame read for its size is not read twice.
-    return field.taken(numbers) if isinstance(field, Stack) else field[numbers]
+
+def _is_flow(field: Any) -> bool:
+    return isinstance(field, Clip) and issubclass(field.kind, Flow)
+
+
+def _clips_in(name: str, value: Any) -> dict[str, Clip]:
+    """Returns the clips inside a dict or list, by their paths."""
+    if not (isinstance(value, NESTS) and typed_in([value])):
+        return {name: value} if isinstance(value, Clip) else {}
+    return {path: clip for key, item in items_of(value) for path, clip in _clips_in(f"{name}/{key}", item).items()}
 
 
 def _length(name: str, field: Any) -> int:

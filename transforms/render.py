@@ -13,6 +13,7 @@ from viewgrain.core.arrays import Array, Size
 from viewgrain.core.columns import Images, Rows
 from viewgrain.core.drawing import drawn
 from viewgrain.core.fields.field import Field
+from viewgrain.core.nesting import NESTS, typed_in
 from viewgrain.core.view import View
 from viewgrain.transforms.arguments import as_names, as_size, as_view, settle
 
@@ -26,7 +27,8 @@ class Render(Map):
 
     An `Image` becomes uint8 RGB (H, W, 3). A field named `camera` gives `K` (3, 3), `world_from_camera` (4, 4) and, if
     its lens has any, `distortion`. Other cameras give the same keys with a prefix: `left` and `left_camera` both give
-    `left_K`. Numbers become arrays, and text passes through unchanged.
+    `left_K`. Numbers become arrays, and text passes through unchanged. Typed fields inside a dict or list are
+    rendered in place.
 
     Attributes:
         fields: The fields to output, by default all. The others are not decoded.
@@ -56,7 +58,9 @@ class Render(Map):
         return rendered
 
     def takes_columns(self, columns: Mapping[str, Any]) -> bool:
-        return not (self.resized and any(isinstance(column, Images | Rows) for column in columns.values()))
+        if self.resized:
+            return not any(isinstance(column, Images | Rows) for column in columns.values())
+        return not any(type(c) is Rows and isinstance(c[0], NESTS) and typed_in(c) for c in columns.values())
 
     def deferred(self, view: View) -> dict[str, Any]:
         names = as_view(view, self) if self.fields is None else self.fields
@@ -73,13 +77,37 @@ class Render(Map):
                 outputs.append((name, value.undrawn()))
             elif requests[-1][1]:
                 raise ValueError(f"Render cannot resize {name!r}, which is not a typed field.")
+            elif type(value) is not Rows and isinstance(value, NESTS) and typed_in([value]):
+                outputs.append((name, _nested(value, name, view)))
             else:
                 outputs.append((name, _plain_rows(value, name) if type(value) is Rows else _plain(value, name)))
-        rendered = dict(outputs)
-        if len(rendered) < len(outputs):
-            keys = [key for key, _ in outputs]
-            raise ValueError(f"Render would write {max(keys, key=keys.count)!r} twice. Rename one of them.")
-        return rendered
+        return _by_key(outputs)
+
+
+def _by_key(outputs: list[tuple[str, Any]]) -> dict[str, Any]:
+    rendered = dict(outputs)
+    if len(rendered) < len(outputs):
+        keys = [key for key, _ in outputs]
+        raise ValueError(f"Render would write {max(keys, key=keys.count)!r} twice. Rename one of them.")
+    return rendered
+
+
+def _nested(value: Any, name: str, view: View) -> Any:
+    """Renders a dict or list that holds typed fields. A camera in a list becomes a dict of its arrays."""
+    if isinstance(value, Field):
+        outputs = value.fitted(view).rendered([("camera", None)], view)
+        return outputs[0][1] if len(outputs) == 1 else dict(outputs)
+    if not typed_in([value]):
+        return _plain(value, name)
+    if not isinstance(value, dict):
+        return [_nested(item, name, view) for item in value]
+    outputs = []
+    for key, item in value.items():
+        if isinstance(item, Field):
+            outputs += item.fitted(view).rendered([(key, None)], view)
+        else:
+            outputs.append((key, _nested(item, f"{name}/{key}", view)))
+    return _by_key(outputs)
 
 
 def _plain(value: Any, name: str) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
@@ -18,6 +19,8 @@ from viewgrain.core.fields.depth import Depth
 from viewgrain.core.view import View
 from viewgrain.core.warp import Warp
 from viewgrain.transforms.arguments import as_view, require_probability, settle, typed_field
+from viewgrain.transforms.render import Render
+from viewgrain.transforms.set_flow import SetFlow, flows_of
 from viewgrain.transforms.steps import Chain
 
 
@@ -38,6 +41,10 @@ def _views(value: Any) -> Iterator[Any]:
     return (view for view in (value if isinstance(value, list) else [value]) if isinstance(view, Mapping))
 
 
+def _run(chain: Chain, rng: np.random.Generator, sample: Any) -> Any:
+    return drawn(chain(sample, 0, lambda *_: rng))
+
+
 def _context_poses(sample: Mapping[str, Any], transform: object) -> list[Array]:
     """Returns the poses in the set's first entry. Those are the model's input, so using them leaks no target pose."""
     first = sample if isinstance(sample, View) else next(iter(sample.values()))
@@ -47,6 +54,9 @@ def _context_poses(sample: Mapping[str, Any], transform: object) -> list[Array]:
 @dataclass(frozen=True)
 class EachView(RandomMap):
     """Applies `steps` to every view of a set, skipping padding.
+
+    Flow must join the views: it is refused if they are moved differently. Where the next view is not the next record,
+    it is zero and marked invalid if it has a mask such as `flow_valid`, and otherwise refused.
 
     Attributes:
         steps: Transforms or functions, as for `vg.stream`.
@@ -66,18 +76,34 @@ class EachView(RandomMap):
     def _chain(self) -> Chain:
         return Chain(self.steps)
 
+    @functools.cached_property
+    def _before_render(self) -> tuple[list[Chain], set[str] | None]:
+        """A chain for each step before `Render`, and the fields that it outputs, unless that is all of them."""
+        leading = [Chain([step]) for step in itertools.takewhile(lambda step: not isinstance(step, Render), self.steps)]
+        render = next(iter(self.steps[len(leading) :]), Render())
+        return leading, None if render.fields is None else {*render.fields, *(f for f, _ in render.resized.values())}
+
     def random_map(self, sample: Mapping[str, Any], rng: np.random.Generator) -> Any:
         return drawn(self.deferred(sample, rng))
 
     def deferred(self, sample: Mapping[str, Any], rng: np.random.Generator) -> Any:
         start = rng.bit_generator.state if self.shared else None
+        views = [] if isinstance(sample, View) else [view for value in sample.values() for view in _views(value)]
+        flow = SetFlow(views) if len(views) > 1 and any(map(flows_of, views)) else None
 
         def apply(view: Any) -> Any:
             if start is not None:
                 rng.bit_generator.state = start
-            return self._chain(drawn(view), 0, lambda *_: rng)
+            if flow is None:
+                return self._chain(drawn(view), 0, lambda *_: rng)
+            leading, output = self._before_render
+            steps = [functools.partial(_run, chain, rng) for chain in leading]
+            return self._chain(flow.through(drawn(view), steps, output), 0, lambda *_: rng, len(leading))
 
-        return _map_views(sample, apply)
+        result = _map_views(sample, apply)
+        if flow:
+            flow.verify()
+        return result
 
 
 @dataclass(frozen=True)
@@ -140,8 +166,8 @@ class NormalizeScale(Map):
 class MirrorWorld(RandomMap):
     """With `probability`, reflects the world's x axis in a view or a set, and flips the images left to right.
 
-    Unlike with `Flip`, focal lengths stay positive, and poses keep proper rotations. Your own fields of 3D values,
-    such as normals or an object's pose, are not reflected.
+    Unlike with `Flip`, focal lengths stay positive, and poses keep proper rotations. It cannot tell which values
+    of your own fields are directions or positions in the world, so reflect those yourself.
     """
 
     probability: float = 0.5

@@ -11,6 +11,7 @@ import PIL.ImageFont
 
 from viewgrain.core.arrays import Array, Colour
 from viewgrain.core.errors import plain_text
+from viewgrain.core.fields.field import Field
 from viewgrain.core.view import View
 from viewgrain.core.warp import Warp
 
@@ -29,9 +30,11 @@ SheetRow = str | Sequence[Panel]
 
 
 def fitted(view: View, side: int) -> View:
-    """Returns the view resized so that its longer side is `side`."""
+    """Returns the view with its typed fields resized so that the longer side is `side`. No others are drawn."""
     height, width = (max(1, round(length * side / max(view.size))) for length in view.size)
-    return view.warped(Warp.resize(view.size, (height, width)))
+    drawable = {name: field for name, field in view.fields.items() if isinstance(field, Field)}
+    resized = View.of(drawable).warped(Warp.resize(view.size, (height, width)))
+    return resized.amended(**{name: field for name, field in view.fields.items() if name not in drawable})
 
 
 def in_rows(panels: Sequence[Panel], columns: int = 8) -> list[Sequence[Panel]]:

@@ -21,16 +21,30 @@ class Boxes(Field):
     """Boxes (..., 4) as (x0, y0, x1, y1) in pixel edges, so the box around the first pixel is (0, 0, 1, 1).
 
     Every geometric transform clips them to the new canvas. A box that falls outside keeps its row, with zero area.
+    A box with x1 below x0, or y1 below y0, is refused.
     """
 
     KIND = "boxes"
     xyxy: Array
 
     def __init__(self, xyxy: npt.ArrayLike) -> None:
-        object.__setattr__(self, "xyxy", frozen_floats(xyxy, "Boxes", 4))
+        corners = frozen_floats(xyxy, "Boxes", 4)
+        if (is_reversed := (corners[..., 2:] < corners[..., :2]).any(axis=-1)).any():
+            raise ValueError(
+                f"The box {corners[is_reversed][0].tolist()} has its corners reversed. Boxes are (x0, y0, x1, y1): "
+                "if these are (x, y, width, height), add x and y to the last two."
+            )
+        object.__setattr__(self, "xyxy", corners)
+
+    @classmethod
+    def from_stored(cls, **arguments: Any) -> Self:
+        """Takes the corners in any order, so that whatever was stored can be read."""
+        boxes = object.__new__(cls)
+        object.__setattr__(boxes, "xyxy", frozen_floats(arguments["xyxy"], "Boxes", 4))
+        return boxes
 
     def _between(self, low: Array, high: Array, size: Size) -> Self:
-        return type(self)(np.concatenate([low, high], axis=-1).clip(0, size[::-1] * 2))
+        return self.from_stored(xyxy=np.concatenate([low, high], axis=-1).clip(0, size[::-1] * 2))
 
     def warped(self, warp: Warp) -> Self:
         first, second = warp.points(self.xyxy[..., :2]), warp.points(self.xyxy[..., 2:])

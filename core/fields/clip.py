@@ -33,7 +33,7 @@ class Clip(Field):
         frames: A list or array of frames, or a list of file paths. Any other sequence, such as a video reader, is
             indexed for a frame's bytes or array only when that frame is needed. Frames are not cached.
         field: The class or function that wraps each frame that is not a field yet, such as `vg.Mask`. With
-            `np.asarray` the frames are plain arrays, which geometric transforms leave alone.
+            `np.asarray` the frames are plain numbers, such as actions.
         origin: Where the data comes from, for error messages.
     """
 
@@ -66,6 +66,9 @@ class Clip(Field):
 
     def __iter__(self) -> Iterator[Any]:
         return map(self.__getitem__, range(len(self)))
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> Array:
+        return np.array(list(self), dtype)
 
     def __repr__(self) -> str:
         return f"Clip({len(self)} of {self.kind.__name__})"

@@ -47,6 +47,10 @@ class Field:
         clone.__dict__.update(self.__dict__, **attributes)
         return clone
 
+    def __array__(self, dtype: Any = None, copy: Any = None) -> Array:
+        """Refuses, since NumPy would otherwise batch fields as objects."""
+        raise TypeError(f"A vg.{type(self).__name__} is not an array yet. Put Render() before the batching.")
+
     def warped(self, warp: Warp) -> Self:
         """Returns this field on the output canvas of `warp`."""
         raise NotImplementedError

@@ -21,8 +21,8 @@ class Image(Raster):
         data: An encoded image of any supported format; a uint8 or uint16 array that is grey, RGB or
             RGBA; or a function that returns either.
         background: The colour behind transparent pixels. None ignores alpha.
-        exif: Whether to apply the EXIF orientation. A `View` switches this off when a camera, mask, box
-            or other spatial field goes with the image, since those describe the stored pixels.
+        exif: Whether to apply the EXIF orientation. It is switched off if the image enters its first `View` beside a
+            camera, mask, box or other spatial field, since a dataset's annotations describe the stored pixels.
         origin: Where the data comes from, for error messages.
     """
 
@@ -30,6 +30,8 @@ class Image(Raster):
     blend = True
     background: Colour | None
     exif: bool
+    is_placed = False
+    """Whether it has been in a view, which settled its orientation."""
 
     def __init__(
         self, data: RasterData, *, background: Colour | None = WHITE, exif: bool = True, origin: str = ""
@@ -41,7 +43,9 @@ class Image(Raster):
     def from_stored(cls, mirrored: Sequence[int] | None = None, **arguments: Any) -> Self:
         if arguments.get("background"):
             arguments["background"] = tuple(arguments["background"])
-        return super().from_stored(mirrored, **arguments)
+        image = super().from_stored(mirrored, **arguments)
+        image.is_placed = True
+        return image
 
     def settings(self) -> dict[str, Any]:
         return {"background": self.background, "exif": self.exif}
@@ -49,6 +53,11 @@ class Image(Raster):
     def as_stored(self) -> Self:
         """Returns the picture without its EXIF orientation, unless a warp of the upright picture is pending."""
         return self.replace(exif=False) if self.exif and self.pending is None else self
+
+    @property
+    def is_turned(self) -> bool:
+        """Whether an EXIF orientation changes the stored pixels."""
+        return self.exif and self.picture().orientation != 1
 
     def unturned(self) -> tuple[Self, bool]:
         """Returns the picture with EXIF orientation and alpha ignored, and whether its pending warp was only a flip.

@@ -6,8 +6,30 @@ import numpy as np
 
 from viewgrain.core import codecs, nearest
 from viewgrain.core.arrays import Array
+from viewgrain.core.codecs.zstd import Zstd
 from viewgrain.core.fields.raster import Raster
 from viewgrain.core.warp import Warp
+
+MOST_LABELS = 64
+_LOOKED_AT, _LEAST_PIXELS_A_LABEL = 4096, 8
+
+
+def has_transparency(pixels: Array) -> bool:
+    """Returns whether a decoded picture has an alpha channel that varies."""
+    return pixels.shape[2:] in ((2,), (4,)) and bool(np.ptp(pixels[..., -1]))
+
+
+def is_cut_out(pixels: Array) -> bool:
+    """Returns whether a decoded mask file has its mask in alpha, and not as a few colours on a clear background."""
+    if not has_transparency(pixels):
+        return False
+    alpha = pixels[..., -1]
+    colours = pixels[alpha == alpha.max()][:, :-1]
+    if (colours == colours[0]).all():
+        return True
+    some = colours[:: 1 + len(colours) // _LOOKED_AT].astype(np.int64)
+    count = len(np.unique(some @ 65536 ** np.arange(some.shape[1])))
+    return count > min(MOST_LABELS, len(some) // _LEAST_PIXELS_A_LABEL)
 
 
 class Mask(Raster):
@@ -16,18 +38,26 @@ class Mask(Raster):
     They are sampled by nearest neighbour and keep their dtype.
 
     Args:
-        data: An array, an encoded image (a palette gives its indices), or a function that returns either.
+        data: An array, an encoded image, or a function that returns either. A palette gives its indices, and a
+            cut-out, whose mask is in its transparency, gives its alpha channel.
         origin: Where the data comes from, for error messages.
     """
 
     KIND = "mask"
 
     def samples(self) -> Array:
-        return self.decoding(self.picture().decode_labels)
+        return self.decoding(lambda: self._labels(self.picture()))
 
     def sampled(self, picture: codecs.Picture, warps: list[Warp]) -> list[Array]:
-        labels = picture.decode_labels()
+        labels = self._labels(picture)
         return [self._padded(nearest.sampled(labels, warp), warp) for warp in warps]
+
+    def _labels(self, picture: codecs.Picture) -> Array:
+        labels = picture.decode_labels()
+        if labels.ndim == 2 or labels.dtype != np.uint8 or not isinstance(data := self.data, bytes):
+            return labels
+        # Conversion stores arrays as zstd, and their last channel may mean anything.
+        return labels[..., -1] if not data.startswith(Zstd.SIGNATURE) and is_cut_out(labels) else labels
 
     def _padded(self, labels: Array, warp: Warp) -> Array:
         for border in warp.borders if any(border.mask_fill for border in warp.borders) else ():

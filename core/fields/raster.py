@@ -22,6 +22,13 @@ _BUFFERS = bytearray, memoryview
 _MOST_SKEW = 0.01  # ScanNet has 1296x968 colour with 640x480 depth.
 
 
+def shows_one_frame(size: Size, canvas: Size) -> bool:
+    """Returns whether a raster of `size` can be a scaled copy of the canvas."""
+    # Rounding each side of a scaled copy moves the cross product by less than the longest side.
+    skew = abs(size[0] * canvas[1] - size[1] * canvas[0])
+    return not skew or skew <= max(*size, *canvas, _MOST_SKEW * size[0] * canvas[1])
+
+
 class Stored:
     """The data that all warped copies of a raster share, so that the file is read and parsed once."""
 
@@ -159,9 +166,7 @@ class Raster(Field):
             for size in sizes
         ]
         (height, width), (canvas_height, canvas_width) = self.upright_size(), warps[0].source
-        # Rounding each side of a scaled copy moves the cross product by less than the longest side.
-        skew = abs(height * canvas_width - width * canvas_height)
-        if skew and skew > max(height, width, canvas_height, canvas_width, _MOST_SKEW * height * canvas_width):
+        if not shows_one_frame((height, width), warps[0].source):
             raise self.error(
                 f"it is {width}x{height}, but its view is {canvas_width}x{canvas_height}",
                 "All rasters of a view must show the same frame.",

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import io
 import json
 import math
-import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,33 +16,34 @@ from viewgrain.core.codecs import is_encoded_picture
 from viewgrain.core.errors import DataError, Undecodable
 from viewgrain.core.fields.camera import NORMALISED, Camera
 from viewgrain.core.fields.clip import first_of
-from viewgrain.core.fields.depth import Depth
 from viewgrain.core.fields.image import Image
-from viewgrain.core.fields.mask import Mask
 from viewgrain.core.fields.raster import Raster, RasterData
-from viewgrain.core.splits import snake_case
+from viewgrain.core.inference import raster_type as raster_type
+from viewgrain.core.names import words as words
 from viewgrain.grain_sources.records import pickles
+from viewgrain.grain_sources.source import CatalogSource
 from viewgrain.grain_sources.stores.store import Store
 
 IMAGE_WORDS = frozenset(("image", "images", "img", "imgs", "rgb", "x", "picture", "pictures", "photo", "photos"))
 LABEL_WORDS = frozenset(("label", "labels", "y", "cls", "class", "classes", "target", "targets", "category"))
-_MASK_WORDS = frozenset(("mask", "masks", "seg", "segmentation", "label", "labels"))
 _LATENT_CHANNELS = 8
 
 
-def words(name: str) -> set[str]:
-    return set(re.findall("[a-z]+", snake_case(name).lower()))
+class Typing(CatalogSource):
+    """A source that types its records' arrays with `typed_view`, but not those that `only` has ruled out."""
+
+    wanted: frozenset[str] | None = None
+
+    def only(self, fields: Collection[str]) -> CatalogSource:
+        narrow = copy.copy(self)
+        narrow.wanted = frozenset(fields)
+        return narrow
 
 
 def closest(candidates: Sequence[str], usual: frozenset[str]) -> list[str]:
     """Returns the candidates that have a `usual` word and the fewest other words, so `labels` beats `fine_labels`."""
     extra = {name: len(words(name.rpartition("/")[2]) - usual) for name in candidates if words(name) & usual}
     return [name for name, count in extra.items() if count == min(extra.values())]
-
-
-def raster_type(name: str) -> type[Raster]:
-    """Returns `Mask`, `Depth` or `Image`, by the field's name. Masks and depth must not be resampled like colour."""
-    return Mask if words(name) & _MASK_WORDS else Depth if words(name) & {"depth", "depths"} else Image
 
 
 def raster(name: str, data: RasterData, where: str) -> Raster:

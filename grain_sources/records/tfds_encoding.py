@@ -22,6 +22,7 @@ from viewgrain.core.fields.field import Field
 from viewgrain.core.fields.image import Image
 from viewgrain.core.fields.raster import Raster
 from viewgrain.core.fields.stack import Stack
+from viewgrain.core.nesting import items_of, typed_in
 from viewgrain.core.view import View
 from viewgrain.grain_sources.records import encoding, tf_example
 
@@ -73,6 +74,9 @@ def _exported(name: str, value: Any, is_shared: bool) -> Iterator[tuple[str, str
         yield name, "raster", value.samples()
     elif isinstance(value, Field):
         yield from ((key, "tensor", array) for key, array in value.tensors(name).items())
+    elif typed_in([value]):
+        for key, item in items_of(value):
+            yield from _exported(f"{name}_{key}", item, False)
     elif _is_tensor(value):
         yield name, "tensor", value
     elif isinstance(value, str | bytes):

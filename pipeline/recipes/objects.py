@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
@@ -12,8 +13,10 @@ import numpy.typing as npt
 
 import viewgrain as vg
 from viewgrain import transforms as T
+from viewgrain.pipeline.recipes.probing import samples
 
 _SAVI_PRESETS, _SAVI_FRAMES = ("savi", "savi++"), 6
+_FLOWS = "forward_flow", "backward_flow"
 
 
 def objects(
@@ -39,7 +42,7 @@ def objects(
     """Returns a dataset of `image` (H, W, C), `mask` (slots, H, W, 1), the stored factors, `image_id` and `index`.
 
     Images and masks are uint8, and a clip has a leading frame axis. The same crop, resize and flip applies to the
-    image, its masks and all frames. Factors, such as the objects' positions, stay as stored. The first
+    image, its masks, all frames and the factors that lie in the image plane, which keep their units. The first
     `source.background_slots` slots are background. MOVi also gives `depth`, `forward_flow`, `backward_flow`, `boxes`,
     `K` and `world_from_camera`, which all fit the cropped frames.
 
@@ -59,7 +62,7 @@ def objects(
         antialias: False resizes the image by nearest neighbour, as masks always are.
         frames: Keeps this many frames of a clip, and adds their numbers as `frame`. Training starts them at a random
             frame, and evaluation at the first.
-        frame_step: The stride between kept frames.
+        frame_step: The stride between kept frames. Flow is chained, so that it joins them.
         label_map: Gives `mask` as (H, W), with each pixel's slot number.
         features: The keys to give. The default is all but MOVi's rarely used ones. The others are not decompressed.
         functions: `{key: function}`. Each function gets that key's array of one sample, after all other steps.
@@ -78,7 +81,7 @@ def objects(
     if frames is None and frame_step != 1:
         raise ValueError("frame_step needs frames.")
     source, functions = vg.grain_sources.as_source(source), functions or {}
-    first, about, is_savi = source[0], source.catalog.about, preset in _SAVI_PRESETS
+    first, about, is_savi = _typical(source), source.catalog.about, preset in _SAVI_PRESETS
     if is_savi and "slots" not in about:
         raise ValueError(f"preset={preset!r} needs MOVi. For other clips, leave it out.")
     field_of = _chosen_fields(first, features, about.get("usual_features"), is_savi)
@@ -92,18 +95,23 @@ def objects(
     for name, kinds in (("image", vg.Image | vg.Mask), ("mask", vg.Mask)):
         if name in clips and not issubclass(first[name].kind, kinds):
             raise ValueError(f"{name!r} is {first[name]}. Make it with vg.Clip(frames, vg.{name.capitalize()}).")
-    # Boxes and cameras are in the picture's pixels, so it stays beside them until they are rendered.
-    canvas = ["image"] if isinstance(first.get("image"), vg.Clip) and "image" not in names else []
+    geometry = _geometry(crop, random_crop, size, flip, train, "camera" in clips)
+    # Boxes, cameras and positions are in the picture's pixels, so it stays beside them until they are rendered.
+    needs_picture = isinstance(first.get("image"), vg.Clip) or (geometry and not planes and "image" in first)
+    helpers = ["image"] if needs_picture else []
+    if frame_step > 1 and set(names) & set(_FLOWS):  # Each shows where the other's points are hidden.
+        helpers += [name for name in _FLOWS if name in first]
+    helpers = [name for name in helpers if name not in names]
 
-    steps: list[Any] = [T.Select([*names, *canvas, "index"])]
+    steps: list[Any] = [T.Select([*names, *helpers, "index"])]
     if frames is not None:
         steps.append(T.SampleClip(frames, step=frame_step, start=None if train else 0, aligned=is_savi))
     if "image" in names and antialias is False:
         steps.append(T.NearestImage())
     if preset == "savi++" and train and crop is None:
         steps.append(T.InceptionCrop(size or first.size, scale=(0.75, 1.0), ratio=(3 / 4, 4 / 3)))
-        size = None  # That crop resizes too.
-    if (planes or clips) and (geometry := _geometry(crop, random_crop, size, flip, train, "camera" in clips)):
+        geometry = [step for step in geometry if not isinstance(step, T.Resize)]  # That crop resizes too.
+    if geometry and (planes or clips or helpers):
         if unmoved := [name for name in planes if isinstance(first[name], np.ndarray)]:
             raise ValueError(
                 f"{unmoved[0]!r} is a plain array, which would not follow a crop, resize or flip. "
@@ -116,11 +124,21 @@ def objects(
             others = [key for key in field_of if key not in T.RenderSavi.FIELDS and _is_clip_with_channels(first[key])]
             steps.append(T.ChannelsFirst([key for key in ("video", "flow", "depth") if key in keys] + others))
     else:
-        steps.append(T.Render(keys if canvas else None))
+        steps.append(T.Render(keys if helpers else None))
         steps += _layout_steps({name: first[name] for name in names}, about.get("slots"), label_map, channels_first)
     steps += [T.Apply(function, name) for name, function in functions.items()]
     order = _with_objects(source, min_objects, max_objects)
     return vg.stream(source, steps, train=train, seed=seed, order=order)
+
+
+def _typical(source: Any) -> vg.View:
+    """Returns a record with the fields and types that most of a few have. An odd one then fails at its own step."""
+    views = list(samples(source, 5))
+    if not views:
+        raise ValueError("The source has no records.")
+    forms = [{name: getattr(field, "kind", type(field)) for name, field in view.fields.items()} for view in views]
+    best: vg.View = max(zip(views, forms, strict=True), key=lambda pair: (forms.count(pair[1]), len(pair[1])))[0]
+    return best
 
 
 def _chosen_fields(view: vg.View, features: Any, usual: Sequence[str] | None, is_savi: bool) -> dict[str, str]:
@@ -153,8 +171,12 @@ def _layout_steps(fields: Mapping[str, Any], slots: int | None, label_map: bool,
 
 
 def _is_clip_with_channels(field: Any) -> bool:
-    frame = field[0] if isinstance(field, vg.Clip) else None
-    return isinstance(frame, vg.Image | vg.Flow) or (isinstance(frame, vg.Mask) and frame.samples().ndim == 3)
+    if not isinstance(field, vg.Clip):
+        return False
+    for frame in field if issubclass(field.kind, vg.Mask) else ():
+        with contextlib.suppress(vg.DataError):  # It is reported by the batch that needs it.
+            return bool(frame.samples().ndim == 3)
+    return issubclass(field.kind, vg.Image | vg.Flow)
 
 
 def _slot_planes(slots: int, labels: npt.NDArray[Any]) -> npt.NDArray[Any]:
@@ -182,11 +204,19 @@ def _with_objects(
     if least is None and most is None:
         return None
     counts = source.catalog.column("objects")
-    if counts is None and "visibility" in source[0]:
-        counts = np.array([np.count_nonzero(view["visibility"]) - 1 for view in source])  # Less the background.
+    if counts is None and "visibility" in _typical(source):
+        counts = np.array([_count(source, index) for index in range(len(source))])
     if counts is None:
         raise ValueError("min_objects and max_objects need `visibility`, which this dataset does not have.")
-    kept = np.flatnonzero((counts >= (least or 0)) & (counts <= (np.inf if most is None else most)))
-    if not len(kept):
+    fits = (counts >= (least or 0)) & (counts <= (np.inf if most is None else most))
+    if not fits.any():
         raise ValueError(f"No scene has that many objects: they have from {counts.min()} to {counts.max()}.")
-    return kept
+    return np.flatnonzero(fits | (counts < 0))  # A bad record stays, to be reported at its step.
+
+
+def _count(source: Any, index: int) -> int:
+    """Returns the number of objects without the background, or -1 for a bad record."""
+    try:
+        return int(np.count_nonzero(source[index].get("visibility", 0))) - 1
+    except vg.DataError:
+        return -1

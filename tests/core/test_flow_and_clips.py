@@ -255,7 +255,7 @@ def test_clips_and_flow_convert_without_loss(tmp_path, format, options):
 def test_shrinking_in_conversion_shortens_flow(tmp_path):
     lossless = video().mapped(vg.Clip, lambda clip: clip[::2])  # The other frames are JPEGs.
     small = samples(vg.convert([lossless], tmp_path, max_side=WIDTH // 2))
-    assert_same(small, [render(video(), T.SampleClip(3, step=2, start=0), T.Resize((15, 22)), T.Select(lossless))])
+    assert_same(small, [render(lossless, T.Resize((15, 22)))])
 
 
 def test_the_objects_recipe_and_show_take_a_users_own_clips():

@@ -13,8 +13,8 @@ from grain.transforms import RandomMap
 
 from viewgrain.core.arrays import Array
 from viewgrain.core.drawing import drawn
-from viewgrain.core.fields.field import Field
 from viewgrain.core.fields.image import Image
+from viewgrain.core.following import is_tied
 from viewgrain.core.view import View
 from viewgrain.core.warp import Warp
 from viewgrain.transforms.arguments import settle, typed_field
@@ -25,7 +25,7 @@ from viewgrain.transforms.steps import Chain, Step, declared
 class MultiCrop(RandomMap):
     """Replaces a view's `image` with stacks of differently augmented crops, all from one decode.
 
-    The view may have no other typed field, such as a mask or camera.
+    The view may have no other field that describes the pixels, such as a mask, a camera or a latent.
 
     Attributes:
         crops: `{key: [steps, ...]}`, with one list of steps for each crop. Each list takes a view, as in `vg.stream`.
@@ -54,7 +54,7 @@ class MultiCrop(RandomMap):
 
     def random_map(self, view: View, rng: np.random.Generator) -> View:
         image, others = typed_field(view, "image", Image, self), {k: f for k, f in view.fields.items() if k != "image"}
-        if spatial := [name for name, field in others.items() if isinstance(field, Field)]:
+        if spatial := [name for name, field in others.items() if is_tied(name, field, image.size)]:
             raise ValueError(f"MultiCrop would crop the picture and not {spatial[0]!r}. Drop that field with Select.")
 
         def run(chain: Chain, picture: Image) -> Any:

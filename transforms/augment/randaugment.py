@@ -11,6 +11,8 @@ import numpy as np
 
 from viewgrain.core.arrays import Array, Colour
 from viewgrain.core.fields.field import Field
+from viewgrain.core.following import is_tied
+from viewgrain.core.nesting import NESTS, items_of
 from viewgrain.core.view import View
 from viewgrain.transforms import colours
 from viewgrain.transforms.arguments import as_colour, as_integer, as_names, require_probability, settle
@@ -170,7 +172,9 @@ class RandAugment(Augmentation):
         """Raises if another field may be tied to the pixels. After `Render`, any non-scalar array might be."""
         is_view = isinstance(sample, View)
         for name, value in sample.fields.items() if isinstance(sample, View) else sample.items():
-            if name != self.field and (isinstance(value, Field) or (not is_view and getattr(value, "shape", ()) != ())):
+            if name != self.field and (
+                is_tied(name, value, sample.size) if isinstance(sample, View) else _has_array(value)
+            ):
                 raise ValueError(
                     f"RandAugment would move the pixels of {self.field!r} and leave {name!r} where it is. Pass "
                     f"geometric=False, or drop that field{'' if is_view else ', or put RandAugment before Render'}."
@@ -192,6 +196,12 @@ class RandAugment(Augmentation):
             else:
                 pixels = form.changes[name](pixels, level, rng)
         return pixels
+
+
+def _has_array(value: Any) -> bool:
+    if isinstance(value, NESTS):
+        return any(_has_array(item) for _, item in items_of(value))
+    return isinstance(value, Field) or getattr(value, "shape", ()) != ()
 
 
 def _cut_out(pixels: Array, half_side: int, fill: Colour, rng: np.random.Generator) -> Array:

@@ -15,6 +15,7 @@ import numpy as np
 from viewgrain.core.arrays import Array
 from viewgrain.core.errors import DataError
 from viewgrain.core.fields.image import Image
+from viewgrain.core.inference import may_be_typed, typed_view
 from viewgrain.core.view import View
 from viewgrain.grain_sources.catalog import Catalog
 from viewgrain.grain_sources.files import index_cache
@@ -183,7 +184,7 @@ class _Rows(CatalogSource):
                 where = f"{self._file.file}: {column}, row {index}"
                 if cell.is_valid or name == "image":
                     data = arrow_columns.picture_bytes(cell, where)
-                    fields[name] = arrow_columns.raster_type(name)(data, origin=where)
+                    fields[name] = values.raster_type(name)(data, origin=where)
             elif name == "label" and meaning.labels == "names":
                 fields |= label_field(self._label_index["labels"][index])
             elif name == "label" and meaning.labels:
@@ -193,11 +194,22 @@ class _Rows(CatalogSource):
                     fields.update(_flat(name, arrow_columns.value_of(cell)))
         if isinstance(pixels := fields.get("image"), np.ndarray) and values.is_pixels(pixels):
             fields["image"] = Image(pixels, origin=f"{self._file.file}: row {index}")
-        return View(fields)
+        view = typed_view(fields, f"{self._file.file}: row {index}")
+        # The pictures must turn alike whether or not `only` left the annotations unread.
+        return view.mapped(Image, Image.as_stored) if meaning.annotations else view
+
+
+def _files(value: Any) -> Any:
+    """Returns the bytes of one of Hugging Face's pictures, or of each in a list. Otherwise None."""
+    if isinstance(value, list):
+        return files if all(files := list(map(_files, value))) else None
+    return value["bytes"] if isinstance(value, dict) and value.keys() == {"bytes", "path"} else None
 
 
 def _flat(name: str, value: Any) -> Iterator[tuple[str, Any]]:
-    if isinstance(value, dict):
+    if may_be_typed(name) and (files := _files(value)):
+        yield name, files
+    elif isinstance(value, dict):
         for member, inner in value.items():
             yield from _flat(f"{name}/{member}", inner)
     elif value is not None:

@@ -12,7 +12,8 @@ import numpy as np
 
 from viewgrain.core.codecs import is_encoded_picture
 from viewgrain.core.errors import DataError, warn
-from viewgrain.core.fields.mask import Mask
+from viewgrain.core.inference import may_be_typed
+from viewgrain.core.names import Role, role
 from viewgrain.grain_sources.files import index_cache
 from viewgrain.grain_sources.files.index_cache import pack_text, unpack_text
 from viewgrain.grain_sources.layouts import values
@@ -32,6 +33,8 @@ class Meaning:
     labels: str | None
     """Whether the field `label` holds class "numbers" or class "names". None if it holds neither."""
     class_names: tuple[str, ...]
+    annotations: frozenset[str]
+    """The columns of arrays whose names say depth, masks, flow or boxes."""
 
 
 def meaning(file: GroupedFile, columns: Mapping[str, str] | None) -> Meaning:
@@ -44,11 +47,22 @@ def meaning(file: GroupedFile, columns: Mapping[str, str] | None) -> Meaning:
     pictures = _pictures(file, kinds, features)
     classes = [name for name, kind in kinds.items() if types.is_integer(kind) or _is_text(kind)]
     fields = dict(columns) if columns is not None else _named(file.file, list(kinds), pictures, classes, features)
+    annotations = frozenset(column for name, column in fields.items() if _may_annotate(name, schema.field(column).type))
     if (label := fields.get("label", "")) not in classes:
-        return Meaning(fields, pictures, None, ())
+        return Meaning(fields, pictures, None, (), annotations)
     names = features.get(label, {}).get("names")
     labels = "names" if _is_text(kinds[label]) else "numbers"
-    return Meaning(fields, pictures, labels, tuple(map(str, names)) if isinstance(names, list) else ())
+    return Meaning(fields, pictures, labels, tuple(map(str, names)) if isinstance(names, list) else (), annotations)
+
+
+def _may_annotate(name: str, kind: Any) -> bool:
+    plain = _plain_type(kind)
+    if members := _member_names(plain):
+        return any(_may_annotate(f"{name}/{member}", plain.field(member).type) for member in members)
+    if role(name) is Role.BOXES:
+        return "xyxy" in values.words(name)
+    has_planes = hasattr(kind, "shape") or hasattr(getattr(plain, "value_type", None), "value_type")
+    return role(name) is Role.COORDINATE or (may_be_typed(name) and has_planes)
 
 
 def _features(schema: Any) -> dict[str, Any]:
@@ -96,23 +110,19 @@ def _named(
     path: str, columns: list[str], pictures: frozenset[str], classes: list[str], features: Mapping[str, Any]
 ) -> dict[str, str]:
     """Maps fields to columns, naming the picture `image` and the class `label` where each has one candidate."""
-    photos = [name for name in columns if name in pictures and raster_type(name).KIND == "image"]
+    photos = [name for name in columns if name in pictures and values.raster_type(name).KIND == "image"]
     declared = [name for name in classes if features.get(name, {}).get("_type") == "ClassLabel"]
     usual = [name for name in classes if name.lower() in values.LABEL_WORDS - {"y"}]
     renamed = {}
-    for role, candidates in (
+    for field, candidates in (
         ("image", values.closest(photos, values.IMAGE_WORDS) or photos),
         ("label", values.closest(declared, values.LABEL_WORDS) or declared or usual),
     ):
-        if role not in columns and len(candidates) == 1:
-            renamed[candidates[0]] = role
-        elif role not in columns and candidates:
-            warn(path, f"any of {', '.join(candidates)} could be the {role}, so none is. Choose with columns=.")
+        if field not in columns and len(candidates) == 1:
+            renamed[candidates[0]] = field
+        elif field not in columns and candidates:
+            warn(path, f"any of {', '.join(candidates)} could be the {field}, so none is. Choose with columns=.")
     return {renamed.get(name, name): name for name in columns if name not in _PANDAS_INDEX}
-
-
-def raster_type(name: str) -> Any:
-    return Mask if values.words(name) & {"annotation", "annotations"} else values.raster_type(name)
 
 
 def picture_bytes(cell: Any, where: str) -> bytes:
@@ -128,6 +138,8 @@ def picture_bytes(cell: Any, where: str) -> bytes:
 def value_of(cell: Any) -> Any:
     """Converts a cell: numbers to NumPy scalars, rectangular lists of them to arrays, and the rest to plain Python."""
     arrow = pyarrow()
+    if cell.is_valid and isinstance(cell.type, arrow.FixedShapeTensorType):
+        return np.array(cell.to_numpy())
     while isinstance(cell, arrow.ExtensionScalar | arrow.DictionaryScalar) and cell.is_valid:
         cell = cell.value
     if not cell.is_valid:

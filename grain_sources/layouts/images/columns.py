@@ -14,6 +14,8 @@ import numpy as np
 from viewgrain.core.arrays import Array
 from viewgrain.core.codecs import is_encoded_picture
 from viewgrain.core.errors import DataError, warn
+from viewgrain.core.following import LEAST_MAP_SIDE
+from viewgrain.core.inference import plane_type, typed_view
 from viewgrain.core.view import View
 from viewgrain.grain_sources.catalog import Catalog
 from viewgrain.grain_sources.layouts import values
@@ -110,7 +112,8 @@ def _has_picture_cells(rows: Rows) -> bool:
 def _is_raster(name: str, rows: Rows, least_axes: int = 3) -> bool:
     shape = rows.shape[1:]
     if values.raster_type(name).KIND != "image" and rows.dtype.kind in "biuf":
-        return (len(shape) == 2 or (len(shape) == 3 and shape[2] == 1)) and min(shape[:2]) > 4
+        is_plane = len(shape) in (2, 3) and shape[2:] in ((), (1,)) and min(shape[:2]) >= LEAST_MAP_SIDE
+        return is_plane and not values.words(name) & {"annotation", "annotations"}  # Those may be a table.
     framed = values.is_picture_shape(shape) or values.has_channels_first(shape) or len(shape) == least_axes == 2
     return (rows.dtype.kind == "u" and rows.dtype.itemsize == 1 and framed) or _has_picture_cells(rows)
 
@@ -148,7 +151,7 @@ def _table(path: str, found: dict[str, Rows], class_names: tuple[str, ...], is_s
     return _Table(path, {renamed.get(name, name): rows for name, rows in kept.items()}, class_names, *notes)
 
 
-class _Table(CatalogSource):
+class _Table(values.Typing):
     def __init__(self, path: str, fields: dict[str, Rows], class_names: tuple[str, ...], *notes: str) -> None:
         if len({len(rows) for rows in fields.values()}) != 1:
             lengths = ", ".join(f"{rows.name} has {len(rows):,}" for rows in fields.values())
@@ -156,7 +159,12 @@ class _Table(CatalogSource):
                 path, f"its columns differ in length: {lengths}", "Choose some with columns={field: column}."
             )
         self._path, self._fields, self._class_names, self._notes = path, fields, class_names, notes
-        self._rasters = {name for name, rows in fields.items() if _is_raster(name, rows, 2 if name == "image" else 3)}
+        self._rasters = {
+            name: plane_type(name, rows.dtype)
+            for name, rows in fields.items()
+            if _is_raster(name, rows, 2 if name == "image" else 3)
+        }
+        """The columns that are typed whatever a row holds, and so can be read lazily."""
         self._labelled = "label" in fields and _is_integers(fields["label"])
 
     def describe(self) -> Catalog:
@@ -191,7 +199,7 @@ class _Table(CatalogSource):
         for name, rows in self._fields.items():
             if name in self._rasters:
                 where = f"{self._path}: {rows.name}, row {index}"
-                fields[name] = values.raster(name, functools.partial(self._pixels, name, index), where)
+                fields[name] = self._rasters[name](functools.partial(self._pixels, name, index), origin=where)
             elif name == "label" and self._labelled:
                 fields[name] = self._label_column[index]
             elif isinstance(value := rows[index], np.void) and value.dtype.names:
@@ -199,7 +207,7 @@ class _Table(CatalogSource):
             else:
                 is_objects = isinstance(value, np.ndarray) and value.dtype.hasobject
                 fields[name] = _texts(value.tolist() if is_objects or isinstance(value, np.str_) else value)
-        return View(fields)
+        return typed_view(fields, f"{self._path}: row {index}", self.wanted) if self._rasters else View.of(fields)
 
 
 def require_common_field(parts: Sequence[CatalogSource], where: str) -> None:

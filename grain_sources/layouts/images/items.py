@@ -12,7 +12,9 @@ import numpy as np
 from viewgrain.core.arrays import Array
 from viewgrain.core.codecs import is_encoded_picture
 from viewgrain.core.errors import DataError
+from viewgrain.core.fields.clip import Clip
 from viewgrain.core.fields.image import Image
+from viewgrain.core.inference import typed_again, typed_view
 from viewgrain.core.view import View
 from viewgrain.grain_sources.catalog import Catalog, each_row
 from viewgrain.grain_sources.files import index_cache
@@ -21,7 +23,7 @@ from viewgrain.grain_sources.layouts import values
 from viewgrain.grain_sources.layouts.layout import Layout
 from viewgrain.grain_sources.records import encoding, spool, tf_example, tfds_encoding, tfrecord
 from viewgrain.grain_sources.records.array_record_file import ArrayRecordFile
-from viewgrain.grain_sources.source import CatalogSource, spread
+from viewgrain.grain_sources.source import spread
 
 # The names in TensorFlow's ImageNet scripts.
 _USUAL_NAMES = {"image/encoded": "image", "image/class/label": "label"}
@@ -29,7 +31,7 @@ _USUAL_NAMES = {"image/encoded": "image", "image/class/label": "label"}
 _LEAST_BYTES_EACH = 64
 
 
-class Items(CatalogSource):
+class Items(values.Typing):
     _path: str
     _length: int
     _content: str
@@ -54,8 +56,8 @@ class Items(CatalogSource):
             return len(file), "bytes", []
         if examples and tfds_encoding.FEATURE in examples[0]:
             return len(file), "tfds view", []
-        lone_bytes = [(k, v[0]) for e in examples for k, v in e.items() if isinstance(v, list) and len(v) == 1]
-        return len(file), "example", sorted({name for name, data in lone_bytes if is_encoded_picture(data)})
+        firsts = [(k, v[0]) for e in examples for k, v in e.items() if isinstance(v, list) and v]
+        return len(file), "example", sorted({name for name, data in firsts if is_encoded_picture(data)})
 
     def __len__(self) -> int:
         return self._length
@@ -70,7 +72,8 @@ class Items(CatalogSource):
     def read(self, index: int) -> View:
         record, where = self.record(index)
         if self._content.endswith("view"):
-            return (encoding.unpack if self._content == "view" else tfds_encoding.unpack)(record, where)[0]
+            view = (encoding.unpack if self._content == "view" else tfds_encoding.unpack)(record, where)[0]
+            return typed_again(view, where)
         if self._content != "example":
             return View(image=Image(record, origin=where)) if self._content == "picture" else View(data=record)
         fields: dict[str, Any] = {}
@@ -79,15 +82,19 @@ class Items(CatalogSource):
             name, value = _USUAL_NAMES.get(key, key), items[0] if len(items) == 1 else items
             if key in self._pictures and isinstance(value, bytes):
                 value = values.raster(name, value, where)
+            elif key in self._pictures and isinstance(value, list) and value:
+                value = Clip(value, values.raster_type(name), origin=f"{where}, {name}")
             fields[name] = narrowed(name, value)
-        return View(values.with_main_image(fields))
+        return typed_view(values.with_main_image(fields), where, self.wanted)
 
 
 class ArrayRecordItems(Items):
     def __init__(self, path: File) -> None:
         self._path, self._file = path, path.handle(ArrayRecordFile)
         index = index_cache.cached(
-            f"arrayrecord {path}", path.stamp, lambda: {"facts": index_cache.pack_text(self._file.use(self._examine))}
+            f"items {path}",
+            path.stamp,
+            lambda: {"facts": index_cache.pack_text(self._file.use(self._examine))},
         )
         self._length, self._content, self._pictures = index_cache.unpack_text(index["facts"])
 

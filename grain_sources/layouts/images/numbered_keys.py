@@ -15,6 +15,7 @@ import numpy as np
 from viewgrain.core import codecs
 from viewgrain.core.arrays import Array
 from viewgrain.core.errors import DataError
+from viewgrain.core.inference import may_be_typed, typed_view
 from viewgrain.core.view import View
 from viewgrain.grain_sources.catalog import Catalog
 from viewgrain.grain_sources.files.index_cache import pack_text, unpack_text
@@ -23,7 +24,7 @@ from viewgrain.grain_sources.layouts import values
 from viewgrain.grain_sources.layouts.images.pictures import is_metadata
 from viewgrain.grain_sources.layouts.layout import Layout
 from viewgrain.grain_sources.records import pickles
-from viewgrain.grain_sources.source import CatalogSource, Source, spread
+from viewgrain.grain_sources.source import Source, spread
 from viewgrain.grain_sources.stores.lmdb import COUNT_KEYS
 from viewgrain.grain_sources.stores.store import Store
 
@@ -130,7 +131,7 @@ def _kind(store: Store, members: Array) -> str:
     return "pickle" if all(map(pickles.looks_pickled, stored)) else "bytes"
 
 
-class _Records(CatalogSource):
+class _Records(values.Typing):
     def __init__(self, store: Store) -> None:
         self._store, self._index = store, _index(store)
         self._fields: list[list[str]] = unpack_text(self._index["fields"])
@@ -161,9 +162,11 @@ class _Records(CatalogSource):
                 fields = values.pickled_fields(load(), where)
             elif kind == "pickle":
                 fields[name] = values.unpickled(load(), where)
+            elif kind == "text":
+                fields[name] = load().decode(errors="surrogateescape")
             else:
-                fields[name] = load().decode(errors="surrogateescape") if kind == "text" else load()
-        return View(fields)
+                fields[name] = values.file_or_array(self._store, member) if may_be_typed(name) else load()
+        return typed_view(fields, where, self.wanted)
 
 
 LAYOUT = Layout("numbered_keys", detect, open, sign="its keys are numbered")

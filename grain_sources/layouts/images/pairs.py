@@ -14,7 +14,7 @@ import numpy as np
 from viewgrain.core.arrays import Array
 from viewgrain.core.errors import DataError
 from viewgrain.core.fields.depth import Depth
-from viewgrain.core.fields.mask import Mask
+from viewgrain.core.fields.mask import Mask, is_cut_out
 from viewgrain.core.view import View
 from viewgrain.grain_sources.files.index_cache import Index, pack_text
 from viewgrain.grain_sources.files.names import is_picture
@@ -66,8 +66,9 @@ class _Pairs(PictureFiles):
                 where = self.store.where(self.store.names[member])
                 if role == MASK:
                     load = functools.partial(mask_files.conformed, load, self._index["channels"].item(0), where)
+                fields["image"] = fields["image"].as_stored()
                 fields[role] = (Mask if role == MASK else Depth)(load, origin=where)
-        return View(fields)
+        return View.of(fields)
 
 
 def _index(store: Store, masks: str | None, classes: bool | None) -> Index:
@@ -107,7 +108,7 @@ def _content_confirms(store: Store, some: Sequence[Candidate], is_loose: bool) -
     samples = list(mask_files.sampled(store, (file.member for file in some)))
     if some[0].role == TRUTH or (is_loose and some[0].role == MASK):
         return bool(samples) and all(map(mask_files.looks_drawn, samples))
-    return not samples or any(mask_files.is_grey(mask) or mask_files.looks_drawn(mask) for mask in samples)
+    return not samples or any(mask_files.is_grey(m) or mask_files.looks_drawn(m) or is_cut_out(m) for m in samples)
 
 
 def _build(store: Store, wanted: str | None, classes: bool | None) -> dict[str, Array]:
@@ -199,8 +200,7 @@ def _records(
 
 
 def _channels(store: Store, members: Array) -> int:
-    samples = list(mask_files.sampled(store, members.tolist()))
-    return mask_files.GREY if all(map(mask_files.is_grey, samples)) else 3
+    return 3 if mask_files.are_in_colour(mask_files.sampled(store, members.tolist())) else mask_files.GREY
 
 
 def _labels(names: Sequence[str], classes: bool | None) -> dict[str, Array]:

@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 from viewgrain.core.errors import DataError
 from viewgrain.core.fields.image import Image
-from viewgrain.core.fields.mask import Mask
 from viewgrain.grain_sources.files.names import is_picture
 from viewgrain.grain_sources.layouts import masks
 from viewgrain.grain_sources.layouts.images import roles
@@ -67,7 +66,7 @@ def _extends_another(store: Store, bare: str) -> bool:
 def _is_no_photo(record: _Record) -> bool:
     with contextlib.suppress(DataError):
         if isinstance(image := record.source[record.number].fields.get("image"), Image):
-            values = Mask(image.data).samples()
+            values = masks.decoded(image.data)
             is_depth = values.itemsize > 1 or (record.role == roles.DEPTH and masks.is_grey(values))
             return is_depth or masks.looks_drawn(values)
     return False

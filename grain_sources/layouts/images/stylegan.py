@@ -84,7 +84,7 @@ class _PosedFiles(PictureFiles):
         if camera is None:
             where = self.store.where(_LABEL_FILE)
             raise DataError(where, f"the label of {self.name(index)} is not a camera like the others", "Correct it.")
-        return view.replace(camera=camera)
+        return view.replace(image=view["image"].as_stored(), camera=camera)
 
 
 class _RawFiles(PictureFiles):

@@ -10,9 +10,9 @@ import json
 import os
 import re
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -20,6 +20,8 @@ from viewgrain.core.errors import DataError, warn
 from viewgrain.core.fields.clip import Clip
 from viewgrain.core.fields.image import Image
 from viewgrain.core.fields.mask import Mask
+from viewgrain.core.fields.raster import Raster
+from viewgrain.core.inference import StatedBoxes, typed_view
 from viewgrain.core.limits import MAX_JSON_BYTES
 from viewgrain.core.view import View
 from viewgrain.grain_sources.catalog import Catalog
@@ -41,24 +43,24 @@ _VIDEO_CLASSES = ("video_feature.Video", "sequence_feature.Sequence", "image_fea
 _SHARD = re.compile(r"[^-]+-(.+)\.(array_record|tfrecord)-\d+-of-\d+")
 
 
-def open(folder: File, *, clips: bool = False) -> CatalogSource:
+def open(folder: File, *, clips: Literal[True] = True) -> CatalogSource:
     """Takes this option of `vg.open`.
 
     Args:
-        clips: Gives each video, and each sequence of pictures, as a `Clip` and not as a list of decoded arrays.
+        clips: Each video, and each sequence of pictures, is a `Clip`. No other value is taken.
     """
+    if not clips:
+        raise ValueError("A video is always a Clip. Leave clips= out, and get its arrays with Render.")
     files = shard_files(folder)
     is_array_record = _format(files[0]) == "array_record"
     shards: list[Items] = spool.each(ArrayRecordItems if is_array_record else TfRecordItems, files)
     parts: Sequence[CatalogSource] = shards
     if cause := disagreement(folder, dict(zip(files, map(len, shards), strict=True))):
-        if clips:
-            raise DataError(folder, f"{cause}, and clips=True needs the whole dataset", "Copy the folder again.")
         warn(folder, f"{cause}, so the shards are read directly.")
-    elif not (is_array_record or clips or importlib.util.find_spec("tensorflow_datasets")):
+    elif not (is_array_record or importlib.util.find_spec("tensorflow_datasets")):
         warn(folder, "without viewgrain's extra `tfds` the shards are read directly, and tensors are flat.")
     else:
-        decoder = _Decoder(folder, clips)
+        decoder = _Decoder(folder)
         parts = [_Decoded(shard, decoder) for shard in shards]
     return joined(parts, list(map(split_of, files)))
 
@@ -127,10 +129,9 @@ def _without_video(feature: dict[str, Any]) -> dict[str, Any]:
 class _Decoder:
     """TFDS's own parser, told to leave pictures encoded. Each process builds it from the metadata."""
 
-    def __init__(self, folder: File, clips: bool) -> None:
+    def __init__(self, folder: File) -> None:
         names = [name for name in folder.children() if name.endswith(_METADATA) and not is_litter(name)]
         self._folder, self._metadata = str(folder), {name: paths.read_file(folder.child(name)) for name in names}
-        self._clips = clips
         self.class_names = tuple(getattr(dict(self._parts[0].items()).get("label"), "names", ()))
 
     def __getstate__(self) -> dict[str, Any]:
@@ -147,38 +148,42 @@ class _Decoder:
             yield folder
 
     @functools.cached_property
-    def _parts(self) -> tuple[Any, dict[str, Any], dict[str, Any]]:
-        """The features, their decoders, and the dtype of each that stays encoded."""
+    def _parts(self) -> tuple[Any, dict[str, Any], dict[str, type[Raster]], dict[str, str]]:
+        """The features, their decoders, the type of each that stays encoded, and the format of each box."""
         tfds = _import_tfds(self._folder)
-        pictures: dict[str, Any] = {}
+        pictures: dict[str, type[Raster]] = {}
+        boxes: dict[str, str] = {}
 
-        def skipping(features: Any, prefix: str) -> dict[str, Any]:
+        def skipping(features: Any, prefix: str, is_sequence: bool = False) -> dict[str, Any]:
             decoders: dict[str, Any] = {}
             for name, feature in features.items():
-                if self._clips and type(feature) is tfds.features.Sequence:
-                    feature = feature.feature
-                if isinstance(feature, tfds.features.FeaturesDict):
-                    decoders[name] = skipping(feature, f"{prefix}{name}/")
-                elif isinstance(feature, tfds.features.Dataset) and hasattr(feature.feature, "items"):
-                    decoders[name] = skipping(feature.feature, f"{prefix}{name}/")
-                elif isinstance(feature, tfds.features.Image) and feature.np_dtype != np.float32:
+                inner, depth = feature, int(is_sequence)
+                while isinstance(inner, tfds.features.Sequence):
+                    inner, depth = inner.feature, depth + 1
+                if isinstance(inner, tfds.features.FeaturesDict):
+                    decoders[name] = skipping(inner, f"{prefix}{name}/", depth > 0)
+                elif isinstance(inner, tfds.features.BBoxFeature):
+                    boxes[prefix + name] = getattr(getattr(inner, "bbox_format", None), "value", "REL_YXYX")
+                elif isinstance(inner, tfds.features.Image) and inner.np_dtype != np.float32 and depth < 2:
                     decoders[name] = tfds.decode.SkipDecoding()
                     decoders[name].decode_batch_example_np = list  # `SkipDecoding` lacks this method.
-                    pictures[prefix + name] = feature.np_dtype
+                    kind = Mask if isinstance(inner, tfds.features.LabeledImage) else values.raster_type(prefix + name)
+                    is_deep = kind is Image and depth and inner.np_dtype != np.uint8  # An `Image` keeps only 8 bits.
+                    pictures[prefix + name] = Mask if is_deep else kind
             return decoders
 
         try:
             with self._local_folder() as folder:
                 features = tfds.features.FeatureConnector.from_config(folder)
                 features.load_metadata(folder, feature_name=None)
-            return features, skipping(features, ""), pictures
+            return features, skipping(features, ""), pictures, boxes
         except Exception as error:  # noqa: BLE001 (TFDS raises many types on bad metadata.)
             raise DataError(
                 self._folder, f"TFDS cannot read features.json ({error})", "Open the shards by a glob."
             ) from None
 
-    def decode(self, record: bytes, where: str) -> View:
-        features, decoders, pictures = self._parts
+    def decode(self, record: bytes, where: str, wanted: Collection[str] | None) -> View:
+        features, decoders, pictures, boxes = self._parts
         try:
             example = dict(_flat(features.deserialize_example_np(record, decoders=decoders), ""))
         except Exception as error:  # noqa: BLE001 (As above.)
@@ -186,15 +191,29 @@ class _Decoder:
                 where, f"the record does not fit features.json ({error})", "Open the shards by a glob."
             ) from None
         for name, value in example.items():
-            if name not in pictures:
+            if name in boxes:
+                example[name] = _stated(value, boxes[name])
+            elif name not in pictures:
                 example[name] = narrowed(name, value)
-            elif not isinstance(value, list):
-                example[name] = values.raster(name, value, where)
-            elif self._clips and value:
-                kind = values.raster_type(name.removesuffix("s"))
-                is_deep = kind is Image and pictures[name] != np.uint8  # An `Image` would keep only 8 of its bits.
-                example[name] = Clip(value, Mask if is_deep else kind, origin=f"{where}, {name}")
-        return View(values.with_main_image(example))
+            elif isinstance(value, bytes):
+                example[name] = pictures[name](value, origin=where)
+            elif len(value):
+                example[name] = Clip(list(value), pictures[name], origin=f"{where}, {name}")
+        return typed_view(values.with_main_image(example), where, wanted)
+
+
+def _stated(stored: Any, form: str) -> Any:
+    """Returns a `BBoxFeature`'s values as xyxy. Ragged ones stay as they are."""
+    try:
+        boxes = np.asarray(stored, np.float32)
+        boxes = boxes if boxes.shape[-1:] == (4,) else boxes.reshape(-1, 4)
+    except ValueError:
+        return stored
+    if form.endswith("YXYX"):
+        boxes = boxes[..., [1, 0, 3, 2]]
+    elif form.endswith("XYWH"):
+        boxes = np.concatenate([boxes[..., :2], boxes[..., :2] + boxes[..., 2:]], axis=-1)
+    return StatedBoxes(boxes, form.startswith("REL"), stored)
 
 
 def _flat(example: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
@@ -216,7 +235,7 @@ def _over_steps(items: list[Any]) -> Any:
     return np.stack(items) if is_even else items
 
 
-class _Decoded(Rewritten):
+class _Decoded(Rewritten, values.Typing):
     inner: Items
 
     def __init__(self, shard: Items, decoder: _Decoder) -> None:
@@ -227,7 +246,7 @@ class _Decoded(Rewritten):
         return self.inner.catalog.amended(class_names=self._decoder.class_names)
 
     def read(self, index: int) -> View:
-        return self._decoder.decode(*self.inner.record(index))
+        return self._decoder.decode(*self.inner.record(index), self.wanted)
 
 
 LAYOUT = Layout("tfds", open=open, container="tfds", sign="it has dataset_info.json beside its shards")

@@ -19,6 +19,7 @@ import numpy as np
 from viewgrain.core.arrays import Array
 from viewgrain.core.errors import DataError
 from viewgrain.core.fields.raster import Raster
+from viewgrain.core.inference import typed_view
 from viewgrain.core.limits import MAX_MEMBER_BYTES
 from viewgrain.core.view import View
 from viewgrain.grain_sources.catalog import NAMES, Catalog
@@ -28,7 +29,7 @@ from viewgrain.grain_sources.files.names import PICTURES, is_picture
 from viewgrain.grain_sources.layouts import masks, values
 from viewgrain.grain_sources.layouts.layout import Layout
 from viewgrain.grain_sources.layouts.text import is_paperwork
-from viewgrain.grain_sources.source import CatalogSource, Source, spread
+from viewgrain.grain_sources.source import Source, spread
 from viewgrain.grain_sources.stores import hashes
 from viewgrain.grain_sources.stores.store import Store
 
@@ -80,7 +81,7 @@ def open(store: Store) -> Source:
     return _Records(store)
 
 
-class _Records(CatalogSource):
+class _Records(values.Typing):
     def __init__(self, store: Store) -> None:
         self._store = store
         self._index = store.cached("webdataset", self._build)
@@ -136,7 +137,7 @@ class _Records(CatalogSource):
             raise DataError(
                 where, f"the record has no {missing[0]}, as the others do", "Restore it, or remove the rest."
             )
-        return View(values.with_main_image(fields))
+        return typed_view(values.with_main_image(fields), self._store.where(entries[0][0]), self.wanted)
 
     def _field(self, member: int, file: str) -> tuple[str, Any]:
         where, extension = self._store.where(file), _split(file)[1]

@@ -24,6 +24,7 @@ from viewgrain.core.fields.mask import Mask
 from viewgrain.core.fields.raster import Raster
 from viewgrain.core.view import View
 from viewgrain.grain_sources.corrections import ray_to_z
+from viewgrain.grain_sources.layouts.objects.factors import as_fractions
 from viewgrain.grain_sources.layouts.scenes.poses import from_quaternion
 
 FLOWS = ("forward_flow", "backward_flow")
@@ -95,7 +96,8 @@ class Video:
         for key, values in stored.items():
             if key.startswith("instances/") and key.count("/") == 1 and isinstance(values, np.ndarray):
                 name, shape = _OVER_TIME.get(name := key.removeprefix("instances/"), (name, None))
-                makers[name] = functools.partial(self._by_slot, values, shape)
+                frame = as_fractions if name == "image_positions" else np.asarray
+                makers[name] = functools.partial(self._by_slot, values, shape, frame)
         return makers | {"image_id": lambda: stored["image_id"]}
 
     def _optional(self) -> dict[str, Callable[[], Any]]:
@@ -107,6 +109,8 @@ class Video:
             is_text, is_listed = isinstance(value, list), key.startswith(("instances/", "events/"))
             if is_text or key in RARE_RASTERS or key.startswith(("events/", "background", "metadata/motion_blur")):
                 makers[key] = functools.partial(_identity, value[0] if is_text and value and not is_listed else value)
+            if key.endswith("/image_position") and not is_text:
+                makers[key] = functools.partial(as_fractions, value)
         return makers
 
     def _clip(self, make: Callable[[int], Any]) -> Clip:
@@ -155,19 +159,20 @@ class Video:
             times = stored["instances/bbox_frames/ragged_flat_values"].astype(np.intp)
             if not ((times >= 0) & (times < self._length)).all():
                 raise ValueError("it has boxes in frames that it lacks")
+            Boxes(y_first)  # Raises if one is reversed.
             boxes[owners, times] = y_first[:, [1, 0, 3, 2]] * np.array([width, height] * 2)
         return Clip(boxes[: self._slots].swapaxes(0, 1), Boxes, origin=self._where)
 
     def _slots_in_use(self) -> Array:
         return (np.arange(self._slots) <= self.count).astype(np.float32)
 
-    def _by_slot(self, values: Array, frame_shape: tuple[int, ...] | None) -> Array | Clip:
+    def _by_slot(self, values: Array, frame_shape: tuple[int, ...] | None, frame: Any) -> Array | Clip:
         """Arranges a per-object feature by slot, with zeros for the background and for unused slots."""
         own = () if values.size == self.count else (-1,)
         values = values.reshape(self.count, *(own if frame_shape is None else (self._length, *frame_shape)))
         slots = np.zeros((self._slots, *values.shape[1:]), np.float32 if values.dtype.kind == "f" else np.int32)
         slots[1 : self.count + 1] = values[: self._slots - 1]
-        return slots if frame_shape is None else Clip(slots.swapaxes(0, 1), np.asarray, origin=self._where)
+        return slots if frame_shape is None else Clip(slots.swapaxes(0, 1), frame, origin=self._where)
 
 
 def _finite(stored: Mapping[str, Any], key: str) -> Array:

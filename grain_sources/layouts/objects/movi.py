@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
 import itertools
@@ -29,7 +30,7 @@ from viewgrain.grain_sources.records import containers, spool, tf_example, tfrec
 from viewgrain.grain_sources.records.converted import ConvertedSource
 from viewgrain.grain_sources.records.packed_rows import PackedRows
 from viewgrain.grain_sources.selection import fingerprint_after, joined
-from viewgrain.grain_sources.source import CatalogSource
+from viewgrain.grain_sources.source import CatalogSource, spread
 from viewgrain.grain_sources.wrappers import Rewritten
 
 _NAME = "movi"
@@ -42,6 +43,7 @@ _REQUIRED_FEATURES = {
     "metadata/num_instances",
 }
 _SHAPE = ("num_frames", "height", "width")
+_PROBED = 5
 _FEW_OBJECTS, _MANY_OBJECTS = 10, 23
 _HAS_FEW_OBJECTS = re.compile("movi_[abc]-")
 
@@ -176,13 +178,30 @@ class Videos(Rewritten):
     def describe(self) -> Catalog:
         about = {"layout": _NAME, "background_slots": 1, "slots": self._slots, "drops_objects": self._drops_objects}
         return self.inner.catalog.amended(
-            about=about | {"converts_ray_depth": True, "usual_features": self._video(0).usual_features()},
+            about=about | {"converts_ray_depth": True, "usual_features": self._usual_features()},
             columns={"objects": self._counts},
             stored_form=functools.partial(stored_frames.ForStorage, self),
         )
 
+    def _usual_features(self) -> list[str]:
+        """Returns the features that most of a few videos have. A bad one is reported by the batch that needs it."""
+        found = []
+        for index in spread(len(self), _PROBED):
+            with contextlib.suppress(DataError):
+                found.append(self._video(index).usual_features())
+            if len(found) == 2 and found[0] == found[1]:
+                break
+        return max(found, key=lambda names: (found.count(names), len(names)), default=[])
+
     def _counts(self, rows: Array) -> Array:
-        return np.array([self._video(row).count for row in rows.tolist()], np.int32)
+        return np.array(list(map(self._count, rows.tolist())), np.int32)
+
+    def _count(self, index: int) -> int:
+        """Returns the number of objects, or -1 for a bad record."""
+        try:
+            return self._video(index).count
+        except DataError:
+            return -1
 
     def only(self, fields: Collection[str]) -> CatalogSource:
         narrow = copy.copy(self)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import re
 
 import numpy as np
@@ -33,7 +34,7 @@ def with_flow(scenes: CatalogSource, store: Store) -> CatalogSource:
     numbers = [scenes.catalog.column(name) for name in ("groups", "frames")]
     views = repr(scenes.group_names).encode() + np.array(numbers).tobytes()
     index = store.cached(
-        f"tartanair flow {xxhash.xxh3_64_hexdigest(views)}", lambda: {"members": _members(scenes, store)}
+        f"tartanair joined flow {xxhash.xxh3_64_hexdigest(views)}", lambda: {"members": _members(scenes, store)}
     )
     members = index["members"].reshape(-1, 2)
     return scenes if (members[:, 0] == _ABSENT).all() else _WithFlow(scenes, store, index)
@@ -42,11 +43,12 @@ def with_flow(scenes: CatalogSource, store: Store) -> CatalogSource:
 def _members(scenes: CatalogSource, store: Store) -> Array:
     """Returns the store positions of each view's flow file and v1's mask file, flattened."""
     members = np.full((len(scenes), 2), _ABSENT, np.int32)
-    for index in range(len(scenes)):
-        match = _PICTURE.fullmatch(scenes.name(index))
-        assert match
-        folder, camera, number = match.groups("")
-        pair = f"{number}_{int(number) + 1:06d}"
+    matches = [_PICTURE.fullmatch(scenes.name(index)) for index in range(len(scenes))]
+    frames = [match.groups("") for match in matches if match]
+    for index, ((folder, camera, number), following) in enumerate(itertools.pairwise(frames)):
+        if following != (folder, camera, f"{int(number) + 1:06d}"):  # The frame that the flow ends in is missing.
+            continue
+        pair = f"{number}_{following[2]}"
         names = [f"{folder}flow/{pair}_{kind}.npy" for kind in ("flow", "mask")]
         names = names if camera == "left" else [f"{folder}flow_{camera}/{pair}_flow.png"]
         for place, position in enumerate(map(store.names.find, names)):

@@ -384,9 +384,11 @@ def old_style(feature):
 
 
 def test_any_tfds_folder_with_a_video(tmp_path):
-    plain, raw = vg.open(MOVI, layout="tfds")[1], stored(1)
-    np.testing.assert_array_equal(plain["video"], raw["video"], strict=True)
-    view = vg.open(MOVI, layout="tfds", clips=True)[1]
+    view, raw = vg.open(MOVI, layout="tfds")[1], stored(1)
+    with pytest.raises(ValueError, match="always a Clip"):
+        vg.open(MOVI, layout="tfds", clips=False)
+    with pytest.raises(ValueError, match="backward_flow"):  # Kubric's levels are not vectors yet.
+        T.Flip().map(view)
     with pytest.raises(ValueError, match=r"'instances/bbox.*rows of several lengths"):
         render(view)
     clips = render(view, T.Select(["image", "segmentations", "normal"]), T.SampleClip(2, start=3), T.Flip())
@@ -409,3 +411,22 @@ def test_the_commands(tmp_path, capsys):
     assert "forward_flow: clip of flow, 12 x 18 x 24" in printed
     assert "All 3 records are good" in printed
     assert imagecodecs.imread(tmp_path / "sheet.png").shape[0] > 10 * 135
+
+
+def test_image_positions_follow_as_the_cameras_do(source):
+    sample = vg.recipes.objects(source, (20, 30), crop=(12, 14), random_crop=True, flip=True, frames=2)
+    for each in (sample[number] for number in range(6)):
+        camera, used = vg.Camera(each["K"][1], each["world_from_camera"][1]), each["visibility"] > 0
+        used[0] = False
+        expected = camera.project(each["object_positions"][1]) / (30, 20) * used[:, None]
+        np.testing.assert_allclose(each["image_positions"][1], expected, atol=1e-4)
+
+
+def test_a_bad_first_video_is_bad_only_at_its_step(tmp_path):
+    _, second, third = videos = examples()
+    del videos[0].features.feature["camera/focal_length"]
+    shard = write_files(tmp_path, {TRAIN: frames(each.SerializeToString() for each in (videos[0], second, third))})
+    ds = vg.recipes.objects(vg.open(shard), preset="savi++", train=False, max_objects=20)
+    assert ds[1]["video"].shape == (LENGTH, HEIGHT, WIDTH, 3)
+    with pytest.raises(vg.DataError, match="record 0"):
+        ds[0]

@@ -1,3 +1,5 @@
+import shutil
+
 import cv2
 import numpy as np
 import pytest
@@ -77,3 +79,9 @@ def test_it_converts(download, tmp_path):
     converted = vg.convert(source, tmp_path, workers=0)
     assert_same(samples(converted), samples(source))
     assert converted.catalog.column("has_flow").tolist() == [True, False]
+
+
+def test_flow_to_a_missing_frame_is_not_served(download, tmp_path):
+    shutil.copytree(download, tmp_path / "P000")
+    next(tmp_path.rglob("image_*/000001_*")).unlink()
+    assert "flow" not in vg.open(tmp_path / "P000")[0]

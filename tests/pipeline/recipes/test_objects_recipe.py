@@ -240,3 +240,11 @@ def test_a_mask_that_would_not_follow_the_picture_is_refused(tmp_path):
         file["mine"] = np.zeros(len(RECORDS))
     with pytest.raises(ValueError, match="'mask' is a plain array"):
         objects(vg.open(path), crop=20)
+
+
+def test_an_odd_first_record_does_not_shape_the_recipe():
+    whole = vg.View(image=vg.Clip(np.ones((2, 6, 8, 3), np.uint8)), mask=vg.Clip(np.ones((2, 6, 8), np.uint8), vg.Mask))
+    ds = objects([vg.View(image=whole["image"]), whole, whole], 4, train=False, channels_first=True)
+    assert ds[1]["mask"].shape == (2, 4, 4)
+    with pytest.raises((vg.DataError, KeyError), match="mask"):
+        ds[0]
