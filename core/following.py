@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import re
@@ -9,8 +10,11 @@ from typing import Any
 
 import numpy as np
 
+from viewgrain.core import codecs
 from viewgrain.core.arrays import Size
-from viewgrain.core.codecs import is_encoded_picture
+from viewgrain.core.codecs.jpeg import Jpeg
+from viewgrain.core.codecs.png import Png
+from viewgrain.core.errors import Undecodable
 from viewgrain.core.fields.clip import Clip
 from viewgrain.core.fields.field import Canvas, Field, Requests
 from viewgrain.core.fields.raster import shows_one_frame
@@ -81,8 +85,8 @@ class LeftBehind(Field):
 
     KIND = "left_behind"
 
-    def __init__(self, refusal: CannotFollow) -> None:
-        self._message = str(refusal)
+    def __init__(self, message: str) -> None:
+        self._message = message
 
     def warped(self, warp: Warp) -> Any:
         raise CannotFollow(self._message)
@@ -104,7 +108,7 @@ def followed_or_left(name: Any, value: Any, warp: Warp) -> Any:
     try:
         return followed(name, value, warp)
     except CannotFollow as refusal:
-        return LeftBehind(refusal)
+        return LeftBehind(str(refusal))
 
 
 def _path(name: Any, key: Any) -> str:
@@ -142,7 +146,7 @@ def _reason(name: Any, value: Any, canvas: Size) -> str | None:
         return _PIXELS if value.follow else _LATENT
     if isinstance(value, bytes):
         is_map = said in (Role.DEPTH, Role.MASK, Role.FLOW)
-        return _PIXELS if is_map and (len(value) >= height * width or is_encoded_picture(value)) else None
+        return _PIXELS if (is_map and len(value) >= height * width) or _is_picture(value, canvas, is_map) else None
     if (shape := shape_of(value)) is None or 0 in shape:
         return None
     if said is Role.COORDINATE:
@@ -159,6 +163,13 @@ def _reason(name: Any, value: Any, canvas: Size) -> str | None:
     if canvas in planes or (planes and said in (Role.DEPTH, Role.FLOW)):
         return _PIXELS
     return _PIXELS if said is Role.MASK and any(shows_one_frame(plane, canvas) for plane in planes) else None
+
+
+def _is_picture(data: bytes, canvas: Size, at_any_size: bool) -> bool:
+    if data.startswith((Jpeg.SIGNATURE, Png.SIGNATURE)):
+        with contextlib.suppress(Undecodable):
+            return codecs.parse(data).size == canvas or at_any_size
+    return False
 
 
 def _are_flat_boxes(name: str, length: int) -> bool:

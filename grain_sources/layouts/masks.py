@@ -73,7 +73,7 @@ def conformed(load: Callable[[], bytes | Array], count: int, where: str) -> byte
         return data  # `Mask` reports the error when it decodes the file.
     colours, has_alpha = mask[..., : 3 if mask.shape[2] > 2 else 1], mask.shape[2] in (2, 4)
     if mask.shape[2] == count:
-        return mask if has_alpha else data
+        return mask if is_cut_out(mask) else data  # `Mask` would keep only the alpha of such a file.
     if has_alpha and _is_in_alpha(mask, colours, count):
         colours = mask[..., -1:]
     if count < 3 and not is_grey(colours):

@@ -132,9 +132,8 @@ def test_exif_orientation(orientation, format):
 @pytest.mark.parametrize("orientation", [3, 6])
 @pytest.mark.parametrize("field", [vg.Camera(np.eye(3)), vg.Boxes([0, 0, 1, 1]), vg.Mask(PICTURE)])
 def test_exif_is_ignored_where_geometry_goes_with_the_picture(field, orientation, format):
-    view = vg.View(image=vg.Image(with_orientation(orientation, format)))
-    expected = pillow_rgb(with_orientation(1, format))
-    np.testing.assert_array_equal(render(view.replace(other=field))["image"], expected)
+    view = vg.View(image=vg.Image(with_orientation(orientation, format)), other=field)
+    np.testing.assert_array_equal(render(view)["image"], pillow_rgb(with_orientation(1, format)))
 
 
 @pytest.mark.parametrize("background", [(255, 255, 255), (0, 0, 0), (10, 200, 90)])

@@ -66,6 +66,7 @@ def test_every_step_refuses_what_it_would_leave_behind(step, field):
         {"x": vg.Clip(HEAT[None], np.asarray)},
         {"depth": HEAT[::2, ::2]},
         {"mask": encode(PIXELS[..., 0])},
+        {"frames": [encode(PIXELS)]},
         {"xmin": 3},
         {"objects": [{"bbox": [1, 2, 3, 4]}]},
     ],

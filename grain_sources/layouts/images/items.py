@@ -12,7 +12,6 @@ import numpy as np
 from viewgrain.core.arrays import Array
 from viewgrain.core.codecs import is_encoded_picture
 from viewgrain.core.errors import DataError
-from viewgrain.core.fields.clip import Clip
 from viewgrain.core.fields.image import Image
 from viewgrain.core.inference import typed_again, typed_view
 from viewgrain.core.view import View
@@ -56,8 +55,8 @@ class Items(values.Typing):
             return len(file), "bytes", []
         if examples and tfds_encoding.FEATURE in examples[0]:
             return len(file), "tfds view", []
-        firsts = [(k, v[0]) for e in examples for k, v in e.items() if isinstance(v, list) and v]
-        return len(file), "example", sorted({name for name, data in firsts if is_encoded_picture(data)})
+        lone_bytes = [(k, v[0]) for e in examples for k, v in e.items() if isinstance(v, list) and len(v) == 1]
+        return len(file), "example", sorted({name for name, data in lone_bytes if is_encoded_picture(data)})
 
     def __len__(self) -> int:
         return self._length
@@ -82,8 +81,6 @@ class Items(values.Typing):
             name, value = _USUAL_NAMES.get(key, key), items[0] if len(items) == 1 else items
             if key in self._pictures and isinstance(value, bytes):
                 value = values.raster(name, value, where)
-            elif key in self._pictures and isinstance(value, list) and value:
-                value = Clip(value, values.raster_type(name), origin=f"{where}, {name}")
             fields[name] = narrowed(name, value)
         return typed_view(values.with_main_image(fields), where, self.wanted)
 
@@ -92,7 +89,7 @@ class ArrayRecordItems(Items):
     def __init__(self, path: File) -> None:
         self._path, self._file = path, path.handle(ArrayRecordFile)
         index = index_cache.cached(
-            f"items {path}",
+            f"arrayrecord {path}",
             path.stamp,
             lambda: {"facts": index_cache.pack_text(self._file.use(self._examine))},
         )

@@ -12,7 +12,7 @@ import re
 import tempfile
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
@@ -43,24 +43,24 @@ _VIDEO_CLASSES = ("video_feature.Video", "sequence_feature.Sequence", "image_fea
 _SHARD = re.compile(r"[^-]+-(.+)\.(array_record|tfrecord)-\d+-of-\d+")
 
 
-def open(folder: File, *, clips: Literal[True] = True) -> CatalogSource:
+def open(folder: File, *, clips: bool = False) -> CatalogSource:
     """Takes this option of `vg.open`.
 
     Args:
-        clips: Each video, and each sequence of pictures, is a `Clip`. No other value is taken.
+        clips: Gives the pictures of an episode's steps as a `Clip`, like a video, and not as a list of files.
     """
-    if not clips:
-        raise ValueError("A video is always a Clip. Leave clips= out, and get its arrays with Render.")
     files = shard_files(folder)
     is_array_record = _format(files[0]) == "array_record"
     shards: list[Items] = spool.each(ArrayRecordItems if is_array_record else TfRecordItems, files)
     parts: Sequence[CatalogSource] = shards
     if cause := disagreement(folder, dict(zip(files, map(len, shards), strict=True))):
+        if clips:
+            raise DataError(folder, f"{cause}, and clips=True needs the whole dataset", "Copy the folder again.")
         warn(folder, f"{cause}, so the shards are read directly.")
-    elif not (is_array_record or importlib.util.find_spec("tensorflow_datasets")):
+    elif not (is_array_record or clips or importlib.util.find_spec("tensorflow_datasets")):
         warn(folder, "without viewgrain's extra `tfds` the shards are read directly, and tensors are flat.")
     else:
-        decoder = _Decoder(folder)
+        decoder = _Decoder(folder, clips)
         parts = [_Decoded(shard, decoder) for shard in shards]
     return joined(parts, list(map(split_of, files)))
 
@@ -129,9 +129,10 @@ def _without_video(feature: dict[str, Any]) -> dict[str, Any]:
 class _Decoder:
     """TFDS's own parser, told to leave pictures encoded. Each process builds it from the metadata."""
 
-    def __init__(self, folder: File) -> None:
+    def __init__(self, folder: File, clips: bool) -> None:
         names = [name for name in folder.children() if name.endswith(_METADATA) and not is_litter(name)]
         self._folder, self._metadata = str(folder), {name: paths.read_file(folder.child(name)) for name in names}
+        self._clips = clips
         self.class_names = tuple(getattr(dict(self._parts[0].items()).get("label"), "names", ()))
 
     def __getstate__(self) -> dict[str, Any]:
@@ -154,14 +155,15 @@ class _Decoder:
         pictures: dict[str, type[Raster]] = {}
         boxes: dict[str, str] = {}
 
-        def skipping(features: Any, prefix: str, is_sequence: bool = False) -> dict[str, Any]:
+        def skipping(features: Any, prefix: str, is_sequence: bool = False, is_episode: bool = False) -> dict[str, Any]:
             decoders: dict[str, Any] = {}
             for name, feature in features.items():
                 inner, depth = feature, int(is_sequence)
                 while isinstance(inner, tfds.features.Sequence):
                     inner, depth = inner.feature, depth + 1
                 if isinstance(inner, tfds.features.FeaturesDict):
-                    decoders[name] = skipping(inner, f"{prefix}{name}/", depth > 0)
+                    has_steps = is_episode or isinstance(feature, tfds.features.Dataset)
+                    decoders[name] = skipping(inner, f"{prefix}{name}/", depth > 0, has_steps)
                 elif isinstance(inner, tfds.features.BBoxFeature):
                     boxes[prefix + name] = getattr(getattr(inner, "bbox_format", None), "value", "REL_YXYX")
                 elif isinstance(inner, tfds.features.Image) and inner.np_dtype != np.float32 and depth < 2:
@@ -169,7 +171,8 @@ class _Decoder:
                     decoders[name].decode_batch_example_np = list  # `SkipDecoding` lacks this method.
                     kind = Mask if isinstance(inner, tfds.features.LabeledImage) else values.raster_type(prefix + name)
                     is_deep = kind is Image and depth and inner.np_dtype != np.uint8  # An `Image` keeps only 8 bits.
-                    pictures[prefix + name] = Mask if is_deep else kind
+                    if self._clips or not is_episode or kind is not Image:
+                        pictures[prefix + name] = Mask if is_deep else kind
             return decoders
 
         try:

@@ -385,8 +385,6 @@ def old_style(feature):
 
 def test_any_tfds_folder_with_a_video(tmp_path):
     view, raw = vg.open(MOVI, layout="tfds")[1], stored(1)
-    with pytest.raises(ValueError, match="always a Clip"):
-        vg.open(MOVI, layout="tfds", clips=False)
     with pytest.raises(ValueError, match="backward_flow"):  # Kubric's levels are not vectors yet.
         T.Flip().map(view)
     with pytest.raises(ValueError, match=r"'instances/bbox.*rows of several lengths"):

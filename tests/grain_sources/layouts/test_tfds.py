@@ -159,5 +159,9 @@ def test_a_tfrecord_folder_of_episodes(tmp_path):
     tfds.folder_dataset.write_metadata(data_dir=folder, features=features, split_infos=infos, check_data=False)
     for source in (vg.open(folder, split="train"), vg.convert(folder, tmp_path / "out")):
         assert [view["steps/action"].tolist() for view in source] == [[[1, 0]], [[3, 0], [3, 1], [3, 2]]]
-        assert [[frame.data for frame in view["steps/seen/rgb"]] for view in source] == [PNGS[:1], PNGS[:3]]
+        assert [view["steps/seen/rgb"] for view in source] == [PNGS[:1], PNGS[:3]]
         assert source[1]["image"].data == PNGS[5]
+        with pytest.raises(ValueError, match="steps/seen/rgb"):
+            vg.transforms.Flip().map(source[1])
+    clips = render(vg.open(folder, clips=True)[1], vg.transforms.Flip())
+    np.testing.assert_array_equal(clips["steps/seen/rgb"], np.stack(PIXELS[:3])[:, :, ::-1])

@@ -4,6 +4,7 @@ import io
 import pickle
 
 import numpy as np
+import PIL.Image
 import pyarrow as pa
 import pyarrow.parquet
 import pytest
@@ -12,7 +13,7 @@ from object_data import frames
 
 import viewgrain as vg
 from datasets import write_array_record, write_hdf5, write_lmdb, write_tar
-from support import encode, render, texture, write_files
+from support import encode, real, render, texture, write_files
 from viewgrain import transforms as T
 from viewgrain.grain_sources.records import tf_example
 
@@ -190,3 +191,10 @@ def test_other_files_with_alpha_keep_their_colours(tmp_path):
     files = {f"masks/{i}.png": encode(mask) for i, mask in enumerate(masks)} | {f"images/{i}.png": PNG for i in (0, 1)}
     source = vg.open(write_files(tmp_path, files))
     np.testing.assert_array_equal([render(view)["mask"] for view in source], np.stack(masks)[..., :3])
+
+
+@pytest.mark.parametrize("name", ["gobjaverse", "nerf_synthetic", "zero123"])
+def test_real_renders_as_cut_outs(name):
+    file = min(real(name).rglob("*.png"))
+    alpha = np.asarray(PIL.Image.open(file).getchannel("A"))
+    np.testing.assert_array_equal(render(vg.View(mask=vg.Mask(file.read_bytes())))["mask"], alpha)
