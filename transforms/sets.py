@@ -212,11 +212,18 @@ class StackViews(Map):
 
 def _stacked(views: list[Any], filler: Mapping[str, Any]) -> dict[str, Array]:
     rows = [filler if view is None else view for view in views]
-    for row in rows:
-        if row.keys() != filler.keys() or any(np.shape(row[key]) != np.shape(filler[key]) for key in filler):
-            raise ValueError("The views of a set differ in their fields or sizes. Select and resize them alike.")
-    stacked = {key: np.stack([row[key] for row in rows or [filler]])[: len(rows)] for key in filler}
-    return stacked | {"valid": np.array([view is not None for view in views], bool)}
+    columns: dict[str, Array] = _columns(rows, filler)
+    return columns | {"valid": np.array([view is not None for view in views], bool)}
+
+
+def _columns(rows: list[Any], like: Any) -> Any:
+    """Stacks values that are like `like`, key by key if it is a dict."""
+    is_dict = isinstance(like, Mapping)
+    if any(row.keys() != like.keys() if is_dict else np.shape(row) != np.shape(like) for row in rows):
+        raise ValueError("The views of a set differ in their fields or sizes. Select and resize them alike.")
+    if is_dict:
+        return {key: _columns([row[key] for row in rows], like[key]) for key in like}
+    return np.stack(rows or [like])[: len(rows)]
 
 
 @dataclass(frozen=True)

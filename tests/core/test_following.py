@@ -119,6 +119,11 @@ def test_nested_fields_convert(tmp_path, format):
     assert small[0]["target"]["boxes"].xyxy.tolist() == [[0, 0, 5, 5]]
 
 
+def test_nested_fields_stack_in_a_set():
+    stacked = T.StackViews().map({"context": [render(nested()), None]})["context"]
+    assert stacked["target"]["more"]["masks"].shape == (2, 2, H, W)
+
+
 def test_nested_fields_are_verified_sampled_and_checked():
     with pytest.raises(vg.DataError, match="same frame"):
         view(target=[vg.Mask(np.ones((W, H)))]).verify()

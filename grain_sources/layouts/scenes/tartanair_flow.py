@@ -45,6 +45,7 @@ def _members(scenes: CatalogSource, store: Store) -> Array:
     members = np.full((len(scenes), 2), _ABSENT, np.int32)
     matches = [_PICTURE.fullmatch(scenes.name(index)) for index in range(len(scenes))]
     frames = [match.groups("") for match in matches if match]
+    assert len(frames) == len(scenes)
     for index, ((folder, camera, number), following) in enumerate(itertools.pairwise(frames)):
         if following != (folder, camera, f"{int(number) + 1:06d}"):  # The frame that the flow ends in is missing.
             continue
