@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
+import re
 import weakref
 from collections.abc import Mapping
 from typing import Any
@@ -16,6 +17,7 @@ from viewgrain.core.errors import DataError, met_in
 from viewgrain.core.fields.camera import Camera
 from viewgrain.core.splits import Catalogued, training_records
 
+_ARCHIVE = re.compile(r"(.+)\.(zip|tgz|tar(\.\w+)?)")
 _shared: weakref.WeakValueDictionary[int, Groups] = weakref.WeakValueDictionary()
 
 
@@ -155,12 +157,14 @@ class Groups:
         parents = {name: name.split("/")[-2] for name in present if "/" in name}
         counts = collections.Counter(parents.values())
         by_parent = {parent: present[name] for name, parent in parents.items() if counts[parent] == 1}
-        return by_parent | {name.rpartition("/")[2]: number for name, number in reversed(present.items())} | present
+        by_end = {name.rpartition("/")[2]: number for name, number in reversed(present.items())}
+        by_stem = {match[1]: number for name, number in by_end.items() if (match := _ARCHIVE.fullmatch(name))}
+        return by_stem | by_parent | by_end | present
 
     def named(self, name: str) -> int | None:
         """Returns the number of the group called `name`, or None.
 
-        `name` is the group's full name, its last path component, or its parent folder if no other group is in that. A
-        group without a name is called by its number.
+        `name` is the group's full name, its last path component with or without an archive's ending, or its parent
+        folder if no other group is in that. A group without a name is called by its number.
         """
         return self._by_name.get(str(name))

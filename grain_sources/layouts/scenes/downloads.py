@@ -6,9 +6,10 @@ import posixpath
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
+from viewgrain.core.splits import WORDS
 from viewgrain.grain_sources.layouts.markers import Marker
 from viewgrain.grain_sources.layouts.scenes.reader import Reader
-from viewgrain.grain_sources.layouts.splits import split_in
+from viewgrain.grain_sources.layouts.scenes.split_folders import mentioned_splits
 from viewgrain.grain_sources.stores.store import FilesStore, Store, shared_folder
 from viewgrain.grain_sources.stores.union import UnionStore
 
@@ -31,7 +32,7 @@ def listed_splits(reader: Reader) -> dict[str, str]:
     """
     splits: dict[str, str] = {}
     for match in reader.matching(_LISTS):
-        if split := split_in(match[1]):
+        if (split := mentioned_splits(match[1]) or "") in WORDS:  # A list such as `train_val.txt` divides nothing.
             splits |= dict.fromkeys(reader.lines(match[0]), _SHORT.get(split, split))
     return splits
 

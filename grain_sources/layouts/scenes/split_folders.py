@@ -73,7 +73,7 @@ def _is_part(name: str, tree: _Tree) -> bool:
 
 def _splits(tree: _Tree, recur: bool) -> dict[str, str]:
     """Returns the split of each folder in `tree` that is one. `recur` says if several scenes have folders like it."""
-    named = {name: split for name in tree if (split := _mentioned(name))}
+    named = {name: split for name in tree if (split := mentioned_splits(name))}
     if not named:
         return {}
     others = [name for name in tree if name not in named and name != _VIEWS]
@@ -106,7 +106,7 @@ def _scenes(tree: _Tree, recur: bool) -> frozenset[tuple[str, ...]]:
     return frozenset((name, *path) for name, inner in tree.items() for path in _scenes(inner, recur) or _ITSELF)
 
 
-def _mentioned(name: str) -> str | None:
+def mentioned_splits(name: str) -> str | None:
     """Returns all the split words in a name, since SRN's `cars_train_test` is neither `train` nor `test`."""
     return "_".join(_WORD.findall(snake_case(name).lower())) or None if _HINT.search(name) else None
 

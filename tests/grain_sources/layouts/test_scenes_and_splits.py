@@ -8,6 +8,7 @@ from test_posed_layouts import CENTRED, SCENES, F, shapenet, text, transforms
 import rooms
 import torch_files
 import viewgrain as vg
+from datasets import write_zip
 from support import write_files
 
 ONE_SCENE = {name: files for name, (_, files, *_) in SCENES.items() if name not in ("NeRF", "RealEstate10K")}
@@ -117,3 +118,15 @@ def test_chunks_and_dl3dv(tmp_path):
 def test_nerf_plus_plus_with_one_split_left(tmp_path):
     assert opened(tmp_path / "a", ["tat_training_Truck/test"], NERF_PLUS_PLUS).splits == {"test": [range(3)]}
     assert opened(tmp_path / "b", ["test", "truck"], NERF_PLUS_PLUS).splits == {}
+
+
+def test_archives_of_one_scene_each(tmp_path):
+    for name in ("train", "truck"):
+        write_zip(tmp_path / f"{name}.zip", transforms(fl_x=F))
+    assert (vg.open(tmp_path).splits, len(vg.open(tmp_path, scenes="train"))) == ({}, 3)
+
+
+def test_a_list_of_two_splits_does_not_override_them(tmp_path):
+    lists = {"v2_test.txt": "b", "v2_train.txt": "a", "v2_train_test.txt": "a\nb"}
+    source = vg.open(write_files(tmp_path, rooms.blended("a") | rooms.blended("b") | lists))
+    assert source.splits == {"train": [range(6)], "test": [range(6, 12)]}
