@@ -6,13 +6,14 @@ import contextlib
 import dataclasses
 import functools
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from viewgrain.core.arrays import Array
-from viewgrain.core.fields.field import Field
+from viewgrain.core.following import is_tied
+from viewgrain.core.nesting import typed_in
 from viewgrain.core.serialising import deserialise, escaped, serialise
 from viewgrain.core.view import View
 from viewgrain.pipeline.order import graph
@@ -66,7 +67,7 @@ class Follower:
     def fields(self, record: View, names: Sequence[str], place: tuple[int, int], image: Array | None) -> dict[str, Any]:
         """Returns these fields of `record`. `place` is its position in `ds` and its number; `image` is the batch's."""
         fields = {name: record[name] for name in names}
-        if spatial := [name for name in names if _lies_on(record, fields[name])]:
+        if spatial := [name for name in names if _lies_on(record, name)]:
             view = self._replay.row(self._slices[0][place[0]], place[1])
             if not (isinstance(view, View) and all(name in view for name in spatial) and self._shows(view, image)):
                 raise ValueError(
@@ -94,9 +95,8 @@ class Follower:
         return np.array_equal(pixels, image)
 
 
-def _lies_on(record: View, value: Any) -> bool:
-    if isinstance(value, Mapping | list | tuple):
-        return any(_lies_on(record, item) for item in (value.values() if isinstance(value, Mapping) else value))
-    if isinstance(value, np.ndarray) and value.ndim > 1 and record.main_raster is not None:
-        return record.size in itertools.pairwise(value.shape)
-    return isinstance(value, Field)
+def _lies_on(record: View, name: str) -> bool:
+    value = record.fields[name]
+    if isinstance(value, str) or record.main_raster is None:  # Text is told apart first: the size may read a file.
+        return bool(typed_in([value]))
+    return is_tied(name, value, record.size)

@@ -3,10 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from typing import Any
 
+import numpy as np
+
 from viewgrain.core.arrays import Array
+from viewgrain.core.nesting import typed_in
+from viewgrain.core.tied import tied
 from viewgrain.core.view import View
+from viewgrain.core.warp import Warp
 from viewgrain.grain_sources.catalog import Catalog
 from viewgrain.grain_sources.layouts.layout import Layout
 from viewgrain.grain_sources.selection import doubled, has_mirrors
@@ -25,6 +31,7 @@ class _Precomputed(Rewritten):
     def __init__(self, inner: CatalogSource) -> None:
         super().__init__(inner)
         self._length = len(inner) // (2 if inner.catalog.about.get(MIRRORS) else 1)
+        self._results = tuple(inner.catalog.about.get(NAME, ()))
 
     def __len__(self) -> int:
         return self._length
@@ -41,10 +48,22 @@ class _Precomputed(Rewritten):
     def read(self, index: int) -> View:
         if index >= len(self.inner):
             raise ValueError("xflip=True needs stored mirrors. Run vg.precompute on a source opened with xflip=True.")
-        return self.inner.read(index)
+        view = self.inner.read(index)
+        fields = view.fields
+        if not typed_in(fields.values()):  # Without a canvas nothing can be cropped.
+            return view
+        # Tied, so that a crop or flip is refused whatever the results are called. A camera was kept as plain arrays.
+        marked = {name: tied(fields[name]) for name in self._results if type(fields.get(name)) is np.ndarray}
+        if type(K := fields.get("K")) is np.ndarray and K.shape == (3, 3) and "K" not in marked:
+            marked["K"] = tied(K, functools.partial(_moved_intrinsics, K))
+        return view.amended(**marked)
 
     def name(self, index: int) -> str:
         return self.inner.name(range(len(self))[index])
+
+
+def _moved_intrinsics(K: Array, warp: Warp) -> Array:
+    return np.asarray(warp.matrix() @ K)
 
 
 def _with_its_mirrors(source: CatalogSource, rows: Array | None) -> Any:
