@@ -18,7 +18,7 @@ _SAMPLES = 32
 
 def describe(source: CatalogSource) -> dict[str, Any]:
     """Returns facts about a source. Shapes come from a few records' headers, with None for an axis that varies."""
-    fields: dict[str, dict[str, Any]] = {}
+    seen: dict[str, dict[str, list[list[int]]]] = {}
     failures = []
     for index in spread(len(source), _SAMPLES):
         try:
@@ -28,9 +28,8 @@ def describe(source: CatalogSource) -> dict[str, Any]:
             failures.append(error)
             continue
         for name, value in view.items():
-            shape = list(shapes[name])
-            field = fields.setdefault(name, {"type": _type(value), "shape": shape})
-            field["shape"] = [a if a == b else None for a, b in zip(field["shape"], shape, strict=False)]
+            seen.setdefault(name, {}).setdefault(_type(value), []).append(list(shapes[name]))
+    fields = {name: _usual(shapes_by_type) for name, shapes_by_type in seen.items()}
     if failures and not fields:
         raise failures[0]
     groups, dataset = source.groups, source.catalog.about.get(multi_object.NAME)
@@ -48,6 +47,11 @@ def describe(source: CatalogSource) -> dict[str, Any]:
             *(f"{error} `viewgrain check` lists all bad records." for error in failures[:1]),
         ],
     } | ({"dataset": dataset, "background_slots": source.background_slots} if dataset else {})
+
+
+def _usual(shapes_by_type: dict[str, list[list[int]]]) -> dict[str, Any]:
+    kind, shapes = max(shapes_by_type.items(), key=lambda each: len(each[1]))
+    return {"type": kind, "shape": [sides[0] if len(set(sides)) == 1 else None for sides in zip(*shapes, strict=False)]}
 
 
 def _type(value: Any) -> str:

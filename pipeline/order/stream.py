@@ -48,7 +48,7 @@ from viewgrain.transforms.steps import Chain, Step, declared
 _FEW_RECORDS = 4096
 # A picture of up to this many pixels takes less time to decode than its record spends in Python.
 _FEW_PIXELS = 96 * 96
-FAULTS_OF_A_ROW = DataError, KeyError, TypeError, ValueError
+FAULTS_OF_A_ROW = DataError, AttributeError, KeyError, TypeError, ValueError
 """What one bad record may raise among columns. The rows are then read again one by one, to find it."""
 
 

@@ -14,6 +14,7 @@ import viewgrain as vg
 from support import assert_same, encode, take, texture
 from viewgrain import transforms as T
 from viewgrain.commands.cli import main
+from viewgrain.commands.info import describe
 from viewgrain.grain_sources import Source
 
 N, B = 12, 4
@@ -255,6 +256,13 @@ def test_a_records_own_index_is_kept(tmp_path):
         assert (batch["index"].tolist(), batch["index_column"].tolist()) == (list(range(N)), own.tolist())
     again = vg.stream(vg.stream([{"index": 70}, {"index": 71}], [], train=False, order=[1]), [], train=False)
     assert again[0] == {"index": 0, "index_column": 71, "index_column_column": 1}
+
+
+def test_info_gives_a_fields_usual_type():
+    assert describe(vg.open(Records({0: {"moments": "none"}})))["fields"]["moments"] == {
+        "type": "float32",
+        "shape": [2, 3, 8],
+    }
 
 
 def shard(path, lacks=(), extra=()):
