@@ -13,13 +13,29 @@ from viewgrain.checks import cameras, labels
 from viewgrain.core.errors import DataError, UnsafeToRead, plain_text
 from viewgrain.core.fields.camera import Camera
 from viewgrain.core.fields.raster import Raster
+from viewgrain.core.view import View
 from viewgrain.grain_sources.account import concerns
 from viewgrain.grain_sources.source import CatalogSource
+from viewgrain.grain_sources.wrappers import Rewritten
 from viewgrain.pipeline.order.usual import Usual
 from viewgrain.processes.machine import usable_cores
 
 _RECORDS_PER_TASK, _TASKS_PER_ROUND = 16, 256
 _PEERS = 256
+
+
+class _Strict(Rewritten):
+    """Raises for a record that lacks a field which most of its split have, or holds it in another type."""
+
+    def __init__(self, inner: CatalogSource, usual: Usual) -> None:
+        super().__init__(inner)
+        self._usual = usual
+
+    def read(self, index: int) -> View:
+        view = self.inner.read(index)
+        if faults := self._usual.faults(index, view):
+            raise self._usual.error(index, view, faults)
+        return view
 
 
 def report(source: CatalogSource) -> bool:
@@ -33,8 +49,9 @@ def report(source: CatalogSource) -> bool:
         print("The records were not read, since that could crash.")
         return False
     usual = Usual(source, peers=_PEERS)
+    strict = _Strict(source, usual)
     with tqdm(total=len(source), unit=" records", desc="Checking", leave=False, disable=None) as bar:
-        for count, errors in _checked(source, usual):
+        for count, errors in _checked(strict):
             records += len(errors)
             for index, error in errors:
                 bar.write(f"record {index}: {error}", file=sys.stdout)
@@ -58,9 +75,9 @@ def report(source: CatalogSource) -> bool:
     if is_posed and "mesh" in first:
         from viewgrain.checks import poses  # It imports JAX, which takes longer than many a whole check.
 
-        geometry_fits = poses.report(source)
+        geometry_fits = poses.report(strict)
     else:
-        geometry_fits = not is_posed or cameras.report(source)
+        geometry_fits = not is_posed or cameras.report(strict)
     return geometry_fits and not (files or records or damaged)
 
 
@@ -75,15 +92,12 @@ def _damaged_arrays(source: CatalogSource) -> Iterator[DataError]:
                 yield error
 
 
-def _checked(source: CatalogSource, usual: Usual) -> Iterator[tuple[int, list[tuple[int, DataError]]]]:
+def _checked(source: CatalogSource) -> Iterator[tuple[int, list[tuple[int, DataError]]]]:
     def check(start: int) -> tuple[int, list[tuple[int, DataError]]]:
         indices, errors = range(start, min(start + _RECORDS_PER_TASK, len(source))), []
         for index in indices:
             try:
-                view = source[index]
-                if faults := usual.faults(index, view):
-                    raise usual.error(index, view, faults)
-                view.verify()
+                source[index].verify()
             except DataError as error:
                 errors.append((index, error.with_traceback(None)))
         return len(indices), errors

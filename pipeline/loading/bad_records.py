@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Mapping
-from typing import Any
+import weakref
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from typing import Any, ClassVar
 
 from viewgrain.core.errors import DataError
 from viewgrain.core.limits import ENDLESS
@@ -87,6 +88,26 @@ class Judge:
             except DataError as error:
                 bad_records.append(error)
         raise too_many(bad_records[-1], f"{MOST_TRIES} records in a row")
+
+
+class Filler:
+    """Remembers how far the search for a dataset's first good element has come, for all batches and iterators."""
+
+    _known: ClassVar[dict[int, Filler]] = {}  # By id, since datasets need not be hashable.
+    _start = 0
+
+    @classmethod
+    def of(cls, dataset: Any) -> Filler:
+        if id(dataset) not in cls._known:
+            weakref.finalize(dataset, cls._known.pop, id(dataset), None)
+        return cls._known.setdefault(id(dataset), cls())
+
+    def positions(self, length: int, check: Callable[[], None]) -> Iterator[int]:
+        for position in range(self._start, length):
+            check()
+            self._start = position
+            yield position
+        self._start = 0  # The data may yet be repaired.
 
 
 def too_many(last: DataError, count: str, remedy: str = "Repair the dataset.") -> DataError:

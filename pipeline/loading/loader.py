@@ -28,7 +28,7 @@ from viewgrain.grain_sources.files.retries import counted, retrying
 from viewgrain.grain_sources.records import row_groups
 from viewgrain.grain_sources.wrappers import InMemory
 from viewgrain.pipeline.loading import collate, pickling
-from viewgrain.pipeline.loading.bad_records import MOST_TRIES, Judge
+from viewgrain.pipeline.loading.bad_records import MOST_TRIES, Filler, Judge
 from viewgrain.pipeline.loading.collate import Batch
 from viewgrain.pipeline.loading.threads import Pool
 from viewgrain.pipeline.order import graph
@@ -79,7 +79,7 @@ class Loader:
         self.steps = self.schedule.steps(self.length, batch_size)
         self.overlaps = False
         """Whether a batch's rows are loaded concurrently, because each waits for the network."""
-        self.judge, self._filler_position = Judge(batch_size), 0
+        self.judge, self._filler = Judge(batch_size), Filler.of(dataset)
         self._plain = graph.with_maps_as_steps(dataset)
         if isinstance(order := getattr(graph.behind_maps(dataset), "order", None), Order):
             order.require_batch_size(batch_size)
@@ -121,14 +121,7 @@ class Loader:
 
     def filler(self, check: Callable[[], None]) -> Mapping[str, Any]:
         """Returns the first good element of a finite dataset. `check` is called between tries, and may raise."""
-
-        def positions() -> Iterator[int]:
-            for position in range(self._filler_position, len(self.dataset)):
-                check()
-                self._filler_position = position  # The next search starts here.
-                yield position
-
-        return self.judge.first_good(self._plain, positions())
+        return self.judge.first_good(self._plain, self._filler.positions(len(self.dataset), check))
 
     def rows_of(self, multiple: int) -> Array:
         """Returns this host's rows of a global batch that has `multiple` times the usual size."""

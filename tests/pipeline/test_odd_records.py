@@ -2,6 +2,7 @@
 
 import collections
 import io
+import re
 import tarfile
 
 import grain
@@ -16,6 +17,7 @@ from viewgrain import transforms as T
 from viewgrain.commands.cli import main
 from viewgrain.commands.info import describe
 from viewgrain.grain_sources import Source
+from viewgrain.grain_sources.wrappers import Rewritten
 
 N, B = 12, 4
 ABSENT = object()
@@ -193,7 +195,8 @@ def test_good_data_costs_a_few_reads_once():
 
 def test_the_filler_is_found_once_however_many_records_are_bad():
     source = Records({i: {"txt": ABSENT} for i in range(120)}, 122)
-    batches = take(vg.batches(captioned(source, train=False), B, threads=0, on_error="replace"))
+    ds = captioned(source, train=False)
+    batches = [take(vg.batches(ds, B, threads=0, on_error="replace", start_step=n), 1)[0] for n in range(31)]
     assert [batch["valid"].sum() for batch in batches] == [0] * 30 + [2]
     assert set(batches[0]["txt"]) == {121}
     assert np.median(list(source.reads.values())) < 15
@@ -297,3 +300,15 @@ def test_check_goes_by_each_splits_fields_and_types(changes, bad, tmp_path, caps
     assert main(["check", str(tmp_path / "stored")]) == bool(bad)
     lines = capsys.readouterr().out.splitlines()
     assert [int(line.split()[1][:-1]) for line in lines if line.startswith("record")] == bad
+
+
+def test_check_tests_the_cameras_of_the_other_records(scenes, tmp_path, capsys):
+    whole = vg.open(scenes)
+
+    class WithoutACamera(Rewritten):
+        def read(self, index):
+            return whole[index] if index else T.Select("image").map(whole[0])
+
+    vg.convert(WithoutACamera(whole), tmp_path / "stored", workers=0, progress=False)
+    assert main(["check", str(tmp_path / "stored")]) == 1
+    assert re.search(r"(?s)lacks 'camera'.*1 of \d+ records are bad.*Geometry: good", capsys.readouterr().out)
