@@ -58,13 +58,17 @@ def _depth(data: bytes) -> Array:
 def _registered(depth: Raster) -> Array:
     if (stored := depth.samples()).shape != _SIZE:
         raise depth.error("only the Kinect's 640x480 can be registered to colour", "Pass register=False.")
-    rows, columns = np.nonzero(stored)
-    z, shrink = stored[rows, columns], _COLOUR_LENS.fx / _DEPTH_LENS.fx
-    x = (columns + 0.5 - _DEPTH_LENS.cx) * shrink + _COLOUR_LENS.cx - _COLOUR_LENS.fx * _OFFSET_MILLIMETRES / z
-    y = (rows + 0.5 - _DEPTH_LENS.cy) * shrink + _COLOUR_LENS.cy
-    nearest = np.full(_SIZE, _NO_DEPTH, np.uint16)
-    np.minimum.at(nearest.ravel(), (y.astype(int) * _SIZE[1] + x.astype(int))[x >= 0], z[x >= 0])
-    return np.asarray(nearest * (nearest != _NO_DEPTH))
+    shrink, (height, width) = _COLOUR_LENS.fx / _DEPTH_LENS.fx, _SIZE
+    y = (np.arange(height)[:, None] + 0.5 - _DEPTH_LENS.cy) * shrink + _COLOUR_LENS.cy
+    x = np.maximum(stored, 1, dtype=np.float32)
+    np.divide(-_COLOUR_LENS.fx * _OFFSET_MILLIMETRES, x, out=x)
+    x += ((np.arange(width) + 0.5 - _DEPTH_LENS.cx) * shrink + _COLOUR_LENS.cx + 1).astype(np.float32)
+    # An extra first column takes whatever lands left of the picture, as holes do.
+    places = np.maximum(x, 0, out=x).astype(np.intp)
+    places += y.astype(np.intp) * (width + 1)
+    nearest = np.full((height, width + 1), _NO_DEPTH, np.uint16)
+    np.minimum.at(nearest.ravel(), places.ravel(), stored.ravel())
+    return np.asarray(nearest[:, 1:] * (nearest[:, 1:] != _NO_DEPTH))
 
 
 def _nearby(reader: Reader, sequence: str, name: str) -> list[str]:
