@@ -22,7 +22,7 @@ from viewgrain.grain_sources.layouts import registry, split_lists
 from viewgrain.grain_sources.layouts.images.pictures import PictureFiles, with_common_vectors
 from viewgrain.grain_sources.layouts.layout import Layout
 from viewgrain.grain_sources.layouts.registry import built_in, owner
-from viewgrain.grain_sources.layouts.splits import is_split_folder, split_in
+from viewgrain.grain_sources.layouts.splits import is_split_folder, mentioned_splits, split_in
 from viewgrain.grain_sources.records import containers, spool
 from viewgrain.grain_sources.records.converted import CONVERTED, ConvertedSource, open_converted
 from viewgrain.grain_sources.selection import joined
@@ -116,7 +116,7 @@ class Detector:
             if layout.gather and (tree := layout.gather(stores)):
                 return self._read(tree)
         top = top or (os.path.commonpath(paths) if len(paths) > 1 else paths[0])
-        splits = [split_in(os.path.relpath(path, top)) for path in paths]
+        splits = [mentioned_splits(os.path.relpath(path, top)) for path in paths]
         splits = splits if all(splits) else [None] * len(paths)
         sources, names = [], []
         for split, run in itertools.groupby(zip(splits, parts, strict=True), lambda pair: pair[0]):
@@ -137,7 +137,9 @@ class Detector:
             raise DataError(
                 top, f"it has no split {self.wanted_splits}", f"Choose from {sorted(set(map(str, splits)))}."
             )
-        return sources[0] if names == [None] else joined(with_common_vectors(sources), names)
+        # A lone archive of one scene is named after that scene, even if it is called `train`.
+        is_one_scene = len(paths) == len(stores) == 1 and len(sources[0].group_names) == 1
+        return sources[0] if names == [None] or is_one_scene else joined(with_common_vectors(sources), names)
 
     def _candidates(self) -> list[Layout]:
         return [layout for layout in self.layouts.values() if self.layout in (None, layout.name)]
@@ -288,7 +290,7 @@ class Detector:
         folders = [
             f for f in folders if _fits(self._plain_layout, store.under(f)) or self._specific_layout(store.under(f))
         ]
-        plain, words = list(filter(is_split_folder, folders)), list(map(split_in, folders))
+        plain, words = list(filter(is_split_folder, folders)), list(map(mentioned_splits, folders))
         # One class among others may be called `train`, or `test_tube`.
         if len(plain) == len(folders) or (len(plain) > 1 and 2 * len(plain) > len(folders)):
             return {folder: folder for folder in folders}

@@ -28,6 +28,24 @@ BLENDED = {
 }
 # These resume with the old batches once their recipe has this option.
 UPGRADED = {("0.2", "bilinear_deit_eval"): ("classification", {"interpolation": "bilinear"})}
+UPGRADED |= dict.fromkeys(
+    [("0.1", "view_sets_gap"), ("0.1", "view_sets_angle"), ("0.2", "padded_view_sets")],
+    ("view_sets", {"usable_only": False}),
+)
+# These keys were wrong, and no option brings them back: a lens left a black border, or a chosen mask was ignored.
+ZOOMED = {prefix + key for prefix in ("", "nv_") for key in ("c", "img", "img_sr", "img_to_encoder")}
+CORRECTED = {
+    ("0.1", f"multiview{ending}"): ZOOMED
+    for ending in (
+        "",
+        "_pairs",
+        "_pairs_allow_same",
+        "_lanczos",
+        "_encoder_normalize",
+        "_encoder_preprocess",
+        "_converted",
+    )
+} | {("0.2", "unmasked_point_maps"): {"depth", "point_mask", "points", "scale", "world_from_camera"}}
 
 
 def upgrade(version, name, monkeypatch):
@@ -62,7 +80,7 @@ def test_a_state_of_the_release_resumes_on_its_batches(version, name, monkeypatc
     assert state["step"] == saved["step"]
     for batch, expected in zip([first, *batches_after(case, saved)], RELEASES[version].batches(name), strict=True):
         assert batch.keys() == expected.keys() >= case.resampled.keys()
-        for key in expected:
+        for key in expected.keys() - CORRECTED.get((version, name), set()):
             assert_like_the_release(batch[key], expected[key], key, case.resampled.get(key))
 
 

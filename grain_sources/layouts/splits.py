@@ -24,6 +24,12 @@ def split_in(name: str) -> str | None:
     return match and match[1].lower()
 
 
+def mentioned_splits(path: str) -> str | None:
+    """Like `split_in`, but joins all that one name mentions: SRN's `cars_train_test` is neither `train` nor `test`."""
+    words = (_IN_A_NAME.findall(snake_case(name).lower()) for name in path.split("/"))
+    return "_".join(dict.fromkeys(next(filter(None, words), ()))) or None
+
+
 def without_split(name: str) -> str:
     """Removes the split from a name: `test_set_x` and `test/x` both become `x`."""
     bare = re.sub(r"(?<![a-z])set(?![a-z])", "", _IN_A_NAME.sub("", snake_case(name), count=1))

@@ -9,7 +9,7 @@ from typing import TypeAlias
 from viewgrain.core.splits import WORDS
 from viewgrain.grain_sources.layouts.markers import Marker
 from viewgrain.grain_sources.layouts.scenes.reader import Reader
-from viewgrain.grain_sources.layouts.scenes.split_folders import mentioned_splits
+from viewgrain.grain_sources.layouts.splits import mentioned_splits
 from viewgrain.grain_sources.stores.store import FilesStore, Store, shared_folder
 from viewgrain.grain_sources.stores.union import UnionStore
 

@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import TypeAlias
 
 from viewgrain.core.splits import WORDS, for_training, snake_case
-from viewgrain.grain_sources.layouts.splits import is_split_folder
+from viewgrain.grain_sources.layouts.splits import is_split_folder, mentioned_splits
 
 _Tree: TypeAlias = dict[str, "_Tree"]
 """The folders in a folder, by name. It has the key `_VIEWS` if it has views of its own."""
@@ -73,7 +73,7 @@ def _is_part(name: str, tree: _Tree) -> bool:
 
 def _splits(tree: _Tree, recur: bool) -> dict[str, str]:
     """Returns the split of each folder in `tree` that is one. `recur` says if several scenes have folders like it."""
-    named = {name: split for name in tree if (split := mentioned_splits(name))}
+    named = {name: split for name in tree if _HINT.search(name) and (split := mentioned_splits(name))}
     if not named:
         return {}
     others = [name for name in tree if name not in named and name != _VIEWS]
@@ -104,11 +104,6 @@ def _scenes(tree: _Tree, recur: bool) -> frozenset[tuple[str, ...]]:
     if parts == tree.keys() and (parts == {_VIEWS} or _splits(tree, recur)):
         return _ITSELF
     return frozenset((name, *path) for name, inner in tree.items() for path in _scenes(inner, recur) or _ITSELF)
-
-
-def mentioned_splits(name: str) -> str | None:
-    """Returns all the split words in a name, since SRN's `cars_train_test` is neither `train` nor `test`."""
-    return "_".join(_WORD.findall(snake_case(name).lower())) or None if _HINT.search(name) else None
 
 
 def _stem(name: str) -> str:

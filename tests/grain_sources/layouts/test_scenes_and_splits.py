@@ -130,3 +130,13 @@ def test_a_list_of_two_splits_does_not_override_them(tmp_path):
     lists = {"v2_test.txt": "b", "v2_train.txt": "a", "v2_train_test.txt": "a\nb"}
     source = vg.open(write_files(tmp_path, rooms.blended("a") | rooms.blended("b") | lists))
     assert source.splits == {"train": [range(6)], "test": [range(6, 12)]}
+
+
+def test_archives_named_like_splits(tmp_path):
+    write_zip(tmp_path / "train.zip", transforms(fl_x=F))
+    assert vg.open(tmp_path).splits == {}
+    for name in ("train_test", "train_val"):
+        write_zip(tmp_path / f"{name}.zip", transforms(fl_x=F))
+    assert {name: len(spans[0]) for name, spans in vg.open(tmp_path).splits.items()} == dict.fromkeys(
+        ["train", "train_test", "train_val"], 3
+    )
