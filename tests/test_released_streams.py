@@ -32,20 +32,17 @@ UPGRADED |= dict.fromkeys(
     [("0.1", "view_sets_gap"), ("0.1", "view_sets_angle"), ("0.2", "padded_view_sets")],
     ("view_sets", {"usable_only": False}),
 )
-# These keys were wrong, and no option brings them back: a lens left a black border, or a chosen mask was ignored.
-ZOOMED = {prefix + key for prefix in ("", "nv_") for key in ("c", "img", "img_sr", "img_to_encoder")}
-CORRECTED = {
-    ("0.1", f"multiview{ending}"): ZOOMED
-    for ending in (
-        "",
-        "_pairs",
-        "_pairs_allow_same",
-        "_lanczos",
-        "_encoder_normalize",
-        "_encoder_preprocess",
-        "_converted",
-    )
-} | {("0.2", "unmasked_point_maps"): {"depth", "point_mask", "points", "scale", "world_from_camera"}}
+# No option brings back the following, which were wrong. A chosen mask was ignored:
+MASKED = {("0.2", "unmasked_point_maps"): {"depth", "point_mask", "points", "scale", "world_from_camera"}}
+# The lens of the scene `shed`, from this record of 0.1's renders on, left a black border:
+FIRST_ZOOMED, ZOOMED = 11, ("c", "img", "img_sr", "img_to_encoder")
+
+
+def unchanged_rows(version, name, batch, key):
+    if key in MASKED.get((version, name), ()):
+        return slice(0)
+    is_zoomed = version == "0.1" and name.startswith("multiview") and key.removeprefix("nv_") in ZOOMED
+    return batch["index"] < FIRST_ZOOMED if is_zoomed else slice(None)
 
 
 def upgrade(version, name, monkeypatch):
@@ -63,8 +60,8 @@ def assert_like_the_release(actual, expected, key, grey_level):
     if grey_level:
         mean, largest = POSE_CROP if key == "roi_img" else ANTIALIASED
         levels = abs(actual.astype(float) - expected) / grey_level
-        assert levels.mean(axis=(-3, -2, -1)).max() <= mean, key
-        assert levels.max() <= largest + 1e-3, key
+        assert levels.mean(axis=(-3, -2, -1)).max(initial=0) <= mean, key
+        assert levels.max(initial=0) <= largest + 1e-3, key
     elif expected.dtype.kind == "f" and key != "moments":
         # Far below a grey level, so normalised pixels are still exact.
         np.testing.assert_allclose(actual, expected, rtol=1e-5, atol=1e-5, err_msg=key)
@@ -80,8 +77,10 @@ def test_a_state_of_the_release_resumes_on_its_batches(version, name, monkeypatc
     assert state["step"] == saved["step"]
     for batch, expected in zip([first, *batches_after(case, saved)], RELEASES[version].batches(name), strict=True):
         assert batch.keys() == expected.keys() >= case.resampled.keys()
-        for key in expected.keys() - CORRECTED.get((version, name), set()):
-            assert_like_the_release(batch[key], expected[key], key, case.resampled.get(key))
+        for key in expected:
+            rows = unchanged_rows(version, name, expected, key)
+            assert batch[key].shape == expected[key].shape, key
+            assert_like_the_release(batch[key][rows], expected[key][rows], key, case.resampled.get(key))
 
 
 @pytest.mark.parametrize("version", RELEASES)

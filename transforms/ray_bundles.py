@@ -16,9 +16,11 @@ from viewgrain.core.errors import warn
 from viewgrain.core.fields.camera import Camera
 from viewgrain.core.fields.depth import Depth
 from viewgrain.core.fields.image import Image
+from viewgrain.core.fields.valid_mask import ValidMask
 from viewgrain.core.groups import Groups
 from viewgrain.core.view import View
 from viewgrain.transforms.arguments import as_integer, typed_field
+from viewgrain.transforms.render import Render
 from viewgrain.transforms.sampling import FromSource
 
 _MARGINS = np.array([0.9, 1.1])
@@ -34,6 +36,7 @@ class SampleRays(FromSource, RandomMap):
     The result has float32 `origins`, unit `directions` and `colours` from 0 to 1, each (count, 3); `near` and `far`
     (count,), as distances along each ray; `pixels`, int32 (count, 2), as (column, row); and the record's `index`.
     After `RandomComposite` it also has that step's `background`, which `colours` are composited over.
+    Pixels that a mask such as nerfstudio's says to ignore are never drawn. With `count=None` they are False in `mask`.
 
     Unless they are given, `near` and `far` come from the dataset's depth range, the scene's points or the view's depth,
     in that order. Failing those, they are guessed from where the scene's cameras look, with a warning.
@@ -68,8 +71,13 @@ class SampleRays(FromSource, RandomMap):
         image, (height, width) = typed_field(view, "image", Image, self), view.size
         typed_field(view, "camera", Camera, self)
         camera = view["camera"]
+        usable = _usable_pixels(view)
         if self.count is None:
             rows, columns = np.mgrid[:height, :width]
+        elif usable is not None:
+            if not len(places := np.flatnonzero(usable)):
+                raise view["mask"].error("it marks every pixel as one to ignore", "Remove the view.")
+            rows, columns = np.divmod(places[(rng.random(self.count) * len(places)).astype(np.int64)], width)
         else:
             rows, columns = np.divmod((rng.random(self.count) * (height * width)).astype(np.int64), width)
         if self.count is None or image.pending:
@@ -94,9 +102,10 @@ class SampleRays(FromSource, RandomMap):
             "near": near,
             "far": np.maximum(near, far),
         }
-        places = {"pixels": np.stack([columns, rows], axis=-1).astype(np.int32), "index": self._record(view)}
-        behind = {"background": view["background"]} if "background" in view else {}
-        return {name: values.astype(np.float32) for name, values in rays.items()} | places | behind
+        more = {"pixels": np.stack([columns, rows], axis=-1).astype(np.int32), "index": self._record(view)}
+        more |= {"background": view["background"]} if "background" in view else {}
+        more |= {"mask": usable} if self.count is None and usable is not None else {}
+        return {name: values.astype(np.float32) for name, values in rays.items()} | more
 
     def _depth_range(self, view: View) -> Any:
         """Returns the view's near and far bounds as z-depths."""
@@ -127,6 +136,13 @@ class SampleRays(FromSource, RandomMap):
     @functools.cached_property
     def _centre(self) -> Callable[[int], Array]:
         return functools.lru_cache(_CACHED_SCENES)(functools.partial(_look_at_point, self._groups))
+
+
+def _usable_pixels(view: View) -> Array | None:
+    """Returns which pixels of the canvas may be used, if the view has a mask that says so."""
+    if not isinstance(view.fields.get("mask"), ValidMask):
+        return None
+    return np.asarray(np.atleast_3d(Render("mask").map(view)["mask"])[..., :3].any(axis=2))
 
 
 def _subsampled_points(groups: Groups, group: int) -> Array | None:

@@ -355,7 +355,7 @@ CASES = {
     "converted_zstd": training(lambda: diffusion("thumbnails_zstd", split="train")),
     "converted_limit": training(lambda: diffusion("thumbnails_limit", split="train")),
     "converted_shrunk": training(lambda: diffusion("thumbnails_shrunk")),
-    # The release gave a wrong result for each of these.
+    # These meet the defaults that were corrected after the release.
     "blended_splits": training(lambda: classification(opened("photos"), 8), 6, image=1),
     "blended_splits_eval": evaluation(lambda: classification(opened("photos"), 8, train=False), 6, image=1),
     "blended_llff_holdout": training(lambda: rays(opened("llff")), 5),

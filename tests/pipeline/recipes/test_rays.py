@@ -1,9 +1,11 @@
+import json
+
 import numpy as np
 import pytest
 
 import rooms
 import viewgrain as vg
-from support import assert_same, real, render, take, write_files
+from support import assert_same, encode, real, render, take, texture, write_files
 from viewgrain import transforms as T
 
 
@@ -71,3 +73,20 @@ def test_real_ranges():
     distances = np.linalg.norm(source.catalog.group_array("points", 0)[:, :3] - row["origins"][0], axis=1)
     assert 0.5 * np.median(distances) < row["near"].min() < np.percentile(distances, 5)
     assert np.percentile(distances, 95) < row["far"].min() < 2 * np.median(distances)
+
+
+def test_pixels_that_a_mask_says_to_ignore_are_not_drawn(tmp_path):
+    usable = texture(6, 10)[..., 0] > 128
+    frames = [
+        {"file_path": f"{i}.png", "mask_path": f"masks/{i}.png", "transform_matrix": rooms.path()[i].tolist()}
+        for i in range(2)
+    ]
+    files = {"0.png": encode(texture(6, 10)), "1.png": encode(texture(6, 10, 1)), "masks/0.png": encode(usable)}
+    files |= {"masks/1.png": encode(usable & False), "transforms.json": json.dumps({"fl_x": 9, "frames": frames})}
+    source = vg.open(write_files(tmp_path, files))
+    bundle = vg.recipes.rays(source[:1], 2000, near=1, far=2)[0]
+    assert 0 < usable.sum() < 60
+    assert {(y, x) for x, y in bundle["pixels"].tolist()} == set(map(tuple, np.argwhere(usable).tolist()))
+    assert np.array_equal(vg.recipes.rays(source, near=1, far=2, train=False)[0]["mask"], usable)
+    with pytest.raises(vg.DataError, match=r"masks/1\.png: it marks every pixel"):
+        vg.recipes.rays(source[1:], near=1, far=2)[0]
