@@ -79,7 +79,9 @@ def odd_record(
         for suspect in list(suspects.values()):
             oddities = _contrast(suspect, attempt)[1]
             for some in [*([each] for each in oddities), *([oddities] if oddities[1:] else [])]:
-                if (found := outcome(attempt, suspect, some)) is _FAILED or (not has_failed and found != expected):
+                # After a failure a suspect may merely lack a rare field, which changes the result of any record.
+                must_fit = not has_failed or all(each.is_of_type for each in some)
+                if (found := outcome(attempt, suspect, some)) is _FAILED or (must_fit and found != expected):
                     return suspect.usual.error(suspect.record, suspect.sample, some)
         break
     return None

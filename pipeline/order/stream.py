@@ -176,7 +176,10 @@ class Stream(grain.MapDataset[Any]):
             sample = self.row(position, record)
             return drawn(sample) if self._chain.defers else sample
         except Exception as error:
-            run = functools.partial(self.element, position, record)
+
+            def run() -> None:
+                self.element(position, record)
+
             if blame.may_be_a_records_fault(error) and (
                 found := blame.odd_record(run, [self.usual], has_failed=True, has_partners=self.has_partners)
             ):

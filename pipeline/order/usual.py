@@ -49,6 +49,10 @@ class Oddity(NamedTuple):
     own: _Kind
     usual: _Kind
 
+    @property
+    def is_of_type(self) -> bool:
+        return not {self.own, self.usual} & {_ABSENT, _NONE}
+
     def __str__(self) -> str:
         name = repr("/".join(map(str, self.path)))
         if self.own == _ABSENT:

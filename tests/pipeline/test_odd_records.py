@@ -261,6 +261,57 @@ def test_a_records_own_index_is_kept(tmp_path):
     assert again[0] == {"index": 0, "index_column": 71, "index_column_column": 1}
 
 
+class Posed(Records):
+    groups = np.arange(N) // 6
+
+    def read(self, index):
+        pose = np.eye(4) + np.eye(4, k=3) * index
+        fields = {"image": vg.Image(PICTURES[index]), "depth": vg.Depth(np.ones((20, 30))), "index": 70 + index}
+        fields |= {"camera": vg.Camera(np.diag([30, 30, 1]), pose)} | self.changes.get(index, {})
+        return vg.View({name: value for name, value in fields.items() if value is not ABSENT})
+
+
+def pairs(source, **options):
+    return vg.stream(source, [T.PairViews(source), T.EachView([T.Resize(8), T.Render()]), T.MergePair()], **options)
+
+
+def sets(source, **options):
+    return vg.recipes.view_sets(source, 8, 1, 2, **options)
+
+
+@pytest.mark.parametrize("recipe", [pairs, sets])
+@pytest.mark.parametrize("change", [{"depth": ABSENT}, {"camera": ABSENT}, {"image": PICTURES[0]}], ids=min)
+def test_an_odd_partner_is_the_record_that_is_named(recipe, change, caplog):
+    def indices(batches):
+        return np.concatenate(
+            [np.c_[b["index"], b["nv_index"] if "nv_index" in b else b["target"]["index"]] for b in batches]
+        )
+
+    clean = indices(take(vg.batches(recipe(Posed()), 2), 24))
+    assert (clean[:, 1:] == 4).any()
+    ds = recipe(Posed({4: change}))
+    whole = take(vg.batches(ds, 2, on_error="replace"), 24)
+    assert 4 not in indices(whole)
+    np.testing.assert_array_equal((indices(whole) != clean).any(axis=1), (clean == 4).any(axis=1))
+    assert ["item-04: " in line and min(change) in line for line in caplog.messages] == [True]
+    second_rows = take(vg.batches(ds, 2, shard=(1, 2), on_error="replace"), 24)
+    np.testing.assert_array_equal(indices(second_rows), indices(whole)[1::2])
+
+
+def test_a_partners_own_index_is_kept():
+    pair = pairs(Posed())[0]
+    assert (pair["index_column"], pair["nv_index_column"]) == (70 + pair["index"], 70 + pair["nv_index"])
+
+
+def test_a_plain_array_among_typed_fields_of_other_sizes():
+    def view(i):
+        heat = np.ones((20 + i, 30))
+        return vg.View(image=vg.Image(texture(20 + i, 30)), heat=heat if i == 3 else vg.Depth(heat))
+
+    with pytest.raises(vg.DataError, match="record 3: its 'heat' is a 2-D array"):
+        take(vg.batches(photos([view(i) for i in range(8)], keep="heat", train=False), B))
+
+
 def test_info_gives_a_fields_usual_type():
     assert describe(vg.open(Records({0: {"moments": "none"}})))["fields"]["moments"] == {
         "type": "float32",
