@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Iterable, Sized
+from collections.abc import Iterable, Mapping, Sized
 from typing import Any
 
 import numpy as np
@@ -60,8 +60,9 @@ def _typed(name: str, value: Any) -> Any:
 
 
 def _record(item: object, number: int) -> View:
-    view = as_record(item, number)
-    return view if view is item else View({name: _typed(name, value) for name, value in view.fields.items()})
+    if isinstance(item, View) or not isinstance(item, Mapping):
+        return as_record(item, number)
+    return View({name: _typed(name, value) for name, value in item.items()})
 
 
 def spooled(records: Iterable[Any], limit: int | None, folder: str, progress: bool) -> CatalogSource:

@@ -28,7 +28,7 @@ from viewgrain.grain_sources.layouts.images import arrays
 from viewgrain.grain_sources.layouts.splits import HOLDOUT
 from viewgrain.grain_sources.selection import doubled, subset
 from viewgrain.grain_sources.source import CatalogSource, Source
-from viewgrain.grain_sources.wrappers import InMemory, as_source
+from viewgrain.grain_sources.wrappers import InMemory, as_source, with_joined_flow
 
 
 def open(
@@ -152,6 +152,7 @@ def open(
         # Published results depend on the subset that NumPy's legacy generator draws.
         kept = np.sort(np.random.RandomState(max_size_seed % 2**31).permutation(len(source))[:max_size])
         source = subset(source, kept)
+    source = with_joined_flow(source)
     if xflip:
         source = doubled(source)
     if cache:

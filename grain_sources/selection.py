@@ -15,9 +15,9 @@ import xxhash
 from viewgrain.core.arrays import Array
 from viewgrain.core.fields.camera import Camera
 from viewgrain.core.fields.clip import first_of
+from viewgrain.core.nesting import typed_in
 from viewgrain.core.runs import Runs
-from viewgrain.core.view import View
-from viewgrain.core.warp import Warp
+from viewgrain.core.view import View, mirror_image
 from viewgrain.grain_sources import digests
 from viewgrain.grain_sources.catalog import NAMES, Catalog, renumbering
 from viewgrain.grain_sources.source import CatalogSource, Source, label_of
@@ -194,14 +194,14 @@ def _mirror_image(source: CatalogSource, index: int) -> View:
     if source.stores_mirrors:
         return source.read(index)
     view = source.read(index - len(source))
-    if any(isinstance(first_of(field), Camera) for field in view.fields.values()):
+    if any(isinstance(first_of(field), Camera) for field in typed_in(view.fields.values())):
         raise ValueError("xflip=True would mirror views that have a camera. Leave it out.")
     if view.main_raster is None or "moments" in view or "latent" in view:
         raise ValueError(
             "xflip=True needs pictures alone: a mirrored latent is not the latent of the mirrored picture. "
             "If the second half of a latent LMDB holds the mirrors, pass stored_flips=True."
         )
-    return view.warped(Warp.mirror(view.size))
+    return mirror_image(view)
 
 
 def fingerprint_after(source: Source, change: bytes) -> str:

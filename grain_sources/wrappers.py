@@ -12,6 +12,8 @@ import numpy as np
 from viewgrain.core.arrays import Array
 from viewgrain.core.fields.clip import Clip, frames_of
 from viewgrain.core.fields.raster import Raster
+from viewgrain.core.long_flow import blanked
+from viewgrain.core.nesting import NESTS, typed_in
 from viewgrain.core.view import View
 from viewgrain.grain_sources.catalog import Catalog
 from viewgrain.grain_sources.selection import subset
@@ -61,13 +63,38 @@ class InMemory(Rewritten):
     def read(self, index: int) -> View:
         if index not in self._views:
             view = self.inner.read(index).mapped(Clip, Clip.held)
-            for field in (frame for each in view.fields.values() for frame in frames_of(each)):
+            nested = typed_in(value for value in view.fields.values() if isinstance(value, NESTS))
+            for field in (frame for each in (*view.fields.values(), *nested) for frame in frames_of(each)):
                 if isinstance(field, Raster):
                     field.keep_in_memory(self._decoded)
                 elif isinstance(field, np.ndarray):
                     field.flags.writeable = False  # A step that wrote to it would change later epochs.
             self._views[index] = view
         return self._views[index]
+
+
+class _JoinedFlow(Rewritten):
+    """Blanks the flow of each view that the next frame of its scene does not follow."""
+
+    def __init__(self, inner: CatalogSource, has_flow: Array) -> None:
+        super().__init__(inner)
+        self._has_flow = has_flow
+
+    def describe(self) -> Catalog:
+        return self.inner.catalog.amended(columns={"has_flow": self._has_flow})
+
+    def read(self, index: int) -> View:
+        view = self.inner.read(index)
+        return view if self._has_flow[index] else blanked(view, "flow")
+
+
+def with_joined_flow(source: CatalogSource) -> CatalogSource:
+    """Returns a selection of views in which flow is left only where it ends in the next record."""
+    if "has_flow" not in (catalog := source.catalog).columns:
+        return source
+    has_flow, groups, frames = (np.asarray(catalog.column(name)) for name in ("has_flow", "groups", "frames"))
+    joined = has_flow & np.append((np.diff(groups) == 0) & (np.diff(frames) == 1), False)
+    return source if np.array_equal(joined, has_flow) else _JoinedFlow(source, joined)
 
 
 class _Adapted(CatalogSource):
@@ -192,8 +219,8 @@ def as_source(items: Any) -> CatalogSource:
 def part_of(source: Source, chosen: Any) -> CatalogSource:
     """Returns `source[chosen]` for a slice, a list of indices, or a boolean mask."""
     if isinstance(chosen, slice) and (span := range(len(source))[chosen]).step == 1:
-        return subset(as_source(source), [span])
+        return with_joined_flow(subset(as_source(source), [span]))
     numbers = np.arange(len(source))[chosen]
     if numbers.ndim != 1:
         raise IndexError(f"Record numbers must be a flat list; got the shape {numbers.shape}.")
-    return subset(as_source(source), numbers)
+    return with_joined_flow(subset(as_source(source), numbers))

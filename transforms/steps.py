@@ -20,7 +20,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from grain.transforms import Map, MapWithIndex, RandomMap
 
-from viewgrain.core.columns import Images, Rows
+from viewgrain.core.columns import Images, Rows, only_pictures_move
 from viewgrain.core.drawing import Undrawn, drawn
 from viewgrain.core.view import View
 
@@ -105,7 +105,7 @@ class Chain:
             takes_columns, warp = declared(step, "takes_columns"), declared(step, "canvas_warp")
             if takes_columns and takes_columns(columns):
                 columns = _method(step)(columns)
-            elif warp and (name := _images_column(columns)):
+            elif warp and (name := _images_column(columns)) and only_pictures_move(columns, name):
                 draws = [[generator(position, number) for position in positions]] if is_random else []
                 moved = columns[name].warped(map(warp, columns[name].sizes(), *draws))
                 columns = View.of({**columns, name: moved})

@@ -12,6 +12,7 @@ from viewgrain.core import lens
 from viewgrain.core.arrays import Array
 from viewgrain.core.errors import DataError
 from viewgrain.core.fields.camera import Camera
+from viewgrain.core.fields.field import Field
 from viewgrain.core.fields.raster import Raster
 from viewgrain.core.groups import Groups
 from viewgrain.core.view import View
@@ -35,6 +36,7 @@ class Shot(NamedTuple):
 
 def shot(view: View, longest_side: int = _LONGEST_SIDE) -> Shot:
     height, width = (max(1, round(side * min(1, longest_side / max(view.size)))) for side in view.size)
+    view = View.of({name: view[name] for name in ("image", "camera", "depth") if isinstance(view.get(name), Field)})
     view = view.warped(Warp.resize(view.size, (height, width)))
     depth = view["depth"].on_canvas(view.size) if isinstance(view.get("depth"), Raster) else None
     return Shot(view["camera"], view["image"].on_canvas(view.size), depth)

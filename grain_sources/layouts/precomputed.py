@@ -9,12 +9,14 @@ from typing import Any
 import numpy as np
 
 from viewgrain.core.arrays import Array
+from viewgrain.core.inference import with_results
 from viewgrain.core.nesting import typed_in
 from viewgrain.core.tied import tied
 from viewgrain.core.view import View
 from viewgrain.core.warp import Warp
 from viewgrain.grain_sources.catalog import Catalog
 from viewgrain.grain_sources.layouts.layout import Layout
+from viewgrain.grain_sources.records.converted import ConvertedSource, as_written
 from viewgrain.grain_sources.selection import doubled, has_mirrors
 from viewgrain.grain_sources.source import CatalogSource
 from viewgrain.grain_sources.wrappers import Rewritten
@@ -28,10 +30,10 @@ class _Precomputed(Rewritten):
     # Even without stored mirrors, records are never flipped here: the picture would then not match its latent.
     stores_mirrors = True
 
-    def __init__(self, inner: CatalogSource) -> None:
-        super().__init__(inner)
+    def __init__(self, inner: ConvertedSource) -> None:
+        super().__init__(as_written(inner))
         self._length = len(inner) // (2 if inner.catalog.about.get(MIRRORS) else 1)
-        self._results = tuple(inner.catalog.about.get(NAME, ()))
+        self._results, self._folder = tuple(inner.catalog.about.get(NAME, ())), inner.folder
 
     def __len__(self) -> int:
         return self._length
@@ -49,14 +51,12 @@ class _Precomputed(Rewritten):
         if index >= len(self.inner):
             raise ValueError("xflip=True needs stored mirrors. Run vg.precompute on a source opened with xflip=True.")
         view = self.inner.read(index)
-        fields = view.fields
-        if not typed_in(fields.values()):  # Without a canvas nothing can be cropped.
+        if not typed_in(view.fields.values()):  # Without a canvas nothing can be cropped.
             return view
-        # Tied, so that a crop or flip is refused whatever the results are called. A camera was kept as plain arrays.
-        marked = {name: tied(fields[name]) for name in self._results if type(fields.get(name)) is np.ndarray}
-        if type(K := fields.get("K")) is np.ndarray and K.shape == (3, 3) and "K" not in marked:
-            marked["K"] = tied(K, functools.partial(_moved_intrinsics, K))
-        return view.amended(**marked)
+        view = with_results(view, self._results, f"{self._folder}: record {index}")
+        if type(K := view.fields.get("K")) is np.ndarray and K.shape == (3, 3):  # A camera was kept as plain arrays.
+            return view.amended(K=tied(K, functools.partial(_moved_intrinsics, K)))
+        return view
 
     def name(self, index: int) -> str:
         return self.inner.name(range(len(self))[index])

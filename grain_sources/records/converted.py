@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import copy
 import functools
 import io
 import itertools
@@ -15,6 +16,7 @@ import xxhash
 
 from viewgrain.core.arrays import Array
 from viewgrain.core.errors import DataError, UnsafeToRead
+from viewgrain.core.inference import may_need_typing, typed_again
 from viewgrain.core.view import View
 from viewgrain.grain_sources.catalog import KEYS, Catalog
 from viewgrain.grain_sources.files import paths
@@ -58,6 +60,7 @@ class ConvertedSource(CatalogSource):
         self._starts = list(itertools.accumulate((shard.records for shard in shards), initial=0))
         self._shards = [self._handle(self._files[shard.file], shard.records) for shard in shards]
         self.fingerprint = self.manifest.fingerprint
+        self._types_arrays = may_need_typing(self.manifest.fields)
 
     def _check_size(self, part: manifest.Part) -> None:
         file = self._files[part.file]
@@ -106,7 +109,8 @@ class ConvertedSource(CatalogSource):
         return encoding.unpack(record, where)
 
     def read(self, index: int) -> View:
-        return self._unpack(index)[0]
+        view = self._unpack(index)[0]
+        return typed_again(view, f"{self.folder}: record {index}") if self._types_arrays else view
 
     def name(self, index: int) -> str:
         return self._unpack(range(len(self))[index])[1]
@@ -135,6 +139,13 @@ class ConvertedSource(CatalogSource):
         if xxhash.xxh3_64_hexdigest(data := file.mapped()) != part.checksum:
             raise truncated(file, "wrong checksum")
         return data
+
+
+def as_written(source: ConvertedSource) -> ConvertedSource:
+    """Returns a copy of the source that types no plain array."""
+    plain = copy.copy(source)
+    plain._types_arrays = False
+    return plain
 
 
 class ArrayRecordSource(ConvertedSource):

@@ -7,6 +7,7 @@ import xxhash
 from viewgrain.core.errors import DataError
 from viewgrain.core.fields.clip import Clip, frames_of
 from viewgrain.core.fields.raster import Raster
+from viewgrain.core.nesting import typed_in
 from viewgrain.core.serialising import deserialise, escaped, serialise
 from viewgrain.core.view import View
 
@@ -34,7 +35,7 @@ def unpack(record: bytes, where: str, is_proved: bool = True) -> tuple[View, str
         name, fields = deserialise(memoryview(record)[_CHECKSUM_BYTES:])
     except (ValueError, TypeError, KeyError) as error:
         raise DataError(where, f"the record is not in viewgrain's format ({error})", "Convert it again.") from None
-    for field in fields.values():
+    for field in typed_in(fields.values()):
         if isinstance(field, Clip):
             field.origin = f"{where}, {name}"
         for frame in frames_of(field):

@@ -82,7 +82,7 @@ def multiview(
     elif with_depth:
         resized |= {"depth": ("depth", size), "depth_sr": ("depth", sr_size)}
 
-    steps: list[Any] = [_require_depth] if with_depth else []
+    steps: list[Any] = [T.Select(["image", "camera", "index"], optional="depth"), *[_require_depth] * with_depth]
     if encoder_alpha:
         steps.append(T.MaskFrom("opacity", to="alpha"))
         whole.append("alpha")

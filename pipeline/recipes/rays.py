@@ -43,6 +43,7 @@ def rays(
             each image, shaped (H, W, ...).
         seed: Seeds the order and the choice of pixels.
     """
-    steps: list[Any] = [T.Composite(background), *([] if size is None else [T.Resize(size)])]
+    used = T.Select(["image", "camera", "index"], optional=["depth", "background"])
+    steps: list[Any] = [T.Composite(background), *([] if size is None else [used, T.Resize(size)])]
     steps.append(T.SampleRays(source, count if train else None, near=near, far=far))
     return vg.stream(source, steps, train=train, seed=seed)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Literal
+from typing import Literal, NoReturn
 
 import cv2
 import numpy as np
@@ -15,6 +15,7 @@ from viewgrain.core.fields.boxes import Boxes
 from viewgrain.core.fields.camera import Camera
 from viewgrain.core.fields.image import Image
 from viewgrain.core.fields.mask import Mask
+from viewgrain.core.tied import tied
 from viewgrain.core.view import View
 from viewgrain.core.warp import Warp
 from viewgrain.transforms.arguments import as_integer, as_integers, as_view, settle, typed_field
@@ -102,7 +103,7 @@ class DynamicZoom(RandomMap):
             side *= 1 + self.scale_ratio * a
             x, y = x + box_width * self.shift_ratio * b, y + box_height * self.shift_ratio * c
         return view.amended(
-            bbox=np.array(box, np.float32),
+            bbox=tied(np.array(box, np.float32), _too_late),
             roi_wh=np.array((box_width, box_height), np.float32),
             bbox_center=np.array((x, y), np.float32),
             scale=np.float32(min(side, max(height, width))),
@@ -190,3 +191,7 @@ class CoordinateMap(OnGrid, Map):
             im_W=np.int32(width),
             resize_ratio=np.float32(self.size / grid.side),
         )
+
+
+def _too_late(warp: Warp) -> NoReturn:
+    raise ValueError("The frame would move after the zoom was chosen. Resize, crop or flip before DynamicZoom.")

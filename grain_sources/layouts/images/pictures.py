@@ -14,6 +14,7 @@ from viewgrain.core.arrays import Array
 from viewgrain.core.codecs import is_encoded_picture
 from viewgrain.core.errors import warn
 from viewgrain.core.fields.image import Image
+from viewgrain.core.inference import typed_view
 from viewgrain.core.view import View
 from viewgrain.grain_sources import digests
 from viewgrain.grain_sources.catalog import DETAILS, NAMES, Catalog, Column, common_names
@@ -124,7 +125,7 @@ class PictureFiles(CatalogSource):
         elif "vectors" in self._index:
             fields["label"] = self._index["vectors"].reshape(len(self), -1)[index].copy()
         if "fields_text" in self._index:
-            return View(fields, **self._other_fields(index))
+            return typed_view(fields | self._other_fields(index), self.store.where(self.name(index)))
         return View.of(fields)
 
     def _other_fields(self, index: int) -> dict[str, Any]:

@@ -24,6 +24,7 @@ from viewgrain.grain_sources.catalog import Catalog
 from viewgrain.grain_sources.files.file import File
 from viewgrain.grain_sources.files.names import natural_order
 from viewgrain.grain_sources.layouts.layout import Layout
+from viewgrain.grain_sources.layouts.objects import factors
 from viewgrain.grain_sources.layouts.objects.parts import (
     PortFile,
     Records,
@@ -118,13 +119,24 @@ class Scenes(Rewritten):
 
     def only(self, fields: Collection[str]) -> CatalogSource:
         narrow = copy.copy(self)
-        narrow.inner, narrow._wanted = self.inner.only(fields), frozenset(fields)
+        narrow._facts = self._facts  # Measured while every field is there.
+        narrow.inner = self.inner.only({*fields, *factors.NEEDED.get(self._facts[0], ())})
+        narrow._wanted = frozenset(fields)
         return narrow
+
+    @functools.cached_property
+    def _facts(self) -> tuple[str, dict[str, factors.Span]]:
+        """The dataset's name, and how the positions of its sprites lie on the picture."""
+        dataset = self.catalog.about[NAME]
+        return dataset, factors.measured_spans(self.inner) if dataset == "multi_dsprites" else {}
+
+    def read(self, index: int) -> View:
+        return factors.following(self.inner.read(index), *self._facts)
 
     def read_rows(self, indices: Array) -> dict[str, Any] | None:
         if (columns := self.inner.read_rows(indices)) is not None:
             return columns
-        views = [self.read(index).fields for index in indices.tolist()]
+        views = [self.inner.read(index).fields for index in indices.tolist()]
         if any(view.keys() != views[0].keys() for view in views):
             return None
         names = [name for name in views[0] if self._wanted is None or name in self._wanted]
@@ -137,7 +149,7 @@ class Scenes(Rewritten):
         digest = xxhash.xxh3_64(str(len(self)).encode())
         for index in spread(len(self), 8):
             try:
-                fields = {k: f.samples() if isinstance(f, Raster) else f for k, f in self.read(index).items()}
+                fields = {k: f.samples() if isinstance(f, Raster) else f for k, f in self.inner.read(index).items()}
                 digest.update(content(View(fields)))
             except DataError:
                 digest.update(b"unreadable")

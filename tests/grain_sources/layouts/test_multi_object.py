@@ -84,6 +84,9 @@ def test_a_record_that_does_not_fit_names_its_feature(tmp_path):
 def test_every_format_and_a_mirrored_or_shrunk_copy(tmp_path, format, stem):
     port = write_port_file(tmp_path / "port.hdf5", records := scenes(stem, 2))
     mirrored = [record | {name: record[name][..., ::-1, :] for name in ("image", "mask")} for record in records]
+    for record, view in zip(mirrored, vg.open(port), strict=True):
+        flipped = render(view, vg.transforms.Flip())
+        record |= {name: flipped[name] for name in ("x", "y", "shape", "orientation") if name in record}
     doubled = vg.convert(port, tmp_path / "out", format, xflip=True, codec=None if format == "tfds" else "zstd")
     assert_same(samples(doubled), numbered(records) + numbered(mirrored))
     small = vg.convert(port, tmp_path / "small", format, max_side=16)
