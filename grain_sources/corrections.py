@@ -18,7 +18,7 @@ from viewgrain.core.fields.depth import Depth
 from viewgrain.core.view import View
 from viewgrain.grain_sources.catalog import Catalog
 from viewgrain.grain_sources.selection import fingerprint_after
-from viewgrain.grain_sources.source import CatalogSource
+from viewgrain.grain_sources.source import CatalogSource, probed
 from viewgrain.grain_sources.wrappers import Rewritten
 
 POSES = ("world_from_camera", "camera_from_world")
@@ -95,10 +95,13 @@ class Corrections:
     def applied_to(self, source: CatalogSource) -> CatalogSource:
         if self == Corrections():
             return source
-        fields = {name: first_of(field) for name, field in source.read(0).fields.items()}
-        if (self.poses or self.axes or self.depth_kind == "ray") and not isinstance(fields.get("camera"), Camera):
+
+        def has(name: str, kind: type) -> bool:
+            return any(isinstance(first_of(view.fields.get(name)), kind) for _, view in probed(source))
+
+        if (self.poses or self.axes or self.depth_kind == "ray") and not has("camera", Camera):
             raise ValueError("poses, axes and depth_kind need a dataset with cameras.")
-        if self.changes_depth and not isinstance(fields.get("depth"), Depth):
+        if self.changes_depth and not has("depth", Depth):
             raise ValueError("depth_kind, depth_scale, min_depth and max_depth need a dataset with depth.")
         if self.depth_kind == "ray" and source.catalog.about.get("converts_ray_depth"):
             raise ValueError("This layout already turns depth along the ray into z. Leave depth_kind out.")

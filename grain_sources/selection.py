@@ -20,7 +20,7 @@ from viewgrain.core.runs import Runs
 from viewgrain.core.view import View, mirror_image
 from viewgrain.grain_sources import digests
 from viewgrain.grain_sources.catalog import NAMES, Catalog, renumbering
-from viewgrain.grain_sources.source import CatalogSource, Source, label_of
+from viewgrain.grain_sources.source import CatalogSource, Source, label_of, probed
 
 
 class _Joined(CatalogSource):
@@ -139,7 +139,7 @@ def doubled(source: CatalogSource) -> CatalogSource:
     if isinstance(source, Selection) and not (source.is_amended or source._has_mirrors):
         whole, rows = source._whole, np.asarray(source._rows)
     selection = Selection(whole, Runs.of(np.append(rows, rows + len(whole))), True)
-    selection.read(len(source))  # Fails early if these records cannot be mirrored.
+    selection.read(len(source) + next(probed(source))[0])  # Fails early if these records cannot be mirrored.
     return selection
 
 
@@ -175,7 +175,8 @@ def _as_part(part: CatalogSource, split: str | None, others_have_labels: bool) -
 
     def labels(rows: Array) -> Array | None:
         listed = catalog.column("labels", rows)
-        return np.full(len(rows), -1, np.int32) if listed is None and label_of(part.read(0)) < 0 else listed
+        has_none = listed is None and all(label_of(view) < 0 for _, view in probed(part))
+        return np.full(len(rows), -1, np.int32) if has_none else listed
 
     def names(rows: Array) -> Array | None:
         """The split is part of the name, since each split may number its files afresh."""
@@ -196,6 +197,8 @@ def _mirror_image(source: CatalogSource, index: int) -> View:
     view = source.read(index - len(source))
     if any(isinstance(first_of(field), Camera) for field in typed_in(view.fields.values())):
         raise ValueError("xflip=True would mirror views that have a camera. Leave it out.")
+    if view.main_raster is None and any(other.main_raster for _, other in probed(source)):
+        return view  # It lacks the picture that the others have, and the steps will say so.
     if view.main_raster is None or "moments" in view or "latent" in view:
         raise ValueError(
             "xflip=True needs pictures alone: a mirrored latent is not the latent of the mirrored picture. "

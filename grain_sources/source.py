@@ -24,7 +24,7 @@ from viewgrain.grain_sources.catalog import DETAILS, NAMES, Catalog
 
 T = TypeVar("T")
 
-_FINGERPRINT_SAMPLES = 8
+_FINGERPRINT_SAMPLES = _PROBES = 8
 _SIGNED_COLUMNS = {
     **dict.fromkeys((NAMES, DETAILS), "<u8"),
     **dict.fromkeys(("labels", "groups", "frames"), "<i8"),
@@ -141,7 +141,7 @@ class Source(abc.ABC):
         No image is decoded. If the labels are stored inside the records, the first use reads every record.
         """
         listed = self.catalog.column("labels") if isinstance(self, CatalogSource) else None
-        if listed is not None or all(label_of(self.read(i)) < 0 for i in spread(len(self), 2)):
+        if listed is not None or all(label_of(view) < 0 for _, view in probed(self)):
             return listed
         return np.fromiter(map(label_of, self), np.int32, len(self))
 
@@ -283,6 +283,23 @@ def is_built_in(source: object) -> bool:
 def spread(length: int, count: int) -> list[int]:
     """Returns at most `count` evenly spaced indices below `length`, including the first and the last."""
     return sorted({(length - 1) * i // (count - 1) for i in range(count)}) if length else []
+
+
+def probed(source: Source) -> Iterator[tuple[int, View]]:
+    """Yields a few evenly spaced records with their indices, so that one odd record decides nothing.
+
+    A bad one is passed over, and is reported by the batch that needs it. If all are bad, the first error is raised.
+    """
+    indices, errors = spread(len(source), _PROBES), []
+    for index in indices:
+        try:
+            view = source.read(index)
+        except DataError as error:
+            errors.append(error)
+        else:
+            yield index, view
+    if errors and len(errors) == len(indices):
+        raise errors[0]
 
 
 def label_of(view: Mapping[str, Any]) -> int:

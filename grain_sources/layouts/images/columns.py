@@ -22,7 +22,7 @@ from viewgrain.grain_sources.layouts import values
 from viewgrain.grain_sources.layouts.splits import split_in, without_split
 from viewgrain.grain_sources.records import matlab
 from viewgrain.grain_sources.selection import joined
-from viewgrain.grain_sources.source import CatalogSource, spread
+from viewgrain.grain_sources.source import CatalogSource, probed, spread
 
 _BUFFERS = bytes, bytearray, np.ndarray, np.void
 
@@ -212,7 +212,7 @@ class _Table(values.Typing):
 
 def require_common_field(parts: Sequence[CatalogSource], where: str) -> None:
     """Raises if the first two parts share no field, as with pictures in one file and their labels in another."""
-    fields = [set(part.read(0)) for part in parts[:2] if len(part)]
+    fields = [set(next(probed(part))[1]) for part in parts[:2] if len(part)]
     if len(fields) == 2 and parts[0].layout == parts[1].layout and not fields[0] & fields[1]:
         cause = f"it and the next file have no field in common: {sorted(fields[0])} and {sorted(fields[1])}"
         raise DataError(where, cause, "Open each by itself, or copy the columns into one file.")

@@ -21,7 +21,7 @@ from viewgrain.grain_sources.layouts import values
 from viewgrain.grain_sources.layouts.images import stylegan
 from viewgrain.grain_sources.layouts.images.pictures import PictureFiles, has_pictures
 from viewgrain.grain_sources.layouts.layout import Layout
-from viewgrain.grain_sources.source import CatalogSource, Source
+from viewgrain.grain_sources.source import CatalogSource, Source, probed
 from viewgrain.grain_sources.stores.store import Store
 
 _LATENT = re.compile(r"(\d+/)?img-mean-std-\d+\.npy")
@@ -58,7 +58,7 @@ def open(store: Store) -> Source:
         source.pictures = pictures = store.under(_PICTURES)
         source.paired = store.cached("edm2 pictures", lambda: _paired(pictures, latents, index["members"]))
     if len(source):
-        source.read(0)  # Fails at once if these arrays are not latents.
+        next(probed(source))  # Fails at once if these arrays are not latents.
     return source
 
 
