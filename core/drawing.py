@@ -151,8 +151,8 @@ class Drawing:
         jobs: dict[tuple[_Decode, native.Filter], native.Job] = {}
         targets, self._copies = _distinct(targets) if len(targets) > 1 else (targets, ())
         for undrawn, target in targets:
-            if (job := jobs.get(key := (undrawn._decode, undrawn._warp.filter))) is None:
-                job = jobs[key] = native.Job(undrawn._warp.filter)
+            if (job := jobs.get(key := (undrawn._decode, undrawn._warp.filter or native.Filter.BILINEAR))) is None:
+                job = jobs[key] = native.Job(key[1])
             undrawn._add_to(job, target)
         self._calls = []
         for (decode, _), job in jobs.items():
@@ -187,7 +187,7 @@ def draw_column(pictures: Sequence[Undrawn], batch: Array, rows: Sequence[int]) 
         if is_plain and type(jpeg := decode.picture) is Jpeg:
             files.append((jpeg.data, decode.factor, jpeg.trusted, row, *picture._axes(0, 0, width, height)))
     target = batch.transpose(0, 2, 3, 1) if first.channels_first else batch
-    statuses = native.draw_jpegs(files, target, first.levels, first._warp.filter)
+    statuses = native.draw_jpegs(files, target, first.levels, first._warp.filter or native.Filter.BILINEAR)
     done = {file[3] for file, status in zip(files, statuses, strict=True) if status == native.DONE}
     return [(row, Drawing([(each, batch[row])])) for each, row in zip(pictures, rows, strict=True) if row not in done]
 

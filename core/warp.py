@@ -26,7 +26,8 @@ class Warp(NamedTuple):
     """Maps (x, y) on the `source` canvas to (x sx + tx, y sy + ty) on a canvas of `size`.
 
     A canvas spans [0, width] x [0, height], so its first pixel's centre is (0.5, 0.5).
-    A negative scale mirrors. Pictures are resampled once, with the last `filter` that is not bilinear.
+    A negative scale mirrors. Pictures are resampled once, with the last `filter` that a step chose, or else
+    bilinearly.
     """
 
     source: Size
@@ -36,7 +37,7 @@ class Warp(NamedTuple):
     tx: float = 0.0
     ty: float = 0.0
     borders: tuple[Border, ...] = ()
-    filter: Filter = Filter.BILINEAR
+    filter: Filter | None = None
 
     @classmethod
     def window(cls, source: Size, box: Box, size: Size, fill: Colour = BLACK, mask_fill: float = 0) -> Warp:
@@ -72,7 +73,7 @@ class Warp(NamedTuple):
             self.tx * step.sx + step.tx,
             self.ty * step.sy + step.ty,
             borders,
-            step.filter or self.filter,
+            self.filter if step.filter is None else step.filter,
         )
 
     @property

@@ -84,20 +84,20 @@ class Sized:
 class _Filtered:
     """A step that rescales. Its `interpolation` names one of Pillow's antialiased filters, and affects only images."""
 
-    interpolation: Interpolation
+    interpolation: Interpolation | None
 
     def filtered(self, warp: Warp) -> Warp:
-        return warp if self.interpolation == "bilinear" else warp._replace(filter=as_filter(self.interpolation))
+        return warp if self.interpolation is None else warp._replace(filter=as_filter(self.interpolation))
 
 
 @dataclass(frozen=True)
 class _Scaling(Sized, _Filtered):
     _: KW_ONLY
-    interpolation: Interpolation = "bilinear"
+    interpolation: Interpolation | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        as_filter(self.interpolation)
+        as_filter(self.interpolation or "bilinear")
 
 
 @dataclass(frozen=True)
@@ -106,8 +106,8 @@ class Resize(_Scaling, _Fixed):
 
     Attributes:
         size: (height, width), or one number for a square.
-        interpolation: The antialiased filter for images: "bilinear", "bicubic" or "lanczos". Masks and depth take
-            the nearest pixel.
+        interpolation: The antialiased filter for images: "bilinear", "bicubic" or "lanczos". By default it is the
+            one that an earlier step named, or else "bilinear". Masks and depth take the nearest pixel.
     """
 
     def canvas_warp(self, size: Size) -> Warp:
@@ -123,10 +123,10 @@ class ResizeShortestEdge(_Filtered, _Fixed):
 
     size: int
     _: KW_ONLY
-    interpolation: Interpolation = "bilinear"
+    interpolation: Interpolation | None = None
 
     def __post_init__(self) -> None:
-        as_filter(self.interpolation)
+        as_filter(self.interpolation or "bilinear")
         settle(self, size=as_integer(self.size, 1, "a size: one positive integer"))
 
     def canvas_warp(self, size: Size) -> Warp:

@@ -220,3 +220,11 @@ def test_transforms_pickle_and_run_in_a_plain_grain_pipeline():
     assert_same(one, other)
     assert one[2]["image"].shape == (18, 18, 3)
     assert one[2]["note"] == "text"
+
+
+@pytest.mark.parametrize(("named", "used"), [("bilinear", "BILINEAR"), (None, "LANCZOS")])
+def test_the_last_filter_that_a_step_names_is_used(named, used):
+    pixels = texture(60, 90)
+    steps = T.Resize((40, 60), interpolation="lanczos"), T.Resize((20, 30), interpolation=named)
+    expected = PIL.Image.fromarray(pixels).resize((30, 20), PIL.Image.Resampling[used])
+    assert difference(render(vg.View(image=vg.Image(pixels)), *steps)["image"], np.asarray(expected)).max() <= 1
