@@ -23,6 +23,7 @@ from viewgrain.core.codecs.jpeg import Jpeg
 from viewgrain.core.errors import DataError
 from viewgrain.core.fields.image import Image
 from viewgrain.core.serialising import content
+from viewgrain.core.splits import ALL
 from viewgrain.grain_sources import opening
 from viewgrain.grain_sources.catalog import KEYS
 from viewgrain.grain_sources.files import paths
@@ -109,6 +110,7 @@ def convert(
         target = paths.given(destination)
         files = paths.expand(source_or_path) if _is_path(source_or_path) else None
     split = None if files else open_options.pop("split", None)
+    split = None if split == ALL else split
     given: Any = None if files else _as_input(source_or_path, split, limit, open_options)
     inputs = files or (given.catalog.inputs if isinstance(given, CatalogSource) else ())
     output = destination_at(target, inputs)
@@ -170,7 +172,10 @@ def _as_input(records: Any, split: Any, limit: int | None, open_options: Mapping
         raise TypeError(f"The options {list(open_options)} are for a path, and this source is already open.")
     if limit is None and iterables.is_endless(records):
         raise ValueError("The dataset is endless. Pass train=False to its recipe, or give limit=.")
-    return records if isinstance(records, Iterable) and not iterables.is_indexable(records) else as_source(records)
+    if isinstance(records, Iterable) and not iterables.is_indexable(records):
+        return records
+    splits = iterables.splits_behind(records) if split is None else {}
+    return as_source(records).amended(splits=splits) if splits else as_source(records)
 
 
 def _is_path(value: Any) -> bool:

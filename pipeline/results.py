@@ -17,7 +17,6 @@ from viewgrain.core.errors import DataError
 from viewgrain.core.fields.image import Image
 from viewgrain.core.numbering import read_numbered
 from viewgrain.core.serialising import serialise
-from viewgrain.core.splits import training_records
 from viewgrain.core.view import View, missing_field
 from viewgrain.grain_sources.catalog import Catalog
 from viewgrain.grain_sources.files.retries import retrying
@@ -28,7 +27,6 @@ from viewgrain.pipeline.kept import Follower, as_pixels
 from viewgrain.pipeline.loading.collate import Batch
 from viewgrain.pipeline.loading.progress import warn_once
 from viewgrain.pipeline.order import graph
-from viewgrain.pipeline.order.stream import Stream
 
 _NOT_STORED = "index", "valid"
 _SAMPLED_RECORDS = 256
@@ -48,10 +46,6 @@ def _arrays(result: Any, rows: int, prefix: str = "") -> dict[str, Array]:
                     f"The function must return an array of {rows} rows, or a dict of them; {name!r} is {got}."
                 )
     return arrays
-
-
-def _has_both_kinds(stream: Stream) -> bool:
-    return not stream.train and training_records(stream.records) is not None
 
 
 class Input(NamedTuple):
@@ -105,11 +99,8 @@ class RecordMaker:
         self._follower = Follower(ds, stream, keep) if stream else None
         self._steps, self._keep, self._skips = graph.steps_of(ds), keep, skips
         self.inputs = self._source.catalog.inputs if self._source else ()
-        if not stream and any(_has_both_kinds(each) for each in graph.streams(ds)):
-            raise ValueError(
-                "The result would mix training and held-out records, since only maps and slices of a recipe keep its "
-                "splits. Pass the recipe without shuffling or joining it, or name a split with vg.open(..., split=)."
-            )
+        if stream is None:
+            graph.splits_of(ds)  # Refuses a dataset whose held-out records could not be told apart.
         if self._steps and not stream:
             warn_once("Names, classes and splits will not carry over: only maps and slices of a recipe keep them.")
 

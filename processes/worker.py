@@ -11,7 +11,7 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection, Pipe
 from typing import Any, NoReturn
 
@@ -41,7 +41,6 @@ class Worker:
         serve: Callable[..., None],
         *arguments: Any,
         files: Sequence[int] = (),
-        environment: Mapping[str, str] | None = None,
     ) -> None:
         self.connection, theirs = Pipe()
         with theirs:
@@ -50,7 +49,7 @@ class Worker:
                 pass_fds=[theirs.fileno(), *files],
                 stdin=subprocess.DEVNULL,
                 process_group=0,  # Ctrl-C is for the parent alone.
-                env={**os.environ, **_ONE_THREAD_EACH, **CPU_ONLY, **(environment or {})},
+                env={**os.environ, **_ONE_THREAD_EACH, **CPU_ONLY},
             )
         self.send((sys.argv, serve, arguments))
 

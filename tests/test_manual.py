@@ -24,6 +24,8 @@ def rewritten_examples():
     today = {page.name: blocks(page) for page in PAGES}
     pages = json.loads((ROOT / "tests/stored/release_0_2/manual.json").read_text())
     released = {name: ["\n".join(lines) + "\n" for lines in examples] for name, examples in pages.items()}
+    # This asserts flow for frames that it does not join. CHANGELOG.md has the correction.
+    released["video.md"] = [text.replace('["flow"] == 0.5', '["flow"] == 1') for text in released["video.md"]]
     return {name: examples for name, examples in released.items() if examples != today.get(name)}
 
 

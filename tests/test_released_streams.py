@@ -33,13 +33,16 @@ UPGRADED |= dict.fromkeys(
     ("view_sets", {"usable_only": False}),
 )
 # No option brings back the following, which were wrong. A chosen mask was ignored:
-MASKED = {("0.2", "unmasked_point_maps"): {"depth", "point_mask", "points", "scale", "world_from_camera"}}
+CORRECTED = {("0.2", "unmasked_point_maps"): {"depth", "point_mask", "points", "scale", "world_from_camera"}}
+# Positions in the image plane stayed behind in a crop, resize or flip:
+CORRECTED |= {("0.1", name): {"x", "y"} for name in ("objects_resized", "open_ttv", "open_ttv_converted")}
+CORRECTED |= {("0.2", "objects"): {"x", "y"}, ("0.1", "objects_clevr"): {"pixel_coords"}}
 # The lens of the scene `shed`, from this record of 0.1's renders on, left a black border:
 FIRST_ZOOMED, ZOOMED = 11, ("c", "img", "img_sr", "img_to_encoder")
 
 
 def unchanged_rows(version, name, batch, key):
-    if key in MASKED.get((version, name), ()):
+    if key in CORRECTED.get((version, name), ()):
         return slice(0)
     is_zoomed = version == "0.1" and name.startswith("multiview") and key.removeprefix("nv_") in ZOOMED
     return batch["index"] < FIRST_ZOOMED if is_zoomed else slice(None)

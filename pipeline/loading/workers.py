@@ -61,8 +61,7 @@ class Workers:
             self._ask(job)
 
     def _new_worker(self) -> Worker:
-        # Workers must not claim the parent's accelerators.
-        return Worker(_serve, *self._settings, files=self._files, environment={"JAX_PLATFORMS": "cpu"})
+        return Worker(_serve, *self._settings, files=self._files)
 
     def _ask(self, job: int) -> None:
         self._slots[job] = self._arena.take()

@@ -10,6 +10,9 @@ import numpy as np
 
 from viewgrain.core.arrays import Array
 from viewgrain.core.limits import ENDLESS
+from viewgrain.core.splits import Splits, training_records
+from viewgrain.grain_sources.source import Source
+from viewgrain.grain_sources.wrappers import as_source
 from viewgrain.pipeline.order.mixture import Mixture
 from viewgrain.pipeline.order.stream import Stream
 from viewgrain.transforms.steps import Step
@@ -45,6 +48,19 @@ def origin(dataset: Any) -> tuple[Stream, Array] | None:
             positions = vars(dataset)["_start"] + vars(dataset)["_step"] * positions
         dataset = dataset.parents[0]
     return (dataset, dataset.record_numbers(positions)) if isinstance(dataset, Stream) else None
+
+
+def splits_of(dataset: Any) -> Splits:
+    """Returns the splits that a finite dataset's elements come from. Raises if held-out ones cannot be told apart."""
+    blended = [each for each in streams(dataset) if not each.train and training_records(each.records) is not None]
+    if (found := origin(dataset)) is None and blended:
+        raise ValueError(
+            "The result would mix training and held-out records, since only maps and slices of a recipe keep its "
+            "splits. Pass the recipe without shuffling or joining it, or name a split with vg.open(..., split=)."
+        )
+    if found is None or not isinstance(found[0].records, Source):
+        return {}
+    return dict(as_source(found[0].records).catalog.take(len(dataset), found[1].take).splits)
 
 
 def streams(dataset: Any) -> Iterator[Stream]:

@@ -27,7 +27,7 @@ from viewgrain.core.errors import DataError, plain_text
 from viewgrain.core.fields.image import Image
 from viewgrain.core.numbering import OWN_INDEX, index_fields, is_watched, read_numbered
 from viewgrain.core.runs import Runs
-from viewgrain.core.splits import training_records
+from viewgrain.core.splits import Splits, training_records
 from viewgrain.core.view import View
 from viewgrain.grain_sources import opening
 from viewgrain.grain_sources.files.retries import retrying
@@ -257,6 +257,12 @@ class Stream(grain.MapDataset[Any]):
         other = copy.copy(self)
         other.order, other.epoch_length = order, order.epoch_length(len(self.records))
         return other
+
+    def splits_of(self, dataset: grain.MapDataset[Any]) -> Splits:
+        """`graph.splits_of`, for conversion, which cannot import it. `dataset` is made from this stream."""
+        from viewgrain.pipeline.order import graph  # Imported here to avoid a cycle.
+
+        return graph.splits_of(dataset)
 
     def require_one_split(self) -> None:
         """Raises if this is a pass that takes training records although the source has held-out ones."""

@@ -141,6 +141,15 @@ def test_convert_and_precompute_take_everything_and_keep_the_splits(folders, tmp
     assert {stored.name(index).split("/")[0] for index in drawn(vg.recipes.latents(stored))} == {"train"}
 
 
+def test_a_converted_stream_keeps_the_splits(folders, tmp_path):
+    ds = vg.stream(vg.open(folders), [], train=False)
+    converted = vg.convert(ds.map(dict)[::-1], tmp_path / "out", workers=0)
+    assert len(converted) == 18
+    assert shown(take(vg.batches(vg.stream(converted, [T.Render()]), 24), 1)[0]["image"]) == TRAINING
+    with pytest.raises(ValueError, match="mix training and held-out"):
+        vg.convert(ds.shuffle(0), tmp_path / "shuffled", workers=0)
+
+
 def test_a_source_of_ones_own():
     class Own(Source):
         def __init__(self):

@@ -72,8 +72,6 @@ def _typed(title: str, cells: list[Any], is_json: bool) -> list[Any]:
     """Gives a column's cells one type, so that they can be batched. A missing number becomes NaN."""
     if is_json:
         kinds = {type(cell) for cell in cells}
-        if kinds == {str, type(None)}:
-            return [cell or "" for cell in cells]
         are_reals = len(kinds) > 1 and kinds <= {int, float, type(None)}
         return [math.nan if cell is None else float(cell) for cell in cells] if are_reals else cells
     if not label_table.is_free_text(title, cells):

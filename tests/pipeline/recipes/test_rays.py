@@ -88,5 +88,5 @@ def test_pixels_that_a_mask_says_to_ignore_are_not_drawn(tmp_path):
     assert 0 < usable.sum() < 60
     assert {(y, x) for x, y in bundle["pixels"].tolist()} == set(map(tuple, np.argwhere(usable).tolist()))
     assert np.array_equal(vg.recipes.rays(source, near=1, far=2, train=False)[0]["mask"], usable)
-    with pytest.raises(vg.DataError, match=r"masks/1\.png: it marks every pixel"):
+    with pytest.raises(vg.DataError, match=r"masks/1\.png.*: it marks every pixel"):
         vg.recipes.rays(source[1:], near=1, far=2)[0]
