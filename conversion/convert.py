@@ -24,7 +24,7 @@ from viewgrain.core.errors import DataError
 from viewgrain.core.fields.image import Image
 from viewgrain.core.serialising import content
 from viewgrain.core.splits import ALL
-from viewgrain.grain_sources import opening
+from viewgrain.grain_sources import opening, tracing
 from viewgrain.grain_sources.catalog import KEYS
 from viewgrain.grain_sources.files import paths
 from viewgrain.grain_sources.files.retries import Unreachable
@@ -174,7 +174,7 @@ def _as_input(records: Any, split: Any, limit: int | None, open_options: Mapping
         raise ValueError("The dataset is endless. Pass train=False to its recipe, or give limit=.")
     if isinstance(records, Iterable) and not iterables.is_indexable(records):
         return records
-    splits = iterables.splits_behind(records) if split is None else {}
+    splits = traced.splits if split is None and (traced := tracing.traced(records)) is not records else {}
     return as_source(records).amended(splits=splits) if splits else as_source(records)
 
 

@@ -15,7 +15,6 @@ from viewgrain.core.codecs import is_encoded_picture
 from viewgrain.core.codecs.pillow import pillow_file
 from viewgrain.core.fields.image import Image
 from viewgrain.core.limits import ENDLESS
-from viewgrain.core.splits import Splits
 from viewgrain.core.view import View
 from viewgrain.grain_sources.layouts import values
 from viewgrain.grain_sources.records import encoding, spool
@@ -43,17 +42,6 @@ def is_endless(records: Any) -> bool:
         parents = list(filter(_is_grain_dataset, held))
         return repeats_for_ever or (bool(parents) and all(map(is_endless, parents)))
     return isinstance(records, itertools.cycle | itertools.count)
-
-
-def splits_behind(records: Any) -> Splits:
-    """Returns the splits of the source behind a finite `vg.stream` or recipe, so that held-out records stay so."""
-    pending = [records] if _is_grain_dataset(records) and is_indexable(records) and not is_endless(records) else []
-    while pending:
-        if hasattr(dataset := pending.pop(), "splits_of"):
-            splits: Splits = dataset.splits_of(records)
-            return splits
-        pending += dataset.parents
-    return {}
 
 
 def _is_grain_dataset(value: object) -> bool:

@@ -24,8 +24,8 @@ WORDS = {
 """The words that name splits, each with its shortest synonym."""
 
 _WORD = "|".join(WORDS)
-_PLAIN = re.compile(rf"({_WORD})(\d{{4}})?", re.IGNORECASE)
-_RUN = re.compile(rf"(?<![a-z])(?:{_WORD})+(?![a-z])")
+_PLAIN = re.compile(rf"({_WORD})(set)?(\d{{4}})?", re.IGNORECASE)
+_RUN = re.compile(rf"(?<![a-z])(?:{_WORD})+(?=(?:set)?(?![a-z]))")
 
 
 class Catalogued:
@@ -37,7 +37,7 @@ def snake_case(name: str) -> str:
 
 
 def plain_word(name: str) -> str | None:
-    """Returns "train" for `train`, `Training` or `train2017`, and so on. A name that says more gives None."""
+    """Returns "train" for `train`, `Training`, `trainset` or `train2017`, and so on. Any longer name gives None."""
     match = _PLAIN.fullmatch(name)
     return match and WORDS[match[1].lower()]
 
@@ -57,6 +57,11 @@ def is_wanted(split: str, wanted: Iterable[str] | None) -> bool:
     return wanted is None or any(found(name, [split]) for name in wanted)
 
 
+def overlaps_by_name(one: str, other: str) -> bool:
+    """Returns whether the names say that two splits share records, as `val` and `trainval` do."""
+    return bool(_words(one) & _words(other))
+
+
 def _words(name: str) -> set[str]:
     """Returns the split words in a name: one for `train_pbr`, two for `trainval`, and none for `extra`."""
     return {WORDS[word] for run in _RUN.findall(snake_case(name).lower()) for word in re.findall(_WORD, run)}
@@ -65,6 +70,11 @@ def _words(name: str) -> set[str]:
 def for_training(names: Iterable[str]) -> list[str]:
     """Returns the splits that are for training alone, so not `trainval`."""
     return [name for name in names if _words(name) == {"train"}]
+
+
+def with_training(names: Iterable[str]) -> list[str]:
+    """Returns the splits that are for training alone, or if there is none, those such as `trainval`."""
+    return for_training(names := list(names)) or [name for name in names if "train" in _words(name)]
 
 
 def for_evaluation(names: Iterable[str]) -> list[str]:
@@ -80,22 +90,41 @@ def inside(splits: Splits, names: Iterable[str], length: int) -> Array:
     return is_inside
 
 
-def training_records(source: Any) -> Array | None:
-    """Returns whether training may use each record, or None if it may use all.
+def roles(source: Any) -> Array | None:
+    """Returns whether each record is for training, or None if the user named a split or no record is held out.
 
-    That is so if the user named a split, or unless the source has both training and held-out records. Whatever is in no
-    training split is held out. Without a training split, training gets what the held-out splits leave.
+    A subset goes by the source that it was taken from, so it may be all of one kind.
     """
-    if isinstance(source, Catalogued) and source.catalog.split_was_named:  # type: ignore[attr-defined]
-        return None
+    if isinstance(source, Catalogued):
+        catalog = source.catalog  # type: ignore[attr-defined]
+        if catalog.split_was_named:
+            return None
+        if catalog.roles_in_whole and (inherited := catalog.roles_in_whole()) is not None:
+            return np.asarray(inherited)
     splits = getattr(source, "splits", None)
-    if not (isinstance(splits, Mapping) and splits and all(map(_are_ranges, splits.values()))):
+    is_listed = isinstance(splits, Mapping) and all(map(_are_ranges, splits.values()))
+    return roles_in(splits, len(source)) if is_listed and splits else None
+
+
+def roles_in(splits: Splits, length: int) -> Array | None:
+    """Returns whether each record is for training, or None unless there are both training and held-out records.
+
+    Whatever is in no training split is held out. Without a training split, training gets what the held-out ones leave.
+    """
+    if not splits:
         return None
     if training := for_training(splits):
-        is_training = inside(splits, training, len(source))
-    else:
-        is_training = ~inside(splits, for_evaluation(splits) or splits, len(source))
-    return is_training if is_training.any() and not is_training.all() else None
+        return _if_mixed(inside(splits, training, length))
+    return _if_mixed(~inside(splits, for_evaluation(splits) or splits, length))
+
+
+def training_records(source: Any) -> Array | None:
+    """Returns `roles`, if the source itself has both kinds of record."""
+    return _if_mixed(roles(source))
+
+
+def _if_mixed(is_training: Array | None) -> Array | None:
+    return is_training if is_training is not None and is_training.any() and not is_training.all() else None
 
 
 def _are_ranges(spans: object) -> bool:

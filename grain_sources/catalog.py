@@ -14,7 +14,7 @@ import numpy as np
 
 from viewgrain.core.arrays import Array
 from viewgrain.core.errors import DataError
-from viewgrain.core.splits import Splits
+from viewgrain.core.splits import Splits, roles_in
 
 Column: TypeAlias = Array | Callable[[Array], Array | None]
 
@@ -41,6 +41,7 @@ class Catalog:
             `depth_range` (near and far, or NaN) and `shards` (a number shared by the records of one file).
         splits: The ranges of record indices in each split.
         split_was_named: Whether the user chose the records with `split=`. If not, training leaves out held-out ones.
+        roles_in_whole: For a subset, a function that says which of its records the whole has for training.
         about: Facts about the whole dataset, as JSON values.
         notes: Advice that `viewgrain info` prints.
         files: A function that returns which files the layout uses, as positions from `store.in_top`. The key "" holds
@@ -72,6 +73,7 @@ class Catalog:
     columns: Mapping[str, Column] = dataclasses.field(default_factory=dict)
     splits: Splits = dataclasses.field(default_factory=dict)
     split_was_named: bool = False
+    roles_in_whole: Callable[[], Array | None] | None = None
     about: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     notes: tuple[str, ...] = ()
     files: Callable[[], Mapping[str, Array]] | None = None
@@ -106,6 +108,8 @@ class Catalog:
     def amended(self, **changes: Any) -> Catalog:
         """Returns a copy with these attributes replaced, except that `columns` and `checks` are added to its own."""
         changes["columns"] = {**self.columns, **changes.get("columns", {})}
+        if "splits" in changes:  # Nobody has chosen among new splits yet.
+            changes = {"split_was_named": False, "roles_in_whole": None} | changes
         changes["checks"] = (*self.checks, *changes.get("checks", ()))
         return dataclasses.replace(self, **changes)
 
@@ -125,12 +129,18 @@ class Catalog:
                 if inside := spans_of(starts.searchsorted(kept, "right") > stops.searchsorted(kept, "right")):
                     yield name, inside
 
+        def roles() -> Array | None:
+            whole = self.roles_in_whole() if self.roles_in_whole else None
+            whole = roles_in(self.splits, self.length) if whole is None else whole
+            return None if whole is None else whole[origin(np.arange(length))]
+
         form = self.stored_form
         return dataclasses.replace(
             self,
             length=length,
             columns={name: functools.partial(column, name) for name in self.columns},
             splits=_LazySplits(splits),
+            roles_in_whole=roles,
             stored_form=form
             and (lambda source, rows: form(source, origin(np.arange(length) if rows is None else rows))),
         )
@@ -142,7 +152,10 @@ class Catalog:
             own = self.column("groups")
             return None if own is None else np.concatenate([own, own + own.max() + 1])[rows]
 
-        return self.take(2 * self.length, lambda rows: rows % self.length).amended(
+        twice = self.take(2 * self.length, lambda rows: rows % self.length)
+        return twice.amended(
+            split_was_named=self.split_was_named,
+            roles_in_whole=twice.roles_in_whole,
             group_names=(),
             group_arrays={},
             columns={"groups": groups} if "groups" in self.columns else {},

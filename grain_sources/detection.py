@@ -285,7 +285,7 @@ class Detector:
     def _split_folders(self, store: Store) -> dict[str, str]:
         """Maps each top-level folder to its split. The result is empty unless those folders are splits."""
         folders = top_folders(store)
-        if len(folders) > MOST_FOLDERS or not any(map(split_in, folders)):
+        if len(folders) > MOST_FOLDERS or not any(split_in(each) or is_split_folder(each) for each in folders):
             return {}
         folders = [
             f for f in folders if _fits(self._plain_layout, store.under(f)) or self._specific_layout(store.under(f))

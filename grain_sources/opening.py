@@ -14,6 +14,7 @@ import numpy as np
 from viewgrain.core.arrays import Array
 from viewgrain.core.errors import DataError, warn
 from viewgrain.core.groups import Groups
+from viewgrain.core.splits import roles_in
 from viewgrain.grain_sources import split_slices
 from viewgrain.grain_sources.account import concerns
 from viewgrain.grain_sources.catalog import spans_of
@@ -137,7 +138,8 @@ def open(
         raise DataError(where, "it has no records", "Check the path.")
     source = Corrections(poses, axes, depth_kind, depth_scale, min_depth, max_depth).applied_to(source)
     if (owner := registry.owner(source.catalog.about, known)) and owner.divide:
-        source = owner.divide(source, splits or [], ttv, where)
+        if split is not None or ttv is not None or not source.catalog.split_was_named:
+            source = owner.divide(source, splits or [], ttv, where)
     elif ttv is not None:
         raise ValueError("ttv divides a multi-object dataset, and this is none.")
     if holdout or (HOLDOUT in source.catalog.about and not source.splits):
@@ -187,9 +189,14 @@ def _suggestion(options: Mapping[str, Any]) -> str:
     return f" Did you mean {close[0]}=?" if close else ""
 
 
-def _held_out(source: Source, step: int) -> dict[str, list[range]]:
-    is_test = _groups(source).places() % step == 0
-    return {name: spans for name, spans in (("train", spans_of(~is_test)), ("test", spans_of(is_test))) if spans}
+def _held_out(source: CatalogSource, step: int) -> dict[str, list[range]]:
+    groups = _groups(source)
+    is_test = groups.places() % step == 0
+    is_train = ~is_test
+    # A scene that the dataset itself divides keeps its held-out views out of training.
+    if HOLDOUT not in source.catalog.about and (official := roles_in(source.splits, len(source))) is not None:
+        is_train &= official | ~np.isin(groups.of, groups.of[official])
+    return {name: spans for name, spans in (("train", spans_of(is_train)), ("test", spans_of(is_test))) if spans}
 
 
 def _chosen_views(

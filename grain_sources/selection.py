@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import contextlib
 import copy
 import functools
 import itertools
@@ -13,6 +14,7 @@ import numpy as np
 import xxhash
 
 from viewgrain.core.arrays import Array
+from viewgrain.core.errors import DataError
 from viewgrain.core.fields.camera import Camera
 from viewgrain.core.fields.clip import first_of
 from viewgrain.core.nesting import typed_in
@@ -139,7 +141,8 @@ def doubled(source: CatalogSource) -> CatalogSource:
     if isinstance(source, Selection) and not (source.is_amended or source._has_mirrors):
         whole, rows = source._whole, np.asarray(source._rows)
     selection = Selection(whole, Runs.of(np.append(rows, rows + len(whole))), True)
-    selection.read(len(source) + next(probed(source))[0])  # Fails early if these records cannot be mirrored.
+    with contextlib.suppress(DataError):  # A bad record is reported by the batch that needs it.
+        selection.read(len(source) + next(probed(source))[0])  # Fails early if these records cannot be mirrored.
     return selection
 
 

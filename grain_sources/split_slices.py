@@ -83,7 +83,8 @@ def _unknown(source: CatalogSource, wanted: _Wanted, where: str) -> DataError:
 
 def _require_held_out(source: CatalogSource, name: str, where: str) -> None:
     """Raises if `name` is a held-out split that shares records with a training split."""
-    catalog, training = source.catalog, splits.for_training(source.splits)
+    catalog = source.catalog
+    training = [each for each in splits.with_training(source.splits) if not splits.overlaps_by_name(each, name)]
     if not (training and splits.for_evaluation([name])):
         return
     own, trained = (splits.inside(catalog.splits, each, len(source)) for each in ([name], training))

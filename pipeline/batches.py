@@ -27,7 +27,7 @@ from viewgrain.pipeline.loading.collate import Batch
 from viewgrain.pipeline.loading.loader import Loaded, Loader
 from viewgrain.pipeline.loading.progress import BadRecords, Progress
 from viewgrain.pipeline.loading.threads import Threads, in_a_loading_thread, wait_for_all_threads
-from viewgrain.pipeline.order import graph
+from viewgrain.pipeline.order import graph, held_out
 
 _BATCHES_ON_DEVICE = 2
 # How long to wait for a step that may be stuck: after an error or garbage collection, and at exit.
@@ -90,8 +90,10 @@ def batches(
         microbatches: Splits each global batch into this many equal parts along a new leading axis, for gradient
             accumulation or `scan`. The second axis is then the sharded one.
     """
-    for stream in graph.streams(ds) if isinstance(ds, grain.MapDataset) else ():
-        stream.require_one_split()
+    if isinstance(ds, grain.MapDataset):
+        held_out.require_named_splits(ds)
+        if refusal := next(filter(None, (stream.refusal_to_evaluate for stream in graph.streams(ds))), None):
+            raise ValueError(refusal)
     return every_batch(
         ds,
         global_batch_size,
@@ -111,13 +113,13 @@ def every_batch(
     ds: grain.MapDataset[Any],
     global_batch_size: int,
     *,
+    threads: int | None,
+    workers: int | None,
+    on_error: Literal["raise", "replace"],
+    max_bad_records: int,
     sharding: hosts.Shardings | None = None,
     shard: tuple[int, int] | None = None,
     start_step: int = 0,
-    threads: int | None = None,
-    workers: int | None = None,
-    on_error: Literal["raise", "replace"] = "raise",
-    max_bad_records: int = 1000,
     epochs: float | None = None,
     microbatches: int | None = None,
 ) -> Batches:

@@ -16,6 +16,7 @@ from viewgrain.core.following import is_tied
 from viewgrain.core.nesting import typed_in
 from viewgrain.core.serialising import deserialise, escaped, serialise
 from viewgrain.core.view import View
+from viewgrain.grain_sources import tracing
 from viewgrain.pipeline.order import graph
 from viewgrain.pipeline.order.stream import Stream
 from viewgrain.transforms.keys import Select
@@ -54,15 +55,10 @@ class Follower:
     @functools.cached_property
     def _slices(self) -> tuple[range, bool]:
         """Each element's position in the stream, and whether only slices lie between the two."""
-        positions, dataset, only_slices = range(len(self._ds)), self._ds, True
+        only_slices, dataset = True, self._ds
         while dataset is not self._stream:
-            start, step = vars(dataset).get("_start"), vars(dataset).get("_step")
-            if start is None or step is None:
-                only_slices = False
-            else:
-                positions = range(start + step * positions.start, start + step * positions.stop, step * positions.step)
-            dataset = dataset.parents[0]
-        return positions, only_slices
+            only_slices, dataset = only_slices and type(dataset) not in tracing.elementwise_kinds(), dataset.parents[0]
+        return tracing.behind_slices(self._ds)[1], only_slices
 
     def fields(self, record: View, names: Sequence[str], place: tuple[int, int], image: Array | None) -> dict[str, Any]:
         """Returns these fields of `record`. `place` is its position in `ds` and its number; `image` is the batch's."""

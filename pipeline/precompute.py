@@ -212,6 +212,8 @@ class _Run:
     def publish(self) -> None:
         receipts, output = self._settled_receipts(), self._writing.destination
         catalog, is_mirrored = self._computation.records.catalog([n for r in receipts for n in (*r.bad, *r.dropped)])
+        if left_out := sum(len(receipt.bad) for receipt in receipts):
+            _log.warning("%s: %s rows are left out, since they are bad or not `valid`.", output.target, f"{left_out:,}")
         if not catalog.length:
             raise DataError(output.target, "every record was skipped", "Repair the source.")
         about = {

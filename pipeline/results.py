@@ -18,10 +18,11 @@ from viewgrain.core.fields.image import Image
 from viewgrain.core.numbering import read_numbered
 from viewgrain.core.serialising import serialise
 from viewgrain.core.view import View, missing_field
+from viewgrain.grain_sources import tracing
 from viewgrain.grain_sources.catalog import Catalog
 from viewgrain.grain_sources.files.retries import retrying
 from viewgrain.grain_sources.selection import originals
-from viewgrain.grain_sources.source import label_field, label_of, spread
+from viewgrain.grain_sources.source import CatalogSource, label_field, label_of, spread
 from viewgrain.grain_sources.wrappers import as_source
 from viewgrain.pipeline.kept import Follower, as_pixels
 from viewgrain.pipeline.loading.collate import Batch
@@ -99,8 +100,7 @@ class RecordMaker:
         self._follower = Follower(ds, stream, keep) if stream else None
         self._steps, self._keep, self._skips = graph.steps_of(ds), keep, skips
         self.inputs = self._source.catalog.inputs if self._source else ()
-        if stream is None:
-            graph.splits_of(ds)  # Refuses a dataset whose held-out records could not be told apart.
+        self._traced = tracing.traced(ds)
         if self._steps and not stream:
             warn_once("Names, classes and splits will not carry over: only maps and slices of a recipe keep them.")
 
@@ -191,15 +191,18 @@ class RecordMaker:
 
     def catalog(self, skipped: Sequence[int]) -> tuple[Catalog, bool]:
         """Returns the catalog of the stored records, and whether their second half mirrors the first."""
-        numbers = np.delete(self._numbers, np.array(skipped, np.intp))
+        positions = np.delete(np.arange(self.length), np.array(skipped, np.intp))
+        numbers = self._numbers[positions]
+        traced = self._traced.catalog if isinstance(self._traced, CatalogSource) else Catalog(self.length)
+        splits = traced.take(len(positions), positions.take).splits
         if self._source is None:
-            return Catalog(len(numbers)), False
+            return Catalog(len(numbers), splits=splits), False
         known, plain = self._source.catalog.take(len(numbers), numbers.take), originals(self._source, numbers)
         catalog = Catalog(
             len(numbers),
             class_names=known.class_names,
             group_names=(known if plain is None else plain).group_names,
             columns={name: column for name, column in known.columns.items() if name in ("groups", "frames")},
-            splits=known.splits,
+            splits=splits,
         )
         return catalog, plain is not None

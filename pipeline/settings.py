@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import argparse
+import collections
 import dataclasses
 import enum
 import functools
 import inspect
+import numbers
 import os
+import re
+import types
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -47,7 +52,7 @@ class Describer:
             value = value.item()
         if isinstance(value, enum.Enum):
             return f"{type(value).__name__}.{value.name}"
-        if value is None or isinstance(value, bool | int | float | complex | str | range | slice):
+        if value is None or isinstance(value, numbers.Number | str | range | slice | re.Pattern):
             return _short(repr(value))
         if value is self._own_source:
             return "the source"
@@ -70,13 +75,15 @@ class Describer:
             return digest(value)
         if isinstance(value, np.ndarray | Runs | jax.Array):
             return self._array(value)
-        if isinstance(value, list | tuple):
+        if isinstance(value, list | tuple | collections.deque):
             text = f"({', '.join(map(self, value))})"
             return text if any(map(_is_step, value)) else _short(text)
         if isinstance(value, set | frozenset):
             return _short("{" + ", ".join(sorted(map(self, value))) + "}")
         if isinstance(value, Mapping):
             return _short("{" + ", ".join(sorted(f"{self(key)}: {self(item)}" for key, item in value.items())) + "}")
+        if isinstance(value, argparse.Namespace | types.SimpleNamespace):
+            return self(vars(value))
         if isinstance(value, os.PathLike):
             return self(os.fspath(value))
         if isinstance(value, np.dtype):
@@ -96,7 +103,7 @@ class Describer:
             value = jax.device_get(jax.random.key_data(value) if _is_key(value) else value)
         if (array := np.asarray(value)).dtype.hasobject:
             return self(array.tolist())
-        return digest(np.ascontiguousarray(array).reshape(-1).view(np.uint8))
+        return f"{array.dtype}{list(array.shape)}:{digest(np.ascontiguousarray(array).reshape(-1).view(np.uint8))}"
 
     def _settings(self, instance: Any) -> dict[str, Any]:
         kind = type(instance)

@@ -8,7 +8,7 @@ from typing import Any
 
 import grain
 
-from viewgrain.pipeline.fingerprint import Fingerprint, change, fingerprint
+from viewgrain.pipeline.fingerprint import Fingerprint, change
 from viewgrain.pipeline.loading.loader import Loader
 from viewgrain.pipeline.order import graph
 from viewgrain.pipeline.order.orders import Order
@@ -21,14 +21,8 @@ _STREAM = re.compile(r"(\d+) records, .*? ((?:shuffled|fixed) (?:None|[0-9a-f]{1
 _MIXTURE = re.compile(r"weights [\d/:]+, block \d+, seed -?\d+")
 _OPERATION = re.compile(r"Dataset\(((?:\w+=[-\w]+(?:, |(?=\))))+)")  # The plain settings, which come first.
 _NUMBER = re.compile(r"\b(?:length|seed|seed_rng_seed|start|stop|step)=[-\w]+")
+_ARRAY = re.compile(r"\w+\[[\d, ]*\]:")
 _ORDER_OF_KEYS = "mixture", "data", "steps", "order", "seed", "batch_size"
-
-
-def changes(saved: Mapping[str, Any], version: int, ds: grain.MapDataset[Any], batch_size: int) -> list[str]:
-    """Says how the stream of a saved fingerprint differs from that of `ds`."""
-    if version == 1:
-        return changes_since_version_1(saved, ds, batch_size)
-    return differences(saved, fingerprint(ds, batch_size))
 
 
 def differences(saved: Mapping[str, Any], present: Mapping[str, Any]) -> list[str]:
@@ -68,7 +62,8 @@ def changes_since_version_1(saved: Mapping[str, Any], ds: grain.MapDataset[Any],
     present = Fingerprint(ds, batch_size).entries
 
     def entries(name: str) -> list[Any]:
-        return [value for key, value in present.items() if key.rpartition(" ")[2] == name]
+        """Version 1 gave an array as its bare hash."""
+        return [_ARRAY.sub("", str(value)) for key, value in present.items() if key.rpartition(" ")[2] == name]
 
     found = differences({name: _listed(old[name]) for name in old}, {name: _listed(entries(name)) for name in old})
     operations = ", ".join(entries("operations"))

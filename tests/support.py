@@ -92,7 +92,7 @@ def every_kind_of_field(count=3):
             points=vg.Points([[1.25, i]]),
             label=np.int32(300 + i),
             weight=np.float64(0.1),
-            moments=np.arange(6, dtype=np.float16).reshape(2, 3) + i,
+            halves=np.arange(6, dtype=np.float16).reshape(2, 3) + i,
             count=i,
             caption="naïve",
             raw=b"ends in\0",

@@ -42,15 +42,21 @@ def _build(store: Store, source: Source, files: list[str]) -> dict[str, Array]:
     for index in range(len(source)):
         for spelling in _spellings(source.name(index)):
             records[spelling] = None if spelling in records else index
+
+    def record_of(line: str) -> int | None:
+        return next((records[each] for each in _spellings(line) if each in records), None)
+
     splits, used, warnings, names = {}, [], [], list(map(roles.stem, files))
     for file, name in zip(files, names, strict=True):
         lines = list(filter(None, map(str.strip, decode_text(store.read(file)).splitlines())))
-        found = [next((records[each] for each in _spellings(line) if each in records), None) for line in lines]
+        found = list(map(record_of, lines))
+        # The labels after the names are not read, so such a list gives a split but stays unexplained.
+        has_labels = 2 * found.count(None) >= len(lines)
+        found = [record_of(line.split()[0]) for line in lines] if has_labels else found
         listed = [index for index in found if index is not None]
-        # Anything else stays unexplained: lines with labels after the names, or two lists for one split.
         if 2 * len(listed) > len(lines) and names.count(name) == 1:
             splits[name] = [(span.start, span.stop) for span in spans_of(np.isin(np.arange(len(source)), listed))]
-            used.append(store.position(file))
+            used += [] if has_labels else [store.position(file)]
             if None in found:
                 example = lines[found.index(None)]
                 warnings.append(f"{found.count(None):,} line(s) of {file} match no single record, such as {example!r}.")

@@ -15,7 +15,7 @@ _IN_A_NAME = re.compile(rf"(?<![a-z])({'|'.join(WORDS)})(?![a-z])", re.IGNORECAS
 
 
 def is_split_folder(name: str) -> bool:
-    return plain_word(name) is not None
+    return plain_word(name) is not None or name.lower() == "trainval"
 
 
 def split_in(name: str) -> str | None:

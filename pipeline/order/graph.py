@@ -10,16 +10,14 @@ import numpy as np
 
 from viewgrain.core.arrays import Array
 from viewgrain.core.limits import ENDLESS
-from viewgrain.core.splits import Splits, training_records
-from viewgrain.grain_sources.source import Source
-from viewgrain.grain_sources.wrappers import as_source
+from viewgrain.grain_sources import tracing
 from viewgrain.pipeline.order.mixture import Mixture
 from viewgrain.pipeline.order.stream import Stream
 from viewgrain.transforms.steps import Step
 
 _ONE: Any = grain.MapDataset.range(1)
 _MAPPED = type(_ONE.map(int))
-_ELEMENTWISE = {_MAPPED, type(_ONE.seed(0)), type(_ONE.map_with_index(max)), type(_ONE.random_map(max, seed=0))}
+_ELEMENTWISE = tracing.elementwise_kinds()
 _REPEATED, _SLICED = type(_ONE.repeat()), type(_ONE[:1])
 _GRAIN_MIXTURE = type(grain.MapDataset.mix([_ONE, _ONE]))
 
@@ -42,25 +40,10 @@ def behind_maps(dataset: Any) -> Any:
 
 def origin(dataset: Any) -> tuple[Stream, Array] | None:
     """Returns the stream behind a finite dataset's maps and slices, if any, and the record at each position."""
-    positions = np.arange(len(dataset))
-    while type(dataset) in (*_ELEMENTWISE, _SLICED):
-        if type(dataset) is _SLICED:
-            positions = vars(dataset)["_start"] + vars(dataset)["_step"] * positions
-        dataset = dataset.parents[0]
-    return (dataset, dataset.record_numbers(positions)) if isinstance(dataset, Stream) else None
-
-
-def splits_of(dataset: Any) -> Splits:
-    """Returns the splits that a finite dataset's elements come from. Raises if held-out ones cannot be told apart."""
-    blended = [each for each in streams(dataset) if not each.train and training_records(each.records) is not None]
-    if (found := origin(dataset)) is None and blended:
-        raise ValueError(
-            "The result would mix training and held-out records, since only maps and slices of a recipe keep its "
-            "splits. Pass the recipe without shuffling or joining it, or name a split with vg.open(..., split=)."
-        )
-    if found is None or not isinstance(found[0].records, Source):
-        return {}
-    return dict(as_source(found[0].records).catalog.take(len(dataset), found[1].take).splits)
+    stream, positions = tracing.behind_slices(dataset)
+    if not isinstance(stream, Stream):
+        return None
+    return stream, stream.record_numbers(np.arange(positions.start, positions.stop, positions.step))
 
 
 def streams(dataset: Any) -> Iterator[Stream]:

@@ -2,43 +2,65 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from viewgrain.core.arrays import Array
 from viewgrain.core.runs import Runs
-from viewgrain.core.splits import for_training, inside
+from viewgrain.core.splits import for_training, inside, roles
+from viewgrain.grain_sources import tracing
 from viewgrain.grain_sources.catalog import spans_of
 
 
-def training_order(order: Array | None, source: Any, is_training: Array) -> Array | Runs:
-    """Returns the training records among those of an epoch. An `order` of None stands for all."""
-    if order is None:
-        return Runs.of_spans(spans_of(is_training))
-    if not is_training[order].any():
-        raise ValueError(
-            f"Every chosen record is held out from training: the source has the splits {_counts(source)}. "
-            "Pass train=False to evaluate, or name a split with vg.open(..., split=)."
+class HeldOut:
+    """Knows which of a stream's records are for training, if that matters."""
+
+    def __init__(self, records: Any) -> None:
+        self._source = tracing.traced(records)
+        self._is_training = roles(self._source)
+
+    def training_order(self, order: Array | None) -> Array | Runs | None:
+        """Returns the training records among those of an epoch, or `order` itself if all are. None stands for all."""
+        if self._is_training is None:
+            return order
+        kept = self._is_training if order is None else self._is_training[order]
+        if not kept.any():
+            raise ValueError(
+                f"Every chosen record is held out from training. They are among {_counts(self._source)}. "
+                "Pass train=False to evaluate, or name a split with vg.open(..., split=)."
+            )
+        return order if kept.all() else Runs.of_spans(spans_of(kept)) if order is None else order[kept]
+
+    def notice(self) -> str:
+        named = " and ".join(map(repr, for_training(self._source.splits))) or "what the held-out splits leave"
+        count = np.count_nonzero(cast(Array, self._is_training))
+        return (
+            f"Training draws only from {named}: {count:,} of {len(self._source):,} records. The "
+            f"source has {_counts(self._source)}. Pass split= to vg.open to choose, or split='all' for everything."
         )
-    return np.asarray(order[is_training[order]])
+
+    def refusal_to_evaluate(self, order: Any) -> str | None:
+        """Says why a pass over the records in `order`, by default all, is no evaluation, if it is none."""
+        if self._is_training is None or not self._is_training[slice(None) if order is None else order].any():
+            return None
+        return f"This pass would evaluate on training records. {_remedy(self._source)}"
 
 
-def notice(source: Any, is_training: Array) -> str:
-    named = " and ".join(map(repr, for_training(source.splits))) or "what the held-out splits leave"
+def require_named_splits(dataset: Any) -> None:
+    """Raises if one of Grain's own datasets, which draws from every record, reads training and held-out ones."""
+    if (source := next(tracing.blended_sources(dataset, behind_streams=False), None)) is not None:
+        raise ValueError(f"These batches would mix training and held-out records. {_remedy(source)}")
+
+
+def _remedy(source: Any) -> str:
     return (
-        f"Training draws only from {named}: {is_training.sum():,} of {len(source):,} records. The source "
-        f"has the splits {_counts(source)}. Pass split= to vg.open to choose, or split='all' to train on everything."
-    )
-
-
-def blended_evaluation(source: Any) -> ValueError:
-    return ValueError(
-        f"This pass would evaluate on training records: the source has the splits {_counts(source)}. Name one with "
-        "vg.open(..., split=), or pass split='all' if every record is meant."
+        f"The source has {_counts(source)}. Name one with vg.open(..., split=), or pass split='all' if every record is "
+        "meant."
     )
 
 
 def _counts(source: Any) -> str:
     splits = source.splits
-    return ", ".join(f"{name!r} ({inside(splits, [name], len(source)).sum():,})" for name in list(splits)[:12])
+    counts = (f"{name!r} ({inside(splits, [name], len(source)).sum():,})" for name in list(splits)[:12])
+    return f"the splits {', '.join(counts)}" if splits else "records that are in no split"

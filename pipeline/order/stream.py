@@ -27,14 +27,14 @@ from viewgrain.core.errors import DataError, plain_text
 from viewgrain.core.fields.image import Image
 from viewgrain.core.numbering import OWN_INDEX, index_fields, is_watched, read_numbered
 from viewgrain.core.runs import Runs
-from viewgrain.core.splits import Splits, training_records
 from viewgrain.core.view import View
 from viewgrain.grain_sources import opening
 from viewgrain.grain_sources.files.retries import retrying
 from viewgrain.grain_sources.layouts.images.arrays import is_columns
 from viewgrain.grain_sources.source import CatalogSource, Source, is_built_in
 from viewgrain.grain_sources.wrappers import as_source
-from viewgrain.pipeline.order import blame, held_out, randomness
+from viewgrain.pipeline.order import blame, randomness
+from viewgrain.pipeline.order.held_out import HeldOut
 from viewgrain.pipeline.order.orders import Order
 from viewgrain.pipeline.order.usual import Usual
 from viewgrain.pipeline.settings import Describer, Settings
@@ -84,10 +84,7 @@ def stream(
         order: The record numbers that make up an epoch, by default each once. Repeat a number to see
             that record more often. It also takes the result of `vg.by_scene` or `vg.repeat_factors`.
     """
-    ds = Stream(source, steps, train=train, seed=seed, order=order)
-    if train and (is_training := training_records(ds.records)) is not None:
-        logging.getLogger("viewgrain").warning("%s", plain_text(held_out.notice(ds.records, is_training)))
-    return ds
+    return Stream(source, steps, train=train, seed=seed, order=order)
 
 
 class Stream(grain.MapDataset[Any]):
@@ -104,18 +101,22 @@ class Stream(grain.MapDataset[Any]):
         # Grain's own methods are called `source` and `seed`, hence these names.
         self.records, self.train = source, bool(train)
         self.random_seed = operator.index(seed)
-        is_training = training_records(source) if train else None
-        self.leaves_records_out = is_training is not None
-        """Whether the source has held-out records, which this stream does not draw."""
-        self.order: Array | Runs | Order | None
-        if isinstance(order, Order):  # It was made from the source, and leaves them out by itself.
-            if not train:
-                raise ValueError(f"{type(order).__name__} is an order for training. With train=False, leave it out.")
-            self.order, self.epoch_length = order, order.epoch_length(len(source))
+        if isinstance(order, Order) and not train:
+            raise ValueError(f"{type(order).__name__} is an order for training. With train=False, leave it out.")
+        listed = None if order is None or isinstance(order, Order) else _checked_order(order, len(source))
+        held_out = HeldOut(source)
+        kept = held_out.training_order(listed) if train else listed
+        # An `Order` was made from the source, and leaves held-out records out by itself.
+        self.order: Array | Runs | Order | None = order if isinstance(order, Order) else kept
+        if isinstance(self.order, Order):
+            self.epoch_length = self.order.epoch_length(len(source))
         else:
-            listed = None if order is None else _checked_order(order, len(source))
-            self.order = listed if is_training is None else held_out.training_order(listed, source, is_training)
             self.epoch_length = len(source if self.order is None else self.order)
+        self.leaves_records_out = kept is not listed
+        """Whether this stream skips held-out records."""
+        self.refusal_to_evaluate = None if train else held_out.refusal_to_evaluate(listed)
+        if self.leaves_records_out:
+            logging.getLogger("viewgrain").warning("%s", plain_text(held_out.notice()))
         self._use(steps)
         describe = Describer(source)
         self.settings = Settings(", ".join(map(describe, self.steps)), describe.sources)
@@ -257,18 +258,6 @@ class Stream(grain.MapDataset[Any]):
         other = copy.copy(self)
         other.order, other.epoch_length = order, order.epoch_length(len(self.records))
         return other
-
-    def splits_of(self, dataset: grain.MapDataset[Any]) -> Splits:
-        """`graph.splits_of`, for conversion, which cannot import it. `dataset` is made from this stream."""
-        from viewgrain.pipeline.order import graph  # Imported here to avoid a cycle.
-
-        return graph.splits_of(dataset)
-
-    def require_one_split(self) -> None:
-        """Raises if this is a pass that takes training records although the source has held-out ones."""
-        is_training = None if self.train else training_records(self.records)
-        if is_training is not None and is_training[self.record_numbers(np.arange(len(self)))].any():
-            raise held_out.blended_evaluation(self.records)
 
     def _generator(self, position: int, step: int) -> np.random.Generator:
         return randomness.generator(self.random_seed, position, self._draw_names[step])

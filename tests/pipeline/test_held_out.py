@@ -3,6 +3,7 @@
 import gzip
 import json
 
+import grain
 import numpy as np
 import object_data
 import pytest
@@ -50,6 +51,12 @@ FORMS = {
     "lists with trainval": lambda root: write_files(root, listed(train=["train"], trainval=["train", "val"])),
     "a held-out list alone": lambda root: write_files(root, listed(test=["val", "test"])),
     "a training list alone": lambda root: write_files(root, listed(train=["train"])),
+    "a list with labels": lambda root: write_files(
+        root, FLAT | {"meta/test.txt": "\n".join(f"{i:02} 1 1" for i in range(18) if i not in TRAINING)}
+    ),
+    "trainval and testset": lambda root: write_files(
+        root, {f"{'trainval' if i in TRAINING else 'testset'}/{'ab'[i % 2]}/{i}.png": PNGS[i] for i in range(18)}
+    ),
     "shards": shards,
     "columns": columns,
     "converted": lambda root: vg.convert(write_files(root / "a", IN_FOLDERS), root / "b", workers=0).folder,
@@ -132,6 +139,44 @@ def test_subsets_keep_the_rule_and_a_named_split_lifts_it(folders):
     ):
         part = vg.open(folders, split=split)[1:]
         assert {part.name(index).split("/")[0] for index in drawn(vg.stream(part, []))} == names
+
+
+def test_a_subset_of_one_kind_is_no_way_around(folders):
+    source = vg.open(folders)
+    for part in (vg.open(folders, first=2), source[:9][:3], vg.open(folders, split="[:10%]", xflip=True)):
+        with pytest.raises(ValueError, match=r"Every chosen record is held out.*'test'"):
+            vg.stream(part, [])
+        assert take(vg.batches(vg.stream(part, [T.Render()], train=False), 2))
+    assert set(drawn(vg.stream(source[3:9], []))) == set(range(6))
+    with pytest.raises(ValueError, match="evaluate on training records"):
+        vg.batches(vg.stream(source[3:9], [], train=False), 2)
+
+
+def test_grain_between_the_source_and_the_stream_is_no_way_around(folders, tmp_path):
+    source = vg.open(folders)
+    plain = grain.MapDataset.source(source)
+    for number, wrapped in enumerate([plain.map(vg.View), vg.stream(source, [T.Select("image")], train=False)[::-1]]):
+        assert shown(take(vg.batches(vg.stream(wrapped, [T.Render()]), 24), 1)[0]["image"]) == TRAINING
+        with pytest.raises(ValueError, match="split='all'"):
+            vg.batches(vg.stream(wrapped, [T.Render()], train=False), 2)
+        folder = tmp_path / str(number)
+        stored = vg.precompute(wrapped.map(T.Render()), lambda batch: batch["image"], folder, 4, progress=False)
+        assert shown(stored[index]["latent"] for index in drawn(vg.stream(stored, []))) == TRAINING
+    for use in (lambda: vg.stream(plain.shuffle(0), []), lambda: vg.batches(plain.shuffle(0).repeat(), 2)):
+        with pytest.raises(ValueError, match="mix training and held-out"):
+            use()
+
+
+def test_holdout_makes_splits_that_nobody_has_named_and_keeps_the_official_ones(scenes):
+    part = vg.open(vg.open(scenes, holdout=2, split="train"), holdout=3)
+    assert set(drawn(vg.stream(part, []))) == {index for index in range(18) if index % 3}
+    again = vg.open(vg.open(scenes, holdout=2), holdout=3)
+    assert set(drawn(vg.stream(again, []))) == {index for index in range(36) if index % 2 and index % 3}
+
+
+def test_a_damaged_first_file_does_not_stop_xflip(folders):
+    (folders / "test/a/00.png").write_bytes(b"no picture")
+    assert len(vg.open(folders, xflip=True)) == 36
 
 
 def test_convert_and_precompute_take_everything_and_keep_the_splits(folders, tmp_path):
@@ -241,6 +286,11 @@ def test_a_split_that_shares_records_with_training_is_not_served(tmp_path):
     with pytest.raises(vg.DataError, match=r"'val' is not held out: 3 of its 3 .*also in 'train'"):
         vg.open(root, split="val[:2]")
     assert len(vg.open(root, split="test")) == 3
+
+    root = write_files(tmp_path / "trainval", listed(trainval=["train", "val"], val=["val"], test=["val", "test"]))
+    with pytest.raises(vg.DataError, match="also in 'trainval'"):
+        vg.open(root, split="test")
+    assert len(vg.open(root, split="val")) == 3
 
     def cameras(views):
         frames = [{"file_path": f"{i}.png", "transform_matrix": rooms.path()[i].tolist()} for i in views]

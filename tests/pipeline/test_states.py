@@ -1,11 +1,14 @@
 """A state is refused by every other stream, and accepted by the same one in any run and any container."""
 
+import argparse
+import collections
 import dataclasses
 import enum
 import functools
 import json
 import os
 import pickle
+import re
 import shutil
 import subprocess
 import sys
@@ -177,6 +180,11 @@ SETTINGS = [
     ({"x", "y"}, {"x", "z"}),
     (list(range(500)), [*range(499), 0]),
     (None, 0),
+    (np.zeros((2, 3)), np.zeros((3, 2))),
+    (np.zeros(2, np.int32), np.zeros(2, np.float32)),
+    (argparse.Namespace(mean=1), argparse.Namespace(mean=2)),
+    (collections.deque([1]), collections.deque([2])),
+    (re.compile("a"), re.compile("b")),
     (Mode.ONE, Mode.OTHER),
     (np.float16, np.float32),
     (Path("a"), Path("b")),
@@ -267,6 +275,15 @@ def test_version_1_resumes_and_says_what_it_could_not_check(caplog):
     iterator.set_state(state)
     assert "not the records' contents or the transforms" in caplog.text
     assert (iterator.get_state()["version"], iterator.get_state()["step"]) == (2, state["step"])
+
+
+def test_version_1_resumes_a_run_that_chose_training_records_itself():
+    source = release_0_1.opened("photos")
+    state = release_0_2.RELEASE.states()["stream_order"]
+    state["fingerprint"]["data"] = edited(state["fingerprint"]["data"], "9 records", "12 records")
+    iterator = iter(vg.batches(vg.stream(source, release_0_2.SMALL, order=[0, 0, 4, 7], seed=2), 3))
+    iterator.set_state(state)
+    assert next(iterator)["index"].tolist() == release_0_2.RELEASE.batches("stream_order")[1]["index"].tolist()
 
 
 def latents(**options):

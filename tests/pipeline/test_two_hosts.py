@@ -66,7 +66,7 @@ def test_hosts_that_differ_all_fail_and_say_how(seen):
     assert seen[0]["refusals"] == seen[1]["refusals"]
     seed, data, step, same = seen[0]["refusals"]
     assert "seed is 0 on host 0 and 1 on host 1." in seed
-    assert "data is 23 records" in data
+    assert "records is 23" in data
     assert "step is 0 on host 0 and 5 on host 1." in step
     assert same is None
 
