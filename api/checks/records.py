@@ -15,6 +15,7 @@ from viewgrain.core.fields.camera import Camera
 from viewgrain.core.fields.raster import Raster
 from viewgrain.core.view import View
 from viewgrain.grain_sources.account import concerns
+from viewgrain.grain_sources.layouts.images.pictures import LeftOut
 from viewgrain.grain_sources.source import CatalogSource
 from viewgrain.grain_sources.wrappers import Rewritten
 from viewgrain.pipeline.order.usual import Usual
@@ -24,7 +25,7 @@ _RECORDS_PER_TASK, _TASKS_PER_ROUND = 16, 256
 _PEERS = 256
 
 
-class _Strict(Rewritten):
+class Strict(Rewritten):
     """Raises for a record that lacks a field which most of its split have, or holds it in another type."""
 
     def __init__(self, inner: CatalogSource, usual: Usual) -> None:
@@ -34,22 +35,24 @@ class _Strict(Rewritten):
     def read(self, index: int) -> View:
         view = self.inner.read(index)
         if faults := self._usual.faults(index, view):
+            view.verify()  # A damaged file says more than the type that it seems to have.
             raise self._usual.error(index, view, faults)
         return view
 
 
 def report(source: CatalogSource) -> bool:
     """Prints each bad file and record, a summary, and verdicts on labels and cameras. Returns whether all passed."""
-    files = records = 0
+    files = left_out = records = 0
     is_safe = True
     for error in (error for check in source.catalog.checks for error in check()):
-        files, is_safe = files + 1, is_safe and not isinstance(error, UnsafeToRead)
+        files, left_out = (files, left_out + 1) if isinstance(error, LeftOut) else (files + 1, left_out)
+        is_safe = is_safe and not isinstance(error, UnsafeToRead)
         print(error)
     if not is_safe:
         print("The records were not read, since that could crash.")
         return False
     usual = Usual(source, peers=_PEERS)
-    strict = _Strict(source, usual)
+    strict = Strict(source, usual)
     with tqdm(total=len(source), unit=" records", desc="Checking", leave=False, disable=None) as bar:
         for count, errors in _checked(strict):
             records += len(errors)
@@ -68,6 +71,7 @@ def report(source: CatalogSource) -> bool:
         print(plain_text(f"Files: {doubt}"))
     verdict = "decode, but they may not be the whole dataset, or may be misread" if doubts else "are good"
     summary = f"{records:,} of {len(source):,} records are bad" if records else f"All {len(source):,} records {verdict}"
+    summary += f", and {left_out:,} picture(s) are left out" if left_out else ""
     print(summary + (f", and {files:,} file(s) fail their checksum." if files else "."))
     for message in (damaged := dict.fromkeys(map(str, _damaged_arrays(source)))):
         print(message)
@@ -78,7 +82,7 @@ def report(source: CatalogSource) -> bool:
         geometry_fits = poses.report(strict)
     else:
         geometry_fits = not is_posed or cameras.report(strict)
-    return geometry_fits and not (files or records or damaged)
+    return geometry_fits and not (files or left_out or records or damaged)
 
 
 def _damaged_arrays(source: CatalogSource) -> Iterator[DataError]:

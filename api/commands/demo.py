@@ -21,6 +21,7 @@ from viewgrain.drawing.marks import depth_colours
 from viewgrain.drawing.objects_sheet import slot_colours
 from viewgrain.drawing.sheet import Panel, SheetRow, contact_sheet, in_rows
 from viewgrain.grain_sources.source import Source
+from viewgrain.pipeline.order.usual import Usual
 
 _DEVICES, _BATCH, _SIZE, _PATCH, _WIDTH = 4, 64, 96, 8, 64
 
@@ -39,10 +40,10 @@ def run(source: Source | None, steps: int, picture: str) -> None:
                 poses = vg.open(vg.sample_data("poses", Path(folder, "poses")))
             source = vg.convert(vg.sample_data("photos", Path(folder, "photos")), Path(folder, "converted"))
             print(f"Generated {len(source)} pictures in class folders and converted them to ArrayRecord.")
-        if "image" not in source[0]:
-            raise ValueError(f"The demo needs pictures, and this dataset has only {list(source[0])}.")
+        if "image" not in (example := Usual(source).example()):
+            raise ValueError(f"The demo needs pictures, and this dataset has only {list(example)}.")
         rows: list[SheetRow] = ["A training batch", *in_rows(_train(source, steps))]
-        if scenes is not None and scenes.groups is not None and "camera" in scenes[0]:
+        if scenes is not None and scenes.groups is not None and "camera" in Usual(scenes).example():
             rows += ["Novel-view pairs", *_novel_view_pairs(scenes)]
         if sprites is not None:
             rows += ["Scenes and their objects", *_objects(sprites)]
@@ -55,7 +56,7 @@ def run(source: Source | None, steps: int, picture: str) -> None:
 
 
 def _first_batch(ds: Any) -> Any:
-    with contextlib.closing(vg.batches(ds, 8, workers=0).__iter__()) as batches:
+    with contextlib.closing(vg.batches(ds, 8, workers=0, on_error="replace").__iter__()) as batches:
         return next(batches)
 
 
@@ -94,7 +95,10 @@ def _regions_of_interest(source: Source) -> list[Sequence[Panel]]:
 
 def _train(source: Source, steps: int) -> list[Panel]:
     """Trains the classifier, printing its loss. Returns panels for part of the first batch."""
-    labels = source.labels
+    try:
+        labels = source.labels
+    except vg.DataError:  # They are inside the records, and one of those is bad.
+        labels = None
     labelled = labels is not None and labels.min() >= 0
     names = source.class_names if labelled else ("top left", "top right", "bottom left", "bottom right")
     classes = int(labels.max()) + 1 if labels is not None and labelled else len(names)
@@ -108,7 +112,7 @@ def _train(source: Source, steps: int) -> list[Panel]:
     state = jax.device_put(_initial_state(classes), NamedSharding(mesh, PartitionSpec()))
     losses = []
     with contextlib.closing(
-        vg.batches(ds, _BATCH, sharding=NamedSharding(mesh, PartitionSpec("data"))).__iter__()
+        vg.batches(ds, _BATCH, sharding=NamedSharding(mesh, PartitionSpec("data")), on_error="replace").__iter__()
     ) as batches:
         batch = next(batches)
         captions = [names[label] if names else str(label) for label in np.asarray(batch["label"])[:24]]

@@ -17,7 +17,7 @@ from viewgrain.core.fields.mask import Mask
 from viewgrain.core.view import View
 from viewgrain.drawing import marks
 from viewgrain.drawing.objects_sheet import slot_colours
-from viewgrain.drawing.sheet import GAP, Panel, SheetRow, contact_sheet, fitted
+from viewgrain.drawing.sheet import GAP, Panel, SheetRow, contact_sheet, fitted, of_good
 from viewgrain.grain_sources.source import CatalogSource, spread
 
 _SIDE, _FRAMES, _CLIPS = 180, 6, 2
@@ -30,8 +30,9 @@ def fits(view: View) -> bool:
 
 def sheet(source: CatalogSource) -> PIL.Image.Image:
     rows: list[SheetRow] = [f"{source.layout}: {len(source):,} records"]
-    for record in spread(len(source), _CLIPS):
-        rows += [f"{record}: {source.name(record)}", *_rows(fitted(source[record], _SIDE))]
+    drawn = of_good(spread(len(source), _CLIPS), lambda record: _rows(fitted(source[record], _SIDE)))
+    for record, own in drawn.items():
+        rows += [f"{record}: {source.name(record)}", *own]
     return contact_sheet(rows)
 
 

@@ -10,7 +10,7 @@ from viewgrain.core.arrays import Array
 from viewgrain.core.fields.stack import Stack
 from viewgrain.core.view import View
 from viewgrain.drawing.marks import PALETTE
-from viewgrain.drawing.sheet import Panel, SheetRow, contact_sheet
+from viewgrain.drawing.sheet import Panel, SheetRow, contact_sheet, verified
 from viewgrain.grain_sources.source import CatalogSource, spread
 
 _HEIGHT, _ROWS, _FRAMES = 105, 6, 3
@@ -29,12 +29,11 @@ def slot_colours(labels: Array, background_slots: int) -> Array:
     return np.asarray(np.where(slots[..., None] < background_slots, greys, colours), np.uint8)
 
 
-def sheet(source: CatalogSource) -> PIL.Image.Image:
+def sheet(source: CatalogSource, example: View) -> PIL.Image.Image:
     """Draws a row for each of a few scenes, or frames of clips: the picture, its slots, and then each mask."""
     rows: list[SheetRow] = [f"{source.catalog.about.get('multi_object', source.layout)}: {len(source):,} records"]
-    is_clip = len(source[0]["mask"].shape) == 5
-    for record in spread(len(source), _ROWS // _FRAMES if is_clip else _ROWS):
-        view = source[record]
+    is_clip = len(example["mask"].shape) == 5
+    for record, view in verified(source, spread(len(source), _ROWS // _FRAMES if is_clip else _ROWS)).items():
         image, mask = (view[name].on_canvas(view.size) for name in ("image", "mask"))
         background = source.background_slots or 1
         if is_clip:

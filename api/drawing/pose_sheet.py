@@ -11,7 +11,7 @@ from viewgrain.core.arrays import Array
 from viewgrain.core.view import View
 from viewgrain.core.warp import Warp
 from viewgrain.drawing import marks
-from viewgrain.drawing.sheet import GAP, Panel, SheetRow
+from viewgrain.drawing.sheet import GAP, Panel, SheetRow, of_good, verified
 from viewgrain.grain_sources.source import Source, spread
 from viewgrain.meshes.silhouettes import Placed
 from viewgrain.pipeline.recipes.pose import pose
@@ -21,12 +21,13 @@ _FRAME_WIDTH = _COLUMNS * (_SIDE + GAP) // _FRAMES - GAP
 _REGION_COLOURS = np.random.default_rng(0).integers(60, 256, (65, 3), np.uint8) * (np.arange(65) > 0)[:, None]
 
 
-def rows(source: Source) -> list[SheetRow]:
-    groups, is_annotated = source.groups, "rotation" in source[0]
+def rows(source: Source, example: View) -> list[SheetRow]:
+    groups, is_annotated = source.groups, "rotation" in example
     assert groups is not None
-    frames = [_frame(source, np.flatnonzero(groups == groups[record])) for record in spread(len(source), _FRAMES)]
+    drawn = of_good(spread(len(source), _FRAMES), lambda at: _frame(source, np.flatnonzero(groups == groups[at])))
+    frames = list(drawn.values())
     ds = pose(source, size=_SIDE, output_size=_SIDE // 2, train=False, targets=is_annotated, normalize=None)
-    samples: list[Any] = [ds[record] for record in spread(len(source), _COLUMNS)]
+    samples: list[Any] = list(of_good(spread(len(source), _COLUMNS), ds.__getitem__).values())
     crops = [
         Panel(s["roi_img"], f"{s['index']}: object {s['obj_id']} in {s['scene_id']}/{s['im_id']}") for s in samples
     ]
@@ -56,7 +57,7 @@ def _enlarged(picture: Array) -> Array:
 
 
 def _frame(source: Source, records: Array) -> Panel:
-    views: list[View] = [source[record] for record in records.tolist()]
+    views = list(verified(source, records.tolist()).values())
     size = round(views[0].size[0] * _FRAME_WIDTH / views[0].size[1]), _FRAME_WIDTH
     views = [view.warped(Warp.resize(view.size, size)) for view in views]
     picture, caption = views[0]["image"].on_canvas(size), source.name(int(records[0])).rpartition(",")[0]

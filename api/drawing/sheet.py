@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import NamedTuple
+import logging
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple, TypeVar
 
 import PIL.Image
 import PIL.ImageDraw
 import PIL.ImageFont
 
 from viewgrain.core.arrays import Array, Colour
-from viewgrain.core.errors import plain_text
+from viewgrain.core.errors import DataError, plain_text
 from viewgrain.core.fields.field import Field
 from viewgrain.core.view import View
 from viewgrain.core.warp import Warp
+from viewgrain.grain_sources.source import Source
 
+_Result = TypeVar("_Result")
 GAP = 6
 _CAPTION_HEIGHT, _HEADING_HEIGHT = 18, 28
 
@@ -27,6 +30,31 @@ class Panel(NamedTuple):
 
 SheetRow = str | Sequence[Panel]
 """A heading, or panels side by side."""
+
+
+def of_good(records: Iterable[int], action: Callable[[int], _Result]) -> dict[int, _Result]:
+    """Returns each record's result, and passes over bad records with a warning. Raises if all are bad."""
+    results, errors = {}, []
+    for record in records:
+        try:
+            results[record] = action(record)
+        except DataError as error:
+            errors.append(error)
+    if errors and not results:
+        raise errors[0]
+    for each in errors:
+        logging.getLogger("viewgrain").warning("Not drawn: %s", each)
+    return results
+
+
+def verified(source: Source, records: Iterable[int]) -> dict[int, View]:
+    """Returns those of the records that decode."""
+
+    def read(record: int) -> View:
+        (view := source[record]).verify()
+        return view
+
+    return of_good(records, read)
 
 
 def fitted(view: View, side: int) -> View:

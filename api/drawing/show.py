@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import PIL.Image
 
 from viewgrain.checks import overlaps
+from viewgrain.checks.records import Strict
 from viewgrain.core.arrays import BLACK, Array, Colour
 from viewgrain.core.fields.boxes import Boxes
 from viewgrain.core.fields.camera import Camera
@@ -19,17 +20,19 @@ from viewgrain.core.fields.mask import Mask
 from viewgrain.core.groups import Groups
 from viewgrain.core.view import View
 from viewgrain.drawing import clips_sheet, marks, objects_sheet, pose_sheet
-from viewgrain.drawing.sheet import GAP, Panel, SheetRow, contact_sheet, fitted
+from viewgrain.drawing.sheet import GAP, Panel, SheetRow, contact_sheet, fitted, of_good, verified
 from viewgrain.grain_sources.source import CatalogSource, label_of, spread
+from viewgrain.pipeline.order.usual import Usual
 
 _SIDE, _COLUMNS, _PLAIN_ROWS, _SCENES = 200, 6, 4, 2
 _LARGE_SIDE = (_COLUMNS * (_SIDE + GAP)) // 4 - GAP
 
 
 def sheet(source: CatalogSource) -> PIL.Image.Image:
-    first = source[0]
+    usual = Usual(source)
+    source, first = Strict(source, usual), usual.example()
     if objects_sheet.fits(first):
-        return objects_sheet.sheet(source)
+        return objects_sheet.sheet(source, first)
     if clips_sheet.fits(first):
         return clips_sheet.sheet(source)
     if not isinstance(first.get("image"), Image):
@@ -37,17 +40,18 @@ def sheet(source: CatalogSource) -> PIL.Image.Image:
         raise ValueError(f"There is nothing to draw, since no field is a picture called image. There are: {fields}")
     rows: list[SheetRow] = [f"{source.layout}: {len(source):,} records"]
     if "mesh" in first:
-        return contact_sheet(rows + pose_sheet.rows(source))
+        return contact_sheet(rows + pose_sheet.rows(source, first))
     sizes = np.zeros(0) if source.groups is None else np.bincount(source.groups)
     if isinstance(first.get("camera"), Camera) and (sizes > 1).any():
         groups, numbers = Groups(source), np.flatnonzero(sizes > 1)
-        for number in (int(numbers[i]) for i in spread(len(numbers), _SCENES)):
+        chosen = numbers[spread(len(numbers), _SCENES)].tolist()
+        for number, own in of_good(chosen, lambda number: _scene(source, groups, groups.members(number))).items():
             name = source.group_names[number] if source.group_names else f"scene {number}"
-            rows += [f"{name}: {sizes[number]} views", *_scene(source, groups, groups.members(number))]
+            rows += [f"{name}: {sizes[number]} views", *own]
     else:
-        records = spread(len(source), _COLUMNS * _PLAIN_ROWS)
-        for start in range(0, len(records), _COLUMNS):
-            rows += _views(source, records[start : start + _COLUMNS], [BLACK] * _COLUMNS)
+        views = list(verified(source, spread(len(source), _COLUMNS * _PLAIN_ROWS)).items())
+        for start in range(0, len(views), _COLUMNS):
+            rows += _views(source, dict(views[start : start + _COLUMNS]), [BLACK] * _COLUMNS)
     return contact_sheet(rows)
 
 
@@ -62,11 +66,11 @@ def _caption(source: CatalogSource, record: int, view: View) -> str:
     return f"{record}: {source.class_names[label] if label < len(source.class_names) else f'label {label}'}"
 
 
-def _views(source: CatalogSource, records: Sequence[int], colours: Sequence[Colour]) -> list[SheetRow]:
+def _views(source: CatalogSource, views: Mapping[int, View], colours: Sequence[Colour]) -> list[SheetRow]:
     """Returns a row of pictures, followed by rows for any masks and boxes, depth, and flow."""
     pictures, overlays, depths, flows = [], [], [], []
-    for record, colour in zip(records, colours, strict=False):
-        view = fitted(source[record], _SIDE)
+    for record, colour in zip(views, colours, strict=False):
+        view = fitted(views[record], _SIDE)
         image = view["image"].on_canvas(view.size)
         pictures.append(Panel(image, _caption(source, record, view), colour))
         depths += _arrays(view, Depth)[:1]
@@ -92,21 +96,21 @@ def _views(source: CatalogSource, records: Sequence[int], colours: Sequence[Colo
 
 
 def _scene(source: CatalogSource, groups: Groups, members: Array) -> list[SheetRow]:
-    places = sorted({i * len(members) // _COLUMNS for i in range(_COLUMNS)})
-    records = members[places].tolist()
-    shots = {place: overlaps.shot(fitted(source[record], _SIDE)) for place, record in zip(places, records, strict=True)}
-    other = overlaps.partner(groups, records[0])
-    assert other is not None
-    left, right = marks.epipolar(
-        *(overlaps.shot(fitted(source[record], _LARGE_SIDE)) for record in (records[0], other))
-    )
+    places = {members.item(i * len(members) // _COLUMNS): i * len(members) // _COLUMNS for i in range(_COLUMNS)}
+    views = verified(source, places)
+    records = list(views)
+    shots = {places[record]: overlaps.shot(fitted(view, _SIDE)) for record, view in views.items()}
+    partner = overlaps.partner(groups, records[0])
+    assert partner is not None
+    other, second = next(iter(verified(source, [partner, *records[1:2], records[0]]).items()))
+    left, right = marks.epipolar(*(overlaps.shot(fitted(view, _LARGE_SIDE)) for view in (views[records[0]], second)))
     poses, size = groups.poses(members), (_LARGE_SIDE, _LARGE_SIDE)
     points = groups.array("points", groups.of[records[0]])
-    landing = ", and where depth puts them" if shots[0].depth is not None else ""
+    landing = ", and where depth puts them" if shots[places[records[0]]].depth is not None else ""
     panels = [
         Panel(marks.frusta(poses, shots, size, 20, points), "cameras, from the side"),
         Panel(marks.frusta(poses, shots, size, 90, points), "cameras, from above"),
         Panel(left, f"points in {records[0]}"),
         Panel(right, f"their lines in {other}{landing}"),
     ]
-    return [*_views(source, records, marks.PALETTE), panels]
+    return [*_views(source, views, marks.PALETTE), panels]

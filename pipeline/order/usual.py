@@ -13,6 +13,7 @@ import numpy as np
 from viewgrain.core.arrays import Array
 from viewgrain.core.errors import DataError, met_in
 from viewgrain.core.fields.field import Field
+from viewgrain.core.fields.mask import Mask
 from viewgrain.core.fields.raster import Raster
 from viewgrain.core.runs import Runs
 from viewgrain.core.view import View
@@ -35,7 +36,7 @@ Path = tuple[Any, ...]
 
 class _Kind(NamedTuple):
     type: str
-    shape: tuple[int, ...] | None = None
+    shape: tuple[int | str, ...] | None = None
 
 
 _ABSENT, _NONE = _Kind("absent"), _Kind("None")
@@ -53,6 +54,12 @@ class Oddity(NamedTuple):
     def is_of_type(self) -> bool:
         return not {self.own, self.usual} & {_ABSENT, _NONE}
 
+    @property
+    def is_of_length(self) -> bool:
+        """Whether it is empty, or differs in the first axis alone."""
+        own, usual = self.own.shape or (), self.usual.shape or ()
+        return 0 in own or (self.own.type == self.usual.type and own[1:] == usual[1:])
+
     def __str__(self) -> str:
         name = repr("/".join(map(str, self.path)))
         if self.own == _ABSENT:
@@ -61,7 +68,7 @@ class Oddity(NamedTuple):
             return f"it has {name}, which other records lack"
         own, usual = self.own.type, self.usual.type
         if own == usual:
-            own, usual = f"of shape {self.own.shape}", f"of shape {self.usual.shape}"
+            own, usual = (f"of shape {kind.shape}".replace("'", "") for kind in (self.own, self.usual))
         return f"{f'its {name}' if self.path else 'it'} is {own}, and in other records {usual}"
 
 
@@ -73,7 +80,7 @@ class _Peers:
         self._kinds = collections.Counter(item for each in kinds.values() for item in each.items())
         self._types = collections.Counter((path, kind.type) for path, kind in self._kinds.elements())
         self._held = collections.Counter(path for path, kind in self._kinds.elements() if kind != _NONE)
-        commonest_last = sorted(self._kinds, key=lambda item: self._types[item[0], item[1].type])
+        commonest_last = sorted(self._kinds, key=lambda item: (self._types[item[0], item[1].type], self._kinds[item]))
         self.usual: _Kinds = {path: kind for path, kind in commonest_last if kind != _NONE and self._is_usual(path)}
         self.ranked = sorted(kinds.items(), key=lambda peer: -len(self.usual.items() & peer[1].items()))
         """Each record's number and kinds, the most usual first."""
@@ -133,7 +140,7 @@ class Usual:
         If the steps have failed on it, it is also odd for lacking what only some records have.
         """
         own, split = _kinds_of(sample, self._fields), self._split(record)
-        if not has_failed and all(self._kinds(peer) == own for peer in self._first_peers(record, split)):
+        if not has_failed and all(self._kinds(peer) == own for peer in self._first_peers(record, split, own)):
             return []
         peers = self._peers(split)
         return [(number, odd) for number, kinds in peers.ranked if (odd := peers.oddities(own, kinds, has_failed))]
@@ -141,14 +148,14 @@ class Usual:
     def faults(self, record: int, sample: Any) -> list[Oddity]:
         """Returns the usual fields that a record lacks or holds in another type, whatever steps might take it.
 
-        Annotations vary in length, and free-form dicts in their keys. So shapes do not count, and nested fields count
-        only if nearly all records agree.
+        Annotations vary in length, and free-form dicts in their keys. So the first axis does not count, and other
+        axes and nested fields count only if nearly all records agree.
         """
         peers, own = self._peers(self._split(record)), _kinds_of(sample, self._fields)
         return [
             oddity
             for oddity in peers.oddities(own, peers.usual, has_failed=False)
-            if oddity.usual != _ABSENT and oddity.own.type != oddity.usual.type and 0 not in (oddity.own.shape or ())
+            if oddity.usual != _ABSENT and not oddity.is_of_length
             if len(oddity.path) < 2 or peers.nearly_all_agree(oddity)
         ]
 
@@ -188,7 +195,7 @@ class Usual:
             self._numbers[split] = [int(members[place]) for place in scattered(len(members), self._most)]
         return self._numbers[split]
 
-    def _first_peers(self, record: int, split: int) -> list[int]:
+    def _first_peers(self, record: int, split: int, own: _Kinds) -> list[int]:
         """Where one record costs a whole row group or download, they come from the one that `record` has paid for."""
         if split not in self._firsts:
             numbers = self._peer_numbers(split)
@@ -197,7 +204,9 @@ class Usual:
                 near = np.arange(start := max(0, record - _NEAR), min(len(self.source), record + _NEAR))
                 shards = self.source.catalog.shards(near)
                 near = near[shards == shards[record - start]]
-                numbers = near[scattered(len(near), _PEERS)].tolist()
+                # A whole shard may lack the labels that its source lists, which only a record elsewhere can show.
+                lacks = "labels" in columns and ("label",) not in own and "label" in (self._fields or ["label"])
+                numbers = [*numbers[:lacks], *near[scattered(len(near), _PEERS)].tolist()]
             self._firsts[split] = numbers[:_FIRST_PEERS]
         return self._firsts[split]
 
@@ -252,12 +261,20 @@ def _kind(value: Any) -> _Kind:
         return _NONE
     if isinstance(value, str | bytes):
         return _Kind("text" if isinstance(value, str) else "bytes")
+    if isinstance(value, Mask):  # Unlike other rasters, it reaches a batch with the dtype and channels of its file.
+        with contextlib.suppress(DataError):
+            labels = value.samples()
+            return _Kind(f"a {labels.ndim}-D vg.Mask of {_dtype_name(labels)}", ("H", "W", *labels.shape[2:]))
     if isinstance(value, Field | View):
         return _Kind(f"a vg.{'View' if isinstance(value, View) else type(value).__name__}")
     if isinstance(value, list | tuple):
         return _Kind("a list", (len(value),))
     if isinstance(value, bool | int | float | np.generic | np.ndarray):
         array = np.asarray(value)
-        name = {"U": "text", "S": "bytes"}.get(array.dtype.kind) or _NARROWER.get(array.dtype.name, array.dtype.name)
+        name = _dtype_name(array)
         return _Kind(f"a {array.ndim}-D array of {name}", array.shape) if array.ndim else _Kind(name)
     return _Kind("a dict" if isinstance(value, Mapping) else f"a {type(value).__name__}")
+
+
+def _dtype_name(array: Array) -> str:
+    return {"U": "text", "S": "bytes"}.get(array.dtype.kind) or _NARROWER.get(array.dtype.name, array.dtype.name)

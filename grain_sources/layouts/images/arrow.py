@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import copy
+import dataclasses
 import functools
 import os
 import re
@@ -13,18 +14,18 @@ from typing import Any
 import numpy as np
 
 from viewgrain.core.arrays import Array
-from viewgrain.core.errors import DataError
+from viewgrain.core.errors import DataError, warn
 from viewgrain.core.fields.image import Image
 from viewgrain.core.inference import may_be_typed, typed_view
 from viewgrain.core.view import View
-from viewgrain.grain_sources.catalog import Catalog
+from viewgrain.grain_sources.catalog import Catalog, spans_of
 from viewgrain.grain_sources.files import index_cache
 from viewgrain.grain_sources.files.file import File
 from viewgrain.grain_sources.files.handles import Handle
 from viewgrain.grain_sources.files.index_cache import Index, pack_text, unpack_text
 from viewgrain.grain_sources.files.names import PICTURES, natural_order
-from viewgrain.grain_sources.layouts import values
-from viewgrain.grain_sources.layouts.images import arrow_columns, hub_names
+from viewgrain.grain_sources.layouts import masks, values
+from viewgrain.grain_sources.layouts.images import arrow_columns, hub_names, label_table
 from viewgrain.grain_sources.layouts.images.arrow_columns import Meaning
 from viewgrain.grain_sources.layouts.layout import Layout
 from viewgrain.grain_sources.layouts.markers import Marker
@@ -89,7 +90,37 @@ def _joined(paths: Sequence[File], splits: Sequence[str | None], columns: Mappin
     if odd := next((each for each in others if not _have_same_fields(each.fields, first.fields)), None):
         cause = f"its files have different columns: {list(first.fields)[:8]} and {list(odd.fields)[:8]}"
         raise DataError(os.path.dirname(paths[0]), cause, "Give those of one table, by their folder or a pattern.")
-    return parts[0] if names == [None] else joined(parts, names)
+    parts = _with_one_kind_of_label(parts) if others else parts
+    source = parts[0] if names == [None] else joined(parts, names)
+    return source.amended(splits=stated) if not any(names) and (stated := _stated_splits(parts)) else source
+
+
+def _with_one_kind_of_label(parts: list[_Rows]) -> list[_Rows]:
+    """Drops the rarer kind, if some files have names for labels and others bare numbers. Nothing relates the two."""
+    named = [part for part in parts if part.meaning.labels == "names" and part.class_names]
+    bare = [part for part in parts if part.meaning.labels == "numbers" and not part.class_names]
+    odd = min(named, bare, key=lambda kind: sum(map(len, kind)))
+    if not odd:
+        return parts
+    cause = f"its labels are {odd[0].meaning.labels}, unlike those of most files"
+    warn(odd[0].file.file, f"{cause}. The records of {len(odd):,} such file(s) have no label.")
+    return [part.unlabelled() if part in odd else part for part in parts]
+
+
+def _stated_splits(parts: Sequence[_Rows]) -> dict[str, list[range]]:
+    """Returns the splits that a column names, if there are several and it can be read without the pictures."""
+    numbers, found = {"": 0}, []
+    for part in parts:
+        if not (part.meaning.split and part.file.reads_by_column):
+            return {}
+        index = part.numbered(part.meaning.split, are_names=True)
+        if not label_table.are_splits(names := unpack_text(index["names"])):
+            return {}
+        found.append(
+            np.array([*(numbers.setdefault(name.lower(), len(numbers)) for name in names), 0])[index["labels"]]
+        )
+    every = np.concatenate(found)
+    return {name: spans_of(every == number) for name, number in numbers.items() if name and len(numbers) > 2}
 
 
 def _have_same_fields(one: Collection[str], other: Collection[str]) -> bool:
@@ -99,7 +130,7 @@ def _have_same_fields(one: Collection[str], other: Collection[str]) -> bool:
 
 class _Rows(CatalogSource):
     def __init__(self, file: GroupedFile, meaning: Meaning) -> None:
-        self._file, self._meaning, self._fields = file, meaning, dict(meaning.fields)
+        self.file, self.meaning, self._fields = file, meaning, dict(meaning.fields)
         self._starts: list[int] = file.starts.tolist()
         self._mapped: Handle[dict[Any, Any]] = Handle(dict)
         self._class_names = meaning.class_names
@@ -110,31 +141,39 @@ class _Rows(CatalogSource):
         return self._starts[-1]
 
     def name(self, index: int) -> str:
-        return f"{os.path.basename(self._file.file)}:{range(len(self))[index]}"
+        return f"{os.path.basename(self.file.file)}:{range(len(self))[index]}"
 
     def describe(self) -> Catalog:
-        file = self._file
+        file = self.file
 
         def groups(rows: Array) -> Array:
             return file.starts.searchsorted(rows, "right") - 1
 
         costs = np.stack([np.diff(file.starts), file.sizes], axis=1)
         columns = {"shards": groups} | ({} if file.is_mapped else {"row_groups": lambda rows: costs[groups(rows)]})
-        if self._meaning.labels and (file.reads_by_column or self._meaning.labels == "names"):
+        if self.meaning.labels and (file.reads_by_column or self.meaning.labels == "names"):
             columns["labels"] = lambda rows: self._label_index["labels"][rows]
         notes = () if file.is_mapped else ("It is read by row group. To shuffle much of it, use vg.shard_local.",)
         # Labels stay out of the fingerprint, since they take a read in every row group.
         slow = frozenset(["labels"])
         return Catalog(len(self), class_names=self._class_names, columns=columns, notes=notes, slow_columns=slow)
 
+    def unlabelled(self) -> _Rows:
+        fields = {name: column for name, column in self._fields.items() if name != "label"}
+        return _Rows(self.file, dataclasses.replace(self.meaning, fields=fields, labels=None, class_names=()))
+
     @functools.cached_property
     def _label_index(self) -> Index:
-        file, column = self._file, self._meaning.fields["label"]
+        return self.numbered(self.meaning.fields["label"], self.meaning.labels == "names")
+
+    def numbered(self, column: str, are_names: bool) -> Index:
+        """Reads a whole column as `labels`, with -1 for none, and the `names` that they stand for."""
+        file = self.file
 
         def build() -> dict[str, Array]:
             tables = file.file.overlapped(lambda group: file.read(group, [column]), range(len(file.sizes)))
             cells = [cell for table in tables for cell in table[column].to_pylist()]
-            if self._meaning.labels == "numbers":
+            if not are_names:
                 return {"labels": np.array([self._label(cell) for cell in cells], np.int32)}
             numbers = {name: number for number, name in enumerate(sorted(set(cells) - {None, ""}))}
             return {
@@ -147,7 +186,7 @@ class _Rows(CatalogSource):
     def _label(self, number: int | None) -> int:
         if number is not None and number >= (len(self._class_names) or 2**31):
             cause = f"the label {number} is not the number of a class"
-            raise DataError(self._file.file, cause, "Give that column another name with columns=.")
+            raise DataError(self.file.file, cause, "Give that column another name with columns=.")
         return -1 if number is None else max(number, -1)
 
     def only(self, fields: Collection[str]) -> CatalogSource:
@@ -156,12 +195,12 @@ class _Rows(CatalogSource):
             name: column
             for name, column in self._fields.items()
             # Pictures stay, since a mask turns off the image's EXIF rotation. A struct's fields are `name/member`.
-            if column in self._meaning.pictures or any(re.match(f"{re.escape(name)}(/|$)", each) for each in fields)
+            if column in self.meaning.pictures or any(re.match(f"{re.escape(name)}(/|$)", each) for each in fields)
         }
         return narrow
 
     def _group(self, number: int) -> dict[str, Any]:
-        file, columns = self._file, tuple(dict.fromkeys(self._fields.values()))
+        file, columns = self.file, tuple(dict.fromkeys(self._fields.values()))
 
         def load() -> dict[str, Any]:
             table = file.read(number, columns)
@@ -176,25 +215,27 @@ class _Rows(CatalogSource):
 
     def read(self, index: int) -> View:
         number = bisect.bisect_right(self._starts, index) - 1
-        group, row, meaning = self._group(number), index - self._starts[number], self._meaning
+        group, row, meaning = self._group(number), index - self._starts[number], self.meaning
         fields: dict[str, Any] = {}
         for name, column in self._fields.items():
             cell = group[column][row]
             if column in meaning.pictures:
-                where = f"{self._file.file}: {column}, row {index}"
+                where = f"{self.file.file}: {column}, row {index}"
                 if cell.is_valid or name == "image":
-                    data = arrow_columns.picture_bytes(cell, where)
+                    data: Any = arrow_columns.picture_bytes(cell, where)
+                    if name in meaning.grey_masks:
+                        data = functools.partial(masks.conformed, functools.partial(bytes, data), masks.GREY, where)
                     fields[name] = values.raster_type(name)(data, origin=where)
             elif name == "label" and meaning.labels == "names":
                 fields |= label_field(self._label_index["labels"][index])
             elif name == "label" and meaning.labels:
                 fields |= label_field(self._label(cell.as_py()))
             else:
-                with self._file.reporting(f"{column}, row {index}: "):
+                with self.file.reporting(f"{column}, row {index}: "):
                     fields.update(_flat(name, arrow_columns.value_of(cell)))
         if isinstance(pixels := fields.get("image"), np.ndarray) and values.is_pixels(pixels):
-            fields["image"] = Image(pixels, origin=f"{self._file.file}: row {index}")
-        view = typed_view(fields, f"{self._file.file}: row {index}")
+            fields["image"] = Image(pixels, origin=f"{self.file.file}: row {index}")
+        view = typed_view(fields, f"{self.file.file}: row {index}")
         # The pictures must turn alike whether or not `only` left the annotations unread.
         return view.mapped(Image, Image.as_stored) if meaning.annotations else view
 

@@ -10,14 +10,17 @@ from typing import Any
 
 import numpy as np
 
+from viewgrain.core.arrays import Array
 from viewgrain.core.codecs import is_encoded_picture
 from viewgrain.core.errors import DataError, warn
 from viewgrain.core.inference import may_be_typed
 from viewgrain.core.names import Role, role
 from viewgrain.grain_sources.files import index_cache
 from viewgrain.grain_sources.files.index_cache import pack_text, unpack_text
-from viewgrain.grain_sources.layouts import values
+from viewgrain.grain_sources.layouts import masks, values
+from viewgrain.grain_sources.layouts.images.label_table import SPLIT_TITLES
 from viewgrain.grain_sources.records.arrow_files import GroupedFile, pyarrow
+from viewgrain.grain_sources.source import spread
 
 _EXAMINED_ROWS = 16
 _FLOATS = {"halffloat": "float16", "float": "float32"}
@@ -35,6 +38,10 @@ class Meaning:
     class_names: tuple[str, ...]
     annotations: frozenset[str]
     """The columns of arrays whose names say depth, masks, flow or boxes."""
+    grey_masks: frozenset[str]
+    """The fields of encoded masks that have one channel, however a few of them were saved."""
+    split: str | None
+    """A column of text whose name says that it holds each row's split."""
 
 
 def meaning(file: GroupedFile, columns: Mapping[str, str] | None) -> Meaning:
@@ -48,11 +55,29 @@ def meaning(file: GroupedFile, columns: Mapping[str, str] | None) -> Meaning:
     classes = [name for name, kind in kinds.items() if types.is_integer(kind) or _is_text(kind)]
     fields = dict(columns) if columns is not None else _named(file.file, list(kinds), pictures, classes, features)
     annotations = frozenset(column for name, column in fields.items() if _may_annotate(name, schema.field(column).type))
+    of_masks = (name for name in fields if fields[name] in pictures and values.raster_type(name).KIND == "mask")
+    grey = frozenset(name for name in of_masks if _are_grey(file, fields[name]))
+    split = next((name for name, kind in kinds.items() if name.lower() in SPLIT_TITLES and _is_text(kind)), None)
     if (label := fields.get("label", "")) not in classes:
-        return Meaning(fields, pictures, None, (), annotations)
+        return Meaning(fields, pictures, None, (), annotations, grey, split)
     names = features.get(label, {}).get("names")
+    class_names = tuple(map(str, names)) if isinstance(names, list) else ()
     labels = "names" if _is_text(kinds[label]) else "numbers"
-    return Meaning(fields, pictures, labels, tuple(map(str, names)) if isinstance(names, list) else (), annotations)
+    return Meaning(fields, pictures, labels, class_names, annotations, grey, split)
+
+
+def _are_grey(file: GroupedFile, column: str) -> bool:
+    """Returns whether a column's masks have one channel, going by a few of its first row group."""
+
+    def build() -> dict[str, Array]:
+        cells, some = file.read(np.flatnonzero(np.diff(file.starts)).item(0), [column])[column], []
+        for row in spread(len(cells), _EXAMINED_ROWS):
+            with contextlib.suppress(DataError):  # It is reported where a batch needs it.
+                some.append(masks.decoded(picture_bytes(cells[row], column)))
+        in_colour = sum(masks.are_in_colour([mask]) for mask in some)
+        return {"": np.array([2 * in_colour < len(some) and masks.channels(some) == masks.GREY])}
+
+    return bool(index_cache.cached(f"grey masks {column} {file.file}", file.file.stamp, build)[""].item())
 
 
 def _may_annotate(name: str, kind: Any) -> bool:

@@ -64,26 +64,23 @@ def _build(store: Store) -> dict[str, Array]:
         if len(lacking) < len(names) * (1 if field == "txt" else 0.5):
             index |= {field: found, "also_read": np.append(index["also_read"], np.delete(found, lacking))}
             warnings += [
-                f"{len(lacking):,} picture(s) have no {endings[0]} file, so their {field!r} is empty, such as "
-                f"{names[first]!r}."
+                f"{len(lacking):,} picture(s) have no {endings[0]} file, and so no {field!r}, such as {names[first]!r}."
                 for first in lacking[:1]
             ]
     if not index.keys() & _FIELDS.keys():
         raise DataError(store.path, "no picture has a .txt file of the same stem", 'Try layout="pictures".')
     is_sharded = folders.are_shards(names) or store.names.ending_with(["_stats.json"]).any()
     labels = {} if is_sharded else folders.labels(names)
-    return index | labels | folders.splits(names) | {"warnings": pack_text(warnings)}
+    return index | labels | folders.splits(map(folders.split_of, names)) | {"warnings": pack_text(warnings)}
 
 
 class _Captioned(PictureFiles):
     def read(self, index: int) -> View:
         fields: dict[str, Any] = {}
         for field, members in self._index.some(*_FIELDS).items():
-            if (member := members.item(index)) == _ABSENT:
-                fields[field] = "" if field == "txt" else {}
-                continue
-            data, where = self.store.read_at(member), self.store.where(self.store.names[member])
-            fields[field] = decode_text(data).strip() if field == "txt" else values.from_json(data, where)
+            if (member := members.item(index)) != _ABSENT:
+                data, where = self.store.read_at(member), self.store.where(self.store.names[member])
+                fields[field] = decode_text(data).strip() if field == "txt" else values.from_json(data, where)
         return super().read(index).replace(fields)
 
 

@@ -55,9 +55,9 @@ def class_of(name: str) -> str | None:
     return _meaning(name.rpartition("/")[0])[1]
 
 
-def splits(names: Sequence[str]) -> dict[str, Array]:
-    """Returns the `splits` entry for an index of `PictureFiles`."""
-    found = np.array(list(map(split_of, names)), object)
+def splits(names: Iterable[str | None]) -> dict[str, Array]:
+    """Returns the `splits` entry for an index of `PictureFiles`, given each record's split."""
+    found = np.array(list(names), object)
     spans = {name: spans_of(found == name) for name in dict.fromkeys(found) if name}
     return {"splits": pack_text({name: [(s.start, s.stop) for s in each] for name, each in spans.items()})}
 

@@ -12,7 +12,9 @@ from viewgrain.core.errors import DataError
 
 NUMBER = re.compile(r"[-+]?[\d.,]+(e[-+]?\d+)?", re.IGNORECASE)
 _FLAG = re.compile(r"(?i)(?P<yes>\+?1(\.0*)?(e[-+]?0+)?|true)|(?P<no>0(\.0*)?(e[-+]?0+)?|false)|(?P<minus>-1(\.0*)?)")
+MISSING = re.compile(r"(?i)|nan|null|none|#?n/?a")
 _FEW_NAMES = 4
+_MOST_ODD_CELLS = 0.1
 
 
 def as_integer(cell: str) -> int | None:
@@ -23,24 +25,34 @@ def as_integer(cell: str) -> int | None:
     return None
 
 
-def numbered(cells: list[str], lines: Sequence[int], where: str, named: bool) -> tuple[list[int], list[str]]:
-    """Returns the labels, and the class names if the cells are names. Names are allowed only if `named` is true."""
+def numbered(
+    cells: list[str], lines: Sequence[int], where: str, named: bool, may_lack: bool
+) -> tuple[list[int], list[str]]:
+    """Returns the labels, and the class names if the cells are names. Names are allowed only if `named` is true.
+
+    With `may_lack`, an empty cell gives -1, and so do a few that are no labels.
+    """
     distinct = set(filter(None, cells))
     names = {cell for cell in distinct if not NUMBER.fullmatch(cell)}
     are_names = named and (2 * len(names) > len(distinct) or not distinct)
-    # Among many names, one such as `747` is a name too.
-    wrong = {""} | (distinct - names if len(names) <= _FEW_NAMES else set())
-    for cell, line in zip(cells, lines, strict=True):
-        if cell in wrong if are_names else as_integer(cell) is None:
-            remedy = "Give every line a class's name." if are_names else "Labels are whole numbers from 0."
-            raise DataError(f"{where}: line {line}", f"{cell[:40]!r} is not a label", remedy)
+    if are_names:  # Among many names, one such as `747` is a name too.
+        empty = {""}
+        wrong = empty | (distinct - names if len(names) <= _FEW_NAMES else set())
+    else:
+        wrong = {cell for cell in {"", *distinct} if as_integer(cell) is None}
+        empty = set(filter(MISSING.fullmatch, wrong))
+    refused = wrong - empty if may_lack and distinct - wrong else wrong
+    odd = [(cell, line) for cell, line in zip(cells, lines, strict=True) if cell in refused]
+    if len(odd) > may_lack * _MOST_ODD_CELLS * len(cells):
+        remedy = "Give every line a class's name." if are_names else "Labels are whole numbers from 0."
+        raise DataError(f"{where}: line {odd[0][1]}", f"{odd[0][0][:40]!r} is not a label", remedy)
     if not are_names:
-        return [int(float(cell)) for cell in cells], []
+        return [-1 if cell in wrong else int(float(cell)) for cell in cells], []
     # macOS and other systems store an accent differently, and both mean the same name.
-    usual = {unicodedata.normalize("NFC", name): name for name in sorted(distinct)}
+    usual = {unicodedata.normalize("NFC", name): name for name in sorted(distinct - wrong)}
     class_names = sorted(usual.values())
     numbers = {unicodedata.normalize("NFC", name): number for number, name in enumerate(class_names)}
-    return [numbers[unicodedata.normalize("NFC", cell)] for cell in cells], class_names
+    return [numbers.get(unicodedata.normalize("NFC", cell), -1) for cell in cells], class_names
 
 
 def lookalikes(class_names: Sequence[str]) -> list[str]:

@@ -18,9 +18,15 @@ from viewgrain.grain_sources.files import paths
 from viewgrain.grain_sources.files.index_cache import pack_text
 from viewgrain.grain_sources.files.names import is_picture, pack_names
 from viewgrain.grain_sources.layouts.images import folders, label_cells, label_table, metadata
-from viewgrain.grain_sources.layouts.images.pictures import PictureFiles, has_pictures, picture_members
+from viewgrain.grain_sources.layouts.images.pictures import (
+    PictureFiles,
+    has_pictures,
+    incomplete,
+    picture_members,
+    unlabelled,
+)
 from viewgrain.grain_sources.layouts.layout import Layout
-from viewgrain.grain_sources.layouts.splits import split_in
+from viewgrain.grain_sources.layouts.splits import is_split_folder, split_in
 from viewgrain.grain_sources.layouts.text import decode_text
 from viewgrain.grain_sources.source import Source
 from viewgrain.grain_sources.stores.store import Store
@@ -169,8 +175,15 @@ def _build(
     if left_out := sorted({*by_name.values()} - {*members, *others}):
         warnings.append(f"{len(left_out)} picture(s) have no line in {file}, and are left out.")
     names = [store.names[member] for member in members]
+    splits = list(map(folders.split_of, names))
+    covered = set(splits) - ({None} if split else set())  # The table of one split says nothing of other pictures.
+    index |= incomplete([m for m in left_out if folders.split_of(store.names[m]) in covered], f"line in {file}")
+    if table.splits and not any(splits) and not _is_a_split(store):
+        stated: list[str | None] = [table.splits[row].lower() for row in rows]
+        splits = stated if len(set(filter(None, stated))) > 1 else splits
     if labels:
         values = np.array(labels)[rows]
+        warnings += unlabelled(store, np.array(members)[values < 0] if values.ndim == 1 else [], file)
         index |= {"labels": values.astype(np.int32)} if values.ndim == 1 else {"vectors": np.float32(values).ravel()}
         index["class_names"] = pack_text(table.class_names)
     elif "label" not in table.fields and not folders.are_shards(names):
@@ -181,8 +194,14 @@ def _build(
         "left_out": np.array(left_out, np.uint32),
         "warnings": pack_text(warnings),
         "doubts": pack_text([*label_cells.lookalikes(table.class_names), *table.doubts]),
-        **folders.splits(names),
+        **folders.splits(splits),
     }
+
+
+def _is_a_split(store: Store) -> bool:
+    """Returns whether the store's own name makes it one split of a dataset, which no column then overrides."""
+    top, inside = os.path.basename(store.top.path), store.path.removeprefix(store.top.path)
+    return bool(split_in(inside) or (is_split_folder(top) if store.kind == "directory" else split_in(top)))
 
 
 def _as_path(cell: str) -> str:
@@ -209,14 +228,16 @@ def _fields(
         name, cells = title.removesuffix(f"_{metadata.KEY}"), [cells[row] for row in rows]
         name = f"{name}_column" if name in ("image", "index") or (name == "label" and table.labels) else name
         if title.endswith(f"_{metadata.KEY}"):
-            if absent := [cell for cell in cells if member_of(str(cell)) is None]:
-                raise DataError(where, f"its {title} {absent[0]!r} is absent", "Restore it, or remove the row.")
-            cells = [member_of(cell) for cell in cells]
+            found = [None if cell is None else member_of(str(cell)) for cell in cells]
+            if any(cells) and found.count(None) == len(found):
+                raise DataError(where, f"its {title} {next(filter(None, cells))!r} is absent", "Check these paths.")
+            cells = found
             rasters.append(name)
         columns[name] = cells
-    texts = [json.dumps(dict(zip(columns, row, strict=True))).encode() for row in zip(*columns.values(), strict=True)]
+    records = (zip(columns, row, strict=True) for row in zip(*columns.values(), strict=True))
+    texts = [json.dumps({name: cell for name, cell in record if cell is not None}).encode() for record in records]
     index = pack_names(texts, prefix="fields") | {"rasters": pack_text(rasters)} if columns else {}
-    return index, [member for name in rasters for member in columns[name]]
+    return index, [member for name in rasters for member in columns[name] if member is not None]
 
 
 LAYOUT = Layout("label_file", detect, open, sign="a table lists its pictures", implied_by="label_file")

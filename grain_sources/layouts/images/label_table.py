@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import csv
+import functools
 import itertools
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, NamedTuple, TypeAlias
 
@@ -13,12 +14,14 @@ from viewgrain.core.errors import DataError
 from viewgrain.grain_sources.layouts.images import label_cells
 from viewgrain.grain_sources.layouts.images.label_cells import NUMBER, as_integer
 from viewgrain.grain_sources.layouts.markers import Marker
+from viewgrain.grain_sources.layouts.splits import split_in
 from viewgrain.grain_sources.layouts.text import decode_text
 
 FILES = Marker(r"(?i)[^/]*\.(txt|csv|tsv)", ".txt", ".csv", ".tsv")
 
 _TEXT_TITLE = re.compile(r"(?i)text|caption|prompt|descri|sentence|transcri|comment|remark|^notes$|question|answer")
 LABEL_TITLES = ("label", "labels", "class", "class_id", "class_index", "target", "category", "y")
+SPLIT_TITLES = ("split", "set", "subset", "partition")
 _ID_TITLE = re.compile(r"^(img|image|picture|file)?[ _]?(id|name|number)?$(?<=.)")
 Column: TypeAlias = int | str | Sequence[str] | None
 
@@ -30,15 +33,26 @@ class _Row(NamedTuple):
 
 class LabelTable(NamedTuple):
     labels: list[Any] | None
-    """Class numbers, or a list of 0 and 1 for each row."""
+    """Class numbers (-1 for none), or a list of 0 and 1 for each row."""
     class_names: list[str]
     names: list[str] | None
     """The picture that each label is for, if the file says. Otherwise the lines are in the pictures' order."""
     skipped_line: int | None
     """The number of a line that was skipped as blank or as a title, but could have been meant as a label."""
     fields: Mapping[str, list[Any]] = MappingProxyType({})
-    """Other columns that are read, by title."""
+    """Other columns that are read, by title. An empty cell is None."""
     doubts: Sequence[str] = ()
+    splits: list[str] | None = None
+    """Each row's split, if a column says."""
+
+
+def are_splits(cells: Iterable[str]) -> bool:
+    return all(split_in(cell) for cell in set(cells) if cell)
+
+
+def split_column(columns: Mapping[str, list[str]]) -> list[str] | None:
+    titled = (cells for title, cells in columns.items() if title.lower() in SPLIT_TITLES)
+    return next(filter(are_splits, titled), None)
 
 
 def rows(data: bytes, where: str) -> list[_Row]:
@@ -72,6 +86,10 @@ def _delimiter(lines: list[str]) -> str | None:
     if found and all(re.fullmatch(r" *\d+ +[^.\s][^.]*", line.partition(found[0])[0]) for line in sample):
         return None  # As in `0 tench, Tinca tinca`: it is part of a class's description.
     return next(iter(found), None)
+
+
+def or_none(cells: Iterable[str]) -> list[str | None]:
+    return [cell or None for cell in cells]
 
 
 def is_free_text(title: str, cells: Sequence[str]) -> bool:
@@ -117,17 +135,18 @@ def read(data: bytes, where: str, is_picture: Callable[[str], bool], count: int,
         above.cells[i]: cells for i, cells in columns.items() if above and titles and titles[i] and i not in named
     }
     listed, lines = columns[named[0]] if named else None, [row.line for row in table]
+    result = functools.partial(LabelTable, splits=split_column(others))
     if not isinstance(column, int | str | None):
         flags = label_cells.chosen_flags(others, column, lines, where)
-        return LabelTable(*flags, listed, min(skipped[1:], default=None))
+        return result(*flags, listed, min(skipped[1:], default=None))
     if column is None and not set(titles) & set(LABEL_TITLES):
-        texts = {title: cells for title, cells in others.items() if is_free_text(title, cells)}
+        texts = {title: or_none(cells) for title, cells in others.items() if is_free_text(title, cells)}
         rest = {title: cells for title, cells in others.items() if title not in texts}
         if len(rest) > 1 and all(map(label_cells.are_mostly_flags, rest.values())):
             flags = label_cells.from_flags(rest, lines, where)
-            return LabelTable(*flags, listed, min(skipped[1:], default=None), texts)
+            return result(*flags, listed, min(skipped[1:], default=None), texts)
         if listed and texts and not rest:
-            return LabelTable(None, [], listed, None, texts)
+            return result(None, [], listed, None, texts)
 
     chosen = _label_column(columns, titles, column, identifies, where)
     # Without titles, a column of numbers after the label is unlikely to hold the pictures' ids.
@@ -138,9 +157,9 @@ def read(data: bytes, where: str, is_picture: Callable[[str], bool], count: int,
     ]
     names.sort(key=lambda i: (as_integer(columns[i][0]) is not None, not (titles and _ID_TITLE.search(titles[i]))))
     if names and column is None and not titles and is_free_text("", columns[chosen]):
-        return LabelTable(None, [], columns[names[0]], None, {"text": columns[chosen]})
-    labels, class_names = label_cells.numbered(columns[chosen], lines, where, named=bool(titles or names))
-    return LabelTable(labels, class_names, columns[names[0]] if names else None, min(skipped, default=None))
+        return result(None, [], columns[names[0]], None, {"text": or_none(columns[chosen])})
+    labels, class_names = label_cells.numbered(columns[chosen], lines, where, bool(titles or names), bool(names))
+    return result(labels, class_names, columns[names[0]] if names else None, min(skipped, default=None))
 
 
 def _label_column(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import statistics
 from collections.abc import Sequence
 
 import numpy as np
@@ -15,14 +16,17 @@ from viewgrain.grain_sources.catalog import Catalog
 from viewgrain.grain_sources.files import paths
 from viewgrain.grain_sources.layouts import values
 from viewgrain.grain_sources.layouts.images import numbered_keys
+from viewgrain.grain_sources.layouts.images.numbered_keys import ABSENT
 from viewgrain.grain_sources.layouts.layout import Layout
-from viewgrain.grain_sources.source import CatalogSource, Source
+from viewgrain.grain_sources.source import CatalogSource, Source, spread
 from viewgrain.grain_sources.stores.lmdb import DATA_FILE, LmdbStore
 from viewgrain.grain_sources.stores.store import Store
 
+_PROBES = 5
+
 
 def detect(store: Store) -> bool:
-    return "z-0" in store.names
+    return "z-0" in store.names or ("z-1" in store.names and "y-0" in store.names)
 
 
 def open(
@@ -40,19 +44,24 @@ def open(
         stored_flips: The second half holds the mirrors of the first. They are then served only with `xflip`.
     """
     moments = _Family(store, "z")
-    moments.shape = values.latent_shape(moments.first_size(), shape, store.where("z-0"))
+    moments.shape = values.latent_shape(moments.usual_size(), shape, store.where("z-0"))
     fields = {"moments": moments}
     labels = moments.index["labels"]
     if features is not None:
         same_split = (path := paths.given(features)).child(os.path.basename(store.path))
         beside = LmdbStore(same_split if same_split.child(DATA_FILE).is_file() else path)
         fields["feature"] = feature = _Family(beside, "feat")
-        feature.shape = (feature.first_size() // 4,)
-        if not np.array_equal(feature.index["labels"][: len(labels)], labels):
+        feature.shape = (feature.usual_size() // 4,)
+        if not _agree(feature.index["labels"][: len(labels)], labels):
             raise DataError(beside.path, f"its labels are not those of {store.path}", "Give the matching features.")
-    if stored_flips and not np.array_equal(labels[: len(labels) // 2], labels[len(labels) // 2 :]):
+    if stored_flips and not _agree(labels[: len(labels) // 2], labels[len(labels) // 2 :]):
         raise DataError(store.path, "its halves differ in labels, so it holds no flips", "Leave stored_flips out.")
     return _Latents(fields, stored_flips)
+
+
+def _agree(one: Array, other: Array) -> bool:
+    """Compares two lists of labels wherever both have one."""
+    return len(one) == len(other) and bool(((one == other) | (np.minimum(one, other) < 0)).all())
 
 
 class _Family:
@@ -71,12 +80,21 @@ class _Family:
             raise DataError(store.path, f"its keys are not {self._pattern} and y-#", "Check the path.")
         if numbered_keys.stated_count(store) is None:
             raise DataError(store.path, "it has no length key, so its writing was interrupted", "Write it again.")
-        numbered_keys.require_alike(store, found)
-        labels = [values.integer(store.read_at(k), store.where(store.names[k])) for k in found["y-#"][1].tolist()]
-        return {"members": found[self._pattern][1], "labels": np.array(labels, np.int32)}
+        table = numbered_keys.aligned(store, found)
+        labels, has_label = np.full(len(table["y-#"]), -1, np.int32), table["y-#"] != ABSENT
+        errors: list[DataError] = []
+        for row, k in zip(np.flatnonzero(has_label).tolist(), found["y-#"][1].tolist(), strict=True):
+            try:
+                labels[row] = values.integer(store.read_at(k), store.where(store.names[k]))
+            except DataError as error:
+                has_label[row], errors = False, errors or [error]
+        if 2 * has_label.sum() < len(labels):
+            raise errors[0]
+        return {"members": table[self._pattern], "labels": labels, "has_label": has_label}
 
-    def first_size(self) -> int:
-        return len(self.store.read_at(self.index["members"].item(0)))
+    def usual_size(self) -> int:
+        members = self.index["members"][self.index["members"] != ABSENT]
+        return statistics.mode(len(self.store.read_at(members.item(i))) for i in spread(len(members), _PROBES))
 
     def rows(self, indices: Array) -> Array:
         """Returns these rows channels last, as a view of the stored order, so that transposing back is free."""
@@ -93,6 +111,10 @@ class _Family:
 class _Latents(CatalogSource):
     def __init__(self, fields: dict[str, _Family], stored_flips: bool) -> None:
         self._fields, self.stores_mirrors = fields, stored_flips
+        is_whole = fields["moments"].index["has_label"]
+        for family in fields.values():
+            is_whole = is_whole & (family.index["members"][: len(is_whole)] != ABSENT)
+        self._lacking = np.flatnonzero(~is_whole)
 
     @property
     def _all_labels(self) -> Array:
@@ -106,13 +128,18 @@ class _Latents(CatalogSource):
             len(self), columns={"labels": self._all_labels[: len(self)]}, files=self._fields["moments"].store.every_file
         )
 
-    def read_rows(self, indices: Array) -> dict[str, Array]:
+    def read_rows(self, indices: Array) -> dict[str, Array] | None:
+        if len(self._lacking) and np.isin(indices, self._lacking).any():
+            return None
         return {name: family.rows(indices) for name, family in self._fields.items()} | {
             "label": self._all_labels[indices]
         }
 
     def read(self, index: int) -> View:
-        return View({name: column[0] for name, column in self.read_rows(np.array([index])).items()})
+        families = {name: each for name, each in self._fields.items() if each.index["members"].item(index) != ABSENT}
+        fields = {name: family.rows(np.array([index]))[0] for name, family in families.items()}
+        has_label = self._fields["moments"].index["has_label"][index]
+        return View(fields | ({"label": self._all_labels[index]} if has_label else {}))
 
 
 LAYOUT = Layout("latents", detect, open, sign="it has the key z-0")

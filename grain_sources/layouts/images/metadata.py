@@ -3,22 +3,22 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
-import math
 import re
 import unicodedata
 from typing import Any
 
 from viewgrain.core.errors import DataError
 from viewgrain.grain_sources.layouts.images import label_cells, label_table
+from viewgrain.grain_sources.layouts.images.label_cells import MISSING
 from viewgrain.grain_sources.layouts.images.label_table import Column, LabelTable
 from viewgrain.grain_sources.layouts.text import decode_text
 
 FILES = ("metadata.jsonl", "metadata.csv")
 KEY = "file_name"
 _INTEGER = re.compile(r"-?(0|[1-9]\d{0,17})", re.ASCII)  # A number with leading zeros stays text.
-_REAL = re.compile(r"-?(0|[1-9]\d{0,17})(\.\d*)?(e[-+]?\d+)?|-?inf", re.ASCII | re.IGNORECASE)
-_MISSING = re.compile(r"(?i)|nan|null|none|#?n/?a")
+_REAL = re.compile(r"-?(0|[1-9]\d{0,17})(\.\d*)?(e[-+]?\d+)?|-?inf|nan", re.ASCII | re.IGNORECASE)
 _GROUPED = re.compile(r"[-+\u2212]?[1-9]\d{0,2}([,.' ]\d{3})+([.,]\d+)?|[-+\u2212]?\d+,\d+|[+\u2212]\d{1,6}(\.\d+)?")
 _THOUSANDS = re.compile(r"-?[1-9]\d{0,2}\.\d{3}")
 
@@ -42,8 +42,9 @@ def read(data: bytes, where: str, is_json: bool, label_column: Column, has_class
         for title in columns
         for row, kind in _odd_numbers(title, texts[title], fields[title], has_semicolons)[:1]
     ]
+    result = functools.partial(LabelTable, splits=label_table.split_column(texts))
     if not isinstance(label_column, int | str | None):
-        return LabelTable(*label_cells.chosen_flags(texts, label_column, lines, where), names, None, fields, doubts)
+        return result(*label_cells.chosen_flags(texts, label_column, lines, where), names, None, fields, doubts)
     if label_column is not None:
         chosen = [t for i, t in enumerate(titles) if label_column in (i, t, t.lower()) and t in columns]
         if not chosen:
@@ -51,41 +52,38 @@ def read(data: bytes, where: str, is_json: bool, label_column: Column, has_class
     else:
         chosen = [title for wanted in label_table.LABEL_TITLES for title in columns if title.lower() == wanted]
         lone = list(columns) if len(columns) == 1 and not has_classes else []
-        chosen = [title for title in chosen or lone if _are_classes(title, fields[title])]
+        chosen = [title for title in chosen or lone if _are_classes(title, texts[title], fields[title])]
     if chosen:
-        labels = label_cells.numbered(texts[chosen[0]], lines, where, named=True)
+        labels = label_cells.numbered(texts[chosen[0]], lines, where, named=True, may_lack=True)
         others = {title: cells for title, cells in fields.items() if title.lower() != "label" or title != chosen[0]}
-        return LabelTable(*labels, names, None, others, doubts)
+        return result(*labels, names, None, others, doubts)
     if len(columns) > 1 and not has_classes:
         with contextlib.suppress(DataError):  # Columns that are not all 0 and 1 are only fields.
-            return LabelTable(*label_cells.from_flags(texts, lines, where), names, None, fields)
-    return LabelTable(None, [], names, None, fields, doubts)
+            return result(*label_cells.from_flags(texts, lines, where), names, None, fields)
+    return result(None, [], names, None, fields, doubts)
 
 
-def _are_classes(title: str, cells: list[Any]) -> bool:
-    if all(isinstance(cell, str) for cell in cells):
-        return not (title.endswith(KEY) or label_table.is_free_text(title, cells))
-    return all(label_cells.as_integer(str(cell)) is not None for cell in cells if not _MISSING.fullmatch(str(cell)))
+def _are_classes(title: str, texts: list[str], typed: list[Any]) -> bool:
+    if all(isinstance(cell, str | None) for cell in typed):
+        return any(texts) and not (title.endswith(KEY) or label_table.is_free_text(title, texts))
+    return all(label_cells.as_integer(text) is not None for text in texts if not MISSING.fullmatch(text))
 
 
 def _typed(title: str, cells: list[Any], is_json: bool) -> list[Any]:
-    """Gives a column's cells one type, so that they can be batched. A missing number becomes NaN."""
+    """Gives a column's cells one type, so that they can be batched. A missing value becomes None."""
     if is_json:
-        kinds = {type(cell) for cell in cells}
-        are_reals = len(kinds) > 1 and kinds <= {int, float, type(None)}
-        return [math.nan if cell is None else float(cell) for cell in cells] if are_reals else cells
-    if not label_table.is_free_text(title, cells):
-        if all(map(_INTEGER.fullmatch, cells)):
-            return list(map(int, cells))
-        given = [cell for cell in cells if not _MISSING.fullmatch(cell)]
-        if given and all(map(_REAL.fullmatch, given)):
-            return [math.nan if _MISSING.fullmatch(cell) else float(cell) for cell in cells]
-    return cells
+        are_reals = {type(cell) for cell in cells if cell is not None} == {int, float}
+        return [None if cell is None else float(cell) for cell in cells] if are_reals else cells
+    if not label_table.is_free_text(title, cells) and not all(map(MISSING.fullmatch, cells)):
+        for kind, number in ((int, _INTEGER), (float, _REAL)):
+            if all(number.fullmatch(c) or (MISSING.fullmatch(c) and not _REAL.fullmatch(c)) for c in cells):
+                return [kind(cell) if number.fullmatch(cell) else None for cell in cells]
+    return label_table.or_none(cells)
 
 
 def _odd_numbers(title: str, texts: list[str], typed: list[Any], has_semicolons: bool) -> list[tuple[int, str]]:
     """Returns the rows that make a column of numbers parse wrongly, each with what the column is read as."""
-    kinds = set(map(type, typed))
+    kinds = {type(cell) for cell in typed if cell is not None}
     if kinds == {float}:  # In a CSV file with semicolons, a point is often the thousands separator.
         pointed = [row for row, text in enumerate(texts) if has_semicolons and "." in text]
         return [(row, "fractions") for row in pointed] if all(_THOUSANDS.fullmatch(texts[r]) for r in pointed) else []
@@ -93,7 +91,7 @@ def _odd_numbers(title: str, texts: list[str], typed: list[Any], has_semicolons:
         return [(row, "text and numbers") for row, cell in enumerate(typed) if isinstance(cell, str)]
     if kinds != {str} or label_table.is_free_text(title, texts):
         return []
-    given = [row for row, text in enumerate(texts) if not _MISSING.fullmatch(text)]
+    given = [row for row, text in enumerate(texts) if not MISSING.fullmatch(text)]
     odd = {row: unicodedata.normalize("NFKC", texts[row]) for row in given if not _REAL.fullmatch(texts[row])}
     words = [text for text in odd.values() if not (_GROUPED.fullmatch(text) or _REAL.fullmatch(text))]
     are_numbers = 3 * len(words) < len(given) and not any(text.isdecimal() for text in words)

@@ -30,6 +30,8 @@ from viewgrain.grain_sources.stores.store import Store
 
 _KEY = re.compile(r"(|[^/]*[^\d/])(\d{1,18})([^\d/.]*)", re.ASCII)  # With an extension, a key is a file's name.
 _MOST_FAMILIES = 16
+_MOST_LACKING = 0.25
+ABSENT = -1
 
 
 def families(store: Store, keys: Iterable[str] | None = None) -> dict[str, tuple[Array, Array]] | None:
@@ -60,12 +62,16 @@ def stated_count(store: Store) -> int | None:
     return None
 
 
-def require_alike(store: Store, found: Mapping[str, tuple[Array, Array]]) -> None:
-    """Raises unless all families have the same numbers, and as many as the database's length key states."""
+def require_alike(store: Store, found: Mapping[str, tuple[Array, Array]], may_lack: float = 0.0) -> Array:
+    """Returns the records' numbers. Raises unless there are as many as the length key states, and all families agree.
+
+    A family may lack the share `may_lack` of them, if another has all. Otherwise they could be counted differently.
+    """
     everyone = np.unique(np.concatenate([numbers for numbers, _ in found.values()]))
+    has_all = any(np.array_equal(numbers, everyone) for numbers, _ in found.values())
     for pattern, (numbers, _) in found.items():
-        if not np.array_equal(numbers, everyone):
-            missing = np.setdiff1d(everyone, numbers)
+        missing = everyone[:0] if np.array_equal(numbers, everyone) else np.setdiff1d(everyone, numbers)
+        if len(numbers) + len(missing) > len(everyone) or len(missing) > has_all * may_lack * len(everyone):
             cause = f"has no key for number {missing[0]}" if len(missing) else "spells one number in two ways"
             raise DataError(store.path, f"the family {pattern} {cause}", "Write the database again.")
     if stated_count(store) not in (None, len(everyone)):
@@ -74,6 +80,16 @@ def require_alike(store: Store, found: Mapping[str, tuple[Array, Array]]) -> Non
             f"it claims {stated_count(store):,} records and has {len(everyone):,}",
             "Write the database again.",
         )
+    return everyone
+
+
+def aligned(store: Store, found: Mapping[str, tuple[Array, Array]]) -> dict[str, Array]:
+    """Returns each family's positions in the store by record, with `ABSENT` for a record that lacks its key."""
+    everyone = require_alike(store, found, _MOST_LACKING)
+    table = {pattern: np.full(len(everyone), ABSENT, np.int64) for pattern in found}
+    for pattern, (numbers, members) in found.items():
+        table[pattern][everyone.searchsorted(numbers)] = members
+    return table
 
 
 def _index(store: Store) -> Any:
@@ -99,10 +115,10 @@ def _build(store: Store) -> dict[str, Array]:
     # `cat_1`, `dog_1` are pictures by name, unless a count says that they are fields of one record.
     if len(found) > 1 and set(kinds.values()) == {"picture"} and stated_count(store) != len(found[patterns[0]][0]):
         return {}
-    require_alike(store, found)
+    table = aligned(store, found)
 
     names = {pattern: re.sub(r"^[\W_]+|[\W_]+$", "", pattern.replace("#", "")) or "data" for pattern in patterns}
-    index = {f"members {pattern}": members for pattern, (_, members) in found.items()}
+    index = {f"members {pattern}": members for pattern, members in table.items()}
     pictures = [p for p in patterns if kinds[p] == "picture" and values.raster_type(p).KIND == "image"]
 
     def rank(pattern: str) -> tuple[bool, int]:
@@ -116,9 +132,9 @@ def _build(store: Store) -> dict[str, Array]:
     for pattern in patterns:
         if kinds[pattern] == "bytes" and values.words(pattern) & values.LABEL_WORDS and "labels" not in index:
             names[pattern], kinds[pattern] = "label", "text"
-            texts = [store.read_at(member) for member in found[pattern][1].tolist()]
-            if all(re.fullmatch(rb"(0|[1-9]\d{0,8})\s*", text) for text in texts):
-                kinds[pattern], index["labels"] = "label", np.array(list(map(int, texts)), np.int32)
+            texts = [b"" if member == ABSENT else store.read_at(member) for member in table[pattern].tolist()]
+            if any(texts) and all(re.fullmatch(rb"(0|[1-9]\d{0,8})\s*|", text) for text in texts):
+                kinds[pattern], index["labels"] = "label", np.array([int(text or -1) for text in texts], np.int32)
     if len(set(names.values())) < len(names):
         names = {pattern: pattern.replace("#", "") for pattern in patterns}
     return index | {"fields": pack_text([[pattern, names[pattern], kinds[pattern]] for pattern in patterns])}
@@ -144,7 +160,8 @@ class _Records(values.Typing):
         return len(self._members(self._fields[0][0]))
 
     def name(self, index: int) -> str:
-        return self._store.names[int(self._members(self._fields[0][0])[index])]
+        members = (int(self._members(pattern)[index]) for pattern, _, _ in self._fields)
+        return self._store.names[next(member for member in members if member != ABSENT)]
 
     def describe(self) -> Catalog:
         return Catalog(len(self), columns=self._index.some("labels"), files=self._store.every_file)
@@ -152,12 +169,13 @@ class _Records(values.Typing):
     def read(self, index: int) -> View:
         fields: dict[str, Any] = {}
         for pattern, name, kind in self._fields:
-            member = self._members(pattern).item(index)
+            if (member := self._members(pattern).item(index)) == ABSENT:
+                continue
             where, load = self._store.where(self._store.names[member]), functools.partial(self._store.read_at, member)
             if kind == "picture":
                 fields[name] = values.raster(name, load, where)
             elif kind == "label":
-                fields[name] = self._index["labels"][index]
+                fields |= {name: label} if (label := self._index["labels"][index]) >= 0 else {}
             elif kind == "pickle" and len(self._fields) == 1:
                 fields = values.pickled_fields(load(), where)
             elif kind == "pickle":

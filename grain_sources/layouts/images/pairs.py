@@ -22,7 +22,7 @@ from viewgrain.grain_sources.layouts import masks as mask_files
 from viewgrain.grain_sources.layouts import values
 from viewgrain.grain_sources.layouts.images import folders, pairing, roles
 from viewgrain.grain_sources.layouts.images.pairing import Candidate, Match
-from viewgrain.grain_sources.layouts.images.pictures import PictureFiles
+from viewgrain.grain_sources.layouts.images.pictures import PictureFiles, incomplete
 from viewgrain.grain_sources.layouts.images.roles import DEPTH, IMAGE, MASK, TRUTH
 from viewgrain.grain_sources.layouts.layout import Layout
 from viewgrain.grain_sources.source import Source, spread
@@ -158,10 +158,12 @@ def _records(
         kind = chosen.get(role, {})
         table[members.searchsorted(list(kind)), column] = [file.member for file in kind.values()]
     is_whole, split_array, doubts = np.zeros(len(pictures), bool), np.array(splits, object), []
+    is_lacking = is_whole.copy()
     for split in dict.fromkeys(splits):
         has = table[inside := split_array == split] != _ABSENT
         needs = has.any(axis=0)
-        is_whole[inside] = (has == needs).all(axis=1) & bool(split or needs.any())
+        is_lacking[inside] = (has != needs).any(axis=1)
+        is_whole[inside] = ~is_lacking[inside] & bool(split or needs.any())
         if split and (
             lacking := [role for role, need in zip(_ROLES, needs, strict=True) if role in chosen and not need]
         ):
@@ -170,9 +172,9 @@ def _records(
     if not kept:
         return {}
 
+    lack = f"{' or '.join(sorted(chosen)[::-1])} file"
     warnings = [
-        f"{len(left_out):,} picture(s) are left out because they lack a {' or '.join(sorted(chosen)[::-1])} file, "
-        f"such as {picture.name!r}."
+        f"{len(left_out):,} picture(s) are left out because they lack a {lack}, such as {picture.name!r}."
         for picture in left_out[:1]
     ]
     used, unused = table[is_whole], table[~is_whole]
@@ -188,6 +190,7 @@ def _records(
         "files": masks,
         "warnings": pack_text(warnings),
         "doubts": pack_text(doubts),
+        **incomplete(members[is_lacking], lack),
     }
     # `images/` beside `masks/` is proof enough. Otherwise most pictures need a partner, and not only an EXR, which may
     # hold anything.
@@ -196,7 +199,7 @@ def _records(
     is_usual = len(kept) >= len(left_out) and (is_by_folder or not all(file.name.endswith(".exr") for file in every))
     if is_usual or (is_by_folder and (roles.of_file(names[0]) == IMAGE or not folders.class_of(names[0]))):
         index["fits"] = np.ones(1, bool)
-    return index | folders.splits(names) | _labels(names, classes)
+    return index | folders.splits(map(folders.split_of, names)) | _labels(names, classes)
 
 
 def _channels(store: Store, members: Array) -> int:

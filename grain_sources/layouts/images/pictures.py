@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import functools
 import json
+import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from viewgrain.core.arrays import Array
 from viewgrain.core.codecs import is_encoded_picture
-from viewgrain.core.errors import warn
+from viewgrain.core.errors import DataError, warn
 from viewgrain.core.fields.image import Image
 from viewgrain.core.inference import typed_view
 from viewgrain.core.view import View
@@ -65,12 +66,27 @@ def picture_members(store: Store) -> Array:
     return np.flatnonzero(store.names.ending_with(PICTURES)).astype(np.uint32)
 
 
+class LeftOut(DataError):
+    """A picture is no record, because it lacks what the others have."""
+
+
+def incomplete(members: Sequence[int] | Array, lack: str) -> dict[str, Array]:
+    """Returns index entries for pictures that are left out for want of `lack`, which `viewgrain check` lists."""
+    return {"incomplete": np.array(members, np.uint32), "lack": pack_text(lack)}
+
+
+def unlabelled(store: Store, members: Sequence[int] | Array, file: str) -> list[str]:
+    """Returns a warning, if there are any of these pictures that `file` gives no label."""
+    return [f"{len(members):,} picture(s) have no label in {file}, such as {store.names[m]!r}." for m in members[:1]]
+
+
 class PictureFiles(CatalogSource):
     """A source with one picture file for each record.
 
     The index has `members`, the pictures' positions in the store. It may also have:
 
-    - `labels`, or `vectors` (float labels, flattened);
+    - `labels`, or `vectors` (float labels, flattened), which are -1 or NaN for a record that has none;
+    - the entries that `incomplete` gives;
     - `also_read` and `left_out`, the positions of other files that are read, or are skipped with a warning;
     - `class_names`, `splits`, `warnings`, `doubts` and `notes`, as packed text;
     - `fields_text` and `fields_ends`, each record's other fields as JSON, and `rasters`, those that are pictures.
@@ -99,6 +115,7 @@ class PictureFiles(CatalogSource):
             notes=tuple(self._text("notes")),
             doubts=tuple(self._text("doubts")),
             files=functools.partial(_files, self.store, self._index),
+            checks=(functools.partial(_incomplete, self.store, self._index),) * ("incomplete" in self._index),
         )
 
     def with_vectors(self, class_names: Sequence[str]) -> PictureFiles:
@@ -107,6 +124,7 @@ class PictureFiles(CatalogSource):
         vectors = np.zeros((len(self), len(class_names)), np.float32)
         if "labels" in self._index:
             vectors[np.arange(len(self)), places[self._index["labels"]]] = 1
+            vectors[self._index["labels"] < 0] = np.nan
         else:
             vectors[:, places] = self._index["vectors"].reshape(len(self), -1)
         arrays = {name: self._index[name] for name in self._index.names - {"labels"}}
@@ -123,14 +141,15 @@ class PictureFiles(CatalogSource):
         if "labels" in self._index:
             fields |= label_field(self._index["labels"][index])
         elif "vectors" in self._index:
-            fields["label"] = self._index["vectors"].reshape(len(self), -1)[index].copy()
+            vector = self._index["vectors"].reshape(len(self), -1)[index]
+            fields |= {} if math.isnan(vector.item(0)) else {"label": vector.copy()}
         if "fields_text" in self._index:
             return typed_view(fields | self._other_fields(index), self.store.where(self.name(index)))
         return View.of(fields)
 
     def _other_fields(self, index: int) -> dict[str, Any]:
         fields: dict[str, Any] = json.loads(Names(self._index, prefix="fields")[index])
-        for name in self._text("rasters"):
+        for name in filter(fields.__contains__, self._text("rasters")):
             load, where = functools.partial(self.picture, fields[name]), self.store.names[fields[name]]
             fields[name] = values.raster(name, load, self.store.where(where))
         return fields
@@ -156,7 +175,9 @@ def _hashes(store: Store, index: Index) -> dict[str, Column]:
         if "fields_text" in index:
             fields, rasters = Names(index, prefix="fields"), unpack_text(index["rasters"]) if "rasters" in index else ()
             records = (json.loads(fields[row]) for row in rows.tolist())
-            texts = [repr(each | {name: store.names[each[name]] for name in rasters}) for each in records]
+            texts = [
+                repr(each | {name: store.names[each[name]] for name in rasters if name in each}) for each in records
+            ]
         if "vectors" in index:
             vectors = index["vectors"].reshape(len(index["members"]), -1)[rows]
             texts = [text + vector.tobytes().hex() for text, vector in zip(texts, vectors, strict=True)]
@@ -164,6 +185,12 @@ def _hashes(store: Store, index: Index) -> dict[str, Column]:
 
     wanted = {NAMES: names} | ({DETAILS: details} if index.some("fields_text", "vectors") else {})
     return {name: hashes.column(store, index, name, len(index["members"]), each) for name, each in wanted.items()}
+
+
+def _incomplete(store: Store, index: Index) -> Iterator[DataError]:
+    cause = f"it has no {unpack_text(index['lack'])}, and is left out"
+    for member in index["incomplete"].tolist():
+        yield LeftOut(store.where(store.names[member]), cause, "Add that, or remove the picture.")
 
 
 def _files(store: Store, index: Index) -> dict[str, Array]:

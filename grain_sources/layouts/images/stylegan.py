@@ -19,7 +19,7 @@ from viewgrain.core.limits import MAX_JSON_BYTES
 from viewgrain.core.view import View
 from viewgrain.grain_sources.catalog import Catalog
 from viewgrain.grain_sources.files.index_cache import Index, pack_text
-from viewgrain.grain_sources.layouts.images.pictures import PictureFiles, has_pictures, picture_members
+from viewgrain.grain_sources.layouts.images.pictures import PictureFiles, has_pictures, picture_members, unlabelled
 from viewgrain.grain_sources.layouts.layout import Layout
 from viewgrain.grain_sources.layouts.markers import is_json
 from viewgrain.grain_sources.layouts.values import camera_from_vector
@@ -48,7 +48,8 @@ def open(store: Store, *, raw: bool | None = None, shape: Sequence[int] | None =
     index = labelled(store, "stylegan", lambda: picture_members(store))
     if raw is False or (raw is None and shape is None and not _looks_raw(store, index["members"])):
         vectors = index.get("vectors")
-        is_posed = vectors is not None and camera_from_vector(vectors.reshape(len(index["members"]), -1)[0])
+        rows = () if vectors is None else vectors.reshape(len(index["members"]), -1)
+        is_posed = next((camera_from_vector(row) for row in rows if not np.isnan(row[0])), None)
         return (_PosedFiles if is_posed else PictureFiles)(store, index)
     if shape is None:
         size = len(store.read_at(index["members"].item(0)))
@@ -80,6 +81,8 @@ class _PosedFiles(PictureFiles):
 
     def read(self, index: int) -> View:
         view = super().read(index)
+        if "label" not in view:
+            return view
         camera = camera_from_vector(view["label"])
         if camera is None:
             where = self.store.where(_LABEL_FILE)
@@ -122,25 +125,31 @@ def _build(store: Store, text: bytes, members: Array) -> dict[str, Array]:
         raise DataError(where, f"it cannot be read ({error})", 'Expected {"labels": [[name, label], ...]}.') from None
     if not by_name:
         return {"members": members}
-    try:
-        labels = [by_name[_plain(store.names[member])] for member in members.tolist()]
-    except KeyError as error:
-        raise DataError(where, f"it has no label for {error.args[0]}", "Add one, or remove the picture.") from None
-    absent = len(by_name) - len(labels)
+    names = [_plain(store.names[member]) for member in members.tolist()]
+    labels = list(map(by_name.get, names))
+    is_known = np.array([label is not None for label in labels], bool)
+    if 2 * is_known.sum() < len(labels):  # It was written for other files.
+        name = names[is_known.argmin()]
+        raise DataError(where, f"it has no label for {name}, nor for most others", "Check the names in it.")
+    absent = len(by_name.keys() - names)
     warnings = [f"{absent} picture(s) listed in {_LABEL_FILE} are absent, and are left out."] * (absent > 0)
-    return {"members": members, "warnings": pack_text(warnings)} | _label_arrays(labels, where)
+    warnings += unlabelled(store, members[~is_known], _LABEL_FILE)
+    return {"members": members, "warnings": pack_text(warnings)} | _label_arrays(labels, is_known, where)
 
 
-def _label_arrays(labels: list[Any], where: str) -> dict[str, Array]:
-    try:
-        values = np.array(labels, np.float64)  # This also reads numbers that were stored as strings.
+def _label_arrays(labels: list[Any], is_known: Array, where: str) -> dict[str, Array]:
+    try:  # This also reads numbers that were stored as strings.
+        values = np.array([label for label in labels if label is not None], np.float64)
     except (ValueError, TypeError, OverflowError):
         values = np.array(np.nan)
-    if values.ndim == 1 and ((values >= 0) & (values < 2**31) & (values == np.floor(values))).all():
-        return {"labels": values.astype(np.int32)}
-    if values.ndim < 2 or not np.isfinite(values).all():
+    are_classes = values.ndim == 1 and ((values >= 0) & (values < 2**31) & (values == np.floor(values))).all()
+    if not are_classes and (values.ndim < 2 or not np.isfinite(values).all()):
         raise DataError(where, "the labels are neither class numbers from 0 nor lists of one length", "Correct them.")
-    return {"vectors": values.astype(np.float32).ravel()} if values.size else {}
+    every = np.full((len(labels), *values.shape[1:]), -1 if are_classes else np.nan)
+    every[is_known] = values
+    if are_classes:
+        return {"labels": every.astype(np.int32)}
+    return {"vectors": every.astype(np.float32).ravel()} if values.size else {}
 
 
 LAYOUT = Layout("stylegan", detect, open, sign="it has dataset.json, or StyleGAN's numbered names")

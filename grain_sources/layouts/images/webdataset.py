@@ -85,17 +85,16 @@ class _Records(values.Typing):
     def __init__(self, store: Store) -> None:
         self._store = store
         self._index = store.cached("webdataset", self._build)
-        self._usual = unpack_text(self._index["usual"])
 
     def _build(self) -> dict[str, Array]:
         parts = ((*_split(name), member) for member, name in enumerate(self._store.names) if not is_paperwork(name))
         files = sorted((key, member) for key, extension, member in parts if extension)
         files = _without_side_files(self._store, files)
         starts = [i for i, (key, _) in enumerate(files) if i == 0 or key != files[i - 1][0]]
-        counts = collections.Counter(_main_field(self._store.names[member]) for _, member in files)
+        images = sum(_main_field(self._store.names[member]) == "image" for _, member in files)
         return {
+            "has_images": np.array([2 * images > len(starts)]),
             "doubts": pack_text(list(_missing_captions(self._store, files))),
-            "usual": pack_text([field for field, count in counts.items() if field and 2 * count > len(starts)]),
             "channels": np.array([masks.channels(masks.sampled(self._store, _some_masks(self._store, files)))]),
             "members": np.array([member for _, member in files], np.uint32),
             "starts": np.array([*starts, len(files)], np.uint32),
@@ -132,12 +131,9 @@ class _Records(values.Typing):
             if name in fields:
                 raise DataError(self._store.where(file), f"its record has another file for {name!r}", "Rename one.")
             fields[name] = value
-        if missing := [name for name in self._usual if name not in fields]:
-            where = self._store.where(self.name(index))
-            raise DataError(
-                where, f"the record has no {missing[0]}, as the others do", "Restore it, or remove the rest."
-            )
-        return typed_view(values.with_main_image(fields), self._store.where(entries[0][0]), self.wanted)
+        if not self._index["has_images"].item():  # Otherwise no other picture may stand in for a missing one.
+            fields = values.with_main_image(fields)
+        return typed_view(fields, self._store.where(entries[0][0]), self.wanted)
 
     def _field(self, member: int, file: str) -> tuple[str, Any]:
         where, extension = self._store.where(file), _split(file)[1]

@@ -121,12 +121,6 @@ def test_lmdb_metadata_and_litter_are_no_samples(tmp_path):
     assert_same(samples(vg.open(write_lmdb(tmp_path / "c", windows))), expected)
 
 
-def test_a_webdataset_record_that_lacks_its_picture_is_bad(tmp_path):
-    files = {f"{i}.cls": "1" for i in range(3)} | {"0.png": PNGS[0], "2.png": PNGS[0]}
-    with pytest.raises(vg.DataError, match=r"x\.tar: 1: the record has no image"):
-        vg.open(write_tar(tmp_path / "x.tar", files))[1]
-
-
 def test_options_need_fit_only_the_chosen_split(tmp_path):
     write_lmdb(tmp_path / "train", latent_keys(12, LABELS[:6] * 2))
     write_lmdb(tmp_path / "val", latent_keys())
@@ -225,9 +219,8 @@ def test_dataset_json_as_people_write_it(tmp_path):
 @pytest.mark.parametrize(
     ("labels", "cause"),
     [
-        ('[["a.png", 1]]}', r"no label for b\.png"),
+        ('[["x/a.png", 1]]}', r"no label for a\.png"),
         ('[["a.png", 1], ["b.png", -1]]}', "neither"),
-        ('[["a.png", 1], ["b.png", null]]}', "neither"),
         ('[["a.png", [1]], ["b.png", [1, 2]]]}', "neither"),
         ('[["a.png", 1], ["a.png", 2], ["b.png", 1]]}', "two labels"),
         ('[["a.png", 1], ["b.p', "cannot be read"),
@@ -251,11 +244,12 @@ def test_key_families_with_text_labels_or_several_resolutions(tmp_path):
 @pytest.mark.parametrize(
     ("keys", "cause"),
     [
-        ({k: v for k, v in families().items() if k != "label-000000004"}, "label-# has no key for number 4"),
+        ({k.replace("label-000000012", "label-000000000"): v for k, v in families().items()}, "no key for number 0"),
+        ({k: v for k, v in families().items() if k <= "label-000000004"}, "label-# has no key for number 5"),
         (families() | {"num-samples": "13"}, "claims 13 records and has 12"),
         ({k: v for k, v in latent_keys().items() if k != "length"}, "interrupted"),
-        (latent_keys() | {"y-3": "cat"}, "y-3: b'cat' is not a whole number"),
-        (latent_keys() | {"z-0": bytes(100)}, "100 bytes are not float32 moments"),
+        ({k: "cat" if k[0] == "y" else v for k, v in latent_keys().items()}, "y-0: b'cat' is not a whole number"),
+        ({k: bytes(100) if k[0] == "z" else v for k, v in latent_keys().items()}, "100 bytes are not float32 moments"),
         (latent_keys() | {"z-7": bytes(2048)}, r"z-7: it is not float32 of shape \(8, 4, 4\)"),
         ({}, "empty"),
     ],

@@ -289,7 +289,7 @@ def test_a_flat_folder_names_a_missing_caption_and_passes_over_a_list_of_classes
 def test_captions_in_a_folder_of_their_own_and_one_that_is_missing(tmp_path, caplog):
     files = {f"images/v1.{i}.png": PNGS[i] for i in range(3)}
     files |= {"captions/v1.0.txt": "\ufeffé\r\n", "captions/v1.2.txt": "naïve".encode("cp1252")}
-    assert [view["txt"] for view in vg.open(write_files(tmp_path / "data", files))] == ["é", "", "naïve"]
+    assert [view.get("txt") for view in vg.open(write_files(tmp_path / "data", files))] == ["é", None, "naïve"]
     (warning,) = caplog.messages
     assert "images/v1.1.png" in warning
 

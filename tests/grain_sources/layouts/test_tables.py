@@ -86,7 +86,7 @@ def test_free_text_in_any_table_is_no_class_and_a_picture_may_have_several(tmp_p
         ("metadata.csv", "file_name,text\n0.png,a cat, asleep\n", "line 2: it has 3 cell"),
         ("metadata.csv", 'file_name,text\n0.png,"a cat\n1.png,a dog\n', "line 2: a quotation mark is never closed"),
         ("metadata.csv", "file_name,text,text\n0.png,a,b\n", "two columns"),
-        ("metadata.csv", "file_name,label\n0.png,1\n1.png,\n", "line 3: '' is not a label"),
+        ("metadata.csv", "file_name,label\n0.png,1\n1.png,1\n2.png,0\n3.png,x\n", "line 5: 'x' is not a label"),
         ("metadata.csv", "file_name,text\n7.jpg,a\n", "none of its pictures is here"),
         ("metadata.jsonl", '{"file_name": "0.png"}\n{"file_name": "1.p', "line 2: it is not a JSON object"),
         ("metadata.jsonl", '{"file_name": "0.png"}\n{"text": "a"}', "line 2: it has no file_name"),
@@ -145,10 +145,9 @@ def test_digits_and_both_cases_among_the_names_of_characters(tmp_path, caplog):
     assert not caplog.messages
 
 
-@pytest.mark.parametrize(("cells", "words"), [(["owl", "jay", ""], "line 4: ''"), (["owl", "3", "jay"], "line 3: '3'")])
-def test_the_odd_cell_among_names_is_blamed(tmp_path, cells, words):
-    with pytest.raises(vg.DataError, match=words):
-        labelled(tmp_path, cells)
+def test_the_odd_cell_among_names_is_blamed(tmp_path):
+    with pytest.raises(vg.DataError, match="line 3: '3'"):
+        labelled(tmp_path, ["owl", "3", "jay"])
 
 
 @pytest.mark.parametrize(("yes", "no"), [("1", "-1"), ("TRUE", "FALSE"), ("1.000e+00", "0.000e+00")])
@@ -156,10 +155,10 @@ def test_other_spellings_of_flags_beside_a_remark(tmp_path, yes, no):
     source = table_of(
         tmp_path, f"image,Bald,Young,Remarks\n0.png,{yes},{yes},seen\n1.png,{no},{yes},\n2.png,{no},{no},"
     )
-    assert [(view["label"].tolist(), view["Remarks"]) for view in source] == [
+    assert [(view["label"].tolist(), view.get("Remarks")) for view in source] == [
         ([1, 1], "seen"),
-        ([0, 1], ""),
-        ([0, 0], ""),
+        ([0, 1], None),
+        ([0, 0], None),
     ]
 
 
@@ -187,7 +186,7 @@ def test_gaps_in_metadata_keep_the_columns_type(tmp_path, caplog):
     }
     for name, table in tables.items():
         source = vg.open(write_files(tmp_path / name, {"0.png": PNGS[0], "1.png": PNGS[1], name: table}))
-        np.testing.assert_equal(fields(source), [{"score": 2.0, "text": "a"}, {"score": np.nan, "text": ""}])
+        assert repr(fields(source)) == repr([{"score": 2, "text": "a"}, {}])
     assert not caplog.messages
 
 
