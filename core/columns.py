@@ -5,7 +5,6 @@ A column is an array with a leading axis of rows, a `Rows` or an `Images`.
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -13,7 +12,7 @@ from viewgrain.core.arrays import Size
 from viewgrain.core.fields.field import Field
 from viewgrain.core.fields.image import Image
 from viewgrain.core.following import is_tied
-from viewgrain.core.names import Role, role
+from viewgrain.core.names import coordinates_in
 from viewgrain.core.nesting import SCALARS
 from viewgrain.core.view import View
 from viewgrain.core.warp import Warp
@@ -77,11 +76,12 @@ def gathered(views: Sequence[View], name: str) -> View | None:
 
 def only_pictures_move(columns: Mapping[str, Any], name: str) -> bool:
     """Returns whether a warp of the `Images` column `name` concerns no other column. If not, each row decides."""
-    rows = ((other, column) for other, column in columns.items() if type(column) is Rows)
+    coordinates = coordinates_in(tuple(columns))
     return not any(
-        any(map(is_tied, itertools.repeat(other), column, columns[name].sizes()))
-        for other, column in rows
-        if type(column[0]) not in SCALARS or role(other) is Role.COORDINATE
+        is_tied(other, value, size, other in coordinates)
+        for other, column in columns.items()
+        if type(column) is Rows and (type(column[0]) not in SCALARS or other in coordinates)
+        for value, size in zip(column, columns[name].sizes(), strict=True)
     )
 
 

@@ -6,7 +6,8 @@ import contextlib
 import functools
 import itertools
 import re
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -16,99 +17,110 @@ from viewgrain.core.codecs.jpeg import Jpeg
 from viewgrain.core.codecs.png import Png
 from viewgrain.core.errors import Undecodable
 from viewgrain.core.fields.clip import Clip
-from viewgrain.core.fields.field import Canvas, Field, Requests
+from viewgrain.core.fields.field import Field
 from viewgrain.core.fields.raster import shows_one_frame
-from viewgrain.core.names import Role, role
+from viewgrain.core.names import Role, coordinates_in, is_map, role
 from viewgrain.core.nesting import NESTS, SCALARS, items_of, rebuilt
-from viewgrain.core.tied import Tied
+from viewgrain.core.tied import Tied, stranded
 from viewgrain.core.warp import Warp
 
-_SELECT = "or drop it first with Select."
-_PIXELS = f"has no type, so it would not follow the picture. Wrap it in vg.Mask, Depth, Flow or Image, {_SELECT}"
-_BOXES = (
-    "holds boxes of an unknown convention, so they would not follow the picture. Make vg.Boxes of them as "
-    f"(x0, y0, x1, y1), put xyxy in their column's name if they are that already, {_SELECT}"
-)
+_DROP = "drop it: with Select, or from a recipe's keep= or features=."
+_TYPE = "has no type, so it would not follow the picture. Make it a {} in the first step of a vg.stream, or " + _DROP
+_PIXELS = _TYPE.format("vg.Mask, Depth, Flow or Image")
+_BOXES = _TYPE.format("vg.Boxes of (x0, y0, x1, y1), or vg.Points,")
+_INTRINSICS = _TYPE.format("vg.Camera")
+_STRANDED = f"was stored without the rule that moves it with the picture. Convert the source itself, or {_DROP}"
 _LATENT = (
     "was computed from the whole picture, and would not fit a cropped or mirrored one. Crop before vg.precompute, and "
-    f"flip with xflip=True on its source; {_SELECT}"
+    f"flip with xflip=True on its source; or {_DROP}"
 )
-# A flat array as long as such a square has pixels is more often an embedding: 1024 numbers beside 32 x 32.
-_SMALL_SIDE = 64
-LEAST_MAP_SIDE = 5
+_LONGEST_VECTOR, _LONGEST_SQUARE_VECTOR, _ROUND = 2048, 4096, 128
+LEAST_MAP_SIDE, _LEAST_UNNAMED_SIDE = 5, 12
+_STRIDES = 2, 4, 8, 16
 
 
 class CannotFollow(ValueError):
     """A geometric step would leave a field behind."""
 
 
-def followed(name: Any, value: Any, warp: Warp) -> Any:
-    """Returns the value of a view's field on the output canvas of `warp`."""
-    if type(value) is np.ndarray and value.size < warp.source[0] * warp.source[1] and role(name) is None:
-        return value
-    if isinstance(value, Clip) and not isinstance(first := value[0], Field):
-        followed(name, first, warp)
-        return value.mapped(functools.partial(followed, name, warp=warp))
-    if isinstance(value, Field):
-        return value.warped(warp)
-    if type(value) is Tied and value.follow:
-        return value.warped(warp)
-    if _holds_others(value):
-        return rebuilt(value, [followed(_path(name, key), item, warp) for key, item in items_of(value)])
-    if (reason := _reason(name, value, warp.source)) and not (
-        warp.only_resizes and (reason is _LATENT or warp.source == warp.size)
-    ):
-        raise CannotFollow(f"The field {name!r} {reason}")
-    return value
-
-
-def require_typed(name: Any, value: Any, canvas: Size) -> None:
-    """Raises if `value` has a part that describes the pixels and is no typed field, for a step that is not a `Warp`."""
-    value = value[0] if isinstance(value, Clip) else value
-    if _holds_others(value):
-        for key, item in items_of(value):
-            require_typed(_path(name, key), item, canvas)
-    elif not isinstance(value, Field) and (reason := _reason(name, value, canvas)):
-        raise CannotFollow(f"The field {name!r} {reason}")
-
-
-def is_tied(name: Any, value: Any, canvas: Size) -> bool:
-    """Returns whether any part of `value` depends on the canvas, be it typed or not."""
-    value = value[0] if isinstance(value, Clip) else value
-    if _holds_others(value):
-        return any(is_tied(_path(name, key), item, canvas) for key, item in items_of(value))
-    return isinstance(value, Field) or bool(_reason(name, value, canvas))
-
-
-class LeftBehind(Field):
-    """Stands for a field that a source's own mirror could not move. Only a step that needs the field is refused."""
-
-    KIND = "left_behind"
+class LeftBehind:
+    """Stands for a value that could not follow, and may not be needed. Any use of it is refused."""
 
     def __init__(self, message: str) -> None:
         self._message = message
 
-    def warped(self, warp: Warp) -> Any:
+    def __repr__(self) -> str:
+        return f"LeftBehind({self._message!r})"
+
+    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
         raise CannotFollow(self._message)
 
-    def rendered(self, requests: Requests, canvas: Canvas) -> Any:
-        raise CannotFollow(self._message)
-
-    def verify(self, canvas: Canvas) -> None:
-        raise CannotFollow(self._message)
-
-    def to_stored(self) -> dict[str, Any]:
-        return {"message": self._message}  # For fingerprints. Conversion verifies a record first.
-
-    def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
-        raise CannotFollow(self._message)
+    __array__ = __getitem__ = __len__ = __bool__ = __float__ = __int__ = __eq__ = __lt__ = __gt__ = tolist = _refuse
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = _refuse
 
 
-def followed_or_left(name: Any, value: Any, warp: Warp) -> Any:
+def followed(name: Any, value: Any, canvas: Size, warp: Warp | None, is_coordinate: bool = False) -> Any:
+    """Returns the value of a view's field on the output canvas of `warp`.
+
+    Without a warp, the step moves the typed fields in a way of its own. `is_coordinate` comes from
+    `coordinates_in`. Coordinates inside a record's metadata are often unused, so they become `LeftBehind`.
+    """
+    is_small = type(value) is np.ndarray and value.size < canvas[0] * canvas[1]
+    if is_small and (value.ndim < 2 or value.size < _LEAST_UNNAMED_SIDE**2) and not (is_coordinate or role(name)):
+        return value
+    if isinstance(value, Clip) and not isinstance(first := value[0], Field):
+        followed(name, first, canvas, warp, is_coordinate)
+        return value.mapped(functools.partial(followed, name, canvas=canvas, warp=warp))
+    if isinstance(value, Field):
+        return value.warped(warp) if warp else value
+    if warp and type(value) is Tied and value.can_follow:
+        return value.warped(warp)
+    if _holds_others(value):
+        return rebuilt(value, _each_part(functools.partial(_followed_part, canvas, warp), name, value))
+    reason = _reason(name, value, canvas, is_coordinate)
+    if reason and not (warp and warp.only_resizes and (reason is _LATENT or canvas == warp.size)):
+        raise CannotFollow(f"The field {name!r} {reason}")
+    return value
+
+
+def _followed_part(canvas: Size, warp: Warp | None, name: str, value: Any, is_coordinate: bool) -> Any:
     try:
-        return followed(name, value, warp)
+        return followed(name, value, canvas, warp, is_coordinate)
     except CannotFollow as refusal:
+        if not str(refusal).endswith((_BOXES, _INTRINSICS)):
+            raise
         return LeftBehind(str(refusal))
+
+
+def _each_part(function: Callable[[str, Any, bool], Any], name: Any, nest: Any) -> list[Any]:
+    box = coordinates_in(tuple(nest)) if isinstance(nest, Mapping) else ()
+    return [function(_path(name, key), item, key in box) for key, item in items_of(nest)]
+
+
+def unwarped(fields: Mapping[str, Any], canvas: Size) -> dict[str, Any]:
+    """Like `followed` for all of a view's fields, in a step that is no `Warp`. Typed fields are left to that step."""
+    coordinates = coordinates_in(tuple(fields))
+    return {name: followed(name, value, canvas, None, name in coordinates) for name, value in fields.items()}
+
+
+def beside(moved: str, fields: Mapping[str, Any], canvas: Size, refusal: Callable[[str], str]) -> dict[str, Any]:
+    """Returns a view's fields for a step that moves only one. If another is tied, it raises `refusal` of its name."""
+    kept, coordinates = dict(fields), coordinates_in(tuple(fields))
+    for name, value in fields.items():
+        if name != moved and (type(value) not in SCALARS or name in coordinates):
+            with contextlib.suppress(CannotFollow):
+                kept[name] = followed(name, value, canvas, None, name in coordinates)
+            if is_tied(name, kept[name], canvas, name in coordinates):
+                raise CannotFollow(refusal(name))
+    return kept
+
+
+def is_tied(name: Any, value: Any, canvas: Size, is_coordinate: bool = False) -> bool:
+    """Returns whether any part of `value` depends on the canvas, be it typed or not."""
+    value = value[0] if isinstance(value, Clip) else value
+    if _holds_others(value):
+        return any(_each_part(lambda path, item, flag: is_tied(path, item, canvas, flag), name, value))
+    return isinstance(value, Field) or bool(_reason(name, value, canvas, is_coordinate))
 
 
 def _path(name: Any, key: Any) -> str:
@@ -117,9 +129,9 @@ def _path(name: Any, key: Any) -> str:
 
 def _holds_others(value: Any) -> bool:
     """Returns whether `value` is a container to look into, unlike an array that is written as lists."""
-    if not isinstance(value, NESTS):
+    if type(value) is np.ndarray or type(value) in SCALARS or not isinstance(value, NESTS):
         return False
-    if isinstance(value, dict):
+    if not isinstance(value, list | tuple):
         return True
     if SCALARS.issuperset(map(type, value)):
         return False
@@ -139,14 +151,14 @@ def shape_of(value: Any) -> tuple[int, ...] | None:
     return None if shape is None or isinstance(value, np.str_) else tuple(shape)
 
 
-def _reason(name: Any, value: Any, canvas: Size) -> str | None:
+def _reason(name: Any, value: Any, canvas: Size, is_coordinate: bool) -> str | None:
     """Returns why an untyped value cannot stay as it is when the canvas moves, or None if it can."""
-    said, (height, width) = role(name), canvas
+    said, (height, width) = Role.COORDINATE if is_coordinate else role(name), canvas
     if type(value) is Tied:
-        return _PIXELS if value.follow else _LATENT
+        return _STRANDED if value.follow is stranded else _PIXELS if value.follow else _LATENT
+    is_named = said in (Role.DEPTH, Role.MASK, Role.FLOW)
     if isinstance(value, bytes):
-        is_map = said in (Role.DEPTH, Role.MASK, Role.FLOW)
-        return _PIXELS if (is_map and len(value) >= height * width) or _is_picture(value, canvas, is_map) else None
+        return _PIXELS if (is_named and len(value) >= height * width) or _is_picture(value, canvas, is_named) else None
     if (shape := shape_of(value)) is None or 0 in shape:
         return None
     if said is Role.COORDINATE:
@@ -157,12 +169,28 @@ def _reason(name: Any, value: Any, canvas: Size) -> str | None:
         return _LATENT
     if said is Role.BOXES and (shape[-1] in (4, 5) if len(shape) > 1 else _are_flat_boxes(name, shape[0])):
         return _BOXES
+    if said is Role.POINTS and (shape[-1] % 2 == 0 or shape[-1] % 3 == 0):
+        return _BOXES
+    if said is Role.INTRINSICS and (shape[-2:] in ((3, 3), (4, 4)) or shape[-1] in (4, 9)):
+        return _INTRINSICS
     if len(shape) == 1:
-        return _PIXELS if shape[0] == height * width and (height != width or height > _SMALL_SIDE) else None
-    planes = [plane for plane in itertools.pairwise(shape) if plane == canvas or min(plane) >= LEAST_MAP_SIDE]
-    if canvas in planes or (planes and said in (Role.DEPTH, Role.FLOW)):
-        return _PIXELS
-    return _PIXELS if said is Role.MASK and any(shows_one_frame(plane, canvas) for plane in planes) else None
+        # A short, round length is more often an embedding's: 768 numbers beside 24 x 32, or 1024 beside 32 x 32.
+        longest = _LONGEST_SQUARE_VECTOR if height == width else _LONGEST_VECTOR * (shape[0] % _ROUND == 0)
+        return _PIXELS if shape[0] == height * width and (shape[0] > longest or is_map(name)) else None
+    return _PIXELS if any(_covers(name, is_named, plane, canvas) for plane in itertools.pairwise(shape)) else None
+
+
+def _covers(name: Any, is_named: bool, plane: Size, canvas: Size) -> bool:
+    """Returns whether two axes of an array seem to span the canvas. The less its name says, the more they must."""
+    if plane == canvas:
+        return True
+    if min(plane) < (LEAST_MAP_SIDE if is_named else _LEAST_UNNAMED_SIDE):
+        return False
+    # Any square matrix has a square's aspect ratio, and 512 tokens of 768 numbers have many a photo's.
+    if plane[0] == plane[1]:
+        return is_map(name) or canvas in [(plane[0] * n, plane[1] * n) for n in _STRIDES]
+    is_strided = any(abs(canvas[0] / n - plane[0]) < 1 and abs(canvas[1] / n - plane[1]) < 1 for n in _STRIDES)
+    return is_strided or is_map(name) or (is_named and shows_one_frame(plane, canvas))
 
 
 def _is_picture(data: bytes, canvas: Size, at_any_size: bool) -> bool:

@@ -1,12 +1,14 @@
 """Types the plain arrays of a stored record. Every container goes by this one rule.
 
-An array is depth, a mask or flow if its name says so and its shape fits the record's picture. Boxes are typed only if
-their convention is stated: by the container, by `xyxy` in their name, or by columns named as their corners.
+An array is depth, a mask or flow if its name says so and its shape fits the record's picture. At another resolution
+the name must leave no doubt. Boxes are typed only if their convention is stated: by the container, by `xyxy` in their
+name, or by columns named as their corners.
 """
 
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -25,7 +27,7 @@ from viewgrain.core.fields.mask import Mask
 from viewgrain.core.fields.raster import Raster, shows_one_frame
 from viewgrain.core.fields.stack import Stack
 from viewgrain.core.following import LEAST_MAP_SIDE
-from viewgrain.core.names import Role, corner, role, words
+from viewgrain.core.names import Role, corner, is_map, role, words
 from viewgrain.core.nesting import SCALARS
 from viewgrain.core.tied import tied
 from viewgrain.core.view import View
@@ -35,6 +37,7 @@ _STORED_KINDS = {kind.KIND for kind in (Boxes, Clip, Depth, Flow, Image, Mask, S
 _CORNERS = "xmin", "ymin", "xmax", "ymax"
 # No real box ends within two pixels of the picture's corner, so such numbers are fractions of its sides.
 _MOST_FRACTION = 2
+_LEAST_PATCHES = 16
 
 _Maker = Callable[[], Field]
 
@@ -53,14 +56,14 @@ def raster_type(name: str) -> type[Raster]:
     return _KINDS[said] if (said := role(name)) in (Role.MASK, Role.LABELS, Role.DEPTH) else Image
 
 
-def plane_type(name: str, dtype: np.dtype[Any]) -> type[Raster]:
+def _plane_type(name: str, dtype: np.dtype[Any]) -> type[Raster]:
     """Like `raster_type`, for an array. Flags and logarithms are no depth, which would zero the negative ones."""
     kind = raster_type(name)
     return Mask if kind is Depth and (dtype.kind == "b" or "log" in words(name)) else kind
 
 
 def may_be_typed(name: str) -> bool:
-    return role(name) not in (None, Role.LATENT)
+    return role(name) in (*_KINDS, Role.BOXES, Role.COORDINATE)
 
 
 def may_need_typing(kinds: Mapping[str, str]) -> bool:
@@ -69,13 +72,15 @@ def may_need_typing(kinds: Mapping[str, str]) -> bool:
     return "image" in (*kinds, *kinds.values()) and any(may_be_typed(n) or k == "dict" for n, k in plain.items())
 
 
-def typed_view(fields: Mapping[str, Any], where: str, wanted: Collection[str] | None = None) -> View:
+def typed_view(
+    fields: Mapping[str, Any], where: str, wanted: Collection[str] | None = None, canvas: Size | None = None
+) -> View:
     """Returns the view of a stored record, with its depth, masks, flow and boxes typed.
 
     Its pictures are then shown as stored, since that is what those describe. To save work, an array that would be typed
-    is left out unless it is `wanted`.
+    is left out unless it is `wanted`. `canvas` is for a record of maps that has no picture.
     """
-    record = _Record(fields, where)
+    record = _Record(fields if canvas is None else {"": Mask(np.broadcast_to(False, canvas))}, where)
     typed = record.typed(fields, "", wanted)
     if record.has_found and _is_rgb(typed.get("image")):
         typed["image"] = Image(typed["image"], origin=where)
@@ -100,16 +105,27 @@ def typed_again(view: View, where: str) -> View:
 def with_results(view: View, results: Collection[str], where: str) -> View:
     """Types a record in which a function computed `results` from the picture beside them.
 
-    A map of the picture's size follows it, with its values unchanged. Any other result fits only the whole picture.
+    A map of the picture's size follows it, with its values unchanged. Anything else with spatial axes fits only the
+    whole picture, and so does such an array that was kept, since it may be an earlier result.
     """
     typed = typed_again(view, where)
     fields = dict(typed.fields)
-    for name in results:
-        stored, field = view.fields.get(name), fields.get(name)
-        if isinstance(stored, np.ndarray) and not isinstance(field, Boxes | Flow):
-            is_map = isinstance(field, Raster) and stored.shape[:2] == typed.size
-            fields[name] = Mask(stored, origin=where) if is_map else tied(stored)
+    for name, stored in view.fields.items():
+        if not isinstance(stored, np.ndarray) or stored.ndim < 2 or not typed.main_raster:
+            continue
+        if name in results and isinstance(fields.get(name), Depth | Mask | Stack | Clip):
+            fields[name] = Mask(stored, origin=where) if stored.shape[:2] == typed.size else tied(stored)
+        elif isinstance(fields.get(name), np.ndarray) and _has_spatial_axes(stored.shape, typed.size):
+            fields[name] = tied(stored)
     return View.of(fields)
+
+
+def _has_spatial_axes(shape: tuple[int, ...], canvas: Size) -> bool:
+    """Tells a feature map, or a token for each patch and perhaps one more, from a caption's tokens or a matrix."""
+    if len(shape) > 2 or (min(shape) >= LEAST_MAP_SIDE and shows_one_frame((shape[0], shape[1]), canvas)):
+        return True
+    grids = (count for count in (shape[0], shape[0] - 1) if count >= _LEAST_PATCHES)
+    return any(math.isqrt(math.prod(canvas) // count) ** 2 * count == math.prod(canvas) for count in grids)
 
 
 def _is_rgb(value: Any) -> bool:
@@ -197,24 +213,23 @@ class _Record:
 
     def _readings(self, name: str, kind: type[Raster], array: Array, origin: str) -> Iterator[_Maker]:
         """Yields the ways to read an array as one raster or a clip of them, those of the canvas's own size first."""
-        canvas, said, frames = self._canvas, role(name), len(self._main) if isinstance(self._main, Clip) else 0
+        canvas, frames = self._canvas, len(self._main) if isinstance(self._main, Clip) else 0
         if array.ndim == 1:  # A tf.Example stores no shapes.
             shape = (*[frames] * bool(frames), *canvas, *[2] * (kind is Flow))
-            if array.size != np.prod(shape) or said is Role.LABELS:
+            if array.size != np.prod(shape) or not is_map(name):
                 return
             array = array.reshape(shape)
         if kind is Flow and (array.dtype.kind != "f" or 2 not in array.shape):
             return
-        kind = Flow if kind is Flow else plane_type(name, array.dtype)
+        kind = Flow if kind is Flow else _plane_type(name, array.dtype)
         if kind is Mask and array.ndim > 3 + bool(frames) and array.shape[-3:-1] == canvas:
             yield functools.partial(Stack, array, array.shape, origin=origin)
-        for is_exact in (True,) if said is Role.LABELS else (True, False):
+        for is_exact in (True, False) if is_map(name) else (True,):
             for is_clip, layers in _arrangements(array, kind, bool(frames)):
                 plane = layers.shape[is_clip], layers.shape[is_clip + 1]
                 is_scaled = min(plane) >= LEAST_MAP_SIDE and shows_one_frame(plane, canvas)
                 if plane == canvas or (is_scaled and not is_exact):
-                    make: Any = functools.partial(Clip, field=kind) if is_clip else kind
-                    yield functools.partial(make, layers, origin=origin)
+                    yield functools.partial(_raster, kind, is_clip, layers, origin)
 
     def _boxes(self, name: str, stated: StatedBoxes) -> Field:
         xyxy, are_fractions, _ = stated
@@ -227,6 +242,13 @@ class _Record:
             raise DataError(f"{self._where} ({name})", str(error).partition(". ")[0], "Correct the record.") from None
         is_over_time = isinstance(self._main, Clip) and pixels.ndim == 3 and len(pixels) == len(self._main)
         return Clip(boxes.xyxy, Boxes, origin=self._where) if is_over_time else boxes
+
+
+def _raster(kind: type[Raster], is_clip: bool, layers: Array, origin: str) -> Field:
+    # One negative value marks missing depth. Several mean another scale, whose values `Depth` would zero.
+    if kind is Depth and layers.dtype.kind != "u" and (below := layers[layers < 0]).size and below.min() < below.max():
+        kind, layers = Mask, layers.reshape(layers.shape[: 2 + is_clip]).astype(np.float32)
+    return Clip(layers, kind, origin=origin) if is_clip else kind(layers, origin=origin)
 
 
 def _arrangements(array: Array, kind: type[Raster], is_video: bool) -> Iterator[tuple[bool, Array]]:

@@ -43,7 +43,7 @@ def blanked(view: View, name: str) -> View:
     size, origin = view.size, view.fields[name].origin
     flow = Flow(functools.partial(np.zeros, (*size, 2), np.float32), origin=origin)
     valid = Mask(functools.partial(np.zeros, size, bool), origin=origin)
-    return view.amended(**{name: flow.unpacked(), f"{name}_valid": valid.unpacked()})
+    return view.amended(**{name: flow.unpacked().replace(is_blank=True), f"{name}_valid": valid.unpacked()})
 
 
 def _vectors(clip: Clip, time: int) -> Array:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import msgpack
@@ -10,14 +11,17 @@ import numpy as np
 
 from viewgrain.core.arrays import is_bfloat16
 from viewgrain.core.fields.field import Field, field_class
+from viewgrain.core.following import LeftBehind
+from viewgrain.core.tied import Tied, stranded, tied
 from viewgrain.core.view import View
 
 _KIND = "$"
 
 
-def serialise(value: Any) -> bytes:
+def serialise(value: Any, describe: Callable[[Any], Any] | None = None) -> bytes:
+    describe = describe or _describe_for_storage
     # Without strict types, an np.float64 would be packed as a Python float and come back as one.
-    packed: bytes = msgpack.packb(value, default=_describe, strict_types=True, unicode_errors="surrogateescape")
+    packed: bytes = msgpack.packb(value, default=describe, strict_types=True, unicode_errors="surrogateescape")
     return packed
 
 
@@ -35,7 +39,13 @@ def escaped(value: Any) -> Any:
 
 def content(view: View) -> bytes:
     """Returns bytes that are equal for equal views."""
-    return serialise(sorted(view.fields.items()))
+    return serialise(sorted(view.fields.items()), lambda v: repr(v) if type(v) is LeftBehind else _describe(v))
+
+
+def _describe_for_storage(value: Any) -> Any:
+    if type(value) is Tied:
+        return _describe(value) | {"tied": "canvas" if value.follow else "picture"}
+    return _describe(value)
 
 
 def _describe(value: Any) -> Any:
@@ -51,6 +61,8 @@ def _describe(value: Any) -> Any:
         return {_KIND: "integer", "digits": str(value)}
     if isinstance(value, tuple):
         return list(value)
+    if isinstance(value, Mapping):
+        return escaped(dict(value))
     if hasattr(value, "__array__") and not isinstance(value, np.ndarray | np.generic):
         return _describe(np.asarray(value))
     if type(value).__module__.startswith("PIL."):
@@ -65,7 +77,8 @@ def _build(entry: dict[str, Any]) -> Any:
         case "array":
             dtype = importlib.import_module("ml_dtypes").bfloat16 if entry["dtype"] == "bfloat16" else entry["dtype"]
             values = np.frombuffer(entry["data"], dtype)
-            return values[0] if entry["shape"] is None else values.reshape(entry["shape"])
+            array = values[0] if entry["shape"] is None else values.reshape(entry["shape"])
+            return tied(array, stranded if entry["tied"] == "canvas" else None) if "tied" in entry else array
         case "dict":
             return dict(entry["items"])
         case "integer":

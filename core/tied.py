@@ -14,7 +14,7 @@ Follow: TypeAlias = Callable[[Warp], Array]
 
 
 class Tied(np.ndarray[Any, Any]):
-    """An array like any other, except to geometric steps. `Render` and conversion make it plain again.
+    """An array like any other, except to geometric steps. `Render` makes it plain again.
 
     Attributes:
         follow: Gives the values after a warp of the canvas that they were tied to. None means that they were computed
@@ -23,6 +23,10 @@ class Tied(np.ndarray[Any, Any]):
 
     follow: Follow | None = None
     _moved: Warp | None = None
+
+    @property
+    def can_follow(self) -> bool:
+        return self.follow not in (None, stranded)
 
     def warped(self, warp: Warp) -> Tied:
         assert self.follow is not None
@@ -38,6 +42,11 @@ class Tied(np.ndarray[Any, Any]):
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return _unpickled, (np.asarray(self), vars(self))
+
+
+def stranded(warp: Warp) -> Array:
+    """Takes the place of a `follow` that could not be stored. Geometric steps refuse such an array."""
+    raise NotImplementedError
 
 
 def tied(values: Array, follow: Follow | None = None) -> Tied:

@@ -14,8 +14,8 @@ from viewgrain.core.fields.field import Field
 from viewgrain.core.fields.image import Image
 from viewgrain.core.fields.mask import Mask
 from viewgrain.core.fields.raster import Raster
-from viewgrain.core.following import CannotFollow, followed, followed_or_left
-from viewgrain.core.names import Role, role
+from viewgrain.core.following import CannotFollow, LeftBehind, followed
+from viewgrain.core.names import coordinates_in
 from viewgrain.core.nesting import SCALARS, each_typed, typed_in
 from viewgrain.core.warp import Warp
 
@@ -158,12 +158,12 @@ class View(Mapping[str, Any]):
 
     def warped(self, warp: Warp) -> View:
         """Returns the view on the output canvas of `warp`. Raises if a field describes the pixels and cannot follow."""
-        fields = self._fields.copy()
+        fields, coordinates = self._fields.copy(), coordinates_in(tuple(self._fields))
         for name, value in fields.items():
             if isinstance(value, _FOLLOWERS):
                 fields[name] = value.warped(warp)
-            elif type(value) not in SCALARS or role(name) is Role.COORDINATE:
-                fields[name] = followed(name, value, warp)
+            elif type(value) not in SCALARS or name in coordinates:
+                fields[name] = followed(name, value, warp.source, warp, name in coordinates)
         return _wrapped(fields, warp.size)
 
     def verify(self) -> None:
@@ -178,7 +178,13 @@ def mirror_image(view: View) -> View:
     try:
         return view.warped(warp)
     except CannotFollow:
-        return _wrapped({name: followed_or_left(name, value, warp) for name, value in view.fields.items()}, warp.size)
+        fields, coordinates = dict(view.fields), coordinates_in(tuple(view))
+    for name, value in fields.items():
+        try:
+            fields[name] = followed(name, value, warp.source, warp, name in coordinates)
+        except CannotFollow as refusal:
+            fields[name] = LeftBehind(f"{refusal} xflip=True mirrors a record before any step, unlike RandomFlip.")
+    return _wrapped(fields, warp.size)
 
 
 def _wrapped(fields: dict[str, Any], size: Size | None) -> View:

@@ -29,7 +29,7 @@ BLENDED = {
 # These resume with the old batches once their recipe has this option.
 UPGRADED = {("0.2", "bilinear_deit_eval"): ("classification", {"interpolation": "bilinear"})}
 UPGRADED |= dict.fromkeys(
-    [("0.1", "view_sets_gap"), ("0.1", "view_sets_angle"), ("0.2", "padded_view_sets")],
+    [("0.1", "view_sets_gap"), ("0.1", "view_sets_angle"), ("0.1", "view_sets_converted"), ("0.2", "padded_view_sets")],
     ("view_sets", {"usable_only": False}),
 )
 # No option brings back the following, which were wrong. A chosen mask was ignored:

@@ -305,7 +305,7 @@ class _Mirror:
     def _mirrored(self, view: View, wanted: bool) -> View:
         # Checked whether or not this draw flips, so that the mistake shows on the first sample.
         for name, value in as_view(view, self).fields.items():
-            if type(value) is Image or type(value) in SCALARS or (type(value) is Tied and value.follow):
+            if type(value) is Image or type(value) in SCALARS or (type(value) is Tied and value.can_follow):
                 continue
             if not self.allow_posed and any(isinstance(first_of(f), Camera) for f in typed_in([value])):
                 raise ValueError(
@@ -313,7 +313,7 @@ class _Mirror:
                     "flip out, or pass allow_posed=True to get a negative focal length in K."
                 )
             if not (wanted or isinstance(value, Field)) and vars(self)["probability"]:
-                followed(name, value, self._mirror(view.size))
+                followed(name, value, view.size, self._mirror(view.size))
         return view.warped(self._mirror(view.size)) if wanted else view
 
 

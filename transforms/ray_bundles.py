@@ -20,7 +20,6 @@ from viewgrain.core.fields.valid_mask import ValidMask
 from viewgrain.core.groups import Groups
 from viewgrain.core.view import View
 from viewgrain.transforms.arguments import as_integer, typed_field
-from viewgrain.transforms.render import Render
 from viewgrain.transforms.sampling import FromSource
 
 _MARGINS = np.array([0.9, 1.1])
@@ -71,12 +70,13 @@ class SampleRays(FromSource, RandomMap):
         image, (height, width) = typed_field(view, "image", Image, self), view.size
         typed_field(view, "camera", Camera, self)
         camera = view["camera"]
-        usable = _usable_pixels(view)
+        mask = next((field for field in view.fields.values() if type(field) is ValidMask), None)
+        usable = None if mask is None else np.atleast_3d(mask.on_canvas(view.size))[..., :3].any(axis=2)
         if self.count is None:
             rows, columns = np.mgrid[:height, :width]
-        elif usable is not None:
+        elif mask is not None and usable is not None:
             if not len(places := np.flatnonzero(usable)):
-                raise view["mask"].error("it marks every pixel as one to ignore", "Remove the view.")
+                raise mask.error("it marks every pixel as one to ignore", "Remove the view.")
             rows, columns = np.divmod(places[(rng.random(self.count) * len(places)).astype(np.int64)], width)
         else:
             rows, columns = np.divmod((rng.random(self.count) * (height * width)).astype(np.int64), width)
@@ -136,13 +136,6 @@ class SampleRays(FromSource, RandomMap):
     @functools.cached_property
     def _centre(self) -> Callable[[int], Array]:
         return functools.lru_cache(_CACHED_SCENES)(functools.partial(_look_at_point, self._groups))
-
-
-def _usable_pixels(view: View) -> Array | None:
-    """Returns which pixels of the canvas may be used, if the view has a mask that says so."""
-    if not isinstance(view.fields.get("mask"), ValidMask):
-        return None
-    return np.asarray(np.atleast_3d(Render("mask").map(view)["mask"])[..., :3].any(axis=2))
 
 
 def _subsampled_points(groups: Groups, group: int) -> Array | None:

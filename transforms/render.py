@@ -13,12 +13,15 @@ from viewgrain.core.arrays import Array, Size
 from viewgrain.core.columns import Images, Rows
 from viewgrain.core.drawing import drawn
 from viewgrain.core.fields.field import Field
-from viewgrain.core.nesting import NESTS, typed_in
+from viewgrain.core.fields.flow import Flow
+from viewgrain.core.following import LeftBehind
+from viewgrain.core.nesting import NESTS, SCALARS, typed_in
 from viewgrain.core.view import View
 from viewgrain.transforms.arguments import as_names, as_size, as_view, settle
 
 _SCALARS = int, float, np.number, np.bool_
-_NUMBERS = *_SCALARS, np.ndarray
+_NUMBERS = *_SCALARS, np.ndarray, LeftBehind
+_FLAT = SCALARS | {np.ndarray, Rows}
 
 
 @dataclass(frozen=True)
@@ -72,12 +75,17 @@ class Render(Map):
         for name, requests in wanted.items():
             value = view[name]
             if isinstance(value, Field):
+                if type(value) is Flow and value.is_blank and f"{name}_valid" not in wanted:
+                    raise ValueError(
+                        f"{name!r} is blank, since the frame that it ends in is not the next view, and only "
+                        f"'{name}_valid' says so. Keep that too, choose consecutive views, or drop the flow."
+                    )
                 outputs += value.rendered(requests, view)
             elif type(value) is Images:
                 outputs.append((name, value.undrawn()))
             elif requests[-1][1]:
                 raise ValueError(f"Render cannot resize {name!r}, which is not a typed field.")
-            elif type(value) is not Rows and isinstance(value, NESTS) and typed_in([value]):
+            elif type(value) not in _FLAT and typed_in([value]):
                 outputs.append((name, _nested(value, name, view)))
             else:
                 outputs.append((name, _plain_rows(value, name) if type(value) is Rows else _plain(value, name)))
@@ -99,7 +107,7 @@ def _nested(value: Any, name: str, view: View) -> Any:
         return outputs[0][1] if len(outputs) == 1 else dict(outputs)
     if not typed_in([value]):
         return _plain(value, name)
-    if not isinstance(value, dict):
+    if not isinstance(value, Mapping):
         return [_nested(item, name, view) for item in value]
     outputs = []
     for key, item in value.items():

@@ -166,7 +166,7 @@ class SampleViews(FromSource, RandomMap):
                 now = f" (now {tuple(map(float, self._current_gap()))})" if self.widen_steps else ""
                 raise ValueError(
                     f"Few views, or none, make a set of {self.fewest} within the limits of {self}{now}. Widen the "
-                    "limits, or ask for fewer views."
+                    "limits, or ask for fewer views. view_sets pads them with usable_only=False."
                 )
             best = max(best, self._choose(start, read, rng), key=_count)
         return best

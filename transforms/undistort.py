@@ -16,7 +16,7 @@ from viewgrain.core.fields.clip import each_frame, first_of, frames_of
 from viewgrain.core.fields.field import Field
 from viewgrain.core.fields.image import Image
 from viewgrain.core.fields.raster import Stored
-from viewgrain.core.following import require_typed
+from viewgrain.core.following import unwarped
 from viewgrain.core.native import Job
 from viewgrain.core.undistortion import Undistortion
 from viewgrain.core.view import View
@@ -40,11 +40,9 @@ class Undistort(Map):
         first, *others = (camera.fitted(view) for camera in frames_of(view["camera"]))
         if not all(np.array_equal(c.K, first.K) and np.array_equal(c.distortion, first.distortion) for c in others):
             raise ValueError("Undistort needs one K and one distortion for all the frames of a clip.")
-        for name, value in view.fields.items():
-            require_typed(name, value, view.size)
         undistortion = Undistortion(first.K, first.distortion, view.size)
         size, zoom = view.size, undistortion.zoom
-        view = View.of(dict(view), size).mapped(Field, functools.partial(_undistorted, undistortion))
+        view = View.of(unwarped(view, size), size).mapped(Field, functools.partial(_undistorted, undistortion))
         return view.mapped(Camera, lambda camera: camera.warped(zoom))
 
 

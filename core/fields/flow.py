@@ -30,6 +30,8 @@ class Flow(Raster):
     """
 
     KIND = "flow"
+    is_blank = False
+    """Whether its zeros stand for flow that was withheld, so that it must not be served without its mask."""
 
     def samples(self) -> Array:
         return self.decoding(lambda: _vectors(self.picture()))

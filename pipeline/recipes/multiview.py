@@ -158,5 +158,8 @@ def camera_vectors(source: Any) -> npt.NDArray[Any]:
         if not isinstance(camera := getattr(view, "fields", {}).get("camera"), vg.Camera):
             name = source.name(index) if hasattr(source, "name") else f"record {index}"
             raise vg.DataError(name, "it has no vg.Camera", "Add one, or leave it out.")
+        if camera.distortion is not None:  # `multiview` zooms.
+            view = T.Undistort().map(vg.View(camera=view["camera"].replace(size=view.size)))
+            camera = view["camera"]
         vectors.append(T.pack_camera(camera.K, camera.world_from_camera, camera.size or view.size))
     return np.array(vectors, np.float32)

@@ -112,11 +112,6 @@ def objects(
         steps.append(T.InceptionCrop(size or first.size, scale=(0.75, 1.0), ratio=(3 / 4, 4 / 3)))
         geometry = [step for step in geometry if not isinstance(step, T.Resize)]  # That crop resizes too.
     if geometry and (planes or clips or helpers):
-        if unmoved := [name for name in planes if isinstance(first[name], np.ndarray)]:
-            raise ValueError(
-                f"{unmoved[0]!r} is a plain array, which would not follow a crop, resize or flip. "
-                "An HDF5 file is a multi-object dataset only with exactly that dataset's columns."
-            )
         steps += geometry
     if is_savi:
         steps.append(T.RenderSavi(keys, log_depth=preset == "savi++"))

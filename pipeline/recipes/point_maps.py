@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import logging
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import grain
@@ -14,6 +13,7 @@ import numpy as np
 
 import viewgrain as vg
 from viewgrain import transforms as T
+from viewgrain.pipeline.recipes import valid_pixels
 
 _log = logging.getLogger("viewgrain")
 
@@ -87,7 +87,7 @@ def point_maps(
 
     sampling = _sampling(source, counts[-1], limits, train)
     selection = T.Select(["image", "camera", "index"], optional=["depth", "point_mask"])
-    reading = [functools.partial(_with_point_mask, _without_their_depth(source)), selection]
+    reading = [valid_pixels.reading(source, needs_depth=True), selection]
 
     def steps(crop: T.PrincipalCrop, count: int) -> list[Any]:
         each = [*reading, T.Composite(background), crop]
@@ -108,20 +108,6 @@ def point_maps(
     chosen += [T.Normalize(normalize)] if normalize is not None else []
     chosen += [T.ChannelsFirst()] * channels_first
     return vg.stream(source, chosen, train=train, seed=seed, order=vg.by_scene(source, train) if by_scene else None)
-
-
-def _without_their_depth(source: Any) -> frozenset[int]:
-    """Returns the records whose depth is lost, as opposed to those that never had any."""
-    has_catalog = isinstance(source, vg.grain_sources.CatalogSource)
-    is_missing = source.catalog.column("depth_is_missing") if has_catalog else None
-    return frozenset(() if is_missing is None else np.flatnonzero(is_missing).tolist())
-
-
-def _with_point_mask(incomplete: Collection[int], view: vg.View) -> vg.View:
-    if view["index"] in incomplete:
-        raise vg.DataError(view["image"].origin, "its depth or mask file is absent", "Restore it, or remove the view.")
-    mask = view.fields.get("mask")
-    return view.amended(point_mask=mask) if "depth" in view and getattr(mask, "KIND", "") == "valid_mask" else view
 
 
 def _sampling(source: Any, views: int, limits: dict[str, Any], train: bool) -> T.SampleViews:

@@ -8,6 +8,7 @@ import grain
 
 import viewgrain as vg
 from viewgrain import transforms as T
+from viewgrain.pipeline.recipes import valid_pixels
 
 
 def rays(
@@ -43,7 +44,8 @@ def rays(
             each image, shaped (H, W, ...).
         seed: Seeds the order and the choice of pixels.
     """
-    used = T.Select(["image", "camera", "index"], optional=["depth", "background"])
-    steps: list[Any] = [T.Composite(background), *([] if size is None else [used, T.Resize(size)])]
+    used = T.Select(["image", "camera", "index"], optional=["depth", "background", "point_mask"])
+    steps: list[Any] = [T.Composite(background), valid_pixels.reading(source, needs_depth=False)]
+    steps += [] if size is None else [used, T.Resize(size)]
     steps.append(T.SampleRays(source, count if train else None, near=near, far=far))
     return vg.stream(source, steps, train=train, seed=seed)

@@ -86,8 +86,8 @@ def view_sets(
         initial_gap: In training, the gap at step 0. It grows linearly to `gap`.
         widen_steps: The step at which it reaches `gap`.
         usable_only: Requires a full set of views, and with `scale="baseline"` a baseline of at least 0.001. Training
-            redraws any other set, and evaluation marks it not `valid`. False pads such sets instead. By default it is
-            on, but if no scene or `gap` has room for a full set, one with a target is usable, and is padded.
+            redraws any other set, and evaluation marks it not `valid`. It is an error if no scene or `gap` has room
+            for a full set. An entry of `index` may have fewer targets, but needs one. False pads such sets instead.
         by_scene: Makes an epoch visit each scene once, instead of each view.
         mirror: In training, mirrors half of the sets: images and cameras together.
         mask: False skips reading masks.
@@ -115,6 +115,7 @@ def view_sets(
         listed = index if isinstance(index, Mapping) else _read(index)
         least = (_LEAST_BASELINE, math.inf) if needs_a_baseline else None
         steps.append(fixed := T.FixedViews(source, context, target, listed, fov=fov, baseline=least))
+        steps += [_valid_if_full] * (usable_only is not False)
         order = _listed_scenes(fixed)
     if mirror and train:
         steps.append(T.MirrorWorld())
@@ -159,10 +160,12 @@ def _usable(sampling: T.SampleViews, needs_a_baseline: bool, usable_only: bool |
     if usable_only is False:
         return sampling
     sizes, fewest = sampling.scene_sizes(train), sampling.context + sampling.target
-    if usable_only is None and (room := min(sizes.max(), _room_in_the_gap(sampling))) < fewest:
-        _log.warning("A set has room for only %d of its %d views, so all are padded.", room, fewest)
-        enough = sampling.context + min(sampling.target, 1)
-        fewest = enough if sampling.gap else min(enough, int(room))
+    for limit, room in {"The largest scene": sizes.max(), **_room_in_the_gaps(sampling)}.items():
+        if room < fewest:
+            raise ValueError(
+                f"{limit} has room for only {int(room)} of a set's {fewest} views. Widen the limits, ask for fewer "
+                "views, or pass usable_only=False to pad the sets."
+            )
     if 0 < (small := int((sizes < fewest).sum())) < len(sizes):
         fate = "training leaves them out" if train else "their rows are not valid"
         message = "%d of %d scenes have fewer than %d views, so %s. usable_only=False pads them."
@@ -170,10 +173,16 @@ def _usable(sampling: T.SampleViews, needs_a_baseline: bool, usable_only: bool |
     return dataclasses.replace(sampling, fewest=fewest, redraw=train)
 
 
-def _room_in_the_gap(sampling: T.SampleViews) -> float:
+def _room_in_the_gaps(sampling: T.SampleViews) -> dict[str, float]:
     """Returns the most views that a set can have. They lie between two context views, or else around the first."""
-    sides = 1 if sampling.context > 1 and sampling.covisibility is None else 2
-    return 1 + sides * sampling.gap[1] if isinstance(sampling.gap, tuple) else math.inf
+    is_between = sampling.context > 1 and sampling.covisibility is None
+    gaps = {name: gap for name in ("gap", "initial_gap") if (gap := getattr(sampling, name))}
+    return {name: 1 + (high if is_between else 2 * (high - low + 1)) for name, (low, high) in gaps.items()}
+
+
+def _valid_if_full(views: Mapping[str, Any]) -> dict[str, Any]:
+    needed = [*views["context"], *views["target"][:1]]
+    return {**views, "valid": views["valid"] and all(view is not None for view in needed)}
 
 
 def _read(path: str | os.PathLike[str]) -> Mapping[str, Any]:

@@ -2,6 +2,7 @@
 
 import collections
 import pickle
+import types
 
 import grain
 import jax.numpy as jnp
@@ -68,18 +69,57 @@ def test_every_step_refuses_what_it_would_leave_behind(step, field):
         {"mask": encode(PIXELS[..., 0])},
         {"frames": [encode(PIXELS)]},
         {"xmin": 3},
-        {"objects": [{"bbox": [1, 2, 3, 4]}]},
+        {"disp": HEAT[::2, ::2]},
+        {"normal": np.ones((H // 2, W // 2, 3))},
+        {"label": HEAT[::2, ::2]},
+        {"mask": HEAT[::2, ::4]},
+        {"mask_logits": np.ones((3, H // 3, W // 3))},
+        {"depth_latent": np.ones((4, 3, 3))},
+        {"x1": 1, "y1": 2, "x2": 9, "y2": 8},
+        {"objects/xmin": [1], "objects/ymin": [2], "objects/xmax": [9], "objects/ymax": [8]},
+        {"keypoints": np.ones((17, 3))},
+        {"face_landmarks": [1, 2] * 5},
+        {"landmarks/nose_x": 7},
+        {"K": np.eye(3)},
+        {"camera_intrinsics": [30, 30, 18, 12]},
     ],
 )
 def test_the_forms_of_untyped_geometry(fields):
     with pytest.raises(ValueError, match=f"The field '{next(iter(fields))}"):
         T.Flip().map(view(**fields))
+    with pytest.raises(ValueError, match=next(iter(fields))):
+        render(view(**fields), T.RandAugment())
+
+
+@pytest.mark.parametrize("step", [step for step in STEPS if name_of(step) != "RandomFlip"], ids=name_of)
+@pytest.mark.parametrize(
+    "box",
+    [
+        {"bbox": [1, 2, 9, 8]},
+        {"xmin": 1, "ymin": 2, "xmax": 9, "ymax": 8},
+        {"left": 1, "top": 2, "right": 9, "bottom": 8},
+    ],
+    ids=list,
+)
+def test_boxes_in_metadata_are_refused_only_when_they_are_used(step, box):
+    metadata = render(view(json={"caption": "a cat", "width": 5, "objects": [box]}), step)["json"]
+    assert (metadata["caption"], metadata["width"]) == ("a cat", 5)
+    for name, value in metadata["objects"][0].items():
+        for use in (np.asarray, list, float, serialise, lambda v: v == 1, lambda v: 2 * v):
+            with pytest.raises(ValueError, match=f"'json/objects/{name}'.*keep="):
+                use(value)
 
 
 def test_what_only_looks_like_geometry_passes():
     fields = {"attention_mask": np.ones((8, 77)), "box_count": 4, "bbox_scores": np.ones(4), "x": 0.5}
     fields |= {"bboxes_3d": np.ones((2, 8, 3)), "labels": np.ones((6, 9)), "boxes": np.zeros((0, 4))}
+    fields |= {"x0": np.ones(3), "x1": 1, "y1": 2, "left": 1, "landmark_id": 7, "keypoints_3d": np.ones((17, 3))}
+    fields |= {"flow_rate": np.ones((10, 6)), "tokens": np.ones((512, 768)), "text_latent": np.ones(8), "k": 3}
+    fields |= {f"room/{axis}{end}": 1 for axis in "xyz" for end in ("min", "max")}
     assert render(view(**fields), T.Flip()).keys() == {"image", *fields}
+    for size, shape in (((24, 32), 768), ((32, 32), (77, 77)), ((612, 612), (77, 77))):
+        tokens = vg.View(image=vg.Image(texture(*size)), attention_mask=np.ones(shape))
+        assert render(tokens, T.Flip())["attention_mask"].all()
     assert render(vg.View(image=vg.Image(texture(32, 32)), code=np.ones(1024)), T.Flip())["code"].shape == (1024,)
     np.testing.assert_array_equal(render(view(heat=HEAT), T.Resize((H, W)), T.Pad(0), T.RandomFlip(0))["heat"], HEAT)
 
@@ -110,6 +150,13 @@ def test_nested_fields_follow_and_batch():
     np.testing.assert_array_equal(batch["target"]["more"]["masks"][0], [HEAT[:, ::-1], HEAT[:, ::-1] + 1])
     pair = collections.namedtuple("Pair", "picture number")(vg.Image(PIXELS), 3)
     np.testing.assert_array_equal(render(vg.View(pair=pair), T.Flip())["pair"][0], PIXELS[:, ::-1])
+
+
+@pytest.mark.parametrize("nest", [vg.View, types.MappingProxyType])
+def test_any_mapping_is_a_nest(nest, tmp_path):
+    record = view(target=nest({"boxes": vg.Boxes([[0, 0, 10, 10]])}))
+    for each in (record, vg.convert([record], tmp_path, workers=0)[0]):
+        assert render(each, T.Flip())["target"]["boxes"].tolist() == [[W - 10, 0, W, 10]]
 
 
 @pytest.mark.parametrize("format", [*FORMATS, "tfds"])

@@ -25,6 +25,8 @@ def test_columns_of_pictures_leave_nothing_behind():
     for name, value in (("heat", HEAT), ("latent", np.ones(3)), ("xmin", 3)):
         with pytest.raises(ValueError, match=name):
             flipped([plain.replace({name: value})] * 2)
+    with pytest.raises(ValueError, match="x1"):
+        flipped([plain.replace(x1=1, y1=2, x2=9, y2=8)] * 2)
 
 
 def test_xflip_refuses_only_a_field_that_is_used(tmp_path):
@@ -54,18 +56,59 @@ def test_boxes_in_a_metadata_file(tmp_path):
     view = vg.open(write_files(tmp_path, {"a.png": encode(PIXELS), "metadata.jsonl": json.dumps(row).encode()}))[0]
     assert render(view, T.Select(["image", "box_xyxy"]), T.Flip())["box_xyxy"].tolist() == [W - 6, 3, W - 2, 8]
     with pytest.raises(ValueError, match="objects/bbox"):
-        T.Flip().map(view)
+        take(vg.batches(vg.stream([view], [T.Flip(), T.Render()]), 1, workers=0), 1)
+    with pytest.raises(ValueError, match="objects/bbox"):
+        np.asarray(T.Flip().map(view)["objects"]["bbox"])
 
 
 def test_precomputed_results_stay_with_their_picture(tmp_path):
     ds = vg.stream([vg.View(image=vg.Image(PIXELS))] * 2, [T.Render()], train=False)
-    results = {"code": np.ones((2, 5)), "depth": np.stack([-HEAT] * 2)}
+    results = {"code": np.ones((2, 2, 3, 5)), "depth": np.stack([-HEAT] * 2)}
     stored = vg.precompute(ds, lambda _: results, tmp_path, 2, keep="image", progress=False)
-    assert render(stored[0], T.Resize(8))["code"].tolist() == stored[0]["code"].tolist() == [1] * 5
+    assert render(stored[0], T.Resize(8))["code"].tolist() == stored[0]["code"].tolist() == results["code"][0].tolist()
     with pytest.raises(ValueError, match="'code' was computed"):
         flipped(stored)
     sample = render(stored[0], T.Select(["image", "depth"]), T.Flip())
     np.testing.assert_array_equal(sample["depth"], -HEAT[:, ::-1])
+
+
+def precomputed(path, ds=None, keep="image", **shapes):
+    ds = ds or vg.stream([vg.View(image=vg.Image(PIXELS))] * 2, [T.Render()], train=False)
+    results = {name: np.ones((2, *shape)) for name, shape in shapes.items()}
+    return vg.precompute(ds, lambda _: results, path, 2, keep=keep, progress=False)
+
+
+def test_only_results_with_spatial_axes_block_a_crop(tmp_path):
+    free, bound = (
+        {"caption": (8,), "words": (77, 12)},
+        {"patches": (24, 7), "cls": (25, 7), "grid": (6, 9), "latent": (8,)},
+    )
+    stored = precomputed(tmp_path, **free, **bound)
+    assert vg.recipes.classification(stored, 8, keep=list(free))[0]["words"].shape == (77, 12)
+    for name in bound:
+        with pytest.raises(ValueError, match=f"'{name}' was computed"):
+            vg.recipes.classification(stored, 8, keep=name)[0]
+
+
+def test_a_result_stays_tied_when_it_is_stored_again(tmp_path):
+    first = precomputed(tmp_path / "first", z=(2, 3, 5))
+    for again in (
+        precomputed(tmp_path / "second", vg.recipes.latents(first, keep="image", train=False), ["image", "z"], w=(5,)),
+        vg.convert(list(first), tmp_path / "list", workers=0),
+        vg.convert(vg.stream(first, [T.Select(["image", "z"])], train=False), tmp_path / "stream", workers=0),
+    ):
+        assert render(again[0], T.Resize(8))["z"].shape == (2, 3, 5)
+        with pytest.raises(ValueError, match="'z' was computed"):
+            flipped(again)
+
+
+def test_factors_that_were_stored_without_their_rule_are_refused(tmp_path):
+    sprites = vg.open(vg.sample_data("sprites", tmp_path / "sprites"))
+    stored = vg.convert([sprites[0]], tmp_path / "out", workers=0)[0]
+    np.testing.assert_array_equal(render(stored)["x"], sprites[0]["x"], strict=False)
+    for step in (T.Flip(), T.RandomFlip(1e-9), T.Resize(8)):
+        with pytest.raises(ValueError, match="'x' was stored without"):
+            render(stored, T.Select(["image", "x"]), step)
 
 
 def test_flow_is_blank_where_a_selection_leaves_its_frame_out(tmp_path):
@@ -76,6 +119,8 @@ def test_flow_is_blank_where_a_selection_leaves_its_frame_out(tmp_path):
     for source in (vg.open(root, view_step=2), vg.open(root, spaced_views=1), vg.open(root)[::2]):
         sample = render(source[0])
         assert not any(map(np.any, (sample["flow"], sample["flow_valid"], source.catalog.column("has_flow"))))
+        with pytest.raises(ValueError, match="flow_valid"):
+            render(source[0], T.Select(["image", "flow"]))
 
 
 def pieces(sample):
@@ -108,8 +153,8 @@ def test_generated_tetrominoes_and_clevr(tmp_path):
     assert (sample["pixel_coords"][:2].tolist(), sample["x"].tolist()) == ([[0, 0, 0], [64, 32, 9]], list(scene["x"]))
 
 
-def test_sprites_stay_under_their_positions():
-    source = vg.open(vg.sample_data("sprites"))
+def test_sprites_stay_under_their_positions(tmp_path):
+    source = vg.open(vg.sample_data("sprites", tmp_path / "sprites"))
     for view in source[:8]:
         slot = int(view["visibility"].sum()) - 1
         sample = render(view, T.Pad((0, 20, 30, 0)), T.Flip())

@@ -28,7 +28,7 @@ ONLY_IMAGE = T.Select(["image", "index"])
 RANDOM = [T.RandomResizedCrop((32, 40), scale=(0.6, 1)), T.RandomFlip(allow_posed=True)]
 
 
-def precompute(ds, folder, keep, function=lambda batch: {"features": np.ones((4, 5), np.float32)}, **options):
+def precompute(ds, folder, keep, function=lambda batch: {"features": np.ones((4, 2, 2, 5), np.float32)}, **options):
     return vg.precompute(ds, function, folder, 4, keep=keep, progress=False, workers=0, **options)
 
 

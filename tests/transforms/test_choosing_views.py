@@ -70,17 +70,29 @@ def test_many_short_scenes_do_not_use_up_the_starts():
     assert (batch["target"]["index"] >= 5000).all()
 
 
-def test_a_set_that_nothing_can_fill_is_padded_but_has_a_target(caplog):
-    for source, options, most in ((Clips([1, 4, 5]), {}, 3), (Clips([9, 2]), {"gap": 2}, 1)):
-        batch = rows(source, 2, 6, **options)
-        targets = batch["target"]["valid"].sum(axis=1)
-        assert (batch["context"]["valid"].all(), targets.min() > 0, targets.max()) == (True, True, most)
-        assert f"room for only {most + 2} of its 8 views" in caplog.text
-        with pytest.raises(ValueError, match="ask for fewer views"):
-            rows(source, 2, 6, usable_only=True, **options)
-    assert rows(Clips([1, 4]), 2, 6, 5, train=False)["valid"].tolist() == [False, *[True] * 4]
-    with pytest.raises(ValueError, match="Widen the limits"):
-        rows(Clips([9]), 2, 1, gap=1)
+@pytest.mark.parametrize(
+    ("lengths", "options", "room"),
+    [
+        ([1, 4, 5], {}, 5),
+        ([1], {"train": False}, 1),
+        ([9, 2], {"gap": 2}, 3),
+        ([20], {"gap": 9, "initial_gap": (2, 4), "widen_steps": 9}, 5),
+        ([20], {"gap": (5, 5), "covisibility": 0.1}, 3),
+    ],
+)
+def test_limits_that_leave_no_room_for_a_set_are_refused(lengths, options, room):
+    with pytest.raises(ValueError, match=f"room for only {room} of a set's 8 views.*usable_only=False"):
+        vg.recipes.view_sets(Clips(lengths), 6, 2, 6, **options)
+    batch = rows(Clips(lengths), 2, 6, 1, usable_only=False, **options)
+    assert (batch["valid"].all(), batch["target"]["valid"].all()) == (True, False)
+
+
+def test_an_entry_of_an_index_needs_its_context_and_a_target():
+    entries = [[1, 4], [2]], [[1, 4], []], [[1], [2, 3]]
+    index = {str(scene): {"context": context, "target": target} for scene, (context, target) in enumerate(entries)}
+    options = {"index": index, "train": False}
+    assert rows(Clips([9] * 3), 2, 2, 3, **options)["valid"].tolist() == [True, False, False]
+    assert rows(Clips([9] * 3), 2, 2, 3, usable_only=False, **options)["valid"].all()
 
 
 def test_unusable_rows_of_an_index_are_not_valid(caplog):

@@ -88,3 +88,7 @@ def test_a_gap_in_a_set():
     for numbers, expected in (([3, 4, 5], [1, 1, 1]), ([3, 4, 7], [1, 0, 0]), ([4, 3], [0, 0])):
         views = each([frame(number, **valid) for number in numbers], T.Render())
         assert [v["flow"].max() for v in views] == [v["flow_valid"].max() for v in views] == expected
+    for steps in ([T.Select(["image", "flow"]), T.Render()], [T.Resize(8), T.Render("flow")]):
+        assert each([frame(3, **valid), frame(4, **valid)], *steps)[0]["flow"].all()
+        with pytest.raises(ValueError, match="'flow_valid'"):
+            each([frame(3, **valid), frame(5, **valid)], *steps)

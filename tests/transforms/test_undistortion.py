@@ -120,6 +120,7 @@ def test_recipes(name):
     assert (maps["point_mask"].all(), maps["K"][1, :2, 2].round(3).tolist()) == (True, [45, 35])
     square = vg.recipes.multiview(source, 96)[0]
     assert_true(np.rint((square["img"] + 1) * 127.5), T.unpack_camera(square["c"], 96)[0], lens)
+    np.testing.assert_allclose(vg.recipes.camera_vectors(source)[square["index"]], square["c"], 1e-6)
 
 
 def test_a_perfect_render_of_the_real_capture_is_not_held_back():

@@ -14,7 +14,7 @@ from grain.transforms import RandomMap
 from viewgrain.core.arrays import Array
 from viewgrain.core.drawing import drawn
 from viewgrain.core.fields.image import Image
-from viewgrain.core.following import is_tied
+from viewgrain.core.following import beside
 from viewgrain.core.view import View
 from viewgrain.core.warp import Warp
 from viewgrain.transforms.arguments import settle, typed_field
@@ -53,9 +53,10 @@ class MultiCrop(RandomMap):
         return branches
 
     def random_map(self, view: View, rng: np.random.Generator) -> View:
-        image, others = typed_field(view, "image", Image, self), {k: f for k, f in view.fields.items() if k != "image"}
-        if spatial := [name for name, field in others.items() if is_tied(name, field, image.size)]:
-            raise ValueError(f"MultiCrop would crop the picture and not {spatial[0]!r}. Drop that field with Select.")
+        image = typed_field(view, "image", Image, self)
+        refusal = "MultiCrop would crop the picture and not {!r}. Drop that field with Select."
+        others = beside("image", view.fields, image.size, refusal.format)
+        del others["image"]
 
         def run(chain: Chain, picture: Image) -> Any:
             return drawn(chain(View.of({"image": picture}, picture.size), 0, lambda *_: rng))["image"]

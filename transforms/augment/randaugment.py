@@ -11,7 +11,7 @@ import numpy as np
 
 from viewgrain.core.arrays import Array, Colour
 from viewgrain.core.fields.field import Field
-from viewgrain.core.following import is_tied
+from viewgrain.core.following import beside
 from viewgrain.core.nesting import NESTS, items_of
 from viewgrain.core.view import View
 from viewgrain.transforms import colours
@@ -165,20 +165,23 @@ class RandAugment(Augmentation):
     def random_map(self, sample: Mapping[str, Any], rng: np.random.Generator) -> Mapping[str, Any]:
         # Checked whatever is drawn, so that the mistake shows on the first sample.
         if not _FORMS[self.form].moves.keys().isdisjoint(self.ops or ()):
-            self._refuse_spatial_fields(sample)
+            sample = self._without_spatial_fields(sample)
         return super().random_map(sample, rng)
 
-    def _refuse_spatial_fields(self, sample: Mapping[str, Any]) -> None:
+    def _without_spatial_fields(self, sample: Mapping[str, Any]) -> Mapping[str, Any]:
         """Raises if another field may be tied to the pixels. After `Render`, any non-scalar array might be."""
-        is_view = isinstance(sample, View)
-        for name, value in sample.fields.items() if isinstance(sample, View) else sample.items():
-            if name != self.field and (
-                is_tied(name, value, sample.size) if isinstance(sample, View) else _has_array(value)
-            ):
-                raise ValueError(
-                    f"RandAugment would move the pixels of {self.field!r} and leave {name!r} where it is. Pass "
-                    f"geometric=False, or drop that field{'' if is_view else ', or put RandAugment before Render'}."
-                )
+        if isinstance(sample, View):
+            return View.of(beside(self.field, sample.fields, sample.size, self._refusal), sample.size)
+        for name, value in sample.items():
+            if name != self.field and _has_array(value):
+                raise ValueError(self._refusal(name, ", or put RandAugment before Render"))
+        return sample
+
+    def _refusal(self, name: str, remedy: str = "") -> str:
+        return (
+            f"RandAugment would move the pixels of {self.field!r} and leave {name!r} where it is. Pass "
+            f"geometric=False, or drop that field{remedy}."
+        )
 
     def augmented(self, pixels: Array, rng: np.random.Generator) -> Array:
         form, settings = _FORMS[self.form], vars(self)

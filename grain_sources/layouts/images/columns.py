@@ -14,8 +14,10 @@ import numpy as np
 from viewgrain.core.arrays import Array
 from viewgrain.core.codecs import is_encoded_picture
 from viewgrain.core.errors import DataError, warn
+from viewgrain.core.fields.image import Image
 from viewgrain.core.following import LEAST_MAP_SIDE
-from viewgrain.core.inference import plane_type, typed_view
+from viewgrain.core.inference import may_be_typed, typed_view
+from viewgrain.core.names import is_map
 from viewgrain.core.view import View
 from viewgrain.grain_sources.catalog import Catalog
 from viewgrain.grain_sources.layouts import values
@@ -112,8 +114,7 @@ def _has_picture_cells(rows: Rows) -> bool:
 def _is_raster(name: str, rows: Rows, least_axes: int = 3) -> bool:
     shape = rows.shape[1:]
     if values.raster_type(name).KIND != "image" and rows.dtype.kind in "biuf":
-        is_plane = len(shape) in (2, 3) and shape[2:] in ((), (1,)) and min(shape[:2]) >= LEAST_MAP_SIDE
-        return is_plane and not values.words(name) & {"annotation", "annotations"}  # Those may be a table.
+        return False  # `typed_view` decides.
     framed = values.is_picture_shape(shape) or values.has_channels_first(shape) or len(shape) == least_axes == 2
     return (rows.dtype.kind == "u" and rows.dtype.itemsize == 1 and framed) or _has_picture_cells(rows)
 
@@ -160,11 +161,14 @@ class _Table(values.Typing):
             )
         self._path, self._fields, self._class_names, self._notes = path, fields, class_names, notes
         self._rasters = {
-            name: plane_type(name, rows.dtype)
+            name: values.raster_type(name)
             for name, rows in fields.items()
             if _is_raster(name, rows, 2 if name == "image" else 3)
         }
         """The columns that are typed whatever a row holds, and so can be read lazily."""
+        self._maps = {n: r.shape[1:] for n, r in fields.items() if len(r.shape) > 2 and may_be_typed(n)}
+        planes = (s[:2] for n, s in self._maps.items() if is_map(n) and s[2:] in ((), (1,)))
+        self._canvas = None if self._rasters else next((s for s in planes if min(s) >= LEAST_MAP_SIDE), None)
         self._labelled = "label" in fields and _is_integers(fields["label"])
 
     def describe(self) -> Catalog:
@@ -202,12 +206,18 @@ class _Table(values.Typing):
                 fields[name] = self._rasters[name](functools.partial(self._pixels, name, index), origin=where)
             elif name == "label" and self._labelled:
                 fields[name] = self._label_column[index]
+            elif name in self._maps and self.wanted is not None and name not in self.wanted:
+                continue
             elif isinstance(value := rows[index], np.void) and value.dtype.names:
                 fields |= {f"{name}/{part}": value[part] for part in value.dtype.names}
             else:
                 is_objects = isinstance(value, np.ndarray) and value.dtype.hasobject
                 fields[name] = _texts(value.tolist() if is_objects or isinstance(value, np.str_) else value)
-        return typed_view(fields, f"{self._path}: row {index}", self.wanted) if self._rasters else View.of(fields)
+        if not (self._rasters or self._canvas):
+            return View.of(fields)
+        view = typed_view(fields, f"{self._path}: row {index}", self.wanted, self._canvas)
+        # The pictures must turn alike whether or not the maps were read.
+        return view.mapped(Image, Image.as_stored) if self._maps else view
 
 
 def require_common_field(parts: Sequence[CatalogSource], where: str) -> None:

@@ -47,7 +47,8 @@ def open(folder: File, *, clips: bool = False) -> CatalogSource:
     """Takes this option of `vg.open`.
 
     Args:
-        clips: Gives the pictures of an episode's steps as a `Clip`, like a video, and not as a list of files.
+        clips: Gives the pictures and numbers of an episode's steps as `Clip`s, so that `SampleClip` keeps the same
+            steps of each.
     """
     files = shard_files(folder)
     is_array_record = _format(files[0]) == "array_record"
@@ -149,11 +150,12 @@ class _Decoder:
             yield folder
 
     @functools.cached_property
-    def _parts(self) -> tuple[Any, dict[str, Any], dict[str, type[Raster]], dict[str, str]]:
-        """The features, their decoders, the type of each that stays encoded, and the format of each box."""
+    def _parts(self) -> tuple[Any, dict[str, Any], dict[str, type[Raster]], dict[str, str], tuple[str, ...]]:
+        """The features, their decoders, each picture's type, each box's format, and the prefixes that mean time."""
         tfds = _import_tfds(self._folder)
         pictures: dict[str, type[Raster]] = {}
         boxes: dict[str, str] = {}
+        sequences: list[str] = []
 
         def skipping(features: Any, prefix: str, is_sequence: bool = False, is_episode: bool = False) -> dict[str, Any]:
             decoders: dict[str, Any] = {}
@@ -163,6 +165,7 @@ class _Decoder:
                     inner, depth = inner.feature, depth + 1
                 if isinstance(inner, tfds.features.FeaturesDict):
                     has_steps = is_episode or isinstance(feature, tfds.features.Dataset)
+                    sequences.extend([f"{prefix}{name}/"] * bool(depth))
                     decoders[name] = skipping(inner, f"{prefix}{name}/", depth > 0, has_steps)
                 elif isinstance(inner, tfds.features.BBoxFeature):
                     boxes[prefix + name] = getattr(getattr(inner, "bbox_format", None), "value", "REL_YXYX")
@@ -179,14 +182,18 @@ class _Decoder:
             with self._local_folder() as folder:
                 features = tfds.features.FeatureConnector.from_config(folder)
                 features.load_metadata(folder, feature_name=None)
-            return features, skipping(features, ""), pictures, boxes
+            decoders = skipping(features, "")
         except Exception as error:  # noqa: BLE001 (TFDS raises many types on bad metadata.)
             raise DataError(
                 self._folder, f"TFDS cannot read features.json ({error})", "Open the shards by a glob."
             ) from None
+        sequences += [""] * isinstance(features, tfds.features.Sequence)
+        videos = [name for name, kind in pictures.items() if kind is Image]
+        timed = tuple(prefix for prefix in sequences if any(name.startswith(prefix) for name in videos))
+        return features, decoders, pictures, boxes, timed
 
     def decode(self, record: bytes, where: str, wanted: Collection[str] | None) -> View:
-        features, decoders, pictures, boxes = self._parts
+        features, decoders, pictures, boxes, timed = self._parts
         try:
             example = dict(_flat(features.deserialize_example_np(record, decoders=decoders), ""))
         except Exception as error:  # noqa: BLE001 (As above.)
@@ -202,7 +209,20 @@ class _Decoder:
                 example[name] = pictures[name](value, origin=where)
             elif len(value):
                 example[name] = Clip(list(value), pictures[name], origin=f"{where}, {name}")
-        return typed_view(values.with_main_image(example), where, wanted)
+        if self.class_names and np.shape(label := example.get("label", 0)) == () and label < 0:
+            del example["label"]  # TFDS's mark for an unlabelled record.
+        view = typed_view(values.with_main_image(example), where, wanted)
+        # The numbers of each frame become clips too, so that `SampleClip` keeps the same frames of them.
+        steps = {k: v for k, v in view.fields.items() if k.startswith(timed) and _are_numbers(v)}
+        return view.amended(**{name: Clip(v, np.asarray, origin=f"{where}, {name}") for name, v in steps.items()})
+
+
+def _are_numbers(steps: Any) -> bool:
+    return (
+        isinstance(steps, np.ndarray | list)
+        and len(steps) > 0
+        and isinstance(steps[0], np.ndarray | np.number | np.bool_)
+    )
 
 
 def _stated(stored: Any, form: str) -> Any:

@@ -150,7 +150,7 @@ class Scenes(CatalogSource):
         return Catalog(
             len(self),
             group_names=tuple(name or own_name(self._store, name) for name in facts["scenes"]),
-            columns={**columns, "depth_is_missing": self._depth_is_missing},
+            columns=columns | {f"{k}_is_missing": functools.partial(self._is_missing, k) for k in ("depth", "mask")},
             group_arrays={kind: functools.partial(self._attached, kind) for kind in facts["attached"]},
             splits={name: [range(*span) for span in spans] for name, spans in facts["splits"].items()},
             poses_as=self._poses_as,
@@ -160,10 +160,9 @@ class Scenes(CatalogSource):
     def __len__(self) -> int:
         return len(self._index["groups"])
 
-    def _depth_is_missing(self, rows: Array) -> Array:
-        """Returns whether each view lacks the file of its depth, or of a mask that says where that is valid."""
-        wanted = ["without depth"] + ["without mask"] * (self.mask_type is ValidMask)
-        return np.isin(rows, np.concatenate([self._index[name] for name in wanted]))
+    def _is_missing(self, kind: str, rows: Array) -> Array:
+        """Returns whether each view lacks the file of its depth, or of a mask of pixels to ignore."""
+        return np.isin(rows, self._index[f"without {kind}"] if kind == "depth" or self.mask_type is ValidMask else [])
 
     def _members(self, index: int) -> list[int]:
         members: list[int] = self._index["members"].reshape(-1, _FILES_A_VIEW)[index].tolist()

@@ -411,7 +411,9 @@ def test_the_commands(tmp_path, capsys):
     assert imagecodecs.imread(tmp_path / "sheet.png").shape[0] > 10 * 135
 
 
-def test_image_positions_follow_as_the_cameras_do(source):
+@pytest.mark.parametrize("is_converted", [False, True])
+def test_image_positions_follow_as_the_cameras_do(source, is_converted, tmp_path):
+    source = vg.convert(MOVI, tmp_path, workers=0) if is_converted else source
     sample = vg.recipes.objects(source, (20, 30), crop=(12, 14), random_crop=True, flip=True, frames=2)
     for each in (sample[number] for number in range(6)):
         camera, used = vg.Camera(each["K"][1], each["world_from_camera"][1]), each["visibility"] > 0

@@ -399,7 +399,7 @@ def test_real_scenes_go_through_both_recipes(folder, layout, records):
     source = vg.open(real(folder))
     assert (source.layout, len(source)) == (layout, records)
     assert take(vg.batches(vg.recipes.multiview(source, novel_view=True), 2, threads=0), 1)[0]["nv_c"].shape == (2, 25)
-    assert vg.recipes.view_sets(source, (32, 48), 2, 3)[0]["target"]["image"].shape == (3, 32, 48, 3)
+    assert vg.recipes.view_sets(source, (32, 48), 2, 3, usable_only=False)[0]["target"]["image"].shape == (3, 32, 48, 3)
 
 
 def test_real_cameras_have_their_published_values(tmp_path):

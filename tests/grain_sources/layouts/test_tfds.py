@@ -165,3 +165,5 @@ def test_a_tfrecord_folder_of_episodes(tmp_path):
             vg.transforms.Flip().map(source[1])
     clips = render(vg.open(folder, clips=True)[1], vg.transforms.Flip())
     np.testing.assert_array_equal(clips["steps/seen/rgb"], np.stack(PIXELS[:3])[:, :, ::-1])
+    two = render(vg.open(folder, clips=True)[1], vg.transforms.SampleClip(2, step=2, fields=()))
+    assert (len(two["steps/seen/rgb"]), two["steps/action"].tolist()) == (2, [[3, 0], [3, 2]])

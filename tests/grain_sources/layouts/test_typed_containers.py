@@ -1,6 +1,7 @@
 """Depth, masks, flow and boxes follow a flip from every container, and a cut-out gives its alpha."""
 
 import io
+import json
 import pickle
 
 import numpy as np
@@ -13,7 +14,7 @@ from object_data import frames
 
 import viewgrain as vg
 from datasets import write_array_record, write_hdf5, write_lmdb, write_tar
-from support import encode, real, render, texture, write_files
+from support import encode, real, render, take, texture, write_files
 from viewgrain import transforms as T
 from viewgrain.grain_sources.records import tf_example
 
@@ -100,6 +101,58 @@ def test_what_has_no_known_reading_is_refused_only_if_it_is_kept(tmp_path, write
     assert vg.recipes.classification(source, 8)[0]["image"].shape == (8, 8, 3)
     with pytest.raises(ValueError, match=name):
         vg.recipes.classification(source, 8, keep=name)[0]
+
+
+@pytest.mark.parametrize("write", list(CONTAINERS.values())[:-1], ids=list(CONTAINERS)[:-1])
+def test_a_name_alone_changes_no_values(tmp_path, write):
+    rng = np.random.default_rng(0)
+    shapes = {"depth_latent": (4, 12, 18), "attention_mask": (14, 21), "text_mask": (H * W,), "patch_mask": (6, 9)}
+    shapes |= {"seg_features": (5, 6, 9), "mask_logits": (12, 18, 5), "depth": (H, W), "depth_residual": (H, W)}
+    fields = {name: rng.uniform(-1, 1, shape).astype(np.float32) for name, shape in shapes.items()}
+    view = vg.open(write(tmp_path, fields | {"sensor_depth": np.where(DEPTH > 9, DEPTH, -1)}))[0]
+    sample = render(view)
+    for name, stored in fields.items():
+        np.testing.assert_array_equal(sample[name], stored, name)
+    np.testing.assert_array_equal(sample["sensor_depth"], DEPTH * (DEPTH > 9))
+    np.testing.assert_array_equal(
+        render(view, T.Select(["image", "depth"]), T.Flip())["depth"], fields["depth"][:, ::-1]
+    )
+
+
+def test_columns_of_maps_need_no_picture():
+    sample = render(vg.open({"depth": np.stack([DEPTH] * 2), "mask": np.stack([MASK] * 2)})[0], T.Flip())
+    np.testing.assert_array_equal([sample["depth"], sample["mask"]], [DEPTH[:, ::-1], MASK[:, ::-1]])
+
+
+@pytest.mark.parametrize("name", ["semantic", "panoptic"])
+def test_pictures_of_labels_are_not_blended(tmp_path, name):
+    view = vg.open(parquet(tmp_path, {name: encode(np.uint8(MASK > 1) * 5)}))[0]
+    assert np.unique(render(view, T.Resize(10))[name]).tolist() == [0, 5]
+
+
+def test_a_caption_is_taken_from_metadata_that_has_boxes(tmp_path):
+    metadata = json.dumps({"caption": "a cat", "face_bboxes": [[0.1, 0.1, 0.3, 0.3]]}).encode()
+    shard = write_tar(tmp_path / "a.tar", {"0.png": PNG, "0.json": metadata})
+    for source in (vg.open(shard), vg.open(shard, xflip=True)):
+        ds = vg.recipes.classification(source, 8, keep="json", steps=[T.Apply(lambda j: len(j["caption"]), "json")])
+        assert take(vg.batches(ds, 2, workers=0), 1)[0]["json"].tolist() == [5, 5]
+    with pytest.raises(ValueError, match="json/face_bboxes"):
+        vg.convert(shard, tmp_path / "out", max_side=8, workers=0)
+
+
+def test_an_unlabelled_record_of_tfds_has_no_label(tmp_path):
+    features = {"image": tfds.features.Image(), "label": tfds.features.ClassLabel(num_classes=2)}
+    for label, keys in ((-1, ["image"]), (0, ["image", "label"])):
+        (folder := tmp_path / str(label)).mkdir()
+        assert sorted(vg.open(prepared(folder, features, {"image": PNG, "label": label}))[0]) == keys
+
+
+def test_the_numbers_of_a_sequence_are_sampled_with_its_frames(tmp_path):
+    f = tfds.features
+    features = {"frames": f.Sequence({"rgb": f.Image(), "angle": np.float32}), "tags": f.Sequence({"id": np.int32})}
+    example = {"frames": [{"rgb": PNG, "angle": t} for t in range(3)], "tags": [{"id": t} for t in range(3)]}
+    sample = render(vg.open(prepared(tmp_path, features, example))[0], T.SampleClip(2, step=2))
+    assert (sample["frames/angle"].tolist(), sample["tags/id"].tolist()) == ([0, 2], [0, 1, 2])
 
 
 def test_the_declared_features_of_tfds(tmp_path):

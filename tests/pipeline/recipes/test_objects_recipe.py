@@ -238,8 +238,8 @@ def test_a_mask_that_would_not_follow_the_picture_is_refused(tmp_path):
     write_port_file(path := tmp_path / "more.hdf5", RECORDS)
     with h5py.File(path, "a") as file:
         file["mine"] = np.zeros(len(RECORDS))
-    with pytest.raises(ValueError, match="'mask' is a plain array"):
-        objects(vg.open(path), crop=20)
+    with pytest.raises(ValueError, match="'mask' has no type"):
+        objects(vg.open(path), crop=20)[0]
 
 
 def test_an_odd_first_record_does_not_shape_the_recipe():

@@ -114,10 +114,25 @@ def test_a_lost_file_makes_a_bad_record(tmp_path, lost):
     source = vg.open(tmp_path / "data")
     for each in (source, vg.convert(source, tmp_path / "out", workers=0)):
         ds = vg.recipes.point_maps(each, SIZE, 2, gap=5)
-        with pytest.raises(vg.DataError, match=r"3.*depth or mask file is absent"):
+        with pytest.raises(vg.DataError, match=f"3.*its {lost.removesuffix('s')} file is absent"):
             take(vg.batches(ds, 6, workers=0), 1)
     (batch,) = take(vg.batches(vg.recipes.point_maps(source, SIZE, 2, gap=5), 6, workers=0, on_error="replace"), 1)
     assert (3 in batch["view_index"], batch["point_mask"].any(axis=(2, 3)).all()) == (False, True)
+
+
+@pytest.mark.parametrize("size", [None, SIZE, (24, 32)])
+def test_rays_obey_the_mask_and_need_its_file(tmp_path, size):
+    root = write_files(tmp_path, studio("a"))
+    for lost in ("masks/3.png", "depth/2.png"):
+        (root / "a" / lost).unlink()
+    kept = KEPT[1::2, 1::2] if size == (24, 32) else KEPT
+    source = vg.open(root)
+    columns, rows = vg.recipes.rays(source[:3], 512, size=size, near=1, far=2)[0]["pixels"].T
+    assert kept[rows, columns].all()
+    whole = vg.recipes.rays(source, size=size, near=1, far=2, train=False)
+    np.testing.assert_array_equal(whole[2]["mask"], kept)
+    with pytest.raises(vg.DataError, match=r"3.*its mask file is absent"):
+        whole[3]
 
 
 @pytest.mark.parametrize("lost", ["depth", "masks"])
