@@ -177,7 +177,8 @@ def _build(
     names = [store.names[member] for member in members]
     splits = list(map(folders.split_of, names))
     covered = set(splits) - ({None} if split else set())  # The table of one split says nothing of other pictures.
-    index |= incomplete([m for m in left_out if folders.split_of(store.names[m]) in covered], f"line in {file}")
+    lacking = [member for member in left_out if folders.split_of(store.names[member]) in covered]
+    index |= incomplete(lacking, len(members), f"line in {file}")
     if table.splits and not any(splits) and not _is_a_split(store):
         stated: list[str | None] = [table.splits[row].lower() for row in rows]
         splits = stated if len(set(filter(None, stated))) > 1 else splits

@@ -190,7 +190,7 @@ def _records(
         "files": masks,
         "warnings": pack_text(warnings),
         "doubts": pack_text(doubts),
-        **incomplete(members[is_lacking], lack),
+        **incomplete(members[is_lacking], len(kept), lack),
     }
     # `images/` beside `masks/` is proof enough. Otherwise most pictures need a partner, and not only an EXR, which may
     # hold anything.

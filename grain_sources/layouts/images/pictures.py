@@ -70,9 +70,12 @@ class LeftOut(DataError):
     """A picture is no record, because it lacks what the others have."""
 
 
-def incomplete(members: Sequence[int] | Array, lack: str) -> dict[str, Array]:
-    """Returns index entries for pictures that are left out for want of `lack`, which `viewgrain check` lists."""
-    return {"incomplete": np.array(members, np.uint32), "lack": pack_text(lack)}
+def incomplete(members: Sequence[int] | Array, kept: int, lack: str) -> dict[str, Array]:
+    """Returns index entries for pictures that are left out for want of `lack`, which `viewgrain check` lists.
+
+    If they outnumber those `kept`, only a part was meant to be annotated, as in Pascal VOC.
+    """
+    return {"incomplete": np.array(members, np.uint32), "lack": pack_text(lack)} if len(members) <= kept else {}
 
 
 def unlabelled(store: Store, members: Sequence[int] | Array, file: str) -> list[str]:

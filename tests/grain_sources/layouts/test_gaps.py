@@ -218,6 +218,8 @@ def test_check_names_the_pictures_that_are_left_out(tmp_path, capsys):
         assert "p04.png: it has no " in said
         assert "1 picture(s) are left out" in said
     assert report(vg.open(write_files(tmp_path / "one split", PHOTOS | {"train.csv": table})))
+    few = {name: data for name, data in pairs.items() if "masks" not in name or name < "train/masks/p03"}
+    assert report(vg.open(write_files(tmp_path / "few", few)))
 
 
 @pytest.mark.parametrize("kind", ["photos", "renders", "poses"])
