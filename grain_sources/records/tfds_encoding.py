@@ -23,6 +23,7 @@ from viewgrain.core.fields.image import Image
 from viewgrain.core.fields.raster import Raster
 from viewgrain.core.fields.stack import Stack
 from viewgrain.core.nesting import items_of, typed_in
+from viewgrain.core.tied import Tied, tied
 from viewgrain.core.view import View
 from viewgrain.grain_sources.records import encoding, tf_example
 
@@ -106,7 +107,8 @@ def pack(view: View, name: str) -> tuple[bytes, Schema]:
             if is_shared:
                 emptied[field] = value.holding(b"" if kind == "image" else np.empty((0, *data.shape), data.dtype))
             elif _is_tensor(value):
-                emptied[field] = np.empty((0, *data.shape), data.dtype)
+                empty = np.empty((0, *data.shape), data.dtype)
+                emptied[field] = tied(empty, value.follow) if type(value) is Tied else empty
     return tf_example.serialise(features | {FEATURE: encoding.pack(View.of(emptied), name)}), schema
 
 
@@ -123,7 +125,8 @@ def unpack(record: bytes, where: str) -> tuple[View, str]:
             elif isinstance(value, Raster):
                 fields[key] = value.holding(_filled(value.data, features[f"{key}/value"][0]))
             elif _is_tensor(value):
-                fields[key] = _filled(value, features[key][0])
+                filled = _filled(value, features[key][0])
+                fields[key] = tied(filled, value.follow) if type(value) is Tied else filled
     except (KeyError, IndexError, ValueError) as error:
         raise DataError(where, f"the record lacks a part ({error})", "Convert the dataset again.") from None
     return View.of(fields), name

@@ -43,7 +43,7 @@ def view_sets(
     fov: float | tuple[float, float] | None = None,
     initial_gap: int | tuple[int, int] | None = None,
     widen_steps: int = 0,
-    usable_only: bool | None = None,
+    usable_only: bool = True,
     by_scene: bool = False,
     mirror: bool = False,
     mask: bool = True,
@@ -143,7 +143,7 @@ def view_sets(
     )
 
 
-def _usable(sampling: T.SampleViews, needs_a_baseline: bool, usable_only: bool | None, train: bool) -> T.SampleViews:
+def _usable(sampling: T.SampleViews, needs_a_baseline: bool, usable_only: bool, train: bool) -> T.SampleViews:
     """Returns `sampling`, made to reject unusable sets unless `usable_only` is False. Warns of what will be lost."""
     if needs_a_baseline:
         low, high = sampling.baseline if isinstance(sampling.baseline, tuple) else (0, math.inf)
@@ -162,10 +162,11 @@ def _usable(sampling: T.SampleViews, needs_a_baseline: bool, usable_only: bool |
     sizes, fewest = sampling.scene_sizes(train), sampling.context + sampling.target
     for limit, room in {"The largest scene": sizes.max(), **_room_in_the_gaps(sampling)}.items():
         if room < fewest:
-            raise ValueError(
-                f"{limit} has room for only {int(room)} of a set's {fewest} views. Widen the limits, ask for fewer "
-                "views, or pass usable_only=False to pad the sets."
-            )
+            fault = f"{limit} has room for only {int(room)} of a set's {fewest} views"
+            remedy = "Widen the limits, ask for fewer views, or pass usable_only=False to pad the sets."
+            if train:
+                raise ValueError(f"{fault}. {remedy}")
+            _log.warning("%s, so no row is valid. %s", fault, remedy)
     if 0 < (small := int((sizes < fewest).sum())) < len(sizes):
         fate = "training leaves them out" if train else "their rows are not valid"
         message = "%d of %d scenes have fewer than %d views, so %s. usable_only=False pads them."

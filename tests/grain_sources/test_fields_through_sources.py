@@ -95,6 +95,7 @@ def test_a_result_stays_tied_when_it_is_stored_again(tmp_path):
     for again in (
         precomputed(tmp_path / "second", vg.recipes.latents(first, keep="image", train=False), ["image", "z"], w=(5,)),
         vg.convert(list(first), tmp_path / "list", workers=0),
+        vg.convert(list(first), tmp_path / "tfds", "tfds", workers=0),
         vg.convert(vg.stream(first, [T.Select(["image", "z"])], train=False), tmp_path / "stream", workers=0),
     ):
         assert render(again[0], T.Resize(8))["z"].shape == (2, 3, 5)

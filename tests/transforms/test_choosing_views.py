@@ -83,6 +83,8 @@ def test_many_short_scenes_do_not_use_up_the_starts():
 def test_limits_that_leave_no_room_for_a_set_are_refused(lengths, options, room):
     with pytest.raises(ValueError, match=f"room for only {room} of a set's 8 views.*usable_only=False"):
         vg.recipes.view_sets(Clips(lengths), 6, 2, 6, **options)
+    if "initial_gap" not in options:
+        assert not vg.recipes.view_sets(Clips(lengths), 6, 2, 6, train=False, **options)[0]["valid"]
     batch = rows(Clips(lengths), 2, 6, 1, usable_only=False, **options)
     assert (batch["valid"].all(), batch["target"]["valid"].all()) == (True, False)
 

@@ -89,7 +89,7 @@ def test_tfds_reads_every_kind_of_field_and_so_do_we(tmp_path):
     views = every_kind_of_field()
     assert_same(samples(vg.convert(views, tmp_path, "tfds")), samples(views))
     row, view = tfds.builder_from_directory(tmp_path).as_data_source(split="train")[2], views[2]
-    expected = {name: view[name] for name in ("label", "moments", "count")} | {
+    expected = {name: view[name] for name in ("label", "halves", "count")} | {
         "pixels": view["pixels"].data,
         "image": render(view)["image"],
         "mask": view["mask"].data,
