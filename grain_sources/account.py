@@ -135,7 +135,7 @@ def _unlabelled_splits(source: CatalogSource, wanted: Sequence[str] | None) -> I
     labelled = {}
     for name, spans in source.splits.items():
         with contextlib.suppress(DataError, IndexError):
-            labelled[name] = "label" in source.read(spans[0].start)
+            labelled[name] = any("label" in source.read(i) for i in (spans[0].start, spans[-1].stop - 1))
     bare = [name for name, has_labels in labelled.items() if not has_labels and is_wanted(name, wanted)]
     if bare and any(labelled.values()):
         others = [name for name, has_labels in labelled.items() if has_labels]

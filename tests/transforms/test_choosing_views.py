@@ -74,7 +74,7 @@ def test_many_short_scenes_do_not_use_up_the_starts():
     ("lengths", "options", "room"),
     [
         ([1, 4, 5], {}, 5),
-        ([1], {"train": False}, 1),
+        ([1], {}, 1),
         ([9, 2], {"gap": 2}, 3),
         ([20], {"gap": 9, "initial_gap": (2, 4), "widen_steps": 9}, 5),
         ([20], {"gap": (5, 5), "covisibility": 0.1}, 3),

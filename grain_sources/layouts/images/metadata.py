@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import json
+import math
 import re
 import unicodedata
 from typing import Any
@@ -18,7 +19,7 @@ from viewgrain.grain_sources.layouts.text import decode_text
 FILES = ("metadata.jsonl", "metadata.csv")
 KEY = "file_name"
 _INTEGER = re.compile(r"-?(0|[1-9]\d{0,17})", re.ASCII)  # A number with leading zeros stays text.
-_REAL = re.compile(r"-?(0|[1-9]\d{0,17})(\.\d*)?(e[-+]?\d+)?|-?inf|nan", re.ASCII | re.IGNORECASE)
+_REAL = re.compile(r"-?(0|[1-9]\d{0,17})(\.\d*)?(e[-+]?\d+)?|-?inf", re.ASCII | re.IGNORECASE)
 _GROUPED = re.compile(r"[-+\u2212]?[1-9]\d{0,2}([,.' ]\d{3})+([.,]\d+)?|[-+\u2212]?\d+,\d+|[+\u2212]\d{1,6}(\.\d+)?")
 _THOUSANDS = re.compile(r"-?[1-9]\d{0,2}\.\d{3}")
 
@@ -70,14 +71,17 @@ def _are_classes(title: str, texts: list[str], typed: list[Any]) -> bool:
 
 
 def _typed(title: str, cells: list[Any], is_json: bool) -> list[Any]:
-    """Gives a column's cells one type, so that they can be batched. A missing value becomes None."""
+    """Gives a column's cells one type, so that they can be batched. A missing number becomes NaN, and text None."""
     if is_json:
-        are_reals = {type(cell) for cell in cells if cell is not None} == {int, float}
-        return [None if cell is None else float(cell) for cell in cells] if are_reals else cells
-    if not label_table.is_free_text(title, cells) and not all(map(MISSING.fullmatch, cells)):
-        for kind, number in ((int, _INTEGER), (float, _REAL)):
-            if all(number.fullmatch(c) or (MISSING.fullmatch(c) and not _REAL.fullmatch(c)) for c in cells):
-                return [kind(cell) if number.fullmatch(cell) else None for cell in cells]
+        kinds = {type(cell) for cell in cells}
+        are_reals = len(kinds) > 1 and kinds <= {int, float, type(None)}
+        return [math.nan if cell is None else float(cell) for cell in cells] if are_reals else cells
+    if not label_table.is_free_text(title, cells):
+        if all(map(_INTEGER.fullmatch, cells)):
+            return list(map(int, cells))
+        given = [cell for cell in cells if not MISSING.fullmatch(cell)]
+        if given and all(map(_REAL.fullmatch, given)):
+            return [math.nan if MISSING.fullmatch(cell) else float(cell) for cell in cells]
     return label_table.or_none(cells)
 
 

@@ -129,16 +129,15 @@ def test_a_missing_numbered_key(tmp_path, capsys, field):
     assert_only_bad(source, 5, capsys, words=f"lacks '{field}'")
 
 
-@pytest.mark.parametrize(("field", "usual"), [("txt", "a cat"), ("score", 0.5)])
-def test_an_empty_cell_is_an_absent_field_in_every_table(tmp_path, capsys, field, usual):
-    blank, null = ({field: but([usual] * N, 4, empty), "label": LABELS} for empty in ("", None))
+def test_an_empty_cell_of_text_is_an_absent_field_in_every_table(tmp_path, capsys):
+    blank, null = ({"txt": but(["a cat"] * N, 4, empty), "label": LABELS} for empty in ("", None))
     for path in (
         write_files(tmp_path / "a", PHOTOS | {"metadata.csv": csv(**blank)}),
         write_files(tmp_path / "b", PHOTOS | {"metadata.jsonl": jsonl(**null)}),
         parquet(tmp_path / "c.parquet", **null),
     ):
-        steps = [T.Apply(len, "txt")] * (field == "txt")
-        assert_only_bad(vg.open(path), 4, capsys, lambda s, t=steps: photos(s, keep=field, steps=t), f"lacks '{field}'")
+        steps = [T.Apply(len, "txt")]
+        assert_only_bad(vg.open(path), 4, capsys, lambda s, t=steps: photos(s, keep="txt", steps=t), "lacks 'txt'")
 
 
 def test_a_caption_or_a_listed_mask_whose_file_is_absent(tmp_path, capsys):

@@ -186,7 +186,7 @@ def test_gaps_in_metadata_keep_the_columns_type(tmp_path, caplog):
     }
     for name, table in tables.items():
         source = vg.open(write_files(tmp_path / name, {"0.png": PNGS[0], "1.png": PNGS[1], name: table}))
-        assert repr(fields(source)) == repr([{"score": 2, "text": "a"}, {}])
+        np.testing.assert_equal(fields(source), [{"score": 2.0, "text": "a"}, {"score": np.nan}])
     assert not caplog.messages
 
 
