@@ -106,7 +106,7 @@ def row(store, count, scratch):
     WRITERS[store](path, count)
     time.sleep(0.1)  # A file changed this instant is indexed again.
     start = time.perf_counter()
-    vg.open(path)
+    assert vg.open(path).fingerprint
     first = time.perf_counter() - start
     index = [*Path(scratch).glob("cache/*"), *Path(path).glob("labels-*"), *Path(path).glob("manifest.json")]
     size = sum(file.stat().st_size for file in index) / count - len(next(names(1))) * (store != "converted")

@@ -69,10 +69,10 @@ class Names(Sequence[str]):
         member = self.members[position]
         return self._text[self._ends[member] + self._skip : self._ends[member + 1]].tobytes()
 
-    def raw_many(self, positions: Array) -> list[memoryview]:
+    def raw_many(self, positions: Array) -> Iterator[memoryview]:
         ends, members = np.asarray(self._ends), self.members.start + positions * self.members.step
-        spans = zip((ends[members] + self._skip).tolist(), ends[members + 1].tolist(), strict=True)
-        return [self._text[start:stop] for start, stop in spans]
+        spans = map(slice, (ends[members] + self._skip).tolist(), ends[members + 1].tolist())
+        return map(self._text.__getitem__, spans)
 
     @overload
     def __getitem__(self, position: int) -> str: ...

@@ -33,4 +33,4 @@ def column(store: Store, index: Index, name: str, count: int, hashes: Callable[[
 def of_names(store: Store, positions: Array) -> Array:
     """Returns a uint64 hash of the name at each position."""
     names = store.names.raw_many(positions.astype(np.int64))
-    return np.fromiter(map(xxhash.xxh3_64_intdigest, names), np.uint64, len(names))
+    return np.fromiter(map(xxhash.xxh3_64_intdigest, names), np.uint64, len(positions))

@@ -63,7 +63,7 @@ class LmdbStore(Store):
         return value
 
     def read_rows(self, positions: Array, row_bytes: int) -> Array | None:
-        return self.handle.use(LmdbFile.rows, self._keys.raw_many(positions), row_bytes)
+        return self.handle.use(LmdbFile.rows, list(self._keys.raw_many(positions)), row_bytes)
 
     def damage(self) -> Iterable[DataError]:
         return structural_damage(self.handle, self.path)
