@@ -321,7 +321,8 @@ def test_conversion_keeps_each_frame_once_and_loses_nothing(poses, root, tmp_pat
     shutil.rmtree(root)
     assert json.loads((tmp_path / "converted/manifest.json").read_text())["records"] == 9 < len(converted)
     assert_same(records(converted), records(vg.open(poses)))
-    for options in ({}, {"split": ["train", "test"], "objects": [5], "min_visibility": 0.5}, {"first": 4}):
+    narrowed = {"split": ["train", "test"], "objects": [5], "min_visibility": 0.5}
+    for options in ({}, narrowed, {"split": "all", "first": 4}):
         again, original = vg.open(tmp_path / "converted", **options), vg.open(poses, **options)
         assert again.fingerprint == original.fingerprint
         assert_same(batches(pickle.loads(pickle.dumps(again))), batches(original))
