@@ -13,7 +13,7 @@ from pathlib import Path
 import scale
 
 import viewgrain as vg
-from viewgrain.grain_sources.account import Ledger
+from viewgrain.grain_sources.detection.account import Ledger
 
 
 def beside(path, files, endings):

@@ -29,10 +29,10 @@ from viewgrain.grain_sources.catalog import KEYS
 from viewgrain.grain_sources.files import paths
 from viewgrain.grain_sources.files.retries import Unreachable
 from viewgrain.grain_sources.files.session import Session
-from viewgrain.grain_sources.layouts.images.arrays import is_columns
+from viewgrain.grain_sources.layouts.columns.arrays import is_columns
 from viewgrain.grain_sources.records import spool
 from viewgrain.grain_sources.selection import subset
-from viewgrain.grain_sources.source import CatalogSource, Source, keys_from, spread
+from viewgrain.grain_sources.source import Source, keys_from, spread
 from viewgrain.grain_sources.stores import compressed_tar
 from viewgrain.grain_sources.wrappers import as_source
 from viewgrain.processes.machine import usable_cores
@@ -62,7 +62,7 @@ def convert(
     storage_options: Mapping[str, Any] | None = None,
     class_names: Sequence[str] | None = None,
     **open_options: Any,
-) -> CatalogSource:
+) -> Source:
     """Writes a dataset as a folder of shards, and returns it opened.
 
     By default images keep their encoded bytes, and each is decoded once to check that it is valid. The output is the
@@ -112,7 +112,7 @@ def convert(
     split = None if files else open_options.pop("split", None)
     split = None if split == ALL else split
     given: Any = None if files else _as_input(source_or_path, split, limit, open_options)
-    inputs = files or (given.catalog.inputs if isinstance(given, CatalogSource) else ())
+    inputs = files or (given.catalog.inputs if isinstance(given, Source) else ())
     output = destination_at(target, inputs)
 
     # A sequential input can be read only in part if the output is a prefix of it.
@@ -127,7 +127,7 @@ def convert(
             ):
                 if files:
                     given = opening.open(files, storage_options=storage_options, **open_options)
-            if not isinstance(given, CatalogSource):
+            if not isinstance(given, Source):
                 given = iterables.spooled(given, limit, str(output.work), progress)
             records = _named(_limited(given, limit, files[0] if files else "the source"), class_names, split)
             form = records.catalog.stored_form
@@ -183,7 +183,7 @@ def _is_path(value: Any) -> bool:
     return isinstance(first, str | os.PathLike)
 
 
-def _limited(source: CatalogSource, limit: int | None, where: str) -> CatalogSource:
+def _limited(source: Source, limit: int | None, where: str) -> Source:
     if limit is not None and len(source) < limit:
         raise DataError(where, f"it has {len(source):,} records, fewer than the limit of {limit:,}", "Lower it.")
     return source if limit is None else subset(source, [range(limit)])
@@ -238,7 +238,7 @@ def _fingerprint(source: Source, recode: Recode) -> str:
     return xxhash.xxh3_64_hexdigest(f"{source.fingerprint} {recode.max_side} {recode.quality}".encode())
 
 
-def _keys(source: CatalogSource, recode: Recode) -> Array | None:
+def _keys(source: Source, recode: Recode) -> Array | None:
     """Returns a subset's record keys, so that parts of the result have the fingerprints of the same parts of it."""
     rows = np.arange(len(source))
     if not recode.is_lossless or np.array_equal(keys := source.record_keys(rows), keys_from(source.fingerprint, rows)):
@@ -246,7 +246,7 @@ def _keys(source: CatalogSource, recode: Recode) -> Array | None:
     return keys
 
 
-def _named(source: CatalogSource, class_names: Sequence[str] | None, split: str | None) -> CatalogSource:
+def _named(source: Source, class_names: Sequence[str] | None, split: str | None) -> Source:
     """Returns the source with the given class names and split name."""
     changes: dict[str, Any] = {} if split is None else {"splits": {split: [range(len(source))]}}
     if class_names is not None:

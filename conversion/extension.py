@@ -13,7 +13,7 @@ from viewgrain.grain_sources.files.file import File
 from viewgrain.grain_sources.layouts import registry
 from viewgrain.grain_sources.records import manifest
 from viewgrain.grain_sources.records.converted import open_converted
-from viewgrain.grain_sources.source import CatalogSource
+from viewgrain.grain_sources.source import Source
 
 LIMITED = "limited"
 """The key in a manifest's `about` that says that it was converted with a limit."""
@@ -33,9 +33,7 @@ def shard_ends(destination: File) -> list[int]:
     return list(itertools.accumulate(shard.records for shard in manifest.read(paths.given(destination)).shards))
 
 
-def verified_length(
-    destination: File, records: CatalogSource, source: CatalogSource, format: str, recode: Recode
-) -> int:
+def verified_length(destination: File, records: Source, source: Source, format: str, recode: Recode) -> int:
     """Returns the number of records at `destination`, after checking that they match this conversion's.
 
     `source` is the stored form of `records`, in which several of them may share one picture.
@@ -60,7 +58,7 @@ def verified_length(
     return len(restored)
 
 
-def _naming(source: CatalogSource, length: int) -> tuple[object, ...]:
+def _naming(source: Source, length: int) -> tuple[object, ...]:
     """Returns the class names, and the splits of the first `length` records."""
     splits = source.catalog.take(length, lambda rows: rows).splits
     return tuple(source.class_names), {name: list(spans) for name, spans in splits.items()}

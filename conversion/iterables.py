@@ -19,7 +19,7 @@ from viewgrain.core.view import View
 from viewgrain.grain_sources.layouts import values
 from viewgrain.grain_sources.records import encoding, spool
 from viewgrain.grain_sources.records.tfrecord import TfRecordFile
-from viewgrain.grain_sources.source import CatalogSource
+from viewgrain.grain_sources.source import Source
 from viewgrain.grain_sources.wrappers import as_record
 
 
@@ -65,14 +65,14 @@ def _record(item: object, number: int) -> View:
     return View({name: _typed(name, value) for name, value in item.items()})
 
 
-def spooled(records: Iterable[Any], limit: int | None, folder: str, progress: bool) -> CatalogSource:
+def spooled(records: Iterable[Any], limit: int | None, folder: str, progress: bool) -> Source:
     """Copies up to `limit` records to a temporary file in `folder`, and returns a source that reads it."""
     with tqdm(itertools.islice(records, limit), "Reading", limit, unit=" records", disable=not progress) as bar:
         packed = (encoding.pack(_record(record, number), str(number)) for number, record in enumerate(bar))
         return _Kept(spool.written(packed, folder))
 
 
-class _Kept(CatalogSource):
+class _Kept(Source):
     def __init__(self, file: TfRecordFile) -> None:
         self._file = file
 

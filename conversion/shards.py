@@ -26,7 +26,7 @@ from viewgrain.grain_sources.files.file import File
 from viewgrain.grain_sources.files.retries import Denied
 from viewgrain.grain_sources.records import encoding, manifest, tfds_encoding
 from viewgrain.grain_sources.records.manifest import Part
-from viewgrain.grain_sources.source import CatalogSource, label_of
+from viewgrain.grain_sources.source import Source, label_of
 
 _T = TypeVar("_T")
 
@@ -60,7 +60,7 @@ def write_part(destination: Destination, format: str, number: int, records: Iter
 
 @dataclass(frozen=True)
 class Job:
-    source: CatalogSource
+    source: Source
     destination: Destination
     format: str
     recode: Recode

@@ -15,7 +15,7 @@ import numpy as np
 from viewgrain.core.arrays import Array
 from viewgrain.core.errors import DataError, met_in
 from viewgrain.core.fields.camera import Camera
-from viewgrain.core.splits import Catalogued, training_records
+from viewgrain.core.splits import catalog_of, training_records
 
 _ARCHIVE = re.compile(r"(.+)\.(zip|tgz|tar(\.\w+)?)")
 _shared: weakref.WeakValueDictionary[int, Groups] = weakref.WeakValueDictionary()
@@ -33,7 +33,7 @@ class Groups:
                 "views_per_object=; a source of your own needs a `groups` array."
             )
         self.source, self.of, self._among = source, np.asarray(groups), among
-        self._catalog: Any = source.catalog if isinstance(source, Catalogued) else None  # type: ignore[attr-defined]
+        self._catalog = catalog_of(source)
         # Most sources are sorted by scene already, which saves each process a table of millions of views.
         self._order = None if (self.of[:-1] <= self.of[1:]).all() else np.argsort(self.of, kind="stable")
         if among is not None:
@@ -43,7 +43,7 @@ class Groups:
     @staticmethod
     def shared(source: Any) -> Groups:
         """Returns one instance for all steps on a source, or a new one if the source's groups can change."""
-        if not isinstance(source, Catalogued) or "groups" in vars(source):
+        if not catalog_of(source) or "groups" in vars(source):
             return Groups(source)
         return _shared.get(id(source)) or _shared.setdefault(id(source), Groups(source))
 

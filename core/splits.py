@@ -28,8 +28,13 @@ _PLAIN = re.compile(rf"({_WORD})(set)?(\d{{4}})?", re.IGNORECASE)
 _RUN = re.compile(rf"(?<![a-z])(?:{_WORD})+(?=(?:set)?(?![a-z]))")
 
 
-class Catalogued:
-    """Marks a source whose `catalog` is a `grain_sources.Catalog`, not a user's attribute of that name."""
+class Facts:
+    """The base of `grain_sources.Catalog`, by which the folders below that one recognise it."""
+
+
+def catalog_of(source: object) -> Any:
+    """Returns the catalog of a `Source`, or None for any other sequence of records."""
+    return catalog if isinstance(catalog := getattr(source, "catalog", None), Facts) else None
 
 
 def snake_case(name: str) -> str:
@@ -95,8 +100,7 @@ def roles(source: Any) -> Array | None:
 
     A subset goes by the source that it was taken from, so it may be all of one kind.
     """
-    if isinstance(source, Catalogued):
-        catalog = source.catalog  # type: ignore[attr-defined]
+    if catalog := catalog_of(source):
         if catalog.split_was_named:
             return None
         if catalog.roles_in_whole and (inherited := catalog.roles_in_whole()) is not None:

@@ -5,9 +5,11 @@ from viewgrain.grain_sources.files.paths import read_file
 from viewgrain.grain_sources.layouts.scenes.frames import Frame, Lens, Scenes
 from viewgrain.grain_sources.layouts.scenes.reader import Reader
 from viewgrain.grain_sources.records.converted import ArrayRecordSource, HDF5Source, LMDBSource
-from viewgrain.grain_sources.source import CatalogSource, Source
+from viewgrain.grain_sources.source import Source
 from viewgrain.grain_sources.stores.store import Store
 from viewgrain.grain_sources.wrappers import as_source
+
+CatalogSource = Source
 
 __all__ = [
     "ArrayRecordSource",

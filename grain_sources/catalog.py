@@ -14,7 +14,7 @@ import numpy as np
 
 from viewgrain.core.arrays import Array
 from viewgrain.core.errors import DataError
-from viewgrain.core.splits import Splits, roles_in
+from viewgrain.core.splits import Facts, Splits, roles_in
 
 Column: TypeAlias = Array | Callable[[Array], Array | None]
 
@@ -27,7 +27,7 @@ KEYS = "record_keys"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Catalog:
+class Catalog(Facts):
     """A source's metadata: what is known without reading its records. Subsets, joins and conversion keep it.
 
     Attributes:

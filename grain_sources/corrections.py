@@ -18,7 +18,7 @@ from viewgrain.core.fields.depth import Depth
 from viewgrain.core.view import View
 from viewgrain.grain_sources.catalog import Catalog
 from viewgrain.grain_sources.selection import fingerprint_after
-from viewgrain.grain_sources.source import CatalogSource, probed
+from viewgrain.grain_sources.source import Source, probed
 from viewgrain.grain_sources.wrappers import Rewritten
 
 POSES = ("world_from_camera", "camera_from_world")
@@ -92,7 +92,7 @@ class Corrections:
     def changes_depth(self) -> bool:
         return (self.depth_kind, self.depth_scale) != ("z", 1) or self.clips_depth
 
-    def applied_to(self, source: CatalogSource) -> CatalogSource:
+    def applied_to(self, source: Source) -> Source:
         if self == Corrections():
             return source
 
@@ -111,7 +111,7 @@ class Corrections:
 class _Reread(Rewritten):
     """A source whose cameras and depth are corrected as each record is read."""
 
-    def __init__(self, inner: CatalogSource, corrections: Corrections) -> None:
+    def __init__(self, inner: Source, corrections: Corrections) -> None:
         super().__init__(inner)
         self._corrections, self._poses_were = corrections, inner.catalog.poses_as
         self._poses_as = corrections.poses or self._poses_were[0], corrections.axes or self._poses_were[1]

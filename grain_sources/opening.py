@@ -16,19 +16,19 @@ from viewgrain.core.errors import DataError, warn
 from viewgrain.core.groups import Groups
 from viewgrain.core.splits import roles_in
 from viewgrain.grain_sources import split_slices
-from viewgrain.grain_sources.account import concerns
 from viewgrain.grain_sources.catalog import spans_of
 from viewgrain.grain_sources.corrections import Corrections
-from viewgrain.grain_sources.detection import Detector, UnfitOptions
+from viewgrain.grain_sources.detection.account import concerns
+from viewgrain.grain_sources.detection.detector import Detector, UnfitOptions
 from viewgrain.grain_sources.files import paths
 from viewgrain.grain_sources.files.file import File
 from viewgrain.grain_sources.files.paths import Paths
 from viewgrain.grain_sources.files.session import Session, repeatably
 from viewgrain.grain_sources.layouts import registry
-from viewgrain.grain_sources.layouts.images import arrays
+from viewgrain.grain_sources.layouts.columns import arrays
 from viewgrain.grain_sources.layouts.splits import HOLDOUT
 from viewgrain.grain_sources.selection import doubled, subset
-from viewgrain.grain_sources.source import CatalogSource, Source
+from viewgrain.grain_sources.source import Source
 from viewgrain.grain_sources.wrappers import InMemory, as_source, with_joined_flow
 
 
@@ -55,8 +55,9 @@ def open(
     cache: Literal["encoded", "decoded"] | None = None,
     storage_options: Mapping[str, Any] | None = None,
     holdout: int | None = None,
+    encoding: str | None = None,
     **options: Any,
-) -> CatalogSource:
+) -> Source:
     """Opens a dataset in place, as a Grain source of `View`s. Nothing is written beside it.
 
     The options apply in the order given here, with `holdout` and `split` just before `scenes`.
@@ -98,6 +99,7 @@ def open(
         storage_options: For an address: the endpoint and keys as s3fs or gcsfs take them, or `headers`; and
             `timeout`, in seconds. Where the addresses are of several kinds, a dict of these for each scheme.
         holdout: Put every n-th view of each scene, from the first on, in the split "test", and the rest in "train".
+        encoding: The code page of the dataset's text files, such as "cp1251", if they are not Unicode.
         **options: The layout's own options, such as `label_file` or `columns`.
     """
     for name, count in {
@@ -126,7 +128,7 @@ def open(
             raise ValueError("A dict of arrays takes no layout and no root.")
         source, where = arrays.from_memory(path, **options), arrays.IN_MEMORY
     else:
-        detector = Detector(added, layout or implied, options, root, None if holdout else splits)
+        detector = Detector(added, layout or implied, options, root, None if holdout else splits, encoding)
         with Session(storage_options):
             files = paths.expand(path)
         try:
@@ -189,7 +191,7 @@ def _suggestion(options: Mapping[str, Any]) -> str:
     return f" Did you mean {close[0]}=?" if close else ""
 
 
-def _held_out(source: CatalogSource, step: int) -> dict[str, list[range]]:
+def _held_out(source: Source, step: int) -> dict[str, list[range]]:
     groups = _groups(source)
     is_test = groups.places() % step == 0
     is_train = ~is_test

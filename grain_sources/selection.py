@@ -22,13 +22,13 @@ from viewgrain.core.runs import Runs
 from viewgrain.core.view import View, mirror_image
 from viewgrain.grain_sources import digests
 from viewgrain.grain_sources.catalog import NAMES, Catalog, renumbering
-from viewgrain.grain_sources.source import CatalogSource, Source, label_of, probed
+from viewgrain.grain_sources.source import Source, label_of, probed
 
 
-class _Joined(CatalogSource):
+class _Joined(Source):
     stores_mirrors = True  # Each part is asked for its own.
 
-    def __init__(self, parts: Sequence[CatalogSource], split_names: Sequence[str | None]) -> None:
+    def __init__(self, parts: Sequence[Source], split_names: Sequence[str | None]) -> None:
         self._parts, self._split_names = tuple(parts), tuple(split_names)
         self._starts = list(itertools.accumulate(map(len, parts), initial=0))
         self._label_maps = [renumbering(part.class_names, self.class_names) for part in parts]
@@ -65,21 +65,21 @@ class _Joined(CatalogSource):
             return part.read_rows(rows - self._starts[number] + mirrored * len(part))
         return super().read_rows(indices)
 
-    def only(self, fields: Collection[str]) -> CatalogSource:
+    def only(self, fields: Collection[str]) -> Source:
         narrow = copy.copy(self)
         narrow._parts = tuple(part.only(fields) for part in self._parts)
         return self if narrow._parts == self._parts else narrow
 
 
-def joined(parts: Sequence[CatalogSource], split_names: Sequence[str | None]) -> CatalogSource:
+def joined(parts: Sequence[Source], split_names: Sequence[str | None]) -> Source:
     """Joins `parts` end to end. A part that has no splits of its own becomes the split given in `split_names`."""
     return _Joined(parts, split_names)
 
 
-class Selection(CatalogSource):
+class Selection(Source):
     """Chosen rows of one source. Row numbers past its end stand for mirror images."""
 
-    def __init__(self, whole: CatalogSource, rows: Runs, has_mirrors: bool) -> None:
+    def __init__(self, whole: Source, rows: Runs, has_mirrors: bool) -> None:
         self._whole, self._rows, self._has_mirrors = whole, rows, has_mirrors
         self._length, self._first_mirror = len(rows), len(whole)
 
@@ -113,7 +113,7 @@ class Selection(CatalogSource):
             return self._whole.read_rows(rows)
         return super().read_rows(indices)
 
-    def only(self, fields: Collection[str]) -> CatalogSource:
+    def only(self, fields: Collection[str]) -> Source:
         if self._has_mirrors or (whole := self._whole.only(fields)) is self._whole:  # Mirroring needs the image field.
             return self
         narrow = copy.copy(self)
@@ -121,7 +121,7 @@ class Selection(CatalogSource):
         return narrow
 
 
-def subset(source: CatalogSource, kept: Sequence[range] | Array) -> CatalogSource:
+def subset(source: Source, kept: Sequence[range] | Array) -> Source:
     """Returns a source of the records in these ranges, or at these indices."""
     if isinstance(kept, np.ndarray):
         is_whole, rows = np.array_equal(kept, np.arange(len(source))), Runs.of(kept)
@@ -135,7 +135,7 @@ def subset(source: CatalogSource, kept: Sequence[range] | Array) -> CatalogSourc
     return Selection(source, rows, False)
 
 
-def doubled(source: CatalogSource) -> CatalogSource:
+def doubled(source: Source) -> Source:
     """Returns a source of all the records, followed by the mirror image of each."""
     whole, rows = source, np.arange(len(source))
     if isinstance(source, Selection) and not (source.is_amended or source._has_mirrors):
@@ -146,10 +146,10 @@ def doubled(source: CatalogSource) -> CatalogSource:
     return selection
 
 
-def _inner(source: object) -> CatalogSource | None:
+def _inner(source: object) -> Source | None:
     if isinstance(source, Selection):
         return source._whole
-    return vars(source).get("inner") if isinstance(source, CatalogSource) else None
+    return vars(source).get("inner") if isinstance(source, Source) else None
 
 
 def has_mirrors(source: object) -> bool:
@@ -159,7 +159,7 @@ def has_mirrors(source: object) -> bool:
     )
 
 
-def originals(source: CatalogSource, numbers: Array) -> CatalogSource | None:
+def originals(source: Source, numbers: Array) -> Source | None:
     """Returns the source whose records were mirrored.
 
     Returns None unless the second half of the records at `numbers` are the mirror images of the first half.
@@ -172,7 +172,7 @@ def originals(source: CatalogSource, numbers: Array) -> CatalogSource | None:
     return inner if np.array_equal(rows[:half] + len(inner), rows[half:]) else None
 
 
-def _as_part(part: CatalogSource, split: str | None, others_have_labels: bool) -> Catalog:
+def _as_part(part: Source, split: str | None, others_have_labels: bool) -> Catalog:
     """Returns a part's catalog for joining: with its split, and labels of -1 if only other parts have labels."""
     catalog = part.catalog
 
@@ -193,7 +193,7 @@ def _as_part(part: CatalogSource, split: str | None, others_have_labels: bool) -
     return catalog.amended(columns=columns, splits={split: [range(len(part))]})
 
 
-def _mirror_image(source: CatalogSource, index: int) -> View:
+def _mirror_image(source: Source, index: int) -> View:
     """Returns the mirror image of record `index - len(source)`."""
     if source.stores_mirrors:
         return source.read(index)

@@ -1,4 +1,4 @@
-"""The base classes of every dataset: `Source`, and `CatalogSource`, which adds a catalog."""
+"""The base class of every dataset."""
 
 from __future__ import annotations
 
@@ -8,8 +8,7 @@ import copy
 import functools
 import operator
 from collections.abc import Callable, Collection, Iterator, Mapping
-from types import MappingProxyType
-from typing import Any, Generic, Self, SupportsIndex, TypeVar, cast, overload
+from typing import TYPE_CHECKING, Any, Generic, Self, SupportsIndex, TypeVar, cast, overload
 
 import numpy as np
 import xxhash
@@ -17,7 +16,7 @@ import xxhash
 from viewgrain.core.arrays import Array, is_real
 from viewgrain.core.errors import DataError, met_in
 from viewgrain.core.serialising import content
-from viewgrain.core.splits import Catalogued, Splits
+from viewgrain.core.splits import Splits
 from viewgrain.core.view import View
 from viewgrain.grain_sources import digests
 from viewgrain.grain_sources.catalog import DETAILS, NAMES, Catalog
@@ -30,22 +29,22 @@ _SIGNED_COLUMNS = {
     **dict.fromkeys(("labels", "groups", "frames"), "<i8"),
     **dict.fromkeys(("poses", "depth_range"), "<f4"),
 }
-# The key of a source's `_PropertyCache`. It has spaces so that it cannot clash with a subclass's attribute.
-_DERIVED = "derived by viewgrain"
+# The key of a source's `_Cache`. It has spaces so that it cannot clash with a subclass's attribute.
+_CACHE = "cached by viewgrain"
 
 
-class _PropertyCache(dict[Any, Any]):
-    """A source's cached properties. It pickles as empty, since a subclass's own `__getstate__` may not drop it."""
+class _Cache(dict[str, Any]):
+    """It pickles as empty, since a subclass's own `__getstate__` may not drop it."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _PropertyCache, ()
+        return _Cache, ()
 
 
-class _Derived(Generic[T]):
-    """A property that a subclass or a user may assign. With `cached`, it is computed once in each process."""
+class Default(Generic[T]):
+    """A property that a subclass or an assignment may replace. It is computed once in each process."""
 
-    def __init__(self, compute: Callable[[Any], T], cached: bool = True) -> None:
-        self._compute, self._cached, self.__doc__ = compute, cached, compute.__doc__
+    def __init__(self, compute: Callable[[Any], T]) -> None:
+        self._compute, self.__doc__ = compute, compute.__doc__
 
     def __set_name__(self, owner: type, name: str) -> None:
         self._name = name
@@ -53,26 +52,23 @@ class _Derived(Generic[T]):
     def __get__(self, source: Any, owner: type | None = None) -> T:
         if source is None:
             return self  # type: ignore[return-value]
-        if self._name in vars(source):
-            return cast(T, vars(source)[self._name])
-        if not self._cached:
-            return self._compute(source)
-        known: dict[str, T] = vars(source).setdefault(_DERIVED, _PropertyCache())
+        known: dict[str, T] = vars(source).get(_CACHE) or vars(source).setdefault(_CACHE, _Cache())
         return known[self._name] if self._name in known else known.setdefault(self._name, self._compute(source))
 
-    def __set__(self, source: Any, value: T) -> None:
-        vars(source)[self._name] = value
+    if TYPE_CHECKING:
 
-    def __delete__(self, source: Any) -> None:
-        vars(source).pop(self._name, None)
-        vars(source).get(_DERIVED, {}).pop(self._name, None)
+        def __set__(self, source: Any, value: T) -> None: ...
+
+
+def _from_catalog(look_up: Callable[[Catalog], T]) -> Default[T]:
+    return Default(lambda source: look_up(described(source)))
 
 
 class Source(abc.ABC):
     """A Grain random-access source of `View`s.
 
     A subclass defines `__len__` and `read`. It must be safe to read from several threads, and picklable without open
-    files. It may assign any of the attributes below, and any name of its own.
+    files. The attributes below come from the catalog that `describe` returns, unless the subclass assigns them.
 
     >>> import numpy as np
     >>> from viewgrain.grain_sources import Source
@@ -94,12 +90,16 @@ class Source(abc.ABC):
         background_slots: In a multi-object dataset, how many of a mask's first planes are background.
     """
 
-    layout: str = "custom"
-    class_names: tuple[str, ...] = ()
-    group_names: tuple[str, ...] = ()
-    groups: Array | None = None
-    splits: Splits = MappingProxyType({})
-    background_slots: int | None = None
+    layout = _from_catalog(lambda catalog: catalog.layout)
+    class_names = _from_catalog(lambda catalog: catalog.class_names)
+    group_names = _from_catalog(lambda catalog: catalog.group_names)
+    groups = _from_catalog(lambda catalog: catalog.column("groups"))
+    splits: Default[Splits] = _from_catalog(lambda catalog: dict(catalog.splits))
+    background_slots: Default[int | None] = _from_catalog(lambda catalog: catalog.about.get("background_slots"))
+    stores_mirrors = False
+    """Whether `read(len(self) + index)` returns the mirror image of record `index`."""
+    _is_plain: bool | None = None
+    _amendments: tuple[Mapping[str, Any], ...] = ()
 
     @abc.abstractmethod
     def __len__(self) -> int: ...
@@ -111,8 +111,8 @@ class Source(abc.ABC):
     @overload
     def __getitem__(self, index: SupportsIndex) -> View: ...
     @overload
-    def __getitem__(self, index: slice | list[int]) -> CatalogSource: ...
-    def __getitem__(self, index: Any) -> View | CatalogSource:
+    def __getitem__(self, index: slice | list[int]) -> Source: ...
+    def __getitem__(self, index: Any) -> View | Source:
         """Returns one record. For a slice, a list of indices or a boolean mask, returns a source of those records."""
         if type(index) is not int and (isinstance(index, slice | list) or np.ndim(index)):
             from viewgrain.grain_sources.wrappers import part_of  # Imported here to avoid a cycle.
@@ -134,13 +134,13 @@ class Source(abc.ABC):
         """Returns the record's name in the original dataset, by default its index. Conversion keeps names."""
         return str(index)
 
-    @_Derived
+    @Default
     def labels(self) -> Array | None:
         """Each record's integer label (-1 where it has none), or None if the records have no integer labels.
 
         No image is decoded. If the labels are stored inside the records, the first use reads every record.
         """
-        listed = self.catalog.column("labels") if isinstance(self, CatalogSource) else None
+        listed = described(self).column("labels")
         if listed is not None or all(label_of(view) < 0 for _, view in probed(self)):
             return listed
         return np.fromiter(map(label_of, self), np.int32, len(self))
@@ -162,57 +162,6 @@ class Source(abc.ABC):
                 digest.update(b"unreadable")
         return digest.hexdigest()
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != _DERIVED}
-
-    def __repr__(self) -> str:
-        # Grain's DataLoader restores a state only if this text is unchanged, so it says nothing of the container.
-        return f"Source(records={len(self)}, data={self.fingerprint!r})"
-
-
-def _index_digest(catalog: Catalog) -> str:
-    """Returns a hash of what the catalog says of the records. Columns get one dtype, whatever their container's."""
-
-    def arrays() -> Iterator[Array]:
-        yield np.array(catalog.length, "<i8")
-        for name, dtype in _SIGNED_COLUMNS.items():
-            if name in catalog.columns and name not in catalog.slow_columns:
-                pieces = (catalog.column(name, rows) for rows in digests.batches_of_rows(catalog.length))
-                yield from (np.asarray(piece).astype(dtype) for piece in pieces if piece is not None)
-        groups = catalog.column("groups") if catalog.group_arrays else None
-        present = np.unique(groups) if groups is not None else np.zeros(0, int)
-        for name in sorted(catalog.group_arrays):
-            # Pair lists are small. Covisibility and points can take gigabytes, so they are sampled.
-            for group in present if name == "pairs" else present[spread(len(present), _FINGERPRINT_SAMPLES)]:
-                with contextlib.suppress(DataError):
-                    if (array := catalog.group_array(name, group)) is not None:
-                        yield array.astype("<f4")
-
-    return digests.of_arrays(arrays())
-
-
-def _from_catalog(look_up: Callable[[Catalog], Any]) -> Any:
-    return _Derived(lambda source: look_up(source.catalog), cached=False)
-
-
-class CatalogSource(Source, Catalogued):
-    """A source that keeps its metadata in one `Catalog`, and can read many records at once. `vg.open` returns these.
-
-    A subclass defines `__len__` and `read`, and usually `describe`. The attributes of `Source`, such as `class_names`,
-    `groups` and `splits`, then come from the catalog.
-    """
-
-    layout = _from_catalog(lambda catalog: catalog.layout)
-    class_names = _from_catalog(lambda catalog: catalog.class_names)
-    group_names = _from_catalog(lambda catalog: catalog.group_names)
-    groups = _from_catalog(lambda catalog: catalog.column("groups"))
-    splits = _from_catalog(lambda catalog: dict(catalog.splits))
-    background_slots = _from_catalog(lambda catalog: catalog.about.get("background_slots"))
-    stores_mirrors = False
-    """Whether `read(len(self) + index)` returns the mirror image of record `index`."""
-    _is_plain: bool | None = None
-    _amendments: tuple[Mapping[str, Any], ...] = ()
-
     def describe(self) -> Catalog:
         """Builds the source's catalog. Subclasses override this, and callers use `catalog`.
 
@@ -220,20 +169,19 @@ class CatalogSource(Source, Catalogued):
         """
         return Catalog(len(self))
 
-    @_Derived
+    @Default
     def catalog(self) -> Catalog:
         """The result of `describe`, with the changes from `amended` applied. It is cached."""
-        catalog = self.describe()
-        if not type(self).__module__.startswith("viewgrain."):
+        if not isinstance(catalog := self.describe(), Catalog):
+            raise TypeError(f"{type(self).__name__}.describe() must return a Catalog. Give your method another name.")
+        if is_from_outside(self):
             catalog = catalog.amended(is_foreign=True)
         return functools.reduce(lambda each, changes: each.amended(**changes), self._amendments, catalog)
 
     def amended(self, **changes: Any) -> Self:
         """Returns a copy of the source whose catalog is `catalog.amended(**changes)`. The changes must be picklable."""
         other = copy.copy(self)
-        vars(other).update({_DERIVED: _PropertyCache(), "_amendments": (*self._amendments, changes)})
-        if "layout" in changes:  # A class attribute `layout` would otherwise hide the change.
-            vars(other)["layout"] = changes["layout"]
+        vars(other).update({_CACHE: _Cache(), "_amendments": (*self._amendments, changes)})
         return other
 
     @property
@@ -265,9 +213,42 @@ class CatalogSource(Source, Catalogued):
         is_plain = all(is_real(column.dtype) for column in columns.values())
         return columns if is_plain and all(len(view) == len(columns) for view in views) else None
 
-    def only(self, fields: Collection[str]) -> CatalogSource:
+    def only(self, fields: Collection[str]) -> Source:
         """Returns a source of the same records that may omit every field not in `fields`, to save reading it."""
         return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != _CACHE}
+
+    def __repr__(self) -> str:
+        # Grain's DataLoader restores a state only if this text is unchanged, so it says nothing of the container.
+        return f"Source(records={len(self)}, data={self.fingerprint!r})"
+
+
+def _index_digest(catalog: Catalog) -> str:
+    """Returns a hash of what the catalog says of the records. Columns get one dtype, whatever their container's."""
+
+    def arrays() -> Iterator[Array]:
+        yield np.array(catalog.length, "<i8")
+        for name, dtype in _SIGNED_COLUMNS.items():
+            if name in catalog.columns and name not in catalog.slow_columns:
+                pieces = (catalog.column(name, rows) for rows in digests.batches_of_rows(catalog.length))
+                yield from (np.asarray(piece).astype(dtype) for piece in pieces if piece is not None)
+        groups = catalog.column("groups") if catalog.group_arrays else None
+        present = np.unique(groups) if groups is not None else np.zeros(0, int)
+        for name in sorted(catalog.group_arrays):
+            # Pair lists are small. Covisibility and points can take gigabytes, so they are sampled.
+            for group in present if name == "pairs" else present[spread(len(present), _FINGERPRINT_SAMPLES)]:
+                with contextlib.suppress(DataError):
+                    if (array := catalog.group_array(name, group)) is not None:
+                        yield array.astype("<f4")
+
+    return digests.of_arrays(arrays())
+
+
+def described(source: Source) -> Catalog:
+    """Returns a source's catalog, even if a subclass has an attribute `catalog` of its own."""
+    return cast(Catalog, vars(Source)["catalog"].__get__(source))
 
 
 def keys_from(fingerprint: str, indices: Array) -> Array:
@@ -275,9 +256,13 @@ def keys_from(fingerprint: str, indices: Array) -> Array:
     return np.asarray(digests.of_texts([fingerprint]) + indices.astype(np.uint64))
 
 
+def is_from_outside(source: object) -> bool:
+    return not type(source).__module__.startswith("viewgrain.")
+
+
 def is_built_in(source: object) -> bool:
     """Returns whether reading `source` runs only this package's code."""
-    return isinstance(source, CatalogSource) and not source.catalog.is_foreign
+    return isinstance(source, Source) and not described(source).is_foreign
 
 
 def spread(length: int, count: int) -> list[int]:

@@ -14,7 +14,7 @@ from viewgrain.core.errors import DataError, warn
 from viewgrain.grain_sources.catalog import NAMES
 from viewgrain.grain_sources.layouts.splits import OTHER_SPLITS, is_split_folder
 from viewgrain.grain_sources.selection import subset
-from viewgrain.grain_sources.source import CatalogSource
+from viewgrain.grain_sources.source import Source
 
 _BOUND = r"\s*(-?\d+|-?\d+(?:\.\d+)?%)?\s*"
 _SLICE = re.compile(rf"([^][]*)\[{_BOUND}:{_BOUND}\]")
@@ -54,7 +54,7 @@ def names_a_split(split: str | Sequence[str]) -> bool:
     return all(each.name for each in _parsed(split))
 
 
-def chosen(source: CatalogSource, split: str | Sequence[str], where: str) -> CatalogSource:
+def chosen(source: Source, split: str | Sequence[str], where: str) -> Source:
     """Returns the subset of `source` that `split` selects."""
     known, spans = source.splits, dict[object, Sequence[range]]()
     for wanted in _parsed(split, known) or [_Wanted("", "")]:
@@ -71,7 +71,7 @@ def chosen(source: CatalogSource, split: str | Sequence[str], where: str) -> Cat
     return subset(source, [span for each in spans.values() for span in each])
 
 
-def _unknown(source: CatalogSource, wanted: _Wanted, where: str) -> DataError:
+def _unknown(source: Source, wanted: _Wanted, where: str) -> DataError:
     if source.splits:
         remedy = f"Choose from {list(source.splits)}, or 'all'."
     else:
@@ -81,7 +81,7 @@ def _unknown(source: CatalogSource, wanted: _Wanted, where: str) -> DataError:
     return DataError(where, f"it has no split {wanted.name!r}", remedy)
 
 
-def _require_held_out(source: CatalogSource, name: str, where: str) -> None:
+def _require_held_out(source: Source, name: str, where: str) -> None:
     """Raises if `name` is a held-out split that shares records with a training split."""
     catalog = source.catalog
     training = [each for each in splits.with_training(source.splits) if not splits.overlaps_by_name(each, name)]
@@ -127,7 +127,7 @@ def _position(bound: str | None, length: int) -> int | None:
 
 
 def _warn_of_missing_classes(
-    source: CatalogSource, whole: Sequence[range], part: Sequence[range], text: str, where: str
+    source: Source, whole: Sequence[range], part: Sequence[range], text: str, where: str
 ) -> None:
     """Warns if a slice lacks classes because the records are sorted by class.
 

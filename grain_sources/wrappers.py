@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, cast
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import Any
 
 import numpy as np
 
@@ -17,15 +17,15 @@ from viewgrain.core.nesting import NESTS, typed_in
 from viewgrain.core.view import View
 from viewgrain.grain_sources.catalog import Catalog
 from viewgrain.grain_sources.selection import subset
-from viewgrain.grain_sources.source import CatalogSource, Source
+from viewgrain.grain_sources.source import Default, Source, described, is_from_outside
 
 _METADATA: tuple[str, ...] = ("layout", "class_names", "group_names", "splits", "labels", "groups")
 
 
-class Rewritten(CatalogSource):
+class Rewritten(Source):
     """A wrapper that forwards everything to `inner`, in the same order. A subclass overrides what it changes."""
 
-    def __init__(self, inner: CatalogSource) -> None:
+    def __init__(self, inner: Source) -> None:
         self.inner = inner
 
     def describe(self) -> Catalog:
@@ -52,7 +52,7 @@ class Rewritten(CatalogSource):
 class InMemory(Rewritten):
     """Caches each record in memory when it is first read. Each process fills its own cache."""
 
-    def __init__(self, inner: CatalogSource, decoded: bool) -> None:
+    def __init__(self, inner: Source, decoded: bool) -> None:
         super().__init__(inner)
         self._decoded = decoded
         self._views: dict[int, View] = {}
@@ -76,7 +76,7 @@ class InMemory(Rewritten):
 class _JoinedFlow(Rewritten):
     """Blanks the flow of each view that the next frame of its scene does not follow."""
 
-    def __init__(self, inner: CatalogSource, has_flow: Array) -> None:
+    def __init__(self, inner: Source, has_flow: Array) -> None:
         super().__init__(inner)
         self._has_flow = has_flow
 
@@ -88,7 +88,7 @@ class _JoinedFlow(Rewritten):
         return view if self._has_flow[index] else blanked(view, "flow")
 
 
-def with_joined_flow(source: CatalogSource) -> CatalogSource:
+def with_joined_flow(source: Source) -> Source:
     """Returns a selection of views in which flow is left only where it ends in the next record."""
     if "has_flow" not in (catalog := source.catalog).columns:
         return source
@@ -97,8 +97,8 @@ def with_joined_flow(source: CatalogSource) -> CatalogSource:
     return source if np.array_equal(joined, has_flow) else _JoinedFlow(source, joined)
 
 
-class _Adapted(CatalogSource):
-    """Adapts any sequence of views or dicts to a `CatalogSource`."""
+class _Adapted(Source):
+    """Adapts any sequence of views or dicts."""
 
     def __init__(self, items: Any) -> None:
         self._items = items
@@ -121,55 +121,49 @@ def as_record(item: object, index: int) -> View:
     return item if isinstance(item, View) else View(item)
 
 
-class _Own(CatalogSource):
-    """Adapts a user's `Source` to a `CatalogSource`, and forwards access to its other attributes."""
+class _Outside(Rewritten):
+    """Stands for a user's `Source`, which `amended` must not copy, since it may own open files."""
 
     def __init__(self, source: Source) -> None:
-        vars(self)["__wrapped__"] = source
+        vars(self).update(inner=source, __wrapped__=source, stores_mirrors=source.stores_mirrors)
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("__"):
+        if name.startswith("__") or name == "inner":
             raise AttributeError(name)
-        return getattr(self.__wrapped__, name)
+        return getattr(self.inner, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if hasattr(CatalogSource, name):
-            super().__setattr__(name, value)
-        else:
-            setattr(self.__wrapped__, name, value)
+        object.__setattr__(self, name, value) if hasattr(Source, name) else setattr(self.inner, name, value)
 
     def __repr__(self) -> str:
-        return repr(self.__wrapped__)
-
-    def describe(self) -> Catalog:
-        own, slots = self.__wrapped__, self.__wrapped__.background_slots
-        about = {} if slots is None else {"background_slots": slots}
-        is_computed = hasattr(getattr(type(own), "labels", None), "__get__") and "labels" not in vars(own)
-        slow = frozenset(["labels"] * is_computed)
-        catalog = Catalog(len(self), about=about, is_foreign=True, slow_columns=slow)
-        return catalog.amended(**_catalog_changes(own, _overridden(own)))
-
-    @functools.cached_property
-    def fingerprint(self) -> str:
-        return str(self.__wrapped__.fingerprint)
-
-    def __len__(self) -> int:
-        return len(self.__wrapped__)
+        return repr(self.inner)
 
     def __getitem__(self, index: Any) -> Any:
-        return super().__getitem__(index) if isinstance(index, slice) else self.__wrapped__[index]
+        return super().__getitem__(index) if isinstance(index, slice) else self.inner[index]
+
+    def describe(self) -> Catalog:
+        catalog, slots = described(self.inner), self.inner.background_slots
+        is_computed = "labels" in (names := _assigned(self.inner)) and "labels" not in vars(self.inner)
+        is_computed &= hasattr(type(self.inner).labels, "__get__")
+        return catalog.amended(
+            **_catalog_changes(self.inner, names),
+            about={**catalog.about, **({} if slots is None else {"background_slots": slots})},
+            slow_columns=catalog.slow_columns.union(["labels"] * is_computed),
+        )
 
     def name(self, index: int) -> str:
-        return str(self.__wrapped__.name(index))
+        return str(self.inner.name(index))
 
-    def read(self, index: int) -> View:
-        return cast(View, self.__wrapped__.read(index))
+    def read_rows(self, indices: Array) -> dict[str, Any] | None:
+        return self.inner.read_rows(indices)
+
+    def only(self, fields: Collection[str]) -> Source:
+        return self.inner.only(fields)
 
 
-def _overridden(source: Source) -> list[str]:
-    """Returns the metadata attributes that are set on the instance, or by a class from outside the package."""
-    owners = [source, *(each for each in type(source).__mro__ if not each.__module__.startswith("viewgrain."))]
-    return [name for name in _METADATA if any(name in vars(owner) for owner in owners)]
+def _assigned(source: Source) -> list[str]:
+    """Returns the attributes that do not come from the source's catalog."""
+    return [name for name in _METADATA if name in vars(source) or not isinstance(getattr(type(source), name), Default)]
 
 
 def _numeric_column(items: Any, name: str, rows: Array | slice = slice(None)) -> Array | None:
@@ -202,21 +196,23 @@ def _unit_ranges(spans: Iterable[range]) -> Iterator[range]:
         yield from [span] if span.step == 1 else (range(index, index + 1) for index in span)
 
 
-def as_source(items: Any) -> CatalogSource:
-    """Returns `items` as a `CatalogSource`. It may be any `Source`, or any sequence of views or dicts.
+def as_source(items: Any) -> Source:
+    """Returns any sequence of views or dicts as a `Source`, whose catalog has all that its attributes say.
 
-    The catalog is built from a `Source`'s attributes, such as `labels`, `groups` and `splits`. From another sequence it
-    takes only `groups` and `group_names`.
+    A `Source` may assign attributes such as `labels`, `groups` and `splits`. From another sequence, only `groups` and
+    `group_names` are taken.
     """
     if not (hasattr(items, "__len__") and hasattr(items, "__getitem__")):
         raise TypeError(f"A source needs len() and [i]; got a {type(items).__name__}.")
-    if not isinstance(items, CatalogSource):
-        return _Own(items) if isinstance(items, Source) else _Adapted(items)
-    names = _overridden(items)
+    if not isinstance(items, Source):
+        return _Adapted(items)
+    if is_from_outside(items):
+        return _Outside(items)
+    names = _assigned(items)
     return items.amended(**_catalog_changes(items, names)) if names else items
 
 
-def part_of(source: Source, chosen: Any) -> CatalogSource:
+def part_of(source: Source, chosen: Any) -> Source:
     """Returns `source[chosen]` for a slice, a list of indices, or a boolean mask."""
     if isinstance(chosen, slice) and (span := range(len(source))[chosen]).step == 1:
         return with_joined_flow(subset(as_source(source), [span]))

@@ -30,7 +30,7 @@ from viewgrain.grain_sources.files.session import Session
 from viewgrain.grain_sources.layouts import precomputed
 from viewgrain.grain_sources.records import manifest
 from viewgrain.grain_sources.records.manifest import Part
-from viewgrain.grain_sources.source import CatalogSource
+from viewgrain.grain_sources.source import Source
 from viewgrain.pipeline import finished, hosts
 from viewgrain.pipeline.batches import every_batch
 from viewgrain.pipeline.computation import Computation
@@ -62,7 +62,7 @@ def precompute(
     workers: int | None = None,
     progress: bool = True,
     storage_options: Mapping[str, Any] | None = None,
-) -> CatalogSource:
+) -> Source:
     """Runs `function` on each batch of `ds`, stores each row of its results as a record, and returns the new dataset.
 
     Names, labels, classes, splits and groups carry over. If the source was opened with `xflip=True`, the mirrored half

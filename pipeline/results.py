@@ -22,7 +22,7 @@ from viewgrain.grain_sources import tracing
 from viewgrain.grain_sources.catalog import Catalog
 from viewgrain.grain_sources.files.retries import retrying
 from viewgrain.grain_sources.selection import originals
-from viewgrain.grain_sources.source import CatalogSource, label_field, label_of, spread
+from viewgrain.grain_sources.source import Source, label_field, label_of, spread
 from viewgrain.grain_sources.wrappers import as_source
 from viewgrain.pipeline.kept import Follower, as_pixels
 from viewgrain.pipeline.loading.collate import Batch
@@ -193,7 +193,7 @@ class RecordMaker:
         """Returns the catalog of the stored records, and whether their second half mirrors the first."""
         positions = np.delete(np.arange(self.length), np.array(skipped, np.intp))
         numbers = self._numbers[positions]
-        traced = self._traced.catalog if isinstance(self._traced, CatalogSource) else Catalog(self.length)
+        traced = as_source(self._traced).catalog if isinstance(self._traced, Source) else Catalog(self.length)
         splits = traced.take(len(positions), positions.take).splits
         if self._source is None:
             return Catalog(len(numbers), splits=splits), False

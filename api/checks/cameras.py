@@ -16,7 +16,7 @@ from viewgrain.checks.overlaps import Shot
 from viewgrain.core.arrays import Array
 from viewgrain.core.errors import DataError, plain_text
 from viewgrain.grain_sources import corrections
-from viewgrain.grain_sources.source import CatalogSource
+from viewgrain.grain_sources.source import Source
 
 _POINTS_PER_PAIR, _FEWEST_POINTS = 400, 10
 _LEAST_OVERLAP = 0.2
@@ -86,7 +86,7 @@ def _widened(rays: Array, focal: float) -> Array:
 class _DepthPair(_Pair):
     """Points of the first view's depth map should land on the second's."""
 
-    def __init__(self, first: Shot, second: Shot, source: CatalogSource) -> None:
+    def __init__(self, first: Shot, second: Shot, source: Source) -> None:
         super().__init__(first, second, source.catalog.poses_as)
         assert first.depth is not None
         assert second.depth is not None
@@ -121,7 +121,7 @@ class _DepthPair(_Pair):
 class _FeaturePair(_Pair):
     """Matched points should lie on each other's epipolar lines, and in front of both cameras."""
 
-    def __init__(self, first: Shot, second: Shot, source: CatalogSource, matched: tuple[Array, Array]) -> None:
+    def __init__(self, first: Shot, second: Shot, source: Source, matched: tuple[Array, Array]) -> None:
         super().__init__(first, second, source.catalog.poses_as)
         self._a, self._b = overlaps.on_plane(first.camera, matched[0]), overlaps.on_plane(second.camera, matched[1])
         self._focal = abs(second.camera.K[0, 0])
@@ -143,7 +143,7 @@ class _FeaturePair(_Pair):
         return float(np.median(abs((lines * b).sum(axis=1)) / np.linalg.norm(lines[:, :2], axis=1)) * focal)
 
 
-def _evidence(source: CatalogSource, records: Sequence[tuple[int, int]]) -> tuple[_Method, Sequence[_Pair]]:
+def _evidence(source: Source, records: Sequence[tuple[int, int]]) -> tuple[_Method, Sequence[_Pair]]:
     shots = []
     for a, b in records:
         with contextlib.suppress(DataError):  # Bad records are listed by the first half of the check.
@@ -181,7 +181,7 @@ class _Verdict(NamedTuple):
     """False if depth a thousand times as large would fit as well."""
 
 
-def _judge(method: _Method, pairs: Sequence[_Pair], source: CatalogSource) -> _Verdict:
+def _judge(method: _Method, pairs: Sequence[_Pair], source: Source) -> _Verdict:
     @functools.cache
     def error(guess: _Guess) -> float:
         errors, middle = [], (len(pairs) - 1) // 2
@@ -217,7 +217,7 @@ def _judge(method: _Method, pairs: Sequence[_Pair], source: CatalogSource) -> _V
     return _Verdict(method, len(pairs), error(_Guess()), fitting[0] if fitting else None, best_error, tests_the_unit)
 
 
-def report(source: CatalogSource) -> bool:
+def report(source: Source) -> bool:
     """Prints the verdict. Returns False if the geometry is wrong, and True if it is right or cannot be tested."""
     if source.groups is None:
         print("Geometry: cannot tell which views belong together. For an LN3Diff LMDB, pass -o views_per_object=N.")
@@ -243,7 +243,7 @@ def report(source: CatalogSource) -> bool:
     return all(verdict.best == _Guess() for verdict in verdicts.values())
 
 
-def _explain(subject: str, verdict: _Verdict, source: CatalogSource) -> None:
+def _explain(subject: str, verdict: _Verdict, source: Source) -> None:
     def shown(value: float) -> str:
         return f"a median error of {verdict.method.show(value)}" if value < np.inf else "no point that both views show"
 
@@ -265,7 +265,7 @@ def _explain(subject: str, verdict: _Verdict, source: CatalogSource) -> None:
         print(f"({' '.join(f'-o {name}={value}' for name, value in options)}).")
 
 
-def _causes_and_options(guess: _Guess, source: CatalogSource) -> list[tuple[str, tuple[str, object]]]:
+def _causes_and_options(guess: _Guess, source: Source) -> list[tuple[str, tuple[str, object]]]:
     poses, axes = guess.stored_as(source.catalog.poses_as)
     applied = _applied_corrections(source)
     kind, meaning = ("ray", "the ray length, not z") if applied.depth_kind == "z" else ("z", "z, not the ray length")
@@ -280,5 +280,5 @@ def _causes_and_options(guess: _Guess, source: CatalogSource) -> list[tuple[str,
     return [(cause, option) for applies, cause, option in every if applies]
 
 
-def _applied_corrections(source: CatalogSource) -> corrections.Corrections:
+def _applied_corrections(source: Source) -> corrections.Corrections:
     return corrections.Corrections(**next(reversed(source.catalog.corrections), {}))

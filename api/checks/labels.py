@@ -7,10 +7,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from viewgrain.core.errors import DataError
-from viewgrain.grain_sources.source import CatalogSource
+from viewgrain.grain_sources.source import Source
 
 
-def oddities(source: CatalogSource) -> Iterator[str]:
+def oddities(source: Source) -> Iterator[str]:
     """Yields a sentence for each sign that the labels are not classes, or are incomplete."""
     try:
         labels = source.labels

@@ -14,9 +14,9 @@ from viewgrain.core.errors import DataError, UnsafeToRead, plain_text
 from viewgrain.core.fields.camera import Camera
 from viewgrain.core.fields.raster import Raster
 from viewgrain.core.view import View
-from viewgrain.grain_sources.account import concerns
-from viewgrain.grain_sources.layouts.images.pictures import LeftOut
-from viewgrain.grain_sources.source import CatalogSource
+from viewgrain.grain_sources.detection.account import concerns
+from viewgrain.grain_sources.layouts.pictures.pictures import LeftOut
+from viewgrain.grain_sources.source import Source
 from viewgrain.grain_sources.wrappers import Rewritten
 from viewgrain.pipeline.order.usual import Usual
 from viewgrain.processes.machine import usable_cores
@@ -28,7 +28,7 @@ _PEERS = 256
 class Strict(Rewritten):
     """Raises for a record that lacks a field which most of its split have, or holds it in another type."""
 
-    def __init__(self, inner: CatalogSource, usual: Usual) -> None:
+    def __init__(self, inner: Source, usual: Usual) -> None:
         super().__init__(inner)
         self._usual = usual
 
@@ -40,7 +40,7 @@ class Strict(Rewritten):
         return view
 
 
-def report(source: CatalogSource) -> bool:
+def report(source: Source) -> bool:
     """Prints each bad file and record, a summary, and verdicts on labels and cameras. Returns whether all passed."""
     files = left_out = records = 0
     is_safe = True
@@ -85,7 +85,7 @@ def report(source: CatalogSource) -> bool:
     return geometry_fits and not (files or left_out or records or damaged)
 
 
-def _damaged_arrays(source: CatalogSource) -> Iterator[DataError]:
+def _damaged_arrays(source: Source) -> Iterator[DataError]:
     if not (kinds := source.catalog.group_arrays) or (groups := source.groups) is None:
         return
     for group in np.unique(groups).tolist():
@@ -96,7 +96,7 @@ def _damaged_arrays(source: CatalogSource) -> Iterator[DataError]:
                 yield error
 
 
-def _checked(source: CatalogSource) -> Iterator[tuple[int, list[tuple[int, DataError]]]]:
+def _checked(source: Source) -> Iterator[tuple[int, list[tuple[int, DataError]]]]:
     def check(start: int) -> tuple[int, list[tuple[int, DataError]]]:
         indices, errors = range(start, min(start + _RECORDS_PER_TASK, len(source))), []
         for index in indices:

@@ -11,12 +11,12 @@ from viewgrain.core.fields.clip import Clip
 from viewgrain.core.fields.raster import Raster
 from viewgrain.core.serialising import type_name
 from viewgrain.grain_sources.layouts.objects import multi_object
-from viewgrain.grain_sources.source import CatalogSource, spread
+from viewgrain.grain_sources.source import Source, spread
 
 _SAMPLES = 32
 
 
-def describe(source: CatalogSource) -> dict[str, Any]:
+def describe(source: Source) -> dict[str, Any]:
     """Returns facts about a source. Shapes come from a few records' headers, with None for an axis that varies."""
     seen: dict[str, dict[str, list[list[int]]]] = {}
     failures = []

@@ -18,7 +18,7 @@ from viewgrain.core.view import View
 from viewgrain.drawing import marks
 from viewgrain.drawing.objects_sheet import slot_colours
 from viewgrain.drawing.sheet import GAP, Panel, SheetRow, contact_sheet, fitted, of_good
-from viewgrain.grain_sources.source import CatalogSource, spread
+from viewgrain.grain_sources.source import Source, spread
 
 _SIDE, _FRAMES, _CLIPS = 180, 6, 2
 _KEY_SIDE = 91
@@ -28,7 +28,7 @@ def fits(view: View) -> bool:
     return any(isinstance(field, Clip) and issubclass(field.kind, Image) for field in view.fields.values())
 
 
-def sheet(source: CatalogSource) -> PIL.Image.Image:
+def sheet(source: Source) -> PIL.Image.Image:
     rows: list[SheetRow] = [f"{source.layout}: {len(source):,} records"]
     drawn = of_good(spread(len(source), _CLIPS), lambda record: _rows(fitted(source[record], _SIDE)))
     for record, own in drawn.items():

@@ -11,7 +11,7 @@ from viewgrain.core.fields.stack import Stack
 from viewgrain.core.view import View
 from viewgrain.drawing.marks import PALETTE
 from viewgrain.drawing.sheet import Panel, SheetRow, contact_sheet, verified
-from viewgrain.grain_sources.source import CatalogSource, spread
+from viewgrain.grain_sources.source import Source, spread
 
 _HEIGHT, _ROWS, _FRAMES = 105, 6, 3
 _COLOURS = np.array([*PALETTE, (255, 215, 0), (240, 50, 230), (150, 90, 40), (170, 230, 110)], np.uint8)
@@ -29,7 +29,7 @@ def slot_colours(labels: Array, background_slots: int) -> Array:
     return np.asarray(np.where(slots[..., None] < background_slots, greys, colours), np.uint8)
 
 
-def sheet(source: CatalogSource, example: View) -> PIL.Image.Image:
+def sheet(source: Source, example: View) -> PIL.Image.Image:
     """Draws a row for each of a few scenes, or frames of clips: the picture, its slots, and then each mask."""
     rows: list[SheetRow] = [f"{source.catalog.about.get('multi_object', source.layout)}: {len(source):,} records"]
     is_clip = len(example["mask"].shape) == 5

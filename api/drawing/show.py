@@ -21,14 +21,14 @@ from viewgrain.core.groups import Groups
 from viewgrain.core.view import View
 from viewgrain.drawing import clips_sheet, marks, objects_sheet, pose_sheet
 from viewgrain.drawing.sheet import GAP, Panel, SheetRow, contact_sheet, fitted, of_good, verified
-from viewgrain.grain_sources.source import CatalogSource, label_of, spread
+from viewgrain.grain_sources.source import Source, label_of, spread
 from viewgrain.pipeline.order.usual import Usual
 
 _SIDE, _COLUMNS, _PLAIN_ROWS, _SCENES = 200, 6, 4, 2
 _LARGE_SIDE = (_COLUMNS * (_SIDE + GAP)) // 4 - GAP
 
 
-def sheet(source: CatalogSource) -> PIL.Image.Image:
+def sheet(source: Source) -> PIL.Image.Image:
     usual = Usual(source)
     source, first = Strict(source, usual), usual.example()
     if objects_sheet.fits(first):
@@ -59,14 +59,14 @@ def _arrays(view: View, kind: type[Depth | Flow | Mask]) -> list[Array]:
     return [field.on_canvas(view.size) for field in view.values() if isinstance(field, kind)]
 
 
-def _caption(source: CatalogSource, record: int, view: View) -> str:
+def _caption(source: Source, record: int, view: View) -> str:
     label = label_of(view)
     if label < 0:
         return f"{record}: {source.name(record)}"
     return f"{record}: {source.class_names[label] if label < len(source.class_names) else f'label {label}'}"
 
 
-def _views(source: CatalogSource, views: Mapping[int, View], colours: Sequence[Colour]) -> list[SheetRow]:
+def _views(source: Source, views: Mapping[int, View], colours: Sequence[Colour]) -> list[SheetRow]:
     """Returns a row of pictures, followed by rows for any masks and boxes, depth, and flow."""
     pictures, overlays, depths, flows = [], [], [], []
     for record, colour in zip(views, colours, strict=False):
@@ -95,7 +95,7 @@ def _views(source: CatalogSource, views: Mapping[int, View], colours: Sequence[C
     ]
 
 
-def _scene(source: CatalogSource, groups: Groups, members: Array) -> list[SheetRow]:
+def _scene(source: Source, groups: Groups, members: Array) -> list[SheetRow]:
     places = {members.item(i * len(members) // _COLUMNS): i * len(members) // _COLUMNS for i in range(_COLUMNS)}
     views = verified(source, places)
     records = list(views)

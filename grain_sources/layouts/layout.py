@@ -2,26 +2,50 @@
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
-from viewgrain.grain_sources.source import CatalogSource
+from viewgrain.grain_sources.source import Source
 from viewgrain.grain_sources.stores.store import Store
 
 LEFT_OUT = "left out, with a warning"
 """A reason in a catalog's `files`, for files that the layout has already warned of."""
 
 
+class Evidence(enum.IntEnum):
+    """What shows that a tree has a layout. The strongest wins."""
+
+    ANY_TREE = enum.auto()
+    """Nearly any tree of pictures fits, so wrapping folders and splits are looked for first."""
+    NAMES = enum.auto()
+    """Words in the names of files and folders, or files that share a stem."""
+    STRUCTURE = enum.auto()
+    """The files that the layout needs are where it needs them."""
+    DECLARED = enum.auto()
+    """A file says what the records are, such as a table or camera file that lists the pictures."""
+
+
+class Fit(NamedTuple):
+    evidence: Evidence
+    sign: str
+    """What was seen, as `viewgrain info` prints it."""
+
+
 @dataclass(frozen=True)
 class Layout:
     name: str
-    detect: Callable[[Store], bool] | None = None
+    detect: Callable[[Store], bool | Fit] | None = None
+    """Returns whether a tree fits. A `Fit` says on what evidence, where that is not always `evidence` and `sign`."""
     open: Callable[..., Any] | None = None
     """Takes a store, or the file of its `container`, and the options. It gets `wanted_splits` if it declares that."""
     _: KW_ONLY
     sign: str = "its detection accepts the files"
     """How the layout is recognised, as `viewgrain info` prints it."""
+    evidence: Evidence = Evidence.STRUCTURE
+    refines: tuple[str, ...] = ()
+    """The layouts whose files this one keeps beside its own. It wins over them, where that would be a tie."""
     passes_over: Mapping[str, str] = field(default_factory=dict)
     """Maps a reason to a regular expression for files that the layout ignores on purpose."""
     container: str | None = None
@@ -30,11 +54,11 @@ class Layout:
     """Takes all the given paths before any is opened. Returns a source, or None if they are not in this layout."""
     gather: Callable[[Sequence[Store]], Store | None] | None = None
     """Returns one store of several archives if they are the parts of a download in this layout, or else None."""
-    check_parts: Callable[[Sequence[CatalogSource], str], None] | None = None
+    check_parts: Callable[[Sequence[Source], str], None] | None = None
     """Raises if these sources cannot be concatenated."""
     restore: Callable[..., Any] | None = None
     """Opens a converted dataset whose `about` has this name as a key, or as its `layout`. It takes the options."""
-    divide: Callable[[CatalogSource, Sequence[str], Sequence[int] | None, str], CatalogSource] | None = None
+    divide: Callable[[Source, Sequence[str], Sequence[int] | None, str], Source] | None = None
     """Adds splits to a source whose `about` names this layout. It takes those asked for, `ttv` and the path."""
     always_extends: bool = False
     """Whether converting more of the dataset extends an earlier conversion, even one without a limit."""

@@ -18,7 +18,7 @@ from viewgrain.grain_sources.catalog import Catalog
 from viewgrain.grain_sources.layouts.layout import Layout
 from viewgrain.grain_sources.records.converted import ConvertedSource, as_written
 from viewgrain.grain_sources.selection import doubled, has_mirrors
-from viewgrain.grain_sources.source import CatalogSource
+from viewgrain.grain_sources.source import Source
 from viewgrain.grain_sources.wrappers import Rewritten
 
 NAME = "precomputed"
@@ -66,7 +66,7 @@ def _moved_intrinsics(K: Array, warp: Warp) -> Array:
     return np.asarray(warp.matrix() @ K)
 
 
-def _with_its_mirrors(source: CatalogSource, rows: Array | None) -> Any:
+def _with_its_mirrors(source: Source, rows: Array | None) -> Any:
     """Returns the source with its mirrored half, so that conversion keeps both."""
     if has_mirrors(source):
         return source

@@ -16,14 +16,22 @@ _ENTRY_POINTS = "viewgrain.layouts"
 
 # Tried in this order, so the more specific come first.
 _MODULES = (
-    *("images.latents", "bop", "images.voc", "scenes.ln3diff", "images.edm2", "images.stylegan", "images.caffe"),
-    *("images.numbered_keys", "scenes.srn", "scenes.shapenet", "scenes.dl3dv", "scenes.transforms_json"),
+    *(
+        "columns.latents",
+        "bop",
+        "pictures.voc",
+        "scenes.ln3diff",
+        "pictures.edm2",
+        "pictures.stylegan",
+        "columns.caffe",
+    ),
+    *("columns.numbered_keys", "scenes.srn", "scenes.shapenet", "scenes.dl3dv", "scenes.transforms_json"),
     *("scenes.gobjaverse", "scenes.colmap", "scenes.realestate10k", "scenes.co3d", "scenes.pixelsplat"),
     *("scenes.wai", "scenes.scannet", "scenes.mvsnet", "scenes.llff", "scenes.idr", "scenes.tum"),
     *("scenes.seven_scenes", "scenes.replica", "scenes.tartanair", "scenes.zero123"),
-    *("images.webdataset", "images.captions", "images.label_file"),
-    *("images.arrow", "images.arrays", "images.pairs", "images.class_folders", "images.pictures"),
-    *("precomputed", "objects.multi_object", "objects.movi", "images.hdf5_columns", "images.items", "images.tfds"),
+    *("columns.webdataset", "pictures.captions", "annotations.label_file"),
+    *("columns.arrow", "columns.arrays", "pictures.pairs", "pictures.class_folders", "pictures.pictures"),
+    *("precomputed", "objects.multi_object", "objects.movi", "columns.hdf5_columns", "columns.items", "columns.tfds"),
 )
 _registered: dict[str, Layout] = {}
 

@@ -21,7 +21,7 @@ from viewgrain.core.fields.raster import Raster, RasterData
 from viewgrain.core.inference import raster_type as raster_type
 from viewgrain.core.names import words as words
 from viewgrain.grain_sources.records import pickles
-from viewgrain.grain_sources.source import CatalogSource
+from viewgrain.grain_sources.source import Source
 from viewgrain.grain_sources.stores.store import Store
 
 IMAGE_WORDS = frozenset(("image", "images", "img", "imgs", "rgb", "x", "picture", "pictures", "photo", "photos"))
@@ -29,12 +29,12 @@ LABEL_WORDS = frozenset(("label", "labels", "y", "cls", "class", "classes", "tar
 _LATENT_CHANNELS = 8
 
 
-class Typing(CatalogSource):
+class Typing(Source):
     """A source that types its records' arrays with `typed_view`, but not those that `only` has ruled out."""
 
     wanted: frozenset[str] | None = None
 
-    def only(self, fields: Collection[str]) -> CatalogSource:
+    def only(self, fields: Collection[str]) -> Source:
         narrow = copy.copy(self)
         narrow.wanted = frozenset(fields)
         return narrow

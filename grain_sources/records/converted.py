@@ -25,7 +25,7 @@ from viewgrain.grain_sources.files.handles import Handle
 from viewgrain.grain_sources.records import encoding, group_arrays, manifest, tfds_encoding
 from viewgrain.grain_sources.records.array_record_file import ArrayRecordFile
 from viewgrain.grain_sources.records.hdf5_file import Hdf5File
-from viewgrain.grain_sources.source import CatalogSource
+from viewgrain.grain_sources.source import Source
 from viewgrain.grain_sources.stores.lmdb_file import LmdbFile, structural_damage
 
 
@@ -42,17 +42,18 @@ def _open_shard(path: File, opener: Callable[[File], _RecordFile], records: int)
     return shard
 
 
-class ConvertedSource(CatalogSource):
+class ConvertedSource(Source):
     """The base class of the sources that read a folder written by `vg.convert`."""
 
+    container: ClassVar[str]
     _OPENER: ClassVar[type[_RecordFile]]
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.folder = paths.given(path)
         self.manifest = manifest.read(self.folder)
-        if self.manifest.container != self.layout:
+        if self.manifest.container != self.container:
             raise DataError(
-                self.folder, f"the dataset is in {self.manifest.container}, not {self.layout}", "Use vg.open."
+                self.folder, f"the dataset is in {self.manifest.container}, not {self.container}", "Use vg.open."
             )
         self._files = {part.file: self.folder.child(part.file) for part in self.manifest.parts}
         list(self.folder.overlapped(self._check_size, self.manifest.parts))
@@ -151,21 +152,21 @@ def as_written(source: ConvertedSource) -> ConvertedSource:
 class ArrayRecordSource(ConvertedSource):
     """Reads the folder at `path`, a dataset written by `vg.convert(..., format="arrayrecord")`."""
 
-    layout = "arrayrecord"
+    container = "arrayrecord"
     _OPENER = ArrayRecordFile
 
 
 class LMDBSource(ConvertedSource):
     """Reads the folder at `path`, a dataset written by `vg.convert(..., format="lmdb")`."""
 
-    layout = "lmdb"
+    container = "lmdb"
     _OPENER = LmdbFile
 
 
 class HDF5Source(ConvertedSource):
     """Reads the folder at `path`, a dataset written by `vg.convert(..., format="hdf5")`."""
 
-    layout = "hdf5"
+    container = "hdf5"
     _OPENER = Hdf5File
 
     def _handle(self, file: File, records: int) -> Handle[_RecordFile]:
@@ -173,14 +174,14 @@ class HDF5Source(ConvertedSource):
 
 
 class _ConvertedTfds(ConvertedSource):
-    layout = "tfds"
+    container = "tfds"
     _OPENER = ArrayRecordFile
 
     def _decode(self, record: bytes, where: str) -> tuple[View, str]:
         return tfds_encoding.unpack(record, where)
 
 
-CONVERTED = {kind.layout: kind for kind in (ArrayRecordSource, LMDBSource, HDF5Source, _ConvertedTfds)}
+CONVERTED = {kind.container: kind for kind in (ArrayRecordSource, LMDBSource, HDF5Source, _ConvertedTfds)}
 
 
 def open_converted(folder: File) -> ConvertedSource:

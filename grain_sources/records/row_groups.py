@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from viewgrain.grain_sources.files.copies import size_from
-from viewgrain.grain_sources.source import CatalogSource, spread
+from viewgrain.grain_sources.source import Source, described, spread
 
 VARIABLE = "VIEWGRAIN_ROW_GROUP_MEMORY"
 USUAL_CAPACITY = 10**9
@@ -40,7 +40,7 @@ def cost(source: object) -> Cost | None:
 
     It uses the catalog's `row_groups` column, which holds the rows and bytes of each record's group.
     """
-    if not (isinstance(source, CatalogSource) and "row_groups" in source.catalog.columns):
+    if not (isinstance(source, Source) and "row_groups" in described(source).columns):
         return None
     if (groups := source.catalog.column("row_groups", np.array(spread(len(source), 64)))) is None:
         return None

@@ -11,6 +11,7 @@ import numpy as np
 
 from viewgrain.core.arrays import Array
 from viewgrain.core.errors import DataError
+from viewgrain.core.text import decode_text, parse_json
 from viewgrain.grain_sources.files import index_cache
 from viewgrain.grain_sources.files.file import File
 from viewgrain.grain_sources.files.handles import Handle
@@ -29,18 +30,28 @@ class Store(abc.ABC):
         names: The file names as a sorted sequence, with `/` between folders. Hidden and system files are left out, and
             an empty folder is listed as `folder/`.
         kind: "directory", "zip", "tar" or "lmdb".
+        encoding: The encoding of its text files, if `vg.open` was given one.
     """
 
     path: str
     names: Names
     kind = "directory"
     origin: File
+    encoding: str | None = None
     handle: Handle[Any] | None = None
     """The handle of the store's file, if reading needs that whole file on a local disk."""
 
     def read(self, name: str) -> bytes:
         """Returns the content of a file. Only names in `names` can be read, so none can lead outside the store."""
         return self.read_at(self.position(name))
+
+    def text(self, name: str) -> str:
+        """Returns the content of a text file."""
+        return decode_text(self.read(name), self.where(name), self.encoding)
+
+    def json(self, name: str) -> Any:
+        """Parses a JSON file, which may be gzipped."""
+        return parse_json(self.read(name), self.where(name), self.encoding)
 
     def position(self, name: str) -> int:
         """Returns the index of `name` in `names`, and raises `DataError` if it is absent."""
@@ -107,7 +118,7 @@ class Store(abc.ABC):
 
         Index the result by an array's name. It is rebuilt when the store's names or `stamp` change.
         """
-        return index_cache.cached(f"{key} {self.path}", f"{self.names.digest} {stamp}", build)
+        return index_cache.cached(f"{key} {self.path}", f"{self.names.digest} {stamp} {self.encoding}", build)
 
     def cached_from_files(self, key: str, build: Callable[[], Mapping[str, Array]], stamp: str = "") -> Index:
         """Caches arrays like `cached`, but also rebuilds them when a file that they were built from changes.
@@ -116,7 +127,7 @@ class Store(abc.ABC):
         """
 
         def stamp_of(files: Array) -> Array:
-            return index_cache.pack_text([self.names.digest, stamp, self.stamp(files.astype(np.int64))])
+            return index_cache.pack_text([self.names.digest, stamp, self.encoding, self.stamp(files.astype(np.int64))])
 
         def is_current(index: Index) -> bool:
             same_names = index_cache.unpack_text(index["stamps"])[0] == self.names.digest
@@ -188,7 +199,7 @@ class _Folder(Store):
     def __init__(self, parent: Store, folder: str) -> None:
         self._parent, self._folder = parent, folder
         self.kind, self.origin, self.handle = parent.kind, parent.origin, parent.handle
-        self.path, self.names = parent.where(folder), parent.names.under(folder)
+        self.path, self.names, self.encoding = parent.where(folder), parent.names.under(folder), parent.encoding
         self._start = self.names.members.start - parent.names.members.start
 
     @property

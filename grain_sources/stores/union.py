@@ -20,7 +20,7 @@ class UnionStore(Store):
     def __init__(self, parts: Sequence[Store], folders: Sequence[str] | None = None) -> None:
         self._parts, self.kind, self.origin = tuple(parts), parts[0].kind, parts[0].origin
         self._prefixes = [encode(folder and f"{folder}/") for folder in folders] if folders else [b""] * len(parts)
-        self.path = f"{parts[0].path} and {len(parts) - 1} more"
+        self.path, self.encoding = f"{parts[0].path} and {len(parts) - 1} more", parts[0].encoding
         stamp = " ".join([*(part.names.digest for part in parts), *(folders or ())])
         self._index = index_cache.cached(f"union {self.path} {bool(folders)}", stamp, self._build)
         self.names = Names(self._index)

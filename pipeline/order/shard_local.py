@@ -15,10 +15,10 @@ import numpy as np
 
 from viewgrain.core.arrays import Array
 from viewgrain.core.runs import Runs
-from viewgrain.core.splits import training_records
+from viewgrain.core.splits import catalog_of, training_records
 from viewgrain.grain_sources.catalog import Catalog
 from viewgrain.grain_sources.records import row_groups
-from viewgrain.grain_sources.source import CatalogSource, Source
+from viewgrain.grain_sources.source import Source
 from viewgrain.grain_sources.wrappers import as_source
 from viewgrain.pipeline.order import randomness
 from viewgrain.pipeline.order.copies import Copies
@@ -140,7 +140,7 @@ class ShardLocal(Order):
         """Starts fetching the shards that these rows will reach `_AHEAD` windows from here."""
         ahead = _AHEAD * self.window * self.epoch_length(len(records)) / self._shard_count
         later = positions + math.ceil(ahead * self.lanes / self.batch_size) * self.batch_size
-        catalog = records.catalog if isinstance(records, CatalogSource) else Catalog(0)
+        catalog = catalog_of(records) or Catalog(0)
         handles = catalog.column("handles", self.record_numbers(later, seed))
         lanes = math.ceil(len(positions) * self.lanes / self.batch_size)
         for handle in dict.fromkeys(() if handles is None else handles):

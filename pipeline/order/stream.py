@@ -30,9 +30,8 @@ from viewgrain.core.runs import Runs
 from viewgrain.core.view import View
 from viewgrain.grain_sources import opening
 from viewgrain.grain_sources.files.retries import retrying
-from viewgrain.grain_sources.layouts.images.arrays import is_columns
-from viewgrain.grain_sources.source import CatalogSource, Source, is_built_in
-from viewgrain.grain_sources.wrappers import as_source
+from viewgrain.grain_sources.layouts.columns.arrays import is_columns
+from viewgrain.grain_sources.source import Source, is_built_in
 from viewgrain.pipeline.order import blame, randomness
 from viewgrain.pipeline.order.held_out import HeldOut
 from viewgrain.pipeline.order.orders import Order
@@ -126,9 +125,7 @@ class Stream(grain.MapDataset[Any]):
         source, self.steps = self.records, tuple(steps)
         self._draw_names, self._chain = _draw_names(self.steps), Chain(self.steps)
         self._takes_arrays, self.takes_pictures = _takes_columns(self.steps)
-        self._reader = (
-            as_source(source) if isinstance(source, Source) and not isinstance(source, CatalogSource) else source
-        )
+        self._reader = source
         self.has_partners = any(isinstance(step, FromSource | PerBatch) for step in self.steps)
         """Whether an element may read other records than its own."""
         names = None

@@ -16,11 +16,12 @@ from viewgrain.core.fields.field import Field
 from viewgrain.core.fields.mask import Mask
 from viewgrain.core.fields.raster import Raster
 from viewgrain.core.runs import Runs
+from viewgrain.core.splits import catalog_of
 from viewgrain.core.view import View
 from viewgrain.grain_sources.catalog import spans_of
 from viewgrain.grain_sources.files.access import any_remote
 from viewgrain.grain_sources.files.retries import retrying
-from viewgrain.grain_sources.source import CatalogSource, Source
+from viewgrain.grain_sources.source import Source
 
 # A record that is like the first few peers is taken as usual, so good data costs no more reads than that.
 _FIRST_PEERS, _PEERS = 4, 32
@@ -199,7 +200,7 @@ class Usual:
         """Where one record costs a whole row group or download, they come from the one that `record` has paid for."""
         if split not in self._firsts:
             numbers = self._peer_numbers(split)
-            columns = self.source.catalog.columns if isinstance(self.source, CatalogSource) else {}
+            columns = catalog.columns if (catalog := catalog_of(self.source)) else {}
             if "row_groups" in columns or ("handles" in columns and any_remote()):
                 near = np.arange(start := max(0, record - _NEAR), min(len(self.source), record + _NEAR))
                 shards = self.source.catalog.shards(near)

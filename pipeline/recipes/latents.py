@@ -40,8 +40,9 @@ def latents(
         keep: The names of other fields to pass through, such as an `image` that `vg.precompute` kept.
         steps: More transforms for the rendered sample. They run last, except for `channels_first`.
     """
-    is_described = isinstance(source, vg.grain_sources.CatalogSource)
-    results = source.catalog.about.get("precomputed", ["moments"]) if is_described else ["moments"]
+    is_described = isinstance(source, vg.grain_sources.Source)
+    about = vg.grain_sources.as_source(source).catalog.about if is_described else {}
+    results = about.get("precomputed", ["moments"])
     fields = [*results, "index", *([keep] if isinstance(keep, str) else keep)]
     chain: list[Any] = [T.Select(fields, optional=["label", "feature"]), T.Render(), *steps]
     if channels_first:

@@ -193,9 +193,7 @@ def _geometry(crop: Any, random_crop: bool, size: Any, flip: bool, train: bool, 
     return [*steps, T.RandomFlip(allow_posed=is_posed)] if flip and train else steps
 
 
-def _with_objects(
-    source: vg.grain_sources.CatalogSource, least: int | None, most: int | None
-) -> npt.NDArray[Any] | None:
+def _with_objects(source: vg.grain_sources.Source, least: int | None, most: int | None) -> npt.NDArray[Any] | None:
     if least is None and most is None:
         return None
     counts = source.catalog.column("objects")

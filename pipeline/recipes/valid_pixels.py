@@ -17,8 +17,8 @@ def reading(source: Any, *, needs_depth: bool) -> Callable[[vg.View], vg.View]:
     Any other kind of mask, such as the foreground's, is not given.
     """
     lost: dict[int, str] = {}
-    for kind in ["mask", *["depth"] * needs_depth] if isinstance(source, vg.grain_sources.CatalogSource) else ():
-        if (is_missing := source.catalog.column(f"{kind}_is_missing")) is not None:
+    for kind in ["mask", *["depth"] * needs_depth] if isinstance(source, vg.grain_sources.Source) else ():
+        if (is_missing := vg.grain_sources.as_source(source).catalog.column(f"{kind}_is_missing")) is not None:
             lost |= dict.fromkeys(np.flatnonzero(is_missing).tolist(), kind)
     return functools.partial(_with_point_mask, lost)
 

@@ -11,7 +11,8 @@ import pytest
 import viewgrain as vg
 from datasets import JPEGS, PIXELS, PNGS, STORES, class_folders, write_lmdb, write_tar
 from support import encode, real, render, texture, viewgrain, warnings_of, write_files
-from viewgrain.grain_sources import Catalog, CatalogSource, account
+from viewgrain.grain_sources import Catalog, Source
+from viewgrain.grain_sources.detection import account
 from viewgrain.grain_sources.files.index_cache import Index
 from viewgrain.grain_sources.files.names import Names, pack_names
 
@@ -77,7 +78,7 @@ def test_a_cached_open_does_not_count_again_until_a_file_appears(tmp_path, caplo
 
 
 def test_a_large_kind_is_counted_whole(tmp_path, caplog, monkeypatch):
-    monkeypatch.setattr("viewgrain.grain_sources.leftovers._MOST_EXAMINED", 100)
+    monkeypatch.setattr("viewgrain.grain_sources.detection.leftovers._MOST_EXAMINED", 100)
     root = write_files(tmp_path / "data", PETS | {f"cat/{i}.xml": "" for i in range(333)})
     assert "333 annotation file(s)" in warnings_of(caplog, root)[0]
 
@@ -226,7 +227,7 @@ def test_files_beside_shards_and_outside_the_root_are_counted(tmp_path, caplog):
 
 
 def test_a_layout_from_outside_may_list_its_files(tmp_path, caplog):
-    class First(CatalogSource):
+    class First(Source):
         def __init__(self, store):
             self.store = store
 

@@ -14,7 +14,7 @@ import viewgrain as vg
 from datasets import PNGS, STORES
 from support import ROOT, assert_same, take, viewgrain, write_files
 from viewgrain import transforms as T
-from viewgrain.grain_sources import Catalog, CatalogSource, Frame, Lens, Scenes, Source
+from viewgrain.grain_sources import Catalog, Frame, Lens, Scenes, Source
 from viewgrain.grain_sources.layouts import registry
 
 
@@ -242,7 +242,7 @@ def test_the_command_line_finds_a_layout_by_its_entry_point(tmp_path):
     assert "'broken' is left out" in result.stderr
 
 
-class Words(CatalogSource):
+class Words(Source):
     """Each record is a letter of a word. Conversion stores the words."""
 
     def __init__(self, words, alphabet):
@@ -264,7 +264,7 @@ class Words(CatalogSource):
         return {"code": self.codes[indices]}
 
 
-class Stored(CatalogSource):
+class Stored(Source):
     def __init__(self, source):
         self.source = source
 

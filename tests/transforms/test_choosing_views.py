@@ -11,12 +11,12 @@ import viewgrain as vg
 from support import assert_same, real, take, texture, write_files
 from viewgrain import transforms as T
 from viewgrain.core.fields.depth import Depth
-from viewgrain.grain_sources import Catalog, CatalogSource
+from viewgrain.grain_sources import Catalog, Source
 
 PIXELS = texture(6, 8)
 
 
-class Clips(CatalogSource):
+class Clips(Source):
     """Cameras along x, `steps` apart in each clip. Every fifth has a wide lens."""
 
     def __init__(self, lengths, steps=None):

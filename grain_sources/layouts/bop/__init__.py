@@ -17,7 +17,7 @@ from viewgrain.grain_sources.layouts.bop.choice import Choice, SideFile
 from viewgrain.grain_sources.layouts.bop.download import Downloaded
 from viewgrain.grain_sources.layouts.bop.instances import Instances
 from viewgrain.grain_sources.layouts.bop.stored import Stored
-from viewgrain.grain_sources.layouts.layout import Layout
+from viewgrain.grain_sources.layouts.layout import Evidence, Layout
 from viewgrain.grain_sources.records.converted import ConvertedSource
 from viewgrain.grain_sources.source import Source
 from viewgrain.grain_sources.stores.store import Store
@@ -111,4 +111,5 @@ LAYOUT = Layout(
     gather=tree.gather,
     holds_shards=tree.holds_shards,
     restore=restore,
+    evidence=Evidence.DECLARED,
 )

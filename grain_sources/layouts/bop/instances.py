@@ -22,7 +22,7 @@ from viewgrain.grain_sources.catalog import Catalog, Column
 from viewgrain.grain_sources.layouts import masks, values
 from viewgrain.grain_sources.layouts.bop.stored import ForStorage
 from viewgrain.grain_sources.layouts.bop.tables import Chosen, Dataset, Pixels, as_bytes
-from viewgrain.grain_sources.source import CatalogSource, spread
+from viewgrain.grain_sources.source import Source, spread
 from viewgrain.meshes.silhouettes import CastMask, Placed
 
 _IMAGE_TYPES = ("real", "syn", "syn_pbr", "syn_blender")
@@ -30,7 +30,7 @@ _CAMERA = Camera(np.eye(3))
 _HASHED_AT_ONCE = 2**16
 
 
-class Instances(CatalogSource):
+class Instances(Source):
     def __init__(self, dataset: Dataset, chosen: Chosen, image_types: Mapping[str, str]) -> None:
         self._dataset, self._chosen = dataset, chosen
         if not set(image_types.values()) <= set(_IMAGE_TYPES) or image_types.keys() - set(dataset.facts["splits"]):

@@ -28,12 +28,12 @@ from viewgrain.grain_sources.layouts.bop.tables import (
     instance_rows,
 )
 from viewgrain.grain_sources.records.converted import ConvertedSource
-from viewgrain.grain_sources.source import CatalogSource
+from viewgrain.grain_sources.source import Source
 
 _ROWS = ("frames", "instances", "records", "detections", "segments", "lenses")
 
 
-class ForStorage(CatalogSource):
+class ForStorage(Source):
     """The source that conversion writes: the frames of the records at `indices`.
 
     If `indices` is None, frames without records are kept too, so that other detections can be used with them later.
@@ -44,7 +44,7 @@ class ForStorage(CatalogSource):
         dataset: Dataset,
         chosen: Chosen,
         image_types: Mapping[str, str],
-        source: CatalogSource,
+        source: Source,
         indices: Array | None,
     ) -> None:
         self._dataset, self._image_types = dataset, image_types

@@ -14,7 +14,7 @@ from viewgrain.core.errors import DataError
 from viewgrain.core.tied import tied
 from viewgrain.core.view import View
 from viewgrain.core.warp import Warp
-from viewgrain.grain_sources.source import CatalogSource, spread
+from viewgrain.grain_sources.source import Source, spread
 
 NEEDED = {"tetrominoes": ("shape",), "multi_dsprites": ("visibility",)}
 """The factors that the others need in order to follow."""
@@ -114,7 +114,7 @@ def _angle(is_sprite: Array, stored: Array, warp: Warp) -> Array:
     return np.where(is_sprite, turned % (2 * math.pi), stored)
 
 
-def measured_spans(source: CatalogSource) -> dict[str, Span]:
+def measured_spans(source: Source) -> dict[str, Span]:
     """Finds how Multi-dSprites' `x` and `y` lie on the picture, which no document states, from some scenes' masks."""
     rows = []
     for index in spread(len(source), _MEASURED_SCENES):

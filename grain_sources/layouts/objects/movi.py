@@ -22,15 +22,15 @@ from viewgrain.core.fields.raster import Raster
 from viewgrain.core.view import View
 from viewgrain.grain_sources.catalog import Catalog
 from viewgrain.grain_sources.files.file import File
-from viewgrain.grain_sources.layouts.images import tfds
-from viewgrain.grain_sources.layouts.images.items import ArrayRecordItems, Items, TfRecordBytes
+from viewgrain.grain_sources.layouts.columns import tfds
+from viewgrain.grain_sources.layouts.columns.items import ArrayRecordItems, Items, TfRecordBytes
 from viewgrain.grain_sources.layouts.layout import Layout
 from viewgrain.grain_sources.layouts.objects import kubric, stored_frames
 from viewgrain.grain_sources.records import containers, spool, tf_example, tfrecord
 from viewgrain.grain_sources.records.converted import ConvertedSource
 from viewgrain.grain_sources.records.packed_rows import PackedRows
 from viewgrain.grain_sources.selection import fingerprint_after, joined
-from viewgrain.grain_sources.source import CatalogSource, spread
+from viewgrain.grain_sources.source import Source, spread
 from viewgrain.grain_sources.wrappers import Rewritten
 
 _NAME = "movi"
@@ -48,7 +48,7 @@ _FEW_OBJECTS, _MANY_OBJECTS = 10, 23
 _HAS_FEW_OBJECTS = re.compile("movi_[abc]-")
 
 
-def open_all(given: Sequence[File], *, max_instances: int | None = None) -> CatalogSource | None:
+def open_all(given: Sequence[File], *, max_instances: int | None = None) -> Source | None:
     """Opens MOVi's TFDS folders or bare shards. Returns None for any other dataset.
 
     Args:
@@ -71,7 +71,7 @@ def open_all(given: Sequence[File], *, max_instances: int | None = None) -> Cata
     return Videos(stored, 1 + (_FEW_OBJECTS if has_few else _MANY_OBJECTS), False).with_max_instances(max_instances)
 
 
-def restore(stored: ConvertedSource, *, max_instances: int | None = None) -> CatalogSource:
+def restore(stored: ConvertedSource, *, max_instances: int | None = None) -> Source:
     about = stored.manifest.about
     videos = Videos(stored_frames.Reassembled(stored), about["slots"], about["drops_objects"])
     videos.fingerprint = stored.fingerprint
@@ -88,7 +88,7 @@ def _shard(file: File) -> Items:
     return ArrayRecordItems(file) if containers.kind_by_name(file) == "arrayrecord" else TfRecordBytes(file)
 
 
-def _refuse_parts(parts: Sequence[CatalogSource], where: str) -> None:
+def _refuse_parts(parts: Sequence[Source], where: str) -> None:
     """Refuses to join parts, since only `open_all` gives all videos the same slots and unique ids."""
     remedy = "List MOVi's shards, or the folders that have them at their top, and nothing else."
     raise DataError(where, "MOVi cannot be joined to the other paths as they are given", remedy)
@@ -161,7 +161,7 @@ class Videos(Rewritten):
 
     _wanted: frozenset[str] | None = None
 
-    def __init__(self, stored: CatalogSource, slots: int, drops_objects: bool) -> None:
+    def __init__(self, stored: Source, slots: int, drops_objects: bool) -> None:
         super().__init__(stored)
         self._slots, self._drops_objects = slots, drops_objects
 
@@ -203,7 +203,7 @@ class Videos(Rewritten):
         except DataError:
             return -1
 
-    def only(self, fields: Collection[str]) -> CatalogSource:
+    def only(self, fields: Collection[str]) -> Source:
         narrow = copy.copy(self)
         narrow._wanted = frozenset(fields)
         return narrow

@@ -36,7 +36,7 @@ from viewgrain.grain_sources.layouts.objects.parts import (
 from viewgrain.grain_sources.layouts.objects.schemas import CATER, CATER_RECORDS, OUT_OF_DISTRIBUTION, SCHEMAS, Schema
 from viewgrain.grain_sources.records import containers, spool
 from viewgrain.grain_sources.selection import joined
-from viewgrain.grain_sources.source import CatalogSource, spread
+from viewgrain.grain_sources.source import Source, spread
 from viewgrain.grain_sources.wrappers import Rewritten
 
 NAME = "multi_object"
@@ -73,7 +73,7 @@ def _usual_name(split: str) -> str:
     return found(split, _COUNTED_SPLITS) or split.lower()
 
 
-def open_all(given: Sequence[File], *, wanted_splits: Sequence[str] | None = None) -> CatalogSource | None:
+def open_all(given: Sequence[File], *, wanted_splits: Sequence[str] | None = None) -> Source | None:
     """Opens the files as one source, training data first. Files that `wanted_splits` do not need are skipped."""
     if not (schemas := _recognised(given)):
         return None
@@ -82,7 +82,7 @@ def open_all(given: Sequence[File], *, wanted_splits: Sequence[str] | None = Non
     wanted = {"train" if name == "val" else name for name in map(_usual_name, wanted_splits or ())}
     if wanted <= {_official_split(schema) for schema in schemas.values()}:
         paths = [path for path in paths if not wanted or _official_split(schemas[path]) in wanted]
-    parts: list[CatalogSource] = []
+    parts: list[Source] = []
     for schema, group in itertools.groupby(paths, schemas.__getitem__):
         # CATER's test records are numbered on from its training records.
         is_continued = (schema.dataset, schema.variant) == (CATER, "test")
@@ -117,7 +117,7 @@ class Scenes(Rewritten):
     def describe(self) -> Catalog:
         return self.inner.catalog.amended(stored_form=_ForStorage)
 
-    def only(self, fields: Collection[str]) -> CatalogSource:
+    def only(self, fields: Collection[str]) -> Source:
         narrow = copy.copy(self)
         narrow._facts = self._facts  # Measured while every field is there.
         narrow.inner = self.inner.only({*fields, *factors.NEEDED.get(self._facts[0], ())})
@@ -156,7 +156,7 @@ class Scenes(Rewritten):
         return digest.hexdigest()
 
 
-def restore(converted: CatalogSource) -> CatalogSource:
+def restore(converted: Source) -> Source:
     source = Scenes(converted)
     source.fingerprint = converted.fingerprint
     return source
@@ -177,7 +177,7 @@ def _stacked(fields: Sequence[Any]) -> Array | Stack | None:
 class _ForStorage(Rewritten):
     """The source that conversion writes: it has compressed pictures, and the object counts as a column."""
 
-    def __init__(self, source: CatalogSource, rows: Array | None) -> None:
+    def __init__(self, source: Source, rows: Array | None) -> None:
         super().__init__(source)
 
     def describe(self) -> Catalog:
@@ -193,7 +193,7 @@ class _ForStorage(Rewritten):
         return compressed(self.inner.read(index))
 
 
-def divide(source: CatalogSource, names: Sequence[str], ttv: Sequence[int] | None, where: str) -> CatalogSource:
+def divide(source: Source, names: Sequence[str], ttv: Sequence[int] | None, where: str) -> Source:
     """Returns `source` with the splits in `names`, or with all that it can have if there are none.
 
     Those that its files do not give are cut by the counts `ttv`.
@@ -230,7 +230,7 @@ def divide(source: CatalogSource, names: Sequence[str], ttv: Sequence[int] | Non
     return source.amended(splits=kept | {name: [span] for name, span in spans.items() if span}, about=about)
 
 
-def _undivided(source: CatalogSource) -> CatalogSource:
+def _undivided(source: Source) -> Source:
     """Removes the usual splits, if `divide` added them unasked, so that another `ttv` can apply."""
     if _IS_USUAL not in source.catalog.about:
         return source
@@ -245,12 +245,12 @@ def _too_few(where: str, found: int, kind: str, needed: int, ttv: Sequence[int])
     return DataError(where, cause, "Convert more records, pass a smaller ttv=, or leave split= out.")
 
 
-def _available(source: CatalogSource) -> int:
+def _available(source: Source) -> int:
     """Returns the number of records before the first that belongs to a split."""
     return min((span.start for spans in source.splits.values() for span in spans), default=len(source))
 
 
-def _starts_the_dataset(source: CatalogSource, count: int) -> bool:
+def _starts_the_dataset(source: Source, count: int) -> bool:
     """Returns whether the source's first `count` records are the dataset's."""
     try:
         return not count or bool(source[count - 1]["image_id"] == count - 1)
@@ -258,7 +258,7 @@ def _starts_the_dataset(source: CatalogSource, count: int) -> bool:
         return True
 
 
-def _counted_spans(source: CatalogSource, ttv: Sequence[int], where: str) -> dict[str, range]:
+def _counted_spans(source: Source, ttv: Sequence[int], where: str) -> dict[str, range]:
     if sum(ttv) > (available := _available(source)):
         raise _too_few(where, available, "records to divide", sum(ttv), ttv)
     edges = list(itertools.accumulate(map(int, ttv), initial=0))

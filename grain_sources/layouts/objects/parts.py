@@ -26,7 +26,7 @@ from viewgrain.grain_sources.layouts.objects.schemas import CATER, CATER_RECORDS
 from viewgrain.grain_sources.records import encoding, spool, tf_example, tfrecord
 from viewgrain.grain_sources.records.hdf5_file import opened_hdf5
 from viewgrain.grain_sources.records.hdf5_rows import Rows
-from viewgrain.grain_sources.source import CatalogSource
+from viewgrain.grain_sources.source import Source
 
 _ROWS_A_READ = 4096
 
@@ -59,7 +59,7 @@ def _decoded(schema: Schema, record: bytes, where: str, image_id: int) -> View:
     return View.of(fields | {"image_id": np.int32(image_id)})
 
 
-class Records(CatalogSource):
+class Records(Source):
     """One TFRecord file. Its records' `image_id`s count up from `first_id`."""
 
     def __init__(self, path: File, schema: Schema, first_id: int) -> None:
@@ -115,7 +115,7 @@ def schema_of_hdf5(path: File) -> Schema | None:
     return schemas.among([schema for schema in schemas.SCHEMAS if described(schema) == found], path)
 
 
-class PortFile(CatalogSource):
+class PortFile(Source):
     """The PyTorch port's HDF5 file, which has a column for each feature, a chunk for each row, and channels first."""
 
     def __init__(self, path: File, schema: Schema) -> None:
@@ -144,7 +144,7 @@ class PortFile(CatalogSource):
             splits=official if self._schema.dataset == CATER else {},
         )
 
-    def only(self, fields: Collection[str]) -> CatalogSource:
+    def only(self, fields: Collection[str]) -> Source:
         narrow = copy.copy(self)
         narrow._names = [name for name in self._names if name in fields]
         narrow._small_names = [name for name in narrow._names if name not in PIXELS]

@@ -21,19 +21,19 @@ from viewgrain.core.view import View
 from viewgrain.grain_sources.catalog import Catalog
 from viewgrain.grain_sources.layouts.objects.kubric import RARE_RASTERS
 from viewgrain.grain_sources.records.converted import ConvertedSource
-from viewgrain.grain_sources.source import CatalogSource
+from viewgrain.grain_sources.source import Source
 from viewgrain.grain_sources.wrappers import Rewritten
 
 _LENGTH, _OTHERS = "frames_a_video", "other_features"
 _reading = threading.Lock()
 
 
-class ForStorage(CatalogSource):
+class ForStorage(Source):
     """The source that conversion writes: the frames of `videos` at `rows`. `source` is that selection of videos."""
 
     _last: tuple[int, View] | None = None
 
-    def __init__(self, videos: Rewritten, source: CatalogSource, rows: Array | None) -> None:
+    def __init__(self, videos: Rewritten, source: Source, rows: Array | None) -> None:
         self._stored, self._source = videos.inner, source
         self._rows = np.arange(len(videos)) if rows is None else rows
         self._length = len(self._video(0)["video"])
@@ -78,7 +78,7 @@ def _as_zstd(raster: Raster) -> Raster:
     return raster.holding(Zstd.encode(raster.samples()))
 
 
-class Reassembled(CatalogSource):
+class Reassembled(Source):
     """The videos of a converted dataset, put together from their frames' records."""
 
     def __init__(self, stored: ConvertedSource) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 from viewgrain.core import codecs
 from viewgrain.core.arrays import Array
 from viewgrain.core.errors import DataError
-from viewgrain.grain_sources.layouts.layout import Layout
+from viewgrain.grain_sources.layouts.layout import Evidence, Layout
 from viewgrain.grain_sources.layouts.markers import Marker
 from viewgrain.grain_sources.layouts.scenes.downloads import overlaid
 from viewgrain.grain_sources.layouts.scenes.frames import NO_LENS, Frame, Lens, Scenes
@@ -146,4 +146,5 @@ LAYOUT = Layout(
         "depth masks, for depth_masks=True": r".*/depth_masks/.*",
     },
     gather=overlaid(detect),
+    evidence=Evidence.DECLARED,
 )

@@ -16,7 +16,7 @@ from viewgrain.core import lens as lenses
 from viewgrain.core.arrays import Array
 from viewgrain.core.errors import DataError
 from viewgrain.grain_sources.files.names import decode, natural_order
-from viewgrain.grain_sources.layouts.layout import LEFT_OUT, Layout
+from viewgrain.grain_sources.layouts.layout import LEFT_OUT, Evidence, Layout
 from viewgrain.grain_sources.layouts.markers import Marker
 from viewgrain.grain_sources.layouts.scenes import llff
 from viewgrain.grain_sources.layouts.scenes.frames import Frame, Lens, Scenes
@@ -236,4 +236,4 @@ def _shots(reader: Reader, file: str) -> list[_Shot]:
     return shots
 
 
-LAYOUT = Layout("colmap", detect, open, sign="it has COLMAP's cameras and images files")
+LAYOUT = Layout("colmap", detect, open, sign="it has COLMAP's cameras and images files", evidence=Evidence.DECLARED)

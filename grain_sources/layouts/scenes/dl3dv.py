@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from viewgrain.core.fields.camera import SWAP_AXES
 from viewgrain.grain_sources.files.names import natural_order
-from viewgrain.grain_sources.layouts.layout import Layout
+from viewgrain.grain_sources.layouts.layout import Evidence, Layout
 from viewgrain.grain_sources.layouts.markers import Marker
 from viewgrain.grain_sources.layouts.scenes.downloads import in_place
 from viewgrain.grain_sources.layouts.scenes.frames import Frame, Scenes
@@ -68,5 +68,11 @@ def _frames(reader: Reader, images: str | None) -> Iterator[Frame]:
 
 
 LAYOUT = Layout(
-    "dl3dv", detect, open, sign="it has a transforms.json in a folder named by a hash", gather=in_place(detect)
+    "dl3dv",
+    detect,
+    open,
+    sign="it has a transforms.json in a folder named by a hash",
+    gather=in_place(detect),
+    evidence=Evidence.DECLARED,
+    refines=("transforms_json", "colmap"),
 )

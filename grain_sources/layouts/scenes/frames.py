@@ -39,7 +39,7 @@ from viewgrain.grain_sources.layouts.scenes.pictures_folder import SIZES
 from viewgrain.grain_sources.layouts.scenes.poses import is_pose
 from viewgrain.grain_sources.layouts.scenes.reader import Reader
 from viewgrain.grain_sources.layouts.scenes.split_folders import scenes_and_splits, with_own_splits
-from viewgrain.grain_sources.source import CatalogSource, spread
+from viewgrain.grain_sources.source import Source, spread
 from viewgrain.grain_sources.stores.store import Store
 
 MILLIMETRE = 0.001
@@ -92,7 +92,7 @@ class Frame(NamedTuple):
     """The near and far bounds of the scene's depth in this view."""
 
 
-class Scenes(CatalogSource):
+class Scenes(Source):
     """A source of posed views, for a layout's `open` to return.
 
     Views are grouped by split, and keep the order of `frames` within each. A view whose image is absent, or whose

@@ -13,7 +13,7 @@ import numpy as np
 
 from viewgrain.core import codecs
 from viewgrain.core.arrays import Array
-from viewgrain.grain_sources.layouts.layout import Layout
+from viewgrain.grain_sources.layouts.layout import Evidence, Layout
 from viewgrain.grain_sources.layouts.markers import Marker
 from viewgrain.grain_sources.layouts.scenes.frames import NO_LENS, Frame, Lens, Scenes, lens_from_opencv
 from viewgrain.grain_sources.layouts.scenes.poses import NO_POSE, completed, inverted, is_pose
@@ -109,4 +109,6 @@ def _depth_range(pose: Array, from_sphere: Array) -> tuple[float, float] | None:
     return (max(centre - radius, 0.01 * radius), centre + radius) if centre + radius > 0.01 * radius else None
 
 
-LAYOUT = Layout("idr", detect, open, sign="it has image/ beside a cameras.npz with world_mat_0")
+LAYOUT = Layout(
+    "idr", detect, open, sign="it has image/ beside a cameras.npz with world_mat_0", evidence=Evidence.DECLARED
+)

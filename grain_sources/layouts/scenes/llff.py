@@ -10,7 +10,7 @@ import numpy as np
 from viewgrain.core.arrays import Array
 from viewgrain.core.errors import DataError
 from viewgrain.grain_sources.layouts import values
-from viewgrain.grain_sources.layouts.layout import Layout
+from viewgrain.grain_sources.layouts.layout import Evidence, Layout
 from viewgrain.grain_sources.layouts.markers import Marker
 from viewgrain.grain_sources.layouts.scenes.frames import Frame, Lens, Scenes
 from viewgrain.grain_sources.layouts.scenes.pictures_folder import largest_folder
@@ -69,4 +69,4 @@ def _frames(reader: Reader, images: str | None) -> Iterator[Frame]:
             yield Frame(scene[:-1], picture, pose, lens, depth_range=tuple(row[15:]))
 
 
-LAYOUT = Layout("llff", detect, open, sign="it has a poses_bounds.npy")
+LAYOUT = Layout("llff", detect, open, sign="it has a poses_bounds.npy", evidence=Evidence.DECLARED)

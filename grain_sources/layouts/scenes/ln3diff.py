@@ -20,11 +20,11 @@ from viewgrain.core.limits import MAX_MEMBER_BYTES
 from viewgrain.core.view import View
 from viewgrain.grain_sources.catalog import Catalog
 from viewgrain.grain_sources.layouts import values
-from viewgrain.grain_sources.layouts.images import numbered_keys
-from viewgrain.grain_sources.layouts.layout import Layout
+from viewgrain.grain_sources.layouts.columns import numbered_keys
+from viewgrain.grain_sources.layouts.layout import Evidence, Layout
 from viewgrain.grain_sources.layouts.values import camera_from_vector
 from viewgrain.grain_sources.records import pickles
-from viewgrain.grain_sources.source import CatalogSource, Source
+from viewgrain.grain_sources.source import Source
 from viewgrain.grain_sources.stores.store import Store
 
 _GZIP = b"\x1f\x8b"
@@ -52,7 +52,7 @@ def open(store: Store, *, views_per_object: int | None = None) -> Source:
     return source
 
 
-class _Views(CatalogSource):
+class _Views(Source):
     def __init__(self, store: Store, views_per_object: int | None) -> None:
         self._store, self._views_per_object = store, views_per_object
         self._index = store.cached("ln3diff", self._build)
@@ -121,4 +121,4 @@ class _Views(CatalogSource):
         return View(fields, camera=camera)
 
 
-LAYOUT = Layout("ln3diff", detect, open, sign="its records have raw_img")
+LAYOUT = Layout("ln3diff", detect, open, sign="its records have raw_img", evidence=Evidence.DECLARED)

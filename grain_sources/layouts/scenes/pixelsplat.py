@@ -26,13 +26,13 @@ from viewgrain.grain_sources.files.file import File
 from viewgrain.grain_sources.files.index_cache import Index, pack_text, unpack_text
 from viewgrain.grain_sources.files.names import is_picture
 from viewgrain.grain_sources.files.window import Window
-from viewgrain.grain_sources.layouts.layout import Layout
+from viewgrain.grain_sources.layouts.layout import Evidence, Layout
 from viewgrain.grain_sources.layouts.markers import Marker
 from viewgrain.grain_sources.layouts.scenes.reader import Reader
 from viewgrain.grain_sources.layouts.scenes.split_folders import scenes_and_splits
 from viewgrain.grain_sources.records import torch_file
 from viewgrain.grain_sources.records.torch_file import Extent, Tensor
-from viewgrain.grain_sources.source import CatalogSource, Source
+from viewgrain.grain_sources.source import Source
 from viewgrain.grain_sources.stores.store import FilesStore, Store
 
 _CHUNKS = Marker(r".*\.torch", ".torch")
@@ -58,7 +58,7 @@ def open_all(files: Sequence[File]) -> Source | None:
     return Chunks(FilesStore(files)) if all(file.endswith(".torch") and file.is_file() for file in files) else None
 
 
-class Chunks(CatalogSource):
+class Chunks(Source):
     def __init__(self, store: Store) -> None:
         self._store = store
         self._index = store.cached_from_files("pixelsplat", functools.partial(_build, store))
@@ -271,4 +271,4 @@ def _look_for_absent_chunks(reader: Reader, chunks: Sequence[str]) -> None:
                 reader.warnings.append(f"{len(absent):,} chunk(s) in {name} are absent, such as {min(absent)!r}.")
 
 
-LAYOUT = Layout("pixelsplat", detect, open, sign="it has .torch chunks", open_all=open_all)
+LAYOUT = Layout("pixelsplat", detect, open, sign="it has .torch chunks", open_all=open_all, evidence=Evidence.DECLARED)

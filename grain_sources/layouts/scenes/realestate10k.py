@@ -11,7 +11,7 @@ from collections.abc import Iterator
 
 from viewgrain.core.fields.camera import NORMALISED
 from viewgrain.grain_sources.files.names import is_picture, natural_order
-from viewgrain.grain_sources.layouts.layout import Layout
+from viewgrain.grain_sources.layouts.layout import Evidence, Layout
 from viewgrain.grain_sources.layouts.markers import Marker
 from viewgrain.grain_sources.layouts.scenes.frames import Frame, Lens, Scenes
 from viewgrain.grain_sources.layouts.scenes.poses import completed, inverted
@@ -68,4 +68,4 @@ def _frames(reader: Reader) -> Iterator[Frame]:
             yield Frame(match[0][:-4], picture, pose, Lens(row[1], row[2], row[3], row[4], NORMALISED))
 
 
-LAYOUT = Layout("realestate10k", detect, open, sign="its text files list a video's cameras")
+LAYOUT = Layout("realestate10k", detect, open, sign="its text files list a video's cameras", evidence=Evidence.DECLARED)

@@ -15,7 +15,7 @@ from viewgrain.core.fields.camera import NORMALISED
 from viewgrain.grain_sources.files import paths
 from viewgrain.grain_sources.files.file import File
 from viewgrain.grain_sources.files.names import is_picture, natural_order
-from viewgrain.grain_sources.layouts.images import label_table
+from viewgrain.grain_sources.layouts.annotations import label_table
 from viewgrain.grain_sources.layouts.layout import LEFT_OUT, Layout
 from viewgrain.grain_sources.layouts.markers import Marker
 from viewgrain.grain_sources.layouts.scenes.frames import Frame, Lens, Scenes

@@ -78,4 +78,11 @@ def _intrinsics(reader: Reader, name: str) -> tuple[Lens, bool]:
     return Lens(focal, focal, cx, cy, (int(size[0]), int(size[1]))), any(len(line) == 1 and line[0] for line in flag)
 
 
-LAYOUT = Layout("srn", detect, open, sign="it has pose/ and rgb/, with intrinsics", passes_over=shapenet.LISTS)
+LAYOUT = Layout(
+    "srn",
+    detect,
+    open,
+    sign="it has pose/ and rgb/, with intrinsics",
+    passes_over=shapenet.LISTS,
+    refines=("shapenet",),
+)

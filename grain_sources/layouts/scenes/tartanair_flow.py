@@ -18,7 +18,7 @@ from viewgrain.grain_sources.catalog import Catalog
 from viewgrain.grain_sources.files.index_cache import Index
 from viewgrain.grain_sources.layouts import values
 from viewgrain.grain_sources.layouts.markers import Marker
-from viewgrain.grain_sources.source import CatalogSource
+from viewgrain.grain_sources.source import Source
 from viewgrain.grain_sources.stores.store import Store
 from viewgrain.grain_sources.wrappers import Rewritten
 
@@ -28,7 +28,7 @@ _ABSENT = -1
 _ZERO, _LEVELS_A_PIXEL = 32768, 64
 
 
-def with_flow(scenes: CatalogSource, store: Store) -> CatalogSource:
+def with_flow(scenes: Source, store: Store) -> Source:
     if not _FLOWS.first(store):
         return scenes
     numbers = [scenes.catalog.column(name) for name in ("groups", "frames")]
@@ -40,7 +40,7 @@ def with_flow(scenes: CatalogSource, store: Store) -> CatalogSource:
     return scenes if (members[:, 0] == _ABSENT).all() else _WithFlow(scenes, store, index)
 
 
-def _members(scenes: CatalogSource, store: Store) -> Array:
+def _members(scenes: Source, store: Store) -> Array:
     """Returns the store positions of each view's flow file and v1's mask file, flattened."""
     members = np.full((len(scenes), 2), _ABSENT, np.int32)
     matches = [_PICTURE.fullmatch(scenes.name(index)) for index in range(len(scenes))]
@@ -61,9 +61,9 @@ def _members(scenes: CatalogSource, store: Store) -> Array:
 class _WithFlow(Rewritten):
     """Adds flow. A view with none, such as a trajectory's last, gets zeros marked invalid so that it still batches."""
 
-    fingerprint = CatalogSource.fingerprint
+    fingerprint = Source.fingerprint
 
-    def __init__(self, scenes: CatalogSource, store: Store, index: Index) -> None:
+    def __init__(self, scenes: Source, store: Store, index: Index) -> None:
         super().__init__(scenes)
         self._store, self._index = store, index
 

@@ -19,9 +19,9 @@ from viewgrain.core.errors import DataError
 from viewgrain.core.fields.camera import SWAP_AXES
 from viewgrain.core.fields.valid_mask import ValidMask
 from viewgrain.grain_sources.files.names import is_picture, natural_order
-from viewgrain.grain_sources.layouts.images import roles
-from viewgrain.grain_sources.layouts.layout import Layout
+from viewgrain.grain_sources.layouts.layout import Evidence, Layout
 from viewgrain.grain_sources.layouts.markers import Marker, is_json
+from viewgrain.grain_sources.layouts.pictures import roles
 from viewgrain.grain_sources.layouts.scenes.frames import MILLIMETRE, Frame, Lens, Scenes
 from viewgrain.grain_sources.layouts.scenes.pictures_folder import outward
 from viewgrain.grain_sources.layouts.scenes.poses import completed
@@ -243,4 +243,6 @@ LAYOUT = Layout(
     open,
     sign="it has a transforms.json",
     passes_over={"Blender's previews of depth and normals": r".*_(depth|normal)_\d{4}\.png"},
+    evidence=Evidence.DECLARED,
+    refines=("colmap",),
 )

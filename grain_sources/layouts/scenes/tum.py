@@ -11,7 +11,7 @@ from typing import Literal, TypeAlias
 import numpy as np
 
 from viewgrain.core.arrays import Array
-from viewgrain.grain_sources.layouts.layout import LEFT_OUT, Layout
+from viewgrain.grain_sources.layouts.layout import LEFT_OUT, Evidence, Layout
 from viewgrain.grain_sources.layouts.markers import Marker
 from viewgrain.grain_sources.layouts.scenes.frames import Frame, Lens, Scenes, lens_from_opencv
 from viewgrain.grain_sources.layouts.scenes.poses import from_quaternion
@@ -114,4 +114,5 @@ LAYOUT = Layout(
         "depth that is not the nearest to any picture": r"(.*/)?depth/[\d.]+\.png",
         "other sensors, and times paired beforehand": r"(.*/)?(accelerometer|associat\w+)\.txt",
     },
+    evidence=Evidence.DECLARED,
 )

@@ -17,7 +17,7 @@ from viewgrain.core.fields.camera import SWAP_AXES
 from viewgrain.core.fields.raster import Raster
 from viewgrain.core.fields.valid_mask import ValidMask
 from viewgrain.core.warp import Warp
-from viewgrain.grain_sources.layouts.layout import Layout
+from viewgrain.grain_sources.layouts.layout import Evidence, Layout
 from viewgrain.grain_sources.layouts.markers import Marker, is_json
 from viewgrain.grain_sources.layouts.scenes.frames import Frame, Scenes
 from viewgrain.grain_sources.layouts.scenes.reader import Reader
@@ -125,4 +125,5 @@ LAYOUT = Layout(
         "the scene before undistortion": r"(.*/)?(\w+_distorted/.*|scene_meta_distorted\.json)",
         "the records of the tool that wrote it": r"(.*/)?_\w+\.json",
     },
+    evidence=Evidence.DECLARED,
 )

@@ -1,0 +1,31 @@
+"""Text and JSON from a user's files."""
+
+from __future__ import annotations
+
+import json
+import zlib
+from typing import Any
+
+from viewgrain.core.errors import DataError
+from viewgrain.core.limits import MAX_JSON_BYTES
+
+
+def decode_text(data: bytes, where: str, encoding: str | None = None) -> str:
+    """Decodes UTF-8, or UTF-16 as Windows saves it. A short file does not show its code page, so none is guessed."""
+    try:
+        return data.decode(encoding or json.detect_encoding(data))
+    except UnicodeError as error:
+        remedy = "Pass encoding= with the name of its code page, such as 'cp1252', or save it as UTF-8."
+        raise DataError(where, f"it is not {encoding or 'Unicode'} text ({error})", remedy) from None
+
+
+def parse_json(data: bytes, where: str, encoding: str | None = None) -> Any:
+    """Parses JSON, which may be gzipped."""
+    try:
+        if data.startswith(b"\x1f\x8b"):
+            data = zlib.decompressobj(31).decompress(data, MAX_JSON_BYTES + 1)
+        if len(data) > MAX_JSON_BYTES:
+            raise DataError(where, f"it holds over {MAX_JSON_BYTES:,} bytes, the limit for JSON", "Divide it.")
+        return json.loads(decode_text(data, where, encoding))
+    except (ValueError, RecursionError, zlib.error) as error:
+        raise DataError(where, f"it is not valid JSON ({error})", "Correct it, or copy it again.") from None

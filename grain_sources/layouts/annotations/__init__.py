@@ -1,0 +1,1 @@
+"""Tables and lists that describe a tree's pictures."""

@@ -1,0 +1,272 @@
+"""Parquet and Arrow files, as Hugging Face's `datasets` downloads, caches and saves them."""
+
+from __future__ import annotations
+
+import bisect
+import copy
+import dataclasses
+import functools
+import os
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from viewgrain.core.arrays import Array
+from viewgrain.core.errors import DataError, warn
+from viewgrain.core.fields.image import Image
+from viewgrain.core.inference import may_be_typed, typed_view
+from viewgrain.core.view import View
+from viewgrain.grain_sources.catalog import Catalog, spans_of
+from viewgrain.grain_sources.files import index_cache
+from viewgrain.grain_sources.files.file import File
+from viewgrain.grain_sources.files.handles import Handle
+from viewgrain.grain_sources.files.index_cache import Index, pack_text, unpack_text
+from viewgrain.grain_sources.files.names import PICTURES, natural_order
+from viewgrain.grain_sources.layouts import masks, values
+from viewgrain.grain_sources.layouts.annotations import label_table
+from viewgrain.grain_sources.layouts.columns import arrow_columns, hub_names
+from viewgrain.grain_sources.layouts.columns.arrow_columns import Meaning
+from viewgrain.grain_sources.layouts.layout import Layout
+from viewgrain.grain_sources.layouts.markers import Marker
+from viewgrain.grain_sources.records import arrow_files, row_groups
+from viewgrain.grain_sources.records.arrow_files import GroupedFile
+from viewgrain.grain_sources.selection import joined
+from viewgrain.grain_sources.source import Source, label_field
+from viewgrain.grain_sources.stores.store import Store
+
+_ENDINGS = ".parquet", ".arrow", ".feather"
+_TABLES = Marker(r"(?!(.*/)?cache-[^/]*\.arrow$).*\.(parquet|arrow|feather)", *_ENDINGS)
+_ILLUSTRATIONS = 32  # A dataset's card may show some pictures.
+
+
+def detect(store: Store) -> bool:
+    """Accepts a folder of tables. If pictures lie beside them, the tables more likely describe those."""
+    if store.kind != "directory" or not (tables := _TABLES.first(store)):
+        return False
+    pictures = int(store.names.ending_with(PICTURES).sum())
+    return not pictures or (pictures <= _ILLUSTRATIONS and any(map(hub_names.is_shard, tables)))
+
+
+def open(subject: Store | File, *, columns: Mapping[str, str] | None = None) -> Source:
+    """Takes these options of `vg.open`.
+
+    Args:
+        columns: `{field: column}` to read, if not all, or if the choice of `image` and `label` is wrong.
+    """
+    if isinstance(subject, File):
+        return _joined([subject], [hub_names.places([os.path.basename(subject)])[0][1]], columns)
+    names = sorted((match[0] for match in _TABLES.every(subject)), key=natural_order)
+    if not names or subject.kind != "directory":
+        raise DataError(subject.path, "it is no folder of Parquet or Arrow files", "Extract it, or leave layout= out.")
+    configurations, splits = zip(*hub_names.places(names, "dataset_dict.json" in subject.names), strict=True)
+    if len(several := sorted(set(configurations))) > 1:
+        raise DataError(subject.path, f"it holds several configurations: {several[:6]}", "Give the folder of one.")
+    source = _joined([subject.origin.at(subject.where(name)) for name in names], splits, columns)
+    used = subject.in_top(list(map(subject.position, names)))
+    return source.amended(files=functools.partial(dict, {"": used}), doubts=tuple(hub_names.doubts(names)))
+
+
+def open_all(paths: Sequence[File], *, columns: Mapping[str, str] | None = None) -> Source | None:
+    if len(paths) < 2 or not all(path.endswith(_ENDINGS) for path in paths):
+        return None
+    top = os.path.commonpath(paths)
+    return _joined(paths, [split for _, split in hub_names.places([os.path.relpath(p, top) for p in paths])], columns)
+
+
+def _joined(paths: Sequence[File], splits: Sequence[str | None], columns: Mapping[str, str] | None) -> Source:
+    meanings: dict[bytes, Meaning] = {}
+    parts, names = [], []
+    for file, split in zip(paths[0].overlapped(arrow_files.opened, paths), splits, strict=True):
+        if file.starts[-1]:
+            if file.packed_schema not in meanings:
+                with file.reporting():
+                    meanings[file.packed_schema] = arrow_columns.meaning(file, columns)
+            parts.append(_Rows(file, meanings[file.packed_schema]))
+            names.append(split)
+    if not parts:
+        raise DataError(paths[0], "it has no rows", "Check the path.")
+    first, *others = meanings.values()
+    if odd := next((each for each in others if not _have_same_fields(each.fields, first.fields)), None):
+        cause = f"its files have different columns: {list(first.fields)[:8]} and {list(odd.fields)[:8]}"
+        raise DataError(os.path.dirname(paths[0]), cause, "Give those of one table, by their folder or a pattern.")
+    parts = _with_one_kind_of_label(parts) if others else parts
+    source = parts[0] if names == [None] else joined(parts, names)
+    return source.amended(splits=stated) if not any(names) and (stated := _stated_splits(parts)) else source
+
+
+def _with_one_kind_of_label(parts: list[_Rows]) -> list[_Rows]:
+    """Drops the rarer kind, if some files have names for labels and others bare numbers. Nothing relates the two."""
+    named = [part for part in parts if part.meaning.labels == "names" and part.class_names]
+    bare = [part for part in parts if part.meaning.labels == "numbers" and not part.class_names]
+    odd = min(named, bare, key=lambda kind: sum(map(len, kind)))
+    if not odd:
+        return parts
+    cause = f"its labels are {odd[0].meaning.labels}, unlike those of most files"
+    warn(odd[0].file.file, f"{cause}. The records of {len(odd):,} such file(s) have no label.")
+    return [part.unlabelled() if part in odd else part for part in parts]
+
+
+def _stated_splits(parts: Sequence[_Rows]) -> dict[str, list[range]]:
+    """Returns the splits that a column names, if there are several and it can be read without the pictures."""
+    numbers, found = {"": 0}, []
+    for part in parts:
+        if not (part.meaning.split and part.file.reads_by_column):
+            return {}
+        index = part.numbered(part.meaning.split, are_names=True)
+        if not label_table.are_splits(names := unpack_text(index["names"])):
+            return {}
+        found.append(
+            np.array([*(numbers.setdefault(name.lower(), len(numbers)) for name in names), 0])[index["labels"]]
+        )
+    every = np.concatenate(found)
+    return {name: spans_of(every == number) for name, number in numbers.items() if name and len(numbers) > 2}
+
+
+def _have_same_fields(one: Collection[str], other: Collection[str]) -> bool:
+    """Compares the fields apart from `label`, which a test split may lack."""
+    return set(one) - {"label"} == set(other) - {"label"}
+
+
+class _Rows(Source):
+    def __init__(self, file: GroupedFile, meaning: Meaning) -> None:
+        self.file, self.meaning, self._fields = file, meaning, dict(meaning.fields)
+        self._starts: list[int] = file.starts.tolist()
+        self._mapped: Handle[dict[Any, Any]] = Handle(dict)
+        self._class_names = meaning.class_names
+        if meaning.labels == "names":
+            self._class_names = tuple(unpack_text(self._label_index["names"]))
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def name(self, index: int) -> str:
+        return f"{os.path.basename(self.file.file)}:{range(len(self))[index]}"
+
+    def describe(self) -> Catalog:
+        file = self.file
+
+        def groups(rows: Array) -> Array:
+            return file.starts.searchsorted(rows, "right") - 1
+
+        costs = np.stack([np.diff(file.starts), file.sizes], axis=1)
+        columns = {"shards": groups} | ({} if file.is_mapped else {"row_groups": lambda rows: costs[groups(rows)]})
+        if self.meaning.labels and (file.reads_by_column or self.meaning.labels == "names"):
+            columns["labels"] = lambda rows: self._label_index["labels"][rows]
+        notes = () if file.is_mapped else ("It is read by row group. To shuffle much of it, use vg.shard_local.",)
+        # Labels stay out of the fingerprint, since they take a read in every row group.
+        slow = frozenset(["labels"])
+        return Catalog(len(self), class_names=self._class_names, columns=columns, notes=notes, slow_columns=slow)
+
+    def unlabelled(self) -> _Rows:
+        fields = {name: column for name, column in self._fields.items() if name != "label"}
+        return _Rows(self.file, dataclasses.replace(self.meaning, fields=fields, labels=None, class_names=()))
+
+    @functools.cached_property
+    def _label_index(self) -> Index:
+        return self.numbered(self.meaning.fields["label"], self.meaning.labels == "names")
+
+    def numbered(self, column: str, are_names: bool) -> Index:
+        """Reads a whole column as `labels`, with -1 for none, and the `names` that they stand for."""
+        file = self.file
+
+        def build() -> dict[str, Array]:
+            tables = file.file.overlapped(lambda group: file.read(group, [column]), range(len(file.sizes)))
+            cells = [cell for table in tables for cell in table[column].to_pylist()]
+            if not are_names:
+                return {"labels": np.array([self._label(cell) for cell in cells], np.int32)}
+            numbers = {name: number for number, name in enumerate(sorted(set(cells) - {None, ""}))}
+            return {
+                "labels": np.array([numbers.get(c, -1) for c in cells], np.int32),
+                "names": pack_text(list(numbers)),
+            }
+
+        return index_cache.cached(f"labels {column} {file.file}", file.file.stamp, build)
+
+    def _label(self, number: int | None) -> int:
+        if number is not None and number >= (len(self._class_names) or 2**31):
+            cause = f"the label {number} is not the number of a class"
+            raise DataError(self.file.file, cause, "Give that column another name with columns=.")
+        return -1 if number is None else max(number, -1)
+
+    def only(self, fields: Collection[str]) -> Source:
+        narrow = copy.copy(self)
+        narrow._fields = {
+            name: column
+            for name, column in self._fields.items()
+            # Pictures stay, since a mask turns off the image's EXIF rotation. A struct's fields are `name/member`.
+            if column in self.meaning.pictures or any(re.match(f"{re.escape(name)}(/|$)", each) for each in fields)
+        }
+        return narrow
+
+    def _group(self, number: int) -> dict[str, Any]:
+        file, columns = self.file, tuple(dict.fromkeys(self._fields.values()))
+
+        def load() -> dict[str, Any]:
+            table = file.read(number, columns)
+            return dict(zip(table.column_names, table.columns, strict=True))
+
+        if not file.is_mapped:
+            rows, key = self._starts[number + 1] - self._starts[number], (file.file.stamp, number, columns)
+            return row_groups.cache.for_a_row(key, rows, file.sizes.item(number), load)  # type: ignore[no-any-return]
+        file.file.read(0, 0)  # Raises if the file has changed: reading past a mapped file's end is fatal.
+        known = self._mapped.get()
+        return known.get((number, columns)) or known.setdefault((number, columns), load())  # type: ignore[no-any-return]
+
+    def read(self, index: int) -> View:
+        number = bisect.bisect_right(self._starts, index) - 1
+        group, row, meaning = self._group(number), index - self._starts[number], self.meaning
+        fields: dict[str, Any] = {}
+        for name, column in self._fields.items():
+            cell = group[column][row]
+            if column in meaning.pictures:
+                where = f"{self.file.file}: {column}, row {index}"
+                if cell.is_valid or name == "image":
+                    data: Any = arrow_columns.picture_bytes(cell, where)
+                    if name in meaning.grey_masks:
+                        data = functools.partial(masks.conformed, functools.partial(bytes, data), masks.GREY, where)
+                    fields[name] = values.raster_type(name)(data, origin=where)
+            elif name == "label" and meaning.labels == "names":
+                fields |= label_field(self._label_index["labels"][index])
+            elif name == "label" and meaning.labels:
+                fields |= label_field(self._label(cell.as_py()))
+            else:
+                with self.file.reporting(f"{column}, row {index}: "):
+                    fields.update(_flat(name, arrow_columns.value_of(cell)))
+        if isinstance(pixels := fields.get("image"), np.ndarray) and values.is_pixels(pixels):
+            fields["image"] = Image(pixels, origin=f"{self.file.file}: row {index}")
+        view = typed_view(fields, f"{self.file.file}: row {index}")
+        # The pictures must turn alike whether or not `only` left the annotations unread.
+        return view.mapped(Image, Image.as_stored) if meaning.annotations else view
+
+
+def _files(value: Any) -> Any:
+    """Returns the bytes of one of Hugging Face's pictures, or of each in a list. Otherwise None."""
+    if isinstance(value, list):
+        return files if all(files := list(map(_files, value))) else None
+    return value["bytes"] if isinstance(value, dict) and value.keys() == {"bytes", "path"} else None
+
+
+def _flat(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    if may_be_typed(name) and (files := _files(value)):
+        yield name, files
+    elif isinstance(value, dict):
+        for member, inner in value.items():
+            yield from _flat(f"{name}/{member}", inner)
+    elif value is not None:
+        yield name, value
+
+
+LAYOUT = Layout(
+    "arrow",
+    detect,
+    open,
+    container="arrow",
+    open_all=open_all,
+    sign="it is Parquet or Arrow",
+    passes_over={
+        "Hugging Face's records and caches": r"(.*/)?((state|dataset_(dict|infos?))\.json|cache-[^/]*\.arrow|.*\.lock)",
+        "the illustrations of its card": r"(?i).*\.(png|jpe?g|gif|webp|svg)",
+    },
+)

@@ -1,0 +1,196 @@
+"""Maps the columns of a Parquet or Arrow file to fields, by Hugging Face's features or else by name and content."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from viewgrain.core.arrays import Array
+from viewgrain.core.codecs import is_encoded_picture
+from viewgrain.core.errors import DataError, warn
+from viewgrain.core.inference import may_be_typed
+from viewgrain.core.names import Role, role
+from viewgrain.grain_sources.files import index_cache
+from viewgrain.grain_sources.files.index_cache import pack_text, unpack_text
+from viewgrain.grain_sources.layouts import masks, values
+from viewgrain.grain_sources.layouts.annotations.label_table import SPLIT_TITLES
+from viewgrain.grain_sources.records.arrow_files import GroupedFile, pyarrow
+from viewgrain.grain_sources.source import spread
+
+_EXAMINED_ROWS = 16
+_FLOATS = {"halffloat": "float16", "float": "float32"}
+_PANDAS_INDEX = ("__index_level_0__",)
+
+
+@dataclass(frozen=True)
+class Meaning:
+    fields: Mapping[str, str]
+    """The column of each field."""
+    pictures: frozenset[str]
+    """The columns of encoded pictures."""
+    labels: str | None
+    """Whether the field `label` holds class "numbers" or class "names". None if it holds neither."""
+    class_names: tuple[str, ...]
+    annotations: frozenset[str]
+    """The columns of arrays whose names say depth, masks, flow or boxes."""
+    grey_masks: frozenset[str]
+    """The fields of encoded masks that have one channel, however a few of them were saved."""
+    split: str | None
+    """A column of text whose name says that it holds each row's split."""
+
+
+def meaning(file: GroupedFile, columns: Mapping[str, str] | None) -> Meaning:
+    schema, types = file.schema(), pyarrow().types
+    if len(set(schema.names)) < len(schema.names):
+        raise DataError(file.file, "two of its columns have one name", "Write it again with a name for each.")
+    if missing := set((columns or {}).values()) - set(schema.names):
+        raise DataError(file.file, f"it has no column {min(missing)!r}", f"Check columns=. It has {schema.names[:12]}.")
+    features, kinds = _features(schema), {each.name: _plain_type(each.type) for each in schema}
+    pictures = _pictures(file, kinds, features)
+    classes = [name for name, kind in kinds.items() if types.is_integer(kind) or _is_text(kind)]
+    fields = dict(columns) if columns is not None else _named(file.file, list(kinds), pictures, classes, features)
+    annotations = frozenset(column for name, column in fields.items() if _may_annotate(name, schema.field(column).type))
+    of_masks = (name for name in fields if fields[name] in pictures and values.raster_type(name).KIND == "mask")
+    grey = frozenset(name for name in of_masks if _are_grey(file, fields[name]))
+    split = next((name for name, kind in kinds.items() if name.lower() in SPLIT_TITLES and _is_text(kind)), None)
+    if (label := fields.get("label", "")) not in classes:
+        return Meaning(fields, pictures, None, (), annotations, grey, split)
+    names = features.get(label, {}).get("names")
+    class_names = tuple(map(str, names)) if isinstance(names, list) else ()
+    labels = "names" if _is_text(kinds[label]) else "numbers"
+    return Meaning(fields, pictures, labels, class_names, annotations, grey, split)
+
+
+def _are_grey(file: GroupedFile, column: str) -> bool:
+    """Returns whether a column's masks have one channel, going by a few of its first row group."""
+
+    def build() -> dict[str, Array]:
+        cells, some = file.read(np.flatnonzero(np.diff(file.starts)).item(0), [column])[column], []
+        for row in spread(len(cells), _EXAMINED_ROWS):
+            with contextlib.suppress(DataError):  # It is reported where a batch needs it.
+                some.append(masks.decoded(picture_bytes(cells[row], column)))
+        in_colour = sum(masks.are_in_colour([mask]) for mask in some)
+        return {"": np.array([2 * in_colour < len(some) and masks.channels(some) == masks.GREY])}
+
+    return bool(index_cache.cached(f"grey masks {column} {file.file}", file.file.stamp, build)[""].item())
+
+
+def _may_annotate(name: str, kind: Any) -> bool:
+    plain = _plain_type(kind)
+    if members := _member_names(plain):
+        return any(_may_annotate(f"{name}/{member}", plain.field(member).type) for member in members)
+    if role(name) is Role.BOXES:
+        return "xyxy" in values.words(name)
+    has_planes = hasattr(kind, "shape") or hasattr(getattr(plain, "value_type", None), "value_type")
+    return role(name) is Role.COORDINATE or (may_be_typed(name) and has_planes)
+
+
+def _features(schema: Any) -> dict[str, Any]:
+    with contextlib.suppress(KeyError, TypeError, ValueError, AttributeError):
+        features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
+        return {name: feature for name, feature in features.items() if isinstance(feature, dict)}
+    return {}
+
+
+def _plain_type(kind: Any) -> Any:
+    return kind.value_type if pyarrow().types.is_dictionary(kind) else getattr(kind, "storage_type", kind)
+
+
+def _is_text(kind: Any) -> bool:
+    return str(kind) in ("string", "large_string", "string_view")
+
+
+def _pictures(file: GroupedFile, kinds: Mapping[str, Any], features: Mapping[str, Any]) -> frozenset[str]:
+    declared = {name for name in kinds if features.get(name, {}).get("_type") == "Image"}
+    others = [
+        name
+        for name, kind in kinds.items()
+        if name not in declared
+        and (("binary" in str(kind) and not kind.num_fields) or _member_names(kind) == {"bytes", "path"})
+    ]
+
+    def examined() -> Iterator[str]:
+        first = np.flatnonzero(np.diff(file.starts)).item(0)
+        for name, cells in file.read(first, others).slice(0, _EXAMINED_ROWS).to_pydict().items():
+            contents = (cell["bytes"] if isinstance(cell, dict) else cell for cell in cells)
+            if any(is_encoded_picture(data) for data in contents if isinstance(data, bytes)):
+                yield name
+
+    if others:
+        index = index_cache.cached(f"pictures {file.file}", file.file.stamp, lambda: {"": pack_text(list(examined()))})
+        declared.update(unpack_text(index[""]))
+    return frozenset(declared)
+
+
+def _member_names(kind: Any) -> set[str]:
+    return {member.name for member in kind} if pyarrow().types.is_struct(kind) else set()
+
+
+def _named(
+    path: str, columns: list[str], pictures: frozenset[str], classes: list[str], features: Mapping[str, Any]
+) -> dict[str, str]:
+    """Maps fields to columns, naming the picture `image` and the class `label` where each has one candidate."""
+    photos = [name for name in columns if name in pictures and values.raster_type(name).KIND == "image"]
+    declared = [name for name in classes if features.get(name, {}).get("_type") == "ClassLabel"]
+    usual = [name for name in classes if name.lower() in values.LABEL_WORDS - {"y"}]
+    renamed = {}
+    for field, candidates in (
+        ("image", values.closest(photos, values.IMAGE_WORDS) or photos),
+        ("label", values.closest(declared, values.LABEL_WORDS) or declared or usual),
+    ):
+        if field not in columns and len(candidates) == 1:
+            renamed[candidates[0]] = field
+        elif field not in columns and candidates:
+            warn(path, f"any of {', '.join(candidates)} could be the {field}, so none is. Choose with columns=.")
+    return {renamed.get(name, name): name for name in columns if name not in _PANDAS_INDEX}
+
+
+def picture_bytes(cell: Any, where: str) -> bytes:
+    """Returns the encoded picture in a cell, and raises if it has none."""
+    content = cell.as_py()
+    data = content.get("bytes") if isinstance(content, dict) else content
+    if not isinstance(data, bytes):
+        remedy = "Open the pictures' own folder, or write the dataset with save_to_disk, which embeds them."
+        raise DataError(where, f"it holds no picture, only {str(content)[:120]}", remedy)
+    return data
+
+
+def value_of(cell: Any) -> Any:
+    """Converts a cell: numbers to NumPy scalars, rectangular lists of them to arrays, and the rest to plain Python."""
+    arrow = pyarrow()
+    if cell.is_valid and isinstance(cell.type, arrow.FixedShapeTensorType):
+        return np.array(cell.to_numpy())
+    while isinstance(cell, arrow.ExtensionScalar | arrow.DictionaryScalar) and cell.is_valid:
+        cell = cell.value
+    if not cell.is_valid:
+        return None
+    if isinstance(cell, arrow.StructScalar):
+        return {name: value_of(member) for name, member in cell.items()}
+    if isinstance(cell, arrow.ListScalar):
+        array = _rectangular(cell.values)
+        return [value_of(item) for item in cell.values] if array is None else array
+    if _is_number(cell.type):
+        return np.dtype(_FLOATS.get(str(cell.type), str(cell.type))).type(cell.as_py())
+    content = cell.as_py()
+    return content if isinstance(content, str | bytes) else str(content)  # Such as a date.
+
+
+def _is_number(kind: Any) -> bool:
+    types = pyarrow().types
+    return bool(types.is_integer(kind) or types.is_floating(kind) or types.is_boolean(kind))
+
+
+def _rectangular(items: Any) -> Any:
+    """Returns nested lists as one array, or None unless they hold numbers and each level has one length."""
+    shape = [len(items)]
+    while hasattr(items, "value_lengths") and not items.null_count:
+        if len(lengths := np.unique(items.value_lengths())) > 1:
+            return None
+        shape.append(lengths.item() if len(lengths) else getattr(items.type, "list_size", 0))
+        items = items.flatten()
+    return np.array(items).reshape(shape) if _is_number(items.type) and not items.null_count else None

@@ -1,0 +1,224 @@
+"""WebDataset shards, MaskDiT's latent shards among them.
+
+Files form a record when their names agree up to the first dot after the last slash.
+"""
+
+from __future__ import annotations
+
+import collections
+import functools
+import gzip
+import io
+import itertools
+import zlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from viewgrain.core.arrays import Array
+from viewgrain.core.errors import DataError
+from viewgrain.core.fields.raster import Raster
+from viewgrain.core.inference import typed_view
+from viewgrain.core.limits import MAX_MEMBER_BYTES
+from viewgrain.core.view import View
+from viewgrain.grain_sources.catalog import NAMES, Catalog
+from viewgrain.grain_sources.files.file import too_large
+from viewgrain.grain_sources.files.index_cache import pack_text, unpack_text
+from viewgrain.grain_sources.files.names import PICTURES, is_picture
+from viewgrain.grain_sources.layouts import masks, values
+from viewgrain.grain_sources.layouts.layout import Evidence, Layout
+from viewgrain.grain_sources.layouts.text import is_paperwork
+from viewgrain.grain_sources.source import Source, spread
+from viewgrain.grain_sources.stores import hashes
+from viewgrain.grain_sources.stores.store import Store
+
+_PICKLES = ("pyd", "pickle", "pkl")
+_INTEGERS = ("cls", "cls2", "class", "index", "inx", "id")
+_TEXTS = ("txt", "text", "transcript")
+_GZIP = ".gz"
+_SIDE_FILES = ("_stats", "classes")
+_KNOWN = (*_PICKLES, *_INTEGERS, *_TEXTS, "json", "npy", "latent")
+
+
+def _split(name: str) -> tuple[str, str]:
+    folder, slash, file = name.rpartition("/")
+    stem, _, extension = file.partition(".")
+    return folder + slash + stem, extension.lower()
+
+
+def _main_field(name: str) -> str | None:
+    extension = _split(name)[1].removesuffix(_GZIP)
+    return (
+        "image"
+        if is_picture(f".{extension}") and "." not in extension
+        else {"cls": "label", "latent": "moments"}.get(extension)
+    )
+
+
+def detect(store: Store) -> bool:
+    records: dict[str, list[str]] = {}
+    for key, extension in map(_split, store.names.sample()):
+        records.setdefault(key, []).append(extension)
+    grouped = [kinds for kinds in records.values() if len(kinds) > 1 and not any(k[:1].isdigit() for k in kinds)]
+    if 2 * len(grouped) < len(records) or not grouped:
+        return any(kinds == ["latent"] for kinds in records.values())
+    extensions = {extension.removesuffix(_GZIP) for kinds in grouped for extension in kinds}
+    if extensions & {"cls", "latent"}:
+        return True
+    # Class folders often keep a caption or a box beside each picture.
+    folders = {key.rpartition("/")[0] for key in records} - {""}
+    if folders and not any("." in folder for folder in folders) and not extensions & {"npy", *_PICKLES}:
+        return False
+    # Some tools put a hash between two dots. Real fields have the same names in every record.
+    is_regular = (
+        len(extensions) <= 2 * max(map(len, grouped)) and len(grouped) > 1 and set(grouped[0]) & set(grouped[1])
+    )
+    return bool(extensions & set(_KNOWN) or (is_regular and any("." in extension for extension in extensions)))
+
+
+def open(store: Store) -> Source:
+    return _Records(store)
+
+
+class _Records(values.Typing):
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._index = store.cached("webdataset", self._build)
+
+    def _build(self) -> dict[str, Array]:
+        parts = ((*_split(name), member) for member, name in enumerate(self._store.names) if not is_paperwork(name))
+        files = sorted((key, member) for key, extension, member in parts if extension)
+        files = _without_side_files(self._store, files)
+        starts = [i for i, (key, _) in enumerate(files) if i == 0 or key != files[i - 1][0]]
+        images = sum(_main_field(self._store.names[member]) == "image" for _, member in files)
+        return {
+            "has_images": np.array([2 * images > len(starts)]),
+            "doubts": pack_text(list(_missing_captions(self._store, files))),
+            "channels": np.array([masks.channels(masks.sampled(self._store, _some_masks(self._store, files)))]),
+            "members": np.array([member for _, member in files], np.uint32),
+            "starts": np.array([*starts, len(files)], np.uint32),
+        }
+
+    def __len__(self) -> int:
+        return len(self._index["starts"]) - 1
+
+    def describe(self) -> Catalog:
+        store, members = self._store, self._index["members"]
+        doubts = tuple(unpack_text(self._index["doubts"]))
+        firsts = self._index["starts"]
+        names = hashes.column(
+            store, self._index, NAMES, len(self), lambda r: hashes.of_names(store, members[firsts[r]])
+        )
+        return Catalog(len(self), columns={NAMES: names}, doubts=doubts, files=lambda: {"": store.in_top(members)})
+
+    def _members(self, index: int) -> list[int]:
+        start, stop = self._index["starts"][index : index + 2]
+        members: list[int] = self._index["members"][start:stop].tolist()
+        return members
+
+    def name(self, index: int) -> str:
+        return _split(self._store.names[self._members(index)[0]])[0]
+
+    def read(self, index: int) -> View:
+        fields: dict[str, Any] = {}
+        files = {member: self._store.names[member] for member in self._members(index)}
+        entries = [(file, *self._field(member, file)) for member, file in files.items()]
+        names = [name for _, name, _ in entries]
+        for file, name, value in entries:
+            if names.count(name) > 1 and not isinstance(value, Raster):  # `left.json` beside `left.jpg` is not `left`.
+                name = _split(file)[1].removesuffix(_GZIP)
+            if name in fields:
+                raise DataError(self._store.where(file), f"its record has another file for {name!r}", "Rename one.")
+            fields[name] = value
+        if not self._index["has_images"].item():  # Otherwise no other picture may stand in for a missing one.
+            fields = values.with_main_image(fields)
+        return typed_view(fields, self._store.where(entries[0][0]), self.wanted)
+
+    def _field(self, member: int, file: str) -> tuple[str, Any]:
+        where, extension = self._store.where(file), _split(file)[1]
+        load: Callable[[], Any] = functools.partial(self._store.read_at, member)
+        if extension.endswith(_GZIP):
+            extension, load = extension.removesuffix(_GZIP), functools.partial(_gunzipped, load, where)
+        name, _, kind = extension.rpartition(".")
+        if is_picture(f".{kind}"):
+            name = name or "image"
+            if name == "mask":
+                load = functools.partial(masks.conformed, load, self._index["channels"].item(0), where)
+            return name, values.raster(name, load, where)
+        data = load()
+        if kind == "latent":
+            moments = values.unpickled(data, where)
+            if getattr(moments, "ndim", 0) != 3:
+                raise DataError(where, "it is not an array of shape (C, H, W)", "Write the shard again.")
+            return name or "moments", np.moveaxis(moments, 0, -1)
+        return name or ("label" if kind == "cls" else kind), _decoded(kind, data, where)
+
+
+def _without_side_files(store: Store, files: list[tuple[str, int]]) -> list[tuple[str, int]]:
+    """Drops files that are alone in their record and are of another kind or folder, if most files are grouped."""
+    sizes = collections.Counter(key for key, _ in files)
+    lone = [(key, member) for key, member in files if sizes[key] == 1]
+    if not lone or 2 * len(lone) > len(files):
+        return files
+    grouped = [_split(store.names[member]) for key, member in files if sizes[key] > 1]
+    folders, extensions = {key.rpartition("/")[0] for key, _ in grouped}, {extension for _, extension in grouped}
+    beside = {
+        member
+        for key, member in lone
+        if not _main_field(name := store.names[member])
+        and (key.rpartition("/")[0] not in folders or _split(name)[1] not in extensions or key.endswith(_SIDE_FILES))
+    }
+    return [(key, member) for key, member in files if member not in beside]
+
+
+def _missing_captions(store: Store, files: list[tuple[str, int]]) -> Iterator[str]:
+    """Yields a doubt if some records lack the `.txt` caption that most have."""
+    has_text = store.names.ending_with([".txt"], np.array([member for _, member in files], np.int64))
+    captioned = {key for key, _ in itertools.compress(files, has_text)}
+    bare = {key for key, _ in files} - captioned if captioned else set()
+    if 0 < len(bare) <= len(captioned):
+        yield f"{len(bare):,} record(s) have no .txt file, as others do, such as {min(bare)!r}."
+
+
+def _some_masks(store: Store, files: list[tuple[str, int]]) -> list[int]:
+    members = np.array([member for _, member in files], np.int64)
+    members = members[store.names.ending_with([f"mask{ending}" for ending in PICTURES], members)]
+    return list(members[spread(len(members), 8)].tolist())
+
+
+def _gunzipped(load: Callable[[], bytes], where: str) -> bytes:
+    data = load()
+    try:
+        with gzip.open(io.BytesIO(data)) as packed:
+            data = packed.read(MAX_MEMBER_BYTES + 1)
+    except (OSError, EOFError, zlib.error) as error:
+        raise DataError(where, f"it cannot be decompressed ({error})", "Correct or remove it.") from None
+    if len(data) > MAX_MEMBER_BYTES:
+        raise too_large(where, len(data))
+    return data
+
+
+def _decoded(kind: str, data: bytes, where: str) -> Any:
+    if kind in _INTEGERS:
+        return values.integer(data, where)
+    if kind in _PICKLES:
+        return values.unpickled(data, where)
+    if kind == "npy":
+        return values.npy(data, where)
+    if kind == "json":
+        return values.from_json(data, where)
+    try:
+        return data.decode() if kind in _TEXTS else data
+    except ValueError as error:
+        raise DataError(where, f"it cannot be read ({error})", "Correct or remove it.") from None
+
+
+LAYOUT = Layout(
+    "webdataset",
+    detect,
+    open,
+    sign="its files come in groups of one stem",
+    splits_come_first=True,
+    evidence=Evidence.NAMES,
+)

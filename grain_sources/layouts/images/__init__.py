@@ -1,1 +1,0 @@
-"""Pictures, latents and plain records."""

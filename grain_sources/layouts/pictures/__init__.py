@@ -1,0 +1,1 @@
+"""Layouts that are trees of pictures, with whatever their names or neighbours say of them."""

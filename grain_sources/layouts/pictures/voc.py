@@ -1,0 +1,48 @@
+"""Pascal VOC's photos, in `JPEGImages/`, without its annotations: GDR-Net's pool of backgrounds."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from viewgrain.core.errors import DataError
+from viewgrain.grain_sources.catalog import Catalog
+from viewgrain.grain_sources.files.index_cache import Index
+from viewgrain.grain_sources.layouts.layout import Layout
+from viewgrain.grain_sources.layouts.pictures import pictures
+from viewgrain.grain_sources.layouts.scenes.reader import Reader
+from viewgrain.grain_sources.source import Source
+from viewgrain.grain_sources.stores.store import Store
+
+_PHOTOS, _LISTS = "JPEGImages", "ImageSets/Main"
+
+
+def detect(store: Store) -> bool:
+    return bool(store.names.starting_with(f"{_PHOTOS}/") and store.names.starting_with("ImageSets/"))
+
+
+def open(store: Store, *, image_set: str | None = None) -> Source:
+    """Takes this option of `vg.open`.
+
+    Args:
+        image_set: A list in `ImageSets/Main`, such as "diningtable_trainval". A class's list gives its positives.
+    """
+    photos = store.under(_PHOTOS)
+    if image_set is None:
+        return pictures.open(photos)
+    name = f"{_LISTS}/{image_set.removesuffix('.txt')}.txt"
+    if name not in store.names:
+        raise DataError(store.where(name), "there is no such list", "Check image_set=.")
+    rows = filter(None, map(str.split, Reader(store).lines(name)))
+    members = sorted({photos.position(f"{row[0]}.jpg") for row in rows if row[1:] in ([], ["1"])})
+    return _Listed(photos, Index({"members": np.array(members, np.uint32)}))
+
+
+class _Listed(pictures.PictureFiles):
+    def describe(self) -> Catalog:
+        read, count = self.store.in_top(self._index["members"]), len(self.store.top.names)
+        return super().describe().amended(files=lambda: {"": read, "not chosen by image_set=": np.arange(count)})
+
+
+LAYOUT = Layout(
+    "voc", detect, open, sign="it has JPEGImages/ and ImageSets/", passes_over={"lists for image_set=": "ImageSets/.*"}
+)
