@@ -41,7 +41,8 @@ class Web(http.server.ThreadingHTTPServer):
 
     `fault(path)` may name what goes wrong with a request: a status, perhaps with headers; an address to go on to;
     "drop", "short", "stall" or "no ranges". It also stands in for a proxy. `prefix` limits access to keys below it,
-    and `gzipped` says how GCS serves the files, if they have `Content-Encoding: gzip`.
+    and `gzipped` says how GCS serves the files, if they have `Content-Encoding: gzip`. `written` counts the
+    successful writes to each name.
     """
 
     request_queue_size = 512
@@ -55,6 +56,7 @@ class Web(http.server.ThreadingHTTPServer):
             self.socket, self.url = tls.wrap_socket(self.socket, server_side=True), self.url.replace("http", "https")
         self.gs_options = {"endpoint_url": self.url, "token": "anon"}
         self.sent, self.asked, self.failed = collections.Counter(), collections.Counter(), 0
+        self.written = collections.Counter()
         self.lock, self.rng = threading.Lock(), random.Random(0)
 
     def delay(self):
@@ -162,34 +164,51 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             )
         self.reply(200, text.encode(), cut=fault == "short")
 
-    def write(self, name, data, reply):
-        if not (self.server.is_writable and name.startswith(self.server.prefix)):
+    def write(self, name, data, version=None):
+        """Writes the object if it has `version`, which is "0" for an absent one."""
+        server, path = self.server, self.server.root / name
+        if not (server.is_writable and name.startswith(server.prefix)):
             self.reply(403)
             return
-        (self.server.root / name).parent.mkdir(parents=True, exist_ok=True)
-        (self.server.root / name).write_bytes(data)
-        self.reply(200, reply)
+        with server.lock:
+            old = path.stat().st_mtime_ns if path.is_file() else 0
+            if is_allowed := version in (None, str(old)):
+                path.parent.mkdir(parents=True, exist_ok=True)
+                new, whole = max(time.time_ns(), old + 1), server.root.with_name(f".upload-{server.server_port}")
+                whole.write_bytes(data)
+                os.utime(whole, ns=(new, new))
+                whole.replace(path)
+                server.written[name] += 1
+        if is_allowed:
+            self.reply(
+                200,
+                json.dumps({"done": True, "generation": new}).encode() * (self.command == "POST"),
+                {"ETag": f'"{new}"'},
+            )
+        else:
+            self.reply(412)
 
     def key(self):
         return key_in(urllib.parse.unquote(self.path.partition("?")[0]))
 
     def do_PUT(self):
-        self.write(self.key(), self.rfile.read(int(self.headers["Content-Length"])), b"")
+        version = "0" if self.headers["If-None-Match"] else self.headers.get("If-Match", "").strip('"') or None
+        self.write(self.key(), self.rfile.read(int(self.headers["Content-Length"])), version)
 
     def do_POST(self):
         """GCS's copy; or its upload, which is a part of JSON and a part of data."""
         name, is_copy, target = self.key().partition("/rewriteTo/b/bucket/o/")
         if is_copy:
-            self.write(target, (self.server.root / name).read_bytes(), b'{"done": true}')
+            self.write(target, (self.server.root / name).read_bytes())
             return
-        assert self.path == "/upload/storage/v1/b/bucket/o?uploadType=multipart"
+        assert self.path.startswith("/upload/storage/v1/b/bucket/o?uploadType=multipart")
         boundary = b"--" + re.search('boundary="(.*)"', self.headers["Content-Type"])[1].encode()
         _, about, data, _ = self.rfile.read(int(self.headers["Content-Length"])).split(boundary)
         name, data = json.loads(about.partition(b"\n\n")[2])["name"], data.partition(b"\n\n")[2][:-1]
-        self.write(name, data, json.dumps({"name": name, "size": len(data), "bucket": "bucket"}).encode())
+        self.write(name, data, self.path.partition("ifGenerationMatch=")[2] or None)
 
     def do_DELETE(self):
-        (self.server.root / self.key()).unlink()
+        (self.server.root / self.key()).unlink(missing_ok=True)
         self.reply(200)
 
 

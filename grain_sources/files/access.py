@@ -35,6 +35,10 @@ class NotFound(DataError):
     """The server replied 404 or 410."""
 
 
+class Conflict(Unreachable):
+    """The server replied 409 or 412: the condition of a write does not hold."""
+
+
 class BeyondTheEnd(DataError):
     """The server replied 416: the requested range starts past the end of the object."""
 
@@ -91,6 +95,8 @@ def _error_for(where: str, refusal: Refusal) -> Exception:
         return RequestFailed(where, str(refusal), refusal.wait)
     if refusal.status in (404, 410):
         return NotFound(*missing(where).args)
+    if refusal.status in (409, 412):
+        return Conflict(f"{where}: another writer was first")
     if refusal.status == 416:
         return BeyondTheEnd(*changed(where).args)
     if refusal.status in (401, 403):

@@ -48,7 +48,8 @@ class Client:
     def page(self, prefix: Address, whole_tree: bool, token: str | None) -> Page:
         raise NotImplementedError
 
-    def put(self, address: Address, content: IO[bytes], size: int) -> None:
+    def put(self, address: Address, content: IO[bytes], size: int, version: str | None) -> str:
+        """Writes an object if it has `version`, where "" means that it is absent. Returns its new version."""
         raise NotImplementedError
 
     def copy(self, address: Address, target: Address, size: int) -> None:

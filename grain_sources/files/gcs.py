@@ -62,7 +62,7 @@ class Gcs(Client):
             reply.get("nextPageToken"),
         )
 
-    def put(self, address: Address, content: IO[bytes], size: int) -> None:
+    def put(self, address: Address, content: IO[bytes], size: int, version: str | None) -> str:
         (bucket, _, key), boundary = address.text.partition("/"), uuid.uuid4().hex
         before = (
             f"--{boundary}\nContent-Type: application/json; charset=UTF-8\n\n{json.dumps({'name': key})}\n"
@@ -74,7 +74,8 @@ class Gcs(Client):
             "Content-Length": str(len(before) + size + len(after)),
         }
         body = itertools.chain([before], iter(lambda: content.read(_BLOCK_BYTES), b""), [after])
-        self._send("POST", address, f"b/{bucket}/o", {"uploadType": "multipart"}, headers, body).read()
+        query = {"uploadType": "multipart", "ifGenerationMatch": None if version is None else version or "0"}
+        return str(self._send("POST", address, f"b/{bucket}/o", query, headers, body).json()["generation"])
 
     def copy(self, address: Address, target: Address, size: int) -> None:
         path, reply = f"{_object(address)}/rewriteTo/{_object(target)}", dict[str, Any]()

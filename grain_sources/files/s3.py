@@ -174,14 +174,14 @@ class S3(Client):
             reply["NextContinuationToken"] if reply["IsTruncated"] else None,
         )
 
-    def put(self, address: Address, content: IO[bytes], size: int) -> None:
+    def put(self, address: Address, content: IO[bytes], size: int, version: str | None) -> str:
         def upload(start: int, stop: int, **part: Any) -> Any:
             return self._call("upload_part", address, Body=content.read(stop - start), **part)
 
-        if size > _PART_BYTES:
-            self._in_parts(address, size, upload)
-        else:
-            self._call("put_object", address, Body=content.read())
+        if size > _PART_BYTES and version is None:
+            return self._in_parts(address, size, upload)
+        condition = {} if version is None else {"IfMatch": f'"{version}"'} if version else {"IfNoneMatch": "*"}
+        return str(self._call("put_object", address, Body=content.read(), **condition)["ETag"].strip('"'))
 
     def copy(self, address: Address, target: Address, size: int) -> None:
         source = dict(zip(("Bucket", "Key"), address.text.split("/", 1), strict=True))
@@ -197,14 +197,15 @@ class S3(Client):
         else:
             self._call("copy_object", target, CopySource=source)
 
-    def _in_parts(self, address: Address, size: int, send: Callable[..., Any]) -> None:
+    def _in_parts(self, address: Address, size: int, send: Callable[..., Any]) -> str:
         step, parts = max(_PART_BYTES, -(-size // _MOST_PARTS)), []
         upload = self._call("create_multipart_upload", address)["UploadId"]
         try:
             for number, start in enumerate(range(0, size, step), 1):
                 sent = send(start, min(start + step, size), UploadId=upload, PartNumber=number)
                 parts.append({"PartNumber": number, "ETag": sent["ETag"]})
-            self._call("complete_multipart_upload", address, UploadId=upload, MultipartUpload={"Parts": parts})
+            reply = self._call("complete_multipart_upload", address, UploadId=upload, MultipartUpload={"Parts": parts})
+            return str(reply["ETag"].strip('"'))
         except BaseException:
             with contextlib.suppress(Exception):  # The parts of an abandoned upload are billed until it is aborted.
                 self._call("abort_multipart_upload", address, UploadId=upload)

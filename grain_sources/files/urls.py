@@ -17,7 +17,7 @@ import xxhash
 from viewgrain.core.errors import DataError
 from viewgrain.core.limits import MAX_MEMBER_BYTES
 from viewgrain.grain_sources.files import copies
-from viewgrain.grain_sources.files.access import KINDS, Access, BeyondTheEnd, NotFound
+from viewgrain.grain_sources.files.access import KINDS, Access, BeyondTheEnd, Conflict, NotFound
 from viewgrain.grain_sources.files.clients import Address, Client, Facts, Page
 from viewgrain.grain_sources.files.file import File, Listing, changed, missing, too_large, truncated
 from viewgrain.grain_sources.files.handles import Handle
@@ -282,21 +282,54 @@ class Url(File):
         fits = re.compile(glob_translate(pattern)).fullmatch
         return [folder.child(name) for name in names if fits(name) and not name.endswith("/")]
 
-    def write(self, content: IO[bytes]) -> None:
-        def request(client: Client) -> None:
-            size = content.seek(0, os.SEEK_END)
-            content.seek(0)
-            client.put(self.address(), content, size)
+    def afresh(self) -> Self:
+        """Returns this path with nothing remembered about it, not even by the session."""
+        if session := current_session():
+            session.found.pop(self.address().text, None)
+        return self.at(self)
 
-        self.attempt(request)
+    def write(self, content: IO[bytes], *, only_new: bool = False, replacing: str | None = None) -> str:
+        """Writes the whole object at once, and returns its new `stamp`.
+
+        Raises `FileExistsError` if `only_new` and it exists, or if its stamp is not `replacing`. The server decides, so
+        one of several such writers wins. Their contents must differ, and a conditional write is held in memory.
+        """
+        size, tries, version = content.seek(0, os.SEEK_END), 0, "" if only_new else None
+        taken = FileExistsError(f"{self}: another writer was first")
+        if replacing is not None:
+            if not (old := self.afresh()).is_file() or old.stamp != replacing:
+                raise taken
+            version = old._facts.version
+
+        def request(client: Client) -> Facts:
+            nonlocal tries
+            tries += 1
+            content.seek(0)
+            return Facts(size, client.put(self.address(), content, size, version))
+
+        try:
+            facts = self.attempt(request)
+        except (Conflict, NotFound):
+            if version is None:
+                raise
+            content.seek(0)
+            # A try whose reply was lost may have succeeded.
+            if tries == 1 or not (new := self.afresh()).is_file() or new.head(size + 1) != content.read():
+                raise taken from None
+            return new.stamp
+        new = self.afresh()
+        new.known = facts
+        return new.stamp
 
     def copy_to(self, target: Url) -> None:
         size = self.size
         self.attempt(lambda client: client.copy(self.address(), target.address(), size))
+        target.afresh()
 
     def remove(self) -> None:
         with contextlib.suppress(NotFound):  # An earlier try may have succeeded.
             self.attempt(lambda client: client.remove(self.address()))
+        self.afresh()
 
 
 class _ReadAhead:

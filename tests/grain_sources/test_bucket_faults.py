@@ -4,6 +4,7 @@ import datetime
 import errno
 import fcntl
 import gzip
+import io
 import ipaddress
 import os
 import pickle
@@ -19,7 +20,8 @@ import viewgrain as vg
 from datasets import class_folders, write_lmdb, write_tar
 from servers import opened
 from support import assert_same, read_files, samples, take, write_files
-from viewgrain.grain_sources.files import access, retries, s3
+from viewgrain.grain_sources.files import access, paths, retries, s3
+from viewgrain.grain_sources.files.session import Session
 
 pytestmark = pytest.mark.usefixtures("offline", "cache")
 FILES, EXPECTED = class_folders()
@@ -315,3 +317,22 @@ def test_the_next_shard_of_a_shard_local_order_is_fetched_ahead(web, root, cache
     assert len(list(cache.glob("copies/*.copy"))) == 2
     web.fault = lambda path: 403
     assert ds[8]["values"][0] // 8 != batches[0]["values"][0, 0] // 8
+
+
+@pytest.mark.parametrize("kind", ["gs", "s3", "moto"])
+def test_of_conditional_writers_one_wins(web, s3_server, kind):
+    options = {"gs": web.gs_options, "s3": servers.s3_options(web.url), "moto": s3_server[0]}[kind]
+    with Session(options):
+        url = paths.given(f"{kind.replace('moto', 's3')}://bucket/claim")
+        assert not url.is_file()
+        first = url.write(io.BytesIO(b"first"), only_new=True)
+        assert url.at(url).stamp == first
+        with pytest.raises(FileExistsError):
+            url.write(io.BytesIO(b"second"), only_new=True)
+        second = url.write(io.BytesIO(b"second"), replacing=first)
+        with pytest.raises(FileExistsError):
+            url.write(io.BytesIO(b"third"), replacing=first)
+        assert (url.at(url).stamp, url.at(url).head(9)) == (second, b"second")
+        url.remove()
+        with pytest.raises(FileExistsError):
+            url.write(io.BytesIO(b"third"), replacing=second)
