@@ -29,15 +29,6 @@ _SIGNED_COLUMNS = {
     **dict.fromkeys(("labels", "groups", "frames"), "<i8"),
     **dict.fromkeys(("poses", "depth_range"), "<f4"),
 }
-# The key of a source's `_Cache`. It has spaces so that it cannot clash with a subclass's attribute.
-_CACHE = "cached by viewgrain"
-
-
-class _Cache(dict[str, Any]):
-    """It pickles as empty, since a subclass's own `__getstate__` may not drop it."""
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Cache, ()
 
 
 class Default(Generic[T]):
@@ -52,7 +43,10 @@ class Default(Generic[T]):
     def __get__(self, source: Any, owner: type | None = None) -> T:
         if source is None:
             return self  # type: ignore[return-value]
-        known: dict[str, T] = vars(source).get(_CACHE) or vars(source).setdefault(_CACHE, _Cache())
+        try:
+            known: dict[str, T] = object.__getattribute__(source, "_computed_defaults")
+        except AttributeError:
+            object.__setattr__(source, "_computed_defaults", known := {})
         return known[self._name] if self._name in known else known.setdefault(self._name, self._compute(source))
 
     if TYPE_CHECKING:
@@ -89,6 +83,9 @@ class Source(abc.ABC):
         splits: The ranges of record indices in each split.
         background_slots: In a multi-object dataset, how many of a mask's first planes are background.
     """
+
+    # A slot is not in `vars`, so it is neither copied nor pickled, even by a subclass's own `__getstate__`.
+    __slots__ = ("__dict__", "__weakref__", "_computed_defaults")
 
     layout = _from_catalog(lambda catalog: catalog.layout)
     class_names = _from_catalog(lambda catalog: catalog.class_names)
@@ -181,7 +178,7 @@ class Source(abc.ABC):
     def amended(self, **changes: Any) -> Self:
         """Returns a copy of the source whose catalog is `catalog.amended(**changes)`. The changes must be picklable."""
         other = copy.copy(self)
-        vars(other).update({_CACHE: _Cache(), "_amendments": (*self._amendments, changes)})
+        vars(other)["_amendments"] = (*self._amendments, changes)
         return other
 
     @property
@@ -218,7 +215,7 @@ class Source(abc.ABC):
         return self
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != _CACHE}
+        return dict(vars(self))
 
     def __repr__(self) -> str:
         # Grain's DataLoader restores a state only if this text is unchanged, so it says nothing of the container.

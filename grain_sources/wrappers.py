@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -143,8 +144,8 @@ class _Outside(Rewritten):
 
     def describe(self) -> Catalog:
         catalog, slots = described(self.inner), self.inner.background_slots
-        is_computed = "labels" in (names := _assigned(self.inner)) and "labels" not in vars(self.inner)
-        is_computed &= hasattr(type(self.inner).labels, "__get__")
+        names = _assigned(self.inner)
+        is_computed = "labels" in names and hasattr(inspect.getattr_static(self.inner, "labels"), "__get__")
         return catalog.amended(
             **_catalog_changes(self.inner, names),
             about={**catalog.about, **({} if slots is None else {"background_slots": slots})},
@@ -158,7 +159,7 @@ class _Outside(Rewritten):
         return self.inner.read_rows(indices)
 
     def only(self, fields: Collection[str]) -> Source:
-        return self.inner.only(fields)
+        return self if (narrow := self.inner.only(fields)) is self.inner else narrow
 
 
 def _assigned(source: Source) -> list[str]:

@@ -20,6 +20,7 @@ INTERNAL = {
     "once",
     "outline",
     "folder",
+    "container",
     "manifest",
     "record_keys",
     "is_amended",

@@ -43,11 +43,24 @@ def opened_as_layout(tmp_path, source, **options):
     return vg.open(write_files(tmp_path / "data", {"file": ""}), layout="own", **options)
 
 
-def test_source_has_only_its_released_members():
-    members = {name for name in vars(Source) if not name.startswith(("__", "_abc"))}
-    assert members == {"layout", "class_names", "group_names", "labels", "groups", "splits", "background_slots"} | {
-        *("read", "name", "fingerprint")
-    }
+def test_a_source_may_describe_itself_and_assign_attributes_too(tmp_path):
+    class Described(vg.grain_sources.CatalogSource):
+        class_names = ("even", "odd")
+
+        def describe(self):
+            return Catalog(4, columns={"labels": np.arange(4) % 2}, splits={"train": [range(3)], "val": [range(3, 4)]})
+
+        def __len__(self):
+            return 4
+
+        def read(self, index):
+            return vg.View(label=index % 2)
+
+    val = opened_as_layout(tmp_path, Described(), split="val")
+    assert (val.labels.tolist(), val.class_names) == ([1], ("even", "odd"))
+    Described.describe = lambda self: "four numbers"
+    with pytest.raises(TypeError, match=r"Described.describe\(\) must return a Catalog"):
+        vg.open(Described())
 
 
 def test_open_wraps_a_source_and_never_changes_it(tmp_path):
