@@ -49,13 +49,13 @@ def _read_by(dataset: Any) -> Any:
     return dataset.records if _is_stream(dataset) else vars(dataset).get("_source")
 
 
-def blended_sources(dataset: Any, *, behind_streams: bool) -> Iterator[Any]:
-    """Yields the sources whose training and held-out records may both reach `dataset`."""
+def sources(dataset: Any, *, behind_streams: bool) -> Iterator[Any]:
+    """Yields the sources of which any record may reach `dataset`, whatever its split."""
     if not _is_dataset(dataset):
-        yield from [dataset] if training_records(dataset) is not None else []
+        yield dataset
     elif not _is_stream(dataset) or (behind_streams and not dataset.train):
         for each in (*dataset.parents, *([] if (read := _read_by(dataset)) is None else [read])):
-            yield from blended_sources(each, behind_streams=behind_streams)
+            yield from sources(each, behind_streams=behind_streams)
 
 
 def traced(records: Any) -> Any:
@@ -76,7 +76,7 @@ def traced(records: Any) -> Any:
         inner, numbers = read, inner.record_numbers(numbers) if _is_stream(inner) else numbers
     if isinstance(inner, Source) and numbers is not None:
         return subset(as_source(inner), numbers)
-    if any(True for _ in blended_sources(records, behind_streams=True)):
+    if any(training_records(each) is not None for each in sources(records, behind_streams=True)):
         raise ValueError(
             "This would mix training and held-out records, since only maps and slices of a source or recipe keep its "
             "splits. Pass it without shuffling or joining it, or name a split with vg.open(..., split=)."

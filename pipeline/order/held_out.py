@@ -7,6 +7,7 @@ from typing import Any, cast
 import numpy as np
 
 from viewgrain.core.arrays import Array
+from viewgrain.core.limits import ENDLESS
 from viewgrain.core.runs import Runs
 from viewgrain.core.splits import for_training, inside, roles
 from viewgrain.grain_sources import tracing
@@ -48,9 +49,14 @@ class HeldOut:
 
 
 def require_named_splits(dataset: Any) -> None:
-    """Raises if one of Grain's own datasets, which draws from every record, reads training and held-out ones."""
-    if (source := next(tracing.blended_sources(dataset, behind_streams=False), None)) is not None:
-        raise ValueError(f"These batches would mix training and held-out records. {_remedy(source)}")
+    """Raises if one of Grain's own datasets, which draws from every record, may train on held-out ones."""
+    for source in tracing.sources(dataset, behind_streams=False):
+        if (is_training := roles(source)) is None or is_training.all():
+            continue
+        if is_training.any():
+            raise ValueError(f"These batches would mix training and held-out records. {_remedy(source)}")
+        if len(dataset) >= ENDLESS:
+            raise ValueError(f"These endless batches would train on held-out records. {_remedy(source)}")
 
 
 def _remedy(source: Any) -> str:

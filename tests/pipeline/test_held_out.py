@@ -323,3 +323,13 @@ def test_co3ds_default_list_names_the_one_with_held_out_sequences(tmp_path):
     with pytest.raises(vg.DataError, match=r"not held out.*fewview_dev"):
         vg.open(root, split="test")
     assert vg.open(root, split="test", subset="fewview_dev").name(0).split("/")[-3] == "b"
+
+
+def test_grains_own_endless_dataset_of_only_held_out_records_is_refused(tmp_path):
+    root = write_files(tmp_path, IN_FOLDERS)
+    first = grain.MapDataset.source(vg.open(root, first=2)).map(T.Render())  # `test` sorts before `train`.
+    assert len(take(vg.batches(first, 2))) == 1
+    with pytest.raises(ValueError, match="would train on held-out records"):
+        vg.batches(first.shuffle(0).repeat(), 2)
+    named = grain.MapDataset.source(vg.open(root, split="test", first=2)).map(T.Render())
+    assert len(take(vg.batches(named.shuffle(0).repeat(), 2), 3)) == 3
