@@ -15,6 +15,7 @@ from viewgrain.core.errors import DataError
 from viewgrain.core.splits import is_wanted
 from viewgrain.grain_sources.catalog import each_row
 from viewgrain.grain_sources.corrections import Corrections
+from viewgrain.grain_sources.detection import choice
 from viewgrain.grain_sources.detection.account import Ledger, Reading
 from viewgrain.grain_sources.detection.trees import (
     MOST_FOLDERS,
@@ -29,7 +30,7 @@ from viewgrain.grain_sources.files.file import File
 from viewgrain.grain_sources.files.names import is_picture
 from viewgrain.grain_sources.layouts import registry
 from viewgrain.grain_sources.layouts.annotations import split_lists
-from viewgrain.grain_sources.layouts.layout import Layout
+from viewgrain.grain_sources.layouts.layout import Evidence, Layout
 from viewgrain.grain_sources.layouts.pictures.pictures import PictureFiles, with_common_vectors
 from viewgrain.grain_sources.layouts.registry import built_in, owner
 from viewgrain.grain_sources.layouts.splits import is_split_folder, mentioned_splits, split_in
@@ -221,8 +222,10 @@ class Detector:
         return any(each.holds_shards(self._unwrapped(store)) for each in self._candidates() if each.holds_shards)
 
     def _specific_layout(self, store: Store) -> Layout | None:
-        """Returns the first layout that detects this store, other than the fallbacks."""
-        return next((each for each in self._candidates() if not each.is_fallback and _fits(each, store)), None)
+        return next((each.layout for each in self._matches(store)), None)
+
+    def _matches(self, store: Store) -> list[choice.Match]:
+        return choice.strongest((each for each in self._candidates() if not each.is_fallback), store)
 
     def _unwrapped(self, store: Store, at_top: bool = True) -> Store:
         """Descends through lone folders, such as the one that an archive wraps around a dataset."""
@@ -248,10 +251,14 @@ class Detector:
     def _read(self, store: Store) -> Source:
         if not any(store.names):
             raise DataError(store.path, "it is empty", "Check the path.")
-        layout = self._specific_layout(store)
+        matches = self._matches(store)
         may_descend = self.root is None and not self._is_described(store)
-        if (layout is None or layout.splits_come_first) and may_descend and (splits := self._split_folders(store)):
-            return self._read_splits(store, splits)
+        whole = max((each.evidence for each in matches if not each.layout.splits_come_first), default=0)
+        if whole < Evidence.DECLARED and may_descend and (splits := self._split_folders(store)):
+            inner = (each for folder in splits for each in self._matches(store.under(folder)))
+            if not whole or any(each.evidence > whole for each in inner):
+                return self._read_splits(store, splits)
+        layout = choice.only(matches, store).layout if matches else None
         if layout is None and may_descend and (inner := self._picture_folder(store)):
             return self._read(inner)
         fallbacks = (each for each in self._candidates() if self.layout or (each.is_fallback and _fits(each, store)))

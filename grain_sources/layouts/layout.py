@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, NamedTuple
 
@@ -25,6 +25,8 @@ class Evidence(enum.IntEnum):
     """The files that the layout needs are where it needs them."""
     DECLARED = enum.auto()
     """A file says what the records are, such as a table or camera file that lists the pictures."""
+    REGISTERED = enum.auto()
+    """A layout from outside the package accepts the tree."""
 
 
 class Fit(NamedTuple):
@@ -37,25 +39,28 @@ class Fit(NamedTuple):
 class Layout:
     name: str
     detect: Callable[[Store], bool | Fit] | None = None
-    """Returns whether a tree fits. A `Fit` says on what evidence, where that is not always `evidence` and `sign`."""
+    """Returns whether a tree fits. A `Fit` says on what evidence, where that is weaker than `evidence`."""
     open: Callable[..., Any] | None = None
     """Takes a store, or the file of its `container`, and the options. It gets `wanted_splits` if it declares that."""
     _: KW_ONLY
     sign: str = "its detection accepts the files"
     """How the layout is recognised, as `viewgrain info` prints it."""
     evidence: Evidence = Evidence.STRUCTURE
+    """The strongest evidence that `detect` finds. It is not called if another layout has found stronger."""
     refines: tuple[str, ...] = ()
     """The layouts whose files this one keeps beside its own. It wins over them, where that would be a tie."""
     passes_over: Mapping[str, str] = field(default_factory=dict)
     """Maps a reason to a regular expression for files that the layout ignores on purpose."""
+    offers: Callable[[Store, str], Iterable[Mapping[str, Any]]] | None = None
+    """Takes a tree and a file in it that went unread. Yields options, perhaps none, with which `open` may read that."""
     container: str | None = None
     """The kind of file that it reads in place of a store."""
     open_all: Callable[..., Any] | None = None
     """Takes all the given paths before any is opened. Returns a source, or None if they are not in this layout."""
     gather: Callable[[Sequence[Store]], Store | None] | None = None
     """Returns one store of several archives if they are the parts of a download in this layout, or else None."""
-    check_parts: Callable[[Sequence[Source], str], None] | None = None
-    """Raises if these sources cannot be concatenated."""
+    check_parts: Callable[[Sequence[Source], str], Sequence[Source] | None] | None = None
+    """Raises if these sources cannot be concatenated. It may return them in a form in which they can."""
     restore: Callable[..., Any] | None = None
     """Opens a converted dataset whose `about` has this name as a key, or as its `layout`. It takes the options."""
     divide: Callable[[Source, Sequence[str], Sequence[int] | None, str], Source] | None = None

@@ -9,12 +9,11 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from viewgrain.core.errors import warn
-from viewgrain.grain_sources.layouts.layout import Layout
+from viewgrain.grain_sources.layouts.layout import Evidence, Layout
 from viewgrain.grain_sources.stores.store import Store
 
 _ENTRY_POINTS = "viewgrain.layouts"
 
-# Tried in this order, so the more specific come first.
 _MODULES = (
     *(
         "columns.latents",
@@ -63,7 +62,7 @@ def register_layout(name: str, *, detect: Callable[[Store], bool], open: Callabl
 
 def _from_outside(name: str, detect: Any, open: Any, hooks: Mapping[str, Any]) -> Layout:
     """Builds a user's layout. It gets the folder whole, even if there are archives or HDF5 files in it."""
-    return Layout(name, detect, open, **{"holds_containers": True, **hooks})
+    return Layout(name, detect, open, **{"holds_containers": True, "evidence": Evidence.REGISTERED, **hooks})
 
 
 @functools.cache
