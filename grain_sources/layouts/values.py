@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import io
 import json
 import math
 from collections.abc import Collection, Sequence
@@ -21,6 +20,7 @@ from viewgrain.core.fields.raster import Raster, RasterData
 from viewgrain.core.inference import raster_type as raster_type
 from viewgrain.core.names import words as words
 from viewgrain.grain_sources.records import pickles
+from viewgrain.grain_sources.records.npy_rows import npy as npy
 from viewgrain.grain_sources.source import Source
 from viewgrain.grain_sources.stores.store import Store
 
@@ -102,13 +102,6 @@ def pickled_fields(data: bytes, where: str) -> dict[str, Any]:
         elif name == "label" and isinstance(item, int | np.integer):
             fields[name] = integer(str(int(item)).encode(), where)
     return with_main_image(fields)
-
-
-def npy(data: bytes, where: str) -> Array:
-    try:
-        return np.asarray(np.load(io.BytesIO(data), allow_pickle=False))
-    except Exception as error:  # noqa: BLE001 (A bad header raises anything from EOFError to TokenError.)
-        raise DataError(where, f"the array cannot be read ({error})", "Save it again, without objects.") from None
 
 
 def from_json(data: bytes, where: str) -> Any:

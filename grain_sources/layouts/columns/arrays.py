@@ -60,9 +60,7 @@ def open(subject: Store | File, *, columns: Mapping[str, str] | None = None) -> 
         columns: `{field: array}` to read, if the choice made from names and shapes is wrong.
     """
     if isinstance(subject, File):
-        is_one = subject.head(len(npy_rows.SIGNATURE)) == npy_rows.SIGNATURE
-        found = [npy_rows.NpyRows(subject, _title(subject))] if is_one else npy_rows.members(subject)
-        return _table(subject, found, columns, is_strict=False)
+        return _table(subject, npy_rows.columns(subject, _title(subject)), columns, is_strict=False)
     if not detect(subject):
         raise DataError(subject.path, "it is not a few arrays that are named as columns", "Give the files as a list.")
     names = _files(subject)
@@ -90,7 +88,7 @@ def open_all(paths: Sequence[File], *, columns: Mapping[str, str] | None = None)
 
 
 def _side_by_side(files: Sequence[File], columns: Mapping[str, str] | None) -> Source:
-    found = [npy_rows.NpyRows(file, os.path.basename(file).removesuffix(".npy")) for file in files]
+    found = [rows for file in files for rows in npy_rows.columns(file, os.path.basename(file).removesuffix(".npy"))]
     return _table(files[0][: files[0].rindex("/")], found, columns, is_strict=True)
 
 
