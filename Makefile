@@ -11,9 +11,10 @@ KERNEL_FLAGS := -std=c11 -ffp-contract=off -Icore/native
 WARNINGS := -Werror -Wall -Wextra -Wpedantic -Wconversion -Wshadow -Wvla -Wstrict-prototypes -Wmissing-prototypes
 SANITIZERS := -g -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all
 SECONDS ?= 1200
+EACH ?= 60
 ARM_CC ?= aarch64-linux-gnu-gcc
 
-.PHONY: demo test test-fast test-floors test-colab test-arm fuzz lint bench bench-more bench-scale install install-dev constraints clean
+.PHONY: demo test test-fast test-floors test-colab test-arm fuzz fuzz-parsers lint bench bench-more bench-scale install install-dev constraints clean
 
 demo: install
 	$(BIN)/viewgrain demo
@@ -45,6 +46,11 @@ fuzz: install-dev build/native/fuzz
 	$(BIN)/python tests/core/native/cases.py build/native/corpus
 	build/native/fuzz build/native/corpus -max_total_time=$(SECONDS) -max_len=4096 -timeout=20 \
 	    -artifact_prefix=build/native/ $(ARGS)
+
+# The Python parsers, for a minute each. For example: make fuzz-parsers EACH=600 ARGS='zip tar'
+fuzz-parsers: install-dev
+	$(BIN)/pip install -q atheris
+	$(BIN)/python tests/fuzz/run.py $(EACH) $(ARGS)
 
 # tests/core/native/harness.py asks for this one.
 build/native/sanitized: $(patsubst %.c,build/native/%.o,tests/core/native/driver.c $(KERNEL_SOURCES))
@@ -116,7 +122,7 @@ install-dev: .venv/ready-dev
 	touch $@
 
 constraints: install-dev
-	$(BIN)/pip freeze --all --exclude-editable --exclude pip > constraints.txt
+	$(BIN)/pip freeze --all --exclude-editable --exclude pip --exclude atheris > constraints.txt
 
 clean:
 	rm -rf .venv .venv-* build *.egg-info $(LIBRARY)

@@ -1,0 +1,240 @@
+"""The parsers to fuzz. Each has a function that generates valid inputs, and one that reads an input."""
+
+import gzip
+import io
+import itertools
+import pickle
+import struct
+import tarfile
+import zipfile
+import zlib
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import OpenEXR
+import PIL.Image
+import xxhash
+
+import torch_files
+from datasets import write_tar, write_zip
+from support import encode, every_kind_of_field, exr, texture
+from viewgrain.core import codecs
+from viewgrain.core.codecs import rle
+from viewgrain.core.codecs.zstd import Zstd
+from viewgrain.core.errors import DataError, Undecodable
+from viewgrain.grain_sources.files import index_cache
+from viewgrain.grain_sources.files.local import LocalFile
+from viewgrain.grain_sources.files.window import Window
+from viewgrain.grain_sources.records import encoding, pickles, tf_example, tfds_encoding, tfrecord, torch_file
+from viewgrain.grain_sources.records.packed_rows import PackedRows
+from viewgrain.grain_sources.stores.tar import TarStore
+from viewgrain.grain_sources.stores.zip import ZipStore
+from viewgrain.meshes import ply
+
+BLOCK = np.arange(6, dtype=np.float32).reshape(2, 3)
+PIXELS = texture(18, 7)
+# Larger pictures are within our limit, and would only slow the search.
+MOST_PIXELS = 2**20
+
+
+class Target(NamedTuple):
+    """`seeds(folder)` returns inputs for `read(data, folder)`. Both may write in the folder."""
+
+    seeds: Callable
+    read: Callable
+    refusals: tuple = (DataError, Undecodable)
+
+    def is_read(self, data, folder):
+        try:
+            self.read(data, folder)
+        except self.refusals:
+            return False
+        return True
+
+
+def as_file(data, folder, name="input"):
+    (folder / name).unlink(missing_ok=True)
+    (folder / name).write_bytes(data)
+    return LocalFile(folder / name)
+
+
+def pickle_seeds(folder):
+    value = {"a": BLOCK.T, (1, (2.5, None)): [np.int64(3), b"\xff", "é", 2**70], "again": [BLOCK, BLOCK]}
+    return [pickle.dumps(value, protocol) for protocol in range(6)]
+
+
+def torch_seeds(folder):
+    whole = torch_files.saved([{"a": BLOCK, "b": [np.arange(3)]}])
+    return [whole, zipfile.ZipFile(io.BytesIO(whole)).read("archive/data.pkl")]
+
+
+def read_torch(data, folder):
+    if not data.startswith(b"PK"):  # A bare pickle, which the ZIP's CRC would otherwise shield.
+        members = {"a/data.pkl": data, "a/data/0": BLOCK.tobytes(), "a/data/1": bytes(24)}
+        data = write_zip(folder / "input", members, zipfile.ZIP_STORED).read_bytes()
+    pending = [torch_file.load(file := Window(data, 0, len(data), "input"))]
+    for value in pending:
+        pending += value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+        if isinstance(value, torch_file.Tensor):
+            value.read(file)
+
+
+def tfrecord_seeds(folder):
+    plain = b"".join(map(tfrecord.framed, [b"one", b"", b"three" * 9]))
+    return [plain, gzip.compress(plain, 0) * 2, zlib.compress(plain)]
+
+
+def read_tfrecord(data, folder):
+    list(tfrecord.stream(file := as_file(data, folder)))
+    if not tfrecord.is_compressed(file):
+        records = tfrecord.TfRecordFile(file)
+        list(map(records.read, range(len(records))))
+
+
+def read_example(data, folder):
+    for body in tf_example.bodies(data, "input").values():
+        body.values(), body.packed()
+    for value in tf_example.parse_lazily(data, "input").values():
+        if isinstance(value, bytes):
+            tf_example.bytes_each(value), tf_example.one_blob(value), tf_example.strings(value, "input")
+
+
+def read_packed_rows(data, folder):
+    count = sum(byte < 128 for byte in data)
+    rows = PackedRows(data, (3, max(count // 3, 1)))
+    return [rows[number] for number in range(3)]
+
+
+def read_record(data, folder):
+    encoding.unpack(xxhash.xxh3_64_digest(data) + data, "input")
+
+
+def read_tfds_record(data, folder):
+    """Gives the inner record a right checksum, so that changes to it are parsed."""
+    features = {k: v[0] if isinstance(v, list) and v else v for k, v in tf_example.parse(data, "input").items()}
+    if isinstance(inner := features.get(tfds_encoding.FEATURE), bytes):
+        data = data.replace(inner, xxhash.xxh3_64_digest(inner[8:]) + inner[8:]) if len(inner) > 8 else data
+    tfds_encoding.unpack(data, "input")
+
+
+MEMBERS = {"a/0.txt": b"zero" * 9, "é" * 60 + "/1": b"1"}
+
+
+def zip_seeds(folder):
+    methods = zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA
+    return [write_zip(folder / "seed", MEMBERS, method).read_bytes() for method in methods]
+
+
+def tar_seeds(folder):
+    members = MEMBERS | {"b": (tarfile.SYMTYPE, "a"), "c": (tarfile.LNKTYPE, "a/0.txt")}
+    formats = tarfile.PAX_FORMAT, tarfile.GNU_FORMAT
+    return [write_tar(folder / "seed", members, format=format).read_bytes()[:6144] for format in formats]
+
+
+def read_store(store):
+    for position, name in enumerate(store.names):
+        if not name.endswith("/"):
+            store.window(position), store.read(name)
+
+
+def read_tar(data, folder):
+    """Gives each header a right checksum, so that changes to it are parsed."""
+    data = bytearray(data)
+    for at in (at for at in range(0, len(data) - 511, 512) if data.startswith(b"ustar", at + 257)):
+        data[at + 148 : at + 156] = b"%06o\0 " % tarfile.calc_chksums(data[at : at + 512])[0]
+    read_store(TarStore(as_file(data, folder)))
+
+
+def index_seeds(folder):
+    return [index_cache.cached("fuzz", "", lambda: {"numbers": np.arange(3)}).file.read_bytes()]
+
+
+def read_index(data, folder):
+    index_cache.cached("fuzz", "", lambda: {"numbers": np.arange(3)}).file.write_bytes(data)
+    assert index_cache.cached("fuzz", "", lambda: {"numbers": np.arange(3)})["numbers"].tolist() == [0, 1, 2]
+
+
+def turned():
+    exif = PIL.Image.Exif()
+    exif[0x0112] = 6
+    return exif
+
+
+def jpeg_seeds(folder):
+    options = {"exif": turned()}, {"progressive": True}, {"restart_marker_blocks": 1}
+    cmyk = PIL.Image.fromarray(PIXELS).convert("CMYK")
+    return [*(encode(PIXELS, "JPEG", **each) for each in options), encode(PIXELS[..., 0], "JPEG"), encode(cmyk, "JPEG")]
+
+
+def png_seeds(folder):
+    pictures = (
+        PIXELS,
+        PIXELS[..., 0].astype(np.uint16) * 99,
+        PIXELS[..., 0] > 99,
+        np.pad(PIXELS, [(3, 3), (3, 3), (0, 0)]),
+    )
+    return [*map(encode, pictures), encode(PIL.Image.fromarray(PIXELS).quantize(5), exif=turned())]
+
+
+def read_png(data, folder):
+    """Gives each chunk a right CRC, and pads the file to the size from which windows are decoded."""
+    data, at = bytearray(data), 8
+    while (end := at + 8 + int.from_bytes(data[at : at + 4])) + 4 <= len(data):
+        data[end : end + 4], at = zlib.crc32(data[at + 4 : end]).to_bytes(4), end + 4
+    read_picture(bytes(data) + bytes(8192), folder)
+
+
+def exr_seeds(folder):
+    plane = np.arange(18 * 40, dtype=np.float32).reshape(18, 40) // 99
+    colour = {name: plane.astype(np.float16) for name in "RGBZ"}
+    return [exr(each, compression=OpenEXR.ZIP_COMPRESSION) for each in ({"Y": plane}, colour)]
+
+
+def pillow_seeds(folder):
+    files = [encode(PIXELS, format) for format in ("BMP", "WEBP", "PPM", "GIF", "AVIF")]
+    return [*files, encode(PIXELS, "TIFF", exif=turned()), encode(PIXELS, "TIFF", compression="tiff_lzw")]
+
+
+def read_picture(data, folder):
+    picture = codecs.parse(data)
+    height, width = picture.size
+    if height * width <= MOST_PIXELS:
+        picture.decode_region((width // 3, height // 3, width // 2 + 1, height // 2 + 1))
+        assert picture.decode().shape[:2] == picture.decode_labels().shape[:2] == picture.size
+        if picture.decode().ndim == 2 or isinstance(picture, codecs.Exr):
+            picture.decode_rows(None, np.array([0, height - 1]))
+
+
+def read_rle(data, folder):
+    rle.decode_rle({"size": [7, 18], "counts": data})
+
+
+def ply_seeds(folder):
+    header = "ply\nformat {} 1.0\nelement vertex 4\n" + "".join(f"property float {axis}\n" for axis in "xyz")
+    header += "element face 2\nproperty list uchar int vertex_indices\nend_header\n"
+    text = header.format("ascii") + "0 0 0\n1 0 0\n0 1 0\n0 0 1\n3 0 1 2\n3 0 1 3\n"
+    body = struct.pack("<12fB3iB4i", *itertools.islice(itertools.cycle([0, 1, 2, 5, 3]), 12), 3, 0, 1, 2, 4, 0, 1, 2, 3)
+    return [text.encode(), header.format("binary_little_endian").encode() + body]
+
+
+TARGETS = {
+    "pickle": Target(pickle_seeds, lambda data, _: pickles.load(data)),
+    "torch": Target(torch_seeds, read_torch),
+    "tfrecord": Target(tfrecord_seeds, read_tfrecord),
+    "example": Target(lambda _: [tf_example.serialise({"a": b"x", "b": BLOCK, "c": np.arange(99, 199)})], read_example),
+    "packed_rows": Target(lambda _: [b"\x01\xff\x01\xff\xff\x03" * 30], read_packed_rows),
+    "record": Target(lambda _: [encoding.pack(every_kind_of_field(2)[1], "x")[8:]], read_record),
+    "tfds_record": Target(lambda _: [tfds_encoding.pack(every_kind_of_field(2)[1], "x")[0]], read_tfds_record),
+    "zip": Target(zip_seeds, lambda data, folder: read_store(ZipStore(as_file(data, folder)))),
+    "tar": Target(tar_seeds, read_tar),
+    "index": Target(index_seeds, read_index),
+    "jpeg": Target(jpeg_seeds, read_picture),
+    "png": Target(png_seeds, read_png),
+    "exr": Target(exr_seeds, read_picture),
+    "zstd": Target(lambda _: [Zstd.encode(PIXELS), Zstd.encode(np.eye(150, dtype=np.float32))], read_picture),
+    "flo": Target(lambda _: [b"PIEH" + struct.pack("<II", 3, 1) + BLOCK.tobytes()], read_picture),
+    "pillow": Target(pillow_seeds, read_picture),
+    "rle": Target(lambda _: [rle.encode_rle(PIXELS[..., 0].T > 99)["counts"].encode()], read_rle, (ValueError,)),
+    "ply": Target(ply_seeds, lambda data, _: ply.surface(data, "input")),
+}
