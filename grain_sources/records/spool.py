@@ -1,26 +1,36 @@
-"""A compressed TFRecord has no random access. Conversion streams it into a plain one, and reads that."""
+"""A compressed TAR or TFRecord has no random access. Conversion streams it into a plain one, and reads that."""
 
 from __future__ import annotations
 
 import array
+import bz2
 import contextlib
 import contextvars
+import gzip
 import itertools
+import lzma
 import os
+import shutil
 import uuid
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
+import xxhash
 from tqdm import tqdm
 
 from viewgrain.core.errors import DataError
-from viewgrain.grain_sources.files.file import File
+from viewgrain.grain_sources.files.file import File, truncated
 from viewgrain.grain_sources.files.local import LocalFile
+from viewgrain.grain_sources.files.retries import is_storage_failure
 from viewgrain.grain_sources.records import tfrecord
+from viewgrain.grain_sources.stores.tar import TarStore
 
 T = TypeVar("T")
+
+TAR_OPENERS: dict[bytes, Callable[[Any], Any]] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ\0": lzma.open}
 
 
 @dataclass
@@ -35,9 +45,9 @@ _spool: contextvars.ContextVar[_Spool | None] = contextvars.ContextVar("spool", 
 
 @contextlib.contextmanager
 def spooling_into(folder: str, wanted: int | None, progress: bool) -> Iterator[None]:
-    """Lets compressed TFRecords open inside this block, as plain copies in `folder` that the caller must remove.
+    """Lets compressed files open inside this block, as plain copies in `folder` that the caller must remove.
 
-    Reading stops after `wanted` records, counted over all files.
+    Reading TFRecords stops after `wanted` records, counted over all files.
     """
     token = _spool.set(_Spool(folder, wanted, progress))
     try:
@@ -59,11 +69,31 @@ def each(opener: Callable[[File], T], files: Sequence[File]) -> list[T]:
     return list(map(opener, files) if in_turn else files[0].overlapped(opener, files))
 
 
+def _current(path: File, kind: str) -> _Spool:
+    if (spool := _spool.get()) is None:
+        remedy = "Run `viewgrain convert` on it first, or decompress it."
+        raise DataError(path, f"a compressed {kind} has no random access", remedy)
+    return spool
+
+
+def unpacked_tar(path: File) -> TarStore:
+    """Decompresses `path` to a plain file and opens it."""
+    plain = os.path.join(_current(path, "tar").folder, f"{xxhash.xxh3_64_hexdigest(os.fsencode(path))}.tar.tmp")
+    head = path.head(6)
+    opener = next(opener for signature, opener in TAR_OPENERS.items() if head.startswith(signature))
+    try:
+        with path.stream() as stream, opener(stream) as packed, open(plain, "wb") as output:
+            shutil.copyfileobj(packed, output, 2**20)
+    except (EOFError, zlib.error, lzma.LZMAError, OSError) as error:
+        if is_storage_failure(error):
+            raise
+        raise truncated(path, str(error)) from None
+    return TarStore(LocalFile(plain), path)
+
+
 def spooled(path: File, change: Callable[[bytes, int], bytes] | None = None) -> tfrecord.TfRecordFile:
     """Copies the records of `path` to a plain file and opens it. `change(record, index)` may rewrite each one."""
-    spool = _spool.get()
-    if spool is None:
-        raise DataError(path, "a compressed TFRecord has no random access", "Run `viewgrain convert` on it first.")
+    spool = _current(path, "TFRecord")
     records = itertools.islice(tfrecord.stream(path), spool.wanted)
     title = f"Reading {os.path.basename(path)}"
     with tqdm(records, title, spool.wanted, leave=False, unit=" records", disable=not spool.progress) as bar:

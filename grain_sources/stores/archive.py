@@ -5,7 +5,7 @@ from __future__ import annotations
 import abc
 import array
 import posixpath
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import ClassVar, NamedTuple
 
 import numpy as np
@@ -39,7 +39,7 @@ class ArchiveStore(Store):
     def __init__(self, file: File, origin: File | None = None) -> None:
         """Indexes `file`. If that is a temporary copy, `origin` is the original, which messages name."""
         self.file, self.origin, self.path = file, origin or file, str(origin or file)
-        self._index = index_cache.cached(f"{self.kind} {self.path}", file.stamp, lambda: self._build(self.entries()))
+        self._index = index_cache.cached(f"{self.kind} {self.path}", file.stamp, self.indexed)
         self.names = Names(self._index)
 
     @abc.abstractmethod
@@ -79,12 +79,13 @@ class ArchiveStore(Store):
             met_in(position, error)
             raise
 
-    def _build(self, entries: Iterable[Entry]) -> dict[str, Array]:
+    def indexed(self) -> dict[str, Array]:
+        """Lists the archive, and returns the arrays of its index."""
         width = len(self.COLUMNS)
         table = array.array("q", [_BROKEN, *[0] * (width - 1)])  # Row 0 is for empty folders and broken links.
         rows: dict[bytes, int] = {}
         folders, links = set(), {}
-        for entry in entries:
+        for entry in self.entries():
             name = self._clean(entry.name)
             if entry.numbers:  # As in extraction, a later entry replaces an earlier one of its name.
                 rows[encode(name)] = len(table) // width

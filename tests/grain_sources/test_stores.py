@@ -150,11 +150,12 @@ def test_tars_joined_by_cat_are_read_whole(tmp_path):
     assert_same(samples(vg.open(write_files(tmp_path, {"x.tar": b"".join(halves)}) / "x.tar")), EXPECTED)
 
 
-def test_a_tar_cut_between_members_or_with_a_bad_header_is_not_taken_for_shorter(tmp_path):
+def test_a_tar_cut_inside_a_member_or_with_a_bad_header_is_not_taken_for_shorter(tmp_path):
     path = write_tar(tmp_path / "x.tar", FILES)
     with tarfile.open(path) as archive:
-        boundary, data = archive.getmembers()[5].offset, path.read_bytes()
-    for damaged in (data[:boundary], data[:boundary] + b"?" + data[boundary + 1 :]):
+        member, data = archive.getmembers()[5], path.read_bytes()
+    cuts = member.offset + 1, member.offset + 511, member.offset_data, member.offset_data + member.size - 1
+    for damaged in (*(data[:cut] for cut in cuts), data[: member.offset] + b"?" + data[member.offset + 1 :]):
         path.write_bytes(damaged)
         with pytest.raises(vg.DataError, match="truncated or damaged"):
             vg.open(path)
@@ -228,7 +229,12 @@ CONTAINERS = {
 def test_a_truncated_container_is_a_data_error(tmp_path, name):
     data = CONTAINERS[name](tmp_path / name).read_bytes()
     end = len(data.rstrip(b"\0")) if name == "x.tar" else len(data)
-    for length in (0, 1, 30, 600, end - 1, *np.random.default_rng(0).integers(end, size=25)):
+    lengths = {0, 1, 30, 600, end - 1, *np.random.default_rng(0).integers(end, size=25).tolist()}
+    if name == "x.tar":  # It may end between members.
+        with tarfile.open(tmp_path / name) as archive:
+            for last in (member.offset_data + member.size for member in archive):
+                lengths -= set(range(last, last + -last % 512 + 1))
+    for length in lengths:
         with pytest.raises(vg.DataError, match=f"{length}-{name}"):
             samples(vg.open(write_files(tmp_path, {f"{length}-{name}": data[:length]}) / f"{length}-{name}"))
 
