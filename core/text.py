@@ -11,12 +11,25 @@ from viewgrain.core.limits import MAX_JSON_BYTES
 
 
 def decode_text(data: bytes, where: str, encoding: str | None = None) -> str:
-    """Decodes UTF-8, or UTF-16 as Windows saves it. A short file does not show its code page, so none is guessed."""
+    """Decodes UTF-8, or UTF-16 as Windows saves it. A short file does not show its code page, so none is guessed.
+
+    `encoding` is for the files that are not Unicode, since one dataset often has both kinds.
+    """
+    codec = json.detect_encoding(data)
     try:
-        return data.decode(encoding or json.detect_encoding(data))
+        # Bytes below 128 are valid UTF-8 whatever they stand for, as in ISO-2022-JP.
+        return data.decode(encoding if encoding and codec == "utf-8" and not _is_beyond_ascii(data) else codec)
     except UnicodeError as error:
         remedy = "Pass encoding= with the name of its code page, such as 'cp1252', or save it as UTF-8."
         raise DataError(where, f"it is not {encoding or 'Unicode'} text ({error})", remedy) from None
+
+
+def _is_beyond_ascii(data: bytes) -> bool:
+    """Returns whether `data` is valid UTF-8 with more than ASCII in it, as text in a code page hardly ever is."""
+    try:
+        return not data.decode().isascii()
+    except UnicodeError:
+        return False
 
 
 def parse_json(data: bytes, where: str, encoding: str | None = None) -> Any:

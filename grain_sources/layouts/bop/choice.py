@@ -13,6 +13,7 @@ import numpy as np
 
 from viewgrain.core.arrays import Array
 from viewgrain.core.errors import DataError, warn
+from viewgrain.core.text import decode_text, parse_json
 from viewgrain.grain_sources.layouts.bop.measures import UNKNOWN_AREA
 from viewgrain.grain_sources.layouts.bop.tables import (
     DETECTION,
@@ -23,8 +24,6 @@ from viewgrain.grain_sources.layouts.bop.tables import (
     missing_mesh,
     places,
 )
-from viewgrain.grain_sources.layouts.scenes.reader import parse_json
-from viewgrain.grain_sources.layouts.text import decode_text
 
 _MOST_NAMED = 40  # MegaPose has tens of thousands of objects.
 
@@ -34,9 +33,10 @@ class SideFile(NamedTuple):
 
     data: bytes
     where: str
+    encoding: str | None = None
 
     def json(self) -> Any:
-        return parse_json(self.data, self.where)
+        return parse_json(*self)
 
 
 @dataclass(frozen=True)
@@ -132,7 +132,7 @@ class Choice:
             return np.ones(len(dataset.frames), bool)
         where, lines = "image_list", self.image_list
         if isinstance(lines, SideFile):
-            where, lines = lines.where, decode_text(lines.data).split()
+            where, lines = lines.where, decode_text(*lines).split()
         try:
             keys = {tuple(map(int, str(line).replace("\\", "/").split("/"))) for line in lines}
             if any(len(key) > 2 for key in keys):

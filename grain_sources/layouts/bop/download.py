@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import json
 import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -132,8 +131,8 @@ def _models_info(models: Store | None) -> dict[str, Any]:
     if models is None or "models_info.json" not in models.names:
         return {}
     try:
-        return {str(int(key)): dict(entry) for key, entry in json.loads(models.read("models_info.json")).items()}
-    except (ValueError, TypeError, AttributeError, RecursionError) as error:
+        return {str(int(key)): dict(entry) for key, entry in models.json("models_info.json").items()}
+    except (ValueError, TypeError, AttributeError) as error:
         raise DataError(models.where("models_info.json"), f"it is damaged ({error})", "Download it again.") from None
 
 

@@ -11,12 +11,12 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from viewgrain.core.errors import DataError
+from viewgrain.core.text import parse_json
 from viewgrain.grain_sources.layouts.bop import keys, scenewise, shards
 from viewgrain.grain_sources.layouts.bop.indexer import Entry, Indexer, ListedImage
 from viewgrain.grain_sources.layouts.bop.keys import KeyedImage
 from viewgrain.grain_sources.layouts.bop.tables import ABSENT
 from viewgrain.grain_sources.layouts.bop.tree import Split
-from viewgrain.grain_sources.layouts.scenes.reader import parse_json
 from viewgrain.grain_sources.layouts.text import is_paperwork
 from viewgrain.grain_sources.stores.store import Store
 
@@ -103,7 +103,7 @@ class Lister:
             if kind not in image.files:
                 return None
             where = batch.store.where(f"{stem}.{kind}.json")
-            return Entry(parse_json(batch.texts[image.files[kind]], where), where)
+            return Entry(parse_json(batch.texts[image.files[kind]], where, self._store.encoding), where)
 
         def member(kind: str) -> int:
             if (position := image.files.get(kind, ABSENT)) == ABSENT or batch.shard is None:

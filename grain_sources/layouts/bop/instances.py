@@ -17,6 +17,7 @@ from viewgrain.core.errors import DataError
 from viewgrain.core.fields.boxes import Boxes
 from viewgrain.core.fields.camera import Camera
 from viewgrain.core.fields.mask import Mask
+from viewgrain.core.text import parse_json
 from viewgrain.core.view import View
 from viewgrain.grain_sources.catalog import Catalog, Column
 from viewgrain.grain_sources.layouts import masks, values
@@ -172,7 +173,7 @@ def _intrinsics_and_size(camera: Camera, pixels: Pixels) -> tuple[Array, Size]:
 
 def _segment(rle: bytes, where: str) -> Array:
     try:
-        return decode_rle(json.loads(rle)) * np.uint8(255)
+        return decode_rle(parse_json(rle, where)) * np.uint8(255)
     except (KeyError, TypeError, ValueError) as error:
         raise DataError(where, f"its segmentation is not COCO RLE ({error})", "Correct or remove it.") from None
 

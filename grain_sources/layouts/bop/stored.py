@@ -14,6 +14,7 @@ from viewgrain.core.arrays import Array
 from viewgrain.core.codecs.zstd import Zstd
 from viewgrain.core.errors import DataError
 from viewgrain.core.fields.mask import Mask
+from viewgrain.core.text import parse_json
 from viewgrain.core.view import View
 from viewgrain.grain_sources.catalog import Catalog
 from viewgrain.grain_sources.files import index_cache
@@ -110,7 +111,7 @@ class Stored(Dataset):
 
     def __init__(self, stored: ConvertedSource) -> None:
         self.path, self._stored, self._listed = stored.folder, stored, stored.manifest.tables
-        self.facts = json.loads(stored.table("facts"))
+        self.facts = parse_json(stored.table("facts"), stored.folder)
         self.index = index_cache.cached(
             f"bop tables {self.path}",
             repr(self._listed),
