@@ -87,11 +87,12 @@ class Catalog(Facts):
     inputs: tuple[Any, ...] = ()
     is_foreign: bool = False
     slow_columns: frozenset[str] = frozenset()
-    group_arrays: Mapping[str, Callable[[int], Array | None]] = dataclasses.field(default_factory=dict)
+    group_arrays: Mapping[str, Callable[[int], Any]] = dataclasses.field(default_factory=dict)
 
     def group_array(self, name: str, group: int) -> Array | None:
         """Returns one group's array from `group_arrays[name]`, or None if there is none."""
-        return self.group_arrays[name](int(group)) if name in self.group_arrays else None
+        found = self.group_arrays[name](int(group)) if name in self.group_arrays else None
+        return None if found is None else np.asarray(found)
 
     def column(self, name: str, rows: Array | None = None) -> Array | None:
         """Returns a column's values for the records at `rows` (by default all), or None if they are unknown."""
@@ -200,9 +201,10 @@ class Catalog(Facts):
                 pieces.append(piece)
             return _unless_unlabelled(name, np.concatenate(pieces)[np.argsort(order)]) if pieces else None
 
-        def group_array(name: str, group: int) -> Array | None:
+        def group_array(name: str, group: int) -> Any:
             number = bisect.bisect_right(first_groups(), group) - 1
-            return parts[number].group_array(name, group - first_groups()[number])
+            read = parts[number].group_arrays.get(name)  # A matrix that is read by rows stays unread.
+            return read and read(group - first_groups()[number])
 
         splits: dict[str, list[range]] = {}
         for part, start in zip(parts, starts.tolist(), strict=False):
