@@ -67,11 +67,13 @@ class Picture(abc.ABC):
         size: (height, width) as stored.
         orientation: The EXIF orientation, 1 to 8.
         has_one_plane: Whether the header says that `decode_labels` gives (H, W).
+        mode: How the header says that the samples are stored, in Pillow's words. Any indices are "P".
     """
 
     size: Size
     orientation: int = 1
     has_one_plane: bool = False
+    mode: str = ""
     data: bytes = b""
 
     @property

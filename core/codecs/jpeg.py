@@ -53,6 +53,7 @@ class Jpeg(Picture):
             raise Undecodable("the JPEG header is cut short or damaged") from None
         check_pixels(height, width)
         self.size, self.has_one_plane = (height, width), components == 1
+        self.mode = "L" if components == 1 else "RGB"
         self._components: int = components
         self._ordinary = precision == 8 and components in _COLOUR_SPACES and kind in _ORDINARY_FRAMES
 

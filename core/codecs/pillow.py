@@ -43,6 +43,7 @@ class PillowPicture(Picture):
         self.data = data
         with self._open() as picture:
             self.size, self.has_one_plane = (picture.height, picture.width), len(picture.getbands()) == 1
+            self.mode = "P" if picture.mode == "1" else picture.mode
             check_pixels(*self.size)
             self.orientation = exif.orientation(picture.info.get("exif", b""))
             self._turn_back = None

@@ -15,6 +15,7 @@ from viewgrain.core.errors import Undecodable
 from viewgrain.core.limits import check_pixels
 
 _GREY, _PALETTE = 0, 3
+_MODES = {(_GREY, 8): "L", (_GREY, 16): "I;16", (2, 8): "RGB", (4, 8): "LA", (6, 8): "RGBA"}
 # For a smaller file, a full decode is faster than preparing a window.
 _LEAST_BYTES_FOR_A_WINDOW = 8192
 
@@ -41,6 +42,7 @@ class Png(Picture):
             raise Undecodable("the PNG header is cut short or damaged") from None
         check_pixels(height, width)
         self.size, self.has_one_plane = (height, width), self._colour_type in (_GREY, _PALETTE)
+        self.mode = _MODES.get((self._colour_type, self._bits), "RGB;16" if self._bits == 16 else "P")
 
     def decode(self) -> Array:
         try:
