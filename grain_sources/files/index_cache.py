@@ -100,16 +100,18 @@ def cached(key: str, stamp: str | Callable[[Index], bool], build: Callable[[], M
     """
     file = folder() / f"{xxhash.xxh3_128_hexdigest(os.fsencode(f'{_VERSION} {key}'))}.index"
     stamped = pack_text(stamp if isinstance(stamp, str) else "")
-    index = _load(file)
+    index, session = _load(file), current_session()
+    is_trial = session and session.is_trial
     if not (index and np.array_equal(index["stamp"], stamped) and (isinstance(stamp, str) or stamp(index))):
         arrays = {name: np.ascontiguousarray(array) for name, array in build().items()} | {"stamp": stamped}
         index = Index(arrays)
         try:
-            _save(file, index.digest, arrays)
-            index.file = file
+            if not is_trial:
+                _save(file, index.digest, arrays)
+                index.file = file
         except OSError as error:
             _log.info("The index is not cached (%s). Set VIEWGRAIN_CACHE to a writable folder.", error)
-    if session := current_session():
+    if session and not is_trial:
         session.found[file.name], index.rebuild = index, session.repeat
     return index
 

@@ -19,7 +19,10 @@ class Session:
         options: The call's `storage_options`.
         repeat: A function that repeats the call, to rebuild an index in another process.
         found: What the call has looked up so far: indexes, and the sizes and versions of files.
+        is_trial: Whether a reading is only being tried, so that its indexes must not replace those of the real one.
     """
+
+    is_trial = False
 
     def __init__(self, options: Mapping[str, Any] | None, repeat: Callable[[], Any] | None = None) -> None:
         if not isinstance(options, Mapping | None):
