@@ -47,7 +47,7 @@ class Jpeg(Picture):
         self._frame = self._restart_interval = 0
         try:
             self._read_segments()
-            kind, precision, height, width, components = _FRAME.unpack_from(self.data, self._frame)
+            kind, self.bits, height, width, components = _FRAME.unpack_from(self.data, self._frame)
             self._one_scan = kind in _SEQUENTIAL_FRAMES and self.data[self._scan + 4] == components
         except (IndexError, ValueError, struct.error):
             raise Undecodable("the JPEG header is cut short or damaged") from None
@@ -55,7 +55,7 @@ class Jpeg(Picture):
         self.size, self.has_one_plane = (height, width), components == 1
         self.mode = "L" if components == 1 else "RGB"
         self._components: int = components
-        self._ordinary = precision == 8 and components in _COLOUR_SPACES and kind in _ORDINARY_FRAMES
+        self._ordinary = self.bits == 8 and components in _COLOUR_SPACES and kind in _ORDINARY_FRAMES
 
     def _read_segments(self) -> None:
         data, at, strays = self.data, 2, 0

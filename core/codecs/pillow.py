@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import importlib
 import io
 import re
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import PIL.Image
@@ -17,7 +20,7 @@ from viewgrain.core.errors import Undecodable
 from viewgrain.core.limits import check_pixels
 
 # A fixed list: Pillow also opens PDF, EPS and video, some through other programs.
-_FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF", "PPM", "GIF", "AVIF")
+_PLUGINS = ("Jpeg", "Png", "Bmp", "WebP", "Tiff", "Ppm", "Gif", "Avif")
 _OTHER_FORMATS = {
     rb".{4}ftyp(hei|hev|mif1|msf1)": "HEIC",
     rb"\xff\x0a|.{4}JXL ": "JPEG XL",
@@ -38,12 +41,33 @@ _TURN_BACK = {
 }
 
 
+@functools.cache
+def _plugin(name: str) -> tuple[Any, Any]:
+    importlib.import_module(f"PIL.{name}ImagePlugin")
+    return PIL.Image.OPEN[name.upper()]
+
+
+def _opened(data: bytes) -> PIL.Image.Image:
+    """Calls the format's plugin directly. `PIL.Image.open` would apply Pillow's global limit on pixels, not ours."""
+    for opener, accepts in map(_plugin, _PLUGINS):
+        if (accepted := accepts(data[:16])) and not isinstance(accepted, str):  # Text says that Pillow lacks the codec.
+            with contextlib.suppress(SyntaxError):  # Signatures are short, and AVIF shares its own with HEIC.
+                picture: PIL.Image.Image = opener(io.BytesIO(data), "")
+                return picture
+    for signature, name in _OTHER_FORMATS.items():
+        if re.match(signature, data, re.DOTALL):
+            raise Undecodable(f"it is a {name} picture, which is not read", "Save it as JPEG or PNG.")
+    raise Undecodable(f"the content is none of {', '.join(_PLUGINS).upper()}")
+
+
 class PillowPicture(Picture):
     def __init__(self, data: bytes) -> None:
         self.data = data
         with self._open() as picture:
             self.size, self.has_one_plane = (picture.height, picture.width), len(picture.getbands()) == 1
             self.mode = "P" if picture.mode == "1" else picture.mode
+            is_16 = picture.mode.startswith("I;16") or (picture.mode, picture.format) == ("I", "PPM")
+            self.bits = 16 if is_16 else 32 if picture.mode in ("I", "F") else 8
             check_pixels(*self.size)
             self.orientation = exif.orientation(picture.info.get("exif", b""))
             self._turn_back = None
@@ -54,19 +78,18 @@ class PillowPicture(Picture):
     @contextlib.contextmanager
     def _open(self) -> Iterator[PIL.Image.Image]:
         try:
-            with PIL.Image.open(io.BytesIO(self.data), formats=_FORMATS) as picture:
+            with _opened(self.data) as picture:
                 yield picture
-        except PIL.UnidentifiedImageError:
-            for signature, name in _OTHER_FORMATS.items():
-                if re.match(signature, self.data, re.DOTALL):
-                    raise Undecodable(f"it is a {name} picture, which is not read", "Save it as JPEG or PNG.") from None
-            raise Undecodable(f"the content is none of {', '.join(_FORMATS)}") from None
+        except PIL.Image.DecompressionBombError as error:  # The plugins for WebP and animated GIF apply it themselves.
+            raise Undecodable(f"it is over Pillow's limit for this format ({error})", "Save it as PNG.") from None
         except (Undecodable, MemoryError):
             raise
         except Exception as error:  # noqa: BLE001 (Pillow's plugins raise many types on bad bytes.)
             raise Undecodable(f"the picture is truncated or corrupt ({error})") from None
 
     def _as_stored(self, picture: PIL.Image.Image) -> PIL.Image.Image:
+        if picture.format == "TIFF":  # Its plugin applies Pillow's limit again, unless the pixels are allocated.
+            picture.im = PIL.Image.new(picture.mode, self.size[::-1], None).im
         return picture if self._turn_back is None else picture.transpose(self._turn_back)
 
     def decode(self) -> Array:
@@ -77,7 +100,7 @@ class PillowPicture(Picture):
             if factor > 1:  # Only `Jpeg` asks for that.
                 opened.draft(opened.mode, (opened.width // factor, opened.height // factor))
             picture = self._as_stored(opened)
-            if picture.mode.startswith("I;16") or (picture.mode, picture.format) == ("I", "PPM"):
+            if self.bits == 16:
                 return np.asarray(picture).astype(np.uint16)
             if picture.mode in _KEPT_MODES:
                 return np.asarray(picture)

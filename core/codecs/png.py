@@ -25,11 +25,12 @@ logging.getLogger("imagecodecs").addFilter(lambda record: "PNG warning" not in r
 
 class Png(Picture):
     SIGNATURE = b"\x89PNG\r\n\x1a\n"
+    bits: int
 
     def __init__(self, data: bytes) -> None:
         self.data = data
         try:
-            name, width, height, self._bits, self._colour_type = struct.unpack_from(">4sIIBB", data, 12)
+            name, width, height, self.bits, self._colour_type = struct.unpack_from(">4sIIBB", data, 12)
             if name != b"IHDR":
                 raise Undecodable("the PNG has no header")
             at = 8
@@ -42,7 +43,7 @@ class Png(Picture):
             raise Undecodable("the PNG header is cut short or damaged") from None
         check_pixels(height, width)
         self.size, self.has_one_plane = (height, width), self._colour_type in (_GREY, _PALETTE)
-        self.mode = _MODES.get((self._colour_type, self._bits), "RGB;16" if self._bits == 16 else "P")
+        self.mode = _MODES.get((self._colour_type, self.bits), "RGB;16" if self.bits == 16 else "P")
 
     def decode(self) -> Array:
         try:
@@ -67,6 +68,6 @@ class Png(Picture):
         samples = self.decode()
         if self._colour_type == _GREY:
             samples = samples[..., 0] if samples.ndim == 3 else samples  # tRNS adds a channel.
-            if self._bits < 8:  # libpng stretches these to 255.
-                return samples // (255 // (2**self._bits - 1))  # type: ignore[no-any-return]
+            if self.bits < 8:  # libpng stretches these to 255.
+                return samples // (255 // (2**self.bits - 1))  # type: ignore[no-any-return]
         return samples
