@@ -6,6 +6,8 @@ MAX_PIXELS = 2**28
 MAX_UNPACKED_ARRAY_BYTES = 2**33
 MAX_MEMBER_BYTES = 2**30
 MAX_JSON_BYTES = 2**30
+# Levels of lists, tuples and dicts in a pickle or a stored record.
+MAX_NESTING = 100
 # A dataset at least this long is endless: a training stream, Grain's `repeat()`, or a slice of either.
 ENDLESS = 2**48
 

@@ -12,10 +12,13 @@ import numpy as np
 from viewgrain.core.arrays import is_bfloat16
 from viewgrain.core.fields.field import Field, field_class
 from viewgrain.core.following import LeftBehind
+from viewgrain.core.limits import MAX_NESTING
 from viewgrain.core.tied import Tied, stranded, tied
 from viewgrain.core.view import View
 
 _KIND = "$"
+_NESTS = frozenset((dict, list))
+_TOO_DEEP = f"a field is nested more than {MAX_NESTING} levels deep, which is the limit"
 
 
 def serialise(value: Any, describe: Callable[[Any], Any] | None = None) -> bytes:
@@ -26,15 +29,31 @@ def serialise(value: Any, describe: Callable[[Any], Any] | None = None) -> bytes
 
 
 def deserialise(data: bytes | memoryview) -> Any:
-    return msgpack.unpackb(data, object_hook=_build, unicode_errors="surrogateescape", strict_map_key=False)
+    """Raises `ValueError` for any bytes that `serialise` did not write."""
+    try:
+        value = msgpack.unpackb(data, object_hook=_build, unicode_errors="surrogateescape", strict_map_key=False)
+    except msgpack.StackError:
+        raise ValueError(_TOO_DEEP) from None
+    except (TypeError, LookupError, AttributeError, ArithmeticError, SyntaxError, RecursionError) as error:
+        raise ValueError(repr(error)) from None  # A field's constructor was given anything at all.
+    level = [[value]]
+    for _ in range(MAX_NESTING + 3):  # A record is a list, which holds the dict of its fields.
+        level = [v.values() if type(v) is dict else v for nest in level for v in nest if type(v) in _NESTS]
+        if not level:
+            return value
+    raise ValueError(_TOO_DEEP)
 
 
-def escaped(value: Any) -> Any:
+def escaped(value: Any, depth: int = 0) -> Any:
     """Rewrites each dict that has the reserved key "$" as a list of pairs, so that it is not read as a field."""
-    if type(value) is dict:
-        inner = {key: escaped(item) for key, item in value.items()}
-        return {_KIND: "dict", "items": list(inner.items())} if _KIND in value else inner
-    return list(map(escaped, value)) if isinstance(value, list | tuple) else value
+    if type(value) is not dict and not isinstance(value, list | tuple):
+        return value
+    if depth > MAX_NESTING:
+        raise TypeError(f"It cannot be stored, as {_TOO_DEEP}.")
+    if type(value) is not dict:
+        return [escaped(item, depth + 1) for item in value]
+    inner = {key: escaped(item, depth + 1) for key, item in value.items()}
+    return {_KIND: "dict", "items": list(inner.items())} if _KIND in value else inner
 
 
 def content(view: View) -> bytes:

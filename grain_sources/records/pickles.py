@@ -6,9 +6,9 @@ use bytes from the file as pointers. Inert stand-ins collect the arguments inste
 
 from __future__ import annotations
 
+import contextlib
 import io
 import pickle
-import pickletools
 import re
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -16,8 +16,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from viewgrain.core.errors import Undecodable
+from viewgrain.grain_sources.records.pickle_limits import checked_length
 
 _PLAIN_DTYPE = re.compile(r"[<>|=]?[biufcSU]\d{1,6}")
+_ESCAPED_BYTE = re.compile(r"[\udc80-\udcff]")
 
 
 class _Dtype:
@@ -31,17 +33,26 @@ class _Dtype:
 
 
 class _Array:
-    def __init__(self, *placeholders: Any) -> None:
-        self.value: Any = None
+    def __init__(self, value: Any = None) -> None:
+        self.value = value
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         shape, dtype, fortran, data = state[-4:]
         self.value = _from_buffer(data, dtype, shape, "F" if fortran else "C")
 
 
-def _from_buffer(data: bytes, dtype: _Dtype, shape: Any, order: Any = "C", axes: Any = None) -> Any:
-    values = np.frombuffer(data, dtype.value).astype(dtype.value.newbyteorder("="), copy=False)
+def _from_buffer(data: bytes | str, dtype: _Dtype, shape: Any, order: Any = "C", axes: Any = None) -> Any:
+    values = np.frombuffer(_as_bytes(data), dtype.value).astype(dtype.value.newbyteorder("="), copy=False)
     return values.reshape(shape, order=order) if axes is None else values.reshape(shape).transpose(axes)
+
+
+def _as_bytes(data: bytes | str) -> bytes:
+    """Python 2 wrote bytes as `str`, which the unpickler decodes."""
+    return data.encode(errors="surrogateescape") if isinstance(data, str) else data
+
+
+def _scalar(dtype: _Dtype, data: bytes) -> Any:
+    return _from_buffer(data, dtype, ())[()] if dtype.value.itemsize else dtype.value.type()
 
 
 def _latin1(text: str, encoding: str) -> bytes:
@@ -52,13 +63,17 @@ def _latin1(text: str, encoding: str) -> bytes:
 
 _GLOBALS: dict[str, Any] = {
     "numpy.dtype": _Dtype,
-    "numpy.ndarray": _Array,
-    "numpy.core.multiarray._reconstruct": _Array,
-    "numpy.core.multiarray.scalar": lambda dtype, data: _from_buffer(data, dtype, ())[()],
-    "numpy.core.numeric._frombuffer": _from_buffer,
-    # Protocol 2 encodes bytes with these two.
+    "numpy.ndarray": lambda: _Array(),
+    "numpy.core.multiarray._reconstruct": lambda *placeholders: _Array(),
+    "numpy.core.multiarray.scalar": _scalar,
+    "numpy.core.numeric._frombuffer": lambda *arguments: _Array(_from_buffer(*arguments)),
+    "collections.OrderedDict": dict,
+    # Older protocols have no opcodes for these types.
+    "builtins.set": set,
+    "builtins.frozenset": frozenset,
+    "builtins.bytes": lambda: b"",
+    "builtins.bytearray": lambda data=b"": bytes(memoryview(data)),
     "_codecs.encode": _latin1,
-    "__builtin__.bytes": lambda: b"",
 }
 
 
@@ -66,21 +81,21 @@ class Dialect(NamedTuple):
     """The globals and persistent ids that one kind of pickle may refer to."""
 
     names: Mapping[str, Callable[..., Any]]
-    """The stand-in for each global."""
+    """The stand-in for each global, beyond NumPy's and Python's own."""
     description: str
     persistent: Callable[[Any], Any] | None = None
     """The stand-in for a persistent id."""
 
 
-_NUMPY = Dialect(_GLOBALS, "NumPy arrays and plain values")
+_NUMPY = Dialect({}, "NumPy arrays and plain values")
 
 
 class _Unpickler(pickle.Unpickler):
     dialect: Dialect
 
     def find_class(self, module: str, name: str) -> Any:
-        known = self.dialect.names.get(f"{module.replace('numpy._core', 'numpy.core')}.{name}")
-        if known is None:
+        path = f"{module.replace('numpy._core', 'numpy.core').replace('__builtin__', 'builtins')}.{name}"
+        if (known := _GLOBALS.get(path) or self.dialect.names.get(path)) is None:
             raise Undecodable(f"the pickle refers to {module}.{name}, and only {self.dialect.description} are read")
         # A fresh wrapper, so that the pickle cannot set attributes on anything that outlives it.
         return lambda *arguments: known(*arguments)
@@ -92,32 +107,33 @@ class _Unpickler(pickle.Unpickler):
 
 
 def looks_pickled(data: bytes) -> bool:
+    if data.endswith(b".") and not data.startswith(b"\x80"):  # Protocols 0 and 1 have no signature.
+        with contextlib.suppress(Undecodable, ValueError, LookupError):
+            return checked_length(data) == len(data)
     return data[:1] == b"\x80" and data[1:2] in (b"\2", b"\3", b"\4", b"\5")
 
 
 def load(data: bytes, dialect: Dialect = _NUMPY) -> Any:
     try:
-        # The unpickler allocates whatever a length or a memo number asks for, so both are checked first.
-        for opcode, argument, _ in pickletools.genops(data):
-            if opcode.name in ("PUT", "LONG_BINPUT", "FRAME") and int(argument or 0) > len(data):
-                raise ValueError("a number is larger than the file")
-        unpickler = _Unpickler(io.BytesIO(data))
+        checked_length(data)
+        unpickler = _Unpickler(io.BytesIO(data), encoding="utf-8", errors="surrogateescape")
         unpickler.dialect = dialect
-        return _unwrapped(unpickler.load(), [len(data)])
+        return _unwrapped(unpickler.load())
     except Undecodable:
         raise
     except Exception as error:  # noqa: BLE001 (The pickle module documents no closed set.)
         raise Undecodable(f"the pickle is damaged ({error})") from None
 
 
-def _unwrapped(value: Any, budget: list[int]) -> Any:
-    budget[0] -= 1  # Shared references can describe a huge tree in a few bytes.
-    if budget[0] < 0 or callable(value):
-        raise ValueError("it is not plain data")
+def _unwrapped(value: Any) -> Any:
+    if isinstance(value, str):
+        return _as_bytes(value) if not value.isascii() and _ESCAPED_BYTE.search(value) else value
     if isinstance(value, _Array | _Dtype):
         return value.value
     if isinstance(value, dict):
-        return {key: _unwrapped(item, budget) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return type(value)(_unwrapped(item, budget) for item in value)
-    return value
+        return {_unwrapped(key): _unwrapped(item) for key, item in value.items()}
+    if isinstance(value, list | tuple | set | frozenset):
+        return type(value)(map(_unwrapped, value))
+    if callable(value):
+        raise ValueError("it is not plain data")
+    return bytes(value) if isinstance(value, bytearray) else value

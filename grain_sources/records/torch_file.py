@@ -19,7 +19,16 @@ from viewgrain.grain_sources.files.window import Window
 from viewgrain.grain_sources.records import other_formats, pickles
 from viewgrain.grain_sources.stores.zip import LISTING_ERRORS, USUAL_HEADER_BYTES, data_start
 
-_DTYPES = {"Byte": "u1", "Long": "i8", "Float": "f4", "Double": "f8"}
+_DTYPES = {
+    "Bool": "b1",
+    "Byte": "u1",
+    "Char": "i1",
+    "Short": "i2",
+    "Int": "i4",
+    "Long": "i8",
+    "Float": "f4",
+    "Double": "f8",
+}
 _UNCHECKED = 0
 _SAVE_AGAIN = "Save it again with torch.save, from tensors and plain values."
 
@@ -74,8 +83,8 @@ def load(file: Window) -> Any:
         return members[f"{top}data/{key}"], order + dtype()
 
     names: dict[str, Any] = {f"torch.{name}Storage": functools.partial(str, code) for name, code in _DTYPES.items()}
-    names |= {"torch._utils._rebuild_tensor_v2": _tensor, "collections.OrderedDict": dict}
-    dialect = pickles.Dialect(names, "plain values and tensors of uint8, int64, float32 or float64", storage)
+    names |= {"torch._utils._rebuild_tensor_v2": _tensor, "torch.Size": tuple}
+    dialect = pickles.Dialect(names, "plain values, arrays and tensors of bool, integers, float32 or float64", storage)
     try:
         return pickles.load(members[f"{top}data.pkl"].read(file), dialect)
     except Undecodable as error:
@@ -111,7 +120,7 @@ def _tensor(storage: tuple[Extent, str], offset: int, shape: Any, strides: Any, 
     if (offset + reach) * width > whole.size:
         raise ValueError("a tensor reaches beyond its storage")
     if math.prod(shape) * width > MAX_MEMBER_BYTES:
-        raise ValueError("a tensor is too large")
+        raise Undecodable(f"a tensor holds over {MAX_MEMBER_BYTES:,} bytes, which is the limit")
     is_whole = reach * width == whole.size
     extent = whole if is_whole else Extent(whole.header, offset * width, reach * width, _UNCHECKED)
     return Tensor(extent, dtype, tuple(shape), tuple(strides))

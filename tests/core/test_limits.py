@@ -1,0 +1,73 @@
+"""Each stated limit is the real one, and its refusal names it."""
+
+import struct
+
+import msgpack
+import numpy as np
+import PIL.Image
+import pytest
+import xxhash
+
+import viewgrain as vg
+from support import encode, texture
+from viewgrain.core import codecs
+from viewgrain.core.errors import Undecodable
+from viewgrain.grain_sources.records import encoding, tf_example
+
+PIXELS = texture(9, 14)
+
+
+def claiming(format, height, width):
+    """A file whose header states this size."""
+    data = encode(PIXELS, format)
+    layout, old, new = {
+        "BMP": ("<ii", (14, 9), (width, height)),
+        "GIF": ("<HH", (14, 9), (width, height)),
+        "PNG": (">II", (14, 9), (width, height)),
+        "JPEG": (">HH", (9, 14), (height, width)),
+        "TIFF": ("<HHIIHHII", (256, 4, 1, 14, 257, 4, 1, 9), (256, 4, 1, width, 257, 4, 1, height)),
+    }[format]
+    return data.replace(struct.pack(layout, *old), struct.pack(layout, *new), 1)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("format", ["BMP", "GIF", "PNG", "JPEG", "TIFF"])
+def test_the_limit_on_pixels(format):
+    assert codecs.parse(claiming(format, 2**13, 2**15)).size == (2**13, 2**15)
+    with pytest.raises(Undecodable, match="the limit is 268,435,456"):
+        codecs.parse(claiming(format, 2**13, 2**15 + 1))
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("format", ["BMP", "GIF", "PNG", "TIFF", "TIFF tiff_lzw"])
+def test_pillows_own_limit_neither_applies_nor_changes(monkeypatch, format):
+    picture = PIL.Image.fromarray(PIXELS).quantize(16)
+    data = encode(picture, format.split()[0], compression=format.partition(" ")[2] or None)
+    monkeypatch.setattr(PIL.Image, "MAX_IMAGE_PIXELS", 10)
+    np.testing.assert_array_equal(codecs.parse(data).decode(), picture.convert("RGB"))
+    np.testing.assert_array_equal(codecs.parse(data).decode_labels(), picture)
+    assert PIL.Image.MAX_IMAGE_PIXELS == 10
+
+
+def nested(levels):
+    value = 1
+    for level in range(levels):
+        value = [value] if level % 2 else {"$": value}
+    return value
+
+
+def test_a_field_is_stored_and_read_up_to_the_limit_on_nesting():
+    assert encoding.unpack(encoding.pack(vg.View(a=nested(100)), "x"), "x")[0]["a"] == nested(100)
+    with pytest.raises(TypeError, match=r"Record x: .* more than 100 levels"):
+        encoding.pack(vg.View(a=nested(101)), "x")
+    for levels in (101, 1000, 10**5):
+        body = msgpack.packb(["x", {"a": 1}])[:-1] + b"\x91" * levels + b"\1"
+        with pytest.raises(vg.DataError, match="more than 100 levels"):
+            encoding.unpack(xxhash.xxh3_64_digest(body) + body, "x")
+
+
+def test_an_example_cannot_nest():
+    record = tf_example.serialise({"a": b"x"}) + b"\x13" * 10**5 + b"\x14" * 10**5  # Groups of an unknown field.
+    for parse in (tf_example.parse, tf_example.bodies):
+        with pytest.raises(vg.DataError, match=r"not a tf\.Example"):
+            parse(record, "x")
