@@ -3,34 +3,30 @@
 from __future__ import annotations
 
 import array
-import bz2
 import contextlib
 import contextvars
-import gzip
 import itertools
-import lzma
 import os
 import shutil
 import uuid
-import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 import xxhash
 from tqdm import tqdm
 
-from viewgrain.core.errors import DataError
+from viewgrain.core.errors import DataError, Undecodable
 from viewgrain.grain_sources.files.file import File, truncated
 from viewgrain.grain_sources.files.local import LocalFile
-from viewgrain.grain_sources.files.retries import is_storage_failure
 from viewgrain.grain_sources.records import tfrecord
+from viewgrain.grain_sources.records.decompressing import SIGNATURES, Decompressing
 from viewgrain.grain_sources.stores.tar import TarStore
 
 T = TypeVar("T")
 
-TAR_OPENERS: dict[bytes, Callable[[Any], Any]] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ\0": lzma.open}
+TAR_OPENERS = SIGNATURES
 
 
 @dataclass
@@ -79,14 +75,10 @@ def _current(path: File, kind: str) -> _Spool:
 def unpacked_tar(path: File) -> TarStore:
     """Decompresses `path` to a plain file and opens it."""
     plain = os.path.join(_current(path, "tar").folder, f"{xxhash.xxh3_64_hexdigest(os.fsencode(path))}.tar.tmp")
-    head = path.head(6)
-    opener = next(opener for signature, opener in TAR_OPENERS.items() if head.startswith(signature))
     try:
-        with path.stream() as stream, opener(stream) as packed, open(plain, "wb") as output:
-            shutil.copyfileobj(packed, output, 2**20)
-    except (EOFError, zlib.error, lzma.LZMAError, OSError) as error:
-        if is_storage_failure(error):
-            raise
+        with path.stream() as stream, open(plain, "wb") as output:
+            shutil.copyfileobj(Decompressing(stream), output, 2**20)
+    except (EOFError, Undecodable) as error:
         raise truncated(path, str(error)) from None
     return TarStore(LocalFile(plain), path)
 

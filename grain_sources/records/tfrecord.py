@@ -6,21 +6,21 @@ import array
 import itertools
 import struct
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import google_crc32c
 import numpy as np
 
 from viewgrain.core.arrays import Array
-from viewgrain.core.errors import DataError
+from viewgrain.core.errors import DataError, Undecodable
 from viewgrain.core.limits import MAX_MEMBER_BYTES
 from viewgrain.grain_sources.files import index_cache
 from viewgrain.grain_sources.files.file import File
+from viewgrain.grain_sources.records.decompressing import GZIP_OR_ZLIB, Decompressing
 
 _HEADER, _CRC = struct.Struct("<QI"), struct.Struct("<I")
 _FRAME_BYTES = _HEADER.size + _CRC.size
-_GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
-_HEAD_BYTES, _BLOCK_BYTES = 4096, 2**16
+_HEAD_BYTES = 4096
 
 
 def _crc(data: bytes) -> int:
@@ -40,7 +40,7 @@ def _is_header(data: bytes) -> bool:
 def is_tfrecord(file: File) -> bool:
     head = file.head(_HEAD_BYTES)
     try:
-        return _is_header(head) or _is_header(zlib.decompressobj(_GZIP_OR_ZLIB).decompress(head, _HEADER.size))
+        return _is_header(head) or _is_header(zlib.decompressobj(GZIP_OR_ZLIB).decompress(head, _HEADER.size))
     except zlib.error:
         return False
 
@@ -77,63 +77,22 @@ def _checked(record: bytes, crc: bytes, path: str, number: int) -> bytes:
     return record
 
 
-class _Inflating:
-    """Decompresses no more than is asked for, so that an error is reported at the damaged record."""
-
-    def __init__(self, file: File) -> None:
-        self._file, self._offset, self._input = file, 0, b""
-        self._member = zlib.decompressobj(_GZIP_OR_ZLIB)
-
-    def read(self, count: int) -> bytes:
-        """Returns `count` bytes, or fewer at the end of the last gzip member."""
-        pieces = []
-        while count:
-            if not self._input:
-                self._input = self._file.read(self._offset, min(_BLOCK_BYTES, self._file.size - self._offset))
-                self._offset += len(self._input)
-            is_drained = not self._input
-            if self._member.eof:
-                if is_drained:
-                    break
-                self._input = self._input.lstrip(b"\0")  # gzip allows padding after a member.
-                if not self._input:
-                    continue
-                self._member = zlib.decompressobj(_GZIP_OR_ZLIB)
-            pieces.append(self._member.decompress(self._input, count))
-            self._input = self._member.unused_data if self._member.eof else self._member.unconsumed_tail
-            count -= len(pieces[-1])
-            if is_drained and not (pieces[-1] or self._member.eof):
-                raise EOFError
-        return b"".join(pieces)
-
-
-def _plain_reader(file: File) -> Callable[[int], bytes]:
-    offset = 0
-
-    def read(count: int) -> bytes:
-        nonlocal offset
-        data = file.read(offset, min(count, file.size - offset))
-        offset += len(data)
-        return data
-
-    return read
-
-
 def stream(path: File) -> Iterator[bytes]:
     """Yields each record in turn, with both CRCs checked. Only one record is in memory at a time."""
-    read = _Inflating(path).read if is_compressed(path) else _plain_reader(path)
-    for number in itertools.count():
-        try:
-            if not (header := read(_HEADER.size)):
-                return
-            record, crc = read(_length(header, path, number)), read(_CRC.size)
-        except EOFError:
-            raise _cut(path, number) from None
-        except zlib.error as error:
-            raise _damaged(path, number, f"the compressed stream is corrupt ({error})") from None
-        if len(crc) < _CRC.size:
-            raise _cut(path, number)
-        yield _checked(record, crc, path, number)
+    with path.stream() as file:
+        read = Decompressing(file).read if is_compressed(path) else file.read
+        for number in itertools.count():
+            try:
+                if not (header := read(_HEADER.size)):
+                    return
+                record, crc = read(_length(header, path, number)), read(_CRC.size)
+            except EOFError:
+                raise _cut(path, number) from None
+            except Undecodable as error:
+                raise _damaged(path, number, str(error)) from None
+            if len(crc) < _CRC.size:
+                raise _cut(path, number)
+            yield _checked(record, crc, path, number)
 
 
 class TfRecordFile:

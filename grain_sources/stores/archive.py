@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 import array
 import posixpath
+import re
 from collections.abc import Iterator, Mapping
 from typing import ClassVar, NamedTuple
 
@@ -20,6 +21,7 @@ from viewgrain.grain_sources.files.window import Window
 from viewgrain.grain_sources.stores.store import Store
 
 _BROKEN = -1
+_ABOVE = re.compile(r"((?:\.\./)+)[^/.][^/]*/")
 _MOST_LINK_HOPS = 16
 _MOST_NAMES_A_LINK = 64
 
@@ -84,14 +86,17 @@ class ArchiveStore(Store):
         width = len(self.COLUMNS)
         table = array.array("q", [_BROKEN, *[0] * (width - 1)])  # Row 0 is for empty folders and broken links.
         rows: dict[bytes, int] = {}
-        folders, links = set(), {}
+        folders, links, above = set(), dict[str, str](), None
         for entry in self.entries():
-            name = self._clean(entry.name)
+            if above is None:  # An archive made from `../data` has that in front of every name.
+                above = found[1] if (found := _ABOVE.match(entry.name + "/" * (not entry.numbers))) else ""
+            name = self._clean(entry.name.removeprefix(above))
             if entry.numbers:  # As in extraction, a later entry replaces an earlier one of its name.
                 rows[encode(name)] = len(table) // width
                 table.extend(entry.numbers)
+                links.pop(name, None)
             elif entry.link is not None:
-                links[name] = posixpath.normpath(entry.link.replace("\\", "/"))
+                links[name] = posixpath.normpath(entry.link.removeprefix(above).replace("\\", "/"))
             else:
                 folders.add(encode(name + "/"))
         self._follow(links, rows)

@@ -21,6 +21,7 @@ import numpy as np
 from viewgrain.core import memory
 from viewgrain.core.arrays import Array
 from viewgrain.core.errors import DataError, UnsafeToRead
+from viewgrain.grain_sources.files import index_cache
 from viewgrain.grain_sources.files.file import File, truncated
 from viewgrain.grain_sources.files.handles import Handle
 from viewgrain.grain_sources.files.retries import raise_if_io_error
@@ -60,12 +61,18 @@ class LmdbFile:
                 environment = lmdb.open(str(path), subdir=False, readonly=True, lock=False, readahead=False)
                 _environments[identity] = environment
             self._environment = environment
-            # A truncated file opens, and then kills the process with SIGBUS on the first page past its end.
-            page = environment.stat()["psize"]
-            last_page = path.at(path).read(environment.info()["last_pgno"] * page, page)
-            # An unfinished download that was preallocated ends in zeros, and kills it with SIGABRT.
-            if not any(last_page) and (fault := self.first_fault()):
-                raise truncated(path, fault)
+            # A truncated file opens, and then kills the process with SIGBUS on the first page past its end. An
+            # unfinished download that was preallocated ends in zeros, and kills it with SIGABRT. But a sound file
+            # also ends in either way, if its last pages were freed before they were written.
+            page, file = environment.stat()["psize"], path.at(path)
+            last_page = environment.info()["last_pgno"] * page
+            if last_page + page > file.size or not any(file.read(last_page, page)):
+                index_cache.cached(f"sound lmdb {file}", file.stamp, self._verified)
+
+    def _verified(self) -> dict[str, Array]:
+        if fault := self.first_fault():
+            raise truncated(self._path, fault)
+        return {}
 
     @contextlib.contextmanager
     def _reporting(self) -> Iterator[None]:

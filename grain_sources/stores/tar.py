@@ -15,6 +15,7 @@ from viewgrain.grain_sources.files.file import truncated
 from viewgrain.grain_sources.stores.archive import ArchiveStore, Entry, link_target
 
 _MOST_HEADER_BYTES = 2**24
+_GNU_DUMP_FOLDER = b"D"
 _END_MARK_BYTES = 2 * tarfile.BLOCKSIZE
 
 
@@ -70,6 +71,8 @@ class TarStore(ArchiveStore):
     def _entry(self, info: tarfile.TarInfo) -> Entry | None:
         if info.issparse():
             raise DataError(self.where(info.name), "it is a sparse member", "Extract the archive, and open the folder.")
+        if info.type == _GNU_DUMP_FOLDER:  # `tarfile` takes the times in such an archive's headers for folder names.
+            raise DataError(self.path, "it is an incremental dump", "Extract the archive, and open the folder.")
         if info.isfile():
             return Entry(info.name, (info.offset_data, info.size))
         if info.islnk():
@@ -96,11 +99,9 @@ def _skip_zeros(stream: IO[bytes]) -> int:
 def unclosed_warning(stores: Iterable[object]) -> str | None:
     """Returns one warning about all the TARs among `stores` that have no end mark, if any."""
     paths = [store.path for store in stores if isinstance(store, TarStore) and store.is_unclosed]
+    if not paths:
+        return None
     return (
-        None
-        if not paths
-        else (
-            f"{len(paths):,} TAR(s) have no end mark, such as {paths[0]}. Their members are whole, and are read. "
-            "Either the writer never closed the file, or a copy was cut between two members: check the number of records."
-        )
+        f"{len(paths):,} TAR(s) have no end mark, such as {paths[0]}. Their members are whole, and are read. Either "
+        "the writer never closed the file, or a copy was cut between two members: check the number of records."
     )

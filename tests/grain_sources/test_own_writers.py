@@ -1,0 +1,99 @@
+"""What archivers and databases write, even where it is unusual."""
+
+import bz2
+import gzip
+import io
+import lzma
+import pickle
+import shutil
+import subprocess
+import tarfile
+import zipfile
+
+import lmdb
+import pytest
+
+import viewgrain as vg
+from datasets import LABELLED, PNGS, class_folders, families, write_lmdb, write_tar
+from support import assert_same, samples, write_files
+from viewgrain.grain_sources.files.local import LocalFile
+from viewgrain.grain_sources.stores.tar import TarStore
+
+FILES, EXPECTED = class_folders()
+
+
+def unclosed(files):
+    archive = tarfile.TarFile(fileobj=(buffer := io.BytesIO()), mode="w")
+    for name, data in files.items():
+        member = tarfile.TarInfo(name)
+        member.size = len(data)
+        archive.addfile(member, io.BytesIO(data))
+    return buffer.getvalue()
+
+
+@pytest.mark.parametrize("zeros", ["no padding", 0, 100, 512, 1024])
+def test_a_tar_needs_no_end_mark(tmp_path, zeros):
+    data, last = unclosed(FILES), list(FILES.values())[-1]
+    data = data[: data.rindex(last) + len(last)] if zeros == "no padding" else data + bytes(zeros)
+    path = write_files(tmp_path, {"x.tar": data}) / "x.tar"
+    assert_same(samples(vg.open(path)), EXPECTED)
+    assert TarStore(LocalFile(path)).is_unclosed == (zeros != 1024)
+
+
+def test_a_tar_that_ends_after_a_long_name_is_truncated(tmp_path):
+    data = unclosed({"0.png": PNGS[0], "x" * 200 + ".png": PNGS[1]})
+    with pytest.raises(vg.DataError, match="truncated"):
+        vg.open(write_files(tmp_path, {"x.tar": data[: data.index(PNGS[1]) - 512]}) / "x.tar")
+
+
+@pytest.mark.parametrize("library", [gzip, bz2, lzma])
+def test_compressed_streams_with_padding_between_them_convert_whole(tmp_path, library):
+    """bsdtar pads what it writes to a pipe. Neither part has an end mark."""
+    parts = [library.compress(unclosed(dict(list(FILES.items())[i::2]))) + bytes(400) for i in (0, 1)]
+    path = write_files(tmp_path, {"x": b"".join(parts)}) / "x"
+    assert_same(samples(vg.convert(path, tmp_path / "out", workers=0)), EXPECTED)
+
+
+def test_an_archive_made_from_a_folder_higher_up(tmp_path, monkeypatch):
+    write_files(tmp_path, {"work/notes": ""} | {f"data/{name}": data for name, data in FILES.items()})
+    (tmp_path / "data/c/link.png").hardlink_to(tmp_path / "data/a/00.png")
+    monkeypatch.chdir(tmp_path / "work")
+    with tarfile.open("x.tar", "w") as tar, zipfile.ZipFile("x.zip", "w") as zip:
+        tar.add("../data")
+        for name in [*FILES, "c/link.png"]:
+            zip.write(f"../data/{name}")
+    for name in ("x.tar", "x.zip"):
+        assert_same(samples(vg.open(name)), samples(vg.open("../data")))
+
+
+def test_a_file_appended_over_a_link_replaces_it(tmp_path):
+    files = {"0.png": PNGS[0], "./1.png": (tarfile.SYMTYPE, "0.png"), "1.png": PNGS[1]}
+    assert vg.open(write_tar(tmp_path / "x.tar", files))[1]["image"].data == PNGS[1]
+
+
+def test_an_incremental_dump_gives_no_classes_named_by_its_times(tmp_path):
+    write_files(tmp_path / "data", FILES)
+    if not shutil.which("tar") or subprocess.run(["tar", "-G", "-cf", "x.tar", "data"], cwd=tmp_path).returncode:
+        pytest.skip("GNU tar is absent")
+    with pytest.raises(vg.DataError, match="incremental dump"):
+        vg.open(tmp_path / "x.tar")
+
+
+def test_an_lmdb_whose_last_pages_were_freed_unwritten(tmp_path):
+    path = write_lmdb(tmp_path / "db", families())
+    with lmdb.open(str(path), map_size=2**26) as environment:
+        for count in (300, 600, 900):
+            with environment.begin(write=True) as transaction:
+                for key in (keys := [b"~%d" % i for i in range(count)]):
+                    transaction.put(key, bytes(500))
+                transaction.put(b"~", bytes(400 * count))
+                for key in [b"~", *keys]:
+                    transaction.delete(key)
+        assert (path / "data.mdb").stat().st_size <= environment.info()["last_pgno"] * environment.stat()["psize"]
+    assert_same(samples(vg.open(path)), LABELLED)
+
+
+@pytest.mark.parametrize("protocol", [0, 1])
+def test_an_lmdb_of_pickles_that_have_no_signature(tmp_path, protocol):
+    source = vg.open(write_lmdb(tmp_path / "db", {str(i): pickle.dumps((PNGS[i], i), protocol) for i in range(3)}))
+    assert [(view["image"].data, view["label"]) for view in source] == [(PNGS[i], i) for i in range(3)]
