@@ -17,11 +17,11 @@ import numpy as np
 import xxhash
 from tqdm import tqdm
 
+from viewgrain.core.decompressing import SIGNATURES, Decompressing
 from viewgrain.core.errors import DataError, Undecodable
 from viewgrain.grain_sources.files.file import File, truncated
 from viewgrain.grain_sources.files.local import LocalFile
 from viewgrain.grain_sources.records import tfrecord
-from viewgrain.grain_sources.records.decompressing import SIGNATURES, Decompressing
 from viewgrain.grain_sources.stores.tar import TarStore
 
 T = TypeVar("T")

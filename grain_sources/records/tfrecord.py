@@ -12,11 +12,11 @@ import google_crc32c
 import numpy as np
 
 from viewgrain.core.arrays import Array
+from viewgrain.core.decompressing import GZIP_OR_ZLIB, Decompressing
 from viewgrain.core.errors import DataError, Undecodable
 from viewgrain.core.limits import MAX_MEMBER_BYTES
 from viewgrain.grain_sources.files import index_cache
 from viewgrain.grain_sources.files.file import File
-from viewgrain.grain_sources.records.decompressing import GZIP_OR_ZLIB, Decompressing
 
 _HEADER, _CRC = struct.Struct("<QI"), struct.Struct("<I")
 _FRAME_BYTES = _HEADER.size + _CRC.size

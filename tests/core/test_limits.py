@@ -1,5 +1,6 @@
 """Each stated limit is the real one, and its refusal names it."""
 
+import gzip
 import struct
 
 import msgpack
@@ -10,7 +11,7 @@ import xxhash
 
 import viewgrain as vg
 from support import encode, texture
-from viewgrain.core import codecs
+from viewgrain.core import codecs, decompressing
 from viewgrain.core.errors import Undecodable
 from viewgrain.grain_sources.records import encoding, tf_example
 
@@ -47,6 +48,16 @@ def test_pillows_own_limit_neither_applies_nor_changes(monkeypatch, format):
     np.testing.assert_array_equal(codecs.parse(data).decode(), picture.convert("RGB"))
     np.testing.assert_array_equal(codecs.parse(data).decode_labels(), picture)
     assert PIL.Image.MAX_IMAGE_PIXELS == 10
+
+
+def test_the_limit_on_what_a_gzip_file_expands_to(monkeypatch):
+    monkeypatch.setattr(decompressing, "MAX_MEMBER_BYTES", 1000)
+    data = gzip.compress(b"a" * 400) + gzip.compress(b"b" * 600)
+    assert decompressing.decompressed(data, "x") == b"a" * 400 + b"b" * 600
+    with pytest.raises(vg.DataError, match="over 1,000 bytes, the limit"):
+        decompressing.decompressed(data + gzip.compress(b"c"), "x")
+    with pytest.raises(vg.DataError, match="ends early"):
+        decompressing.decompressed(data[:-1], "x")
 
 
 def nested(levels):

@@ -6,11 +6,12 @@ Python's own readers have no zlib, and silently stop at the zeros that may pad o
 from __future__ import annotations
 
 import bz2
+import io
 import lzma
 import zlib
 from typing import IO, Any
 
-from viewgrain.core.errors import Undecodable
+from viewgrain.core.errors import DataError, Undecodable
 from viewgrain.core.limits import MAX_MEMBER_BYTES
 
 SIGNATURES = _GZIP, _BZIP2, _XZ = b"\x1f\x8b", b"BZh", b"\xfd7zXZ\0"
@@ -56,3 +57,14 @@ class Decompressing:
             if is_drained and not (pieces[-1] or self._member.eof):
                 raise EOFError("the compressed stream ends early")
         return b"".join(pieces)
+
+
+def decompressed(data: bytes, where: str) -> bytes:
+    """Returns all that a compressed file holds."""
+    try:
+        data = Decompressing(io.BytesIO(data)).read(MAX_MEMBER_BYTES + 1)
+    except (EOFError, Undecodable) as error:
+        raise DataError(where, f"it cannot be decompressed: {error}", "Copy or download it again.") from None
+    if len(data) > MAX_MEMBER_BYTES:
+        raise DataError(where, f"it expands to over {MAX_MEMBER_BYTES:,} bytes, the limit for one file", "Divide it.")
+    return data
