@@ -13,7 +13,7 @@ from pathlib import Path
 import scale
 
 import viewgrain as vg
-from viewgrain.grain_sources.detection.account import Ledger
+from viewgrain.grain_sources.detection import account
 
 
 def beside(path, files, endings):
@@ -37,20 +37,20 @@ TREES = {name: scale.WRITERS[name] for name in ("folder", "zip", "tar", "lmdb")}
 
 
 def measure(path):
-    spent, settle, open_dataset = [], Ledger.settle, vg.open
+    spent, settle, open_dataset = [], account._cached, vg.open
 
     def timed(*arguments):
         start = time.perf_counter()
-        account = settle(*arguments)
+        found = settle(*arguments)
         spent.append(time.perf_counter() - start)
-        return account
+        return found
 
-    Ledger.settle = timed
+    account._cached = timed
     logging.disable(logging.WARNING)
     start = time.perf_counter()
-    account = open_dataset(path).catalog.account
+    found = open_dataset(path).catalog.account
     opening = time.perf_counter() - start
-    print(json.dumps([account["used"] + sum(each["count"] for each in account["unexplained"]), opening, sum(spent)]))
+    print(json.dumps([found["used"] + sum(each["count"] for each in found["unexplained"]), opening, sum(spent)]))
 
 
 def row(tree, files, scratch):

@@ -57,7 +57,7 @@ class Catalog(Facts):
             `restore` undoes it when the converted dataset is opened.
         tables: A function that returns extra files for conversion to store beside the records, by name. A name consists
             of letters, digits and `_`.
-        inputs: The paths given to `vg.open`, so that conversion never writes inside them.
+        inputs: The paths given to `vg.open`.
         is_foreign: Whether reading runs code from outside the package.
         slow_columns: The columns that take a pass over the data to read, which the fingerprint therefore leaves out.
         group_arrays: Per-group arrays by name, each as a function that takes a group number and returns an array or
@@ -88,6 +88,11 @@ class Catalog(Facts):
     is_foreign: bool = False
     slow_columns: frozenset[str] = frozenset()
     group_arrays: Mapping[str, Callable[[int], Any]] = dataclasses.field(default_factory=dict)
+
+    @property
+    def is_remote(self) -> bool:
+        """Whether any of the records come from a bucket or a web server."""
+        return not all(path.is_local for path in self.inputs)
 
     def group_array(self, name: str, group: int) -> Array | None:
         """Returns one group's array from `group_arrays[name]`, or None if there is none."""
@@ -228,6 +233,7 @@ class Catalog(Facts):
             poses_as=first.poses_as,
             checks=tuple(check for part in parts for check in part.checks),
             stored_form=first.stored_form if len(forms) == 1 else _refuse_joined if len(forms - {None}) > 1 else None,
+            inputs=tuple(path for part in parts for path in part.inputs),
             is_foreign=any(part.is_foreign for part in parts),
             slow_columns=frozenset().union(*(part.slow_columns for part in parts)),
         )

@@ -18,8 +18,8 @@ from viewgrain.core.splits import roles_in
 from viewgrain.grain_sources import split_slices
 from viewgrain.grain_sources.catalog import spans_of
 from viewgrain.grain_sources.corrections import Corrections
-from viewgrain.grain_sources.detection.account import concerns
-from viewgrain.grain_sources.detection.detector import Detector, UnfitOptions
+from viewgrain.grain_sources.detection.account import concerns, opened
+from viewgrain.grain_sources.detection.request import Request, UnfitOptions
 from viewgrain.grain_sources.files import paths
 from viewgrain.grain_sources.files.file import File
 from viewgrain.grain_sources.files.paths import Paths
@@ -113,10 +113,13 @@ def open(
             raise ValueError(f"{name} must be a positive integer; got {count!r}.")
     if cache not in (None, "encoded", "decoded"):
         raise ValueError(f"cache must be 'encoded', 'decoded' or None; got {cache!r}.")
+    try:
+        b"0".decode("ascii" if encoding is None else encoding, "ignore")
+    except (LookupError, TypeError):
+        raise ValueError(f"encoding must name a text encoding, such as 'cp1252'; got {encoding!r}.") from None
     split = split if split is None or isinstance(split, str) else list(split)
     splits = None if split is None else split_slices.names(split)
     known = registry.layouts(added := registry.added())
-    implied = next((each.name for each in known.values() if each.implied_by in options), None)
     files: list[File] = []
     account: dict[str, Any] = {}
     if isinstance(path, Source):
@@ -128,11 +131,11 @@ def open(
             raise ValueError("A dict of arrays takes no layout and no root.")
         source, where = arrays.from_memory(path, **options), arrays.IN_MEMORY
     else:
-        detector = Detector(added, layout or implied, options, root, None if holdout else splits, encoding)
+        request = Request(added, layout, options, root, None if holdout else splits, encoding)
         with Session(storage_options):
             files = paths.expand(path)
         try:
-            (source, account), _ = repeatably(functools.partial(detector.open, files), storage_options)
+            (source, account), _ = repeatably(functools.partial(opened, request, files), storage_options)
         except UnfitOptions as error:
             raise ValueError(f"{error}{_suggestion(options)}") from None
         where = files[0]
@@ -167,11 +170,8 @@ def open(
         return source
     account |= ({"doubts": []} if layout else {}) | ({"depth": None} if depth_scale != 1 else {})
     sentences = [] if layout else concerns(account)
-    sentences += (
-        [f"To accept this, pass layout={source.layout!r}."]
-        if sentences and account["layouts"] == [source.layout]
-        else []
-    )
+    if sentences and account["layouts"] == [source.layout]:
+        sentences.append(f"To accept this, pass layout={source.layout!r}.")
     if sentences := [*filter(None, [account["depth"]]), *sentences]:
         warn(where, f"it is read as {source.layout}. {' '.join(sentences)}")
     return source.amended(inputs=tuple(map(paths.given, files)), account=account)

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from viewgrain.core.errors import DataError
+from viewgrain.core.splits import with_training
 from viewgrain.grain_sources.source import Source
 
 
@@ -35,7 +36,7 @@ def oddities(source: Source) -> Iterator[str]:
         for name, spans in source.splits.items()
         if spans
     }
-    trained = set().union(*(found for name, found in in_split.items() if name.lower().startswith("train")))
+    trained = set().union(*(in_split[name] for name in with_training(in_split)))
     for name, found in in_split.items() if trained else ():
         if unseen := found - trained:
             yield f"{len(unseen):,} class(es) of the split {name!r} never occur in training."

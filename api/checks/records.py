@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 from tqdm import tqdm
 
-from viewgrain.checks import cameras, labels
+from viewgrain.checks import cameras, labels, strays
 from viewgrain.core.errors import DataError, UnsafeToRead, plain_text
 from viewgrain.core.fields.camera import Camera
 from viewgrain.core.fields.raster import Raster
@@ -67,12 +67,14 @@ def report(source: Source) -> bool:
         print(plain_text(f"Labels: {oddity}"))
     account = source.catalog.account
     doubts = [*concerns(account), *filter(None, [account["depth"]])] if account else []
+    if account and sum(isinstance(field, Raster | Camera) for field in first.values()) == 1:
+        doubts += strays.oddities(source)
     for doubt in doubts:
         print(plain_text(f"Files: {doubt}"))
     verdict = "decode, but they may not be the whole dataset, or may be misread" if doubts else "are good"
     summary = f"{records:,} of {len(source):,} records are bad" if records else f"All {len(source):,} records {verdict}"
     summary += f", and {left_out:,} picture(s) are left out" if left_out else ""
-    print(summary + (f", and {files:,} file(s) fail their checksum." if files else "."))
+    print(summary + (f", and {files:,} file(s) are damaged." if files else "."))
     for message in (damaged := dict.fromkeys(map(str, _damaged_arrays(source)))):
         print(message)
     is_posed = isinstance(first.get("camera"), Camera) and isinstance(first.get("image"), Raster)

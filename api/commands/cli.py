@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 import viewgrain as vg
 from viewgrain.core.errors import DataError, plain_text
 
-_BAD_DATA, _BAD_USAGE, _INTERRUPTED = 1, 2, 130
+_BAD_DATA, _BAD_USAGE, _INTERRUPTED, _BROKEN_PIPE = 1, 2, 130, 141
 
 
 class _Parser(argparse.ArgumentParser):
@@ -198,7 +198,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.flush()
     except BrokenPipeError:  # As after `| head`.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 0
+        return _BROKEN_PIPE if arguments.run is _check else 0  # A check that was cut short has passed nothing.
     except (DataError, OSError, ValueError, TypeError, ImportError) as error:
         print(f"viewgrain: {plain_text(str(error))}", file=sys.stderr)
         return _BAD_DATA if isinstance(error, DataError | OSError) else _BAD_USAGE

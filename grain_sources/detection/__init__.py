@@ -1,1 +1,1 @@
-"""Chooses the layout that reads some files, and accounts for those that it leaves unread."""
+"""Turns paths into a source in fixed stages: containers, wrapper folders, splits and the layout. Then the account."""

@@ -1,76 +1,165 @@
-"""Questions that detection asks about a tree of folders, whatever its layout."""
+"""Reads one tree of files: passes its wrapper folders, divides it into splits, and gives each part to a layout."""
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import itertools
-import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from viewgrain.core.arrays import Array
 from viewgrain.core.errors import DataError
-from viewgrain.grain_sources.files.names import is_picture
-from viewgrain.grain_sources.layouts.pictures import roles
-from viewgrain.grain_sources.layouts.pictures.pictures import has_pictures
+from viewgrain.grain_sources.catalog import each_row
+from viewgrain.grain_sources.detection import choice, split_folders
+from viewgrain.grain_sources.detection.ledger import Ledger, Reading
+from viewgrain.grain_sources.detection.request import Request, UnfitOptions
+from viewgrain.grain_sources.detection.wrapping import only_folder_of_pictures, top_folders, unwrapped
+from viewgrain.grain_sources.layouts.annotations import split_lists
+from viewgrain.grain_sources.layouts.layout import Evidence
+from viewgrain.grain_sources.layouts.splits import mentioned_splits
 from viewgrain.grain_sources.layouts.text import is_paperwork
 from viewgrain.grain_sources.records import containers, other_formats
+from viewgrain.grain_sources.selection import joined
+from viewgrain.grain_sources.source import Source
 from viewgrain.grain_sources.stores.store import Store
 
-MOST_FOLDERS = 32
-"""If the top level has more folders than this, they are neither splits nor kinds of files."""
+ASKED = "it was asked for"
 
 
-def outside(store: Store, root: str) -> dict[str, Array]:
+class NothingFits(DataError):
+    """No layout detects a tree."""
+
+
+@dataclass(frozen=True)
+class Trees:
+    request: Request
+    ledger: Ledger
+
+    def open(self, whole: Store) -> Source:
+        """Reads a container's files. Records that have no splits get those of any lists, such as `train.txt`."""
+        if (root := self.request.root) is not None:
+            self.ledger.claims.append((whole, functools.partial(_outside, whole, root.rstrip("/"))))
+        source, last = self.read(self.start_of(whole)), self.ledger.readings[-1]
+        if source.splits or source.catalog.is_foreign or source.group_names or source.name(0) not in last.store.names:
+            return source
+        splits, lists = split_lists.read(whole, source)
+        self.ledger.claims.append((whole, lambda: {"": whole.in_top(lists)}))
+        return source.amended(splits=splits) if splits else source
+
+    def start_of(self, whole: Store) -> Store:
+        if (root := self.request.root) is None:
+            return unwrapped(self.request, whole)
+        return whole.under(root.rstrip("/")) if root else whole
+
+    def read(self, store: Store, is_in_a_split: bool = False) -> Source:
+        if not any(store.names):
+            raise DataError(store.path, "it is empty", "Check the path.")
+        request = self.request
+        matches = request.matches(store)
+        if request.root is None and (splits := self._splits(store, matches, is_in_a_split)):
+            return self._read_splits(store, splits)
+        if request.root is None and not matches and (inner := self._picture_folder(store)):
+            return self.read(inner, is_in_a_split)
+        if not (matches or request.asked):
+            matches = choice.strongest((each for each in request.candidates if each.is_for_any_tree), store)
+        layout, _, sign = choice.only(matches, store) if matches else (request.asked, None, ASKED)
+        if layout is None or layout.detect is None:
+            raise _nothing_fits(store)
+        source = request.call(layout.open, store, layout.name).amended(layout=layout.name)
+        if not len(source):
+            raise DataError(store.path, f"it has no records in the layout {layout.name}", "Check the path and layout=.")
+        self.ledger.reasons.append(ASKED if layout is request.asked else sign)
+        self.ledger.readings.append(Reading(store, layout, source))
+        if store.handle is None:
+            return source
+        return source.amended(columns={"handles": functools.partial(each_row, store.handle)}, checks=[store.damage])
+
+    def _splits(self, store: Store, matches: Sequence[choice.Match], is_in_a_split: bool) -> dict[str, str]:
+        """Returns the folders to read one by one, unless a layout accounts for the whole tree on as good evidence."""
+        request = self.request
+        whole = max((each.evidence for each in matches if not each.layout.splits_come_first), default=None)
+        if whole and whole >= Evidence.DECLARED:
+            return {}
+        splits = split_folders.found(request, store, needs_two=is_in_a_split or bool(matches))
+        if request.asked and request.asked.implied_by in request.options:
+            # The option speaks of the whole tree, unless it names a file that the splits have for themselves.
+            file = str(request.options[request.asked.implied_by])
+            is_own = any(file in unwrapped(request, store.under(folder)).names for folder in splits)
+            return splits if is_own and not store.holding(file) else {}
+        return splits if not whole or any(request.matches(store.under(each), whole) for each in splits) else {}
+
+    def _picture_folder(self, store: Store) -> Store | None:
+        """Returns the only folder that holds pictures, unless the requested layout can read it as well from here."""
+        request = self.request
+        if (request.asked and not request.asked.is_for_any_tree) or not (
+            folder := only_folder_of_pictures(request, store)
+        ):
+            return None
+        inner = unwrapped(request, store.under(folder))
+        if request.asked and not (
+            (request.wants_classes and top_folders(inner)) or split_folders.found(request, inner)
+        ):
+            return None
+        self.ledger.reasons.append(f"only {folder!r} holds pictures")
+        return inner
+
+    def _read_splits(self, store: Store, splits: Mapping[str, str]) -> Source:
+        stores = {folder: unwrapped(self.request, store.under(folder)) for folder in splits}
+        self.ledger.reasons.append("its top folders are splits")
+        self.ledger.doubts += split_folders.merged(splits)
+        plain, parts, unfit = replace(self.request, layout=self.request.plain.name), {}, 0
+
+        def read(folder: str, request: Request) -> Source:
+            ledger = replace(self.ledger, reasons=[]) if request.layout != self.request.layout else self.ledger
+            return Trees(request, ledger).read(stores[folder], is_in_a_split=True)
+
+        for folder, each in stores.items():
+            request = plain if self.request.wants_classes and not top_folders(each) else self.request
+            try:
+                parts[folder] = read(folder, request)
+            except UnfitOptions:  # The options may be meant for another split.
+                if (unfit := unfit + 1) == len(stores):
+                    raise
+                parts[folder] = read(folder, replace(request, options={}))
+        classes = max(parts.values(), key=lambda part: len(part.class_names)).class_names
+        for folder, part in parts.items():
+            # `test/unknown/` and `seg_test/seg_test/` hold pictures whose class is not known from their place.
+            lone = part.class_names[0] if len(part.class_names) == 1 else None
+            if lone and (lone not in classes if len(classes) > 1 else mentioned_splits(lone) == splits[folder]):
+                self.ledger.readings[:] = [each for each in self.ledger.readings if each.store is not stores[folder]]
+                parts[folder] = read(folder, replace(plain, options={}))
+        return self.joined(list(parts.values()), list(splits.values()), store.path)
+
+    def checked(self, parts: Sequence[Source], where: str) -> Sequence[Source]:
+        """Returns parts in a form in which they can be joined, or raises."""
+        for layout in self.request.layouts.values() if len(parts) > 1 else ():
+            if layout.check_parts and any(part.layout == layout.name for part in parts):
+                parts = layout.check_parts(parts, where) or parts
+        return parts
+
+    def joined(self, parts: Sequence[Source], splits: Sequence[str | None], where: str) -> Source:
+        with contextlib.suppress(DataError):  # Splits need not be alike, since split= can choose one.
+            parts = self.checked(parts, where) if len(set(splits)) > 1 else parts
+        return joined(parts, splits)
+
+
+def _outside(store: Store, root: str) -> dict[str, Array]:
     """Returns the files that `root=` leaves out, in the form of a catalog's `files`."""
     inside = store.names.starting_with(f"{root}/" if root else "")
     return {"outside root=": store.in_top(np.delete(np.arange(len(store.names)), np.s_[inside.start : inside.stop]))}
 
 
-def first_children(store: Store) -> tuple[list[str], list[str]]:
-    """Returns the first top-level entries other than READMEs and licences, and the names of the folders among them."""
-    children = [child for child in itertools.islice(store.names.children(), 64) if not is_paperwork(child)]
-    return children, [child[:-1] for child in children if child.endswith("/")]
-
-
-def only_folder_of_pictures(store: Store) -> str | None:
-    """Returns the one top-level folder that has pictures, such as `images/` beside `annotations/`, or None.
-
-    An empty folder beside it counts as a class, as it does in torchvision.
-    """
-    children, folders = first_children(store)
-    if len(folders) > MOST_FOLDERS or any(map(is_picture, children)):
-        return None
-    found = list(itertools.islice((folder for folder in folders if has_pictures(store.under(folder))), 2))
-    if len(found) != 1:
-        return None
-    has_other_files = any(any(store.under(folder).names[:1]) for folder in folders if folder != found[0])
-    return found[0] if has_other_files or (len(children) > 1 and not roles.part(found[0]).rest) else None
-
-
-def merged_splits(splits: Mapping[str, str]) -> list[str]:
-    """Returns a doubt if folders that differ in more than a number, such as `trainA` and `trainB`, are one split."""
-    for split in dict.fromkeys(splits.values()):
-        folders = [folder for folder in splits if splits[folder] == split]
-        if len({re.sub(r"[-_\d]", "", folder) for folder in folders}) > 1:
-            return [f"The folders {folders} are all read as the split {split!r}. root= opens one folder."]
-    return []
-
-
-def nothing_fits(store: Store) -> DataError:
+def _nothing_fits(store: Store) -> DataError:
     """Returns the error for a store that no layout detects, naming its format if that can be recognised."""
     for name in [name for name in store.names.spaced(3) if not (is_paperwork(name) or name.endswith("/"))][:5]:
         head = store.origin.at(store.where(name)).head(512) if store.kind == "directory" else store.read(name)[:512]
         if other := other_formats.recognised(name, head):
-            return DataError(store.path, f"no known layout fits what is here: {name} is {other[0]}", other[1])
+            return NothingFits(store.path, f"no known layout fits what is here: {name} is {other[0]}", other[1])
     packed = (name for name in itertools.islice(store.names, 1000) if containers.kind_by_name(name))
     if store.kind in ("zip", "tar") and (inner := next(packed, None)):
-        return DataError(store.path, f"no known layout fits what is here: {inner} is packed inside it", "Extract it.")
+        return NothingFits(store.path, f"no known layout fits what is here: {inner} is packed inside it", "Extract it.")
     found = ", ".join(itertools.islice(store.names.children(), 4))
-    return DataError(store.path, f"no known layout fits what is here: {found}", "Check the path, or pass layout=.")
-
-
-def top_folders(store: Store) -> list[str]:
-    """Returns the folders among the first 2,000 top-level entries, and at most `MOST_FOLDERS + 1` of them."""
-    folders = (child[:-1] for child in itertools.islice(store.names.children(), 2000) if child.endswith("/"))
-    return list(itertools.islice(folders, MOST_FOLDERS + 1))
+    return NothingFits(store.path, f"no known layout fits what is here: {found}", "Check the path, or pass layout=.")

@@ -61,8 +61,7 @@ def register_layout(name: str, *, detect: Callable[[Store], bool], open: Callabl
 
 
 def _from_outside(name: str, detect: Any, open: Any, hooks: Mapping[str, Any]) -> Layout:
-    """Builds a user's layout. It gets the folder whole, even if there are archives or HDF5 files in it."""
-    return Layout(name, detect, open, **{"holds_containers": True, "evidence": Evidence.REGISTERED, **hooks})
+    return Layout(name, detect, open, **{"evidence": Evidence.REGISTERED, **hooks})
 
 
 @functools.cache

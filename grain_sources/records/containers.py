@@ -14,8 +14,7 @@ from viewgrain.core.arrays import Array
 from viewgrain.core.errors import DataError
 from viewgrain.grain_sources.files.file import File
 from viewgrain.grain_sources.files.names import is_picture, natural_order
-from viewgrain.grain_sources.records import arrow_files, manifest, npy_rows, other_formats, tfrecord
-from viewgrain.grain_sources.stores import compressed_tar
+from viewgrain.grain_sources.records import arrow_files, manifest, npy_rows, other_formats, spool, tfrecord
 from viewgrain.grain_sources.stores.lmdb import DATA_FILE, LmdbStore
 from viewgrain.grain_sources.stores.store import FolderStore, Store
 from viewgrain.grain_sources.stores.tar import TarStore
@@ -57,7 +56,7 @@ def kind_of(path: File) -> str:
     if head[257:262] == b"ustar":
         return "tar"
     other = other_formats.recognised(path, head)
-    if head.startswith(tuple(compressed_tar.OPENERS)) and kind_by_name(path) != "tfrecord" and not other:
+    if head.startswith(tuple(spool.TAR_OPENERS)) and kind_by_name(path) != "tfrecord" and not other:
         return "compressed tar"
     if head.startswith(_ARRAY_RECORD):
         return "arrayrecord"
@@ -90,7 +89,7 @@ STORES: dict[str, Callable[[File], Store]] = {
     "directory": FolderStore,
     "zip": ZipStore,
     "tar": TarStore,
-    "compressed tar": compressed_tar.unpack,
+    "compressed tar": spool.unpacked_tar,
     "lmdb": LmdbStore,
 }
 """The kinds of container that open as a `Store`."""

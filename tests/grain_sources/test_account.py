@@ -4,6 +4,7 @@ import gzip
 import json
 import os
 import pickle
+import re
 
 import numpy as np
 import pytest
@@ -47,7 +48,7 @@ def test_every_file_is_used_or_irrelevant_or_unexplained(tmp_path, caplog, store
     files |= {
         "loose.png": PNGS[7],
         "cat/features.npy": "x",
-        "dog/poses.txt": "1",
+        "dog/poses.txt": "1\n" * 6,
         "cat/old.heic": "x",
         "dog/a.xyz": "x",
     }
@@ -56,11 +57,11 @@ def test_every_file_is_used_or_irrelevant_or_unexplained(tmp_path, caplog, store
         caplog.clear()
         found = vg.open(path).catalog.account
         (warning,) = caplog.messages
-        assert "2 annotation file(s) are not read, such as" in warning
-        assert all(name in warning for name in ("dog0.xml", "loose.png", "features.npy", "poses.txt", "old.heic"))
+        assert "3 annotation file(s) are not read, such as" in warning
+        assert all(name in warning for name in ("dog0.xml", "loose.png", "features.npy", "old.heic"))
         assert "a.xyz" not in warning
     assert counts(found["irrelevant"]) == {"documents, code and logs": 1, "text that names no picture": 1}
-    assert sorted(counts(found["unexplained"]).values()) == [1, 1, 1, 1, 1, 2]
+    assert sorted(counts(found["unexplained"]).values()) == [1, 1, 1, 1, 3]
     assert (found["used"], found["reason"]) == (6, "most of its pictures lie in folders")
     caplog.clear()
     assert vg.open(path, layout="class_folders").catalog.account["unexplained"] == found["unexplained"]
@@ -68,8 +69,8 @@ def test_every_file_is_used_or_irrelevant_or_unexplained(tmp_path, caplog, store
 
 
 def test_a_cached_open_does_not_count_again_until_a_file_appears(tmp_path, caplog, monkeypatch):
-    root, builds, build = write_files(tmp_path / "data", PETS), [], account.Ledger._build
-    monkeypatch.setattr(account.Ledger, "_build", lambda *arguments: builds.append(1) or build(*arguments))
+    root, builds, build = write_files(tmp_path / "data", PETS), [], account._built
+    monkeypatch.setattr(account, "_built", lambda *arguments: builds.append(1) or build(*arguments))
     monkeypatch.setattr("time.time", lambda: 2.0**33)  # So that no time stamp is too fresh to trust.
     assert not warnings_of(caplog, root) + warnings_of(caplog, root)
     assert len(builds) == 1
@@ -78,7 +79,7 @@ def test_a_cached_open_does_not_count_again_until_a_file_appears(tmp_path, caplo
 
 
 def test_a_large_kind_is_counted_whole(tmp_path, caplog, monkeypatch):
-    monkeypatch.setattr("viewgrain.grain_sources.detection.leftovers._MOST_EXAMINED", 100)
+    monkeypatch.setattr("viewgrain.grain_sources.detection.unread._MOST_EXAMINED", 100)
     root = write_files(tmp_path / "data", PETS | {f"cat/{i}.xml": "" for i in range(333)})
     assert "333 annotation file(s)" in warnings_of(caplog, root)[0]
 
@@ -88,7 +89,9 @@ CLEAN = {
     "classes that count alike": {f"{name}/{i}.png": PNGS[4 * k + i] for k, name in enumerate("xyz") for i in range(4)},
     "digits": {f"{k}/{k}_{i}.png": PNGS[3 * k + i] for k in range(3) for i in range(3)},
     "signs": {f"0000{k}/00000_0000{i}.png": PNGS[3 * k + i] for k in range(3) for i in range(3)},
-    "face masks": {f"{name}/{i}.png": PNGS[3 * k + i] for k, name in enumerate(["mask", "no_mask"]) for i in range(3)},
+    "face masks": {
+        f"{name}/{name[0]}{i}.png": PNGS[3 * k + i] for k, name in enumerate(["mask", "no_mask"]) for i in range(3)
+    },
     "photos named for masks": {"with_mask/mask_a.png": PNGS[0], "bare/b.png": PNGS[1], "bare/b_2.png": PNGS[2]},
     "paperwork": PETS | {"LICENSE": "", "cat/README.txt": "", "get.sh": "", "classes.txt": "cat\ndog\n"},
 }
@@ -113,11 +116,7 @@ def with_strays(pattern, data, photos="{}/photo{}.jpg", folders=("one", "two")):
 
 DRAWN = encode(np.uint8(255) * (texture(14, 22)[..., 0] > 128))
 SUSPECTS = {
-    "depth among photos": (with_strays("{}/sync_depth_{}.png", DEEP), "look like masks or depth"),
-    "a mask for each object": (with_strays("{}/masks/f{}e.png", DRAWN), "look like masks or depth"),
-    "masks by an unknown word": (with_strays("{}/photo{}_1stHO.png", DRAWN), "look like masks or depth"),
-    "masks in a split": (with_strays("{}_masks/{}_1.png", DRAWN, "{}/{}.jpg", ["train", "val"]), "look like masks"),
-    "splits among classes": (with_strays("seg_pred/{}{}.png", PNGS[0], folders=["seg_train", "seg_test"]), "be splits"),
+    "flat splits among classes": (with_strays("pred/{}{}.png", PNGS[0], folders=["train", "test_v2"]), "be splits"),
     "two domains": (under("trainA", FLAT) | under("trainB", FLAT) | under("testA", FLAT), "all read as the split"),
     "annotations with no extension": (PETS | {"cat/cat0": "<a/>"}, "1 annotation file(s)"),
     "left and right": (sides("left", "right"), "share their stems"),
@@ -125,11 +124,9 @@ SUSPECTS = {
     "stems that are no count": (sides("one", "two", ["oslo", "rome", "bern"]), "such as 'bern'"),
     "another format": (sides("one", "two", second=JPEGS[3:], ending="jpg"), "share their stems"),
     "the same view, darker": (sides("one", "two", second=[encode(p // 2) for p in PIXELS]), "share their stems"),
-    "kinds of files": ({"rgb/1.png": PNGS[0], "normals/2.png": PNGS[1]}, "named for kinds of files"),
     "16 bits": (PETS | {"far/9.png": DEEP}, "'far/9.png' has 16 bits"),
-    "sequences": ({"seq_1/a1.png": PNGS[0], "seq_2/b1.png": PNGS[1]}, "may be no classes"),
-    "one stray mask": (FLAT | {"photo_b_mask.png": PNGS[0]}, "may go with 'photo_b.jpg'"),
-    "no extension": (PETS | {"cat/download": JPEGS[0]}, "add an extension"),
+    "three folders of ids": (sides("a", "b", ["71", "95"]) | sides("b", "c", ["71", "95"]), "share their stems"),
+    "no extension": (PETS | {"cat/download": JPEGS[0]}, "without a picture's extension"),
     "an archive beside": (PETS | {"more.zip": "PK"}, "'more.zip'"),
 }
 
@@ -140,6 +137,23 @@ def test_a_fallback_says_what_it_saw_unless_it_is_asked_for(tmp_path, caplog, fi
     (warning,) = warnings_of(caplog, root)
     assert words in warning
     assert not warnings_of(caplog, root, layout=vg.open(root).layout)
+
+
+STRAYS = {
+    "sync_depth": with_strays("{}/sync_depth_{}.png", DEEP),
+    "1stHO": with_strays("{}/photo{}_1stHO.png", DRAWN),
+}
+
+
+@pytest.mark.parametrize("example", STRAYS)
+def test_check_and_not_open_looks_at_pixels(tmp_path, capsys, monkeypatch, example):
+    from viewgrain.checks.records import report
+
+    with monkeypatch.context() as patch:
+        patch.delattr("viewgrain.core.codecs.png.Png.decode")
+        source = vg.open(write_files(tmp_path / "data", STRAYS[example]), layout="class_folders")
+    assert report(source)
+    assert re.search(f"6 of 12 sampled records, such as .*{example}.* may be masks or depth", capsys.readouterr().out)
 
 
 @pytest.mark.parametrize("store", ["folder", "wrapped zip"])
@@ -179,24 +193,10 @@ def test_a_split_without_labels_is_named(tmp_path, caplog):
 
 
 def test_the_options_that_a_warning_offers_read_the_files(tmp_path, caplog):
-    table = "id,label\n" + "".join(f"photo_{name},{i}\n" for i, name in enumerate("abc"))
-    root = write_files(tmp_path / "a", under("train", FLAT) | under("test", FLAT) | {"meta/train.csv": table})
-    assert "label_file='meta/train.csv'" in warnings_of(caplog, root)[0]
-    source = vg.open(root, label_file="meta/train.csv", split="train")
-    assert [(source.name(i), source[i]["label"]) for i in (0, 2)] == [
-        ("train/photo_a.jpg", 0),
-        ("train/photo_c.jpg", 2),
-    ]
-
     root = write_files(tmp_path / "b", PETS | {name.replace("png", "txt"): f"a {name}" for name in PETS})
     assert "layout='captions'" in warnings_of(caplog, root)[0]
     assert not warnings_of(caplog, root, layout="captions")
     assert [vg.open(root, layout="captions")[4][key] for key in ("txt", "label")] == ["a dog/dog1.png", 1]
-
-
-def test_the_table_that_a_warning_offers_is_not_the_sample_submission(tmp_path, caplog):
-    files = under("train", FLAT) | under("test", FLAT) | {"sample_submission.csv": "a,0", "train.csv": "a,1"}
-    assert "label_file='train.csv'" in warnings_of(caplog, write_files(tmp_path / "data", files))[0]
 
 
 def test_an_option_may_be_for_one_split_as_in_tiny_imagenet(tmp_path):

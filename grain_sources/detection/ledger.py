@@ -1,0 +1,66 @@
+"""The log of what one call of `vg.open` has read, from which the account of files is built."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from viewgrain.core.arrays import Array
+from viewgrain.grain_sources.layouts.layout import Layout
+from viewgrain.grain_sources.source import Source
+from viewgrain.grain_sources.stores.store import Store
+
+
+class Reading(NamedTuple):
+    store: Store
+    layout: Layout
+    source: Source
+
+
+@dataclasses.dataclass
+class Ledger:
+    readings: list[Reading] = dataclasses.field(default_factory=list)
+    claims: list[tuple[Store, Callable[[], Mapping[str, Array]]]] = dataclasses.field(default_factory=list)
+    """The files that detection itself read or skipped, in the form of a catalog's `files`."""
+    doubts: list[str] = dataclasses.field(default_factory=list)
+    reasons: list[str] = dataclasses.field(default_factory=list)
+    containers: int = 0
+
+    @property
+    def lists_files(self) -> bool:
+        """Whether every layout says which files it reads."""
+        return all(reading.source.catalog.files for reading in self.readings)
+
+    def stores(self) -> list[Store]:
+        """Returns the outermost stores whose files are all accounted for."""
+        silent = {id(reading.store.top) for reading in self.readings if not reading.source.catalog.files}
+        tops = {id(store.top): store.top for store, *_ in (*self.claims, *self.readings)}
+        return [top for key, top in tops.items() if key not in silent]
+
+    def explained(self, top: Store) -> Iterator[tuple[str, Array]]:
+        """Yields "" with the positions of the files that were read, then each reason with those skipped for it."""
+        readings = [each for each in self.readings if each.store.top is top]
+        listings = [files() for store, files in self.claims if store.top is top]
+        listings += [files() for each in readings if (files := each.source.catalog.files)]
+        is_left = np.ones(len(top.names), bool)
+        for files in listings:
+            is_left[files.get("", [])] = False
+        yield "", np.flatnonzero(~is_left)
+
+        def taken(positions: Array) -> Array:
+            left = np.unique(positions[is_left[positions]])
+            is_left[left] = False
+            return left
+
+        yield from ((reason, taken(files[reason])) for files in listings for reason in files if reason)
+        # A layout's `passes_over` also applies to a folder that only holds the archives that it read.
+        of_archives = {each.layout.name: (top, each.layout) for each in self.readings}
+        for store, layout in [each[:2] for each in readings] or of_archives.values():
+            for reason, pattern in layout.passes_over.items():
+                start, fits = store.in_top([0]).item(), re.compile(pattern).fullmatch
+                left = np.flatnonzero(is_left[start : start + len(store.names)]).tolist()
+                yield reason, taken(store.in_top([position for position in left if fits(store.names[position])]))

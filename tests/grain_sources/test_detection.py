@@ -1,0 +1,188 @@
+"""The strongest evidence chooses the layout, split folders are no classes, and a remedy is tried before it is given."""
+
+import json
+
+import numpy as np
+import pytest
+
+import viewgrain as vg
+from datasets import JPEGS, PNGS, write_zip
+from support import warnings_of, write_files
+from viewgrain.grain_sources import Catalog, Source
+from viewgrain.grain_sources.detection import remedies
+from viewgrain.grain_sources.layouts.layout import Evidence, Fit
+
+
+class Some(Source):
+    """A record for each file with one of `endings`, but for those at `without`."""
+
+    def __init__(self, store, *, endings=".jpg", without=(), field="image", splits=True):
+        self.store, self.field, self.has_splits = store, field, splits
+        self.members = [k for k, name in enumerate(store.names) if name.endswith(endings) and name not in without]
+
+    def __len__(self):
+        return len(self.members)
+
+    def read(self, index):
+        return vg.View(**{self.field: vg.Image(self.store.read_at(self.members[index]))})
+
+    def describe(self):
+        splits = {"test": [range(1)]} if self.has_splits else {}
+        return Catalog(len(self), splits=splits, files=lambda: {"": self.store.in_top(self.members)})
+
+
+FLAT = {f"photo_{name}.jpg": JPEGS[i] for i, name in enumerate("abc")}
+
+
+def register(name, fit=True, **hooks):
+    vg.register_layout(name, detect=lambda store: fit, open=Some, **hooks)
+
+
+def test_the_strongest_evidence_wins_and_weaker_layouts_are_not_asked(tmp_path):
+    root = write_files(tmp_path / "data", FLAT)
+    register("structure", evidence=Evidence.STRUCTURE)
+    register("modest", Fit(Evidence.NAMES, "a word"), evidence=Evidence.DECLARED)
+    vg.register_layout("costly", detect=lambda store: 1 / 0, open=Some, evidence=Evidence.NAMES)
+    assert vg.open(root).layout == "structure"
+    register("sure", Fit(Evidence.DECLARED, "a list names them"), evidence=Evidence.DECLARED)
+    assert (vg.open(root).layout, vg.open(root).catalog.account["reason"]) == ("sure", "a list names them")
+
+
+def test_a_tie_is_refused_unless_one_refines_the_other(tmp_path):
+    root = write_files(tmp_path / "data", FLAT)
+    register("one", evidence=Evidence.DECLARED, sign="it has a")
+    register("two", evidence=Evidence.DECLARED, sign="it has b")
+    with pytest.raises(vg.DataError, match=r"two \(it has b\) and as one \(it has a\).*layout='two' or layout='one'"):
+        vg.open(root)
+    assert vg.open(root, layout="one").layout == "one"
+    register("one", evidence=Evidence.DECLARED, refines=("two",))
+    register("two", evidence=Evidence.DECLARED)
+    assert vg.open(root).layout == "one"
+
+
+def test_the_last_layout_from_outside_beats_a_declaration_and_ties_with_nothing(tmp_path):
+    rows = "\n".join(json.dumps({"file_name": name, "text": name}) for name in FLAT)
+    root = write_files(tmp_path / "data", FLAT | {"metadata.jsonl": rows})
+    register("earlier")
+    register("later")
+    assert vg.open(root).layout == "later"
+
+
+def in_folders(*folders):
+    return {f"{folder}/{'uvwxyz'[k]}{i}.png": PNGS[2 * k + i] for k, folder in enumerate(folders) for i in range(2)}
+
+
+SPLITS = [
+    (["images_train", "images_test"], {"train": 2, "test": 2}, ()),
+    (["traindata", "testdata"], {"train": 2, "test": 2}, ()),
+    (["images_train"], {"train": 2}, ()),
+    (["train_1", "train_2"], {"train": 4}, ()),
+    (["train_images", "test_images", "samples", "figures"], {"train": 2, "test": 2, "samples": 2, "figures": 2}, ()),
+    (["images_train/images_train", "images_test/images_test"], {"train": 2, "test": 2}, ()),
+    (["Training Data/a", "Training Data/b", "Testing Data/a"], {"training": 4, "testing": 2}, ("a", "b")),
+    (["train/a", "train/b", "test_v2/a", "samples"], {"train": 4, "test": 2, "samples": 2}, ("a", "b")),
+    (
+        ["seg_train/seg_train/a", "seg_train/seg_train/b", "seg_test/seg_test/b", "seg_pred/seg_pred"],
+        {"train": 4, "test": 2, "seg_pred": 2},
+        ("a", "b"),
+    ),
+    (["train/beaker", "train/test_tube", "val/test_tube"], {"train": 4, "val": 2}, ("beaker", "test_tube")),
+    (["beaker", "test_tube"], {}, ("beaker", "test_tube")),
+    (["bus", "car", "test_tube", "train"], {}, ("bus", "car", "test_tube", "train")),
+    (["steam_train", "toy_train"], {}, ("steam_train", "toy_train")),
+    (["contest", "interval", "restrain"], {}, ("contest", "interval", "restrain")),
+]
+
+
+@pytest.mark.parametrize(("folders", "sizes", "classes"), SPLITS, ids=["+".join(each[0]) for each in SPLITS])
+def test_a_splits_word_in_a_folders_name(tmp_path, folders, sizes, classes):
+    source = vg.open(write_files(tmp_path / "data", in_folders(*folders)))
+    assert {name: sum(map(len, spans)) for name, spans in source.splits.items()} == sizes
+    assert (source.class_names, len(source)) == (classes, 2 * len(folders))
+
+
+def test_a_layout_of_the_whole_tree_wins_unless_a_split_has_stronger_evidence(tmp_path):
+    root = write_files(
+        tmp_path / "data", {f"{split}/{name}": FLAT[name] for split in ("train", "val") for name in FLAT}
+    )
+    vg.register_layout(
+        "whole", detect=lambda store: "val/photo_a.jpg" in store.names, open=Some, evidence=Evidence.NAMES
+    )
+    assert vg.open(root).layout == "whole"
+    rows = "\n".join(json.dumps({"file_name": name, "text": name}) for name in FLAT)
+    source = vg.open(write_files(root, {"train/metadata.jsonl": rows, "val/metadata.jsonl": rows}))
+    assert (source.layout, list(source.splits)) == ("label_file", ["train", "val"])
+
+
+BOTH = (".jpg", ".png")
+USELESS = {
+    "it fails": {"unknown": 1},
+    "it does not read them": {"endings": (".jpg", ".gif")},
+    "it loses a record and gains two": {"endings": BOTH, "without": ["photo_b.jpg"]},
+    "it loses a field": {"endings": BOTH, "field": "other"},
+    "it loses a split": {"endings": BOTH, "splits": False},
+    "its records do not decode": {"endings": (*BOTH, ".bmp")},
+}
+
+
+def with_offers(tmp_path, *offers):
+    register("some", offers=lambda store, name: offers)
+    return write_files(tmp_path / "data", FLAT | {"x.png": PNGS[0], "y.png": PNGS[1], "z.bmp": "damaged"})
+
+
+@pytest.mark.parametrize("offer", USELESS.values(), ids=USELESS)
+def test_an_offer_is_no_remedy_if(tmp_path, caplog, offer):
+    (warning,) = warnings_of(caplog, with_offers(tmp_path, offer))
+    assert "3 picture(s) are not read, such as 'x.png'. To accept" in warning
+
+
+def test_the_first_offer_that_works_is_the_remedy_and_is_tried_once(tmp_path, caplog, monkeypatch):
+    root, opens, describe = with_offers(tmp_path, *USELESS.values(), {"endings": BOTH}), [], Some.describe
+    monkeypatch.setattr("time.time", lambda: 2.0**33)  # So that no time stamp is too fresh to trust.
+
+    def noisy(self):
+        opens.append(self.members)
+        if len(self.members) > 3:
+            vg.core.errors.warn("trial", "nobody asked for this reading")
+        return describe(self)
+
+    monkeypatch.setattr(Some, "describe", noisy)
+    (warning,) = warnings_of(caplog, root)
+    assert "such as 'x.png': endings=('.jpg', '.png') reads 2 of them." in warning
+    opens.clear()
+    assert warnings_of(caplog, root) == [warning]
+    assert {len(members) for members in opens} == {3}
+
+
+def test_a_large_tree_gets_fewer_trials(tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(remedies, "_MOST_FILES_TRIED", 11)
+    assert "endings" not in warnings_of(caplog, with_offers(tmp_path, {"unknown": 1}, {"endings": BOTH}))[0]
+
+
+def test_an_offer_is_tried_where_no_layout_fits(tmp_path):
+    root = write_files(tmp_path / "data", {"a.photo": PNGS[0]})
+    register("some", False, offers=lambda store, name: [{"endings": ".x"}, {"endings": ".photo"}])
+    with pytest.raises(vg.DataError, match=r"no known layout.*layout='some', endings='\.photo' reads it"):
+        vg.open(root)
+
+
+@pytest.mark.parametrize("encoding", ["cp9999", "hex", "", 1252])
+def test_an_unknown_encoding_is_refused(tmp_path, encoding):
+    with pytest.raises(ValueError, match="encoding must name"):
+        vg.open(write_files(tmp_path, FLAT), encoding=encoding)
+
+
+def test_the_encoding_reaches_gathered_stores_and_openers_that_ask_for_it(tmp_path):
+    from viewgrain.grain_sources.stores.store import FolderStore
+
+    paths = [write_zip(tmp_path / f"{name}.zip", FLAT) for name in "ab"]
+    folder = write_files(tmp_path / "texts", {"word.txt": "ёж".encode("cp1251")})
+    vg.register_layout(
+        "words",
+        detect=lambda store: "word.txt" in store.names,
+        open=lambda store: [{"word": store.text("word.txt")}],
+        gather=lambda stores: FolderStore(stores[0].origin.at(str(folder))),
+    )
+    assert vg.open(paths, encoding="cp1251")[0]["word"] == "ёж"
+    register("all", open_all=lambda files, encoding="usual": [{"word": encoding, "x": np.zeros(1)}])
+    assert [vg.open(paths, encoding=each)[0]["word"] for each in ("cp1251", None)] == ["cp1251", "usual"]
