@@ -120,6 +120,10 @@ class Groups:
         values: Array | None = self._catalog and self._catalog.group_array(name, group)
         return values
 
+    def matrix(self, name: str, group: int) -> Any:
+        """Like `array`, but a large matrix stays in its file, and is indexed by one row or one column at a time."""
+        return self._catalog.group_arrays[name](int(group)) if name in self.kinds_of_arrays else None
+
     def frames(self, members: Array) -> Array:
         """Returns the frame numbers of one group's `members`. Leaving views out does not renumber the others."""
         listed = self.column("frames", members)

@@ -8,9 +8,10 @@ import itertools
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
+from cachetools import LRUCache, cachedmethod
 
 from viewgrain.core import lens
 from viewgrain.core.arrays import Array
@@ -22,8 +23,6 @@ from viewgrain.core.numbering import is_watched
 from viewgrain.core.view import View
 from viewgrain.transforms.draws import permutation
 
-T = TypeVar("T")
-
 # The next five constants decide which views are drawn, so saved states rely on them.
 # Depth is downsampled to a square grid, and every n-th pixel along each side of it is reprojected.
 _GRID, _POINT_STEP = 64, 4
@@ -32,29 +31,11 @@ _DEPTH_TOLERANCE = 0.1  # Relative.
 _MOST_COMPARED, _LEEWAY = 16, 0.8
 
 _CACHED_VIEWS, _CACHED_TABLES, _POSES_AT_ONCE = 2048, 8, 64
+_FIRST_CELLS, _MOST_CELLS = 16, 128
 
 
-class _LruCache:
-    """A thread-safe LRU cache. Unlike with `lru_cache`, each call passes the function that computes a missing value."""
-
-    def __init__(self, capacity: int) -> None:
-        self._capacity, self._values, self._lock = capacity, collections.OrderedDict[int, Any](), threading.Lock()
-
-    def get(self, key: int, make: Callable[[], T]) -> T:
-        with self._lock:
-            if key in self._values:
-                self._values.move_to_end(key)
-                cached: T = self._values[key]
-                return cached
-        made = make()
-        with self._lock:
-            self._values[key] = made
-            if len(self._values) > self._capacity:
-                self._values.popitem(last=False)
-        return made
-
-
-_caches: weakref.WeakKeyDictionary[Groups, tuple[_LruCache, _LruCache]] = weakref.WeakKeyDictionary()
+_caches: weakref.WeakKeyDictionary[Groups, tuple[LRUCache[int, Any], LRUCache[int, Any]]] = weakref.WeakKeyDictionary()
+_lock = threading.Lock()
 
 
 class _CoarseView(NamedTuple):
@@ -104,16 +85,16 @@ class Links:
 
     def __init__(self, groups: Groups, members: Array, threshold: float, read: Callable[[int], View]) -> None:
         self._groups, self._members, self._threshold, self._read = groups, members, threshold, read
-        self._coarse_views, tables = _caches.get(groups) or _caches.setdefault(
-            groups, (_LruCache(_CACHED_VIEWS), _LruCache(_CACHED_TABLES))
+        self._coarse_views, self._known_tables = _caches.get(groups) or _caches.setdefault(
+            groups, (LRUCache(_CACHED_VIEWS), LRUCache(_CACHED_TABLES))
         )
-        group = groups.of.item(members[0])
-        self._matrix, self._pairs = tables.get(group, functools.partial(self._tables, group))
+        self._matrix, self._pairs = self._tables(groups.of.item(members[0]))
 
-    def _tables(self, group: int) -> tuple[Array | None, Array | None]:
+    @cachedmethod(lambda self: self._known_tables, lock=lambda self: _lock)
+    def _tables(self, group: int) -> tuple[Any, Array | None]:
         """Returns the scene's stored covisibility matrix and pair list, either of which may be None."""
-        matrix = self._groups.array("covisibility", group)
-        if matrix is not None and not (matrix.ndim == 2 and matrix.shape[1] == len(matrix) > self._frames.max()):
+        matrix = self._groups.matrix("covisibility", group)
+        if matrix is not None and not (matrix.ndim == 2 and matrix.shape[1] == matrix.shape[0] > self._frames.max()):
             where = f"the covisibility of the scene of {self._groups.source.name(self._members.item(0))}"
             raise DataError(where, f"its shape is {matrix.shape}, not a row and a column for each view", "Remove it.")
         return matrix, self._groups.array("pairs", group)
@@ -126,14 +107,17 @@ class Links:
         record = self._members.item(place)
         if is_watched():  # Another record may be standing in for this one, and must not be cached as it.
             return _CoarseView.of(self._read(record))
-        return self._coarse_views.get(record, lambda: _CoarseView.of(self._read(record)))
+        return self._cached_coarse(record)
+
+    @cachedmethod(lambda self: self._coarse_views, lock=lambda self: _lock)
+    def _cached_coarse(self, record: int) -> _CoarseView | None:
+        return _CoarseView.of(self._read(record))
 
     def neighbours(self, place: int, candidates: Array) -> Iterator[int]:
         """Yields the `candidates` that are linked to the view at `place`, in order. Depth is read lazily."""
         own, others = self._frames[place], self._frames[candidates]
         if self._matrix is not None:
-            shares = (self._matrix[own, others].astype(float) + self._matrix[others, own]) / 2
-            yield from candidates[shares > self._threshold * float(self._matrix[own, own])].tolist()
+            yield from self._by_matrix(own, others, candidates)
         elif self._pairs is not None:
             listed = self._pairs[(self._pairs[:, :2] == own).any(axis=1), :2]
             yield from candidates[np.isin(others, listed)].tolist()
@@ -142,6 +126,16 @@ class Links:
         else:
             compared = itertools.islice(self._plausible(coarse, candidates), _MOST_COMPARED)
             yield from (other for other in compared if self._is_linked(coarse, self._coarse(other)))
+
+    def _by_matrix(self, own: int, others: Array, candidates: Array) -> Iterator[int]:
+        """Reads the view's row, and of its column, whose cells lie apart in a file, only as much as is consumed."""
+        row, start = self._matrix[own, :].astype(float), 0
+        count = len(others) if isinstance(self._matrix, np.ndarray) else _FIRST_CELLS
+        while start < len(others):
+            some = slice(start, start + count)
+            shares = (row[others[some]] + self._matrix[others[some], own]) / 2
+            yield from candidates[some][shares > self._threshold * row[own]].tolist()
+            start, count = some.stop, min(2 * count, _MOST_CELLS)
 
     def _is_linked(self, coarse: _CoarseView, other: _CoarseView | None) -> bool:
         if other is None:

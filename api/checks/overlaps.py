@@ -65,7 +65,7 @@ def _best_listed(groups: Groups, members: Array, own: int) -> int | None:
     """Returns the best partner of `members[own]` by the scene's covisibility or pair list, or None."""
     frames, group, scores = groups.frames(members), groups.of.item(members[0]), np.zeros(len(members))
     with contextlib.suppress(DataError, IndexError):  # The check of the scenes' files reports it.
-        if (matrix := groups.array("covisibility", group)) is not None:
+        if (matrix := groups.matrix("covisibility", group)) is not None:
             scores = np.minimum(matrix[frames[own], frames], matrix[frames, frames[own]])
             scores *= scores < 0.8 * scores[own]  # A view from the same place tests nothing.
         elif (pairs := groups.array("pairs", group)) is not None:
