@@ -11,12 +11,12 @@ import numpy as np
 from viewgrain.core import codecs
 from viewgrain.core.arrays import Array
 from viewgrain.core.errors import DataError
-from viewgrain.grain_sources.layouts.layout import Evidence, Layout
 from viewgrain.grain_sources.layouts.markers import Marker
 from viewgrain.grain_sources.layouts.scenes.downloads import overlaid
 from viewgrain.grain_sources.layouts.scenes.frames import NO_LENS, Frame, Lens, Scenes
 from viewgrain.grain_sources.layouts.scenes.poses import NO_POSE, completed, inverted
 from viewgrain.grain_sources.layouts.scenes.reader import Reader
+from viewgrain.grain_sources.layouts.scenes.signs import posed
 from viewgrain.grain_sources.layouts.splits import OTHER_SPLITS
 from viewgrain.grain_sources.source import Source
 from viewgrain.grain_sources.stores.store import Store
@@ -104,7 +104,8 @@ def _camera(viewpoint: Mapping[str, Any] | None, height: int, width: int) -> tup
     half_sides = {"ndc_isotropic": [min(height, width) / 2] * 2, "ndc_norm_image_bounds": [width / 2, height / 2]}
     if (form := viewpoint.get("intrinsics_format", "ndc_norm_image_bounds").lower()) not in half_sides:
         raise ValueError(f"the intrinsics_format {form!r} is unknown")
-    (sx, sy), (fx, fy), (px, py) = half_sides[form], viewpoint["focal_length"], viewpoint["principal_point"]
+    (fx, fy), (px, py) = np.array([viewpoint["focal_length"], viewpoint["principal_point"]], np.float64).tolist()
+    sx, sy = half_sides[form]
     rows = _LEFT_UP_FORWARD * np.array([*viewpoint["R"], viewpoint["T"]], np.float64).T
     lens = Lens(fx * sx, fy * sy, width / 2 - px * sx, height / 2 - py * sy, (height, width))
     return inverted(completed(rows)), lens
@@ -136,15 +137,14 @@ def _good_sequences(reader: Reader, folder: str, least: float | None) -> set[str
         return {sequence for sequence, score in scores.items() if score is not None and score > least}
 
 
-LAYOUT = Layout(
+LAYOUT = posed(
     "co3d",
     detect,
     open,
-    sign="it has a frame_annotations.jgz",
+    "it has a frame_annotations.jgz",
     passes_over={
         "other subsets, the challenge and scores": r"(.*/)?((set_lists|eval_batches)/.*|sequence_annotations\.jgz)",
         "depth masks, for depth_masks=True": r".*/depth_masks/.*",
     },
     gather=overlaid(detect),
-    evidence=Evidence.DECLARED,
 )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import array
+import functools
 import itertools
 import posixpath
 import re
@@ -15,18 +16,20 @@ import numpy as np
 from viewgrain.core import lens as lenses
 from viewgrain.core.arrays import Array
 from viewgrain.core.errors import DataError
-from viewgrain.grain_sources.files.names import decode, natural_order
-from viewgrain.grain_sources.layouts.layout import LEFT_OUT, Evidence, Layout
+from viewgrain.core.text import decode_text
+from viewgrain.grain_sources.files.names import decode, is_picture, natural_order
+from viewgrain.grain_sources.layouts.layout import LEFT_OUT
 from viewgrain.grain_sources.layouts.markers import Marker
 from viewgrain.grain_sources.layouts.scenes import llff
 from viewgrain.grain_sources.layouts.scenes.frames import Frame, Lens, Scenes
-from viewgrain.grain_sources.layouts.scenes.pictures_folder import outward, paired
+from viewgrain.grain_sources.layouts.scenes.pictures_folder import offered_folders, outward, paired
 from viewgrain.grain_sources.layouts.scenes.poses import from_quaternion, inverted
 from viewgrain.grain_sources.layouts.scenes.reader import Reader
+from viewgrain.grain_sources.layouts.scenes.signs import RECONSTRUCTED, posed
 from viewgrain.grain_sources.source import Source
 from viewgrain.grain_sources.stores.store import Store
 
-_CAMERAS = Marker(r"(.*/)?cameras\.(bin|txt)", ".bin", ".txt")
+_CAMERAS = Marker(r"(.*/)?cameras\.(bin|txt)", "eras.bin", "eras.txt")
 # Each model's parameters, in the order of COLMAP's model numbers. `Camera` cannot hold a `_`, so it must be 0.
 _MODELS = {
     "SIMPLE_PINHOLE": "f cx cy",
@@ -76,7 +79,8 @@ def open(store: Store, *, model: str | None = None, images: str | None = None) -
         images: The name of the folder of pictures, such as `images_4`. By default the largest that is there.
     """
     poses_as = "camera_from_world", "opencv"
-    source = Scenes(store, _frames, poses_as=poses_as, decoders={"points": _points}, model=model, images=images)
+    decoders = {"points": functools.partial(_points, store.encoding)}
+    source = Scenes(store, _frames, poses_as=poses_as, decoders=decoders, model=model, images=images)
     return source.amended(about=llff.DEFAULT_HOLDOUT) if llff.detect(store) else source
 
 
@@ -101,7 +105,7 @@ def _frames(reader: Reader, model: str | None, images: str | None) -> Iterator[F
             raise reader.error(_model_file(file), "it lists no picture")
         found = _Model(posixpath.dirname(file) or "the model", file, len(names))
         if (pictures := _pictures_folder(reader.store, folder, names, images)) is None:
-            unused.append(f"the pictures of {found} are absent" + ", or cannot be paired with it" * bool(images))
+            unused.append(f"{found} cannot be paired with any picture in {images or 'images'}/")
         else:
             models.setdefault(pictures, []).append(found)
 
@@ -125,7 +129,7 @@ def _frames(reader: Reader, model: str | None, images: str | None) -> Iterator[F
             pose = inverted(from_quaternion(shot.pose[:4], shot.pose[4:]))
             yield Frame(scene, picture, pose, cameras[shot.camera], depth_range=ranges.get(shot.name))
     if unused:
-        reader.warnings.append(f"{len(unused)} model(s) are left out: {'; '.join(unused[:3])}. See model= and images=.")
+        reader.warnings.append(f"{len(unused)} model(s) are left out: {'; '.join(unused[:3])}.")
 
 
 class _Model(NamedTuple):
@@ -151,10 +155,10 @@ def _pictures_folder(store: Store, model: str, names: Sequence[str], images: str
     return next(itertools.chain(by_name, (folder for folder in candidates if paired(store, folder, names))), None)
 
 
-def _points(data: bytes) -> Array:
+def _points(encoding: str | None, data: bytes) -> Array:
     """Decodes `points3D.bin` or `points3D.txt` to rows of x, y, z, R, G and B."""
-    if b"\0" not in data[:8]:
-        lines = (line.split(maxsplit=7) for line in data.decode("utf-8-sig").splitlines() if line[:1] != "#")
+    if b"\0\0" not in data[:8]:
+        lines = (line.split(maxsplit=7) for line in decode_text(data, "", encoding).splitlines() if line[:1] != "#")
         return np.array([words[1:7] for words in lines if words], np.float64).reshape(-1, 6)
     numbers, at = array.array("d"), 8
     for _ in range(struct.unpack_from("<Q", data)[0]):
@@ -182,8 +186,6 @@ def _lens(reader: Reader, file: str, model: str, width: int, height: int, values
     if any(value for name, value in zip(names, values, strict=False) if name == "_"):
         raise _unsupported(reader, file, model)
     parameters = dict(zip(names, values, strict=True))
-    if not (0 < width < 2**31 and 0 < height < 2**31):
-        raise ValueError(f"a camera is {width}x{height}")
     coefficients = {name: value for name, value in parameters.items() if name in lenses.NAMES}
     distortion = lenses.from_names(coefficients | {"fisheye": "FISHEYE" in model})
     fx, fy = (parameters.get(name, parameters.get("f", 0)) for name in ("fx", "fy"))
@@ -236,4 +238,12 @@ def _shots(reader: Reader, file: str) -> list[_Shot]:
     return shots
 
 
-LAYOUT = Layout("colmap", detect, open, sign="it has COLMAP's cameras and images files", evidence=Evidence.DECLARED)
+def _offers(store: Store, name: str) -> list[dict[str, str]]:
+    models = [posixpath.dirname(file) for file in _CAMERAS.first(store) if "/" in file]
+    nearest = max(models, key=lambda model: len(posixpath.commonprefix([model, name])), default="")
+    return [*offered_folders(store, name)[:1], {"model": nearest}] if is_picture(name) else []
+
+
+LAYOUT = posed(
+    "colmap", detect, open, "it has COLMAP's cameras and images files", refines=RECONSTRUCTED, offers=_offers
+)

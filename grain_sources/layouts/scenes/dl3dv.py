@@ -8,13 +8,13 @@ from collections.abc import Iterator
 
 from viewgrain.core.fields.camera import SWAP_AXES
 from viewgrain.grain_sources.files.names import natural_order
-from viewgrain.grain_sources.layouts.layout import Evidence, Layout
 from viewgrain.grain_sources.layouts.markers import Marker
 from viewgrain.grain_sources.layouts.scenes.downloads import in_place
 from viewgrain.grain_sources.layouts.scenes.frames import Frame, Scenes
-from viewgrain.grain_sources.layouts.scenes.pictures_folder import largest_folder
+from viewgrain.grain_sources.layouts.scenes.pictures_folder import largest_folder, offered_folders, plain
 from viewgrain.grain_sources.layouts.scenes.poses import is_orthonormal
 from viewgrain.grain_sources.layouts.scenes.reader import Reader
+from viewgrain.grain_sources.layouts.scenes.signs import RECONSTRUCTED, posed
 from viewgrain.grain_sources.layouts.scenes.split_folders import scenes_and_splits
 from viewgrain.grain_sources.layouts.scenes.transforms_json import frame_numbers, lens_of, matrix_of
 from viewgrain.grain_sources.source import Source
@@ -56,7 +56,7 @@ def _frames(reader: Reader, images: str | None) -> Iterator[Frame]:
             document = reader.json(name)
             numbers = frame_numbers(document["frames"])
             for entry in document["frames"]:
-                image = pictures + posixpath.basename(entry["file_path"])
+                image = pictures + posixpath.basename(plain("", entry["file_path"]))
                 pose = matrix_of(entry["transform_matrix"], image) * SWAP_AXES
                 if not (abs(pose).max() <= _FARTHEST and is_orthonormal(pose[:3, :3], 0.01)):
                     reader.leave_out(f"their pose is not finite, not rigid, or over {_FARTHEST:,} away", image)
@@ -67,12 +67,12 @@ def _frames(reader: Reader, images: str | None) -> Iterator[Frame]:
                 yield Frame(scene[:-1], image, pose, lens, split=splits, number=number)
 
 
-LAYOUT = Layout(
+LAYOUT = posed(
     "dl3dv",
     detect,
     open,
-    sign="it has a transforms.json in a folder named by a hash",
+    "it has a transforms.json in a folder named by a hash",
     gather=in_place(detect),
-    evidence=Evidence.DECLARED,
-    refines=("transforms_json", "colmap"),
+    refines=("transforms_json", "colmap", *RECONSTRUCTED),
+    offers=offered_folders,
 )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import array
 import collections
+import contextlib
 import functools
 import math
 import os
@@ -21,7 +22,7 @@ import xxhash
 from viewgrain.core import nearest
 from viewgrain.core.arrays import Array, Size
 from viewgrain.core.errors import DataError, Undecodable, warn
-from viewgrain.core.fields.camera import Camera
+from viewgrain.core.fields.camera import NORMALISED, Camera
 from viewgrain.core.fields.depth import Depth
 from viewgrain.core.fields.image import Image
 from viewgrain.core.fields.mask import Mask
@@ -35,16 +36,19 @@ from viewgrain.grain_sources.files.index_cache import Index, pack_text, unpack_t
 from viewgrain.grain_sources.layouts import masks, values
 from viewgrain.grain_sources.layouts.layout import LEFT_OUT
 from viewgrain.grain_sources.layouts.scenes.downloads import own_name
-from viewgrain.grain_sources.layouts.scenes.pictures_folder import SIZES
-from viewgrain.grain_sources.layouts.scenes.poses import is_pose
+from viewgrain.grain_sources.layouts.scenes.pictures_folder import SIZES, offered_folders
+from viewgrain.grain_sources.layouts.scenes.poses import LARGEST, is_pose
 from viewgrain.grain_sources.layouts.scenes.reader import Reader
+from viewgrain.grain_sources.layouts.scenes.sizes import CalibratedPicture, refuse_stretched
 from viewgrain.grain_sources.layouts.scenes.split_folders import scenes_and_splits, with_own_splits
+from viewgrain.grain_sources.records import group_arrays
 from viewgrain.grain_sources.source import Source, spread
 from viewgrain.grain_sources.stores.store import Store
 
 MILLIMETRE = 0.001
 
 _ABSENT, _GONE = -1, -2  # A file that a view does not have, and one that it names in vain.
+_MOST_TRIED = 6
 _FILES_A_VIEW = 4  # The image, depth, mask and depth mask.
 _LENS_NUMBERS = 16  # fx, fy, cx, cy, height, width, the depth scale, and nine for distortion.
 
@@ -96,7 +100,7 @@ class Scenes(Source):
     """A source of posed views, for a layout's `open` to return.
 
     Views are grouped by split, and keep the order of `frames` within each. A view whose image is absent, or whose
-    pose is not finite or is singular, is left out with a warning.
+    camera is impossible, is left out with a warning. An image must be a rounded scaling of its lens's size.
 
     >>> from viewgrain.grain_sources import Frame, Lens, Scenes
     >>> def frames(reader):
@@ -135,7 +139,7 @@ class Scenes(Source):
         self._store, self._poses_as, self.depth_channel = store, poses_as, depth_channel
         key, code = _digest(*options, *options.values()), _digest(frames, _source_file(frames))
         self._index = store.cached_from_files(
-            f"views {getattr(frames, '__module__', '')} {key}",
+            f"posed views {getattr(frames, '__module__', '')} {key}",
             lambda: _build(store, frames, options),
             code if key and code else os.urandom(8).hex(),
         )
@@ -174,11 +178,13 @@ class Scenes(Source):
     def _where(self, member: int) -> str:
         return self._store.where(self._store.names[member])
 
-    def _attached(self, kind: str, group: int) -> Array | None:
+    def _attached(self, kind: str, group: int) -> Array | group_arrays.Matrix | None:
         if (member := self._index[f"attached {kind}"].item(group)) == _ABSENT:
             return None
         if kind in self._decoders:
             return _decoded(self._store, member, self._decoders[kind])
+        if kind == "covisibility" and (window := self._store.window(member)):
+            return group_arrays.of_npy(window, self._store.origin)
         return values.npy(self._store.read_at(member), self._where(member))
 
     def _raster(self, kind: type[Raster], member: int, **options: Any) -> Raster:
@@ -202,7 +208,9 @@ class Scenes(Source):
         )
         pose = [*self._index["poses"].reshape(-1, 3, 4)[index].tolist(), [0, 0, 0, 1]]
         image, depth, mask, depth_mask = self._members(index)
-        fields = {"image": self._raster(Image, image)}
+        fields, size = {"image": self._raster(Image, image)}, (int(height), int(width)) if height else None
+        if size and size != NORMALISED:
+            fields["image"].stored = CalibratedPicture(fields["image"].stored.given, size)
         if depth != _ABSENT:
             fields["depth"] = stored = self._raster(Depth, depth, scale=scale, channel=self.depth_channel)
             if depth_mask != _ABSENT:
@@ -214,7 +222,6 @@ class Scenes(Source):
             for name, is_marked in zip(("depth", "mask"), marked[2 * index : 2 * index + 2], strict=True):
                 if is_marked:
                     fields[name] = self.adjusted(fields[name], fields["image"])
-        size = (height, width) if height else None
         return View(
             fields,
             camera=Camera([[fx, 0, cx], [0, fy, cy], [0, 0, 1]], pose, size, distortion if any(distortion) else None),
@@ -222,12 +229,13 @@ class Scenes(Source):
 
 
 def _decoded(store: Store, member: int, decoder: Callable[[bytes], Array]) -> Array:
+    data, where = store.read_at(member), store.where(store.names[member])
     try:
-        return decoder(store.read_at(member))
+        return decoder(data)
+    except DataError as error:  # A decoder sees only bytes, so it cannot name the file.
+        raise DataError(error.where or where, error.cause, error.remedy) from None
     except (Undecodable, ValueError, EOFError, OverflowError, struct.error) as error:
-        raise DataError(
-            store.where(store.names[member]), f"it cannot be read ({error})", "Replace or remove it."
-        ) from None
+        raise DataError(where, f"it cannot be read ({error})", "Replace or remove it.") from None
 
 
 def _decoded_raster(store: Store, member: int, decoder: Callable[[bytes], Array]) -> Any:
@@ -303,17 +311,18 @@ def _build(store: Store, frames: Callable[..., Iterable[Frame]], options: Mappin
         number = listed[place] if frame.number is None else frame.number
         listed[place] += 1
         image, files = store.names.find(frame.image), (frame.depth, frame.mask, frame.depth_mask)
+        lens = (*frame.lens[:4], *(frame.lens.size or (0, 0)), frame.depth_scale, *frame.lens.distortion)
         if image is None or not is_pose(pose):
             reason = "their picture is absent" if image is None else "their pose is absent, infinite or singular"
             reader.leave_out(reason, frame.image, *files)
             continue
+        if lens != last_lens or frame.lens.size == (0, 0):
+            if not _is_possible(frame.lens, lens):
+                reader.leave_out("their intrinsics are zero or not finite", frame.image, *files)
+                continue
+            lenses.extend((last_lens := lens) + (0.0,) * (_LENS_NUMBERS - len(lens)))
         for other in others:
             extra_splits.setdefault(str(other), array.array("q")).append(len(poses) // 12)
-        lens = (*frame.lens[:4], *(frame.lens.size or (0, 0)), frame.depth_scale, *frame.lens.distortion)
-        if lens != last_lens:
-            if not all(map(math.isfinite, lens)) or not lens[0] * lens[1]:
-                raise DataError(store.where(frame.image), f"its intrinsics are {lens[:4]}", "Correct its camera file.")
-            lenses.extend((last_lens := lens) + (0.0,) * (_LENS_NUMBERS - len(lens)))
         if not -(2**31) <= number < 2**31:
             raise DataError(store.where(frame.image), f"its number, {number}, is too large", "Number the views from 0.")
         rows.extend((0, places.setdefault(place, len(places)), len(lenses) // _LENS_NUMBERS - 1, number, image))
@@ -325,9 +334,13 @@ def _build(store: Store, frames: Callable[..., Iterable[Frame]], options: Mappin
         ranges.extend(frame.depth_range or (math.nan, math.nan))
 
     if not rows:
-        raise DataError(store.path, "it has no usable view", " ".join(reader.all_warnings()) or "Check the path.")
+        remedy = " ".join([*reader.all_warnings(), *_other_pictures(store, frames, options)])
+        raise DataError(store.path, "it has no usable view", remedy or "Check the path.")
     # The columns are split, scene, lens, frame number, and the view's files.
     table = np.frombuffer(rows, np.int32).reshape(-1, 4 + _FILES_A_VIEW)
+    reader.served.frombytes(table[:, 4:].astype(np.int64).tobytes())
+    sizes = np.frombuffer(lenses).reshape(-1, _LENS_NUMBERS)[:, 4:6].astype(int)
+    refuse_stretched(reader, [(row[4], tuple(sizes[row[2]].tolist())) for row in table[spread(len(table), 3)]])
     by_folder = scenes_and_splits({folder for folder, _ in places})
     scenes: dict[str, int] = {}
     splits: dict[str | None, int] = {}
@@ -342,7 +355,7 @@ def _build(store: Store, frames: Callable[..., Iterable[Frame]], options: Mappin
         spans[name] = [[span.start, span.stop] for span in spans_of(is_inside)]
     for column, name in gone.items():
         if (table[:, 5 + column] < 0).all():  # The paths are wrong, and not a few files lost.
-            store.position(name)
+            raise reader.error(name, "no such file in the dataset", " ".join([*reader.all_warnings(), "Restore it."]))
     missing = _missing_files(table[:, 1], table[:, 4:], reader.incomplete)
     table[:, 5:][missing] = _ABSENT
     table[missing[:, 2], 5] = _ABSENT  # Depth is not served without its own mask.
@@ -371,6 +384,25 @@ def _build(store: Store, frames: Callable[..., Iterable[Frame]], options: Mappin
         "facts": pack_text(facts | {"attached": list(reader.attached), "warnings": reader.all_warnings()}),
         "files": np.unique(np.asarray(reader.used, np.uint32)),
     }
+
+
+def _is_possible(lens: Lens, numbers: Sequence[float]) -> bool:
+    """Returns whether a lens has focal lengths and a size, and all its `numbers` are finite as float32."""
+    has_size = all(1 <= side < 2**31 for side in lens.size or ())
+    return bool(lens.fx and lens.fy and has_size and all(abs(number) < LARGEST for number in numbers))
+
+
+def _other_pictures(store: Store, frames: Callable[..., Iterable[Frame]], options: Mapping[str, Any]) -> list[str]:
+    """Returns a remedy with the values of `images=` that give views, if the layout has that option and any does."""
+    if options.get("images", "") is not None:
+        return []
+    offers = {each["images"]: None for name in store.names.spaced(64) for each in offered_folders(store, name)}
+    fitting = []
+    for folder in list(offers)[:_MOST_TRIED]:
+        with contextlib.suppress(DataError):
+            _build(store, frames, {**options, "images": folder})
+            fitting.append(folder)
+    return [f"Pass images= for the folder of the pictures: one of {fitting}."] if fitting else []
 
 
 def _lens_hashes(lenses: Array) -> Array:

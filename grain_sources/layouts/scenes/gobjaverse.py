@@ -10,21 +10,21 @@ import numpy as np
 
 from viewgrain.core.fields.camera import NORMALISED
 from viewgrain.core.view import View
-from viewgrain.grain_sources.layouts.layout import Layout
-from viewgrain.grain_sources.layouts.markers import Marker, is_json
 from viewgrain.grain_sources.layouts.scenes.coverage import unblended
 from viewgrain.grain_sources.layouts.scenes.frames import Frame, Lens, Scenes
+from viewgrain.grain_sources.layouts.scenes.poses import focal_of
 from viewgrain.grain_sources.layouts.scenes.reader import Reader
+from viewgrain.grain_sources.layouts.scenes.signs import CameraFiles, posed
 from viewgrain.grain_sources.source import Source
 from viewgrain.grain_sources.stores.store import Store
 
-_CAMERAS = Marker(r"(.*/)?(\d{5})/\2\.json", ".json")
+_CAMERAS = CameraFiles(r"(.*/)?(\d{5})/\2\.json", ".json")
 _RIG_FOLDER = "/campos_512_v4"
 _UNIT_CUBE_RADIUS = math.sqrt(3) / 2
 
 
 def detect(store: Store) -> bool:
-    return any(b'"x_fov"' in text or not is_json(text) for text in map(store.read, _CAMERAS.first(store)[:2]))
+    return _CAMERAS.mention(store, b'"x_fov"')
 
 
 def open(store: Store, *, depth_channel: str = "A", near_plane: bool = True) -> Source:
@@ -57,18 +57,19 @@ def _frames(reader: Reader) -> Iterator[Frame]:
         camera, stem, pose = reader.json(match[0]), match[0][:-5], np.eye(4)
         try:
             pose[:3] = np.array([camera[name] for name in ("x", "y", "z", "origin")], np.float64).reshape(4, 3).T
-            fx, fy = (0.5 / math.tan(camera[name] / 2) for name in ("x_fov", "y_fov"))
-        except (KeyError, TypeError, ValueError, ArithmeticError):
+            fx, fy = (focal_of(camera[name], 1) for name in ("x_fov", "y_fov"))
+        except (KeyError, TypeError, ValueError):
             raise reader.error(match[0], "it needs the vectors x, y, z and origin, and x_fov and y_fov") from None
         scene = (match[1] or "")[:-1].removesuffix(_RIG_FOLDER)
         depth = f"{stem}_nd.exr" if match[1] in with_depth else None
         yield Frame(scene, f"{stem}.png", pose, Lens(fx, fy, 0.5, 0.5, NORMALISED), depth, number=int(match[2]))
 
 
-LAYOUT = Layout(
+LAYOUT = posed(
     "gobjaverse",
     detect,
     open,
-    sign="each view's folder has a camera in JSON",
+    "each view's folder has a camera in JSON",
+    refines=("colmap",),
     passes_over={"other render passes": r".*_(albedo|mr|hdr|ng)\.\w+"},
 )

@@ -13,11 +13,12 @@ import numpy as np
 
 from viewgrain.core import codecs
 from viewgrain.core.arrays import Array
-from viewgrain.grain_sources.layouts.layout import Evidence, Layout
 from viewgrain.grain_sources.layouts.markers import Marker
 from viewgrain.grain_sources.layouts.scenes.frames import NO_LENS, Frame, Lens, Scenes, lens_from_opencv
 from viewgrain.grain_sources.layouts.scenes.poses import NO_POSE, completed, inverted, is_pose
 from viewgrain.grain_sources.layouts.scenes.reader import Reader
+from viewgrain.grain_sources.layouts.scenes.signs import posed
+from viewgrain.grain_sources.records import npy_rows
 from viewgrain.grain_sources.source import Source
 from viewgrain.grain_sources.stores.store import Store
 
@@ -25,11 +26,9 @@ _CAMERAS = Marker(r"(.*/)?(cameras\w*\.npz)", ".npz")
 
 
 def detect(store: Store) -> bool:
-    for name in _CAMERAS.first(store)[:3]:
-        if store.names.starting_with(f"{name.rpartition('cameras')[0]}image/"):
-            data = store.read(name)
-            return b"world_mat_0" in data or not zipfile.is_zipfile(io.BytesIO(data))
-    return False
+    names = _CAMERAS.first(store)
+    names = [name for name in names if store.names.starting_with(f"{name.rpartition('cameras')[0]}image/")][:3]
+    return any(b"world_mat_" in data or not zipfile.is_zipfile(io.BytesIO(data)) for data in map(store.read, names))
 
 
 def open(store: Store, *, cameras: str | None = None, unit_sphere: bool = True) -> Source:
@@ -45,15 +44,6 @@ def open(store: Store, *, cameras: str | None = None, unit_sphere: bool = True) 
 
 def _binary_mask(data: bytes) -> Array:
     return (np.atleast_3d(codecs.parse(data).decode())[..., 0] > 127) * np.uint8(255)
-
-
-def _matrices(reader: Reader, name: str) -> dict[str, Array]:
-    data = reader.bytes(name)
-    try:
-        with np.load(io.BytesIO(data), allow_pickle=False) as arrays:
-            return {key: arrays[key].astype(float) for key in arrays if re.fullmatch(r"(world|scale)_mat_\d+", key)}
-    except Exception as error:  # noqa: BLE001 (A bad archive or header raises anything from EOFError to TokenError.)
-        raise reader.error(name, f"it cannot be read ({error})") from None
 
 
 def _numbered(reader: Reader, folder: str, count: int) -> dict[int, str]:
@@ -77,8 +67,9 @@ def _frames(reader: Reader, cameras: str | None, unit_sphere: bool) -> Iterator[
         name = scene + (
             cameras or next(each for each in ("cameras.npz", "cameras_sphere.npz", *files) if each in files)
         )
-        matrices = _matrices(reader, name)
-        count = sum(key.startswith("world") for key in matrices)
+        arrays = npy_rows.npz(reader.bytes(name), reader.store.where(name))
+        matrices = {key: array.astype(float) for key, array in arrays.items() if array.dtype.kind in "iuf"}
+        count = sum(bool(re.fullmatch(r"world_mat_\d+", key)) for key in matrices)
         images, masks = (_numbered(reader, f"{scene}{kind}/", count) for kind in ("image", "mask"))
         for number in range(count):
             with reader.blaming(name):
@@ -109,6 +100,4 @@ def _depth_range(pose: Array, from_sphere: Array) -> tuple[float, float] | None:
     return (max(centre - radius, 0.01 * radius), centre + radius) if centre + radius > 0.01 * radius else None
 
 
-LAYOUT = Layout(
-    "idr", detect, open, sign="it has image/ beside a cameras.npz with world_mat_0", evidence=Evidence.DECLARED
-)
+LAYOUT = posed("idr", detect, open, "it has image/ beside a cameras.npz with world_mat_0")

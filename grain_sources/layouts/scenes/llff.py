@@ -10,11 +10,12 @@ import numpy as np
 from viewgrain.core.arrays import Array
 from viewgrain.core.errors import DataError
 from viewgrain.grain_sources.layouts import values
-from viewgrain.grain_sources.layouts.layout import Evidence, Layout
 from viewgrain.grain_sources.layouts.markers import Marker
 from viewgrain.grain_sources.layouts.scenes.frames import Frame, Lens, Scenes
-from viewgrain.grain_sources.layouts.scenes.pictures_folder import largest_folder
+from viewgrain.grain_sources.layouts.scenes.pictures_folder import largest_folder, offered_folders
+from viewgrain.grain_sources.layouts.scenes.poses import rounded
 from viewgrain.grain_sources.layouts.scenes.reader import Reader
+from viewgrain.grain_sources.layouts.scenes.signs import posed
 from viewgrain.grain_sources.layouts.splits import HOLDOUT
 from viewgrain.grain_sources.source import Source
 from viewgrain.grain_sources.stores.store import Store
@@ -62,11 +63,9 @@ def _frames(reader: Reader, images: str | None) -> Iterator[Frame]:
             raise reader.error(match[0], cause, "Restore the pictures, or choose another folder with images=.")
         for picture, row in zip(pictures, rows, strict=True):
             down, right, back, position, (height, width, focal) = row[:15].reshape(3, 5).T
-            if not (1 <= height < 2**31 and 1 <= width < 2**31):
-                raise reader.error(match[0], f"it says that a picture is {width:g}x{height:g}")
             pose = np.stack([right, down, -back, position], axis=1)
-            lens = Lens(focal, focal, round(width) / 2, round(height) / 2, (round(height), round(width)))
+            lens = Lens(focal, focal, rounded(width) / 2, rounded(height) / 2, (rounded(height), rounded(width)))
             yield Frame(scene[:-1], picture, pose, lens, depth_range=tuple(row[15:]))
 
 
-LAYOUT = Layout("llff", detect, open, sign="it has a poses_bounds.npy", evidence=Evidence.DECLARED)
+LAYOUT = posed("llff", detect, open, "it has a poses_bounds.npy", refines=("idr",), offers=offered_folders)

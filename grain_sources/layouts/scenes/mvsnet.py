@@ -10,17 +10,17 @@ from typing import NamedTuple
 import numpy as np
 
 from viewgrain.core.arrays import Array
+from viewgrain.core.text import decode_text
 from viewgrain.grain_sources.files.names import natural_order
-from viewgrain.grain_sources.layouts.layout import Layout
-from viewgrain.grain_sources.layouts.markers import Marker
 from viewgrain.grain_sources.layouts.scenes.downloads import listed_splits, own_name
 from viewgrain.grain_sources.layouts.scenes.frames import NO_LENS, Frame, Lens, Scenes
 from viewgrain.grain_sources.layouts.scenes.poses import NO_POSE, inverted
 from viewgrain.grain_sources.layouts.scenes.reader import Reader
+from viewgrain.grain_sources.layouts.scenes.signs import CameraFiles, posed
 from viewgrain.grain_sources.source import Source
 from viewgrain.grain_sources.stores.store import Store
 
-_CAMERAS = Marker(r"(.*/)?(cams|Cameras/train|Cameras)/(\d{1,9})_cam\.txt", "_cam.txt")
+_CAMERAS = CameraFiles(r"(.*/)?(cams|Cameras/train|Cameras)/(\d{1,9})_cam\.txt", "_cam.txt")
 _DTU_PICTURE = re.compile(r"(scan\d+)(_train)?/rect_(\d+)_(\d)_r5000\.\w+")
 _DTU_TEST = (1, 4, 9, 10, 11, 12, 13, 15, 23, 24, 29, 32, 33, 34, 48, 49, 62, 75, 77, 110, 114, 118)
 _DTU_VAL = (3, 5, 17, 21, 28, 35, 37, 38, 40, 43, 56, 59, 66, 67, 82, 86, 106, 117)
@@ -37,7 +37,7 @@ class _Camera(NamedTuple):
 
 
 def detect(store: Store) -> bool:
-    roots = {re.sub(r"(cams|Cameras/train|Cameras)/[^/]*$", "", name) for name in _CAMERAS.first(store)}
+    roots = {match[1] or "" for match in _CAMERAS.some(store)}
     return any(store.names.starting_with(f"{root}{folder}/") for root in roots for folder in _PICTURE_FOLDERS)
 
 
@@ -56,7 +56,7 @@ def open(store: Store, *, lights: int | Sequence[int] = 3, masked: bool = False)
 
 def _pairs(data: bytes) -> Array:
     """Decodes `pair.txt` to rows of a view, a neighbour and their score."""
-    numbers, rows, at = [float(word) for word in data.decode("utf-8-sig").split()], [], 1
+    numbers, rows, at = [float(word) for word in decode_text(data, "").split()], [], 1
     for _ in range(int(numbers[0]) if numbers else 1):
         if len(numbers) < at + 2 or len(numbers) < at + 2 + 2 * numbers[at + 1]:
             raise ValueError("it is empty or cut short")
@@ -68,7 +68,7 @@ def _pairs(data: bytes) -> Array:
 
 
 def _camera(reader: Reader, name: str) -> _Camera:
-    if not (match := re.fullmatch(r"\s*extrinsic(.*)intrinsic(.*)", " ".join(reader.lines(name)))):
+    if not (match := re.fullmatch(r"\s*extrinsic(.*)intrinsic(.*)", reader.text(name), re.DOTALL)):
         raise reader.error(name, "it needs the words extrinsic and intrinsic, each before its matrix")
     pose = inverted(np.reshape(reader.numbers(name, match[1], 16), (4, 4)))
     numbers = reader.numbers(name, match[2], *range(9, 20))
@@ -152,11 +152,12 @@ def _scans(
         yield Frame(scene, image, pose, lens, depth, split=split, number=number, depth_range=depth_range)
 
 
-LAYOUT = Layout(
+LAYOUT = posed(
     "mvsnet",
     detect,
     open,
-    sign="it has MVSNet's _cam.txt files",
+    "it has MVSNet's _cam.txt files",
+    refines=("llff", "idr"),
     passes_over={
         "other lights, for lights=": r"(.*/)?Rectified/.*/rect_\d+_\w+\.\w+",
         "the pictures with or without a mask, for masked=": r"(.*/)?blended_images/\d+(_masked)?\.\w+",

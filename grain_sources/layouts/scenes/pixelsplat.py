@@ -26,9 +26,9 @@ from viewgrain.grain_sources.files.file import File
 from viewgrain.grain_sources.files.index_cache import Index, pack_text, unpack_text
 from viewgrain.grain_sources.files.names import is_picture
 from viewgrain.grain_sources.files.window import Window
-from viewgrain.grain_sources.layouts.layout import Evidence, Layout
 from viewgrain.grain_sources.layouts.markers import Marker
 from viewgrain.grain_sources.layouts.scenes.reader import Reader
+from viewgrain.grain_sources.layouts.scenes.signs import posed
 from viewgrain.grain_sources.layouts.scenes.split_folders import scenes_and_splits
 from viewgrain.grain_sources.records import torch_file
 from viewgrain.grain_sources.records.torch_file import Extent, Tensor
@@ -271,4 +271,4 @@ def _look_for_absent_chunks(reader: Reader, chunks: Sequence[str]) -> None:
                 reader.warnings.append(f"{len(absent):,} chunk(s) in {name} are absent, such as {min(absent)!r}.")
 
 
-LAYOUT = Layout("pixelsplat", detect, open, sign="it has .torch chunks", open_all=open_all, evidence=Evidence.DECLARED)
+LAYOUT = posed("pixelsplat", detect, open, "it has .torch chunks", open_all=open_all)

@@ -1,4 +1,4 @@
-"""Checks poses, and converts their stored forms to 4x4 matrices."""
+"""Checks poses and intrinsics, and converts their stored forms."""
 
 from __future__ import annotations
 
@@ -11,18 +11,31 @@ from viewgrain.core.arrays import Array
 
 NO_POSE = np.full((4, 4), np.nan)
 """A view with this pose is left out, and counted in the warning about bad poses."""
+LARGEST = float(np.finfo(np.float32).max)
+"""Any larger number would be infinite in a batch."""
 
 
 def is_pose(pose: Array) -> bool:
     """Returns whether a 3x4 or 4x4 matrix is finite, with an invertible 3x3 part."""
     (a, b, c, x), (d, e, f, y), (g, h, i, z) = pose[:3].tolist()  # On so few numbers NumPy takes five times as long.
     determinant = a * (e * i - f * h) - b * (d * i - f * g) + c * (d * h - e * g)
-    return math.isfinite(determinant + x + y + z + sum(pose[3:].ravel().tolist())) and abs(determinant) > 1e-9
+    is_finite = math.isfinite(determinant + sum(pose[3:].ravel().tolist())) and abs(x) + abs(y) + abs(z) < LARGEST
+    return is_finite and abs(determinant) > 1e-9
 
 
 def is_orthonormal(matrices: Array, tolerance: float) -> bool:
     """Returns whether a 3x3 matrix, or every one in a stack of them, is a rotation or a reflection."""
     return bool((abs(matrices @ matrices.swapaxes(-1, -2) - np.eye(3)) < tolerance).all())
+
+
+def focal_of(angle: float, side: float) -> float:
+    """Returns the focal length for a field of view, or NaN if no lens has it."""
+    return side / (2 * math.tan(angle / 2)) if 0 < angle < math.pi else math.nan
+
+
+def rounded(side: float) -> int:
+    """Rounds a picture's side. One that is not finite becomes 0, for which the view is left out."""
+    return round(side) if math.isfinite(side) else 0
 
 
 def completed(rows: npt.ArrayLike) -> Array:

@@ -5,10 +5,8 @@ from __future__ import annotations
 import array
 import collections
 import contextlib
-import json
 import posixpath
 import re
-import zlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,20 +15,14 @@ import numpy as np
 from viewgrain.core import codecs
 from viewgrain.core.arrays import Array
 from viewgrain.core.errors import DataError, Undecodable
-from viewgrain.core.limits import MAX_JSON_BYTES
-from viewgrain.grain_sources.files.names import is_picture
+from viewgrain.core.text import decode_text, parse_json
+from viewgrain.grain_sources.files.names import PICTURES, is_picture
 from viewgrain.grain_sources.layouts.markers import Marker
-from viewgrain.grain_sources.layouts.text import decode_text
+from viewgrain.grain_sources.layouts.scenes.pictures_folder import outward
 from viewgrain.grain_sources.stores.store import Store
 
-
-def parse_json(data: bytes, where: str, remedy: str = "Copy or write it again.") -> Any:
-    """Parses JSON, which may be gzipped."""
-    try:
-        is_gzipped = data.startswith(b"\x1f\x8b")
-        return json.loads(zlib.decompressobj(31).decompress(data, MAX_JSON_BYTES) if is_gzipped else data)
-    except (ValueError, RecursionError, zlib.error) as error:
-        raise DataError(where, f"it is not valid JSON ({error})", remedy) from None
+_DECIMAL_COMMA = re.compile(r"^(?=.*\d,\d)(?=.*[^\s,][ \t;]+[^\s,]).*", re.MULTILINE)
+_WINDOWS_INFINITY = re.compile(r"1\.#\w+")
 
 
 class Reader:
@@ -43,6 +35,7 @@ class Reader:
     def __init__(self, store: Store) -> None:
         self.store, self.used, self.left_out = store, array.array("q"), array.array("q")
         self.incomplete, self.marked = array.array("q"), array.array("q")
+        self.served = array.array("q")
         self.warnings: list[str] = []
         self.passed_over: dict[str, list[str]] = {}
         self.attached: dict[str, dict[str, int]] = {}
@@ -93,8 +86,22 @@ class Reader:
 
     def all_warnings(self) -> list[str]:
         """Returns the warnings so far, with one for each reason to leave views out."""
-        counted = (f"{count:,} {what}, such as {self._examples[what]!r}." for what, count in self._counts.items())
-        return [*self.warnings, *counted]
+        warnings = list(self.warnings)
+        for what, count in self._counts.items():
+            example, other = self._examples[what], ""
+            if what.endswith("absent") and (namesake := self._namesake(example)):
+                what, other = what.replace("absent", "not matched"), f" The nearest name is {namesake!r}."
+            warnings.append(f"{count:,} {what}, such as {example!r}.{other}")
+        return warnings
+
+    def _namesake(self, absent: str) -> str | None:
+        """Returns an unread picture or array near an absent one, with its stem."""
+        names, stem = self.store.names, posixpath.splitext(posixpath.basename(absent))[0].lower()
+        span = next(filter(None, map(names.starting_with, outward(absent if self.served else ""))), range(0))
+        near = np.arange(span.start, span.stop)
+        near = near[names.ending_with([stem + end for end in (*PICTURES, ".exr", ".npy", ".pfm")], near)]
+        unread = map(names.__getitem__, near[~np.isin(near, self.served + self.used + self.left_out)].tolist())
+        return next((name for name in unread if posixpath.splitext(posixpath.basename(name))[0].lower() == stem), None)
 
     def pictures(self, folder: str) -> list[str]:
         """Returns the names of the pictures directly in `folder`, which ends with a slash or is ""."""
@@ -106,18 +113,24 @@ class Reader:
         self.used.append(self.store.position(name))
         return self.store.read_at(self.used[-1])
 
+    def text(self, name: str) -> str:
+        return decode_text(self.bytes(name), self.store.where(name), self.store.encoding)
+
     def lines(self, name: str) -> list[str]:
         """Returns a text file's lines, stripped."""
-        return [line.strip() for line in decode_text(self.bytes(name)).splitlines()]
+        return [line.strip() for line in self.text(name).splitlines()]
 
     def json(self, name: str) -> Any:
         """Parses a JSON file, which may be gzipped."""
-        return parse_json(self.bytes(name), self.store.where(name), "Correct or remove it.")
+        return parse_json(self.bytes(name), self.store.where(name), self.store.encoding)
 
     def numbers(self, name: str, text: str, *counts: int) -> list[float]:
         """Parses `text`, taken from the file `name`, as numbers. With `counts`, their count must be one of those."""
+        if "," in text and (line := _DECIMAL_COMMA.search(text)):
+            raise self.error(name, f"it seems to have decimal commas, in {line[0][:40]!r}", "Write them as points.")
+        text = _WINDOWS_INFINITY.sub("inf", text) if "#" in text else text
         try:
-            numbers = [float(word) for word in text.replace(",", " ").split()]
+            numbers = [float(word) for word in text.replace(",", " ").replace(";", " ").split()]
         except ValueError as error:
             raise self.error(name, f"it holds something other than numbers ({error})") from None
         if counts and len(numbers) not in counts:
@@ -133,7 +146,7 @@ class Reader:
 
     def matrix(self, name: str, side: int = 4) -> Array:
         """Reads a text file of one square matrix. It is refused if its last row suggests that it is transposed."""
-        matrix = np.reshape(self.numbers(name, " ".join(self.lines(name)), side * side), (side, side))
+        matrix = np.reshape(self.numbers(name, self.text(name), side * side), (side, side))
         if np.isfinite(matrix).all() and abs(matrix[-1, :-1]).max() > 1e-4:
             raise self.error(name, f"its last row is not {'0 ' * (side - 1)}1, so it may be transposed")
         return matrix

@@ -11,22 +11,22 @@ from collections.abc import Iterator
 
 from viewgrain.core.fields.camera import NORMALISED
 from viewgrain.grain_sources.files.names import is_picture, natural_order
-from viewgrain.grain_sources.layouts.layout import Evidence, Layout
-from viewgrain.grain_sources.layouts.markers import Marker
 from viewgrain.grain_sources.layouts.scenes.frames import Frame, Lens, Scenes
 from viewgrain.grain_sources.layouts.scenes.poses import completed, inverted
 from viewgrain.grain_sources.layouts.scenes.reader import Reader
+from viewgrain.grain_sources.layouts.scenes.signs import CameraFiles, posed, sniffed
 from viewgrain.grain_sources.source import Source
 from viewgrain.grain_sources.stores.store import Store
 
-_CLIPS = Marker(r"(.*/)?([^/]+)\.txt", ".txt")
+_CLIPS = CameraFiles(r"(.*/)?([^/]+)\.txt", ".txt")
 _NUMBERS_A_LINE = 19
 _FRAME = re.compile(r"[1-9]\d{4,9}\.(png|jpg)")
 
 
 def detect(store: Store) -> bool:
-    for name in _CLIPS.first(store)[:3]:
-        first, second, *_ = *store.read(name)[:2000].splitlines()[:2], b"", b""
+    names = [match[0] for match in _CLIPS.some(store)]
+    for name in names[:3] + names[3:][-1:]:
+        first, second, *_ = *sniffed(store.read(name)[:4000]).splitlines()[:2], b"", b""
         if b"://" in first and len(second.split()) == _NUMBERS_A_LINE:
             return True
         # An empty or truncated file counts too, if it lies beside frames named by their time stamps.
@@ -47,6 +47,8 @@ def _frames(reader: Reader) -> Iterator[Frame]:
     if not folders:
         reader.warnings.append("Extract each clip's frames to <clip>/<time stamp>.png.")
     for match in reader.matching(_CLIPS):
+        if match[2] not in folders and b"://" not in sniffed(reader.bytes(match[0])).lstrip().partition(b"\n")[0]:
+            continue  # Other text is not decoded.
         lines = [line for line in reader.lines(match[0]) if line]
         if len(lines) < 2 and match[2] in folders:
             raise reader.error(match[0], "it lists no camera")
@@ -68,4 +70,4 @@ def _frames(reader: Reader) -> Iterator[Frame]:
             yield Frame(match[0][:-4], picture, pose, Lens(row[1], row[2], row[3], row[4], NORMALISED))
 
 
-LAYOUT = Layout("realestate10k", detect, open, sign="its text files list a video's cameras", evidence=Evidence.DECLARED)
+LAYOUT = posed("realestate10k", detect, open, "its text files list a video's cameras")

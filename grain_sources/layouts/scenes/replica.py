@@ -6,13 +6,13 @@ import posixpath
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from viewgrain.core.text import parse_json
 from viewgrain.grain_sources.files import paths
-from viewgrain.grain_sources.layouts import values
-from viewgrain.grain_sources.layouts.layout import Layout
 from viewgrain.grain_sources.layouts.markers import Marker
 from viewgrain.grain_sources.layouts.scenes.frames import Frame, Scenes, lens_from_opencv
 from viewgrain.grain_sources.layouts.scenes.pictures_folder import outward
 from viewgrain.grain_sources.layouts.scenes.reader import Reader
+from viewgrain.grain_sources.layouts.scenes.signs import posed
 from viewgrain.grain_sources.source import Source
 from viewgrain.grain_sources.stores.store import Store
 
@@ -27,7 +27,7 @@ def detect(store: Store) -> bool:
 
 def open(store: Store) -> Source:
     beside = store.beside(_PARAMETERS)  # One scene may have been opened by itself.
-    outer = values.from_json(paths.read_file(beside), beside) if beside.is_file() else _PUBLISHED
+    outer = parse_json(paths.read_file(beside), beside, store.encoding) if beside.is_file() else _PUBLISHED
     return Scenes(store, _frames, outer=outer)
 
 
@@ -46,4 +46,4 @@ def _frames(reader: Reader, outer: Mapping[str, Any]) -> Iterator[Frame]:
             yield Frame(scene[:-1], image, pose, lens, depth, depth_scale=unit)
 
 
-LAYOUT = Layout("replica", detect, open, sign="it has traj.txt beside results/")
+LAYOUT = posed("replica", detect, open, "it has traj.txt beside results/")

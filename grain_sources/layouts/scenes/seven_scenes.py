@@ -1,4 +1,7 @@
-"""7-Scenes: `<scene>/seq-01/frame-000000.color.png`, with `.depth.png` and `.pose.txt`. Each sequence is a group."""
+"""7-Scenes: `<scene>/seq-01/frame-000000.color.png`, with `.depth.png` and `.pose.txt`. Each sequence is a group.
+
+ScanNet's C++ exporter, BundleFusion and 12-Scenes name frames alike, and describe their camera in an `info.txt`.
+"""
 
 from __future__ import annotations
 
@@ -14,16 +17,15 @@ from viewgrain.core import codecs
 from viewgrain.core.arrays import Array
 from viewgrain.core.errors import DataError
 from viewgrain.core.fields.raster import Raster
-from viewgrain.grain_sources.layouts.layout import Layout
-from viewgrain.grain_sources.layouts.markers import Marker
 from viewgrain.grain_sources.layouts.scenes.downloads import in_place, own_name
-from viewgrain.grain_sources.layouts.scenes.frames import MILLIMETRE, Frame, Lens, Scenes
+from viewgrain.grain_sources.layouts.scenes.frames import MILLIMETRE, Frame, Lens, Scenes, lens_from_opencv
 from viewgrain.grain_sources.layouts.scenes.pictures_folder import outward
 from viewgrain.grain_sources.layouts.scenes.reader import Reader
+from viewgrain.grain_sources.layouts.scenes.signs import CameraFiles, posed
 from viewgrain.grain_sources.source import Source
 from viewgrain.grain_sources.stores.store import Store
 
-_POSES = Marker(r"(.*/)?frame-(\d{1,9})\.pose\.txt", "pose.txt")
+_POSES = CameraFiles(r"(.*/)?frame-(\d{1,9})\.pose\.txt", "pose.txt")
 _SIZE, _NO_DEPTH = (480, 640), 65535
 _DEPTH_LENS, _COLOUR_LENS = Lens(585, 585, 320, 240, _SIZE), Lens(525, 525, 320, 240, _SIZE)
 # How far to the right of the depth camera the colour camera sits. The small rotation that other loaders add comes from
@@ -32,7 +34,7 @@ _OFFSET_MILLIMETRES = 26
 
 
 def detect(store: Store) -> bool:
-    return any(store.names.starting_with(f"{name[:-8]}color.") for name in _POSES.first(store))
+    return any(store.names.starting_with(f"{match[0][:-8]}color.") for match in _POSES.some(store))
 
 
 def open(store: Store, *, register: bool | None = None) -> Source:
@@ -76,9 +78,19 @@ def _nearby(reader: Reader, sequence: str, name: str) -> list[str]:
     return [folder + name for folder in list(outward(sequence))[:2] if folder + name in reader.store.names][:1]
 
 
-def _lens(reader: Reader, sequence: str) -> Lens:
-    matrices = (reader.matrix(name, 3) for name in _nearby(reader, sequence, "camera-intrinsics.txt"))
-    return next((Lens(K[0, 0], K[1, 1], K[0, 2], K[1, 2]) for K in matrices), _DEPTH_LENS)
+def _calibration(reader: Reader, sequence: str) -> tuple[Lens, float]:
+    """Returns the sequence's lens, and the unit of its depth."""
+    for name in _nearby(reader, sequence, "camera-intrinsics.txt"):
+        K = reader.matrix(name, 3)
+        return Lens(K[0, 0], K[1, 1], K[0, 2], K[1, 2]), MILLIMETRE
+    for name in _nearby(reader, sequence, "_info.txt") + _nearby(reader, sequence, "info.txt"):
+        info = {key.strip(): value for key, _, value in (line.partition("=") for line in reader.lines(name))}
+        if "m_calibrationColorIntrinsic" in info:
+            with reader.blaming(name):
+                K = reader.numbers(name, info["m_calibrationColorIntrinsic"], 16)
+                size = int(info["m_colorHeight"]), int(info["m_colorWidth"])
+                return lens_from_opencv((K[0], K[5], K[2], K[6]), size), 1 / float(info["m_depthShift"])
+    return _DEPTH_LENS, MILLIMETRE
 
 
 def _splits(reader: Reader, sequence: str) -> tuple[str, ...]:
@@ -98,7 +110,7 @@ def _has_the_kinects_size(reader: Reader, images: Sequence[str]) -> bool:
 def _frames(reader: Reader, register: bool | None) -> Iterator[Frame]:
     names = reader.store.names
     for sequence, group in itertools.groupby(reader.matching(_POSES), lambda match: match[1] or ""):
-        lens, splits, matches = _lens(reader, sequence), _splits(reader, sequence), list(group)
+        (lens, unit), splits, matches = _calibration(reader, sequence), _splits(reader, sequence), list(group)
         starts = (f"{match[0][:-8]}color." for match in matches)
         images = [next((names[at] for at in names.starting_with(start)), f"{start}png") for start in starts]
         is_kinect = lens[:4] == _DEPTH_LENS[:4]
@@ -108,18 +120,19 @@ def _frames(reader: Reader, register: bool | None) -> Iterator[Frame]:
         lens = _COLOUR_LENS if registers else lens
         for match, image in zip(matches, images, strict=True):
             pose, number = reader.matrix(match[0]), int(match[2])
-            depth = reader.optional(f"{match[0][:-8]}depth.png", image)
+            stem = f"{match[0][:-8]}depth."
+            depth = reader.optional(f"{stem}pgm" if f"{stem}pgm" in names else f"{stem}png", image)
             if registers:
                 pose[:3, 3] += pose[:3, 0] * _OFFSET_MILLIMETRES * MILLIMETRE
                 reader.mark(depth)
-            yield Frame(sequence[:-1], image, pose, lens, depth, split=splits, depth_scale=MILLIMETRE, number=number)
+            yield Frame(sequence[:-1], image, pose, lens, depth, split=splits, depth_scale=unit, number=number)
 
 
-LAYOUT = Layout(
+LAYOUT = posed(
     "seven_scenes",
     detect,
     open,
-    sign="its frames have .color, .depth and .pose files",
+    "its frames have .color, .depth and .pose files",
     gather=in_place(detect, ("TrainSplit.txt", "TestSplit.txt")),
     passes_over={"a picture of the whole scene": r"(.*/)?(chess|fire|heads|office|pumpkin|redkitchen|stairs)\.png"},
 )

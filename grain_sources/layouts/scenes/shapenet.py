@@ -12,34 +12,39 @@ import numpy as np
 from viewgrain.core.codecs.exr import Exr
 from viewgrain.core.errors import DataError
 from viewgrain.core.fields.camera import NORMALISED
+from viewgrain.core.text import decode_text
 from viewgrain.grain_sources.files import paths
 from viewgrain.grain_sources.files.file import File
 from viewgrain.grain_sources.files.names import is_picture, natural_order
-from viewgrain.grain_sources.layouts.annotations import label_table
-from viewgrain.grain_sources.layouts.layout import LEFT_OUT, Layout
-from viewgrain.grain_sources.layouts.markers import Marker
+from viewgrain.grain_sources.layouts.layout import LEFT_OUT
 from viewgrain.grain_sources.layouts.scenes.frames import Frame, Lens, Scenes
 from viewgrain.grain_sources.layouts.scenes.poses import NO_POSE
 from viewgrain.grain_sources.layouts.scenes.reader import Reader
+from viewgrain.grain_sources.layouts.scenes.signs import RECONSTRUCTED, CameraFiles, posed
 from viewgrain.grain_sources.layouts.splits import split_in
-from viewgrain.grain_sources.layouts.text import decode_text
 from viewgrain.grain_sources.source import Source
 from viewgrain.grain_sources.stores.store import Store
 
 ObjectList: TypeAlias = Sequence[str] | os.PathLike[str] | Literal[False] | None
 
-POSES = Marker(r"(.*/)?pose/[^/]+\.txt", ".txt")
+POSES = CameraFiles(r"(.*/)?pose/[^/]+\.txt", ".txt")
 LISTS = {"lists for object_list=": r"[^/]*_list\.txt"}
+_LISTS = CameraFiles(r"[^/]*_list\.txt", "list.txt")
+BESIDE = ("transforms_json", "colmap", *RECONSTRUCTED)
 _LENS = Lens(525 / 512, 525 / 512, 0.5, 0.5, NORMALISED)
 _DEPTH_ENDING = "_depth0001.exr"
 
 
-def _has_rgb(store: Store, folder: str) -> bool:
-    return bool(store.names.starting_with(f"{folder}rgb/"))
+def objects_seen(store: Store) -> list[str]:
+    """Returns a few folders that have both poses and pictures."""
+    folders = dict.fromkeys(match[1] or "" for match in POSES.some(store))
+    return [folder for folder in folders if store.names.starting_with(f"{folder}rgb/")]
 
 
 def detect(store: Store) -> bool:
-    return any(_has_rgb(store, name.rpartition("pose/")[0]) for name in POSES.first(store))
+    """Its focal length is assumed, so it leaves an object with calibrated cameras to the layout of those."""
+    others = [f"{folder}{start}" for folder in objects_seen(store) for start in ("transforms", "sparse/")]
+    return bool(others) and not any(map(store.names.starting_with, others))
 
 
 def open(store: Store, *, object_list: ObjectList = None, depth_channel: str | None = None) -> Source:
@@ -63,14 +68,11 @@ def open_objects(
     if object_list is None and (beside := _list_beside(store)).is_file():
         object_list = beside
     if isinstance(object_list, str | os.PathLike):
-        object_list = _listed_objects(paths.read_file(object_list))
-    if (
-        object_list is None
-        and len(lists := [n for n in label_table.FILES.first(store) if n.endswith("_list.txt")]) == 1
-    ):
+        object_list = decode_text(paths.read_file(object_list), str(object_list), store.encoding).split()
+    if object_list is None and len(lists := _LISTS.first(store)) == 1:
         # The root's parent was opened. If it holds several roots, the list covers only one, so it is ignored.
         is_alone = sum(child.endswith("/") for child in store.names.children()) == 1
-        object_list = _listed_objects(store.read(lists[0])) if is_alone else None
+        object_list = store.text(lists[0]).split() if is_alone else None
     source = Scenes(store, _all_frames, of_object=frames, object_list=object_list)
     source.depth_channel = depth_channel or _original_channel(source)
     return source
@@ -80,10 +82,6 @@ def _list_beside(store: Store) -> File:
     """Returns where LN3Diff keeps the list: `car_train_list.txt` beside `car_train`. It does not cover `car_test`."""
     name = os.path.basename(store.path if store.kind == "directory" else store.origin).partition(".")[0]
     return store.beside(f"{name.partition('_')[0]}_{split_in(name) or 'train'}_list.txt")
-
-
-def _listed_objects(data: bytes) -> list[str]:
-    return list(dict.fromkeys(decode_text(data).split()))
 
 
 def _original_channel(source: Scenes) -> str | None:
@@ -102,7 +100,7 @@ def _all_frames(
     folders = sorted({match[1] or "" for match in reader.matching(POSES)}, key=lambda name: name[:-1])
     if object_list is not None and object_list is not False:
         by_id = {posixpath.basename(folder[:-1]): folder for folder in folders}
-        folders = [by_id[name] for name in object_list if name in by_id]
+        folders = [by_id[name] for name in dict.fromkeys(object_list) if name in by_id]
         if absent := [name for name in object_list if name not in by_id]:
             reader.warnings.append(f"{len(absent):,} object(s) in the list are absent, such as {absent[0]!r}.")
         if unlisted := len(by_id) - len(folders):
@@ -132,4 +130,4 @@ def object_frames(reader: Reader, folder: str, lens: Callable[[str], Lens]) -> I
         yield Frame(folder[:-1], picture, pose, lens(view), depth, number=int(view) if is_numbered else None)
 
 
-LAYOUT = Layout("shapenet", detect, open, sign="it has pose/ beside rgb/", passes_over=LISTS)
+LAYOUT = posed("shapenet", detect, open, "it has pose/ beside rgb/", refines=BESIDE, passes_over=LISTS)

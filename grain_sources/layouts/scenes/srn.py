@@ -5,26 +5,26 @@ from __future__ import annotations
 import posixpath
 from collections.abc import Iterator
 
-from viewgrain.grain_sources.layouts.layout import Layout
 from viewgrain.grain_sources.layouts.markers import Marker
 from viewgrain.grain_sources.layouts.scenes import shapenet
 from viewgrain.grain_sources.layouts.scenes.frames import Frame, Lens
 from viewgrain.grain_sources.layouts.scenes.pictures_folder import outward
-from viewgrain.grain_sources.layouts.scenes.poses import inverted
+from viewgrain.grain_sources.layouts.scenes.poses import inverted, rounded
 from viewgrain.grain_sources.layouts.scenes.reader import Reader
+from viewgrain.grain_sources.layouts.scenes.signs import posed
 from viewgrain.grain_sources.layouts.splits import is_split_folder
 from viewgrain.grain_sources.source import Source
 from viewgrain.grain_sources.stores.store import Store
 
-_INTRINSICS = Marker(r"(.*/)?intrinsics\.txt", ".txt")
+_INTRINSICS = Marker(r"(.*/)?intrinsics\.txt", "sics.txt")
 _NSVF_SPLITS = {"0_": "train", "1_": "val", "2_": "test"}
 
 
 def detect(store: Store) -> bool:
-    if not shapenet.detect(store):
-        return False
-    folder = shapenet.POSES.first(store)[0].rpartition("pose/")[0]
-    return bool(_INTRINSICS.first(store) or store.names.starting_with(f"{folder}intrinsics/"))
+    # NSVF has a bbox.txt. If it or any other intrinsics are there, ShapeNet's focal length is not to be assumed.
+    folders = shapenet.objects_seen(store)
+    signs = (f"{folder}{start}" for folder in folders for start in ("intrinsic", "calibration", "bbox.txt"))
+    return bool(folders and (_INTRINSICS.first(store) or any(map(store.names.starting_with, signs))))
 
 
 def open(store: Store, *, object_list: shapenet.ObjectList = None, depth_channel: str | None = None) -> Source:
@@ -71,18 +71,19 @@ def _intrinsics(reader: Reader, name: str) -> tuple[Lens, bool]:
         side = 4 if len(numbers) == 16 else 3
         return Lens(numbers[0], numbers[side + 1], numbers[2], numbers[side + 2], None), False
     size = next((line for line in reversed(lines[3:5]) if len(line) == 2), None)
-    if size is None or counts[0] not in (3, 4) or not all(1 <= side < 2**31 for side in size):
+    if size is None or counts[0] not in (3, 4):
         raise reader.error(name, "it needs `f cx cy` on line 1, and `height width` on line 4 or 5")
     focal, cx, cy = lines[0][:3]
     flag = lines[lines.index(size, 3) + 1 :][:1]  # DeepVoxels has one more line before the size.
-    return Lens(focal, focal, cx, cy, (int(size[0]), int(size[1]))), any(len(line) == 1 and line[0] for line in flag)
+    lens = Lens(focal, focal, cx, cy, (rounded(size[0]), rounded(size[1])))
+    return lens, any(len(line) == 1 and line[0] for line in flag)
 
 
-LAYOUT = Layout(
+LAYOUT = posed(
     "srn",
     detect,
     open,
-    sign="it has pose/ and rgb/, with intrinsics",
+    "it has pose/ and rgb/, with intrinsics",
     passes_over=shapenet.LISTS,
-    refines=("shapenet",),
+    refines=("shapenet", *shapenet.BESIDE),
 )

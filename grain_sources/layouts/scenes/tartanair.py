@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 import posixpath
 import re
 from collections.abc import Iterator, Sequence
@@ -13,13 +12,14 @@ import numpy as np
 from viewgrain.core import codecs
 from viewgrain.core.arrays import Array
 from viewgrain.core.errors import DataError
-from viewgrain.grain_sources.layouts.layout import Layout
 from viewgrain.grain_sources.layouts.markers import Marker
 from viewgrain.grain_sources.layouts.scenes.downloads import overlaid
 from viewgrain.grain_sources.layouts.scenes.frames import Frame, Lens, Scenes
 from viewgrain.grain_sources.layouts.scenes.poses import from_quaternion
 from viewgrain.grain_sources.layouts.scenes.reader import Reader
+from viewgrain.grain_sources.layouts.scenes.signs import posed
 from viewgrain.grain_sources.layouts.scenes.tartanair_flow import with_flow
+from viewgrain.grain_sources.records import npy_rows
 from viewgrain.grain_sources.source import Source
 from viewgrain.grain_sources.stores.store import Store
 
@@ -50,8 +50,8 @@ def open(store: Store, *, cameras: str | Sequence[str] | None = None, flow: bool
 
 
 def _depth(data: bytes) -> Array:
-    if data.startswith(b"\x93NUMPY"):
-        depth = np.load(io.BytesIO(data), allow_pickle=False)
+    if data.startswith(npy_rows.SIGNATURE):
+        depth = npy_rows.npy(data, "")
     else:
         rgba = codecs.parse(data).decode()
         if rgba.dtype != np.uint8 or rgba.shape[2:] != (4,):
@@ -83,11 +83,11 @@ def _frames(reader: Reader, cameras: Sequence[str] | None) -> Iterator[Frame]:
             yield Frame(scene, image, pose, _V2 if is_v2 else _V1, depth)
 
 
-LAYOUT = Layout(
+LAYOUT = posed(
     "tartanair",
     detect,
     open,
-    sign="it has a camera's pose file beside its image folder",
+    "it has a camera's pose file beside its image folder",
     passes_over={
         "segmentation, other sensors, and flow that is not asked for": r"(.*/)?(flow|seg|imu|lidar)(_\w+)?/.*"
     },

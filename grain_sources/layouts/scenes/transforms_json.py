@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-import math
 import os
 import posixpath
-import re
-import unicodedata
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, TypeAlias
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -19,29 +16,28 @@ from viewgrain.core.errors import DataError
 from viewgrain.core.fields.camera import SWAP_AXES
 from viewgrain.core.fields.valid_mask import ValidMask
 from viewgrain.grain_sources.files.names import is_picture, natural_order
-from viewgrain.grain_sources.layouts.layout import Evidence, Layout
-from viewgrain.grain_sources.layouts.markers import Marker, is_json
-from viewgrain.grain_sources.layouts.pictures import roles
 from viewgrain.grain_sources.layouts.scenes.frames import MILLIMETRE, Frame, Lens, Scenes
-from viewgrain.grain_sources.layouts.scenes.pictures_folder import outward
-from viewgrain.grain_sources.layouts.scenes.poses import completed
+from viewgrain.grain_sources.layouts.scenes.pictures_folder import located, offered_folders, outward, plain
+from viewgrain.grain_sources.layouts.scenes.poses import completed, focal_of, rounded
 from viewgrain.grain_sources.layouts.scenes.reader import Reader
+from viewgrain.grain_sources.layouts.scenes.signs import RECONSTRUCTED, CameraFiles, posed
 from viewgrain.grain_sources.source import Source
 from viewgrain.grain_sources.stores.store import Store
 
 Folder: TypeAlias = str | os.PathLike[str] | None
+_Names: TypeAlias = dict[str, dict[str, str]]
+"""For each of `_PATHS`, the name in the store of each path. An absent file keeps its path."""
 
-_FILES = Marker(r"(.*/)?transforms(?:_(\w+))?\.json", ".json")
+_FILES = CameraFiles(r"(.*/)?transforms(?:_(\w+))?\.json", ".json")
 _SPLITS = ("train", "val", "test")
-_ENDINGS = ("", ".png", ".jpg", ".jpeg", ".JPG", ".PNG", ".webp", ".exr")
+_PATHS = ("file_path", "depth_file_path", "depth_path", "mask_path")
 _COEFFICIENTS = ("k1", "k2", "k3", "k4", "p1", "p2")
 _OTHER_LENSES = ("latlong", "equirectangular", "orthographic", "ftheta_p0")
 _PERSPECTIVE = ("OPENCV", "FULL_OPENCV", "PINHOLE", "SIMPLE_PINHOLE", "SIMPLE_RADIAL", "RADIAL")
 
 
 def detect(store: Store) -> bool:
-    texts = map(store.read, _FILES.first(store)[:3])
-    return any(b'frames"' in text or b"\0" in text[:4] or not is_json(text) for text in texts)
+    return _FILES.mention(store, b'frames"')
 
 
 def open(store: Store, *, depth_channel: str | None = None, images: Folder = None, masks: Folder = None) -> Source:
@@ -70,107 +66,123 @@ def _frames(reader: Reader, images: str | None, masks: str | None) -> Iterator[F
         splits: list[str | None] = [s for s in _SPLITS if s in files]
         if "train" not in files and None in files:
             splits = [None]
-        for split in splits or list(files):
-            name = files[split]
-            with reader.blaming(name):
-                yield from _file_frames(reader, _Finder(reader, folder, images, masks), reader.json(name), split)
+        documents, entries = {split: reader.json(files[split]) for split in splits or files}, {}
+        for split, document in documents.items():
+            with reader.blaming(files[split]):
+                entries[split] = _entries(document)
+        finder = _Finder(reader.store, folder, scenes.keys(), images, masks)
+        names = finder.names([entry for each in entries.values() for entry in each])
+        for split, document in documents.items():
+            with reader.blaming(files[split]):
+                listed = {} if split else _listed_splits(document, finder, names)
+                for frame in _file_frames(reader, document, entries[split], names):
+                    yield frame._replace(scene=folder[:-1], split=split or tuple(listed.get(frame.image, ())))
 
 
-class _Finder:
-    """Resolves the paths in one scene's file to names in the store. An absent file keeps its path."""
-
-    def __init__(self, reader: Reader, folder: str, images: str | None, masks: str | None) -> None:
-        self._store, self.folder = reader.store, folder
-        self.images, self._masks = self._option_folder(images, "images"), self._option_folder(masks, "masks")
-
-    def _option_folder(self, name: str | None, option: str) -> str | None:
-        if name is None:
-            return None
-        # The name may also start from the top of what was opened, above any wrapping folder that detection skipped.
-        from_top = posixpath.relpath(posixpath.join(self._store.top.path, name), self._store.path)
-        paths = [*(parent + name for parent in outward(self.folder)), from_top]
-        folders = (f"{posixpath.normpath(path)}/" for path in paths)
-        if found := next(filter(self._store.names.starting_with, folders), None):
-            return found
-        remedy = f"Open a folder that holds both it and the camera file, or check {option}=."
-        raise DataError(self._store.path, f"it has no folder {name!r}", remedy)
-
-    def file(self, path: str, elsewhere: str | None = None) -> str:
-        given = path.replace("\\", "/")
-        path = posixpath.normpath(self.folder + given)
-        if elsewhere:
-            parts = posixpath.normpath(given).split("/")
-            stems = [elsewhere + "/".join(parts[start:]) for start in range(len(parts))]
-            stems, path = [*stems, *(posixpath.splitext(stem)[0] for stem in stems)], stems[-1]
-        else:
-            # A path from the machine that made the file is tried by its last two parts.
-            stems = [path, self.folder + "/".join(path.split("/")[-2:])]
-            stems += [re.sub(r"/(?=[^/]*$)", f"_{factor}/", path) for factor in (2, 4, 8)]  # nerfstudio's copies.
-        if not path.isascii():  # macOS stores an accent apart from its letter.
-            stems += [unicodedata.normalize(form, stem) for form in ("NFC", "NFD") for stem in stems]
-        return next((stem + end for stem in stems for end in _ENDINGS if stem + end in self._store.names), path)
-
-    def folders_with(self, path: str) -> list[str]:
-        """Returns the folders under the scene's parent that have a picture with this path's stem."""
-        around = posixpath.dirname(self.folder[:-1])
-        names = self._store.names.under(around) if around else self._store.names
-        stem = posixpath.splitext(posixpath.basename(path))[0]
-        return [posixpath.dirname(n) for n in filter(is_picture, names) if roles.stem(n) == stem]
-
-    def mask(self, path: str) -> str:
-        if (name := self.file(path, self._masks)) not in self._store.names and self._masks is None:
-            folders = [folder for folder in self.folders_with(name) if "mask" in folder.lower()]
-            if len(folders) > 1:
-                raise DataError(self._store.where(name), f"it is absent, but {folders} have one", "Choose with masks=.")
-            if folders:
-                self._masks = self._option_folder(folders[0], "masks")
-                return self.mask(path)
-        return name
-
-
-def _file_frames(reader: Reader, finder: _Finder, document: Mapping[str, Any], split: str | None) -> Iterator[Frame]:
-    def find(path: str) -> str:
-        return finder.file(path, finder.images)
-
-    listed: dict[str, dict[str, None]] = {}
-    entries = list(document["frames"])
-    for number, entry in enumerate(entries):
+def _entries(document: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    """Returns the frames, followed by those that only a list such as `test_frames` has."""
+    further = [entry for name in _SPLITS for entry in document.get(f"{name}_frames") or ()]
+    for number, entry in enumerate([*document["frames"], *further]):
         if not (isinstance(entry, dict) and isinstance(entry.get("file_path"), str)):
             raise ValueError(f"frame {number} lacks 'file_path'")
-    further = {name: document[f"{name}_frames"] for name in _SPLITS if document.get(f"{name}_frames")}
-    for name in _SPLITS:
-        paths = [entry["file_path"] for entry in further.get(name, entries if further and name == "train" else ())]
-        for path in document.get(f"{name}_filenames") or paths:
-            listed.setdefault(find(path), {})[name] = None
-    known = {entry["file_path"] for entry in entries}
-    entries += {e["file_path"]: e for each in further.values() for e in each if e["file_path"] not in known}.values()
-    if entries and not any(find(entry["file_path"]) in reader.store.names for entry in entries) and not reader.warnings:
-        folders = [
-            folder for folder in finder.folders_with(find(entries[0]["file_path"])) if "mask" not in folder.lower()
-        ]
-        reader.warnings += [f"Pass images= for the folder of the pictures: one of {folders}."] * bool(folders)
+        if not all(isinstance(entry.get(key), str | None) for key in _PATHS):
+            raise ValueError(f"a path of frame {number} is not text")
+    known = {entry["file_path"] for entry in document["frames"]}
+    return [*document["frames"], *{e["file_path"]: e for e in further if e["file_path"] not in known}.values()]
 
+
+def _listed_splits(document: Mapping[str, Any], finder: _Finder, names: _Names) -> dict[str, dict[str, None]]:
+    """Returns the splits of each picture, from lists such as `val_filenames` or `test_frames`."""
+    listed: dict[str, dict[str, None]] = {}
+    is_divided = any(document.get(f"{split}_frames") for split in _SPLITS)
+    for split in _SPLITS:
+        entries = document.get(f"{split}_frames") or (document["frames"] if is_divided and split == "train" else ())
+        paths, known = (
+            document.get(f"{split}_filenames") or [entry["file_path"] for entry in entries],
+            names["file_path"],
+        )
+        others = finder.names([{"file_path": path} for path in paths if path not in known])["file_path"]
+        for path in paths:
+            listed.setdefault(known.get(path) or others[path], {})[split] = None
+    return listed
+
+
+class _Finder(NamedTuple):
+    """Resolves the paths in one scene's files."""
+
+    store: Store
+    folder: str
+    scenes: Collection[str]
+    images: str | None
+    masks: str | None
+
+    def names(self, entries: Sequence[Mapping[str, Any]]) -> _Names:
+        store, folder, masks = self.store, self.folder, self.masks
+        images = self.images and self._option_folder(self.images, "images")
+        paths = {key: [entry[key] for entry in entries if entry.get(key) is not None] for key in _PATHS}
+        every, parent = {path for each in paths.values() for path in each if path}, [*outward(folder), folder][1]
+        found = located(store, folder, every, _small_copies)
+        if not found and parent not in self.scenes:
+            found = located(store, parent, every)
+        if masks is None and any(paths["mask_path"]) and found.keys().isdisjoint(paths["mask_path"]):
+            masks = self._masks_folder(plain(folder, next(filter(None, paths["mask_path"]))))
+        names = {key: {path: found.get(path) or plain(folder, path) for path in each} for key, each in paths.items()}
+        for key, other in ("file_path", images), ("mask_path", masks and self._option_folder(masks, "masks")):
+            if other:
+                found = located(store, other, paths[key], lambda path: posixpath.splitext(path)[:1])
+                names[key] = {path: found.get(path) or plain(other, posixpath.basename(path)) for path in paths[key]}
+        return names
+
+    def _option_folder(self, name: str, option: str) -> str:
+        # The name may also start from the top of what was opened, above any wrapping folder that detection skipped.
+        from_top = posixpath.relpath(posixpath.join(self.store.top.path, name), self.store.path)
+        paths = [*(parent + name for parent in outward(self.folder)), from_top]
+        folders = (f"{posixpath.normpath(path)}/" for path in paths)
+        if found := next(filter(self.store.names.starting_with, folders), None):
+            return found
+        remedy = f"Open a folder that holds both it and the camera file, or check {option}=."
+        raise DataError(self.store.path, f"it has no folder {name!r}", remedy)
+
+    def _masks_folder(self, mask: str) -> str | None:
+        """Returns the folder of masks under the scene's parent, for a file that lists bare names as ScanNet++'s do."""
+        around, stem = posixpath.dirname(self.folder[:-1]), posixpath.splitext(posixpath.basename(mask))[0]
+        pictures = map(
+            posixpath.split, filter(is_picture, self.store.names.under(around) if around else self.store.names)
+        )
+        folders = [folder for folder, name in pictures if name.startswith(f"{stem}.") and "mask" in folder.lower()]
+        if len(folders) > 1:
+            raise DataError(self.store.where(mask), f"it is not there, but {folders} have one", "Choose with masks=.")
+        return folders[0] if folders else None
+
+
+def _small_copies(path: str) -> list[str]:
+    """Returns where nerfstudio keeps the downscaled copies of a file."""
+    return [f"{folder}_{factor}/{name}" for folder, name in [posixpath.split(path)] if folder for factor in (2, 4, 8)]
+
+
+def _file_frames(
+    reader: Reader, document: Mapping[str, Any], entries: Sequence[Mapping[str, Any]], names: _Names
+) -> Iterator[Frame]:
     picture_size, numbers = None, frame_numbers(entries)
     for entry in entries:
-        settings, image = {**_shared(document, entry), **entry}, find(entry["file_path"])
+        settings, image = {**_shared(document, entry), **entry}, names["file_path"][entry["file_path"]]
         if not ("w" in settings and "h" in settings):
             if (
                 picture_size is None or entry.keys() & {"fl_x", "cx", "camera_angle_x"}
             ) and image in reader.store.names:
                 picture_size = reader.header(image).size
             settings["h"], settings["w"] = picture_size or (1, 1)
-        depth = entry.get("depth_file_path") or entry.get("depth_path")
-        depth, mask = depth and finder.file(depth), entry.get("mask_path") and finder.mask(entry["mask_path"])
+        first, second, mask = (names[key][entry[key]] if entry.get(key) else None for key in _PATHS[1:])
+        depth = first or second
         unit = 1.0 if str(depth).endswith(".exr") else MILLIMETRE
         scale_key = "depth_unit_scale_factor" if "depth_unit_scale_factor" in settings else "integer_depth_scale"
         yield Frame(
-            scene=finder.folder[:-1],
+            scene="",
             image=image,
             world_from_camera=matrix_of(entry["transform_matrix"], image) * SWAP_AXES,
             lens=lens_of(settings),
-            depth=depth or None,
-            mask=mask or None,
-            split=split or tuple(listed.get(image, ())),
+            depth=depth,
+            mask=mask,
             number=numbers[entry["file_path"]],
             depth_scale=_number(settings, scale_key, unit),
         )
@@ -187,9 +199,8 @@ def _shared(document: Mapping[str, Any], entry: Mapping[str, Any]) -> Mapping[st
 def _number(settings: Mapping[str, Any], key: str, default: float | None = None) -> float:
     value = settings.get(key, default)
     with contextlib.suppress(TypeError, ValueError):
-        if math.isfinite(number := float(value)):
-            return number
-    raise ValueError(f"the {key} of {settings['file_path']} is {value!r:.40}, which is not a finite number")
+        return float(value)
+    raise ValueError(f"the {key} of {settings['file_path']} is {value!r:.40}, which is not a number")
 
 
 def frame_numbers(entries: Iterable[Mapping[str, Any]]) -> dict[str, int]:
@@ -212,13 +223,13 @@ def matrix_of(given: Any, image: str) -> Array:
 
 def lens_of(settings: Mapping[str, Any]) -> Lens:
     """Returns the intrinsics in `settings`, which is a frame's entry merged over the file's top level."""
-    height, width = round(_number(settings, "h")), round(_number(settings, "w"))
+    height, width = rounded(_number(settings, "h")), rounded(_number(settings, "w"))
 
     def focal(axis: str, side: int) -> float | None:
         if f"fl_{axis}" in settings:
             return _number(settings, f"fl_{axis}")
         key = f"camera_angle_{axis}"
-        return None if settings.get(key) is None else side / (2 * math.tan(_number(settings, key) / 2))
+        return None if settings.get(key) is None else focal_of(_number(settings, key), side)
 
     fx, fy = focal("x", width), focal("y", height)
     if fx is None and fy is None:
@@ -234,15 +245,16 @@ def lens_of(settings: Mapping[str, Any]) -> Lens:
     elif coefficients["k4"] and model != "FULL_OPENCV":
         raise ValueError("k4 on a perspective lens means one thing to nerfstudio and another to OpenCV")
     cx, cy = _number(settings, "cx", width / 2), _number(settings, "cy", height / 2)
-    return Lens(fx or fy or 0, fy or fx or 0, cx, cy, (height, width), tuple(lenses.from_names(coefficients).tolist()))
+    focals = [each for each in (fx, fy) if each is not None]
+    return Lens(focals[0], focals[-1], cx, cy, (height, width), tuple(lenses.from_names(coefficients).tolist()))
 
 
-LAYOUT = Layout(
+LAYOUT = posed(
     "transforms_json",
     detect,
     open,
-    sign="it has a transforms.json",
+    "it has a transforms.json",
     passes_over={"Blender's previews of depth and normals": r".*_(depth|normal)_\d{4}\.png"},
-    evidence=Evidence.DECLARED,
-    refines=("colmap",),
+    refines=("colmap", "gobjaverse", *RECONSTRUCTED),
+    offers=offered_folders,
 )

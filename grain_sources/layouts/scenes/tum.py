@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import posixpath
 import re
 from collections.abc import Iterator, Sequence
 from typing import Literal, TypeAlias
@@ -11,11 +10,13 @@ from typing import Literal, TypeAlias
 import numpy as np
 
 from viewgrain.core.arrays import Array
-from viewgrain.grain_sources.layouts.layout import LEFT_OUT, Evidence, Layout
+from viewgrain.grain_sources.layouts.layout import LEFT_OUT
 from viewgrain.grain_sources.layouts.markers import Marker
 from viewgrain.grain_sources.layouts.scenes.frames import Frame, Lens, Scenes, lens_from_opencv
+from viewgrain.grain_sources.layouts.scenes.pictures_folder import moved, plain
 from viewgrain.grain_sources.layouts.scenes.poses import from_quaternion
 from viewgrain.grain_sources.layouts.scenes.reader import Reader
+from viewgrain.grain_sources.layouts.scenes.signs import posed
 from viewgrain.grain_sources.source import Source
 from viewgrain.grain_sources.stores.store import Store
 
@@ -66,10 +67,11 @@ def _timed_files(reader: Reader, scene: str, name: str) -> tuple[Array, list[str
     """Returns the time stamps and file names of a list such as `rgb.txt`, sorted by time."""
     lines = (line.split(maxsplit=1) for line in reader.lines(scene + name) if line and not line.startswith("#"))
     with reader.blaming(scene + name):
-        entries = sorted((float(time), posixpath.normpath(scene + path)) for time, path in lines)
+        entries = sorted((float(time), path) for time, path in lines)
     if not entries:
         raise reader.error(scene + name, "it lists no file")
-    return np.array([time for time, _ in entries]), [path for _, path in entries]
+    found = moved(reader.store, scene, [path for _, path in entries])
+    return np.array([time for time, _ in entries]), [found.get(path) or plain(scene, path) for _, path in entries]
 
 
 def _pose_at(track: Array, time: float) -> Array | None:
@@ -105,14 +107,13 @@ def _frames(reader: Reader, intrinsics: Intrinsics) -> Iterator[Frame]:
                 yield Frame(scene[:-1], image, pose, lens, depth, depth_scale=_DEPTH_UNIT, number=number)
 
 
-LAYOUT = Layout(
+LAYOUT = posed(
     "tum_rgbd",
     detect,
     open,
-    sign="it has rgb.txt and groundtruth.txt",
+    "it has rgb.txt and groundtruth.txt",
     passes_over={
         "depth that is not the nearest to any picture": r"(.*/)?depth/[\d.]+\.png",
         "other sensors, and times paired beforehand": r"(.*/)?(accelerometer|associat\w+)\.txt",
     },
-    evidence=Evidence.DECLARED,
 )

@@ -17,22 +17,21 @@ from viewgrain.core.fields.camera import SWAP_AXES
 from viewgrain.core.fields.raster import Raster
 from viewgrain.core.fields.valid_mask import ValidMask
 from viewgrain.core.warp import Warp
-from viewgrain.grain_sources.layouts.layout import Evidence, Layout
-from viewgrain.grain_sources.layouts.markers import Marker, is_json
 from viewgrain.grain_sources.layouts.scenes.frames import Frame, Scenes
+from viewgrain.grain_sources.layouts.scenes.pictures_folder import moved, plain
 from viewgrain.grain_sources.layouts.scenes.reader import Reader
+from viewgrain.grain_sources.layouts.scenes.signs import CameraFiles, posed
 from viewgrain.grain_sources.layouts.scenes.transforms_json import lens_of, matrix_of
 from viewgrain.grain_sources.source import Source
 from viewgrain.grain_sources.stores.store import Store
 
-_SCENES = Marker(r"(.*/)?scene_meta(_distorted)?\.json", "meta.json", "rted.json")
+_SCENES = CameraFiles(r"(.*/)?scene_meta(_distorted)?\.json", "meta.json", "rted.json")
 _COVISIBILITY = re.compile(r"[^/]+/pairwise_covisibility--(\d+)x\1\.npy")
 _AXES = {"opencv": np.ones(4), "opengl": SWAP_AXES}
 
 
 def detect(store: Store) -> bool:
-    texts = map(store.read, _SCENES.first(store)[:3])
-    return any(b"transform_matrix" in text or not is_json(text) for text in texts)
+    return _SCENES.mention(store, b"transform_matrix")
 
 
 def open(store: Store, *, depth: str | None = None, mask: str | None = None) -> Source:
@@ -104,8 +103,10 @@ def _scene(
     others = {posixpath.dirname(str(entries[0].get(each.get("frame_key")))) for each in modalities.values() if entries}
     reader.pass_over("other modalities, for depth= and mask=", *(f"{scene}{folder}/" for folder in others if folder))
     predicted = {each.get("frame_key") for name, each in modalities.items() if name.startswith("pred_")}
+    paths = [[entry.get(key) for key in ("file_path", *keys)] for entry in entries]
+    found = moved(reader.store, scene, [path for each in paths for path in each if path])
     for number, entry in enumerate(entries):
-        image, *files = (entry.get(key) and posixpath.normpath(scene + entry[key]) for key in ("file_path", *keys))
+        image, *files = (path and (found.get(path) or plain(scene, path)) for path in paths[number])
         if not image:
             raise ValueError(f"frame {number} lacks 'file_path'")
         stored = entry["transform_matrix"]
@@ -116,14 +117,13 @@ def _scene(
         yield Frame(scene[:-1], image, pose, lens_of(document | entry), depth_file, mask_file, number=number)
 
 
-LAYOUT = Layout(
+LAYOUT = posed(
     "wai",
     detect,
     open,
-    sign="it has a scene_meta.json",
+    "it has a scene_meta.json",
     passes_over={
         "the scene before undistortion": r"(.*/)?(\w+_distorted/.*|scene_meta_distorted\.json)",
         "the records of the tool that wrote it": r"(.*/)?_\w+\.json",
     },
-    evidence=Evidence.DECLARED,
 )

@@ -12,24 +12,23 @@ from viewgrain.core.errors import DataError
 from viewgrain.core.fields.camera import SWAP_AXES
 from viewgrain.core.view import View
 from viewgrain.grain_sources.layouts import values
-from viewgrain.grain_sources.layouts.layout import Layout
-from viewgrain.grain_sources.layouts.markers import Marker
 from viewgrain.grain_sources.layouts.scenes.downloads import own_name
 from viewgrain.grain_sources.layouts.scenes.frames import Frame, Lens, Scenes
 from viewgrain.grain_sources.layouts.scenes.poses import NO_POSE, completed, inverted, is_orthonormal
 from viewgrain.grain_sources.layouts.scenes.reader import Reader
+from viewgrain.grain_sources.layouts.scenes.signs import CameraFiles, posed
 from viewgrain.grain_sources.source import Source
 from viewgrain.grain_sources.stores.store import Store
 
 _POSE = re.compile(r"(.*/)?(\d{3})\.npy")
-_FIRST_POSES = Marker(r"(.*/)?00[01]\.npy", "000.npy", "001.npy")
+_POSES = CameraFiles(_POSE.pattern, "000.npy", "001.npy")
 _LISTED = "valid_paths.json"
 _LENS = Lens(560, 560, 256, 256, (512, 512))
 
 
 def detect(store: Store) -> bool:
-    names = (name for name in _FIRST_POSES.first(store)[:3] if f"{name[:-4]}.png" in store.names)
-    matrices = (matrix for name in names if (matrix := _matrix(store.read(name))) is not None)
+    names = [match[0] for match in _POSES.some(store) if f"{match[0][:-4]}.png" in store.names]
+    matrices = (matrix for name in names[:2] + names[2:][-2:] if (matrix := _matrix(store.read(name))) is not None)
     return any(is_orthonormal(matrix[:, :3], 1e-3) for matrix in matrices)
 
 
@@ -70,4 +69,4 @@ def _frames(reader: Reader) -> Iterator[Frame]:
         yield Frame(folder[:-1], f"{match[0][:-4]}.png", pose, _LENS, split=split, number=int(match[2]))
 
 
-LAYOUT = Layout("zero123", detect, open, sign="it has 000.png beside a 3x4 matrix in 000.npy")
+LAYOUT = posed("zero123", detect, open, "its numbered pictures each have a 3x4 matrix in a .npy")
