@@ -26,7 +26,10 @@ class Exr(Picture):
         self.data = data
         file = self._open(header_only=True)  # The header is valid only while `file` is alive.
         header = file.header()
-        self.channels: list[str] = [channel.name for channel in header["channels"]]
+        try:
+            self.channels: list[str] = [channel.name for channel in header["channels"]]
+        except UnicodeError:
+            raise Undecodable("the name of an EXR channel is not UTF-8") from None
         self._display, self._window = (
             [corner.tolist() for corner in header[f"{n}Window"]] for n in ("display", "data")
         )

@@ -16,6 +16,7 @@ from viewgrain.core.limits import check_pixels
 
 _GREY, _PALETTE = 0, 3
 _MODES = {(_GREY, 8): "L", (_GREY, 16): "I;16", (2, 8): "RGB", (4, 8): "LA", (6, 8): "RGBA"}
+_LONGEST_SIDE = 10**6  # libpng's own limit.
 # For a smaller file, a full decode is faster than preparing a window.
 _LEAST_BYTES_FOR_A_WINDOW = 8192
 
@@ -42,6 +43,8 @@ class Png(Picture):
         except struct.error:
             raise Undecodable("the PNG header is cut short or damaged") from None
         check_pixels(height, width)
+        if max(height, width) > _LONGEST_SIDE:
+            raise Undecodable(f"the PNG is {width}x{height}, and the limit for a side is {_LONGEST_SIDE:,}")
         self.size, self.has_one_plane = (height, width), self._colour_type in (_GREY, _PALETTE)
         self.mode = _MODES.get((self._colour_type, self.bits), "RGB;16" if self.bits == 16 else "P")
 

@@ -21,7 +21,9 @@ def decode_rle(rle: Mapping[str, Any]) -> Array:
     (height, width), counts = rle["size"], rle["counts"]
     counts = counts.encode() if isinstance(counts, str) else counts
     runs = _unpacked(counts) if isinstance(counts, bytes) else list(map(operator.index, counts))
-    if not sum(runs) == height * width <= MAX_PIXELS or min(runs, default=0) < 0:
+    if height * width > MAX_PIXELS:
+        raise ValueError(f"The mask claims {width}x{height} pixels, and the limit is {MAX_PIXELS:,}.")
+    if sum(runs) != height * width or min(runs, default=0) < 0:
         raise ValueError(f"The runs do not fill a mask of {width}x{height} pixels.")
     return np.ascontiguousarray(np.repeat(np.arange(len(runs)) % 2 == 1, runs).reshape(width, height).T)
 

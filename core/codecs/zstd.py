@@ -16,14 +16,14 @@ import numpy as np
 from viewgrain.core.arrays import Array, Region
 from viewgrain.core.codecs.base import Patch, Picture
 from viewgrain.core.errors import Undecodable
-from viewgrain.core.limits import MAX_MEMBER_BYTES, check_pixels
+from viewgrain.core.limits import check_pixels
 
 # The signature, a NumPy type string, the EXIF orientation, the height, the width, and the channels or 0.
 _HEADER = struct.Struct("<4s3sBIII")
 # A skippable frame: its signature and length, the box, and the rows in a band. Each band's end and a CRC follow.
 _INDEX = struct.Struct("<4sI4II")
 _SKIPPABLE = b"\x50\x2a\x4d\x18"
-_BAND_BYTES = 2**16
+_BAND_BYTES, _MOST_BYTES = 2**16, 2**32
 
 
 class Zstd(Picture):
@@ -42,8 +42,8 @@ class Zstd(Picture):
             raise Undecodable("the zstd picture's header is damaged") from None
         check_pixels(height, width)
         self._channels = (channels,) if channels else ()
-        if math.prod(self.size + self._channels) * self._dtype.itemsize > 4 * MAX_MEMBER_BYTES:
-            raise Undecodable(f"the picture claims shape {self.size + self._channels}, which is over the limit")
+        if math.prod(self.size + self._channels) * self._dtype.itemsize > _MOST_BYTES:
+            raise Undecodable(f"the picture claims shape {self.size + self._channels}, and the limit is 4 GiB")
 
     def _read_index(self) -> None:
         data, (height, width) = self.data, self.size

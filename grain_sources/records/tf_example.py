@@ -45,14 +45,18 @@ def _message(name: str = "Example") -> Any:
     return message_factory.GetMessageClass(pool.FindMessageTypeByName(name))
 
 
-def parse_lazily(record: bytes, where: str) -> dict[str, bytes | Array]:
-    """Returns numeric features as arrays, and string lists unparsed, for `strings`, `bytes_each` or `one_blob`."""
+def _parsed(name: str, data: bytes | memoryview, where: str) -> Any:
     from google.protobuf.message import DecodeError
 
     try:
-        entries = _message("LazyExample").FromString(record).features.feature
+        return _message(name).FromString(data)
     except DecodeError:
-        entries = ()
+        raise _not_an_example(where) from None
+
+
+def parse_lazily(record: bytes, where: str) -> dict[str, bytes | Array]:
+    """Returns numeric features as arrays, and string lists unparsed, for `strings`, `bytes_each` or `one_blob`."""
+    entries = _parsed("LazyExample", record, where).features.feature
     if not entries:
         raise _not_an_example(where)
     return {e.key: e.value.bytes_list if (numbers := _numbers(e.value)) is None else numbers for e in entries}
@@ -71,12 +75,7 @@ class Body(NamedTuple):
     where: str
 
     def values(self) -> list[bytes] | Array:
-        from google.protobuf.message import DecodeError
-
-        try:
-            feature = _message("Feature").FromString(memoryview(self.record)[self.start : self.stop])
-        except DecodeError:
-            raise _not_an_example(self.where) from None
+        feature = _parsed("Feature", memoryview(self.record)[self.start : self.stop], self.where)
         numbers = _numbers(feature)
         return list(feature.bytes_list.value) if numbers is None else numbers
 
@@ -125,12 +124,7 @@ def _numbers(feature: Any) -> Array | None:
 
 
 def strings(body: bytes, where: str) -> list[bytes]:
-    from google.protobuf.message import DecodeError
-
-    try:
-        return list(_message("Bytes_List").FromString(body).value)
-    except DecodeError:
-        raise _not_an_example(where) from None
+    return list(_parsed("Bytes_List", body, where).value)
 
 
 def bytes_each(body: bytes) -> Array | None:
@@ -159,8 +153,6 @@ def serialise(features: Mapping[str, bytes | Array]) -> bytes:
         else:
             target = feature.float_list if value.dtype.kind == "f" else feature.int64_list
             target.SetInParent()
-            target.value.extend(
-                value.ravel().tolist() if value.dtype.kind == "f" else value.astype(np.int64).ravel().tolist()
-            )
+            target.value.extend((value if value.dtype.kind == "f" else value.astype(np.int64)).ravel().tolist())
     serialised: bytes = example.SerializeToString()
     return serialised

@@ -11,9 +11,10 @@ import numpy as np
 
 from viewgrain.core.arrays import Array
 from viewgrain.core.errors import DataError
+from viewgrain.core.limits import MAX_MEMBER_BYTES
 from viewgrain.core.text import decode_text, parse_json
 from viewgrain.grain_sources.files import index_cache
-from viewgrain.grain_sources.files.file import File
+from viewgrain.grain_sources.files.file import File, too_large
 from viewgrain.grain_sources.files.handles import Handle
 from viewgrain.grain_sources.files.index_cache import Index
 from viewgrain.grain_sources.files.names import Names, encode, pack_names
@@ -187,7 +188,9 @@ class FilesStore(Store):
         self.names = Names(Index(pack_names(list(by_name)) | {"stamps": stamps}))
 
     def read_at(self, position: int) -> bytes:
-        return self._files[position].read(0, self._files[position].size)
+        if (file := self._files[position]).size > MAX_MEMBER_BYTES:
+            raise too_large(file, file.size)
+        return file.read(0, file.size)
 
     def window(self, position: int) -> Window:
         return Window(file := self._files[position], 0, file.size, file)

@@ -15,6 +15,7 @@ import imagecodecs
 
 from viewgrain.core.errors import DataError
 from viewgrain.grain_sources.files.file import truncated
+from viewgrain.grain_sources.files.names import decode
 from viewgrain.grain_sources.stores.archive import ArchiveStore, Entry, link_target
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
@@ -88,7 +89,7 @@ class ZipStore(ArchiveStore):
         sizes = min(info.compress_size, _MOST_UINT32), min(info.file_size, _MOST_UINT32)
         numbers = info.header_offset, *sizes, info.CRC, info.compress_type
         if stat.S_ISLNK(info.external_attr >> 16) and max(sizes) <= _MOST_LINK_BYTES:
-            return Entry(name, link=link_target(name, self._extract(name, *numbers).decode(errors="replace")))
+            return Entry(name, link=link_target(name, decode(self._extract(name, *numbers))))
         return Entry(name, numbers)
 
     def start_of(self, position: int, *numbers: int) -> int | None:

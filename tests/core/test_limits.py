@@ -12,8 +12,11 @@ import xxhash
 import viewgrain as vg
 from support import encode, texture
 from viewgrain.core import codecs, decompressing
+from viewgrain.core.codecs.rle import decode_rle
 from viewgrain.core.errors import Undecodable
+from viewgrain.grain_sources.files.local import LocalFile
 from viewgrain.grain_sources.records import encoding, tf_example
+from viewgrain.grain_sources.stores.store import FilesStore
 
 PIXELS = texture(9, 14)
 
@@ -48,6 +51,21 @@ def test_pillows_own_limit_neither_applies_nor_changes(monkeypatch, format):
     np.testing.assert_array_equal(codecs.parse(data).decode(), picture.convert("RGB"))
     np.testing.assert_array_equal(codecs.parse(data).decode_labels(), picture)
     assert PIL.Image.MAX_IMAGE_PIXELS == 10
+
+
+def test_the_limits_of_single_formats_are_named():
+    assert codecs.parse(encode(np.ones((1, 10**6), np.uint8))).decode().all()
+    with pytest.raises(Undecodable, match="the limit for a side is 1,000,000"):
+        codecs.parse(claiming("PNG", 1, 10**6 + 1))
+    with pytest.raises(ValueError, match="the limit is 268,435,456"):
+        decode_rle({"size": [1, 2**28 + 1], "counts": [2**28 + 1]})
+
+
+def test_the_limit_on_a_file_that_was_given_by_name(tmp_path):
+    with (tmp_path / "x").open("wb") as file:
+        file.truncate(2**30 + 1)
+    with pytest.raises(vg.DataError, match="limit for one file is 1,073,741,824"):
+        FilesStore([LocalFile(tmp_path / "x")]).read("x")
 
 
 def test_the_limit_on_what_a_gzip_file_expands_to(monkeypatch):

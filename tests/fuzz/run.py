@@ -10,6 +10,7 @@ import resource
 import subprocess
 import sys
 import tempfile
+import warnings
 from pathlib import Path
 
 import atheris
@@ -24,6 +25,7 @@ def fuzz(name, seconds, *inputs):
     with atheris.instrument_imports(include=["viewgrain", "tarfile", "zipfile"]):
         import targets
     logging.disable(logging.WARNING)
+    warnings.simplefilter("ignore")
     corpus = OUTPUT / name / "corpus"
     corpus.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=corpus.parent) as folder:

@@ -17,8 +17,9 @@ import PIL.Image
 import xxhash
 
 import torch_files
-from datasets import write_tar, write_zip
-from support import encode, every_kind_of_field, exr, texture
+import viewgrain as vg
+from datasets import write_hdf5, write_tar, write_zip
+from support import encode, every_kind_of_field, exr, render, texture, write_files
 from viewgrain.core import codecs
 from viewgrain.core.codecs import rle
 from viewgrain.core.codecs.zstd import Zstd
@@ -193,6 +194,7 @@ def exr_seeds(folder):
 
 def pillow_seeds(folder):
     files = [encode(PIXELS, format) for format in ("BMP", "WEBP", "PPM", "GIF", "AVIF")]
+    files.append(b"Pf\n3 2\n-1.0\n" + BLOCK.tobytes())
     return [*files, encode(PIXELS, "TIFF", exif=turned()), encode(PIXELS, "TIFF", compression="tiff_lzw")]
 
 
@@ -218,6 +220,39 @@ def ply_seeds(folder):
     return [text.encode(), header.format("binary_little_endian").encode() + body]
 
 
+def colmap_files():
+    shots = [
+        struct.pack("<I7dI", i, 1, 0, 0, 0, i, 0, 1, 7) + b"%d.png\0" % i + struct.pack("<Q24x", 1) for i in (0, 1)
+    ]
+    return {
+        "cameras.bin": struct.pack("<QIIQQ5d", 1, 7, 3, 7, 18, 20, 3.5, 9, 0.1, 0),
+        "images.bin": struct.pack("<Q", 2) + b"".join(shots),
+        "points3D.bin": struct.pack("<QQ3d3BdQ8x", 1, 7, 1, 2, 3, 9, 99, 199, 0.5, 1),
+    }
+
+
+def read_colmap(data, folder):
+    """The first byte says which of the model's files the rest replaces."""
+    files = colmap_files()
+    files[list(files)[sum(data[:1]) % 3]] = data[1:]
+    source = vg.open(write_files(folder / "scene", files | {f"images/{i}.png": encode(PIXELS) for i in (0, 1)}))
+    list(map(render, source)), source.catalog.group_array("points", 0)
+
+
+def hdf5_seeds(folder):
+    storages = (
+        {},
+        {"chunks": (1, 2), "compression": "gzip", "shuffle": True},
+        {"compression": "lzf", "fletcher32": True},
+    )
+    return [write_hdf5(folder / "seed", {"x": BLOCK}, **storage).read_bytes() for storage in storages]
+
+
+def read_hdf5(data, folder):
+    source = vg.open(as_file(data, folder, "input.h5"))
+    source[0], source[len(source) - 1]
+
+
 TARGETS = {
     "pickle": Target(pickle_seeds, lambda data, _: pickles.load(data)),
     "torch": Target(torch_seeds, read_torch),
@@ -236,5 +271,7 @@ TARGETS = {
     "flo": Target(lambda _: [b"PIEH" + struct.pack("<II", 3, 1) + BLOCK.tobytes()], read_picture),
     "pillow": Target(pillow_seeds, read_picture),
     "rle": Target(lambda _: [rle.encode_rle(PIXELS[..., 0].T > 99)["counts"].encode()], read_rle, (ValueError,)),
+    "colmap": Target(lambda _: [b"%c" % i + data for i, data in enumerate(colmap_files().values())], read_colmap),
+    "hdf5": Target(hdf5_seeds, read_hdf5),
     "ply": Target(ply_seeds, lambda data, _: ply.surface(data, "input")),
 }

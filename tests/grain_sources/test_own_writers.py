@@ -5,6 +5,7 @@ import gzip
 import io
 import lzma
 import pickle
+import re
 import shutil
 import subprocess
 import tarfile
@@ -15,7 +16,7 @@ import pytest
 
 import viewgrain as vg
 from datasets import LABELLED, PNGS, class_folders, families, write_lmdb, write_tar
-from support import assert_same, samples, write_files
+from support import assert_same, samples, warnings_of, write_files
 from viewgrain.grain_sources.files.local import LocalFile
 from viewgrain.grain_sources.stores.tar import TarStore
 
@@ -47,11 +48,12 @@ def test_a_tar_that_ends_after_a_long_name_is_truncated(tmp_path):
 
 
 @pytest.mark.parametrize("library", [gzip, bz2, lzma])
-def test_compressed_streams_with_padding_between_them_convert_whole(tmp_path, library):
+def test_compressed_streams_with_padding_between_them_convert_whole(tmp_path, caplog, library):
     """bsdtar pads what it writes to a pipe. Neither part has an end mark."""
     parts = [library.compress(unclosed(dict(list(FILES.items())[i::2]))) + bytes(400) for i in (0, 1)]
     path = write_files(tmp_path, {"x": b"".join(parts)}) / "x"
     assert_same(samples(vg.convert(path, tmp_path / "out", workers=0)), EXPECTED)
+    assert "no end mark" in caplog.text
 
 
 def test_an_archive_made_from_a_folder_higher_up(tmp_path, monkeypatch):
@@ -97,3 +99,12 @@ def test_an_lmdb_whose_last_pages_were_freed_unwritten(tmp_path):
 def test_an_lmdb_of_pickles_that_have_no_signature(tmp_path, protocol):
     source = vg.open(write_lmdb(tmp_path / "db", {str(i): pickle.dumps((PNGS[i], i), protocol) for i in range(3)}))
     assert [(view["image"].data, view["label"]) for view in source] == [(PNGS[i], i) for i in range(3)]
+
+
+def test_shards_with_no_end_mark_give_one_warning_on_every_open(tmp_path, caplog):
+    shards = {f"{i}.tar": unclosed({"0.png": PNGS[i], "0.cls": b"1"}) + bytes(1024 * (i == 0)) for i in range(3)}
+    for options in ({}, {}, {"layout": "webdataset"}):
+        warnings = warnings_of(caplog, write_files(tmp_path, shards), **options)
+        shards = {}
+        assert re.search(r"2 TAR\(s\) have no end mark, such as \S*1\.tar", str(warnings))
+        assert str(warnings).count("no end mark") == 1
