@@ -1,27 +1,161 @@
-"""Gives all masks of a dataset one number of channels, whichever way each was saved."""
+"""Gives all masks of a dataset one form, whichever way each was saved."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+import collections
+import contextlib
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 import numpy as np
 
 from viewgrain.core import codecs
 from viewgrain.core.arrays import Array
-from viewgrain.core.errors import DataError, Undecodable
+from viewgrain.core.errors import DataError, Undecodable, warn
 from viewgrain.core.fields.mask import MOST_LABELS, Mask, has_transparency, is_cut_out
+from viewgrain.grain_sources.source import spread
 from viewgrain.grain_sources.stores.store import Store
 
+_PLANES = {"P": "B", "L": "B", "I;16": "H", "I": "i", "F": "f"}
+# So many masks are always decoded. Beyond them, the survey reads and decodes only up to these amounts.
+_SAMPLES, _MOST_BYTES, _MOST_PIXELS = 8, 2**24, 2**22
+_LUMA = np.array([0.299, 0.587, 0.114])
+
+
+class Form(NamedTuple):
+    """What a dataset's masks are given as. It is all numbers, so that an index can hold it."""
+
+    channels: int = 1
+    type_code: int = ord("B")
+    has_labels: bool = False
+    """Whether the values are small class numbers, so that a palette's indices count, and not what it shows."""
+
+
+def survey(store: Store, members: Array, most: int = 512) -> Form:
+    """Returns the form for the masks at these positions, from at most `most` of them."""
+
+    def read(place: int) -> bytes:
+        with contextlib.suppress(DataError):  # It is reported where a batch needs it.
+            return store.read_at(members.item(place))
+        return b""
+
+    places = dict.fromkeys([*spread(len(members), _SAMPLES), *spread(len(members), most)])
+    return form_of(store.origin.overlapped(read, places))
+
+
+def form_of(files: Iterable[bytes]) -> Form:
+    """Returns the narrowest form that holds all these masks. Headers tell all but whether RGB is grey."""
+    modes, looks, seen = collections.Counter[str](), set[str](), set[int]()
+    dtype, size, pixels = np.dtype(np.uint8), 0, 0
+    for number, data in enumerate(files):
+        if (size := size + len(data)) > _MOST_BYTES and number >= _SAMPLES:
+            break
+        if hash(data) in seen:  # Empty masks are all alike, and so cost one decoding.
+            continue
+        seen.add(hash(data))
+        with contextlib.suppress(Undecodable):
+            picture = codecs.parse(data)
+            modes[picture.mode] += 1
+            is_open = picture.mode not in _PLANES and "colour" not in looks and pixels < _MOST_PIXELS
+            if is_open or modes[picture.mode] <= _SAMPLES:
+                mask = picture.decode_labels()
+                looks.add("indices" if picture.mode == "P" else _look(mask))
+                dtype, pixels = np.promote_types(dtype, mask.dtype), pixels + mask.shape[0] * mask.shape[1]
+    # Among cut-outs, a mask of everything is an opaque photo. Where all are blank, only the headers tell.
+    is_colour = "colour" in looks or ("photo" in looks and "cut-out" not in looks)
+    if is_colour or (looks == {"blank"} and not modes.keys() & _PLANES.keys()):
+        return Form(3, ord(dtype.char))
+    return Form(1, ord(dtype.char), "labels" in looks or not looks & {"bright", "cut-out"})
+
+
+def _look(mask: Array) -> str:
+    if is_cut_out(mask):
+        return "cut-out"
+    if not is_grey(mask):
+        return "colour" if looks_drawn(mask) else "photo"
+    if not np.ptp(plane := np.atleast_3d(mask)[..., 0]):
+        return "blank"
+    return "bright" if plane.sum() > MOST_LABELS * np.count_nonzero(plane) else "labels"
+
+
+def is_grey(mask: Array) -> bool:
+    return mask.ndim == 2 or mask.shape[2] < 3 or all(np.array_equal(mask[..., 0], mask[..., c]) for c in (1, 2))
+
+
+def looks_drawn(mask: Array, blur: int = 8) -> bool:
+    """Returns whether a picture has few distinct values, like a mask and unlike a photo.
+
+    Values within about `blur` of each other count as one, which allows for JPEG.
+    """
+    step = 1 + int(np.sqrt(mask.shape[0] * mask.shape[1])) // 256
+    pixels = np.atleast_3d(mask)[::step, ::step, :3]
+    if len(_counts(pixels)) <= MOST_LABELS:
+        return True
+    counts = _counts(np.rint(pixels / blur))
+    return pixels.dtype == np.uint8 and bool(counts[-(4 if is_grey(pixels) else 16) :].sum() > 0.9 * counts.sum())
+
+
+def _counts(pixels: Array) -> Array:
+    """Returns how many pixels each colour has, in rising order."""
+    return np.sort(np.unique(pixels @ 65536.0 ** np.arange(pixels.shape[2]), return_counts=True)[1])
+
+
+def conformed(load: Callable[[], bytes | Array], form: Form | int, where: str) -> bytes | Array:
+    """Returns the mask's file if that has this form, or else its decoded values in this form."""
+    form = Form(form, has_labels=form == 1) if isinstance(form, int) else form
+    data, dtype = load(), np.dtype(chr(form.type_code))
+    if isinstance(data, np.ndarray):
+        return data
+    try:
+        picture = codecs.parse(data)
+        may_be_shown = picture.mode == "P" and not form.has_labels
+        if form.channels == 1 and _PLANES.get(picture.mode) == dtype.char and not may_be_shown:
+            return data
+        mask = stored = picture.decode_labels()
+        if may_be_shown:
+            mask = shown if is_grey(shown := picture.decode()) or form.channels > 1 else stored
+    except Undecodable:
+        return data  # `Mask` reports the error when it decodes the file.
+    mask = _without_alpha(np.atleast_3d(mask), form)
+    mask = _as_grey(mask, where) if form.channels == 1 else np.broadcast_to(mask, (*picture.size, 3))
+    # 8 bits are stretched to 16 by repeating them. Values that would be lost stay, in an odd record.
+    if mask.dtype != dtype and any(np.array_equal(mask.astype(dtype) * k, mask) for k in (1, np.uint16(257))):
+        mask = mask.astype(dtype)
+    return data if mask.dtype == stored.dtype and np.array_equal(mask, stored) else np.ascontiguousarray(mask)
+
+
+def _without_alpha(mask: Array, form: Form) -> Array:
+    """Returns the channels that hold the mask: the colours, or the alpha."""
+    if mask.shape[2] not in (2, 4):
+        return mask
+    colours, alpha = mask[..., :-1], mask[..., -1:]
+    is_blank, is_plane = (colours == colours[:1, :1]).all(), form.channels == 1
+    if has_transparency(mask):
+        may_be_one_label = not is_plane or (form.has_labels and is_grey(colours))
+        is_in_alpha = is_blank or (is_cut_out(mask) and not (may_be_one_label and looks_drawn(colours)))
+    else:  # Among cut-outs, one of nothing is all clear, and one of everything is an opaque photo.
+        is_in_alpha = (is_blank and not alpha.any()) or (is_plane and _look(colours) == "photo")
+    return alpha if is_in_alpha else colours
+
+
+def _as_grey(mask: Array, where: str) -> Array:
+    if is_grey(mask):
+        return mask[..., 0]
+    grey: Array = np.rint(mask @ _LUMA).astype(mask.dtype)
+    if len(np.unique(grey)) < len(_counts(mask)) <= MOST_LABELS:
+        raise DataError(where, "its colours would merge as grey, which the other masks are", "Save them all alike.")
+    warn(where, "this mask is in colour, and is read as grey like the others.")
+    return grey
+
+
+# Until their users have moved to `survey` and `form_of`.
 GREY = 1
 
 
-def sampled(store: Store, members: Iterable[int]) -> Iterator[Array]:
-    """Yields the decoded files at these positions, with all their channels, and skips those that cannot be read."""
+def sampled(store: Store, members: Iterable[int]) -> Iterable[Array]:
     for member in members:
-        try:
+        with contextlib.suppress(DataError):
             yield decoded(store.read_at(member))
-        except DataError:  # It is reported where a batch needs it.
-            continue
 
 
 def decoded(data: bytes | Array) -> Array:
@@ -30,65 +164,9 @@ def decoded(data: bytes | Array) -> Array:
 
 
 def channels(masks: Iterable[Array]) -> int:
-    """Returns the smallest number of channels among these masks, in which a cut-out has one."""
     masks = list(masks)
-    if coded := [mask for mask in masks if has_transparency(mask) and not is_cut_out(mask)]:
-        # The others may show one label alone, and so look like cut-outs.
-        return int(min(mask.shape[2] for mask in coded))
-    return min((GREY if mask.ndim == 2 or is_cut_out(mask) else mask.shape[2] for mask in masks), default=GREY)
+    return 3 if are_in_colour(masks) and not any(map(is_cut_out, masks)) else 1
 
 
 def are_in_colour(masks: Iterable[Array]) -> bool:
     return any(not is_grey(mask) and not is_cut_out(mask) for mask in masks)
-
-
-def is_grey(mask: Array) -> bool:
-    return mask.ndim == 2 or mask.shape[2] < 3 or bool((mask[..., :3] == mask[..., :1]).all())
-
-
-def looks_drawn(mask: Array) -> bool:
-    """Returns whether a picture has few distinct values, like a mask and unlike a photo. It allows for JPEG blur."""
-    step = 1 + int(np.sqrt(mask.shape[0] * mask.shape[1])) // 256
-    pixels = np.atleast_3d(mask)[::step, ::step, :3]
-    if len(np.unique(pixels)) <= MOST_LABELS:
-        return True
-    if pixels.dtype != np.uint8:
-        return False
-    levels = (pixels.astype(np.int32) + 4) // 8
-    counts = np.sort(np.bincount((levels @ 33 ** np.arange(levels.shape[2])).ravel()))
-    return bool(counts[-(4 if is_grey(pixels) else 16) :].sum() > 0.9 * counts.sum())
-
-
-def conformed(load: Callable[[], bytes | Array], count: int, where: str) -> bytes | Array:
-    """Returns the mask's file if that has `count` channels, or else its decoded values with `count` channels."""
-    data = load()
-    if isinstance(data, np.ndarray):
-        return data
-    try:
-        picture = codecs.parse(data)
-        if picture.has_one_plane and count == GREY:
-            return data
-        mask = np.atleast_3d(picture.decode_labels())
-    except Undecodable:
-        return data  # `Mask` reports the error when it decodes the file.
-    colours, has_alpha = mask[..., : 3 if mask.shape[2] > 2 else 1], mask.shape[2] in (2, 4)
-    if mask.shape[2] == count:
-        return mask if is_cut_out(mask) else data  # `Mask` would keep only the alpha of such a file.
-    if has_alpha and _is_in_alpha(mask, colours, count):
-        colours = mask[..., -1:]
-    if count < 3 and not is_grey(colours):
-        raise DataError(where, "this mask is in colour, and others of its dataset are grey", "Save them all alike.")
-    if count == GREY:
-        return colours[..., 0]
-    planes = np.broadcast_to(colours[..., : 1 if count < 3 else 3], (*picture.size, 1 if count < 3 else 3))
-    return np.dstack([planes, np.full_like(planes[..., :1], 255)] if count in (2, 4) else [planes])
-
-
-def _is_in_alpha(mask: Array, colours: Array, count: int) -> bool:
-    """Returns whether a file's mask is its alpha channel, in a dataset whose masks have `count` channels."""
-    is_blank = bool((colours == colours[:1, :1]).all())
-    if has_transparency(mask):
-        return is_blank or (is_cut_out(mask) and (count == GREY or not looks_drawn(mask)))
-    # Among cut-outs, one of nothing is all clear, and one of everything is an opaque photo.
-    is_photo = count == GREY and not is_grey(colours) and not looks_drawn(colours)
-    return is_photo or (is_blank and not mask[..., -1].any() and count == GREY)

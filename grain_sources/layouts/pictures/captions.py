@@ -9,14 +9,13 @@ import numpy as np
 
 from viewgrain.core.arrays import Array
 from viewgrain.core.errors import DataError
+from viewgrain.core.text import decode_text, parse_json
 from viewgrain.core.view import View
 from viewgrain.grain_sources.files.index_cache import pack_text
 from viewgrain.grain_sources.files.names import is_picture
-from viewgrain.grain_sources.layouts import values
 from viewgrain.grain_sources.layouts.layout import Evidence, Layout
 from viewgrain.grain_sources.layouts.pictures import folders
 from viewgrain.grain_sources.layouts.pictures.pictures import PictureFiles, picture_members
-from viewgrain.grain_sources.layouts.text import decode_text
 from viewgrain.grain_sources.source import Source
 from viewgrain.grain_sources.stores.store import Store
 
@@ -50,8 +49,12 @@ def detect(store: Store) -> bool:
     return 2 * sum(bool(list(_beside(store, name, endings, others))) for name in pictures) >= len(pictures)
 
 
+def offers(store: Store, name: str) -> list[dict[str, Any]]:
+    return [{}] if name.endswith((*_FIELDS["txt"], *_FIELDS["json"])) else []
+
+
 def open(store: Store) -> Source:
-    return _Captioned(store, store.cached("captions", lambda: _build(store)))
+    return _Captioned(store, store.cached("captions and splits", lambda: _build(store)))
 
 
 def _build(store: Store) -> dict[str, Array]:
@@ -68,10 +71,11 @@ def _build(store: Store) -> dict[str, Array]:
                 for first in lacking[:1]
             ]
     if not index.keys() & _FIELDS.keys():
-        raise DataError(store.path, "no picture has a .txt file of the same stem", 'Try layout="pictures".')
+        raise DataError(store.path, "no picture has a .txt file of the same stem", "Name them as 7.jpg and 7.txt.")
     is_sharded = folders.are_shards(names) or store.names.ending_with(["_stats.json"]).any()
     labels = {} if is_sharded else folders.labels(names)
-    return index | labels | folders.splits(map(folders.split_of, names)) | {"warnings": pack_text(warnings)}
+    splits = folders.splits(split for split, _ in folders.meanings(names))
+    return index | labels | splits | {"warnings": pack_text(warnings)}
 
 
 class _Captioned(PictureFiles):
@@ -79,8 +83,8 @@ class _Captioned(PictureFiles):
         fields: dict[str, Any] = {}
         for field, members in self._index.some(*_FIELDS).items():
             if (member := members.item(index)) != _ABSENT:
-                data, where = self.store.read_at(member), self.store.where(self.store.names[member])
-                fields[field] = decode_text(data).strip() if field == "txt" else values.from_json(data, where)
+                file = self.store.read_at(member), self.store.where(self.store.names[member]), self.store.encoding
+                fields[field] = decode_text(*file).strip() if field == "txt" else parse_json(*file)
         return super().read(index).replace(fields)
 
 
@@ -89,6 +93,7 @@ LAYOUT = Layout(
     detect,
     open,
     sign="its pictures have captions of the same stems",
+    offers=offers,
     splits_come_first=True,
     evidence=Evidence.NAMES,
 )

@@ -3,6 +3,10 @@
 from __future__ import annotations
 
 import array
+import itertools
+import os
+import re
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -14,6 +18,7 @@ from viewgrain.grain_sources.layouts.pictures import doubts, folders
 from viewgrain.grain_sources.layouts.pictures.pictures import PictureFiles, picture_members
 from viewgrain.grain_sources.source import Source
 from viewgrain.grain_sources.stores.store import Store
+from viewgrain.grain_sources.stores.union import UnionStore
 
 
 def detect(store: Store) -> bool:
@@ -24,8 +29,15 @@ def detect(store: Store) -> bool:
     return 2 * len(nested) >= max(len(pictures), 1) and not all(map(folders.is_in_a_shard, nested))
 
 
+def gather(archives: Sequence[Store]) -> Store | None:
+    """Joins ImageNet's archives, of which there is one for each class."""
+    stems = [os.path.basename(archive.path).partition(".")[0] for archive in archives]
+    is_flat = archives[0].kind in ("zip", "tar") and not any("/" in name for name in archives[0].names[:8])
+    return UnionStore(archives, stems) if is_flat and all(re.fullmatch(r"n\d{8}", stem) for stem in stems) else None
+
+
 def open(store: Store) -> Source:
-    return PictureFiles(store, store.cached("class_folders", lambda: _build(store)))
+    return PictureFiles(store, store.cached("classes and splits", lambda: _build(store)))
 
 
 def _build(store: Store) -> dict[str, Array]:
@@ -44,7 +56,10 @@ def _build(store: Store) -> dict[str, Array]:
         found.append(f"{len(empty)} class folder(s) hold no picture but take a label, such as {empty[0]!r}.")
     if nested := [folder for folder in classes if f"{folder}/dataset.json" in store.names]:
         found.append(f"{nested[0]!r} is read as a class, but has its own dataset.json. Open it by itself.")
-    return {
+    # Splits may lie below the classes, as in `cat/train/`.
+    below = (folders.split_of(store.names[member].partition("/")[2]) for member in members)
+    splits = list(itertools.takewhile(bool, below))
+    return (folders.splits(splits) if len(splits) == len(members) else {}) | {
         "members": np.asarray(members, np.uint32),
         "labels": np.repeat(np.arange(len(classes), dtype=np.int32), counts),
         "class_names": pack_text(classes),
@@ -58,7 +73,6 @@ LAYOUT = Layout(
     detect,
     open,
     sign="most of its pictures lie in folders",
-    is_fallback=True,
-    folders_are_classes=True,
+    gather=gather,
     evidence=Evidence.ANY_TREE,
 )

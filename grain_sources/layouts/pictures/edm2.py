@@ -102,18 +102,28 @@ class _Latents(PictureFiles):
         fields: dict[str, Any] = dict(super().read(index).fields)
         del fields["image"]
         name = self.name(index)
-        stored = values.npy(self.store.read(name), self.store.where(name))
-        stored = stored[0] if stored.shape[:-3] == (1,) else stored
-        if stored.ndim != 3 or stored.dtype.kind != "f" or len(stored) % 2 or (stored[len(stored) // 2 :] < 0).any():
-            cause = f"its {stored.dtype} {stored.shape} are not means and then standard deviations, channels first"
-            raise DataError(self.store.where(name), cause, "Read it in a layout of your own, with vg.register_layout.")
-        means, deviations = np.split(np.moveaxis(stored.astype(np.float32), 0, -1), 2, axis=-1)
+        means, deviations = _halves(values.npy(self.store.read(name), self.store.where(name)), self.store.where(name))
         fields["moments"] = np.concatenate([means, 2 * np.log(np.maximum(deviations, _LEAST_DEVIATION))], axis=-1)
         if self.pictures is not None:
             member = self.paired["members"].item(index)
             where = self.pictures.where(self.pictures.names[member])
             fields["image"] = Image(functools.partial(_picture, self.pictures, member), origin=where)
         return View.of(fields)
+
+
+def _halves(stored: Array, where: str) -> list[Array]:
+    """Returns the means and the deviations, channels last. Their axis is one whose second half is never negative."""
+    stored = stored[0] if stored.shape[:-3] == (1,) else stored
+    if stored.ndim == 3 and stored.dtype.kind == "f":
+        # EDM2 writes channels first. The last axis goes first if the other two are the sides of a square.
+        for axis in (-1, 0) if stored.shape[0] == stored.shape[1] != stored.shape[2] else (0, -1):
+            moments = np.moveaxis(stored.astype(np.float32), axis, -1)
+            if moments.shape[2] % 2 == 0 and not (moments[..., moments.shape[2] // 2 :] < 0).any():
+                return np.split(moments, 2, axis=-1)
+    cause = (
+        f"its {stored.dtype} {stored.shape} are not means and then standard deviations, along the first or last axis"
+    )
+    raise DataError(where, cause, "Read it in a layout of your own, with vg.register_layout.")
 
 
 def _picture(store: Store, member: int) -> bytes | Array:
@@ -128,5 +138,5 @@ LAYOUT = Layout(
     sign="it has .npy files in StyleGAN's layout",
     splits_come_first=True,
     evidence=Evidence.DECLARED,
-    refines=("stylegan",),
+    refines=("stylegan", "label_file"),
 )

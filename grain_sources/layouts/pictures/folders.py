@@ -12,7 +12,7 @@ from viewgrain.core.arrays import Array
 from viewgrain.grain_sources.catalog import spans_of
 from viewgrain.grain_sources.files.index_cache import pack_text
 from viewgrain.grain_sources.layouts.pictures import roles
-from viewgrain.grain_sources.layouts.splits import is_split_folder
+from viewgrain.grain_sources.layouts.splits import is_split_folder, split_in
 
 _SHARD = re.compile(r"(shard|part|chunk|batch)[-_ ]?\d+", re.IGNORECASE | re.ASCII)
 
@@ -38,12 +38,14 @@ def is_in_a_shard(name: str) -> bool:
 
 
 @functools.lru_cache(maxsize=1024)
-def _meaning(path: str) -> tuple[str | None, str | None]:
+def _meaning(path: str, by_affix: bool = False) -> tuple[str | None, str | None]:
     """Returns the split and the class that a folder's path names."""
-    named = list(zip(path.split("/"), roles.folders(path), strict=False))
-    splits = (name if is_split_folder(name) else part.rest for name, part in named if is_split_folder(part.rest))
-    others = (name for name, part in named if part.rest and not is_split_folder(part.rest))
-    return next(splits, None), next(others, None)
+    split = label = None
+    for name in path.split("/"):
+        rest = roles.part(name).rest
+        said = next(filter(is_split_folder, (name, rest)), split_in(name) if by_affix else None)
+        split, label = split or said, label or (name if rest and not said else None)
+    return split, label
 
 
 def split_of(name: str) -> str | None:
@@ -55,6 +57,21 @@ def class_of(name: str) -> str | None:
     return _meaning(name.rpartition("/")[0])[1]
 
 
+def meanings(names: Sequence[str]) -> list[tuple[str | None, str | None]]:
+    """Returns each file's split and class.
+
+    `ready_train` is a split too, if most folders are named so. One class among many may be `bullet_train`, or `train`.
+    """
+    paths = [name.rpartition("/")[0] for name in names]
+    plain = {path: _meaning(path)[0] for path in set(paths)}
+    others = [path for path in plain if not plain[path]]
+    by_affix = 2 * sum(bool(split_in(path)) for path in others) > len(others)
+    found = {path: _meaning(path, by_affix and not plain[path]) for path in plain}
+    if 2 * len(others) > len(plain) and {split for split, _ in found.values()} == {None, "train"}:
+        found = {path: (None, label or split) for path, (split, label) in found.items()}
+    return list(map(found.__getitem__, paths))
+
+
 def splits(names: Iterable[str | None]) -> dict[str, Array]:
     """Returns the `splits` entry for an index of `PictureFiles`, given each record's split."""
     found = np.array(list(names), object)
@@ -64,7 +81,7 @@ def splits(names: Iterable[str | None]) -> dict[str, Array]:
 
 def labels(names: Sequence[str]) -> dict[str, Array]:
     """Returns `labels` and `class_names` for such an index, if every picture is in one of several class folders."""
-    found = [class_of(name) or "" for name in names]
+    found = [label or "" for _, label in meanings(names)]
     if any(found) and not all(found):  # Among other classes, `photo` or `text` is one too.
         found = [next((f for f in name.split("/")[:-1] if not is_split_folder(f)), "") for name in names]
     numbers = {name: number for number, name in enumerate(sorted(set(found)))}

@@ -1,4 +1,8 @@
-"""Matches masks and depth files ("partners") to pictures, by their names alone."""
+"""Matches masks and depth files ("partners") to pictures, by what their paths have in common.
+
+A word that only one side has says what a file is, and the shared words say which sample it belongs to. So
+`images/21_training.tif` goes with `1st_manual/21_manual1.gif`, whatever those words mean.
+"""
 
 from __future__ import annotations
 
@@ -6,135 +10,187 @@ import collections
 import functools
 import itertools
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple, TypeAlias
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
-import numpy as np
-
-from viewgrain.grain_sources.files.names import PICTURES, is_picture
+from viewgrain.core.splits import WORDS
+from viewgrain.grain_sources.files.names import is_picture
 from viewgrain.grain_sources.layouts.pictures import roles
-from viewgrain.grain_sources.layouts.pictures.folders import split_of
-from viewgrain.grain_sources.layouts.pictures.roles import DEPTH, MASK, TRUTH
-from viewgrain.grain_sources.stores.store import Store
+from viewgrain.grain_sources.layouts.pictures.roles import DEPTH, IMAGE, MASK, TRUTH
+from viewgrain.grain_sources.layouts.splits import is_split_folder, split_in
 
-ARRAYS = (".npy", ".exr")
-PARTNERS = (MASK, DEPTH, TRUTH)
-_SUFFIX = re.compile(r"(.*\d)[-_.]([a-z][a-z_]*)")
+PLAIN, BY_PIXELS, BY_STEM, BY_FOLDER, ASKED_FOR = range(5)
+"""How firmly a file is marked as a partner. Its picture is marked less firmly."""
+PARTNERS = (DEPTH, MASK, TRUTH)
+# Zeros are stripped, since some datasets pad the two numbers differently.
+_WHOLE = re.compile(r"(?:0(?=\d))*([^\W_]+)").findall
+_CUT = re.compile(r"(?:0(?=\d))*(\d+|[^\W\d_]+)").findall
+
+_NO_WORDS, _MOST_RIVALS = frozenset[str](), 32
+
+_Words: TypeAlias = tuple[str, ...]
+_Way: TypeAlias = tuple[Callable[["File"], _Words], Callable[["File"], _Words]]
 
 
-class Candidate(NamedTuple):
-    """A picture or array file, with what its path says about it."""
+class Folder(NamedTuple):
+    role: str | None
+    role_words: frozenset[str]
+    split: str | None
+    words: _Words
+    """Its other words, each with a final slash to tell it from the words of a stem."""
 
+
+class File(NamedTuple):
     member: int
     name: str
+    folder: Folder
+    stem: roles.Part
     role: str | None
-    is_by_folder: bool
-    """Whether a folder above it, such as `masks/`, makes it a partner."""
-    words: frozenset[str]
-    own_words: frozenset[str]
-    """The role words in its stem alone. `words` also has those of its folders."""
-    key: str
-    """Equal for `images/train/7.jpg`, `train_masks/7.png` and `train/7_depth.png`."""
+    mark: int
 
 
-Match: TypeAlias = tuple[Candidate, Candidate]
-"""A picture and a partner."""
+class Kind(NamedTuple):
+    """The partners whose paths differ from their pictures' in one way."""
+
+    role: str | None
+    mark: int
+    role_words: frozenset[str]
+    other_words: _Words
+    """Words of no known meaning that the partner or its picture lacks. With any, the pixels must confirm the match."""
+    is_by_object: bool
 
 
-@functools.lru_cache(maxsize=1024)
-def _folder(path: str) -> tuple[str | None, frozenset[str], str]:
-    parts = roles.folders(path)
-    words = frozenset[str]().union(*(each.words for each in parts))
-    return roles.role_of(parts), words, "".join(f"{each.rest}/" for each in parts if each.rest)
-
-
-def files(store: Store) -> Iterator[Candidate]:
-    members = np.flatnonzero(store.names.ending_with((*PICTURES, *ARRAYS))).tolist()
-    names = list(map(store.names.__getitem__, members))
-    jpegs = {name[:-4] for name in names if name.endswith(".jpg")}
-    for member, name in zip(members, names, strict=True):
-        folder, _, file = name.rpartition("/")
-        (role, words, start), own = _folder(folder), roles.part(file.rpartition(".")[0])
-        if not (is_by_folder := role in PARTNERS) or (role == TRUTH and own.role in PARTNERS):
-            role = own.role
-        if role not in PARTNERS and name.endswith(".png") and name[:-4] in jpegs:
-            role = TRUTH
-        words = words | own.words if own.words else words
-        yield Candidate(
-            member, name, role, is_by_folder, words, own.words, start + own.rest if own.rest else start[:-1]
-        )
-
-
-def matches(files: Sequence[Candidate]) -> tuple[list[Match], bool]:
-    """Returns the pairs from the first rule that finds any, and whether that rule is loose.
-
-    The pairs from a loose rule must be confirmed by the files' content.
-    """
-    if not any(file.role in PARTNERS for file in files):
-        return [], False
-    # Some datasets pad the two numbers differently.
-    for keys in (file.key for file in files), (re.sub(r"(?<!\d)0+(?=\d)", "", file.key) for file in files):
-        if found := list(_of_equal_keys(files, keys)):
-            return found, False
-    bare = [_without_suffix(file) if file.is_by_folder else file for file in files]
-    return list(_of_equal_keys(bare, (file.key for file in bare))) or _by_stem(files) or _by_stem(bare), True
-
-
-def kind_of(picture: Candidate, partner: Candidate) -> frozenset[str]:
-    """Returns the words that tell a partner's kind, such as `instanceids`.
-
-    Words in the picture's stem or in the folders above both files, such as a class `photo`, do not count.
-    """
-    return (
-        partner.words
-        - picture.own_words
-        - _shared_words(picture.name.rpartition("/")[0], partner.name.rpartition("/")[0])
-    )
+Kinds: TypeAlias = dict[Kind, dict[int, list[File]]]
+"""Each kind's files, by the position of their picture."""
 
 
 @functools.lru_cache(maxsize=1024)
-def _shared_words(one: str, other: str) -> frozenset[str]:
-    pairs = zip(roles.folders(one), roles.folders(other), strict=False)
-    return frozenset[str]().union(*(part.words for part, _ in itertools.takewhile(lambda p: p[0] == p[1], pairs)))
+def _folder(path: str) -> Folder:
+    parts = list(map(roles.part, path.split("/")))
+    role = next((role for role in (*PARTNERS, IMAGE) if any(part.role == role for part in parts)), None)
+    words = [word for part in parts for word in _WHOLE(part.rest)]
+    split = next(filter(is_split_folder, words), None)
+    role_words = frozenset(" ".join(sorted(part.words)) for part in parts if part.words)
+    others = tuple(f"{word}/" for word in words if not is_split_folder(word))
+    return Folder(role, role_words, split and WORDS.get(split_in(split) or "", split), others)
 
 
-def _without_suffix(file: Candidate) -> Candidate:
-    """Moves a suffix from the key to the words, so that `labels/7_L.png` is a mask of `7` of the kind `l`."""
-    match = _SUFFIX.fullmatch(file.key)
-    return file._replace(key=match[1], words=file.words | {match[2]}) if match else file
+def parsed(member: int, name: str) -> File:
+    path, _, file = name.rpartition("/")
+    folder, stem = _folder(path), roles.part(file.rpartition(".")[0])
+    if folder.role in PARTNERS:
+        role = stem.role if folder.role == TRUTH and stem.role in PARTNERS else folder.role
+        return File(member, name, folder, stem, role, BY_FOLDER)
+    return File(member, name, folder, stem, stem.role or folder.role, BY_STEM if stem.role in PARTNERS else PLAIN)
 
 
-def _by_stem(files: Sequence[Candidate]) -> list[Match]:
-    """Pairs files by stem alone, for folders whose names do not correspond. Each picture's stem must be unique."""
-    stems = [file.key.rpartition("/")[2] for file in files]
-    uses = collections.Counter(stem for file, stem in zip(files, stems, strict=True) if not file.is_by_folder)
-    if max(uses.values(), default=0) > 1:
-        return []
-    # Each folder of partners is a kind of its own.
-    kinds = [file._replace(words=file.words | {file.key.rpartition("/")[0]}) for file in files]
-    found = _of_equal_keys(kinds, stems)
-    return [(one, other) for one, other in found if split_of(other.name) in (None, split_of(one.name))]
+def _words(file: File, cut: Callable[[str], list[str]] = _WHOLE) -> _Words:
+    if not file.stem.rest and file.folder.words:  # In `7/mask.png`, the folder stands in for the stem.
+        return *file.folder.words[:-1], *cut(file.folder.words[-1])
+    return *file.folder.words, *cut(file.stem.rest)
 
 
-def _of_equal_keys(files: Sequence[Candidate], keys: Iterable[str]) -> Iterator[Match]:
-    groups: dict[str, list[Candidate]] = {}
-    for file, key in zip(files, keys, strict=True):
-        groups.setdefault(key, []).append(file)
-    for group in groups.values():
-        pictures, partners = list[Candidate](), list[Candidate]()
-        for file in group if len(group) > 1 else ():
-            if file.role in PARTNERS and (file.is_by_folder or not _is_named_alike(file, group)):
-                partners.append(file)
-            elif is_picture(file.name):
-                pictures.append(file)
-        for partner in partners:
-            if len(pictures) == 1:
-                yield pictures[0], partner
-            elif fitting := [picture for picture in pictures if picture.own_words <= partner.own_words]:
-                yield max(fitting, key=lambda picture: len(picture.own_words)), partner
+def _cut_words(file: File) -> _Words:
+    return _words(file, _CUT)
 
 
-def _is_named_alike(file: Candidate, group: Sequence[Candidate]) -> bool:
-    """Returns whether a role word is only part of a name, as in `images/a_mask.jpg` beside `masks/a_mask.png`."""
-    stems = (roles.stem(other.name) for other in group if other.is_by_folder)
-    return roles.stem(file.name) in stems and is_picture(file.name)
+def _stem(file: File) -> _Words:
+    return tuple(_WHOLE(file.stem.rest))
+
+
+def _place(file: File) -> _Words:
+    return tuple(dict.fromkeys(file.folder.words))
+
+
+def _as_place(file: File) -> _Words:
+    return tuple(dict.fromkeys((*file.folder.words, *(f"{word}/" for word in _stem(file)))))
+
+
+WAYS = (_words, _words), (_words, _stem), (_cut_words, _cut_words), (_place, _as_place)
+"""The words of a partner and of its picture: as written, without the picture's folders, with `img7` cut in two, and
+for a folder of masks to each picture, as in `7/masks/a.png`."""
+
+
+def candidates(
+    partners: Sequence[File], pictures: Sequence[File], way: _Way
+) -> Iterator[tuple[File, _Words, list[tuple[File, _Words]]]]:
+    """Yields each partner with the pictures that have the same shared words. Each file comes with its other words."""
+    ours, theirs = list(map(way[0], partners)), list(map(way[1], pictures))
+    is_shared = set(itertools.chain(*ours)).intersection(itertools.chain(*theirs)).__contains__
+
+    def divided(words: _Words) -> tuple[_Words, _Words]:
+        key = tuple(filter(is_shared, words))
+        return (words, ()) if len(key) == len(words) else (key, tuple(itertools.filterfalse(is_shared, words)))
+
+    by_key: dict[_Words, list[tuple[File, _Words]]] = {}
+    for picture, (key, others) in zip(pictures, map(divided, theirs), strict=True):
+        by_key.setdefault(key, []).append((picture, others))
+    for partner, (key, others) in zip(partners, map(divided, ours), strict=True):
+        # A stem that shares no word matches nothing.
+        has_id = bool(key) if way[0] is _place else not others or bool(key and key[-1][-1] != "/")
+        fitting = by_key.get(key, []) if has_id else []
+        if split := partner.folder.split:
+            fitting = [each for each in fitting if each[0].folder.split == split]
+        if fitting:
+            yield partner, others, fitting
+
+
+def _distance(partner: File, picture: File, others: _Words) -> tuple[int, ...]:
+    is_apart, stem_words = picture.folder.split != partner.folder.split, picture.stem.words ^ partner.stem.words
+    return picture.mark, is_apart, bool(others), picture.role != IMAGE, len(stem_words)
+
+
+def _matched(partners: Sequence[File], pictures: Sequence[File], way: _Way) -> tuple[Kinds, set[int]]:
+    kinds, rivals = collections.defaultdict[tuple[Any, ...], dict[int, list[File]]](dict), set[int]()
+    for partner, others, fitting in candidates(partners, pictures, way):
+        if len(fitting) > _MOST_RIVALS:
+            continue
+        if len(fitting) > 1:
+            fitting.sort(key=lambda each: _distance(partner, *each))
+            if _distance(partner, *fitting[0]) == _distance(partner, *fitting[1]):
+                continue
+            rivals.update(each.member for each, _ in fitting[1:] if each.folder.split == fitting[0][0].folder.split)
+        picture, lacking = fitting[0]
+        role_words = (partner.folder.role_words - picture.folder.role_words) | (partner.stem.words - picture.stem.words)
+        if others or lacking:  # The pictures may lie in several folders, and be named for their splits.
+            own = (word for word in lacking if word[-1] != "/" and word not in WORDS)
+            others = (*(word for word in others if word not in picture.folder.words), *own)
+        kinds[partner.role, partner.mark, role_words, others].setdefault(picture.member, []).append(partner)
+    # Two names that differ in a way of their own are alike by chance.
+    least = min(2, max(map(len, kinds.values()), default=0))
+    found = {Kind._make((*kind, way[0] is _place)): each for kind, each in kinds.items()}
+    return {kind: each for kind, each in found.items() if len(each) >= least or not kind.other_words}, rivals
+
+
+def _best(partners: Sequence[File], pools: Iterable[Sequence[File]]) -> tuple[Kinds, set[int]]:
+    """Matches in each way in turn, until one explains nearly all of the partners."""
+    tried = []
+    for pictures, way in itertools.product(filter(None, pools), WAYS):
+        kinds, rivals = _matched(partners, pictures, way)
+        largest = max(map(len, kinds.values()), default=0)
+        count = sum(sum(map(len, each.values())) for each in kinds.values())
+        tried.append(((largest, count), kinds, rivals))
+        if largest > 1 and count > 0.9 * len(partners):
+            break
+    return max(tried, key=lambda each: each[0])[1:] if tried else ({}, set())
+
+
+def kinds_of(files: Iterable[File]) -> tuple[Kinds, set[int]]:
+    """Returns the partners, and the positions of other maps of the same pictures, such as `normals/7.png`."""
+    sides = collections.defaultdict[tuple[int, frozenset[str]], list[File]](list)
+    for file in files:
+        sides[file.mark, file.folder.role_words if file.mark == BY_FOLDER else _NO_WORDS].append(file)
+    kinds, rivals, paired = Kinds(), set[int](), set[int]()
+    for mark, words in sorted((side for side in sides if side[0] != PLAIN), key=lambda side: -side[0]):
+        # `images/a_mask.jpg` may be the picture of `masks/a_mask.png`.
+        partners = [file for file in sides[mark, words] if file.member not in paired]
+        pools = [[file for side in sides if side[0] < mark for file in sides[side] if is_picture(file.name)]]
+        if mark == ASKED_FOR:  # `rater_1/` has more in common with `rater_2/` than with the photos.
+            plain = [file for file in pools[0] if file.mark == PLAIN]
+            pools.insert(0, [file for file in plain if file.role == IMAGE] or plain)
+        found, others = _best(partners, pools)
+        for kind, each in found.items():
+            kinds.setdefault(kind, {}).update(each)
+            paired.update(each)
+        rivals |= others
+    return kinds, rivals - paired

@@ -1,35 +1,44 @@
-"""Pictures with masks or depth: in a folder beside theirs, or named like them with a word added."""
+"""Pictures with masks or depth: in a folder that corresponds to theirs, or named like them with a word added."""
 
 from __future__ import annotations
 
-import collections
 import functools
 import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from viewgrain.core.arrays import Array
 from viewgrain.core.errors import DataError
+from viewgrain.core.fields.clip import Clip
 from viewgrain.core.fields.depth import Depth
 from viewgrain.core.fields.mask import Mask, is_cut_out
 from viewgrain.core.view import View
-from viewgrain.grain_sources.files.index_cache import Index, pack_text
-from viewgrain.grain_sources.files.names import is_picture
+from viewgrain.grain_sources.files.index_cache import Index, pack_text, unpack_text
+from viewgrain.grain_sources.files.names import PICTURES, is_picture
 from viewgrain.grain_sources.layouts import masks as mask_files
 from viewgrain.grain_sources.layouts import values
 from viewgrain.grain_sources.layouts.layout import Evidence, Layout
-from viewgrain.grain_sources.layouts.pictures import folders, pairing, roles
-from viewgrain.grain_sources.layouts.pictures.pairing import Candidate, Match
+from viewgrain.grain_sources.layouts.pictures import folders, pairing, roles, unnamed
+from viewgrain.grain_sources.layouts.pictures.pairing import (
+    ASKED_FOR,
+    BY_FOLDER,
+    BY_PIXELS,
+    BY_STEM,
+    PLAIN,
+    File,
+    Kind,
+    Kinds,
+)
 from viewgrain.grain_sources.layouts.pictures.pictures import PictureFiles, incomplete
 from viewgrain.grain_sources.layouts.pictures.roles import DEPTH, IMAGE, MASK, TRUTH
 from viewgrain.grain_sources.source import Source, spread
 from viewgrain.grain_sources.stores.store import Store
 
-_ROLES = (MASK, DEPTH)
-_ABSENT, _SAMPLES, _MOST_LOOKED_AT = -1, 8, 24
+_ARRAYS = (".npy", ".exr")
+_MOST_KINDS = 8
 # A cheap test that spares most datasets the parsing of every name.
 _HINT = re.compile(r"mask|label|ann|seg|sem|trimap|matte|gt|truth|target|depth", re.IGNORECASE)
 _LOOKS_NUMBERED = re.compile(r"(?!n\d{8}$).*\d")
@@ -37,22 +46,33 @@ _LOOKS_NUMBERED = re.compile(r"(?!n\d{8}$).*\d")
 
 def detect(store: Store) -> bool:
     names = store.names.sample(64) + list(store.names.spaced(128))
-    hinted = sum(_HINT.search(name) is not None for name in names)
+    is_hinted = 50 * sum(_HINT.search(name) is not None for name in names) >= len(names)
     twins = {name[:-4] for name in names if name.endswith(".png")} & {n[:-4] for n in names if n.endswith(".jpg")}
-    return (50 * hinted >= len(names) or bool(twins)) and "fits" in _index(store, None, None)
+    return bool(is_hinted or twins or unnamed.words(store)) and "fits" in _index(store, None, None)
+
+
+def offers(store: Store, name: str) -> Iterator[dict[str, Any]]:
+    if name.lower().endswith(_ARRAYS):
+        yield {}
+    elif is_picture(name) and "/" in name:
+        yield {"masks": name.split("/")[-2]}
 
 
 def open(store: Store, *, masks: str | None = None, classes: bool | None = None) -> Source:
     """Takes these options of `vg.open`.
 
     Args:
-        masks: A substring of the paths of the masks to read, such as "instanceIds", if there are several kinds.
+        masks: The folder of the masks to read, or any text in their paths, such as "instanceIds".
         classes: Whether the folders are classes. By default they are if they lie above the pictures and the
             masks alike, and are not numbered.
     """
-    index = _index(store, masks, classes)
+    index = _index(store, masks and str(masks), classes)
+    if "unclear" in index:
+        raise DataError(
+            store.path, "several kinds of file could be its masks", f"Pass {unpack_text(index['unclear'])}."
+        )
     if "members" not in index:
-        cause = f"no picture has a mask{f' with {masks!r} in its path' if masks else ' or depth'} of the same stem"
+        cause = f"no {f'file with {masks!r} in its path' if masks else 'mask or depth'} was matched to one picture"
         raise DataError(store.path, cause, "Name them as images/7.jpg and masks/7.png, or as 7.jpg and 7_mask.png.")
     return _Pairs(store, index)
 
@@ -60,163 +80,201 @@ def open(store: Store, *, masks: str | None = None, classes: bool | None = None)
 class _Pairs(PictureFiles):
     def read(self, index: int) -> View:
         fields: dict[str, Any] = dict(super().read(index).fields)
-        for role, member in zip(_ROLES, self._index["partners"][2 * index :][:2].tolist(), strict=True):
-            if member != _ABSENT:
-                load = functools.partial(values.file_or_array, self.store, member)
-                where = self.store.where(self.store.names[member])
-                if role == MASK:
-                    load = functools.partial(mask_files.conformed, load, self._index["channels"].item(0), where)
+        for field, members in self._index.some(MASK, "masks", DEPTH).items():
+            start, stop = self._index[f"{field} ends"][index : index + 2].tolist()
+            if rasters := [self._raster(field, member) for member in members[start:stop].tolist()]:
                 fields["image"] = fields["image"].as_stored()
-                fields[role] = (Mask if role == MASK else Depth)(load, origin=where)
+                fields[field] = Clip(rasters, Mask, origin=rasters[0].origin) if field == "masks" else rasters[0]
         return View.of(fields)
+
+    def _raster(self, field: str, member: int) -> Mask | Depth:
+        load = functools.partial(values.file_or_array, self.store, member)
+        where = self.store.where(self.store.names[member])
+        if field == DEPTH:
+            return Depth(load, origin=where)
+        form = mask_files.Form(*self._index["form"].tolist())
+        return Mask(functools.partial(mask_files.conformed, load, form, where), origin=where)
 
 
 def _index(store: Store, masks: str | None, classes: bool | None) -> Index:
-    return store.cached_from_files(f"pairs {masks!r} {classes}", lambda: _build(store, masks, classes))
+    return store.cached_from_files(f"pairs by structure {masks!r} {classes}", lambda: _build(store, masks, classes))
 
 
-def _kinds(matches: Sequence[Match], wanted: str | None) -> list[dict[int, Candidate]]:
-    """Returns a dict from picture position to partner for each kind of partner, with the commonest kind first."""
-    kinds: dict[tuple[str | None, frozenset[str]], dict[int, Candidate]] = collections.defaultdict(dict)
-    for picture, partner in matches:
-        if partner.role == DEPTH or (wanted or "") in partner.name:
-            kind = kinds[partner.role, pairing.kind_of(picture, partner)]
-            if (rival := kind.setdefault(picture.member, partner)) is not partner:
-                kind[picture.member] = min(rival, partner, key=_lossiness)
-
-    def rank(kind: tuple[str | None, frozenset[str]]) -> tuple[Any, ...]:
-        is_for_show = re.search("colou?r|rgb|instance|object", " ".join(kind[1])) is not None
-        return -len(kinds[kind]), is_for_show, len(kind[1]), sorted(kind[1])
-
-    return [kinds[kind] for kind in sorted(kinds, key=rank)]
+def _files(store: Store) -> list[File]:
+    members = np.flatnonzero(store.names.ending_with((*PICTURES, *_ARRAYS))).tolist()
+    files, words = list(map(pairing.parsed, members, map(store.names.__getitem__, members))), unnamed.words(store)
+    twins = {f"{file.name[:-4]}.png" for file in files if file.name.endswith(".jpg")}
+    for number, file in enumerate(files):
+        if file.mark == PLAIN and (file.name in twins or (words and not words.isdisjoint(unnamed.words_of(file)))):
+            files[number] = file._replace(role=TRUTH, mark=BY_STEM if file.name in twins else BY_PIXELS)
+    return files
 
 
-def _lossiness(file: Candidate) -> int:
-    """Ranks formats from exact to lossy. Of two files with one stem, the lossier is a preview."""
-    return file.name.lower().endswith((".jpg", ".jpeg", ".webp")) - file.name.endswith(pairing.ARRAYS)
+def _named_by(text: str, files: Sequence[File]) -> Iterator[list[File]]:
+    """Yields what `masks=text` may mean: a folder, the masks with that text in their paths, or any such files."""
+    folder = f"/{text.strip('/')}/"
+    yield [file for file in files if folder in f"/{file.name}"]
+    yield [file for file in files if text in file.name and file.mark != PLAIN]
+    yield [file for file in files if text in file.name]
 
 
-def _some(kind: dict[int, Candidate], count: int) -> list[Candidate]:
-    files = list(kind.values())
-    return [files[i] for i in spread(len(files), count)]
+def _kinds(files: list[File], wanted: str | None) -> tuple[Kinds, set[int]]:
+    if wanted is None:
+        return pairing.kinds_of(files)
+    for named in filter(None, _named_by(wanted, files)):
+        members = {file.member for file in named if file.role != DEPTH} or {file.member for file in named}
+        kinds, rivals = pairing.kinds_of(
+            f._replace(role=MASK, mark=ASKED_FOR) if f.member in members else f for f in files
+        )
+        if any(kind.mark == ASKED_FOR for kind in kinds):
+            return kinds, rivals
+    return {}, set()
 
 
-def _content_confirms(store: Store, some: Sequence[Candidate], is_loose: bool) -> bool:
+def _rank(kind: Kind, count: int) -> tuple[Any, ...]:
+    """Sorts the likeliest masks first: those named so, the commonest, those not for show, and the plainest."""
+    words = sorted([*kind.role_words, *kind.other_words])
+    is_for_show = re.search("colou?r|rgb|instance|object", " ".join(words)) is not None
+    return kind.mark != ASKED_FOR, kind.mark == BY_PIXELS, -count, is_for_show, len(" ".join(words).split()), words
+
+
+def _choices(store: Store, kinds: Sequence[dict[int, list[File]]]) -> str:
+    """Returns a value of `masks=` for each of these kinds, which come in the order of their ranks."""
+    examples, found = [next(iter(each.values()))[0] for each in kinds], []
+    for each, file in zip(kinds[:_MOST_KINDS], examples, strict=False):
+        last, others = each[max(each)][-1].name, [store.names[next(iter(each))], *(other.name for other in examples)]
+        *path, name = file.name.split("/")
+        texts = [*path[::-1], *re.findall(r"[^\W_]+", name), *(name[-length:] for length in range(4, len(name)))]
+        texts = [text for text in texts if text in last and next(filter(None, _named_by(text, examples)))[0] is file]
+        found += sorted(texts, key=lambda text: sum(text in other for other in others))[:1]
+    return " or ".join(f"masks={text!r}" for text in found)
+
+
+def _pixels_confirm(store: Store, kind: Kind, picture: int, some: Sequence[File]) -> bool:
     """Returns whether these files look like masks or depth. A class of photos may be called `mask` or `gt` too."""
-    if some[0].role == DEPTH and not is_loose:
+    is_loose = kind.other_words or pairing.parsed(picture, store.names[picture]).folder.words != some[0].folder.words
+    if kind.mark in (ASKED_FOR, BY_PIXELS) or (kind.role == DEPTH and not is_loose):
         return True
-    samples = list(mask_files.sampled(store, (file.member for file in some)))
-    if some[0].role == TRUTH or (is_loose and some[0].role == MASK):
+    samples = [mask for file in some if (mask := unnamed.decoded(store, file.member)) is not None]
+    if kind.role == TRUTH or (kind.role == MASK and is_loose):
         return bool(samples) and all(map(mask_files.looks_drawn, samples))
     return not samples or any(mask_files.is_grey(m) or mask_files.looks_drawn(m) or is_cut_out(m) for m in samples)
 
 
 def _build(store: Store, wanted: str | None, classes: bool | None) -> dict[str, Array]:
-    files = list(pairing.files(store))
-    matches, is_loose = pairing.matches(files)
-    kinds, chosen, looked_at = _kinds(matches, wanted), dict[str, dict[int, Candidate]](), list[Candidate]()
-    for kind in kinds:
-        role = DEPTH if (some := _some(kind, 3))[0].role == DEPTH else MASK
-        if role not in chosen and len(looked_at) < _MOST_LOOKED_AT:
-            looked_at += some
-            if (wanted and role == MASK) or _content_confirms(store, some, is_loose):
+    files = _files(store)
+    kinds, rivals = _kinds(files, wanted)
+    ranked = sorted(kinds, key=lambda kind: _rank(kind, len(kinds[kind])))
+    chosen, looked_at = dict[str, Kind](), list[File]()
+    for kind in ranked[:_MOST_KINDS]:
+        if (role := DEPTH if kind.role == DEPTH else MASK) not in chosen:
+            each = list(kinds[kind].values())
+            looked_at += (some := [min(each[i], key=_lossiness) for i in spread(len(each), 3)])
+            # Among three folders of the same names, one of drawings is a class.
+            if _pixels_confirm(store, kind, next(iter(kinds[kind])), some) and not (kind.mark == BY_PIXELS and rivals):
                 chosen[role] = kind
-    is_sure = bool(chosen)
-    if kinds and not chosen:  # For `layout="pairs"`.
-        chosen[DEPTH if looked_at[0].role == DEPTH else MASK] = kinds[0]
-    index = _records(store, files, matches, chosen, classes) if chosen and (MASK in chosen or not wanted) else {}
-    if not is_sure:
+    index = {"files": np.array([file.member for file in looked_at], np.int64)}
+    if not kinds:
+        return index
+    is_sure, chosen = bool(chosen), chosen or {DEPTH if ranked[0].role == DEPTH else MASK: ranked[0]}
+
+    partners = {file.member for each in kinds.values() for some in each.values() for file in some} | rivals
+    paired = set[int]().union(*kinds.values())
+    alone = (f.member for f in files if f.mark <= BY_PIXELS and f.member not in partners and is_picture(f.name))
+    index |= _records(store, np.array(sorted(paired.union(alone)), np.uint32), kinds, chosen, classes)
+    index["files"] = np.unique([*index["files"], *index.pop("surveyed", ())])
+    if not is_sure:  # It still opens with `layout="pairs"`.
         index.pop("fits", None)
-    return index | {"files": np.unique([*index.get("files", ()), *(file.member for file in looked_at)])}
+    masks = [kind for kind in ranked if kind.role != DEPTH]
+    if MASK in chosen and "members" in index and (others := [kind for kind in masks if kind != chosen[MASK]]):
+        index["other masks"] = np.array([f.member for kind in others for some in kinds[kind].values() for f in some])
+        choices = "" if wanted else _choices(store, [kinds[kind] for kind in masks])
+        if chosen[MASK].mark == BY_PIXELS:
+            index["unclear"] = pack_text(choices)
+        elif not wanted:
+            doubt = (
+                f"The masks are files such as {next(iter(kinds[chosen[MASK]].values()))[0].name!r}. "
+                f"{len(index['other masks']):,} picture(s) are not read, and could be the masks too: pass {choices}."
+            )
+            index["doubts"] = pack_text([doubt, *unpack_text(index["doubts"])])
+    return index
 
 
-def _pictures(files: Sequence[Candidate], matches: Sequence[Match]) -> list[Candidate]:
-    paired, partners = {picture.member for picture, _ in matches}, {partner.member for _, partner in matches}
-    keys = {picture.key for picture, _ in matches}
-
-    def stands_alone(file: Candidate) -> bool:
-        if file.role in pairing.PARTNERS or file.member in partners or not is_picture(file.name):
-            return False
-        return file.key in keys or roles.without_other_maps(file.key) not in keys
-
-    return [file for file in files if file.member in paired or stands_alone(file)]
+def _lossiness(file: File) -> int:
+    """Ranks formats from exact to lossy. Of two files with one stem, the lossier is a preview."""
+    return file.name.lower().endswith((".jpg", ".jpeg", ".webp")) - file.name.endswith(_ARRAYS)
 
 
 def _records(
-    store: Store,
-    files: Sequence[Candidate],
-    matches: Sequence[Match],
-    chosen: dict[str, dict[int, Candidate]],
-    classes: bool | None,
+    store: Store, members: Array, kinds: Kinds, chosen: dict[str, Kind], classes: bool | None
 ) -> dict[str, Array]:
-    pictures = _pictures(files, matches)
+    names = list(map(store.names.__getitem__, members.tolist()))
+    has = np.stack([np.isin(members, list(kinds[kind])) for kind in chosen.values()], axis=1)
     # Within a split all records have the same fields. One such as `test` may have no masks at all.
-    splits = [folders.split_of(picture.name) for picture in pictures]
-    members = np.array([picture.member for picture in pictures], np.uint32)
-    table = np.full((len(pictures), len(_ROLES)), _ABSENT, np.int64)
-    for column, role in enumerate(_ROLES):
-        kind = chosen.get(role, {})
-        table[members.searchsorted(list(kind)), column] = [file.member for file in kind.values()]
-    is_whole, split_array, doubts = np.zeros(len(pictures), bool), np.array(splits, object), []
-    is_lacking = is_whole.copy()
+    splits = np.array([split for split, _ in folders.meanings(names)], object)
+    is_whole, is_lacking, doubts = np.zeros(len(names), bool), np.zeros(len(names), bool), []
     for split in dict.fromkeys(splits):
-        has = table[inside := split_array == split] != _ABSENT
-        needs = has.any(axis=0)
-        is_lacking[inside] = (has != needs).any(axis=1)
+        needs = has[inside := splits == split].any(axis=0)
+        is_lacking[inside] = (has[inside] != needs).any(axis=1)
         is_whole[inside] = ~is_lacking[inside] & bool(split or needs.any())
-        if split and (
-            lacking := [role for role, need in zip(_ROLES, needs, strict=True) if role in chosen and not need]
-        ):
-            doubts.append(f"The split {split!r} has no {' or '.join(lacking)}, as others do.")
-    kept, left_out = (list(itertools.compress(pictures, each)) for each in (is_whole, ~is_whole))
+        if split and not needs.all():
+            lack = " or ".join(itertools.compress(chosen, ~needs))
+            doubts.append(f"The split {split!r} has no {lack} that was matched to a picture, as others do.")
+    kept, left_out = (list(itertools.compress(names, each)) for each in (is_whole, ~is_whole))
     if not kept:
         return {}
 
+    index, read, unread = {"members": members[is_whole]}, [], members[~is_whole].tolist()
+    for role, kind in chosen.items():
+        found = [kinds[kind].get(member, ()) for member in index["members"].tolist()]
+        is_stack = kind.is_by_object and role == MASK and max(map(len, found)) > 1
+        found = [some if is_stack or len(some) < 2 else [min(some, key=_lossiness)] for some in found]
+        field = "masks" if is_stack else role
+        index[field] = files = np.array([file.member for some in found for file in some], np.uint32)
+        index[f"{field} ends"] = np.cumsum([0, *map(len, found)])
+        read.append(files)
+        unread += [file.member for member in members[~is_whole].tolist() for file in kinds[kind].get(member, ())]
+        if role == MASK:
+            index |= {"form": np.array(mask_files.survey(store, files)), "surveyed": files[spread(len(files), 8)]}
+
     lack = f"{' or '.join(sorted(chosen)[::-1])} file"
-    warnings = [
-        f"{len(left_out):,} picture(s) are left out because they lack a {lack}, such as {picture.name!r}."
-        for picture in left_out[:1]
-    ]
-    used, unused = table[is_whole], table[~is_whole]
-    masks = used[used[:, 0] != _ABSENT, 0]
-    masks = masks[spread(len(masks), _SAMPLES)]
-    names = [picture.name for picture in kept]
-    index = {
-        "members": members[is_whole],
-        "partners": used.ravel(),
-        "also_read": used[used != _ABSENT],
-        "left_out": np.append(unused[unused != _ABSENT], members[~is_whole]),
-        "channels": np.array([_channels(store, masks)]),
-        "files": masks,
-        "warnings": pack_text(warnings),
+    warning = "{:,} picture(s) are left out because no {} was matched to them, such as {!r}."
+    index |= {
+        "also_read": np.concatenate(read),
+        "left_out": np.array(unread, np.uint32),
+        "warnings": pack_text([warning.format(len(left_out), lack, name) for name in left_out[:1]]),
         "doubts": pack_text(doubts),
-        **incomplete(members[is_lacking], len(kept), lack),
+        **incomplete(members[is_lacking], len(kept), f"{lack} that was matched to it"),
     }
     # `images/` beside `masks/` is proof enough. Otherwise most pictures need a partner, and not only an EXR, which may
     # hold anything.
-    every = [file for kind in chosen.values() for file in kind.values()]
-    is_by_folder = any(file.is_by_folder for file in every)
-    is_usual = len(kept) >= len(left_out) and (is_by_folder or not all(file.name.endswith(".exr") for file in every))
-    if is_usual or (is_by_folder and (roles.of_file(names[0]) == IMAGE or not folders.class_of(names[0]))):
+    is_by_folder = any(kind.mark == BY_FOLDER for kind in chosen.values())
+    is_usual = has[is_whole].any(axis=1).sum() >= len(left_out)
+    if is_by_folder:
+        is_usual |= pairing.parsed(0, kept[0]).role == IMAGE or not folders.class_of(kept[0])
+    if is_usual and (is_by_folder or not store.names.ending_with([".exr"], index["also_read"].astype(int)).all()):
         index["fits"] = np.ones(1, bool)
-    return index | folders.splits(map(folders.split_of, names)) | _labels(names, classes)
-
-
-def _channels(store: Store, members: Array) -> int:
-    return 3 if mask_files.are_in_colour(mask_files.sampled(store, members.tolist())) else mask_files.GREY
+    return index | folders.splits(splits[is_whole]) | _labels(kept, classes)
 
 
 def _labels(names: Sequence[str], classes: bool | None) -> dict[str, Array]:
     labels = {} if classes is False else folders.labels(names)
     if classes is None and labels:
-        first = next(filter(folders.class_of, names))
-        folder = folders.class_of(first)
-        above = roles.folders(f"/{first}".partition(f"/{folder}/")[0][1:])
-        if roles.role_of(above) or all(_LOOKS_NUMBERED.match(folders.class_of(name) or "") for name in names):
+        found = unpack_text(labels["class_names"])
+        folder = found[labels["labels"][0]]
+        is_below_a_kind = any(roles.part(each).role for each in f"/{names[0]}".partition(f"/{folder}/")[0].split("/"))
+        if is_below_a_kind or len(found) == len(names) or all(map(_LOOKS_NUMBERED.match, found)):
             return {"notes": pack_text([f"Folders such as {folder!r} give no labels. classes=True makes them do so."])}
     return labels
 
 
 LAYOUT = Layout(
-    "pairs", detect, open, sign="its pictures have masks or depth of the same stems", evidence=Evidence.NAMES
+    "pairs",
+    detect,
+    open,
+    sign="its pictures have masks or depth that correspond to them",
+    evidence=Evidence.NAMES,
+    refines=("captions",),
+    implied_by="masks",
+    offers=offers,
 )

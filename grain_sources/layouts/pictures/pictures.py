@@ -23,13 +23,13 @@ from viewgrain.grain_sources.files.index_cache import Index, pack_text, unpack_t
 from viewgrain.grain_sources.files.names import PICTURES, Names, is_picture, natural_order
 from viewgrain.grain_sources.layouts import values
 from viewgrain.grain_sources.layouts.layout import LEFT_OUT, Evidence, Layout
-from viewgrain.grain_sources.layouts.pictures import doubts
 from viewgrain.grain_sources.layouts.pictures.folders import is_in_a_shard
 from viewgrain.grain_sources.source import Source, label_field
 from viewgrain.grain_sources.stores import hashes
 from viewgrain.grain_sources.stores.lmdb import METADATA_KEYS
 from viewgrain.grain_sources.stores.store import Store
 
+_REASONS = {"left_out": LEFT_OUT, "other masks": "masks of another kind, which masks= chooses"}
 _PLAIN_WORDS = re.compile(r"[A-Za-z_-]+(\.(txt|json))?")
 
 
@@ -49,7 +49,7 @@ def open(store: Store) -> Source:
             members = picture_members(store)
             shards = [name for name in map(store.names.__getitem__, members[:1].tolist()) if is_in_a_shard(name)]
             notes = [f"Numbered folders, as of {name!r}, are classes with layout='class_folders'." for name in shards]
-            return {"members": members, "doubts": pack_text(doubts.of_pictures(store)), "notes": pack_text(notes)}
+            return {"members": members, "notes": pack_text(notes)}
         keys = sorted((natural_order(key), k) for k, key in enumerate(store.names) if not is_metadata(store, key))
         members = np.array([member for _, member in keys], np.uint32)
         return {"members": members, "also_read": np.delete(np.arange(len(store.names)), members)}
@@ -90,7 +90,7 @@ class PictureFiles(Source):
 
     - `labels`, or `vectors` (float labels, flattened), which are -1 or NaN for a record that has none;
     - the entries that `incomplete` gives;
-    - `also_read` and `left_out`, the positions of other files that are read, or are skipped with a warning;
+    - `also_read`, `left_out` and `other masks`, the positions of other files that are read, or are skipped;
     - `class_names`, `splits`, `warnings`, `doubts` and `notes`, as packed text;
     - `fields_text` and `fields_ends`, each record's other fields as JSON, and `rasters`, those that are pictures.
     """
@@ -158,7 +158,7 @@ class PictureFiles(Source):
         return fields
 
 
-def with_common_vectors(parts: Sequence[Source]) -> Sequence[Source]:
+def with_common_vectors(parts: Sequence[Source], where: str = "") -> Sequence[Source]:
     """Gives all splits label vectors over the same classes, if any of them has vectors."""
     named = [part for part in parts if isinstance(part, PictureFiles) and part.class_names]
     if len(named) < 2 or all("labels" in part.catalog.columns for part in named):
@@ -203,7 +203,8 @@ def _files(store: Store, index: Index) -> dict[str, Array]:
     collection.
     """
     read = np.concatenate(list(index.some("members", "also_read").values()))
-    return {"": store.in_top(read), LEFT_OUT: store.in_top(index.some("left_out").get("left_out", []))}
+    unread = {_REASONS[name]: store.in_top(members) for name, members in index.some(*_REASONS).items()}
+    return {"": store.in_top(read)} | unread
 
 
 LAYOUT = Layout(
@@ -211,6 +212,5 @@ LAYOUT = Layout(
     detect,
     open,
     sign="it has pictures, and nothing that labels them",
-    is_fallback=True,
     evidence=Evidence.ANY_TREE,
 )

@@ -1,4 +1,4 @@
-"""Infers a file's role (image, mask, depth or caption) from the words in its path."""
+"""The words in a path that say what a file is: an image, a mask, depth or a caption."""
 
 from __future__ import annotations
 
@@ -15,9 +15,8 @@ TRUTH = "truth"
 # If a name has words of several roles, the role listed first wins: `gtFine_color` is a mask.
 _WORDS = {
     DEPTH: r"depth(_?map)?s?",
-    MASK: r"mask_visib|masks?|label_?(train_?)?ids|instance_?ids|labels?|annotations?|anno(ts?)?|ann(_dir|s)?"
-    r"|semantics?|segmentation_?(class|object)(_?aug)?|segmentations?|seg(_?map)?s?|trimaps?|mattes?"
-    r"|gt_?(fine|coarse)",
+    MASK: r"masks?|label_?(train_?)?ids|instance_?ids|labels?|annotations?|anno(ts?)?|ann(_dir|s)?|semantics?"
+    r"|segmentation_?(class|object)(_?aug)?|segmentations?|seg(_?map)?s?|trimaps?|mattes?|gt_?(fine|coarse)",
     TRUTH: r"gt|ground[_ -]?truths?|targets?",
     "caption": r"captions?|texts?|prompts?",
     IMAGE: r"jpegimages|left_?img\dbit|img_dir|images?|imgs?|rgb|colou?rs?|photos?|pictures?|inputs?|sat|jpe?g|png",
@@ -27,8 +26,6 @@ _WORD = re.compile(
     + "|".join(f"(?P<{role}>{words})" for role, words in _WORDS.items())
     + ")(?![a-z])"
 )
-# Other per-pixel maps, which are not read. They are not roles, since `normal` is as often a class.
-_OTHER = re.compile(r"[-_. ]*(?<![a-z])(normals?|albedo|flow|disp|disparity)(?![a-z])", re.IGNORECASE)
 _WITHOUT_DIGITS = str.maketrans("123456789", "0" * 9)
 
 
@@ -59,23 +56,15 @@ def part(name: str) -> Part:
     return Part(role, words, ("".join(map(text.__getitem__, between)) if words else text).strip("-_. "))
 
 
-def without_other_maps(path: str) -> str:
-    """Removes the words for other maps from a path: `normals/7` and `7_albedo` both become `7`."""
-    return "/".join(filter(None, (_OTHER.sub("", each).strip("-_. ") for each in path.split("/"))))
-
-
-@functools.lru_cache(maxsize=1024)
-def folders(path: str) -> tuple[Part, ...]:
-    return tuple(map(part, path.split("/"))) if path else ()
-
-
-def role_of(parts: tuple[Part, ...]) -> str | None:
-    return next((role for role in _WORDS if any(each.role == role for each in parts)), None)
-
-
 def stem(name: str) -> str:
     return name.rpartition("/")[2].rpartition(".")[0]
 
 
+# Until their users have moved.
 def of_file(name: str) -> str | None:
-    return role_of((*folders(name.rpartition("/")[0]), part(stem(name))))
+    found = {part(each).role for each in name.rpartition(".")[0].split("/")}
+    return next(filter(found.__contains__, _WORDS), None)
+
+
+def without_other_maps(path: str) -> str:
+    return re.sub(r"(?i)[-_. ]*(?<![a-z])(normals?|albedo|flow|disp|disparity)(?![a-z])", "", path).strip("-_. ")

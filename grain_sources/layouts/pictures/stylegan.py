@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import math
 import re
 import unicodedata
@@ -10,17 +9,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-import xxhash
 
 from viewgrain.core.arrays import Array
 from viewgrain.core.codecs import is_encoded_picture
 from viewgrain.core.errors import DataError, warn
-from viewgrain.core.limits import MAX_JSON_BYTES
 from viewgrain.core.view import View
 from viewgrain.grain_sources.catalog import Catalog
 from viewgrain.grain_sources.files.index_cache import Index, pack_text
-from viewgrain.grain_sources.layouts.layout import Evidence, Layout
-from viewgrain.grain_sources.layouts.markers import is_json
+from viewgrain.grain_sources.layouts.layout import Evidence, Fit, Layout
 from viewgrain.grain_sources.layouts.pictures.pictures import PictureFiles, has_pictures, picture_members, unlabelled
 from viewgrain.grain_sources.layouts.values import camera_from_vector
 from viewgrain.grain_sources.source import Source, spread
@@ -30,12 +26,19 @@ _LABEL_FILE = "dataset.json"
 _NUMBERED = re.compile(r"\d{5}/img\d{8}\.\w+")
 
 
-def detect(store: Store) -> bool:
-    if _LABEL_FILE in store.names:
-        text = store.read(_LABEL_FILE)
-        if b'"labels"' in text or b"\0" in text[:4] or not is_json(text):
-            return has_pictures(store)
-    return any(map(_NUMBERED.fullmatch, store.names.sample(8)))
+def detect(store: Store) -> bool | Fit:
+    if _LABEL_FILE in store.names and _may_have_labels(store):
+        return has_pictures(store)
+    is_numbered = any(map(_NUMBERED.fullmatch, store.names.sample(8)))
+    return is_numbered and Fit(Evidence.STRUCTURE, "it has StyleGAN's numbered names")
+
+
+def _may_have_labels(store: Store) -> bool:
+    """A damaged file counts, so that it is reported. Other tools write a `dataset.json` too."""
+    try:
+        return b'"labels"' in store.read(_LABEL_FILE) or "labels" in store.json(_LABEL_FILE)
+    except (DataError, TypeError):
+        return True
 
 
 def open(store: Store, *, raw: bool | None = None, shape: Sequence[int] | None = None) -> Source:
@@ -62,10 +65,10 @@ def open(store: Store, *, raw: bool | None = None, shape: Sequence[int] | None =
 
 def labelled(store: Store, key: str, members: Callable[[], Array]) -> Index:
     """Returns an index for `PictureFiles` of these files, with their labels from `dataset.json`."""
-    listing = [store.position(_LABEL_FILE)] if _LABEL_FILE in store.names else []
-    text = store.read(_LABEL_FILE) if listing else b'{"labels": null}'
-    also_read = {"also_read": np.array(listing, np.uint32)}
-    return store.cached(key, lambda: _build(store, text, members()) | also_read, xxhash.xxh3_64_hexdigest(text))
+    read = np.array([store.position(_LABEL_FILE)] if _LABEL_FILE in store.names else [], np.uint32)
+    return store.cached_from_files(
+        f"{key} labels", lambda: _build(store, members()) | {"also_read": read, "files": read}
+    )
 
 
 def _looks_raw(store: Store, members: Array) -> bool:
@@ -111,17 +114,15 @@ def _plain(name: str) -> str:
     return unicodedata.normalize("NFC", name.replace("\\", "/").removeprefix("./"))
 
 
-def _build(store: Store, text: bytes, members: Array) -> dict[str, Array]:
-    where = store.where(_LABEL_FILE)
-    if len(text) > MAX_JSON_BYTES:
-        raise DataError(where, f"it is over the limit of {MAX_JSON_BYTES:,} bytes", "Split the dataset.")
+def _build(store: Store, members: Array) -> dict[str, Array]:
+    where, content = store.where(_LABEL_FILE), store.json(_LABEL_FILE) if _LABEL_FILE in store.names else {"labels": []}
     try:
-        entries = json.loads(text)["labels"]
+        entries = content["labels"]
         by_name: dict[str, Any] = {}
         for name, label in entries.items() if isinstance(entries, dict) else entries or ():
             if by_name.setdefault(_plain(name), label) != label:
                 raise ValueError(f"it gives {name} two labels")
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise DataError(where, f"it cannot be read ({error})", 'Expected {"labels": [[name, label], ...]}.') from None
     if not by_name:
         return {"members": members}
@@ -153,5 +154,5 @@ def _label_arrays(labels: list[Any], is_known: Array, where: str) -> dict[str, A
 
 
 LAYOUT = Layout(
-    "stylegan", detect, open, sign="it has dataset.json, or StyleGAN's numbered names", evidence=Evidence.DECLARED
+    "stylegan", detect, open, sign="it has dataset.json", evidence=Evidence.DECLARED, refines=("label_file",)
 )

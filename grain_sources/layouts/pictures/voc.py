@@ -9,7 +9,6 @@ from viewgrain.grain_sources.catalog import Catalog
 from viewgrain.grain_sources.files.index_cache import Index
 from viewgrain.grain_sources.layouts.layout import Layout
 from viewgrain.grain_sources.layouts.pictures import pictures
-from viewgrain.grain_sources.layouts.scenes.reader import Reader
 from viewgrain.grain_sources.source import Source
 from viewgrain.grain_sources.stores.store import Store
 
@@ -32,7 +31,7 @@ def open(store: Store, *, image_set: str | None = None) -> Source:
     name = f"{_LISTS}/{image_set.removesuffix('.txt')}.txt"
     if name not in store.names:
         raise DataError(store.where(name), "there is no such list", "Check image_set=.")
-    rows = filter(None, map(str.split, Reader(store).lines(name)))
+    rows = filter(None, map(str.split, store.text(name).splitlines()))
     members = sorted({photos.position(f"{row[0]}.jpg") for row in rows if row[1:] in ([], ["1"])})
     return _Listed(photos, Index({"members": np.array(members, np.uint32)}))
 

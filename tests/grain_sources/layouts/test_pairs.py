@@ -3,6 +3,7 @@
 import gzip
 import io
 import json
+import pickle
 
 import numpy as np
 import PIL.Image
@@ -98,7 +99,10 @@ def test_depth_and_masks_together_and_files_without_a_partner(tmp_path, caplog):
     root = write_files(tmp_path / "data", files | {"depth/3.npy": npy(DEPTHS[3]), "seg/8.png": PNGS[0]})
     source = vg.open(root, depth_scale=0.5)
     assert_same(samples(source), [expected([i])[0] | {"depth": np.float32(DEPTHS[i] / 2)} for i in (0, 2, 3)])
-    assert "1 picture(s) are left out because they lack a mask or depth file, such as 'rgb/1.jpg'" in caplog.text
+    assert (
+        "1 picture(s) are left out because no mask or depth file was matched to them, such as 'rgb/1.jpg'"
+        in caplog.text
+    )
     assert "'seg/8.png'" in caplog.text
 
 
@@ -289,9 +293,12 @@ def test_a_flat_folder_names_a_missing_caption_and_passes_over_a_list_of_classes
 def test_captions_in_a_folder_of_their_own_and_one_that_is_missing(tmp_path, caplog):
     files = {f"images/v1.{i}.png": PNGS[i] for i in range(3)}
     files |= {"captions/v1.0.txt": "\ufeffé\r\n", "captions/v1.2.txt": "naïve".encode("cp1252")}
-    assert [view.get("txt") for view in vg.open(write_files(tmp_path / "data", files))] == ["é", None, "naïve"]
+    source = vg.open(write_files(tmp_path / "data", files), encoding="cp1252")
+    assert [view.get("txt") for view in pickle.loads(pickle.dumps(source))] == ["é", None, "naïve"]
     (warning,) = caplog.messages
     assert "images/v1.1.png" in warning
+    with pytest.raises(vg.DataError, match=r"v1\.2\.txt.*encoding="):
+        vg.open(tmp_path / "data")[2]
 
 
 def test_webdataset_members_of_one_name_and_gzipped_ones(tmp_path):

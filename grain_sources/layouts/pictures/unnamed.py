@@ -1,0 +1,79 @@
+"""Finds masks under names of no known meaning, such as `1st_manual/`, from the first files of the first folders."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import itertools
+import re
+from collections.abc import Iterator
+
+import numpy as np
+
+from viewgrain.core import codecs
+from viewgrain.core.arrays import Array
+from viewgrain.core.errors import DataError, Undecodable
+from viewgrain.grain_sources.files.index_cache import pack_text, unpack_text
+from viewgrain.grain_sources.files.names import is_picture
+from viewgrain.grain_sources.layouts import masks
+from viewgrain.grain_sources.layouts.pictures import pairing
+from viewgrain.grain_sources.stores.store import Store
+
+_MOST_FOLDERS, _MOST_ENTRIES, _MOST_WORDS, _SAMPLES = 16, 24, 8, 8
+_WORD = re.compile(r"[^\W\d]{2,}|\b[^\W\d]\b")
+
+
+def words(store: Store) -> set[str]:
+    """Returns words in the paths of files that correspond to pictures, and are drawn as masks are."""
+    return set(unpack_text(store.cached_from_files("unnamed masks", lambda: _build(store))["words"]))
+
+
+def words_of(file: pairing.File) -> list[str]:
+    return _WORD.findall("".join((*file.folder.words, file.stem.rest)).replace("_", " "))
+
+
+def decoded(store: Store, member: int) -> Array | None:
+    """Returns a file's values, or None if it cannot be read, which is reported where a batch needs it."""
+    with contextlib.suppress(DataError, Undecodable):
+        return codecs.parse(store.read_at(member)).decode_labels()
+    return None
+
+
+def _first_pictures(store: Store) -> Iterator[str]:
+    folders = [""]
+    for _ in range(_MOST_FOLDERS):
+        folder = folders.pop() if folders else None
+        if folder is None:
+            return
+        names = store.names.under(folder[:-1]) if folder else store.names
+        children = [folder + child for child in itertools.islice(names.children(), _MOST_ENTRIES)]
+        yield from filter(is_picture, children)
+        folders += [child for child in children if child.endswith("/")][:4][::-1]
+
+
+def _build(store: Store) -> dict[str, Array]:
+    files = [pairing.parsed(store.position(name), name) for name in _first_pictures(store)]
+    files = [file for file in files if file.mark == pairing.PLAIN]
+    said = {file: dict.fromkeys(words_of(file)) for file in files}
+    found, read = [], list[int]()
+
+    def look(file: pairing.File) -> Array | None:
+        read.append(file.member)
+        return decoded(store, file.member)
+
+    for word, _ in collections.Counter(itertools.chain(*said.values())).most_common(_MOST_WORDS):
+        ours, others = [f for f in files if word in said[f]], [f for f in files if word not in said[f]]
+        tried = (list(pairing.candidates(ours, others, way)) for way in pairing.WAYS if others)
+        if not (pairs := next((each for each in tried if 2 * len(each) > len(ours)), None)):
+            continue
+        samples = (look(partner) for partner, _, _ in pairs[:_SAMPLES])
+        drawn = list(itertools.takewhile(lambda mask: mask is not None and masks.looks_drawn(mask, 1), samples))
+        shown = next((number for number, mask in enumerate(drawn) if np.ptp(mask, axis=(0, 1)).any()), None)
+        if len(drawn) < len(pairs[:_SAMPLES]) or shown is None:
+            continue
+        # Classes may number their files alike, but seldom is one drawn, and another photos of the same size.
+        photos = (photo for picture, _ in pairs[shown][2] if (photo := look(picture)) is not None)
+        if any(photo.shape[:2] == drawn[shown].shape[:2] and not masks.looks_drawn(photo, 1) for photo in photos):
+            found.append(word)
+            files = others
+    return {"words": pack_text(found), "files": np.unique(read)}
