@@ -38,14 +38,15 @@ class Ledger:
     def stores(self) -> list[Store]:
         """Returns the outermost stores whose files are all accounted for."""
         silent = {id(reading.store.top) for reading in self.readings if not reading.source.catalog.files}
-        tops = {id(store.top): store.top for store, *_ in (*self.claims, *self.readings)}
+        stores = [*(store for store, _ in self.claims), *(reading.store for reading in self.readings)]
+        tops = {id(store.top): store.top for store in stores}
         return [top for key, top in tops.items() if key not in silent]
 
     def explained(self, top: Store) -> Iterator[tuple[str, Array]]:
         """Yields "" with the positions of the files that were read, then each reason with those skipped for it."""
         readings = [each for each in self.readings if each.store.top is top]
         listings = [files() for store, files in self.claims if store.top is top]
-        listings += [files() for each in readings if (files := each.source.catalog.files)]
+        listings += [each.source.catalog.files() for each in readings if each.source.catalog.files]
         is_left = np.ones(len(top.names), bool)
         for files in listings:
             is_left[files.get("", [])] = False

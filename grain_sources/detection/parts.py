@@ -70,8 +70,8 @@ class Parts:
             return self._trees.read(tree) if self._request.root is None else self._trees.open(tree)
         top = top or (os.path.commonpath(paths) if len(paths) > 1 else paths[0])
         splits = [mentioned_splits(os.path.relpath(path, top)) for path in paths]
-        splits = splits if all(splits) else [None] * len(paths)
-        sources, names = [], []
+        splits = splits if all(splits) or len(set(splits) - {None}) > 1 else [None] * len(paths)
+        sources, names = list[Source](), list[str | None]()
         for split, run in itertools.groupby(zip(splits, parts, strict=True), lambda pair: pair[0]):
             try:
                 opened = list(map(self._contents, self._as_one_tree([part for _, part in run])))
@@ -116,7 +116,13 @@ class Parts:
             return self._request.call(lambda source: source, stored, "converted datasets")
         source = self._request.call(layout.restore, stored, layout.name).amended(layout=stored.layout)
         for corrections in about.get("corrections", ()):
-            source = Corrections(**corrections).applied_to(source)
+            try:
+                correction = Corrections(**corrections)
+            except (TypeError, ValueError):
+                raise DataError(
+                    stored.folder, "its manifest is damaged", "Copy or convert the dataset again."
+                ) from None
+            source = correction.applied_to(source)
         return source
 
     def _gathered(self, parts: Sequence[Source | Store], by_fallbacks: bool) -> Store | None:

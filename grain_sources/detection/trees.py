@@ -84,9 +84,9 @@ class Trees:
         if whole and whole >= Evidence.DECLARED:
             return {}
         splits = split_folders.found(request, store, needs_two=is_in_a_split or bool(matches))
-        if request.asked and request.asked.implied_by in request.options:
+        if (option := request.asked and request.asked.implied_by) in request.options:
             # The option speaks of the whole tree, unless it names a file that the splits have for themselves.
-            file = str(request.options[request.asked.implied_by])
+            file = str(request.options[str(option)])
             is_own = any(file in unwrapped(request, store.under(folder)).names for folder in splits)
             return splits if is_own and not store.holding(file) else {}
         return splits if not whole or any(request.matches(store.under(each), whole) for each in splits) else {}

@@ -1,13 +1,14 @@
 """The strongest evidence chooses the layout, split folders are no classes, and a remedy is tried before it is given."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
 
 import viewgrain as vg
 from datasets import JPEGS, PNGS, write_zip
-from support import warnings_of, write_files
+from support import ROOT, warnings_of, write_files
 from viewgrain.grain_sources import Catalog, Source
 from viewgrain.grain_sources.detection import remedies
 from viewgrain.grain_sources.layouts.layout import Evidence, Fit
@@ -101,6 +102,11 @@ def test_a_splits_word_in_a_folders_name(tmp_path, folders, sizes, classes):
     assert (source.class_names, len(source)) == (classes, 2 * len(folders))
 
 
+def test_an_archive_of_no_split_does_not_hide_those_of_the_others(tmp_path):
+    paths = [write_zip(tmp_path / f"{name}.zip", FLAT) for name in ("extra", "test", "train")]
+    assert vg.open(paths).splits == {"test": [range(3, 6)], "train": [range(6, 9)]}
+
+
 def test_a_layout_of_the_whole_tree_wins_unless_a_split_has_stronger_evidence(tmp_path):
     root = write_files(
         tmp_path / "data", {f"{split}/{name}": FLAT[name] for split in ("train", "val") for name in FLAT}
@@ -119,6 +125,7 @@ USELESS = {
     "it fails": {"unknown": 1},
     "it does not read them": {"endings": (".jpg", ".gif")},
     "it loses a record and gains two": {"endings": BOTH, "without": ["photo_b.jpg"]},
+    "it exchanges the records for as many others": {"endings": BOTH, "without": ["photo_b.jpg", "photo_c.jpg"]},
     "it loses a field": {"endings": BOTH, "field": "other"},
     "it loses a split": {"endings": BOTH, "splits": False},
     "its records do not decode": {"endings": (*BOTH, ".bmp")},
@@ -186,3 +193,14 @@ def test_the_encoding_reaches_gathered_stores_and_openers_that_ask_for_it(tmp_pa
     assert vg.open(paths, encoding="cp1251")[0]["word"] == "ёж"
     register("all", open_all=lambda files, encoding="usual": [{"word": encoding, "x": np.zeros(1)}])
     assert [vg.open(paths, encoding=each)[0]["word"] for each in ("cp1251", None)] == ["cp1251", "usual"]
+
+
+@pytest.mark.parametrize(
+    "damage", [{"slots": 10**15}, {"drops_objects": None}, {"frames_a_video": 1.5}, {"corrections": [{"colour": 1}]}]
+)
+def test_a_manifest_that_its_layout_cannot_restore_is_damaged(tmp_path, damage):
+    folder = shutil.copytree(ROOT / "tests/stored/release_0_2/data/movi_converted", tmp_path / "data")
+    manifest = json.loads((folder / "manifest.json").read_text())
+    (folder / "manifest.json").write_text(json.dumps(manifest | {"about": manifest["about"] | damage}))
+    with pytest.raises(vg.DataError, match="manifest is damaged"):
+        vg.open(folder)

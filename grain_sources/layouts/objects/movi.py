@@ -73,7 +73,10 @@ def open_all(given: Sequence[File], *, max_instances: int | None = None) -> Sour
 
 def restore(stored: ConvertedSource, *, max_instances: int | None = None) -> Source:
     about = stored.manifest.about
-    videos = Videos(stored_frames.Reassembled(stored), about["slots"], about["drops_objects"])
+    slots, drops_objects = about.get("slots"), about.get("drops_objects")
+    if not (isinstance(slots, int) and 1 < slots < 256 and isinstance(drops_objects, bool)):
+        raise stored_frames.damaged(stored)
+    videos = Videos(stored_frames.Reassembled(stored), slots, drops_objects)
     videos.fingerprint = stored.fingerprint
     return videos.with_max_instances(max_instances)
 

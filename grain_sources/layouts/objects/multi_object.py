@@ -286,5 +286,4 @@ LAYOUT = Layout(
     open_all=open_all,
     restore=restore,
     divide=divide,
-    always_extends=True,
 )

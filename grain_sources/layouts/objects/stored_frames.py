@@ -78,11 +78,17 @@ def _as_zstd(raster: Raster) -> Raster:
     return raster.holding(Zstd.encode(raster.samples()))
 
 
+def damaged(stored: ConvertedSource) -> DataError:
+    return DataError(stored.folder, "its manifest is damaged", "Copy or convert the dataset again.")
+
+
 class Reassembled(Source):
     """The videos of a converted dataset, put together from their frames' records."""
 
     def __init__(self, stored: ConvertedSource) -> None:
-        self._stored, self._length = stored, int(stored.manifest.about[_LENGTH])
+        if not isinstance(length := stored.manifest.about.get(_LENGTH), int) or length < 1 or len(stored) % length:
+            raise damaged(stored)
+        self._stored, self._length = stored, length
 
     def __len__(self) -> int:
         return len(self._stored) // self._length
