@@ -9,6 +9,7 @@ from typing import Any
 
 from viewgrain.core.splits import snake_case
 
+IMAGE_WORDS = frozenset(("image", "images", "img", "imgs", "rgb", "x", "picture", "pictures", "photo", "photos"))
 _MASKS = frozenset(("mask", "masks", "seg", "segmentation", "segmentations"))
 _LABELS = frozenset(("label", "labels", "annotation", "annotations", "semantic", "panoptic"))
 _BOXES = frozenset(("box", "boxes", "bbox", "bboxes", "bndbox", "xyxy", "xywh"))

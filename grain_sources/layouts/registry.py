@@ -15,6 +15,7 @@ from viewgrain.grain_sources.stores.store import Store
 _ENTRY_POINTS = "viewgrain.layouts"
 
 _MODULES = (
+    "columns.record_files",
     *(
         "columns.latents",
         "bop",

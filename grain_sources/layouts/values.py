@@ -6,25 +6,26 @@ import copy
 import json
 import math
 from collections.abc import Collection, Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from viewgrain.core.arrays import Array
+from viewgrain.core.channels import Channels, channels_last, orders
 from viewgrain.core.codecs import is_encoded_picture
-from viewgrain.core.errors import DataError, Undecodable
+from viewgrain.core.errors import DataError, Undecodable, warn
 from viewgrain.core.fields.camera import NORMALISED, Camera
 from viewgrain.core.fields.clip import first_of
 from viewgrain.core.fields.image import Image
 from viewgrain.core.fields.raster import Raster, RasterData
 from viewgrain.core.inference import raster_type as raster_type
+from viewgrain.core.names import IMAGE_WORDS as IMAGE_WORDS
 from viewgrain.core.names import words as words
 from viewgrain.grain_sources.records import pickles
 from viewgrain.grain_sources.records.npy_rows import npy as npy
 from viewgrain.grain_sources.source import Source
 from viewgrain.grain_sources.stores.store import Store
 
-IMAGE_WORDS = frozenset(("image", "images", "img", "imgs", "rgb", "x", "picture", "pictures", "photo", "photos"))
 LABEL_WORDS = frozenset(("label", "labels", "y", "cls", "class", "classes", "target", "targets", "category"))
 _LATENT_CHANNELS = 8
 
@@ -33,6 +34,14 @@ class Typing(Source):
     """A source that types its records' arrays with `typed_view`, but not those that `only` has ruled out."""
 
     wanted: frozenset[str] | None = None
+    channels: Channels = None
+
+    def with_channels(self, channels: Channels) -> Self:
+        """Applies the option `channels`. The catalog says so, lest a conversion be judged by its shapes again."""
+        if channels not in ("first", "last", None):
+            raise ValueError(f"channels must be 'first' or 'last'; got {channels!r}.")
+        self.channels = channels
+        return self.amended(about={"channels": "last"}) if channels else self
 
     def only(self, fields: Collection[str]) -> Source:
         narrow = copy.copy(self)
@@ -44,6 +53,13 @@ def closest(candidates: Sequence[str], usual: frozenset[str]) -> list[str]:
     """Returns the candidates that have a `usual` word and the fewest other words, so `labels` beats `fine_labels`."""
     extra = {name: len(words(name.rpartition("/")[2]) - usual) for name in candidates if words(name) & usual}
     return [name for name, count in extra.items() if count == min(extra.values())]
+
+
+def sole(field: str, candidates: Sequence[str], where: str) -> str | None:
+    """Returns the column that becomes `field`, if there is only one candidate. It warns if there are several."""
+    if len(candidates) > 1:
+        warn(where, f"any of {', '.join(candidates)} could be the {field}, so none is. Choose with columns=.")
+    return candidates[0] if len(candidates) == 1 else None
 
 
 def raster(name: str, data: RasterData, where: str) -> Raster:
@@ -58,16 +74,17 @@ def with_main_image(fields: dict[str, Any]) -> dict[str, Any]:
     return {"image" if name == pictures[0] else name: value for name, value in fields.items()}
 
 
-def is_picture_shape(shape: Sequence[int]) -> bool:
-    return len(shape) == 3 and shape[2] in (1, 3, 4)
-
-
 def is_pixels(value: object) -> bool:
-    return isinstance(value, np.ndarray) and value.dtype == np.uint8 and is_picture_shape(value.shape)
+    return isinstance(value, np.ndarray) and value.dtype == np.uint8 and value.shape[2:] in ((1,), (3,), (4,))
 
 
 def has_channels_first(shape: Sequence[int]) -> bool:
-    return not is_picture_shape(shape) and is_picture_shape(shape[::-1])
+    return orders("picture", tuple(shape)) == ("first",)
+
+
+def unnamed(value: Any, where: str, channels: Channels) -> Any:
+    """Like `channels_last`, for a value that has no name. Only uint8 shows that it is a picture."""
+    return channels_last("image" if getattr(value, "dtype", None) == np.uint8 else "", value, where, channels)
 
 
 def integer(data: bytes, where: str) -> np.int32:
@@ -84,17 +101,19 @@ def unpickled(data: bytes, where: str) -> Any:
         raise DataError(where, str(error), "Write the record again from arrays and plain values.") from None
 
 
-def pickled_fields(data: bytes, where: str) -> dict[str, Any]:
+def pickled_fields(data: bytes, where: str, channels: Channels) -> dict[str, Any]:
     """Returns the fields of a pickled dict, (picture, label) pair or single value."""
     value = unpickled(data, where)
     if isinstance(value, list | tuple) and len(value) == 2:
         value = {"data": value[0], "label": value[1]}
     fields = {str(name): item for name, item in value.items()} if isinstance(value, dict) else {"data": value}
+    for name, item in fields.items():
+        fields[name] = unnamed(item, where, channels) if name == "data" else channels_last(name, item, where, channels)
     if "label" in fields and isinstance(pixels := fields.get("data"), np.ndarray) and pixels.dtype == np.uint8:
         if pixels.ndim == 1 and is_encoded_picture(pixels.tobytes()):
             fields["data"] = pixels.tobytes()
-        elif pixels.ndim == 2 or has_channels_first(pixels.shape):
-            fields["data"] = pixels[..., None] if pixels.ndim == 2 else np.moveaxis(pixels, 0, -1)
+        elif pixels.ndim == 2:
+            fields["data"] = pixels[..., None]
     for name, item in fields.items():
         is_file = isinstance(item, bytes) and (is_encoded_picture(item) or ("label" in fields and name == "data"))
         if is_file or is_pixels(item):

@@ -5,21 +5,24 @@ from __future__ import annotations
 import abc
 import contextlib
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from viewgrain.core.arrays import Array
 from viewgrain.core.errors import DataError
+from viewgrain.core.limits import MAX_MEMBER_BYTES, MAX_UNPACKED_ARRAY_BYTES
 from viewgrain.grain_sources.files import index_cache
 from viewgrain.grain_sources.files.file import Cursor, File, truncated
 from viewgrain.grain_sources.files.handles import Handle
 from viewgrain.grain_sources.files.retries import is_storage_failure
+from viewgrain.grain_sources.files.window import Window
 from viewgrain.grain_sources.records import other_formats
 
 _PARQUET, _ARROW_FILE, _CONTINUATION = b"PAR1", b"ARROW1\0\0", b"\xff" * 4
 _SCHEMA, _DICTIONARY, _BATCH = 1, 2, 3
+_WIDTHS = {"BOOLEAN": 1 / 8, "INT64": 8, "INT96": 8, "DOUBLE": 8}
 
 
 def pyarrow() -> Any:
@@ -39,11 +42,12 @@ def has_signature(head: bytes) -> bool:
     return is_stream or head.startswith((_PARQUET, _ARROW_FILE))
 
 
-def opened(file: File) -> GroupedFile:
+def opened(file: File, constants: Mapping[str, Any]) -> GroupedFile:
+    """Opens a file. `constants` are further columns, which have one value in all its rows."""
     if not has_signature(head := file.head(512)):
         what, remedy = other_formats.recognised(file, head) or ("neither Parquet nor Arrow", "Download it again.")
         raise DataError(file, f"it is {what}", remedy)
-    return _Parquet(file) if head.startswith(_PARQUET) else _Ipc(file)
+    return (_Parquet if head.startswith(_PARQUET) else _Ipc)(file, constants)
 
 
 class GroupedFile(abc.ABC):
@@ -51,18 +55,21 @@ class GroupedFile(abc.ABC):
 
     Attributes:
         starts: The first row of each group, and then the number of rows.
-        sizes: The bytes that each group takes in memory.
+        sizes: The bytes that each group takes in memory, estimated without decoding it.
     """
 
     is_mapped = False
     """Whether the file is memory-mapped, so that reading a row does not load its whole group."""
     reads_by_column: bool
 
-    def __init__(self, file: File) -> None:
+    def __init__(self, file: File, constants: Mapping[str, Any]) -> None:
         self.file = file
         with self.reporting():
-            self._index = index_cache.cached(f"arrow {file}", file.stamp, self._scan)
+            self._index = index_cache.cached(f"arrow groups {file}", file.stamp, self._scan)
         self.starts, self.sizes = np.cumsum(np.append(0, self._index["rows"])), self._index["sizes"]
+        if min(each.min(initial=0) for each in (self._index["rows"], self.sizes, self.starts)) < 0:
+            raise truncated(file, "it claims a negative size")
+        self.constants = {name: value for name, value in constants.items() if name not in self._stored_schema().names}
 
     @abc.abstractmethod
     def _scan(self) -> dict[str, Array]: ...
@@ -74,18 +81,32 @@ class GroupedFile(abc.ABC):
     def packed_schema(self) -> bytes:
         return self._index["schema"].tobytes()
 
-    def schema(self) -> Any:
+    def _stored_schema(self) -> Any:
         with self.reporting():
             return pyarrow().ipc.read_schema(pyarrow().py_buffer(self.packed_schema))
 
+    def schema(self) -> Any:
+        schema = self._stored_schema()
+        for name, value in self.constants.items():
+            schema = schema.append(pyarrow().field(name, pyarrow().scalar(value).type))
+        return schema
+
     def read(self, group: int, columns: Sequence[str]) -> Any:
         """Returns these columns of a row group as a table, validated because a bad offset would crash the process."""
+        self._require_room(group, self.sizes.item(group))
         with self.reporting(f"row group {group}: "):
-            table = self._read(group, columns)
+            table = self._read(group, [name for name in columns if name not in self.constants])
             table.validate(full=True)
         if table.num_rows != self._index["rows"][group]:
             raise truncated(self.file, f"row group {group} has lost rows")
+        for name in self.constants.keys() & columns:
+            table = table.append_column(name, pyarrow().repeat(self.constants[name], table.num_rows))
         return table
+
+    def _require_room(self, group: int, size: int) -> None:
+        if size > MAX_UNPACKED_ARRAY_BYTES and not self.is_mapped:
+            cause = f"row group {group} claims {size:,} bytes, and the limit is {MAX_UNPACKED_ARRAY_BYTES:,}"
+            raise DataError(self.file, cause, "Download it again, or write it with smaller row groups.")
 
     @contextlib.contextmanager
     def reporting(self, place: str = "") -> Iterator[None]:
@@ -111,9 +132,9 @@ class _UnbufferedCursor(Cursor):
 class _Parquet(GroupedFile):
     reads_by_column = True
 
-    def __init__(self, file: File) -> None:
+    def __init__(self, file: File, constants: Mapping[str, Any]) -> None:
         self._footer = Handle(_footer, file)
-        super().__init__(file)
+        super().__init__(file, constants)
 
     def _scan(self) -> dict[str, Array]:
         footer = self._footer.get()
@@ -122,24 +143,44 @@ class _Parquet(GroupedFile):
             schema = reader.schema_arrow
         return {
             "rows": np.array([group.num_rows for group in groups], np.int64),
-            "sizes": np.array([group.total_byte_size for group in groups], np.int64),
+            "sizes": np.array([sum(map(_decoded_size, _chunks(group))) for group in groups], np.int64),
             "schema": np.frombuffer(schema.serialize(), np.uint8),
         }
 
     def _read(self, group: int, columns: Sequence[str]) -> Any:
-        with _reader(self.file, self._footer.get()) as reader:
+        footer = self._footer.get()
+        # A picture that repeats is stored once. Kept so, it is also in memory once, and the footer gives the true size.
+        shared = [number for number, chunk in enumerate(_chunks(footer.row_group(group))) if _is_shared(chunk)]
+        with _reader(self.file, footer, shared) as reader:
             # Columns are chosen by index, since the reader takes a dot in a name for a struct's field.
             paths = enumerate(reader.reader.column_paths)
             leaves = [number for number, path in paths if path[0] in columns]
             return reader.reader.read_row_group(group, column_indices=leaves, use_threads=False)
 
 
+def _chunks(group: Any) -> Iterator[Any]:
+    return map(group.column, range(group.num_columns))
+
+
+def _is_shared(chunk: Any) -> bool:
+    """Returns whether a column's bytes or text have a dictionary, which fits one Arrow array."""
+    is_bytes = chunk.physical_type == "BYTE_ARRAY"
+    return bool(is_bytes and chunk.has_dictionary_page and chunk.total_uncompressed_size < MAX_MEMBER_BYTES)
+
+
+def _decoded_size(chunk: Any) -> int:
+    """Parquet's "uncompressed" size is that of the encoded values, which may take a bit each, or less."""
+    return int(max(chunk.total_uncompressed_size, chunk.num_values * _WIDTHS.get(chunk.physical_type, 4)))
+
+
 @contextlib.contextmanager
-def _reader(file: File, footer: Any) -> Iterator[Any]:
+def _reader(file: File, footer: Any, shared: Sequence[int] = ()) -> Iterator[Any]:
     """Yields a new Parquet reader. Each read needs its own, since threads cannot share one."""
     cursor = _UnbufferedCursor(file)
     try:
-        yield pyarrow().parquet.ParquetFile(cursor, metadata=footer, pre_buffer=False, page_checksum_verification=True)
+        yield pyarrow().parquet.ParquetFile(
+            cursor, metadata=footer, read_dictionary=shared, pre_buffer=False, page_checksum_verification=True
+        )
     finally:
         cursor.raise_failure()
 
@@ -152,46 +193,66 @@ def _footer(file: File) -> Any:
 class _Ipc(GroupedFile):
     """An Arrow IPC stream or file. The headers are parsed here, since pyarrow lists batches only by reading them."""
 
-    def __init__(self, file: File) -> None:
-        super().__init__(file)
+    def __init__(self, file: File, constants: Mapping[str, Any]) -> None:
+        super().__init__(file, constants)
         self.is_mapped = self.reads_by_column = file.is_local and not self._index["is_compressed"].item()
         self._memory = Handle(type(file).mapped, file)
 
     def _scan(self) -> dict[str, Array]:
-        file, batches, heads, is_compressed = self.file, [], list[tuple[int, int]](), False
+        file, batches, heads, ratio = self.file, [], list[tuple[int, int]](), 0.0
         at = len(_ARROW_FILE) if file.head(8) == _ARROW_FILE else 0
-        while (prefix := file.read(at, 8)) != _CONTINUATION + bytes(4):
-            if not prefix.startswith(_CONTINUATION):
-                raise ValueError("a message does not start as Arrow's do")
-            header = _FlatTable(file.read(at + 8, int.from_bytes(prefix[4:], "little")))
+        while header := _header(file.read, at):
             kind, end = header.number(1, "B"), at + 8 + len(header.data) + header.number(3, "Q")
             if kind == _BATCH:
                 batch = header.table(2)
+                if batch.has(3) and not ratio:  # One batch stands for all, to spare a read for each buffer.
+                    ratio = max(1, _unpacked_size(file.read, at) / (end - at))
                 batches.append((batch.number(0, "I"), end - at, at, len(heads)))
-                is_compressed |= batch.has(3)
             elif kind in (_SCHEMA, _DICTIONARY):
                 heads.append((at, end - at))
             at = end
-        rows, sizes, offsets, heads_before = np.array(batches, np.int64).reshape(-1, 4).T
+        rows, lengths, offsets, heads_before = np.array(batches, np.int64).reshape(-1, 4).T
         return {
             "rows": rows,
-            "sizes": sizes,
+            "sizes": np.minimum(lengths * (ratio or 1), 2**62).astype(np.int64),
+            "lengths": lengths,
             "offsets": offsets,
             "heads_before": heads_before,
             "heads": np.array(heads, np.int64).ravel(),
-            "is_compressed": np.array([is_compressed]),
+            "is_compressed": np.array([ratio > 0]),
             "schema": np.frombuffer(file.read(*heads[0]) if heads else b"", np.uint8),
         }
 
     def _read(self, group: int, columns: Sequence[str]) -> Any:
-        arrow, start, size = pyarrow(), self._index["offsets"].item(group), self.sizes.item(group)
+        arrow, start, size = pyarrow(), self._index["offsets"].item(group), self._index["lengths"].item(group)
         message = self._memory.get()[start : start + size] if self.is_mapped else self.file.read(start, size)
-        if (count := self._index["heads_before"].item(group)) == 1:
-            batch = arrow.ipc.read_record_batch(arrow.py_buffer(message), self.schema())
-        else:  # A dictionary-encoded column needs the dictionary messages before its batch.
-            heads = [self.file.read(*span) for span in self._index["heads"].reshape(-1, 2)[:count].tolist()]
-            batch = arrow.ipc.open_stream(b"".join([*heads, message])).read_next_batch()
+        spans = self._index["heads"].reshape(-1, 2)[1 : self._index["heads_before"].item(group)].tolist()
+        messages = [*(self.file.read(*span) for span in spans), message]
+        if not self.is_mapped:
+            windows = (Window(bytes(each), 0, len(each), self.file) for each in messages)
+            self._require_room(group, sum(_unpacked_size(window.read, 0) for window in windows))
+        if spans:  # A dictionary-encoded column needs the dictionary messages before its batch.
+            batch = arrow.ipc.open_stream(b"".join([self.packed_schema, *messages])).read_next_batch()
+        else:
+            batch = arrow.ipc.read_record_batch(arrow.py_buffer(message), self._stored_schema())
         return arrow.Table.from_batches([batch]).select(columns)
+
+
+def _header(read: Callable[[int, int], bytes], at: int) -> _FlatTable | None:
+    """Returns the header of the message at `at`, or None at the end of the stream."""
+    mark, length = struct.unpack("<4sI", read(at, 8))
+    if mark != _CONTINUATION or length > MAX_MEMBER_BYTES:
+        raise ValueError("a message does not start as Arrow's do")
+    return _FlatTable(read(at + 8, length)) if length else None
+
+
+def _unpacked_size(read: Callable[[int, int], bytes], at: int) -> int:
+    """Returns the bytes that a compressed batch's buffers claim to hold, or 0 for a plain batch."""
+    if not (header := _header(read, at)):
+        return 0
+    batch = header.table(2) if header.number(1, "B") == _BATCH else header.table(2).table(1)
+    starts = (at + 8 + len(header.data) + offset for offset, length in batch.pairs(2) if length and batch.has(3))
+    return sum(max(0, struct.unpack("<q", read(start, 8))[0]) for start in starts)
 
 
 class _FlatTable:
@@ -214,3 +275,8 @@ class _FlatTable:
 
     def table(self, field: int) -> _FlatTable:
         return _FlatTable(self.data, self._start + self._field_offset(field))
+
+    def pairs(self, field: int) -> Iterator[tuple[int, int]]:
+        start = self._start + self._field_offset(field) + self.number(field, "I") + 4
+        count = struct.unpack_from("<I", self.data, start - 4)[0] if self.has(field) else 0
+        return struct.iter_unpack("<QQ", self.data[start : start + 16 * count])

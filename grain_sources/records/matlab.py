@@ -12,7 +12,7 @@ from viewgrain.core.arrays import Array
 from viewgrain.grain_sources.files.file import File
 from viewgrain.grain_sources.records.hdf5_rows import Rows
 
-OWN_GROUPS = ("#refs#/", "#subsystem#/")
+OWN_GROUPS = (b"#refs#/", b"#subsystem#/")
 _CHANNELS = (1, 3, 4)
 
 

@@ -37,7 +37,7 @@ class Header(NamedTuple):
         return 0 if self.dtype.hasobject else math.prod(self.shape) * self.dtype.itemsize
 
 
-def _header(stream: IO[bytes], size: int, where: str) -> Header:
+def header(stream: IO[bytes], size: int, where: str) -> Header:
     """Reads the header at the start of `stream`, and raises unless the values fit in the stream's `size` bytes."""
     if len(magic := stream.read(8)) < 8 or magic[:7] not in [SIGNATURE + bytes([major]) for major in (1, 2, 3)]:
         raise truncated(where, "it does not start as a NumPy array does")
@@ -49,30 +49,30 @@ def _header(stream: IO[bytes], size: int, where: str) -> Header:
         # NumPy has no public parser of version 3, whose header is UTF-8.
         text = text.decode().encode("ascii", "backslashreplace") if magic[6] == 3 else text
         fields = np.lib.format.read_array_header_2_0(io.BytesIO(len(text).to_bytes(4, "little") + text))
-        header = Header(*fields, 8 + width + length)
-        np.broadcast_to(0, header.shape)  # Raises for a shape that no array can have.
+        found = Header(*fields, 8 + width + length)
+        np.broadcast_to(0, found.shape)  # Raises for a shape that no array can have.
     except Exception as error:  # noqa: BLE001 (A bad header raises anything from MemoryError to TokenError.)
         raise truncated(where, f"its header cannot be read: {str(error)[:80]}") from None
-    if header.start + header.size > size or math.prod(filter(None, header.shape)) > max(size, MAX_MEMBER_BYTES):
-        raise truncated(where, f"{size:,} bytes do not hold {header.dtype} of shape {header.shape}")
-    return header
+    if found.start + found.size > size or math.prod(filter(None, found.shape)) > max(size, MAX_MEMBER_BYTES):
+        raise truncated(where, f"{size:,} bytes do not hold {found.dtype} of shape {found.shape}")
+    return found
 
 
-def _values(stream: IO[bytes], header: Header, where: str) -> Array:
-    if header.dtype.hasobject:
+def _values(stream: IO[bytes], stated: Header, where: str) -> Array:
+    if stated.dtype.hasobject:
         raise DataError(where, "it holds pickled objects", "Save it again as numbers or text.")
     data = bytearray()  # It grows with what is really there, since a ZIP's sizes may be as wrong as the header.
-    while len(data) < header.size:
-        if not (piece := stream.read(min(_PIECE, header.size - len(data)))):
+    while len(data) < stated.size:
+        if not (piece := stream.read(min(_PIECE, stated.size - len(data)))):
             raise truncated(where)
         data += piece
-    return np.ndarray(header.shape, header.dtype, data, order="F" if header.is_fortran else "C")
+    return np.ndarray(stated.shape, stated.dtype, data, order="F" if stated.is_fortran else "C")
 
 
 def npy(data: bytes, where: str) -> Array:
     """Returns the array in the bytes of a `.npy` file."""
     stream = io.BytesIO(data)
-    return _values(stream, _header(stream, len(data), where), where)
+    return _values(stream, header(stream, len(data), where), where)
 
 
 def npz(data: bytes, where: str) -> dict[str, Array]:
@@ -84,7 +84,7 @@ def npz(data: bytes, where: str) -> dict[str, Array]:
         for name, member in listed.items():
             with archive.open(member) as stream:
                 inner = f"{where}: {name}"
-                arrays[name] = _values(stream, _header(stream, member.file_size, inner), inner)
+                arrays[name] = _values(stream, header(stream, member.file_size, inner), inner)
     return arrays
 
 
@@ -94,7 +94,7 @@ def headers(file: File | Window, where: str) -> dict[str, tuple[Header, zipfile.
     with _archive(file, where) as (archive, listed):
         for name, member in listed.items():
             with archive.open(member) as stream:
-                found[name] = _header(stream, member.file_size, f"{where}: {name}"), member
+                found[name] = header(stream, member.file_size, f"{where}: {name}"), member
     return found
 
 
@@ -114,12 +114,12 @@ def _archive(file: File | Window, where: str) -> Iterator[tuple[zipfile.ZipFile,
         raise truncated(where, str(error)[:120]) from None
 
 
-def _loaded(file: File, member: str | None, header: Header) -> Array:
+def _loaded(file: File, member: str | None, stated: Header) -> Array:
     with contextlib.ExitStack() as stack:
         opened = stack.enter_context(_archive(file, file))[0].open(member) if member else file.stream()
         stream = stack.enter_context(opened)
-        stream.read(header.start)
-        return _values(stream, header, file)
+        stream.read(stated.start)
+        return _values(stream, stated, file)
 
 
 def columns(file: File, name: str) -> list[NpyRows]:
@@ -127,21 +127,21 @@ def columns(file: File, name: str) -> list[NpyRows]:
     if file.head(2) == b"PK":
         return [NpyRows(file, inner, *found) for inner, found in headers(file, file).items()]
     with file.stream() as stream:
-        return [NpyRows(file, name, _header(stream, file.size, file))]
+        return [NpyRows(file, name, header(stream, file.size, file))]
 
 
 class NpyRows:
     """A stored array indexed along its first axis. If `dtype` has objects, it is a pickle and must not be read."""
 
-    def __init__(self, file: File, name: str, header: Header, member: zipfile.ZipInfo | None = None) -> None:
+    def __init__(self, file: File, name: str, stated: Header, member: zipfile.ZipInfo | None = None) -> None:
         self._file, self.name, self.advice, self._memory = file, name, "", None
-        self.shape, is_fortran, self.dtype, self._start = header
+        self.shape, is_fortran, self.dtype, self._start = stated
         if is_fortran or (member and member.compress_type != zipfile.ZIP_STORED):
             self.advice = f"{name} is {'in Fortran order' if is_fortran else 'compressed'}, so it is held in memory."
-            if (size := header.size) > MAX_UNPACKED_ARRAY_BYTES:
+            if (size := stated.size) > MAX_UNPACKED_ARRAY_BYTES:
                 cause = f"{self.advice[:-1]}, and {size:,} bytes are over the limit of {MAX_UNPACKED_ARRAY_BYTES:,}"
                 raise DataError(file, cause, "Save it in C order with np.save or np.savez.")
-            self._memory = Handle(_loaded, file, member and member.filename, header)
+            self._memory = Handle(_loaded, file, member and member.filename, stated)
         elif member:
             if (start := data_start(file.read, member.header_offset)) is None:
                 raise truncated(f"{file}: {name}")

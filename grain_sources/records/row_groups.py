@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import collections
 import dataclasses
+import math
 import os
 import threading
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
+import cachetools
 import numpy as np
 
 from viewgrain.grain_sources.files.copies import size_from
@@ -48,12 +49,18 @@ def cost(source: object) -> Cost | None:
     return Cost(round(rows.mean()), round(sizes.mean()) + 1, round(len(source) * (sizes / rows).mean()) + 1)
 
 
+class Group(NamedTuple):
+    columns: dict[str, Any]
+    size: int
+    """The bytes that it takes in memory, once decoded."""
+
+
 @dataclasses.dataclass
 class _Entry:
     size: int
     given_rows: int = 0
     loading: threading.Lock = dataclasses.field(default_factory=threading.Lock)
-    group: Any = None
+    group: Group | None = None
 
 
 class _Cache:
@@ -64,26 +71,31 @@ class _Cache:
         os.register_at_fork(after_in_child=self.clear)
 
     def clear(self) -> None:
-        self._entries: collections.OrderedDict[Hashable, _Entry] = collections.OrderedDict()
-        self._lock, self._size = threading.Lock(), 0
+        # It has no limit of its own, since `_admit` keeps a few groups of any size.
+        self._entries = cachetools.LRUCache[Hashable, _Entry](math.inf, lambda entry: entry.size)
+        self._lock = threading.Lock()
 
-    def for_a_row(self, key: Hashable, rows: int, size: int, load: Callable[[], Any]) -> Any:
+    def _admit(self, key: Hashable, entry: _Entry) -> None:
+        self._entries[key], most = entry, capacity()
+        while self._entries.currsize > most and len(self._entries) > _LEAST_GROUPS:
+            self._entries.popitem()
+
+    def for_a_row(self, key: Hashable, rows: int, estimate: int, load: Callable[[], Group]) -> Group:
         """Returns the group `key`, and counts one of its rows as served. Concurrent callers share one `load`."""
         with self._lock:
             if (entry := self._entries.get(key)) is None:
-                most = capacity()
-                while self._size + size > most and len(self._entries) >= _LEAST_GROUPS:
-                    self._size -= self._entries.popitem(last=False)[1].size
-                entry = self._entries[key] = _Entry(size)
-                self._size += size
-            self._entries.move_to_end(key)
+                self._admit(key, entry := _Entry(estimate))
             entry.given_rows += 1
-            if not entry.given_rows % rows and self._size > _SMALL:
-                self._size -= self._entries.pop(key).size
+            if not entry.given_rows % rows and self._entries.currsize > _SMALL:
+                del self._entries[key]
         with entry.loading:
             if entry.group is None:
                 entry.group = load()
-        return entry.group
+                with self._lock:
+                    entry.size = entry.group.size
+                    if self._entries.get(key) is entry:
+                        self._admit(key, entry)
+            return entry.group
 
 
 cache = _Cache()

@@ -10,14 +10,19 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import PIL.Image
 
-from viewgrain.core.arrays import Array
-from viewgrain.core.codecs.pillow import pillow_file
+from viewgrain.core.channels import Channels
 from viewgrain.core.errors import DataError
 from viewgrain.grain_sources.files.file import File
 from viewgrain.grain_sources.layouts import values
-from viewgrain.grain_sources.layouts.columns.columns import Rows, chosen, detected, require_common_field
+from viewgrain.grain_sources.layouts.columns.columns import (
+    InMemory,
+    Options,
+    Rows,
+    chosen,
+    detected,
+    require_common_field,
+)
 from viewgrain.grain_sources.layouts.layout import Layout
 from viewgrain.grain_sources.layouts.splits import split_in, without_split
 from viewgrain.grain_sources.layouts.text import is_paperwork
@@ -53,28 +58,42 @@ def detect(store: Store) -> bool:
     return is_distinct and any(values.words(name) & _USUAL for name in names)
 
 
-def open(subject: Store | File, *, columns: Mapping[str, str] | None = None) -> Source:
+def open(
+    subject: Store | File,
+    *,
+    columns: Mapping[str, str] | None = None,
+    channels: Channels = None,
+    encoding: str | None = None,
+) -> Source:
     """Takes these options of `vg.open`.
 
     Args:
         columns: `{field: array}` to read, if the choice made from names and shapes is wrong.
+        channels: "first" or "last", if the shape of the stored pictures or latents does not show it.
     """
+    options = Options(columns, channels, encoding)
     if isinstance(subject, File):
-        return _table(subject, npy_rows.columns(subject, _title(subject)), columns, is_strict=False)
+        return _table(subject, npy_rows.columns(subject, _title(subject)), options, is_strict=False)
     if not detect(subject):
         raise DataError(subject.path, "it is not a few arrays that are named as columns", "Give the files as a list.")
     names = _files(subject)
     files = [subject.origin.at(subject.where(name)) for name in names]
     if names[0].endswith(".npy"):
-        source = _side_by_side(files, columns)
+        source = _side_by_side(files, options)
     else:
-        parts = [open(file, columns=columns) for file in files]
+        parts = [open(file, **options._asdict()) for file in files]
         require_common_field(parts, files[0])
         source = joined(parts, list(map(split_in, names)))
     return source.amended(files=functools.partial(dict, {"": subject.in_top(list(map(subject.position, names)))}))
 
 
-def open_all(paths: Sequence[File], *, columns: Mapping[str, str] | None = None) -> Source | None:
+def open_all(
+    paths: Sequence[File],
+    *,
+    columns: Mapping[str, str] | None = None,
+    channels: Channels = None,
+    encoding: str | None = None,
+) -> Source | None:
     """Opens several `.npy` files as the columns of one table.
 
     Returns None if their names differ only by a number. They are then shards of one column, which detection
@@ -84,15 +103,16 @@ def open_all(paths: Sequence[File], *, columns: Mapping[str, str] | None = None)
         return None
     if len(set(map(_title, paths))) < len(paths):
         raise DataError(paths[0], "these are several columns, each in parts", "Save each part's columns as one .npz.")
-    return _side_by_side(paths, columns)
+    return _side_by_side(paths, Options(columns, channels, encoding))
 
 
-def _side_by_side(files: Sequence[File], columns: Mapping[str, str] | None) -> Source:
+def _side_by_side(files: Sequence[File], options: Options) -> Source:
     found = [rows for file in files for rows in npy_rows.columns(file, os.path.basename(file).removesuffix(".npy"))]
-    return _table(files[0][: files[0].rindex("/")], found, columns, is_strict=True)
+    return _table(files[0][: files[0].rindex("/")], found, options, is_strict=True)
 
 
-def _table(path: str, arrays: Sequence[Rows], columns: Mapping[str, str] | None, is_strict: bool) -> Source:
+def _table(path: str, arrays: Sequence[Rows], options: Options, is_strict: bool) -> Source:
+    columns = options.columns
     pickles = [rows.name for rows in arrays if rows.shape and rows.dtype.hasobject and path != IN_MEMORY]
     if refused := [name for name in pickles if columns is None or name in columns.values()]:
         remedy = "Save it as numbers or text, or choose the other arrays with columns=."
@@ -100,13 +120,9 @@ def _table(path: str, arrays: Sequence[Rows], columns: Mapping[str, str] | None,
     if not (found := {rows.name: rows for rows in arrays if rows.shape}):
         raise DataError(path, "it has no array with a row for each record", "Check the path.")
     if columns is not None:
-        return chosen(path, found, columns)
-    for rows in found.values():
-        if rows.dtype == np.uint8 and values.is_picture_shape(rows.shape) and min(rows.shape[:2]) > 4:
-            cause = f"{rows.name} looks like one picture, of shape {rows.shape}, and not like a column"
-            raise DataError(path, cause, "Stack the pictures along a first axis, or choose it with columns=.")
+        return chosen(path, found, columns, options)
     class_names = _numbered_in_place(found)
-    source = detected(path, found, is_strict=is_strict, any_split=True)
+    source = detected(path, found, options, is_strict=is_strict, any_split=True)
     return source.amended(class_names=class_names) if class_names else source
 
 
@@ -115,7 +131,7 @@ def _numbered_in_place(found: dict[str, Rows]) -> tuple[str, ...]:
     labels = (name for name, rows in found.items() if without_split(name) in ("label", "labels", "y") and len(rows))
     texts = {name: found[name].whole().astype(str) for name in labels if isinstance(found[name][0], str)}
     names = np.unique(np.concatenate([np.empty(0, str), *texts.values()]))
-    found.update((name, _InMemory(name, names.searchsorted(column))) for name, column in texts.items())
+    found.update((name, InMemory(name, names.searchsorted(column))) for name, column in texts.items())
     return tuple(names.tolist())
 
 
@@ -123,35 +139,18 @@ def is_columns(value: object) -> bool:
     return isinstance(value, Mapping) and bool(value) and all(isinstance(key, str) for key in value)
 
 
-def from_memory(arrays: Mapping[str, Any], *, columns: Mapping[str, str] | None = None) -> Source:
+def from_memory(
+    arrays: Mapping[str, Any],
+    *,
+    columns: Mapping[str, str] | None = None,
+    channels: Channels = None,
+    encoding: str | None = None,
+) -> Source:
     for name, column in arrays.items():
         if not isinstance(name, str) or not (isinstance(column, list | tuple) or np.ndim(column)):
             raise TypeError(f"Each column needs a name, and an array or list with a row for each record; see {name!r}.")
-    found = [_InMemory(name, column) for name, column in arrays.items()]
-    return _table(IN_MEMORY, found, columns, is_strict=True).amended(layout=LAYOUT.name)
-
-
-class _InMemory:
-    advice = ""
-
-    def __init__(self, name: str, column: Any) -> None:
-        if isinstance(column, list | tuple) and not all(
-            isinstance(v, int | float | np.number | np.bool_) for v in column
-        ):
-            column = np.fromiter(column, object, len(column))
-        self.name, self._array = name, np.asarray(column).view()
-        self._array.flags.writeable = False  # A step that wrote to a row would change later epochs.
-        self.shape, self.dtype = self._array.shape, self._array.dtype
-
-    def __len__(self) -> int:
-        return len(self._array)
-
-    def __getitem__(self, index: int) -> Any:
-        row = self._array[index]
-        return pillow_file(row) if isinstance(row, PIL.Image.Image) else row
-
-    def whole(self) -> Array:
-        return self._array
+    found = [InMemory(name, column) for name, column in arrays.items()]
+    return _table(IN_MEMORY, found, Options(columns, channels, encoding), is_strict=True).amended(layout=LAYOUT.name)
 
 
 LAYOUT = Layout(

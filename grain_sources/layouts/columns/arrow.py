@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from viewgrain.core.arrays import Array
+from viewgrain.core.channels import Channels, channels_last
 from viewgrain.core.errors import DataError, warn
 from viewgrain.core.fields.image import Image
 from viewgrain.core.inference import may_be_typed, typed_view
@@ -28,7 +29,7 @@ from viewgrain.grain_sources.layouts import masks, values
 from viewgrain.grain_sources.layouts.annotations import label_table
 from viewgrain.grain_sources.layouts.columns import arrow_columns, hub_names
 from viewgrain.grain_sources.layouts.columns.arrow_columns import Meaning
-from viewgrain.grain_sources.layouts.layout import Layout
+from viewgrain.grain_sources.layouts.layout import Evidence, Fit, Layout
 from viewgrain.grain_sources.layouts.markers import Marker
 from viewgrain.grain_sources.records import arrow_files, row_groups
 from viewgrain.grain_sources.records.arrow_files import GroupedFile
@@ -37,53 +38,73 @@ from viewgrain.grain_sources.source import Source, label_field
 from viewgrain.grain_sources.stores.store import Store
 
 _ENDINGS = ".parquet", ".arrow", ".feather"
-_TABLES = Marker(r"(?!(.*/)?cache-[^/]*\.arrow$).*\.(parquet|arrow|feather)", *_ENDINGS)
+_TABLES = Marker(r".*\.(parquet|arrow|feather)", *_ENDINGS)
 _ILLUSTRATIONS = 32  # A dataset's card may show some pictures.
 
 
-def detect(store: Store) -> bool:
+def detect(store: Store) -> bool | Fit:
     """Accepts a folder of tables. If pictures lie beside them, the tables more likely describe those."""
     if store.kind != "directory" or not (tables := _TABLES.first(store)):
         return False
+    if hub_names.SPLITS in store.names or (hub_names.STATE in store.names and tables[0].endswith(".arrow")):
+        return Fit(Evidence.DECLARED, "save_to_disk lists its Arrow files")
     pictures = int(store.names.ending_with(PICTURES).sum())
-    return not pictures or (pictures <= _ILLUSTRATIONS and any(map(hub_names.is_shard, tables)))
+    fits = not pictures or (pictures <= _ILLUSTRATIONS and any(map(hub_names.is_shard, tables)))
+    return fits and Fit(Evidence.STRUCTURE, LAYOUT.sign)
 
 
-def open(subject: Store | File, *, columns: Mapping[str, str] | None = None) -> Source:
+def open(subject: Store | File, *, columns: Mapping[str, str] | None = None, channels: Channels = None) -> Source:
     """Takes these options of `vg.open`.
 
     Args:
         columns: `{field: column}` to read, if not all, or if the choice of `image` and `label` is wrong.
+        channels: "first" or "last", if the shape of the stored pictures or latents does not show it.
     """
     if isinstance(subject, File):
-        return _joined([subject], [hub_names.places([os.path.basename(subject)])[0][1]], columns)
-    names = sorted((match[0] for match in _TABLES.every(subject)), key=natural_order)
-    if not names or subject.kind != "directory":
+        return _joined([subject], [hub_names.places([os.path.basename(subject)])[0][1]], [{}], columns, channels)
+    tables = sorted((match[0] for match in _TABLES.every(subject)), key=natural_order)
+    if subject.kind != "directory" or not (names := hub_names.counted(subject, tables)):
         raise DataError(subject.path, "it is no folder of Parquet or Arrow files", "Extract it, or leave layout= out.")
-    configurations, splits = zip(*hub_names.places(names, "dataset_dict.json" in subject.names), strict=True)
+    configurations, splits = zip(*hub_names.places(names, hub_names.SPLITS in subject.names), strict=True)
     if len(several := sorted(set(configurations))) > 1:
         raise DataError(subject.path, f"it holds several configurations: {several[:6]}", "Give the folder of one.")
-    source = _joined([subject.origin.at(subject.where(name)) for name in names], splits, columns)
-    used = subject.in_top(list(map(subject.position, names)))
-    return source.amended(files=functools.partial(dict, {"": used}), doubts=tuple(hub_names.doubts(names)))
+    account = {"": names, "caches, and files of an earlier save": sorted({*tables} - {*names})}
+    positions = {reason: subject.in_top(list(map(subject.position, each))) for reason, each in account.items()}
+    files = [subject.origin.at(subject.where(name)) for name in names]
+    source = _joined(
+        files, splits, hub_names.partitions([subject.top.names[at] for at in positions[""].tolist()]), columns, channels
+    )
+    return source.amended(files=functools.partial(dict, positions), doubts=tuple(hub_names.doubts(names)))
 
 
-def open_all(paths: Sequence[File], *, columns: Mapping[str, str] | None = None) -> Source | None:
+def open_all(
+    paths: Sequence[File], *, columns: Mapping[str, str] | None = None, channels: Channels = None
+) -> Source | None:
     if len(paths) < 2 or not all(path.endswith(_ENDINGS) for path in paths):
         return None
     top = os.path.commonpath(paths)
-    return _joined(paths, [split for _, split in hub_names.places([os.path.relpath(p, top) for p in paths])], columns)
+    names = [os.path.relpath(path, top) for path in paths]
+    return _joined(
+        paths, [split for _, split in hub_names.places(names)], hub_names.partitions(names), columns, channels
+    )
 
 
-def _joined(paths: Sequence[File], splits: Sequence[str | None], columns: Mapping[str, str] | None) -> Source:
-    meanings: dict[bytes, Meaning] = {}
+def _joined(
+    paths: Sequence[File],
+    splits: Sequence[str | None],
+    partitions: Sequence[Mapping[str, Any]],
+    columns: Mapping[str, str] | None,
+    channels: Channels,
+) -> Source:
+    meanings: dict[Any, Meaning] = {}
     parts, names = [], []
-    for file, split in zip(paths[0].overlapped(arrow_files.opened, paths), splits, strict=True):
+    files = paths[0].overlapped(lambda each: arrow_files.opened(*each), zip(paths, partitions, strict=True))
+    for file, split in zip(files, splits, strict=True):
         if file.starts[-1]:
-            if file.packed_schema not in meanings:
+            if (schema := (file.packed_schema, *map(type, file.constants.values()), *file.constants)) not in meanings:
                 with file.reporting():
-                    meanings[file.packed_schema] = arrow_columns.meaning(file, columns)
-            parts.append(_Rows(file, meanings[file.packed_schema]))
+                    meanings[schema] = arrow_columns.meaning(file, columns)
+            parts.append(_Rows(file, meanings[schema]).with_channels(channels))
             names.append(split)
     if not parts:
         raise DataError(paths[0], "it has no rows", "Check the path.")
@@ -129,7 +150,7 @@ def _have_same_fields(one: Collection[str], other: Collection[str]) -> bool:
     return set(one) - {"label"} == set(other) - {"label"}
 
 
-class _Rows(Source):
+class _Rows(values.Typing):
     def __init__(self, file: GroupedFile, meaning: Meaning) -> None:
         self.file, self.meaning, self._fields = file, meaning, dict(meaning.fields)
         self._starts: list[int] = file.starts.tolist()
@@ -161,7 +182,9 @@ class _Rows(Source):
 
     def unlabelled(self) -> _Rows:
         fields = {name: column for name, column in self._fields.items() if name != "label"}
-        return _Rows(self.file, dataclasses.replace(self.meaning, fields=fields, labels=None, class_names=()))
+        return _Rows(
+            self.file, dataclasses.replace(self.meaning, fields=fields, labels=None, class_names=())
+        ).with_channels(self.channels)
 
     @functools.cached_property
     def _label_index(self) -> Index:
@@ -203,16 +226,18 @@ class _Rows(Source):
     def _group(self, number: int) -> dict[str, Any]:
         file, columns = self.file, tuple(dict.fromkeys(self._fields.values()))
 
-        def load() -> dict[str, Any]:
+        def load() -> row_groups.Group:
             table = file.read(number, columns)
-            return dict(zip(table.column_names, table.columns, strict=True))
+            return row_groups.Group(
+                dict(zip(table.column_names, table.columns, strict=True)), table.get_total_buffer_size()
+            )
 
         if not file.is_mapped:
-            rows, key = self._starts[number + 1] - self._starts[number], (file.file.stamp, number, columns)
-            return row_groups.cache.for_a_row(key, rows, file.sizes.item(number), load)  # type: ignore[no-any-return]
+            rows, key = self._starts[number + 1] - self._starts[number], (file.file, file.file.stamp, number, columns)
+            return row_groups.cache.for_a_row(key, rows, file.sizes.item(number), load).columns
         file.file.read(0, 0)  # Raises if the file has changed: reading past a mapped file's end is fatal.
         known = self._mapped.get()
-        return known.get((number, columns)) or known.setdefault((number, columns), load())  # type: ignore[no-any-return]
+        return known.get((number, columns)) or known.setdefault((number, columns), load().columns)  # type: ignore[no-any-return]
 
     def read(self, index: int) -> View:
         number = bisect.bisect_right(self._starts, index) - 1
@@ -233,7 +258,8 @@ class _Rows(Source):
                 fields |= label_field(self._label(cell.as_py()))
             else:
                 with self.file.reporting(f"{column}, row {index}: "):
-                    fields.update(_flat(name, arrow_columns.value_of(cell)))
+                    value = arrow_columns.value_of(cell)
+                fields.update(_flat(name, channels_last(name, value, self.file.file, self.channels)))
         if isinstance(pixels := fields.get("image"), np.ndarray) and values.is_pixels(pixels):
             fields["image"] = Image(pixels, origin=f"{self.file.file}: row {index}")
         view = typed_view(fields, f"{self.file.file}: row {index}")
@@ -265,8 +291,10 @@ LAYOUT = Layout(
     container="arrow",
     open_all=open_all,
     sign="it is Parquet or Arrow",
+    evidence=Evidence.DECLARED,
+    refines=("webdataset",),
     passes_over={
-        "Hugging Face's records and caches": r"(.*/)?((state|dataset_(dict|infos?))\.json|cache-[^/]*\.arrow|.*\.lock)",
+        "Hugging Face's records": r"(.*/)?((state|dataset_(dict|infos?))\.json|.*\.lock)",
         "the illustrations of its card": r"(?i).*\.(png|jpe?g|gif|webp|svg)",
     },
 )

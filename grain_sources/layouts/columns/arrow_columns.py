@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -12,9 +11,10 @@ import numpy as np
 
 from viewgrain.core.arrays import Array
 from viewgrain.core.codecs import is_encoded_picture
-from viewgrain.core.errors import DataError, warn
+from viewgrain.core.errors import DataError
 from viewgrain.core.inference import may_be_typed
 from viewgrain.core.names import Role, role
+from viewgrain.core.text import parse_json
 from viewgrain.grain_sources.files import index_cache
 from viewgrain.grain_sources.files.index_cache import pack_text, unpack_text
 from viewgrain.grain_sources.layouts import masks, values
@@ -50,7 +50,7 @@ def meaning(file: GroupedFile, columns: Mapping[str, str] | None) -> Meaning:
         raise DataError(file.file, "two of its columns have one name", "Write it again with a name for each.")
     if missing := set((columns or {}).values()) - set(schema.names):
         raise DataError(file.file, f"it has no column {min(missing)!r}", f"Check columns=. It has {schema.names[:12]}.")
-    features, kinds = _features(schema), {each.name: _plain_type(each.type) for each in schema}
+    features, kinds = _features(schema, file.file), {each.name: _plain_type(each.type) for each in schema}
     pictures = _pictures(file, kinds, features)
     classes = [name for name, kind in kinds.items() if types.is_integer(kind) or _is_text(kind)]
     fields = dict(columns) if columns is not None else _named(file.file, list(kinds), pictures, classes, features)
@@ -90,9 +90,9 @@ def _may_annotate(name: str, kind: Any) -> bool:
     return role(name) is Role.COORDINATE or (may_be_typed(name) and has_planes)
 
 
-def _features(schema: Any) -> dict[str, Any]:
-    with contextlib.suppress(KeyError, TypeError, ValueError, AttributeError):
-        features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
+def _features(schema: Any, where: str) -> dict[str, Any]:
+    with contextlib.suppress(KeyError, TypeError, AttributeError):
+        features = parse_json(schema.metadata[b"huggingface"], f"{where}: its features")["info"]["features"]
         return {name: feature for name, feature in features.items() if isinstance(feature, dict)}
     return {}
 
@@ -143,10 +143,8 @@ def _named(
         ("image", values.closest(photos, values.IMAGE_WORDS) or photos),
         ("label", values.closest(declared, values.LABEL_WORDS) or declared or usual),
     ):
-        if field not in columns and len(candidates) == 1:
-            renamed[candidates[0]] = field
-        elif field not in columns and candidates:
-            warn(path, f"any of {', '.join(candidates)} could be the {field}, so none is. Choose with columns=.")
+        if field not in columns and (column := values.sole(field, candidates, path)):
+            renamed[column] = field
     return {renamed.get(name, name): name for name in columns if name not in _PANDAS_INDEX}
 
 

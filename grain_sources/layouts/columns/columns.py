@@ -7,17 +7,21 @@ import itertools
 import math
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
+import PIL.Image
 
 from viewgrain.core.arrays import Array
+from viewgrain.core.channels import Channels, channels_last, come_first, content_of, orders
 from viewgrain.core.codecs import is_encoded_picture
+from viewgrain.core.codecs.pillow import pillow_file
 from viewgrain.core.errors import DataError, warn
 from viewgrain.core.fields.image import Image
 from viewgrain.core.following import LEAST_MAP_SIDE
 from viewgrain.core.inference import may_be_typed, typed_view
 from viewgrain.core.names import is_map
+from viewgrain.core.text import decode_text
 from viewgrain.core.view import View
 from viewgrain.grain_sources.catalog import Catalog
 from viewgrain.grain_sources.layouts import values
@@ -43,25 +47,57 @@ class Rows(Protocol):
     def whole(self) -> Array: ...
 
 
-def chosen(path: str, found: Mapping[str, Rows], columns: Mapping[str, str]) -> Source:
-    """Returns a source of the columns that the user chose, as `{field: column}`."""
+class InMemory:
+    advice = ""
+
+    def __init__(self, name: str, column: Any) -> None:
+        if isinstance(column, list | tuple) and not all(
+            isinstance(v, int | float | np.number | np.bool_) for v in column
+        ):
+            column = np.fromiter(column, object, len(column))
+        self.name, self._array = name, np.asarray(column).view()
+        self._array.flags.writeable = False  # A step that wrote to a row would change later epochs.
+        self.shape, self.dtype = self._array.shape, self._array.dtype
+
+    def __len__(self) -> int:
+        return len(self._array)
+
+    def __getitem__(self, index: int) -> Any:
+        row = self._array[index]
+        return pillow_file(row) if isinstance(row, PIL.Image.Image) else row
+
+    def whole(self) -> Array:
+        return self._array
+
+
+class Options(NamedTuple):
+    """The options of `vg.open` that every container of columns takes."""
+
+    columns: Mapping[str, str] | None
+    channels: Channels
+    encoding: str | None
+
+
+def chosen(path: str, found: Mapping[str, Rows], columns: Mapping[str, str], options: Options) -> values.Typing:
+    """Returns a source of some columns, given as `{field: column}`."""
     if missing := set(columns.values()) - found.keys():
         raise DataError(path, f"it has no column {min(missing)!r}", f"Check columns=. It has {list(found)[:12]}.")
-    return _Table(path, {field: found[column] for field, column in columns.items()}, ())
+    return _Table(path, {field: found[column] for field, column in columns.items()}, options).with_channels(
+        options.channels
+    )
 
 
 def detected(
-    path: str, found: dict[str, Rows], *notes: str, is_strict: bool = False, any_split: bool = False
+    path: str, found: dict[str, Rows], options: Options, is_strict: bool = False, any_split: bool = False
 ) -> Source:
     """Returns a source of all columns, with the picture, the label and the splits guessed from names and shapes.
 
     Names such as `x_train` give splits, and with `any_split` so does `x_extra` beside them. Columns of another length
-    are left out, or refused if `is_strict`.
+    are left out with a warning, or refused if `is_strict`.
     """
-    lists = [name for name, rows in found.items() if _is_class_list(name, rows)]
-    class_names = (
-        tuple(_text(name) for name in found.pop(lists[0]).whole().tolist()) if lists and len(found) > 1 else ()
-    )
+    _require_columns(path, found)
+    lists = [name for name, rows in found.items() if _is_class_list(name, rows)][: len(found) > 1]
+    class_names = [_texts(found.pop(name).whole().tolist(), f"{path}: {name}", options.encoding) for name in lists]
     by_split: dict[str | None, dict[str, Rows]] = {}
     for name, rows in found.items():
         by_split.setdefault(split_in(name), {})[without_split(name) if split_in(name) else name] = rows
@@ -70,10 +106,30 @@ def detected(
         if any_split and rows.shape[1:] == model.shape[1:] and (split := _split_beside(column, name)):
             by_split.setdefault(split, {})[column] = by_split[None].pop(name, rows)
     if max(found.values(), key=_size) in by_split.get(None, {}).values():
-        return _table(path, found, class_names, is_strict, *notes)
-    if others := list(by_split.pop(None, {})):
-        notes += (f"Columns of no split are left out: {', '.join(others[:6])}.",)
-    return joined([_table(path, table, class_names, is_strict, *notes) for table in by_split.values()], list(by_split))
+        source = _table(path, found, options, is_strict)
+    else:
+        warn_of_unread(path, list(by_split.pop(None, {})), "they belong to no split")
+        source = joined([_table(path, table, options, is_strict) for table in by_split.values()], list(by_split))
+    return source.amended(class_names=tuple(class_names[0])) if class_names else source
+
+
+def warn_of_unread(path: str, names: Sequence[str], reason: str) -> None:
+    if names:
+        warn(path, f"{len(names):,} array(s) are left out, since {reason}: {', '.join(names[:6])}.")
+
+
+def _require_columns(path: str, found: Mapping[str, Rows]) -> None:
+    """Raises for arrays that are each one picture, whose rows or channels would pass for records."""
+    pictures = [n for n, r in found.items() if r.dtype == np.uint8 and len(r.shape) == 3 and orders("picture", r.shape)]
+    main = max(found.values(), key=_size)
+    planes = {rows.shape for rows in found.values() if len(rows.shape) == 2}
+    is_by_rows = main.name in pictures and main.shape[2] <= 4 < min(main.shape[:2])
+    if is_by_rows or any(len(found[name]) <= 4 and found[name].shape[1:] in planes for name in pictures):
+        if len(pictures) > 1:
+            remedy = "Convert a list of its arrays with vg.convert."
+            raise DataError(path, "it has a dataset for each picture, not columns", remedy)
+        cause = f"{pictures[0]} looks like one picture, of shape {found[pictures[0]].shape}, and not like a column"
+        raise DataError(path, cause, "Stack the pictures along a first axis, or choose it with columns=.")
 
 
 def _split_beside(column: str, name: str) -> str:
@@ -91,12 +147,11 @@ def _is_class_list(name: str, rows: Rows) -> bool:
     )
 
 
-def _text(value: Any) -> str:
-    return value.decode(errors="surrogateescape") if isinstance(value, bytes) else str(value)
-
-
-def _texts(value: Any) -> Any:
-    return list(map(_texts, value)) if isinstance(value, list) else _text(value) if isinstance(value, bytes) else value
+def _texts(value: Any, where: str, encoding: str | None) -> Any:
+    """Decodes bytes, also in lists. No text has a zero byte, so such a value stays as it is."""
+    if isinstance(value, list):
+        return [_texts(item, where, encoding) for item in value]
+    return decode_text(value, where, encoding) if isinstance(value, bytes) and b"\0" not in value else value
 
 
 def _size(rows: Rows) -> int:
@@ -104,18 +159,22 @@ def _size(rows: Rows) -> int:
     return int(math.prod(rows.shape) * (4096 if rows.dtype.hasobject else rows.dtype.itemsize))
 
 
+def _is_pixels(cell: Any) -> bool:
+    return getattr(cell, "dtype", None) == np.uint8 and cell.ndim == 3 and bool(orders("picture", cell.shape))
+
+
 def _has_picture_cells(rows: Rows) -> bool:
     if len(rows.shape) != 1 or rows.dtype.kind not in "OVS" or rows.dtype.names:
         return False
     cells: list[Any] = [cell for i in spread(len(rows), 3) if isinstance(cell := rows[i], _BUFFERS)]
-    return any(values.is_pixels(cell) or is_encoded_picture(bytes(cell)) for cell in cells)
+    return any(_is_pixels(cell) or is_encoded_picture(bytes(cell)) for cell in cells)
 
 
 def _is_raster(name: str, rows: Rows, least_axes: int = 3) -> bool:
     shape = rows.shape[1:]
     if values.raster_type(name).KIND != "image" and rows.dtype.kind in "biuf":
         return False  # `typed_view` decides.
-    framed = values.is_picture_shape(shape) or values.has_channels_first(shape) or len(shape) == least_axes == 2
+    framed = (len(shape) == 3 and bool(orders("picture", shape))) or len(shape) == least_axes == 2
     return (rows.dtype.kind == "u" and rows.dtype.itemsize == 1 and framed) or _has_picture_cells(rows)
 
 
@@ -126,46 +185,56 @@ def _is_integers(rows: Rows) -> bool:
     return rows.dtype.kind in "iu" or (isinstance(rows, matlab.Variable) and not np.modf(rows.whole())[0].any())
 
 
-def _table(path: str, found: dict[str, Rows], class_names: tuple[str, ...], is_strict: bool, *notes: str) -> _Table:
-    """Returns one table, in which the picture is named `image` and the class `label`."""
+def picture_and_label(path: str, found: Mapping[str, Rows]) -> tuple[str | None, str | None]:
+    """Returns the columns that become `image` and `label`."""
     colour = [name for name in found if values.raster_type(name).KIND == "image"]
     pictures = [n for n in colour if _is_raster(n, found[n])] or [n for n in colour if _is_raster(n, found[n], 2)]
-    images = values.closest(pictures, values.IMAGE_WORDS) or pictures
-    image = images[0] if len(images) == 1 else None
+    image = values.sole("image", values.closest(pictures, values.IMAGE_WORDS) or pictures, path)
     # A float `y` is more often a coordinate.
     numeric = [n for n, rows in found.items() if rows.dtype.kind in "iuf" and len(rows.shape) < 3]
     numeric = [n for n in numeric if _is_integers(found[n]) or values.words(n) & (values.LABEL_WORDS - {"y"})]
     labels = values.closest(numeric, values.LABEL_WORDS)
     if not labels and len(found) == 2 and image:
         labels = [n for n in numeric if not values.words(n) & {"id", "ids", "index", "indices", "idx"}]
-    label = labels[0] if len(labels) == 1 else None
-    for role, candidates in (("image", images), ("label", labels)):
-        if len(candidates) > 1:
-            warn(path, f"any of {', '.join(candidates)} could be the {role}, so none is. Choose with columns=.")
+    return image, values.sole("label", labels, path)
+
+
+def _table(path: str, found: dict[str, Rows], options: Options, is_strict: bool) -> Source:
+    image, label = picture_and_label(path, found)
     length = len(found[image] if image else max(found.values(), key=_size))
     if label and len(found[label]) != length and not values.words(label) & values.LABEL_WORDS:
         label = None
     kept = {name: rows for name, rows in found.items() if len(rows) == length or name == label or is_strict}
     renamed = {name: role for name, role in ((image, "image"), (label, "label")) if role not in kept}
-    others = sorted(found.keys() - kept.keys())
-    notes += (f"Columns of another length are left out: {', '.join(others[:6])}.",) if others else ()
-    return _Table(path, {renamed.get(name, name): rows for name, rows in kept.items()}, class_names, *notes)
+    warn_of_unread(path, sorted(found.keys() - kept.keys()), f"they do not have {length:,} rows")
+    return chosen(path, kept, {renamed.get(name, name): name for name in kept}, options)
 
 
 class _Table(values.Typing):
-    def __init__(self, path: str, fields: dict[str, Rows], class_names: tuple[str, ...], *notes: str) -> None:
+    def __init__(self, path: str, fields: dict[str, Rows], options: Options) -> None:
         if len({len(rows) for rows in fields.values()}) != 1:
             lengths = ", ".join(f"{rows.name} has {len(rows):,}" for rows in fields.values())
             raise DataError(
                 path, f"its columns differ in length: {lengths}", "Choose some with columns={field: column}."
             )
-        self._path, self._fields, self._class_names, self._notes = path, fields, class_names, notes
+        self._path, self._fields, self._encoding = path, fields, options.encoding
         self._rasters = {
             name: values.raster_type(name)
             for name, rows in fields.items()
             if _is_raster(name, rows, 2 if name == "image" else 3)
         }
         """The columns that are typed whatever a row holds, and so can be read lazily."""
+        self._turned = {
+            name
+            for name, rows in fields.items()
+            if come_first(
+                "picture" if name in self._rasters else content_of(name),
+                rows.shape[1:],
+                f"{path}: {rows.name}",
+                options.channels,
+            )
+        }
+        """The columns that are stored with their channels first."""
         self._maps = {n: r.shape[1:] for n, r in fields.items() if len(r.shape) > 2 and may_be_typed(n)}
         planes = (s[:2] for n, s in self._maps.items() if is_map(n) and s[2:] in ((), (1,)))
         self._canvas = None if self._rasters else next((s for s in planes if min(s) >= LEAST_MAP_SIDE), None)
@@ -176,7 +245,7 @@ class _Table(values.Typing):
         if self._labelled and self._fields["label"].dtype == np.uint8 and self._label_column.max(initial=0) == 255:
             notes.append("The labels are uint8 and reach 255. If there were more classes, they wrapped when written.")
         columns = {"labels": lambda rows: np.maximum(self._label_column[rows], -1)} if self._labelled else {}
-        return Catalog(len(self), class_names=self._class_names, columns=columns, notes=(*notes, *self._notes))
+        return Catalog(len(self), columns=columns, notes=tuple(notes))
 
     def __len__(self) -> int:
         return len(next(iter(self._fields.values())))
@@ -191,12 +260,16 @@ class _Table(values.Typing):
             raise DataError(self._path, "its labels do not fit 32 bits", "Give that column another name with columns=.")
         return stored.astype(np.int32)
 
-    def _pixels(self, name: str, index: int) -> bytes | Array:
+    def _cell(self, name: str, index: int) -> Any:
         rows = self._fields[name]
-        row = rows[index]
-        if len(rows.shape) == 1 and np.ndim(row) < 2:
-            return bytes(row)
-        return np.moveaxis(row, 0, -1) if values.has_channels_first(row.shape) else np.asarray(row)
+        if name in self._turned:
+            return np.moveaxis(rows[index], -3, -1)
+        if not rows.dtype.hasobject:
+            return rows[index]
+        return channels_last("image" if name in self._rasters else name, rows[index], self._path, self.channels)
+
+    def _pixels(self, name: str, index: int) -> bytes | Array:
+        return bytes(cell) if np.ndim(cell := self._cell(name, index)) < 2 else np.asarray(cell)
 
     def read(self, index: int) -> View:
         fields: dict[str, Any] = {}
@@ -208,11 +281,14 @@ class _Table(values.Typing):
                 fields[name] = self._label_column[index]
             elif name in self._maps and self.wanted is not None and name not in self.wanted:
                 continue
-            elif isinstance(value := rows[index], np.void) and value.dtype.names:
+            elif isinstance(value := self._cell(name, index), np.void) and value.dtype.names:
                 fields |= {f"{name}/{part}": value[part] for part in value.dtype.names}
+            elif rows.dtype.kind in "OSU":
+                where = f"{self._path}: {rows.name}, row {index}"
+                is_listed = isinstance(value, np.str_) or (isinstance(value, np.ndarray) and value.dtype.hasobject)
+                fields[name] = _texts(value.tolist() if is_listed else value, where, self._encoding)
             else:
-                is_objects = isinstance(value, np.ndarray) and value.dtype.hasobject
-                fields[name] = _texts(value.tolist() if is_objects or isinstance(value, np.str_) else value)
+                fields[name] = value
         if not (self._rasters or self._canvas):
             return View.of(fields)
         view = typed_view(fields, f"{self._path}: row {index}", self.wanted, self._canvas)

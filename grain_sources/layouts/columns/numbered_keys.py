@@ -14,8 +14,10 @@ import numpy as np
 
 from viewgrain.core import codecs
 from viewgrain.core.arrays import Array
+from viewgrain.core.channels import Channels, channels_last, content_of
 from viewgrain.core.errors import DataError
 from viewgrain.core.inference import may_be_typed, typed_view
+from viewgrain.core.text import decode_text
 from viewgrain.core.view import View
 from viewgrain.grain_sources.catalog import Catalog
 from viewgrain.grain_sources.files.index_cache import pack_text, unpack_text
@@ -100,10 +102,15 @@ def detect(store: Store) -> bool:
     return store.kind == "lmdb" and bool(families(store, store.names.sample())) and "fields" in _index(store)
 
 
-def open(store: Store) -> Source:
+def open(store: Store, *, channels: Channels = None) -> Source:
+    """Takes this option of `vg.open`.
+
+    Args:
+        channels: "first" or "last", if the shape of the stored pictures or latents does not show it.
+    """
     if "fields" not in _index(store):
         raise DataError(store.path, "its keys are not numbered in families", 'Try layout="pictures".')
-    return _Records(store)
+    return _Records(store).with_channels(channels)
 
 
 def _build(store: Store) -> dict[str, Array]:
@@ -177,14 +184,16 @@ class _Records(values.Typing):
             elif kind == "label":
                 fields |= {name: label} if (label := self._index["labels"][index]) >= 0 else {}
             elif kind == "pickle" and len(self._fields) == 1:
-                fields = values.pickled_fields(load(), where)
+                fields = values.pickled_fields(load(), where, self.channels)
             elif kind == "pickle":
-                fields[name] = values.unpickled(load(), where)
+                fields[name] = channels_last(name, values.unpickled(load(), where), where, self.channels)
             elif kind == "text":
-                fields[name] = load().decode(errors="surrogateescape")
+                fields[name] = decode_text(load(), where, self._store.encoding)
+            elif may_be_typed(name) or content_of(name):
+                fields[name] = channels_last(name, values.file_or_array(self._store, member), where, self.channels)
             else:
-                fields[name] = values.file_or_array(self._store, member) if may_be_typed(name) else load()
+                fields[name] = load()
         return typed_view(fields, where, self.wanted)
 
 
-LAYOUT = Layout("numbered_keys", detect, open, sign="its keys are numbered")
+LAYOUT = Layout("numbered_keys", detect, open, sign="its keys are numbered", refines=("webdataset",))

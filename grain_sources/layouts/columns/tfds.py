@@ -16,13 +16,14 @@ from typing import Any
 
 import numpy as np
 
+from viewgrain.core.channels import Channels, channels_last
 from viewgrain.core.errors import DataError, warn
 from viewgrain.core.fields.clip import Clip
 from viewgrain.core.fields.image import Image
 from viewgrain.core.fields.mask import Mask
 from viewgrain.core.fields.raster import Raster
 from viewgrain.core.inference import StatedBoxes, typed_view
-from viewgrain.core.limits import MAX_JSON_BYTES
+from viewgrain.core.text import parse_json
 from viewgrain.core.view import View
 from viewgrain.grain_sources.catalog import Catalog
 from viewgrain.grain_sources.files import paths
@@ -43,12 +44,13 @@ _VIDEO_CLASSES = ("video_feature.Video", "sequence_feature.Sequence", "image_fea
 _SHARD = re.compile(r"[^-]+-(.+)\.(array_record|tfrecord)-\d+-of-\d+")
 
 
-def open(folder: File, *, clips: bool = False) -> Source:
-    """Takes this option of `vg.open`.
+def open(folder: File, *, clips: bool = False, channels: Channels = None) -> Source:
+    """Takes these options of `vg.open`.
 
     Args:
         clips: Gives the pictures and numbers of an episode's steps as `Clip`s, so that `SampleClip` keeps the same
             steps of each.
+        channels: "first" or "last", if the shape of the stored pictures or latents does not show it.
     """
     files = shard_files(folder)
     is_array_record = _format(files[0]) == "array_record"
@@ -62,7 +64,7 @@ def open(folder: File, *, clips: bool = False) -> Source:
         warn(folder, "without viewgrain's extra `tfds` the shards are read directly, and tensors are flat.")
     else:
         decoder = _Decoder(folder, clips)
-        parts = [_Decoded(shard, decoder) for shard in shards]
+        parts = [_Decoded(shard, decoder).with_channels(channels) for shard in shards]
     return joined(parts, list(map(split_of, files)))
 
 
@@ -86,16 +88,15 @@ def _format(shard: File) -> str:
 
 def disagreement(folder: File, lengths: Mapping[File, int]) -> str | None:
     """Returns what is wrong with a folder's metadata, if anything, given the length of each of its `shard_files`."""
+    data = paths.read_file(folder.child(TFDS_INFO))
     try:
-        info = json.loads(folder.child(TFDS_INFO).head(MAX_JSON_BYTES))
+        info = parse_json(data, folder)
         listed = {split["name"]: list(map(int, split.get("shardLengths", ()))) for split in info["splits"]}
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        formats = info.get("fileFormat", "tfrecord"), *info.get("alternativeFileFormats", ())
+    except (DataError, ValueError, KeyError, TypeError, AttributeError, OverflowError):
         return f"{TFDS_INFO} cannot be read"
-    if _format(next(iter(lengths))) not in (
-        info.get("fileFormat", "tfrecord"),
-        *info.get("alternativeFileFormats", ()),
-    ):
-        return f"{TFDS_INFO} gives the format {info.get('fileFormat')}"
+    if _format(next(iter(lengths))) not in formats:
+        return f"{TFDS_INFO} gives the format {formats[0]}"
     for name, files in itertools.groupby(lengths, split_of):
         if (found := [lengths[file] for file in files]) != (stated := listed.get(name, [])):
             return f"{name} has {sum(found)} records in {len(found)} shards, not {sum(stated)} in {len(stated)}"
@@ -192,7 +193,7 @@ class _Decoder:
         timed = tuple(prefix for prefix in sequences if any(name.startswith(prefix) for name in videos))
         return features, decoders, pictures, boxes, timed
 
-    def decode(self, record: bytes, where: str, wanted: Collection[str] | None) -> View:
+    def decode(self, record: bytes, where: str, wanted: Collection[str] | None, channels: Channels) -> View:
         features, decoders, pictures, boxes, timed = self._parts
         try:
             example = dict(_flat(features.deserialize_example_np(record, decoders=decoders), ""))
@@ -204,7 +205,7 @@ class _Decoder:
             if name in boxes:
                 example[name] = _stated(value, boxes[name])
             elif name not in pictures:
-                example[name] = narrowed(name, value)
+                example[name] = narrowed(name, channels_last(name, value, where, channels))
             elif isinstance(value, bytes):
                 example[name] = pictures[name](value, origin=where)
             elif len(value):
@@ -269,7 +270,7 @@ class _Decoded(Rewritten, values.Typing):
         return self.inner.catalog.amended(class_names=self._decoder.class_names)
 
     def read(self, index: int) -> View:
-        return self._decoder.decode(*self.inner.record(index), self.wanted)
+        return self._decoder.decode(*self.inner.record(index), self.wanted, self.channels)
 
 
 LAYOUT = Layout("tfds", open=open, container="tfds", sign="it has dataset_info.json beside its shards")

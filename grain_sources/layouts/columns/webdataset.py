@@ -17,17 +17,19 @@ from typing import Any
 import numpy as np
 
 from viewgrain.core.arrays import Array
+from viewgrain.core.channels import Channels, channels_last
 from viewgrain.core.errors import DataError
 from viewgrain.core.fields.raster import Raster
 from viewgrain.core.inference import typed_view
 from viewgrain.core.limits import MAX_MEMBER_BYTES
+from viewgrain.core.text import decode_text, parse_json
 from viewgrain.core.view import View
 from viewgrain.grain_sources.catalog import NAMES, Catalog
 from viewgrain.grain_sources.files.file import too_large
 from viewgrain.grain_sources.files.index_cache import pack_text, unpack_text
 from viewgrain.grain_sources.files.names import PICTURES, is_picture
 from viewgrain.grain_sources.layouts import masks, values
-from viewgrain.grain_sources.layouts.layout import Evidence, Layout
+from viewgrain.grain_sources.layouts.layout import Evidence, Fit, Layout
 from viewgrain.grain_sources.layouts.text import is_paperwork
 from viewgrain.grain_sources.source import Source, spread
 from viewgrain.grain_sources.stores import hashes
@@ -56,7 +58,7 @@ def _main_field(name: str) -> str | None:
     )
 
 
-def detect(store: Store) -> bool:
+def detect(store: Store) -> bool | Fit:
     records: dict[str, list[str]] = {}
     for key, extension in map(_split, store.names.sample()):
         records.setdefault(key, []).append(extension)
@@ -74,11 +76,17 @@ def detect(store: Store) -> bool:
     is_regular = (
         len(extensions) <= 2 * max(map(len, grouped)) and len(grouped) > 1 and set(grouped[0]) & set(grouped[1])
     )
-    return bool(extensions & set(_KNOWN) or (is_regular and any("." in extension for extension in extensions)))
+    fits = bool(extensions & set(_KNOWN) or (is_regular and any("." in extension for extension in extensions)))
+    return fits and Fit(Evidence.NAMES, LAYOUT.sign)
 
 
-def open(store: Store) -> Source:
-    return _Records(store)
+def open(store: Store, *, channels: Channels = None) -> Source:
+    """Takes this option of `vg.open`.
+
+    Args:
+        channels: "first" or "last", if the shape of the stored pictures or latents does not show it.
+    """
+    return _Records(store).with_channels(channels)
 
 
 class _Records(values.Typing):
@@ -152,7 +160,14 @@ class _Records(values.Typing):
             if getattr(moments, "ndim", 0) != 3:
                 raise DataError(where, "it is not an array of shape (C, H, W)", "Write the shard again.")
             return name or "moments", np.moveaxis(moments, 0, -1)
-        return name or ("label" if kind == "cls" else kind), _decoded(kind, data, where)
+        value = _decoded(kind, data, where, self._store.encoding)
+        if kind in ("npy", *_PICKLES):
+            value = (
+                channels_last(name, value, where, self.channels)
+                if name
+                else values.unnamed(value, where, self.channels)
+            )
+        return name or ("label" if kind == "cls" else kind), value
 
 
 def _without_side_files(store: Store, files: list[tuple[str, int]]) -> list[tuple[str, int]]:
@@ -199,19 +214,16 @@ def _gunzipped(load: Callable[[], bytes], where: str) -> bytes:
     return data
 
 
-def _decoded(kind: str, data: bytes, where: str) -> Any:
+def _decoded(kind: str, data: bytes, where: str, encoding: str | None) -> Any:
     if kind in _INTEGERS:
-        return values.integer(data, where)
+        return values.integer(decode_text(data, where, encoding).encode(), where)
     if kind in _PICKLES:
         return values.unpickled(data, where)
     if kind == "npy":
         return values.npy(data, where)
     if kind == "json":
-        return values.from_json(data, where)
-    try:
-        return data.decode() if kind in _TEXTS else data
-    except ValueError as error:
-        raise DataError(where, f"it cannot be read ({error})", "Correct or remove it.") from None
+        return parse_json(data, where, encoding)
+    return decode_text(data, where, encoding) if kind in _TEXTS else data
 
 
 LAYOUT = Layout(
@@ -220,5 +232,6 @@ LAYOUT = Layout(
     open,
     sign="its files come in groups of one stem",
     splits_come_first=True,
-    evidence=Evidence.NAMES,
+    refines=("captions", "pairs"),
+    offers=lambda store, name: [{}] if _split(name)[1] in ("npy", "cls", "json", *_PICKLES) else [],
 )

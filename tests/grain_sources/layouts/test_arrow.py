@@ -114,8 +114,6 @@ def test_configurations_missing_shards_and_unlike_tables(tmp_path, caplog):
         vg.open(tmp_path / "hub")
     assert len(vg.open(tmp_path / "hub", root="cropped")) == 2
     assert "Only 1 of the 3 files of 'train'" in warnings_of(caplog, tmp_path / "hub/full")[0]
-    write(tmp_path / "hive/label=cat/0.parquet", {"image": PNGS})
-    assert "'label=cat' hold the values" in warnings_of(caplog, tmp_path / "hive", root="")[0]
     write(tmp_path / "hub/full/train-00001-of-00003.parquet", {"text": ["a"]})
     with pytest.raises(vg.DataError, match="different columns"):
         vg.open(tmp_path / "hub/full")

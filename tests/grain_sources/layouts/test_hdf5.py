@@ -191,7 +191,7 @@ def write_matlab(path, **arrays):
 
 
 @pytest.mark.parametrize("axis", [-1, 0])
-def test_matlabs_arrays_are_upright(tmp_path, axis):
+def test_matlabs_arrays_are_upright(tmp_path, caplog, axis):
     depths = np.float32(np.array(PIXELS)[..., 0] + 1.0)
     path = write_matlab(
         tmp_path / "a.mat",
@@ -204,7 +204,7 @@ def test_matlabs_arrays_are_upright(tmp_path, axis):
     source = pickle.loads(pickle.dumps(vg.open(path)))
     expected = [LABELLED[i] | {"depths": depths[i], "tilt": np.arange(3.0) + 3 * i} for i in range(12)]
     assert_same(samples(source), expected)
-    assert any("title" in note for note in source.catalog.notes)
+    assert any("title" in warning for warning in caplog.messages)
 
 
 @pytest.mark.parametrize("maxshape", [(12, None, 7), (12, 5, None), (None, 5, 7), (None, None, 7)])

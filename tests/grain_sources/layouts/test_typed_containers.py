@@ -106,7 +106,7 @@ def test_what_has_no_known_reading_is_refused_only_if_it_is_kept(tmp_path, write
 @pytest.mark.parametrize("write", list(CONTAINERS.values())[:-1], ids=list(CONTAINERS)[:-1])
 def test_a_name_alone_changes_no_values(tmp_path, write):
     rng = np.random.default_rng(0)
-    shapes = {"depth_latent": (4, 12, 18), "attention_mask": (14, 21), "text_mask": (H * W,), "patch_mask": (6, 9)}
+    shapes = {"depth_latent": (12, 18, 4), "attention_mask": (14, 21), "text_mask": (H * W,), "patch_mask": (6, 9)}
     shapes |= {"seg_features": (5, 6, 9), "mask_logits": (12, 18, 5), "depth": (H, W), "depth_residual": (H, W)}
     fields = {name: rng.uniform(-1, 1, shape).astype(np.float32) for name, shape in shapes.items()}
     view = vg.open(write(tmp_path, fields | {"sensor_depth": np.where(DEPTH > 9, DEPTH, -1)}))[0]
