@@ -59,7 +59,9 @@ def _built(request: Request, ledger: Ledger, source: Source) -> dict[str, Any]:
 
     def count(entries: dict[str, dict[str, Any]], kind: str, store: Store, positions: Array) -> None:
         if len(positions):
-            entries.setdefault(kind, {"kind": kind, "count": 0, "example": store.names[positions.item(0)]})
+            # The example is the first file with the middle one's ending, and so seldom a lone configuration file.
+            alike = store.names.ending_with([store.names[positions.item(len(positions) // 2)][-4:]], positions)
+            entries.setdefault(kind, {"kind": kind, "count": 0, "example": store.names[positions.item(alike.argmax())]})
             entries[kind]["count"] += len(positions)
 
     for store in ledger.stores():

@@ -18,7 +18,7 @@ from viewgrain.grain_sources.detection import choice
 from viewgrain.grain_sources.detection.ledger import Ledger
 from viewgrain.grain_sources.detection.request import Request
 from viewgrain.grain_sources.detection.trees import Trees
-from viewgrain.grain_sources.files.names import PICTURES
+from viewgrain.grain_sources.files.names import PICTURES, is_picture
 from viewgrain.grain_sources.files.session import current_session
 from viewgrain.grain_sources.source import Source, spread
 from viewgrain.grain_sources.stores.store import Store
@@ -72,7 +72,7 @@ def _are_alike(one: Source, other: Source) -> bool:
     poses = [source.catalog.column("poses") for source in (one, other)]
     if poses[0] is not None and poses[1] is not None:
         return np.array_equal(poses[0], poses[1])
-    return all(one.name(index) == other.name(index) for index in range(len(one)))
+    return is_picture(one.name(0)) and all(one.name(index) == other.name(index) for index in range(len(one)))
 
 
 def _keeps(trial: _Trial, source: Source) -> bool:

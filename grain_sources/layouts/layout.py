@@ -69,12 +69,8 @@ class Layout:
     """Whether converting more of the dataset extends an earlier conversion, even one without a limit."""
     implied_by: str | None = None
     """An option of `vg.open` that selects this layout, unless another that takes it is detected."""
-    is_fallback: bool = False
-    """Whether nearly any tree fits it, so that wrapping folders and splits are looked for first."""
     splits_come_first: bool = False
     """Whether top-level split folders are read one by one, even if the layout detects the tree as a whole."""
-    folders_are_classes: bool = False
-    """Whether, when this layout is requested, a lone folder or an archive of pictures is a class."""
     holds_shards: Callable[[Store], bool] | None = None
     """Whether a folder has archives that `open` reads itself. It then gets that folder, with the files beside them."""
 

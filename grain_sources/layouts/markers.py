@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import json
 import re
 import weakref
 from collections.abc import Iterator, Mapping
@@ -50,15 +49,3 @@ def _first_of_each(store: Store, markers: Mapping[str, Marker]) -> dict[str, Arr
         found = (match[0] for match in marker._among(store, positions) if not is_paperwork(match[0]))
         names[key] = list(itertools.islice(found, _KEPT))
     return {"names": pack_text(names)}
-
-
-def is_json(text: bytes) -> bool:
-    """Returns whether `text` is valid JSON.
-
-    Layouts accept a marker file that is not, so that a damaged dataset fails and is not read as plain pictures.
-    """
-    try:
-        json.loads(text)
-    except (ValueError, RecursionError):
-        return False
-    return True

@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from viewgrain.core import decompressing
 from viewgrain.core.arrays import Array
 from viewgrain.core.errors import DataError
 from viewgrain.grain_sources.files.file import File
@@ -56,7 +57,7 @@ def kind_of(path: File) -> str:
     if head[257:262] == b"ustar":
         return "tar"
     other = other_formats.recognised(path, head)
-    if head.startswith(tuple(spool.TAR_OPENERS)) and kind_by_name(path) != "tfrecord" and not other:
+    if head.startswith(tuple(decompressing.SIGNATURES)) and kind_by_name(path) != "tfrecord" and not other:
         return "compressed tar"
     if head.startswith(_ARRAY_RECORD):
         return "arrayrecord"

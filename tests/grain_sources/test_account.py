@@ -173,7 +173,7 @@ UNREAD = {
     "COCO with splits": (under("train2017", FLAT) | {"annotations/train.json": "{}"}, "annotations/train.json"),
     "a lone JSON": (under("images", FLAT) | {"coco.json": "{}"}, "coco.json"),
     "VOC": (under("JPEGImages", FLAT) | {"ImageSets/Main/a.txt": "", "Annotations/photo_a.xml": ""}, "photo_a.xml"),
-    "YOLO": (under("images", FLAT) | {"labels/photo_a.txt": "0 .5 .5 1 1"}, "labels/photo_a.txt"),
+    "YOLO": (under("images", FLAT) | {"data.yaml": "", "labels/photo_a.txt": "0 .5 .5 1 1"}, "labels/photo_a.txt"),
 }
 
 

@@ -80,8 +80,8 @@ def _side_file(option: Any, store: Store | None) -> Any:
     if not isinstance(option, str | os.PathLike):
         return option
     if store and (name := os.fspath(option)) in store.names and not os.path.lexists(name):
-        return SideFile(store.read(name), store.where(name))
-    return SideFile(paths.read_file(file := paths.given(option)), str(file))
+        return SideFile(store.read(name), store.where(name), store.encoding)
+    return SideFile(paths.read_file(file := paths.given(option)), str(file), store and store.encoding)
 
 
 def _chosen_splits(known: Sequence[str], wanted: Sequence[str] | None, choice: Choice, where: str) -> list[str]:
@@ -112,4 +112,5 @@ LAYOUT = Layout(
     holds_shards=tree.holds_shards,
     restore=restore,
     evidence=Evidence.DECLARED,
+    refines=("voc", "label_file"),
 )

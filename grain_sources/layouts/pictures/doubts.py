@@ -17,10 +17,6 @@ _MOST_FOLDERS, _NAMES_A_FOLDER = 12, 300
 _FIRST = re.compile(r"(.*\D)?0*[01]\)?")
 
 
-def of_pictures(store: Store) -> list[str]:
-    return []
-
-
 def of_classes(store: Store, classes: Sequence[str]) -> tuple[list[str], list[str]]:
     """Returns the doubts that these folders are classes, and notes on signs that are too weak for a warning."""
     doubts, notes, pictures = list[str](), list[str](), {}
