@@ -14,10 +14,12 @@ import xxhash
 from tqdm import tqdm
 
 from viewgrain.conversion import engines, extension, iterables, publishing
-from viewgrain.conversion.bucket import destination_at
+from viewgrain.conversion.destination import Host, destination_at
+from viewgrain.conversion.engines import Job, Task
 from viewgrain.conversion.recode import Recode
-from viewgrain.conversion.shards import Job, Shard, records_per_shard
+from viewgrain.conversion.shards import Receipt, records_per_shard
 from viewgrain.conversion.writers import WRITERS
+from viewgrain.conversion.writing import Writing, writing_to
 from viewgrain.core.arrays import Array
 from viewgrain.core.codecs.jpeg import Jpeg
 from viewgrain.core.errors import DataError
@@ -78,7 +80,7 @@ def convert(
     Args:
         source_or_path: What `vg.open` takes or returns, a compressed tar or TFRecord, or any sequence or
             iterable of views or dicts. An iterable passes through a temporary file in the destination.
-        destination: A new or empty folder, which may be at a `gs://` or `s3://` address.
+        destination: A new or empty folder, which may be at a `gs://`, `s3://` or `az://` address.
         format: "arrayrecord", "lmdb", "hdf5", or "tfds" for `tfds.builder_from_directory`.
         overwrite: Replace a converted dataset at `destination`. It stays whole until the new one is.
         limit: Convert exactly this many records from the start. A later call with a larger limit, or none,
@@ -113,14 +115,14 @@ def convert(
     split = None if split == ALL else split
     given: Any = None if files else _as_input(source_or_path, split, limit, open_options)
     inputs = files or (given.catalog.inputs if isinstance(given, Source) else ())
-    output = destination_at(target, inputs)
+    output = destination_at(target, inputs, Host())
 
     # A sequential input can be read only in part if the output is a prefix of it.
     is_prefix = all(value is None for name, value in open_options.items() if name not in ("layout", "first"))
     wanted = (limit or open_options.get("first")) if is_prefix else None
     try:
         extending = output.is_growing = not overwrite and extension.may_grow(target)
-        with output.writing(overwrite or extending):
+        with writing_to(output, overwrite or extending) as writing:
             with (
                 compressed_tar.unpacking_into(str(output.work)),
                 spool.spooling_into(str(output.work), wanted, progress),
@@ -143,12 +145,12 @@ def convert(
             columns[KEYS] = _keys(source, recode)
             if codec and any(isinstance(f, Image) and isinstance(f.picture(), Jpeg) for f in source[0].values()):
                 _log.warning("codec='zstd' leaves JPEGs as they are. To decode those faster, use max_side.")
-            shards = _write_shards(job, plan, workers, scheduler, progress)
-            if class_names is not None and (most := max(s.labels.max() for s in shards)) >= len(class_names):
+            shards = _write_shards(writing, job, plan, workers, scheduler, progress)
+            if class_names is not None and (most := max(max(s.labels) for s in shards)) >= len(class_names):
                 raise ValueError(f"A record has the label {most}, and class_names has {len(class_names)} names.")
             about = {**source.catalog.about, **({} if limit is None else {extension.LIMITED: True})}
             catalog = source.catalog.amended(about=about)
-            publishing.publish(output, format, shards, catalog, columns, _fingerprint(source, recode))
+            publishing.publish(writing, format, shards, catalog, columns, _fingerprint(source, recode))
     except Unreachable as error:
         raise Unreachable(f"{error} Then run it again: finished shards are kept.") from None
     except OSError as error:
@@ -213,23 +215,27 @@ def _plan(source: Source, shard_size: int | None, format: str, ends: Sequence[in
 
 
 def _write_shards(
-    job: Job, plan: list[range], workers: int | None, scheduler: str | None, progress: bool
-) -> list[Shard]:
+    writing: Writing, job: Job, plan: list[range], workers: int | None, scheduler: str | None, progress: bool
+) -> list[Receipt]:
+    """Workers only stage shards, which are named by content. One that outlives this process then does no harm."""
+    receipts = writing.receipts(range(len(plan)))
+    tasks = [Task(number, records, receipts.get(number)) for number, records in enumerate(plan)]
     if workers is None:
         workers = usable_cores() if len(plan) > 1 else 0
     if scheduler is not None:
-        run = engines.on_dask(job, plan, scheduler)
+        run = engines.on_dask(job, tasks, scheduler)
     else:
-        run = engines.in_a_pool(job, plan, min(workers, len(plan))) if workers else engines.in_this_process(job, plan)
-    shards = {}
+        run = engines.in_a_pool(job, tasks, min(workers, len(plan))) if workers else engines.in_this_process(job, tasks)
     with (
         tqdm(total=len(job.source), unit=" records", desc="Converting", disable=not progress) as bar,
         contextlib.closing(run),
     ):
-        for number, shard in run:
-            shards[number] = shard
-            bar.update(shard.part.records)
-    return [shards[number] for number in range(len(plan))]
+        for number, receipt in run:
+            if receipt:
+                writing.keep(number, receipt)
+                receipts[number] = receipt
+            bar.update(len(plan[number]))
+    return [receipts[number] for number in range(len(plan))]
 
 
 def _fingerprint(source: Source, recode: Recode) -> str:

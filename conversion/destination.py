@@ -1,191 +1,187 @@
-"""Where a dataset is written. The old dataset, if any, stays valid until the new manifest replaces it."""
+"""The folder that a dataset is written to, on a disk or in a bucket. Each file appears whole or not at all."""
 
 from __future__ import annotations
 
 import contextlib
 import fcntl
+import io
 import os
 import shutil
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
-from viewgrain.conversion import tfds
+import xxhash
+
 from viewgrain.core.errors import DataError
+from viewgrain.grain_sources.files import index_cache
 from viewgrain.grain_sources.files.file import File
 from viewgrain.grain_sources.files.local import LocalFile
+from viewgrain.grain_sources.files.urls import Url
 from viewgrain.grain_sources.records import manifest
-from viewgrain.grain_sources.records.manifest import Part
+from viewgrain.grain_sources.records.manifest import UNFINISHED, Part
+
+_MOST_CONDITIONAL_BYTES = 2**29  # A conditional write is held in memory.
 
 
-class Writer(NamedTuple):
-    """One of `total` processes that write to a destination. Number 0 publishes the dataset and cleans up."""
+class Host(NamedTuple):
+    """One of `total` processes that write a dataset. Number 0 publishes it and cleans up."""
 
-    number: int
-    total: int
+    number: int = 0
+    total: int = 1
 
-    @property
-    def suffix(self) -> str:
-        return str(self.number or "")
-
-
-ALONE = Writer(0, 1)
+    def own(self, stem: str) -> str:
+        """Returns a name that no other host writes."""
+        return f"{stem}.{self.number}" if self.number else stem
 
 
 class Destination:
     """A folder on a disk.
 
     Attributes:
-        work: The local folder for unfinished work.
-        writer: This process's place among those that write here.
+        work: The local folder for temporary files.
         is_growing: Whether the dataset here is being extended. Its files are then neither replaced nor removed, since
             a source that is open may still read them.
     """
 
     is_growing = False
 
-    def __init__(self, target: File, writer: Writer = ALONE) -> None:
-        self.target, self.work, self.writer = target, Path(target, manifest.UNFINISHED), writer
+    def __init__(self, target: File, host: Host) -> None:
+        self.target, self.host, self.work = target, host, Path(target, UNFINISHED)
 
     @contextlib.contextmanager
-    def writing(self, overwrite: bool) -> Iterator[None]:
-        """Checks and locks the destination, and provides the `work` folder for the duration of the block."""
-        with working_in(self.work, self.is_replacing(overwrite), self.writer):
-            yield
+    def temporary(self) -> Iterator[Path]:
+        """Yields a unique path, since a cluster may run the same task twice at once."""
+        path = self.work / self.host.own(f"{uuid.uuid4().hex}.tmp")
+        try:
+            yield path
+        finally:
+            path.unlink(missing_ok=True)
 
-    def is_replacing(self, overwrite: bool) -> bool:
-        """Returns whether there is a dataset to replace. Raises if the folder holds files that we did not write."""
-        target = self.target
-        if not (target.is_folder() or target.is_file() or os.path.exists(target)):
-            return False
-        if target.is_folder():
-            if manifest.is_converted(target):
-                if not overwrite:
-                    raise DataError(
-                        target, "a dataset is already here", "Pass overwrite=True (--overwrite) to replace it."
-                    )
-                return True
-            names = set(target.children()) - {manifest.UNFINISHED, "lost+found", ".DS_Store"}
-            if target.child(manifest.UNFINISHED).is_folder():
-                names -= set(tfds.METADATA_FILES)
-            if all(map(manifest.is_own_file, names)):
-                return False
-        raise DataError(target, "it exists and is not a converted dataset", "Choose a new or empty folder.")
+    def remove_temporaries(self) -> None:
+        for path in self.work.glob(self.host.own("*.tmp")):
+            path.unlink(missing_ok=True)
 
-    def temporary(self) -> contextlib.AbstractContextManager[Path]:
-        return _temporary_file(self.work, self.writer)
+    def stage(self, temporary: Path, stem: str, extension: str, records: int) -> Part:
+        """Names a complete temporary file after its checksum, and stores it to await the manifest."""
+        checksum = LocalFile(temporary).checksum()
+        part = Part(manifest.part_name(stem, checksum, extension), records, temporary.stat().st_size, checksum)
+        self._store(temporary, part)
+        return part
 
-    def receipt(self, name: str) -> File:
-        return self.target.child(f"{manifest.UNFINISHED}/{name}")
-
-    def accept(self, part: Part, receipt: str, text: str) -> None:
-        """Records that a shard in `work` is finished, by writing `text` as its receipt."""
-        self.leave(receipt, text.encode())
-
-    def leave(self, name: str, data: bytes) -> None:
-        """Writes a file among the receipts, where other hosts and later runs find it."""
-        with self.temporary() as temporary:
-            temporary.write_bytes(data)
-            temporary.replace(self.receipt(name))
-
-    def discard_unfinished(self) -> None:
-        """Removes what earlier runs left, so that none of it is used, even if this run is killed too."""
-        for path in sorted(self.work.glob("*-*"), key=lambda path: path.suffix != ".json"):  # Receipts go first.
-            path.unlink()
+    def _store(self, temporary: Path, part: Part) -> None:
+        flush(temporary)
+        temporary.replace(self.work / part.file)
 
     def has_arrived(self, part: Part) -> bool:
-        """Returns whether a shard that a cluster reports as written is visible from this machine."""
+        """Returns whether a file that a cluster has just staged is visible from this machine."""
         return (self.work / part.file).exists()
 
     def has(self, part: Part) -> bool:
-        """Returns whether the shard is intact, in `work` or in the target, where a killed run may have moved it."""
-        places = LocalFile(self.work / part.file), self.target.child(part.file)
+        """Returns whether a staged file is intact. A killed run may have moved it into place."""
+        places = map(self.target.child, (unfinished(part.file), part.file))
         return any(file.is_file() and file.checksum() == part.checksum for file in places)
 
-    def publish(self, files: Mapping[str, str], texts: Mapping[str, str]) -> None:
-        """Moves `files` from their present names to their final ones, then writes `texts`, the manifest last.
+    def place(self, part: Part, name: str) -> None:
+        """Gives a staged file its name in the dataset."""
+        if not self._holds(self.target.child(name), part):
+            (self.work / part.file).replace(self.target.child(name))
 
-        Only then does it remove the files of a dataset that it replaces.
-        """
-        destination, was_tfds = self.work.parent, self.is_tfds()
-        for name, text in texts.items():
-            (self.work / f"{name}.tmp").write_text(text, encoding="utf-8", errors="surrogateescape")
-            flush(self.work / f"{name}.tmp")
-        for present, final in files.items():
-            if ((self.work / present).exists() and not self.is_growing) or not (destination / final).exists():
-                (self.work / present).replace(destination / final)
-        flush(destination)
-        for name in sorted(texts, key=lambda name: name == manifest.FILE):
-            (self.work / f"{name}.tmp").replace(destination / name)
-        flush(destination)
-        for name in self.outdated(files, texts, was_tfds):
-            (destination / name).unlink()
+    def _holds(self, file: File, part: Part) -> bool:
+        """A file is not written again, since a source that is open may refuse a new version of the same bytes."""
+        return file.is_file() and (self.is_growing or file.checksum() == part.checksum)
 
-    def is_tfds(self) -> bool:
-        return any(name.startswith("viewgrain-") for name in self.target.children())
+    def write(self, name: str, data: bytes, **condition: Any) -> None:
+        """Writes a small file. Only a bucket can test the condition, which `unchanged` gives."""
+        path = Path(self.target, name)
+        is_final = path.parent != self.work  # Unfinished work is checked before use, so a crash may damage it.
+        with self.temporary() as temporary:
+            temporary.write_bytes(data)
+            if is_final:
+                flush(temporary)
+                flush(path.parent)
+            temporary.replace(path)
+        if is_final:
+            flush(path.parent)
 
-    def outdated(self, files: Mapping[str, str], texts: Mapping[str, str], was_tfds: bool) -> list[str]:
-        others = set(self.target.children()) - {*files.values(), *texts}
-        if self.is_growing:
-            others &= files.keys()  # A bucket renames by copying, which leaves the first name behind.
-        return [name for name in others if manifest.is_own_file(name) or (was_tfds and name in tfds.METADATA_FILES)]
+    def remove(self, names: Iterable[str]) -> None:
+        for name in names:
+            Path(self.target, name).unlink(missing_ok=True)
 
-
-@contextlib.contextmanager
-def working_in(folder: Path, replacing: bool, writer: Writer = ALONE) -> Iterator[None]:
-    """Creates and locks the work folder. After a failure it is kept only if another run can use its shards."""
-    destination = folder.parent
-    created = not destination.exists()
-    folder.mkdir(parents=True, exist_ok=True)
-    with (folder / f"lock{writer.suffix}").open("w") as lock:
-        lock_or_raise(lock, destination, "another conversion is writing here")
-        _remove_temporaries(folder, writer)
-        try:
-            yield
-        except BaseException as error:
-            _remove_temporaries(folder, writer)
-            is_useless = not any(folder.glob("shard-*.json")) or (replacing and isinstance(error, DataError))
-            if is_useless and writer == ALONE:
-                shutil.rmtree(folder, ignore_errors=True)
-                if created and destination.exists() and not any(destination.iterdir()):
-                    destination.rmdir()
-            raise
-    if not writer.number:
-        shutil.rmtree(folder, ignore_errors=True)
+    def clear(self) -> None:
+        """Removes the unfinished work."""
+        shutil.rmtree(self.work, ignore_errors=True)
 
 
-def lock_or_raise(file: IO[Any], where: object, if_taken: str) -> None:
+class _Bucket(Destination):
+    """Files are made in the cache, and uploaded straight to their place, since a bucket cannot rename."""
+
+    target: Url
+
+    def __init__(self, target: Url, host: Host) -> None:
+        if target.is_web:
+            raise ValueError("A web server cannot be written to. Give a folder, or a gs://, s3:// or az:// address.")
+        self.target, self.host = target, host
+        self.work = index_cache.folder() / "uploads" / xxhash.xxh3_64_hexdigest(os.fsencode(host.own(target)))
+
+    def temporary(self) -> contextlib.AbstractContextManager[Path]:
+        self.work.mkdir(parents=True, exist_ok=True)  # A cluster's worker then needs no shared folder.
+        return super().temporary()
+
+    def _store(self, temporary: Path, part: Part) -> None:
+        if not self._holds(file := self.target.child(part.file), part):
+            # Host 0 and a host that restarted may both be redoing this shard.
+            only_new = self.host.total > 1 and part.bytes <= _MOST_CONDITIONAL_BYTES and not file.is_file()
+            with temporary.open("rb") as content, contextlib.suppress(FileExistsError):
+                file.write(content, only_new=only_new)
+
+    def has(self, part: Part) -> bool:
+        return (file := self.target.child(part.file)).is_file() and file.size == part.bytes
+
+    has_arrived = has
+
+    def place(self, part: Part, name: str) -> None:
+        if name != part.file and not self._holds(final := self.target.child(name), part):
+            self.target.child(part.file).copy_to(final)
+
+    def write(self, name: str, data: bytes, **condition: Any) -> None:
+        self.target.child(name).write(io.BytesIO(data), **condition)
+
+    def remove(self, names: Iterable[str]) -> None:
+        list(self.target.overlapped(Url.remove, map(self.target.child, names)))
+
+    def clear(self) -> None:
+        self.remove(map(unfinished, self.target.child(UNFINISHED).children()))
+
+
+def destination_at(target: File, inputs: Iterable[str], host: Host) -> Destination:
+    """Returns the destination for `target`. Raises if it is inside one of `inputs`, the paths being read."""
+    for path in inputs:
+        if Path(path).resolve() in Path(target).resolve().parents:
+            raise ValueError(f"The destination {target} is inside the dataset being read. Choose a folder outside it.")
+    return _Bucket(target, host) if isinstance(target, Url) else Destination(target, host)
+
+
+def unfinished(name: str) -> str:
+    """Returns the path of a file that other hosts and later runs can find, until the dataset is published."""
+    return f"{UNFINISHED}/{name}"
+
+
+def unchanged(file: File) -> dict[str, Any]:
+    """Returns the condition for a write that fails if `file` is no longer as it was first seen."""
+    return {"replacing": file.stamp} if file.is_file() else {"only_new": True}
+
+
+def lock_or_raise(file: IO[Any], where: object, if_taken: str) -> bool:
+    """Returns whether the file is locked. Some network file systems have no locks."""
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
         raise DataError(where, if_taken, "Wait for it to end.") from None
-    except OSError:  # Some network file systems have no locks.
-        pass
-
-
-def _remove_temporaries(folder: Path, writer: Writer) -> None:
-    for path in folder.glob(f"*.tmp{writer.suffix}"):
-        path.unlink(missing_ok=True)
-
-
-@contextlib.contextmanager
-def _temporary_file(folder: Path, writer: Writer) -> Iterator[Path]:
-    """Yields a unique path, since a cluster may run the same task twice at once."""
-    path = folder / f"{uuid.uuid4().hex}.tmp{writer.suffix}"
-    try:
-        yield path
-    finally:
-        path.unlink(missing_ok=True)
-
-
-def finish_part(temporary: Path, stem: str, extension: str, records: int) -> Part:
-    """Flushes a complete temporary file to disk, and renames it after its checksum."""
-    flush(temporary)
-    checksum = LocalFile(temporary).checksum()
-    part = Part(manifest.part_name(stem, checksum, extension), records, temporary.stat().st_size, checksum)
-    temporary.replace(temporary.with_name(part.file))
-    return part
+    except OSError:
+        return False
+    return True
 
 
 def flush(path: Path) -> None:

@@ -26,7 +26,8 @@ def may_grow(destination: File) -> bool:
         return False
     about = manifest.read(destination).about
     layout = registry.owner(about, registry.layouts(registry.added()))
-    return LIMITED in about or (layout is not None and layout.always_extends)
+    # A dataset whose splits are cut by counts of records is often converted in part, and extended later.
+    return LIMITED in about or (layout is not None and layout.divide is not None)
 
 
 def shard_ends(destination: File) -> list[int]:

@@ -7,8 +7,9 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from viewgrain.conversion import tfds
-from viewgrain.conversion.destination import Destination, finish_part
-from viewgrain.conversion.shards import Shard
+from viewgrain.conversion.destination import Destination
+from viewgrain.conversion.shards import Receipt
+from viewgrain.conversion.writing import Writing
 from viewgrain.core.arrays import Array
 from viewgrain.core.errors import DataError, warn
 from viewgrain.grain_sources.catalog import OF_STORAGE, Catalog
@@ -30,15 +31,15 @@ def columns_of(catalog: Catalog) -> dict[str, Array | None]:
 
 
 def publish(
-    destination: Destination,
+    writing: Writing,
     format: str,
-    shards: Sequence[Shard],
+    shards: Sequence[Receipt],
     catalog: Catalog,
     catalog_columns: Mapping[str, Array | None],
     fingerprint: str,
 ) -> None:
     """Makes the shards a dataset. `catalog_columns` is `columns_of(catalog)`."""
-    written = [shard.part for shard in shards]
+    destination, written = writing.destination, [shard.part for shard in shards]
     parts, texts = _as_tfds(shards, catalog) if format == "tfds" else (written, {})
     columns = _write_columns(destination, np.concatenate([shard.labels for shard in shards]), catalog_columns)
     tables = _write_tables(destination, catalog)
@@ -55,12 +56,11 @@ def publish(
         tables=tables,
         about=dict(catalog.about),
     ).to_json()
-    files = {old.file: new.file for old, new in zip(written, parts, strict=True)}
-    files |= {part.file: part.file for part in (*columns.values(), *tables.values())}
-    destination.publish(files, texts)
+    names = {old: new.file for old, new in zip(written, parts, strict=True)}
+    writing.publish(names | {part: part.file for part in (*columns.values(), *tables.values())}, texts)
 
 
-def _as_tfds(shards: Sequence[Shard], catalog: Catalog) -> tuple[list[Part], dict[str, str]]:
+def _as_tfds(shards: Sequence[Receipt], catalog: Catalog) -> tuple[list[Part], dict[str, str]]:
     schema: Schema = {}
     start, names = 0, []
     rest = "other" if catalog.splits else "train"  # Beside named splits, a record in none is not for training.
@@ -76,14 +76,14 @@ def _write_tables(destination: Destination, catalog: Catalog) -> dict[str, Part]
     for name, data in catalog.tables().items():
         with destination.temporary() as temporary:
             temporary.write_bytes(data)
-            tables[name] = finish_part(temporary, f"table_{name}", "bin", 1)
+            tables[name] = destination.stage(temporary, f"table_{name}", "bin", 1)
     if catalog.group_arrays and (groups := catalog.column("groups")) is not None:
         for kind in catalog.group_arrays:
             name = group_arrays.PREFIX + kind
             with destination.temporary() as temporary:
                 with temporary.open("wb") as file:
                     group_arrays.write(file, _arrays(catalog, kind, groups))
-                tables[name] = finish_part(temporary, f"table_{name}", "bin", 1)
+                tables[name] = destination.stage(temporary, f"table_{name}", "bin", 1)
     return tables
 
 
@@ -106,5 +106,5 @@ def _write_columns(
             with destination.temporary() as temporary:
                 with temporary.open("wb") as file:
                     np.save(file, values, allow_pickle=False)
-                columns[name] = finish_part(temporary, manifest.column_stem(name), "npy", len(values))
+                columns[name] = destination.stage(temporary, manifest.column_stem(name), "npy", len(values))
     return columns

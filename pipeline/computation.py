@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import logging
-from collections.abc import Callable, Collection, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -13,13 +12,10 @@ import numpy as np
 from tqdm import tqdm
 
 from viewgrain.conversion.probe import Probe, Results
-from viewgrain.conversion.shared_writing import Computed
 from viewgrain.core.errors import DataError
 from viewgrain.pipeline.batches import Batches
 from viewgrain.pipeline.loading.collate import Batch
 from viewgrain.pipeline.results import Input, PendingBatch, RecordMaker
-
-_log = logging.getLogger("viewgrain")
 
 
 class Computation:
@@ -32,10 +28,15 @@ class Computation:
     """
 
     def __init__(
-        self, load: Callable[..., Batches], function: Callable[[Batch], Any], records: RecordMaker, batch_size: int
+        self,
+        load: Callable[..., Batches],
+        function: Callable[[Batch], Any],
+        records: RecordMaker,
+        batch_size: int,
+        progress: bool,
     ) -> None:
         self._load, self._function, self.records, self.batch_size = load, function, records, batch_size
-        self.steps = range(len(load()))
+        self.steps, self._progress = range(len(load())), progress
         self._unusable: dict[int, list[DataError]] = {}
         last = self.steps[-1]
         searches = self.steps, itertools.chain(self.steps[last // 2 :], self.steps), reversed(self.steps)
@@ -72,34 +73,28 @@ class Computation:
     def fields(self) -> list[str]:
         return [name for name in self.probe.results if name != "label"]
 
-    def inputs(self, steps: Iterable[int], bar: tqdm[Any]) -> Generator[Input]:
-        """Loads these steps, which ascend. Consecutive ones share an iterator."""
-        for _, pairs in itertools.groupby(enumerate(steps), lambda pair: pair[1] - pair[0]):
-            run = [step for _, step in pairs]
-            with contextlib.closing(iter(self._load(start_step=run[0]))) as iterator:
-                for step in run:
-                    each = self.records.input(step * self.batch_size, next(iterator))
-                    bar.update(len(each.rows) + len(each.bad))
-                    yield each
+    def inputs(self, steps: Sequence[int], title: str, done: int = 0) -> Generator[Input]:
+        """Loads these steps, which ascend. Consecutive ones share an iterator. The bar starts at `done` records."""
+        total, is_quiet = done + self.rows(steps), not (self._progress and steps)
+        with tqdm(desc=title, total=total, initial=done, unit=" records", disable=is_quiet) as bar:
+            for _, pairs in itertools.groupby(enumerate(steps), lambda pair: pair[1] - pair[0]):
+                run = [step for _, step in pairs]
+                with contextlib.closing(iter(self._load(start_step=run[0]))) as iterator:
+                    for step in run:
+                        each = self.records.input(step * self.batch_size, next(iterator))
+                        bar.update(len(each.rows) + len(each.bad))
+                        yield each
 
-    def computed(self, inputs: Iterable[Input], unwanted: Collection[int]) -> Iterator[Computed]:
-        """Yields each batch's records, without those at the positions `unwanted`."""
-        for pending in _one_ahead(self.records.start(self._function, each) for each in inputs):
-            each = pending.input
-            for error in each.errors:
-                _log.warning("Skipped a bad record. %s", error)
-            rows = [row for row in each.rows if each.first + row not in unwanted]
-            dropped = [each.first + row for row in each.rows if each.first + row in unwanted]
-            yield Computed(each.digest, pending.records(rows), each.bad, dropped)
+    def rows(self, steps: Iterable[int]) -> int:
+        return sum(min(self.batch_size, self.records.length - step * self.batch_size) for step in steps)
 
-
-def _one_ahead(batches: Iterator[PendingBatch]) -> Iterator[PendingBatch]:
-    """Starts a JAX function on the next batch before yielding a result, so that the device works during writing."""
-    pending: list[PendingBatch] = []
-    for batch in batches:
-        pending.append(batch)
-        # Only JAX arrays are held back, since any other function may reuse its output buffer on the next call.
-        held = 1 if all(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(batch.result)) else 0
-        while len(pending) > held:
-            yield pending.pop(0)
-    yield from pending
+    def computed(self, inputs: Iterable[Input]) -> Iterator[PendingBatch]:
+        """Starts a JAX function on the next batch before yielding a result, so that the device works during writing."""
+        pending: list[PendingBatch] = []
+        for each in inputs:
+            pending.append(batch := self.records.start(self._function, each))
+            # Only JAX arrays are held back, since any other function may reuse its output buffer on the next call.
+            held = 1 if all(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(batch.result)) else 0
+            while len(pending) > held:
+                yield pending.pop(0)
+        yield from pending

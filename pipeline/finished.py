@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-from tqdm import tqdm
 
 from viewgrain.core.errors import DataError, warn
 from viewgrain.core.fields.image import Image
@@ -24,17 +23,14 @@ def made_by(computation: Computation, input: int) -> dict[str, Any]:
     return {"input": f"{input % 2**64:016x}", "results": sorted(computation.probe.results)}
 
 
-def require_same(target: File, computation: Computation, format: str, progress: bool) -> None:
+def require_same(target: File, computation: Computation, format: str) -> None:
     """Loads every batch, and raises unless the dataset at `target` was made from those by the same function."""
     stored = open_converted(target)
     about = stored.manifest.about
     if precomputed.MADE_BY not in about or stored.layout != format:
         raise _refusal(target, "it is of another kind")
     has_hash, total, bad = "input" in about[precomputed.MADE_BY], 0, []
-    with (
-        tqdm(desc="Checking", total=computation.records.length, unit=" records", disable=not progress) as bar,
-        contextlib.closing(computation.inputs(computation.steps, bar)) as inputs,
-    ):
+    with contextlib.closing(computation.inputs(computation.steps, "Checking")) as inputs:
         for each in inputs if has_hash else _compared(inputs, stored, computation):
             total += each.digest
             bad += each.bad

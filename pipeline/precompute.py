@@ -5,30 +5,31 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
+import json
 import logging
 import os
 import sys
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 import grain
 import jax
 import xxhash
-from tqdm import tqdm
 
 from viewgrain.conversion import publishing
-from viewgrain.conversion.bucket import destination_at
-from viewgrain.conversion.destination import Writer
-from viewgrain.conversion.shards import records_per_shard
-from viewgrain.conversion.shared_writing import Receipt, SharedWriting
+from viewgrain.conversion.destination import Host, destination_at, unfinished
+from viewgrain.conversion.lease import wait_for
+from viewgrain.conversion.shards import Receipt, records_per_shard, write_shard
+from viewgrain.conversion.writing import Writing, writing_to
 from viewgrain.core.errors import DataError
 from viewgrain.core.limits import ENDLESS
+from viewgrain.core.view import View
 from viewgrain.grain_sources import opening
 from viewgrain.grain_sources.files import paths
 from viewgrain.grain_sources.files.retries import retrying
 from viewgrain.grain_sources.files.session import Session
 from viewgrain.grain_sources.layouts import precomputed
-from viewgrain.grain_sources.records import manifest
+from viewgrain.grain_sources.records import encoding, manifest
 from viewgrain.grain_sources.records.manifest import Part
 from viewgrain.grain_sources.source import Source
 from viewgrain.pipeline import finished, hosts
@@ -36,7 +37,7 @@ from viewgrain.pipeline.batches import every_batch
 from viewgrain.pipeline.computation import Computation
 from viewgrain.pipeline.fingerprint import fingerprint
 from viewgrain.pipeline.loading.collate import Batch
-from viewgrain.pipeline.results import RecordMaker
+from viewgrain.pipeline.results import PendingBatch, RecordMaker
 from viewgrain.transforms.arguments import as_names
 
 _log = logging.getLogger("viewgrain")
@@ -83,7 +84,7 @@ def precompute(
         function: Maps a batch to a dict of arrays with the same number of rows, or to one array, which is stored as
             `latent`. It runs on this host's batches only. At the start it is also called on up to three batches,
             whose results identify it. If they differ from an earlier run's, it is called again to measure its noise.
-        destination: A new or empty folder that all hosts reach, which may be at a `gs://` or `s3://` address.
+        destination: A new or empty folder that all hosts reach, which may be at a `gs://`, `s3://` or `az://` address.
         batch_size: The number of rows in each call of `function`, on each host.
         keep: Other fields to store, taken from the batch or else from the source's record, such as a caption. An
             `image` is stored losslessly as the pixels that the function saw, before they were normalised. A mask,
@@ -105,8 +106,8 @@ def precompute(
         raise ValueError("format must be 'arrayrecord', 'lmdb' or 'hdf5', and on_error 'raise' or 'skip'.")
     if shard_size is not None and shard_size < 1:
         raise ValueError(f"shard_size must be at least 1; got {shard_size}.")
-    writer = Writer(*hosts.resolve_shard(shard))
-    if overwrite and writer.total > 1:
+    host = Host(*hosts.resolve_shard(shard))
+    if overwrite and host.total > 1:
         raise ValueError(
             "Several hosts cannot use overwrite=True, since one that restarts would overwrite again. Remove the folder."
         )
@@ -120,107 +121,152 @@ def precompute(
         raise ValueError("The dataset has no records.")
     records = RecordMaker(ds, as_names(keep), on_error == "skip")
     with Session(storage_options):
-        output = destination_at(paths.given(destination), records.inputs, writer)
-    target, computation = output.target, Computation(load, function, records, batch_size)
+        output = destination_at(paths.given(destination), records.inputs, host)
+    target, computation = output.target, Computation(load, function, records, batch_size, progress)
 
     if not overwrite and manifest.is_converted(target):
-        finished.require_same(target, computation, format, progress)
+        finished.require_same(target, computation, format)
         _log.warning("%s already has these results, and is left as it is. overwrite=True computes them again.", target)
         return opening.open(target)
     size = shard_size or records_per_shard(computation.record_bytes, len(ds), _SHARDS, _LEAST_SHARD_BYTES)
     size += -size % batch_size
     settings = retrying(fingerprint, ds, batch_size) | {"keep": as_names(keep), "format": format, "shard_size": size}
-    writing = SharedWriting(output, format, settings, computation.probe, -(-len(ds) // size))
-    run, written = _Run(computation, writing, size, progress), list[Part]()
+    parts: set[Part] = set()
     try:
-        with output.writing(overwrite):
+        with writing_to(output, overwrite) as writing:
             if overwrite:
-                output.discard_unfinished()
-            written = run.write_share()
-            if not writer.number:
-                run.publish()
+                writing.discard()
+            run = _Run(computation, writing, settings)
+            receipts = run.write_share()
+            parts = {receipt.part for receipt in receipts.values() if receipt.part.records}
+            if not host.number:
+                run.publish(receipts)
     except (DataError, OSError):
         # Host 0 may publish and clean up while a host that restarted is still checking its shards.
-        if not (writer.number and writing.is_published()):
+        if not (host.number and manifest.is_converted(target)):
             raise
-    if writer.number:
-        writing.wait_until_published()
-        parts = {part for part in written if part.records}
+    if host.number:
+        wait_for(output, lambda: [] if manifest.is_converted(target) else [0])
         if not (parts and parts <= {*manifest.read(target).shards}):
-            finished.require_same(target, computation, format, progress)
+            finished.require_same(target, computation, format)
     return opening.open(target)
 
 
 class _Run:
-    """One host's part in writing the shards, each of which holds the records at `size` consecutive positions."""
+    """One host's part in writing the shards, each of which holds the records at `shard_size` consecutive positions.
 
-    def __init__(self, computation: Computation, writing: SharedWriting, size: int, progress: bool) -> None:
-        self._computation, self._writing, self._size, self._progress = computation, writing, size, progress
-        self._is_first = not writing.destination.writer.number
+    Hosts coordinate only through files in the destination, so any of them may die and restart.
+    """
 
-    def _steps(self, number: int) -> range:
+    def __init__(self, computation: Computation, writing: Writing, settings: Mapping[str, Any]) -> None:
+        self._computation, self._writing, self._output = computation, writing, writing.destination
+        self._format, self._size = settings["format"], settings["shard_size"]
+        self._shards = range(-(-computation.records.length // self._size))
+        self._settings = xxhash.xxh3_64_hexdigest(json.dumps(settings, sort_keys=True).encode())
+        self._probe = encoding.pack(View.of(dict(computation.probe.results)), self._settings)
+        self._probe_name = self._output.host.own(f"probe-{self._probe[:8].hex()}")
+        self._probes_alike = set[str]()
+
+    def _owner(self, number: int) -> int:
+        return number * self._output.host.total // len(self._shards)
+
+    def _steps(self, *numbers: int) -> list[int]:
         count = self._size // self._computation.batch_size
-        return self._computation.steps[number * count : (number + 1) * count]
+        return [step for number in numbers for step in self._computation.steps[number * count : (number + 1) * count]]
 
-    def _rows(self, numbers: Collection[int]) -> int:
-        return sum(min(self._size, self._computation.records.length - number * self._size) for number in numbers)
+    def _alike(self, receipts: Mapping[int, Receipt]) -> dict[int, Receipt]:
+        """Raises if a receipt is of other settings or another function. Leaves out those whose probe is lost."""
+        for probe in {receipt.probe for receipt in receipts.values()} - self._probes_alike:
+            try:
+                file = self._output.target.child(unfinished(probe))
+                results, settings = encoding.unpack(paths.read_file(file), file)
+            except DataError:
+                continue
+            if settings != self._settings:
+                raise self._refusal("other data or settings")
+            if name := self._computation.probe.differing(results.fields):
+                raise self._refusal(f"other results for {name!r}")
+            self._probes_alike.add(probe)
+        return {number: receipts[number] for number in sorted(receipts) if receipts[number].probe in self._probes_alike}
 
-    def write_share(self) -> list[Part]:
-        """Writes the shards that this host owes, and returns those and the ones that it kept.
+    def _refusal(self, what: str) -> DataError:
+        remedy = "To start afresh, remove it or pass overwrite=True. Or choose another folder."
+        return DataError(self._output.target, f"it holds unfinished work with {what}", remedy)
+
+    def write_share(self) -> dict[int, Receipt]:
+        """Writes the shards that this host owes, and returns the receipts of those and the ones that it kept.
 
         Host 0 also checks what the others left from an earlier run, and redoes what is stale. It cannot tell whether
         they have started yet, and would otherwise publish it.
         """
-        writing = self._writing
-        earlier = writing.receipts(range(writing.shards) if self._is_first else writing.share)
-        kept = self._reusable(earlier)
-        if not self._is_first and writing.is_published():
-            return []
-        written = self._write(sorted({*writing.share, *earlier} - kept), self._rows(kept & {*writing.share}))
-        return [*written, *(earlier[number].shard.part for number in kept)]
+        host = self._output.host.number
+        share = {number for number in self._shards if self._owner(number) == host}
+        earlier = self._writing.receipts(share if host else self._shards)
+        receipts = self._reusable(self._alike(earlier))
+        if host and manifest.is_converted(self._output.target):
+            return {}
+        done = self._computation.rows(self._steps(*share & {*receipts}))
+        for number, receipt in self._written(sorted({*share, *earlier} - {*receipts}), done):
+            if self._probe_name not in self._probes_alike:
+                self._output.write(unfinished(self._probe_name), self._probe)
+                self._probes_alike.add(self._probe_name)
+            self._writing.keep(number, receipt)
+            receipts[number] = receipt
+        return receipts
 
-    def _reusable(self, receipts: Mapping[int, Receipt]) -> set[int]:
-        """Returns the shards that are intact, and whose batches are still the ones that they were made from."""
-        intact = [number for number, each in receipts.items() if self._writing.destination.has(each.shard.part)]
-        if not intact:
-            return set()
-        with (
-            tqdm(desc="Checking", total=self._rows(intact), unit=" records", disable=not self._progress) as bar,
-            contextlib.closing(self._computation.inputs(itertools.chain(*map(self._steps, intact)), bar)) as inputs,
-        ):
+    def _reusable(self, receipts: Mapping[int, Receipt]) -> dict[int, Receipt]:
+        """Returns those whose shards are intact, and whose batches are still the ones that they were made from."""
+        intact = [number for number, each in receipts.items() if self._output.has(each.part)]
+        with contextlib.closing(self._computation.inputs(self._steps(*intact), "Checking")) as inputs:
             digests = {n: sum(each.digest for each in itertools.islice(inputs, len(self._steps(n)))) for n in intact}
-        return {number for number in intact if digests[number] == receipts[number].input}
+        return {number: receipts[number] for number in intact if digests[number] == receipts[number].input}
 
-    def _write(self, numbers: Sequence[int], done: int = 0, unwanted: Collection[int] = ()) -> list[Part]:
-        total = done + self._rows(numbers)
-        with (
-            tqdm(desc="Computing", total=total, initial=done, unit=" records", disable=not self._progress) as bar,
-            contextlib.closing(self._computation.inputs(itertools.chain(*map(self._steps, numbers)), bar)) as inputs,
-        ):
-            computed = self._computation.computed(inputs, unwanted)
-            return [self._writing.write(n, itertools.islice(computed, len(self._steps(n)))) for n in numbers]
+    def _written(self, numbers: list[int], done: int, unwanted: Collection[int] = ()) -> Iterator[tuple[int, Receipt]]:
+        """Stages these shards, without the records at the positions `unwanted`."""
 
-    def _settled_receipts(self) -> list[Receipt]:
-        """Waits for all shards. Any that holds the mirror image of a bad record is written again without it."""
-        while True:
-            receipts = self._writing.all_receipts()
-            unwanted = self._computation.records.unpaired([position for each in receipts for position in each.bad])
-            if not (wrong := unwanted ^ {position for each in receipts for position in each.dropped}):
-                return receipts
-            self._write(sorted({position // self._size for position in wrong}), unwanted=unwanted)
+        def packed(batches: Iterable[PendingBatch], receipt: Receipt) -> Iterator[tuple[View, bytes]]:
+            for batch in batches:
+                receipt.input += batch.input.digest
+                receipt.bad += batch.input.bad
+                for error in batch.input.errors:
+                    _log.warning("Skipped a bad record. %s", error)
+                for view, name in batch.records([r for r in batch.input.rows if batch.input.first + r not in unwanted]):
+                    yield view, encoding.pack(view, name)
 
-    def publish(self) -> None:
-        receipts, output = self._settled_receipts(), self._writing.destination
-        catalog, is_mirrored = self._computation.records.catalog([n for r in receipts for n in (*r.bad, *r.dropped)])
-        if left_out := sum(len(receipt.bad) for receipt in receipts):
-            _log.warning("%s: %s rows are left out, since they are bad or not `valid`.", output.target, f"{left_out:,}")
+        with contextlib.closing(self._computation.inputs(self._steps(*numbers), "Computing", done)) as inputs:
+            computed = self._computation.computed(inputs)
+            for number in numbers:
+                receipt = Receipt(probe=self._probe_name)
+                records = packed(itertools.islice(computed, len(self._steps(number))), receipt)
+                yield number, write_shard(self._output, self._format, number, records, receipt)
+
+    def publish(self, receipts: dict[int, Receipt]) -> None:
+        """Waits for the other hosts' shards, and publishes them with host 0's `receipts`."""
+
+        def awaited() -> set[int]:
+            receipts.update(self._alike(self._writing.receipts({*self._shards} - {*receipts})))
+            return {self._owner(number) for number in self._shards if number not in receipts}
+
+        wait_for(self._output, awaited, self._writing.lease)
+        # A host that restarted meanwhile may have redone some.
+        receipts |= self._alike(self._writing.receipts({*filter(self._owner, self._shards)}))
+        records, target = self._computation.records, self._output.target
+        bad = [position for number in self._shards for position in receipts[number].bad]
+        unwanted = records.unpaired(bad)  # Shards that hold the mirror image of a bad record are staged without it.
+        receipts.update(self._written(sorted({position // self._size for position in unwanted}), 0, unwanted))
+        catalog, is_mirrored = records.catalog([*bad, *unwanted])
+        if bad:
+            _log.warning("%s: %s rows are left out, since they are bad or not `valid`.", target, f"{len(bad):,}")
         if not catalog.length:
-            raise DataError(output.target, "every record was skipped", "Repair the source.")
+            raise DataError(target, "every record was skipped", "Repair the source.")
+        ordered = [receipts[number] for number in self._shards]
+        if bad != [position for receipt in ordered for position in receipt.bad]:
+            raise DataError(target, "records changed while they were being computed", "Run it again.")
         about = {
             precomputed.NAME: self._computation.fields,
             precomputed.MIRRORS: is_mirrored,
-            precomputed.MADE_BY: finished.made_by(self._computation, sum(receipt.input for receipt in receipts)),
+            precomputed.MADE_BY: finished.made_by(self._computation, sum(receipt.input for receipt in ordered)),
         }
-        digest = xxhash.xxh3_64_hexdigest("".join(receipt.digest for receipt in receipts).encode())
-        shards, columns = [each.shard for each in receipts if each.shard.part.records], publishing.columns_of(catalog)
-        publishing.publish(output, self._writing.format, shards, catalog.amended(about=about), columns, digest)
+        digest = xxhash.xxh3_64_hexdigest("".join(receipt.digest for receipt in ordered).encode())
+        shards, columns = [each for each in ordered if each.part.records], publishing.columns_of(catalog)
+        publishing.publish(self._writing, self._format, shards, catalog.amended(about=about), columns, digest)
