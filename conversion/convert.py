@@ -35,7 +35,6 @@ from viewgrain.grain_sources.layouts.columns.arrays import is_columns
 from viewgrain.grain_sources.records import spool
 from viewgrain.grain_sources.selection import subset
 from viewgrain.grain_sources.source import Source, keys_from, spread
-from viewgrain.grain_sources.stores import compressed_tar
 from viewgrain.grain_sources.wrappers import as_source
 from viewgrain.processes.machine import usable_cores
 
@@ -123,11 +122,8 @@ def convert(
     try:
         extending = output.is_growing = not overwrite and extension.may_grow(target)
         with writing_to(output, overwrite or extending) as writing:
-            with (
-                compressed_tar.unpacking_into(str(output.work)),
-                spool.spooling_into(str(output.work), wanted, progress),
-            ):
-                if files:
+            if files:
+                with spool.spooling_into(str(output.work), wanted, progress):
                     given = opening.open(files, storage_options=storage_options, **open_options)
             if not isinstance(given, Source):
                 given = iterables.spooled(given, limit, str(output.work), progress)

@@ -33,7 +33,9 @@ def unpack(record: bytes, where: str, is_proved: bool = True) -> tuple[View, str
         raise DataError(where, "the record fails its checksum", "Copy or convert the dataset again.")
     try:
         name, fields = deserialise(memoryview(record)[_CHECKSUM_BYTES:])
-    except (ValueError, TypeError, KeyError) as error:
+        if not (isinstance(name, str) and isinstance(fields, dict)):
+            raise TypeError("it is not a name and fields")
+    except (ValueError, TypeError) as error:
         raise DataError(where, f"the record is not in viewgrain's format ({error})", "Convert it again.") from None
     for field in typed_in(fields.values()):
         if isinstance(field, Clip):

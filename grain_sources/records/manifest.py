@@ -11,6 +11,8 @@ from typing import Any
 
 from viewgrain.core.errors import DataError
 from viewgrain.core.limits import MAX_JSON_BYTES
+from viewgrain.core.serialising import escaped
+from viewgrain.core.text import parse_json
 from viewgrain.grain_sources.files.file import File
 
 FILE = "manifest.json"
@@ -19,6 +21,7 @@ UNFINISHED = ".unfinished"
 """The folder in which a conversion keeps its work until it writes the manifest."""
 
 _FORMAT = "viewgrain"
+_ABOUT: dict[str, type] = {"layout": str, "corrections": list, "holdout": int, "precomputed": list, "made_by": dict}
 _OWN_FILE = re.compile(
     r"(labels|groups|frames|poses|objects|column_\w+|table_\w+|shard-\d+|viewgrain-\w+)-[0-9a-f]{16}\.[\w-]+", re.ASCII
 )
@@ -80,8 +83,13 @@ def is_own_file(name: str) -> bool:
 
 def read(folder: File) -> Manifest:
     path = folder.child(FILE)
+    if path.size > MAX_JSON_BYTES or (data := path.head(MAX_JSON_BYTES)).startswith(b"\x1f"):
+        raise _damaged(path, f"it is compressed, or over the limit of {MAX_JSON_BYTES:,} bytes")
     try:
-        document: dict[str, Any] = json.loads(path.head(MAX_JSON_BYTES))
+        document: dict[str, Any] = parse_json(data, path)
+    except DataError as error:
+        raise _damaged(path, error.cause) from None
+    try:
         if document["format"] != _FORMAT:
             raise ValueError("it is another program's")
         if document["version"] > VERSION:
@@ -97,9 +105,12 @@ def read(folder: File) -> Manifest:
         manifest = Manifest(**{field.name: document[field.name] for field in dataclasses.fields(Manifest)})
         _check(manifest)
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-        detail = f"no {error}" if isinstance(error, KeyError) else error
-        raise DataError(path, f"the manifest is damaged ({detail})", "Copy or convert the dataset again.") from None
+        raise _damaged(path, f"no {error}" if isinstance(error, KeyError) else str(error)) from None
     return manifest
+
+
+def _damaged(path: File, detail: str) -> DataError:
+    return DataError(path, f"the manifest is damaged ({detail})", "Copy or convert the dataset again.")
 
 
 def _check(manifest: Manifest) -> None:
@@ -108,6 +119,8 @@ def _check(manifest: Manifest) -> None:
             raise ValueError(f"{part.file!r} is not a file in its folder")
         if not (type(part.records) is type(part.bytes) is int and part.records >= 0):
             raise ValueError(f"the counts of {part.file!r} are not whole numbers")
+    if any(shard.records > shard.bytes for shard in manifest.shards):  # Sizes are checked, so this bounds memory.
+        raise ValueError("a shard has more records than bytes")
     counts = {
         sum(shard.records for shard in manifest.shards),
         *(c.records for c in manifest.columns.values()),
@@ -117,8 +130,11 @@ def _check(manifest: Manifest) -> None:
     for start, stop in (span for spans in manifest.splits.values() for span in spans):
         if not 0 <= range(start, stop).start <= stop <= manifest.records:
             raise ValueError("a split is out of range")
-    if not all(
-        isinstance(text, str)
-        for text in (manifest.container, manifest.fingerprint, *manifest.class_names, *manifest.group_names)
-    ):
+    if not (type(manifest.class_names) is type(manifest.group_names) is list):
+        raise ValueError("its names are not lists")
+    texts = manifest.container, manifest.fingerprint, *manifest.fields.values()
+    if not all(isinstance(text, str) for text in (*texts, *manifest.class_names, *manifest.group_names)):
         raise ValueError("a name is not text")
+    escaped(manifest.about)  # It raises if the nesting is over the limit.
+    if odd := [key for key, kind in _ABOUT.items() if not isinstance(manifest.about.get(key, kind()), kind)]:
+        raise ValueError(f"{odd[0]!r} has the wrong type")
