@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import json
-import zlib
 from typing import Any
 
+from viewgrain.core.decompressing import decompressed
 from viewgrain.core.errors import DataError
 from viewgrain.core.limits import MAX_JSON_BYTES
 
@@ -34,11 +34,10 @@ def _is_beyond_ascii(data: bytes) -> bool:
 
 def parse_json(data: bytes, where: str, encoding: str | None = None) -> Any:
     """Parses JSON, which may be gzipped."""
+    data = decompressed(data, where) if data.startswith(b"\x1f\x8b") else data
+    if len(data) > MAX_JSON_BYTES:
+        raise DataError(where, f"it holds over {MAX_JSON_BYTES:,} bytes, the limit for JSON", "Divide it.")
     try:
-        if data.startswith(b"\x1f\x8b"):
-            data = zlib.decompressobj(31).decompress(data, MAX_JSON_BYTES + 1)
-        if len(data) > MAX_JSON_BYTES:
-            raise DataError(where, f"it holds over {MAX_JSON_BYTES:,} bytes, the limit for JSON", "Divide it.")
         return json.loads(decode_text(data, where, encoding))
-    except (ValueError, RecursionError, zlib.error) as error:
+    except (ValueError, RecursionError) as error:
         raise DataError(where, f"it is not valid JSON ({error})", "Correct it, or copy it again.") from None

@@ -1,13 +1,10 @@
-"""One folder of pictures with one file of labels: a line for each numbered picture, or names beside labels."""
+"""Pictures with tables that label or describe them: by name, or with a line for each numbered picture."""
 
 from __future__ import annotations
 
-import itertools
-import json
+import contextlib
 import os
-import re
-import unicodedata
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import xxhash
@@ -15,57 +12,34 @@ import xxhash
 from viewgrain.core.arrays import Array
 from viewgrain.core.errors import DataError
 from viewgrain.grain_sources.files import paths
-from viewgrain.grain_sources.files.index_cache import pack_text
-from viewgrain.grain_sources.files.names import is_picture, pack_names
-from viewgrain.grain_sources.layouts.annotations import label_cells, label_table, metadata
-from viewgrain.grain_sources.layouts.layout import Evidence, Layout
-from viewgrain.grain_sources.layouts.pictures import folders
-from viewgrain.grain_sources.layouts.pictures.pictures import (
-    PictureFiles,
-    has_pictures,
-    incomplete,
-    picture_members,
-    unlabelled,
-)
-from viewgrain.grain_sources.layouts.splits import is_split_folder, split_in
-from viewgrain.grain_sources.layouts.text import decode_text
+from viewgrain.grain_sources.files.index_cache import Index
+from viewgrain.grain_sources.files.names import is_picture
+from viewgrain.grain_sources.layouts.annotations import label_table, listing, records, split_lists
+from viewgrain.grain_sources.layouts.annotations.finder import NUMBERED
+from viewgrain.grain_sources.layouts.annotations.label_table import METADATA, Column, Contents, is_metadata
+from viewgrain.grain_sources.layouts.annotations.records import WITHOUT_LABELS
+from viewgrain.grain_sources.layouts.annotations.tree import Tree
+from viewgrain.grain_sources.layouts.layout import Evidence, Fit, Layout
+from viewgrain.grain_sources.layouts.markers import Marker
+from viewgrain.grain_sources.layouts.pictures.pictures import PictureFiles, has_pictures, with_common_vectors
 from viewgrain.grain_sources.source import Source
 from viewgrain.grain_sources.stores.store import Store
 
-_NUMBERED = re.compile(r"(.*?)(\d{1,18})\.\w+", re.ASCII)
-_WITHOUT_LABELS = 'or pass layout="pictures" to go without labels'
+_IN_A_FOLDER = Marker(r"(?i)[^/]+/(?![^/]*submission)[^/]*\.(csv|tsv|txt)", ".csv", ".tsv", ".txt")
+_WEAK = Fit(Evidence.NAMES, "a table is beside its pictures")
 
 
-def _metadata_files(store: Store) -> list[str]:
-    """Returns the Hugging Face metadata files, and not other tables that happen to be called `metadata.csv`.
-
-    An empty file is included, so that reading it raises an error.
-    """
-    texts = {name: decode_text(store.read(name)[:4096]) for name in metadata.FILES if name in store.names}
-    return [n for n, text in texts.items() if metadata.KEY in text.lower() or "\n" not in text.strip()]
-
-
-def detect(store: Store) -> bool:
-    if _metadata_files(store) and has_pictures(store):
-        return True
-    pictures = list(filter(is_picture, store.names[:: 1 + len(store.names) // 1000]))
-    parents = {name.rpartition("/")[0] for name in pictures}
-    if len(parents) != 1 or not (files := label_table.FILES.first(store)):
+def detect(store: Store) -> bool | Fit:
+    if not (any(_candidates(store)) and has_pictures(store)):
         return False
-    prefixes = {match and match[1] for match in map(_NUMBERED.fullmatch, pictures)}
-    if parents == {""} and len(prefixes) == 1 and None not in prefixes:
-        return True
-    # Otherwise a file must name the pictures, with something beside each name.
-    stems = "|".join(re.escape(name.rpartition("/")[2].rpartition(".")[0]) for name in pictures[:8])
-    name = rf"(?<![\w.])({stems})(\.[a-zA-Z]+)?"
-    listing = re.compile(rf'{name}"?[ \t,;]+"?\w|\w"?[ \t,;]+"?{name}"?\s*$', re.MULTILINE)
-    texts = (decode_text(store.read(file)) for file in files)
-    return any(2 * len(listing.findall(text)) >= min(len(pictures), 8) for text in texts)
+    try:
+        index = _detected(store, None)
+    except DataError as error:  # `open` raises it again, so a damaged table is not passed over.
+        return any(error.where.startswith(store.where(name)) for name in METADATA) or _WEAK
+    return "members" in index and (bool(index["is_declared"][0]) or _WEAK)
 
 
-def open(
-    store: Store, *, label_file: str | os.PathLike[str] | None = None, label_column: label_table.Column = None
-) -> Source:
+def open(store: Store, *, label_file: str | os.PathLike[str] | None = None, label_column: Column = None) -> Source:
     """Takes these options of `vg.open`.
 
     Args:
@@ -73,13 +47,13 @@ def open(
         label_column: The column of labels, by title or by index from 0, if it is ambiguous. Or a list of the titles
             of several columns of 0 and 1, one for each class.
     """
-    files = [os.fspath(label_file)] if label_file else _metadata_files(store)[:1] or label_table.FILES.first(store)
-    if len(files) != 1:
-        raise DataError(
-            store.path, f"one file of labels is needed, and it has {files}", f"Pass label_file=, {_WITHOUT_LABELS}."
-        )
-    file = files[0]
-    if holder := store.holding(file):
+    if not label_file:
+        if "members" in (index := _detected(store, label_column)):
+            return PictureFiles(store, index)
+        if len(files := next(filter(None, _candidates(store)), [])) != 1:
+            raise _not_one(store, files)
+        label_file = files[0]
+    if holder := store.holding(file := os.fspath(label_file)):
         data, where, own = holder.read(file), holder.where(file), holder.in_top([holder.position(file)])
     else:
         path = paths.given(file)
@@ -90,158 +64,163 @@ def open(
         own = np.array([] if inside is None else [inside], np.int64)
 
     def build() -> dict[str, Array]:
-        index = _build(store, file, where, data, label_column, bool(label_file))
-        return index | {"also_read": np.append(index["also_read"], own - store.in_top([0]))}
+        tree = Tree(store, label_column)
+        listed = listing.read(file, data, where, store.encoding, tree.finder, label_column)
+        contents = tree.contents(listed, is_chosen=True)
+        if contents.candidates and (tree.finder.is_one_folder or not contents.fields):
+            raise _unclear(contents)
+        index = records.index(tree, [contents])
+        return index | {"also_read": np.append(index["also_read"], own - store.in_top([0])), **_looked_at(store)}
 
-    return PictureFiles(
-        store,
-        store.cached("label_file", build, f"{xxhash.xxh3_64_hexdigest(data)} {file} {label_column!r} {not label_file}"),
-    )
-
-
-def _build(
-    store: Store, file: str, where: str, data: bytes, column: label_table.Column, is_chosen: bool
-) -> dict[str, Array]:
-    by_name = {store.names[member]: member for member in picture_members(store).tolist()}
-    matches = [(match, member) for name, member in by_name.items() if (match := _NUMBERED.fullmatch(name))]
-    numbered = sorted((int(match[2]), member) for match, member in matches)
-    numbers = range(numbered[0][0], numbered[0][0] + len(numbered)) if numbered else range(0)
-    spellings: dict[str | int, int | None] = {}
-    # `train.csv` refers to the files in `train/`, though `test/` may have the same names.
-    split = split_in(os.path.basename(file))
-    for name, member in [
-        (n, m) for n, m in by_name.items() if split and folders.split_of(n) == split
-    ] or by_name.items():
-        file_name = name.rpartition("/")[2]
-        for spelling in {file_name, file_name.rpartition(".")[0]}:
-            spellings[spelling] = None if spelling in spellings else member  # None marks an ambiguous spelling.
-    if len(dict(numbered)) == len(by_name):
-        spellings |= dict(numbered)
-
-    composed = {unicodedata.normalize("NFC", name): member for name, member in by_name.items() if not name.isascii()}
-
-    def member_of(cell: str) -> int | None:
-        path, number = _as_path(cell), label_cells.as_integer(cell)
-        member = by_name.get(path, composed.get(unicodedata.normalize("NFC", path)))
-        if member is None:
-            member = spellings.get(path.rpartition("/")[2], spellings.get(-1 if number is None else number))
-        return member
-
-    is_json = file.lower().endswith(".jsonl")
-    if is_json or (os.path.basename(file) in metadata.FILES and metadata.KEY in decode_text(data[:4096]).lower()):
-        has_classes = not is_chosen and bool(folders.labels(list(by_name))) and not folders.are_shards(by_name)
-        table = metadata.read(data, where, is_json, column, has_classes)
-    else:
-        table = label_table.read(
-            data, where, lambda cell: is_picture(cell) or member_of(cell) is not None, len(by_name), column
-        )
-    warnings, labels = [], table.labels or []
-    if table.names is not None:
-        rows_of: dict[int | None, list[int]] = {}
-        listed = list(map(member_of, table.names))
-        agrees = [m is not None and _folders_agree(n, store.names[m]) for n, m in zip(table.names, listed, strict=True)]
-        taken = set(itertools.compress(listed, agrees))
-        for row, name in enumerate(table.names):
-            # The row of an absent `test/1.jpg` says nothing of `train/1.jpg`.
-            member = listed[row] if agrees[row] or listed[row] not in taken else None
-            rows_of.setdefault(member, []).append(row)
-            if labels and member is not None and labels[rows_of[member][0]] != labels[row]:
-                raise DataError(where, f"it gives {name} two labels", "Remove one.")
-        if absent := rows_of.get(None):
-            example = table.names[absent[0]]
-            if len(absent) == len(table.names):
-                raise DataError(where, f"none of its pictures is here, such as {example!r}", "Check their paths.")
-            warnings.append(f"{len(absent)} picture(s) listed in {file} are absent, such as {example!r}.")
-        order = _in_order(by_name, numbered, bool(table.fields) and not labels)
-        # A picture with several captions is several records.
-        pairs = [(m, row) for m in order for row in rows_of.get(m, [])[: 1 if labels else None]]
-        members, rows = [member for member, _ in pairs], [row for _, row in pairs]
-    else:
-        members, rows = [member for _, member in numbered[: len(labels)]], list(range(len(labels)))
-        if len(labels) < len(numbered) and table.skipped_line:
-            raise DataError(
-                f"{where}: line {table.skipped_line}",
-                f"it holds no label, and there are {len(labels)} for {len(numbered)} pictures",
-                "Give every picture a label, so that none shifts.",
-            )
-        expected = range(numbers.start, numbers.start + len(labels))
-        if len({match[1] for match, _ in matches}) != 1 or [n for n, _ in numbered[: len(labels)]] != list(expected):
-            raise DataError(
-                where,
-                f"its {len(labels)} labels need pictures numbered {expected.start} to {expected.stop - 1}, each once, "
-                f"and the folder's {len(by_name)} are not",
-                f"Restore the missing pictures, {_WITHOUT_LABELS}.",
-            )
-    index, others = _fields(table, rows, member_of, where)
-    if left_out := sorted({*by_name.values()} - {*members, *others}):
-        warnings.append(f"{len(left_out)} picture(s) have no line in {file}, and are left out.")
-    names = [store.names[member] for member in members]
-    splits = list(map(folders.split_of, names))
-    covered = set(splits) - ({None} if split else set())  # The table of one split says nothing of other pictures.
-    lacking = [member for member in left_out if folders.split_of(store.names[member]) in covered]
-    index |= incomplete(lacking, len(members), f"line in {file}")
-    if table.splits and not any(splits) and not _is_a_split(store):
-        stated: list[str | None] = [table.splits[row].lower() for row in rows]
-        splits = stated if len(set(filter(None, stated))) > 1 else splits
-    if labels:
-        values = np.array(labels)[rows]
-        warnings += unlabelled(store, np.array(members)[values < 0] if values.ndim == 1 else [], file)
-        index |= {"labels": values.astype(np.int32)} if values.ndim == 1 else {"vectors": np.float32(values).ravel()}
-        index["class_names"] = pack_text(table.class_names)
-    elif "label" not in table.fields and not folders.are_shards(names):
-        index |= folders.labels(names)
-    return index | {
-        "members": np.array(members, np.uint32),
-        "also_read": np.array(others, np.int64),
-        "left_out": np.array(left_out, np.uint32),
-        "warnings": pack_text(warnings),
-        "doubts": pack_text([*label_cells.lookalikes(table.class_names), *table.doubts]),
-        **folders.splits(splits),
-    }
+    stamp = f"{xxhash.xxh3_64_hexdigest(data)} {label_column!r}"
+    return PictureFiles(store, store.cached_from_files(f"label table {file}", build, stamp))
 
 
-def _is_a_split(store: Store) -> bool:
-    """Returns whether the store's own name makes it one split of a dataset, which no column then overrides."""
-    top, inside = os.path.basename(store.top.path), store.path.removeprefix(store.top.path)
-    return bool(split_in(inside) or (is_split_folder(top) if store.kind == "directory" else split_in(top)))
+def offers(store: Store, name: str) -> Iterator[dict[str, str]]:
+    if name.lower().endswith((".csv", ".tsv", ".txt", ".jsonl")) and "submission" not in name.lower():
+        yield {"label_file": name}
 
 
-def _as_path(cell: str) -> str:
-    return cell.strip().replace("\\", "/").removeprefix("./")
+def _unclear(contents: Contents) -> DataError:
+    return contents.listing.error or DataError(contents.listing.table.where, contents.unclear, label_table.CHOOSE)
 
 
-def _folders_agree(listed: str, name: str) -> bool:
-    one, other = (_as_path(path).split("/")[-2::-1] for path in (listed, name))
-    return all(a == b for a, b in zip(one, other, strict=False))
+def _not_one(store: Store, files: Sequence[str]) -> DataError:
+    cause = f"one file of labels is needed, and it has {files}"
+    return DataError(store.path, cause, f"Pass label_file=, {WITHOUT_LABELS}.")
 
 
-def _in_order(by_name: Mapping[str, int], numbered: Sequence[tuple[int, int]], as_classes: bool) -> list[int]:
-    if as_classes and any("/" in name for name in by_name) and len({n.rpartition("/")[0] for n in by_name}) > 1:
-        return [by_name[n] for n in sorted(by_name, key=lambda n: (n.partition("/")[0], n.rpartition("/")))]
-    return [member for _, member in numbered] if len(numbered) == len(by_name) else list(by_name.values())
+def _candidates(store: Store) -> tuple[list[str], list[str]]:
+    """Returns the tables at the top, and those in top folders that have no pictures."""
+
+    def is_caption(file: str) -> bool:
+        namesakes = store.names.starting_with(f"{file.rpartition('.')[0]}.")[:8]
+        return file.endswith(".txt") and (is_picture(file[:-4]) or any(is_picture(store.names[i]) for i in namesakes))
+
+    metadata = filter(store.names.__contains__, METADATA)
+    top = dict.fromkeys([*metadata, *split_lists.TABLES.first(store), *split_lists.TEXTS.first(store)])
+    inner = [file for file in _IN_A_FOLDER.first(store) if not has_pictures(store.under(file.partition("/")[0]))]
+    return [file for file in top if not is_caption(file)], inner
 
 
-def _fields(
-    table: label_table.LabelTable, rows: Sequence[int], member_of: Callable[[str], int | None], where: str
-) -> tuple[dict[str, Array], list[int]]:
-    """Returns the index entries for the table's other columns, and the positions of the pictures that they name."""
-    columns, rasters = {}, []
-    for title, cells in table.fields.items():
-        name, cells = title.removesuffix(f"_{metadata.KEY}"), [cells[row] for row in rows]
-        name = f"{name}_column" if name in ("image", "index") or (name == "label" and table.labels) else name
-        if title.endswith(f"_{metadata.KEY}"):
-            found = [None if cell is None else member_of(str(cell)) for cell in cells]
-            if any(cells) and found.count(None) == len(found):
-                raise DataError(where, f"its {title} {next(filter(None, cells))!r} is absent", "Check these paths.")
-            cells = found
-            rasters.append(name)
-        columns[name] = cells
-    records = (zip(columns, row, strict=True) for row in zip(*columns.values(), strict=True))
-    texts = [json.dumps({name: cell for name, cell in record if cell is not None}).encode() for record in records]
-    index = pack_names(texts, prefix="fields") | {"rasters": pack_text(rasters)} if columns else {}
-    return index, [member for name in rasters for member in columns[name] if member is not None]
+def _looked_at(store: Store) -> dict[str, Array]:
+    top, inner = _candidates(store)
+    return {"files": np.array(list(map(store.position, {*top, *inner, *split_lists.candidates(store)})), np.int64)}
+
+
+def _detected(store: Store, column: Column) -> Index:
+    def build() -> dict[str, Array]:
+        tree, (top, inner) = Tree(store, column), _candidates(store)
+        tables = _metadata(tree, top) or _by_name(tree, top) or _by_place(tree, top) or _by_name(tree, inner)
+        if not tables:
+            return _looked_at(store)
+        index, first = records.index(tree, tables), tables[0]
+        is_declared = first.listing.key is not None and bool(first.labels or first.has_text or first.candidates)
+        # The pictures that a table leaves out may be masks.
+        is_declared &= is_metadata(first.listing) or 2 * len(index["left_out"]) < len(set(index["members"].tolist()))
+        return index | _looked_at(store) | {"is_declared": np.array([is_declared], np.uint8)}
+
+    return store.cached_from_files(f"label tables {column!r}", build)
+
+
+def _metadata(tree: Tree, files: Sequence[str]) -> list[Contents]:
+    """Reads Hugging Face's metadata, and not another table of its name. An empty or damaged one is an error."""
+    for file in filter(METADATA.__contains__, files):
+        head = tree.store.read(file)[:4096].replace(b"\0", b"").lower()
+        if listing.KEY.encode() in head or b"\n" not in head.strip():
+            if not is_metadata(listed := tree.listed(file)):
+                cause = f"it has no column {listing.KEY}" if listed.table.lines else "it has no rows"
+                raise listed.error or DataError(listed.table.where, cause, f"Correct it, {WITHOUT_LABELS}.")
+            return [tree.contents(listed)]
+    return []
+
+
+def _by_name(tree: Tree, files: Sequence[str]) -> list[Contents]:
+    """Returns the tables that say the most of the pictures that they name, or none if they only list them."""
+    tables = []
+    for listed in (tree.listed(file) for file in files if listing.mentions(tree.store.read(file), tree.sample)):
+        if listed.key is not None and len(listed.table.columns) > 1:
+            if listed.error and None in listed.found and not tree.has_classes(listed):
+                raise listed.error
+            with contextlib.suppress(label_table.AbsentColumn):
+                tables += [tree.contents(listed)] if listed.found.count(None) < len(listed.found) else []
+    if not tables:
+        return []
+    # With one folder of pictures, nothing else says what they are, so a table in doubt is refused and not passed over.
+    is_alone = tree.finder.is_one_folder and "/" not in files[0]
+    chosen = [each for each in tables if _gives_labels(tree, each)] or [each for each in tables if each.has_text]
+    if not chosen and is_alone:
+        if unclear := next((each for each in tables if each.candidates), None):
+            raise _unclear(unclear)
+        chosen = [each for each in tables if each.labels]
+    chosen = chosen or list(filter(_has_categories, tables))
+    if _are_rivals(chosen) and is_alone:
+        raise _not_one(tree.store, [each.listing.file for each in chosen])
+    return chosen if chosen and not _are_rivals(chosen) and _cover(tree, chosen) else []
+
+
+def _gives_labels(tree: Tree, contents: Contents) -> bool:
+    """Returns whether a table gives a picture one label, as a list of boxes does not, and more than its folder's.
+
+    One label for all is a placeholder, as in a sample submission.
+    """
+    pairs = {(i, label) for i, label in zip(contents.listing.found, contents.labels, strict=False) if i is not None}
+    is_one_each = 0.9 * len(pairs) <= len(dict(pairs))
+    return len(set(contents.labels)) > 1 and is_one_each and not tree.repeats_folders(dict(pairs))
+
+
+def _has_categories(contents: Contents) -> bool:
+    """Returns whether a table has one row for each picture, with words or flags among which to choose a label."""
+    found = [i for i in contents.listing.found if i is not None]
+    kinds = (set(contents.listing.table.columns[i]) for i in contents.candidates)
+    has_any = any(len(each) > 1 and not any(map(str.isdecimal, each - {"0", "1"})) for each in kinds)
+    return has_any and bool(contents.fields) and len(set(found)) == len(found)
+
+
+def _are_rivals(tables: Sequence[Contents]) -> bool:
+    """Returns whether two tables say different things of one picture, or one has names and another numbers."""
+    said: dict[int | None, object] = {}
+    for each in tables if len(tables) > 1 else ():
+        own = dict(zip(each.listing.found, each.labels or [each.listing.file] * len(each.listing.found), strict=True))
+        if any(said.setdefault(i, label) != label for i, label in own.items() if i is not None):
+            return True
+    return len({isinstance(label, int) for label in said.values() if label is not None}) > 1
+
+
+def _cover(tree: Tree, tables: Sequence[Contents]) -> bool:
+    """Returns whether these are the dataset's tables, and not notes on a few pictures, or at odds with its classes."""
+    listings = [each.listing for each in tables]
+    found, lacking = {i for each in listings for i in each.found}, set(records.unlisted(tree, listings))
+    given = {label for each in tables for label in set(each.labels)} - {None}
+    if tree.classes.keys() - found - lacking and not records.of_folders(tree, given):
+        return False
+    if tree.has_classes(listings[0]):
+        return 2 * len(lacking) < len(found)
+    titles = map(listing.plain, listings[0].table.titles)
+    return len(lacking) < 4 * len(found) or any(title in listing.LABEL_TITLES for title in titles)
+
+
+def _by_place(tree: Tree, files: Sequence[str]) -> list[Contents]:
+    """Reads a file whose lines are in the order of the numbered pictures beside it."""
+    matches = [match for match in map(NUMBERED.fullmatch, tree.sample) if match and "/" not in match[0]]
+    if not files or len({match[1] for match in matches}) != 1 or len({m[2] for m in matches}) < len(tree.sample):
+        return []
+    lists = [each.file for each in tree.lists] if len(files) > 1 else []
+    if len(files := [file for file in files if file not in lists]) > 1:
+        raise _not_one(tree.store, files)
+    tables = [tree.contents(tree.listed(file)) for file in files]
+    if tables and tables[0].candidates:
+        raise _unclear(tables[0])
+    return [each for each in tables if each.listing.key is None or each.labels]
 
 
 LAYOUT = Layout(
-    "label_file", detect, open, sign="a table lists its pictures", implied_by="label_file", evidence=Evidence.DECLARED
+    "label_file",
+    detect,
+    open,
+    sign="a table lists its pictures",
+    implied_by="label_file",
+    evidence=Evidence.DECLARED,
+    offers=offers,
+    check_parts=lambda parts, where: with_common_vectors(parts),
 )

@@ -19,6 +19,7 @@ from viewgrain.grain_sources.layouts.bop.tables import ABSENT
 from viewgrain.grain_sources.layouts.bop.tree import Split
 from viewgrain.grain_sources.layouts.text import is_paperwork
 from viewgrain.grain_sources.stores.store import Store
+from viewgrain.grain_sources.stores.tar import unclosed_warning
 
 _SHARD_LIST = "key_to_shard.json"
 _IMAGES_AT_ONCE = 128
@@ -53,8 +54,10 @@ class Lister:
         self._warn_of_absent_shards()
         found_in: dict[tuple[int, int], str] = {}
         unread, unannotated, empty = list[str](), list[str](), list[str]()
+        unclosed = []
         for batch in self._in_shards() if self._split.shards else self._loose():
             unread += batch.unread
+            unclosed += [top] if isinstance(top := batch.store.top, shards.Shard) and top.is_unclosed else []
             empty += [] if batch.images else [batch.store.path]
             for image in batch.images:
                 if earlier := found_in.get((image.scene, image.number)):
@@ -64,6 +67,8 @@ class Lister:
                 if "gt" not in image.files:
                     unannotated.append(image.key)
                 yield self._listed(batch, image)
+        if warning := unclosed_warning(unclosed):
+            self._indexer.add_warning(warning)
         if empty:
             self._indexer.add_warning(
                 f"{len(empty):,} shard(s) have no image, such as {empty[0]}. Download them again."

@@ -112,10 +112,11 @@ class Stored(Dataset):
     def __init__(self, stored: ConvertedSource) -> None:
         self.path, self._stored, self._listed = stored.folder, stored, stored.manifest.tables
         self.facts = parse_json(stored.table("facts"), stored.folder)
+        names = [name for name in _ROWS if name in self._listed or name in ("frames", "instances", "records")]
         self.index = index_cache.cached(
             f"bop tables {self.path}",
             repr(self._listed),
-            lambda: {name: np.frombuffer(stored.table(name), np.uint8) for name in _ROWS if name in self._listed},
+            lambda: {name: np.frombuffer(stored.table(name), np.uint8) for name in names},
         )
 
     @property

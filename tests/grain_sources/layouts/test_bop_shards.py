@@ -454,3 +454,15 @@ def test_another_datasets_truncated_shard_is_no_split(folders, loose, tmp_path):
     shard = write_tar(root / "val/shard-000000.tar", files)
     shard.write_bytes(shard.read_bytes()[: shard.stat().st_size // 2])
     assert vg.open(root).fingerprint == vg.open(folders).fingerprint
+
+
+def test_a_shard_that_was_never_closed_is_read_with_a_warning(home, loose, caplog):
+    shard = write_shards(home / "test", loose, count=1) / "shard-000000.tar"
+    count = len(vg.open(home))
+    with tarfile.open(shard) as archive:
+        last = archive.getmembers()[-1]
+    shard.write_bytes(shard.read_bytes()[: last.offset_data + -(-last.size // 512) * 512])
+    for _ in range(2):
+        caplog.clear()
+        assert len(vg.open(home)) == count
+        assert "no end mark" in caplog.text

@@ -258,10 +258,12 @@ def test_a_column_of_split_words_gives_the_splits(tmp_path):
         assert {i for batch in batches for i in batch["index"].tolist()} == set(range(N)) - {1, 2, 5, 9}
 
 
-def test_a_column_does_not_override_splits_or_make_them_of_other_words(tmp_path):
+def test_a_column_only_holds_records_out_of_a_split_and_needs_split_words(tmp_path):
     files = PHOTOS | {"metadata.csv": csv(label=LABELS, split=SPLITS)}
     folders = {f"{split}/{name}": data for name, data in files.items() for split in ("train", "val")}
-    assert vg.open(write_files(tmp_path / "a", folders)).splits == {"train": [range(N)], "val": [range(N, 2 * N)]}
+    splits = vg.open(write_files(tmp_path / "a", folders)).splits
+    assert (splits["val"], splits["test"]) == ([range(N, 2 * N)], [range(i, i + 1) for i in (1, 5, 9)])
+    assert [i for span in splits["train"] for i in span] == [i for i in range(N) if i % 4 != 1]
     assert vg.open(parquet(tmp_path / "val.parquet", split=SPLITS)).splits == {"val": [range(N)]}
     words = but(SPLITS, 3, "bus")
     assert not vg.open(write_files(tmp_path / "b", PHOTOS | {"metadata.csv": csv(label=LABELS, set=words)})).splits

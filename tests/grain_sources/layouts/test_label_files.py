@@ -31,7 +31,7 @@ def opened(tmp_path, table, **options):
         lines("{label} |tench, Tinca|"),
         lines("{label} tench, Tinca tinca"),
         lines("{label},x") + ",\n,\n",
-        lines('"{label}";"é"').encode("cp1252"),
+        lines('"{label}";"é"'),
         lines("{label}.0"),
         lines("{label:.18e}"),
         lines("{name},{label:.3E}"),

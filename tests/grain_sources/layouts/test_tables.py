@@ -87,8 +87,8 @@ def test_free_text_in_any_table_is_no_class_and_a_picture_may_have_several(tmp_p
         ("metadata.csv", 'file_name,text\n0.png,"a cat\n1.png,a dog\n', "line 2: a quotation mark is never closed"),
         ("metadata.csv", "file_name,text,text\n0.png,a,b\n", "two columns"),
         ("metadata.csv", "file_name,label\n0.png,1\n1.png,1\n2.png,0\n3.png,x\n", "line 5: 'x' is not a label"),
-        ("metadata.csv", "file_name,text\n7.jpg,a\n", "none of its pictures is here"),
-        ("metadata.jsonl", '{"file_name": "0.png"}\n{"file_name": "1.p', "line 2: it is not a JSON object"),
+        ("metadata.csv", "file_name,text\n7.jpg,a\n", "match no single picture, such as '7.jpg'.* like '0.png'"),
+        ("metadata.jsonl", '{"file_name": "0.png"}\n{"file_name": "1.p', "line 2: it is not valid JSON"),
         ("metadata.jsonl", '{"file_name": "0.png"}\n{"text": "a"}', "line 2: it has no file_name"),
     ],
 )
@@ -245,4 +245,4 @@ def test_class_folders_win_over_a_lone_column_with_no_labels_title(tmp_path, cla
 def test_the_row_of_an_absent_picture_is_not_given_to_its_namesake(tmp_path, caplog):
     files = {"train/0.png": PNGS[0], "metadata.csv": "file_name,text\ntest/0.png,gone\ntrain/0.png,here\n"}
     assert [view["text"] for view in vg.open(write_files(tmp_path / "data", files))] == ["here"]
-    assert "absent, such as 'test/0.png'" in caplog.text
+    assert "match no single picture, such as 'test/0.png'" in caplog.text

@@ -1,0 +1,118 @@
+"""Finds the picture that a table's cell names: by its path, the end of its path, its stem or its number."""
+
+from __future__ import annotations
+
+import functools
+import re
+import unicodedata
+from collections.abc import Sequence
+
+from viewgrain.core.splits import plain_word
+from viewgrain.grain_sources.files.names import is_picture
+from viewgrain.grain_sources.layouts.annotations.cells import as_integer
+from viewgrain.grain_sources.layouts.pictures import folders
+from viewgrain.grain_sources.layouts.splits import mentioned_splits
+
+NUMBERED = re.compile(r"(.*?)(\d{1,18})\.\w+", re.ASCII)
+
+
+def meaning(split: str | None) -> str | None:
+    """Returns one spelling for a split's name: `val` for `Valid` and `validation`."""
+    return split and (plain_word(split) or split.lower())
+
+
+def _divided(name: str) -> tuple[str, str]:
+    """Returns a path without its extension, and that. macOS stores an accent differently from other systems."""
+    path = name if name.isascii() else unicodedata.normalize("NFC", name)
+    stem, _, extension = path.rpartition(".")
+    return (stem, extension.lower()) if is_picture(path) else (path, "")
+
+
+class Finder:
+    """Looks cells up among `names`, and returns positions in that list."""
+
+    def __init__(self, names: Sequence[str]) -> None:
+        self.names = names
+        self._paths = list(map(_divided, names))
+        self._by_depth: dict[int, dict[str, list[int]]] = {}
+        self.has_spaces = any(" " in name for name in names)
+        parents = [name.rpartition("/")[0] for name in names]
+        self.is_one_folder = len(set(parents)) == 1
+        split_of = {parent: folders.split_of(f"{parent}/") for parent in set(parents)}
+        worded = {parent: mentioned_splits(parent.partition("/")[0]) for parent in split_of}
+        if all(worded.values()) and len(set(worded.values())) > 1:  # As in `seg_train` and `seg_test`.
+            split_of = {parent: split or worded[parent] for parent, split in split_of.items()}
+        self.splits = [split_of[parent] for parent in parents]
+        """Each picture's split, by its folder."""
+        if len(set(split_of.values())) < 3 and 2 * self.splits.count(None) > len(names):  # A class called `train`.
+            self.splits, split_of = [None] * len(names), {}
+        self._meanings = {split: meaning(split) for split in split_of.values() if split}
+
+    def of_split(self, split: str | None) -> Sequence[int]:
+        """Returns the pictures in a split's folder, or all if it has none."""
+        if split not in self._meanings.values():
+            return range(len(self.names))
+        return [i for i in range(len(self.names)) if self._is_in(i, split)]
+
+    def _is_in(self, picture: int, split: str | None) -> bool:
+        return self._meanings.get(self.splits[picture] or "") == split
+
+    def _ending(self, tail: str) -> list[int]:
+        if (depth := tail.count("/") + 1) not in self._by_depth:
+            known = self._by_depth[depth] = {}
+            for i, (path, _) in enumerate(self._paths):
+                known.setdefault("/".join(path.rsplit("/", depth)[-depth:]), []).append(i)
+        return self._by_depth[depth].get(tail, [])
+
+    @functools.cached_property
+    def _by_number(self) -> dict[int | None, list[int]]:
+        """The pictures by number, if those of each split are named alike but for that, as `img_7.png` is."""
+        known, prefixes = dict[int | None, list[int]](), dict[str | None, str]()
+        for i, match in enumerate(map(NUMBERED.fullmatch, self.names)):
+            if not match or prefixes.setdefault(self.splits[i], match[1]) != match[1]:
+                return {}
+            known.setdefault(int(match[2]), []).append(i)
+        return known
+
+    def is_spelled(self, words: str) -> bool:
+        return words.count("/") < 16 and bool(self._ending(_divided(words)[0]))
+
+    def is_name(self, cell: str) -> bool:
+        """Returns whether a cell is the name of a picture, which may be one of several, or not in the dataset."""
+        path, extension = _divided(cell.replace("\\", "/").partition("#")[0] or cell)
+        return bool(extension or self._ending(path.rpartition("/")[2]))
+
+    def find(self, cell: str, split: str | None = None, likely: str | None = None) -> int | None:
+        """Returns the one picture that a cell names, or None.
+
+        Args:
+            split: The split that the table is for. A name without folders is looked for only in that split's.
+            likely: The split that decides among namesakes.
+        """
+        path, extension = _divided(re.sub(r"#\d+$", "", cell) if "#" in cell else cell)  # Flickr8k numbers captions.
+        parts = path.replace("\\", "/").split("/")[-8:]
+        found: list[int] = []
+        while parts and not (found := self._ending("/".join(parts))):
+            del parts[0]
+        if not (found or extension):
+            found = self._by_number.get(as_integer(cell), [])
+        if len(found) > 64:  # Many folders have a file of this name.
+            return None
+        if extension:
+            found = [i for i in found if self._paths[i][1] == extension]
+        if len(parts) < 2 and "/" in path:
+            split = meaning(folders.split_of(path)) or split
+        if split in self._meanings.values() and (len(parts) < 2 or len(found) > 1):
+            found = [i for i in found if self._is_in(i, split)]
+        if len(found) > 1:  # A whole path is no other's end.
+            found = [i for i in found if self._is_in(i, likely)] if likely else found
+            found = found if len(found) == 1 else [i for i in found if self._paths[i][0] == path.removeprefix("./")]
+        return found[0] if len(found) == 1 else None
+
+    def unmatched(self, file: str, cells: Sequence[str], split: str | None) -> str:
+        """Describes the rows of a table that name no picture, with an example of each side."""
+        example = self.names[self.of_split(split)[0]]
+        return (
+            f"{len(cells):,} line(s) of {file} match no single picture, such as {cells[0][:200]!r}. "
+            f"The pictures are named like {example!r}."
+        )

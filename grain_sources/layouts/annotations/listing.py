@@ -1,0 +1,162 @@
+"""A table whose rows are matched with a tree's pictures, and the splits that it states."""
+
+from __future__ import annotations
+
+import collections
+import re
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from viewgrain.core.errors import DataError
+from viewgrain.core.splits import WORDS, plain_word, snake_case, with_training
+from viewgrain.core.text import decode_text
+from viewgrain.grain_sources.files.names import is_picture
+from viewgrain.grain_sources.layouts.annotations import cells, table
+from viewgrain.grain_sources.layouts.annotations.finder import Finder, meaning
+from viewgrain.grain_sources.layouts.annotations.table import NUMBER, Table
+from viewgrain.grain_sources.layouts.splits import mentioned_splits, split_in
+
+KEY = "file_name"
+"""The title of the pictures' column in Hugging Face's metadata."""
+LABEL_TITLES = ("label", "labels", "class", "classid", "classindex", "target", "category", "y")
+SPLIT_TITLES = ("split", "set", "subset", "partition")
+_ID_TITLE = re.compile(r"(img|image|picture|file)?(id|name|number|path)?(?<=.)")
+_NAME_BREAKS = bytes.maketrans(b'\\/.,;|"#\0', b" " * 9)
+
+
+def plain(title: str) -> str:
+    return re.sub("[ _]", "", title.lower())
+
+
+def are_splits(cells: Iterable[str]) -> bool:
+    return all(split_in(cell) for cell in set(cells) if cell)
+
+
+def split_of_file(file: str) -> str | None:
+    """Returns the split that a table's name mentions, if there is just one."""
+    stem = file.rpartition("/")[2].rpartition(".")[0].lower()
+    word = mentioned_splits(file.rpartition("/")[2])
+    return "trainval" if re.search("train_?val(?![a-z])", stem) else word if word in WORDS else plain_word(stem)
+
+
+def stricter(outer: str | None, stated: str | None) -> str | None:
+    """Returns a row's split, given that of its folder or file. A row marked as held out stays so in `train/`."""
+    return stated if not outer or (stated and with_training([outer]) and meaning(stated) != meaning(outer)) else outer
+
+
+def mentions(data: bytes, names: Iterable[str]) -> bool:
+    """Returns whether a file may name any of these pictures. It is far cheaper than parsing, and decodes nothing."""
+    words = set(data.replace(b"\0", b"").translate(_NAME_BREAKS).split())
+    for name in names:
+        stem, _, extension = name.rpartition("/")[2].encode(errors="replace").rpartition(b".")
+        number = re.search(rb"(?<!\d)0*(\d+)$", stem)
+        if (
+            extension in words
+            or words.issuperset(stem.translate(_NAME_BREAKS).split())
+            or (number and number[1] in words)
+        ):
+            return True
+    return False
+
+
+class Listing(NamedTuple):
+    file: str
+    table: Table
+    split: str | None
+    """The split in the file's name."""
+    key: int | None
+    """The column that names the pictures, if any does."""
+    found: list[int | None]
+    """Each row's picture."""
+    stated: tuple[int, Sequence[str | None]] | None
+    """The column that gives splits, and each row's."""
+    error: DataError | None
+    """What to raise if the table is used. Its cells are then good only for telling whether it would be."""
+    keys: str | None = None
+    """The file through whose ids it names the pictures, if it does."""
+
+    def warnings(self, finder: Finder) -> list[str]:
+        names = () if self.key is None else self.table.columns[self.key]
+        lost = [name for name, picture in zip(names, self.found, strict=False) if picture is None]
+        return [finder.unmatched(self.file, lost, meaning(self.split))] if lost else []
+
+
+def read(file: str, data: bytes, where: str, encoding: str | None, finder: Finder, label: object = None) -> Listing:
+    """Parses a table and finds its pictures. `label` is the column that the user chose, which names none."""
+    try:
+        text, undecoded = decode_text(data, where, encoding), None
+    except DataError as error:
+        text, undecoded = data.decode("latin-1"), error
+
+    def is_title(cell: str) -> bool:
+        return plain(cell) in (*LABEL_TITLES, plain(str(label))) or _ID_TITLE.fullmatch(plain(cell)) is not None
+
+    parsed = table.read(text, where, is_title, finder.is_name, finder.is_spelled if finder.has_spaces else None)
+    split = split_of_file(file)
+    key = _key(parsed, finder, meaning(split), label)
+    stated = _stated(file, parsed, key)
+    if stated and split and not with_training([split]) and len(set(stated[1])) > 2:  # As in `list_eval_partition`.
+        split = None
+    names = () if key is None else parsed.columns[key]
+    likely = stated[1] if stated else [None] * len(names)
+    own, usual = meaning(split), {each: meaning(each) for each in set(likely)}
+    found = [finder.find(name, own, usual[each]) for name, each in zip(names, likely, strict=False)]
+    if len(set(found)) < len(set(names)):  # The row of a missing `b/1.jpg` says nothing of `a/1.jpg`.
+        agrees = [i is not None and _folders_agree(name, finder.names[i]) for name, i in zip(names, found, strict=True)]
+        taken = {i for i, agreed in zip(found, agrees, strict=True) if agreed}
+        found = [i if agreed or i not in taken else None for i, agreed in zip(found, agrees, strict=True)]
+    return Listing(file, parsed, split, key, found, stated, undecoded or parsed.damage)
+
+
+def _folders_agree(listed: str, name: str) -> bool:
+    one, other = (path.replace("\\", "/").removeprefix("./").split("/")[-2::-1] for path in (listed, name))
+    return all(a == b for a, b in zip(one, other, strict=False))
+
+
+def _key(parsed: Table, finder: Finder, split: str | None, label: object) -> int | None:
+    """Returns the column that names the pictures: by file name if one does, else by stem, else by number."""
+    columns, titles = parsed.columns, list(map(plain, parsed.titles or [""] * len(parsed.columns)))
+    if KEY in (lowered := [title.lower() for title in parsed.titles]) and columns:
+        return lowered.index(KEY)
+    free = [i for i in range(len(columns)) if i != label and titles[i] not in (*LABEL_TITLES, plain(str(label)))]
+    if files := [i for i in free if any(is_picture(cell.partition("#")[0]) for cell in columns[i][:8])]:
+        return next((i for i in files if any(finder.find(cell, split) is not None for cell in columns[i])), files[0])
+    numeric = [i for i in free if all(map(NUMBER.fullmatch, columns[i][:8]))]
+    distinct = {i: set(columns[i]) for i in free if i not in numeric}
+    for i in sorted(distinct, key=lambda i: -len(distinct[i])):
+        if any(finder.is_name(cell) for cell in distinct[i] if not NUMBER.fullmatch(cell)):
+            return i
+    for i in sorted(numeric, key=lambda i: not _ID_TITLE.fullmatch(titles[i])):
+        has_title = _ID_TITLE.fullmatch(titles[i]) is not None
+        if has_title or (len(set(columns[i])) == len(columns[i]) and (parsed.titles or i == 0)):
+            found = [finder.find(cell, split) is not None for cell in columns[i]]
+            is_complete = sum(found) == len(found) == len(finder.of_split(split)) > 1
+            # A label is a short number. Row numbers from 0, beside pictures numbered from 1, would shift every label.
+            is_id = not parsed.titles and 2 * sum(found) > len(found) and (split or len(columns[i][0]) > 4)
+            if is_complete or ((is_id or has_title) and any(found) and (found[0] or columns[i][0] != "0")):
+                return i
+    return None
+
+
+def _stated(file: str, parsed: Table, key: int | None) -> tuple[int, Sequence[str | None]] | None:
+    """Finds a column of splits: their names, flags under a title such as `is_valid`, or their numbers."""
+    name = snake_case(file.rpartition("/")[2].rpartition(".")[0]).lower()
+    for i, column in enumerate(parsed.columns):
+        # The name of a file of two bare columns is the title of the second.
+        title = parsed.titles[i] if parsed.titles else name if (i, len(parsed.columns)) == (1, 2) else ""
+        is_titled = plain(title) in SPLIT_TITLES or (not parsed.titles and re.search("split|partition", title))
+        if i == key or len(set(column[:1000])) > 16:
+            continue
+        counts = collections.Counter(filter(None, column))
+        if len(counts) > (not is_titled) and (are_splits(counts) if is_titled else all(map(plain_word, counts))):
+            return i, [cell.lower() or None for cell in column]
+        # As in CelebA. The folds of a cross-validation would be of equal sizes.
+        if is_titled and counts.keys() == {"0", "1", "2"} and 2 * counts["0"] > len(column):
+            return i, [{"0": "train", "1": "val", "2": "test"}.get(cell) for cell in column]
+        words = (mentioned_splits(title) or "").split("_")
+        is_flag = is_titled or re.fullmatch(r"is[a-z]+", plain(title))  # A bare `train` may be a class.
+        if words[0] and is_flag and set(flags := cells.meanings(column)) == {"yes", "no"}:
+            first = WORDS[words[0]]
+            other = WORDS[words[1]] if len(words) == 2 else "test" if first == "train" else "train"
+            return i, [first if flag == "yes" else other for flag in flags]
+    return None
