@@ -129,7 +129,7 @@ def open(
     elif isinstance(path, Mapping):
         if layout or root:
             raise ValueError("A dict of arrays takes no layout and no root.")
-        source, where = arrays.from_memory(path, **options), arrays.IN_MEMORY
+        source, where = arrays.from_memory(path, encoding=encoding, **options), arrays.IN_MEMORY
     else:
         request = Request(added, layout, options, root, None if holdout else splits, encoding)
         with Session(storage_options):

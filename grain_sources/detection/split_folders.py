@@ -16,28 +16,29 @@ from viewgrain.grain_sources.stores.store import Store
 _WORD = re.compile("|".join(WORDS), re.IGNORECASE)
 
 
-def found(request: Request, store: Store, needs_two: bool = False) -> dict[str, str]:
+def found(request: Request, store: Store, outer: str | None = None) -> dict[str, str]:
     """Maps each top-level folder that holds data to its split. The result is empty unless those folders are splits.
 
-    With `needs_two`, a word within longer names counts only if the folders have more than one such word.
+    `outer` is the split that the tree itself is, if any.
     """
     folders = top_folders(store)
     if len(folders) > MOST_FOLDERS or not any(map(_WORD.search, folders)):
         return {}
     folders = [f for f in folders if choice.match(request.plain, store.under(f)) or request.matches(store.under(f))]
-    plain = list(filter(is_split_folder, folders))
-    if len(plain) == len(folders) or (len(plain) > 1 and 2 * len(plain) >= len(folders)):
-        return {folder: folder for folder in folders}
-    kin = _kin(folders)
+    kin, plain = _kin(folders), list(filter(is_split_folder, folders))
     named = {folder: word for folder in folders if (word := mentioned_splits(folder) or kin.get(folder))}
+    deep = {folder for folder in folders if top_folders(store.under(folder))}
     are_several = len(set(named.values())) > 1
-    # One class among others may be called `train` or `test_tube`, and two may be `steam_train` and `toy_train`.
-    if len(named) == len(folders):
-        are_splits = are_several or not (needs_two or merged(named))
-    else:
-        are_most = are_several and 2 * len(named) > len(folders)
-        are_splits = bool(kin) or (are_most and any(top_folders(store.under(folder)) for folder in named))
-    return {folder: named.get(folder, folder) for folder in folders} if are_splits else {}
+    are_half_plain = len(plain) > 1 and 2 * len(plain) >= len(folders)
+    if outer:  # `train/train/` is a wrapper, and `val/train/` is a class.
+        are_splits = plain == folders and (len(plain) > 1 or bool(deep) or outer in named.values())
+    elif plain == folders or named.keys() == set(folders):  # But `steam_train` and `toy_train` are classes.
+        are_splits = plain == folders or are_several or not merged(named)
+    else:  # One class among others may be called `train` or `test_tube`. A split differs from them by its subfolders.
+        are_deeper = bool(deep) and deep <= named.keys() and 3 * len(named) >= len(folders)
+        are_splits = bool(kin) or are_deeper or are_half_plain
+    names = {} if plain == folders or are_half_plain else named
+    return {folder: names.get(folder, folder) for folder in folders} if are_splits else {}
 
 
 def _kin(folders: Sequence[str]) -> dict[str, str]:

@@ -19,7 +19,7 @@ from viewgrain.grain_sources.detection.request import Request, UnfitOptions
 from viewgrain.grain_sources.detection.wrapping import only_folder_of_pictures, top_folders, unwrapped
 from viewgrain.grain_sources.layouts.annotations import split_lists
 from viewgrain.grain_sources.layouts.layout import Evidence
-from viewgrain.grain_sources.layouts.splits import mentioned_splits
+from viewgrain.grain_sources.layouts.splits import is_split_folder, mentioned_splits
 from viewgrain.grain_sources.layouts.text import is_paperwork
 from viewgrain.grain_sources.records import containers, other_formats
 from viewgrain.grain_sources.selection import joined
@@ -54,15 +54,15 @@ class Trees:
             return unwrapped(self.request, whole)
         return whole.under(root.rstrip("/")) if root else whole
 
-    def read(self, store: Store, is_in_a_split: bool = False) -> Source:
+    def read(self, store: Store, outer: str | None = None) -> Source:
         if not any(store.names):
             raise DataError(store.path, "it is empty", "Check the path.")
         request = self.request
         matches = request.matches(store)
-        if request.root is None and (splits := self._splits(store, matches, is_in_a_split)):
+        if request.root is None and (splits := self._splits(store, matches, outer)):
             return self._read_splits(store, splits)
         if request.root is None and not matches and (inner := self._picture_folder(store)):
-            return self.read(inner, is_in_a_split)
+            return self.read(inner, outer)
         if not (matches or request.asked):
             matches = choice.strongest((each for each in request.candidates if each.is_for_any_tree), store)
         layout, _, sign = choice.only(matches, store) if matches else (request.asked, None, ASKED)
@@ -77,13 +77,15 @@ class Trees:
             return source
         return source.amended(columns={"handles": functools.partial(each_row, store.handle)}, checks=[store.damage])
 
-    def _splits(self, store: Store, matches: Sequence[choice.Match], is_in_a_split: bool) -> dict[str, str]:
+    def _splits(self, store: Store, matches: Sequence[choice.Match], outer: str | None) -> dict[str, str]:
         """Returns the folders to read one by one, unless a layout accounts for the whole tree on as good evidence."""
         request = self.request
         whole = max((each.evidence for each in matches if not each.layout.splits_come_first), default=None)
         if whole and whole >= Evidence.DECLARED:
             return {}
-        splits = split_folders.found(request, store, needs_two=is_in_a_split or bool(matches))
+        splits = split_folders.found(request, store, outer)
+        if matches and len(splits) == 1 and not is_split_folder(*splits):  # The word is needed only to avoid a class.
+            return {}
         if (option := request.asked and request.asked.implied_by) in request.options:
             # The option speaks of the whole tree, unless it names a file that the splits have for themselves.
             file = str(request.options[str(option)])
@@ -94,9 +96,8 @@ class Trees:
     def _picture_folder(self, store: Store) -> Store | None:
         """Returns the only folder that holds pictures, unless the requested layout can read it as well from here."""
         request = self.request
-        if (request.asked and not request.asked.is_for_any_tree) or not (
-            folder := only_folder_of_pictures(request, store)
-        ):
+        may_descend = request.asked is None or request.asked.is_for_any_tree
+        if not (may_descend and (folder := only_folder_of_pictures(request, store))):
             return None
         inner = unwrapped(request, store.under(folder))
         if request.asked and not (
@@ -114,7 +115,7 @@ class Trees:
 
         def read(folder: str, request: Request) -> Source:
             ledger = replace(self.ledger, reasons=[]) if request.layout != self.request.layout else self.ledger
-            return Trees(request, ledger).read(stores[folder], is_in_a_split=True)
+            return Trees(request, ledger).read(stores[folder], mentioned_splits(folder))
 
         for folder, each in stores.items():
             request = plain if self.request.wants_classes and not top_folders(each) else self.request

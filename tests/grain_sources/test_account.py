@@ -124,6 +124,7 @@ SUSPECTS = {
     "stems that are no count": (sides("one", "two", ["oslo", "rome", "bern"]), "such as 'bern'"),
     "another format": (sides("one", "two", second=JPEGS[3:], ending="jpg"), "share their stems"),
     "the same view, darker": (sides("one", "two", second=[encode(p // 2) for p in PIXELS]), "share their stems"),
+    "two of three folders": (sides("a", "b") | {"c/7.png": PNGS[0]}, "share their stems"),
     "16 bits": (PETS | {"far/9.png": DEEP}, "'far/9.png' has 16 bits"),
     "three folders of ids": (sides("a", "b", ["71", "95"]) | sides("b", "c", ["71", "95"]), "share their stems"),
     "no extension": (PETS | {"cat/download": JPEGS[0]}, "without a picture's extension"),

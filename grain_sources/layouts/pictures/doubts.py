@@ -24,12 +24,12 @@ def of_classes(store: Store, classes: Sequence[str]) -> tuple[list[str], list[st
         names = filter(is_picture, store.names.under(folder)[:_NAMES_A_FOLDER])
         pictures[folder] = {name.rpartition(".")[0]: f"{folder}/{name}" for name in names}
     firsts = [name for names in pictures.values() for name in itertools.islice(names.values(), 1)]
-    is_one_format = len({name.rpartition(".")[2] for name in firsts}) == 1
+    # Many datasets number each class's files afresh. With only two folders, that cannot be told from pairs.
+    are_numbered = len(classes) > 2 and all(any(map(_FIRST.fullmatch, stems)) for stems in pictures.values())
+    are_numbered &= len({name.rpartition(".")[2] for name in firsts}) == 1
     for one, other in itertools.combinations(pictures, 2):
         stems = sorted(pictures[one].keys() & pictures[other].keys())
         if stems and len(stems) >= 0.8 * min(len(pictures[one]), len(pictures[other])):
-            # Many datasets number each class's files afresh. With only two folders, that cannot be told from pairs.
-            are_numbered = len(classes) > 2 and is_one_format and any(map(_FIRST.fullmatch, stems))
             (notes if are_numbered else doubts).append(
                 f"The files of {one!r} and {other!r} share their stems, such as {stems[0]!r}, "
                 "so they may be pairs and not classes. root= opens one folder."

@@ -223,7 +223,7 @@ def test_dataset_json_as_people_write_it(tmp_path):
         ('[["a.png", 1], ["b.png", -1]]}', "neither"),
         ('[["a.png", [1]], ["b.png", [1, 2]]]}', "neither"),
         ('[["a.png", 1], ["a.png", 2], ["b.png", 1]]}', "two labels"),
-        ('[["a.png", 1], ["b.p', "cannot be read"),
+        ('[["a.png", 1], ["b.p', "not valid JSON"),
     ],
 )
 def test_a_bad_dataset_json_is_explained(tmp_path, labels, cause):
@@ -290,7 +290,7 @@ def test_a_mistyped_option_is_reported_against_the_layout_that_reads_the_files(p
 
 
 def test_a_mistyped_option_is_reported_against_the_layout_that_was_asked_for():
-    with pytest.raises(ValueError, match=r"do not fit tfds datasets\. Its own are: \['clips'\]"):
+    with pytest.raises(ValueError, match=r"do not fit tfds datasets\. Its own are: \['clips', 'channels'\]"):
         vg.open(ROOT / "tests/stored/movi", layout="tfds", clip=True)
 
 
