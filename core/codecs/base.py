@@ -66,14 +66,12 @@ class Picture(abc.ABC):
     Attributes:
         size: (height, width) as stored.
         orientation: The EXIF orientation, 1 to 8.
-        has_one_plane: Whether the header says that `decode_labels` gives (H, W).
         mode: How the header says that the samples are stored, in Pillow's words. Any indices are "P".
         bits: The bits of a sample, if the header of an integer format gives them.
     """
 
     size: Size
     orientation: int = 1
-    has_one_plane: bool = False
     mode: str = ""
     bits: int | None = None
     data: bytes = b""

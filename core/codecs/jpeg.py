@@ -52,7 +52,7 @@ class Jpeg(Picture):
         except (IndexError, ValueError, struct.error):
             raise Undecodable("the JPEG header is cut short or damaged") from None
         check_pixels(height, width)
-        self.size, self.has_one_plane = (height, width), components == 1
+        self.size = height, width
         self.mode = "L" if components == 1 else "RGB"
         self._components: int = components
         self._ordinary = self.bits == 8 and components in _COLOUR_SPACES and kind in _ORDINARY_FRAMES

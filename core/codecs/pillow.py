@@ -64,7 +64,7 @@ class PillowPicture(Picture):
     def __init__(self, data: bytes) -> None:
         self.data = data
         with self._open() as picture:
-            self.size, self.has_one_plane = (picture.height, picture.width), len(picture.getbands()) == 1
+            self.size = picture.height, picture.width
             self.mode = "P" if picture.mode == "1" else picture.mode
             is_16 = picture.mode.startswith("I;16") or (picture.mode, picture.format) == ("I", "PPM")
             self.bits = 16 if is_16 else 32 if picture.mode in ("I", "F") else 8

@@ -45,7 +45,7 @@ class Png(Picture):
         check_pixels(height, width)
         if max(height, width) > _LONGEST_SIDE:
             raise Undecodable(f"the PNG is {width}x{height}, and the limit for a side is {_LONGEST_SIDE:,}")
-        self.size, self.has_one_plane = (height, width), self._colour_type in (_GREY, _PALETTE)
+        self.size = height, width
         self.mode = _MODES.get((self._colour_type, self.bits), "RGB;16" if self.bits == 16 else "P")
 
     def decode(self) -> Array:

@@ -41,7 +41,10 @@ class ArchiveStore(Store):
     def __init__(self, file: File, origin: File | None = None) -> None:
         """Indexes `file`. If that is a temporary copy, `origin` is the original, which messages name."""
         self.file, self.origin, self.path = file, origin or file, str(origin or file)
-        self._index = index_cache.cached(f"{self.kind} {self.path}", file.stamp, self.indexed)
+        self._list()
+
+    def _list(self) -> None:
+        self._index = index_cache.cached(f"{self.kind} {self.encoding} {self.path}", self.file.stamp, self.indexed)
         self.names = Names(self._index)
 
     @abc.abstractmethod

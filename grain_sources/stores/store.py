@@ -42,6 +42,11 @@ class Store(abc.ABC):
     handle: Handle[Any] | None = None
     """The handle of the store's file, if reading needs that whole file on a local disk."""
 
+    def in_encoding(self, encoding: str | None) -> Store:
+        """Sets the encoding that `vg.open` was given, and returns the store to read."""
+        self.encoding = encoding
+        return self
+
     def read(self, name: str) -> bytes:
         """Returns the content of a file. Only names in `names` can be read, so none can lead outside the store."""
         return self.read_at(self.position(name))

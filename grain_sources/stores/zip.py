@@ -5,18 +5,23 @@ from __future__ import annotations
 import bz2
 import contextlib
 import lzma
+import re
 import stat
 import struct
 import zipfile
-from collections.abc import Callable, Iterator, Mapping
+import zlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import ClassVar
 
 import imagecodecs
 
-from viewgrain.core.errors import DataError
+from viewgrain.core.arrays import Array
+from viewgrain.core.errors import DataError, warn
+from viewgrain.grain_sources.files import index_cache
 from viewgrain.grain_sources.files.file import truncated
 from viewgrain.grain_sources.files.names import decode
 from viewgrain.grain_sources.stores.archive import ArchiveStore, Entry, link_target
+from viewgrain.grain_sources.stores.store import Store
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _ENCRYPTED, _UTF8_NAME = 0x1, 0x800
@@ -49,16 +54,38 @@ def data_start(read: Callable[[int, int], bytes], offset: int) -> int | None:
     return offset + _LOCAL_HEADER.size + name_bytes + extra_bytes if signature == b"PK\3\4" else None
 
 
+def _unwrap_offsets(members: Sequence[zipfile.ZipInfo]) -> None:
+    """macOS writes archives of over 4 GiB without ZIP64, and `zipfile` takes the lost multiples for a prefix."""
+    if members and members[0].header_offset and not members[0].header_offset % 2**32:
+        offset = 0
+        for info in members:
+            info.header_offset = offset = offset + (info.header_offset - offset) % 2**32
+
+
 class ZipStore(ArchiveStore):
     kind = "zip"
     COLUMNS: ClassVar[Mapping[str, str]] = {"offset": "i8", "packed": "u4", "size": "u4", "crc": "u4", "method": "u1"}
+
+    def in_encoding(self, encoding: str | None) -> Store:
+        self.encoding = encoding
+        if "legacy_name" in self._index and encoding:
+            self._list()
+        elif "legacy_name" in self._index:
+            example = index_cache.unpack_text(self._index["legacy_name"])
+            cause = f"some of its names are not Unicode, and are read in ZIP's own code page, as {example!r}"
+            warn(self.path, f"{cause}. Pass encoding= with the right one, such as 'gbk' or 'cp437'.")
+        return self
+
+    def indexed(self) -> dict[str, Array]:
+        self._legacy_name = ""
+        return super().indexed() | ({"legacy_name": index_cache.pack_text(n)} if (n := self._legacy_name) else {})
 
     def entries(self) -> Iterator[Entry]:
         self._refuse_split_archive()
         try:
             with self.file.stream() as stream, zipfile.ZipFile(stream) as archive:
-                for info in archive.infolist():
-                    yield self._entry(archive, info)
+                _unwrap_offsets(archive.infolist())
+                yield from map(self._entry, archive.infolist())
         except LISTING_ERRORS as error:
             raise truncated(self.path, str(error)) from None
 
@@ -70,11 +97,23 @@ class ZipStore(ArchiveStore):
         if disk not in (0, 0xFFFF) or (end < 0 and file.read(0, 4) == b"PK\7\x08"):
             raise DataError(self.path, "it is one part of a multi-part ZIP", "Join them: zip -s 0 IN.zip --out ALL.zip")
 
-    def _entry(self, archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> Entry:
-        name = info.filename
-        if not info.flag_bits & _UTF8_NAME:  # macOS and Linux write UTF-8 without saying so.
-            with contextlib.suppress(UnicodeError):
-                name = name.encode("cp437").decode()
+    def _name(self, info: zipfile.ZipInfo) -> str:
+        """Decodes a name that is not marked as UTF-8. macOS and Linux write UTF-8 without saying so."""
+        raw = info.orig_filename.encode("cp437")
+        # Windows archivers may add the name in UTF-8, in a field that holds the CRC of the other.
+        if field := re.search(rb"(?s)up(..)\x01" + re.escape(zlib.crc32(raw).to_bytes(4, "little")), info.extra):
+            return decode(info.extra[field.end() : field.end(1) + int.from_bytes(field[1], "little")])
+        try:
+            return raw.decode(self.encoding or "utf-8")
+        except UnicodeError:
+            if self.encoding:
+                cause = f"its name is not {self.encoding} text"
+                raise DataError(self.where(info.filename), cause, "Pass the right encoding=.") from None
+            self._legacy_name = info.filename
+            return info.filename
+
+    def _entry(self, info: zipfile.ZipInfo) -> Entry:
+        name = info.filename if info.flag_bits & _UTF8_NAME or info.orig_filename.isascii() else self._name(info)
         if name.endswith(("/", "\\")):
             return Entry(name)
         if info.flag_bits & _ENCRYPTED:

@@ -96,3 +96,8 @@ def test_real_blender_depth_needs_no_option():
     data = real("blender_exr/depth0001.exr").read_bytes()
     stored = exr_channel(data, "R")
     np.testing.assert_array_equal(depth_of(data), np.where(stored == np.float32(1e10), 0, stored))
+
+
+def test_a_channel_name_that_is_not_utf_8():
+    with pytest.raises(vg.DataError, match="not UTF-8"):
+        depth_of(exr({"depth": np.ones((2, 3), np.float32)}).replace(b"depth", b"d\xe9pth"))

@@ -7,18 +7,21 @@ import lzma
 import pickle
 import re
 import shutil
+import struct
 import subprocess
 import tarfile
 import zipfile
+import zlib
 
 import lmdb
 import pytest
 
 import viewgrain as vg
-from datasets import LABELLED, PNGS, class_folders, families, write_lmdb, write_tar
+from datasets import LABELLED, PNGS, class_folders, families, write_lmdb, write_tar, write_zip
 from support import assert_same, samples, warnings_of, write_files
 from viewgrain.grain_sources.files.local import LocalFile
 from viewgrain.grain_sources.stores.tar import TarStore
+from viewgrain.grain_sources.stores.zip import ZipStore
 
 FILES, EXPECTED = class_folders()
 
@@ -108,3 +111,42 @@ def test_shards_with_no_end_mark_give_one_warning_on_every_open(tmp_path, caplog
         shards = {}
         assert re.search(r"2 TAR\(s\) have no end mark, such as \S*1\.tar", str(warnings))
         assert str(warnings).count("no end mark") == 1
+
+
+def zip_from_windows(path, has_both_names=False):
+    """Its folders are named in GBK, in which the second happens to be valid UTF-8."""
+    with zipfile.ZipFile(path, "w") as archive:
+        for placeholder, folder in (("~~", "狗"), ("^^", "猫")):
+            member, name = zipfile.ZipInfo(f"{placeholder}/0.png"), f"{folder}/0.png"
+            field = b"\1" + struct.pack("<I", zlib.crc32(name.encode("gbk"))) + name.encode()
+            member.extra = struct.pack("<HH", 0x7075, len(field)) + field if has_both_names else b""
+            archive.writestr(member, PNGS[0])
+    path.write_bytes(path.read_bytes().replace(b"~~/", "狗/".encode("gbk")).replace(b"^^/", "猫/".encode("gbk")))
+    return path
+
+
+def test_zip_names_in_a_code_page(tmp_path, caplog):
+    def names(path, encoding=None):
+        return list(ZipStore(LocalFile(path)).in_encoding(encoding).names)
+
+    plain, both = zip_from_windows(tmp_path / "x.zip"), zip_from_windows(tmp_path / "y.zip", True)
+    assert names(plain, "gbk") == names(both) == ["狗/0.png", "猫/0.png"]
+    assert not caplog.text
+    assert "狗/0.png".encode("gbk").decode("cp437") in names(plain)
+    assert "Pass encoding=" in caplog.text
+    with pytest.raises(vg.DataError, match="not ascii text"):
+        names(plain, "ascii")
+
+
+def test_a_zip_of_over_4_gib_whose_offsets_wrap_around(tmp_path):
+    """As macOS writes it. The file is sparse, with a hole of 2 GiB before each member but the first."""
+    data = write_zip(tmp_path / "x.zip", {f"{i}.png": PNGS[i] for i in range(4)}).read_bytes()
+    with zipfile.ZipFile(tmp_path / "x.zip") as archive, (tmp_path / "y.zip").open("wb") as file:
+        starts = [*(info.header_offset for info in archive.infolist()), archive.start_dir]
+        listing = bytearray(data[starts[-1] :])
+        for i, entry in enumerate(re.finditer(b"PK\1\2", bytes(listing))):
+            struct.pack_into("<I", listing, entry.start() + 42, file.seek(starts[i] + i * 2**31) % 2**32)
+            file.write(data[starts[i] : starts[i + 1]])
+        struct.pack_into("<I", listing, len(listing) - 6, file.tell() % 2**32)
+        file.write(listing)
+    assert [view["image"].data for view in vg.open(tmp_path / "y.zip")] == PNGS[:4]
