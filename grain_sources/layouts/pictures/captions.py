@@ -93,6 +93,7 @@ LAYOUT = Layout(
     detect,
     open,
     sign="its pictures have captions of the same stems",
+    refines=("label_file",),
     offers=offers,
     splits_come_first=True,
     evidence=Evidence.NAMES,

@@ -163,14 +163,14 @@ def _matched(partners: Sequence[File], pictures: Sequence[File], way: _Way) -> t
 
 
 def _best(partners: Sequence[File], pools: Iterable[Sequence[File]]) -> tuple[Kinds, set[int]]:
-    """Matches in each way in turn, until one explains nearly all of the partners."""
+    """Matches in each way in turn, until one explains nearly all partners, or most of them and every picture."""
     tried = []
     for pictures, way in itertools.product(filter(None, pools), WAYS):
         kinds, rivals = _matched(partners, pictures, way)
         largest = max(map(len, kinds.values()), default=0)
         count = sum(sum(map(len, each.values())) for each in kinds.values())
         tried.append(((largest, count), kinds, rivals))
-        if largest > 1 and count > 0.9 * len(partners):
+        if largest > 1 and count > (0.5 if largest == len(pictures) else 0.9) * len(partners):
             break
     return max(tried, key=lambda each: each[0])[1:] if tried else ({}, set())
 

@@ -274,7 +274,7 @@ LAYOUT = Layout(
     open,
     sign="its pictures have masks or depth that correspond to them",
     evidence=Evidence.NAMES,
-    refines=("captions",),
+    refines=("captions", "label_file"),
     implied_by="masks",
     offers=offers,
 )

@@ -154,5 +154,10 @@ def _label_arrays(labels: list[Any], is_known: Array, where: str) -> dict[str, A
 
 
 LAYOUT = Layout(
-    "stylegan", detect, open, sign="it has dataset.json", evidence=Evidence.DECLARED, refines=("label_file",)
+    "stylegan",
+    detect,
+    open,
+    sign="it has dataset.json",
+    evidence=Evidence.DECLARED,
+    refines=("label_file", "srn", "shapenet"),
 )
