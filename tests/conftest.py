@@ -2,12 +2,13 @@ import os
 
 import pytest
 
-from viewgrain.grain_sources.files import access
+import servers
 from viewgrain.grain_sources.layouts import registry
 
 # Before JAX starts. Worker processes and subprocesses inherit these.
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["JAX_NUM_CPU_DEVICES"] = "4"
+os.environ.update(servers.OFFLINE)  # No test may ask a cloud for credentials.
 
 from support import write_class_folders
 from viewgrain.conversion.samples.poses import write_poses
@@ -17,12 +18,6 @@ from viewgrain.conversion.samples.scenes import write_scenes
 @pytest.fixture(scope="session", autouse=True)
 def _private_index_cache(tmp_path_factory):
     os.environ["VIEWGRAIN_CACHE"] = str(tmp_path_factory.mktemp("cache"))
-
-
-@pytest.fixture(autouse=True)
-def _no_address_of_an_earlier_test():
-    """While any is alive, batching reads one more sample, to see whether it is remote."""
-    access._accesses.clear()
 
 
 @pytest.fixture(autouse=True)

@@ -16,6 +16,7 @@ from support import ROOT, assert_same, take, viewgrain, write_files
 from viewgrain import transforms as T
 from viewgrain.grain_sources import Catalog, Frame, Lens, Scenes, Source
 from viewgrain.grain_sources.layouts import registry
+from viewgrain.grain_sources.layouts.layout import Evidence
 
 
 class Own(Source):
@@ -150,7 +151,7 @@ def test_a_subclass_of_a_converted_source_keeps_its_overrides(pictures, tmp_path
 def test_a_layout_that_replaces_a_fallback_is_tried_first_unless_it_says_that_it_is_one(scenes, pictures):
     vg.register_layout("class_folders", detect=lambda store: True, open=Own)
     assert vg.open(scenes).layout == "class_folders"
-    vg.register_layout("class_folders", detect=lambda store: True, open=Own, is_fallback=True)
+    vg.register_layout("class_folders", detect=lambda store: True, open=Own, evidence=Evidence.ANY_TREE)
     assert (vg.open(scenes).layout, len(vg.open(pictures))) == ("shapenet", 8)
 
 
