@@ -7,6 +7,7 @@ A word that only one side has says what a file is, and the shared words say whic
 from __future__ import annotations
 
 import collections
+import enum
 import functools
 import itertools
 import re
@@ -19,8 +20,6 @@ from viewgrain.grain_sources.layouts.pictures import roles
 from viewgrain.grain_sources.layouts.pictures.roles import DEPTH, IMAGE, MASK, TRUTH
 from viewgrain.grain_sources.layouts.splits import is_split_folder, split_in
 
-PLAIN, BY_PIXELS, BY_STEM, BY_FOLDER, ASKED_FOR = range(5)
-"""How firmly a file is marked as a partner. Its picture is marked less firmly."""
 PARTNERS = (DEPTH, MASK, TRUTH)
 # Zeros are stripped, since some datasets pad the two numbers differently.
 _WHOLE = re.compile(r"(?:0(?=\d))*([^\W_]+)").findall
@@ -30,6 +29,12 @@ _NO_WORDS, _MOST_RIVALS = frozenset[str](), 32
 
 _Words: TypeAlias = tuple[str, ...]
 _Way: TypeAlias = tuple[Callable[["File"], _Words], Callable[["File"], _Words]]
+
+
+class Mark(enum.IntEnum):
+    """How firmly a file is marked as a partner. Its picture is marked less firmly."""
+
+    PLAIN, BY_PIXELS, BY_STEM, BY_FOLDER, ASKED_FOR = range(5)
 
 
 class Folder(NamedTuple):
@@ -46,14 +51,14 @@ class File(NamedTuple):
     folder: Folder
     stem: roles.Part
     role: str | None
-    mark: int
+    mark: Mark
 
 
 class Kind(NamedTuple):
     """The partners whose paths differ from their pictures' in one way."""
 
     role: str | None
-    mark: int
+    mark: Mark
     role_words: frozenset[str]
     other_words: _Words
     """Words of no known meaning that the partner or its picture lacks. With any, the pixels must confirm the match."""
@@ -71,7 +76,7 @@ def _folder(path: str) -> Folder:
     words = [word for part in parts for word in _WHOLE(part.rest)]
     split = next(filter(is_split_folder, words), None)
     role_words = frozenset(" ".join(sorted(part.words)) for part in parts if part.words)
-    others = tuple(f"{word}/" for word in words if not is_split_folder(word))
+    others = tuple(f"{word}/" for word in words if word != split)
     return Folder(role, role_words, split and WORDS.get(split_in(split) or "", split), others)
 
 
@@ -80,8 +85,10 @@ def parsed(member: int, name: str) -> File:
     folder, stem = _folder(path), roles.part(file.rpartition(".")[0])
     if folder.role in PARTNERS:
         role = stem.role if folder.role == TRUTH and stem.role in PARTNERS else folder.role
-        return File(member, name, folder, stem, role, BY_FOLDER)
-    return File(member, name, folder, stem, stem.role or folder.role, BY_STEM if stem.role in PARTNERS else PLAIN)
+        return File(member, name, folder, stem, role, Mark.BY_FOLDER)
+    return File(
+        member, name, folder, stem, stem.role or folder.role, Mark.BY_STEM if stem.role in PARTNERS else Mark.PLAIN
+    )
 
 
 def _words(file: File, cut: Callable[[str], list[str]] = _WHOLE) -> _Words:
@@ -129,22 +136,22 @@ def candidates(
         # A stem that shares no word matches nothing.
         has_id = bool(key) if way[0] is _place else not others or bool(key and key[-1][-1] != "/")
         fitting = by_key.get(key, []) if has_id else []
-        if split := partner.folder.split:
-            fitting = [each for each in fitting if each[0].folder.split == split]
-        if fitting:
+        if len(fitting) <= _MOST_RIVALS and (
+            fitting := [each for each in fitting if partner.folder.split in (None, each[0].folder.split)]
+        ):
             yield partner, others, fitting
 
 
 def _distance(partner: File, picture: File, others: _Words) -> tuple[int, ...]:
+    """Sorts first the picture that is likeliest to be the partner's, among those with its shared words."""
     is_apart, stem_words = picture.folder.split != partner.folder.split, picture.stem.words ^ partner.stem.words
-    return picture.mark, is_apart, bool(others), picture.role != IMAGE, len(stem_words)
+    is_respelled = picture.stem.rest != partner.stem.rest
+    return picture.mark, is_apart, bool(others), picture.role != IMAGE, len(stem_words), is_respelled
 
 
 def _matched(partners: Sequence[File], pictures: Sequence[File], way: _Way) -> tuple[Kinds, set[int]]:
     kinds, rivals = collections.defaultdict[tuple[Any, ...], dict[int, list[File]]](dict), set[int]()
     for partner, others, fitting in candidates(partners, pictures, way):
-        if len(fitting) > _MOST_RIVALS:
-            continue
         if len(fitting) > 1:
             fitting.sort(key=lambda each: _distance(partner, *each))
             if _distance(partner, *fitting[0]) == _distance(partner, *fitting[1]):
@@ -177,16 +184,16 @@ def _best(partners: Sequence[File], pools: Iterable[Sequence[File]]) -> tuple[Ki
 
 def kinds_of(files: Iterable[File]) -> tuple[Kinds, set[int]]:
     """Returns the partners, and the positions of other maps of the same pictures, such as `normals/7.png`."""
-    sides = collections.defaultdict[tuple[int, frozenset[str]], list[File]](list)
+    sides = collections.defaultdict[tuple[Mark, frozenset[str]], list[File]](list)
     for file in files:
-        sides[file.mark, file.folder.role_words if file.mark == BY_FOLDER else _NO_WORDS].append(file)
+        sides[file.mark, file.folder.role_words if file.mark == Mark.BY_FOLDER else _NO_WORDS].append(file)
     kinds, rivals, paired = Kinds(), set[int](), set[int]()
-    for mark, words in sorted((side for side in sides if side[0] != PLAIN), key=lambda side: -side[0]):
+    for mark, words in sorted((side for side in sides if side[0] != Mark.PLAIN), key=lambda side: -side[0]):
         # `images/a_mask.jpg` may be the picture of `masks/a_mask.png`.
         partners = [file for file in sides[mark, words] if file.member not in paired]
         pools = [[file for side in sides if side[0] < mark for file in sides[side] if is_picture(file.name)]]
-        if mark == ASKED_FOR:  # `rater_1/` has more in common with `rater_2/` than with the photos.
-            plain = [file for file in pools[0] if file.mark == PLAIN]
+        if mark == Mark.ASKED_FOR:  # `rater_1/` has more in common with `rater_2/` than with the photos.
+            plain = [file for file in pools[0] if file.mark == Mark.PLAIN]
             pools.insert(0, [file for file in plain if file.role == IMAGE] or plain)
         found, others = _best(partners, pools)
         for kind, each in found.items():

@@ -22,16 +22,7 @@ from viewgrain.grain_sources.layouts import masks as mask_files
 from viewgrain.grain_sources.layouts import values
 from viewgrain.grain_sources.layouts.layout import Evidence, Layout
 from viewgrain.grain_sources.layouts.pictures import folders, pairing, roles, unnamed
-from viewgrain.grain_sources.layouts.pictures.pairing import (
-    ASKED_FOR,
-    BY_FOLDER,
-    BY_PIXELS,
-    BY_STEM,
-    PLAIN,
-    File,
-    Kind,
-    Kinds,
-)
+from viewgrain.grain_sources.layouts.pictures.pairing import File, Kind, Kinds, Mark
 from viewgrain.grain_sources.layouts.pictures.pictures import PictureFiles, incomplete
 from viewgrain.grain_sources.layouts.pictures.roles import DEPTH, IMAGE, MASK, TRUTH
 from viewgrain.grain_sources.source import Source, spread
@@ -66,11 +57,10 @@ def open(store: Store, *, masks: str | None = None, classes: bool | None = None)
         classes: Whether the folders are classes. By default they are if they lie above the pictures and the
             masks alike, and are not numbered.
     """
-    index = _index(store, masks and str(masks), classes)
+    index = _index(store, str(masks) if masks else None, classes)
     if "unclear" in index:
-        raise DataError(
-            store.path, "several kinds of file could be its masks", f"Pass {unpack_text(index['unclear'])}."
-        )
+        remedy = f"Pass {unpack_text(index['unclear'])}, or layout= if it has no masks."
+        raise DataError(store.path, "several kinds of file could be its masks", remedy)
     if "members" not in index:
         cause = f"no {f'file with {masks!r} in its path' if masks else 'mask or depth'} was matched to one picture"
         raise DataError(store.path, cause, "Name them as images/7.jpg and masks/7.png, or as 7.jpg and 7_mask.png.")
@@ -97,36 +87,40 @@ class _Pairs(PictureFiles):
 
 
 def _index(store: Store, masks: str | None, classes: bool | None) -> Index:
-    return store.cached_from_files(f"pairs by structure {masks!r} {classes}", lambda: _build(store, masks, classes))
+    words = unnamed.words(store)
+    key = f"pairs by structure {masks!r} {classes}"
+    return store.cached_from_files(key, lambda: _build(store, _files(store, words), masks, classes), str(sorted(words)))
 
 
-def _files(store: Store) -> list[File]:
+def _files(store: Store, words: set[str]) -> list[File]:
+    """Parses the names. Those with one of `words` are marked as masks, and so is `7.png` beside `7.jpg`."""
     members = np.flatnonzero(store.names.ending_with((*PICTURES, *_ARRAYS))).tolist()
-    files, words = list(map(pairing.parsed, members, map(store.names.__getitem__, members))), unnamed.words(store)
+    files = list(map(pairing.parsed, members, map(store.names.__getitem__, members)))
     twins = {f"{file.name[:-4]}.png" for file in files if file.name.endswith(".jpg")}
     for number, file in enumerate(files):
-        if file.mark == PLAIN and (file.name in twins or (words and not words.isdisjoint(unnamed.words_of(file)))):
-            files[number] = file._replace(role=TRUTH, mark=BY_STEM if file.name in twins else BY_PIXELS)
+        if file.mark == Mark.PLAIN and (file.name in twins or (words and not words.isdisjoint(unnamed.words_of(file)))):
+            files[number] = file._replace(role=TRUTH, mark=Mark.BY_STEM if file.name in twins else Mark.BY_PIXELS)
     return files
 
 
-def _named_by(text: str, files: Sequence[File]) -> Iterator[list[File]]:
-    """Yields what `masks=text` may mean: a folder, the masks with that text in their paths, or any such files."""
+def _named_by(text: str, files: Sequence[File], store: Store) -> Iterator[list[File]]:
+    """Yields what `masks=text` may mean: a folder, masks with it in their paths, any such files, or a whole path."""
     folder = f"/{text.strip('/')}/"
     yield [file for file in files if folder in f"/{file.name}"]
-    yield [file for file in files if text in file.name and file.mark != PLAIN]
+    yield [file for file in files if text in file.name and file.mark != Mark.PLAIN]
     yield [file for file in files if text in file.name]
+    yield [file for file in files if folder in f"/{store.where(file.name)}"]
 
 
-def _kinds(files: list[File], wanted: str | None) -> tuple[Kinds, set[int]]:
+def _kinds(store: Store, files: list[File], wanted: str | None) -> tuple[Kinds, set[int]]:
     if wanted is None:
         return pairing.kinds_of(files)
-    for named in filter(None, _named_by(wanted, files)):
+    for named in filter(None, _named_by(wanted, files, store)):
         members = {file.member for file in named if file.role != DEPTH} or {file.member for file in named}
         kinds, rivals = pairing.kinds_of(
-            f._replace(role=MASK, mark=ASKED_FOR) if f.member in members else f for f in files
+            f._replace(role=MASK, mark=Mark.ASKED_FOR) if f.member in members else f for f in files
         )
-        if any(kind.mark == ASKED_FOR for kind in kinds):
+        if any(kind.mark == Mark.ASKED_FOR for kind in kinds):
             return kinds, rivals
     return {}, set()
 
@@ -135,7 +129,14 @@ def _rank(kind: Kind, count: int) -> tuple[Any, ...]:
     """Sorts the likeliest masks first: those named so, the commonest, those not for show, and the plainest."""
     words = sorted([*kind.role_words, *kind.other_words])
     is_for_show = re.search("colou?r|rgb|instance|object", " ".join(words)) is not None
-    return kind.mark != ASKED_FOR, kind.mark == BY_PIXELS, -count, is_for_show, len(" ".join(words).split()), words
+    return (
+        kind.mark != Mark.ASKED_FOR,
+        kind.mark == Mark.BY_PIXELS,
+        -count,
+        is_for_show,
+        len(" ".join(words).split()),
+        words,
+    )
 
 
 def _choices(store: Store, kinds: Sequence[dict[int, list[File]]]) -> str:
@@ -145,7 +146,8 @@ def _choices(store: Store, kinds: Sequence[dict[int, list[File]]]) -> str:
         last, others = each[max(each)][-1].name, [store.names[next(iter(each))], *(other.name for other in examples)]
         *path, name = file.name.split("/")
         texts = [*path[::-1], *re.findall(r"[^\W_]+", name), *(name[-length:] for length in range(4, len(name)))]
-        texts = [text for text in texts if text in last and next(filter(None, _named_by(text, examples)))[0] is file]
+        chosen = {text: next(filter(None, _named_by(text, examples, store)))[0] for text in texts if text in last}
+        texts = [text for text in chosen if chosen[text] is file]
         found += sorted(texts, key=lambda text: sum(text in other for other in others))[:1]
     return " or ".join(f"masks={text!r}" for text in found)
 
@@ -153,7 +155,7 @@ def _choices(store: Store, kinds: Sequence[dict[int, list[File]]]) -> str:
 def _pixels_confirm(store: Store, kind: Kind, picture: int, some: Sequence[File]) -> bool:
     """Returns whether these files look like masks or depth. A class of photos may be called `mask` or `gt` too."""
     is_loose = kind.other_words or pairing.parsed(picture, store.names[picture]).folder.words != some[0].folder.words
-    if kind.mark in (ASKED_FOR, BY_PIXELS) or (kind.role == DEPTH and not is_loose):
+    if kind.mark in (Mark.ASKED_FOR, Mark.BY_PIXELS) or (kind.role == DEPTH and not is_loose):
         return True
     samples = [mask for file in some if (mask := unnamed.decoded(store, file.member)) is not None]
     if kind.role == TRUTH or (kind.role == MASK and is_loose):
@@ -161,9 +163,8 @@ def _pixels_confirm(store: Store, kind: Kind, picture: int, some: Sequence[File]
     return not samples or any(mask_files.is_grey(m) or mask_files.looks_drawn(m) or is_cut_out(m) for m in samples)
 
 
-def _build(store: Store, wanted: str | None, classes: bool | None) -> dict[str, Array]:
-    files = _files(store)
-    kinds, rivals = _kinds(files, wanted)
+def _build(store: Store, files: list[File], wanted: str | None, classes: bool | None) -> dict[str, Array]:
+    kinds, rivals = _kinds(store, files, wanted)
     ranked = sorted(kinds, key=lambda kind: _rank(kind, len(kinds[kind])))
     chosen, looked_at = dict[str, Kind](), list[File]()
     for kind in ranked[:_MOST_KINDS]:
@@ -171,7 +172,9 @@ def _build(store: Store, wanted: str | None, classes: bool | None) -> dict[str, 
             each = list(kinds[kind].values())
             looked_at += (some := [min(each[i], key=_lossiness) for i in spread(len(each), 3)])
             # Among three folders of the same names, one of drawings is a class.
-            if _pixels_confirm(store, kind, next(iter(kinds[kind])), some) and not (kind.mark == BY_PIXELS and rivals):
+            if _pixels_confirm(store, kind, next(iter(kinds[kind])), some) and not (
+                kind.mark == Mark.BY_PIXELS and rivals
+            ):
                 chosen[role] = kind
     index = {"files": np.array([file.member for file in looked_at], np.int64)}
     if not kinds:
@@ -180,7 +183,7 @@ def _build(store: Store, wanted: str | None, classes: bool | None) -> dict[str, 
 
     partners = {file.member for each in kinds.values() for some in each.values() for file in some} | rivals
     paired = set[int]().union(*kinds.values())
-    alone = (f.member for f in files if f.mark <= BY_PIXELS and f.member not in partners and is_picture(f.name))
+    alone = (f.member for f in files if f.mark <= Mark.BY_PIXELS and f.member not in partners and is_picture(f.name))
     index |= _records(store, np.array(sorted(paired.union(alone)), np.uint32), kinds, chosen, classes)
     index["files"] = np.unique([*index["files"], *index.pop("surveyed", ())])
     if not is_sure:  # It still opens with `layout="pairs"`.
@@ -189,7 +192,7 @@ def _build(store: Store, wanted: str | None, classes: bool | None) -> dict[str, 
     if MASK in chosen and "members" in index and (others := [kind for kind in masks if kind != chosen[MASK]]):
         index["other masks"] = np.array([f.member for kind in others for some in kinds[kind].values() for f in some])
         choices = "" if wanted else _choices(store, [kinds[kind] for kind in masks])
-        if chosen[MASK].mark == BY_PIXELS:
+        if chosen[MASK].mark == Mark.BY_PIXELS:
             index["unclear"] = pack_text(choices)
         elif not wanted:
             doubt = (
@@ -248,7 +251,7 @@ def _records(
     }
     # `images/` beside `masks/` is proof enough. Otherwise most pictures need a partner, and not only an EXR, which may
     # hold anything.
-    is_by_folder = any(kind.mark == BY_FOLDER for kind in chosen.values())
+    is_by_folder = any(kind.mark == Mark.BY_FOLDER for kind in chosen.values())
     is_usual = has[is_whole].any(axis=1).sum() >= len(left_out)
     if is_by_folder:
         is_usual |= pairing.parsed(0, kept[0]).role == IMAGE or not folders.class_of(kept[0])

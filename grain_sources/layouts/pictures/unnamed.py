@@ -6,7 +6,8 @@ import collections
 import contextlib
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -40,11 +41,9 @@ def decoded(store: Store, member: int) -> Array | None:
 
 
 def _first_pictures(store: Store) -> Iterator[str]:
-    folders = [""]
-    for _ in range(_MOST_FOLDERS):
-        folder = folders.pop() if folders else None
-        if folder is None:
-            return
+    folders, count = [""], 0
+    while folders and (count := count + 1) <= _MOST_FOLDERS:
+        folder = folders.pop()
         names = store.names.under(folder[:-1]) if folder else store.names
         children = [folder + child for child in itertools.islice(names.children(), _MOST_ENTRIES)]
         yield from filter(is_picture, children)
@@ -53,7 +52,7 @@ def _first_pictures(store: Store) -> Iterator[str]:
 
 def _build(store: Store) -> dict[str, Array]:
     files = [pairing.parsed(store.position(name), name) for name in _first_pictures(store)]
-    files = [file for file in files if file.mark == pairing.PLAIN]
+    files = [file for file in files if file.mark == pairing.Mark.PLAIN]
     said = {file: dict.fromkeys(words_of(file)) for file in files}
     found, read = [], list[int]()
 
@@ -61,19 +60,21 @@ def _build(store: Store) -> dict[str, Array]:
         read.append(file.member)
         return decoded(store, file.member)
 
+    def are_masks(pairs: Sequence[Any]) -> bool:
+        """Classes may number their files alike, but seldom is one drawn, and another photos of the same size."""
+        is_confirmed = False
+        for partner, _, pictures in pairs:
+            if (mask := look(partner)) is None or not masks.looks_drawn(mask, 1):
+                return False
+            if not is_confirmed and np.ptp(mask, axis=(0, 1)).any():  # An empty mask shows nothing.
+                photos = (each for picture, _ in pictures if (each := look(picture)) is not None)
+                is_confirmed = any(p.shape[:2] == mask.shape[:2] and not masks.looks_drawn(p, 1) for p in photos)
+        return is_confirmed
+
     for word, _ in collections.Counter(itertools.chain(*said.values())).most_common(_MOST_WORDS):
         ours, others = [f for f in files if word in said[f]], [f for f in files if word not in said[f]]
         tried = (list(pairing.candidates(ours, others, way)) for way in pairing.WAYS if others)
-        if not (pairs := next((each for each in tried if 2 * len(each) > len(ours)), None)):
-            continue
-        samples = (look(partner) for partner, _, _ in pairs[:_SAMPLES])
-        drawn = list(itertools.takewhile(lambda mask: mask is not None and masks.looks_drawn(mask, 1), samples))
-        shown = next((number for number, mask in enumerate(drawn) if np.ptp(mask, axis=(0, 1)).any()), None)
-        if len(drawn) < len(pairs[:_SAMPLES]) or shown is None:
-            continue
-        # Classes may number their files alike, but seldom is one drawn, and another photos of the same size.
-        photos = (photo for picture, _ in pairs[shown][2] if (photo := look(picture)) is not None)
-        if any(photo.shape[:2] == drawn[shown].shape[:2] and not masks.looks_drawn(photo, 1) for photo in photos):
+        if are_masks(next((pairs for pairs in tried if 2 * len(pairs) > len(ours)), [])[:_SAMPLES]):
             found.append(word)
             files = others
     return {"words": pack_text(found), "files": np.unique(read)}

@@ -351,3 +351,12 @@ def test_arrays_that_are_no_deviations_are_refused_and_a_zero_is_finite(tmp_path
     with pytest.raises(vg.DataError, match="not means and then standard deviations"):
         vg.open(write_files(tmp_path / "a", edm2(stored=np.log(STORED))))
     assert np.isfinite(vg.open(write_files(tmp_path / "b", edm2(stored=0 * STORED)))[0]["moments"]).all()
+
+
+@pytest.mark.parametrize("shape", [(8, 4, 6), (8, 4, 4), (8, 8, 8), (4, 6, 6)])
+@pytest.mark.parametrize("axis", [0, -1])
+def test_the_axis_of_the_moments_is_found_from_their_values(tmp_path, shape, axis):
+    means, deviations = np.split(np.random.default_rng(0).normal(size=shape).astype(np.float32), 2)
+    stored = np.moveaxis(np.concatenate([means, abs(deviations)]), 0, axis)
+    moments = vg.open(write_files(tmp_path / "data", edm2(stored=[stored])))[0]["moments"]
+    np.testing.assert_allclose(moments, np.concatenate([means, np.log(deviations**2)]).transpose(1, 2, 0), atol=1e-5)

@@ -1,0 +1,251 @@
+"""Masks are matched to pictures by the structure of a tree, in the forms that public datasets have."""
+
+import hashlib
+import re
+
+import numpy as np
+import PIL.Image
+import pytest
+
+import viewgrain as vg
+from support import encode, render, texture, warnings_of, write_files
+from viewgrain import transforms as T
+from viewgrain.grain_sources.layouts.masks import survey
+from viewgrain.grain_sources.layouts.pictures import pairs
+
+FORMATS = {"png": "PNG", "gif": "GIF", "tif": "TIFF", "bmp": "BMP"}
+
+
+def photo(number):
+    return texture(14, 22, number)
+
+
+def mask(number, kind=0):
+    return np.uint8(255) * (photo(number)[..., kind] > np.median(photo(number)[..., kind]))
+
+
+def tree(picture, *masks, numbers=range(1, 5)):
+    """Fills each pattern with a number `i`, and with two hashes of it."""
+    files = {}
+    for i in numbers:
+        ids = {"i": i, "id": hashlib.md5(b"%d" % i).hexdigest(), "other": hashlib.md5(b"x%d" % i).hexdigest()}
+        for pattern, pixels in [(picture, photo(i)), *((each, mask(i, k)) for k, each in enumerate(masks))]:
+            files[pattern.format(**ids)] = encode(pixels, FORMATS[pattern[-3:]])
+    return files
+
+
+def assert_paired(source, numbers=range(1, 5), kind=0):
+    served = {render(view)["image"].tobytes(): render(view)["mask"] > 0 for view in source}
+    assert len(source) == len(numbers)
+    for i in numbers:
+        np.testing.assert_array_equal(served[photo(i).tobytes()], mask(i, kind) > 0)
+
+
+@pytest.mark.parametrize(
+    "patterns",
+    [
+        ("fundus/img_{i:03}.png", "vessels/ves_{i}.png"),
+        ("img{i:03}.png", "lbl{i:03}.png"),
+        ("volume-3_{i}.png", "segmentation-3_{i}.png"),
+        ("701_StillsRaw_full/0001TP_{i:06}.png", "LabeledApproved_full/0001TP_{i:06}_L.png"),
+        ("IMD{i:03}/IMD{i:03}_Dermoscopic_Image/IMD{i:03}.bmp", "IMD{i:03}/IMD{i:03}_lesion/IMD{i:03}_lesion.bmp"),
+        ("1. Original Images/IDRiD_{i:02}.png", "2. Groundtruths/1. Microaneurysms/IDRiD_{i:02}_MA.tif"),
+        ("{id}/image.png", "{id}/mask.png"),
+        ("{id}/images/{id}.png", "{id}/masks/{other}.png"),
+        ("test/crack/{i:03}.png", "ground_truth/crack/{i:03}_mask.png"),
+    ],
+)
+def test_words_that_only_one_side_has_do_not_matter(tmp_path, caplog, patterns):
+    source = vg.open(write_files(tmp_path / "data", tree(*patterns)))
+    assert_paired(source)
+    assert (source.class_names, caplog.messages) == ((), [])
+
+
+@pytest.mark.parametrize(
+    "patterns",
+    [
+        ("images_ready_SPLIT/{i}.png", "annotations_ready_SPLIT/{i}.png"),
+        ("Task1-2_SPLIT_Input/ISIC_{i}.png", "Task1_SPLIT_GroundTruth/ISIC_{i}_segmentation.png"),
+        ("SPLIT/images/{i:02}_SPLIT.tif", "SPLIT/1st_manual/{i:02}_manual1.gif"),
+    ],
+)
+def test_a_splits_word_in_a_folders_name_is_no_class(tmp_path, caplog, patterns):
+    files = tree(*(each.replace("SPLIT", "training") for each in patterns))
+    files |= tree(*(each.replace("SPLIT", "test") for each in patterns), numbers=range(5, 8))
+    root = write_files(tmp_path / "data", files)
+    assert_paired(vg.open(root, split="train"))
+    assert_paired(vg.open(root, split="test"), range(5, 8))
+    assert (vg.open(root).class_names, caplog.messages) == ((), [])
+
+
+def test_one_sequence_called_train_is_no_split(tmp_path):
+    files = {}
+    for name in ("bear", "camel", "train"):
+        files |= tree(f"JPEGImages/480p/{name}/{{i}}.png", f"Annotations/480p/{name}/{{i}}.png")
+    source = vg.open(write_files(tmp_path / "data", files))
+    assert (len(source), source.splits) == (12, {})
+
+
+def test_splits_below_the_classes(tmp_path):
+    files = tree("cat/train/{i}.png") | tree("dog/train/d{i}.png") | tree("dog/test/e{i}.png", numbers=[7])
+    test = vg.open(write_files(tmp_path / "data", files), split="test")
+    assert (test.name(0), test.labels.tolist(), test.class_names) == ("dog/test/e7.png", [1], ("cat", "dog"))
+
+
+def test_each_choice_that_the_warning_lists_reads_its_masks(tmp_path, caplog):
+    kinds = "mask/{i:02}_training_mask.gif", "1st_manual/{i:02}_manual1.gif", "2nd_manual/{i:02}_manual2.gif"
+    root = write_files(tmp_path / "data", tree("images/{i:02}_training.tif", *kinds))
+    (warning,) = warnings_of(caplog, root)
+    choices = re.findall("masks='(.*?)'", warning)
+    assert choices == ["mask", "1st_manual", "2nd_manual"]
+    for kind, choice in enumerate(choices):
+        assert not warnings_of(caplog, root, masks=choice)
+        assert_paired(vg.open(root, masks=choice), kind=kind)
+    assert_paired(vg.open(root, masks=root / "2nd_manual"), kind=2)
+
+
+@pytest.mark.parametrize(
+    ("patterns", "choices"),
+    [
+        (("raw/img_{i:03}.png", "alice/a_{i:03}.png", "bob/b{i}.png"), ["alice", "bob"]),
+        (("Image_{i:02}L.png", "Image_{i:02}L_1stHO.png", "Image_{i:02}L_2ndHO.png"), ["1stHO", "2ndHO"]),
+    ],
+)
+def test_where_no_name_tells_the_masks_the_user_chooses(tmp_path, patterns, choices):
+    root = write_files(tmp_path / "data", tree(*patterns))
+    with pytest.raises(vg.DataError, match="masks={!r} or masks={!r}".format(*choices)):
+        vg.open(root)
+    for kind, choice in enumerate(choices):
+        assert_paired(vg.open(root, masks=choice), kind=kind)
+
+
+def test_masks_names_a_folder_of_anything(tmp_path):
+    files = tree("images/{i}.png")
+    for rater in (1, 2):
+        files |= {f"rater_{rater}/{i}.png": encode(photo(10 * rater + i)) for i in range(1, 5)}
+    root = write_files(tmp_path / "data", files)
+    assert vg.open(root).layout == "class_folders"
+    sample = render(vg.open(root, masks="rater_2")[2])
+    np.testing.assert_array_equal([sample["image"], sample["mask"]], [photo(3), photo(23)])
+    with pytest.raises(vg.DataError, match="no file with 'rater_3' in its path was matched"):
+        vg.open(root, masks="rater_3")
+
+
+@pytest.mark.parametrize(
+    "patterns",
+    [
+        ("{id}/images/{id}.png", "{id}/masks/a{other}.png", "{id}/masks/b{other}.png"),
+        ("{id}/images/{id}.png", "{id}/nuclei/a{other}.png", "{id}/nuclei/b{other}.png"),
+        ("{i}/images/{i}.png", "{i}/masks/{i}_1.png", "{i}/masks/{i}_2.png"),
+        ("images/{i}.png", "masks/{i}/a.png", "masks/{i}/b.png"),
+    ],
+)
+def test_a_mask_for_each_object_gives_a_stack(tmp_path, caplog, patterns):
+    source = vg.open(write_files(tmp_path / "data", tree(*patterns) | tree(*patterns[:2], numbers=[5])))
+    assert (len(source), source.class_names, caplog.messages) == (5, (), [])
+    for each in (source, vg.convert(source, tmp_path / "out", workers=0)):
+        served = {render(view)["image"].tobytes(): render(view, T.Flip())["masks"][..., ::-1] for view in each}
+        np.testing.assert_array_equal(served[photo(2).tobytes()], [mask(2, 0), mask(2, 1)])
+        np.testing.assert_array_equal(served[photo(5).tobytes()], [mask(5, 0)])
+    assert vg.recipes.classification(source, 8)[0]["image"].shape == (8, 8, 3)
+
+
+def test_a_mask_without_a_picture_is_not_given_to_another(tmp_path, caplog):
+    files = tree("images/cat_{i}.png", "masks/cat_{i}.png")
+    files |= {"images/cat_8.png": encode(photo(8)), "masks/cat_9.png": encode(mask(9))}
+    assert_paired(vg.open(write_files(tmp_path / "data", files)))
+    assert "'images/cat_8.png'" in caplog.text
+    assert "'masks/cat_9.png'" in caplog.text
+
+
+def test_names_that_differ_only_in_spelling_keep_their_own_masks(tmp_path):
+    files = {}
+    for i, stem in enumerate(["a_1", "a_01", "a-1", "a (1)"], 1):
+        files |= tree(f"images/{stem}.png", f"masks/{stem}.png", numbers=[i])
+    assert_paired(vg.open(write_files(tmp_path / "data", files)))
+
+
+OTHER_CLASSES = {
+    "dark photos": lambda i: photo(i) // 12,
+    "drawings of another size": lambda i: mask(i)[1:],
+    "blank pictures": lambda i: 0 * mask(i),
+}
+
+
+@pytest.mark.parametrize("other", OTHER_CLASSES.values(), ids=OTHER_CLASSES)
+def test_classes_that_number_their_files_alike_stay_classes(tmp_path, other):
+    files = tree("one/{i}.png") | {f"two/{i}.png": encode(other(i)) for i in range(1, 5)}
+    assert vg.open(write_files(tmp_path / "data", files)).class_names == ("one", "two")
+
+
+def test_no_picture_of_ordinary_classes_is_read_to_look_for_masks(tmp_path, monkeypatch):
+    root = write_files(tmp_path / "data", tree("cat/{id}.png") | tree("dog/{other}.png"))
+    store = vg.open(root).store
+    monkeypatch.setenv("VIEWGRAIN_CACHE", str(tmp_path / "fresh"))
+    monkeypatch.setattr(type(store), "read_at", lambda *_: pytest.fail("A file was read."))
+    assert not pairs.detect(store)
+
+
+def test_depth_that_shares_only_its_number(tmp_path):
+    files = tree("kitchen_0002/rgb_{i:05}.png")
+    files |= {f"kitchen_0002/sync_depth_{i:05}.png": encode(np.uint16(photo(i)[..., 0]) * 9 + 1) for i in range(1, 5)}
+    np.testing.assert_array_equal(render(vg.open(write_files(tmp_path, files))[1])["depth"], photo(2)[..., 0] * 9.0 + 1)
+
+
+def forms(path, usual, rare, count=100, places=(5, 37, 61)):
+    """Returns the masks of a dataset in which a few files differ from the rest."""
+    files = {f"images/{i:04}.png": encode(photo(0)) for i in range(count)}
+    files |= {f"masks/{i:04}.png": encode(rare if i in places else usual) for i in range(count)}
+    source = vg.open(write_files(path, files))
+    return render(source[0])["mask"], render(source[places[0]])["mask"]
+
+
+def with_palette(indices, *colours):
+    picture = PIL.Image.fromarray(indices).convert("P")
+    picture.putpalette([value for colour in colours for value in colour])
+    return picture
+
+
+WHITE, LABELS = mask(1), photo(1)[..., 0] % 3
+ONES, GREY = WHITE // 255, np.dstack([WHITE] * 3)
+COLOURS = np.uint8([(0, 0, 0), (128, 0, 0), (0, 128, 0)])
+# The usual file and the rare one, then what each must give.
+MIXTURES = {
+    "colour among empty": (0 * GREY, COLOURS[LABELS], 0 * GREY, COLOURS[LABELS]),
+    "colour among grey RGB": (GREY, COLOURS[LABELS], GREY, COLOURS[LABELS]),
+    "colour among grey": (WHITE, COLOURS[LABELS], GREY, COLOURS[LABELS]),
+    "grey among empty RGB": (0 * GREY, GREY, 0 * WHITE, WHITE),
+    "16 bits": (LABELS, np.uint16(LABELS) * 300, np.uint16(LABELS), np.uint16(LABELS) * 300),
+    "8 bits": (np.uint16(LABELS) * 300, LABELS, np.uint16(LABELS) * 300, np.uint16(LABELS)),
+    "1 bit among white": (WHITE, PIL.Image.fromarray(WHITE > 0), WHITE, WHITE),
+    "1 bit among labels": (LABELS, PIL.Image.fromarray(WHITE > 0), LABELS, ONES),
+    "palette among labels": (LABELS, with_palette(LABELS, *COLOURS), LABELS, LABELS),
+    "palette among white": (WHITE, with_palette(1 - ONES, (255,) * 3, (0,) * 3), WHITE, WHITE),
+    "palette among colours": (COLOURS[LABELS], with_palette(LABELS, *COLOURS), COLOURS[LABELS], COLOURS[LABELS]),
+    "opaque RGBA": (LABELS, np.dstack([LABELS] * 3 + [WHITE | 255]), LABELS, LABELS),
+    "one label on a clear ground": (LABELS, np.dstack([2 * ONES] * 3 + [WHITE]), LABELS, 2 * ONES),
+    "a cut-out": (WHITE, np.dstack([0 * GREY, WHITE]), WHITE, WHITE),
+}
+
+
+@pytest.mark.parametrize("mixture", MIXTURES.values(), ids=MIXTURES)
+def test_masks_take_one_form_that_loses_nothing(tmp_path, mixture):
+    for served, expected in zip(forms(tmp_path, *mixture[:2]), mixture[2:], strict=True):
+        np.testing.assert_array_equal(served, expected, strict=True)
+
+
+UNSEEN = {
+    "colour among empty": MIXTURES["colour among empty"],
+    "colour among grey": (WHITE, COLOURS[LABELS], WHITE, np.asarray(PIL.Image.fromarray(COLOURS[LABELS]).convert("L"))),
+    "small values in 16 bits": (LABELS, np.uint16(LABELS), LABELS, LABELS),
+    "white in 16 bits": (WHITE, np.uint16(WHITE) * 257, WHITE, WHITE),
+    "large values": (LABELS, np.uint16(LABELS) * 300, LABELS, np.uint16(LABELS) * 300),
+    "1 bit among white": MIXTURES["1 bit among white"],
+}
+
+
+@pytest.mark.parametrize("mixture", UNSEEN.values(), ids=UNSEEN)
+def test_a_mask_that_the_survey_missed_keeps_its_values_apart(tmp_path, monkeypatch, mixture):
+    monkeypatch.setattr(survey, "__defaults__", (8,))
+    for served, expected in zip(forms(tmp_path, *mixture[:2]), mixture[2:], strict=True):
+        np.testing.assert_array_equal(served, expected, strict=True)
