@@ -22,7 +22,7 @@ from viewgrain.grain_sources.records import other_formats
 
 _PARQUET, _ARROW_FILE, _CONTINUATION = b"PAR1", b"ARROW1\0\0", b"\xff" * 4
 _SCHEMA, _DICTIONARY, _BATCH = 1, 2, 3
-_WIDTHS = {"BOOLEAN": 1 / 8, "INT64": 8, "INT96": 8, "DOUBLE": 8}
+_NOTABLE_EXPANSION = 1.5  # Saved states depend on the estimate, so it must not follow small changes in pyarrow.
 
 
 def pyarrow() -> Any:
@@ -55,7 +55,7 @@ class GroupedFile(abc.ABC):
 
     Attributes:
         starts: The first row of each group, and then the number of rows.
-        sizes: The bytes that each group takes in memory, estimated without decoding it.
+        sizes: The bytes of each group's encoded values. See `expansion`.
     """
 
     is_mapped = False
@@ -65,7 +65,7 @@ class GroupedFile(abc.ABC):
     def __init__(self, file: File, constants: Mapping[str, Any]) -> None:
         self.file = file
         with self.reporting():
-            self._index = index_cache.cached(f"arrow groups {file}", file.stamp, self._scan)
+            self._index = index_cache.cached(f"arrow {file}", file.stamp, self._scan)
         self.starts, self.sizes = np.cumsum(np.append(0, self._index["rows"])), self._index["sizes"]
         if min(each.min(initial=0) for each in (self._index["rows"], self.sizes, self.starts)) < 0:
             raise truncated(file, "it claims a negative size")
@@ -103,6 +103,21 @@ class GroupedFile(abc.ABC):
             table = table.append_column(name, pyarrow().repeat(self.constants[name], table.num_rows))
         return table
 
+    def expansion(self, columns: Sequence[str]) -> float:
+        """Returns how many times its size a group takes once these columns are decoded, going by the middle one.
+
+        No header says so: a picture that repeats is stored once, and a run of equal numbers takes a few bytes.
+        """
+
+        def measured() -> dict[str, Array]:
+            group = self.starts.searchsorted(self.starts[-1] // 2, "right").item() - 1
+            ratio = self.read(group, columns).get_total_buffer_size() / max(1, self.sizes.item(group))
+            return {"": np.array([ratio if ratio > _NOTABLE_EXPANSION else 1.0])}
+
+        with contextlib.suppress(DataError):  # It is reported where a batch needs that group.
+            return float(index_cache.cached(f"expansion {columns} {self.file}", self.file.stamp, measured)[""].item())
+        return 1.0
+
     def _require_room(self, group: int, size: int) -> None:
         if size > MAX_UNPACKED_ARRAY_BYTES and not self.is_mapped:
             cause = f"row group {group} claims {size:,} bytes, and the limit is {MAX_UNPACKED_ARRAY_BYTES:,}"
@@ -138,49 +153,30 @@ class _Parquet(GroupedFile):
 
     def _scan(self) -> dict[str, Array]:
         footer = self._footer.get()
+        # `group.column` is never called: on a damaged footer it aborts the process.
         groups = [footer.row_group(number) for number in range(footer.num_row_groups)]
         with _reader(self.file, footer) as reader:
             schema = reader.schema_arrow
         return {
             "rows": np.array([group.num_rows for group in groups], np.int64),
-            "sizes": np.array([sum(map(_decoded_size, _chunks(group))) for group in groups], np.int64),
+            "sizes": np.array([group.total_byte_size for group in groups], np.int64),
             "schema": np.frombuffer(schema.serialize(), np.uint8),
         }
 
     def _read(self, group: int, columns: Sequence[str]) -> Any:
-        footer = self._footer.get()
-        # A picture that repeats is stored once. Kept so, it is also in memory once, and the footer gives the true size.
-        shared = [number for number, chunk in enumerate(_chunks(footer.row_group(group))) if _is_shared(chunk)]
-        with _reader(self.file, footer, shared) as reader:
+        with _reader(self.file, self._footer.get()) as reader:
             # Columns are chosen by index, since the reader takes a dot in a name for a struct's field.
             paths = enumerate(reader.reader.column_paths)
             leaves = [number for number, path in paths if path[0] in columns]
             return reader.reader.read_row_group(group, column_indices=leaves, use_threads=False)
 
 
-def _chunks(group: Any) -> Iterator[Any]:
-    return map(group.column, range(group.num_columns))
-
-
-def _is_shared(chunk: Any) -> bool:
-    """Returns whether a column's bytes or text have a dictionary, which fits one Arrow array."""
-    is_bytes = chunk.physical_type == "BYTE_ARRAY"
-    return bool(is_bytes and chunk.has_dictionary_page and chunk.total_uncompressed_size < MAX_MEMBER_BYTES)
-
-
-def _decoded_size(chunk: Any) -> int:
-    """Parquet's "uncompressed" size is that of the encoded values, which may take a bit each, or less."""
-    return int(max(chunk.total_uncompressed_size, chunk.num_values * _WIDTHS.get(chunk.physical_type, 4)))
-
-
 @contextlib.contextmanager
-def _reader(file: File, footer: Any, shared: Sequence[int] = ()) -> Iterator[Any]:
+def _reader(file: File, footer: Any) -> Iterator[Any]:
     """Yields a new Parquet reader. Each read needs its own, since threads cannot share one."""
     cursor = _UnbufferedCursor(file)
     try:
-        yield pyarrow().parquet.ParquetFile(
-            cursor, metadata=footer, read_dictionary=shared, pre_buffer=False, page_checksum_verification=True
-        )
+        yield pyarrow().parquet.ParquetFile(cursor, metadata=footer, pre_buffer=False, page_checksum_verification=True)
     finally:
         cursor.raise_failure()
 
@@ -199,36 +195,34 @@ class _Ipc(GroupedFile):
         self._memory = Handle(type(file).mapped, file)
 
     def _scan(self) -> dict[str, Array]:
-        file, batches, heads, ratio = self.file, [], list[tuple[int, int]](), 0.0
+        file, batches, heads, is_compressed = self.file, [], list[tuple[int, int]](), False
         at = len(_ARROW_FILE) if file.head(8) == _ARROW_FILE else 0
         while header := _header(file.read, at):
             kind, end = header.number(1, "B"), at + 8 + len(header.data) + header.number(3, "Q")
             if kind == _BATCH:
                 batch = header.table(2)
-                if batch.has(3) and not ratio:  # One batch stands for all, to spare a read for each buffer.
-                    ratio = max(1, _unpacked_size(file.read, at) / (end - at))
+                is_compressed |= batch.has(3)
                 batches.append((batch.number(0, "I"), end - at, at, len(heads)))
             elif kind in (_SCHEMA, _DICTIONARY):
                 heads.append((at, end - at))
             at = end
-        rows, lengths, offsets, heads_before = np.array(batches, np.int64).reshape(-1, 4).T
+        rows, sizes, offsets, heads_before = np.array(batches, np.int64).reshape(-1, 4).T
         return {
             "rows": rows,
-            "sizes": np.minimum(lengths * (ratio or 1), 2**62).astype(np.int64),
-            "lengths": lengths,
+            "sizes": sizes,
             "offsets": offsets,
             "heads_before": heads_before,
             "heads": np.array(heads, np.int64).ravel(),
-            "is_compressed": np.array([ratio > 0]),
+            "is_compressed": np.array([is_compressed]),
             "schema": np.frombuffer(file.read(*heads[0]) if heads else b"", np.uint8),
         }
 
     def _read(self, group: int, columns: Sequence[str]) -> Any:
-        arrow, start, size = pyarrow(), self._index["offsets"].item(group), self._index["lengths"].item(group)
+        arrow, start, size = pyarrow(), self._index["offsets"].item(group), self.sizes.item(group)
         message = self._memory.get()[start : start + size] if self.is_mapped else self.file.read(start, size)
         spans = self._index["heads"].reshape(-1, 2)[1 : self._index["heads_before"].item(group)].tolist()
         messages = [*(self.file.read(*span) for span in spans), message]
-        if not self.is_mapped:
+        if self._index["is_compressed"].item():
             windows = (Window(bytes(each), 0, len(each), self.file) for each in messages)
             self._require_room(group, sum(_unpacked_size(window.read, 0) for window in windows))
         if spans:  # A dictionary-encoded column needs the dictionary messages before its batch.

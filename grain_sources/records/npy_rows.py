@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import io
 import math
+import sys
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -66,7 +67,18 @@ def _values(stream: IO[bytes], stated: Header, where: str) -> Array:
         if not (piece := stream.read(min(_PIECE, stated.size - len(data)))):
             raise truncated(where)
         data += piece
-    return np.ndarray(stated.shape, stated.dtype, data, order="F" if stated.is_fortran else "C")
+    return _checked(np.ndarray(stated.shape, stated.dtype, data, order="F" if stated.is_fortran else "C"), where)
+
+
+def _checked(array: Array, where: str) -> Array:
+    """Raises if an array of text holds numbers that are no characters, which NumPy would hand to Python unchecked."""
+    if array.dtype.kind == "U" and array.nbytes:
+        codes = np.frombuffer(array.tobytes(), f"{array.dtype.byteorder}u4")
+        if codes.max() > sys.maxunicode:
+            raise truncated(where, "its text is not Unicode")
+    for name in array.dtype.names or ():
+        _checked(array[name], where)
+    return array
 
 
 def npy(data: bytes, where: str) -> Array:
@@ -108,7 +120,7 @@ def _archive(file: File | Window, where: str) -> Iterator[tuple[zipfile.ZipFile,
             if any(each.compress_type == zipfile.ZIP_STORED and each.file_size > file.size for each in listed.values()):
                 raise truncated(where)
             yield archive, listed
-    except (*LISTING_ERRORS, RuntimeError, zlib.error) as error:
+    except (*LISTING_ERRORS, OSError, RuntimeError, zlib.error) as error:
         if is_storage_failure(error):
             raise
         raise truncated(where, str(error)[:120]) from None
@@ -158,7 +170,7 @@ class NpyRows:
             rows = np.ndarray(
                 (count, *self.shape[1:]), self.dtype, self._file.read(self._start + first * size, count * size)
             )
-        return rows.astype(self.dtype.newbyteorder("="))
+        return _checked(rows.astype(self.dtype.newbyteorder("=")), self._file)
 
     def __getitem__(self, index: int) -> Any:
         return self._rows(index, 1)[0]

@@ -171,8 +171,11 @@ class _Rows(values.Typing):
         def groups(rows: Array) -> Array:
             return file.starts.searchsorted(rows, "right") - 1
 
-        costs = np.stack([np.diff(file.starts), file.sizes], axis=1)
-        columns = {"shards": groups} | ({} if file.is_mapped else {"row_groups": lambda rows: costs[groups(rows)]})
+        def costs(rows: Array) -> Array:
+            sizes = file.sizes * self.meaning.first.expansion(sorted(self.meaning.fields.values()))
+            return np.stack([np.diff(file.starts), sizes.astype(np.int64)], axis=1)[groups(rows)]
+
+        columns = {"shards": groups} | ({} if file.is_mapped else {"row_groups": costs})
         if self.meaning.labels and (file.reads_by_column or self.meaning.labels == "names"):
             columns["labels"] = lambda rows: self._label_index["labels"][rows]
         notes = () if file.is_mapped else ("It is read by row group. To shuffle much of it, use vg.shard_local.",)

@@ -42,6 +42,8 @@ class Meaning:
     """The fields of encoded masks that have one channel, however a few of them were saved."""
     split: str | None
     """A column of text whose name says that it holds each row's split."""
+    first: GroupedFile
+    """The first file that has these columns, on which their size in memory is measured."""
 
 
 def meaning(file: GroupedFile, columns: Mapping[str, str] | None) -> Meaning:
@@ -59,11 +61,11 @@ def meaning(file: GroupedFile, columns: Mapping[str, str] | None) -> Meaning:
     grey = frozenset(name for name in of_masks if _are_grey(file, fields[name]))
     split = next((name for name, kind in kinds.items() if name.lower() in SPLIT_TITLES and _is_text(kind)), None)
     if (label := fields.get("label", "")) not in classes:
-        return Meaning(fields, pictures, None, (), annotations, grey, split)
+        return Meaning(fields, pictures, None, (), annotations, grey, split, file)
     names = features.get(label, {}).get("names")
     class_names = tuple(map(str, names)) if isinstance(names, list) else ()
     labels = "names" if _is_text(kinds[label]) else "numbers"
-    return Meaning(fields, pictures, labels, class_names, annotations, grey, split)
+    return Meaning(fields, pictures, labels, class_names, annotations, grey, split, file)
 
 
 def _are_grey(file: GroupedFile, column: str) -> bool:

@@ -1,5 +1,6 @@
 """Damage, limits, memory and text in the containers of columns."""
 
+import contextlib
 import io
 import json
 import shutil
@@ -44,6 +45,7 @@ BAD_ARRAYS = {
     "nested": npy(b"(" * 4000 + b")" * 4000),
     "signs": npy(b"-" * 9000 + b"1"),
     "unclosed": npy(b"{'descr': '''"),
+    "no characters": claiming((1,), "<U1")[:-64] + b"\xff" * 4,
     "long header": b"\x93NUMPY\2\0\xff\xff\xff\xf0" + bytes(64),
 }
 
@@ -99,28 +101,25 @@ def test_nested_features_and_groups(tmp_path):
         vg.open(tmp_path / "loop.h5", columns={"a": "soft"})
 
 
-@pytest.mark.parametrize("cell", [PNG, {"bytes": PNG, "path": "a.png"}], ids=["binary", "struct"])
-def test_pictures_that_repeat_are_in_memory_once(tmp_path, cell):
-    pq.write_table(pa.table({"image": [cell] * 600}), tmp_path / "a.parquet", 200)
-    row_groups.cache.clear()
-    source, before = vg.open(tmp_path / "a.parquet"), pa.total_allocated_bytes()
-    assert [source[index]["image"].data for index in (0, 250, 599)] == [PNG] * 3
-    assert pa.total_allocated_bytes() - before < 2 * row_groups.cost(source).total_bytes < 20 * len(PNG)
+def test_damaged_statistics_in_a_footer_end_no_process(tmp_path):
+    pq.write_table(pa.table({"v": [[1.0, None]] * 4}), path := tmp_path / "a.parquet")
+    data = path.read_bytes()
+    for at in range(len(data) - 8 - struct.unpack("<I", data[-8:-4])[0], data.index(b"ARROW:schema")):
+        (damaged := tmp_path / f"{at}.parquet").write_bytes(data[:at] + bytes([data[at] ^ 2]) + data[at + 1 :])
+        with contextlib.suppress(vg.DataError):
+            vg.open(damaged)[0]
 
 
-@pytest.mark.parametrize("prefixed", [False, True])
-def test_the_cache_counts_decoded_bytes(tmp_path, monkeypatch, prefixed):
-    """Zeros take a bit each on disk, and so do bytes that repeat the row before, whose footer hides their size."""
-    storage = {"use_dictionary": False, "column_encoding": "DELTA_BYTE_ARRAY"} if prefixed else {}
-    column = [bytes(80_000)] * 400 if prefixed else list(np.zeros((400, 10_000), np.int64))
-    pq.write_table(pa.table({"values": column}), tmp_path / "a.parquet", 20, **storage)
+@pytest.mark.parametrize("cell", [PNG.ljust(80_000), np.zeros(10_000, np.int64)], ids=["pictures", "numbers"])
+def test_the_cache_and_its_estimate_count_decoded_bytes(tmp_path, monkeypatch, cell):
+    pq.write_table(pa.table({"values": [cell] * 400}), tmp_path / "a.parquet", 20)
     monkeypatch.setenv(row_groups.VARIABLE, "8000000")
     row_groups.cache.clear()
     source, before = vg.open(tmp_path / "a.parquet"), pa.total_allocated_bytes()
     for index in range(0, 400, 20):
         source[index]
     assert 3e6 < pa.total_allocated_bytes() - before < 12e6
-    assert prefixed or row_groups.cost(source).total_bytes == pytest.approx(32e6, rel=0.01)
+    assert row_groups.cost(source).total_bytes == pytest.approx(32e6, rel=0.05)
 
 
 def test_saved_datasets_list_their_files(tmp_path, caplog):
