@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import json
 import math
 from collections.abc import Collection, Sequence
 from typing import Any, Self
@@ -121,13 +120,6 @@ def pickled_fields(data: bytes, where: str, channels: Channels) -> dict[str, Any
         elif name == "label" and isinstance(item, int | np.integer):
             fields[name] = integer(str(int(item)).encode(), where)
     return with_main_image(fields)
-
-
-def from_json(data: bytes, where: str) -> Any:
-    try:
-        return json.loads(data)
-    except (ValueError, RecursionError) as error:
-        raise DataError(where, f"it cannot be read ({error})", "Correct or remove it.") from None
 
 
 def file_or_array(store: Store, member: int) -> bytes | Array:

@@ -25,6 +25,7 @@ from viewgrain.grain_sources.files.session import current_session
 
 _DEFLATE, _SHUFFLE, _FLETCHER32, _LZF = 1, 2, 3, 32000
 _UNWRITTEN = -1
+_FEW_CHUNKS = 2**22
 
 
 class _Dataset:
@@ -90,8 +91,7 @@ class Rows:
             if self._chunk is None:
                 # After a user block, HDF5 gives an offset even to a column that was never written.
                 self._offset = dataset.id.get_offset() if dataset.id.get_storage_size() else None
-            # With one unlimited axis that is not the first, HDF5 may list chunks at the wrong places.
-            elif not needs_plugin and not (dataset.maxshape.count(None) == 1 and dataset.maxshape[0] is not None):
+            elif not needs_plugin and self._are_chunks_listable(dataset):
                 self._fill = dataset.fillvalue
                 self._chunks = index_cache.cached(f"hdf5 {self._where}", file.stamp, lambda: self._list_chunks(dataset))
         if self._row_bytes >= 1024 and self._chunk and self._chunk[0] > 1:
@@ -105,9 +105,14 @@ class Rows:
     def _grid(self) -> list[int]:
         return [-(-side // chunk) for side, chunk in zip(self.shape, self._chunk, strict=True)]
 
+    def _are_chunks_listable(self, dataset: Any) -> bool:
+        # With one unlimited axis that is not the first, HDF5 may list chunks at the wrong places.
+        if dataset.maxshape.count(None) == 1 and dataset.maxshape[0] is not None:
+            return False
+        # A header may claim any number of chunks, but each that was written takes room in the file.
+        return math.prod(self._grid()) <= max(_FEW_CHUNKS, self._file.size // 8)
+
     def _list_chunks(self, dataset: Any) -> dict[str, Array]:
-        if math.prod(self._grid()) > 2**28:
-            raise DataError(self._where, f"its shape {self.shape} is over the limit", "Check the file.")
         table = np.full((3, *self._grid()), _UNWRITTEN, np.int64)
         listed = array.array("q")
         dataset.id.chunk_iter(lambda c: listed.extend((c.byte_offset, c.size, c.filter_mask, *c.chunk_offset)))
@@ -173,6 +178,9 @@ class Rows:
         return (self._in_place if current_session() else self._on_disk).use(_Dataset.read, index)
 
     def whole(self) -> Array:
+        if (size := len(self) * self._row_bytes) > MAX_MEMBER_BYTES:
+            cause = f"it has {size:,} bytes, and the limit for a column that is read whole is {MAX_MEMBER_BYTES:,}"
+            raise DataError(self._where, cause, "Check the file.")
         return np.asarray(self._in_place.use(_Dataset.read, slice(None)))
 
     def _slab(self, number: int, index: int) -> Array:

@@ -252,8 +252,8 @@ class _Rows(values.Typing):
                 where = f"{self.file.file}: {column}, row {index}"
                 if cell.is_valid or name == "image":
                     data: Any = arrow_columns.picture_bytes(cell, where)
-                    if name in meaning.grey_masks:
-                        data = functools.partial(masks.conformed, functools.partial(bytes, data), masks.GREY, where)
+                    if form := meaning.forms.get(name):
+                        data = functools.partial(masks.conformed, functools.partial(bytes, data), form, where)
                     fields[name] = values.raster_type(name)(data, origin=where)
             elif name == "label" and meaning.labels == "names":
                 fields |= label_field(self._label_index["labels"][index])

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from viewgrain.core.arrays import Array
 from viewgrain.core.codecs import is_encoded_picture
 from viewgrain.core.errors import DataError
 from viewgrain.core.inference import may_be_typed
@@ -22,7 +21,7 @@ from viewgrain.grain_sources.layouts.annotations.label_table import SPLIT_TITLES
 from viewgrain.grain_sources.records.arrow_files import GroupedFile, pyarrow
 from viewgrain.grain_sources.source import spread
 
-_EXAMINED_ROWS = 16
+_EXAMINED_ROWS, _EXAMINED_MASKS = 16, 128
 _FLOATS = {"halffloat": "float16", "float": "float32"}
 _PANDAS_INDEX = ("__index_level_0__",)
 
@@ -38,8 +37,8 @@ class Meaning:
     class_names: tuple[str, ...]
     annotations: frozenset[str]
     """The columns of arrays whose names say depth, masks, flow or boxes."""
-    grey_masks: frozenset[str]
-    """The fields of encoded masks that have one channel, however a few of them were saved."""
+    forms: Mapping[str, masks.Form]
+    """The form of each field of encoded masks."""
     split: str | None
     """A column of text whose name says that it holds each row's split."""
     first: GroupedFile
@@ -58,28 +57,29 @@ def meaning(file: GroupedFile, columns: Mapping[str, str] | None) -> Meaning:
     fields = dict(columns) if columns is not None else _named(file.file, list(kinds), pictures, classes, features)
     annotations = frozenset(column for name, column in fields.items() if _may_annotate(name, schema.field(column).type))
     of_masks = (name for name in fields if fields[name] in pictures and values.raster_type(name).KIND == "mask")
-    grey = frozenset(name for name in of_masks if _are_grey(file, fields[name]))
+    forms = {name: _form(file, fields[name]) for name in of_masks}
     split = next((name for name, kind in kinds.items() if name.lower() in SPLIT_TITLES and _is_text(kind)), None)
     if (label := fields.get("label", "")) not in classes:
-        return Meaning(fields, pictures, None, (), annotations, grey, split, file)
+        return Meaning(fields, pictures, None, (), annotations, forms, split, file)
     names = features.get(label, {}).get("names")
     class_names = tuple(map(str, names)) if isinstance(names, list) else ()
     labels = "names" if _is_text(kinds[label]) else "numbers"
-    return Meaning(fields, pictures, labels, class_names, annotations, grey, split, file)
+    return Meaning(fields, pictures, labels, class_names, annotations, forms, split, file)
 
 
-def _are_grey(file: GroupedFile, column: str) -> bool:
-    """Returns whether a column's masks have one channel, going by a few of its first row group."""
+def _form(file: GroupedFile, column: str) -> masks.Form:
+    """Returns the form of a column's masks, going by its first row group."""
 
-    def build() -> dict[str, Array]:
-        cells, some = file.read(np.flatnonzero(np.diff(file.starts)).item(0), [column])[column], []
-        for row in spread(len(cells), _EXAMINED_ROWS):
+    def some() -> Iterator[bytes]:
+        cells = file.read(np.flatnonzero(np.diff(file.starts)).item(0), [column])[column]
+        for row in spread(len(cells), _EXAMINED_MASKS):
             with contextlib.suppress(DataError):  # It is reported where a batch needs it.
-                some.append(masks.decoded(picture_bytes(cells[row], column)))
-        in_colour = sum(masks.are_in_colour([mask]) for mask in some)
-        return {"": np.array([2 * in_colour < len(some) and masks.channels(some) == masks.GREY])}
+                yield picture_bytes(cells[row], column)
 
-    return bool(index_cache.cached(f"grey masks {column} {file.file}", file.file.stamp, build)[""].item())
+    index = index_cache.cached(
+        f"mask form {column} {file.file}", file.file.stamp, lambda: {"": np.array(masks.form_of(some()))}
+    )
+    return masks.Form(*index[""].tolist())
 
 
 def _may_annotate(name: str, kind: Any) -> bool:

@@ -7,10 +7,7 @@ from __future__ import annotations
 
 import collections
 import functools
-import gzip
-import io
 import itertools
-import zlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -18,20 +15,19 @@ import numpy as np
 
 from viewgrain.core.arrays import Array
 from viewgrain.core.channels import Channels, channels_last
+from viewgrain.core.decompressing import decompressed
 from viewgrain.core.errors import DataError
 from viewgrain.core.fields.raster import Raster
 from viewgrain.core.inference import typed_view
-from viewgrain.core.limits import MAX_MEMBER_BYTES
 from viewgrain.core.text import decode_text, parse_json
 from viewgrain.core.view import View
 from viewgrain.grain_sources.catalog import NAMES, Catalog
-from viewgrain.grain_sources.files.file import too_large
 from viewgrain.grain_sources.files.index_cache import pack_text, unpack_text
 from viewgrain.grain_sources.files.names import PICTURES, is_picture
 from viewgrain.grain_sources.layouts import masks, values
 from viewgrain.grain_sources.layouts.layout import Evidence, Fit, Layout
 from viewgrain.grain_sources.layouts.text import is_paperwork
-from viewgrain.grain_sources.source import Source, spread
+from viewgrain.grain_sources.source import Source
 from viewgrain.grain_sources.stores import hashes
 from viewgrain.grain_sources.stores.store import Store
 
@@ -92,7 +88,7 @@ def open(store: Store, *, channels: Channels = None) -> Source:
 class _Records(values.Typing):
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._index = store.cached("webdataset", self._build)
+        self._index = store.cached("webdataset records", self._build)
 
     def _build(self) -> dict[str, Array]:
         parts = ((*_split(name), member) for member, name in enumerate(self._store.names) if not is_paperwork(name))
@@ -100,11 +96,13 @@ class _Records(values.Typing):
         files = _without_side_files(self._store, files)
         starts = [i for i, (key, _) in enumerate(files) if i == 0 or key != files[i - 1][0]]
         images = sum(_main_field(self._store.names[member]) == "image" for _, member in files)
+        members = np.array([member for _, member in files], np.int64)
+        are_masks = self._store.names.ending_with([f"mask{ending}" for ending in PICTURES], members)
         return {
             "has_images": np.array([2 * images > len(starts)]),
             "doubts": pack_text(list(_missing_captions(self._store, files))),
-            "channels": np.array([masks.channels(masks.sampled(self._store, _some_masks(self._store, files)))]),
-            "members": np.array([member for _, member in files], np.uint32),
+            "form": np.array(masks.survey(self._store, members[are_masks], 32)),
+            "members": members.astype(np.uint32),
             "starts": np.array([*starts, len(files)], np.uint32),
         }
 
@@ -152,7 +150,7 @@ class _Records(values.Typing):
         if is_picture(f".{kind}"):
             name = name or "image"
             if name == "mask":
-                load = functools.partial(masks.conformed, load, self._index["channels"].item(0), where)
+                load = functools.partial(masks.conformed, load, masks.Form(*self._index["form"].tolist()), where)
             return name, values.raster(name, load, where)
         data = load()
         if kind == "latent":
@@ -196,22 +194,8 @@ def _missing_captions(store: Store, files: list[tuple[str, int]]) -> Iterator[st
         yield f"{len(bare):,} record(s) have no .txt file, as others do, such as {min(bare)!r}."
 
 
-def _some_masks(store: Store, files: list[tuple[str, int]]) -> list[int]:
-    members = np.array([member for _, member in files], np.int64)
-    members = members[store.names.ending_with([f"mask{ending}" for ending in PICTURES], members)]
-    return list(members[spread(len(members), 8)].tolist())
-
-
 def _gunzipped(load: Callable[[], bytes], where: str) -> bytes:
-    data = load()
-    try:
-        with gzip.open(io.BytesIO(data)) as packed:
-            data = packed.read(MAX_MEMBER_BYTES + 1)
-    except (OSError, EOFError, zlib.error) as error:
-        raise DataError(where, f"it cannot be decompressed ({error})", "Correct or remove it.") from None
-    if len(data) > MAX_MEMBER_BYTES:
-        raise too_large(where, len(data))
-    return data
+    return decompressed(load(), where)
 
 
 def _decoded(kind: str, data: bytes, where: str, encoding: str | None) -> Any:
@@ -232,6 +216,6 @@ LAYOUT = Layout(
     open,
     sign="its files come in groups of one stem",
     splits_come_first=True,
-    refines=("captions", "pairs"),
+    refines=("captions", "pairs", "label_file"),
     offers=lambda store, name: [{}] if _split(name)[1] in ("npy", "cls", "json", *_PICKLES) else [],
 )
