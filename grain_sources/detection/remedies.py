@@ -24,7 +24,7 @@ from viewgrain.grain_sources.source import Source, spread
 from viewgrain.grain_sources.stores.store import Store
 
 # A trial costs as much as an open, so a larger tree gets fewer, and a very large one none.
-_MOST_TRIALS, _MOST_FILES_TRIED = 8, 200_000
+_MOST_TRIALS, _MOST_FILES_TRIED = 8, 50_000
 _EXAMPLES, _RECORDS_READ = 8, 3
 
 

@@ -31,7 +31,7 @@ def found(request: Request, store: Store, outer: str | None = None) -> dict[str,
     are_several = len(set(named.values())) > 1
     are_half_plain = len(plain) > 1 and 2 * len(plain) >= len(folders)
     if outer:  # `train/train/` is a wrapper, and `val/train/` is a class.
-        are_splits = plain == folders and (len(plain) > 1 or bool(deep) or outer in named.values())
+        are_splits = 2 * len(plain) > len(folders) and (len(plain) > 1 or bool(deep) or outer in named.values())
     elif plain == folders or named.keys() == set(folders):  # But `steam_train` and `toy_train` are classes.
         are_splits = plain == folders or are_several or not merged(named)
     else:  # One class among others may be called `train` or `test_tube`. A split differs from them by its subfolders.

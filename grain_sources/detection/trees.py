@@ -84,8 +84,8 @@ class Trees:
         if whole and whole >= Evidence.DECLARED:
             return {}
         splits = split_folders.found(request, store, outer)
-        if matches and len(splits) == 1 and not is_split_folder(*splits):  # The word is needed only to avoid a class.
-            return {}
+        if (matches or request.wants_classes) and len(splits) == 1 and not is_split_folder(*splits):
+            return {}  # A word in a lone folder's name counts only where the folder would become a class unasked.
         if (option := request.asked and request.asked.implied_by) in request.options:
             # The option speaks of the whole tree, unless it names a file that the splits have for themselves.
             file = str(request.options[str(option)])

@@ -202,19 +202,19 @@ def test_the_options_that_a_warning_offers_read_the_files(tmp_path, caplog):
 
 def test_an_option_may_be_for_one_split_as_in_tiny_imagenet(tmp_path):
     table = "".join(
-        f"photo_{name}.jpg\t{label}\t0\t4\n" for name, label in zip("abc", ["dog", "dog", "cat"], strict=True)
+        f"photo_{name}.jpg\t0\t7\t{label}\t4\n" for name, label in zip("abc", ["dog", "dog", "cat"], strict=True)
     )
     root = write_files(tmp_path / "data", under("train", PETS) | under("val/images", FLAT) | {"val/notes.txt": table})
     with pytest.raises(vg.DataError, match="Pass label_column="):
         vg.open(root)
-    assert vg.open(root, label_column=1).labels.tolist() == [0, 0, 0, 1, 1, 1, 1, 1, 0]
+    assert vg.open(root, label_column=3).labels.tolist() == [0, 0, 0, 1, 1, 1, 1, 1, 0]
     with pytest.raises(ValueError, match="do not fit"):
         vg.open(root, label_colum=1)
 
 
 def test_lines_of_a_split_list_that_match_nothing_are_counted(tmp_path, caplog):
     assert len(vg.open(write_files(tmp_path / "data", PETS | {"train.txt": "cat0\nowl\ndog1"}), split="train")) == 2
-    assert "1 line(s) of train.txt match no single record, such as 'owl'" in caplog.text
+    assert "1 line(s) of train.txt match no single picture, such as 'owl'" in caplog.text
 
 
 def test_files_beside_shards_and_outside_the_root_are_counted(tmp_path, caplog):

@@ -105,6 +105,10 @@ def test_a_splits_word_in_a_folders_name(tmp_path, folders, sizes, classes):
     assert (source.class_names, len(source)) == (classes, 2 * len(folders))
 
 
+def test_a_lone_folder_is_a_class_if_classes_are_asked_for(tmp_path):
+    assert vg.open(write_files(tmp_path, in_folders("test_tube")), layout="class_folders").class_names == ("test_tube",)
+
+
 def test_an_archive_of_no_split_does_not_hide_those_of_the_others(tmp_path):
     paths = [write_zip(tmp_path / f"{name}.zip", FLAT) for name in ("extra", "test", "train")]
     assert vg.open(paths).splits == {"test": [range(3, 6)], "train": [range(6, 9)]}
