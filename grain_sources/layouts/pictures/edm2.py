@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from viewgrain.core.arrays import Array
+from viewgrain.core.channels import channels_last
 from viewgrain.core.errors import DataError
 from viewgrain.core.fields.image import Image
 from viewgrain.core.view import View
@@ -127,8 +128,8 @@ def _halves(stored: Array, where: str) -> list[Array]:
 
 
 def _picture(store: Store, member: int) -> bytes | Array:
-    data = values.file_or_array(store, member)
-    return np.moveaxis(data, 0, -1) if isinstance(data, np.ndarray) and values.has_channels_first(data.shape) else data
+    data: bytes | Array = channels_last("image", values.file_or_array(store, member), store.where(store.names[member]))
+    return data
 
 
 LAYOUT = Layout(

@@ -20,10 +20,10 @@ from viewgrain.grain_sources.layouts.pictures import roles
 from viewgrain.grain_sources.layouts.pictures.roles import DEPTH, IMAGE, MASK, TRUTH
 from viewgrain.grain_sources.layouts.splits import is_split_folder, split_in
 
-PARTNERS = (DEPTH, MASK, TRUTH)
+_PARTNERS = (DEPTH, MASK, TRUTH)
 # Zeros are stripped, since some datasets pad the two numbers differently.
 _WHOLE = re.compile(r"(?:0(?=\d))*([^\W_]+)").findall
-_CUT = re.compile(r"(?:0(?=\d))*(\d+|[^\W\d_]+)").findall
+_CUT = re.compile(r"(?:0(?=\d))*([\da-f]{16,}|\d+|[^\W\d_]+)").findall  # A hash stays whole.
 
 _NO_WORDS, _MOST_RIVALS = frozenset[str](), 32
 
@@ -72,7 +72,7 @@ Kinds: TypeAlias = dict[Kind, dict[int, list[File]]]
 @functools.lru_cache(maxsize=1024)
 def _folder(path: str) -> Folder:
     parts = list(map(roles.part, path.split("/")))
-    role = next((role for role in (*PARTNERS, IMAGE) if any(part.role == role for part in parts)), None)
+    role = next((role for role in (*_PARTNERS, IMAGE) if any(part.role == role for part in parts)), None)
     words = [word for part in parts for word in _WHOLE(part.rest)]
     split = next(filter(is_split_folder, words), None)
     role_words = frozenset(" ".join(sorted(part.words)) for part in parts if part.words)
@@ -83,11 +83,11 @@ def _folder(path: str) -> Folder:
 def parsed(member: int, name: str) -> File:
     path, _, file = name.rpartition("/")
     folder, stem = _folder(path), roles.part(file.rpartition(".")[0])
-    if folder.role in PARTNERS:
-        role = stem.role if folder.role == TRUTH and stem.role in PARTNERS else folder.role
+    if folder.role in _PARTNERS:
+        role = stem.role if folder.role == TRUTH and stem.role in _PARTNERS else folder.role
         return File(member, name, folder, stem, role, Mark.BY_FOLDER)
     return File(
-        member, name, folder, stem, stem.role or folder.role, Mark.BY_STEM if stem.role in PARTNERS else Mark.PLAIN
+        member, name, folder, stem, stem.role or folder.role, Mark.BY_STEM if stem.role in _PARTNERS else Mark.PLAIN
     )
 
 
@@ -154,9 +154,14 @@ def _matched(partners: Sequence[File], pictures: Sequence[File], way: _Way) -> t
     for partner, others, fitting in candidates(partners, pictures, way):
         if len(fitting) > 1:
             fitting.sort(key=lambda each: _distance(partner, *each))
-            if _distance(partner, *fitting[0]) == _distance(partner, *fitting[1]):
+            one, other = fitting[0][0], fitting[1][0]
+            # `A/7.png` and `B/7.png` beside `label/7.png` show one sample. Any other tie is a likeness by chance.
+            is_one_sample = (
+                way is WAYS[0] and not others and (one.stem, one.folder.split) == (other.stem, other.folder.split)
+            )
+            if not is_one_sample and _distance(partner, *fitting[0]) == _distance(partner, *fitting[1]):
                 continue
-            rivals.update(each.member for each, _ in fitting[1:] if each.folder.split == fitting[0][0].folder.split)
+            rivals.update(each.member for each, _ in fitting[1:] if each.folder.split == one.folder.split)
         picture, lacking = fitting[0]
         role_words = (partner.folder.role_words - picture.folder.role_words) | (partner.stem.words - picture.stem.words)
         if others or lacking:  # The pictures may lie in several folders, and be named for their splits.

@@ -58,13 +58,3 @@ def part(name: str) -> Part:
 
 def stem(name: str) -> str:
     return name.rpartition("/")[2].rpartition(".")[0]
-
-
-# Until their users have moved.
-def of_file(name: str) -> str | None:
-    found = {part(each).role for each in name.rpartition(".")[0].split("/")}
-    return next(filter(found.__contains__, _WORDS), None)
-
-
-def without_other_maps(path: str) -> str:
-    return re.sub(r"(?i)[-_. ]*(?<![a-z])(normals?|albedo|flow|disp|disparity)(?![a-z])", "", path).strip("-_. ")

@@ -21,7 +21,7 @@ from viewgrain.grain_sources.layouts.pictures import pairing
 from viewgrain.grain_sources.stores.store import Store
 
 _MOST_FOLDERS, _MOST_ENTRIES, _MOST_WORDS, _SAMPLES = 16, 24, 8, 8
-_WORD = re.compile(r"[^\W\d]{2,}|\b[^\W\d]\b")
+_WORD = re.compile(r"[\da-f]{16,}|[^\W\d]{2,}|\b[^\W\d]\b")
 
 
 def words(store: Store) -> set[str]:
@@ -73,7 +73,7 @@ def _build(store: Store) -> dict[str, Array]:
 
     for word, _ in collections.Counter(itertools.chain(*said.values())).most_common(_MOST_WORDS):
         ours, others = [f for f in files if word in said[f]], [f for f in files if word not in said[f]]
-        tried = (list(pairing.candidates(ours, others, way)) for way in pairing.WAYS if others)
+        tried = (list(pairing.candidates(ours, others, way)) for way in pairing.WAYS if others and ours[1:])
         if are_masks(next((pairs for pairs in tried if 2 * len(pairs) > len(ours)), [])[:_SAMPLES]):
             found.append(word)
             files = others

@@ -158,6 +158,12 @@ def test_a_mask_without_a_picture_is_not_given_to_another(tmp_path, caplog):
     assert "'masks/cat_9.png'" in caplog.text
 
 
+def test_of_two_pictures_for_each_mask_the_second_is_named(tmp_path, caplog):
+    files = tree("A/{i}.png", "label/{i}.png") | {f"B/{i}.png": encode(photo(9)) for i in range(1, 5)}
+    assert_paired(vg.open(write_files(tmp_path / "data", files)))
+    assert "4 picture(s) are not read, such as 'B/1.png'" in caplog.text
+
+
 def test_names_that_differ_only_in_spelling_keep_their_own_masks(tmp_path):
     files = {}
     for i, stem in enumerate(["a_1", "a_01", "a-1", "a (1)"], 1):
