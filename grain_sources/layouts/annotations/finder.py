@@ -11,7 +11,6 @@ from viewgrain.core.splits import plain_word
 from viewgrain.grain_sources.files.names import is_picture
 from viewgrain.grain_sources.layouts.annotations.cells import as_integer
 from viewgrain.grain_sources.layouts.pictures import folders
-from viewgrain.grain_sources.layouts.splits import mentioned_splits
 
 NUMBERED = re.compile(r"(.*?)(\d{1,18})\.\w+", re.ASCII)
 
@@ -38,10 +37,9 @@ class Finder:
         self.has_spaces = any(" " in name for name in names)
         parents = [name.rpartition("/")[0] for name in names]
         self.is_one_folder = len(set(parents)) == 1
-        split_of = {parent: folders.split_of(f"{parent}/") for parent in set(parents)}
-        worded = {parent: mentioned_splits(parent.partition("/")[0]) for parent in split_of}
-        if all(worded.values()) and len(set(worded.values())) > 1:  # As in `seg_train` and `seg_test`.
-            split_of = {parent: split or worded[parent] for parent, split in split_of.items()}
+        distinct = sorted(set(parents))
+        meanings = folders.meanings([f"{folder}/" for folder in distinct])
+        split_of = {folder: split for folder, (split, _) in zip(distinct, meanings, strict=True)}
         self.splits = [split_of[parent] for parent in parents]
         """Each picture's split, by its folder."""
         if len(set(split_of.values())) < 3 and 2 * self.splits.count(None) > len(names):  # A class called `train`.

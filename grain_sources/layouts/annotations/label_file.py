@@ -127,7 +127,7 @@ def _metadata(tree: Tree, files: Sequence[str]) -> list[Contents]:
     """Reads Hugging Face's metadata, and not another table of its name. An empty or damaged one is an error."""
     for file in filter(METADATA.__contains__, files):
         head = tree.store.read(file)[:4096].replace(b"\0", b"").lower()
-        if listing.KEY.encode() in head or b"\n" not in head.strip():
+        if listing.KEY.encode() in head.replace(b" ", b"_") or b"\n" not in head.strip():
             if not is_metadata(listed := tree.listed(file)):
                 cause = f"it has no column {listing.KEY}" if listed.table.lines else "it has no rows"
                 raise listed.error or DataError(listed.table.where, cause, f"Correct it, {WITHOUT_LABELS}.")

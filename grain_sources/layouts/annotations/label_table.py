@@ -9,7 +9,7 @@ from viewgrain.core.errors import DataError
 from viewgrain.grain_sources.files.names import is_picture
 from viewgrain.grain_sources.layouts.annotations import cells
 from viewgrain.grain_sources.layouts.annotations.cells import Label
-from viewgrain.grain_sources.layouts.annotations.listing import KEY, LABEL_TITLES, Listing, plain
+from viewgrain.grain_sources.layouts.annotations.listing import KEY, LABEL_TITLES, Listing, plain, titled_key
 from viewgrain.grain_sources.layouts.annotations.listing import SPLIT_TITLES as SPLIT_TITLES
 from viewgrain.grain_sources.layouts.annotations.listing import are_splits as are_splits
 from viewgrain.grain_sources.layouts.annotations.table import NUMBER
@@ -48,7 +48,7 @@ class Contents(NamedTuple):
 def is_metadata(listing: Listing) -> bool:
     """Returns whether this is Hugging Face's kind of table, all of whose columns are fields."""
     is_named = listing.file.rpartition("/")[2] in METADATA or listing.table.values is not None
-    return is_named and KEY in map(str.lower, listing.table.titles)
+    return is_named and titled_key(listing.table) is not None
 
 
 def read(listing: Listing, column: Column, classes: Collection[str], has_classes: bool) -> Contents:
@@ -77,7 +77,9 @@ def read(listing: Listing, column: Column, classes: Collection[str], has_classes
     def labelled(i: int, names: Sequence[str] | None = None) -> Contents:
         has_names = key is not None
         labels = cells.labels(names or columns[i], table.lines, table.where, has_names or bool(titles), has_names)
-        fields = {title: j for title, j in named.items() if is_whole and (j != i or title.lower() != "label")}
+        # Remarks on a few rows would make odd records of the others.
+        fields = named if is_whole else {title: j for title, j in texts.items() if j != i and all(columns[j])}
+        fields = {title: j for title, j in fields.items() if j != i or title.lower() != "label"}
         return Contents(listing, labels, [], fields, [])
 
     if column is not None:
@@ -107,7 +109,7 @@ def read(listing: Listing, column: Column, classes: Collection[str], has_classes
     candidates = [] if has_classes else [i for i in free if i in possible]
     if candidates[:1] == free[:1] != [] and (len(free) == 1 or (not titles and _is_first(listing, free))):
         return labelled(free[0])
-    return Contents(listing, [], [], named, [] if is_whole or texts else candidates)
+    return Contents(listing, [], [], named, [] if is_whole else candidates)
 
 
 class AbsentColumn(DataError):

@@ -28,6 +28,10 @@ def plain(title: str) -> str:
     return re.sub("[ _]", "", title.lower())
 
 
+def titled_key(parsed: Table) -> int | None:
+    return next((i for i, title in enumerate(parsed.titles) if title.lower().replace(" ", "_") == KEY), None)
+
+
 def are_splits(cells: Iterable[str]) -> bool:
     return all(split_in(cell) for cell in set(cells) if cell)
 
@@ -116,8 +120,8 @@ def _folders_agree(listed: str, name: str) -> bool:
 def _key(parsed: Table, finder: Finder, split: str | None, label: object) -> int | None:
     """Returns the column that names the pictures: by file name if one does, else by stem, else by number."""
     columns, titles = parsed.columns, list(map(plain, parsed.titles or [""] * len(parsed.columns)))
-    if KEY in (lowered := [title.lower() for title in parsed.titles]) and columns:
-        return lowered.index(KEY)
+    if (key := titled_key(parsed)) is not None:
+        return key
     free = [i for i in range(len(columns)) if i != label and titles[i] not in (*LABEL_TITLES, plain(str(label)))]
     if files := [i for i in free if any(is_picture(cell.partition("#")[0]) for cell in columns[i][:8])]:
         return next((i for i in files if any(finder.find(cell, split) is not None for cell in columns[i])), files[0])
@@ -148,7 +152,8 @@ def _stated(file: str, parsed: Table, key: int | None) -> tuple[int, Sequence[st
         if i == key or len(set(column[:1000])) > 16:
             continue
         counts = collections.Counter(filter(None, column))
-        if len(counts) > (not is_titled) and (are_splits(counts) if is_titled else all(map(plain_word, counts))):
+        are_all = are_splits(counts) if is_titled else len(counts) > 1 and all(map(plain_word, counts))
+        if counts and (are_all or (plain(title) == "split" and any(map(plain_word, counts)))):  # Such as `gallery`.
             return i, [cell.lower() or None for cell in column]
         # As in CelebA. The folds of a cross-validation would be of equal sizes.
         if is_titled and counts.keys() == {"0", "1", "2"} and 2 * counts["0"] > len(column):

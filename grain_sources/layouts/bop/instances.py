@@ -123,7 +123,7 @@ class Instances(Source):
         occluders = functools.partial(self._dataset.occluders, instances, place)
         for name, others in (("mask", tuple), ("mask_visib", occluders)):
             if file := pixels.file(name, place):
-                fields[name] = Mask(functools.partial(masks.conformed, file[0], masks.GREY, file[1]), origin=file[1])
+                fields[name] = Mask(functools.partial(masks.conformed, file[0], masks.Form(), file[1]), origin=file[1])
             elif self._dataset.has_mesh(number) and camera.distortion is None:
                 fields[name] = CastMask(target, others, functools.partial(_intrinsics_and_size, camera, pixels))
         if file := pixels.file("xyz", place):

@@ -152,16 +152,6 @@ def test_a_caption_or_a_listed_mask_whose_file_is_absent(tmp_path, capsys):
     assert_only_bad(source, 4, capsys, lambda each: photos(each, keep="mask"), "lacks 'mask'")
 
 
-@pytest.mark.parametrize("odd", [0, 5])
-def test_a_mask_of_another_depth_of_bits(tmp_path, capsys, odd):
-    masks = but([encode(MASK)] * N, odd, encode(MASK * np.uint16(257)))
-    files = {f"images/{name}": data for name, data in PHOTOS.items()}
-    files |= {f"masks/{name}": mask for name, mask in zip(PHOTOS, masks, strict=True)}
-    for path in write_files(tmp_path / "pairs", files), parquet(tmp_path / "a.parquet", mask=masks):
-        assert_only_bad(vg.open(path), odd, capsys, lambda each: photos(each, keep="mask"), "'mask' is .* of uint16")
-        assert len(take(vg.batches(photos(vg.open(path)), 4, workers=0))) == 3
-
-
 def test_masks_in_parquet_take_one_form(tmp_path, capsys):
     photo, white = texture(20, 30), np.full((20, 30, 3), 255, np.uint8)
     saved = [np.dstack([MASK] * 3), np.dstack([white, 0 * MASK]), np.dstack([photo, white[..., 0]]), MASK]

@@ -138,6 +138,10 @@ TREES = {
         | {"all.csv": "file,label,data set\np0.png,a,train\np1.png,b,train\np0.png,b,test\np1.png,c,test\n"},
         {"train": ["a", "b"], "test": ["b", "c"]},
     ),
+    "a split of another name": (
+        pictures("p{}.png") | {"x.csv": table("file,label,split", "p{i}.png,{},{}", "abab", ("train", "gallery") * 2)},
+        {"train": ["a", "a"], "gallery": ["b", "b"]},
+    ),
     "metadata at the top": (
         pictures("train/p{}.png", "test/p{}.png")
         | {"metadata.csv": table("file_name,label", "train/p{i}.png,{}", "baab")},
