@@ -16,10 +16,10 @@ from viewgrain.conversion.destination import flush, lock_or_raise
 from viewgrain.core.errors import DataError
 from viewgrain.grain_sources.files import urls
 from viewgrain.grain_sources.files.access import NotFound
-from viewgrain.grain_sources.files.clients import Client
-from viewgrain.grain_sources.files.http import Refusal, Reply
+from viewgrain.grain_sources.files.clients import Refusal, Reply
 from viewgrain.grain_sources.files.retries import Unreachable
 from viewgrain.grain_sources.files.urls import Url
+from viewgrain.grain_sources.files.web import Web
 from viewgrain.grain_sources.layouts.objects.schemas import CATER, CATER_SHARDS, SCHEMAS
 
 _BUCKET = "https://storage.googleapis.com/multi-object-datasets"
@@ -72,9 +72,8 @@ class _Transfer:
 
     def _fetch(self) -> None:
         if self._target.exists():
-            with self._url.attempt(lambda client: self._request(client, {"Range": "bytes=0-0"})):
-                is_whole = self._is_whole(self._target)
-            if is_whole:
+            self._url.attempt(lambda client: self._request(client, {"Range": "bytes=0-0"}))
+            if self._is_whole(self._target):
                 return
         with self._partial.open("ab") as output:
             lock_or_raise(output, self._target, "another download is writing it")
@@ -91,7 +90,7 @@ class _Transfer:
                     self._partial.unlink(missing_ok=True)
                     self._version.unlink(missing_ok=True)
 
-    def _advance(self, client: Client, output: BinaryIO) -> bool:
+    def _advance(self, client: Web, output: BinaryIO) -> bool:
         """Makes one request, and returns whether the file is complete. A failure after new bytes costs no retry."""
         before = self._furthest
         try:
@@ -102,14 +101,14 @@ class _Transfer:
             return False
         return True
 
-    def _request(self, client: Client, headers: dict[str, str]) -> Reply:
+    def _request(self, client: Web, headers: dict[str, str]) -> Reply:
         """Makes a request, and records the whole file's size and checksum from the reply's headers."""
-        reply = client.get(self._url.address(), headers)
+        reply = client.request(self._url.address(), headers)
         crc = re.search(r"crc32c=([^,\s]+)", reply.headers.get("x-goog-hash", ""))
         self._size, self._crc = (None, None) if reply.is_gzipped else (reply.size, crc and crc[1])
         return reply
 
-    def _append(self, client: Client, output: BinaryIO) -> None:
+    def _append(self, client: Web, output: BinaryIO) -> None:
         # The last byte is asked for again, so that the range is valid even if nothing is missing.
         start = max(0, self._partial.stat().st_size - 1)
         headers = {"Range": f"bytes={start}-"} if start else {}
@@ -122,18 +121,17 @@ class _Transfer:
             if refusal.status != 416:
                 raise
             reply = self._request(client, {})  # The file is now shorter than the part that is here.
-        with reply:
-            if (position := reply.start) > start:
-                raise Refusal(206, "with another range")
-            output.truncate(position)
-            self._version.write_text(reply.headers.get("etag", ""))
-            self._bar.total = self._size
-            self._bar.n = self._bar.last_print_n = position
-            for block in reply.blocks():
-                position += output.write(block)
-                output.flush()
-                self._furthest = max(self._furthest, position)
-                self._bar.update(len(block))
+        if (position := reply.start) > start:
+            raise Refusal(206, "it sends another range")
+        output.truncate(position)
+        self._version.write_text(reply.headers.get("etag", ""))
+        self._bar.total = self._size
+        self._bar.n = self._bar.last_print_n = position
+        for block in reply.blocks:
+            position += output.write(block)
+            output.flush()
+            self._furthest = max(self._furthest, position)
+            self._bar.update(len(block))
         if self._size is not None and position < self._size:
             raise EOFError
 

@@ -5,7 +5,6 @@ import contextlib
 import gzip
 import html
 import http.server
-import json
 import logging
 import os
 import random
@@ -13,9 +12,8 @@ import re
 import threading
 import time
 import urllib.parse
+import urllib.request
 from pathlib import Path
-
-import urllib3
 
 import viewgrain as vg
 
@@ -24,8 +22,11 @@ OFFLINE = {
     "AWS_EC2_METADATA_DISABLED": "true",
     "AWS_CONFIG_FILE": os.devnull,
     "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
-    "GCSFS_NO_TELEMETRY": "1",
-    "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false",
+    "AWS_METADATA_ENDPOINT": "http://127.0.0.1:0",  # These four are obstore's. Nothing can listen on port 0.
+    "AZURE_MSI_ENDPOINT": "http://127.0.0.1:0",
+    "GCE_METADATA_HOST": "127.0.0.1:0",
+    "GCE_METADATA_IP": "127.0.0.1:0",
+    "CLOUDSDK_CONFIG": os.devnull,
     "NO_GCE_CHECK": "true",
     "no_proxy": "127.0.0.1",
 }
@@ -37,12 +38,12 @@ def s3_options(endpoint):
 
 
 class Web(http.server.ThreadingHTTPServer):
-    """The files of `root`: with index pages, as the bucket `gs://bucket`, and for reading by key as `s3://bucket`.
+    """The files of `root`: with index pages, and as `gs://bucket` and `s3://bucket`, whose XML protocols agree.
 
-    `fault(path)` may name what goes wrong with a request: a status, perhaps with headers; an address to go on to;
-    "drop", "short", "stall" or "no ranges". It also stands in for a proxy. `prefix` limits access to keys below it,
-    and `gzipped` says how GCS serves the files, if they have `Content-Encoding: gzip`. `written` counts the
-    successful writes to each name.
+    `fault(path)` may name what goes wrong with a read: a status, perhaps with headers and a body; an address to go on
+    to; "drop", "short", "stall" or "no ranges". It also stands in for a proxy. `prefix` limits access to keys below it,
+    and with `gzipped` the files are served as GCS serves objects that have `Content-Encoding: gzip`. `written` counts
+    the successful writes to each name.
     """
 
     request_queue_size = 512
@@ -51,7 +52,7 @@ class Web(http.server.ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.root, self.latency, self.failures, self.fault = Path(root), latency, failures, lambda path: None
         self.url, self.has_index_pages, self.query = f"http://127.0.0.1:{self.server_port}", True, None
-        self.prefix, self.is_writable, self.gzipped = "", True, None
+        self.prefix, self.is_writable, self.gzipped = "", True, False
         if tls:
             self.socket, self.url = tls.wrap_socket(self.socket, server_side=True), self.url.replace("http", "https")
         self.gs_options = {"endpoint_url": self.url, "token": "anon"}
@@ -67,7 +68,11 @@ class Web(http.server.ThreadingHTTPServer):
 
 
 def key_in(path):
-    return re.sub("^/(storage/v1/b/bucket/o/|bucket/)?", "", path)
+    return re.sub("^/(bucket/)?", "", path)
+
+
+def _about(version):
+    return {"ETag": f'"{version}"', "x-goog-generation": version + 1, "Last-Modified": "Fri, 01 Jan 2021 00:00:00 GMT"}
 
 
 class _Handler(http.server.BaseHTTPRequestHandler):
@@ -81,7 +86,8 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         for name, value in {"Content-Length": len(body), **dict(headers)}.items():
             self.send_header(name, value)
         self.end_headers()
-        self.wfile.write(body[: len(body) // 2] if cut else body)
+        if self.command != "HEAD":
+            self.wfile.write(body[: len(body) // 2] if cut else body)
         self.close_connection |= cut
 
     def do_GET(self):
@@ -100,34 +106,35 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         elif isinstance(fault, int) or server.query not in (None, query):
             self.reply(fault or 403)
         elif isinstance(fault, tuple):
-            self.reply(fault[0], b"", fault[1])
+            self.reply(fault[0], b"".join(fault[2:]), fault[1])
         elif not asked.get("prefix", key_in(path)).startswith(server.prefix):
             self.reply(403)
-        elif path == "/storage/v1/b/bucket/o" or "list-type" in asked:
+        elif "list-type" in asked:
             self.listing(asked, fault)
         else:
             name = key_in(path)
             if (server.root / name).is_file():
-                self.file(name, fault, is_gcs=path.startswith("/storage/"))
+                self.file(name, fault)
             elif (server.root / name).is_dir() and server.has_index_pages and name == path[1:]:
                 self.index_page(server.root / name)
             else:
                 self.reply(403 if server.prefix else 404)
+
+    do_HEAD = do_GET
 
     def index_page(self, folder):
         names = ["../", "?sort=name", *(urllib.parse.quote(p.name) + "/" * p.is_dir() for p in folder.iterdir())]
         links = "".join(f'<a href="{html.escape(name)}">link</a>' for name in names)
         self.reply(200, links.encode(), {"Content-Type": "text/html"})
 
-    def file(self, name, fault, is_gcs):
+    def file(self, name, fault):
         status = (self.server.root / name).stat()
-        start, stop, code = 0, status.st_size, 200
-        headers = {"x-goog-generation": status.st_mtime_ns} if is_gcs else {"ETag": f'"{status.st_mtime_ns}"'}
-        if self.server.gzipped == "transcoded":
-            content = gzip.decompress((self.server.root / name).read_bytes())
-            self.reply(200, content, headers | {"x-goog-stored-content-encoding": "gzip"})
-            return
+        start, stop, code, headers = 0, status.st_size, 200, _about(status.st_mtime_ns)
         if self.server.gzipped:
+            headers["x-goog-stored-content-encoding"] = "gzip"
+            if "gzip" not in self.headers.get("Accept-Encoding", ""):
+                self.reply(200, gzip.decompress((self.server.root / name).read_bytes()), headers)
+                return
             headers["Content-Encoding"] = "gzip"
         if (span := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))) and fault != "no ranges":
             start, stop, code = int(span[1]), min(int(span[2]) + 1, stop), 206
@@ -143,25 +150,21 @@ class _Handler(http.server.BaseHTTPRequestHandler):
 
     def listing(self, asked, fault):
         """Five entries a page."""
-        prefix, root, entries = asked.get("prefix", ""), self.server.root, {}
+        prefix, after, root, entries = asked.get("prefix", ""), asked.get("start-after", ""), self.server.root, {}
         for path in (root / prefix.rpartition("/")[0]).rglob("*"):
-            if (key := str(path.relative_to(root))).startswith(prefix) and path.is_file():
+            if (key := str(path.relative_to(root))).startswith(prefix) and key > after and path.is_file():
                 head, slash, _ = key.removeprefix(prefix).partition("/")
                 entries |= {prefix + head + slash: None} if slash and "delimiter" in asked else {key: path.stat()}
-        start = int(asked.get("pageToken", asked.get("continuation-token", 0)))
-        page, is_cut = sorted(entries.items())[start : start + 5], start + 5 < len(entries)
-        files, folders = [(k, s.st_size, s.st_mtime_ns) for k, s in page if s], [k for k, s in page if not s]
-        if "list-type" in asked:
-            parts = [f"<Contents><Key>{k}</Key><Size>{n}</Size><ETag>{v}</ETag></Contents>" for k, n, v in files]
-            parts += [f"<CommonPrefixes><Prefix>{folder}</Prefix></CommonPrefixes>" for folder in folders]
-            more = f"<IsTruncated>{str(is_cut).lower()}</IsTruncated>"
-            more += f"<NextContinuationToken>{start + 5}</NextContinuationToken>"
-            text = f"<ListBucketResult>{more}{''.join(parts)}</ListBucketResult>"
-        else:
-            items = [{"name": k, "size": str(n), "generation": str(v)} for k, n, v in files]
-            text = json.dumps(
-                {"items": items, "prefixes": folders} | ({"nextPageToken": str(start + 5)} if is_cut else {})
-            )
+        start, parts = int(asked.get("continuation-token", 0)), []
+        for key, status in sorted(entries.items())[start : start + 5]:
+            if status:
+                about = f"<Size>{status.st_size}</Size><ETag>{status.st_mtime_ns}</ETag>"
+                about += "<LastModified>2021-01-01T00:00:00Z</LastModified>"
+                parts.append(f"<Contents><Key>{html.escape(key)}</Key>{about}</Contents>")
+            else:
+                parts.append(f"<CommonPrefixes><Prefix>{html.escape(key)}</Prefix></CommonPrefixes>")
+        more = f"<NextContinuationToken>{start + 5}</NextContinuationToken>" * (start + 5 < len(entries))
+        text = f"<ListBucketResult>{more}{''.join(sorted(parts))}</ListBucketResult>"
         self.reply(200, text.encode(), cut=fault == "short")
 
     def write(self, name, data, version=None):
@@ -179,33 +182,19 @@ class _Handler(http.server.BaseHTTPRequestHandler):
                 os.utime(whole, ns=(new, new))
                 whole.replace(path)
                 server.written[name] += 1
-        if is_allowed:
-            self.reply(
-                200,
-                json.dumps({"done": True, "generation": new}).encode() * (self.command == "POST"),
-                {"ETag": f'"{new}"'},
-            )
-        else:
-            self.reply(412)
+        self.reply(*(200, b"", _about(new)) if is_allowed else [412])
 
     def key(self):
         return key_in(urllib.parse.unquote(self.path.partition("?")[0]))
 
     def do_PUT(self):
-        version = "0" if self.headers["If-None-Match"] else self.headers.get("If-Match", "").strip('"') or None
-        self.write(self.key(), self.rfile.read(int(self.headers["Content-Length"])), version)
-
-    def do_POST(self):
-        """GCS's copy; or its upload, which is a part of JSON and a part of data."""
-        name, is_copy, target = self.key().partition("/rewriteTo/b/bucket/o/")
-        if is_copy:
-            self.write(target, (self.server.root / name).read_bytes())
-            return
-        assert self.path.startswith("/upload/storage/v1/b/bucket/o?uploadType=multipart")
-        boundary = b"--" + re.search('boundary="(.*)"', self.headers["Content-Type"])[1].encode()
-        _, about, data, _ = self.rfile.read(int(self.headers["Content-Length"])).split(boundary)
-        name, data = json.loads(about.partition(b"\n\n")[2])["name"], data.partition(b"\n\n")[2][:-1]
-        self.write(name, data, self.path.partition("ifGenerationMatch=")[2] or None)
+        headers, data = self.headers, self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        if source := headers["x-amz-copy-source"] or headers["x-goog-copy-source"]:
+            data = (self.server.root / key_in(f"/{urllib.parse.unquote(source)}")).read_bytes()
+        version = "0" if headers["If-None-Match"] else headers.get("If-Match", "").strip('"') or None
+        if generation := headers["x-goog-if-generation-match"]:
+            version = str(max(0, int(generation) - 1))
+        self.write(self.key(), data, version)
 
     def do_DELETE(self):
         (self.server.root / self.key()).unlink(missing_ok=True)
@@ -233,7 +222,7 @@ def moto():
     client = S3FileSystem(use_listings_cache=False, **options)
     client.mkdir("bucket")
     yield options, client
-    urllib3.request("POST", f"{url}/moto-api/reset")  # Moto's buckets belong to the process, and outlive the server.
+    urllib.request.urlopen(f"{url}/moto-api/reset", b"").close()  # Moto's buckets would outlive the server.
     server.stop()
 
 

@@ -1,34 +1,32 @@
-"""How a URL is reached: its credentials, its client, and the error that each failed request becomes."""
+"""How a URL is reached: its options, its client, and the error that each failed request becomes."""
 
 from __future__ import annotations
 
 import os
+import re
 import threading
-import weakref
-from collections.abc import Callable, Mapping
+import urllib.parse
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 from viewgrain.core.errors import DataError
-from viewgrain.grain_sources.files.clients import Client, Web
+from viewgrain.grain_sources.files import clouds, throttle
+from viewgrain.grain_sources.files.buckets import Bucket
+from viewgrain.grain_sources.files.clients import Client, Failure, Refusal
 from viewgrain.grain_sources.files.file import changed, missing
-from viewgrain.grain_sources.files.gcs import Gcs
-from viewgrain.grain_sources.files.http import Refusal
 from viewgrain.grain_sources.files.retries import Denied, RequestFailed, Unreachable, retrying
-from viewgrain.grain_sources.files.s3 import S3
+from viewgrain.grain_sources.files.web import Web
 
 T = TypeVar("T")
 
 _TIMEOUT_SECONDS = 20.0
-KINDS: dict[str, Callable[..., Client]] = {"http": Web, "https": Web, "gs": Gcs, "s3": S3}
+SCHEMES = clouds.OPTIONS | dict.fromkeys(("http", "https"), ("headers", "ca_certs"))
+"""The options that each scheme takes, besides `timeout`."""
+_THROTTLED = (429, 503)
 
-_clients: dict[tuple[int, str, str], Client] = {}
-_lock = threading.Lock()
-_accesses: weakref.WeakSet[Access] = weakref.WeakSet()
-
-
-def any_remote() -> bool:
-    """Returns whether this process holds any remote path."""
-    return bool(_accesses)
+# By process, since a fork must neither use nor close its parent's connections.
+_clients: dict[tuple[int, str], Client] = {}
+_locks: dict[int, threading.Lock] = {}
 
 
 class NotFound(DataError):
@@ -43,62 +41,117 @@ class BeyondTheEnd(DataError):
     """The server replied 416: the requested range starts past the end of the object."""
 
 
+def _flat(options: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in options.items():
+        yield from _flat(value, f"{prefix}{name}.") if isinstance(value, Mapping) else [(f"{prefix}{name}", value)]
+
+
+def checked(scheme: str, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the options with their defaults, which fsspec's configuration may set. Raises for one that is unknown."""
+    import fsspec.config
+
+    known = ("timeout", *SCHEMES[scheme])
+    options = {name: value for name, value in given.items() if value is not None}
+    if unknown := [name for name, _ in _flat(options) if name not in known and name.partition(".")[0] not in known]:
+        raise TypeError(
+            f"{scheme}:// does not take {', '.join(unknown)} in storage_options. Leave it out, and set what it did "
+            f"in the environment (such as https_proxy), in the cloud's own settings, or with: {', '.join(known)}."
+        )
+    configured = fsspec.config.conf.get({"gs": "gcs", "az": "abfs"}.get(scheme, scheme), {})
+    defaults = {name: value for name, value in configured.items() if name in known or name == "client_kwargs"}
+    return {"timeout": _TIMEOUT_SECONDS} | defaults | options
+
+
 class Access:
-    """The parts of a URL that may be secret (login, query and storage options), kept apart from its text."""
+    """One bucket or web server, with the parts of a URL that may be secret: login, query and storage options."""
 
-    def __init__(
-        self, scheme: str, options: Mapping[str, Any], login: str, query: str, learned: dict[str, Any]
-    ) -> None:
-        self.scheme, self.options, self.login, self.query, self.learned = scheme, options, login, query, learned
-        _accesses.add(self)
+    def __init__(self, scheme: str, host: str, options: dict[str, Any], login: str, query: str) -> None:
+        self.scheme, self.host, self.options, self.login, self.query = scheme, host, options, login, query
+        self.learned: dict[str, Any] = {}
+        self._identity = repr((scheme, host, options))
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Access, (self.scheme, self.options, self.login, self.query, dict(self.learned))
+    @property
+    def server(self) -> tuple[Any, ...]:
+        """The options that tell apart buckets of one name."""
+        options = self.options | self.options.get("client_kwargs", {})
+        return options.get("endpoint_url"), options.get("account_name")
 
-    def _client(self) -> Client:
-        """Returns the client that this process shares for this scheme and these options."""
-        key = os.getpid(), self.scheme, repr(self.options)
-        with _lock:
-            if key not in _clients:
-                try:
-                    _clients[key] = KINDS[self.scheme](**{"timeout": _TIMEOUT_SECONDS, **self.options})
-                except ImportError as error:
-                    needs = f"{self.scheme}:// needs {str(error.name).partition('.')[0]}"
-                    raise ImportError(f"{needs}. Install viewgrain's extra `buckets`.") from None
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"learned": dict(self.learned)}  # Another thread may add to it.
+
+    def _client(self, outdated: Client | None = None) -> Client:
+        """Returns the client that this process shares for this server and these options, unless it is `outdated`."""
+        key = os.getpid(), self._identity
+        with _locks.setdefault(key[0], threading.Lock()):
+            if _clients.get(key, outdated) is outdated:
+                _clients[key] = self._new_client()
             return _clients[key]
 
-    def attempt(self, where: str, request: Callable[[Client], T]) -> T:
-        """Returns `request(client)`, retrying transient failures.
+    def _new_client(self) -> Client:
+        if self.scheme not in clouds.OPTIONS:
+            return Web(self.options)
+        try:
+            return Bucket(self.scheme, self.host, self.options, self.learned)
+        except ImportError as error:
+            raise ImportError(f"{self.scheme}:// needs {error.name}. Install viewgrain's extra `buckets`.") from None
 
-        Errors omit the text of a library's exception, since it may quote a signed URL.
-        """
-        client = self._client()
+    def attempt(self, where: str, request: Callable[[Any], T]) -> T:
+        """Returns `request(client)`, within the limit on requests in flight, and retrying transient failures."""
+        client, gate, is_renewed = self._client(), throttle.gate(os.getpid(), self.host), False
 
-        def once() -> T:
+        def send() -> T:
+            nonlocal client, is_renewed
+            if client.is_signed:
+                self.learned["is_signed"] = True
+            elif "is_signed" in self.learned and not (client := self._client(client)).is_signed:
+                # Metadata servers fail when many workers ask at once, and a worker must not go on anonymously.
+                raise Failure("the credentials that vg.open found are missing in this process")
             try:
                 return request(client)
+            except Refusal as refusal:
+                if is_renewed or not client.is_outdated(refusal, self.learned):
+                    raise
+            client, is_renewed = self._client(client), True
+            return send()
+
+        def once() -> T:
+            status = 0
+            gate.enter()
+            try:
+                result, status = send(), 200
+                return result
             except (DataError, Unreachable, TypeError):
                 raise
             except Refusal as refusal:
-                failure = _error_for(where, refusal)
-            except Exception as error:  # urllib3, botocore and gcsfs share no base class.
+                status, failure = refusal.status, self._error_for(where, refusal, gate)
+            except Exception as error:  # The libraries share no base class.
                 if isinstance(error, OSError) and error.errno:  # A local error, such as a full disk.
                     raise
-                failure = RequestFailed(where, type(error).__name__)
+                cause = self._without_secrets(str(error)) if isinstance(error, Failure) else type(error).__name__
+                failure = RequestFailed(where, cause)
+            finally:
+                gate.leave(served=status == 200, throttled=status in _THROTTLED)
             raise failure
 
         return retrying(once)
 
+    def _error_for(self, where: str, refusal: Refusal, gate: throttle.Gate) -> Exception:
+        status, cause = refusal.status, self._without_secrets(str(refusal))
+        if status >= 500 or status in (408, 429) or refusal.code in ("RequestTimeout", "ExpiredToken"):
+            return RequestFailed(where, cause, refusal.wait, gate if status in _THROTTLED else None)
+        if status in (404, 410):
+            return NotFound(*missing(where).args)
+        if status in (409, 412):
+            return Conflict(f"{where}: another writer was first ({cause})")
+        if status == 416:
+            return BeyondTheEnd(*changed(where).args)
+        if status in (401, 403):
+            return Denied(f"{where}: access is denied ({cause}). Check the credentials, or pass storage_options.")
+        return Unreachable(f"{where}: the server's reply is unusable ({cause}). Check the address and storage_options.")
 
-def _error_for(where: str, refusal: Refusal) -> Exception:
-    if refusal.is_transient:
-        return RequestFailed(where, str(refusal), refusal.wait)
-    if refusal.status in (404, 410):
-        return NotFound(*missing(where).args)
-    if refusal.status in (409, 412):
-        return Conflict(f"{where}: another writer was first")
-    if refusal.status == 416:
-        return BeyondTheEnd(*changed(where).args)
-    if refusal.status in (401, 403):
-        return Denied(f"{where}: access is denied ({refusal}). Check the credentials, or pass storage_options.")
-    return Unreachable(f"{where}: the server's reply is unusable ({refusal}). Check the address and storage_options.")
+    def _without_secrets(self, text: str) -> str:
+        """Removes what a server may echo: any query, and each long word of the login and the options."""
+        given = " ".join([self.login, self.query, *(str(value) for _, value in _flat(self.options))])
+        for word in re.findall(r"[^\s&=:;?@]{6,}", f"{given} {urllib.parse.unquote(given)}"):
+            text = text.replace(word, "...")
+        return re.sub(r"\?\S+", "", text)

@@ -1,26 +1,23 @@
-"""The interface of a storage client, and the client for plain web servers."""
+"""What a client of a bucket or a web server is asked, and what it replies."""
 
 from __future__ import annotations
 
 import html
 import re
-import ssl
-import threading
-import urllib.parse
-from collections.abc import Mapping
-from typing import IO, Any, NamedTuple
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
 
-from viewgrain.grain_sources.files.http import Http, Refusal, Reply, basic_login
-
-_LINK = re.compile(r"""<a\s[^>]*?href\s*=\s*(["'])(.*?)\1""", re.IGNORECASE)
-_MOST_HOPS, _MOST_REDIRECTS_KEPT = 8, 4096
+BLOCK_BYTES = 2**20
+_MESSAGE = re.compile(r'<Message>([^<\n]*)|"(?:message|error)":\s*"([^"]*)"|\A([^<{\n]*)$', re.MULTILINE)
 
 
 class Address(NamedTuple):
     text: str
-    """The full URL for a web server, or `bucket/key` for a bucket."""
+    """The full URL for a web server, or the key in a bucket."""
     learned: dict[str, Any]
-    """Redirect targets and the use of credentials, from earlier requests for this dataset. Workers inherit it."""
+    """What earlier requests for this dataset found out, such as redirects and a region. Workers inherit it."""
 
 
 class Facts(NamedTuple):
@@ -31,105 +28,78 @@ class Facts(NamedTuple):
     is_gzipped: bool = False
 
 
-class Page(NamedTuple):
-    """One page of a listing, with names relative to the listed prefix. A folder's name ends in `/`."""
-
-    files: dict[str, Facts | None]
-    folders: list[str]
-    next: str | None = None
+Entries = dict[str, Facts | None]
+"""A listing, with names relative to the listed folder. A folder's name ends in `/`."""
 
 
-class Client:
-    """Sends requests to one kind of server, without retries. Only bucket clients implement the writing methods."""
+@dataclass
+class Reply:
+    """A successful reply whose body is not yet read.
 
-    def get(self, address: Address, headers: dict[str, str]) -> Reply:
-        raise NotImplementedError
-
-    def page(self, prefix: Address, whole_tree: bool, token: str | None) -> Page:
-        raise NotImplementedError
-
-    def put(self, address: Address, content: IO[bytes], size: int, version: str | None) -> str:
-        """Writes an object if it has `version`, where "" means that it is absent. Returns its new version."""
-        raise NotImplementedError
-
-    def copy(self, address: Address, target: Address, size: int) -> None:
-        raise NotImplementedError
-
-    def remove(self, address: Address) -> None:
-        raise NotImplementedError
-
-
-class CredentialsNotFound(Exception):
-    """Credentials that were found when the dataset was opened are missing in this process.
-
-    The request is retried, since metadata servers fail when many workers ask at once.
+    Attributes:
+        blocks: The object's bytes from offset `start`, as they arrive. They are decompressed if `is_gzipped`.
+        length: The length of the body, if the reply gives it.
+        size: The size of the whole object, if the reply gives it.
+        version: A string that changes with the content. It is empty if the server gives none.
+        is_gzipped: Whether GCS stores the object gzipped, in which case it serves no byte ranges of the content.
+        is_page: Whether the body is an HTML page from a web server.
+        headers: A web server's headers, by lower-case name.
     """
 
+    blocks: Iterator[bytes]
+    start: int
+    length: int | None
+    size: int | None
+    version: str
+    is_gzipped: bool
+    is_page: bool = False
+    headers: Mapping[str, str] = field(default_factory=dict)
 
-def require_credentials(address: Address, has_them: bool) -> None:
-    """Records that the dataset is read with credentials, or raises if it was and this client has none."""
-    if has_them:
-        address.learned["credentials"] = True
-    elif "credentials" in address.learned:
-        raise CredentialsNotFound
+
+class Refusal(Exception):
+    """A reply with an error status. Its text quotes the cause from `body`, which may be XML, JSON or plain text.
+
+    `wait` is the pause that the server asks for, in seconds.
+    """
+
+    def __init__(self, status: int, body: str = "", wait: float = 0.0) -> None:
+        code, message = re.search(r"<Code>(\w+)<", body), _MESSAGE.search(body)
+        self.status, self.wait, self.code = status, wait, code[1] if code else ""
+        cause = html.unescape("".join(message.groups("")))[:300].strip().rstrip(".") if message else ""
+        super().__init__(": ".join(filter(None, [f"HTTP {status} {self.code}".strip(), cause])))
 
 
-class Web(Client):
-    """An HTTP(S) client. It reuses a redirect's target until that fails, since Hugging Face rate-limits redirects."""
+class Failure(Exception):
+    """A request got no reply. Its text may be shown, unlike a library's, which may quote a signed URL."""
 
-    def __init__(self, timeout: float, headers: Mapping[str, str] | None = None, ca_certs: str | None = None) -> None:
-        self._http = Http(timeout, lambda: ssl.create_default_context(cafile=ca_certs))
-        self._headers, self._renewing = dict(headers or {}), threading.Lock()
 
-    def get(self, address: Address, headers: dict[str, str]) -> Reply:
-        redirects = address.learned  # Maps a URL to its target, or to "" once the target has failed.
-        if target := redirects.get(address.text):
-            try:
-                return self._follow(address, target, headers)
-            except Exception as error:
-                if redirects.get(address.text) == target:
-                    redirects[address.text] = ""
-                if not isinstance(error, Refusal) or error.is_transient:
-                    raise
-        if address.text in redirects:
-            with self._renewing:  # One thread renews the redirect while the others wait.
-                if not redirects.get(address.text):
-                    return self._follow(address, address.text, headers)
-        return self._follow(address, redirects.get(address.text) or address.text, headers)
+class Client(Protocol):
+    """Sends requests to one bucket or web server."""
 
-    def _follow(self, address: Address, target: str, headers: dict[str, str]) -> Reply:
-        scheme, _, place, *_ = address.text.split("/", 3)
-        login, _, host = place.rpartition("@")
-        home, first = f"{scheme}//{host}", address.text.replace(place, host, 1)
-        target = first if target == address.text else target
-        private = self._headers | ({"Authorization": basic_login(login)} if login else {})
-        for _ in range(_MOST_HOPS):
-            # The user's headers may hold secrets, so they are never sent to another host.
-            response = self._http.send(
-                "GET", target, headers | private if f"{target}/".startswith(f"{home}/") else headers
-            )
-            if not (location := response.get_redirect_location()):
-                break
-            response.drain_conn()
-            target = urllib.parse.urljoin(target, location)
-        reply = Reply(response.status, response.headers, response)
-        if target != first:
-            if len(address.learned) > _MOST_REDIRECTS_KEPT:
-                address.learned.clear()
-            address.learned[address.text] = target
-        else:
-            address.learned.pop(address.text, None)
-        return reply
+    is_signed: bool
+    """Whether it signs its requests with a cloud's credentials."""
 
-    def page(self, prefix: Address, whole_tree: bool, token: str | None) -> Page:
-        """Lists a folder from the links on its HTML index page that lead one level down."""
-        with self.get(prefix, {}) as reply:
-            text = reply.read().decode(errors="surrogateescape") if reply.is_page else ""
-        folder, names = urllib.parse.urlsplit(prefix.text), set()
-        for _, link in _LINK.findall(text):
-            target = urllib.parse.urlsplit(urllib.parse.urljoin(prefix.text, html.unescape(link)))
-            path, top = (urllib.parse.unquote(each.path, errors="surrogateescape") for each in (target, folder))
-            if target.hostname == folder.hostname and path.startswith(top):
-                names.add(path.removeprefix(top))
-        names = {name for name in names if name.rstrip("/") and "/" not in name[:-1]}
-        return Page({name: None for name in names if name[-1] != "/"}, [name for name in names if name[-1] == "/"])
+    def get(self, address: Address, span: tuple[int, int] | None = None) -> Reply:
+        """Fetches an object, or the bytes from one offset up to another."""
+
+    def entries(self, folder: Address, whole_tree: bool) -> Entries:
+        """Lists a folder. With `whole_tree`, a bucket lists all that is below it."""
+
+    def peek(self, folder: Address, after: str = "") -> Iterable[str]:
+        """Returns some of the names below a folder, in one request. A bucket gives the first that follow `after`."""
+
+    def is_outdated(self, refusal: Refusal, learned: dict[str, Any]) -> bool:
+        """Returns whether a new client may fare better, with a new token or with what this adds to `learned`."""
+
+
+def inflated(blocks: Iterable[bytes]) -> Iterator[bytes]:
+    """Decompresses gzip, a bounded block at a time."""
+    inflater = zlib.decompressobj(31)
+    for block in blocks:
+        while block:
+            inflater = zlib.decompressobj(31) if inflater.eof else inflater
+            yield inflater.decompress(block, BLOCK_BYTES)
+            block = inflater.unused_data or inflater.unconsumed_tail
+    yield inflater.flush()
+    if not inflater.eof:
+        raise EOFError

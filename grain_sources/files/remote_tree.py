@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 _UNKNOWN = -1
 _METADATA_EXTENSIONS = (".txt", ".json", ".yml", ".yaml")
 _FILES_AHEAD, _NAMES_AHEAD, _MOST_BYTES_AHEAD = 64, 1024, 2**22
+_FEW_READS = 8
 
 
 def _digest(version: str) -> int:
@@ -65,7 +66,7 @@ class RemoteTree(Listing):
         later = zip(itertools.count(position + 1), self.names[position + 1 : position + _NAMES_AHEAD])
         alike = (p for p, name in later if name.endswith(extension) and self._index["sizes"][p] < _MOST_BYTES_AHEAD)
         # The first few reads come from layout detection, which needs no prefetching.
-        for ahead in (position, *itertools.islice(alike, _FILES_AHEAD if len(fetching) > 2 else 0)):
+        for ahead in (position, *itertools.islice(alike, _FILES_AHEAD if len(fetching) > _FEW_READS else 0)):
             if ahead not in fetching:
                 fetching[ahead] = session.pool.submit(self._fetch, ahead, session)
         wanted = fetching[position]

@@ -5,14 +5,18 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import errno
+import logging
 import os
 import random
 import time
 from collections.abc import Callable, Iterator, Sized
 from typing import Any, TypeVar
 
+from viewgrain.grain_sources.files.throttle import Gate
+
 _WAITS = (0.02, 0.05, 0.25, 1.0, 4.0, 10.0)
 _LONGEST_WAIT = 300.0
+_THROTTLED_WAITS = 30  # Each is three times the last wait above, which makes a quarter of an hour.
 _jitter = random.SystemRandom()  # Drawing from the global generator would disturb the user's random state.
 _TRANSIENT_ERRNOS = (
     *(errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.EAGAIN, errno.ENOTCONN, errno.ECONNABORTED, errno.EHOSTDOWN),
@@ -33,11 +37,11 @@ class Denied(Unreachable):
 
 
 class RequestFailed(OSError):
-    """A request failed and should be retried, after at least `wait` seconds."""
+    """A request failed and should be retried, after at least `wait` seconds. `gate` is given if it was throttled."""
 
-    def __init__(self, where: str, cause: str, wait: float = 0.0) -> None:
+    def __init__(self, where: str, cause: str, wait: float = 0.0, gate: Gate | None = None) -> None:
         super().__init__(f"{where}: {cause}")
-        self.where, self.cause, self.wait = where, cause, wait
+        self.where, self.cause, self.wait, self.gate = where, cause, wait, gate
 
 
 def is_storage_failure(error: Exception) -> bool:
@@ -68,22 +72,33 @@ def counted() -> Iterator[Sized]:
 def retrying(action: Callable[..., T], *arguments: Any) -> T:
     """Returns `action(*arguments)`, retrying a transient `OSError` with backoff.
 
-    A request that runs out of tries raises `Unreachable`, which an enclosing call does not retry.
+    A throttled request is repeated for as long as its server serves any other, and for minutes after that. A request
+    that runs out of tries raises `Unreachable`, which an enclosing call does not retry.
     """
-    for seconds in _WAITS:
+    tries = failures = refusals = served = 0
+    while True:
         try:
             return action(*arguments)
         except (*PERMANENT_ERRORS, Unreachable):
             raise
         except OSError as error:
-            asked = min(error.wait, _LONGEST_WAIT) if isinstance(error, RequestFailed) else 0
+            tries += 1
+            request = error if isinstance(error, RequestFailed) else None
+            if request and (gate := request.gate):
+                refusals, served = 1 + refusals * (gate.served == served), gate.served
+            else:
+                failures, gate = failures + 1, None
+            if failures > len(_WAITS) or refusals > len(_WAITS) + _THROTTLED_WAITS * bool(_WAITS):
+                if request:
+                    cause = f"{tries} requests failed ({request.cause})"
+                    raise Unreachable(f"{request.where}: {cause}. Check the connection and the server.") from None
+                error.add_note(f"viewgrain tried {tries} times.")
+                raise
+        waits = (*_WAITS, 3 * _WAITS[-1])
+        asked = min(max(request.wait, 0), _LONGEST_WAIT) if request else 0
+        if gate and not gate.has_warned and (asked > _WAITS[-1] or tries > len(_WAITS)):
+            gate.has_warned = True
+            logging.getLogger("viewgrain").warning("%s. The server asks for fewer requests, so they wait.", request)
         _tally.get([]).append(None)
-        time.sleep(asked + seconds * _jitter.uniform(0.5, 1.5))
-    try:
-        return action(*arguments)
-    except RequestFailed as error:
-        tries = len(_WAITS) + 1
-        raise Unreachable(f"{error.where}: {tries} requests failed ({error.cause}). Check the connection.") from None
-    except OSError as error:
-        error.add_note(f"viewgrain tried {len(_WAITS) + 1} times.")
-        raise
+        with gate.closed() if gate and asked else contextlib.nullcontext():
+            time.sleep(asked + waits[min(tries if gate else failures, len(waits)) - 1] * _jitter.uniform(0.5, 1.5))

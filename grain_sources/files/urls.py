@@ -17,8 +17,9 @@ import xxhash
 from viewgrain.core.errors import DataError
 from viewgrain.core.limits import MAX_MEMBER_BYTES
 from viewgrain.grain_sources.files import copies
-from viewgrain.grain_sources.files.access import KINDS, Access, BeyondTheEnd, Conflict, NotFound
-from viewgrain.grain_sources.files.clients import Address, Client, Facts, Page
+from viewgrain.grain_sources.files.access import SCHEMES, Access, BeyondTheEnd, Conflict, NotFound, checked
+from viewgrain.grain_sources.files.buckets import Bucket
+from viewgrain.grain_sources.files.clients import Address, Client, Entries, Facts
 from viewgrain.grain_sources.files.file import File, Listing, changed, missing, too_large, truncated
 from viewgrain.grain_sources.files.handles import Handle
 from viewgrain.grain_sources.files.local import LocalFile
@@ -60,19 +61,23 @@ class Url(File):
 
     def address(self, ending: str = "") -> Address:
         access, rest = self.access, self.partition("://")[2]
-        if not self.is_web:
-            return Address(rest + ending, access.learned)
         host, slash, path = rest.partition("/")
+        if not self.is_web:
+            return Address(path and path + ending, access.learned)
         path = self._as_given or slash + urllib.parse.quote(path, errors="surrogateescape")
         return Address(f"{access.scheme}://{access.login}{host}{path}{ending}{access.query}", access.learned)
 
-    def attempt(self, request: Callable[[Client], T]) -> T:
+    @property
+    def _identity(self) -> str:
+        return self.address().text if self.is_web else str(self)
+
+    def attempt(self, request: Callable[[Any], T]) -> T:
         return self.access.attempt(self, request)
 
     def _look_up(self) -> Facts | None:
         """Returns the object's size and version, or None if it does not exist."""
         if self.known is None and self.count("/") > 2:
-            seen, key = session.found if (session := current_session()) else {}, self.address().text
+            seen, key = session.found if (session := current_session()) else {}, self._identity
             if key not in seen:
                 try:
                     seen[key] = self.attempt(self._probe)
@@ -84,9 +89,9 @@ class Url(File):
         return self.known
 
     def _probe(self, client: Client) -> Facts | None:
-        with client.get(self.address(), {"Range": "bytes=0-0"}) as reply:  # A signed URL does not allow HEAD.
-            if reply.length == 1:
-                reply.read()
+        reply = client.get(self.address(), (0, 1))  # A signed URL does not allow HEAD.
+        if reply.length == 1 and not reply.is_gzipped:
+            list(reply.blocks)
         if reply.is_page:
             return None
         if reply.is_gzipped:
@@ -96,10 +101,10 @@ class Url(File):
         return Facts(reply.size, reply.version)
 
     def _unpacked(self, client: Client, version: str) -> Iterator[bytes]:
-        with client.get(self.address(), {}) as reply:
-            if reply.version != version:
-                raise changed(self)
-            yield from reply.blocks()
+        reply = client.get(self.address())
+        if reply.version != version:
+            raise changed(self)
+        return reply.blocks
 
     def _without_ranges(self) -> Unreachable:
         return Unreachable(f"{self}: the server does not send the byte range asked for. Download the file first.")
@@ -118,9 +123,9 @@ class Url(File):
         try:
             return self._look_up() is not None
         except Denied:
-            listed = False
+            (folder, _, name), listed = self.rpartition("/"), False
             with contextlib.suppress(Denied):
-                listed = not self.is_web and "" in next(self._pages(False, "")).files
+                listed = not self.is_web and name in self.at(folder)._peek(name[:-1].rstrip("."))
             if listed:
                 raise
             return False
@@ -128,7 +133,7 @@ class Url(File):
     def is_folder(self) -> bool:
         if "://" in self and not self.is_file():
             with contextlib.suppress(NotFound, Denied):
-                return any(page.files or page.folders for page in self._pages(False))
+                return bool(self._peek())
         return False
 
     @property
@@ -138,10 +143,8 @@ class Url(File):
     @property
     def stamp(self) -> str:
         """A hash of the object's version. If the server gives none it is random, so that no cache entry matches."""
-        options = self.access.options
-        server = options.get("endpoint_url"), options.get("client_kwargs", {}).get("endpoint_url")
         version = self._facts.version or self.__dict__.setdefault("_random_version", os.urandom(8))
-        return xxhash.xxh3_128_hexdigest(ascii((server, self.address().text, self.size, version)).encode())
+        return xxhash.xxh3_128_hexdigest(ascii((self.access.server, self._identity, self.size, version)).encode())
 
     def read(self, offset: int, count: int) -> bytes:
         """Reads ahead while a dataset is being opened. Afterwards it fetches only the requested bytes."""
@@ -165,21 +168,21 @@ class Url(File):
         return self._fetch(0, size, size, is_version)
 
     def _fetch(self, start: int, count: int | None, size: int | None, is_version: Callable[[str], bool]) -> bytes:
-        headers = {} if count is None or count == size else {"Range": f"bytes={start}-{start + count - 1}"}
+        span = None if count is None or count == size else (start, start + count)
 
         def fetch(client: Client) -> bytes:
-            with client.get(self.address(), headers) as reply:
-                is_resized = None not in (size, reply.size) and size != reply.size and not reply.is_gzipped
-                if is_resized or (reply.version and not is_version(reply.version)):
-                    raise changed(self)
-                if reply.start != start or (headers and (reply.size is None or (reply.length or 0) > (count or 0))):
-                    raise self._without_ranges()
-                if count is None and (reply.size or 0) > MAX_MEMBER_BYTES:
-                    raise too_large(self, reply.size or 0)
-                data = self._joined(reply.blocks()) if reply.is_gzipped else reply.read()
+            reply = client.get(self.address(), span)
+            is_resized = None not in (size, reply.size) and size != reply.size and not reply.is_gzipped
+            if is_resized or (reply.version and not is_version(reply.version)):
+                raise changed(self)
+            if reply.start != start or (span and (reply.size is None or (reply.length or 0) > (count or 0))):
+                raise self._without_ranges()
+            if count is None and (reply.size or 0) > MAX_MEMBER_BYTES:
+                raise too_large(self, reply.size or 0)
+            data = self._joined(reply.blocks, max(count or 0, MAX_MEMBER_BYTES))
             if not reply.is_gzipped and (reply.size if count is None else count) not in (None, len(data)):
                 raise EOFError
-            if not headers:
+            if not span:
                 self.known = self.known or Facts(len(data), reply.version, reply.is_gzipped)
             return data
 
@@ -187,19 +190,19 @@ class Url(File):
             try:
                 return fetch(client)
             except (DataError, Unreachable):
-                if not self.access.learned.pop(self.address().text, None):
+                if not (self.is_web and self.access.learned.pop(self.address().text, None)):
                     raise
             return fetch(client)  # A redirect led to something else, such as a maintenance page.
 
         return waiting_for(lambda: self.attempt(request))
 
-    def _joined(self, blocks: Iterable[bytes]) -> bytes:
-        data = bytearray()
+    def _joined(self, blocks: Iterable[bytes], most: int) -> bytes:
+        parts, size = [], 0
         for block in blocks:
-            data += block
-            if len(data) > MAX_MEMBER_BYTES:
-                raise too_large(self, len(data))
-        return bytes(data)
+            parts.append(block)
+            if (size := size + len(block)) > most:
+                raise too_large(self, size)
+        return b"".join(parts)
 
     def around(self, offset: int, count: int) -> Callable[[int, int], bytes]:
         data = self.read(offset, min(count, self.size - offset))
@@ -231,38 +234,32 @@ class Url(File):
         else:
             output.writelines(overlapped(part, range(0, self.size, _MOST_BYTES), 8))
 
-    def _pages(self, whole_tree: bool, ending: str = "/") -> Iterator[Page]:
-        token = None
-        while True:
-            page = self.attempt(lambda client, token=token: client.page(self.address(ending), whole_tree, token))  # type: ignore[misc]
-            yield page
-            if not (token := page.next):
-                return
+    def _entries(self, whole_tree: bool = False) -> Entries:
+        return self.attempt(lambda client: client.entries(self.address("/"), whole_tree))
+
+    def _peek(self, after: str = "") -> Iterable[str]:
+        return self.attempt(lambda client: client.peek(self.address("/"), after))
 
     def children(self) -> list[str]:
         with contextlib.suppress(NotFound):
-            return [name.rstrip("/") for page in self._pages(False) for name in (*page.files, *page.folders) if name]
+            return [name.rstrip("/") for name in self._entries()]
         return []
 
-    def _tree(self) -> dict[str, Facts | None]:
+    def _tree(self) -> Entries:
         """Lists everything below this folder, with `folder/` entries for some folders.
 
         The pages of one listing must be fetched in order, so subfolders are listed in parallel.
         """
-        found: dict[str, Facts | None] = {}
+        found: Entries = {}
         folders = [""]
         for _ in range(_DEEPEST):
             whole = not self.is_web and len(folders) >= _FOLDERS_AT_ONCE
             urls = [self.at(f"{self}/{folder}"[:-1]) for folder in folders]
-            listings = zip(folders, overlapped(lambda url, whole=whole: list(url._pages(whole)), urls), strict=True)  # type: ignore[misc]
-            folders = []
-            for folder, pages in listings:
-                for page in pages:
-                    found.update((folder + name, facts) for name, facts in page.files.items())
-                    folders += [folder + name for name in page.folders if not is_litter(name) and name != "/"]
-            found.update(dict.fromkeys(folders))
-            if not folders:
-                return {name: facts for name, facts in found.items() if name and not is_litter(name)}
+            listings = zip(folders, overlapped(functools.partial(Url._entries, whole_tree=whole), urls), strict=True)
+            below = {folder + name: facts for folder, entries in listings for name, facts in entries.items()}
+            found |= (below := {name: facts for name, facts in below.items() if not is_litter(name)})
+            if whole or not (folders := [name for name in below if name.endswith("/")]):
+                return found
         raise DataError(self, f"its folders are nested more than {_DEEPEST} deep", "Remove the link that leads back.")
 
     def listing(self) -> Listing:
@@ -285,7 +282,7 @@ class Url(File):
     def afresh(self) -> Self:
         """Returns this path with nothing remembered about it, not even by the session."""
         if session := current_session():
-            session.found.pop(self.address().text, None)
+            session.found.pop(self._identity, None)
         return self.at(self)
 
     def write(self, content: IO[bytes], *, only_new: bool = False, replacing: str | None = None) -> str:
@@ -301,7 +298,7 @@ class Url(File):
                 raise taken
             version = old._facts.version
 
-        def request(client: Client) -> Facts:
+        def request(client: Bucket) -> Facts:
             nonlocal tries
             tries += 1
             content.seek(0)
@@ -322,8 +319,7 @@ class Url(File):
         return new.stamp
 
     def copy_to(self, target: Url) -> None:
-        size = self.size
-        self.attempt(lambda client: client.copy(self.address(), target.address(), size))
+        self.attempt(lambda client: client.copy(self.address(), target.address()))
         target.afresh()
 
     def remove(self) -> None:
@@ -354,9 +350,9 @@ class _ReadAhead:
 def parse(text: str) -> Url:
     """Parses a URL that a user gave, and attaches the current session's storage options."""
     scheme, _, rest = text.partition("://")
-    scheme = {"gcs": "gs", "s3a": "s3"}.get(scheme.lower(), scheme.lower())
-    if scheme not in KINDS:
-        raise ValueError(f"{scheme}:// is not known. Give a path, or a gs://, s3://, https:// or http:// address.")
+    scheme = {"gcs": "gs", "s3a": "s3", "abfs": "az"}.get(scheme.lower(), scheme.lower())
+    if scheme not in SCHEMES:
+        raise ValueError(f"{scheme}:// is not known. Give a path, or an address of {', '.join(SCHEMES)}.")
     login = query = path = ""
     if scheme.startswith("http"):
         parts = urllib.parse.urlsplit(text)
@@ -364,10 +360,10 @@ def parse(text: str) -> Url:
         login, query = user + at, parts.query and f"?{parts.query}"
         path = urllib.parse.quote(parts.path.rstrip("/"), safe="%/:@!$&'()*+,;=")
         rest = host + urllib.parse.unquote(path, errors="surrogateescape")
-    if not rest.partition("/")[0] or "@" in rest.partition("/")[0]:
+    if not (host := rest.partition("/")[0]) or "@" in host:
         raise ValueError(f"{scheme}:// must be followed by a bucket or a host. Keys go in storage_options.")
     url = Url(f"{scheme}://{rest.rstrip('/')}")
-    url.access, url._as_given = Access(scheme, _options_for(scheme), login, query, {}), path
+    url.access, url._as_given = Access(scheme, host, checked(scheme, _options_for(scheme)), login, query), path
     return url
 
 
@@ -375,7 +371,7 @@ def _options_for(scheme: str) -> Mapping[str, Any]:
     if (session := current_session()) is None:
         return {}
     session.schemes.add(scheme)
-    if session.options.keys() <= KINDS.keys():
+    if session.options.keys() <= SCHEMES.keys():
         return dict(session.options.get(scheme, {}))
     if others := session.schemes - {scheme}:
         example = f"{{{min(others)!r}: {{...}}, {scheme!r}: {{...}}}}"

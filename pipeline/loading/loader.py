@@ -22,8 +22,8 @@ from viewgrain.core.columns import row_of
 from viewgrain.core.drawing import Drawing, draw_column, drawn
 from viewgrain.core.errors import DataError
 from viewgrain.core.limits import ENDLESS
+from viewgrain.core.splits import catalog_of
 from viewgrain.grain_sources.files import overlap
-from viewgrain.grain_sources.files.access import any_remote
 from viewgrain.grain_sources.files.retries import counted, retrying
 from viewgrain.grain_sources.records import row_groups
 from viewgrain.grain_sources.wrappers import InMemory
@@ -100,13 +100,13 @@ class Loader:
     @property
     def rereads_in_workers(self) -> bool:
         """Whether each worker would read the same row groups, over the network or in every epoch."""
-        costs = (row_groups.cost(getattr(dataset, "records", None)) for dataset in self.leaves)
-        return any(cost and (any_remote() or cost.total_bytes > row_groups.capacity()) for cost in costs)
+        costs = ((dataset, row_groups.cost(getattr(dataset, "records", None))) for dataset in self.leaves)
+        return any(cost and (cost.total_bytes > row_groups.capacity() or _is_remote(each)) for each, cost in costs)
 
     def reads_remotely(self, step: int) -> bool:
-        """Returns whether reading a record makes a network request. It tries one sample of each dataset."""
+        """Returns whether each record costs a request. A remote dataset may be cached, so one sample of it is tried."""
         before = overlap.reads()
-        for dataset in self.leaves if any_remote() else ():
+        for dataset in filter(_is_remote, self.leaves):
             with contextlib.suppress(Exception):  # It is raised by the batch that needs it.
                 dataset[(step * self.batch_size + int(self.rows[0])) % len(dataset)]
         return overlap.reads() > before
@@ -149,6 +149,11 @@ class Loader:
         return builder.loaded
 
 
+def _is_remote(dataset: Any) -> bool:
+    sources = getattr(dataset, "records", None), *pickling.sources_in(dataset)
+    return any(catalog and catalog.is_remote for catalog in map(catalog_of, sources))
+
+
 class _BatchBuilder:
     """Builds one batch.
 
@@ -172,7 +177,7 @@ class _BatchBuilder:
                 self._add_rows(part, rows, positions, part.__getitem__)
                 continue
             records = part.record_numbers(positions)
-            if isinstance(part.order, Order) and any_remote():
+            if isinstance(part.order, Order) and (catalog := catalog_of(part.records)) and catalog.is_remote:
                 part.order.fetch_ahead(part.records, positions, part.random_seed)
             if part.takes_pictures and not self._loader.overlaps:
                 self._add_pictures(part, rows, positions, records)

@@ -117,7 +117,7 @@ def start(
             pickled = pickling.pickled(loader, math.inf if workers else memory // 16)
             chosen = plan(workers, workers_fit=memory // 8 // (_INTERPRETER_BYTES + len(pickled)))
             if chosen.workers:
-                started = Workers(pickled, steps, min(chosen.workers, len(steps)), chosen.threads, batch_bytes)
+                started = Workers(pickled, steps, min(chosen.workers, len(steps)), chosen.threads, batch_bytes, sharers)
                 return trial.Trial(loader, steps.start, started, None if workers else in_threads)
         except pickling.Unpicklable as error:
             if workers:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import io
 import pickle
@@ -12,7 +13,7 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from viewgrain.grain_sources.source import is_built_in
+from viewgrain.grain_sources.source import Source, is_built_in
 
 _LIBRARIES = {"viewgrain", "grain", "numpy", "cloudpickle", *sys.stdlib_module_names} - {"__main__"}
 # Anything larger counts as data, which a copy of a dataset shares with the original.
@@ -45,34 +46,48 @@ def pickled(value: Any, most_bytes: float) -> bytes:
     return file.getvalue()
 
 
+class _Sharing(cloudpickle.Pickler):  # type: ignore[misc]
+    """Pickles code and small values, and collects sources and other data in `shared`."""
+
+    def __init__(self) -> None:
+        super().__init__(file := _BoundedBuffer(_MOST_COPIED_BYTES))
+        self.file, self.shared, self.packages = file, list[Any](), set[str]()
+
+    def persistent_id(self, value: Any) -> int | None:
+        self.packages.add(_package(value if isinstance(value, type | types.FunctionType) else type(value)))
+        if not _is_shared(value):
+            return None
+        self.shared.append(value)
+        return len(self.shared) - 1
+
+
+def sources_in(dataset: Any) -> list[Source]:
+    """Returns the built-in sources that a dataset holds, also inside the user's own sources and steps."""
+    with contextlib.suppress(Exception):  # Any `__reduce__` may raise anything.
+        (pickler := _Sharing()).dump(dataset)
+    return [value for value in pickler.shared if isinstance(value, Source)]
+
+
 def copy_of_user_code(dataset: Any) -> Any:
     """Returns a copy whose steps have their own closures and attributes, so running them does not affect the program.
 
     Returns None if the dataset has no user code, or cannot be copied.
     """
-    shared: list[Any] = []
-    packages = set[str]()
-
-    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-        def persistent_id(self, value: Any) -> int | None:
-            packages.add(_package(value if isinstance(value, type | types.FunctionType) else type(value)))
-            if not _is_shared(value):
-                return None
-            shared.append(value)
-            return len(shared) - 1
+    pickler = _Sharing()
 
     class Unpickler(pickle.Unpickler):
         def persistent_load(self, number: int) -> Any:
-            return _protected(shared[number])
+            return _protected(pickler.shared[number])
 
     try:
-        Pickler(file := _BoundedBuffer(_MOST_COPIED_BYTES)).dump(dataset)
-        file.seek(0)
-        return None if packages <= _LIBRARIES else Unpickler(file).load()
+        pickler.dump(dataset)
+        pickler.file.seek(0)
+        return None if pickler.packages <= _LIBRARIES else Unpickler(pickler.file).load()
     except Exception:  # noqa: BLE001 (Any `__reduce__` may raise anything.)
         return None
     finally:
-        shared.clear()
+        pickler.shared.clear()
+        pickler.clear_memo()
 
 
 def _protected(data: Any) -> Any:

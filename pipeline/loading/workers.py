@@ -21,6 +21,7 @@ from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Connection
 from typing import IO, Any
 
+from viewgrain.grain_sources.files import throttle
 from viewgrain.pipeline.loading import repeatability, shared_memory
 from viewgrain.pipeline.loading.loader import Loaded
 from viewgrain.pipeline.loading.threads import CLOSED
@@ -40,7 +41,9 @@ _SAMPLES = -1
 class Workers:
     """Yields the batches of `steps` in order. Step s is loaded by worker `s % workers`."""
 
-    def __init__(self, pickled_loader: bytes, steps: range, workers: int, threads: int, batch_bytes: int) -> None:
+    def __init__(
+        self, pickled_loader: bytes, steps: range, workers: int, threads: int, batch_bytes: int, sharers: int
+    ) -> None:
         threads = max(threads, 1)
         self._steps, self._ahead, self._restarts = steps, workers * (threads + 1), 0
         self._arena = shared_memory.Arena(self._ahead + _HELD_BATCHES, batch_bytes)
@@ -48,7 +51,7 @@ class Workers:
         self._loader_file.write(pickled_loader)
         self._loader_file.flush()
         self._files = self._arena.file.fileno(), self._loader_file.fileno()
-        self._settings = steps.start, threads, self._arena.slot_bytes, *self._files
+        self._settings = steps.start, threads, workers * sharers, self._arena.slot_bytes, *self._files
         self._slots: dict[int, int] = {}
         self._replies: dict[int, Any] = {}
         self._deaths: dict[int, list[int]] = collections.defaultdict(list)
@@ -143,9 +146,16 @@ def _end(parent: int, workers: list[Worker], arena: shared_memory.Arena, loader_
 
 
 def _serve(
-    connection: Connection, first_step: int, threads: int, slot_bytes: int, arena_file: int, loader_file: int
+    connection: Connection,
+    first_step: int,
+    threads: int,
+    on_this_host: int,
+    slot_bytes: int,
+    arena_file: int,
+    loader_file: int,
 ) -> None:
     keep_freed_pages()
+    throttle.share_among(on_this_host)
     arena, sending = mmap.mmap(arena_file, 0), threading.Lock()
 
     def build(job: int, number: int) -> None:

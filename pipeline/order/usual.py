@@ -19,7 +19,6 @@ from viewgrain.core.runs import Runs
 from viewgrain.core.splits import catalog_of
 from viewgrain.core.view import View
 from viewgrain.grain_sources.catalog import spans_of
-from viewgrain.grain_sources.files.access import any_remote
 from viewgrain.grain_sources.files.retries import retrying
 from viewgrain.grain_sources.source import Source
 
@@ -201,7 +200,7 @@ class Usual:
         if split not in self._firsts:
             numbers = self._peer_numbers(split)
             columns = catalog.columns if (catalog := catalog_of(self.source)) else {}
-            if "row_groups" in columns or ("handles" in columns and any_remote()):
+            if "row_groups" in columns or ("handles" in columns and self.source.catalog.is_remote):
                 near = np.arange(start := max(0, record - _NEAR), min(len(self.source), record + _NEAR))
                 shards = self.source.catalog.shards(near)
                 near = near[shards == shards[record - start]]

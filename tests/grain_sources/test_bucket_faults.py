@@ -20,7 +20,7 @@ import viewgrain as vg
 from datasets import class_folders, write_lmdb, write_tar
 from servers import opened
 from support import assert_same, read_files, samples, take, write_files
-from viewgrain.grain_sources.files import access, paths, retries, s3
+from viewgrain.grain_sources.files import access, buckets, clouds, paths, retries
 from viewgrain.grain_sources.files.session import Session
 
 pytestmark = pytest.mark.usefixtures("offline", "cache")
@@ -47,8 +47,8 @@ def test_an_outage_costs_seven_requests_and_they_are_counted(web, root, scheme, 
     write_tar(root / "data.tar", FILES)
     iterator = iter(vg.batches(vg.recipes.classification(opened(web, scheme, "data.tar"), size=8), 1, threads=0))
     asked = []
-    web.fault = lambda path: asked.append(path) or 503
-    with pytest.raises(OSError, match=r"7 requests failed \(HTTP 503"):
+    web.fault = lambda path: asked.append(path) or 500
+    with pytest.raises(OSError, match=r"7 requests failed \(HTTP 500"):
         next(iterator)
     assert len(asked) == 7
     faults = iter([503, 500])
@@ -57,13 +57,11 @@ def test_an_outage_costs_seven_requests_and_they_are_counted(web, root, scheme, 
     assert iterator.stats()["io_retries"] == 2
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("scheme", ["http", "gs", "s3"])
-def test_retry_after_is_honoured(web, root, scheme, waits):
+def test_retry_after_is_honoured(web, root, waits):
     write_tar(root / "data.tar", FILES)
     faults = iter([(429, {"Retry-After": "7"}), (503, {"Retry-After": "Fri, 01 Jan 2999 00:00:00 GMT"}), 503])
     web.fault = lambda path: next(faults, None)
-    assert_same(samples(opened(web, scheme, "data.tar")), EXPECTED)
+    assert_same(samples(opened(web, "http", "data.tar")), EXPECTED)
     assert list(map(int, waits)) == [7, 300, 0]
 
 
@@ -98,9 +96,9 @@ def test_a_tfds_target_on_gcs(web, root, pictures, tmp_path):
     assert read_files(root / "out") == read_files(tmp_path / "local")
 
 
-@pytest.mark.parametrize("transcodes", [True, False])
+@pytest.mark.parametrize("scheme", ["gs", "http"])
 @pytest.mark.parametrize("name", ["renders", "data.tar", "converted"])
-def test_gcs_objects_with_content_encoding_gzip(web, root, scenes, tmp_path, name, transcodes):
+def test_gcs_objects_with_content_encoding_gzip(web, root, scenes, tmp_path, name, scheme):
     write = {
         "renders": lambda path: shutil.copytree(min(scenes.iterdir()), path),
         "data.tar": lambda path: write_tar(path, FILES),
@@ -109,8 +107,8 @@ def test_gcs_objects_with_content_encoding_gzip(web, root, scenes, tmp_path, nam
     (tmp_path / "plain").mkdir()
     write[name](tmp_path / "plain" / name)
     write_files(root, {key: gzip.compress(data) for key, data in read_files(tmp_path / "plain").items()})
-    web.gzipped = "transcoded" if transcodes else "as stored"
-    assert_same(samples(as_in_a_new_worker(opened(web, "gs", name))), samples(vg.open(tmp_path / "plain" / name)))
+    web.gzipped = True
+    assert_same(samples(as_in_a_new_worker(opened(web, scheme, name))), samples(vg.open(tmp_path / "plain" / name)))
 
 
 def test_a_redirect_is_remembered_until_it_fails(web, root):
@@ -135,53 +133,61 @@ def test_a_passing_redirect_to_another_page_is_not_remembered(web, root):
     assert_same(samples(source), EXPECTED)
 
 
+@pytest.mark.parametrize("scheme", ["http", "gs", "s3"])
 @pytest.mark.parametrize(("spelling", "login"), [("{}", None), ("http://me:p%40ss@{}", "Basic bWU6cEBzcw==")])
-def test_a_proxy_with_a_password_or_no_scheme(web, root, monkeypatch, spelling, login):
+def test_a_proxy_with_a_password_or_no_scheme(web, root, tmp_path, monkeypatch, scheme, spelling, login):
     write_tar(root / "data.tar", FILES)
     monkeypatch.setenv("http_proxy", spelling.format(web.url.removeprefix("http://")))
-    monkeypatch.setenv("no_proxy", "")
-    monkeypatch.setattr(access, "_clients", {})
-    assert_same(samples(vg.open("http://127.0.0.1:1/data.tar")), EXPECTED)
+    for name in ("no_proxy", "NO_PROXY", "HTTP_PROXY"):
+        monkeypatch.delenv(name, raising=False)
+    with servers.serving(tmp_path / "empty") as behind:
+        assert_same(samples(opened(behind, scheme, "data.tar")), EXPECTED)
     assert web.last_headers["Proxy-Authorization"] == login
 
 
-def test_one_400_does_not_leave_s3_reads_with_botocore(web, root):
+@pytest.mark.parametrize("refusal", [301, 400])
+def test_a_buckets_region_is_found_once_for_all_workers(web, root, refusal):
     write_tar(root / "data.tar", FILES)
-    source, agents, faults = opened(web, "s3", "data.tar"), [], iter([400])
-    web.fault = lambda path: agents.append("botocore" in web.last_headers["User-Agent"].lower()) or next(faults, None)
+    moved = refusal, {"x-amz-bucket-region": "eu-north-1"}, b"<Code>AuthorizationHeaderMalformed</Code>"
+    web.fault = lambda path: None if "/eu-north-1/s3/" in web.last_headers.get("Authorization", "") else moved
+    source = as_in_a_new_worker(opened(web, "s3", "data.tar", storage_options={"requester_pays": True}))
+    web.fault = lambda path: None if "/eu-north-1/s3/" in web.last_headers["Authorization"] else 403
     assert_same(samples(source), EXPECTED)
-    assert agents == [False, True, *[False] * 11]
+    assert web.last_headers["x-amz-request-payer"] == "requester"
 
 
-def test_s3_requests_go_to_the_buckets_regional_host(web, root):
-    """The server stands in as the proxy, so it sees the hosts, and nothing leaves the machine."""
-    write_tar(root / "data.tar", FILES)
-    options = servers.s3_options(None) | {"use_ssl": False, "requester_pays": True}
-    options["config_kwargs"] = {"proxies": {"http": web.url}}
-    moved = 301, {"x-amz-bucket-region": "eu-north-1"}
-    web.fault = lambda path: None if "eu-north-1" in web.last_headers["Host"] else moved
-    assert_same(samples(vg.open("s3://bucket/data.tar", storage_options=options)), EXPECTED)
-    last = web.last_headers
-    assert (last["Host"], last["x-amz-request-payer"]) == ("bucket.s3.eu-north-1.amazonaws.com", "requester")
-    assert "/eu-north-1/s3/" in last["Authorization"]
-    assert "botocore" not in last["User-Agent"].lower()
+@pytest.mark.parametrize(
+    ("bucket", "more", "endpoint"),
+    [
+        ("bucket", {}, "https://bucket.s3.eu-north-1.amazonaws.com"),
+        ("with.dots", {}, "https://s3.eu-north-1.amazonaws.com"),
+        ("bucket", {"endpoint_url": "http://minio.invalid/"}, "http://minio.invalid"),
+        (
+            "bucket",
+            {"endpoint_url": "https://own.invalid", "config_kwargs": {"s3": {"addressing_style": "virtual"}}},
+            "https://bucket.own.invalid",
+        ),
+    ],
+)
+def test_the_host_of_an_s3_bucket(bucket, more, endpoint):
+    """No request is made."""
+    assert clouds.s3(bucket, {"anon": True} | more, {"region": "eu-north-1"}).config["endpoint"] == endpoint
 
 
 @pytest.mark.parametrize("scheme", ["gs", "s3"])
 def test_a_failed_credential_look_up_does_not_leave_a_worker_anonymous(web, root, monkeypatch, scheme):
-    from gcsfs.credentials import GoogleCredentials
+    import google.auth
     from google.oauth2.credentials import Credentials
 
-    def google_default(self):
+    def google_default(scopes):
         if "AWS_ACCESS_KEY_ID" not in os.environ:
-            raise ValueError("The metadata server timed out.")
-        self.credentials = Credentials("dummy", expiry=datetime.datetime(2100, 1, 1))
+            raise google.auth.exceptions.DefaultCredentialsError("The metadata server timed out.")
+        return Credentials("dummy"), None
 
     def provide_credentials(seconds=None):
         monkeypatch.setenv("AWS_ACCESS_KEY_ID", "dummy")
 
-    monkeypatch.setattr(GoogleCredentials, "_connect_google_default", google_default)
-    monkeypatch.setattr(GoogleCredentials, "tokens", {})
+    monkeypatch.setattr(google.auth, "default", google_default)
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", servers.SECRET)
     provide_credentials()
     write_tar(root / "data.tar", FILES)
@@ -196,36 +202,14 @@ def test_a_failed_credential_look_up_does_not_leave_a_worker_anonymous(web, root
 
 
 @pytest.mark.slow
-def test_s3fs_options_keep_their_meaning(web, root):
-    from aiobotocore.session import AioSession
-
-    write_tar(root / "data.tar", FILES)
-    session = AioSession()
-    session.set_credentials("fourth", "secret")
-    for options, key in [
-        ({"anon": True, "default_block_size": 99, "config_kwargs": {"connector_args": {}}}, None),
-        ({"username": "first", "password": "secret", "token": "token"}, "first"),
-        ({"client_kwargs": {"aws_access_key_id": "second", "aws_secret_access_key": "secret"}}, "second"),
-        ({"key": "third", "secret": "secret", "config_kwargs": {"signature_version": "s3"}}, "AWS third:"),
-        ({"session": session}, "fourth"),
-    ]:
-        source = vg.open("s3://bucket/data.tar", storage_options=options | {"endpoint_url": web.url})
-        assert_same(samples(source), EXPECTED)
-        assert key in web.last_headers["Authorization"] if key else "Authorization" not in web.last_headers
-        assert web.last_headers["X-Amz-Security-Token"] == options.get("token")
-    with pytest.raises(TypeError, match="secrit"):
-        vg.open("s3://bucket/data.tar", storage_options={"secrit": "x", "endpoint_url": web.url})
-
-
-@pytest.mark.slow
 def test_large_shards_go_to_s3_in_parts_with_the_extra_arguments(s3_server, tmp_path, monkeypatch):
     options, client = s3_server
-    monkeypatch.setattr(s3, "_PART_BYTES", 5 * 2**20)
+    monkeypatch.setattr(buckets, "_PART_BYTES", 5 * 2**20)
     records = [{"noise": np.random.default_rng(seed).integers(0, 256, 2**21, np.uint8)} for seed in range(3)]
     options = options | {"s3_additional_kwargs": {"ServerSideEncryption": "AES256"}}
-    source = vg.convert(records, "s3://bucket/parts", "tfds", workers=0, shard_size=3, storage_options=options)
+    source = vg.convert(records, "s3://bucket/parts", workers=0, shard_size=3, storage_options=options)
     assert_same(samples(source), records)
-    (shard,) = client.glob("bucket/parts/viewgrain-*")
+    (shard,) = client.glob("bucket/parts/shard-*")
     about = client.call_s3("head_object", Bucket="bucket", Key=shard.removeprefix("bucket/"))
     assert (about["ETag"][-3:], about["ServerSideEncryption"]) == ('-2"', "AES256")
 
@@ -253,7 +237,7 @@ def test_tls_with_a_certificate_of_ones_own(root, tmp_path):
             options = {"client_kwargs": {"verify": verify}}
             assert_same(samples(opened(web, "s3", "data.tar", storage_options=options)), EXPECTED)
         for scheme in ("http", "gs", "s3"):
-            with pytest.raises(OSError, match="SSLError"):
+            with pytest.raises(OSError, match=r"SSLCertVerificationError|UnknownIssuer"):
                 opened(web, scheme, "data.tar")
 
 

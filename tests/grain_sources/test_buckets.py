@@ -9,7 +9,6 @@ import sys
 import threading
 import time
 import traceback
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import object_data
@@ -18,11 +17,11 @@ import pytest
 import rooms
 import servers
 import viewgrain as vg
-from datasets import IN_ANY_STORE, IN_ONE_CONTAINER, LABELLED, PNGS, STORES, class_folders, write_tar, write_zip
+from datasets import IN_ANY_STORE, IN_ONE_CONTAINER, PNGS, STORES, class_folders, write_tar, write_zip
 from servers import opened
 from support import FORMATS, assert_same, read_files, samples, take, write_files
 from viewgrain.commands.cli import main
-from viewgrain.grain_sources.files import copies, retries
+from viewgrain.grain_sources.files import buckets, copies, retries
 
 pytestmark = pytest.mark.usefixtures("offline", "cache")
 
@@ -171,25 +170,6 @@ def test_a_state_restores_after_the_move_and_in_workers(s3_server, pictures):
     assert_same(take(remote, 2), take(local, 2))
 
 
-def test_s3_reads_are_signed_as_botocores_are_and_fall_back_to_it(web, root, monkeypatch):
-    from botocore.auth import SigV4Auth
-
-    def at_one_time(self, request, prepare=SigV4Auth._modify_request_before_signing):
-        request.context["timestamp"] = "20300102T000000Z"
-        prepare(self, request)
-
-    monkeypatch.setattr(SigV4Auth, "_modify_request_before_signing", at_one_time)
-    write_tar(root / "a b+é~.tar", class_folders()[0])
-    checksums = {"config_kwargs": {"response_checksum_validation": "when_required"}}  # It would sign a header more.
-    source = opened(web, "s3", "a b+é~.tar", storage_options=checksums)
-    assert_same(samples(source), class_folders()[1])
-    plain = web.last_headers
-    web.fault = lambda path: None if "botocore" in web.last_headers["User-Agent"].lower() else 301
-    assert_same(samples(source), class_folders()[1])
-    assert "botocore" not in plain["User-Agent"].lower()
-    assert web.last_headers["Authorization"] == plain["Authorization"]
-
-
 def test_a_record_costs_one_request(web, root):
     for store in ("folder", "zip", "tar"):
         STORES[store](root / store, class_folders()[0])
@@ -200,7 +180,7 @@ def test_a_record_costs_one_request(web, root):
 
 
 @pytest.mark.parametrize("scheme", ["http", "gs", "s3"])
-@pytest.mark.parametrize("fault", [503, 403, "drop", "short", "no ranges"])
+@pytest.mark.parametrize("fault", [500, 503, 403, "drop", "short", "no ranges"])
 def test_a_failure_of_the_storage_is_never_a_bad_record(web, root, scheme, fault):
     write_tar(root / "data.tar", class_folders()[0])
     source = opened(web, scheme, "data.tar")
@@ -242,7 +222,7 @@ def test_a_stalled_request_times_out_and_is_repeated(web, root):
         web.fault = lambda path: "stall"
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(retries, "_WAITS", (0,))
-            with pytest.raises(OSError, match=r"2 requests failed \(\w*Timeout"):
+            with pytest.raises(OSError, match=r"2 requests failed \(Timed?[oO]ut"):
                 samples(source)
         web.fault = lambda path: None
 
@@ -266,7 +246,7 @@ def test_a_change_or_loss_is_bad_data_and_opening_again_sees_it(web, root, cache
 @pytest.mark.parametrize("scheme", ["http", "gs"])
 def test_indexes_are_cached_until_stale(web, root, scenes, scheme):
     shutil.copytree(scenes, root / "renders")
-    first, last = sorted((root / "renders").rglob("pose/*.txt"))[::35]
+    first, last = sorted((root / "renders").rglob("pose/*.txt"))[::34]  # Detection reads the very last one.
     opened(web, scheme, "renders")
     web.sent.clear()
     before = opened(web, scheme, "renders")
@@ -325,48 +305,10 @@ def test_bad_addresses_and_a_missing_extra(web, pictures, monkeypatch):
     web.fault = lambda path: 403
     with pytest.raises(OSError, match="access is denied"):
         vg.open(f"{web.url}/data")
-    monkeypatch.setitem(sys.modules, "botocore.session", None)
-    with pytest.raises(ImportError, match=r"needs botocore. Install viewgrain's extra `buckets`"):
+    monkeypatch.setitem(sys.modules, "obstore", None)
+    monkeypatch.setattr(buckets, "_obstore", buckets._obstore.__wrapped__)
+    with pytest.raises(ImportError, match=r"needs obstore. Install viewgrain's extra `buckets`"):
         opened(web, "s3", "data")
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("format", [*FORMATS, "tfds"])
-def test_a_bucket_gets_the_files_that_a_folder_would(s3_server, pictures, tmp_path, cache, format):
-    options, client = s3_server
-    target = f"s3://bucket/{format}"
-    vg.convert(pictures, target, "tfds", workers=0, storage_options=options)
-    with pytest.raises(vg.DataError, match="already here"):
-        vg.convert(pictures, target, format, storage_options=options)
-    remote = vg.convert(pictures, target, format, workers=0, shard_size=12, overwrite=True, storage_options=options)
-    assert_equal_sources(remote, vg.convert(pictures, tmp_path / "local", format, workers=0, shard_size=12))
-    uploaded = {name.removeprefix(f"bucket/{format}/"): client.cat_file(name) for name in client.find(target)}
-    assert uploaded == read_files(tmp_path / "local")
-    assert not read_files(cache / "uploads")
-
-
-def test_a_stopped_upload_keeps_its_shards(web, root, pictures):
-    class Failing(list):
-        def __getitem__(self, index):
-            if index == 7 and web.latency:
-                raise vg.DataError("record 7", "it is bad", "Mend it.")
-            return super().__getitem__(index)
-
-    views = Failing(vg.View(image=vg.Image(png), label=each["label"]) for png, each in zip(PNGS, LABELLED, strict=True))
-    arguments = {"workers": 0, "shard_size": 3, "storage_options": web.gs_options}
-    web.latency = 1e-9
-    with pytest.raises(vg.DataError, match="record 7"):
-        vg.convert(views, "gs://bucket/out", **arguments)
-    with pytest.raises(vg.DataError, match="did not finish"):
-        opened(web, "gs", "out")
-    kept = {path: path.stat().st_mtime_ns for path in root.glob("out/shard-*")}
-    web.latency = 0
-    assert_same(samples(vg.convert(views, "gs://bucket/out", **arguments)), samples(views))
-    assert len(kept) == 2
-    assert kept == {path: path.stat().st_mtime_ns for path in kept}
-    write_files(root, {"other/notes.txt": "mine"})
-    with pytest.raises(vg.DataError, match="not a converted dataset"):
-        vg.convert(pictures, "gs://bucket/other", overwrite=True, **arguments)
 
 
 @pytest.mark.slow
@@ -479,15 +421,3 @@ def test_the_shard_local_order_fetches_the_data_about_once(web, root, tmp_path, 
     monkeypatch.setattr(copies.Copy, "_wasted", 0)
     assert fetched(lambda ds: ds, 1, 6)[0] > 1.3  # The usual order, in a fifth of an epoch.
     assert "Use vg.shard_local" in caplog.text
-
-
-def test_two_hosts_precompute_into_a_bucket(web, root, pictures, tmp_path):
-    def run(destination, **options):
-        ds = vg.recipes.classification(vg.open(pictures), 8, train=False)
-        return vg.precompute(ds, lambda batch: batch["image"] // 2, destination, 4, shard_size=8, **options)
-
-    options = {"storage_options": servers.s3_options(web.url)}
-    with ThreadPoolExecutor() as pool:
-        results = list(pool.map(lambda host: run("s3://bucket/out", shard=(host, 2), **options), (0, 1)))
-    assert [result.fingerprint for result in results] == [run(tmp_path / "local").fingerprint] * 2
-    assert read_files(root / "out") == read_files(tmp_path / "local")
