@@ -18,6 +18,7 @@ import pytest
 
 import viewgrain as vg
 from datasets import LABELLED, PNGS, class_folders, families, write_lmdb, write_tar, write_zip
+from servers import opened
 from support import assert_same, samples, warnings_of, write_files
 from viewgrain.grain_sources.files.local import LocalFile
 from viewgrain.grain_sources.stores.tar import TarStore
@@ -150,3 +151,9 @@ def test_a_zip_of_over_4_gib_whose_offsets_wrap_around(tmp_path):
         struct.pack_into("<I", listing, len(listing) - 6, file.tell() % 2**32)
         file.write(listing)
     assert [view["image"].data for view in vg.open(tmp_path / "y.zip")] == PNGS[:4]
+
+
+def test_a_remote_tar_with_no_end_mark(web, root, caplog):
+    write_files(root, {"x.tar": unclosed(FILES)})
+    assert_same(samples(opened(web, "http", "x.tar")), EXPECTED)
+    assert "no end mark" in caplog.text
