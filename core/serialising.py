@@ -34,7 +34,7 @@ def deserialise(data: bytes | memoryview) -> Any:
         value = msgpack.unpackb(data, object_hook=_build, unicode_errors="surrogateescape", strict_map_key=False)
     except msgpack.StackError:
         raise ValueError(_TOO_DEEP) from None
-    except (TypeError, LookupError, AttributeError, ArithmeticError, SyntaxError, RecursionError) as error:
+    except (TypeError, LookupError, AttributeError, ArithmeticError, SyntaxError, RecursionError, SystemError) as error:
         raise ValueError(repr(error)) from None  # A field's constructor was given anything at all.
     level = [[value]]
     for _ in range(MAX_NESTING + 3):  # A record is a list, which holds the dict of its fields.

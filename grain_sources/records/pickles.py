@@ -10,6 +10,7 @@ import contextlib
 import io
 import pickle
 import re
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -43,6 +44,8 @@ class _Array:
 
 def _from_buffer(data: bytes | str, dtype: _Dtype, shape: Any, order: Any = "C", axes: Any = None) -> Any:
     values = np.frombuffer(_as_bytes(data), dtype.value).astype(dtype.value.newbyteorder("="), copy=False)
+    if values.dtype.kind == "U" and values.view(np.uint32).max(initial=0) > sys.maxunicode:
+        raise ValueError("an array's text is not Unicode")  # NumPy would raise SystemError when it is used.
     return values.reshape(shape, order=order) if axes is None else values.reshape(shape).transpose(axes)
 
 

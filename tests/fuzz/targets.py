@@ -14,6 +14,8 @@ from typing import NamedTuple
 import numpy as np
 import OpenEXR
 import PIL.Image
+import pyarrow.feather
+import pyarrow.parquet
 import xxhash
 
 import torch_files
@@ -248,9 +250,37 @@ def hdf5_seeds(folder):
     return [write_hdf5(folder / "seed", {"x": BLOCK}, **storage).read_bytes() for storage in storages]
 
 
-def read_hdf5(data, folder):
-    source = vg.open(as_file(data, folder, "input.h5"))
-    source[0], source[len(source) - 1]
+def written(write, *arguments, **options):
+    write(buffer := io.BytesIO(), *arguments, **options)
+    return buffer.getvalue()
+
+
+def table():
+    classes = pyarrow.array(list("abab")).dictionary_encode()
+    return pyarrow.table({"image": [encode(PIXELS)] * 4, "label": [0, 1, 1, 0], "v": [[1.0, 2.0]] * 4, "c": classes})
+
+
+def parquet_seeds(folder):
+    return [
+        written(lambda f, c: pyarrow.parquet.write_table(table(), f, 2, compression=c), c) for c in ("none", "zstd")
+    ]
+
+
+def arrow_seeds(folder):
+    kinds = "uncompressed", "lz4"
+    return [written(lambda f, c: pyarrow.feather.write_feather(table(), f, c, chunksize=2), c) for c in kinds]
+
+
+def npz_seeds(folder):
+    return [written(save, x=BLOCK, y=BLOCK[:, 0]) for save in (np.savez, np.savez_compressed)]
+
+
+def opening(name):
+    def read(data, folder):
+        source = vg.open(as_file(data, folder, name))
+        source[0], source[-1]
+
+    return read
 
 
 TARGETS = {
@@ -272,6 +302,10 @@ TARGETS = {
     "pillow": Target(pillow_seeds, read_picture),
     "rle": Target(lambda _: [rle.encode_rle(PIXELS[..., 0].T > 99)["counts"].encode()], read_rle, (ValueError,)),
     "colmap": Target(lambda _: [b"%c" % i + data for i, data in enumerate(colmap_files().values())], read_colmap),
-    "hdf5": Target(hdf5_seeds, read_hdf5),
+    "hdf5": Target(hdf5_seeds, opening("input.h5")),
+    "npy": Target(lambda _: [written(np.save, a) for a in (BLOCK, BLOCK.T, np.array(["é"]))], opening("input.npy")),
+    "npz": Target(npz_seeds, opening("input.npz")),
+    "parquet": Target(parquet_seeds, opening("input.parquet")),
+    "arrow": Target(arrow_seeds, opening("input.arrow")),
     "ply": Target(ply_seeds, lambda data, _: ply.surface(data, "input")),
 }

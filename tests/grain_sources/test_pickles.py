@@ -63,7 +63,17 @@ def test_nothing_is_run(tmp_path):
     assert not (tmp_path / "touched").exists()
 
 
-@pytest.mark.parametrize("value", [np.array([None]), np.zeros(1, "i4,O"), collections.Counter(), np.dtype, np.load])
+@pytest.mark.parametrize(
+    "value",
+    [
+        np.array([None]),
+        np.zeros(1, "i4,O"),
+        np.array([2**30], "u4").view("U1"),
+        collections.Counter(),
+        np.dtype,
+        np.load,
+    ],
+)
 def test_anything_else_is_refused(value):
     with pytest.raises(Undecodable):
         pickles.load(pickle.dumps(value))
