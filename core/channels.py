@@ -8,6 +8,7 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
+from viewgrain.core.arrays import Array
 from viewgrain.core.errors import DataError
 from viewgrain.core.names import IMAGE_WORDS, Role, role
 from viewgrain.core.splits import snake_case
@@ -19,7 +20,7 @@ _PICTURE_CHANNELS = 1, 3, 4
 _PICTURE_WORDS = (IMAGE_WORDS - {"x"}) | {"color", "colour", "pixel", "pixels", "frame", "frames", "video"}
 _LATENT_WORDS = frozenset(("moments", "latent", "latents"))
 _MOST_ASPECT = 4
-_FEWER_THAN_ANY_SIDE = 8
+_FEW_CHANNELS = 8
 
 
 @functools.lru_cache(maxsize=4096)
@@ -46,13 +47,16 @@ def orders(content: str | None, shape: tuple[int, ...]) -> tuple[str, ...]:
         fits = [order for order, (channels, _, _) in readings.items() if channels in _PICTURE_CHANNELS]
         return ("last",) if shape[2] == 3 != shape[0] else tuple(fits)
 
-    # Autoencoders have any number of channels, so each reading is scored by how usual it is.
-    scores = {
-        order: (channels & (channels - 1) == 0) + (height == width) + 2 * (channels <= _FEWER_THAN_ANY_SIDE)
-        for order, (channels, height, width) in readings.items()
-        if max(height, width) <= _MOST_ASPECT * min(height, width)
-    }
+    scores = {order: score for order, reading in readings.items() if (score := _usualness(*reading)) is not None}
     return tuple(order for order, score in scores.items() if score == max(scores.values()))
+
+
+def _usualness(channels: int, height: int, width: int) -> int | None:
+    """Scores a reading of a latent, or returns None if no picture has such sides. Any number of channels is in use."""
+    if max(height, width) > _MOST_ASPECT * min(height, width):
+        return None
+    are_few = channels <= _FEW_CHANNELS and channels < min(height, width)
+    return 2 * are_few + (height == width) + (channels.bit_count() == 1)
 
 
 def come_first(content: str | None, shape: tuple[int, ...], where: str, stated: Channels = None) -> bool:
@@ -66,6 +70,11 @@ def come_first(content: str | None, shape: tuple[int, ...], where: str, stated: 
     return possible == ("first",)
 
 
+def moved(array: Array) -> Array:
+    """Returns a view of (C, H, W) or (T, C, H, W) with the channels last. `np.moveaxis` takes ten times as long."""
+    return array.transpose((1, 2, 0) if array.ndim == 3 else (0, 2, 3, 1))
+
+
 def channels_last(name: str, value: Any, where: str, stated: Channels = None) -> Any:
     """Returns a stored value with the channels last, if it is a picture or a latent, or a dict that holds some."""
     if type(value) is dict:
@@ -73,4 +82,4 @@ def channels_last(name: str, value: Any, where: str, stated: Channels = None) ->
     if type(value) is not np.ndarray or value.ndim < 3:
         return value
     is_first = come_first(content_of(name, value.dtype == np.uint8), value.shape, f"{where}, {name}", stated)
-    return np.moveaxis(value, -3, -1) if is_first else value
+    return moved(value) if is_first else value

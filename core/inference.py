@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from viewgrain.core.arrays import Array, Size
-from viewgrain.core.channels import content_of, orders
+from viewgrain.core.channels import content_of, moved, orders
 from viewgrain.core.codecs import is_encoded_picture
 from viewgrain.core.errors import DataError
 from viewgrain.core.fields.boxes import Boxes
@@ -101,7 +101,7 @@ def typed_again(view: View, where: str) -> View:
     """
     for name, value in view.fields.items():
         if type(value) is np.ndarray and orders(content_of(name), value.shape) == ("first",):
-            view = view.amended(**{name: np.moveaxis(value, -3, -1)})
+            view = view.amended(**{name: moved(value)})
     return _typed_again(view, where)
 
 

@@ -13,7 +13,7 @@ import numpy as np
 import PIL.Image
 
 from viewgrain.core.arrays import Array
-from viewgrain.core.channels import Channels, channels_last, come_first, content_of, orders
+from viewgrain.core.channels import Channels, channels_last, come_first, content_of, moved, orders
 from viewgrain.core.codecs import is_encoded_picture
 from viewgrain.core.codecs.pillow import pillow_file
 from viewgrain.core.errors import DataError, warn
@@ -263,7 +263,7 @@ class _Table(values.Typing):
     def _cell(self, name: str, index: int) -> Any:
         rows = self._fields[name]
         if name in self._turned:
-            return np.moveaxis(rows[index], -3, -1)
+            return moved(rows[index])
         if not rows.dtype.hasobject:
             return rows[index]
         return channels_last("image" if name in self._rasters else name, rows[index], self._path, self.channels)

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -78,19 +77,24 @@ def open_all(
 def _index(store: Store, is_asked_for: bool = False) -> Any:
     def build() -> dict[str, Array]:
         members = np.flatnonzero(store.names.ending_with(_ENDINGS))
-        some = [name.lower() for name in store.names.spaced(256) if not is_paperwork(name)]
-        if not is_asked_for and 2 * sum(name.endswith(_ENDINGS) for name in some) < len(some):
-            return {}
-        by_field = _by_field(store, members)
-        if by_field and (is_asked_for or _are_records(store, by_field, by_field=True)):
-            # Files of another kind may lie beside them, as Hypersim's cameras do.
-            rest = np.setdiff1d(members, [member for files in by_field for member in files])
-            if not _are_records(store, rest[:, None]):
-                return _table(store, np.concatenate(by_field), np.cumsum([0, *map(len, by_field)]), by_field=True)
-        is_fit = is_asked_for or _are_records(store, members[:, None])
-        return _table(store, members, np.arange(len(members) + 1), by_field=False) if is_fit else {}
+        return _records(store, members, is_asked_for) | {"files": members[spread(len(members), _PROBES)]}
 
-    return store.cached(f"record files {is_asked_for}", build)
+    return store.cached_from_files(f"record files {is_asked_for}", build)
+
+
+def _records(store: Store, members: Array, is_asked_for: bool) -> dict[str, Array]:
+    """Returns the index of the files at `members`, or nothing if they are not records."""
+    some = [name.lower() for name in store.names.spaced(256) if not is_paperwork(name)]
+    if not is_asked_for and 2 * sum(name.endswith(_ENDINGS) for name in some) < len(some):
+        return {}
+    by_field = _by_field(store, members)
+    if by_field and (is_asked_for or _are_records(store, by_field, by_field=True)):
+        # Files of another kind may lie beside them, as Hypersim's cameras do.
+        grouped = np.concatenate(by_field)
+        if not _are_records(store, np.setdiff1d(members, grouped)[:, None]):
+            return _table(store, grouped, np.cumsum([0, *map(len, by_field)]), by_field=True)
+    is_fit = is_asked_for or _are_records(store, members[:, None])
+    return _table(store, members, np.arange(len(members) + 1), by_field=False) if is_fit else {}
 
 
 def _by_field(store: Store, members: Array) -> list[list[int]]:
@@ -133,18 +137,25 @@ def _table(store: Store, members: Array, starts: Array, by_field: bool) -> dict[
 
 def _are_records(store: Store, records: Sequence[Any] | Array, by_field: bool = False) -> bool:
     """Returns whether a few records' files, apart from damaged ones, each hold one sample."""
-    verdicts = []
+    verdicts, row_shapes = [], set()
     for files in (records[index] for index in spread(len(records), _PROBES)):
         shapes = {_field(store, m, by_field) or name: s for m in files for name, s in _shapes(store, int(m)).items()}
-        verdicts += [_is_one_sample(shapes)] if shapes else []
-        if not all(verdicts):
-            break
-    return bool(verdicts) and all(verdicts)
+        if shapes:
+            verdicts.append(_is_one_sample(shapes))
+            row_shapes.add(_largest(shapes).shape[1:])
+            if verdicts[-1] is False or (verdicts[-1] is None and _largest(shapes).ndim != 2):
+                return False
+    # A plane under an unknown name may be a column of vectors, but those would have one length in every file.
+    return bool(verdicts) and (all(verdicts) or (len(row_shapes) > 1 and len(set(map(len, row_shapes))) == 1))
 
 
-def _is_one_sample(arrays: Mapping[str, Any]) -> bool:
-    """Tells the arrays of one sample from columns, by their names, shapes and dtypes."""
-    main = max(arrays.values(), key=lambda array: math.prod(array.shape))
+def _largest(arrays: Mapping[str, Array]) -> Array:
+    return max(arrays.values(), key=lambda array: array.size)
+
+
+def _is_one_sample(arrays: Mapping[str, Array]) -> bool | None:
+    """Tells the arrays of one sample from columns, by their names, shapes and dtypes. None means that nothing tells."""
+    main = _largest(arrays)
     pictures = [name for name, array in arrays.items() if _is_one_picture(name, array)]
     lengths = {name: len(a) for name, a in arrays.items() if a is not main and a.ndim and a.shape[1:] in ((), (1,))}
     if len(pictures) > _MOST_PICTURES or any(re.search(r"(^|/)\d|\d/", name) for name in pictures):
@@ -156,10 +167,11 @@ def _is_one_sample(arrays: Mapping[str, Any]) -> bool:
             return False
     if any(name.rpartition("/")[2].lower() in _LABELS and not array.ndim for name, array in arrays.items()):
         return True
-    if any(arrays[name] is main for name in pictures):
+    has_planes = main.ndim == 3 and len(main) == 3 and any(each.shape == main.shape[1:] for each in arrays.values())
+    if has_planes or any(arrays[name] is main for name in pictures):
         return True
     # A table may keep the mean of its pictures beside them.
-    return main.ndim < 4 and any(content_of(n) and arrays[n].shape != main.shape[1:] for n in pictures)
+    return (main.ndim < 4 and any(content_of(n) and arrays[n].shape != main.shape[1:] for n in pictures)) or None
 
 
 def _is_one_picture(name: str, array: Any) -> bool:

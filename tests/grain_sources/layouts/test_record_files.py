@@ -122,7 +122,13 @@ def test_chosen_arrays_and_a_remote_folder(root, web, cache):
         vg.open(root / "set", columns={"image": "nope"})
 
 
+def test_planes_of_unknown_names_are_samples_if_their_widths_differ(tmp_path):
+    files = {f"{n}.h5": hdf5({"density": DEPTHS[n][:, n:]}) for n in range(3)}
+    assert [view["density"].shape for view in vg.open(write_files(tmp_path, files))] == [(24, 36), (24, 35), (24, 34)]
+
+
 SHARDS = {
+    "vectors": {"features": DEPTHS[0]},
     "pictures": {"images": np.stack(PICTURES[:3])},
     "three grey pictures": {"image": np.stack(PICTURES[:3])[..., 0], "label": np.arange(3)},
     "a plural": {"images": np.stack(PICTURES[:3])[..., 0]},
