@@ -19,6 +19,7 @@ from viewgrain.conversion.destination import Destination, Host, lock_or_raise, u
 from viewgrain.core.errors import DataError, warn
 from viewgrain.core.text import parse_json
 from viewgrain.grain_sources.files.file import File
+from viewgrain.grain_sources.files.retries import retrying
 
 _RENEWAL_SECONDS, _EXPIRY_SECONDS = 5.0, 30.0
 _MOST_BYTES = 2**12
@@ -48,11 +49,11 @@ def _name(number: int) -> str:
     return unfinished(Host(number).own("lease"))
 
 
-def _look(destination: Destination, number: int, tries: int = 5) -> tuple[_Holder | None, File]:
+def _look(destination: Destination, number: int, tries: int = 50) -> tuple[_Holder | None, File]:
     """Returns who has a host's lease, and its file, which remembers the version that was read."""
     file = destination.target.child(_name(number))
     try:
-        return _parsed(file.head(_MOST_BYTES)) if file.is_file() else None, file
+        return _parsed(retrying(file.head, _MOST_BYTES)) if file.is_file() else None, file
     except DataError:  # It was renewed or released between two requests.
         if not tries:
             raise
@@ -168,12 +169,12 @@ def wait_for(destination: Destination, awaited: Callable[[], Collection[int]], l
             if number not in seen or seen[number][0] != holder:
                 seen[number] = holder, now
             if now - seen[number][1] > _EXPIRY_SECONDS:
-                notices.append(f"host {number} ({holder}) has stopped" if holder else f"host {number} is not running")
+                notices.append(f"host {number} " + (f"({holder}) has stopped" if holder else "has failed or not begun"))
             elif holder and holder.notice:
                 notices.append(holder.notice)
         notice = ", ".join(notices[:8]) + (f", and {len(notices) - 8} more" if notices[8:] else "")
         if notice and notice != said:
-            warn(destination.target, f"waiting, but {notice}. Start it with the same call and shard=(index, count).")
+            warn(destination.target, f"waiting, but {notice}. To replace a host, pass its shard=(index, count).")
         said = notice
         if lease:
             lease.notice = notice

@@ -19,6 +19,7 @@ from viewgrain.core.text import parse_json
 from viewgrain.core.view import View
 from viewgrain.grain_sources.files import paths
 from viewgrain.grain_sources.files.file import File
+from viewgrain.grain_sources.files.retries import retrying
 from viewgrain.grain_sources.records.manifest import Part
 from viewgrain.grain_sources.records.tfds_encoding import Schema
 from viewgrain.grain_sources.source import label_of
@@ -54,7 +55,7 @@ def _with_checksum(text: bytes) -> bytes:
 def read_receipt(file: File) -> Receipt | None:
     """Returns None if the file is gone, damaged or of another release. Its shard is then written again."""
     try:
-        data = paths.read_file(file)
+        data = retrying(paths.read_file, file)
         if data != _with_checksum(text := data.partition(b" ")[2][:-1]):
             return None
         listed = parse_json(text, file)
