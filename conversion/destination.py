@@ -53,6 +53,8 @@ class Destination:
     @contextlib.contextmanager
     def temporary(self) -> Iterator[Path]:
         """Yields a unique path, since a cluster may run the same task twice at once."""
+        if not self.target.is_local:  # A cluster's worker then needs no shared folder.
+            self.work.mkdir(parents=True, exist_ok=True)
         path = self.work / self.host.own(f"{uuid.uuid4().hex}.tmp")
         try:
             yield path
@@ -125,10 +127,6 @@ class _Bucket(Destination):
         self.target, self.host = target, host
         self.work = index_cache.folder() / "uploads" / xxhash.xxh3_64_hexdigest(os.fsencode(host.own(target)))
 
-    def temporary(self) -> contextlib.AbstractContextManager[Path]:
-        self.work.mkdir(parents=True, exist_ok=True)  # A cluster's worker then needs no shared folder.
-        return super().temporary()
-
     def _store(self, temporary: Path, part: Part) -> None:
         if not self._holds(file := self.target.child(part.file), part):
             # Host 0 and a host that restarted may both be redoing this shard.
@@ -139,7 +137,8 @@ class _Bucket(Destination):
     def has(self, part: Part) -> bool:
         return (file := self.target.child(part.file)).is_file() and file.size == part.bytes
 
-    has_arrived = has
+    def has_arrived(self, part: Part) -> bool:
+        return True
 
     def place(self, part: Part, name: str) -> None:
         if name != part.file and not self._holds(final := self.target.child(name), part):

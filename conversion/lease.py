@@ -21,7 +21,7 @@ from viewgrain.core.text import parse_json
 from viewgrain.grain_sources.files.file import File
 from viewgrain.grain_sources.files.retries import retrying
 
-_RENEWAL_SECONDS, _EXPIRY_SECONDS = 5.0, 30.0
+_RENEWAL_SECONDS, _EXPIRY_SECONDS, _RELEASE_SECONDS = 5.0, 30.0, 10.0
 _MOST_BYTES = 2**12
 
 
@@ -77,7 +77,7 @@ class Lease:
     def __init__(self, destination: Destination) -> None:
         self._destination, self._host, self._is_over = destination, destination.host, threading.Event()
         self._own = _Holder(uuid.uuid4().hex, socket.gethostname(), os.getpid(), self._host.total)
-        self.notice = ""
+        self.notice, self._renewed = "", 0.0
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
@@ -93,7 +93,7 @@ class Lease:
                 # In a thread, so that Ctrl-C does not wait for a bucket that is out of reach. The lease then expires.
                 releasing = threading.Thread(target=self._release, args=[renewing], daemon=True)
                 releasing.start()
-                releasing.join(_EXPIRY_SECONDS / 3)
+                releasing.join(_RELEASE_SECONDS)
 
     @contextlib.contextmanager
     def _locked(self) -> Iterator[str | None]:
@@ -133,15 +133,18 @@ class Lease:
 
     def _write(self, file: File) -> None:
         self._own = self._own._replace(renewals=self._own.renewals + 1, notice=self.notice)
+        began = time.monotonic()
         self._destination.write(_name(self._host.number), json.dumps(self._own).encode(), **unchanged(file))
+        self._renewed = began
 
     def own_file(self) -> File | None:
         """Returns the lease's file, unless the lease is lost. A write that seemed to fail may have changed it."""
         holder, file = _look(self._destination, self._host.number)
         return file if holder and holder.token == self._own.token else None
 
-    def check(self) -> None:
-        if not self.own_file():
+    def check(self, *, roughly: bool = False) -> None:
+        """Raises if the lease is lost. `roughly` trusts a recent renewal, though a suspended machine's clock stands."""
+        if not ((roughly and time.monotonic() < self._renewed + 2 * _RENEWAL_SECONDS) or self.own_file()):
             cause = "another conversion took over, since this one gave no sign of life for too long"
             raise DataError(self._destination.target, cause, "Let that one finish.")
 

@@ -43,7 +43,7 @@ class Writing:
 
     def keep(self, number: int, receipt: Receipt) -> None:
         """Records that a shard is finished."""
-        self.lease.check()
+        self.lease.check(roughly=True)
         name = self.destination.host.own(f"shard-{number:05d}") + ".json"
         self.destination.write(unfinished(name), receipt.to_json())
 
