@@ -128,9 +128,10 @@ class _Bucket(Destination):
         self.work = index_cache.folder() / "uploads" / xxhash.xxh3_64_hexdigest(os.fsencode(host.own(target)))
 
     def _store(self, temporary: Path, part: Part) -> None:
-        if not self._holds(file := self.target.child(part.file), part):
-            # Host 0 and a host that restarted may both be redoing this shard.
-            only_new = self.host.total > 1 and part.bytes <= _MOST_CONDITIONAL_BYTES and not file.is_file()
+        file = self.target.child(part.file)
+        # Host 0 and a host that restarted may both be redoing this shard.
+        only_new = self.host.total > 1 and part.bytes <= _MOST_CONDITIONAL_BYTES and not file.is_file()
+        if not self._holds(file, part):
             with temporary.open("rb") as content, contextlib.suppress(FileExistsError):
                 file.write(content, only_new=only_new)
 

@@ -22,7 +22,7 @@ from viewgrain.grain_sources.catalog import KEYS, Catalog
 from viewgrain.grain_sources.files import paths
 from viewgrain.grain_sources.files.file import File, truncated
 from viewgrain.grain_sources.files.handles import Handle
-from viewgrain.grain_sources.records import encoding, group_arrays, manifest, tfds_encoding
+from viewgrain.grain_sources.records import encoding, group_arrays, manifest, npy_rows, tfds_encoding
 from viewgrain.grain_sources.records.array_record_file import ArrayRecordFile
 from viewgrain.grain_sources.records.hdf5_file import Hdf5File
 from viewgrain.grain_sources.source import Source
@@ -123,10 +123,12 @@ class ConvertedSource(Source):
                 yield next((f for f in faults if isinstance(f, UnsafeToRead)), truncated(file, "wrong checksum"))
 
     def _column(self, name: str) -> Array:
-        data = self._content(self.manifest.columns[name])
-        np.lib.format.read_magic(header := io.BytesIO(data[:4096]))
-        shape, is_fortran, dtype = np.lib.format.read_array_header_1_0(header)
-        return np.frombuffer(data, dtype, offset=header.tell()).reshape(shape, order="F" if is_fortran else "C")
+        part = self.manifest.columns[name]
+        data, file = self._content(part), self._files[part.file]
+        shape, is_fortran, dtype, start = npy_rows.header(io.BytesIO(data[: 2**14]), len(data), file)
+        if dtype.hasobject or shape[:1] != (part.records,):
+            raise truncated(file, f"{dtype} of shape {shape} where the manifest lists {part.records:,} records")
+        return np.ndarray(shape, dtype, data, start, order="F" if is_fortran else "C")
 
     def table(self, name: str) -> bytes:
         """Returns the content of a file that conversion stored from the original catalog's `tables`."""

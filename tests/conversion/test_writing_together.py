@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -200,6 +201,27 @@ def test_no_name_is_written_by_two_hosts(bucket, web, out, tmp_path):
     assert len([name for name in web.written if "/lease" in name]) == 3
     squares(destination=tmp_path / "one")
     assert read_files(out) == read_files(tmp_path / "one")
+
+
+def test_a_shard_that_two_hosts_redo_at_once_is_uploaded_once(bucket, web, out, monkeypatch):
+    with pytest.raises(ZeroDivisionError):
+        squares(function=lambda batch: batch["data"] ** 2 // (1 // int(batch["data"][0] != 20)), **bucket)
+    (lost,) = out.glob("shard-00004-*")
+    lost.unlink()
+    web.written.clear()
+    together, holds = threading.Barrier(2, timeout=180), destination.Destination._holds
+
+    def racing(self, file, part):
+        is_held = holds(self, file, part)
+        if part.file == lost.name:
+            together.wait()
+        return is_held
+
+    monkeypatch.setattr(destination.Destination, "_holds", racing)
+    with ThreadPoolExecutor() as pool:
+        assert list(pool.map(lambda host: squares(host, 2, **bucket), range(2))) == [[n**2 for n in range(24)]] * 2
+    assert web.written[f"out/{lost.name}"] == 1
+    assert not rewritten(web)
 
 
 def test_a_writer_that_stalls_at_its_last_write_leaves_its_successors_dataset(bucket, out, tmp_path, monkeypatch):
