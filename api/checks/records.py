@@ -74,7 +74,7 @@ def report(source: Source) -> bool:
     verdict = "decode, but they may not be the whole dataset, or may be misread" if doubts else "are good"
     summary = f"{records:,} of {len(source):,} records are bad" if records else f"All {len(source):,} records {verdict}"
     summary += f", and {left_out:,} picture(s) are left out" if left_out else ""
-    print(summary + (f", and {files:,} file(s) are damaged." if files else "."))
+    print(summary + (f", and {files:,} file(s) fail their checksum." if files else "."))
     for message in (damaged := dict.fromkeys(map(str, _damaged_arrays(source)))):
         print(message)
     is_posed = isinstance(first.get("camera"), Camera) and isinstance(first.get("image"), Raster)

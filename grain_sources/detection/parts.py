@@ -91,9 +91,7 @@ class Parts:
     def _container(self, path: File) -> Source | Store:
         request, kind = self._request, containers.kind_of(path)
         if kind in containers.STORES:
-            store = containers.STORES[kind](path)
-            store.encoding = request.encoding
-            return store
+            return containers.STORES[kind](path).in_encoding(request.encoding)
         if kind == "converted":
             source = self._restored(open_converted(path))
             self._ledger.reasons.append("it has the manifest of vg.convert")

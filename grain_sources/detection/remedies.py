@@ -56,10 +56,8 @@ def to_read(
         for kind, positions in unread.items():
             if kind not in found and len(read := np.intersect1d(positions, trial.used, assume_unique=True)):
                 share = "them" if len(read) == len(positions) else f"{len(read):,} of them"
-                instead = (
-                    f", in place of {len(lost):,} file(s) such as {store.names[lost.item(0)]!r}" if len(lost) else ""
-                )
-                found[kind] = read.item(0), f"{trial.arguments} reads {share}{instead}."
+                share += f", in place of {len(lost):,} such as {store.names[lost.item(0)]!r}" if len(lost) else ""
+                found[kind] = read.item(0), f"{trial.arguments} reads {share}."
         if len(found) == len(unread):
             break
     return found
@@ -91,7 +89,8 @@ def _fields(source: Source) -> set[str]:
 
 def _trials(request: Request, store: Store, unread: Array, in_use: set[str]) -> Iterator[_Trial]:
     """Yields the offers that open, and whose sampled records are sound."""
-    for changes in itertools.islice(_offers(request, store, unread, in_use), _trials_for(store)):
+    most = min(_MOST_TRIALS, _MOST_FILES_TRIED // len(store.names))
+    for changes in itertools.islice(_offers(request, store, unread, in_use), most):
         options = {name: value for name, value in changes.items() if name != "layout"}
         other = replace(request, layout=changes.get("layout", request.layout), options={**request.options, **options})
         try:
@@ -104,10 +103,6 @@ def _trials(request: Request, store: Store, unread: Array, in_use: set[str]) -> 
         except Exception:  # noqa: BLE001 (A reading that nobody asked for must not stop the one that works.)
             continue
         yield trial
-
-
-def _trials_for(store: Store) -> int:
-    return min(_MOST_TRIALS, _MOST_FILES_TRIED // len(store.names))
 
 
 def _offers(request: Request, store: Store, unread: Array, in_use: set[str]) -> Iterator[dict[str, Any]]:
@@ -127,12 +122,11 @@ def _offers(request: Request, store: Store, unread: Array, in_use: set[str]) -> 
 
 
 def _examples(tree: Store, positions: Array) -> Sequence[str]:
-    """Returns a few of these files, which differ in more than their digits where they can."""
+    """Returns a few of these files: one of each folder and extension, and then others."""
     positions = positions[(positions >= 0) & (positions < len(tree.names))]
     names = [tree.names[at] for at in np.append(positions[:64], positions[:: 1 + len(positions) // 256]).tolist()]
-    is_few = len(positions) <= _EXAMPLES
-    by_place = {name if is_few else (posixpath.dirname(name) or name, name.rpartition(".")[2]): name for name in names}
-    return list(by_place.values())[:_EXAMPLES]
+    unlike = {(posixpath.dirname(name), name.rpartition(".")[2]): name for name in names}
+    return list(dict.fromkeys([*unlike.values(), *names]))[:_EXAMPLES]
 
 
 @contextlib.contextmanager

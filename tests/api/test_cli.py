@@ -1,4 +1,5 @@
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -95,3 +96,13 @@ def test_the_help_describes_the_command_without_python_examples():
     text = viewgrain("--help").stdout
     assert "datasets" in text
     assert ">>>" not in text
+
+
+@pytest.mark.slow
+def test_a_check_whose_reader_goes_away_does_not_pass(tmp_path):
+    (tmp_path / "a.png").write_bytes(b"no picture")
+    reading, writing = os.pipe()
+    os.close(reading)
+    with open(writing, "wb") as output:
+        command = [sys.executable, "-m", "viewgrain", "check", tmp_path]
+        assert subprocess.run(command, stdout=output, check=False).returncode == 141

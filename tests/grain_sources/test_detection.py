@@ -168,6 +168,16 @@ def test_the_first_offer_that_works_is_the_remedy_and_is_tried_once(tmp_path, ca
     assert {len(members) for members in opens} == {3}
 
 
+def test_a_table_is_offered_only_if_it_keeps_every_picture(tmp_path, caplog):
+    files = {f"images/{name}": data for name, data in FLAT.items()}
+    rows = ["file,label\n", *(f"{name},{kind}\n" for name, kind in zip(FLAT, ["cat", "dog", "cat"], strict=True))]
+    root = write_files(tmp_path / "data", files | {"meta/v1/a_part.csv": "".join(rows[:3])})
+    assert "label_file=" not in warnings_of(caplog, root)[0]
+    (warning,) = warnings_of(caplog, write_files(root, {"meta/v1/whole.csv": "".join(rows)}))
+    assert "label_file='meta/v1/whole.csv' reads 1 of them" in warning
+    assert vg.open(root, label_file="meta/v1/whole.csv").labels.tolist() == [0, 1, 0]
+
+
 def test_a_large_tree_gets_fewer_trials(tmp_path, caplog, monkeypatch):
     monkeypatch.setattr(remedies, "_MOST_FILES_TRIED", 11)
     assert "endings" not in warnings_of(caplog, with_offers(tmp_path, {"unknown": 1}, {"endings": BOTH}))[0]

@@ -88,14 +88,15 @@ def models(store: Store, found: Mapping[str, Split], given: str | os.PathLike[st
     """Returns the store of meshes: one of the dataset's folders, the `given` path, or a folder outside the store."""
     own = _model_folders(store)
     if given is None or given in own:
-        beside = None if own else _models_beside(store, found)
-        return store.under(str(given or own[0])) if own else FolderStore(beside) if beside else None
+        if own:
+            return store.under(str(given or own[0]))
+        return FolderStore(beside).in_encoding(store.encoding) if (beside := _models_beside(store, found)) else None
     path = paths.given(given)
     if path.is_file() and containers.kind_of(path) == "zip":
-        folders = _model_folders(archive := ZipStore(path))
+        folders = _model_folders(archive := ZipStore(path).in_encoding(store.encoding))
         return archive.under(folders[0]) if folders else archive
     if path.is_folder() or os.sep in str(given):
-        return FolderStore(path)
+        return FolderStore(path).in_encoding(store.encoding)
     raise DataError(store.path, f"it has no models folder {given!r}", f"Choose from {own}, or give a path.")
 
 
