@@ -18,7 +18,7 @@ from viewgrain.grain_sources.detection import choice
 from viewgrain.grain_sources.detection.ledger import Ledger
 from viewgrain.grain_sources.detection.request import Request
 from viewgrain.grain_sources.detection.trees import Trees
-from viewgrain.grain_sources.files.names import PICTURES, is_picture
+from viewgrain.grain_sources.files.names import PICTURES
 from viewgrain.grain_sources.files.session import current_session
 from viewgrain.grain_sources.source import Source, spread
 from viewgrain.grain_sources.stores.store import Store
@@ -47,11 +47,10 @@ def to_read(
     """Maps each kind of `unread` files that can be read as well to the position of one, and to the remedy."""
     found: dict[str, tuple[int, str]] = {}
     used, layouts = next(ledger.explained(store))[1], {reading.layout.name for reading in ledger.readings}
-    endings = *PICTURES, posixpath.splitext(source.name(0))[1] or PICTURES[0]
+    of_records = *PICTURES, posixpath.splitext(source.name(0))[1] or PICTURES[0]
     for trial in _trials(request, store, np.concatenate(list(unread.values())), layouts):
         lost = np.setdiff1d(used, trial.used, assume_unique=True)
-        loses_records = store.names.ending_with(endings, lost).any() and not _are_alike(trial.source, source)
-        if loses_records or not _keeps(trial, source):
+        if store.names.ending_with(of_records, lost).any() or not _keeps(trial, source):
             continue
         for kind, positions in unread.items():
             if kind not in found and len(read := np.intersect1d(positions, trial.used, assume_unique=True)):
@@ -61,16 +60,6 @@ def to_read(
         if len(found) == len(unread):
             break
     return found
-
-
-def _are_alike(one: Source, other: Source) -> bool:
-    """Returns whether two sources have the same records, though perhaps with other masks or smaller pictures."""
-    if len(one) != len(other):
-        return False
-    poses = [source.catalog.column("poses") for source in (one, other)]
-    if poses[0] is not None and poses[1] is not None:
-        return np.array_equal(poses[0], poses[1])
-    return is_picture(one.name(0)) and all(one.name(index) == other.name(index) for index in range(len(one)))
 
 
 def _keeps(trial: _Trial, source: Source) -> bool:

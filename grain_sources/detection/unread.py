@@ -29,7 +29,7 @@ _ENDINGS = {
     _DOCUMENTS: "md rst pdf html cff bib py ipynb sh m log md5 sha256 ini",
 }
 _ABOUT_SHARDS = re.compile(r"(.*/)?(\d+(_stats\.json|\.parquet)|(dataset_info|_info|sizes|wids-meta)\.json|.*\.idx)")
-# Of a kind with more files than the first limit only a sample is examined. Text is read only up to the second.
+# A kind with more files than the first limit is only counted. Text is read only up to the second.
 _MOST_EXAMINED, _MOST_READ = 10_000, 16
 
 
@@ -51,15 +51,10 @@ class Unread:
         yield from self._examined(self._by_content(left[~is_folder]), left[~is_folder])
 
     def _examined(self, kind: str, positions: Array) -> Iterator[tuple[str, Array, bool]]:
-        examined = positions[:: len(positions) // 100] if len(positions) > _MOST_EXAMINED else positions
-        reasons = [self._reason(self._store.names[at], len(positions) <= _MOST_READ) for at in examined.tolist()]
-        if len(examined) < len(positions):
-            yield (
-                (reasons[0] or kind, positions, bool(reasons[0]))
-                if len(set(reasons)) == 1
-                else (kind, positions, False)
-            )
+        if len(positions) > _MOST_EXAMINED:
+            yield kind, positions, False
             return
+        reasons = [self._reason(self._store.names[at], len(positions) <= _MOST_READ) for at in positions.tolist()]
         for reason in dict.fromkeys(reasons):
             yield reason or kind, positions[[each == reason for each in reasons]], bool(reason)
 

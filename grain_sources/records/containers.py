@@ -144,6 +144,4 @@ def files(folder: Store, containers: Sequence[str]) -> dict[str, Array]:
     own = [at for name in containers for at in (*names.starting_with(f"{name}/"), *names.starting_with(name)[:1])]
     others = np.setdiff1d(np.arange(min(len(names), _NAMES_EXAMINED)), own).tolist()
     tfrecords = [at for at in others if kind_by_name(names[at]) == "tfrecord" or _NUMBERED_SHARD.search(names[at])]
-    locks = [at for at in others if names[at].endswith(("lock.mdb", "-lock"))]
-    found = {"": own, "TFRecords, beside what was made from them": tfrecords, "lock files": locks}
-    return {reason: folder.in_top(positions) for reason, positions in found.items()}
+    return {"": folder.in_top(own), "TFRecords, beside what was made from them": folder.in_top(tfrecords)}

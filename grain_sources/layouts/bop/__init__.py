@@ -81,7 +81,7 @@ def _side_file(option: Any, store: Store | None) -> Any:
         return option
     if store and (name := os.fspath(option)) in store.names and not os.path.lexists(name):
         return SideFile(store.read(name), store.where(name), store.encoding)
-    return SideFile(paths.read_file(file := paths.given(option)), str(file), store and store.encoding)
+    return SideFile(paths.read_file(file := paths.given(option)), str(file), store.encoding if store else None)
 
 
 def _chosen_splits(known: Sequence[str], wanted: Sequence[str] | None, choice: Choice, where: str) -> list[str]:
