@@ -12,7 +12,7 @@ import pickle
 import re
 import sys
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -80,33 +80,18 @@ _GLOBALS: dict[str, Any] = {
 }
 
 
-class Dialect(NamedTuple):
-    """The globals and persistent ids that one kind of pickle may refer to."""
-
-    names: Mapping[str, Callable[..., Any]]
-    """The stand-in for each global, beyond NumPy's and Python's own."""
-    description: str
-    persistent: Callable[[Any], Any] | None = None
-    """The stand-in for a persistent id."""
-
-
-_NUMPY = Dialect({}, "NumPy arrays and plain values")
-
-
 class _Unpickler(pickle.Unpickler):
-    dialect: Dialect
+    stand_ins: Mapping[str, Callable[..., Any]]
 
     def find_class(self, module: str, name: str) -> Any:
         path = f"{module.replace('numpy._core', 'numpy.core').replace('__builtin__', 'builtins')}.{name}"
-        if (known := _GLOBALS.get(path) or self.dialect.names.get(path)) is None:
-            raise Undecodable(f"the pickle refers to {module}.{name}, and only {self.dialect.description} are read")
+        if (known := _GLOBALS.get(path) or self.stand_ins.get(path)) is None:
+            raise Undecodable(f"the pickle refers to {module}.{name}, which is not a plain value that is read")
         # A fresh wrapper, so that the pickle cannot set attributes on anything that outlives it.
         return lambda *arguments: known(*arguments)
 
     def persistent_load(self, identity: Any) -> Any:
-        if self.dialect.persistent is None:
-            raise ValueError("it refers to data outside itself")
-        return self.dialect.persistent(identity)
+        return self.find_class("pickle", "persistent_id")(identity)
 
 
 def looks_pickled(data: bytes) -> bool:
@@ -116,11 +101,12 @@ def looks_pickled(data: bytes) -> bool:
     return data[:1] == b"\x80" and data[1:2] in (b"\2", b"\3", b"\4", b"\5")
 
 
-def load(data: bytes, dialect: Dialect = _NUMPY) -> Any:
+def load(data: bytes, stand_ins: Mapping[str, Callable[..., Any]] | None = None) -> Any:
+    """`stand_ins` has a function for each further global. That of `pickle.persistent_id` loads persistent ids."""
     try:
         checked_length(data)
         unpickler = _Unpickler(io.BytesIO(data), encoding="utf-8", errors="surrogateescape")
-        unpickler.dialect = dialect
+        unpickler.stand_ins = stand_ins or {}
         return _unwrapped(unpickler.load())
     except Undecodable:
         raise

@@ -17,7 +17,7 @@ import numpy as np
 import xxhash
 from tqdm import tqdm
 
-from viewgrain.core.decompressing import SIGNATURES, Decompressing
+from viewgrain.core.decompressing import Decompressing
 from viewgrain.core.errors import DataError, Undecodable
 from viewgrain.grain_sources.files.file import File, truncated
 from viewgrain.grain_sources.files.local import LocalFile
@@ -25,8 +25,6 @@ from viewgrain.grain_sources.records import tfrecord
 from viewgrain.grain_sources.stores.tar import TarStore
 
 T = TypeVar("T")
-
-TAR_OPENERS = SIGNATURES
 
 
 @dataclass

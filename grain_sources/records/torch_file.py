@@ -19,18 +19,10 @@ from viewgrain.grain_sources.files.window import Window
 from viewgrain.grain_sources.records import other_formats, pickles
 from viewgrain.grain_sources.stores.zip import LISTING_ERRORS, USUAL_HEADER_BYTES, data_start
 
-_DTYPES = {
-    "Bool": "b1",
-    "Byte": "u1",
-    "Char": "i1",
-    "Short": "i2",
-    "Int": "i4",
-    "Long": "i8",
-    "Float": "f4",
-    "Double": "f8",
-}
+_INTEGERS = {"Byte": "u1", "Char": "i1", "Short": "i2", "Int": "i4", "Long": "i8"}
+_DTYPES = _INTEGERS | {"Bool": "b1", "Float": "f4", "Double": "f8"}
 _UNCHECKED = 0
-_SAVE_AGAIN = "Save it again with torch.save, from tensors and plain values."
+_SAVE_AGAIN = "Save it again with torch.save, from plain values and tensors of integers, float32 or float64."
 
 
 class Extent(NamedTuple):
@@ -83,10 +75,9 @@ def load(file: Window) -> Any:
         return members[f"{top}data/{key}"], order + dtype()
 
     names: dict[str, Any] = {f"torch.{name}Storage": functools.partial(str, code) for name, code in _DTYPES.items()}
-    names |= {"torch._utils._rebuild_tensor_v2": _tensor, "torch.Size": tuple}
-    dialect = pickles.Dialect(names, "plain values, arrays and tensors of bool, integers, float32 or float64", storage)
+    names |= {"torch._utils._rebuild_tensor_v2": _tensor, "torch.Size": tuple, "pickle.persistent_id": storage}
     try:
-        return pickles.load(members[f"{top}data.pkl"].read(file), dialect)
+        return pickles.load(members[f"{top}data.pkl"].read(file), names)
     except Undecodable as error:
         raise DataError(file.where, str(error), _SAVE_AGAIN) from None
 

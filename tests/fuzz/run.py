@@ -24,7 +24,7 @@ MOST_RESIDENT_MB, MOST_MAPPED_BYTES, MOST_SECONDS = 2560, 2**33, 10
 def fuzz(name, seconds, *inputs):
     with atheris.instrument_imports(include=["viewgrain", "tarfile", "zipfile"]):
         import targets
-    logging.disable(logging.WARNING)
+    logging.disable()
     warnings.simplefilter("ignore")
     corpus = OUTPUT / name / "corpus"
     corpus.mkdir(parents=True, exist_ok=True)
