@@ -167,10 +167,11 @@ def _matched(partners: Sequence[File], pictures: Sequence[File], way: _Way) -> t
         if others or lacking:  # The pictures may lie in several folders, and be named for their splits.
             own = (word for word in lacking if word[-1] != "/" and word not in WORDS)
             others = (*(word for word in others if word not in picture.folder.words), *own)
-        kinds[partner.role, partner.mark, role_words, others].setdefault(picture.member, []).append(partner)
+        kind = partner.role, partner.mark, role_words, others, way[0] is _place
+        kinds[kind].setdefault(picture.member, []).append(partner)
     # Two names that differ in a way of their own are alike by chance.
     least = min(2, max(map(len, kinds.values()), default=0))
-    found = {Kind._make((*kind, way[0] is _place)): each for kind, each in kinds.items()}
+    found = {Kind(*kind): each for kind, each in kinds.items()}
     return {kind: each for kind, each in found.items() if len(each) >= least or not kind.other_words}, rivals
 
 

@@ -68,11 +68,18 @@ def open(store: Store, *, masks: str | None = None, classes: bool | None = None)
 
 
 class _Pairs(PictureFiles):
+    def __init__(self, store: Store, index: Index) -> None:
+        super().__init__(store, index)
+        self._fields = list(index.some(MASK, "masks", DEPTH))
+        self._form = mask_files.Form(*index["form"].tolist() if "form" in index else ())
+
     def read(self, index: int) -> View:
         fields: dict[str, Any] = dict(super().read(index).fields)
-        for field, members in self._index.some(MASK, "masks", DEPTH).items():
-            start, stop = self._index[f"{field} ends"][index : index + 2].tolist()
-            if rasters := [self._raster(field, member) for member in members[start:stop].tolist()]:
+        for field in self._fields:
+            members, ends = self._index[field], self._index[f"{field} ends"]
+            if rasters := [
+                self._raster(field, members.item(at)) for at in range(ends.item(index), ends.item(index + 1))
+            ]:
                 fields["image"] = fields["image"].as_stored()
                 fields[field] = Clip(rasters, Mask, origin=rasters[0].origin) if field == "masks" else rasters[0]
         return View.of(fields)
@@ -82,8 +89,7 @@ class _Pairs(PictureFiles):
         where = self.store.where(self.store.names[member])
         if field == DEPTH:
             return Depth(load, origin=where)
-        form = mask_files.Form(*self._index["form"].tolist())
-        return Mask(functools.partial(mask_files.conformed, load, form, where), origin=where)
+        return Mask(functools.partial(mask_files.conformed, load, self._form, where), origin=where)
 
 
 def _index(store: Store, masks: str | None, classes: bool | None) -> Index:
