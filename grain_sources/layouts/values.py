@@ -10,7 +10,7 @@ from typing import Any, Self
 import numpy as np
 
 from viewgrain.core.arrays import Array
-from viewgrain.core.channels import Channels, channels_last, orders
+from viewgrain.core.channels import Channels, channels_last
 from viewgrain.core.codecs import is_encoded_picture
 from viewgrain.core.errors import DataError, Undecodable, warn
 from viewgrain.core.fields.camera import NORMALISED, Camera
@@ -75,10 +75,6 @@ def with_main_image(fields: dict[str, Any]) -> dict[str, Any]:
 
 def is_pixels(value: object) -> bool:
     return isinstance(value, np.ndarray) and value.dtype == np.uint8 and value.shape[2:] in ((1,), (3,), (4,))
-
-
-def has_channels_first(shape: Sequence[int]) -> bool:
-    return orders("picture", tuple(shape)) == ("first",)
 
 
 def unnamed(value: Any, where: str, channels: Channels) -> Any:

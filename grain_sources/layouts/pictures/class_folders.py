@@ -54,8 +54,6 @@ def _build(store: Store) -> dict[str, Array]:
     found, notes = doubts.of_classes(store, classes)
     if empty := [folder for folder, count in zip(classes, counts, strict=True) if not count]:
         found.append(f"{len(empty)} class folder(s) hold no picture but take a label, such as {empty[0]!r}.")
-    if nested := [folder for folder in classes if f"{folder}/dataset.json" in store.names]:
-        found.append(f"{nested[0]!r} is read as a class, but has its own dataset.json. Open it by itself.")
     # Splits may lie below the classes, as in `cat/train/`.
     below = (folders.split_of(store.names[member].partition("/")[2]) for member in members)
     splits = list(itertools.takewhile(bool, below))

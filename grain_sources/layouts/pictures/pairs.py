@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -29,17 +29,16 @@ from viewgrain.grain_sources.source import Source, spread
 from viewgrain.grain_sources.stores.store import Store
 
 _ARRAYS = (".npy", ".exr")
+_ENDINGS = (*PICTURES, *_ARRAYS)
 _MOST_KINDS = 8
-# A cheap test that spares most datasets the parsing of every name.
-_HINT = re.compile(r"mask|label|ann|seg|sem|trimap|matte|gt|truth|target|depth", re.IGNORECASE)
 _LOOKS_NUMBERED = re.compile(r"(?!n\d{8}$).*\d")
 
 
 def detect(store: Store) -> bool:
-    names = store.names.sample(64) + list(store.names.spaced(128))
-    is_hinted = 50 * sum(_HINT.search(name) is not None for name in names) >= len(names)
-    twins = {name[:-4] for name in names if name.endswith(".png")} & {n[:-4] for n in names if n.endswith(".jpg")}
-    return bool(is_hinted or twins or unnamed.words(store)) and "fits" in _index(store, None, None)
+    # A sample spares most datasets the parsing of every name.
+    some = _files([*store.names.sample(64), *store.names.spaced(128)], set())
+    is_hinted = 50 * sum(file.mark != Mark.PLAIN for file in some) > len(some)
+    return bool(is_hinted or unnamed.words(store)) and "fits" in _index(store, None, None)
 
 
 def offers(store: Store, name: str) -> Iterator[dict[str, Any]]:
@@ -95,13 +94,14 @@ class _Pairs(PictureFiles):
 def _index(store: Store, masks: str | None, classes: bool | None) -> Index:
     words = unnamed.words(store)
     key = f"pairs by structure {masks!r} {classes}"
-    return store.cached_from_files(key, lambda: _build(store, _files(store, words), masks, classes), str(sorted(words)))
+    return store.cached_from_files(
+        key, lambda: _build(store, _files(store.names, words), masks, classes), str(sorted(words))
+    )
 
 
-def _files(store: Store, words: set[str]) -> list[File]:
+def _files(names: Iterable[str], words: set[str]) -> list[File]:
     """Parses the names. Those with one of `words` are marked as masks, and so is `7.png` beside `7.jpg`."""
-    members = np.flatnonzero(store.names.ending_with((*PICTURES, *_ARRAYS))).tolist()
-    files = list(map(pairing.parsed, members, map(store.names.__getitem__, members)))
+    files = [pairing.parsed(*each) for each in enumerate(names) if each[1].lower().endswith(_ENDINGS)]
     twins = {f"{file.name[:-4]}.png" for file in files if file.name.endswith(".jpg")}
     for number, file in enumerate(files):
         if file.mark == Mark.PLAIN and (file.name in twins or (words and not words.isdisjoint(unnamed.words_of(file)))):

@@ -20,7 +20,7 @@ from viewgrain.grain_sources.layouts import masks
 from viewgrain.grain_sources.layouts.pictures import pairing
 from viewgrain.grain_sources.stores.store import Store
 
-_MOST_FOLDERS, _MOST_ENTRIES, _MOST_WORDS, _SAMPLES = 16, 24, 8, 8
+_MOST_FOLDERS, _MOST_SIBLINGS, _MOST_ENTRIES, _MOST_WORDS, _SAMPLES = 24, 8, 24, 12, 8
 _WORD = re.compile(r"[\da-f]{16,}|[^\W\d]{2,}|\b[^\W\d]\b")
 
 
@@ -47,7 +47,7 @@ def _first_pictures(store: Store) -> Iterator[str]:
         names = store.names.under(folder[:-1]) if folder else store.names
         children = [folder + child for child in itertools.islice(names.children(), _MOST_ENTRIES)]
         yield from filter(is_picture, children)
-        folders += [child for child in children if child.endswith("/")][:4][::-1]
+        folders += [child for child in children if child.endswith("/")][:_MOST_SIBLINGS][::-1]
 
 
 def _build(store: Store) -> dict[str, Array]:
