@@ -167,6 +167,9 @@ def _is_one_sample(arrays: Mapping[str, Array]) -> bool | None:
             return False
     if any(name.rpartition("/")[2].lower() in _LABELS and not array.ndim for name, array in arrays.items()):
         return True
+    if len(arrays) == 1 and (main.shape[2:] == (3,) or (main.ndim == 2 and main.dtype == np.uint8)):
+        # With nothing beside it, this is a picture sooner than a column of point clouds or of flat pictures.
+        return bool(pictures) or 4 < max(main.shape[:2]) <= 2 * min(main.shape[:2])
     has_planes = main.ndim == 3 and len(main) == 3 and any(each.shape == main.shape[1:] for each in arrays.values())
     if has_planes or any(arrays[name] is main for name in pictures):
         return True

@@ -127,6 +127,11 @@ def test_planes_of_unknown_names_are_samples_if_their_widths_differ(tmp_path):
     assert [view["density"].shape for view in vg.open(write_files(tmp_path, files))] == [(24, 36), (24, 35), (24, 34)]
 
 
+@pytest.mark.parametrize("array", [PICTURES[0] / 255, PICTURES[0][..., 0]], ids=["floats", "grey"])
+def test_one_picture_under_no_telling_name(tmp_path, array):
+    assert len(vg.open(write_files(tmp_path, {f"{n}.h5": hdf5({"dataset": array}) for n in range(3)}))) == 3
+
+
 SHARDS = {
     "vectors": {"features": DEPTHS[0]},
     "pictures": {"images": np.stack(PICTURES[:3])},
