@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import contextlib
+import re
 import struct
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -22,6 +23,7 @@ from viewgrain.grain_sources.records import other_formats
 
 _PARQUET, _ARROW_FILE, _CONTINUATION = b"PAR1", b"ARROW1\0\0", b"\xff" * 4
 _SCHEMA, _DICTIONARY, _BATCH = 1, 2, 3
+_MOST_COMPRESSION = 2**16  # Beyond what LZ4 or Zstandard can reach.
 _NOTABLE_EXPANSION = 1.5  # Saved states depend on the estimate, so it must not follow small changes in pyarrow.
 
 
@@ -93,8 +95,8 @@ class GroupedFile(abc.ABC):
 
     def read(self, group: int, columns: Sequence[str]) -> Any:
         """Returns these columns of a row group as a table, validated because a bad offset would crash the process."""
-        self._require_room(group, self.sizes.item(group))
-        with self.reporting(f"row group {group}: "):
+        self._require_room(place := f"row group {group}: ", self.sizes.item(group))
+        with self.reporting(place):
             table = self._read(group, [name for name in columns if name not in self.constants])
             table.validate(full=True)
         if table.num_rows != self._index["rows"][group]:
@@ -118,9 +120,9 @@ class GroupedFile(abc.ABC):
             return float(index_cache.cached(f"expansion {columns} {self.file}", self.file.stamp, measured)[""].item())
         return 1.0
 
-    def _require_room(self, group: int, size: int) -> None:
+    def _require_room(self, place: str, size: int) -> None:
         if size > MAX_UNPACKED_ARRAY_BYTES and not self.is_mapped:
-            cause = f"row group {group} claims {size:,} bytes, and the limit is {MAX_UNPACKED_ARRAY_BYTES:,}"
+            cause = f"{place}it claims {size:,} bytes, and the limit is {MAX_UNPACKED_ARRAY_BYTES:,}"
             raise DataError(self.file, cause, "Download it again, or write it with smaller row groups.")
 
     @contextlib.contextmanager
@@ -128,6 +130,8 @@ class GroupedFile(abc.ABC):
         try:
             yield
         except (pyarrow().ArrowException, OSError, ValueError, KeyError, OverflowError, struct.error) as error:
+            if isinstance(error, MemoryError):  # Parquet's pages state their own sizes, which only pyarrow sees.
+                self._require_room(place, max(map(int, re.findall(r"\d+", str(error))), default=0))
             if is_storage_failure(error) or isinstance(error, MemoryError):
                 raise
             raise truncated(self.file, place + str(error).strip().partition("\n")[0][:120]) from None
@@ -224,7 +228,7 @@ class _Ipc(GroupedFile):
         messages = [*(self.file.read(*span) for span in spans), message]
         if self._index["is_compressed"].item():
             windows = (Window(bytes(each), 0, len(each), self.file) for each in messages)
-            self._require_room(group, sum(_unpacked_size(window.read, 0) for window in windows))
+            self._require_room(f"row group {group}: ", sum(_unpacked_size(window.read, 0) for window in windows))
         if spans:  # A dictionary-encoded column needs the dictionary messages before its batch.
             batch = arrow.ipc.open_stream(b"".join([self.packed_schema, *messages])).read_next_batch()
         else:
@@ -245,8 +249,12 @@ def _unpacked_size(read: Callable[[int, int], bytes], at: int) -> int:
     if not (header := _header(read, at)):
         return 0
     batch = header.table(2) if header.number(1, "B") == _BATCH else header.table(2).table(1)
-    starts = (at + 8 + len(header.data) + offset for offset, length in batch.pairs(2) if length and batch.has(3))
-    return sum(max(0, struct.unpack("<q", read(start, 8))[0]) for start in starts)
+    body, total = at + 8 + len(header.data), 0
+    for offset, length in batch.pairs(2) if batch.has(3) else ():
+        if (size := struct.unpack("<q", read(body + offset, 8))[0] if length else 0) > _MOST_COMPRESSION * length:
+            raise ValueError(f"a buffer of {length:,} bytes claims to hold {size:,}")
+        total += max(size, 0)
+    return total
 
 
 class _FlatTable:

@@ -84,7 +84,7 @@ def test_a_dict_goes_straight_into_a_recipe_and_a_conversion(tmp_path):
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda path: saved(path, **{f"{n:03d}": IMAGES[n] for n in range(3)}), "If it is one record"),
+        (lambda path: saved(path, **{f"{n:03d}": IMAGES[n] for n in range(3)}), "layout='webdataset' reads it"),
         (lambda path: saved(path, cat=IMAGES, dog=IMAGES), "no known layout"),
         (lambda path: saved(path, a=IMAGES[0]) / "a.npy", "one picture"),
         (lambda path: saved(path, images=IMAGES, ages=np.ones(6)), "differ in length"),

@@ -81,7 +81,7 @@ def test_a_compressed_arrow_buffer_that_claims_a_terabyte(tmp_path):
     pyarrow.feather.write_feather(pa.table({"v": np.zeros(12345, np.int64)}), path := tmp_path / "a.arrow", "lz4")
     assert row_groups.cost(vg.open(path)).total_bytes == pytest.approx(8 * 12345, rel=0.01)
     path.write_bytes(path.read_bytes().replace(struct.pack("<q", 8 * 12345), struct.pack("<q", 2**40)))
-    with pytest.raises(vg.DataError, match="the limit is 8,589,934,592"):
+    with pytest.raises(vg.DataError, match="claims to hold 1,099,511,627,776"):
         vg.open(path)[0]
 
 
