@@ -36,7 +36,7 @@ def deserialise(data: bytes | memoryview) -> Any:
         raise ValueError(_TOO_DEEP) from None
     except (TypeError, LookupError, AttributeError, ArithmeticError, SyntaxError, RecursionError, SystemError) as error:
         raise ValueError(repr(error)) from None  # A field's constructor was given anything at all.
-    level = [[value]]
+    level: list[Any] = [[value]]
     for _ in range(MAX_NESTING + 3):  # A record is a list, which holds the dict of its fields.
         level = [v.values() if type(v) is dict else v for nest in level for v in nest if type(v) in _NESTS]
         if not level:

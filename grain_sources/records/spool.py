@@ -5,9 +5,9 @@ from __future__ import annotations
 import array
 import contextlib
 import contextvars
+import functools
 import itertools
 import os
-import shutil
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -75,7 +75,7 @@ def unpacked_tar(path: File) -> TarStore:
     plain = os.path.join(_current(path, "tar").folder, f"{xxhash.xxh3_64_hexdigest(os.fsencode(path))}.tar.tmp")
     try:
         with path.stream() as stream, open(plain, "wb") as output:
-            shutil.copyfileobj(Decompressing(stream), output, 2**20)
+            output.writelines(iter(functools.partial(Decompressing(stream).read, 2**20), b""))
     except (EOFError, Undecodable) as error:
         raise truncated(path, str(error)) from None
     return TarStore(LocalFile(plain), path)
