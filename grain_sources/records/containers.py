@@ -83,7 +83,10 @@ def kind_of(path: File) -> str:
 
 def _is_zip(path: File) -> bool:
     with path.stream() as stream:
-        return zipfile.is_zipfile(stream)
+        try:
+            return zipfile.is_zipfile(stream)
+        except zipfile.BadZipFile:  # One part of several, which `ZipStore` explains.
+            return True
 
 
 STORES: dict[str, Callable[[File], Store]] = {

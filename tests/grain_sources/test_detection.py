@@ -221,3 +221,9 @@ def test_a_manifest_that_its_layout_cannot_restore_is_damaged(tmp_path, damage):
     (folder / "manifest.json").write_text(json.dumps(manifest | {"about": manifest["about"] | damage}))
     with pytest.raises(vg.DataError, match="manifest is damaged"):
         vg.open(folder)
+
+
+def test_the_last_part_of_a_large_zip_is_a_data_error(tmp_path):
+    end = b"x" * 20 + b"PK\6\7" + b"\xff" * 16 + b"PK\5\6" + b"\xff" * 16 + bytes(2)
+    with pytest.raises(vg.DataError):
+        vg.open(write_files(tmp_path, {"last": end}) / "last")
