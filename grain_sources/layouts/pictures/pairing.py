@@ -113,9 +113,13 @@ def _as_place(file: File) -> _Words:
     return tuple(dict.fromkeys((*file.folder.words, *(f"{word}/" for word in _stem(file)))))
 
 
-WAYS = (_words, _words), (_words, _stem), (_cut_words, _cut_words), (_place, _as_place)
-"""The words of a partner and of its picture: as written, without the picture's folders, with `img7` cut in two, and
-for a folder of masks to each picture, as in `7/masks/a.png`."""
+def _but_last(file: File) -> _Words:
+    return _words(file)[:-1]
+
+
+WAYS = (_words, _words), (_words, _stem), (_cut_words, _cut_words), (_place, _as_place), (_but_last, _words)
+"""The words of a partner and of its picture: as written, without the picture's folders, and with `img7` cut in two.
+The last two allow a mask for each object, as `7/masks/a.png` and as `masks/7_1.png`."""
 
 
 def candidates(
@@ -151,6 +155,7 @@ def _distance(partner: File, picture: File, others: _Words) -> tuple[int, ...]:
 
 def _matched(partners: Sequence[File], pictures: Sequence[File], way: _Way) -> tuple[Kinds, set[int]]:
     kinds, rivals = collections.defaultdict[tuple[Any, ...], dict[int, list[File]]](dict), set[int]()
+    is_by_object = way in WAYS[-2:]
     for partner, others, fitting in candidates(partners, pictures, way):
         if len(fitting) > 1:
             fitting.sort(key=lambda each: _distance(partner, *each))
@@ -167,7 +172,7 @@ def _matched(partners: Sequence[File], pictures: Sequence[File], way: _Way) -> t
         if others or lacking:  # The pictures may lie in several folders, and be named for their splits.
             own = (word for word in lacking if word[-1] != "/" and word not in WORDS)
             others = (*(word for word in others if word not in picture.folder.words), *own)
-        kind = partner.role, partner.mark, role_words, others, way[0] is _place
+        kind = partner.role, partner.mark, role_words, others, is_by_object
         kinds[kind].setdefault(picture.member, []).append(partner)
     # Two names that differ in a way of their own are alike by chance.
     least = min(2, max(map(len, kinds.values()), default=0))

@@ -183,7 +183,11 @@ def _build(store: Store, files: list[File], wanted: str | None, classes: bool | 
             ):
                 chosen[role] = kind
     index = {"files": np.array([file.member for file in looked_at], np.int64)}
-    if not kinds:
+    if not kinds:  # `images/` and `masks/` are no classes even then, so `open` refuses them.
+        last = [file for file in files if file.folder.role == MASK][-1:]
+        if last and {file.folder.role for file in files} == {IMAGE, MASK}:
+            mask = unnamed.decoded(store, last[0].member)
+            index |= {"fits": np.ones(1, bool)} if mask is not None and mask_files.looks_drawn(mask) else {}
         return index
     is_sure, chosen = bool(chosen), chosen or {DEPTH if ranked[0].role == DEPTH else MASK: ranked[0]}
 

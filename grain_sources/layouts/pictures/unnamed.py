@@ -73,7 +73,7 @@ def _build(store: Store) -> dict[str, Array]:
 
     for word, _ in collections.Counter(itertools.chain(*said.values())).most_common(_MOST_WORDS):
         ours, others = [f for f in files if word in said[f]], [f for f in files if word not in said[f]]
-        tried = (list(pairing.candidates(ours, others, way)) for way in pairing.WAYS if others and ours[1:])
+        tried = (list(pairing.candidates(ours, others, way)) for way in pairing.WAYS[:-1] if others and ours[1:])
         if are_masks(next((pairs for pairs in tried if 2 * len(pairs) > len(ours)), [])[:_SAMPLES]):
             found.append(word)
             files = others

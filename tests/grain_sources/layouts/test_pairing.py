@@ -138,6 +138,7 @@ def test_masks_names_a_folder_of_anything(tmp_path):
         ("{id}/images/{id}.png", "{id}/nuclei/a{other}.png", "{id}/nuclei/b{other}.png"),
         ("{i}/images/{i}.png", "{i}/masks/{i}_1.png", "{i}/masks/{i}_2.png"),
         ("images/{i}.png", "masks/{i}/a.png", "masks/{i}/b.png"),
+        ("images/{i}.png", "masks/{i}_1.png", "masks/{i}_2.png"),
     ],
 )
 def test_a_mask_for_each_object_gives_a_stack(tmp_path, caplog, patterns):
@@ -156,6 +157,11 @@ def test_a_mask_without_a_picture_is_not_given_to_another(tmp_path, caplog):
     assert_paired(vg.open(write_files(tmp_path / "data", files)))
     assert "'images/cat_8.png'" in caplog.text
     assert "'masks/cat_9.png'" in caplog.text
+
+
+def test_masks_that_match_nothing_are_no_class(tmp_path):
+    with pytest.raises(vg.DataError, match="no mask or depth was matched"):
+        vg.open(write_files(tmp_path / "data", tree("images/{id}.png", "masks/{other}.png")))
 
 
 def test_of_two_pictures_for_each_mask_the_second_is_named(tmp_path, caplog):
