@@ -12,7 +12,7 @@ import math
 import operator
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import grain
@@ -164,7 +164,7 @@ class Stream(grain.MapDataset[Any]):
         slots = randomness.shuffled_many(positions, self.epoch_length, self.random_seed) if self.train else positions
         return slots if self.order is None else self.order[slots]
 
-    def _read(self, record: int) -> Any:
+    def read_record(self, record: int) -> Any:
         return read_numbered(self._reader, record)
 
     def element(self, position: int, record: int) -> Any:
@@ -186,7 +186,7 @@ class Stream(grain.MapDataset[Any]):
 
     def row(self, position: int, record: int) -> Any:
         """Returns the element, whose pictures may still be `Undrawn`."""
-        return self._chain(self._read(record), position, self._generator)
+        return self._chain(self.read_record(record), position, self._generator)
 
     def columns(self, positions: Array, records: Array) -> Columns | None:
         """Reads these records as columns of arrays, and applies the leading steps that take columns.
@@ -201,13 +201,18 @@ class Stream(grain.MapDataset[Any]):
         # A source's columns need not have the types of its rows until they are rendered.
         return None if columns.steps_done < len(self.steps) and isinstance(columns.fields, View) else columns
 
-    def pictures(self, positions: Array, records: Array, most_bytes: int) -> _Pictures:
-        """Reads records up to about `most_bytes` of encoded pictures, and applies the steps that take columns."""
+    def pictures(
+        self, positions: Array, records: Array, most_bytes: int, read: Callable[[int], Any] | None = None
+    ) -> _Pictures:
+        """Reads records up to about `most_bytes` of encoded pictures, and applies the steps that take columns.
+
+        `read` stands in for `read_record`, where the records have been fetched ahead.
+        """
         views: list[View] = []
         name, held_bytes = "", 0
         try:
             for record in records.tolist():
-                view = retrying(self._read, record)
+                view = retrying(read or self.read_record, record)
                 name = name or picture_name(view)
                 if not name:
                     return _Pictures(len(records), None)
