@@ -283,6 +283,31 @@ def opening(name):
     return read
 
 
+TABLES = {
+    "labels.csv": 'Title\nid;label;note\np0;cat;"a\nb"\np1;dog;\n',
+    "train.txt": "3\nBald Male\np0.png 1 -1\np1.png 1 1\n",
+    "labels.txt": "1\n0 tench, Tinca\n",
+    "split.tsv": "1\t0\n0\t1\n",
+    "metadata.csv": "file_name,text,score,split,mask_file_name\np0.png,a cat,1.5,train,p1.png\np1.png,,2,test,\n",
+    "metadata.jsonl": '{"file_name": "p0.png", "label": 1, "x": {"y": [1]}}\n{"file_name": "p1.png", "z": 0.5}',
+}
+
+
+def read_table(data, folder):
+    """The first byte chooses the table's name, and whether the pictures are in one folder, splits or classes."""
+    tree, name = divmod(data[0] % (3 * len(TABLES)) if data else 0, len(TABLES))
+    root = folder / f"{tree}-{name}"
+    if not root.exists():
+        folders = (("", ""), ("train/", "test/"), ("cat/", "dog/"))[tree]
+        write_files(root, {f"{each}p{i}.png": encode(PIXELS) for i, each in enumerate(folders)})
+    as_file(data[1:], root, list(TABLES)[name])
+    list(vg.open(root))
+
+
+def table_seeds(_):
+    return [b"%c" % i + text.encode() for i, text in enumerate([*TABLES.values()] * 3)]
+
+
 TARGETS = {
     "pickle": Target(pickle_seeds, lambda data, _: pickles.load(data)),
     "torch": Target(torch_seeds, read_torch),
@@ -303,6 +328,7 @@ TARGETS = {
     "rle": Target(lambda _: [rle.encode_rle(PIXELS[..., 0].T > 99)["counts"].encode()], read_rle, (ValueError,)),
     "colmap": Target(lambda _: [b"%c" % i + data for i, data in enumerate(colmap_files().values())], read_colmap),
     "hdf5": Target(hdf5_seeds, opening("input.h5")),
+    "table": Target(table_seeds, read_table),
     "npy": Target(lambda _: [written(np.save, a) for a in (BLOCK, BLOCK.T, np.array(["é"]))], opening("input.npy")),
     "npz": Target(npz_seeds, opening("input.npz")),
     "parquet": Target(parquet_seeds, opening("input.parquet")),
