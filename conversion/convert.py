@@ -220,8 +220,10 @@ def _write_shards(
         workers = usable_cores() if len(plan) > 1 else 0
     if scheduler is not None:
         run = engines.on_dask(job, tasks, scheduler)
+    elif workers:
+        run = engines.in_a_pool(job, tasks, min(workers, len(plan)))
     else:
-        run = engines.in_a_pool(job, tasks, min(workers, len(plan))) if workers else engines.in_this_process(job, tasks)
+        run = ((task.number, job.write(task)) for task in tasks)
     with (
         tqdm(total=len(job.source), unit=" records", desc="Converting", disable=not progress) as bar,
         contextlib.closing(run),

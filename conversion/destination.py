@@ -76,10 +76,6 @@ class Destination:
         flush(temporary)
         temporary.replace(self.work / part.file)
 
-    def has_arrived(self, part: Part) -> bool:
-        """Returns whether a file that a cluster has just staged is visible from this machine."""
-        return (self.work / part.file).exists()
-
     def has(self, part: Part) -> bool:
         """Returns whether a staged file is intact. A killed run may have moved it into place."""
         places = map(self.target.child, (unfinished(part.file), part.file))
@@ -137,9 +133,6 @@ class _Bucket(Destination):
 
     def has(self, part: Part) -> bool:
         return (file := self.target.child(part.file)).is_file() and file.size == part.bytes
-
-    def has_arrived(self, part: Part) -> bool:
-        return True
 
     def place(self, part: Part, name: str) -> None:
         if name != part.file and not self._holds(final := self.target.child(name), part):

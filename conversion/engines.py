@@ -79,11 +79,6 @@ class Job:
 _Finished = Generator[tuple[int, Receipt | None], None, None]
 
 
-def in_this_process(job: Job, tasks: Sequence[Task]) -> _Finished:
-    for task in tasks:
-        yield task.number, job.write(task)
-
-
 def in_a_pool(job: Job, tasks: Sequence[Task], workers: int) -> _Finished:
     """Uses processes, because ArrayRecord's writer holds the GIL. Each is sent the job once, not once per shard."""
     pickled_job, waiting = cloudpickle.dumps(job), iter(tasks)
@@ -166,8 +161,6 @@ def on_dask(job: Job, tasks: Sequence[Task], scheduler: str) -> _Finished:
         }
         try:
             for future in distributed.as_completed(numbers, loop=client.loop):
-                if (receipt := future.result()) and not job.destination.has_arrived(receipt.part):
-                    raise OSError("the cluster's workers do not share this machine's view of the destination")
-                yield numbers[future], receipt
+                yield numbers[future], future.result()
         except distributed.KilledWorker:
             raise OSError("one shard killed several workers, perhaps for lack of memory") from None

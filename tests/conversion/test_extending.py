@@ -1,6 +1,5 @@
 """A source that is open keeps reading while its dataset grows."""
 
-import io
 import json
 import pickle
 
@@ -10,7 +9,6 @@ import pytest
 import servers
 import viewgrain as vg
 from support import FORMATS, assert_same, read_files, samples
-from viewgrain.grain_sources.files.urls import Url
 
 
 @pytest.fixture(params=["disk", "bucket"])
@@ -21,8 +19,6 @@ def place(request, tmp_path, monkeypatch):
         return
     for name, value in servers.OFFLINE.items():
         monkeypatch.setenv(name, value)
-    # This server cannot copy an object.
-    monkeypatch.setattr(Url, "copy_to", lambda url, target: target.write(io.BytesIO(url.read_whole())))
     with servers.serving(tmp_path) as web:
         yield "s3://bucket/out", {"storage_options": servers.s3_options(web.url)}, tmp_path / "out"
 
