@@ -32,7 +32,7 @@ class Finder:
 
     def __init__(self, names: Sequence[str]) -> None:
         self.names = names
-        self._paths = list(map(_divided, names))
+        self._exact = {name: i for i, name in enumerate(names)}
         self._by_depth: dict[int, dict[str, list[int]]] = {}
         self.has_spaces = any(" " in name for name in names)
         parents = [name.rpartition("/")[0] for name in names]
@@ -54,6 +54,10 @@ class Finder:
 
     def _is_in(self, picture: int, split: str | None) -> bool:
         return self._meanings.get(self.splits[picture] or "") == split
+
+    @functools.cached_property
+    def _paths(self) -> list[tuple[str, str]]:
+        return list(map(_divided, self.names))
 
     def _ending(self, tail: str) -> list[int]:
         if (depth := tail.count("/") + 1) not in self._by_depth:
@@ -87,6 +91,8 @@ class Finder:
             split: The split that the table is for. A name without folders is looked for only in that split's.
             likely: The split that decides among namesakes.
         """
+        if cell in self._exact:
+            return self._exact[cell]
         path, extension = _divided(re.sub(r"#\d+$", "", cell) if "#" in cell else cell)  # Flickr8k numbers captions.
         parts = path.replace("\\", "/").split("/")[-8:]
         found: list[int] = []
@@ -102,9 +108,9 @@ class Finder:
             split = meaning(folders.split_of(path)) or split
         if split in self._meanings.values() and (len(parts) < 2 or len(found) > 1):
             found = [i for i in found if self._is_in(i, split)]
-        if len(found) > 1:  # A whole path is no other's end.
-            found = [i for i in found if self._is_in(i, likely)] if likely else found
-            found = found if len(found) == 1 else [i for i in found if self._paths[i][0] == path.removeprefix("./")]
+        if len(found) > 1:
+            whole = [i for i in found if self._paths[i][0] == path.removeprefix("./")]
+            found = whole or [i for i in found if likely and self._is_in(i, likely)]
         return found[0] if len(found) == 1 else None
 
     def unmatched(self, file: str, cells: Sequence[str], split: str | None) -> str:

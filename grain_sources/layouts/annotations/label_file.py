@@ -138,7 +138,7 @@ def _metadata(tree: Tree, files: Sequence[str]) -> list[Contents]:
 def _by_name(tree: Tree, files: Sequence[str]) -> list[Contents]:
     """Returns the tables that say the most of the pictures that they name, or none if they only list them."""
     tables = []
-    for listed in (tree.listed(file) for file in files if listing.mentions(tree.store.read(file), tree.sample)):
+    for listed in map(tree.listed, filter(tree.may_describe, files)):
         if listed.key is not None and len(listed.table.columns) > 1:
             if listed.error and None in listed.found and not tree.has_classes(listed):
                 raise listed.error

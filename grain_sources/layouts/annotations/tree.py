@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import posixpath
+import re
 from collections.abc import Mapping
 
 from viewgrain.core.errors import DataError
@@ -17,6 +18,8 @@ from viewgrain.grain_sources.layouts.pictures import folders
 from viewgrain.grain_sources.layouts.pictures.pictures import picture_members
 from viewgrain.grain_sources.source import spread
 from viewgrain.grain_sources.stores.store import Store
+
+_PATH_AND_NUMBERS = re.compile(r"([^\s,;]+/)[^\s,;/]+[-\d.,; \t]*[\r\n]")
 
 
 class Tree:
@@ -64,6 +67,15 @@ class Tree:
         numbers = {name: number for number, name in enumerate(sorted(set(self.classes.values())))}
         pairs = {(label, self.classes.get(i, "")) for i, label in labels.items()}
         return all(str(x) == name for x, name in pairs) or all(x == numbers.get(name, -1) for x, name in pairs)
+
+    def may_describe(self, file: str) -> bool:
+        """Returns whether a file is worth parsing. A list of paths in class folders, with numbers at most, is not."""
+        data, classes = self.store.read(file), set(map(folders.class_of, self.sample)) - {None}
+        first = _PATH_AND_NUMBERS.match(data[:1024].decode("latin-1"))
+        is_list = (
+            first and len(classes) > 1 and folders.class_of(first[1]) in classes and not folders.are_shards([first[1]])
+        )
+        return not is_list and listing.mentions(data, self.sample)
 
     def listed(self, file: str) -> Listing:
         if file not in self.listings:
