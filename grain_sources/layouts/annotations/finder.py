@@ -42,7 +42,7 @@ class Finder:
         split_of = {folder: split for folder, (split, _) in zip(distinct, meanings, strict=True)}
         self.splits = [split_of[parent] for parent in parents]
         """Each picture's split, by its folder."""
-        if len(set(split_of.values())) < 3 and 2 * self.splits.count(None) > len(names):  # A class called `train`.
+        if set(split_of.values()) == {"train", None} and 2 * self.splits.count(None) > len(names):  # It is a class.
             self.splits, split_of = [None] * len(names), {}
         self._meanings = {split: meaning(split) for split in split_of.values() if split}
 
@@ -58,6 +58,10 @@ class Finder:
     @functools.cached_property
     def _paths(self) -> list[tuple[str, str]]:
         return list(map(_divided, self.names))
+
+    @functools.cached_property
+    def _extensions(self) -> set[str]:
+        return {extension for _, extension in self._paths} - {""}
 
     def _ending(self, tail: str) -> list[int]:
         if (depth := tail.count("/") + 1) not in self._by_depth:
@@ -102,7 +106,7 @@ class Finder:
             found = self._by_number.get(as_integer(cell), [])
         if len(found) > 64:  # Many folders have a file of this name.
             return None
-        if extension:
+        if extension in self._extensions:  # Otherwise the pictures were converted after the table was written.
             found = [i for i in found if self._paths[i][1] == extension]
         if len(parts) < 2 and "/" in path:
             split = meaning(folders.split_of(path)) or split

@@ -15,7 +15,7 @@ from viewgrain.grain_sources.files import paths
 from viewgrain.grain_sources.files.index_cache import Index
 from viewgrain.grain_sources.files.names import is_picture
 from viewgrain.grain_sources.layouts.annotations import label_table, listing, records, split_lists
-from viewgrain.grain_sources.layouts.annotations.finder import NUMBERED
+from viewgrain.grain_sources.layouts.annotations.finder import NUMBERED, meaning
 from viewgrain.grain_sources.layouts.annotations.label_table import METADATA, Column, Contents, is_metadata
 from viewgrain.grain_sources.layouts.annotations.records import WITHOUT_LABELS
 from viewgrain.grain_sources.layouts.annotations.tree import Tree
@@ -153,7 +153,7 @@ def _by_name(tree: Tree, files: Sequence[str]) -> list[Contents]:
         if unclear := next((each for each in tables if each.candidates), None):
             raise _unclear(unclear)
         chosen = [each for each in tables if each.labels]
-    chosen = chosen or list(filter(_has_categories, tables))
+    chosen = chosen or [each for each in tables if _has_categories(each) or (tree.split and each.listing.stated)]
     if _are_rivals(chosen) and is_alone:
         raise _not_one(tree.store, [each.listing.file for each in chosen])
     return chosen if chosen and not _are_rivals(chosen) and _cover(tree, chosen) else []
@@ -162,11 +162,12 @@ def _by_name(tree: Tree, files: Sequence[str]) -> list[Contents]:
 def _gives_labels(tree: Tree, contents: Contents) -> bool:
     """Returns whether a table gives a picture one label, as a list of boxes does not, and more than its folder's.
 
-    One label for all is a placeholder, as in a sample submission.
+    One label for all test pictures is a placeholder, as in a sample submission.
     """
     pairs = {(i, label) for i, label in zip(contents.listing.found, contents.labels, strict=False) if i is not None}
     is_one_each = 0.9 * len(pairs) <= len(dict(pairs))
-    return len(set(contents.labels)) > 1 and is_one_each and not tree.repeats_folders(dict(pairs))
+    is_varied = len(set(contents.labels) - {None}) > (meaning(contents.listing.split) in (None, "test"))
+    return is_varied and is_one_each and not tree.repeats_folders(dict(pairs))
 
 
 def _has_categories(contents: Contents) -> bool:
@@ -194,10 +195,8 @@ def _cover(tree: Tree, tables: Sequence[Contents]) -> bool:
     given = {label for each in tables for label in set(each.labels)} - {None}
     if tree.classes.keys() - found - lacking and not records.of_folders(tree, given):
         return False
-    if tree.has_classes(listings[0]):
-        return 2 * len(lacking) < len(found)
-    titles = map(listing.plain, listings[0].table.titles)
-    return len(lacking) < 4 * len(found) or any(title in listing.LABEL_TITLES for title in titles)
+    is_titled = any(listing.plain(title) in listing.LABEL_TITLES for title in listings[0].table.titles)
+    return len(lacking) < len(found) or (is_titled and not tree.has_classes(listings[0]))
 
 
 def _by_place(tree: Tree, files: Sequence[str]) -> list[Contents]:

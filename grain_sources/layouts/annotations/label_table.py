@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from viewgrain.core.errors import DataError
 from viewgrain.grain_sources.files.names import is_picture
@@ -116,7 +116,7 @@ class AbsentColumn(DataError):
     """A table lacks the column that `label_column=` names."""
 
 
-def _is_titled(titles: list[str], i: int, title: Any) -> bool:
+def _is_titled(titles: list[str], i: int, title: int | str) -> bool:
     return bool(titles) and isinstance(title, str) and plain(titles[i]) == plain(title)
 
 

@@ -24,7 +24,6 @@ from viewgrain.grain_sources.layouts.annotations.label_table import CHOOSE, Cont
 from viewgrain.grain_sources.layouts.annotations.listing import KEY, Listing
 from viewgrain.grain_sources.layouts.annotations.tree import Tree
 from viewgrain.grain_sources.layouts.pictures.pictures import incomplete, unlabelled
-from viewgrain.grain_sources.layouts.splits import is_split_folder, mentioned_splits
 
 WITHOUT_LABELS = 'or pass layout="pictures" to go without labels'
 
@@ -194,7 +193,7 @@ def _labels(labels: list[Label], given: set[Label], flags: Sequence[list[str]]) 
     number = {name: i for i, name in enumerate(names)}
     places: dict[Label, Any] = {label: [number[name] for name in each] for label, each in classes.items()}
     if all(len(each) == 1 for each in places.values()) and (len(names) > 1 or not flags):
-        entries = {"labels": np.array([places.get(label, [-1])[0] for label in labels], np.int32)}
+        entries: dict[str, Array] = {"labels": np.array([places.get(label, [-1])[0] for label in labels], np.int32)}
     else:
         vectors = np.zeros((len(labels), len(names)), np.float32)
         for vector, label in zip(vectors, labels, strict=True):
@@ -205,18 +204,12 @@ def _labels(labels: list[Label], given: set[Label], flags: Sequence[list[str]]) 
 
 def _splits(tree: Tree, listings: Sequence[Listing], pictures: Sequence[int]) -> dict[str, set[int]]:
     """Returns each split's pictures. A table can hold out a picture of a training folder, but not the reverse."""
-    store = tree.store
-    top, inside = os.path.basename(store.top.path), store.path.removeprefix(store.top.path)
-    own = mentioned_splits(inside) or (
-        mentioned_splits(top) if is_split_folder(top) or store.kind != "directory" else None
-    )
-    stated, splits = collections.defaultdict(list), collections.defaultdict(set)
+    stated, splits = collections.defaultdict[int, list[str | None]](list), collections.defaultdict(set)
     for name, each in split_lists.splits_in(listings).items():
         for i in each:
             stated[i].append(name)
     stricter = functools.cache(listing.stricter)
     for i in pictures:
-        for name in stated.get(i, [None]):
-            splits[stricter(tree.finder.splits[i] or own, name)].add(i)
-    splits.pop(None, None)
+        for name in filter(None, (stricter(tree.finder.splits[i] or tree.split, x) for x in stated.get(i) or [None])):
+            splits[name].add(i)
     return dict(splits) if len(splits) > 1 or any(tree.finder.splits) else {}

@@ -16,6 +16,7 @@ from viewgrain.grain_sources.layouts.annotations.label_table import Column, Cont
 from viewgrain.grain_sources.layouts.annotations.listing import Listing
 from viewgrain.grain_sources.layouts.pictures import folders
 from viewgrain.grain_sources.layouts.pictures.pictures import picture_members
+from viewgrain.grain_sources.layouts.splits import is_split_folder, mentioned_splits
 from viewgrain.grain_sources.source import spread
 from viewgrain.grain_sources.stores.store import Store
 
@@ -29,6 +30,10 @@ class Tree:
         self.store, self.column, self.members = store, column, picture_members(store)
         self.sample = [store.names[self.members.item(i)] for i in spread(len(self.members), split_lists.SAMPLE)]
         self.listings: dict[str, Listing] = {}
+        top, inside = posixpath.basename(store.top.path), store.path.removeprefix(store.top.path)
+        is_named = is_split_folder(top) or store.kind != "directory"
+        self.split = mentioned_splits(inside) or (mentioned_splits(top) if is_named else None)
+        """The split that the store itself is, by its name."""
         if not self.sample:
             raise DataError(store.path, "it has no pictures", "Check the path.")
 

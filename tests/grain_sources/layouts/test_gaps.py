@@ -152,7 +152,7 @@ def test_a_caption_or_a_listed_mask_whose_file_is_absent(tmp_path, capsys):
     assert_only_bad(source, 4, capsys, lambda each: photos(each, keep="mask"), "lacks 'mask'")
 
 
-def test_masks_in_parquet_take_one_form(tmp_path, capsys):
+def test_masks_in_parquet_take_one_form(tmp_path):
     photo, white = texture(20, 30), np.full((20, 30, 3), 255, np.uint8)
     saved = [np.dstack([MASK] * 3), np.dstack([white, 0 * MASK]), np.dstack([photo, white[..., 0]]), MASK]
     masks = [encode(each) for each in [*saved, *[np.dstack([photo, MASK])] * 8]]
@@ -162,7 +162,7 @@ def test_masks_in_parquet_take_one_form(tmp_path, capsys):
     colours = np.dstack([MASK, 255 - MASK, MASK])
     source = vg.open(parquet(tmp_path / "b.parquet", mask=but([encode(colours)] * N, 0, encode(MASK))))
     np.testing.assert_array_equal(render(source[1])["mask"], colours)
-    assert_only_bad(source, 0, capsys, lambda each: photos(each, keep="mask"), "'mask' is a 2-D")
+    np.testing.assert_array_equal(render(source[0])["mask"], np.dstack([MASK] * 3))
 
 
 @pytest.mark.parametrize(("odd", "usual"), [(["cat"], LABELS), ([1], NAMES)])

@@ -96,6 +96,10 @@ TREES = {
         | {"lists/pets_train.txt": "cat/c0.png 0\ndog/d0.png 1\ndog/d1.png 1", "lists/pets_val.txt": "cat/c1.png 0"},
         {"train": ["cat", "dog", "dog"], "val": ["cat"]},
     ),
+    "lists from before a conversion": (
+        PETS | {"train.txt": "cat/c0.jpg\ndog/d0.jpg\ndog/d1.jpg", "val.txt": "cat/c1.jpg"},
+        {"train": ["cat", "dog", "dog"], "val": ["cat"]},
+    ),
     "names with spaces": (
         pictures("a cat/my {}.png", "a dog/my {}.png", count=2)
         | {"train.txt": "a cat/my 0\na dog/my 0\na dog/my 1", "test.txt": "a cat/my 1.png"},
@@ -141,6 +145,16 @@ TREES = {
     "a split of another name": (
         pictures("p{}.png") | {"x.csv": table("file,label,split", "p{i}.png,{},{}", "abab", ("train", "gallery") * 2)},
         {"train": ["a", "a"], "gallery": ["b", "b"]},
+    ),
+    "a column inside train/, beside classes": (
+        {f"{split}/{name}": data for name, data in PETS.items() for split in ("train", "test")}
+        | {"train/info.csv": table("file,split", "{},{}", PETS, ("val", "train", "train", "train"))},
+        {"train": ["cat", "dog", "dog"], "val": ["cat"], "test": ["cat", "cat", "dog", "dog"]},
+    ),
+    "a split of one class": (
+        pictures("train/a{}.png", "val/b{}.png")
+        | {"train.csv": table("id,label", "a{i},{}", "abab"), "val.csv": table("id,label", "b{i},b")},
+        {"train": list("abab"), "val": list("bbbb")},
     ),
     "metadata at the top": (
         pictures("train/p{}.png", "test/p{}.png")
