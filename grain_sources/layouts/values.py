@@ -96,12 +96,15 @@ def unpickled(data: bytes, where: str) -> Any:
         raise DataError(where, str(error), "Write the record again from arrays and plain values.") from None
 
 
-def pickled_fields(data: bytes, where: str, channels: Channels) -> dict[str, Any]:
-    """Returns the fields of a pickled dict, (picture, label) pair or single value."""
-    value = unpickled(data, where)
+def as_fields(value: Any) -> dict[str, Any]:
+    """Names the parts of a pickled dict, (picture, label) pair or single value."""
     if isinstance(value, list | tuple) and len(value) == 2:
-        value = {"data": value[0], "label": value[1]}
-    fields = {str(name): item for name, item in value.items()} if isinstance(value, dict) else {"data": value}
+        return {"data": value[0], "label": value[1]}
+    return {str(name): item for name, item in value.items()} if isinstance(value, dict) else {"data": value}
+
+
+def pickled_fields(data: bytes, where: str, channels: Channels) -> dict[str, Any]:
+    fields = as_fields(unpickled(data, where))
     for name, item in fields.items():
         fields[name] = unnamed(item, where, channels) if name == "data" else channels_last(name, item, where, channels)
     if "label" in fields and isinstance(pixels := fields.get("data"), np.ndarray) and pixels.dtype == np.uint8:

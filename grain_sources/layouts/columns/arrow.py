@@ -29,6 +29,7 @@ from viewgrain.grain_sources.layouts import masks, values
 from viewgrain.grain_sources.layouts.annotations import label_table
 from viewgrain.grain_sources.layouts.columns import arrow_columns, hub_names
 from viewgrain.grain_sources.layouts.columns.arrow_columns import Meaning
+from viewgrain.grain_sources.layouts.columns.columns import Options
 from viewgrain.grain_sources.layouts.layout import Evidence, Fit, Layout
 from viewgrain.grain_sources.layouts.markers import Marker
 from viewgrain.grain_sources.records import arrow_files, row_groups
@@ -61,19 +62,19 @@ def open(subject: Store | File, *, columns: Mapping[str, str] | None = None, cha
         channels: "first" or "last", if the shape of the stored pictures or latents does not show it.
     """
     if isinstance(subject, File):
-        return _joined([subject], [hub_names.places([os.path.basename(subject)])[0][1]], [{}], columns, channels)
+        return _joined([subject], [os.path.basename(subject)], Options(columns, channels))
     tables = sorted((match[0] for match in _TABLES.every(subject)), key=natural_order)
     if subject.kind != "directory" or not (names := hub_names.counted(subject, tables)):
         raise DataError(subject.path, "it is no folder of Parquet or Arrow files", "Extract it, or leave layout= out.")
-    configurations, splits = zip(*hub_names.places(names, hub_names.SPLITS in subject.names), strict=True)
-    if len(several := sorted(set(configurations))) > 1:
+    is_saved = hub_names.SPLITS in subject.names
+    if len(several := sorted({folder for folder, _ in hub_names.places(names, is_saved)})) > 1:
         raise DataError(subject.path, f"it holds several configurations: {several[:6]}", "Give the folder of one.")
     account = {"": names, "caches, and files of an earlier save": sorted({*tables} - {*names})}
     positions = {reason: subject.in_top(list(map(subject.position, each))) for reason, each in account.items()}
     files = [subject.origin.at(subject.where(name)) for name in names]
-    source = _joined(
-        files, splits, hub_names.partitions([subject.top.names[at] for at in positions[""].tolist()]), columns, channels
-    )
+    # A partition with one value is a lone folder, which detection has already entered.
+    within = [subject.top.names[at] for at in positions[""].tolist()] if "=" in subject.path and not is_saved else names
+    source = _joined(files, within, Options(columns, channels), is_saved)
     return source.amended(files=functools.partial(dict, positions), doubts=tuple(hub_names.doubts(names)))
 
 
@@ -83,28 +84,22 @@ def open_all(
     if len(paths) < 2 or not all(path.endswith(_ENDINGS) for path in paths):
         return None
     top = os.path.commonpath(paths)
-    names = [os.path.relpath(path, top) for path in paths]
-    return _joined(
-        paths, [split for _, split in hub_names.places(names)], hub_names.partitions(names), columns, channels
-    )
+    return _joined(paths, [os.path.relpath(path, top) for path in paths], Options(columns, channels))
 
 
-def _joined(
-    paths: Sequence[File],
-    splits: Sequence[str | None],
-    partitions: Sequence[Mapping[str, Any]],
-    columns: Mapping[str, str] | None,
-    channels: Channels,
-) -> Source:
+def _joined(paths: Sequence[File], within: Sequence[str], options: Options, has_split_folders: bool = False) -> Source:
+    """Joins files. Their paths `within` the dataset give their splits and partitions."""
     meanings: dict[Any, Meaning] = {}
     parts, names = [], []
-    files = paths[0].overlapped(lambda each: arrow_files.opened(*each), zip(paths, partitions, strict=True))
-    for file, split in zip(files, splits, strict=True):
+    files = paths[0].overlapped(
+        lambda each: arrow_files.opened(*each), zip(paths, hub_names.partitions(within), strict=True)
+    )
+    for file, (_, split) in zip(files, hub_names.places(within, has_split_folders), strict=True):
         if file.starts[-1]:
             if (schema := (file.packed_schema, *map(type, file.constants.values()), *file.constants)) not in meanings:
                 with file.reporting():
-                    meanings[schema] = arrow_columns.meaning(file, columns)
-            parts.append(_Rows(file, meanings[schema]).with_channels(channels))
+                    meanings[schema] = arrow_columns.meaning(file, options.columns)
+            parts.append(_Rows(file, meanings[schema]).with_channels(options.channels))
             names.append(split)
     if not parts:
         raise DataError(paths[0], "it has no rows", "Check the path.")

@@ -75,7 +75,7 @@ class Options(NamedTuple):
 
     columns: Mapping[str, str] | None
     channels: Channels
-    encoding: str | None
+    encoding: str | None = None
 
 
 def chosen(path: str, found: Mapping[str, Rows], columns: Mapping[str, str], options: Options) -> values.Typing:
@@ -125,11 +125,9 @@ def _require_columns(path: str, found: Mapping[str, Rows]) -> None:
     planes = {rows.shape for rows in found.values() if len(rows.shape) == 2}
     is_by_rows = main.name in pictures and main.shape[2] <= 4 < min(main.shape[:2])
     if is_by_rows or any(len(found[name]) <= 4 and found[name].shape[1:] in planes for name in pictures):
-        if len(pictures) > 1:
-            remedy = "Convert a list of its arrays with vg.convert."
-            raise DataError(path, "it has a dataset for each picture, not columns", remedy)
-        cause = f"{pictures[0]} looks like one picture, of shape {found[pictures[0]].shape}, and not like a column"
-        raise DataError(path, cause, "Stack the pictures along a first axis, or choose it with columns=.")
+        what = "it has a dataset for each picture" if pictures[1:] else f"{pictures[0]} looks like one picture"
+        remedy = "Stack the pictures along a first axis, or choose the columns with columns=."
+        raise DataError(path, f"{what}, and not columns with a row for each record", remedy)
 
 
 def _split_beside(column: str, name: str) -> str:

@@ -31,7 +31,7 @@ from viewgrain.grain_sources.layouts.pictures.folders import are_shards
 from viewgrain.grain_sources.layouts.splits import mentioned_splits
 from viewgrain.grain_sources.layouts.text import is_paperwork
 from viewgrain.grain_sources.records import hdf5_file, matlab, npy_rows, torch_file
-from viewgrain.grain_sources.source import Source, label_field, spread
+from viewgrain.grain_sources.source import Source, spread
 from viewgrain.grain_sources.stores import hashes
 from viewgrain.grain_sources.stores.store import FilesStore, Store
 
@@ -79,7 +79,7 @@ def _index(store: Store, is_asked_for: bool = False) -> Any:
         members = np.flatnonzero(store.names.ending_with(_ENDINGS))
         return _records(store, members, is_asked_for) | {"files": members[spread(len(members), _PROBES)]}
 
-    return store.cached_from_files(f"record files {is_asked_for}", build)
+    return store.cached_from_files(f"files as records {is_asked_for}", build)
 
 
 def _records(store: Store, members: Array, is_asked_for: bool) -> dict[str, Array]:
@@ -116,23 +116,23 @@ def _by_field(store: Store, members: Array) -> list[list[int]]:
 
 def _table(store: Store, members: Array, starts: Array, by_field: bool) -> dict[str, Array]:
     """Returns the index. Top folders are classes, and a split's word in every path is a split."""
-    firsts = members[starts[:-1]]
     index = {"members": members.astype(np.uint32), "starts": starts.astype(np.uint32), "by_field": np.array([by_field])}
-    folders, labels = list[str](), np.full(len(firsts), -1, np.int32)
-    splits = list(itertools.takewhile(bool, (mentioned_splits(store.names[member]) for member in firsts.tolist())))
-    if len(splits) == len(firsts):
-        names, numbers = np.unique(np.array(splits), return_inverse=True)
-        index |= {"splits": numbers.astype(np.uint32), "split_names": pack_text(names.tolist())}
-    order = np.argsort(firsts, kind="stable")
-    for folder in sorted(child[:-1] for child in store.names.children() if child.endswith("/")):
-        span = store.names.starting_with(f"{folder}/")
-        if len(inside := order[slice(*firsts.searchsorted([span.start, span.stop], sorter=order))]):
-            labels[inside] = len(folders)
-            folders.append(folder)
-    are_splits = "splits" in index and all(map(mentioned_splits, folders))
-    if len(folders) > 1 and not are_splits and not are_shards(store.names[m] for m in firsts.tolist()):
-        index |= {"labels": labels, "class_names": pack_text(folders)}
+    names = [store.names[member] for member in members[starts[:-1]].tolist()]
+    if len(splits := list(itertools.takewhile(bool, map(mentioned_splits, names)))) == len(names):
+        index |= _numbered("splits", splits)
+    folders = [name.partition("/")[0] for name in names if "/" in name]
+    are_splits = "splits" in index and all(map(mentioned_splits, set(folders)))
+    if len(folders) == len(names) and len(set(folders)) > 1 and not are_splits and not are_shards(names):
+        index |= _numbered("labels", folders)
     return index
+
+
+def _numbered(column: str, texts: Sequence[Any]) -> dict[str, Array]:
+    numbers = {text: number for number, text in enumerate(sorted(set(texts)))}
+    return {
+        column: np.array([numbers[text] for text in texts], np.int32),
+        f"names of {column}": pack_text(list(numbers)),
+    }
 
 
 def _are_records(store: Store, records: Sequence[Any] | Array, by_field: bool = False) -> bool:
@@ -244,9 +244,7 @@ def _content(store: Store, member: int) -> dict[str, Any]:
                 raise too_large(where, size)
             return {key: _upright(item, item[()]) for key, item in items.items()}
     value = torch_file.load(window) if name.endswith(_TORCH) else values.unpickled(data, where)
-    if isinstance(value, tuple) and len(value) == 2:
-        value = {"data": value[0], "label": value[1]}
-    return dict(_flat(value if isinstance(value, dict) else {"data": value}, "", window))
+    return dict(_flat(values.as_fields(value), "", window))
 
 
 def _flat(fields: Mapping[Any, Any], prefix: str, window: Window) -> Iterator[tuple[str, Any]]:
@@ -308,10 +306,10 @@ class _Records(values.Typing):
         names = hashes.column(
             store, index, NAMES, len(self), lambda rows: hashes.of_names(store, index["members"][index["starts"][rows]])
         )
-        splits = enumerate(unpack_text(index["split_names"]) if "splits" in index else ())
+        splits = enumerate(unpack_text(index["names of splits"]) if "splits" in index else ())
         return Catalog(
             len(self),
-            class_names=tuple(unpack_text(index["class_names"])) if self._has_classes else (),
+            class_names=tuple(unpack_text(index["names of labels"])) if self._has_classes else (),
             columns={NAMES: names} | (index.some("labels") if self._has_classes else {}),
             splits={name: spans_of(index["splits"] == number) for number, name in splits},
             files=lambda: {"": store.in_top(index["members"])},
@@ -336,7 +334,7 @@ class _Records(values.Typing):
         fields = {field: name for field, name in (self._options.columns or {}).items() if name in found}
         table = chosen(self._store.where(self.name(index)), found, fields or self._fields(found), self._options)
         view = table.read(0)
-        return view.amended(**label_field(self._index["labels"][index])) if self._has_classes else view
+        return view.amended(label=self._index["labels"][index]) if self._has_classes else view
 
 
 LAYOUT = Layout(

@@ -76,6 +76,11 @@ def detect(store: Store) -> bool | Fit:
     return fits and Fit(Evidence.NAMES, LAYOUT.sign)
 
 
+def _offers(store: Store, name: str) -> list[dict[str, Any]]:
+    key, extension = _split(name)
+    return [{}] if extension == "npy" or (extension in _KNOWN and len(store.names.starting_with(f"{key}.")) > 1) else []
+
+
 def open(store: Store, *, channels: Channels = None) -> Source:
     """Takes this option of `vg.open`.
 
@@ -217,5 +222,5 @@ LAYOUT = Layout(
     sign="its files come in groups of one stem",
     splits_come_first=True,
     refines=("captions", "pairs", "label_file"),
-    offers=lambda store, name: [{}] if _split(name)[1] in ("npy", "cls", "json", *_PICKLES) else [],
+    offers=_offers,
 )

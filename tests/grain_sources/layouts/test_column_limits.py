@@ -167,6 +167,11 @@ def test_partition_folders_are_columns(tmp_path):
     assert [(view["label"], view["year"]) for view in vg.open(tmp_path, split="train")] == [(0, 7), (1, 7), (1, 9)]
 
 
+def test_a_partition_with_one_value(tmp_path):
+    pq.write_to_dataset(pa.table({"a": [1, 2], "kind": ["cat"] * 2, "b": [3, 4]}), tmp_path, ["kind", "b"])
+    assert dict(vg.open(tmp_path)[1]) == {"a": 2, "kind": "cat", "b": 4}
+
+
 WORD = "кошка"
 TEXTS = {
     "txt": lambda path, data: write_tar(path / "a.tar", {"0.png": PNG, "0.cls": b"1", "0.txt": data}),
