@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 from viewgrain.grain_sources.detection import choice
@@ -35,6 +35,10 @@ class Request:
     def __post_init__(self) -> None:
         if self.layout not in (None, *self.layouts, *CONVERTED):
             raise ValueError(f"layout must be one of {list({**self.layouts, **CONVERTED})}; got {self.layout!r}.")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Leaves out the cached layouts, since every large index carries its request to the workers."""
+        return Request, tuple(getattr(self, field.name) for field in fields(self))
 
     @functools.cached_property
     def layouts(self) -> dict[str, Layout]:
