@@ -195,6 +195,8 @@ def _cover(tree: Tree, tables: Sequence[Contents]) -> bool:
     given = {label for each in tables for label in set(each.labels)} - {None}
     if tree.classes.keys() - found - lacking and not records.of_folders(tree, given):
         return False
+    if tree.has_classes(listings[0]) and not given:  # Captions for some are no reason to lose the others.
+        return not lacking
     is_titled = any(listing.plain(title) in listing.LABEL_TITLES for title in listings[0].table.titles)
     return len(lacking) < len(found) or (is_titled and not tree.has_classes(listings[0]))
 

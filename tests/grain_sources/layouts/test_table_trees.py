@@ -260,6 +260,8 @@ def test_oxford_pets_keep_their_masks_and_get_their_splits(tmp_path):
 def test_notes_on_a_few_pictures_are_not_the_dataset(tmp_path):
     files = pictures("train/p{}.png", "test/q{}.png", count=12) | {"bad.csv": "file,why\np0.png,dark\np1.png,cut\n"}
     assert len(vg.open(write_files(tmp_path / "a", files))) == 24
+    captions = table("file,caption", "{},a pet", list(PETS)[:3])
+    assert len(vg.open(write_files(tmp_path / "c", PETS | {"x.csv": captions}))) == 4
     assert not vg.open(write_files(tmp_path / "b", PETS | {"test_failures.txt": "cat/c0.png\n"})).splits
 
 
