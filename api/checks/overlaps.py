@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 from typing import NamedTuple, cast
 
 import cv2
@@ -19,7 +20,7 @@ from viewgrain.core.view import View
 from viewgrain.core.warp import Warp
 from viewgrain.grain_sources.source import Source, spread
 
-_SCENES, _PAIRS = 4, 12
+_SCENES, _PAIRS, _FEWEST_PAIRS = 4, 12, 4
 _BEST_ANGLE = 15
 _FARTHEST_FRAME = 8
 _LONGEST_SIDE, _NOISE_REACH = 1000, 4
@@ -40,6 +41,11 @@ def shot(view: View, longest_side: int = _LONGEST_SIDE) -> Shot:
     view = view.warped(Warp.resize(view.size, (height, width)))
     depth = view["depth"].on_canvas(view.size) if isinstance(view.get("depth"), Raster) else None
     return Shot(view["camera"], view["image"].on_canvas(view.size), depth)
+
+
+def blurred(shot: Shot) -> Array:
+    """Returns the picture's brightness, without the detail that blur or a small error would change."""
+    return np.asarray(cv2.GaussianBlur(shot.image.mean(axis=2, dtype=np.float32), (0, 0), max(shot.image.shape) / 200))
 
 
 def inner(depth: Array) -> Array:
@@ -108,9 +114,13 @@ def overlapping(source: Source) -> dict[int, list[tuple[int, int]]]:
         members = groups.members(scene)
         pairs = (
             (record, partner(groups, record))
-            for record in members[spread(len(members), _PAIRS // len(scenes))].tolist()
+            for record in members[spread(len(members), max(_PAIRS // len(scenes), _FEWEST_PAIRS))].tolist()
         )
-        found[scene] = sorted({(min(a, b), max(a, b)) for a, b in pairs if b is not None})
+        chosen = {(min(a, b), max(a, b)) for a, b in pairs if b is not None}
+        # In a small scene, views choose each other, or all choose the same one.
+        if len(chosen) < _FEWEST_PAIRS - 1 or set.intersection(*map(set, chosen)):
+            chosen |= set(itertools.pairwise(members[:_FEWEST_PAIRS].tolist()))
+        found[scene] = sorted(chosen)
     return found
 
 

@@ -19,6 +19,8 @@ from viewgrain.transforms.pose.grid import is_set
 from viewgrain.transforms.undistort import Undistort
 
 _RECORDS_PER_OBJECT = 12
+# One or two instances may be odd ones, so they must be this many times over a limit.
+_FEWEST, _BEYOND_DOUBT = 3, 3
 # Real annotations are within 2% of the box, 3% of the mask and 1% of the distance.
 _LIMITS = {"box": 0.06, "mask": 0.12, "depth": 0.04}
 _WORDS = {
@@ -35,7 +37,8 @@ class _Measurement(NamedTuple):
 
 def report(source: Source) -> bool:
     """Prints a verdict, and the objects that do not fit. Returns whether all of them fit."""
-    labels, passed, measurements = source.labels, True, list[_Measurement]()
+    labels, passed, is_sure = source.labels, True, True
+    measurements, misfits = list[_Measurement](), {}
     assert labels is not None
     for label in np.unique(labels).tolist():
         records, views = np.flatnonzero(labels == label), []
@@ -50,13 +53,19 @@ def report(source: Source) -> bool:
             passed = False
             continue
         measurements += own
-        if wrong := _beyond_the_limits(own):
-            print(plain_text(f"{source.class_names[label]} does not fit: {_in_words(wrong)}. {_cause(views, own)}"))
-            passed = False
+        if _beyond_the_limits(own, 1 if len(own) >= _FEWEST else _BEYOND_DOUBT):
+            misfits[source.class_names[label]] = views, own
+        elif errors := _beyond_the_limits(own):
+            is_sure, measured = False, f"{_in_words(errors)}, but {len(own)} instance(s) are too little evidence"
+            print(plain_text(f"{source.class_names[label]}: cannot tell; {measured}."))
+    for name, (views, own) in misfits.items():
+        cause = _cause(views, own, _depth_remedy(source, measurements))
+        print(plain_text(f"{name} does not fit: {_in_words(_beyond_the_limits(own))}. {cause}"))
+        passed = False
     medians = _medians(measurements)
     if passed and not medians:
         print("Poses: cannot tell, since there are no annotated boxes, masks or depth to compare them with.")
-    elif passed:
+    elif passed and is_sure:
         print(f"Poses and meshes fit, over {len(measurements):,} instances (medians): {_in_words(medians)}.")
     return passed
 
@@ -69,8 +78,8 @@ def _medians(measurements: list[_Measurement]) -> dict[str, float]:
     return {name: float(np.median(values)) for name, values in errors.items()}
 
 
-def _beyond_the_limits(measurements: list[_Measurement]) -> dict[str, float]:
-    return {name: error for name, error in _medians(measurements).items() if error > _LIMITS[name]}
+def _beyond_the_limits(measurements: list[_Measurement], times: float = 1) -> dict[str, float]:
+    return {name: error for name, error in _medians(measurements).items() if error > times * _LIMITS[name]}
 
 
 def _in_words(errors: dict[str, float]) -> str:
@@ -100,17 +109,25 @@ def _measure(view: View, rotation: Array) -> _Measurement:
     return _Measurement(errors, ratio)
 
 
-def _cause(views: list[View], measurements: list[_Measurement]) -> str:
+def _depth_remedy(source: Source, measurements: list[_Measurement]) -> str:
+    """Returns the advice for depth that is off. A factor is given only if it mends nearly all objects' instances."""
+    ratios = np.array([measurement.depth_ratio for measurement in measurements if measurement.depth_ratio] or [1])
+    ratio = float(np.median(ratios))
+    is_mended = np.mean(abs(ratio / ratios - 1) <= _LIMITS["depth"]) > 0.75 and abs(ratio - 1) > _LIMITS["depth"]
+    if len(ratios) < _FEWEST or not is_mended:
+        return "No one factor was found to mend the depth. Check depth_scale in scene_camera.json, and cam_t_m2c."
+    scale = ratio * next(reversed(source.catalog.corrections), {}).get("depth_scale", 1)
+    return f"Depth times {ratio:.3g} fits: correct depth_scale in scene_camera.json, or pass depth_scale={scale:.3g}."
+
+
+def _cause(views: list[View], measurements: list[_Measurement], depth_remedy: str) -> str:
     """Returns the most likely cause of the misfit, with its remedy."""
     mesh: Mesh = views[0]["mesh"]
     listed, extent = max(mesh.info.get(f"size_{axis}", 0) for axis in "xyz"), 1000 * mesh.extent.max()
     if listed and not 0.9 < extent / listed < 1.1:
         return f"Its mesh is {extent:.4g} long, and models_info.json says {listed:.4g} mm: check the mesh and its unit."
     if _beyond_the_limits(measurements).keys() == {"depth"}:
-        ratio = np.median([measurement.depth_ratio for measurement in measurements if measurement.depth_ratio])
-        return (
-            f"Depth times {ratio:.3g} fits: correct depth_scale in scene_camera.json, or pass depth_scale={ratio:.3g}."
-        )
+        return depth_remedy
     if not _beyond_the_limits([_measure(view, view["rotation"].T) for view in views]):
         return "The transposed rotations fit: cam_R_m2c must be written row by row."
     return "Check that the mesh is the one that was annotated, and that cam_t_m2c is in millimetres."

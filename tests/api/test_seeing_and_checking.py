@@ -12,9 +12,10 @@ import OpenEXR
 import PIL.Image
 import pytest
 
+import rooms
 import viewgrain as vg
 from support import exr, real
-from viewgrain.checks import overlaps
+from viewgrain.checks import cameras, overlaps
 from viewgrain.commands.cli import main
 from viewgrain.conversion.samples.scenes import write_scenes
 from viewgrain.drawing import marks
@@ -188,3 +189,26 @@ def test_a_plain_array_is_not_taken_for_a_raster_of_its_name(scenes, tmp_path, n
     for command in commands:
         options = ["--picture", tmp_path / "sheet.png"] if command == "show" else []
         assert viewgrain(command, tmp_path / "data", *options).returncode == 0
+
+
+def checked(capsys, shot, views, focal=1.0, pose=lambda pose: pose):
+    K = shot.K * [[focal, 1, 1], [1, focal, 1], [1, 1, 1]]
+    fields = ((vg.Image(shot.images[i]), vg.Depth(shot.depths[i]), vg.Camera(K, pose(shot.poses[i]))) for i in views)
+    source = vg.grain_sources.as_source([vg.View(image=a, depth=b, camera=c) for a, b, c in fields])
+    passed = cameras.report(source.amended(columns={"groups": np.zeros(len(views), np.int32)}))
+    return passed, capsys.readouterr().out
+
+
+def test_one_pair_names_a_convention_and_never_a_focal_length(capsys):
+    passed, said = checked(capsys, rooms.film(), [0, 3], focal=2)
+    assert (passed, "too little evidence" in said, "focal" in said) == (True, True, False)
+    passed, said = checked(capsys, rooms.film(), range(6), focal=2)
+    assert (passed, float(re.search(r"at (\S+) times", said)[1])) == (False, pytest.approx(0.5, abs=0.01))
+    passed, said = checked(capsys, rooms.film(), [0, 3], pose=np.linalg.inv)
+    assert (passed, "-o poses=camera_from_world" in said) == (False, True)
+
+
+@pytest.mark.parametrize("views", [[0, 4], [0, 2, 5], [1, 3, 5, 7]])
+def test_views_that_look_apart_are_not_called_wrong(capsys, views):
+    passed, said = checked(capsys, rooms.film(120.0, 120.0, 80.0, 60.0, (120, 160), 8, 45.0), views)
+    assert (passed, "cannot tell" in said) == (True, True), said
