@@ -40,7 +40,7 @@ from viewgrain.grain_sources.layouts.scenes.pictures_folder import SIZES, offere
 from viewgrain.grain_sources.layouts.scenes.poses import LARGEST, is_pose
 from viewgrain.grain_sources.layouts.scenes.reader import Reader
 from viewgrain.grain_sources.layouts.scenes.sizes import CalibratedPicture, refuse_stretched
-from viewgrain.grain_sources.layouts.scenes.split_folders import scenes_and_splits, with_own_splits
+from viewgrain.grain_sources.layouts.scenes.split_folders import apart_from_captures, scenes_and_splits, with_own_splits
 from viewgrain.grain_sources.records import group_arrays
 from viewgrain.grain_sources.source import Source, spread
 from viewgrain.grain_sources.stores.store import Store
@@ -139,7 +139,7 @@ class Scenes(Source):
         self._store, self._poses_as, self.depth_channel = store, poses_as, depth_channel
         key, code = _digest(*options, *options.values()), _digest(frames, _source_file(frames))
         self._index = store.cached_from_files(
-            f"posed views {getattr(frames, '__module__', '')} {key}",
+            f"scene views {getattr(frames, '__module__', '')} {key}",
             lambda: _build(store, frames, options),
             code if key and code else os.urandom(8).hex(),
         )
@@ -195,7 +195,7 @@ class Scenes(Source):
             return kind(load, origin=where, **options).unpacked()
         load = functools.partial(values.file_or_array, self._store, member)
         if is_mask:
-            load = functools.partial(masks.conformed, load, self._index["channels"].item(0), where)
+            load = functools.partial(masks.conformed, load, masks.Form(*self._index["form"].tolist()), where)
         return kind(load, origin=where, **options)
 
     def adjusted(self, field: Raster, image: Raster) -> Raster:
@@ -303,6 +303,7 @@ def _build(store: Store, frames: Callable[..., Iterable[Frame]], options: Mappin
     extra_splits: dict[str, array.array[int]] = {}
     rows, poses, lenses, ranges = array.array("i"), array.array("d"), array.array("d"), array.array("d")
     gone: dict[int, str] = {}
+    shapes: dict[str, Size | None] = {}
     last_lens: tuple[float, ...] = ()
     for frame in frames(reader, **options):
         pose = _checked_pose(frame, store)
@@ -321,6 +322,7 @@ def _build(store: Store, frames: Callable[..., Iterable[Frame]], options: Mappin
                 reader.leave_out("their intrinsics are zero or not finite", frame.image, *files)
                 continue
             lenses.extend((last_lens := lens) + (0.0,) * (_LENS_NUMBERS - len(lens)))
+        shapes.setdefault(frame.scene, frame.lens.size)
         for other in others:
             extra_splits.setdefault(str(other), array.array("q")).append(len(poses) // 12)
         if not -(2**31) <= number < 2**31:
@@ -341,7 +343,7 @@ def _build(store: Store, frames: Callable[..., Iterable[Frame]], options: Mappin
     reader.served.frombytes(table[:, 4:].astype(np.int64).tobytes())
     sizes = np.frombuffer(lenses).reshape(-1, _LENS_NUMBERS)[:, 4:6].astype(int)
     refuse_stretched(reader, [(row[4], tuple(sizes[row[2]].tolist())) for row in table[spread(len(table), 3)]])
-    by_folder = scenes_and_splits({folder for folder, _ in places})
+    by_folder = apart_from_captures(scenes_and_splits(shapes), shapes)
     scenes: dict[str, int] = {}
     splits: dict[str | None, int] = {}
     named = with_own_splits(places, by_folder)
@@ -376,7 +378,7 @@ def _build(store: Store, frames: Callable[..., Iterable[Frame]], options: Mappin
         "poses": np.frombuffer(poses).reshape(-1, 12)[order].ravel(),
         "lenses": np.frombuffer(lenses),
         "depth_ranges": np.zeros(0) if np.isnan(depth_ranges).all() else depth_ranges[order].ravel(),
-        "channels": np.array([masks.channels(masks.sampled(store, with_masks[spread(len(with_masks), 8)].tolist()))]),
+        "form": np.array(masks.survey(store, with_masks, 64)),
         "without depth": np.flatnonzero(missing[:, 0] | missing[:, 2]),
         "without mask": np.flatnonzero(missing[:, 1]),
         "marked": np.isin(table[:, 5:7], reader.marked).ravel() if reader.marked else np.zeros(0, bool),

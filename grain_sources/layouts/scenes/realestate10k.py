@@ -20,19 +20,21 @@ from viewgrain.grain_sources.stores.store import Store
 
 _CLIPS = CameraFiles(r"(.*/)?([^/]+)\.txt", ".txt")
 _NUMBERS_A_LINE = 19
-_FRAME = re.compile(r"[1-9]\d{4,9}\.(png|jpg)")
+_FRAME = r"[1-9]\d{4,9}\.(png|jpg)"
 
 
 def detect(store: Store) -> bool:
     names = [match[0] for match in _CLIPS.some(store)]
     for name in names[:3] + names[3:][-1:]:
         first, second, *_ = *sniffed(store.read(name)[:4000]).splitlines()[:2], b"", b""
-        if b"://" in first and len(second.split()) == _NUMBERS_A_LINE:
+        if b"://" in first and len(second.replace(b",", b" ").split()) >= _NUMBERS_A_LINE:
             return True
-        # An empty or truncated file counts too, if it lies beside frames named by their time stamps.
-        frames = store.names.under(name[:-4])[:2]
-        if (b"://" in first or not first) and frames and all(map(_FRAME.fullmatch, frames)):
-            return True
+        # An empty or truncated file counts too, if a folder of its name has frames named by their time stamps.
+        if b"://" in first or not first:
+            folder = posixpath.basename(name)[:-4]
+            near = [*(f"{folder}/{file}" for file in store.names.under(name[:-4])[:2]), *store.names.spaced(64)]
+            if any(re.fullmatch(rf"(.*/)?{re.escape(folder)}/{_FRAME}", each) for each in near):
+                return True
     return False
 
 

@@ -13,6 +13,7 @@ from viewgrain.grain_sources.layouts.scenes.frames import Frame, Scenes, lens_fr
 from viewgrain.grain_sources.layouts.scenes.pictures_folder import outward
 from viewgrain.grain_sources.layouts.scenes.reader import Reader
 from viewgrain.grain_sources.layouts.scenes.signs import posed
+from viewgrain.grain_sources.layouts.scenes.sizes import is_scaling
 from viewgrain.grain_sources.source import Source
 from viewgrain.grain_sources.stores.store import Store
 
@@ -40,6 +41,9 @@ def _frames(reader: Reader, outer: Mapping[str, Any]) -> Iterator[Frame]:
             fx, fy, cx, cy, height, width = (float(camera[key]) for key in ("fx", "fy", "cx", "cy", "h", "w"))
             lens, unit = lens_from_opencv((fx, fy, cx, cy), (int(height), int(width))), 1 / float(camera["scale"])
         pictures = {posixpath.splitext(name)[0]: name for name in reader.pictures(f"{scene}results/")}
+        size = reader.header(max(pictures.values())).size if pictures and not name and outer == _PUBLISHED else None
+        if size and not is_scaling(size, (int(height), int(width))):
+            raise reader.error(_PARAMETERS, "it is absent, and the pictures are not Replica's 1200x680", "Restore it.")
         for number, pose in enumerate(reader.rows(match[0], 16).reshape(-1, 4, 4)):
             image = pictures.get(stem := f"{scene}results/frame{number:06d}", f"{stem}.jpg")
             depth = reader.optional(f"{scene}results/depth{number:06d}.png", image)

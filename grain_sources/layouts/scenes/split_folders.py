@@ -37,6 +37,17 @@ def scenes_and_splits(folders: Collection[str]) -> dict[str, tuple[str, str]]:
     return dict(_walk(top, "", None, len(parents) > 1))
 
 
+def apart_from_captures(
+    by_folder: Mapping[str, tuple[str, str]], sizes: Mapping[str, object]
+) -> dict[str, tuple[str, str]]:
+    """Makes scenes of the folders `train` and `test` beside another scene, if their cameras all differ in size."""
+    beside = {posixpath.dirname(folder) for folder in sizes if folder and folder not in by_folder}
+    parts = {folder: scene for folder, (scene, _) in by_folder.items() if scene != folder and scene in beside}
+    counts = collections.Counter((scene, sizes[folder]) for folder, scene in parts.items())
+    whole = {scene for (scene, _), count in counts.items() if count > 1}
+    return {folder: place for folder, place in by_folder.items() if folder not in parts or parts[folder] in whole}
+
+
 def with_own_splits(
     places: Iterable[tuple[str, str | None]], by_folder: Mapping[str, tuple[str, str]]
 ) -> Iterator[tuple[str, str | None]]:

@@ -99,6 +99,14 @@ def test_published_layouts(tmp_path, name):
     assert (source.splits, len(source.group_names)) == ({}, 2)
 
 
+@pytest.mark.parametrize(("test_scale", "splits"), [(3, []), (1, ["test", "train"])])
+def test_the_cameras_tell_train_and_test_beside_one_scene(tmp_path, test_scale, splits):
+    for folder, scale in ("train", 1), ("test", test_scale), ("truck", 2):
+        write_files(tmp_path / folder, transforms(fl_x=F, w=32 * scale, h=20 * scale))
+    source = vg.open(tmp_path)
+    assert (sorted(source.splits), len(source.group_names)) == (splits, 2 if splits else 3)
+
+
 def test_a_held_out_scene_has_no_training_views(tmp_path):
     files = transforms("transforms_train.json", fl_x=F) | transforms("transforms_val.json", fl_x=F)
     source = opened(tmp_path, ["test/a", "train/b"], files)
