@@ -12,7 +12,7 @@ import numpy as np
 from viewgrain.core import codecs
 from viewgrain.core.arrays import Array
 from viewgrain.core.errors import DataError, Undecodable, warn
-from viewgrain.core.fields.mask import MOST_LABELS, Mask, has_transparency, is_cut_out
+from viewgrain.core.fields.mask import MOST_LABELS, has_transparency, is_cut_out
 from viewgrain.grain_sources.source import spread
 from viewgrain.grain_sources.stores.store import Store
 
@@ -100,9 +100,8 @@ def _counts(pixels: Array) -> Array:
     return np.sort(np.unique(pixels @ 65536.0 ** np.arange(pixels.shape[2]), return_counts=True)[1])
 
 
-def conformed(load: Callable[[], bytes | Array], form: Form | int, where: str) -> bytes | Array:
+def conformed(load: Callable[[], bytes | Array], form: Form, where: str) -> bytes | Array:
     """Returns the mask's file if that has this form, or else its decoded values in this form."""
-    form = Form(form, has_labels=form == 1) if isinstance(form, int) else form
     data, dtype = load(), np.dtype(chr(form.type_code))
     if isinstance(data, np.ndarray):
         return data
@@ -146,27 +145,3 @@ def _as_grey(mask: Array, where: str) -> Array:
         raise DataError(where, "its colours would merge as grey, which the other masks are", "Save them all alike.")
     warn(where, "this mask is in colour, and is read as grey like the others.")
     return grey
-
-
-# Until their users have moved to `survey` and `form_of`.
-GREY = 1
-
-
-def sampled(store: Store, members: Iterable[int]) -> Iterable[Array]:
-    for member in members:
-        with contextlib.suppress(DataError):
-            yield decoded(store.read_at(member))
-
-
-def decoded(data: bytes | Array) -> Array:
-    file = Mask(data)
-    return file.decoding(file.picture().decode_labels)
-
-
-def channels(masks: Iterable[Array]) -> int:
-    masks = list(masks)
-    return 3 if are_in_colour(masks) and not any(map(is_cut_out, masks)) else 1
-
-
-def are_in_colour(masks: Iterable[Array]) -> bool:
-    return any(not is_grey(mask) and not is_cut_out(mask) for mask in masks)
