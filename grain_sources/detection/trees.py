@@ -39,11 +39,11 @@ class Trees:
     ledger: Ledger
 
     def open(self, whole: Store) -> Source:
-        """Reads a container's files. Records that have no splits get those of any lists, such as `train.txt`."""
+        """Reads a container's files. Where the records are files, lists such as `val.txt` may give their splits."""
         if (root := self.request.root) is not None:
             self.ledger.claims.append((whole, functools.partial(_outside, whole, root.rstrip("/"))))
         source, last = self.read(self.start_of(whole)), self.ledger.readings[-1]
-        if source.splits or source.catalog.is_foreign or source.group_names or source.name(0) not in last.store.names:
+        if source.catalog.is_foreign or source.group_names or last.source.name(0) not in last.store.names:
             return source
         splits, lists = split_lists.read(whole, source)
         self.ledger.claims.append((whole, lambda: {"": whole.in_top(lists)}))

@@ -333,3 +333,21 @@ def test_grains_own_endless_dataset_of_only_held_out_records_is_refused(tmp_path
         vg.batches(first.shuffle(0).repeat(), 2)
     named = grain.MapDataset.source(vg.open(root, split="test", first=2)).map(T.Render())
     assert len(take(vg.batches(named.shuffle(0).repeat(), 2), 3)) == 3
+
+
+@pytest.mark.parametrize("listed_in", ["val.txt", "train/val.txt", "train/sizes.csv"])
+@pytest.mark.parametrize("has_masks", [False, True])
+def test_a_list_holds_out_records_of_a_training_folder(tmp_path, listed_in, has_masks):
+    folder = ["images"] * 8 if has_masks else list("ab") * 4
+    files = {f"{'train' if i < 6 else 'test'}/{folder[i]}/p{i}.png": PNGS[i] for i in range(8)}
+    if has_masks:
+        files |= {name.replace("images", "masks"): encode(texture(12, 20, 0)[..., 0] // 128) for name in files}
+    rows = "file,split\n" + "".join(f"p{i}.png,{'val' if i in (1, 4) else 'train'}\n" for i in range(6))
+    root = write_files(tmp_path, files | {listed_in: rows if listed_in.endswith(".csv") else "p1.png\np4.png\n"})
+
+    def numbers(split):
+        source = vg.open(root, split=split)
+        assert all(("mask" if has_masks else "label") in view for view in source)
+        return sorted(int(source.name(i)[-5]) for i in range(len(source)))
+
+    assert list(map(numbers, ["train", "val", "test"])) == [[0, 2, 3, 5], [1, 4], [6, 7]]

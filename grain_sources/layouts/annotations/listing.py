@@ -14,6 +14,7 @@ from viewgrain.grain_sources.files.names import is_picture
 from viewgrain.grain_sources.layouts.annotations import cells, table
 from viewgrain.grain_sources.layouts.annotations.finder import Finder, meaning
 from viewgrain.grain_sources.layouts.annotations.table import NUMBER, Table
+from viewgrain.grain_sources.layouts.pictures import folders
 from viewgrain.grain_sources.layouts.splits import mentioned_splits, split_in
 
 KEY = "file_name"
@@ -103,7 +104,7 @@ def read(file: str, data: bytes, where: str, encoding: str | None, finder: Finde
         split = None
     names = () if key is None else parsed.columns[key]
     likely = stated[1] if stated else [None] * len(names)
-    own, usual = meaning(split), {each: meaning(each) for each in set(likely)}
+    own, usual = meaning(folders.split_of(file) or split), {each: meaning(each) for each in set(likely)}
     found = [finder.find(name, own, usual[each]) for name, each in zip(names, likely, strict=False)]
     if len(set(found)) < len(set(names)):  # The row of a missing `b/1.jpg` says nothing of `a/1.jpg`.
         agrees = [i is not None and _folders_agree(name, finder.names[i]) for name, i in zip(names, found, strict=True)]

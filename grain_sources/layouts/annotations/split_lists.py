@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import collections
 import functools
+import itertools
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
 
 from viewgrain.core.arrays import Array
 from viewgrain.core.errors import warn
-from viewgrain.core.splits import WORDS
+from viewgrain.core.splits import WORDS, with_training
 from viewgrain.grain_sources.catalog import spans_of
 from viewgrain.grain_sources.files.index_cache import pack_text, unpack_text
 from viewgrain.grain_sources.layouts.annotations import listing
@@ -23,7 +24,11 @@ from viewgrain.grain_sources.source import Source, spread
 from viewgrain.grain_sources.stores.store import Store
 
 _ENDINGS = (".txt", ".csv", ".tsv")
-_LISTS = Marker(rf"(?i)([^/]+/){{0,2}}[^/]*({'|'.join(WORDS)}|split|partition)[^/]*\.(txt|csv|tsv)", *_ENDINGS)
+# Any table in a training folder may have a column that holds rows out.
+_LISTS = Marker(
+    rf"(?i)([^/]+/){{0,2}}[^/]*({'|'.join(WORDS)}|split|partition|train[^/]*/(?=[^/]*sv$))[^/]*\.(txt|csv|tsv)",
+    *_ENDINGS,
+)
 TABLES = Marker(r"(?i)(?![^/]*submission)[^/]*\.(csv|tsv|jsonl)", ".csv", ".tsv", ".jsonl")
 TEXTS = Marker(r"(?i)[^/]*\.txt", ".txt")
 _HINT = re.compile("(?i)train|val|test|split|partition")  # In a name or first lines, which spares parsing the rest.
@@ -33,10 +38,15 @@ SAMPLE = 1000
 
 
 def read(store: Store, source: Source) -> tuple[dict[str, list[range]], list[int]]:
-    """Returns the splits, and the positions in `store` of the files that say nothing else."""
+    """Returns the new splits if any, and the positions in `store` of the files that say nothing else.
+
+    Where the source has splits already, a list can only hold out records of a training split.
+    """
     if not (_LISTS.first(store) or TABLES.first(store)):
         return {}, []
-    index = store.cached_from_files("listed splits", lambda: _build(store, source), f"{source.layout} {len(source)}")
+    index = store.cached_from_files(
+        "listed splits", lambda: _build(store, source), f"{source.layout} {len(source)} {list(source.splits)}"
+    )
     for warning in unpack_text(index["warnings"]):
         warn(store.path, warning)
     splits = {name: [range(*span) for span in spans] for name, spans in unpack_text(index["splits"]).items()}
@@ -51,14 +61,26 @@ def _build(store: Store, source: Source) -> dict[str, Array]:
     def listed(file: str) -> Listing:
         return listing.read(file, store.read(file), store.where(file), store.encoding, finder())
 
-    used = chosen(store, listed, [source.name(i) for i in spread(len(source), SAMPLE)], len(source))
+    used = chosen(store, listed, [source.name(i) for i in spread(len(source), SAMPLE)], len(source), source.splits)
     files = {*candidates(store), *(each.keys or each.file for each in used)}
     return {
-        **packed(splits_in(used), range(len(source))),
+        **packed(_held_out(source, splits_in(used)), range(len(source))),
         "warnings": pack_text([warning for each in used for warning in each.warnings(finder())]),
         "used": np.array([store.position(name) for each in used for name in explained(each)], np.int64),
         "files": np.array(list(map(store.position, files)), np.int64),
     }
+
+
+def _held_out(source: Source, listed: dict[str, set[int]]) -> dict[str, set[int]]:
+    if not (source.splits and listed):
+        return listed
+    splits = {name: set[int]().union(*spans) for name, spans in source.splits.items()}
+    spellings, training = {meaning(name): name for name in splits}, with_training(splits)
+    for name, own in itertools.product(listed.keys() - with_training(listed), training):
+        splits.setdefault(spellings.get(meaning(name), name), set()).update(splits[own] & listed[name])
+        splits[own] -= listed[name]
+    is_changed = any(len(splits[name]) < sum(map(len, source.splits[name])) for name in training)
+    return splits if is_changed else {}
 
 
 def explained(each: Listing) -> list[str]:
@@ -79,10 +101,17 @@ def _is_plain(file: str) -> bool:
     return is_split_folder(file.rpartition("/")[2].rpartition(".")[0])
 
 
-def chosen(store: Store, listed: Callable[[str], Listing], sample: Sequence[str], count: int) -> list[Listing]:
-    """Returns the tables that divide `count` pictures. Rivals for one split, such as folds, are not used."""
-    rivals = collections.defaultdict(list)
+def chosen(
+    store: Store, listed: Callable[[str], Listing], sample: Sequence[str], count: int, known: Iterable[str] = ()
+) -> list[Listing]:
+    """Returns the tables that divide `count` pictures. Rivals for one split, such as folds, are not used.
+
+    Nor is a text file for one of the `known` splits, which can add nothing.
+    """
+    rivals, settled = collections.defaultdict(list), set(map(meaning, known))
     for file in candidates(store):
+        if file.endswith(".txt") and meaning(split_of_file(file)) in settled:
+            continue
         data = store.read(file)
         start = f"{file.rpartition('/')[2]} {data[:2048].replace(bytes(1), b'')!r}"
         if listing.mentions(data, sample) if split_of_file(file) else _HINT.search(start):
