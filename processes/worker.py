@@ -25,6 +25,7 @@ _MAIN = "import sys; sys.path[:] = sys.argv[3:]; from viewgrain.processes.worker
 _ONE_THREAD_EACH = {
     **{f"{library}_NUM_THREADS": "1" for library in ("OMP", "OPENBLAS", "MKL", "BLIS", "NUMEXPR")},
     "VECLIB_MAXIMUM_THREADS": "1",
+    "TOKIO_WORKER_THREADS": "1",  # This is obstore's.
 }
 _PARENT_CHECK_SECONDS = 0.2
 

@@ -68,31 +68,50 @@ class Web(http.server.ThreadingHTTPServer):
 
 
 def key_in(path):
-    return re.sub("^/(bucket/)?", "", path)
+    return path.removeprefix("/").removeprefix("bucket/")
 
 
 def _about(version):
     return {"ETag": f'"{version}"', "x-goog-generation": version + 1, "Last-Modified": "Fri, 01 Jan 2021 00:00:00 GMT"}
 
 
-class _Handler(http.server.BaseHTTPRequestHandler):
-    protocol_version, disable_nagle_algorithm = "HTTP/1.1", True
+class _Headers(dict):
+    """By lower-case name. As in the standard library's, any case finds one, and an absent one is None."""
 
-    def log_message(self, *arguments):
-        pass
+    def get(self, name, default=None):
+        return super().get(name.lower(), default)
+
+    __getitem__ = get
+
+    def __contains__(self, name):
+        return super().__contains__(name.lower())
+
+
+class _Handler(http.server.BaseHTTPRequestHandler):
+    """It parses and replies with little Python, since in benchmarks/remote.py it shares the client's cores."""
+
+    disable_nagle_algorithm = True
+
+    def parse_request(self):
+        self.command, self.path, _ = self.raw_requestline.decode().split()
+        self.headers, self.close_connection = _Headers(), False
+        while line := self.rfile.readline().decode().strip():
+            name, _, value = line.partition(":")
+            self.headers[name.lower()] = value.strip()
+        return True
+
+    def head(self, status, length, headers):
+        lines = "".join(f"{name}: {value}\r\n" for name, value in dict(headers).items())
+        return f"HTTP/1.1 {status} Status\r\nContent-Length: {length}\r\n{lines}\r\n".encode()
 
     def reply(self, status, body=b"", headers=(), cut=False):
-        self.send_response_only(status)
-        for name, value in {"Content-Length": len(body), **dict(headers)}.items():
-            self.send_header(name, value)
-        self.end_headers()
-        if self.command != "HEAD":
-            self.wfile.write(body[: len(body) // 2] if cut else body)
+        sent = b"" if self.command == "HEAD" else body[: len(body) // 2] if cut else body
+        self.wfile.write(self.head(status, len(body), headers) + sent)
         self.close_connection |= cut
 
     def do_GET(self):
         server, (path, _, query) = self.server, re.sub("^http://[^/]*", "", self.path).partition("?")
-        path, asked = urllib.parse.unquote(path), dict(urllib.parse.parse_qsl(query))
+        path, asked = urllib.parse.unquote(path), dict(urllib.parse.parse_qsl(query)) if query else {}
         with server.lock:
             server.last_headers = self.headers
             fault = server.fault(path)
@@ -113,7 +132,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             self.listing(asked, fault)
         else:
             name = key_in(path)
-            if (server.root / name).is_file():
+            if os.path.isfile(f"{server.root}/{name}"):
                 self.file(name, fault)
             elif (server.root / name).is_dir() and server.has_index_pages and name == path[1:]:
                 self.index_page(server.root / name)
@@ -128,7 +147,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         self.reply(200, links.encode(), {"Content-Type": "text/html"})
 
     def file(self, name, fault):
-        status = (self.server.root / name).stat()
+        status = os.stat(path := f"{self.server.root}/{name}")
         start, stop, code, headers = 0, status.st_size, 200, _about(status.st_mtime_ns)
         if self.server.gzipped:
             headers["x-goog-stored-content-encoding"] = "gzip"
@@ -145,7 +164,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         with self.server.lock:
             self.server.sent[name] += stop - start
             self.server.asked[name] += 1
-        with (self.server.root / name).open("rb") as file:
+        with open(path, "rb", buffering=0) as file:
             self.reply(code, os.pread(file.fileno(), stop - start, start), headers, cut=fault == "short")
 
     def listing(self, asked, fault):

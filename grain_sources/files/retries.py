@@ -8,6 +8,7 @@ import errno
 import logging
 import os
 import random
+import threading
 import time
 from collections.abc import Callable, Iterator, Sized
 from typing import Any, TypeVar
@@ -56,17 +57,17 @@ def raise_if_io_error(error: object) -> None:
             raise OSError(number, str(error)) from None
 
 
-_tally: contextvars.ContextVar[list[None]] = contextvars.ContextVar("tally")
+_block: contextvars.ContextVar[tuple[list[None], threading.Event | None]] = contextvars.ContextVar("block")
 
 
 @contextlib.contextmanager
-def counted() -> Iterator[Sized]:
-    """Yields an object whose length is the number of retries made so far in this block."""
-    token = _tally.set(tally := list[None]())
+def counted(stop: threading.Event | None = None) -> Iterator[Sized]:
+    """Yields an object whose length is the number of retries made so far in this block. They end once `stop` is set."""
+    token = _block.set((tally := list[None](), stop))
     try:
         yield tally
     finally:
-        _tally.reset(token)
+        _block.reset(token)
 
 
 def retrying(action: Callable[..., T], *arguments: Any) -> T:
@@ -82,13 +83,14 @@ def retrying(action: Callable[..., T], *arguments: Any) -> T:
         except (*PERMANENT_ERRORS, Unreachable):
             raise
         except OSError as error:
-            tries += 1
+            tries, (tally, stop) = tries + 1, _block.get(([], None))
             request = error if isinstance(error, RequestFailed) else None
             if request and (gate := request.gate):
                 refusals, served = 1 + refusals * (gate.served == served), gate.served
             else:
                 failures, gate = failures + 1, None
-            if failures > len(_WAITS) or refusals > len(_WAITS) + _THROTTLED_WAITS * bool(_WAITS):
+            is_hopeless = failures > len(_WAITS) or refusals > len(_WAITS) + _THROTTLED_WAITS * bool(_WAITS)
+            if is_hopeless or (stop and stop.is_set()):
                 if request:
                     cause = f"{tries} requests failed ({request.cause})"
                     raise Unreachable(f"{request.where}: {cause}. Check the connection and the server.") from None
@@ -99,6 +101,6 @@ def retrying(action: Callable[..., T], *arguments: Any) -> T:
         if gate and not gate.has_warned and (asked > _WAITS[-1] or tries > len(_WAITS)):
             gate.has_warned = True
             logging.getLogger("viewgrain").warning("%s. The server asks for fewer requests, so they wait.", request)
-        _tally.get([]).append(None)
+        tally.append(None)
         with gate.closed() if gate and asked else contextlib.nullcontext():
             time.sleep(asked + waits[min(tries if gate else failures, len(waits)) - 1] * _jitter.uniform(0.5, 1.5))

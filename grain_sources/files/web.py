@@ -130,6 +130,25 @@ def _pause(headers: Mapping[str, str]) -> float:
     return max((float(quota.get("t", 0)) for quota in quotas if quota.get("r") == "0"), default=0.0)
 
 
+class _Response(http.client.HTTPResponse):
+    """Keeps its headers in a dict, by lower-case name. The usual email parser takes a third of a request's CPU time."""
+
+    fields: dict[str, str]
+
+    def begin(self) -> None:
+        self.status = 100
+        while self.status < 200:  # Interim replies, such as early hints, are skipped.
+            version, self.status, _ = self._read_status()  # type: ignore[attr-defined]
+            lines: list[bytes] = http.client._read_headers(self.fp)  # type: ignore[attr-defined]
+        fields = (line.decode("latin-1").partition(":") for line in lines)
+        self.fields = {name.lower(): value.strip() for name, _, value in fields}
+        self.chunked, self.chunk_left = "chunked" in self.fields.get("transfer-encoding", "").lower(), None
+        length = self.fields.get("content-length")
+        self.length = None if self.chunked or length is None else int(length)
+        is_open_ended = self.length is None and not self.chunked
+        self.will_close = is_open_ended or version != "HTTP/1.1" or "close" in self.fields.get("connection", "").lower()
+
+
 class _Origin:
     """The connections to one server, through the environment's proxy. urllib3 would double a request's CPU time."""
 
@@ -161,13 +180,14 @@ class _Origin:
             path, headers = f"http://{self._host}{path}", headers | self._login
         exchange = self._exchange(path, {"User-Agent": "viewgrain"} | headers)
         response = next(exchange)
-        return response.status, {name.lower(): value for name, value in response.headers.raw_items()}, exchange
+        return response.status, response.fields, exchange
 
     def _exchange(self, path: str, headers: dict[str, str]) -> Iterator[Any]:
         """Yields the response, and then its body. The connection is kept only if the body is read to its end."""
         connection = self._connection()
         try:
             connection.request("GET", path, headers=headers)
+            connection.response_class = _Response
             with connection.getresponse() as response:
                 yield response
                 yield from iter(lambda: response.read(BLOCK_BYTES), b"")

@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import contextvars
 import dataclasses
 import functools
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import wait
 from typing import Any, cast
 
 import grain
@@ -18,7 +16,7 @@ import numpy as np
 
 from viewgrain.core import memory
 from viewgrain.core.arrays import Array
-from viewgrain.core.columns import row_of
+from viewgrain.core.columns import picture_name, row_of
 from viewgrain.core.drawing import Drawing, draw_column, drawn
 from viewgrain.core.errors import DataError
 from viewgrain.core.limits import ENDLESS
@@ -79,6 +77,8 @@ class Loader:
         self.steps = self.schedule.steps(self.length, batch_size)
         self.overlaps = False
         """Whether a batch's rows are loaded concurrently, because each waits for the network."""
+        self.fetches_pictures = False
+        """Whether only the fetching is concurrent, since each record is one picture, and the steps take columns."""
         self.judge, self._filler = Judge(batch_size), Filler.of(dataset)
         self._plain = graph.with_maps_as_steps(dataset)
         if isinstance(order := getattr(graph.behind_maps(dataset), "order", None), Order):
@@ -111,6 +111,11 @@ class Loader:
                 dataset[(step * self.batch_size + int(self.rows[0])) % len(dataset)]
         return overlap.reads() > before
 
+    def has_only_pictures(self) -> bool:
+        with contextlib.suppress(Exception):  # It is raised by the batch that needs it.
+            return all(leaf.takes_pictures and picture_name(leaf.read_record(0)) for leaf in self.leaves)
+        return False
+
     def batch_bytes(self) -> int:
         """Estimates the size of this host's rows of a batch, from one sample of each dataset."""
         copies = (pickling.copy_of_user_code(dataset) or dataset for dataset in self.leaves)
@@ -133,7 +138,7 @@ class Loader:
         builder = _BatchBuilder(self, start + offsets[offsets < len(self.dataset) - start], len(offsets), empty, stop)
         token = current_batch.set(BatchInfo(step, choice))
         try:
-            with counted() as tally:
+            with counted(stop) as tally:
                 batch = builder.loaded.batch = builder.build(self._plain)
         except StopIteration as error:  # The caller would mistake it for the end of the data.
             raise RuntimeError(f"A transform raised StopIteration at step {step}.") from error
@@ -179,7 +184,7 @@ class _BatchBuilder:
             records = part.record_numbers(positions)
             if isinstance(part.order, Order) and (catalog := catalog_of(part.records)) and catalog.is_remote:
                 part.order.fetch_ahead(part.records, positions, part.random_seed)
-            if part.takes_pictures and not self._loader.overlaps:
+            if part.takes_pictures and (self._loader.fetches_pictures or not self._loader.overlaps):
                 self._add_pictures(part, rows, positions, records)
             elif (columns := self._columns(part, positions, records)) is None:
                 self._add_rows(part, rows, positions, part.row, records.tolist())
@@ -215,9 +220,10 @@ class _BatchBuilder:
 
     def _add_pictures(self, stream: Stream, rows: Array, positions: Array, records: Array) -> None:
         """Adds rows of pictures as columns, in chunks of about `_MOST_HELD_BYTES` of encoded data."""
+        read = _fetched_ahead(stream, records.tolist()) if self._loader.overlaps else None
         while len(rows):
             self._raise_if_stopped()
-            count, columns = stream.pictures(positions, records, _MOST_HELD_BYTES)
+            count, columns = stream.pictures(positions, records, _MOST_HELD_BYTES, read)
             if columns is None:
                 self._add_rows(stream, rows[:count], positions[:count], stream.row, records[:count].tolist())
             else:
@@ -321,15 +327,30 @@ def _row_threads(process: int) -> tuple[Pool, threading.Semaphore]:
     return Pool(ROWS_AT_ONCE), threading.Semaphore(turns)
 
 
+def _fetched_ahead(stream: Stream, records: list[int]) -> Callable[[int], Any]:
+    """Fetches these records' pictures concurrently, and returns a function like `stream.read_record`."""
+
+    def fetch(record: int) -> Any:
+        if name := picture_name(view := stream.read_record(record)):
+            view.fields[name].stored.data()
+        return view
+
+    pool, _ = _row_threads(os.getpid())
+    jobs = {record: pool.submit(retrying, fetch, record) for record in dict.fromkeys(records)}
+    for job in reversed(jobs.values()):  # The last is likely to end last, so this thread is woken few times.
+        job.wait()
+    return lambda record: jobs[record].result()
+
+
 @contextlib.contextmanager
 def _run_concurrently(tasks: Sequence[Callable[[], Any]]) -> Iterator[Iterable[Callable[[], Any]]]:
     """Starts all the tasks, and yields a callable for each one's result. No task is running once the block exits."""
     pool, turns = _row_threads(os.getpid())
-    futures = collections.deque(
-        pool.submit(functools.partial(contextvars.copy_context().run, overlap.taking_turns, turns, task))
-        for task in tasks
-    )
+    jobs = collections.deque(pool.submit(overlap.taking_turns, turns, task) for task in tasks)
     try:
-        yield (futures.popleft().result for _ in tasks)
+        yield (jobs.popleft().result for _ in tasks)
     finally:
-        wait([future for future in futures if not future.cancel()])
+        for job in jobs:
+            job.is_wanted = False
+        for job in jobs:
+            job.wait()

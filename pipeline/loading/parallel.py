@@ -22,6 +22,8 @@ _THREADS_PER_WORKER = 2
 _MOST_THREADS = 8
 # With this few cores or samples, workers do not repay the seconds that they take to start.
 _FEW_CORES, _FEW_SAMPLES = 4, 4096
+# A remote batch waits for its slowest request, often a repeated one, for longer than it takes to build.
+_REMOTE_BATCHES = 4
 _INTERPRETER_BYTES = 2**28
 
 
@@ -72,6 +74,7 @@ def choose(
         threads = min(-(-busy // max(workers, 1)), _MOST_THREADS)
         if remote_rows:  # Keep several batches in flight, so that one slow row does not leave the network idle.
             batches = min(1 + -(-ROWS_AT_ONCE // remote_rows), 2 * _MOST_THREADS)
+            batches = max(batches, min(_REMOTE_BATCHES, batches_fit // max(workers, 2) - 1))
             threads = max(threads, batches if workers else 2 * batches)
     return _Plan(workers, threads)
 
@@ -83,6 +86,7 @@ def start(
     cores = max(1, min(machine.usable_cores() // sharers, len(steps)))
     memory = machine.usable_memory() // sharers
     loader.overlaps = threads != 0 and loader.reads_remotely(steps.start)
+    loader.fetches_pictures = loader.overlaps and loader.has_only_pictures()
     plan = functools.partial(
         choose,
         threads=threads,

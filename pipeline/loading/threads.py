@@ -6,10 +6,10 @@ Grain's prefetchers are not used. Closing them leaves their work running, and a 
 from __future__ import annotations
 
 import collections
+import contextvars
 import threading
 import time
 from collections.abc import Callable, Iterable
-from concurrent.futures import Future
 from queue import SimpleQueue
 from typing import Any, Generic, TypeVar
 
@@ -88,27 +88,51 @@ class _PoolThread(threading.Thread):
     pass
 
 
+class Job(Generic[_Result]):
+    """A task in a `Pool`, run in its caller's context. A `Future` costs several times as much to make and to end."""
+
+    is_wanted = True
+    _outcome: Any
+
+    def __init__(self, task: Callable[..., _Result], *arguments: Any) -> None:
+        self._call, self._context, self._running = (task, *arguments), contextvars.copy_context(), threading.Lock()
+        self._running.acquire()
+
+    def run(self) -> None:
+        try:
+            self._outcome = self.is_wanted and self._context.run(*self._call), None
+        except BaseException as error:  # noqa: BLE001 (It is raised when its row is due.)
+            self._outcome = None, error
+        self._running.release()
+
+    def wait(self) -> None:
+        with self._running:
+            pass
+
+    def result(self) -> _Result:
+        self.wait()
+        result: _Result
+        result, error = self._outcome
+        if error is not None:
+            raise error
+        return result
+
+
 class Pool:
     """A thread pool that lasts as long as the process. Unlike `ThreadPoolExecutor`, it never delays the exit."""
 
     def __init__(self, threads: int) -> None:
-        self._jobs: SimpleQueue[tuple[Callable[[], Any], Future[Any]]] = SimpleQueue()
+        self._jobs: SimpleQueue[Job[Any]] = SimpleQueue()
         for _ in range(threads):
             _PoolThread(target=self._serve, name="viewgrain-row", daemon=True).start()
 
-    def submit(self, task: Callable[[], _Result]) -> Future[_Result]:
-        self._jobs.put((task, future := Future[_Result]()))
-        return future
+    def submit(self, task: Callable[..., _Result], *arguments: Any) -> Job[_Result]:
+        self._jobs.put(job := Job(task, *arguments))
+        return job
 
     def _serve(self) -> None:
         while True:
-            task, future = self._jobs.get()
-            if future.set_running_or_notify_cancel():
-                try:
-                    future.set_result(task())
-                except BaseException as error:  # noqa: BLE001 (It is raised when its row is due.)
-                    future.set_exception(error)
-            del task, future  # An idle thread must not keep a sample alive.
+            self._jobs.get().run()
 
 
 def wait_for_all_threads(timeout: float) -> None:

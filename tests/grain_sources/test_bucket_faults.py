@@ -6,6 +6,7 @@ import fcntl
 import gzip
 import io
 import ipaddress
+import itertools
 import os
 import pickle
 import shutil
@@ -320,3 +321,20 @@ def test_of_conditional_writers_one_wins(web, s3_server, kind):
         url.remove()
         with pytest.raises(FileExistsError):
             url.write(io.BytesIO(b"third"), replacing=second)
+
+
+def test_chunked_replies_after_early_hints(web, root, monkeypatch):
+    def reply(handler, status, body=b"", headers=(), cut=False):
+        head = handler.head(status, 0, headers).replace(b"Content-Length: 0", b"Transfer-Encoding: chunked")
+        chunks = b"".join(b"%x\r\n%s\r\n" % (len(part), part) for part in (body[:1], body[1:]) if part)
+        handler.wfile.write(
+            b"HTTP/1.1 103 Early Hints\r\nLink: </x>\r\n\r\n" + head + chunks + b"0\r\n\r\n" * (not cut)
+        )
+        handler.close_connection = cut
+
+    write_files(root / "data", FILES)
+    monkeypatch.setattr(web.RequestHandlerClass, "reply", reply)
+    faults = itertools.cycle([None, None, "short"])
+    source = opened(web, "http", "data")
+    web.fault = lambda path: next(faults)
+    assert_same(samples(source), EXPECTED)

@@ -1,6 +1,7 @@
 """Servers that ask for fewer requests, and whether a dataset is remote at all."""
 
 import itertools
+import os
 import threading
 
 import grain
@@ -78,6 +79,27 @@ def test_a_ratelimit_header_holds_back_every_request(web, monkeypatch):
     assert during == [(55, True, 0)]
 
 
+def test_closing_an_iterator_does_not_wait_out_the_throttling(web):
+    """Another request is served between any two tries, so they would go on for ever."""
+    iterator = iter(vg.batches(vg.recipes.classification(opened(web, "http", "data.tar"), size=8), 2, workers=0))
+    gate, refused = throttle.gate(os.getpid(), web.url.removeprefix("http://")), threading.Event()
+    earlier = threading.enumerate()
+
+    def refuse(path):
+        if any(thread.name == "viewgrain" and thread not in earlier for thread in threading.enumerate()):
+            gate.served += 1
+            refused.set()
+            return 429
+        return None
+
+    web.fault = refuse
+    iterator.start_prefetch()
+    assert refused.wait(30)
+    (closing := threading.Thread(target=iterator.close, daemon=True)).start()
+    closing.join(30)
+    assert not closing.is_alive()
+
+
 class Crowd:
     """Counts the requests that a server holds at once."""
 
@@ -107,11 +129,10 @@ def test_workers_share_the_hosts_limit(web, monkeypatch):
     batches = vg.batches(vg.recipes.classification(opened(web, "http", "data.tar"), size=8), 32, workers=2)
     batches._sharers, iterator = 128, iter(batches)
     monkeypatch.setattr(parallel.machine, "usable_memory", lambda: 2**44)
-    next(iterator)
     crowd = Crowd(web)
     take(iterator, 3)
     iterator.close()
-    assert 2 <= max(crowd.sizes) <= 4
+    assert 2 <= max(crowd.sizes) <= 4 + 1  # This process reads a few samples too, one by one.
 
 
 class Own:
