@@ -12,12 +12,13 @@ from typing import Any, TypeVar
 from viewgrain.core.errors import DataError
 from viewgrain.grain_sources.files import clouds, throttle
 from viewgrain.grain_sources.files.buckets import Bucket
-from viewgrain.grain_sources.files.clients import Client, Failure, Refusal
+from viewgrain.grain_sources.files.clients import Failure, Refusal
 from viewgrain.grain_sources.files.file import changed, missing
 from viewgrain.grain_sources.files.retries import Denied, RequestFailed, Unreachable, retrying
 from viewgrain.grain_sources.files.web import Web
 
 T = TypeVar("T")
+Client = Bucket | Web
 
 _TIMEOUT_SECONDS = 20.0
 SCHEMES = clouds.OPTIONS | dict.fromkeys(("http", "https"), ("headers", "ca_certs"))
@@ -25,7 +26,7 @@ SCHEMES = clouds.OPTIONS | dict.fromkeys(("http", "https"), ("headers", "ca_cert
 _THROTTLED = (429, 503)
 
 # By process, since a fork must neither use nor close its parent's connections.
-_clients: dict[tuple[int, str], Client] = {}
+_clients: dict[tuple[int, str, str], Client] = {}
 _locks: dict[int, threading.Lock] = {}
 
 
@@ -63,12 +64,12 @@ def checked(scheme: str, given: Mapping[str, Any]) -> dict[str, Any]:
 
 
 class Access:
-    """One bucket or web server, with the parts of a URL that may be secret: login, query and storage options."""
+    """The parts of a URL that may be secret (login, query and storage options), kept apart from its text."""
 
-    def __init__(self, scheme: str, host: str, options: dict[str, Any], login: str, query: str) -> None:
-        self.scheme, self.host, self.options, self.login, self.query = scheme, host, options, login, query
+    def __init__(self, scheme: str, options: dict[str, Any], login: str, query: str) -> None:
+        self.scheme, self.options, self.login, self.query = scheme, options, login, query
         self.learned: dict[str, Any] = {}
-        self._identity = repr((scheme, host, options))
+        self._identity = repr((scheme, options))
 
     @property
     def server(self) -> tuple[Any, ...]:
@@ -79,61 +80,59 @@ class Access:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"learned": dict(self.learned)}  # Another thread may add to it.
 
-    def _client(self, outdated: Client | None = None) -> Client:
-        """Returns the client that this process shares for this server and these options, unless it is `outdated`."""
-        key = os.getpid(), self._identity
+    def _client(self, host: str, outdated: Client | None = None) -> Client:
+        """Returns the client that this process shares for this host and these options, unless it is `outdated`."""
+        key = os.getpid(), host, self._identity
         with _locks.setdefault(key[0], threading.Lock()):
             if _clients.get(key, outdated) is outdated:
-                _clients[key] = self._new_client()
+                is_bucket = self.scheme in clouds.OPTIONS
+                try:
+                    _clients[key] = (
+                        Bucket(self.scheme, host, self.options, self.learned) if is_bucket else Web(self.options)
+                    )
+                except ImportError as error:
+                    needs = f"{self.scheme}:// needs {error.name}"
+                    raise ImportError(f"{needs}. Install viewgrain's extra `buckets`.") from None
             return _clients[key]
 
-    def _new_client(self) -> Client:
-        if self.scheme not in clouds.OPTIONS:
-            return Web(self.options)
-        try:
-            return Bucket(self.scheme, self.host, self.options, self.learned)
-        except ImportError as error:
-            raise ImportError(f"{self.scheme}:// needs {error.name}. Install viewgrain's extra `buckets`.") from None
-
-    def attempt(self, where: str, request: Callable[[Any], T]) -> T:
+    def attempt(self, url: str, request: Callable[[Any], T]) -> T:
         """Returns `request(client)`, within the limit on requests in flight, and retrying transient failures."""
-        client, gate, is_renewed = self._client(), throttle.gate(os.getpid(), self.host), False
+        return retrying(lambda: self._once(url, url.split("/", 3)[2], request))
 
-        def send() -> T:
-            nonlocal client, is_renewed
-            if client.is_signed:
-                self.learned["is_signed"] = True
-            elif "is_signed" in self.learned and not (client := self._client(client)).is_signed:
-                # Metadata servers fail when many workers ask at once, and a worker must not go on anonymously.
-                raise Failure("the credentials that vg.open found are missing in this process")
-            try:
-                return request(client)
-            except Refusal as refusal:
-                if is_renewed or not client.is_outdated(refusal, self.learned):
-                    raise
-            client, is_renewed = self._client(client), True
-            return send()
-
-        def once() -> T:
-            status = 0
-            gate.enter()
-            try:
-                result, status = send(), 200
-                return result
-            except (DataError, Unreachable, TypeError):
+    def _once(self, url: str, host: str, request: Callable[[Any], T]) -> T:
+        client, gate, status = self._client(host), throttle.gate(os.getpid(), host), 0
+        gate.enter()
+        try:
+            result = self._signed(client, host, request) if isinstance(client, Bucket) else request(client)
+            status = 200
+            return result
+        except (DataError, Unreachable, TypeError):
+            raise
+        except Refusal as refusal:
+            status, failure = refusal.status, self._error_for(url, refusal, gate)
+        except Exception as error:  # The libraries share no base class.
+            if isinstance(error, OSError) and error.errno:  # A local error, such as a full disk.
                 raise
-            except Refusal as refusal:
-                status, failure = refusal.status, self._error_for(where, refusal, gate)
-            except Exception as error:  # The libraries share no base class.
-                if isinstance(error, OSError) and error.errno:  # A local error, such as a full disk.
-                    raise
-                cause = self._without_secrets(str(error)) if isinstance(error, Failure) else type(error).__name__
-                failure = RequestFailed(where, cause)
-            finally:
-                gate.leave(served=status == 200, throttled=status in _THROTTLED)
-            raise failure
+            cause = self._without_secrets(str(error)) if isinstance(error, Failure) else type(error).__name__
+            failure = RequestFailed(url, cause)
+        finally:
+            gate.leave(served=status == 200, throttled=status in _THROTTLED)
+        raise failure
 
-        return retrying(once)
+    def _signed(self, bucket: Any, host: str, request: Callable[[Any], T], may_renew: bool = True) -> T:
+        """Sends a request to a bucket, and once more from a new client if the token or the region was refused."""
+        if bucket.is_signed:
+            self.learned["is_signed"] = True
+        elif "is_signed" in self.learned:
+            # Metadata servers fail when many workers ask at once, and a worker must not go on anonymously.
+            self._client(host, bucket)
+            raise Failure("the credentials that vg.open found are missing in this process")
+        try:
+            return request(bucket)
+        except Refusal as refusal:
+            if not (may_renew and bucket.is_outdated(refusal, self.learned)):
+                raise
+        return self._signed(self._client(host, bucket), host, request, may_renew=False)
 
     def _error_for(self, where: str, refusal: Refusal, gate: throttle.Gate) -> Exception:
         status, cause = refusal.status, self._without_secrets(str(refusal))
@@ -142,7 +141,7 @@ class Access:
         if status in (404, 410):
             return NotFound(*missing(where).args)
         if status in (409, 412):
-            return Conflict(f"{where}: another writer was first ({cause})")
+            return Conflict(f"{where}: the object's state does not allow this request ({cause}).")
         if status == 416:
             return BeyondTheEnd(*changed(where).args)
         if status in (401, 403):

@@ -8,6 +8,7 @@ import importlib.util
 import os
 import re
 import shutil
+import sys
 import tempfile
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -35,16 +36,17 @@ _IMPORTER = os.getpid()
 
 
 @functools.cache
-def _obstore(process: int) -> Any:
-    """Returns obstore's extension module. A fork loads a copy of it, since the parent's would wait for lost threads."""
-    from obstore import _obstore
+def _obstore(process: int) -> tuple[Any, Any]:
+    """Returns obstore's functions and stores. A fork loads a copy, since the parent's would wait for lost threads."""
+    import obstore
 
     if process == _IMPORTER:
-        return _obstore
+        return obstore, obstore.store
+    library = str(sys.modules["obstore._obstore"].__file__)
     with tempfile.TemporaryDirectory() as folder:
-        spec: Any = importlib.util.spec_from_file_location("_obstore", shutil.copy(_obstore.__file__, folder))
+        spec: Any = importlib.util.spec_from_file_location("_obstore", shutil.copy(library, folder))
         spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
-    return module
+    return module, vars(module)["_store"]
 
 
 class Bucket:
@@ -54,7 +56,8 @@ class Bucket:
     """
 
     def __init__(self, scheme: str, name: str, options: Mapping[str, Any], learned: dict[str, Any]) -> None:
-        self._obstore, self._where, self._name = _obstore(os.getpid()), f"{scheme}://{name}", name
+        self._obstore, self._stores = _obstore(os.getpid())
+        self._where, self._name = f"{scheme}://{name}", name
         self._settings: clouds.Settings = getattr(clouds, scheme)(name, options, learned)
         self.is_signed = not self._settings.config.get("skip_signature")
         self._found_no_credentials = not (self.is_signed or options.get("anon") or options.get("token"))
@@ -63,7 +66,7 @@ class Bucket:
 
     def _store(self, retries: int, **timeouts: Any) -> Any:
         settings, backoff = self._settings, {"init_backoff": datetime.timedelta(seconds=0.02)}
-        return getattr(self._obstore._store, settings.store)(
+        return getattr(self._stores, settings.store)(
             self._name,
             config=settings.config,
             client_options=settings.client_options | timeouts | {"allow_http": True, "connect_timeout": self._timeout},
@@ -116,6 +119,7 @@ class Bucket:
             yield from iter(functools.partial(self._call, next, result.stream(BLOCK_BYTES), None), None)
 
     def entries(self, folder: Address, whole_tree: bool) -> Entries:
+        """Lists a folder, and with `whole_tree` all that is below it."""
         if whole_tree:
             objects, folders = self._call(self._obstore.list(self._listing, folder.text).collect), []
         else:
@@ -168,6 +172,7 @@ class Bucket:
         self._call(self._obstore.delete, self._once, address.text)
 
     def is_outdated(self, refusal: Refusal, learned: dict[str, Any]) -> bool:
+        """Returns whether a new client may fare better, with a new token or with what this adds to `learned`."""
         if refusal.status in (301, 401) or refusal.code in ("ExpiredToken", *clouds.WRONG_REGION):
             self._settings.renew(refusal, learned)
             return True

@@ -7,7 +7,7 @@ import re
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 BLOCK_BYTES = 2**20
 _MESSAGE = re.compile(r'<Message>([^<\n]*)|"(?:message|error)":\s*"([^"]*)"|\A([^<{\n]*)$', re.MULTILINE)
@@ -71,25 +71,6 @@ class Refusal(Exception):
 
 class Failure(Exception):
     """A request got no reply. Its text may be shown, unlike a library's, which may quote a signed URL."""
-
-
-class Client(Protocol):
-    """Sends requests to one bucket or web server."""
-
-    is_signed: bool
-    """Whether it signs its requests with a cloud's credentials."""
-
-    def get(self, address: Address, span: tuple[int, int] | None = None) -> Reply:
-        """Fetches an object, or the bytes from one offset up to another."""
-
-    def entries(self, folder: Address, whole_tree: bool) -> Entries:
-        """Lists a folder. With `whole_tree`, a bucket lists all that is below it."""
-
-    def peek(self, folder: Address, after: str = "") -> Iterable[str]:
-        """Returns some of the names below a folder, in one request. A bucket gives the first that follow `after`."""
-
-    def is_outdated(self, refusal: Refusal, learned: dict[str, Any]) -> bool:
-        """Returns whether a new client may fare better, with a new token or with what this adds to `learned`."""
 
 
 def inflated(blocks: Iterable[bytes]) -> Iterator[bytes]:

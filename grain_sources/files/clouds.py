@@ -116,6 +116,7 @@ def gs(bucket: str, options: Mapping[str, Any], learned: Mapping[str, Any]) -> S
     from google.auth.transport.requests import Request
 
     scopes = [f"https://www.googleapis.com/auth/devstorage.{options.get('access', 'full_control')}"]
+    credentials: Any
     credentials, project = _google_credentials("anon" if options.get("anon") else options.get("token"), scopes)
     config: dict[str, Any] = {"skip_signature": credentials is None}
     if endpoint := options.get("endpoint_url") or os.environ.get("STORAGE_EMULATOR_HOST"):
@@ -132,7 +133,7 @@ def gs(bucket: str, options: Mapping[str, Any], learned: Mapping[str, Any]) -> S
         return _renewed(token=credentials.token if credentials else "")
 
     def renew(refusal: Refusal, learned: dict[str, Any]) -> None:
-        if credentials and credentials is options.get("token"):  # A new client would get the same object.
+        if credentials is not None and credentials is options.get("token"):  # A new client would get the same object.
             with contextlib.suppress(RefreshError):
                 credentials.refresh(Request())
 

@@ -17,9 +17,9 @@ import xxhash
 from viewgrain.core.errors import DataError
 from viewgrain.core.limits import MAX_MEMBER_BYTES
 from viewgrain.grain_sources.files import copies
-from viewgrain.grain_sources.files.access import SCHEMES, Access, BeyondTheEnd, Conflict, NotFound, checked
+from viewgrain.grain_sources.files.access import SCHEMES, Access, BeyondTheEnd, Client, Conflict, NotFound, checked
 from viewgrain.grain_sources.files.buckets import Bucket
-from viewgrain.grain_sources.files.clients import Address, Client, Entries, Facts
+from viewgrain.grain_sources.files.clients import Address, Entries, Facts
 from viewgrain.grain_sources.files.file import File, Listing, changed, missing, too_large, truncated
 from viewgrain.grain_sources.files.handles import Handle
 from viewgrain.grain_sources.files.local import LocalFile
@@ -235,10 +235,12 @@ class Url(File):
             output.writelines(overlapped(part, range(0, self.size, _MOST_BYTES), 8))
 
     def _entries(self, whole_tree: bool = False) -> Entries:
-        return self.attempt(lambda client: client.entries(self.address("/"), whole_tree))
+        entries: Entries = self.attempt(lambda client: client.entries(self.address("/"), whole_tree))
+        return entries
 
     def _peek(self, after: str = "") -> Iterable[str]:
-        return self.attempt(lambda client: client.peek(self.address("/"), after))
+        """Returns some of the names below this folder, in one request. A bucket gives the first that follow `after`."""
+        return self._entries() if self.is_web else self.attempt(lambda client: client.peek(self.address("/"), after))
 
     def children(self) -> list[str]:
         with contextlib.suppress(NotFound):
@@ -350,7 +352,7 @@ class _ReadAhead:
 def parse(text: str) -> Url:
     """Parses a URL that a user gave, and attaches the current session's storage options."""
     scheme, _, rest = text.partition("://")
-    scheme = {"gcs": "gs", "s3a": "s3", "abfs": "az"}.get(scheme.lower(), scheme.lower())
+    scheme = {"gcs": "gs", "s3a": "s3"}.get(scheme.lower(), scheme.lower())
     if scheme not in SCHEMES:
         raise ValueError(f"{scheme}:// is not known. Give a path, or an address of {', '.join(SCHEMES)}.")
     login = query = path = ""
@@ -363,7 +365,7 @@ def parse(text: str) -> Url:
     if not (host := rest.partition("/")[0]) or "@" in host:
         raise ValueError(f"{scheme}:// must be followed by a bucket or a host. Keys go in storage_options.")
     url = Url(f"{scheme}://{rest.rstrip('/')}")
-    url.access, url._as_given = Access(scheme, host, checked(scheme, _options_for(scheme)), login, query), path
+    url.access, url._as_given = Access(scheme, checked(scheme, _options_for(scheme)), login, query), path
     return url
 
 

@@ -15,21 +15,20 @@ import threading
 import time
 import urllib.parse
 import urllib.request
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from viewgrain.grain_sources.files.clients import BLOCK_BYTES, Address, Entries, Failure, Refusal, Reply, inflated
+from viewgrain.grain_sources.files.retries import Unreachable
 
 _LINK = re.compile(r"""<a\s[^>]*?href\s*=\s*(["'])(.*?)\1""", re.IGNORECASE)
 _CONTENT_RANGE = re.compile(r"bytes (\d+)-\d+/(\d+)")
-_MOST_HOPS, _MOST_REDIRECTS_KEPT = 8, 4096
+_MOST_HOPS, _MOST_HEADERS, _MOST_REDIRECTS_KEPT = 8, 1000, 4096
 _IDLE_SECONDS = 4.0  # Servers commonly close an idle connection after five.
 
 
 class Web:
     """An HTTP(S) client. It reuses a redirect's target until that fails, since Hugging Face rate-limits redirects."""
-
-    is_signed = False
 
     def __init__(self, options: Mapping[str, Any]) -> None:
         self._timeout, self._headers = options["timeout"], dict(options.get("headers", {}))
@@ -38,6 +37,7 @@ class Web:
         self._renewing = threading.Lock()
 
     def get(self, address: Address, span: tuple[int, int] | None = None) -> Reply:
+        """Fetches a file, or the bytes from one offset up to another."""
         return self.request(address, {"Range": f"bytes={span[0]}-{span[1] - 1}"} if span else {})
 
     def request(self, address: Address, headers: dict[str, str]) -> Reply:
@@ -98,12 +98,6 @@ class Web:
                 names.add(path.removeprefix(top))
         return {name: None for name in names if name.rstrip("/") and "/" not in name[:-1]}
 
-    def peek(self, folder: Address, after: str = "") -> Iterable[str]:
-        return self.entries(folder, False)
-
-    def is_outdated(self, refusal: Refusal, learned: dict[str, Any]) -> bool:
-        return False
-
 
 def _reply(status: int, headers: dict[str, str], body: Iterator[bytes]) -> Reply:
     length = int(headers["content-length"]) if "content-length" in headers else None
@@ -139,9 +133,12 @@ class _Response(http.client.HTTPResponse):
         self.status = 100
         while self.status < 200:  # Interim replies, such as early hints, are skipped.
             version, self.status, _ = self._read_status()  # type: ignore[attr-defined]
-            lines: list[bytes] = http.client._read_headers(self.fp)  # type: ignore[attr-defined]
-        fields = (line.decode("latin-1").partition(":") for line in lines)
-        self.fields = {name.lower(): value.strip() for name, _, value in fields}
+            self.fields = {}
+            while (line := self.fp.readline(2**16)) not in (b"\r\n", b"\n"):
+                if not line or len(self.fields) > _MOST_HEADERS:
+                    raise http.client.HTTPException
+                name, _, value = line.decode("latin-1").partition(":")
+                self.fields[name.lower()] = value.strip()
         self.chunked, self.chunk_left = "chunked" in self.fields.get("transfer-encoding", "").lower(), None
         length = self.fields.get("content-length")
         self.length = None if self.chunked or length is None else int(length)
@@ -155,7 +152,10 @@ class _Origin:
     def __init__(self, origin: str, timeout: float, tls: Any) -> None:
         scheme, _, self._host = origin.partition("://")
         proxy = None if urllib.request.proxy_bypass(self._host) else urllib.request.getproxies().get(scheme)
-        login, _, self._proxy = (proxy or "").rpartition("://")[2].rstrip("/").rpartition("@")
+        if proxy and "://" in proxy and not proxy.startswith("http://"):
+            raise Unreachable(f"{origin}: its proxy is not a plain HTTP one. Give {scheme}_proxy an http:// address.")
+        login, _, place = (proxy or "").removeprefix("http://").rstrip("/").rpartition("@")
+        self._proxy = place if re.search(r":\d+$|^$", place) else f"{place}:80"
         self._login = {"Proxy-Authorization": _basic_login(login)} if login else {}
         self._timeout, self._tls = timeout, tls if scheme == "https" else None
         self._idle: collections.deque[tuple[float, http.client.HTTPConnection]] = collections.deque()

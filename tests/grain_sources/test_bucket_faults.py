@@ -9,7 +9,9 @@ import ipaddress
 import itertools
 import os
 import pickle
+import select
 import shutil
+import socket
 import ssl
 import threading
 
@@ -217,7 +219,7 @@ def test_large_shards_go_to_s3_in_parts_with_the_extra_arguments(s3_server, tmp_
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Unverified HTTPS")
-def test_tls_with_a_certificate_of_ones_own(root, tmp_path):
+def test_tls_with_a_certificate_of_ones_own(root, tmp_path, monkeypatch):
     from cryptography import x509
     from cryptography.hazmat.primitives import hashes, serialization
     from cryptography.hazmat.primitives.asymmetric import ec
@@ -240,6 +242,28 @@ def test_tls_with_a_certificate_of_ones_own(root, tmp_path):
         for scheme in ("http", "gs", "s3"):
             with pytest.raises(OSError, match=r"SSLCertVerificationError|UnknownIssuer"):
                 opened(web, scheme, "data.tar")
+
+        def tunnel(handler):
+            tunnels.append(handler.path)
+            with socket.create_connection(web.server_address) as server:
+                handler.wfile.write(b"HTTP/1.1 200 OK\r\n\r\n")
+                ends = {server: handler.connection, handler.connection: server}
+                while data := (ready := select.select(list(ends), [], [])[0][0]).recv(2**16):
+                    ends[ready].sendall(data)
+            handler.close_connection = True
+
+        with servers.serving(tmp_path / "empty") as proxy:
+            monkeypatch.setattr(proxy.RequestHandlerClass, "do_CONNECT", tunnel, raising=False)
+            monkeypatch.setenv("https_proxy", proxy.url)
+            for name in ("no_proxy", "NO_PROXY", "HTTPS_PROXY"):
+                monkeypatch.delenv(name, raising=False)
+            for scheme, options in [
+                ("http", {"ca_certs": str(file)}),
+                ("s3", {"client_kwargs": {"verify": str(file)}}),
+            ]:
+                tunnels, options["timeout"] = [], 21  # Other options, so a new client.
+                assert_same(samples(opened(web, scheme, "data.tar", storage_options=options)), EXPECTED)
+                assert set(tunnels) == {web.url.removeprefix("https://")}
 
 
 def numbers(root, format="arrayrecord", count=8):

@@ -191,6 +191,16 @@ def test_the_marks_of_folders_are_no_files(s3_server, tmp_path):
         vg.open("s3://bucket/marks", storage_options=options)
 
 
+@pytest.mark.slow
+def test_a_pattern_over_buckets_reads_each(s3_server):
+    options, client = s3_server
+    for number in range(2):
+        client.mkdir(f"part-{number}")
+        client.pipe_file(f"part-{number}/name", b"%d" % number)
+    with Session(options):
+        assert [file.head(9) for file in paths.expand("s3://part-{0..1}/name")] == [b"0", b"1"]
+
+
 PROGRAM = """
 import os, signal, sys, threading, time, viewgrain as vg
 source = vg.open("gs://bucket/data.tar", storage_options={"endpoint_url": sys.argv[1], "token": "anon", "timeout": 600})
