@@ -15,6 +15,7 @@ import numpy as np
 from viewgrain.core.arrays import Array
 from viewgrain.core.errors import DataError
 from viewgrain.core.splits import Facts, Splits, roles_in
+from viewgrain.grain_sources.diagnostics import Diagnostics, combined
 
 Column: TypeAlias = Array | Callable[[Array], Array | None]
 
@@ -43,15 +44,13 @@ class Catalog(Facts):
         split_was_named: Whether the user chose the records with `split=`. If not, training leaves out held-out ones.
         roles_in_whole: For a subset, a function that says which of its records the whole has for training.
         about: Facts about the whole dataset, as JSON values.
-        notes: Advice that `viewgrain info` prints.
         files: A function that returns which files the layout uses, as positions from `store.in_top`. The key "" holds
             the files that it reads, and any other key is the reason for skipping those under it. `vg.open` warns about
             the remaining files.
-        doubts: Signs that the layout was detected wrongly. `vg.open` warns about them unless `layout=` is given.
+        diagnostics: What the layout has to say to `vg.open`, `viewgrain info` and `viewgrain check`.
         account: `vg.open`'s summary of which files were read or skipped, as JSON values.
         poses_as: The direction and axes of the poses in the files, before the layout converted them.
         corrections: The `vg.open` options that corrected poses or depth, with one entry for each time any were applied.
-        checks: Functions for `viewgrain check`. Each reads whole files and yields an error for each damaged one.
         stored_form: A function that returns the source that conversion writes in place of the records. It takes the
             source being converted, and that source's record indices in this catalog (None for all). The layout's
             `restore` undoes it when the converted dataset is opened.
@@ -78,6 +77,7 @@ class Catalog(Facts):
     notes: tuple[str, ...] = ()
     files: Callable[[], Mapping[str, Array]] | None = None
     doubts: tuple[str, ...] = ()
+    diagnostics: Diagnostics = Diagnostics()  # noqa: RUF009
     account: Mapping[str, Any] | None = None
     poses_as: tuple[str, str] = ("world_from_camera", "opencv")
     corrections: tuple[Mapping[str, Any], ...] = ()
@@ -88,6 +88,10 @@ class Catalog(Facts):
     is_foreign: bool = False
     slow_columns: frozenset[str] = frozenset()
     group_arrays: Mapping[str, Callable[[int], Any]] = dataclasses.field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        both = combined([self.diagnostics, Diagnostics(self.doubts, self.notes, self.checks)])
+        vars(self).update(both._asdict(), diagnostics=both)
 
     @property
     def is_remote(self) -> bool:
@@ -112,11 +116,11 @@ class Catalog(Facts):
         return np.zeros_like(rows) if shards is None else shards
 
     def amended(self, **changes: Any) -> Catalog:
-        """Returns a copy with these attributes replaced, except that `columns` and `checks` are added to its own."""
+        """Returns a copy with these attributes replaced, except that it keeps its `columns` and `diagnostics`."""
         changes["columns"] = {**self.columns, **changes.get("columns", {})}
         if "splits" in changes:  # Nobody has chosen among new splits yet.
             changes = {"split_was_named": False, "roles_in_whole": None} | changes
-        changes["checks"] = (*self.checks, *changes.get("checks", ()))
+        changes["diagnostics"] = combined([self.diagnostics, changes.get("diagnostics", Diagnostics())])
         return dataclasses.replace(self, **changes)
 
     def take(self, length: int, origin: Callable[[Array], Array]) -> Catalog:
@@ -229,9 +233,8 @@ class Catalog(Facts):
             group_arrays={name: functools.partial(group_array, name) for part in parts for name in part.group_arrays},
             splits=splits,
             about={k: v for k, v in first.about.items() if all(part.about.get(k) == v for part in parts)},
-            notes=tuple(dict.fromkeys(note for part in parts for note in part.notes))[:4],
+            diagnostics=combined(part.diagnostics for part in parts),
             poses_as=first.poses_as,
-            checks=tuple(check for part in parts for check in part.checks),
             stored_form=first.stored_form if len(forms) == 1 else _refuse_joined if len(forms - {None}) > 1 else None,
             inputs=tuple(path for part in parts for path in part.inputs),
             is_foreign=any(part.is_foreign for part in parts),

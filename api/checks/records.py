@@ -44,7 +44,7 @@ def report(source: Source) -> bool:
     """Prints each bad file and record, a summary, and verdicts on labels and cameras. Returns whether all passed."""
     files = left_out = records = 0
     is_safe = True
-    for error in (error for check in source.catalog.checks for error in check()):
+    for error in (error for check in source.catalog.diagnostics.checks for error in check()):
         files, left_out = (files, left_out + 1) if isinstance(error, LeftOut) else (files + 1, left_out)
         is_safe = is_safe and not isinstance(error, UnsafeToRead)
         print(error)

@@ -76,7 +76,10 @@ def _built(request: Request, ledger: Ledger, source: Source) -> dict[str, Any]:
         if unread and ledger.readings and all(reading.store.top is store for reading in ledger.readings):
             for kind, (example, remedy) in remedies.to_read(request, ledger, source, store, unread).items():
                 unexplained[kind] |= {"example": store.names[example], "remedy": remedy}
-    doubts = [*ledger.doubts, *(doubt for reading in ledger.readings for doubt in reading.source.catalog.doubts)]
+    doubts = [
+        *ledger.doubts,
+        *(doubt for reading in ledger.readings for doubt in reading.source.catalog.diagnostics.doubts),
+    ]
     # A layout that does not list its files may run the user's code, so its records are not sampled here.
     may_sample = bool(ledger.readings) and ledger.lists_files
     return {

@@ -96,9 +96,7 @@ class Parts:
             source = self._restored(open_converted(path))
             self._ledger.reasons.append("it has the manifest of vg.convert")
         else:
-            layout = next(
-                each for each in (*request.candidates, *registry.built_in().values()) if each.container == kind
-            )
+            layout = registry.built_in()[registry.OF_CONTAINER[kind]]
             source = self._read_by(layout, request.call(layout.open, path, f"{kind} datasets"))
         if request.layout not in (None, source.layout) or request.root is not None:
             raise ValueError(f"{path} is read as {source.layout}, which takes no other layout and no root.")

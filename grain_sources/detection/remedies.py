@@ -20,6 +20,7 @@ from viewgrain.grain_sources.detection.request import Request
 from viewgrain.grain_sources.detection.trees import Trees
 from viewgrain.grain_sources.files.names import PICTURES
 from viewgrain.grain_sources.files.session import current_session
+from viewgrain.grain_sources.layouts import registry
 from viewgrain.grain_sources.source import Source, spread
 from viewgrain.grain_sources.stores.store import Store
 
@@ -104,7 +105,7 @@ def _offers(request: Request, store: Store, unread: Array, in_use: set[str]) -> 
             with contextlib.suppress(DataError), _only_trying():
                 offers += [{}] * bool(choice.match(layout, tree))
         for offer in offers:
-            is_chosen = layout.name in in_use or (layout.implied_by in offer and not request.layout)
+            is_chosen = layout.name in in_use or (registry.IMPLIED_BY.get(layout.name) in offer and not request.layout)
             if (changes := {**({} if is_chosen else {"layout": layout.name}), **offer}) and changes not in seen:
                 seen.append(changes)
                 yield changes

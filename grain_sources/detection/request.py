@@ -49,12 +49,15 @@ class Request:
         """The layout that was named, or that an option implies. It reads a tree that no candidate detects."""
         if self.layout:
             return self.layouts.get(self.layout)
-        return next((each for each in self.layouts.values() if each.implied_by in self.options), None)
+        return next(
+            (self.layouts[name] for name, option in registry.IMPLIED_BY.items() if option in self.options), None
+        )
 
     @functools.cached_property
     def candidates(self) -> list[Layout]:
         if self.asked and not self.layout:
-            return [each for each in self.layouts.values() if self.asked.implied_by in own_options(each.open)]
+            option = registry.IMPLIED_BY[self.asked.name]
+            return [each for each in self.layouts.values() if option in own_options(each.open)]
         return [each for each in self.layouts.values() if self.layout in (None, each.name)]
 
     @property

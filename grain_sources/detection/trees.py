@@ -17,6 +17,8 @@ from viewgrain.grain_sources.detection import choice, split_folders
 from viewgrain.grain_sources.detection.ledger import Ledger, Reading
 from viewgrain.grain_sources.detection.request import Request, UnfitOptions
 from viewgrain.grain_sources.detection.wrapping import only_folder_of_pictures, top_folders, unwrapped
+from viewgrain.grain_sources.diagnostics import Diagnostics
+from viewgrain.grain_sources.layouts import registry
 from viewgrain.grain_sources.layouts.annotations import split_lists
 from viewgrain.grain_sources.layouts.layout import Evidence
 from viewgrain.grain_sources.layouts.splits import is_split_folder, mentioned_splits
@@ -75,7 +77,8 @@ class Trees:
         self.ledger.readings.append(Reading(store, layout, source))
         if store.handle is None:
             return source
-        return source.amended(columns={"handles": functools.partial(each_row, store.handle)}, checks=[store.damage])
+        handles = functools.partial(each_row, store.handle)
+        return source.amended(columns={"handles": handles}, diagnostics=Diagnostics(checks=(store.damage,)))
 
     def _splits(self, store: Store, matches: Sequence[choice.Match], outer: str | None) -> dict[str, str]:
         """Returns the folders to read one by one, unless a layout accounts for the whole tree on as good evidence."""
@@ -86,7 +89,7 @@ class Trees:
         splits = split_folders.found(request, store, outer)
         if (matches or request.wants_classes) and len(splits) == 1 and not is_split_folder(*splits):
             return {}  # A word in a lone folder's name counts only where the folder would become a class unasked.
-        if (option := request.asked and request.asked.implied_by) in request.options:
+        if (option := request.asked and registry.IMPLIED_BY.get(request.asked.name)) in request.options:
             # The option speaks of the whole tree, unless it names a file that the splits have for themselves.
             file = str(request.options[str(option)])
             is_own = any(file in unwrapped(request, store.under(folder)).names for folder in splits)

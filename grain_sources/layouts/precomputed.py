@@ -15,6 +15,7 @@ from viewgrain.core.tied import tied
 from viewgrain.core.view import View
 from viewgrain.core.warp import Warp
 from viewgrain.grain_sources.catalog import Catalog
+from viewgrain.grain_sources.diagnostics import Diagnostics
 from viewgrain.grain_sources.layouts.layout import Layout
 from viewgrain.grain_sources.records.converted import ConvertedSource, as_written
 from viewgrain.grain_sources.selection import doubled, has_mirrors
@@ -44,8 +45,8 @@ class _Precomputed(Rewritten):
         if len(self) == len(self.inner):
             return stored.amended(about=about)
         notes = ("It also holds the mirrored records, which xflip=True serves.",)
-        half = stored.take(len(self), lambda rows: rows)
-        return dataclasses.replace(half, about=about, notes=notes, stored_form=_with_its_mirrors)
+        half = stored.take(len(self), lambda rows: rows).amended(diagnostics=Diagnostics(notes=notes))
+        return dataclasses.replace(half, about=about, stored_form=_with_its_mirrors)
 
     def read(self, index: int) -> View:
         if index >= len(self.inner):

@@ -33,6 +33,17 @@ _MODULES = (
     *("columns.arrow", "columns.arrays", "pictures.pairs", "pictures.class_folders", "pictures.pictures"),
     *("precomputed", "objects.multi_object", "objects.movi", "columns.hdf5_columns", "columns.items", "columns.tfds"),
 )
+OF_CONTAINER = {
+    "numpy": "arrays",
+    "arrow": "arrow",
+    "hdf5": "hdf5_columns",
+    "arrayrecord": "arrayrecord_items",
+    "tfrecord": "tfrecord_items",
+    "tfds": "tfds",
+}
+"""The layout for each kind of container that holds records, not files. Its `open` takes the path."""
+IMPLIED_BY = {"label_file": "label_file", "pairs": "masks"}
+"""The option that selects each of these layouts, unless another that takes it is detected."""
 _registered: dict[str, Layout] = {}
 
 
