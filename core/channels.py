@@ -55,7 +55,7 @@ def _usualness(channels: int, height: int, width: int) -> int | None:
     """Scores a reading of a latent, or returns None if no picture has such sides. Any number of channels is in use."""
     if max(height, width) > _MOST_ASPECT * min(height, width):
         return None
-    are_few = channels <= _FEW_CHANNELS and channels < min(height, width)
+    are_few = channels <= _FEW_CHANNELS and (channels < min(height, width) or max(height, width) <= _FEW_CHANNELS)
     return 2 * are_few + (height == width) + (channels.bit_count() == 1)
 
 

@@ -15,7 +15,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from viewgrain.core.arrays import Array, Size
-from viewgrain.core.channels import content_of, moved, orders
 from viewgrain.core.codecs import is_encoded_picture
 from viewgrain.core.errors import DataError
 from viewgrain.core.fields.boxes import Boxes
@@ -70,8 +69,7 @@ def may_be_typed(name: str) -> bool:
 def may_need_typing(kinds: Mapping[str, str]) -> bool:
     """Returns whether `typed_again` can change a converted dataset's records, given its manifest's `fields`."""
     plain = {name: kind for name, kind in kinds.items() if kind not in _STORED_KINDS}
-    may_annotate = any(may_be_typed(name) or kind == "dict" for name, kind in plain.items())
-    return (may_annotate and "image" in (*kinds, *kinds.values())) or any(map(content_of, plain))
+    return "image" in (*kinds, *kinds.values()) and any(may_be_typed(n) or k == "dict" for n, k in plain.items())
 
 
 def typed_view(
@@ -95,17 +93,7 @@ def typed_view(
 
 
 def typed_again(view: View, where: str) -> View:
-    """Types a converted record that was written from plain arrays. A view that has none is returned as it is.
-
-    Channels that clearly come first are put last. Where the shape cannot tell, they stay as they were written.
-    """
-    for name, value in view.fields.items():
-        if type(value) is np.ndarray and orders(content_of(name), value.shape) == ("first",):
-            view = view.amended(**{name: moved(value)})
-    return _typed_again(view, where)
-
-
-def _typed_again(view: View, where: str) -> View:
+    """Types a converted record that was written from plain arrays. A view that has none is returned as it is."""
     plain = (name for name, value in view.fields.items() if type(value) not in SCALARS and not isinstance(value, Field))
     if not any(may_be_typed(name) or type(view.fields[name]) is dict for name in plain):
         return view
@@ -120,7 +108,7 @@ def with_results(view: View, results: Collection[str], where: str) -> View:
     A map of the picture's size follows it, with its values unchanged. Anything else with spatial axes fits only the
     whole picture, and so does such an array that was kept, since it may be an earlier result.
     """
-    typed = _typed_again(view, where)
+    typed = typed_again(view, where)
     fields = dict(typed.fields)
     for name, stored in view.fields.items():
         if not isinstance(stored, np.ndarray) or stored.ndim < 2 or not typed.main_raster:

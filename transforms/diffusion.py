@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
 import numpy.typing as npt
 from grain.transforms import RandomMap
 
+from viewgrain.core.channels import orders
 from viewgrain.core.view import View
 from viewgrain.transforms.arguments import (
     array_field,
@@ -23,6 +24,7 @@ from viewgrain.transforms.arguments import (
 _Values = TypeVar("_Values")
 
 _STABLE_DIFFUSION_SCALE = 0.18215
+_USUAL_CHANNELS = 8
 
 
 def _is_key(rng: Any) -> bool:
@@ -52,7 +54,8 @@ def sample_moments(
         rng: A NumPy `Generator`, a JAX key, or the standard normal noise itself.
         scale: The factor on the latent: one number, or one per channel. The default is Stable Diffusion's.
         bias: What is added after that, in the same form.
-        channel_axis: The axis of the channels: -3 for channels first.
+        channel_axis: The axis of the channels: -3 for channels first. A shape that shows the other order is refused,
+            unless the axis is counted from the front.
 
     Returns:
         The latent, with C channels.
@@ -70,8 +73,19 @@ def sample_moments(
     latent = _by_channel("scale", scale, drawn, channel_axis) * drawn
     if not isinstance(bias, int | float) or bias:
         latent = latent + _by_channel("bias", bias, drawn, channel_axis)
+    _require_order(tuple(values.shape), channel_axis)
     result: _Values = latent.astype(drawn.dtype, copy=False)
     return result
+
+
+def _require_order(shape: tuple[int, ...], axis: int) -> None:
+    """Raises if the channels seem to be at the other end, since a side would then be halved in their place."""
+    order, other_axis = ("first", -3) if axis == -1 else ("last", -1)
+    if axis in (-1, -3) and shape[axis] != _USUAL_CHANNELS and orders("latent", shape[-3:]) == (order,):
+        raise ValueError(
+            f"Moments of shape {shape} seem to have their channels {order}. Pass channel_axis={other_axis}, or "
+            f"channel_axis={len(shape) + axis} if there are really {shape[axis]} channels."
+        )
 
 
 def _by_channel(name: str, numbers: Any, latent: Any, axis: int) -> Any:
@@ -119,12 +133,12 @@ class SampleMoments(RandomMap):
     Attributes:
         scale: The factor on the latent: one number, or one per channel. The default is Stable Diffusion's.
         bias: What is added after that, in the same form.
-        channel_axis: -1, or -3 after `ChannelsFirst`.
+        channel_axis: -1, or -3 for channels first. It is checked against the shape, as in `sample_moments`.
     """
 
     scale: float | Sequence[float] = _STABLE_DIFFUSION_SCALE
     bias: float | Sequence[float] = 0.0
-    channel_axis: Literal[-1, -3] = -1
+    channel_axis: int = -1
 
     def __post_init__(self) -> None:
         for name in ("scale", "bias"):

@@ -36,11 +36,11 @@ class Typing(Source):
     channels: Channels = None
 
     def with_channels(self, channels: Channels) -> Self:
-        """Applies the option `channels`. The catalog says so, lest a conversion be judged by its shapes again."""
+        """Checks and applies the option `channels`."""
         if channels not in ("first", "last", None):
             raise ValueError(f"channels must be 'first' or 'last'; got {channels!r}.")
         self.channels = channels
-        return self.amended(about={"channels": "last"}) if channels else self
+        return self
 
     def only(self, fields: Collection[str]) -> Source:
         narrow = copy.copy(self)

@@ -61,7 +61,7 @@ class ConvertedSource(Source):
         self._starts = list(itertools.accumulate((shard.records for shard in shards), initial=0))
         self._shards = [self._handle(self._files[shard.file], shard.records) for shard in shards]
         self.fingerprint = self.manifest.fingerprint
-        self._types_arrays = may_need_typing(self.manifest.fields) and "channels" not in self.manifest.about
+        self._types_arrays = may_need_typing(self.manifest.fields)
 
     def _check_size(self, part: manifest.Part) -> None:
         file = self._files[part.file]

@@ -3,6 +3,7 @@
 import io
 import pickle
 
+import jax
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet
@@ -85,6 +86,11 @@ def test_the_latents_of_known_autoencoders(shape):
         np.testing.assert_array_equal(vg.open({"latents": stored[None]})[0]["latents"], array)
 
 
+def test_a_tiny_latent_does_not_show_its_order():
+    with pytest.raises(vg.DataError, match="channels="):
+        vg.open({"moments": latent(2, 4, 6, 8)})
+
+
 def test_other_arrays_keep_their_axes():
     others = {"image_features": latent(1, 257, 64), "text_latents": latent(1, 77, 768), "data": latent(3, 30, 25)}
     view = vg.open({name: array[None] for name, array in (others | {"pixel_values": latent(3, 8, 12)}).items()})[0]
@@ -104,11 +110,31 @@ def test_the_option_settles_only_what_a_pictures_shape_leaves_open():
 
 def test_batches_and_conversions(tmp_path):
     moments = latent(6, 8, 16, 24)
-    plain = vg.convert([vg.View(moments=each) for each in moments], tmp_path / "as stored", workers=0)
-    again = vg.convert({"moments": moments}, tmp_path / "turned", workers=0)
-    for source in (vg.open({"moments": moments}), plain, again):
+    for source in (vg.open({"moments": moments}), vg.convert({"moments": moments}, tmp_path, workers=0)):
         (batch,) = take(vg.batches(vg.recipes.latents(source, train=False), 6, workers=0))
         np.testing.assert_array_equal(batch["moments"], moments.transpose(0, 2, 3, 1))
-    for name, shape in (("cube", (8, 8, 8)), ("wide", (16, 32, 32))):
-        source = vg.open({"moments": (stated := latent(2, *shape))}, channels="last")
-        np.testing.assert_array_equal(vg.convert(source, tmp_path / name, workers=0)[1]["moments"], stated[1])
+
+
+@pytest.mark.parametrize("shape", [(32, 32, 32), (16, 32, 32), (8, 16, 24)])
+def test_a_conversion_gives_what_was_written(tmp_path, shape):
+    written = latent(*shape)
+    once = vg.convert([vg.View(moments=written)], tmp_path / "once", workers=0)
+    for source in (once, vg.convert(once, tmp_path / "twice", workers=0)):
+        np.testing.assert_array_equal(source[0]["moments"], written, strict=True)
+
+
+@pytest.mark.parametrize("shape", [(8, 32, 32), (8, 16, 24), (32, 64, 64)])
+def test_moments_are_never_sampled_along_a_side(shape):
+    first, rng = latent(*shape), np.random.default_rng(0)
+    last, sample = first.transpose(1, 2, 0), vg.transforms.sample_moments
+    with pytest.raises(ValueError, match="Pass channel_axis=-3, or channel_axis=2 "):
+        vg.transforms.SampleMoments().random_map({"moments": first}, rng)
+    with pytest.raises(ValueError, match="Pass channel_axis=-3, or channel_axis=3 "):
+        jax.jit(sample)(first[None], jax.random.key(0))
+    with pytest.raises(ValueError, match="Pass channel_axis=-1"):
+        sample(last, rng, channel_axis=-3)
+    means = first[: shape[0] // 2]
+    np.testing.assert_array_equal(sample(first, 0.0, scale=1, channel_axis=-3), means)
+    np.testing.assert_array_equal(sample(last, 0.0, scale=1), means.transpose(1, 2, 0))
+    insisting = vg.transforms.SampleMoments(channel_axis=2).random_map({"moments": first}, rng)
+    assert insisting["latent"].shape == (*shape[:2], shape[2] // 2)
