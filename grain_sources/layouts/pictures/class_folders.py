@@ -37,7 +37,7 @@ def gather(archives: Sequence[Store]) -> Store | None:
 
 
 def open(store: Store) -> Source:
-    return PictureFiles(store, store.cached("classes and splits", lambda: _build(store)))
+    return PictureFiles(store, store.cached("class folders and splits", lambda: _build(store)))
 
 
 def _build(store: Store) -> dict[str, Array]:

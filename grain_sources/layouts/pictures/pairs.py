@@ -288,6 +288,5 @@ LAYOUT = Layout(
     sign="its pictures have masks or depth that correspond to them",
     evidence=Evidence.NAMES,
     refines=("captions", "label_file"),
-    implied_by="masks",
     offers=offers,
 )

@@ -19,6 +19,7 @@ from viewgrain.core.inference import typed_view
 from viewgrain.core.view import View
 from viewgrain.grain_sources import digests
 from viewgrain.grain_sources.catalog import DETAILS, NAMES, Catalog, Column, common_names
+from viewgrain.grain_sources.diagnostics import Diagnostics
 from viewgrain.grain_sources.files.index_cache import Index, pack_text, unpack_text
 from viewgrain.grain_sources.files.names import PICTURES, Names, is_picture, natural_order
 from viewgrain.grain_sources.layouts import values
@@ -110,15 +111,14 @@ class PictureFiles(Source):
         return unpack_text(self._index[name]) if name in self._index else ()
 
     def describe(self) -> Catalog:
+        checks = (functools.partial(_incomplete, self.store, self._index),) * ("incomplete" in self._index)
         return Catalog(
             len(self),
             class_names=tuple(self._text("class_names")),
             columns=self._index.some("labels") | _hashes(self.store, self._index),
             splits={name: [range(*span) for span in spans] for name, spans in dict(self._text("splits")).items()},
-            notes=tuple(self._text("notes")),
-            doubts=tuple(self._text("doubts")),
+            diagnostics=Diagnostics(tuple(self._text("doubts")), tuple(self._text("notes")), checks),
             files=functools.partial(_files, self.store, self._index),
-            checks=(functools.partial(_incomplete, self.store, self._index),) * ("incomplete" in self._index),
         )
 
     def with_vectors(self, class_names: Sequence[str]) -> PictureFiles:

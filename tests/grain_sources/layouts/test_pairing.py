@@ -261,3 +261,10 @@ def test_a_mask_that_the_survey_missed_keeps_its_values_apart(tmp_path, monkeypa
     monkeypatch.setattr(survey, "__defaults__", (8,))
     for served, expected in zip(forms(tmp_path, *mixture[:2]), mixture[2:], strict=True):
         np.testing.assert_array_equal(served, expected, strict=True)
+
+
+@pytest.mark.parametrize(("shape", "is_doubted"), [((20, 15), False), ((14, 22), True), ((28, 44), True)])
+def test_two_numbered_classes_are_doubted_only_if_namesakes_have_one_shape(tmp_path, caplog, shape, is_doubted):
+    files = tree("Cat/{i}.png") | {f"Dog/{i}.png": encode(texture(*shape, 9 + i)) for i in range(1, 5)}
+    assert vg.open(write_files(tmp_path / "data", files)).class_names == ("Cat", "Dog")
+    assert ("share their stems" in caplog.text) == is_doubted
