@@ -13,11 +13,13 @@ from viewgrain.core.arrays import Array
 from viewgrain.core.errors import DataError
 from viewgrain.core.fields.depth import Depth
 from viewgrain.core.splits import is_wanted
-from viewgrain.grain_sources.detection import remedies
 from viewgrain.grain_sources.detection.ledger import Ledger
 from viewgrain.grain_sources.detection.parts import Parts
+from viewgrain.grain_sources.detection.remedies import AT_ANY_SIZE, Remedies
 from viewgrain.grain_sources.detection.request import Request
+from viewgrain.grain_sources.detection.trees import NothingFits
 from viewgrain.grain_sources.detection.unread import UNKNOWN, Unread
+from viewgrain.grain_sources.diagnostics import Diagnostics, combined
 from viewgrain.grain_sources.files import index_cache
 from viewgrain.grain_sources.files.file import File
 from viewgrain.grain_sources.files.index_cache import Index, pack_text, unpack_text
@@ -31,8 +33,13 @@ _EIGHT_BITS = ("L", "LA", "P", "RGB", "RGBA")
 
 def opened(request: Request, paths: Sequence[File]) -> tuple[Source, dict[str, Any]]:
     """Returns `paths` as one source, with the account of their files."""
-    source = Parts(request, ledger := Ledger()).open(paths)
-    account = _cached(request, paths, ledger, source) if ledger.stores() else _built(request, ledger, source)
+    ledger = Ledger()
+    try:
+        source = Parts(request, ledger).open(paths)
+    except NothingFits as error:
+        remedy = Remedies(request, paths, ledger).to_open(error.store.top)
+        raise DataError(error.where, error.cause, remedy or error.remedy) from None
+    account = (_cached if ledger.stores() else _built)(request, paths, ledger, source)
     used = account["used"] if ledger.claims else account["used"] + ledger.containers
     return source, account | {
         "layouts": sorted({reading.layout.name for reading in ledger.readings}) or [source.layout],
@@ -48,49 +55,45 @@ def _cached(request: Request, paths: Sequence[File], ledger: Ledger, source: Sou
     session = current_session()
     indexes = [each.digest for each in (session.found.values() if session else ()) if isinstance(each, Index)]
     stamp = xxhash.xxh3_64_hexdigest(" ".join([*sorted(indexes), str(len(source))]).encode())
-    key = f"files of {paths[0]} {len(paths)} {asked}"
-    return unpack_text(
-        index_cache.cached(key, stamp, lambda: {"text": pack_text(_built(request, ledger, source))})["text"]
-    )
+    key = f"files of {paths[0]} {len(paths)} {asked} {AT_ANY_SIZE.get()}"
+    index = index_cache.cached(key, stamp, lambda: {"text": pack_text(_built(request, paths, ledger, source))})
+    return unpack_text(index["text"])
 
 
-def _built(request: Request, ledger: Ledger, source: Source) -> dict[str, Any]:
-    used, irrelevant, unexplained = 0, dict[str, dict[str, Any]](), dict[str, dict[str, Any]]()
-
-    def count(entries: dict[str, dict[str, Any]], kind: str, store: Store, positions: Array) -> None:
-        if len(positions):
-            # The example is the first file with the middle one's ending, and so seldom a lone configuration file.
-            alike = store.names.ending_with([store.names[positions.item(len(positions) // 2)][-4:]], positions)
-            entries.setdefault(kind, {"kind": kind, "count": 0, "example": store.names[positions.item(alike.argmax())]})
-            entries[kind]["count"] += len(positions)
-
+def _built(request: Request, paths: Sequence[File], ledger: Ledger, source: Source) -> dict[str, Any]:
+    used, irrelevant, unexplained = 0, dict[str, dict[Store, Array]](), dict[str, dict[Store, Array]]()
     for store in ledger.stores():
         (_, read), *skipped = ledger.explained(store)
         left = np.delete(np.arange(len(store.names)), np.concatenate([read, *(each for _, each in skipped)]))
         kinds = [(*each, True) for each in skipped]
         kinds += Unread(store, read, left, len(source)).kinds() if len(left) else ()
         used += len(read)
-        for kind, positions, is_irrelevant in kinds:
-            count(irrelevant if is_irrelevant else unexplained, kind, store, positions)
-        unread = {kind: each for kind, each, is_irrelevant in kinds if not (is_irrelevant or kind == UNKNOWN)}
-        if unread and ledger.readings and all(reading.store.top is store for reading in ledger.readings):
-            for kind, (example, remedy) in remedies.to_read(request, ledger, source, store, unread).items():
-                unexplained[kind] |= {"example": store.names[example], "remedy": remedy}
-    doubts = [
-        *ledger.doubts,
-        *(doubt for reading in ledger.readings for doubt in reading.source.catalog.diagnostics.doubts),
-    ]
+        for kind, positions, is_irrelevant in (each for each in kinds if len(each[1])):
+            files = (irrelevant if is_irrelevant else unexplained).setdefault(kind, {})
+            files[store] = np.append(files.get(store, positions[:0]), positions)
+    remedies = Remedies(request, paths, ledger)
+    found = remedies.to_read(source, unread := {kind: unexplained[kind] for kind in unexplained if kind != UNKNOWN})
+    said = combined([Diagnostics(tuple(ledger.doubts)), *(each.source.catalog.diagnostics for each in ledger.readings)])
     # A layout that does not list its files may run the user's code, so its records are not sampled here.
     may_sample = bool(ledger.readings) and ledger.lists_files
     return {
         "used": used,
-        "irrelevant": list(irrelevant.values()),
-        "unexplained": [each | {"remedy": each.get("remedy")} for each in unexplained.values()],
-        "doubts": [
-            *list(dict.fromkeys(doubts))[:4],
-            *(_unlabelled(source, request.wanted_splits) if may_sample else ()),
-        ],
+        "irrelevant": [_entry(*each) for each in irrelevant.items()],
+        "unexplained": [_entry(*each) | found.get(each[0], {"remedy": None}) for each in unexplained.items()],
+        "untried": remedies.are_rationed and len(found) < len(unread),
+        "doubts": [*said.doubts, *(_unlabelled(source, request.wanted_splits) if may_sample else ())],
         "depth": _eight_bit_depth(ledger.readings[0].source) if may_sample else None,
+    }
+
+
+def _entry(kind: str, files: Mapping[Store, Array]) -> dict[str, Any]:
+    store, positions = next(iter(files.items()))
+    # The example is the first file with the middle one's ending, and so seldom a lone configuration file.
+    alike = store.names.ending_with([store.names[positions.item(len(positions) // 2)][-4:]], positions)
+    return {
+        "kind": kind,
+        "count": sum(map(len, files.values())),
+        "example": store.names[positions.item(alike.argmax())],
     }
 
 
@@ -126,4 +129,5 @@ def concerns(account: Mapping[str, Any]) -> list[str]:
         for each in account["unexplained"]
         if each["kind"] != UNKNOWN
     ]
-    return [*account["doubts"], *unread]
+    untried = "In a dataset this large, only `viewgrain info` tries the layouts and options that may read them."
+    return [*account["doubts"], *unread, *[untried] * account["untried"]]

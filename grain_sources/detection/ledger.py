@@ -23,12 +23,15 @@ class Reading(NamedTuple):
 
 @dataclasses.dataclass
 class Ledger:
+    opened: dict[str, Store] = dataclasses.field(default_factory=dict)
+    """The containers of files, by the path that they were opened from."""
     readings: list[Reading] = dataclasses.field(default_factory=list)
     claims: list[tuple[Store, Callable[[], Mapping[str, Array]]]] = dataclasses.field(default_factory=list)
     """The files that detection itself read or skipped, in the form of a catalog's `files`."""
     doubts: list[str] = dataclasses.field(default_factory=list)
     reasons: list[str] = dataclasses.field(default_factory=list)
     containers: int = 0
+    """How many containers of records were read."""
 
     @property
     def lists_files(self) -> bool:
@@ -37,10 +40,12 @@ class Ledger:
 
     def stores(self) -> list[Store]:
         """Returns the outermost stores whose files are all accounted for."""
-        silent = {id(reading.store.top) for reading in self.readings if not reading.source.catalog.files}
-        stores = [*(store for store, _ in self.claims), *(reading.store for reading in self.readings)]
-        tops = {id(store.top): store.top for store in stores}
-        return [top for key, top in tops.items() if key not in silent]
+        silent = {reading.store.top for reading in self.readings if not reading.source.catalog.files}
+        tops = dict.fromkeys(store.top for store, *_ in (*self.claims, *self.readings))
+        return [top for top in tops if top not in silent]
+
+    def used(self, top: Store) -> Array:
+        return next(self.explained(top))[1]
 
     def explained(self, top: Store) -> Iterator[tuple[str, Array]]:
         """Yields "" with the positions of the files that were read, then each reason with those skipped for it."""

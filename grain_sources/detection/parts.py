@@ -12,10 +12,10 @@ from dataclasses import replace
 from viewgrain.core.errors import DataError, warn
 from viewgrain.core.splits import is_wanted
 from viewgrain.grain_sources.corrections import Corrections
-from viewgrain.grain_sources.detection import remedies
+from viewgrain.grain_sources.detection import choice, split_folders
 from viewgrain.grain_sources.detection.ledger import Ledger
 from viewgrain.grain_sources.detection.request import Request, UnfitOptions, own_options
-from viewgrain.grain_sources.detection.trees import ASKED, NothingFits, Trees
+from viewgrain.grain_sources.detection.trees import ASKED, Trees
 from viewgrain.grain_sources.detection.wrapping import top_folders, unwrapped
 from viewgrain.grain_sources.files.file import File
 from viewgrain.grain_sources.layouts import registry
@@ -69,8 +69,11 @@ class Parts:
         if tree := self._gathered(parts, by_fallbacks=False):
             return self._trees.read(tree) if self._request.root is None else self._trees.open(tree)
         top = top or (os.path.commonpath(paths) if len(paths) > 1 else paths[0])
-        splits = [mentioned_splits(os.path.relpath(path, top)) for path in paths]
-        splits = splits if all(splits) or len(set(splits) - {None}) > 1 else [None] * len(paths)
+        splits = split_folders.of_paths([os.path.relpath(path, top) for path in paths])
+        # The archives of no split may describe the others, as `annotations.zip` does `train2017.zip`.
+        may_merge = any(splits) and not all(splits) and all(map(self._keeps_its_split, parts, splits))
+        if may_merge and len(merged := self._as_one_tree(parts)) == 1:
+            return self._contents(merged[0])
         sources, names = list[Source](), list[str | None]()
         for split, run in itertools.groupby(zip(splits, parts, strict=True), lambda pair: pair[0]):
             try:
@@ -88,10 +91,18 @@ class Parts:
         is_one_scene = len(parts) == 1 and isinstance(parts[0], Store) and len(sources[0].group_names) == 1
         return sources[0] if names == [None] or is_one_scene else self._trees.joined(sources, names, paths[0])
 
+    def _keeps_its_split(self, part: Source | Store, split: str | None) -> bool:
+        """Returns whether an archive's pictures would still be in the split that its name gives, once extracted."""
+        if not (split and isinstance(part, Store) and choice.match(self._request.plain, part)):
+            return True
+        return list(map(mentioned_splits, top_folders(part))) == [split]
+
     def _container(self, path: File) -> Source | Store:
+        if path in self._ledger.opened:
+            return self._ledger.opened[path]
         request, kind = self._request, containers.kind_of(path)
         if kind in containers.STORES:
-            return containers.STORES[kind](path).in_encoding(request.encoding)
+            return self._ledger.opened.setdefault(path, containers.STORES[kind](path).in_encoding(request.encoding))
         if kind == "converted":
             source = self._restored(open_converted(path))
             self._ledger.reasons.append("it has the manifest of vg.convert")
@@ -152,10 +163,7 @@ class Parts:
         if may_hold_parts and (inner := containers.inside(part)):
             self._ledger.claims.append((part, functools.partial(containers.files, part, inner)))
             return self.open([part.origin.at(part.where(name)) for name in inner], part.path)
-        try:
-            return self._trees.open(part)
-        except NothingFits as error:
-            raise DataError(error.where, error.cause, remedies.to_open(self._request, part) or error.remedy) from None
+        return self._trees.open(part)
 
     def _is_read_whole(self, folder: Store) -> bool:
         """Returns whether any containers in a folder are a layout's own files, and not the dataset's parts."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import itertools
 import logging
 import posixpath
@@ -16,51 +17,117 @@ from viewgrain.core.arrays import Array
 from viewgrain.core.errors import DataError
 from viewgrain.grain_sources.detection import choice
 from viewgrain.grain_sources.detection.ledger import Ledger
+from viewgrain.grain_sources.detection.parts import Parts
 from viewgrain.grain_sources.detection.request import Request
-from viewgrain.grain_sources.detection.trees import Trees
+from viewgrain.grain_sources.detection.trees import start_of
+from viewgrain.grain_sources.files.file import File
 from viewgrain.grain_sources.files.names import PICTURES
 from viewgrain.grain_sources.files.session import current_session
 from viewgrain.grain_sources.layouts import registry
 from viewgrain.grain_sources.source import Source, spread
 from viewgrain.grain_sources.stores.store import Store
 
-# A trial costs as much as an open, so a larger tree gets fewer, and a very large one none.
+# A trial costs as much as an open, so a larger dataset gets fewer, and a very large one none.
 _MOST_TRIALS, _MOST_FILES_TRIED = 8, 50_000
 _EXAMPLES, _RECORDS_READ = 8, 3
+_NO_FILES = np.zeros(0, np.int64)
+
+AT_ANY_SIZE = contextvars.ContextVar("remedies at any size", default=False)
+"""Whether a large dataset gets every trial too. The commands that examine a dataset set it."""
 
 
 class _Trial(NamedTuple):
     arguments: str
     source: Source
-    used: Array
+    used: Mapping[str, Array]
+    """The positions of the files that it read, by the path of their store."""
     fields: set[str]
 
 
-def to_open(request: Request, store: Store) -> str | None:
-    """Returns how to open a tree that no layout detects, if any offer does."""
-    trials = () if request.asked else _trials(request, store, np.arange(len(store.names)), set())
-    return next((f"{trial.arguments} reads it." for trial in trials), None)
+class Remedies:
+    """Opens `paths` in other ways than `request` did. The containers in `ledger` are not opened again."""
+
+    def __init__(self, request: Request, paths: Sequence[File], ledger: Ledger) -> None:
+        self._request, self._paths, self._ledger = request, paths, ledger
+        self._in_use = {reading.layout.name for reading in ledger.readings}
+        files = sum(len(store.names) for store in ledger.opened.values())
+        self._most = _MOST_TRIALS if AT_ANY_SIZE.get() else min(_MOST_TRIALS, _MOST_FILES_TRIED // max(files, 1))
+        self.are_rationed = self._most < _MOST_TRIALS
+
+    def to_open(self, store: Store) -> str | None:
+        """Returns how to open a tree that no layout detects, if any offer does."""
+        trials = () if self._request.asked else self._trials(store, np.arange(len(store.names)))
+        return next((f"{trial.arguments} reads it." for trial in trials), None)
+
+    def to_read(self, source: Source, unread: Mapping[str, Mapping[Store, Array]]) -> dict[str, dict[str, str]]:
+        """Maps each kind of `unread` files that can be read as well to the `remedy`, and an `example` that it reads."""
+        found: dict[str, dict[str, str]] = {}
+        # Shards are alike, so the offers for one serve for all.
+        trees = {reading.store.top for reading in self._ledger.readings}
+        store = next((each for files in unread.values() for each in files if each in trees), None)
+        if store is None or self._ledger.containers:  # Those would be opened, or even unpacked, once more.
+            return found
+        of_records = *PICTURES, posixpath.splitext(source.name(0))[1] or PICTURES[0]
+        for trial in self._trials(store, np.concatenate([files.get(store, _NO_FILES) for files in unread.values()])):
+            lost = _among({each: self._ledger.used(each) for each in self._ledger.stores()}, trial, invert=True)
+            if any(each.names.ending_with(of_records, lost[each]).any() for each in lost) or not _keeps(trial, source):
+                continue
+            for kind, files in unread.items():
+                if kind not in found and (read := _among(files, trial)):
+                    share = "them" if _count(read) == _count(files) else f"{_count(read):,} of them"
+                    share += f", in place of {_count(lost):,} such as {_first(lost)!r}" if lost else ""
+                    found[kind] = {"example": _first(read), "remedy": f"{trial.arguments} reads {share}."}
+            if len(found) == len(unread):
+                break
+        return found
+
+    def _trials(self, store: Store, unread: Array) -> Iterator[_Trial]:
+        """Yields the offers that open, and whose sampled records are sound."""
+        request = self._request
+        for changes in itertools.islice(self._offers(store, unread), self._most):
+            arguments = ", ".join(f"{name}={value!r}" for name, value in changes.items())
+            options = {"layout": request.layout, **request.options, **changes}
+            other = replace(request, layout=options.pop("layout"), options=options)
+            try:
+                with _only_trying():
+                    source = Parts(other, ledger := Ledger(self._ledger.opened)).open(self._paths)
+                    for index in spread(len(source), _RECORDS_READ):
+                        source[index].verify()
+                    used = {each.path: ledger.used(each) for each in ledger.stores()}
+                    trial = _Trial(arguments, source, used, _fields(source))
+            except Exception:  # noqa: BLE001 (A reading that nobody asked for must not stop the one that works.)
+                continue
+            yield trial
+
+    def _offers(self, store: Store, unread: Array) -> Iterator[dict[str, Any]]:
+        """Yields changes to the arguments of `vg.open`: what the layouts in use offer, then what others do."""
+        request, in_use, tree = self._request, self._in_use, start_of(self._request, store)
+        names, seen = _examples(tree, unread - tree.in_top([0])), []
+        for layout in sorted(request.layouts.values(), key=lambda each: each.name not in in_use):
+            offers = [offer for name in names for offer in layout.offers(tree, name)] if layout.offers else []
+            if not (layout.name in in_use or layout.is_for_any_tree or {} in offers):
+                with contextlib.suppress(DataError), _only_trying():
+                    offers += [{}] * bool(choice.match(layout, tree))
+            for offer in offers:
+                is_implied = not request.layout and registry.IMPLIED_BY.get(layout.name) in offer
+                changes = dict(offer) if layout.name in in_use or is_implied else {"layout": layout.name, **offer}
+                if changes and changes not in seen:
+                    seen.append(changes)
+                    yield changes
 
 
-def to_read(
-    request: Request, ledger: Ledger, source: Source, store: Store, unread: Mapping[str, Array]
-) -> dict[str, tuple[int, str]]:
-    """Maps each kind of `unread` files that can be read as well to the position of one, and to the remedy."""
-    found: dict[str, tuple[int, str]] = {}
-    used, layouts = next(ledger.explained(store))[1], {reading.layout.name for reading in ledger.readings}
-    of_records = *PICTURES, posixpath.splitext(source.name(0))[1] or PICTURES[0]
-    for trial in _trials(request, store, np.concatenate(list(unread.values())), layouts):
-        lost = np.setdiff1d(used, trial.used, assume_unique=True)
-        if store.names.ending_with(of_records, lost).any() or not _keeps(trial, source):
-            continue
-        for kind, positions in unread.items():
-            if kind not in found and len(read := np.intersect1d(positions, trial.used, assume_unique=True)):
-                share = "them" if len(read) == len(positions) else f"{len(read):,} of them"
-                share += f", in place of {len(lost):,} such as {store.names[lost.item(0)]!r}" if len(lost) else ""
-                found[kind] = read.item(0), f"{trial.arguments} reads {share}."
-        if len(found) == len(unread):
-            break
-    return found
+def _among(files: Mapping[Store, Array], trial: _Trial, invert: bool = False) -> dict[Store, Array]:
+    """Returns those of `files` that a trial read, or those that it did not. A store with none is left out."""
+    kept = {s: files[s][np.isin(files[s], trial.used.get(s.path, _NO_FILES), invert=invert)] for s in files}
+    return {store: positions for store, positions in kept.items() if len(positions)}
+
+
+def _count(files: Mapping[Store, Array]) -> int:
+    return sum(map(len, files.values()))
+
+
+def _first(files: Mapping[Store, Array]) -> str:
+    return next(store.names[int(positions[0])] for store, positions in files.items())
 
 
 def _keeps(trial: _Trial, source: Source) -> bool:
@@ -75,40 +142,6 @@ def _keeps(trial: _Trial, source: Source) -> bool:
 
 def _fields(source: Source) -> set[str]:
     return {name for index in spread(len(source), _RECORDS_READ) for name in source.read(index).fields}
-
-
-def _trials(request: Request, store: Store, unread: Array, in_use: set[str]) -> Iterator[_Trial]:
-    """Yields the offers that open, and whose sampled records are sound."""
-    most = min(_MOST_TRIALS, _MOST_FILES_TRIED // len(store.names))
-    for changes in itertools.islice(_offers(request, store, unread, in_use), most):
-        options = {name: value for name, value in changes.items() if name != "layout"}
-        other = replace(request, layout=changes.get("layout", request.layout), options={**request.options, **options})
-        try:
-            with _only_trying():
-                source = Trees(other, ledger := Ledger()).open(store)
-                for index in spread(len(source), _RECORDS_READ):
-                    source[index].verify()
-                arguments = ", ".join(f"{name}={value!r}" for name, value in changes.items())
-                trial = _Trial(arguments, source, next(ledger.explained(store))[1], _fields(source))
-        except Exception:  # noqa: BLE001 (A reading that nobody asked for must not stop the one that works.)
-            continue
-        yield trial
-
-
-def _offers(request: Request, store: Store, unread: Array, in_use: set[str]) -> Iterator[dict[str, Any]]:
-    """Yields changes to the arguments of `vg.open`: what the layouts in use offer, then what others do."""
-    tree = Trees(request, Ledger()).start_of(store)
-    names, seen = _examples(tree, unread - tree.in_top([0])), []
-    for layout in sorted(request.layouts.values(), key=lambda each: each.name not in in_use):
-        offers = [offer for name in names for offer in layout.offers(tree, name)] if layout.offers else []
-        if not (layout.name in in_use or layout.is_for_any_tree or {} in offers):
-            with contextlib.suppress(DataError), _only_trying():
-                offers += [{}] * bool(choice.match(layout, tree))
-        for offer in offers:
-            is_chosen = layout.name in in_use or (registry.IMPLIED_BY.get(layout.name) in offer and not request.layout)
-            if (changes := {**({} if is_chosen else {"layout": layout.name}), **offer}) and changes not in seen:
-                seen.append(changes)
-                yield changes
 
 
 def _examples(tree: Store, positions: Array) -> Sequence[str]:

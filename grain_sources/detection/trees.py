@@ -12,11 +12,12 @@ import numpy as np
 
 from viewgrain.core.arrays import Array
 from viewgrain.core.errors import DataError
+from viewgrain.core.splits import is_wanted
 from viewgrain.grain_sources.catalog import each_row
 from viewgrain.grain_sources.detection import choice, split_folders
 from viewgrain.grain_sources.detection.ledger import Ledger, Reading
 from viewgrain.grain_sources.detection.request import Request, UnfitOptions
-from viewgrain.grain_sources.detection.wrapping import only_folder_of_pictures, top_folders, unwrapped
+from viewgrain.grain_sources.detection.wrapping import copy_inside, only_folder_of_pictures, top_folders, unwrapped
 from viewgrain.grain_sources.diagnostics import Diagnostics
 from viewgrain.grain_sources.layouts import registry
 from viewgrain.grain_sources.layouts.annotations import split_lists
@@ -32,7 +33,9 @@ ASKED = "it was asked for"
 
 
 class NothingFits(DataError):
-    """No layout detects a tree."""
+    """No layout detects `store`."""
+
+    store: Store
 
 
 @dataclass(frozen=True)
@@ -42,39 +45,53 @@ class Trees:
 
     def open(self, whole: Store) -> Source:
         """Reads a container's files. Where the records are files, lists such as `val.txt` may give their splits."""
-        if (root := self.request.root) is not None:
-            self.ledger.claims.append((whole, functools.partial(_outside, whole, root.rstrip("/"))))
-        source, last = self.read(self.start_of(whole)), self.ledger.readings[-1]
+        start = start_of(self.request, whole)
+        if self.request.root is not None:
+            self._pass_over(whole, start, "outside root=")
+        source, last = self.read(start), self.ledger.readings[-1]
         if source.catalog.is_foreign or source.group_names or last.source.name(0) not in last.store.names:
             return source
         splits, lists = split_lists.read(whole, source)
         self.ledger.claims.append((whole, lambda: {"": whole.in_top(lists)}))
         return source.amended(splits=splits) if splits else source
 
-    def start_of(self, whole: Store) -> Store:
-        if (root := self.request.root) is None:
-            return unwrapped(self.request, whole)
-        return whole.under(root.rstrip("/")) if root else whole
+    def _pass_over(self, store: Store, kept: Store, reason: str) -> None:
+        """Gives the reason why no file of `store` is read, but for those in its folder `kept`."""
+
+        def files() -> dict[str, Array]:
+            return {reason: np.setdiff1d(store.every_file()[""], kept.every_file()[""], assume_unique=True)}
+
+        self.ledger.claims.append((store, files))
 
     def read(self, store: Store, outer: str | None = None) -> Source:
         if not any(store.names):
             raise DataError(store.path, "it is empty", "Check the path.")
         request = self.request
+        if request.root is None and (copy := copy_inside(store)):
+            self._pass_over(store, copy, "a second copy of the dataset")
+            return self.read(unwrapped(request, copy), outer)
         matches = request.matches(store)
         if request.root is None and (splits := self._splits(store, matches, outer)):
             return self._read_splits(store, splits)
-        if request.root is None and not matches and (inner := self._picture_folder(store)):
-            return self.read(inner, outer)
+        if request.root is None and not matches and (request.asked is None or request.asked.is_for_any_tree):
+            if inner := self._picture_folder(store):
+                return self.read(inner, outer)
+            if not outer and (splits := split_folders.around_splits(request, store)):
+                return self._read_splits(store, splits)
         if not (matches or request.asked):
             matches = choice.strongest((each for each in request.candidates if each.is_for_any_tree), store)
         layout, _, sign = choice.only(matches, store) if matches else (request.asked, None, ASKED)
         if layout is None or layout.detect is None:
-            raise _nothing_fits(store)
+            error = NothingFits(store.path, *_what_is_there(store))
+            error.store = store
+            raise error
         source = request.call(layout.open, store, layout.name).amended(layout=layout.name)
         if not len(source):
             raise DataError(store.path, f"it has no records in the layout {layout.name}", "Check the path and layout=.")
         self.ledger.reasons.append(ASKED if layout is request.asked else sign)
         self.ledger.readings.append(Reading(store, layout, source))
+        if layout.is_for_any_tree and not outer:
+            self.ledger.doubts += split_folders.doubts_of_classes(source.class_names)
         if store.handle is None:
             return source
         handles = functools.partial(each_row, store.handle)
@@ -99,8 +116,7 @@ class Trees:
     def _picture_folder(self, store: Store) -> Store | None:
         """Returns the only folder that holds pictures, unless the requested layout can read it as well from here."""
         request = self.request
-        may_descend = request.asked is None or request.asked.is_for_any_tree
-        if not (may_descend and (folder := only_folder_of_pictures(request, store))):
+        if not (folder := only_folder_of_pictures(request, store)):
             return None
         inner = unwrapped(request, store.under(folder))
         if request.asked and not (
@@ -113,7 +129,6 @@ class Trees:
     def _read_splits(self, store: Store, splits: Mapping[str, str]) -> Source:
         stores = {folder: unwrapped(self.request, store.under(folder)) for folder in splits}
         self.ledger.reasons.append("its top folders are splits")
-        self.ledger.doubts += split_folders.merged(splits)
         plain, parts, unfit = replace(self.request, layout=self.request.plain.name), {}, 0
 
         def read(folder: str, request: Request) -> Source:
@@ -135,7 +150,21 @@ class Trees:
             if lone and (lone not in classes if len(classes) > 1 else mentioned_splits(lone) == splits[folder]):
                 self.ledger.readings[:] = [each for each in self.ledger.readings if each.store is not stores[folder]]
                 parts[folder] = read(folder, replace(plain, options={}))
-        return self.joined(list(parts.values()), list(splits.values()), store.path)
+        return self._with_own_splits(
+            self.joined(list(parts.values()), list(splits.values()), store.path), splits, parts
+        )
+
+    def _with_own_splits(self, source: Source, splits: Mapping[str, str], parts: Mapping[str, Source]) -> Source:
+        """Makes each of the folders that share a split, such as `trainA` and `trainB`, a split as well."""
+        edges = itertools.pairwise(itertools.accumulate(map(len, parts.values()), initial=0))
+        spans, own = dict(zip(parts, itertools.starmap(range, edges), strict=True)), {}
+        for split, folders in split_folders.merged(splits).items():
+            own |= {folder: [spans[folder]] for folder in folders if not (parts[folder].splits or folder == split)}
+            if is_wanted(split, self.request.wanted_splits):
+                self.ledger.doubts.append(
+                    f"The folders {folders} are all read as the split {split!r}. split= opens one."
+                )
+        return source.amended(splits=dict(source.splits) | own) if own else source
 
     def checked(self, parts: Sequence[Source], where: str) -> Sequence[Source]:
         """Returns parts in a form in which they can be joined, or raises."""
@@ -150,20 +179,21 @@ class Trees:
         return joined(parts, splits)
 
 
-def _outside(store: Store, root: str) -> dict[str, Array]:
-    """Returns the files that `root=` leaves out, in the form of a catalog's `files`."""
-    inside = store.names.starting_with(f"{root}/" if root else "")
-    return {"outside root=": store.in_top(np.delete(np.arange(len(store.names)), np.s_[inside.start : inside.stop]))}
+def start_of(request: Request, whole: Store) -> Store:
+    """Returns the folder of a container in which the dataset starts."""
+    if request.root is None:
+        return unwrapped(request, whole)
+    return whole.under(request.root.rstrip("/")) if request.root else whole
 
 
-def _nothing_fits(store: Store) -> DataError:
-    """Returns the error for a store that no layout detects, naming its format if that can be recognised."""
+def _what_is_there(store: Store) -> tuple[str, str]:
+    """Returns the cause and the remedy for a tree that no layout detects, naming its format if that is known."""
+    cause = "no known layout fits what is here"
     for name in [name for name in store.names.spaced(3) if not (is_paperwork(name) or name.endswith("/"))][:5]:
         head = store.origin.at(store.where(name)).head(512) if store.kind == "directory" else store.read(name)[:512]
         if other := other_formats.recognised(name, head):
-            return NothingFits(store.path, f"no known layout fits what is here: {name} is {other[0]}", other[1])
+            return f"{cause}: {name} is {other[0]}", other[1]
     packed = (name for name in itertools.islice(store.names, 1000) if containers.kind_by_name(name))
     if store.kind in ("zip", "tar") and (inner := next(packed, None)):
-        return NothingFits(store.path, f"no known layout fits what is here: {inner} is packed inside it", "Extract it.")
-    found = ", ".join(itertools.islice(store.names.children(), 4))
-    return NothingFits(store.path, f"no known layout fits what is here: {found}", "Check the path, or pass layout=.")
+        return f"{cause}: {inner} is packed inside it", "Extract it."
+    return f"{cause}: {', '.join(itertools.islice(store.names.children(), 4))}", "Check the path, or pass layout=."

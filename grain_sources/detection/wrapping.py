@@ -51,3 +51,14 @@ def only_folder_of_pictures(request: Request, store: Store) -> str | None:
     found = list(itertools.islice((each for each in folders if choice.match(request.plain, store.under(each))), 2))
     has_others = files or any(any(store.under(each).names[:1]) for each in folders if each not in found)
     return found[0] if len(found) == 1 and has_others else None
+
+
+def copy_inside(store: Store) -> Store | None:
+    """Returns the folder that repeats all that lies beside it, as many downloads from Kaggle have."""
+    half, is_odd = divmod(len(store.names), 2)
+    for name in () if is_odd else store.names[half - 1 : half + 1]:  # Half of the names include a middle one.
+        if "/" in name and len((inner := store.under(name.partition("/")[0])).names) == half:
+            sample = [each for each in inner.names.spaced(8) if not each.endswith("/")]
+            if sample and all(each in store.names and store.read(each) == inner.read(each) for each in sample):
+                return inner
+    return None

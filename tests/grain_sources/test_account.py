@@ -116,7 +116,7 @@ def with_strays(pattern, data, photos="{}/photo{}.jpg", folders=("one", "two")):
 
 DRAWN = encode(np.uint8(255) * (texture(14, 22)[..., 0] > 128))
 SUSPECTS = {
-    "flat splits among classes": (with_strays("pred/{}{}.png", PNGS[0], folders=["train", "test_v2"]), "be splits"),
+    "a split or a vehicle": (with_strays("{}/more{}.png", PNGS[0], folders=["train", "query"]), "may be a split"),
     "two domains": (under("trainA", FLAT) | under("trainB", FLAT) | under("testA", FLAT), "all read as the split"),
     "annotations with no extension": (PETS | {"cat/cat0": "<a/>"}, "1 annotation file(s)"),
     "left and right": (sides("left", "right"), "share their stems"),

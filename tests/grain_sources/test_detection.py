@@ -9,6 +9,8 @@ import pytest
 import viewgrain as vg
 from datasets import JPEGS, PNGS, write_zip
 from support import ROOT, warnings_of, write_files
+from viewgrain.commands import cli
+from viewgrain.core.splits import roles
 from viewgrain.grain_sources import Catalog, Source
 from viewgrain.grain_sources.detection import remedies
 from viewgrain.grain_sources.layouts.layout import Evidence, Fit
@@ -91,6 +93,15 @@ SPLITS = [
     (["train/car", "train/train", "val/train"], {"train": 4, "val": 2}, ("car", "train")),
     (["train/train/a", "train/train/b", "test/test"], {"train": 4, "test": 2}, ("a", "b")),
     (["train/a", "train/b", "samples"], {"train": 4, "samples": 2}, ("a", "b")),
+    (["train", "test_v2", "pred"], {"train": 2, "test": 2, "pred": 2}, ()),
+    (["train2017", "unlabeled2017"], {"train2017": 2, "unlabeled2017": 2}, ()),
+    (["train/a", "train/b", "holdout/a"], {"train": 4, "holdout": 2}, ("a", "b")),
+    (["data_256/a", "data_256/b", "val_256", "test_256"], {"data_256": 4, "val": 2, "test": 2}, ("a", "b")),
+    (["data/train/a", "data/train/b", "data/test/a", "samples"], {"train": 4, "test": 2, "samples": 2}, ("a", "b")),
+    (["x/x/train/a", "x/x/train/b", "x/x/valid/a", "test/test"], {"train": 4, "valid": 2, "test": 2}, ("a", "b")),
+    (["cat/train", "cat/test", "dog/train"], {"train": 4, "test": 2}, ("cat", "dog")),
+    (["trainA", "trainB", "testA"], {"train": 4, "trainA": 2, "trainB": 2, "test": 2}, ()),
+    (["bus", "extra", "train"], {}, ("bus", "extra", "train")),
     (["beaker", "test_tube"], {}, ("beaker", "test_tube")),
     (["bus", "car", "test_tube", "train"], {}, ("bus", "car", "test_tube", "train")),
     (["steam_train", "toy_train"], {}, ("steam_train", "toy_train")),
@@ -112,6 +123,46 @@ def test_a_lone_folder_is_a_class_if_classes_are_asked_for(tmp_path):
 def test_an_archive_of_no_split_does_not_hide_those_of_the_others(tmp_path):
     paths = [write_zip(tmp_path / f"{name}.zip", FLAT) for name in ("extra", "test", "train")]
     assert vg.open(paths).splits == {"test": [range(3, 6)], "train": [range(6, 9)]}
+
+
+def test_each_domain_of_a_split_opens_by_its_name_also_once_converted(tmp_path, caplog):
+    root = write_files(tmp_path / "data", in_folders("testA", "testB", "trainA", "trainB"))
+    assert not warnings_of(caplog, root, split="trainB")
+    for format in ("arrayrecord", "tfds"):
+        vg.convert(root, tmp_path / format, format, workers=0)
+    for path in (root, tmp_path / "arrayrecord", tmp_path / "tfds"):
+        source = vg.open(path, split="trainB")
+        assert [source.name(i).rpartition("/")[2] for i in range(len(source))] == ["x0.png", "x1.png"]
+        assert len(vg.open(path, split="train")) == 4
+
+
+@pytest.mark.parametrize("inner", ["flowers/flowers", "flowers/again", "data/flowers"])
+def test_a_copy_of_the_dataset_inside_it_is_read_once(tmp_path, caplog, inner):
+    files = in_folders("daisy", "rose")
+    twice = {f"{folder}/{name}": files[name] for name in files for folder in ("flowers", inner)}
+    source = vg.open(write_files(tmp_path / "data", twice))
+    assert (source.class_names, len(source), caplog.messages) == (("daisy", "rose"), 4, [])
+    assert [each["count"] for each in source.catalog.account["irrelevant"]] == [4]
+
+
+def test_other_pictures_of_the_same_names_are_no_copy(tmp_path):
+    files = in_folders("daisy", "rose")
+    assert len(vg.open(write_files(tmp_path, files | {f"small/{name}": PNGS[9] for name in files}))) == 8
+
+
+def test_cocos_archives_open_as_they_are_downloaded(tmp_path, caplog):
+    for folder in ("train2017", "val2017"):
+        write_zip(tmp_path / f"{folder}.zip", in_folders(folder))
+    for name in ("annotations_trainval2017", "image_info_test2017"):
+        write_zip(tmp_path / f"{name}.zip", {f"annotations/{name}.json": "{}"})
+    assert vg.open(tmp_path).splits == {"train2017": [range(2)], "val2017": [range(2, 4)]}
+    assert "2 annotation file(s) are not read" in caplog.text
+
+
+@pytest.mark.parametrize(("trained", "held_out"), [("data", "test"), ("train", "unlabeled")])
+def test_one_archive_named_for_a_split_keeps_the_two_apart(tmp_path, trained, held_out):
+    paths = [write_zip(tmp_path / f"{name}.zip", {f"a/{name}.png": PNGS[0]}) for name in (trained, held_out)]
+    assert roles(vg.open(paths)).tolist() == [True, False]
 
 
 def test_a_layout_of_the_whole_tree_wins_unless_a_split_has_stronger_evidence(tmp_path):
@@ -178,9 +229,27 @@ def test_a_table_is_offered_only_if_it_keeps_every_picture(tmp_path, caplog):
     assert vg.open(root, label_file="meta/v1/whole.csv").labels.tolist() == [0, 1, 0]
 
 
-def test_a_large_tree_gets_fewer_trials(tmp_path, caplog, monkeypatch):
+def test_a_large_tree_gets_fewer_trials_except_from_the_commands(tmp_path, caplog, capsys, monkeypatch):
     monkeypatch.setattr(remedies, "_MOST_FILES_TRIED", 11)
-    assert "endings" not in warnings_of(caplog, with_offers(tmp_path, {"unknown": 1}, {"endings": BOTH}))[0]
+    (warning,) = warnings_of(caplog, root := with_offers(tmp_path, {"unknown": 1}, {"endings": BOTH}))
+    assert "endings" not in warning
+    assert "`viewgrain info` tries" in warning
+    for command in ("info", "check"):
+        cli.main([command, str(root)])
+        assert "endings=('.jpg', '.png') reads 2 of them" in capsys.readouterr().out
+    assert warnings_of(caplog, root) == [warning]
+
+
+def test_a_remedy_is_tried_on_all_the_shards(tmp_path, caplog):
+    pictures = in_folders("cat", "dog")
+    captions = {name.replace("png", "txt"): f"a {name}" for name in pictures}
+    paths = [write_zip(tmp_path / f"{number}.zip", pictures | captions) for number in range(2)]
+    assert (
+        "8 annotation file(s) are not read, such as 'cat/u0.txt': layout='captions' reads them."
+        in (warnings_of(caplog, paths)[0])
+    )
+    write_zip(paths[1], pictures)
+    assert "captions" not in warnings_of(caplog, paths)[0]
 
 
 def test_an_offer_is_tried_where_no_layout_fits(tmp_path):
