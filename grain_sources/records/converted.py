@@ -19,6 +19,7 @@ from viewgrain.core.errors import DataError, UnsafeToRead
 from viewgrain.core.inference import may_need_typing, typed_again
 from viewgrain.core.view import View
 from viewgrain.grain_sources.catalog import KEYS, Catalog
+from viewgrain.grain_sources.diagnostics import Diagnostics
 from viewgrain.grain_sources.files import paths
 from viewgrain.grain_sources.files.file import File, truncated
 from viewgrain.grain_sources.files.handles import Handle
@@ -92,7 +93,7 @@ class ConvertedSource(Source):
                 if name.startswith(group_arrays.PREFIX)
             },
             about=listed.about,
-            checks=(self._damage,),
+            diagnostics=Diagnostics(checks=(self._damage,)),
         )
 
     def record_keys(self, indices: Array) -> Array:

@@ -157,7 +157,6 @@ LAYOUT = Layout(
     "arrays",
     detect,
     open,
-    container="numpy",
     open_all=open_all,
     check_parts=require_common_field,
     sign="it is NumPy arrays",

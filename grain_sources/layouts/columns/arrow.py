@@ -20,6 +20,7 @@ from viewgrain.core.fields.image import Image
 from viewgrain.core.inference import may_be_typed, typed_view
 from viewgrain.core.view import View
 from viewgrain.grain_sources.catalog import Catalog, spans_of
+from viewgrain.grain_sources.diagnostics import Diagnostics
 from viewgrain.grain_sources.files import index_cache
 from viewgrain.grain_sources.files.file import File
 from viewgrain.grain_sources.files.handles import Handle
@@ -40,6 +41,7 @@ from viewgrain.grain_sources.stores.store import Store
 
 _ENDINGS = ".parquet", ".arrow", ".feather"
 _TABLES = Marker(r".*\.(parquet|arrow|feather)", *_ENDINGS)
+_BY_ROW_GROUP = "It is read by row group. To shuffle much of it, use vg.shard_local."
 _ILLUSTRATIONS = 32  # A dataset's card may show some pictures.
 
 
@@ -75,7 +77,8 @@ def open(subject: Store | File, *, columns: Mapping[str, str] | None = None, cha
     # A partition with one value is a lone folder, which detection has already entered.
     within = [subject.top.names[at] for at in positions[""].tolist()] if "=" in subject.path and not is_saved else names
     source = _joined(files, within, Options(columns, channels), is_saved)
-    return source.amended(files=functools.partial(dict, positions), doubts=tuple(hub_names.doubts(names)))
+    doubts = tuple(hub_names.doubts(names))
+    return source.amended(files=functools.partial(dict, positions), diagnostics=Diagnostics(doubts))
 
 
 def open_all(
@@ -173,10 +176,10 @@ class _Rows(values.Typing):
         columns = {"shards": groups} | ({} if file.is_mapped else {"row_groups": costs})
         if self.meaning.labels and (file.reads_by_column or self.meaning.labels == "names"):
             columns["labels"] = lambda rows: self._label_index["labels"][rows]
-        notes = () if file.is_mapped else ("It is read by row group. To shuffle much of it, use vg.shard_local.",)
+        advice = Diagnostics(notes=() if file.is_mapped else (_BY_ROW_GROUP,))
         # Labels stay out of the fingerprint, since they take a read in every row group.
         slow = frozenset(["labels"])
-        return Catalog(len(self), class_names=self._class_names, columns=columns, notes=notes, slow_columns=slow)
+        return Catalog(len(self), class_names=self._class_names, columns=columns, diagnostics=advice, slow_columns=slow)
 
     def unlabelled(self) -> _Rows:
         fields = {name: column for name, column in self._fields.items() if name != "label"}
@@ -286,7 +289,6 @@ LAYOUT = Layout(
     "arrow",
     detect,
     open,
-    container="arrow",
     open_all=open_all,
     sign="it is Parquet or Arrow",
     evidence=Evidence.DECLARED,

@@ -24,6 +24,7 @@ from viewgrain.core.names import is_map
 from viewgrain.core.text import decode_text
 from viewgrain.core.view import View
 from viewgrain.grain_sources.catalog import Catalog
+from viewgrain.grain_sources.diagnostics import Diagnostics
 from viewgrain.grain_sources.layouts import values
 from viewgrain.grain_sources.layouts.splits import split_in, without_split
 from viewgrain.grain_sources.records import matlab
@@ -243,7 +244,7 @@ class _Table(values.Typing):
         if self._labelled and self._fields["label"].dtype == np.uint8 and self._label_column.max(initial=0) == 255:
             notes.append("The labels are uint8 and reach 255. If there were more classes, they wrapped when written.")
         columns = {"labels": lambda rows: np.maximum(self._label_column[rows], -1)} if self._labelled else {}
-        return Catalog(len(self), columns=columns, notes=tuple(notes))
+        return Catalog(len(self), columns=columns, diagnostics=Diagnostics(notes=tuple(notes)))
 
     def __len__(self) -> int:
         return len(next(iter(self._fields.values())))

@@ -58,6 +58,4 @@ def open(
     return detected(path, found, options)
 
 
-LAYOUT = Layout(
-    "hdf5_columns", open=open, container="hdf5", sign="it is an HDF5 file", check_parts=require_common_field
-)
+LAYOUT = Layout("hdf5_columns", open=open, sign="it is an HDF5 file", check_parts=require_common_field)

@@ -115,8 +115,7 @@ def _shortened(titles: Sequence[str]) -> list[str]:
 
 def doubts(names: Sequence[str]) -> Iterator[str]:
     """Yields warnings of missing shards, and of duplicate sets of shards."""
-    matches = filter(None, map(_SHARD.fullmatch, names))
-    counts = collections.Counter((match[1], int(match[3])) for match in matches)
+    counts = collections.Counter((match[1], int(match[3])) for match in map(_SHARD.fullmatch, names) if match)
     for (title, stated), count in counts.items():
         if count < stated:
             yield f"Only {count:,} of the {stated:,} files of {title!r} are there."

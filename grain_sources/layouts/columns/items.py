@@ -133,7 +133,5 @@ def narrowed(name: str, value: Any) -> Any:
     )
 
 
-ARRAY_RECORD = Layout(
-    "arrayrecord_items", open=ArrayRecordItems, container="arrayrecord", sign="it is an ArrayRecord file"
-)
-TFRECORD = Layout("tfrecord_items", open=TfRecordItems, container="tfrecord", sign="it is a TFRecord file")
+ARRAY_RECORD = Layout("arrayrecord_items", open=ArrayRecordItems, sign="it is an ArrayRecord file")
+TFRECORD = Layout("tfrecord_items", open=TfRecordItems, sign="it is a TFRecord file")

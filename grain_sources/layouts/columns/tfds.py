@@ -273,4 +273,4 @@ class _Decoded(Rewritten, values.Typing):
         return self._decoder.decode(*self.inner.record(index), self.wanted, self.channels)
 
 
-LAYOUT = Layout("tfds", open=open, container="tfds", sign="it has dataset_info.json beside its shards")
+LAYOUT = Layout("tfds", open=open, sign="it has dataset_info.json beside its shards")

@@ -22,6 +22,7 @@ from viewgrain.core.inference import typed_view
 from viewgrain.core.text import decode_text, parse_json
 from viewgrain.core.view import View
 from viewgrain.grain_sources.catalog import NAMES, Catalog
+from viewgrain.grain_sources.diagnostics import Diagnostics
 from viewgrain.grain_sources.files.index_cache import pack_text, unpack_text
 from viewgrain.grain_sources.files.names import PICTURES, is_picture
 from viewgrain.grain_sources.layouts import masks, values
@@ -116,12 +117,12 @@ class _Records(values.Typing):
 
     def describe(self) -> Catalog:
         store, members = self._store, self._index["members"]
-        doubts = tuple(unpack_text(self._index["doubts"]))
+        doubts = Diagnostics(tuple(unpack_text(self._index["doubts"])))
         firsts = self._index["starts"]
         names = hashes.column(
             store, self._index, NAMES, len(self), lambda r: hashes.of_names(store, members[firsts[r]])
         )
-        return Catalog(len(self), columns={NAMES: names}, doubts=doubts, files=lambda: {"": store.in_top(members)})
+        return Catalog(len(self), columns={NAMES: names}, diagnostics=doubts, files=lambda: {"": store.in_top(members)})
 
     def _members(self, index: int) -> list[int]:
         start, stop = self._index["starts"][index : index + 2]
