@@ -79,8 +79,7 @@ def open(
             opens every record, but keeps held-out ones out of training, and training ones out of evaluation. "all" says
             that every record is meant.
         root: The folder within `path` at which the dataset starts, if detection picks another.
-        ttv: How many records of a multi-object dataset are train, test and val, in that order. The default
-            is (90000, 5000, 5000), or CATER's official split.
+        ttv: How many records are train, test and val, in that order, if the layout cuts its splits by counts.
         poses: The direction of the stored poses, if it differs from the layout's convention.
         axes: The stored camera axes, if not the layout's: "opencv", "opengl", or where x, y and z point, such as
             "FRD" for forward, right and down.
@@ -118,8 +117,7 @@ def open(
     except (LookupError, TypeError):
         raise ValueError(f"encoding must name a text encoding, such as 'cp1252'; got {encoding!r}.") from None
     split = split if split is None or isinstance(split, str) else list(split)
-    splits = None if split is None else split_slices.names(split)
-    known = registry.layouts(added := registry.added())
+    added = registry.added()
     files: list[File] = []
     account: dict[str, Any] = {}
     if isinstance(path, Source):
@@ -131,7 +129,7 @@ def open(
             raise ValueError("A dict of arrays takes no layout and no root.")
         source, where = arrays.from_memory(path, encoding=encoding, **options), arrays.IN_MEMORY
     else:
-        request = Request(added, layout, options, root, None if holdout else splits, encoding)
+        request = Request(added, layout, options, root, None if holdout else split_slices.names(split), encoding)
         with Session(storage_options):
             files = paths.expand(path)
         try:
@@ -142,11 +140,7 @@ def open(
     if not len(source):
         raise DataError(where, "it has no records", "Check the path.")
     source = Corrections(poses, axes, depth_kind, depth_scale, min_depth, max_depth).applied_to(source)
-    if (owner := registry.owner(source.catalog.about, known)) and owner.divide:
-        if split is not None or ttv is not None or not source.catalog.split_was_named:
-            source = owner.divide(source, splits or [], ttv, where)
-    elif ttv is not None:
-        raise ValueError("ttv divides a multi-object dataset, and this is none.")
+    source = split_slices.divided(source, split, ttv, registry.layouts(added), where)
     if holdout or (HOLDOUT in source.catalog.about and not source.splits):
         source = source.amended(splits=_held_out(source, holdout or source.catalog.about[HOLDOUT]))
     if split is not None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from fractions import Fraction
 from typing import NamedTuple
 
@@ -12,6 +12,8 @@ import numpy as np
 from viewgrain.core import splits
 from viewgrain.core.errors import DataError, warn
 from viewgrain.grain_sources.catalog import NAMES
+from viewgrain.grain_sources.layouts import registry
+from viewgrain.grain_sources.layouts.layout import Layout
 from viewgrain.grain_sources.layouts.splits import OTHER_SPLITS, is_split_folder
 from viewgrain.grain_sources.selection import subset
 from viewgrain.grain_sources.source import Source
@@ -43,15 +45,31 @@ def _parsed(split: str | Sequence[str], known: Collection[str] = ()) -> list[_Wa
     return wanted
 
 
-def names(split: str | Sequence[str]) -> list[str] | None:
+def names(split: str | Sequence[str] | None) -> list[str] | None:
     """Returns the names of the splits that must be opened, or None for all."""
-    wanted = _parsed(split)
+    wanted = _parsed(splits.ALL if split is None else split)
     return None if any(each.is_of_all for each in wanted) else list(dict.fromkeys(each.name for each in wanted))
 
 
 def names_a_split(split: str | Sequence[str]) -> bool:
     """Returns whether the user said which records are meant. A bare slice, such as "[:10%]", does not."""
     return all(each.name for each in _parsed(split))
+
+
+def divided(
+    source: Source,
+    split: str | Sequence[str] | None,
+    ttv: Sequence[int] | None,
+    among: Mapping[str, Layout],
+    where: str,
+) -> Source:
+    """Returns `source` with the splits that its layout cuts by counts, if it has the hook `divide`."""
+    if (layout := registry.owner(source.catalog.about, among)) is None or layout.divide is None:
+        if ttv is not None:
+            raise ValueError(f"ttv is for a dataset whose splits are cut by counts, and this is {source.layout}.")
+        return source
+    is_settled = split is None and ttv is None and source.catalog.split_was_named
+    return source if is_settled else layout.divide(source, names(split) or [], ttv, where)
 
 
 def chosen(source: Source, split: str | Sequence[str], where: str) -> Source:

@@ -10,7 +10,7 @@ from viewgrain.core.errors import DataError, plain_text
 from viewgrain.core.fields.clip import Clip
 from viewgrain.core.fields.raster import Raster
 from viewgrain.core.serialising import type_name
-from viewgrain.grain_sources.layouts.objects import multi_object
+from viewgrain.grain_sources.layouts import registry
 from viewgrain.grain_sources.source import Source, spread
 
 _SAMPLES = 32
@@ -32,7 +32,9 @@ def describe(source: Source) -> dict[str, Any]:
     fields = {name: _usual(shapes_by_type) for name, shapes_by_type in seen.items()}
     if failures and not fields:
         raise failures[0]
-    groups, dataset = source.groups, source.catalog.about.get(multi_object.NAME)
+    groups, about = source.groups, source.catalog.about
+    # A layout for several published datasets says under its own name which one this is.
+    dataset = next((about[name] for name in registry.built_in() if isinstance(about.get(name), str)), None)
     return {
         "layout": source.layout,
         "records": len(source),
