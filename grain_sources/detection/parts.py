@@ -19,6 +19,7 @@ from viewgrain.grain_sources.detection.trees import ASKED, Trees
 from viewgrain.grain_sources.detection.wrapping import top_folders, unwrapped
 from viewgrain.grain_sources.files.file import File
 from viewgrain.grain_sources.layouts import registry
+from viewgrain.grain_sources.layouts.blame import DAMAGED, blaming
 from viewgrain.grain_sources.layouts.layout import Evidence, Layout
 from viewgrain.grain_sources.layouts.splits import mentioned_splits
 from viewgrain.grain_sources.records import containers, spool
@@ -123,12 +124,8 @@ class Parts:
             return self._request.call(lambda source: source, stored, "converted datasets")
         source = self._request.call(layout.restore, stored, layout.name).amended(layout=stored.layout)
         for corrections in about.get("corrections", ()):
-            try:
+            with blaming(stored.folder, *DAMAGED):
                 correction = Corrections(**corrections)
-            except (TypeError, ValueError):
-                raise DataError(
-                    stored.folder, "its manifest is damaged", "Copy or convert the dataset again."
-                ) from None
             source = correction.applied_to(source)
         return source
 

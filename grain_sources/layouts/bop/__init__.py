@@ -5,6 +5,7 @@ A split may also be imagewise, with files such as `<scene>_<image>.gt.json`, loo
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
@@ -17,6 +18,7 @@ from viewgrain.grain_sources.layouts.bop.choice import Choice, SideFile
 from viewgrain.grain_sources.layouts.bop.download import Downloaded
 from viewgrain.grain_sources.layouts.bop.instances import Instances
 from viewgrain.grain_sources.layouts.bop.stored import Stored
+from viewgrain.grain_sources.layouts.bop.tables import Dataset
 from viewgrain.grain_sources.layouts.layout import Evidence, Layout
 from viewgrain.grain_sources.records.converted import ConvertedSource
 from viewgrain.grain_sources.source import Source
@@ -28,7 +30,7 @@ Detections: TypeAlias = SidePath | Mapping[str, Any] | Sequence[Mapping[str, Any
 
 
 def open(
-    store: Store,
+    store: Store | ConvertedSource,
     *,
     objects: Sequence[int] | None = None,
     min_visibility: float = 0.0,
@@ -43,35 +45,22 @@ def open(
     sensor: str | None = None,
     wanted_splits: Sequence[str] | None = None,
 ) -> Source:
-    """Takes the options of `vg.open` that docs/pose.md lists."""
-    listed, quota, found = (_side_file(option, store) for option in (image_list, targets, detections))
-    choice = Choice(objects, min_visibility, min_area, listed, quota, found, top_k, min_score)
-    splits = tree.splits(store)
-    chosen = _chosen_splits(list(splits), wanted_splits, choice, store.path)
-    dataset = Downloaded(store, splits, chosen, tree.models(store, splits, models), sensor)
-    return Instances(dataset, choice.apply(dataset, chosen), image_types or {})
+    """Takes the options of `vg.open` that docs/pose.md lists.
 
-
-# The options are spelled out again because `vg.open` checks the user's against this signature.
-def restore(
-    stored: ConvertedSource,
-    *,
-    objects: Sequence[int] | None = None,
-    min_visibility: float = 0.0,
-    min_area: int = 0,
-    image_list: ImageList = None,
-    targets: bool | SidePath = False,
-    detections: Detections = None,
-    top_k: int | None = None,
-    min_score: float = 0.0,
-    image_types: Mapping[str, str] | None = None,
-    wanted_splits: Sequence[str] | None = None,
-) -> Source:
-    """Opens a converted dataset. The options select among its records, or replace them with detections."""
-    listed, quota, found = (_side_file(option, None) for option in (image_list, targets, detections))
+    In a converted dataset, they select among its records, or replace them with detections.
+    """
+    inside = store if isinstance(store, Store) else None
+    listed, quota, found = (_side_file(option, inside) for option in (image_list, targets, detections))
     choice = Choice(objects, min_visibility, min_area, listed, quota, found, top_k, min_score)
-    dataset = Stored(stored)
-    chosen = _chosen_splits(dataset.facts["splits"], wanted_splits, choice, dataset.path)
+    if isinstance(store, Store):
+        splits = tree.splits(store)
+        chosen = _chosen_splits(list(splits), wanted_splits, choice, store.path)
+        dataset: Dataset = Downloaded(store, splits, chosen, tree.models(store, splits, models), sensor)
+    elif models is not None or sensor is not None:
+        raise ValueError("A converted dataset takes no models and no sensor. Pass them when you convert it.")
+    else:
+        dataset = Stored(store)
+        chosen = _chosen_splits(dataset.facts["splits"], wanted_splits, choice, dataset.path)
     return Instances(dataset, choice.apply(dataset, chosen), image_types or {})
 
 
@@ -110,7 +99,7 @@ LAYOUT = Layout(
     passes_over=_PASSED_OVER,
     gather=tree.gather,
     holds_shards=tree.holds_shards,
-    restore=restore,
+    restore=functools.partial(open, min_area=0),
     evidence=Evidence.DECLARED,
     refines=("voc", "label_file"),
 )

@@ -14,6 +14,7 @@ import numpy as np
 from viewgrain.core.arrays import Array
 from viewgrain.core.errors import DataError, warn
 from viewgrain.core.text import decode_text, parse_json
+from viewgrain.grain_sources.layouts.blame import blaming
 from viewgrain.grain_sources.layouts.bop.measures import UNKNOWN_AREA
 from viewgrain.grain_sources.layouts.bop.tables import (
     DETECTION,
@@ -133,12 +134,10 @@ class Choice:
         where, lines = "image_list", self.image_list
         if isinstance(lines, SideFile):
             where, lines = lines.where, decode_text(*lines).split()
-        try:
+        with blaming(where, "each line must be IMAGE or SCENE/IMAGE", "Correct it."):
             keys = {tuple(map(int, str(line).replace("\\", "/").split("/"))) for line in lines}
             if any(len(key) > 2 for key in keys):
                 raise ValueError("one has several slashes")
-        except ValueError as error:
-            raise DataError(where, f"each line must be IMAGE or SCENE/IMAGE ({error})", "Correct it.") from None
         present = _image_keys(dataset)
         if absent := keys - {*present, *(key[1:] for key in present)}:
             warn(where, f"{len(absent):,} listed image(s) are absent, such as {'/'.join(map(str, min(absent)))}.")
@@ -153,11 +152,9 @@ class Choice:
             if (own := dataset.targets()) is None:
                 raise DataError(dataset.path, "it has no test_targets_bop19.json", "Give its path as targets=.")
             file = SideFile(*own)
-        try:
+        with blaming(file.where, "each target needs a scene_id and an im_id", "Download it again."):
             # Since 2024 a target may be a whole image.
             counts = {(t["scene_id"], t["im_id"], t.get("obj_id")): t.get("inst_count", 2**31) for t in file.json()}
-        except (KeyError, TypeError, AttributeError):
-            raise DataError(file.where, "each target needs a scene_id and an im_id", "Download it again.") from None
         keys = _image_keys(dataset)
         pairs = zip(map(keys.__getitem__, records["frame"].tolist()), objects.tolist(), strict=True)
         return np.array([counts.get((*key, number)) or counts.get((*key, None), 0) for key, number in pairs])

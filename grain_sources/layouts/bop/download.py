@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 
 from viewgrain.core.arrays import Array
-from viewgrain.core.errors import DataError, warn
+from viewgrain.core.errors import warn
 from viewgrain.core.fields.depth import Depth
 from viewgrain.core.fields.image import Image
 from viewgrain.grain_sources.catalog import Catalog
 from viewgrain.grain_sources.files.index_cache import unpack_text
+from viewgrain.grain_sources.layouts.blame import blaming
 from viewgrain.grain_sources.layouts.bop import imagewise, scenewise, shards
 from viewgrain.grain_sources.layouts.bop.indexer import Indexer
 from viewgrain.grain_sources.layouts.bop.members import Members
@@ -64,20 +65,16 @@ class Downloaded(Dataset):
             warn(store.path, warning)
 
     def _build(self, indexer: Indexer, splits: Mapping[str, Split], sensor: str | None) -> dict[str, Array]:
-        sensors, read = scenewise.Sensors(self._store, self._all_splits, sensor), dict[str, None]()
+        sensors = scenewise.Sensors(self._store, self._all_splits, sensor)
         for number, (name, split) in enumerate(splits.items()):
-            for scene in [""] if split.is_imagewise else scenewise.scenes(self._store, split.folder):
-                if (suffix := sensors.suffix(split.folder + scene, split.is_imagewise)) is None:
-                    indexer.add_warning(f"Scenes of {name} are left out, because they have no sensor {sensor!r}.")
-                    continue
-                read[name] = None
-                if split.is_imagewise:
-                    images = imagewise.Lister(indexer, name, split).images()
-                else:
-                    images = scenewise.images(indexer.reader, split.folder, scene, suffix)
-                for image in images:
-                    indexer.add(number, image)
-        return indexer.tables(list(read), [i for i, split in enumerate(splits.values()) if split.is_imagewise])
+            if split.is_imagewise:
+                sensors.suffix(split.folder, [""])  # It raises if no split has the sensor.
+                images = imagewise.Lister(indexer, name, split).images()
+            else:
+                images = scenewise.images(indexer, name, split.folder, sensors)
+            for image in images:
+                indexer.add(number, image)
+        return indexer.tables([i for i, split in enumerate(splits.values()) if split.is_imagewise])
 
     @property
     def storage(self) -> Catalog:
@@ -130,10 +127,8 @@ class Downloaded(Dataset):
 def _models_info(models: Store | None) -> dict[str, Any]:
     if models is None or "models_info.json" not in models.names:
         return {}
-    try:
+    with blaming(models.where("models_info.json"), "it is damaged", "Download it again."):
         return {str(int(key)): dict(entry) for key, entry in models.json("models_info.json").items()}
-    except (ValueError, TypeError, AttributeError) as error:
-        raise DataError(models.where("models_info.json"), f"it is damaged ({error})", "Download it again.") from None
 
 
 def _image_type(split: str) -> str:

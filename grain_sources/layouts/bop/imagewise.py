@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from viewgrain.core.errors import DataError
 from viewgrain.core.text import parse_json
+from viewgrain.grain_sources.layouts.blame import blaming
 from viewgrain.grain_sources.layouts.bop import keys, scenewise, shards
 from viewgrain.grain_sources.layouts.bop.indexer import Entry, Indexer, ListedImage
 from viewgrain.grain_sources.layouts.bop.keys import KeyedImage
@@ -53,12 +54,13 @@ class Lister:
         """Yields the split's images in storage order."""
         self._warn_of_absent_shards()
         found_in: dict[tuple[int, int], str] = {}
-        unread, unannotated, empty = list[str](), list[str](), list[str]()
-        unclosed = []
+        unannotated, unclosed = list[str](), list[Store]()
         for batch in self._in_shards() if self._split.shards else self._loose():
-            unread += batch.unread
+            for name in batch.unread:
+                self._indexer.count("file(s) in shards are of no BOP image, such as {}.", name)
             unclosed += [top] if isinstance(top := batch.store.top, shards.Shard) and top.is_unclosed else []
-            empty += [] if batch.images else [batch.store.path]
+            if not batch.images:
+                self._indexer.count("shard(s) have no image, such as {}. Download them again.", batch.store.path)
             for image in batch.images:
                 if earlier := found_in.get((image.scene, image.number)):
                     cause = f"{self._name} already has this image, in {earlier}"
@@ -69,16 +71,10 @@ class Lister:
                 yield self._listed(batch, image)
         if warning := unclosed_warning(unclosed):
             self._indexer.add_warning(warning)
-        if empty:
-            self._indexer.add_warning(
-                f"{len(empty):,} shard(s) have no image, such as {empty[0]}. Download them again."
-            )
         if not self._split.shards and self._name in shards.by_split(self._store):
             self._indexer.add_warning(
                 f"{self._name} has shards too, but only its {len(found_in):,} loose image(s) are read."
             )
-        if unread:
-            self._indexer.add_warning(f"{len(unread):,} file(s) in shards are of no BOP image, such as {unread[0]}.")
         if 0 < len(unannotated) < len(found_in):
             self._indexer.add_warning(
                 f"{len(unannotated):,} image(s) of {self._name} have no gt.json, such as {min(unannotated)}."
@@ -137,10 +133,8 @@ class Lister:
         reader, name = self._indexer.reader, self._split.folder + _SHARD_LIST
         if name not in self._store.names:
             return
-        try:
+        with blaming(self._store.where(name), "it is not a map from keys to shard numbers"):
             sizes = collections.Counter(map(operator.index, reader.json(name).values()))
-        except (AttributeError, TypeError):
-            raise reader.error(name, "it is not a map from keys to shard numbers") from None
         names = (posixpath.basename(self._store.names[position]) for position in self._split.shards)
         absent = sizes.keys() - {int(number) for each in names for number in re.findall(r"\d+", each)[-1:]}
         if self._split.shards and absent:

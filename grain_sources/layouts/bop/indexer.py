@@ -12,6 +12,7 @@ from viewgrain.core.arrays import Array
 from viewgrain.core.errors import DataError
 from viewgrain.core.fields.mask import Mask
 from viewgrain.grain_sources.files.index_cache import pack_text
+from viewgrain.grain_sources.layouts.blame import blaming
 from viewgrain.grain_sources.layouts.bop import cameras, measures
 from viewgrain.grain_sources.layouts.bop.members import Members
 from viewgrain.grain_sources.layouts.bop.tables import ABSENT, FRAME, INSTANCE, Dataset, as_bytes
@@ -28,9 +29,6 @@ class Entry(NamedTuple):
 
     value: Any
     where: str
-
-    def error(self, cause: str, remedy: str = "Correct or remove it.") -> DataError:
-        return DataError(self.where, cause, remedy)
 
 
 class ListedImage(NamedTuple):
@@ -57,24 +55,35 @@ class Indexer:
         self._frames, self._instances, self._lenses = bytearray(), bytearray(), bytearray()
         self._frame_files, self._instance_files = array.array("i"), bytearray()
         self._depth_scales = array.array("d")
+        self._splits_read: set[str] = set()
         self._absent: list[tuple[str, int]] = []
         self._warnings: dict[str, None] = {}
+        self._counted: dict[str, list[Any]] = {}
 
     def add_warning(self, text: str) -> None:
         self._warnings[text] = None
 
+    def count(self, warning: str, example: str) -> None:
+        """Counts a case of `warning`, which is given once, after its count and with the first example for `{}`."""
+        self._counted.setdefault(warning, [0, example])[0] += 1
+
     def add(self, split: int, image: ListedImage) -> None:
         split_name, number = self._dataset.facts["splits"][split], image.number
+        self._splits_read.add(split_name)
         instances = _poses(image.poses, number)
         if image.picture == ABSENT:
             self._absent.append((image.picture_name, len(instances)))
             return
-        K, lens, depth_scale = _camera(image.camera, number)
+        if (camera := cameras.camera(*image.camera, number)) is None:
+            example = f"image {number} in {image.camera.where}"
+            self.count("image(s) are left out because their cam_K or depth_scale is impossible, such as {}.", example)
+            return
+        K, lens, depth_scale = camera
         files = np.array(list(map(image.instance_files, range(len(instances)))), np.int32)
         lacks_masks = len(instances) and (files[:, 1] == ABSENT).any()
         if lens.any() and len(instances) and (image.infos is None or lacks_masks):
             cause = f"image {number} has a distorting lens, through which masks and boxes are not cast"
-            raise image.camera.error(cause, "Add mask_visib/ and scene_gt_info.json.")
+            raise DataError(image.camera.where, cause, "Add mask_visib/ and scene_gt_info.json.")
         if lacks_masks:
             self.add_warning(f"{split_name} lacks visible masks, so they are cast from the annotated meshes.")
             for bare in (each for each in instances["object"].tolist() if not self._dataset.has_mesh(each)):
@@ -106,21 +115,24 @@ class Indexer:
                 self._dataset, instances, place, K, image.size, stored(whole, place), stored(visible, place)
             )
 
-    def tables(self, read: Sequence[str], shuffled: Sequence[int]) -> dict[str, Array]:
-        """Returns the index. `read` names the splits that were listed, and `shuffled` numbers those to be sorted."""
+    def tables(self, shuffled: Sequence[int]) -> dict[str, Array]:
+        """Returns the index. `shuffled` numbers the splits to be sorted."""
         if self._absent:
             self.add_warning(
                 f"{sum(count for _, count in self._absent):,} instance(s) in {len(self._absent):,} listed image(s) are "
                 f"left out because their picture is absent, such as {self._absent[0][0]}."
             )
+        for warning, (count, example) in self._counted.items():
+            self.add_warning(f"{count:,} {warning.replace('{}', example)}")
         if not self._frames:
-            remedy = "Add the rgb pictures." if read else " ".join([*self._warnings, "Check sensor= and split=."])
-            raise DataError(self.members.store.path, "it has none of the pictures that it lists", remedy)
+            remedy = "Add the rgb pictures." if self._absent else "Check the download, sensor= and split=."
+            cause = "it has none of the pictures that it lists" if self._absent else "it has no picture with a camera"
+            raise DataError(self.members.store.path, cause, " ".join([*self._warnings, remedy]))
         frames, lenses = np.frombuffer(self._frames, FRAME), np.frombuffer(self._lenses, "<f8").reshape(-1, 9)
         is_shuffled = np.isin(frames["split"], shuffled)
         order = np.lexsort((frames["number"] * is_shuffled, frames["scene"] * is_shuffled, frames["split"]))
         return ({"lenses": as_bytes(lenses[order].ravel())} if lenses.any() else {}) | {
-            "splits_read": pack_text(list(read)),
+            "splits_read": pack_text(sorted(self._splits_read)),
             "frames": as_bytes(frames[order]),
             "instances": np.frombuffer(self._instances, np.uint8),
             "frame_files": np.reshape(self._frame_files, (-1, 2))[order].ravel(),
@@ -132,40 +144,27 @@ class Indexer:
         }
 
 
-def _camera(entry: Entry, number: int) -> tuple[Array, Array, float]:
-    try:
-        (K, lens), depth_scale = cameras.intrinsics(entry.value), float(entry.value.get("depth_scale", 1))
-    except cameras.UnsupportedLens as error:
-        cause = f"the cam_model of image {number} is {error}, which is not supported"
-        raise entry.error(cause, "Undistort the pictures, and give their cam_K.") from None
-    except (KeyError, TypeError, ValueError, IndexError):
-        raise entry.error(f"image {number} needs a cam_K of 9 numbers, or a cam_model") from None
-    if not (np.isfinite(K).all() and K[0, 0] * K[1, 1] and K[2].tolist() == [0, 0, 1] and 0 < depth_scale < np.inf):
-        raise entry.error(f"image {number} has an impossible cam_K or depth_scale")
-    return K, lens, depth_scale
-
-
 def _poses(entry: Entry, number: int) -> Array:
     listed = entry.value
-    try:
+    with blaming(entry.where, f"image {number} needs obj_id, 9 of cam_R_m2c and 3 of cam_t_m2c"):
         instances = np.zeros(len(listed), INSTANCE)
         instances["object"] = [each["obj_id"] for each in listed]
         R, t = (np.array([each[key] for each in listed], np.float64) for key in ("cam_R_m2c", "cam_t_m2c"))
         instances["rotation"] = R.reshape(len(listed), 3, 3)
         instances["translation"] = t.reshape(len(listed), 3) * MILLIMETRE
-    except (KeyError, TypeError, ValueError, OverflowError):
-        raise entry.error(f"image {number} needs obj_id, 9 of cam_R_m2c and 3 of cam_t_m2c") from None
     rotations = instances["rotation"]
     is_finite = np.isfinite(rotations).all() and np.isfinite(instances["translation"]).all()
     if not (is_finite and is_orthonormal(rotations, _MOST_SKEW) and (np.linalg.det(rotations) > 0).all()):
-        raise entry.error(f"image {number} has a pose that is no rotation and translation")
+        cause = f"image {number} has a pose that is no rotation and translation"
+        raise DataError(entry.where, cause, "Correct or remove it.")
     return instances
 
 
 def _copy_info(entry: Entry, number: int, instances: Array) -> None:
     """Copies the boxes, areas and visibilities from an image's `gt_info` into `instances`."""
     listed = entry.value
-    try:
+    cause = f"image {number} needs a bbox_obj and a bbox_visib for each of its {len(instances)} instance(s)"
+    with blaming(entry.where, cause):
         for column, key in (("box", "bbox_obj"), ("box_visib", "bbox_visib")):
             boxes = np.array([each[key] for each in listed], np.float64).reshape(len(instances), 4)
             # BOP's width is the last pixel's x minus the first's, and -1 if nothing is visible.
@@ -176,6 +175,3 @@ def _copy_info(entry: Entry, number: int, instances: Array) -> None:
         areas = zip(listed, sides.prod(axis=1).tolist(), strict=True)
         instances["area"] = [each.get("px_count_visib", box_area) for each, box_area in areas]
         instances["visibility"] = [each.get("visib_fract", 1.0) for each in listed]
-    except (KeyError, TypeError, ValueError, OverflowError):
-        cause = f"image {number} needs a bbox_obj and a bbox_visib for each of its {len(instances)} instance(s)"
-        raise entry.error(cause) from None

@@ -21,6 +21,7 @@ from viewgrain.core.text import parse_json
 from viewgrain.core.view import View
 from viewgrain.grain_sources.catalog import Catalog, Column
 from viewgrain.grain_sources.layouts import masks, values
+from viewgrain.grain_sources.layouts.blame import blaming
 from viewgrain.grain_sources.layouts.bop.stored import ForStorage
 from viewgrain.grain_sources.layouts.bop.tables import Chosen, Dataset, Pixels, as_bytes
 from viewgrain.grain_sources.source import Source, spread
@@ -172,23 +173,17 @@ def _intrinsics_and_size(camera: Camera, pixels: Pixels) -> tuple[Array, Size]:
 
 
 def _segment(rle: bytes, where: str) -> Array:
-    try:
+    with blaming(where, "its segmentation is not COCO RLE"):
         return decode_rle(parse_json(rle, where)) * np.uint8(255)
-    except (KeyError, TypeError, ValueError) as error:
-        raise DataError(where, f"its segmentation is not COCO RLE ({error})", "Correct or remove it.") from None
 
 
 def _pasted(read: Callable[[], bytes], where: str, pixels: Pixels) -> Array:
     """Returns GDR-Net's crop of object coordinates, pasted into zeros of the frame's size."""
     stored, xyz = values.unpickled(read(), where), np.zeros((*(pixels.size or pixels.image.size), 3), np.float32)
-    try:
+    with blaming(where, "it needs a finite xyz_crop that fills its xyxy", "Remove it, or make it again."):
         x0, y0, x1, y1 = map(int, stored["xyxy"])
         window, crop = xyz[y0 : y1 + 1, x0 : x1 + 1], np.asarray(stored["xyz_crop"], np.float32)
         if min(x0, y0) < 0 or crop.shape != window.shape or not np.isfinite(crop).all():
             raise ValueError
-    except (KeyError, TypeError, ValueError, IndexError):
-        raise DataError(
-            where, "it needs a finite xyz_crop that fills its xyxy", "Remove it, or make it again."
-        ) from None
     window[:] = crop
     return xyz

@@ -4,20 +4,27 @@ from __future__ import annotations
 
 import array
 import functools
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 from viewgrain.core.arrays import Array
+from viewgrain.core.codecs.rle import decode_rle
+from viewgrain.core.errors import DataError
 from viewgrain.core.fields.image import Image
+from viewgrain.core.text import decode_text, parse_json
 from viewgrain.grain_sources.files.file import File
 from viewgrain.grain_sources.files.index_cache import Index
-from viewgrain.grain_sources.layouts.bop import run_lengths
+from viewgrain.grain_sources.layouts.blame import blaming
 from viewgrain.grain_sources.layouts.bop.tables import ABSENT, InstanceFile
 from viewgrain.grain_sources.stores.store import Store
 
 _COLUMNS = ("inner_shards", "inner_starts", "inner_sizes", "inner_name_ends")
+# COCO's RLE strings have no quotes or braces, so this finds each entry, and only the wanted one is parsed.
+_ENTRY = re.compile(r'"(\d{1,9})"\s*:\s*(?=\{)', re.ASCII)
+_REMEDY = "Copy or write it again."
 
 
 class Members:
@@ -69,5 +76,21 @@ class Members:
             return None
         read, where = self.file(member)
         if where.endswith(".json"):
-            return functools.partial(run_lengths.mask, read, where, place, count, image), where
+            return functools.partial(_listed_mask, read, where, place, count, image), where
         return read, where
+
+
+def _listed_mask(read: Callable[[], bytes], where: str, place: int, count: int, image: Image) -> Array:
+    """Decodes the mask of instance `place` of `count`, as 0 or 255, from a file of `{"<instance>": COCO RLE}`."""
+    text = decode_text(data := read(), where)
+    starts = {int(match[1]): match.end() for match in _ENTRY.finditer(text)}
+    # If one is missing, the others may have been renumbered, so none can be trusted.
+    if missing := set(range(count)) - starts.keys():
+        parse_json(data, where)
+        raise DataError(where, f"it has no mask for instance {min(missing)} of the {count} in gt.json", _REMEDY)
+    with blaming(where, f"the mask of instance {place} is not COCO RLE", _REMEDY):
+        is_set = decode_rle(parse_json(text[starts[place] : text.find("}", starts[place]) + 1 or None].encode(), where))
+    if is_set.shape != image.size:
+        cause = f"the mask of instance {place} has the size {list(is_set.shape)}, and its picture {list(image.size)}"
+        raise DataError(where, cause, "Write it again, with the picture's height and width.")
+    return is_set * np.uint8(255)

@@ -9,8 +9,9 @@ from typing import Any
 
 from viewgrain.core.errors import DataError
 from viewgrain.grain_sources.files.names import is_picture
+from viewgrain.grain_sources.layouts.blame import blaming
 from viewgrain.grain_sources.layouts.bop import tree
-from viewgrain.grain_sources.layouts.bop.indexer import Entry, ListedImage
+from viewgrain.grain_sources.layouts.bop.indexer import Entry, Indexer, ListedImage
 from viewgrain.grain_sources.layouts.bop.tables import ABSENT
 from viewgrain.grain_sources.layouts.scenes.reader import Reader
 from viewgrain.grain_sources.stores.store import Store
@@ -22,9 +23,9 @@ class Sensors:
     """Picks the suffix of a scene's files, such as `_cam1`, for the sensor that was asked for."""
 
     def __init__(self, store: Store, splits: Mapping[str, tree.Split], wanted: str | None) -> None:
-        self._store, self._splits, self._wanted = store, splits, wanted
+        self._store, self._splits, self.wanted = store, splits, wanted
 
-    def _suffixes(self, scene: str) -> list[str]:
+    def suffixes(self, scene: str) -> list[str]:
         start = scene + tree.CAMERAS
         names = map(self._store.names.__getitem__, self._store.names.starting_with(start))
         return [name[len(start) : -len(".json")] for name in names if name.endswith(".json")]
@@ -32,30 +33,45 @@ class Sensors:
     @functools.cached_property
     def _all_suffixes(self) -> set[str]:
         folders = (split.folder for split in self._splits.values())
-        found = (folder + scene for folder in folders for scene in scenes(self._store, folder))
-        return {suffix for scene in found for suffix in self._suffixes(scene)}
+        found = (folder + scene for folder in folders for scene in _scenes(self._store, folder))
+        return {suffix for scene in found for suffix in self.suffixes(scene)}
 
-    def suffix(self, folder: str, is_imagewise: bool = False) -> str | None:
-        """Returns the suffix, or None if only other scenes have the sensor.
+    def suffix(self, folder: str, suffixes: Sequence[str]) -> str | None:
+        """Returns one of a scene's `suffixes`, or None if only other scenes have the sensor.
 
         A scene that names no sensor, as in many rendered splits, is read for any sensor.
         """
-        suffixes = [""] if is_imagewise else self._suffixes(folder)
-        suffix = f"_{self._wanted}" if self._wanted else suffixes[0] if len(suffixes) == 1 else ""
+        suffix = f"_{self.wanted}" if self.wanted else suffixes[0] if len(suffixes) == 1 else ""
         if suffix in suffixes:
             return suffix
-        if self._wanted and suffix in self._all_suffixes:
+        if self.wanted and suffix in self._all_suffixes:
             return "" if suffixes == [""] else None
         sensors = sorted(each[1:] for each in self._all_suffixes if each)
         remedy = "Choose one with sensor=." if sensors else "Leave sensor= out, and check its scene_camera.json."
         raise DataError(self._store.where(folder), f"its sensors are {sensors}", remedy)
 
 
-def scenes(store: Store, split_folder: str) -> list[str]:
+def _scenes(store: Store, split_folder: str) -> list[str]:
     return tree.scenes(store.under(split_folder[:-1]) if split_folder else store)
 
 
-def images(reader: Reader, split_folder: str, scene: str, suffix: str) -> Iterator[ListedImage]:
+def images(indexer: Indexer, name: str, folder: str, sensors: Sensors) -> Iterator[ListedImage]:
+    """Yields the images of the split `name`, scene by scene."""
+    store, poses = indexer.reader.store, []
+    for scene in _scenes(store, folder):
+        if not (suffixes := sensors.suffixes(folder + scene)):
+            absent = f"{folder}{scene}{tree.CAMERAS}.json"
+            indexer.count("scene(s) are left out because their cameras are absent, such as {}.", absent)
+        elif (suffix := sensors.suffix(folder + scene, suffixes)) is None:
+            indexer.add_warning(f"Scenes of {name} are left out, because they have no sensor {sensors.wanted!r}.")
+        else:
+            poses.append(f"{folder}{scene}scene_gt{suffix}.json")
+            yield from _of_scene(indexer.reader, folder, scene, suffix)
+    if 0 < len(bare := [file for file in poses if file not in store.names]) < len(poses):
+        indexer.add_warning(f"{len(bare):,} scene(s) of {name} lack their poses, such as {bare[0]}.")
+
+
+def _of_scene(reader: Reader, split_folder: str, scene: str, suffix: str) -> Iterator[ListedImage]:
     store, folder = reader.store, split_folder + scene
     own_name = scene[:-1] or tree.path_parts(store)[-1]
     names = [f"{folder}scene_{kind}{suffix}.json" for kind in ("camera", "gt", "gt_info")]
@@ -101,7 +117,5 @@ def _numbered(store: Store, folder: str, fits: Callable[[str], bool] = is_pictur
 def _by_image(reader: Reader, name: str) -> dict[int, Any] | None:
     if name not in reader.store.names:
         return None
-    try:
+    with blaming(reader.store.where(name), "it is not a map from image numbers"):
         return {int(key): value for key, value in reader.json(name).items()}
-    except (AttributeError, ValueError):
-        raise reader.error(name, "it is not a map from image numbers") from None

@@ -102,6 +102,7 @@ class ForStorage(Source):
             "objects": chosen.objects,
             "image_types": self._image_types,
             "frames_fingerprint": self.fingerprint,
+            "tables": list(tables),
         }
         return tables | {"facts": json.dumps(facts).encode()}
 
@@ -112,11 +113,14 @@ class Stored(Dataset):
     def __init__(self, stored: ConvertedSource) -> None:
         self.path, self._stored, self._listed = stored.folder, stored, stored.manifest.tables
         self.facts = parse_json(stored.table("facts"), stored.folder)
-        names = [name for name in _ROWS if name in self._listed or name in ("frames", "instances", "records")]
+        # Detections come with segments. Without the other tables, the records would be read as something else.
+        needed = _ROWS[: 5 if self._listed.keys() & {"detections", "segments"} else 3]
+        if absent := {*needed, *self.facts.get("tables", ())} - self._listed.keys():
+            raise DataError(self.path, f"its manifest lists no table {min(absent)!r}", "Copy or convert it again.")
         self.index = index_cache.cached(
             f"bop tables {self.path}",
             repr(self._listed),
-            lambda: {name: np.frombuffer(stored.table(name), np.uint8) for name in names},
+            lambda: {name: np.frombuffer(stored.table(name), np.uint8) for name in _ROWS if name in self._listed},
         )
 
     @property

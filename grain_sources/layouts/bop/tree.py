@@ -40,10 +40,16 @@ def _folders(store: Store, most: int | None = None) -> list[str]:
 
 def scenes(split: Store, most: int | None = None) -> list[str]:
     """Returns the scene folders, each with its slash, or [""] if the store is itself one scene."""
-    if split.names.starting_with(CAMERAS):
+    if _is_scene(split, ""):
         return [""]
     numbered = (f"{name}/" for name in _folders(split, most) if name.isascii() and name.isdigit())
-    return [folder for folder in numbered if split.names.starting_with(folder + CAMERAS)]
+    return [folder for folder in numbered if _is_scene(split, folder)]
+
+
+def _is_scene(store: Store, folder: str) -> bool:
+    """Poses and pictures without cameras count too, so that opening them names the file that is absent."""
+    has = store.names.starting_with
+    return bool(has(folder + CAMERAS) or (has(f"{folder}scene_gt.json") and has(f"{folder}rgb/")))
 
 
 def path_parts(store: Store) -> list[str]:

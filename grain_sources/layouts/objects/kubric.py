@@ -6,9 +6,8 @@ features as flat arrays or lists of bytes.
 
 from __future__ import annotations
 
-import contextlib
 import functools
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -24,6 +23,7 @@ from viewgrain.core.fields.mask import Mask
 from viewgrain.core.fields.raster import Raster
 from viewgrain.core.view import View
 from viewgrain.grain_sources.corrections import ray_to_z
+from viewgrain.grain_sources.layouts.blame import blaming
 from viewgrain.grain_sources.layouts.objects.factors import as_fractions
 from viewgrain.grain_sources.layouts.scenes.poses import from_quaternion
 
@@ -32,6 +32,7 @@ RARE_RASTERS = ("normal", "object_coordinates")
 RASTERS = ("video", "segmentations", "depth", *FLOWS, *RARE_RASTERS)
 
 _LEVELS, _MOST_OBJECTS = 65535, 255
+_NOT_KUBRICS = "it is not as Kubric writes it", "Pass layout='tfds'."
 # An instance's features that change from frame to frame: our name for each, and its shape in one frame.
 _OVER_TIME = {
     "positions": ("object_positions", (3,)),
@@ -50,7 +51,7 @@ class Video:
     def __init__(self, stored: View, slots: int, drops_objects: bool) -> None:
         self._stored, self._slots, self._drops_objects = stored.fields.copy(), slots, drops_objects
         self._length, self._where = len(stored["video"]), stored["video"].origin
-        with self._blaming():
+        with blaming(self._where, *_NOT_KUBRICS):
             self.count, height, width = (
                 int(self._number(f"metadata/{k}")) for k in ("num_instances", "height", "width")
             )
@@ -60,19 +61,11 @@ class Video:
         # The two differ after a conversion that shrank the frames.
         self._rendered_size, self._size = (height, width), stored.size
 
-    @contextlib.contextmanager
-    def _blaming(self) -> Iterator[None]:
-        try:
-            yield
-        except (LookupError, ValueError, TypeError, AttributeError, ArithmeticError) as error:
-            detail = f"it lacks {error}" if isinstance(error, KeyError) else error
-            raise DataError(self._where, f"it is not as Kubric writes it ({detail})", "Pass layout='tfds'.") from None
-
     def _number(self, key: str) -> float:
         return float(_finite(self._stored, key).item())
 
     def view(self, wanted: Collection[str] | None) -> View:
-        with self._blaming():
+        with blaming(self._where, *_NOT_KUBRICS):
             if self.count >= self._slots and not self._drops_objects:
                 cause = f"it has {self.count} objects, and there is room for {self._slots - 1}"
                 raise DataError(self._where, cause, "Pass a larger max_instances= to vg.open.")

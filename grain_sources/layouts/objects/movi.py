@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import functools
 import itertools
 import os
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -22,6 +21,8 @@ from viewgrain.core.fields.raster import Raster
 from viewgrain.core.view import View
 from viewgrain.grain_sources.catalog import Catalog
 from viewgrain.grain_sources.files.file import File
+from viewgrain.grain_sources.layouts import values
+from viewgrain.grain_sources.layouts.blame import DAMAGED, blaming
 from viewgrain.grain_sources.layouts.columns import tfds
 from viewgrain.grain_sources.layouts.columns.items import ArrayRecordItems, Items, TfRecordBytes
 from viewgrain.grain_sources.layouts.layout import Layout
@@ -75,7 +76,7 @@ def restore(stored: ConvertedSource, *, max_instances: int | None = None) -> Sou
     about = stored.manifest.about
     slots, drops_objects = about.get("slots"), about.get("drops_objects")
     if not (isinstance(slots, int) and 1 < slots < 256 and isinstance(drops_objects, bool)):
-        raise stored_frames.damaged(stored)
+        raise DataError(stored.folder, *DAMAGED)
     videos = Videos(stored_frames.Reassembled(stored), slots, drops_objects)
     videos.fingerprint = stored.fingerprint
     return videos.with_max_instances(max_instances)
@@ -121,12 +122,10 @@ class _Records(Rewritten):
         if missing := _REQUIRED_FEATURES - bodies.keys():
             raise DataError(where, f"it lacks {min(missing)!r}, which MOVi has", "Open that dataset by itself.")
         fields: dict[str, Any] = {k: body.values() for k, body in sorted(bodies.items()) if k not in kubric.RASTERS}
-        try:
+        with blaming(where, f"it needs a positive {', '.join(_SHAPE)}", "Pass layout='tfds'."):
             length, height, width = (int(fields[f"metadata/{name}"].item()) for name in _SHAPE)
             if min(length, height, width) < 1 or length > len(record):
                 raise ValueError
-        except (KeyError, ValueError, AttributeError):
-            raise DataError(where, f"it needs a positive {', '.join(_SHAPE)}", "Pass layout='tfds'.") from None
         for name in (name for name in kubric.RASTERS if name in bodies):
             feature = _RasterFeature(name, bodies[name], (length, height, width, 2), where)
             fields[name] = Clip(range(length), feature.raster, origin=where)
@@ -159,10 +158,8 @@ class _RasterFeature:
             raise DataError(f"{self._where} ({self._name})", str(error), "Pass layout='tfds'.") from None
 
 
-class Videos(Rewritten):
+class Videos(Rewritten, values.Typing):
     """Stored videos in our conventions, with `slots` for the background and the objects."""
-
-    _wanted: frozenset[str] | None = None
 
     def __init__(self, stored: Source, slots: int, drops_objects: bool) -> None:
         super().__init__(stored)
@@ -197,22 +194,15 @@ class Videos(Rewritten):
         return max(found, key=lambda names: (found.count(names), len(names)), default=[])
 
     def _counts(self, rows: Array) -> Array:
-        return np.array(list(map(self._count, rows.tolist())), np.int32)
-
-    def _count(self, index: int) -> int:
-        """Returns the number of objects, or -1 for a bad record."""
-        try:
-            return self._video(index).count
-        except DataError:
-            return -1
-
-    def only(self, fields: Collection[str]) -> Source:
-        narrow = copy.copy(self)
-        narrow._wanted = frozenset(fields)
-        return narrow
+        """Returns each video's number of objects, or -1 for a bad record."""
+        counts = np.full(len(rows), -1, np.int32)
+        for place, index in enumerate(rows.tolist()):
+            with contextlib.suppress(DataError):
+                counts[place] = self._video(index).count
+        return counts
 
     def read(self, index: int) -> View:
-        return self._video(index).view(self._wanted)
+        return self._video(index).view(self.wanted)
 
     def _video(self, index: int) -> kubric.Video:
         return kubric.Video(self.inner.read(index), self._slots, self._drops_objects)

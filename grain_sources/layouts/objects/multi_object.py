@@ -23,6 +23,7 @@ from viewgrain.core.view import View
 from viewgrain.grain_sources.catalog import Catalog
 from viewgrain.grain_sources.files.file import File
 from viewgrain.grain_sources.files.names import natural_order
+from viewgrain.grain_sources.layouts.blame import DAMAGED
 from viewgrain.grain_sources.layouts.layout import Layout
 from viewgrain.grain_sources.layouts.objects import factors
 from viewgrain.grain_sources.layouts.objects.parts import (
@@ -35,6 +36,7 @@ from viewgrain.grain_sources.layouts.objects.parts import (
 )
 from viewgrain.grain_sources.layouts.objects.schemas import CATER, CATER_RECORDS, OUT_OF_DISTRIBUTION, SCHEMAS, Schema
 from viewgrain.grain_sources.records import containers, spool
+from viewgrain.grain_sources.records.converted import ConvertedSource
 from viewgrain.grain_sources.selection import joined
 from viewgrain.grain_sources.source import Source, spread
 from viewgrain.grain_sources.wrappers import Rewritten
@@ -97,8 +99,11 @@ def open_all(given: Sequence[File], *, wanted_splits: Sequence[str] | None = Non
             warn(path, f"{schema.title} was published with {schema.records:,} records, and {count:,} are here.")
     names = [_official_split(schemas[path]) if len(part) else None for path, part in zip(paths, parts, strict=True)]
     source = Scenes(parts[0] if names == [None] else joined(parts, names))
-    dataset = schemas[paths[0]].dataset
-    return source.amended(about={NAME: dataset, "background_slots": 4 if dataset == "objects_room" else 1})
+    return source.amended(about=_about(schemas[paths[0]]))
+
+
+def _about(schema: Schema) -> dict[str, Any]:
+    return {NAME: schema.dataset, "background_slots": 4 if schema.dataset == "objects_room" else 1}
 
 
 def _without_gaps(paths: list[File]) -> list[File]:
@@ -156,7 +161,9 @@ class Scenes(Rewritten):
         return digest.hexdigest()
 
 
-def restore(converted: Source) -> Source:
+def restore(converted: ConvertedSource) -> Source:
+    if not any(_about(schema).items() <= converted.manifest.about.items() for schema in SCHEMAS):
+        raise DataError(converted.folder, *DAMAGED)
     source = Scenes(converted)
     source.fingerprint = converted.fingerprint
     return source

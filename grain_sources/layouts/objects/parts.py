@@ -50,15 +50,6 @@ def _raster(name: str, data: RasterData, shape: tuple[int, ...], where: str) -> 
     return Stack(data, shape, name == "image", origin=where)
 
 
-def _decoded(schema: Schema, record: bytes, where: str, image_id: int) -> View:
-    stored = tf_example.parse_lazily(record, where)
-    fields: dict[str, Any] = {}
-    for name, feature in schema.features.items():
-        decode = functools.partial(schema.decode, name, stored.get(name), where)
-        fields[name] = _raster(name, decode, feature.shape, where) if name in PIXELS else decode()
-    return View.of(fields | {"image_id": np.int32(image_id)})
-
-
 class Records(Source):
     """One TFRecord file. Its records' `image_id`s count up from `first_id`."""
 
@@ -83,7 +74,13 @@ class Records(Source):
         return f"{os.path.basename(self._path)}:{index}"
 
     def _decode(self, record: bytes, index: int) -> View:
-        return _decoded(self._schema, record, f"{self._path}: record {index}", self._first_id + index)
+        where = f"{self._path}: record {index}"
+        stored = tf_example.parse_lazily(record, where)
+        fields: dict[str, Any] = {}
+        for name, feature in self._schema.features.items():
+            decode = functools.partial(self._schema.decode, name, stored.get(name), where)
+            fields[name] = _raster(name, decode, feature.shape, where) if name in PIXELS else decode()
+        return View.of(fields | {"image_id": np.int32(self._first_id + index)})
 
     def read(self, index: int) -> View:
         record = self._file.read(index)

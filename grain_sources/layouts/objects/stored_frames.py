@@ -19,6 +19,7 @@ from viewgrain.core.fields.raster import Raster
 from viewgrain.core.serialising import deserialise, serialise
 from viewgrain.core.view import View
 from viewgrain.grain_sources.catalog import Catalog
+from viewgrain.grain_sources.layouts.blame import DAMAGED, blaming
 from viewgrain.grain_sources.layouts.objects.kubric import RARE_RASTERS
 from viewgrain.grain_sources.records.converted import ConvertedSource
 from viewgrain.grain_sources.source import Source
@@ -78,16 +79,12 @@ def _as_zstd(raster: Raster) -> Raster:
     return raster.holding(Zstd.encode(raster.samples()))
 
 
-def damaged(stored: ConvertedSource) -> DataError:
-    return DataError(stored.folder, "its manifest is damaged", "Copy or convert the dataset again.")
-
-
 class Reassembled(Source):
     """The videos of a converted dataset, put together from their frames' records."""
 
     def __init__(self, stored: ConvertedSource) -> None:
         if not isinstance(length := stored.manifest.about.get(_LENGTH), int) or length < 1 or len(stored) % length:
-            raise damaged(stored)
+            raise DataError(stored.folder, *DAMAGED)
         self._stored, self._length = stored, length
 
     def __len__(self) -> int:
@@ -100,22 +97,19 @@ class Reassembled(Source):
         return self._stored.catalog.take(len(self), lambda rows: rows * self._length)
 
     def read(self, index: int) -> View:
-        first = self._stored.read(index * self._length)
-        frames = _FrameRecords(self._stored, index * self._length, first)
-        fields: dict[str, Any] = deserialise(first[_OTHERS].data)
+        first = self._stored.read(start := index * self._length)
+        with blaming(self._stored.folder, *DAMAGED):
+            fields: dict[str, Any] = deserialise(first[_OTHERS].data)
+            if fields["metadata/num_frames"].item() != self._length:
+                raise ValueError(f"its videos do not have {self._length} frames")
+        records = {0: first}
         for name in (name for name in first if name != _OTHERS):
-            fields[name] = Clip(range(self._length), functools.partial(frames.raster, name), origin=first[name].origin)
+            raster = functools.partial(self._raster, records, start, name)
+            fields[name] = Clip(range(self._length), raster, origin=first[name].origin)
         return View.of(fields)
 
-
-class _FrameRecords:
-    """Reads one video's frame records on demand, and keeps them."""
-
-    def __init__(self, stored: ConvertedSource, start: int, first: View) -> None:
-        self._stored, self._start, self._read = stored, start, {0: first}
-
-    def raster(self, name: str, time: int) -> Raster:
-        if time not in self._read:
-            self._read[time] = self._stored.read(self._start + time)
-        raster: Raster = self._read[time][name]
-        return raster
+    def _raster(self, records: dict[int, View], start: int, name: str, time: int) -> Any:
+        """Reads a frame's record on demand, and keeps it in `records` for the video's other rasters."""
+        if time not in records:
+            records[time] = self._stored.read(start + time)
+        return records[time][name]

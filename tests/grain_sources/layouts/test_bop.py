@@ -249,7 +249,7 @@ def test_an_object_behind_the_camera_is_named(root, caplog):
         ("gt", lambda images: images["3"][0].update(cam_t_m2c=[0, float("nan"), 1])),
         ("gt_info", lambda images: images["3"].pop()),
         ("camera", lambda images: images.pop("3")),
-        ("camera", lambda images: images["3"].update(cam_K=[0] * 9)),
+        ("camera", lambda images: images["3"]["cam_K"].pop()),
     ],
 )
 def test_damaged_scene_files_are_named(root, file, change):
