@@ -45,7 +45,7 @@ def describe(source: Source) -> dict[str, Any]:
         "fingerprint": source.fingerprint,
         "account": source.catalog.account,
         "notes": [
-            *source.catalog.notes,
+            *source.catalog.diagnostics.notes,
             *(f"{error} `viewgrain check` lists all bad records." for error in failures[:1]),
         ],
     } | ({"dataset": dataset, "background_slots": source.background_slots} if dataset else {})

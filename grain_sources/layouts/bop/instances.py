@@ -61,8 +61,7 @@ class Instances(Source):
             class_names=tuple(f"obj_{number:06d}" for number in chosen.objects),
             columns={**storage.take(len(self), frames.__getitem__).columns, **columns},
             splits=self._dataset.spans(frames),
-            notes=chosen.notes,
-            checks=storage.checks,
+            diagnostics=storage.diagnostics._replace(notes=chosen.notes),
             files=storage.files,
             stored_form=functools.partial(ForStorage, self._dataset, chosen, self._image_types),
         )
