@@ -66,7 +66,8 @@ def report(source: Source) -> bool:
     for oddity in () if "mesh" in first else labels.oddities(source):
         print(plain_text(f"Labels: {oddity}"))
     account = source.catalog.account
-    doubts = [*concerns(account), *filter(None, [account["depth"]])] if account else []
+    wrong_unit = account and account["depth"]  # Unlike the doubts, this is certain.
+    doubts = [*concerns(account), *filter(None, [wrong_unit])] if account else []
     if account and sum(isinstance(field, Raster | Camera) for field in first.values()) == 1:
         doubts += strays.oddities(source)
     for doubt in doubts:
@@ -84,7 +85,7 @@ def report(source: Source) -> bool:
         geometry_fits = poses.report(strict)
     else:
         geometry_fits = not is_posed or cameras.report(strict)
-    return geometry_fits and not (files or left_out or records or damaged)
+    return geometry_fits and not (files or left_out or records or damaged or wrong_unit)
 
 
 def _damaged_arrays(source: Source) -> Iterator[DataError]:

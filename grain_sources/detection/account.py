@@ -37,7 +37,7 @@ def opened(request: Request, paths: Sequence[File]) -> tuple[Source, dict[str, A
     try:
         source = Parts(request, ledger).open(paths)
     except NothingFits as error:
-        remedy = Remedies(request, paths, ledger).to_open(error.store.top)
+        remedy = Remedies(request, paths, ledger).to_open()
         raise DataError(error.where, error.cause, remedy or error.remedy) from None
     account = (_cached if ledger.stores() else _built)(request, paths, ledger, source)
     used = account["used"] if ledger.claims else account["used"] + ledger.containers

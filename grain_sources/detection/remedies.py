@@ -54,9 +54,10 @@ class Remedies:
         self._most = _MOST_TRIALS if AT_ANY_SIZE.get() else min(_MOST_TRIALS, _MOST_FILES_TRIED // max(files, 1))
         self.are_rationed = self._most < _MOST_TRIALS
 
-    def to_open(self, store: Store) -> str | None:
-        """Returns how to open a tree that no layout detects, if any offer does."""
-        trials = () if self._request.asked else self._trials(store, np.arange(len(store.names)))
+    def to_open(self) -> str | None:
+        """Returns how to open a dataset that no layout detects, if any offer does."""
+        *_, store = self._ledger.opened.values()  # Any folder that holds archives comes before them.
+        trials = self._trials(store, np.arange(len(store.names)))
         return next((f"{trial.arguments} reads it." for trial in trials), None)
 
     def to_read(self, source: Source, unread: Mapping[str, Mapping[Store, Array]]) -> dict[str, dict[str, str]]:

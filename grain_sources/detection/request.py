@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
@@ -34,7 +35,9 @@ class Request:
 
     def __post_init__(self) -> None:
         if self.layout not in (None, *self.layouts, *CONVERTED):
-            raise ValueError(f"layout must be one of {list({**self.layouts, **CONVERTED})}; got {self.layout!r}.")
+            raise ValueError(f"layout must be one of {sorted({*self.layouts, *CONVERTED})}; got {self.layout!r}.")
+        if not isinstance(self.root, str | os.PathLike | None):
+            raise TypeError(f"root must name a folder; got {self.root!r}.")
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Leaves out the cached layouts, since every large index carries its request to the workers."""
@@ -92,8 +95,9 @@ class Request:
         return as_source(opener(subject, **arguments))
 
     def unfit(self, opener: Callable[..., Any], what: str) -> UnfitOptions:
-        own = own_options(opener) or "none"
-        return UnfitOptions(f"The options {list(self.options)} do not fit {what}. Its own are: {own}.")
+        message = f"The options {list(self.options)} do not fit {what}. Its own are: {own_options(opener) or 'none'}."
+        others = [name for name, each in self.layouts.items() if self.options.keys() <= {*own_options(each.open)}]
+        return UnfitOptions(f"{message} They are for {', '.join(others)}." if self.options and others else message)
 
 
 def own_options(opener: Callable[..., Any] | None) -> list[str]:

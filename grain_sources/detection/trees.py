@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
+import posixpath
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -33,9 +34,7 @@ ASKED = "it was asked for"
 
 
 class NothingFits(DataError):
-    """No layout detects `store`."""
-
-    store: Store
+    """No layout detects a tree."""
 
 
 @dataclass(frozen=True)
@@ -82,9 +81,7 @@ class Trees:
             matches = choice.strongest((each for each in request.candidates if each.is_for_any_tree), store)
         layout, _, sign = choice.only(matches, store) if matches else (request.asked, None, ASKED)
         if layout is None or layout.detect is None:
-            error = NothingFits(store.path, *_what_is_there(store))
-            error.store = store
-            raise error
+            raise _unread(store, request.layout)
         source = request.call(layout.open, store, layout.name).amended(layout=layout.name)
         if not len(source):
             raise DataError(store.path, f"it has no records in the layout {layout.name}", "Check the path and layout=.")
@@ -150,21 +147,13 @@ class Trees:
             if lone and (lone not in classes if len(classes) > 1 else mentioned_splits(lone) == splits[folder]):
                 self.ledger.readings[:] = [each for each in self.ledger.readings if each.store is not stores[folder]]
                 parts[folder] = read(folder, replace(plain, options={}))
-        return self._with_own_splits(
-            self.joined(list(parts.values()), list(splits.values()), store.path), splits, parts
-        )
-
-    def _with_own_splits(self, source: Source, splits: Mapping[str, str], parts: Mapping[str, Source]) -> Source:
-        """Makes each of the folders that share a split, such as `trainA` and `trainB`, a split as well."""
-        edges = itertools.pairwise(itertools.accumulate(map(len, parts.values()), initial=0))
-        spans, own = dict(zip(parts, itertools.starmap(range, edges), strict=True)), {}
-        for split, folders in split_folders.merged(splits).items():
-            own |= {folder: [spans[folder]] for folder in folders if not (parts[folder].splits or folder == split)}
-            if is_wanted(split, self.request.wanted_splits):
-                self.ledger.doubts.append(
-                    f"The folders {folders} are all read as the split {split!r}. split= opens one."
-                )
-        return source.amended(splits=dict(source.splits) | own) if own else source
+        for split, folders in split_folders.merged(splits).items():  # Each of them is a split as well.
+            for folder in (each for each in folders if not parts[each].splits):
+                spans = [range(len(parts[folder]))]
+                parts[folder] = parts[folder].amended(splits={split: spans, folder: spans})
+            doubt = f"The folders {folders} are all read as the split {split!r}. split= opens one."
+            self.ledger.doubts += [doubt] * is_wanted(split, self.request.wanted_splits)
+        return self.joined(list(parts.values()), list(splits.values()), store.path)
 
     def checked(self, parts: Sequence[Source], where: str) -> Sequence[Source]:
         """Returns parts in a form in which they can be joined, or raises."""
@@ -183,17 +172,25 @@ def start_of(request: Request, whole: Store) -> Store:
     """Returns the folder of a container in which the dataset starts."""
     if request.root is None:
         return unwrapped(request, whole)
-    return whole.under(request.root.rstrip("/")) if request.root else whole
+    root = posixpath.normpath(request.root).strip("/")
+    if root in ("", "."):
+        return whole
+    if not (start := whole.under(root)).names:
+        raise DataError(whole.path, f"it has no folder {root!r}", f"Its first are {top_folders(whole)[:8]}.")
+    return start
 
 
-def _what_is_there(store: Store) -> tuple[str, str]:
-    """Returns the cause and the remedy for a tree that no layout detects, naming its format if that is known."""
+def _unread(store: Store, asked: str | None) -> DataError:
+    """Returns the error for a tree that no layout reads, naming its format if that is known."""
+    if asked:
+        return DataError(store.path, f"it holds nothing that the layout {asked} reads", "Leave layout= out.")
     cause = "no known layout fits what is here"
     for name in [name for name in store.names.spaced(3) if not (is_paperwork(name) or name.endswith("/"))][:5]:
         head = store.origin.at(store.where(name)).head(512) if store.kind == "directory" else store.read(name)[:512]
         if other := other_formats.recognised(name, head):
-            return f"{cause}: {name} is {other[0]}", other[1]
+            return NothingFits(store.path, f"{cause}: {name} is {other[0]}", other[1])
     packed = (name for name in itertools.islice(store.names, 1000) if containers.kind_by_name(name))
     if store.kind in ("zip", "tar") and (inner := next(packed, None)):
-        return f"{cause}: {inner} is packed inside it", "Extract it."
-    return f"{cause}: {', '.join(itertools.islice(store.names.children(), 4))}", "Check the path, or pass layout=."
+        return NothingFits(store.path, f"{cause}: {inner} is packed inside it", "Extract it.")
+    found = ", ".join(itertools.islice(store.names.children(), 4))
+    return NothingFits(store.path, f"{cause}: {found}", "Check the path, or pass layout=.")

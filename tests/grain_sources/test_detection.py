@@ -2,13 +2,14 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import viewgrain as vg
 from datasets import JPEGS, PNGS, write_zip
-from support import ROOT, warnings_of, write_files
+from support import ROOT, encode, texture, warnings_of, write_files
 from viewgrain.commands import cli
 from viewgrain.core.splits import roles
 from viewgrain.grain_sources import Catalog, Source
@@ -257,6 +258,33 @@ def test_an_offer_is_tried_where_no_layout_fits(tmp_path):
     register("some", False, offers=lambda store, name: [{"endings": ".x"}, {"endings": ".photo"}])
     with pytest.raises(vg.DataError, match=r"no known layout.*layout='some', endings='\.photo' reads it"):
         vg.open(root)
+
+
+@pytest.mark.parametrize("root", ["b", "./b/", "/b", Path("b")])
+def test_root_may_be_any_spelling_of_a_folder(tmp_path, root):
+    assert vg.open(write_files(tmp_path, in_folders("a/x", "b/y", "b/z")), root=root).class_names == ("y", "z")
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "words"),
+    [
+        ({"root": "c"}, vg.DataError, r"no folder 'c'.*\['a', 'b'\]"),
+        ({"root": 3}, TypeError, "root must name a folder"),
+        ({"layout": "hdf5_columns"}, vg.DataError, "nothing that the layout hdf5_columns reads. Leave layout= out"),
+        ({"label_column": 1}, ValueError, "do not fit class_folders.* They are for label_file"),
+    ],
+)
+def test_a_wrong_option_is_explained(tmp_path, options, error, words):
+    with pytest.raises(error, match=words):
+        vg.open(write_files(tmp_path, in_folders("a", "b")), **options)
+
+
+def test_check_fails_depth_that_is_not_in_the_unit_it_is_read_in(tmp_path, capsys):
+    depth = {f"depth/{name[:-3]}png": encode(texture(14, 22)[..., 0]) for name in FLAT}
+    root = write_files(tmp_path, {f"images/{name}": FLAT[name] for name in FLAT} | depth)
+    assert cli.main(["check", str(root)]) == 1
+    assert "it is not millimetres" in capsys.readouterr().out
+    assert cli.main(["check", str(root), "-o", "depth_scale=0.04"]) == 0
 
 
 @pytest.mark.parametrize("encoding", ["cp9999", "hex", "", 1252])
