@@ -77,7 +77,9 @@ def write(file: IO[bytes], arrays: Iterable[Array | None]) -> None:
 
 
 def read(file: File, group: int) -> Array | Matrix | None:
-    count = int.from_bytes(file.read(file.size - 8, 8), "little")
+    end, count = np.frombuffer(file.read(file.size - 16, 16), "<i8").tolist()
+    if count < 1 or end != file.size - 8 * (1 + count):  # The last offset is where the offsets begin.
+        raise truncated(file)
     if group + 1 >= count:
         return None
     start, stop = np.frombuffer(file.read(file.size - 8 * (1 + count - group), 16), "<i8").tolist()

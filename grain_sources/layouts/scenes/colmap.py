@@ -15,14 +15,13 @@ import numpy as np
 
 from viewgrain.core import lens as lenses
 from viewgrain.core.arrays import Array
-from viewgrain.core.errors import DataError
 from viewgrain.core.text import decode_text
-from viewgrain.grain_sources.files.names import decode, is_picture, natural_order
+from viewgrain.grain_sources.files.names import decode, natural_order
 from viewgrain.grain_sources.layouts.layout import LEFT_OUT
 from viewgrain.grain_sources.layouts.markers import Marker
 from viewgrain.grain_sources.layouts.scenes import llff
 from viewgrain.grain_sources.layouts.scenes.frames import Frame, Lens, Scenes
-from viewgrain.grain_sources.layouts.scenes.pictures_folder import offered_folders, outward, paired
+from viewgrain.grain_sources.layouts.scenes.pictures_folder import outward, paired
 from viewgrain.grain_sources.layouts.scenes.poses import from_quaternion, inverted
 from viewgrain.grain_sources.layouts.scenes.reader import Reader
 from viewgrain.grain_sources.layouts.scenes.signs import RECONSTRUCTED, posed
@@ -170,22 +169,17 @@ def _points(encoding: str | None, data: bytes) -> Array:
     return np.array(numbers).reshape(-1, 6)
 
 
-def _unsupported(reader: Reader, file: str, model: str) -> DataError:
-    remedy = "Reconstruct with another." if model == "EQUIRECTANGULAR" else "Run COLMAP's image_undistorter."
-    return reader.error(file, f"the camera model {model} is not supported", remedy)
-
-
-def _parameter_names(reader: Reader, file: str, model: str) -> list[str]:
-    if not _MODELS.get(model):
-        raise _unsupported(reader, file, model)
-    return _MODELS[model].split()
+def _parameter_names(reader: Reader, file: str, model: str, values: Sequence[float] = ()) -> list[str]:
+    """Raises for a model that `Camera` cannot hold, with these values if they are given."""
+    names = _MODELS.get(model, "").split()
+    if not names or any(value for name, value in zip(names, values, strict=False) if name == "_"):
+        remedy = "Reconstruct with another." if model == "EQUIRECTANGULAR" else "Run COLMAP's image_undistorter."
+        raise reader.error(file, f"the camera model {model} is not supported", remedy)
+    return names
 
 
 def _lens(reader: Reader, file: str, model: str, width: int, height: int, values: Sequence[float]) -> Lens:
-    names = _parameter_names(reader, file, model)
-    if any(value for name, value in zip(names, values, strict=False) if name == "_"):
-        raise _unsupported(reader, file, model)
-    parameters = dict(zip(names, values, strict=True))
+    parameters = dict(zip(_parameter_names(reader, file, model, values), values, strict=True))
     coefficients = {name: value for name, value in parameters.items() if name in lenses.NAMES}
     distortion = lenses.from_names(coefficients | {"fisheye": "FISHEYE" in model})
     fx, fy = (parameters.get(name, parameters.get("f", 0)) for name in ("fx", "fy"))
@@ -238,12 +232,4 @@ def _shots(reader: Reader, file: str) -> list[_Shot]:
     return shots
 
 
-def _offers(store: Store, name: str) -> list[dict[str, str]]:
-    models = [posixpath.dirname(file) for file in _CAMERAS.first(store) if "/" in file]
-    nearest = max(models, key=lambda model: len(posixpath.commonprefix([model, name])), default="")
-    return [*offered_folders(store, name)[:1], {"model": nearest}] if is_picture(name) else []
-
-
-LAYOUT = posed(
-    "colmap", detect, open, "it has COLMAP's cameras and images files", refines=RECONSTRUCTED, offers=_offers
-)
+LAYOUT = posed("colmap", detect, open, "it has COLMAP's cameras and images files", refines=RECONSTRUCTED)

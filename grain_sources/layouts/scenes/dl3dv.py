@@ -11,7 +11,7 @@ from viewgrain.grain_sources.files.names import natural_order
 from viewgrain.grain_sources.layouts.markers import Marker
 from viewgrain.grain_sources.layouts.scenes.downloads import in_place
 from viewgrain.grain_sources.layouts.scenes.frames import Frame, Scenes
-from viewgrain.grain_sources.layouts.scenes.pictures_folder import largest_folder, offered_folders, plain
+from viewgrain.grain_sources.layouts.scenes.pictures_folder import largest_folder, plain
 from viewgrain.grain_sources.layouts.scenes.poses import is_orthonormal
 from viewgrain.grain_sources.layouts.scenes.reader import Reader
 from viewgrain.grain_sources.layouts.scenes.signs import RECONSTRUCTED, posed
@@ -74,5 +74,4 @@ LAYOUT = posed(
     "it has a transforms.json in a folder named by a hash",
     gather=in_place(detect),
     refines=("transforms_json", "colmap", *RECONSTRUCTED),
-    offers=offered_folders,
 )

@@ -33,10 +33,11 @@ from viewgrain.core.warp import Warp
 from viewgrain.grain_sources import digests
 from viewgrain.grain_sources.catalog import DETAILS, NAMES, Catalog, spans_of
 from viewgrain.grain_sources.files.index_cache import Index, pack_text, unpack_text
+from viewgrain.grain_sources.files.names import is_picture
 from viewgrain.grain_sources.layouts import masks, values
 from viewgrain.grain_sources.layouts.layout import LEFT_OUT
 from viewgrain.grain_sources.layouts.scenes.downloads import own_name
-from viewgrain.grain_sources.layouts.scenes.pictures_folder import SIZES, offered_folders
+from viewgrain.grain_sources.layouts.scenes.pictures_folder import SIZES
 from viewgrain.grain_sources.layouts.scenes.poses import LARGEST, is_pose
 from viewgrain.grain_sources.layouts.scenes.reader import Reader
 from viewgrain.grain_sources.layouts.scenes.sizes import CalibratedPicture, refuse_stretched
@@ -398,7 +399,8 @@ def _other_pictures(store: Store, frames: Callable[..., Iterable[Frame]], option
     """Returns a remedy with the values of `images=` that give views, if the layout has that option and any does."""
     if options.get("images", "") is not None:
         return []
-    offers = {each["images"]: None for name in store.names.spaced(64) for each in offered_folders(store, name)}
+    folders = [posixpath.dirname(name) for name in store.names.spaced(64) if is_picture(name)]
+    offers = dict.fromkeys(each for folder in folders if folder for each in (posixpath.basename(folder), folder))
     fitting = []
     for folder in list(offers)[:_MOST_TRIED]:
         with contextlib.suppress(DataError):

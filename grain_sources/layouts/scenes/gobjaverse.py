@@ -51,18 +51,15 @@ class _WithoutRim(Scenes):
 
 
 def _frames(reader: Reader) -> Iterator[Frame]:
-    matches = reader.matching(_CAMERAS)
-    with_depth = {match[1] for match in matches if f"{match[0][:-5]}_nd.exr" in reader.store.names}
-    for match in matches:
-        camera, stem, pose = reader.json(match[0]), match[0][:-5], np.eye(4)
-        try:
-            pose[:3] = np.array([camera[name] for name in ("x", "y", "z", "origin")], np.float64).reshape(4, 3).T
-            fx, fy = (focal_of(camera[name], 1) for name in ("x_fov", "y_fov"))
-        except (KeyError, TypeError, ValueError):
-            raise reader.error(match[0], "it needs the vectors x, y, z and origin, and x_fov and y_fov") from None
-        scene = (match[1] or "")[:-1].removesuffix(_RIG_FOLDER)
-        depth = f"{stem}_nd.exr" if match[1] in with_depth else None
-        yield Frame(scene, f"{stem}.png", pose, Lens(fx, fy, 0.5, 0.5, NORMALISED), depth, number=int(match[2]))
+    for folder, matches in reader.by_folder(_CAMERAS).items():
+        scene = folder[:-1].removesuffix(_RIG_FOLDER)
+        has_depth = any(f"{match[0][:-5]}_nd.exr" in reader.store.names for match in matches)
+        for match in matches:
+            camera, stem = reader.json(match[0]), match[0][:-5]
+            with reader.blaming(match[0]):
+                pose = np.array([camera[name] for name in ("x", "y", "z", "origin")], np.float64).reshape(4, 3).T
+                lens = Lens(focal_of(camera["x_fov"], 1), focal_of(camera["y_fov"], 1), 0.5, 0.5, NORMALISED)
+            yield Frame(scene, f"{stem}.png", pose, lens, f"{stem}_nd.exr" if has_depth else None, number=int(match[2]))
 
 
 LAYOUT = posed(

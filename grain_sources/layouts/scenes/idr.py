@@ -60,13 +60,9 @@ def _numbered(reader: Reader, folder: str, count: int) -> dict[int, str]:
 
 
 def _frames(reader: Reader, cameras: str | None, unit_sphere: bool) -> Iterator[Frame]:
-    scenes: dict[str, list[str]] = {}
-    for match in reader.matching(_CAMERAS):
-        scenes.setdefault(match[1] or "", []).append(match[2])
-    for scene, files in scenes.items():
-        name = scene + (
-            cameras or next(each for each in ("cameras.npz", "cameras_sphere.npz", *files) if each in files)
-        )
+    for scene, matches in reader.by_folder(_CAMERAS).items():
+        usual = (each for each in ("cameras.npz", "cameras_sphere.npz") if scene + each in reader.store.names)
+        name = scene + (cameras or next(usual, matches[0][2]))
         arrays = npy_rows.npz(reader.bytes(name), reader.store.where(name))
         matrices = {key: array.astype(float) for key, array in arrays.items() if array.dtype.kind in "iuf"}
         count = sum(bool(re.fullmatch(r"world_mat_\d+", key)) for key in matrices)

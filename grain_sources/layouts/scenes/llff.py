@@ -12,7 +12,7 @@ from viewgrain.core.errors import DataError
 from viewgrain.grain_sources.layouts import values
 from viewgrain.grain_sources.layouts.markers import Marker
 from viewgrain.grain_sources.layouts.scenes.frames import Frame, Lens, Scenes
-from viewgrain.grain_sources.layouts.scenes.pictures_folder import largest_folder, offered_folders
+from viewgrain.grain_sources.layouts.scenes.pictures_folder import largest_folder
 from viewgrain.grain_sources.layouts.scenes.poses import rounded
 from viewgrain.grain_sources.layouts.scenes.reader import Reader
 from viewgrain.grain_sources.layouts.scenes.signs import posed
@@ -68,4 +68,4 @@ def _frames(reader: Reader, images: str | None) -> Iterator[Frame]:
             yield Frame(scene[:-1], picture, pose, lens, depth_range=tuple(row[15:]))
 
 
-LAYOUT = posed("llff", detect, open, "it has a poses_bounds.npy", refines=("idr",), offers=offered_folders)
+LAYOUT = posed("llff", detect, open, "it has a poses_bounds.npy", refines=("idr",))

@@ -68,12 +68,6 @@ def _found(store: Store, folder: str, path: str, others: _Others) -> str | None:
     return next((stem + end for stem in stems for end in _ENDINGS if stem + end in store.names), None)
 
 
-def offered_folders(store: Store, name: str) -> list[dict[str, str]]:
-    """Returns the values of `images=` that may read a picture: its folder in every scene, or that folder alone."""
-    folder = posixpath.dirname(name) if is_picture(name) else ""
-    return [{"images": each} for each in dict.fromkeys([posixpath.basename(folder), folder]) if each]
-
-
 def _pictures(store: Store, folder: str) -> list[str]:
     return list(filter(is_picture, store.names.under(folder[:-1])))
 

@@ -45,6 +45,13 @@ class Reader:
     def matching(self, marker: Marker) -> list[re.Match[str]]:
         return marker.every(self.store)
 
+    def by_folder(self, marker: Marker) -> dict[str, list[re.Match[str]]]:
+        """Groups a marker's matches by its first group, which is a folder with its slash, or absent at the top."""
+        folders: dict[str, list[re.Match[str]]] = {}
+        for match in self.matching(marker):
+            folders.setdefault(match[1] or "", []).append(match)
+        return folders
+
     def pass_over(self, reason: str, *prefixes: str) -> None:
         """Marks the files under `prefixes` as skipped on purpose, so that `vg.open` does not warn about them."""
         self.passed_over.setdefault(reason, []).extend(prefixes)

@@ -36,14 +36,14 @@ def open(store: Store) -> Source:
 
 def _frames(reader: Reader) -> Iterator[Frame]:
     splits = listed_splits(reader)
-    scenes: dict[str, list[str]] = {}
-    for match in reader.matching(_INTRINSICS):
-        scenes.setdefault(match[1] or "", []).append(match[0])
-    for scene, intrinsics in scenes.items():
+    for scene, matches in reader.by_folder(_INTRINSICS).items():
         if not (pictures := sorted(reader.pictures(f"{scene}color/"), key=natural_order)):
             reader.warnings.append(f"{scene}color/ has no pictures.")
             continue
-        lens, split = _lens(reader, scene, intrinsics, pictures[0]), splits.get(own_name(reader.store, scene))
+        lens, split = (
+            _lens(reader, scene, [match[0] for match in matches], pictures[0]),
+            splits.get(own_name(reader.store, scene)),
+        )
         for image in pictures:
             stem = posixpath.splitext(posixpath.basename(image))[0]
             pose = reader.matrix(name) if (name := f"{scene}pose/{stem}.txt") in reader.store.names else NO_POSE

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import itertools
 import re
 from collections.abc import Iterator, Sequence
 
@@ -109,8 +108,8 @@ def _has_the_kinects_size(reader: Reader, images: Sequence[str]) -> bool:
 
 def _frames(reader: Reader, register: bool | None) -> Iterator[Frame]:
     names = reader.store.names
-    for sequence, group in itertools.groupby(reader.matching(_POSES), lambda match: match[1] or ""):
-        (lens, unit), splits, matches = _calibration(reader, sequence), _splits(reader, sequence), list(group)
+    for sequence, matches in reader.by_folder(_POSES).items():
+        (lens, unit), splits = _calibration(reader, sequence), _splits(reader, sequence)
         starts = (f"{match[0][:-8]}color." for match in matches)
         images = [next((names[at] for at in names.starting_with(start)), f"{start}png") for start in starts]
         is_kinect = lens[:4] == _DEPTH_LENS[:4]

@@ -17,7 +17,7 @@ from viewgrain.core.fields.camera import SWAP_AXES
 from viewgrain.core.fields.valid_mask import ValidMask
 from viewgrain.grain_sources.files.names import is_picture, natural_order
 from viewgrain.grain_sources.layouts.scenes.frames import MILLIMETRE, Frame, Lens, Scenes
-from viewgrain.grain_sources.layouts.scenes.pictures_folder import located, offered_folders, outward, plain
+from viewgrain.grain_sources.layouts.scenes.pictures_folder import located, outward, plain
 from viewgrain.grain_sources.layouts.scenes.poses import completed, focal_of, rounded
 from viewgrain.grain_sources.layouts.scenes.reader import Reader
 from viewgrain.grain_sources.layouts.scenes.signs import RECONSTRUCTED, CameraFiles, posed
@@ -58,10 +58,9 @@ class _Captures(Scenes):
 
 
 def _frames(reader: Reader, images: str | None, masks: str | None) -> Iterator[Frame]:
-    scenes: dict[str, dict[str | None, str]] = {}
-    for match in reader.matching(_FILES):
-        scenes.setdefault(match[1] or "", {})[match[2]] = match[0]
-    for folder, files in scenes.items():
+    scenes = reader.by_folder(_FILES)
+    for folder, matches in scenes.items():
+        files: dict[str | None, str] = {match[2]: match[0] for match in matches}
         # Beside the usual splits, a plain or otherwise named file lists the same pictures again.
         splits: list[str | None] = [s for s in _SPLITS if s in files]
         if "train" not in files and None in files:
@@ -74,7 +73,7 @@ def _frames(reader: Reader, images: str | None, masks: str | None) -> Iterator[F
         names = finder.names([entry for each in entries.values() for entry in each])
         for split, document in documents.items():
             with reader.blaming(files[split]):
-                listed = {} if split else _listed_splits(document, finder, names)
+                listed = {} if split else _listed_splits(document, finder, names["file_path"])
                 for frame in _file_frames(reader, document, entries[split], names):
                     yield frame._replace(scene=folder[:-1], split=split or tuple(listed.get(frame.image, ())))
 
@@ -85,25 +84,22 @@ def _entries(document: Mapping[str, Any]) -> list[Mapping[str, Any]]:
     for number, entry in enumerate([*document["frames"], *further]):
         if not (isinstance(entry, dict) and isinstance(entry.get("file_path"), str)):
             raise ValueError(f"frame {number} lacks 'file_path'")
-        if not all(isinstance(entry.get(key), str | None) for key in _PATHS):
-            raise ValueError(f"a path of frame {number} is not text")
     known = {entry["file_path"] for entry in document["frames"]}
     return [*document["frames"], *{e["file_path"]: e for e in further if e["file_path"] not in known}.values()]
 
 
-def _listed_splits(document: Mapping[str, Any], finder: _Finder, names: _Names) -> dict[str, dict[str, None]]:
+def _listed_splits(
+    document: Mapping[str, Any], finder: _Finder, pictures: dict[str, str]
+) -> dict[str, dict[str, None]]:
     """Returns the splits of each picture, from lists such as `val_filenames` or `test_frames`."""
     listed: dict[str, dict[str, None]] = {}
     is_divided = any(document.get(f"{split}_frames") for split in _SPLITS)
     for split in _SPLITS:
         entries = document.get(f"{split}_frames") or (document["frames"] if is_divided and split == "train" else ())
-        paths, known = (
-            document.get(f"{split}_filenames") or [entry["file_path"] for entry in entries],
-            names["file_path"],
-        )
-        others = finder.names([{"file_path": path} for path in paths if path not in known])["file_path"]
+        paths = document.get(f"{split}_filenames") or [entry["file_path"] for entry in entries]
+        others = finder.names([{"file_path": path} for path in paths if path not in pictures])["file_path"]
         for path in paths:
-            listed.setdefault(known.get(path) or others[path], {})[split] = None
+            listed.setdefault(pictures.get(path) or others[path], {})[split] = None
     return listed
 
 
@@ -119,7 +115,7 @@ class _Finder(NamedTuple):
     def names(self, entries: Sequence[Mapping[str, Any]]) -> _Names:
         store, folder, masks = self.store, self.folder, self.masks
         images = self.images and self._option_folder(self.images, "images")
-        paths = {key: [entry[key] for entry in entries if entry.get(key) is not None] for key in _PATHS}
+        paths = {key: [str(entry[key]) for entry in entries if entry.get(key) is not None] for key in _PATHS}
         every, parent = {path for each in paths.values() for path in each if path}, [*outward(folder), folder][1]
         found = located(store, folder, every, _small_copies)
         if not found and parent not in self.scenes:
@@ -146,9 +142,8 @@ class _Finder(NamedTuple):
     def _masks_folder(self, mask: str) -> str | None:
         """Returns the folder of masks under the scene's parent, for a file that lists bare names as ScanNet++'s do."""
         around, stem = posixpath.dirname(self.folder[:-1]), posixpath.splitext(posixpath.basename(mask))[0]
-        pictures = map(
-            posixpath.split, filter(is_picture, self.store.names.under(around) if around else self.store.names)
-        )
+        names = self.store.names.under(around) if around else self.store.names
+        pictures = map(posixpath.split, filter(is_picture, names))
         folders = [folder for folder, name in pictures if name.startswith(f"{stem}.") and "mask" in folder.lower()]
         if len(folders) > 1:
             raise DataError(self.store.where(mask), f"it is not there, but {folders} have one", "Choose with masks=.")
@@ -167,25 +162,17 @@ def _file_frames(
     for entry in entries:
         settings, image = {**_shared(document, entry), **entry}, names["file_path"][entry["file_path"]]
         if not ("w" in settings and "h" in settings):
-            if (
-                picture_size is None or entry.keys() & {"fl_x", "cx", "camera_angle_x"}
-            ) and image in reader.store.names:
+            is_new = picture_size is None or entry.keys() & {"fl_x", "cx", "camera_angle_x"}
+            if is_new and image in reader.store.names:
                 picture_size = reader.header(image).size
             settings["h"], settings["w"] = picture_size or (1, 1)
-        first, second, mask = (names[key][entry[key]] if entry.get(key) else None for key in _PATHS[1:])
+        first, second, mask = (names[key][str(entry[key])] if entry.get(key) else None for key in _PATHS[1:])
         depth = first or second
         unit = 1.0 if str(depth).endswith(".exr") else MILLIMETRE
         scale_key = "depth_unit_scale_factor" if "depth_unit_scale_factor" in settings else "integer_depth_scale"
-        yield Frame(
-            scene="",
-            image=image,
-            world_from_camera=matrix_of(entry["transform_matrix"], image) * SWAP_AXES,
-            lens=lens_of(settings),
-            depth=depth,
-            mask=mask,
-            number=numbers[entry["file_path"]],
-            depth_scale=_number(settings, scale_key, unit),
-        )
+        pose, number = matrix_of(entry["transform_matrix"], image) * SWAP_AXES, numbers[entry["file_path"]]
+        scale = _number(settings, scale_key, unit)
+        yield Frame("", image, pose, lens_of(settings), depth, mask, depth_scale=scale, number=number)
 
 
 def _shared(document: Mapping[str, Any], entry: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -256,5 +243,4 @@ LAYOUT = posed(
     "it has a transforms.json",
     passes_over={"Blender's previews of depth and normals": r".*_(depth|normal)_\d{4}\.png"},
     refines=("colmap", "gobjaverse", *RECONSTRUCTED),
-    offers=offered_folders,
 )

@@ -10,6 +10,7 @@ from test_posed_layouts import PER_FRAME, PNGS, POSES, SCENES, F, H, W, colmap, 
 
 import rooms
 import viewgrain as vg
+from datasets import write_zip
 from support import encode, render, samples, texture, write_files
 from viewgrain.grain_sources.files.window import Window
 
@@ -239,3 +240,13 @@ def test_a_large_covisibility_matrix_is_read_in_parts(tmp_path, monkeypatch):
         assert drawn(each) == expected
         assert 0 < sum(sizes) < matrix.nbytes / 4
         np.testing.assert_array_equal(each.catalog.group_array("covisibility", 0), matrix)
+
+
+def test_camera_arrays_that_claim_more_than_they_hold(tmp_path):
+    huge = rooms.npy(np.ones((6, 17))).replace(b"(6, 17), }          ", b"(60000000000, 17), }")
+    assert b"60000000000" in huge
+    with pytest.raises(vg.DataError, match=r"poses_bounds\.npy"):
+        opened(tmp_path / "llff", rooms.files_of("LLFF") | {"fern/poses_bounds.npy": huge})
+    archive = write_zip(tmp_path / "cameras.zip", {"world_mat_0.npy": huge}).read_bytes()
+    with pytest.raises(vg.DataError, match=r"cameras_sphere\.npz"):
+        opened(tmp_path / "idr", rooms.files_of("IDR") | {"scan65/cameras_sphere.npz": archive})

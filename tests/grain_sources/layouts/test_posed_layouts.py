@@ -283,7 +283,8 @@ def test_nerfstudios_other_spellings(tmp_path, caplog):
     files = {"a/" + name.replace("images/", "images_4/"): data for name, data in files.items()}
     source = vg.open(write_files(tmp_path, files | {f"b/{name}": data for name, data in colmap(True).items()}))
     assert source[0]["camera"].distortion.tolist() == LENS
-    assert "3 picture(s) are not read, such as 'b/images/my shot 0.png': layout='colmap' also fits" in caplog.text
+    assert "3 picture(s) are not read, such as 'b/images/my shot 0.png'" in caplog.text
+    assert "layout='colmap'" not in caplog.text  # That would lose the other scene.
 
 
 def test_views_are_known_by_the_numbers_in_their_names(tmp_path):
