@@ -272,11 +272,19 @@ def _is_proved(guess: _Guess, method: _Method, pairs: Sequence[_Pair]) -> bool:
     return not is_doubtful or 2 * sum(pair.confirms(guess) for pair in better) > len(better)
 
 
+def _is_belied(pairs: Sequence[_Pair], guesses: Sequence[_Guess]) -> bool:
+    """Returns whether the pictures of pairs that fit agree only under another guess, as on a round object."""
+    if any(pair.confirms(_Guess()) for pair in pairs):
+        return False
+    return any(all(pair.error(guess) < np.inf and pair.confirms(guess) for pair in pairs) for guess in guesses)
+
+
 def _judge(source: Source, records: Sequence[tuple[int, int]]) -> _Verdict | None:
     method, pairs = _evidence(source, records)
     if not pairs:
         return None
-    rivals = list(itertools.takewhile(lambda guess: guess.changes, _fitting(method, pairs, source)))
+    fitting = _fitting(method, pairs, source)
+    rivals = list(itertools.takewhile(lambda guess: guess.changes, fitting))
     for guess in rivals:
         if _is_proved(guess, method, pairs):
             error, remedy_error = (_median_error(pairs, each) for each in (_Guess(), guess))
@@ -285,10 +293,12 @@ def _judge(source: Source, records: Sequence[tuple[int, int]]) -> _Verdict | Non
     misfit = [pair for pair in pairs if pair.contradicts(method.tolerance)]
     verdict = _Verdict("cannot tell", method, len(fit + misfit), _median_error(fit + misfit, _Guess()))
     least = min((max(_median_error(pairs, guess), method.noise) for guess in rivals), default=np.inf)
-    if len(fit) > len(misfit) and verdict.error <= _BEYOND_DOUBT * least:
+    if len(fit) > len(misfit) and verdict.error <= _BEYOND_DOUBT * least and not _is_belied(fit, fitting):
         is_blind = method.name == _BY_DEPTH.name and _median_error(fit, _Guess(depth_scale=1e3)) <= method.tolerance
         return verdict._replace(word="good", tests_the_unit=not is_blind)
-    return verdict._replace(word="wrong") if len(misfit) > len(fit) and _are_enough(misfit) else verdict
+    # A hand-held sensor's own poses can be a little over the limit.
+    is_wrong = len(misfit) > len(fit) and _are_enough(misfit) and verdict.error > _CLEARLY * method.tolerance
+    return verdict._replace(word="wrong") if is_wrong else verdict
 
 
 def report(source: Source) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import math
 from typing import NamedTuple
 
 import cv2
@@ -116,7 +117,7 @@ def _depth_remedy(source: Source, measurements: list[_Measurement]) -> str:
     is_mended = np.mean(abs(ratio / ratios - 1) <= _LIMITS["depth"]) > 0.75 and abs(ratio - 1) > _LIMITS["depth"]
     if len(ratios) < _FEWEST or not is_mended:
         return "No one factor was found to mend the depth. Check depth_scale in scene_camera.json, and cam_t_m2c."
-    scale = ratio * next(reversed(source.catalog.corrections), {}).get("depth_scale", 1)
+    scale = ratio * math.prod(each.get("depth_scale", 1) for each in source.catalog.corrections[-1:])
     return f"Depth times {ratio:.3g} fits: correct depth_scale in scene_camera.json, or pass depth_scale={scale:.3g}."
 
 

@@ -15,7 +15,7 @@ import pytest
 import rooms
 import viewgrain as vg
 from support import exr, real
-from viewgrain.checks import cameras, overlaps
+from viewgrain.checks import cameras, overlaps, poses
 from viewgrain.commands.cli import main
 from viewgrain.conversion.samples.scenes import write_scenes
 from viewgrain.drawing import marks
@@ -212,3 +212,11 @@ def test_one_pair_names_a_convention_and_never_a_focal_length(capsys):
 def test_views_that_look_apart_are_not_called_wrong(capsys, views):
     passed, said = checked(capsys, rooms.film(120.0, 120.0, 80.0, 60.0, (120, 160), 8, 45.0), views)
     assert (passed, "cannot tell" in said) == (True, True), said
+
+
+@pytest.mark.slow
+def test_one_instance_is_too_little_to_fault_an_object(capsys):
+    assert poses.report(vg.open(real("bop_tudl"), depth_scale=1.07)[:1])
+    assert "too little evidence" in capsys.readouterr().out
+    assert not poses.report(vg.open(real("bop_tudl"), depth_scale=1.07)[:3])
+    assert float(re.search(r"pass depth_scale=([\d.]*\d)", capsys.readouterr().out)[1]) == pytest.approx(1, abs=0.01)

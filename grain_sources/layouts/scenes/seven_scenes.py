@@ -86,9 +86,9 @@ def _calibration(reader: Reader, sequence: str) -> tuple[Lens, float]:
         info = {key.strip(): value for key, _, value in (line.partition("=") for line in reader.lines(name))}
         if "m_calibrationColorIntrinsic" in info:
             with reader.blaming(name):
-                K = reader.numbers(name, info["m_calibrationColorIntrinsic"], 16)
+                K = np.reshape(reader.numbers(name, info["m_calibrationColorIntrinsic"], 16), (4, 4))
                 size = int(info["m_colorHeight"]), int(info["m_colorWidth"])
-                return lens_from_opencv((K[0], K[5], K[2], K[6]), size), 1 / float(info["m_depthShift"])
+                return lens_from_opencv((K[0, 0], K[1, 1], K[0, 2], K[1, 2]), size), 1 / float(info["m_depthShift"])
     return _DEPTH_LENS, MILLIMETRE
 
 
