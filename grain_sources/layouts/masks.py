@@ -17,8 +17,7 @@ from viewgrain.grain_sources.source import spread
 from viewgrain.grain_sources.stores.store import Store
 
 _PLANES = {"P": "B", "L": "B", "I;16": "H", "I": "i", "F": "f"}
-# So many masks are always decoded. Beyond them, the survey reads and decodes only up to these amounts.
-_SAMPLES, _MOST_BYTES, _MOST_PIXELS = 8, 2**24, 2**22
+_SAMPLES = 8
 _LUMA = np.array([0.299, 0.587, 0.114])
 
 
@@ -31,7 +30,7 @@ class Form(NamedTuple):
     """Whether the values are small class numbers, so that a palette's indices count, and not what it shows."""
 
 
-def survey(store: Store, members: Array, most: int = 512) -> Form:
+def survey(store: Store, members: Array, most: int, budget: int = 2**24) -> Form:
     """Returns the form for the masks at these positions, from at most `most` of them."""
 
     def read(place: int) -> bytes:
@@ -40,15 +39,18 @@ def survey(store: Store, members: Array, most: int = 512) -> Form:
         return b""
 
     places = dict.fromkeys([*spread(len(members), _SAMPLES), *spread(len(members), most)])
-    return form_of(store.origin.overlapped(read, places))
+    return form_of(store.origin.overlapped(read, places), budget)
 
 
-def form_of(files: Iterable[bytes]) -> Form:
-    """Returns the narrowest form that holds all these masks. Headers tell all but whether RGB is grey."""
+def form_of(files: Iterable[bytes], budget: int = 2**24) -> Form:
+    """Returns the narrowest form that holds all these masks. Headers tell all but whether RGB is grey.
+
+    After the first few, it reads at most `budget` bytes, and decodes a quarter as many pixels.
+    """
     modes, looks, seen = collections.Counter[str](), set[str](), set[int]()
     dtype, size, pixels = np.dtype(np.uint8), 0, 0
     for number, data in enumerate(files):
-        if (size := size + len(data)) > _MOST_BYTES and number >= _SAMPLES:
+        if (size := size + len(data)) > budget and number >= _SAMPLES:
             break
         if hash(data) in seen:  # Empty masks are all alike, and so cost one decoding.
             continue
@@ -56,7 +58,7 @@ def form_of(files: Iterable[bytes]) -> Form:
         with contextlib.suppress(Undecodable):
             picture = codecs.parse(data)
             modes[picture.mode] += 1
-            is_open = picture.mode not in _PLANES and "colour" not in looks and pixels < _MOST_PIXELS
+            is_open = picture.mode not in _PLANES and "colour" not in looks and 4 * pixels < budget
             if is_open or modes[picture.mode] <= _SAMPLES:
                 mask = picture.decode_labels()
                 looks.add("indices" if picture.mode == "P" else _look(mask))
@@ -116,7 +118,10 @@ def conformed(load: Callable[[], bytes | Array], form: Form, where: str) -> byte
     except Undecodable:
         return data  # `Mask` reports the error when it decodes the file.
     mask = _without_alpha(np.atleast_3d(mask), form)
-    mask = _as_grey(mask, where) if form.channels == 1 else np.broadcast_to(mask, (*picture.size, 3))
+    if form.channels == 1 and not is_grey(mask):
+        warn(where, "this mask is in colour, and is read as grey like the others.")
+        mask = np.rint(mask @ _LUMA[:, None]).astype(mask.dtype)
+    mask = mask[..., 0] if form.channels == 1 else np.broadcast_to(mask, (*picture.size, 3))
     # 8 bits are stretched to 16 by repeating them. Values that would be lost stay, in an odd record.
     if mask.dtype != dtype and any(np.array_equal(mask.astype(dtype) * k, mask) for k in (1, np.uint16(257))):
         mask = mask.astype(dtype)
@@ -135,13 +140,3 @@ def _without_alpha(mask: Array, form: Form) -> Array:
     else:  # Among cut-outs, one of nothing is all clear, and one of everything is an opaque photo.
         is_in_alpha = (is_blank and not alpha.any()) or (is_plane and _look(colours) == "photo")
     return alpha if is_in_alpha else colours
-
-
-def _as_grey(mask: Array, where: str) -> Array:
-    if is_grey(mask):
-        return mask[..., 0]
-    grey: Array = np.rint(mask @ _LUMA).astype(mask.dtype)
-    if len(np.unique(grey)) < len(_counts(mask)) <= MOST_LABELS:
-        raise DataError(where, "its colours would merge as grey, which the other masks are", "Save them all alike.")
-    warn(where, "this mask is in colour, and is read as grey like the others.")
-    return grey

@@ -64,9 +64,14 @@ class Kind(NamedTuple):
     """Words of no known meaning that the partner or its picture lacks. With any, the pixels must confirm the match."""
     is_by_object: bool
 
+    @property
+    def field(self) -> str:
+        return DEPTH if self.role == DEPTH else MASK
 
-Kinds: TypeAlias = dict[Kind, dict[int, list[File]]]
-"""Each kind's files, by the position of their picture."""
+
+Partners: TypeAlias = dict[int, list[File]]
+"""Files of one kind, by the position of their picture."""
+Kinds: TypeAlias = dict[Kind, Partners]
 
 
 @functools.lru_cache(maxsize=1024)
@@ -154,7 +159,7 @@ def _distance(partner: File, picture: File, others: _Words) -> tuple[int, ...]:
 
 
 def _matched(partners: Sequence[File], pictures: Sequence[File], way: _Way) -> tuple[Kinds, set[int]]:
-    kinds, rivals = collections.defaultdict[tuple[Any, ...], dict[int, list[File]]](dict), set[int]()
+    kinds, rivals = collections.defaultdict[tuple[Any, ...], Partners](dict), set[int]()
     is_by_object = way in WAYS[-2:]
     for partner, others, fitting in candidates(partners, pictures, way):
         if len(fitting) > 1:
@@ -188,7 +193,8 @@ def _best(partners: Sequence[File], pools: Iterable[Sequence[File]]) -> tuple[Ki
         largest = max(map(len, kinds.values()), default=0)
         count = sum(sum(map(len, each.values())) for each in kinds.values())
         tried.append(((largest, count), kinds, rivals))
-        if largest > 1 and count > (0.5 if largest == len(pictures) else 0.9) * len(partners):
+        # The two ways for objects are both tried: `gt2/7_2.png` is no object of `2.png`.
+        if way is not WAYS[-2] and largest > 1 and count > (0.5 if largest == len(pictures) else 0.9) * len(partners):
             break
     return max(tried, key=lambda each: each[0])[1:] if tried else ({}, set())
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,7 +22,7 @@ from viewgrain.grain_sources.layouts import masks as mask_files
 from viewgrain.grain_sources.layouts import values
 from viewgrain.grain_sources.layouts.layout import Evidence, Layout
 from viewgrain.grain_sources.layouts.pictures import folders, pairing, roles, unnamed
-from viewgrain.grain_sources.layouts.pictures.pairing import File, Kind, Kinds, Mark
+from viewgrain.grain_sources.layouts.pictures.pairing import File, Kind, Kinds, Mark, Partners
 from viewgrain.grain_sources.layouts.pictures.pictures import PictureFiles, incomplete
 from viewgrain.grain_sources.layouts.pictures.roles import DEPTH, IMAGE, MASK, TRUTH
 from viewgrain.grain_sources.source import Source, spread
@@ -30,7 +30,9 @@ from viewgrain.grain_sources.stores.store import Store
 
 _ARRAYS = (".npy", ".exr")
 _ENDINGS = (*PICTURES, *_ARRAYS)
-_MOST_KINDS = 8
+_FIELDS, _MOST_KINDS = (MASK, "masks", DEPTH), 8
+_SURVEYS = {True: (20_000, 2**28), False: (128, 2**24)}
+"""How many masks, and how many bytes of them, decide their form: on a local disk, and elsewhere."""
 _LOOKS_NUMBERED = re.compile(r"(?!n\d{8}$).*\d")
 
 
@@ -38,7 +40,7 @@ def detect(store: Store) -> bool:
     # A sample spares most datasets the parsing of every name.
     some = _files([*store.names.sample(64), *store.names.spaced(128)], set())
     is_hinted = 50 * sum(file.mark != Mark.PLAIN for file in some) > len(some)
-    return bool(is_hinted or unnamed.words(store)) and "fits" in _index(store, None, None)
+    return bool((is_hinted or unnamed.words(store)) and _index(store, None, None)["fits"].item())
 
 
 def offers(store: Store, name: str) -> Iterator[dict[str, Any]]:
@@ -58,8 +60,8 @@ def open(store: Store, *, masks: str | None = None, classes: bool | None = None)
     """
     index = _index(store, str(masks) if masks else None, classes)
     if "unclear" in index:
-        remedy = f"Pass {unpack_text(index['unclear'])}, or layout= if it has no masks."
-        raise DataError(store.path, "several kinds of file could be its masks", remedy)
+        remedy = f"Pass {unpack_text(index['unclear'])}, or layout='class_folders' if its folders are classes."
+        raise DataError(store.path, "some pictures look like masks of the others, and no name says so", remedy)
     if "members" not in index:
         cause = f"no {f'file with {masks!r} in its path' if masks else 'mask or depth'} was matched to one picture"
         raise DataError(store.path, cause, "Name them as images/7.jpg and masks/7.png, or as 7.jpg and 7_mask.png.")
@@ -67,35 +69,54 @@ def open(store: Store, *, masks: str | None = None, classes: bool | None = None)
 
 
 class _Pairs(PictureFiles):
+    """The index lists each field's files. A picture that is listed as its own mask has an empty one."""
+
     def __init__(self, store: Store, index: Index) -> None:
         super().__init__(store, index)
-        self._fields = list(index.some(MASK, "masks", DEPTH))
-        self._form = mask_files.Form(*index["form"].tolist() if "form" in index else ())
+        self._fields = list(index.some(*_FIELDS))
 
     def read(self, index: int) -> View:
         fields: dict[str, Any] = dict(super().read(index).fields)
         for field in self._fields:
             members, ends = self._index[field], self._index[f"{field} ends"]
-            if rasters := [
-                self._raster(field, members.item(at)) for at in range(ends.item(index), ends.item(index + 1))
-            ]:
+            own = members[ends.item(index) : ends.item(index + 1)].tolist()
+            if rasters := [self._raster(field, member, index) for member in own]:
                 fields["image"] = fields["image"].as_stored()
                 fields[field] = Clip(rasters, Mask, origin=rasters[0].origin) if field == "masks" else rasters[0]
         return View.of(fields)
 
-    def _raster(self, field: str, member: int) -> Mask | Depth:
+    def _raster(self, field: str, member: int, index: int) -> Mask | Depth:
         load = functools.partial(values.file_or_array, self.store, member)
         where = self.store.where(self.store.names[member])
         if field == DEPTH:
             return Depth(load, origin=where)
-        return Mask(functools.partial(mask_files.conformed, load, self._form, where), origin=where)
+        is_empty = member == self._index["members"].item(index)
+        return Mask(functools.partial(self._mask, load, where, is_empty), origin=where)
+
+    def _mask(self, load: Callable[[], bytes | Array], where: str, is_empty: bool) -> bytes | Array:
+        if not is_empty:
+            return mask_files.conformed(load, self._form, where)
+        size = Mask(load, origin=where).size
+        return np.zeros(size if self._form.channels == 1 else (*size, 3), chr(self._form.type_code))
+
+    @functools.cached_property
+    def _form(self) -> mask_files.Form:
+        """It is found when the first mask is needed, so that opening does not wait for it."""
+
+        def build() -> dict[str, Array]:
+            members = np.setdiff1d(self._index[self._fields[0]], self._index["members"])
+            form = mask_files.survey(self.store, members, *_SURVEYS[self.store.origin.is_local])
+            return {"form": np.array(form), "files": members[spread(len(members), 8)]}
+
+        return mask_files.Form(*self.store.cached_from_files(f"form {self._index.content}", build)["form"].tolist())
 
 
 def _index(store: Store, masks: str | None, classes: bool | None) -> Index:
     words = unnamed.words(store)
-    key = f"pairs by structure {masks!r} {classes}"
     return store.cached_from_files(
-        key, lambda: _build(store, _files(store.names, words), masks, classes), str(sorted(words))
+        f"matched pairs {masks!r} {classes}",
+        lambda: _build(store, _files(store.names, words), masks, classes),
+        str(sorted(words)),
     )
 
 
@@ -131,29 +152,31 @@ def _kinds(store: Store, files: list[File], wanted: str | None) -> tuple[Kinds, 
     return {}, set()
 
 
-def _rank(kind: Kind, count: int) -> tuple[Any, ...]:
+def _rank(kind: Kind, files: Partners) -> tuple[Any, ...]:
     """Sorts the likeliest masks first: those named so, the commonest, those not for show, and the plainest."""
     words = sorted([*kind.role_words, *kind.other_words])
-    is_for_show = re.search("colou?r|rgb|instance|object", " ".join(words)) is not None
-    return (
-        kind.mark != Mark.ASKED_FOR,
-        kind.mark == Mark.BY_PIXELS,
-        -count,
-        is_for_show,
-        len(" ".join(words).split()),
-        words,
-    )
+    is_for_show = re.search("colou?r|rgb|instance|object|jpe?g", " ".join(words)) is not None
+    by_name = kind.mark != Mark.ASKED_FOR, kind.mark == Mark.BY_PIXELS
+    return *by_name, -len(files), is_for_show, len(" ".join(words).split()), words
 
 
-def _choices(store: Store, kinds: Sequence[dict[int, list[File]]]) -> str:
+def _first(files: Partners) -> tuple[int, File]:
+    """Returns the position of a kind's first picture, and its partner."""
+    return next((picture, some[0]) for picture, some in files.items())
+
+
+def _members(files: Partners) -> Iterator[int]:
+    return (file.member for some in files.values() for file in some)
+
+
+def _choices(store: Store, kinds: Sequence[Partners]) -> str:
     """Returns a value of `masks=` for each of these kinds, which come in the order of their ranks."""
-    examples, found = [next(iter(each.values()))[0] for each in kinds], []
+    examples, found = [_first(each)[1] for each in kinds], []
     for each, file in zip(kinds[:_MOST_KINDS], examples, strict=False):
-        last, others = each[max(each)][-1].name, [store.names[next(iter(each))], *(other.name for other in examples)]
+        last, others = each[max(each)][-1].name, [store.names[_first(each)[0]], *(other.name for other in examples)]
         *path, name = file.name.split("/")
         texts = [*path[::-1], *re.findall(r"[^\W_]+", name), *(name[-length:] for length in range(4, len(name)))]
-        chosen = {text: next(filter(None, _named_by(text, examples, store)))[0] for text in texts if text in last}
-        texts = [text for text in chosen if chosen[text] is file]
+        texts = [t for t in texts if t in last and next(filter(None, _named_by(t, examples, store)))[0] is file]
         found += sorted(texts, key=lambda text: sum(text in other for other in others))[:1]
     return " or ".join(f"masks={text!r}" for text in found)
 
@@ -171,46 +194,44 @@ def _pixels_confirm(store: Store, kind: Kind, picture: int, some: Sequence[File]
 
 def _build(store: Store, files: list[File], wanted: str | None, classes: bool | None) -> dict[str, Array]:
     kinds, rivals = _kinds(store, files, wanted)
-    ranked = sorted(kinds, key=lambda kind: _rank(kind, len(kinds[kind])))
-    chosen, looked_at = dict[str, Kind](), list[File]()
-    for kind in ranked[:_MOST_KINDS]:
-        if (role := DEPTH if kind.role == DEPTH else MASK) not in chosen:
+    if not kinds:  # `images/` and `masks/` are no classes even then, so they fit, and `open` refuses them.
+        named = [file.member for file in files if file.folder.role == MASK][-1:]
+        mask = unnamed.decoded(store, named[0]) if {file.folder.role for file in files} == {IMAGE, MASK} else None
+        return {"files": np.array(named), "fits": np.array([mask is not None and mask_files.looks_drawn(mask)])}
+    kinds = dict(sorted(kinds.items(), key=lambda each: _rank(*each)))
+    confirmed, looked_at = dict[str, Kind](), list[int]()
+    for kind in itertools.islice(kinds, _MOST_KINDS):
+        # Beside depth, masks that no name tells are read only if they are asked for.
+        if kind.field not in confirmed and not (confirmed and kind.mark == Mark.BY_PIXELS):
             each = list(kinds[kind].values())
-            looked_at += (some := [min(each[i], key=_lossiness) for i in spread(len(each), 3)])
-            # Among three folders of the same names, one of drawings is a class.
-            if _pixels_confirm(store, kind, next(iter(kinds[kind])), some) and not (
-                kind.mark == Mark.BY_PIXELS and rivals
-            ):
-                chosen[role] = kind
-    index = {"files": np.array([file.member for file in looked_at], np.int64)}
-    if not kinds:  # `images/` and `masks/` are no classes even then, so `open` refuses them.
-        last = [file for file in files if file.folder.role == MASK][-1:]
-        if last and {file.folder.role for file in files} == {IMAGE, MASK}:
-            mask = unnamed.decoded(store, last[0].member)
-            index |= {"fits": np.ones(1, bool)} if mask is not None and mask_files.looks_drawn(mask) else {}
-        return index
-    is_sure, chosen = bool(chosen), chosen or {DEPTH if ranked[0].role == DEPTH else MASK: ranked[0]}
+            some = [min(each[i], key=_lossiness) for i in spread(len(each), 3)]
+            looked_at += (file.member for file in some)
+            if _pixels_confirm(store, kind, _first(kinds[kind])[0], some):
+                confirmed[kind.field] = kind
+    chosen = confirmed or {kind.field: kind for kind in list(kinds)[:1]}  # For `layout="pairs"`.
 
-    partners = {file.member for each in kinds.values() for some in each.values() for file in some} | rivals
-    paired = set[int]().union(*kinds.values())
-    alone = (f.member for f in files if f.mark <= Mark.BY_PIXELS and f.member not in partners and is_picture(f.name))
-    index |= _records(store, np.array(sorted(paired.union(alone)), np.uint32), kinds, chosen, classes)
-    index["files"] = np.unique([*index["files"], *index.pop("surveyed", ())])
-    if not is_sure:  # It still opens with `layout="pairs"`.
-        index.pop("fits", None)
-    masks = [kind for kind in ranked if kind.role != DEPTH]
-    if MASK in chosen and "members" in index and (others := [kind for kind in masks if kind != chosen[MASK]]):
-        index["other masks"] = np.array([f.member for kind in others for some in kinds[kind].values() for f in some])
-        choices = "" if wanted else _choices(store, [kinds[kind] for kind in masks])
-        if chosen[MASK].mark == Mark.BY_PIXELS:
-            index["unclear"] = pack_text(choices)
-        elif not wanted:
-            doubt = (
-                f"The masks are files such as {next(iter(kinds[chosen[MASK]].values()))[0].name!r}. "
-                f"{len(index['other masks']):,} picture(s) are not read, and could be the masks too: pass {choices}."
-            )
-            index["doubts"] = pack_text([doubt, *unpack_text(index["doubts"])])
-    return index
+    # The records are the pictures with a partner of any kind, and those that nothing marks as a partner or a map.
+    paired, others = set[int]().union(*kinds.values()), rivals.union(*map(_members, kinds.values()))
+    alone = {f.member for f in files if f.mark <= Mark.BY_PIXELS and f.member not in paired and is_picture(f.name)}
+    records = paired | (alone - others)
+    index, fits, doubts = _records(store, [file for file in files if file.member in records], kinds, chosen, classes)
+
+    masks = {kind: each for kind, each in kinds.items() if kind.field == MASK}
+    unread = [member for kind in masks if kind != chosen.get(MASK) for member in _members(masks[kind])]
+    picture, partner = _first(kinds[chosen.get(MASK) or chosen[DEPTH]])
+    if partner.mark == Mark.BY_PIXELS and (unread or unnamed.may_be_classes(store.names[picture], partner.name)):
+        index["unclear"] = pack_text(_choices(store, list(masks.values())))
+        fits &= bool(unread) or roles.stem(store.names[picture]) != roles.stem(partner.name)  # Classes warn of that.
+    elif unread and not wanted:
+        choices = _choices(store, list(masks.values()))
+        doubt = f"{len(unread):,} picture(s) are not read, and could be the masks: pass {choices}."
+        doubts.insert(0, f"It reads files such as {partner.name!r}. {doubt}")
+    return index | {
+        "files": np.array(looked_at),
+        "fits": np.array([fits and bool(confirmed)]),
+        "other masks": np.array(unread, np.uint32),
+        "doubts": pack_text(doubts),
+    }
 
 
 def _lossiness(file: File) -> int:
@@ -218,14 +239,29 @@ def _lossiness(file: File) -> int:
     return file.name.lower().endswith((".jpg", ".jpeg", ".webp")) - file.name.endswith(_ARRAYS)
 
 
+def _flawless(pictures: Sequence[File], masks: Partners) -> list[File]:
+    """Returns the pictures of `test/good/`, in a dataset of defects whose training split has only `good/`."""
+    masked = {file.folder for file in pictures if file.member in masks}
+    splits = {folder.split for folder in masked}
+    if "train" in splits or None in splits:
+        return []
+    good = {f.folder.words for f in pictures if f.folder.split == "train"} - {folder.words for folder in masked}
+    return [file for file in pictures if file.folder.split in splits and file.folder.words in good]
+
+
 def _records(
-    store: Store, members: Array, kinds: Kinds, chosen: dict[str, Kind], classes: bool | None
-) -> dict[str, Array]:
-    names = list(map(store.names.__getitem__, members.tolist()))
-    has = np.stack([np.isin(members, list(kinds[kind])) for kind in chosen.values()], axis=1)
+    store: Store, pictures: Sequence[File], kinds: Kinds, chosen: dict[str, Kind], classes: bool | None
+) -> tuple[dict[str, Array], bool, list[str]]:
+    """Returns the index of these pictures, whether enough of them have partners, and any doubts."""
+    names, members = [file.name for file in pictures], np.array([file.member for file in pictures], np.uint32)
+    partners, doubts = {field: kinds[kind] for field, kind in chosen.items()}, []
+    if MASK in partners and (flawless := _flawless(pictures, partners[MASK])):
+        partners[MASK] = partners[MASK] | {file.member: [file] for file in flawless}
+        doubts.append(f"Pictures such as {flawless[0].name!r} get empty masks, as their class has none in any split.")
+    has = np.stack([np.isin(members, list(each)) for each in partners.values()], axis=1)
     # Within a split all records have the same fields. One such as `test` may have no masks at all.
     splits = np.array([split for split, _ in folders.meanings(names)], object)
-    is_whole, is_lacking, doubts = np.zeros(len(names), bool), np.zeros(len(names), bool), []
+    is_whole, is_lacking = np.zeros((2, len(names)), bool)
     for split in dict.fromkeys(splits):
         needs = has[inside := splits == split].any(axis=0)
         is_lacking[inside] = (has[inside] != needs).any(axis=1)
@@ -235,39 +271,34 @@ def _records(
             doubts.append(f"The split {split!r} has no {lack} that was matched to a picture, as others do.")
     kept, left_out = (list(itertools.compress(names, each)) for each in (is_whole, ~is_whole))
     if not kept:
-        return {}
+        return {}, False, []
 
-    index, read, unread = {"members": members[is_whole]}, [], members[~is_whole].tolist()
-    for role, kind in chosen.items():
-        found = [kinds[kind].get(member, ()) for member in index["members"].tolist()]
-        is_stack = kind.is_by_object and role == MASK and max(map(len, found)) > 1
+    index, unread = {"members": members[is_whole]}, members[~is_whole].tolist()
+    for field, each in partners.items():
+        found = [each.get(member, ()) for member in index["members"].tolist()]
+        is_stack = chosen[field].is_by_object and field == MASK and max(map(len, found)) > 1
         found = [some if is_stack or len(some) < 2 else [min(some, key=_lossiness)] for some in found]
-        field = "masks" if is_stack else role
-        index[field] = files = np.array([file.member for some in found for file in some], np.uint32)
-        index[f"{field} ends"] = np.cumsum([0, *map(len, found)])
-        read.append(files)
-        unread += [file.member for member in members[~is_whole].tolist() for file in kinds[kind].get(member, ())]
-        if role == MASK:
-            index |= {"form": np.array(mask_files.survey(store, files)), "surveyed": files[spread(len(files), 8)]}
+        name = "masks" if is_stack else field
+        index[name] = np.array([file.member for some in found for file in some], np.uint32)
+        index[f"{name} ends"] = np.cumsum([0, *map(len, found)])
+        unread += [file.member for member in members[~is_whole].tolist() for file in each.get(member, ())]
 
     lack = f"{' or '.join(sorted(chosen)[::-1])} file"
     warning = "{:,} picture(s) are left out because no {} was matched to them, such as {!r}."
     index |= {
-        "also_read": np.concatenate(read),
+        "also_read": np.concatenate([index[field] for field in _FIELDS if field in index]),
         "left_out": np.array(unread, np.uint32),
         "warnings": pack_text([warning.format(len(left_out), lack, name) for name in left_out[:1]]),
-        "doubts": pack_text(doubts),
         **incomplete(members[is_lacking], len(kept), f"{lack} that was matched to it"),
     }
     # `images/` beside `masks/` is proof enough. Otherwise most pictures need a partner, and not only an EXR, which may
     # hold anything.
-    is_by_folder = any(kind.mark == Mark.BY_FOLDER for kind in chosen.values())
-    is_usual = has[is_whole].any(axis=1).sum() >= len(left_out)
-    if is_by_folder:
-        is_usual |= pairing.parsed(0, kept[0]).role == IMAGE or not folders.class_of(kept[0])
-    if is_usual and (is_by_folder or not store.names.ending_with([".exr"], index["also_read"].astype(int)).all()):
-        index["fits"] = np.ones(1, bool)
-    return index | folders.splits(splits[is_whole]) | _labels(kept, classes)
+    fits = has[is_whole].any(axis=1).sum() >= len(left_out)
+    if any(kind.mark == Mark.BY_FOLDER for kind in chosen.values()):
+        fits |= pictures[is_whole.argmax()].role == IMAGE or not folders.class_of(kept[0])
+    else:
+        fits &= not store.names.ending_with([".exr"], index["also_read"].astype(int)).all()
+    return index | folders.splits(splits[is_whole]) | _labels(kept, classes), fits, doubts
 
 
 def _labels(names: Sequence[str], classes: bool | None) -> dict[str, Array]:

@@ -1,6 +1,7 @@
 """Masks are matched to pictures by the structure of a tree, in the forms that public datasets have."""
 
 import hashlib
+import pickle
 import re
 
 import numpy as np
@@ -8,9 +9,9 @@ import PIL.Image
 import pytest
 
 import viewgrain as vg
-from support import encode, render, texture, warnings_of, write_files
+from support import encode, render, take, texture, warnings_of, write_files
 from viewgrain import transforms as T
-from viewgrain.grain_sources.layouts.masks import survey
+from viewgrain.grain_sources.layouts import masks as mask_files
 from viewgrain.grain_sources.layouts.pictures import pairs
 
 FORMATS = {"png": "PNG", "gif": "GIF", "tif": "TIFF", "bmp": "BMP"}
@@ -44,10 +45,10 @@ def assert_paired(source, numbers=range(1, 5), kind=0):
 @pytest.mark.parametrize(
     "patterns",
     [
-        ("fundus/img_{i:03}.png", "vessels/ves_{i}.png"),
+        ("images/img_{i:03}.png", "vessels/ves_{i}.png"),
         ("img{i:03}.png", "lbl{i:03}.png"),
         ("volume-3_{i}.png", "segmentation-3_{i}.png"),
-        ("701_StillsRaw_full/0001TP_{i:06}.png", "LabeledApproved_full/0001TP_{i:06}_L.png"),
+        ("images/{i:02}_test.png", "expert/{i:02}_manual_1.png"),
         ("IMD{i:03}/IMD{i:03}_Dermoscopic_Image/IMD{i:03}.bmp", "IMD{i:03}/IMD{i:03}_lesion/IMD{i:03}_lesion.bmp"),
         ("1. Original Images/IDRiD_{i:02}.png", "2. Groundtruths/1. Microaneurysms/IDRiD_{i:02}_MA.tif"),
         ("{id}/image.png", "{id}/mask.png"),
@@ -109,11 +110,13 @@ def test_each_choice_that_the_warning_lists_reads_its_masks(tmp_path, caplog):
     [
         (("raw/img_{i:03}.png", "alice/a_{i:03}.png", "bob/b{i}.png"), ["alice", "bob"]),
         (("Image_{i:02}L.png", "Image_{i:02}L_1stHO.png", "Image_{i:02}L_2ndHO.png"), ["1stHO", "2ndHO"]),
+        (("701_StillsRaw_full/0001TP_{i:06}.png", "Approved_full/0001TP_{i:06}_L.png"), ["Approved_full"]),
+        (("images/{i}.png", "1st/{i}_manual_1.png", "2nd/{i}_manual_2.png"), ["1st", "2nd"]),
     ],
 )
 def test_where_no_name_tells_the_masks_the_user_chooses(tmp_path, patterns, choices):
     root = write_files(tmp_path / "data", tree(*patterns))
-    with pytest.raises(vg.DataError, match="masks={!r} or masks={!r}".format(*choices)):
+    with pytest.raises(vg.DataError, match=" or ".join(f"masks={each!r}" for each in choices)):
         vg.open(root)
     for kind, choice in enumerate(choices):
         assert_paired(vg.open(root, masks=choice), kind=kind)
@@ -180,6 +183,7 @@ def test_names_that_differ_only_in_spelling_keep_their_own_masks(tmp_path):
 OTHER_CLASSES = {
     "dark photos": lambda i: photo(i) // 12,
     "drawings of another size": lambda i: mask(i)[1:],
+    "drawings": mask,
     "blank pictures": lambda i: 0 * mask(i),
 }
 
@@ -258,7 +262,7 @@ UNSEEN = {
 
 @pytest.mark.parametrize("mixture", UNSEEN.values(), ids=UNSEEN)
 def test_a_mask_that_the_survey_missed_keeps_its_values_apart(tmp_path, monkeypatch, mixture):
-    monkeypatch.setattr(survey, "__defaults__", (8,))
+    monkeypatch.setitem(pairs._SURVEYS, True, (8, 0))
     for served, expected in zip(forms(tmp_path, *mixture[:2]), mixture[2:], strict=True):
         np.testing.assert_array_equal(served, expected, strict=True)
 
@@ -268,3 +272,57 @@ def test_two_numbered_classes_are_doubted_only_if_namesakes_have_one_shape(tmp_p
     files = tree("Cat/{i}.png") | {f"Dog/{i}.png": encode(texture(*shape, 9 + i)) for i in range(1, 5)}
     assert vg.open(write_files(tmp_path / "data", files)).class_names == ("Cat", "Dog")
     assert ("share their stems" in caplog.text) == is_doubted
+
+
+def test_sketches_on_white_are_a_class_beside_their_photos(tmp_path, caplog):
+    lines = {
+        f"sketch/s{i}.png": encode(np.uint8(255) * (photo(i)[..., 0] > photo(i)[..., 0].min())) for i in range(1, 5)
+    }
+    source = vg.open(write_files(tmp_path / "a", tree("photo/p{i}.png") | lines))
+    assert (source.class_names, caplog.messages) == (("photo", "sketch"), [])
+    assert vg.open(write_files(tmp_path / "b", tree("images/p{i}.png") | lines)).layout == "pairs"
+
+
+def test_a_raters_number_is_no_picture(tmp_path, caplog):
+    assert_paired(vg.open(write_files(tmp_path / "data", tree("images/{i}.png", "gt1/{i}_1.png", "gt2/{i}_2.png"))))
+    assert "masks='gt1' or masks='gt2'" in caplog.text
+
+
+def test_masks_in_many_folders_before_that_of_the_images(tmp_path):
+    files = tree("images/{i}.png")
+    for organ in ("aorta", "bone", "colon", "duct", "eye", "fat", "gland", "heart"):
+        files |= tree("images/{i}.png", f"{organ}/{organ}_{{i}}.png")
+    with pytest.raises(vg.DataError, match="masks='aorta' or masks='bone'"):
+        vg.open(write_files(tmp_path / "data", files))
+
+
+def test_beside_depth_unnamed_masks_are_only_offered(tmp_path, caplog):
+    files = tree("rgb/{i}.png", "edges/{i}.png", "parts/{i}.png")
+    files |= {f"depth/{i}.png": encode(np.uint16(photo(i)[..., 0]) * 9) for i in range(1, 5)}
+    root = write_files(tmp_path / "data", files)
+    assert list(vg.open(root)[0]) == ["image", "depth"]
+    assert "masks='edges' or masks='parts'" in caplog.text
+    assert_paired(vg.open(root, masks="parts"), kind=1)
+
+
+def test_samples_without_defects_get_empty_masks_and_unannotated_ones_do_not(tmp_path, caplog):
+    files = tree("test/crack/{i:03}.png", "ground_truth/crack/{i:03}_mask.png") | tree("train/good/{i:03}.png")
+    files |= tree("test/good/{i:03}.png", numbers=[2]) | tree("test/unseen/{i:03}.png", numbers=[2])
+    test = vg.open(write_files(tmp_path / "data", files), split="test")
+    (batch,) = take(vg.batches(vg.stream(test, [T.Render()], train=False), 5, workers=0))
+    np.testing.assert_array_equal(batch["mask"], np.stack([*map(mask, range(1, 5)), 0 * WHITE]), strict=True)
+    assert [test.class_names[label] for label in batch["label"]] == [*["crack"] * 4, "good"]
+    assert "'test/good/002.png' get empty masks" in caplog.text
+    assert "no mask file was matched to them, such as 'test/unseen/002.png'" in caplog.text
+
+
+def test_one_wide_mask_among_many_decides_the_form_and_only_when_a_mask_is_read(tmp_path, monkeypatch):
+    monkeypatch.setattr("time.time", lambda: 2.0**33)  # So that no time stamp is too fresh to trust.
+    surveys, survey = [], mask_files.survey
+    monkeypatch.setattr(mask_files, "survey", lambda *given: surveys.append(given) or survey(*given))
+    usual, rare = forms(tmp_path / "data", LABELS, np.uint16(LABELS) * 300, count=1100, places=[2])
+    np.testing.assert_array_equal([usual, rare], np.uint16([LABELS, np.uint16(LABELS) * 300]), strict=True)
+    assert usual.dtype == np.uint16
+    assert render(pickle.loads(pickle.dumps(vg.open(tmp_path / "data")))[0])["mask"].dtype == np.uint16
+    assert len(vg.open(write_files(tmp_path / "other", tree("images/{i}.png", "masks/{i}.png")))) == 4
+    assert len(surveys) == 1
