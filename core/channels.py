@@ -29,6 +29,8 @@ def content_of(name: Any, is_uint8: bool = False) -> Literal["picture", "latent"
     if not isinstance(name, str) or role(name) not in (None, Role.LATENT):
         return None
     said = re.findall("[a-z]+", snake_case(name.rpartition("/")[2]).lower().removesuffix("_values"))
+    if not name:
+        return "picture" if is_uint8 else None
     if not _LATENT_WORDS.isdisjoint(said):
         return "latent"
     # The last word decides, so `image_features` is no picture. `image_left` is one if its type says so too.
@@ -61,6 +63,8 @@ def _usualness(channels: int, height: int, width: int) -> int | None:
 
 def come_first(content: str | None, shape: tuple[int, ...], where: str, stated: Channels = None) -> bool:
     """Returns whether a picture or latent of this shape has its channels first, and raises if that cannot be told."""
+    if stated not in ("first", "last", None):
+        raise ValueError(f"channels must be 'first' or 'last'; got {stated!r}.")
     possible = orders(content, shape)
     if stated and (stated in possible or (content == "latent" and (possible or len(shape) == 3))):
         return stated == "first"
@@ -81,5 +85,5 @@ def channels_last(name: str, value: Any, where: str, stated: Channels = None) ->
         return {key: channels_last(key, item, where, stated) for key, item in value.items()}
     if type(value) is not np.ndarray or value.ndim < 3:
         return value
-    is_first = come_first(content_of(name, value.dtype == np.uint8), value.shape, f"{where}, {name}", stated)
-    return moved(value) if is_first else value
+    content, place = content_of(name, value.dtype == np.uint8), f"{where}, {name}" if name else where
+    return moved(value) if come_first(content, value.shape, place, stated) else value

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import math
 from collections.abc import Collection, Sequence
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
@@ -20,9 +20,13 @@ from viewgrain.core.fields.raster import Raster, RasterData
 from viewgrain.core.inference import raster_type as raster_type
 from viewgrain.core.names import IMAGE_WORDS as IMAGE_WORDS
 from viewgrain.core.names import words as words
+from viewgrain.grain_sources.catalog import NAMES, Catalog
+from viewgrain.grain_sources.files.index_cache import Index
+from viewgrain.grain_sources.files.session import current_session
 from viewgrain.grain_sources.records import pickles
 from viewgrain.grain_sources.records.npy_rows import npy as npy
 from viewgrain.grain_sources.source import Source
+from viewgrain.grain_sources.stores import hashes
 from viewgrain.grain_sources.stores.store import Store
 
 LABEL_WORDS = frozenset(("label", "labels", "y", "cls", "class", "classes", "target", "targets", "category"))
@@ -33,19 +37,33 @@ class Typing(Source):
     """A source that types its records' arrays with `typed_view`, but not those that `only` has ruled out."""
 
     wanted: frozenset[str] | None = None
-    channels: Channels = None
-
-    def with_channels(self, channels: Channels) -> Self:
-        """Checks and applies the option `channels`."""
-        if channels not in ("first", "last", None):
-            raise ValueError(f"channels must be 'first' or 'last'; got {channels!r}.")
-        self.channels = channels
-        return self
 
     def only(self, fields: Collection[str]) -> Source:
         narrow = copy.copy(self)
         narrow.wanted = frozenset(fields)
         return narrow
+
+
+class GroupedFiles(Typing):
+    """Records of one or more files each. The index has their positions as `members`, which `starts` divides."""
+
+    def __init__(self, store: Store, index: Index) -> None:
+        self._store, self._index = store, index
+
+    def __len__(self) -> int:
+        return len(self._index["starts"]) - 1
+
+    def _members(self, index: int) -> list[int]:
+        start, stop = self._index["starts"][index : index + 2]
+        return list(self._index["members"][start:stop].tolist())
+
+    def name(self, index: int) -> str:
+        return self._store.names[self._members(range(len(self))[index])[0]]
+
+    def describe(self) -> Catalog:
+        store, index, members, starts = self._store, self._index, self._index["members"], self._index["starts"]
+        names = hashes.column(store, index, NAMES, len(self), lambda r: hashes.of_names(store, members[starts[r]]))
+        return Catalog(len(self), columns={NAMES: names}, files=lambda: {"": store.in_top(members)})
 
 
 def closest(candidates: Sequence[str], usual: frozenset[str]) -> list[str]:
@@ -57,8 +75,14 @@ def closest(candidates: Sequence[str], usual: frozenset[str]) -> list[str]:
 def sole(field: str, candidates: Sequence[str], where: str) -> str | None:
     """Returns the column that becomes `field`, if there is only one candidate. It warns if there are several."""
     if len(candidates) > 1:
-        warn(where, f"any of {', '.join(candidates)} could be the {field}, so none is. Choose with columns=.")
+        warn_once(where, f"any of {', '.join(candidates)} could be the {field}, so none is. Choose with columns=.")
     return candidates[0] if len(candidates) == 1 else None
+
+
+def warn_once(where: str, warning: str) -> None:
+    """Warns, unless this call of `vg.open` has said the same of another shard."""
+    if not (session := current_session()) or session.found.setdefault(warning, where) is where:
+        warn(where, warning)
 
 
 def raster(name: str, data: RasterData, where: str) -> Raster:
@@ -75,11 +99,6 @@ def with_main_image(fields: dict[str, Any]) -> dict[str, Any]:
 
 def is_pixels(value: object) -> bool:
     return isinstance(value, np.ndarray) and value.dtype == np.uint8 and value.shape[2:] in ((1,), (3,), (4,))
-
-
-def unnamed(value: Any, where: str, channels: Channels) -> Any:
-    """Like `channels_last`, for a value that has no name. Only uint8 shows that it is a picture."""
-    return channels_last("image" if getattr(value, "dtype", None) == np.uint8 else "", value, where, channels)
 
 
 def integer(data: bytes, where: str) -> np.int32:
@@ -106,7 +125,7 @@ def as_fields(value: Any) -> dict[str, Any]:
 def pickled_fields(data: bytes, where: str, channels: Channels) -> dict[str, Any]:
     fields = as_fields(unpickled(data, where))
     for name, item in fields.items():
-        fields[name] = unnamed(item, where, channels) if name == "data" else channels_last(name, item, where, channels)
+        fields[name] = channels_last("" if name == "data" else name, item, where, channels)
     if "label" in fields and isinstance(pixels := fields.get("data"), np.ndarray) and pixels.dtype == np.uint8:
         if pixels.ndim == 1 and is_encoded_picture(pixels.tobytes()):
             fields["data"] = pixels.tobytes()

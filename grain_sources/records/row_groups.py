@@ -49,18 +49,12 @@ def cost(source: object) -> Cost | None:
     return Cost(round(rows.mean()), round(sizes.mean()) + 1, round(len(source) * (sizes / rows).mean()) + 1)
 
 
-class Group(NamedTuple):
-    columns: dict[str, Any]
-    size: int
-    """The bytes that it takes in memory, once decoded."""
-
-
 @dataclasses.dataclass
 class _Entry:
     size: int
     given_rows: int = 0
     loading: threading.Lock = dataclasses.field(default_factory=threading.Lock)
-    group: Group | None = None
+    columns: dict[str, Any] | None = None
 
 
 class _Cache:
@@ -80,8 +74,8 @@ class _Cache:
         while self._entries.currsize > most and len(self._entries) > _LEAST_GROUPS:
             self._entries.popitem()
 
-    def for_a_row(self, key: Hashable, rows: int, estimate: int, load: Callable[[], Group]) -> Group:
-        """Returns the group `key`, and counts one of its rows as served. Concurrent callers share one `load`."""
+    def for_a_row(self, key: Hashable, rows: int, estimate: int, load: Callable[[], Any]) -> dict[str, Any]:
+        """Returns the columns of a group, and counts one row as served. Concurrent callers share one `load`."""
         with self._lock:
             if (entry := self._entries.get(key)) is None:
                 self._admit(key, entry := _Entry(estimate))
@@ -89,13 +83,13 @@ class _Cache:
             if not entry.given_rows % rows and self._entries.currsize > _SMALL:
                 del self._entries[key]
         with entry.loading:
-            if entry.group is None:
-                entry.group = load()
+            if entry.columns is None:
+                entry.columns = load()
                 with self._lock:
-                    entry.size = entry.group.size
+                    entry.size = sum(column.get_total_buffer_size() for column in entry.columns.values())
                     if self._entries.get(key) is entry:
                         self._admit(key, entry)
-            return entry.group
+            return entry.columns
 
 
 cache = _Cache()

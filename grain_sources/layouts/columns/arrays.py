@@ -139,18 +139,12 @@ def is_columns(value: object) -> bool:
     return isinstance(value, Mapping) and bool(value) and all(isinstance(key, str) for key in value)
 
 
-def from_memory(
-    arrays: Mapping[str, Any],
-    *,
-    columns: Mapping[str, str] | None = None,
-    channels: Channels = None,
-    encoding: str | None = None,
-) -> Source:
+def from_memory(arrays: Mapping[str, Any], **options: Any) -> Source:
     for name, column in arrays.items():
         if not isinstance(name, str) or not (isinstance(column, list | tuple) or np.ndim(column)):
             raise TypeError(f"Each column needs a name, and an array or list with a row for each record; see {name!r}.")
     found = [InMemory(name, column) for name, column in arrays.items()]
-    return _table(IN_MEMORY, found, Options(columns, channels, encoding), is_strict=True).amended(layout=LAYOUT.name)
+    return _table(IN_MEMORY, found, Options(**options), is_strict=True).amended(layout=LAYOUT.name)
 
 
 LAYOUT = Layout(

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import bisect
 import copy
-import dataclasses
 import functools
 import os
 import re
@@ -101,13 +100,14 @@ def _joined(paths: Sequence[File], within: Sequence[str], options: Options, has_
         if file.starts[-1]:
             if (schema := (file.packed_schema, *map(type, file.constants.values()), *file.constants)) not in meanings:
                 with file.reporting():
-                    meanings[schema] = arrow_columns.meaning(file, options.columns)
-            parts.append(_Rows(file, meanings[schema]).with_channels(options.channels))
+                    meanings[schema] = Meaning(file, options.columns)
+            parts.append(_Rows(file, meanings[schema], options.channels))
             names.append(split)
     if not parts:
         raise DataError(paths[0], "it has no rows", "Check the path.")
     first, *others = meanings.values()
-    if odd := next((each for each in others if not _have_same_fields(each.fields, first.fields)), None):
+    # A test split may lack the label.
+    if odd := next((each for each in others if (each.fields.keys() ^ first.fields.keys()) - {"label"}), None):
         cause = f"its files have different columns: {list(first.fields)[:8]} and {list(odd.fields)[:8]}"
         raise DataError(os.path.dirname(paths[0]), cause, "Give those of one table, by their folder or a pattern.")
     parts = _with_one_kind_of_label(parts) if others else parts
@@ -143,16 +143,11 @@ def _stated_splits(parts: Sequence[_Rows]) -> dict[str, list[range]]:
     return {name: spans_of(every == number) for name, number in numbers.items() if name and len(numbers) > 2}
 
 
-def _have_same_fields(one: Collection[str], other: Collection[str]) -> bool:
-    """Compares the fields apart from `label`, which a test split may lack."""
-    return set(one) - {"label"} == set(other) - {"label"}
-
-
-class _Rows(values.Typing):
-    def __init__(self, file: GroupedFile, meaning: Meaning) -> None:
-        self.file, self.meaning, self._fields = file, meaning, dict(meaning.fields)
+class _Rows(Source):
+    def __init__(self, file: GroupedFile, meaning: Meaning, channels: Channels) -> None:
+        self.file, self.meaning, self._fields, self._channels = file, meaning, dict(meaning.fields), channels
         self._starts: list[int] = file.starts.tolist()
-        self._mapped: Handle[dict[Any, Any]] = Handle(dict)
+        self._mapped: Handle[dict[Any, dict[str, Any]]] = Handle(dict)
         self._class_names = meaning.class_names
         if meaning.labels == "names":
             self._class_names = tuple(unpack_text(self._label_index["names"]))
@@ -182,10 +177,10 @@ class _Rows(values.Typing):
         return Catalog(len(self), class_names=self._class_names, columns=columns, diagnostics=advice, slow_columns=slow)
 
     def unlabelled(self) -> _Rows:
-        fields = {name: column for name, column in self._fields.items() if name != "label"}
-        return _Rows(
-            self.file, dataclasses.replace(self.meaning, fields=fields, labels=None, class_names=())
-        ).with_channels(self.channels)
+        meaning = copy.copy(self.meaning)
+        meaning.fields = {name: column for name, column in self._fields.items() if name != "label"}
+        meaning.labels, meaning.class_names = None, ()
+        return _Rows(self.file, meaning, self._channels)
 
     @functools.cached_property
     def _label_index(self) -> Index:
@@ -227,18 +222,16 @@ class _Rows(values.Typing):
     def _group(self, number: int) -> dict[str, Any]:
         file, columns = self.file, tuple(dict.fromkeys(self._fields.values()))
 
-        def load() -> row_groups.Group:
+        def load() -> dict[str, Any]:
             table = file.read(number, columns)
-            return row_groups.Group(
-                dict(zip(table.column_names, table.columns, strict=True)), table.get_total_buffer_size()
-            )
+            return dict(zip(table.column_names, table.columns, strict=True))
 
         if not file.is_mapped:
             rows, key = self._starts[number + 1] - self._starts[number], (file.file, file.file.stamp, number, columns)
-            return row_groups.cache.for_a_row(key, rows, file.sizes.item(number), load).columns
+            return row_groups.cache.for_a_row(key, rows, file.sizes.item(number), load)
         file.file.read(0, 0)  # Raises if the file has changed: reading past a mapped file's end is fatal.
         known = self._mapped.get()
-        return known.get((number, columns)) or known.setdefault((number, columns), load().columns)  # type: ignore[no-any-return]
+        return known.get((number, columns)) or known.setdefault((number, columns), load())
 
     def read(self, index: int) -> View:
         number = bisect.bisect_right(self._starts, index) - 1
@@ -260,12 +253,12 @@ class _Rows(values.Typing):
             else:
                 with self.file.reporting(f"{column}, row {index}: "):
                     value = arrow_columns.value_of(cell)
-                fields.update(_flat(name, channels_last(name, value, self.file.file, self.channels)))
+                fields.update(_flat(name, channels_last(name, value, self.file.file, self._channels)))
         if isinstance(pixels := fields.get("image"), np.ndarray) and values.is_pixels(pixels):
             fields["image"] = Image(pixels, origin=f"{self.file.file}: row {index}")
         view = typed_view(fields, f"{self.file.file}: row {index}")
         # The pictures must turn alike whether or not `only` left the annotations unread.
-        return view.mapped(Image, Image.as_stored) if meaning.annotations else view
+        return view.mapped(Image, Image.as_stored) if meaning.has_annotations else view
 
 
 def _files(value: Any) -> Any:

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -26,60 +25,55 @@ _FLOATS = {"halffloat": "float16", "float": "float32"}
 _PANDAS_INDEX = ("__index_level_0__",)
 
 
-@dataclass(frozen=True)
 class Meaning:
-    fields: Mapping[str, str]
-    """The column of each field."""
-    pictures: frozenset[str]
-    """The columns of encoded pictures."""
-    labels: str | None
-    """Whether the field `label` holds class "numbers" or class "names". None if it holds neither."""
-    class_names: tuple[str, ...]
-    annotations: frozenset[str]
-    """The columns of arrays whose names say depth, masks, flow or boxes."""
-    forms: Mapping[str, masks.Form]
-    """The form of each field of encoded masks."""
-    split: str | None
-    """A column of text whose name says that it holds each row's split."""
-    first: GroupedFile
-    """The first file that has these columns, on which their size in memory is measured."""
+    """What the columns hold, in every file that has the schema of `first`.
+
+    Attributes:
+        first: The file on which the columns were examined, and on which their size in memory is measured.
+        pictures: The columns of encoded pictures.
+        fields: The column of each field.
+        has_annotations: Whether any field is an array whose name says depth, masks, flow or boxes.
+        forms: The form of each field of encoded masks.
+        split: A column of text whose name says that it holds each row's split.
+        labels: Whether the field `label` holds class "numbers" or class "names". None if it holds neither.
+    """
+
+    def __init__(self, first: GroupedFile, columns: Mapping[str, str] | None) -> None:
+        schema, path = first.schema(), first.file
+        if len(set(schema.names)) < len(schema.names):
+            raise DataError(path, "two of its columns have one name", "Write it again with a name for each.")
+        if missing := set((columns or {}).values()) - set(schema.names):
+            raise DataError(path, f"it has no column {min(missing)!r}", f"Check columns=. It has {schema.names[:12]}.")
+        features, kinds = _features(schema, path), {each.name: _plain_type(each.type) for each in schema}
+        classes = [name for name, kind in kinds.items() if pyarrow().types.is_integer(kind) or _is_text(kind)]
+        self.first, self.pictures = first, _pictures(first, kinds, features)
+        self.fields = _named(path, list(kinds), self.pictures, classes, features) if columns is None else dict(columns)
+        self.has_annotations = any(_may_annotate(name, schema.field(col).type) for name, col in self.fields.items())
+        encoded = {name: column for name, column in self.fields.items() if column in self.pictures}
+        self.forms = {n: _form(first, column) for n, column in encoded.items() if values.raster_type(n).KIND == "mask"}
+        self.split = next((name for name in kinds if name.lower() in SPLIT_TITLES and _is_text(kinds[name])), None)
+        label = self.fields.get("label", "")
+        self.labels = None if label not in classes else "names" if _is_text(kinds[label]) else "numbers"
+        names = features.get(label, {}).get("names")
+        self.class_names = tuple(map(str, names)) if self.labels and isinstance(names, list) else ()
 
 
-def meaning(file: GroupedFile, columns: Mapping[str, str] | None) -> Meaning:
-    schema, types = file.schema(), pyarrow().types
-    if len(set(schema.names)) < len(schema.names):
-        raise DataError(file.file, "two of its columns have one name", "Write it again with a name for each.")
-    if missing := set((columns or {}).values()) - set(schema.names):
-        raise DataError(file.file, f"it has no column {min(missing)!r}", f"Check columns=. It has {schema.names[:12]}.")
-    features, kinds = _features(schema, file.file), {each.name: _plain_type(each.type) for each in schema}
-    pictures = _pictures(file, kinds, features)
-    classes = [name for name, kind in kinds.items() if types.is_integer(kind) or _is_text(kind)]
-    fields = dict(columns) if columns is not None else _named(file.file, list(kinds), pictures, classes, features)
-    annotations = frozenset(column for name, column in fields.items() if _may_annotate(name, schema.field(column).type))
-    of_masks = (name for name in fields if fields[name] in pictures and values.raster_type(name).KIND == "mask")
-    forms = {name: _form(file, fields[name]) for name in of_masks}
-    split = next((name for name, kind in kinds.items() if name.lower() in SPLIT_TITLES and _is_text(kind)), None)
-    if (label := fields.get("label", "")) not in classes:
-        return Meaning(fields, pictures, None, (), annotations, forms, split, file)
-    names = features.get(label, {}).get("names")
-    class_names = tuple(map(str, names)) if isinstance(names, list) else ()
-    labels = "names" if _is_text(kinds[label]) else "numbers"
-    return Meaning(fields, pictures, labels, class_names, annotations, forms, split, file)
+def _examined(file: GroupedFile, question: str, columns: list[str], answer: Callable[[Any], Any]) -> Any:
+    """Returns what `answer` makes of these columns in the first row group. It is cached, as JSON."""
+
+    def build() -> dict[str, Any]:
+        return {"": pack_text(answer(file.read(np.flatnonzero(np.diff(file.starts)).item(0), columns)))}
+
+    return unpack_text(index_cache.cached(f"{question} of {columns} {file.file}", file.file.stamp, build)[""])
 
 
 def _form(file: GroupedFile, column: str) -> masks.Form:
-    """Returns the form of a column's masks, going by its first row group."""
-
-    def some() -> Iterator[bytes]:
-        cells = file.read(np.flatnonzero(np.diff(file.starts)).item(0), [column])[column]
-        for row in spread(len(cells), _EXAMINED_MASKS):
+    def some(table: Any) -> Iterator[bytes]:
+        for row in spread(len(table), _EXAMINED_MASKS):
             with contextlib.suppress(DataError):  # It is reported where a batch needs it.
-                yield picture_bytes(cells[row], column)
+                yield picture_bytes(table[column][row], column)
 
-    index = index_cache.cached(
-        f"mask form {column} {file.file}", file.file.stamp, lambda: {"": np.array(masks.form_of(some()))}
-    )
-    return masks.Form(*index[""].tolist())
+    return masks.Form(*_examined(file, "form", [column], lambda table: masks.form_of(some(table))))
 
 
 def _may_annotate(name: str, kind: Any) -> bool:
@@ -116,17 +110,12 @@ def _pictures(file: GroupedFile, kinds: Mapping[str, Any], features: Mapping[str
         and (("binary" in str(kind) and not kind.num_fields) or _member_names(kind) == {"bytes", "path"})
     ]
 
-    def examined() -> Iterator[str]:
-        first = np.flatnonzero(np.diff(file.starts)).item(0)
-        for name, cells in file.read(first, others).slice(0, _EXAMINED_ROWS).to_pydict().items():
-            contents = (cell["bytes"] if isinstance(cell, dict) else cell for cell in cells)
-            if any(is_encoded_picture(data) for data in contents if isinstance(data, bytes)):
-                yield name
+    def found(table: Any) -> list[str]:
+        rows = table.slice(0, _EXAMINED_ROWS).to_pylist()
+        cells = ((n, cell["bytes"] if isinstance(cell, dict) else cell) for row in rows for n, cell in row.items())
+        return sorted({name for name, data in cells if isinstance(data, bytes) and is_encoded_picture(data)})
 
-    if others:
-        index = index_cache.cached(f"pictures {file.file}", file.file.stamp, lambda: {"": pack_text(list(examined()))})
-        declared.update(unpack_text(index[""]))
-    return frozenset(declared)
+    return frozenset(declared).union(_examined(file, "pictures", others, found) if others else ())
 
 
 def _member_names(kind: Any) -> set[str]:

@@ -16,7 +16,7 @@ from viewgrain.core.arrays import Array
 from viewgrain.core.channels import Channels, channels_last, come_first, content_of, moved, orders
 from viewgrain.core.codecs import is_encoded_picture
 from viewgrain.core.codecs.pillow import pillow_file
-from viewgrain.core.errors import DataError, warn
+from viewgrain.core.errors import DataError
 from viewgrain.core.fields.image import Image
 from viewgrain.core.following import LEAST_MAP_SIDE
 from viewgrain.core.inference import may_be_typed, typed_view
@@ -74,18 +74,16 @@ class InMemory:
 class Options(NamedTuple):
     """The options of `vg.open` that every container of columns takes."""
 
-    columns: Mapping[str, str] | None
-    channels: Channels
+    columns: Mapping[str, str] | None = None
+    channels: Channels = None
     encoding: str | None = None
 
 
-def chosen(path: str, found: Mapping[str, Rows], columns: Mapping[str, str], options: Options) -> values.Typing:
+def chosen(path: str, found: Mapping[str, Rows], columns: Mapping[str, str], options: Options) -> Source:
     """Returns a source of some columns, given as `{field: column}`."""
     if missing := set(columns.values()) - found.keys():
         raise DataError(path, f"it has no column {min(missing)!r}", f"Check columns=. It has {list(found)[:12]}.")
-    return _Table(path, {field: found[column] for field, column in columns.items()}, options).with_channels(
-        options.channels
-    )
+    return _Table(path, {field: found[column] for field, column in columns.items()}, options)
 
 
 def detected(
@@ -116,7 +114,7 @@ def detected(
 
 def warn_of_unread(path: str, names: Sequence[str], reason: str) -> None:
     if names:
-        warn(path, f"{len(names):,} array(s) are left out, since {reason}: {', '.join(names[:6])}.")
+        values.warn_once(path, f"{len(names):,} array(s) are left out, since {reason}: {', '.join(names[:6])}.")
 
 
 def _require_columns(path: str, found: Mapping[str, Rows]) -> None:
@@ -205,7 +203,7 @@ def _table(path: str, found: dict[str, Rows], options: Options, is_strict: bool)
         label = None
     kept = {name: rows for name, rows in found.items() if len(rows) == length or name == label or is_strict}
     renamed = {name: role for name, role in ((image, "image"), (label, "label")) if role not in kept}
-    warn_of_unread(path, sorted(found.keys() - kept.keys()), f"they do not have {length:,} rows")
+    warn_of_unread(path, sorted(found.keys() - kept.keys()), "they do not have a row for each record")
     return chosen(path, kept, {renamed.get(name, name): name for name in kept}, options)
 
 
@@ -216,22 +214,16 @@ class _Table(values.Typing):
             raise DataError(
                 path, f"its columns differ in length: {lengths}", "Choose some with columns={field: column}."
             )
-        self._path, self._fields, self._encoding = path, fields, options.encoding
+        self._path, self._fields, self._channels, self._encoding = path, fields, options.channels, options.encoding
         self._rasters = {
             name: values.raster_type(name)
             for name, rows in fields.items()
             if _is_raster(name, rows, 2 if name == "image" else 3)
         }
         """The columns that are typed whatever a row holds, and so can be read lazily."""
+        contents = {name: "picture" if name in self._rasters else content_of(name) for name in fields}
         self._turned = {
-            name
-            for name, rows in fields.items()
-            if come_first(
-                "picture" if name in self._rasters else content_of(name),
-                rows.shape[1:],
-                f"{path}: {rows.name}",
-                options.channels,
-            )
+            n for n, r in fields.items() if come_first(contents[n], r.shape[1:], f"{path}: {r.name}", options.channels)
         }
         """The columns that are stored with their channels first."""
         self._maps = {n: r.shape[1:] for n, r in fields.items() if len(r.shape) > 2 and may_be_typed(n)}
@@ -265,7 +257,7 @@ class _Table(values.Typing):
             return moved(rows[index])
         if not rows.dtype.hasobject:
             return rows[index]
-        return channels_last("image" if name in self._rasters else name, rows[index], self._path, self.channels)
+        return channels_last("image" if name in self._rasters else name, rows[index], self._path, self._channels)
 
     def _pixels(self, name: str, index: int) -> bytes | Array:
         return bytes(cell) if np.ndim(cell := self._cell(name, index)) < 2 else np.asarray(cell)

@@ -126,11 +126,8 @@ def _listed(body: bytes, where: str) -> list[bytes] | Array:
 
 def narrowed(name: str, value: Any) -> Any:
     """Casts an integer `label` to int32, as in every other layout, and returns other values unchanged."""
-    return (
-        np.int32(value)
-        if name == "label" and isinstance(value, int | np.integer) and abs(int(value)) < 2**31
-        else value
-    )
+    is_label = name == "label" and isinstance(value, int | np.integer) and abs(int(value)) < 2**31
+    return np.int32(value) if is_label else value
 
 
 ARRAY_RECORD = Layout("arrayrecord_items", open=ArrayRecordItems, sign="it is an ArrayRecord file")

@@ -110,7 +110,7 @@ def open(store: Store, *, channels: Channels = None) -> Source:
     """
     if "fields" not in _index(store):
         raise DataError(store.path, "its keys are not numbered in families", 'Try layout="pictures".')
-    return _Records(store).with_channels(channels)
+    return _Records(store, channels)
 
 
 def _build(store: Store) -> dict[str, Array]:
@@ -155,8 +155,8 @@ def _kind(store: Store, members: Array) -> str:
 
 
 class _Records(values.Typing):
-    def __init__(self, store: Store) -> None:
-        self._store, self._index = store, _index(store)
+    def __init__(self, store: Store, channels: Channels) -> None:
+        self._store, self._index, self._channels = store, _index(store), channels
         self._fields: list[list[str]] = unpack_text(self._index["fields"])
 
     def _members(self, pattern: str) -> Array:
@@ -184,13 +184,13 @@ class _Records(values.Typing):
             elif kind == "label":
                 fields |= {name: label} if (label := self._index["labels"][index]) >= 0 else {}
             elif kind == "pickle" and len(self._fields) == 1:
-                fields = values.pickled_fields(load(), where, self.channels)
+                fields = values.pickled_fields(load(), where, self._channels)
             elif kind == "pickle":
-                fields[name] = channels_last(name, values.unpickled(load(), where), where, self.channels)
+                fields[name] = channels_last(name, values.unpickled(load(), where), where, self._channels)
             elif kind == "text":
                 fields[name] = decode_text(load(), where, self._store.encoding)
             elif may_be_typed(name) or content_of(name):
-                fields[name] = channels_last(name, values.file_or_array(self._store, member), where, self.channels)
+                fields[name] = channels_last(name, values.file_or_array(self._store, member), where, self._channels)
             else:
                 fields[name] = load()
         return typed_view(fields, where, self.wanted)

@@ -6,7 +6,6 @@ The shapes in a few files tell them from shards of columns. A record is read as 
 from __future__ import annotations
 
 import contextlib
-import itertools
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -16,47 +15,49 @@ import numpy as np
 from viewgrain.core.arrays import Array
 from viewgrain.core.channels import Channels, content_of, orders
 from viewgrain.core.codecs import is_encoded_picture
-from viewgrain.core.errors import DataError
+from viewgrain.core.errors import DataError, warn
 from viewgrain.core.limits import MAX_MEMBER_BYTES
-from viewgrain.core.names import Role, is_map, role
+from viewgrain.core.names import Role, is_map, role, words
 from viewgrain.core.view import View
-from viewgrain.grain_sources.catalog import NAMES, Catalog, spans_of
+from viewgrain.grain_sources.catalog import Catalog
 from viewgrain.grain_sources.files.file import File, too_large
-from viewgrain.grain_sources.files.index_cache import pack_text, unpack_text
+from viewgrain.grain_sources.files.index_cache import Index, unpack_text
+from viewgrain.grain_sources.files.names import PICTURES
 from viewgrain.grain_sources.files.window import Window
 from viewgrain.grain_sources.layouts import values
 from viewgrain.grain_sources.layouts.columns.columns import InMemory, Options, Rows, chosen, picture_and_label
 from viewgrain.grain_sources.layouts.layout import Layout
-from viewgrain.grain_sources.layouts.pictures.folders import are_shards
+from viewgrain.grain_sources.layouts.pictures import folders
 from viewgrain.grain_sources.layouts.splits import mentioned_splits
 from viewgrain.grain_sources.layouts.text import is_paperwork
 from viewgrain.grain_sources.records import hdf5_file, matlab, npy_rows, torch_file
 from viewgrain.grain_sources.source import Source, spread
-from viewgrain.grain_sources.stores import hashes
 from viewgrain.grain_sources.stores.store import FilesStore, Store
 
 _HDF5, _TORCH = (".h5", ".hdf5", ".hdf", ".mat"), (".pt", ".pth")
 _ENDINGS = (*_HDF5, *_TORCH, ".npz", ".pkl", ".pickle")
 _FIELD_FILE = re.compile(r"(.*\d)[._-]([a-z][^/\d.]*)\.\w+", re.IGNORECASE)  # Such as `frame.0007.depth.hdf5`.
 _LABELS = "label", "cls", "class", "target", "y"
-_PROBES, _MOST_PICTURES, _MOST_ASPECT = 4, 8, 4
+_PROBES, _MOST_PICTURES, _MOST_ASPECT, _MOST_CHANNELS = 4, 8, 4, 4
 
 
 def detect(store: Store) -> bool:
-    sample = store.names.sample()
-    return store.kind != "lmdb" and any(n.lower().endswith(_ENDINGS) for n in sample) and "starts" in _index(store)
+    return store.kind != "lmdb" and store.names.spaced(64).ending_with(_ENDINGS).any() and "starts" in _index(store)
 
 
-def open(store: Store, *, columns: Mapping[str, str] | None = None, channels: Channels = None) -> Source:
+def open(
+    store: Store, *, columns: Mapping[str, str] | None = None, channels: Channels = None, classes: bool | None = None
+) -> Source:
     """Takes these options of `vg.open`.
 
     Args:
         columns: `{field: array}` to read, if not all, or if the choice of `image` and `label` is wrong.
         channels: "first" or "last", if the shape of the stored pictures or latents does not show it.
+        classes: Whether folders are the classes of unlabelled files. By default not if those hold masks or depth.
     """
     if not store.names.ending_with(_ENDINGS).any():
         raise DataError(store.path, f"it has no file that ends in {', '.join(_ENDINGS)}", "Leave layout= out.")
-    return _Records(store, Options(columns, channels, store.encoding)).with_channels(channels)
+    return _Records(store, Options(columns, channels, store.encoding), classes)
 
 
 def open_all(
@@ -64,37 +65,44 @@ def open_all(
     *,
     columns: Mapping[str, str] | None = None,
     channels: Channels = None,
+    classes: bool | None = None,
     encoding: str | None = None,
 ) -> Source | None:
     """Opens files that were given one by one, unless they hold columns."""
     if not all(path.lower().endswith(_ENDINGS) for path in paths) or not paths[0].is_file():
         return None
-    store = FilesStore(paths)
-    store.encoding = encoding
-    return open(store, columns=columns, channels=channels) if detect(store) else None
+    if detect(store := FilesStore(paths).in_encoding(encoding)):
+        return open(store, columns=columns, channels=channels, classes=classes)
+    if "unclear" in _index(store) and not columns and len(set(map(mentioned_splits, store.names))) < len(paths):
+        doubt = "each row of these files is read as a record, though each file may be one sample"
+        warn(paths[0], f"{doubt}. If so, give their folder with layout='record_files'. If not, pass columns=.")
+    return None
 
 
-def _index(store: Store, is_asked_for: bool = False) -> Any:
+def _index(store: Store, is_asked_for: bool = False) -> Index:
+    """Returns the records' files, as `members` and `starts`. Unless they are asked for, only if they hold samples."""
+
     def build() -> dict[str, Array]:
         members = np.flatnonzero(store.names.ending_with(_ENDINGS))
-        return _records(store, members, is_asked_for) | {"files": members[spread(len(members), _PROBES)]}
+        index = {"files": members[spread(len(members), _PROBES)]}
+        if not (is_asked_for or _are_most(store, members)):
+            return index
+        by_field = _by_field(store, members)
+        if by_field and (is_asked_for or _are_samples(store, by_field, by_field=True)):
+            grouped, starts = np.concatenate(by_field), np.cumsum([0, *map(len, by_field)])
+            if not _are_samples(store, np.setdiff1d(members, grouped)[:, None]):  # Such as Hypersim's cameras.
+                return index | _records(store, grouped, starts) | {"by_field": np.ones(1, bool)}
+        if verdict := is_asked_for or _are_samples(store, members[:, None]):
+            return index | _records(store, members, np.arange(len(members) + 1))
+        return index | ({"unclear": np.ones(1, bool)} if verdict is None else {})
 
-    return store.cached_from_files(f"files as records {is_asked_for}", build)
+    return store.cached_from_files(f"a file for each record {is_asked_for}", build)
 
 
-def _records(store: Store, members: Array, is_asked_for: bool) -> dict[str, Array]:
-    """Returns the index of the files at `members`, or nothing if they are not records."""
-    some = [name.lower() for name in store.names.spaced(256) if not is_paperwork(name)]
-    if not is_asked_for and 2 * sum(name.endswith(_ENDINGS) for name in some) < len(some):
-        return {}
-    by_field = _by_field(store, members)
-    if by_field and (is_asked_for or _are_records(store, by_field, by_field=True)):
-        # Files of another kind may lie beside them, as Hypersim's cameras do.
-        grouped = np.concatenate(by_field)
-        if not _are_records(store, np.setdiff1d(members, grouped)[:, None]):
-            return _table(store, grouped, np.cumsum([0, *map(len, by_field)]), by_field=True)
-    is_fit = is_asked_for or _are_records(store, members[:, None])
-    return _table(store, members, np.arange(len(members) + 1), by_field=False) if is_fit else {}
+def _are_most(store: Store, members: Array) -> bool:
+    """Returns whether these files make up the tree. Beside as many pictures, they describe those."""
+    others = len(store.names) - len(members) - sum(map(is_paperwork, store.names.spaced(64)))
+    return bool(others <= len(members) > store.names.ending_with(PICTURES).sum())
 
 
 def _by_field(store: Store, members: Array) -> list[list[int]]:
@@ -102,98 +110,80 @@ def _by_field(store: Store, members: Array) -> list[list[int]]:
     some = (m for m in members[spread(len(members), 32)].tolist() if _FIELD_FILE.fullmatch(store.names[m]))
     if (first := next(some, None)) is None or len(_shapes(store, first)) != 1:
         return []
-    found = [(match[1], match[2], m) for m in members.tolist() if (match := _FIELD_FILE.fullmatch(store.names[m]))]
+    found = {member: match for member in members.tolist() if (match := _FIELD_FILE.fullmatch(store.names[member]))}
     # Sibling folders such as `cam_00_colour` and `cam_00_depth` may hold different fields of the same records.
-    keys = [re.sub(r"[^/\d]+(?=[^/]*/[^/]*$)", "", stem) for stem, _, _ in found]
-    if len({(key, field) for key, (_, field, _) in zip(keys, found, strict=True)}) < len(found):
-        keys = [stem for stem, _, _ in found]
+    keys = {member: re.sub(r"[^/\d]+(?=[^/]*/[^/]*$)", "", match[1]) for member, match in found.items()}
+    are_distinct = len({(keys[member], match[2]) for member, match in found.items()}) == len(found)
     records: dict[str, list[int]] = {}
-    for key, (_, _, member) in zip(keys, found, strict=True):
-        records.setdefault(key, []).append(member)
+    for member, match in found.items():
+        records.setdefault(keys[member] if are_distinct else match[1], []).append(member)
     # `1_cat.h5` beside `2_dog.h5` names no field.
-    return list(records.values()) if len(records) < len(found) or len({each[1] for each in found}) == 1 else []
+    return list(records.values()) if len(records) < len(found) or len({m[2] for m in found.values()}) == 1 else []
 
 
-def _table(store: Store, members: Array, starts: Array, by_field: bool) -> dict[str, Array]:
-    """Returns the index. Top folders are classes, and a split's word in every path is a split."""
-    index = {"members": members.astype(np.uint32), "starts": starts.astype(np.uint32), "by_field": np.array([by_field])}
+def _records(store: Store, members: Array, starts: Array) -> dict[str, Array]:
+    """Returns the index of these records, with the splits and classes that their paths give."""
+    index = {"members": members.astype(np.uint32), "starts": starts.astype(np.uint32)}
     names = [store.names[member] for member in members[starts[:-1]].tolist()]
-    if len(splits := list(itertools.takewhile(bool, map(mentioned_splits, names)))) == len(names):
-        index |= _numbered("splits", splits)
-    folders = [name.partition("/")[0] for name in names if "/" in name]
-    are_splits = "splits" in index and all(map(mentioned_splits, set(folders)))
-    if len(folders) == len(names) and len(set(folders)) > 1 and not are_splits and not are_shards(names):
-        index |= _numbered("labels", folders)
-    return index
+    some = [mentioned_splits(names[place]) for place in spread(len(names), 32)]
+    # One class among many may be `bullet_train`.
+    index |= folders.splits(map(mentioned_splits, names) if 2 * some.count(None) < len(some) else ())
+    return index if folders.are_shards(names) else index | folders.labels(names)
 
 
-def _numbered(column: str, texts: Sequence[Any]) -> dict[str, Array]:
-    numbers = {text: number for number, text in enumerate(sorted(set(texts)))}
-    return {
-        column: np.array([numbers[text] for text in texts], np.int32),
-        f"names of {column}": pack_text(list(numbers)),
-    }
-
-
-def _are_records(store: Store, records: Sequence[Any] | Array, by_field: bool = False) -> bool:
-    """Returns whether a few records' files, apart from damaged ones, each hold one sample."""
+def _are_samples(store: Store, records: Sequence[Any] | Array, by_field: bool = False) -> bool | None:
+    """Returns whether a few records' files, apart from damaged ones, each hold one sample. None if nothing tells."""
     verdicts, row_shapes = [], set()
     for files in (records[index] for index in spread(len(records), _PROBES)):
         shapes = {_field(store, m, by_field) or name: s for m in files for name, s in _shapes(store, int(m)).items()}
         if shapes:
-            verdicts.append(_is_one_sample(shapes))
-            row_shapes.add(_largest(shapes).shape[1:])
-            if verdicts[-1] is False or (verdicts[-1] is None and _largest(shapes).ndim != 2):
+            main = max(shapes, key=lambda name: shapes[name].size)
+            if (verdict := _is_one_sample(shapes, main)) is False:
                 return False
-    # A plane under an unknown name may be a column of vectors, but those would have one length in every file.
-    return bool(verdicts) and (all(verdicts) or (len(row_shapes) > 1 and len(set(map(len, row_shapes))) == 1))
+            verdicts.append(verdict)
+            row_shapes.add(shapes[main].shape[1:])
+    # The rows of a column would have one shape in every file.
+    return bool(verdicts) and (all(verdicts) or len(row_shapes) > 1 or None)
 
 
-def _largest(arrays: Mapping[str, Array]) -> Array:
-    return max(arrays.values(), key=lambda array: array.size)
-
-
-def _is_one_sample(arrays: Mapping[str, Array]) -> bool | None:
+def _is_one_sample(arrays: Mapping[str, Array], largest: str) -> bool | None:
     """Tells the arrays of one sample from columns, by their names, shapes and dtypes. None means that nothing tells."""
-    main = _largest(arrays)
-    pictures = [name for name, array in arrays.items() if _is_one_picture(name, array)]
-    lengths = {name: len(a) for name, a in arrays.items() if a is not main and a.ndim and a.shape[1:] in ((), (1,))}
+    main, pictures = arrays[largest], [name for name, array in arrays.items() if _is_one_picture(name, array)]
     if len(pictures) > _MOST_PICTURES or any(re.search(r"(^|/)\d|\d/", name) for name in pictures):
         return False  # An array or a group for each sample.
-    if main.ndim and len(main) in lengths.values():
-        # A value for each row shows columns, though three coordinates may lie beside a picture's three channels.
-        is_labelled = any(n == len(main) > 1 and values.words(name) & values.LABEL_WORDS for name, n in lengths.items())
-        if is_labelled or len(main) > 4 or not any(arrays[name] is main for name in pictures):
+    # A value for each row shows columns, though three coordinates may lie beside a picture's three channels.
+    rows = len(main) if main.ndim else 0
+    for name in (name for name, each in arrays.items() if name != largest and each.shape in ((rows,), (rows, 1))):
+        if largest not in pictures or rows > _MOST_CHANNELS or (rows > 1 and words(name) & values.LABEL_WORDS):
             return False
-    if any(name.rpartition("/")[2].lower() in _LABELS and not array.ndim for name, array in arrays.items()):
+    if largest in pictures or any(n.rpartition("/")[2].lower() in _LABELS and not a.ndim for n, a in arrays.items()):
+        return True
+    # A table may keep the mean of its pictures beside them.
+    if main.ndim < 4 and any(content_of(name) and arrays[name].shape != main.shape[1:] for name in pictures):
         return True
     if len(arrays) == 1 and (main.shape[2:] == (3,) or (main.ndim == 2 and main.dtype == np.uint8)):
         # With nothing beside it, this is a picture sooner than a column of point clouds or of flat pictures.
-        return bool(pictures) or 4 < max(main.shape[:2]) <= 2 * min(main.shape[:2])
-    has_planes = main.ndim == 3 and len(main) == 3 and any(each.shape == main.shape[1:] for each in arrays.values())
-    if has_planes or any(arrays[name] is main for name in pictures):
-        return True
-    # A table may keep the mean of its pictures beside them.
-    return (main.ndim < 4 and any(content_of(n) and arrays[n].shape != main.shape[1:] for n in pictures)) or None
+        return _MOST_CHANNELS < max(main.shape[:2]) <= 2 * min(main.shape[:2])
+    if main.ndim < 2 or largest.endswith("s") or orders(content_of(largest) or "picture", main.shape[1:]):
+        return False  # Its name is a plural, or its rows are pictures.
+    return None if rows <= _MOST_ASPECT * max(main.shape[1:]) else False  # A plane, a volume, or a few rows.
 
 
-def _is_one_picture(name: str, array: Any) -> bool:
+def _is_one_picture(name: str, array: Array) -> bool:
     """Returns whether an array is one picture, map or latent, and not a column of them."""
-    shape, said = array.shape, values.words(name.rpartition("/")[2])
-    content = None if said == {"x"} else content_of(name, array.dtype == np.uint8)
+    shape, is_bytes, said = array.shape, array.dtype == np.uint8, words(name.rpartition("/")[2])
+    content = None if said == {"x"} else content_of(name, is_bytes)
     if content == "latent":
         return bool(orders(content, shape)) and (len(shape) == 3 or shape[0] == 1)
     if len(shape) < 2:  # An encoded one.
-        return content == "picture" and (array.dtype == np.uint8 if shape else array.dtype.kind in "OSV")
-    is_plural = any(word.endswith("s") and content_of(word) for word in said) and "pixels" not in said
+        return content == "picture" and (is_bytes if shape else array.dtype.kind in "OSV")
+    is_plural = any(word.endswith("s") and content_of(word) for word in said - {"pixels"})
     is_plane = role(name) is Role.DEPTH or is_map(name)
-    channels = (2,) if role(name) is Role.FLOW else (1,) if is_plane else (1, 3, 4)
     if len(shape) == 2:
-        return bool(content or is_plane) and not is_plural and 4 < max(shape) <= _MOST_ASPECT * min(shape)
+        return bool(content or is_plane) and not is_plural and _MOST_CHANNELS < max(shape) <= _MOST_ASPECT * min(shape)
+    channels = (2,) if role(name) is Role.FLOW else (1,) if is_plane else (1, 3, 4)
     is_framed = shape[-1] in channels or (shape[0] in channels and not is_plural)
-    return (
-        len(shape) == 3 and is_framed and sorted(shape)[1] > 4 and bool(content or is_plane or array.dtype == np.uint8)
-    )
+    return len(shape) == 3 and is_framed and sorted(shape)[1] > _MOST_CHANNELS and bool(content or is_plane or is_bytes)
 
 
 def _field(store: Store, member: int, by_field: bool) -> str | None:
@@ -271,54 +261,37 @@ def _row(value: Any) -> Array:
     return np.fromiter([value], object, 1)
 
 
-class _Records(values.Typing):
-    def __init__(self, store: Store, options: Options) -> None:
-        self._store, self._options, self._index = store, options, _index(store, not detect(store))
-        probes: dict[int, dict[str, Rows]] = {}
+class _Records(values.GroupedFiles):
+    def __init__(self, store: Store, options: Options, classes: bool | None) -> None:
+        super().__init__(store, _index(store, not detect(store)))
+        self._options, probes = options, dict[int, dict[str, Rows]]()
         for index in spread(len(self), _PROBES):
             with contextlib.suppress(DataError):  # It is reported where a batch needs it.
                 probes[index] = self._columns(index)
-        first, *_ = probes = probes or {0: self._columns(0)}
-        if (odd := next((i for i in probes if not probes[i].keys() & probes[first].keys()), None)) is not None:
-            cause = f"it has no array in common with {self.name(first)}"
-            raise DataError(
-                store.where(self.name(odd)), cause, "Give the files of one kind, by their folder or a pattern."
-            )
-        fullest = max(probes.values(), key=len)
+        fullest = max(probes.values(), key=len) if probes else self._columns(0)
+        if odd := next((self.name(index) for index, each in probes.items() if not each.keys() & fullest.keys()), None):
+            cause = f"it has no array in common with other files, which have {list(fullest)[:6]}"
+            raise DataError(store.where(odd), cause, "Give the files of one kind, by their folder or a pattern.")
         image, label = (None, None) if options.columns else picture_and_label(store.path, fullest)
-        label = label if label and values.words(label) & values.LABEL_WORDS else None
+        label = label if label and words(label) & values.LABEL_WORDS else None
         self._renamed = {name: field for name, field in ((image, "image"), (label, "label")) if field not in fullest}
-        self._has_classes = "labels" in self._index and "label" not in (options.columns or self._fields(fullest))
-        chosen(store.path, fullest, options.columns or self._fields(fullest), options)  # Refuses what none could read.
-
-    def __len__(self) -> int:
-        return len(self._index["starts"]) - 1
-
-    def _members(self, index: int) -> list[int]:
-        start, stop = self._index["starts"][index : index + 2]
-        return list(self._index["members"][start:stop].tolist())
-
-    def name(self, index: int) -> str:
-        return self._store.names[self._members(range(len(self))[index])[0]]
+        fields = options.columns or self._fields(fullest)
+        chosen(store.path, fullest, fields, options)  # Refuses what none could read.
+        if classes is None:  # Where the files hold what is to be learnt, their folders are scenes or patients.
+            classes = not any(values.raster_type(name).KIND != "image" for name in fields)
+        self._has_classes = classes and "labels" in self._index and "label" not in fields
 
     def describe(self) -> Catalog:
-        store, index = self._store, self._index
-        names = hashes.column(
-            store, index, NAMES, len(self), lambda rows: hashes.of_names(store, index["members"][index["starts"][rows]])
-        )
-        splits = enumerate(unpack_text(index["names of splits"]) if "splits" in index else ())
-        return Catalog(
-            len(self),
-            class_names=tuple(unpack_text(index["names of labels"])) if self._has_classes else (),
-            columns={NAMES: names} | (index.some("labels") if self._has_classes else {}),
-            splits={name: spans_of(index["splits"] == number) for number, name in splits},
-            files=lambda: {"": store.in_top(index["members"])},
-        )
+        index, splits = self._index, unpack_text(self._index["splits"]).items()
+        catalog = super().describe().amended(splits={name: [range(*span) for span in spans] for name, spans in splits})
+        if not self._has_classes:
+            return catalog
+        return catalog.amended(class_names=tuple(unpack_text(index["class_names"])), columns=index.some("labels"))
 
     def _columns(self, index: int) -> dict[str, Rows]:
         found: dict[str, Rows] = {}
         for member in self._members(index):
-            field = _field(self._store, member, self._index["by_field"].item())
+            field = _field(self._store, member, "by_field" in self._index)
             for name, value in (content := _content(self._store, member)).items():
                 name = name if not field else field if len(content) == 1 else f"{field}/{name}"
                 found[name] = InMemory(name, _row(value))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import importlib.util
 import itertools
@@ -41,6 +40,7 @@ from viewgrain.grain_sources.wrappers import Rewritten
 _FEATURES, _CLASSES = "features.json", "tensorflow_datasets.core.features."
 _METADATA = (".json", ".txt", ".subwords", ".tokens")
 _VIDEO_CLASSES = ("video_feature.Video", "sequence_feature.Sequence", "image_feature.Image")
+_BY_A_GLOB = "Open the shards by a glob."
 _SHARD = re.compile(r"[^-]+-(.+)\.(array_record|tfrecord)-\d+-of-\d+")
 
 
@@ -63,8 +63,8 @@ def open(folder: File, *, clips: bool = False, channels: Channels = None) -> Sou
     elif not (is_array_record or clips or importlib.util.find_spec("tensorflow_datasets")):
         warn(folder, "without viewgrain's extra `tfds` the shards are read directly, and tensors are flat.")
     else:
-        decoder = _Decoder(folder, clips)
-        parts = [_Decoded(shard, decoder).with_channels(channels) for shard in shards]
+        decoder = _Decoder(folder, clips, channels)
+        parts = [_Decoded(shard, decoder) for shard in shards]
     return joined(parts, list(map(split_of, files)))
 
 
@@ -131,24 +131,25 @@ def _without_video(feature: dict[str, Any]) -> dict[str, Any]:
 class _Decoder:
     """TFDS's own parser, told to leave pictures encoded. Each process builds it from the metadata."""
 
-    def __init__(self, folder: File, clips: bool) -> None:
+    def __init__(self, folder: File, clips: bool, channels: Channels) -> None:
         names = [name for name in folder.children() if name.endswith(_METADATA) and not is_litter(name)]
         self._folder, self._metadata = str(folder), {name: paths.read_file(folder.child(name)) for name in names}
-        self._clips = clips
+        self._clips, self._channels = clips, channels
         self.class_names = tuple(getattr(dict(self._parts[0].items()).get("label"), "names", ()))
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_parts"}
 
-    @contextlib.contextmanager
-    def _local_folder(self) -> Iterator[str]:
-        """Yields a local copy of the metadata. Given a remote address, TFDS would look for its own credentials."""
+    def _features(self, tfds: Any) -> Any:
+        """Parses a local copy of the metadata. Given a remote address, TFDS would look for its own credentials."""
         with tempfile.TemporaryDirectory() as folder:
             for name, data in self._metadata.items():
                 if name == _FEATURES:
                     data = json.dumps(json.loads(data, object_hook=_without_video)).encode()
                 Path(folder, name).write_bytes(data)
-            yield folder
+            features = tfds.features.FeatureConnector.from_config(folder)
+            features.load_metadata(folder, feature_name=None)
+        return features
 
     @functools.cached_property
     def _parts(self) -> tuple[Any, dict[str, Any], dict[str, type[Raster]], dict[str, str], tuple[str, ...]]:
@@ -180,32 +181,25 @@ class _Decoder:
             return decoders
 
         try:
-            with self._local_folder() as folder:
-                features = tfds.features.FeatureConnector.from_config(folder)
-                features.load_metadata(folder, feature_name=None)
-            decoders = skipping(features, "")
+            decoders = skipping(features := self._features(tfds), "")
         except Exception as error:  # noqa: BLE001 (TFDS raises many types on bad metadata.)
-            raise DataError(
-                self._folder, f"TFDS cannot read features.json ({error})", "Open the shards by a glob."
-            ) from None
+            raise DataError(self._folder, f"TFDS cannot read features.json ({error})", _BY_A_GLOB) from None
         sequences += [""] * isinstance(features, tfds.features.Sequence)
         videos = [name for name, kind in pictures.items() if kind is Image]
         timed = tuple(prefix for prefix in sequences if any(name.startswith(prefix) for name in videos))
         return features, decoders, pictures, boxes, timed
 
-    def decode(self, record: bytes, where: str, wanted: Collection[str] | None, channels: Channels) -> View:
+    def decode(self, record: bytes, where: str, wanted: Collection[str] | None) -> View:
         features, decoders, pictures, boxes, timed = self._parts
         try:
             example = dict(_flat(features.deserialize_example_np(record, decoders=decoders), ""))
         except Exception as error:  # noqa: BLE001 (As above.)
-            raise DataError(
-                where, f"the record does not fit features.json ({error})", "Open the shards by a glob."
-            ) from None
+            raise DataError(where, f"the record does not fit features.json ({error})", _BY_A_GLOB) from None
         for name, value in example.items():
             if name in boxes:
                 example[name] = _stated(value, boxes[name])
             elif name not in pictures:
-                example[name] = narrowed(name, channels_last(name, value, where, channels))
+                example[name] = narrowed(name, channels_last(name, value, where, self._channels))
             elif isinstance(value, bytes):
                 example[name] = pictures[name](value, origin=where)
             elif len(value):
@@ -270,7 +264,7 @@ class _Decoded(Rewritten, values.Typing):
         return self.inner.catalog.amended(class_names=self._decoder.class_names)
 
     def read(self, index: int) -> View:
-        return self._decoder.decode(*self.inner.record(index), self.wanted, self.channels)
+        return self._decoder.decode(*self.inner.record(index), self.wanted)
 
 
 LAYOUT = Layout("tfds", open=open, sign="it has dataset_info.json beside its shards")

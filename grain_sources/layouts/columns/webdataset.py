@@ -8,7 +8,8 @@ from __future__ import annotations
 import collections
 import functools
 import itertools
-from collections.abc import Callable, Iterator
+import operator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,7 @@ from viewgrain.core.fields.raster import Raster
 from viewgrain.core.inference import typed_view
 from viewgrain.core.text import decode_text, parse_json
 from viewgrain.core.view import View
-from viewgrain.grain_sources.catalog import NAMES, Catalog
+from viewgrain.grain_sources.catalog import Catalog
 from viewgrain.grain_sources.diagnostics import Diagnostics
 from viewgrain.grain_sources.files.index_cache import pack_text, unpack_text
 from viewgrain.grain_sources.files.names import PICTURES, is_picture
@@ -29,7 +30,6 @@ from viewgrain.grain_sources.layouts import masks, values
 from viewgrain.grain_sources.layouts.layout import Evidence, Fit, Layout
 from viewgrain.grain_sources.layouts.text import is_paperwork
 from viewgrain.grain_sources.source import Source
-from viewgrain.grain_sources.stores import hashes
 from viewgrain.grain_sources.stores.store import Store
 
 _PICKLES = ("pyd", "pickle", "pkl")
@@ -46,13 +46,9 @@ def _split(name: str) -> tuple[str, str]:
     return folder + slash + stem, extension.lower()
 
 
-def _main_field(name: str) -> str | None:
-    extension = _split(name)[1].removesuffix(_GZIP)
-    return (
-        "image"
-        if is_picture(f".{extension}") and "." not in extension
-        else {"cls": "label", "latent": "moments"}.get(extension)
-    )
+def _main_field(extension: str) -> str | None:
+    kind = extension.removesuffix(_GZIP)
+    return "image" if is_picture(f".{kind}") and "." not in kind else {"cls": "label", "latent": "moments"}.get(kind)
 
 
 def detect(store: Store) -> bool | Fit:
@@ -88,49 +84,39 @@ def open(store: Store, *, channels: Channels = None) -> Source:
     Args:
         channels: "first" or "last", if the shape of the stored pictures or latents does not show it.
     """
-    return _Records(store).with_channels(channels)
+    return _Records(store, channels)
 
 
-class _Records(values.Typing):
-    def __init__(self, store: Store) -> None:
-        self._store = store
-        self._index = store.cached("webdataset records", self._build)
+def _build(store: Store) -> dict[str, Array]:
+    parts = ((*_split(name), member) for member, name in enumerate(store.names) if not is_paperwork(name))
+    files = _without_side_files(sorted((part for part in parts if part[1]), key=operator.itemgetter(0)))
+    starts = [i for i, (key, _, _) in enumerate(files) if i == 0 or key != files[i - 1][0]]
+    counts = collections.Counter(map(operator.itemgetter(1), files))
+    images = sum(count for extension, count in counts.items() if _main_field(extension) == "image")
+    members = np.array([member for _, _, member in files], np.int64)
+    are_masks = store.names.ending_with([f"mask{ending}" for ending in PICTURES], members)
+    captioned = {key for key, _, _ in itertools.compress(files, store.names.ending_with([".txt"], members))}
+    bare = {key for key, _, _ in files} - captioned if len(starts) <= 2 * len(captioned) else set()
+    doubts = [f"{len(bare):,} record(s) have no .txt file, as others do, such as {min(bare)!r}."] if bare else []
+    return {
+        "has_images": np.array([2 * images > len(starts)]),
+        "doubts": pack_text(doubts),
+        "form": np.array(masks.survey(store, members[are_masks], 32)),
+        "members": members.astype(np.uint32),
+        "starts": np.array([*starts, len(files)], np.uint32),
+    }
 
-    def _build(self) -> dict[str, Array]:
-        parts = ((*_split(name), member) for member, name in enumerate(self._store.names) if not is_paperwork(name))
-        files = sorted((key, member) for key, extension, member in parts if extension)
-        files = _without_side_files(self._store, files)
-        starts = [i for i, (key, _) in enumerate(files) if i == 0 or key != files[i - 1][0]]
-        images = sum(_main_field(self._store.names[member]) == "image" for _, member in files)
-        members = np.array([member for _, member in files], np.int64)
-        are_masks = self._store.names.ending_with([f"mask{ending}" for ending in PICTURES], members)
-        return {
-            "has_images": np.array([2 * images > len(starts)]),
-            "doubts": pack_text(list(_missing_captions(self._store, files))),
-            "form": np.array(masks.survey(self._store, members[are_masks], 32)),
-            "members": members.astype(np.uint32),
-            "starts": np.array([*starts, len(files)], np.uint32),
-        }
 
-    def __len__(self) -> int:
-        return len(self._index["starts"]) - 1
+class _Records(values.GroupedFiles):
+    def __init__(self, store: Store, channels: Channels) -> None:
+        super().__init__(store, store.cached("webdataset records", lambda: _build(store)))
+        self._channels = channels
 
     def describe(self) -> Catalog:
-        store, members = self._store, self._index["members"]
-        doubts = Diagnostics(tuple(unpack_text(self._index["doubts"])))
-        firsts = self._index["starts"]
-        names = hashes.column(
-            store, self._index, NAMES, len(self), lambda r: hashes.of_names(store, members[firsts[r]])
-        )
-        return Catalog(len(self), columns={NAMES: names}, diagnostics=doubts, files=lambda: {"": store.in_top(members)})
-
-    def _members(self, index: int) -> list[int]:
-        start, stop = self._index["starts"][index : index + 2]
-        members: list[int] = self._index["members"][start:stop].tolist()
-        return members
+        return super().describe().amended(diagnostics=Diagnostics(tuple(unpack_text(self._index["doubts"]))))
 
     def name(self, index: int) -> str:
-        return _split(self._store.names[self._members(index)[0]])[0]
+        return _split(super().name(index))[0]
 
     def read(self, index: int) -> View:
         fields: dict[str, Any] = {}
@@ -166,38 +152,25 @@ class _Records(values.Typing):
             return name or "moments", np.moveaxis(moments, 0, -1)
         value = _decoded(kind, data, where, self._store.encoding)
         if kind in ("npy", *_PICKLES):
-            value = (
-                channels_last(name, value, where, self.channels)
-                if name
-                else values.unnamed(value, where, self.channels)
-            )
+            value = channels_last(name, value, where, self._channels)
         return name or ("label" if kind == "cls" else kind), value
 
 
-def _without_side_files(store: Store, files: list[tuple[str, int]]) -> list[tuple[str, int]]:
+def _without_side_files(files: list[tuple[str, str, int]]) -> list[tuple[str, str, int]]:
     """Drops files that are alone in their record and are of another kind or folder, if most files are grouped."""
-    sizes = collections.Counter(key for key, _ in files)
-    lone = [(key, member) for key, member in files if sizes[key] == 1]
+    sizes = collections.Counter(map(operator.itemgetter(0), files))
+    lone = [file for file in files if sizes[file[0]] == 1]
     if not lone or 2 * len(lone) > len(files):
         return files
-    grouped = [_split(store.names[member]) for key, member in files if sizes[key] > 1]
-    folders, extensions = {key.rpartition("/")[0] for key, _ in grouped}, {extension for _, extension in grouped}
+    grouped = {(key.rpartition("/")[0], extension) for key, extension, _ in files if sizes[key] > 1}
+    folders, extensions = map(set, zip(*grouped, strict=True))
     beside = {
         member
-        for key, member in lone
-        if not _main_field(name := store.names[member])
-        and (key.rpartition("/")[0] not in folders or _split(name)[1] not in extensions or key.endswith(_SIDE_FILES))
+        for key, extension, member in lone
+        if not _main_field(extension)
+        and (key.rpartition("/")[0] not in folders or extension not in extensions or key.endswith(_SIDE_FILES))
     }
-    return [(key, member) for key, member in files if member not in beside]
-
-
-def _missing_captions(store: Store, files: list[tuple[str, int]]) -> Iterator[str]:
-    """Yields a doubt if some records lack the `.txt` caption that most have."""
-    has_text = store.names.ending_with([".txt"], np.array([member for _, member in files], np.int64))
-    captioned = {key for key, _ in itertools.compress(files, has_text)}
-    bare = {key for key, _ in files} - captioned if captioned else set()
-    if 0 < len(bare) <= len(captioned):
-        yield f"{len(bare):,} record(s) have no .txt file, as others do, such as {min(bare)!r}."
+    return [file for file in files if file[2] not in beside]
 
 
 def _gunzipped(load: Callable[[], bytes], where: str) -> bytes:
@@ -222,6 +195,6 @@ LAYOUT = Layout(
     open,
     sign="its files come in groups of one stem",
     splits_come_first=True,
-    refines=("captions", "pairs", "label_file"),
+    refines=("captions", "pairs", "label_file", "record_files"),
     offers=_offers,
 )

@@ -61,11 +61,22 @@ def test_a_folder_an_archive_a_pattern_and_a_lone_file(tmp_path, caplog, kind):
 
 def test_splits_and_classes(tmp_path):
     names = ["train/bath/1", "train/bath/2", "train/hall/1", "val/bath/7", "val/hall/8"]
-    source = vg.open(write_files(tmp_path / "a", {f"{name}.h5": hdf5(nyu(n)) for n, name in enumerate(names)}))
-    assert (source.splits, source.class_names) == ({"train": [range(3)], "val": [range(3, 5)]}, ("bath", "hall"))
-    assert source.labels.tolist() == [view["label"] for view in source] == [0, 0, 1, 0, 1]
-    named = write_files(tmp_path / "b", {f"{name}.h5": hdf5(nyu(n)) for n, name in enumerate(["test_1", "train_1"])})
+    folder = write_files(tmp_path / "a", {f"{name}.h5": hdf5({"rgb": PICTURES[n]}) for n, name in enumerate(names)})
+    for source in (vg.open(folder), vg.open(folder / "*/*/*.h5")):
+        assert (source.splits, source.class_names) == ({"train": [range(3)], "val": [range(3, 5)]}, ("bath", "hall"))
+        assert source.labels.tolist() == [view["label"] for view in source] == [0, 0, 1, 0, 1]
+    assert vg.open(folder, classes=False).labels is None
+    names = "test_1", "train_1", "x"
+    named = write_files(tmp_path / "b", {f"{name}.h5": hdf5(nyu(n)) for n, name in enumerate(names)})
     assert_same(samples(vg.open(named, split="train")), expected([1]))
+
+
+def test_the_scenes_of_depth_maps_are_no_classes(tmp_path, caplog):
+    names = ["train/basement_0001a/00001", "train/cafe_0001b/00001", "val/official/00001"]
+    source = vg.open(write_files(tmp_path, {f"{name}.h5": hdf5(nyu(n)) for n, name in enumerate(names)}))
+    assert (source.class_names, list(source.splits), caplog.messages) == ((), ["train", "val"], [])
+    assert_same(samples(source), expected(range(3)))
+    assert vg.open(tmp_path / "train", classes=True).labels.tolist() == [0, 1]
 
 
 def test_a_files_own_label_beats_its_folder(tmp_path):
@@ -132,6 +143,39 @@ def test_one_picture_under_no_telling_name(tmp_path, array):
     assert len(vg.open(write_files(tmp_path, {f"{n}.h5": hdf5({"dataset": array}) for n in range(3)}))) == 3
 
 
+VOLUME = np.stack(DEPTHS)
+
+
+@pytest.mark.parametrize("arrays", [{"density": DEPTHS[0]}, {"image": VOLUME, "label": VOLUME > 99}])
+def test_a_plane_or_volume_never_gives_its_rows_without_a_word(tmp_path, caplog, arrays):
+    name = next(iter(arrays))
+    (warning,) = warnings_of(caplog, write_files(tmp_path, {f"case{n}.h5": hdf5(arrays) for n in range(3)}))
+    assert "layout='record_files'" in warning
+    caplog.clear()
+    np.testing.assert_array_equal([view[name] for view in vg.open(tmp_path, "record_files")], [arrays[name]] * 3)
+    for options in ({"layout": "hdf5_columns"}, {"columns": {name: name}}):
+        assert len(vg.open(tmp_path, **options)) == 3 * len(arrays[name])
+    assert not caplog.messages
+
+
+def test_volumes_of_different_sizes_are_samples(tmp_path):
+    files = {f"patient{n}.h5": hdf5({"image": VOLUME[n:, n:], "label": VOLUME[n:, n:] > 99}) for n in range(3)}
+    np.testing.assert_array_equal(vg.open(write_files(tmp_path, files))[2]["image"], VOLUME[2:, 2:])
+
+
+def test_files_beside_pictures_or_labels_are_no_records_of_their_own(tmp_path):
+    beside = {f"{n}.pkl": pickle.dumps({"label": n, "depth": DEPTHS[n]}) for n in range(3)}
+    for ending, data in (("png", encode(PICTURES[0])), ("cls", b"1")):
+        shard = write_tar(tmp_path / f"{ending}.tar", beside | {f"{n}.{ending}": data for n in range(3)})
+        assert vg.open(shard).layout == "webdataset"
+
+
+def test_an_array_that_every_shard_leaves_out_gives_one_warning(tmp_path, caplog):
+    files = {f"{n}.h5": hdf5({"images": np.stack(PICTURES[: 5 + n]), "mean": np.zeros(3)}) for n in range(3)}
+    (warning,) = warnings_of(caplog, write_files(tmp_path, files))
+    assert warning.endswith("mean.")
+
+
 SHARDS = {
     "vectors": {"features": DEPTHS[0]},
     "pictures": {"images": np.stack(PICTURES[:3])},
@@ -151,9 +195,10 @@ SHARDS = {
 
 
 @pytest.mark.parametrize("name", SHARDS)
-def test_shards_of_columns_are_no_samples(tmp_path, name):
+def test_shards_of_columns_are_no_samples(tmp_path, caplog, name):
     source = vg.open(write_files(tmp_path, {f"{n}.h5": hdf5(SHARDS[name]) for n in range(2)}))
     assert (source.layout, len(source)) == ("hdf5_columns", 2 * len(next(iter(SHARDS[name].values()))))
+    assert ("may be one sample" in caplog.text) == (name in ("depth maps", "a mean"))
 
 
 def test_what_is_not_one_sample_a_file(tmp_path):
