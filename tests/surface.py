@@ -80,7 +80,7 @@ def lines():
     yield from names_in(vg)
     yield from members("batches", Batches)
     yield from members("iterator", BatchIterator)
-    readers = {each.container or each.name: each.open for each in registry.built_in().values() if each.open}
+    readers = {each.name: each.open for each in registry.built_in().values() if each.open}
     for name, reader in sorted((readers | {"converted": open_converted}).items()):
         yield f"options of {name}: {signature(reader, 1)}"
     yield from commands()
