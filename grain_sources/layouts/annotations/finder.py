@@ -28,23 +28,14 @@ def _divided(name: str) -> tuple[str, str]:
 
 
 class Finder:
-    """Looks cells up among `names`, and returns positions in that list."""
+    """Looks cells up among `names`, each of which is in one of `splits` or in none, and returns their positions."""
 
-    def __init__(self, names: Sequence[str]) -> None:
-        self.names = names
-        self._exact = {name: i for i, name in enumerate(names)}
+    def __init__(self, names: Sequence[str], splits: Sequence[str | None]) -> None:
+        self.names, self.splits = names, splits
+        exact = {name: i for i, name in enumerate(names)}
+        self._exact = exact if len(exact) == len(names) else {}
         self._by_depth: dict[int, dict[str, list[int]]] = {}
-        self.has_spaces = any(" " in name for name in names)
-        parents = [name.rpartition("/")[0] for name in names]
-        self.is_one_folder = len(set(parents)) == 1
-        distinct = sorted(set(parents))
-        meanings = folders.meanings([f"{folder}/" for folder in distinct])
-        split_of = {folder: split for folder, (split, _) in zip(distinct, meanings, strict=True)}
-        self.splits = [split_of[parent] for parent in parents]
-        """Each picture's split, by its folder."""
-        if set(split_of.values()) == {"train", None} and 2 * self.splits.count(None) > len(names):  # It is a class.
-            self.splits, split_of = [None] * len(names), {}
-        self._meanings = {split: meaning(split) for split in split_of.values() if split}
+        self._meanings = {split: meaning(split) for split in set(splits) if split}
 
     def of_split(self, split: str | None) -> Sequence[int]:
         """Returns the pictures in a split's folder, or all if it has none."""
@@ -80,21 +71,24 @@ class Finder:
             known.setdefault(int(match[2]), []).append(i)
         return known
 
-    def is_spelled(self, words: str) -> bool:
-        return words.count("/") < 16 and bool(self._ending(_divided(words)[0]))
+    @functools.cached_property
+    def _has_spaces(self) -> bool:
+        return any(" " in name for name in self.names)
+
+    def with_whole_name(self, words: list[str]) -> list[str]:
+        """Joins the first words of a line, if together they are a picture's name."""
+        for count in range(min(len(words), 16), 1, -1) if self._has_spaces else ():
+            if (name := " ".join(words[:count])).count("/") < 16 and self._ending(_divided(name)[0]):
+                return [name, *words[count:]]
+        return words
 
     def is_name(self, cell: str) -> bool:
         """Returns whether a cell is the name of a picture, which may be one of several, or not in the dataset."""
         path, extension = _divided(cell.replace("\\", "/").partition("#")[0] or cell)
         return bool(extension or self._ending(path.rpartition("/")[2]))
 
-    def find(self, cell: str, split: str | None = None, likely: str | None = None) -> int | None:
-        """Returns the one picture that a cell names, or None.
-
-        Args:
-            split: The split that the table is for. A name without folders is looked for only in that split's.
-            likely: The split that decides among namesakes.
-        """
+    def find(self, cell: str, split: str | None = None) -> int | None:
+        """Returns the one picture that a cell names. A name without folders is looked for only in `split`."""
         if cell in self._exact:
             return self._exact[cell]
         path, extension = _divided(re.sub(r"#\d+$", "", cell) if "#" in cell else cell)  # Flickr8k numbers captions.
@@ -108,13 +102,12 @@ class Finder:
             return None
         if extension in self._extensions:  # Otherwise the pictures were converted after the table was written.
             found = [i for i in found if self._paths[i][1] == extension]
-        if len(parts) < 2 and "/" in path:
+        if "/" in path:
             split = meaning(folders.split_of(path)) or split
         if split in self._meanings.values() and (len(parts) < 2 or len(found) > 1):
             found = [i for i in found if self._is_in(i, split)]
         if len(found) > 1:
-            whole = [i for i in found if self._paths[i][0] == path.removeprefix("./")]
-            found = whole or [i for i in found if likely and self._is_in(i, likely)]
+            found = [i for i in found if self._paths[i][0] == path.removeprefix("./")]
         return found[0] if len(found) == 1 else None
 
     def unmatched(self, file: str, cells: Sequence[str], split: str | None) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import enum
 import os
 from collections.abc import Iterator, Sequence
 
@@ -11,6 +12,7 @@ import xxhash
 
 from viewgrain.core.arrays import Array
 from viewgrain.core.errors import DataError
+from viewgrain.core.splits import for_evaluation
 from viewgrain.grain_sources.files import paths
 from viewgrain.grain_sources.files.index_cache import Index
 from viewgrain.grain_sources.files.names import is_picture
@@ -27,6 +29,17 @@ from viewgrain.grain_sources.stores.store import Store
 
 _IN_A_FOLDER = Marker(r"(?i)[^/]+/(?![^/]*submission)[^/]*\.(csv|tsv|txt)", ".csv", ".tsv", ".txt")
 _WEAK = Fit(Evidence.NAMES, "a table is beside its pictures")
+
+
+class _Worth(enum.IntEnum):
+    """What a table says of its pictures. Those that say the most are read."""
+
+    NOTHING = 0
+    ODD_LABELS = 1
+    CANDIDATES = 2
+    """Several columns, any of which may be the label."""
+    TEXT = 3
+    LABELS = 4
 
 
 def detect(store: Store) -> bool | Fit:
@@ -67,13 +80,13 @@ def open(store: Store, *, label_file: str | os.PathLike[str] | None = None, labe
         tree = Tree(store, label_column)
         listed = listing.read(file, data, where, store.encoding, tree.finder, label_column)
         contents = tree.contents(listed, is_chosen=True)
-        if contents.candidates and (tree.finder.is_one_folder or not contents.fields):
+        if contents.candidates and (tree.is_one_folder or not contents.fields):
             raise _unclear(contents)
         index = records.index(tree, [contents])
         return index | {"also_read": np.append(index["also_read"], own - store.in_top([0])), **_looked_at(store)}
 
     stamp = f"{xxhash.xxh3_64_hexdigest(data)} {label_column!r}"
-    return PictureFiles(store, store.cached_from_files(f"label table {file}", build, stamp))
+    return PictureFiles(store, store.cached_from_files(f"table {file}", build, stamp))
 
 
 def offers(store: Store, name: str) -> Iterator[dict[str, str]]:
@@ -82,7 +95,9 @@ def offers(store: Store, name: str) -> Iterator[dict[str, str]]:
 
 
 def _unclear(contents: Contents) -> DataError:
-    return contents.listing.error or DataError(contents.listing.table.where, contents.unclear, label_table.CHOOSE)
+    return contents.listing.table.damage or DataError(
+        contents.listing.table.where, contents.unclear, label_table.CHOOSE
+    )
 
 
 def _not_one(store: Store, files: Sequence[str]) -> DataError:
@@ -98,14 +113,14 @@ def _candidates(store: Store) -> tuple[list[str], list[str]]:
         return file.endswith(".txt") and (is_picture(file[:-4]) or any(is_picture(store.names[i]) for i in namesakes))
 
     metadata = filter(store.names.__contains__, METADATA)
-    top = dict.fromkeys([*metadata, *split_lists.TABLES.first(store), *split_lists.TEXTS.first(store)])
+    top = dict.fromkeys([*metadata, *listing.TABLES.first(store), *listing.TEXTS.first(store)])
     inner = [file for file in _IN_A_FOLDER.first(store) if not has_pictures(store.under(file.partition("/")[0]))]
     return [file for file in top if not is_caption(file)], inner
 
 
 def _looked_at(store: Store) -> dict[str, Array]:
     top, inner = _candidates(store)
-    return {"files": np.array(list(map(store.position, {*top, *inner, *split_lists.candidates(store)})), np.int64)}
+    return {"files": np.array(list(map(store.position, {*top, *inner})), np.int64)}
 
 
 def _detected(store: Store, column: Column) -> Index:
@@ -120,7 +135,7 @@ def _detected(store: Store, column: Column) -> Index:
         is_declared &= is_metadata(first.listing) or 2 * len(index["left_out"]) < len(set(index["members"].tolist()))
         return index | _looked_at(store) | {"is_declared": np.array([is_declared], np.uint8)}
 
-    return store.cached_from_files(f"label tables {column!r}", build)
+    return store.cached_from_files(f"tables {column!r}", build)
 
 
 def _metadata(tree: Tree, files: Sequence[str]) -> list[Contents]:
@@ -130,7 +145,7 @@ def _metadata(tree: Tree, files: Sequence[str]) -> list[Contents]:
         if listing.KEY.encode() in head.replace(b" ", b"_") or b"\n" not in head.strip():
             if not is_metadata(listed := tree.listed(file)):
                 cause = f"it has no column {listing.KEY}" if listed.table.lines else "it has no rows"
-                raise listed.error or DataError(listed.table.where, cause, f"Correct it, {WITHOUT_LABELS}.")
+                raise listed.table.damage or DataError(listed.table.where, cause, f"Correct it, {WITHOUT_LABELS}.")
             return [tree.contents(listed)]
     return []
 
@@ -139,43 +154,41 @@ def _by_name(tree: Tree, files: Sequence[str]) -> list[Contents]:
     """Returns the tables that say the most of the pictures that they name, or none if they only list them."""
     tables = []
     for listed in map(tree.listed, filter(tree.may_describe, files)):
-        if listed.key is not None and len(listed.table.columns) > 1:
-            if listed.error and None in listed.found and not tree.has_classes(listed):
-                raise listed.error
-            with contextlib.suppress(label_table.AbsentColumn):
-                tables += [tree.contents(listed)] if listed.found.count(None) < len(listed.found) else []
-    if not tables:
-        return []
+        if listed.key is None or len(listed.table.columns) < 2:
+            continue
+        if listed.table.damage and None in listed.found and not tree.has_classes(listed):
+            raise listed.table.damage
+        with contextlib.suppress(label_table.AbsentColumn):
+            tables += [tree.contents(listed)] if listed.finds_any else []
     # With one folder of pictures, nothing else says what they are, so a table in doubt is refused and not passed over.
-    is_alone = tree.finder.is_one_folder and "/" not in files[0]
-    chosen = [each for each in tables if _gives_labels(tree, each)] or [each for each in tables if each.has_text]
-    if not chosen and is_alone:
-        if unclear := next((each for each in tables if each.candidates), None):
-            raise _unclear(unclear)
-        chosen = [each for each in tables if each.labels]
-    chosen = chosen or [each for each in tables if _has_categories(each) or (tree.split and each.listing.stated)]
-    if _are_rivals(chosen) and is_alone:
+    is_alone = bool(tables) and tree.is_one_folder and "/" not in files[0]
+    worths = [_worth(tree, each, is_alone) for each in tables]
+    # A held-out split's table often lacks the labels, and what remains of its columns must not stand in for them.
+    leading = [worth for worth, x in zip(worths, tables, strict=True) if not for_evaluation([x.listing.split or ""])]
+    best = max(leading, default=0) or max(worths, default=0)
+    chosen = [each for each, worth in zip(tables, worths, strict=True) if worth == best != _Worth.NOTHING]
+    if split_lists.are_folds([each.listing for each in chosen]):
+        chosen = [each for each in chosen if not each.listing.split or split_lists.is_plain(each.listing.file)]
+    if is_alone and chosen and best == _Worth.CANDIDATES:
+        raise _unclear(chosen[0])
+    if (are_rivals := _are_rivals(chosen)) and is_alone:
         raise _not_one(tree.store, [each.listing.file for each in chosen])
-    return chosen if chosen and not _are_rivals(chosen) and _cover(tree, chosen) else []
+    return chosen if chosen and not are_rivals and _cover(tree, chosen) else []
 
 
-def _gives_labels(tree: Tree, contents: Contents) -> bool:
-    """Returns whether a table gives a picture one label, as a list of boxes does not, and more than its folder's.
-
-    One label for all test pictures is a placeholder, as in a sample submission.
-    """
-    pairs = {(i, label) for i, label in zip(contents.listing.found, contents.labels, strict=False) if i is not None}
-    is_one_each = 0.9 * len(pairs) <= len(dict(pairs))
-    is_varied = len(set(contents.labels) - {None}) > (meaning(contents.listing.split) in (None, "test"))
-    return is_varied and is_one_each and not tree.repeats_folders(dict(pairs))
-
-
-def _has_categories(contents: Contents) -> bool:
-    """Returns whether a table has one row for each picture, with words or flags among which to choose a label."""
-    found = [i for i in contents.listing.found if i is not None]
-    kinds = (set(contents.listing.table.columns[i]) for i in contents.candidates)
-    has_any = any(len(each) > 1 and not any(map(str.isdecimal, each - {"0", "1"})) for each in kinds)
-    return has_any and bool(contents.fields) and len(set(found)) == len(found)
+def _worth(tree: Tree, contents: Contents, is_alone: bool) -> _Worth:
+    found, labels = contents.listing.found, contents.labels
+    pairs = {(i, label) for i, label in zip(found, labels or range(len(found)), strict=True) if i is not None}
+    is_one_each = 0.9 * len(pairs) <= len(of_picture := dict(pairs))  # A list of boxes has several rows a picture.
+    # One label for all test pictures is a placeholder, as in a sample submission.
+    is_varied = len(set(labels) - {None}) > (meaning(contents.listing.split) in (None, "test"))
+    if is_varied and is_one_each and not tree.repeats_folders(of_picture):
+        return _Worth.LABELS
+    if contents.has_text:
+        return _Worth.TEXT
+    if contents.candidates and (is_alone or (contents.fields and is_one_each)):
+        return _Worth.CANDIDATES
+    return _Worth.ODD_LABELS if labels and is_alone else _Worth.NOTHING
 
 
 def _are_rivals(tables: Sequence[Contents]) -> bool:
@@ -195,10 +208,10 @@ def _cover(tree: Tree, tables: Sequence[Contents]) -> bool:
     given = {label for each in tables for label in set(each.labels)} - {None}
     if tree.classes.keys() - found - lacking and not records.of_folders(tree, given):
         return False
-    if tree.has_classes(listings[0]) and not given:  # Captions for some are no reason to lose the others.
-        return not lacking
     is_titled = any(listing.plain(title) in listing.LABEL_TITLES for title in listings[0].table.titles)
-    return len(lacking) < len(found) or (is_titled and not tree.has_classes(listings[0]))
+    if not tree.has_classes(listings[0]):
+        return is_titled or len(lacking) < len(found)
+    return len(lacking) < (len(found) if is_titled and given else 1)  # Notes on some are no reason to lose the others.
 
 
 def _by_place(tree: Tree, files: Sequence[str]) -> list[Contents]:
@@ -206,8 +219,9 @@ def _by_place(tree: Tree, files: Sequence[str]) -> list[Contents]:
     matches = [match for match in map(NUMBERED.fullmatch, tree.sample) if match and "/" not in match[0]]
     if not files or len({match[1] for match in matches}) != 1 or len({m[2] for m in matches}) < len(tree.sample):
         return []
-    lists = [each.file for each in tree.lists] if len(files) > 1 else []
-    if len(files := [file for file in files if file not in lists]) > 1:
+    if len(files) > 1:  # The others may be lists of splits.
+        files = [x.file for x in map(tree.listed, files) if x.key is None or not (x.split or x.stated)]
+    if len(files) > 1:
         raise _not_one(tree.store, files)
     tables = [tree.contents(tree.listed(file)) for file in files]
     if tables and tables[0].candidates:

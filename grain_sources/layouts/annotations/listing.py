@@ -7,16 +7,25 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+import cachetools
+
 from viewgrain.core.errors import DataError
-from viewgrain.core.splits import WORDS, plain_word, snake_case, with_training
+from viewgrain.core.splits import WORDS, plain_word, snake_case
 from viewgrain.core.text import decode_text
 from viewgrain.grain_sources.files.names import is_picture
+from viewgrain.grain_sources.files.session import current_session
 from viewgrain.grain_sources.layouts.annotations import cells, table
 from viewgrain.grain_sources.layouts.annotations.finder import Finder, meaning
 from viewgrain.grain_sources.layouts.annotations.table import NUMBER, Table
+from viewgrain.grain_sources.layouts.markers import Marker
 from viewgrain.grain_sources.layouts.pictures import folders
+from viewgrain.grain_sources.layouts.pictures.roles import stem
 from viewgrain.grain_sources.layouts.splits import mentioned_splits, split_in
 
+TABLES = Marker(r"(?i)(?![^/]*submission)[^/]*\.(csv|tsv|jsonl)", ".csv", ".tsv", ".jsonl")
+TEXTS = Marker(r"(?i)[^/]*\.txt", ".txt")
+SAMPLE = 1000
+"""How many pictures' names are looked for in a file, before it is parsed."""
 KEY = "file_name"
 """The title of the pictures' column in Hugging Face's metadata."""
 LABEL_TITLES = ("label", "labels", "class", "classid", "classindex", "target", "category", "y")
@@ -39,27 +48,18 @@ def are_splits(cells: Iterable[str]) -> bool:
 
 def split_of_file(file: str) -> str | None:
     """Returns the split that a table's name mentions, if there is just one."""
-    stem = file.rpartition("/")[2].rpartition(".")[0].lower()
-    word = mentioned_splits(file.rpartition("/")[2])
-    return "trainval" if re.search("train_?val(?![a-z])", stem) else word if word in WORDS else plain_word(stem)
-
-
-def stricter(outer: str | None, stated: str | None) -> str | None:
-    """Returns a row's split, given that of its folder or file. A row marked as held out stays so in `train/`."""
-    return stated if not outer or (stated and with_training([outer]) and meaning(stated) != meaning(outer)) else outer
+    word, name = mentioned_splits(stem(file)), stem(file).lower()
+    return "trainval" if re.search("train_?val(?![a-z])", name) else word if word in WORDS else plain_word(name)
 
 
 def mentions(data: bytes, names: Iterable[str]) -> bool:
     """Returns whether a file may name any of these pictures. It is far cheaper than parsing, and decodes nothing."""
     words = set(data.replace(b"\0", b"").translate(_NAME_BREAKS).split())
     for name in names:
-        stem, _, extension = name.rpartition("/")[2].encode(errors="replace").rpartition(b".")
-        number = re.search(rb"(?<!\d)0*(\d+)$", stem)
-        if (
-            extension in words
-            or words.issuperset(stem.translate(_NAME_BREAKS).split())
-            or (number and number[1] in words)
-        ):
+        start, _, extension = name.rpartition("/")[2].encode(errors="replace").rpartition(b".")
+        number = re.search(rb"(?<!\d)0*(\d+)$", start)
+        is_named = extension in words or words.issuperset(start.translate(_NAME_BREAKS).split())
+        if is_named or (number and number[1] in words):
             return True
     return False
 
@@ -75,10 +75,12 @@ class Listing(NamedTuple):
     """Each row's picture."""
     stated: tuple[int, Sequence[str | None]] | None
     """The column that gives splits, and each row's."""
-    error: DataError | None
-    """What to raise if the table is used. Its cells are then good only for telling whether it would be."""
     keys: str | None = None
     """The file through whose ids it names the pictures, if it does."""
+
+    @property
+    def finds_any(self) -> bool:
+        return self.found.count(None) < len(self.found)
 
     def warnings(self, finder: Finder) -> list[str]:
         names = () if self.key is None else self.table.columns[self.key]
@@ -88,29 +90,41 @@ class Listing(NamedTuple):
 
 def read(file: str, data: bytes, where: str, encoding: str | None, finder: Finder, label: object = None) -> Listing:
     """Parses a table and finds its pictures. `label` is the column that the user chose, which names none."""
-    try:
-        text, undecoded = decode_text(data, where, encoding), None
-    except DataError as error:
-        text, undecoded = data.decode("latin-1"), error
-
-    def is_title(cell: str) -> bool:
-        return plain(cell) in (*LABEL_TITLES, plain(str(label))) or _ID_TITLE.fullmatch(plain(cell)) is not None
-
-    parsed = table.read(text, where, is_title, finder.is_name, finder.is_spelled if finder.has_spaces else None)
+    session = current_session()
+    kept = vars(session.per_thread).setdefault("tables", cachetools.LRUCache(16)) if session else {}
+    if where not in kept:  # One call of `vg.open` may look for labels in a table, and then for splits.
+        kept[where] = _parsed(data, where, encoding, finder, None)
+    parsed = kept[where]
+    if isinstance(label, str) and not parsed.titles:
+        parsed = _parsed(data, where, encoding, finder, label)
     split = split_of_file(file)
     key = _key(parsed, finder, meaning(split), label)
     stated = _stated(file, parsed, key)
-    if stated and split and not with_training([split]) and len(set(stated[1])) > 2:  # As in `list_eval_partition`.
+    if stated and split == "eval" and len(set(stated[1])) > 1:  # As in `list_eval_partition`.
         split = None
     names = () if key is None else parsed.columns[key]
-    likely = stated[1] if stated else [None] * len(names)
-    own, usual = meaning(folders.split_of(file) or split), {each: meaning(each) for each in set(likely)}
-    found = [finder.find(name, own, usual[each]) for name, each in zip(names, likely, strict=False)]
+    own = meaning(folders.split_of(file) or split)
+    found = [finder.find(name, own) for name in names]
+    if stated:  # A row's own split decides among namesakes.
+        rows = zip(names, stated[1], found, strict=False)
+        found = [finder.find(name, meaning(its)) if i is None else i for name, its, i in rows]
     if len(set(found)) < len(set(names)):  # The row of a missing `b/1.jpg` says nothing of `a/1.jpg`.
         agrees = [i is not None and _folders_agree(name, finder.names[i]) for name, i in zip(names, found, strict=True)]
         taken = {i for i, agreed in zip(found, agrees, strict=True) if agreed}
         found = [i if agreed or i not in taken else None for i, agreed in zip(found, agrees, strict=True)]
-    return Listing(file, parsed, split, key, found, stated, undecoded or parsed.damage)
+    return Listing(file, parsed, split, key, found, stated)
+
+
+def _parsed(data: bytes, where: str, encoding: str | None, finder: Finder, label: str | None) -> Table:
+    def is_title(cell: str) -> bool:
+        return plain(cell) in (*LABEL_TITLES, label and plain(label)) or _ID_TITLE.fullmatch(plain(cell)) is not None
+
+    try:
+        text, undecoded = decode_text(data, where, encoding), None
+    except DataError as error:  # The cells are then good only for telling whether the table would be used.
+        text, undecoded = data.decode("latin-1"), error
+    parsed = table.read(text, where, is_title, finder.is_name, finder.with_whole_name)
+    return parsed._replace(damage=undecoded or parsed.damage)
 
 
 def _folders_agree(listed: str, name: str) -> bool:
@@ -145,19 +159,22 @@ def _key(parsed: Table, finder: Finder, split: str | None, label: object) -> int
 
 def _stated(file: str, parsed: Table, key: int | None) -> tuple[int, Sequence[str | None]] | None:
     """Finds a column of splits: their names, flags under a title such as `is_valid`, or their numbers."""
-    name = snake_case(file.rpartition("/")[2].rpartition(".")[0]).lower()
+    name = snake_case(stem(file)).lower()
     for i, column in enumerate(parsed.columns):
-        # The name of a file of two bare columns is the title of the second.
-        title = parsed.titles[i] if parsed.titles else name if (i, len(parsed.columns)) == (1, 2) else ""
-        is_titled = plain(title) in SPLIT_TITLES or (not parsed.titles and re.search("split|partition", title))
         if i == key or len(set(column[:1000])) > 16:
             continue
+        # The name of a file of two bare columns is the title of the second.
+        title = parsed.titles[i] if parsed.titles else name if (i, len(parsed.columns)) == (1, 2) else ""
         counts = collections.Counter(filter(None, column))
-        are_all = are_splits(counts) if is_titled else len(counts) > 1 and all(map(plain_word, counts))
-        if counts and (are_all or (plain(title) == "split" and any(map(plain_word, counts)))):  # Such as `gallery`.
+        if plain(title) == "split" or "partition" in name:  # It may have others, such as `gallery`.
+            are_names = any(map(plain_word, counts))
+        else:
+            are_names = len(counts) > 1 and all(map(plain_word, counts))
+        is_titled = plain(title) in SPLIT_TITLES or (not parsed.titles and re.search("split|partition", title))
+        if are_names or (is_titled and counts and are_splits(counts)):
             return i, [cell.lower() or None for cell in column]
-        # As in CelebA. The folds of a cross-validation would be of equal sizes.
-        if is_titled and counts.keys() == {"0", "1", "2"} and 2 * counts["0"] > len(column):
+        # As in CelebA and WILDS. The folds of a cross-validation would be of equal sizes.
+        if is_titled and counts.keys() == {"0", "1", "2"} and counts["0"] >= 2 * counts["1"]:
             return i, [{"0": "train", "1": "val", "2": "test"}.get(cell) for cell in column]
         words = (mentioned_splits(title) or "").split("_")
         is_flag = is_titled or re.fullmatch(r"is[a-z]+", plain(title))  # A bare `train` may be a class.

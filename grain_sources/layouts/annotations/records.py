@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import functools
 import itertools
 import json
 import os
@@ -38,35 +37,32 @@ def index(tree: Tree, tables: Sequence[Contents]) -> dict[str, Array]:
     """Returns the index for these tables. A split that none of them covers keeps all its pictures."""
     tables = [_placed(tree, each) for each in tables]
     listings, files = [each.listing for each in tables], [each.listing.file for each in tables]
-    lists = [each for each in tree.lists if each.file not in files]
+    given = {label for each in tables for label in each.labels} - {None}
+    has_classes = tree.has_classes(listings[0]) and "label" not in tables[0].fields
+    by_folder = of_folders(tree, given) if given or has_classes else {}
     listed, rasters, doubts = dict[int, list[_Record]](), dict[str, set[int]](), list[str]()
     for each in tables:
-        labels = each.labels or itertools.repeat(None)
+        labels = each.labels or (by_folder.get(i) if i is not None else None for i in each.listing.found)
         for i, label, fields in zip(each.listing.found, labels, _fields(tree, each, rasters, doubts), strict=False):
             if i is not None and not (each.labels and i in listed):  # Several captions are several records.
                 listed.setdefault(i, []).append(_Record(i, label, fields))
             elif i is not None and listed[i][0].label != label:
-                raise DataError(each.listing.table.where, f"it gives {tree.names[i]} two labels", "Remove one.")
+                remedy = f"Remove one, {WITHOUT_LABELS}."
+                raise DataError(each.listing.table.where, f"it gives {tree.names[i]} two labels", remedy)
 
     partners = set[int]().union(*rasters.values())
     lacking = [i for i in unlisted(tree, listings) if i not in partners]
     skipped = {*lacking, *(partners - listed.keys())}
     order = [i for i in _order(tree, tables) if i not in skipped]
-    given = {label for each in tables for label in set(each.labels)} - {None}
-    by_folder = of_folders(tree, given)
-    if given:
-        records = [record for i in order for record in listed.get(i) or [_Record(i, by_folder.get(i), {})]]
-    else:
-        by_folder = by_folder if tree.has_classes(listings[0]) and "label" not in tables[0].fields else {}
-        records = [_Record(i, by_folder.get(i), x.fields) for i in order for x in listed.get(i, [_Record(i, None, {})])]
+    records = [record for i in order for record in listed.get(i) or [_Record(i, by_folder.get(i), {})]]
     pictures, where = [record.picture for record in records], " and ".join(files)
 
-    warnings = [warning for each in (*listings, *lists) for warning in each.warnings(tree.finder)]
+    warnings = [warning for each in listings for warning in each.warnings(tree.finder)]
     for first in lacking[:1]:
         warnings.append(
             f"{len(lacking):,} picture(s) have no line in {where}, and are left out, such as {tree.names[first]!r}."
         )
-    blank = [i for i, each in listed.items() if each[0].label is None and any(table.labels for table in tables)]
+    blank = [i for i, each in listed.items() if each[0].label is None and given]
     warnings += unlabelled(tree.store, tree.members[blank], where)
     entries = _labels([record.label for record in records], given, [each.flags for each in tables if each.flags])
     doubts += cells.lookalikes(sorted(label for label in given if isinstance(label, str)))
@@ -76,7 +72,7 @@ def index(tree: Tree, tables: Sequence[Contents]) -> dict[str, Array]:
         entries |= pack_names([json.dumps(each).encode() for each in texts], prefix="fields")
     if any(tree.finder.splits) or not listings[0].split:  # One split's table says nothing of the other pictures.
         entries |= incomplete(tree.members[lacking], len(records), f"line in {where}")
-    read = [*filter(tree.listings.__contains__, files), *itertools.chain(*map(split_lists.explained, lists))]
+    read = filter(tree.listings.__contains__, files)
     return entries | {
         "members": tree.members[pictures],
         "also_read": np.array([*tree.members[sorted(partners)], *map(tree.store.position, read)], np.int64),
@@ -84,7 +80,7 @@ def index(tree: Tree, tables: Sequence[Contents]) -> dict[str, Array]:
         "rasters": pack_text(list(rasters)),
         "warnings": pack_text(warnings),
         "doubts": pack_text(doubts),
-        **split_lists.packed(_splits(tree, [*listings, *lists], order), pictures),
+        **split_lists.packed(_splits(tree, listings), pictures),
     }
 
 
@@ -93,7 +89,7 @@ def unlisted(tree: Tree, listings: Sequence[Listing]) -> list[int]:
     found = {i for each in listings for i in each.found if i is not None}
     covered = {None, *map(tree.finder.splits.__getitem__, found)}
     own = {meaning(each.split) for each in listings}
-    for each in () if None in own else tree.lists:  # `test.csv` may list pictures in the folder of `train.csv`.
+    for each in () if None in own else tree.listings.values():  # `test.csv` may list pictures of the same folder.
         found |= set() if meaning(each.split) in {None, *own} else {i for i in each.found if i is not None}
     return [i for i, split in enumerate(tree.finder.splits) if split in covered and i not in found]
 
@@ -111,15 +107,15 @@ def of_folders(tree: Tree, given: set[Label]) -> dict[int, Label]:
 def _placed(tree: Tree, contents: Contents) -> Contents:
     """Checks a table. One without names gets the pictures of its split, in the order of their numbers."""
     listed, table = contents.listing, contents.listing.table
-    if listed.error:
-        raise listed.error
+    if table.damage:
+        raise table.damage
     if listed.key is not None:
         if is_metadata(listed) and "" in (names := table.columns[listed.key]):
             where = f"{table.where}: line {table.lines[names.index('')]}"
             raise DataError(where, f"it has no {KEY}", "Correct or remove the line.")
         if is_metadata(listed) and table.short:
             raise DataError(f"{table.where}: line {table.short}", "it has fewer cells than titles", "Complete it.")
-        if listed.found.count(None) == len(listed.found):
+        if not listed.finds_any:
             raise DataError(table.where, listed.warnings(tree.finder)[0].rstrip("."), "Check their paths.")
         return contents
     if not contents.labels:
@@ -172,7 +168,7 @@ def _fields(tree: Tree, contents: Contents, rasters: dict[str, set[int]], doubts
 def _order(tree: Tree, tables: Sequence[Contents]) -> list[int]:
     """Returns the pictures as class folders order them, or by number if they have one, or else by name."""
     order, first = list(range(len(tree.names))), tables[0].listing
-    if not (tree.finder.is_one_folder or tables[0].labels):
+    if not (tree.is_one_folder or tables[0].labels):
         return sorted(order, key=lambda i: (tree.names[i].partition("/")[0], tree.names[i].rpartition("/")))
     numbers = [int(match[2]) if (match := NUMBERED.fullmatch(name)) else -1 for name in tree.names]
     if -1 not in numbers or first.key is None:
@@ -202,14 +198,10 @@ def _labels(labels: list[Label], given: set[Label], flags: Sequence[list[str]]) 
     return entries | {"class_names": pack_text(names)}
 
 
-def _splits(tree: Tree, listings: Sequence[Listing], pictures: Sequence[int]) -> dict[str, set[int]]:
-    """Returns each split's pictures. A table can hold out a picture of a training folder, but not the reverse."""
-    stated, splits = collections.defaultdict[int, list[str | None]](list), collections.defaultdict(set)
-    for name, each in split_lists.splits_in(listings).items():
-        for i in each:
-            stated[i].append(name)
-    stricter = functools.cache(listing.stricter)
-    for i in pictures:
-        for name in filter(None, (stricter(tree.finder.splits[i] or tree.split, x) for x in stated.get(i) or [None])):
-            splits[name].add(i)
-    return dict(splits) if len(splits) > 1 or any(tree.finder.splits) else {}
+def _splits(tree: Tree, listings: Sequence[Listing]) -> split_lists.Splits:
+    """Returns each split's pictures, by their folders and by these tables."""
+    by_folder = collections.defaultdict(set)
+    for i, split in enumerate(tree.finder.splits):
+        if name := split or tree.split:
+            by_folder[name].add(i)
+    return split_lists.merged(by_folder, split_lists.splits_in(listings))

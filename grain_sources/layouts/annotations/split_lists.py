@@ -6,134 +6,122 @@ import collections
 import functools
 import itertools
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeAlias
 
 import numpy as np
+import xxhash
 
 from viewgrain.core.arrays import Array
 from viewgrain.core.errors import warn
-from viewgrain.core.splits import WORDS, with_training
+from viewgrain.core.splits import WORDS, overlaps_by_name, with_training
 from viewgrain.grain_sources.catalog import spans_of
 from viewgrain.grain_sources.files.index_cache import pack_text, unpack_text
 from viewgrain.grain_sources.layouts.annotations import listing
 from viewgrain.grain_sources.layouts.annotations.finder import Finder, meaning
-from viewgrain.grain_sources.layouts.annotations.listing import Listing, split_of_file
+from viewgrain.grain_sources.layouts.annotations.listing import SAMPLE, TABLES, TEXTS, Listing
 from viewgrain.grain_sources.layouts.markers import Marker
+from viewgrain.grain_sources.layouts.pictures.roles import stem
 from viewgrain.grain_sources.layouts.splits import is_split_folder
 from viewgrain.grain_sources.source import Source, spread
 from viewgrain.grain_sources.stores.store import Store
 
-_ENDINGS = (".txt", ".csv", ".tsv")
+Splits: TypeAlias = Mapping[str, set[int]]
+"""The pictures of each split."""
+
+_WORD = "|".join([*WORDS, "split", "partition"])
 # Any table in a training folder may have a column that holds rows out.
 _LISTS = Marker(
-    rf"(?i)([^/]+/){{0,2}}[^/]*({'|'.join(WORDS)}|split|partition|train[^/]*/(?=[^/]*sv$))[^/]*\.(txt|csv|tsv)",
-    *_ENDINGS,
+    rf"(?i)([^/]+/){{0,2}}[^/]*({_WORD}|train[^/]*/(?=[^/]*sv$))[^/]*\.(txt|csv|tsv)", ".txt", ".csv", ".tsv"
 )
-TABLES = Marker(r"(?i)(?![^/]*submission)[^/]*\.(csv|tsv|jsonl)", ".csv", ".tsv", ".jsonl")
-TEXTS = Marker(r"(?i)[^/]*\.txt", ".txt")
-_HINT = re.compile("(?i)train|val|test|split|partition")  # In a name or first lines, which spares parsing the rest.
+_WORD_AS_A_CELL = re.compile(rf"(?i)(?<![\w/\\])(is_?)?({_WORD})(set)?\d*(?![\w/\\.])")
 _MOST_LISTS = 16
-SAMPLE = 1000
-"""How many pictures' names are looked for in a file, before it is parsed."""
 
 
-def read(store: Store, source: Source) -> tuple[dict[str, list[range]], list[int]]:
-    """Returns the new splits if any, and the positions in `store` of the files that say nothing else.
+def read(
+    store: Store, source: Source, taken: Callable[[], Array] = lambda: np.arange(0)
+) -> tuple[dict[str, list[range]], list[int]]:
+    """Returns a source's splits if lists change them, and the positions of the files that say nothing else.
 
-    Where the source has splits already, a list can only hold out records of a training split.
+    `taken` returns the positions in `store.top` of the files that the source's layout has read.
     """
     if not (_LISTS.first(store) or TABLES.first(store)):
         return {}, []
-    index = store.cached_from_files(
-        "listed splits", lambda: _build(store, source), f"{source.layout} {len(source)} {list(source.splits)}"
-    )
+
+    def build() -> dict[str, Array]:
+        files = _candidates(store)
+        positions = np.array(list(map(store.position, files)), np.int64)
+        is_free = ~np.isin(store.in_top(positions), taken())
+        index = _build(store, source, list(itertools.compress(files, is_free)))
+        return index | {"files": np.append(positions, index["used"])}
+
+    stamp = repr((source.layout, len(source), source.splits, list(map(source.name, spread(len(source), 16)))))
+    index = store.cached_from_files("split lists", build, xxhash.xxh3_64_hexdigest(stamp.encode()))
     for warning in unpack_text(index["warnings"]):
         warn(store.path, warning)
     splits = {name: [range(*span) for span in spans] for name, spans in unpack_text(index["splits"]).items()}
     return splits, index["used"].tolist()
 
 
-def _build(store: Store, source: Source) -> dict[str, Array]:
-    @functools.cache
-    def finder() -> Finder:
-        return Finder(list(map(source.name, range(len(source)))))
-
-    def listed(file: str) -> Listing:
-        return listing.read(file, store.read(file), store.where(file), store.encoding, finder())
-
-    used = chosen(store, listed, [source.name(i) for i in spread(len(source), SAMPLE)], len(source), source.splits)
-    files = {*candidates(store), *(each.keys or each.file for each in used)}
-    return {
-        **packed(_held_out(source, splits_in(used)), range(len(source))),
-        "warnings": pack_text([warning for each in used for warning in each.warnings(finder())]),
-        "used": np.array([store.position(name) for each in used for name in explained(each)], np.int64),
-        "files": np.array(list(map(store.position, files)), np.int64),
-    }
-
-
-def _held_out(source: Source, listed: dict[str, set[int]]) -> dict[str, set[int]]:
-    if not (source.splits and listed):
-        return listed
-    splits = {name: set[int]().union(*spans) for name, spans in source.splits.items()}
-    spellings, training = {meaning(name): name for name in splits}, with_training(splits)
-    for name, own in itertools.product(listed.keys() - with_training(listed), training):
-        splits.setdefault(spellings.get(meaning(name), name), set()).update(splits[own] & listed[name])
-        splits[own] -= listed[name]
-    is_changed = any(len(splits[name]) < sum(map(len, source.splits[name])) for name in training)
-    return splits if is_changed else {}
-
-
-def explained(each: Listing) -> list[str]:
-    """Returns the files that a list's splits account for. Labels after the names would go unread."""
-    return [each.file, *filter(None, [each.keys])] if len(each.table.columns) == 1 + bool(each.stated) else []
-
-
-def candidates(store: Store) -> list[str]:
+def _candidates(store: Store) -> list[str]:
     """Returns the files that may give splits. Where there are many, as in Pascal VOC, only plain names count."""
-    files = [match[0] for match in _LISTS.every(store)] if _LISTS.first(store) else []
-    files = [file for file in files if "submission" not in file.lower()]
+    files = [match[0] for match in _LISTS.every(store) if "submission" not in match[0].lower()]
     if len(files) > _MOST_LISTS:
-        files = list(filter(_is_plain, files))
+        files = list(filter(is_plain, files))
     return list(dict.fromkeys([*files, *TABLES.first(store)])) if len(files) <= _MOST_LISTS else []
 
 
-def _is_plain(file: str) -> bool:
-    return is_split_folder(file.rpartition("/")[2].rpartition(".")[0])
+def is_plain(file: str) -> bool:
+    return is_split_folder(stem(file))
 
 
-def chosen(
-    store: Store, listed: Callable[[str], Listing], sample: Sequence[str], count: int, known: Iterable[str] = ()
-) -> list[Listing]:
-    """Returns the tables that divide `count` pictures. Rivals for one split, such as folds, are not used.
+def _build(store: Store, source: Source, files: Sequence[str]) -> dict[str, Array]:
+    sample, settled = [source.name(i) for i in spread(len(source), SAMPLE)], set(map(meaning, source.splits))
+    if not (files := [file for file in files if _may_divide(file, store.read(file), sample, settled)]):
+        return {"warnings": pack_text([]), "used": np.arange(0), **packed({}, [])}
+    outer = np.full(len(source), None)
+    for name, spans in source.splits.items():
+        outer[[i for span in spans for i in span]] = name
+    # A picture with several captions is several records, and each split may have one of the same name.
+    numbers: dict[tuple[str, str | None], int] = {}
+    records = [numbers.setdefault((source.name(i), split), len(numbers)) for i, split in enumerate(outer)]
+    finder = Finder([name for name, _ in numbers], [split for _, split in numbers])
+    known = {name: {records[i] for span in spans for i in span} for name, spans in source.splits.items()}
 
-    Nor is a text file for one of the `known` splits, which can add nothing.
-    """
-    rivals, settled = collections.defaultdict(list), set(map(meaning, known))
-    for file in candidates(store):
-        if file.endswith(".txt") and meaning(split_of_file(file)) in settled:
-            continue
-        data = store.read(file)
-        start = f"{file.rpartition('/')[2]} {data[:2048].replace(bytes(1), b'')!r}"
-        if listing.mentions(data, sample) if split_of_file(file) else _HINT.search(start):
-            each = listed(file)
-            each = _through_keys(store, each, listed) if each.stated and each.key is None else each
-            if (each.stated or each.split) and each.found.count(None) < len(each.found):
-                rivals[meaning(each.split)].append(each)
-    used = []
-    for group in rivals.values():
-        group = [each for each in group if _is_plain(each.file)] or group
-        used += group[:1] if all(splits_in([each]) == splits_in(group[:1]) for each in group[1:]) else []
-    # A name such as `test_failures.txt` is no split's, unless the lists together divide most of the pictures.
-    splits = splits_in(used)
-    if len(splits) < 2 or 2 * len(set().union(*splits.values())) < count:
-        used = [each for each in used if _is_plain(each.file)]
-    if error := next((each.error for each in used if each.error), None):
+    @functools.cache
+    def listed(file: str) -> Listing:
+        return listing.read(file, store.read(file), store.where(file), store.encoding, finder)
+
+    lists = [_through_keys(store, each, listed) for each in map(listed, files)]
+    lists = [each for each in lists if (each.stated or each.split) and each.finds_any]
+    splits = merged(known, splits_in(lists))
+    if are_folds(lists) or not _is_a_division(splits, known, len(numbers)):
+        lists = [each for each in lists if is_plain(each.file)]  # A name such as `test_failures.txt` is no split's.
+        splits = merged(known, splits_in(lists))
+    if error := next((x.table.damage for x in lists if x.table.damage), None):
         raise error
-    return used
+    # Labels after the names would go unread.
+    bare = [each for each in lists if len(each.table.columns) == 1 + bool(each.stated)]
+    return {
+        **packed(splits if splits != known else {}, records),
+        "warnings": pack_text([warning for each in lists for warning in each.warnings(finder)]),
+        "used": np.array([store.position(file) for x in bare for file in (x.file, x.keys) if file], np.int64),
+    }
+
+
+def _may_divide(file: str, data: bytes, sample: Sequence[str], settled: set[str | None]) -> bool:
+    """Returns whether a file is worth parsing. That of a split which is `settled` adds nothing but by a column."""
+    head, split = data[:2048].replace(b"\0", b"").decode("latin-1"), meaning(listing.split_of_file(file))
+    if _WORD_AS_A_CELL.search(head) or re.search("(?i)split|partition", stem(file)):
+        return True
+    is_bare = file.endswith("sv") and not re.search("[,;\t]", head)  # It is read all the same, to account for it.
+    return split is not None and (split not in settled or is_bare) and listing.mentions(data, sample)
 
 
 def _through_keys(store: Store, each: Listing, listed: Callable[[str], Listing]) -> Listing:
     """Finds a table's pictures by their ids, which a table beside it gives, as CUB's `images.txt` does."""
+    if each.key is not None or not each.stated:
+        return each
     folder, slash, _ = each.file.rpartition("/")
     inside = store.under(folder) if slash else store
     for file in (folder + slash + name for name in (*TEXTS.first(inside), *TABLES.first(inside))):
@@ -144,19 +132,49 @@ def _through_keys(store: Store, each: Listing, listed: Callable[[str], Listing])
     return each
 
 
-def splits_in(listings: Sequence[Listing]) -> dict[str, set[int]]:
-    """Returns the pictures of each split. In a table of one split, a row may still be marked as held out."""
-    splits = collections.defaultdict(set)
+def _is_a_division(splits: Splits, known: Splits, count: int) -> bool:
+    """Returns whether several splits hold most of `count` pictures, and each `known` one keeps most of its own."""
+    are_kept = all(2 * len(splits[name]) >= len(pictures) for name, pictures in known.items())
+    return len(splits) > 1 and 2 * len(set[int]().union(*splits.values())) >= count and are_kept
+
+
+def are_folds(listings: Sequence[Listing]) -> bool:
+    """Returns whether a split has several tables, and a picture is in splits that exclude each other."""
+    has_several = len({meaning(each.split) for each in listings}) < len(listings)
+    pairs = itertools.combinations(splits_in(listings).items(), 2) if has_several else ()
+    return any(one & other and not overlaps_by_name(a, b) for (a, one), (b, other) in pairs)
+
+
+def splits_in(listings: Sequence[Listing]) -> Splits:
+    """Returns the splits that tables give by their names, and by a column."""
+    splits = collections.defaultdict[str, set[int]](set)
     for each in listings:
-        stated = each.stated[1] if each.stated else [None] * len(each.found)
-        known = {name: listing.stricter(each.split, name) for name in set(stated)}
-        for picture, name in zip(each.found, map(known.get, stated), strict=False):
+        stated = collections.defaultdict(set)
+        for picture, name in zip(each.found, each.stated[1] if each.stated else (), strict=False):
             if name and picture is not None:
-                splits[name].add(picture)
+                stated[name].add(picture)
+        own = {each.split: {i for i in each.found if i is not None}} if each.split else {}
+        for name, pictures in merged(own, stated).items():
+            splits[name] |= pictures
     return dict(splits)
 
 
-def packed(splits: Mapping[str, set[int]], records: Sequence[int]) -> dict[str, Array]:
+def merged(known: Splits, listed: Splits) -> Splits:
+    """Adds `listed` splits to `known` ones. They can hold out a training picture, but never move a held-out one."""
+    splits, spellings = dict(known), {meaning(name): name for name in known}
+    for name, pictures in listed.items():
+        same = spellings.get(meaning(name), name)
+        for other in (other for other in known if other != same and not overlaps_by_name(other, name)):
+            if other in with_training(known) and not with_training([name]):
+                splits[other] = splits[other] - pictures
+            else:
+                pictures = pictures - known[other]
+        if pictures:
+            splits[same] = splits.get(same, set()) | pictures
+    return splits
+
+
+def packed(splits: Splits, records: Sequence[int]) -> dict[str, Array]:
     """Returns the `splits` entry of an index, given each record's picture."""
     spans = {name: spans_of(np.isin(records, list(pictures))) for name, pictures in splits.items()}
     return {"splits": pack_text({name: [(s.start, s.stop) for s in each] for name, each in spans.items() if each})}

@@ -42,14 +42,14 @@ def read(
     where: str,
     is_title: Callable[[str], bool],
     is_name: Callable[[str], bool],
-    is_spaced_name: Callable[[str], bool] | None = None,
+    with_whole_name: Callable[[list[str]], list[str]],
 ) -> Table:
     """Parses a table.
 
     Args:
         is_title: Whether a cell is a usual title, which marks the header.
         is_name: Whether a cell names a picture, which marks a row of data, as a number does.
-        is_spaced_name: Whether several words are one picture's name, for a list that has no other separator.
+        with_whole_name: Joins the words of a picture's name, in a list that has no other separator.
     """
     lines = re.split(r"\r*\n|\r", text.rstrip("\x1a"))
     if where.lower().endswith(".jsonl"):
@@ -63,8 +63,8 @@ def read(
         rows.update(_rows(lines, separator, where))
     except DataError as error:
         faults.append(error)
-    if separator == " " and is_spaced_name:
-        rows = {line: _with_whole_name(cells, is_spaced_name) for line, cells in rows.items()}
+    if separator == " ":
+        rows = {line: with_whole_name(cells) for line, cells in rows.items()}
     header, titles = _take_header(rows, is_title, is_name)
     if not titles and separator == " " and len(set(map(len, rows.values()))) > 1:  # As in `7.jpg Boeing 707`.
         rows = {line: [cells[0], " ".join(cells[1:])] for line, cells in rows.items()}
@@ -114,18 +114,13 @@ def _separator(lines: list[str]) -> str:
     return " " if is_text else best
 
 
-def _with_whole_name(cells: list[str], is_name: Callable[[str], bool]) -> list[str]:
-    count = next((count for count in range(min(len(cells), 16), 1, -1) if is_name(" ".join(cells[:count]))), 1)
-    return [" ".join(cells[:count]), *cells[count:]]
-
-
 def _take_header(
     rows: dict[int, list[str]], is_title: Callable[[str], bool], is_name: Callable[[str], bool]
 ) -> tuple[int | None, list[str]]:
     """Removes the rows above the data. Returns the number of the last one, and its cells if they are titles."""
     lines = list(itertools.islice(rows, _SAMPLE))
     top = [rows[line] for line in lines]
-    is_named = (any(is_name(cell) for cell in cells if not NUMBER.fullmatch(cell)) for cells in top)
+    is_named = (any(is_name(x) for x in cells if not (NUMBER.fullmatch(x) or is_title(x))) for cells in top)
     above = top[: next(itertools.compress(itertools.count(), is_named), None)]
     counts = [0 if NUMBER.fullmatch(cells[0]) else sum(map(is_title, cells)) for cells in above]
     if any(counts):  # A note such as `Image labels` may be above the header.

@@ -8,6 +8,7 @@ import pytest
 import viewgrain as vg
 from datasets import PNGS
 from support import encode, write_files
+from viewgrain.grain_sources.layouts.annotations import table as table_reader
 
 MASK = encode(np.pad(np.full((6, 9), 255, np.uint8), ((2, 6), (5, 8))))
 
@@ -156,6 +157,45 @@ TREES = {
         | {"train.csv": table("id,label", "a{i},{}", "abab"), "val.csv": table("id,label", "b{i},b")},
         {"train": list("abab"), "val": list("bbbb")},
     ),
+    "Places365": (
+        pictures("data_256/a/abbey/{}.png", "data_256/b/bar/{}.png", "val_256/val_{}.png", count=1)
+        | {"places365_train_standard.txt": "/a/abbey/0.png 0\n/b/bar/0.png 1\n"}
+        | {"val_256/val_1.png": PNGS[1], "places365_val.txt": "val_0.png 1\nval_1.png 0\n"},
+        {"train": [0, 1], "val": [1, 0]},
+    ),
+    "DomainNet": (
+        {f"{domain}/{name}": data for name, data in PETS.items() for domain in ("clipart", "real")}
+        | {
+            f"{domain}_{split}.txt": f"{domain}/cat/c{i}.png 0\n{domain}/dog/d{i}.png 1\n"
+            for domain in ("clipart", "real")
+            for i, split in enumerate(("train", "test"))
+        },
+        {"train": [0, 1, 0, 1], "test": [0, 1, 0, 1]},
+    ),
+    "Waterbirds, of which under half is for training": (
+        pictures("cat/c{}.png", count=5)
+        | {"dog/d0.png": PNGS[0], "metadata.csv": table("img_filename,split", "cat/c{i}.png,{}", "00122")},
+        {"train": ["cat", "cat"], "val": ["cat"], "test": ["cat", "cat"]},
+    ),
+    "In-shop": (
+        PETS | {"list_eval_partition.txt": table("4\nimage_name status", "{} {}", PETS, ("train", "query") * 2)},
+        {"train": ["cat", "dog"], "query": ["cat", "dog"]},
+    ),
+    "a list with a suffix holds out pictures of train/": (
+        {f"{split}/{name}": data for name, data in PETS.items() for split in ("train", "test")}
+        | {"val_list.txt": "train/dog/d1.png"},
+        {"train": ["cat", "cat", "dog"], "val": ["dog"], "test": ["cat", "cat", "dog", "dog"]},
+    ),
+    "labels for trainval, and lists that divide it": (
+        pictures("images/p{}.png")
+        | {"trainval.txt": table("", "p{i}.png {}", "0112"), "train.txt": "p0\np1\np2", "val.txt": "p3"},
+        {"trainval": [0, 1, 1, 2], "train": [0, 1, 1], "val": [2]},
+    ),
+    "a table that was cut from the training set": (
+        pictures("images/p{}.png")
+        | {"train.csv": table("id,label,set", "p{i},{},train", "aba"), "val.csv": "id,label,set\np3,b,train"},
+        {"train": list("aba"), "val": ["b"]},
+    ),
     "metadata at the top": (
         pictures("train/p{}.png", "test/p{}.png")
         | {"metadata.csv": table("file_name,label", "train/p{i}.png,{}", "baab")},
@@ -207,6 +247,32 @@ def test_a_table_with_no_clear_label_gives_fields_and_patients_are_no_classes(tm
     assert (source.labels, source[2]["Age"], source[2]["Sex"], source[3]["Edema"]) == (None, 62, "M", 1)
     assert "label_column=" in caplog.text
     assert classes(vg.open(tmp_path / "data", label_column="Edema")) == [1, None, 0, 1] * 2
+
+
+def test_what_a_test_table_has_left_is_no_label(tmp_path, caplog):
+    files = pictures("train/a{}f.png", "test/b{}f.png")
+    files["train.csv"] = table("Id,Eyes,Score", "a{i}f,{},{}", "0101", (63, 42, 42, 15))
+    root = write_files(tmp_path / "data", files | {"test.csv": table("Id,Eyes", "b{i}f,{}", "0110")})
+    assert classes(vg.open(root)) == NONE * 2
+    assert "label_column=" in caplog.text
+    assert divided(vg.open(root, label_column="Score")) == {"train": [63, 42, 42, 15], "test": NONE}
+
+
+def test_labelled_folds_are_not_merged(tmp_path, caplog):
+    files = pictures("images/p{}.png") | {"labels.csv": table("id,label", "p{i},{}", "abab")}
+    halves = ("id,label\np0,a\np1,b", "id,label\np2,a\np3,b")
+    files |= {f"{split}_subset{k}.csv": halves[k ^ i] for k in (0, 1) for i, split in enumerate(("train", "test"))}
+    source = vg.open(write_files(tmp_path / "data", files))
+    assert (source.splits, classes(source)) == ({}, list("abab"))
+    assert "4 annotation file(s) are not read" in caplog.text
+
+
+@pytest.mark.parametrize("tree", ["butterflies", "GTSRB", "CUB", "a column inside train/", "a column among namesakes"])
+def test_no_table_is_parsed_twice(tmp_path, monkeypatch, tree):
+    parsed, read = [], table_reader.read
+    monkeypatch.setattr(table_reader, "read", lambda text, *rest: parsed.append(rest[0]) or read(text, *rest))
+    vg.open(write_files(tmp_path / "data", TREES[tree][0]))
+    assert 0 < len(parsed) == len(set(parsed))
 
 
 def test_ham10000s_parts_are_no_classes(tmp_path):
@@ -262,6 +328,10 @@ def test_notes_on_a_few_pictures_are_not_the_dataset(tmp_path):
     assert len(vg.open(write_files(tmp_path / "a", files))) == 24
     captions = table("file,caption", "{},a pet", list(PETS)[:3])
     assert len(vg.open(write_files(tmp_path / "c", PETS | {"x.csv": captions}))) == 4
+    cats = PETS | {"cat/c2.png": PNGS[2], "cats.txt": table("", "cat/c{i}.png {}", "112")}
+    assert vg.open(write_files(tmp_path / "d", cats)).class_names == ("cat", "dog")
+    scored = pictures("train/p{}.png", "test/q{}.png") | {"eval_scores.csv": table("file,p", "p{i}.png,0.{i}")}
+    assert list(vg.open(write_files(tmp_path / "e", scored)).splits) == ["test", "train"]
     assert not vg.open(write_files(tmp_path / "b", PETS | {"test_failures.txt": "cat/c0.png\n"})).splits
 
 
