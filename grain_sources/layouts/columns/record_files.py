@@ -42,7 +42,8 @@ _PROBES, _MOST_PICTURES, _MOST_ASPECT, _MOST_CHANNELS = 4, 8, 4, 4
 
 
 def detect(store: Store) -> bool:
-    return store.kind != "lmdb" and store.names.spaced(64).ending_with(_ENDINGS).any() and "starts" in _index(store)
+    some = store.names.spaced(32) if store.kind != "lmdb" else ()
+    return any(name.lower().endswith(_ENDINGS) for name in some) and "starts" in _index(store)
 
 
 def open(
@@ -163,7 +164,7 @@ def _is_one_sample(arrays: Mapping[str, Array], largest: str) -> bool | None:
         return True
     if len(arrays) == 1 and (main.shape[2:] == (3,) or (main.ndim == 2 and main.dtype == np.uint8)):
         # With nothing beside it, this is a picture sooner than a column of point clouds or of flat pictures.
-        return _MOST_CHANNELS < max(main.shape[:2]) <= 2 * min(main.shape[:2])
+        return bool(_MOST_CHANNELS < max(main.shape[:2]) <= 2 * min(main.shape[:2]))
     if main.ndim < 2 or largest.endswith("s") or orders(content_of(largest) or "picture", main.shape[1:]):
         return False  # Its name is a plural, or its rows are pictures.
     return None if rows <= _MOST_ASPECT * max(main.shape[1:]) else False  # A plane, a volume, or a few rows.

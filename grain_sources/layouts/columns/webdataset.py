@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import collections
 import functools
-import itertools
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -93,16 +92,17 @@ def _build(store: Store) -> dict[str, Array]:
     starts = [i for i, (key, _, _) in enumerate(files) if i == 0 or key != files[i - 1][0]]
     counts = collections.Counter(map(operator.itemgetter(1), files))
     images = sum(count for extension, count in counts.items() if _main_field(extension) == "image")
-    members = np.array([member for _, _, member in files], np.int64)
-    are_masks = store.names.ending_with([f"mask{ending}" for ending in PICTURES], members)
-    captioned = {key for key, _, _ in itertools.compress(files, store.names.ending_with([".txt"], members))}
+    of_masks = {f"mask{ending}" for ending in PICTURES}
+    mask_files = np.array([member for _, extension, member in files if extension in of_masks], np.int64)
+    of_captions = {extension for extension in counts if f".{extension}".endswith(".txt")}
+    captioned = {key for key, extension, _ in files if extension in of_captions}
     bare = {key for key, _, _ in files} - captioned if len(starts) <= 2 * len(captioned) else set()
     doubts = [f"{len(bare):,} record(s) have no .txt file, as others do, such as {min(bare)!r}."] if bare else []
     return {
         "has_images": np.array([2 * images > len(starts)]),
         "doubts": pack_text(doubts),
-        "form": np.array(masks.survey(store, members[are_masks], 32)),
-        "members": members.astype(np.uint32),
+        "form": np.array(masks.survey(store, mask_files, 32)),
+        "members": np.array([member for _, _, member in files], np.uint32),
         "starts": np.array([*starts, len(files)], np.uint32),
     }
 
