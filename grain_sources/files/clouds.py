@@ -133,7 +133,7 @@ def gs(bucket: str, options: Mapping[str, Any], learned: Mapping[str, Any]) -> S
         return _renewed(token=credentials.token if credentials else "")
 
     def renew(refusal: Refusal, learned: dict[str, Any]) -> None:
-        if credentials is not None and credentials is options.get("token"):  # A new client would get the same object.
+        if credentials is options.get("token") and credentials:  # A new client would get the same object.
             with contextlib.suppress(RefreshError):
                 credentials.refresh(Request())
 
