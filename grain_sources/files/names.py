@@ -109,6 +109,8 @@ class Names(Sequence[str]):
 
         Case is ignored, and only the last eight bytes of an ending are compared.
         """
+        if positions is not None and not len(positions):  # Detection asks this of each shard, for each layout.
+            return np.zeros(0, bool)
         members, ends = self.members, np.asarray(self._ends)
         rows = members.start + members.step * (np.arange(len(self)) if positions is None else positions)
         text = self._text if len(self._text) >= 8 else self._text.tobytes().ljust(8)
