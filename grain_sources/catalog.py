@@ -13,7 +13,6 @@ from typing import Any, NoReturn, TypeAlias, cast
 import numpy as np
 
 from viewgrain.core.arrays import Array
-from viewgrain.core.errors import DataError
 from viewgrain.core.splits import Facts, Splits, roles_in
 from viewgrain.grain_sources.diagnostics import Diagnostics, combined
 
@@ -74,24 +73,17 @@ class Catalog(Facts):
     split_was_named: bool = False
     roles_in_whole: Callable[[], Array | None] | None = None
     about: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    notes: tuple[str, ...] = ()
     files: Callable[[], Mapping[str, Array]] | None = None
-    doubts: tuple[str, ...] = ()
     diagnostics: Diagnostics = Diagnostics()  # noqa: RUF009
     account: Mapping[str, Any] | None = None
     poses_as: tuple[str, str] = ("world_from_camera", "opencv")
     corrections: tuple[Mapping[str, Any], ...] = ()
-    checks: tuple[Callable[[], Iterable[DataError]], ...] = ()
     stored_form: Callable[[Any, Array | None], Any] | None = None
     tables: Callable[[], Mapping[str, bytes]] = dict
     inputs: tuple[Any, ...] = ()
     is_foreign: bool = False
     slow_columns: frozenset[str] = frozenset()
     group_arrays: Mapping[str, Callable[[int], Any]] = dataclasses.field(default_factory=dict)
-
-    def __post_init__(self) -> None:
-        both = combined([self.diagnostics, Diagnostics(self.doubts, self.notes, self.checks)])
-        vars(self).update(both._asdict(), diagnostics=both)
 
     @property
     def is_remote(self) -> bool:

@@ -41,7 +41,7 @@ class Layout:
     detect: Callable[[Store], bool | Fit] | None = None
     """Returns whether a tree fits. A `Fit` says on what evidence, where that is weaker than `evidence`."""
     open: Callable[..., Any] | None = None
-    """Takes a store, or the file of its `container`, and the options. It gets `wanted_splits` if it declares that."""
+    """Takes a store, or a container of records, and the options. It gets `wanted_splits` if it declares that."""
     _: KW_ONLY
     sign: str = "its detection accepts the files"
     """How the layout is recognised, as `viewgrain info` prints it."""
@@ -53,8 +53,6 @@ class Layout:
     """Maps a reason to a regular expression for files that the layout ignores on purpose."""
     offers: Callable[[Store, str], Iterable[Mapping[str, Any]]] | None = None
     """Takes a tree and a file in it that went unread. Yields options, perhaps none, with which `open` may read that."""
-    container: str | None = None
-    """The kind of file that it reads in place of a store."""
     open_all: Callable[..., Any] | None = None
     """Takes all the given paths before any is opened. Returns a source, or None if they are not in this layout."""
     gather: Callable[[Sequence[Store]], Store | None] | None = None
