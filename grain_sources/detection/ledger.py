@@ -41,7 +41,7 @@ class Ledger:
     def stores(self) -> list[Store]:
         """Returns the outermost stores whose files are all accounted for."""
         silent = {reading.store.top for reading in self.readings if not reading.source.catalog.files}
-        tops = dict.fromkeys(store.top for store, *_ in (*self.claims, *self.readings))
+        tops = dict.fromkeys(each[0].top for each in (*self.claims, *self.readings))
         return [top for top in tops if top not in silent]
 
     def used(self, top: Store) -> Array:
