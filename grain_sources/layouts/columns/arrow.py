@@ -26,7 +26,7 @@ from viewgrain.grain_sources.files.handles import Handle
 from viewgrain.grain_sources.files.index_cache import Index, pack_text, unpack_text
 from viewgrain.grain_sources.files.names import PICTURES, natural_order
 from viewgrain.grain_sources.layouts import masks, values
-from viewgrain.grain_sources.layouts.annotations import label_table
+from viewgrain.grain_sources.layouts.annotations.listing import are_splits
 from viewgrain.grain_sources.layouts.columns import arrow_columns, hub_names
 from viewgrain.grain_sources.layouts.columns.arrow_columns import Meaning
 from viewgrain.grain_sources.layouts.columns.columns import Options
@@ -134,7 +134,7 @@ def _stated_splits(parts: Sequence[_Rows]) -> dict[str, list[range]]:
         if not (part.meaning.split and part.file.reads_by_column):
             return {}
         index = part.numbered(part.meaning.split, are_names=True)
-        if not label_table.are_splits(names := unpack_text(index["names"])):
+        if not are_splits(names := unpack_text(index["names"])):
             return {}
         found.append(
             np.array([*(numbers.setdefault(name.lower(), len(numbers)) for name in names), 0])[index["labels"]]

@@ -16,7 +16,7 @@ from viewgrain.core.text import parse_json
 from viewgrain.grain_sources.files import index_cache
 from viewgrain.grain_sources.files.index_cache import pack_text, unpack_text
 from viewgrain.grain_sources.layouts import masks, values
-from viewgrain.grain_sources.layouts.annotations.label_table import SPLIT_TITLES
+from viewgrain.grain_sources.layouts.annotations.listing import SPLIT_TITLES
 from viewgrain.grain_sources.records.arrow_files import GroupedFile, pyarrow
 from viewgrain.grain_sources.source import spread
 
