@@ -24,8 +24,9 @@ _ABSENT = -1
 
 
 def _caption_folders(store: Store) -> list[str]:
-    found = (name[:-1] for name in ("captions/", "caption/", "texts/", "text/", "prompts/"))
-    return [name for name in found if store.names.starting_with(f"{name}/")]
+    return [
+        name for name in ("captions", "caption", "texts", "text", "prompts") if store.names.starting_with(f"{name}/")
+    ]
 
 
 def _beside(store: Store, picture: str, endings: tuple[str, ...], others: list[str]) -> Iterator[int]:

@@ -108,7 +108,7 @@ class _Latents(PictureFiles):
         if self.pictures is not None:
             member = self.paired["members"].item(index)
             where = self.pictures.where(self.pictures.names[member])
-            fields["image"] = Image(functools.partial(_picture, self.pictures, member), origin=where)
+            fields["image"] = Image(functools.partial(_picture, self.pictures, member, where), origin=where)
         return View.of(fields)
 
 
@@ -121,15 +121,12 @@ def _halves(stored: Array, where: str) -> list[Array]:
             moments = np.moveaxis(stored.astype(np.float32), axis, -1)
             if moments.shape[2] % 2 == 0 and not (moments[..., moments.shape[2] // 2 :] < 0).any():
                 return np.split(moments, 2, axis=-1)
-    cause = (
-        f"its {stored.dtype} {stored.shape} are not means and then standard deviations, along the first or last axis"
-    )
+    cause = f"its {stored.dtype} {stored.shape} are not means and then standard deviations, on the first or last axis"
     raise DataError(where, cause, "Read it in a layout of your own, with vg.register_layout.")
 
 
-def _picture(store: Store, member: int) -> bytes | Array:
-    data: bytes | Array = channels_last("image", values.file_or_array(store, member), store.where(store.names[member]))
-    return data
+def _picture(store: Store, member: int, where: str) -> Any:
+    return channels_last("image", values.file_or_array(store, member), where)
 
 
 LAYOUT = Layout(

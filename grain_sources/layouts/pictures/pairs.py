@@ -295,7 +295,7 @@ def _records(
     # hold anything.
     fits = has[is_whole].any(axis=1).sum() >= len(left_out)
     if any(kind.mark == Mark.BY_FOLDER for kind in chosen.values()):
-        fits |= pictures[is_whole.argmax()].role == IMAGE or not folders.class_of(kept[0])
+        fits |= pictures[int(is_whole.argmax())].role == IMAGE or not folders.class_of(kept[0])
     else:
         fits &= not store.names.ending_with([".exr"], index["also_read"].astype(int)).all()
     return index | folders.splits(splits[is_whole]) | _labels(kept, classes), fits, doubts

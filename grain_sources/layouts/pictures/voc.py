@@ -5,7 +5,6 @@ from __future__ import annotations
 import numpy as np
 
 from viewgrain.core.errors import DataError
-from viewgrain.grain_sources.catalog import Catalog
 from viewgrain.grain_sources.files.index_cache import Index
 from viewgrain.grain_sources.layouts.layout import Layout
 from viewgrain.grain_sources.layouts.pictures import pictures
@@ -33,13 +32,8 @@ def open(store: Store, *, image_set: str | None = None) -> Source:
         raise DataError(store.where(name), "there is no such list", "Check image_set=.")
     rows = filter(None, map(str.split, store.text(name).splitlines()))
     members = sorted({photos.position(f"{row[0]}.jpg") for row in rows if row[1:] in ([], ["1"])})
-    return _Listed(photos, Index({"members": np.array(members, np.uint32)}))
-
-
-class _Listed(pictures.PictureFiles):
-    def describe(self) -> Catalog:
-        read, count = self.store.in_top(self._index["members"]), len(self.store.top.names)
-        return super().describe().amended(files=lambda: {"": read, "not chosen by image_set=": np.arange(count)})
+    files = {"": photos.in_top(members), "not chosen by image_set=": np.arange(len(store.top.names))}
+    return pictures.PictureFiles(photos, Index({"members": np.array(members, np.uint32)})).amended(files=files.copy)
 
 
 LAYOUT = Layout(
