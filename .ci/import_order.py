@@ -8,6 +8,7 @@ from pathlib import Path
 ROWS = [
     ["core"],
     ["meshes", "processes"],
+    ["grain_sources.diagnostics"],
     [f"grain_sources.{name}" for name in ("catalog", "digests", "source", "selection", "wrappers", "corrections")],
     ["grain_sources.files"],
     ["grain_sources.stores"],

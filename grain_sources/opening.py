@@ -72,7 +72,7 @@ def open(
     Args:
         path: A folder, archive, LMDB, HDF5, ArrayRecord, TFRecord, Parquet, Arrow or NumPy file. Several parts
             open as one source, given as their folder, a list, a glob, or a pattern such as `shard-{000..127}.tar`.
-            Any of these may be a `gs://`, `s3://` or `https://` address. A dict of arrays opens as its columns,
+            Any of these may be a `gs://`, `s3://`, `az://` or `https://` address. A dict opens as its columns,
             and a `Source` as itself, so that the options below apply to it.
         layout: Overrides detection, and silences the warning about files that are not read.
         split: A split's name, a slice of one such as "train[:99%]" or "train[1000:]", or a list of those. None
@@ -95,7 +95,7 @@ def open(
         max_size_seed: The seed of that subset.
         xflip: Append the mirror image of every record.
         cache: Keep records in memory once read, with their images "encoded" or "decoded".
-        storage_options: For an address: the endpoint and keys as s3fs or gcsfs take them, or `headers`; and
+        storage_options: For an address: the endpoint and keys as s3fs, gcsfs or adlfs name them, or `headers`; and
             `timeout`, in seconds. Where the addresses are of several kinds, a dict of these for each scheme.
         holdout: Put every n-th view of each scene, from the first on, in the split "test", and the rest in "train".
         encoding: The code page of the dataset's text files, such as "cp1251", if they are not Unicode.
