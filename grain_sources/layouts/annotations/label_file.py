@@ -83,10 +83,10 @@ def open(store: Store, *, label_file: str | os.PathLike[str] | None = None, labe
         if contents.candidates and (tree.is_one_folder or not contents.fields):
             raise _unclear(contents)
         index = records.index(tree, [contents])
-        return index | {"also_read": np.append(index["also_read"], own - store.in_top([0])), **_looked_at(store)}
+        return index | {"also_read": np.append(index["also_read"], own - store.in_top([0]))}
 
     stamp = f"{xxhash.xxh3_64_hexdigest(data)} {label_column!r}"
-    return PictureFiles(store, store.cached_from_files(f"table {file}", build, stamp))
+    return PictureFiles(store, store.cached(f"table {file}", build, stamp))
 
 
 def offers(store: Store, name: str) -> Iterator[dict[str, str]]:
@@ -95,9 +95,8 @@ def offers(store: Store, name: str) -> Iterator[dict[str, str]]:
 
 
 def _unclear(contents: Contents) -> DataError:
-    return contents.listing.table.damage or DataError(
-        contents.listing.table.where, contents.unclear, label_table.CHOOSE
-    )
+    table = contents.listing.table
+    return table.damage or DataError(table.where, contents.unclear, label_table.CHOOSE)
 
 
 def _not_one(store: Store, files: Sequence[str]) -> DataError:
@@ -118,22 +117,18 @@ def _candidates(store: Store) -> tuple[list[str], list[str]]:
     return [file for file in top if not is_caption(file)], inner
 
 
-def _looked_at(store: Store) -> dict[str, Array]:
-    top, inner = _candidates(store)
-    return {"files": np.array(list(map(store.position, {*top, *inner})), np.int64)}
-
-
 def _detected(store: Store, column: Column) -> Index:
     def build() -> dict[str, Array]:
         tree, (top, inner) = Tree(store, column), _candidates(store)
         tables = _metadata(tree, top) or _by_name(tree, top) or _by_place(tree, top) or _by_name(tree, inner)
+        files = {"files": np.array(list(map(store.position, [*top, *inner])), np.int64)}
         if not tables:
-            return _looked_at(store)
+            return files
         index, first = records.index(tree, tables), tables[0]
-        is_declared = first.listing.key is not None and bool(first.labels or first.has_text or first.candidates)
+        is_declared = first.listing.key is not None and bool(first.labels or first.has_text)
         # The pictures that a table leaves out may be masks.
         is_declared &= is_metadata(first.listing) or 2 * len(index["left_out"]) < len(set(index["members"].tolist()))
-        return index | _looked_at(store) | {"is_declared": np.array([is_declared], np.uint8)}
+        return index | files | {"is_declared": np.array([is_declared], np.uint8)}
 
     return store.cached_from_files(f"tables {column!r}", build)
 
@@ -186,7 +181,9 @@ def _worth(tree: Tree, contents: Contents, is_alone: bool) -> _Worth:
         return _Worth.LABELS
     if contents.has_text:
         return _Worth.TEXT
-    if contents.candidates and (is_alone or (contents.fields and is_one_each)):
+    kinds = (set(contents.listing.table.columns[i]) for i in contents.candidates)  # Sizes alone give no choice.
+    has_categories = any(len(each) > 1 and not any(map(str.isdecimal, each - {"0", "1"})) for each in kinds)
+    if contents.candidates and (is_alone or (has_categories and contents.fields and is_one_each)):
         return _Worth.CANDIDATES
     return _Worth.ODD_LABELS if labels and is_alone else _Worth.NOTHING
 
@@ -234,8 +231,7 @@ LAYOUT = Layout(
     detect,
     open,
     sign="a table lists its pictures",
-    implied_by="label_file",
     evidence=Evidence.DECLARED,
     offers=offers,
-    check_parts=lambda parts, where: with_common_vectors(parts),
+    check_parts=with_common_vectors,
 )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import collections
+import functools
 import itertools
 import json
 import os
@@ -72,6 +72,7 @@ def index(tree: Tree, tables: Sequence[Contents]) -> dict[str, Array]:
         entries |= pack_names([json.dumps(each).encode() for each in texts], prefix="fields")
     if any(tree.finder.splits) or not listings[0].split:  # One split's table says nothing of the other pictures.
         entries |= incomplete(tree.members[lacking], len(records), f"line in {where}")
+    splits = functools.reduce(split_lists.merged, (split_lists.splits_in([each]) for each in listings), tree.splits())
     read = filter(tree.listings.__contains__, files)
     return entries | {
         "members": tree.members[pictures],
@@ -80,7 +81,7 @@ def index(tree: Tree, tables: Sequence[Contents]) -> dict[str, Array]:
         "rasters": pack_text(list(rasters)),
         "warnings": pack_text(warnings),
         "doubts": pack_text(doubts),
-        **split_lists.packed(_splits(tree, listings), pictures),
+        **split_lists.packed(splits, pictures),
     }
 
 
@@ -196,12 +197,3 @@ def _labels(labels: list[Label], given: set[Label], flags: Sequence[list[str]]) 
             vector[places.get(label, slice(None))] = np.nan if label is None else 1
         entries = {"vectors": vectors.ravel()}
     return entries | {"class_names": pack_text(names)}
-
-
-def _splits(tree: Tree, listings: Sequence[Listing]) -> split_lists.Splits:
-    """Returns each split's pictures, by their folders and by these tables."""
-    by_folder = collections.defaultdict(set)
-    for i, split in enumerate(tree.finder.splits):
-        if name := split or tree.split:
-            by_folder[name].add(i)
-    return split_lists.merged(by_folder, split_lists.splits_in(listings))

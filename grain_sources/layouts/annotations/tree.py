@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import posixpath
 import re
@@ -17,7 +18,7 @@ from viewgrain.grain_sources.layouts.annotations.listing import Listing
 from viewgrain.grain_sources.layouts.annotations.table import NUMBER
 from viewgrain.grain_sources.layouts.pictures import folders
 from viewgrain.grain_sources.layouts.pictures.pictures import picture_members
-from viewgrain.grain_sources.layouts.splits import is_split_folder, mentioned_splits
+from viewgrain.grain_sources.layouts.splits import is_split_folder, mentioned_splits, split_in
 from viewgrain.grain_sources.source import spread
 from viewgrain.grain_sources.stores.store import Store
 
@@ -36,10 +37,6 @@ class Tree:
         self.store, self.column, self.members = store, column, picture_members(store)
         self.sample = [store.names[self.members.item(i)] for i in spread(len(self.members), listing.SAMPLE)]
         self.listings: dict[str, Listing] = {}
-        top, inside = posixpath.basename(store.top.path), store.path.removeprefix(store.top.path)
-        is_named = is_split_folder(top) or store.kind != "directory"
-        self.split = mentioned_splits(inside) or (mentioned_splits(top) if is_named else None)
-        """The split that the store itself is, by its name."""
         if not self.sample:
             raise DataError(store.path, "it has no pictures", "Check the path.")
 
@@ -56,6 +53,16 @@ class Tree:
         is_a_class = set(splits) == {"train", None} and 2 * splits.count(None) > len(splits)
         return Finder(self.names, [None] * len(splits) if is_a_class else splits)
 
+    def splits(self) -> dict[str, set[int]]:
+        """Returns each split's pictures by their folders. The store itself may be a split, by its name."""
+        top, inside = posixpath.basename(self.store.top.path), self.store.path.removeprefix(self.store.top.path)
+        is_named = is_split_folder(top) or self.store.kind != "directory"
+        own = mentioned_splits(inside) or (mentioned_splits(top) if is_named else None)
+        splits = collections.defaultdict(set)
+        for i, split in enumerate(self.finder.splits):
+            splits[split or own].add(i)
+        return {name: pictures for name, pictures in splits.items() if name}
+
     @functools.cached_property
     def is_one_folder(self) -> bool:
         return len({name.rpartition("/")[0] for name in self.names}) == 1
@@ -68,8 +75,10 @@ class Tree:
         for split in [] if self.is_one_folder else [None, *map(meaning, set(self.finder.splits) - {None})]:
             names = [self.names[i].removeprefix(f"{top}/") for i in self.finder.of_split(split)]
             if len(classes) < len(self.names) and not folders.are_shards(names) and (index := folders.labels(names)):
-                found = map(unpack_text(index["class_names"]).__getitem__, index["labels"].tolist())
-                classes |= zip(self.finder.of_split(split), found, strict=True)
+                known = unpack_text(index["class_names"])
+                if 2 * sum(map(bool, map(split_in, known))) <= len(known):  # Not `train_images` and `test_images`.
+                    found = map(known.__getitem__, index["labels"].tolist())
+                    classes |= zip(self.finder.of_split(split), found, strict=True)
         return classes
 
     def has_classes(self, listed: Listing) -> bool:

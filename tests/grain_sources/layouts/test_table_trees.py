@@ -160,8 +160,13 @@ TREES = {
     "Places365": (
         pictures("data_256/a/abbey/{}.png", "data_256/b/bar/{}.png", "val_256/val_{}.png", count=1)
         | {"places365_train_standard.txt": "/a/abbey/0.png 0\n/b/bar/0.png 1\n"}
-        | {"val_256/val_1.png": PNGS[1], "places365_val.txt": "val_0.png 1\nval_1.png 0\n"},
-        {"train": [0, 1], "val": [1, 0]},
+        | {"val_256/val_1.png": PNGS[1], "places365_val.txt": "val_0.png 1\nval_1.png 0\n"}
+        | {"test_256/test_0.png": PNGS[2], "places365_test.txt": "test_0.png"},
+        {"train": [0, 1], "val": [1, 0], "test": [None]},
+    ),
+    "rows that train.csv has too": (
+        pictures("images/p{}.png") | {"train.csv": table("id,label", "p{i},{}", "abab"), "val.csv": "id,label\np3,b"},
+        {"train": list("aba"), "val": ["b"]},
     ),
     "DomainNet": (
         {f"{domain}/{name}": data for name, data in PETS.items() for domain in ("clipart", "real")}
