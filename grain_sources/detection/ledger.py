@@ -41,10 +41,11 @@ class Ledger:
     def stores(self) -> list[Store]:
         """Returns the outermost stores whose files are all accounted for."""
         silent = {reading.store.top for reading in self.readings if not reading.source.catalog.files}
-        tops = dict.fromkeys(each[0].top for each in (*self.claims, *self.readings))
-        return [top for top in tops if top not in silent]
+        tops = [store.top for store, _ in self.claims] + [reading.store.top for reading in self.readings]
+        return [top for top in dict.fromkeys(tops) if top not in silent]
 
     def used(self, top: Store) -> Array:
+        """Returns the positions of the files that have been read."""
         return next(self.explained(top))[1]
 
     def explained(self, top: Store) -> Iterator[tuple[str, Array]]:

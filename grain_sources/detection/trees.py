@@ -50,7 +50,7 @@ class Trees:
         source, last = self.read(start), self.ledger.readings[-1]
         if source.catalog.is_foreign or source.group_names or last.source.name(0) not in last.store.names:
             return source
-        splits, lists = split_lists.read(whole, source)
+        splits, lists = split_lists.read(whole, source, lambda: self.ledger.used(whole.top))
         self.ledger.claims.append((whole, lambda: {"": whole.in_top(lists)}))
         return source.amended(splits=splits) if splits else source
 
