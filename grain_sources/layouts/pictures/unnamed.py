@@ -60,7 +60,9 @@ def _first_pictures(store: Store) -> Iterator[str]:
 def _build(store: Store) -> dict[str, Array]:
     files = [pairing.parsed(store.position(name), name) for name in _first_pictures(store)]
     files = [file for file in files if file.mark == pairing.Mark.PLAIN]
-    said = {file: dict.fromkeys(words_of(file)) for file in files}
+    # JPEGs are candidates only beside a folder of images, so that ordinary classes of photos are not decoded.
+    has_images = any(_IMAGES.search(file.name.rpartition("/")[0]) for file in files)
+    said = {f: words_of(f) if has_images or not f.name.lower().endswith((".jpg", ".jpeg")) else [] for f in files}
     found, read = [], list[int]()
 
     def look(file: pairing.File) -> Array | None:
@@ -79,7 +81,7 @@ def _build(store: Store) -> dict[str, Array]:
                 is_confirmed = any(p.shape[:2] == mask.shape[:2] and not masks.looks_drawn(p, 1) for p in photos)
         return is_confirmed
 
-    for word, _ in collections.Counter(itertools.chain(*said.values())).most_common(_MOST_WORDS):
+    for word, _ in collections.Counter(itertools.chain(*map(dict.fromkeys, said.values()))).most_common(_MOST_WORDS):
         ours, others = [f for f in files if word in said[f]], [f for f in files if word not in said[f]]
         tried = (list(pairing.candidates(ours, others, way)) for way in pairing.WAYS if others and ours[1:])
         if len(pairs := max(tried, key=len, default=[])) > 1 and are_masks(pairs[:_SAMPLES]):

@@ -14,7 +14,7 @@ from viewgrain import transforms as T
 from viewgrain.grain_sources.layouts import masks as mask_files
 from viewgrain.grain_sources.layouts.pictures import pairs
 
-FORMATS = {"png": "PNG", "gif": "GIF", "tif": "TIFF", "bmp": "BMP"}
+FORMATS = {"png": "PNG", "gif": "GIF", "tif": "TIFF", "bmp": "BMP", "jpg": "JPEG"}
 
 
 def photo(number):
@@ -194,8 +194,9 @@ def test_classes_that_number_their_files_alike_stay_classes(tmp_path, other):
     assert vg.open(write_files(tmp_path / "data", files)).class_names == ("one", "two")
 
 
-def test_no_picture_of_ordinary_classes_is_read_to_look_for_masks(tmp_path, monkeypatch):
-    root = write_files(tmp_path / "data", tree("cat/{id}.png") | tree("dog/{other}.png"))
+@pytest.mark.parametrize("patterns", [("cat/{id}.png", "dog/{other}.png"), ("cat/cat.{i}.jpg", "dog/dog.{i}.jpg")])
+def test_no_picture_of_ordinary_classes_is_read_to_look_for_masks(tmp_path, monkeypatch, patterns):
+    root = write_files(tmp_path / "data", tree(patterns[0]) | tree(patterns[1]))
     store = vg.open(root).store
     monkeypatch.setenv("VIEWGRAIN_CACHE", str(tmp_path / "fresh"))
     monkeypatch.setattr(type(store), "read_at", lambda *_: pytest.fail("A file was read."))
