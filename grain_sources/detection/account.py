@@ -40,7 +40,9 @@ def opened(request: Request, paths: Sequence[File]) -> tuple[Source, dict[str, A
         remedy = Remedies(request, paths, ledger).to_open()
         raise DataError(error.where, error.cause, remedy or error.remedy) from None
     account = (_cached if ledger.stores() else _built)(request, paths, ledger, source)
-    used = account["used"] if ledger.claims else account["used"] + ledger.containers
+    used = (
+        account["used"] if any(tree.claims for tree in ledger.trees.values()) else account["used"] + ledger.containers
+    )
     return source, account | {
         "layouts": sorted({reading.layout.name for reading in ledger.readings}) or [source.layout],
         "reason": "; ".join(dict.fromkeys(ledger.reasons)),

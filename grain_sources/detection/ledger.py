@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -22,27 +23,35 @@ class Reading(NamedTuple):
 
 
 @dataclasses.dataclass
+class _Tree:
+    readings: dict[Store, Reading] = dataclasses.field(default_factory=dict)
+    claims: list[Callable[[], Mapping[str, Array]]] = dataclasses.field(default_factory=list)
+    """The files that detection itself read or skipped, in the form of a catalog's `files`."""
+
+
+@dataclasses.dataclass
 class Ledger:
     opened: dict[str, Store] = dataclasses.field(default_factory=dict)
     """The containers of files, by the path that they were opened from."""
-    readings: list[Reading] = dataclasses.field(default_factory=list)
-    claims: list[tuple[Store, Callable[[], Mapping[str, Array]]]] = dataclasses.field(default_factory=list)
-    """The files that detection itself read or skipped, in the form of a catalog's `files`."""
+    trees: dict[Store, _Tree] = dataclasses.field(default_factory=lambda: collections.defaultdict(_Tree))
+    """What happened to the files of each outermost store."""
     doubts: list[str] = dataclasses.field(default_factory=list)
     reasons: list[str] = dataclasses.field(default_factory=list)
     containers: int = 0
     """How many containers of records were read."""
 
     @property
-    def lists_files(self) -> bool:
-        """Whether every layout says which files it reads."""
-        return all(reading.source.catalog.files for reading in self.readings)
+    def readings(self) -> list[Reading]:
+        return [reading for tree in self.trees.values() for reading in tree.readings.values()]
 
     def stores(self) -> list[Store]:
         """Returns the outermost stores whose files are all accounted for."""
-        silent = {reading.store.top for reading in self.readings if not reading.source.catalog.files}
-        tops = [store.top for store, _ in self.claims] + [reading.store.top for reading in self.readings]
-        return [top for top in dict.fromkeys(tops) if top not in silent]
+        return [top for top, tree in self.trees.items() if all(r.source.catalog.files for r in tree.readings.values())]
+
+    @property
+    def lists_files(self) -> bool:
+        """Whether every layout says which files it reads."""
+        return len(self.stores()) == len(self.trees)
 
     def used(self, top: Store) -> Array:
         """Returns the positions of the files that have been read."""
@@ -50,8 +59,8 @@ class Ledger:
 
     def explained(self, top: Store) -> Iterator[tuple[str, Array]]:
         """Yields "" with the positions of the files that were read, then each reason with those skipped for it."""
-        readings = [each for each in self.readings if each.store.top is top]
-        listings = [files() for store, files in self.claims if store.top is top]
+        readings = self.trees[top].readings.values()
+        listings = [files() for files in self.trees[top].claims]
         listings += [each.source.catalog.files() for each in readings if each.source.catalog.files]
         is_left = np.ones(len(top.names), bool)
         for files in listings:
@@ -65,8 +74,8 @@ class Ledger:
 
         yield from ((reason, taken(files[reason])) for files in listings for reason in files if reason)
         # A layout's `passes_over` also applies to a folder that only holds the archives that it read.
-        of_archives = {each.layout.name: (top, each.layout) for each in self.readings}
-        for store, layout in [each[:2] for each in readings] or of_archives.values():
+        of_archives = {each.layout.name: (top, each.layout) for each in (() if readings else self.readings)}
+        for store, layout in [*(each[:2] for each in readings), *of_archives.values()]:
             for reason, pattern in layout.passes_over.items():
                 start, fits = store.in_top([0]).item(), re.compile(pattern).fullmatch
                 left = np.flatnonzero(is_left[start : start + len(store.names)]).tolist()

@@ -158,7 +158,7 @@ class Parts:
             return part
         may_hold_parts = part.kind == "directory" and self._request.root is None and not self._is_read_whole(part)
         if may_hold_parts and (inner := containers.inside(part)):
-            self._ledger.claims.append((part, functools.partial(containers.files, part, inner)))
+            self._ledger.trees[part].claims.append(functools.partial(containers.files, part, inner))
             return self.open([part.origin.at(part.where(name)) for name in inner], part.path)
         return self._trees.open(part)
 

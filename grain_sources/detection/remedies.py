@@ -64,8 +64,7 @@ class Remedies:
         """Maps each kind of `unread` files that can be read as well to the `remedy`, and an `example` that it reads."""
         found: dict[str, dict[str, str]] = {}
         # Shards are alike, so the offers for one serve for all.
-        trees = {reading.store.top for reading in self._ledger.readings}
-        store = next((each for files in unread.values() for each in files if each in trees), None)
+        store = next((each for files in unread.values() for each in files if self._ledger.trees[each].readings), None)
         if store is None or self._ledger.containers:  # Those would be opened, or even unpacked, once more.
             return found
         of_records = *PICTURES, posixpath.splitext(source.name(0))[1] or PICTURES[0]

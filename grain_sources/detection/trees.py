@@ -47,11 +47,12 @@ class Trees:
         start = start_of(self.request, whole)
         if self.request.root is not None:
             self._pass_over(whole, start, "outside root=")
-        source, last = self.read(start), self.ledger.readings[-1]
+        source, log = self.read(start), self.ledger.trees[whole.top]
+        *_, last = log.readings.values()
         if source.catalog.is_foreign or source.group_names or last.source.name(0) not in last.store.names:
             return source
         splits, lists = split_lists.read(whole, source, lambda: self.ledger.used(whole.top))
-        self.ledger.claims.append((whole, lambda: {"": whole.in_top(lists)}))
+        log.claims.append(lambda: {"": whole.in_top(lists)})
         return source.amended(splits=splits) if splits else source
 
     def _pass_over(self, store: Store, kept: Store, reason: str) -> None:
@@ -60,7 +61,7 @@ class Trees:
         def files() -> dict[str, Array]:
             return {reason: np.setdiff1d(store.every_file()[""], kept.every_file()[""], assume_unique=True)}
 
-        self.ledger.claims.append((store, files))
+        self.ledger.trees[store.top].claims.append(files)
 
     def read(self, store: Store, outer: str | None = None) -> Source:
         if not any(store.names):
@@ -86,7 +87,7 @@ class Trees:
         if not len(source):
             raise DataError(store.path, f"it has no records in the layout {layout.name}", "Check the path and layout=.")
         self.ledger.reasons.append(ASKED if layout is request.asked else sign)
-        self.ledger.readings.append(Reading(store, layout, source))
+        self.ledger.trees[store.top].readings[store] = Reading(store, layout, source)
         if layout.is_for_any_tree and not outer:
             self.ledger.doubts += split_folders.doubts_of_classes(source.class_names)
         if store.handle is None:
@@ -145,7 +146,6 @@ class Trees:
             # `test/unknown/` and `seg_test/seg_test/` hold pictures whose class is not known from their place.
             lone = part.class_names[0] if len(part.class_names) == 1 else None
             if lone and (lone not in classes if len(classes) > 1 else mentioned_splits(lone) == splits[folder]):
-                self.ledger.readings[:] = [each for each in self.ledger.readings if each.store is not stores[folder]]
                 parts[folder] = read(folder, replace(plain, options={}))
         for split, folders in split_folders.merged(splits).items():  # Each of them is a split as well.
             for folder in (each for each in folders if not parts[each].splits):

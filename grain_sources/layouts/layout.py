@@ -63,8 +63,6 @@ class Layout:
     """Opens a converted dataset whose `about` has this name as a key, or as its `layout`. It takes the options."""
     divide: Callable[[Source, Sequence[str], Sequence[int] | None, str], Source] | None = None
     """Adds splits to a source whose `about` names this layout. It takes those asked for, `ttv` and the path."""
-    implied_by: str | None = None
-    """An option of `vg.open` that selects this layout, unless another that takes it is detected."""
     splits_come_first: bool = False
     """Whether top-level split folders are read one by one, even if the layout detects the tree as a whole."""
     holds_shards: Callable[[Store], bool] | None = None
