@@ -91,7 +91,7 @@ def test_latents_take_the_batched_path_with_the_same_values(tmp_path, monkeypatc
     }[container]
     ds = vg.recipes.latents(vg.open(write(tmp_path / "data")), channels_first=channels_first, seed=5)
     by_row = take(vg.batches(ds.map(dict), 8), 4)
-    monkeypatch.delattr(Stream, "_read")
+    monkeypatch.delattr(Stream, "read_record")
     assert_same(batched := take(vg.batches(ds, 8), 4), by_row)
     stored = MOMENTS[batched[3]["index"]]
     np.testing.assert_array_equal(batched[3]["moments"], stored if channels_first else stored.transpose(0, 2, 3, 1))
