@@ -43,7 +43,7 @@ class Web(http.server.ThreadingHTTPServer):
     `fault(path)` may name what goes wrong with a read: a status, perhaps with headers and a body; an address to go on
     to; "drop", "short", "stall" or "no ranges". It also stands in for a proxy. `prefix` limits access to keys below it,
     and with `gzipped` the files are served as GCS serves objects that have `Content-Encoding: gzip`. `written` counts
-    the successful writes to each name.
+    the successful writes to each name. `listed_etag` formats the ETag that a listing shows.
     """
 
     request_queue_size = 512
@@ -52,7 +52,7 @@ class Web(http.server.ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.root, self.latency, self.failures, self.fault = Path(root), latency, failures, lambda path: None
         self.url, self.has_index_pages, self.query = f"http://127.0.0.1:{self.server_port}", True, None
-        self.prefix, self.is_writable, self.gzipped = "", True, False
+        self.prefix, self.is_writable, self.gzipped, self.listed_etag = "", True, False, "{}"
         if tls:
             self.socket, self.url = tls.wrap_socket(self.socket, server_side=True), self.url.replace("http", "https")
         self.gs_options = {"endpoint_url": self.url, "token": "anon"}
@@ -62,6 +62,9 @@ class Web(http.server.ThreadingHTTPServer):
 
     def delay(self):
         time.sleep(self.latency)
+
+    def delay_write(self):
+        pass
 
     def handle_error(self, request, client_address):
         pass  # Clients hang up on replies that they do not want.
@@ -177,7 +180,8 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         start, parts = int(asked.get("continuation-token", 0)), []
         for key, status in sorted(entries.items())[start : start + 5]:
             if status:
-                about = f"<Size>{status.st_size}</Size><ETag>{status.st_mtime_ns}</ETag>"
+                etag = self.server.listed_etag.format(status.st_mtime_ns)
+                about = f"<Size>{status.st_size}</Size><ETag>{etag}</ETag>"
                 about += "<LastModified>2021-01-01T00:00:00Z</LastModified>"
                 parts.append(f"<Contents><Key>{html.escape(key)}</Key>{about}</Contents>")
             else:
@@ -208,6 +212,8 @@ class _Handler(http.server.BaseHTTPRequestHandler):
 
     def do_PUT(self):
         headers, data = self.headers, self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        self.server.last_headers = headers
+        self.server.delay_write()
         if source := headers["x-amz-copy-source"] or headers["x-goog-copy-source"]:
             data = (self.server.root / key_in(f"/{urllib.parse.unquote(source)}")).read_bytes()
         version = "0" if headers["If-None-Match"] else headers.get("If-Match", "").strip('"') or None

@@ -23,6 +23,7 @@ Client = Bucket | Web
 _TIMEOUT_SECONDS = 20.0
 SCHEMES = clouds.OPTIONS | dict.fromkeys(("http", "https"), ("headers", "ca_certs"))
 """The options that each scheme takes, besides `timeout`."""
+_ALIASES = {"s3": ("s3a",), "gs": ("gcs",), "az": ("abfs",)}  # Other names in fsspec's configuration.
 _THROTTLED = (429, 503)
 
 # By process, since a fork must neither use nor close its parent's connections.
@@ -58,8 +59,9 @@ def checked(scheme: str, given: Mapping[str, Any]) -> dict[str, Any]:
             f"{scheme}:// does not take {', '.join(unknown)} in storage_options. Leave it out, and set what it did "
             f"in the environment (such as https_proxy), in the cloud's own settings, or with: {', '.join(known)}."
         )
-    configured = fsspec.config.conf.get({"gs": "gcs", "az": "abfs"}.get(scheme, scheme), {})
-    defaults = {name: value for name, value in configured.items() if name in known or name == "client_kwargs"}
+    tops = {name.partition(".")[0] for name in known}
+    sections = (fsspec.config.conf.get(protocol, {}) for protocol in (*_ALIASES.get(scheme, ()), scheme))
+    defaults = {name: value for section in sections for name, value in section.items() if name in tops}
     return {"timeout": _TIMEOUT_SECONDS} | defaults | options
 
 

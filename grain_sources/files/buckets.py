@@ -11,7 +11,7 @@ import shutil
 import sys
 import tempfile
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from typing import IO, Any, TypeVar
 
@@ -50,7 +50,7 @@ def _obstore(process: int) -> tuple[Any, Any]:
 
 
 class Bucket:
-    """Sends a read or a conditional write once, so that the caller sees throttling and counts the retries.
+    """Sends a read or a small conditional write once, so that the caller sees throttling and counts the retries.
 
     A listing or an upload takes many requests, and obstore retries each of them.
     """
@@ -62,25 +62,33 @@ class Bucket:
         self.is_signed = not self._settings.config.get("skip_signature")
         self._found_no_credentials = not (self.is_signed or options.get("anon") or options.get("token"))
         self._timeout = datetime.timedelta(seconds=options["timeout"])
-        self._once = self._store(0, read_timeout=self._timeout, timeout="1day")
+        self._patiently = {"read_timeout": self._timeout, "timeout": "1day"}
+        # GCS then sends an object that is stored gzipped as it is, with its length. Listings must not ask for that.
+        self._accepts_gzip = scheme == "gs"
+        self._reading = self._store(0, self._patiently, {"Accept-Encoding": "gzip"} if self._accepts_gzip else {})
 
-    def _store(self, retries: int, **timeouts: Any) -> Any:
+    def _store(self, retries: int, timeouts: dict[str, Any], headers: Mapping[str, str] = {}) -> Any:
         settings, backoff = self._settings, {"init_backoff": datetime.timedelta(seconds=0.02)}
+        options = settings.client_options | timeouts | {"allow_http": True, "connect_timeout": self._timeout}
         return getattr(self._stores, settings.store)(
             self._name,
             config=settings.config,
-            client_options=settings.client_options | timeouts | {"allow_http": True, "connect_timeout": self._timeout},
+            client_options=options | {"default_headers": {**options.get("default_headers", {}), **headers}},
             retry_config={"max_retries": retries, "backoff": backoff},
             credential_provider=settings.credentials,
         )
 
     @functools.cached_property
+    def _once(self) -> Any:
+        return self._store(0, self._patiently) if self._accepts_gzip else self._reading
+
+    @functools.cached_property
     def _listing(self) -> Any:
-        return self._store(4, read_timeout=self._timeout, timeout="1day")
+        return self._store(4, self._patiently)
 
     @functools.cached_property
     def _uploading(self) -> Any:
-        return self._store(4, timeout=30 * self._timeout)  # A read timeout would count the time spent sending.
+        return self._store(4, {"timeout": 30 * self._timeout})  # A read timeout would count the time spent sending.
 
     def _call(self, function: Callable[..., T], *arguments: Any, **options: Any) -> T:
         """Calls obstore, whose errors give the status and the server's reply only in their text."""
@@ -104,9 +112,9 @@ class Bucket:
         raise Failure(cause or ["no reply", *re.findall(r"\b(?:[A-Z][a-z]+){2,}\b", details)][-1])
 
     def get(self, address: Address, span: tuple[int, int] | None = None) -> Reply:
-        result = self._call(self._obstore.get, self._once, address.text, options={"range": span} if span else {})
+        result = self._call(self._obstore.get, self._reading, address.text, options={"range": span} if span else {})
         about, (start, stop) = result.meta, result.range
-        is_gzipped = self._settings.store == "GCSStore" and result.attributes.get("Content-Encoding") == "gzip"
+        is_gzipped = self._accepts_gzip and result.attributes.get("Content-Encoding") == "gzip"
         blocks = self._blocks(result, stop - start)
         return Reply(
             inflated(blocks) if is_gzipped else blocks, start, stop - start, about["size"], _version(about), is_gzipped
@@ -131,7 +139,10 @@ class Bucket:
             # Consoles mark a folder with an empty object called `folder/`, and obstore drops that slash.
             name = about["path"]
             if about["size"] or not (
-                len(name) < start or after["path"].startswith(f"{name}/") or (whole_tree and self._is_mark(name))
+                len(name) < start
+                or f"{name[start:]}/" in found
+                or after["path"].startswith(f"{name}/")
+                or (whole_tree and self._is_mark(name))
             ):
                 found[name[start:]] = Facts(about["size"], _version(about))
             elif len(name) >= start:
@@ -147,14 +158,18 @@ class Bucket:
                 raise
             return True
 
-    def peek(self, folder: Address, after: str = "") -> Iterable[str]:
+    def peek(self, folder: Address, after: str, count: int) -> Entries:
+        """Lists the first `count` objects below a folder that follow `after`."""
         offset = folder.text + after if after else None
-        objects: list[Any] = self._call(next, self._obstore.list(self._once, folder.text, offset=offset), [])
-        return [about["path"][len(folder.text) :] for about in objects]
+        chunks = self._obstore.list(self._once, folder.text, offset=offset, chunk_size=count)
+        objects: list[Any] = self._call(next, chunks, [])
+        return {about["path"][len(folder.text) :]: Facts(about["size"], _version(about)) for about in objects}
 
     def put(self, address: Address, content: IO[bytes], size: int, version: str | None) -> str:
         """Writes an object if it has `version`, where "" means that it is absent. Returns its new version."""
-        put, key = self._obstore.put, address.text
+        key, is_small = address.text, size <= BLOCK_BYTES
+        # For an hour, GCS would serve a public bucket's old lease or manifest.
+        put = functools.partial(self._obstore.put, attributes={"Cache-Control": "no-cache"} if is_small else None)
         if version is None:
             part = max(_PART_BYTES, -(-size // _MOST_PARTS))
             return _version(self._call(put, self._uploading, key, content, chunk_size=part, max_concurrency=4))
@@ -163,7 +178,7 @@ class Bucket:
             if _version(about := self._call(self._obstore.head, self._once, key)) != version:
                 raise Refusal(412)
             mode = {name: about[name] for name in ("e_tag", "version") if about[name]}
-        return _version(self._call(put, self._once, key, content.read(), mode=mode))
+        return _version(self._call(put, self._once if is_small else self._uploading, key, content.read(), mode=mode))
 
     def copy(self, address: Address, target: Address) -> None:
         self._call(self._obstore.copy, self._uploading, address.text, target.text)

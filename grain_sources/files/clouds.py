@@ -31,8 +31,9 @@ _AZURE_CONNECTION = {
 OPTIONS: dict[str, tuple[str, ...]] = {
     "s3": (
         *("key", "secret", "token", "username", "password", "anon", "profile"),
-        *("endpoint_url", "use_ssl", "requester_pays", "config_kwargs.s3.addressing_style"),
-        *(f"client_kwargs.{name}" for name in ("region_name", "endpoint_url", "verify", *_AWS_KEYS)),
+        *("endpoint_url", "region_name", "use_ssl", "requester_pays"),
+        *(f"client_kwargs.{name}" for name in ("region_name", "endpoint_url", "use_ssl", "verify", *_AWS_KEYS)),
+        *(f"config_kwargs.{name}" for name in ("region_name", "signature_version", "s3.addressing_style")),
         *(f"s3_additional_kwargs.{name}" for name in _S3_ENCRYPTION),
     ),
     "gs": ("token", "anon", "project", "access", "endpoint_url", "requester_pays"),
@@ -52,8 +53,11 @@ class Settings(NamedTuple):
     """Prepares for a new client, after this one's token or region was refused."""
 
 
-def _renewed(**credentials: Any) -> dict[str, Any]:
+def _renewed(**given: Any) -> dict[str, Any]:
     """obstore asks again five minutes before expiry. So this has it ask each minute, and the libraries renew."""
+    credentials = {name: value and value.strip() for name, value in given.items()}
+    if not all(value.isprintable() for value in credentials.values() if value):  # obstore would panic.
+        raise ValueError("a key or token has several lines. Give a key file by its path, or as a dict")
     return credentials | {"expires_at": datetime.datetime.now(datetime.UTC) + datetime.timedelta(minutes=6)}
 
 
@@ -62,9 +66,15 @@ def s3(bucket: str, options: Mapping[str, Any], learned: Mapping[str, Any]) -> S
     import botocore.exceptions
     import botocore.session
 
-    session, given = botocore.session.Session(profile=options.get("profile")), options.get("client_kwargs", {})
+    session = botocore.session.Session(profile=options.get("profile"))
+    given = {**options, **options.get("config_kwargs", {})}
+    given |= {name: value for name, value in options.get("client_kwargs", {}).items() if value is not None}
+    if given.get("signature_version") not in (None, "s3v4", "v4"):
+        raise ValueError("signature_version must be 's3v4'. Leave it out, and for unsigned requests pass anon=True.")
     keys = options.get("key") or options.get("username"), options.get("secret") or options.get("password")
     key, secret, token = map(given.get, _AWS_KEYS, (*keys, options.get("token")))
+    if key and not secret:
+        raise ValueError("storage_options has a key without its secret. Add secret.")
     if key:
         session.set_credentials(key, secret, token)
     credentials = None if options.get("anon") else session.get_credentials()
@@ -72,21 +82,23 @@ def s3(bucket: str, options: Mapping[str, Any], learned: Mapping[str, Any]) -> S
     client = session.create_client(
         "s3",
         learned.get("region") or given.get("region_name"),
-        use_ssl=options.get("use_ssl", True),
+        use_ssl=given.get("use_ssl", True),
         verify=given.get("verify"),
-        endpoint_url=given.get("endpoint_url") or options.get("endpoint_url"),
-        config=botocore.config.Config(
-            signature_version=botocore.UNSIGNED, s3=options.get("config_kwargs", {}).get("s3")
-        ),
+        endpoint_url=given.get("endpoint_url") or None,
+        config=botocore.config.Config(signature_version=botocore.UNSIGNED, s3=given.get("s3")),
     )
     endpoint, style = client.meta.endpoint_url.rstrip("/"), (client.meta.config.s3 or {}).get("addressing_style")
+    region = (client.meta.region_name or "aws-global").replace("aws-global", "us-east-1")
+    # The global host sends a new bucket's requests on with a 307, which loses their signature.
+    endpoint = endpoint.replace("://s3.amazonaws.com", f"://s3.{region}.amazonaws.com")
     suits_a_host_name = endpoint.endswith(".amazonaws.com") and re.fullmatch("[a-z0-9-]+", bucket)
     if is_hosted := style == "virtual" or bool(style != "path" and suits_a_host_name):
         endpoint = endpoint.replace("://", f"://{bucket}.")
-    config = {_S3_ENCRYPTION[name]: value for name, value in options.get("s3_additional_kwargs", {}).items()} | {
+    encryption = options.get("s3_additional_kwargs", {})
+    config = {own: encryption[name] for name, own in _S3_ENCRYPTION.items() if encryption.get(name)} | {
         "endpoint": endpoint,
         "aws_endpoint_url_s3": endpoint,  # The environment's value for this would otherwise win.
-        "region": (client.meta.region_name or "aws-global").replace("aws-global", "us-east-1"),
+        "region": region,
         "virtual_hosted_style_request": is_hosted,
         "request_payer": bool(options.get("requester_pays")),
         "skip_signature": credentials is None,
@@ -121,7 +133,7 @@ def gs(bucket: str, options: Mapping[str, Any], learned: Mapping[str, Any]) -> S
     config: dict[str, Any] = {"skip_signature": credentials is None}
     if endpoint := options.get("endpoint_url") or os.environ.get("STORAGE_EMULATOR_HOST"):
         config["base_url"] = (endpoint if "://" in endpoint else f"http://{endpoint}").rstrip("/")
-    headers = {"Accept-Encoding": "gzip"}  # An object that is stored gzipped then comes as it is, with its length.
+    headers = {}
     if payer := options.get("requester_pays"):
         if not (project := payer if isinstance(payer, str) else options.get("project") or project):
             raise ValueError("requester_pays needs a project to bill. Add project to storage_options.")

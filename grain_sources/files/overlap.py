@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
+from viewgrain.grain_sources.files.retries import until
+
 T = TypeVar("T")
 
 # The wait for a turn is bounded, since the waiting thread may hold a lock that the running ones need.
@@ -54,14 +56,15 @@ def _end_turn() -> None:
 
 def overlapped(function: Callable[[Any], T], items: Iterable[Any], threads: int = 16) -> Iterator[T]:
     """Maps an I/O-bound function over `items` in threads. Results come in order, and it runs only a little ahead."""
-    pool, items = ThreadPoolExecutor(threads, "viewgrain-remote"), iter(items)
+    pool, items, is_over = ThreadPoolExecutor(threads, "viewgrain-remote"), iter(items), threading.Event()
     pending: collections.deque[Future[T]] = collections.deque()
     try:
         while True:
             for item in itertools.islice(items, 2 * threads - len(pending)):
-                pending.append(pool.submit(contextvars.copy_context().run, function, item))
+                pending.append(pool.submit(contextvars.copy_context().run, until, is_over, function, item))
             if not pending:
                 return
             yield pending.popleft().result()
     finally:
+        is_over.set()  # Otherwise an error or Ctrl-C would wait for as long as the server throttles.
         pool.shutdown(cancel_futures=True)

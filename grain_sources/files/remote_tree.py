@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import xxhash
 
+from viewgrain.core.errors import DataError
 from viewgrain.core.limits import MAX_MEMBER_BYTES
 from viewgrain.grain_sources.files import index_cache
 from viewgrain.grain_sources.files.clients import Facts
@@ -68,7 +69,7 @@ class RemoteTree(Listing):
         # The first few reads come from layout detection, which needs no prefetching.
         for ahead in (position, *itertools.islice(alike, _FILES_AHEAD if len(fetching) > _FEW_READS else 0)):
             if ahead not in fetching:
-                fetching[ahead] = session.pool.submit(self._fetch, ahead, session)
+                fetching[ahead] = session.submit(self._fetch, ahead, session)
         wanted = fetching[position]
         while len(fetching) > 4 * _FILES_AHEAD:
             del fetching[next(iter(fetching))]
@@ -79,8 +80,23 @@ class RemoteTree(Listing):
         if size > MAX_MEMBER_BYTES:
             raise too_large(url, size)
         if size != _UNKNOWN:
-            return url.read_whole(size, lambda version: _digest(version) == self._index["versions"].item(position))
+            return self._as_listed(url, size, self._index["versions"].item(position))
         data = url.read_whole()
         if session:
             self._note(session, position, url.stamp)
+        return data
+
+    def _as_listed(self, url: Url, size: int, digest: int) -> bytes:
+        """Fetches an object, unless it has changed since it was listed.
+
+        Some gateways list other ETags than they send. Once a new listing shows that, only sizes are compared.
+        """
+        if "lists_other_versions" not in url.access.learned:
+            try:
+                return url.read_whole(size, lambda version: _digest(version) == digest)
+            except DataError:
+                if not (now := url.as_listed()) or (now.size, _digest(now.version)) != (size, digest):
+                    raise
+        data = url.read_whole(size)
+        url.access.learned["lists_other_versions"] = True
         return data

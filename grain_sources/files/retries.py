@@ -57,17 +57,40 @@ def raise_if_io_error(error: object) -> None:
             raise OSError(number, str(error)) from None
 
 
-_block: contextvars.ContextVar[tuple[list[None], threading.Event | None]] = contextvars.ContextVar("block")
+_tally: contextvars.ContextVar[list[None]] = contextvars.ContextVar("tally")
+_stops: contextvars.ContextVar[tuple[threading.Event, ...]] = contextvars.ContextVar("stops", default=())
 
 
 @contextlib.contextmanager
-def counted(stop: threading.Event | None = None) -> Iterator[Sized]:
-    """Yields an object whose length is the number of retries made so far in this block. They end once `stop` is set."""
-    token = _block.set((tally := list[None](), stop))
+def counted() -> Iterator[Sized]:
+    """Yields an object whose length is the number of retries made so far in this block."""
+    token = _tally.set(tally := list[None]())
     try:
         yield tally
     finally:
-        _block.reset(token)
+        _tally.reset(token)
+
+
+def until(stop: threading.Event | None, function: Callable[..., T], *arguments: Any) -> T:
+    """Returns `function(*arguments)`, whose retries end once `stop` is set, or that of an enclosing call."""
+    token = _stops.set((*_stops.get(), stop) if stop else _stops.get())
+    try:
+        return function(*arguments)
+    finally:
+        _stops.reset(token)
+
+
+def _is_stopped() -> bool:
+    return any(stop.is_set() for stop in _stops.get())
+
+
+def _sleep(seconds: float) -> None:
+    """Sleeps a second at a time, if the wait may be called off."""
+    while seconds > 1 and _stops.get() and not _is_stopped():
+        time.sleep(1)
+        seconds -= 1
+    if not _is_stopped():
+        time.sleep(seconds)
 
 
 def retrying(action: Callable[..., T], *arguments: Any) -> T:
@@ -83,14 +106,14 @@ def retrying(action: Callable[..., T], *arguments: Any) -> T:
         except (*PERMANENT_ERRORS, Unreachable):
             raise
         except OSError as error:
-            tries, (tally, stop) = tries + 1, _block.get(([], None))
+            tries += 1
             request = error if isinstance(error, RequestFailed) else None
             if request and (gate := request.gate):
                 refusals, served = 1 + refusals * (gate.served == served), gate.served
             else:
                 failures, gate = failures + 1, None
             is_hopeless = failures > len(_WAITS) or refusals > len(_WAITS) + _THROTTLED_WAITS * bool(_WAITS)
-            if is_hopeless or (stop and stop.is_set()):
+            if is_hopeless or _is_stopped():
                 if request:
                     cause = f"{tries} requests failed ({request.cause})"
                     raise Unreachable(f"{request.where}: {cause}. Check the connection and the server.") from None
@@ -101,6 +124,6 @@ def retrying(action: Callable[..., T], *arguments: Any) -> T:
         if gate and not gate.has_warned and (asked > _WAITS[-1] or tries > len(_WAITS)):
             gate.has_warned = True
             logging.getLogger("viewgrain").warning("%s. The server asks for fewer requests, so they wait.", request)
-        tally.append(None)
+        _tally.get([]).append(None)
         with gate.closed() if gate and asked else contextlib.nullcontext():
-            time.sleep(asked + waits[min(tries if gate else failures, len(waits)) - 1] * _jitter.uniform(0.5, 1.5))
+            _sleep(asked + waits[min(tries if gate else failures, len(waits)) - 1] * _jitter.uniform(0.5, 1.5))

@@ -6,8 +6,10 @@ import contextvars
 import functools
 import threading
 from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Self, TypeVar
+
+from viewgrain.grain_sources.files.retries import until
 
 T = TypeVar("T")
 
@@ -31,7 +33,11 @@ class Session:
         self.schemes: set[str] = set()
         self.found: dict[Any, Any] = {}
         self.per_thread = threading.local()
-        self.pool = ThreadPoolExecutor(32, "viewgrain-remote")
+        self._pool, self._is_over = ThreadPoolExecutor(32, "viewgrain-remote"), threading.Event()
+
+    def submit(self, function: Callable[..., T], *arguments: Any) -> Future[T]:
+        """Starts a read in another thread. It is given up when the session ends."""
+        return self._pool.submit(until, self._is_over, function, *arguments)
 
     def __enter__(self) -> Self:
         self._token = _session.set(self)
@@ -39,7 +45,8 @@ class Session:
 
     def __exit__(self, *error: object) -> None:
         _session.reset(self._token)
-        self.pool.shutdown(cancel_futures=True)
+        self._is_over.set()
+        self._pool.shutdown(cancel_futures=True)
 
 
 _session: contextvars.ContextVar[Session | None] = contextvars.ContextVar("session", default=None)

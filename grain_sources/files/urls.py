@@ -83,8 +83,8 @@ class Url(File):
                     seen[key] = self.attempt(self._probe)
                 except NotFound:
                     seen[key] = None
-                except BeyondTheEnd:
-                    seen[key] = Facts(0, "")
+                except BeyondTheEnd:  # It is empty, and so is the object that stands for a folder in Azure.
+                    seen[key] = Facts(0, "") if self.is_web or not self._has_children() else None
             self.known = seen[key]
         return self.known
 
@@ -123,17 +123,23 @@ class Url(File):
         try:
             return self._look_up() is not None
         except Denied:
-            (folder, _, name), listed = self.rpartition("/"), False
-            with contextlib.suppress(Denied):
-                listed = not self.is_web and name in self.at(folder)._peek(name[:-1].rstrip("."))
-            if listed:
+            if not self.is_web and self.as_listed():
                 raise
             return False
 
+    def as_listed(self) -> Facts | None:
+        """Returns what a new listing of its bucket shows of this object."""
+        folder, _, name = self.rpartition("/")
+        with contextlib.suppress(Denied):
+            return self.at(folder)._peek(name[:-1].rstrip("."), 50).get(name)
+        return None
+
     def is_folder(self) -> bool:
-        if "://" in self and not self.is_file():
-            with contextlib.suppress(NotFound, Denied):
-                return bool(self._peek())
+        return "://" in self and not self.is_file() and self._has_children()
+
+    def _has_children(self) -> bool:
+        with contextlib.suppress(NotFound, Denied):
+            return bool(self._peek())
         return False
 
     @property
@@ -238,9 +244,11 @@ class Url(File):
         entries: Entries = self.attempt(lambda client: client.entries(self.address("/"), whole_tree))
         return entries
 
-    def _peek(self, after: str = "") -> Iterable[str]:
-        """Returns some of the names below this folder, in one request. A bucket gives the first that follow `after`."""
-        return self._entries() if self.is_web else self.attempt(lambda client: client.peek(self.address("/"), after))
+    def _peek(self, after: str = "", count: int = 1) -> Entries:
+        """Returns some of the entries below this folder. A bucket gives the first `count` that follow `after`."""
+        if self.is_web:
+            return self._entries()
+        return self.attempt(lambda client: client.peek(self.address("/"), after, count))
 
     def children(self) -> list[str]:
         with contextlib.suppress(NotFound):

@@ -22,7 +22,7 @@ from viewgrain.core.errors import DataError
 from viewgrain.core.limits import ENDLESS
 from viewgrain.core.splits import catalog_of
 from viewgrain.grain_sources.files import overlap
-from viewgrain.grain_sources.files.retries import counted, retrying
+from viewgrain.grain_sources.files.retries import Unreachable, counted, retrying, until
 from viewgrain.grain_sources.records import row_groups
 from viewgrain.grain_sources.wrappers import InMemory
 from viewgrain.pipeline.loading import collate, pickling
@@ -40,6 +40,7 @@ from viewgrain.transforms.per_batch import BatchInfo, current_batch
 ROWS_AT_ONCE, _MOST_BUSY_ROWS = 64, 8
 # The limit on encoded data held by rows that have been through the steps but are not yet drawn.
 _MOST_HELD_BYTES = 2**24
+_MOST_FETCHED_ROWS = 2 * ROWS_AT_ONCE
 
 
 @dataclasses.dataclass
@@ -138,8 +139,8 @@ class Loader:
         builder = _BatchBuilder(self, start + offsets[offsets < len(self.dataset) - start], len(offsets), empty, stop)
         token = current_batch.set(BatchInfo(step, choice))
         try:
-            with counted(stop) as tally:
-                batch = builder.loaded.batch = builder.build(self._plain)
+            with counted() as tally:
+                batch = builder.loaded.batch = until(stop, builder.build, self._plain)
         except StopIteration as error:  # The caller would mistake it for the end of the data.
             raise RuntimeError(f"A transform raised StopIteration at step {step}.") from error
         finally:
@@ -184,8 +185,13 @@ class _BatchBuilder:
             records = part.record_numbers(positions)
             if isinstance(part.order, Order) and (catalog := catalog_of(part.records)) and catalog.is_remote:
                 part.order.fetch_ahead(part.records, positions, part.random_seed)
-            if part.takes_pictures and (self._loader.fetches_pictures or not self._loader.overlaps):
+            if part.takes_pictures and not self._loader.overlaps:
                 self._add_pictures(part, rows, positions, records)
+            elif part.takes_pictures and self._loader.fetches_pictures:
+                for start in range(0, len(rows), _MOST_FETCHED_ROWS):
+                    some = slice(start, start + _MOST_FETCHED_ROWS)
+                    read = _fetched_ahead(part, records[some].tolist(), self._raise_if_stopped)
+                    self._add_pictures(part, rows[some], positions[some], records[some], read)
             elif (columns := self._columns(part, positions, records)) is None:
                 self._add_rows(part, rows, positions, part.row, records.tolist())
             elif columns.steps_done < len(part.steps) or len(rows) < len(self.valid):
@@ -218,9 +224,10 @@ class _BatchBuilder:
             return False
         return True
 
-    def _add_pictures(self, stream: Stream, rows: Array, positions: Array, records: Array) -> None:
+    def _add_pictures(
+        self, stream: Stream, rows: Array, positions: Array, records: Array, read: Callable[[int], Any] | None = None
+    ) -> None:
         """Adds rows of pictures as columns, in chunks of about `_MOST_HELD_BYTES` of encoded data."""
-        read = _fetched_ahead(stream, records.tolist()) if self._loader.overlaps else None
         while len(rows):
             self._raise_if_stopped()
             count, columns = stream.pictures(positions, records, _MOST_HELD_BYTES, read)
@@ -327,12 +334,20 @@ def _row_threads(process: int) -> tuple[Pool, threading.Semaphore]:
     return Pool(ROWS_AT_ONCE), threading.Semaphore(turns)
 
 
-def _fetched_ahead(stream: Stream, records: list[int]) -> Callable[[int], Any]:
+def _fetched_ahead(stream: Stream, records: list[int], raise_if_stopped: Callable[[], None]) -> Callable[[int], Any]:
     """Fetches these records' pictures concurrently, and returns a function like `stream.read_record`."""
+    outages: list[Unreachable] = []
 
     def fetch(record: int) -> Any:
-        if name := picture_name(view := stream.read_record(record)):
-            view.fields[name].stored.data()
+        raise_if_stopped()
+        if outages:  # The rows that were waiting for a thread do not go through all the tries again.
+            raise outages[0]
+        try:
+            if name := picture_name(view := stream.read_record(record)):
+                view.fields[name].stored.data()
+        except Unreachable as error:
+            outages.append(error)
+            raise
         return view
 
     pool, _ = _row_threads(os.getpid())

@@ -163,6 +163,7 @@ def test_a_buckets_region_is_found_once_for_all_workers(web, root, refusal):
     ("bucket", "more", "endpoint"),
     [
         ("bucket", {}, "https://bucket.s3.eu-north-1.amazonaws.com"),
+        ("bucket", {"endpoint_url": "https://s3.amazonaws.com"}, "https://bucket.s3.eu-north-1.amazonaws.com"),
         ("with.dots", {}, "https://s3.eu-north-1.amazonaws.com"),
         ("bucket", {"endpoint_url": "http://minio.invalid/"}, "http://minio.invalid"),
         (

@@ -13,6 +13,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 import traceback
 
 import pytest
@@ -20,7 +21,7 @@ import requests
 
 import servers
 import viewgrain as vg
-from datasets import PNGS, class_folders, write_tar
+from datasets import PNGS, class_folders, write_files, write_tar
 from servers import SECRET, opened
 from support import assert_same, samples
 from viewgrain.grain_sources.files import clouds, paths
@@ -69,10 +70,43 @@ def test_s3fs_options_keep_their_meaning(read):
         ({}, None),  # No credentials are found.
         ({"username": "first", "password": "secret", "token": "token"}, "first"),
         ({"client_kwargs": {"aws_access_key_id": "second", "aws_secret_access_key": "secret"}}, "second"),
+        ({"key": "third\n", "secret": "secret\n", "config_kwargs": {"signature_version": "s3v4"}}, "third"),
     ]:
         headers = read("s3", **options)
         assert f"Credential={key}/" in headers["Authorization"] if key else "Authorization" not in headers
         assert headers["X-Amz-Security-Token"] == options.get("token")
+
+
+def test_a_region_may_be_given_at_any_level():
+    """No request is made. With no region, the host is still a regional one, which never replies 307."""
+    region = {"region_name": "eu-west-3"}
+    for options in (region, {"client_kwargs": region}, {"config_kwargs": region}, {}):
+        endpoint = clouds.s3("bucket", {"anon": True} | options, {}).config["endpoint"]
+        assert endpoint == f"https://bucket.s3.{'eu-west-3' if options else 'us-east-1'}.amazonaws.com"
+
+
+def test_fsspecs_configuration_gives_defaults(read, monkeypatch):
+    import fsspec.config
+
+    encrypted = {"s3_additional_kwargs": {"ServerSideEncryption": "AES256", "ACL": "private"}}
+    monkeypatch.setattr(fsspec.config, "conf", {"gs": {"token": "configured"}, "s3": encrypted})
+    assert read("gs")["Authorization"] == "Bearer configured"
+    options = paths.given("s3://bucket").access.options | {"anon": True}
+    assert clouds.s3("bucket", options, {}).config["aws_server_side_encryption"] == "AES256"
+
+
+@pytest.mark.parametrize(
+    ("scheme", "options", "cause"),
+    [
+        ("gs", {"token": json.dumps(USER, indent=1)}, "several lines"),
+        ("s3", {"key": SECRET}, "without its secret"),
+        ("s3", {"anon": True, "config_kwargs": {"signature_version": "s3"}}, "must be 's3v4'"),
+    ],
+)
+def test_unusable_credentials_are_explained(read, scheme, options, cause):
+    with pytest.raises((OSError, ValueError), match=cause) as caught:
+        read(scheme, **options)
+    assert SECRET not in "".join(traceback.format_exception(caught.value))
 
 
 def test_an_aws_profile_gives_keys_region_and_endpoint(read, web, tmp_path, monkeypatch):
@@ -192,6 +226,68 @@ def test_the_marks_of_folders_are_no_files(s3_server, tmp_path):
 
 
 @pytest.mark.slow
+def test_an_empty_object_that_has_a_folders_name_stands_for_it(s3_server):
+    """So it is in Azure's hierarchical accounts, and in what blobfuse writes."""
+    options, client = s3_server
+    files = {"a/1.png": PNGS[0], "a-b.png": PNGS[1], "blank": b""}
+    for name, data in {"marked": b"", "marked/a": b"", **{f"marked/{n}": d for n, d in files.items()}}.items():
+        client.call_s3("put_object", Bucket="bucket", Key=name, Body=data)
+    with Session(options):
+        folder = paths.given("s3://bucket/marked")
+        assert (folder.is_folder(), folder.child("blank").is_file()) == (True, True)
+        assert list(folder.listing().names) == sorted(files)
+
+
+@pytest.mark.parametrize("scheme", ["gs", "s3"])
+def test_names_keep_their_special_characters(web, root, scheme):
+    names = ["a b", "a+b", "a%20b", "a%2Fb", "100%", "a#b", "a?b", "a&b=c", "é日"]
+    write_files(root / "d %41+", {name: name.encode() for name in names})
+    with Session(web.gs_options if scheme == "gs" else servers.s3_options(web.url)):
+        listing = paths.given(f"{scheme}://bucket/d %41+").listing()
+        assert [listing.read_at(place).decode() for place in range(len(names))] == sorted(names)
+
+
+def test_a_listing_whose_etags_are_not_those_of_the_objects(web, root):
+    write_files(root / "data", FILES)
+    web.listed_etag, listings = "listed-{}", []
+    source = opened(web, "s3", "data")
+    web.fault = lambda path: listings.append(path) if path.rstrip("/") == "/bucket" else None
+    assert_same(samples(source), EXPECTED)
+    assert len(listings) <= 1
+    (root / "data" / min(FILES)).write_bytes(FILES[min(FILES)] + b"1")
+    with pytest.raises(vg.DataError, match="changed"):
+        samples(source)
+
+
+def test_one_page_shows_that_a_folder_exists(web, root):
+    write_files(root / "data", FILES)
+    asked = []
+    web.fault = asked.append
+    with Session(web.gs_options):
+        assert paths.given("gs://bucket/data").is_folder()
+    assert asked == ["/bucket/data", "/bucket"]
+
+
+def test_only_reads_from_gcs_accept_gzip(web, root):
+    """obstore could not read a compressed listing."""
+    write_files(root / "data", FILES)
+    accepted = set()
+    web.fault = lambda path: accepted.add((path == "/bucket", web.last_headers["Accept-Encoding"]))
+    assert_same(samples(opened(web, "gs", "data")), EXPECTED)
+    assert accepted == {(False, "gzip"), (True, None)}
+
+
+def test_a_conditional_upload_may_outlast_the_timeout_and_a_lease_is_not_cached(web):
+    with Session(web.gs_options):
+        paths.given("gs://bucket/lease").write(io.BytesIO(b"mine"), only_new=True)
+    assert web.last_headers["Cache-Control"] == "no-cache"
+    web.delay_write = lambda: time.sleep(0.5)
+    with Session(web.gs_options | {"timeout": 0.3}):
+        paths.given("gs://bucket/shard").write(io.BytesIO(bytes(2**21)), only_new=True)
+    assert (web.written["shard"], web.last_headers["x-goog-if-generation-match"]) == (1, "0")
+
+
+@pytest.mark.slow
 def test_a_pattern_over_buckets_reads_each(s3_server):
     options, client = s3_server
     for number in range(2):
@@ -253,7 +349,9 @@ def azurite(tmp_path_factory):
         text=True,
     ) as process:
         try:
-            endpoint = next(line.split()[-1] for line in process.stdout if "listens on" in line) + "/account"
+            if not (address := next((line.split()[-1] for line in process.stdout if "listens on" in line), None)):
+                pytest.skip("azurite-blob does not start, perhaps because Node.js is too old")
+            endpoint = f"{address}/account"
             now = datetime.datetime.now(datetime.UTC).strftime("%a, %d %b %Y %H:%M:%S GMT")
             headers = {"x-ms-date": now, "x-ms-version": "2023-11-03"}
             signed = "PUT" + "\n" * 12 + "".join(f"{name}:{value}\n" for name, value in headers.items())

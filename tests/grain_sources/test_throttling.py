@@ -8,11 +8,12 @@ import grain
 import pytest
 
 import viewgrain as vg
-from datasets import class_folders, write_tar
+from datasets import PNGS, class_folders, write_tar
 from servers import opened
 from support import assert_same, samples, take
-from viewgrain.grain_sources.files import retries, throttle
+from viewgrain.grain_sources.files import overlap, retries, throttle
 from viewgrain.grain_sources.files.retries import _WAITS as REAL_WAITS
+from viewgrain.grain_sources.files.session import Session
 from viewgrain.pipeline.loading import loader, parallel
 
 pytestmark = pytest.mark.usefixtures("offline", "cache")
@@ -98,6 +99,40 @@ def test_closing_an_iterator_does_not_wait_out_the_throttling(web):
     (closing := threading.Thread(target=iterator.close, daemon=True)).start()
     closing.join(30)
     assert not closing.is_alive()
+
+
+@pytest.mark.parametrize("in_session", [False, True])
+def test_an_error_or_ctrl_c_does_not_wait_for_reads_that_were_started_ahead(web, in_session):
+    image, refused = opened(web, "http", "data.tar")[0]["image"], threading.Event()
+    web.fault = lambda path: refused.set() or (429, {"Retry-After": "300"})
+
+    def leave():
+        if in_session:
+            with Session(None) as session:
+                session.submit(image.stored.data)
+                refused.wait()
+        else:
+            next(overlap.overlapped(lambda call: call(), [refused.wait, image.stored.data]))
+
+    (leaving := threading.Thread(target=leave, daemon=True)).start()
+    leaving.join(30)
+    assert not leaving.is_alive()
+
+
+@pytest.mark.slow
+def test_a_large_batch_is_fetched_in_parts_and_an_outage_ends_it(web, root, monkeypatch):
+    write_tar(root / "many.tar", {f"{number % 2}/{number}.png": PNGS[0] for number in range(400)})
+    ds = vg.recipes.classification(opened(web, "http", "many.tar"), size=8)
+    iterator, fetched, held = iter(vg.batches(ds, 400, workers=0, threads=1)), loader._fetched_ahead, []
+    monkeypatch.setattr(loader, "_fetched_ahead", lambda *given: held.append(len(given[1])) or fetched(*given))
+    assert len(next(iterator)["image"]) == 400
+    iterator.close()
+    assert held[:4] == [128, 128, 128, 16]
+    asked = []
+    web.fault = lambda path: asked.append(path) or 500
+    with pytest.raises(OSError, match="7 requests failed"):
+        fetched(ds, list(range(400)), lambda: None)(0)
+    assert len(asked) <= 7 * 64
 
 
 class Crowd:
