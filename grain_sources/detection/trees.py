@@ -71,7 +71,7 @@ class Trees:
             self._pass_over(store, copy, "a second copy of the dataset")
             return self.read(unwrapped(request, copy), outer)
         matches = request.matches(store)
-        if request.root is None and (splits := self._splits(store, matches, outer)):
+        if request.root != "" and (splits := self._splits(store, matches, outer)):
             return self._read_splits(store, splits)
         if request.root is None and not matches and (request.asked is None or request.asked.is_for_any_tree):
             if inner := self._picture_folder(store):
