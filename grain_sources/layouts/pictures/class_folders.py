@@ -20,6 +20,7 @@ from viewgrain.grain_sources.files.names import is_picture
 from viewgrain.grain_sources.layouts.layout import Evidence, Layout
 from viewgrain.grain_sources.layouts.pictures import folders
 from viewgrain.grain_sources.layouts.pictures.pictures import PictureFiles, picture_members
+from viewgrain.grain_sources.layouts.splits import is_split_folder
 from viewgrain.grain_sources.source import Source
 from viewgrain.grain_sources.stores.store import Store
 from viewgrain.grain_sources.stores.union import UnionStore
@@ -92,7 +93,11 @@ def _doubts(store: Store, classes: Sequence[str]) -> tuple[list[str], list[str]]
             )
             break
     if inner := next((name for names in pictures.values() for name in names.values() if name.count("/") > 1), None):
-        notes.append(f"Folders inside a class, such as {inner.rpartition('/')[0]!r}, give no labels.")
+        # With classes inside splits inside them, the top folders are more likely several datasets.
+        is_nested = inner.count("/") > 2 and is_split_folder(inner.split("/")[1])
+        (doubts if is_nested else notes).append(
+            f"Folders inside a class, such as {inner.rpartition('/')[0]!r}, give no labels. root= opens one folder."
+        )
     if deep := next((name for name in firsts if _has_over_8_bits(store, name)), None):
         doubts.append(f"{deep!r} has 16 bits or more, as depth does. As a picture it keeps only the high 8.")
     return doubts, notes

@@ -192,7 +192,10 @@ def _best(partners: Sequence[File], pools: Iterable[Sequence[File]]) -> tuple[Ki
         kinds, rivals = _matched(partners, pictures, way)
         largest = max(map(len, kinds.values()), default=0)
         count = sum(sum(map(len, each.values())) for each in kinds.values())
-        tried.append(((largest, count), kinds, rivals))
+        is_close = any(len(each) == largest and not kind.other_words for kind, each in kinds.items())
+        tried.append(((largest, count, is_close), kinds, rivals))
+        if not is_close and 2 * largest <= len(pictures):  # `r_5_depth_1` may have met `r_5_normal_1`, and not `r_5`.
+            continue
         # The two ways for objects are both tried: `gt2/7_2.png` is no object of `2.png`.
         if way is not WAYS[-2] and largest > 1 and count > (0.5 if largest == len(pictures) else 0.9) * len(partners):
             break

@@ -327,3 +327,18 @@ def test_one_wide_mask_among_many_decides_the_form_and_only_when_a_mask_is_read(
     assert render(pickle.loads(pickle.dumps(vg.open(tmp_path / "data")))[0])["mask"].dtype == np.uint16
     assert len(vg.open(write_files(tmp_path / "other", tree("images/{i}.png", "masks/{i}.png")))) == 4
     assert len(surveys) == 1
+
+
+def test_depth_goes_with_the_photo_and_not_with_another_map_of_the_same_frame_number(tmp_path):
+    files = {f"r_{i}{end}.png": encode(texture(12, 20, i)) for i in range(4) for end in ("", "_normal_0001")}
+    files |= {f"r_{i}_depth_0001.png": encode(np.full((12, 20), 1000 + i, np.uint16)) for i in range(4)}
+    source = vg.open(write_files(tmp_path, files))
+    assert [source.name(i) for i in range(len(source))] == [f"r_{i}.png" for i in range(4)]
+    assert [vg.transforms.Render().map(view)["depth"].max() for view in source] == [1000, 1001, 1002, 1003]
+
+
+def test_datasets_side_by_side_are_not_classes_without_a_word(tmp_path, caplog):
+    places = [f"{top}/{split}/{kind}" for top in ("large", "small") for split in ("Training", "Test") for kind in "ab"]
+    vg.open(write_files(tmp_path, {f"{place}/p{i}.png": encode(texture(12, 20, i)) for i, place in enumerate(places)}))
+    assert "'large/Test/a', give no labels. root= opens one folder" in caplog.text
+    assert vg.open(tmp_path, root="small").class_names == ("a", "b")
