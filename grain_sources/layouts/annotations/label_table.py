@@ -10,8 +10,6 @@ from viewgrain.grain_sources.files.names import is_picture
 from viewgrain.grain_sources.layouts.annotations import cells
 from viewgrain.grain_sources.layouts.annotations.cells import Label
 from viewgrain.grain_sources.layouts.annotations.listing import KEY, LABEL_TITLES, Listing, plain, titled_key
-from viewgrain.grain_sources.layouts.annotations.listing import SPLIT_TITLES as SPLIT_TITLES
-from viewgrain.grain_sources.layouts.annotations.listing import are_splits as are_splits
 from viewgrain.grain_sources.layouts.annotations.table import NUMBER
 
 METADATA = ("metadata.jsonl", "metadata.csv")

@@ -38,9 +38,7 @@ _WORD_AS_A_CELL = re.compile(rf"(?i)(?<![\w/\\])(is_?)?({_WORD})(set)?\d*(?![\w/
 _MOST_LISTS = 16
 
 
-def read(
-    store: Store, source: Source, taken: Callable[[], Array] = lambda: np.arange(0)
-) -> tuple[dict[str, list[range]], list[int]]:
+def read(store: Store, source: Source, taken: Callable[[], Array]) -> tuple[dict[str, list[range]], list[int]]:
     """Returns a source's splits if lists change them, and the positions of the files that say nothing else.
 
     `taken` returns the positions in `store.top` of the files that the source's layout has read.
@@ -95,8 +93,9 @@ def _build(store: Store, source: Source, files: Sequence[str]) -> dict[str, Arra
     lists = [_through_keys(store, each, listed) for each in map(listed, files)]
     lists = [each for each in lists if (each.stated or each.split) and each.finds_any]
     splits = merged(known, splits_in(lists))
-    if are_folds(lists) or not _is_a_division(splits, known, len(numbers)):
-        lists = [each for each in lists if is_plain(each.file)]  # A name such as `test_failures.txt` is no split's.
+    if (are_rivals := are_folds(lists)) or not _is_a_division(splits, known, len(numbers)):
+        # A name such as `test_failures.txt` is no split's. A column may hold out any share of a training folder.
+        lists = [each for each in lists if is_plain(each.file) or (each.stated and known and not are_rivals)]
         splits = merged(known, splits_in(lists))
     if error := next((x.table.damage for x in lists if x.table.damage), None):
         raise error
@@ -159,7 +158,7 @@ def splits_in(listings: Sequence[Listing]) -> Splits:
     return dict(splits)
 
 
-def merged(known: Splits, listed: Splits) -> Splits:
+def merged(known: Splits, listed: Splits) -> dict[str, set[int]]:
     """Adds `listed` splits to `known` ones. They can hold out a training picture, but never move a held-out one."""
     splits, spellings = dict(known), {meaning(name): name for name in known}
     for name, pictures in listed.items():

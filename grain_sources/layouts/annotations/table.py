@@ -120,7 +120,9 @@ def _take_header(
     """Removes the rows above the data. Returns the number of the last one, and its cells if they are titles."""
     lines = list(itertools.islice(rows, _SAMPLE))
     top = [rows[line] for line in lines]
-    is_named = (any(is_name(x) for x in cells if not (NUMBER.fullmatch(x) or is_title(x))) for cells in top)
+    # Looking a bare word up indexes all the pictures' stems, which a usual header is not worth.
+    words = (cells if not is_title(cells[0]) else [x for x in cells if "." in x] for cells in top)
+    is_named = (any(is_name(cell) for cell in cells if not NUMBER.fullmatch(cell)) for cells in words)
     above = top[: next(itertools.compress(itertools.count(), is_named), None)]
     counts = [0 if NUMBER.fullmatch(cells[0]) else sum(map(is_title, cells)) for cells in above]
     if any(counts):  # A note such as `Image labels` may be above the header.

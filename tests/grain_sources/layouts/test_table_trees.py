@@ -152,6 +152,11 @@ TREES = {
         | {"train/info.csv": table("file,split", "{},{}", PETS, ("val", "train", "train", "train"))},
         {"train": ["cat", "dog", "dog"], "val": ["cat"], "test": ["cat", "cat", "dog", "dog"]},
     ),
+    "a column that holds out most of train/": (
+        {f"{split}/{name}": data for name, data in PETS.items() for split in ("train", "test")}
+        | {"train/info.csv": table("file,split", "{},{}", PETS, ("val", "val", "val", "train"))},
+        {"train": ["dog"], "val": ["cat", "cat", "dog"], "test": ["cat", "cat", "dog", "dog"]},
+    ),
     "a split of one class": (
         pictures("train/a{}.png", "val/b{}.png")
         | {"train.csv": table("id,label", "a{i},{}", "abab"), "val.csv": table("id,label", "b{i},b")},
