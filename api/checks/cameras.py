@@ -27,6 +27,7 @@ _CLEARLY = 2
 # Fewer pairs than this prove a mistake only if a whole convention fits this many times better, and the colours agree.
 _FEWEST_PAIRS, _BEYOND_DOUBT, _LEAST_CORRELATION = 3, 4, 0.6
 _USUAL_AXES = {"opencv": "OpenCV", "opengl": "OpenGL"}
+_POSES = "the poses"
 # A sensor's views disagree by a few times its noise, since its timing and calibration are also a little off.
 _NOISE_TOLERANCE, _MOST_TOLERANCE = 12, 0.05
 _ROUNDING = 0.001  # Noise up to this comes from storing half floats or millimetres, not from a sensor.
@@ -60,11 +61,16 @@ class _Method(NamedTuple):
     tolerance: float
     noise: float
     """Errors below this are all equally good."""
+    gross: float
+    """An error is wrong without an explanation from this many times the tolerance."""
     show: Callable[[float], str]
 
 
-_BY_DEPTH = _Method("depth reprojection", 0.02, 0.0002, lambda error: f"{error:.2%} of the depth")
-_BY_FEATURES = _Method("feature matches against epipolar lines", 2.0, 0.25, lambda error: f"{error:.2f} pixels")
+_BY_DEPTH = _Method("depth reprojection", 0.02, 0.0002, _CLEARLY, lambda error: f"{error:.2%} of the depth")
+# A hand-held sensor's own poses are several pixels off, and without depth nothing shows that it is a sensor.
+_BY_FEATURES = _Method(
+    "feature matches against epipolar lines", 2.0, 0.25, _BEYOND_DOUBT, lambda error: f"{error:.2f} pixels"
+)
 
 
 class _Pair:
@@ -130,7 +136,7 @@ class _DepthPair(_Pair):
         if (error := self.error(_Guess())) < np.inf:
             return error > tolerance
         matched = overlaps.matches(*self.shots)
-        limit = _BEYOND_DOUBT * _BY_FEATURES.tolerance
+        limit = _BY_FEATURES.gross * _BY_FEATURES.tolerance
         return matched is not None and _FeaturePair(*self.shots, self._source, matched).contradicts(limit)
 
     def confirms(self, guess: _Guess) -> bool:
@@ -212,8 +218,8 @@ class _Verdict(NamedTuple):
     error: float
     remedy: _Guess | None = None
     remedy_error: float = np.inf
-    tests_the_unit: bool = True
-    """False if depth a thousand times as large would fit as well."""
+    untested: Sequence[str] = ()
+    """What would fit as well if it were far off."""
 
 
 def _median_error(pairs: Sequence[_Pair], guess: _Guess) -> float:
@@ -279,6 +285,18 @@ def _is_belied(pairs: Sequence[_Pair], guesses: Sequence[_Guess]) -> bool:
     return any(all(pair.error(guess) < np.inf and pair.confirms(guess) for pair in pairs) for guess in guesses)
 
 
+def _untested(method: _Method, pairs: Sequence[_Pair], source: Source) -> list[str]:
+    """Returns what the pairs say nothing about, since they fit about as well with a gross mistake in it."""
+    other_axes = (_Guess(axes=axes) for axes in _USUAL_AXES if axes != source.catalog.poses_as[1])
+    mistakes = {
+        _POSES: [_Guess(invert=True), *other_axes],
+        "the focal length": [_Guess(focal=0.5), _Guess(focal=2)],
+        "the unit of depth": [_Guess(depth_scale=1e3)] if method.name == _BY_DEPTH.name else [],
+    }
+    limit = min(method.tolerance, _CLEARLY * max(_median_error(pairs, _Guess()), method.noise))
+    return [what for what, guesses in mistakes.items() if any(_median_error(pairs, each) <= limit for each in guesses)]
+
+
 def _judge(source: Source, records: Sequence[tuple[int, int]]) -> _Verdict | None:
     method, pairs = _evidence(source, records)
     if not pairs:
@@ -292,12 +310,10 @@ def _judge(source: Source, records: Sequence[tuple[int, int]]) -> _Verdict | Non
     fit = [pair for pair in pairs if pair.error(_Guess()) <= method.tolerance]
     misfit = [pair for pair in pairs if pair.contradicts(method.tolerance)]
     verdict = _Verdict("cannot tell", method, len(fit + misfit), _median_error(fit + misfit, _Guess()))
-    least = min((max(_median_error(pairs, guess), method.noise) for guess in rivals), default=np.inf)
-    if len(fit) > len(misfit) and verdict.error <= _BEYOND_DOUBT * least and not _is_belied(fit, fitting):
-        is_blind = method.name == _BY_DEPTH.name and _median_error(fit, _Guess(depth_scale=1e3)) <= method.tolerance
-        return verdict._replace(word="good", tests_the_unit=not is_blind)
-    # A hand-held sensor's own poses can be a little over the limit.
-    is_wrong = len(misfit) > len(fit) and _are_enough(misfit) and verdict.error > _CLEARLY * method.tolerance
+    if len(fit) > len(misfit) and not rivals and not _is_belied(fit, fitting):
+        untested = _untested(method, fit, source)
+        return verdict if _POSES in untested else verdict._replace(word="good", untested=untested)
+    is_wrong = len(misfit) > len(fit) and _are_enough(misfit) and verdict.error > method.gross * method.tolerance
     return verdict._replace(word="wrong") if is_wrong else verdict
 
 
@@ -334,8 +350,8 @@ def _explain(subject: str, verdict: _Verdict, source: Source) -> None:
     print(f"{subject}: {verdict.word}; {measured if verdict.pairs else 'no two views show the same points'}.")
     if verdict.word == "cannot tell":
         print("That is too little evidence either way. It takes more views that overlap.")
-    elif not verdict.tests_the_unit:
-        print("The views are too close together to test the unit of depth.")
+    elif verdict.untested:
+        print(f"These views do not test {' or '.join(verdict.untested)}.")
     elif verdict.remedy and verdict.remedy.focal != 1:
         factor = f"{verdict.remedy.focal:.3g} times the focal length"
         print(f"It fits, with {shown(verdict.remedy_error)}, at {factor}. Correct the files.")

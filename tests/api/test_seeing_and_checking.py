@@ -208,6 +208,12 @@ def test_one_pair_names_a_convention_and_never_a_focal_length(capsys):
     assert (passed, "-o poses=camera_from_world" in said) == (False, True)
 
 
+def test_views_that_would_fit_any_convention_are_not_called_good(capsys):
+    passed, said = checked(capsys, rooms.film(), [2, 2])
+    assert (passed, "cannot tell" in said) == (True, True), said
+    assert "good" in checked(capsys, rooms.film(), [0, 3])[1]
+
+
 @pytest.mark.parametrize("views", [[0, 4], [0, 2, 5], [1, 3, 5, 7]])
 def test_views_that_look_apart_are_not_called_wrong(capsys, views):
     passed, said = checked(capsys, rooms.film(120.0, 120.0, 80.0, 60.0, (120, 160), 8, 45.0), views)

@@ -128,7 +128,7 @@ def test_tum():
 @pytest.mark.slow
 def test_a_sensor_within_its_tolerance_is_not_corrected(capsys):
     assert all(cameras.report(vg.open(real("tum_rgbd"), view_step=step)) for step in (1, 2, 3))
-    assert "too close together to test the unit" in capsys.readouterr().out
+    assert "do not test the unit of depth" in capsys.readouterr().out
     assert not cameras.report(vg.open(real("seven_scenes"), depth_scale=5))
     assert "-o depth_scale=1.0" in capsys.readouterr().out
 
