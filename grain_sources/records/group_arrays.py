@@ -8,6 +8,7 @@ A large square matrix, there or in a `.npy` file, is read in parts.
 
 from __future__ import annotations
 
+import functools
 import io
 import re
 from collections.abc import Callable, Iterable
@@ -20,6 +21,7 @@ from viewgrain.core.arrays import Array
 from viewgrain.core.serialising import serialise
 from viewgrain.core.view import View
 from viewgrain.grain_sources.files.file import File, truncated
+from viewgrain.grain_sources.files.scattered import Pieces, pieces_of
 from viewgrain.grain_sources.files.window import Window
 from viewgrain.grain_sources.records import encoding, npy_rows
 
@@ -38,24 +40,26 @@ class Matrix:
     values: Window
     dtype: np.dtype[Any]
     shape: tuple[int, int]
-    origin: File
     whole: Callable[[], Array]
     ndim = 2
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> Array:
         return np.asarray(self.whole(), dtype)
 
+    @functools.cached_property
+    def _pieces(self) -> Pieces:
+        return pieces_of(self.values)
+
     def __getitem__(self, index: tuple[Any, Any]) -> Any:
         (rows, columns), size, side = index, self.dtype.itemsize, self.shape[1]
         if np.ndim(rows) == 0:
-            return np.frombuffer(self.values.read(int(rows) * side * size, side * size), self.dtype)[columns]
+            return np.frombuffer(self._pieces([int(rows) * side * size], side * size), self.dtype)[columns]
         offsets = (rows.astype(np.int64) * side + columns) * size
-        cells = self.origin.overlapped(lambda offset: self.values.read(offset, size), offsets.tolist())
-        return np.frombuffer(b"".join(cells), self.dtype)
+        return np.frombuffer(self._pieces(offsets.tolist(), size), self.dtype)
 
 
-def of_npy(file: Window, origin: File) -> Array | Matrix:
-    """Returns the array in a `.npy` file, on the storage of `origin`."""
+def of_npy(file: Window) -> Array | Matrix:
+    """Returns the array in a `.npy` file."""
 
     def whole() -> Array:
         return npy_rows.npy(file.read(0, file.size), file.where)
@@ -66,7 +70,7 @@ def of_npy(file: Window, origin: File) -> Array | Matrix:
     if header.is_fortran or header.dtype.kind not in "biuf" or header.shape != header.shape[:1] * 2:
         return whole()
     values = Window(file.holder, file.start + header.start, header.size, file.where)
-    return Matrix(values, header.dtype, (header.shape[0], header.shape[1]), origin, whole)
+    return Matrix(values, header.dtype, (header.shape[0], header.shape[1]), whole)
 
 
 def write(file: IO[bytes], arrays: Iterable[Array | None]) -> None:
@@ -97,5 +101,5 @@ def read(file: File, group: int) -> Array | Matrix | None:
         dtype, side = np.dtype(found[1].decode()), int.from_bytes(found[2])
         size = side * side * dtype.itemsize
         if found.end() + size == stop - start and head.startswith(serialise(str(group)), 9):
-            return Matrix(Window(file, stop - size, size, file), dtype, (side, side), file, whole)
+            return Matrix(Window(file, stop - size, size, file), dtype, (side, side), whole)
     return whole()

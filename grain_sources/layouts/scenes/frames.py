@@ -185,7 +185,7 @@ class Scenes(Source):
         if kind in self._decoders:
             return _decoded(self._store, member, self._decoders[kind])
         if kind == "covisibility" and (window := self._store.window(member)):
-            return group_arrays.of_npy(window, self._store.origin)
+            return group_arrays.of_npy(window)
         return values.npy(self._store.read_at(member), self._where(member))
 
     def _raster(self, kind: type[Raster], member: int, **options: Any) -> Raster:
