@@ -3,29 +3,52 @@
 from __future__ import annotations
 
 import re
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 from viewgrain.core.errors import DataError
 from viewgrain.grain_sources.layouts.layout import Evidence, Fit, Layout
+from viewgrain.grain_sources.layouts.pictures import pairs
 from viewgrain.grain_sources.layouts.scenes.signs import CameraFiles, sniffed
 from viewgrain.grain_sources.stores.store import Store
 
+
+class _Part(NamedTuple):
+    """A file that shows a layout. Paths start from the first group of `pattern`, and may use its other groups."""
+
+    layout: str
+    pattern: str
+    needs: str
+    """The files and folders that belong with it."""
+    content: bytes = b""
+    """What its start must hold."""
+    beside: str = ""
+    """If other datasets have such a file too, the files and folders of which one must be there."""
+
+
 _MATRIX = rb"\A\W*(\S+\s+){12}(-?0[.0e+]*\s+){3}1"
-# A file that only this layout has, what its start must hold, and the files and folders that belong in group 1.
 _PARTS = (
-    ("colmap", r"((?:.*/)?sparse/(?:\d+/)?)(?:cameras|images)\.(bin|txt)", b"", r"cameras.\2 images.\2"),
-    ("colmap", r"(.*/)?points3D\.(bin|txt)", b"", r"cameras.\2 images.\2"),
-    ("co3d", r"(.*/)?sequence_annotations\.jgz", b"", "frame_annotations.jgz"),
-    ("gobjaverse", r"((?:.*/)?(\d{5})/)\2_nd\.exr", b"", r"\2.json"),
-    ("idr", r"(.*/)?cameras(?:_sphere)?\.npz", b"world_mat", "image/"),
-    ("mvsnet", r"(.*/)?[^/]+/\d{8}_cam\.txt", b"extrinsic", "cams/ images/"),
-    ("mvsnet", r"(.*/)?Rectified/scan\w+/rect_\w+\.png", b"", "Cameras/"),
-    ("replica", r"(.*/)?traj(?:_w_c)?\.txt", _MATRIX, "traj.txt results/"),
-    ("replica", r"(.*/)?results/depth\d{6}\.png", b"", "traj.txt"),
-    ("scannet", r"(.*/)?poses?/[^/]+\.txt", _MATRIX, "color/ intrinsic/intrinsic_color.txt"),
-    ("seven_scenes", r"(.*/)?(frame-\d{6})\.(?:pose\.txt|depth\.png)", b"", r"\2.color.png \2.pose.txt"),
-    ("tartanair", r"(.*/)?image_(left|right|[lr]cam_[a-z]+)/\d{6}_\2\.png", b"", r"pose_\2.txt"),
-    ("tum_rgbd", r"(.*/)?(?:rgb|depth|groundtruth)\.txt", rb"# timestamp|\d (rgb|depth)/", "rgb.txt groundtruth.txt"),
+    _Part("colmap", r"((?:.*/)?sparse/\d+/)(?:cameras|images|points3D)\.(bin|txt)", r"cameras.\2 images.\2"),
+    _Part("colmap", r"(.*/)?points3D\.(bin|txt)", r"cameras.\2 images.\2", beside=r"cameras.\2 images.\2"),
+    _Part("colmap", r"(.*/)?cameras\.txt", "images.txt", b"# Camera list"),
+    _Part("colmap", r"(.*/)?images\.txt", "cameras.txt", b"# Image list"),
+    _Part("colmap", r"((?:.*/)?sparse/)(?:cameras|images|points3D)\.bin", "cameras.bin images.bin"),
+    _Part("co3d", r"(.*/)?sequence_annotations\.jgz", "frame_annotations.jgz"),
+    _Part("gobjaverse", r"((?:.*/)?(\d{5})/)\2_nd\.exr", r"\2.json"),
+    _Part("idr", r"(.*/)?cameras(?:_sphere)?\.npz", "image/", b"world_mat"),
+    _Part("mvsnet", r"(.*/)?[^/]+/\d{8}_cam\.txt", "cams/ images/", b"extrinsic"),
+    _Part("mvsnet", r"(.*/)?(?:Rectified|Cleaned)/scan\w+/(?:rect|clean)_\w+\.png", "Cameras/ Rectified/"),
+    _Part("replica", r"(.*/)?traj(?:_w_c)?\.txt", "traj.txt results/", _MATRIX, "rgb/rgb_ results/"),
+    _Part("replica", r"(.*/)?results/depth\d{6}\.png", "traj.txt", beside="results/frame"),
+    _Part("scannet", r"(.*/)?pose/[^/]+\.txt", "color/ intrinsic/intrinsic_color.txt", _MATRIX, "color/ intrinsic"),
+    _Part("srn", r"(.*/)?poses/[^/]+\.txt", "pose/ intrinsics.txt", _MATRIX, "calibration/"),
+    _Part("seven_scenes", r"(.*/)?(frame-\d{6})\.(?:pose\.txt|depth\.png)", r"\2.color.png \2.pose.txt"),
+    _Part("tartanair", r"(.*/)?image_(left|right|[lr]cam_[a-z]+)/\d{6}_\2\.png", r"pose_\2.txt"),
+    _Part(
+        "tum_rgbd",
+        r"(.*/)?(?:rgb|depth|groundtruth)\.txt",
+        "rgb.txt groundtruth.txt",
+        rb"# timestamp|\.\d+ (rgb|depth)/",
+    ),
 )
 # Files that occur once for a scene are found by their endings. A spread of the names meets those for each view.
 _ENDINGS = (
@@ -37,13 +60,17 @@ _FILES = CameraFiles(r".*\.(bin|txt|jgz|npz|exr|png)", *_ENDINGS)
 
 def _missing(store: Store) -> str | None:
     for name in (found[0] for found in _FILES.some(store)):
-        for layout, pattern, content, needed in _PARTS:
-            if not (match := re.fullmatch(pattern, name)):
+        for part in _PARTS:
+            if not (match := re.fullmatch(part.pattern, name)):
                 continue
-            parts = [(match[1] or "") + part for part in match.expand(needed).split()]
-            absent = " and ".join(repr(part) for part in parts if not store.names.starting_with(part))
-            if absent and (not content or re.search(content, sniffed(store.read(name)[:2000]))):
-                return f"it has {name!r}, as posed views in the layout {layout} do, but lacks {absent}"
+            needed, beside = (
+                [(match[1] or "") + path for path in match.expand(each).split()] for each in (part.needs, part.beside)
+            )
+            absent = " and ".join(repr(path) for path in needed if not store.names.starting_with(path))
+            if not absent or (beside and not any(map(store.names.starting_with, beside))):
+                continue
+            if not part.content or re.search(part.content, sniffed(store.read(name)[:2000])):
+                return f"it has {name!r}, like posed views, but lacks {absent}, which the layout {part.layout} needs"
     return None
 
 
@@ -52,8 +79,11 @@ def detect(store: Store) -> bool | Fit:
 
 
 def open(store: Store) -> NoReturn:
-    remedy = "Restore what it lacks. For pictures without cameras, pass layout='pictures' or layout='pairs'."
+    plain = "pairs" if pairs.detect(store) else "pictures"
+    remedy = f"Add what it lacks, or read its own form with vg.register_layout. Without cameras, pass layout={plain!r}."
     raise DataError(store.path, _missing(store) or "it has no camera files", remedy)
 
 
-LAYOUT = Layout("incomplete_scene", detect, open, evidence=Evidence.NAMES, refines=("pairs", "captions", "webdataset"))
+LAYOUT = Layout(
+    "incomplete_scene", detect, open, evidence=Evidence.NAMES, refines=("pairs", "captions", "webdataset", "label_file")
+)

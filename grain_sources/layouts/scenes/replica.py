@@ -50,4 +50,4 @@ def _frames(reader: Reader, outer: Mapping[str, Any]) -> Iterator[Frame]:
             yield Frame(scene[:-1], image, pose, lens, depth, depth_scale=unit)
 
 
-LAYOUT = posed("replica", detect, open, "it has traj.txt beside results/")
+LAYOUT = posed("replica", detect, open, "it has traj.txt beside results/", refines=("tum_rgbd",))

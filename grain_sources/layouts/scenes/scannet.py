@@ -15,6 +15,7 @@ from viewgrain.core.fields.raster import shows_one_frame
 from viewgrain.grain_sources.files.names import natural_order
 from viewgrain.grain_sources.layouts.scenes.downloads import listed_splits, own_name
 from viewgrain.grain_sources.layouts.scenes.frames import MILLIMETRE, Frame, Lens, Scenes, lens_from_opencv
+from viewgrain.grain_sources.layouts.scenes.pictures_folder import outward
 from viewgrain.grain_sources.layouts.scenes.poses import NO_POSE
 from viewgrain.grain_sources.layouts.scenes.reader import Reader
 from viewgrain.grain_sources.layouts.scenes.signs import CameraFiles, posed
@@ -40,10 +41,9 @@ def _frames(reader: Reader) -> Iterator[Frame]:
         if not (pictures := sorted(reader.pictures(f"{scene}color/"), key=natural_order)):
             reader.warnings.append(f"{scene}color/ has no pictures.")
             continue
-        lens, split = (
-            _lens(reader, scene, [match[0] for match in matches], pictures[0]),
-            splits.get(own_name(reader.store, scene)),
-        )
+        lens = _lens(reader, scene, [match[0] for match in matches], pictures[0])
+        # Frames may be exported to a folder inside the scan's, such as `scene0000_00/frames/`.
+        split = next(filter(None, (splits.get(own_name(reader.store, each)) for each in outward(scene))), None)
         for image in pictures:
             stem = posixpath.splitext(posixpath.basename(image))[0]
             pose = reader.matrix(name) if (name := f"{scene}pose/{stem}.txt") in reader.store.names else NO_POSE
@@ -80,5 +80,6 @@ LAYOUT = posed(
     detect,
     open,
     "it has color/ beside its intrinsics",
+    refines=("tum_rgbd",),
     passes_over={"the sensor's stream and its description": r".*\.sens|(.*/)?scene\d+_\d+\.txt"},
 )

@@ -132,6 +132,7 @@ LAYOUT = posed(
     detect,
     open,
     "its frames have .color, .depth and .pose files",
+    refines=("tum_rgbd",),
     gather=in_place(detect, ("TrainSplit.txt", "TestSplit.txt")),
     passes_over={"a picture of the whole scene": r"(.*/)?(chess|fire|heads|office|pumpkin|redkitchen|stairs)\.png"},
 )

@@ -9,6 +9,7 @@ import pytest
 from test_posed_layouts import PER_FRAME, PNGS, POSES, SCENES, F, H, W, colmap, shapenet, text, transforms
 
 import rooms
+import servers
 import viewgrain as vg
 from datasets import write_zip
 from support import encode, render, samples, texture, write_files
@@ -67,6 +68,52 @@ def test_other_text_of_such_names_is_no_camera(tmp_path):
     classes = {f"{name}/{i}.png": PNGS[i] for name in "ab" for i in range(3)}
     others = {"pose/0.txt": "12 40 1\n" * 17, "traj.txt": "1 2 3\n", "rgb.txt": "4 5 60 70", "transforms.json": "{}"}
     assert opened(tmp_path, classes | others | {"notes.txt": b"caf\xe9"}).layout == "class_folders"
+
+
+@pytest.mark.parametrize(
+    "others",
+    [
+        {f"{folder}/{i}.txt": text(POSES[i]) for folder in ("pose", "poses", "cams", "calib") for i in range(3)},
+        {"traj.txt": text(POSES[0]), "intrinsics.txt": text(np.eye(3))},
+        {"points3D.txt": "1 2 3", "sparse/images.txt": "0.png"},
+        {"depth.txt": "rgb/0 depth/0"},
+    ],
+)
+def test_one_file_like_a_cameras_does_not_refuse_plain_pairs(tmp_path, others):
+    pairs = {f"images/{i}.png": PNGS[i] for i in range(3)}
+    pairs |= {f"masks/{i}.png": encode(np.eye(H, W, i, np.uint8)) for i in range(3)}
+    assert list(opened(tmp_path, pairs | others)[2]) == ["image", "mask"]
+
+
+@pytest.mark.parametrize(
+    ("picture", "cameras", "named"),
+    [
+        ("rgb/frame-00000{}.color.png", ["poses/frame-000000.pose.txt", "calibration/0.txt"], "intrinsics.txt"),
+        ("rgb/rgb_{}.png", ["traj_w_c.txt"], "traj.txt"),
+        ("Cleaned/scan1/clean_00{}_3_r5000.png", ["Calibration/cal18/pos_001.txt"], "Cameras/"),
+        ("frames/color/{}.png", ["frames/pose/0.txt"], "intrinsic_color.txt"),
+    ],
+)
+def test_other_published_forms_are_refused_with_advice_that_works(tmp_path, picture, cameras, named):
+    with pytest.raises(vg.DataError, match=f"lacks .*{named}") as error:
+        opened(tmp_path, {picture.format(i): PNGS[i] for i in range(3)} | dict.fromkeys(cameras, text(POSES[0])))
+    assert shown(vg.open(tmp_path, re.search(r"layout='(\w+)'", str(error.value))[1])) == [0, 1, 2]
+
+
+def test_a_scan_keeps_its_split_when_its_frames_are_in_a_folder(tmp_path):
+    K = np.eye(4)
+    K[:2, 2] = (W - 1) / 2, (H - 1) / 2
+    scan = {"color/0.png": PNGS[0], "pose/0.txt": text(POSES[0]), "intrinsic/intrinsic_color.txt": text(K)}
+    files = {f"scans/scene000{i}_00/frames/{name}": data for i in range(2) for name, data in scan.items()}
+    files |= {"scannetv2_train.txt": "scene0000_00", "scannetv2_val.txt": "scene0001_00"}
+    source = opened(tmp_path, files, split="train")
+    assert (len(source), "scene0000_00" in source.name(0)) == (1, True)
+
+
+@pytest.mark.parametrize("name", ["ScanNet", "Replica", "7-Scenes"])
+def test_tums_lists_lose_to_a_layout_with_its_own_intrinsics(tmp_path, name):
+    lists = {file: data for file, data in rooms.files_of("TUM").items() if file.endswith(".txt")}
+    assert opened(tmp_path, EVERY[name][1]() | lists).layout == EVERY[name][0]
 
 
 def test_a_download_whose_beginning_is_gone(tmp_path):
@@ -240,6 +287,16 @@ def test_a_large_covisibility_matrix_is_read_in_parts(tmp_path, monkeypatch):
         assert drawn(each) == expected
         assert 0 < sum(sizes) < matrix.nbytes / 4
         np.testing.assert_array_equal(each.catalog.group_array("covisibility", 0), matrix)
+    with servers.serving(tmp_path) as web:
+        for folder in "a", "out":
+            assert drawn(servers.opened(web, "http", folder)) == expected
+            assert (sizes.count(matrix.itemsize), sizes.count(matrix.nbytes)) == (0, 1)
+            assert drawn(servers.opened(web, "http", folder)) == expected
+            assert matrix.nbytes not in sizes
+        monkeypatch.setenv("VIEWGRAIN_CACHE", str(tmp_path / "small"))
+        monkeypatch.setenv("VIEWGRAIN_CACHE_SIZE", "1K")
+        assert drawn(servers.opened(web, "http", "a")) == expected
+        assert sizes.count(matrix.itemsize) > 50
 
 
 def test_camera_arrays_that_claim_more_than_they_hold(tmp_path):
