@@ -20,6 +20,7 @@ from viewgrain.conversion.destination import Destination
 from viewgrain.conversion.recode import Recode
 from viewgrain.conversion.shards import Receipt, write_shard
 from viewgrain.core.view import View
+from viewgrain.grain_sources.files import throttle
 from viewgrain.grain_sources.files.file import File
 from viewgrain.grain_sources.records import encoding, manifest, tfds_encoding
 from viewgrain.grain_sources.source import Source
@@ -92,7 +93,7 @@ def in_a_pool(job: Job, tasks: Sequence[Task], workers: int) -> _Finished:
 
     try:
         for _ in range(workers):
-            pool.append(Worker(_serve))
+            pool.append(Worker(_serve, workers))
         for worker in pool:  # Sending a large job blocks until it is read, so all workers are started first.
             worker.send(pickled_job)
             give_a_shard(worker)
@@ -111,7 +112,8 @@ def in_a_pool(job: Job, tasks: Sequence[Task], workers: int) -> _Finished:
         end_workers(pool)
 
 
-def _serve(connection: Connection) -> None:
+def _serve(connection: Connection, workers: int) -> None:
+    throttle.share_among(workers)
     try:
         job: Job = pickle.loads(connection.recv())
         while True:

@@ -69,7 +69,8 @@ class Bucket:
 
     def _store(self, retries: int, timeouts: dict[str, Any], headers: Mapping[str, str] = {}) -> Any:
         settings, backoff = self._settings, {"init_backoff": datetime.timedelta(seconds=0.02)}
-        options = settings.client_options | timeouts | {"allow_http": True, "connect_timeout": self._timeout}
+        options = settings.client_options | timeouts
+        options |= {"allow_http": True, "connect_timeout": self._timeout}
         return getattr(self._stores, settings.store)(
             self._name,
             config=settings.config,

@@ -248,7 +248,8 @@ class Url(File):
         """Returns some of the entries below this folder. A bucket gives the first `count` that follow `after`."""
         if self.is_web:
             return self._entries()
-        return self.attempt(lambda client: client.peek(self.address("/"), after, count))
+        entries: Entries = self.attempt(lambda client: client.peek(self.address("/"), after, count))
+        return entries
 
     def children(self) -> list[str]:
         with contextlib.suppress(NotFound):

@@ -11,6 +11,7 @@ import viewgrain as vg
 from datasets import PNGS, class_folders, write_tar
 from servers import opened
 from support import assert_same, samples, take
+from viewgrain.conversion import engines
 from viewgrain.grain_sources.files import overlap, retries, throttle
 from viewgrain.grain_sources.files.retries import _WAITS as REAL_WAITS
 from viewgrain.grain_sources.files.session import Session
@@ -168,6 +169,20 @@ def test_workers_share_the_hosts_limit(web, monkeypatch):
     take(iterator, 3)
     iterator.close()
     assert 2 <= max(crowd.sizes) <= 4 + 1  # This process reads a few samples too, one by one.
+
+
+@pytest.mark.slow
+def test_a_conversions_workers_share_the_hosts_limit(web, tmp_path, monkeypatch):
+    """Each of two workers is told that there are 512."""
+    source, start, crowds = opened(web, "http", "data.tar"), engines.Worker, []
+
+    def worker(serve, workers):
+        crowds.append(Crowd(web))
+        return start(serve, 256 * workers)
+
+    monkeypatch.setattr(engines, "Worker", worker)
+    assert_same(samples(vg.convert(source, tmp_path / "out", workers=2, shard_size=6)), EXPECTED)
+    assert max(crowds[-1].sizes) <= 2
 
 
 class Own:
