@@ -12,10 +12,10 @@ DAMAGED = "its manifest is damaged", "Copy or convert the dataset again."
 
 
 @contextlib.contextmanager
-def blaming(where: str, cause: str, remedy: str = "Correct or remove it.") -> Iterator[None]:
+def blaming(where: str, cause: str = "", remedy: str = "Correct or remove it.") -> Iterator[None]:
     """Turns errors such as `KeyError` and `ValueError` inside the block into a `DataError`, with their detail."""
     try:
         yield
     except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
         detail = f"it lacks {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
-        raise DataError(where, f"{cause} ({detail})" if detail else cause, remedy) from None
+        raise DataError(where, f"{cause} ({detail})" if cause and detail else cause or detail, remedy) from None

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import array
 import collections
-import contextlib
 import posixpath
 import re
-from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -17,6 +16,7 @@ from viewgrain.core.arrays import Array
 from viewgrain.core.errors import DataError, Undecodable
 from viewgrain.core.text import decode_text, parse_json
 from viewgrain.grain_sources.files.names import PICTURES, is_picture
+from viewgrain.grain_sources.layouts.blame import blaming
 from viewgrain.grain_sources.layouts.markers import Marker
 from viewgrain.grain_sources.layouts.scenes.pictures_folder import outward
 from viewgrain.grain_sources.stores.store import Store
@@ -164,13 +164,9 @@ class Reader:
         except Undecodable as error:
             raise self.error(name, str(error)) from None
 
-    @contextlib.contextmanager
-    def blaming(self, name: str) -> Iterator[None]:
+    def blaming(self, name: str) -> AbstractContextManager[None]:
         """Turns errors such as `KeyError` and `ValueError` inside the block into a `DataError` about the file."""
-        try:
-            yield
-        except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
-            raise self.error(name, f"it lacks {error}" if isinstance(error, KeyError) else str(error)) from None
+        return blaming(self.store.where(name))
 
     def error(self, name: str, cause: str, remedy: str = "Correct or remove it.") -> DataError:
         """Returns a `DataError` about a file, for the caller to raise."""
