@@ -165,8 +165,9 @@ def _is_one_sample(arrays: Mapping[str, Array], largest: str) -> bool | None:
     if len(arrays) == 1 and (main.shape[2:] == (3,) or (main.ndim == 2 and main.dtype == np.uint8)):
         # With nothing beside it, this is a picture sooner than a column of point clouds or of flat pictures.
         return bool(_MOST_CHANNELS < max(main.shape[:2]) <= 2 * min(main.shape[:2]))
-    if main.ndim < 2 or largest.endswith("s") or orders(content_of(largest) or "picture", main.shape[1:]):
-        return False  # Its name is a plural, or its rows are pictures.
+    columns = {name: each.shape[1:] for name, each in arrays.items() if each.shape[:1] == (rows,)}
+    if main.ndim < 2 or largest.endswith("s") or any(orders(content_of(n) or "picture", s) for n, s in columns.items()):
+        return False  # Its name is a plural, or the rows are pictures.
     return None if rows <= _MOST_ASPECT * max(main.shape[1:]) else False  # A plane, a volume, or a few rows.
 
 
