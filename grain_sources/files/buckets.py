@@ -62,7 +62,7 @@ class Bucket:
         self.is_signed = not self._settings.config.get("skip_signature")
         self._found_no_credentials = not (self.is_signed or options.get("anon") or options.get("token"))
         self._timeout = datetime.timedelta(seconds=options["timeout"])
-        self._patiently = {"read_timeout": self._timeout, "timeout": "1day"}
+        self._patiently: dict[str, Any] = {"read_timeout": self._timeout, "timeout": "1day"}
         # GCS then sends an object that is stored gzipped as it is, with its length. Listings must not ask for that.
         self._accepts_gzip = scheme == "gs"
         self._reading = self._store(0, self._patiently, {"Accept-Encoding": "gzip"} if self._accepts_gzip else {})

@@ -11,6 +11,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, cast
 
+import cachetools
 import grain
 import numpy as np
 
@@ -328,7 +329,7 @@ class _BatchBuilder:
             raise _Stopped
 
 
-@functools.cache
+@cachetools.cached({}, condition=threading.Condition())  # Several batches may ask at once.
 def _row_threads(process: int) -> tuple[Pool, threading.Semaphore]:
     turns = min(machine.usable_cores(), _MOST_BUSY_ROWS) + 1
     return Pool(ROWS_AT_ONCE), threading.Semaphore(turns)
