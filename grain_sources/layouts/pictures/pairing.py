@@ -85,9 +85,9 @@ def _folder(path: str) -> Folder:
     return Folder(role, role_words, split and WORDS.get(split_in(split) or "", split), others)
 
 
-def parsed(member: int, name: str) -> File:
+def parsed(member: int, name: str, part: Callable[[str], roles.Part] = roles.part) -> File:
     path, _, file = name.rpartition("/")
-    folder, stem = _folder(path), roles.part(file.rpartition(".")[0])
+    folder, stem = _folder(path), part(file.rpartition(".")[0])
     if folder.role in _PARTNERS:
         role = stem.role if folder.role == TRUTH and stem.role in _PARTNERS else folder.role
         return File(member, name, folder, stem, role, Mark.BY_FOLDER)
@@ -132,11 +132,12 @@ def candidates(
 ) -> Iterator[tuple[File, _Words, list[tuple[File, _Words]]]]:
     """Yields each partner with the pictures that have the same shared words. Each file comes with its other words."""
     ours, theirs = list(map(way[0], partners)), list(map(way[1], pictures))
-    is_shared = set(itertools.chain(*ours)).intersection(itertools.chain(*theirs)).__contains__
+    shared = set(itertools.chain.from_iterable(ours)).intersection(itertools.chain.from_iterable(theirs))
 
     def divided(words: _Words) -> tuple[_Words, _Words]:
-        key = tuple(filter(is_shared, words))
-        return (words, ()) if len(key) == len(words) else (key, tuple(itertools.filterfalse(is_shared, words)))
+        if shared.issuperset(words):
+            return words, ()
+        return tuple(filter(shared.__contains__, words)), tuple(itertools.filterfalse(shared.__contains__, words))
 
     by_key: dict[_Words, list[tuple[File, _Words]]] = {}
     for picture, (key, others) in zip(pictures, map(divided, theirs), strict=True):

@@ -122,7 +122,8 @@ def _index(store: Store, masks: str | None, classes: bool | None) -> Index:
 
 def _files(names: Iterable[str], words: set[str]) -> list[File]:
     """Parses the names. Those with one of `words` are marked as masks, and so is `7.png` beside `7.jpg`."""
-    files = [pairing.parsed(*each) for each in enumerate(names) if each[1].lower().endswith(_ENDINGS)]
+    part = functools.cache(roles.part)  # A mask usually has its picture's stem.
+    files = [pairing.parsed(*each, part) for each in enumerate(names) if each[1].lower().endswith(_ENDINGS)]
     twins = {f"{file.name[:-4]}.png" for file in files if file.name.endswith(".jpg")}
     for number, file in enumerate(files):
         if file.mark == Mark.PLAIN and (file.name in twins or (words and not words.isdisjoint(unnamed.words_of(file)))):
