@@ -15,16 +15,8 @@ from viewgrain.grain_sources.stores.store import Store
 _ENTRY_POINTS = "viewgrain.layouts"
 
 _MODULES = (
-    "columns.record_files",
-    *(
-        "columns.latents",
-        "bop",
-        "pictures.voc",
-        "scenes.ln3diff",
-        "pictures.edm2",
-        "pictures.stylegan",
-        "columns.caffe",
-    ),
+    *("columns.record_files", "columns.latents", "bop", "pictures.voc", "scenes.ln3diff", "pictures.edm2"),
+    *("pictures.stylegan", "columns.caffe"),
     *("columns.numbered_keys", "scenes.srn", "scenes.shapenet", "scenes.dl3dv", "scenes.transforms_json"),
     *("scenes.gobjaverse", "scenes.colmap", "scenes.realestate10k", "scenes.co3d", "scenes.pixelsplat"),
     *("scenes.wai", "scenes.scannet", "scenes.mvsnet", "scenes.llff", "scenes.idr", "scenes.tum"),
