@@ -299,6 +299,7 @@ def test_a_pattern_over_buckets_reads_each(s3_server):
 
 PROGRAM = """
 import os, signal, sys, threading, time, viewgrain as vg
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts with it ignored.
 source = vg.open("gs://bucket/data.tar", storage_options={"endpoint_url": sys.argv[1], "token": "anon", "timeout": 600})
 read = lambda: source[0]["image"].stored.data()
 expected = read()
