@@ -119,8 +119,13 @@ def conformed(load: Callable[[], bytes | Array], form: Form, where: str) -> byte
         return data  # `Mask` reports the error when it decodes the file.
     mask = _without_alpha(np.atleast_3d(mask), form)
     if form.channels == 1 and not is_grey(mask):
+        grey = np.rint(mask @ _LUMA[:, None]).astype(mask.dtype)
+        # A mask with lossy edges has many more colours than classes, and some always merge.
+        if len(_counts(grey)) < len(_counts(mask)) <= MOST_LABELS:
+            cause = "it is in colour among grey masks, and two of its colours are the same grey"
+            raise DataError(where, cause, "Save it like the others.")
         warn(where, "this mask is in colour, and is read as grey like the others.")
-        mask = np.rint(mask @ _LUMA[:, None]).astype(mask.dtype)
+        mask = grey
     mask = mask[..., 0] if form.channels == 1 else np.broadcast_to(mask, (*picture.size, 3))
     # 8 bits are stretched to 16 by repeating them. Values that would be lost stay, in an odd record.
     if mask.dtype != dtype and any(np.array_equal(mask.astype(dtype) * k, mask) for k in (1, np.uint16(257))):

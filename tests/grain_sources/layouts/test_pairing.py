@@ -342,3 +342,12 @@ def test_datasets_side_by_side_are_not_classes_without_a_word(tmp_path, caplog):
     vg.open(write_files(tmp_path, {f"{place}/p{i}.png": encode(texture(12, 20, i)) for i, place in enumerate(places)}))
     assert "'large/Test/a', give no labels. root= opens one folder" in caplog.text
     assert vg.open(tmp_path, root="small").class_names == ("a", "b")
+
+
+def test_colours_of_one_brightness_are_not_merged_among_grey_masks():
+    mask = np.zeros((12, 20, 3), np.uint8)
+    mask[:4], mask[8:] = (255, 0, 0), (0, 130, 0)  # Both are 76 in ITU-R 601.
+    with pytest.raises(vg.DataError, match="two of its colours are the same grey"):
+        mask_files.conformed(lambda: encode(mask), mask_files.Form(), "7.png")
+    mask[8:] = 0, 255, 0
+    assert mask_files.conformed(lambda: encode(mask), mask_files.Form(), "7.png")[::4, 0].tolist() == [76, 0, 150]
