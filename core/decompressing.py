@@ -9,7 +9,8 @@ import bz2
 import io
 import lzma
 import zlib
-from typing import IO, Any
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from viewgrain.core.errors import DataError, Undecodable
 from viewgrain.core.limits import MAX_MEMBER_BYTES
@@ -27,8 +28,8 @@ def _decompressor(head: bytes) -> Any:
 class Decompressing:
     """Decompresses no more than is asked for, so that an error is reported at the damaged record."""
 
-    def __init__(self, stream: IO[bytes]) -> None:
-        self._stream, self._input = stream, stream.read(_BLOCK_BYTES)
+    def __init__(self, read: Callable[[int], bytes]) -> None:
+        self._read, self._input = read, read(_BLOCK_BYTES)
         self._head, self._member = self._input[: len(_XZ)], _decompressor(self._input)
 
     def read(self, count: int) -> bytes:
@@ -37,7 +38,7 @@ class Decompressing:
         while count:
             is_drained = False
             if not self._input and (self._member.eof or getattr(self._member, "needs_input", True)):
-                self._input = self._stream.read(_BLOCK_BYTES)
+                self._input = self._read(_BLOCK_BYTES)
                 is_drained = not self._input
             if self._member.eof:
                 if is_drained:
@@ -58,11 +59,14 @@ class Decompressing:
                 raise EOFError("the compressed stream ends early")
         return b"".join(pieces)
 
+    def __iter__(self) -> Iterator[bytes]:
+        return iter(lambda: self.read(16 * _BLOCK_BYTES), b"")
+
 
 def decompressed(data: bytes, where: str) -> bytes:
     """Returns all that a compressed file holds."""
     try:
-        data = Decompressing(io.BytesIO(data)).read(MAX_MEMBER_BYTES + 1)
+        data = Decompressing(io.BytesIO(data).read).read(MAX_MEMBER_BYTES + 1)
     except (EOFError, Undecodable) as error:
         raise DataError(where, f"it cannot be decompressed: {error}", "Copy or download it again.") from None
     if len(data) > MAX_MEMBER_BYTES:

@@ -18,7 +18,7 @@ WORDS = {
     **dict.fromkeys(("training", "train"), "train"),
     **dict.fromkeys(("validation", "valid", "val"), "val"),
     **dict.fromkeys(("testing", "test"), "test"),
-    "eval": "eval",
+    **dict.fromkeys(("evaluation", "eval"), "eval"),
     "dev": "dev",
 }
 """The words that name splits, each with its shortest synonym."""
@@ -85,6 +85,11 @@ def with_training(names: Iterable[str]) -> list[str]:
 def for_evaluation(names: Iterable[str]) -> list[str]:
     """Returns the splits whose names say that they are held out."""
     return [name for name in names if (words := _words(name)) and "train" not in words]
+
+
+def as_ranges(listed: Mapping[str, Iterable[Sequence[int]]]) -> dict[str, list[range]]:
+    """Returns splits that were stored with a start and a stop for each range."""
+    return {name: [range(*span) for span in spans] for name, spans in listed.items()}
 
 
 def inside(splits: Splits, names: Iterable[str], length: int) -> Array:

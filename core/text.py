@@ -32,12 +32,12 @@ def _is_beyond_ascii(data: bytes) -> bool:
         return False
 
 
-def parse_json(data: bytes, where: str, encoding: str | None = None) -> Any:
-    """Parses JSON, which may be gzipped."""
+def parse_json(data: bytes, where: str, encoding: str | None = None, **options: Any) -> Any:
+    """Parses JSON, which may be gzipped. `options` are those of `json.loads`."""
     data = decompressed(data, where) if data.startswith(b"\x1f\x8b") else data
     if len(data) > MAX_JSON_BYTES:
         raise DataError(where, f"it holds over {MAX_JSON_BYTES:,} bytes, the limit for JSON", "Divide it.")
     try:
-        return json.loads(decode_text(data, where, encoding))
+        return json.loads(decode_text(data, where, encoding), **options)
     except (ValueError, RecursionError) as error:
         raise DataError(where, f"it is not valid JSON ({error})", "Correct it, or copy it again.") from None

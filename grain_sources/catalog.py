@@ -258,6 +258,12 @@ def spans_of(is_inside: Array) -> list[range]:
     return [range(*pair) for pair in edges.reshape(-1, 2).tolist()]
 
 
+def splits_of(names: Iterable[str | None]) -> dict[str, list[range]]:
+    """Returns the ranges of each split, given each record's split or None."""
+    found = np.array(list(names), object)
+    return {name: spans_of(found == name) for name in dict.fromkeys(found) if name}
+
+
 def each_row(value: object, rows: Array) -> Array:
     """Returns `value` for every row. With `value` bound, this is a constant column."""
     return np.full(len(rows), value, object)

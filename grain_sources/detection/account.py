@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import posixpath
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -12,7 +13,8 @@ import xxhash
 from viewgrain.core.arrays import Array
 from viewgrain.core.errors import DataError
 from viewgrain.core.fields.depth import Depth
-from viewgrain.core.splits import is_wanted
+from viewgrain.core.splits import as_ranges, is_wanted
+from viewgrain.grain_sources.detection import split_folders
 from viewgrain.grain_sources.detection.ledger import Ledger
 from viewgrain.grain_sources.detection.parts import Parts
 from viewgrain.grain_sources.detection.remedies import AT_ANY_SIZE, Remedies
@@ -24,6 +26,7 @@ from viewgrain.grain_sources.files import index_cache
 from viewgrain.grain_sources.files.file import File
 from viewgrain.grain_sources.files.index_cache import Index, pack_text, unpack_text
 from viewgrain.grain_sources.files.session import current_session
+from viewgrain.grain_sources.layouts.splits import mentioned_splits
 from viewgrain.grain_sources.source import Source
 from viewgrain.grain_sources.stores.store import Store
 
@@ -39,10 +42,10 @@ def opened(request: Request, paths: Sequence[File]) -> tuple[Source, dict[str, A
     except NothingFits as error:
         remedy = Remedies(request, paths, ledger).to_open()
         raise DataError(error.where, error.cause, remedy or error.remedy) from None
-    account = (_cached if ledger.stores() else _built)(request, paths, ledger, source)
-    used = (
-        account["used"] if any(tree.claims for tree in ledger.trees.values()) else account["used"] + ledger.containers
-    )
+    account = _cached(request, paths, ledger, source) if ledger.stores() else _built(request, paths, ledger, source)
+    if splits := as_ranges(account.pop("splits")):
+        source = source.amended(splits=splits)
+    used = account["used"] + ledger.containers * (not any(tree.claims for tree in ledger.trees.values()))
     return source, account | {
         "layouts": sorted({reading.layout.name for reading in ledger.readings}) or [source.layout],
         "reason": "; ".join(dict.fromkeys(ledger.reasons)),
@@ -78,7 +81,11 @@ def _built(request: Request, paths: Sequence[File], ledger: Ledger, source: Sour
     said = combined([Diagnostics(tuple(ledger.doubts)), *(each.source.catalog.diagnostics for each in ledger.readings)])
     # A layout that does not list its files may run the user's code, so its records are not sampled here.
     may_sample = bool(ledger.readings) and ledger.lists_files
+    # A folder that is itself a split may have been made anew from files that are named for older ones.
+    is_a_split = mentioned_splits(f"{posixpath.basename(paths[0])}/{request.root or ''}")
+    is_undivided = may_sample and not (is_a_split or source.splits or source.group_names)
     return {
+        "splits": split_folders.of_records(source) if is_undivided else {},
         "used": used,
         "irrelevant": [_entry(*each) for each in irrelevant.items()],
         "unexplained": [_entry(*each) | found.get(each[0], {"remedy": None}) for each in unexplained.items()],

@@ -15,7 +15,7 @@ from viewgrain.grain_sources.corrections import Corrections
 from viewgrain.grain_sources.detection import choice, split_folders
 from viewgrain.grain_sources.detection.ledger import Ledger
 from viewgrain.grain_sources.detection.request import Request, UnfitOptions, own_options
-from viewgrain.grain_sources.detection.trees import ASKED, Trees
+from viewgrain.grain_sources.detection.trees import ASKED, NothingFits, Trees
 from viewgrain.grain_sources.detection.wrapping import top_folders, unwrapped
 from viewgrain.grain_sources.files.file import File
 from viewgrain.grain_sources.layouts import registry
@@ -77,8 +77,12 @@ class Parts:
             return self._contents(merged[0])
         sources, names = list[Source](), list[str | None]()
         for split, run in itertools.groupby(zip(splits, parts, strict=True), lambda pair: pair[0]):
+            # An archive beside the splits may hold no records, as `meta.zip` does. The account then lists its files.
+            contents = self._contents if split or not any(splits) else self._contents_if_any
             try:
-                opened = list(map(self._contents, self._as_one_tree([part for _, part in run])))
+                opened = [
+                    each for each in map(contents, self._as_one_tree([part for _, part in run])) if each is not None
+                ]
             except DataError:
                 # Other splits are opened only to number the classes, and the options may not fit them.
                 if split is None or is_wanted(split, wanted):
@@ -161,6 +165,11 @@ class Parts:
             self._ledger.trees[part].claims.append(functools.partial(containers.files, part, inner))
             return self.open([part.origin.at(part.where(name)) for name in inner], part.path)
         return self._trees.open(part)
+
+    def _contents_if_any(self, part: Source | Store) -> Source | None:
+        with contextlib.suppress(NothingFits):
+            return self._contents(part)
+        return None
 
     def _is_read_whole(self, folder: Store) -> bool:
         """Returns whether any containers in a folder are a layout's own files, and not the dataset's parts."""

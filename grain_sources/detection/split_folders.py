@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 import collections
+import posixpath
 import re
 from collections.abc import Mapping, Sequence
 
-from viewgrain.core.splits import WORDS, for_evaluation
+from viewgrain.core.splits import WORDS, for_evaluation, for_training
+from viewgrain.grain_sources.catalog import splits_of
 from viewgrain.grain_sources.detection import choice
 from viewgrain.grain_sources.detection.request import Request
 from viewgrain.grain_sources.detection.wrapping import MOST_FOLDERS, top_folders, unwrapped
-from viewgrain.grain_sources.layouts.splits import is_split_folder, mentioned_splits
+from viewgrain.grain_sources.layouts.splits import is_split_folder, mentioned_splits, spelled_out
+from viewgrain.grain_sources.source import Source, spread
 from viewgrain.grain_sources.stores.store import Store
 
 _WORD = re.compile("|".join(WORDS), re.IGNORECASE)
-_NO_CLASS = re.compile(r"(unlabell?ed|extra|holdout|evaluation|predict(ions?)?)(\d{4})?(\..*)?", re.IGNORECASE)
+_NO_CLASS = re.compile(r"(unlabell?ed|extra|holdout|predict(ions?)?)(\d{4})?(\..*)?", re.IGNORECASE)
 """Beside a split's name, these are splits too. Nothing else tells `train` and `unlabeled` from `train` and `bus`."""
-_MOST_AROUND = 4
+_MOST_AROUND, _FEW_NAMES, _MANY_NAMES = 4, 16, 1000
 
 
 def found(request: Request, store: Store, outer: str | None = None) -> dict[str, str]:
@@ -25,11 +28,11 @@ def found(request: Request, store: Store, outer: str | None = None) -> dict[str,
     `outer` is the split that the tree itself is, if any.
     """
     folders = top_folders(store)
-    if len(folders) > MOST_FOLDERS or not any(map(_WORD.search, folders)):
+    if len(folders) > MOST_FOLDERS or not any(map(_WORD.search, spelled_out(folders).values())):
         return {}
     folders = _with_data(request, store, folders)
     kin, plain = _kin(folders), list(filter(is_split_folder, folders))
-    named = {folder: word for folder in folders if (word := mentioned_splits(folder) or kin.get(folder))}
+    named = {f: word for f, text in spelled_out(folders).items() if (word := mentioned_splits(text) or kin.get(f))}
     deep = {folder for folder in folders if top_folders(store.under(folder))}
     others, are_several = [folder for folder in folders if folder not in named], len(set(named.values())) > 1
     are_half_plain = len(plain) > 1 and 2 * len(plain) >= len(folders)
@@ -39,7 +42,9 @@ def found(request: Request, store: Store, outer: str | None = None) -> dict[str,
         are_splits = plain == folders or are_several or not merged(named)
     else:  # One class among others may be called `train` or `test_tube`, so it takes a second sign.
         are_most = are_several and len(named) > len(others)
-        are_deeper = bool(deep) and deep <= named.keys() and 2 * len(named) >= len(others)
+        # A class that has subfolders like the others may be `train`, but hardly `eval15`.
+        held_out = {folder for folder in deep if for_evaluation([folder])}
+        are_deeper = bool(deep) and bool(deep <= named.keys() or held_out) and 2 * len(named) >= len(others)
         are_no_classes = bool(named) and all(map(_NO_CLASS.fullmatch, others))
         are_splits = bool(kin) or are_half_plain or are_most or are_deeper or are_no_classes
     names = {} if are_half_plain or named.keys() <= set(plain) else named
@@ -69,9 +74,31 @@ def of_paths(paths: Sequence[str]) -> list[str | None]:
     return splits if are_splits else [None] * len(paths)
 
 
+def of_records(source: Source) -> dict[str, list[range]]:
+    """Returns the splits that the records' own names state, in a folder at any depth or else as `train_7.jpg` does.
+
+    Most names must state one, so that a few classes such as `train` and `test_tube` decide nothing.
+    """
+    for part in (posixpath.dirname, posixpath.basename):
+        for count in (
+            _FEW_NAMES,
+            _MANY_NAMES,
+            max(len(source), _MANY_NAMES),
+        ):  # Most datasets are ruled out by the first few.
+            splits = [mentioned_splits(part(source.name(index))) for index in spread(len(source), count)]
+            names = set(filter(None, splits))
+            is_divided = count == _FEW_NAMES or (for_training(names) and for_evaluation(names))
+            if 4 * splits.count(None) > len(splits) or not is_divided:
+                break
+        else:
+            return splits_of(splits)
+    return {}
+
+
 def doubts_of_classes(names: Sequence[str]) -> list[str]:
-    """Returns a doubt if one of only two classes is named as a split, which is as likely to be one."""
-    splits = filter(is_split_folder, names) if len(names) == 2 else ()
+    """Returns a doubt if one of a few classes is named as a held-out split, or one of only two as any."""
+    splits = list(filter(is_split_folder, names)) if len(names) <= MOST_FOLDERS else []
+    splits = splits if len(names) == 2 else for_evaluation(splits)
     return [f"The folder {name!r} may be a split, and not a class. root= opens one folder." for name in splits]
 
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from viewgrain.core.arrays import Array
 from viewgrain.core.errors import DataError
-from viewgrain.core.splits import is_wanted
+from viewgrain.core.splits import for_training, is_wanted
 from viewgrain.grain_sources.catalog import each_row
 from viewgrain.grain_sources.detection import choice, split_folders
 from viewgrain.grain_sources.detection.ledger import Ledger, Reading
@@ -44,10 +44,10 @@ class Trees:
 
     def open(self, whole: Store) -> Source:
         """Reads a container's files. Where the records are files, lists such as `val.txt` may give their splits."""
-        start = start_of(self.request, whole)
+        start, log = start_of(self.request, whole), self.ledger.trees[whole.top]
         if self.request.root is not None:
             self._pass_over(whole, start, "outside root=")
-        source, log = self.read(start), self.ledger.trees[whole.top]
+        source = self.read(start)
         *_, last = log.readings.values()
         if source.catalog.is_foreign or source.group_names or last.source.name(0) not in last.store.names:
             return source
@@ -109,7 +109,12 @@ class Trees:
             file = str(request.options[str(option)])
             is_own = any(file in unwrapped(request, store.under(folder)).names for folder in splits)
             return splits if is_own and not store.holding(file) else {}
-        return splits if not whole or any(request.matches(store.under(each), whole) for each in splits) else {}
+        if not whole or any(request.matches(store.under(each), whole) for each in splits):
+            return splits
+        # A layout of the whole tree would not know `our485/` for the training split.
+        return (
+            {} if for_training(splits.values()) or not all(request.matches(store.under(f)) for f in splits) else splits
+        )
 
     def _picture_folder(self, store: Store) -> Store | None:
         """Returns the only folder that holds pictures, unless the requested layout can read it as well from here."""

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import html
 import re
-import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
+
+from viewgrain.core.decompressing import Decompressing
 
 BLOCK_BYTES = 2**20
 _MESSAGE = re.compile(r'<Message>([^<\n]*)|"(?:message|error)":\s*"([^"]*)"|\A([^<{\n]*)$', re.MULTILINE)
@@ -73,14 +74,5 @@ class Failure(Exception):
     """A request got no reply. Its text may be shown, unlike a library's, which may quote a signed URL."""
 
 
-def inflated(blocks: Iterable[bytes]) -> Iterator[bytes]:
-    """Decompresses gzip, a bounded block at a time."""
-    inflater = zlib.decompressobj(31)
-    for block in blocks:
-        while block:
-            inflater = zlib.decompressobj(31) if inflater.eof else inflater
-            yield inflater.decompress(block, BLOCK_BYTES)
-            block = inflater.unused_data or inflater.unconsumed_tail
-    yield inflater.flush()
-    if not inflater.eof:
-        raise EOFError
+def inflated(blocks: Iterator[bytes]) -> Iterator[bytes]:
+    yield from Decompressing(lambda most: next(blocks, b""))

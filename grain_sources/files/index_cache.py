@@ -26,7 +26,7 @@ from viewgrain.grain_sources.files.session import current_session
 _log = logging.getLogger("viewgrain")
 
 # Increase this whenever any store or layout changes what it puts in an index.
-_VERSION = 9
+_VERSION = 10
 # From this size an index is mapped, not read, and workers map the same pages instead of getting a copy.
 _SHARED_BYTES = 2**24
 _PREFIX_BYTES = 24  # The checksum in hexadecimal, then the header's length.
@@ -161,8 +161,8 @@ def _load_again(file: Path, content: str, rebuild: bytes) -> Index:
 
 
 def pack_text(value: Any) -> Array:
-    """Encodes a small JSON value as a uint8 array, to be stored in an index."""
-    return np.frombuffer(json.dumps(value).encode(), np.uint8)
+    """Encodes a small JSON value as a uint8 array, to be stored in an index. A range becomes its start and stop."""
+    return np.frombuffer(json.dumps(value, default=lambda span: (span.start, span.stop)).encode(), np.uint8)
 
 
 def unpack_text(array: Array) -> Any:

@@ -17,6 +17,7 @@ import xxhash
 from viewgrain.core.arrays import Array
 from viewgrain.core.errors import DataError, UnsafeToRead
 from viewgrain.core.inference import may_need_typing, typed_again
+from viewgrain.core.splits import as_ranges
 from viewgrain.core.view import View
 from viewgrain.grain_sources.catalog import KEYS, Catalog
 from viewgrain.grain_sources.diagnostics import Diagnostics
@@ -86,7 +87,7 @@ class ConvertedSource(Source):
             group_names=tuple(listed.group_names),
             columns={name: lambda rows, name=name: load(name)[rows] for name in listed.columns if name != KEYS}
             | {"shards": shards, "handles": lambda rows: handles[shards(rows)]},
-            splits={name: [range(*span) for span in spans] for name, spans in listed.splits.items()},
+            splits=as_ranges(listed.splits),
             group_arrays={
                 name.removeprefix(group_arrays.PREFIX): functools.partial(group_arrays.read, self._files[part.file])
                 for name, part in listed.tables.items()

@@ -5,7 +5,6 @@ from __future__ import annotations
 import array
 import contextlib
 import contextvars
-import functools
 import itertools
 import os
 import uuid
@@ -75,7 +74,7 @@ def unpacked_tar(path: File) -> TarStore:
     plain = os.path.join(_current(path, "tar").folder, f"{xxhash.xxh3_64_hexdigest(os.fsencode(path))}.tar.tmp")
     try:
         with path.stream() as stream, open(plain, "wb") as output:
-            output.writelines(iter(functools.partial(Decompressing(stream).read, 2**20), b""))
+            output.writelines(Decompressing(stream.read))
     except (EOFError, Undecodable) as error:
         raise truncated(path, str(error)) from None
     return TarStore(LocalFile(plain), path)

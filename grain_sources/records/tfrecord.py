@@ -80,7 +80,7 @@ def _checked(record: bytes, crc: bytes, path: str, number: int) -> bytes:
 def stream(path: File) -> Iterator[bytes]:
     """Yields each record in turn, with both CRCs checked. Only one record is in memory at a time."""
     with path.stream() as file:
-        read = Decompressing(file).read if is_compressed(path) else file.read
+        read = Decompressing(file.read).read if is_compressed(path) else file.read
         for number in itertools.count():
             try:
                 if not (header := read(_HEADER.size)):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import json
 import logging
 import math
 import os
@@ -14,6 +13,7 @@ import grain
 
 import viewgrain as vg
 from viewgrain import transforms as T
+from viewgrain.core.text import parse_json
 
 _log = logging.getLogger("viewgrain")
 _LEAST_BASELINE = 1e-3  # As in pixelSplat.
@@ -187,10 +187,9 @@ def _valid_if_full(views: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _read(path: str | os.PathLike[str]) -> Mapping[str, Any]:
-    try:
-        return dict(json.loads(vg.grain_sources.read_file(path)).items())
-    except (ValueError, AttributeError) as error:
-        raise vg.DataError(path, f"it is not a JSON object ({error})", "Correct it.") from None
+    if not isinstance(index := parse_json(vg.grain_sources.read_file(path), os.fspath(path)), dict):
+        raise vg.DataError(path, "it is not a JSON object", "Correct it.")
+    return index
 
 
 def _listed_scenes(fixed: T.FixedViews) -> list[int]:

@@ -14,7 +14,7 @@ import xxhash
 
 from viewgrain.core.arrays import Array
 from viewgrain.core.errors import warn
-from viewgrain.core.splits import WORDS, overlaps_by_name, with_training
+from viewgrain.core.splits import WORDS, as_ranges, overlaps_by_name, with_training
 from viewgrain.grain_sources.catalog import spans_of
 from viewgrain.grain_sources.files.index_cache import pack_text, unpack_text
 from viewgrain.grain_sources.layouts.annotations import listing
@@ -57,8 +57,7 @@ def read(store: Store, source: Source, taken: Callable[[], Array]) -> tuple[dict
     index = store.cached_from_files("split lists", build, xxhash.xxh3_64_hexdigest(stamp.encode()))
     for warning in unpack_text(index["warnings"]):
         warn(store.path, warning)
-    splits = {name: [range(*span) for span in spans] for name, spans in unpack_text(index["splits"]).items()}
-    return splits, index["used"].tolist()
+    return as_ranges(unpack_text(index["splits"])), index["used"].tolist()
 
 
 def _candidates(store: Store) -> list[str]:
@@ -176,4 +175,4 @@ def merged(known: Splits, listed: Splits) -> dict[str, set[int]]:
 def packed(splits: Splits, records: Sequence[int]) -> dict[str, Array]:
     """Returns the `splits` entry of an index, given each record's picture."""
     spans = {name: spans_of(np.isin(records, list(pictures))) for name, pictures in splits.items()}
-    return {"splits": pack_text({name: [(s.start, s.stop) for s in each] for name, each in spans.items() if each})}
+    return {"splits": pack_text({name: each for name, each in spans.items() if each})}

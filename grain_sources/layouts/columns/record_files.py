@@ -18,6 +18,7 @@ from viewgrain.core.codecs import is_encoded_picture
 from viewgrain.core.errors import DataError, warn
 from viewgrain.core.limits import MAX_MEMBER_BYTES
 from viewgrain.core.names import Role, is_map, role, words
+from viewgrain.core.splits import as_ranges
 from viewgrain.core.view import View
 from viewgrain.grain_sources.catalog import Catalog
 from viewgrain.grain_sources.files.file import File, too_large
@@ -284,8 +285,8 @@ class _Records(values.GroupedFiles):
         self._has_classes = classes and "labels" in self._index and "label" not in fields
 
     def describe(self) -> Catalog:
-        index, splits = self._index, unpack_text(self._index["splits"]).items()
-        catalog = super().describe().amended(splits={name: [range(*span) for span in spans] for name, spans in splits})
+        index = self._index
+        catalog = super().describe().amended(splits=as_ranges(unpack_text(index["splits"])))
         if not self._has_classes:
             return catalog
         return catalog.amended(class_names=tuple(unpack_text(index["class_names"])), columns=index.some("labels"))
@@ -319,6 +320,7 @@ LAYOUT = Layout(
     sign="each of its files holds the arrays of one sample",
     open_all=open_all,
     splits_come_first=True,
+    refines=("arrays",),
     holds_shards=detect,
     offers=lambda store, name: [{}] if name.lower().endswith(_ENDINGS) else [],
 )

@@ -145,7 +145,7 @@ class _Decoder:
         with tempfile.TemporaryDirectory() as folder:
             for name, data in self._metadata.items():
                 if name == _FEATURES:
-                    data = json.dumps(json.loads(data, object_hook=_without_video)).encode()
+                    data = json.dumps(parse_json(data, self._folder, object_hook=_without_video)).encode()
                 Path(folder, name).write_bytes(data)
             features = tfds.features.FeatureConnector.from_config(folder)
             features.load_metadata(folder, feature_name=None)

@@ -9,10 +9,10 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from viewgrain.core.arrays import Array
-from viewgrain.grain_sources.catalog import spans_of
+from viewgrain.grain_sources.catalog import splits_of
 from viewgrain.grain_sources.files.index_cache import pack_text
 from viewgrain.grain_sources.layouts.pictures import roles
-from viewgrain.grain_sources.layouts.splits import is_split_folder, split_in
+from viewgrain.grain_sources.layouts.splits import is_split_folder, spelled_out, split_in
 
 _SHARD = re.compile(r"(.*[-_ ])?(shard|part|chunk|batch)[-_ ]?\d+", re.IGNORECASE | re.ASCII)
 
@@ -63,10 +63,11 @@ def meanings(names: Sequence[str]) -> list[tuple[str | None, str | None]]:
     `ready_train` is a split too, if most folders are named so. One class among many may be `bullet_train`, or `train`.
     """
     paths = [name.rpartition("/")[0] for name in names]
-    plain = {path: _meaning(path)[0] for path in set(paths)}
+    written = spelled_out(set(paths))
+    plain = {path: _meaning(written[path])[0] for path in written}
     others = [path for path in plain if not plain[path]]
-    by_affix = 2 * sum(bool(split_in(path)) for path in others) > len(others)
-    found = {path: _meaning(path, by_affix and not plain[path]) for path in plain}
+    by_affix = 2 * sum(bool(split_in(written[path])) for path in others) > len(others)
+    found = {path: _meaning(written[path], by_affix and not plain[path]) for path in plain}
     if 2 * len(others) > len(plain) and {split for split, _ in found.values()} == {None, "train"}:
         found = {path: (None, label or split) for path, (split, label) in found.items()}
     return list(map(found.__getitem__, paths))
@@ -74,15 +75,15 @@ def meanings(names: Sequence[str]) -> list[tuple[str | None, str | None]]:
 
 def splits(names: Iterable[str | None]) -> dict[str, Array]:
     """Returns the `splits` entry for an index of `PictureFiles`, given each record's split."""
-    found = np.array(list(names), object)
-    spans = {name: spans_of(found == name) for name in dict.fromkeys(found) if name}
-    return {"splits": pack_text({name: [(s.start, s.stop) for s in each] for name, each in spans.items()})}
+    return {"splits": pack_text(splits_of(names))}
 
 
 def labels(names: Sequence[str]) -> dict[str, Array]:
     """Returns `labels` and `class_names` for such an index, if every picture is in one of several class folders."""
-    found = [label or "" for _, label in meanings(names)]
-    if any(found) and not all(found):  # Among other classes, `photo` or `text` is one too.
+    meant = meanings(names)
+    found = [label or "" for _, label in meant]
+    # Among other classes, `photo` or `text` is one too. But a split with no class at all has none.
+    if not all(found) and {split for split, label in meant if label} == {split for split, _ in meant}:
         found = [next((f for f in name.split("/")[:-1] if not is_split_folder(f)), "") for name in names]
     numbers = {name: number for number, name in enumerate(sorted(set(found)))}
     if len(numbers) < 2 or "" in numbers:

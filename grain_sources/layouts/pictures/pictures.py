@@ -16,6 +16,7 @@ from viewgrain.core.codecs import is_encoded_picture
 from viewgrain.core.errors import DataError, warn
 from viewgrain.core.fields.image import Image
 from viewgrain.core.inference import typed_view
+from viewgrain.core.splits import as_ranges
 from viewgrain.core.view import View
 from viewgrain.grain_sources import digests
 from viewgrain.grain_sources.catalog import DETAILS, NAMES, Catalog, Column, common_names
@@ -116,7 +117,7 @@ class PictureFiles(Source):
             len(self),
             class_names=tuple(self._text("class_names")),
             columns=self._index.some("labels") | _hashes(self.store, self._index),
-            splits={name: [range(*span) for span in spans] for name, spans in dict(self._text("splits")).items()},
+            splits=as_ranges(dict(self._text("splits"))),
             diagnostics=Diagnostics(tuple(self._text("doubts")), tuple(self._text("notes")), checks),
             files=functools.partial(_files, self.store, self._index),
         )

@@ -34,9 +34,11 @@ def detect(store: Store) -> bool | Fit:
 
 
 def _may_have_labels(store: Store) -> bool:
-    """A damaged file counts, so that it is reported. Other tools write a `dataset.json` too."""
+    """A damaged file counts, so that it is reported. Other tools write one too: nnU-Net's labels name no files."""
     try:
-        return b'"labels"' in store.read(_LABEL_FILE) or "labels" in store.json(_LABEL_FILE)
+        if re.search(rb'"labels"\s*:\s*\{\s*"[^".]*"', data := store.read(_LABEL_FILE)):
+            return False
+        return b'"labels"' in data or "labels" in store.json(_LABEL_FILE)
     except (DataError, TypeError):
         return True
 

@@ -28,6 +28,7 @@ from viewgrain.core.fields.image import Image
 from viewgrain.core.fields.mask import Mask
 from viewgrain.core.fields.raster import Raster
 from viewgrain.core.fields.valid_mask import ValidMask
+from viewgrain.core.splits import as_ranges
 from viewgrain.core.view import View
 from viewgrain.core.warp import Warp
 from viewgrain.grain_sources import digests
@@ -157,7 +158,7 @@ class Scenes(Source):
             group_names=tuple(name or own_name(self._store, name) for name in facts["scenes"]),
             columns=columns | {f"{k}_is_missing": functools.partial(self._is_missing, k) for k in ("depth", "mask")},
             group_arrays={kind: functools.partial(self._attached, kind) for kind in facts["attached"]},
-            splits={name: [range(*span) for span in spans] for name, spans in facts["splits"].items()},
+            splits=as_ranges(facts["splits"]),
             poses_as=self._poses_as,
             files=functools.partial(_files_by_reason, self._store, self._index),
         )
@@ -352,10 +353,10 @@ def _build(store: Store, frames: Callable[..., Iterable[Frame]], options: Mappin
     table[:, :2] = np.array(numbers)[table[:, 1]]
     order = np.argsort(table[:, 0], kind="stable")
     table, edges = table[order], np.cumsum([0, *np.bincount(table[:, 0])]).tolist()
-    spans = {name: [edges[number : number + 2]] for name, number in splits.items() if name}
+    spans = {name: [range(*edges[number : number + 2])] for name, number in splits.items() if name}
     for name, views in extra_splits.items():
         is_inside = np.isin(order, views) | (table[:, 0] == splits.get(name, _ABSENT))
-        spans[name] = [[span.start, span.stop] for span in spans_of(is_inside)]
+        spans[name] = spans_of(is_inside)
     for column, name in gone.items():
         if (table[:, 5 + column] < 0).all():  # The paths are wrong, and not a few files lost.
             raise reader.error(name, "no such file in the dataset", " ".join([*reader.all_warnings(), "Restore it."]))

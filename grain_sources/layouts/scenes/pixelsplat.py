@@ -19,6 +19,7 @@ from viewgrain.core.arrays import Array
 from viewgrain.core.errors import DataError, warn
 from viewgrain.core.fields.camera import NORMALISED, Camera
 from viewgrain.core.fields.image import Image
+from viewgrain.core.splits import as_ranges
 from viewgrain.core.view import View
 from viewgrain.grain_sources import digests
 from viewgrain.grain_sources.catalog import NAMES, Catalog
@@ -89,7 +90,7 @@ class Chunks(Source):
                 "timestamps": cache.timestamps,
                 "shards": lambda rows: index["chunks"][index["groups"][rows]],
             },
-            splits={name: [range(*span) for span in spans] for name, spans in unpack_text(index["splits"]).items()},
+            splits=as_ranges(unpack_text(index["splits"])),
             poses_as=("camera_from_world", "opencv"),
             files=lambda: {"": store.in_top(index["files"])},
             slow_columns=frozenset(["poses"]),
