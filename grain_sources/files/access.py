@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from viewgrain.core.errors import DataError
 from viewgrain.grain_sources.files import clouds, throttle
 from viewgrain.grain_sources.files.buckets import Bucket
-from viewgrain.grain_sources.files.clients import Failure, Refusal
+from viewgrain.grain_sources.files.clients import Address, Failure, Refusal
 from viewgrain.grain_sources.files.file import changed, missing
 from viewgrain.grain_sources.files.retries import Denied, RequestFailed, Unreachable, retrying
 from viewgrain.grain_sources.files.web import Web
@@ -119,7 +119,19 @@ class Access:
             failure = RequestFailed(url, cause)
         finally:
             gate.leave(served=status == 200, throttled=status in _THROTTLED)
+        if isinstance(failure, RequestFailed) and isinstance(client, Bucket) and gate.should_ask_for_a_pause():
+            failure.wait = self._asked_pause(client.own_address, url)
         raise failure
+
+    def _asked_pause(self, bucket: str | None, url: str) -> float:
+        """Returns the pause that a server of the user's choice names to an unsigned request. obstore hides headers."""
+        try:
+            if bucket:
+                key = urllib.parse.quote("".join(url.split("/", 3)[3:]), errors="surrogateescape")
+                Web(self.options).get(Address(f"{bucket}/{key}", {}), (0, 1))
+        except Exception as error:  # noqa: BLE001 (Without an answer, the usual waits apply.)
+            return error.wait if isinstance(error, Refusal) else 0.0
+        return 0.0
 
     def _signed(self, bucket: Any, host: str, request: Callable[[Any], T], may_renew: bool = True) -> T:
         """Sends a request to a bucket, and once more from a new client if the token or the region was refused."""

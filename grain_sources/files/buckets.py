@@ -60,6 +60,7 @@ class Bucket:
         self._where, self._name = f"{scheme}://{name}", name
         self._settings: clouds.Settings = getattr(clouds, scheme)(name, options, learned)
         self.is_signed = not self._settings.config.get("skip_signature")
+        self.own_address = self._settings.own_address
         self._found_no_credentials = not (self.is_signed or options.get("anon") or options.get("token"))
         self._timeout = datetime.timedelta(seconds=options["timeout"])
         self._patiently: dict[str, Any] = {"read_timeout": self._timeout, "timeout": "1day"}

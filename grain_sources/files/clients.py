@@ -75,4 +75,4 @@ class Failure(Exception):
 
 
 def inflated(blocks: Iterator[bytes]) -> Iterator[bytes]:
-    yield from Decompressing(lambda most: next(blocks, b""))
+    yield from Decompressing(lambda most: bytes(next(blocks, b"")))

@@ -49,6 +49,8 @@ class Settings(NamedTuple):
     client_options: dict[str, Any]
     credentials: Callable[[], dict[str, Any]] | None
     """Returns credentials that are valid now. With None, obstore finds them."""
+    own_address: str | None
+    """The bucket's URL, if it is not on the cloud's own servers."""
     renew: Callable[[Refusal, dict[str, Any]], None] = lambda refusal, learned: None
     """Prepares for a new client, after this one's token or region was refused."""
 
@@ -120,7 +122,8 @@ def s3(bucket: str, options: Mapping[str, Any], learned: Mapping[str, Any]) -> S
                 reply = error.response
             learned["region"] = reply["ResponseMetadata"]["HTTPHeaders"].get("x-amz-bucket-region")
 
-    return Settings("S3Store", config, tls, current, renew)
+    own_address = None if ".amazonaws.com" in endpoint else endpoint if is_hosted else f"{endpoint}/{bucket}"
+    return Settings("S3Store", config, tls, current, own_address, renew)
 
 
 def gs(bucket: str, options: Mapping[str, Any], learned: Mapping[str, Any]) -> Settings:
@@ -149,7 +152,8 @@ def gs(bucket: str, options: Mapping[str, Any], learned: Mapping[str, Any]) -> S
             with contextlib.suppress(RefreshError):
                 credentials.refresh(Request())
 
-    return Settings("GCSStore", config, {"default_headers": headers}, current, renew)
+    own_address = f"{config['base_url']}/{bucket}" if endpoint else None
+    return Settings("GCSStore", config, {"default_headers": headers}, current, own_address, renew)
 
 
 def _google_credentials(token: Any, scopes: list[str]) -> tuple[Any, str | None]:
@@ -185,6 +189,7 @@ def az(bucket: str, options: Mapping[str, Any], learned: Mapping[str, Any]) -> S
     config |= {"endpoint": options["endpoint_url"]} if "endpoint_url" in options else {}
     if not (config.get("account_name") or os.environ.get("AZURE_STORAGE_ACCOUNT_NAME")):
         raise ValueError("az:// needs the storage account. Add account_name or connection_string to storage_options.")
+    own_address = f"{config['endpoint'].rstrip('/')}/{bucket}" if "endpoint" in config else None
     if options.get("anon"):
-        return Settings("AzureStore", config | {"skip_signature": True}, {}, lambda: _renewed(token=""))
-    return Settings("AzureStore", config, {}, None)
+        return Settings("AzureStore", config | {"skip_signature": True}, {}, lambda: _renewed(token=""), own_address)
+    return Settings("AzureStore", config, {}, None, own_address)

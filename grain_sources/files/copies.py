@@ -25,11 +25,10 @@ import time
 import weakref
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import IO, Any, TypeVar
+from typing import IO, Any, NamedTuple, TypeVar
 
 from viewgrain.core.errors import DataError
 from viewgrain.grain_sources.files import index_cache
-from viewgrain.grain_sources.files.file import File
 from viewgrain.grain_sources.files.handles import Handle
 from viewgrain.grain_sources.files.local import LocalFile
 from viewgrain.grain_sources.files.retries import Unreachable
@@ -42,6 +41,15 @@ _log = logging.getLogger("viewgrain")
 _VARIABLE = "VIEWGRAIN_CACHE_SIZE"
 _SWEEP_SECONDS, _TRUST_SECONDS, _ANNOUNCED_SECONDS = 2.0, 60.0, 10.0
 _FEW_USES, _WASTED_FETCHES = 4, 16
+
+
+class Remote(NamedTuple):
+    """Remote bytes to copy. `stamp` names the copy, and `download` writes them to a file."""
+
+    where: str
+    size: int
+    stamp: str
+    download: Callable[[IO[bytes]], None]
 
 
 def _folder() -> Path:
@@ -105,12 +113,12 @@ def _remove(path: Path) -> bool:
     return True
 
 
-def _make_room(folder: Path, url: File) -> bool:
-    """Evicts copies until `url` fits, and returns whether it does."""
-    needed, most = url.size, capacity()
+def _make_room(folder: Path, remote: Remote) -> bool:
+    """Evicts copies until `remote` fits, and returns whether it does."""
+    needed, most = remote.size, capacity()
     if needed > most:
         raise Unreachable(
-            f"{url}: its {needed:,} bytes need a local copy, and the cache holds {most:,}. Set {_VARIABLE}."
+            f"{remote.where}: its {needed:,} bytes need a local copy, and the cache holds {most:,}. Set {_VARIABLE}."
         )
     entries = [entry for entry in _entries(folder) if not (entry[2].suffix == ".part" and _remove(entry[2]))]
     excess = needed + sum(size for _, size, _ in entries) - most
@@ -140,24 +148,24 @@ def _matches_receipt(path: Path, thoroughly: bool = False) -> bool:
 
 
 @contextlib.contextmanager
-def _local_copy(url: File, download: Callable[[IO[bytes]], None]) -> Iterator[Path]:
+def _local_copy(remote: Remote) -> Iterator[Path]:
     """Yields the path of a complete copy, downloading it if needed. It cannot be evicted inside the block."""
     folder = _folder()
-    path, part = folder / f"{url.stamp}.copy", folder / f"{url.stamp}.part"
+    path, part = folder / f"{remote.stamp}.copy", folder / f"{remote.stamp}.part"
     while True:
         with contextlib.ExitStack() as stack:
             with _changing(folder):
                 is_cached = _matches_receipt(path)
-                is_claimed = not is_cached and _remove(part) and _remove(path) and _make_room(folder, url)
+                is_claimed = not is_cached and _remove(part) and _remove(path) and _make_room(folder, remote)
                 if is_cached or is_claimed:
                     file = stack.enter_context(open(path if is_cached else part, "r+b" if is_cached else "w+b"))
                     _lock(file, shared=is_cached)
                 if is_claimed:
-                    file.truncate(url.size)
+                    file.truncate(remote.size)
             if is_claimed:
                 _sweep()
                 try:
-                    download(file)
+                    remote.download(file)
                     file.flush()
                     os.fsync(file.fileno())
                     receipt = _size_and_time(part) + LocalFile(part).checksum()
@@ -185,11 +193,9 @@ class Copy(Handle[T]):
     _path, _inode, _uses, _trusted_until = "", 0, 0, 0.0
     _wasted, _announced = 0, -math.inf
 
-    def __init__(
-        self, opener: Callable[..., T], url: File, download: Callable[[IO[bytes]], None], *arguments: Any
-    ) -> None:
-        super().__init__(opener, url, download, *arguments)
-        self._url, self._download, self._opening = url, download, threading.Lock()
+    def __init__(self, opener: Callable[..., T], remote: Remote, *arguments: Any) -> None:
+        super().__init__(opener, remote, *arguments)
+        self._remote, self._opening = remote, threading.Lock()
 
     def get(self) -> T:
         if self._resource is not None:
@@ -211,7 +217,7 @@ class Copy(Handle[T]):
         try:
             return super().use(action, *arguments)
         except DataError as error:
-            where = error.where.replace(self._path, self._url) if self._path else error.where
+            where = error.where.replace(self._path, self._remote.where) if self._path else error.where
             raise DataError(where, error.cause, error.remedy) from None
 
     def _discard_if_damaged(self) -> None:
@@ -229,10 +235,10 @@ class Copy(Handle[T]):
             Copy._wasted += 1
             if Copy._wasted == _WASTED_FETCHES:
                 _log.warning("Shards are fetched again and again. Use vg.shard_local, or raise %s.", _VARIABLE)
-        with _local_copy(self._url, self._download) as path:
+        with _local_copy(self._remote) as path:
             self._path, self._inode, self._uses = str(path), path.stat().st_ino, 0
             _watch(self)
-            return self._opener(LocalFile(path), *self._arguments[2:])
+            return self._opener(LocalFile(path), *self._arguments[1:])
 
     def fetch_ahead(self, with_others: int) -> None:
         if time.monotonic() > self._announced + _ANNOUNCED_SECONDS:
@@ -242,8 +248,8 @@ class Copy(Handle[T]):
     def _fetch(self, with_others: int) -> None:
         # Errors are ignored here, since the batch that needs the shard will raise them.
         with _fetching_ahead, contextlib.suppress(Exception):
-            if self._url.size * (with_others + 1) <= capacity():
-                with _local_copy(self._url, self._download):
+            if self._remote.size * (with_others + 1) <= capacity():
+                with _local_copy(self._remote):
                     pass
 
 

@@ -5,10 +5,9 @@ from __future__ import annotations
 import copy
 import functools
 from collections.abc import Callable, Sequence
-from typing import IO, TypeAlias, cast
+from typing import IO, TypeAlias
 
-from viewgrain.grain_sources.files.copies import Copy
-from viewgrain.grain_sources.files.file import File
+from viewgrain.grain_sources.files.copies import Copy, Remote
 from viewgrain.grain_sources.files.local import LocalFile
 from viewgrain.grain_sources.files.window import Window
 
@@ -16,13 +15,6 @@ Pieces: TypeAlias = Callable[[Sequence[int], int], bytes]
 """Takes offsets and the size of a piece, and returns the pieces joined."""
 
 _REQUEST_BYTES = 2**23
-
-
-class _Range(str):
-    """As much of a `File` as the cache of copies needs."""
-
-    size: int
-    stamp: str
 
 
 def pieces_of(window: Window) -> Pieces:
@@ -33,9 +25,8 @@ def pieces_of(window: Window) -> Pieces:
         starts = range(0, window.size, _REQUEST_BYTES)
         output.writelines(holder.overlapped(lambda at: window.read(at, min(_REQUEST_BYTES, window.size - at)), starts))
 
-    remote = _Range(window.where)
-    remote.size, remote.stamp = window.size, f"{holder.stamp}-{window.start}-{window.size}"
-    local = Copy(copy.copy, cast(File, remote), download)
+    stamp = f"{holder.stamp}-{window.start}-{window.size}"
+    local = Copy(copy.copy, Remote(window.where, window.size, stamp, download))
     try:
         local.get()
     except OSError:  # The cache is too small or read-only. A fault of the storage shows again in the reads.

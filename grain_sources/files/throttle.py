@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import threading
+import time
 from collections.abc import Iterator
 
 HOST_REQUESTS = 512
@@ -12,6 +14,7 @@ HOST_REQUESTS = 512
 _PROCESS_REQUESTS = 128
 _GAIN = 0.1  # A refusal costs one place, so the limit holds steady when a tenth of the requests are refused.
 
+_ASKING_SECONDS = 5.0
 _sharers = 1
 
 
@@ -28,7 +31,8 @@ class Gate:
 
     def __init__(self, most: int) -> None:
         self.served, self._most, self._limit = 0, most, float(most)
-        self._flying = self._pauses = 0
+        self._flying = self._pauses = self._refusals = 0
+        self._asked = -math.inf
         self._change = threading.Condition(threading.Lock())
 
     def enter(self) -> None:
@@ -41,8 +45,16 @@ class Gate:
         with self._change:
             self._flying -= 1
             self.served += served
+            self._refusals = self._refusals + 1 if throttled else 0
             self._limit = min(max(self._limit + _GAIN * served - throttled, 1), self._most)
             self._change.notify(2)  # One for this place, and one for a place that the limit gained.
+
+    def should_ask_for_a_pause(self) -> bool:
+        """Returns whether the server has refused twice in a row, and was not asked lately how long to wait."""
+        with self._change:
+            if is_due := self._refusals > 1 and time.monotonic() > self._asked + _ASKING_SECONDS:
+                self._asked = time.monotonic()
+            return is_due
 
     @contextlib.contextmanager
     def closed(self) -> Iterator[None]:

@@ -222,7 +222,7 @@ class Url(File):
         return overlapped(function, items)
 
     def handle(self, opener: Callable[..., T], *arguments: Any) -> Handle[T]:
-        return copies.Copy(opener, self, self._download, *arguments)
+        return copies.Copy(opener, copies.Remote(self, self.size, self.stamp, self._download), *arguments)
 
     def fits_on_disk(self) -> bool:
         return self.size <= copies.capacity()

@@ -23,7 +23,7 @@ import viewgrain as vg
 from datasets import class_folders, write_lmdb, write_tar
 from servers import opened
 from support import assert_same, read_files, samples, take, write_files
-from viewgrain.grain_sources.files import access, buckets, clouds, paths, retries
+from viewgrain.grain_sources.files import access, buckets, clouds, paths, retries, throttle
 from viewgrain.grain_sources.files.session import Session
 
 pytestmark = pytest.mark.usefixtures("offline", "cache")
@@ -66,6 +66,17 @@ def test_retry_after_is_honoured(web, root, waits):
     web.fault = lambda path: next(faults, None)
     assert_same(samples(opened(web, "http", "data.tar")), EXPECTED)
     assert list(map(int, waits)) == [7, 300, 0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("scheme", ["gs", "s3"])
+@pytest.mark.parametrize(("header", "pause"), [("7", 7), ("Fri, 01 Jan 2999 00:00:00 GMT", 300)])
+def test_retry_after_is_honoured_by_buckets(web, root, scheme, waits, header, pause):
+    write_tar(root / "data.tar", FILES)
+    throttle.gate.cache_clear()
+    web.fault = lambda path: (429, {"Retry-After": header}) if sum(waits) < pause else None
+    assert_same(samples(opened(web, scheme, "data.tar")), EXPECTED)
+    assert list(map(int, waits)) == [0, pause]
 
 
 @pytest.mark.slow
