@@ -58,7 +58,7 @@ class Remedies:
         """Returns how to open a dataset that no layout detects, if any offer does."""
         *_, store = self._ledger.opened.values()  # Any folder that holds archives comes before them.
         trials = self._trials(store, np.arange(len(store.names)))
-        return next((f"{trial.arguments} reads it." for trial in trials), None)
+        return next((f"{trial.arguments} reads it." for trial in trials if _are_alike(trial.source)), None)
 
     def to_read(self, source: Source, unread: Mapping[str, Mapping[Store, Array]]) -> dict[str, dict[str, str]]:
         """Maps each kind of `unread` files that can be read as well to the `remedy`, and an `example` that it reads."""
@@ -142,6 +142,13 @@ def _keeps(trial: _Trial, source: Source) -> bool:
 
 def _fields(source: Source) -> set[str]:
     return {name for index in spread(len(source), _RECORDS_READ) for name in source.read(index).fields}
+
+
+def _are_alike(source: Source) -> bool:
+    """Returns whether a few records' arrays agree in their axes, unlike latents and labels in a folder each."""
+    views = (source.read(index).fields.items() for index in spread(len(source), _RECORDS_READ))
+    axes = {(name, value.ndim) for view in views for name, value in view if isinstance(value, np.ndarray)}
+    return len(dict(axes)) == len(axes)
 
 
 def _examples(tree: Store, positions: Array) -> Sequence[str]:

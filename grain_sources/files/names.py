@@ -12,7 +12,7 @@ import numpy as np
 from viewgrain.core.arrays import Array
 from viewgrain.grain_sources.files.index_cache import Index
 
-_LITTER = re.compile(r"(?:^|/)(?:\.|(?:__MACOSX|__pycache__|@eaDir|lost\+found|Thumbs\.db|desktop\.ini)(?:/|$))")
+_LITTER = frozenset(("__MACOSX", "__pycache__", "@eaDir", "lost+found", "Thumbs.db", "desktop.ini"))
 PICTURES = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".webp", ".avif", ".tif", ".tiff", ".ppm", ".pgm", ".gif")
 _LOWER_CASE = 0x2020202020202020
 _DIGITS = re.compile("([0-9]+)")
@@ -20,7 +20,7 @@ _DIGITS = re.compile("([0-9]+)")
 
 def is_litter(name: str) -> bool:
     """Returns whether `name` is, or is inside, a hidden file or one left by an operating system or a tool."""
-    return _LITTER.search(name) is not None
+    return name[:1] == "." or "/." in name or not _LITTER.isdisjoint(name.split("/"))
 
 
 def is_picture(name: str) -> bool:

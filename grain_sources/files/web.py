@@ -23,6 +23,7 @@ from viewgrain.grain_sources.files.retries import Unreachable
 
 _LINK = re.compile(r"""<a\s[^>]*?href\s*=\s*(["'])(.*?)\1""", re.IGNORECASE)
 _CONTENT_RANGE = re.compile(r"bytes (\d+)-\d+/(\d+)")
+_STATUS_LINE = re.compile(rb"HTTP/1\.(\d) +(\d{3})\s")
 _MOST_HOPS, _MOST_HEADERS, _MOST_REDIRECTS_KEPT = 8, 1000, 4096
 _IDLE_SECONDS = 4.0  # Servers commonly close an idle connection after five.
 
@@ -130,20 +131,22 @@ class _Response(http.client.HTTPResponse):
     fields: dict[str, str]
 
     def begin(self) -> None:
-        self.status = 100
-        while self.status < 200:  # Interim replies, such as early hints, are skipped.
-            version, self.status, _ = self._read_status()  # type: ignore[attr-defined]
-            self.fields = {}
+        while True:
+            if not (first := _STATUS_LINE.match(self.fp.readline(2**16))):
+                raise http.client.RemoteDisconnected
+            self.status, self.fields = int(first[2]), {}
             while (line := self.fp.readline(2**16)) not in (b"\r\n", b"\n"):
                 if not line or len(self.fields) > _MOST_HEADERS:
                     raise http.client.HTTPException
                 name, _, value = line.decode("latin-1").partition(":")
                 self.fields[name.lower()] = value.strip()
+            if self.status >= 200:  # Interim replies, such as early hints, are skipped.
+                break
         self.chunked, self.chunk_left = "chunked" in self.fields.get("transfer-encoding", "").lower(), None
         length = self.fields.get("content-length")
         self.length = None if self.chunked or length is None else int(length)
         is_open_ended = self.length is None and not self.chunked
-        self.will_close = is_open_ended or version != "HTTP/1.1" or "close" in self.fields.get("connection", "").lower()
+        self.will_close = is_open_ended or first[1] == b"0" or "close" in self.fields.get("connection", "").lower()
 
 
 class _Origin:

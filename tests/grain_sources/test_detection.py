@@ -324,3 +324,37 @@ def test_the_last_part_of_a_large_zip_is_a_data_error(tmp_path):
     end = b"x" * 20 + b"PK\6\7" + b"\xff" * 16 + b"PK\5\6" + b"\xff" * 16 + bytes(2)
     with pytest.raises(vg.DataError):
         vg.open(write_files(tmp_path, {"last": end}) / "last")
+
+
+def test_a_table_whose_rows_match_a_picture_and_its_mask_declares_nothing(tmp_path):
+    mask = encode(np.pad(np.full((8, 16), 255, np.uint8), 8))
+    tree = {
+        f"{split}/images/{split}{i}x.png": encode(texture(24, 32, i)) for split in ("train", "test") for i in range(6)
+    }
+    tree |= {f"train/masks/train{i}x.png": mask for i in range(6)}
+    rows = [f"{split}{i}x,{300 + i}" for split in ("train", "test") for i in range(6)]
+    source = vg.open(
+        write_files(tmp_path / "data", tree | {"depths.csv": "\n".join(["id,z", *rows]).encode()}), split="train"
+    )
+    assert (source.layout, len(source), sorted(source[0])) == ("pairs", 6, ["image", "mask"])
+
+
+def test_numbered_folders_of_images_are_no_classes_beside_a_table(tmp_path):
+    tree = {f"images_{1 + i // 6:03d}/images/{i}_000.png": encode(texture(24, 32, i)) for i in range(12)}
+    rows = [f"{i}_000.png,{('Mass', 'Nodule')[i % 2]},{30 + i}" for i in range(12)]
+    root = write_files(tmp_path / "data", tree | {"entries.csv": "\n".join(["Image,Finding,Age", *rows]).encode()})
+    source = vg.open(root)
+    assert (source.layout, source.class_names) == ("label_file", ())
+    assert {source.name(i): source[i]["Age"] for i in range(12)} == {name: 30 + i for i, name in enumerate(tree)}
+
+
+def test_no_remedy_reads_latents_and_labels_as_records_of_their_own(tmp_path):
+    for folder, array in (("features", np.ones((1, 4, 8, 8), np.float32)), ("labels", np.ones(1, int))):
+        (tmp_path / "data" / folder).mkdir(parents=True)
+        for number in range(4):
+            np.save(tmp_path / "data" / folder / f"{number}.npy", array)
+    with pytest.raises(vg.DataError, match="NumPy array") as error:
+        vg.open(tmp_path / "data")
+    assert "webdataset" not in str(error.value)
+    with pytest.raises(vg.DataError, match="layout='webdataset' reads it"):
+        vg.open(tmp_path / "data" / "features")

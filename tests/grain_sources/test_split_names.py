@@ -127,3 +127,15 @@ def test_a_few_sample_files_named_for_splits_are_records(tmp_path):
     tree = {f"{split}_{number}.npz": sample(number) for split in ("train", "val") for number in range(3)}
     source = vg.open(write_files(tmp_path / "data", tree))
     assert (source.layout, source.splits) == ("record_files", {"train": [range(3)], "val": [range(3, 6)]})
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_lists_of_videos_hold_their_frames_out(tmp_path, encoding):
+    videos = "bear", "bus", "train"
+    tree = files(*(f"JPEGImages/480p/{v}/{{:05d}}.jpg" for v in videos))
+    tree |= files(*(f"!Annotations/480p/{v}/{{:05d}}.png" for v in videos))
+    lists = {"train": "bear\r\ntrain\r\n", "val": "bus\r\n"}
+    tree |= {f"ImageSets/2017/{split}.txt": text.encode(encoding) for split, text in lists.items()}
+    source = vg.open(write_files(tmp_path / "DAVIS", tree))
+    assert (source.layout, sorted(source[0])) == ("pairs", ["image", "mask"])
+    assert source.splits == {"train": [range(5), range(10, 15)], "val": [range(5, 10)]}

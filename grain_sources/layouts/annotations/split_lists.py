@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import functools
 import itertools
 import re
@@ -13,7 +14,7 @@ import numpy as np
 import xxhash
 
 from viewgrain.core.arrays import Array
-from viewgrain.core.errors import warn
+from viewgrain.core.errors import DataError, warn
 from viewgrain.core.splits import WORDS, as_ranges, overlaps_by_name, with_training
 from viewgrain.grain_sources.catalog import spans_of
 from viewgrain.grain_sources.files.index_cache import pack_text, unpack_text
@@ -74,7 +75,8 @@ def is_plain(file: str) -> bool:
 
 def _build(store: Store, source: Source, files: Sequence[str]) -> dict[str, Array]:
     sample, settled = [source.name(i) for i in spread(len(source), SAMPLE)], set(map(meaning, source.splits))
-    if not (files := [file for file in files if _may_divide(file, store.read(file), sample, settled)]):
+    contents = {file: _by_pictures(store, file, source, sample) for file in files}
+    if not (files := [file for file in files if _may_divide(file, contents[file], sample, settled)]):
         return {"warnings": pack_text([]), "used": np.arange(0), **packed({}, [])}
     outer = np.full(len(source), None)
     for name, spans in source.splits.items():
@@ -87,7 +89,7 @@ def _build(store: Store, source: Source, files: Sequence[str]) -> dict[str, Arra
 
     @functools.cache
     def listed(file: str) -> Listing:
-        return listing.read(file, store.read(file), store.where(file), store.encoding, finder)
+        return listing.read(file, contents.get(file) or store.read(file), store.where(file), store.encoding, finder)
 
     lists = [_through_keys(store, each, listed) for each in map(listed, files)]
     lists = [each for each in lists if (each.stated or each.split) and each.finds_any]
@@ -105,6 +107,20 @@ def _build(store: Store, source: Source, files: Sequence[str]) -> dict[str, Arra
         "warnings": pack_text([warning for each in lists for warning in each.warnings(finder)]),
         "used": np.array([store.position(file) for x in bare for file in (x.file, x.keys) if file], np.int64),
     }
+
+
+def _by_pictures(store: Store, file: str, source: Source, sample: Sequence[str]) -> bytes:
+    """Returns a file's content. A split's list of folders, such as DAVIS's of videos, becomes one of their pictures."""
+    with contextlib.suppress(DataError):  # It is reported if the file is used.
+        lines = store.text(file).strip().splitlines() if is_plain(file) else []
+        listed = {line.strip().strip("/") for line in lines}
+
+        def is_inside(name: str) -> bool:
+            return not listed.isdisjoint(name.split("/")[:-1])
+
+        if len(listed) == len(lines) and any(map(is_inside, sample)) and listed.isdisjoint(map(stem, sample)):
+            return "\n".join(filter(is_inside, map(source.name, range(len(source))))).encode(errors="replace")
+    return store.read(file)
 
 
 def _may_divide(file: str, data: bytes, sample: Sequence[str], settled: set[str | None]) -> bool:

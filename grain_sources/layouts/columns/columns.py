@@ -172,11 +172,12 @@ def _is_raster(name: str, rows: Rows, least_axes: int = 3) -> bool:
     if values.raster_type(name).KIND != "image" and rows.dtype.kind in "biuf":
         return False  # `typed_view` decides.
     framed = (len(shape) == 3 and bool(orders("picture", shape))) or len(shape) == least_axes == 2
+    framed &= math.prod(shape) > 1  # PatchCamelyon's labels have the shape (1, 1, 1).
     return (rows.dtype.kind == "u" and rows.dtype.itemsize == 1 and framed) or _has_picture_cells(rows)
 
 
 def _is_integers(rows: Rows) -> bool:
-    if rows.shape[1:] not in ((), (1,)):
+    if math.prod(rows.shape[1:]) != 1:
         return False
     # MATLAB keeps all numbers as doubles unless it is told otherwise.
     return rows.dtype.kind in "iu" or (isinstance(rows, matlab.Variable) and not np.modf(rows.whole())[0].any())
@@ -188,7 +189,7 @@ def picture_and_label(path: str, found: Mapping[str, Rows]) -> tuple[str | None,
     pictures = [n for n in colour if _is_raster(n, found[n])] or [n for n in colour if _is_raster(n, found[n], 2)]
     image = values.sole("image", values.closest(pictures, values.IMAGE_WORDS) or pictures, path)
     # A float `y` is more often a coordinate.
-    numeric = [n for n, rows in found.items() if rows.dtype.kind in "iuf" and len(rows.shape) < 3]
+    numeric = [n for n, rows in found.items() if rows.dtype.kind in "iuf" and math.prod(rows.shape[2:]) == 1]
     numeric = [n for n in numeric if _is_integers(found[n]) or values.words(n) & (values.LABEL_WORDS - {"y"})]
     labels = values.closest(numeric, values.LABEL_WORDS)
     if not labels and len(found) == 2 and image:

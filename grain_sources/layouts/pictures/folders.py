@@ -14,7 +14,7 @@ from viewgrain.grain_sources.files.index_cache import pack_text
 from viewgrain.grain_sources.layouts.pictures import roles
 from viewgrain.grain_sources.layouts.splits import is_split_folder, spelled_out, split_in
 
-_SHARD = re.compile(r"(.*[-_ ])?(shard|part|chunk|batch)[-_ ]?\d+", re.IGNORECASE | re.ASCII)
+_SHARD = re.compile(r"(.*[-_ ])?(shard|part|chunk|batch|images)[-_ ]?\d+", re.IGNORECASE | re.ASCII)
 
 
 def are_shards(names: Iterable[str]) -> bool:

@@ -15,7 +15,10 @@ _PHOTOS, _LISTS = "JPEGImages", "ImageSets/Main"
 
 
 def detect(store: Store) -> bool:
-    return bool(store.names.starting_with(f"{_PHOTOS}/") and store.names.starting_with("ImageSets/"))
+    """DAVIS has the same folders, but its frames lie further down."""
+    return bool(store.names.starting_with("ImageSets/")) and any(
+        "/" not in n for n in store.names.under(_PHOTOS).spaced(8)
+    )
 
 
 def open(store: Store, *, image_set: str | None = None) -> Source:

@@ -9,7 +9,7 @@ import pytest
 
 import viewgrain as vg
 from datasets import LABELLED, LABELS, PIXELS, PNGS, write_hdf5
-from support import assert_same, real, render, samples, viewgrain
+from support import assert_same, real, render, samples, texture, viewgrain
 
 RNG = np.random.default_rng(0)
 COLUMNS = {
@@ -218,3 +218,18 @@ def test_unlimited_axes_and_unwritten_columns_give_what_h5py_gives(tmp_path, lib
     with h5py.File(tmp_path / "a.h5") as file:
         for name, column in file.items():
             assert np.array_equal([view[name] for view in source], column[:])
+
+
+def test_labels_with_axes_of_one_are_no_pictures(tmp_path):
+    """PatchCamelyon stores its labels as uint8 of shape (N, 1, 1, 1), in files of their own."""
+    columns = {
+        "x": np.stack([texture(12, 16, i) for i in range(6)]),
+        "y": np.uint8([0, 1, 1, 0, 1, 0]).reshape(6, 1, 1, 1),
+    }
+    (tmp_path / "apart").mkdir()
+    for path, names in (("both.h5", "xy"), ("apart/train_x.h5", "x"), ("apart/train_y.h5", "y")):
+        with h5py.File(tmp_path / path, "w") as file:
+            file.update({name: columns[name] for name in names})
+    assert vg.open(tmp_path / "both.h5").labels.tolist() == [0, 1, 1, 0, 1, 0]
+    with pytest.raises(vg.DataError, match="no field in common"):
+        vg.open(tmp_path / "apart")
