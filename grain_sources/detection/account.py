@@ -41,7 +41,7 @@ def opened(request: Request, paths: Sequence[File]) -> tuple[Source, dict[str, A
         source = Parts(request, ledger).open(paths)
     except NothingFits as error:
         remedy = Remedies(request, paths, ledger).to_open()
-        raise DataError(error.where, error.cause, remedy or error.remedy) from None
+        raise DataError(error.where, error.cause, " ".join(filter(None, [remedy, error.remedy]))) from None
     account = _cached(request, paths, ledger, source) if ledger.stores() else _built(request, paths, ledger, source)
     if splits := as_ranges(account.pop("splits")):
         source = source.amended(splits=splits)

@@ -57,8 +57,8 @@ class Remedies:
     def to_open(self) -> str | None:
         """Returns how to open a dataset that no layout detects, if any offer does."""
         *_, store = self._ledger.opened.values()  # Any folder that holds archives comes before them.
-        trials = self._trials(store, np.arange(len(store.names)))
-        return next((f"{trial.arguments} reads it." for trial in trials if _are_alike(trial.source)), None)
+        trials = (trial for trial in self._trials(store, np.arange(len(store.names))) if _are_alike(trial.source))
+        return next((f"{trial.arguments} reads it, as {len(trial.source):,} record(s)." for trial in trials), None)
 
     def to_read(self, source: Source, unread: Mapping[str, Mapping[Store, Array]]) -> dict[str, dict[str, str]]:
         """Maps each kind of `unread` files that can be read as well to the `remedy`, and an `example` that it reads."""

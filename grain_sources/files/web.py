@@ -133,7 +133,7 @@ class _Response(http.client.HTTPResponse):
     def begin(self) -> None:
         while True:
             if not (first := _STATUS_LINE.match(self.fp.readline(2**16))):
-                raise http.client.RemoteDisconnected
+                raise http.client.RemoteDisconnected("no status line")
             self.status, self.fields = int(first[2]), {}
             while (line := self.fp.readline(2**16)) not in (b"\r\n", b"\n"):
                 if not line or len(self.fields) > _MOST_HEADERS:

@@ -358,3 +358,10 @@ def test_no_remedy_reads_latents_and_labels_as_records_of_their_own(tmp_path):
     assert "webdataset" not in str(error.value)
     with pytest.raises(vg.DataError, match="layout='webdataset' reads it"):
         vg.open(tmp_path / "data" / "features")
+
+
+def test_masks_among_three_folders_of_numbered_files_are_pointed_out(tmp_path, caplog):
+    """ISTD has photos in `A` and `C`, and masks in `B`."""
+    tree = {f"{kind}/1-{i}.png": encode(texture(24, 32, i + ord(kind))) for kind in "AC" for i in range(1, 5)}
+    tree |= {f"B/1-{i}.png": encode(np.pad(np.full((8, 16), 255, np.uint8), 8)) for i in range(1, 5)}
+    assert "may be pairs" in str(warnings_of(caplog, write_files(tmp_path / "data", tree)))

@@ -18,7 +18,7 @@ from viewgrain.core.fields.raster import shows_one_frame
 from viewgrain.grain_sources.files.index_cache import pack_text
 from viewgrain.grain_sources.files.names import is_picture
 from viewgrain.grain_sources.layouts.layout import Evidence, Layout
-from viewgrain.grain_sources.layouts.pictures import folders
+from viewgrain.grain_sources.layouts.pictures import folders, unnamed
 from viewgrain.grain_sources.layouts.pictures.pictures import PictureFiles, picture_members
 from viewgrain.grain_sources.layouts.splits import is_split_folder
 from viewgrain.grain_sources.source import Source
@@ -87,7 +87,8 @@ def _doubts(store: Store, classes: Sequence[str]) -> tuple[list[str], list[str]]
         if stems and len(stems) >= 0.8 * min(len(pictures[one]), len(pictures[other])):
             # Many datasets number each class's files afresh. Pairs are two folders, and their shapes agree.
             differ = (_shapes_differ(store, pictures[one][stem], pictures[other][stem]) for stem in stems[:_NAMESAKES])
-            (notes if are_numbered and (are_many or any(differ)) else doubts).append(
+            are_classes = are_numbered and (are_many or any(differ)) and not unnamed.words(store)
+            (notes if are_classes else doubts).append(
                 f"The files of {one!r} and {other!r} share their stems, such as {stems[0]!r}, so they may be pairs "
                 "and not classes. masks= names a folder of masks, and root= opens one folder."
             )
