@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import json
 import logging
 import math
 import os
@@ -13,7 +14,6 @@ import grain
 
 import viewgrain as vg
 from viewgrain import transforms as T
-from viewgrain.core.text import parse_json
 
 _log = logging.getLogger("viewgrain")
 _LEAST_BASELINE = 1e-3  # As in pixelSplat.
@@ -187,9 +187,10 @@ def _valid_if_full(views: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _read(path: str | os.PathLike[str]) -> Mapping[str, Any]:
-    if not isinstance(index := parse_json(vg.grain_sources.read_file(path), os.fspath(path)), dict):
-        raise vg.DataError(path, "it is not a JSON object", "Correct it.")
-    return index
+    try:
+        return dict(json.loads(vg.grain_sources.read_file(path)).items())
+    except (ValueError, AttributeError, RecursionError) as error:
+        raise vg.DataError(path, f"it is not a JSON object ({error})", "Correct it.") from None
 
 
 def _listed_scenes(fixed: T.FixedViews) -> list[int]:
