@@ -71,6 +71,7 @@ class Rows:
         self._file, self.name, self.shape, self.dtype = file, dataset.name.lstrip("/"), dataset.shape, dataset.dtype
         self._where = f"{file}: {self.name}"
         storage = dataset.id.get_create_plist()
+        storage.fill_value_defined()  # It raises if that value's size is damaged, where reading it would crash.
         if dataset.is_virtual or storage.get_external_count():
             raise DataError(self._where, "its values lie in other files", "Copy them into one with h5repack.")
         self._row_bytes = math.prod(self.shape[1:]) * self.dtype.itemsize

@@ -1,6 +1,7 @@
 import contextlib
 import json
 import pickle
+import re
 import threading
 
 import h5py
@@ -233,3 +234,13 @@ def test_labels_with_axes_of_one_are_no_pictures(tmp_path):
     assert vg.open(tmp_path / "both.h5").labels.tolist() == [0, 1, 1, 0, 1, 0]
     with pytest.raises(vg.DataError, match="no field in common"):
         vg.open(tmp_path / "apart")
+
+
+def test_a_fill_value_of_negative_size_does_not_crash(tmp_path):
+    with h5py.File(path := tmp_path / "a.h5", "w") as file:
+        file.create_dataset("x", data=np.eye(4), chunks=(1, 4))
+    # The message's version, its two times, that the value is defined, and its size.
+    message = re.search(rb"\x02\x03[\x00\x02]\x01(\0{4})", data := path.read_bytes())
+    path.write_bytes(data[: message.start(1)] + b"\0\0\xf8\xff" + data[message.end(1) :])
+    result = viewgrain("info", path)
+    assert (result.returncode, "truncated or damaged" in result.stderr) == (1, True)
