@@ -13,7 +13,7 @@ import xxhash
 from viewgrain.core.arrays import Array
 from viewgrain.core.errors import DataError
 from viewgrain.core.fields.depth import Depth
-from viewgrain.core.splits import as_ranges, is_wanted
+from viewgrain.core.splits import WORDS, as_ranges, is_wanted
 from viewgrain.grain_sources.detection import split_folders
 from viewgrain.grain_sources.detection.ledger import Ledger
 from viewgrain.grain_sources.detection.parts import Parts
@@ -82,7 +82,7 @@ def _built(request: Request, paths: Sequence[File], ledger: Ledger, source: Sour
     # A layout that does not list its files may run the user's code, so its records are not sampled here.
     may_sample = bool(ledger.readings) and ledger.lists_files
     # A folder that is itself a split may have been made anew from files that are named for older ones.
-    is_a_split = mentioned_splits(f"{posixpath.basename(paths[0])}/{request.root or ''}")
+    is_a_split = mentioned_splits(f"{posixpath.basename(paths[0])}/{request.root or ''}") in WORDS
     is_undivided = may_sample and not (is_a_split or source.splits or source.group_names)
     return {
         "splits": split_folders.of_records(source) if is_undivided else {},

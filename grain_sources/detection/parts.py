@@ -80,9 +80,8 @@ class Parts:
             # An archive beside the splits may hold no records, as `meta.zip` does. The account then lists its files.
             contents = self._contents if split or not any(splits) else self._contents_if_any
             try:
-                opened = [
-                    each for each in map(contents, self._as_one_tree([part for _, part in run])) if each is not None
-                ]
+                trees = self._as_one_tree([part for _, part in run])
+                opened = [each for each in map(contents, trees) if each is not None]
             except DataError:
                 # Other splits are opened only to number the classes, and the options may not fit them.
                 if split is None or is_wanted(split, wanted):

@@ -80,11 +80,8 @@ def of_records(source: Source) -> dict[str, list[range]]:
     Most names must state one, so that a few classes such as `train` and `test_tube` decide nothing.
     """
     for part in (posixpath.dirname, posixpath.basename):
-        for count in (
-            _FEW_NAMES,
-            _MANY_NAMES,
-            max(len(source), _MANY_NAMES),
-        ):  # Most datasets are ruled out by the first few.
+        # Most datasets are ruled out by their first few names.
+        for count in (_FEW_NAMES, _MANY_NAMES, max(len(source), _MANY_NAMES)):
             splits = [mentioned_splits(part(source.name(index))) for index in spread(len(source), count)]
             names = set(filter(None, splits))
             is_divided = count == _FEW_NAMES or (for_training(names) and for_evaluation(names))

@@ -112,9 +112,8 @@ class Trees:
         if not whole or any(request.matches(store.under(each), whole) for each in splits):
             return splits
         # A layout of the whole tree would not know `our485/` for the training split.
-        return (
-            {} if for_training(splits.values()) or not all(request.matches(store.under(f)) for f in splits) else splits
-        )
+        are_unnamed = not for_training(splits.values())
+        return splits if are_unnamed and all(request.matches(store.under(each)) for each in splits) else {}
 
     def _picture_folder(self, store: Store) -> Store | None:
         """Returns the only folder that holds pictures, unless the requested layout can read it as well from here."""

@@ -147,7 +147,16 @@ class LocalFile(File):
         return Handle(_Descriptor, str(self))
 
     def read(self, offset: int, count: int) -> bytes:
-        return self.read_each((offset,), (count,))[0]
+        descriptor, size = self._descriptor.get(), self.size
+        try:
+            data = os.pread(descriptor.number, count, offset) if 0 <= offset <= size - count <= size else b""
+            self._check(descriptor)
+        except (OSError, DataError):
+            self._descriptor.drop()
+            raise
+        if len(data) != count:
+            raise truncated(self)
+        return data
 
     def read_each(self, offsets: Sequence[int], counts: Sequence[int]) -> list[bytes]:
         descriptor, size, pieces = self._descriptor.get(), self.size, []

@@ -91,6 +91,7 @@ def test_folders_and_lists_overrule_the_names_of_files(tmp_path):
     )
     assert trained_on(vg.open(root)) == {f"train/{name}" for name in mixed}
     assert vg.open(root / "val").splits == vg.open(root, root="val").splits == {}
+    assert list(vg.open(write_files(tmp_path / "train_and_test", mixed)).splits) == ["test", "train"]
     names = sorted(mixed)
     lists = {"train.txt": "\n".join(names[:7]).encode(), "val.txt": "\n".join(names[7:]).encode()}
     assert trained_on(vg.open(write_files(tmp_path / "listed", mixed | lists))) == set(names[:7])

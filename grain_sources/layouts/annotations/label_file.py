@@ -128,9 +128,8 @@ def _detected(store: Store, column: Column) -> Index:
         is_declared = first.listing.key is not None and bool(first.labels or first.has_text)
         # The pictures that a table leaves out may be masks, and so may the namesakes of rows that match no single one.
         found, kept = first.listing.found, len(set(index["members"].tolist()))
-        is_declared &= is_metadata(first.listing) or (
-            2 * len(index["left_out"]) < kept and 8 * found.count(None) < len(found)
-        )
+        is_complete = 2 * len(index["left_out"]) < kept and 8 * found.count(None) < len(found)
+        is_declared &= is_metadata(first.listing) or is_complete
         return index | files | {"is_declared": np.array([is_declared], np.uint8)}
 
     return store.cached_from_files(f"tables {column!r}", build)
