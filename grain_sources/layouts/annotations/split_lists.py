@@ -16,6 +16,7 @@ import xxhash
 from viewgrain.core.arrays import Array
 from viewgrain.core.errors import DataError, warn
 from viewgrain.core.splits import WORDS, as_ranges, overlaps_by_name, with_training
+from viewgrain.core.text import decode_text
 from viewgrain.grain_sources.catalog import spans_of
 from viewgrain.grain_sources.files.index_cache import pack_text, unpack_text
 from viewgrain.grain_sources.layouts.annotations import listing
@@ -111,8 +112,9 @@ def _build(store: Store, source: Source, files: Sequence[str]) -> dict[str, Arra
 
 def _by_pictures(store: Store, file: str, source: Source, sample: Sequence[str]) -> bytes:
     """Returns a file's content. A split's list of folders, such as DAVIS's of videos, becomes one of their pictures."""
+    data = store.read(file)
     with contextlib.suppress(DataError):  # It is reported if the file is used.
-        lines = store.text(file).strip().splitlines() if is_plain(file) else []
+        lines = decode_text(data, file, store.encoding).strip().splitlines() if is_plain(file) else []
         listed = {line.strip().strip("/") for line in lines}
 
         def is_inside(name: str) -> bool:
@@ -120,7 +122,7 @@ def _by_pictures(store: Store, file: str, source: Source, sample: Sequence[str])
 
         if len(listed) == len(lines) and any(map(is_inside, sample)) and listed.isdisjoint(map(stem, sample)):
             return "\n".join(filter(is_inside, map(source.name, range(len(source))))).encode(errors="replace")
-    return store.read(file)
+    return data
 
 
 def _may_divide(file: str, data: bytes, sample: Sequence[str], settled: set[str | None]) -> bool:

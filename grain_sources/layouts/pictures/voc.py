@@ -16,9 +16,8 @@ _PHOTOS, _LISTS = "JPEGImages", "ImageSets/Main"
 
 def detect(store: Store) -> bool:
     """DAVIS has the same folders, but its frames lie further down."""
-    return bool(store.names.starting_with("ImageSets/")) and any(
-        "/" not in n for n in store.names.under(_PHOTOS).spaced(8)
-    )
+    some = store.names.under(_PHOTOS).spaced(8)
+    return bool(store.names.starting_with("ImageSets/")) and any("/" not in name for name in some)
 
 
 def open(store: Store, *, image_set: str | None = None) -> Source:
