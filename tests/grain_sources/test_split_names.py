@@ -140,3 +140,14 @@ def test_lists_of_videos_hold_their_frames_out(tmp_path, encoding):
     source = vg.open(write_files(tmp_path / "DAVIS", tree))
     assert (source.layout, sorted(source[0])) == ("pairs", ["image", "mask"])
     assert source.splits == {"train": [range(5), range(10, 15)], "val": [range(5, 10)]}
+
+
+def test_vocs_main_lists_hold_photos_out(tmp_path):
+    lists = {"train": "2008_1\n2008_4\n", "val": "2008_2\n", "test": "2008_3\n2008_9\n", "cat_val": "2008_5  1\n"}
+    tree = files("JPEGImages/2008_{}.jpg") | {f"ImageSets/Main/{name}.txt": text for name, text in lists.items()}
+    source = vg.open(root := write_files(tmp_path / "VOC2012", tree))
+    assert (source.layout, len(source), trained_on(source)) == ("voc", 5, {"2008_1.jpg", "2008_4.jpg"})
+    assert [each.name(0) for each in (vg.open(root, split="test"), vg.open(root, image_set="cat_val"))] == [
+        "2008_3.jpg",
+        "2008_5.jpg",
+    ]
