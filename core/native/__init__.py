@@ -29,9 +29,11 @@ class Filter(enum.IntEnum):
     BICUBIC = 1
     LANCZOS = 2
     BOX = 3
+    POINT = 4
+    """Bilinear without antialiasing, and black beyond the picture, as `cv2.warpAffine` is."""
 
 
-_SUPPORT = {Filter.BILINEAR: 1, Filter.BICUBIC: 2, Filter.LANCZOS: 3, Filter.BOX: 0.5}
+_SUPPORT = {Filter.BILINEAR: 1, Filter.BICUBIC: 2, Filter.LANCZOS: 3, Filter.BOX: 0.5, Filter.POINT: 1}
 
 DONE, IRREGULAR, BLANKED, NO_MEMORY = range(4)
 
@@ -86,7 +88,8 @@ class Job:
     def _span(self, axes: list[Axis], length: int) -> tuple[int, int]:
         low, high = math.inf, -math.inf
         for start, step, first, count, _ in axes:
-            reach = _SUPPORT[self._filter] * max(step, 1) - step / 2 + 1
+            widening = 1 if self._filter == Filter.POINT else max(step, 1)
+            reach = _SUPPORT[self._filter] * widening - step / 2 + 1
             low, high = min(low, start + first * step - reach), max(high, start + (first + count) * step + reach)
         first = min(max(math.floor(low), 0), length - 1)
         return first, max(min(math.ceil(high), length), first + 1)

@@ -18,7 +18,8 @@ typedef enum {
     NO_MEMORY,
 } Status;
 
-typedef enum { BILINEAR, BICUBIC, LANCZOS, BOX } Filter;
+/* The first four are Pillow's. POINT is bilinear without antialiasing, and takes all beyond the picture to be black. */
+typedef enum { BILINEAR, BICUBIC, LANCZOS, BOX, POINT } Filter;
 
 /* Output pixel i, for 0 <= i < count, is centred at start + (first + i + 0.5) * step in the picture, whose first
  * pixel's centre is at 0.5. `first` cuts a window out of a larger resize without changing its rounding. */

@@ -83,7 +83,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *input, size_t size) {
 
     file.factor = 1 << input[1] % 4;
     bool trusted = input[2] / 128;
-    Status resized = check_forms(file, input + 8, (Filter)(input[3] % 4), trusted);
+    Status resized = check_forms(file, input + 8, (Filter)(input[3] % (POINT + 1)), trusted);
     assert(resized == cropped || (trusted && cropped != DONE));
     return 0;
 }

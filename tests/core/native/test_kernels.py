@@ -4,6 +4,7 @@ import io
 import platform
 
 import cases
+import cv2
 import harness
 import numpy as np
 import PIL.Image
@@ -17,8 +18,9 @@ from viewgrain.core.native import BLANKED, DONE, IRREGULAR, Filter, Job
 
 FACTORS = [1, 2, 4, 8]
 END_OF_IMAGE = b"\xff\xd9"
+PILLOWS_FILTERS = [filter for filter in Filter if filter != Filter.POINT]
 
-each_filter = pytest.mark.parametrize("filter", Filter, ids=lambda filter: filter.name)
+each_filter = pytest.mark.parametrize("filter", PILLOWS_FILTERS, ids=lambda filter: filter.name)
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -160,7 +162,7 @@ def test_real_photos_have_libjpegs_and_pillows_pixels():
     paths = sorted(real("photos").rglob("*.JPEG"))[::10]
     assert paths
     for path, rng in zip(paths, generators(len(paths)), strict=True):
-        data, factor, filter = path.read_bytes(), pick(rng, 1, *FACTORS), pick(rng, *Filter)
+        data, factor, filter = path.read_bytes(), pick(rng, 1, *FACTORS), pick(rng, *PILLOWS_FILTERS)
         image = PIL.Image.open(path)
         luma_blocks = image.layer[0][1:3]
         if image.info.get("progressive") or image.mode == "CMYK" or luma_blocks not in [(1, 1), (2, 1), (2, 2)]:
@@ -280,6 +282,56 @@ def test_a_jobs_region_holds_every_pixel_that_it_reads(filter):
         job.draw_patch(pixels[top:bottom, left:right], left, top, pixels.shape[:2], None)
         for target, (_, expected) in zip(targets, wanted, strict=True):
             assert_equal(target, expected)
+
+
+def random_warp(rng, pixels):
+    """An output that may leave the picture, and the values that OpenCV gives it."""
+    axes = []
+    for length in pixels.shape[1::-1]:
+        # OpenCV may round positions to 32nds of a pixel, so these are 32nds already.
+        step, count = pick(rng, 1, rng.integers(1, 16) / 16, rng.integers(16, 100) / 16), cases.side(rng, 100)
+        start = rng.uniform(-count * step - 2, length + 2)
+        axes.append((pick(rng, round(start), round(start * 32) / 32), step, pick(rng, 0, 3), count, rng.random() < 0.5))
+    x, y = axes
+    left, top = (start + (first + 0.5) * step - 0.5 for start, step, first, _, _ in axes)
+    matrix, flags = np.array([[x[1], 0, left], [0, y[1], top]]), cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
+    warped = cv2.warpAffine(pixels, matrix, (x[3], y[3]), flags=flags, borderMode=cv2.BORDER_CONSTANT, borderValue=0)
+    return Output(x, y), warped[:: -1 if y[4] else 1, :: -1 if x[4] else 1].astype(int)
+
+
+@pytest.mark.parametrize("channels", [1, 2, 3, 4])
+def test_point_sampling_is_opencvs_within_one_level(channels):
+    for rng in generators(100, channels):
+        size = cases.side(rng, 100), cases.side(rng, 100)
+        samples = cases.picture(rng, *(pick(rng, length, cases.side(rng, length)) for length in size), channels)
+        top, left = (int(rng.integers(spare + 1)) for spare in np.subtract(size, samples.shape[:2]))
+        place = {"left": left, "top": top, "size": size, "background": pick(rng, None, tuple(rng.bytes(3)))}
+        (pixels,) = draw_patch(samples, [crop(0, 0, *size[::-1])], **place)
+        output, expected = random_warp(rng, pixels)
+        (drawn,) = draw_patch(samples, [output], Filter.POINT, **place)
+        assert np.abs(drawn - expected).max() <= 1
+
+        job, target = Job(Filter.POINT), np.empty_like(drawn)
+        job.add(output.x, output.y, target)
+        left, top, right, bottom = job.region(size)
+        job.draw_patch(pixels[top:bottom, left:right], left, top, size, None)
+        assert_equal(target, drawn)
+
+
+def test_a_point_sampled_jpeg_is_opencvs_within_one_level():
+    for rng in generators(60):
+        data, _ = cases.jpeg(rng, pick(rng, *SAMPLINGS), most=100)
+        output, expected = random_warp(rng, decoded_by_libjpeg(data, 1))
+        status, (drawn,) = draw_jpeg(data, [output], Filter.POINT, trusted=pick(rng, False, True))
+        assert status == DONE
+        assert np.abs(drawn - expected).max() <= 1
+
+
+@pytest.mark.parametrize("start", [-1e300, -10.5, 21.5, 1e9, np.inf, np.nan])
+def test_point_sampling_is_black_beyond_the_picture(start):
+    clear, inside, outside = np.zeros((21, 21, 4), np.uint8), (0, 1, 0, 10, False), (start, 1, 0, 10, False)
+    outputs = [Output(inside, outside), Output(outside, inside)]
+    assert not np.any(draw_patch(clear, outputs, Filter.POINT, background=(255, 255, 255)))
 
 
 @pytest.mark.parametrize("background", [(0, 0, 0), (255, 255, 255), (1, 128, 254)])
