@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from viewgrain.conversion.bop_results import write_bop_results
     from viewgrain.conversion.convert import convert
     from viewgrain.conversion.samples.generate import sample_data
+    from viewgrain.core.batch import Batch
     from viewgrain.core.errors import DataError
     from viewgrain.core.fields.boxes import Boxes
     from viewgrain.core.fields.camera import Camera
@@ -40,6 +41,7 @@ if TYPE_CHECKING:
     from viewgrain.pipeline.precompute import precompute
 
 __all__ = [
+    "Batch",
     "Boxes",
     "Camera",
     "Clip",
@@ -70,6 +72,7 @@ __all__ = [
 
 # Names load on first use: Grain imports JAX, which the command line and conversion workers do without.
 _HOMES = {
+    "Batch": "core.batch",
     "Boxes": "core.fields.boxes",
     "Camera": "core.fields.camera",
     "Clip": "core.fields.clip",

@@ -11,6 +11,7 @@ import numpy as np
 import PIL.Image
 from tqdm import tqdm
 
+from viewgrain.core import grain_internals
 from viewgrain.core.codecs import is_encoded_picture
 from viewgrain.core.codecs.pillow import pillow_file
 from viewgrain.core.fields.image import Image
@@ -37,10 +38,9 @@ def is_endless(records: Any) -> bool:
         except TypeError:  # From vg.batches this means endless; from other libraries, an unknown length.
             return _is_grain_dataset(records)
     if _is_grain_dataset(records) and "Limit" not in type(records).__name__:
-        repeats_for_ever = "Repeat" in type(records).__name__ and vars(records).get("_num_epochs") is None
         held = (each for value in vars(records).values() for each in (value if type(value) is tuple else [value]))
         parents = list(filter(_is_grain_dataset, held))
-        return repeats_for_ever or (bool(parents) and all(map(is_endless, parents)))
+        return grain_internals.repeats_for_ever(records) or (bool(parents) and all(map(is_endless, parents)))
     return isinstance(records, itertools.cycle | itertools.count)
 
 

@@ -1,28 +1,25 @@
-"""Deferred rendering of pictures.
-
-`Render` gives an `Undrawn`, which is a plan for an array. Normalising it or moving its channels only changes the plan.
-Drawing it then decodes, resamples and writes the picture into the batch in one pass.
-"""
+"""Plans for colour pictures. Drawing one decodes what it shows, resamples that, and writes it, in one pass."""
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
+import cv2
 import numpy as np
 
 from viewgrain.core import codecs, native
-from viewgrain.core.arrays import Array, Colour
+from viewgrain.core.arrays import Array, Colour, Size
 from viewgrain.core.codecs.jpeg import Jpeg
 from viewgrain.core.errors import DataError, Undecodable
+from viewgrain.core.undrawn import BYTES, Drawing, Undrawn
 from viewgrain.core.warp import Warp
 
 # A JPEG is decoded at a reduced size only if that leaves this many decoded pixels per output pixel along each axis.
 # The mean difference from a full decode is 0.3 grey levels at 2, and 1.2 at 1.
 _OVERSAMPLING = 2
-
 # For each EXIF orientation: whether to transpose the stored picture, then mirror x, then mirror y.
 ORIENTATIONS = {
     1: (False, False, False),
@@ -34,80 +31,93 @@ ORIENTATIONS = {
     7: (True, True, True),
     8: (True, False, True),
 }
-_BYTES, _FLOATS = np.dtype(np.uint8), np.dtype(np.float32)
+_TURNING = {native.Filter.BICUBIC: cv2.INTER_CUBIC, native.Filter.LANCZOS: cv2.INTER_LANCZOS4}
+_WIDEST_TAPS = 4
 
 
 @dataclass(slots=True, eq=False)
 class _Decode:
-    """One decode of a picture, shared by all the outputs that are drawn from it."""
+    """One decode of a picture, shared by all the outputs that are drawn from it. `size` is upright."""
 
     picture: codecs.Picture
+    size: Size
     orientation: int
     factor: int
     background: Colour | None
     error: Callable[[str, str], Exception]
 
+    @staticmethod
+    def draw(jobs: dict[tuple[_Decode, native.Filter], native.Job]) -> None:
+        """Regular JPEGs take one call of the kernel together, so that other threads have the GIL for all that time."""
+        files = {
+            job: (jpeg.data, decode.factor, jpeg.trusted)
+            for (decode, _), job in jobs.items()
+            if type(jpeg := decode.picture) is Jpeg
+        }
+        statuses = dict(zip(files, native.draw_jpegs(files), strict=True))
+        for (decode, _), job in jobs.items():
+            try:
+                if statuses.get(job) != native.DONE:
+                    decode.picture.draw(job, decode.factor, decode.background)
+            except Undecodable as fault:
+                raise decode.error(str(fault), fault.remedy) from None
 
-class Undrawn:
-    """The plan for an RGB array that has not been decoded or resampled yet.
 
-    Attributes:
-        levels: A float32 (3, 256) look-up table with the output for each channel and byte value, or None for uint8.
-    """
+class _Resampled(Undrawn):
+    __slots__ = ("_decode", "_warp")
+    is_image = True
 
-    __slots__ = ("_decode", "_warp", "channels_first", "dtype", "levels", "shape")
+    def __init__(self, decode: _Decode, warp: Warp) -> None:
+        self._decode, self._warp = decode, warp
+        self.shape, self.dtype, self.colour_axis = (*warp.size, 3), BYTES, -1
 
-    def __init__(self, decode: _Decode, warp: Warp, levels: Array | None = None, channels_first: bool = False) -> None:
-        self._decode, self._warp, self.levels, self.channels_first = decode, warp, levels, channels_first
-        self.shape = (3, *warp.size) if channels_first else (*warp.size, 3)
-        self.dtype = _BYTES if levels is None else _FLOATS
-
-    @classmethod
-    def of(cls, pixels: Array) -> Undrawn:
-        """Wraps a copy of uint8 (H, W, 3) pixels, since a user's step may reuse the array for the next row."""
-        picture = codecs.Pixels(pixels.copy())
-        return cls(_Decode(picture, 1, 1, None, Undecodable), Warp(picture.size, picture.size))
-
-    def with_levels(self, levels: Array) -> Undrawn:
-        return Undrawn(self._decode, self._warp, levels, self.channels_first)
-
-    def with_channels_first(self) -> Undrawn:
-        return Undrawn(self._decode, self._warp, self.levels, True)
-
-    def __array__(self, dtype: Any = None, copy: Any = None) -> Array:
-        return np.asarray(drawn([self])[0], dtype)
-
-    def _add_to(self, job: native.Job, target: Array) -> None:
+    def add_to(self, drawing: Drawing, target: Array, levels: Array | None) -> None:
         warp = self._warp
-        if self.channels_first:
-            target = target.transpose(1, 2, 0)
-        left, top, (bottom, right) = 0, 0, warp.size
-        if warp.borders:
-            left, top, right, bottom = warp.covered(*warp.borders)
-            self._paint_borders(target)
+        if warp.kx or warp.ky:
+            drawing.add(self._turned(), target, levels)
+        else:
+            self._add_job(drawing, target, levels)
+        for border in warp.borders:
+            fill = border.fill if levels is None else levels[(0, 1, 2), border.fill]
+            drawing.last.append(functools.partial(warp.paint, border, target, fill))
+
+    def _add_job(self, drawing: Drawing, target: Array, levels: Array | None) -> None:
+        warp, decode = self._warp, self._decode
+        (canvas_height, canvas_width), (bottom, right), sx, sy, tx, ty, borders, filter, _, _ = warp
+        if (job := drawing.pictures.get(key := (decode, filter or native.Filter.BILINEAR))) is None:
+            job = drawing.pictures[key] = native.Job(key[1])
+        left = top = 0
+        if borders:
+            left, top, right, bottom = warp.covered(*borders)
             if left == right or top == bottom:
                 return
             target = target[top:bottom, left:right]
-        x, y = self._axes(left, top, right, bottom)
-        if self._decode.orientation > 4:
+        (transposed, mirror_x, mirror_y), (height, width) = ORIENTATIONS[decode.orientation], decode.size
+        x = _axis(left - tx, right - left, width / canvas_width / sx, width, mirror_x, decode.factor)
+        y = _axis(top - ty, bottom - top, height / canvas_height / sy, height, mirror_y, decode.factor)
+        if transposed:
             x, y, target = y, x, target.swapaxes(0, 1)
-        job.add(x, y, target, self.levels)
+        if (equal := job.target_of(x, y, levels)) is None:
+            job.add(x, y, target, levels)
+        else:  # This comes before any border, which may be painted over either.
+            drawing.last.insert(0, functools.partial(np.copyto, target, equal))
 
-    def _axes(self, left: int, top: int, right: int, bottom: int) -> tuple[native.Axis, native.Axis]:
-        """Returns where these output pixels lie in the stored picture, along the output's x and y."""
-        ((canvas_height, canvas_width), _, sx, sy, tx, ty, _, _), decode = self._warp, self._decode
-        transposed, mirror_x, mirror_y = ORIENTATIONS[decode.orientation]
-        height, width = decode.picture.size[::-1] if transposed else decode.picture.size
-        return (
-            _axis(left - tx, right - left, width / canvas_width / sx, width, mirror_x, decode.factor),
-            _axis(top - ty, bottom - top, height / canvas_height / sy, height, mirror_y, decode.factor),
-        )
-
-    def _paint_borders(self, target: Array) -> None:
-        for border in self._warp.borders:
-            x0, y0, x1, y1 = self._warp.covered(border)
-            fill = border.fill if self.levels is None else self.levels[(0, 1, 2), border.fill]
-            target[:y0] = target[y1:] = target[:, :x0] = target[:, x1:] = fill
+    def _turned(self) -> Array:
+        """Shrinks what the output shows to the output's scale, which antialiases it, and then turns it."""
+        warp, stored = self._warp, self._decode.size
+        whole = Warp.resize(stored, warp.source).then(warp._replace(borders=()))
+        width, height = (max(1, round(n * min(s, 1))) for n, s in zip(stored[::-1], whole.scales, strict=True))
+        rest = Warp.resize((height, width), stored).then(whole)
+        x0, y0, x1, y1 = map(math.floor, rest.inverse().box((0, 0, *warp.size[::-1])))
+        x0, y0 = min(max(x0 - _WIDEST_TAPS, 0), width - 1), min(max(y0 - _WIDEST_TAPS, 0), height - 1)
+        x1, y1 = max(min(x1 + _WIDEST_TAPS, width), x0 + 1), max(min(y1 + _WIDEST_TAPS, height), y0 + 1)
+        cut = Warp((height, width), (y1 - y0, x1 - x0), tx=-x0, ty=-y0, filter=warp.filter)
+        pixels = np.asarray(_Resampled(self._decode, Warp.resize(warp.source, cut.source).then(cut)))
+        # OpenCV has the first pixel's centre at 0.
+        centred = Warp(cut.size, cut.source, tx=x0 + 0.5, ty=y0 + 0.5).then(rest)
+        matrix = centred.matrix()[:2] - [0, 0, 0.5]
+        flags = _TURNING.get(warp.filter or native.Filter.BILINEAR, cv2.INTER_LINEAR)
+        return cv2.warpAffine(pixels, matrix, warp.size[::-1], flags=flags, borderMode=cv2.BORDER_REPLICATE)
 
 
 def _axis(offset: float, count: int, step: float, length: int, mirrored: bool, factor: int) -> native.Axis:
@@ -131,92 +141,11 @@ def plan(
 
     `error(cause, remedy)` builds the `DataError` that names the file.
     """
-    height, width = picture.size[::-1] if orientation > 4 else picture.size
+    height, width = size = picture.size[::-1] if orientation > 4 else picture.size
     step = math.inf
     for warp in warps:
-        step = min(step, abs(width / warp.source[1] / warp.sx), abs(height / warp.source[0] / warp.sy))
-    decode = _Decode(picture, orientation, picture.factor(step / _OVERSAMPLING + 1e-9), background, error)
-    return [Undrawn(decode, warp) for warp in warps]
-
-
-_Targets = Sequence[tuple[Undrawn, Array]]
-
-
-class Drawing:
-    """Draws each picture into its target array. The constructor does the planning, and `run` the pixel work."""
-
-    __slots__ = ("_calls", "_copies")
-
-    def __init__(self, targets: _Targets) -> None:
-        jobs: dict[tuple[_Decode, native.Filter], native.Job] = {}
-        targets, self._copies = _distinct(targets) if len(targets) > 1 else (targets, ())
-        for undrawn, target in targets:
-            if (job := jobs.get(key := (undrawn._decode, undrawn._warp.filter or native.Filter.BILINEAR))) is None:
-                job = jobs[key] = native.Job(key[1])
-            undrawn._add_to(job, target)
-        self._calls = []
-        for (decode, _), job in jobs.items():
-            self._calls.append((decode.picture.prepare(job, decode.factor, decode.background), decode))
-
-    @property
-    def held_bytes(self) -> int:
-        """The size of the files and arrays that it holds until it has run."""
-        return sum(decode.picture.held_bytes for _, decode in self._calls)
-
-    def run(self) -> None:
-        for call, decode in self._calls:
-            try:
-                call()
-            except Undecodable as fault:
-                raise decode.error(str(fault), fault.remedy) from None
-        for target, equal in self._copies:
-            target[...] = equal
-
-
-def draw_column(pictures: Sequence[Undrawn], batch: Array, rows: Sequence[int]) -> list[tuple[int, Drawing]]:
-    """Draws pictures that share a shape and a look-up table into these rows of `batch`.
-
-    Regular JPEGs that need no padding or transposition are drawn here, in one call to the kernel and with far less
-    Python. For every other row it returns (row, `Drawing`), which the caller must run.
-    """
-    first, files = pictures[0], []
-    height, width = first._warp.size
-    for picture, row in zip(pictures, rows, strict=True):
-        decode, warp = picture._decode, picture._warp
-        is_plain = decode.orientation <= 4 and not warp.borders and warp.filter == first._warp.filter
-        if is_plain and type(jpeg := decode.picture) is Jpeg:
-            files.append((jpeg.data, decode.factor, jpeg.trusted, row, *picture._axes(0, 0, width, height)))
-    target = batch.transpose(0, 2, 3, 1) if first.channels_first else batch
-    statuses = native.draw_jpegs(files, target, first.levels, first._warp.filter or native.Filter.BILINEAR)
-    done = {file[3] for file, status in zip(files, statuses, strict=True) if status == native.DONE}
-    return [(row, Drawing([(each, batch[row])])) for each, row in zip(pictures, rows, strict=True) if row not in done]
-
-
-def _distinct(targets: _Targets) -> tuple[_Targets, Sequence[tuple[Array, Array]]]:
-    """Returns the targets to draw, one per distinct picture, and a (target, original) pair for each duplicate."""
-    firsts: dict[object, tuple[Undrawn, Array]] = {}
-    copies = []
-    for undrawn, target in targets:
-        key = undrawn._decode, undrawn._warp, id(undrawn.levels), undrawn.channels_first
-        if (equal := firsts.setdefault(key, (undrawn, target))[1]) is not target:
-            copies.append((target, equal))
-    return list(firsts.values()), copies
-
-
-def drawn(sample: Any) -> Any:
-    """Replaces each `Undrawn` in `sample`'s nested dicts and lists with its array, in place, and returns `sample`."""
-    places, targets = list(_undrawn_in(sample)), []
-    for holder, key, undrawn in places:
-        holder[key] = np.empty(undrawn.shape, undrawn.dtype)
-        targets.append((undrawn, holder[key]))
-    if targets:
-        Drawing(targets).run()
-    return sample
-
-
-def _undrawn_in(holder: Any) -> Iterator[tuple[Any, Any, Undrawn]]:
-    for key, value in holder.items() if type(holder) is dict else enumerate(holder) if type(holder) is list else ():
-        if type(value) is Undrawn:
-            yield holder, key, value
-        elif type(value) is dict or type(value) is list:
-            yield from _undrawn_in(value)
+        across, down = warp.scales
+        is_filtered = warp.filter != native.Filter.POINT
+        step = min(step, width / warp.source[1] / across, height / warp.source[0] / down) if is_filtered else 0
+    decode = _Decode(picture, size, orientation, picture.factor(step / _OVERSAMPLING + 1e-9), background, error)
+    return [_Resampled(decode, warp) for warp in warps]

@@ -74,6 +74,10 @@ def followed(name: Any, value: Any, canvas: Size, warp: Warp | None, is_coordina
     if isinstance(value, Field):
         return value.warped(warp) if warp else value
     if warp and type(value) is Tied and value.can_follow:
+        if warp.turns:
+            raise CannotFollow(
+                f"The field {name!r} follows a crop, resize or flip, but no rotation or shear, so {_DROP}"
+            )
         return value.warped(warp)
     if _holds_others(value):
         return rebuilt(value, _each_part(functools.partial(_followed_part, canvas, warp), name, value))

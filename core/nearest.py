@@ -2,44 +2,87 @@
 
 from __future__ import annotations
 
-import functools
-from typing import NamedTuple
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from viewgrain.core.arrays import Array, Size
-from viewgrain.core.warp import EPSILON, Warp
+from viewgrain.core.arrays import Array, Region, Size
+from viewgrain.core.codecs.base import Patch
+from viewgrain.core.native import rasters
+from viewgrain.core.undrawn import Drawing, Undrawn
+from viewgrain.core.warp import Warp
 
 
-class Centres(NamedTuple):
-    """The stored rows and columns under a warp's output pixel centres, starting at output pixel (`left`, `top`)."""
+class Sampler(NamedTuple):
+    """A stored raster of `size`. `decode(region)` gives its samples, and `write(patch, warp, target)` an output."""
 
-    rows: Array
-    columns: Array
-    left: int
-    top: int
     size: Size
+    decode: Callable[[Region], Patch]
+    write: Callable[[Patch, Warp, Array], None]
 
-    def placed(self, rows: Array) -> Array:
-        """Returns the output, given the stored rows that `self.rows` names. It is 0 outside the picture."""
-        sampled: Array = rows.take(self.columns, axis=1, mode="clip")
-        if sampled.shape[:2] == self.size:
-            return sampled
-        output = np.zeros((*self.size, *rows.shape[2:]), rows.dtype)
-        output[self.top :, self.left :][: len(sampled), : len(self.columns)] = sampled
-        return output
+    def plans(self, warps: Sequence[Warp], channels: tuple[int, ...], dtype: np.dtype[Any]) -> list[Undrawn]:
+        """Plans one output for each of `warps`, which start from the view's canvas. They share one decode."""
+        return [_Sampled(self, from_stored(self.size, warp), channels, dtype) for warp in warps]
 
 
-@functools.lru_cache(maxsize=32)
-def centres(stored: Size, warp: Warp) -> Centres:
-    warp = Warp.resize(stored, warp.source).then(warp)
-    x0, y0, x1, y1 = warp.covered(*warp.borders)
-    rows = np.floor((np.arange(y0, y1) + 0.5 - warp.ty) / warp.sy + EPSILON).astype(np.intp)
-    columns = np.floor((np.arange(x0, x1) + 0.5 - warp.tx) / warp.sx + EPSILON).astype(np.intp)
-    return Centres(np.minimum(np.maximum(rows, 0), stored[0] - 1), columns, x0, y0, warp.size)
+def from_stored(size: Size, warp: Warp) -> Warp:
+    return warp if size == warp.source else Warp.resize(size, warp.source).then(warp)
+
+
+class _Sampled(Undrawn):
+    __slots__ = ("_sampler", "_warp")
+
+    def __init__(self, sampler: Sampler, warp: Warp, channels: tuple[int, ...], dtype: np.dtype[Any]) -> None:
+        self._sampler, self._warp = sampler, warp
+        self.shape, self.dtype, self.colour_axis = (*warp.size, *channels), dtype, None
+
+    def add_to(self, drawing: Drawing, target: Array, levels: Array | None) -> None:
+        if (outputs := drawing.first.get(key := id(self._sampler))) is None:
+            outputs = drawing.first[key] = _Outputs(self._sampler, [])
+        outputs.targets.append((self._warp, target))
+
+
+class _Outputs(NamedTuple):
+    sampler: Sampler
+    targets: list[tuple[Warp, Array]]
+
+    def __call__(self) -> None:
+        size, decode, write = self.sampler
+        (height, width), firsts = size, dict[Warp, Array]()
+        top, bottom = height - 1, 1
+        for warp, _ in self.targets:
+            ends = (0, height) if warp.turns else (-warp.ty / warp.sy, (warp.size[0] - warp.ty) / warp.sy)
+            top, bottom = min(top, math.floor(min(ends))), max(bottom, math.ceil(max(ends)) + 1)
+        top = max(top, 0)
+        patch = decode((0, top, width, max(min(bottom, height), top + 1)))
+        for warp, target in self.targets:
+            if (first := firsts.setdefault(warp, target)) is target:
+                write(patch, warp, target)
+            else:
+                target[...] = first
+
+
+def write(
+    patch: Patch,
+    warp: Warp,
+    target: Array,
+    values: rasters.Values = rasters.Values.AS_STORED,
+    factors: Sequence[float] = (1, 0, 0, 1),
+) -> None:
+    """Gives each of the target's pixels the value under its centre, or 0. `warp` starts from the stored pixels."""
+    size, _, sx, sy, tx, ty, borders, _, kx, ky = warp
+    rasters.sample(
+        patch.samples, patch[1:], size, (sx, kx, tx, ky, sy, ty), warp.covered(*borders), target, values, factors
+    )
+    for border in borders:
+        if border.onward:
+            warp.paint(border, target, 0)
 
 
 def sampled(values: Array, warp: Warp) -> Array:
-    """Returns, for each output pixel, the value under its centre, or 0 outside the picture."""
-    under = centres((values.shape[0], values.shape[1]), warp)
-    return under.placed(values.take(under.rows, axis=0))
+    """Returns `values`, (H, W) or (H, W, C), on the output canvas of `warp`."""
+    output = np.empty((*warp.size, *values.shape[2:]), values.dtype)
+    write(Patch(values), from_stored((values.shape[0], values.shape[1]), warp), output)
+    return output

@@ -17,6 +17,11 @@ OWN_INDEX = "index_column"
 """Where a record's own `index` goes."""
 
 _watcher: contextvars.ContextVar[Watcher | None] = contextvars.ContextVar("watcher", default=None)
+_only_reads = contextvars.ContextVar("only reads", default=False)
+
+
+class SeenEnough(BaseException):
+    """Ends a watched run before its other steps, once its records are known."""
 
 
 def read_numbered(source: Any, record: int) -> Any:
@@ -45,12 +50,18 @@ def index_fields(fields: Mapping[str, Any], number: Any) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def watched(watcher: Watcher | None) -> Iterator[None]:
-    token = _watcher.set(watcher)
+def watched(watcher: Watcher | None, only_reads: bool = False) -> Iterator[None]:
+    token, other = _watcher.set(watcher), _only_reads.set(only_reads)
     try:
         yield
     finally:
         _watcher.reset(token)
+        _only_reads.reset(other)
+
+
+def only_reads_count() -> bool:
+    """Returns whether the watcher needs only to see the records, and not what the steps make of them."""
+    return _only_reads.get()
 
 
 def is_watched() -> bool:

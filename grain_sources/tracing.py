@@ -2,26 +2,19 @@
 
 from __future__ import annotations
 
-import functools
 import sys
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
+from viewgrain.core import grain_internals
 from viewgrain.core.arrays import Array
 from viewgrain.core.limits import ENDLESS
 from viewgrain.core.splits import training_records
 from viewgrain.grain_sources.selection import subset
 from viewgrain.grain_sources.source import Source
 from viewgrain.grain_sources.wrappers import as_source
-
-
-@functools.cache
-def elementwise_kinds() -> frozenset[type]:
-    """Grain's datasets whose element p is made from element p of their parent."""
-    one = sys.modules["grain"].MapDataset.range(1)
-    return frozenset(map(type, (one.map(int), one.seed(0), one.map_with_index(max), one.random_map(max, seed=0))))
 
 
 def _is_dataset(value: object) -> bool:
@@ -31,10 +24,10 @@ def _is_dataset(value: object) -> bool:
 
 def behind_slices(dataset: Any) -> tuple[Any, range]:
     """Returns the dataset behind a finite one's maps and slices, and the position in it of each element."""
-    positions, sliced = range(len(dataset)), type(sys.modules["grain"].MapDataset.range(1)[:1])
-    while type(dataset) is sliced or type(dataset) in elementwise_kinds():
-        if type(dataset) is sliced:
-            start, step = vars(dataset)["_start"], vars(dataset)["_step"]
+    positions, kinds = range(len(dataset)), grain_internals.kinds()
+    while type(dataset) is kinds.sliced or type(dataset) in kinds.elementwise:
+        if type(dataset) is kinds.sliced:
+            start, step = grain_internals.start_and_step(dataset)
             positions = range(start + step * positions.start, start + step * positions.stop, step * positions.step)
         dataset = dataset.parents[0]
     return dataset, positions
@@ -46,7 +39,7 @@ def _is_stream(dataset: Any) -> bool:
 
 def _read_by(dataset: Any) -> Any:
     """Returns what a `vg.stream` or Grain's `source` reads, or None for any other dataset."""
-    return dataset.records if _is_stream(dataset) else vars(dataset).get("_source")
+    return dataset.records if _is_stream(dataset) else grain_internals.source_of(dataset)
 
 
 def sources(dataset: Any, *, behind_streams: bool) -> Iterator[Any]:

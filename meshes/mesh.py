@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import math
-import operator
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import cv2
@@ -22,16 +21,6 @@ _METRES = 0.001
 _SYMMETRY_STEPS = math.ceil(math.pi / 0.01)
 _MISSED = 1e30
 _lock = threading.RLock()
-
-
-class Outline(NamedTuple):
-    """A 2D box that contains an object's silhouette, and a lower bound on the object's depth."""
-
-    x0: float
-    y0: float
-    x1: float
-    y1: float
-    nearest: float
 
 
 class Mesh:
@@ -115,17 +104,15 @@ class Mesh:
         every[:, :3, 3] *= _METRES
         return np.asarray(every)
 
-    def outline(self, K: Array, rotation: Array, translation: Array) -> Outline:
-        def corners() -> Array:
+    @property
+    def corners(self) -> Array:
+        """(3, 8): the corners of the bounding box."""
+
+        def make() -> Array:
             sides = np.stack([self.vertices.min(axis=0), self.vertices.max(axis=0)], axis=1)
             return np.array(np.meshgrid(*sides), np.float64).reshape(3, 8)
 
-        x, y, z = (K @ (rotation @ self.once("corners", corners) + translation[:, None])).tolist()
-        if (nearest := min(z)) <= 0:
-            reach = math.inf if max(z) > 0 else 0
-            return Outline(-reach, -reach, reach, reach, nearest)
-        columns, rows = list(map(operator.truediv, x, z)), list(map(operator.truediv, y, z))
-        return Outline(min(columns), min(rows), max(columns), max(rows), nearest)
+        return self.once("corners", make)
 
     def depths(self, origin: Array, rays: Array) -> Array:
         """Returns the z-depth at which each ray hits the mesh, or 0 for a miss.
@@ -149,21 +136,9 @@ class Mesh:
         Returns:
             The z-depth (H, W) and the point in the object's frame (H, W, 3), both 0 where a ray misses.
         """
-        K, rotation, translation, x, y = (np.asarray(a, np.float64) for a in (K, rotation, translation, x, y))
-        depth, xyz = np.zeros((len(y), len(x)), np.float32), np.zeros((len(y), len(x), 3), np.float32)
-        x0, y0, x1, y1, _ = self.outline(K, rotation, translation)
-        columns, rows = _span((x0 <= x) & (x <= x1)), _span((y0 <= y) & (y <= y1))
-        if columns and rows:
-            # The xyz axis comes first, since NumPy is slow over a last axis of three.
-            origin, back = camera_in_object_frame(K, rotation, translation)
-            across, down = back[:, :1] * x[columns], back[:, 1:2] * y[rows] + back[:, 2:]
-            rays = across.astype(np.float32)[:, None] + down.astype(np.float32)[:, :, None]
-            depth[rows, columns] = found = self.depths(origin, rays.reshape(3, -1)).reshape(rays.shape[1:])
-            rays *= found
-            rays += origin[:, None, None] * (found > 0)
-            for axis in range(3):
-                xyz[rows, columns, axis] = rays[axis]
-        return depth, xyz
+        K, rotation, translation, x, y = (np.asarray(a, np.float64)[None] for a in (K, rotation, translation, x, y))
+        depth, xyz = Seen.of([self], K, rotation, translation).cast(x, y)
+        return depth[0], np.ascontiguousarray(xyz[0])
 
     def _build_scene(self) -> Any:
         try:
@@ -180,15 +155,62 @@ class Mesh:
         return scene
 
 
-def camera_in_object_frame(K: Array, rotation: Array, translation: Array) -> tuple[Array, Array]:
-    """Returns the camera's position and the matrix from a pixel (x, y, 1) to its ray, both in the object's frame."""
-    back = cv2.invert(K @ rotation)[1]  # Annotated rotations are not quite orthonormal, so a transpose is wrong.
-    return (back @ (K @ -translation)).astype(np.float32), back
+class Seen(NamedTuple):
+    """N posed meshes, each before its own pinhole camera.
 
+    Attributes:
+        origins: float32 (N, 3): the cameras' positions in the objects' frames.
+        backs: (N, 3, 3): the matrices from a pixel (x, y, 1) to its ray in those frames.
+        boxes: (N, 4): (x0, y0, x1, y1) around each silhouette.
+        nearest: (N,): a lower bound on each object's depth.
+    """
 
-def _span(wanted: Array) -> slice | None:
-    places = wanted.nonzero()[0]
-    return slice(places[0], places[-1] + 1) if len(places) else None
+    meshes: Sequence[Mesh]
+    origins: Array
+    backs: Array
+    boxes: Array
+    nearest: Array
+
+    @classmethod
+    def of(cls, meshes: Sequence[Mesh], K: Array, rotations: Array, translations: Array) -> Seen:
+        forward, shifts = K @ rotations, K @ translations[:, :, None]
+        corners = forward @ np.array([mesh.corners for mesh in meshes]) + shifts
+        nearest, farthest = corners[:, 2].min(axis=1), corners[:, 2].max(axis=1)
+        pixels = corners[:, :2] / np.where(nearest[:, None, None] > 0, corners[:, 2:], 1)
+        boxes = np.concatenate([pixels.min(axis=2), pixels.max(axis=2)], axis=1)
+        boxes[nearest <= 0] = -np.inf, -np.inf, np.inf, np.inf
+        boxes[farthest <= 0] = 0
+        # Annotated rotations are not quite orthonormal, so a transpose is wrong.
+        backs = np.array([cv2.invert(matrix)[1] for matrix in forward])
+        return cls(meshes, (backs @ -shifts)[..., 0].astype(np.float32), backs, boxes, nearest)
+
+    def windows(self, x: Array, y: Array) -> list[tuple[slice, slice] | None]:
+        """Returns the rows and columns of each grid, (N, H) by (N, W), that its object may cover."""
+        spans = []
+        for positions, low, high in ((y, 1, 3), (x, 0, 2)):
+            is_inside = (self.boxes[:, low, None] <= positions) & (positions <= self.boxes[:, high, None])
+            before = (~np.logical_or.accumulate(is_inside, axis=1)).sum(axis=1)
+            spans += [before.tolist(), np.logical_or.accumulate(is_inside[:, ::-1], axis=1).sum(axis=1).tolist()]
+        return [(slice(a, b), slice(c, d)) if a < b and c < d else None for a, b, c, d in zip(*spans, strict=True)]
+
+    def steps(self, x: Array, y: Array) -> tuple[Array, Array]:
+        """Returns float32 (N, 3, W) and (N, 3, H). A pixel's ray is its column's plus its row's."""
+        across, down = self.backs[:, :, :1] * x[:, None], self.backs[:, :, 1:2] * y[:, None] + self.backs[:, :, 2:]
+        return across.astype(np.float32), down.astype(np.float32)
+
+    def cast(self, x: Array, y: Array) -> tuple[Array, Array]:
+        """Like `Mesh.cast` for each. The points' planes are contiguous, since NumPy is slow over an axis of three."""
+        across, down = self.steps(x, y)
+        rays, depth = across[:, :, None] + down[..., None], np.zeros((len(x), y.shape[1], x.shape[1]), np.float32)
+        for row, window in enumerate(self.windows(x, y)):
+            if window:
+                own = rays[row, :, *window]
+                depth[row, *window] = (
+                    self.meshes[row].depths(self.origins[row], own.reshape(3, -1)).reshape(own.shape[1:])
+                )
+        rays *= depth[:, None]
+        rays += self.origins[:, :, None, None] * (depth > 0).astype(np.float32)[:, None]
+        return depth, np.moveaxis(rays, 1, -1)
 
 
 def _rotations_about(axis: list[float], offset: list[float]) -> Array:

@@ -10,7 +10,7 @@ import numpy as np
 
 from viewgrain.core.arrays import Array, Size
 from viewgrain.core.fields.mask import Mask
-from viewgrain.meshes.mesh import Mesh, camera_in_object_frame
+from viewgrain.meshes.mesh import Mesh, Seen
 
 
 class Placed(NamedTuple):
@@ -20,36 +20,42 @@ class Placed(NamedTuple):
     rotation: Array
     translation: Array
 
+    def box(self, K: Array) -> Array:
+        """Returns (x0, y0, x1, y1) around its silhouette."""
+        return np.asarray(_seen([self], K[None]).boxes[0])
+
     def depth(self, K: Array, x: Array, y: Array) -> Array:
         return self.mesh.cast(K, self.rotation, self.translation, x, y)[0]
 
 
-def unhidden(depth: Array, others: Sequence[Placed], K: Array, x: Array, y: Array) -> Array:
-    """Returns where an object with `depth` on the grid (x, y) is not occluded by any of `others`."""
-    visible = depth > 0
-    if not others or not len(places := np.flatnonzero(visible)):
+def _seen(objects: Sequence[Placed], K: Array) -> Seen:
+    meshes, rotations, translations = zip(*objects, strict=True)
+    return Seen.of(meshes, K, np.array(rotations, float), np.array(translations, float))
+
+
+def unhidden(depth: Array, others: Sequence[Sequence[Placed]], K: Array, x: Array, y: Array) -> Array:
+    """Returns where N objects with `depth` on their grids (x, y) are not occluded by any of their `others`."""
+    visible, rows = depth > 0, [row for row, own in enumerate(others) for _ in own]
+    if not rows or not depth.size:
         return visible
-    rows, columns = np.divmod(places, len(x))
-    x, y, depth = x[columns], y[rows], depth.ravel()[places]
-    farthest = depth.max()
-    for mesh, rotation, translation in others:
-        x0, y0, x1, y1, nearest = mesh.outline(K, rotation, translation)
-        if nearest < farthest and len(tried := np.flatnonzero((x0 <= x) & (x <= x1) & (y0 <= y) & (y <= y1))):
-            origin, back = camera_in_object_frame(K, rotation, translation)
-            found = mesh.depths(
-                origin, (back[:, :1] * x[tried] + back[:, 1:2] * y[tried] + back[:, 2:]).astype(np.float32)
-            )
-            visible.flat[places[tried[(found > 0) & (found < depth[tried])]]] = False
+    seen = _seen([each for own in others for each in own], K[rows])
+    (across, down), may_hide = seen.steps(x[rows], y[rows]), seen.nearest < depth.max(axis=(1, 2))[rows]
+    for number, (row, window) in enumerate(zip(rows, seen.windows(x[rows], y[rows]), strict=True)):
+        if window and may_hide[number] and len((tried := visible[row, *window].nonzero())[0]):
+            lines, columns = tried[0] + window[0].start, tried[1] + window[1].start
+            rays = across[number].take(columns, axis=1) + down[number].take(lines, axis=1)
+            found = seen.meshes[number].depths(seen.origins[number], rays)
+            visible[row, lines, columns] = (found == 0) | (found >= depth[row, lines, columns])
     return visible
 
 
 def silhouette(target: Placed, others: Sequence[Placed], K: Array, size: Size) -> Array:
     """Returns a uint8 (H, W) mask that is 255 where `target` is visible, as in BOP's mask files."""
-    x0, y0, x1, y1, _ = target.mesh.outline(K, target.rotation, target.translation)
-    left, right = np.clip((x0, x1 + 1), 0, size[1]).astype(int)
-    top, bottom = np.clip((y0, y1 + 1), 0, size[0]).astype(int)
-    x, y, mask = np.arange(left, right) + 0.5, np.arange(top, bottom) + 0.5, np.zeros(size, np.uint8)
-    mask[top:bottom, left:right][unhidden(target.depth(K, x, y), others, K, x, y)] = 255
+    seen, mask = _seen([target], K[None]), np.zeros(size, np.uint8)
+    y, x = (np.arange(side)[None] + 0.5 for side in size)
+    if window := seen.windows(x, y)[0]:
+        x, y = x[:, window[1]], y[:, window[0]]
+        mask[window][unhidden(seen.cast(x, y)[0], [others], K[None], x, y)[0]] = 255
     return mask
 
 

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import itertools
 import json
-import os
-import socket
 import textwrap
 from collections.abc import Mapping
 from typing import Any
@@ -18,17 +16,15 @@ from jax.experimental import multihost_utils
 from viewgrain.core.arrays import Array
 
 
-def compare(facts: Mapping[str, Any]) -> int:
-    """Raises on every host unless all pass the same facts. Returns how many processes share this one's cores.
+def compare(facts: Mapping[str, Any]) -> None:
+    """Raises on every host unless all pass the same facts.
 
     This is a collective operation: every process must call it, from the thread that runs its other computations.
     """
     text = json.dumps(facts, sort_keys=True).encode()
-    cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
-    machine = _words(f"{socket.gethostname()} {cores}".encode())
-    everyone = _gathered(np.array([len(text), *_words(text), *machine], np.uint32))
-    if (everyone[:, :3] == everyone[0, :3]).all():
-        return int((everyone[:, 3:] == machine).all(axis=1).sum())
+    everyone = _gathered(np.array([len(text), *_words(text)], np.uint32))
+    if (everyone == everyone[0]).all():
+        return
 
     texts = _gathered(np.frombuffer(text.ljust(everyone[:, 0].max()), np.uint8))
     hosts = [json.loads(row.tobytes()) for row in texts]

@@ -23,11 +23,11 @@ from viewgrain.pipeline import agreement, hosts, states
 from viewgrain.pipeline.chaining import Chainable
 from viewgrain.pipeline.fingerprint import Fingerprint
 from viewgrain.pipeline.loading import parallel, rereading
-from viewgrain.pipeline.loading.collate import Batch
 from viewgrain.pipeline.loading.loader import Loaded, Loader
 from viewgrain.pipeline.loading.progress import BadRecords, Progress
-from viewgrain.pipeline.loading.threads import Threads, in_a_loading_thread, wait_for_all_threads
+from viewgrain.pipeline.loading.threads import CLOSED, Threads, in_a_loading_thread, wait_for_all_threads
 from viewgrain.pipeline.order import graph, held_out
+from viewgrain.processes import machine
 
 _BATCHES_ON_DEVICE = 2
 # How long to wait for a step that may be stuck: after an error or garbage collection, and at exit.
@@ -151,6 +151,7 @@ def every_batch(
         None if threads is None else _checked_integer(0, "threads", threads),
         BadRecords(_checked_integer(0, "max_bad_records", max_bad_records)),
         compares_hosts,
+        jax.process_count() if shard is None else shard[1],
     )
 
 
@@ -194,18 +195,20 @@ class Batches(Chainable):
         threads: int | None,
         bad_records: BadRecords,
         compares_hosts: bool,
+        processes: int,
     ) -> None:
         super().__init__()
         self._loader, self._sharding, self._start_step = loader, sharding, start_step
         self._workers, self._threads, self._bad_records = workers, threads, bad_records
         self._microbatches, self._compares_hosts = microbatches, compares_hosts
         self._description = Fingerprint(loader.dataset, loader.batch_size)
-        self._sharers = 1  # The number of the job's processes that use this one's cores.
+        self._sharers = functools.partial(machine.sharers, processes)
+        self._sharers()  # From now on, the job's other processes on this machine count this one.
         self._count = max(0, loader.steps - start_step) if loader.length < ENDLESS else None
         if compares_hosts:  # Not at the first batch, which a caller may fetch on only one host or in a thread.
             settings: dict[str, Any] = {"start_step": start_step, "on_error": "replace" if loader.replace else "raise"}
             settings |= {"the number of samples": loader.length, "microbatches": microbatches}
-            self._sharers = agreement.compare(self._fingerprint | settings)
+            agreement.compare(self._fingerprint | settings)
 
     @property
     def steps_per_epoch(self) -> int:
@@ -244,7 +247,7 @@ class _Run:
         self._places_ahead = batches._threads != 0
         self._is_inline = batches._threads == 0 and not batches._workers
         self._loading = parallel.start(self._loader, self._steps, batches._workers, batches._threads, batches._sharers)
-        self._placing: Threads[Loaded] | None = None
+        self._placing: Threads[int, Loaded] | None = None
 
     def __next__(self) -> Loaded:
         if self._placing is not None:
@@ -283,7 +286,7 @@ class _Run:
                 placing.close(timeout)
 
 
-class BatchIterator(grain.DatasetIterator[Batch]):
+class BatchIterator(grain.DatasetIterator[dict[str, Any]]):
     """The iterator of `vg.batches`: a `grain.DatasetIterator` whose position can be saved and restored.
 
     >>> import json
@@ -305,16 +308,21 @@ class BatchIterator(grain.DatasetIterator[Batch]):
         self._batches, self._step = batches, batches._start_step
         self._progress = Progress(batches._loader.batch_size)
         self._run: _Run | None = None
+        self._is_closed = False
         _iterators.add(self)
+
+    def _require_open(self) -> None:
+        if self._is_closed:
+            raise ValueError(CLOSED)
 
     def _current_run(self) -> _Run:
         if self._run is None:
             self._run = _Run(self._batches, self._step)
         return self._run
 
-    def __next__(self) -> Batch:
+    def __next__(self) -> dict[str, Any]:
         """Returns the next batch. After an error, the next call retries the same step."""
-        self._assert_not_closed()
+        self._require_open()
         if self._run is not None and self._run.is_inherited:
             raise RuntimeError(
                 "This iterator was running when the process forked, and its threads and workers stayed with the "
@@ -352,7 +360,7 @@ class BatchIterator(grain.DatasetIterator[Batch]):
 
         It does nothing if loading has already started.
         """
-        self._assert_not_closed()
+        self._require_open()
         if self._step < self._batches._loader.steps:
             self._current_run()
 
@@ -409,7 +417,7 @@ class BatchIterator(grain.DatasetIterator[Batch]):
 
         Afterwards `next()` raises ValueError. Closing twice is harmless.
         """
-        self._closed = True
+        self._is_closed = True
         self._stop()
 
     def __del__(self) -> None:
@@ -431,6 +439,6 @@ _iterators: weakref.WeakSet[BatchIterator] = weakref.WeakSet()
 @atexit.register
 def _close_iterators() -> None:
     for iterator in list(_iterators):
-        iterator._closed = True
+        iterator._is_closed = True
         iterator._stop(0)
     wait_for_all_threads(_EXIT_SECONDS)

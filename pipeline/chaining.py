@@ -8,13 +8,14 @@ from typing import Any
 
 import grain
 
+from viewgrain.core import grain_internals
 from viewgrain.pipeline import hosts
 
 
 def _chained(name: str, doc: str) -> Callable[..., Any]:
     @functools.wraps(method := getattr(grain.IterDataset, name))
     def chained(self: Any, *arguments: Any, **options: Any) -> Any:
-        return _made_chainable(method(self, *arguments, **options), self._count)
+        return _Chained(method(self, *arguments, **options), self._count)
 
     chained.__doc__ = doc
     return chained
@@ -49,7 +50,7 @@ class Chainable(grain.IterDataset[Any]):
             self, batch_size, drop_remainder=drop_remainder, batch_fn=batch_fn or hosts.stack
         )
         spare = 0 if drop_remainder else batch_size - 1
-        return _made_chainable(stacks, None if self._count is None else (self._count + spare) // batch_size)
+        return _Chained(stacks, None if self._count is None else (self._count + spare) // batch_size)
 
     def __len__(self) -> int:
         """Returns the number of batches from `start_step` on. Raises TypeError if they are endless."""
@@ -61,32 +62,23 @@ class Chainable(grain.IterDataset[Any]):
         return True
 
 
-def _made_chainable(dataset: Any, count: int | None) -> Any:
-    """Changes the dataset's class in place. A wrapper would add a node, and Grain derives seeds from node depth."""
-    dataset.__class__, dataset._count = _chainable_class(dataset.__class__), count
-    return dataset
+class _Chained(Chainable):
+    """Takes the place of one of Grain's datasets. It is no node above it, since Grain derives seeds from depth."""
 
+    def __init__(self, dataset: grain.IterDataset[Any], count: int | None) -> None:
+        super().__init__(dataset.parents)
+        self._dataset, self._count = dataset, count
+        grain_internals.stand_in_for(self, dataset)
 
-def _new_instance(kind: Any) -> Any:
-    return object.__new__(_chainable_class(kind))
+    def __iter__(self) -> grain.DatasetIterator[Any]:
+        iterator: Any = iter(self._dataset)
+        iterator.stats = next(
+            each.stats for each in grain_internals.iterators_behind(iterator) if hasattr(each, "stats")
+        )
+        return iterator  # type: ignore[no-any-return]
 
+    def __str__(self) -> str:
+        return str(self._dataset)
 
-@functools.cache
-def _chainable_class(kind: Any) -> type:
-    """Returns a `Chainable` subclass of the Grain dataset class `kind`, whose iterators have `stats()`."""
-
-    def iterate(self: Any) -> Any:
-        iterator = source = kind.__iter__(self)
-        while not hasattr(source, "stats"):
-            (source,) = vars(source)["_parents"]
-        iterator.stats = source.stats
-        return iterator
-
-    def describe(self: Any) -> str:
-        return f"<{kind.__name__} of {self.parents[0]!r}>"
-
-    def reduce(self: Any) -> tuple[Any, ...]:
-        return _new_instance, (kind,), vars(self)
-
-    members = {"__iter__": iterate, "__repr__": describe, "__reduce__": reduce}
-    return type(kind)(kind.__name__, (Chainable, kind), members)  # type: ignore[no-any-return]
+    def __repr__(self) -> str:
+        return f"<{type(self._dataset).__name__} of {self.parents[0]!r}>"

@@ -9,6 +9,7 @@ from typing import Any
 import grain
 import numpy as np
 
+from viewgrain.core import grain_internals
 from viewgrain.core.limits import ENDLESS
 from viewgrain.core.view import View
 from viewgrain.grain_sources.source import Source, spread
@@ -20,11 +21,6 @@ from viewgrain.pipeline.settings import Describer, digest
 
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 _SAMPLED_ITEMS = 32
-# The attributes that determine the elements of Grain's own datasets.
-_GRAIN_SETTINGS = (
-    *("_seed", "_seed_rng_seed", "_num_epochs", "_reseed_each_epoch", "_proportions"),
-    *("_start", "_stop", "_step", "start", "stop", "step", "_map_fn", "_filter_fn", "_batch_size"),
-)
 
 
 class Fingerprint:
@@ -69,14 +65,11 @@ def _entries(dataset: grain.MapDataset[Any]) -> dict[str, Any]:
     if isinstance(dataset, Mixture):
         mixing = f"weights {':'.join(map(str, dataset.shares))}, block {dataset.block}, seed {dataset.random_seed}"
         return {"mixture": mixing} | entries
-    describe, own = Describer(), vars(dataset)
-    settings = {name.lstrip("_"): own[name] for name in _GRAIN_SETTINGS if own.get(name) is not None}
-    if "_rng_pool" in own:
-        settings["random_seed"] = vars(own["_rng_pool"]).get("_seed")
+    describe, settings, source = Describer(), grain_internals.settings(dataset), grain_internals.source_of(dataset)
     text = describe.call(type(dataset).__name__, {"length": len(dataset), **settings})
     text = text.replace(f"length={len(dataset)}", "length=endless") if len(dataset) >= ENDLESS else text
     entries["operations"] = f"{entries['operations']}, {text}" if "operations" in entries else text
-    if sources := [*describe.sources, *([own["_source"]] if "_source" in own else [])]:
+    if sources := [*describe.sources, *([] if source is None else [source])]:
         entries["data"] = [*entries.get("data", ()), *sources]
     return entries
 

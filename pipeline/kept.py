@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from viewgrain.core import grain_internals
 from viewgrain.core.arrays import Array
 from viewgrain.core.following import is_tied
 from viewgrain.core.nesting import typed_in
@@ -57,14 +58,17 @@ class Follower:
         """Each element's position in the stream, and whether only slices lie between the two."""
         only_slices, dataset = True, self._ds
         while dataset is not self._stream:
-            only_slices, dataset = only_slices and type(dataset) not in tracing.elementwise_kinds(), dataset.parents[0]
+            only_slices, dataset = (
+                only_slices and type(dataset) not in grain_internals.kinds().elementwise,
+                dataset.parents[0],
+            )
         return tracing.behind_slices(self._ds)[1], only_slices
 
     def fields(self, record: View, names: Sequence[str], place: tuple[int, int], image: Array | None) -> dict[str, Any]:
         """Returns these fields of `record`. `place` is its position in `ds` and its number; `image` is the batch's."""
         fields = {name: record[name] for name in names}
         if spatial := [name for name in names if _lies_on(record, name)]:
-            view = self._replay.row(self._slices[0][place[0]], place[1])
+            view = self._replay.element(self._slices[0][place[0]], place[1])
             if not (isinstance(view, View) and all(name in view for name in spatial) and self._shows(view, image)):
                 raise ValueError(
                     f"keep={spatial[0]!r} is not in the batch, and the source's would not fit what the function sees. "

@@ -3,12 +3,20 @@
 from __future__ import annotations
 
 import contextlib
+import fcntl
+import functools
 import math
 import os
+import socket
+import tempfile
+import threading
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
+
+_MOST_SHARERS, _seeking = 256, threading.Lock()
 
 
 def usable_cores(root: Path = Path("/")) -> int:
@@ -38,6 +46,38 @@ def _limits(root: Path, controller: str, version_2: list[str], version_1: list[s
                 numbers = [int(word) for file in files for word in (folder / file).read_text().split()]
                 if min(numbers) > 0:
                     yield numbers
+
+
+def sharers(processes: int) -> int:
+    """Returns how many of a job's `processes` have asked this so far, on this machine and on these cores.
+
+    Each locks one byte of an empty file. They need not know of each other, and a lock ends with its process.
+    """
+    if processes < 2 or (file := _claimed(os.getpid(), processes)) is None:
+        return 1
+    count = 1
+    with _seeking:
+        for place in range(min(processes, _MOST_SHARERS)):
+            try:
+                os.lseek(file, place, os.SEEK_SET)
+                os.lockf(file, os.F_TEST, 1)
+            except OSError:
+                count += 1
+    return min(count, processes)
+
+
+@functools.cache
+def _claimed(process: int, processes: int) -> int | None:
+    cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
+    name = f"viewgrain-{os.getuid()}-{zlib.crc32(f'{socket.gethostname()} {cores} {processes}'.encode()):08x}.lock"
+    with contextlib.suppress(OSError):
+        file = os.open(Path(tempfile.gettempdir(), name), os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+        for place in range(min(processes, _MOST_SHARERS)):
+            with contextlib.suppress(BlockingIOError, PermissionError):
+                fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, place)
+                break
+        return file
+    return None
 
 
 def keep_freed_pages() -> None:

@@ -72,7 +72,7 @@ def meshes(rank):
     with jax.set_mesh(jax.make_mesh((4,), ("data",))), jax.transfer_guard("disallow"):
         iterator = iter(batches := vg.batches(ds, 8))
         next(iter(vg.batches(ds, 8, sharding=shardings["data parallel"], microbatches=2).batch(2)))
-    seen["sharers"] = batches._sharers
+    seen["sharers"] = batches._sharers()
     own_seed = vg.recipes.classification(source, size=24, seed=rank)
     seen["refusals"] = [
         refusal(lambda: vg.batches(own_seed, 8, sharding=shardings["reversed"])),

@@ -47,13 +47,15 @@ from viewgrain.transforms.sample_views import SampleViews
 from viewgrain.transforms.sampling import FixedViews, PairViews
 from viewgrain.transforms.savi import RenderSavi
 from viewgrain.transforms.sets import EachView, MergePair, MirrorWorld, NormalizeScale, RelativePoses, StackViews
-from viewgrain.transforms.steps import only_moves_pictures
+from viewgrain.transforms.steps import BatchMap, RandomBatchMap, only_moves_pictures
+from viewgrain.transforms.turning import RandomAffine
 from viewgrain.transforms.undistort import Undistort
 from viewgrain.transforms.values import Apply, ChannelsFirst, Grayscale, Normalize, OneHot, normalize
 
 __all__ = [
     "AdmCrop",
     "Apply",
+    "BatchMap",
     "BoxFromMask",
     "CameraMatrices",
     "CenterCrop",
@@ -86,6 +88,8 @@ __all__ = [
     "PointMaps",
     "PrincipalCrop",
     "RandAugment",
+    "RandomAffine",
+    "RandomBatchMap",
     "RandomComposite",
     "RandomCrop",
     "RandomErasing",

@@ -10,8 +10,10 @@ import jax
 import numpy as np
 
 from viewgrain.core.arrays import Array, Colour, Size
+from viewgrain.core.batch import Batch, numeric
 from viewgrain.core.fields.field import Field
 from viewgrain.core.native import Filter
+from viewgrain.core.undrawn import Irregular, Undrawn
 from viewgrain.core.view import View, missing_field
 
 Interpolation: TypeAlias = Literal["bilinear", "bicubic", "lanczos"]
@@ -109,6 +111,21 @@ def array_field(sample: Mapping[str, Any], name: str, transform: object) -> Arra
     if isinstance(sample[name], Field):
         raise TypeError(f"{type(transform).__name__} needs {name!r} as an array. Put Render() before it.")
     return np.asarray(sample[name])
+
+
+def batch_field(batch: Batch, name: str, transform: object) -> Array | Undrawn:
+    """Returns a rendered field with its leading axis of rows. It may still be a plan."""
+    column = numeric(name, batch.held(name))
+    if isinstance(column[0] if type(column) is list else column, Field):
+        raise TypeError(f"{type(transform).__name__} needs {name!r} as an array. Put Render() before it.")
+    if type(column) is list and batch.rows > 1:
+        raise Irregular(f"{name!r} does not hold numbers in every sample.")
+    return column if isinstance(column, Undrawn) else np.asarray(column)
+
+
+def views_of(batch: Batch, transform: object) -> list[View]:
+    """Returns a batch's views, without the arrays that steps have added for all rows at once."""
+    return [as_view(sample, transform) for sample in batch.parts[0]]
 
 
 def updated(sample: Mapping[str, Any], fields: Mapping[str, Any]) -> Mapping[str, Any]:

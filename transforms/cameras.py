@@ -5,17 +5,17 @@ Axes are OpenCV's (x right, y down, z forward). K is in pixels, with the first p
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
-from grain.transforms import Map
 
 from viewgrain.core import lens
 from viewgrain.core.arrays import Size
+from viewgrain.core.batch import Batch
 from viewgrain.core.fields.camera import SWAP_AXES
-from viewgrain.transforms.arguments import array_field, array_module, as_size
+from viewgrain.transforms.arguments import array_module, as_size, batch_field
+from viewgrain.transforms.steps import BatchMap
 
 
 def _intrinsics_scale(size: int | Size) -> Any:
@@ -103,7 +103,7 @@ _CAMERA_KEYS = ("K", "world_from_camera")
 
 
 @dataclass(frozen=True, kw_only=True)
-class PackCamera(Map):
+class PackCamera(BatchMap):
     """Replaces the rendered `K` and `world_from_camera` with the 25-vector of `pack_camera`.
 
     The vector cannot hold lens distortion, so a distorted view needs `Undistort` before `Render`.
@@ -116,16 +116,16 @@ class PackCamera(Map):
     image: str = "image"
     to: str = "c"
 
-    def map(self, sample: Mapping[str, Any]) -> dict[str, Any]:
-        if "distortion" in sample:
+    def map_batch(self, batch: Batch) -> Batch:
+        if "distortion" in batch:
             raise ValueError("The 25-vector has no place for this lens's distortion. Put Undistort() before Render.")
-        K, pose, image = (array_field(sample, name, self) for name in (*_CAMERA_KEYS, self.image))
-        others = {name: value for name, value in sample.items() if name not in _CAMERA_KEYS}
-        return others | {self.to: pack_camera(K, pose, image.shape[K.ndim - 2 :][:2])}
+        K, pose = (np.asarray(batch_field(batch, name, self)) for name in _CAMERA_KEYS)
+        size: Any = batch_field(batch, self.image, self).shape[K.ndim - 2 :][:2]
+        return batch.without(*_CAMERA_KEYS).replace({self.to: pack_camera(K, pose, size)})
 
 
 @dataclass(frozen=True, kw_only=True)
-class CameraMatrices(Map):
+class CameraMatrices(BatchMap):
     """Converts the rendered `K` and `world_from_camera` to another convention.
 
     Put it last: the other transforms and functions here expect the original convention.
@@ -146,15 +146,11 @@ class CameraMatrices(Map):
         if self.axes not in ("opencv", "opengl"):
             raise ValueError(f"axes must be 'opencv' or 'opengl'; got {self.axes!r}.")
 
-    def map(self, sample: Mapping[str, Any]) -> dict[str, Any]:
-        K, pose = (array_field(sample, name, self) for name in _CAMERA_KEYS)
+    def map_batch(self, batch: Batch) -> Batch:
+        K, pose = (np.asarray(batch_field(batch, name, self)) for name in _CAMERA_KEYS)
         if self.normalized:
-            K = K / _intrinsics_scale(array_field(sample, self.image, self).shape[K.ndim - 2 :][:2])
+            K = K / _intrinsics_scale(batch_field(batch, self.image, self).shape[K.ndim - 2 :][:2])  # type: ignore[arg-type]
         if self.axes == "opengl":
             pose = pose * SWAP_AXES.astype(pose.dtype)
-        others = {name: value for name, value in sample.items() if name not in _CAMERA_KEYS}
-        return (
-            others
-            | {"K": K}
-            | ({"camera_from_world": np.linalg.inv(pose)} if self.inverse else {"world_from_camera": pose})
-        )
+        named = {"camera_from_world": np.linalg.inv(pose)} if self.inverse else {"world_from_camera": pose}
+        return batch.without("world_from_camera").replace(named, K=K)

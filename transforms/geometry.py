@@ -7,9 +7,9 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Literal
 
 import numpy as np
-from grain.transforms import Map, RandomMap
 
 from viewgrain.core.arrays import Colour, Size
+from viewgrain.core.batch import Batch
 from viewgrain.core.fields.camera import Camera
 from viewgrain.core.fields.clip import first_of
 from viewgrain.core.fields.field import Field
@@ -30,26 +30,34 @@ from viewgrain.transforms.arguments import (
     as_view,
     require_probability,
     settle,
+    views_of,
 )
 from viewgrain.transforms.draws import integer_up_to, log_uniform, uniform
+from viewgrain.transforms.steps import BatchMap, Generators, RandomBatchMap
 
 
-class _Fixed(Map):
-    def canvas_warp(self, size: Size) -> Warp:
+class Geometric:
+    """A step whose whole effect is to warp each view."""
+
+    def _sizes(self, batch: Batch) -> list[Size]:
+        views_of(batch, self)
+        return batch.sizes()
+
+
+class _Fixed(Geometric, BatchMap):
+    def _warp(self, size: Size) -> Warp:
         raise NotImplementedError
 
-    def map(self, view: View) -> View:
-        warp = self.canvas_warp(as_view(view, self).size)
-        return view.warped(warp)
+    def map_batch(self, batch: Batch) -> Batch:
+        return batch.warped([self._warp(size) for size in self._sizes(batch)])
 
 
-class _Random(RandomMap):
-    def canvas_warp(self, size: Size, rng: np.random.Generator) -> Warp:
+class RandomGeometric(Geometric, RandomBatchMap):
+    def _warp(self, size: Size, rng: np.random.Generator) -> Warp:
         raise NotImplementedError
 
-    def random_map(self, view: View, rng: np.random.Generator) -> View:
-        warp = self.canvas_warp(as_view(view, self).size, rng)
-        return view.warped(warp)
+    def random_map_batch(self, batch: Batch, rngs: Generators) -> Batch:
+        return batch.warped([self._warp(size, rng) for size, rng in zip(self._sizes(batch), rngs, strict=True)])
 
 
 @dataclass(frozen=True)
@@ -81,7 +89,7 @@ class Sized:
         return Warp.window(size, (left, top, left + width, top + height), self.sides)
 
 
-class _Filtered:
+class Filtered:
     """A step that rescales. Its `interpolation` names one of Pillow's antialiased filters, and affects only images."""
 
     interpolation: Interpolation | None
@@ -91,7 +99,7 @@ class _Filtered:
 
 
 @dataclass(frozen=True)
-class _Scaling(Sized, _Filtered):
+class _Scaling(Sized, Filtered):
     _: KW_ONLY
     interpolation: Interpolation | None = None
 
@@ -110,12 +118,12 @@ class Resize(_Scaling, _Fixed):
             one that an earlier step named, or else "bilinear". Masks and depth take the nearest pixel.
     """
 
-    def canvas_warp(self, size: Size) -> Warp:
+    def _warp(self, size: Size) -> Warp:
         return self.filtered(Warp.resize(size, self.sides))
 
 
 @dataclass(frozen=True)
-class ResizeShortestEdge(_Filtered, _Fixed):
+class ResizeShortestEdge(Filtered, _Fixed):
     """Resizes a view, keeping its aspect ratio, so that the shorter side is `size` pixels.
 
     The longer side is rounded to the nearest pixel. `interpolation` is as for `Resize`.
@@ -129,7 +137,7 @@ class ResizeShortestEdge(_Filtered, _Fixed):
         as_filter(self.interpolation or "bilinear")
         settle(self, size=as_integer(self.size, 1, "a size: one positive integer"))
 
-    def canvas_warp(self, size: Size) -> Warp:
+    def _warp(self, size: Size) -> Warp:
         height, width = size
         shortest = min(height, width)
         sides = round(height * self.size / shortest), round(width * self.size / shortest)
@@ -143,7 +151,7 @@ class ResizeToCover(_Scaling, _Fixed):
     `size` and `interpolation` are as for `Resize`.
     """
 
-    def canvas_warp(self, size: Size) -> Warp:
+    def _warp(self, size: Size) -> Warp:
         (height, width), (least_height, least_width) = size, self.sides
         factor = max(least_height / height, least_width / width)
         return self.filtered(Warp.resize(size, (round(height * factor), round(width * factor))))
@@ -162,7 +170,7 @@ class Crop(Sized, _Fixed):
         top, left = as_integers((self.top, self.left), 2, 0, "top and left as integers from 0")
         settle(self, top=top, left=left)
 
-    def canvas_warp(self, size: Size) -> Warp:
+    def _warp(self, size: Size) -> Warp:
         rows, columns = self.slack(size)
         if self.top > rows or self.left > columns:
             raise ValueError(f"{self} reaches outside a view of height {size[0]} and width {size[1]}.")
@@ -173,22 +181,22 @@ class Crop(Sized, _Fixed):
 class CenterCrop(Sized, _Fixed):
     """Crops the centre of a view to `size`, (height, width) or one number. The offsets are rounded down."""
 
-    def canvas_warp(self, size: Size) -> Warp:
+    def _warp(self, size: Size) -> Warp:
         rows, columns = self.slack(size)
         return self.crop(size, rows // 2, columns // 2, *self.sides)
 
 
 @dataclass(frozen=True)
-class RandomCrop(Sized, _Random):
+class RandomCrop(Sized, RandomGeometric):
     """Crops a view to `size`, (height, width) or one number, at a uniformly drawn whole-pixel offset."""
 
-    def canvas_warp(self, size: Size, rng: np.random.Generator) -> Warp:
+    def _warp(self, size: Size, rng: np.random.Generator) -> Warp:
         rows, columns = self.slack(size)
         return self.crop(size, integer_up_to(rows, rng), integer_up_to(columns, rng), *self.sides)
 
 
 @dataclass(frozen=True)
-class RandomResizedCrop(_Scaling, _Random):
+class RandomResizedCrop(_Scaling, RandomGeometric):
     """Crops a random box from a view and resizes it to `size`, with torchvision's distribution.
 
     Attributes:
@@ -213,7 +221,7 @@ class RandomResizedCrop(_Scaling, _Random):
         super().__post_init__()
         settle(self, scale=as_range("scale", self.scale), ratio=as_range("ratio", self.ratio))
 
-    def canvas_warp(self, size: Size, rng: np.random.Generator) -> Warp:
+    def _warp(self, size: Size, rng: np.random.Generator) -> Warp:
         height, width = size
         for _ in range(10):
             area, ratio = height * width * uniform(self.scale, rng), log_uniform(self.ratio, rng)
@@ -238,7 +246,7 @@ class InceptionCrop(RandomResizedCrop):
     scale: tuple[float, float] = (0.05, 1.0)
     ratio: tuple[float, float] = (0.75, 1.33)
 
-    def canvas_warp(self, size: Size, rng: np.random.Generator) -> Warp:
+    def _warp(self, size: Size, rng: np.random.Generator) -> Warp:
         height, width = size
         least, most = (share * height * width for share in self.scale)
         for _ in range(100):
@@ -278,7 +286,7 @@ class Pad(_Fixed):
         margin = as_integers(self.margin, 4, 0, "a margin: one integer or (top, bottom, left, right), from 0")
         settle(self, margin=margin, to=as_size(self.to), fill=as_colour(self.fill))
 
-    def canvas_warp(self, size: Size) -> Warp:
+    def _warp(self, size: Size) -> Warp:
         assert isinstance(self.margin, tuple)
         assert isinstance(self.to, tuple)
         assert isinstance(self.fill, tuple)
@@ -291,7 +299,7 @@ class Pad(_Fixed):
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Mirror:
+class _Mirror(Geometric):
     direction: Literal["horizontal", "vertical"] = "horizontal"
     allow_posed: bool = False
 
@@ -318,7 +326,7 @@ class _Mirror:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Flip(_Mirror, Map):
+class Flip(_Mirror, BatchMap):
     """Mirrors a view.
 
     Attributes:
@@ -327,15 +335,12 @@ class Flip(_Mirror, Map):
             so points still project onto the right pixels. `MirrorWorld` keeps focal lengths positive.
     """
 
-    def map(self, view: View) -> View:
-        return self._mirrored(view, True)
-
-    def canvas_warp(self, size: Size) -> Warp:
-        return self._mirror(size)
+    def map_batch(self, batch: Batch) -> Batch:
+        return batch.each(lambda view: self._mirrored(view, True))
 
 
 @dataclass(frozen=True)
-class RandomFlip(_Mirror, RandomMap):
+class RandomFlip(_Mirror, RandomBatchMap):
     """Mirrors a view with `probability`. `direction` and `allow_posed` are as for `Flip`."""
 
     probability: float = 0.5
@@ -344,8 +349,5 @@ class RandomFlip(_Mirror, RandomMap):
         super().__post_init__()
         require_probability(self.probability)
 
-    def random_map(self, view: View, rng: np.random.Generator) -> View:
-        return self._mirrored(view, rng.random() < self.probability)
-
-    def canvas_warp(self, size: Size, rng: np.random.Generator) -> Warp | None:
-        return self._mirror(size) if rng.random() < self.probability else None
+    def random_map_batch(self, batch: Batch, rngs: Generators) -> Batch:
+        return batch.each(self._mirrored, [rng.random() < self.probability for rng in rngs])

@@ -2,29 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any
 
-from grain.transforms import Map
-
-from viewgrain.core.view import View, missing_field
+from viewgrain.core.batch import Batch
+from viewgrain.core.view import missing_field
 from viewgrain.transforms.arguments import as_names, settle
+from viewgrain.transforms.steps import BatchMap
 
 
-def _rekeyed(sample: Mapping[str, Any], old_by_new: Mapping[str, str]) -> Mapping[str, Any]:
-    fields = {new: sample[old] for new, old in old_by_new.items()}
-    return View.of(fields, sample.known_size) if isinstance(sample, View) else fields
-
-
-def _require(sample: Mapping[str, Any], names: Sequence[str] | Mapping[str, str]) -> None:
+def _require(present: Collection[str], names: Iterable[str]) -> None:
     for name in names:
-        if name not in sample:
-            raise missing_field(name, sample)
+        if name not in present:
+            raise missing_field(name, dict.fromkeys(present))
 
 
 @dataclass(frozen=True)
-class Select(Map):
+class Select(BatchMap):
     """Keeps only the named fields of a view or a dict.
 
     Attributes:
@@ -39,16 +33,16 @@ class Select(Map):
     def __post_init__(self) -> None:
         settle(self, fields=as_names(self.fields), optional=as_names(self.optional))
 
-    def map(self, sample: Mapping[str, Any]) -> Mapping[str, Any]:
-        _require(sample, self.fields)
-        return _rekeyed(sample, {name: name for name in (*self.fields, *self.optional) if name in sample})
+    def map_batch(self, batch: Batch) -> Batch:
+        return batch.rekeyed(self._chosen)
 
-    def takes_columns(self, columns: Mapping[str, Any]) -> bool:
-        return True
+    def _chosen(self, present: Collection[str]) -> dict[str, str]:
+        _require(present, self.fields)
+        return {name: name for name in (*self.fields, *self.optional) if name in present}
 
 
 @dataclass(frozen=True)
-class Rename(Map):
+class Rename(BatchMap):
     """Renames the fields of a view or a dict by `names`, `{old: new}`. Overwriting a field is an error."""
 
     names: Mapping[str, str] = field(hash=False)
@@ -56,14 +50,12 @@ class Rename(Map):
     def __post_init__(self) -> None:
         settle(self, names=dict(self.names))
 
-    def map(self, sample: Mapping[str, Any]) -> Mapping[str, Any]:
-        _require(sample, self.names)
-        old_by_new = {self.names.get(old, old): old for old in sample}
-        if len(old_by_new) < len(sample):
-            raise ValueError(f"{self} would overwrite one of {list(sample)}. Drop that field with Select first.")
-        return _rekeyed(sample, old_by_new)
+    def map_batch(self, batch: Batch) -> Batch:
+        return batch.rekeyed(self._chosen)
 
-    deferred = map
-
-    def takes_columns(self, columns: Mapping[str, Any]) -> bool:
-        return True
+    def _chosen(self, present: Collection[str]) -> dict[str, str]:
+        _require(present, self.names)
+        old_by_new = {self.names.get(old, old): old for old in present}
+        if len(old_by_new) < len(present):
+            raise ValueError(f"{self} would overwrite one of {list(present)}. Drop that field with Select first.")
+        return old_by_new

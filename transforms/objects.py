@@ -10,6 +10,7 @@ import numpy as np
 from grain.transforms import Map, RandomMap
 
 from viewgrain.core.arrays import Array
+from viewgrain.core.batch import Batch
 from viewgrain.core.fields.clip import Clip, each_frame
 from viewgrain.core.fields.flow import Flow
 from viewgrain.core.fields.image import Image
@@ -18,9 +19,17 @@ from viewgrain.core.long_flow import chained, direction
 from viewgrain.core.names import words
 from viewgrain.core.nesting import NESTS, each_typed, items_of, typed_in
 from viewgrain.core.view import View
-from viewgrain.transforms.arguments import array_field, as_integer, as_integers, as_names, as_view, settle, updated
+from viewgrain.transforms.arguments import (
+    as_integer,
+    as_integers,
+    as_names,
+    as_view,
+    batch_field,
+    settle,
+    updated,
+)
 from viewgrain.transforms.draws import integer_up_to
-from viewgrain.transforms.steps import rows_have_axes
+from viewgrain.transforms.steps import BatchMap
 
 
 @dataclass(frozen=True)
@@ -129,7 +138,7 @@ def _length(name: str, field: Any) -> int:
 
 
 @dataclass(frozen=True)
-class LabelMap(Map):
+class LabelMap(BatchMap):
     """Turns the rendered per-object masks in `field`, (..., M, H, W, 1), into a uint8 label map (..., H, W).
 
     A pixel's label is the argmax over the M masks, so the first wins a tie. M may be at most 255.
@@ -137,15 +146,14 @@ class LabelMap(Map):
 
     field: str = "mask"
 
-    def map(self, sample: Mapping[str, Any]) -> Mapping[str, Any]:
-        planes = array_field(sample, self.field, self)
-        if planes.ndim < 4 or planes.shape[-1] != 1 or planes.shape[-4] > 255:
-            raise ValueError(f"LabelMap needs (..., M, H, W, 1) with M up to 255; {self.field!r} is {planes.shape}.")
+    def map_batch(self, batch: Batch) -> Batch:
+        planes = np.asarray(batch_field(batch, self.field, self))
+        if planes.ndim < 5 or planes.shape[-1] != 1 or planes.shape[-4] > 255:
+            raise ValueError(
+                f"LabelMap needs (..., M, H, W, 1) with M up to 255; {self.field!r} is {planes.shape[1:]}."
+            )
         # The same as argmax, which is many times slower along an outer axis.
         planes, last = planes[..., 0], planes.shape[-4] - 1
         countdown = np.arange(last, -1, -1, dtype=np.uint8).reshape(-1, 1, 1)
         labels = last - ((planes == planes.max(axis=-3, keepdims=True)) * countdown).max(axis=-3)
-        return updated(sample, {self.field: labels})
-
-    def takes_columns(self, columns: Mapping[str, Any]) -> bool:
-        return rows_have_axes(columns, [self.field], 4)
+        return batch.replace({self.field: labels})

@@ -3,17 +3,13 @@
 from __future__ import annotations
 
 import contextvars
-import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import numpy as np
-from grain.transforms import RandomMap
-
-from viewgrain.core.drawing import drawn
+from viewgrain.core.batch import Batch
 from viewgrain.transforms.arguments import as_integer, settle
-from viewgrain.transforms.steps import Chain, Step
+from viewgrain.transforms.steps import Generators, Nesting, Step
 
 
 class BatchInfo(NamedTuple):
@@ -28,22 +24,19 @@ current_batch = contextvars.ContextVar("batch", default=_ELSEWHERE)
 
 
 @dataclass(frozen=True)
-class PerBatch(RandomMap):
+class PerBatch(Nesting):
     """Applies one of several lists of steps, the same for all rows of a batch, so that batches may differ in shape.
 
     With n choices, `vg.batches` takes each once in every n batches, and reshuffles their order each round. It must be
     one of the steps of `vg.stream` itself, and not nested in another.
 
     Attributes:
-        choices: The lists of steps, by name. The first is used outside `vg.batches` and to size the workers' memory,
-            so it should give the largest batch.
+        choices: The lists of steps, by name. The first is used outside `vg.batches`.
         rows: For each name, the size of its batches as a multiple of the global batch size. The default is 1.
     """
 
     choices: Mapping[str, Sequence[Step]] = field(hash=False)
     rows: Mapping[str, int] = field(default_factory=dict, hash=False)
-
-    holds_the_gil = True
 
     def __post_init__(self) -> None:
         if not self.choices or self.rows.keys() - self.choices.keys():
@@ -54,15 +47,11 @@ class PerBatch(RandomMap):
         }
         settle(self, choices={name: tuple(steps) for name, steps in self.choices.items()}, rows=rows)
 
-    @functools.cached_property
-    def _chains(self) -> dict[str, Chain]:
-        return {name: Chain(steps) for name, steps in self.choices.items()}
+    def _lists(self) -> Sequence[Sequence[Step]]:
+        return list(self.choices.values())
 
-    def random_map(self, sample: Any, rng: np.random.Generator) -> Any:
-        return drawn(self.deferred(sample, rng))
-
-    def deferred(self, sample: Any, rng: np.random.Generator) -> Any:
+    def random_map_batch(self, batch: Batch, rngs: Generators) -> Batch:
         step, choice = current_batch.get()
         if step is not None and choice not in self.choices:
             raise ValueError("PerBatch must be one of the steps of vg.stream itself. Put EachView inside its choices.")
-        return self._chains[next(iter(self.choices)) if choice is None else choice](drawn(sample), 0, lambda *_: rng)
+        return self.chains[0 if choice is None else list(self.choices).index(choice)].within(batch, rngs)

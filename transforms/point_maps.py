@@ -7,19 +7,22 @@ from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
-import cv2
 import numpy as np
 from grain.transforms import Map, RandomMap
 
 from viewgrain.core.arrays import Array
+from viewgrain.core.batch import Batch
 from viewgrain.core.fields.camera import Camera
 from viewgrain.core.fields.depth import Depth
 from viewgrain.core.fields.raster import Raster
-from viewgrain.core.view import View
+from viewgrain.core.native import rasters
+from viewgrain.core.undrawn import Computed
+from viewgrain.core.view import View, missing_field
 from viewgrain.core.warp import Warp
-from viewgrain.transforms.arguments import array_field, as_integer, as_view, typed_field
+from viewgrain.transforms.arguments import as_integer, as_view, batch_field, typed_field
 from viewgrain.transforms.draws import integer_up_to
 from viewgrain.transforms.geometry import Sized
+from viewgrain.transforms.steps import BatchMap, Finisher
 
 # Cameras that are closer than this differ only by the noise in their poses.
 _MIN_BASELINE = 0.999e-3
@@ -73,7 +76,7 @@ class EnsureDepth(Map):
 
 
 @dataclass(frozen=True)
-class PointMaps(Map):
+class PointMaps(Finisher, BatchMap):
     """Stacks a set's V rendered views, unprojects their depth and normalises the scale. Put `RelativePoses` before it.
 
     Each field of the views gets a leading axis of V, context first. A set with padding repeats its own views to fill
@@ -89,82 +92,77 @@ class PointMaps(Map):
     - `view_index` (V,): the views' record numbers.
     """
 
-    def map(self, sample: Mapping[str, Any]) -> dict[str, Any]:
+    def map_batch(self, batch: Batch) -> Batch:
+        return batch.each(self._point_map)
+
+    def incomplete(self, batch: Mapping[str, Any]) -> Array | bool:
+        return batch["is_repeat"].any(axis=1) if np.ndim(batch.get("is_repeat")) == 2 else False
+
+    def _point_map(self, sample: Mapping[str, Any]) -> dict[str, Any]:
         listed = [*sample["context"], *sample["target"]]
         own = [_masked(view) for view in listed if view is not None]
         if any("distortion" in view for view in own):
             raise ValueError("Point maps are for pinhole cameras. Put Undistort() before Render.")
-        views = list(itertools.islice(itertools.cycle(own), len(listed)))
-        names = dict.fromkeys([*own[0], "depth", "K", "world_from_camera"])
-        stacked = {name: np.stack([array_field(view, name, self) for view in views]) for name in names}
-        depth, K, poses = stacked["depth"], stacked["K"], stacked["world_from_camera"]
+        count, views = len(own), Batch(list(itertools.islice(itertools.cycle(own), len(listed))))
+        if any(name not in view for view in own for name in own[0]):
+            raise next(missing_field(name, view) for view in own for name in own[0] if name not in view)
+        fields = {name: batch_field(views, name, self) for name in (*own[0], "depth", "K", "world_from_camera")}
+        depth, K, poses = (np.asarray(fields[name]) for name in ("depth", "K", "world_from_camera"))
+        maps = np.ascontiguousarray(depth, np.float32)
+        to_world = poses[:, :3, :3].astype(float) @ np.linalg.inv(K.astype(float))
+        matrices = np.concatenate([to_world, poses[:, :3, 3:]], axis=2, dtype=np.float32)
 
-        points, is_point = np.empty((*depth.shape, 3), np.float32), depth > 0
-        reaches = list(map(_unproject, depth, is_point, K, poses, points))
-        distances = np.linalg.norm(poses[1 : len(own), :3, 3], axis=1)
-        if count := np.count_nonzero(is_point):
-            scale = np.float32(1 / (_mean_without_strays(reaches, int(count)) or 1))
-        else:
-            scale = np.float32(1 / distances.mean() if distances.max(initial=0) > _MIN_BASELINE else 1)
-        for lengths in (points, depth, poses[:, :3, 3]):
-            lengths *= scale
-        if "index" in stacked:
-            stacked["view_index"] = stacked.pop("index")
-        added = {
-            "points": points,
-            "point_mask": is_point,
-            "scale": scale,
-            "is_repeat": np.arange(len(views)) >= len(own),
+        if (mean := _mean_without_strays(maps, matrices)) is None:
+            distances = np.linalg.norm(poses[1:count, :3, 3], axis=1)
+            mean = distances.mean() if distances.max(initial=0) > _MIN_BASELINE else 1
+        scale = np.float32(1 / (mean or 1))
+        poses[:, :3, 3] *= scale
+        if "index" in fields:
+            fields["view_index"] = fields.pop("index")
+        fields |= {
+            "depth": Computed(depth.shape, depth.dtype, np.multiply, depth, scale),
+            "world_from_camera": poses,
+            "points": Computed((*depth.shape, 3), np.float32, _unproject, maps, matrices, scale, any_strides=False),
+            "point_mask": Computed(depth.shape, bool, np.greater, depth, 0),
+            "is_repeat": np.arange(views.rows) >= count,
         }
-        return {name: value for name, value in sample.items() if name not in ("context", "target")} | stacked | added
+        others = {name: value for name, value in sample.items() if name not in ("context", "target")}
+        return others | fields | {"scale": scale}
 
 
 def _masked(view: Mapping[str, Any]) -> Mapping[str, Any]:
     if "point_mask" not in view or "depth" not in view:
         return view
     fields = dict(view)
-    mask = np.atleast_3d(fields.pop("point_mask"))
+    mask = np.atleast_3d(np.asarray(fields.pop("point_mask")))
     is_kept = mask[..., 0] != 0 if mask.shape[2] < 3 else mask[..., :3].any(axis=2)
-    return fields | {"depth": view["depth"] * is_kept}
+    return fields | {"depth": np.asarray(view["depth"]) * is_kept}
 
 
-def _mean_without_strays(distances: list[Array], count: int) -> float:
-    """Returns the mean of the `count` distances that are not 0.
+def _mean_without_strays(depth: Array, matrices: Array) -> float | None:
+    """Returns the points' mean distance from the origin, or None if there are none.
 
     A far background thins out gradually, and counts. Strays lie beyond a wide gap among the farthest tenth, or far
     beyond all but a hundredth.
     """
-    total = sum(float(each.sum(axis=1).sum(dtype=float)) for each in distances)
-    step = _SURVEY_STEP if count > _SURVEYED_POINTS * _SURVEY_STEP else 1
-    some = np.sort(np.concatenate([each.ravel()[::step] for each in distances]))
+    distances = np.empty_like(depth)
+    counts, totals, farthest = zip(*map(rasters.distances, depth, matrices, distances), strict=True)
+    if not (count := sum(counts)):
+        return None
+    step, mean = _SURVEY_STEP if count > _SURVEYED_POINTS * _SURVEY_STEP else 1, float(sum(totals) / count)
+    some = np.sort(distances.reshape(len(depth), -1)[:, ::step], axis=None)
     if not len(some := some[some.searchsorted(0, "right") :]):
-        return total / count
-    far = float(some[(len(some) - 1) * 9 // 10])
-    if max(each.max() for each in distances) <= _STRAY * far:
-        return total / count
-    tail = np.sort(np.concatenate([each[each >= far] for each in distances]))
+        return mean
+    if max(farthest) <= _STRAY * (far := float(some[(len(some) - 1) * 9 // 10])):
+        return mean
+    tail = np.sort(distances[distances >= far])
     gaps = tail[:-1][tail[1:] > _STRAY * tail[:-1]]
     strays = tail[tail > gaps.min(initial=_STRAY * tail[max(len(tail) - 1 - count // 100, 0)])]
-    if not len(strays):
-        return total / count
-    return sum(float(each.sum(where=each < strays[0], dtype=float)) for each in distances) / (count - len(strays))
+    return (
+        float(distances.sum(where=distances < strays[0], dtype=float) / (count - len(strays))) if len(strays) else mean
+    )
 
 
-def _unproject(depth: Array, is_point: Array, K: Array, pose: Array, points: Array) -> Array:
-    """Fills `points`, with 0 where there is no depth, and returns their distances from the origin.
-
-    Computing one coordinate plane at a time is several times faster than working on an axis of three, and rounds the
-    same on every processor.
-    """
-    height, width = depth.shape
-    matrix = (pose[:3, :3].astype(float) @ np.linalg.inv(K.astype(float))).astype(np.float32)
-    columns, rows = np.arange(width, dtype=np.float32) + 0.5, np.arange(height, dtype=np.float32)[:, None] + 0.5
-    planes, squares, present = [], np.zeros_like(depth), is_point.astype(np.float32)
-    for (across, down, ahead), position in zip(matrix, pose[:3, 3], strict=True):
-        plane = (across * columns + ahead) + down * rows
-        plane *= depth
-        plane += position * present
-        squares += plane * plane
-        planes.append(plane)
-    cv2.merge(planes, points)
-    return np.sqrt(squares, out=squares)
+def _unproject(depth: Array, matrices: Array, scale: float, points: Array) -> None:
+    for view in zip(depth, matrices, itertools.repeat(scale), points, strict=False):
+        rasters.unproject(*view)

@@ -2,30 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 import numpy as np
-from grain.transforms import Map
 
-from viewgrain.core.arrays import Array, Size
-from viewgrain.core.columns import Images, Rows
-from viewgrain.core.drawing import drawn
+from viewgrain.core.arrays import Size
+from viewgrain.core.batch import Batch
 from viewgrain.core.fields.field import Field
 from viewgrain.core.fields.flow import Flow
+from viewgrain.core.fields.raster import Raster
 from viewgrain.core.following import LeftBehind
-from viewgrain.core.nesting import NESTS, SCALARS, typed_in
+from viewgrain.core.nesting import SCALARS, typed_in
+from viewgrain.core.rowwise import each
+from viewgrain.core.undrawn import Undrawn
 from viewgrain.core.view import View
-from viewgrain.transforms.arguments import as_names, as_size, as_view, settle
+from viewgrain.transforms.arguments import as_names, as_size, settle, views_of
+from viewgrain.transforms.steps import BatchMap, Finisher
 
-_SCALARS = int, float, np.number, np.bool_
-_NUMBERS = *_SCALARS, np.ndarray, LeftBehind
-_FLAT = SCALARS | {np.ndarray, Rows}
+_NUMBERS = int, float, np.number, np.bool_, np.ndarray, LeftBehind
+_FLAT = SCALARS | {np.ndarray}
 
 
 @dataclass(frozen=True)
-class Render(Map):
+class Render(Finisher, BatchMap):
     """Decodes a `View` and applies its pending geometry, giving a dict of NumPy arrays.
 
     An `Image` becomes uint8 RGB (H, W, 3). A field named `camera` gives `K` (3, 3), `world_from_camera` (4, 4) and, if
@@ -56,18 +58,28 @@ class Render(Map):
             resized={key: (name, as_size(size)) for key, (name, size) in self.resized.items()},
         )
 
-    def map(self, view: View) -> dict[str, Any]:
-        rendered: dict[str, Any] = drawn(self.deferred(view))
-        return rendered
+    def map_batch(self, batch: Batch) -> Batch:
+        (_, columns), views = batch.parts, views_of(batch, self)
+        if any(name in columns for name, _ in self.resized.values()) or not all(map(_is_rendered, columns.values())):
+            columns, views = {}, batch.samples()
+        columns = {name: columns[name] for name in (columns if self.fields is None else self.fields) if name in columns}
+        if any(views):
+            rendered = Batch(each(functools.partial(self._rendered, columns), views))
+        else:
+            rendered = Batch([self._rendered(columns, views[0])] * batch.rows)
+        for name, column in columns.items():
+            if isinstance(column, Raster):  # A source read it for all the rows at once.
+                (columns[name],) = column.undrawn(column.warps(column.size, [column.size]))
+        return rendered.replace(columns)
 
-    def takes_columns(self, columns: Mapping[str, Any]) -> bool:
-        if self.resized:
-            return not any(isinstance(column, Images | Rows) for column in columns.values())
-        return not any(type(c) is Rows and isinstance(c[0], NESTS) and typed_in(c) for c in columns.values())
+    def remedy(self, odd_keys: Collection[str]) -> str | None:
+        return "Put Undistort() before Render." if set(odd_keys) == {"distortion"} else None
 
-    def deferred(self, view: View) -> dict[str, Any]:
-        names = as_view(view, self) if self.fields is None else self.fields
-        wanted: dict[str, list[tuple[str, Any]]] = {name: [(name, None)] for name in names}
+    def _rendered(self, done: Collection[str], view: View) -> dict[str, Any]:
+        """Returns the view's fields, except those `done`, as arrays and as plans for arrays."""
+        wanted: dict[str, list[tuple[str, Any]]] = {
+            name: [(name, None)] for name in (view if self.fields is None else self.fields) if name not in done
+        }
         for key, (name, size) in self.resized.items():
             wanted.setdefault(name, []).append((key, size))
 
@@ -81,21 +93,23 @@ class Render(Map):
                         f"'{name}_valid' says so. Keep that too, choose consecutive views, or drop the flow."
                     )
                 outputs += value.rendered(requests, view)
-            elif type(value) is Images:
-                outputs.append((name, value.undrawn()))
             elif requests[-1][1]:
                 raise ValueError(f"Render cannot resize {name!r}, which is not a typed field.")
             elif type(value) not in _FLAT and typed_in([value]):
                 outputs.append((name, _nested(value, name, view)))
             else:
-                outputs.append((name, _plain_rows(value, name) if type(value) is Rows else _plain(value, name)))
-        return _by_key(outputs)
+                outputs.append((name, _plain(value, name)))
+        return _by_key(outputs, done)
 
 
-def _by_key(outputs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _is_rendered(column: Any) -> bool:
+    return isinstance(column, np.ndarray | Undrawn | Raster)
+
+
+def _by_key(outputs: list[tuple[str, Any]], taken: Collection[str] = ()) -> dict[str, Any]:
     rendered = dict(outputs)
-    if len(rendered) < len(outputs):
-        keys = [key for key, _ in outputs]
+    if len(rendered) < len(outputs) or not rendered.keys().isdisjoint(taken):
+        keys = [*taken, *(key for key, _ in outputs)]
         raise ValueError(f"Render would write {max(keys, key=keys.count)!r} twice. Rename one of them.")
     return rendered
 
@@ -123,15 +137,6 @@ def _plain(value: Any, name: str) -> Any:
         return np.asarray(value) if _is_numeric(value) else value
     except ValueError:
         raise ValueError(f"The field {name!r} has rows of several lengths. Pad it, or leave it out.") from None
-
-
-def _plain_rows(values: Rows, name: str) -> Array | Rows:
-    """Stacks a column of scalars of one type into an array. Any other column stays a list of rows."""
-    if isinstance(values[0], _SCALARS) and len(set(map(type, values))) == 1:
-        stacked = np.array(values)
-        if stacked.dtype == np.asarray(values[0]).dtype != object:  # A huge integer changes the dtype.
-            return stacked
-    return Rows(_plain(value, name) for value in values)
 
 
 def _is_numeric(value: object) -> bool:

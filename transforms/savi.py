@@ -4,22 +4,26 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
-from grain.transforms import Map
 
 from viewgrain.core.arrays import Array, Size
+from viewgrain.core.batch import Batch
 from viewgrain.core.fields.boxes import has_area
 from viewgrain.core.fields.clip import Clip
 from viewgrain.core.fields.flow import flow_to_rgb
+from viewgrain.core.undrawn import Computed, Levelled, Undrawn, colour_axis
 from viewgrain.core.view import View
 from viewgrain.transforms.arguments import as_names, settle, typed_field
 from viewgrain.transforms.render import Render
+from viewgrain.transforms.steps import BatchMap
+
+_SHARES = np.tile(np.arange(256, dtype=np.float32) / np.float32(255), (3, 1))
 
 
 @dataclass(frozen=True)
-class RenderSavi(Map):
+class RenderSavi(BatchMap):
     """Renders a MOVi clip of T frames in SAVi's format. It takes the place of `Render`.
 
     - `video`, float32 (T, H, W, 3), from 0 to 1.
@@ -43,7 +47,6 @@ class RenderSavi(Map):
         "padding_mask": "image",
     }
     """The field that each of SAVi's keys is made from."""
-    holds_the_gil = True
 
     keys: str | Sequence[str] = tuple(FIELDS)
     _: KW_ONLY
@@ -52,20 +55,40 @@ class RenderSavi(Map):
     def __post_init__(self) -> None:
         settle(self, keys=as_names(self.keys))
 
-    def map(self, view: View) -> dict[str, Any]:
-        sample = Render([key for key in self.keys if key not in self.FIELDS]).map(view)
-        return sample | {key: self._value(key, view) for key in self.keys if key in self.FIELDS}
+    def map_batch(self, batch: Batch) -> Batch:
+        others = Render([key for key in self.keys if key not in self.FIELDS]).map_batch(batch).samples(draw=False)
+        own = [key for key in self.keys if key in self.FIELDS]
+        return batch.each(lambda view, sample: sample | {key: self._value(key, view) for key in own}, others)
 
-    def _value(self, key: str, view: View) -> Array:
+    def _value(self, key: str, view: View) -> Array | Undrawn:
         clip = typed_field(view, self.FIELDS[key], Clip, self)
         if key == "padding_mask":
-            return np.ones((len(clip), *view.size), np.uint8)
-        values: Array = clip.rendered([(key, None)], view)[0][1]
-        if key in ("video", "flow"):
-            return np.divide(values if key == "video" else flow_to_rgb(values), np.float32(255), dtype=np.float32)
+            return Computed((len(clip), *view.size), np.uint8, lambda target: target.fill(1))
+        values = clip.rendered([(key, None)], view)[0][1]
+        if key == "video":
+            return Levelled(values, _SHARES) if colour_axis(values) == -1 else np.asarray(values) / np.float32(255)
+        if key == "flow":
+            return Computed((*values.shape[:-1], 3), np.float32, _colour, values)
         if key == "depth":
-            return np.asarray(np.log(1 + values) if self.log_depth else values)[..., None]
-        return values.astype(np.int32) if key == "segmentations" else _boxes(values, view.size)
+            return Computed((*values.shape, 1), values.dtype, _distances, values, self.log_depth)
+        return (
+            Computed(values.shape, np.int32, _cast, values)
+            if key == "segmentations"
+            else _boxes(np.asarray(values), view.size)
+        )
+
+
+def _colour(flow: Undrawn, target: Array) -> None:
+    np.divide(flow_to_rgb(np.asarray(flow)), np.float32(255), out=target, dtype=np.float32)
+
+
+def _distances(values: Undrawn, as_logarithms: bool, target: Array) -> None:
+    distances = np.asarray(values)[..., None]
+    target[...] = np.log(1 + distances) if as_logarithms else distances
+
+
+def _cast(values: Undrawn, target: Array) -> None:
+    target[...] = np.asarray(values)
 
 
 def _boxes(xyxy: Array, size: Size) -> Array:

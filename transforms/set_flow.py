@@ -14,7 +14,7 @@ from viewgrain.core.fields.points import Points
 from viewgrain.core.long_flow import blanked, direction
 from viewgrain.core.view import View
 
-_MARKS, _UNMOVED = "marks of EachView", Points([[0, 0], [1, 1]])
+_MARKS, _UNMOVED = "marks of EachView", Points([[0, 0], [1, 0], [0, 1]])
 
 
 def flows_of(view: Any) -> list[str]:
@@ -64,7 +64,7 @@ class SetFlow:
                 f"{self._unjoined[0]!r} joins adjacent records, and this set has the records {self._numbers}. "
                 "Choose consecutive views, or drop that field with Select."
             )
-        if self._served and not np.allclose(self._moves, self._moves[0]):
+        if self._served and len(self._moves) > 1 and not np.allclose(self._moves, self._moves[0]):
             raise ValueError(
                 f"The views of this set are cropped, resized or flipped differently, so {self._served[0]!r} does not "
                 "join them. Give EachView shared=True and views of one size, or drop that field with Select."

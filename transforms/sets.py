@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
@@ -13,15 +13,16 @@ from grain.transforms import Map, RandomMap
 
 from viewgrain.core import lens
 from viewgrain.core.arrays import Array
-from viewgrain.core.drawing import drawn
+from viewgrain.core.batch import Batch, Place, Views, numeric
 from viewgrain.core.fields.camera import Camera
 from viewgrain.core.fields.depth import Depth
+from viewgrain.core.undrawn import Irregular, Undrawn, stacked
 from viewgrain.core.view import View
 from viewgrain.core.warp import Warp
 from viewgrain.transforms.arguments import as_view, require_probability, settle, typed_field
 from viewgrain.transforms.render import Render
 from viewgrain.transforms.set_flow import SetFlow, flows_of
-from viewgrain.transforms.steps import Chain
+from viewgrain.transforms.steps import BatchMap, Chain, Finisher, Generators, Nesting, Step
 
 
 def _map_views(sample: Mapping[str, Any], function: Callable[[Any], Any]) -> Any:
@@ -41,8 +42,39 @@ def _views(value: Any) -> Iterator[Any]:
     return (view for view in (value if isinstance(value, list) else [value]) if isinstance(view, Mapping))
 
 
-def _run(chain: Chain, rng: np.random.Generator, sample: Any) -> Any:
-    return drawn(chain(sample, 0, lambda *_: rng))
+def _views_in(batch: Batch) -> tuple[Batch, dict[str, list[Any]]]:
+    """Returns the views of a batch of sets as one batch, and for each entry that has views, their places in it."""
+    samples, columns = batch.parts
+    held = {name: column for name, column in columns.items() if type(column) is Views}
+    others = (value for sample in samples for name, value in sample.items() if name not in held)
+    is_taken_apart = held and not any(isinstance(value, list | Mapping) for value in (*others, *columns.values()))
+    if is_taken_apart and len({id(column.batch) for column in held.values()}) == 1:
+        views, entries = next(iter(held.values())).batch, {name: column.entries for name, column in held.items()}
+    else:
+        samples, found = batch.samples(draw=False), list[Any]()
+
+        def place(value: Any) -> Any:
+            if isinstance(value, Mapping):
+                found.append(value)
+                return Place(len(found) - 1)
+            return list(map(place, value)) if isinstance(value, list) else value
+
+        rows = [{k: place(v) for k, v in sample.items() if isinstance(v, list | Mapping)} for sample in samples]
+        if any(row.keys() != rows[0].keys() for row in rows):
+            raise Irregular("The sets have different entries.")
+        views, entries = Batch(found), {name: [row[name] for row in rows] for name in rows[0]}
+    return views, entries
+
+
+def _places(entry: Any) -> Iterator[Place]:
+    if type(entry) is Place:
+        yield entry
+    for item in entry if type(entry) is list else ():
+        yield from _places(item)
+
+
+def _places_by_row(entries: Mapping[str, list[Any]]) -> list[list[Place]]:
+    return [list(_places(list(row))) for row in zip(*entries.values(), strict=True)]
 
 
 def _context_poses(sample: Mapping[str, Any], transform: object) -> list[Array]:
@@ -52,7 +84,7 @@ def _context_poses(sample: Mapping[str, Any], transform: object) -> list[Array]:
 
 
 @dataclass(frozen=True)
-class EachView(RandomMap):
+class EachView(Nesting):
     """Applies `steps` to every view of a set, skipping padding.
 
     Flow must join the views: it is refused if they are moved differently. Where the next view is not the next record,
@@ -67,43 +99,58 @@ class EachView(RandomMap):
     _: KW_ONLY
     shared: bool = False
 
-    holds_the_gil = True
-
     def __post_init__(self) -> None:
         settle(self, steps=tuple(self.steps))
 
-    @functools.cached_property
-    def _chain(self) -> Chain:
-        return Chain(self.steps)
+    def _lists(self) -> Sequence[Sequence[Step]]:
+        return [self.steps]
 
-    @functools.cached_property
-    def _before_render(self) -> tuple[list[Chain], set[str] | None]:
-        """A chain for each step before `Render`, and the fields that it outputs, unless that is all of them."""
-        leading = [Chain([step]) for step in itertools.takewhile(lambda step: not isinstance(step, Render), self.steps)]
-        render = next(iter(self.steps[len(leading) :]), Render())
-        return leading, None if render.fields is None else {*render.fields, *(f for f, _ in render.resized.values())}
+    def random_map_batch(self, batch: Batch, rngs: Generators) -> Batch:
+        (chain,) = self.chains
+        if isinstance(batch.parts[0][0], View):
+            return chain.within(batch, rngs)
+        views, entries = _views_in(batch)
+        if not views.rows:
+            return batch
+        sets = _places_by_row(entries)
+        if any(map(flows_of, views.parts[0])):
+            views = self._with_flow(views.samples(), sets, rngs)
+        elif chain.is_random:
+            views = self._in_turn(views.samples(draw=False), sets, rngs)
+        else:
+            views = chain(views, lambda _: (), [0] * views.rows)
+        return batch.replace({name: Views(views, places) for name, places in entries.items()})
 
-    def random_map(self, sample: Mapping[str, Any], rng: np.random.Generator) -> Any:
-        return drawn(self.deferred(sample, rng))
+    def _in_turn(self, views: list[Any], sets: list[list[Place]], rngs: Generators) -> Batch:
+        """Takes the first view of every set, then the second, and so on, since a set's views share one generator."""
+        starts = [rng.bit_generator.state for rng in rngs]
+        for turn in range(max(map(len, sets))):
+            rows = [row for row, places in enumerate(sets) if turn < len(places)]
+            for row in rows if self.shared else ():
+                rngs[row].bit_generator.state = starts[row]
+            done = self.chains[0].within(Batch(views[sets[row][turn]] for row in rows), [rngs[row] for row in rows])
+            for row, view in zip(rows, done.samples(draw=False), strict=True):
+                views[sets[row][turn]] = view
+        return Batch(views)
 
-    def deferred(self, sample: Mapping[str, Any], rng: np.random.Generator) -> Any:
-        start = rng.bit_generator.state if self.shared else None
-        views = [] if isinstance(sample, View) else [view for value in sample.values() for view in _views(value)]
-        flow = SetFlow(views) if len(views) > 1 and any(map(flows_of, views)) else None
-
-        def apply(view: Any) -> Any:
-            if start is not None:
-                rng.bit_generator.state = start
-            if flow is None:
-                return self._chain(drawn(view), 0, lambda *_: rng)
-            leading, output = self._before_render
-            steps = [functools.partial(_run, chain, rng) for chain in leading]
-            return self._chain(flow.through(drawn(view), steps, output), 0, lambda *_: rng, len(leading))
-
-        result = _map_views(sample, apply)
-        if flow:
+    def _with_flow(self, views: list[Any], sets: list[list[Place]], rngs: Generators) -> Batch:
+        """Takes each view step by step up to `Render`, to see how it moves."""
+        leading = list(itertools.takewhile(lambda step: not isinstance(step, Render), self.steps))
+        render: Any = next(iter(self.steps[len(leading) :]), Render())
+        output = None if render.fields is None else {*render.fields, *(name for name, _ in render.resized.values())}
+        for places, rng in zip(sets, rngs, strict=True):
+            flow, start = SetFlow([views[place] for place in places]), rng.bit_generator.state
+            steps = [functools.partial(_run, [step], rng, True) for step in leading]
+            for place in places:
+                if self.shared:
+                    rng.bit_generator.state = start
+                views[place] = _run(self.steps[len(leading) :], rng, False, flow.through(views[place], steps, output))
             flow.verify()
-        return result
+        return Batch(views)
+
+
+def _run(steps: Sequence[Step], rng: np.random.Generator, draw: bool, view: Any) -> Any:
+    return Chain(steps).within(Batch([view]), [rng]).samples(draw=draw)[0]
 
 
 @dataclass(frozen=True)
@@ -195,45 +242,77 @@ def _reflected(camera: Camera) -> Camera:
 
 
 @dataclass(frozen=True)
-class StackViews(Map):
+class StackViews(Finisher, BatchMap):
     """Stacks each list of rendered views in a set into one dict of arrays with a leading view axis, and adds `valid`.
 
     `valid`, bool (views,), is false for padding. A padding row repeats the set's first view, so that its camera is
     safe to compute with, and its `index` is -1.
     """
 
-    def map(self, sample: Mapping[str, Any]) -> dict[str, Any]:
-        first = next(view for value in sample.values() for view in _views(value))
-        if isinstance(first, View):
+    def map_batch(self, batch: Batch) -> Batch:
+        views, entries = _views_in(batch)
+        firsts, stacks = [places[0] for places in _places_by_row(entries)], {}
+        if isinstance(views.parts[0][0], View):
             raise TypeError("StackViews needs arrays. Put Render() among the steps of EachView.")
-        filler = {**first, "index": np.full_like(first["index"], -1)} if "index" in first else first
-        return {name: _stacked(value, filler) if isinstance(value, list) else value for name, value in sample.items()}
+        for name, rows in entries.items():
+            if type(rows[0]) is not list:
+                continue
+            if any(type(row) is not list or len(row) != len(rows[0]) for row in rows):
+                raise Irregular(f"The sets have different numbers of views in {name!r}.")
+            places = [
+                [first if place is None else place for place in row] for first, row in zip(firsts, rows, strict=True)
+            ]
+            valid = np.array([[place is not None for place in row] for row in rows], bool)
+            stacks[name] = stack = stacked_views(views, places)
+            if "index" in stack and not valid.all():
+                stack["index"] = np.array(stack["index"])
+                stack["index"][~valid] = np.array(-1).astype(stack["index"].dtype)
+            stack["valid"] = valid
+        return batch.replace(stacks)
+
+    def incomplete(self, batch: Mapping[str, Any]) -> Array | bool:
+        lists = (column.get("valid") for column in batch.values() if type(column) is dict)
+        return np.any([~valid.all(axis=1) for valid in lists if np.ndim(valid) == 2], axis=0)  # type: ignore[no-any-return]
+
+    def remedy(self, odd_keys: Collection[str]) -> str | None:
+        is_about_rasters = set(odd_keys) <= {"depth", "mask"}
+        return (
+            "Give view_sets depth='always' and mask=False, or use EnsureDepth and Select." if is_about_rasters else None
+        )
 
 
-def _stacked(views: list[Any], filler: Mapping[str, Any]) -> dict[str, Array]:
-    rows = [filler if view is None else view for view in views]
-    columns: dict[str, Array] = _columns(rows, filler)
-    return columns | {"valid": np.array([view is not None for view in views], bool)}
+def stacked_views(views: Batch, places: Sequence[Sequence[int]]) -> dict[str, Any]:
+    """Returns the fields of the views at `places`, with leading axes (rows, views)."""
+    rows, count = len(places), len(places[0])
 
+    def folded(column: Any) -> Any:
+        if type(column) is Batch:
+            return {name: folded(numeric(name, column.held(name))) for name in column}
+        if type(column) is list and column[1:] and any(isinstance(v, Mapping | np.ndarray | Undrawn) for v in column):
+            raise Irregular
+        if type(column) is list or not count:
+            column = np.asarray(column)[: rows * count]
+        if isinstance(column, np.ndarray):
+            return column.reshape(rows, count, *column.shape[1:])
+        parts = column.rows()
+        return stacked([stacked(parts[start : start + count]) for start in range(0, len(parts), count)])
 
-def _columns(rows: list[Any], like: Any) -> Any:
-    """Stacks values that are like `like`, key by key if it is a dict."""
-    is_dict = isinstance(like, Mapping)
-    if any(row.keys() != like.keys() if is_dict else np.shape(row) != np.shape(like) for row in rows):
-        raise ValueError("The views of a set differ in their fields or sizes. Select and resize them alike.")
-    if is_dict:
-        return {key: _columns([row[key] for row in rows], like[key]) for key in like}
-    return np.stack(rows or [like])[: len(rows)]
+    try:
+        return folded(views.taken([place for row in places for place in row] or [0]))  # type: ignore[no-any-return]
+    except Irregular:
+        raise Irregular("The views of a set differ in their fields or sizes. Select and resize them alike.") from None
 
 
 @dataclass(frozen=True)
-class MergePair(Map):
+class MergePair(Finisher, BatchMap):
     """Flattens a rendered pair into one dict. The input's keys are unchanged, and the novel view's get `prefix`."""
 
     prefix: str = "nv_"
 
-    def map(self, pair: Mapping[str, Any]) -> dict[str, Any]:
-        others = {name: value for name, value in pair.items() if name not in ("input", "novel")}
-        return {**pair["input"], **{self.prefix + name: value for name, value in pair["novel"].items()}, **others}
+    def map_batch(self, batch: Batch) -> Batch:
+        own, novel, others = batch.held("input"), batch.held("novel"), batch.without("input", "novel")
+        merged = {name: own.held(name) for name in own} | {self.prefix + name: novel.held(name) for name in novel}
+        return Batch.of(merged | {name: others.held(name) for name in others}, batch.rows)
 
-    deferred = map
+    def record_keys(self) -> Collection[str]:
+        return [f"{self.prefix}index"]

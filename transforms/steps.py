@@ -1,40 +1,122 @@
-"""Calls the steps of a stream, and defines what a step may declare to be run faster.
-
-A class's declaration counts only in this package, and is not inherited, since a subclass may behave differently.
-
-- `deferred` is a version of `map` or `random_map` that accepts and returns `Undrawn` pictures. They are drawn before
-  the next step that lacks it.
-- `takes_columns(columns)` returns whether `map` can take these fields with a leading axis of rows, with the same
-  result as row by row.
-- `canvas_warp(size)`, or `canvas_warp(size, rng)` for a random step, returns the `Warp` that is a geometric step's
-  whole effect on a canvas of that size. With it, the step can be applied to a column of `Images`.
-- `holds_the_gil` marks a step of a pipeline that spends so long in Python that threads would contend for the GIL.
-"""
+"""How steps are called: those that take a batch, and the adapter for all others."""
 
 from __future__ import annotations
 
-import types
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+import functools
+import itertools
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any, TypeAlias, TypeVar, cast
 
 import numpy as np
 from grain.transforms import Map, MapWithIndex, RandomMap
 
-from viewgrain.core.columns import Images, Rows, only_pictures_move
-from viewgrain.core.drawing import Undrawn, drawn
+from viewgrain.core.arrays import Array
+from viewgrain.core.batch import Batch
+from viewgrain.core.undrawn import Irregular, Undrawn, drawn
 from viewgrain.core.view import View
 
 Step = Map | RandomMap | MapWithIndex | Callable[[Any], Any]
-_Generator = Callable[[int, int], np.random.Generator]
+Generators: TypeAlias = Sequence[np.random.Generator]
+_Draws = Callable[[int], Generators]
+"""Takes a random step's number, and gives each row's generator as it was before that step."""
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
-def declared(step: Step, name: str) -> Any:
-    """Returns what `step` declares under `name`, or None."""
-    if type(step) is types.FunctionType:  # `functools.wraps` copies marks, so a mark names its function.
-        return step if vars(step).get(name) is step else None
-    is_ours = str(type(step).__module__).startswith("viewgrain.")
-    return getattr(step, name) if is_ours and name in vars(type(step)) else None
+class BatchMap(Map):
+    """The base of transforms that take many rows at once. A subclass defines `map_batch`.
+
+    It is still a Grain `Map`: `map` treats one sample as a batch of one. `vg.batches` divides a batch among hosts and
+    cores, so a row's result must not depend on the other rows.
+
+    >>> class Centre(vg.transforms.BatchMap):
+    ...     def map_batch(self, batch):
+    ...         return batch.replace(x=batch["x"] - batch["x"].mean(axis=1, keepdims=True))
+    >>> Centre().map({"x": [1.0, 3.0]})
+    {'x': array([-1.,  1.])}
+    """
+
+    def map_batch(self, batch: Batch) -> Mapping[str, Any]:
+        """Returns a `vg.Batch`, or a dict of fields with a leading axis of rows.
+
+        If the rows differ in a field that it asks for, it is called again for each row by itself.
+        """
+        raise NotImplementedError
+
+    def map(self, sample: Any) -> Any:
+        return _checked(self.map_batch(Batch([sample])), 1, self).samples()[0]
+
+
+class RandomBatchMap(RandomMap):
+    """Like `BatchMap`, for a transform that draws random numbers. A subclass defines `random_map_batch`."""
+
+    def random_map_batch(self, batch: Batch, rngs: Generators) -> Mapping[str, Any]:
+        """Like `BatchMap.map_batch`. `rngs` has a generator for each row, which only that row may draw from."""
+        raise NotImplementedError
+
+    def random_map(self, sample: Any, rng: np.random.Generator) -> Any:
+        return _checked(self.random_map_batch(Batch([sample]), [rng]), 1, self).samples()[0]
+
+
+class Finisher:
+    """A step that knows what some keys of the finished batch mean. The loader itself knows only `index` and `valid`."""
+
+    def record_keys(self) -> Collection[str]:
+        """Returns the keys that hold record numbers, and so are -1 in padding rows."""
+        return ()
+
+    def incomplete(self, batch: Mapping[str, Any]) -> Array | bool:
+        """Returns which rows have fewer views than were asked for."""
+        return False
+
+    def remedy(self, odd_keys: Collection[str]) -> str | None:
+        """Returns what to do about keys that only some samples have."""
+        return None
+
+
+def takes_batches(step: Any) -> bool:
+    """Returns whether `step` is called with batches. A subclass that overrides `map` is not."""
+    if isinstance(step, RandomMap):
+        return type(step).random_map is RandomBatchMap.random_map
+    return isinstance(step, Map) and type(step).map is BatchMap.map
+
+
+def with_inner_steps(steps: Sequence[Step]) -> Iterator[Step]:
+    """Yields `steps`, and those that any of them runs as `Chain`s."""
+    for step in steps:
+        yield step
+        for chain in step.chains if isinstance(step, Nesting) else ():
+            yield from with_inner_steps(chain.steps)
+
+
+class Nesting(RandomBatchMap):
+    """A step that runs lists of other steps."""
+
+    @functools.cached_property
+    def chains(self) -> list[Chain]:
+        return [Chain(steps) for steps in self._lists()]
+
+    def _lists(self) -> Sequence[Sequence[Step]]:
+        raise NotImplementedError
+
+
+class _MovesPictures(BatchMap):
+    __wrapped__: Callable[[Any], Any]
+
+    def __init__(self, function: Callable[[Any], Any]) -> None:
+        functools.update_wrapper(self, function)
+
+    def __call__(self, *arguments: Any, **options: Any) -> Any:
+        return self.__wrapped__(*arguments, **options)
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self.__wrapped__.__get__(instance, owner)
+
+    def map_batch(self, batch: Batch) -> Batch:
+        return batch.each(lambda sample: _alone([self], drawn(sample, _is_no_image), [()]))
+
+
+def _is_no_image(plan: Undrawn) -> bool:
+    return not plan.is_image
 
 
 def only_moves_pictures(function: _Function) -> _Function:
@@ -43,84 +125,114 @@ def only_moves_pictures(function: _Function) -> _Function:
     Decoding can then wait until after the function, and write straight into the batch. The function receives
     placeholder objects in place of the image arrays.
     """
-    vars(function)["deferred"] = function
-    return function
-
-
-def rows_have_axes(columns: Mapping[str, Any], fields: Iterable[str], count: int) -> bool:
-    """Returns whether these columns are arrays with at least `count` axes besides the leading axis of rows."""
-    return all(isinstance(column := columns.get(name), np.ndarray) and column.ndim > count for name in fields)
-
-
-def rows_are_undrawn(columns: Mapping[str, Any], fields: Iterable[str]) -> bool:
-    return all(type(column := columns.get(name)) is Rows and type(column[0]) is Undrawn for name in fields)
-
-
-class _Call(NamedTuple):
-    step: Step
-    function: Callable[..., Any]
-    is_random: bool
-    takes_position: bool
-    needs_drawing: bool
+    return cast(_Function, _MovesPictures(function))
 
 
 class Chain:
-    """A sequence of steps. How to call each one is worked out once, not for every sample."""
+    """A sequence of steps, as a function of a batch. Consecutive steps that take samples run row by row."""
 
     def __init__(self, steps: Sequence[Step]) -> None:
-        self._steps, self._calls, follows_deferred = steps, [], False
-        for step in steps:
-            is_random = isinstance(step, RandomMap)
-            takes_position = isinstance(step, MapWithIndex) and not isinstance(step, RandomMap | Map)
-            deferred = declared(step, "deferred")
-            function = deferred or _method(step)
-            self._calls.append(_Call(step, function, is_random, takes_position, follows_deferred and not deferred))
-            follows_deferred = bool(deferred)
-        self.defers = follows_deferred
-        """Whether the result may hold `Undrawn` pictures."""
+        self.steps, self._stages = tuple(steps), list[tuple[bool, list[int]]]()
+        for is_batched, run in itertools.groupby(range(len(steps)), lambda number: takes_batches(steps[number])):
+            numbers = list(run)
+            self._stages += [(True, [number]) for number in numbers] if is_batched else [(False, numbers)]
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Chain, (self._steps,)  # Not every bound method can be pickled.
+    @property
+    def is_random(self) -> bool:
+        return any(isinstance(step, RandomMap) for step in self.steps)
 
-    def __call__(self, sample: Any, position: int, generator: _Generator, start: int = 0) -> Any:
-        """Applies the steps from number `start` on. Random step n draws from `generator(position, n)`."""
-        for number, (step, function, is_random, takes_position, needs_drawing) in enumerate(self._calls[start:], start):
-            if needs_drawing:
-                sample = drawn(sample)
-            if is_random:
-                sample = function(sample, generator(position, number))
+    def __call__(self, batch: Batch, draws: _Draws, positions: Sequence[int]) -> Batch:
+        for is_batched, numbers in self._stages:
+            batch = (
+                self._together(numbers[0], batch, draws)
+                if is_batched
+                else self._adapted(numbers, batch, draws, positions)
+            )
+        return batch
+
+    def within(self, batch: Batch, rngs: Generators) -> Batch:
+        """Runs the steps inside another step, all of them on its generators."""
+        states: dict[int, list[Any]] = {}
+
+        def draws(number: int) -> Generators:
+            if number in states:
+                for rng, state in zip(rngs, states[number], strict=True):
+                    rng.bit_generator.state = state
             else:
-                sample = function(position, sample) if takes_position else function(sample)
-            if sample is None:  # Grain would drop the element, and every later row would shift.
-                raise TypeError(f"The step {step!r} returned None. It must return the sample.")
-        return sample
+                states[number] = [rng.bit_generator.state for rng in rngs]
+            return rngs
 
-    def columns(
-        self, columns: Mapping[str, Any], positions: Sequence[int], generator: _Generator
-    ) -> tuple[Mapping[str, Any], int]:
-        """Applies the leading steps that take these columns. Returns the result, and how many steps that was."""
-        for number, (step, _, is_random, _, needs_drawing) in enumerate(self._calls):
-            if needs_drawing and any(rows_are_undrawn(columns, [name]) for name in columns):
-                return columns, number
-            takes_columns, warp = declared(step, "takes_columns"), declared(step, "canvas_warp")
-            if takes_columns and takes_columns(columns):
-                columns = _method(step)(columns)
-            elif warp and (name := _images_column(columns)) and only_pictures_move(columns, name):
-                draws = [[generator(position, number) for position in positions]] if is_random else []
-                moved = columns[name].warped(map(warp, columns[name].sizes(), *draws))
-                columns = View.of({**columns, name: moved})
+        return self(batch, draws, [0] * batch.rows)
+
+    def _together(self, number: int, batch: Batch, draws: _Draws) -> Batch:
+        step: Any = self.steps[number]
+        is_random = isinstance(step, RandomMap)
+
+        def call(rows: Batch, rngs: Any) -> Batch:
+            return _checked(step.random_map_batch(rows, rngs) if is_random else step.map_batch(rows), rows.rows, step)
+
+        try:
+            return call(batch, is_random and draws(number))
+        except Irregular:
+            if batch.rows == 1:
+                raise
+        rngs = draws(number) if is_random else [None] * batch.rows
+        return batch.each(lambda sample, rng: call(Batch([sample]), [rng]).samples(draw=False)[0], rngs)
+
+    def _adapted(self, numbers: list[int], batch: Batch, draws: _Draws, positions: Sequence[int]) -> Batch:
+        functions: list[Callable[..., Any]] = []
+        arguments: list[Any] = []
+        for number in numbers:
+            if isinstance(step := self.steps[number], RandomMap):
+                functions.append(step.random_map)
+                arguments.append(zip(draws(number)))
+            elif isinstance(step, MapWithIndex) and not isinstance(step, Map):
+                functions.append(functools.partial(_with_index, step))
+                arguments.append(zip(positions))
             else:
-                return columns, number
-        return columns, len(self._calls)
+                functions.append(step.map if isinstance(step, Map) else step)
+                arguments.append([()] * batch.rows)
+        return batch.each(lambda sample, *more: _alone(functions, drawn(sample), more), *arguments)
 
 
-def _images_column(columns: Mapping[str, Any]) -> str | None:
-    return next((name for name, column in columns.items() if type(column) is Images), None)
+def _with_index(step: MapWithIndex, sample: Any, position: int) -> Any:
+    return step.map_with_index(position, sample)
 
 
-def _method(step: Step) -> Callable[..., Any]:
-    if isinstance(step, RandomMap):
-        return step.random_map
-    if isinstance(step, Map):
-        return step.map
-    return step.map_with_index if isinstance(step, MapWithIndex) else step
+def _alone(functions: Sequence[Callable[..., Any]], sample: Any, arguments: Sequence[tuple[Any, ...]]) -> Any:
+    """The adapter: applies functions of a sample to one."""
+    given = list(_arrays_in(sample))
+    for function, more in zip(functions, arguments, strict=True):
+        if (sample := function(sample, *more)) is None:  # Grain would drop the element, and later rows would shift.
+            raise TypeError(
+                f"The step {getattr(function, '__self__', function)!r} returned None. It must return the sample."
+            )
+    return owned(sample, set(map(id, given)))
+
+
+def _arrays_in(value: Any) -> Iterator[Array]:
+    for item in value.values() if type(value) is dict else value.fields.values() if type(value) is View else [value]:
+        if type(item) is np.ndarray:
+            yield item
+        elif type(item) is dict:
+            yield from _arrays_in(item)
+
+
+def owned(value: Any, given: Collection[int] = ()) -> Any:
+    """Copies the arrays in a step's result, except those `given` by id, since it may reuse them for the next row."""
+    if type(value) is np.ndarray:
+        return value.copy(order="K") if value.flags.writeable and id(value) not in given else value
+    if type(value) is dict:
+        return {name: owned(item, given) for name, item in value.items()}
+    if type(value) is View and any(id(array) not in given for array in _arrays_in(value)):
+        return value.amended(**{name: owned(item, given) for name, item in value.fields.items()})
+    return value
+
+
+def _checked(result: Any, rows: int, step: Any) -> Batch:
+    if not isinstance(result, Mapping):
+        raise TypeError(f"The step {step!r} returned a {type(result).__name__}. It must return a vg.Batch or a dict.")
+    batch = result if isinstance(result, Batch) else Batch.of(result, rows)
+    if batch.rows != rows:
+        raise ValueError(f"The step {step!r} returned {batch.rows} rows for {rows}.")
+    return batch

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -71,8 +70,8 @@ class _Remapped(codecs.Picture):
             self._drawn[background] = self._image.replace(background=background).remapped(self._undistortion)
         return self._drawn[background]
 
-    def prepare(self, job: Job, factor: int, background: Colour | None) -> Callable[[], None]:
-        return codecs.Pixels(self._over(background)).prepare(job, factor, background)
+    def draw(self, job: Job, factor: int, background: Colour | None) -> None:
+        codecs.Pixels(self._over(background)).draw(job, factor, background)
 
     def decode(self) -> Array:
         """Returns RGB, or RGBA if any of the background shows."""

@@ -12,16 +12,14 @@ import cv2
 import numpy as np
 import numpy.typing as npt
 import PIL.Image
-from grain.transforms import Map
 
-from viewgrain.core import memory
 from viewgrain.core.arrays import Array, is_float
-from viewgrain.core.columns import Rows
-from viewgrain.core.drawing import Undrawn, drawn
+from viewgrain.core.batch import Batch
 from viewgrain.core.errors import DataError
 from viewgrain.core.fields.field import Field
-from viewgrain.transforms.arguments import array_field, as_integer, as_names, settle, updated
-from viewgrain.transforms.steps import rows_are_undrawn, rows_have_axes
+from viewgrain.core.undrawn import Computed, Irregular, Levelled, Planar, Undrawn, colour_axis, drawn
+from viewgrain.transforms.arguments import array_field, as_integer, as_names, batch_field, settle, updated
+from viewgrain.transforms.steps import BatchMap, owned
 
 Statistics: TypeAlias = str | tuple[float | Sequence[float], float | Sequence[float]]
 _MeanAndStd: TypeAlias = tuple[tuple[float, ...], tuple[float, ...]]
@@ -109,39 +107,8 @@ def _opencv_table(statistics: Statistics, dtype: str) -> Array:
     return table.view(f"i{table.itemsize}")
 
 
-class _OnPictures(Map):
-    """A step on each of `fields`. It passes RGB images on as `Undrawn`, to be written straight into the batch."""
-
-    fields: str | Sequence[str]
-
-    def _apply(self, name: str, value: Array | Undrawn) -> Array | Undrawn:
-        raise NotImplementedError
-
-    def map(self, sample: Mapping[str, Any]) -> Mapping[str, Any]:
-        result: Mapping[str, Any] = drawn(self.deferred(sample))
-        return result
-
-    def deferred(self, sample: Mapping[str, Any]) -> Mapping[str, Any]:
-        return updated(sample, {name: self._field(sample, name) for name in self._names(sample)})
-
-    def _names(self, sample: Mapping[str, Any]) -> Sequence[str]:
-        return self.fields
-
-    def _field(self, sample: Mapping[str, Any], name: str) -> Any:
-        value = sample.get(name) if type(sample) is dict else None
-        if type(value) is Rows:
-            return Rows(self._field({name: row}, name) for row in value)
-        if (
-            type(value) is np.ndarray
-            and (value.dtype, value.shape[2:]) == (np.uint8, (3,))
-            and value.size >= memory.SMALL
-        ):
-            value = Undrawn.of(value)
-        return self._apply(name, value if type(value) is Undrawn else array_field(sample, name, self))
-
-
 @dataclass(frozen=True)
-class Normalize(_OnPictures):
+class Normalize(BatchMap):
     """Maps the rendered pixel values x of each of `fields` from 0..255 to `(x / 255 - mean) / std`.
 
     The function `normalize` does the same inside `jax.jit`, which lets the batch stay uint8 until it is on the device.
@@ -173,33 +140,25 @@ class Normalize(_OnPictures):
             self, statistics=mean_and_std(self.statistics), fields=as_names(self.fields), dtype=_float_name(self.dtype)
         )
 
-    def _apply(self, name: str, value: Array | Undrawn) -> Array | Undrawn:
+    def map_batch(self, batch: Batch) -> Batch:
+        return batch.replace({name: self._normalized(batch_field(batch, name, self)) for name in self.fields})
+
+    def _normalized(self, value: Array | Undrawn) -> Array | Undrawn:
         levels = _kernel_table(self.statistics)
-        is_first = self.channel_axis == -3
-        if (
-            isinstance(value, Undrawn)
-            and value.levels is None
-            and value.channels_first == is_first
-            and levels is not None
-            and self.dtype == "float32"
-        ):
-            return value.with_levels(levels)
-        pixels = np.asarray(value)
-        is_rgb = pixels.dtype == np.uint8 and pixels.ndim > 2 and pixels.shape[-1] == 3 and not is_first
-        if is_rgb and levels is not None and pixels.size >= memory.SMALL:  # A look-up is several times faster.
-            looked_up = cv2.LUT(pixels.reshape(-1, *pixels.shape[-2:]), _opencv_table(self.statistics, str(self.dtype)))
-            return looked_up.view(self.dtype).reshape(pixels.shape)
-        return normalize(pixels, self.statistics, channel_axis=self.channel_axis, dtype=self.dtype)
-
-    deferred = _OnPictures.deferred
-
-    def takes_columns(self, columns: Mapping[str, Any]) -> bool:
-        stays_undrawn = self.dtype == "float32" and rows_are_undrawn(columns, self.fields)
-        return stays_undrawn or rows_have_axes(columns, self.fields, -self.channel_axis)
+        if value.ndim <= -self.channel_axis:  # It has no such axis beside the rows, which this reports.
+            normalize(np.asarray(value)[0, ...], self.statistics, channel_axis=self.channel_axis)
+        if value.ndim > 3 and levels is not None and colour_axis(value) == self.channel_axis:
+            if self.dtype == "float32":
+                return Levelled(value, levels)
+            if self.channel_axis == -1:  # A look-up is several times faster than the arithmetic.
+                table = _opencv_table(self.statistics, str(self.dtype))
+                looked_up = cv2.LUT(np.asarray(value).reshape(-1, *value.shape[-2:]), table)
+                return looked_up.view(self.dtype).reshape(value.shape)
+        return normalize(np.asarray(value), self.statistics, channel_axis=self.channel_axis, dtype=self.dtype)
 
 
 @dataclass(frozen=True)
-class Grayscale(Map):
+class Grayscale(BatchMap):
     """Converts each of `fields` from uint8 RGB (..., H, W, 3) to grey (..., H, W, 1), as Pillow's mode "L" does."""
 
     fields: str | Sequence[str] = ("image",)
@@ -207,18 +166,21 @@ class Grayscale(Map):
     def __post_init__(self) -> None:
         settle(self, fields=as_names(self.fields))
 
-    def map(self, sample: Mapping[str, Any]) -> Mapping[str, Any]:
-        return updated(sample, {name: self._grey(name, array_field(sample, name, self)) for name in self.fields})
+    def map_batch(self, batch: Batch) -> Batch:
+        return batch.replace(
+            {name: self._grey(name, np.asarray(batch_field(batch, name, self))) for name in self.fields}
+        )
 
     def _grey(self, name: str, pixels: Array) -> Array:
-        if pixels.dtype != np.uint8 or pixels.ndim < 3 or pixels.shape[-1] != 3:
-            raise TypeError(f"Grayscale needs {name!r} as uint8 (..., H, W, 3), not {pixels.dtype} {pixels.shape}.")
+        if pixels.dtype != np.uint8 or pixels.ndim < 4 or pixels.shape[-1] != 3:
+            found = f"{pixels.dtype} {pixels.shape[1:]}"
+            raise TypeError(f"Grayscale needs {name!r} as uint8 (..., H, W, 3), not {found}.")
         picture = PIL.Image.fromarray(pixels.reshape(-1, *pixels.shape[-2:]))
         return np.array(picture.convert("L")).reshape(*pixels.shape[:-1], 1)
 
 
 @dataclass(frozen=True)
-class Apply(Map):
+class Apply(BatchMap):
     """Applies your own function to one field. A typed field, such as an `Image`, must be rendered first.
 
     Attributes:
@@ -233,11 +195,15 @@ class Apply(Map):
     _: KW_ONLY
     to: str | None = None
 
-    def map(self, sample: Mapping[str, Any]) -> Mapping[str, Any]:
-        value = sample.get(self.field)
+    def map_batch(self, batch: Batch) -> Batch:
+        return batch.each(self._applied)
+
+    def _applied(self, sample: Mapping[str, Any]) -> Mapping[str, Any]:
+        (value,) = drawn([sample.get(self.field)])
         if self.field not in sample or isinstance(value, Field) or not _is_opaque(value):
-            value = array_field(sample, self.field, self)
-        return updated(sample, {self.to or self.field: self.function(value)})
+            value = array_field({self.field: value} if self.field in sample else sample, self.field, self)
+        kept = {self.field: value} if isinstance(sample[self.field], Undrawn) else {}
+        return updated(sample, kept | {self.to or self.field: owned(self.function(value))})
 
 
 def _is_opaque(value: object) -> bool:
@@ -247,7 +213,7 @@ def _is_opaque(value: object) -> bool:
 
 
 @dataclass(frozen=True)
-class OneHot(Map):
+class OneHot(BatchMap):
     """Replaces the integer `field` with float32 one-hot vectors (..., classes). A label out of range is an error."""
 
     classes: int
@@ -257,32 +223,28 @@ class OneHot(Map):
     def __post_init__(self) -> None:
         settle(self, classes=as_integer(self.classes, 1, "a positive number of classes"))
 
-    def map(self, sample: Mapping[str, Any]) -> Mapping[str, Any]:
-        label = array_field(sample, self.field, self)
-        if label.dtype.kind not in "iu" or ((label < 0) | (label >= self.classes)).any():
-            record = f"record {sample['index']}" if "index" in sample else "a sample"
+    def map_batch(self, batch: Batch) -> Batch:
+        labels = np.asarray(batch_field(batch, self.field, self))
+        if labels.dtype.kind not in "iu" or ((labels < 0) | (labels >= self.classes)).any():
+            if batch.rows > 1:
+                raise Irregular(f"Some sample's {self.field!r} is no class.")
+            record = f"record {batch['index'][0]}" if "index" in batch else "a sample"
             raise DataError(
                 f"{record} ({self.field})",
-                f"{label} is not an integer from 0 to {self.classes - 1}",
+                f"{labels[0]} is not an integer from 0 to {self.classes - 1}",
                 "Give OneHot the dataset's number of classes.",
             )
-        vectors = memory.empty((*label.shape, self.classes), np.float32)
-        vectors.fill(0)
-        vectors.reshape(-1, self.classes)[np.arange(label.size), label.ravel()] = 1
-        return updated(sample, {self.field: vectors})
-
-    deferred = map
-
-    def takes_columns(self, columns: Mapping[str, Any]) -> bool:
-        return rows_have_axes(columns, [self.field], 0)
+        vectors = Computed((*labels.shape, self.classes), np.float32, _one_hot, labels, any_strides=False)
+        return batch.replace({self.field: vectors})
 
 
-def _shape_of(value: Any) -> tuple[int, ...]:
-    return (len(value), *_shape_of(value[0])) if type(value) is Rows else getattr(value, "shape", ())
+def _one_hot(labels: Array, vectors: Array) -> None:
+    vectors.fill(0)
+    vectors.reshape(labels.size, vectors.shape[-1])[np.arange(labels.size), labels.ravel()] = 1
 
 
 @dataclass(frozen=True)
-class ChannelsFirst(_OnPictures):
+class ChannelsFirst(BatchMap):
     """Transposes rendered arrays from (..., H, W, C) to a contiguous (..., C, H, W).
 
     Attributes:
@@ -297,19 +259,12 @@ class ChannelsFirst(_OnPictures):
     def __post_init__(self) -> None:
         settle(self, fields=as_names(self.fields), optional=as_names(self.optional))
 
-    def _names(self, sample: Mapping[str, Any]) -> Sequence[str]:
-        return [*self.fields, *(name for name in self.optional if len(_shape_of(sample.get(name))) > 2)]
-
-    def _apply(self, name: str, value: Array | Undrawn) -> Array | Undrawn:
-        if isinstance(value, Undrawn) and not value.channels_first:
-            return value.with_channels_first()
-        array = np.asarray(value)
-        if array.ndim < 3:
-            raise ValueError(f"ChannelsFirst needs (..., H, W, C), but {name!r} has shape {array.shape}.")
-        return memory.contiguous(array.swapaxes(-1, -2).swapaxes(-2, -3))
-
-    deferred = _OnPictures.deferred
-
-    def takes_columns(self, columns: Mapping[str, Any]) -> bool:
-        names = self._names(columns)
-        return rows_are_undrawn(columns, names) or rows_have_axes(columns, names, 3)
+    def map_batch(self, batch: Batch) -> Batch:
+        columns = {name: batch_field(batch, name, self) for name in self.fields}
+        for name, column in columns.items():
+            if column.ndim < 4:
+                raise ValueError(f"ChannelsFirst needs (..., H, W, C), but {name!r} has shape {column.shape[1:]}.")
+        for name in self.optional:
+            if name in batch and getattr(column := batch.held(name), "ndim", 0) > 3:
+                columns[name] = column
+        return batch.replace({name: Planar(column) for name, column in columns.items()})

@@ -4,13 +4,22 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import importlib
+import math
+import os
 import signal
+import sys
 import time
 from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
+import numpy as np
+
 import viewgrain as vg
+from viewgrain.pipeline.loading import pickling, trial
+from viewgrain.pipeline.loading.loader import Loader
+from viewgrain.pipeline.loading.workers import Workers
 from viewgrain.pipeline.order.usual import Usual
 from viewgrain.processes import machine
 
@@ -27,7 +36,7 @@ _MODULES = {
     "viewgrain.pipeline.loading": "batch",
 }
 # The C kernels have no Python frame, so the functions that call them name the stage.
-_FUNCTIONS = {"draw_jpegs": "decode", "Patch.draw": "transform", "draw_column": "transform"}
+_FUNCTIONS = {"draw_jpegs": "decode", "Patch.draw": "transform", "_Outputs.__call__": "transform"}
 _ADVICE = {
     "read": "Pack the data into a few large files on a local disk, with 'viewgrain convert PATH DEST'.",
     "decode": "Run 'viewgrain convert PATH DEST' with --codec zstd for PNG and EXR (lossless), "
@@ -46,10 +55,7 @@ def run(source: Any, recipe: str | None, batch_size: int | None, seconds: float)
     if not seconds > 0:
         raise ValueError(f"--seconds must be positive; got {seconds}.")
     recipe = recipe or _recipe_for(source)
-    known = [name for name in vg.recipes.__all__ if "train" in getattr(vg.recipes, name).__annotations__]
-    if recipe not in known:
-        raise ValueError(f"There is no recipe {recipe!r}. Choose one of {', '.join(known)}.")
-    ds = getattr(vg.recipes, recipe)(source, **_ARGUMENTS.get(recipe, {}))
+    ds = _recipe(recipe)(source, **_ARGUMENTS.get(recipe, {}))
     batch_size = _BATCH_SIZE if batch_size is None else batch_size
 
     stages, busy = time_by_stage(ds, batch_size, seconds / 3)
@@ -63,6 +69,47 @@ def run(source: Any, recipe: str | None, batch_size: int | None, seconds: float)
     print(f"Default settings on {machine.usable_cores()} cores: {rate:,.0f} samples/s; first batch in {first:.2f} s.")
     waiting = f" {_WAITING}" if slowest == "read" and busy < 0.5 else ""
     print(f"The slowest stage is {slowest}. {_ADVICE[slowest]}{waiting}")
+    if ":" in recipe:
+        print(repeatability(ds, batch_size))
+
+
+def _recipe(name: str) -> Any:
+    module, is_own, function = name.partition(":")
+    if is_own:
+        sys.path.insert(0, os.getcwd())
+        try:
+            return getattr(importlib.import_module(module), function)
+        except (ImportError, AttributeError) as error:
+            raise ValueError(f"The recipe {name!r} could not be imported: {error}.") from None
+    known = [each for each in vg.recipes.__all__ if "train" in getattr(vg.recipes, each).__annotations__]
+    if name not in known:
+        raise ValueError(f"There is no recipe {name!r}. Choose one of {', '.join(known)}, or MODULE:FUNCTION.")
+    return getattr(vg.recipes, name)
+
+
+def repeatability(ds: Any, batch_size: int) -> str:
+    """Says whether a sample is the same each time, in any batch, and in a worker."""
+    loader = Loader(ds, batch_size, np.arange(batch_size), replace=False)
+    probes = trial.probes(loader, 0)
+    alone = [trial.row_of(loader, share) for share in probes]
+    for share, row in zip(probes, alone, strict=True):
+        if paths := trial.unrepeatable_paths(loader, share, row):
+            return trial.not_repeatable(paths)
+    with contextlib.closing(vg.batches(ds, batch_size, shard=(0, 1), threads=0, workers=0).__iter__()) as iterator:
+        together = trial.rows_in(next(iterator), probes)
+    if paths := set().union(*map(trial.differing_paths, alone, together)):
+        return (
+            f"A step mixes rows: {trial.first_of(paths)!r} differs between a sample by itself and in a batch, so "
+            "batches will change with the threads, workers and hosts. Mix rows in the training step instead."
+        )
+    try:
+        with contextlib.closing(Workers(loader, pickling.pickled(loader, math.inf), 1, 1, 1)) as workers:
+            difference = trial.difference(loader, probes, alone, [built.rows or {} for built in workers.tried(probes)])
+    except pickling.Unpicklable as error:
+        difference = f"the dataset does not pickle: {error}."
+    if difference:
+        return f"Workers cannot be used, since {difference}"
+    return "A sample is the same each time, by itself and in a batch, and in a worker."
 
 
 def _recipe_for(source: Any) -> str:

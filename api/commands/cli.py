@@ -95,7 +95,12 @@ def _parser() -> argparse.ArgumentParser:
     convert.add_argument("--quiet", action="store_true", help="hide the progress bar")
 
     bench = command(_bench, "Time a recipe on a dataset, stage by stage.")
-    bench.add_argument("--recipe", metavar="NAME", help="one of vg.recipes (default: chosen from the dataset's fields)")
+    bench.add_argument(
+        "--recipe",
+        metavar="NAME",
+        help="one of vg.recipes, or MODULE:FUNCTION for your own function of a source, whose steps are also checked for "
+        "repeatability (default: chosen from the dataset's fields)",
+    )
     bench.add_argument("--batch-size", type=int, metavar="N", help="samples per batch")
     bench.add_argument(
         "--seconds", type=float, default=10.0, metavar="S", help="how long to measure (default: %(default)g)"

@@ -45,7 +45,7 @@ def _rows(view: View) -> list[Sequence[Panel]]:
         return {name: c.taken(times) for name, c in clips.items() if issubclass(c.kind, kind) and len(c) == length}
 
     def rendered(kind: type) -> dict[str, Array]:
-        return {name: clip.rendered([(name, None)], view)[0][1] for name, clip in chosen(kind).items()}
+        return {name: np.asarray(clip.rendered([(name, None)], view)[0][1]) for name, clip in chosen(kind).items()}
 
     boxes = chosen(Boxes)  # Not rendered, since frames may differ in how many they have.
 

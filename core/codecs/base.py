@@ -41,6 +41,10 @@ class Patch(NamedTuple):
         output[y - top :, x - left :][: len(samples), : samples.shape[1]] = samples
         return Patch(output, left, top)
 
+    def whole(self, size: Size) -> Array:
+        """Returns the contiguous picture of `size` that this is a patch of."""
+        return np.ascontiguousarray(self.covering((0, 0, size[1], size[0])).samples)
+
     def draw(self, job: Job, size: Size, background: Colour | None) -> None:
         """Draws the outputs of `job`, treating the samples as colours in a picture of `size`."""
         samples = self.samples
@@ -68,12 +72,14 @@ class Picture(abc.ABC):
         orientation: The EXIF orientation, 1 to 8.
         mode: How the header says that the samples are stored, in Pillow's words. Any indices are "P".
         bits: The bits of a sample, if the header of an integer format gives them.
+        plane_dtype: The samples' type, if the header shows that `decode_region` gives one plane, fit for labels.
     """
 
     size: Size
     orientation: int = 1
     mode: str = ""
     bits: int | None = None
+    plane_dtype: np.dtype[Any] | None = None
     data: bytes = b""
 
     @property
@@ -97,10 +103,9 @@ class Picture(abc.ABC):
         """Like `decode`, but downscaled by a factor that `factor()` returned."""
         return self.decode()
 
-    def prepare(self, job: Job, factor: int, background: Colour | None) -> Callable[[], None]:
-        """Returns a function that decodes the region that `job` needs, downscaled by `factor`, and draws the job."""
-        region = job.region(self.size)
-        return lambda: self.decode_region(region).draw(job, self.size, background)
+    def draw(self, job: Job, factor: int, background: Colour | None) -> None:
+        """Decodes the region that `job` needs, downscaled by `factor`, and draws the job."""
+        self.decode_region(job.region(self.size)).draw(job, self.size, background)
 
     def decode_labels(self) -> Array:
         """Like `decode`, but a palette or bilevel picture gives its indices."""
@@ -115,9 +120,9 @@ class Picture(abc.ABC):
             raise Undecodable(f"one channel is needed, and this has shape {samples.shape}")
         return samples
 
-    def decode_rows(self, name: str | None, rows: Array) -> Array:
-        """Returns `decode_channel(name)[rows]`. A codec may skip the other rows."""
-        return self.decode_channel(name).take(rows, axis=0)
+    def decode_plane(self, name: str | None, region: Region) -> Patch:
+        """Like `decode_channel`, but it may leave out anything outside `region`."""
+        return Patch(self.decode_channel(name)) if self.plane_dtype is None else self.decode_region(region)
 
 
 class Cached(Picture):
@@ -146,14 +151,17 @@ class Cached(Picture):
     def decode_reduced(self, factor: int) -> Array:
         return self._once(factor, self.picture.decode_reduced, factor)
 
-    def prepare(self, job: Job, factor: int, background: Colour | None) -> Callable[[], None]:
-        return lambda: Patch(self.decode_reduced(factor)).draw(job, reduced(self.size, factor), background)
+    def draw(self, job: Job, factor: int, background: Colour | None) -> None:
+        Patch(self.decode_reduced(factor)).draw(job, reduced(self.size, factor), background)
 
     def decode_labels(self) -> Array:
         return self._once("labels", self.picture.decode_labels)
 
     def decode_channel(self, name: str | None) -> Array:
         return self._once(("channel", name), self.picture.decode_channel, name)
+
+    def decode_plane(self, name: str | None, region: Region) -> Patch:
+        return self._once(("plane", name), self.picture.decode_plane, name, (0, 0, *self.size[::-1]))
 
 
 class Pixels(Picture):

@@ -4,50 +4,67 @@ from __future__ import annotations
 
 import io
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import OpenEXR
 
-from viewgrain.core.arrays import Array
+from viewgrain.core.arrays import Array, Region
 from viewgrain.core.codecs import exr_zip
-from viewgrain.core.codecs.base import Picture
+from viewgrain.core.codecs.base import Patch, Picture
 from viewgrain.core.errors import Undecodable
 from viewgrain.core.limits import check_pixels
 
 # Blender writes depth as Z or V, alone or after a layer's name. Grey files have Y.
 _DEPTH_CHANNELS = ("Z", "V", "Y")
+_MOST_KEPT_BYTES = 2**14
+
+
+class _Header(NamedTuple):
+    channels: list[str]
+    display: list[list[int]]
+    window: list[list[int]]
+    lines: exr_zip.Lines | None
+
+
+def _open(data: bytes, **options: bool) -> Any:
+    try:
+        file = OpenEXR.File(io.BytesIO(data), **options)
+    except (RuntimeError, ValueError, IndexError):
+        file = None
+    if file is None or not file.parts:  # Bad pixel data leaves no parts, and raises nothing.
+        raise Undecodable("the EXR is truncated or corrupt")
+    return file
+
+
+def _parsed(data: bytes) -> _Header:
+    file = _open(data, header_only=True)  # The header is valid only while `file` is alive.
+    header = file.header()
+    try:
+        channels = [channel.name for channel in header["channels"]]
+    except UnicodeError:
+        raise Undecodable("the name of an EXR channel is not UTF-8") from None
+    display, window = ([corner.tolist() for corner in header[f"{n}Window"]] for n in ("display", "data"))
+    return _Header(channels, display, window, exr_zip.lines_of(data))
 
 
 class Exr(Picture):
     SIGNATURE = b"\x76\x2f\x31\x01"
+    # A dataset's files mostly start with the same header, which OpenEXR is slow to parse.
+    _last: ClassVar[tuple[bytes, _Header] | None] = None
 
     def __init__(self, data: bytes) -> None:
-        self.data = data
-        file = self._open(header_only=True)  # The header is valid only while `file` is alive.
-        header = file.header()
-        try:
-            self.channels: list[str] = [channel.name for channel in header["channels"]]
-        except UnicodeError:
-            raise Undecodable("the name of an EXR channel is not UTF-8") from None
-        self._display, self._window = (
-            [corner.tolist() for corner in header[f"{n}Window"]] for n in ("display", "data")
-        )
+        self.data, last = data, Exr._last
+        header = last[1] if last and data.startswith(last[0]) else _parsed(data)
+        if header.lines and header.lines.table <= _MOST_KEPT_BYTES:
+            Exr._last = data[: header.lines.table], header
+        self.channels, self._display, self._window, self._lines = header
         for (x0, y0), (x1, y1) in (self._window, self._display):
             self.size = y1 - y0 + 1, x1 - x0 + 1
             check_pixels(*self.size)
 
-    def _open(self, **options: bool) -> Any:
-        try:
-            file = OpenEXR.File(io.BytesIO(self.data), **options)
-        except (RuntimeError, ValueError, IndexError):
-            file = None
-        if file is None or not file.parts:  # Bad pixel data leaves no parts, and raises nothing.
-            raise Undecodable("the EXR is truncated or corrupt")
-        return file
-
     def _planes(self, names: Sequence[str]) -> list[Array]:
-        channels = self._open(separate_channels=True).channels()
+        channels = _open(self.data, separate_channels=True).channels()
         return [self._displayed(name, channels[name].pixels) for name in names]
 
     def _displayed(self, name: str, plane: Array) -> Array:
@@ -67,13 +84,11 @@ class Exr(Picture):
         layered = [c for c in self.channels if c.lower().endswith(("depth", "depth.z", "depth.v"))]
         return next(iter(self.channels if len(self.channels) == 1 else named or layered), None)
 
-    def decode_rows(self, name: str | None, rows: Array) -> Array:
-        name = self._depth_channel() if name is None else name
-        if name is not None and self._window == self._display:
-            values = exr_zip.channel_rows(self.data, self.size, self._window[0][1], name, rows)
-            if values is not None:
-                return values
-        return super().decode_rows(name, rows)
+    def decode_plane(self, name: str | None, region: Region) -> Patch:
+        name, patch = self._depth_channel() if name is None else name, None
+        if name is not None and self._lines and self._window == self._display:
+            patch = exr_zip.channel(self.data, self._lines, self.size, self._window[0][1], name)
+        return patch or Patch(self.decode_channel(name))
 
     def decode_channel(self, name: str | None) -> Array:
         name = self._depth_channel() if name is None else name

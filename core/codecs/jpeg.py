@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 import struct
-from collections.abc import Callable
 
 import numpy as np
 import simplejpeg
@@ -97,18 +96,13 @@ class Jpeg(Picture):
         (height, width), job = reduced(self.size, factor), native.Job()
         pixels = np.empty((height, width, 3), np.uint8)
         job.add((0, 1, 0, width, False), (0, 1, 0, height, False), pixels)
-        if status := job.from_jpeg(self.data, factor, self.trusted)():
+        if status := job.draw_jpeg(self.data, factor, self.trusted):
             return self._decode_with_library(status, factor)
         return pixels[..., 0].copy() if self._components == 1 else pixels
 
-    def prepare(self, job: native.Job, factor: int, background: Colour | None) -> Callable[[], None]:
-        kernel = job.from_jpeg(self.data, factor, self.trusted)
-
-        def draw() -> None:
-            if status := kernel():
-                Patch(self._decode_with_library(status, factor)).draw(job, reduced(self.size, factor), None)
-
-        return draw
+    def draw(self, job: native.Job, factor: int, background: Colour | None) -> None:
+        if status := job.draw_jpeg(self.data, factor, self.trusted):
+            Patch(self._decode_with_library(status, factor)).draw(job, reduced(self.size, factor), None)
 
     def _decode_with_library(self, status: int, factor: int) -> Array:
         """Decodes a file that the kernel declined. It is decoded whole, so that no error depends on the crop."""

@@ -41,7 +41,7 @@ class Zstd(Picture):
         except (struct.error, TypeError, ValueError, SyntaxError):
             raise Undecodable("the zstd picture's header is damaged") from None
         check_pixels(height, width)
-        self._channels = (channels,) if channels else ()
+        self._channels, self.plane_dtype = ((channels,), None) if channels else ((), self._dtype)
         if math.prod(self.size + self._channels) * self._dtype.itemsize > _MOST_BYTES:
             raise Undecodable(f"the picture claims shape {self.size + self._channels}, and the limit is 4 GiB")
 
@@ -60,8 +60,7 @@ class Zstd(Picture):
         self._box, self._edges = (left, top, right, bottom), [start, *(start + end for end in ends)]
 
     def decode(self) -> Array:
-        whole = 0, 0, self.size[1], self.size[0]
-        return self.decode_region(whole).covering(whole).samples
+        return self.decode_region((0, 0, *self.size[::-1])).whole(self.size)
 
     def decode_region(self, region: Region) -> Patch:
         if self._edges[-1] > len(self.data):
@@ -72,7 +71,7 @@ class Zstd(Picture):
         last = min(max(-((top - region[3]) // self._band), first + 1), count)
         top, bottom = top + first * self._band, min(top + last * self._band, bottom)
         samples = np.empty((bottom - top, right - left, *self._channels), self._dtype)
-        frames = self.data[self._edges[first] : self._edges[last]]
+        frames = memoryview(self.data)[self._edges[first] : self._edges[last]]
         try:
             filled = imagecodecs.zstd_decode(frames, out=samples.reshape(-1).view(np.uint8).data)
         except (RuntimeError, ValueError) as error:
@@ -80,15 +79,6 @@ class Zstd(Picture):
         if len(filled) != samples.nbytes:
             raise Undecodable("the zstd picture is truncated")
         return Patch(samples, left, top)
-
-    def decode_rows(self, name: str | None, rows: Array) -> Array:
-        if self._channels or not len(rows):
-            return super().decode_rows(name, rows)
-        samples, left, top = self.decode_region((0, int(rows.min()), self.size[1], int(rows.max()) + 1))
-        inside = np.flatnonzero((rows >= top) & (rows < top + len(samples)))
-        output = np.zeros((len(rows), self.size[1]), self._dtype)
-        output[inside, left : left + samples.shape[1]] = samples[rows[inside] - top]
-        return output
 
     @classmethod
     def encode(cls, samples: Array, orientation: int = 1) -> bytes:

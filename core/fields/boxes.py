@@ -14,6 +14,7 @@ from viewgrain.core.undistortion import Undistortion
 from viewgrain.core.warp import Warp
 
 _POINTS_PER_EDGE = 9
+_CORNERS = np.array([[0, 1], [2, 1], [0, 3], [2, 3]])
 
 
 @dataclass(frozen=True, eq=False, init=False)
@@ -21,6 +22,7 @@ class Boxes(Field):
     """Boxes (..., 4) as (x0, y0, x1, y1) in pixel edges, so the box around the first pixel is (0, 0, 1, 1).
 
     Every geometric transform clips them to the new canvas. A box that falls outside keeps its row, with zero area.
+    After a rotation or shear it is the box around its corners.
     A box with x1 below x0, or y1 below y0, is refused.
     """
 
@@ -47,8 +49,11 @@ class Boxes(Field):
         return self.from_stored(xyxy=np.concatenate([low, high], axis=-1).clip(0, size[::-1] * 2))
 
     def warped(self, warp: Warp) -> Self:
-        first, second = warp.points(self.xyxy[..., :2]), warp.points(self.xyxy[..., 2:])
-        return self._between(np.minimum(first, second), np.maximum(first, second), warp.size)
+        corners = warp.points(self.xyxy[..., _CORNERS])
+        low, high = corners.min(axis=-2), corners.max(axis=-2)
+        if warp.turns:  # The box around an empty one's corners would have an area.
+            high = np.where(has_area(self.xyxy)[..., None], high, low)
+        return self._between(low, high, warp.size)
 
     def undistorted(self, undistortion: Undistortion) -> Self:
         """Returns the boxes around a grid of undistorted points, since straight edges become curves."""

@@ -24,7 +24,7 @@ SWAP_AXES = np.array([1.0, -1.0, -1.0, 1.0])
 class Camera(Field):
     """Intrinsics, pose and lens distortion, with OpenCV's axes: x right, y down, z forward.
 
-    In a `View`, `K` follows every crop, resize and flip.
+    In a `View`, `K` follows every crop, resize and flip. A rotation or shear also rolls the pose about its axis.
 
     >>> camera = vg.Camera([[100, 0, 32], [0, 100, 24], [0, 0, 1]], size=(48, 64))
     >>> camera.project([0.5, 0.25, 2]).tolist()
@@ -107,7 +107,19 @@ class Camera(Field):
         return self.at(canvas.size) if self.size else self
 
     def warped(self, warp: Warp) -> Self:
-        return self.replace(K=warp.matrix() @ self.at(warp.source).K, size=warp.size)
+        moved = self.replace(K=warp.matrix() @ self.at(warp.source).K, size=warp.size)
+        return moved._rolled() if warp.turns else moved
+
+    def _rolled(self) -> Self:
+        """Returns the same projection with `K` upper triangular again, by rolling the camera about its axis."""
+        sine, cosine = self.K[1, :2] / np.hypot(*self.K[1, :2])
+        roll = np.eye(4)
+        roll[:2, :2] = [[cosine, sine], [-sine, cosine]]
+        K, distortion = np.triu(self.K @ roll[:3, :3]), self.distortion
+        if distortion is not None:  # (p2, p1) is a direction in the image plane.
+            distortion = distortion.copy()
+            distortion[[3, 2]] = distortion[[3, 2]] @ roll[:2, :2]
+        return self.replace(K=K, world_from_camera=self.world_from_camera @ roll, distortion=distortion)
 
     def undistorted(self, undistortion: Undistortion) -> Self:
         return self.replace(distortion=None)

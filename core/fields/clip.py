@@ -12,12 +12,12 @@ from typing import Any, Self
 import numpy as np
 
 from viewgrain.core.arrays import Array
-from viewgrain.core.drawing import Drawing, Undrawn
 from viewgrain.core.errors import DataError
 from viewgrain.core.fields.field import Canvas, Field, Requests
 from viewgrain.core.fields.image import Image
 from viewgrain.core.fields.raster import Raster
 from viewgrain.core.undistortion import Undistortion
+from viewgrain.core.undrawn import drawn, stacked
 from viewgrain.core.warp import Warp
 
 _EMPTY = "A clip needs at least one frame."
@@ -117,21 +117,13 @@ class Clip(Field):
             raise self._error(f"its frames are of several kinds: {', '.join(sorted(kinds))}")
         return frames
 
-    def _stacked(self, frames: list[list[tuple[str, Any]]]) -> list[tuple[str, Array]]:
-        """Stacks each key's values over time. Pictures are drawn straight into the stacked array."""
+    def _stacked(self, frames: list[list[tuple[str, Any]]]) -> list[tuple[str, Any]]:
+        """Stacks each key's arrays or plans over time."""
         forms = [[(key, value.dtype, value.shape) for key, value in frame] for frame in frames]
         if odd := next((form for form in forms if form != forms[0]), None):
             one, other = (", ".join("{} {} {}".format(*output) for output in form) for form in (forms[0], odd))
             raise self._error(f"one frame gives {one}, and another {other}")
-        outputs = [(key, np.empty((len(frames), *shape), dtype)) for key, dtype, shape in forms[0]]
-        for time, frame in enumerate(frames):
-            targets = [(value, array[time, ...]) for (_, value), (_, array) in zip(frame, outputs, strict=True)]
-            if type(frame[0][1]) is Undrawn:
-                Drawing(targets).run()
-            else:
-                for value, target in targets:
-                    target[...] = value
-        return outputs
+        return [(key, stacked([frame[n][1] for frame in frames])) for n, (key, _) in enumerate(frames[0])]
 
     def _error(self, cause: str) -> DataError:
         remedy = "Give all frames one form, padding boxes and points to one count."
@@ -143,7 +135,7 @@ class Clip(Field):
                 return {key: frame.whole()}
             return frame.tensors(key) if isinstance(frame, Field) else {key: np.asarray(frame)}
 
-        return dict(self._stacked([list(of(frame).items()) for frame in self]))
+        return dict(drawn(dict(self._stacked([list(of(frame).items()) for frame in self]))))
 
     def verify(self, canvas: Canvas) -> None:
         for frame in self._frames_of_one_kind():

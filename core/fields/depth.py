@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
-import functools
+from collections.abc import Sequence
 from typing import Any, Self
 
 import numpy as np
 
-from viewgrain.core import codecs, nearest
-from viewgrain.core.arrays import Array
+from viewgrain.core import nearest
+from viewgrain.core.arrays import Array, Region
+from viewgrain.core.codecs.base import Patch
 from viewgrain.core.fields.field import Canvas
 from viewgrain.core.fields.raster import Raster, RasterData
+from viewgrain.core.native.rasters import DEPTHS
+from viewgrain.core.undrawn import FLOATS, Undrawn
 from viewgrain.core.warp import Warp
 
-_FAR, _LARGEST_HALF = 1e9, 65504
+_LARGEST_HALF = 65504
 
 
 class Depth(Raster):
@@ -49,37 +52,18 @@ class Depth(Raster):
     def samples(self) -> Array:
         return self.decoding(lambda: self.picture().decode_channel(self.channel))
 
-    def _lengths(self, stored: Array) -> Array:
-        depth = (
-            _half_lengths().take(stored.view(np.uint16), mode="wrap")
-            if stored.dtype == np.float16
-            else _present(stored)
-        )
-        return depth if self.scale == 1 else depth * np.float32(self.scale)
-
     def lengths(self) -> Array:
         """Returns the scaled depth at the stored size, without the pending geometry."""
-        return self._lengths(self.samples())
+        return self.replace(pending=None).whole()
 
-    def sampled(self, picture: codecs.Picture, warps: list[Warp]) -> list[Array]:
-        grids = [nearest.centres(picture.size, warp) for warp in warps]
-        stored, outputs = picture.decode_rows(self.channel, np.concatenate([grid.rows for grid in grids])), []
-        for grid in grids:
-            outputs.append(self._lengths(grid.placed(stored[: len(grid.rows)])))
-            stored = stored[len(grid.rows) :]
-        return outputs
+    def undrawn(self, warps: Sequence[Warp]) -> list[Undrawn]:
+        return nearest.Sampler(self.picture().size, self._plane, self._write).plans(warps, (), FLOATS)
 
+    def _plane(self, region: Region) -> Patch:
+        return self.decoding(self.picture().decode_plane, self.channel, region)
 
-def _present(stored: Array) -> Array:
-    depth = stored.astype(np.float32)
-    present = (depth > 0) & (depth < _FAR)
-    if stored.dtype.kind == "f":
-        present &= depth != _LARGEST_HALF
-    depth[~present] = 0
-    return depth
-
-
-@functools.cache
-def _half_lengths() -> Array:
-    """Returns the depth for each float16 bit pattern, since a look-up is faster than a conversion."""
-    return _present(np.arange(2**16, dtype=np.uint16).view(np.float16))
+    def _write(self, patch: Patch, warp: Warp, target: Array) -> None:
+        background = _LARGEST_HALF if patch.samples.dtype.kind == "f" else 0
+        if patch.samples.dtype not in DEPTHS:
+            patch = patch._replace(samples=patch.samples.astype(np.float32))
+        nearest.write(patch, warp, target, DEPTHS[patch.samples.dtype], (self.scale, background, 0, 0))

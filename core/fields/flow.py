@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 import cv2
 import numpy as np
 
 from viewgrain.core import codecs, nearest
 from viewgrain.core.arrays import Array
+from viewgrain.core.codecs.base import Patch
 from viewgrain.core.errors import Undecodable
 from viewgrain.core.fields.raster import Raster
+from viewgrain.core.native.rasters import Values
 from viewgrain.core.undistortion import Undistortion
+from viewgrain.core.undrawn import FLOATS, Undrawn
 from viewgrain.core.warp import Warp
 
 _SAVI_LENGTHS_PER_DIAGONAL = 50
@@ -21,7 +25,7 @@ class Flow(Raster):
     """Each pixel's motion as (x, y) in pixels, rendered as float32 (H, W, 2).
 
     The point at `p` is at `p + flow` in the other frame. Like depth and masks, flow is sampled by nearest neighbour. A
-    resize or flip scales the vectors as if it were applied to both frames. Padding is 0.
+    resize, flip or turn changes the vectors as if it were applied to both frames. Padding is 0.
 
     Args:
         data: An (H, W, 2) array in pixels of its own resolution, the bytes of a Middlebury `.flo` file, or a
@@ -36,14 +40,8 @@ class Flow(Raster):
     def samples(self) -> Array:
         return self.decoding(lambda: _vectors(self.picture()))
 
-    def sampled(self, picture: codecs.Picture, warps: list[Warp]) -> list[Array]:
-        vectors, outputs = _vectors(picture), []
-        for warp in warps:
-            whole = Warp.resize(picture.size, warp.source).then(warp)
-            outputs.append(output := nearest.sampled(vectors, warp))
-            # Broadcasting along an axis of two is far slower.
-            output *= np.tile(np.array([whole.sx, whole.sy], np.float32), (warp.size[1], 1))
-        return outputs
+    def undrawn(self, warps: Sequence[Warp]) -> list[Undrawn]:
+        return nearest.Sampler(self.picture().size, lambda _: Patch(self.samples()), _write).plans(warps, (2,), FLOATS)
 
     def remapped(self, undistortion: Undistortion) -> Array:
         """Undistorts both ends of each vector, and then the grid that holds the vectors."""
@@ -51,6 +49,10 @@ class Flow(Raster):
         ends = starts + self.on_canvas(undistortion.size)
         vectors = undistortion.points(ends) - undistortion.points(starts)
         return undistortion.pixels(vectors.astype(np.float32), blend=False)
+
+
+def _write(patch: Patch, warp: Warp, target: Array) -> None:
+    nearest.write(patch, warp, target, Values.VECTORS, (warp.sx, warp.kx, warp.ky, warp.sy))
 
 
 def _vectors(picture: codecs.Picture) -> Array:

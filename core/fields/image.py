@@ -9,8 +9,9 @@ import numpy as np
 
 from viewgrain.core import native
 from viewgrain.core.arrays import WHITE, Array, Colour, Region, Size
-from viewgrain.core.drawing import ORIENTATIONS, Undrawn, drawn, plan
+from viewgrain.core.drawing import ORIENTATIONS, plan
 from viewgrain.core.fields.raster import Raster, RasterData
+from viewgrain.core.undrawn import Undrawn
 from viewgrain.core.warp import Warp
 
 
@@ -81,17 +82,9 @@ class Image(Raster):
         picture = self.picture()
         return picture.size[::-1] if self.exif and picture.orientation > 4 else picture.size
 
-    def planned(self, canvas: Size, sizes: Sequence[Size]) -> list[Any]:
-        return self.undrawn(self.warps(canvas, sizes)) if type(self) is Image else self.render(canvas, sizes)
-
     def undrawn(self, warps: Sequence[Warp]) -> list[Undrawn]:
-        """Plans one output for each of `warps`, which start from the upright picture and ignore `pending`."""
         picture = self.picture()
         return plan(picture, picture.orientation if self.exif else 1, self.background, warps, self.error)
-
-    def render(self, canvas: Size, sizes: Sequence[Size]) -> list[Array]:
-        arrays: list[Array] = drawn(self.undrawn(self.warps(canvas, sizes)))
-        return arrays
 
     def pixels(self, canvas: Size) -> Array:
         """Like `on_canvas`, but it may return the stored array itself, so the result must not be written to."""
@@ -113,5 +106,5 @@ class Image(Raster):
         job.add(
             (0, width / size[1], left, right - left, False), (0, height / size[0], top, bottom - top, False), pixels
         )
-        self.decoding(picture.prepare(job, 1, self.background))
+        self.decoding(picture.draw, job, 1, self.background)
         return pixels

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Sequence
+
 import numpy as np
 
 from viewgrain.core import codecs, nearest
 from viewgrain.core.arrays import Array
+from viewgrain.core.codecs.base import Patch
 from viewgrain.core.codecs.zstd import Zstd
 from viewgrain.core.fields.raster import Raster
+from viewgrain.core.undrawn import Undrawn
 from viewgrain.core.warp import Warp
 
 MOST_LABELS = 64
@@ -48,9 +53,14 @@ class Mask(Raster):
     def samples(self) -> Array:
         return self.decoding(lambda: self._labels(self.picture()))
 
-    def sampled(self, picture: codecs.Picture, warps: list[Warp]) -> list[Array]:
-        labels = self._labels(picture)
-        return [self._padded(nearest.sampled(labels, warp), warp) for warp in warps]
+    def undrawn(self, warps: Sequence[Warp]) -> list[Undrawn]:
+        picture = self.picture()
+        if (dtype := picture.plane_dtype) is not None:
+            decode = functools.partial(self.decoding, picture.decode_region)
+            return nearest.Sampler(picture.size, decode, _write).plans(warps, (), dtype)
+        labels = self.samples()  # Nothing else tells its type and channels.
+        patch = Patch(labels.reshape(*picture.size, -1) if labels.ndim > 3 else labels)
+        return nearest.Sampler(picture.size, lambda _: patch, _write).plans(warps, labels.shape[2:], labels.dtype)
 
     def _labels(self, picture: codecs.Picture) -> Array:
         labels = picture.decode_labels()
@@ -59,11 +69,14 @@ class Mask(Raster):
         # Conversion stores arrays as zstd, and their last channel may mean anything.
         return labels[..., -1] if not data.startswith(Zstd.SIGNATURE) and is_cut_out(labels) else labels
 
-    def _padded(self, labels: Array, warp: Warp) -> Array:
-        for border in warp.borders if any(border.mask_fill for border in warp.borders) else ():
-            fill = np.asarray(border.mask_fill).astype(labels.dtype)
-            if labels.dtype.kind != "f" and fill != border.mask_fill:
-                raise ValueError(f"mask_fill={border.mask_fill} does not fit a mask of {labels.dtype}.")
-            left, top, right, bottom = warp.covered(border)
-            labels[:top] = labels[bottom:] = labels[:, :left] = labels[:, right:] = fill
-        return labels
+
+def _write(patch: Patch, warp: Warp, target: Array) -> None:
+    if target.ndim > 3:
+        target[...] = nearest.sampled(patch.samples, warp).reshape(target.shape)
+    else:
+        nearest.write(patch, warp, target)
+    for border in warp.borders if any(border.mask_fill for border in warp.borders) else ():
+        fill = np.asarray(border.mask_fill).astype(target.dtype)
+        if target.dtype.kind != "f" and fill != border.mask_fill:
+            raise ValueError(f"mask_fill={border.mask_fill} does not fit a mask of {target.dtype}.")
+        warp.paint(border, target, fill)

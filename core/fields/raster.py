@@ -13,6 +13,7 @@ from viewgrain.core.arrays import Array, Size
 from viewgrain.core.errors import DataError, Undecodable
 from viewgrain.core.fields.field import Canvas, Field, Requests
 from viewgrain.core.undistortion import Undistortion
+from viewgrain.core.undrawn import Undrawn, drawn
 from viewgrain.core.warp import Warp
 
 RasterData: TypeAlias = bytes | Array | Callable[[], bytes | Array]
@@ -100,10 +101,10 @@ class Raster(Field):
     def picture(self) -> codecs.Picture:
         return self.stored.parsed or self.decoding(self.stored.picture)
 
-    def decoding(self, action: Callable[[], _Result]) -> _Result:
+    def decoding(self, action: Callable[..., _Result], *arguments: Any) -> _Result:
         """Runs `action`, and turns an `Undecodable` into a `DataError` that names this field's file."""
         try:
-            return action()
+            return action(*arguments)
         except Undecodable as error:
             raise self.error(str(error), error.remedy) from None
 
@@ -150,13 +151,8 @@ class Raster(Field):
 
     def render(self, canvas: Size, sizes: Sequence[Size]) -> list[Array]:
         """Returns the field at each of `sizes`, from one decode. `canvas` is the size of its view."""
-        distinct = list(dict.fromkeys(sizes))
-        warps = self.warps(canvas, distinct)
-        arrays = self.decoding(lambda: self.sampled(self.picture(), warps))
-        return [
-            arrays[distinct.index(size)].copy() if size in sizes[:i] else arrays[distinct.index(size)]
-            for i, size in enumerate(sizes)
-        ]
+        arrays: list[Array] = drawn(self.undrawn(self.warps(canvas, sizes)))
+        return arrays
 
     def warps(self, canvas: Size, sizes: Sequence[Size]) -> list[Warp]:
         """Returns the warp that renders this field at each of `sizes`, in a view of size `canvas`."""
@@ -173,16 +169,14 @@ class Raster(Field):
             )
         return warps
 
-    def sampled(self, picture: codecs.Picture, warps: list[Warp]) -> list[Array]:
+    def undrawn(self, warps: Sequence[Warp]) -> list[Undrawn]:
+        """Plans one output for each of `warps`, which start from the upright picture and ignore `pending`."""
         raise NotImplementedError
 
     def rendered(self, requests: Requests, canvas: Canvas) -> list[tuple[str, Any]]:
-        arrays = self.planned(canvas.size, [size or canvas.size for _, size in requests])
-        return [(key, array) for (key, _), array in zip(requests, arrays, strict=True)]
-
-    def planned(self, canvas: Size, sizes: Sequence[Size]) -> list[Any]:
-        """Like `render`, but a type that can be drawn straight into a batch returns `Undrawn` plans."""
-        return self.render(canvas, sizes)
+        own = canvas.size
+        plans = self.undrawn(self.warps(own, [size or own for _, size in requests]))
+        return [(key, plan) for (key, _), plan in zip(requests, plans, strict=True)]
 
     def on_canvas(self, canvas: Size) -> Array:
         """Returns the field rendered at the size of its view's canvas."""

@@ -7,12 +7,14 @@ from typing import Any, Self
 
 import numpy as np
 
-from viewgrain.core import nearest
+from viewgrain.core import memory, nearest
 from viewgrain.core.arrays import Array, Size
+from viewgrain.core.codecs.base import Patch
 from viewgrain.core.codecs.zstd import Zstd
 from viewgrain.core.fields.image import Image
 from viewgrain.core.fields.raster import Raster, RasterData, Stored
 from viewgrain.core.undistortion import Undistortion
+from viewgrain.core.undrawn import Computed, Undrawn
 from viewgrain.core.warp import Warp
 
 
@@ -77,25 +79,26 @@ class Stack(Raster):
     def to_stored(self) -> dict[str, Any]:
         return super().to_stored() if self.is_only_mirrored else self.stored_with_geometry()
 
-    def render(self, canvas: Size, sizes: Sequence[Size]) -> list[Array]:
-        samples, unmoved = self.samples(), Warp.resize(self.upright_size(), self.upright_size())
-        warps = [self.then(Warp.resize(canvas, size)) for size in sizes]
-        if warps == [unmoved]:
-            return [samples]
-        planes = samples.reshape(-1, *self._shape[-3:])
-        moved = ((_blended if self.blend else _nearest)(planes, warp) for warp in warps)
-        return [each.reshape(*self._shape[:-3], *each.shape[1:]) for each in moved]
+    def warps(self, canvas: Size, sizes: Sequence[Size]) -> list[Warp]:
+        return [self.then(Warp.resize(canvas, size)) for size in sizes]
+
+    def undrawn(self, warps: Sequence[Warp]) -> list[Undrawn]:
+        samples, (*leading, height, width, channels) = self.samples(), self._shape
+        write = _blend if self.blend else _sample
+        return [
+            Computed((*leading, *warp.size, channels), samples.dtype, write, samples, warp)
+            if warp != Warp((height, width), (height, width))
+            else Computed(self._shape, samples.dtype, memory.copy, samples)
+            for warp in warps
+        ]
 
 
-def _blended(planes: Array, warp: Warp) -> Array:
-    return np.stack([Image(p).warped(warp).on_canvas(warp.size)[..., : p.shape[-1]] for p in planes])
+def _blend(planes: Array, warp: Warp, target: Array) -> None:
+    for place in np.ndindex(planes.shape[:-3]):
+        target[place] = Image(planes[place]).warped(warp).on_canvas(warp.size)[..., : planes.shape[-1]]
 
 
-def _nearest(planes: Array, warp: Warp) -> Array:
-    count, height, width, channels = planes.shape
-    # The flat index of each output pixel's source, counted from 1 because 0 marks padding.
-    places = nearest.sampled(np.arange(1, height * width + 1).reshape(height, width), warp)
-    output: Array = planes.reshape(count, -1, channels).take(places - 1, axis=1)
-    if not places.all():
-        output[:, places == 0] = 0
-    return output
+def _sample(planes: Array, warp: Warp, target: Array) -> None:
+    warp = nearest.from_stored(planes.shape[-3:-1], warp)
+    for place in np.ndindex(planes.shape[:-3]):
+        nearest.write(Patch(planes[place]), warp, target[place])

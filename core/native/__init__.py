@@ -7,10 +7,9 @@ from __future__ import annotations
 
 import ctypes
 import enum
-import functools
 import math
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TypeAlias
 
@@ -20,8 +19,6 @@ from viewgrain.core.arrays import Array, Colour, Region, Size
 
 Axis: TypeAlias = tuple[float, float, int, int, bool]
 """(start, step, first, count, mirrored): output pixel i is centred at `start + (first + i + 0.5) * step`."""
-_JpegRow: TypeAlias = tuple[bytes, int, bool, int, Axis, Axis]
-"""(data, factor, trusted, row, x, y)."""
 
 
 class Filter(enum.IntEnum):
@@ -47,15 +44,14 @@ def _load() -> ctypes.CDLL:
     except OSError as error:
         raise ImportError(f"viewgrain's kernels are not built ({error}). Install it again with pip.") from None
     library.vg_draw_patch.argtypes = ctypes.c_char_p, ctypes.c_char_p
-    library.vg_draw_jpeg.argtypes = ctypes.c_char_p, ctypes.c_char_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int
     library.vg_draw_jpegs.argtypes, library.vg_draw_jpegs.restype = (ctypes.c_int, *[ctypes.c_void_p] * 4), None
     library.vg_form.restype = ctypes.c_char_p
     return library
 
 
-_library = _load()
+library = _load()
 
-FORM: str = _library.vg_form().decode()
+FORM: str = library.vg_form().decode()
 """The implementation of the kernels that runs on this processor: "avx2" or "portable"."""
 
 
@@ -77,6 +73,13 @@ class Job:
         self._packed_outputs += _OUTPUT.pack(*x, *y, *addresses, x_stride, y_stride, channel_stride)
         self._outputs.append((x, y, target, levels))
 
+    def target_of(self, x: Axis, y: Axis, levels: Array | None) -> Array | None:
+        """Returns the target of an output that is the same as this one would be, if there is one."""
+        for output in self._outputs:
+            if output[0] == x and output[1] == y and output[3] is levels:
+                return output[2]
+        return None
+
     def region(self, size: Size) -> Region:
         """Returns a non-empty region of a picture of `size` that contains every pixel that the outputs read."""
         if not self._outputs:
@@ -94,14 +97,12 @@ class Job:
         first = min(max(math.floor(low), 0), length - 1)
         return first, max(min(math.ceil(high), length), first + 1)
 
-    def _packed(self) -> bytes:
+    def packed(self) -> bytes:
         return _JOB.pack(self._filter, self._portable, len(self._outputs)) + self._packed_outputs
 
-    def from_jpeg(self, data: bytes, factor: int, trusted: bool) -> Callable[[], int]:
-        """Returns a function that draws the outputs and returns a status. Keep the job alive until it has run."""
-        if factor not in _FACTORS:
-            raise ValueError(f"A JPEG is decoded 1, 2, 4 or 8 times smaller, not {factor}.")
-        return functools.partial(_library.vg_draw_jpeg, self._packed(), data, len(data), factor, trusted)
+    def draw_jpeg(self, data: bytes, factor: int, trusted: bool) -> int:
+        """Draws the outputs from a file, and returns a status."""
+        return draw_jpegs({self: (data, factor, trusted)})[0]
 
     def draw_patch(self, samples: Array, left: int, top: int, size: Size, background: Colour | None) -> None:
         """Draws the outputs from a picture of `size` that is 0 outside uint8 `samples` (H, W, C) at (left, top)."""
@@ -113,25 +114,20 @@ class Job:
         colour = -1 if background is None else int.from_bytes(bytes(map(int, background)), "little")
         box = left, top, left + width, top + height
         patch = _PATCH.pack(samples.ctypes.data, samples.strides[0], *box, size[1], size[0], channels, colour)
-        if _library.vg_draw_patch(self._packed(), patch) == NO_MEMORY:
+        if library.vg_draw_patch(self.packed(), patch) == NO_MEMORY:
             raise MemoryError
 
 
-def draw_jpegs(files: Sequence[_JpegRow], batch: Array, levels: Array | None, filter: Filter) -> bytes:
-    """Draws each file into its row of `batch`, with the GIL released once. Returns each one's status."""
+def draw_jpegs(files: Mapping[Job, tuple[bytes, int, bool]]) -> bytes:
+    """Draws each job from its (data, factor, trusted), with the GIL released once. Returns each one's status."""
     if not files:
         return b""
-    datas, factors, trusts, rows, xs, ys = zip(*files, strict=True)
-    for height, width in {(y[3], x[3]) for x, y in zip(xs, ys, strict=True)}:
-        _check(batch[max(rows)], height, width, levels)
-    if min(rows) < 0 or not _FACTORS.issuperset(factors):
-        raise ValueError("A row or a factor is out of range.")
-    job, (row_stride, y_stride, x_stride, channel_stride) = _JOB.pack(filter, False, 1), batch.strides
-    start, rest = batch.ctypes.data, (0 if levels is None else levels.ctypes.data, x_stride, y_stride, channel_stride)
-    jobs = [job + _OUTPUT.pack(*x, *y, start + row * row_stride, *rest) for row, x, y in zip(rows, xs, ys, strict=True)]
+    datas, factors, trusts = zip(*files.values(), strict=True)
+    if not _FACTORS.issuperset(factors):
+        raise ValueError(f"A JPEG is decoded 1, 2, 4 or 8 times smaller, not {factors}.")
     options = b"".join(map(_JPEG_OPTIONS.pack, map(len, datas), factors, trusts))
     pointers, statuses = ctypes.c_char_p * len(files), ctypes.create_string_buffer(len(files))
-    _library.vg_draw_jpegs(len(files), pointers(*jobs), pointers(*datas), options, statuses)
+    library.vg_draw_jpegs(len(files), pointers(*map(Job.packed, files)), pointers(*datas), options, statuses)
     return statuses.raw
 
 

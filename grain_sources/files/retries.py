@@ -71,6 +71,10 @@ def counted() -> Iterator[Sized]:
         _tally.reset(token)
 
 
+def count_retry() -> None:
+    _tally.get([]).append(None)
+
+
 def until(stop: threading.Event | None, function: Callable[..., T], *arguments: Any) -> T:
     """Returns `function(*arguments)`, whose retries end once `stop` is set, or that of an enclosing call."""
     token = _stops.set((*_stops.get(), stop) if stop else _stops.get())
@@ -124,6 +128,6 @@ def retrying(action: Callable[..., T], *arguments: Any) -> T:
         if gate and not gate.has_warned and (asked > _WAITS[-1] or tries > len(_WAITS)):
             gate.has_warned = True
             logging.getLogger("viewgrain").warning("%s. The server asks for fewer requests, so they wait.", request)
-        _tally.get([]).append(None)
+        count_retry()
         with gate.closed() if gate and asked else contextlib.nullcontext():
             _sleep(asked + waits[min(tries if gate else failures, len(waits)) - 1] * _jitter.uniform(0.5, 1.5))

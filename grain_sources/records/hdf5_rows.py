@@ -13,7 +13,6 @@ from typing import Any
 import imagecodecs
 import numpy as np
 
-from viewgrain.core import memory
 from viewgrain.core.arrays import Array
 from viewgrain.core.errors import DataError, met_in
 from viewgrain.core.limits import MAX_MEMBER_BYTES
@@ -156,7 +155,7 @@ class Rows:
 
     def take(self, indices: Array) -> Array:
         """Returns these numeric rows, stacked. Rows that are one deflate chunk each decompress in place."""
-        output = memory.empty((len(indices), *self.shape[1:]), self.dtype.newbyteorder("="))
+        output = np.empty((len(indices), *self.shape[1:]), self.dtype.newbyteorder("="))
         is_direct = self._filters == [_DEFLATE] and self._chunk == (1, *self.shape[1:]) and self.dtype.isnative
         if is_direct and self._chunks is not None and not self._chunks["skipped"][indices].any():
             inflate = imagecodecs.deflate_decode

@@ -62,8 +62,8 @@ class LmdbStore(Store):
             raise too_large(self.where(self.names[position]), len(value))
         return value
 
-    def read_rows(self, positions: Array, row_bytes: int) -> Array | None:
-        return self.handle.use(LmdbFile.rows, list(self._keys.raw_many(positions)), row_bytes)
+    def read_rows(self, positions: Array, rows: Array) -> bool:
+        return self.handle.use(LmdbFile.rows, list(self._keys.raw_many(positions)), rows)
 
     def damage(self) -> Iterable[DataError]:
         return structural_damage(self.handle, self.path)

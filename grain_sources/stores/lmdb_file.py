@@ -18,7 +18,6 @@ import lmdb
 import lmdb.verify
 import numpy as np
 
-from viewgrain.core import memory
 from viewgrain.core.arrays import Array
 from viewgrain.core.errors import DataError, UnsafeToRead
 from viewgrain.grain_sources.files import index_cache
@@ -119,15 +118,15 @@ class LmdbFile:
             raise truncated(self._path, f"it lists {len(keys):,} of its {len(self):,} keys")
         return keys
 
-    def rows(self, keys: Sequence[memoryview], row_bytes: int) -> Array | None:
-        """Copies values of `row_bytes` each into an array, in one transaction. Returns None if any has another size."""
+    def rows(self, keys: Sequence[memoryview], rows: Array) -> bool:
+        """Copies values into the rows of a uint8 array, in one transaction. Returns False if any has another size."""
         with self._reporting(), self._environment.begin(buffers=True) as transaction:
             values: list[Any] = list(map(transaction.get, keys))
-            if not all(values) or set(map(len, values)) != {row_bytes}:
-                return None
+            if not all(values) or set(map(len, values)) != {rows.shape[1]}:
+                return False
             # OpenCV releases the GIL once for all the rows, and NumPy once for each.
-            rows = [np.ndarray((1, row_bytes), np.uint8, value) for value in values]
-            return cv2.vconcat(rows, memory.empty((len(rows), row_bytes), np.uint8))
+            cv2.vconcat([np.ndarray((1, rows.shape[1]), np.uint8, value) for value in values], rows)
+            return True
 
     def read(self, index: int) -> bytes:
         record = self.get(index.to_bytes(8))

@@ -85,12 +85,13 @@ class Store(abc.ABC):
         """Returns the full location of a file, for error messages."""
         return f"{self.path}/{name}"
 
-    def read_rows(self, positions: Array, row_bytes: int) -> Array | None:
-        """Returns files of `row_bytes` each as the rows of a uint8 array, or None if any has another size."""
-        files = [self.read_at(position) for position in positions.tolist()]
-        if any(len(file) != row_bytes for file in files):
-            return None
-        return np.frombuffer(bytearray().join(files), np.uint8).reshape(len(files), row_bytes)
+    def read_rows(self, positions: Array, rows: Array) -> bool:
+        """Reads files into the rows of a uint8 array. Returns False if any has another size."""
+        for position, row in zip(positions.tolist(), rows, strict=True):
+            if len(file := self.read_at(position)) != len(row):
+                return False
+            row.data[:] = file
+        return True
 
     def under(self, folder: str) -> Store:
         """Returns a store of the files inside `folder`, with names relative to it."""

@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import Any, ClassVar
 
+from viewgrain.core.batch import Batch
 from viewgrain.core.errors import DataError
 from viewgrain.core.limits import ENDLESS
 from viewgrain.grain_sources.files.retries import retrying
@@ -30,17 +31,15 @@ class Judge:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_accepted": set()}  # It knows datasets by their ids.
 
-    def vet(self, part: Any, position: int, sample: Mapping[str, Any]) -> None:
+    def vet(self, part: Any, position: int, form: collate.Form) -> None:
         """Judges a loaded element. Each form that a dataset gives is looked into only until it is accepted."""
-        try:
-            form = collate.form(sample, self._with_shapes)
-        except Exception as error:
-            self.explain(part, position, error)
-            raise
-        if (key := (id(graph.dataset_at(part, position)), form)) not in self._accepted:
+        if (key := (id(graph.dataset_at(part, position)), self._judged(form))) not in self._accepted:
             if found := self._odd_record(part, position, has_failed=False):
                 raise found
             self._accepted.add(key)
+
+    def _judged(self, form: collate.Form) -> Hashable:
+        return form if self._with_shapes else tuple((path, len(shape), dtype) for path, shape, dtype in form)
 
     def explain(self, part: Any, position: int, error: Exception) -> None:
         """Judges an element that raised `error`."""
@@ -49,18 +48,20 @@ class Judge:
 
     def load(self, part: Any, position: int) -> Mapping[str, Any]:
         try:
-            sample = collate.as_fields(retrying(part.__getitem__, position))
+            batch = collate.as_batch([retrying(part.__getitem__, position)])
+            form = _form(batch)
         except Exception as error:
             self.explain(part, position, error)
             raise
-        self.vet(part, position, sample)
+        self.vet(part, position, form)
+        sample: Mapping[str, Any] = batch.parts[0][0]
         return sample
 
     def _odd_record(self, part: Any, position: int, has_failed: bool) -> DataError | None:
         if not (streams := list(graph.streams(graph.dataset_at(part, position)))):
             return None
         return blame.odd_record(
-            lambda: collate.form(collate.as_fields(part[position]), self._with_shapes),
+            lambda: self._judged(_form(collate.as_batch([part[position]]))),
             [stream.usual if has_failed else stream.usually_drawn for stream in streams],
             has_failed=has_failed,
             has_partners=any(stream.has_partners for stream in streams),
@@ -108,6 +109,10 @@ class Filler:
             self._start = position
             yield position
         self._start = 0  # The data may yet be repaired.
+
+
+def _form(batch: Batch) -> collate.Form:
+    return collate.form_of(collate.columns_of(batch))
 
 
 def too_many(last: DataError, count: str, remedy: str = "Repair the dataset.") -> DataError:

@@ -1,54 +1,54 @@
-"""Loads this host's rows of one step, which is the unit of work for threads and workers."""
+"""Loads a share of this host's rows of one step, which is the unit of work for threads and workers."""
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import dataclasses
 import functools
-import os
+import itertools
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, cast
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
-import cachetools
 import grain
 import numpy as np
 
-from viewgrain.core import memory
+from viewgrain.core import rowwise
 from viewgrain.core.arrays import Array
-from viewgrain.core.columns import picture_name, row_of
-from viewgrain.core.drawing import Drawing, draw_column, drawn
+from viewgrain.core.batch import Batch, DifferentFields
 from viewgrain.core.errors import DataError
 from viewgrain.core.limits import ENDLESS
 from viewgrain.core.splits import catalog_of
+from viewgrain.core.undrawn import Irregular
 from viewgrain.grain_sources.files import overlap
-from viewgrain.grain_sources.files.retries import Unreachable, counted, retrying, until
+from viewgrain.grain_sources.files.retries import Unreachable, count_retry, counted, until
 from viewgrain.grain_sources.records import row_groups
-from viewgrain.grain_sources.wrappers import InMemory
-from viewgrain.pipeline.loading import collate, pickling
-from viewgrain.pipeline.loading.bad_records import MOST_TRIES, Filler, Judge
-from viewgrain.pipeline.loading.collate import Batch
-from viewgrain.pipeline.loading.threads import Pool
+from viewgrain.pipeline.loading import collate, overlapping, pickling
+from viewgrain.pipeline.loading.bad_records import Filler, Judge
 from viewgrain.pipeline.order import graph
 from viewgrain.pipeline.order.orders import Order
 from viewgrain.pipeline.order.schedule import Schedule
-from viewgrain.pipeline.order.stream import FAULTS_OF_A_ROW, Columns, Stream
-from viewgrain.pipeline.order.usual import scattered
-from viewgrain.processes import machine
+from viewgrain.pipeline.order.stream import MOST_ROWS, Stream, read_some, weight
 from viewgrain.transforms.per_batch import BatchInfo, current_batch
+from viewgrain.transforms.steps import Finisher, with_inner_steps
 
-ROWS_AT_ONCE, _MOST_BUSY_ROWS = 64, 8
-# The limit on encoded data held by rows that have been through the steps but are not yet drawn.
-_MOST_HELD_BYTES = 2**24
-_MOST_FETCHED_ROWS = 2 * ROWS_AT_ONCE
+_SAME_FIELDS = "Open one split at a time with split=, or keep the common fields with Select."
+
+
+class Share(NamedTuple):
+    """Rows `start` to `stop` of the `rows` that this host has at `step`."""
+
+    step: int
+    start: int
+    stop: int
+    rows: int
 
 
 @dataclasses.dataclass
 class Loaded:
-    """A batch, and the faults met while loading it."""
+    """A batch, or a share's part in one, and the faults met while loading it."""
 
-    batch: Batch = dataclasses.field(default_factory=dict)
+    batch: dict[str, Any] = dataclasses.field(default_factory=dict)
     bad_records: list[DataError] = dataclasses.field(default_factory=list)
     retries: int = 0
     restarts: int = 0
@@ -57,7 +57,7 @@ class Loaded:
     incomplete_rows: int = 0
 
 
-class _Stopped(Exception):
+class Stopped(BaseException):
     """The batch is no longer wanted."""
 
 
@@ -78,26 +78,17 @@ class Loader:
             raise ValueError("Batch sizes can vary only in an endless dataset. For one pass, leave rows= out.")
         self.steps = self.schedule.steps(self.length, batch_size)
         self.overlaps = False
-        """Whether a batch's rows are loaded concurrently, because each waits for the network."""
-        self.fetches_pictures = False
-        """Whether only the fetching is concurrent, since each record is one picture, and the steps take columns."""
-        self.judge, self._filler = Judge(batch_size), Filler.of(dataset)
-        self._plain = graph.with_maps_as_steps(dataset)
+        """Whether a share's rows are read concurrently, because each waits for the network."""
+        self.judge, self.filler = Judge(batch_size), Filler.of(dataset)
+        self.plain = graph.with_maps_as_steps(dataset)
+        steps = [step for stream in graph.streams(self.plain) for step in with_inner_steps(stream.steps)]
+        self.finishers = list({id(step): step for step in steps if isinstance(step, Finisher)}.values())
         if isinstance(order := getattr(graph.behind_maps(dataset), "order", None), Order):
             order.require_batch_size(batch_size)
 
     @property
     def leaves(self) -> list[Any]:
-        return list(graph.leaves(self._plain))
-
-    def holds_the_gil(self, step: int) -> bool:
-        """Returns whether samples spend so much time in Python that threads would contend for the GIL."""
-        position = step * self.batch_size + int(self.rows[0])
-        return any(isinstance(leaf, Stream) and leaf.holds_the_gil(position % len(leaf)) for leaf in self.leaves)
-
-    @property
-    def keeps_records(self) -> bool:
-        return any(isinstance(getattr(dataset, "records", None), InMemory) for dataset in self.leaves)
+        return list(graph.leaves(self.plain))
 
     @property
     def rereads_in_workers(self) -> bool:
@@ -106,267 +97,181 @@ class Loader:
         return any(cost and (cost.total_bytes > row_groups.capacity() or _is_remote(each)) for each, cost in costs)
 
     def reads_remotely(self, step: int) -> bool:
-        """Returns whether each record costs a request. A remote dataset may be cached, so one sample of it is tried."""
+        """Returns whether each record costs a request. A remote dataset may be cached, so one record of it is tried."""
         before = overlap.reads()
         for dataset in filter(_is_remote, self.leaves):
+            position = (step * self.batch_size + int(self.rows[0])) % len(dataset)
             with contextlib.suppress(Exception):  # It is raised by the batch that needs it.
-                dataset[(step * self.batch_size + int(self.rows[0])) % len(dataset)]
+                if isinstance(dataset, Stream) and _is_remote_source(dataset.records):
+                    weight(dataset.read_record(dataset.record_numbers(np.array([position])).item()))
+                else:
+                    dataset[position]
         return overlap.reads() > before
-
-    def has_only_pictures(self) -> bool:
-        with contextlib.suppress(Exception):  # It is raised by the batch that needs it.
-            return all(leaf.takes_pictures and picture_name(leaf.read_record(0)) for leaf in self.leaves)
-        return False
-
-    def batch_bytes(self) -> int:
-        """Estimates the size of this host's rows of a batch, from one sample of each dataset."""
-        copies = (pickling.copy_of_user_code(dataset) or dataset for dataset in self.leaves)
-        judge = Judge(self.batch_size)
-        tries = ((copy, [0, *scattered(min(len(copy), ENDLESS), MOST_TRIES)]) for copy in list(copies))
-        sizes = [collate.sample_bytes(judge.first_good(*each)) for each in tries]
-        return max(1, *sizes) * len(self.rows) * next(iter(self.schedule.rows.values()), 1)
-
-    def filler(self, check: Callable[[], None]) -> Mapping[str, Any]:
-        """Returns the first good element of a finite dataset. `check` is called between tries, and may raise."""
-        return self.judge.first_good(self._plain, self._filler.positions(len(self.dataset), check))
 
     def rows_of(self, multiple: int) -> Array:
         """Returns this host's rows of a global batch that has `multiple` times the usual size."""
         return np.ravel(self.rows[:, None] * multiple + np.arange(multiple))
 
-    def __call__(self, step: int, empty: memory.Allocator = np.empty, stop: threading.Event | None = None) -> Loaded:
-        choice, block, multiple = self.schedule.locate(step)
-        start, offsets = block * self.batch_size, (self.rows[:, None] + self.batch_size * np.arange(multiple)).ravel()
-        builder = _BatchBuilder(self, start + offsets[offsets < len(self.dataset) - start], len(offsets), empty, stop)
-        token = current_batch.set(BatchInfo(step, choice))
+    def shares(self, step: int, count: int) -> list[Share]:
+        """Divides a step's rows into `count` shares, or as many as there are rows."""
+        rows = len(self.rows) * self.schedule.locate(step).multiple
+        count = min(count, rows)
+        return [Share(step, rows * n // count, rows * (n + 1) // count, rows) for n in range(count)]
+
+    def locate(self, share: Share) -> tuple[int, Array]:
+        """Returns the position at which a step starts, and that of each of the share's rows relative to it."""
+        _, block, multiple = self.schedule.locate(share.step)
+        offsets = (self.rows[:, None] + self.batch_size * np.arange(multiple)).ravel()
+        return block * self.batch_size, offsets[share.start : share.stop]
+
+    def __call__(self, share: Share, destination: collate.Destination, stop: threading.Event | None = None) -> Loaded:
+        """Writes the share's rows into `destination`. The result has no batch yet: `joined` makes that."""
+        builder = _Builder(self, destination, stop)
+        tokens = (
+            current_batch.set(BatchInfo(share.step, self.schedule.locate(share.step).choice)),
+            rowwise.loop.set(builder.loop),
+        )
         try:
             with counted() as tally:
-                batch = builder.loaded.batch = until(stop, builder.build, self._plain)
+                until(stop, builder.build, share)
         except StopIteration as error:  # The caller would mistake it for the end of the data.
-            raise RuntimeError(f"A transform raised StopIteration at step {step}.") from error
+            raise RuntimeError(f"A transform raised StopIteration at step {share.step}.") from error
         finally:
-            current_batch.reset(token)
-        builder.loaded.retries, own = len(tally), batch.get("valid")
-        if own is not None and not (isinstance(own, np.ndarray) and own.dtype == bool and own.ndim == 1):
-            raise ValueError("'valid' marks a batch's real rows, so a sample's must be one bool. Rename it.")
-        batch["valid"] = builder.valid if own is None else builder.valid & own
-        if self.length - start < multiple * self.batch_size:
-            collate.mark_as_padding(batch, np.flatnonzero(offsets >= self.length - start))
-        builder.loaded.multiple, builder.loaded.incomplete_rows = multiple, collate.incomplete_rows(batch)
-        return builder.loaded
+            for token in tokens:
+                token.var.reset(token)
+        return Loaded(bad_records=builder.bad_records, retries=len(tally))
+
+    def joined(self, parts: Sequence[Loaded], arrays: Mapping[collate.Path, Array]) -> Loaded:
+        """Returns the batch that these shares have written."""
+        batch = collate.nested(arrays)
+        is_short = functools.reduce(np.logical_or, (step.incomplete(batch) for step in self.finishers), False)
+        return Loaded(
+            batch,
+            [error for part in parts for error in part.bad_records],
+            retries=sum(part.retries for part in parts),
+            multiple=len(batch["valid"]) // len(self.rows),
+            incomplete_rows=int((batch["valid"] & is_short).sum()),
+        )
+
+
+def _is_remote_source(source: Any) -> bool:
+    return bool((catalog := catalog_of(source)) and catalog.is_remote)
 
 
 def _is_remote(dataset: Any) -> bool:
-    sources = getattr(dataset, "records", None), *pickling.sources_in(dataset)
-    return any(catalog and catalog.is_remote for catalog in map(catalog_of, sources))
+    return any(map(_is_remote_source, (getattr(dataset, "records", None), *pickling.sources_in(dataset))))
 
 
-class _BatchBuilder:
-    """Builds one batch.
+class _Builder:
+    """Builds one share: some rows at a time are read, go through the steps, and are drawn into the batch.
 
-    Rows go through the steps, and their pictures are then drawn straight into the batch. Several rows go through the
-    steps before any is drawn, since pixel work evicts the interpreter from the CPU's caches.
+    If that fails, each of those rows is loaded again by itself, which shows whose record is bad.
     """
 
-    def __init__(
-        self, loader: Loader, positions: Array, rows: int, empty: memory.Allocator, stop: threading.Event | None
-    ) -> None:
-        self.loaded, self.valid = Loaded(), np.ones(rows, bool)
-        self.valid[len(positions) :] = False
-        self._loader, self._positions, self._empty, self._stop = loader, positions, empty, stop
-        self._batch: Batch | None = None
-        self._drawings: collections.deque[tuple[int, Drawing]] = collections.deque()
-        self._held_bytes = 0
+    def __init__(self, loader: Loader, destination: collate.Destination, stop: threading.Event | None) -> None:
+        self._loader, self._destination, self._stop = loader, destination, stop
+        self._form: collate.Form | None = None
+        self._padding: list[int] = []
+        self.bad_records: list[DataError] = []
 
-    def build(self, dataset: Any) -> Batch:
-        for part, rows, positions in graph.parts(dataset, np.arange(len(self._positions)), self._positions):
-            if not isinstance(part, Stream):
-                self._add_rows(part, rows, positions, part.__getitem__)
-                continue
-            records = part.record_numbers(positions)
-            if isinstance(part.order, Order) and (catalog := catalog_of(part.records)) and catalog.is_remote:
+    def loop(self, function: Callable[..., Any], rows: Iterable[tuple[Any, ...]]) -> list[Any]:
+        if self._loader.overlaps:
+            return overlapping.loop(function, rows, self._raise_if_stopped)
+        if (stop := self._stop) is None:
+            return rowwise.in_turn(function, rows)
+        return [self._raise_if_stopped() if stop.is_set() else function(*row) for row in rows]
+
+    def build(self, share: Share) -> None:
+        loader, rows = self._loader, np.arange(share.start, share.stop)
+        start, offsets = loader.locate(share)
+        exists = offsets < len(loader.dataset) - start
+        for part, own, positions in graph.parts(loader.plain, rows[exists], start + offsets[exists]):
+            if isinstance(part, Stream) and isinstance(part.order, Order) and _is_remote_source(part.records):
                 part.order.fetch_ahead(part.records, positions, part.random_seed)
-            if part.takes_pictures and not self._loader.overlaps:
-                self._add_pictures(part, rows, positions, records)
-            elif part.takes_pictures and self._loader.fetches_pictures:
-                for start in range(0, len(rows), _MOST_FETCHED_ROWS):
-                    some = slice(start, start + _MOST_FETCHED_ROWS)
-                    read = _fetched_ahead(part, records[some].tolist(), self._raise_if_stopped)
-                    self._add_pictures(part, rows[some], positions[some], records[some], read)
-            elif (columns := self._columns(part, positions, records)) is None:
-                self._add_rows(part, rows, positions, part.row, records.tolist())
-            elif columns.steps_done < len(part.steps) or len(rows) < len(self.valid):
-                self._add_columns(part, rows, positions, columns)
-            elif self._starts_well(part, positions, columns):
-                with memory.taken_from(self._empty):
-                    return collate.from_columns(columns.fields)
-            else:
-                self._add_rows(part, rows, positions, part.row, records.tolist())
-        self._draw()
-        if self._batch is None or not self.valid.all():
+            while len(own):
+                count = self._add_some(part, own, positions, lambda row: start + offsets.item(row - share.start))
+                own, positions = own[count:], positions[count:]
+        if padding := [*self._padding, *rows[~exists].tolist()]:
             # Padding is a real sample, since zeros can make a masked loss NaN. Every host uses the same one.
-            filler, padding = self._loader.filler(self._raise_if_stopped), np.flatnonzero(~self.valid)
-            for row in padding.tolist():
-                self._put(row, filler)
-            collate.mark_as_padding(cast(Batch, self._batch), padding)
-        return cast(Batch, self._batch)
+            filler = loader.judge.first_good(
+                loader.plain, loader.filler.positions(len(loader.dataset), self._raise_if_stopped)
+            )
+            self._put([filler] * len(padding), sorted(padding))
+        if padding := [*padding, *rows[offsets >= loader.length - start].tolist()]:
+            self._mark(padding)
 
-    def _columns(self, stream: Stream, positions: Array, records: Array) -> Columns | None:
-        if len(records) and not self._loader.overlaps:
-            with contextlib.suppress(*FAULTS_OF_A_ROW), memory.taken_from(self._empty):
-                return retrying(stream.columns, positions, records)
-        return None
-
-    def _starts_well(self, stream: Stream, positions: Array, columns: Columns) -> bool:
-        """Returns whether the first row of finished columns may set the batch's fields and shapes."""
+    def _add_some(self, part: Any, rows: Array, positions: Array, in_dataset: Callable[[int], int]) -> int:
+        """Adds as many of the first rows as should be held at once, and returns how many that was."""
+        count, may_wait = min(len(rows), MOST_ROWS), self._loader.overlaps
         try:
-            self._loader.judge.vet(stream, positions.item(0), row_of(columns.fields, 0))
-        except FAULTS_OF_A_ROW:
-            return False
-        return True
-
-    def _add_pictures(
-        self, stream: Stream, rows: Array, positions: Array, records: Array, read: Callable[[int], Any] | None = None
-    ) -> None:
-        """Adds rows of pictures as columns, in chunks of about `_MOST_HELD_BYTES` of encoded data."""
-        while len(rows):
-            self._raise_if_stopped()
-            count, columns = stream.pictures(positions, records, _MOST_HELD_BYTES, read)
-            if columns is None:
-                self._add_rows(stream, rows[:count], positions[:count], stream.row, records[:count].tolist())
+            if isinstance(part, Stream):
+                batch = part.read(part.record_numbers(positions), may_wait)
+                count, batch = batch.rows, part.apply(batch, positions[: batch.rows].tolist())
             else:
-                self._add_columns(stream, rows[:count], positions[:count], columns)
-            self._draw()
-            rows, positions, records = rows[count:], positions[count:], records[count:]
-
-    def _add_columns(self, stream: Stream, rows: Array, positions: Array, columns: Columns) -> None:
-        fields, targets = columns.fields, None
-        is_finished = columns.steps_done == len(stream.steps) and len(rows) > 1 and collate.has_one_shape(fields)
-        if is_finished and (self._batch or self._starts_well(stream, positions, columns)):
-            batch = self._batch or collate.allocate(row_of(fields, 0), len(self.valid), self._empty)
-            targets = collate.put_columns(batch, rows, fields)
-        if targets is None:
-            self._add_rows(stream, rows, positions, functools.partial(stream.finish_row, columns), range(len(rows)))
-        else:
-            self._batch = batch
-            for pictures, target in targets:
-                self._drawings += draw_column(pictures, target, rows.tolist())
-
-    def _add_rows(
-        self, part: Any, rows: Array, positions: Array, read: Callable[..., Any], *more: Iterable[int]
-    ) -> None:
-        """Adds `read(position, *more)` for each row."""
-        places = positions.tolist()
-        tasks = [functools.partial(retrying, read, *each) for each in zip(places, *more, strict=True)]
-        with _run_concurrently(tasks) if self._loader.overlaps else contextlib.nullcontext(tasks) as results:
-            for row, position, result in zip(rows.tolist(), places, results, strict=True):
-                self._raise_if_stopped()
-                try:
-                    self._add_row(part, row, position, result)
-                except DataError as error:
-                    self._draw()  # Errors in earlier rows must be handled first.
-                    self._replace(row, error)
-                if self._held_bytes > _MOST_HELD_BYTES:
-                    self._draw()
-
-    def _add_row(self, part: Any, row: int, position: int, result: Callable[[], Any]) -> None:
-        """Only the row that sets the batch's form is vetted, and one that does not fit it."""
-        judge = self._loader.judge
-        try:
-            sample = collate.as_fields(result())
+                batch = collate.as_batch(read_some(part.__getitem__, positions, may_wait))
+                count = batch.rows
+            columns = collate.columns_of(batch)
+            self._loader.judge.vet(part, positions.item(0), form := collate.form_of(columns))
+            self._write(columns, form, rows[:count])
+        except Unreachable:
+            raise
         except Exception as error:
-            judge.explain(part, position, error)
-            raise
-        if self._batch is None:
-            judge.vet(part, position, sample)
-        try:
-            self._put(row, sample)
-        except (ValueError, TypeError):
-            judge.vet(part, position, sample)
-            raise
+            if isinstance(error, OSError):
+                count_retry()
+            if self._add_singly(part, rows[:count].tolist(), positions[:count].tolist(), in_dataset) and not isinstance(
+                error, OSError | MemoryError | DataError | Irregular
+            ):
+                raise  # No record is at fault, so a step is.
+        return count
 
-    def _put(self, row: int, sample: Mapping[str, Any]) -> None:
-        """Puts a sample into a row, and queues its pictures to be drawn.
+    def _add_singly(self, part: Any, rows: list[int], positions: list[int], in_dataset: Callable[[int], int]) -> bool:
+        """Returns whether every record was good."""
+        loader, are_good = self._loader, True
 
-        A damaged file may claim any size. So a picture is decoded before it sets the batch's shapes, and before a shape
-        mismatch is reported.
-        """
-        batch = self._batch or collate.allocate(sample, len(self.valid), self._empty)
-        try:
-            targets = collate.put(batch, row, sample)
-        except ValueError:
-            drawn(sample)
-            raise
-        if targets and self._batch is None:
-            Drawing(targets).run()
-        elif targets:
-            self._drawings.append((row, drawing := Drawing(targets)))
-            self._held_bytes += drawing.held_bytes
-        self._batch = batch
-
-    def _draw(self) -> None:
-        self._held_bytes = 0
-        while self._drawings:
-            self._raise_if_stopped()
-            row, drawing = self._drawings.popleft()
+        def load(position: int) -> Any:
             try:
-                drawing.run()
+                return loader.judge.load(part, position)
             except DataError as error:
-                self._replace(row, error)
+                return error
 
-    def _replace(self, row: int, error: DataError) -> None:
-        if not self._loader.replace:
-            raise error
-        self.loaded.bad_records.append(error)
-        if len(self._loader.dataset) < ENDLESS:
-            self.valid[row] = False
-            return
-        ((dataset, _, positions),) = graph.parts(self._loader.dataset, np.array([row]), self._positions[[row]])
-        self._put(row, self._loader.judge.replacement(dataset, positions.item(), self.loaded.bad_records))
+        # Local rows are written as they come, since a step may reuse its output.
+        samples = rowwise.each(load, positions) if loader.overlaps else map(load, positions)
+        for row in rows:
+            self._raise_if_stopped()
+            if isinstance(sample := next(samples := iter(samples)), DataError):
+                if not loader.replace:
+                    raise sample from sample.__cause__
+                are_good = False
+                self.bad_records.append(sample)
+                if len(loader.dataset) < ENDLESS:
+                    self._padding.append(row)
+                    continue
+                ((dataset, _, place),) = graph.parts(loader.dataset, np.array([row]), np.array([in_dataset(row)]))
+                sample = loader.judge.replacement(dataset, place.item(), self.bad_records)
+            self._put([sample], [row])
+        return are_good
+
+    def _put(self, samples: list[Any], rows: list[int]) -> None:
+        columns = collate.columns_of(Batch(samples))
+        try:
+            self._write(columns, collate.form_of(columns), np.array(rows))
+        except DifferentFields as error:
+            remedies = (step.remedy(error.odd) for step in self._loader.finishers)
+            raise ValueError(f"{error} {next(filter(None, remedies), _SAME_FIELDS)}") from None
+
+    def _write(self, columns: collate.Columns, form: collate.Form, rows: Array) -> None:
+        self._raise_if_stopped()
+        collate.require_same(self._form or form, form)
+        self._destination.write(columns, form, rows)
+        self._form = form  # Only now, since a damaged file may claim any size.
+
+    def _mark(self, padding: list[int]) -> None:
+        """Sets `valid` to False and the record numbers to -1 in these rows, in nested dicts too."""
+        numbers = {"index", *itertools.chain(*(step.record_keys() for step in self._loader.finishers))}
+        for (*_, key), array in self._destination.of(self._form or ()).items():
+            if key == "valid" or (key in numbers and array.dtype.kind == "i"):
+                array[padding] = False if key == "valid" else -1
 
     def _raise_if_stopped(self) -> None:
         if self._stop is not None and self._stop.is_set():
-            raise _Stopped
-
-
-@cachetools.cached({}, condition=threading.Condition())  # Several batches may ask at once.
-def _row_threads(process: int) -> tuple[Pool, threading.Semaphore]:
-    turns = min(machine.usable_cores(), _MOST_BUSY_ROWS) + 1
-    return Pool(ROWS_AT_ONCE), threading.Semaphore(turns)
-
-
-def _fetched_ahead(stream: Stream, records: list[int], raise_if_stopped: Callable[[], None]) -> Callable[[int], Any]:
-    """Fetches these records' pictures concurrently, and returns a function like `stream.read_record`."""
-    outages: list[Unreachable] = []
-
-    def fetch(record: int) -> Any:
-        raise_if_stopped()
-        if outages:  # The rows that were waiting for a thread do not go through all the tries again.
-            raise outages[0]
-        try:
-            if name := picture_name(view := stream.read_record(record)):
-                view.fields[name].stored.data()
-        except Unreachable as error:
-            outages.append(error)
-            raise
-        return view
-
-    pool, _ = _row_threads(os.getpid())
-    jobs = {record: pool.submit(retrying, fetch, record) for record in dict.fromkeys(records)}
-    for job in reversed(jobs.values()):  # The last is likely to end last, so this thread is woken few times.
-        job.wait()
-    return lambda record: jobs[record].result()
-
-
-@contextlib.contextmanager
-def _run_concurrently(tasks: Sequence[Callable[[], Any]]) -> Iterator[Iterable[Callable[[], Any]]]:
-    """Starts all the tasks, and yields a callable for each one's result. No task is running once the block exits."""
-    pool, turns = _row_threads(os.getpid())
-    jobs = collections.deque(pool.submit(overlap.taking_turns, turns, task) for task in tasks)
-    try:
-        yield (jobs.popleft().result for _ in tasks)
-    finally:
-        for job in jobs:
-            job.is_wanted = False
-        for job in jobs:
-            job.wait()
+            raise Stopped

@@ -2,35 +2,45 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 import sys
-from typing import NamedTuple
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
-import numpy as np
+import jax
 
-from viewgrain.core.errors import DataError
-from viewgrain.pipeline.loading import pickling, repeatability, trial
-from viewgrain.pipeline.loading.loader import ROWS_AT_ONCE, Loaded, Loader
-from viewgrain.pipeline.loading.threads import Threads
+from viewgrain.pipeline.loading import pickling, trial
+from viewgrain.pipeline.loading.in_threads import InThreads
+from viewgrain.pipeline.loading.loader import Loaded, Loader, Share
+from viewgrain.pipeline.loading.overlapping import ROWS_AT_ONCE
+from viewgrain.pipeline.loading.progress import warn_once
+from viewgrain.pipeline.loading.recycling import ALIGNMENT
+from viewgrain.pipeline.loading.threads import LoadingThread
 from viewgrain.pipeline.loading.workers import Workers
 from viewgrain.processes import machine
-from viewgrain.processes.machine import keep_freed_pages
 
-# The GIL is held for up to half of a sample's time, so one interpreter keeps two threads busy.
+# Small records and a user's own steps may hold the GIL for half of the time.
 _THREADS_PER_WORKER = 2
 _MOST_THREADS = 8
-# With this few cores or samples, workers do not repay the seconds that they take to start.
+# With this few cores or samples, workers do not repay the seconds and the memory that they take.
 _FEW_CORES, _FEW_SAMPLES = 4, 4096
-# A remote batch waits for its slowest request, often a repeated one, for longer than it takes to build.
-_REMOTE_BATCHES = 4
+# A remote share waits for its slowest request, often a repeated one, for longer than it takes to build.
+_REMOTE_SHARES = 4
 _INTERPRETER_BYTES = 2**28
+# The datasets whose workers failed, by id, since they need not be hashable. Later iterators keep to threads.
+_failed: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
 class _Plan(NamedTuple):
     workers: int
     threads: int
     """The threads in each worker, or in this process if there are no workers."""
+    shares: int
+    """How many of them build one batch together."""
 
 
 def choose(
@@ -38,12 +48,9 @@ def choose(
     threads: int | None,
     *,
     cores: int,
-    batches_fit: int = sys.maxsize,
     workers_fit: int = sys.maxsize,
     samples: int = sys.maxsize,
     remote_rows: int = 0,
-    holds_the_gil: bool = False,
-    keeps_records: bool = False,
     rereads: bool = False,
 ) -> _Plan:
     """Returns the numbers of workers and threads, choosing those that the user did not give.
@@ -52,83 +59,148 @@ def choose(
         workers: What the user asked for, or None.
         threads: What the user asked for, or None.
         cores: The cores that loading may use.
-        batches_fit: How many batches there is memory for.
         workers_fit: How many workers there is memory for.
         samples: This host's samples in the whole pass.
         remote_rows: This host's rows of a batch if each is fetched over the network, and otherwise 0.
-        holds_the_gil: Whether the steps and source spend much of their time in Python.
-        keeps_records: Whether the source has a cache, which each worker would have to fill again.
         rereads: Whether each worker would read all that the others read, so that there should be few.
     """
-    busy = max(1, min(cores, batches_fit * 2 // 3))  # For every two batches being built, one more waits.
     if workers is None:
-        if busy > _FEW_CORES:
-            workers = -(-busy // (threads or (_MOST_THREADS if rereads else _THREADS_PER_WORKER)))
-        else:  # Network requests hold the GIL too.
-            queues_for_the_gil = remote_rows or (holds_the_gil and threads is None)
-            workers = busy if queues_for_the_gil and not (keeps_records or rereads) else 0
-        workers = min(workers, workers_fit)
-        if workers < 2 or threads == 0 or samples <= _FEW_SAMPLES:
+        workers = min(-(-cores // (threads or (_MOST_THREADS if rereads else _THREADS_PER_WORKER))), workers_fit)
+        if cores <= _FEW_CORES or workers < 2 or threads == 0 or samples <= _FEW_SAMPLES:
             workers = 0
     if threads is None:
-        threads = min(-(-busy // max(workers, 1)), _MOST_THREADS)
-        if remote_rows:  # Keep several batches in flight, so that one slow row does not leave the network idle.
-            batches = min(1 + -(-ROWS_AT_ONCE // remote_rows), 2 * _MOST_THREADS)
-            batches = max(batches, min(_REMOTE_BATCHES, batches_fit // max(workers, 2) - 1))
-            threads = max(threads, batches if workers else 2 * batches)
-    return _Plan(workers, threads)
+        threads = min(-(-cores // max(workers, 1)), _MOST_THREADS)
+        if remote_rows:  # Keep several shares in flight, so that one slow row does not leave the network idle.
+            waiting = max(min(1 + -(-ROWS_AT_ONCE // remote_rows), 2 * _MOST_THREADS), _REMOTE_SHARES)
+            threads = max(threads, waiting if workers else 2 * waiting)
+    if remote_rows:
+        return _Plan(workers, threads, -(-remote_rows // ROWS_AT_ONCE))
+    # Many threads take two batches at a time, since larger shares cost less for each row.
+    busy = max(workers, 1) * max(threads, 1)
+    return _Plan(workers, threads, max(min(busy, _FEW_CORES), -(-busy // 2)))
 
 
 def start(
-    loader: Loader, steps: range, workers: int | None, threads: int | None, sharers: int
-) -> Threads[Loaded] | trial.Trial:
-    """Starts loading `steps`. `sharers` is how many of the job's processes use this one's cores and memory."""
-    cores = max(1, min(machine.usable_cores() // sharers, len(steps)))
-    memory = machine.usable_memory() // sharers
+    loader: Loader, steps: range, workers: int | None, threads: int | None, sharers: Callable[[], int]
+) -> InThreads | _AskedFor | _Handover:
+    """Starts loading `steps`. `sharers()` is how many of the job's processes use this one's cores and memory."""
     loader.overlaps = threads != 0 and loader.reads_remotely(steps.start)
-    loader.fetches_pictures = loader.overlaps and loader.has_only_pictures()
-    plan = functools.partial(
-        choose,
-        threads=threads,
-        cores=cores,
-        samples=len(steps) * len(loader.rows),
-        remote_rows=len(loader.rows) if loader.overlaps else 0,
-        holds_the_gil=(workers, threads) == (None, None) and not loader.overlaps and loader.holds_the_gil(steps.start),
-        keeps_records=loader.keeps_records,
-        rereads=loader.rereads_in_workers,
-    )
+    samples = len(steps) * len(loader.rows)
 
-    def in_threads() -> Threads[Loaded]:
-        count = plan(0).threads
-        if count:  # With threads=0, the steps run only for the batch's own rows.
-            repeatability.check(loader, steps.start)
-        keep_freed_pages()
-        return Threads(lambda step, stop: loader(step, np.empty, stop), steps, count, count + 1)
+    def plan(workers: int | None, workers_fit: int = sys.maxsize) -> _Plan:
+        return choose(
+            workers,
+            threads,
+            cores=max(1, min(machine.usable_cores() // sharers(), samples)),
+            workers_fit=workers_fit,
+            samples=samples,
+            remote_rows=len(loader.rows) if loader.overlaps else 0,
+            rereads=loader.rereads_in_workers,
+        )
 
-    if workers is None and trial.has_failed(loader):
-        workers = 0
-    # A few threads with local reads have so few batches in flight that their size need not be measured.
-    if plan(workers).workers or loader.overlaps or (threads is None and cores > _FEW_CORES):
+    if workers:
+        return _AskedFor(loader, steps, plan(workers), sharers())
+    in_threads = InThreads(loader, steps, *plan(0)[1:])
+    if workers is None and plan(None).workers and id(loader.dataset) not in _failed:
+        return _Handover(loader, steps, in_threads, functools.partial(plan, None), sharers)
+    return in_threads
+
+
+def _room(sharers: int) -> int:
+    return machine.usable_memory() // sharers // 4
+
+
+class _AskedFor:
+    """Workers that the user asked for. They build every batch, and a difference only causes a warning."""
+
+    def __init__(self, loader: Loader, steps: range, plan: _Plan, sharers: int) -> None:
         try:
-            batch_bytes = loader.batch_bytes()
-        except Exception as error:
-            if workers and not isinstance(error, DataError):
-                raise
-            return in_threads()  # The error is raised by the step that needs that record, if any does.
-        plan = functools.partial(plan, batches_fit=memory // 4 // batch_bytes)
-    if plan(workers).workers:
-        try:
-            pickled = pickling.pickled(loader, math.inf if workers else memory // 16)
-            chosen = plan(workers, workers_fit=memory // 8 // (_INTERPRETER_BYTES + len(pickled)))
-            if chosen.workers:
-                started = Workers(pickled, steps, min(chosen.workers, len(steps)), chosen.threads, batch_bytes, sharers)
-                return trial.Trial(loader, steps.start, started, None if workers else in_threads)
+            pickled = pickling.pickled(loader, math.inf)
         except pickling.Unpicklable as error:
-            if workers:
-                raise TypeError(f"Workers need a dataset that pickles: {error}. Pass workers=0.") from error
-            trial.give_up(loader, f"the dataset does not pickle: {error}.")
-        except OSError as error:
-            if workers:
-                raise
-            trial.give_up(loader, f"they could not be started: {error}.")
-    return in_threads()
+            raise TypeError(f"Workers need a dataset that pickles: {error}. Pass workers=0.") from error
+        count = min(plan.workers, len(steps) * len(loader.rows))
+        self._loader, self._workers = loader, Workers(loader, pickled, count, plan.threads, sharers)
+        self._probes = trial.probes(loader, steps.start)
+        self._workers.begin(steps, plan.shares, 0, _room(sharers))
+
+    def __next__(self) -> Loaded:
+        probes, self._probes, ours = self._probes, [], None
+        with contextlib.suppress(Exception):  # It is raised by the workers, if it is the step's fault.
+            ours = [trial.row_of(self._loader, share) for share in probes]
+        loaded = next(self._workers)
+        if ours and (reason := trial.difference(self._loader, probes, ours, trial.rows_in(loaded.batch, probes))):
+            warn_once(f"Loading in workers as asked, although {reason} Or pass workers=0.")
+        return loaded
+
+    def close(self, timeout: float | None) -> None:
+        self._workers.close()
+
+
+class _Handover:
+    """Threads build the first batches. Workers start meanwhile, and take over if they load the same."""
+
+    def __init__(
+        self, loader: Loader, steps: range, threads: InThreads, plan: Callable[[int], _Plan], sharers: Callable[[], int]
+    ) -> None:
+        self._loader, self._step, self._plan, self._sharers = loader, steps.start, plan, sharers
+        self._threads, self._are_threads_done, self._is_closed = threads, False, False
+        self._workers: Workers | None = None
+        self._begin: Callable[[range], None] | None = None
+        self.starting: threading.Thread | None = None
+
+    def __next__(self) -> Loaded:
+        if self._begin is not None:
+            begin, self._begin = self._begin, None
+            begin(self._threads.give_up_the_rest())
+        if not self._are_threads_done:
+            try:
+                return self._noted(next(self._threads))
+            except StopIteration:
+                self._are_threads_done = True
+                self._threads.close(None)
+        if self._workers is None:
+            raise StopIteration
+        return next(self._workers)
+
+    def _noted(self, loaded: Loaded) -> Loaded:
+        if self.starting is None:
+            probes = trial.probes(self._loader, self._step)
+            size = sum(array.nbytes + ALIGNMENT for array in jax.tree.leaves(loaded.batch))
+            arguments = probes, trial.rows_in(loaded.batch, probes), size
+            self.starting = LoadingThread(target=self._start, args=arguments, name="viewgrain", daemon=True)
+            self.starting.start()
+        return loaded
+
+    def _start(self, probes: list[Share], ours: list[trial.Row], batch_bytes: int) -> None:
+        loader, sharers = self._loader, self._sharers()
+        memory = machine.usable_memory() // sharers
+        try:
+            pickled = pickling.pickled(loader, memory // 16)
+            plan = self._plan(memory // 8 // (_INTERPRETER_BYTES + len(pickled)))
+            if not plan.workers or self._is_closed:
+                return
+            workers = self._workers = Workers(loader, pickled, plan.workers, plan.threads, sharers)
+            if self._is_closed:
+                workers.close()
+            reason = trial.difference(loader, probes, ours, [built.rows or {} for built in workers.tried(probes)])
+        except pickling.Unpicklable as error:
+            reason = f"the dataset does not pickle: {error}."
+        except Exception as error:  # noqa: BLE001 (Threads go on, and raise whatever is the dataset's own fault.)
+            reason = (
+                f"a worker {'failed' if self._workers else 'could not be started'}: {type(error).__name__}: {error}"
+            )
+        if reason is None:
+            self._begin = lambda steps: workers.begin(steps, plan.shares, batch_bytes, _room(sharers))
+        elif not self._is_closed:
+            if self._workers:
+                self._workers.close()
+            _failed[id(loader.dataset)] = loader.dataset
+            warn_once(f"Loading in threads, which may be slower than workers, since {reason}")
+
+    def close(self, timeout: float | None) -> None:
+        self._is_closed = True
+        if self._workers:
+            self._workers.close()
+        self._threads.close(timeout)
+        if self.starting and self.starting is not threading.current_thread():
+            self.starting.join(timeout)

@@ -1,13 +1,9 @@
-"""Pickles datasets for workers, and copies them so that a user's steps can be tried without side effects."""
+"""Pickles datasets for workers, and looks into them by the same means."""
 
 from __future__ import annotations
 
 import contextlib
-import copy
 import io
-import pickle
-import sys
-import types
 from typing import Any
 
 import cloudpickle
@@ -15,10 +11,8 @@ import numpy as np
 
 from viewgrain.grain_sources.source import Source, is_built_in
 
-_LIBRARIES = {"viewgrain", "grain", "numpy", "cloudpickle", *sys.stdlib_module_names} - {"__main__"}
-# Anything larger counts as data, which a copy of a dataset shares with the original.
-_MOST_ITEMS, _MOST_ARRAY_BYTES = 1024, 2**20
-_MOST_COPIED_BYTES = 2**24
+# Anything larger counts as data, and is not looked into.
+_MOST_ITEMS, _MOST_ARRAY_BYTES, _MOST_SEARCHED_BYTES = 1024, 2**20, 2**24
 
 
 class Unpicklable(Exception):
@@ -46,79 +40,25 @@ def pickled(value: Any, most_bytes: float) -> bytes:
     return file.getvalue()
 
 
-class _Sharing(cloudpickle.Pickler):  # type: ignore[misc]
-    """Pickles code and small values, and collects sources and other data in `shared`."""
-
-    def __init__(self) -> None:
-        super().__init__(file := _BoundedBuffer(_MOST_COPIED_BYTES))
-        self.file, self.shared, self.packages = file, list[Any](), set[str]()
-
-    def persistent_id(self, value: Any) -> int | None:
-        self.packages.add(_package(value if isinstance(value, type | types.FunctionType) else type(value)))
-        if not _is_shared(value):
-            return None
-        self.shared.append(value)
-        return len(self.shared) - 1
-
-
 def sources_in(dataset: Any) -> list[Source]:
     """Returns the built-in sources that a dataset holds, also inside the user's own sources and steps."""
+    found: list[Source] = []
+
+    class Searching(cloudpickle.Pickler):  # type: ignore[misc]
+        def persistent_id(self, value: Any) -> int | None:
+            if is_built_in(value):
+                found.append(value)
+                return 0
+            return 0 if _is_data(value) else None
+
     with contextlib.suppress(Exception):  # Any `__reduce__` may raise anything.
-        (pickler := _Sharing()).dump(dataset)
-    return [value for value in pickler.shared if isinstance(value, Source)]
+        Searching(_BoundedBuffer(_MOST_SEARCHED_BYTES)).dump(dataset)
+    return found
 
 
-def copy_of_user_code(dataset: Any) -> Any:
-    """Returns a copy whose steps have their own closures and attributes, so running them does not affect the program.
-
-    Returns None if the dataset has no user code, or cannot be copied.
-    """
-    pickler = _Sharing()
-
-    class Unpickler(pickle.Unpickler):
-        def persistent_load(self, number: int) -> Any:
-            return _protected(pickler.shared[number])
-
-    try:
-        pickler.dump(dataset)
-        pickler.file.seek(0)
-        return None if pickler.packages <= _LIBRARIES else Unpickler(pickler.file).load()
-    except Exception:  # noqa: BLE001 (Any `__reduce__` may raise anything.)
-        return None
-    finally:
-        pickler.shared.clear()
-        pickler.clear_memo()
-
-
-def _protected(data: Any) -> Any:
-    """Wraps shared data so that a step which works in place cannot change the original."""
-    if isinstance(data, np.ndarray):
-        data = data.view()
-        data.flags.writeable = False
-        return data
-    if type(data) not in (list, tuple, dict):
-        return data
-
-    class Copying(type(data)):  # type: ignore[misc]
-        def __getitem__(self, key: Any) -> Any:
-            return copy.deepcopy(super().__getitem__(key))
-
-    return Copying(data)
-
-
-def _is_shared(value: Any) -> bool:
+def _is_data(value: Any) -> bool:
     if isinstance(value, list | tuple | dict | set | bytes):
         return len(value) > _MOST_ITEMS
     if isinstance(value, np.ndarray):
         return value.nbytes > _MOST_ARRAY_BYTES
-    package = _package(type(value))
-    return (
-        isinstance(value, type)  # Unpickling a script's class would replace the original's methods.
-        or is_built_in(value)
-        or package in ("jax", "jaxlib")  # A copy would take device memory, or be compiled again.
-        or hasattr(type(value), "__del__")  # A copy's finalizer would release what the original still needs.
-    )
-
-
-def _package(value: Any) -> str:
-    return str(value.__module__).partition(".")[0]
+    return isinstance(value, type) or str(type(value).__module__).partition(".")[0] in ("jax", "jaxlib")

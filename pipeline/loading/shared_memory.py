@@ -6,23 +6,19 @@ It has no name, so the system frees it with the last process that uses it, and t
 from __future__ import annotations
 
 import contextlib
-import io
 import math
 import mmap
 import os
-import pickle
 import tempfile
 import weakref
-from typing import IO, Any
+from typing import IO, NamedTuple
 
 import numpy as np
 
-from viewgrain.core.arrays import Array, is_bfloat16
-from viewgrain.core.memory import ALIGNMENT, SMALL
-
-_SPARE_BYTES = 2**16
-
-_Packed = tuple[bytes, list[tuple[int, int]]]
+from viewgrain.core.arrays import Array
+from viewgrain.core.memory import SMALL
+from viewgrain.pipeline.loading.collate import Form, Path
+from viewgrain.pipeline.loading.recycling import ALIGNMENT
 
 _forks = 0
 
@@ -40,94 +36,97 @@ def nameless_file() -> IO[bytes]:
     return open(os.memfd_create("viewgrain"), "r+b") if hasattr(os, "memfd_create") else tempfile.TemporaryFile()
 
 
+class Slot(NamedTuple):
+    """The part of the file that holds one batch."""
+
+    start: int
+    size: int
+
+
+def batch_bytes(form: Form, rows: int) -> int:
+    return sum(_rounded_up(rows * math.prod(shape) * dtype.itemsize, ALIGNMENT) for _, shape, dtype in form)
+
+
+def laid_out(memory: Array, form: Form, rows: int) -> dict[Path, Array]:
+    """Returns a batch's arrays in a slot's memory. Every process places them alike."""
+    arrays, start = dict[Path, Array](), 0
+    for path, shape, dtype in form:
+        arrays[path] = np.ndarray((rows, *shape), dtype, memory, start)
+        start += _rounded_up(arrays[path].nbytes, ALIGNMENT)
+    return arrays
+
+
+class Mapped:
+    """A process's view of the file, which is mapped again when it has grown."""
+
+    def __init__(self, file: int) -> None:
+        self._file, self.memory = file, mmap.mmap(file, 0)
+
+    def __call__(self, slot: Slot) -> Array:
+        if len(memory := self.memory) < slot.start + slot.size:
+            memory = self.memory = mmap.mmap(self._file, 0)
+        return np.frombuffer(memory, np.uint8, slot.size, slot.start)
+
+
 class Arena:
-    """The parent's side: slots of one batch each. They are reused, since mapping a page costs more than filling it."""
+    """The parent's side: slots for the largest batch so far. They are reused, since new pages are slow to map."""
 
-    def __init__(self, slots: int, batch_bytes: int) -> None:
-        # Twice the size leaves room for columns that are read and then rearranged. Untouched pages cost nothing.
-        self.slot_bytes = _rounded_up(2 * batch_bytes + _SPARE_BYTES, mmap.ALLOCATIONGRANULARITY)
-        self.file = nameless_file()
-        self.file.truncate(slots * self.slot_bytes)
-        self._memory = mmap.mmap(self.file.fileno(), 0)
-        self._free, self._taken = list(range(slots)), set[int]()
+    def __init__(self, held: int) -> None:
+        """`held` is how many batches the caller may keep before further ones are copied."""
+        self.file, self._end, self.slot_bytes = nameless_file(), 0, mmap.ALLOCATIONGRANULARITY
+        self.file.truncate(self.slot_bytes)
+        self._mapped, self._most_held = Mapped(self.file.fileno()), held
+        self._free, self._taken, self._held = list[Slot](), set[Slot](), set[Slot]()
 
-    def take(self) -> int:
-        slot = self._free.pop()
+    def make_room(self, size: int) -> None:
+        self.slot_bytes = max(self.slot_bytes, _rounded_up(size, mmap.ALLOCATIONGRANULARITY))
+
+    def take(self) -> Slot:
+        while self._free:
+            if (slot := self._free.pop()).size == self.slot_bytes:
+                break
+            self._release_pages(slot)
+        else:
+            slot, self._end = Slot(self._end, self.slot_bytes), self._end + self.slot_bytes
+            if self._end > os.fstat(self.file.fileno()).st_size:  # Untouched pages cost nothing.
+                self.file.truncate(8 * self._end)
         self._taken.add(slot)
         return slot
 
-    def unpack(self, slot: int, packed: _Packed) -> Any:
-        """Returns what a worker packed into `slot`.
+    def give_back(self, slot: Slot) -> None:
+        self._taken.remove(slot)
+        self._free.append(slot)
 
-        The arrays use the slot's memory, and the slot is freed when the last of them is gone. If no other slot is free,
-        they are copied and the slot is freed at once.
+    def unpack(self, slot: Slot, form: Form, rows: int) -> dict[Path, Array]:
+        """Returns what workers wrote into `slot`, which is freed when the last of those arrays is gone.
+
+        Small arrays are copied, so that keeping a batch's labels does not keep its pictures alive.
         """
         self._taken.remove(slot)
-        message, spans = packed
-        memory: Array = np.frombuffer(self._memory, np.uint8, self.slot_bytes, slot * self.slot_bytes)
-        parts = [memory[start:stop] for start, stop in spans]
-        if self._free:
-            weakref.finalize(memory, _release, self._free, slot, _forks).atexit = False
-        else:
-            parts = [part.copy() for part in parts]
-            self._free.append(slot)
-        return pickle.loads(message, buffers=parts)
+        memory, is_lent = self._mapped(slot), len(self._held) < self._most_held
+        self._held.add(slot)
+        weakref.finalize(memory, _release, self._free, self._held, slot, _forks).atexit = False
+        arrays = laid_out(memory, form, rows)
+        return {path: array if is_lent and array.nbytes >= SMALL else array.copy() for path, array in arrays.items()}
+
+    def _release_pages(self, slot: Slot) -> None:
+        with contextlib.suppress(OSError, AttributeError):  # Only Linux can, and gVisor refuses.
+            self._mapped(slot)
+            self._mapped.memory.madvise(mmap.MADV_REMOVE, *slot)
 
     def close(self) -> None:
         """Releases all pages except those of batches still in use."""
+        for slot in [*self._free, *self._taken]:
+            self._release_pages(slot)
         self.file.close()
-        with contextlib.suppress(OSError):  # gVisor refuses this. The pages are then freed with the last batch.
-            for slot in [*self._free, *self._taken] if hasattr(mmap, "MADV_REMOVE") else ():
-                self._memory.madvise(mmap.MADV_REMOVE, slot * self.slot_bytes, self.slot_bytes)
-        del self._memory
+        del self._mapped
 
 
-def _release(free: list[int], slot: int, forks: int) -> None:
+def _release(free: list[Slot], held: set[Slot], slot: Slot, forks: int) -> None:
     """Frees a slot, unless the process has forked since: the child shares that batch, so it must stay intact."""
     if forks == _forks:
+        held.remove(slot)
         free.append(slot)
-
-
-class Slot:
-    """The worker's side of one slot. Arrays that do not fit are sent in the message instead.
-
-    So are small arrays, so that keeping a batch's labels does not keep its pictures alive.
-    """
-
-    def __init__(self, arena: mmap.mmap, number: int, size: int) -> None:
-        self._memory: Array = np.frombuffer(arena, np.uint8, size, number * size)
-        self._used = 0
-
-    def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-        start, size = self._used, math.prod(shape) * dtype.itemsize
-        if not SMALL <= size <= len(self._memory) - start:
-            return np.empty(shape, dtype)
-        self._used += _rounded_up(size, ALIGNMENT)
-        return self._memory[start : start + size].view(dtype).reshape(shape)
-
-    def pack(self, value: Any) -> _Packed:
-        spans = []
-
-        def stays_in_message(buffer: pickle.PickleBuffer) -> bool:
-            data: Array = np.frombuffer(buffer.raw(), np.uint8)
-            if not np.may_share_memory(data, self._memory):
-                place = self.empty(data.shape, data.dtype)
-                if place.base is None:
-                    return True
-                place[:], data = data, place
-            start = data.ctypes.data - self._memory.ctypes.data
-            spans.append((start, start + len(data)))
-            return False
-
-        _Pickler(message := io.BytesIO(), 5, buffer_callback=stays_in_message).dump(value)
-        return message.getvalue(), spans
-
-
-class _Pickler(pickle.Pickler):
-    def reducer_override(self, value: Any) -> Any:
-        if type(value) is np.ndarray and is_bfloat16(value.dtype):  # NumPy offers no buffer of that type.
-            return np.ndarray.view, (value.view(np.uint16), value.dtype)
-        return NotImplemented
 
 
 def _rounded_up(size: int, unit: int) -> int:

@@ -1,4 +1,4 @@
-"""Threads that work ahead on numbered steps, and return the results in order.
+"""Threads that work ahead on steps, and return the results in order.
 
 Grain's prefetchers are not used. Closing them leaves their work running, and a stuck step blocks the program's exit.
 """
@@ -13,30 +13,33 @@ from collections.abc import Callable, Iterable
 from queue import SimpleQueue
 from typing import Any, Generic, TypeVar
 
+_Step = TypeVar("_Step")
 _Result = TypeVar("_Result")
 
 CLOSED = "The iterator is closed."
 
 
-class _Thread(threading.Thread):
-    """A thread of `Threads`. The subclass distinguishes it from the user's threads."""
+class LoadingThread(threading.Thread):
+    """One of our threads. The subclass distinguishes it from the user's threads."""
 
 
-class Threads(Generic[_Result]):
+class Threads(Generic[_Step, _Result]):
     """Yields `work(step, stop)` for each step. With no threads, `next` does the work itself.
 
     `work` should end soon once the event `stop` is set. After an error, only `close` may be called.
     """
 
-    def __init__(self, work: Callable[[int, threading.Event], _Result], steps: range, threads: int, ahead: int) -> None:
-        self._work, self._steps, self._stop = work, iter(steps), threading.Event()
+    def __init__(
+        self, work: Callable[[_Step, threading.Event], _Result], steps: Iterable[_Step], threads: int, ahead: int
+    ) -> None:
+        self._work, self._steps, self.stop = work, iter(steps), threading.Event()
         # A SimpleQueue is written in C, and is safe to use in a finalizer, which may interrupt any code.
-        self._jobs: SimpleQueue[tuple[int, SimpleQueue[Any]] | None] = SimpleQueue()
+        self._jobs: SimpleQueue[tuple[_Step, SimpleQueue[Any]] | None] = SimpleQueue()
         self._replies: collections.deque[SimpleQueue[Any]] = collections.deque()
-        self._threads: list[_Thread] = []
+        self._threads: list[LoadingThread] = []
         try:
             for _ in range(threads):
-                thread = _Thread(target=self._serve, name="viewgrain", daemon=True)
+                thread = LoadingThread(target=self._serve, name="viewgrain", daemon=True)
                 thread.start()
                 self._threads.append(thread)
         except BaseException:
@@ -51,9 +54,9 @@ class Threads(Generic[_Result]):
             self._jobs.put((step, reply))
 
     def _serve(self) -> None:
-        while (job := self._jobs.get()) and not self._stop.is_set():
+        while (job := self._jobs.get()) and not self.stop.is_set():
             try:
-                job[1].put((self._work(job[0], self._stop), None))
+                job[1].put((self._work(job[0], self.stop), None))
             except BaseException as error:  # noqa: BLE001 (It is raised when its step is due.)
                 job[1].put((None, error))
                 return
@@ -61,9 +64,9 @@ class Threads(Generic[_Result]):
 
     def __next__(self) -> _Result:
         if not self._threads:
-            return self._work(next(self._steps), self._stop)
+            return self._work(next(self._steps), self.stop)
         self._ask()
-        if self._stop.is_set():
+        if self.stop.is_set():
             raise ValueError(CLOSED)
         if not self._replies:
             raise StopIteration
@@ -76,7 +79,7 @@ class Threads(Generic[_Result]):
 
     def close(self, timeout: float | None) -> None:
         """Wakes a thread that is in `next`, and waits up to `timeout` seconds for the work to end. None is no limit."""
-        self._stop.set()
+        self.stop.set()
         for reply in list(self._replies):
             reply.put((None, ValueError(CLOSED)))
         for _ in range(len(self._threads) + 1):  # One more may have been starting.
@@ -91,7 +94,6 @@ class _PoolThread(threading.Thread):
 class Job(Generic[_Result]):
     """A task in a `Pool`, run in its caller's context. A `Future` costs several times as much to make and to end."""
 
-    is_wanted = True
     _outcome: Any
 
     def __init__(self, task: Callable[..., _Result], *arguments: Any) -> None:
@@ -100,7 +102,7 @@ class Job(Generic[_Result]):
 
     def run(self) -> None:
         try:
-            self._outcome = self.is_wanted and self._context.run(*self._call), None
+            self._outcome = self._context.run(*self._call), None
         except BaseException as error:  # noqa: BLE001 (It is raised when its row is due.)
             self._outcome = None, error
         self._running.release()
@@ -137,11 +139,13 @@ class Pool:
 
 def wait_for_all_threads(timeout: float) -> None:
     """Waits for the threads of closed iterators. One that is in C++ code when the interpreter ends can abort it."""
-    _join([thread for thread in threading.enumerate() if isinstance(thread, _Thread) and thread.is_alive()], timeout)
+    _join(
+        [thread for thread in threading.enumerate() if isinstance(thread, LoadingThread) and thread.is_alive()], timeout
+    )
 
 
 def in_a_loading_thread() -> bool:
-    return isinstance(threading.current_thread(), _Thread | _PoolThread)
+    return isinstance(threading.current_thread(), LoadingThread | _PoolThread)
 
 
 def _join(threads: Iterable[threading.Thread], timeout: float | None) -> None:

@@ -1,86 +1,99 @@
-"""Checks that workers load what this process would, and falls back to threads if default workers do not."""
+"""Checks that workers load what this process does, on one row of each dataset."""
 
 from __future__ import annotations
 
-import weakref
-from collections.abc import Callable
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from viewgrain.pipeline.loading import repeatability
-from viewgrain.pipeline.loading.loader import Loaded, Loader
-from viewgrain.pipeline.loading.progress import warn_once
-from viewgrain.pipeline.loading.threads import Threads
-from viewgrain.pipeline.loading.workers import Workers
+import numpy as np
 
+from viewgrain.core.arrays import Array
+from viewgrain.pipeline.loading.collate import Path
+from viewgrain.pipeline.loading.loader import Loader, Share
+from viewgrain.pipeline.loading.progress import warn_once
+from viewgrain.pipeline.loading.workers import build
+from viewgrain.pipeline.order import graph
+
+Row = Mapping[Path, Array]
+# A step that flips a fair coin goes unnoticed in this many repeats once in 65,536 runs.
+_REPEATS = 16
+# Other threads or devices round differently. Floats may differ by these fractions of the array's largest value, and
+# integers by 1 in this fraction of their elements.
+_FLOAT_TOLERANCE, _HALF_TOLERANCE, _ROUNDED_SHARE = 1e-3, 2e-2, 0.01
 _START_UP_SETTING = (
     "Workers import modules afresh, so they miss a setting made at start-up, such as an argparse or absl flag or a "
     "module's global. Pass the value to the step as an argument or attribute."
 )
 
-# The datasets whose workers failed, by id, since they need not be hashable. Later iterators default to threads.
-_failed: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+def probes(loader: Loader, step: int) -> list[Share]:
+    """Returns the first row that each dataset has in this host's batch."""
+    (whole,) = loader.shares(step, 1)
+    start, offsets = loader.locate(whole)
+    parts = graph.parts(loader.plain, np.arange(whole.rows), start + offsets)
+    return [Share(step, rows.item(0), rows.item(0) + 1, whole.rows) for _, rows, _ in parts]
 
 
-def has_failed(loader: Loader) -> bool:
-    return id(loader.dataset) in _failed
+def rows_in(batch: Mapping[str, Any], shares: Sequence[Share]) -> list[Row]:
+    return [{path: array[share.start : share.stop].copy() for path, array in _flattened(batch, ())} for share in shares]
 
 
-def give_up(loader: Loader, reason: str) -> None:
-    """Warns that threads replace the workers, and remembers that for later iterators over this dataset."""
-    _failed[id(loader.dataset)] = loader.dataset
-    warn_once(f"Loading in threads, which may be slower than workers, since {reason}")
+def _flattened(batch: Mapping[str, Any], prefix: Path) -> Iterator[tuple[Path, Array]]:
+    for key, value in batch.items():
+        yield from _flattened(value, (*prefix, key)) if isinstance(value, Mapping) else [((*prefix, key), value)]
 
 
-class Trial:
-    """Yields the batches of `workers`, or of the threads that `fallback` starts. The first `next` decides which.
+def row_of(loader: Loader, share: Share) -> Row:
+    return build(loader, share).rows or {}
 
-    `fallback` is None if the user asked for workers. A difference then only causes a warning.
-    """
 
-    def __init__(
-        self, loader: Loader, step: int, workers: Workers, fallback: Callable[[], Threads[Loaded]] | None
-    ) -> None:
-        self._loader, self._workers, self._fallback = loader, workers, fallback
-        self._loading: Workers | Threads[Loaded] = workers
-        self._is_settled = self._is_closed = False
-        try:  # The workers are starting meanwhile.
-            repeatability.check(loader, step)
-            self._samples = repeatability.first_samples(loader, step)
-        except BaseException:
-            workers.close()
-            raise
+def difference(loader: Loader, shares: Sequence[Share], ours: Sequence[Row], theirs: Sequence[Row]) -> str | None:
+    """Describes how a worker's rows differ from ours. Rounding and unrepeatable steps do not count."""
+    for share, one, other in zip(shares, ours, theirs, strict=True):
+        if paths := differing_paths(one, other):
+            if unrepeatable := unrepeatable_paths(loader, share, one):
+                warn_once(not_repeatable(unrepeatable))
+            if paths - unrepeatable:
+                return (
+                    f"{first_of(paths - unrepeatable)!r} differs between this process and a worker. {_START_UP_SETTING}"
+                )
+    return None
 
-    def _difference(self) -> str | None:
-        ours, self._samples = self._samples, []
-        for each in zip(self._loader.leaves, ours, self._workers.first_samples(), strict=True):
-            if difference := repeatability.difference(*each):
-                return f"{difference}. {_START_UP_SETTING}"
-        return None
 
-    def __next__(self) -> Loaded:
-        if self._is_settled:
-            return next(self._loading)
-        self._is_settled = True
-        try:
-            if (reason := self._difference()) is None:
-                return next(self._workers)
-            if self._fallback is None:
-                warn_once(f"Loading in workers as asked, although {reason} Or pass workers=0.")
-                return next(self._workers)
-        except Exception as error:
-            if self._fallback is None or self._is_closed:
-                raise
-            reason = f"a worker failed: {type(error).__name__}: {error}"
-        self._workers.close()
-        self._loading = self._fallback()
-        if self._is_closed:  # Another thread closed the workers in the meantime.
-            self._loading.close(0)
-        loaded = next(self._loading)  # If this raises too, the workers were not at fault.
-        give_up(self._loader, reason)
-        return loaded
+def differing_paths(one: Row, other: Row) -> set[Path]:
+    return {path for path in {*one, *other} if not _is_close(one.get(path), other.get(path))}
 
-    def close(self, timeout: float | None) -> None:
-        self._is_closed = True
-        self._workers.close()
-        if isinstance(self._loading, Threads):
-            self._loading.close(timeout)
+
+def unrepeatable_paths(loader: Loader, share: Share, row: Row) -> set[Path]:
+    again = (row_of(loader, share) for _ in range(_REPEATS))
+    return {path for other in again for path in {*row, *other} if not _is_same(row.get(path), other.get(path))}
+
+
+def not_repeatable(paths: set[Path]) -> str:
+    return (
+        f"A step is not repeatable: {first_of(paths)!r} differs when one sample is loaded twice, so batches will change "
+        "with the threads, workers and hosts, and after resuming. It may use np.random, the time or a counter. "
+        "Make it a grain.transforms.RandomMap, and draw from the generator that it is given."
+    )
+
+
+def first_of(paths: set[Path]) -> str:
+    return min("/".join(map(str, path)) for path in paths)
+
+
+def _is_same(one: Array | None, other: Array | None) -> bool:
+    return one is not None and other is not None and np.array_equal(one, other, equal_nan=True)
+
+
+def _is_close(one: Array | None, other: Array | None) -> bool:
+    if one is None or other is None or (one.shape, one.dtype) != (other.shape, other.dtype):
+        return False
+    if _is_same(one, other):
+        return True
+    if one.dtype.kind in "biu":
+        gaps = np.abs(one.astype(float) - other)
+        return bool(gaps.max() <= 1 and gaps.mean() <= _ROUNDED_SHARE)
+    tolerance = _FLOAT_TOLERANCE if one.itemsize > 2 else _HALF_TOLERANCE
+    one, other = one.astype(complex), other.astype(complex)
+    largest = np.abs(one[np.isfinite(one)]).max(initial=0)
+    return bool(np.allclose(one, other, rtol=0, atol=tolerance * largest, equal_nan=True))

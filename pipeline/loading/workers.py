@@ -9,6 +9,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import gc
+import itertools
 import logging
 import mmap
 import os
@@ -19,40 +20,70 @@ import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Connection
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
+import numpy as np
+
+from viewgrain.core.arrays import Array
 from viewgrain.grain_sources.files import throttle
-from viewgrain.pipeline.loading import repeatability, shared_memory
-from viewgrain.pipeline.loading.loader import Loaded
+from viewgrain.pipeline.loading import collate, shared_memory
+from viewgrain.pipeline.loading.loader import Loaded, Loader, Share
+from viewgrain.pipeline.loading.shared_memory import Slot
 from viewgrain.pipeline.loading.threads import CLOSED
 from viewgrain.processes.machine import keep_freed_pages
 from viewgrain.processes.worker import Failure, Worker, end_workers
 
 _log = logging.getLogger("viewgrain")
-
 # A worker that dies more often than this is probably crashing on the data or running out of memory.
 _MOST_RESTARTS, _WITHIN_STEPS = 3, 1000
 # Batches that the caller and the devices may hold before further ones are copied out of shared memory.
 _HELD_BATCHES = 8
-# Sent in place of a step number, this asks a worker for its first samples.
-_SAMPLES = -1
+# A smaller share would cost the parent more time than it is worth.
+_LEAST_SHARE_BYTES = 2**20
+_NO_SLOT = Slot(0, 0)
+
+
+class Built(NamedTuple):
+    """A worker's reply: the forms that it wrote, the true one last, and its rows if they did not fit their slot."""
+
+    loaded: Loaded
+    forms: list[collate.Form]
+    rows: dict[collate.Path, Array] | None
+
+
+def build(loader: Loader, share: Share, memory: Array | None = None) -> Built:
+    """Builds a share in `memory`, where a whole batch fits that, and otherwise returns its rows."""
+
+    def fits(form: collate.Form) -> bool:
+        return memory is not None and shared_memory.batch_bytes(form, share.rows) <= len(memory)
+
+    def allocate(form: collate.Form, rows: int) -> dict[collate.Path, Array]:
+        return (
+            shared_memory.laid_out(memory, form, rows)
+            if memory is not None and fits(form)
+            else collate.allocate(form, rows)
+        )
+
+    loaded = loader(share, destination := collate.Destination(share.rows, allocate))
+    *_, (form, arrays) = destination.arrays.items()
+    rows = None if fits(form) else {path: array[share.start : share.stop].copy() for path, array in arrays.items()}
+    return Built(loaded, list(destination.arrays), rows)
 
 
 class Workers:
-    """Yields the batches of `steps` in order. Step s is loaded by worker `s % workers`."""
+    """Once it has begun, yields batches in order. The workers take their shares in turn."""
 
-    def __init__(
-        self, pickled_loader: bytes, steps: range, workers: int, threads: int, batch_bytes: int, sharers: int
-    ) -> None:
-        threads = max(threads, 1)
-        self._steps, self._ahead, self._restarts = steps, workers * (threads + 1), 0
-        self._arena = shared_memory.Arena(self._ahead + _HELD_BATCHES, batch_bytes)
-        self._loader_file = shared_memory.nameless_file()
-        self._loader_file.write(pickled_loader)
+    def __init__(self, loader: Loader, pickled: bytes, workers: int, threads: int, sharers: int) -> None:
+        self._loader, self._threads, self._restarts = loader, workers * max(threads, 1), 0
+        self._arena, self._loader_file = shared_memory.Arena(_HELD_BATCHES), shared_memory.nameless_file()
+        self._loader_file.write(pickled)
         self._loader_file.flush()
         self._files = self._arena.file.fileno(), self._loader_file.fileno()
-        self._settings = steps.start, threads, workers * sharers, self._arena.slot_bytes, *self._files
-        self._slots: dict[int, int] = {}
+        self._settings = max(threads, 1), workers * sharers, *self._files
+        self._steps, self._shares, self._batch_bytes, self._room = range(0), 1, 0, 0
+        self._numbers = itertools.count()
+        self._jobs: dict[int, tuple[Share | None, Slot]] = {}
+        self._begun: collections.deque[list[int]] = collections.deque()
         self._replies: dict[int, Any] = {}
         self._deaths: dict[int, list[int]] = collections.defaultdict(list)
         self._lock = threading.RLock()
@@ -60,48 +91,87 @@ class Workers:
         self._end = weakref.finalize(self, _end, os.getpid(), self._workers, self._arena, self._loader_file)
         for _ in range(workers):
             self._workers.append(self._new_worker())
-        for job in (_SAMPLES, *steps[: self._ahead]):
-            self._ask(job)
 
     def _new_worker(self) -> Worker:
         return Worker(_serve, *self._settings, files=self._files)
 
-    def _ask(self, job: int) -> None:
-        self._slots[job] = self._arena.take()
-        self._workers[job % len(self._workers)].send((job, self._slots[job]))
+    def _ask(self, share: Share | None, slot: Slot = _NO_SLOT) -> int:
+        with self._lock:
+            self._require_open()
+            self._jobs[job := next(self._numbers)] = share, slot
+            self._workers[job % len(self._workers)].send((job, share, slot))
+        return job
 
-    def _result(self, job: int) -> Any:
+    def _result(self, job: int, step: int) -> Any:
         number = job % len(self._workers)
         while job not in self._replies:
             try:
                 done, reply = self._workers[number].connection.recv()
             except (EOFError, OSError):
-                self._restart(number, self._steps[0])
+                self._restart(number, step)
                 self._restarts += 1
             else:
                 self._replies[job if done is None else done] = reply
-        reply = self._replies.pop(job)
-        if isinstance(reply, Failure):
+        del self._jobs[job]
+        if isinstance(reply := self._replies.pop(job), Failure):
             reply.raise_again()
+        return reply
+
+    def tried(self, shares: list[Share]) -> list[Built]:
+        """Returns these shares, once every worker has started."""
+        jobs = [self._ask(share) for share in (*shares, *[None] * len(self._workers))]
+        return [self._result(job, shares[0].step) for job in jobs][: len(shares)]
+
+    def begin(self, steps: range, shares: int, batch_bytes: int, room: int) -> None:
+        """Starts on `steps`, with up to `shares` a batch and `room` bytes in flight. 0 is an unknown `batch_bytes`."""
+        self._steps, self._shares, self._room = steps, shares, room
+        self._note_size(batch_bytes)
+        self._work_ahead()
+
+    def _note_size(self, batch_bytes: int) -> None:
+        self._batch_bytes = max(self._batch_bytes, batch_bytes)
+        self._arena.make_room(batch_bytes)
+
+    def _work_ahead(self) -> None:
+        """Keeps every thread busy and two batches waiting. While their size is unknown, there is only one."""
+        size, count = self._batch_bytes, self._shares
+        count = min(count, len(self._loader.rows), max(1, size // _LEAST_SHARE_BYTES) if size else count)
+        ahead = min(-(-self._threads // count) + 2, max(2, self._room // size)) if size else 1
+        while self._steps and len(self._begun) < ahead:
+            self._begun.append(self._begin(self._steps[0], count))
+            self._steps = self._steps[1:]
+
+    def _begin(self, step: int, count: int) -> list[int]:
         with self._lock:
             self._require_open()
-            return self._arena.unpack(self._slots.pop(job), reply)
-
-    def first_samples(self) -> list[repeatability.FirstSample]:
-        """Returns `repeatability.first_samples` from a worker. It must be called once, before the first batch."""
-        samples: list[repeatability.FirstSample] = self._result(_SAMPLES)
-        return samples
+            slot = self._arena.take()
+            return [self._ask(share, slot) for share in self._loader.shares(step, count)]
 
     def __next__(self) -> Loaded:
-        if not self._steps:
+        if not self._begun:
             raise StopIteration
-        loaded: Loaded = self._result(self._steps[0])
-        loaded.restarts, self._restarts, self._steps = self._restarts, 0, self._steps[1:]
-        if len(self._steps) >= self._ahead:
-            with self._lock:
-                self._require_open()
-                self._ask(self._steps[self._ahead - 1])
+        loaded = self._finish(self._begun.popleft())
+        loaded.restarts, self._restarts = self._restarts, 0
+        self._work_ahead()
         return loaded
+
+    def _finish(self, jobs: list[int]) -> Loaded:
+        share, slot = self._jobs[jobs[0]]
+        assert share is not None
+        parts: list[Built] = [self._result(job, share.step) for job in jobs]
+        form, is_agreed = parts[0].forms[-1], len(parts) == 1 or all(p.forms == parts[0].forms[:1] for p in parts)
+        with self._lock:
+            self._require_open()
+            if is_agreed and parts[0].rows is None:
+                arrays = self._arena.unpack(slot, form, share.rows)
+            else:
+                self._arena.give_back(slot)
+        if not is_agreed:  # One share finds out why they disagree, and says so.
+            return self._finish(self._begin(share.step, 1))
+        if parts[0].rows is not None:
+            arrays = {path: np.concatenate([(part.rows or {})[path] for part in parts]) for path, _, _ in form}
+        self._note_size(shared_memory.batch_bytes(form, share.rows))
+        return self._loader.joined([part.loaded for part in parts], arrays)
 
     def _restart(self, number: int, step: int) -> None:
         with self._lock:
@@ -123,9 +193,9 @@ class Workers:
                 )
             _log.warning("A worker %s. Another takes over at step %d.", fate, step)
             worker = self._workers[number] = self._new_worker()
-            for owed, slot in self._slots.items():
+            for owed, job in self._jobs.items():
                 if owed % len(self._workers) == number and owed not in self._replies:
-                    worker.send((owed, slot))
+                    worker.send((owed, *job))
 
     def _require_open(self) -> None:
         if not self._end.alive:
@@ -145,28 +215,18 @@ def _end(parent: int, workers: list[Worker], arena: shared_memory.Arena, loader_
     loader_file.close()
 
 
-def _serve(
-    connection: Connection,
-    first_step: int,
-    threads: int,
-    on_this_host: int,
-    slot_bytes: int,
-    arena_file: int,
-    loader_file: int,
-) -> None:
+def _serve(connection: Connection, threads: int, on_this_host: int, arena_file: int, loader_file: int) -> None:
     keep_freed_pages()
     throttle.share_among(on_this_host)
-    arena, sending = mmap.mmap(arena_file, 0), threading.Lock()
+    mapped, sending = shared_memory.Mapped(arena_file), threading.Lock()
 
-    def build(job: int, number: int) -> None:
-        slot = shared_memory.Slot(arena, number, slot_bytes)
+    def answer(job: int, share: Share | None, slot: Slot) -> None:
         try:
-            result = repeatability.first_samples(loader, first_step) if job == _SAMPLES else loader(job, slot.empty)
-            reply: Any = slot.pack(result)
+            reply = pickle.dumps((job, share and build(loader, share, mapped(slot))))
         except BaseException as error:  # noqa: BLE001
-            reply = Failure(error)
+            reply = pickle.dumps((job, Failure(error)))
         with sending, contextlib.suppress(OSError):
-            connection.send((job, reply))
+            connection.send_bytes(reply)
 
     try:
         with mmap.mmap(loader_file, 0, access=mmap.ACCESS_READ) as pickled:
@@ -177,4 +237,4 @@ def _serve(
     gc.freeze()  # Otherwise each full collection would walk all of JAX and the dataset.
     pool = ThreadPoolExecutor(threads)
     while True:
-        pool.submit(build, *connection.recv())
+        pool.submit(answer, *connection.recv())

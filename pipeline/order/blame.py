@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from viewgrain.core.errors import DataError
-from viewgrain.core.numbering import Watcher, watched
+from viewgrain.core.numbering import SeenEnough, Watcher, watched
 from viewgrain.grain_sources.files.retries import retrying
 from viewgrain.pipeline.order.usual import Oddity, Usual, with_oddity
 
@@ -24,10 +24,6 @@ class _Suspect(NamedTuple):
     record: int
     sample: Any
     contrasts: list[tuple[int, list[Oddity]]]
-
-
-class _SeenEnough(BaseException):
-    """Ends a run before its steps, once its record is known."""
 
 
 def may_be_a_records_fault(error: Exception) -> bool:
@@ -56,7 +52,7 @@ def odd_record(
         if contrasts := usual.contrasts(record, sample, has_failed):
             suspects[id(source), record] = _Suspect(usual, record, sample, contrasts)
         if not has_partners:
-            raise _SeenEnough
+            raise SeenEnough
         return sample
 
     def outcome(attempt: int, odd: _Suspect | None = None, oddities: Sequence[Oddity] = ()) -> object:
@@ -72,7 +68,7 @@ def odd_record(
 
         return _outcome(run, swap)
 
-    _outcome(run, look)
+    _outcome(run, look, only_reads=True)
     for attempt in range(max((len(suspect.contrasts) for suspect in suspects.values()), default=0)):
         if (expected := outcome(attempt)) is _FAILED:  # The program is at fault, or this other record is bad too.
             continue
@@ -91,9 +87,9 @@ def _contrast(suspect: _Suspect, attempt: int) -> tuple[int, list[Oddity]]:
     return suspect.contrasts[attempt % len(suspect.contrasts)]
 
 
-def _outcome(run: Callable[[], object], watcher: Watcher) -> object:
+def _outcome(run: Callable[[], object], watcher: Watcher, only_reads: bool = False) -> object:
     try:
-        with watched(watcher), contextlib.suppress(_SeenEnough):
+        with watched(watcher, only_reads), contextlib.suppress(SeenEnough):
             return retrying(run)
     except (OSError, MemoryError):  # These say nothing of the record, and must not decide the verdict.
         raise

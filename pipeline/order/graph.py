@@ -8,6 +8,7 @@ from typing import Any
 import grain
 import numpy as np
 
+from viewgrain.core import grain_internals
 from viewgrain.core.arrays import Array
 from viewgrain.core.limits import ENDLESS
 from viewgrain.grain_sources import tracing
@@ -15,11 +16,7 @@ from viewgrain.pipeline.order.mixture import Mixture
 from viewgrain.pipeline.order.stream import Stream
 from viewgrain.transforms.steps import Step
 
-_ONE: Any = grain.MapDataset.range(1)
-_MAPPED = type(_ONE.map(int))
-_ELEMENTWISE = tracing.elementwise_kinds()
-_REPEATED, _SLICED = type(_ONE.repeat()), type(_ONE[:1])
-_GRAIN_MIXTURE = type(grain.MapDataset.mix([_ONE, _ONE]))
+_MAPPED, _REPEATED, _SLICED, _GRAIN_MIXTURE, _ELEMENTWISE = grain_internals.kinds()
 
 
 def epoch_length(dataset: Any) -> int | None:
@@ -67,7 +64,7 @@ def with_maps_as_steps(dataset: Any) -> Any:
     """
     if isinstance(dataset, Mixture):
         return _with_parents(dataset, [with_maps_as_steps(parent) for parent in dataset.parents])
-    if type(dataset) is _MAPPED and (function := vars(dataset).get("_map_fn")):
+    if type(dataset) is _MAPPED and (function := grain_internals.function_of(dataset)):
         parent = with_maps_as_steps(dataset.parents[0])
         transform: Any = getattr(function, "__self__", None)
         is_map = isinstance(transform, grain.transforms.Map) and not isinstance(transform, grain.transforms.RandomMap)
@@ -102,13 +99,14 @@ def dataset_at(dataset: Any, position: int) -> Any:
     """Returns the part of a mixture that gives the element at `position`, even behind maps, or else `dataset`."""
     found = dataset
     while True:
-        kind, own, number = type(dataset), vars(dataset), 0
+        kind, number = type(dataset), 0
         if kind is Mixture:
             number, position = (int(each[0]) for each in dataset.locate(np.array([position])))
         elif kind is _GRAIN_MIXTURE and len(dataset) >= ENDLESS:
-            number, position = own["_selection_map"][position]
+            number, position = grain_internals.selected(dataset, position)
         elif kind is _SLICED:
-            position = own["_start"] + own["_step"] * (position % len(dataset))
+            start, step = grain_internals.start_and_step(dataset)
+            position = start + step * (position % len(dataset))
         elif kind is _REPEATED:
             position %= len(dataset.parents[0])
         elif kind not in _ELEMENTWISE:

@@ -15,8 +15,10 @@ import grain
 import numpy as np
 
 from viewgrain.core.arrays import Array
+from viewgrain.core.batch import Batch
 from viewgrain.core.limits import ENDLESS
 from viewgrain.pipeline.order import randomness
+from viewgrain.transforms.steps import BatchMap
 
 # Each round of this many blocks holds every dataset's exact share, shuffled. So the position within a dataset can be
 # computed without replaying the earlier draws. Saved states rely on this value.
@@ -55,16 +57,14 @@ def mix(
 
 
 @dataclass(frozen=True)
-class Tag(grain.transforms.Map):
+class Tag(BatchMap):
     key: str
     number: int
 
-    def map(self, sample: Mapping[str, Any]) -> dict[str, Any]:
-        if not isinstance(sample, Mapping) or self.key in sample:
+    def map_batch(self, batch: Batch) -> Batch:
+        if not all(isinstance(sample, Mapping) for sample in batch.parts[0]) or self.key in batch:
             raise ValueError(f"tag={self.key!r} needs elements that are dicts, and do not have that key yet.")
-        return {**sample, self.key: np.int32(self.number)}
-
-    deferred = map
+        return batch.replace({self.key: np.full(batch.rows, self.number, np.int32)})
 
 
 class Mixture(grain.MapDataset[Any]):

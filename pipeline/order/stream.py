@@ -13,7 +13,7 @@ import operator
 import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import grain
 import numpy as np
@@ -21,34 +21,35 @@ import numpy.typing as npt
 from grain.transforms import Map, MapWithIndex, RandomMap
 
 from viewgrain.core.arrays import Array
-from viewgrain.core.columns import gathered, picture_name, row_of
-from viewgrain.core.drawing import drawn
+from viewgrain.core.batch import Batch
 from viewgrain.core.errors import DataError, plain_text
-from viewgrain.core.fields.image import Image
-from viewgrain.core.numbering import OWN_INDEX, index_fields, is_watched, read_numbered
+from viewgrain.core.fields.clip import Clip
+from viewgrain.core.fields.raster import Raster
+from viewgrain.core.fields.stack import Stack
+from viewgrain.core.numbering import OWN_INDEX, SeenEnough, index_fields, is_watched, only_reads_count, read_numbered
+from viewgrain.core.rowwise import each
 from viewgrain.core.runs import Runs
 from viewgrain.core.view import View
 from viewgrain.grain_sources import opening
-from viewgrain.grain_sources.files.retries import retrying
 from viewgrain.grain_sources.layouts.columns.arrays import is_columns
-from viewgrain.grain_sources.source import Source, is_built_in
+from viewgrain.grain_sources.source import Source
 from viewgrain.pipeline.order import blame, randomness
 from viewgrain.pipeline.order.held_out import HeldOut
 from viewgrain.pipeline.order.orders import Order
 from viewgrain.pipeline.order.usual import Usual
 from viewgrain.pipeline.settings import Describer, Settings
-from viewgrain.transforms.keys import Select
+from viewgrain.transforms.keys import Rename, Select
+from viewgrain.transforms.objects import LabelMap
 from viewgrain.transforms.per_batch import PerBatch
 from viewgrain.transforms.render import Render
 from viewgrain.transforms.sampling import FromSource
-from viewgrain.transforms.steps import Chain, Step, declared
+from viewgrain.transforms.steps import Chain, Step
+from viewgrain.transforms.values import ChannelsFirst, Normalize, OneHot
 
-# This few small records load quickly anyway, so they are not worth the seconds that workers take to start.
-_FEW_RECORDS = 4096
-# A picture of up to this many pixels takes less time to decode than its record spends in Python.
-_FEW_PIXELS = 96 * 96
-FAULTS_OF_A_ROW = DataError, AttributeError, KeyError, TypeError, ValueError
-"""What one bad record may raise among columns. The rows are then read again one by one, to find it."""
+# Records are taken together up to this many, or about this many bytes of files and arrays.
+MOST_ROWS, _MOST_HELD_BYTES = 64, 2**25
+# These take a source's whole columns, which need not have the types of its rows until they are rendered.
+_ON_COLUMNS = Select, Rename, Normalize, ChannelsFirst, OneHot, LabelMap
 
 
 def stream(
@@ -76,7 +77,8 @@ def stream(
 
     Args:
         source: Anything with `len()` and `[i]`, such as the result of `vg.open`.
-        steps: Grain `Map`, `RandomMap` or `MapWithIndex` transforms, or plain functions.
+        steps: Grain `Map`, `RandomMap` or `MapWithIndex` transforms, or plain functions. A `transforms.BatchMap` takes
+            many rows at once.
         train: True gives endless epochs, each in a new random order. They leave out held-out records, unless the source
             was opened with `split=`. False gives one epoch, in order.
         seed: Any integer.
@@ -124,10 +126,14 @@ class Stream(grain.MapDataset[Any]):
     def _use(self, steps: Sequence[Step]) -> None:
         source, self.steps = self.records, tuple(steps)
         self._draw_names, self._chain = _draw_names(self.steps), Chain(self.steps)
-        self._takes_arrays, self.takes_pictures = _takes_columns(self.steps)
+        leading = itertools.takewhile(lambda step: type(step) is not Render, self.steps)
+        self._reads_columns = isinstance(source, Source) and all(type(step) in _ON_COLUMNS for step in leading)
+        self._reads_columns &= not any(isinstance(step, Render) and step.resized for step in self.steps)
         self._reader = source
-        self.has_partners = any(isinstance(step, FromSource | PerBatch) for step in self.steps)
+        choosing = [number for number, step in enumerate(self.steps) if isinstance(step, FromSource | PerBatch)]
+        self.has_partners = bool(choosing)
         """Whether an element may read other records than its own."""
+        self._choosing = Chain(self.steps[: max(choosing, default=-1) + 1])
         names = None
         if self.steps and type(first := self.steps[0]) is Select:
             names = {*first.fields, *first.optional}
@@ -168,87 +174,36 @@ class Stream(grain.MapDataset[Any]):
         return read_numbered(self._reader, record)
 
     def element(self, position: int, record: int) -> Any:
+        def run(chain: Chain = self._chain) -> Any:
+            return self.apply(Batch([self.read_record(record)]), [position], chain).samples()[0]
+
         if is_watched():  # This run is part of a search for a bad record.
-            return drawn(self._chain(read_numbered(self._reader, record), position, self._generator))
+            if self.has_partners and only_reads_count():
+                run(self._choosing)
+                raise SeenEnough
+            return run()
         try:
-            sample = self.row(position, record)
-            return drawn(sample) if self._chain.defers else sample
+            return run()
         except Exception as error:
-
-            def run() -> None:
-                self.element(position, record)
-
             if blame.may_be_a_records_fault(error) and (
                 found := blame.odd_record(run, [self.usual], has_failed=True, has_partners=self.has_partners)
             ):
                 raise found from error
             raise
 
-    def row(self, position: int, record: int) -> Any:
-        """Returns the element, whose pictures may still be `Undrawn`."""
-        return self._chain(self.read_record(record), position, self._generator)
+    def read(self, records: Array, may_wait: bool) -> Batch:
+        """Returns the first of these records, as many as should be held at once. `may_wait` is for remote ones."""
+        if self._reads_columns and not may_wait and (fields := self._reader.read_rows(records)) is not None:
+            return Batch.of(fields | index_fields(fields, records), len(records), View())
+        return Batch(read_some(self.read_record, records, may_wait))
 
-    def columns(self, positions: Array, records: Array) -> Columns | None:
-        """Reads these records as columns of arrays, and applies the leading steps that take columns.
+    def apply(self, batch: Batch, positions: Sequence[int], chain: Chain | None = None) -> Batch:
+        """Applies the steps to the records of these positions. The result's pictures may still be plans."""
 
-        Returns None if the source or the steps do not support that.
-        """
-        if not (self._takes_arrays and isinstance(self.records, Source)):
-            return None
-        if (fields := self._reader.read_rows(records)) is None:
-            return None
-        columns = self._apply_to_columns(View.of(fields | index_fields(fields, records)), positions.tolist())
-        # A source's columns need not have the types of its rows until they are rendered.
-        return None if columns.steps_done < len(self.steps) and isinstance(columns.fields, View) else columns
+        def draws(step: int) -> list[np.random.Generator]:
+            return [randomness.generator(self.random_seed, position, self._draw_names[step]) for position in positions]
 
-    def pictures(
-        self, positions: Array, records: Array, most_bytes: int, read: Callable[[int], Any] | None = None
-    ) -> _Pictures:
-        """Reads records up to about `most_bytes` of encoded pictures, and applies the steps that take columns.
-
-        `read` stands in for `read_record`, where the records have been fetched ahead.
-        """
-        views: list[View] = []
-        name, held_bytes = "", 0
-        try:
-            for record in records.tolist():
-                view = retrying(read or self.read_record, record)
-                name = name or picture_name(view)
-                if not name:
-                    return _Pictures(len(records), None)
-                if type(view) is not View or type(image := view.fields.get(name)) is not Image:
-                    return _Pictures(len(views) + 1, None)
-                data = retrying(image.stored.data)
-                views.append(view)
-                if (held_bytes := held_bytes + (len(data) if isinstance(data, bytes) else data.nbytes)) > most_bytes:
-                    break
-            if (columns := gathered(views, name)) is None:
-                return _Pictures(len(views), None)
-            return _Pictures(len(views), self._apply_to_columns(columns, positions[: len(views)].tolist()))
-        except FAULTS_OF_A_ROW:
-            return _Pictures(min(len(views) + 1, len(records)), None)
-
-    def _apply_to_columns(self, fields: View, positions: list[int]) -> Columns:
-        return Columns(*self._chain.columns(fields, positions, self._generator))
-
-    def finish_row(self, columns: Columns, position: int, row: int) -> Any:
-        """Like `row`, but applies only the steps that `columns` has not been through."""
-        return self._chain(row_of(columns.fields, row), position, self._generator, columns.steps_done)
-
-    def holds_the_gil(self, position: int) -> bool:
-        """Returns whether a step declares so, or there are many records with no picture or a tiny one.
-
-        Nothing is assumed of the user's own sources and steps, and they are not run to find out.
-        """
-        if any(declared(step, "holds_the_gil") for step in self.steps):
-            return True
-        is_ours = all(type(step).__module__.startswith("viewgrain.") for step in self.steps)
-        if is_ours and is_built_in(self.records) and len(self.records) > _FEW_RECORDS:
-            with contextlib.suppress(DataError, OSError):  # It is raised by the batch that needs it.
-                view = self.records[self.record_numbers(np.array([position])).item()]
-                pictures = (field for field in view.fields.values() if isinstance(field, Image))
-                return sum(math.prod(picture.size) for picture in pictures) <= _FEW_PIXELS
-        return False
+        return (chain or self._chain)(batch, draws, positions)
 
     def followed_by(self, step: Step) -> Stream:
         longer = copy.copy(self)
@@ -261,31 +216,32 @@ class Stream(grain.MapDataset[Any]):
         other.order, other.epoch_length = order, order.epoch_length(len(self.records))
         return other
 
-    def _generator(self, position: int, step: int) -> np.random.Generator:
-        return randomness.generator(self.random_seed, position, self._draw_names[step])
+
+def read_some(read: Callable[[int], Any], keys: Array, may_wait: bool) -> list[Any]:
+    """Reads the first of `keys`: as many as the weight of the very first allows, unless that would mean waiting."""
+    if may_wait:
+        return each(read, keys[:MOST_ROWS].tolist())
+    first = read(keys.item(0))
+    count = min(MOST_ROWS, _MOST_HELD_BYTES // max(weight(first), 1)) if len(keys) > 1 else 1
+    return [first, *each(read, keys[1:count].tolist())]
 
 
-class Columns(NamedTuple):
-    """Fields with a leading axis of rows, and the number of steps that they have been through."""
-
-    fields: Mapping[str, Any]
-    steps_done: int
-
-
-class _Pictures(NamedTuple):
-    """A number of records, and their columns. None means row by row: one is bad, or they are not all alike."""
-
-    rows: int
-    columns: Columns | None
-
-
-def _takes_columns(steps: Sequence[Step]) -> tuple[bool, bool]:
-    """Returns whether the steps up to `Render` take columns of arrays, and whether they warp columns of pictures."""
-    leading = list(itertools.takewhile(lambda step: not isinstance(step, Render), steps))
-    moving = [step for step in leading if not declared(step, "takes_columns")]
-    renders = len(leading) < len(steps) and bool(declared(steps[len(leading)], "takes_columns"))
-    takes_pictures = renders and bool(moving) and all(declared(step, "canvas_warp") for step in moving)
-    return not moving and (renders or len(leading) == len(steps)), takes_pictures
+def weight(record: Any) -> int:
+    """Estimates the bytes that a record holds once it is read. Each raster counts as much as the main one's file."""
+    fields = (
+        list((record.fields if isinstance(record, View) else record).values())
+        if isinstance(record, Mapping)
+        else [record]
+    )
+    size = sum(getattr(field, "nbytes", 0) for field in fields)
+    frames = sum(len(field) if isinstance(field, Clip) else isinstance(field, Raster) for field in fields)
+    if frames and isinstance(record, View):
+        with contextlib.suppress(DataError):  # It is raised by the step that needs it, if any does.
+            main = record.main_raster
+            size += frames * (
+                math.prod(main.shape) if isinstance(main, Stack) else main.picture().held_bytes if main else 0
+            )
+    return size
 
 
 def _draw_names(steps: Sequence[Step]) -> list[str]:

@@ -102,7 +102,7 @@ def multiview(
     steps.append(T.Normalize("[-1,1]", fields=["img", "img_sr"], channel_axis=axis))
     if not encoder_preprocess:
         steps.append(T.Normalize(encoder_normalize, fields="img_to_encoder", channel_axis=axis))
-    steps.append(_ln3diff_keys)
+    steps.append(_Ln3diffKeys())
     if novel_view or reference_view is not None:
         steps = [T.PairViews(source, allow_same=allow_same, reference=reference_view), T.EachView(steps), T.MergePair()]
     return vg.stream(source, steps, train=train, seed=seed)
@@ -126,21 +126,19 @@ def _with_alpha(sample: Mapping[str, Any]) -> dict[str, Any]:
     return {**sample, "image": np.dstack([sample["image"], sample["alpha"]])}
 
 
-@T.only_moves_pictures
-def _ln3diff_keys(view: Mapping[str, Any]) -> dict[str, Any]:
-    keys = {name: view[name] for name in ("img", "img_sr", "img_to_encoder", "index")}
-    keys["c"] = T.pack_camera(view["K"], view["world_from_camera"], 1)
-    if "depth" in view:
-        mask = view["depth"] > 0
-        rows, columns = np.flatnonzero(mask.any(axis=1)), np.flatnonzero(mask.any(axis=0))
-        box = [rows[0], columns[0], rows[-1], columns[-1]] if len(rows) else [-1] * 4
-        keys |= {
-            "depth": view["depth"],
-            "depth_mask": mask,
-            "depth_mask_sr": view["depth_sr"] > 0,
-            "bbox": np.array(box, np.float32),
-        }
-    return keys
+class _Ln3diffKeys(T.BatchMap):
+    def map_batch(self, batch: vg.Batch) -> dict[str, Any]:
+        keys = {name: batch.held(name) for name in ("img", "img_sr", "img_to_encoder", "index")}
+        keys["c"] = T.pack_camera(batch["K"], batch["world_from_camera"], 1)
+        if "depth" not in batch:
+            return keys
+        depth, larger = batch.arrays("depth", "depth_sr")
+        mask = depth > 0
+        lines = mask.any(axis=2), mask.any(axis=1)
+        firsts = [each.argmax(axis=1) for each in lines]
+        lasts = [each.shape[1] - 1 - each[:, ::-1].argmax(axis=1) for each in lines]
+        box = np.where(lines[0].any(axis=1), [*firsts, *lasts], -1).T.astype(np.float32)
+        return keys | {"depth": depth, "depth_mask": mask, "depth_mask_sr": larger > 0, "bbox": box}
 
 
 def camera_vectors(source: Any) -> npt.NDArray[Any]:

@@ -103,7 +103,7 @@ def point_maps(
     shapes = {f"{count} of {crop.size}": (crop, count) for crop in crops for count in counts}
     rows = {name: budget // count if train else 1 for name, (_, count) in shapes.items()}
     names = sorted(shapes, key=lambda name: -rows[name] * shapes[name][1] * math.prod(shapes[name][0].sides))
-    choices = {name: steps(*shapes[name]) for name in names}  # The largest first.
+    choices = {name: steps(*shapes[name]) for name in names}  # `ds[i]` takes the first, which is the largest.
     chosen = choices[names[0]] if list(rows.values()) == [1] else [T.PerBatch(choices, rows)]
     chosen += [T.Normalize(normalize)] if normalize is not None else []
     chosen += [T.ChannelsFirst()] * channels_first

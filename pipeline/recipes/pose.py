@@ -29,7 +29,7 @@ _PRESETS = {
 }
 _IMAGE_TYPES = ("real", "syn", "syn_pbr", "syn_blender")
 _KEYS = ("index", "scene_id", "im_id", "obj_id", "inst_id", "img_type", "score", "im_H", "im_W", "bbox", "bbox_center")
-_ROI_KEYS = ("roi_img", "roi_coord_2d", "roi_cls", "roi_extent", "roi_wh", "roi_cam", "cam", "scale", "resize_ratio")
+_ROI_KEYS = ("roi_img", "roi_coord_2d", "label", "roi_extent", "roi_wh", "roi_cam", "cam", "scale", "resize_ratio")
 _TARGET_KEYS = (
     *("roi_xyz", "roi_xyz_bin", "roi_region", "roi_mask_obj", "roi_mask_visib", "roi_mask_trunc", "roi_cam_out"),
     *("roi_points", "sym_info", "sym_trans", "sym_count", "ego_rot", "trans", "trans_ratio"),
@@ -141,7 +141,7 @@ def pose(
         steps += [P.NormalizeXyz(bins=bins), P.ModelData(points=points, symmetries=symmetries), P.PoseTargets(rotation)]
     else:
         steps.append(P.ModelData())
-    steps += [_gdr_net_names, T.Select(_ROI_KEYS, optional=(*_KEYS, *_TARGET_KEYS, rotation, "bbox_est", "time"))]
+    steps += [T.Select(_ROI_KEYS, optional=(*_KEYS, *_TARGET_KEYS, rotation, "rotation", "time")), _GdrNetNames()]
     if channels_first:
         maps = ["roi_xyz", *["roi_xyz_bin"] * bool(bins)] if targets else []
         steps.append(T.ChannelsFirst(["roi_img", "roi_coord_2d", *maps]))
@@ -183,6 +183,9 @@ def _order(source: Any, repeat_threshold: float, min_visibility: float) -> Any:
     return None if kept is None else np.flatnonzero(kept)
 
 
-def _gdr_net_names(view: Any) -> dict[str, Any]:
-    keys = {"roi_cls": view["label"], "img_type": np.int32(_IMAGE_TYPES.index(view.get("img_type", "real")))}
-    return {**view.fields, **keys} | ({} if "rotation" in view else {"bbox_est": view["bbox"]})
+class _GdrNetNames(T.BatchMap):
+    def map_batch(self, batch: vg.Batch) -> dict[str, Any]:
+        keys = {name: batch.held(name) for name in batch if name not in ("label", "rotation")}
+        types = batch["img_type"] if "img_type" in batch else ["real"] * batch.rows
+        keys |= {"roi_cls": batch["label"], "img_type": np.array(list(map(_IMAGE_TYPES.index, types)), np.int32)}
+        return keys if "rotation" in batch else keys | {"bbox_est": keys["bbox"]}

@@ -45,7 +45,7 @@ def test_a_stall_is_charged_to_its_stage(pictures, stage, monkeypatch):
     ds = vg.stream(source, [T.Resize(8), T.Render()], order=[0])  # A PNG, which is read inside Resize.
     module, name = {
         "read": (os, "fstat"),
-        "decode": (imagecodecs, "png_decode"),
+        "decode": (imagecodecs, "deflate_decode"),
         "transform": (native.Job, "draw_patch"),
     }[stage]
     monkeypatch.setattr(module, name, stalling(getattr(module, name)))

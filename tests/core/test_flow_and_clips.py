@@ -175,8 +175,9 @@ def test_frames_may_be_paths(tmp_path):
         path.write_bytes(encode(picture))
     assert_same([render(view)], [{"image": pictures, "mask": pictures}])
     paths[1].write_bytes(encode(pictures[1])[:200])
-    with pytest.raises(vg.DataError, match=r"1\.png \(image\)"):
-        render(view)
+    for name in view:
+        with pytest.raises(vg.DataError, match=rf"1\.png \({name}\)"):
+            T.Render(name).map(view)
 
 
 def test_a_clip_through_one_lens():
@@ -235,7 +236,7 @@ def test_mistakes_with_clips():
         ({"a": vg.Clip([vg.Image(picture), vg.Mask(picture)])}, [], vg.DataError, "several kinds: image, mask"),
         ({"a": vg.Clip([np.ones((1, 4)), np.ones((2, 4))], vg.Boxes)}, [], vg.DataError, r"\(1, 4\).*\(2, 4\)"),
         (video(), [T.RandomFlip(0)], ValueError, "allow_posed"),
-        ({"image": vg.Clip([picture])}, [T.ColorJitter(0.1)], TypeError, "one picture"),
+        ({"image": vg.Clip([picture], vg.Mask)}, [T.ColorJitter(0.1)], TypeError, "Put Render"),
     ]:
         with pytest.raises(error, match=message):
             render(vg.View(fields), *steps)

@@ -38,6 +38,15 @@ def assert_regions_equal(data, whole, count=30):
         np.testing.assert_array_equal(actual, whole[top:bottom, left:right], str(region), strict=True)
 
 
+def rows_of(data, rows):
+    picture = codecs.parse(data)
+    return picture.decode_plane(None, (0, min(rows), picture.size[1], max(rows) + 1)).whole(picture.size)[rows]
+
+
+def by_our_exr_reader(data, size, name):
+    return exr_zip.channel(data, exr_zip.lines_of(data), size, 0, name).whole(size)
+
+
 def share_decoded(data, region=(100, 100, 140, 140)):
     picture = codecs.parse(data)
     return np.prod(picture.decode_region(region).samples.shape[:2]) / np.prod(picture.size)
@@ -82,7 +91,7 @@ def test_a_region_of_a_jpeg_equals_pillows_whole(subsampling, restart, factor):
         for left, top, right, bottom in regions(whole.shape[:2], 12):
             job, actual = native.Job(), np.empty((bottom - top, right - left, 3), np.uint8)
             job.add((left, 1, 0, right - left, False), (top, 1, 0, bottom - top, False), actual)
-            codecs.parse(data, trusted).prepare(job, factor, None)()
+            codecs.parse(data, trusted).draw(job, factor, None)
             assert (actual == whole[top:bottom, left:right]).all()
 
 
@@ -124,7 +133,7 @@ def test_regions_and_rows_of_sixteen_bit_pngs():
     deep = PICTURE.astype(np.uint16) * 251
     assert_regions_equal(cv2.imencode(".png", deep[..., ::-1])[1].tobytes(), deep)
     rows = np.array([150, 31, 31, 90])
-    np.testing.assert_array_equal(codecs.parse(encode(deep[..., 0])).decode_rows(None, rows), deep[rows, :, 0])
+    np.testing.assert_array_equal(rows_of(encode(deep[..., 0]), rows), deep[rows, :, 0])
 
 
 def test_damage_to_a_png_never_changes_a_crop():
@@ -148,7 +157,7 @@ def test_a_region_of_a_zstd_picture_equals_its_samples():
         assert_regions_equal(data, samples)
         if samples.ndim == 2:
             for rows in ([0, 1], [202], [190, 3, 100, 100]):
-                np.testing.assert_array_equal(codecs.parse(data).decode_rows(None, np.array(rows)), samples[rows])
+                np.testing.assert_array_equal(rows_of(data, rows), samples[rows])
     assert share_decoded(Zstd.encode(PICTURE), (0, 80, 317, 120)) < 0.4
 
 
@@ -169,11 +178,11 @@ def test_a_damaged_zstd_index_never_moves_the_picture():
 
 @pytest.mark.parametrize("size", [(48, 64), (37, 51), (5, 203)])
 @pytest.mark.parametrize("dtypes", ["e", "f", "eeee", "efIe"])
-def test_rows_of_a_zip_exr_equal_what_was_written(size, dtypes):
+def test_a_channel_of_a_zip_exr_equals_what_was_written(size, dtypes):
     planes = {"ABGR"[k]: (PICTURE[: size[0], : size[1], k % 3] // 8 * 3).astype(t) for k, t in enumerate(dtypes)}
-    data, rows = exr(planes), np.array([size[0] - 1, 0, 3, 3, size[0] // 2])
+    data = exr(planes)
     for name, plane in planes.items():
-        np.testing.assert_array_equal(exr_zip.channel_rows(data, size, 0, name, rows), plane[rows], strict=True)
+        np.testing.assert_array_equal(by_our_exr_reader(data, size, name), plane, strict=True)
 
 
 def test_damage_anywhere_in_a_zip_exrs_pixels_is_an_error():
@@ -190,7 +199,7 @@ def test_real_renders_equal_pillow_and_openexr():
     for path in paths:
         data, picture = path.read_bytes(), path.with_name(path.name.replace("_nd.exr", ".png")).read_bytes()
         for name in "AG":
-            rows = exr_zip.channel_rows(data, (512, 512), 0, name, np.arange(512))
+            rows = by_our_exr_reader(data, (512, 512), name)
             assert rows.tobytes() == exr_channel(data, name).tobytes()
         assert_regions_equal(picture, np.asarray(PIL.Image.open(io.BytesIO(picture))), count=2)
 

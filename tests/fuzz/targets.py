@@ -207,7 +207,7 @@ def read_picture(data, folder):
         picture.decode_region((width // 3, height // 3, width // 2 + 1, height // 2 + 1))
         assert picture.decode().shape[:2] == picture.decode_labels().shape[:2] == picture.size
         if picture.decode().ndim == 2 or isinstance(picture, codecs.Exr):
-            picture.decode_rows(None, np.array([0, height - 1]))
+            picture.decode_plane(None, (0, 0, width, height))
 
 
 def read_rle(data, folder):

@@ -15,7 +15,8 @@ from viewgrain.conversion import engines
 from viewgrain.grain_sources.files import overlap, retries, throttle
 from viewgrain.grain_sources.files.retries import _WAITS as REAL_WAITS
 from viewgrain.grain_sources.files.session import Session
-from viewgrain.pipeline.loading import loader, parallel
+from viewgrain.pipeline.loading import parallel
+from viewgrain.pipeline.order import stream
 
 pytestmark = pytest.mark.usefixtures("offline", "cache")
 FILES, EXPECTED = class_folders()
@@ -124,15 +125,16 @@ def test_an_error_or_ctrl_c_does_not_wait_for_reads_that_were_started_ahead(web,
 def test_a_large_batch_is_fetched_in_parts_and_an_outage_ends_it(web, root, monkeypatch):
     write_tar(root / "many.tar", {f"{number % 2}/{number}.png": PNGS[0] for number in range(400)})
     ds = vg.recipes.classification(opened(web, "http", "many.tar"), size=8)
-    iterator, fetched, held = iter(vg.batches(ds, 400, workers=0, threads=1)), loader._fetched_ahead, []
-    monkeypatch.setattr(loader, "_fetched_ahead", lambda *given: held.append(len(given[1])) or fetched(*given))
+    iterator, read, held = iter(vg.batches(ds, 400, workers=0, threads=1)), stream.read_some, []
+    monkeypatch.setattr(stream, "read_some", lambda *given: held.append(len(rows := read(*given))) or rows)
     assert len(next(iterator)["image"]) == 400
     iterator.close()
-    assert held[:4] == [128, 128, 128, 16]
+    assert max(held) <= 64
+    assert sum(held[:7]) == 400
     asked = []
     web.fault = lambda path: asked.append(path) or 500
     with pytest.raises(OSError, match="7 requests failed"):
-        fetched(ds, list(range(400)), lambda: None)(0)
+        next(iter(vg.batches(ds, 400, workers=0, threads=1)))
     assert len(asked) <= 7 * 64
 
 
@@ -163,7 +165,7 @@ def test_the_requests_in_flight_fall_to_what_a_server_takes(web):
 def test_workers_share_the_hosts_limit(web, monkeypatch):
     """As one of 128 processes on a host, each with two workers, this has 4 of its 512 requests."""
     batches = vg.batches(vg.recipes.classification(opened(web, "http", "data.tar"), size=8), 32, workers=2)
-    batches._sharers, iterator = 128, iter(batches)
+    batches._sharers, iterator = lambda: 128, iter(batches)
     monkeypatch.setattr(parallel.machine, "usable_memory", lambda: 2**44)
     crowd = Crowd(web)
     take(iterator, 3)

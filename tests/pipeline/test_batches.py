@@ -298,7 +298,7 @@ class FlakySource(Flaky, vg.grain_sources.Source):
 @pytest.mark.parametrize("kind", [Flaky, FlakySource], ids=["row by row", "batched"])
 def test_a_passing_io_error_is_retried_then_raised_and_never_replaced(kind, monkeypatch):
     monkeypatch.setattr(retries, "_WAITS", (0, 0, 0))
-    records = kind(failures=4 + 2)
+    records = kind(failures=1 + 4 + 2)  # The rows are tried together, and then each by itself.
     iterator = iter(vg.batches(vg.stream(records, [], train=False), 6, threads=0, on_error="replace"))
     with pytest.raises(OSError, match=r"(?s)Input/output.*tried 4 times"):
         next(iterator)

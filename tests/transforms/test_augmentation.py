@@ -15,7 +15,7 @@ from jax.sharding import AxisType
 import viewgrain as vg
 from support import ROOT, assert_same, decoded, difference, encode, render, take, texture
 from viewgrain import transforms as T
-from viewgrain.core.codecs.jpeg import Jpeg
+from viewgrain.core import native
 
 REFERENCES = dict(np.load(ROOT / "tests/stored/references.npz"))
 PICTURE = REFERENCES["picture"]
@@ -127,7 +127,7 @@ def test_boxes_have_the_references_distribution():
 
     def boxes(step):
         rng = np.random.default_rng(0)
-        for warp in (step.canvas_warp((120, 150), rng) for _ in range(4 * DRAWS)):
+        for warp in (step._warp((120, 150), rng) for _ in range(4 * DRAWS)):
             yield of_box(-warp.ty / warp.sy, -warp.tx / warp.sx, 32 / warp.sy, 32 / warp.sx)
 
     assert_distributed_as("InceptionCrop", boxes(T.InceptionCrop(32)), 0.1)
@@ -170,9 +170,8 @@ def test_before_and_after_render_are_alike(step):
 )
 def test_pixels_are_not_moved_under_other_fields(field):
     view, rng = vg.View(image=vg.Image(PICTURE), **field), np.random.default_rng(0)
-    for sample in (view, render(view)):
-        with pytest.raises(ValueError, match="geometric=False"):
-            T.RandAugment(op_probability=0).random_map(sample, rng)
+    with pytest.raises(ValueError, match="geometric=False"):
+        T.RandAugment(op_probability=0).random_map(render(view), rng)
     with pytest.raises(ValueError, match="Drop that field"):
         T.MultiCrop({"crops": [[T.Resize(8)]]}).random_map(view, rng)
 
@@ -279,11 +278,11 @@ def test_dinos_crops_have_torchvisions_distribution():
 
 
 def test_all_crops_come_from_one_decode(monkeypatch):
-    data, decodes, prepare = encode(PICTURE, "JPEG"), [], Jpeg.prepare
+    data, decodes, draw = encode(PICTURE, "JPEG"), [], native.draw_jpegs
     crops = [
         [T.Crop(40, top=9 * n, left=5), T.Resize((20, 30), interpolation="bicubic"), T.Solarize()] for n in range(3)
     ]
-    monkeypatch.setattr(Jpeg, "prepare", lambda *arguments: decodes.append(1) or prepare(*arguments))
+    monkeypatch.setattr(native, "draw_jpegs", lambda files: decodes.extend(files) or draw(files))
     sample = render(vg.View(image=vg.Image(data), label=2), T.MultiCrop({"first": crops[:2], "last": crops[2:]}))
     assert (len(decodes), list(sample)) == (1, ["label", "first", "last"])
     np.testing.assert_array_equal([*sample["first"], *sample["last"]], [decoded(data, *steps) for steps in crops])

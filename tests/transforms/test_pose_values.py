@@ -57,8 +57,10 @@ def pixels(view, name="image"):
 
 
 def test_the_crop_matrix():
-    close(Grid(300, 200, 160).matrix(64)[:2], [[0.4, 0, -88], [0, 0.4, -48]])
-    close(Grid(300, 200, 160).matrix(256)[:2], [[1.6, 0, -352], [0, 1.6, -192]])
+    to_edges = np.array([[1, 0, 0.5], [0, 1, 0.5], [0, 0, 1]])  # GDR-Net has pixel centres at whole numbers.
+    for size, expected in ((64, [[0.4, 0, -88], [0, 0.4, -48]]), (256, [[1.6, 0, -352], [0, 1.6, -192]])):
+        matrix = Grid(300, 200, 160).warp((480, 640), size).matrix()
+        close((np.linalg.inv(to_edges) @ matrix @ to_edges)[:2], expected)
 
 
 def test_bilinear_and_nearest_crops_of_the_worked_picture():
@@ -66,7 +68,7 @@ def test_bilinear_and_nearest_crops_of_the_worked_picture():
     crop = P.CropRoi(4).map(frame((1, 1), 6, values * 4))["roi_img"][..., 0] / 4
     close(crop, [[0, 0, 0, 0], [0, 0.25, 1, 1.75], [0, 3.5, 8, 9.5], [0, 8, 17, 18.5]])
     grid = Grid(1, 1, 6)
-    nearest = grid.sampled(values[grid.window((6, 6)).slices], grid.window((6, 6)), 4)
+    nearest = grid.sampled(values[grid.window((6, 6)).slices], grid.window((6, 6)), (6, 6), 4)
     assert nearest.tolist() == [[0, 0, 0, 0], [0, 1, 2, 4], [0, 7, 8, 10], [0, 19, 20, 22]]
     assert P.CropRoi(4).map(frame((3.1, 2.9), 4.4, values * 5))["roi_img"][0, 0, 0] in (30, 31)  # 5 times 6.1.
 

@@ -9,7 +9,8 @@ import cv2
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from viewgrain.core.arrays import Array, Colour
+from viewgrain.core.arrays import Array, Colour, Size
+from viewgrain.core.warp import Warp
 from viewgrain.transforms.colours import ROUND_DOWN
 
 Matrix: TypeAlias = tuple[float, float, float, float, float, float]
@@ -24,6 +25,12 @@ def rotation(degrees: float, x: float, y: float) -> Matrix:
     """Returns the matrix of an anticlockwise rotation about (x, y)."""
     cosine, sine = math.cos(math.radians(degrees)), math.sin(math.radians(degrees))
     return cosine, -sine, x - cosine * x + sine * y, sine, cosine, y - sine * x - cosine * y
+
+
+def as_warp(matrix: Matrix, size: Size) -> Warp:
+    """Returns what `warp` does with `matrix` to a canvas of `size`."""
+    a, b, c, d, e, f = matrix
+    return Warp(size, size, a, e, c + (1 - a - b) / 2, f + (1 - d - e) / 2, kx=b, ky=d).inverse()
 
 
 def warp(pixels: Array, matrix: Matrix, interpolation: str, fill: Colour) -> Array:

@@ -35,7 +35,8 @@ class ColorJitter(Augmentation):
         saturation: The same, for saturation.
         hue: The range of the shift as a fraction of the colour circle, within -0.5 to 0.5. A number x stands for
             -x to x.
-        field: The name of the image: an `Image` in a view, or a uint8 array (H, W, 3).
+        field: The name of an `Image` or a `Clip` of them, or of a uint8 array (..., H, W, 3).
+        shared: Whether all frames of a clip and all views of a set get the same draws.
         probability: The chance that the image is changed at all.
     """
 

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 
 from viewgrain.core.arrays import Array
-from viewgrain.transforms.arguments import array_field, as_range, settle
+from viewgrain.core.undrawn import Undrawn
+from viewgrain.transforms.arguments import as_range, settle
 from viewgrain.transforms.augment.base import Augmentation
 from viewgrain.transforms.draws import integer_up_to, log_uniform, normal_quantile, uniform
 from viewgrain.transforms.values import Statistics, mean_and_std, to_levels
@@ -53,13 +53,9 @@ class RandomErasing(Augmentation):
         scale, ratio = as_range("scale", self.scale), as_range("ratio", self.ratio)
         settle(self, scale=scale, ratio=ratio, statistics=mean_and_std(self.statistics))
 
-    deferred = Augmentation.random_map
-
-    def _rendered(self, sample: Mapping[str, Any]) -> Array:
-        pixels = array_field(sample, self.field, self)
-        if pixels.shape[2:] not in ((1,), (3,)):
+    def _require_pictures(self, pixels: Array | Undrawn) -> None:
+        if pixels.ndim < 3 or pixels.shape[-1] not in (1, 3):
             raise TypeError(f"RandomErasing needs (H, W, 3) or (H, W, 1), not {pixels.shape}. Put ChannelsFirst last.")
-        return pixels
 
     def augmented(self, pixels: Array, rng: np.random.Generator) -> Array:
         height, width, channels = pixels.shape

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
@@ -10,14 +11,15 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from viewgrain.core.arrays import Array, Colour
+from viewgrain.core.fields.clip import Clip
 from viewgrain.core.fields.field import Field
-from viewgrain.core.following import beside
-from viewgrain.core.nesting import NESTS, items_of
+from viewgrain.core.following import beside, unwarped
+from viewgrain.core.nesting import NESTS, SCALARS, items_of
 from viewgrain.core.view import View
 from viewgrain.transforms import colours
 from viewgrain.transforms.arguments import as_colour, as_integer, as_names, require_probability, settle
 from viewgrain.transforms.augment import affine
-from viewgrain.transforms.augment.base import Augmentation
+from viewgrain.transforms.augment.base import Augmentation, Change, Turns
 from viewgrain.transforms.draws import integer_up_to, normal_quantile
 
 # A colour operation takes the pixels and a level, which is the magnitude divided by 10.
@@ -122,11 +124,12 @@ class RandAugment(Augmentation):
         form: Whose implementation to match: "timm" or "big_vision".
         magnitude_std: The standard deviation of the noise added to each operation's magnitude.
         op_probability: The chance that a drawn operation is applied.
-        geometric: Whether to include the geometric operations. They move only the image, so a sample with a camera,
-            mask or box needs False.
+        geometric: Whether to include the geometric operations. Before `Render`, typed fields follow them as they do
+            `RandomAffine`. After it, a sample with other arrays needs False.
         ops: The names of the operations to draw from, by default all.
         interpolation: "nearest", "bilinear" or "bicubic", for the geometric operations.
         fill: A grey level or (r, g, b), for pixels that come from outside the image and for Cutout.
+        mask_fill: What every `Mask` gets there. If 0 is a class, pass the label that the loss ignores, such as 255.
     """
 
     layers: int = 2
@@ -139,8 +142,7 @@ class RandAugment(Augmentation):
     ops: str | Sequence[str] | None = None
     interpolation: Literal["nearest", "bilinear", "bicubic"] | None = None
     fill: int | Colour = 128
-
-    holds_the_gil = True
+    mask_fill: float = 0
 
     def __post_init__(self) -> None:
         if self.form not in _FORMS:
@@ -162,20 +164,25 @@ class RandAugment(Augmentation):
         layers = as_integer(self.layers, 0, "a number of layers")
         settle(self, **(given | numbers), ops=ops, layers=layers, fill=as_colour(self.fill))
 
-    def random_map(self, sample: Mapping[str, Any], rng: np.random.Generator) -> Mapping[str, Any]:
-        # Checked whatever is drawn, so that the mistake shows on the first sample.
-        if not _FORMS[self.form].moves.keys().isdisjoint(self.ops or ()):
-            sample = self._without_spatial_fields(sample)
-        return super().random_map(sample, rng)
-
-    def _without_spatial_fields(self, sample: Mapping[str, Any]) -> Mapping[str, Any]:
-        """Raises if another field may be tied to the pixels. After `Render`, any non-scalar array might be."""
-        if isinstance(sample, View):
-            return View.of(beside(self.field, sample.fields, sample.size, self._refusal), sample.size)
-        for name, value in sample.items():
-            if name != self.field and _has_array(value):
+    def _sample(self, sample: Mapping[str, Any], turns: Turns, change: Change | None = None) -> Mapping[str, Any]:
+        if _FORMS[self.form].moves.keys().isdisjoint(self.ops or ()):
+            return super()._sample(sample, turns)
+        # The other fields are checked whatever is drawn, so that a mistake shows on the first sample.
+        fields = sample.fields if isinstance(sample, View) else sample
+        others = [name for name, value in fields.items() if name != self.field and type(value) not in SCALARS]
+        if not (isinstance(sample, View) and isinstance(fields[self.field], Field)):
+            if name := next((name for name in others if _has_array(fields[name])), None):
                 raise ValueError(self._refusal(name, ", or put RandAugment before Render"))
-        return sample
+            return super()._sample(sample, turns)
+        if isinstance(fields[self.field], Clip) and not self.shared:
+            return super()._sample(View.of(beside(self.field, fields, sample.size, self._refusal), sample.size), turns)
+        moves: list[affine.Matrix] = []
+        if others:
+            sample = View.of(unwarped(fields, sample.size), sample.size)
+        pictures = super()._sample(sample, turns, functools.partial(self.augmented, moves=moves))[self.field]
+        for matrix in moves if others else ():
+            sample = sample.warped(affine.as_warp(matrix, sample.size).padded(vars(self)["fill"], self.mask_fill))
+        return sample.amended(**{self.field: pictures})
 
     def _refusal(self, name: str, remedy: str = "") -> str:
         return (
@@ -183,7 +190,10 @@ class RandAugment(Augmentation):
             f"geometric=False, or drop that field{remedy}."
         )
 
-    def augmented(self, pixels: Array, rng: np.random.Generator) -> Array:
+    def augmented(self, pixels: Array, rng: np.random.Generator, moves: list[affine.Matrix] | None = None) -> Array:
+        """Leaves the geometric operations that it applied in `moves`."""
+        moves = [] if moves is None else moves
+        moves.clear()
         form, settings = _FORMS[self.form], vars(self)
         for _ in range(self.layers):
             name = settings["ops"][integer_up_to(len(settings["ops"]) - 1, rng)]
@@ -192,7 +202,7 @@ class RandAugment(Augmentation):
             magnitude = settings["magnitude"] + settings["magnitude_std"] * normal_quantile(rng.random() or 0.5)
             level = min(max(magnitude, 0), form.max_magnitude) / 10
             if name in form.moves:
-                matrix = form.moves[name](_signed(level, rng), *pixels.shape[:2])
+                moves.append(matrix := form.moves[name](_signed(level, rng), *pixels.shape[:2]))
                 pixels = affine.warp(pixels, matrix, settings["interpolation"], settings["fill"])
             elif name == _CUTOUT:
                 pixels = _cut_out(pixels, int(40 * level), settings["fill"], rng)

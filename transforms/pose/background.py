@@ -48,7 +48,7 @@ class ReplaceBackground(RandomMap):
     def random_map(self, view: View, rng: np.random.Generator) -> View:
         if rng.random() >= self.probability and as_view(view, self).get("img_type") != "syn":
             return view
-        image, frame, window = typed_field(view, "image", Image, self), view.size, working_window(view, self)
+        image, frame, window = typed_field(view, "image", Image, self), view.size, working_window(view)
         visible = typed_field(view, "mask_visib", Mask, self).decoded_once()
         behind = typed_field(self.source[integer_up_to(len(self.source) - 1, rng)], "image", Image, self)
         pixels = np.require(

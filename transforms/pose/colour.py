@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
-from grain.transforms import RandomMap
 
 from viewgrain.core.arrays import Array, Size
 from viewgrain.core.fields.image import Image
 from viewgrain.core.view import View
 from viewgrain.transforms import colours
-from viewgrain.transforms.arguments import as_view, require_probability, settle, typed_field
+from viewgrain.transforms.arguments import settle
+from viewgrain.transforms.augment.base import Augmentation, Change, Turns
 from viewgrain.transforms.draws import permutation
 from viewgrain.transforms.pose.grid import Window, working_window
 
@@ -128,8 +128,8 @@ def _look_up(pixels: Array, levels: Array) -> Array:
 
 
 @dataclass(frozen=True)
-class AugmentColour(RandomMap):
-    """Applies GDR-Net's colour augmentations to a view's `image`.
+class AugmentColour(Augmentation):
+    """Applies GDR-Net's colour augmentations. `field` and `shared` are as for `ColorJitter`.
 
     After `DynamicZoom` it computes only the region that the crop reads, and leaves the rest of the frame black. That
     gives the same crop, unless `needs_the_frame` is true.
@@ -149,7 +149,7 @@ class AugmentColour(RandomMap):
     synthetic_only: bool = False
 
     def __post_init__(self) -> None:
-        require_probability(self.probability)
+        super().__post_init__()
         if isinstance(self.ops, str) and self.ops not in _PRESETS:
             raise ValueError(f"ops must be one of {list(_PRESETS)} or a list of dicts; got {self.ops!r}.")
         settle(self, ops=_PRESETS[self.ops] if isinstance(self.ops, str) else tuple(map(_checked, self.ops)))
@@ -169,19 +169,32 @@ class AugmentColour(RandomMap):
             or sum(max(1.6, op.range[1]) for op in self._ops if op.op == "blur") > 4.8
         )
 
-    def random_map(self, view: View, rng: np.random.Generator) -> View:
-        if rng.random() >= self.probability or (self.synthetic_only and as_view(view, self).get("img_type") == "real"):
-            return view
-        image, window, levels = typed_field(view, "image", Image, self), working_window(view, self), _LEVELS
-        pixels = window.cut(image, view.size)
+    def _sample(self, sample: Mapping[str, Any], turns: Turns, change: Change | None = None) -> Mapping[str, Any]:
+        if self.synthetic_only and sample.get("img_type") == "real":
+            next(turns)
+            return sample
+        if not (isinstance(sample, View) and isinstance(image := sample[self.field], Image)):
+            return super()._sample(sample, turns)
+        if (rng := next(turns)) is None:
+            return sample
+        window, frame = working_window(sample), sample.size
+        pixels = self._in_window(window.cut(image, frame), rng, window, frame)
+        return sample.amended(**{self.field: window.as_image(pixels, frame, image)})
+
+    def augmented(self, pixels: Array, rng: np.random.Generator) -> Array:
+        height, width = pixels.shape[:2]
+        return self._in_window(pixels, rng, Window(0, 0, width, height), (height, width))
+
+    def _in_window(self, pixels: Array, rng: np.random.Generator, window: Window, frame: Size) -> Array:
+        levels = _LEVELS
         for op in self._ops:
             if rng.random() >= op.probability:
                 continue
             if op.op in _ON_LEVELS:
                 levels = np.floor(_ON_LEVELS[op.op](levels, op, rng).clip(0, 255))
             else:
-                pixels, levels = _ON_PIXELS[op.op](_look_up(pixels, levels), op, rng, window, view.size), _LEVELS
-        return view.amended(image=window.as_image(_look_up(pixels, levels), view.size, image))
+                pixels, levels = _ON_PIXELS[op.op](_look_up(pixels, levels), op, rng, window, frame), _LEVELS
+        return _look_up(pixels, levels)
 
 
 def _checked(settings: Mapping[str, Any] | Op) -> Op:

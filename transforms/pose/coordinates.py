@@ -7,19 +7,21 @@ from typing import Literal
 
 import cv2
 import numpy as np
-from grain.transforms import Map
 
 from viewgrain.core import lens
 from viewgrain.core.arrays import Array
+from viewgrain.core.batch import Batch
 from viewgrain.core.errors import DataError
 from viewgrain.core.fields.depth import Depth
 from viewgrain.core.fields.mask import Mask
+from viewgrain.core.rowwise import each
 from viewgrain.core.view import View
-from viewgrain.meshes.mesh import Mesh
+from viewgrain.meshes.mesh import Mesh, Seen
 from viewgrain.meshes.silhouettes import CastMask, unhidden
-from viewgrain.transforms.arguments import array_field, as_integer, as_view, settle, typed_field
-from viewgrain.transforms.pose.grid import Grid, Window, is_set
+from viewgrain.transforms.arguments import as_integer, batch_field, settle, typed_field, views_of
+from viewgrain.transforms.pose.grid import Grid, Grids, Window, is_set
 from viewgrain.transforms.pose.roi import OnGrid
+from viewgrain.transforms.steps import BatchMap
 
 _FIELDS = {"mesh": "mesh", "files": "xyz", "depth": "depth"}
 _MASKS = ("trunc", "visib", "obj")
@@ -28,7 +30,7 @@ _BLAS_WORK = 2**18
 
 
 @dataclass(frozen=True)
-class ObjectCoordinates(OnGrid, Map):
+class ObjectCoordinates(OnGrid, BatchMap):
     """Adds the point of the object that each pixel of the RoI shows. Put `DynamicZoom` before it.
 
     - `roi_xyz`, float32 (size, size, 3): the point in the object's frame, in metres.
@@ -53,35 +55,45 @@ class ObjectCoordinates(OnGrid, Map):
         if self.kind not in _FIELDS:
             raise ValueError(f"Object coordinates come from one of {list(_FIELDS)}; got {self.kind!r}.")
 
-    def map(self, view: View) -> View:
-        grid, camera = Grid.of(view, self), as_view(view, self)["camera"]
-        if camera.distortion is not None and self.kind != "files":
-            raise ValueError("Object coordinates need a pinhole camera. Put Undistort() before DynamicZoom.")
-        K, rotation, translation = camera.K, view["rotation"], view["translation"]
-        if _FIELDS[self.kind] not in view:
-            lacking = {"mesh": "a mesh", "files": "an xyz_crop file", "depth": "a depth picture"}[self.kind]
-            raise DataError(view["image"].origin, f"it lacks {lacking}", "Add that, or cast rays at the mesh.")
-        (x, y), (height, width) = grid.positions(self.size), view.size
+    def map_batch(self, batch: Batch) -> Batch:
+        grids = Grids(batch, self)
+        for view in grids.views:
+            if view["camera"].distortion is not None and self.kind != "files":
+                raise ValueError("Object coordinates need a pinhole camera. Put Undistort() before DynamicZoom.")
+            if _FIELDS[self.kind] not in view:
+                lacking = {"mesh": "a mesh", "files": "an xyz_crop file", "depth": "a depth picture"}[self.kind]
+                raise DataError(view["image"].origin, f"it lacks {lacking}", "Add that, or cast rays at the mesh.")
+        K, (x, y) = grids.frame_intrinsics(), grids.positions(self.size)
         if self.kind == "mesh":
-            depth, xyz = typed_field(view, "mesh", Mesh, self).cast(K, rotation, translation, x + 0.5, y + 0.5)
+            poses = (np.asarray(batch[name], float) for name in ("rotation", "translation"))
+            depth, xyz = Seen.of(meshes_of(batch, self), K, *poses).cast(x + 0.5, y + 0.5)
             whole = depth > 0
-            xyz = smoothed(xyz, whole) if self.smooth else xyz
+            xyz = np.stack(list(map(smoothed, xyz, whole))) if self.smooth else xyz
         else:
-            window = grid.window(view.size, margin=1)
-            xyz, known, whole = self._stored(view, window)
-            xyz = smoothed(xyz, known) if self.smooth else xyz
-            xyz, known, whole = (grid.sampled(values, window, self.size) for values in (xyz, known, whole))
-            depth = ((xyz @ rotation[2] + translation[2]) * known).astype(np.float32)
+            depth, xyz, whole = map(
+                np.stack,
+                zip(*each(self._from_pixels, grids.views, grids, batch["rotation"], batch["translation"]), strict=True),
+            )
         # Beyond the outermost pixel centres `roi_coord_2d` fades, and would pair a point with the wrong place.
-        if x[0] < 0 or y[0] < 0 or x[-1] > width - 1 or y[-1] > height - 1:
-            for values in (xyz, depth, whole):
-                values[(y < 0) | (y > height - 1)] = values[:, (x < 0) | (x > width - 1)] = 0
-        return view.amended(
+        frames = np.array(grids.frames)
+        rows, columns = ((own < 0) | (own > frames[:, axis, None] - 1) for axis, own in enumerate((y, x)))
+        for row in np.flatnonzero(rows.any(axis=1) | columns.any(axis=1)):
+            for values in (xyz[row], depth[row], whole[row]):
+                values[rows[row]] = values[:, columns[row]] = 0
+        return batch.replace(
             roi_xyz=xyz,
             roi_depth=depth,
             roi_mask_obj=whole.astype(np.float32),
-            roi_cam_out=grid.intrinsics(K, self.size),
+            roi_cam_out=grids.intrinsics(K, self.size),
         )
+
+    def _from_pixels(self, view: View, grid: Grid, rotation: Array, translation: Array) -> tuple[Array, Array, Array]:
+        view = view.amended(rotation=rotation, translation=translation)
+        window = grid.window(view.size, margin=1)
+        xyz, known, whole = self._stored(view, window)
+        xyz = smoothed(xyz, known) if self.smooth else xyz
+        xyz, known, whole = (grid.sampled(values, window, view.size, self.size) for values in (xyz, known, whole))
+        return ((xyz @ rotation[2] + translation[2]) * known).astype(np.float32), xyz, whole
 
     def _stored(self, view: View, window: Window) -> tuple[Array, Array, Array]:
         """Returns, within `window`, the coordinates from files or depth, where they are known, and the silhouette."""
@@ -98,6 +110,10 @@ class ObjectCoordinates(OnGrid, Map):
         return xyz, known, whole
 
 
+def meshes_of(batch: Batch, transform: object) -> list[Mesh]:
+    return [typed_field(view, "mesh", Mesh, transform) for view in views_of(batch, transform)]
+
+
 def smoothed(xyz: Array, known: Array) -> Array:
     """Replaces each point on the outline of `known` with the median of its known 3 x 3 neighbourhood."""
     inner = cv2.erode(known.astype(np.uint8), cv2.getStructuringElement(cv2.MORPH_CROSS, (3, 3)))
@@ -110,27 +126,37 @@ def smoothed(xyz: Array, known: Array) -> Array:
 
 
 @dataclass(frozen=True)
-class RoiMasks(Map):
+class RoiMasks(BatchMap):
     """Adds `roi_mask_visib` and `roi_mask_trunc`, float32 (size, size). Put `ObjectCoordinates` before it.
 
     The first is the visible part of `roi_mask_obj`, and the second is what truncation by `ReplaceBackground` leaves of
     that. Both exclude pixels whose coordinates are unknown, such as holes in a depth image.
     """
 
-    def map(self, view: View) -> View:
-        depth, grid = array_field(view, "roi_depth", self), Grid.of(view, self)
-        window, field = grid.window(view.size), typed_field(view, "mask_visib", Mask, self)
-        if isinstance(field, CastMask):
-            x, y = grid.positions(len(depth))
-            visible = unhidden(depth, field.others(), view["camera"].K, x + 0.5, y + 0.5)
-        else:
-            visible = is_set(grid.sampled(window.cut(field, view.size), window, len(depth))) & (depth > 0)
-        kept = visible
-        if "mask_trunc" in view:
-            # Subtract only what truncation removed, so that the two masks do not differ along the outline.
-            before, after = (is_set(window.cut(mask, view.size)) for mask in (field, view["mask_trunc"]))
-            kept = visible & ~grid.sampled(_cut_away(before, after), window, len(depth))
-        return view.amended(roi_mask_visib=visible.astype(np.float32), roi_mask_trunc=kept.astype(np.float32))
+    def map_batch(self, batch: Batch) -> Batch:
+        depth, grids = np.asarray(batch_field(batch, "roi_depth", self)), Grids(batch, self)
+        masks = [typed_field(view, "mask_visib", Mask, self) for view in grids.views]
+        others, (x, y) = (
+            [mask.others() if isinstance(mask, CastMask) else () for mask in masks],
+            grids.positions(depth.shape[1]),
+        )
+        visible = unhidden(depth, others, grids.frame_intrinsics(), x + 0.5, y + 0.5) if any(others) else depth > 0
+        kept = np.empty(depth.shape, np.float32)
+        each(_apply_masks, grids.views, grids, visible, kept)
+        return batch.replace(roi_mask_visib=visible.astype(np.float32), roi_mask_trunc=kept)
+
+
+def _apply_masks(view: View, grid: Grid, visible: Array, kept: Array) -> None:
+    """Narrows `visible` by the view's stored mask, and writes what truncation leaves of that to `kept`."""
+    frame, size, mask = view.size, len(visible), view["mask_visib"]
+    if not isinstance(mask, CastMask):
+        visible &= is_set(grid.sampled((window := grid.window(frame)).cut(mask, frame), window, frame, size))
+    kept[...] = visible
+    if "mask_trunc" in view:
+        # Subtract only what truncation removed, so that the two masks do not differ along the outline.
+        window = grid.window(frame)
+        before, after = (is_set(window.cut(field, frame)) for field in (mask, view["mask_trunc"]))
+        kept[grid.sampled(_cut_away(before, after), window, frame, size)] = 0
 
 
 def _cut_away(before: Array, after: Array) -> Array:
@@ -140,7 +166,7 @@ def _cut_away(before: Array, after: Array) -> Array:
 
 
 @dataclass(frozen=True)
-class Regions(Map):
+class Regions(BatchMap):
     """Adds `roi_region`, int32 (size, size): the surface region that each pixel shows, from 1, or 0 off the object.
 
     A point belongs to the nearest of `count` vertices that farthest point sampling chooses. It needs `roi_xyz` in
@@ -152,16 +178,16 @@ class Regions(Map):
     def __post_init__(self) -> None:
         settle(self, count=as_integer(self.count, 1, "a positive number of regions"))
 
-    def map(self, view: View) -> View:
-        centres = typed_field(view, "mesh", Mesh, self).farthest_points(self.count)
-        return view.amended(roi_region=regions(_in_metres(view, self), view["roi_depth"] > 0, centres))
+    def map_batch(self, batch: Batch) -> Batch:
+        xyz, centres = _in_metres(batch, self), [mesh.farthest_points(self.count) for mesh in meshes_of(batch, self)]
+        return batch.replace(roi_region=np.stack(list(map(regions, xyz, batch["roi_depth"] > 0, centres))))
 
 
-def _in_metres(view: View, transform: object) -> Array:
+def _in_metres(batch: Batch, transform: object) -> Array:
     """Returns `roi_xyz`, or raises if its background is 0.5, which shows that it is already normalised."""
-    xyz, depth = array_field(view, "roi_xyz", transform), array_field(view, "roi_depth", transform)
-    place = divmod(int(depth.argmin()), depth.shape[1])
-    if depth[place] == 0 and xyz[place].tolist() == [0.5] * 3:
+    xyz, depth = (np.asarray(batch_field(batch, name, transform)) for name in ("roi_xyz", "roi_depth"))
+    places = np.arange(batch.rows), *np.divmod(depth.reshape(batch.rows, -1).argmin(axis=1), depth.shape[2])
+    if ((depth[places] == 0) & (xyz[places] == 0.5).all(axis=1)).any():
         raise ValueError(f"{type(transform).__name__} needs roi_xyz in metres, and NormalizeXyz has already run.")
     return xyz
 
@@ -179,7 +205,7 @@ def regions(xyz: Array, known: Array, centres: Array) -> Array:
 
 
 @dataclass(frozen=True, kw_only=True)
-class NormalizeXyz(Map):
+class NormalizeXyz(BatchMap):
     """Normalises `roi_xyz` from metres to `xyz / mesh.extent + 0.5`, which is 0.5 off the object.
 
     Attributes:
@@ -197,13 +223,18 @@ class NormalizeXyz(Map):
         if self.bins is not None:
             settle(self, bins=as_integer(self.bins, 1, "a positive number of bins"))
 
-    def map(self, view: View) -> View:
-        metres, extent = _in_metres(view, self), typed_field(view, "mesh", Mesh, self).extent
-        # Divide whole rows, since NumPy is slow over an axis of three. A flat object has an extent of 0 on one axis.
-        divisors = np.tile(np.where(extent > 0, extent, 1), metres.shape[1])
-        xyz = (metres.reshape(len(metres), -1) / divisors + 0.5).reshape(metres.shape)
+    def map_batch(self, batch: Batch) -> Batch:
+        planes, extents = (
+            np.moveaxis(_in_metres(batch, self), -1, 1),
+            np.array([m.extent for m in meshes_of(batch, self)]),
+        )
+        planes = planes / np.where(extents > 0, extents, 1)[..., None, None]  # A flat object has an extent of 0.
+        planes += 0.5
+        xyz = np.moveaxis(planes, 1, -1)
         if self.bins is None:
-            return view.amended(roi_xyz=xyz)
+            return batch.replace(roi_xyz=xyz)
         bins = np.minimum(xyz.clip(0, 1) * self.bins, self.bins - 1).astype(np.uint8 if self.bins < 256 else np.int32)
-        bins[(array_field(view, f"roi_mask_{self.mask}", self) == 0) | (view["roi_depth"] == 0)] = self.bins
-        return view.amended(roi_xyz=xyz, roi_xyz_bin=bins)
+        bins[(np.asarray(batch_field(batch, f"roi_mask_{self.mask}", self)) == 0) | (batch["roi_depth"] == 0)] = (
+            self.bins
+        )
+        return batch.replace(roi_xyz=xyz, roi_xyz_bin=bins)

@@ -6,19 +6,24 @@ The grid puts pixel centres at whole numbers, so its position x is x + 0.5 every
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
+from viewgrain.core import nearest
 from viewgrain.core.arrays import Array, Size
+from viewgrain.core.batch import Batch
 from viewgrain.core.fields.image import Image
 from viewgrain.core.fields.raster import Raster
+from viewgrain.core.native import Filter
 from viewgrain.core.view import View
 from viewgrain.core.warp import Warp
-from viewgrain.transforms.arguments import as_view
+from viewgrain.transforms.arguments import views_of
 
 # Pixels around a crop that filters may read before it is taken. It is enough for four 5 x 5 blurs.
 _MARGIN = 8
+_FRAME_CHANGED = "The frame changed size after the zoom was chosen. Resize or crop before DynamicZoom."
 
 
 class Window(NamedTuple):
@@ -41,10 +46,13 @@ class Window(NamedTuple):
         """Renders only this window of `field`."""
         return field.warped(Warp.window(frame, self, self.size)).on_canvas(self.size)
 
+    def onto(self, frame: Size) -> Warp:
+        """Returns the warp that puts this window in its place in the frame."""
+        return Warp.window(self.size, (-self.left, -self.top, frame[1] - self.left, frame[0] - self.top), frame)
+
     def as_image(self, pixels: Array, frame: Size, like: Image) -> Image:
         """Returns an image of the whole frame that is `pixels` in this window, and black elsewhere."""
-        box = -self.left, -self.top, frame[1] - self.left, frame[0] - self.top
-        return like.holding(pixels, Warp.window(self.size, box, frame)).replace(exif=False)
+        return like.holding(pixels, self.onto(frame)).replace(exif=False)
 
 
 class Grid(NamedTuple):
@@ -54,31 +62,11 @@ class Grid(NamedTuple):
     y: float
     side: float
 
-    @classmethod
-    def of(cls, view: View, transform: object) -> Grid:
-        sample = as_view(view, transform).fields
-        if "bbox_center" not in sample or "scale" not in sample:
-            raise ValueError(f"{type(transform).__name__} needs bbox_center and scale. Put DynamicZoom before it.")
-        if "im_H" in sample and (int(sample["im_H"]), int(sample["im_W"])) != view.size:
-            raise ValueError("The frame changed size after the zoom was chosen. Resize or crop before DynamicZoom.")
-        x, y = sample["bbox_center"]
-        return cls(float(x), float(y), float(sample["scale"]))
-
-    def positions(self, size: int) -> tuple[Array, Array]:
-        """Returns the frame's x for each output column, and its y for each output row."""
-        steps = (np.arange(size) - size / 2) * (self.side / size)
-        return self.x + steps, self.y + steps
-
-    def matrix(self, size: int) -> Array:
-        """Returns the affine matrix (3, 3) from frame positions to output positions."""
+    def warp(self, frame: Size, size: int) -> Warp:
+        """Returns the crop as a warp. As in GDR-Net, it samples colour without antialiasing."""
         k = size / self.side
-        return np.array([[k, 0, size / 2 - k * self.x], [0, k, size / 2 - k * self.y], [0, 0, 1]])
-
-    def intrinsics(self, K: Array, size: int) -> Array:
-        """Returns the crop's K from the frame's. Both have the first pixel's centre at (0.5, 0.5)."""
-        matrix = self.matrix(size)
-        matrix[:2, 2] += (1 - matrix[0, 0]) / 2
-        return np.asarray(matrix @ K, np.float32)
+        x, y = ((size + 1) / 2 - k * (centre + 0.5) for centre in (self.x, self.y))
+        return Warp(frame, (size, size), k, k, x, y, filter=Filter.POINT)
 
     def window(self, frame: Size, margin: int = 0) -> Window:
         def span(centre: float, length: int) -> tuple[int, int]:
@@ -88,22 +76,48 @@ class Grid(NamedTuple):
         (left, right), (top, bottom) = span(self.x, frame[1]), span(self.y, frame[0])
         return Window(left, top, right, bottom)
 
-    def nearest(self, size: int) -> tuple[Array, Array]:
-        x, y = self.positions(size)
-        return np.floor(x + 0.5).astype(np.intp), np.floor(y + 0.5).astype(np.intp)
-
-    def sampled(self, values: Array, window: Window, size: int) -> Array:
+    def sampled(self, values: Array, window: Window, frame: Size, size: int) -> Array:
         """Samples a window's `values` at each output pixel by nearest neighbour, with 0 outside the frame."""
-        x, y = self.nearest(size)
-        output = values.take(y - window.top, axis=0, mode="clip").take(x - window.left, axis=1, mode="clip")
-        output[(y < window.top) | (y >= window.bottom)] = output[:, (x < window.left) | (x >= window.right)] = 0
-        return output
+        return nearest.sampled(values, window.onto(frame).then(self.warp(frame, size)))
 
 
-def working_window(view: View, transform: object) -> Window:
+class Grids:
+    """The crops of a batch's rows."""
+
+    def __init__(self, batch: Batch, transform: object) -> None:
+        self.views = views_of(batch, transform)
+        if "bbox_center" not in batch or "scale" not in batch:
+            raise ValueError(f"{type(transform).__name__} needs bbox_center and scale. Put DynamicZoom before it.")
+        self.frames = [view.size for view in self.views]
+        if "im_H" in batch and list(zip(batch["im_H"].tolist(), batch["im_W"].tolist(), strict=True)) != self.frames:
+            raise ValueError(_FRAME_CHANGED)
+        self.centres, self.sides = batch["bbox_center"].astype(float), batch["scale"].astype(float)
+
+    def __iter__(self) -> Iterator[Grid]:
+        return map(Grid, *self.centres.T.tolist(), self.sides.tolist())
+
+    def positions(self, size: int) -> tuple[Array, Array]:
+        """Returns the frame's x for each output column, and its y for each output row, each (rows, size)."""
+        steps = (np.arange(size) - size / 2) * (self.sides[:, None] / size)
+        return self.centres[:, :1] + steps, self.centres[:, 1:] + steps
+
+    def frame_intrinsics(self) -> Array:
+        return np.array([view["camera"].K for view in self.views])
+
+    def intrinsics(self, K: Array, size: int) -> Array:
+        """Returns each crop's K from its frame's."""
+        matrices = np.array([grid.warp(frame, size).matrix() for grid, frame in zip(self, self.frames, strict=True)])
+        return np.asarray(matrices @ K, np.float32)
+
+
+def working_window(view: View) -> Window:
     """Returns the window that the crop will read, plus a margin, or the whole frame before `DynamicZoom`."""
-    height, width = view.size
-    return Grid.of(view, transform).window(view.size, _MARGIN) if "bbox_center" in view else Window(0, 0, width, height)
+    (height, width), fields = view.size, view.fields
+    if "bbox_center" not in fields:
+        return Window(0, 0, width, height)
+    if "im_H" in fields and (int(fields["im_H"]), int(fields["im_W"])) != view.size:
+        raise ValueError(_FRAME_CHANGED)
+    return Grid(*map(float, (*fields["bbox_center"], view["scale"]))).window(view.size, _MARGIN)
 
 
 def is_set(mask: Array) -> Array:

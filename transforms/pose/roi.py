@@ -9,18 +9,22 @@ from typing import Literal, NoReturn
 
 import cv2
 import numpy as np
-from grain.transforms import Map, RandomMap
+from grain.transforms import RandomMap
 
+from viewgrain.core.batch import Batch
 from viewgrain.core.fields.boxes import Boxes
 from viewgrain.core.fields.camera import Camera
 from viewgrain.core.fields.image import Image
 from viewgrain.core.fields.mask import Mask
+from viewgrain.core.rowwise import each
 from viewgrain.core.tied import tied
+from viewgrain.core.undrawn import Reversed, Undrawn, stacked
 from viewgrain.core.view import View
 from viewgrain.core.warp import Warp
 from viewgrain.transforms.arguments import as_integer, as_integers, as_view, settle, typed_field
 from viewgrain.transforms.draws import integer_up_to
-from viewgrain.transforms.pose.grid import Grid, is_set
+from viewgrain.transforms.pose.grid import Grid, Grids, is_set
+from viewgrain.transforms.steps import BatchMap
 
 _ZOOMS = ("uniform", "roi10d", "none")
 _ROI10D_SHIFT = 0.15
@@ -135,7 +139,7 @@ class OnGrid:
 
 
 @dataclass(frozen=True)
-class CropRoi(OnGrid, Map):
+class CropRoi(OnGrid, BatchMap):
     """Adds `roi_img`, uint8 (size, size, 3): the square that `DynamicZoom` chose, black outside the frame.
 
     As in GDR-Net, it is sampled bilinearly without antialiasing. If the view has a camera, it also adds `cam` and
@@ -150,46 +154,46 @@ class CropRoi(OnGrid, Map):
     _: KW_ONLY
     bgr: bool = False
 
-    holds_the_gil = True
+    def map_batch(self, batch: Batch) -> Batch:
+        grids = Grids(batch, self)
+        crops = stacked(each(self._crop, grids.views, grids))
+        batch = batch.replace(roi_img=Reversed(crops) if self.bgr else crops)
+        if "camera" not in batch or not all(isinstance(view["camera"], Camera) for view in grids.views):
+            return batch
+        K = grids.frame_intrinsics()
+        return batch.replace(cam=K.astype(np.float32), roi_cam=grids.intrinsics(K, self.size))
 
-    def map(self, view: View) -> View:
-        image, grid = typed_field(view, "image", Image, self), Grid.of(view, self)
-        window = grid.window(view.size)
-        pixels, step = window.cut(image, view.size), grid.side / self.size
-        x, y = grid.x - grid.side / 2 - window.left, grid.y - grid.side / 2 - window.top
-        crop = cv2.warpAffine(
-            cv2.cvtColor(pixels, cv2.COLOR_RGB2BGR) if self.bgr else pixels,
-            np.array([[step, 0, x], [0, step, y]]),
-            (self.size, self.size),
-            flags=cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP,
-        )
-        if not isinstance(camera := view.get("camera"), Camera):
-            return view.amended(roi_img=crop)
-        return view.amended(roi_img=crop, cam=camera.K.astype(np.float32), roi_cam=grid.intrinsics(camera.K, self.size))
+    def _crop(self, view: View, grid: Grid) -> Undrawn:
+        image, frame = typed_field(view, "image", Image, self), view.size
+        warp = grid.warp(frame, self.size)
+        if image.pending or image.size != frame:  # A resize of the frame is antialiased, so it cannot join the crop.
+            window = grid.window(frame)
+            image, warp = Image(window.cut(image, frame)), window.onto(frame)._replace(borders=()).then(warp)
+        return image.undrawn([warp])[0]
 
 
 @dataclass(frozen=True)
-class CoordinateMap(OnGrid, Map):
+class CoordinateMap(OnGrid, BatchMap):
     """Adds `roi_coord_2d`, float32 (size, size, 2): where each pixel of the RoI lies in the frame.
 
     The values are x / (W - 1) and y / (H - 1), and fade to 0 outside the frame. It also adds the frame's `im_H` and
     `im_W`, and `resize_ratio`, which is `size / scale`. Put `DynamicZoom` before it.
     """
 
-    def map(self, view: View) -> View:
-        grid, (height, width) = Grid.of(view, self), as_view(view, self).size
-        ramps, covers = [], []
-        for positions, length in zip(grid.positions(self.size), (width, height), strict=True):
-            taps = -1, 0, length - 1, length
-            ramps.append(np.interp(positions, taps, (0, 0, 1, 0)))
-            covers.append(np.interp(positions, taps, (0, 1, 1, 0)))
-        coordinates = np.empty((self.size, self.size, 2), np.float32)
-        coordinates[..., 0], coordinates[..., 1] = covers[1][:, None] * ramps[0], ramps[1][:, None] * covers[0]
-        return view.amended(
-            roi_coord_2d=coordinates,
-            im_H=np.int32(height),
-            im_W=np.int32(width),
-            resize_ratio=np.float32(self.size / grid.side),
+    def map_batch(self, batch: Batch) -> Batch:
+        grids, ramps, covers = Grids(batch, self), [], []
+        heights, widths = np.array(grids.frames, np.int32).T
+        for positions, lengths in zip(grids.positions(self.size), (widths[:, None], heights[:, None]), strict=True):
+            ramps.append(np.minimum(positions / np.maximum(lengths - 1, 1), lengths - positions).clip(0, 1))
+            covers.append(np.minimum(positions + 1, lengths - positions).clip(0, 1))
+        rows, columns = (
+            np.stack(each, axis=1, dtype=np.float32) for each in ((covers[1], ramps[1]), (ramps[0], covers[0]))
+        )
+        return batch.replace(
+            roi_coord_2d=np.moveaxis(rows[..., None] * columns[:, :, None], 1, -1),
+            im_H=heights,
+            im_W=widths,
+            resize_ratio=(self.size / grids.sides).astype(np.float32),
         )
 
 

@@ -76,8 +76,8 @@ def _components(vectors: Any) -> list[Any]:
 
 
 def _matrix(xp: Any, *rows: tuple[Any, ...]) -> Any:
-    if xp is np and not np.ndim(rows[0][0]):  # For a single matrix, this is several times faster.
-        return np.array(rows)
+    if xp is np:  # This is several times faster.
+        return np.moveaxis(np.array(rows), (0, 1), (-2, -1))
     return xp.stack([xp.stack(row, axis=-1) for row in rows], axis=-2)
 
 

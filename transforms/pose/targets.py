@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from grain.transforms import Map
 
 from viewgrain.core.arrays import Array
+from viewgrain.core.batch import Batch
 from viewgrain.core.errors import DataError
-from viewgrain.core.view import View
+from viewgrain.core.undrawn import stacked
 from viewgrain.meshes.mesh import Mesh
-from viewgrain.transforms.arguments import array_module, as_integers, as_view, settle, typed_field
+from viewgrain.transforms.arguments import array_module, as_integers, settle, views_of
 from viewgrain.transforms.pose import rotations
+from viewgrain.transforms.pose.coordinates import meshes_of
+from viewgrain.transforms.steps import BatchMap
 
 
 def encode_translation(translation: Any, sample: Mapping[str, Any]) -> Any:
@@ -45,7 +48,7 @@ def decode_translation(ratio: Any, sample: Mapping[str, Any]) -> Any:
 
 
 @dataclass(frozen=True)
-class PoseTargets(Map):
+class PoseTargets(BatchMap):
     """Adds the object's pose as float32 targets. Put `CoordinateMap` before it.
 
     They are `ego_rot` (3, 3), `trans` (3,) in metres, `trans_ratio` (3,) from `encode_translation`, and the encoded
@@ -60,23 +63,24 @@ class PoseTargets(Map):
     def __post_init__(self) -> None:
         rotations.parse_kind(self.kind)
 
-    def map(self, view: View) -> View:
-        rotation, translation = np.asarray(as_view(view, self)["rotation"]), np.asarray(view["translation"])
-        if not translation[2] > 0:
-            raise DataError(view["image"].origin, "its object is behind the camera", "Correct the translation.")
-        if "resize_ratio" not in view:
+    def map_batch(self, batch: Batch) -> Batch:
+        views, (rotation, translation) = views_of(batch, self), batch.arrays("rotation", "translation")
+        for row in np.flatnonzero(~(translation[:, 2] > 0)):
+            raise DataError(views[row]["image"].origin, "its object is behind the camera", "Correct the translation.")
+        if "resize_ratio" not in batch:
             raise ValueError("PoseTargets needs resize_ratio. Put CoordinateMap before it.")
+        crops = {name: batch[name] for name in ("bbox_center", "roi_wh", "resize_ratio")}
         targets = {
             "ego_rot": rotation,
             "trans": translation,
-            "trans_ratio": encode_translation(translation, view.fields | {"cam": view["camera"].K}),
+            "trans_ratio": encode_translation(translation, crops | {"cam": np.array([v["camera"].K for v in views])}),
             self.kind: rotations.encode_rotation(rotation, self.kind, translation),
         }
-        return view.amended(**{name: values.astype(np.float32) for name, values in targets.items()})
+        return batch.replace({name: values.astype(np.float32) for name, values in targets.items()})
 
 
 @dataclass(frozen=True, kw_only=True)
-class ModelData(Map):
+class ModelData(BatchMap):
     """Adds `roi_extent` (3,), the size of the mesh's bounding box in metres, and optionally points and symmetries.
 
     Attributes:
@@ -95,15 +99,18 @@ class ModelData(Map):
         )
         settle(self, points=points, symmetries=symmetries)
 
-    def map(self, view: View) -> View:
-        mesh = typed_field(view, "mesh", Mesh, self)
-        arrays: dict[str, Any] = {"roi_extent": mesh.extent}
+    def map_batch(self, batch: Batch) -> Batch:
+        meshes = meshes_of(batch, self)
+        arrays = {"roi_extent": stacked([mesh.extent for mesh in meshes])}
         if self.points:
-            arrays["roi_points"] = mesh.points(self.points)
+            arrays["roi_points"] = stacked([mesh.points(self.points) for mesh in meshes])
         if self.symmetries:
-            padded = mesh.once(("padded symmetries", self.symmetries), lambda: self._padded(mesh))
-            arrays |= {"sym_info": padded[0], "sym_trans": padded[1], "sym_count": np.int32(len(mesh.symmetries))}
-        return view.amended(**arrays)
+            padded = [
+                m.once(("padded symmetries", self.symmetries), functools.partial(self._padded, m)) for m in meshes
+            ]
+            arrays["sym_info"], arrays["sym_trans"] = map(stacked, zip(*padded, strict=True))
+            arrays["sym_count"] = np.array([len(mesh.symmetries) for mesh in meshes], np.int32)
+        return batch.replace(arrays)
 
     def _padded(self, mesh: Mesh) -> tuple[Array, Array]:
         if len(mesh.symmetries) > self.symmetries:

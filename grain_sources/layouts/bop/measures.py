@@ -28,7 +28,7 @@ def fill_in(
     if dataset.has_mesh(number) and (whole is None or _touches_the_edge(whole)):
         instance["is_derived"] = True
         # As BOP does, look one frame further in every direction for the part that is out of the picture.
-        x0, y0, x1, y1, _ = target.mesh.outline(K, target.rotation, target.translation)
+        x0, y0, x1, y1 = target.box(K)
         left, right = np.clip((x0 - 1, x1 + 1), -width, 2 * width).astype(int)
         top, bottom = np.clip((y0 - 1, y1 + 1), -height, 2 * height).astype(int)
         whole, corner = target.depth(K, np.arange(left, right) + 0.5, np.arange(top, bottom) + 0.5), (left, top)

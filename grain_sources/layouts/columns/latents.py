@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-import math
 import os
 import statistics
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
+from viewgrain.core import memory
 from viewgrain.core.arrays import Array
 from viewgrain.core.errors import DataError
+from viewgrain.core.undrawn import Computed, Undrawn
 from viewgrain.core.view import View
 from viewgrain.grain_sources.catalog import Catalog
 from viewgrain.grain_sources.files import paths
@@ -22,6 +24,7 @@ from viewgrain.grain_sources.source import Source, spread
 from viewgrain.grain_sources.stores.lmdb import DATA_FILE, LmdbStore
 from viewgrain.grain_sources.stores.store import Store
 
+_CACHED_BYTES = 2**20
 _PROBES = 5
 
 
@@ -96,16 +99,27 @@ class _Family:
         members = self.index["members"][self.index["members"] != ABSENT]
         return statistics.mode(len(self.store.read_at(members.item(i))) for i in spread(len(members), _PROBES))
 
-    def rows(self, indices: Array) -> Array:
-        """Returns these rows channels last, as a view of the stored order, so that transposing back is free."""
-        members, size = self.index["members"][indices], 4 * math.prod(self.shape)
-        rows = self.store.read_rows(members, size)
-        if rows is None:
-            odd = next(k for k in members.tolist() if len(self.store.read_at(k)) != size)
+    def rows(self, indices: Array) -> Undrawn:
+        """Plans these rows, channels last."""
+        shape = len(indices), *self.shape[1:], self.shape[0]
+        return Computed(shape, "<f4", self._fill, self.index["members"][indices])
+
+    def _fill(self, members: Array, target: Array) -> None:
+        if (planes := np.moveaxis(target, -1, 1)).flags.c_contiguous:
+            self._read(members, planes)
+            return
+        # A few rows at a time, so that they are still in the processor's cache when their channels are moved.
+        stored = np.empty((min(len(members), max(1, _CACHED_BYTES // planes[0].nbytes)), *self.shape), "<f4")
+        for start in range(0, len(members), len(stored)):
+            self._read(some := members[start : start + len(stored)], stored[: len(some)])
+            memory.copy(np.moveaxis(stored[: len(some)], 1, -1), target[start : start + len(some)])
+
+    def _read(self, members: Array, planes: Array) -> None:
+        if not self.store.read_rows(members, planes.reshape(len(members), -1).view(np.uint8)):
+            odd = next(k for k in members.tolist() if len(self.store.read_at(k)) != planes[0].nbytes)
             raise DataError(
                 self.store.where(self.store.names[odd]), f"it is not float32 of shape {self.shape}", "Write it again."
             )
-        return np.moveaxis(rows.view("<f4").reshape(-1, *self.shape), 1, -1)
 
 
 class _Latents(Source):
@@ -128,7 +142,7 @@ class _Latents(Source):
             len(self), columns={"labels": self._all_labels[: len(self)]}, files=self._fields["moments"].store.every_file
         )
 
-    def read_rows(self, indices: Array) -> dict[str, Array] | None:
+    def read_rows(self, indices: Array) -> dict[str, Any] | None:
         if len(self._lacking) and np.isin(indices, self._lacking).any():
             return None
         return {name: family.rows(indices) for name, family in self._fields.items()} | {
@@ -137,7 +151,7 @@ class _Latents(Source):
 
     def read(self, index: int) -> View:
         families = {name: each for name, each in self._fields.items() if each.index["members"].item(index) != ABSENT}
-        fields = {name: family.rows(np.array([index]))[0] for name, family in families.items()}
+        fields = {name: np.asarray(family.rows(np.array([index])))[0] for name, family in families.items()}
         has_label = self._fields["moments"].index["has_label"][index]
         return View(fields | ({"label": self._all_labels[index]} if has_label else {}))
 

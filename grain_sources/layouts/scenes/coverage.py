@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 
+import cv2
 import numpy as np
 
 from viewgrain.core import codecs
@@ -15,7 +16,9 @@ from viewgrain.core.codecs.base import Patch
 from viewgrain.core.codecs.png import Png
 from viewgrain.core.fields.raster import Raster, Stored
 
-_HALF_OPAQUE, _OPAQUE = 128, 255
+_PARTLY = np.array(1), np.array(254)
+# What depth is multiplied by, for each alpha.
+_FACTORS = np.r_[np.zeros(128), 255 / np.arange(128, 256)]
 
 
 def unblended(image: Raster, depth: Raster, channel: str | None, near: float) -> dict[str, Raster]:
@@ -31,7 +34,8 @@ class _Render(Png):
     """Keeps the pixels that were decoded for their alpha until the image is drawn."""
 
     def peek(self) -> Patch:
-        vars(self)["_patch"] = patch = self.decode_region((0, 0, *self.size[::-1]))
+        patch = self.decode_region((0, 0, *self.size[::-1]))
+        vars(self)["_patch"] = patch = patch._replace(samples=patch.samples.copy())  # Without the empty margins.
         return patch
 
     def decode_region(self, region: Region) -> Patch:
@@ -46,29 +50,31 @@ class _StoredRender(Stored):
 
 
 class _Unblended(codecs.Picture):
-    """Corrects only the rows that are sampled."""
+    """Corrects the depth as it is decoded."""
 
     def __init__(self, image: Raster, depth: Raster, channel: str | None, near: float) -> None:
         self._image, self._render, self._stored = image, image.picture(), depth.picture()
         self._channel, self._near, self.size = channel, near, self._stored.size
 
     def decode(self) -> Array:
-        return self.decode_rows(None, np.arange(self.size[0]))
+        return self.decode_plane(None, (0, 0, *self.size[::-1])).whole(self.size)
 
-    def decode_rows(self, name: str | None, rows: Array) -> Array:
-        depth = self._stored.decode_rows(self._channel, rows)
-        render, whole = self._render, (0, 0, *self.size[::-1])
-        pixels, left, top = self._image.decoding(
+    def decode_plane(self, name: str | None, region: Region) -> Patch:
+        depth = self._stored.decode_plane(self._channel, region)
+        render, whole, values = self._render, (0, 0, *self.size[::-1]), depth.samples
+        pixels = self._image.decoding(
             render.peek if isinstance(render, _Render) else lambda: render.decode_region(whole)
         )
-        if render.size != self.size or pixels.shape[2:] != (4,) or pixels.dtype != np.uint8 or depth.dtype.kind != "f":
-            return np.where(depth >= self._near, depth, 0)
-        inside = np.flatnonzero((rows >= top) & (rows < top + len(pixels)))
-        alpha = pixels[rows[inside] - top, :, 3]
-        y, x = np.divmod(np.flatnonzero((alpha > 0) & (alpha < _OPAQUE)), alpha.shape[1])
-        depth, covers = depth.copy(), alpha[y, x]
-        depth[inside[y], left + x] *= np.where(covers < _HALF_OPAQUE, 0, _OPAQUE / covers)
-        return depth
+        is_rgba = pixels.samples.shape[2:] == (4,) and pixels.samples.dtype == np.uint8
+        if render.size != self.size or not is_rgba or values.dtype.kind != "f":
+            return depth._replace(samples=np.where(values >= self._near, values, 0))
+        rgba, left, top = pixels.within((*depth[1:], depth.left + values.shape[1], depth.top + len(values)))
+        if not rgba.size:
+            return depth
+        alpha, values = cv2.extractChannel(rgba, 3), values.copy()
+        y, x = np.divmod(np.flatnonzero(cv2.inRange(alpha, *_PARTLY).view(bool)), alpha.shape[1])
+        values[top - depth.top :, left - depth.left :][y, x] *= _FACTORS[alpha[y, x]]
+        return depth._replace(samples=values)
 
 
 def _whole(image: Raster, depth: Raster, channel: str | None, near: float) -> Array:

@@ -119,7 +119,7 @@ def _draw(outputs, filter, source, call_library):
 
 def draw_jpeg(data, outputs, filter=native.Filter.BILINEAR, *, factor=1, trusted=False):
     """The status, and each output's values."""
-    return _draw(outputs, filter, [True, data, factor, trusted], lambda job: job.from_jpeg(data, factor, trusted)())
+    return _draw(outputs, filter, [True, data, factor, trusted], lambda job: job.draw_jpeg(data, factor, trusted))
 
 
 def draw_patch(samples, outputs, filter=native.Filter.BILINEAR, *, left=0, top=0, size=None, background=None, gap=0):

@@ -60,15 +60,16 @@ def test_stored_values_label_maps_and_channels_first(path):
 
 
 @pytest.mark.parametrize("options", [{}, {"label_map": True, "channels_first": True}, {"features": ["x", "mask"]}])
-def test_the_batched_path_is_taken_and_equals_the_rows(path, options):
+def test_the_batched_path_is_taken_and_equals_the_rows(path, options, monkeypatch):
     ds = objects(vg.open(path, split="test", ttv=(2, 7, 0)), seed=3, **options)
-    assert ds.columns(np.arange(3), np.array([4, 0, 4])).steps_done == len(ds.steps)
-    assert_same(take(vg.batches(ds, 4), 3), take(vg.batches(ds.map(dict), 4), 3))
+    by_rows = take(vg.batches(ds[:12], 4))
+    monkeypatch.setattr("viewgrain.pipeline.order.stream.read_some", lambda *_: pytest.fail("Rows were read singly."))
+    assert_same(take(vg.batches(ds, 4), 3), by_rows)
 
 
 def test_the_batched_path_equals_the_rows_after_lossy_conversion(containers, tmp_path):
     ds = objects(vg.convert(containers / "port", tmp_path, max_side=40, quality=80))
-    assert_same(take(vg.batches(ds, 4), 1), take(vg.batches(ds.map(dict), 4), 1))
+    assert_same(take(vg.batches(ds, 4), 1), take(vg.batches(ds[:4], 4)))
 
 
 def test_a_saved_state_carries_over_between_containers(containers):

@@ -1,0 +1,240 @@
+"""Arrays that are only planned, so that they can be written straight into a batch.
+
+Stacking them, normalising them or moving their channels changes only the plan. `core/drawing.py` has the plans that
+decode pictures.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from viewgrain.core import memory, native
+from viewgrain.core.arrays import Array
+from viewgrain.core.rowwise import each
+
+BYTES, FLOATS = np.dtype(np.uint8), np.dtype(np.float32)
+
+
+class Irregular(ValueError):
+    """Rows differ in their fields, shapes or types, so that they cannot be taken together."""
+
+
+class Drawing:
+    """The work of filling some arrays, grouped by file.
+
+    Attributes:
+        first: Functions by what they decode. Depth may look at its picture's alpha, which is then decoded already.
+        pictures: Jobs of the colour kernels, by the decode that they share. That class's `draw` runs them all.
+        last: Functions that need the others' results.
+    """
+
+    __slots__ = ("first", "last", "pictures")
+
+    def __init__(self) -> None:
+        self.first: dict[object, Any] = {}
+        self.pictures: dict[Any, Any] = {}
+        self.last: list[Callable[[], object]] = []
+
+    def add(self, value: Undrawn | Array, target: Array, levels: Array | None = None) -> None:
+        """Plans to write `value` into `target`, which may have any strides."""
+        if isinstance(value, Undrawn):
+            value.add_to(self, target, levels)
+        elif levels is None:
+            self.last.append(functools.partial(memory.copy, value, target))
+        else:
+            self.last.append(functools.partial(_look_up, value, levels, target))
+
+    def run(self) -> None:
+        each(lambda work: work(), self.first.values())
+        if self.pictures:
+            type(next(iter(self.pictures))[0]).draw(self.pictures)
+        for work in self.last:
+            work()
+
+
+def _look_up(pixels: Array, levels: Array, target: Array) -> None:
+    height, width = size = pixels.shape[-3:-1]
+    for place in np.ndindex(pixels.shape[:-3]):
+        job = native.Job()
+        job.add((0, 1, 0, width, False), (0, 1, 0, height, False), target[place], levels)
+        job.draw_patch(pixels[place], 0, 0, size, None)
+
+
+class Undrawn:
+    """The plan for an array.
+
+    Attributes:
+        colour_axis: If it is uint8 RGB that can be normalised while it is drawn, the axis of its channels: -1 or -3.
+    """
+
+    __slots__ = ("colour_axis", "dtype", "shape")
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    colour_axis: int | None
+    is_image = False
+    """Whether it comes from an `Image`."""
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def add_to(self, drawing: Drawing, target: Array, levels: Array | None) -> None:
+        """`levels` is a float32 (3, 256) table with the output for each channel and byte, if it has a `colour_axis`."""
+        raise NotImplementedError
+
+    def rows(self) -> Sequence[Any]:
+        """Returns the entries of its first axis."""
+        return rows_of(np.asarray(self))
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> Array:
+        return np.asarray(drawn([self])[0], dtype)
+
+
+def rows_of(value: Undrawn | Array) -> Sequence[Any]:
+    if isinstance(value, Undrawn):
+        return value.rows()
+    return list(value) if value.ndim > 1 else [value[row, ...] for row in range(len(value))]
+
+
+def colour_axis(value: Undrawn | Array) -> int | None:
+    if isinstance(value, Undrawn):
+        return value.colour_axis
+    is_rgb = value.ndim > 2 and value.shape[-1] == 3 and value.dtype == BYTES
+    return -1 if is_rgb and value.shape[-3] * value.shape[-2] * 3 >= memory.SMALL else None
+
+
+class Computed(Undrawn):
+    """What `function(*arguments, out)` writes. With `any_strides=False`, `out` is always contiguous."""
+
+    __slots__ = ("_any_strides", "_write")
+
+    def __init__(
+        self,
+        shape: tuple[int, ...],
+        dtype: Any,
+        function: Callable[..., object],
+        *arguments: Any,
+        any_strides: bool = True,
+    ) -> None:
+        self.shape, self.dtype, self.colour_axis = shape, np.dtype(dtype), None
+        self._write, self._any_strides = functools.partial(function, *arguments), any_strides
+
+    def add_to(self, drawing: Drawing, target: Array, levels: Array | None) -> None:
+        if self._any_strides or target.flags.c_contiguous:
+            drawing.first[object()] = functools.partial(self._write, target)
+        else:
+            drawing.first[object()] = lambda: memory.copy(np.asarray(self), target)
+
+
+class _Stacked(Undrawn):
+    __slots__ = ("_parts",)
+
+    @property
+    def is_image(self) -> bool:  # type: ignore[override]
+        return getattr(self._parts[0], "is_image", False)
+
+    def __init__(self, parts: Sequence[Any]) -> None:
+        axes = set(map(colour_axis, parts))
+        self._parts, self.shape, self.dtype = parts, (len(parts), *parts[0].shape), parts[0].dtype
+        self.colour_axis = axes.pop() if len(axes) == 1 else None
+
+    def add_to(self, drawing: Drawing, target: Array, levels: Array | None) -> None:
+        for part, place in zip(self._parts, target, strict=True):
+            drawing.add(part, place, levels)
+
+    def rows(self) -> Sequence[Any]:
+        return self._parts
+
+
+def stacked(parts: Sequence[Any]) -> Undrawn | Array:
+    """Stacks arrays or plans of one shape and dtype. Only small arrays are copied now."""
+    first = parts[0]
+    shape, dtype, are_arrays = first.shape, first.dtype, True
+    for part in parts:
+        if part.shape != shape or part.dtype != dtype:
+            raise Irregular(f"is {dtype} {shape} in one sample and {part.dtype} {part.shape} in another")
+        are_arrays = are_arrays and not isinstance(part, Undrawn)
+    if are_arrays and (first.nbytes < memory.SMALL or dtype.hasobject):
+        return np.array(parts, dtype)
+    return _Stacked(parts)
+
+
+class _Changed(Undrawn):
+    """Another plan or array with a change to each of its pictures."""
+
+    __slots__ = ("_inner", "_setting")
+    _inner: Undrawn | Array
+    _setting: tuple[Any, ...]
+
+    @property
+    def is_image(self) -> bool:  # type: ignore[override]
+        return getattr(self._inner, "is_image", False)
+
+    def rows(self) -> Sequence[Any]:
+        if self.ndim < 4:
+            return super().rows()
+        return [type(self)(row, *self._setting) for row in rows_of(self._inner)]  # type: ignore[call-arg]
+
+
+class Levelled(_Changed):
+    """Pictures that have a `colour_axis`, through a table of `levels`."""
+
+    __slots__ = ()
+
+    def __init__(self, inner: Undrawn | Array, levels: Array) -> None:
+        self._inner, self._setting = inner, (levels,)
+        self.shape, self.dtype, self.colour_axis = inner.shape, FLOATS, None
+
+    def add_to(self, drawing: Drawing, target: Array, levels: Array | None) -> None:
+        drawing.add(self._inner, target, *self._setting)
+
+
+class Planar(_Changed):
+    """(..., H, W, C) as (..., C, H, W)."""
+
+    __slots__ = ()
+
+    def __init__(self, inner: Undrawn | Array) -> None:
+        *leading, height, width, channels = inner.shape
+        self._inner, self._setting, self.shape, self.dtype = inner, (), (*leading, channels, height, width), inner.dtype
+        self.colour_axis = -3 if colour_axis(inner) == -1 else None
+
+    def add_to(self, drawing: Drawing, target: Array, levels: Array | None) -> None:
+        drawing.add(self._inner, target.swapaxes(-3, -2).swapaxes(-2, -1), levels)
+
+
+class Reversed(_Changed):
+    """RGB (..., H, W, 3) as BGR."""
+
+    __slots__ = ()
+
+    def __init__(self, inner: Undrawn | Array) -> None:
+        self._inner, self._setting, self.shape, self.dtype = inner, (), inner.shape, inner.dtype
+        self.colour_axis = colour_axis(inner)
+
+    def add_to(self, drawing: Drawing, target: Array, levels: Array | None) -> None:
+        drawing.add(self._inner, target[..., ::-1], None if levels is None else levels[::-1].copy())
+
+
+def drawn(sample: Any, wanted: Callable[[Undrawn], object] | None = None) -> Any:
+    """Replaces the plans in `sample`'s nested dicts and lists, or those `wanted`, with arrays. It works in place."""
+    drawing = None
+    for holder, key, plan in list(_plans_in(sample)):
+        if wanted is None or wanted(plan):
+            drawing, holder[key] = drawing or Drawing(), np.empty(plan.shape, plan.dtype)
+            plan.add_to(drawing, holder[key], None)
+    if drawing:
+        drawing.run()
+    return sample
+
+
+def _plans_in(holder: Any) -> Iterator[tuple[Any, Any, Undrawn]]:
+    for key, value in holder.items() if type(holder) is dict else enumerate(holder) if type(holder) is list else ():
+        if isinstance(value, Undrawn):
+            yield holder, key, value
+        elif type(value) is dict or type(value) is list:
+            yield from _plans_in(value)
