@@ -49,12 +49,8 @@ def torch_loader(folder):
     return (images for images, _ in torch_batches(dataset, BATCH, CORES))
 
 
-LOADERS = {
-    "viewgrain": (viewgrain, "viewgrain"),
-    "release": (viewgrain, "viewgrain"),
-    "torch with Pillow, a worker a core": (torch_loader, "torch"),
-}
-TARGETS = [Target("viewgrain", "torch", 2.5, 3.5), Target("viewgrain", "release")]
+LOADERS = {"viewgrain": (viewgrain, "viewgrain"), "torch with Pillow, a worker a core": (torch_loader, "torch")}
+TARGETS = [Target("viewgrain", "torch", 2.5, 3.5)]
 
 
 def check(images):

@@ -5,7 +5,6 @@ import multiprocessing
 import os
 import random
 import shutil
-import sys
 import time
 from pathlib import Path
 from typing import NamedTuple
@@ -22,6 +21,19 @@ class Target(NamedTuple):
     at_least: float | None = None
     aim: float | None = None
     floor: str | None = None
+    release: tuple[float, float] = (1, 1.3)  # The least and the aim against the release.
+
+
+def released(ours):
+    return ours.replace("viewgrain", "release", 1)
+
+
+def contenders(workload):
+    """The workload's loaders. Each of ours is followed by the same call, to be run on the release."""
+    loaders = {}
+    for title, loader in workload.LOADERS.items():
+        loaders |= dict.fromkeys([title, released(title)] if title.startswith("viewgrain") else [title], loader)
+    return loaders
 
 
 def prepared(name, write):
@@ -38,10 +50,11 @@ def prepared(name, write):
 
 
 def converted(folder, name, **options):
-    """The release, which has an environment of its own, converts for itself."""
+    """The release converts for itself."""
     import viewgrain as vg
 
-    return vg.open(prepared(f"{name}-by-{Path(sys.prefix).name}", lambda path: vg.convert(folder, path, **options)))
+    name += "-by-the-release" if "BENCH_RELEASE" in os.environ else "-converted"
+    return vg.open(prepared(name, lambda path: vg.convert(folder, path, **options)))
 
 
 def floor(load, items, batch):

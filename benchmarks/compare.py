@@ -1,7 +1,7 @@
 """viewgrain and its peers in turn on the same files and cores. Run it on an idle Linux machine: `make bench`.
 
 A workload is a module with `LOADERS`, `TARGETS`, `check`, `generate` and perhaps `comparable`: see `photos.py`.
-A loader whose name starts with "release" runs on the released viewgrain, so it may use nothing newer.
+Each loader whose name starts with "viewgrain" also runs on the last release, so it may use nothing newer.
 """
 
 import argparse
@@ -21,6 +21,7 @@ import environments
 import numpy as np
 import psutil
 import report
+from common import contenders
 from environments import Absent
 
 HERE = Path(__file__).parent
@@ -51,17 +52,19 @@ QUIET = {"NO_GCE_CHECK": "true", "TF_CPP_MIN_LOG_LEVEL": "2", "JAX_PLATFORMS": "
 class Loader:
     """A loader's process tree. Between its turns it is stopped, so it neither works ahead nor disturbs others."""
 
-    def __init__(self, python, workload, name, folder, log):
-        self.peak, self._log = 0, log
-        cache = Path(os.environ["BENCH_SCRATCH"], "release-cache" if name.startswith("release") else "cache")
+    def __init__(self, command, log, is_release=False):
+        self.peak, self._log, variables = 0, log, os.environ | QUIET
+        if is_release:  # It shares neither code, indexes nor conversions with us.
+            variables |= {"BENCH_RELEASE": "1", "VIEWGRAIN_CACHE": f"{variables['BENCH_SCRATCH']}/release-cache"}
+            variables.pop("PYTHONPATH", None)
         with open(log, "w") as errors:
             self._process = subprocess.Popen(
-                [python, HERE / "runner.py", workload, name, folder],
+                command,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=errors,
                 text=True,
-                env=os.environ | {"VIEWGRAIN_CACHE": str(cache)},
+                env=variables,
                 process_group=0,
             )
 
@@ -155,13 +158,13 @@ def compare(name, folder, arguments, result, save):
     rows = result["loaders"] = {}
     result["targets"] = workload.TARGETS
     with contextlib.ExitStack() as stack:
-        for number, (title, (_, package)) in enumerate(workload.LOADERS.items()):
+        for number, (title, (_, package)) in enumerate(contenders(workload).items()):
             if arguments.loaders and not re.search(arguments.loaders, title):
                 continue
             print(f"{name}: starting {title}", file=sys.stderr)
             try:
-                python = python_for(title, package, arguments.environments)
-                loader = Loader(python, name, title, folder, arguments.out / f"logs/{name}-{number}.txt")
+                command = [python_for(title, package, arguments.environments), HERE / "runner.py", name, title, folder]
+                loader = Loader(command, arguments.out / f"logs/{name}-{number}.txt", title.startswith("release"))
                 stack.callback(loader.close)
                 rows[title], running[title] = loader.start() | {"rates": [], "cpu": []}, loader
                 if title.startswith("release"):
@@ -220,7 +223,7 @@ def main():
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
     with tempfile.TemporaryDirectory() as scratch:
         os.environ.update(QUIET, BENCH_SCRATCH=scratch, VIEWGRAIN_CACHE=f"{scratch}/cache")
-        os.environ["BENCH_ENVIRONMENTS"] = str(arguments.environments)
+        os.environ.update(BENCH_ENVIRONMENTS=str(arguments.environments), BENCH_PYTHON=sys.executable)
         for name in arguments.workloads:
             try:
                 folder, origin = data_of(name, arguments.data, Path(scratch))

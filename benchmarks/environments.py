@@ -1,4 +1,4 @@
-"""The peers' Python environments: one for each file in `peers/`."""
+"""The peers' Python environments: one for each file in `peers/`, and one for the release."""
 
 import subprocess
 import sys
@@ -8,7 +8,7 @@ from pathlib import Path
 REQUIREMENTS = Path(__file__).parent / "peers"
 # FFCV needs torch, which is gigabytes, so it sees that environment's packages behind its own.
 BUILT_ON = {"ffcv": "torch"}
-RELEASE = "846ff5c76bb326ae7376732a19a13ea0ed9105b1"
+RELEASE = "e11c1f89f00a34f60d5af106f1e9110ebaf8fd5f"  # 0.2
 
 
 class Absent(Exception):
@@ -17,10 +17,9 @@ class Absent(Exception):
 
 def python_of(name, root):
     """The interpreter of the environment `name` under `root`, installed first if its requirements are new."""
-    folder, wanted = Path(root).absolute() / name, (REQUIREMENTS / f"{name}.txt").read_text()
+    folder = Path(root).absolute() / name
     python, installed = folder / "bin/python", folder / "installed.txt"
-    if name == "release":
-        wanted += f"{RELEASE} on {sys.prefix}\n"
+    wanted = f"{RELEASE} on {sys.prefix}\n" if name == "release" else (REQUIREMENTS / f"{name}.txt").read_text()
     if installed.exists() and installed.read_text() == wanted:
         return python
     print(f"Installing {name} in {folder}", file=sys.stderr)
@@ -43,8 +42,7 @@ def _install_release(folder, python):
         _run(*command, failure=f"commit {RELEASE[:7]} could not be read from the git history")
         _run(sys.executable, "-m", "venv", "--clear", "--without-pip", folder.resolve())
         _put_behind(python, sys.executable)
-        options = "--no-deps", "--no-build-isolation", "--ignore-installed"
-        _install(python, *options, archive, "-r", REQUIREMENTS / "release.txt")
+        _install(python, "--no-deps", "--no-build-isolation", "--ignore-installed", archive)
 
 
 def _put_behind(python, other):

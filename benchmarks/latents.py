@@ -61,22 +61,18 @@ def bare(folder):
 
 LOADERS = {
     "viewgrain, channels first": (lambda folder: viewgrain(folder, True), "viewgrain"),
-    "release, channels first": (lambda folder: viewgrain(folder, True), "viewgrain"),
     "viewgrain, channels last": (lambda folder: viewgrain(folder, False), "viewgrain"),
     "torch, no workers": (lambda folder: torch_batches(PlainLatents(folder), BATCH, 0), "torch"),
     "torch, a worker a core": (lambda folder: torch_batches(PlainLatents(folder), BATCH, CORES), "torch"),
     "viewgrain, one-hot": (viewgrain_one_hot, "viewgrain"),
-    "release, one-hot": (viewgrain_one_hot, "viewgrain"),
     "torch, one-hot, no workers": (lambda folder: torch_one_hot(folder, 0), "torch"),
     "torch, one-hot, a worker a core": (lambda folder: torch_one_hot(folder, CORES), "torch"),
     "floor": (bare, "lmdb"),
 }
 TARGETS = [
     Target("viewgrain, channels first", "torch(?!, one-hot)", 2.5, 4, "floor"),
-    Target("viewgrain, channels first", "release, channels first"),
-    Target("viewgrain, channels last", "torch(?!, one-hot)", floor="floor"),
+    Target("viewgrain, channels last", "torch(?!, one-hot)", floor="floor", release=(1.4, 2)),
     Target("viewgrain, one-hot", "torch, one-hot", 2, 4, "floor"),
-    Target("viewgrain, one-hot", "release, one-hot"),
 ]
 
 

@@ -92,7 +92,10 @@ LOADERS = {
     "tf.data, as SAVi has it": (lambda folder: tf_data(folder, False), "tensorflow-cpu"),
     "tf.data, tuned": (lambda folder: tf_data(folder, True), "tensorflow-cpu"),
 }
-TARGETS = [Target("viewgrain", "tf.data", 1), Target("viewgrain, converted", "tf.data", 3)]
+TARGETS = [
+    Target("viewgrain", "tf.data", 1, release=(1.5, 2.5)),
+    Target("viewgrain, converted", "tf.data", 3, release=(1.5, 2.5)),
+]
 
 
 def check(batch):

@@ -57,11 +57,10 @@ def bare(path):
 
 LOADERS = {
     "viewgrain": (viewgrain, "viewgrain"),
-    "release": (viewgrain, "viewgrain"),
     "torch over h5py, two workers": (lambda path: torch_batches(H5pyRows(path), BATCH, 2), "torch"),
     "floor": (bare, "imagecodecs"),
 }
-TARGETS = [Target("viewgrain", "torch", 8, 12, "floor"), Target("viewgrain", "release")]
+TARGETS = [Target("viewgrain", "torch", 8, 12, "floor")]
 
 
 def check(batch):

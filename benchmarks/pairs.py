@@ -99,18 +99,14 @@ def bare(folder, convert):
 
 LOADERS = {
     "viewgrain": (lambda folder: viewgrain(folder, False), "viewgrain"),
-    "release": (lambda folder: viewgrain(folder, False), "viewgrain"),
     "viewgrain, converted": (lambda folder: viewgrain(folder, True), "viewgrain"),
-    "release, converted": (lambda folder: viewgrain(folder, True), "viewgrain"),
     "torch, the plain way, a worker a core": (lambda folder: torch_loader(folder, CORES), "torch"),
     "floor": (lambda folder: bare(folder, False), "OpenEXR"),
     "floor, converted": (lambda folder: bare(folder, True), "imagecodecs"),
 }
 TARGETS = [
-    Target("viewgrain", "torch", 4, 5, "floor"),
-    Target("viewgrain", "release$"),
-    Target("viewgrain, converted", "torch", 12, 20, "floor, converted"),
-    Target("viewgrain, converted", "release, converted"),
+    Target("viewgrain", "torch", 4, 5, "floor", release=(1.4, 2)),
+    Target("viewgrain, converted", "torch", 12, 20, "floor, converted", release=(1.4, 2.5)),
 ]
 
 

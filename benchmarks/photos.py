@@ -155,7 +155,6 @@ def bare(folder, convert):
 # A function from the folder to endless batches, and the package whose version and environment go with it.
 LOADERS = {
     "viewgrain": (lambda folder: viewgrain(folder, False), "viewgrain"),
-    "release": (lambda folder: viewgrain(folder, False), "viewgrain"),
     "torch, v2 on tensors, a worker a core": (lambda folder: torch_loader(folder, CORES, True), "torchvision"),
     "torch, v2 on tensors, two workers a core": (lambda folder: torch_loader(folder, 2 * CORES, True), "torchvision"),
     "torch, v2 on Pillow, a worker a core": (lambda folder: torch_loader(folder, CORES, False), "torchvision"),
@@ -166,16 +165,13 @@ LOADERS = {
     "Grain with Pillow, a batch a core": (lambda folder: grain_pillow(folder, True), "grain"),
     "floor": (lambda folder: bare(folder, False), "simplejpeg"),
     "viewgrain, converted": (lambda folder: viewgrain(folder, True), "viewgrain"),
-    "release, converted": (lambda folder: viewgrain(folder, True), "viewgrain"),
     "FFCV, converted": (ffcv, "ffcv"),
     "floor, converted": (lambda folder: bare(folder, True), "simplejpeg"),
 }
 TARGETS = [
-    Target("viewgrain", "tf.data, not antialiased", 1.25, 1.8, "floor"),
-    Target("viewgrain", "torch|DALI|Grain|tf.data, antialiased", 2.2, 3, "floor"),
-    Target("viewgrain", "release$"),
+    Target("viewgrain", "tf.data, not antialiased", 1.25, 1.8, "floor", release=(1.1, 1.4)),
+    Target("viewgrain", "torch|DALI|Grain|tf.data, antialiased", 2.2, 3, "floor", release=(1.1, 1.4)),
     Target("viewgrain, converted", "FFCV", 2, 3, "floor, converted"),
-    Target("viewgrain, converted", "release, converted"),
 ]
 
 

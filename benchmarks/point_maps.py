@@ -91,7 +91,7 @@ LOADERS = {
     "viewgrain, views by gap": (lambda folder: viewgrain(folder, gap=(VIEWS, 2 * NEAR)), "viewgrain"),
     "torch, the plain way, a worker a core": (torch_loader, "torch"),
 }
-TARGETS = [Target("viewgrain", "torch", 3, 3), Target("viewgrain, views by gap", "torch", 3, 3)]
+TARGETS = [Target(ours, "torch", 3, 3, release=(1.7, 2.5)) for ours in ("viewgrain", "viewgrain, views by gap")]
 
 
 def check(batch):

@@ -4,7 +4,10 @@ viewgrain casts its rays for each sample. The peer reads maps, masks and farthes
 beforehand, outside the timing.
 """
 
+import os
 import pickle
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -22,7 +25,6 @@ def opened(folder, convert):
 def viewgrain(folder, convert):
     import viewgrain as vg
 
-    prepared("pose-maps", lambda target: preprocess(folder, target))  # The peer's environment has no viewgrain.
     yield from vg.batches(vg.recipes.pose(opened(folder, convert), bgr=True, channels_first=True), BATCH)
 
 
@@ -51,7 +53,8 @@ class PlainRois:
     """GDR-Net's full-frame steps, each written the obvious way, with no augmentation but the zoom."""
 
     def __init__(self, folder):
-        self.folder = prepared("pose-maps", lambda target: preprocess(folder, target))
+        command = [os.environ["BENCH_PYTHON"], __file__, folder]  # The peer's environment has no viewgrain.
+        self.folder = prepared("pose-maps", lambda target: subprocess.run([*command, target], check=True))
         self.records, self.objects = pickle.loads((self.folder / "records.pkl").read_bytes())
 
     def __len__(self):
@@ -133,18 +136,14 @@ def bare(folder, convert):
 
 LOADERS = {
     "viewgrain": (lambda folder: viewgrain(folder, False), "viewgrain"),
-    "release": (lambda folder: viewgrain(folder, False), "viewgrain"),
     "viewgrain, converted": (lambda folder: viewgrain(folder, True), "viewgrain"),
-    "release, converted": (lambda folder: viewgrain(folder, True), "viewgrain"),
     "torch, the plain way, a worker a core": (torch_loader, "torch"),
     "floor": (lambda folder: bare(folder, False), "imagecodecs"),
     "floor, converted": (lambda folder: bare(folder, True), "imagecodecs"),
 }
 TARGETS = [
-    Target("viewgrain", "torch", 3, 4, "floor"),
-    Target("viewgrain", "release$"),
-    Target("viewgrain, converted", "torch", 6, 10, "floor, converted"),
-    Target("viewgrain, converted", "release, converted"),
+    Target("viewgrain", "torch", 3, 4, "floor", release=(1.6, 2.5)),
+    Target("viewgrain, converted", "torch", 6, 10, "floor, converted", release=(1.6, 2.5)),
 ]
 MAPS = {"roi_img": (3, SIZE, SIZE), "roi_xyz": (3, OUTPUT, OUTPUT), "roi_coord_2d": (2, OUTPUT, OUTPUT)}
 
@@ -163,3 +162,7 @@ def generate(folder):
     from viewgrain.conversion.samples.poses import write_poses
 
     write_poses(folder, frames=12, size=(480, 640))
+
+
+if __name__ == "__main__":
+    preprocess(*map(Path, sys.argv[1:]))

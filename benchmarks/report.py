@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from statistics import median
 
-from common import CORES
+from common import CORES, released
 
 COLOURS, PEER_COLOUR = {"viewgrain": "#1f6fb2", "release": "#9cc3e4", "floor": "#ddd"}, "#e0922f"
 
@@ -64,29 +64,30 @@ def _verdict(ratio, at_least, aim):
     return "the aim" if aim and ratio >= aim else "the least" if ratio >= at_least else "**neither**"
 
 
+def _ratio(ours, theirs, at_least, aim):
+    bounds = "; ".join(f"{figure:g}" for figure in (at_least, aim) if figure)
+    if not theirs.get("rates"):
+        return "Absent" if "absent" in theirs else "", "", bounds, ""
+    ratio = median(ours) / median(theirs["rates"])
+    by_round = [a / b for a, b in zip(ours, theirs["rates"], strict=True)]
+    return f"{ratio:.2f}", _spread(by_round, 2), bounds, _verdict(ratio, at_least, aim)
+
+
 def _ratios(workload, result):
     loaders = result["loaders"]
     rates = {name: row["rates"] for name, row in loaders.items() if row.get("rates")}
-    for ours, pattern, at_least, aim, floor in result["targets"]:
+    for ours, pattern, at_least, aim, floor, release_bounds in result["targets"]:
+        if ours not in rates:
+            continue
         peers = [name for name in loaders if re.match(pattern, name)]
-        if ours not in rates or not peers:
-            continue
-        peer = max(peers, key=lambda name: median(rates.get(name, [0])))
-        title = f"{workload}{ours.removeprefix('viewgrain')}"
-        figures = [f"{figure:g}" if figure else "" for figure in (at_least, aim)]
-        if peer not in rates:
-            yield [title, peer, "Absent", "", *figures, "", ""]
-            continue
-        ratio = median(rates[ours]) / median(rates[peer])
-        yield [
-            title,
+        peer = max(peers, key=lambda name: median(rates.get(name, [0])), default="")
+        yield (
+            f"{workload}{ours.removeprefix('viewgrain')}",
             peer,
-            f"{ratio:.2f}",
-            _spread([a / b for a, b in zip(rates[ours], rates[peer], strict=True)], 2),
-            *figures,
-            _verdict(ratio, at_least, aim),
+            *(_ratio(rates[ours], loaders[peer], at_least, aim) if peer else [""] * 4),
+            *_ratio(rates[ours], loaders.get(released(ours), {}), *release_bounds),
             f"{median(rates[floor]) / median(rates[ours]):.2f}" if floor in rates else "",
-        ]
+        )
 
 
 def _containers(containers):
@@ -108,17 +109,9 @@ def markdown(results):
     workloads = results["workloads"]
     parts = [f"{results['machine']}. Medians of {results['rounds']} rounds of {results['seconds']:g} s."]
     ratios = [row for name, result in workloads.items() if "loaders" in result for row in _ratios(name, result)]
-    titles = [
-        "Workload",
-        "Against",
-        "Ratio",
-        "Range by round",
-        "At least",
-        "Aim",
-        "Reaches",
-        "Our time over the floor's",
-    ]
-    parts += [_table(titles, ratios)] if ratios else []
+    judged = "Range by round", "At least; aim", "Reaches"
+    titles = ["Workload", "Against", "Ratio", *judged, "Against the release", *judged, "Our time over the floor's"]
+    parts += [_table(titles, dict.fromkeys(ratios))] if ratios else []
     for name, result in workloads.items():
         table = _loaders(result["loaders"]) if "loaders" in result else _containers(result["containers"])
         parts += [f"### {_heading(name)}", f"On {result['data']}.", table]

@@ -14,8 +14,7 @@ import numpy as np
 
 SUMMARISED_BATCHES = 12
 SETTLING_SECONDS = 2
-# tf.data tunes itself, and the release may change to workers.
-SLOW_TO_SETTLE, LONG_SETTLING_SECONDS = ("tf.data", "release"), 8
+SLOW_TO_SETTLE, LONG_SETTLING_SECONDS = "tf.data", 8  # It tunes itself.
 
 
 def summary(workload, batches):
@@ -50,7 +49,7 @@ def main(workload_name, name, folder):
     os.dup2(2, 1)  # Libraries print.
     start = time.perf_counter()
     workload = importlib.import_module(workload_name)
-    make, package = workload.LOADERS[name]
+    make, package = common.contenders(workload)[name]
     batches = make(folder)
     first = next(batches)
     facts = {"first": time.perf_counter() - start - common.preparing_seconds}
