@@ -98,3 +98,10 @@ def torch_batches(dataset, batch, workers):
     # One long epoch, so that the workers never wait at the end of a short one.
     sampler = torch.utils.data.RandomSampler(dataset, num_samples=10**9)
     yield from torch.utils.data.DataLoader(dataset, batch, sampler=sampler, num_workers=workers)
+
+
+def opencv_batches(dataset, batch):
+    import cv2
+
+    cv2.setNumThreads(0)  # The workers fill the cores already.
+    return torch_batches(dataset, batch, CORES)

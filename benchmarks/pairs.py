@@ -6,7 +6,7 @@ import random
 from pathlib import Path
 
 import numpy as np
-from common import CORES, Target, converted, converted_floor, floor, torch_batches
+from common import Target, converted, converted_floor, floor, opencv_batches
 
 SIZE, ENCODER_SIZE, BATCH = 128, 224, 16
 MEAN, STD = np.float32([0.485, 0.456, 0.406]), np.float32([0.229, 0.224, 0.225])
@@ -21,6 +21,19 @@ def viewgrain(folder, convert):
 
     source = converted(folder, "pairs", codec="zstd") if convert else vg.open(folder)
     yield from vg.batches(vg.recipes.multiview(source, SIZE, ENCODER_SIZE, True, channels_first=True), BATCH)
+
+
+def read_view(path):
+    """RGBA, depth, the pose, and the focal length in widths."""
+    import OpenEXR
+    from PIL import Image
+
+    picture = np.asarray(Image.open(path.with_suffix(".png")))
+    planes = OpenEXR.File(str(path.with_name(f"{path.stem}_nd.exr")), separate_channels=True).channels()
+    depth = np.nan_to_num(planes["A"].pixels.astype(np.float32), posinf=0, neginf=0)
+    camera, pose = json.loads(path.read_text()), np.eye(4)
+    pose[:3] = np.transpose([camera[key] for key in ("x", "y", "z", "origin")])
+    return picture, depth, pose, 0.5 / np.tan(camera["x_fov"] / 2)
 
 
 class PlainPairs:
@@ -39,8 +52,6 @@ class PlainPairs:
 
     def load(self, path):
         import cv2
-        import OpenEXR
-        from PIL import Image
 
         def resized(array, side):
             return cv2.resize(array, (side, side), interpolation=cv2.INTER_LANCZOS4)
@@ -48,12 +59,8 @@ class PlainPairs:
         def colour(side):
             return resized(picture, side)[..., :3].astype(np.float32)
 
-        picture = np.asarray(Image.open(path.with_suffix(".png")))
-        planes = OpenEXR.File(str(path.with_name(f"{path.stem}_nd.exr")), separate_channels=True).channels()
-        depth = np.nan_to_num(planes["A"].pixels.astype(np.float32), posinf=0, neginf=0)
-        camera, pose = json.loads(path.read_text()), np.eye(4)
-        pose[:3] = np.transpose([camera[key] for key in ("x", "y", "z", "origin")])
-        focal, small = 0.5 / np.tan(camera["x_fov"] / 2), resized(depth, SIZE)
+        picture, depth, pose, focal = read_view(path)
+        small = resized(depth, SIZE)
         rows, columns = np.nonzero(small > 0)
         return {
             "img_to_encoder": ((colour(ENCODER_SIZE) / 255 - MEAN) / STD).transpose(2, 0, 1),
@@ -65,13 +72,6 @@ class PlainPairs:
             "depth_mask_sr": resized(depth, 128) > 0,
             "bbox": np.float32([rows.min(), columns.min(), rows.max(), columns.max()]),
         }
-
-
-def torch_loader(folder, workers):
-    import cv2
-
-    cv2.setNumThreads(0)  # The workers fill the cores already.
-    return torch_batches(PlainPairs(folder), BATCH, workers)
 
 
 def bare(folder, convert):
@@ -100,7 +100,7 @@ def bare(folder, convert):
 LOADERS = {
     "viewgrain": (lambda folder: viewgrain(folder, False), "viewgrain"),
     "viewgrain, converted": (lambda folder: viewgrain(folder, True), "viewgrain"),
-    "torch, the plain way, a worker a core": (lambda folder: torch_loader(folder, CORES), "torch"),
+    "torch, the plain way, a worker a core": (lambda folder: opencv_batches(PlainPairs(folder), BATCH), "torch"),
     "floor": (lambda folder: bare(folder, False), "OpenEXR"),
     "floor, converted": (lambda folder: bare(folder, True), "imagecodecs"),
 }

@@ -11,7 +11,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
-from common import CORES, Target, converted, floor, prepared, torch_batches
+from common import Target, converted, floor, opencv_batches, prepared
 
 SIZE, OUTPUT, REGIONS, BATCH = 256, 64, 64, 24
 
@@ -113,13 +113,6 @@ class PlainRois:
         }
 
 
-def torch_loader(folder):
-    import cv2
-
-    cv2.setNumThreads(0)  # The workers fill the cores already.
-    return torch_batches(PlainRois(folder), BATCH, CORES)
-
-
 def bare(folder, convert):
     """Decodes the whole frame. No ray is cast, and no output is made."""
     import imagecodecs
@@ -137,7 +130,7 @@ def bare(folder, convert):
 LOADERS = {
     "viewgrain": (lambda folder: viewgrain(folder, False), "viewgrain"),
     "viewgrain, converted": (lambda folder: viewgrain(folder, True), "viewgrain"),
-    "torch, the plain way, a worker a core": (torch_loader, "torch"),
+    "torch, the plain way, a worker a core": (lambda folder: opencv_batches(PlainRois(folder), BATCH), "torch"),
     "floor": (lambda folder: bare(folder, False), "imagecodecs"),
     "floor, converted": (lambda folder: bare(folder, True), "imagecodecs"),
 }

@@ -7,6 +7,7 @@ from statistics import median
 
 from common import CORES, released
 
+HEADINGS = {"adm": "The ADM crop", "deit": "DeiT", "dino": "DINO", "movi": "MOVi", "png_point_maps": "PNG point maps"}
 COLOURS, PEER_COLOUR = {"viewgrain": "#1f6fb2", "release": "#9cc3e4", "floor": "#ddd"}, "#e0922f"
 
 
@@ -24,9 +25,7 @@ def has_faults(results):
 
 
 def _heading(workload):
-    return {"adm": "The ADM crop", "deit": "DeiT", "dino": "DINO", "movi": "MOVi"}.get(
-        workload, workload.replace("_", " ").capitalize()
-    )
+    return HEADINGS.get(workload, workload.replace("_", " ").capitalize())
 
 
 def _table(titles, rows):
