@@ -78,6 +78,7 @@ lint: install-dev
 	$(BIN)/python .ci/import_order.py
 
 # For example: make bench DATA=folder ARGS='--workloads photos --rounds 7'
+# Only against the release: make bench ARGS='--loaders "viewgrain|release"'
 bench: install-dev
 	$(BIN)/python benchmarks/compare.py --data $(DATA) $(ARGS)
 

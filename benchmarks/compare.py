@@ -1,6 +1,7 @@
 """viewgrain and its peers in turn on the same files and cores. Run it on an idle Linux machine: `make bench`.
 
-A workload is a module with `LOADERS`, `TARGETS`, `check`, `generate` and perhaps `comparable`: see `photos.py`.
+A workload is a module with `LOADERS`, `TARGETS`, `check`, `generate` and perhaps `comparable` and `SLOWER`:
+see `photos.py`.
 Each loader whose name starts with "viewgrain" also runs on the last release, so it may use nothing newer.
 """
 
@@ -8,6 +9,7 @@ import argparse
 import contextlib
 import importlib
 import json
+import multiprocessing
 import os
 import re
 import select
@@ -15,16 +17,17 @@ import signal
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import environments
 import numpy as np
 import psutil
 import report
-from common import contenders
+from common import CORES, contenders
 from environments import Absent
 
-HERE = Path(__file__).parent
+HERE, PEERS = Path(__file__).parent, ".venv-peers"
 # Each workload's data, under the data folder.
 FOLDERS = {
     "photos": "photos",
@@ -45,7 +48,7 @@ FOLDERS = {
 }
 DEFAULT_WORKLOADS = [name for name in FOLDERS if name != "containers"]
 ENVIRONMENTS = {"nvidia-dali-cuda120": "dali", "tensorflow-cpu": "tensorflow", "ffcv": "ffcv"}
-WARM_UP_SECONDS, PATIENCE_SECONDS = 0.7, 600
+WARM_UP_SECONDS, PATIENCE_SECONDS = 0.25, 600
 # Loaders draw their own samples, so outputs agree in distribution. The first two are in standard deviations.
 MEAN_TOLERANCE, STD_TOLERANCE, DETAIL_TOLERANCE = 0.15, 0.15, 1.6
 QUIET = {"NO_GCE_CHECK": "true", "TF_CPP_MIN_LOG_LEVEL": "2", "JAX_PLATFORMS": "cpu"}
@@ -75,16 +78,16 @@ class Loader:
         self._signal(signal.SIGSTOP)
         return facts
 
-    def turn(self, seconds):
+    def turn(self, seconds, cores=CORES):
         """Items a second, and CPU seconds an item. Reading memory takes time, so it is done only around the timing."""
         self._signal(signal.SIGCONT)
         self._ask(WARM_UP_SECONDS)
-        while not select.select([self._process.stdout], [], [], 0.2)[0]:
+        while not select.select([self._process.stdout], [], [], 0.1)[0]:
             self._note_memory()
         self._reply()
         cpu, start = self._cpu_seconds(), os.times().elapsed
-        self._ask(seconds)
-        rate = self._reply()["rate"]
+        self._ask(seconds, cores)  # Workers deliver in bursts, so a turn has as many batches from each.
+        rate = self._reply()
         busy_cores = (self._cpu_seconds() - cpu) / (os.times().elapsed - start)
         self._signal(signal.SIGSTOP)
         self._note_memory()
@@ -98,8 +101,8 @@ class Loader:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self._process.pid, number)
 
-    def _ask(self, seconds):
-        print(seconds, file=self._process.stdin, flush=True)
+    def _ask(self, *request):
+        print(json.dumps(request), file=self._process.stdin, flush=True)
 
     def _reply(self):
         for _ in range(PATIENCE_SECONDS):
@@ -163,6 +166,8 @@ def compare(name, folder, arguments, result, save):
         for number, (title, (_, package)) in enumerate(contenders(workload).items()):
             if arguments.loaders and not re.search(arguments.loaders, title):
                 continue
+            if title in getattr(workload, "SLOWER", ()) and not arguments.every_peer:
+                continue
             print(f"{name}: starting {title}", file=sys.stderr)
             try:
                 command = [python_for(title, package, arguments.environments), HERE / "runner.py", name, title, folder]
@@ -178,7 +183,7 @@ def compare(name, folder, arguments, result, save):
                 rows[title]["differs"] = differences(rows[title]["summary"], reference)
         for number in range(arguments.rounds):
             print(f"{name}: round {number + 1}", file=sys.stderr)
-            for title, loader in list(running.items()):
+            for title, loader in list(running.items())[:: -1 if number % 2 else 1]:  # So that drift favours nobody.
                 try:
                     rate, cpu = loader.turn(arguments.seconds)
                 except Absent as reason:
@@ -191,15 +196,33 @@ def compare(name, folder, arguments, result, save):
             save()
 
 
-def data_of(name, data, scratch):
-    """The workload's folder, and a word on where it comes from."""
-    if data and (data / FOLDERS[name]).exists():
-        return data / FOLDERS[name], f"`{FOLDERS[name]}`"
-    folder = scratch / "generated" / FOLDERS[name]
-    if not folder.exists():
-        folder.parent.mkdir(exist_ok=True)
+@contextlib.contextmanager
+def scratch_folder(peers=PEERS):
+    """A folder for all that a run writes, which the processes that it starts are told of."""
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
+    with tempfile.TemporaryDirectory() as scratch:
+        os.environ.update(BENCH_SCRATCH=scratch, VIEWGRAIN_CACHE=f"{scratch}/cache")
+        os.environ.update(BENCH_ENVIRONMENTS=str(peers), BENCH_PYTHON=sys.executable)
+        yield Path(scratch)
+
+
+def generate(name, folder):
+    try:
         importlib.import_module(name).generate(folder)
-    return folder, "generated data"
+    except Absent as reason:
+        print(f"{name} is left out: a peer writes its data, and {reason}.", file=sys.stderr)
+
+
+def data_of(names, data, scratch):
+    """Each workload's folder, and a word on where it comes from. What `data` lacks is generated, on all cores."""
+    given = {name for name in names if data and (data / FOLDERS[name]).exists()}
+    folders = {name: (data if name in given else scratch / "generated") / FOLDERS[name] for name in names}
+    writers = {folder: name for name, folder in reversed(folders.items()) if name not in given}
+    (scratch / "generated").mkdir(exist_ok=True)
+    with ProcessPoolExecutor(min(CORES, len(FOLDERS)), multiprocessing.get_context("spawn")) as pool:
+        list(pool.map(generate, writers.values(), writers))
+    origins = {name: f"`{FOLDERS[name]}`" if name in given else "generated data" for name in names}
+    return {name: (folder, origins[name]) for name, folder in folders.items() if folder.exists()}
 
 
 def main():
@@ -208,9 +231,10 @@ def main():
     parser.add_argument("--data", type=Path, help=f"a folder that holds any of {folders}; the rest is generated")
     parser.add_argument("--workloads", nargs="+", choices=list(FOLDERS), default=DEFAULT_WORKLOADS)
     parser.add_argument("--loaders", help="run only those whose name matches this regular expression")
+    parser.add_argument("--every-peer", action="store_true", help="also run the peers' slower variants")
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--seconds", type=float, default=2.5, help="timed seconds a turn")
-    parser.add_argument("--environments", type=Path, default=".venv-peers", help="where the peers are installed")
+    parser.add_argument("--seconds", type=float, default=1.5, help="timed seconds a turn")
+    parser.add_argument("--environments", type=Path, default=PEERS, help="where the peers are installed")
     parser.add_argument("--out", type=Path, default="bench-results", help="gets results.md, .json and .png")
     arguments = parser.parse_args()
     if arguments.rounds < 1 or arguments.seconds <= 0:
@@ -222,16 +246,9 @@ def main():
         (arguments.out / "results.json").write_text(json.dumps(results, indent=1))
         (arguments.out / "results.md").write_text(report.markdown(results))
 
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
-    with tempfile.TemporaryDirectory() as scratch:
-        os.environ.update(QUIET, BENCH_SCRATCH=scratch, VIEWGRAIN_CACHE=f"{scratch}/cache")
-        os.environ.update(BENCH_ENVIRONMENTS=str(arguments.environments), BENCH_PYTHON=sys.executable)
-        for name in arguments.workloads:
-            try:
-                folder, origin = data_of(name, arguments.data, Path(scratch))
-            except Absent as reason:
-                print(f"{name} is left out: a peer writes its data, and {reason}.", file=sys.stderr)
-                continue
+    os.environ.update(QUIET)
+    with scratch_folder(arguments.environments) as scratch:
+        for name, (folder, origin) in data_of(arguments.workloads, arguments.data, scratch).items():
             result = results["workloads"][name] = {"data": origin}
             if name == "containers":
                 print("containers", file=sys.stderr)
@@ -240,7 +257,8 @@ def main():
             else:
                 compare(name, folder, arguments, result, save)
             save()
-            report.plot(results, arguments.out / "results.png")
+    if results["workloads"]:
+        report.plot(results, arguments.out / "results.png")
     print(report.markdown(results))
     return report.has_faults(results)
 

@@ -59,6 +59,7 @@ LOADERS = {
     "torchvision on Pillow, a worker a core": (lambda folder: torch_loader(folder, False), "torchvision"),
     "torchvision on tensors, a worker a core": (lambda folder: torch_loader(folder, True), "torchvision"),
 }
+SLOWER = ["torchvision on tensors, a worker a core"]
 TARGETS = [Target("viewgrain", "torchvision", 3, 3)]
 
 

@@ -69,6 +69,7 @@ LOADERS = {
     "torch, one-hot, a worker a core": (lambda folder: torch_one_hot(folder, CORES), "torch"),
     "floor": (bare, "lmdb"),
 }
+SLOWER = ["torch, a worker a core", "torch, one-hot, a worker a core"] if CORES <= 2 else []
 TARGETS = [
     Target("viewgrain, channels first", "torch(?!, one-hot)", 2.5, 4, "floor"),
     Target("viewgrain, channels last", "torch(?!, one-hot)", floor="floor", release=(1.4, 2)),

@@ -92,6 +92,7 @@ LOADERS = {
     "tf.data, as SAVi has it": (lambda folder: tf_data(folder, False), "tensorflow-cpu"),
     "tf.data, tuned": (lambda folder: tf_data(folder, True), "tensorflow-cpu"),
 }
+SLOWER = ["tf.data, as SAVi has it"]
 TARGETS = [
     Target("viewgrain", "tf.data", 1, release=(1.5, 2.5)),
     Target("viewgrain, converted", "tf.data", 3, release=(1.5, 2.5)),

@@ -71,4 +71,5 @@ LOADERS = {
     "datasets, from its Arrow copy, a worker a core": (lambda folder: datasets_loader(folder, False), "datasets"),
     "datasets, streaming, a worker a core": (lambda folder: datasets_loader(folder, True), "datasets"),
 }
+SLOWER = ["datasets, streaming, a worker a core"]
 TARGETS = [Target("viewgrain", "datasets", 2, 2)]

@@ -168,6 +168,12 @@ LOADERS = {
     "FFCV, converted": (ffcv, "ffcv"),
     "floor, converted": (lambda folder: bare(folder, True), "simplejpeg"),
 }
+# Variants that lose to another of the same peer. They run only with --every-peer.
+SLOWER = [
+    "torch, v2 on tensors, two workers a core",
+    "torch, v2 on Pillow, a worker a core",
+    "Grain with Pillow, defaults",
+]
 TARGETS = [
     Target("viewgrain", "tf.data, not antialiased", 1.25, 1.8, "floor", release=(1.1, 1.4)),
     Target("viewgrain", "torch|DALI|Grain|tf.data, antialiased", 2.2, 3, "floor", release=(1.1, 1.4)),

@@ -95,7 +95,7 @@ def check(batch, views=VIEWS):
 
 
 def comparable(batch):
-    image, points = (np.asarray(batch[key]).reshape(-1, HEIGHT, WIDTH, 3) for key in ("image", "points"))
+    image, points = (np.asarray(batch[key]).reshape(-1, HEIGHT, WIDTH, 3)[:, ::4] for key in ("image", "points"))
     return {"image": image, "distance": np.linalg.norm(points, axis=-1).reshape(-1, 1)}
 
 

@@ -13,8 +13,9 @@ import common
 import numpy as np
 
 SUMMARISED_BATCHES = 12
-SETTLING_SECONDS = 2
-SLOW_TO_SETTLE, LONG_SETTLING_SECONDS = "tf.data", 8  # It tunes itself.
+# tf.data tunes itself. On more than four cores, our workers take over from threads after some seconds.
+SETTLING_SECONDS, LONG_SETTLING_SECONDS, FEW_CORES = 2, 8, 4
+DRAINING_SECONDS = 0.3
 
 
 def summary(workload, batches):
@@ -34,19 +35,30 @@ def summary(workload, batches):
     return result
 
 
-def timed(batches, seconds):
-    """The rate is a line fitted to the arrivals, because workers deliver in bursts."""
-    start, times, counts = time.perf_counter(), [0.0], [0]
-    while times[-1] < seconds:
-        batch = next(batches)
-        counts.append(counts[-1] + len(next(iter(batch.values())) if isinstance(batch, Mapping) else batch))
-        times.append(time.perf_counter() - start)
-    return {"rate": float(np.polyfit(times, counts, 1)[0])}
+def timed(batches, seconds, multiple=1):
+    """Items a second, over a number of batches that is a multiple of `multiple`."""
+    start, items = time.perf_counter(), 0
+    while (elapsed := time.perf_counter() - start) < seconds:
+        for _ in range(multiple):
+            batch = next(batches)
+            items += len(next(iter(batch.values())) if isinstance(batch, Mapping) else batch)
+    return items / elapsed
+
+
+def open_replies():
+    replies = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)  # Libraries print.
+    return replies
+
+
+def serve(batches, facts, replies):
+    print(json.dumps(facts), file=replies)
+    for line in sys.stdin:
+        print(json.dumps(timed(batches, *json.loads(line))), file=replies)
 
 
 def main(workload_name, name, folder):
-    replies = os.fdopen(os.dup(1), "w", buffering=1)
-    os.dup2(2, 1)  # Libraries print.
+    replies = open_replies()
     start = time.perf_counter()
     workload = importlib.import_module(workload_name)
     make, package = common.contenders(workload)[name]
@@ -58,12 +70,14 @@ def main(workload_name, name, folder):
         assert origin.is_relative_to(sys.prefix), f"{origin} was imported in place of the release."
     if not name.startswith("floor"):
         workload.check(first if isinstance(first, Mapping) else np.asarray(first))
+        start = time.perf_counter()
         facts["summary"] = summary(workload, batches)
-        timed(batches, LONG_SETTLING_SECONDS if name.startswith(SLOW_TO_SETTLE) else SETTLING_SECONDS)
+        if name.startswith("tf.data") or common.CORES > FEW_CORES:
+            timed(batches, LONG_SETTLING_SECONDS)
+        else:  # The summary counts as settling, but what was loaded ahead meanwhile must be used up.
+            timed(batches, max(SETTLING_SECONDS - (time.perf_counter() - start), DRAINING_SECONDS))
     del first
-    print(json.dumps(facts | {"version": f"{package} {version(package)}"}), file=replies)
-    for line in sys.stdin:
-        print(json.dumps(timed(batches, float(line))), file=replies)
+    serve(batches, facts | {"version": f"{package} {version(package)}"}, replies)
 
 
 if __name__ == "__main__":

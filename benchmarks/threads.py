@@ -69,7 +69,7 @@ def main():
     with tempfile.TemporaryDirectory() as scratch:
         os.environ.update(BENCH_SCRATCH=scratch, VIEWGRAIN_CACHE=f"{scratch}/cache")
         for name in arguments.workloads:
-            folder, batch = data_of(name, arguments.data, Path(scratch))[0], importlib.import_module(name).BATCH
+            folder, batch = data_of([name], arguments.data, Path(scratch))[name][0], importlib.import_module(name).BATCH
             sources = {name: vg.open(folder)}
             if name in ("pairs", "pose"):
                 sources[f"{name}, converted"] = converted(folder, name, codec="zstd")
