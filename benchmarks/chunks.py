@@ -21,13 +21,18 @@ SHAPES = {"image": (3, SIZE, SIZE), "K": (3, 3), "world_from_camera": (4, 4)}
 CHUNKS, SCENES_A_CHUNK, FRAMES = 8, 16, 140
 
 
+def recipe(source):
+    import viewgrain as vg
+
+    return vg.recipes.view_sets(
+        source, SIZE, CONTEXT, TARGET, gap=GAP, scale="baseline", normalize="[0,1]", channels_first=True
+    )
+
+
 def viewgrain(folder):
     import viewgrain as vg
 
-    ds = vg.recipes.view_sets(
-        vg.open(folder), SIZE, CONTEXT, TARGET, gap=GAP, scale="baseline", normalize="[0,1]", channels_first=True
-    )
-    yield from map(flat, vg.batches(ds, BATCH))
+    yield from map(flat, vg.batches(recipe(vg.open(folder)), BATCH))
 
 
 def flat(batch):

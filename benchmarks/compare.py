@@ -114,7 +114,7 @@ class Loader:
                 break
         raise Absent(f"it failed ({environments.last_error(self._log.read_text())})")
 
-    def _sum_over_tree(self, measure):
+    def sum_over_tree(self, measure):
         root, total = psutil.Process(self._process.pid), 0
         for process in (root, *root.children(recursive=True)):
             with contextlib.suppress(psutil.NoSuchProcess, ProcessLookupError, FileNotFoundError):  # It has ended.
@@ -122,10 +122,10 @@ class Loader:
         return total
 
     def _cpu_seconds(self):
-        return self._sum_over_tree(lambda process: sum(process.cpu_times()[:4]))
+        return self.sum_over_tree(lambda process: sum(process.cpu_times()[:4]))
 
     def _note_memory(self):
-        self.peak = max(self.peak, self._sum_over_tree(process_memory))
+        self.peak = max(self.peak, self.sum_over_tree(process_memory))
 
 
 def process_memory(process):

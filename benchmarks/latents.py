@@ -8,10 +8,16 @@ from common import CORES, Target, floor, torch_batches
 BATCH, CLASSES, GENERATED = 256, 1000, 16_384
 
 
+def recipe(source, channels_first=True):
+    import viewgrain as vg
+
+    return vg.recipes.latents(source, channels_first=channels_first)
+
+
 def viewgrain(folder, channels_first):
     import viewgrain as vg
 
-    for batch in vg.batches(vg.recipes.latents(vg.open(folder), channels_first=channels_first), BATCH):
+    for batch in vg.batches(recipe(vg.open(folder), channels_first), BATCH):
         yield {"moments": batch["moments"], "label": batch["label"]}
 
 
@@ -20,7 +26,7 @@ def viewgrain_one_hot(folder):
     import viewgrain as vg
     from viewgrain import transforms as T
 
-    for batch in vg.batches(vg.recipes.latents(vg.open(folder), channels_first=True).map(T.OneHot(CLASSES)), BATCH):
+    for batch in vg.batches(recipe(vg.open(folder)).map(T.OneHot(CLASSES)), BATCH):
         yield {"moments": batch["moments"], "label": batch["label"]}
 
 

@@ -11,16 +11,22 @@ from common import Target, converted
 BATCH, FRAMES, SIZE, OBJECTS = 16, 6, 128, 23
 
 
-def viewgrain(source):
+def opened(folder, convert):
     import viewgrain as vg
 
-    yield from vg.batches(vg.recipes.objects(source, SIZE, preset="savi++"), BATCH)
+    return converted(folder, "movi", split="train") if convert else vg.open(folder, split="train")
 
 
-def in_place(folder):
+def recipe(source):
     import viewgrain as vg
 
-    return viewgrain(vg.open(folder, split="train"))
+    return vg.recipes.objects(source, SIZE, preset="savi++")
+
+
+def viewgrain(folder, convert):
+    import viewgrain as vg
+
+    yield from vg.batches(recipe(opened(folder, convert)), BATCH)
 
 
 def savi_steps(tf, record, frames_of):
@@ -87,8 +93,8 @@ def tf_data(folder, tuned):
 
 
 LOADERS = {
-    "viewgrain": (in_place, "viewgrain"),
-    "viewgrain, converted": (lambda folder: viewgrain(converted(folder, "movi", split="train")), "viewgrain"),
+    "viewgrain": (lambda folder: viewgrain(folder, False), "viewgrain"),
+    "viewgrain, converted": (lambda folder: viewgrain(folder, True), "viewgrain"),
     "tf.data, as SAVi has it": (lambda folder: tf_data(folder, False), "tensorflow-cpu"),
     "tf.data, tuned": (lambda folder: tf_data(folder, True), "tensorflow-cpu"),
 }

@@ -8,10 +8,16 @@ from common import Target, floor, torch_batches
 BATCH, GENERATED = 64, 20_000
 
 
+def recipe(source):
+    import viewgrain as vg
+
+    return vg.recipes.objects(source, channels_first=True)
+
+
 def viewgrain(path):
     import viewgrain as vg
 
-    yield from vg.batches(vg.recipes.objects(vg.open(path), channels_first=True), BATCH)
+    yield from vg.batches(recipe(vg.open(path)), BATCH)
 
 
 class H5pyRows:

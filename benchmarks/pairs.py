@@ -16,11 +16,22 @@ def views_in(folder):
     return sorted(Path(folder).rglob("[0-9]*.json"))
 
 
+def opened(folder, convert):
+    import viewgrain as vg
+
+    return converted(folder, "pairs", codec="zstd") if convert else vg.open(folder)
+
+
+def recipe(source):
+    import viewgrain as vg
+
+    return vg.recipes.multiview(source, SIZE, ENCODER_SIZE, True, channels_first=True)
+
+
 def viewgrain(folder, convert):
     import viewgrain as vg
 
-    source = converted(folder, "pairs", codec="zstd") if convert else vg.open(folder)
-    yield from vg.batches(vg.recipes.multiview(source, SIZE, ENCODER_SIZE, True, channels_first=True), BATCH)
+    yield from vg.batches(recipe(opened(folder, convert)), BATCH)
 
 
 def read_view(path):
@@ -91,7 +102,7 @@ def bare(folder, convert):
             picture.decode_region((0, 0, *picture.size[::-1]))
 
     if convert:
-        batches = converted_floor(converted(folder, "pairs", codec="zstd"), unzip, 2 * BATCH)
+        batches = converted_floor(opened(folder, True), unzip, 2 * BATCH)
     else:
         batches = floor(load, views_in(folder), 2 * BATCH)
     return (range(BATCH) for _ in batches)

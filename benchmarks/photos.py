@@ -27,11 +27,17 @@ def shrunk(folder):
     return converted(folder, "photos", max_side=MAX_SIDE, quality=QUALITY)
 
 
+def recipe(source):
+    import viewgrain as vg
+
+    return vg.recipes.classification(source)
+
+
 def viewgrain(folder, convert):
     import viewgrain as vg
 
     source = shrunk(folder) if convert else vg.open(folder)
-    return (batch["image"] for batch in vg.batches(vg.recipes.classification(source), BATCH))
+    return (batch["image"] for batch in vg.batches(recipe(source), BATCH))
 
 
 def torch_loader(folder, workers, tensors):

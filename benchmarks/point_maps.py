@@ -15,10 +15,16 @@ HEIGHT, WIDTH, VIEWS, BATCH = 384, 512, 4, 4
 SCENES, FRAMES, NEAR = 400, 48, 6
 
 
-def viewgrain(folder, **options):
+def recipe(source, by_gap=False):
     import viewgrain as vg
 
-    yield from vg.batches(vg.recipes.point_maps(vg.open(folder), (HEIGHT, WIDTH), VIEWS, **options), BATCH)
+    return vg.recipes.point_maps(source, (HEIGHT, WIDTH), VIEWS, **{"gap": (VIEWS, 2 * NEAR)} if by_gap else {})
+
+
+def viewgrain(folder, by_gap=False):
+    import viewgrain as vg
+
+    yield from vg.batches(recipe(vg.open(folder), by_gap), BATCH)
 
 
 class PlainPointMaps:
@@ -81,7 +87,7 @@ def with_points(views):
 
 LOADERS = {
     "viewgrain": (viewgrain, "viewgrain"),
-    "viewgrain, views by gap": (lambda folder: viewgrain(folder, gap=(VIEWS, 2 * NEAR)), "viewgrain"),
+    "viewgrain, views by gap": (lambda folder: viewgrain(folder, True), "viewgrain"),
     "torch, the plain way, a worker a core": (lambda folder: opencv_batches(PlainPointMaps(folder), BATCH), "torch"),
 }
 TARGETS = [Target(ours, "torch", 3, 3, release=(1.7, 2.5)) for ours in ("viewgrain", "viewgrain, views by gap")]

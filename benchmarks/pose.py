@@ -22,10 +22,16 @@ def opened(folder, convert):
     return converted(folder, "pose", codec="zstd") if convert else vg.open(folder)
 
 
+def recipe(source):
+    import viewgrain as vg
+
+    return vg.recipes.pose(source, bgr=True, channels_first=True)
+
+
 def viewgrain(folder, convert):
     import viewgrain as vg
 
-    yield from vg.batches(vg.recipes.pose(opened(folder, convert), bgr=True, channels_first=True), BATCH)
+    yield from vg.batches(recipe(opened(folder, convert)), BATCH)
 
 
 def preprocess(folder, target):

@@ -24,16 +24,16 @@ def has_faults(results):
     )
 
 
-def _heading(workload):
+def heading(workload):
     return HEADINGS.get(workload, workload.replace("_", " ").capitalize())
 
 
-def _table(titles, rows):
+def table(titles, rows):
     lines = ["| " + " | ".join(row) + " |" for row in (titles, *rows)]
     return "\n".join([lines[0], "|---" * len(titles) + "|", *lines[1:]])
 
 
-def _spread(values, digits=0):
+def spread(values, digits=0):
     return f"{min(values):,.{digits}f} to {max(values):,.{digits}f}"
 
 
@@ -46,7 +46,7 @@ def _loaders(loaders):
             name,
             row["version"],
             f"{median(row['rates']):,.0f}",
-            _spread(row["rates"]),
+            spread(row["rates"]),
             f"{median(row['cpu']) * 1e3:.3g}",
             f"{row['peak'] / 1e6:,.0f}",
             f"{row['first']:.1f}",
@@ -54,7 +54,7 @@ def _loaders(loaders):
         ]
 
     titles = ["Loader", "Version", "Items/s", "Range", "CPU ms an item", "Peak MB", "First batch, s", "Output"]
-    return _table(titles, [cells(name, row) for name, row in loaders.items()])
+    return table(titles, [cells(name, row) for name, row in loaders.items()])
 
 
 def _verdict(ratio, at_least, aim):
@@ -69,7 +69,7 @@ def _ratio(ours, theirs, at_least, aim):
         return "Absent" if "absent" in theirs else "", "", bounds, ""
     ratio = median(ours) / median(theirs["rates"])
     by_round = [a / b for a, b in zip(ours, theirs["rates"], strict=True)]
-    return f"{ratio:.2f}", _spread(by_round, 2), bounds, _verdict(ratio, at_least, aim)
+    return f"{ratio:.2f}", spread(by_round, 2), bounds, _verdict(ratio, at_least, aim)
 
 
 def _ratios(workload, result):
@@ -96,12 +96,12 @@ def _containers(containers):
         [
             name,
             f"{row['bytes'] / 1e6:,.0f}",
-            *(f"{median(row[measure]):,.0f} ({_spread(row[measure])})" for measure in measures),
+            *(f"{median(row[measure]):,.0f} ({spread(row[measure])})" for measure in measures),
             f"{median(row['fetched']) / 1e6:,.0f}",
         ]
         for name, row in containers.items()
     ]
-    return _table(titles, rows)
+    return table(titles, rows)
 
 
 def markdown(results):
@@ -110,10 +110,10 @@ def markdown(results):
     ratios = [row for name, result in workloads.items() if "loaders" in result for row in _ratios(name, result)]
     judged = "Range by round", "At least; aim", "Reaches"
     titles = ["Workload", "Against", "Ratio", *judged, "Against the release", *judged, "Our time over the floor's"]
-    parts += [_table(titles, dict.fromkeys(ratios))] if ratios else []
+    parts += [table(titles, dict.fromkeys(ratios))] if ratios else []
     for name, result in workloads.items():
-        table = _loaders(result["loaders"]) if "loaders" in result else _containers(result["containers"])
-        parts += [f"### {_heading(name)}", f"On {result['data']}.", table]
+        body = _loaders(result["loaders"]) if "loaders" in result else _containers(result["containers"])
+        parts += [f"### {heading(name)}", f"On {result['data']}.", body]
     return "\n\n".join(parts) + "\n"
 
 
@@ -135,7 +135,7 @@ def plot(results, path):
             middle = median(values)
             axes.barh(title, middle, color=colour, xerr=[[middle - min(values)], [max(values) - middle]])
             axes.text(max(values), place, f"  {middle:,.0f}", va="center")
-        axes.set_title(_heading(name), loc="left")
+        axes.set_title(heading(name), loc="left")
         axes.margins(x=0.12)
         axes.invert_yaxis()
         axes.spines[["top", "right"]].set_visible(False)

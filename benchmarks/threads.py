@@ -1,90 +1,93 @@
 """What limits a large host: the share of a sample's time that holds the GIL, and the parent's cost in worker mode."""
 
 import argparse
+import ctypes
 import importlib
 import os
-import re
+import signal
 import subprocess
-import sys
-import tempfile
 import time
 from pathlib import Path
 
 import jax
-from common import converted
-from compare import data_of
+import report
+from compare import DEFAULT_WORKLOADS, PEERS, data_of, scratch_folder
+from runner import timed
 
 import viewgrain as vg
 
-RECIPES = {
-    "photos": vg.recipes.classification,
-    "pairs": lambda source: vg.recipes.multiview(source, 128, 224, True, channels_first=True),
-    "pose": lambda source: vg.recipes.pose(source, bgr=True, channels_first=True),
-    "latents": lambda source: vg.recipes.latents(source, channels_first=True),
-    "objects": lambda source: vg.recipes.objects(source, channels_first=True),
-}
-SECONDS, SAMPLES_A_SECOND = 8, 500
+WORKLOADS = [name for name in DEFAULT_WORKLOADS if hasattr(importlib.import_module(name), "recipe")]
+SECONDS, LOOKS_A_SECOND, SETTLING_BATCHES = 2, 2000, 16
+# A handler in Python would run only with the GIL. This one runs wherever the timer finds the thread.
+SAMPLER = """
+#include <signal.h>
+int PyGILState_Check(void);
+long counts[2];
+static void look(int number) { counts[PyGILState_Check()]++; }
+void install(void) { signal(SIGALRM, look); }
+"""
 
 
-def gil_share(ds, batch, scratch):
-    """py-spy looks at this process at random times, while it loads in one thread."""
-    batches, counts = iter(vg.batches(ds, batch, threads=0, workers=0)), []
-    next(batches)
-    for only in (["--gil"], ["--idle"]):
-        command = [Path(sys.executable).with_name("py-spy"), "record", "-p", os.getpid(), "-o", scratch / "stacks"]
-        command += ["-d", SECONDS, "-r", SAMPLES_A_SECOND, "-f", "raw", "--nonblocking", *only]
-        with subprocess.Popen(map(str, command), stdout=subprocess.PIPE, text=True) as spy:
-            while spy.poll() is None:
-                next(batches)
-            assert spy.returncode == 0, "py-spy needs the right to read this process."
-            # A look fails when the stack changes under it, which is to say while Python runs.
-            failed = int(re.search(r"Errors: (\d+)", spy.stdout.read())[1])
-        stacks = (scratch / "stacks").read_text().splitlines()
-        counts.append(failed + sum(int(line.rsplit(" ", 1)[1]) for line in stacks if "gil_share" in line))
-    return counts[0] / counts[1]
+def datasets(workload, folder):
+    opened = getattr(workload, "opened", lambda folder, _: vg.open(folder))
+    yield "", workload.recipe(source := opened(folder, False))
+    if "viewgrain, views by gap" in workload.LOADERS:
+        yield ", views by gap", workload.recipe(source, by_gap=True)
+    if hasattr(workload, "opened"):
+        yield ", converted", workload.recipe(opened(folder, True))
 
 
-def parent_seconds(ds, batch, sharding):
-    """The CPU time of this process for each batch that workers make."""
-    batches = iter(vg.batches(ds, batch, workers=2, threads=1, sharding=sharding))
-    for _ in range(24):  # Until every slot of the shared memory has been used.
+def install_sampler(library):
+    """Its counts of looks without and with the GIL."""
+    command = [os.environ.get("CC", "cc"), "-shared", "-fPIC", "-xc", "-", "-o", library]
+    subprocess.run(command, input=SAMPLER, text=True, check=True)
+    sampler = ctypes.CDLL(library)
+    sampler.install()
+    return (ctypes.c_long * 2).in_dll(sampler, "counts")
+
+
+def gil_share(batches, counts):
+    """`batches` must load in the main thread, which is where Linux delivers the timer's signal."""
+    timed(batches, SECONDS / 4)
+    counts[:] = 0, 0
+    signal.setitimer(signal.ITIMER_REAL, 1 / LOOKS_A_SECOND, 1 / LOOKS_A_SECOND)
+    timed(batches, SECONDS)
+    signal.setitimer(signal.ITIMER_REAL, 0)
+    return counts[1] / sum(counts)
+
+
+def parent_seconds(batches):
+    """The CPU time of this process for each item that workers make."""
+    for _ in range(SETTLING_BATCHES):  # Until every slot of the shared memory has been used.
         next(batches)
-    start, cpu, count = time.perf_counter(), time.process_time(), 0
-    while time.perf_counter() - start < SECONDS / 4:
-        next(batches)
-        count += 1
-    seconds = (time.process_time() - cpu) / count
+    start, cpu = time.perf_counter(), time.process_time()
+    rate = timed(batches, SECONDS / 2)
+    busy = (time.process_time() - cpu) / (time.perf_counter() - start)
     batches.close()
-    return seconds
+    return busy / rate
+
+
+def rows(names, data, scratch):
+    counts = install_sampler(str(scratch / "sampler.so"))
+    sharding = jax.NamedSharding(jax.make_mesh((1,), ("data",)), jax.P("data"))
+    for name, (folder, _) in data_of(names, data, scratch).items():
+        workload = importlib.import_module(name)
+        for variant, ds in datasets(workload, folder):
+            batch = workload.BATCH
+            share = gil_share(iter(vg.batches(ds, batch, threads=0, workers=0)), counts)
+            seconds = parent_seconds(iter(vg.batches(ds, batch, workers=2, threads=1, sharding=sharding)))
+            yield name + variant, f"{share:.0%}", str(batch), f"{batch * seconds * 1e3:.2f}", f"{1 / seconds:,.0f}"
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, help="as for compare.py")
-    parser.add_argument("--workloads", nargs="+", choices=list(RECIPES), default=list(RECIPES))
+    parser.add_argument("--environments", type=Path, default=PEERS, help="as for compare.py; a peer generates MOVi")
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
     arguments = parser.parse_args()
-    sharding = jax.NamedSharding(jax.make_mesh((jax.device_count(),), ("data",)), jax.P("data"))
-    titles = "Workload", "Holds the GIL", "Batch", "Parent's ms a batch: NumPy; sharded", "Predicted ceiling, items/s"
-    print("|", " | ".join(titles), "|\n" + "|---" * len(titles) + "|")
-    with tempfile.TemporaryDirectory() as scratch:
-        os.environ.update(BENCH_SCRATCH=scratch, VIEWGRAIN_CACHE=f"{scratch}/cache")
-        for name in arguments.workloads:
-            folder, batch = data_of([name], arguments.data, Path(scratch))[name][0], importlib.import_module(name).BATCH
-            sources = {name: vg.open(folder)}
-            if name in ("pairs", "pose"):
-                sources[f"{name}, converted"] = converted(folder, name, codec="zstd")
-            for title, source in sources.items():
-                ds = RECIPES[name](source)
-                share = gil_share(ds, batch, Path(scratch))
-                plain, sharded = (parent_seconds(ds, batch, each) for each in (None, sharding))
-                cells = (
-                    title,
-                    f"{share:.0%}",
-                    batch,
-                    f"{plain * 1e3:.2f}; {sharded * 1e3:.2f}",
-                    f"{batch / sharded:,.0f}",
-                )
-                print("|", " | ".join(map(str, cells)), "|", flush=True)
+    titles = "Workload", "Holds the GIL", "Batch", "Main process's ms a sharded batch", "Predicted ceiling, items/s"
+    with scratch_folder(arguments.environments) as scratch:
+        print(report.table(titles, rows(arguments.workloads, arguments.data, scratch)))
 
 
 if __name__ == "__main__":
