@@ -14,7 +14,7 @@ SECONDS ?= 1200
 EACH ?= 60
 ARM_CC ?= aarch64-linux-gnu-gcc
 
-.PHONY: demo test test-fast test-floors test-colab test-arm fuzz fuzz-parsers lint bench bench-more bench-scale install install-dev constraints clean
+.PHONY: demo test test-fast test-floors test-colab test-arm fuzz fuzz-parsers lint bench bench-host bench-more bench-scale install install-dev constraints clean
 
 demo: install
 	$(BIN)/viewgrain demo
@@ -81,6 +81,10 @@ lint: install-dev
 # Only against the release: make bench ARGS='--loaders "viewgrain|release"'
 bench: install-dev
 	$(BIN)/python benchmarks/compare.py --data $(DATA) $(ARGS)
+
+# How loading scales over this machine's cores, and how long a training step waits for it.
+bench-host: install-dev
+	$(BIN)/python benchmarks/host.py --data $(DATA) $(ARGS)
 
 bench-more: install-dev
 	$(BIN)/python benchmarks/compare.py --data $(DATA) --workloads containers --out bench-results/containers
