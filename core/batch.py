@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -11,11 +12,13 @@ from viewgrain.core import memory
 from viewgrain.core.arrays import Array, Size, is_real
 from viewgrain.core.fields.field import Field
 from viewgrain.core.rowwise import each
-from viewgrain.core.undrawn import Irregular, Undrawn, drawn, rows_of, stacked
+from viewgrain.core.undrawn import Irregular, Undrawn, drawn, rows_of, stacked, taken
 from viewgrain.core.view import View, missing_field
 from viewgrain.core.warp import Warp
 
 _ARRAYS, _NUMBERS = (np.ndarray, Undrawn), (bool, int, float, np.number, np.bool_)
+_COLUMNS = *_ARRAYS, list, Field
+_SIZE = operator.attrgetter("size")
 _SAME_SHAPES = "Resize, crop, pad or cast it before batching."
 
 
@@ -101,9 +104,10 @@ class Batch(Mapping[str, Any]):
         if name in self._columns:
             column = self._columns[name]
             return column.gathered(name) if type(column) is Views else column
-        if name not in self:
-            raise missing_field(name, dict.fromkeys(self))
-        return gathered(name, [sample[name] for sample in self._samples])
+        try:
+            return gathered(name, [sample[name] for sample in self._samples])
+        except KeyError:
+            raise missing_field(name, dict.fromkeys(self)) from None
 
     def replace(self, fields: Mapping[str, Any] | None = None, /, **more: Any) -> Batch:
         """Returns a batch with these fields added or replaced: arrays with a leading axis of rows, lists or dicts."""
@@ -115,11 +119,11 @@ class Batch(Mapping[str, Any]):
         return self._with(samples, columns)
 
     def _checked(self, name: str, column: Any) -> Any:
-        if isinstance(column, Mapping) and type(column) is not Batch:
-            return Batch.of(column, self.rows)
-        if isinstance(column, Batch | Views):
-            return column
-        if not isinstance(column, Undrawn | list | Field):
+        if not isinstance(column, _COLUMNS):
+            if type(column) is Batch or type(column) is Views:
+                return column
+            if isinstance(column, Mapping):
+                return Batch.of(column, self.rows)
             column = np.asarray(column)
         if (shape := (len(column),) if isinstance(column, list) else column.shape)[:1] != (self.rows,):
             raise ValueError(f"{name!r} needs a leading axis of {self.rows} rows, and has shape {shape}.")
@@ -157,15 +161,15 @@ class Batch(Mapping[str, Any]):
 
     def sizes(self) -> list[Size]:
         """Returns the canvas of each view."""
-        return each(lambda view: view.size, self._samples)
+        return each(_SIZE, self._samples)
 
-    def warped(self, warps: Iterable[Warp | None]) -> Batch:
-        """Returns the views on the output canvases of `warps`. None leaves a row as it is."""
-        return self.each(lambda view, warp: view if warp is None else view.warped(warp), warps)
+    def warped(self, warps: Iterable[Warp]) -> Batch:
+        """Returns the views on the output canvases of `warps`."""
+        return self.each(View.warped, warps)
 
     def rekeyed(self, choose: Callable[[Collection[str]], Mapping[str, str]]) -> Batch:
         """Returns the fields that `choose(names)` gives as `{new: old}`. A plan that is dropped is still decoded."""
-        columns, choices, dropped = self._columns, dict[tuple[str, ...], Any](), list[Undrawn]()
+        columns, choices, dropped = self._columns, dict[tuple[str, ...], Mapping[str, str]](), list[Undrawn]()
 
         def chosen(names: tuple[str, ...]) -> Mapping[str, str]:
             return (
@@ -193,9 +197,15 @@ class Batch(Mapping[str, Any]):
         )
         return self._with(samples, {new: columns[old] for new, old in old_by_new.items() if old in columns})
 
-    def taken(self, rows: Sequence[int]) -> Batch:
-        columns = {name: _taken(self.held(name), rows) for name in self._columns}
-        return self._with([self._samples[row] for row in rows], columns)
+    def taken(self, rows: Array) -> Batch:
+        """Returns these rows. With two axes of numbers, the result's fields have both."""
+        if rows.ndim == 1:
+            return self._with(
+                [self._samples[row] for row in rows.tolist()], {n: _taken(self.held(n), rows) for n in self._columns}
+            )
+        used, places = np.unique(rows, return_inverse=True)
+        some = self if len(used) == self.rows else self.taken(used if len(used) else np.zeros(1, int))
+        return Batch.of({n: _taken(numeric(n, some.held(n)), places.reshape(rows.shape)) for n in some}, len(rows))
 
 
 class Place(int):
@@ -217,7 +227,7 @@ class Views:
 
     def gathered(self, name: str) -> Any:
         is_one_each = all(type(entry) is Place for entry in self.entries)
-        return self.batch.taken(self.entries) if is_one_each else gathered(name, self.split())
+        return self.batch.taken(np.array(self.entries)) if is_one_each else gathered(name, self.split())
 
 
 def _names(sample: Any) -> Any:
@@ -231,16 +241,19 @@ def _split(column: Any, as_scalars: bool) -> Sequence[Any]:
         return column.rows()
     if type(column) is Batch:
         return column.samples(draw=as_scalars)
-    return column.split() if type(column) is Views else column  # type: ignore[no-any-return]
+    return column.split() if type(column) is Views else column
 
 
-def _taken(column: Any, rows: Sequence[int]) -> Any:
-    if isinstance(column, np.ndarray) and column[:1].nbytes < memory.SMALL:
-        return column[list(rows)]
+def _taken(column: Any, rows: Array) -> Any:
+    if isinstance(column, _ARRAYS):
+        return taken(column, rows)
     if type(column) is Batch:
         return column.taken(rows)
-    every = rows_of(column) if isinstance(column, _ARRAYS) else column
-    return stacked([every[row] for row in rows]) if isinstance(column, _ARRAYS) else [every[row] for row in rows]
+    if rows.ndim == 1:
+        return [column[row] for row in rows.tolist()]
+    if column[1:] and any(isinstance(value, (*_ARRAYS, Mapping)) for value in column):
+        raise Irregular
+    return np.asarray(column)[rows]
 
 
 def gathered(name: str, values: list[Any]) -> Any:

@@ -142,10 +142,12 @@ def plan(
     `error(cause, remedy)` builds the `DataError` that names the file.
     """
     height, width = size = picture.size[::-1] if orientation > 4 else picture.size
-    step = math.inf
-    for warp in warps:
+    step = math.inf if picture.factor(math.inf) > 1 else 0
+    for warp in warps if step else ():
         across, down = warp.scales
         is_filtered = warp.filter != native.Filter.POINT
         step = min(step, width / warp.source[1] / across, height / warp.source[0] / down) if is_filtered else 0
-    decode = _Decode(picture, size, orientation, picture.factor(step / _OVERSAMPLING + 1e-9), background, error)
+    decode = _Decode(
+        picture, size, orientation, picture.factor(step / _OVERSAMPLING + 1e-9) if step else 1, background, error
+    )
     return [_Resampled(decode, warp) for warp in warps]

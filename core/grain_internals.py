@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 # The attributes that determine the elements of Grain's own datasets.
@@ -20,11 +20,11 @@ _SETTINGS = (
 class Kinds(NamedTuple):
     """The classes of Grain's datasets. In those that are `elementwise`, element p is made from the parent's."""
 
-    mapped: type
-    repeated: type
-    sliced: type
-    mixed: type
-    elementwise: frozenset[type]
+    mapped: Any
+    repeated: Any
+    sliced: Any
+    mixed: Any
+    elementwise: frozenset[Any]
 
 
 @functools.cache
@@ -41,7 +41,7 @@ def source_of(dataset: Any) -> Any:
     return vars(dataset).get("_source")
 
 
-def function_of(mapped: Any) -> Callable[[Any], Any] | None:
+def function_of(mapped: Any) -> Any:
     return vars(mapped).get("_map_fn")
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -50,18 +51,21 @@ class _Outputs(NamedTuple):
 
     def __call__(self) -> None:
         size, decode, write = self.sampler
-        (height, width), firsts = size, dict[Warp, Array]()
-        top, bottom = height - 1, 1
-        for warp, _ in self.targets:
-            ends = (0, height) if warp.turns else (-warp.ty / warp.sy, (warp.size[0] - warp.ty) / warp.sy)
-            top, bottom = min(top, math.floor(min(ends))), max(bottom, math.ceil(max(ends)) + 1)
-        top = max(top, 0)
-        patch = decode((0, top, width, max(min(bottom, height), top + 1)))
+        firsts, patch = dict[Warp, Array](), decode(_rows_shown(size, *[warp for warp, _ in self.targets]))
         for warp, target in self.targets:
             if (first := firsts.setdefault(warp, target)) is target:
                 write(patch, warp, target)
             else:
                 target[...] = first
+
+
+@functools.lru_cache(maxsize=64)  # A clip's frames all ask for the same.
+def _rows_shown(size: Size, *warps: Warp) -> Region:
+    (height, width), ends = size, list[float]()
+    for warp in warps:
+        ends += (0, height) if warp.turns else (-warp.ty / warp.sy, (warp.size[0] - warp.ty) / warp.sy)
+    top = min(max(math.floor(min(ends)), 0), height - 1)
+    return 0, top, width, max(min(math.ceil(max(ends)) + 1, height), top + 1)
 
 
 def write(

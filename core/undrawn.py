@@ -7,7 +7,8 @@ decode pictures.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -49,7 +50,7 @@ class Drawing:
             self.last.append(functools.partial(_look_up, value, levels, target))
 
     def run(self) -> None:
-        each(lambda work: work(), self.first.values())
+        each(operator.call, self.first.values())
         if self.pictures:
             type(next(iter(self.pictures))[0]).draw(self.pictures)
         for work in self.last:
@@ -57,6 +58,8 @@ class Drawing:
 
 
 def _look_up(pixels: Array, levels: Array, target: Array) -> None:
+    if pixels.flags.c_contiguous and target.flags.c_contiguous:
+        pixels, target = pixels.reshape(-1, *pixels.shape[-2:]), target.reshape(-1, *pixels.shape[-2:])
     height, width = size = pixels.shape[-3:-1]
     for place in np.ndindex(pixels.shape[:-3]):
         job = native.Job()
@@ -90,6 +93,10 @@ class Undrawn:
         """Returns the entries of its first axis."""
         return rows_of(np.asarray(self))
 
+    def taken(self, rows: Array) -> Undrawn | Array:
+        """Like `self[rows]`, for a non-empty array of row numbers."""
+        return _restacked(self.rows(), rows.tolist())
+
     def __array__(self, dtype: Any = None, copy: Any = None) -> Array:
         return np.asarray(drawn([self])[0], dtype)
 
@@ -98,6 +105,19 @@ def rows_of(value: Undrawn | Array) -> Sequence[Any]:
     if isinstance(value, Undrawn):
         return value.rows()
     return list(value) if value.ndim > 1 else [value[row, ...] for row in range(len(value))]
+
+
+def taken(value: Undrawn | Array, rows: Array) -> Undrawn | Array:
+    """Returns `value[rows]`, without copying large arrays."""
+    if isinstance(value, Undrawn):
+        return value.taken(rows) if rows.size else np.empty((*rows.shape, *value.shape[1:]), value.dtype)
+    if rows.size and value.nbytes >= memory.SMALL * len(value):
+        return _restacked(value, rows.tolist())
+    return np.asarray(value[rows])
+
+
+def _restacked(parts: Any, rows: list[Any]) -> Undrawn:
+    return _Stacked([parts[row] if type(row) is int else _restacked(parts, row) for row in rows])
 
 
 def colour_axis(value: Undrawn | Array) -> int | None:
@@ -138,13 +158,16 @@ class _Stacked(Undrawn):
         return getattr(self._parts[0], "is_image", False)
 
     def __init__(self, parts: Sequence[Any]) -> None:
-        axes = set(map(colour_axis, parts))
+        axes = {part.colour_axis if isinstance(part, Undrawn) else colour_axis(part) for part in parts}
         self._parts, self.shape, self.dtype = parts, (len(parts), *parts[0].shape), parts[0].dtype
         self.colour_axis = axes.pop() if len(axes) == 1 else None
 
     def add_to(self, drawing: Drawing, target: Array, levels: Array | None) -> None:
         for part, place in zip(self._parts, target, strict=True):
-            drawing.add(part, place, levels)
+            if isinstance(part, Undrawn):
+                part.add_to(drawing, place, levels)
+            else:
+                drawing.add(part, place, levels)
 
     def rows(self) -> Sequence[Any]:
         return self._parts
@@ -178,6 +201,11 @@ class _Changed(Undrawn):
         if self.ndim < 4:
             return super().rows()
         return [type(self)(row, *self._setting) for row in rows_of(self._inner)]  # type: ignore[call-arg]
+
+    def taken(self, rows: Array) -> Undrawn | Array:
+        if self.ndim < 4:
+            return super().taken(rows)
+        return type(self)(taken(self._inner, rows), *self._setting)  # type: ignore[call-arg]
 
 
 class Levelled(_Changed):
@@ -220,10 +248,17 @@ class Reversed(_Changed):
         drawing.add(self._inner, target[..., ::-1], None if levels is None else levels[::-1].copy())
 
 
+def draw(value: Undrawn | Array, target: Array, levels: Array | None = None) -> None:
+    (drawing := Drawing()).add(value, target, levels)
+    drawing.run()
+
+
 def drawn(sample: Any, wanted: Callable[[Undrawn], object] | None = None) -> Any:
     """Replaces the plans in `sample`'s nested dicts and lists, or those `wanted`, with arrays. It works in place."""
-    drawing = None
-    for holder, key, plan in list(_plans_in(sample)):
+    drawing, found = None, list[tuple[Any, Any, Undrawn]]()
+    if type(sample) is dict or type(sample) is list:
+        _find_plans(sample, found)
+    for holder, key, plan in found:
         if wanted is None or wanted(plan):
             drawing, holder[key] = drawing or Drawing(), np.empty(plan.shape, plan.dtype)
             plan.add_to(drawing, holder[key], None)
@@ -232,9 +267,9 @@ def drawn(sample: Any, wanted: Callable[[Undrawn], object] | None = None) -> Any
     return sample
 
 
-def _plans_in(holder: Any) -> Iterator[tuple[Any, Any, Undrawn]]:
-    for key, value in holder.items() if type(holder) is dict else enumerate(holder) if type(holder) is list else ():
+def _find_plans(holder: Any, found: list[tuple[Any, Any, Undrawn]]) -> None:
+    for key, value in holder.items() if type(holder) is dict else enumerate(holder):
         if isinstance(value, Undrawn):
-            yield holder, key, value
+            found.append((holder, key, value))
         elif type(value) is dict or type(value) is list:
-            yield from _plans_in(value)
+            _find_plans(value, found)

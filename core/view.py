@@ -69,7 +69,8 @@ class View(Mapping[str, Any]):
             field = self._fields[name]
         except KeyError:
             raise missing_field(name, self) from None
-        return self._fitted(field) if isinstance(field, Camera) and field.size else field
+        is_unfitted = isinstance(field, Camera) and field.size and field.size != self._size
+        return self._fitted(field) if is_unfitted else field
 
     def _fitted(self, camera: Camera) -> Camera:
         """Scales K to this canvas, which may read the picture's header.
@@ -112,7 +113,8 @@ class View(Mapping[str, Any]):
     def size(self) -> Size:
         """The canvas as (height, width): the size of `main_raster`, or else of the first camera that has one."""
         if self._size is None:
-            self._size = self._find_size()
+            image = self._fields.get("image")
+            self._size = image.size if type(image) is Image else self._find_size()
         return self._size
 
     @property
@@ -152,10 +154,14 @@ class View(Mapping[str, Any]):
             if isinstance(field, kind):
                 return function(field)
             if isinstance(field, Field):
-                return each_frame(field, function) if isinstance(first_of(field), kind) else field
+                return each_frame(field, function) if isinstance(field, Clip) and isinstance(field[0], kind) else field
             return each_typed(field, changed)
 
-        return _wrapped({name: changed(field) for name, field in self._fields.items()}, self._size)
+        fields = self._fields.copy()
+        for name, field in fields.items():
+            if type(field) not in SCALARS:
+                fields[name] = changed(field)
+        return _wrapped(fields, self._size)
 
     def warped(self, warp: Warp) -> View:
         """Returns the view on the output canvas of `warp`. Raises if a field describes the pixels and cannot follow."""

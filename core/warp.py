@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -63,9 +64,10 @@ class Warp(NamedTuple):
             return warp
         return warp.padded(fill, mask_fill)
 
-    @classmethod
-    def resize(cls, source: Size, size: Size) -> Warp:
-        return cls(source, size, size[1] / source[1], size[0] / source[0])
+    @staticmethod
+    @functools.lru_cache(maxsize=256)
+    def resize(source: Size, size: Size) -> Warp:
+        return Warp(source, size, size[1] / source[1], size[0] / source[0])
 
     @classmethod
     def mirror(cls, size: Size) -> Warp:
@@ -145,8 +147,8 @@ class Warp(NamedTuple):
     def paint(self, border: Border, target: Array, fill: Any) -> None:
         """Fills the pixels of `target`, an output of this warp, whose centres lie outside `border`."""
         if border.onward is None:
-            x0, y0, x1, y1 = self.covered(border)
-            target[:y0] = target[y1:] = target[:, :x0] = target[:, x1:] = fill
+            left, top, right, bottom = self.covered(border)
+            target[:top] = target[bottom:] = target[:, :left] = target[:, right:] = fill
             return
         back, (x0, y0, x1, y1) = border.onward.inverse(), border.box
         rows, columns = np.arange(self.size[0])[:, None] + 0.5, np.arange(self.size[1]) + 0.5

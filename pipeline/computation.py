@@ -14,7 +14,6 @@ from tqdm import tqdm
 from viewgrain.conversion.probe import Probe, Results
 from viewgrain.core.errors import DataError
 from viewgrain.pipeline.batches import Batches
-from viewgrain.pipeline.loading.collate import Batch
 from viewgrain.pipeline.results import Input, PendingBatch, RecordMaker
 
 
@@ -30,7 +29,7 @@ class Computation:
     def __init__(
         self,
         load: Callable[..., Batches],
-        function: Callable[[Batch], Any],
+        function: Callable[[dict[str, Any]], Any],
         records: RecordMaker,
         batch_size: int,
         progress: bool,

@@ -12,7 +12,6 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
 from viewgrain.core.arrays import Array
-from viewgrain.pipeline.loading.collate import Batch
 
 # One sharding for all arrays, or a dict of them by key, which may be nested.
 Shardings = Sharding | Mapping[str, Any]
@@ -102,7 +101,7 @@ def _stacked(sharding: Sharding) -> Sharding:
     return sharding
 
 
-def stack(batches: Sequence[Batch]) -> Batch:
+def stack(batches: Sequence[dict[str, Any]]) -> dict[str, Any]:
     """Stacks batches along a new first axis. Arrays on devices stay there, with the same sharding."""
 
     def stacked(*arrays: Any) -> Any:
@@ -113,11 +112,13 @@ def stack(batches: Sequence[Batch]) -> Batch:
         with contextlib.nullcontext() if mesh is None else jax.set_mesh(mesh):
             return jax.jit(jax.numpy.stack, out_shardings=_stacked(sharding))(arrays)
 
-    together: Batch = jax.tree.map(stacked, *batches)
+    together: dict[str, Any] = jax.tree.map(stacked, *batches)
     return together
 
 
-def to_devices(batch: Batch, rows: Array, batch_size: int, shardings: Shardings, microbatches: int | None) -> Batch:
+def to_devices(
+    batch: dict[str, Any], rows: Array, batch_size: int, shardings: Shardings, microbatches: int | None
+) -> dict[str, Any]:
     """Builds global arrays from this host's `rows`. A key with no sharding is split by row like the first key.
 
     With `microbatches`, the arrays already have that axis first.
@@ -149,5 +150,5 @@ def to_devices(batch: Batch, rows: Array, batch_size: int, shardings: Shardings,
             raise
 
     with jax.transfer_guard("allow"):  # The user asked for this transfer. The setting holds for this thread alone.
-        placed: Batch = place("the batch", batch, shardings)
+        placed: dict[str, Any] = place("the batch", batch, shardings)
     return placed

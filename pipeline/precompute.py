@@ -36,7 +36,6 @@ from viewgrain.pipeline import finished, hosts
 from viewgrain.pipeline.batches import every_batch
 from viewgrain.pipeline.computation import Computation
 from viewgrain.pipeline.fingerprint import fingerprint
-from viewgrain.pipeline.loading.collate import Batch
 from viewgrain.pipeline.results import PendingBatch, RecordMaker
 from viewgrain.transforms.arguments import as_names
 
@@ -48,7 +47,7 @@ _SHARDS, _LEAST_SHARD_BYTES = 256, 2**20
 
 def precompute(
     ds: grain.MapDataset[Any],
-    function: Callable[[Batch], Any],
+    function: Callable[[dict[str, Any]], Any],
     destination: str | os.PathLike[str],
     batch_size: int,
     *,

@@ -25,7 +25,6 @@ from viewgrain.grain_sources.selection import originals
 from viewgrain.grain_sources.source import Source, label_field, label_of, spread
 from viewgrain.grain_sources.wrappers import as_source
 from viewgrain.pipeline.kept import Follower, as_pixels
-from viewgrain.pipeline.loading.collate import Batch
 from viewgrain.pipeline.loading.progress import warn_once
 from viewgrain.pipeline.order import graph
 
@@ -54,7 +53,7 @@ class Input(NamedTuple):
 
     first: int
     """The position of its first row in the dataset."""
-    batch: Batch
+    batch: dict[str, Any]
     rows: dict[int, tuple[str, dict[str, Any]]]
     """For each good row, its record's name and the fields from the source."""
     bad: list[int]
@@ -104,7 +103,7 @@ class RecordMaker:
         if self._steps and not stream:
             warn_once("Names, classes and splits will not carry over: only maps and slices of a recipe keep them.")
 
-    def input(self, first: int, batch: Batch) -> Input:
+    def input(self, first: int, batch: dict[str, Any]) -> Input:
         """Adds what the source knows to a batch, and hashes both."""
         arrays, digest = jax.device_get(batch), xxhash.xxh3_64()
         for path, array in jax.tree_util.tree_leaves_with_path(arrays):
@@ -126,7 +125,7 @@ class RecordMaker:
         return Input(first, batch, rows, bad, errors, digest.intdigest())
 
     def _from_the_source(
-        self, place: tuple[int, int], wanted: list[str], batch: Batch, row: int
+        self, place: tuple[int, int], wanted: list[str], batch: dict[str, Any], row: int
     ) -> tuple[str, dict[str, Any]]:
         source, number, fields = self._source, place[1], {}
         if source is None or self._follower is None:
@@ -165,7 +164,7 @@ class RecordMaker:
             return lambda number: label_of(source[number])
         return (lambda number: -1) if labels is None else labels.__getitem__
 
-    def kept(self, batch: Batch) -> dict[str, Array]:
+    def kept(self, batch: dict[str, Any]) -> dict[str, Array]:
         """Returns a copy of the batch's columns to store."""
         wanted = {name: batch[name] for name in ("label", *self._keep) if name in batch}
         kept = {name: array.copy() for name, array in _arrays(wanted, len(batch["valid"])).items()}
@@ -178,7 +177,7 @@ class RecordMaker:
             kept["image"] = pixels
         return kept
 
-    def start(self, function: Callable[[Batch], Any], input: Input) -> PendingBatch:
+    def start(self, function: Callable[[dict[str, Any]], Any], input: Input) -> PendingBatch:
         """Calls the function. The fields to keep are copied first, since it may modify or donate its input."""
         size, kept = len(input.batch["valid"]), self.kept(input.batch)
         return PendingBatch(input._replace(batch={}), size, kept, function(input.batch))

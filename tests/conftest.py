@@ -46,3 +46,10 @@ def poses(tmp_path_factory):
     write_poses(folder, frames=6)
     write_poses(folder, frames=3, split="test", seed=1)
     return folder
+
+
+@pytest.fixture
+def large_host(monkeypatch):
+    """Five cores, with memory for two workers."""
+    monkeypatch.setattr("viewgrain.processes.machine.usable_cores", lambda: 5)
+    monkeypatch.setattr("viewgrain.processes.machine.usable_memory", lambda: 5 * 2**30)

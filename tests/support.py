@@ -177,3 +177,12 @@ def pillow_resize(picture, size, filter):
     if is_old and picture.height - size[1] > max(0, 2 * (picture.width - size[0])):
         picture = picture.resize((picture.width, size[1]), filter)
     return picture.resize(size, filter)
+
+
+def settled(batches, count):
+    """The first batches. After the very first, it waits until default workers are ready or have been given up."""
+    with contextlib.closing(iter(batches)) as iterator:
+        first = next(iterator)
+        if starting := getattr(iterator._run._loading, "starting", None):
+            starting.join()
+        return [first, *itertools.islice(iterator, count - 1)]

@@ -125,7 +125,7 @@ def batch_field(batch: Batch, name: str, transform: object) -> Array | Undrawn:
 
 def views_of(batch: Batch, transform: object) -> list[View]:
     """Returns a batch's views, without the arrays that steps have added for all rows at once."""
-    return [as_view(sample, transform) for sample in batch.parts[0]]
+    return [sample if type(sample) is View else as_view(sample, transform) for sample in batch.parts[0]]
 
 
 def updated(sample: Mapping[str, Any], fields: Mapping[str, Any]) -> Mapping[str, Any]:

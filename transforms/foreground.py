@@ -21,7 +21,7 @@ from viewgrain.transforms.geometry import Sized
 
 
 def _with_background(view: View, colour: Colour | None) -> View:
-    return view.mapped(Image, lambda image: image.replace(background=colour))
+    return view.mapped(Image, lambda image: image if image.background == colour else image.replace(background=colour))
 
 
 @dataclass(frozen=True)

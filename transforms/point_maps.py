@@ -96,7 +96,7 @@ class PointMaps(Finisher, BatchMap):
         return batch.each(self._point_map)
 
     def incomplete(self, batch: Mapping[str, Any]) -> Array | bool:
-        return batch["is_repeat"].any(axis=1) if np.ndim(batch.get("is_repeat")) == 2 else False
+        return batch["is_repeat"].any(axis=1) if np.ndim(batch.get("is_repeat", 0)) == 2 else False
 
     def _point_map(self, sample: Mapping[str, Any]) -> dict[str, Any]:
         listed = [*sample["context"], *sample["target"]]

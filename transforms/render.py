@@ -64,9 +64,9 @@ class Render(Finisher, BatchMap):
             columns, views = {}, batch.samples()
         columns = {name: columns[name] for name in (columns if self.fields is None else self.fields) if name in columns}
         if any(views):
-            rendered = Batch(each(functools.partial(self._rendered, columns), views))
+            rendered = Batch(each(functools.partial(self._rendered, tuple(columns)), views))
         else:
-            rendered = Batch([self._rendered(columns, views[0])] * batch.rows)
+            rendered = Batch([self._rendered(tuple(columns), views[0])] * batch.rows)
         for name, column in columns.items():
             if isinstance(column, Raster):  # A source read it for all the rows at once.
                 (columns[name],) = column.undrawn(column.warps(column.size, [column.size]))
@@ -75,14 +75,9 @@ class Render(Finisher, BatchMap):
     def remedy(self, odd_keys: Collection[str]) -> str | None:
         return "Put Undistort() before Render." if set(odd_keys) == {"distortion"} else None
 
-    def _rendered(self, done: Collection[str], view: View) -> dict[str, Any]:
+    def _rendered(self, done: tuple[str, ...], view: View) -> dict[str, Any]:
         """Returns the view's fields, except those `done`, as arrays and as plans for arrays."""
-        wanted: dict[str, list[tuple[str, Any]]] = {
-            name: [(name, None)] for name in (view if self.fields is None else self.fields) if name not in done
-        }
-        for key, (name, size) in self.resized.items():
-            wanted.setdefault(name, []).append((key, size))
-
+        wanted = _wanted(tuple(view if self.fields is None else self.fields), done, *self.resized.items())
         outputs: list[tuple[str, Any]] = []
         for name, requests in wanted.items():
             value = view[name]
@@ -100,6 +95,15 @@ class Render(Finisher, BatchMap):
             else:
                 outputs.append((name, _plain(value, name)))
         return _by_key(outputs, done)
+
+
+@functools.lru_cache(maxsize=64)
+def _wanted(names: tuple[str, ...], done: tuple[str, ...], *resized: tuple[str, Any]) -> dict[str, list[Any]]:
+    """Returns the (key, size) of each output of each field."""
+    wanted: dict[str, list[Any]] = {name: [(name, None)] for name in names if name not in done}
+    for key, (name, size) in resized:
+        wanted.setdefault(name, []).append((key, size))
+    return wanted
 
 
 def _is_rendered(column: Any) -> bool:

@@ -62,7 +62,7 @@ class FromSource:
     def _scene(self, record: int) -> tuple[Array, int]:
         """Returns the records of `record`'s scene that may be its partners, and its index among them."""
         members = self._groups.around(record).members(self._groups.of[record])
-        return members, int(np.argmax(members == record))
+        return members, int((members == record).argmax())
 
     def _read(self, record: Any, anchor: View) -> View:
         return anchor if record == anchor["index"] else self._partner(int(record))
@@ -121,12 +121,10 @@ class PairViews(FromSource, RandomMap):
                 where = f"the scene of {self._groups.name(members.item(0))}"
                 raise DataError(where, f"it has no view {self.reference}", "Restore it, or choose another.")
             return {"input": self._read(reference, view), "novel": view, "index": view["index"]}
-        others = members if self.allow_same or len(members) == 1 else np.delete(members, own)
-        return {
-            "input": view,
-            "novel": self._read(others[integer_up_to(len(others) - 1, rng)], view),
-            "index": view["index"],
-        }
+        skips = not (self.allow_same or len(members) == 1)
+        place = integer_up_to(len(members) - 1 - skips, rng)
+        novel = self._read(members.item(place + (skips and place >= own)), view)
+        return {"input": view, "novel": novel, "index": view["index"]}
 
 
 class _Listed(NamedTuple):

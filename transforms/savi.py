@@ -13,7 +13,7 @@ from viewgrain.core.batch import Batch
 from viewgrain.core.fields.boxes import has_area
 from viewgrain.core.fields.clip import Clip
 from viewgrain.core.fields.flow import flow_to_rgb
-from viewgrain.core.undrawn import Computed, Levelled, Undrawn, colour_axis
+from viewgrain.core.undrawn import Computed, Levelled, Undrawn, colour_axis, draw
 from viewgrain.core.view import View
 from viewgrain.transforms.arguments import as_names, settle, typed_field
 from viewgrain.transforms.render import Render
@@ -79,12 +79,13 @@ class RenderSavi(BatchMap):
 
 
 def _colour(flow: Undrawn, target: Array) -> None:
-    np.divide(flow_to_rgb(np.asarray(flow)), np.float32(255), out=target, dtype=np.float32)
+    draw(flow_to_rgb(np.asarray(flow)), target, _SHARES)
 
 
 def _distances(values: Undrawn, as_logarithms: bool, target: Array) -> None:
-    distances = np.asarray(values)[..., None]
-    target[...] = np.log(1 + distances) if as_logarithms else distances
+    draw(values, target[..., 0])
+    if as_logarithms:
+        np.log(np.add(target, 1, out=target), out=target)
 
 
 def _cast(values: Undrawn, target: Array) -> None:

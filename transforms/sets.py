@@ -13,10 +13,11 @@ from grain.transforms import Map, RandomMap
 
 from viewgrain.core import lens
 from viewgrain.core.arrays import Array
-from viewgrain.core.batch import Batch, Place, Views, numeric
+from viewgrain.core.batch import Batch, Place, Views
 from viewgrain.core.fields.camera import Camera
 from viewgrain.core.fields.depth import Depth
-from viewgrain.core.undrawn import Irregular, Undrawn, stacked
+from viewgrain.core.nesting import SCALARS
+from viewgrain.core.undrawn import Irregular
 from viewgrain.core.view import View
 from viewgrain.core.warp import Warp
 from viewgrain.transforms.arguments import as_view, require_probability, settle, typed_field
@@ -47,23 +48,27 @@ def _views_in(batch: Batch) -> tuple[Batch, dict[str, list[Any]]]:
     samples, columns = batch.parts
     held = {name: column for name, column in columns.items() if type(column) is Views}
     others = (value for sample in samples for name, value in sample.items() if name not in held)
-    is_taken_apart = held and not any(isinstance(value, list | Mapping) for value in (*others, *columns.values()))
+    is_taken_apart = held and not any(map(_is_nest, (*others, *columns.values())))
     if is_taken_apart and len({id(column.batch) for column in held.values()}) == 1:
         views, entries = next(iter(held.values())).batch, {name: column.entries for name, column in held.items()}
     else:
         samples, found = batch.samples(draw=False), list[Any]()
 
         def place(value: Any) -> Any:
-            if isinstance(value, Mapping):
+            if type(value) is View or isinstance(value, Mapping):
                 found.append(value)
                 return Place(len(found) - 1)
             return list(map(place, value)) if isinstance(value, list) else value
 
-        rows = [{k: place(v) for k, v in sample.items() if isinstance(v, list | Mapping)} for sample in samples]
+        rows = [{k: place(v) for k, v in sample.items() if _is_nest(v)} for sample in samples]
         if any(row.keys() != rows[0].keys() for row in rows):
             raise Irregular("The sets have different entries.")
         views, entries = Batch(found), {name: [row[name] for row in rows] for name in rows[0]}
     return views, entries
+
+
+def _is_nest(value: Any) -> bool:
+    return type(value) in (list, View) or (type(value) not in SCALARS and isinstance(value, list | Mapping))
 
 
 def _places(entry: Any) -> Iterator[Place]:
@@ -263,7 +268,7 @@ class StackViews(Finisher, BatchMap):
                 [first if place is None else place for place in row] for first, row in zip(firsts, rows, strict=True)
             ]
             valid = np.array([[place is not None for place in row] for row in rows], bool)
-            stacks[name] = stack = stacked_views(views, places)
+            stacks[name] = stack = _stacked(views, np.array(places, int))
             if "index" in stack and not valid.all():
                 stack["index"] = np.array(stack["index"])
                 stack["index"][~valid] = np.array(-1).astype(stack["index"].dtype)
@@ -271,8 +276,8 @@ class StackViews(Finisher, BatchMap):
         return batch.replace(stacks)
 
     def incomplete(self, batch: Mapping[str, Any]) -> Array | bool:
-        lists = (column.get("valid") for column in batch.values() if type(column) is dict)
-        return np.any([~valid.all(axis=1) for valid in lists if np.ndim(valid) == 2], axis=0)  # type: ignore[no-any-return]
+        lists = [column["valid"] for column in batch.values() if type(column) is dict and "valid" in column]
+        return np.asarray(np.any([~valid.all(axis=1) for valid in lists if valid.ndim == 2], axis=0))
 
     def remedy(self, odd_keys: Collection[str]) -> str | None:
         is_about_rasters = set(odd_keys) <= {"depth", "mask"}
@@ -281,24 +286,9 @@ class StackViews(Finisher, BatchMap):
         )
 
 
-def stacked_views(views: Batch, places: Sequence[Sequence[int]]) -> dict[str, Any]:
-    """Returns the fields of the views at `places`, with leading axes (rows, views)."""
-    rows, count = len(places), len(places[0])
-
-    def folded(column: Any) -> Any:
-        if type(column) is Batch:
-            return {name: folded(numeric(name, column.held(name))) for name in column}
-        if type(column) is list and column[1:] and any(isinstance(v, Mapping | np.ndarray | Undrawn) for v in column):
-            raise Irregular
-        if type(column) is list or not count:
-            column = np.asarray(column)[: rows * count]
-        if isinstance(column, np.ndarray):
-            return column.reshape(rows, count, *column.shape[1:])
-        parts = column.rows()
-        return stacked([stacked(parts[start : start + count]) for start in range(0, len(parts), count)])
-
+def _stacked(views: Batch, places: Array) -> dict[str, Any]:
     try:
-        return folded(views.taken([place for row in places for place in row] or [0]))  # type: ignore[no-any-return]
+        return views.taken(places).parts[1]
     except Irregular:
         raise Irregular("The views of a set differ in their fields or sizes. Select and resize them alike.") from None
 

@@ -201,21 +201,22 @@ def _with_index(step: MapWithIndex, sample: Any, position: int) -> Any:
 
 def _alone(functions: Sequence[Callable[..., Any]], sample: Any, arguments: Sequence[tuple[Any, ...]]) -> Any:
     """The adapter: applies functions of a sample to one."""
-    given = list(_arrays_in(sample))
+    given = _arrays_in(sample, [])  # The list keeps them alive, and so their ids their own.
     for function, more in zip(functions, arguments, strict=True):
         if (sample := function(sample, *more)) is None:  # Grain would drop the element, and later rows would shift.
             raise TypeError(
                 f"The step {getattr(function, '__self__', function)!r} returned None. It must return the sample."
             )
-    return owned(sample, set(map(id, given)))
+    return owned(sample, set(map(id, given))) if _arrays_in(sample, []) else sample
 
 
-def _arrays_in(value: Any) -> Iterator[Array]:
-    for item in value.values() if type(value) is dict else value.fields.values() if type(value) is View else [value]:
+def _arrays_in(value: Any, found: list[Array]) -> list[Array]:
+    for item in value.fields.values() if type(value) is View else value.values() if type(value) is dict else [value]:
         if type(item) is np.ndarray:
-            yield item
+            found.append(item)
         elif type(item) is dict:
-            yield from _arrays_in(item)
+            _arrays_in(item, found)
+    return found
 
 
 def owned(value: Any, given: Collection[int] = ()) -> Any:
@@ -224,8 +225,9 @@ def owned(value: Any, given: Collection[int] = ()) -> Any:
         return value.copy(order="K") if value.flags.writeable and id(value) not in given else value
     if type(value) is dict:
         return {name: owned(item, given) for name, item in value.items()}
-    if type(value) is View and any(id(array) not in given for array in _arrays_in(value)):
-        return value.amended(**{name: owned(item, given) for name, item in value.fields.items()})
+    if type(value) is View:
+        copies = {name: owned(item, given) for name, item in value.fields.items() if type(item) in (np.ndarray, dict)}
+        return View.of(value.fields | copies, value.known_size)
     return value
 
 

@@ -33,9 +33,12 @@ class Undistort(Map):
     """
 
     def map(self, view: View) -> View:
-        stored = frames_of(as_view(view, self).fields.get("camera"))
-        if not any(isinstance(camera, Camera) and camera.distortion is not None for camera in stored):
-            return view
+        for camera in frames_of(as_view(view, self).fields.get("camera")):
+            if isinstance(camera, Camera) and camera.distortion is not None:
+                return self._undistorted(view)
+        return view
+
+    def _undistorted(self, view: View) -> View:
         first, *others = (camera.fitted(view) for camera in frames_of(view["camera"]))
         if not all(np.array_equal(c.K, first.K) and np.array_equal(c.distortion, first.distortion) for c in others):
             raise ValueError("Undistort needs one K and one distortion for all the frames of a clip.")

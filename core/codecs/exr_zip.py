@@ -33,7 +33,7 @@ class Lines(NamedTuple):
 
 def _attributes(data: bytes) -> tuple[dict[bytes, bytes], int]:
     """Returns the header's values by name, and the offset of its end. For any other kind of file it returns none."""
-    found, at = {}, 8
+    found, at = dict[bytes, bytes](), 8
     try:
         while data[4:8] in _PLAIN_SCANLINES:
             if not data[at]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import struct
+from typing import Any
 
 import imagecodecs
 import numpy as np
@@ -18,7 +19,7 @@ from viewgrain.core.limits import check_pixels
 _GREY, _PALETTE = 0, 3
 _MODES = {(_GREY, 8): "L", (_GREY, 16): "I;16", (2, 8): "RGB", (4, 8): "LA", (6, 8): "RGBA"}
 _LONGEST_SIDE = 10**6  # libpng's own limit.
-_PLANES = {"L": np.dtype(np.uint8), "I;16": np.dtype(np.uint16)}
+_PLANES: dict[str, np.dtype[Any]] = {"L": np.dtype(np.uint8), "I;16": np.dtype(np.uint16)}
 
 # libpng warns for every file about colour profiles and interlacing, neither of which affects the samples.
 logging.getLogger("imagecodecs").addFilter(lambda record: "PNG warning" not in record.getMessage())

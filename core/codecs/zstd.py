@@ -9,6 +9,7 @@ import itertools
 import math
 import struct
 import zlib
+from typing import Any
 
 import imagecodecs
 import numpy as np
@@ -33,7 +34,7 @@ class Zstd(Picture):
         self.data = data
         try:
             _, dtype, self.orientation, height, width, channels = _HEADER.unpack_from(data)
-            self._dtype = np.dtype(dtype.decode())
+            self._dtype = np.dtype(dtype)
             if self._dtype.kind not in "biuf" or not 1 <= self.orientation <= 8:
                 raise ValueError
             self.size = height, width
@@ -41,8 +42,9 @@ class Zstd(Picture):
         except (struct.error, TypeError, ValueError, SyntaxError):
             raise Undecodable("the zstd picture's header is damaged") from None
         check_pixels(height, width)
-        self._channels, self.plane_dtype = ((channels,), None) if channels else ((), self._dtype)
-        if math.prod(self.size + self._channels) * self._dtype.itemsize > _MOST_BYTES:
+        self._channels = (channels,) if channels else ()
+        self.plane_dtype = None if channels else self._dtype
+        if height * width * (channels or 1) * self._dtype.itemsize > _MOST_BYTES:
             raise Undecodable(f"the picture claims shape {self.size + self._channels}, and the limit is 4 GiB")
 
     def _read_index(self) -> None:
@@ -57,7 +59,7 @@ class Zstd(Picture):
         *ends, checksum = struct.unpack_from(f"<{count + 1}I", data, _HEADER.size + _INDEX.size)
         if zlib.crc32(data[: start - 4]) != checksum:
             raise ValueError
-        self._box, self._edges = (left, top, right, bottom), [start, *(start + end for end in ends)]
+        self._box, self._edges = (left, top, right, bottom), [start, *map(start.__add__, ends)]
 
     def decode(self) -> Array:
         return self.decode_region((0, 0, *self.size[::-1])).whole(self.size)
@@ -70,15 +72,16 @@ class Zstd(Picture):
         first = min(max((region[1] - top) // self._band, 0), count - 1)
         last = min(max(-((top - region[3]) // self._band), first + 1), count)
         top, bottom = top + first * self._band, min(top + last * self._band, bottom)
-        samples = np.empty((bottom - top, right - left, *self._channels), self._dtype)
-        frames = memoryview(self.data)[self._edges[first] : self._edges[last]]
+        shape = bottom - top, right - left, *self._channels
+        raw = np.empty(length := math.prod(shape) * self._dtype.itemsize, np.uint8)
+        frames: Any = memoryview(self.data)[self._edges[first] : self._edges[last]]
         try:
-            filled = imagecodecs.zstd_decode(frames, out=samples.reshape(-1).view(np.uint8).data)
+            filled = imagecodecs.zstd_decode(frames, out=raw.data)
         except (RuntimeError, ValueError) as error:
             raise Undecodable(f"the zstd picture is corrupt ({error})") from None
-        if len(filled) != samples.nbytes:
+        if len(filled) != length:
             raise Undecodable("the zstd picture is truncated")
-        return Patch(samples, left, top)
+        return Patch(np.ndarray(shape, self._dtype, raw), left, top)
 
     @classmethod
     def encode(cls, samples: Array, orientation: int = 1) -> bytes:

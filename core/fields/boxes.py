@@ -49,11 +49,13 @@ class Boxes(Field):
         return self.from_stored(xyxy=np.concatenate([low, high], axis=-1).clip(0, size[::-1] * 2))
 
     def warped(self, warp: Warp) -> Self:
+        if not warp.turns:
+            moved = self.xyxy * ((warp.sx, warp.sy) * 2) + (warp.tx, warp.ty) * 2
+            first, second = moved[..., :2], moved[..., 2:]
+            return self._between(np.minimum(first, second), np.maximum(first, second), warp.size)
         corners = warp.points(self.xyxy[..., _CORNERS])
-        low, high = corners.min(axis=-2), corners.max(axis=-2)
-        if warp.turns:  # The box around an empty one's corners would have an area.
-            high = np.where(has_area(self.xyxy)[..., None], high, low)
-        return self._between(low, high, warp.size)
+        low = corners.min(axis=-2)  # An empty box stays so, though the box around its corners has an area.
+        return self._between(low, np.where(has_area(self.xyxy)[..., None], corners.max(axis=-2), low), warp.size)
 
     def undistorted(self, undistortion: Undistortion) -> Self:
         """Returns the boxes around a grid of undistorted points, since straight edges become curves."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
@@ -56,24 +57,24 @@ class Camera(Field):
         size: Size | None = None,
         distortion: npt.ArrayLike | Mapping[str, float] | None = None,
     ) -> None:
+        own = vars(self)
         pose = np.eye(4) if world_from_camera is None else world_from_camera
         for name, value, side in (("K", K, 3), ("world_from_camera", pose, 4)):
-            matrix = frozen_floats(value, name, side, side)
-            if matrix.ndim != 2 or not np.isfinite(matrix).all():
+            own[name] = matrix = frozen_floats(value, name, side, side)
+            if matrix.ndim != 2 or not all(map(math.isfinite, matrix.ravel().tolist())):
                 raise ValueError(f"{name} must be one finite {side}x{side} matrix.")
-            object.__setattr__(self, name, matrix)
-        object.__setattr__(self, "size", size and (int(size[0]), int(size[1])))
+        own["size"] = size and (int(size[0]), int(size[1]))
         if distortion is not None:
             numbers = lens.from_names(distortion) if isinstance(distortion, Mapping) else np.ravel(distortion)
             numbers = frozen_floats([*numbers, *[0] * (9 - len(numbers))], "distortion", 9)
             distortion = numbers if numbers.any() else None
-        object.__setattr__(self, "distortion", distortion)
+        own["distortion"] = distortion
 
     def replace(self, **attributes: Any) -> Self:
         """Returns a copy with these attributes replaced. Arrays are made read-only, but are not validated."""
         for value in attributes.values():
             if isinstance(value, np.ndarray):
-                value.flags.writeable = False
+                value.setflags(False)
         return super().replace(**attributes)
 
     @property
@@ -101,14 +102,23 @@ class Camera(Field):
         """Returns the camera with `K` scaled to a picture of `size`. A camera without a size is returned as it is."""
         if self.size is None or self.size == size:
             return self
-        return self.replace(K=self.K * [[size[1] / self.size[1]], [size[0] / self.size[0]], [1]], size=size)
+        return self._moved(size[1] / self.size[1], 0, 0, 0, size[0] / self.size[0], 0, size)
+
+    def _moved(self, sx: float, kx: float, tx: float, ky: float, sy: float, ty: float, size: Size) -> Self:
+        """Multiplies `K` by an affine matrix. Plain floats are several times faster than NumPy at this size."""
+        (a, b, c), (d, e, f), (g, h, i) = self.K.tolist()
+        first = sx * a + kx * d + tx * g, sx * b + kx * e + tx * h, sx * c + kx * f + tx * i
+        second = ky * a + sy * d + ty * g, ky * b + sy * e + ty * h, ky * c + sy * f + ty * i
+        (K := np.array((first, second, (g, h, i)))).setflags(False)
+        return Field.replace(self, K=K, size=size)
 
     def fitted(self, canvas: Canvas) -> Self:
         return self.at(canvas.size) if self.size else self
 
     def warped(self, warp: Warp) -> Self:
-        moved = self.replace(K=warp.matrix() @ self.at(warp.source).K, size=warp.size)
-        return moved._rolled() if warp.turns else moved
+        source, size, sx, sy, tx, ty, _, _, kx, ky = warp
+        moved = self.at(source)._moved(sx, kx, tx, ky, sy, ty, size)
+        return moved._rolled() if kx or ky else moved
 
     def _rolled(self) -> Self:
         """Returns the same projection with `K` upper triangular again, by rolling the camera about its axis."""
@@ -132,7 +142,8 @@ class Camera(Field):
 
     def arrays(self, key: str) -> dict[str, Array]:
         prefix = "" if key == "camera" else key.removesuffix("_camera") + "_"
-        return {prefix + name: array for name, array in (self._matrices() | self._lens()).items()}
+        arrays = {f"{prefix}K": self.K, f"{prefix}world_from_camera": self.world_from_camera}
+        return arrays if self.distortion is None else arrays | {f"{prefix}distortion": self.distortion}
 
     def tensors(self, key: str) -> dict[str, Array]:
         arrays = self._matrices() | {"distortion": np.zeros(9)} | self._lens()

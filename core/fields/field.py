@@ -44,7 +44,7 @@ class Field:
     def replace(self, **attributes: Any) -> Self:
         """Returns a shallow copy with these attributes replaced. They are not validated."""
         clone = object.__new__(type(self))
-        clone.__dict__.update(self.__dict__, **attributes)
+        object.__setattr__(clone, "__dict__", self.__dict__ | attributes)
         return clone
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> Array:
@@ -67,8 +67,11 @@ class Field:
 
     def rendered(self, requests: Requests, canvas: Canvas) -> list[tuple[str, Any]]:
         """Returns the (key, value) pairs that `Render` outputs for this field."""
-        moved = [(key, self.warped(Warp.resize(canvas.size, size)) if size else self) for key, size in requests]
-        return [(name, array.astype(np.float32)) for key, field in moved for name, array in field.arrays(key).items()]
+        outputs = []
+        for key, size in requests:
+            for name, array in (self.warped(Warp.resize(canvas.size, size)) if size else self).arrays(key).items():
+                outputs.append((name, array.astype(np.float32)))
+        return outputs
 
     def tensors(self, key: str) -> dict[str, Array]:
         """Returns the plain arrays to store for other libraries, such as TFDS. Every record must give the same keys."""
@@ -100,5 +103,5 @@ def frozen_floats(value: npt.ArrayLike, name: str, *last_axes: int) -> Array:
         array = array.reshape(0, *last_axes)
     if array.shape[-len(last_axes) :] != last_axes:
         raise ValueError(f"{name} must have shape (..., {', '.join(map(str, last_axes))}), not {array.shape}.")
-    array.flags.writeable = False
+    array.setflags(False)
     return array

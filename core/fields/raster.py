@@ -73,9 +73,8 @@ class Raster(Field):
     """Whether a layout decoded its array from a smaller file, in which case conversion compresses it again."""
 
     def __init__(self, data: RasterData, *, origin: str = "") -> None:
-        if isinstance(data, _BUFFERS):
-            data = bytes(data)
-        is_file = isinstance(data, bytes) or callable(data)
+        if not (is_file := isinstance(data, bytes) or callable(data)) and isinstance(data, _BUFFERS):
+            data, is_file = bytes(data), True
         if not (is_file or getattr(data, "ndim", 0) >= 2):
             raise TypeError(
                 f"{type(self).__name__} takes a file's bytes, an array of at least (H, W), or a function "
@@ -156,13 +155,13 @@ class Raster(Field):
 
     def warps(self, canvas: Size, sizes: Sequence[Size]) -> list[Warp]:
         """Returns the warp that renders this field at each of `sizes`, in a view of size `canvas`."""
-        pending = self.pending
-        warps = [
-            pending if pending and pending.size == canvas == size else self.then(Warp.resize(canvas, size))
-            for size in sizes
-        ]
-        (height, width), (canvas_height, canvas_width) = self.upright_size(), warps[0].source
-        if not shows_one_frame((height, width), warps[0].source):
+        pending, warps = self.pending, []
+        for size in sizes:
+            warps.append(
+                pending if pending and pending.size == canvas == size else self.then(Warp.resize(canvas, size))
+            )
+        (height, width), (canvas_height, canvas_width) = stored, source = self.upright_size(), warps[0].source
+        if stored != source and not shows_one_frame(stored, source):
             raise self.error(
                 f"it is {width}x{height}, but its view is {canvas_width}x{canvas_height}",
                 "All rasters of a view must show the same frame.",
@@ -176,7 +175,7 @@ class Raster(Field):
     def rendered(self, requests: Requests, canvas: Canvas) -> list[tuple[str, Any]]:
         own = canvas.size
         plans = self.undrawn(self.warps(own, [size or own for _, size in requests]))
-        return [(key, plan) for (key, _), plan in zip(requests, plans, strict=True)]
+        return [(request[0], plans[number]) for number, request in enumerate(requests)]
 
     def on_canvas(self, canvas: Size) -> Array:
         """Returns the field rendered at the size of its view's canvas."""

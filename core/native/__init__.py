@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import ctypes
 import enum
+import functools
 import math
 import struct
 from collections.abc import Mapping
@@ -82,20 +83,7 @@ class Job:
 
     def region(self, size: Size) -> Region:
         """Returns a non-empty region of a picture of `size` that contains every pixel that the outputs read."""
-        if not self._outputs:
-            return 0, 0, 1, 1
-        left, right = self._span([output[0] for output in self._outputs], size[1])
-        top, bottom = self._span([output[1] for output in self._outputs], size[0])
-        return left, top, right, bottom
-
-    def _span(self, axes: list[Axis], length: int) -> tuple[int, int]:
-        low, high = math.inf, -math.inf
-        for start, step, first, count, _ in axes:
-            widening = 1 if self._filter == Filter.POINT else max(step, 1)
-            reach = _SUPPORT[self._filter] * widening - step / 2 + 1
-            low, high = min(low, start + first * step - reach), max(high, start + (first + count) * step + reach)
-        first = min(max(math.floor(low), 0), length - 1)
-        return first, max(min(math.ceil(high), length), first + 1)
+        return _region(size, self._filter, *[output[:2] for output in self._outputs])
 
     def packed(self) -> bytes:
         return _JOB.pack(self._filter, self._portable, len(self._outputs)) + self._packed_outputs
@@ -111,11 +99,28 @@ class Job:
             raise ValueError(f"The kernels cannot read {samples.dtype} {samples.shape} in a picture of {size}.")
         if samples.strides[1] != channels or (channels > 1 and samples.strides[2] != 1):
             samples = np.ascontiguousarray(samples)
-        colour = -1 if background is None else int.from_bytes(bytes(map(int, background)), "little")
+        colour = -1 if background is None else int(background[0]) | int(background[1]) << 8 | int(background[2]) << 16
         box = left, top, left + width, top + height
         patch = _PATCH.pack(samples.ctypes.data, samples.strides[0], *box, size[1], size[0], channels, colour)
         if library.vg_draw_patch(self.packed(), patch) == NO_MEMORY:
             raise MemoryError
+
+
+@functools.lru_cache(maxsize=64)  # Many datasets ask for the same one every time.
+def _region(size: Size, filter: Filter, *outputs: tuple[Axis, Axis]) -> Region:
+    if not outputs:
+        return 0, 0, 1, 1
+    (left, right), (top, bottom) = (_span([each[axis] for each in outputs], filter, size[1 - axis]) for axis in (0, 1))
+    return left, top, right, bottom
+
+
+def _span(axes: list[Axis], filter: Filter, length: int) -> tuple[int, int]:
+    low, high = math.inf, -math.inf
+    for start, step, first, count, _ in axes:
+        reach = _SUPPORT[filter] * (1 if filter == Filter.POINT else max(step, 1)) - step / 2 + 1
+        low, high = min(low, start + first * step - reach), max(high, start + (first + count) * step + reach)
+    first = min(max(math.floor(low), 0), length - 1)
+    return first, max(min(math.ceil(high), length), first + 1)
 
 
 def draw_jpegs(files: Mapping[Job, tuple[bytes, int, bool]]) -> bytes:

@@ -1,4 +1,4 @@
-/* The interface of the kernels for PNG, EXR, nearest-neighbour sampling and point maps. rasters.py calls them.
+/* The interface of the kernels for PNG, EXR, nearest-neighbour sampling, point maps and varints.
  *
  * Samples may be any bytes. The caller must pass valid pointers, strides and counts. With `portable`, a kernel uses
  * its portable form even where the processor has a faster one.
@@ -79,5 +79,11 @@ EXPORTED void vg_unproject(const DepthMap *map, float *points);
 
 /* Writes each point's distance from the origin, or 0. `totals` gets the number of points, the sum and the largest. */
 EXPORTED void vg_distances(const DepthMap *map, float *distances, double totals[3]);
+
+/* Writes the offset of number 0, `each`, 2 `each` and so on, for `rows` of them. Returns how many numbers there are. */
+EXPORTED int64_t vg_find_varints(const uint8_t *bytes, int64_t size, int64_t each, int64_t rows, int64_t *starts);
+
+/* The status is IRREGULAR unless the bytes start with `count` numbers below 2^16. */
+EXPORTED Status vg_read_varints(const uint8_t *bytes, int64_t size, int64_t count, uint16_t *out);
 
 #endif

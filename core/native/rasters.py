@@ -1,4 +1,4 @@
-"""Calls to the kernels for PNG, EXR, nearest-neighbour sampling and point maps. `rasters.h` describes each."""
+"""Calls to the kernels for PNG, EXR, nearest-neighbour sampling, point maps and varints. `rasters.h` describes each."""
 
 from __future__ import annotations
 
@@ -20,6 +20,9 @@ _POINTER, _BYTES = ctypes.c_void_p, ctypes.c_char_p
 library.vg_unfilter.argtypes = _POINTER, *[ctypes.c_int32] * 4, _POINTER, ctypes.c_int
 library.vg_exr_channel.argtypes, library.vg_sample.argtypes = (_BYTES, _POINTER), (_BYTES,)
 library.vg_unproject.argtypes, library.vg_distances.argtypes = (_BYTES, _POINTER), (_BYTES, _POINTER, _POINTER)
+library.vg_find_varints.argtypes = _POINTER, *[ctypes.c_int64] * 3, _POINTER
+library.vg_find_varints.restype = ctypes.c_int64
+library.vg_read_varints.argtypes = _POINTER, ctypes.c_int64, ctypes.c_int64, _POINTER
 
 
 class Values(enum.IntEnum):
@@ -61,7 +64,8 @@ def exr_channel(
 ) -> Region:
     """Fills `plane` with the channel at byte `start` of each line. Returns the box of its nonzero samples."""
     height, length, box = len(plane), plane.strides[0], _Region()
-    ends = [offset + min(EXR_LINES, height - EXR_LINES * n) * line_bytes for n, offset in enumerate(offsets)]
+    last = offsets[-1] + ((height - 1) % EXR_LINES + 1) * line_bytes
+    ends = last, max(offsets[:-1]) + EXR_LINES * line_bytes if offsets[1:] else 0
     fits = len(offsets) == -(-height // EXR_LINES) and min(offsets) >= 0 and max(ends) <= inflated.nbytes
     _require(fits and plane.flags.c_contiguous and 0 <= start <= line_bytes - length, "EXR")
     table = np.array(offsets, np.int64)
@@ -97,12 +101,29 @@ def sample(
         fits = DEPTHS.get(source.dtype) == values and target.dtype == _FLOAT and channels == 1
     is_inside = min(covered) >= 0 and covered[2] <= width and covered[3] <= height
     _require(fits and is_inside and channels == wanted and target.flags.writeable, "sampling")
-    sampling = _SAMPLING.pack(
-        *(source.ctypes.data, *source.strides, target.ctypes.data, *target.strides, *affine),
-        *(left, top, left + columns, top + rows, *covered, picture[1], picture[0], width, height),
-        *(channels, source.itemsize, values, portable, *factors),
-    )
+    memory = source.ctypes.data, *source.strides, target.ctypes.data, *target.strides
+    places = left, top, left + columns, top + rows, *covered, picture[1], picture[0], width, height
+    sampling = _SAMPLING.pack(*memory, *affine, *places, channels, source.itemsize, values, portable, *factors)
     _is_done(library.vg_sample(sampling))
+
+
+def find_varints(packed: Array, each: int, rows: int) -> tuple[list[int], int]:
+    """Returns where each of `rows` runs of `each` numbers starts in the bytes `packed`, and how many numbers it has."""
+    _require(packed.flags.c_contiguous and 0 < each * rows < 2**62, "varints")
+    starts = np.empty(rows, np.int64)
+    count = library.vg_find_varints(packed.ctypes.data, packed.nbytes, each, rows, starts.ctypes.data)
+    return starts.tolist(), count
+
+
+def read_varints(packed: Array, shape: tuple[int, ...]) -> Array | None:
+    """Returns the first numbers in the bytes `packed` as uint16, or None if one is missing or too large."""
+    _require(packed.flags.c_contiguous, "varints")
+    values = np.empty(shape, np.uint16)
+    return (
+        values
+        if _is_done(library.vg_read_varints(packed.ctypes.data, packed.nbytes, values.size, values.ctypes.data))
+        else None
+    )
 
 
 def _depth_map(depth: Array, matrix: Array, output: Array, channels: int, scale: float, portable: bool) -> bytes:

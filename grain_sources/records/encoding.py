@@ -5,7 +5,7 @@ from __future__ import annotations
 import xxhash
 
 from viewgrain.core.errors import DataError
-from viewgrain.core.fields.clip import Clip, frames_of
+from viewgrain.core.fields.clip import Clip
 from viewgrain.core.fields.raster import Raster
 from viewgrain.core.nesting import typed_in
 from viewgrain.core.serialising import deserialise, escaped, serialise
@@ -37,10 +37,11 @@ def unpack(record: bytes, where: str, is_proved: bool = True) -> tuple[View, str
             raise TypeError("it is not a name and fields")
     except (ValueError, TypeError) as error:
         raise DataError(where, f"the record is not in viewgrain's format ({error})", "Convert it again.") from None
+    origin = f"{where}, {name}"
     for field in typed_in(fields.values()):
         if isinstance(field, Clip):
-            field.origin = f"{where}, {name}"
-        for frame in frames_of(field):
+            field.origin = origin
+        for frame in field if isinstance(field, Clip) else (field,):
             if isinstance(frame, Raster):
-                frame.origin, frame.stored.trusted = f"{where}, {name}", is_proved
+                frame.origin, frame.stored.trusted = origin, is_proved
     return View.of(fields), name

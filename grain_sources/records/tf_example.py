@@ -69,7 +69,7 @@ def parse(record: bytes, where: str) -> Features:
 class Body(NamedTuple):
     """One unparsed feature, as a byte range of its record."""
 
-    record: bytes
+    record: bytes | memoryview
     start: int
     stop: int
     where: str
@@ -79,25 +79,31 @@ class Body(NamedTuple):
         numbers = _numbers(feature)
         return list(feature.bytes_list.value) if numbers is None else numbers
 
-    def packed(self) -> bytes:
+    def strings(self) -> list[memoryview]:
+        """Returns the items of a list of bytes, without copying them."""
+        return self._runs(1)
+
+    def packed(self) -> bytes | memoryview:
         """Returns the undecoded varints of an integer list."""
-        lists = (span for number, *span in _parts(*self) if number == 3)
-        runs = (run for span in lists for _, *run in _parts(self.record, span[0], span[1], self.where))
-        return b"".join(memoryview(self.record)[start:stop] for start, stop in runs)
+        return runs[0] if len(runs := self._runs(3)) == 1 else b"".join(runs)
+
+    def _runs(self, kind: int) -> list[memoryview]:
+        record, lists = memoryview(self.record), (span for number, *span in _parts(*self) if number == kind)
+        return [record[start:stop] for span in lists for _, start, stop in _parts(record, span[0], span[1], self.where)]
 
 
-def bodies(record: bytes, where: str) -> dict[str, Body]:
+def bodies(record: bytes | memoryview, where: str) -> dict[str, Body]:
     """Locates each feature without parsing it. protobuf would copy them all, megabytes of unwanted video included."""
     found = {}
     for _, start, stop in _parts(record, 0, len(record), where):
         for _, first, last in _parts(record, start, stop, where):
             entry = {number: (begin, end) for number, begin, end in _parts(record, first, last, where)}
-            key = record[slice(*entry.get(1, (0, 0)))].decode(errors="replace")
+            key = str(record[slice(*entry.get(1, (0, 0)))], errors="replace")
             found[key] = Body(record, *entry.get(2, (0, 0)), where)
     return found
 
 
-def _parts(record: bytes, start: int, stop: int, where: str) -> Iterator[tuple[int, int, int]]:
+def _parts(record: bytes | memoryview, start: int, stop: int, where: str) -> Iterator[tuple[int, int, int]]:
     """Yields the number, start and stop of each field of a message. All of an example's are length-delimited."""
     while start < stop:
         tag, length = record[start], 0

@@ -7,6 +7,7 @@ import itertools
 import struct
 import zlib
 from collections.abc import Iterator
+from typing import Any
 
 import google_crc32c
 import numpy as np
@@ -118,7 +119,13 @@ class TfRecordFile:
         return len(self._index["offsets"]) - 1
 
     def read(self, index: int) -> bytes:
+        return bytes(self.view(index))
+
+    def view(self, index: int) -> memoryview:
+        """Like `read`, without a copy."""
         start, stop = self._index["offsets"][index : index + 2].tolist()
         data = self._path.read(start, stop - start)
         _length(data, self._path, index)
-        return _checked(data[_HEADER.size : -_CRC.size], data[-_CRC.size :], self._path, index)
+        record: Any = np.frombuffer(data, np.uint8)[_HEADER.size : -_CRC.size]  # The checksum takes no memoryview.
+        _checked(record, data[-_CRC.size :], self._path, index)
+        return memoryview(record)

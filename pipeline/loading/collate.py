@@ -116,7 +116,7 @@ class Destination:
 
     def of(self, form: Form) -> dict[Path, Array]:
         with self._lock:
-            arrays = self.arrays[form] = self.arrays.pop(form, None) or self._allocate(form, self.rows)
+            arrays = self.arrays[form] = self.arrays.pop(form, {}) or self._allocate(form, self.rows)
         return arrays
 
     def write(self, columns: Columns, form: Form, rows: Array) -> None:

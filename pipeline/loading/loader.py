@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
 import itertools
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -81,8 +80,10 @@ class Loader:
         """Whether a share's rows are read concurrently, because each waits for the network."""
         self.judge, self.filler = Judge(batch_size), Filler.of(dataset)
         self.plain = graph.with_maps_as_steps(dataset)
-        steps = [step for stream in graph.streams(self.plain) for step in with_inner_steps(stream.steps)]
-        self.finishers = list({id(step): step for step in steps if isinstance(step, Finisher)}.values())
+        steps: list[Any] = [step for stream in graph.streams(self.plain) for step in with_inner_steps(stream.steps)]
+        self.finishers: list[Finisher] = list(
+            {repr(step): step for step in steps if isinstance(step, Finisher)}.values()
+        )
         if isinstance(order := getattr(graph.behind_maps(dataset), "order", None), Order):
             order.require_batch_size(batch_size)
 
@@ -127,24 +128,24 @@ class Loader:
     def __call__(self, share: Share, destination: collate.Destination, stop: threading.Event | None = None) -> Loaded:
         """Writes the share's rows into `destination`. The result has no batch yet: `joined` makes that."""
         builder = _Builder(self, destination, stop)
-        tokens = (
-            current_batch.set(BatchInfo(share.step, self.schedule.locate(share.step).choice)),
-            rowwise.loop.set(builder.loop),
-        )
+        info = current_batch.set(BatchInfo(share.step, self.schedule.locate(share.step).choice))
+        loop = rowwise.loop.set(builder.loop)
         try:
             with counted() as tally:
                 until(stop, builder.build, share)
         except StopIteration as error:  # The caller would mistake it for the end of the data.
             raise RuntimeError(f"A transform raised StopIteration at step {share.step}.") from error
         finally:
-            for token in tokens:
-                token.var.reset(token)
+            current_batch.reset(info)
+            rowwise.loop.reset(loop)
         return Loaded(bad_records=builder.bad_records, retries=len(tally))
 
     def joined(self, parts: Sequence[Loaded], arrays: Mapping[collate.Path, Array]) -> Loaded:
         """Returns the batch that these shares have written."""
         batch = collate.nested(arrays)
-        is_short = functools.reduce(np.logical_or, (step.incomplete(batch) for step in self.finishers), False)
+        is_short = np.zeros(len(batch["valid"]), bool)
+        for step in self.finishers:
+            is_short |= step.incomplete(batch)
         return Loaded(
             batch,
             [error for part in parts for error in part.bad_records],
@@ -177,9 +178,11 @@ class _Builder:
     def loop(self, function: Callable[..., Any], rows: Iterable[tuple[Any, ...]]) -> list[Any]:
         if self._loader.overlaps:
             return overlapping.loop(function, rows, self._raise_if_stopped)
-        if (stop := self._stop) is None:
-            return rowwise.in_turn(function, rows)
-        return [self._raise_if_stopped() if stop.is_set() else function(*row) for row in rows]
+        results = []
+        for row in rows:
+            self._raise_if_stopped()
+            results.append(function(*row))
+        return results
 
     def build(self, share: Share) -> None:
         loader, rows = self._loader, np.arange(share.start, share.stop)
@@ -206,7 +209,7 @@ class _Builder:
         try:
             if isinstance(part, Stream):
                 batch = part.read(part.record_numbers(positions), may_wait)
-                count, batch = batch.rows, part.apply(batch, positions[: batch.rows].tolist())
+                count, batch = batch.rows, part.run_steps(batch, positions[: batch.rows].tolist())
             else:
                 batch = collate.as_batch(read_some(part.__getitem__, positions, may_wait))
                 count = batch.rows
@@ -229,18 +232,18 @@ class _Builder:
         loader, are_good = self._loader, True
 
         def load(position: int) -> Any:
+            self._raise_if_stopped()
             try:
                 return loader.judge.load(part, position)
             except DataError as error:
                 return error
 
-        # Local rows are written as they come, since a step may reuse its output.
-        samples = rowwise.each(load, positions) if loader.overlaps else map(load, positions)
-        for row in rows:
-            self._raise_if_stopped()
-            if isinstance(sample := next(samples := iter(samples)), DataError):
+        fetched = dict(zip(rows, rowwise.each(load, positions), strict=True)) if loader.overlaps else {}
+        for row, position in zip(rows, positions, strict=True):
+            sample = fetched.pop(row) if fetched else load(position)
+            if isinstance(sample, DataError):
                 if not loader.replace:
-                    raise sample from sample.__cause__
+                    raise sample
                 are_good = False
                 self.bad_records.append(sample)
                 if len(loader.dataset) < ENDLESS:

@@ -24,7 +24,6 @@ from viewgrain.core.arrays import Array
 from viewgrain.core.batch import Batch
 from viewgrain.core.errors import DataError, plain_text
 from viewgrain.core.fields.clip import Clip
-from viewgrain.core.fields.raster import Raster
 from viewgrain.core.fields.stack import Stack
 from viewgrain.core.numbering import OWN_INDEX, SeenEnough, index_fields, is_watched, only_reads_count, read_numbered
 from viewgrain.core.rowwise import each
@@ -47,7 +46,7 @@ from viewgrain.transforms.steps import Chain, Step
 from viewgrain.transforms.values import ChannelsFirst, Normalize, OneHot
 
 # Records are taken together up to this many, or about this many bytes of files and arrays.
-MOST_ROWS, _MOST_HELD_BYTES = 64, 2**25
+MOST_ROWS, _MOST_HELD_BYTES = 64, 2**24
 # These take a source's whole columns, which need not have the types of its rows until they are rendered.
 _ON_COLUMNS = Select, Rename, Normalize, ChannelsFirst, OneHot, LabelMap
 
@@ -175,7 +174,7 @@ class Stream(grain.MapDataset[Any]):
 
     def element(self, position: int, record: int) -> Any:
         def run(chain: Chain = self._chain) -> Any:
-            return self.apply(Batch([self.read_record(record)]), [position], chain).samples()[0]
+            return self.run_steps(Batch([self.read_record(record)]), [position], chain).samples()[0]
 
         if is_watched():  # This run is part of a search for a bad record.
             if self.has_partners and only_reads_count():
@@ -197,7 +196,7 @@ class Stream(grain.MapDataset[Any]):
             return Batch.of(fields | index_fields(fields, records), len(records), View())
         return Batch(read_some(self.read_record, records, may_wait))
 
-    def apply(self, batch: Batch, positions: Sequence[int], chain: Chain | None = None) -> Batch:
+    def run_steps(self, batch: Batch, positions: Sequence[int], chain: Chain | None = None) -> Batch:
         """Applies the steps to the records of these positions. The result's pictures may still be plans."""
 
         def draws(step: int) -> list[np.random.Generator]:
@@ -227,15 +226,15 @@ def read_some(read: Callable[[int], Any], keys: Array, may_wait: bool) -> list[A
 
 
 def weight(record: Any) -> int:
-    """Estimates the bytes that a record holds once it is read. Each raster counts as much as the main one's file."""
+    """Estimates the bytes that a record holds once it is read. Each frame counts as much as the main raster's file."""
     fields = (
         list((record.fields if isinstance(record, View) else record).values())
         if isinstance(record, Mapping)
         else [record]
     )
     size = sum(getattr(field, "nbytes", 0) for field in fields)
-    frames = sum(len(field) if isinstance(field, Clip) else isinstance(field, Raster) for field in fields)
-    if frames and isinstance(record, View):
+    if isinstance(record, View):
+        frames = sum(len(field) for field in fields if isinstance(field, Clip)) or 1
         with contextlib.suppress(DataError):  # It is raised by the step that needs it, if any does.
             main = record.main_raster
             size += frames * (

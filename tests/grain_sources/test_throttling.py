@@ -15,7 +15,7 @@ from viewgrain.conversion import engines
 from viewgrain.grain_sources.files import overlap, retries, throttle
 from viewgrain.grain_sources.files.retries import _WAITS as REAL_WAITS
 from viewgrain.grain_sources.files.session import Session
-from viewgrain.pipeline.loading import parallel
+from viewgrain.pipeline.loading import loader, parallel
 from viewgrain.pipeline.order import stream
 
 pytestmark = pytest.mark.usefixtures("offline", "cache")

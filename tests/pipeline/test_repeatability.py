@@ -1,10 +1,9 @@
 """Steps that give another sample the second time, or in a worker."""
 
 import dataclasses
-import itertools
+import os
 import random
 import sys
-import threading
 import time
 
 import grain
@@ -13,10 +12,11 @@ import numpy as np
 import pytest
 
 import viewgrain as vg
-from support import take
-from viewgrain.pipeline.loading import pickling, progress, repeatability
+from support import settled, take
+from viewgrain import transforms as T
+from viewgrain.commands import bench, cli
+from viewgrain.pipeline.loading import progress, trial
 from viewgrain.pipeline.loading.loader import Loader
-from viewgrain.processes import machine
 
 STEPS = """
 import numpy as np, viewgrain as vg
@@ -24,6 +24,9 @@ SCALE = 1
 
 def plain(i):
     return {"inputs": {"x": np.float32(i), "none": np.float32("nan")}}
+
+def recipe(source):
+    return vg.stream(range(1, 9), [scaled])
 
 def scaled(i):
     if i == 0:
@@ -49,16 +52,12 @@ def steps(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_setting_that_workers_miss_means_threads(steps, monkeypatch, caplog):
-    monkeypatch.setattr(machine, "usable_cores", lambda: 2)
-    monkeypatch.setattr(machine, "usable_memory", lambda: 2**36)
-    monkeypatch.setattr(Loader, "holds_the_gil", lambda *_: True)
+def test_a_setting_that_workers_miss_means_threads(steps, large_host, caplog):
     plain, scaled = (grain.MapDataset.range(2**50).map(step) for step in (steps.plain, steps.scaled))
     ds = vg.mix([plain, scaled], [3, 1])
     for _ in range(2):
-        (batch,) = take(vg.batches(ds, 64, on_error="replace"), 1)
-        rows = [row for row in range(64) if row != list(ds.locate(np.arange(64))[0]).index(1)]
-        assert batch["inputs"]["x"][rows].tolist() == [ds[row]["inputs"]["x"] for row in rows]
+        batch = settled(vg.batches(ds, 64, on_error="replace"), 12)[-1]
+        assert batch["inputs"]["x"].tolist() == [ds[11 * 64 + row]["inputs"]["x"] for row in range(64)]
     (message,) = [message for message in caplog.messages if "bad record" not in message]
     assert all(words in message for words in ("in threads", "'inputs/x' differs", "argparse", "Pass the value"))
 
@@ -95,30 +94,37 @@ class Counting:
     ],
     ids=["np.random", "no seed", "a coin", "time", "a counter"],
 )
-def test_a_step_that_is_not_repeatable_is_reported_once(step, caplog):
+def test_bench_reports_a_step_that_is_not_repeatable(step):
     random.seed(1)
-    for _ in range(3):
-        take(vg.batches(vg.stream(range(4), [step], train=False), 2))
-    (message,) = caplog.messages
-    assert "not repeatable: 'data'" in message
-    assert "RandomMap" in message
+    report = bench.repeatability(vg.stream(range(4), [step], train=False), 2)
+    assert "not repeatable: 'data'" in report
+    assert "RandomMap" in report
 
 
-def test_the_program_does_not_see_the_check():
-    counting, seen, method = Counting(), [], Counting.__call__
-    ds = vg.stream(range(4), [lambda i: seen.append(i) or i, counting], train=False)
-    assert [batch["data"].tolist() for batch in take(vg.batches(ds, 2, threads=1))] == [[1, 2], [3, 4]]
-    assert (seen, counting.calls, Counting.__call__) == ([0, 1, 2, 3], 4, method)
+@pytest.mark.slow
+def test_an_unrepeatable_step_keeps_its_workers(large_host, caplog):
+    ds = grain.MapDataset.range(10**6).map(lambda i: {"noise": random.random(), "pid": i and os.getpid()})
+    assert os.getpid() not in settled(vg.batches(ds, 2), 24)[-1]["pid"]
+    assert ["not repeatable: 'noise'" in message for message in caplog.messages] == [True]
 
 
-def test_what_is_not_checked(pictures, scenes, poses, caplog):
-    lock, count = threading.Lock(), itertools.count()
-    assert pickling.copy_of_user_code(vg.stream(range(4), [lambda i: lock.locked()])) is None
-    assert pickling.copy_of_user_code(vg.recipes.classification(vg.open(pictures))) is None
-    assert pickling.copy_of_user_code(vg.recipes.multiview(vg.open(scenes), novel_view=True)) is None
-    assert pickling.copy_of_user_code(vg.recipes.pose(vg.open(poses, split="train"))) is None
-    take(vg.batches(vg.stream(range(4), [lambda i: next(count)]), 2, threads=0), 1)
-    assert "repeatable" not in caplog.text
+def test_bench_reports_a_step_that_mixes_rows():
+    class Reversing(T.BatchMap):
+        def map_batch(self, batch):
+            return {"x": batch["index"][::-1]}
+
+    assert "mixes rows: 'x'" in bench.repeatability(vg.stream([{}] * 4, [Reversing()], train=False), 2)
+
+
+@pytest.mark.slow
+def test_bench_checks_a_recipe_of_the_users(steps, pictures, capsys, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    for steps.SCALE, verdict in (
+        (1, "the same each time"),
+        (3, "'inputs/x' differs between this process and a worker"),
+    ):
+        assert not cli.main(["bench", str(pictures), "--recipe", "users_steps:recipe", "--seconds", "0.1"])
+        assert verdict in capsys.readouterr().out
 
 
 RAMP = np.linspace(-1, 1, 1000, dtype=np.float32)
@@ -148,29 +154,26 @@ LEVELS = np.arange(1000).astype(np.uint8)
 )
 def test_rounding_is_no_difference(ours, theirs, is_same):
     loaders = [Loader(grain.MapDataset.source([value]), 1, np.arange(1), replace=False) for value in (ours, theirs)]
-    samples = [repeatability.first_samples(loader, 0)[0] for loader in loaders]
-    assert (repeatability.difference(loaders[0].dataset, *samples) is None) == is_same
-
-
-def test_a_sample_that_fails_only_in_a_worker_is_a_difference():
-    loaders = [
-        Loader(grain.MapDataset.range(1).map(step), 1, np.arange(1), replace=False) for step in (int, lambda i: 1 // i)
-    ]
-    ours, theirs = (repeatability.first_samples(loader, 0)[0] for loader in loaders)
-    assert "fails in a worker (ZeroDivisionError" in repeatability.difference(loaders[0].dataset, ours, theirs)
-    assert repeatability.difference(loaders[1].dataset, theirs, theirs) is None
+    rows = [trial.row_of(loader, *trial.probes(loader, 0)) for loader in loaders]
+    assert (not trial.differing_paths(*rows)) == is_same
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("workers", [0, 1])
-def test_the_checks_change_neither_the_data_nor_the_global_generator(workers, caplog):
+def test_a_sample_that_fails_only_in_a_worker_means_threads(large_host, caplog):
+    parent = os.getpid()
+    ds = grain.MapDataset.range(10**6).map(lambda i: i // (os.getpid() == parent))
+    assert settled(vg.batches(ds, 2), 24)[-1]["data"].tolist() == [46, 47]
+    assert "a worker failed: ZeroDivisionError" in caplog.text
+
+
+def test_threads_run_no_check_that_changes_the_data_or_the_global_generator():
     def lower(sample):
         sample["x"] -= 1
         return sample
 
     ds = vg.stream([{"x": np.array([10])} for _ in range(2000)], [lower], train=False)
-    assert take(vg.batches(ds, 4, workers=workers, threads=1), 1)[0]["x"].ravel().tolist() == [9] * 4
-    assert "not repeatable" not in caplog.text
+    assert take(vg.batches(ds, 4, threads=1), 1)[0]["x"].ravel().tolist() == [9] * 4
+
     np.random.seed(0)  # noqa: NPY002
     noisy = vg.stream(range(2), [lambda _: np.random.rand()], train=False)  # noqa: NPY002
     drawn = take(vg.batches(noisy, 2, threads=1))[0]["data"]

@@ -9,7 +9,6 @@ import time
 
 import cv2
 import grain
-import h5py
 import nbclient
 import nbformat
 import numpy as np
@@ -17,9 +16,8 @@ import psutil
 import pytest
 
 import viewgrain as vg
-from support import take, write_files
-from viewgrain.pipeline.loading import parallel, shared_memory
-from viewgrain.pipeline.loading.loader import Loader
+from support import settled, take, write_files
+from viewgrain.pipeline.loading import parallel, shared_memory, workers
 from viewgrain.processes import machine
 
 
@@ -40,18 +38,19 @@ def ended(process):
 
 @pytest.mark.slow
 def test_a_killed_worker_is_replaced_and_no_batch_is_lost_repeated_or_overwritten(caplog):
-    # Every third batch outgrows its slot and its pipe, so the worker is killed in the middle of a message.
+    # The third batch outgrows its slot and its pipe, so a worker may be killed in the middle of a message.
     iterator = iter(vg.batches(filled(lambda i: 300_000 if i // 2 % 3 == 2 else 20_000), 2, workers=2, threads=2))
     kept = [next(iterator) for _ in range(4)]
     os.kill(kept[0]["pid"][0], signal.SIGKILL)
     for step in range(4, 60):
         assert_is_step(batch := next(iterator), step)
         kept += [batch] * (step % 2 == 0 or step > 30)
-    workers = [psutil.Process(int(batch["pid"][0])) for batch in kept[-2:]]
-    assert [worker.pid == kept[i]["pid"][0] for i, worker in enumerate(workers)] == [False, True]
+    first, last = ({int(pid) for batch in some for pid in batch["pid"]} for some in (kept[:4], kept[-9:]))
+    assert (len(last), first - last) == (2, {kept[0]["pid"][0]})
+    processes = list(map(psutil.Process, last))
     assert iterator.stats()["worker_restarts"] == caplog.text.count("signal 9") == 1
     del iterator
-    assert all(map(ended, workers))
+    assert all(map(ended, processes))
     for batch, step in zip(kept, [*range(4), *range(4, 31, 2), *range(31, 60)], strict=True):
         assert_is_step(batch, step)
     assert kept[0]["x"].flags.writeable
@@ -82,69 +81,97 @@ def test_a_workers_error_arrives_with_its_traceback():
     assert "in halve" in str(caught.value.__cause__)
 
 
-def test_a_dataset_that_does_not_pickle_gets_threads_unless_workers_were_asked_for(monkeypatch, caplog):
-    monkeypatch.setattr(machine, "usable_cores", lambda: 64)
+def test_a_dataset_that_does_not_pickle_gets_threads_unless_workers_were_asked_for(large_host, caplog):
     lock = threading.Lock()
-    ds = grain.MapDataset.range(10**6).map(lambda i: i + lock.locked())
-    assert take(vg.batches(ds, 2), 1)[0]["data"].tolist() == [0, 1]
+    ds = filled(lambda i: 10).map(lambda sample: lock.locked() or sample)
+    assert makers(ds) == {os.getpid()}
     assert "does not pickle" in caplog.text
     with pytest.raises(TypeError, match="workers=0"):
         take(vg.batches(ds, 2, workers=1), 1)
 
 
-def is_made_here(ds, count=3, **options):
-    batches = take(vg.batches(ds, 2, **options), count)
+def makers(ds, **options):
+    """The processes that make the later batches, once workers have had their chance."""
+    batches = settled(vg.batches(ds, 2, **options), 24)
     for step, batch in enumerate(batches):
         assert_is_step(batch, step)
-    return [batch["pid"][0] == os.getpid() for batch in batches]
+    assert set(batches[0]["pid"][1:]) == {os.getpid()}
+    return {int(batch["pid"][1]) for batch in batches[-6:]}
 
 
 def workers_alive():
     return [child for child in psutil.Process().children() if "run_worker" in " ".join(child.cmdline())]
 
 
-@pytest.fixture
-def gil_bound(monkeypatch):
-    """Two cores, and steps that would get a worker for each."""
-    monkeypatch.setattr(machine, "usable_cores", lambda: 2)
-    monkeypatch.setattr(machine, "usable_memory", lambda: 2**36)
-    monkeypatch.setattr(Loader, "holds_the_gil", lambda *_: True)
-
-
 @pytest.mark.slow
-def test_steps_that_hold_the_gil_get_a_worker_a_core_from_the_first_batch(gil_bound, caplog):
+def test_threads_give_the_first_batches_and_workers_take_over(large_host, caplog):
     # The first sample is the same everywhere, as it must be for workers to be kept.
     ds = grain.MapDataset.range(2**50).map(lambda i: {"x": np.full(20_000, i), "pid": i and os.getpid()})
-    makers = [int(batch["pid"][1]) for batch in take(vg.batches(ds, 2), 4)]
-    assert makers == makers[:2] * 2
-    assert len({*makers, os.getpid()}) == 3
+    assert len(makers(ds) - {os.getpid()}) == 2
     assert (caplog.text, workers_alive()) == ("", [])
 
 
-def test_threads_stay_where_workers_would_not_help(gil_bound, monkeypatch):
-    ds, lock = filled(lambda i: 10), threading.Lock()
+def test_threads_stay_where_workers_would_not_help(large_host, monkeypatch):
+    ds = filled(lambda i: 10)
     monkeypatch.setattr(parallel, "Workers", lambda *_: pytest.fail("Workers were started."))
-    assert all(is_made_here(ds, workers=0) + is_made_here(ds, threads=2))
-    assert all(is_made_here(ds[:40]))
-    assert all(is_made_here(ds.map(lambda sample: lock.locked() or sample)))
+    assert makers(ds, workers=0) == makers(ds[:60]) == {os.getpid()}
+    monkeypatch.setattr(machine, "usable_cores", lambda: 4)
+    assert makers(ds) == {os.getpid()}
 
 
 @pytest.mark.slow
-def test_threads_take_over_once_if_a_worker_cannot_import_a_step(gil_bound, monkeypatch, caplog):
+def test_threads_go_on_if_a_worker_cannot_import_a_step(large_host, monkeypatch, caplog):
     module = sys.modules["made_by_hand"] = type(sys)("made_by_hand")
     exec("def same(sample): return sample", vars(module))
     ds = filled(lambda i: 10).map(module.same)
-    assert all(is_made_here(ds))
+    assert makers(ds) == {os.getpid()}
     assert workers_alive() == []
     monkeypatch.setattr(parallel, "Workers", lambda *_: pytest.fail("Workers were started again."))
-    assert all(is_made_here(ds))
+    assert makers(ds) == {os.getpid()}
     assert len(caplog.records) == caplog.text.count("No module named 'made_by_hand'") == 1
 
 
-def test_threads_take_over_if_workers_cannot_start(gil_bound, monkeypatch, caplog, tmp_path):
+def test_threads_go_on_if_workers_cannot_start(large_host, monkeypatch, caplog, tmp_path):
     monkeypatch.setattr(sys, "executable", str(tmp_path / "no python"))
-    assert all(is_made_here(filled(lambda i: 10)))
+    assert makers(filled(lambda i: 10)) == {os.getpid()}
     assert "could not be started" in caplog.text
+
+
+@pytest.mark.slow
+def test_closing_ends_workers_that_are_still_starting(large_host, caplog):
+    iterator = iter(vg.batches(filled(lambda i: 10), 2))
+    next(iterator)
+    while not workers_alive():
+        time.sleep(0.01)
+    iterator.close()
+    assert (workers_alive(), caplog.text) == ([], "")
+
+
+@pytest.mark.slow
+def test_workers_share_each_large_batch_and_few_are_in_flight(monkeypatch):
+    begun, begin = [], workers.Workers._begin
+    monkeypatch.setattr(workers.Workers, "_begin", lambda *given: begun.append(given[1]) or begin(*given))
+    iterator = iter(vg.batches(filled(lambda i: 2**17), 16, workers=2, threads=4))
+    for step in range(5):
+        batch = next(iterator)
+        assert (batch["x"] == 16 * step + np.arange(16)[:, None]).all()
+        assert len(set(batch["pid"])) == 2
+        assert len(begun) - (step + 1) == 4
+    iterator.close()
+
+
+@pytest.mark.slow
+def test_processes_with_a_shard_divide_the_machine():
+    script = "import sys, grain, viewgrain as vg\n"
+    script += (
+        "print((batches := vg.batches(grain.MapDataset.range(99), 11, shard=(4, 11)))._sharers(), flush=True); input()"
+    )
+    batches = vg.batches(grain.MapDataset.range(99), 11, shard=(0, 11))
+    assert batches._sharers() == 1
+    with subprocess.Popen([sys.executable, "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as other:
+        assert (int(other.stdout.readline()), batches._sharers()) == (2, 2)
+        other.kill()
+    assert batches._sharers() == 1
 
 
 @pytest.mark.slow
@@ -174,18 +201,21 @@ def test_libraries_start_no_threads_of_their_own_in_workers(monkeypatch, tmp_pat
 @pytest.mark.skipif(not hasattr(mmap, "MADV_REMOVE"), reason="Pages are not given back here.")
 def test_closing_works_where_pages_cannot_be_given_back(monkeypatch):
     monkeypatch.setattr(mmap, "MADV_REMOVE", 12345)  # The kernel refuses it, as gVisor does the real one.
-    arena, theirs = shared_memory.Arena(3, 2**16), np.arange(2**14)
-    slot = shared_memory.Slot(mmap.mmap(arena.file.fileno(), 0), number := arena.take(), arena.slot_bytes)
-    ours = arena.unpack(number, slot.pack(theirs))
+    arena, theirs = shared_memory.Arena(3), np.arange(2**14)
+    form = ((("x",), (), theirs.dtype),)
+    arena.make_room(theirs.nbytes)
+    arena.take()
+    memory = shared_memory.Mapped(arena.file.fileno())(slot := arena.take())
+    shared_memory.laid_out(memory, form, len(theirs))["x",][:] = theirs
+    ours = arena.unpack(slot, form, len(theirs))["x",]
     arena.close()
     assert arena.file.closed
     assert (ours == theirs).all()
 
 
-def test_data_too_large_to_copy_to_workers_gets_threads(monkeypatch, caplog):
-    monkeypatch.setattr(machine, "usable_cores", lambda: 64)
+def test_data_too_large_to_copy_to_workers_gets_threads(large_host, monkeypatch, caplog):
     monkeypatch.setattr(machine, "usable_memory", lambda: 2**24)
-    assert take(vg.batches(grain.MapDataset.source(np.arange(2**18)), 2), 1)[0]["data"].tolist() == [0, 1]
+    assert settled(vg.batches(grain.MapDataset.source(np.arange(2**18)), 2), 1)[0]["data"].tolist() == [0, 1]
     assert "it holds over 1,048,576 bytes" in caplog.text
 
 
@@ -236,46 +266,28 @@ def test_workers_run_a_transform_that_a_notebook_defines(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("given", "cores", "batches_fit", "workers_fit", "plan"),
-    [
-        ((None, None), 1, 999, 999, (0, 1)),
-        ((None, None), 4, 999, 999, (0, 4)),
-        ((None, None), 7, 999, 999, (4, 2)),
-        ((None, None), 240, 999, 999, (120, 2)),
-        ((None, None), 240, 999, 40, (40, 6)),
-        ((None, None), 240, 999, 1, (0, 8)),
-        ((None, None), 240, 24, 999, (8, 2)),
-        ((None, None), 240, 0, 999, (0, 1)),
-        ((None, 8), 96, 999, 999, (12, 8)),
-        ((None, 0), 96, 999, 999, (0, 0)),
-        ((0, None), 96, 999, 999, (0, 8)),
-        ((16, None), 96, 999, 999, (16, 6)),
-    ],
-)
-def test_the_default_split_fits_the_machine(given, cores, batches_fit, workers_fit, plan):
-    assert parallel.choose(*given, cores=cores, batches_fit=batches_fit, workers_fit=workers_fit) == plan
-
-
-@pytest.mark.parametrize(
     ("given", "cores", "facts", "plan"),
     [
-        ((None, None), 2, {"holds_the_gil": True}, (2, 1)),
-        ((None, None), 4, {"holds_the_gil": True}, (4, 1)),
-        ((None, None), 4, {"holds_the_gil": True, "workers_fit": 2}, (2, 2)),
-        ((None, None), 4, {"holds_the_gil": True, "workers_fit": 1}, (0, 4)),
-        ((None, None), 1, {"holds_the_gil": True}, (0, 1)),
-        ((None, None), 4, {"holds_the_gil": True, "keeps_records": True}, (0, 4)),
-        ((None, None), 4, {"holds_the_gil": True, "samples": 4096}, (0, 4)),
-        ((None, 3), 4, {"holds_the_gil": True}, (0, 3)),
-        ((None, None), 8, {"holds_the_gil": True}, (4, 2)),
-        ((None, None), 96, {"samples": 4096}, (0, 8)),
-        ((None, None), 2, {"remote_rows": 32}, (2, 4)),
-        ((None, None), 2, {"remote_rows": 32, "keeps_records": True}, (0, 8)),
-        ((0, None), 2, {"remote_rows": 1}, (0, 32)),
-        ((0, 1), 2, {"remote_rows": 1}, (0, 1)),
+        ((None, None), 1, {}, (0, 1, 1)),
+        ((None, None), 2, {}, (0, 2, 2)),
+        ((None, None), 4, {}, (0, 4, 4)),
+        ((None, None), 7, {}, (4, 2, 4)),
+        ((None, None), 240, {}, (120, 2, 120)),
+        ((None, None), 240, {"workers_fit": 40}, (40, 6, 120)),
+        ((None, None), 240, {"workers_fit": 1}, (0, 8, 4)),
+        ((None, None), 96, {"samples": 4096}, (0, 8, 4)),
+        ((None, None), 96, {"rereads": True}, (12, 8, 48)),
+        ((None, 8), 96, {}, (12, 8, 48)),
+        ((None, 0), 96, {}, (0, 0, 1)),
+        ((0, None), 96, {}, (0, 8, 4)),
+        ((16, None), 96, {}, (16, 6, 48)),
+        ((None, None), 2, {"remote_rows": 32}, (0, 8, 1)),
+        ((None, None), 8, {"remote_rows": 256}, (4, 4, 4)),
+        ((0, None), 2, {"remote_rows": 1}, (0, 32, 1)),
+        ((0, 1), 2, {"remote_rows": 1}, (0, 1, 1)),
     ],
 )
-def test_the_default_split_suits_the_steps_and_source(given, cores, facts, plan):
+def test_the_default_split_fits_the_machine(given, cores, facts, plan):
     assert parallel.choose(*given, cores=cores, **facts) == plan
 
 
@@ -300,23 +312,3 @@ def test_affinity_and_container_limits_are_respected(tmp_path, monkeypatch, grou
     write_files(tmp_path, {"proc/self/cgroup": groups} | {f"sys/fs/cgroup/{name}": files[name] for name in files})
     assert machine.usable_cores(tmp_path) == cores
     assert machine.usable_memory(tmp_path) == (memory or psutil.virtual_memory().total)
-
-
-def test_pairs_poses_and_many_small_records_count_as_holding_the_gil(pictures, scenes, poses, tmp_path):
-    def holds(ds):
-        return Loader(ds, 4, np.arange(4), replace=False).holds_the_gil(0)
-
-    photos = vg.recipes.classification(vg.open(pictures))
-    pairs = vg.recipes.multiview(vg.open(scenes), novel_view=True)
-    vg.convert([{"moments": np.zeros(8, np.float32)}] * 4097, tmp_path, workers=0)
-    many, few = (vg.recipes.latents(vg.open(tmp_path, first=count)) for count in (4097, 4096))
-    assert all(map(holds, [pairs, vg.mix([photos, pairs], [1, 1]), vg.recipes.pose(vg.open(poses)), many]))
-    assert not any(map(holds, [photos, few, many.map(lambda sample: sample), grain.MapDataset.range(10**6)]))
-
-
-@pytest.mark.parametrize(("size", "holds"), [((64, 48), True), ((96, 97), False)])
-def test_many_tiny_pictures_count_as_holding_the_gil(size, holds, tmp_path):
-    with h5py.File(tmp_path / "pictures.h5", "w") as file:
-        file.create_dataset("image", (4097, *size, 3), np.uint8, chunks=(1, *size, 3))
-    ds = vg.recipes.classification(vg.open(tmp_path / "pictures.h5"), 32)
-    assert Loader(ds, 4, np.arange(4), replace=False).holds_the_gil(0) is holds

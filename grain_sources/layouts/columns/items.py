@@ -68,6 +68,10 @@ class Items(values.Typing):
         """Returns a record's bytes, and its location for error messages."""
         return self._bytes(index), f"{self._path}: record {index}"
 
+    def large_record(self, index: int) -> tuple[bytes | memoryview, str]:
+        """Like `record`, without a copy where that can be avoided."""
+        return self.record(index)
+
     def read(self, index: int) -> View:
         record, where = self.record(index)
         if self._content.endswith("view"):
@@ -110,6 +114,9 @@ class TfRecordItems(Items):
 
     def _bytes(self, index: int) -> bytes:
         return self._file.read(index)
+
+    def large_record(self, index: int) -> tuple[bytes | memoryview, str]:
+        return self._file.view(index), f"{self._path}: record {index}"
 
 
 class TfRecordBytes(TfRecordItems):

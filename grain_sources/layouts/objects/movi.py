@@ -117,7 +117,7 @@ class _Records(Rewritten):
         self._first_id = first_id
 
     def read(self, index: int) -> View:
-        record, where = self.inner.record(index)
+        record, where = self.inner.large_record(index)
         bodies = tf_example.bodies(record, where)
         if missing := _REQUIRED_FEATURES - bodies.keys():
             raise DataError(where, f"it lacks {min(missing)!r}, which MOVi has", "Open that dataset by itself.")
@@ -143,17 +143,16 @@ class _RasterFeature:
         return Image(read, exif=False, origin=origin) if self._name == "video" else Mask(read, origin=origin)
 
     @functools.cached_property
-    def _parsed(self) -> PackedRows | list[bytes]:
+    def _parsed(self) -> PackedRows | list[memoryview]:
         if self._name in kubric.FLOWS:
             return PackedRows(self._body.packed(), self._flow_shape)
-        files = self._body.values()
-        if not isinstance(files, list) or len(files) != self._flow_shape[0]:
+        if len(files := self._body.strings()) != self._flow_shape[0]:
             raise Undecodable(f"it is not {self._flow_shape[0]} pictures")
         return files
 
     def _read(self, time: int) -> bytes | Array:
         try:
-            return self._parsed[time]
+            return bytes(frame) if isinstance(frame := self._parsed[time], memoryview) else frame
         except Undecodable as error:
             raise DataError(f"{self._where} ({self._name})", str(error), "Pass layout='tfds'.") from None
 
