@@ -67,7 +67,7 @@ build/native/aarch64: tests/core/native/driver.c $(KERNELS) Makefile
 # Tracing comparisons would slow the pixel loops several times, and the seeds already hold every marker.
 build/native/fuzz: tests/core/native/fuzz.c $(KERNELS) Makefile
 	@mkdir -p $(@D)
-	clang $(KERNEL_FLAGS) -O2 $(SANITIZERS) -fsanitize=fuzzer -fno-sanitize-coverage=trace-cmp \
+	clang $(KERNEL_FLAGS) -O2 $(SANITIZERS) -fsanitize=fuzzer -fno-sanitize-coverage=trace-cmp -DCHECKS_A_TRAIL=3 \
 	    $(filter %.c,$^) -o $@ -lm
 
 lint: install-dev

@@ -7,7 +7,6 @@
 #include <immintrin.h>
 
 #define KERNEL __attribute__((target("avx2,bmi,bmi2")))
-#define UNROLLED _Pragma("GCC unroll 16")
 
 #include "loops.h"
 #include "scan.h"
@@ -46,6 +45,62 @@ KERNEL INLINE Vector narrowed(Wide sums, int shift) {
     return _mm256_packs_epi32(_mm256_srai_epi32(sums.low, shift), _mm256_srai_epi32(sums.high, shift));
 }
 
+/* ZIGZAG of each byte, which must be below 64. */
+KERNEL INLINE Vector zigzag(Vector k) {
+    Vector quarters[4];
+    UNROLLED for (int i = 0; i < 4; i++)
+        quarters[i] = _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i *)ZIGZAG + i)), k);
+    Vector is_odd = _mm256_slli_epi16(k, 3), is_late = _mm256_slli_epi16(k, 2);
+    return _mm256_blendv_epi8(_mm256_blendv_epi8(quarters[0], quarters[1], is_odd),
+                              _mm256_blendv_epi8(quarters[2], quarters[3], is_odd), is_late);
+}
+
+/* The running sums of eight lanes. */
+KERNEL INLINE Vector running_sums(Vector v) {
+    v = _mm256_add_epi32(v, _mm256_slli_si256(v, 4));
+    v = _mm256_add_epi32(v, _mm256_slli_si256(v, 8));
+    return _mm256_add_epi32(v, _mm256_shuffle_epi32(_mm256_permute2x128_si256(v, v, 0x08), 0xFF));
+}
+
+KERNEL INLINE void store_both(int16_t *out, ptrdiff_t block, uint32_t places, uint32_t values) {
+    out[block + (places >> 16)] = (int16_t)(values >> 16), out[block + (uint16_t)places] = (int16_t)values;
+}
+
+KERNEL INLINE ptrdiff_t store_tokens(const uint32_t *tokens, const uint32_t *bits, int count, int16_t *out,
+                                     ptrdiff_t block) {
+    typedef uint32_t Unsigned __attribute__((vector_size(LANES)));
+    typedef int32_t Signed __attribute__((vector_size(LANES)));
+    /* For each token, the first coefficient above the last; and likewise their offsets from `block`. */
+    uint32_t values[STORED_AT_ONCE], places[STORED_AT_ONCE];
+    Unsigned before = {0};
+    for (int i = 0; i < count; i += 8) {
+        Unsigned token = (Unsigned)load(tokens + i), extra = token >> EXTRA_AT & 15, node = token >> NODE_AT;
+        Unsigned top = (Unsigned)_mm256_sllv_epi32(load(bits + i), (Vector)((token & LENGTH_MASK) - extra));
+        Unsigned sign = (Unsigned)((Signed)top >= 0);
+        Unsigned last = ((Unsigned)_mm256_srlv_epi32((Vector)(top ^ sign), (Vector)(32 - extra)) ^ sign) - sign;
+        Signed first = (Signed)(token << (32 - NODE_AT)) >> (16 - NODE_AT + FIRST_AT);
+        store(values + i, _mm256_blend_epi16((Vector)last, (Vector)first, 0xAA));
+
+        Unsigned numbers = ((node - (token >> GAP_AT & 15)) << 16 | node) & 0x003F003F;
+        Unsigned moves = (Unsigned)running_sums((Vector)((Unsigned)(numbers == 0) & 0x00400040));
+        store(places + i, (Vector)((Unsigned)zigzag((Vector)numbers) + moves + before));
+        before += (Unsigned)_mm256_permutevar8x32_epi32((Vector)moves, _mm256_set1_epi32(7));
+    }
+    /* Where speculative store bypass is disabled, as in many virtual machines, a load waits for the addresses of all
+     * earlier stores. So several places are loaded at a time. */
+    int i = 0;
+    for (; i + 4 <= count; i += 4) {
+        uint32_t place[4], value[4];
+        UNROLLED for (int k = 0; k < 4; k++) {
+            place[k] = places[i + k], value[k] = values[i + k];
+            __asm__ volatile("" : "+r"(place[k]), "+r"(value[k]));
+        }
+        UNROLLED for (int k = 0; k < 4; k++) store_both(out, block, place[k], value[k]);
+    }
+    for (; i < count; i++) store_both(out, block, places[i], values[i]);
+    return block + (places[count - 1] & 0xFFC0);
+}
+
 /* Each half of a vector holds a row of one block. */
 KERNEL INLINE void idct_pass(Vector v[8], int shift) {
     Wide first = zip(_mm256_add_epi16(v[0], v[4]), _mm256_sub_epi16(v[0], v[4]));
@@ -82,15 +137,17 @@ KERNEL INLINE void interleave_halves(Vector *v, int count) {
     UNROLLED for (int i = 0; i < count; i++) v[i] = out[i];
 }
 
-KERNEL static void idct(BlockPair *pairs, int count, const BlockPair *quantisation, uint8_t *out, ptrdiff_t stride) {
+KERNEL static void idct(Pairs pairs, const BlockPair *quantisation, uint8_t *out, ptrdiff_t stride) {
     const Vector zero = _mm256_setzero_si256();
-    for (BlockPair *pair = pairs; pair < pairs + count; pair++, out += 16) {
+    for (int pair = 0; pair < pairs.count; pair++, out += 16) {
+        __m128i *first = (void *)(pairs.first + pair * pairs.step), *second = first + pairs.second / 8;
         Vector v[8], below_first_row = zero;
         UNROLLED for (int y = 0; y < 8; y++) {
-            if (y) below_first_row = _mm256_or_si256(below_first_row, load(pair->rows[y]));
-            v[y] = _mm256_mullo_epi16(load(pair->rows[y]), load(quantisation->rows[y]));
-            store(pair->rows[y], zero);
+            Vector row = _mm256_loadu2_m128i(second + y, first + y);
+            if (y) below_first_row = _mm256_or_si256(below_first_row, row);
+            v[y] = _mm256_mullo_epi16(row, load(quantisation->rows[y]));
         }
+        UNROLLED for (int y = 0; y < 8; y += 2) store(first + y, zero), store(second + y, zero);
         Vector is_flat = _mm256_cmpeq_epi64(below_first_row, zero);
         is_flat = _mm256_and_si256(is_flat, _mm256_shuffle_epi32(is_flat, _MM_SHUFFLE(1, 0, 3, 2)));
         v[0] = _mm256_blendv_epi8(v[0], _mm256_srai_epi16(_mm256_slli_epi16(v[0], 2), 2), is_flat);

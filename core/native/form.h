@@ -7,7 +7,16 @@
 #include "kernels.h"
 
 #define INLINE static inline __attribute__((always_inline))
+#define NOINLINE static __attribute__((noinline))
+#define UNROLLED _Pragma("GCC unroll 16")
 #define UNLIKELY(condition) __builtin_expect(!!(condition), 0)
+
+/* Clang unrolls a short loop before it tries to vectorise it, and then leaves it scalar. */
+#ifdef __clang__
+#define AS_A_LOOP _Pragma("clang loop vectorize_width(16) unroll(disable)")
+#else
+#define AS_A_LOOP _Pragma("GCC unroll 1")
+#endif
 
 enum {
     /* Loops work on whole vectors, so they may read and write up to this many bytes past the end of a row. */
@@ -35,7 +44,14 @@ typedef struct {
     const Weights *weights;
 } Taps;
 
-/* The coefficients of two neighbouring JPEG blocks, side by side. */
+/* A row of `count` pairs of JPEG blocks, of 64 coefficients each. Pair i is at first + i * step and `second` later. */
+typedef struct {
+    int16_t *first;
+    ptrdiff_t second, step;
+    int count;
+} Pairs;
+
+/* The values of two blocks, side by side. */
 typedef struct {
     int16_t rows[8][16];
 } BlockPair;
@@ -45,14 +61,13 @@ typedef struct Scan Scan;
 typedef struct {
     const char *name;
 
-    /* `skim` skips `count` coded units. `decode` stores their coefficients in the current row, from unit `place` on.
-     * Both return false if the data is irregular. */
-    bool (*skim)(Scan *scan, int count);
-    bool (*decode)(Scan *scan, int place, int count);
-    /* Inverse DCT of `count` pairs into 8 rows of `out`, or `side` rows for a reduced one. Both zero the pairs. */
-    void (*idct)(BlockPair *pairs, int count, const BlockPair *quantisation, uint8_t *out, ptrdiff_t stride);
-    void (*reduced_idct)(BlockPair *pairs, int count, const BlockPair *quantisation, int side, uint8_t *out,
-                         ptrdiff_t stride);
+    /* `skim` skips `count` coded units, and with `adds_dc` keeps the running DC values. `decode` stores their blocks
+     * one after another in `out`, which must be zeros. Both return false if the data is irregular. */
+    bool (*skim)(Scan *scan, int count, bool adds_dc);
+    bool (*decode)(Scan *scan, int count, int16_t *out);
+    /* Inverse DCT of the pairs into 8 rows of `out`, or `side` rows for a reduced one. Both zero the pairs. */
+    void (*idct)(Pairs pairs, const BlockPair *quantisation, uint8_t *out, ptrdiff_t stride);
+    void (*reduced_idct)(Pairs pairs, const BlockPair *quantisation, int side, uint8_t *out, ptrdiff_t stride);
     /* Doubles a chroma row by libjpeg's triangle filter. Reads one sample beyond each end of `near` and `far`. */
     void (*upsample)(const uint8_t *near, const uint8_t *far, int count, int even_bias, int odd_bias, uint8_t *out);
     void (*to_rgb)(const uint8_t *y, const uint8_t *cb, const uint8_t *cr, int count, uint8_t *const rgb[3]);

@@ -1,99 +1,68 @@
-/* Look-up tables for a Huffman code. jpeg.h describes their entries. */
+/* The state machine for a file's Huffman codes. jpeg.h describes its tables. */
 #include <string.h>
 
 #include "jpeg.h"
 
-/* Larger coefficients cannot come from 8-bit samples. Declining them bounds the bits that one look-up drops. */
+/* Larger coefficients cannot come from 8-bit samples. Declining them bounds the length of a token. */
 enum { WIDEST_DC = 11, WIDEST_AC = 10, SIXTEEN_ZEROS = 0xF0 };
 
-/* The low half of a symbol's entry. */
-static uint32_t effect(bool is_dc, int symbol, int length) {
-    int extra = symbol & 15;
-    if (is_dc) return symbol > WIDEST_DC ? UNKNOWN : (uint32_t)(length + extra);
-    if (extra > WIDEST_AC) return UNKNOWN;
-    if (!extra && symbol != SIXTEEN_ZEROS) return (uint32_t)length | ENDS_BLOCK;
-    return (uint32_t)(length + extra) | (uint32_t)(symbol / 16 + 1) << COUNT_BITS;
+static uint32_t entry_of(bool is_dc, int symbol, int length) {
+    int extra = symbol & 15, nodes = is_dc ? 1 : extra || symbol == SIXTEEN_ZEROS ? symbol / 16 + 1 : END_CODE;
+    if (extra > (is_dc ? WIDEST_DC : WIDEST_AC)) return UNKNOWN;
+    return (uint32_t)(nodes << NODE_AT | extra << EXTRA_AT | (length + extra));
 }
 
-/* The high half of a symbol's entry. Extra bits that start with 0 stand for a negative number. */
-static uint32_t bias(int symbol, uint32_t word, bool is_positive) {
-    int extra = symbol & 15;
-    return ((is_positive ? 0 : 1 - (1u << extra)) - (word << extra)) << 16;
-}
-
-uint32_t search_code(const Code *code, uint64_t bits) {
-    uint32_t top = (uint32_t)(bits >> (64 - LONGEST_CODE));
+uint32_t search_code(const Code *code, uint32_t bits) {
+    uint32_t top = bits >> (32 - LONGEST_CODE);
     if (top >= code->limit[LONGEST_CODE]) return UNKNOWN;
     int length = 1;
     for (int shorter = 0; shorter < LONGEST_CODE; shorter++) length += top >= code->limit[shorter + 1];
-    uint32_t word = top >> (LONGEST_CODE - length);
-    int symbol = code->symbols[(int32_t)word + code->shift[length]];
-    return effect(code->is_dc, symbol, length) | bias(symbol, word, bits << length >> 63);
+    int32_t word = (int32_t)(top >> (LONGEST_CODE - length));
+    return entry_of(code->is_dc, code->symbols[word + code->shift[length]], length);
 }
 
-static void build_one(StoredCode stored, Code *code) {
-    uint32_t *entry = code->one, word = 0;
-    const uint8_t *symbol = code->symbols;
-    /* The index must hold the first extra bit too. */
-    for (int length = 1; length < ONE_BITS; length++, word *= 2) {
-        for (int i = 0; i < stored[length - 1]; i++, word++, symbol++) {
-            for (int is_positive = 0; is_positive < 2; is_positive++) {
-                uint32_t value = effect(code->is_dc, *symbol, length) | bias(*symbol, word, is_positive);
-                for (int copies = 1 << (ONE_BITS - length - 1); copies; copies--) *entry++ = value;
-            }
-        }
-    }
-    while (entry < code->one + (1 << ONE_BITS)) *entry++ = UNKNOWN;
-}
-
-INLINE Two two_of(uint32_t effect, int16_t first, int gap) {
-    return (Two){(uint16_t)effect, (uint16_t)(effect >> 16), first, (int8_t)gap, (uint8_t)(-effect % 64)};
-}
-
-static void build_two(Code *code) {
-    for (uint32_t index = 0; index < 1 << ONE_BITS;) {
-        uint32_t first = code->one[index], length = first % (1 << COUNT_BITS), span = 1, paired = 0;
-        if (!(first & (ENDS_BLOCK | UNKNOWN)) && length + 1 < ONE_BITS) {
-            /* Shorter codes come first, so those that fit after this symbol are a run. */
-            uint32_t left = ONE_BITS - length, word = index >> left;
-            span = 1u << left, paired = code->limit[left - 1] >> (LONGEST_CODE - left);
-            for (uint32_t rest = 0; rest < paired; rest++) {
-                uint32_t second = code->one[rest << length];
-                uint32_t both = second + (uint16_t)first - (word << second % (1 << COUNT_BITS) << 16);
-                int passed = (uint8_t)(second >> COUNT_BITS);
-                code->two[index + rest] = two_of(both, (int16_t)(word + (first >> 16)), passed);
-            }
-        }
-        Two lone = two_of(first, 0, first & ENDS_BLOCK ? -1 : 0);
-        for (uint32_t rest = paired; rest < span; rest++) code->two[index + rest] = lone;
-        index += span;
-    }
-}
-
-/* The table for an index of n bits is, for each first symbol, its effect plus the table for the bits that it leaves.
- * `smaller` holds the tables for fewer bits. The one for n bits starts at index 2^n. */
-static void build_many(StoredCode stored, const Code *code, int index_bits, const uint16_t *restrict smaller,
-                       uint16_t unknown, uint16_t *restrict table) {
-    uint16_t *entry = table;
-    const uint8_t *symbol = code->symbols;
+/* The table of lone symbols for an index of `index_bits`. */
+static void build_lone(StoredCode stored, bool is_dc, int index_bits, uint32_t *table) {
+    uint32_t *entry = table;
+    const uint8_t *symbol = stored + LONGEST_CODE;
     for (int length = 1; length <= index_bits; length++) {
-        for (int i = 0; i < stored[length - 1]; i++, symbol++) {
-            uint16_t first = (uint16_t)effect(false, *symbol, length);
-            int left = index_bits - first % (1 << COUNT_BITS), span = 1 << (index_bits - length);
-            if (first >= ENDS_BLOCK || left <= 0) {
-                for (int k = 0; k < span; k++) entry[k] = first == UNKNOWN ? unknown : first;
-            } else {
-                for (int k = 0; k < 1 << left; k++) entry[k] = (uint16_t)(first + smaller[(1 << left) + k]);
-                for (int done = 1 << left; done < span; done *= 2)
-                    memcpy(entry + done, entry, (size_t)done * sizeof *entry);
-            }
-            entry += span;
+        for (int i = 0; i < stored[length - 1]; i++) {
+            uint32_t value = entry_of(is_dc, *symbol++, length);
+            if ((value & LENGTH_MASK) > LONGEST_ENTRY) value = UNKNOWN;
+            for (int copies = 1 << (index_bits - length); copies; copies--) *entry++ = value;
         }
     }
-    while (entry < table + (1 << index_bits)) *entry++ = unknown;
+    while (entry < table + (1 << index_bits)) *entry++ = UNKNOWN;
 }
 
-bool build_code(StoredCode stored, bool is_dc, Code *code) {
+/* Adds a second symbol to the entries whose index holds its code. */
+static void add_seconds(StoredCode stored, uint32_t *restrict table) {
+    /* For each number n of bits left, from index 2^n on: what the symbol in them adds to an entry. */
+    uint32_t seconds[1 << INDEX_BITS], is_built = 0;
+    for (int index = 0, span; index < 1 << INDEX_BITS; index += span) {
+        uint32_t first = table[index];
+        int left = INDEX_BITS - (int)(first & LENGTH_MASK), extra = first >> EXTRA_AT & 15;
+        span = 1;
+        if (left < 1 || first >= UNKNOWN || extra > 6) continue;
+        span = 1 << left;
+        uint32_t *second = seconds + span;
+        if (!(is_built & (uint32_t)span)) {
+            build_lone(stored, false, left, second);
+            for (int i = 0; i < span; i++) {
+                uint32_t nodes = second[i] >> NODE_AT, gap = nodes == END_CODE ? 1 : nodes;
+                bool fits = gap < 16 && INDEX_BITS - left + (int)(second[i] & LENGTH_MASK) <= LONGEST_ENTRY;
+                second[i] = fits ? second[i] | gap << GAP_AT : 0;
+            }
+            is_built |= (uint32_t)span;
+        }
+        int value = index >> left & ((1 << extra) - 1);
+        if (2 * value < 1 << extra) value -= (1 << extra) - 1;
+        uint32_t paired = (first & ~(15u << EXTRA_AT)) | ((uint32_t)value & 127) << FIRST_AT;
+        for (int i = 0; i < span; i++) table[index + i] = second[i] ? paired + second[i] : first;
+    }
+}
+
+static bool build_code(StoredCode stored, bool is_dc, Code *code, uint32_t *table) {
     code->is_dc = is_dc;
     code->symbols = stored + LONGEST_CODE;
     int32_t word = 0, symbols = 0;
@@ -105,12 +74,37 @@ bool build_code(StoredCode stored, bool is_dc, Code *code) {
     }
     for (int i = 0; i < symbols && is_dc; i++)
         if (code->symbols[i] > 15) return false;
-    build_one(stored, code);
-    if (is_dc) return symbols;
-
-    build_two(code);
-    uint16_t smaller[1 << MANY_BITS];
-    for (int bits = 1; bits < MANY_BITS; bits++) build_many(stored, code, bits, smaller, 0, smaller + (1 << bits));
-    build_many(stored, code, MANY_BITS, smaller, UNKNOWN, code->many);
+    build_lone(stored, is_dc, INDEX_BITS, table);
+    if (!is_dc) add_seconds(stored, table);
     return symbols;
+}
+
+INLINE void lead(Machine *machine, uint32_t node, const uint32_t *table, uint32_t base) {
+    machine->table_after[node] = table, machine->base_after[node] = base << NODE_AT;
+}
+
+/* Leads from the ends of the block whose first node is `start`, to the DC symbol of the one at `next`. */
+static void end_block(Machine *machine, uint32_t start, const uint32_t *table, uint32_t next) {
+    lead(machine, start + 63, table, next - 1);
+    for (uint32_t k = 0; k < 63; k++) lead(machine, start + k + END_CODE, table, next - 1);
+}
+
+bool build_machine(const Header *header, Machine *machine) {
+    uint32_t *tables[2] = {0}, start = 0;
+    for (int c = 0; c < header->components; c++) {
+        const Component *component = &header->component[c];
+        for (int is_ac = 0; is_ac < 2; is_ac++) {
+            if (c && (is_ac ? component->ac == component[-1].ac : component->dc == component[-1].dc)) continue;
+            Code *code = &machine->codes[2 * c + is_ac];
+            tables[is_ac] = machine->tables + ((2 * c + is_ac) << INDEX_BITS);
+            if (!build_code(is_ac ? component->ac : component->dc, !is_ac, code, tables[is_ac])) return false;
+        }
+        for (int i = 0; i < component->across * component->down; i++, start += BLOCK_NODES) {
+            if (start) end_block(machine, start - BLOCK_NODES, tables[0], start);
+            for (uint32_t node = start; node < start + 63; node++) lead(machine, node, tables[1], node);
+        }
+    }
+    end_block(machine, start - BLOCK_NODES, machine->tables, 0);
+    lead(machine, BETWEEN_UNITS, machine->tables, BETWEEN_UNITS);
+    return true;
 }

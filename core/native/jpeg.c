@@ -5,6 +5,7 @@
  */
 #include "jpeg.h"
 
+#include <limits.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -15,6 +16,8 @@ enum {
     END_OF_IMAGE = 0xD9,
     /* Zero bits repeat a table's first symbol. Unless that ends a block, no picture has this many in a row. */
     BLANK_BYTES = 64,
+    /* So that a position in bits fits 32 bits, even with a fence in place of each marker of two bytes. */
+    LONGEST_SCAN = 1 << 27,
     /* Room before and after a plane's rows, for the copy of an edge sample and for whole vectors. */
     MARGIN = LANES,
 };
@@ -23,7 +26,6 @@ typedef struct {
     int side; /* Of a block, once decoded. */
     uint8_t *samples;
     ptrdiff_t stride;
-    BlockPair *pairs; /* One row of units: a row of `pairs_across` for each block down. */
     int pairs_across;
 } Plane;
 
@@ -39,23 +41,24 @@ typedef struct {
     Plane plane[3];
     uint8_t *chroma_rows[2];
 
-    Scan scan;
+    Scan *scan;
+    int16_t *blocks;                    /* One row of units, and one unit more to complete a pair. */
     const uint8_t *stored, *stored_end; /* What is left of the file. */
-    uint8_t *interval;                  /* Room for the longest interval that the file can hold. */
-    int intervals_begun, interval_units, all_units;
+    uint8_t *data;                      /* The intervals that will be read, each with its fence. */
+    uint32_t *starts;                   /* Where each of them starts in `data`, and then where they end. */
+    int intervals, intervals_begun;     /* Of those. */
+    int interval_units, units_across, all_units;
     int position; /* The next unit. */
 
     uint8_t *memory;
-    Code *codes;
 } Jpeg;
 
 static int divide_up(int value, int divisor) { return (value + divisor - 1) / divisor; }
 
-/* Moves past the next interval and its marker, and copies it to `out` without its stuffed zeros, unless that is NULL.
+/* Moves past interval `number` and its marker, and copies it to `out` without its stuffed zeros, unless that is NULL.
  * Returns its length, or -1 if the marker is not the expected one. */
-static ptrdiff_t unstuff(Jpeg *self, uint8_t *out) {
-    int number = self->intervals_begun++;
-    bool is_last = number == (self->all_units - 1) / self->interval_units;
+static ptrdiff_t unstuff(Jpeg *self, int number, uint8_t *out) {
+    bool is_last = (number + 1) * self->interval_units >= self->all_units;
     for (ptrdiff_t length = 0;;) {
         const uint8_t *from = self->stored, *found = memchr(from, 0xFF, (size_t)(self->stored_end - from));
         ptrdiff_t plain = (found ? found : self->stored_end) - from;
@@ -68,61 +71,90 @@ static ptrdiff_t unstuff(Jpeg *self, uint8_t *out) {
     }
 }
 
+/* The first unit from `unit` on that is decoded, or else `all_units`. */
+static int next_decoded(const Jpeg *self, int unit) {
+    int row = unit / self->units_across, column = unit % self->units_across;
+    if (row < self->units.top || column >= self->units.right) row = max(row + 1, self->units.top), column = 0;
+    return row < self->units.bottom ? row * self->units_across + max(column, self->units.left) : self->all_units;
+}
+
+/* Fills `data`, as far as the markers are right. */
+static void gather_intervals(Jpeg *self) {
+    uint8_t *out = self->data;
+    self->starts[0] = 0;
+    for (int number = 0, unit = 0; unit < self->all_units; number++) {
+        int wanted = self->trusted ? next_decoded(self, unit) : unit;
+        if (wanted == self->all_units) break;
+        unit += self->interval_units;
+        ptrdiff_t length = unstuff(self, number, wanted < unit ? out : NULL);
+        if (length < 0) break;
+        if (wanted >= unit) continue;
+        memset(out += length, 0xFF, FENCE);
+        out[FENCE] = 0, out += FENCE + 1;
+        self->starts[++self->intervals] = (uint32_t)(out - self->data);
+    }
+    memset(out, 0, OVERRUN_BYTES);
+    self->scan->data = self->data, self->scan->size = 8 * self->starts[self->intervals];
+}
+
 static bool begin_interval(Jpeg *self) {
-    ptrdiff_t length = unstuff(self, self->interval);
-    Scan *scan = &self->scan;
-    scan->next = self->interval, scan->end = self->interval + (length < 0 ? 0 : length);
-    scan->bits = 0, scan->count = 0;
-    memset(scan->dc, 0, sizeof scan->dc);
-    return length >= 0;
+    if (self->intervals_begun == self->intervals) return false;
+    if (self->intervals_begun++) self->picture.form->skim(self->scan, INT_MAX, false), self->scan->at++;
+    memset(self->scan->dc, 0, sizeof self->scan->dc);
+    return true;
+}
+
+/* The bits of the current interval that are still to be read. It is negative if they did not suffice. */
+static int64_t bits_left(const Jpeg *self) {
+    int64_t end = self->starts[self->intervals_begun] - (FENCE + 1);
+    return 8 * end - (int64_t)position_of(self->scan->trail, self->scan->at);
 }
 
 static bool has_read_a_blank(const Jpeg *self) {
     static const uint8_t zeros[BLANK_BYTES];
-    const Scan *scan = &self->scan;
-    if (self->trusted || scan->block[0].ac->one[0] & ENDS_BLOCK) return false;
-    ptrdiff_t read = scan->next - self->interval - (scan->count + 7) / 8, length = scan->end - self->interval;
-    for (ptrdiff_t at = 0; at + BLANK_BYTES <= (read < length ? read : length); at += BLANK_BYTES)
-        if (!memcmp(self->interval + at, zeros, 8) && !memcmp(self->interval + at, zeros, BLANK_BYTES)) return true;
+    if (self->trusted || search_code(&self->scan->machine.codes[1], 0) >> NODE_AT == END_CODE) return false;
+    int64_t read = self->starts[self->intervals_begun] - (FENCE + 1);
+    if (bits_left(self) > 0) read -= (bits_left(self) + 7) / 8;
+    for (int64_t at = self->starts[self->intervals_begun - 1]; at + BLANK_BYTES <= read; at += BLANK_BYTES)
+        if (!memcmp(self->data + at, zeros, 8) && !memcmp(self->data + at, zeros, BLANK_BYTES)) return true;
     return false;
 }
 
-/* Reads on to unit `target`. With `keeps`, the units go into the planes' pairs. */
-static Status advance(Jpeg *self, int target, bool keeps) {
+/* Reads on to unit `target`. The units go into `blocks`, unless that is NULL. */
+static Status advance(Jpeg *self, int target, int16_t *blocks) {
     const Form *form = self->picture.form;
-    Scan *scan = &self->scan;
-    for (int place = 0; self->position < target;) {
+    Scan *scan = self->scan;
+    while (self->position < target) {
         int done = self->position % self->interval_units;
         int end = min(self->position - done + self->interval_units, self->all_units);
         int count = min(end, target) - self->position;
         self->position += count;
-        if (self->trusted && !keeps && self->position == end) {
-            if (!done && unstuff(self, NULL) < 0) return IRREGULAR;
-            continue;
-        }
+        if (self->trusted && !blocks && self->position == end) continue;
         if (!done && !begin_interval(self)) return IRREGULAR;
-        bool is_regular = keeps ? form->decode(scan, place, count) : form->skim(scan, count);
-        place += count;
+        bool is_regular = blocks ? form->decode(scan, count, blocks) : form->skim(scan, count, self->position < end);
+        if (blocks) blocks += 64 * scan->blocks * count;
         if (is_regular && (self->position < end || self->trusted)) continue;
         if (has_read_a_blank(self)) return BLANKED;
-        if (!is_regular || (scan->end - scan->next) * 8 + scan->count >= 8) return IRREGULAR;
+        if (!is_regular || bits_left(self) < 0 || bits_left(self) >= 8) return IRREGULAR;
     }
     return DONE;
 }
 
 static void transform_row(Jpeg *self, int row) {
     const Form *form = self->picture.form;
+    int16_t *first = self->blocks;
+    ptrdiff_t unit = 64 * self->scan->blocks;
     for (int c = 0; c < self->header.components; c++) {
         const Component *component = &self->header.component[c];
         const Plane *plane = &self->plane[c];
-        for (int y = 0; y < component->down; y++) {
-            BlockPair *pairs = plane->pairs + y * plane->pairs_across;
+        for (int y = 0; y < component->down; y++, first += 64 * component->across) {
+            Pairs pairs = component->across == 2 ? (Pairs){first, 64, unit, plane->pairs_across}
+                                                 : (Pairs){first, unit, 2 * unit, plane->pairs_across};
             uint8_t *out = plane->samples + (row * component->down + y) * plane->side * plane->stride;
             if (plane->side == 8)
-                form->idct(pairs, plane->pairs_across, &component->quantisation, out, plane->stride);
+                form->idct(pairs, &component->quantisation, out, plane->stride);
             else
-                form->reduced_idct(pairs, plane->pairs_across, &component->quantisation, plane->side, out,
-                                   plane->stride);
+                form->reduced_idct(pairs, &component->quantisation, plane->side, out, plane->stride);
         }
     }
 }
@@ -146,48 +178,39 @@ static size_t lay_out(Jpeg *self, uint8_t *memory, size_t *zeroed) {
 #define PLACE(pointer, bytes) \
     ((pointer) = memory ? (void *)(memory + size) : NULL, size += ((size_t)(bytes) + LANES - 1) / LANES * LANES)
     int across = self->units.right - self->units.left, down = self->units.bottom - self->units.top;
+    PLACE(self->blocks, (size_t)(across + 1) * MOST_BLOCKS * 64 * sizeof *self->blocks);
+    *zeroed = size;
+    PLACE(self->scan, sizeof(Scan));
     for (int c = 0; c < self->header.components; c++) {
         Plane *plane = &self->plane[c];
         plane->pairs_across = divide_up(across * self->header.component[c].across, 2);
-        PLACE(plane->pairs, (size_t)(plane->pairs_across * self->header.component[c].down) * sizeof(BlockPair));
-    }
-    *zeroed = size;
-    PLACE(self->codes, 2 * (size_t)self->header.components * sizeof(Code));
-    for (int c = 0; c < self->header.components; c++) {
-        Plane *plane = &self->plane[c];
         plane->stride = round_up(2 * plane->pairs_across * plane->side, LANES) + MARGIN;
         size += MARGIN;
         PLACE(plane->samples, plane->stride * down * self->header.component[c].down * plane->side + MARGIN);
     }
     for (int c = 0; c < 2; c++) PLACE(self->chroma_rows[c], across * self->unit_width + 2 * LANES);
-    PLACE(self->interval, self->stored_end - self->stored + OVERRUN_BYTES);
+    size_t intervals = (size_t)divide_up(self->all_units, self->interval_units);
+    PLACE(self->starts, (intervals + 1) * sizeof *self->starts);
+    PLACE(self->data, (size_t)(self->stored_end - self->stored) + intervals * (FENCE + 1) + OVERRUN_BYTES);
 #undef PLACE
     return size;
 }
 
-static bool describe_blocks(Jpeg *self) {
-    const Code *codes[2] = {0};
-    for (int c = 0; c < self->header.components; c++) {
-        const Component *component = &self->header.component[c];
-        for (int is_dc = 0; is_dc < 2; is_dc++) {
-            if (c && (is_dc ? component->dc == component[-1].dc : component->ac == component[-1].ac)) continue;
-            Code *code = &self->codes[2 * c + is_dc];
-            if (!build_code(is_dc ? component->dc : component->ac, is_dc, code)) return false;
-            codes[is_dc] = code;
-        }
-        for (int y = 0; y < component->down; y++) {
-            BlockPair *row = self->plane[c].pairs + y * self->plane[c].pairs_across;
-            for (int x = 0; x < component->across; x++)
-                self->scan.block[self->scan.blocks++] = (Block){codes[1], codes[0], c, row, component->across, x};
-        }
-    }
+static bool begin_scan(Jpeg *self) {
+    Scan *scan = self->scan;
+    if (!build_machine(&self->header, &scan->machine)) return false;
+    gather_intervals(self);
+    scan->luma_blocks = self->header.component[0].across * self->header.component[0].down;
+    scan->blocks = scan->luma_blocks + self->header.components - 1;
+    scan->bridge.count = 0, scan->bridge.reader = (Reader){0, BETWEEN_UNITS};
+    scan->trail = &scan->bridge, scan->at = 0, scan->ahead = READERS, scan->longest_share = 6 * MOST_TOKENS;
     return true;
 }
 
 static Status decode_region(Picture *picture, Box needed) {
     Jpeg *self = (Jpeg *)picture;
     int across = divide_up(picture->width, self->unit_width), down = divide_up(picture->height, self->unit_height);
-    self->all_units = across * down;
+    self->units_across = across, self->all_units = across * down;
     self->interval_units = self->header.restart_interval ? self->header.restart_interval : self->all_units;
     if (needed.right) {
         int x = self->chroma_x - 1, y = self->chroma_y - 1; /* Interpolation looks one sample further. */
@@ -197,22 +220,23 @@ static Status decode_region(Picture *picture, Box needed) {
     }
     /* A block takes at least two bits, so a small file that claims a large picture is declined before allocating. */
     if (self->all_units / 4 > self->stored_end - self->stored) return IRREGULAR;
+    if (self->stored_end - self->stored > LONGEST_SCAN) return IRREGULAR;
 
     size_t zeroed;
     if (!(self->memory = malloc(lay_out(self, NULL, &zeroed) + LANES))) return NO_MEMORY;
     uint8_t *aligned = self->memory + -(uintptr_t)self->memory % LANES;
     lay_out(self, aligned, &zeroed);
     memset(aligned, 0, zeroed);
-    if (!describe_blocks(self)) return IRREGULAR;
+    if (!begin_scan(self)) return IRREGULAR;
 
     Status status = DONE;
     for (int row = self->units.top; row < self->units.bottom; row++) {
-        if ((status = advance(self, row * across + self->units.left, false))) return status;
-        if ((status = advance(self, row * across + self->units.right, true))) return status;
+        if ((status = advance(self, row * across + self->units.left, NULL))) return status;
+        if ((status = advance(self, row * across + self->units.right, self->blocks))) return status;
         transform_row(self, row - self->units.top);
     }
     if (self->interpolates) repeat_edges(self);
-    return self->trusted ? DONE : advance(self, self->all_units, false);
+    return self->trusted ? DONE : advance(self, self->all_units, NULL);
 }
 
 /* The chroma of pixels `left` to `right` of row `y`. */

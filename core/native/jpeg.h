@@ -25,32 +25,34 @@ typedef struct {
 /* Returns false unless the file is one sequential scan of 8-bit grey, or of YCbCr at 4:4:4, 4:2:2 or 4:2:0. */
 bool read_header(const uint8_t *data, size_t size, Header *header);
 
-/* A table entry tells what the next bits do, in a form that one subtraction applies (see scan.h):
+/* A token tells what one look-up read: a DC symbol, or one or two AC symbols. From the lowest bit up it holds:
  *
- *   bits 0 to 5    how many bits to drop: the codes, and the extra bits after them
- *   bits 6 to 13   how many coefficients to advance by
- *   bit 14         the block ends
- *   bit 15         the table cannot tell, because the code is long or invalid
- *   bits 16 to 31  in `one` only: what turns the dropped bits into the coefficient, when added modulo 2^16
+ *   length  the number of its bits
+ *   gap     how many nodes before the token's own the first of two symbols ends; 0 for a lone symbol
+ *   extra   the number of extra bits of the last symbol, which give its coefficient
+ *   first   the signed coefficient of the first of two symbols
+ *   node    where in the unit it ends: BLOCK_NODES times the block, plus the number of the last coefficient that it
+ *           covers, plus END_CODE after one
+ *
+ * A table's entry is a token whose node is yet to be added to the one before.
  */
-enum {
-    COUNT_BITS = 6,
-    ENDS_BLOCK = 1 << 14,
-    UNKNOWN = 1 << 15,
-    /* The bits of each table's index. Larger tables save fewer look-ups than they cost to build and to cache. */
-    ONE_BITS = 10,
-    MANY_BITS = 12,
-};
+enum { LENGTH_MASK = 63, GAP_AT = 6, EXTRA_AT = 10, FIRST_AT = 14, NODE_AT = 21, NODES = 1 << (32 - NODE_AT) };
 
-/* The next two AC symbols. A lone symbol is stored as the second. The first is then a zero, which is written to a
- * position that has no coefficient yet. */
-typedef struct {
-    uint16_t effect; /* The low half of an entry, for both. */
-    uint16_t bias;   /* The high half, for the second. */
-    int16_t first;   /* The first coefficient. */
-    int8_t gap;      /* How many positions `first` lies before the last one that the entry advances over. */
-    uint8_t shift;   /* 64 minus the number of bits to drop. */
-} Two;
+enum {
+    BLOCK_NODES = 256,
+    END_CODE = 129,
+    BETWEEN_UNITS = NODES - 1, /* The node that a reader starts from. */
+    OVERRUN = 64 << NODE_AT,   /* This bit is set in a token that ends past the last coefficient. */
+    UNKNOWN = 65 << NODE_AT,   /* The entry for a long or invalid code. It overruns from any node. */
+    /* The tokens where no symbol could be read, without their length: between two units, and inside one. */
+    STOP = OVERRUN,
+    BREAK = UNKNOWN,
+    /* One load of 57 bits serves a burst of look-ups, so the tables leave out longer tokens. */
+    BURST = 3,
+    LONGEST_ENTRY = 57 / BURST,
+    /* Larger tables save fewer look-ups than they cost to build and to cache. */
+    INDEX_BITS = 11,
+};
 
 typedef struct {
     bool is_dc;
@@ -58,37 +60,68 @@ typedef struct {
     uint32_t limit[LONGEST_CODE + 1];
     int32_t shift[LONGEST_CODE + 1];
     const uint8_t *symbols;
-    uint32_t one[1 << ONE_BITS];   /* The next symbol. */
-    Two two[1 << ONE_BITS];        /* For AC. */
-    uint16_t many[1 << MANY_BITS]; /* For AC: all the next symbols whose codes lie within the index. */
 } Code;
 
-/* False if the table is invalid. */
-bool build_code(StoredCode stored, bool is_dc, Code *code);
+/* The state machine that reads a file's units. */
+typedef struct {
+    /* After each node: the table for the next look-up, and the node that its entry is added to. */
+    const uint32_t *table_after[NODES];
+    uint32_t base_after[NODES];
+    uint32_t tables[6 << INDEX_BITS]; /* For each component, DC and then AC. So are the codes. */
+    Code codes[6];
+} Machine;
 
-/* The entry of `one` for any code at the top of `bits`. It is UNKNOWN only if that is invalid. */
-uint32_t search_code(const Code *code, uint64_t bits);
+/* False if a Huffman table is invalid. */
+bool build_machine(const Header *header, Machine *machine);
 
-/* A unit has at most 64 symbols a block, of at most 27 bits, and the reader looks 16 bytes ahead. */
-enum { OVERRUN_BYTES = MOST_BLOCKS * 64 * 27 / 8 + 32 };
+/* The entry for the lone symbol at the top of `bits`. It is UNKNOWN only if that is invalid. */
+uint32_t search_code(const Code *code, uint32_t bits);
+
+/* The fuzzer's build has short trails, so that its small files fill them. */
+#ifndef CHECKS_A_TRAIL
+#define CHECKS_A_TRAIL 170
+#endif
+
+enum {
+    READERS = 5,        /* With more, they no longer fit the registers of x86-64. */
+    BURSTS_A_CHECK = 8, /* Of whether they have reached their ends. */
+    MOST_TOKENS = CHECKS_A_TRAIL * BURSTS_A_CHECK * BURST,
+    /* Each restart interval is followed by FENCE bytes of ones, which no code gets through, and a zero byte. */
+    FENCE = 6,
+    OVERRUN_BYTES = 8 * (BURSTS_A_CHECK * BURST + 2),
+};
 
 typedef struct {
-    const Code *dc, *ac;
-    int component;
-    /* The block is number unit * across + column of this row of pairs. */
-    BlockPair *row;
-    int across, column;
-} Block;
+    size_t position, node; /* The position is in bits. */
+} Reader;
+
+/* What one reader has read: tokens, the bits from the start of each on, and the position of each burst. */
+typedef struct {
+    uint32_t tokens[MOST_TOKENS + LANES / 4], bits[MOST_TOKENS + LANES / 4], positions[MOST_TOKENS / BURST];
+    int count;
+    Reader reader; /* After the last token. */
+} Trail;
+
+INLINE size_t position_of(const Trail *trail, int at) {
+    size_t position = trail->positions[at / BURST];
+    for (int i = at - at % BURST; i < at; i++) position += trail->tokens[i] & LENGTH_MASK;
+    return position;
+}
 
 struct Scan {
-    /* The current restart interval, without its stuffed zeros. OVERRUN_BYTES past `end` are readable. */
-    const uint8_t *next, *end;
-    /* The bit buffer. Its top `count` bits are valid, and precede `next` in the stream. */
-    uint64_t bits;
-    int count;
+    /* Restart intervals without their stuffed zeros. They have `size` bits, and then OVERRUN_BYTES are readable. */
+    const uint8_t *data;
+    uint32_t size;
+    int blocks, luma_blocks; /* In a unit. */
     uint32_t dc[3];
-    int blocks;
-    Block block[MOST_BLOCKS];
+
+    /* The next token is number `at` of `trail`. */
+    const Trail *trail;
+    int at;
+    int ahead, ahead_burst; /* The first trail that may yet be joined, and its first burst that may. */
+    size_t longest_share;   /* About how many bits a trail has room for. */
+    Machine machine;
+    Trail bridge, trails[READERS];
 };
 
 /* For each coefficient in coded order, 8 times its row plus its column. */

@@ -27,11 +27,12 @@ KERNEL INLINE void reduced_pass(int side, int lanes, int shift, int16_t in[8][16
     }
 }
 
-KERNEL INLINE void reduce_pair(const BlockPair *pair, const BlockPair *quantisation, int side, uint8_t *out,
-                               ptrdiff_t stride) {
+KERNEL INLINE void reduce_pair(const int16_t *first, const int16_t *second, const BlockPair *quantisation, int side,
+                               uint8_t *out, ptrdiff_t stride) {
     int16_t in[8][16], half[8][16];
+    for (int y = 0; y < 8; y++) memcpy(in[y], first + 8 * y, 16), memcpy(in[y] + 8, second + 8 * y, 16);
     for (int y = 0; y < 8; y++)
-        for (int x = 0; x < 16; x++) in[y][x] = (int16_t)(pair->rows[y][x] * quantisation->rows[y][x]);
+        for (int x = 0; x < 16; x++) in[y][x] = (int16_t)(in[y][x] * quantisation->rows[y][x]);
     reduced_pass(side, 16, FIRST_SHIFT + 4 / side, in, half);
     for (int y = 0; y < side; y++)
         for (int x = 0; x < 8; x++) in[x][2 * y] = half[y][x], in[x][2 * y + 1] = half[y][8 + x];
@@ -40,15 +41,15 @@ KERNEL INLINE void reduce_pair(const BlockPair *pair, const BlockPair *quantisat
         for (int x = 0; x < 2 * side; x++) out[y * stride + x] = sample_of(half[x % side][2 * y + x / side]);
 }
 
-KERNEL static void reduced_idct(BlockPair *pairs, int count, const BlockPair *quantisation, int side, uint8_t *out,
-                                ptrdiff_t stride) {
-    for (int i = 0; i < count; i++, out += 2 * side) {
-        if (side == 4) reduce_pair(&pairs[i], quantisation, 4, out, stride);
-        if (side == 2) reduce_pair(&pairs[i], quantisation, 2, out, stride);
+KERNEL static void reduced_idct(Pairs pairs, const BlockPair *quantisation, int side, uint8_t *out, ptrdiff_t stride) {
+    for (int i = 0; i < pairs.count; i++, out += 2 * side) {
+        int16_t *first = pairs.first + i * pairs.step, *second = first + pairs.second;
+        if (side == 4) reduce_pair(first, second, quantisation, 4, out, stride);
+        if (side == 2) reduce_pair(first, second, quantisation, 2, out, stride);
         for (int x = 0; x < 2 && side == 1; x++)
-            out[x] = sample_of(descale((uint32_t)(pairs[i].rows[0][8 * x] * quantisation->rows[0][0]), 3));
+            out[x] = sample_of(descale((uint32_t)(first[x * pairs.second] * quantisation->rows[0][0]), 3));
+        memset(first, 0, 64 * sizeof *first), memset(second, 0, 64 * sizeof *second);
     }
-    memset(pairs, 0, (size_t)count * sizeof *pairs);
 }
 
 KERNEL INLINE uint8_t over(uint8_t level, uint8_t alpha, uint8_t behind) {

@@ -7,12 +7,22 @@
 #include "loops.h"
 #include "scan.h"
 
-/* Clang unrolls a short loop before it tries to vectorise it, and then leaves it scalar. */
-#ifdef __clang__
-#define AS_A_LOOP _Pragma("clang loop vectorize_width(16) unroll(disable)")
-#else
-#define AS_A_LOOP _Pragma("GCC unroll 1")
-#endif
+INLINE ptrdiff_t store_tokens(const uint32_t *tokens, const uint32_t *bits, int count, int16_t *out, ptrdiff_t block) {
+    /* The arithmetic has a loop of its own, which can be vectorised. Each result is a coefficient above its number. */
+    uint32_t firsts[STORED_AT_ONCE], lasts[STORED_AT_ONCE];
+    for (int i = 0; i < count; i++) {
+        uint32_t token = tokens[i], node = token >> NODE_AT;
+        uint32_t first = (uint32_t)((int32_t)(token << (32 - NODE_AT)) >> (32 - NODE_AT + FIRST_AT));
+        firsts[i] = first << 16 | (node - (token >> GAP_AT & 15)) % 64;
+        lasts[i] = last_of(token, bits[i]) << 16 | node % 64;
+    }
+    for (int i = 0; i < count; i++) {
+        size_t first = ZIGZAG[(uint8_t)firsts[i]], last = ZIGZAG[(uint8_t)lasts[i]];
+        int16_t *coefficients = out + (block += last ? 0 : 64);
+        coefficients[first] = (int16_t)(firsts[i] >> 16), coefficients[last] = (int16_t)(lasts[i] >> 16);
+    }
+    return block;
+}
 
 /* Each round interleaves the two halves, which rotates the bits of an element's index by one. So n rounds transpose a
  * matrix of 2^n rows. Compilers vectorise an interleaving, but not a plain transposition. */
@@ -49,11 +59,13 @@ INLINE void idct_pass(int16_t *restrict block, int shift) {
     AS_A_LOOP INTERLEAVE_HALVES(out, block, 64);
 }
 
-static void idct(BlockPair *pairs, int count, const BlockPair *quantisation, uint8_t *out, ptrdiff_t stride) {
-    for (int number = 0; number < 2 * count; number++, out += 8) {
+static void idct(Pairs pairs, const BlockPair *quantisation, uint8_t *out, ptrdiff_t stride) {
+    for (int number = 0; number < 2 * pairs.count; number++, out += 8) {
         int16_t block[64], below_first_row = 0;
         uint8_t samples[64];
-        for (int y = 0; y < 8; y++) memcpy(block + 8 * y, &pairs[number / 2].rows[y][number % 2 * 8], 16);
+        int16_t *coefficients = pairs.first + number / 2 * pairs.step + number % 2 * pairs.second;
+        memcpy(block, coefficients, sizeof block);
+        memset(coefficients, 0, sizeof block);
         for (int k = 8; k < 64; k++) below_first_row |= block[k];
         for (int y = 0; y < 8; y++)
             for (int x = 0; x < 8; x++) block[8 * y + x] = (int16_t)(block[8 * y + x] * quantisation->rows[y][x]);
@@ -65,7 +77,6 @@ static void idct(BlockPair *pairs, int count, const BlockPair *quantisation, uin
         for (int k = 0; k < 64; k++) samples[k] = sample_of(block[k]);
         for (int y = 0; y < 8; y++) memcpy(out + y * stride, samples + 8 * y, 8);
     }
-    memset(pairs, 0, (size_t)count * sizeof *pairs);
 }
 
 static void upsample(const uint8_t *restrict near, const uint8_t *restrict far, int count, int even_bias, int odd_bias,
