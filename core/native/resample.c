@@ -21,6 +21,7 @@ typedef struct {
     Taps *taps;
     int from, to;    /* The output pixels that read some content. */
     int first, last; /* The lines that those read: first <= line < last. */
+    int most;        /* The most lines that one reads. */
     bool is_copy;    /* Whether output pixel from + i is just line first + i. */
 } Line;
 
@@ -91,8 +92,11 @@ static bool plan_line(Line *line, const Axis *axis, Filter filter, int length, i
     double *exact = (double *)(line->taps + count);
     Weights *weights = (Weights *)(exact + 2 * pairs);
 
+    double reach = SUPPORT[filter] * widening + 2;
     for (int i = 0; i < axis->count; i++, weights += pairs) {
         double centre = axis->start + (axis->first + i + 0.5) * axis->step;
+        /* Pixels far from the content get no taps. Those beyond the picture read its edge, which may be content. */
+        if ((low > 0 && centre + reach < low) || (high < length && centre - reach > high)) continue;
         line->taps[axis->mirrored ? axis->count - 1 - i : i] =
             filter == BILINEAR ? taps_at(BILINEAR, centre, widening, length, exact, weights)
                                : taps_at(filter, centre, widening, length, exact, weights);
@@ -109,6 +113,7 @@ static bool plan_line(Line *line, const Axis *axis, Filter filter, int length, i
         const Taps *taps = &line->taps[i];
         line->first = min(line->first, taps->first);
         line->last = max(line->last, taps->first + taps->count);
+        line->most = max(line->most, taps->count);
         line->is_copy &= taps->count == 1 && taps->weights->high[0] == 1 << (WEIGHT_BITS - HALF_BITS) &&
                          taps->first == line->taps[line->from].first + i - line->from;
     }
@@ -139,52 +144,59 @@ static void read_row(Picture *picture, int y, const Line *x, Planes into, int ro
     picture->read(picture, y, x->first, x->last, planes);
 }
 
-/* Fills `narrow` with the rows that the pass along y reads. */
-static bool resample_x(Picture *picture, const Plan *plan, Planes narrow) {
+/* The result of the pass along x. It is made as the pass along y needs it, so that it stays in the cache. */
+typedef struct {
+    Planes rows, strip;
+    int top, bottom; /* The picture's rows that `rows` holds. */
+    uint8_t *columns, *blended;
+} Narrow;
+
+/* Adds up to LANES rows at the bottom. */
+static void resample_x(Picture *picture, const Plan *plan, Narrow *narrow) {
     const Form *form = picture->form;
     const Line *x = &plan->x;
-    int height = plan->y.last - plan->y.first, wide = x->last - x->first, count = x->to - x->from;
-    if (x->is_copy) {
-        for (int y = 0; y < height; y++) read_row(picture, plan->y.first + y, x, narrow, y, 0);
-        return true;
+    int row = narrow->bottom - narrow->top, height = min(plan->y.last - narrow->bottom, LANES), count = x->to - x->from;
+    for (int y = 0; y < height; y++)
+        read_row(picture, narrow->bottom++, x, x->is_copy ? narrow->rows : narrow->strip, x->is_copy ? row + y : y, 0);
+    for (int c = 0; c < picture->planes && !x->is_copy; c++) {
+        form->to_columns(row_of(narrow->strip, c, 0), narrow->strip.stride, x->last - x->first, narrow->columns);
+        form->blend_columns(narrow->columns, x->first, x->taps + x->from, count, narrow->blended);
+        form->to_rows(narrow->blended, count, row_of(narrow->rows, c, row), narrow->rows.stride);
     }
-    Planes strip = allocate(picture->planes, LANES, wide);
-    uint8_t *memory = calloc((size_t)(round_up(wide + 1, GROUP) + round_up(count, GROUP) + 1), LANES);
-    bool has_memory = strip.memory && memory;
-    for (int top = 0; has_memory && top < height; top += LANES) {
-        uint8_t *columns = memory + -(uintptr_t)memory % LANES;
-        uint8_t *blended = columns + (ptrdiff_t)round_up(wide + 1, GROUP) * LANES;
-        for (int y = top; y < min(top + LANES, height); y++) read_row(picture, plan->y.first + y, x, strip, y - top, 0);
-        for (int c = 0; c < picture->planes; c++) {
-            form->to_columns(row_of(strip, c, 0), strip.stride, wide, columns);
-            form->blend_columns(columns, x->first, x->taps + x->from, count, blended);
-            form->to_rows(blended, count, row_of(narrow, c, top), narrow.stride);
-        }
-    }
-    free(strip.memory);
-    free(memory);
-    return has_memory;
+}
+
+/* Makes `narrow` hold the rows that `taps` reads. */
+static void move_to(Picture *picture, const Plan *plan, Narrow *narrow, const Taps *taps) {
+    if (taps->first >= narrow->top && taps->first + taps->count <= narrow->bottom) return;
+    int kept = taps->first < narrow->top ? 0 : max(narrow->bottom - taps->first, 0);
+    for (int c = 0; c < picture->planes && kept; c++)
+        memmove(row_of(narrow->rows, c, 0), row_of(narrow->rows, c, taps->first - narrow->top),
+                (size_t)(kept * narrow->rows.stride));
+    narrow->top = taps->first, narrow->bottom = taps->first + kept;
+    while (narrow->bottom < taps->first + taps->count) resample_x(picture, plan, narrow);
 }
 
 /* Makes each row in `line`, and writes it out. Without `narrow`, rows come straight from the picture. */
-static void resample_y(Picture *picture, const Plan *plan, Planes narrow, Planes line, const Output *output) {
+static void resample_y(Picture *picture, const Plan *plan, Narrow *narrow, Planes line, const Output *output) {
     const Form *form = picture->form;
     const Line *x = &plan->x, *y = &plan->y;
     const uint8_t *planes[3];
     for (int c = 0; c < 3; c++) planes[c] = row_of(line, c % picture->planes, 0);
 
     bool is_filled = false;
-    for (int row = 0; row < output->y.count; row++) {
+    for (int done = 0; done < output->y.count; done++) {
+        int row = output->y.mirrored ? output->y.count - 1 - done : done; /* Down the picture. */
         bool is_empty = !shows_content(plan) || row < y->from || row >= y->to;
-        for (int c = 0; c < picture->planes && !is_filled && (is_empty || !row); c++)
+        for (int c = 0; c < picture->planes && !is_filled && (is_empty || !done); c++)
             memset(row_of(line, c, 0), plan->fill[c], (size_t)output->x.count);
         is_filled = is_empty;
-        if (!is_empty && !narrow.memory) read_row(picture, y->taps[row].first, x, line, 0, x->from);
+        if (!is_empty && narrow) move_to(picture, plan, narrow, y->taps + row);
+        if (!is_empty && !narrow) read_row(picture, y->taps[row].first, x, line, 0, x->from);
         for (int c = 0; c < picture->planes && !is_empty; c++) {
             uint8_t *out = row_of(line, c, 0);
-            if (narrow.memory)
-                form->blend_rows(row_of(narrow, c, 0), narrow.stride, y->first, y->taps + row, x->to - x->from,
-                                 out + x->from);
+            if (narrow)
+                form->blend_rows(row_of(narrow->rows, c, 0), narrow->rows.stride, narrow->top, y->taps + row,
+                                 x->to - x->from, out + x->from);
             if (x->to < output->x.count) memset(out + x->to, plan->fill[c], LANES);
         }
         form->emit(planes, output, output->memory + row * output->y_stride);
@@ -192,16 +204,23 @@ static void resample_y(Picture *picture, const Plan *plan, Planes narrow, Planes
 }
 
 static Status draw_output(Picture *picture, const Plan *plan, const Output *output) {
-    Planes line = allocate(picture->planes, 1, output->x.count), narrow = {0};
-    bool has_memory = line.memory;
-    if (has_memory && shows_content(plan) && !(plan->x.is_copy && plan->y.is_copy)) {
-        int rows = round_up(plan->y.last - plan->y.first + 1, LANES);
-        narrow = allocate(picture->planes, rows, plan->x.to - plan->x.from);
-        has_memory = narrow.memory && resample_x(picture, plan, narrow);
+    Planes line = allocate(picture->planes, 1, output->x.count);
+    Narrow narrow = {0};
+    uint8_t *memory = NULL;
+    bool blends = shows_content(plan) && !(plan->x.is_copy && plan->y.is_copy);
+    if (blends) {
+        int wide = plan->x.last - plan->x.first, count = plan->x.to - plan->x.from;
+        narrow.rows = allocate(picture->planes, plan->y.most + LANES, count);
+        narrow.strip = allocate(picture->planes, LANES, wide);
+        memory = calloc((size_t)(round_up(wide + 1, GROUP) + round_up(count, GROUP) + 1), LANES);
+        if (memory) {
+            narrow.columns = memory + -(uintptr_t)memory % LANES;
+            narrow.blended = narrow.columns + (ptrdiff_t)round_up(wide + 1, GROUP) * LANES;
+        }
     }
-    if (has_memory) resample_y(picture, plan, narrow, line, output);
-    free(line.memory);
-    free(narrow.memory);
+    bool has_memory = line.memory && (!blends || (narrow.rows.memory && narrow.strip.memory && memory));
+    if (has_memory) resample_y(picture, plan, blends ? &narrow : NULL, line, output);
+    free(line.memory), free(narrow.rows.memory), free(narrow.strip.memory), free(memory);
     return has_memory ? DONE : NO_MEMORY;
 }
 
