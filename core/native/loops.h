@@ -91,6 +91,23 @@ KERNEL INLINE void interleave(const uint8_t *restrict red, const uint8_t *restri
     for (int x = 0; x < count; x++, out += 3) out[0] = red[x], out[1] = green[x], out[2] = blue[x];
 }
 
+/* Levels to contiguous floats. A batch is too large for the cache, so the `next` row is fetched meanwhile. */
+KERNEL INLINE void look_up(const uint8_t *restrict in, const float *restrict levels, int count, uint8_t *restrict out,
+                           ptrdiff_t next) {
+    enum { RUN = 16 };
+    for (; count >= RUN; count -= RUN, in += RUN, out += RUN * sizeof(float)) {
+        __builtin_prefetch((const void *)((uintptr_t)out + (uintptr_t)next), 1);
+        uint64_t words[2], flat = in[0] * 0x0101010101010101u;
+        memcpy(words, in, RUN);
+        if ((words[0] ^ flat) | (words[1] ^ flat)) {
+            UNROLLED for (int x = 0; x < RUN; x++) memcpy(out + 4 * x, &levels[in[x]], sizeof(float));
+        } else { /* As in most of a render. */
+            UNROLLED for (int x = 0; x < RUN; x++) memcpy(out + 4 * x, &levels[in[0]], sizeof(float));
+        }
+    }
+    for (int x = 0; x < count; x++) memcpy(out + 4 * x, &levels[in[x]], sizeof(float));
+}
+
 KERNEL static void emit(const uint8_t *const planes[3], const Output *output, uint8_t *row) {
     int count = output->x.count;
     ptrdiff_t step = output->x_stride;
@@ -101,7 +118,9 @@ KERNEL static void emit(const uint8_t *const planes[3], const Output *output, ui
     for (int c = 0; c < 3; c++) {
         const uint8_t *in = planes[c];
         uint8_t *out = row + c * output->channel_stride;
-        if (output->levels) {
+        if (output->levels && step == sizeof(float)) {
+            look_up(in, output->levels + 256 * c, count, out, output->y_stride);
+        } else if (output->levels) {
             const float *levels = output->levels + 256 * c;
 #pragma GCC unroll 8
             for (int x = 0; x < count; x++) memcpy(out + x * step, &levels[in[x]], sizeof(float));
