@@ -15,7 +15,6 @@ typedef __m256i Vector;
 
 KERNEL INLINE Vector load(const void *at) { return _mm256_loadu_si256(at); }
 KERNEL INLINE void store(void *at, Vector value) { _mm256_storeu_si256(at, value); }
-KERNEL INLINE Vector load_widened(const void *at) { return _mm256_cvtepu8_epi16(_mm_loadu_si128(at)); }
 KERNEL INLINE Vector pair_of(int a, int b) { return _mm256_set1_epi32((int)((uint16_t)a | (uint32_t)b << 16)); }
 
 /* Sixteen lanes of 32 bits, or of two 16-bit values each. */
@@ -165,18 +164,21 @@ KERNEL static void idct(Pairs pairs, const BlockPair *quantisation, uint8_t *out
     }
 }
 
-KERNEL INLINE Vector tripled(Vector words) { return _mm256_add_epi16(words, _mm256_add_epi16(words, words)); }
-
-KERNEL INLINE Vector column_sums(const uint8_t *near, const uint8_t *far) {
-    return _mm256_add_epi16(tripled(load_widened(near)), load_widened(far));
+/* For each of 16 samples, `own` times itself plus `other` times its left neighbour; and the same with its right one. */
+KERNEL INLINE Wide with_neighbours(const uint8_t *samples, int own, int other) {
+    Vector around = _mm256_loadu2_m128i((const void *)(samples + 7), (const void *)(samples - 1));
+    Vector left = _mm256_set_epi64x(0x0708060705060405, 0x0304020301020001, 0x0708060705060405, 0x0304020301020001);
+    Vector right = _mm256_add_epi16(left, _mm256_set1_epi16(0x0200));
+    Vector weights = _mm256_set1_epi16((int16_t)(other << 8 | own));
+    return (Wide){_mm256_maddubs_epi16(_mm256_shuffle_epi8(around, left), weights),
+                  _mm256_maddubs_epi16(_mm256_shuffle_epi8(around, right), weights)};
 }
 
 KERNEL static void upsample(const uint8_t *near, const uint8_t *far, int count, int even_bias, int odd_bias,
                             uint8_t *out) {
     for (int x = 0; x < count; x += 16) {
-        Vector own = tripled(column_sums(near + x, far + x));
-        Vector even = _mm256_add_epi16(own, column_sums(near + x - 1, far + x - 1));
-        Vector odd = _mm256_add_epi16(own, column_sums(near + x + 1, far + x + 1));
+        Wide nearer = with_neighbours(near + x, 9, 3), further = with_neighbours(far + x, 3, 1);
+        Vector even = _mm256_add_epi16(nearer.low, further.low), odd = _mm256_add_epi16(nearer.high, further.high);
         even = _mm256_srli_epi16(_mm256_add_epi16(even, _mm256_set1_epi16((int16_t)even_bias)), 4);
         odd = _mm256_srli_epi16(_mm256_add_epi16(odd, _mm256_set1_epi16((int16_t)odd_bias)), 4);
         store(out + 2 * x, _mm256_or_si256(even, _mm256_slli_epi16(odd, 8)));
