@@ -126,6 +126,12 @@ KERNEL INLINE void transpose_words(Vector v[8]) {
     }
 }
 
+/* Transposes the 4 x 4 bytes in each half. */
+KERNEL INLINE Vector transposed_fours(Vector v) {
+    __m128i order = _mm_setr_epi8(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15);
+    return _mm256_shuffle_epi8(v, _mm256_broadcastsi128_si256(order));
+}
+
 /* One round of a transposition of bytes, in each half of `count` vectors. */
 KERNEL INLINE void interleave_halves(Vector *v, int count) {
     Vector out[16];
@@ -136,18 +142,23 @@ KERNEL INLINE void interleave_halves(Vector *v, int count) {
     UNROLLED for (int i = 0; i < count; i++) v[i] = out[i];
 }
 
+/* Dequantises a pair into `v`, and zeroes it. Returns the union of its bits below the first row. */
+KERNEL INLINE Vector take_pair(Pairs pairs, int pair, const BlockPair *quantisation, Vector v[8]) {
+    __m128i *first = (void *)(pairs.first + pair * pairs.step), *second = first + pairs.second / 8;
+    Vector zero = _mm256_setzero_si256(), below_first_row = zero;
+    UNROLLED for (int y = 0; y < 8; y++) {
+        Vector row = _mm256_loadu2_m128i(second + y, first + y);
+        if (y) below_first_row = _mm256_or_si256(below_first_row, row);
+        v[y] = _mm256_mullo_epi16(row, load(quantisation->rows[y]));
+    }
+    UNROLLED for (int y = 0; y < 8; y += 2) store(first + y, zero), store(second + y, zero);
+    return below_first_row;
+}
+
 KERNEL static void idct(Pairs pairs, const BlockPair *quantisation, uint8_t *out, ptrdiff_t stride) {
-    const Vector zero = _mm256_setzero_si256();
     for (int pair = 0; pair < pairs.count; pair++, out += 16) {
-        __m128i *first = (void *)(pairs.first + pair * pairs.step), *second = first + pairs.second / 8;
-        Vector v[8], below_first_row = zero;
-        UNROLLED for (int y = 0; y < 8; y++) {
-            Vector row = _mm256_loadu2_m128i(second + y, first + y);
-            if (y) below_first_row = _mm256_or_si256(below_first_row, row);
-            v[y] = _mm256_mullo_epi16(row, load(quantisation->rows[y]));
-        }
-        UNROLLED for (int y = 0; y < 8; y += 2) store(first + y, zero), store(second + y, zero);
-        Vector is_flat = _mm256_cmpeq_epi64(below_first_row, zero);
+        Vector v[8];
+        Vector is_flat = _mm256_cmpeq_epi64(take_pair(pairs, pair, quantisation, v), _mm256_setzero_si256());
         is_flat = _mm256_and_si256(is_flat, _mm256_shuffle_epi32(is_flat, _MM_SHUFFLE(1, 0, 3, 2)));
         v[0] = _mm256_blendv_epi8(v[0], _mm256_srai_epi16(_mm256_slli_epi16(v[0], 2), 2), is_flat);
 
@@ -161,6 +172,48 @@ KERNEL static void idct(Pairs pairs, const BlockPair *quantisation, uint8_t *out
             Vector rows = _mm256_permute4x64_epi64(v[i], _MM_SHUFFLE(3, 1, 2, 0));
             _mm256_storeu2_m128i((void *)(out + (2 * i + 1) * stride), (void *)(out + 2 * i * stride), rows);
         }
+    }
+}
+
+/* As reduced_pass. The weights are negated, since the largest one fits 16 bits only so. */
+KERNEL INLINE void reducing_pass(const Vector v[8], int side, int shift, Wide out[4]) {
+    UNROLLED for (int i = 0; i < side / 2; i++) {
+        Wide terms[4];
+        UNROLLED for (int k = 0; k < 4; k++)
+            terms[k] = weighted(zip(v[k], v[k + 4]), side == 4 ? pair_of(-TO_FOUR[i][k], -TO_FOUR[i][k + 4])
+                                                               : pair_of(-TO_TWO[k], -TO_TWO[k + 4]));
+        Wide even = subtract(half_of(shift), side == 4 ? add(terms[0], terms[2]) : terms[0]);
+        Wide odd = add(terms[1], terms[3]);
+        out[i] = subtract(even, odd), out[side - 1 - i] = add(even, odd);
+    }
+}
+
+/* As reduce_pair. Where a vector has room for more than `side` rows or columns, they are repeated. */
+KERNEL INLINE void reduce_vectors(Vector v[8], int side, uint8_t *out, ptrdiff_t stride) {
+    int first = FIRST_SHIFT + 4 / side, second = SECOND_SHIFT + 4 / side;
+    Wide sums[4];
+    reducing_pass(v, side, first, sums);
+    UNROLLED for (int y = 0; y < 8; y++) { /* These wrap, and do not saturate. */
+        Wide sum = sums[y % side];
+        v[y] = narrowed((Wide){_mm256_slli_epi32(sum.low, 16 - first), _mm256_slli_epi32(sum.high, 16 - first)}, 16);
+    }
+    transpose_words(v);
+    reducing_pass(v, side, second, sums);
+    Vector bytes = _mm256_packs_epi16(narrowed((Wide){sums[0].low, sums[1].low}, second),
+                                      narrowed((Wide){sums[side - 2].low, sums[side - 1].low}, second));
+    uint8_t samples[2][4][4];
+    store(samples, _mm256_xor_si256(transposed_fours(bytes), _mm256_set1_epi8(-128)));
+    UNROLLED for (int y = 0; y < side; y++)
+        for (int i = 0; i < 2; i++) memcpy(out + y * stride + i * side, samples[i][y], (size_t)side);
+}
+
+KERNEL static void reduce_pairs(Pairs pairs, const BlockPair *quantisation, int side, uint8_t *out, ptrdiff_t stride) {
+    if (side == 1) reduced_idct(pairs, quantisation, 1, out, stride);
+    for (int pair = 0; pair < pairs.count && side > 1; pair++, out += 2 * side) {
+        Vector v[8];
+        take_pair(pairs, pair, quantisation, v);
+        if (side == 4) reduce_vectors(v, 4, out, stride);
+        if (side == 2) reduce_vectors(v, 2, out, stride);
     }
 }
 
@@ -226,14 +279,12 @@ KERNEL static void separate_renders(const uint8_t *pixels, int channels, int32_t
         separate(pixels, channels, background, count, planes);
         return;
     }
-    const Vector by_channel = _mm256_set_epi64x(0x0F0B07030E0A0602, 0x0D0905010C080400, 0x0F0B07030E0A0602,
-                                                0x0D0905010C080400);
     for (int next = 0; next < count; next += LANES) {
         ptrdiff_t x = min(next, count - LANES); /* The last vector overlaps the one before it. */
         Vector v[4];
         UNROLLED for (int i = 0; i < 4; i++) {
             const __m128i *quarter = (const void *)(pixels + 4 * x + 16 * i);
-            v[i] = _mm256_shuffle_epi8(_mm256_loadu2_m128i(quarter + 4, quarter), by_channel);
+            v[i] = transposed_fours(_mm256_loadu2_m128i(quarter + 4, quarter));
         }
         Vector rg[2] = {_mm256_unpacklo_epi32(v[0], v[1]), _mm256_unpacklo_epi32(v[2], v[3])};
         Vector ba[2] = {_mm256_unpackhi_epi32(v[0], v[1]), _mm256_unpackhi_epi32(v[2], v[3])};
@@ -322,7 +373,7 @@ KERNEL static void blend_rows(const uint8_t *rows, ptrdiff_t stride, int origin,
     for (int x = 0; x < width; x += LANES) store(out + x, blend(first + x, stride, weights, pairs));
 }
 
-static const Form form = {"avx2",           skim,       decode,  idct,          reduced_idct, upsample, to_rgb,
+static const Form form = {"avx2",           skim,       decode,  idct,          reduce_pairs, upsample, to_rgb,
                           separate_renders, to_columns, to_rows, blend_columns, blend_rows,   emit};
 
 static bool is_supported;

@@ -82,8 +82,8 @@ static int next_decoded(const Jpeg *self, int unit) {
 static void gather_intervals(Jpeg *self) {
     uint8_t *out = self->data;
     self->starts[0] = 0;
-    for (int number = 0, unit = 0; unit < self->all_units; number++) {
-        int wanted = self->trusted ? next_decoded(self, unit) : unit;
+    for (int number = 0, unit = 0, wanted = -1; unit < self->all_units; number++) {
+        if (wanted < unit) wanted = self->trusted ? next_decoded(self, unit) : unit;
         if (wanted == self->all_units) break;
         unit += self->interval_units;
         ptrdiff_t length = unstuff(self, number, wanted < unit ? out : NULL);
