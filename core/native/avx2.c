@@ -142,23 +142,22 @@ KERNEL INLINE void interleave_halves(Vector *v, int count) {
     UNROLLED for (int i = 0; i < count; i++) v[i] = out[i];
 }
 
-/* Dequantises a pair into `v`, and zeroes it. Returns the union of its bits below the first row. */
-KERNEL INLINE Vector take_pair(Pairs pairs, int pair, const BlockPair *quantisation, Vector v[8]) {
-    __m128i *first = (void *)(pairs.first + pair * pairs.step), *second = first + pairs.second / 8;
-    Vector zero = _mm256_setzero_si256(), below_first_row = zero;
+/* Dequantises a pair into `v`. Returns the union of its bits below the first row. */
+KERNEL INLINE Vector load_pair(Pairs pairs, int pair, const BlockPair *quantisation, Vector v[8]) {
+    const __m128i *first = (const void *)(pairs.first + pair * pairs.step), *second = first + pairs.second / 8;
+    Vector below_first_row = _mm256_setzero_si256();
     UNROLLED for (int y = 0; y < 8; y++) {
         Vector row = _mm256_loadu2_m128i(second + y, first + y);
         if (y) below_first_row = _mm256_or_si256(below_first_row, row);
         v[y] = _mm256_mullo_epi16(row, load(quantisation->rows[y]));
     }
-    UNROLLED for (int y = 0; y < 8; y += 2) store(first + y, zero), store(second + y, zero);
     return below_first_row;
 }
 
 KERNEL static void idct(Pairs pairs, const BlockPair *quantisation, uint8_t *out, ptrdiff_t stride) {
     for (int pair = 0; pair < pairs.count; pair++, out += 16) {
         Vector v[8];
-        Vector is_flat = _mm256_cmpeq_epi64(take_pair(pairs, pair, quantisation, v), _mm256_setzero_si256());
+        Vector is_flat = _mm256_cmpeq_epi64(load_pair(pairs, pair, quantisation, v), _mm256_setzero_si256());
         is_flat = _mm256_and_si256(is_flat, _mm256_shuffle_epi32(is_flat, _MM_SHUFFLE(1, 0, 3, 2)));
         v[0] = _mm256_blendv_epi8(v[0], _mm256_srai_epi16(_mm256_slli_epi16(v[0], 2), 2), is_flat);
 
@@ -211,7 +210,7 @@ KERNEL static void reduce_pairs(Pairs pairs, const BlockPair *quantisation, int 
     if (side == 1) reduced_idct(pairs, quantisation, 1, out, stride);
     for (int pair = 0; pair < pairs.count && side > 1; pair++, out += 2 * side) {
         Vector v[8];
-        take_pair(pairs, pair, quantisation, v);
+        load_pair(pairs, pair, quantisation, v);
         if (side == 4) reduce_vectors(v, 4, out, stride);
         if (side == 2) reduce_vectors(v, 2, out, stride);
     }

@@ -8,14 +8,16 @@
 
 #define INLINE static inline __attribute__((always_inline))
 #define NOINLINE static __attribute__((noinline))
-#define UNROLLED _Pragma("GCC unroll 16")
 #define UNLIKELY(condition) __builtin_expect(!!(condition), 0)
 
-/* Clang unrolls a short loop before it tries to vectorise it, and then leaves it scalar. */
+/* Clang unrolls a short loop before it tries to vectorise it, and then leaves it scalar. Given a count, it unrolls
+ * before inlining has made the length known, and then keeps arrays of vectors in memory. */
 #ifdef __clang__
 #define AS_A_LOOP _Pragma("clang loop vectorize_width(16) unroll(disable)")
+#define UNROLLED _Pragma("clang loop unroll(full)")
 #else
 #define AS_A_LOOP _Pragma("GCC unroll 1")
+#define UNROLLED _Pragma("GCC unroll 16")
 #endif
 
 enum {
@@ -46,7 +48,7 @@ typedef struct {
 
 /* A row of `count` pairs of JPEG blocks, of 64 coefficients each. Pair i is at first + i * step and `second` later. */
 typedef struct {
-    int16_t *first;
+    const int16_t *first;
     ptrdiff_t second, step;
     int count;
 } Pairs;
@@ -65,7 +67,7 @@ typedef struct {
      * one after another in `out`, which must be zeros. Both return false if the data is irregular. */
     bool (*skim)(Scan *scan, int count, bool adds_dc);
     bool (*decode)(Scan *scan, int count, int16_t *out);
-    /* Inverse DCT of the pairs into 8 rows of `out`, or `side` rows for a reduced one. Both zero the pairs. */
+    /* Inverse DCT of the pairs into 8 rows of `out`, or `side` rows for a reduced one. */
     void (*idct)(Pairs pairs, const BlockPair *quantisation, uint8_t *out, ptrdiff_t stride);
     void (*reduced_idct)(Pairs pairs, const BlockPair *quantisation, int side, uint8_t *out, ptrdiff_t stride);
     /* Doubles a chroma row by libjpeg's triangle filter. Reads one sample beyond each end of `near` and `far`. */

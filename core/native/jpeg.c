@@ -142,7 +142,7 @@ static Status advance(Jpeg *self, int target, int16_t *blocks) {
 
 static void transform_row(Jpeg *self, int row) {
     const Form *form = self->picture.form;
-    int16_t *first = self->blocks;
+    const int16_t *first = self->blocks;
     ptrdiff_t unit = 64 * self->scan->blocks;
     for (int c = 0; c < self->header.components; c++) {
         const Component *component = &self->header.component[c];
@@ -171,15 +171,13 @@ static void repeat_edges(Jpeg *self) {
     }
 }
 
-/* Gives each buffer its place in `memory`, the zeroed ones first. Returns the total size, which is all that
- * it computes if `memory` is NULL. */
-static size_t lay_out(Jpeg *self, uint8_t *memory, size_t *zeroed) {
+/* Gives each buffer its place in `memory`. Returns the total size, and only that if `memory` is NULL. */
+static size_t lay_out(Jpeg *self, uint8_t *memory) {
     size_t size = 0;
 #define PLACE(pointer, bytes) \
     ((pointer) = memory ? (void *)(memory + size) : NULL, size += ((size_t)(bytes) + LANES - 1) / LANES * LANES)
     int across = self->units.right - self->units.left, down = self->units.bottom - self->units.top;
     PLACE(self->blocks, (size_t)(across + 1) * MOST_BLOCKS * 64 * sizeof *self->blocks);
-    *zeroed = size;
     PLACE(self->scan, sizeof(Scan));
     for (int c = 0; c < self->header.components; c++) {
         Plane *plane = &self->plane[c];
@@ -222,16 +220,15 @@ static Status decode_region(Picture *picture, Box needed) {
     if (self->all_units / 4 > self->stored_end - self->stored) return IRREGULAR;
     if (self->stored_end - self->stored > LONGEST_SCAN) return IRREGULAR;
 
-    size_t zeroed;
-    if (!(self->memory = malloc(lay_out(self, NULL, &zeroed) + LANES))) return NO_MEMORY;
-    uint8_t *aligned = self->memory + -(uintptr_t)self->memory % LANES;
-    lay_out(self, aligned, &zeroed);
-    memset(aligned, 0, zeroed);
+    if (!(self->memory = malloc(lay_out(self, NULL) + LANES))) return NO_MEMORY;
+    lay_out(self, self->memory + -(uintptr_t)self->memory % LANES);
     if (!begin_scan(self)) return IRREGULAR;
 
     Status status = DONE;
+    size_t blocks = (size_t)((self->units.right - self->units.left + 1) * self->scan->blocks);
     for (int row = self->units.top; row < self->units.bottom; row++) {
         if ((status = advance(self, row * across + self->units.left, NULL))) return status;
+        memset(self->blocks, 0, blocks * 64 * sizeof *self->blocks);
         if ((status = advance(self, row * across + self->units.right, self->blocks))) return status;
         transform_row(self, row - self->units.top);
     }

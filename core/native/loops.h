@@ -43,12 +43,11 @@ KERNEL INLINE void reduce_pair(const int16_t *first, const int16_t *second, cons
 
 KERNEL static void reduced_idct(Pairs pairs, const BlockPair *quantisation, int side, uint8_t *out, ptrdiff_t stride) {
     for (int i = 0; i < pairs.count; i++, out += 2 * side) {
-        int16_t *first = pairs.first + i * pairs.step, *second = first + pairs.second;
+        const int16_t *first = pairs.first + i * pairs.step, *second = first + pairs.second;
         if (side == 4) reduce_pair(first, second, quantisation, 4, out, stride);
         if (side == 2) reduce_pair(first, second, quantisation, 2, out, stride);
         for (int x = 0; x < 2 && side == 1; x++)
             out[x] = sample_of(descale((uint32_t)(first[x * pairs.second] * quantisation->rows[0][0]), 3));
-        memset(first, 0, 64 * sizeof *first), memset(second, 0, 64 * sizeof *second);
     }
 }
 

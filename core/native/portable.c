@@ -63,9 +63,7 @@ static void idct(Pairs pairs, const BlockPair *quantisation, uint8_t *out, ptrdi
     for (int number = 0; number < 2 * pairs.count; number++, out += 8) {
         int16_t block[64], below_first_row = 0;
         uint8_t samples[64];
-        int16_t *coefficients = pairs.first + number / 2 * pairs.step + number % 2 * pairs.second;
-        memcpy(block, coefficients, sizeof block);
-        memset(coefficients, 0, sizeof block);
+        memcpy(block, pairs.first + number / 2 * pairs.step + number % 2 * pairs.second, sizeof block);
         for (int k = 8; k < 64; k++) below_first_row |= block[k];
         for (int y = 0; y < 8; y++)
             for (int x = 0; x < 8; x++) block[8 * y + x] = (int16_t)(block[8 * y + x] * quantisation->rows[y][x]);
