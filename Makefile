@@ -14,7 +14,7 @@ SECONDS ?= 1200
 EACH ?= 60
 ARM_CC ?= aarch64-linux-gnu-gcc
 
-.PHONY: demo test test-fast test-floors test-colab test-arm fuzz fuzz-parsers lint bench bench-host bench-more bench-scale install install-dev constraints clean
+.PHONY: demo test test-fast test-floors test-colab test-arm test-avx512 fuzz fuzz-parsers lint bench bench-host bench-more bench-scale install install-dev constraints clean
 
 demo: install
 	$(BIN)/viewgrain demo
@@ -41,6 +41,10 @@ test-floors test-colab: test-%: .venv-%/ready
 test-arm: install-dev build/native/aarch64
 	KERNEL_DRIVER='qemu-aarch64 build/native/aarch64' $(BIN)/python -m pytest tests/core/native $(ARGS)
 
+# The same with the AVX-512 form emulated, under the sanitizers. Needs libsimde-dev and a processor with AVX2.
+test-avx512: install-dev build/native/avx512
+	KERNEL_DRIVER=build/native/avx512 $(BIN)/python -m pytest tests/core/native $(ARGS)
+
 # Needs clang and its libFuzzer. To repeat a failure: build/native/fuzz build/native/crash-...
 fuzz: install-dev build/native/fuzz
 	$(BIN)/python tests/core/native/cases.py build/native/corpus
@@ -59,6 +63,10 @@ build/native/sanitized: $(patsubst %.c,build/native/%.o,tests/core/native/driver
 build/native/%.o: %.c $(filter %.h,$(KERNELS)) Makefile
 	@mkdir -p $(@D)
 	$(CC) $(KERNEL_FLAGS) -O1 $(SANITIZERS) -c $< -o $@
+
+build/native/avx512: tests/core/native/emulated_avx512.c \
+    $(patsubst %.c,build/native/%.o,tests/core/native/driver.c $(filter-out %/avx512.c,$(KERNEL_SOURCES))) $(KERNELS)
+	$(CC) $(KERNEL_FLAGS) -O1 $(SANITIZERS) -fwrapv -Wno-psabi -DEMULATES $< $(filter %.o,$^) -o $@ -lm
 
 build/native/aarch64: tests/core/native/driver.c $(KERNELS) Makefile
 	@mkdir -p $(@D)

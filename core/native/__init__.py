@@ -53,7 +53,7 @@ def _load() -> ctypes.CDLL:
 library = _load()
 
 FORM: str = library.vg_form().decode()
-"""The implementation of the kernels that runs on this processor: "avx2" or "portable"."""
+"""The implementation of the kernels that runs on this processor: "avx512", "avx2" or "portable"."""
 
 
 class Job:

@@ -376,6 +376,7 @@ static const Form form = {"avx2",           skim,       decode,  idct,          
                           separate_renders, to_columns, to_rows, blend_columns, blend_rows,   emit};
 
 static bool is_supported;
+static Form widest;
 
 /* Once, when the library is loaded: in a virtual machine, asking the processor takes as long as a small picture. */
 __attribute__((constructor)) static void ask_the_processor(void) {
@@ -385,12 +386,14 @@ __attribute__((constructor)) static void ask_the_processor(void) {
     __asm__("xgetbv" : "=a"(a), "=d"(d) : "c"(0));
     if ((a & SAVES_VECTORS) != SAVES_VECTORS) return;
     is_supported = __get_cpuid_count(7, 0, &a, &b, &c, &d) && (b & WANTED) == WANTED;
+    widest = form;
+    if (is_supported) widen(&widest);
 }
 
-const Form *avx2_form(void) { return is_supported ? &form : NULL; }
+const Form *x86_form(bool may_widen) { return !is_supported ? NULL : may_widen ? &widest : &form; }
 
 #else
 
-const Form *avx2_form(void) { return NULL; }
+const Form *x86_form(bool may_widen) { return (void)may_widen, NULL; }
 
 #endif

@@ -1,4 +1,4 @@
-/* The inner loops. A form is one implementation of all of them. portable.c and avx2.c give identical results. */
+/* The inner loops. A form is one implementation of all of them. All forms give identical results. */
 #ifndef VIEWGRAIN_FORM_H
 #define VIEWGRAIN_FORM_H
 
@@ -89,7 +89,10 @@ typedef struct {
 extern const Form portable_form;
 
 /* Returns NULL if the processor lacks AVX2 or BMI2. */
-const Form *avx2_form(void);
+const Form *x86_form(bool may_widen);
+
+/* Turns the AVX2 form into the AVX-512 one, if the processor has that too. */
+void widen(Form *form);
 
 const Form *form_for(const Job *job);
 

@@ -39,7 +39,7 @@ typedef struct {
 
 typedef struct {
     uint32_t filter;
-    int32_t portable; /* Uses the portable form even where the processor has a faster one. */
+    int32_t portable; /* 0 uses the fastest form, 1 the portable one, and 2 the fastest without AVX-512. */
     int64_t count;
     Output outputs[];
 } Job;
@@ -73,7 +73,7 @@ typedef struct {
 EXPORTED void vg_draw_jpegs(int count, const Job *const *jobs, const uint8_t *const *files, const JpegOptions *options,
                             uint8_t *statuses);
 
-/* Returns "avx2" or "portable": the form, or implementation, of the inner loops that runs on this processor. */
+/* Returns "avx512", "avx2" or "portable": the form, or implementation, of the inner loops that this processor runs. */
 EXPORTED const char *vg_form(void);
 
 #endif

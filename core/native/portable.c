@@ -157,6 +157,9 @@ static void blend_rows(const uint8_t *rows, ptrdiff_t stride, int origin, const 
 const Form portable_form = {"portable", skim,       decode,  idct,          reduced_idct, upsample, to_rgb,
                             separate,   to_columns, to_rows, blend_columns, blend_rows,   emit};
 
-const Form *form_for(const Job *job) { return job->portable || !avx2_form() ? &portable_form : avx2_form(); }
+const Form *form_for(const Job *job) {
+    const Form *form = job->portable == 1 ? NULL : x86_form(!job->portable);
+    return form ? form : &portable_form;
+}
 
 const char *vg_form(void) { return form_for(&(Job){0})->name; }

@@ -22,7 +22,7 @@ typedef struct {
     size_t size;
 } Result;
 
-static Result draw(File file, Axis x, Axis y, Filter filter, bool portable, bool trusted) {
+static Result draw(File file, Axis x, Axis y, Filter filter, int portable, bool trusted) {
     Result result = {.size = (size_t)(3 * x.count * y.count)};
     result.pixels = calloc(result.size, 1);
     Job *job = calloc(1, sizeof(Job) + sizeof(Output));
@@ -68,9 +68,9 @@ static Status check_crop(File file, const uint8_t choice[4], bool portable) {
 
 static Status check_forms(File file, const uint8_t choice[8], Filter filter, bool trusted) {
     Axis x = resize_axis(choice), y = resize_axis(choice + 4);
-    Result portable = draw(file, x, y, filter, true, trusted), fastest = draw(file, x, y, filter, false, trusted);
-    assert(are_equal(portable, fastest));
-    free(portable.pixels), free(fastest.pixels);
+    Result portable = draw(file, x, y, filter, 1, trusted), other = draw(file, x, y, filter, choice[2] & 2, trusted);
+    assert(are_equal(portable, other));
+    free(portable.pixels), free(other.pixels);
     return portable.status;
 }
 

@@ -1,4 +1,4 @@
-"""Runs each job four ways, which must agree: both forms, in the installed library and in driver.c.
+"""Runs each job several ways, which must agree: each form, in the installed library and in driver.c.
 
 The driver is built with AddressSanitizer and UBSan. KERNEL_DRIVER names another command to run in its place.
 """
@@ -19,6 +19,9 @@ from viewgrain.core import native
 
 ROOT = Path(__file__).resolve().parents[3]
 UNTOUCHED = 0xA5
+# The values of `portable` in kernels.h.
+FASTEST, PORTABLE, NO_AVX512 = range(3)
+FORMS = [PORTABLE, FASTEST, NO_AVX512] if native.FORM == "avx512" else [PORTABLE, FASTEST]
 
 
 @dataclasses.dataclass
@@ -95,7 +98,7 @@ def _offset(view, memory):
 
 def _draw(outputs, filter, source, call_library):
     answers = {}
-    for portable in (True, False):
+    for portable in FORMS:
         job, request = native.Job(filter, portable=portable), [len(outputs), filter, portable]
         allocated = [output.allocate() for output in outputs]
         for output, (memory, target) in zip(outputs, allocated, strict=True):
@@ -106,8 +109,8 @@ def _draw(outputs, filter, source, call_library):
         answers["driver", portable] = driver().ask(request + source, 1 + sum(memory.size for memory, _ in allocated))
         status = call_library(job)
         answers["library", portable] = b"".join([bytes([status]), *(memory for memory, _ in allocated)])
-    differing = [way for way, answer in answers.items() if answer != answers["library", True]]
-    assert not differing, f"these (build, is portable) differ from the library's portable form: {differing}"
+    differing = [way for way, answer in answers.items() if answer != answers["library", PORTABLE]]
+    assert not differing, f"these (build, form) differ from the library's portable form: {differing}"
 
     pictures = [target.copy() for _, target in allocated]
     for memory, target in allocated:
