@@ -99,9 +99,15 @@ static void gather_intervals(Jpeg *self) {
 
 static bool begin_interval(Jpeg *self) {
     if (self->intervals_begun == self->intervals) return false;
-    if (self->intervals_begun++) self->picture.form->skim(self->scan, INT_MAX, false), self->scan->at++;
-    memset(self->scan->dc, 0, sizeof self->scan->dc);
-    return true;
+    Scan *scan = self->scan;
+    size_t start = 8 * (size_t)self->starts[self->intervals_begun++], position = 0;
+    while (position < start) { /* Padding, which a trusted file may have, can stop a reader before the fence does. */
+        self->picture.form->skim(scan, INT_MAX, false);
+        position = position_of(scan->trail, scan->at) + (scan->trail->tokens[scan->at] & LENGTH_MASK);
+        scan->at++;
+    }
+    memset(scan->dc, 0, sizeof scan->dc);
+    return position == start;
 }
 
 /* The bits of the current interval that are still to be read. It is negative if they did not suffice. */

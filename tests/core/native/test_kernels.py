@@ -137,6 +137,20 @@ def test_every_tiny_size_has_libjpegs_pixels(sampling):
             check_jpeg(data, [(whole(pixels), pixels)], factor=factor)
 
 
+@pytest.mark.parametrize("restarts", [{}, {"restart_marker_blocks": 1}, {"restart_marker_rows": 5}], ids=str)
+@pytest.mark.parametrize("sampling", SAMPLINGS)
+def test_a_long_scan_has_libjpegs_pixels(sampling, restarts):
+    """Readers seldom fall into step in noise, whose blocks lack end codes, and flat rows soon fill their trails."""
+    rng = np.random.default_rng(0)
+    flat, noise = np.full((900, 400, 3), 200, np.uint8), rng.integers(0, 256, (150, 400, 3), np.uint8)
+    picture = np.vstack([noise, flat, noise // 32, flat, noise])
+    data = cases.encode(picture, sampling, quality=100, optimize=not restarts, **restarts)
+    pixels = decoded_by_libjpeg(data, 1)
+    check_jpeg(data, [(whole(pixels), pixels)])
+    for trusted in (False, True):
+        check_jpeg(data, [(crop(300, 2200, 50, 40), pixels[2200:2240, 300:350])], trusted=trusted)
+
+
 @pytest.mark.parametrize("factor", FACTORS)
 def test_quantisation_tables_of_16_bits(factor):
     rng = np.random.default_rng(0)
@@ -244,6 +258,15 @@ def test_a_trusted_jpeg_is_read_only_as_far_as_the_crop():
     first_half, corner = data[: len(data) // 2], crop(0, 0, 20, 20)
     check_jpeg(first_half, [(corner, decoded_by_libjpeg(data, 1)[:20, :20])], trusted=True)
     assert draw_jpeg(first_half, [corner])[0] == IRREGULAR
+
+
+def test_padding_in_a_trusted_jpeg_never_changes_its_pixels():
+    for rng in generators(40):
+        sound = cases.encode(cases.picture(rng, 40, 40, 3), "4:2:0", restart_marker_blocks=2)
+        marker, pixels = sound.index(b"\xff\xd1", cases.scan_start(sound)), decoded_by_libjpeg(sound, 1)
+        padding = pick(rng, bytes(300), rng.bytes(300), b"\xff" * rng.integers(1, 9)).replace(b"\xff", b"\xff\0")
+        status, (drawn,) = draw_jpeg(sound[:marker] + padding + sound[marker:], [whole(pixels)], trusted=True)
+        assert status == IRREGULAR or (drawn == pixels).all()
 
 
 @each_filter
