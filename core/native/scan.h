@@ -133,7 +133,8 @@ KERNEL INLINE int span_of(const uint32_t *tokens, int count, int *units) {
     for (; at + AT_ONCE <= count; at += AT_ONCE) {
         int starts = 0;
         uint32_t any = 0;
-        AS_A_LOOP for (int i = 0; i < AT_ONCE; i++) starts += starts_unit(tokens[at + i]), any |= tokens[at + i];
+#pragma GCC unroll 1
+        for (int i = 0; i < AT_ONCE; i++) starts += starts_unit(tokens[at + i]), any |= tokens[at + i];
         if (any & OVERRUN || starts > left) break;
         left -= starts;
     }
