@@ -10,6 +10,7 @@ KERNEL_SOURCES := $(filter %.c,$(KERNELS))
 KERNEL_FLAGS := -std=c11 -ffp-contract=off -Icore/native
 WARNINGS := -Werror -Wall -Wextra -Wpedantic -Wconversion -Wshadow -Wvla -Wstrict-prototypes -Wmissing-prototypes
 SANITIZERS := -g -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all
+FUZZING = -timeout=20 -artifact_prefix=build/native/ $(ARGS)
 SECONDS ?= 1200
 EACH ?= 60
 ARM_CC ?= aarch64-linux-gnu-gcc
@@ -37,28 +38,31 @@ test-floors test-colab: test-%: .venv-%/ready
 	.venv-$*/bin/pip install -q -c .venv-$*/versions.txt -e '.[$(EXTRAS)]' --config-settings editable_mode=strict
 	touch $@
 
-# The kernels' tests, with an aarch64 build in the sanitized one's place. Needs qemu-user and gcc-aarch64-linux-gnu.
-test-arm: install-dev build/native/aarch64
-	KERNEL_DRIVER='qemu-aarch64 build/native/aarch64' $(BIN)/python -m pytest tests/core/native $(ARGS)
+# The kernels' tests, with aarch64 builds in the sanitized ones' place. Needs qemu-user and gcc-aarch64-linux-gnu.
+test-arm: install-dev
+	KERNEL_EMULATOR=qemu-aarch64 $(BIN)/python -m pytest tests/core/native $(ARGS)
 
 # The same with the AVX-512 form emulated, under the sanitizers. Needs libsimde-dev and a processor with AVX2.
-test-avx512: install-dev build/native/avx512
-	KERNEL_DRIVER=build/native/avx512 $(BIN)/python -m pytest tests/core/native $(ARGS)
+test-avx512: install-dev
+	KERNEL_DRIVER=avx512 $(BIN)/python -m pytest tests/core/native $(ARGS)
 
 # Needs clang and its libFuzzer. To repeat a failure: build/native/fuzz build/native/crash-...
-fuzz: install-dev build/native/fuzz
+fuzz: install-dev build/native/fuzz build/native/fuzz_rasters
 	$(BIN)/python tests/core/native/cases.py build/native/corpus
-	build/native/fuzz build/native/corpus -max_total_time=$(SECONDS) -max_len=4096 -timeout=20 \
-	    -artifact_prefix=build/native/ $(ARGS)
+	build/native/fuzz build/native/corpus -max_total_time=$$(($(SECONDS) * 3 / 4)) -max_len=4096 $(FUZZING)
+	build/native/fuzz_rasters -max_total_time=$$(($(SECONDS) / 4)) -max_len=512 $(FUZZING)
 
 # The Python parsers, for a minute each. For example: make fuzz-parsers EACH=600 ARGS='zip tar'
 fuzz-parsers: install-dev
 	$(BIN)/pip install -q atheris
 	$(BIN)/python tests/fuzz/run.py $(EACH) $(ARGS)
 
-# tests/core/native/harness.py asks for this one.
+# tests/core/native/harness.py asks for these.
 build/native/sanitized: $(patsubst %.c,build/native/%.o,tests/core/native/driver.c $(KERNEL_SOURCES))
 	$(CC) $(SANITIZERS) $^ -o $@ -lm
+
+build/native/sanitized_rasters: tests/core/native/fuzz_rasters.c $(KERNEL_SOURCES:%.c=build/native/%.o)
+	$(CC) $(KERNEL_FLAGS) -O1 $(SANITIZERS) -DSEEDED $^ -o $@ -lm
 
 build/native/%.o: %.c $(filter %.h,$(KERNELS)) Makefile
 	@mkdir -p $(@D)
@@ -68,12 +72,14 @@ build/native/avx512: tests/core/native/emulated_avx512.c \
     $(patsubst %.c,build/native/%.o,tests/core/native/driver.c $(filter-out %/avx512.c,$(KERNEL_SOURCES))) $(KERNELS)
 	$(CC) $(KERNEL_FLAGS) -O1 $(SANITIZERS) -fwrapv -Wno-psabi -DEMULATES $< $(filter %.o,$^) -o $@ -lm
 
-build/native/aarch64: tests/core/native/driver.c $(KERNELS) Makefile
+build/native/aarch64: tests/core/native/driver.c
+build/native/aarch64_rasters: tests/core/native/fuzz_rasters.c
+build/native/aarch64 build/native/aarch64_rasters: $(KERNELS) Makefile
 	@mkdir -p $(@D)
-	$(ARM_CC) $(KERNEL_FLAGS) -O3 -static $(filter %.c,$^) -o $@ -lm
+	$(ARM_CC) $(KERNEL_FLAGS) -O3 -static -DSEEDED $(filter %.c,$^) -o $@ -lm
 
 # Tracing comparisons would slow the pixel loops several times, and the seeds already hold every marker.
-build/native/fuzz: tests/core/native/fuzz.c $(KERNELS) Makefile
+build/native/fuzz build/native/fuzz_rasters: build/native/%: tests/core/native/%.c $(KERNELS) Makefile
 	@mkdir -p $(@D)
 	clang $(KERNEL_FLAGS) -O2 $(SANITIZERS) -fsanitize=fuzzer -fno-sanitize-coverage=trace-cmp -DCHECKS_A_TRAIL=3 \
 	    $(filter %.c,$^) -o $@ -lm

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 # The attributes that determine the elements of Grain's own datasets.
 _SETTINGS = (
-    *("_seed", "_seed_rng_seed", "_num_epochs", "_reseed_each_epoch", "_proportions"),
+    *("_seed", "_seed_rng_seed", "_num_epochs", "_reseed_each_epoch"),
     *("_start", "_stop", "_step", "start", "stop", "step", "_map_fn", "_filter_fn", "_batch_size"),
 )
 
@@ -53,6 +53,10 @@ def selected(mixed: Any, position: int) -> tuple[int, int]:
     """Returns the number of the parent that gives this element, and the position in it."""
     number, inner = vars(mixed)["_selection_map"][position]
     return number, inner
+
+
+def proportions(mixed: Any) -> tuple[int, ...]:
+    return tuple(vars(vars(mixed)["_selection_map"])["_proportions"])
 
 
 def repeats_for_ever(dataset: Any) -> bool:

@@ -69,6 +69,8 @@ def _entries(dataset: grain.MapDataset[Any]) -> dict[str, Any]:
     text = describe.call(type(dataset).__name__, {"length": len(dataset), **settings})
     text = text.replace(f"length={len(dataset)}", "length=endless") if len(dataset) >= ENDLESS else text
     entries["operations"] = f"{entries['operations']}, {text}" if "operations" in entries else text
+    if isinstance(dataset, grain_internals.kinds().mixed):
+        entries["proportions"] = ":".join(map(str, grain_internals.proportions(dataset)))
     if sources := [*describe.sources, *([] if source is None else [source])]:
         entries["data"] = [*entries.get("data", ()), *sources]
     return entries

@@ -27,7 +27,9 @@ _ORDER_OF_KEYS = "mixture", "data", "steps", "order", "seed", "batch_size"
 
 def differences(saved: Mapping[str, Any], present: Mapping[str, Any]) -> list[str]:
     pairs = {key: (saved.get(key), present.get(key)) for key in {**present, **saved}}
-    return [change(key, old, new) for key, (old, new) in pairs.items() if old != new]
+    # A state of release 0.2 lacks the proportions of Grain's own mix.
+    unknown = {key for key in present.keys() - saved.keys() if key.endswith("proportions")}
+    return [change(key, old, new) for key, (old, new) in pairs.items() if old != new and key not in unknown]
 
 
 def refusal(state: Mapping[str, Any], changes: Sequence[str], loader: Loader) -> ValueError:

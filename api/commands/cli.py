@@ -98,8 +98,8 @@ def _parser() -> argparse.ArgumentParser:
     bench.add_argument(
         "--recipe",
         metavar="NAME",
-        help="one of vg.recipes, or MODULE:FUNCTION for your own function of a source, whose steps are also checked for "
-        "repeatability (default: chosen from the dataset's fields)",
+        help="one of vg.recipes, or MODULE:FUNCTION for your own function of a source, whose steps are also checked "
+        "for repeatability (default: chosen from the dataset's fields)",
     )
     bench.add_argument("--batch-size", type=int, metavar="N", help="samples per batch")
     bench.add_argument(

@@ -11,7 +11,7 @@
 
 #define PI 3.14159265358979323846
 
-static const double SUPPORT[] = {[BILINEAR] = 1, [BICUBIC] = 2, [LANCZOS] = 3, [BOX] = 0.5, [POINT] = 1};
+static const double SUPPORT[] = {[BILINEAR] = 1, [BICUBIC] = 2, [LANCZOS] = 3, [BOX] = 0.5};
 
 /* Weights are clamped to this, so that their halves fit 16 bits for any box. Real ones are far smaller. */
 static const double HEAVIEST = 8;
@@ -27,7 +27,6 @@ typedef struct {
 
 typedef struct {
     Line x, y;
-    uint8_t fill[3]; /* The output pixels that read no content. */
 } Plan;
 
 INLINE double sinc(double x) { return x == 0 ? 1 : sin(x * PI) / (x * PI); }
@@ -36,7 +35,6 @@ INLINE double weigh(Filter filter, double x) {
     double distance = fabs(x);
     switch (filter) {
     case BILINEAR:
-    case POINT:
         return distance < 1 ? 1 - distance : 0;
     case BICUBIC: /* Keys's cubic with a = -0.5. */
         if (distance < 1) return (1.5 * distance - 2.5) * distance * distance + 1;
@@ -52,17 +50,12 @@ INLINE int line_at(double position, int least, int most) {
     return position > least ? (position < most ? (int)position : most) : least;
 }
 
-/* The taps of the pixel at `centre`. Lines beyond the picture are left out. Except with POINT, the others then
- * weigh more. */
+/* The taps of the pixel at `centre`. Lines beyond the picture are left out, and the others weigh more. */
 INLINE Taps taps_at(Filter filter, double centre, double widening, int length, double *exact, Weights *weights) {
     double support = SUPPORT[filter] * widening, narrowing = 1 / widening, total = 0;
     int first = line_at(centre - support + 0.5, 0, length - 1);
     int count = line_at(centre + support + 0.5, first + 1, length) - first;
     for (int i = 0; i < count; i++) total += exact[i] = weigh(filter, (first + i - centre + 0.5) * narrowing);
-    if (filter == POINT) {
-        if (!(total > 0)) return (Taps){0, 0, weights};
-        total = 1;
-    }
     if (!(total > 0)) exact[0] = total = count = 1;
 
     Taps taps = {first, 0, weights};
@@ -85,7 +78,7 @@ INLINE Taps taps_at(Filter filter, double centre, double widening, int length, d
 
 /* `low` and `high` bound the content along this axis. */
 static bool plan_line(Line *line, const Axis *axis, Filter filter, int length, int low, int high) {
-    double widening = axis->step > 1 && filter != POINT ? axis->step : 1;
+    double widening = axis->step > 1 ? axis->step : 1;
     size_t count = (size_t)axis->count, pairs = (size_t)line_at(SUPPORT[filter] * widening, 0, length) + 2;
     line->taps = calloc(1, count * (sizeof(Taps) + pairs * sizeof(Weights)) + 2 * pairs * sizeof(double));
     if (!line->taps) return false;
@@ -114,8 +107,7 @@ static bool plan_line(Line *line, const Axis *axis, Filter filter, int length, i
         line->first = min(line->first, taps->first);
         line->last = max(line->last, taps->first + taps->count);
         line->most = max(line->most, taps->count);
-        line->is_copy &= taps->count == 1 && taps->weights->high[0] == 1 << (WEIGHT_BITS - HALF_BITS) &&
-                         taps->first == line->taps[line->from].first + i - line->from;
+        line->is_copy &= taps->count == 1 && taps->first == line->taps[line->from].first + i - line->from;
     }
     return true;
 }
@@ -188,7 +180,7 @@ static void resample_y(Picture *picture, const Plan *plan, Narrow *narrow, Plane
         int row = output->y.mirrored ? output->y.count - 1 - done : done; /* Down the picture. */
         bool is_empty = !shows_content(plan) || row < y->from || row >= y->to;
         for (int c = 0; c < picture->planes && !is_filled && (is_empty || !done); c++)
-            memset(row_of(line, c, 0), plan->fill[c], (size_t)output->x.count);
+            memset(row_of(line, c, 0), picture->fill[c], (size_t)output->x.count);
         is_filled = is_empty;
         if (!is_empty && narrow) move_to(picture, plan, narrow, y->taps + row);
         if (!is_empty && !narrow) read_row(picture, y->taps[row].first, x, line, 0, x->from);
@@ -197,7 +189,7 @@ static void resample_y(Picture *picture, const Plan *plan, Narrow *narrow, Plane
             if (narrow)
                 form->blend_rows(row_of(narrow->rows, c, 0), narrow->rows.stride, narrow->top, y->taps + row,
                                  x->to - x->from, out + x->from);
-            if (x->to < output->x.count) memset(out + x->to, plan->fill[c], LANES);
+            if (x->to < output->x.count) memset(out + x->to, picture->fill[c], LANES);
         }
         form->emit(planes, output, output->memory + row * output->y_stride);
     }
@@ -225,16 +217,13 @@ static Status draw_output(Picture *picture, const Plan *plan, const Output *outp
 }
 
 Status draw(const Job *job, Picture *picture) {
+    if (job->filter == POINT) return interpolate(job, picture);
     Plan *plans = calloc((size_t)job->count + 1, sizeof(Plan));
     if (!plans) return NO_MEMORY;
     Status status = DONE;
     Box content = picture->content, needed = {picture->width, picture->height, 0, 0};
-    /* Next to black, any other fill is content too. */
-    if (job->filter == POINT && (picture->fill[0] || picture->fill[1] || picture->fill[2]))
-        content = (Box){0, 0, picture->width, picture->height};
     for (int64_t i = 0; i < job->count && status == DONE; i++) {
         Line *x = &plans[i].x, *y = &plans[i].y;
-        if (job->filter != POINT) memcpy(plans[i].fill, picture->fill, sizeof picture->fill);
         if (!plan_line(x, &job->outputs[i].x, job->filter, picture->width, content.left, content.right) ||
             !plan_line(y, &job->outputs[i].y, job->filter, picture->height, content.top, content.bottom))
             status = NO_MEMORY;

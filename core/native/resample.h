@@ -25,4 +25,7 @@ struct Picture {
 
 Status draw(const Job *job, Picture *picture);
 
+/* What `draw` does for the POINT filter. */
+Status interpolate(const Job *job, Picture *picture);
+
 #endif

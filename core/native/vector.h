@@ -14,7 +14,7 @@
 #define WITH_AVX2
 #endif
 
-INLINE bool uses_avx2(int portable) { return !portable && avx2_form(); }
+INLINE bool uses_avx2(int portable) { return portable != 1 && x86_form(false); }
 
 /* Bytes `from` to `to` of a line. */
 typedef struct {

@@ -71,8 +71,8 @@ def unrepeatable_paths(loader: Loader, share: Share, row: Row) -> set[Path]:
 
 def not_repeatable(paths: set[Path]) -> str:
     return (
-        f"A step is not repeatable: {first_of(paths)!r} differs when one sample is loaded twice, so batches will change "
-        "with the threads, workers and hosts, and after resuming. It may use np.random, the time or a counter. "
+        f"A step is not repeatable: {first_of(paths)!r} differs when one sample is loaded twice, so batches will "
+        "change with the threads, workers and hosts, and after resuming. It may use np.random, the time or a counter. "
         "Make it a grain.transforms.RandomMap, and draw from the generator that it is given."
     )
 

@@ -5,6 +5,7 @@ import subprocess
 from pathlib import Path
 
 import grain
+import pytest
 
 import viewgrain as vg
 from viewgrain.core import grain_internals
@@ -34,15 +35,26 @@ def test_the_parts_of_datasets():
 
 def test_the_settings_tell_datasets_apart():
     def made(n):
-        mixed = grain.MapDataset.mix([NUMBERS, NUMBERS], [1, n])
         return [
-            *(NUMBERS.shuffle(n), NUMBERS.seed(n), NUMBERS.repeat(n), NUMBERS.repeat(reseed_each_epoch=n == 2), mixed),
+            *(NUMBERS.shuffle(n), NUMBERS.seed(n), NUMBERS.repeat(n), NUMBERS.repeat(reseed_each_epoch=n == 2)),
             *(NUMBERS[n:], NUMBERS[:n], NUMBERS[::n], grain.MapDataset.range(n), NUMBERS.batch(n)),
             *(NUMBERS.map([abs, int][n % 2]), NUMBERS.filter([abs, int][n % 2]), NUMBERS.random_map(max, seed=n)),
         ]
 
     for one, other in zip(made(2), made(3), strict=True):
         assert grain_internals.settings(one) != grain_internals.settings(other), one
+
+
+def test_a_state_knows_the_proportions_of_grains_mix_unless_it_was_saved_without():
+    def iterator(weights):
+        return iter(vg.batches(grain.MapDataset.mix([NUMBERS.repeat(), NUMBERS.repeat()], weights), 2))
+
+    next(first := iterator([1, 2]))
+    with pytest.raises(ValueError, match="proportions was 100:200 and is 100:300"):
+        iterator([1, 3]).set_state(state := first.get_state())
+    del state["fingerprint"]["proportions"]
+    (resumed := iterator([1, 2])).set_state(state)
+    assert next(resumed)["data"].tolist() == next(first)["data"].tolist()
 
 
 def test_chained_batches_draw_as_grains_own_do():

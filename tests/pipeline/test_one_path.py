@@ -124,7 +124,7 @@ def stacked(samples):
     if isinstance(samples[0], dict):
         return {key: stacked([sample[key] for sample in samples]) for key in samples[0]}
     column = np.stack(samples)
-    return column.astype({"int64": np.int32, "float64": np.float32}.get(column.dtype.name, column.dtype))
+    return column.astype(column.dtype.name.replace("64", "32"))
 
 
 def one_at_a_time(source, steps, position):

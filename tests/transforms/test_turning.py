@@ -39,7 +39,7 @@ def test_a_crop_that_is_turned_shows_nothing_beyond_itself_and_is_antialiased():
     sample = render(view, T.CenterCrop((200, 300)), T.RandomAffine((33, 33), fill=100), T.Resize((40, 60)))
     inner = scipy.ndimage.binary_erosion(sample["depth"] > 0, iterations=2)
     assert inner.mean() > 0.5
-    assert abs(sample["image"][inner] - 100.0).max() <= 3
+    assert abs(sample["image"][inner] - 100.0).max() <= 4  # A tent five pixels wide leaves 1/25 of the stripes.
     assert set(np.unique(sample["depth"])) == {0, 1, 201}
     assert (sample["image"][sample["depth"] == 0] == 100).all()
 

@@ -1,6 +1,7 @@
 """Runs each job several ways, which must agree: each form, in the installed library and in driver.c.
 
-The driver is built with AddressSanitizer and UBSan. KERNEL_DRIVER names another command to run in its place.
+The driver is built with AddressSanitizer and UBSan. KERNEL_DRIVER names another build, and
+KERNEL_EMULATOR a command that runs the builds for aarch64 instead.
 """
 
 import atexit
@@ -8,7 +9,6 @@ import dataclasses
 import fcntl
 import functools
 import os
-import shlex
 import struct
 import subprocess
 from pathlib import Path
@@ -54,18 +54,21 @@ def crop(left, top, width, height):
     return Output((left, 1, 0, width, False), (top, 1, 0, height, False))
 
 
+def build(name):
+    """The command that runs this program of the Makefile's."""
+    if emulator := os.environ.get("KERNEL_EMULATOR"):
+        name = name.replace("sanitized", "aarch64")
+    with open(ROOT / "Makefile") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # Each of pytest's workers comes here.
+        subprocess.run(["make", "-s", "-j2", f"build/native/{name}"], cwd=ROOT, check=True)
+    return [*filter(None, [emulator]), ROOT / "build/native" / name]
+
+
 class Driver:
     def __init__(self):
-        self.command = shlex.split(os.environ.get("KERNEL_DRIVER", "")) or [self.build()]
+        self.command = build(os.environ.get("KERNEL_DRIVER", "sanitized"))
         self.process = None
         atexit.register(self.close)
-
-    @staticmethod
-    def build():
-        with open(ROOT / "Makefile") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)  # Each of pytest's workers comes here.
-            subprocess.run(["make", "-s", "-j2", "build/native/sanitized"], cwd=ROOT, check=True)
-        return ROOT / "build/native/sanitized"
 
     def ask(self, request, answer_size):
         if self.process is None:
