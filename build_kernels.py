@@ -19,7 +19,16 @@ ZIG = [sys.executable, "-m", "ziglang", "cc", "-mcpu=baseline", "-g0"]
 def command(compiler, sources, output):
     # Apple's compiler can target another processor than this Python's.
     architecture = ["-arch", platform.machine()] if sys.platform == "darwin" and compiler != ZIG else []
-    defaults = ["-std=c11", "-O3", "-fno-math-errno", "-fvisibility=hidden", "-fPIC", "-shared", *architecture]
+    defaults = [
+        "-std=c11",
+        "-O3",
+        "-fno-math-errno",
+        "-fno-trapping-math",
+        "-fvisibility=hidden",
+        "-fPIC",
+        "-shared",
+        *architecture,
+    ]
     chosen = shlex.split(os.environ.get("CFLAGS", "")) + shlex.split(os.environ.get("LDFLAGS", ""))
     # Last, so that CFLAGS cannot undo it: fused multiplies would round the filters' weights differently on each host.
     return [*compiler, *defaults, *chosen, "-ffp-contract=off", *map(str, sources), "-o", str(output), "-lm"]

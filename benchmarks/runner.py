@@ -13,8 +13,8 @@ import common
 import numpy as np
 
 SUMMARISED_BATCHES = 12
-# tf.data tunes itself. On more than four cores, our workers take over from threads after some seconds.
-SETTLING_SECONDS, LONG_SETTLING_SECONDS, FEW_CORES = 2, 8, 4
+# tf.data tunes itself, and our workers may take over from threads after some seconds.
+SETTLING_SECONDS, LONG_SETTLING_SECONDS = 2, 6
 DRAINING_SECONDS = 0.3
 
 
@@ -72,7 +72,7 @@ def main(workload_name, name, folder):
         workload.check(first if isinstance(first, Mapping) else np.asarray(first))
         start = time.perf_counter()
         facts["summary"] = summary(workload, batches)
-        if name.startswith("tf.data") or common.CORES > FEW_CORES:
+        if name.startswith(("tf.data", "viewgrain")):
             timed(batches, LONG_SETTLING_SECONDS)
         else:  # The summary counts as settling, but what was loaded ahead meanwhile must be used up.
             timed(batches, max(SETTLING_SECONDS - (time.perf_counter() - start), DRAINING_SECONDS))

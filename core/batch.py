@@ -12,7 +12,7 @@ from viewgrain.core import memory
 from viewgrain.core.arrays import Array, Size, is_real
 from viewgrain.core.fields.field import Field
 from viewgrain.core.rowwise import each
-from viewgrain.core.undrawn import Irregular, Undrawn, drawn, rows_of, stacked, taken
+from viewgrain.core.undrawn import Irregular, Undrawn, derived, drawn, rows_of, stacked, taken
 from viewgrain.core.view import View, missing_field
 from viewgrain.core.warp import Warp
 
@@ -52,27 +52,30 @@ class Batch(Mapping[str, Any]):
     """
 
     # A field stays in the samples until a step asks for it, so rows may differ in what no step takes together.
-    # A column hides the samples' field of its name.
-    __slots__ = ("_columns", "_samples", "rows")
+    # A column hides the samples' field of its name. In a batch of columns alone, one blank sample stands for all rows.
+    __slots__ = ("_columns", "_is_blank", "_samples", "rows")
 
     def __init__(self, samples: Iterable[Any]) -> None:
         self._samples = list(samples)
         self._columns: dict[str, Any] = {}
-        self.rows = len(self._samples)
+        self.rows, self._is_blank = len(self._samples), False
 
     @classmethod
     def of(cls, fields: Mapping[str, Any], rows: int, like: Mapping[str, Any] | None = None) -> Batch:
         """Returns a batch of `fields`, each with `rows` rows. Its samples are dicts, or views if `like` is one."""
-        return cls([View() if isinstance(like, View) else {}] * rows).replace(fields)
+        batch = cls([View() if isinstance(like, View) else {}] * rows)
+        batch._is_blank = True
+        return batch.replace(fields)
 
     def _with(self, samples: list[Any], columns: dict[str, Any]) -> Batch:
         batch = object.__new__(Batch)
         batch._samples, batch._columns, batch.rows = samples, columns, len(samples)
+        batch._is_blank = self._is_blank and samples is self._samples
         return batch
 
     def __iter__(self) -> Iterator[str]:
         first = _names(self._samples[0])
-        for sample in self._samples[1:]:
+        for sample in self.distinct[1:]:
             if (names := _names(sample)) != first and (names ^ first) - self._columns.keys():
                 raise DifferentFields([*first | self._columns.keys()], [*names | self._columns.keys()])
         return iter(dict.fromkeys((*first, *self._columns)))
@@ -83,7 +86,7 @@ class Batch(Mapping[str, Any]):
     def __contains__(self, name: object) -> bool:
         if name in self._columns:
             return True
-        if len(found := {name in sample for sample in self._samples}) > 1:
+        if len(found := {name in sample for sample in self.distinct}) > 1:
             iter(self)
         return found.pop()
 
@@ -108,6 +111,13 @@ class Batch(Mapping[str, Any]):
             return gathered(name, [sample[name] for sample in self._samples])
         except KeyError:
             raise missing_field(name, dict.fromkeys(self)) from None
+
+    def derived(self, name: str, shape: Sequence[int], dtype: Any, function: Callable[[Array, Array], object]) -> Any:
+        """Plans a field whose rows have `shape`. `function(array, out)` writes it once the field `name` is decoded.
+
+        Both its arguments may have any leading axes, or none, in place of the rows.
+        """
+        return derived(numeric(name, self.held(name)), 1, tuple(shape), dtype, function)
 
     def replace(self, fields: Mapping[str, Any] | None = None, /, **more: Any) -> Batch:
         """Returns a batch with these fields added or replaced: arrays with a leading axis of rows, lists or dicts."""
@@ -155,6 +165,11 @@ class Batch(Mapping[str, Any]):
         """The samples without the columns that were added to them, and those columns."""
         return self._samples, self._columns
 
+    @property
+    def distinct(self) -> list[Any]:
+        """The samples of `parts`, or just the first if they are all blank."""
+        return self._samples[:1] if self._is_blank else self._samples
+
     def each(self, function: Callable[..., Any], *more: Iterable[Any]) -> Batch:
         """Returns the batch of `function(sample, *more)`. The samples may hold plans."""
         return Batch(each(function, self.samples(draw=False), *more))
@@ -187,7 +202,7 @@ class Batch(Mapping[str, Any]):
             dropped.extend(value for name, value in sample.items() if name not in kept and isinstance(value, Undrawn))
             return fields
 
-        samples = each(rekeyed, self._samples) if any(self._samples) else self._samples
+        samples = each(rekeyed, self._samples) if any(self.distinct) else self._samples
         old_by_new = chosen(tuple(self._samples[0]))
         drawn(
             [

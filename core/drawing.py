@@ -12,7 +12,6 @@ import numpy as np
 
 from viewgrain.core import codecs, native
 from viewgrain.core.arrays import Array, Colour, Size
-from viewgrain.core.codecs.jpeg import Jpeg
 from viewgrain.core.errors import DataError, Undecodable
 from viewgrain.core.undrawn import BYTES, Drawing, Undrawn
 from viewgrain.core.warp import Warp
@@ -46,21 +45,23 @@ class _Decode:
     background: Colour | None
     error: Callable[[str, str], Exception]
 
-    @staticmethod
-    def draw(jobs: dict[tuple[_Decode, native.Filter], native.Job]) -> None:
-        """Regular JPEGs take one call of the kernel together, so that other threads have the GIL for all that time."""
-        files = {
-            job: (jpeg.data, decode.factor, jpeg.trusted)
-            for (decode, _), job in jobs.items()
-            if type(jpeg := decode.picture) is Jpeg
-        }
-        statuses = dict(zip(files, native.draw_jpegs(files), strict=True))
-        for (decode, _), job in jobs.items():
-            try:
-                if statuses.get(job) != native.DONE:
-                    decode.picture.draw(job, decode.factor, decode.background)
-            except Undecodable as fault:
-                raise decode.error(str(fault), fault.remedy) from None
+
+class _Outputs(native.Job):
+    __slots__ = ("decode",)
+    decode: _Decode
+
+    def source(self) -> native.Source | None:
+        return self.decode.picture.colour_source(self, self.decode.factor)
+
+    def task(self, source: native.Source) -> native.Task:
+        return self.drawn_from(source, self.decode.background)
+
+    def draw(self) -> None:
+        decode = self.decode
+        try:
+            decode.picture.draw(self, decode.factor, decode.background)
+        except Undecodable as fault:
+            raise decode.error(str(fault), fault.remedy) from None
 
 
 class _Resampled(Undrawn):
@@ -84,8 +85,9 @@ class _Resampled(Undrawn):
     def _add_job(self, drawing: Drawing, target: Array, levels: Array | None) -> None:
         warp, decode = self._warp, self._decode
         (canvas_height, canvas_width), (bottom, right), sx, sy, tx, ty, borders, filter, _, _ = warp
-        if (job := drawing.pictures.get(key := (decode, filter or native.Filter.BILINEAR))) is None:
-            job = drawing.pictures[key] = native.Job(key[1])
+        if (job := drawing.files.get(key := (decode, filter or native.Filter.BILINEAR))) is None:
+            job = drawing.files[key] = _Outputs(key[1])
+            job.decode = decode
         left = top = 0
         if borders:
             left, top, right, bottom = warp.covered(*borders)

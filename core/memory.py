@@ -6,6 +6,7 @@ import cv2
 import numpy as np
 
 from viewgrain.core.arrays import Array
+from viewgrain.core.native import rasters
 
 SMALL = 2**15  # Below this many elements or bytes, a fast path costs more to set up than it saves.
 _FEW_CHANNELS = 8
@@ -21,10 +22,14 @@ def copy(array: Array, target: Array) -> None:
     ):
         *_, height, width, channels = array.shape
         planes, wanted = (each.swapaxes(-1, -2).swapaxes(-2, -3) for each in (array, target))
-        if 1 < channels <= _FEW_CHANNELS and planes.flags.c_contiguous and target.flags.c_contiguous:
-            parts = planes.reshape(-1, channels, height * width).swapaxes(0, 1)
-            cv2.merge(list(parts), target.reshape(-1, height * width, channels))
-            return
+        if planes.flags.c_contiguous and target.flags.c_contiguous:
+            rows, pixels = planes.reshape(-1, channels, height * width), target.reshape(-1, height * width, channels)
+            if array.dtype == target.dtype == np.float32 and not (channels % 8 or height * width % 8):
+                rasters.interleave(rows, pixels)
+                return
+            if 1 < channels <= _FEW_CHANNELS:
+                cv2.merge(list(rows.swapaxes(0, 1)), pixels)
+                return
         if 1 < channels <= _FEW_CHANNELS and array.flags.c_contiguous and wanted.flags.c_contiguous:
             parts = wanted.reshape(-1, channels, height * width).swapaxes(0, 1)
             cv2.split(array.reshape(-1, height * width, channels), list(parts))

@@ -9,19 +9,32 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from viewgrain.core import native
 from viewgrain.core.arrays import Array, Region, Size
 from viewgrain.core.codecs.base import Patch
 from viewgrain.core.native import rasters
-from viewgrain.core.undrawn import Drawing, Undrawn
+from viewgrain.core.undrawn import FLOATS, Drawing, Undrawn
 from viewgrain.core.warp import Warp
+
+Conversion = tuple[rasters.Values, Sequence[float]]
+_AS_STORED = rasters.Values.AS_STORED, (1, 0, 0, 1)
 
 
 class Sampler(NamedTuple):
-    """A stored raster of `size`. `decode(region)` gives its samples, and `write(patch, warp, target)` an output."""
+    """A stored raster of `size`.
+
+    Attributes:
+        decode: Gives the samples of a region.
+        source: Gives the same as the kernels' own source, if there is one.
+        conversion: Says what becomes of samples of a dtype under a warp.
+        is_mask: Whether padding gets a border's `mask_fill`, and not 0.
+    """
 
     size: Size
     decode: Callable[[Region], Patch]
-    write: Callable[[Patch, Warp, Array], None]
+    source: Callable[[Region], native.Source | None] = lambda _: None
+    conversion: Callable[[np.dtype[Any], Warp], Conversion] = lambda *_: _AS_STORED
+    is_mask: bool = False
 
     def plans(self, warps: Sequence[Warp], channels: tuple[int, ...], dtype: np.dtype[Any]) -> list[Undrawn]:
         """Plans one output for each of `warps`, which start from the view's canvas. They share one decode."""
@@ -40,23 +53,44 @@ class _Sampled(Undrawn):
         self.shape, self.dtype, self.colour_axis = (*warp.size, *channels), dtype, None
 
     def add_to(self, drawing: Drawing, target: Array, levels: Array | None) -> None:
-        if (outputs := drawing.first.get(key := id(self._sampler))) is None:
-            outputs = drawing.first[key] = _Outputs(self._sampler, [])
-        outputs.targets.append((self._warp, target))
+        sampler, warp = self._sampler, self._warp
+        if (outputs := drawing.files.get(key := id(sampler))) is None:
+            outputs = drawing.files[key] = _Outputs(sampler)
+        outputs.warps.append(warp)
+        outputs.targets.append(target)
+        for border in warp.borders:
+            if (fill := border.mask_fill if sampler.is_mask else 0) or border.onward:
+                drawing.last.append(functools.partial(warp.paint, border, target, _fitted(fill, target.dtype)))
 
 
-class _Outputs(NamedTuple):
-    sampler: Sampler
-    targets: list[tuple[Warp, Array]]
+def _fitted(fill: float, dtype: np.dtype[Any]) -> Array:
+    if (cast := np.asarray(fill).astype(dtype)) != fill and dtype.kind != "f":
+        raise ValueError(f"mask_fill={fill} does not fit a mask of {dtype}.")
+    return cast
 
-    def __call__(self) -> None:
-        size, decode, write = self.sampler
-        firsts, patch = dict[Warp, Array](), decode(_rows_shown(size, *[warp for warp, _ in self.targets]))
-        for warp, target in self.targets:
-            if (first := firsts.setdefault(warp, target)) is target:
-                write(patch, warp, target)
-            else:
-                target[...] = first
+
+class _Outputs:
+    __slots__ = ("sampler", "targets", "warps")
+
+    def __init__(self, sampler: Sampler) -> None:
+        self.sampler, self.warps, self.targets = sampler, list[Warp](), list[Array]()
+
+    def source(self) -> native.Source | None:
+        return self.sampler.source(_rows_shown(self.sampler.size, *self.warps))
+
+    def draw(self) -> None:
+        samples, left, top = self.sampler.decode(_rows_shown(size := self.sampler.size, *self.warps))
+        is_taken = samples.dtype == self.targets[0].dtype or samples.dtype in rasters.DEPTHS
+        source = native.Source.of(samples if is_taken else samples.astype(FLOATS), left, top, size)
+        native.is_done(native.run([self.task(source, samples.dtype)])[0])
+
+    def task(self, source: native.Source, stored: np.dtype[Any] | None = None) -> native.Task:
+        packed = b""
+        for warp, target in zip(self.warps, self.targets, strict=True):
+            _, _, sx, sy, tx, ty, borders, _, kx, ky = warp
+            conversion = self.sampler.conversion(source.dtype if stored is None else stored, warp)
+            packed += rasters.sampling(source, (sx, kx, tx, ky, sy, ty), warp.covered(*borders), target, *conversion)
+        return source.task(packed, len(self.warps))
 
 
 @functools.lru_cache(maxsize=64)  # A clip's frames all ask for the same.
@@ -68,25 +102,12 @@ def _rows_shown(size: Size, *warps: Warp) -> Region:
     return 0, top, width, max(min(math.ceil(max(ends)) + 1, height), top + 1)
 
 
-def write(
-    patch: Patch,
-    warp: Warp,
-    target: Array,
-    values: rasters.Values = rasters.Values.AS_STORED,
-    factors: Sequence[float] = (1, 0, 0, 1),
-) -> None:
-    """Gives each of the target's pixels the value under its centre, or 0. `warp` starts from the stored pixels."""
-    size, _, sx, sy, tx, ty, borders, _, kx, ky = warp
-    rasters.sample(
-        patch.samples, patch[1:], size, (sx, kx, tx, ky, sy, ty), warp.covered(*borders), target, values, factors
-    )
-    for border in borders:
-        if border.onward:
-            warp.paint(border, target, 0)
+def of_array(values: Array, **options: Any) -> Sampler:
+    """Returns the sampler of `values`, (H, W) or (H, W, C)."""
+    size = values.shape[0], values.shape[1]
+    return Sampler(size, lambda _: Patch(values), lambda _: native.Source.of(values, 0, 0, size), **options)
 
 
 def sampled(values: Array, warp: Warp) -> Array:
     """Returns `values`, (H, W) or (H, W, C), on the output canvas of `warp`."""
-    output = np.empty((*warp.size, *values.shape[2:]), values.dtype)
-    write(Patch(values), from_stored((values.shape[0], values.shape[1]), warp), output)
-    return output
+    return np.asarray(of_array(values).plans([warp], values.shape[2:], values.dtype)[0])

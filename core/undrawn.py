@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -24,37 +24,93 @@ class Irregular(ValueError):
     """Rows differ in their fields, shapes or types, so that they cannot be taken together."""
 
 
+class Outputs(Protocol):
+    """All that a drawing takes from one decode of a picture."""
+
+    def source(self) -> native.Source | None:
+        """Returns the picture, if the kernels can decode it by themselves."""
+
+    def task(self, source: native.Source) -> native.Task: ...
+
+    def draw(self) -> None:
+        """Does the work with a library's decoder where needed, and raises if the file is bad."""
+
+
 class Drawing:
     """The work of filling some arrays, grouped by file.
 
     Attributes:
-        first: Functions by what they decode. Depth may look at its picture's alpha, which is then decoded already.
-        pictures: Jobs of the colour kernels, by the decode that they share. That class's `draw` runs them all.
+        first: Functions that write arrays by themselves.
+        files: The `Outputs` of each decode.
         last: Functions that need the others' results.
     """
 
-    __slots__ = ("first", "last", "pictures")
+    __slots__ = ("_derived", "_written", "files", "first", "last")
 
     def __init__(self) -> None:
-        self.first: dict[object, Any] = {}
-        self.pictures: dict[Any, Any] = {}
+        self.first: list[Callable[[], object]] = []
+        self.files: dict[object, Any] = {}
         self.last: list[Callable[[], object]] = []
+        self._written: list[tuple[Undrawn, Array]] = []
+        self._derived: list[tuple[Undrawn, Callable[[Array, Array], object], Array]] = []
 
     def add(self, value: Undrawn | Array, target: Array, levels: Array | None = None) -> None:
         """Plans to write `value` into `target`, which may have any strides."""
         if isinstance(value, Undrawn):
             value.add_to(self, target, levels)
+            if type(value) is _Stacked and levels is None:
+                self._written.append((value, target))
         elif levels is None:
             self.last.append(functools.partial(memory.copy, value, target))
         else:
             self.last.append(functools.partial(_look_up, value, levels, target))
 
+    def derive(self, value: Undrawn, function: Callable[[Array, Array], object], target: Array) -> None:
+        """Plans `function(value, target)`. If `value` is an output too, it is drawn only there."""
+        self._derived.append((value, function, target))
+
     def run(self) -> None:
-        each(operator.call, self.first.values())
-        if self.pictures:
-            type(next(iter(self.pictures))[0]).draw(self.pictures)
-        for work in self.last:
+        afterwards: list[Callable[[], object]] = []
+        for value, function, target in self._derived:  # It may grow.
+            if (array := next((own for plan, own in self._written if _are_same(plan, value)), None)) is None:
+                self.add(value, array := np.empty(value.shape, value.dtype))
+            afterwards.append(functools.partial(function, array, target))
+        if self.first:
+            each(operator.call, self.first)
+        if self.files:
+            _draw_files(list(self.files.values()))
+        for work in self.last + afterwards[::-1]:
             work()
+
+
+def _draw_files(files: list[Outputs]) -> None:
+    """The kernels take all that they can in one call, so that other threads have the GIL for all that time."""
+    waiting = {outputs: source for outputs, source in zip(files, each(_begun, files), strict=True) if source}
+    tasks: list[tuple[Outputs | None, native.Task]] = []
+    if covered := [(outputs, source, source.coverage) for outputs, source in waiting.items() if source.coverage]:
+        by_file = {id(source.data): outputs for outputs, source in waiting.items() if isinstance(outputs, native.Job)}
+        for outputs, source, coverage in covered:  # Depth shares the decode of the picture whose alpha it needs.
+            colours = by_file.pop(id(coverage.data), None)
+            tasks.append((colours, colours.task(coverage) if colours else native.Job().drawn_from(coverage)))
+            tasks.append((outputs, outputs.task(source)))
+        begun = {outputs for outputs, _ in tasks}
+        waiting = {outputs: source for outputs, source in waiting.items() if outputs not in begun}
+    tasks += [(outputs, outputs.task(source)) for outputs, source in waiting.items()]
+    for (failed, _), status in zip(tasks, native.run([task for _, task in tasks]), strict=True):
+        if status != native.DONE and failed:
+            failed.draw()
+
+
+def _begun(outputs: Outputs) -> native.Source | None:
+    if not (source := outputs.source()):
+        outputs.draw()
+    return source
+
+
+def _are_same(one: Undrawn, other: Undrawn) -> bool:
+    if type(one) is not _Stacked or type(other) is not _Stacked:
+        return one is other
+    return one.shape == other.shape and all(map(_are_same, one.rows(), other.rows()))
 
 
 def _look_up(pixels: Array, levels: Array, target: Array) -> None:
@@ -145,9 +201,9 @@ class Computed(Undrawn):
 
     def add_to(self, drawing: Drawing, target: Array, levels: Array | None) -> None:
         if self._any_strides or target.flags.c_contiguous:
-            drawing.first[object()] = functools.partial(self._write, target)
+            drawing.first.append(functools.partial(self._write, target))
         else:
-            drawing.first[object()] = lambda: memory.copy(np.asarray(self), target)
+            drawing.first.append(lambda: memory.copy(np.asarray(self), target))
 
 
 class _Stacked(Undrawn):
@@ -246,6 +302,46 @@ class Reversed(_Changed):
 
     def add_to(self, drawing: Drawing, target: Array, levels: Array | None) -> None:
         drawing.add(self._inner, target[..., ::-1], None if levels is None else levels[::-1].copy())
+
+
+class _Derived(Undrawn):
+    """What `function(array, out)` makes of a plan with the same first `leading` axes, whose rows it treats alike."""
+
+    __slots__ = ("_function", "_inner", "_leading")
+
+    def __init__(
+        self,
+        inner: Undrawn,
+        leading: int,
+        shape: tuple[int, ...],
+        dtype: Any,
+        function: Callable[[Array, Array], object],
+    ) -> None:
+        self._inner, self._leading, self._function = inner, leading, function
+        self.shape, self.dtype, self.colour_axis = (*inner.shape[:leading], *shape), np.dtype(dtype), None
+
+    def add_to(self, drawing: Drawing, target: Array, levels: Array | None) -> None:
+        drawing.derive(self._inner, self._function, target)
+
+    def _of(self, inner: Undrawn | Array, leading: int) -> Undrawn:
+        return derived(inner, leading, self.shape[self._leading :], self.dtype, self._function)
+
+    def rows(self) -> Sequence[Any]:
+        return [self._of(row, self._leading - 1) for row in self._inner.rows()] if self._leading else super().rows()
+
+    def taken(self, rows: Array) -> Undrawn | Array:
+        return (
+            self._of(self._inner.taken(rows), self._leading + rows.ndim - 1) if self._leading else super().taken(rows)
+        )
+
+
+def derived(
+    value: Undrawn | Array, leading: int, shape: tuple[int, ...], dtype: Any, function: Callable[[Array, Array], object]
+) -> Undrawn:
+    """Plans an array with the first `leading` axes of `value`, and then `shape`."""
+    if isinstance(value, Undrawn):
+        return _Derived(value, leading, shape, dtype, function)
+    return Computed((*value.shape[:leading], *shape), dtype, function, value)
 
 
 def draw(value: Undrawn | Array, target: Array, levels: Array | None = None) -> None:

@@ -25,6 +25,12 @@ def _no_layout_outlives_its_test(monkeypatch):
     monkeypatch.setattr(registry, "_registered", {})
 
 
+@pytest.fixture(autouse=True)
+def _load_starts_no_workers(monkeypatch):
+    """Other tests take cores away, which the gauge cannot tell from a queue for the GIL."""
+    monkeypatch.setattr("viewgrain.pipeline.loading.gauge._SPELLS", float("inf"))
+
+
 @pytest.fixture(scope="session")
 def pictures(tmp_path_factory):
     """Three class folders with 23 pictures. Tests must not change it."""

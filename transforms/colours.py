@@ -5,10 +5,13 @@ Those that Pillow also has match it to within one grey level, and are several ti
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 import cv2
 import numpy as np
 
 from viewgrain.core.arrays import Array
+from viewgrain.core.native.rasters import Change, jitter
 
 LEVELS = np.arange(256.0)
 # OpenCV rounds to nearest. Adding this makes it round down, as Pillow and TensorFlow do.
@@ -28,15 +31,21 @@ def _blend(start: Array, pixels: Array, factor: float) -> Array:
 
 def grey(pixels: Array) -> Array:
     """Returns the image in grey, still with three channels."""
-    return cv2.cvtColor(cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY), cv2.COLOR_GRAY2RGB)
+    return saturation(pixels, 0)
+
+
+def jittered(pixels: Array, amounts: Mapping[str, float]) -> Array:
+    """Scales the "brightness", "contrast" and "saturation", and turns the "hue", where 1 is a full circle, in order."""
+    changes = [(Change[name.upper()], int(x * 255) % 256 if name == "hue" else x) for name, x in amounts.items()]
+    return jitter(pixels, changes) if changes else pixels
 
 
 def brightness(pixels: Array, factor: float) -> Array:
-    return contrast_about(pixels, factor, 0)
+    return jittered(pixels, {"brightness": factor})
 
 
 def contrast(pixels: Array, factor: float) -> Array:
-    return contrast_about(pixels, factor, int(cv2.mean(cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY))[0] + 0.5))
+    return jittered(pixels, {"contrast": factor})
 
 
 def contrast_about(pixels: Array, factor: float, level: int) -> Array:
@@ -44,14 +53,7 @@ def contrast_about(pixels: Array, factor: float, level: int) -> Array:
 
 
 def saturation(pixels: Array, factor: float) -> Array:
-    return _blend(grey(pixels), pixels, factor)
-
-
-def hue(pixels: Array, turns: float) -> Array:
-    """Rotates the hue by `turns`, where 1 is a full circle."""
-    hsv = cv2.cvtColor(pixels, cv2.COLOR_RGB2HSV_FULL)
-    hsv[..., 0] += np.uint8(int(turns * 255) % 256)
-    return cv2.cvtColor(hsv, cv2.COLOR_HSV2RGB_FULL, hsv)
+    return jittered(pixels, {"saturation": factor})
 
 
 def sharpness(pixels: Array, factor: float, rounding: float = 0) -> Array:

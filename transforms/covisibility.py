@@ -13,12 +13,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from cachetools import LRUCache, cachedmethod
 
-from viewgrain.core import lens
 from viewgrain.core.arrays import Array
 from viewgrain.core.errors import DataError
 from viewgrain.core.fields.camera import Camera
 from viewgrain.core.fields.depth import Depth
 from viewgrain.core.groups import Groups
+from viewgrain.core.native.rasters import overlaps
 from viewgrain.core.numbering import is_watched
 from viewgrain.core.view import View
 from viewgrain.transforms.draws import permutation
@@ -30,7 +30,8 @@ _DEPTH_TOLERANCE = 0.1  # Relative.
 # Depth is compared with at most this many candidates, whose estimated overlap is above this part of the threshold.
 _MOST_COMPARED, _LEEWAY = 16, 0.8
 
-_CACHED_VIEWS, _CACHED_TABLES, _POSES_AT_ONCE = 2048, 8, 64
+_CACHED_VIEWS, _CACHED_TABLES, _POSES_AT_ONCE = 2048, 8, 32
+_SAMPLED = slice(_POINT_STEP // 2, None, _POINT_STEP)
 _FIRST_CELLS, _MOST_CELLS = 16, 128
 
 
@@ -39,7 +40,7 @@ _lock = threading.Lock()
 
 
 class _CoarseView(NamedTuple):
-    """A view's depth downsampled to the grid, the camera for that grid, and a subsample of its world points (3, N)."""
+    """A view's depth downsampled to the grid, the camera for that grid, and a subsample of its world points (N, 3)."""
 
     depth: Array
     camera: Camera
@@ -51,29 +52,26 @@ class _CoarseView(NamedTuple):
         if not (isinstance(depth, Depth) and isinstance(camera, Camera)):
             return None
         camera = camera.replace(size=camera.size or view.size).at((_GRID, _GRID))
-        grid, first = depth.render(depth.size, [(_GRID, _GRID)])[0], _POINT_STEP // 2
-        rows, columns = np.multiply(np.nonzero(grid[first::_POINT_STEP, first::_POINT_STEP]), _POINT_STEP) + first
-        return cls(grid, camera, camera.unproject(np.stack([columns, rows], axis=1) + 0.5, grid[rows, columns]).T)
-
-    def project(self, poses: Array, camera: Camera) -> tuple[Array, Array, Array, Array]:
-        """Projects the points with `camera`'s lens from each of `poses` (M, 3, 4).
-
-        Returns four (M, N) arrays: whether each point is inside the image, and its x, y and depth.
-        """
-        x, y, z = (poses[:, :, :3].swapaxes(1, 2) @ (self.points - poses[:, :, 3:])).swapaxes(0, 1)
-        with np.errstate(all="ignore"):
-            x, y = x / z, y / z
-            if camera.distortion is not None:
-                x, y = lens.distort(x, y, camera.distortion)
-            x, y = camera.K[0, 0] * x + camera.K[0, 2], camera.K[1, 1] * y + camera.K[1, 2]
-        return (z > 0) & (x >= 0) & (x < _GRID) & (y >= 0) & (y < _GRID), x, y, z
+        grid = depth.render(depth.size, [(_GRID, _GRID)])[0]
+        some, pose = grid[_SAMPLED, _SAMPLED].ravel(), camera.world_from_camera
+        rays = _rays(camera.K.tobytes(), None if camera.distortion is None else camera.distortion.tobytes())
+        return cls(grid, camera, (rays * some[:, None])[some != 0] @ pose[:3, :3].T + pose[:3, 3])
 
     def fraction_seen_by(self, other: _CoarseView) -> float:
         """Returns the fraction of this view's points that land in `other` and agree with its depth."""
-        is_inside, *places = self.project(other.camera.world_from_camera[None, :3], other.camera)
-        x, y, z = (each[is_inside] for each in places)
-        agrees = abs(other.depth[y.astype(int), x.astype(int)] - z) < _DEPTH_TOLERANCE * z
-        return np.count_nonzero(agrees) / max(is_inside.size, 1)
+        camera, poses = other.camera, other.camera.world_from_camera[None, :3]
+        ((_, agreeing, _),) = overlaps(
+            self.points, poses, camera.K, camera.distortion, _GRID, other.depth, _DEPTH_TOLERANCE
+        )
+        return agreeing / max(len(self.points), 1)
+
+
+@functools.lru_cache(maxsize=_CACHED_TABLES)  # A scene's views mostly have one lens.
+def _rays(K: bytes, distortion: bytes | None) -> Array:
+    """Returns the points (N, 3) at depth 1 of the sampled pixels, in the camera's frame."""
+    camera = Camera(np.frombuffer(K).reshape(3, 3), distortion=distortion and np.frombuffer(distortion))
+    centres = np.arange(_GRID)[_SAMPLED] + 0.5
+    return camera.unproject(np.stack(np.meshgrid(centres, centres), axis=-1).reshape(-1, 2), 1)
 
 
 class Links:
@@ -150,13 +148,11 @@ class Links:
         """
         for start in range(0, len(candidates) if coarse.points.size else 0, _POSES_AT_ONCE):
             some = candidates[start : start + _POSES_AT_ONCE]
-            is_inside, x, y, _ = coarse.project(self._groups.poses(self._members[some]), coarse.camera)
-            width, height = (
-                each.max(axis=1, where=is_inside, initial=0) - each.min(axis=1, where=is_inside, initial=_GRID)
-                for each in (x, y)
-            )
-            shares = (is_inside.mean(axis=1) + width * height / _GRID**2) / 2
-            yield from some[is_inside.any(axis=1) & (shares > _LEEWAY * self._threshold)].tolist()
+            poses, camera = self._groups.poses(self._members[some]), coarse.camera
+            found = overlaps(coarse.points, poses, camera.K, camera.distortion, _GRID)
+            for place, (inside, _, area) in zip(some.tolist(), found, strict=True):
+                if inside and (inside / len(coarse.points) + area / _GRID**2) / 2 > _LEEWAY * self._threshold:
+                    yield place
 
 
 def walk(

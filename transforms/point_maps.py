@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 import numpy as np
 from grain.transforms import Map, RandomMap
 
+from viewgrain.core import memory
 from viewgrain.core.arrays import Array
 from viewgrain.core.batch import Batch
 from viewgrain.core.fields.camera import Camera
 from viewgrain.core.fields.depth import Depth
 from viewgrain.core.fields.raster import Raster
 from viewgrain.core.native import rasters
-from viewgrain.core.undrawn import Computed
+from viewgrain.core.undrawn import FLOATS, Drawing, Undrawn
 from viewgrain.core.view import View, missing_field
 from viewgrain.core.warp import Warp
 from viewgrain.transforms.arguments import as_integer, as_view, batch_field, typed_field
@@ -117,13 +119,14 @@ class PointMaps(Finisher, BatchMap):
             mean = distances.mean() if distances.max(initial=0) > _MIN_BASELINE else 1
         scale = np.float32(1 / (mean or 1))
         poses[:, :3, 3] *= scale
+        cloud = functools.partial(rasters.unproject, maps, matrices, float(scale))
         if "index" in fields:
             fields["view_index"] = fields.pop("index")
         fields |= {
-            "depth": Computed(depth.shape, depth.dtype, np.multiply, depth, scale),
+            "depth": _Unprojected(cloud, "scaled", depth.shape, FLOATS),
             "world_from_camera": poses,
-            "points": Computed((*depth.shape, 3), np.float32, _unproject, maps, matrices, scale, any_strides=False),
-            "point_mask": Computed(depth.shape, bool, np.greater, depth, 0),
+            "points": _Unprojected(cloud, "points", (*depth.shape, 3), FLOATS),
+            "point_mask": _Unprojected(cloud, "mask", depth.shape, np.dtype(bool)),
             "is_repeat": np.arange(views.rows) >= count,
         }
         others = {name: value for name, value in sample.items() if name not in ("context", "target")}
@@ -145,16 +148,17 @@ def _mean_without_strays(depth: Array, matrices: Array) -> float | None:
     A far background thins out gradually, and counts. Strays lie beyond a wide gap among the farthest tenth, or far
     beyond all but a hundredth.
     """
-    distances = np.empty_like(depth)
-    counts, totals, farthest = zip(*map(rasters.distances, depth, matrices, distances), strict=True)
-    if not (count := sum(counts)):
+    some, count, total, farthest = rasters.distances(depth, matrices, _SURVEY_STEP)
+    if not count:
         return None
-    step, mean = _SURVEY_STEP if count > _SURVEYED_POINTS * _SURVEY_STEP else 1, float(sum(totals) / count)
-    some = np.sort(distances.reshape(len(depth), -1)[:, ::step], axis=None)
+    if count <= _SURVEYED_POINTS * _SURVEY_STEP:
+        some = rasters.distances(depth, matrices)[0]
+    some, mean = np.sort(some, axis=None), total / count
     if not len(some := some[some.searchsorted(0, "right") :]):
         return mean
-    if max(farthest) <= _STRAY * (far := float(some[(len(some) - 1) * 9 // 10])):
+    if farthest <= _STRAY * (far := float(some[(len(some) - 1) * 9 // 10])):
         return mean
+    distances = rasters.distances(depth, matrices)[0]
     tail = np.sort(distances[distances >= far])
     gaps = tail[:-1][tail[1:] > _STRAY * tail[:-1]]
     strays = tail[tail > gaps.min(initial=_STRAY * tail[max(len(tail) - 1 - count // 100, 0)])]
@@ -163,6 +167,28 @@ def _mean_without_strays(depth: Array, matrices: Array) -> float | None:
     )
 
 
-def _unproject(depth: Array, matrices: Array, scale: float, points: Array) -> None:
-    for view in zip(depth, matrices, itertools.repeat(scale), points, strict=False):
-        rasters.unproject(*view)
+class _Unprojected(Undrawn):
+    """One output of `write(points, scaled, mask)`. Those that are drawn together take one pass over the depth."""
+
+    __slots__ = ("_name", "_write")
+
+    def __init__(self, write: Callable[..., None], name: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
+        self._write, self._name, self.shape, self.dtype, self.colour_axis = write, name, shape, dtype, None
+
+    def add_to(self, drawing: Drawing, target: Array, levels: Array | None) -> None:
+        outputs = drawing.files.setdefault(self._write, _Outputs(self._write))
+        if target.flags.c_contiguous and self._name not in outputs.targets:
+            outputs.targets[self._name] = target
+        else:
+            drawing.first.append(lambda: memory.copy(np.asarray(self), target))
+
+
+class _Outputs:
+    def __init__(self, write: Callable[..., None]) -> None:
+        self._write, self.targets = write, dict[str, Array]()
+
+    def source(self) -> None:
+        return None
+
+    def draw(self) -> None:
+        self._write(*map(self.targets.get, ("points", "scaled", "mask")))

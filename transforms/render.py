@@ -19,7 +19,7 @@ from viewgrain.core.nesting import SCALARS, typed_in
 from viewgrain.core.rowwise import each
 from viewgrain.core.undrawn import Undrawn
 from viewgrain.core.view import View
-from viewgrain.transforms.arguments import as_names, as_size, settle, views_of
+from viewgrain.transforms.arguments import as_names, as_size, as_view, settle
 from viewgrain.transforms.steps import BatchMap, Finisher
 
 _NUMBERS = int, float, np.number, np.bool_, np.ndarray, LeftBehind
@@ -59,14 +59,15 @@ class Render(Finisher, BatchMap):
         )
 
     def map_batch(self, batch: Batch) -> Batch:
-        (_, columns), views = batch.parts, views_of(batch, self)
+        columns, views = batch.parts[1], [as_view(sample, self) for sample in batch.distinct]
         if any(name in columns for name, _ in self.resized.values()) or not all(map(_is_rendered, columns.values())):
             columns, views = {}, batch.samples()
         columns = {name: columns[name] for name in (columns if self.fields is None else self.fields) if name in columns}
         if any(views):
             rendered = Batch(each(functools.partial(self._rendered, tuple(columns)), views))
         else:
-            rendered = Batch([self._rendered(tuple(columns), views[0])] * batch.rows)
+            self._rendered(tuple(columns), views[0])  # It raises if a field is missing.
+            rendered = Batch.of({}, batch.rows)
         for name, column in columns.items():
             if isinstance(column, Raster):  # A source read it for all the rows at once.
                 (columns[name],) = column.undrawn(column.warps(column.size, [column.size]))

@@ -13,7 +13,7 @@ from viewgrain.core.batch import Batch
 from viewgrain.core.fields.boxes import has_area
 from viewgrain.core.fields.clip import Clip
 from viewgrain.core.fields.flow import flow_to_rgb
-from viewgrain.core.undrawn import Computed, Levelled, Undrawn, colour_axis, draw
+from viewgrain.core.undrawn import Computed, Levelled, Undrawn, colour_axis, derived, draw
 from viewgrain.core.view import View
 from viewgrain.transforms.arguments import as_names, settle, typed_field
 from viewgrain.transforms.render import Render
@@ -68,28 +68,26 @@ class RenderSavi(BatchMap):
         if key == "video":
             return Levelled(values, _SHARES) if colour_axis(values) == -1 else np.asarray(values) / np.float32(255)
         if key == "flow":
-            return Computed((*values.shape[:-1], 3), np.float32, _colour, values)
+            return derived(values, 0, (*values.shape[:-1], 3), np.float32, _colour)
         if key == "depth":
-            return Computed((*values.shape, 1), values.dtype, _distances, values, self.log_depth)
+            return derived(values, 0, (*values.shape, 1), values.dtype, _logarithms if self.log_depth else _copy)
         return (
-            Computed(values.shape, np.int32, _cast, values)
+            derived(values, 0, values.shape, np.int32, _copy)
             if key == "segmentations"
             else _boxes(np.asarray(values), view.size)
         )
 
 
-def _colour(flow: Undrawn, target: Array) -> None:
-    draw(flow_to_rgb(np.asarray(flow)), target, _SHARES)
+def _colour(flow: Array, target: Array) -> None:
+    draw(flow_to_rgb(flow), target, _SHARES)
 
 
-def _distances(values: Undrawn, as_logarithms: bool, target: Array) -> None:
-    draw(values, target[..., 0])
-    if as_logarithms:
-        np.log(np.add(target, 1, out=target), out=target)
+def _logarithms(distances: Array, target: Array) -> None:
+    np.log(np.add(distances[..., None], 1, out=target), out=target)
 
 
-def _cast(values: Undrawn, target: Array) -> None:
-    target[...] = np.asarray(values)
+def _copy(values: Array, target: Array) -> None:
+    target[...] = values.reshape(target.shape)
 
 
 def _boxes(xyxy: Array, size: Size) -> Array:

@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 
 import viewgrain as vg
+from viewgrain.core import native
 from viewgrain.pipeline.loading import pickling, trial
 from viewgrain.pipeline.loading.loader import Loader
 from viewgrain.pipeline.loading.workers import Workers
@@ -35,8 +36,8 @@ _MODULES = {
     "viewgrain.pipeline.order": "transform",
     "viewgrain.pipeline.loading": "batch",
 }
-# The C kernels have no Python frame, so the functions that call them name the stage.
-_FUNCTIONS = {"draw_jpegs": "decode", "Patch.draw": "transform", "_Outputs.__call__": "transform"}
+# The kernels decode and resample in this one call.
+_DECODING = native.run.__code__
 _ADVICE = {
     "read": "Pack the data into a few large files on a local disk, with 'viewgrain convert PATH DEST'.",
     "decode": "Run 'viewgrain convert PATH DEST' with --codec zstd for PNG and EXR (lossless), "
@@ -158,7 +159,7 @@ def _sampling() -> Iterator[collections.Counter[str]]:
 def _stage_of(frame: FrameType | None) -> str:
     while frame is not None:
         module = ".".join(frame.f_globals.get("__name__", "").split(".", 3)[:3])
-        stage = _FUNCTIONS.get(frame.f_code.co_qualname) or _MODULES.get(module)
+        stage = "decode" if frame.f_code is _DECODING else _MODULES.get(module)
         if stage := stage or _MODULES.get(module.rpartition(".")[0]):
             return stage
         frame = frame.f_back

@@ -10,7 +10,7 @@ import numpy as np
 
 from viewgrain.core.arrays import Array, Colour, Region, Size
 from viewgrain.core.errors import Undecodable
-from viewgrain.core.native import Job
+from viewgrain.core.native import BYTES, Job, Source
 
 _Result = TypeVar("_Result")
 
@@ -95,6 +95,19 @@ class Picture(abc.ABC):
         """Like `decode`, but it may leave out anything outside `region`."""
         return Patch(self.decode())
 
+    def source(self, region: Region) -> Source | None:
+        """Returns how the kernels can do `decode_region` by themselves. They may still decline the file."""
+        return None
+
+    def plane_source(self, name: str | None, region: Region) -> Source | None:
+        """The same for `decode_plane`."""
+        return None if self.plane_dtype is None else self.source(region)
+
+    def colour_source(self, job: Job, factor: int) -> Source | None:
+        """The same for `draw`."""
+        source = self.source(job.region(self.size))
+        return source if source and source.dtype == BYTES and 1 <= source.channels <= 4 else None
+
     def factor(self, reduction: float) -> int:
         """Returns the largest factor, up to `reduction`, by which the codec can downscale while it decodes."""
         return 1
@@ -177,3 +190,7 @@ class Pixels(Picture):
 
     def decode(self) -> Array:
         return self._array
+
+    def colour_source(self, job: Job, factor: int) -> Source | None:
+        is_rgb = self._array.dtype == BYTES and self._array.shape[2:] == (3,) and self._array.flags.c_contiguous
+        return Source.of(self._array, 0, 0, self.size) if is_rgb else None

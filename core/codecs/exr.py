@@ -14,6 +14,7 @@ from viewgrain.core.codecs import exr_zip
 from viewgrain.core.codecs.base import Patch, Picture
 from viewgrain.core.errors import Undecodable
 from viewgrain.core.limits import check_pixels
+from viewgrain.core.native import Source
 
 # Blender writes depth as Z or V, alone or after a layer's name. Grey files have Y.
 _DEPTH_CHANNELS = ("Z", "V", "Y")
@@ -84,11 +85,15 @@ class Exr(Picture):
         layered = [c for c in self.channels if c.lower().endswith(("depth", "depth.z", "depth.v"))]
         return next(iter(self.channels if len(self.channels) == 1 else named or layered), None)
 
+    def plane_source(self, name: str | None, region: Region) -> Source | None:
+        name = self._depth_channel() if name is None else name
+        if name is None or not self._lines or self._window != self._display:
+            return None
+        return exr_zip.channel(self.data, self._lines, self.size, self._window[0][1], name)
+
     def decode_plane(self, name: str | None, region: Region) -> Patch:
-        name, patch = self._depth_channel() if name is None else name, None
-        if name is not None and self._lines and self._window == self._display:
-            patch = exr_zip.channel(self.data, self._lines, self.size, self._window[0][1], name)
-        return patch or Patch(self.decode_channel(name))
+        found = (source := self.plane_source(name, region)) and source.decoded()
+        return Patch(*found) if found else Patch(self.decode_channel(name))
 
     def decode_channel(self, name: str | None) -> Array:
         name = self._depth_channel() if name is None else name

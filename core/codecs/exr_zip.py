@@ -1,4 +1,4 @@
-"""A fast reader for one channel of a ZIP scanline EXR, the kind that renderers write.
+"""Finds one channel of a ZIP scanline EXR, the kind that renderers write, for our kernel to decode.
 
 OpenEXR reconstructs every channel, which takes three times as long as inflating them. Unusual or damaged files are left
 to OpenEXR.
@@ -9,18 +9,15 @@ from __future__ import annotations
 import struct
 from typing import Any, NamedTuple
 
-import imagecodecs
 import numpy as np
 
+from viewgrain.core import native
 from viewgrain.core.arrays import Size
-from viewgrain.core.codecs.base import Patch
-from viewgrain.core.native import rasters
 
 _PLAIN_SCANLINES = (b"\2\0\0\0", b"\2\4\0\0")  # The second allows long names.
 _ZIP = b"\3"
 _DTYPES = (np.dtype("<u4"), np.dtype("<f2"), np.dtype("<f4"))
 _MOST_BYTES = 2**30
-_CHUNK = struct.Struct("<iI").unpack_from
 
 
 class Lines(NamedTuple):
@@ -65,28 +62,10 @@ def lines_of(data: bytes) -> Lines | None:
     return Lines(table, start, channels) if list(channels) == sorted(channels) else None
 
 
-def channel(data: bytes, lines: Lines, size: Size, first_line: int, name: str) -> Patch | None:
-    """Returns the nonzero part of a channel, or None if the file is unusual. `size` is the data window's."""
-    (height, width), offsets, used = size, [], 0
-    line_bytes, tops = width * lines.pixel_bytes, range(0, height, rasters.EXR_LINES)
-    if name not in lines.channels or height * line_bytes > _MOST_BYTES:
-        return None
-    inflated, known = np.empty(height * line_bytes, np.uint8), dict[tuple[bytes, int], int]()
-    memory = inflated.data
-    try:
-        for top, offset in zip(tops, struct.unpack_from(f"<{len(tops)}Q", data, lines.table), strict=True):
-            (line, length), wanted = _CHUNK(data, offset), min(rasters.EXR_LINES, height - top) * line_bytes
-            if line != first_line + top or length >= wanted:  # Incompressible chunks are stored raw.
-                return None
-            packed = data[offset + 8 : offset + 8 + length]
-            offsets.append(known.setdefault((packed, wanted), used))  # A render's empty chunks are all the same.
-            if offsets[-1] == used:
-                if len(imagecodecs.deflate_decode(packed, out=memory[used : used + wanted])) != wanted:
-                    return None
-                used += wanted
-    except (ValueError, RuntimeError, OverflowError, struct.error):
+def channel(data: bytes, lines: Lines, size: Size, first_line: int, name: str) -> native.Source | None:
+    """Returns a channel for the kernel. `size` is the data window's."""
+    if name not in lines.channels or size[0] * size[1] * lines.pixel_bytes > _MOST_BYTES:
         return None
     start, dtype = lines.channels[name]
-    plane = np.empty(size, dtype)
-    left, top, right, bottom = rasters.exr_channel(inflated, offsets, line_bytes, start * width, plane)
-    return Patch(plane[top:bottom, left:right], left, top)
+    details = lines.table, first_line, lines.pixel_bytes, start
+    return native.Source(data, native.EXR, size, 1, dtype, (0, 0, size[1], size[0]), details)

@@ -100,6 +100,9 @@ class Jpeg(Picture):
             return self._decode_with_library(status, factor)
         return pixels[..., 0].copy() if self._components == 1 else pixels
 
+    def colour_source(self, job: native.Job, factor: int) -> native.Source:
+        return native.jpeg_source(self.data, factor, self.trusted)
+
     def draw(self, job: native.Job, factor: int, background: Colour | None) -> None:
         if status := job.draw_jpeg(self.data, factor, self.trusted):
             Patch(self._decode_with_library(status, factor)).draw(job, reduced(self.size, factor), None)

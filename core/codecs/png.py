@@ -1,4 +1,7 @@
-"""PNG. Files that `png_lines` declines go to libpng, which keeps 16-bit samples and releases the GIL."""
+"""PNG. Our kernel decodes a region of an ordinary file.
+
+Files with damage, interlacing, a palette, a colour key, or fewer than 8 bits a sample go whole to libpng.
+"""
 
 from __future__ import annotations
 
@@ -9,8 +12,9 @@ from typing import Any
 import imagecodecs
 import numpy as np
 
+from viewgrain.core import native
 from viewgrain.core.arrays import Array, Region
-from viewgrain.core.codecs import exif, png_lines
+from viewgrain.core.codecs import exif
 from viewgrain.core.codecs.base import Patch, Picture
 from viewgrain.core.codecs.pillow import PillowPicture
 from viewgrain.core.errors import Undecodable
@@ -18,6 +22,9 @@ from viewgrain.core.limits import check_pixels
 
 _GREY, _PALETTE = 0, 3
 _MODES = {(_GREY, 8): "L", (_GREY, 16): "I;16", (2, 8): "RGB", (4, 8): "LA", (6, 8): "RGBA"}
+_CHANNELS = {_GREY: 1, 2: 3, 4: 2, 6: 4}
+_DTYPES: dict[int, np.dtype[Any]] = {8: np.dtype(np.uint8), 16: np.dtype(np.uint16)}
+_METHODS = slice(26, 29)
 _LONGEST_SIDE = 10**6  # libpng's own limit.
 _PLANES: dict[str, np.dtype[Any]] = {"L": np.dtype(np.uint8), "I;16": np.dtype(np.uint16)}
 
@@ -53,9 +60,17 @@ class Png(Picture):
     def decode(self) -> Array:
         return self.decode_region((0, 0, *self.size[::-1])).whole(self.size)
 
+    def source(self, region: Region) -> native.Source | None:
+        channels, dtype = _CHANNELS.get(self._colour_type), _DTYPES.get(self.bits)
+        if channels is None or dtype is None or any(self.data[_METHODS]):
+            return None
+        return native.Source(self.data, native.PNG, self.size, channels, dtype, region)
+
     def decode_region(self, region: Region) -> Patch:
+        if (source := self.source(region)) and (found := source.decoded()):
+            return Patch(*found)
         try:
-            return png_lines.decode(self.data, region) or Patch(imagecodecs.png_decode(self.data))
+            return Patch(imagecodecs.png_decode(self.data))
         except (RuntimeError, ValueError) as error:
             raise Undecodable(f"the PNG is truncated or corrupt ({error})") from None
 

@@ -5,6 +5,9 @@ Only the box around the nonzero samples is stored, in bands of rows, so that a c
 
 from __future__ import annotations
 
+import ctypes
+import functools
+import importlib
 import itertools
 import math
 import struct
@@ -14,6 +17,7 @@ from typing import Any
 import imagecodecs
 import numpy as np
 
+from viewgrain.core import native
 from viewgrain.core.arrays import Array, Region
 from viewgrain.core.codecs.base import Patch, Picture
 from viewgrain.core.errors import Undecodable
@@ -64,17 +68,29 @@ class Zstd(Picture):
     def decode(self) -> Array:
         return self.decode_region((0, 0, *self.size[::-1])).whole(self.size)
 
-    def decode_region(self, region: Region) -> Patch:
-        if self._edges[-1] > len(self.data):
-            raise Undecodable("the zstd picture is truncated")
+    def _bands(self, region: Region) -> tuple[Region, int, int]:
+        """Returns the part of the picture in the bands that `region` needs, and where their frames start and end."""
         left, top, right, bottom = self._box
         count = len(self._edges) - 1
         first = min(max((region[1] - top) // self._band, 0), count - 1)
         last = min(max(-((top - region[3]) // self._band), first + 1), count)
-        top, bottom = top + first * self._band, min(top + last * self._band, bottom)
+        box = left, top + first * self._band, right, min(top + last * self._band, bottom)
+        return box, self._edges[first], self._edges[last]
+
+    def source(self, region: Region) -> native.Source | None:
+        box, start, end = self._bands(region)
+        if not (_decompress() and start <= end <= self._edges[-1] <= len(self.data)):
+            return None
+        details = start, end, _decompress(), 0
+        return native.Source(self.data, native.ZSTD, self.size, math.prod(self._channels), self._dtype, box, details)
+
+    def decode_region(self, region: Region) -> Patch:
+        if self._edges[-1] > len(self.data):
+            raise Undecodable("the zstd picture is truncated")
+        (left, top, right, bottom), start, end = self._bands(region)
         shape = bottom - top, right - left, *self._channels
         raw = np.empty(length := math.prod(shape) * self._dtype.itemsize, np.uint8)
-        frames: Any = memoryview(self.data)[self._edges[first] : self._edges[last]]
+        frames: Any = memoryview(self.data)[start:end]
         try:
             filled = imagecodecs.zstd_decode(frames, out=raw.data)
         except (RuntimeError, ValueError) as error:
@@ -97,6 +113,16 @@ class Zstd(Picture):
         ends = struct.pack(f"<{len(frames)}I", *itertools.accumulate(map(len, frames)))
         header += _INDEX.pack(_SKIPPABLE, _INDEX.size - 8 + len(ends) + 4, *box, band) + ends
         return b"".join([header, struct.pack("<I", zlib.crc32(header)), *frames])
+
+
+@functools.cache
+def _decompress() -> int:
+    """Returns the address of ZSTD_decompress in the library that imagecodecs uses, or 0 if its build hides that."""
+    try:
+        library = ctypes.CDLL(importlib.import_module("imagecodecs._zstd").__file__)
+        return ctypes.cast(library.ZSTD_decompress, ctypes.c_void_p).value or 0
+    except (OSError, AttributeError, ImportError):
+        return 0
 
 
 def _nonzero_box(samples: Array) -> Region:

@@ -74,7 +74,7 @@ class Camera(Field):
         """Returns a copy with these attributes replaced. Arrays are made read-only, but are not validated."""
         for value in attributes.values():
             if isinstance(value, np.ndarray):
-                value.setflags(False)
+                value.setflags(write=False)
         return super().replace(**attributes)
 
     @property
@@ -109,7 +109,7 @@ class Camera(Field):
         (a, b, c), (d, e, f), (g, h, i) = self.K.tolist()
         first = sx * a + kx * d + tx * g, sx * b + kx * e + tx * h, sx * c + kx * f + tx * i
         second = ky * a + sy * d + ty * g, ky * b + sy * e + ty * h, ky * c + sy * f + ty * i
-        (K := np.array((first, second, (g, h, i)))).setflags(False)
+        (K := np.array((first, second, (g, h, i)))).setflags(write=False)
         return Field.replace(self, K=K, size=size)
 
     def fitted(self, canvas: Canvas) -> Self:

@@ -12,7 +12,8 @@ from viewgrain.core.arrays import Array, Region
 from viewgrain.core.codecs.base import Patch
 from viewgrain.core.fields.field import Canvas
 from viewgrain.core.fields.raster import Raster, RasterData
-from viewgrain.core.native.rasters import DEPTHS
+from viewgrain.core.native import Source
+from viewgrain.core.native.rasters import DEPTHS, Values
 from viewgrain.core.undrawn import FLOATS, Undrawn
 from viewgrain.core.warp import Warp
 
@@ -57,13 +58,17 @@ class Depth(Raster):
         return self.replace(pending=None).whole()
 
     def undrawn(self, warps: Sequence[Warp]) -> list[Undrawn]:
-        return nearest.Sampler(self.picture().size, self._plane, self._write).plans(warps, (), FLOATS)
+        return nearest.Sampler(self.picture().size, self._plane, self._source, self._conversion).plans(
+            warps, (), FLOATS
+        )
 
     def _plane(self, region: Region) -> Patch:
         return self.decoding(self.picture().decode_plane, self.channel, region)
 
-    def _write(self, patch: Patch, warp: Warp, target: Array) -> None:
-        background = _LARGEST_HALF if patch.samples.dtype.kind == "f" else 0
-        if patch.samples.dtype not in DEPTHS:
-            patch = patch._replace(samples=patch.samples.astype(np.float32))
-        nearest.write(patch, warp, target, DEPTHS[patch.samples.dtype], (self.scale, background, 0, 0))
+    def _source(self, region: Region) -> Source | None:
+        source = self.picture().plane_source(self.channel, region)
+        return source if source and source.dtype in DEPTHS else None
+
+    def _conversion(self, dtype: np.dtype[Any], _: Warp) -> nearest.Conversion:
+        background = _LARGEST_HALF if dtype.kind == "f" else 0
+        return DEPTHS.get(dtype, Values.DEPTH_FLOAT), (self.scale, background, 0, 0)

@@ -103,5 +103,5 @@ def frozen_floats(value: npt.ArrayLike, name: str, *last_axes: int) -> Array:
         array = array.reshape(0, *last_axes)
     if array.shape[-len(last_axes) :] != last_axes:
         raise ValueError(f"{name} must have shape (..., {', '.join(map(str, last_axes))}), not {array.shape}.")
-    array.setflags(False)
+    array.setflags(write=False)
     return array

@@ -41,7 +41,8 @@ class Flow(Raster):
         return self.decoding(lambda: _vectors(self.picture()))
 
     def undrawn(self, warps: Sequence[Warp]) -> list[Undrawn]:
-        return nearest.Sampler(self.picture().size, lambda _: Patch(self.samples()), _write).plans(warps, (2,), FLOATS)
+        sampler = nearest.Sampler(self.picture().size, lambda _: Patch(self.samples()), conversion=_as_vectors)
+        return sampler.plans(warps, (2,), FLOATS)
 
     def remapped(self, undistortion: Undistortion) -> Array:
         """Undistorts both ends of each vector, and then the grid that holds the vectors."""
@@ -51,8 +52,8 @@ class Flow(Raster):
         return undistortion.pixels(vectors.astype(np.float32), blend=False)
 
 
-def _write(patch: Patch, warp: Warp, target: Array) -> None:
-    nearest.write(patch, warp, target, Values.VECTORS, (warp.sx, warp.kx, warp.ky, warp.sy))
+def _as_vectors(_: object, warp: Warp) -> nearest.Conversion:
+    return Values.VECTORS, (warp.sx, warp.kx, warp.ky, warp.sy)
 
 
 def _vectors(picture: codecs.Picture) -> Array:

@@ -9,10 +9,9 @@ import numpy as np
 
 from viewgrain.core import codecs, nearest
 from viewgrain.core.arrays import Array
-from viewgrain.core.codecs.base import Patch
 from viewgrain.core.codecs.zstd import Zstd
 from viewgrain.core.fields.raster import Raster
-from viewgrain.core.undrawn import Undrawn
+from viewgrain.core.undrawn import Computed, Undrawn
 from viewgrain.core.warp import Warp
 
 MOST_LABELS = 64
@@ -57,10 +56,13 @@ class Mask(Raster):
         picture = self.picture()
         if (dtype := picture.plane_dtype) is not None:
             decode = functools.partial(self.decoding, picture.decode_region)
-            return nearest.Sampler(picture.size, decode, _write).plans(warps, (), dtype)
+            return nearest.Sampler(picture.size, decode, picture.source, is_mask=True).plans(warps, (), dtype)
         labels = self.samples()  # Nothing else tells its type and channels.
-        patch = Patch(labels.reshape(*picture.size, -1) if labels.ndim > 3 else labels)
-        return nearest.Sampler(picture.size, lambda _: patch, _write).plans(warps, labels.shape[2:], labels.dtype)
+        flat = labels.reshape(*picture.size, -1) if labels.ndim > 3 else labels
+        plans = nearest.of_array(flat, is_mask=True).plans(warps, flat.shape[2:], flat.dtype)
+        if flat is labels:
+            return plans
+        return [Computed((*plan.shape[:2], *labels.shape[2:]), plan.dtype, _reshaped, plan) for plan in plans]
 
     def _labels(self, picture: codecs.Picture) -> Array:
         labels = picture.decode_labels()
@@ -70,13 +72,5 @@ class Mask(Raster):
         return labels[..., -1] if not data.startswith(Zstd.SIGNATURE) and is_cut_out(labels) else labels
 
 
-def _write(patch: Patch, warp: Warp, target: Array) -> None:
-    if target.ndim > 3:
-        target[...] = nearest.sampled(patch.samples, warp).reshape(target.shape)
-    else:
-        nearest.write(patch, warp, target)
-    for border in warp.borders if any(border.mask_fill for border in warp.borders) else ():
-        fill = np.asarray(border.mask_fill).astype(target.dtype)
-        if target.dtype.kind != "f" and fill != border.mask_fill:
-            raise ValueError(f"mask_fill={border.mask_fill} does not fit a mask of {target.dtype}.")
-        warp.paint(border, target, fill)
+def _reshaped(plan: Undrawn, target: Array) -> None:
+    target[...] = np.asarray(plan).reshape(target.shape)

@@ -9,12 +9,11 @@ import numpy as np
 
 from viewgrain.core import memory, nearest
 from viewgrain.core.arrays import Array, Size
-from viewgrain.core.codecs.base import Patch
 from viewgrain.core.codecs.zstd import Zstd
 from viewgrain.core.fields.image import Image
 from viewgrain.core.fields.raster import Raster, RasterData, Stored
 from viewgrain.core.undistortion import Undistortion
-from viewgrain.core.undrawn import Computed, Undrawn
+from viewgrain.core.undrawn import Computed, Drawing, Undrawn
 from viewgrain.core.warp import Warp
 
 
@@ -99,6 +98,7 @@ def _blend(planes: Array, warp: Warp, target: Array) -> None:
 
 
 def _sample(planes: Array, warp: Warp, target: Array) -> None:
-    warp = nearest.from_stored(planes.shape[-3:-1], warp)
+    drawing = Drawing()
     for place in np.ndindex(planes.shape[:-3]):
-        nearest.write(Patch(planes[place]), warp, target[place])
+        drawing.add(nearest.of_array(planes[place]).plans([warp], planes.shape[-1:], planes.dtype)[0], target[place])
+    drawing.run()

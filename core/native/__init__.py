@@ -1,6 +1,6 @@
 """The pixel kernels: calls into the C library beside this file, which run with the GIL released.
 
-`kernels.h` describes the structures that are packed here.
+`kernels.h` and `rasters.h` describe the structures that are packed here.
 """
 
 from __future__ import annotations
@@ -10,9 +10,9 @@ import enum
 import functools
 import math
 import struct
-from collections.abc import Mapping
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -34,9 +34,11 @@ class Filter(enum.IntEnum):
 _SUPPORT = {Filter.BILINEAR: 1, Filter.BICUBIC: 2, Filter.LANCZOS: 3, Filter.BOX: 0.5, Filter.POINT: 1}
 
 DONE, IRREGULAR, BLANKED, NO_MEMORY = range(4)
+SAMPLES, JPEG, PNG, EXR, ZSTD = range(5)
+BYTES = np.dtype(np.uint8)
 
-_JOB, _OUTPUT, _PATCH = struct.Struct("Iiq"), struct.Struct("ddiiq ddiiq PP qqq"), struct.Struct("Pq8i")
-_JPEG_OPTIONS, _FACTORS = struct.Struct("qii"), frozenset((1, 2, 4, 8))
+_JOB, _OUTPUT, _TASK = struct.Struct("Iiq"), struct.Struct("ddiiq ddiiq PP qqq"), struct.Struct("iiq")
+_SOURCE, _SAMPLES = struct.Struct("q 6i 4i 4q"), struct.Struct("Pqq 4i")
 
 
 def _load() -> ctypes.CDLL:
@@ -44,8 +46,9 @@ def _load() -> ctypes.CDLL:
         library = ctypes.CDLL(str(Path(__file__).with_name("libkernels.so")))
     except OSError as error:
         raise ImportError(f"viewgrain's kernels are not built ({error}). Install it again with pip.") from None
-    library.vg_draw_patch.argtypes = ctypes.c_char_p, ctypes.c_char_p
-    library.vg_draw_jpegs.argtypes, library.vg_draw_jpegs.restype = (ctypes.c_int, *[ctypes.c_void_p] * 4), None
+    library.vg_run.argtypes, library.vg_run.restype = (ctypes.c_int, *[ctypes.c_void_p] * 3), None
+    library.vg_decoded_bytes.argtypes, library.vg_decoded_bytes.restype = (ctypes.c_char_p,), ctypes.c_int64
+    library.vg_decode.argtypes = (ctypes.c_void_p,) * 4
     library.vg_form.restype = ctypes.c_char_p
     return library
 
@@ -54,6 +57,85 @@ library = _load()
 
 FORM: str = library.vg_form().decode()
 """The implementation of the kernels that runs on this processor: "avx512", "avx2" or "portable"."""
+PORTABLE = False
+"""Makes tasks decode and sample with the portable form, which tests compare with the fastest."""
+
+
+class Source(NamedTuple):
+    """What the kernels read: a file's bytes, or decoded samples.
+
+    `rasters.h` explains `region` and `details`. `coverage` is for a file of float depth that is to be unblended: a
+    whole RGBA picture of its size, whose task must come just before.
+    """
+
+    data: Any
+    format: int
+    size: Size
+    channels: int
+    dtype: np.dtype[Any]
+    region: Region
+    details: tuple[int, int, int, int] = 0, 0, 0, 0
+    coverage: Source | None = None
+
+    @classmethod
+    def of(cls, samples: Array, left: int, top: int, size: Size) -> Source:
+        """Returns a picture of `size` that is 0 outside `samples`, (H, W) or (H, W, C), at (left, top)."""
+        height, width, channels = (*samples.shape, 1)[:3]
+        if samples.ndim > 3 or samples.dtype.hasobject:
+            raise ValueError(f"The kernels cannot read {samples.dtype} {samples.shape}.")
+        if samples.strides[1] != channels * samples.itemsize or (
+            channels > 1 and samples.strides[2] != samples.itemsize
+        ):
+            samples = np.ascontiguousarray(samples)
+        region = left, top, left + width, top + height
+        return cls(samples, SAMPLES, size, channels, samples.dtype, region, (samples.strides[0], 0, 0, 0))
+
+    def packed(self) -> bytes:
+        data, format, (height, width), channels, dtype, (left, top, right, bottom), details, _ = self
+        if min(height, width) < 1 or (
+            format == PNG and not (0 <= left < right <= width and 0 <= top < bottom <= height)
+        ):
+            raise ValueError(f"The kernels cannot read {self.region} in a picture of {self.size}.")
+        shape = height, width, channels, dtype.itemsize
+        return _SOURCE.pack(len(data), format, PORTABLE, *shape, left, top, right, bottom, *details)
+
+    def decoded(self) -> tuple[Array, int, int] | None:
+        """Returns a PNG's or EXR's nonzero samples with their left and top, or None if it is unusual or damaged."""
+        packed, found = self.packed(), ctypes.create_string_buffer(_SAMPLES.size)
+        buffer = np.empty(library.vg_decoded_bytes(packed), BYTES)
+        if not is_done(library.vg_decode(packed, self.data, start := buffer.ctypes.data, found)):
+            return None
+        first, *strides, left, top, right, bottom = _SAMPLES.unpack(found)
+        shape, strides = (bottom - top, right - left, self.channels), [*strides, self.dtype.itemsize]
+        axes = 2 if self.channels == 1 else 3
+        return np.ndarray(shape[:axes], self.dtype, buffer, first - start, strides[:axes]), left, top
+
+    def task(self, outputs: bytes, samplings: int = 0, background: int = -1) -> Task:
+        return self.packed() + _TASK.pack(samplings, background, self.coverage is not None) + outputs, self.data
+
+
+Task: TypeAlias = tuple[bytes, Any]
+"""A packed source with its outputs, and its data. The caller keeps the outputs' arrays alive."""
+
+
+def run(tasks: Sequence[Task]) -> bytes:
+    """Runs all the tasks with the GIL released once, and returns each one's status."""
+    pointers, statuses = ctypes.c_char_p * len(tasks), ctypes.create_string_buffer(len(tasks))
+    data = pointers(*[data if type(data) is bytes else data.ctypes.data for _, data in tasks])
+    library.vg_run(len(tasks), pointers(*[packed for packed, _ in tasks]), data, statuses)
+    return statuses.raw
+
+
+def is_done(status: int) -> bool:
+    if status == NO_MEMORY:
+        raise MemoryError
+    return status == DONE
+
+
+def jpeg_source(data: bytes, factor: int, trusted: bool) -> Source:
+    if factor not in (1, 2, 4, 8):
+        raise ValueError(f"A JPEG is decoded 1, 2, 4 or 8 times smaller, not {factor}.")
+    return Source(data, JPEG, (1, 1), 3, BYTES, (0, 0, 0, 0), (factor, trusted, 0, 0))
 
 
 class Job:
@@ -85,25 +167,22 @@ class Job:
         """Returns a non-empty region of a picture of `size` that contains every pixel that the outputs read."""
         return _region(size, self._filter, *[output[:2] for output in self._outputs])
 
-    def packed(self) -> bytes:
-        return _JOB.pack(self._filter, self._portable, len(self._outputs)) + self._packed_outputs
+    def drawn_from(self, source: Source, background: Colour | None = None) -> Task:
+        """Plans to draw the outputs from `source`, over `background` if it has alpha."""
+        if source.dtype != BYTES or not 1 <= source.channels <= 4:
+            raise ValueError(f"The kernels cannot take colours from {source.channels} channels of {source.dtype}.")
+        colour = -1 if background is None else int(background[0]) | int(background[1]) << 8 | int(background[2]) << 16
+        return source.task(
+            _JOB.pack(self._filter, self._portable, len(self._outputs)) + self._packed_outputs, 0, colour
+        )
 
     def draw_jpeg(self, data: bytes, factor: int, trusted: bool) -> int:
         """Draws the outputs from a file, and returns a status."""
-        return draw_jpegs({self: (data, factor, trusted)})[0]
+        return run([self.drawn_from(jpeg_source(data, factor, trusted))])[0]
 
     def draw_patch(self, samples: Array, left: int, top: int, size: Size, background: Colour | None) -> None:
         """Draws the outputs from a picture of `size` that is 0 outside uint8 `samples` (H, W, C) at (left, top)."""
-        height, width, channels = samples.shape
-        if samples.dtype != np.uint8 or not 1 <= channels <= 4 or min(size) < 1:
-            raise ValueError(f"The kernels cannot read {samples.dtype} {samples.shape} in a picture of {size}.")
-        if samples.strides[1] != channels or (channels > 1 and samples.strides[2] != 1):
-            samples = np.ascontiguousarray(samples)
-        colour = -1 if background is None else int(background[0]) | int(background[1]) << 8 | int(background[2]) << 16
-        box = left, top, left + width, top + height
-        patch = _PATCH.pack(samples.ctypes.data, samples.strides[0], *box, size[1], size[0], channels, colour)
-        if library.vg_draw_patch(self.packed(), patch) == NO_MEMORY:
-            raise MemoryError
+        is_done(run([self.drawn_from(Source.of(samples, left, top, size), background)])[0])
 
 
 @functools.lru_cache(maxsize=64)  # Many datasets ask for the same one every time.
@@ -121,19 +200,6 @@ def _span(axes: list[Axis], filter: Filter, length: int) -> tuple[int, int]:
         low, high = min(low, start + first * step - reach), max(high, start + (first + count) * step + reach)
     first = min(max(math.floor(low), 0), length - 1)
     return first, max(min(math.ceil(high), length), first + 1)
-
-
-def draw_jpegs(files: Mapping[Job, tuple[bytes, int, bool]]) -> bytes:
-    """Draws each job from its (data, factor, trusted), with the GIL released once. Returns each one's status."""
-    if not files:
-        return b""
-    datas, factors, trusts = zip(*files.values(), strict=True)
-    if not _FACTORS.issuperset(factors):
-        raise ValueError(f"A JPEG is decoded 1, 2, 4 or 8 times smaller, not {factors}.")
-    options = b"".join(map(_JPEG_OPTIONS.pack, map(len, datas), factors, trusts))
-    pointers, statuses = ctypes.c_char_p * len(files), ctypes.create_string_buffer(len(files))
-    library.vg_draw_jpegs(len(files), pointers(*map(Job.packed, files)), pointers(*datas), options, statuses)
-    return statuses.raw
 
 
 def _check(target: Array, height: int, width: int, levels: Array | None) -> None:

@@ -54,30 +54,62 @@ static void interleave(const uint8_t *restrict even, const uint8_t *restrict odd
     for (ptrdiff_t i = 0; i < count; i++) out[2 * i] = even[i], out[2 * i + 1] = odd[i];
 }
 
-Status vg_exr_channel(const ExrChannel *channel, Region *content) {
-    bool is_fast = uses_avx2(channel->portable);
-    int half_line = channel->line_bytes / 2, start = channel->start / 2, half = channel->length / 2;
-    uint8_t *halves = malloc(LINES * (size_t)channel->length);
-    if (!halves) return NO_MEMORY;
-    *content = NOTHING;
-    for (int top = 0; top < channel->height; top += LINES) {
-        const uint8_t *next = channel->inflated + channel->offsets[top / LINES];
-        int lines = min(LINES, channel->height - top);
-        uint8_t value = 128; /* A chunk's first byte is stored as it is. */
-        for (ptrdiff_t i = 0; i < 2 * lines; i++, next += half) {
-            int others = i ? half_line - half : start;
-            value = (is_fast ? vector_skip : portable_skip)(next, others, value);
-            next += others;
-            value = (is_fast ? vector_restore : portable_restore)(next, half, value, halves + i * half);
-        }
-        for (ptrdiff_t y = 0; y < lines; y++) {
-            uint8_t *line = channel->plane + (top + y) * channel->length;
-            interleave(halves + y * half, halves + (lines + y) * half, half, line);
-            Span shown = nonzero(line, (Span){0, channel->length}, channel->sample_bytes);
-            include(content, top + (int)y, shown, channel->sample_bytes);
+/* Writes the channel's part of a chunk's `lines` lines. `halves` has room for as much. */
+static void restore_chunk(const Source *source, const uint8_t *next, int lines, uint8_t *halves, uint8_t *out) {
+    bool is_fast = uses_avx2(source->portable);
+    int half_line = (int)source->details.exr.pixel_bytes / 2 * source->width;
+    int start = (int)source->details.exr.start / 2 * source->width, half = source->sample_bytes / 2 * source->width;
+    uint8_t value = 128; /* A chunk's first byte is stored as it is. */
+    for (ptrdiff_t i = 0; i < 2 * lines; i++, next += half) {
+        int others = i ? half_line - half : start;
+        value = (is_fast ? vector_skip : portable_skip)(next, others, value);
+        next += others;
+        value = (is_fast ? vector_restore : portable_restore)(next, half, value, halves + i * half);
+    }
+    for (ptrdiff_t y = 0; y < lines; y++)
+        interleave(halves + y * half, halves + (lines + y) * half, half, out + 2 * y * half);
+}
+
+/* Returns a chunk's deflated bytes, or NULL. One that is not below `length` is stored raw, which is left to OpenEXR. */
+static const uint8_t *find_chunk(const Source *source, const uint8_t *file, int top, size_t length, size_t *size) {
+    uint64_t end = (uint64_t)source->size, entry = (uint64_t)(source->details.exr.table + top / LINES * 8);
+    if (entry + 8 > end || little_endian(file + entry) > end - 8) return NULL;
+    uint64_t at = little_endian(file + entry) + 8, frame = little_endian(file + at - 8);
+    *size = frame >> 32;
+    return (int32_t)frame == source->details.exr.first_line + top && *size < length && *size <= end - at ? file + at
+                                                                                                         : NULL;
+}
+
+Status decode_exr(const Source *source, const uint8_t *file, uint8_t *plane, Samples *samples) {
+    size_t line = (size_t)(source->details.exr.pixel_bytes * source->width), blank_size = 0;
+    size_t room = (size_t)min(LINES, source->height) * line + SPARE_BYTES;
+    ptrdiff_t stride = (ptrdiff_t)source->width * source->sample_bytes;
+    uint8_t *inflated = malloc(2 * room), *spare = inflated + room;
+    if (!inflated) return NO_MEMORY;
+    const uint8_t *blank = file; /* A render's empty chunks are all the same. */
+    Region box = NOTHING;
+    Status status = DONE;
+    for (int top = 0; top < source->height && status == DONE; top += LINES) {
+        int lines = min(LINES, source->height - top);
+        size_t size, length = (size_t)lines * line;
+        const uint8_t *packed = find_chunk(source, file, top, length, &size);
+        if (!packed || !size) {
+            status = IRREGULAR;
+        } else if (size == blank_size && lines == LINES && !memcmp(packed, blank, size)) {
+            memset(plane + top * stride, 0, (size_t)(lines * stride));
+        } else {
+            memcpy(spare, packed, size), memset(spare + size, 0, SPARE_BYTES);
+            if ((status = inflate_zlib(spare, size, inflated, length, length, source->portable)) != DONE) break;
+            restore_chunk(source, inflated, lines, spare, plane + top * stride);
+            for (int y = top; y < top + lines; y++)
+                include(&box, y, nonzero(plane + y * stride, (Span){0, (int)stride}, source->sample_bytes),
+                        source->sample_bytes);
+            if (box.bottom <= top) blank = packed, blank_size = size;
         }
     }
-    if (!content->right) *content = (Region){0};
-    free(halves);
-    return DONE;
+    free(inflated);
+    if (!box.right) box = (Region){0};
+    *samples = (Samples){plane + box.top * stride + (ptrdiff_t)box.left * source->sample_bytes, stride,
+                         source->sample_bytes, box};
+    return status;
 }

@@ -60,6 +60,11 @@ typedef struct {
 
 typedef struct Scan Scan;
 
+/* vg_draw_jpeg, which leaves the Huffman tables in `reused` for a file with the same ones. That starts as NULL, and
+ * the caller frees it. All the files must stay in memory until then. */
+typedef struct Reused Reused;
+Status draw_jpeg_with(Reused **reused, const Job *job, const uint8_t *data, size_t size, int factor, int trusted);
+
 typedef struct {
     const char *name;
 

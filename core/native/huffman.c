@@ -89,6 +89,22 @@ static void end_block(Machine *machine, uint32_t start, const uint32_t *table, u
     for (uint32_t k = 0; k < 63; k++) lead(machine, start + k + END_CODE, table, next - 1);
 }
 
+static bool is_same_code(StoredCode one, StoredCode other) {
+    size_t symbols = 0;
+    for (int length = 0; length < LONGEST_CODE; length++) symbols += one[length];
+    return !memcmp(one, other, LONGEST_CODE) && !memcmp(one + LONGEST_CODE, other + LONGEST_CODE, symbols);
+}
+
+bool have_same_codes(const Header *one, const Header *other) {
+    bool is_same = one->components == other->components;
+    for (int c = 0; c < one->components && is_same; c++) {
+        const Component *a = &one->component[c], *b = &other->component[c];
+        is_same =
+            a->across == b->across && a->down == b->down && is_same_code(a->dc, b->dc) && is_same_code(a->ac, b->ac);
+    }
+    return is_same;
+}
+
 bool build_machine(const Header *header, Machine *machine) {
     uint32_t *tables[2] = {0}, start = 0;
     for (int c = 0; c < header->components; c++) {

@@ -29,6 +29,11 @@ typedef struct {
     int pairs_across;
 } Plane;
 
+struct Reused {
+    Header header; /* Of the file that the scan's machine was built for. It has no components if there is none. */
+    Scan scan;
+};
+
 typedef struct {
     Picture picture;
     Header header;
@@ -41,6 +46,7 @@ typedef struct {
     Plane plane[3];
     uint8_t *chroma_rows[2];
 
+    Reused *reused;
     Scan *scan;
     int16_t *blocks;                    /* One row of units, and one unit more to complete a pair. */
     const uint8_t *stored, *stored_end; /* What is left of the file. */
@@ -184,7 +190,6 @@ static size_t lay_out(Jpeg *self, uint8_t *memory) {
     ((pointer) = memory ? (void *)(memory + size) : NULL, size += ((size_t)(bytes) + LANES - 1) / LANES * LANES)
     int across = self->units.right - self->units.left, down = self->units.bottom - self->units.top;
     PLACE(self->blocks, (size_t)(across + 1) * MOST_BLOCKS * 64 * sizeof *self->blocks);
-    PLACE(self->scan, sizeof(Scan));
     for (int c = 0; c < self->header.components; c++) {
         Plane *plane = &self->plane[c];
         plane->pairs_across = divide_up(across * self->header.component[c].across, 2);
@@ -201,8 +206,13 @@ static size_t lay_out(Jpeg *self, uint8_t *memory) {
 }
 
 static bool begin_scan(Jpeg *self) {
-    Scan *scan = self->scan;
-    if (!build_machine(&self->header, &scan->machine)) return false;
+    Reused *reused = self->reused;
+    Scan *scan = self->scan = &reused->scan;
+    if (!have_same_codes(&self->header, &reused->header)) {
+        reused->header.components = 0;
+        if (!build_machine(&self->header, &scan->machine)) return false;
+        reused->header = self->header;
+    }
     gather_intervals(self);
     scan->luma_blocks = self->header.component[0].across * self->header.component[0].down;
     scan->blocks = scan->luma_blocks + self->header.components - 1;
@@ -274,8 +284,12 @@ static void read_jpeg(Picture *picture, int y, int left, int right, uint8_t *con
                               right - left, planes);
 }
 
-Status vg_draw_jpeg(const Job *job, const uint8_t *data, size_t size, int factor, int trusted) {
-    Jpeg self = {.trusted = trusted, .stored_end = data + size};
+Status draw_jpeg_with(Reused **reused, const Job *job, const uint8_t *data, size_t size, int factor, int trusted) {
+    if (!*reused) {
+        if (!(*reused = malloc(sizeof **reused))) return NO_MEMORY;
+        (*reused)->header.components = 0;
+    }
+    Jpeg self = {.trusted = trusted, .stored_end = data + size, .reused = *reused};
     if (!read_header(data, size, &self.header)) return IRREGULAR;
     self.stored = self.header.scan;
     int width = divide_up(self.header.width, factor), height = divide_up(self.header.height, factor);
@@ -301,10 +315,9 @@ Status vg_draw_jpeg(const Job *job, const uint8_t *data, size_t size, int factor
     return status;
 }
 
-void vg_draw_jpegs(int count, const Job *const *jobs, const uint8_t *const *files, const JpegOptions *options,
-                   uint8_t *statuses) {
-    for (int i = 0; i < count; i++, options++) {
-        size_t size = (size_t)options->size;
-        statuses[i] = (uint8_t)vg_draw_jpeg(jobs[i], files[i], size, options->factor, options->trusted);
-    }
+Status vg_draw_jpeg(const Job *job, const uint8_t *data, size_t size, int factor, int trusted) {
+    Reused *reused = NULL;
+    Status status = draw_jpeg_with(&reused, job, data, size, factor, trusted);
+    free(reused);
+    return status;
 }

@@ -71,6 +71,9 @@ typedef struct {
     Code codes[6];
 } Machine;
 
+/* Whether one machine reads both files. */
+bool have_same_codes(const Header *one, const Header *other);
+
 /* False if a Huffman table is invalid. */
 bool build_machine(const Header *header, Machine *machine);
 

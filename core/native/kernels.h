@@ -1,4 +1,4 @@
-/* The library's interface. __init__.py packs these structures, so the two change together.
+/* The library's interface. Python packs these structures, so the two change together.
  *
  * Only the bytes of a JPEG are untrusted. The caller must pass valid pointers, strides and counts. No state is kept
  * between calls, so any number of threads may call at once.
@@ -63,15 +63,6 @@ EXPORTED Status vg_draw_patch(const Job *job, const Patch *patch);
  * they need, and damage may pass unseen, but is still safe.
  */
 EXPORTED Status vg_draw_jpeg(const Job *job, const uint8_t *data, size_t size, int factor, int trusted);
-
-typedef struct {
-    int64_t size;
-    int32_t factor, trusted;
-} JpegOptions;
-
-/* vg_draw_jpeg for each of `count` files. One call spares the caller a return to the interpreter after each. */
-EXPORTED void vg_draw_jpegs(int count, const Job *const *jobs, const uint8_t *const *files, const JpegOptions *options,
-                            uint8_t *statuses);
 
 /* Returns "avx512", "avx2" or "portable": the form, or implementation, of the inner loops that this processor runs. */
 EXPORTED const char *vg_form(void);

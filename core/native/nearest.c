@@ -65,33 +65,31 @@ INLINE void convert(const Sampling *self, const void *restrict row, float *restr
     }
 }
 
-INLINE void write_row(const Sampling *self, const uint8_t *row, size_t sample_bytes, uint8_t *out) {
-    ptrdiff_t step = (ptrdiff_t)sample_bytes * self->channels, stride = self->target.x_stride;
-    if (stride == step && (self->channels == 1 || self->target.channel_stride == (int64_t)sample_bytes)) {
+INLINE void write_row(const Sampling *self, const uint8_t *row, int channels, size_t sample_bytes, uint8_t *out) {
+    ptrdiff_t step = (ptrdiff_t)sample_bytes * channels, stride = self->x_stride;
+    if (stride == step && (channels == 1 || self->channel_stride == (int64_t)sample_bytes)) {
         memcpy(out, row, (size_t)(step * self->width));
         return;
     }
-    for (int c = 0; c < self->channels; c++, row += sample_bytes, out += self->target.channel_stride)
+    for (int c = 0; c < channels; c++, row += sample_bytes, out += self->channel_stride)
         WITH_SIZE(sample_bytes, scatter_as(row, step, self->width, SIZE, out, stride))
 }
 
-INLINE void gather_turned(const Sampling *self, int y, size_t bytes, uint8_t *row) {
+INLINE void gather_turned(const Source *source, const Samples *samples, const Sampling *self, int y, size_t bytes,
+                          uint8_t *row) {
     double determinant = self->sx * self->sy - self->kx * self->ky, v = y + 0.5 - self->ty;
     for (int x = self->covered.left; x < self->covered.right; x++) {
         double u = x + 0.5 - self->tx;
-        int column = pixel_at((self->sy * u - self->kx * v) / determinant, self->picture_width);
-        int line = pixel_at((self->sx * v - self->ky * u) / determinant, self->picture_height);
-        if (column < self->patch.left || column >= self->patch.right) continue;
-        if (line < self->patch.top || line >= self->patch.bottom) continue;
-        memcpy(row + (size_t)x * bytes,
-               self->source.memory + (line - self->patch.top) * self->source.y_stride +
-                   (column - self->patch.left) * self->source.x_stride,
-               bytes);
+        int column = pixel_at((self->sy * u - self->kx * v) / determinant, source->width);
+        int line = pixel_at((self->sx * v - self->ky * u) / determinant, source->height);
+        if (column < samples->box.left || column >= samples->box.right) continue;
+        if (line < samples->box.top || line >= samples->box.bottom) continue;
+        memcpy(row + (size_t)x * bytes, sample_at(samples, column, line), bytes);
     }
 }
 
-INLINE Status sample(const Sampling *self) {
-    size_t width = (size_t)self->width, bytes = (size_t)self->channels * (size_t)self->sample_bytes;
+INLINE Status sample_rows(const Source *source, const Samples *samples, const Sampling *self) {
+    size_t width = (size_t)self->width, bytes = (size_t)source->channels * (size_t)source->sample_bytes;
     ptrdiff_t *offsets = malloc(width * (sizeof *offsets + 2 * sizeof(float) + bytes));
     if (!offsets) return NO_MEMORY;
     float *converted = (float *)(offsets + width);
@@ -100,40 +98,46 @@ INLINE Status sample(const Sampling *self) {
     bool is_turned = self->kx != 0 || self->ky != 0;
     int from = 0, count = 0; /* The columns that show the patch. */
     for (int x = self->covered.left; x < self->covered.right && !is_turned; x++) {
-        int column = pixel_at((x + 0.5 - self->tx) / self->sx, self->picture_width);
-        if (column < self->patch.left || column >= self->patch.right) continue;
+        int column = pixel_at((x + 0.5 - self->tx) / self->sx, source->width);
+        if (column < samples->box.left || column >= samples->box.right) continue;
         if (!count) from = x;
-        offsets[count++] = (column - self->patch.left) * self->source.x_stride;
+        offsets[count++] = (column - samples->box.left) * samples->x_stride;
     }
+    bool is_direct = self->values >= DEPTH_UINT16 && self->x_stride == sizeof(float) &&
+                     ((uintptr_t)self->memory | (uintptr_t)self->y_stride) % sizeof(float) == 0;
     enum { EMPTY = -1, NONE = -2 };
     for (int y = 0, held = NONE; y < self->height; y++) {
         int line = y < self->covered.top || y >= self->covered.bottom ? EMPTY : y;
         if (line != EMPTY && !is_turned) {
-            line = pixel_at((y + 0.5 - self->ty) / self->sy, self->picture_height);
-            line = line < self->patch.top || line >= self->patch.bottom ? EMPTY : line - self->patch.top;
+            line = pixel_at((y + 0.5 - self->ty) / self->sy, source->height);
+            line = line < samples->box.top || line >= samples->box.bottom ? EMPTY : line - samples->box.top;
         }
         if (line != held) {
             if (held == NONE || line == EMPTY || is_turned) memset(row, 0, width * bytes);
-            if (line != EMPTY && is_turned) gather_turned(self, y, bytes, row);
+            if (line != EMPTY && is_turned) gather_turned(source, samples, self, y, bytes, row);
             if (line != EMPTY && count) {
-                const uint8_t *source = self->source.memory + line * self->source.y_stride;
-                WITH_SIZE(bytes, gather_as(source, offsets, count, SIZE, row + (size_t)from * bytes))
+                const uint8_t *stored = samples->memory + line * samples->y_stride;
+                WITH_SIZE(bytes, gather_as(stored, offsets, count, SIZE, row + (size_t)from * bytes))
             }
-            if (self->values != AS_STORED) convert(self, row, converted);
+            if (self->values != AS_STORED && !is_direct) convert(self, row, converted);
             held = line;
         }
-        uint8_t *out = self->target.memory + y * self->target.y_stride;
-        if (self->values == AS_STORED)
-            write_row(self, row, (size_t)self->sample_bytes, out);
+        uint8_t *out = self->memory + y * self->y_stride;
+        if (is_direct)
+            convert(self, row, (void *)out);
+        else if (self->values == AS_STORED)
+            write_row(self, row, source->channels, (size_t)source->sample_bytes, out);
         else
-            write_row(self, (uint8_t *)converted, sizeof(float), out);
+            write_row(self, (uint8_t *)converted, source->channels, sizeof(float), out);
     }
     free(offsets);
     return DONE;
 }
 
-WITH_AVX2 static Status vector_sample(const Sampling *sampling) { return sample(sampling); }
+WITH_AVX2 static Status vector_sample(const Source *source, const Samples *samples, const Sampling *output) {
+    return sample_rows(source, samples, output);
+}
 
-Status vg_sample(const Sampling *sampling) {
-    return uses_avx2(sampling->portable) ? vector_sample(sampling) : sample(sampling);
+Status sample(const Source *source, const Samples *samples, const Sampling *output) {
+    return uses_avx2(source->portable) ? vector_sample(source, samples, output) : sample_rows(source, samples, output);
 }

@@ -1,4 +1,4 @@
-/* PNG's filters. Each predicts a byte from those of the pixels to its left (a), above (b) and above left (c).
+/* PNG's chunks and filters. A filter predicts a byte from the pixels to its left (a), above (b) and above left (c).
  *
  * All predict 0 from zeros, so the empty margins of a render or a mask are skipped.
  */
@@ -7,6 +7,9 @@
 #include "vector.h"
 
 enum { NONE, SUB, UP, AVERAGE, PAETH };
+enum { SIGNATURE_BYTES = 8, CHUNK_FRAME = 12, HEADER_BYTES = 13, LOWER_CASE = 32 };
+/* Inflating stops below the region if that skips about this many of the file's bytes. */
+enum { LEAST_SKIPPED = 1 << 15 };
 
 INLINE int predict(int filter, int a, int b, int c) {
     if (filter != PAETH) return filter == SUB ? a : filter == UP ? b : (a + b) / 2;
@@ -45,7 +48,9 @@ WITH_AVX2 INLINE void vector_as(int filter, uint8_t *line, const uint8_t *above,
     if (span.from) a = pixel_at(line + span.from - step), c = pixel_at(above + span.from - step);
     for (ptrdiff_t x = span.from; x < span.to; x += step) {
         __m128i b = pixel_at(above + x);
-        __m128i predicted = filter == SUB ? a : filter == PAETH ? paeth(a, b, c) : _mm_srli_epi16(_mm_add_epi16(a, b), 1);
+        __m128i predicted = filter == SUB     ? a
+                            : filter == PAETH ? paeth(a, b, c)
+                                              : _mm_srli_epi16(_mm_add_epi16(a, b), 1);
         a = _mm_add_epi8(predicted, pixel_at(line + x)), c = b;
         int64_t bytes = _mm_cvtsi128_si64(_mm_packus_epi16(a, a));
         memcpy(line + x, &bytes, (size_t)step);
@@ -67,8 +72,32 @@ WITH_AVX2 static void vector_line(int filter, uint8_t *line, const uint8_t *abov
     if (step > 4) vector_step(filter, line, above, span, step);
 }
 
+/* Two lines at once, since each is one long chain. The lower one is two pixels behind, in the high lanes. */
+WITH_AVX2 INLINE void paeth_pair(uint8_t *line, const uint8_t *above, ptrdiff_t stride, int end, int step) {
+    vector_as(PAETH, line, above, (Span){0, 2 * step}, step);
+    __m128i left = pixel_at(line + step), b_below = pixel_at(line), zero = _mm_setzero_si128();
+    __m128i a = _mm_unpacklo_epi64(left, zero), c = _mm_unpacklo_epi64(pixel_at(above + step), zero);
+    uint8_t *below = line + stride - 2 * step;
+    for (ptrdiff_t x = 2 * step; x < end; x += step) {
+        __m128i b = _mm_unpacklo_epi64(pixel_at(above + x), b_below);
+        __m128i residuals = _mm_unpacklo_epi64(pixel_at(line + x), pixel_at(below + x));
+        b_below = a, a = _mm_add_epi8(paeth(a, b, c), residuals), c = b;
+        int64_t bytes = _mm_cvtsi128_si64(_mm_packus_epi16(a, a)), high = bytes >> 32;
+        memcpy(line + x, &bytes, (size_t)step), memcpy(below + x, &high, (size_t)step);
+    }
+    vector_as(PAETH, line + stride, line, (Span){end - 2 * step, end}, step);
+}
+
+WITH_AVX2 static void vector_pair(uint8_t *line, const uint8_t *above, ptrdiff_t stride, int end, int step) {
+    if (step == 1) paeth_pair(line, above, stride, end, 1);
+    if (step == 2) paeth_pair(line, above, stride, end, 2);
+    if (step == 3) paeth_pair(line, above, stride, end, 3);
+    if (step == 4) paeth_pair(line, above, stride, end, 4);
+}
+
 #else
 #define vector_line portable_line
+#define vector_pair(...) abort()
 #endif
 
 static void to_native_order(uint8_t *line, Span span) {
@@ -80,9 +109,11 @@ static void to_native_order(uint8_t *line, Span span) {
     }
 }
 
-Status vg_unfilter(uint8_t *lines, int32_t height, int32_t width, int32_t pixel_bytes, int32_t sample_bytes,
-                   Region *region, int portable) {
-    ptrdiff_t stride = 1 + (ptrdiff_t)width * pixel_bytes;
+/* Undoes the filters in place as far as `region` needs, which becomes the box around its pixels that are not zero.
+ * Each of the `height` lines is its filter's number and then its pixels. */
+INLINE Status unfilter_lines(const Source *source, uint8_t *lines, int height, Region *region, bool is_fast) {
+    int pixel_bytes = source->channels * source->sample_bytes;
+    ptrdiff_t stride = 1 + (ptrdiff_t)source->width * pixel_bytes;
     int first = 0, end = region->right * pixel_bytes;
     for (int y = 0; y < height; y++) {
         if (lines[y * stride] > PAETH) return IRREGULAR;
@@ -90,7 +121,8 @@ Status vg_unfilter(uint8_t *lines, int32_t height, int32_t width, int32_t pixel_
     }
     uint8_t *zeros = calloc((size_t)end + SPARE_BYTES, 1);
     if (!zeros) return NO_MEMORY;
-    void (*unfilter)(int, uint8_t *, const uint8_t *, Span, int) = uses_avx2(portable) ? vector_line : portable_line;
+    void (*unfilter)(int, uint8_t *, const uint8_t *, Span, int) = is_fast ? vector_line : portable_line;
+    bool may_pair = is_fast && pixel_bytes <= 4 && region->right >= 2, is_done = false;
 
     Region content = NOTHING;
     Span shown = {INT32_MAX, 0};
@@ -98,9 +130,18 @@ Status vg_unfilter(uint8_t *lines, int32_t height, int32_t width, int32_t pixel_
         uint8_t *line = lines + y * stride + 1;
         const uint8_t *above = y > first ? line - stride : zeros;
         Span span = nonzero(line, (Span){0, end}, pixel_bytes);
-        span = (Span){min(span.from, shown.from), max(span.to, shown.to)};
-        if (span.from >= span.to) continue;
-        unfilter(line[-1], line, above, span, pixel_bytes);
+        span = is_done ? (Span){0, end} : (Span){min(span.from, shown.from), max(span.to, shown.to)};
+        if (is_done) {
+            is_done = false;
+        } else if (span.from >= span.to) {
+            continue;
+        } else if (may_pair && y + 1 < region->bottom && line[-1] == PAETH && line[stride - 1] == PAETH &&
+                   span.to - span.from > end / 2) {
+            vector_pair(line, above, stride, end, pixel_bytes);
+            span = (Span){0, end}, is_done = true;
+        } else {
+            unfilter(line[-1], line, above, span, pixel_bytes);
+        }
         if (span.to < end && memcmp(line + span.to - pixel_bytes, zeros, (size_t)pixel_bytes)) {
             unfilter(line[-1], line, above, (Span){span.to, end}, pixel_bytes);
             span.to = end;
@@ -111,7 +152,50 @@ Status vg_unfilter(uint8_t *lines, int32_t height, int32_t width, int32_t pixel_
     }
     free(zeros);
     *region = content.right ? content : (Region){0};
-    for (int y = region->top; y < region->bottom && sample_bytes == 2; y++)
+    for (int y = region->top; y < region->bottom && source->sample_bytes == 2; y++)
         to_native_order(lines + y * stride + 1, (Span){region->left * pixel_bytes, region->right * pixel_bytes});
     return DONE;
+}
+
+WITH_AVX2 static Status vector_lines(const Source *source, uint8_t *lines, int height, Region *region) {
+    return unfilter_lines(source, lines, height, region, true);
+}
+
+/* Joins the pixel data, and returns its size: 0 if the file is cut short, or has a colour key or an unknown critical
+ * chunk. If `is_intact` is set, it is cleared unless that data fits its chunks' checksums. */
+static size_t join_chunks(const Source *source, const uint8_t *file, uint8_t *packed, bool *is_intact) {
+    size_t size = (size_t)source->size, joined = 0;
+    for (size_t at = SIGNATURE_BYTES, length; at + 8 <= size; at += CHUNK_FRAME + length) {
+        const uint8_t *name = file + at + 4;
+        if (!memcmp(name, "IEND", 4)) return joined;
+        if ((length = big_endian(file + at)) + CHUNK_FRAME > size - at) return 0;
+        bool is_data = !memcmp(name, "IDAT", 4), is_header = at == SIGNATURE_BYTES;
+        bool fits = (is_header || (is_data && *is_intact)) &&
+                    crc_32(name, 4 + length, source->portable) == big_endian(name + 4 + length);
+        if (is_data)
+            memcpy(packed + joined, name + 4, length), joined += length, *is_intact = fits;
+        else if (is_header ? length != HEADER_BYTES || !fits : !(name[0] & LOWER_CASE) || !memcmp(name, "tRNS", 4))
+            return 0;
+    }
+    return 0;
+}
+
+/* One of the two checksums always covers all the pixel data, so damage is found whatever the region. */
+Status decode_png(const Source *source, const uint8_t *file, uint8_t *lines, Samples *samples) {
+    Region box = source->region;
+    size_t step = (size_t)(source->channels * source->sample_bytes), stride = 1 + (size_t)source->width * step;
+    uint8_t *packed = malloc((size_t)source->size + SPARE_BYTES);
+    if (!packed) return NO_MEMORY;
+    bool stops = source->size / source->height * (source->height - box.bottom) >= LEAST_SKIPPED;
+    size_t size = join_chunks(source, file, packed, &stops), length = (size_t)source->height * stride;
+    memset(packed + size, 0, SPARE_BYTES);
+    int height = stops ? box.bottom : source->height;
+    Status status = inflate_zlib(packed, size, lines, length, (size_t)height * stride, source->portable);
+    free(packed);
+    if (status == DONE)
+        status = uses_avx2(source->portable) ? vector_lines(source, lines, height, &box)
+                                             : unfilter_lines(source, lines, height, &box, false);
+    *samples =
+        (Samples){lines + (size_t)box.top * stride + 1 + (size_t)box.left * step, (int64_t)stride, (int64_t)step, box};
+    return status;
 }

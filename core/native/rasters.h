@@ -1,7 +1,7 @@
-/* The interface of the kernels for PNG, EXR, nearest-neighbour sampling, point maps and varints.
+/* The interface of tasks, which decode and draw pictures, and of the smaller kernels.
  *
- * Samples may be any bytes. The caller must pass valid pointers, strides and counts. With `portable`, a kernel uses
- * its portable form even where the processor has a faster one.
+ * Files and samples may be any bytes. The caller must pass valid pointers, strides and counts. With `portable`, a
+ * kernel uses its portable form even where the processor has a faster one.
  */
 #ifndef VIEWGRAIN_RASTERS_H
 #define VIEWGRAIN_RASTERS_H
@@ -13,29 +13,37 @@ typedef struct {
     int32_t left, top, right, bottom;
 } Region;
 
-/* The kernels may read this many bytes past the end of inflated data. */
-enum { SPARE_BYTES = 32 };
+/* The kernels may use this many bytes past the end of deflated or inflated data. */
+enum { SPARE_BYTES = 320 };
 
-/* Undoes PNG's filters in place, as far as `region` needs, and gives 16-bit samples this processor's byte order.
- *
- * A line is its filter's number and then its pixels. `region` becomes the box around those of its pixels that are not
- * zero, which may be empty. The status is IRREGULAR if any of the lines names no filter.
- */
-EXPORTED Status vg_unfilter(uint8_t *lines, int32_t height, int32_t width, int32_t pixel_bytes, int32_t sample_bytes,
-                            Region *region, int portable);
+typedef enum { SAMPLES, JPEG, PNG, EXR, ZSTD } Format;
 
-/* One channel of an inflated ZIP scanline EXR. */
+/* A file's bytes or decoded samples, with what Python has read in the header. */
 typedef struct {
-    const uint8_t *inflated;
-    const int64_t *offsets; /* Of each chunk of 16 lines. */
-    uint8_t *plane;         /* Gets the channel's samples. */
-    int32_t height, sample_bytes;
-    int32_t line_bytes, start, length; /* A line of all channels, and this channel's part of it. All are even. */
-    int32_t portable;
-} ExrChannel;
+    int64_t size;
+    int32_t format, portable;
+    int32_t height, width, channels, sample_bytes;
+    Region region; /* Of a PNG, the part that is needed. SAMPLES and ZSTD hold just this part, and the rest is zeros. */
+    union {
+        struct { int64_t y_stride; } samples;
+        struct { int64_t factor, trusted; } jpeg;
+        /* One channel of a ZIP scanline file, which starts at byte `start` of a pixel's `pixel_bytes`. */
+        struct { int64_t table, first_line, pixel_bytes, start; } exr;
+        /* Where the frames lie, and the library's ZSTD_decompress. */
+        struct { int64_t start, end; size_t (*decompress)(void *, size_t, const void *, size_t); } zstd;
+    } details;
+} Source;
 
-/* Undoes the predictor and the split into even and odd bytes. `content` becomes the box around the nonzero samples. */
-EXPORTED Status vg_exr_channel(const ExrChannel *channel, Region *content);
+/* The pixels in `box`. The others that were asked for are zeros. */
+typedef struct {
+    const uint8_t *memory;
+    int64_t y_stride, x_stride;
+    Region box;
+} Samples;
+
+/* Decodes any source but a JPEG into a buffer of vg_decoded_bytes. The status is IRREGULAR for an unusual file too. */
+EXPORTED int64_t vg_decoded_bytes(const Source *source);
+EXPORTED Status vg_decode(const Source *source, const uint8_t *data, uint8_t *buffer, Samples *samples);
 
 typedef enum {
     AS_STORED,
@@ -46,39 +54,86 @@ typedef enum {
     DEPTH_FLOAT, /* factors[1] is one more value that means missing. */
 } Values;
 
+/* An output whose pixels get the value under their centres. */
 typedef struct {
     uint8_t *memory;
     int64_t y_stride, x_stride, channel_stride;
-} Strided;
-
-typedef struct {
-    Strided source, target;
-    /* The source's (x, y) lies at (sx x + kx y + tx, ky x + sy y + ty) in the target. */
+    /* The picture's (x, y) lies at (sx x + kx y + tx, ky x + sy y + ty) in the output. */
     double sx, kx, tx, ky, sy, ty;
-    Region patch;   /* Where `source` lies in a picture that is otherwise zeros. */
-    Region covered; /* The target's pixels that show the picture. The others become zeros. */
-    int32_t picture_width, picture_height, width, height;
-    int32_t channels, sample_bytes, values, portable;
+    Region covered; /* The pixels that show the picture. The others become zeros. */
+    int32_t height, width;
     float factors[4];
+    int64_t values;
 } Sampling;
 
-/* Gives each of the target's pixels the value under its centre. */
-EXPORTED Status vg_sample(const Sampling *sampling);
-
-/* The pixel (x, y) with depth d > 0 is the point (m[0] x + m[1] y + m[2]) d + m[3], for each row m of `matrix`. */
+/* A source and its outputs, which follow it in memory: so many Samplings, or else a Job. */
 typedef struct {
+    Source source;
+    int32_t samplings, background;
+    int64_t unblends; /* Whether to apply vg_unblend, with the RGBA picture of the task before. */
+} Task;
+
+/* One call for many tasks leaves the interpreter to other threads for all that time. */
+EXPORTED void vg_run(int count, const Task *const *tasks, const uint8_t *const *data, uint8_t *statuses);
+
+/* Divides halves or floats by their pixel's opacity, or clears them if that is under a half but not 0. */
+EXPORTED void vg_unblend(uint8_t *depth, int64_t depth_stride, int32_t sample_bytes, const uint8_t *rgba,
+                         int64_t rgba_stride, int32_t height, int32_t width);
+
+/* The pixel (x, y) with depth d > 0 is the point (m[0] x + m[1] y + m[2]) d + m[3], for each row m of its matrix. */
+typedef struct {
+    const float *depth, (*matrices)[3][4];
+    int32_t count, height, width, portable;
+} DepthMaps;
+
+/* Writes (count, height, width, 3) points times `scale`, with zeros where there is no depth; the depth times `scale`;
+ * and whether there is depth. Any output may be NULL. */
+EXPORTED void vg_unproject(const DepthMaps *maps, float scale, float *points, float *scaled, uint8_t *mask);
+
+/* Writes the distance from the origin, or 0, of every `step`-th pixel of each map into `survey`. `line` is scratch for
+ * one line. `totals` gets the number of all points, the sum of their distances and the largest. */
+EXPORTED void vg_distances(const DepthMaps *maps, int step, float *survey, float *line, double totals[3]);
+
+/* World points, and a camera with a picture of `side` x `side` pixels. Its `lens` and `depth` may be NULL. */
+typedef struct {
+    const double (*points)[3], *lens;
     const float *depth;
-    int32_t height, width;
-    float matrix[3][4];
-    float scale;
-    int32_t portable;
-} DepthMap;
+    int64_t count, side;
+    double fx, fy, cx, cy, tolerance;
+} Overlaps;
 
-/* Writes (height, width, 3) points times `scale`, and zeros where there is no depth. */
-EXPORTED void vg_unproject(const DepthMap *map, float *points);
+/* How many points land in the picture, how many of those agree with its depth, and the area of the box around them. */
+typedef struct {
+    double inside, agreeing, area;
+} Overlap;
 
-/* Writes each point's distance from the origin, or 0. `totals` gets the number of points, the sum and the largest. */
-EXPORTED void vg_distances(const DepthMap *map, float *distances, double totals[3]);
+/* Gives the overlap for each of the camera's `poses`, which are world_from_camera. */
+EXPORTED void vg_overlaps(const Overlaps *job, const double (*poses)[3][4], int64_t count, Overlap *overlaps);
+
+/* Each row has three planes of points, a depth for each, and its own centres (x, y, z). */
+typedef struct {
+    const float *points, *depth, *centres;
+    int32_t *labels; /* Gets 1 + the index of the first nearest centre, or 0 where the depth is not positive. */
+    int32_t rows, pixels, centre_count, portable;
+} Regions;
+
+EXPORTED void vg_regions(const Regions *job);
+
+typedef struct {
+    enum { BRIGHTNESS, CONTRAST, SATURATION, HUE } kind;
+    float amount; /* A factor from 0 to 2^16, or for the hue a whole number of 256ths of a turn. */
+} Change;
+
+/* Applies the changes in turn to RGB pixels. */
+EXPORTED void vg_jitter(const uint8_t *in, uint8_t *out, int64_t pixels, const Change *changes, int count,
+                        int portable);
+
+/* Inflates `count` zlib streams, which follow each other, into as many rows. Both need SPARE_BYTES after the last. */
+EXPORTED Status vg_inflate_rows(const uint8_t *packed, const int64_t *sizes, int64_t count, uint8_t *rows,
+                                int64_t length, int portable);
+
+/* Turns `shape`, which is (rows, channels, pixels), into (rows, pixels, channels). 8 must divide the last two. */
+EXPORTED void vg_interleave(const float *planes, float *out, const int64_t shape[3], int portable);
 
 /* Writes the offset of number 0, `each`, 2 `each` and so on, for `rows` of them. Returns how many numbers there are. */
 EXPORTED int64_t vg_find_varints(const uint8_t *bytes, int64_t size, int64_t each, int64_t rows, int64_t *starts);

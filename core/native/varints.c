@@ -24,7 +24,8 @@ Status vg_read_varints(const uint8_t *bytes, int64_t size, int64_t count, uint16
     uint32_t all = 0;
     for (int64_t i = 0, at = 0; i < count; i++) {
         if (at >= size) return IRREGULAR;
-        uint32_t first = bytes[at], second = at + 1 < size ? bytes[at + 1] : 128, third = at + 2 < size ? bytes[at + 2] : 128;
+        uint32_t first = bytes[at], second = at + 1 < size ? bytes[at + 1] : 128,
+                 third = at + 2 < size ? bytes[at + 2] : 128;
         uint32_t has_second = first >> 7, has_third = has_second & second >> 7;
         uint32_t value = (first & 127) | ((second & 127) << 7 & -has_second) | (third << 14 & -has_third);
         out[i] = (uint16_t)value, all |= value;

@@ -16,6 +16,7 @@ import numpy as np
 from viewgrain.core.arrays import Array
 from viewgrain.core.errors import DataError, met_in
 from viewgrain.core.limits import MAX_MEMBER_BYTES
+from viewgrain.core.native.rasters import inflate_rows
 from viewgrain.grain_sources.files import index_cache
 from viewgrain.grain_sources.files.file import Cursor, File
 from viewgrain.grain_sources.files.handles import Handle
@@ -154,17 +155,14 @@ class Rows:
         return int(gaps[0] // math.prod(self._grid()[1:]) * self._chunk[0])
 
     def take(self, indices: Array) -> Array:
-        """Returns these numeric rows, stacked. Rows that are one deflate chunk each decompress in place."""
-        output = np.empty((len(indices), *self.shape[1:]), self.dtype.newbyteorder("="))
+        """Returns these numeric rows, stacked. Rows that are one deflate chunk each take one call of the kernel."""
         is_direct = self._filters == [_DEFLATE] and self._chunk == (1, *self.shape[1:]) and self.dtype.isnative
         if is_direct and self._chunks is not None and not self._chunks["skipped"][indices].any():
-            inflate = imagecodecs.deflate_decode
             offsets, sizes = (self._chunks[column][indices].tolist() for column in ("offsets", "sizes"))
-            targets: Any = output.reshape(-1).view(np.uint8).reshape(-1, self._row_bytes)
-            with contextlib.suppress(RuntimeError, ValueError, DataError):  # The loop below names the bad row.
-                chunks = zip(self._file.read_each(offsets, sizes), targets, strict=True)
-                if sum(len(inflate(data, out=target)) for data, target in chunks) == output.nbytes:
-                    return output
+            with contextlib.suppress(ValueError, DataError):  # The loop below names the bad row.
+                if (rows := inflate_rows(list(self._file.read_each(offsets, sizes)), self._row_bytes)) is not None:
+                    return np.ndarray((len(indices), *self.shape[1:]), self.dtype, rows)
+        output = np.empty((len(indices), *self.shape[1:]), self.dtype.newbyteorder("="))
         for row, index in enumerate(indices.tolist()):
             output[row] = self[index]
         return output

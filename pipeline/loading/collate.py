@@ -22,6 +22,7 @@ Form = tuple[tuple[Path, tuple[int, ...], np.dtype[Any]], ...]
 Allocator = Callable[[Form, int], dict[Path, Array]]
 
 VALID = ("valid",)
+_SAMPLES = dict, Mapping  # The first is much quicker to test for.
 _NARROWER = {"float64": "float32", "int64": "int32", "uint64": "uint32", "complex128": "complex64"}
 
 
@@ -34,7 +35,7 @@ def as_batch(samples: list[Any]) -> Batch:
 
 def columns_of(batch: Batch) -> Columns:
     """Returns the arrays, or plans for them, that a finished batch has, with `valid` among them."""
-    if not all(isinstance(sample, Mapping) for sample in batch.parts[0]):
+    if not all(isinstance(sample, _SAMPLES) for sample in batch.distinct):
         batch = as_batch(batch.samples(draw=False))
     columns = dict(_flattened(batch, ()))
     own = columns.setdefault(VALID, np.ones(batch.rows, bool))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import threading
 from collections.abc import Iterator
 
@@ -11,18 +12,22 @@ from viewgrain.pipeline.loading.recycling import Recycler
 from viewgrain.pipeline.loading.threads import Threads
 from viewgrain.processes.machine import keep_freed_pages
 
-_BATCHES_AHEAD = 2
 _Job = tuple[Share, collate.Destination]
 
 
 class InThreads:
-    """Yields the batches of `steps` in order, each built in `shares` parts. With no threads, `next` builds them."""
+    """Yields the batches of `steps` in order, each built in `shares` parts. With no threads, `next` builds them.
+
+    All the threads share the first batch, since it is being waited for. The second has one share more, which puts them
+    out of step: in step, they would all want the GIL at the same time.
+    """
 
     def __init__(self, loader: Loader, steps: range, threads: int, shares: int) -> None:
         keep_freed_pages()
         self._loader, self._steps = loader, _Steps(steps)
-        jobs = _jobs(loader, self._steps, shares)
-        ahead = threads + _BATCHES_AHEAD * min(shares, len(loader.rows))
+        first = () if loader.overlaps or threads < 2 else (threads, threads + 1)
+        jobs = _jobs(loader, self._steps, itertools.chain(first, itertools.repeat(shares)))
+        ahead = threads + min(shares, len(loader.rows))
         self._threads = Threads(lambda job, stop: (job, loader(*job, stop)), jobs, threads, ahead)
 
     def __next__(self) -> Loaded:
@@ -49,10 +54,10 @@ class _Steps:
         self.left = left
 
 
-def _jobs(loader: Loader, steps: _Steps, count: int) -> Iterator[_Job]:
+def _jobs(loader: Loader, steps: _Steps, counts: Iterator[int]) -> Iterator[_Job]:
     allocate = Recycler().allocate
     while steps.left:
-        shares, steps.left = loader.shares(steps.left[0], count), steps.left[1:]
+        shares, steps.left = loader.shares(steps.left[0], next(counts)), steps.left[1:]
         destination = collate.Destination(shares[0].rows, allocate)
         yield from ((share, destination) for share in shares)
 

@@ -22,6 +22,7 @@ from viewgrain.core.undrawn import Irregular
 from viewgrain.grain_sources.files import overlap
 from viewgrain.grain_sources.files.retries import Unreachable, count_retry, counted, until
 from viewgrain.grain_sources.records import row_groups
+from viewgrain.grain_sources.wrappers import InMemory
 from viewgrain.pipeline.loading import collate, overlapping, pickling
 from viewgrain.pipeline.loading.bad_records import Filler, Judge
 from viewgrain.pipeline.order import graph
@@ -90,6 +91,11 @@ class Loader:
     @property
     def leaves(self) -> list[Any]:
         return list(graph.leaves(self.plain))
+
+    @property
+    def keeps_records(self) -> bool:
+        """Whether a source has a cache, which each worker would have to fill again."""
+        return any(isinstance(getattr(dataset, "records", None), InMemory) for dataset in self.leaves)
 
     @property
     def rereads_in_workers(self) -> bool:

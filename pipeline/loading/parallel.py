@@ -7,6 +7,7 @@ import functools
 import math
 import sys
 import threading
+import time
 import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ from typing import Any, NamedTuple
 import jax
 
 from viewgrain.pipeline.loading import pickling, trial
+from viewgrain.pipeline.loading.gauge import Gauge
 from viewgrain.pipeline.loading.in_threads import InThreads
 from viewgrain.pipeline.loading.loader import Loaded, Loader, Share
 from viewgrain.pipeline.loading.overlapping import ROWS_AT_ONCE
@@ -26,7 +28,8 @@ from viewgrain.processes import machine
 # Small records and a user's own steps may hold the GIL for half of the time.
 _THREADS_PER_WORKER = 2
 _MOST_THREADS = 8
-# With this few cores or samples, workers do not repay the seconds and the memory that they take.
+# With this few samples, workers do not repay the seconds and the memory that they take. With this few cores they do
+# only if the threads turn out to queue for the GIL.
 _FEW_CORES, _FEW_SAMPLES = 4, 4096
 # A remote share waits for its slowest request, often a repeated one, for longer than it takes to build.
 _REMOTE_SHARES = 4
@@ -53,7 +56,7 @@ def choose(
     remote_rows: int = 0,
     rereads: bool = False,
 ) -> _Plan:
-    """Returns the numbers of workers and threads, choosing those that the user did not give.
+    """Returns the numbers of workers and threads, choosing those that the user did not give. Threads load first.
 
     Args:
         workers: What the user asked for, or None.
@@ -65,8 +68,9 @@ def choose(
         rereads: Whether each worker would read all that the others read, so that there should be few.
     """
     if workers is None:
-        workers = min(-(-cores // (threads or (_MOST_THREADS if rereads else _THREADS_PER_WORKER))), workers_fit)
-        if cores <= _FEW_CORES or workers < 2 or threads == 0 or samples <= _FEW_SAMPLES:
+        each = _MOST_THREADS if rereads else _THREADS_PER_WORKER if cores > _FEW_CORES else 1
+        workers = min(-(-cores // (threads or each)), workers_fit)
+        if workers < 2 or threads == 0 or samples <= _FEW_SAMPLES:
             workers = 0
     if threads is None:
         threads = min(-(-cores // max(workers, 1)), _MOST_THREADS)
@@ -75,9 +79,8 @@ def choose(
             threads = max(threads, waiting if workers else 2 * waiting)
     if remote_rows:
         return _Plan(workers, threads, -(-remote_rows // ROWS_AT_ONCE))
-    # Many threads take two batches at a time, since larger shares cost less for each row.
-    busy = max(workers, 1) * max(threads, 1)
-    return _Plan(workers, threads, max(min(busy, _FEW_CORES), -(-busy // 2)))
+    # The threads take two batches at a time, since larger shares cost less for each row.
+    return _Plan(workers, threads, -(-max(workers, 1) * max(threads, 1) // 2))
 
 
 def start(
@@ -87,11 +90,14 @@ def start(
     loader.overlaps = threads != 0 and loader.reads_remotely(steps.start)
     samples = len(steps) * len(loader.rows)
 
+    def cores() -> int:
+        return max(1, min(machine.usable_cores() // sharers(), samples))
+
     def plan(workers: int | None, workers_fit: int = sys.maxsize) -> _Plan:
         return choose(
             workers,
             threads,
-            cores=max(1, min(machine.usable_cores() // sharers(), samples)),
+            cores=cores(),
             workers_fit=workers_fit,
             samples=samples,
             remote_rows=len(loader.rows) if loader.overlaps else 0,
@@ -101,9 +107,12 @@ def start(
     if workers:
         return _AskedFor(loader, steps, plan(workers), sharers())
     in_threads = InThreads(loader, steps, *plan(0)[1:])
-    if workers is None and plan(None).workers and id(loader.dataset) not in _failed:
-        return _Handover(loader, steps, in_threads, functools.partial(plan, None), sharers)
-    return in_threads
+    if workers is not None or not plan(None).workers or id(loader.dataset) in _failed:
+        return in_threads
+    if cores() <= _FEW_CORES and (threads is not None or loader.keeps_records):
+        return in_threads
+    gauge = Gauge(cores()) if cores() <= _FEW_CORES else None
+    return _Handover(loader, steps, in_threads, functools.partial(plan, None), sharers, gauge)
 
 
 def _room(sharers: int) -> int:
@@ -137,13 +146,23 @@ class _AskedFor:
 
 
 class _Handover:
-    """Threads build the first batches. Workers start meanwhile, and take over if they load the same."""
+    """Threads build the first batches. Workers start meanwhile, and take over if they load the same.
+
+    With a `gauge`, they start only once that shows the threads to be too slow.
+    """
 
     def __init__(
-        self, loader: Loader, steps: range, threads: InThreads, plan: Callable[[int], _Plan], sharers: Callable[[], int]
+        self,
+        loader: Loader,
+        steps: range,
+        threads: InThreads,
+        plan: Callable[[int], _Plan],
+        sharers: Callable[[], int],
+        gauge: Gauge | None,
     ) -> None:
         self._loader, self._step, self._plan, self._sharers = loader, steps.start, plan, sharers
         self._threads, self._are_threads_done, self._is_closed = threads, False, False
+        self._gauge = gauge
         self._workers: Workers | None = None
         self._begin: Callable[[range], None] | None = None
         self.starting: threading.Thread | None = None
@@ -154,7 +173,8 @@ class _Handover:
             begin(self._threads.give_up_the_rest())
         if not self._are_threads_done:
             try:
-                return self._noted(next(self._threads))
+                asked = time.perf_counter()
+                return self._noted(next(self._threads), asked)
             except StopIteration:
                 self._are_threads_done = True
                 self._threads.close(None)
@@ -162,9 +182,10 @@ class _Handover:
             raise StopIteration
         return next(self._workers)
 
-    def _noted(self, loaded: Loaded) -> Loaded:
-        if self.starting is None:
-            probes = trial.probes(self._loader, self._step)
+    def _noted(self, loaded: Loaded, asked: float) -> Loaded:
+        step, self._step = self._step, self._step + 1
+        if self.starting is None and (self._gauge is None or self._gauge.shows_a_queue(asked)):
+            probes = trial.probes(self._loader, step)
             size = sum(array.nbytes + ALIGNMENT for array in jax.tree.leaves(loaded.batch))
             arguments = probes, trial.rows_in(loaded.batch, probes), size
             self.starting = LoadingThread(target=self._start, args=arguments, name="viewgrain", daemon=True)

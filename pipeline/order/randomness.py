@@ -20,6 +20,7 @@ _WORD = 2**64 - 1
 _ROUNDS = 6
 # Epochs up to this length use a table, since a Feistel network on a few bits reaches too few permutations.
 _TABLE_LENGTH = 4096
+_MOST_SHIFTS = 2**14
 
 
 def _digest(*parts: int | str) -> bytes:
@@ -68,14 +69,30 @@ def _table(length: int, seed: int, epoch: int) -> Array:
     return np.argsort(_scramble(_scramble(np.arange(length, dtype=np.uint64) ^ first) ^ second))
 
 
-def _feistel(x: Any, length: int, keys: list[int]) -> Any:
-    """Permutes the cells of a near-square grid that is just large enough to hold `length` items."""
+def _sides(length: int) -> tuple[int, int]:
+    """Returns the rows and columns of a near-square grid that is just large enough to hold `length` items."""
     rows = math.isqrt(length - 1) + 1
-    columns = -(-length // rows)
-    row, column = x // columns, x % columns
+    return rows, -(-length // rows)
+
+
+def _shift(place: Any, key: int, side: int) -> Any:
+    return _scramble(place ^ key) % side
+
+
+@functools.lru_cache(maxsize=64)
+def _shifts(key: int, places: int, side: int) -> Array:
+    return np.asarray(_shift(np.arange(places, dtype=np.uint64), key, side))
+
+
+def _feistel(x: Any, length: int, keys: list[int]) -> Any:
+    """Permutes the cells of the grid. For an array, each round's shifts are looked up, unless there are very many."""
+    rows, columns = _sides(length)
+    row, column = divmod(x, columns)
+    is_tabled = isinstance(x, np.ndarray) and rows <= _MOST_SHIFTS
     for row_key, column_key in zip(keys[::2], keys[1::2], strict=True):
-        row = (row + _scramble(column ^ row_key) % rows) % rows
-        column = (column + _scramble(row ^ column_key) % columns) % columns
+        row = (row + (_shifts(row_key, columns, rows)[column] if is_tabled else _shift(column, row_key, rows))) % rows
+        shift = _shifts(column_key, rows, columns)[row] if is_tabled else _shift(row, column_key, columns)
+        column = (column + shift) % columns
     return row * columns + column
 
 

@@ -132,13 +132,25 @@ class _Ln3diffKeys(T.BatchMap):
         keys["c"] = T.pack_camera(batch["K"], batch["world_from_camera"], 1)
         if "depth" not in batch:
             return keys
-        depth, larger = batch.arrays("depth", "depth_sr")
-        mask = depth > 0
-        lines = mask.any(axis=2), mask.any(axis=1)
-        firsts = [each.argmax(axis=1) for each in lines]
-        lasts = [each.shape[1] - 1 - each[:, ::-1].argmax(axis=1) for each in lines]
-        box = np.where(lines[0].any(axis=1), [*firsts, *lasts], -1).T.astype(np.float32)
-        return keys | {"depth": depth, "depth_mask": mask, "depth_mask_sr": larger > 0, "bbox": box}
+        depth, larger = batch.held("depth"), batch.held("depth_sr")
+        return keys | {
+            "depth": depth,
+            "depth_mask": batch.derived("depth", depth.shape[1:], bool, _is_positive),
+            "depth_mask_sr": batch.derived("depth_sr", larger.shape[1:], bool, _is_positive),
+            "bbox": batch.derived("depth", (4,), np.float32, _bounding_box),
+        }
+
+
+def _is_positive(depth: npt.NDArray[Any], out: npt.NDArray[Any]) -> None:
+    np.greater(depth, 0, out=out)
+
+
+def _bounding_box(depth: npt.NDArray[Any], out: npt.NDArray[Any]) -> None:
+    mask: Any = depth > 0
+    lines = mask.any(axis=-1), mask.any(axis=-2)
+    firsts = [each.argmax(axis=-1) for each in lines]
+    lasts = [each.shape[-1] - 1 - each[..., ::-1].argmax(axis=-1) for each in lines]
+    out[...] = np.where(lines[0].any(axis=-1, keepdims=True), np.stack([*firsts, *lasts], axis=-1), -1)
 
 
 def camera_vectors(source: Any) -> npt.NDArray[Any]:

@@ -3,13 +3,13 @@ import re
 import signal
 import time
 
-import imagecodecs
 import pytest
 
 import viewgrain as vg
 from viewgrain import transforms as T
 from viewgrain.commands import bench
 from viewgrain.core import native
+from viewgrain.core.warp import Warp
 
 
 @pytest.mark.slow
@@ -45,8 +45,8 @@ def test_a_stall_is_charged_to_its_stage(pictures, stage, monkeypatch):
     ds = vg.stream(source, [T.Resize(8), T.Render()], order=[0])  # A PNG, which is read inside Resize.
     module, name = {
         "read": (os, "fstat"),
-        "decode": (imagecodecs, "deflate_decode"),
-        "transform": (native.Job, "draw_patch"),
+        "decode": (native.library, "vg_run"),
+        "transform": (Warp, "resize"),
     }[stage]
     monkeypatch.setattr(module, name, stalling(getattr(module, name)))
     # A clock that never moves would otherwise keep the profile going for ever.

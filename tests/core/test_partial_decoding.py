@@ -16,6 +16,7 @@ from support import decoded, encode, exr, exr_channel, pillow_rgb, real, render,
 from viewgrain import transforms as T
 from viewgrain.core import codecs, native
 from viewgrain.core.codecs import exr_zip
+from viewgrain.core.codecs.base import Patch
 from viewgrain.core.codecs.zstd import Zstd
 
 PICTURE = texture(203, 317)
@@ -44,7 +45,7 @@ def rows_of(data, rows):
 
 
 def by_our_exr_reader(data, size, name):
-    return exr_zip.channel(data, exr_zip.lines_of(data), size, 0, name).whole(size)
+    return Patch(*exr_zip.channel(data, exr_zip.lines_of(data), size, 0, name).decoded()).whole(size)
 
 
 def share_decoded(data, region=(100, 100, 140, 140)):

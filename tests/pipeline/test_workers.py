@@ -1,4 +1,5 @@
 import contextlib
+import itertools
 import mmap
 import os
 import signal
@@ -6,6 +7,7 @@ import subprocess
 import sys
 import threading
 import time
+import types
 
 import cv2
 import grain
@@ -17,7 +19,7 @@ import pytest
 
 import viewgrain as vg
 from support import settled, take, write_files
-from viewgrain.pipeline.loading import parallel, shared_memory, workers
+from viewgrain.pipeline.loading import gauge, parallel, shared_memory, workers
 from viewgrain.processes import machine
 
 
@@ -117,6 +119,43 @@ def test_threads_stay_where_workers_would_not_help(large_host, monkeypatch):
     assert makers(ds, workers=0) == makers(ds[:60]) == {os.getpid()}
     monkeypatch.setattr(machine, "usable_cores", lambda: 4)
     assert makers(ds) == {os.getpid()}
+
+
+@pytest.mark.parametrize(
+    ("spells", "is_queue"),
+    [
+        ([(0.9, 1.3)] * 4, True),
+        ([(0.9, 1.3)] * 3 + [(0.9, 1.9), (0.9, 1.3)], False),
+        ([(0.9, 1.9)] * 9, False),  # The cores are busy.
+        ([(0.9, 0.3)] * 9, False),  # The threads wait for storage.
+        ([(0.01, 1.3)] * 9, False),  # The input keeps up.
+    ],
+)
+def test_the_gauge_needs_a_waiting_loop_and_idle_cores(spells, is_queue, monkeypatch):
+    now = {"perf_counter": 0.0, "process_time": 0.0}
+    monkeypatch.setattr(gauge, "time", types.SimpleNamespace(**{name: lambda name=name: now[name] for name in now}))
+    monkeypatch.setattr(gauge, "_SPELLS", 4)
+    two_cores, verdicts = gauge.Gauge(2), []
+    for waiting, busy in spells:
+        now.update(perf_counter=now["perf_counter"] + 1, process_time=now["process_time"] + busy)
+        verdicts.append(two_cores.shows_a_queue(now["perf_counter"] - waiting))
+    assert verdicts == [False] * (len(spells) - 1) + [is_queue]
+
+
+@pytest.mark.slow
+def test_on_few_cores_workers_take_over_once_the_gauge_asks(monkeypatch, caplog):
+    verdicts = itertools.chain([False] * 5, itertools.repeat(True))
+    monkeypatch.setattr(machine, "usable_cores", lambda: 2)
+    monkeypatch.setattr(gauge.Gauge, "shows_a_queue", lambda *_: next(verdicts))
+    ds = grain.MapDataset.range(2**50).map(lambda i: {"x": i, "pid": i % 2 and os.getpid()})
+    with contextlib.closing(iter(vg.batches(ds, 2))) as batches:
+        for step, batch in enumerate(batches):
+            assert batch["x"].tolist() == [2 * step, 2 * step + 1]
+            if batch["pid"][1] != os.getpid():
+                break
+            assert not caplog.text
+            time.sleep(0.01)
+    assert (step > 5, workers_alive()) == (True, [])
 
 
 @pytest.mark.slow
@@ -269,8 +308,10 @@ def test_workers_run_a_transform_that_a_notebook_defines(tmp_path):
     ("given", "cores", "facts", "plan"),
     [
         ((None, None), 1, {}, (0, 1, 1)),
-        ((None, None), 2, {}, (0, 2, 2)),
-        ((None, None), 4, {}, (0, 4, 4)),
+        ((None, None), 2, {}, (2, 1, 1)),
+        ((0, None), 2, {}, (0, 2, 1)),
+        ((None, None), 4, {}, (4, 1, 2)),
+        ((0, None), 4, {}, (0, 4, 2)),
         ((None, None), 7, {}, (4, 2, 4)),
         ((None, None), 240, {}, (120, 2, 120)),
         ((None, None), 240, {"workers_fit": 40}, (40, 6, 120)),
@@ -281,7 +322,7 @@ def test_workers_run_a_transform_that_a_notebook_defines(tmp_path):
         ((None, 0), 96, {}, (0, 0, 1)),
         ((0, None), 96, {}, (0, 8, 4)),
         ((16, None), 96, {}, (16, 6, 48)),
-        ((None, None), 2, {"remote_rows": 32}, (0, 8, 1)),
+        ((0, None), 2, {"remote_rows": 32}, (0, 8, 1)),
         ((None, None), 8, {"remote_rows": 256}, (4, 4, 4)),
         ((0, None), 2, {"remote_rows": 1}, (0, 32, 1)),
         ((0, 1), 2, {"remote_rows": 1}, (0, 1, 1)),

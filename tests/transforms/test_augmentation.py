@@ -278,11 +278,11 @@ def test_dinos_crops_have_torchvisions_distribution():
 
 
 def test_all_crops_come_from_one_decode(monkeypatch):
-    data, decodes, draw = encode(PICTURE, "JPEG"), [], native.draw_jpegs
+    data, decodes, draw = encode(PICTURE, "JPEG"), [], native.run
     crops = [
         [T.Crop(40, top=9 * n, left=5), T.Resize((20, 30), interpolation="bicubic"), T.Solarize()] for n in range(3)
     ]
-    monkeypatch.setattr(native, "draw_jpegs", lambda files: decodes.extend(files) or draw(files))
+    monkeypatch.setattr(native, "run", lambda tasks: decodes.extend(t for t in tasks if t[1] is data) or draw(tasks))
     sample = render(vg.View(image=vg.Image(data), label=2), T.MultiCrop({"first": crops[:2], "last": crops[2:]}))
     assert (len(decodes), list(sample)) == (1, ["label", "first", "last"])
     np.testing.assert_array_equal([*sample["first"], *sample["last"]], [decoded(data, *steps) for steps in crops])

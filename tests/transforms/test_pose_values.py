@@ -12,9 +12,10 @@ from scipy.spatial.transform import Rotation
 import viewgrain as vg
 from support import difference, texture
 from viewgrain import repeat_factors
+from viewgrain.core.native.rasters import regions
 from viewgrain.meshes.mesh import farthest_indices
 from viewgrain.transforms import pose as P
-from viewgrain.transforms.pose.coordinates import regions, smoothed
+from viewgrain.transforms.pose.coordinates import smoothed
 from viewgrain.transforms.pose.grid import Grid
 from viewgrain.transforms.pose.rotations import KINDS
 
@@ -166,7 +167,9 @@ def test_farthest_points_and_regions():
     assert farthest_indices(np.float32([0, 1, 4, 5, 8, 10])[:, None] * np.float32([1, 0, 0]), 4) == [0, 5, 4, 1]
     xyz = np.float32([[(0, 0, 0), (0.04, 0, 0.01), (-0.01, 0.03, 0), (0, 0, 0.02)]])
     centres = np.float32([(0.05, 0, 0), (-0.05, 0, 0), (0, 0.05, 0)])
-    assert regions(xyz, xyz.any(axis=2), centres).tolist() == [[0, 1, 3, 1]]
+    assert regions(np.moveaxis(xyz, -1, 0)[None].copy(), abs(xyz).sum(axis=2)[None], centres[None]).tolist() == [
+        [[0, 1, 3, 1]]
+    ]
 
 
 def test_smoothing_takes_medians_over_the_object_alone():

@@ -14,12 +14,12 @@ from viewgrain.transforms.arguments import as_range, settle
 from viewgrain.transforms.augment.base import Augmentation
 from viewgrain.transforms.draws import uniform
 
-# Each operation, its neutral value, and its minimum and maximum.
+# Each operation's neutral value, minimum and maximum.
 _JITTERS = {
-    "brightness": (colours.brightness, 1, 0, math.inf),
-    "contrast": (colours.contrast, 1, 0, math.inf),
-    "saturation": (colours.saturation, 1, 0, math.inf),
-    "hue": (colours.hue, 0, -0.5, 0.5),
+    "brightness": (1, 0, math.inf),
+    "contrast": (1, 0, math.inf),
+    "saturation": (1, 0, math.inf),
+    "hue": (0, -0.5, 0.5),
 }
 
 
@@ -49,7 +49,7 @@ class ColorJitter(Augmentation):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name, (_, neutral, least, most) in _JITTERS.items():
+        for name, (neutral, least, most) in _JITTERS.items():
             given: Any = getattr(self, name)
             bounds = given if np.ndim(given) else (max(neutral - given, least), neutral + given)
             if np.shape(bounds) != (2,) or not least <= bounds[0] <= bounds[1] <= most:
@@ -59,10 +59,9 @@ class ColorJitter(Augmentation):
             settle(self, **{name: (float(bounds[0]), float(bounds[1]))})
 
     def augmented(self, pixels: Array, rng: np.random.Generator) -> Array:
-        for name in sorted(_JITTERS, key=lambda _: rng.random()):
-            (change, neutral, _, _), amount = _JITTERS[name], uniform(getattr(self, name), rng)
-            pixels = pixels if amount == neutral else change(pixels, amount)
-        return pixels
+        order = sorted(_JITTERS, key=lambda _: rng.random())
+        amounts = {name: uniform(getattr(self, name), rng) for name in order}
+        return colours.jittered(pixels, {name: x for name, x in amounts.items() if x != _JITTERS[name][0]})
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from viewgrain.core.arrays import Array, Colour
 from viewgrain.core.fields.clip import Clip
 from viewgrain.core.fields.field import Field
 from viewgrain.core.following import beside, unwarped
+from viewgrain.core.names import coordinates_in
 from viewgrain.core.nesting import NESTS, SCALARS, items_of
 from viewgrain.core.view import View
 from viewgrain.transforms import colours
@@ -169,7 +170,10 @@ class RandAugment(Augmentation):
             return super()._sample(sample, turns)
         # The other fields are checked whatever is drawn, so that a mistake shows on the first sample.
         fields = sample.fields if isinstance(sample, View) else sample
-        others = [name for name, value in fields.items() if name != self.field and type(value) not in SCALARS]
+        coordinates = coordinates_in(tuple(fields))
+        others = [
+            k for k, value in fields.items() if k != self.field and (type(value) not in SCALARS or k in coordinates)
+        ]
         if not (isinstance(sample, View) and isinstance(fields[self.field], Field)):
             if name := next((name for name in others if _has_array(fields[name])), None):
                 raise ValueError(self._refusal(name, ", or put RandAugment before Render"))

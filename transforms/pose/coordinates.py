@@ -14,6 +14,7 @@ from viewgrain.core.batch import Batch
 from viewgrain.core.errors import DataError
 from viewgrain.core.fields.depth import Depth
 from viewgrain.core.fields.mask import Mask
+from viewgrain.core.native import rasters
 from viewgrain.core.rowwise import each
 from viewgrain.core.view import View
 from viewgrain.meshes.mesh import Mesh, Seen
@@ -25,8 +26,6 @@ from viewgrain.transforms.steps import BatchMap
 
 _FIELDS = {"mesh": "mesh", "files": "xyz", "depth": "depth"}
 _MASKS = ("trunc", "visib", "obj")
-# Up to this many multiplications, BLAS starts no threads of its own.
-_BLAS_WORK = 2**18
 
 
 @dataclass(frozen=True)
@@ -180,7 +179,8 @@ class Regions(BatchMap):
 
     def map_batch(self, batch: Batch) -> Batch:
         xyz, centres = _in_metres(batch, self), [mesh.farthest_points(self.count) for mesh in meshes_of(batch, self)]
-        return batch.replace(roi_region=np.stack(list(map(regions, xyz, batch["roi_depth"] > 0, centres))))
+        arrays = np.moveaxis(xyz, -1, 1), batch["roi_depth"], centres
+        return batch.replace(roi_region=rasters.regions(*(np.ascontiguousarray(each, np.float32) for each in arrays)))
 
 
 def _in_metres(batch: Batch, transform: object) -> Array:
@@ -190,18 +190,6 @@ def _in_metres(batch: Batch, transform: object) -> Array:
     if ((depth[places] == 0) & (xyz[places] == 0.5).all(axis=1)).any():
         raise ValueError(f"{type(transform).__name__} needs roi_xyz in metres, and NormalizeXyz has already run.")
     return xyz
-
-
-def regions(xyz: Array, known: Array, centres: Array) -> Array:
-    """Returns 1 + the index of the nearest of `centres` for each known point, and 0 elsewhere."""
-    places = np.flatnonzero(known)
-    points, output = np.ones((len(places), 4), np.float32), np.zeros(known.size, np.int32)
-    points[:, :3] = xyz.reshape(-1, 3).take(places, axis=0)
-    # The product gives each squared distance minus the point's squared norm, which does not affect the argmin.
-    weights = np.concatenate([-2 * centres.T, np.square(centres).sum(axis=1)[None]])
-    for start in range(0, len(places), step := max(1, _BLAS_WORK // weights.size)):
-        output[places[start : start + step]] = (points[start : start + step] @ weights).argmin(axis=1) + 1
-    return output.reshape(known.shape)
 
 
 @dataclass(frozen=True, kw_only=True)
