@@ -49,8 +49,8 @@ test-avx512: install-dev
 # Needs clang and its libFuzzer. To repeat a failure: build/native/fuzz build/native/crash-...
 fuzz: install-dev build/native/fuzz build/native/fuzz_rasters
 	$(BIN)/python tests/core/native/cases.py build/native/corpus
-	build/native/fuzz build/native/corpus -max_total_time=$$(($(SECONDS) * 3 / 4)) -max_len=4096 $(FUZZING)
-	build/native/fuzz_rasters -max_total_time=$$(($(SECONDS) / 4)) -max_len=512 $(FUZZING)
+	build/native/fuzz build/native/corpus/jpeg -max_total_time=$$(($(SECONDS) / 2)) -max_len=4096 $(FUZZING)
+	build/native/fuzz_rasters build/native/corpus/rasters -max_total_time=$$(($(SECONDS) / 2)) -max_len=2048 $(FUZZING)
 
 # The Python parsers, for a minute each. For example: make fuzz-parsers EACH=600 ARGS='zip tar'
 fuzz-parsers: install-dev

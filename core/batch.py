@@ -42,7 +42,7 @@ class Batch(Mapping[str, Any]):
     >>> batch.rows, batch["x"].tolist(), batch["name"]
     (2, [[1, 2], [3, 4]], ['a', 'b'])
     >>> batch.replace(y=batch["x"].sum(axis=1)).samples()[1]
-    {'x': [3, 4], 'name': 'b', 'y': array(7)}
+    {'x': array([3, 4]), 'name': 'b', 'y': array(7)}
 
     Args:
         samples: A view or a dict for each row.

@@ -58,8 +58,10 @@ class _Sampled(Undrawn):
             outputs = drawing.files[key] = _Outputs(sampler)
         outputs.warps.append(warp)
         outputs.targets.append(target)
+        has_fills = sampler.is_mask and any(border.mask_fill for border in warp.borders)
         for border in warp.borders:
-            if (fill := border.mask_fill if sampler.is_mask else 0) or border.onward:
+            if has_fills or border.onward:
+                fill = border.mask_fill if has_fills else 0
                 drawing.last.append(functools.partial(warp.paint, border, target, _fitted(fill, target.dtype)))
 
 

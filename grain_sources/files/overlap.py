@@ -39,9 +39,21 @@ def taking_turns(turns: threading.Semaphore, task: Callable[[], T]) -> T:
         _thread.turns = None
 
 
+def announcing(before_a_read: Callable[[], object], task: Callable[[], T]) -> T:
+    """Runs `task`, and calls `before_a_read` before each remote read that it makes in this thread."""
+    earlier = getattr(_thread, "listeners", ())
+    _thread.listeners = *earlier, before_a_read
+    try:
+        return task()
+    finally:
+        _thread.listeners = earlier
+
+
 def waiting_for(request: Callable[[], T]) -> T:
     """Runs a remote read, and gives up this thread's turn while it waits."""
     _thread.reads = reads() + 1
+    for listener in getattr(_thread, "listeners", ()):
+        listener()
     _end_turn()
     reply = request()
     if turns := getattr(_thread, "turns", None):

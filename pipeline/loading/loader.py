@@ -197,9 +197,12 @@ class _Builder:
         for part, own, positions in graph.parts(loader.plain, rows[exists], start + offsets[exists]):
             if isinstance(part, Stream) and isinstance(part.order, Order) and _is_remote_source(part.records):
                 part.order.fetch_ahead(part.records, positions, part.random_seed)
+            records = part.record_numbers(positions) if isinstance(part, Stream) else positions
             while len(own):
-                count = self._add_some(part, own, positions, lambda row: start + offsets.item(row - share.start))
-                own, positions = own[count:], positions[count:]
+                count = self._add_some(
+                    part, own, positions, records, lambda row: start + offsets.item(row - share.start)
+                )
+                own, positions, records = own[count:], positions[count:], records[count:]
         if padding := [*self._padding, *rows[~exists].tolist()]:
             # Padding is a real sample, since zeros can make a masked loss NaN. Every host uses the same one.
             filler = loader.judge.first_good(
@@ -209,12 +212,14 @@ class _Builder:
         if padding := [*padding, *rows[offsets >= loader.length - start].tolist()]:
             self._mark(padding)
 
-    def _add_some(self, part: Any, rows: Array, positions: Array, in_dataset: Callable[[int], int]) -> int:
+    def _add_some(
+        self, part: Any, rows: Array, positions: Array, records: Array, in_dataset: Callable[[int], int]
+    ) -> int:
         """Adds as many of the first rows as should be held at once, and returns how many that was."""
         count, may_wait = min(len(rows), MOST_ROWS), self._loader.overlaps
         try:
             if isinstance(part, Stream):
-                batch = part.read(part.record_numbers(positions), may_wait)
+                batch = part.read(records, may_wait)
                 count, batch = batch.rows, part.run_steps(batch, positions[: batch.rows].tolist())
             else:
                 batch = collate.as_batch(read_some(part.__getitem__, positions, may_wait))

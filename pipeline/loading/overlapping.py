@@ -12,7 +12,7 @@ import cachetools
 from viewgrain.core import rowwise
 from viewgrain.grain_sources.files import overlap
 from viewgrain.grain_sources.files.retries import Unreachable
-from viewgrain.pipeline.loading.threads import Pool
+from viewgrain.pipeline.loading.threads import Job, Pool
 from viewgrain.processes import machine
 
 ROWS_AT_ONCE, _MOST_BUSY_ROWS = 64, 8
@@ -26,13 +26,8 @@ def _row_threads(process: int) -> tuple[Pool, threading.Semaphore]:
 
 def loop(function: Callable[..., Any], rows: Iterable[tuple[Any, ...]], check: Callable[[], None]) -> list[Any]:
     """Like `rowwise.in_turn`. `check` is called before each row, and may raise. No row is running once this ends."""
-    results, rows, before = [], iter(rows), overlap.reads()
-    for row in rows:  # Most loops read nothing, and handing their rows to other threads would only cost time.
-        check()
-        results.append(function(*row))
-        if overlap.reads() > before:
-            break
-    (pool, turns), outages = _row_threads(os.getpid()), list[Unreachable]()
+    (pool, turns), rows = _row_threads(os.getpid()), iter(rows)
+    results, jobs, outages = list[Any](), list[Job[Any]](), list[Unreachable]()
 
     def run(row: tuple[Any, ...]) -> Any:
         check()
@@ -45,7 +40,18 @@ def loop(function: Callable[..., Any], rows: Iterable[tuple[Any, ...]], check: C
             outages.append(error)
             raise
 
-    jobs = [pool.submit(run, row) for row in rows]
-    for job in reversed(jobs):  # The last is likely to end last, so this thread is woken few times.
-        job.wait()
+    def in_turn() -> None:
+        for row in rows:
+            check()
+            results.append(function(*row))
+
+    # Most loops read nothing, and handing their rows to other threads would only cost time.
+    try:
+        overlap.announcing(lambda: jobs.extend([pool.submit(run, row) for row in rows]), in_turn)
+    except Unreachable as error:
+        outages.append(error)
+        raise
+    finally:
+        for job in reversed(jobs):  # The last is likely to end last, so this thread is woken few times.
+            job.wait()
     return results + [job.result() for job in jobs]

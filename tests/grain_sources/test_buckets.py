@@ -152,8 +152,8 @@ def test_the_rows_of_one_batch_are_fetched_at_once(web, root, pictures):
     shutil.copytree(pictures, root / "folder")
     ds = vg.recipes.classification(opened(web, "http", "folder"), size=8, train=False)
     iterator = iter(vg.batches(ds, 23, threads=1, workers=0))
-    iterator.get_state()  # The fingerprint's reads come one by one, as do two that size up the data.
-    together, trial = threading.Barrier(23, timeout=20), iter([True] * 2)
+    iterator.get_state()  # The fingerprint's reads come one by one, as does one that shows the data to be remote.
+    together, trial = threading.Barrier(23, timeout=20), iter([True])
     web.delay = lambda: next(trial, False) or together.wait()
     assert next(iterator)["valid"].all()
     assert not together.broken

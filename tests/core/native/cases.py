@@ -2,6 +2,7 @@
 
 import io
 import sys
+import zlib
 from pathlib import Path
 from unittest import mock
 
@@ -96,11 +97,18 @@ def damaged(rng, data, damage):
 
 def write_seeds(folder):
     job_bytes = 16  # As in fuzz.c.
-    folder.mkdir(parents=True, exist_ok=True)
+    for name in ("jpeg", "rasters"):
+        (folder / name).mkdir(parents=True, exist_ok=True)
     rng = np.random.default_rng(0)
     for number in range(200):
         data, _ = jpeg(rng, SAMPLINGS[number % 4], most=40)
-        (folder / f"seed-{number}").write_bytes(rng.bytes(job_bytes) + data)
+        (folder / f"jpeg/seed-{number}").write_bytes(rng.bytes(job_bytes) + data)
+        words = [rng.geometric(rng.choice([0.9, 0.3, 0.02]), rng.integers(1, 9)).astype(np.uint8) for _ in range(300)]
+        text = np.concatenate([words[n] for n in rng.zipf(1.2, 2048) % 300])[:2048]
+        writer = zlib.compressobj(6, 8, -15, int(rng.integers(1, 9)), number % 5)
+        stream = writer.compress(text) + writer.flush() + zlib.adler32(text).to_bytes(4)
+        # The first bytes choose check_inflating, a length of 2,048 and how much of that is wanted.
+        (folder / f"rasters/seed-{number}").write_bytes(bytes([0, 255, 255, *[[0], [1, 200]][number % 2]]) + stream)
 
 
 if __name__ == "__main__":

@@ -236,5 +236,5 @@ def test_row_groups_are_the_shards_of_the_shard_local_order(many_groups, caplog)
 
 
 def test_few_workers_share_row_groups():
-    assert parallel.choose(None, None, cores=64, rereads=True) == (8, 8)
+    assert parallel.choose(None, None, cores=64, rereads=True)[:2] == (8, 8)
     assert parallel.choose(None, None, cores=4, remote_rows=64, rereads=True).workers == 0
