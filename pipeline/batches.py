@@ -251,11 +251,14 @@ class _Run:
 
     def __next__(self) -> Loaded:
         if self._placing is not None:
-            return next(self._placing)
+            return next(self._placing)[0]
         loaded = next(self._loading)
         if self._sharding is not None and self._places_ahead:
             self._placing = Threads(
-                lambda step, stop: self._place(next(self._loading)), self._steps[1:], 1, _BATCHES_ON_DEVICE
+                lambda step, stop: self._place(next(self._loading)),
+                ([step] for step in self._steps[1:]),
+                1,
+                _BATCHES_ON_DEVICE,
             )
         return self._place(loaded)
 

@@ -18,7 +18,8 @@ from viewgrain.core.fields.camera import Camera
 from viewgrain.core.fields.depth import Depth
 from viewgrain.core.fields.raster import Raster
 from viewgrain.core.native import rasters
-from viewgrain.core.undrawn import FLOATS, Drawing, Undrawn
+from viewgrain.core.rowwise import each
+from viewgrain.core.undrawn import FLOATS, Drawing, Undrawn, drawn
 from viewgrain.core.view import View, missing_field
 from viewgrain.core.warp import Warp
 from viewgrain.transforms.arguments import as_integer, as_view, batch_field, typed_field
@@ -95,12 +96,15 @@ class PointMaps(Finisher, BatchMap):
     """
 
     def map_batch(self, batch: Batch) -> Batch:
-        return batch.each(self._point_map)
+        samples = batch.samples(draw=False)
+        sets = each(self._stacked, samples)
+        depths = drawn([fields["depth"] for fields in sets])
+        return Batch(each(_with_points, samples, sets, depths))
 
     def incomplete(self, batch: Mapping[str, Any]) -> Array | bool:
         return batch["is_repeat"].any(axis=1) if np.ndim(batch.get("is_repeat", 0)) == 2 else False
 
-    def _point_map(self, sample: Mapping[str, Any]) -> dict[str, Any]:
+    def _stacked(self, sample: Mapping[str, Any]) -> dict[str, Any]:
         listed = [*sample["context"], *sample["target"]]
         own = [_masked(view) for view in listed if view is not None]
         if any("distortion" in view for view in own):
@@ -109,28 +113,34 @@ class PointMaps(Finisher, BatchMap):
         if any(name not in view for view in own for name in own[0]):
             raise next(missing_field(name, view) for view in own for name in own[0] if name not in view)
         fields = {name: batch_field(views, name, self) for name in (*own[0], "depth", "K", "world_from_camera")}
-        depth, K, poses = (np.asarray(fields[name]) for name in ("depth", "K", "world_from_camera"))
-        maps = np.ascontiguousarray(depth, np.float32)
-        to_world = poses[:, :3, :3].astype(float) @ np.linalg.inv(K.astype(float))
-        matrices = np.concatenate([to_world, poses[:, :3, 3:]], axis=2, dtype=np.float32)
-
-        if (mean := _mean_without_strays(maps, matrices)) is None:
-            distances = np.linalg.norm(poses[1:count, :3, 3], axis=1)
-            mean = distances.mean() if distances.max(initial=0) > _MIN_BASELINE else 1
-        scale = np.float32(1 / (mean or 1))
-        poses[:, :3, 3] *= scale
-        cloud = functools.partial(rasters.unproject, maps, matrices, float(scale))
         if "index" in fields:
             fields["view_index"] = fields.pop("index")
-        fields |= {
+        return fields | {"is_repeat": np.arange(views.rows) >= count}
+
+
+def _with_points(sample: Mapping[str, Any], fields: dict[str, Any], depth: Array) -> dict[str, Any]:
+    K, poses = np.asarray(fields["K"]), np.asarray(fields["world_from_camera"])
+    maps = np.ascontiguousarray(depth, np.float32)
+    to_world = poses[:, :3, :3].astype(float) @ np.linalg.inv(K.astype(float))
+    matrices = np.concatenate([to_world, poses[:, :3, 3:]], axis=2, dtype=np.float32)
+    if (mean := _mean_without_strays(maps, matrices)) is None:
+        distances = np.linalg.norm(poses[~fields["is_repeat"]][1:, :3, 3], axis=1)
+        mean = distances.mean() if distances.max(initial=0) > _MIN_BASELINE else 1
+    scale = np.float32(1 / (mean or 1))
+    poses[:, :3, 3] *= scale
+    cloud = functools.partial(rasters.unproject, maps, matrices, float(scale))
+    others = {name: value for name, value in sample.items() if name not in ("context", "target")}
+    return (
+        others
+        | fields
+        | {
             "depth": _Unprojected(cloud, "scaled", depth.shape, FLOATS),
             "world_from_camera": poses,
             "points": _Unprojected(cloud, "points", (*depth.shape, 3), FLOATS),
             "point_mask": _Unprojected(cloud, "mask", depth.shape, np.dtype(bool)),
-            "is_repeat": np.arange(views.rows) >= count,
+            "scale": scale,
         }
-        others = {name: value for name, value in sample.items() if name not in ("context", "target")}
-        return others | fields | {"scale": scale}
+    )
 
 
 def _masked(view: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -57,7 +57,26 @@ WITH_AVX2 INLINE void vector_as(int filter, uint8_t *line, const uint8_t *above,
     }
 }
 
+/* SUB is a running sum, which takes four shifts for 16 bytes if the pixels divide them. Returns where it stopped. */
+WITH_AVX2 INLINE int sum_along(uint8_t *line, Span span, int step) {
+    __m128i places = _mm_setr_epi8(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15);
+    __m128i first = _mm_and_si128(places, _mm_set1_epi8((char)(step - 1)));
+    __m128i last = _mm_or_si128(first, _mm_set1_epi8((char)(16 - step))), before = _mm_setzero_si128();
+    if (span.from) before = _mm_shuffle_epi8(_mm_loadu_si128((const void *)(line + span.from - step)), first);
+    for (; span.from + 16 <= span.to; span.from += 16) {
+        __m128i sums = _mm_loadu_si128((const void *)(line + span.from));
+        if (step < 2) sums = _mm_add_epi8(sums, _mm_slli_si128(sums, 1));
+        if (step < 4) sums = _mm_add_epi8(sums, _mm_slli_si128(sums, 2));
+        sums = _mm_add_epi8(sums, _mm_slli_si128(sums, 4));
+        sums = _mm_add_epi8(sums, _mm_slli_si128(sums, 8));
+        _mm_storeu_si128((void *)(line + span.from), _mm_add_epi8(sums, before));
+        before = _mm_add_epi8(before, _mm_shuffle_epi8(sums, last));
+    }
+    return span.from;
+}
+
 WITH_AVX2 INLINE void vector_step(int filter, uint8_t *line, const uint8_t *above, Span span, int step) {
+    if (filter == SUB && 4 % step == 0) span.from = sum_along(line, span, step);
     if (filter == SUB) vector_as(SUB, line, above, span, step);
     if (filter == AVERAGE) vector_as(AVERAGE, line, above, span, step);
     if (filter == PAETH) vector_as(PAETH, line, above, span, step);
@@ -100,7 +119,7 @@ WITH_AVX2 static void vector_pair(uint8_t *line, const uint8_t *above, ptrdiff_t
 #define vector_pair(...) abort()
 #endif
 
-static void to_native_order(uint8_t *line, Span span) {
+INLINE void to_native_order(uint8_t *line, Span span) {
     for (ptrdiff_t x = span.from; x < span.to; x += 2) {
         uint16_t sample;
         memcpy(&sample, line + x, 2);
@@ -129,8 +148,8 @@ INLINE Status unfilter_lines(const Source *source, uint8_t *lines, int height, R
     for (int y = first; y < region->bottom; y++) {
         uint8_t *line = lines + y * stride + 1;
         const uint8_t *above = y > first ? line - stride : zeros;
-        Span span = nonzero(line, (Span){0, end}, pixel_bytes);
-        span = is_done ? (Span){0, end} : (Span){min(span.from, shown.from), max(span.to, shown.to)};
+        Span span = is_done ? (Span){0, end} : nonzero(line, (Span){0, end}, pixel_bytes);
+        span = (Span){min(span.from, shown.from), max(span.to, shown.to)};
         if (is_done) {
             is_done = false;
         } else if (span.from >= span.to) {

@@ -19,7 +19,7 @@ INLINE void label(const float *points, const float *depth, ptrdiff_t count, cons
         for (int i = 0; i < AT_ONCE; i++) least[i] = INFINITY, nearest[i] = 1;
         for (int number = 1; number <= centre_count; number++) {
             const float *centre = centres + 3 * (ptrdiff_t)(number - 1);
-            AS_A_LOOP for (int i = 0; i < AT_ONCE; i++) {
+            for (int i = 0; i < AT_ONCE; i++) {
                 float dx = x[i] - centre[0], dy = y[i] - centre[1], dz = z[i] - centre[2];
                 float squared = dx * dx + dy * dy + dz * dz;
                 nearest[i] = max(nearest[i], number & -(squared < least[i]));

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import threading
 from collections.abc import Iterator
 
@@ -18,24 +17,18 @@ _Job = tuple[Share, collate.Destination]
 class InThreads:
     """Yields the batches of `steps` in order, each built in `shares` parts. With no threads, `next` builds them.
 
-    All the threads share the first batch, since it is being waited for. The second has one share more, which puts them
-    out of step: in step, they would all want the GIL at the same time.
+    All the threads share the first batch, since it is being waited for.
     """
 
     def __init__(self, loader: Loader, steps: range, threads: int, shares: int) -> None:
         keep_freed_pages()
         self._loader, self._steps = loader, _Steps(steps)
-        first = () if loader.overlaps or threads < 2 else (threads, threads + 1)
-        jobs = _jobs(loader, self._steps, itertools.chain(first, itertools.repeat(shares)))
-        ahead = threads + min(shares, len(loader.rows))
+        jobs = _jobs(loader, self._steps, shares if loader.overlaps else max(threads, shares), shares)
+        ahead = -(-threads // min(shares, len(loader.rows))) + 1
         self._threads = Threads(lambda job, stop: (job, loader(*job, stop)), jobs, threads, ahead)
 
     def __next__(self) -> Loaded:
-        (share, destination), loaded = next(self._threads)
-        parts = [loaded]
-        while share.stop < share.rows:
-            (share, _), loaded = next(self._threads)
-            parts.append(loaded)
+        ((share, destination), *_), parts = zip(*next(self._threads), strict=True)
         if len(destination.arrays) > 1 and len(parts) > 1:  # One share finds out why they disagree, and says so.
             return _whole(self._loader, share.step, self._threads.stop)
         return self._loader.joined(parts, next(reversed(destination.arrays.values())))
@@ -54,12 +47,12 @@ class _Steps:
         self.left = left
 
 
-def _jobs(loader: Loader, steps: _Steps, counts: Iterator[int]) -> Iterator[_Job]:
+def _jobs(loader: Loader, steps: _Steps, count: int, later_count: int) -> Iterator[list[_Job]]:
     allocate = Recycler().allocate
     while steps.left:
-        shares, steps.left = loader.shares(steps.left[0], next(counts)), steps.left[1:]
+        shares, steps.left, count = loader.shares(steps.left[0], count), steps.left[1:], later_count
         destination = collate.Destination(shares[0].rows, allocate)
-        yield from ((share, destination) for share in shares)
+        yield [(share, destination) for share in shares]
 
 
 def _whole(loader: Loader, step: int, stop: threading.Event | None = None) -> Loaded:

@@ -17,6 +17,8 @@ _Step = TypeVar("_Step")
 _Result = TypeVar("_Result")
 
 CLOSED = "The iterator is closed."
+# Threads begin their work at least this share of the even interval apart.
+_GAP, _LONGEST_GAP_SECONDS = 0.3, 0.02
 
 
 class LoadingThread(threading.Thread):
@@ -24,19 +26,20 @@ class LoadingThread(threading.Thread):
 
 
 class Threads(Generic[_Step, _Result]):
-    """Yields `work(step, stop)` for each step. With no threads, `next` does the work itself.
+    """Takes each step as a list of parts, and yields the list of `work(part, stop)`. With no threads, `next` works.
 
     `work` should end soon once the event `stop` is set. After an error, only `close` may be called.
     """
 
     def __init__(
-        self, work: Callable[[_Step, threading.Event], _Result], steps: Iterable[_Step], threads: int, ahead: int
+        self, work: Callable[[_Step, threading.Event], _Result], steps: Iterable[list[_Step]], threads: int, ahead: int
     ) -> None:
         self._work, self._steps, self.stop = work, iter(steps), threading.Event()
         # A SimpleQueue is written in C, and is safe to use in a finalizer, which may interrupt any code.
         self._jobs: SimpleQueue[tuple[_Step, SimpleQueue[Any]] | None] = SimpleQueue()
-        self._replies: collections.deque[SimpleQueue[Any]] = collections.deque()
+        self._replies: collections.deque[list[SimpleQueue[Any]]] = collections.deque()
         self._threads: list[LoadingThread] = []
+        self._last_start = 0.0
         try:
             for _ in range(threads):
                 thread = LoadingThread(target=self._serve, name="viewgrain", daemon=True)
@@ -49,38 +52,52 @@ class Threads(Generic[_Step, _Result]):
             self._ask()
 
     def _ask(self) -> None:
-        if (step := next(self._steps, None)) is not None:
-            self._replies.append(reply := SimpleQueue[Any]())
-            self._jobs.put((step, reply))
+        if (parts := next(self._steps, None)) is not None:
+            self._replies.append(replies := [SimpleQueue[Any]() for _ in parts])
+            for job in zip(parts, replies, strict=True):
+                self._jobs.put(job)
 
     def _serve(self) -> None:
+        seconds = 0.0
         while (job := self._jobs.get()) and not self.stop.is_set():
+            began = self._keep_apart(seconds)
             try:
                 job[1].put((self._work(job[0], self.stop), None))
             except BaseException as error:  # noqa: BLE001 (It is raised when its step is due.)
                 job[1].put((None, error))
                 return
+            seconds = time.perf_counter() - began
             del job  # An idle thread must not keep a batch alive.
 
-    def __next__(self) -> _Result:
+    def _keep_apart(self, usual_seconds: float) -> float:
+        """Waits if another thread has only just begun. Threads in step would all want the GIL at the same time."""
+        now, gap = time.perf_counter(), min(_GAP * usual_seconds / max(len(self._threads), 1), _LONGEST_GAP_SECONDS)
+        self._last_start = start = max(now, self._last_start + gap)
+        if start > now:
+            self.stop.wait(start - now)
+        return start
+
+    def __next__(self) -> list[_Result]:
         if not self._threads:
-            return self._work(next(self._steps), self.stop)
+            return [self._work(part, self.stop) for part in next(self._steps)]
         self._ask()
         if self.stop.is_set():
             raise ValueError(CLOSED)
         if not self._replies:
             raise StopIteration
-        result: _Result
-        result, error = self._replies[0].get()
+        results = []
+        for reply in self._replies[0]:
+            result, error = reply.get()
+            if error is not None:
+                raise error
+            results.append(result)
         self._replies.popleft()
-        if error is not None:
-            raise error
-        return result
+        return results
 
     def close(self, timeout: float | None) -> None:
         """Wakes a thread that is in `next`, and waits up to `timeout` seconds for the work to end. None is no limit."""
         self.stop.set()
-        for reply in list(self._replies):
+        for reply in [reply for replies in list(self._replies) for reply in replies]:
             reply.put((None, ValueError(CLOSED)))
         for _ in range(len(self._threads) + 1):  # One more may have been starting.
             self._jobs.put(None)
