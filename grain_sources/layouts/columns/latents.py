@@ -24,7 +24,7 @@ from viewgrain.grain_sources.source import Source, spread
 from viewgrain.grain_sources.stores.lmdb import DATA_FILE, LmdbStore
 from viewgrain.grain_sources.stores.store import Store
 
-_CACHED_BYTES = 2**20
+_CACHED_BYTES = 2**22
 _PROBES = 5
 
 
