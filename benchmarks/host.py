@@ -23,8 +23,8 @@ import viewgrain as vg
 
 WORKLOADS = ["photos", "pairs", "pose", "point_maps", "latents"]
 TURNS, STEPS_AHEAD = 3, 2
-# On more than four cores, workers take over from threads after some seconds.
-SHORT_SETTLING_SECONDS, SETTLING_SECONDS = 1, 15
+# Workers may take over from threads after some seconds, and many take longer to start.
+SHORT_SETTLING_SECONDS, SETTLING_SECONDS = 1, 6 if CORES <= 4 else 15
 CPU_BATCH, ACCELERATOR_BATCH = 2, 128
 
 
@@ -46,10 +46,6 @@ def started(name, folder, cores, scratch, **options):
     return contextlib.closing(loader)
 
 
-def settling(cores, arguments):
-    return arguments.settle if cores > runner.FEW_CORES else SHORT_SETTLING_SECONDS
-
-
 def scaling(name, folder, scratch, arguments):
     with started(name, folder, CORES, scratch, workers=0) as loader:
         loader.start()  # Builds the index, and warms the page cache.
@@ -60,7 +56,7 @@ def scaling(name, folder, scratch, arguments):
             first_in_threads = loader.start()
         with started(name, folder, cores, scratch) as loader:
             first = loader.start()
-            loader.turn(settling(cores, arguments), 1)
+            loader.turn(arguments.settle if cores > 1 else SHORT_SETTLING_SECONDS, 1)
             rates = [loader.turn(arguments.seconds, cores)[0] for _ in range(TURNS)]
             processes = loader.sum_over_tree(lambda _: 1)
         one_core = one_core or median(rates)
@@ -109,7 +105,7 @@ def training(folder, arguments):
     # No loader lives during a resident run: it would take cores, and get ahead.
     before = seconds_a_step(resident, arguments.training_seconds / 2)
     with loading() as batches:
-        seconds_a_step(batches, settling(CORES, arguments))
+        seconds_a_step(batches, arguments.settle)
         fed = seconds_a_step(batches, arguments.training_seconds)
     after = seconds_a_step(resident, arguments.training_seconds / 2)
     return {
@@ -127,7 +123,7 @@ def main():
     parser.add_argument("--data", type=Path, help="as for compare.py")
     parser.add_argument("--workloads", nargs="*", choices=WORKLOADS, default=WORKLOADS, help="none: only training")
     parser.add_argument("--seconds", type=float, default=1.5, help="timed seconds a turn")
-    parser.add_argument("--settle", type=float, default=SETTLING_SECONDS, help="seconds, on more than four cores")
+    parser.add_argument("--settle", type=float, default=SETTLING_SECONDS, help="seconds before the timing")
     parser.add_argument("--training-seconds", type=float, default=15, help="0 leaves training out")
     parser.add_argument("--batch", type=int, help="photos for each device in training")
     arguments = parser.parse_args()

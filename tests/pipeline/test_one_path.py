@@ -248,6 +248,23 @@ def test_a_users_batch_step_gets_the_rows_together_on_either_side_of_a_function(
     assert calls == list(range(7))
 
 
+def test_a_derived_field_is_computed_from_the_drawn_pixels_in_sets_and_alone(scenes):
+    def darkest(image, out):
+        out[...] = image.min(axis=(-3, -2))
+
+    class Darkest(T.BatchMap):
+        def map_batch(self, batch):
+            return batch.replace(darkest=batch.derived("image", (3,), np.uint8, darkest))
+
+    source, steps = vg.open(scenes), [T.Resize((12, 16)), T.Render(["image"]), Darkest()]
+    for tail in ([], [lambda sample: sample]):
+        ds = vg.stream(source, [T.PairViews(source), T.EachView(steps), T.MergePair(), *tail])
+        for sample in (take(vg.batches(ds, 4), 1)[0], ds[0]):
+            for prefix in ("", "nv_"):
+                expected = sample[f"{prefix}image"].min(axis=(-3, -2))
+                np.testing.assert_array_equal(sample[f"{prefix}darkest"], expected, strict=True)
+
+
 def test_threads_share_a_batchs_rows():
     meeting = threading.Barrier(3, timeout=60)
 
