@@ -66,7 +66,7 @@ class _Sampled(Undrawn):
 
 
 def _fitted(fill: float, dtype: np.dtype[Any]) -> Array:
-    if (cast := np.asarray(fill).astype(dtype)) != fill and dtype.kind != "f":
+    if (cast := np.asarray(fill).astype(dtype)) != fill and fill and dtype.kind != "f":
         raise ValueError(f"mask_fill={fill} does not fit a mask of {dtype}.")
     return cast
 

@@ -51,14 +51,15 @@ class Drawing:
         self.first: list[Callable[[], object]] = []
         self.files: dict[object, Any] = {}
         self.last: list[Callable[[], object]] = []
-        self._written: list[tuple[Undrawn, Array]] = []
+        self._written: list[tuple[Undrawn, Array]] = []  # Those that are complete before anything is derived.
         self._derived: list[tuple[Undrawn, Callable[[Array, Array], object], Array]] = []
 
     def add(self, value: Undrawn | Array, target: Array, levels: Array | None = None) -> None:
         """Plans to write `value` into `target`, which may have any strides."""
         if isinstance(value, Undrawn):
+            derived = len(self._derived)
             value.add_to(self, target, levels)
-            if type(value) is _Stacked and levels is None:
+            if type(value) is _Stacked and levels is None and len(self._derived) == derived:
                 self._written.append((value, target))
         elif levels is None:
             self.last.append(functools.partial(memory.copy, value, target))
@@ -71,7 +72,7 @@ class Drawing:
 
     def run(self) -> None:
         afterwards: list[Callable[[], object]] = []
-        for value, function, target in self._derived:  # It may grow.
+        for value, function, target in self._derived:  # It grows by what a value is itself derived from.
             if (array := next((own for plan, own in self._written if _are_same(plan, value)), None)) is None:
                 self.add(value, array := np.empty(value.shape, value.dtype))
             afterwards.append(functools.partial(function, array, target))

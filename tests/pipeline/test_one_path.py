@@ -265,6 +265,22 @@ def test_a_derived_field_is_computed_from_the_drawn_pixels_in_sets_and_alone(sce
                 np.testing.assert_array_equal(sample[f"{prefix}darkest"], expected, strict=True)
 
 
+@pytest.mark.parametrize("name", ["before", "visible"])
+def test_a_field_may_be_derived_from_a_derived_one(name):
+    class Foreground(T.BatchMap):
+        def map_batch(self, batch):
+            derived = batch.derived("segmentations", (3, 12, 16), bool, lambda ids, out: np.greater(ids, 0, out=out))
+            return batch.replace({name: derived})
+
+    masks = np.random.default_rng(0).integers(0, 3, (4, 3, 12, 16), np.uint8)
+    ds = vg.stream(
+        [vg.View(mask=vg.Clip(own, vg.Mask)) for own in masks],
+        [T.RenderSavi("segmentations"), Foreground()],
+        train=False,
+    )
+    np.testing.assert_array_equal(take(vg.batches(ds, 4, threads=0))[0][name], masks > 0)
+
+
 def test_threads_share_a_batchs_rows():
     meeting = threading.Barrier(3, timeout=60)
 
