@@ -13,7 +13,8 @@ import numpy as np
 from viewgrain.core import codecs, native
 from viewgrain.core.arrays import Array, Colour, Size
 from viewgrain.core.errors import DataError, Undecodable
-from viewgrain.core.undrawn import BYTES, Drawing, Undrawn
+from viewgrain.core.native import BYTES
+from viewgrain.core.undrawn import Drawing, Undrawn
 from viewgrain.core.warp import Warp
 
 # A JPEG is decoded at a reduced size only if that leaves this many decoded pixels per output pixel along each axis.
@@ -74,7 +75,7 @@ class _Resampled(Undrawn):
 
     def add_to(self, drawing: Drawing, target: Array, levels: Array | None) -> None:
         warp = self._warp
-        if warp.kx or warp.ky:
+        if warp.turns:
             drawing.add(self._turned(), target, levels)
         else:
             self._add_job(drawing, target, levels)

@@ -12,8 +12,8 @@ import numpy as np
 from viewgrain.core import native
 from viewgrain.core.arrays import Array, Region, Size
 from viewgrain.core.codecs.base import Patch
-from viewgrain.core.native import rasters
-from viewgrain.core.undrawn import FLOATS, Drawing, Undrawn
+from viewgrain.core.native import FLOATS, rasters
+from viewgrain.core.undrawn import Drawing, Undrawn
 from viewgrain.core.warp import Warp
 
 Conversion = tuple[rasters.Values, Sequence[float]]

@@ -15,9 +15,8 @@ import numpy as np
 
 from viewgrain.core import memory, native
 from viewgrain.core.arrays import Array
+from viewgrain.core.native import BYTES, FLOATS
 from viewgrain.core.rowwise import each
-
-BYTES, FLOATS = np.dtype(np.uint8), np.dtype(np.float32)
 
 
 class Irregular(ValueError):

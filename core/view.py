@@ -166,7 +166,7 @@ class View(Mapping[str, Any]):
     def warped(self, warp: Warp) -> View:
         """Returns the view on the output canvas of `warp`. Raises if a field describes the pixels and cannot follow."""
         fields, coordinates = self._fields.copy(), coordinates_in(tuple(self._fields))
-        if (warp.kx or warp.ky) and "camera" in fields and fields.keys() >= _OBJECT_POSE:
+        if warp.turns and "camera" in fields and fields.keys() >= _OBJECT_POSE:
             raise CannotFollow(
                 "A rotation or shear rolls the camera, and would leave 'rotation' and 'translation' in its old frame. "
                 "Leave it out, or drop those fields with Select."

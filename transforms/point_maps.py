@@ -17,9 +17,9 @@ from viewgrain.core.batch import Batch
 from viewgrain.core.fields.camera import Camera
 from viewgrain.core.fields.depth import Depth
 from viewgrain.core.fields.raster import Raster
-from viewgrain.core.native import rasters
+from viewgrain.core.native import FLOATS, rasters
 from viewgrain.core.rowwise import each
-from viewgrain.core.undrawn import FLOATS, Drawing, Undrawn, drawn
+from viewgrain.core.undrawn import Drawing, Undrawn, drawn
 from viewgrain.core.view import View, missing_field
 from viewgrain.core.warp import Warp
 from viewgrain.transforms.arguments import as_integer, as_view, batch_field, typed_field

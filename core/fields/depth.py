@@ -12,9 +12,9 @@ from viewgrain.core.arrays import Array, Region
 from viewgrain.core.codecs.base import Patch
 from viewgrain.core.fields.field import Canvas
 from viewgrain.core.fields.raster import Raster, RasterData
-from viewgrain.core.native import Source
+from viewgrain.core.native import FLOATS, Source
 from viewgrain.core.native.rasters import DEPTHS, Values
-from viewgrain.core.undrawn import FLOATS, Undrawn
+from viewgrain.core.undrawn import Undrawn
 from viewgrain.core.warp import Warp
 
 _LARGEST_HALF = 65504

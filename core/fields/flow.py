@@ -13,9 +13,10 @@ from viewgrain.core.arrays import Array
 from viewgrain.core.codecs.base import Patch
 from viewgrain.core.errors import Undecodable
 from viewgrain.core.fields.raster import Raster
+from viewgrain.core.native import FLOATS
 from viewgrain.core.native.rasters import Values
 from viewgrain.core.undistortion import Undistortion
-from viewgrain.core.undrawn import FLOATS, Undrawn
+from viewgrain.core.undrawn import Undrawn
 from viewgrain.core.warp import Warp
 
 _SAVI_LENGTHS_PER_DIAGONAL = 50

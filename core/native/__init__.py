@@ -35,7 +35,7 @@ _SUPPORT = {Filter.BILINEAR: 1, Filter.BICUBIC: 2, Filter.LANCZOS: 3, Filter.BOX
 
 DONE, IRREGULAR, BLANKED, NO_MEMORY = range(4)
 SAMPLES, JPEG, PNG, EXR, ZSTD = range(5)
-BYTES = np.dtype(np.uint8)
+BYTES, FLOATS = np.dtype(np.uint8), np.dtype(np.float32)
 
 _JOB, _OUTPUT, _TASK = struct.Struct("Iiq"), struct.Struct("ddiiq ddiiq PP qqq"), struct.Struct("iiq")
 _SOURCE, _SAMPLES = struct.Struct("q 6i 4i 4q"), struct.Struct("Pqq 4i")

@@ -1,4 +1,4 @@
-"""Calls to the kernels for nearest-neighbour sampling, outlines, point maps and varints. `rasters.h` describes each."""
+"""Calls to the kernels that work on plain arrays, such as depth, masks and point maps. `rasters.h` describes each."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import numpy as np
 
 from viewgrain.core import native
 from viewgrain.core.arrays import Array, Region
-from viewgrain.core.native import BYTES, Source, is_done, library
+from viewgrain.core.native import BYTES, FLOATS, Source, is_done, library
 
 _SAMPLING, _DEPTH_MAPS, _REGIONS = map(struct.Struct, ("Pqqq 6d 4i ii 4f q", "PP4i", "PPPP4i"))
 _SPARE_BYTES, _CHANGE = 320, struct.Struct("if")
@@ -47,7 +47,6 @@ class Values(enum.IntEnum):
 
 
 DEPTHS = {np.dtype("u2"): Values.DEPTH_UINT16, np.dtype("f2"): Values.DEPTH_HALF, np.dtype("f4"): Values.DEPTH_FLOAT}
-_FLOAT = np.dtype(np.float32)
 
 
 def _require(condition: object, kernel: str) -> None:
@@ -63,9 +62,9 @@ def sampling(
     if values == Values.AS_STORED:
         fits = source.dtype == target.dtype
     elif values == Values.VECTORS:
-        fits = source.dtype == target.dtype == _FLOAT and channels == 2
+        fits = source.dtype == target.dtype == FLOATS and channels == 2
     else:
-        fits = DEPTHS.get(source.dtype) == values and target.dtype == _FLOAT and channels == 1
+        fits = DEPTHS.get(source.dtype) == values and target.dtype == FLOATS and channels == 1
     is_inside = min(covered) >= 0 and covered[2] <= width and covered[3] <= height
     _require(fits and is_inside and channels == source.channels and target.flags.writeable, "sampling")
     strides = (*target.strides, 0)[:3]
@@ -74,7 +73,7 @@ def sampling(
 
 def unblend(depth: Array, rgba: Array) -> None:
     """Corrects float16 or float32 `depth` in place, along the outlines in the alpha of `rgba`."""
-    fits = depth.dtype in (np.float16, _FLOAT) and depth.strides[1] == depth.itemsize and depth.flags.writeable
+    fits = depth.dtype in (np.float16, FLOATS) and depth.strides[1] == depth.itemsize and depth.flags.writeable
     _require(fits and rgba.shape == (*depth.shape, 4) and rgba.strides[1:] == (4, 1), "outlines")
     library.vg_unblend(
         depth.ctypes.data, depth.strides[0], depth.itemsize, rgba.ctypes.data, rgba.strides[0], *depth.shape
@@ -101,7 +100,7 @@ def read_varints(packed: Array, shape: tuple[int, ...]) -> Array | None:
 
 
 def _are_floats(*arrays: Array) -> bool:
-    return all(each.dtype == _FLOAT and each.flags.c_contiguous for each in arrays)
+    return all(each.dtype == FLOATS and each.flags.c_contiguous for each in arrays)
 
 
 def jitter(pixels: Array, changes: Sequence[tuple[Change, float]]) -> Array:
@@ -138,7 +137,7 @@ def unproject(
     depth: Array, matrices: Array, scale: float, points: Array | None, scaled: Array | None, mask: Array | None
 ) -> None:
     """Fills the outputs that are given, from `depth` (V, H, W) and a matrix (3, 4) for each view."""
-    outputs = (points, (*depth.shape, 3), _FLOAT), (scaled, depth.shape, _FLOAT), (mask, depth.shape, bool)
+    outputs = (points, (*depth.shape, 3), FLOATS), (scaled, depth.shape, FLOATS), (mask, depth.shape, bool)
     for output, shape, dtype in outputs:
         _require(output is None or (output.flags.carray and (output.shape, output.dtype) == (shape, dtype)), "points")
     addresses = (None if output is None else output.ctypes.data for output, _, _ in outputs)
@@ -148,7 +147,7 @@ def unproject(
 def distances(depth: Array, matrices: Array, step: int = 1) -> tuple[Array, int, float, float]:
     """Returns every `step`-th pixel's distance from the origin, and the number, sum and largest of all points'."""
     maps, (views, height, width), totals = _depth_maps(depth, matrices), depth.shape, _Totals()
-    survey, line = np.empty((views, -(-height * width // step)), _FLOAT), np.empty(width, _FLOAT)
+    survey, line = np.empty((views, -(-height * width // step)), FLOATS), np.empty(width, FLOATS)
     library.vg_distances(maps, step, survey.ctypes.data, line.ctypes.data, totals)
     return survey, int(totals[0]), totals[1], totals[2]
 
