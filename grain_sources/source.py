@@ -15,6 +15,7 @@ import xxhash
 
 from viewgrain.core.arrays import Array, is_real
 from viewgrain.core.errors import DataError, met_in
+from viewgrain.core.records import view_of
 from viewgrain.core.serialising import content
 from viewgrain.core.splits import Splits
 from viewgrain.core.view import View
@@ -142,6 +143,14 @@ class Source(abc.ABC):
             return listed
         return np.fromiter(map(label_of, self), np.int32, len(self))
 
+    @Default
+    def sizes(self) -> Array:
+        """Each record's canvas as (height, width), in an int32 array (N, 2). It is (0, 0) if the header is unreadable.
+
+        No image is decoded.
+        """
+        return np.array([_size_at(self, index) for index in range(len(self))], np.int32).reshape(-1, 2)
+
     @functools.cached_property
     def fingerprint(self) -> str:
         """A hash that identifies the data, whatever its path or container. Saved iterator states hold it.
@@ -220,6 +229,13 @@ class Source(abc.ABC):
     def __repr__(self) -> str:
         # Grain's DataLoader restores a state only if this text is unchanged, so it says nothing of the container.
         return f"Source(records={len(self)}, data={self.fingerprint!r})"
+
+
+def _size_at(source: Source, index: int) -> tuple[int, int]:
+    try:
+        return view_of(source.read(index)).size
+    except DataError:
+        return 0, 0
 
 
 def _index_digest(catalog: Catalog) -> str:
