@@ -249,4 +249,5 @@ def _as_stored(frame: Any) -> Any:
 
 
 def missing_field(name: str, sample: Mapping[str, Any]) -> KeyError:
-    return KeyError(f"The sample has no field {name!r}. It has {list(sample)}.")
+    advice = " transforms.AsView(image=...) says which of those is the picture." if name == "image" else ""
+    return KeyError(f"The sample has no field {name!r}. It has {list(sample)}.{advice}")

@@ -15,6 +15,7 @@ from viewgrain.core.fields.clip import Clip, frames_of
 from viewgrain.core.fields.raster import Raster
 from viewgrain.core.long_flow import blanked
 from viewgrain.core.nesting import NESTS, typed_in
+from viewgrain.core.records import with_files_typed
 from viewgrain.core.view import View
 from viewgrain.grain_sources.catalog import Catalog
 from viewgrain.grain_sources.selection import subset
@@ -119,7 +120,7 @@ class _Adapted(Source):
 def as_record(item: object, index: int) -> View:
     if not isinstance(item, Mapping):
         raise TypeError(f"Record {index} is a {type(item).__name__}; it must be a vg.View or a dict.")
-    return item if isinstance(item, View) else View(item)
+    return with_files_typed(item, f"record {index}")
 
 
 class _Outside(Rewritten):

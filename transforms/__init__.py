@@ -1,12 +1,14 @@
 """Transforms that turn `vg.View`s into arrays. Each is a frozen dataclass that works in any Grain pipeline.
 
-Geometric transforms act on a view and come before `Render`, which decodes it. Transforms on arrays come after.
+Geometric transforms act on a view, or on a dict with an `image`, and come before `Render`, which decodes it.
+Transforms on arrays come after.
 A size is (height, width) in pixels, or one number for a square. The canvas is the pixel grid that a view's fields
 share. A set is a dict of views, or of lists of them, as `SampleViews` and `PairViews` return.
 """
 
 from viewgrain.core.fields.flow import flow_to_rgb
 from viewgrain.transforms import pose
+from viewgrain.transforms.as_view import AsView
 from viewgrain.transforms.augment.colour import ColorJitter, GaussianBlur, RandomGrayscale, Solarize
 from viewgrain.transforms.augment.erasing import RandomErasing
 from viewgrain.transforms.augment.mixing import cutmix, mixup
@@ -55,6 +57,7 @@ from viewgrain.transforms.values import Apply, ChannelsFirst, Grayscale, Normali
 __all__ = [
     "AdmCrop",
     "Apply",
+    "AsView",
     "BatchMap",
     "BoxFromMask",
     "CameraMatrices",

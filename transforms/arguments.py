@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, TypeAlias, TypeVar, get_args
+from typing import Any, Literal, TypeAlias, TypeGuard, TypeVar, get_args
 
 import jax
 import numpy as np
@@ -13,6 +14,9 @@ from viewgrain.core.arrays import Array, Colour, Size
 from viewgrain.core.batch import Batch, numeric
 from viewgrain.core.fields.field import Field
 from viewgrain.core.native import Filter
+from viewgrain.core.nesting import typed_in
+from viewgrain.core.records import is_typed, view_of
+from viewgrain.core.rowwise import each
 from viewgrain.core.undrawn import Irregular, Undrawn
 from viewgrain.core.view import View, missing_field
 
@@ -76,13 +80,35 @@ def as_names(names: str | Sequence[str]) -> tuple[str, ...]:
     return (names,) if isinstance(names, str) else tuple(names)
 
 
+def is_record(sample: object) -> TypeGuard[Mapping[str, Any]]:
+    """Returns whether `sample` is a dict of fields, and not a set of views."""
+    if not isinstance(sample, Mapping):
+        return False
+    return not any(isinstance(value[0] if type(value) is list and value else value, View) for value in sample.values())
+
+
 def as_view(sample: object, transform: object) -> View:
-    if not isinstance(sample, View):
-        raise TypeError(
-            f"{type(transform).__name__} takes a vg.View, not a {type(sample).__name__}. Put it before "
-            "Render, or build a view with vg.View(image=vg.Image(...))."
-        )
-    return sample
+    """Returns a view, or a user's own record as one."""
+    if is_typed(sample):
+        return sample
+    name = type(transform).__name__
+    if not is_record(sample):
+        found = "set of views. Put it inside EachView" if isinstance(sample, Mapping) else type(sample).__name__
+        raise TypeError(f"{name} takes a vg.View or a dict with an 'image', not a {found}.")
+    view = view_of(sample)
+    if not isinstance(sample, View) and not typed_in(view.fields.values()):
+        if (image := view.fields.get("image")) is None:
+            raise TypeError(f"{name} finds no picture in a dict of {list(view)}. Name its key with AsView(image=...).")
+        found = f"{image.dtype} {image.shape}" if hasattr(image, "shape") else f"a {type(image).__name__}"
+        raise TypeError(f"{name} needs 'image' as a file or as uint8 pixels, not {found}. Put it before Render.")
+    return view
+
+
+def as_views(batch: Batch, transform: object) -> Batch:
+    """Returns a batch of views, or of a user's own records as views."""
+    if all(map(is_typed, batch.distinct)):
+        return batch
+    return Batch(each(functools.partial(as_view, transform=transform), batch.samples()))
 
 
 def typed_field(view: object, name: str, kind: type[_Field], transform: object) -> _Field:
@@ -108,7 +134,7 @@ def array_module(*arrays: object) -> Any:
 def array_field(sample: Mapping[str, Any], name: str, transform: object) -> Array:
     if name not in sample:
         raise missing_field(name, sample)
-    if isinstance(sample[name], Field):
+    if isinstance(sample[name], Field | bytes):
         raise TypeError(f"{type(transform).__name__} needs {name!r} as an array. Put Render() before it.")
     return np.asarray(sample[name])
 
@@ -116,7 +142,7 @@ def array_field(sample: Mapping[str, Any], name: str, transform: object) -> Arra
 def batch_field(batch: Batch, name: str, transform: object) -> Array | Undrawn:
     """Returns a rendered field with its leading axis of rows. It may still be a plan."""
     column = numeric(name, batch.held(name))
-    if isinstance(column[0] if type(column) is list else column, Field):
+    if isinstance(column[0] if type(column) is list else column, Field | bytes):
         raise TypeError(f"{type(transform).__name__} needs {name!r} as an array. Put Render() before it.")
     if type(column) is list and batch.rows > 1:
         raise Irregular(f"{name!r} does not hold numbers in every sample.")
@@ -125,7 +151,7 @@ def batch_field(batch: Batch, name: str, transform: object) -> Array | Undrawn:
 
 def views_of(batch: Batch, transform: object) -> list[View]:
     """Returns a batch's views, without the arrays that steps have added for all rows at once."""
-    return [sample if type(sample) is View else as_view(sample, transform) for sample in batch.parts[0]]
+    return as_views(batch, transform).parts[0]
 
 
 def updated(sample: Mapping[str, Any], fields: Mapping[str, Any]) -> Mapping[str, Any]:

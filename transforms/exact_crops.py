@@ -14,7 +14,7 @@ from viewgrain.core.native import Filter
 from viewgrain.core.nesting import typed_in
 from viewgrain.core.view import View
 from viewgrain.core.warp import EPSILON, Warp
-from viewgrain.transforms.arguments import Interpolation, as_filter, as_integer, settle, typed_field
+from viewgrain.transforms.arguments import Interpolation, as_filter, as_integer, as_view, settle, typed_field
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,7 @@ class _ExactCrop(Map):
         raise NotImplementedError
 
     def map(self, view: View) -> View:
+        view = as_view(view, self)
         image = typed_field(view, "image", Image, self)
         if image.is_turned and len(typed_in(view.fields.values())) > 1:  # The others lie on the upright picture.
             image = Image(image.replace(pending=None, background=None).whole()).replace(pending=image.pending)

@@ -70,6 +70,7 @@ class MaskFrom(Map):
             raise ValueError(f"kind must be 'depth', 'alpha' or 'opacity'; got {self.kind!r}.")
 
     def map(self, view: View) -> View:
+        view = as_view(view, self)
         name, kind = ("depth", Depth) if self.kind == "depth" else ("image", Image)
         field = typed_field(view, name, kind, self).decoded_once()
         values = functools.partial(_opacity if self.kind == "opacity" else _foreground, field)
@@ -109,6 +110,7 @@ class BoxFromMask(Map):
     to: str = "box"
 
     def map(self, view: View) -> View:
+        view = as_view(view, self)
         box = Boxes(_bounds(_occupied(view, self.mask, self)) or (0, 0, 0, 0))
         return view.amended(**{self.to: box})
 
@@ -128,7 +130,8 @@ class ForegroundCrop(Sized, RandomMap):
     mask: str = "mask"
 
     def random_map(self, view: View, rng: np.random.Generator) -> View:
-        (rows, columns), (height, width) = self.slack(as_view(view, self).size), self.sides
+        view = as_view(view, self)
+        (rows, columns), (height, width) = self.slack(view.size), self.sides
         pixels = np.flatnonzero(_occupied(view, self.mask, self))
         if len(pixels):
             y, x = divmod(int(pixels[integer_up_to(len(pixels) - 1, rng)]), view.size[1])

@@ -27,10 +27,9 @@ from viewgrain.transforms.arguments import (
     as_integers,
     as_range,
     as_size,
-    as_view,
+    as_views,
     require_probability,
     settle,
-    views_of,
 )
 from viewgrain.transforms.draws import integer_up_to, log_uniform, uniform
 from viewgrain.transforms.steps import BatchMap, Generators, RandomBatchMap
@@ -39,17 +38,14 @@ from viewgrain.transforms.steps import BatchMap, Generators, RandomBatchMap
 class Geometric:
     """A step whose whole effect is to warp each view."""
 
-    def _sizes(self, batch: Batch) -> list[Size]:
-        views_of(batch, self)
-        return batch.sizes()
-
 
 class _Fixed(Geometric, BatchMap):
     def _warp(self, size: Size) -> Warp:
         raise NotImplementedError
 
     def map_batch(self, batch: Batch) -> Batch:
-        return batch.warped([self._warp(size) for size in self._sizes(batch)])
+        batch = as_views(batch, self)
+        return batch.warped([self._warp(size) for size in batch.sizes()])
 
 
 class RandomGeometric(Geometric, RandomBatchMap):
@@ -57,7 +53,8 @@ class RandomGeometric(Geometric, RandomBatchMap):
         raise NotImplementedError
 
     def random_map_batch(self, batch: Batch, rngs: Generators) -> Batch:
-        return batch.warped([self._warp(size, rng) for size, rng in zip(self._sizes(batch), rngs, strict=True)])
+        batch = as_views(batch, self)
+        return batch.warped([self._warp(size, rng) for size, rng in zip(batch.sizes(), rngs, strict=True)])
 
 
 @dataclass(frozen=True)
@@ -312,7 +309,7 @@ class _Mirror(Geometric):
 
     def _mirrored(self, view: View, wanted: bool) -> View:
         # Checked whether or not this draw flips, so that the mistake shows on the first sample.
-        for name, value in as_view(view, self).fields.items():
+        for name, value in view.fields.items():
             if type(value) is Image or type(value) in SCALARS or (type(value) is Tied and value.can_follow):
                 continue
             if not self.allow_posed and any(isinstance(first_of(f), Camera) for f in typed_in([value])):
@@ -336,7 +333,7 @@ class Flip(_Mirror, BatchMap):
     """
 
     def map_batch(self, batch: Batch) -> Batch:
-        return batch.each(lambda view: self._mirrored(view, True))
+        return as_views(batch, self).each(lambda view: self._mirrored(view, True))
 
 
 @dataclass(frozen=True)
@@ -350,4 +347,4 @@ class RandomFlip(_Mirror, RandomBatchMap):
         require_probability(self.probability)
 
     def random_map_batch(self, batch: Batch, rngs: Generators) -> Batch:
-        return batch.each(self._mirrored, [rng.random() < self.probability for rng in rngs])
+        return as_views(batch, self).each(self._mirrored, [rng.random() < self.probability for rng in rngs])

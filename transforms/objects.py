@@ -40,7 +40,8 @@ class NearestImage(Map):
     """
 
     def map(self, view: View) -> View:
-        return as_view(view, self).amended(image=each_frame(view["image"], _unblended))
+        view = as_view(view, self)
+        return view.amended(image=each_frame(view["image"], _unblended))
 
 
 def _unblended(image: Image | Stack) -> Stack:

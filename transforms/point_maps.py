@@ -51,6 +51,7 @@ class PrincipalCrop(Sized, RandomMap):
         as_integer(self.zoom, 0, "a zoom in pixels, from 0")
 
     def random_map(self, view: View, rng: np.random.Generator) -> View:
+        view = as_view(view, self)
         typed_field(view, "camera", Camera, self)
         (x, y), (height, width), extra = view["camera"].K[:2, 2].tolist(), view.size, integer_up_to(self.zoom, rng)
         (rows, columns), margins = self.sides, (min(x, width - x), min(y, height - y))
@@ -73,7 +74,8 @@ class EnsureDepth(Map):
     """Adds an all-zero `depth` to a view that has none, so that it can share a batch with views that have depth."""
 
     def map(self, view: View) -> View:
-        if "depth" in as_view(view, self):
+        view = as_view(view, self)
+        if "depth" in view:
             return view
         return view.amended(depth=Depth(np.broadcast_to(np.float32(0), view.size)))
 

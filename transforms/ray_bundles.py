@@ -19,7 +19,7 @@ from viewgrain.core.fields.image import Image
 from viewgrain.core.fields.valid_mask import ValidMask
 from viewgrain.core.groups import Groups
 from viewgrain.core.view import View
-from viewgrain.transforms.arguments import as_integer, typed_field
+from viewgrain.transforms.arguments import as_integer, as_view, typed_field
 from viewgrain.transforms.sampling import FromSource
 
 _MARGINS = np.array([0.9, 1.1])
@@ -67,6 +67,7 @@ class SampleRays(FromSource, RandomMap):
         return {name: value for name, value in vars(self).items() if name not in ("_groups", "_points", "_centre")}
 
     def random_map(self, view: View, rng: np.random.Generator) -> dict[str, Any]:
+        view = as_view(view, self)
         image, (height, width) = typed_field(view, "image", Image, self), view.size
         typed_field(view, "camera", Camera, self)
         camera = view["camera"]

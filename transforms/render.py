@@ -16,10 +16,11 @@ from viewgrain.core.fields.flow import Flow
 from viewgrain.core.fields.raster import Raster
 from viewgrain.core.following import LeftBehind
 from viewgrain.core.nesting import SCALARS, typed_in
+from viewgrain.core.records import view_of
 from viewgrain.core.rowwise import each
 from viewgrain.core.undrawn import Undrawn
 from viewgrain.core.view import View
-from viewgrain.transforms.arguments import as_names, as_size, as_view, settle
+from viewgrain.transforms.arguments import as_names, as_size, as_view, is_record, settle
 from viewgrain.transforms.steps import BatchMap, Finisher
 
 _NUMBERS = int, float, np.number, np.bool_, np.ndarray, LeftBehind
@@ -28,7 +29,7 @@ _FLAT = SCALARS | {np.ndarray}
 
 @dataclass(frozen=True)
 class Render(Finisher, BatchMap):
-    """Decodes a `View` and applies its pending geometry, giving a dict of NumPy arrays.
+    """Decodes a `View` or a record, and applies its pending geometry, giving a dict of NumPy arrays.
 
     An `Image` becomes uint8 RGB (H, W, 3). A field named `camera` gives `K` (3, 3), `world_from_camera` (4, 4) and, if
     its lens has any, `distortion`. Other cameras give the same keys with a prefix: `left` and `left_camera` both give
@@ -59,7 +60,9 @@ class Render(Finisher, BatchMap):
         )
 
     def map_batch(self, batch: Batch) -> Batch:
-        columns, views = batch.parts[1], [as_view(sample, self) for sample in batch.distinct]
+        if not all(isinstance(sample, View) for sample in batch.distinct):
+            batch = Batch(each(self._as_view, batch.samples()))
+        columns, views = batch.parts[1], batch.distinct
         if any(name in columns for name, _ in self.resized.values()) or not all(map(_is_rendered, columns.values())):
             columns, views = {}, batch.samples()
         columns = {name: columns[name] for name in (columns if self.fields is None else self.fields) if name in columns}
@@ -72,6 +75,10 @@ class Render(Finisher, BatchMap):
             if isinstance(column, Raster):  # A source read it for all the rows at once.
                 (columns[name],) = column.undrawn(column.warps(column.size, [column.size]))
         return rendered.replace(columns)
+
+    def _as_view(self, sample: Any) -> View:
+        """Unlike other steps on views, this takes a dict that has no picture."""
+        return view_of(sample) if is_record(sample) else as_view(sample, self)
 
     def remedy(self, odd_keys: Collection[str]) -> str | None:
         return "Put Undistort() before Render." if set(odd_keys) == {"distortion"} else None

@@ -17,7 +17,7 @@ from viewgrain.core.arrays import Array
 from viewgrain.core.errors import DataError
 from viewgrain.core.fields.depth import Depth
 from viewgrain.core.view import View
-from viewgrain.transforms.arguments import as_integer, settle
+from viewgrain.transforms.arguments import as_integer, as_view, settle
 from viewgrain.transforms.covisibility import Links, walk
 from viewgrain.transforms.draws import permutation
 from viewgrain.transforms.per_batch import current_batch
@@ -103,6 +103,7 @@ class SampleViews(FromSource, RandomMap):
             raise ValueError(f"fewest must be from 1 to the number of views, and redraw needs it; got {self.fewest!r}.")
 
     def random_map(self, view: View, rng: np.random.Generator) -> dict[str, Any]:
+        view = as_view(view, self)
         record, read = self._record(view), functools.lru_cache(2 * (self.context + self.target))(self._read_record)
         if self.angle or self.baseline:  # Or a view without a pose would only seem to have no partners.
             self._groups.camera(view, record)

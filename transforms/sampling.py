@@ -20,6 +20,7 @@ from viewgrain.core.errors import DataError, warn
 from viewgrain.core.fields.camera import NORMALISED
 from viewgrain.core.groups import Groups
 from viewgrain.core.numbering import read_numbered
+from viewgrain.core.records import view_of
 from viewgrain.core.view import View
 from viewgrain.transforms.arguments import as_view, settle
 from viewgrain.transforms.draws import integer_up_to
@@ -55,7 +56,7 @@ class FromSource:
         return Groups.shared(self.source)
 
     def _record(self, view: View) -> int:
-        if "index" not in as_view(view, self):
+        if "index" not in view:
             raise ValueError(f"{type(self).__name__} needs the field 'index', which vg.stream adds.")
         return int(view["index"])
 
@@ -68,8 +69,7 @@ class FromSource:
         return anchor if record == anchor["index"] else self._partner(int(record))
 
     def _partner(self, record: int) -> View:
-        sample = read_numbered(self.source, record)
-        return sample if isinstance(sample, View) else View(sample)
+        return view_of(read_numbered(self.source, record))
 
     def _by_frame(self, members: Array, frames: Sequence[int]) -> list[int | None]:
         """Returns the record among `members` that has each of these frame numbers, or None."""
@@ -115,6 +115,7 @@ class PairViews(FromSource, RandomMap):
     reference: int | None = None
 
     def random_map(self, view: View, rng: np.random.Generator) -> dict[str, Any]:
+        view = as_view(view, self)
         members, own = self._scene(self._record(view))
         if self.reference is not None:
             if (reference := self._by_frame(members, [self.reference])[0]) is None:
@@ -199,7 +200,8 @@ class FixedViews(FromSource, Map):
         return [listed.first for listed in self._records.values()]
 
     def map(self, view: View) -> dict[str, Any]:
-        listed = self._records.get(int(self._groups.of[as_view(view, self)["index"]]))
+        view = as_view(view, self)
+        listed = self._records.get(int(self._groups.of[view["index"]]))
         if listed is None:
             raise ValueError("The index does not list this record's scene. Pass this step's `order` to vg.stream.")
         counts = self.context, self.target

@@ -15,7 +15,7 @@ from viewgrain.core.fields.clip import Clip
 from viewgrain.core.fields.flow import flow_to_rgb
 from viewgrain.core.undrawn import Computed, Levelled, Undrawn, colour_axis, derived, draw
 from viewgrain.core.view import View
-from viewgrain.transforms.arguments import as_names, settle, typed_field
+from viewgrain.transforms.arguments import as_names, as_views, settle, typed_field
 from viewgrain.transforms.render import Render
 from viewgrain.transforms.steps import BatchMap
 
@@ -56,6 +56,7 @@ class RenderSavi(BatchMap):
         settle(self, keys=as_names(self.keys))
 
     def map_batch(self, batch: Batch) -> Batch:
+        batch = as_views(batch, self)
         others = Render([key for key in self.keys if key not in self.FIELDS]).map_batch(batch).samples(draw=False)
         own = [key for key in self.keys if key in self.FIELDS]
         return batch.each(lambda view, sample: sample | {key: self._value(key, view) for key in own}, others)

@@ -17,24 +17,29 @@ from viewgrain.core.batch import Batch, Place, Views
 from viewgrain.core.fields.camera import Camera
 from viewgrain.core.fields.depth import Depth
 from viewgrain.core.nesting import SCALARS
+from viewgrain.core.records import view_of
 from viewgrain.core.undrawn import Irregular
 from viewgrain.core.view import View
 from viewgrain.core.warp import Warp
-from viewgrain.transforms.arguments import as_view, require_probability, settle, typed_field
+from viewgrain.transforms.arguments import require_probability, settle, typed_field
 from viewgrain.transforms.render import Render
 from viewgrain.transforms.set_flow import SetFlow, flows_of
 from viewgrain.transforms.steps import BatchMap, Chain, Finisher, Generators, Nesting, Step
 
 
+def _is_one_view(sample: Mapping[str, Any]) -> bool:
+    return isinstance(sample, View) or "image" in sample
+
+
 def _map_views(sample: Mapping[str, Any], function: Callable[[Any], Any]) -> Any:
     """Applies `function` to each view of a set, or to a single view."""
-    if isinstance(sample, View):
-        return function(sample)
+    if _is_one_view(sample):
+        return function(view_of(sample))
 
     def apply(value: Any) -> Any:
         if isinstance(value, list):
             return list(map(apply, value))
-        return function(value) if isinstance(value, Mapping) else value
+        return function(view_of(value)) if isinstance(value, Mapping) else value
 
     return {name: apply(value) for name, value in sample.items()}
 
@@ -84,7 +89,7 @@ def _places_by_row(entries: Mapping[str, list[Any]]) -> list[list[Place]]:
 
 def _context_poses(sample: Mapping[str, Any], transform: object) -> list[Array]:
     """Returns the poses in the set's first entry. Those are the model's input, so using them leaks no target pose."""
-    first = sample if isinstance(sample, View) else next(iter(sample.values()))
+    first = sample if _is_one_view(sample) else next(iter(sample.values()))
     return [typed_field(view, "camera", Camera, transform).world_from_camera for view in _views(first)]
 
 
@@ -112,7 +117,7 @@ class EachView(Nesting):
 
     def random_map_batch(self, batch: Batch, rngs: Generators) -> Batch:
         (chain,) = self.chains
-        if isinstance(batch.parts[0][0], View):
+        if _is_one_view(batch.parts[0][0]):
             return chain.within(batch, rngs)
         views, entries = _views_in(batch)
         if not views.rows:
@@ -229,7 +234,7 @@ class MirrorWorld(RandomMap):
 
     def random_map(self, sample: Mapping[str, Any], rng: np.random.Generator) -> Any:
         def mirrored(view: View) -> View:
-            return view.warped(Warp.mirror(as_view(view, self).size)).mapped(Camera, _reflected)
+            return view.warped(Warp.mirror(view.size)).mapped(Camera, _reflected)
 
         return _map_views(sample, mirrored) if rng.random() < self.probability else sample
 

@@ -33,7 +33,8 @@ class Undistort(Map):
     """
 
     def map(self, view: View) -> View:
-        for camera in frames_of(as_view(view, self).fields.get("camera")):
+        view = as_view(view, self)
+        for camera in frames_of(view.fields.get("camera")):
             if isinstance(camera, Camera) and camera.distortion is not None:
                 return self._undistorted(view)
         return view

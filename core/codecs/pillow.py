@@ -7,6 +7,7 @@ import functools
 import importlib
 import io
 import re
+import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -29,6 +30,8 @@ _OTHER_FORMATS = {
     rb"8BPS": "Photoshop",
 }
 _KEPT_MODES = ("L", "LA", "RGB", "RGBA", "I", "F")
+# A Pillow image decodes on first use, and two threads must not both start that. Each image takes one of these locks.
+_LOADING = [threading.Lock() for _ in range(61)]
 # Pillow always applies a TIFF's orientation. These transpositions undo it.
 _TURN_BACK = {
     2: PIL.Image.Transpose.FLIP_LEFT_RIGHT,
@@ -113,11 +116,25 @@ class PillowPicture(Picture):
         return self.decode()
 
 
+def pillow_data(picture: PIL.Image.Image) -> bytes | Array:
+    """Returns a Pillow image's pixels, or a lossless file if they need a palette, transparency or orientation."""
+    try:
+        with _LOADING[id(picture) % len(_LOADING)]:
+            picture.load()
+    except OSError as error:
+        raise Undecodable(f"the picture is truncated or corrupt ({error})") from None
+    is_plain = picture.mode in ("L", "RGB", "I;16") and "transparency" not in picture.info
+    is_upright = exif.orientation(picture.info.get("exif", b"")) == 1
+    return np.asarray(picture) if is_plain and is_upright else pillow_file(picture)
+
+
 def pillow_file(picture: PIL.Image.Image) -> bytes:
-    """Encodes a Pillow image as a PNG, keeping its EXIF data."""
-    has_a_png_mode = picture.mode in ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
+    """Encodes a Pillow image losslessly, keeping a PNG's EXIF data."""
     file = io.BytesIO()
-    (picture if has_a_png_mode else picture.convert("RGB")).save(
-        file, "PNG", compress_level=1, exif=picture.info.get("exif")
-    )
+    if picture.mode in ("I", "F", "I;16B", "I;16L"):
+        picture.save(file, "TIFF")
+        return file.getvalue()
+    has_a_png_mode = picture.mode in ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
+    converted = picture if has_a_png_mode else picture.convert("RGBA" if picture.has_transparency_data else "RGB")
+    converted.save(file, "PNG", compress_level=1, exif=picture.info.get("exif"))
     return file.getvalue()

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -154,18 +152,15 @@ class _Frames:
     """Builds a frame on every access. If frames were cached, a list of clips would end up holding the whole dataset."""
 
     def __init__(self, items: Sequence[Any] | Array, field: Callable[[Any], Any], origin: str) -> None:
-        self._is_raster = isinstance(field, type) and issubclass(field, Raster)
-        self._is_lazy = self._is_raster and not isinstance(items, list | tuple | np.ndarray)
+        is_raster = isinstance(field, type) and issubclass(field, Raster)
+        self._is_lazy = is_raster and not isinstance(items, list | tuple | np.ndarray)
         self._items, self._field, self._origin = items, field, origin
 
     def __getitem__(self, number: int) -> Any:
         item: Any = functools.partial(_read, self._items, number) if self._is_lazy else self._items[number]
-        origin = ""
-        if isinstance(item, os.PathLike) or (self._is_raster and isinstance(item, str)):
-            item, origin = Path(item).read_bytes, os.fspath(item)
         frame = item if isinstance(item, Field) else self._field(item)
         if isinstance(frame, Raster) and not frame.origin:
-            return frame.replace(origin=origin or f"{self._origin or 'data in memory'}, frame {number}")
+            return frame.replace(origin=f"{self._origin or 'data in memory'}, frame {number}")
         return frame
 
 

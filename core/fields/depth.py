@@ -11,7 +11,7 @@ from viewgrain.core import nearest
 from viewgrain.core.arrays import Array, Region
 from viewgrain.core.codecs.base import Patch
 from viewgrain.core.fields.field import Canvas
-from viewgrain.core.fields.raster import Raster, RasterData
+from viewgrain.core.fields.raster import Raster, RasterInput
 from viewgrain.core.native import FLOATS, Source
 from viewgrain.core.native.rasters import DEPTHS, Values
 from viewgrain.core.undrawn import Undrawn
@@ -24,7 +24,7 @@ class Depth(Raster):
     """Distance along the camera's z axis, rendered as float32 (H, W) with 0 where it is missing.
 
     Args:
-        data: An array, an encoded image (EXR, 16-bit PNG, ...), or a function that returns either. A value
+        data: An array or a picture (EXR, 16-bit PNG, ...), in any form that `Image` takes. A value
             counts as missing if it is not positive or not finite, or is one that renderers write for the
             background: the float 65504, or 1e9 and above.
         scale: The length of one stored unit, such as 0.001 for millimetres to metres.
@@ -36,7 +36,7 @@ class Depth(Raster):
     KIND = "depth"
     scale: float
 
-    def __init__(self, data: RasterData, *, scale: float = 1.0, channel: str | None = None, origin: str = "") -> None:
+    def __init__(self, data: RasterInput, *, scale: float = 1.0, channel: str | None = None, origin: str = "") -> None:
         super().__init__(data, origin=origin)
         self.scale, self.channel = float(scale), channel
 

@@ -29,8 +29,8 @@ class Flow(Raster):
     resize, flip or turn changes the vectors as if it were applied to both frames. Padding is 0.
 
     Args:
-        data: An (H, W, 2) array in pixels of its own resolution, the bytes of a Middlebury `.flo` file, or a
-            function that returns either.
+        data: An (H, W, 2) array in pixels of its own resolution, the bytes or local path of a Middlebury `.flo` file,
+            or a function that returns bytes or an array.
         origin: Where the data comes from, for error messages.
     """
 

@@ -10,7 +10,7 @@ import numpy as np
 from viewgrain.core import native
 from viewgrain.core.arrays import WHITE, Array, Colour, Region, Size
 from viewgrain.core.drawing import ORIENTATIONS, plan
-from viewgrain.core.fields.raster import Raster, RasterData
+from viewgrain.core.fields.raster import Raster, RasterInput
 from viewgrain.core.undrawn import Undrawn
 from viewgrain.core.warp import Warp
 
@@ -19,8 +19,8 @@ class Image(Raster):
     """A colour image, rendered as RGB uint8 (H, W, 3).
 
     Args:
-        data: An encoded image of any supported format; a uint8 or uint16 array that is grey, RGB or
-            RGBA; or a function that returns either.
+        data: An encoded image of any supported format, or its local path; a uint8 or uint16 array that is grey, RGB
+            or RGBA; a Pillow image; or a function that returns bytes or an array.
         background: The colour behind transparent pixels. None ignores alpha.
         exif: Whether to apply the EXIF orientation. It is switched off if the image enters its first `View` beside a
             camera, mask, box or other spatial field, since a dataset's annotations describe the stored pixels.
@@ -35,7 +35,7 @@ class Image(Raster):
     """Whether it has been in a view, which settled its orientation."""
 
     def __init__(
-        self, data: RasterData, *, background: Colour | None = WHITE, exif: bool = True, origin: str = ""
+        self, data: RasterInput, *, background: Colour | None = WHITE, exif: bool = True, origin: str = ""
     ) -> None:
         super().__init__(data, origin=origin)
         self.background, self.exif = background, exif

@@ -42,8 +42,8 @@ class Mask(Raster):
     They are sampled by nearest neighbour and keep their dtype.
 
     Args:
-        data: An array, an encoded image, or a function that returns either. A palette gives its indices, and a
-            cut-out, whose mask is in its transparency, gives its alpha channel.
+        data: An array or a picture, in any form that `Image` takes. A palette gives its indices, and a cut-out, whose
+            mask is in its transparency, gives its alpha channel.
         origin: Where the data comes from, for error messages.
     """
 

@@ -3,20 +3,26 @@
 from __future__ import annotations
 
 import functools
+import os
+import stat
 from collections.abc import Callable, Sequence
 from typing import Any, Self, TypeAlias, TypeVar
 
 import numpy as np
+import PIL.Image
 
 from viewgrain.core import codecs
 from viewgrain.core.arrays import Array, Size
+from viewgrain.core.codecs.pillow import pillow_data
 from viewgrain.core.errors import DataError, Undecodable
 from viewgrain.core.fields.field import Canvas, Field, Requests
+from viewgrain.core.limits import MAX_MEMBER_BYTES
 from viewgrain.core.undistortion import Undistortion
 from viewgrain.core.undrawn import Undrawn, drawn
 from viewgrain.core.warp import Warp
 
 RasterData: TypeAlias = bytes | Array | Callable[[], bytes | Array]
+RasterInput: TypeAlias = RasterData | str | os.PathLike[str] | PIL.Image.Image
 _Result = TypeVar("_Result")
 
 _BUFFERS = bytearray, memoryview
@@ -28,6 +34,18 @@ def shows_one_frame(size: Size, canvas: Size) -> bool:
     # Rounding each side of a scaled copy moves the cross product by less than the longest side.
     skew = abs(size[0] * canvas[1] - size[1] * canvas[0])
     return not skew or skew <= max(*size, *canvas, _MOST_SKEW * size[0] * canvas[1])
+
+
+def _read(path: str) -> bytes:
+    try:
+        status = os.stat(path)
+        if stat.S_ISREG(status.st_mode) and status.st_size <= MAX_MEMBER_BYTES:
+            with open(path, "rb") as file:
+                return file.read()
+        cause = "it is not a picture file"
+    except (FileNotFoundError, NotADirectoryError, PermissionError, ValueError) as error:  # A retry may mend others.
+        cause = f"it cannot be read ({getattr(error, 'strerror', error)})"
+    raise DataError(path, cause, "Check the path. It must be local, and a relative one starts at the working folder.")
 
 
 class Stored:
@@ -72,16 +90,25 @@ class Raster(Field):
     is_unpacked = False
     """Whether a layout decoded its array from a smaller file, in which case conversion compresses it again."""
 
-    def __init__(self, data: RasterData, *, origin: str = "") -> None:
-        if not (is_file := isinstance(data, bytes) or callable(data)) and isinstance(data, _BUFFERS):
-            data, is_file = bytes(data), True
-        if not (is_file or getattr(data, "ndim", 0) >= 2):
-            raise TypeError(
-                f"{type(self).__name__} takes a file's bytes, an array of at least (H, W), or a function "
-                f"that returns either; got {type(data).__name__}."
-            )
-        self.stored = Stored(data if is_file else np.asarray(data))
+    def __init__(self, data: RasterInput, *, origin: str = "") -> None:
         self.origin = origin
+        self.stored = Stored(data if isinstance(data, bytes) or callable(data) else self._as_data(data))
+
+    def _as_data(self, data: Any) -> RasterData:
+        if isinstance(data, _BUFFERS):
+            return bytes(data)
+        if isinstance(data, str | os.PathLike):
+            self.origin = self.origin or os.fspath(data)
+            return functools.partial(_read, os.path.abspath(data))
+        if isinstance(data, PIL.Image.Image):
+            self.origin = self.origin or getattr(data, "filename", "")
+            return self.decoding(pillow_data, data)
+        if getattr(data, "ndim", 0) < 2:
+            raise TypeError(
+                f"{type(self).__name__} takes a file's bytes or path, an array of at least (H, W), a Pillow image, or "
+                f"a function that returns bytes or an array; got {type(data).__name__}."
+            )
+        return np.asarray(data)
 
     @property
     def data(self) -> bytes | Array:

@@ -108,13 +108,13 @@ def test_select_and_rename(kind):
         (lambda: T.Pad(fill=256), "255"),
         (lambda: T.Normalize("cifar"), "imagenet"),
         (lambda: T.RandomResizedCrop(8, scale=(1, 0.5)), "low <= high"),
-        (lambda: T.Resize(8).map({"image": texture(9, 9)}), "before Render"),
-        (lambda: T.Resize(8).map(vg.View(image=texture(9, 9))), "vg.Image"),
+        (lambda: T.Resize(8).map({"image": texture(9, 9) / 255}), "before Render"),
+        (lambda: T.Resize(8).map(vg.View(pixels=texture(9, 9))), "vg.Image"),
         (lambda: T.Normalize().map(vg.View(image=vg.Image(texture(9, 9)))), "Render"),
         (lambda: render(vg.View(image=vg.Image(texture(9, 20))), T.CenterCrop(10)), "Pad"),
         (lambda: render(vg.View(camera=vg.Camera(np.eye(3)), K=1)), "'K' twice"),
         (lambda: vg.Camera(np.eye(4)), "3, 3"),
-        (lambda: vg.Image("photo.jpg"), "bytes"),
+        (lambda: vg.Image(7), "bytes"),
     ],
 )
 def test_mistakes_name_their_remedy(mistake, remedy):

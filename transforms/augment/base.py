@@ -12,6 +12,7 @@ from viewgrain.core.arrays import Array, Size
 from viewgrain.core.batch import Batch
 from viewgrain.core.fields.clip import Clip
 from viewgrain.core.fields.image import Image
+from viewgrain.core.records import is_file, view_of
 from viewgrain.core.undrawn import Undrawn, rows_of, stacked
 from viewgrain.core.view import View, missing_field
 from viewgrain.transforms.arguments import array_field, require_probability, updated
@@ -52,6 +53,8 @@ class Augmentation(RandomBatchMap):
 
     def _row(self, sample: Mapping[str, Any], rng: np.random.Generator) -> Any:
         own = sample.get(self.field)
+        if not isinstance(sample, View) and (isinstance(own, Image | Clip) or is_file(own)):
+            own = (sample := view_of(sample))[self.field]
         turns = self._turns(rng, self.shared and not (isinstance(own, Image) or getattr(own, "ndim", 0) == 3))
 
         def changed(value: Any) -> Any:

@@ -13,7 +13,7 @@ from viewgrain.core.following import beside
 from viewgrain.core.undrawn import drawn, stacked
 from viewgrain.core.view import View
 from viewgrain.core.warp import Warp
-from viewgrain.transforms.arguments import settle, typed_field
+from viewgrain.transforms.arguments import as_views, settle, typed_field
 from viewgrain.transforms.geometry import Geometric
 from viewgrain.transforms.steps import Generators, Nesting, Step, takes_batches
 
@@ -45,6 +45,7 @@ class MultiCrop(Nesting):
         return [*moving, *(steps[len(first) :] for steps, first in zip(crops, moving, strict=True))]
 
     def random_map_batch(self, batch: Batch, rngs: Generators) -> Batch:
+        batch = as_views(batch, self)
         count, others = len(self.chains) // 2, batch.each(self._without_image)
         images = [
             view["image"] if type(view["image"]) is Image else Image(view["image"].whole()) for view in batch.samples()

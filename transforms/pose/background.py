@@ -46,7 +46,8 @@ class ReplaceBackground(RandomMap):
             raise ValueError("The backgrounds must be a source with pictures in it, such as vg.open(folder).")
 
     def random_map(self, view: View, rng: np.random.Generator) -> View:
-        if rng.random() >= self.probability and as_view(view, self).get("img_type") != "syn":
+        view = as_view(view, self)
+        if rng.random() >= self.probability and view.get("img_type") != "syn":
             return view
         image, frame, window = typed_field(view, "image", Image, self), view.size, working_window(view)
         visible = typed_field(view, "mask_visib", Mask, self).decoded_once()

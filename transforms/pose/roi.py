@@ -49,8 +49,9 @@ class ResizeFrame(RandomMap):
         settle(self, size=sizes, longest_edge=as_integer(self.longest_edge, 1, "a positive longest side"))
 
     def random_map(self, view: View, rng: np.random.Generator) -> View:
+        view = as_view(view, self)
         assert isinstance(self.size, tuple)
-        frame, shortest = as_view(view, self).size, self.size[integer_up_to(len(self.size) - 1, rng)]
+        frame, shortest = view.size, self.size[integer_up_to(len(self.size) - 1, rng)]
         factor = min(shortest / min(frame), self.longest_edge / max(frame)) or 1
         height, width = (max(1, math.floor(side * factor + 0.5)) for side in frame)
         if (height, width) == frame:
@@ -95,7 +96,8 @@ class DynamicZoom(RandomMap):
             raise ValueError("pad must be positive, scale_ratio from 0 to below 1, and shift_ratio at least 0.")
 
     def random_map(self, view: View, rng: np.random.Generator) -> View:
-        height, width = as_view(view, self).size
+        view = as_view(view, self)
+        height, width = view.size
         x0, y0, x1, y1 = box = self._start(view)
         box_width, box_height = max(x1 - x0, 1), max(y1 - y0, 1)
         a, b, c, d = (2 * rng.random(4) - 1).tolist()
