@@ -27,10 +27,11 @@ from viewgrain.core.fields.image import Image
 from viewgrain.core.serialising import content
 from viewgrain.core.splits import ALL
 from viewgrain.grain_sources import opening, tracing
-from viewgrain.grain_sources.catalog import KEYS
+from viewgrain.grain_sources.catalog import KEYS, SIZES
 from viewgrain.grain_sources.files import paths
 from viewgrain.grain_sources.files.retries import Unreachable
 from viewgrain.grain_sources.files.session import Session
+from viewgrain.grain_sources.layouts import registry
 from viewgrain.grain_sources.layouts.columns.arrays import is_columns
 from viewgrain.grain_sources.records import spool
 from viewgrain.grain_sources.selection import subset
@@ -144,6 +145,7 @@ def convert(
             shards = _write_shards(writing, job, plan, workers, scheduler, progress)
             if class_names is not None and (most := max(max(s.labels) for s in shards)) >= len(class_names):
                 raise ValueError(f"A record has the label {most}, and class_names has {len(class_names)} names.")
+            columns[SIZES] = _sizes(source, shards)
             about = {**source.catalog.about, **({} if limit is None else {extension.LIMITED: True})}
             catalog = source.catalog.amended(about=about)
             publishing.publish(writing, format, shards, catalog, columns, _fingerprint(source, recode))
@@ -248,6 +250,13 @@ def _keys(source: Source, recode: Recode) -> Array | None:
     if not recode.is_lossless or np.array_equal(keys := source.record_keys(rows), keys_from(source.fingerprint, rows)):
         return None
     return keys
+
+
+def _sizes(source: Source, shards: Sequence[Receipt]) -> Array | None:
+    """Returns the sizes of the stored records, unless a layout will make other records of them."""
+    if registry.owner(source.catalog.about, registry.layouts(registry.added())):
+        return None
+    return np.concatenate([shard.sizes for shard in shards]).astype("<i4").reshape(-1, 2)
 
 
 def _named(source: Source, class_names: Sequence[str] | None, split: str | None) -> Source:

@@ -19,10 +19,14 @@ from viewgrain.conversion import tfds
 from viewgrain.conversion.destination import Destination
 from viewgrain.conversion.recode import Recode
 from viewgrain.conversion.shards import Receipt, write_shard
+from viewgrain.core.arrays import Size
+from viewgrain.core.errors import DataError
+from viewgrain.core.inference import typed_again
 from viewgrain.core.view import View
 from viewgrain.grain_sources.files import throttle
 from viewgrain.grain_sources.files.file import File
 from viewgrain.grain_sources.records import encoding, manifest, tfds_encoding
+from viewgrain.grain_sources.sizes import size_of
 from viewgrain.grain_sources.source import Source
 from viewgrain.processes.accelerator import cpu_only
 from viewgrain.processes.worker import Failure, Worker, end_workers
@@ -64,6 +68,7 @@ class Job:
         def packed() -> Iterator[tuple[View, bytes]]:
             for index, (view, name, record, digest, stored) in zip(records, self._map(recoded, records), strict=True):
                 receipt.input += digest
+                receipt.sizes.extend(_size_when_read(stored))
                 if self.format == "tfds":
                     record, features = tfds_encoding.pack(stored, name)
                     tfds.merge(receipt.tfds_schema, features, f"record {index} ({name})")
@@ -71,10 +76,18 @@ class Job:
                     record = encoding.pack(stored, name)
                 yield stored, record
 
-        is_intact = earlier and earlier.part.records == len(records) and self.destination.has(earlier.part)
+        is_complete = earlier and earlier.part.records == len(records) == len(earlier.sizes) // 2
+        is_intact = earlier and is_complete and self.destination.has(earlier.part)
         if earlier and is_intact and earlier.input == sum(digest for *_, digest in self._map(read, records)):
             return None
         return write_shard(self.destination, self.format, number, packed(), receipt)
+
+
+def _size_when_read(stored: View) -> Size:
+    """Reading types plain masks and boxes, which switches off the picture's EXIF orientation."""
+    with contextlib.suppress(DataError):
+        return size_of(typed_again(View.of(dict(stored.fields)), ""))
+    return 0, 0
 
 
 _Finished = Generator[tuple[int, Receipt | None], None, None]

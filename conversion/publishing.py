@@ -12,16 +12,16 @@ from viewgrain.conversion.shards import Receipt
 from viewgrain.conversion.writing import Writing
 from viewgrain.core.arrays import Array
 from viewgrain.core.errors import DataError, warn
-from viewgrain.grain_sources.catalog import OF_STORAGE, Catalog
+from viewgrain.grain_sources.catalog import OF_STORAGE, SIZES, Catalog
 from viewgrain.grain_sources.records import group_arrays, manifest
 from viewgrain.grain_sources.records.manifest import Manifest, Part
 from viewgrain.grain_sources.records.tfds_encoding import Schema
 
 
 def columns_of(catalog: Catalog) -> dict[str, Array | None]:
-    """Returns the catalog's columns to store, except the labels, which are taken from the records."""
+    """Returns the catalog's columns to store, except the labels and sizes, which are taken from the records."""
     names = sorted(
-        (name for name in catalog.columns if name not in ("labels", *OF_STORAGE)), key=lambda n: n != "groups"
+        (name for name in catalog.columns if name not in ("labels", SIZES, *OF_STORAGE)), key=lambda n: n != "groups"
     )
     columns = {name: catalog.column(name) for name in names}
     for name, values in columns.items():

@@ -40,6 +40,8 @@ class Receipt:
     tfds_schema: Schema = field(default_factory=dict)
     fields: dict[str, str] = field(default_factory=dict)
     labels: array.array[int] = field(default_factory=lambda: array.array("i"))
+    sizes: array.array[int] = field(default_factory=lambda: array.array("i"))
+    """Each record's height and then its width, if whatever makes the records notes them."""
     digest: str = ""
     """A hash of the records, which does not depend on the container."""
     part: Part = field(default_factory=lambda: Part("", 0, 0, ""))
@@ -59,7 +61,8 @@ def read_receipt(file: File) -> Receipt | None:
         if data != _with_checksum(text := data.partition(b" ")[2][:-1]):
             return None
         listed = parse_json(text, file)
-        return Receipt(**listed | {"part": Part(**listed["part"]), "labels": array.array("i", listed["labels"])})
+        numbers = {"labels": array.array("i", listed["labels"]), "sizes": array.array("i", listed.get("sizes", ()))}
+        return Receipt(**listed | numbers | {"part": Part(**listed["part"])})
     except (DataError, KeyError, TypeError):
         return None
 

@@ -24,6 +24,8 @@ NAMES, DETAILS = "name_hashes", "detail_hashes"
 """Columns of uint64 for the fingerprint: each record's name, and whatever else the index holds, such as its lens."""
 KEYS = "record_keys"
 """The column in which conversion keeps `record_keys`, where they cannot be derived."""
+SIZES = "canvas_sizes"
+"""The column behind `Source.sizes`. A wrapper that changes any canvas must not pass it on, and a user's never does."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -16,6 +16,7 @@ from viewgrain.core.errors import DataError, warn
 from viewgrain.core.groups import Groups
 from viewgrain.core.splits import roles_in
 from viewgrain.grain_sources import split_slices
+from viewgrain.grain_sources.cached_sizes import with_cached_sizes
 from viewgrain.grain_sources.catalog import spans_of
 from viewgrain.grain_sources.corrections import Corrections
 from viewgrain.grain_sources.detection.account import concerns, opened
@@ -133,9 +134,11 @@ def open(
         with Session(storage_options):
             files = paths.expand(path)
         try:
-            (source, account), _ = repeatably(functools.partial(opened, request, files), storage_options)
+            (source, account), found = repeatably(functools.partial(opened, request, files), storage_options)
         except UnfitOptions as error:
             raise ValueError(f"{error}{_suggestion(options)}") from None
+        if not added.keys() & {*account["layouts"], source.catalog.about.get("layout")}:
+            source = with_cached_sizes(source, request, files, found)
         where = files[0]
     if not len(source):
         raise DataError(where, "it has no records", "Check the path.")

@@ -21,8 +21,8 @@ from viewgrain.core.nesting import typed_in
 from viewgrain.core.runs import Runs
 from viewgrain.core.view import View, mirror_image
 from viewgrain.grain_sources import digests
-from viewgrain.grain_sources.catalog import NAMES, Catalog, renumbering
-from viewgrain.grain_sources.source import Source, label_of, probed
+from viewgrain.grain_sources.catalog import NAMES, SIZES, Catalog, renumbering
+from viewgrain.grain_sources.source import Source, label_of, probed, sizes_at
 
 
 class _Joined(Source):
@@ -85,7 +85,9 @@ class Selection(Source):
 
     def describe(self) -> Catalog:
         catalog = self._whole.catalog
-        return (catalog.doubled() if self._has_mirrors else catalog).take(len(self), self._rows.__getitem__)
+        if self._has_mirrors:  # A mirror image has its original's size, so it need not be read.
+            catalog = catalog.amended(columns={SIZES: functools.partial(sizes_at, self._whole)}).doubled()
+        return catalog.take(len(self), self._rows.__getitem__)
 
     def record_keys(self, indices: Array) -> Array:
         mirrored, rows = np.divmod(self._rows[indices], self._first_mirror)

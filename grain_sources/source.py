@@ -5,7 +5,9 @@ from __future__ import annotations
 import abc
 import contextlib
 import copy
+import dataclasses
 import functools
+import inspect
 import operator
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Generic, Self, SupportsIndex, TypeVar, cast, overload
@@ -15,12 +17,12 @@ import xxhash
 
 from viewgrain.core.arrays import Array, is_real
 from viewgrain.core.errors import DataError, met_in
-from viewgrain.core.records import view_of
 from viewgrain.core.serialising import content
 from viewgrain.core.splits import Splits
 from viewgrain.core.view import View
 from viewgrain.grain_sources import digests
-from viewgrain.grain_sources.catalog import DETAILS, NAMES, Catalog
+from viewgrain.grain_sources.catalog import DETAILS, NAMES, SIZES, Catalog
+from viewgrain.grain_sources.sizes import scanned
 
 T = TypeVar("T")
 
@@ -53,6 +55,17 @@ class Default(Generic[T]):
     if TYPE_CHECKING:
 
         def __set__(self, source: Any, value: T) -> None: ...
+
+
+class _Deferring(Default[T]):
+    """A default that also gives way to an attribute of a later base class, and to a dataclass's required field."""
+
+    def __get__(self, source: Any, owner: Any = None) -> T:
+        if hasattr(super(Source, owner), self._name):
+            return cast(T, getattr(super(Source, owner if source is None else source), self._name))
+        if source is None and self._name in inspect.get_annotations(owner):
+            raise AttributeError(self._name)
+        return super().__get__(source, owner)
 
 
 def _from_catalog(look_up: Callable[[Catalog], T]) -> Default[T]:
@@ -143,13 +156,14 @@ class Source(abc.ABC):
             return listed
         return np.fromiter(map(label_of, self), np.int32, len(self))
 
-    @Default
+    @_Deferring
     def sizes(self) -> Array:
         """Each record's canvas as (height, width), in an int32 array (N, 2). It is (0, 0) if the header is unreadable.
 
-        No image is decoded.
+        No image is decoded. The first use reads each picture's header, unless conversion has stored the sizes, or an
+        earlier `vg.open` of these files has cached them. A record with no picture has (0, 0) too.
         """
-        return np.array([_size_at(self, index) for index in range(len(self))], np.int32).reshape(-1, 2)
+        return np.maximum(sizes_at(self, np.arange(len(self))), 0)
 
     @functools.cached_property
     def fingerprint(self) -> str:
@@ -160,7 +174,7 @@ class Source(abc.ABC):
         """
         from viewgrain.grain_sources.wrappers import as_source  # Imported here to avoid a cycle.
 
-        digest = xxhash.xxh3_64(_index_digest(as_source(self).catalog).encode())
+        digest = xxhash.xxh3_64(index_digest(as_source(self).catalog).encode())
         for index in spread(len(self), _FINGERPRINT_SAMPLES):
             try:
                 digest.update(content(self.read(index)))
@@ -181,7 +195,8 @@ class Source(abc.ABC):
         if not isinstance(catalog := self.describe(), Catalog):
             raise TypeError(f"{type(self).__name__}.describe() must return a Catalog. Give your method another name.")
         if is_from_outside(self):
-            catalog = catalog.amended(is_foreign=True)
+            columns = {name: column for name, column in catalog.columns.items() if name != SIZES}
+            catalog = dataclasses.replace(catalog, columns=columns, is_foreign=True)
         return functools.reduce(lambda each, changes: each.amended(**changes), self._amendments, catalog)
 
     def amended(self, **changes: Any) -> Self:
@@ -231,14 +246,20 @@ class Source(abc.ABC):
         return f"Source(records={len(self)}, data={self.fingerprint!r})"
 
 
-def _size_at(source: Source, index: int) -> tuple[int, int]:
-    try:
-        return view_of(source.read(index)).size
-    except DataError:
-        return 0, 0
+def sizes_at(source: Source, rows: Array) -> Array:
+    """Returns `Source.sizes` at `rows`, but with `UNREADABLE` for a bad record. No other record is read."""
+    if (listed := described(source).column(SIZES, rows)) is not None:
+        return listed
+    narrow = source.only(["image"]) if is_built_in(source) else source
+
+    def read(row: int) -> View:
+        view = narrow.read(row)
+        return view if narrow is source or "image" in view else source.read(row)
+
+    return scanned(read, rows)
 
 
-def _index_digest(catalog: Catalog) -> str:
+def index_digest(catalog: Catalog) -> str:
     """Returns a hash of what the catalog says of the records. Columns get one dtype, whatever their container's."""
 
     def arrays() -> Iterator[Array]:

@@ -30,7 +30,7 @@ INTERNAL = {
 }
 INTERNAL |= {"markers", "matching", "used", "header", "inputs", "is_foreign", "slow_columns", "shards", "doubled"}
 INTERNAL |= {"storage_order", "known_size", "main_raster", "of", "all_warnings", "checks", "corrections"}
-INTERNAL |= {"split_was_named", "roles_in_whole", "count_absent", "mark", "adjusted", "mask_type"}
+INTERNAL |= {"split_was_named", "roles_in_whole", "count_absent", "mark", "adjusted", "mask_type", "head"}
 # So do a field's members, but for these.
 OF_FIELDS = {"background", "data", "exif", "origin", "scale", "size", "xy", "xyxy"}
 OF_FIELDS |= {"K", "camera_from_world", "distortion", "project", "unproject", "world_from_camera"}

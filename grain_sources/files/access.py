@@ -13,7 +13,7 @@ from viewgrain.core.errors import DataError
 from viewgrain.grain_sources.files import clouds, throttle
 from viewgrain.grain_sources.files.buckets import Bucket
 from viewgrain.grain_sources.files.clients import Address, Failure, Refusal
-from viewgrain.grain_sources.files.file import changed, missing
+from viewgrain.grain_sources.files.file import Changed, changed, missing
 from viewgrain.grain_sources.files.retries import Denied, RequestFailed, Unreachable, retrying
 from viewgrain.grain_sources.files.web import Web
 
@@ -39,7 +39,7 @@ class Conflict(Unreachable):
     """The server replied 409 or 412: the condition of a write does not hold."""
 
 
-class BeyondTheEnd(DataError):
+class BeyondTheEnd(Changed):
     """The server replied 416: the requested range starts past the end of the object."""
 
 

@@ -181,7 +181,15 @@ class Listing(abc.ABC):
     def read_at(self, position: int) -> bytes: ...
 
     @abc.abstractmethod
+    def head(self, position: int, count: int) -> bytes:
+        """As `Store.head`."""
+
+    @abc.abstractmethod
     def _stamps(self, positions: list[int]) -> Iterable[str]: ...
+
+    @abc.abstractmethod
+    def version(self) -> str:
+        """Returns a string that changes with the names, and with the content of as many files as is cheap to check."""
 
     def _note(self, session: Session, position: int, stamp: str) -> None:
         """Records the version of a file when first read, so that an index is stale if the file changes mid-build."""
@@ -199,12 +207,16 @@ class Listing(abc.ABC):
         return xxhash.xxh3_64_hexdigest(stamps.data)
 
 
+class Changed(DataError):
+    """A file is no longer the one that was opened. That says nothing about the records in it."""
+
+
 def missing(path: str) -> DataError:
     return DataError(path, "no such file or folder", "Check the path, or restore the file.")
 
 
 def changed(path: str) -> DataError:
-    return DataError(path, "it has changed since it was opened", "Open the dataset again.")
+    return Changed(path, "it has changed since it was opened", "Open the dataset again.")
 
 
 def truncated(path: str, detail: str = "") -> DataError:

@@ -93,14 +93,17 @@ def folder() -> Path:
     return Path(os.environ.get("VIEWGRAIN_CACHE") or platformdirs.user_cache_dir("viewgrain")).expanduser().absolute()
 
 
-def cached(key: str, stamp: str | Callable[[Index], bool], build: Callable[[], Mapping[str, Array]]) -> Index:
+def cached(
+    key: str, stamp: str | Callable[[Index], bool], build: Callable[[], Mapping[str, Array]], replace: bool = False
+) -> Index:
     """Returns the index called `key`: from the cache if it is intact and current, or else from `build`.
 
     `stamp` is a string that changes whenever the index would, or a function that tells whether a cached one is current.
+    With `replace`, it is built and stored in any case.
     """
     file = folder() / f"{xxhash.xxh3_128_hexdigest(os.fsencode(f'{_VERSION} {key}'))}.index"
     stamped = pack_text(stamp if isinstance(stamp, str) else "")
-    index, session = _load(file), current_session()
+    index, session = None if replace else _load(file), current_session()
     is_trial = session and session.is_trial
     if not (index and np.array_equal(index["stamp"], stamped) and (isinstance(stamp, str) or stamp(index))):
         arrays = {name: np.ascontiguousarray(array) for name, array in build().items()} | {"stamp": stamped}

@@ -23,12 +23,14 @@ from viewgrain.grain_sources.files.file import File, Listing, changed, missing, 
 from viewgrain.grain_sources.files.handles import Handle
 from viewgrain.grain_sources.files.index_cache import Index, pack_text, unpack_text
 from viewgrain.grain_sources.files.names import Names, encode, is_litter, pack_names
+from viewgrain.grain_sources.files.overlap import overlapped_if_slow
 from viewgrain.grain_sources.files.retries import PERMANENT_ERRORS
 from viewgrain.grain_sources.files.session import current_session
 
 T = TypeVar("T")
 
 _SAMPLE_BYTES = 4096
+_MOST_WATCHED_FILES = 10_000
 _LEAST_MAPPED_BYTES = 2**20  # Smaller files are read instead, since each map holds a file descriptor.
 
 
@@ -237,7 +239,20 @@ class _Tree(Listing):
     def _stamps(self, positions: list[int]) -> Iterable[str]:
         return (_stamp(_status(f"{self._path}/{self.names[position]}")) for position in positions)
 
-    def read_at(self, position: int) -> bytes:
+    def version(self) -> str:
+        def stamp(position: int) -> str:
+            try:
+                return _stamp(os.stat(f"{self._path}/{self.names[position]}"))
+            except PERMANENT_ERRORS:
+                return ""
+
+        watched = range(0, len(self.names), len(self.names) // _MOST_WATCHED_FILES + 1)
+        return xxhash.xxh3_128_hexdigest(" ".join([self.names.digest, *overlapped_if_slow(stamp, watched)]).encode())
+
+    def head(self, position: int, count: int) -> bytes:
+        return self.read_at(position, count)
+
+    def read_at(self, position: int, most: int | None = None) -> bytes:
         path = f"{self._path}/{self.names[position]}"
         try:
             descriptor = os.open(path, os.O_RDONLY)  # A file object makes twice the system calls.
@@ -247,6 +262,8 @@ class _Tree(Listing):
                     raise too_large(path, status.st_size)
                 if session := current_session():
                     self._note(session, position, _stamp(status))
+                if most is not None:
+                    return os.read(descriptor, most)
                 data = os.read(descriptor, status.st_size + 1)
                 while len(data) != status.st_size and (more := os.read(descriptor, 2**20)):
                     data += more

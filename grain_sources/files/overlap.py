@@ -1,12 +1,14 @@
-"""Running remote requests concurrently."""
+"""Running remote requests, and other slow reads, concurrently."""
 
 from __future__ import annotations
 
 import collections
+import contextlib
 import contextvars
 import itertools
 import threading
-from collections.abc import Callable, Iterable, Iterator
+import time
+from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -16,6 +18,8 @@ T = TypeVar("T")
 
 # The wait for a turn is bounded, since the waiting thread may hold a lock that the running ones need.
 _LONGEST_WAIT_SECONDS = 0.5
+_SPELL_SECONDS = 0.03
+_THREADS_IF_SLOW, _MOST_ITEMS_A_TASK = 64, 32
 
 _thread = threading.local()
 
@@ -66,7 +70,7 @@ def _end_turn() -> None:
         _thread.turns.release()
 
 
-def overlapped(function: Callable[[Any], T], items: Iterable[Any], threads: int = 16) -> Iterator[T]:
+def overlapped(function: Callable[[Any], T], items: Iterable[Any], threads: int = 16) -> Generator[T, None, None]:
     """Maps an I/O-bound function over `items` in threads. Results come in order, and it runs only a little ahead."""
     pool, items, is_over = ThreadPoolExecutor(threads, "viewgrain-remote"), iter(items), threading.Event()
     pending: collections.deque[Future[T]] = collections.deque()
@@ -80,3 +84,21 @@ def overlapped(function: Callable[[Any], T], items: Iterable[Any], threads: int 
     finally:
         is_over.set()  # Otherwise an error or Ctrl-C would wait for as long as the server throttles.
         pool.shutdown(cancel_futures=True)
+
+
+def overlapped_if_slow(function: Callable[[int], T], items: Sequence[int]) -> Generator[T, None, None]:
+    """Like `map`, but it goes over to threads once most of the time is spent waiting, as for a server or a cold disk.
+
+    On files that are in memory, threads would only queue for the GIL.
+    """
+    done, waits = 0, False
+    while done < len(items) and not waits:
+        start, used = time.monotonic(), time.thread_time()
+        while done < len(items) and time.monotonic() < start + _SPELL_SECONDS:
+            yield function(items[done])
+            done += 1
+        waits = time.monotonic() - start > 3 * (time.thread_time() - used)
+    step = min(max((len(items) - done) // _THREADS_IF_SLOW, 1), _MOST_ITEMS_A_TASK)
+    tasks = (items[first : first + step] for first in range(done, len(items), step))
+    with contextlib.closing(overlapped(lambda task: list(map(function, task)), tasks, _THREADS_IF_SLOW)) as results:
+        yield from itertools.chain.from_iterable(results)

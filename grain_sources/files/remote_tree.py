@@ -16,7 +16,7 @@ from viewgrain.core.limits import MAX_MEMBER_BYTES
 from viewgrain.grain_sources.files import index_cache
 from viewgrain.grain_sources.files.clients import Facts
 from viewgrain.grain_sources.files.file import Listing, too_large
-from viewgrain.grain_sources.files.names import Names, encode, pack_names
+from viewgrain.grain_sources.files.names import PICTURES, Names, encode, pack_names
 from viewgrain.grain_sources.files.overlap import overlapped
 from viewgrain.grain_sources.files.session import Session, current_session
 
@@ -27,6 +27,7 @@ _UNKNOWN = -1
 _METADATA_EXTENSIONS = (".txt", ".json", ".yml", ".yaml")
 _FILES_AHEAD, _NAMES_AHEAD, _MOST_BYTES_AHEAD = 64, 1024, 2**22
 _FEW_READS = 8
+_MOST_WATCHED_FILES = 1000
 
 
 def _digest(version: str) -> int:
@@ -56,6 +57,18 @@ class RemoteTree(Listing):
         if not positions or self._index["sizes"][positions[0]] != _UNKNOWN:
             return [""] * len(positions)
         return overlapped(lambda position: self._url.child(self.names[position]).stamp, positions, 32)
+
+    def version(self) -> str:
+        """On a web server each stamp takes a request, so only a folder's shards and the like are watched."""
+        others = np.flatnonzero(~self.names.ending_with((*PICTURES, *_METADATA_EXTENSIONS, "/")))
+        return f"{self.names.digest} {self.stamp(others[:: len(others) // _MOST_WATCHED_FILES + 1])}"
+
+    def head(self, position: int, count: int) -> bytes:
+        url, size = self._url.child(self.names[position]), self._index["sizes"].item(position)
+        if size == _UNKNOWN:
+            return url.read_head(count)
+        digest, is_unchecked = self._index["versions"].item(position), "lists_other_versions" in url.access.learned
+        return url.read_head(count, size, lambda version: is_unchecked or _digest(version) == digest)
 
     def read_at(self, position: int) -> bytes:
         session = current_session()

@@ -20,7 +20,7 @@ class Session:
     Attributes:
         options: The call's `storage_options`.
         repeat: A function that repeats the call, to rebuild an index in another process.
-        found: What the call has looked up so far: indexes, and the sizes and versions of files.
+        found: What the call has looked up so far: indexes, listings, and the sizes and versions of files.
         is_trial: Whether a reading is only being tried, so that its indexes must not replace those of the real one.
     """
 

@@ -173,6 +173,18 @@ class Url(File):
         """Fetches the whole object in one request, and checks it against the size and version from a listing."""
         return self._fetch(0, size, size, is_version)
 
+    def read_head(self, count: int, size: int | None = None, is_version: Callable[[str], bool] = bool) -> bytes:
+        """Like `read_whole`, for the first bytes. If anything is amiss it gives none, and a whole read decides."""
+
+        def fetch(client: Client) -> bytes:
+            reply = client.get(self.address(), (0, count))
+            is_other = size not in (None, reply.size) or (reply.version and not is_version(reply.version))
+            return b"" if is_other or reply.start or reply.is_gzipped else self._joined(reply.blocks, MAX_MEMBER_BYTES)
+
+        with contextlib.suppress(DataError):
+            return waiting_for(lambda: self.attempt(fetch))
+        return b""
+
     def _fetch(self, start: int, count: int | None, size: int | None, is_version: Callable[[str], bool]) -> bytes:
         span = None if count is None or count == size else (start, start + count)
 

@@ -14,10 +14,11 @@ from viewgrain.core.errors import DataError
 from viewgrain.core.limits import MAX_MEMBER_BYTES
 from viewgrain.core.text import decode_text, parse_json
 from viewgrain.grain_sources.files import index_cache
-from viewgrain.grain_sources.files.file import File, too_large
+from viewgrain.grain_sources.files.file import File, Listing, too_large
 from viewgrain.grain_sources.files.handles import Handle
 from viewgrain.grain_sources.files.index_cache import Index
 from viewgrain.grain_sources.files.names import Names, encode, pack_names
+from viewgrain.grain_sources.files.session import current_session
 from viewgrain.grain_sources.files.window import Window
 
 
@@ -69,6 +70,11 @@ class Store(abc.ABC):
     @abc.abstractmethod
     def read_at(self, position: int) -> bytes:
         """Returns the content of `names[position]`. Unlike `read`, it needs no search."""
+
+    def head(self, position: int, count: int) -> bytes:
+        """Returns the start of `names[position]`: `count` bytes if that is cheap, and otherwise more, fewer or none."""
+        window = self.window(position)
+        return b"" if window is None else window.read(0, min(count, window.size))
 
     def window(self, position: int) -> Window | None:
         """Returns a reader of byte ranges of `names[position]`, or None if the file can only be read whole.
@@ -162,9 +168,14 @@ class FolderStore(Store):
     def __init__(self, folder: File) -> None:
         self.path, self.origin, self._listing = str(folder), folder, folder.listing()
         self.names = self._listing.names
+        if session := current_session():
+            session.found[Listing, folder] = self._listing
 
     def read_at(self, position: int) -> bytes:
         return self._listing.read_at(position)
+
+    def head(self, position: int, count: int) -> bytes:
+        return self._listing.head(position, count)
 
     def stamp(self, positions: Array) -> str:
         return self._listing.stamp(positions)
@@ -217,6 +228,9 @@ class _Folder(Store):
 
     def read_at(self, position: int) -> bytes:
         return self._parent.read_at(self._start + position)
+
+    def head(self, position: int, count: int) -> bytes:
+        return self._parent.head(self._start + position, count)
 
     def stamp(self, positions: Array) -> str:
         return self._parent.stamp(self._start + positions)

@@ -51,6 +51,10 @@ class UnionStore(Store):
         part, place = self._located(position)
         return part.read_at(place)
 
+    def head(self, position: int, count: int) -> bytes:
+        part, place = self._located(position)
+        return part.head(place, count)
+
     def window(self, position: int) -> Window | None:
         part, place = self._located(position)
         return part.window(place)

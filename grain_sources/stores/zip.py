@@ -27,6 +27,7 @@ _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _ENCRYPTED, _UTF8_NAME = 0x1, 0x800
 _MOST_UINT32 = 2**32 - 1
 _MOST_LINK_BYTES = 4096
+_MOST_DEFLATE_OVERHEAD = 512  # A block's code tables come before its first byte.
 USUAL_HEADER_BYTES = 256
 LISTING_ERRORS = (zipfile.BadZipFile, NotImplementedError, ValueError, OverflowError, EOFError, struct.error)
 """What `zipfile` raises when it lists a damaged archive."""
@@ -133,6 +134,18 @@ class ZipStore(ArchiveStore):
 
     def start_of(self, position: int, *numbers: int) -> int | None:
         return data_start(self.file.read, numbers[0]) if numbers[-1] == zipfile.ZIP_STORED else None
+
+    def head(self, position: int, count: int) -> bytes:
+        """Unlike a window, it takes one remote request, and inflates the start of a deflated member."""
+        offset, packed, _, _, method = (self._index[column].item(position) for column in self.COLUMNS)
+        if offset < 0 or method not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+            return b""
+        wanted = min(packed, count + _MOST_DEFLATE_OVERHEAD * (method == zipfile.ZIP_DEFLATED))
+        read = self.file.around(offset, USUAL_HEADER_BYTES + len(self.names.raw(position)) + wanted)
+        data = b"" if (start := data_start(read, offset)) is None else read(start, wanted)
+        with contextlib.suppress(zlib.error):
+            return data if method == zipfile.ZIP_STORED else zlib.decompressobj(-zlib.MAX_WBITS).decompress(data, count)
+        return b""
 
     def extract(self, position: int, *numbers: int) -> bytes:
         return self._extract(self.names[position], *numbers)

@@ -154,7 +154,7 @@ def test_overwriting_replaces_only_the_dataset_even_from_itself(pictures, tmp_pa
     convert(pictures, tmp_path)
     (tmp_path / "notes.txt").write_text("words")
     converted = convert(tmp_path, tmp_path, "hdf5", overwrite=True, shard_size=100)
-    assert sorted(path.suffix for path in tmp_path.iterdir()) == [".h5", ".json", ".npy", ".npy", ".txt"]
+    assert sorted(path.suffix for path in tmp_path.iterdir()) == [".h5", ".json", *[".npy"] * 3, ".txt"]
     assert_same(samples(converted), samples(vg.open(pictures)))
 
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import copy
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import numpy as np
@@ -80,9 +81,16 @@ def _build(store: Store) -> dict[str, Array]:
 
 
 class _Captioned(PictureFiles):
+    _wanted = tuple(_FIELDS)
+
+    def only(self, fields: Collection[str]) -> Source:
+        narrow = copy.copy(self)
+        narrow._wanted = tuple(field for field in self._wanted if field in fields)
+        return narrow
+
     def read(self, index: int) -> View:
         fields: dict[str, Any] = {}
-        for field, members in self._index.some(*_FIELDS).items():
+        for field, members in self._index.some(*self._wanted).items():
             if (member := members.item(index)) != _ABSENT:
                 file = self.store.read_at(member), self.store.where(self.store.names[member]), self.store.encoding
                 fields[field] = decode_text(*file).strip() if field == "txt" else parse_json(*file)

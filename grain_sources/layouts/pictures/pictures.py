@@ -15,6 +15,7 @@ from viewgrain.core.arrays import Array
 from viewgrain.core.codecs import is_encoded_picture
 from viewgrain.core.errors import DataError, warn
 from viewgrain.core.fields.image import Image
+from viewgrain.core.fields.raster import RasterData
 from viewgrain.core.inference import typed_view
 from viewgrain.core.splits import as_ranges
 from viewgrain.core.view import View
@@ -136,11 +137,11 @@ class PictureFiles(Source):
         other._index = Index(arrays | {"vectors": vectors.ravel(), "class_names": pack_text(class_names)})
         return other
 
-    def picture(self, member: int) -> bytes | Array:
-        return self.store.read_at(member)
+    def picture(self, member: int) -> RasterData:
+        return functools.partial(self.store.read_at, member)
 
     def read(self, index: int) -> View:
-        load = functools.partial(self.picture, self._index["members"].item(index))
+        load = self.picture(self._index["members"].item(index))
         fields: dict[str, object] = {"image": Image(load, origin=self.store.where(self.name(index)))}
         if "labels" in self._index:
             fields |= label_field(self._index["labels"][index])
@@ -154,7 +155,7 @@ class PictureFiles(Source):
     def _other_fields(self, index: int) -> dict[str, Any]:
         fields: dict[str, Any] = json.loads(Names(self._index, prefix="fields")[index])
         for name in filter(fields.__contains__, self._text("rasters")):
-            load, where = functools.partial(self.picture, fields[name]), self.store.names[fields[name]]
+            load, where = self.picture(fields[name]), self.store.names[fields[name]]
             fields[name] = values.raster(name, load, self.store.where(where))
         return fields
 

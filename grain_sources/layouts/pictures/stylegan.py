@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import re
 import unicodedata
@@ -13,6 +14,7 @@ import numpy as np
 from viewgrain.core.arrays import Array
 from viewgrain.core.codecs import is_encoded_picture
 from viewgrain.core.errors import DataError, warn
+from viewgrain.core.fields.raster import RasterData
 from viewgrain.core.view import View
 from viewgrain.grain_sources.catalog import Catalog
 from viewgrain.grain_sources.files.index_cache import Index, pack_text
@@ -100,7 +102,10 @@ class _RawFiles(PictureFiles):
         super().__init__(store, index)
         self._shape = shape
 
-    def picture(self, member: int) -> Array:
+    def picture(self, member: int) -> RasterData:
+        return functools.partial(self._pixels, member)
+
+    def _pixels(self, member: int) -> Array:
         data = self.store.read_at(member)
         if len(data) != math.prod(self._shape):
             raise DataError(

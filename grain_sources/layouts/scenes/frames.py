@@ -195,6 +195,8 @@ class Scenes(Source):
         if decoder := self._decoders.get(Mask.KIND if is_mask else kind.KIND):
             load = functools.partial(_decoded_raster, self._store, member, decoder)
             return kind(load, origin=where, **options).unpacked()
+        if kind is Image and is_picture(where):  # In this form, `Source.sizes` reads only the file's head.
+            return kind(functools.partial(self._store.read_at, member), origin=where, **options)
         load = functools.partial(values.file_or_array, self._store, member)
         if is_mask:
             load = functools.partial(masks.conformed, load, masks.Form(*self._index["form"].tolist()), where)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import array
 import collections
+import functools
 import posixpath
 import re
 from contextlib import AbstractContextManager
@@ -13,6 +14,7 @@ import numpy as np
 
 from viewgrain.core import codecs
 from viewgrain.core.arrays import Array
+from viewgrain.core.codecs.heads import header_in
 from viewgrain.core.errors import DataError, Undecodable
 from viewgrain.core.text import decode_text, parse_json
 from viewgrain.grain_sources.files.names import PICTURES, is_picture
@@ -159,8 +161,9 @@ class Reader:
         return matrix
 
     def header(self, name: str) -> codecs.Picture:
+        self.used.append(position := self.store.position(name))
         try:
-            return codecs.parse(self.bytes(name))
+            return header_in(functools.partial(self.store.head, position)) or codecs.parse(self.store.read_at(position))
         except Undecodable as error:
             raise self.error(name, str(error)) from None
 
