@@ -69,6 +69,11 @@ def settings(dataset: Any) -> dict[str, Any]:
     return found | {"random_seed": vars(own["_rng_pool"]).get("_seed")} if "_rng_pool" in own else found
 
 
+def seed_later_operations(dataset: Any, seed: int) -> None:
+    """Has the effect of `dataset.seed(seed)`, in place."""
+    vars(dataset)["_seed_rng_seed"] = seed
+
+
 def stand_in_for(wrapper: Any, dataset: Any) -> None:
     """Makes later operations on `wrapper`, which has the parents of `dataset`, derive the same seeds."""
     vars(wrapper)["_seed_rng_seed"] = vars(dataset)["_seed_rng_seed"]

@@ -72,8 +72,9 @@ def _with_files(record: Mapping[str, Any], where: str) -> dict[str, Any]:
             is_picture = is_file(value[0] if isinstance(value, list | tuple) and value else value)
         elif isinstance(value, str | os.PathLike):  # `mask_path` and `file_name` only say where something came from.
             is_picture = is_map(name) and bool(_EXTENSION.search(os.fspath(value)))
-        else:
-            is_picture = isinstance(value, PIL.Image.Image) or (is_map(name) and _is_undecoded(value))
+        else:  # Bytes are left to `typed_again`, which looks at their header.
+            is_named = is_map(name) and is_file(value) and type(value) is not bytes
+            is_picture = is_named or isinstance(value, PIL.Image.Image)
         if is_picture:
             fields[name] = raster_of(Flow if role(name) is Role.FLOW else raster_type(name), value, where)
     return fields

@@ -52,7 +52,8 @@ def batches(
 
     Row r at step n is element `n * global_batch_size + r` of `ds`, for any number of hosts, devices, workers and
     threads. Each host loads only its own rows. A batch is a dict of arrays with fixed shapes and dtypes of at most 32
-    bits. Its `valid` field is False in the rows that pad the last batch of a finite dataset.
+    bits. Its `valid` field is False in the rows that pad the last batch of a finite dataset. In a dataset with
+    buckets, each batch takes the next elements of one bucket, and a bucket's last batch in an epoch is padded too.
 
     >>> ds = vg.recipes.classification(vg.open(vg.sample_data("photos")), size=32)
     >>> batches = vg.batches(ds, 8, epochs=2)
@@ -217,7 +218,7 @@ class Batches(Chainable):
         An epoch may end within a batch, so to count the steps of several epochs, pass `epochs=` to `vg.batches` and
         take the `len()`. Raises ValueError if the dataset has no epochs, as with `vg.mix`.
         """
-        return self._loader.schedule.steps(_epoch_length(self._loader.dataset), self._loader.batch_size)
+        return self._loader.schedule.steps(_epoch_length(self._loader.dataset))
 
     @functools.cached_property
     def _fingerprint(self) -> dict[str, Any]:

@@ -18,11 +18,11 @@ from viewgrain.pipeline.results import Input, PendingBatch, RecordMaker
 
 
 class Computation:
-    """Runs `function` on the first, middle and last batch at once, to probe it.
+    """Runs `function` on the first, middle and last batch of one shape at once, to probe it.
 
     Attributes:
         probe: The function's results for the good rows of those batches.
-        probed: The positions of those rows.
+        probed: The ranks of those rows.
         record_bytes: The rough size of a record.
     """
 
@@ -37,21 +37,21 @@ class Computation:
         self._load, self._function, self.records, self.batch_size = load, function, records, batch_size
         self.steps, self._progress = range(len(load())), progress
         self._unusable: dict[int, list[DataError]] = {}
-        last = self.steps[-1]
-        searches = self.steps, itertools.chain(self.steps[last // 2 :], self.steps), reversed(self.steps)
-        usable = {(each := self._first_usable(steps)).first: each for steps in searches}
-        inputs = [usable[first] for first in sorted(usable)]
+        usable = dict([self._first_usable(self.steps)])
+        alike = [step for step in self.steps if records.buckets[step] == records.buckets[min(usable)]]
+        usable |= map(self._first_usable, ([*alike[(len(alike) - 1) // 2 :], *alike], reversed(alike)))
+        self._probed_steps = sorted(usable)
+        inputs = [usable[step] for step in self._probed_steps]
         self.probed = np.array([each.first + row for each in inputs for row in each.rows])
-        self._probed_steps = [each.first // batch_size for each in inputs]
         self.probe = Probe(lambda: self._probe(map(self._alone, self._probed_steps)), self._probe(inputs))
 
     def _alone(self, step: int) -> Input:
-        return self.records.input(step * self.batch_size, next(iter(self._load(threads=0, workers=0, start_step=step))))
+        return self.records.input(step, next(iter(self._load(threads=0, workers=0, start_step=step))))
 
-    def _first_usable(self, steps: Iterable[int]) -> Input:
+    def _first_usable(self, steps: Iterable[int]) -> tuple[int, Input]:
         for step in (step for step in steps if step not in self._unusable):
             if (found := self._alone(step)).rows:
-                return found
+                return step, found
             self._unusable[step] = found.errors
         errors = itertools.chain(*self._unusable.values())
         raise next(errors, DataError("vg.precompute", "no row of the dataset is valid", "Repair the source."))
@@ -80,12 +80,12 @@ class Computation:
                 run = [step for _, step in pairs]
                 with contextlib.closing(iter(self._load(start_step=run[0]))) as iterator:
                     for step in run:
-                        each = self.records.input(step * self.batch_size, next(iterator))
+                        each = self.records.input(step, next(iterator))
                         bar.update(len(each.rows) + len(each.bad))
                         yield each
 
     def rows(self, steps: Iterable[int]) -> int:
-        return sum(min(self.batch_size, self.records.length - step * self.batch_size) for step in steps)
+        return sum(self.records.starts[step + 1] - self.records.starts[step] for step in steps)
 
     def computed(self, inputs: Iterable[Input]) -> Iterator[PendingBatch]:
         """Starts a JAX function on the next batch before yielding a result, so that the device works during writing."""

@@ -50,8 +50,8 @@ def change(key: str, old: Any, new: Any) -> str:
 def _entries(dataset: grain.MapDataset[Any]) -> dict[str, Any]:
     """Returns text for each setting, and for "data" the list of sources that are read."""
     if isinstance(dataset, Stream):
-        describe = Describer(dataset.records)
-        return {
+        describe, buckets = Describer(dataset.records), dataset.buckets
+        return ({"buckets": describe((buckets.values, buckets.numbers))} if buckets else {}) | {
             "records": len(dataset.records),
             "data": [dataset.records, *dataset.settings.sources],
             "steps": dataset.settings.text,

@@ -13,6 +13,7 @@ import numpy as np
 
 from viewgrain.core import grain_internals
 from viewgrain.core.arrays import Array
+from viewgrain.core.batch import Batch
 from viewgrain.core.following import is_tied
 from viewgrain.core.nesting import typed_in
 from viewgrain.core.serialising import deserialise, escaped, serialise
@@ -22,7 +23,7 @@ from viewgrain.pipeline.order import graph
 from viewgrain.pipeline.order.stream import Stream
 from viewgrain.transforms.keys import Select
 from viewgrain.transforms.render import Render
-from viewgrain.transforms.steps import Step
+from viewgrain.transforms.steps import BatchMap, Step
 from viewgrain.transforms.values import ChannelsFirst, Normalize, normalize, to_levels
 
 
@@ -35,6 +36,24 @@ def as_pixels(images: Array, steps: Sequence[Step]) -> Array | None:
             pixels = to_levels(images.astype(np.float32), step.statistics)
             return pixels if np.array_equal(normalize(pixels, step.statistics, dtype=step.dtype), images) else None
     return images
+
+
+@dataclasses.dataclass(frozen=True)
+class WithoutText(BatchMap):
+    """Drops kept text that is still as the source has it. No batch holds text, so it is stored from there."""
+
+    source: Any
+    names: Sequence[str]
+
+    def map_batch(self, batch: Batch) -> Batch:
+        texts = [name for name in self.names if name in batch and type(batch.held(name)) is list]
+        records = [self.source[index] for index in batch["index"].tolist()] if texts and "index" in batch else []
+        same = [name for name in texts if all(map(_is_same_text, batch.held(name), (r.get(name) for r in records)))]
+        return batch.without(*same) if same and records else batch
+
+
+def _is_same_text(one: Any, other: Any) -> bool:
+    return isinstance(one, str | bytes) and isinstance(other, str | bytes) and one == other
 
 
 class Follower:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import contextlib
 import functools
 import itertools
@@ -24,7 +25,7 @@ from viewgrain.conversion.writing import Writing, writing_to
 from viewgrain.core.errors import DataError
 from viewgrain.core.limits import ENDLESS
 from viewgrain.core.view import View
-from viewgrain.grain_sources import opening
+from viewgrain.grain_sources import opening, tracing
 from viewgrain.grain_sources.files import paths
 from viewgrain.grain_sources.files.retries import retrying
 from viewgrain.grain_sources.files.session import Session
@@ -36,6 +37,8 @@ from viewgrain.pipeline import finished, hosts
 from viewgrain.pipeline.batches import every_batch
 from viewgrain.pipeline.computation import Computation
 from viewgrain.pipeline.fingerprint import fingerprint
+from viewgrain.pipeline.kept import WithoutText
+from viewgrain.pipeline.order.stream import Stream
 from viewgrain.pipeline.results import PendingBatch, RecordMaker
 from viewgrain.transforms.arguments import as_names
 
@@ -66,7 +69,8 @@ def precompute(
     """Runs `function` on each batch of `ds`, stores each row of its results as a record, and returns the new dataset.
 
     Names, labels, classes, splits and groups carry over. If the source was opened with `xflip=True`, the mirrored half
-    is stored too, and the result includes it when opened with `xflip=True`.
+    is stored too, and the result includes it when opened with `xflip=True`. So do aspect buckets, with each row's
+    `original_size` and `crop_top_left`; the function is then called with batches of each shape.
 
     >>> ds = vg.recipes.classification(vg.open(vg.sample_data("photos")), size=32, train=False)
     >>> encode = lambda batch: {"colour": batch["image"].mean(axis=(1, 2))}
@@ -115,10 +119,12 @@ def precompute(
         raise ValueError("Each host computes alone, so the sharding must be over jax.local_devices().")
     loading: dict[str, Any] = {"shard": (0, 1)} if sharding is None else {"sharding": sharding}
     loading |= {"on_error": "replace" if on_error == "skip" else "raise", "max_bad_records": sys.maxsize}
-    load = functools.partial(every_batch, ds, batch_size, threads=threads, workers=workers, **loading)
+    stream = tracing.behind_slices(ds)[0] if keep and isinstance(ds, grain.MapDataset) else None
+    numeric = ds.map(WithoutText(stream.records, as_names(keep))) if isinstance(stream, Stream) else ds
+    load = functools.partial(every_batch, numeric, batch_size, threads=threads, workers=workers, **loading)
     if not len(load()):
         raise ValueError("The dataset has no records.")
-    records = RecordMaker(ds, as_names(keep), on_error == "skip")
+    records = RecordMaker(ds, batch_size, as_names(keep), on_error == "skip")
     with Session(storage_options):
         output = destination_at(paths.given(destination), records.inputs, host)
     target, computation = output.target, Computation(load, function, records, batch_size, progress)
@@ -152,15 +158,15 @@ def precompute(
 
 
 class _Run:
-    """One host's part in writing the shards, each of which holds the records at `shard_size` consecutive positions.
+    """One host's part in writing the shards, each of which holds the records of consecutive batches.
 
     Hosts coordinate only through files in the destination, so any of them may die and restart.
     """
 
     def __init__(self, computation: Computation, writing: Writing, settings: Mapping[str, Any]) -> None:
         self._computation, self._writing, self._output = computation, writing, writing.destination
-        self._format, self._size = settings["format"], settings["shard_size"]
-        self._shards = range(-(-computation.records.length // self._size))
+        self._format, self._batches = settings["format"], settings["shard_size"] // computation.batch_size
+        self._shards = range(-(-len(computation.steps) // self._batches))
         self._settings = xxhash.xxh3_64_hexdigest(json.dumps(settings, sort_keys=True).encode())
         self._probe = encoding.pack(View.of(dict(computation.probe.results)), self._settings)
         self._probe_name = self._output.host.own(f"probe-{self._probe[:8].hex()}")
@@ -170,7 +176,7 @@ class _Run:
         return number * self._output.host.total // len(self._shards)
 
     def _steps(self, *numbers: int) -> list[int]:
-        count = self._size // self._computation.batch_size
+        count = self._batches
         return [step for number in numbers for step in self._computation.steps[number * count : (number + 1) * count]]
 
     def _alike(self, receipts: Mapping[int, Receipt]) -> dict[int, Receipt]:
@@ -221,7 +227,7 @@ class _Run:
         return {number: receipts[number] for number in intact if digests[number] == receipts[number].input}
 
     def _written(self, numbers: list[int], done: int, unwanted: Collection[int] = ()) -> Iterator[tuple[int, Receipt]]:
-        """Stages these shards, without the records at the positions `unwanted`."""
+        """Stages these shards, without the records of the ranks `unwanted`."""
 
         def packed(batches: Iterable[PendingBatch], receipt: Receipt) -> Iterator[tuple[View, bytes]]:
             for batch in batches:
@@ -250,16 +256,17 @@ class _Run:
         # A host that restarted meanwhile may have redone some.
         receipts |= self._alike(self._writing.receipts({*filter(self._owner, self._shards)}))
         records, target = self._computation.records, self._output.target
-        bad = [position for number in self._shards for position in receipts[number].bad]
+        bad = [rank for number in self._shards for rank in receipts[number].bad]
         unwanted = records.unpaired(bad)  # Shards that hold the mirror image of a bad record are staged without it.
-        receipts.update(self._written(sorted({position // self._size for position in unwanted}), 0, unwanted))
+        again = {(bisect.bisect_right(records.starts, rank) - 1) // self._batches for rank in unwanted}
+        receipts.update(self._written(sorted(again), 0, unwanted))
         catalog, is_mirrored = records.catalog([*bad, *unwanted])
         if bad:
             _log.warning("%s: %s rows are left out, since they are bad or not `valid`.", target, f"{len(bad):,}")
         if not catalog.length:
             raise DataError(target, "every record was skipped", "Repair the source.")
         ordered = [receipts[number] for number in self._shards]
-        if bad != [position for receipt in ordered for position in receipt.bad]:
+        if bad != [rank for receipt in ordered for rank in receipt.bad]:
             raise DataError(target, "records changed while they were being computed", "Run it again.")
         about = {
             precomputed.NAME: self._computation.fields,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -21,12 +22,15 @@ from viewgrain.core.view import View, missing_field
 from viewgrain.grain_sources import tracing
 from viewgrain.grain_sources.catalog import Catalog
 from viewgrain.grain_sources.files.retries import retrying
+from viewgrain.grain_sources.layouts import precomputed
 from viewgrain.grain_sources.selection import originals
 from viewgrain.grain_sources.source import Source, label_field, label_of, spread
 from viewgrain.grain_sources.wrappers import as_source
 from viewgrain.pipeline.kept import Follower, as_pixels
 from viewgrain.pipeline.loading.progress import warn_once
-from viewgrain.pipeline.order import graph
+from viewgrain.pipeline.order import buckets, graph
+from viewgrain.pipeline.order.schedule import schedule_of
+from viewgrain.transforms.steps import Finisher
 
 _NOT_STORED = "index", "valid"
 _SAMPLED_RECORDS = 256
@@ -52,12 +56,12 @@ class Input(NamedTuple):
     """A batch, and what the source adds to its records."""
 
     first: int
-    """The position of its first row in the dataset."""
+    """The rank of its first row: how many rows the earlier batches have, padding aside."""
     batch: dict[str, Any]
     rows: dict[int, tuple[str, dict[str, Any]]]
     """For each good row, its record's name and the fields from the source."""
     bad: list[int]
-    """The positions of the other rows, except for padding."""
+    """The ranks of the other rows, except for padding."""
     errors: list[DataError]
     """Why rows that loaded are bad."""
     digest: int
@@ -89,32 +93,49 @@ class PendingBatch(NamedTuple):
 
 
 class RecordMaker:
-    """Makes the records to store. If `ds` is a recipe's result or a stream, it adds what its source knows."""
+    """Makes the records to store. If `ds` is a recipe's result or a stream, it adds what its source knows.
 
-    def __init__(self, ds: Any, keep: Sequence[str], skips: bool) -> None:
+    They are stored by rank, in the order of the batches. Only buckets make that differ from the order of `ds`.
+
+    Attributes:
+        starts: The first rank of each batch, and then the number of records.
+        buckets: Each batch's bucket, or None.
+    """
+
+    def __init__(self, ds: Any, batch_size: int, keep: Sequence[str], skips: bool) -> None:
         stream, numbers = graph.origin(ds) or (None, np.arange(len(ds)))
-        self._numbers: Array = numbers
-        self.length = len(numbers)
+        self.length, schedule = len(numbers), schedule_of(ds, batch_size)
+        plans = [schedule.plan(step) for step in range(schedule.steps(self.length))]
+        batches = [
+            np.arange(p.start, min(p.start + batch_size, self.length)) if p.members is None else p.members
+            for p in plans
+        ]
+        self.starts: list[int] = [0, *itertools.accumulate(map(len, batches))]
+        self.buckets = [plan.info.bucket for plan in plans]
+        self._positions = np.concatenate(batches)
+        self._numbers: Array = numbers[self._positions]
         self._source = as_source(stream.records) if stream else None
         self._follower = Follower(ds, stream, keep) if stream else None
         self._steps, self._keep, self._skips = graph.steps_of(ds), keep, skips
+        self._conditions = [key for step in self._steps if isinstance(step, Finisher) for key in step.conditions()]
         self.inputs = self._source.catalog.inputs if self._source else ()
         self._traced = tracing.traced(ds)
         if self._steps and not stream:
             warn_once("Names, classes and splits will not carry over: only maps and slices of a recipe keep them.")
 
-    def input(self, first: int, batch: dict[str, Any]) -> Input:
+    def input(self, step: int, batch: dict[str, Any]) -> Input:
         """Adds what the source knows to a batch, and hashes both."""
-        arrays, digest = jax.device_get(batch), xxhash.xxh3_64()
+        arrays, digest, (first, end) = jax.device_get(batch), xxhash.xxh3_64(), self.starts[step : step + 2]
         for path, array in jax.tree_util.tree_leaves_with_path(arrays):
             digest.update(f"{first} {[each.key for each in path]} {array.dtype} {array.shape}".encode())
             digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
         wanted = [name for name in self._keep if name not in batch]
         rows, bad, errors, valid = {}, [], [], arrays["valid"].tolist()
-        for row, number in enumerate(self._numbers[first : first + len(valid)].tolist()):
+        for row, number in enumerate(self._numbers[first:end].tolist()):
             try:
                 if valid[row]:
-                    rows[row] = retrying(self._from_the_source, (first + row, number), wanted, arrays, row)
+                    place = self._positions.item(first + row), number
+                    rows[row] = retrying(self._from_the_source, place, wanted, arrays, row)
                     continue
             except DataError as error:
                 if not self._skips:
@@ -166,7 +187,7 @@ class RecordMaker:
 
     def kept(self, batch: dict[str, Any]) -> dict[str, Array]:
         """Returns a copy of the batch's columns to store."""
-        wanted = {name: batch[name] for name in ("label", *self._keep) if name in batch}
+        wanted = {name: batch[name] for name in ("label", *self._conditions, *self._keep) if name in batch}
         kept = {name: array.copy() for name, array in _arrays(wanted, len(batch["valid"])).items()}
         if "image" in kept:
             if (pixels := as_pixels(kept["image"], self._steps)) is None:
@@ -183,20 +204,22 @@ class RecordMaker:
         return PendingBatch(input._replace(batch={}), size, kept, function(input.batch))
 
     def unpaired(self, bad: Sequence[int]) -> set[int]:
-        """Returns the positions of good records whose mirror image is bad. The halves must stay in step."""
-        if not bad or self._source is None or originals(self._source, self._numbers) is None:
+        """Returns the ranks of good records whose mirror image is bad. The halves must stay in step."""
+        ranks = np.argsort(self._positions) if bad else None
+        if ranks is None or self._source is None or originals(self._source, self._numbers[ranks]) is None:
             return set()
-        return {(position + self.length // 2) % self.length for position in bad} - set(bad)
+        return set(ranks[(self._positions[list(bad)] + self.length // 2) % self.length].tolist()) - set(bad)
 
     def catalog(self, skipped: Sequence[int]) -> tuple[Catalog, bool]:
-        """Returns the catalog of the stored records, and whether their second half mirrors the first."""
-        positions = np.delete(np.arange(self.length), np.array(skipped, np.intp))
-        numbers = self._numbers[positions]
+        """Returns the catalog of the stored records, and whether the second half of `ds` mirrors the first."""
+        ranks = np.delete(np.arange(self.length), np.array(skipped, np.intp))
+        positions, numbers = self._positions[ranks], self._numbers[ranks]
         traced = as_source(self._traced).catalog if isinstance(self._traced, Source) else Catalog(self.length)
         splits = traced.take(len(positions), positions.take).splits
         if self._source is None:
             return Catalog(len(numbers), splits=splits), False
-        known, plain = self._source.catalog.take(len(numbers), numbers.take), originals(self._source, numbers)
+        order = np.argsort(positions)
+        known, plain = self._source.catalog.take(len(numbers), numbers.take), originals(self._source, numbers[order])
         catalog = Catalog(
             len(numbers),
             class_names=known.class_names,
@@ -204,4 +227,7 @@ class RecordMaker:
             columns={name: column for name, column in known.columns.items() if name in ("groups", "frames")},
             splits=splits,
         )
+        if self.buckets[0] is not None:
+            column = np.repeat(self.buckets, np.diff(self.starts), axis=0)[ranks]
+            catalog = catalog.amended(columns={buckets.COLUMN: column}, tables=lambda: precomputed.order_table(order))
         return catalog, plain is not None

@@ -39,6 +39,10 @@ def join(rank):
     )
 
 
+def bucketed(source, train):
+    return vg.recipes.diffusion(source, [(8, 16), (12, 12), (16, 8)], normalize=None, train=train)
+
+
 def meshes(rank):
     join(rank)
     devices = np.array(jax.devices())
@@ -68,6 +72,12 @@ def meshes(rank):
     cut = vg.batches(ds, 8, sharding=shardings["interleaved"], microbatches=2, start_step=2)
     stacked = vg.batches(ds, 4, sharding=shardings["reversed"], start_step=4).batch(2)
     seen["microbatches"] = [whole(next(iter(each)))["index"].tolist() for each in (cut, stacked)]
+
+    seen["buckets"] = [
+        {key: value.tolist() for key, value in whole(batch).items()}
+        for train in (True, False)
+        for batch in vg.batches(bucketed(source, train), 4, sharding=shardings["interleaved"], epochs=1 + train)
+    ]
 
     with jax.set_mesh(jax.make_mesh((4,), ("data",))), jax.transfer_guard("disallow"):
         iterator = iter(batches := vg.batches(ds, 8))

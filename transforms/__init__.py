@@ -14,6 +14,7 @@ from viewgrain.transforms.augment.erasing import RandomErasing
 from viewgrain.transforms.augment.mixing import cutmix, mixup
 from viewgrain.transforms.augment.multi_crop import MultiCrop
 from viewgrain.transforms.augment.randaugment import RandAugment
+from viewgrain.transforms.buckets import BucketCrop
 from viewgrain.transforms.cameras import (
     CameraMatrices,
     PackCamera,
@@ -60,6 +61,7 @@ __all__ = [
     "AsView",
     "BatchMap",
     "BoxFromMask",
+    "BucketCrop",
     "CameraMatrices",
     "CenterCrop",
     "ChannelsFirst",

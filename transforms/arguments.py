@@ -19,6 +19,7 @@ from viewgrain.core.records import is_typed, view_of
 from viewgrain.core.rowwise import each
 from viewgrain.core.undrawn import Irregular, Undrawn
 from viewgrain.core.view import View, missing_field
+from viewgrain.transforms.steps import after_render
 
 Interpolation: TypeAlias = Literal["bilinear", "bicubic", "lanczos"]
 _Field = TypeVar("_Field")
@@ -81,8 +82,8 @@ def as_names(names: str | Sequence[str]) -> tuple[str, ...]:
 
 
 def is_record(sample: object) -> TypeGuard[Mapping[str, Any]]:
-    """Returns whether `sample` is a dict of fields, and not a set of views."""
-    if not isinstance(sample, Mapping):
+    """Returns whether `sample` is a dict of fields, and neither a rendered sample nor a set of views."""
+    if not isinstance(sample, Mapping) or (after_render.get() and not isinstance(sample, View)):
         return False
     return not any(isinstance(value[0] if type(value) is list and value else value, View) for value in sample.values())
 
@@ -92,9 +93,11 @@ def as_view(sample: object, transform: object) -> View:
     if is_typed(sample):
         return sample
     name = type(transform).__name__
+    if not isinstance(sample, Mapping):
+        raise TypeError(f"{name} takes a vg.View or a dict with an 'image', not a {type(sample).__name__}.")
     if not is_record(sample):
-        found = "set of views. Put it inside EachView" if isinstance(sample, Mapping) else type(sample).__name__
-        raise TypeError(f"{name} takes a vg.View or a dict with an 'image', not a {found}.")
+        remedy = "before Render, or AsView() before it" if after_render.get() else "inside EachView"
+        raise TypeError(f"{name} takes one vg.View or record, not a rendered sample or a set. Put it {remedy}.")
     view = view_of(sample)
     if not isinstance(sample, View) and not typed_in(view.fields.values()):
         if (image := view.fields.get("image")) is None:

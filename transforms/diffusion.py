@@ -1,7 +1,8 @@
-"""What diffusion models need: sampling from latent moments, and dropping labels."""
+"""What diffusion models need: sampling from latent moments, and dropping labels and captions."""
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, TypeVar
@@ -16,6 +17,7 @@ from viewgrain.core.view import View
 from viewgrain.transforms.arguments import (
     array_field,
     array_module,
+    as_names,
     require_probability,
     settle,
     updated,
@@ -103,27 +105,55 @@ def _by_channel(name: str, numbers: Any, latent: Any, axis: int) -> Any:
     return array.reshape(-1, *[1] * (latent.ndim - 1 - axis % latent.ndim))
 
 
-def drop_labels(labels: _Values, rng: Any, probability: float = 0.1, *, null_label: int | None = None) -> _Values:
-    """Replaces each label with a null one at random, for classifier-free guidance, in NumPy or inside `jax.jit`.
+def drop_labels(
+    labels: _Values,
+    rng: Any,
+    probability: float = 0.1,
+    *,
+    null_label: npt.ArrayLike | None = None,
+    batch_axes: int = 1,
+) -> _Values:
+    """Replaces whole rows with a null one at random, for classifier-free guidance, in NumPy or inside `jax.jit`.
+
+    Calls with the same JAX key drop the same rows, as a caption's embedding and its attention mask need.
+
+    >>> import numpy as np
+    >>> tokens = np.array([[5, 6, 7], [8, 9, 1]])
+    >>> vg.transforms.drop_labels(tokens, np.random.default_rng(0), 0.5, null_label=[2, 1, 1]).tolist()
+    [[5, 6, 7], [2, 1, 1]]
 
     Args:
-        labels: One-hot or other float vectors (..., D), which become zeros; or integer class numbers of any shape.
+        labels: A class number, a one-hot vector, or a caption's tokens or embedding for each row. A lone float vector
+            is one row.
         rng: A NumPy `Generator` or a JAX key.
-        probability: The chance that each label is dropped.
-        null_label: What a dropped class number becomes, usually the number of classes. Leave it out for vectors.
+        probability: The chance that each row is dropped.
+        null_label: What a dropped row becomes: a number, such as the number of classes, or a row, such as the empty
+            caption's. Integers need it, and floats become zeros without it.
+        batch_axes: How many leading axes count rows: 2 for microbatches, and 0 for one sample.
     """
     values: Any = labels
-    if null_label is None and np.issubdtype(values.dtype, np.integer):
-        raise ValueError("Class numbers need null_label=, such as the number of classes. Or one-hot them first.")
-    if isinstance(null_label, int | np.integer) and np.issubdtype(values.dtype, np.integer):
-        limits = np.iinfo(values.dtype)
-        if not limits.min <= null_label <= limits.max:  # It would wrap around, to a real class.
-            raise ValueError(f"null_label={null_label} does not fit labels of {values.dtype}. Cast them to int32.")
-    shape = values.shape if null_label is not None else (*values.shape[:-1], 1)
-    draws = rng.random(shape) if isinstance(rng, np.random.Generator) else jax.random.uniform(rng, shape)
-    xp = array_module(values, draws)
-    dropped: _Values = xp.where(draws < probability, null_label or 0, values).astype(values.dtype)
+    is_vector = null_label is None and values.dtype != bool
+    rows = values.shape[: max(0, min(batch_axes, values.ndim - is_vector))]
+    draws = rng.random(rows) if isinstance(rng, np.random.Generator) else jax.random.uniform(rng, rows)
+    dropped: _Values = _nulled(values, draws < probability, null_label)
     return dropped
+
+
+def _nulled(values: Any, is_dropped: Any, null_label: Any) -> Any:
+    """`is_dropped` has the leading axes of `values`."""
+    null = 0 if null_label is None else null_label
+    if np.issubdtype(values.dtype, np.integer):
+        if null_label is None:
+            raise ValueError("Class numbers and tokens need null_label=, such as the number of classes.")
+        limits = np.iinfo(values.dtype)
+        # Otherwise it would wrap around, to a real class.
+        if not (isinstance(null, jax.Array) or limits.min <= np.min(null) <= np.max(null) <= limits.max):
+            raise ValueError(f"null_label={null_label} does not fit labels of {values.dtype}. Cast them to int32.")
+    if np.broadcast_shapes(np.shape(null), values.shape) != values.shape:
+        raise ValueError(f"null_label of shape {np.shape(null)} does not fit labels of shape {values.shape}.")
+    xp = array_module(values, is_dropped, null)
+    is_dropped = is_dropped[(..., *[None] * (values.ndim - is_dropped.ndim))]
+    return xp.where(is_dropped, xp.asarray(null, values.dtype), values)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -154,20 +184,41 @@ class SampleMoments(RandomMap):
 
 @dataclass(frozen=True)
 class DropLabel(RandomMap):
-    """Applies `drop_labels` to the field `label`, for classifier-free guidance.
+    """Drops a sample's label or whole caption at random, for classifier-free guidance.
+
+    >>> import numpy as np
+    >>> sample = {"caption": "a cat", "embedding": np.ones((2, 3), np.float32)}
+    >>> drop = vg.transforms.DropLabel(1, field=["caption", "embedding"])
+    >>> dropped = drop.random_map(sample, np.random.default_rng(0))
+    >>> dropped["caption"], bool(dropped["embedding"].any())
+    ('', False)
 
     Attributes:
-        probability: The chance that the label is dropped.
-        null_label: What a dropped class number becomes. Leave it out for one-hot labels, which become zeros.
+        probability: The chance that it is dropped.
+        null_label: What it then becomes, as in `drop_labels`, or a dict with that for each field. By default text
+            becomes empty, and floats zeros.
+        field: The name of the label, text, tokens or embedding. Several are dropped together.
     """
 
     probability: float = 0.1
     _: KW_ONLY
-    null_label: int | None = None
+    null_label: Any = dataclasses.field(default=None, hash=False)
+    field: str | Sequence[str] = "label"
 
     def __post_init__(self) -> None:
         require_probability(self.probability)
+        settle(self, field=self.field if isinstance(self.field, str) else tuple(self.field))
+        if isinstance(self.null_label, Mapping) and (unknown := self.null_label.keys() - {*as_names(self.field)}):
+            raise ValueError(f"null_label names {min(unknown)!r}, which is not among the fields {self.field!r}.")
 
     def random_map(self, sample: Mapping[str, Any], rng: np.random.Generator) -> Mapping[str, Any]:
-        label = array_field(sample, "label", self)
-        return updated(sample, {"label": drop_labels(label, rng, self.probability, null_label=self.null_label)})
+        is_dropped, fields = rng.random() < self.probability, {}
+        for name in as_names(self.field):
+            null = self.null_label.get(name) if isinstance(self.null_label, Mapping) else self.null_label
+            if isinstance(text := sample.get(name), str | bytes):
+                fields[name] = (text[:0] if null is None else null) if is_dropped else text
+            elif isinstance(text, Mapping):
+                raise TypeError(f"DropLabel needs {name!r} as text or an array. Put it before the tokenizer.")
+            else:
+                fields[name] = _nulled(array_field(sample, name, self), np.array(is_dropped), null)
+        return updated(sample, fields)

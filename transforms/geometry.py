@@ -149,9 +149,13 @@ class ResizeToCover(_Scaling, _Fixed):
     """
 
     def _warp(self, size: Size) -> Warp:
-        (height, width), (least_height, least_width) = size, self.sides
-        factor = max(least_height / height, least_width / width)
-        return self.filtered(Warp.resize(size, (round(height * factor), round(width * factor))))
+        return self.filtered(Warp.resize(size, covering(size, self.sides)))
+
+
+def covering(size: Size, least: Size) -> Size:
+    """Returns the smallest size with the aspect ratio of `size` that a crop of `least` fits in."""
+    factor = max(least[0] / size[0], least[1] / size[1])
+    return round(size[0] * factor), round(size[1] * factor)
 
 
 @dataclass(frozen=True)

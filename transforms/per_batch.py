@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextvars
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from viewgrain.core.batch import Batch
 from viewgrain.transforms.arguments import as_integer, settle
@@ -13,10 +13,11 @@ from viewgrain.transforms.steps import Generators, Nesting, Step
 
 
 class BatchInfo(NamedTuple):
-    """The step number and `PerBatch` choice of the batch that `vg.batches` is making. Elsewhere both are None."""
+    """The step number, `PerBatch` choice and bucket of the batch that `vg.batches` is making. Elsewhere, None."""
 
     step: int | None = None
     choice: str | None = None
+    bucket: Any = None
 
 
 _ELSEWHERE = BatchInfo()
@@ -51,7 +52,7 @@ class PerBatch(Nesting):
         return list(self.choices.values())
 
     def random_map_batch(self, batch: Batch, rngs: Generators) -> Batch:
-        step, choice = current_batch.get()
+        step, choice, _ = current_batch.get()
         if step is not None and choice not in self.choices:
             raise ValueError("PerBatch must be one of the steps of vg.stream itself. Put EachView inside its choices.")
         return self.chains[0 if choice is None else list(self.choices).index(choice)].within(batch, rngs)

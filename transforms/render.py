@@ -21,14 +21,14 @@ from viewgrain.core.rowwise import each
 from viewgrain.core.undrawn import Undrawn
 from viewgrain.core.view import View
 from viewgrain.transforms.arguments import as_names, as_size, as_view, is_record, settle
-from viewgrain.transforms.steps import BatchMap, Finisher
+from viewgrain.transforms.steps import BatchMap, Finisher, Rendering
 
 _NUMBERS = int, float, np.number, np.bool_, np.ndarray, LeftBehind
 _FLAT = SCALARS | {np.ndarray}
 
 
 @dataclass(frozen=True)
-class Render(Finisher, BatchMap):
+class Render(Rendering, Finisher, BatchMap):
     """Decodes a `View` or a record, and applies its pending geometry, giving a dict of NumPy arrays.
 
     An `Image` becomes uint8 RGB (H, W, 3). A field named `camera` gives `K` (3, 3), `world_from_camera` (4, 4) and, if

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextvars
 import functools
+import inspect
 import itertools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias, TypeVar, cast
@@ -15,11 +17,14 @@ from viewgrain.core.batch import Batch
 from viewgrain.core.undrawn import Irregular, Undrawn, drawn
 from viewgrain.core.view import View
 
-Step = Map | RandomMap | MapWithIndex | Callable[[Any], Any]
+Step = Map | RandomMap | MapWithIndex | Callable[[Any], Any] | Callable[[Any, np.random.Generator], Any]
 Generators: TypeAlias = Sequence[np.random.Generator]
 _Draws = Callable[[int], Generators]
 """Takes a random step's number, and gives each row's generator as it was before that step."""
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+
+after_render = contextvars.ContextVar("after render", default=False)
+"""Whether a dict is a rendered sample. Its fields have lost their types, so it must not be taken for a record."""
 
 
 class BatchMap(Map):
@@ -64,6 +69,10 @@ class Finisher:
         """Returns the keys that hold record numbers, and so are -1 in padding rows."""
         return ()
 
+    def conditions(self) -> Collection[str]:
+        """Returns the keys that say how a picture was cropped, which `vg.precompute` stores with its results."""
+        return ()
+
     def incomplete(self, batch: Mapping[str, Any]) -> Array | bool:
         """Returns which rows have fewer views than were asked for."""
         return False
@@ -73,11 +82,37 @@ class Finisher:
         return None
 
 
+class Rendering:
+    """A step that turns views into dicts of arrays."""
+
+
 def takes_batches(step: Any) -> bool:
     """Returns whether `step` is called with batches. A subclass that overrides `map` is not."""
     if isinstance(step, RandomMap):
         return type(step).random_map is RandomBatchMap.random_map
     return isinstance(step, Map) and type(step).map is BatchMap.map
+
+
+class _RandomFunction(RandomMap):
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function = function
+
+    def __repr__(self) -> str:
+        return repr(self.function)
+
+    def random_map(self, sample: Any, rng: np.random.Generator) -> Any:
+        return self.function(sample, rng)
+
+
+def is_random_function(step: Any) -> bool:
+    """Returns whether `step` is a function of `(sample, rng)`: one that cannot be called without a second argument."""
+    if isinstance(step, Map | RandomMap | MapWithIndex):
+        return False
+    try:
+        parameters = inspect.signature(step).parameters.values()
+    except (ValueError, TypeError):  # Some built-in functions have no signature.
+        return False
+    return sum(each.default is each.empty and each.kind < each.VAR_POSITIONAL for each in parameters) == 2
 
 
 def with_inner_steps(steps: Sequence[Step]) -> Iterator[Step]:
@@ -132,7 +167,10 @@ class Chain:
     """A sequence of steps, as a function of a batch. Consecutive steps that take samples run row by row."""
 
     def __init__(self, steps: Sequence[Step]) -> None:
-        self.steps, self._stages = tuple(steps), list[tuple[bool, list[int]]]()
+        self.steps = tuple(_RandomFunction(cast(Any, step)) if is_random_function(step) else step for step in steps)
+        renders = (any(isinstance(inner, Rendering) for inner in with_inner_steps([step])) for step in steps)
+        self._render_at = next(itertools.compress(itertools.count(), renders), len(steps))
+        self._stages = list[tuple[bool, list[int]]]()
         for is_batched, run in itertools.groupby(range(len(steps)), lambda number: takes_batches(steps[number])):
             numbers = list(run)
             self._stages += [(True, [number]) for number in numbers] if is_batched else [(False, numbers)]
@@ -142,12 +180,17 @@ class Chain:
         return any(isinstance(step, RandomMap) for step in self.steps)
 
     def __call__(self, batch: Batch, draws: _Draws, positions: Sequence[int]) -> Batch:
-        for is_batched, numbers in self._stages:
-            batch = (
-                self._together(numbers[0], batch, draws)
-                if is_batched
-                else self._adapted(numbers, batch, draws, positions)
-            )
+        token = after_render.set(after_render.get())
+        try:
+            for is_batched, numbers in self._stages:
+                if numbers[0] > self._render_at:
+                    after_render.set(True)
+                if is_batched:
+                    batch = self._together(numbers[0], batch, draws)
+                else:
+                    batch = self._adapted(numbers, batch, draws, positions)
+        finally:
+            after_render.reset(token)
         return batch
 
     def within(self, batch: Batch, rngs: Generators) -> Batch:

@@ -18,13 +18,19 @@ from viewgrain.grain_sources.catalog import Catalog
 from viewgrain.grain_sources.diagnostics import Diagnostics
 from viewgrain.grain_sources.layouts.layout import Layout
 from viewgrain.grain_sources.records.converted import ConvertedSource, as_written
-from viewgrain.grain_sources.selection import doubled, has_mirrors
+from viewgrain.grain_sources.selection import doubled, has_mirrors, subset
 from viewgrain.grain_sources.source import Source
 from viewgrain.grain_sources.wrappers import Rewritten
 
 NAME = "precomputed"
 """The key in `about` that lists the fields."""
 MIRRORS, MADE_BY = "second_half_is_mirrored", "made_by"
+_ORDER = "order"
+
+
+def order_table(order: Array) -> dict[str, bytes]:
+    """Returns the table for records that were stored bucket by bucket. `order` lists them as the source had them."""
+    return {_ORDER: order.astype("<i8").tobytes()}
 
 
 class _Precomputed(Rewritten):
@@ -32,7 +38,10 @@ class _Precomputed(Rewritten):
     stores_mirrors = True
 
     def __init__(self, inner: ConvertedSource) -> None:
-        super().__init__(as_written(inner))
+        stored: Source = as_written(inner)
+        if _ORDER in inner.manifest.tables:
+            stored = subset(stored, np.frombuffer(inner.table(_ORDER), "<i8"))
+        super().__init__(stored)
         self._length = len(inner) // (2 if inner.catalog.about.get(MIRRORS) else 1)
         self._results, self._folder = tuple(inner.catalog.about.get(NAME, ())), inner.folder
 

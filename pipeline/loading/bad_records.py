@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import itertools
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import Any, ClassVar
+
+import numpy as np
 
 from viewgrain.core.batch import Batch
 from viewgrain.core.errors import DataError
 from viewgrain.core.limits import ENDLESS
 from viewgrain.grain_sources.files.retries import retrying
 from viewgrain.pipeline.loading import collate
-from viewgrain.pipeline.order import blame, graph, randomness
+from viewgrain.pipeline.order import blame, graph
 
 # This many bad records in a row mean that the dataset is broken, not just a few files.
 MOST_TRIES = 20
@@ -77,18 +80,23 @@ class Judge:
                 errors = [error]
         raise too_many(errors[0], "all the other records that were tried")
 
-    def replacement(self, part: Any, position: int, bad_records: list[DataError]) -> Mapping[str, Any]:
-        """Returns a good element of the same dataset to replace the one at `position`. Every host picks the same."""
-        rng = randomness.generator(getattr(part, "random_seed", 0), position, "replacement")
-        own = graph.dataset_at(part, position)
-        for _ in range(MOST_TRIES):
-            while graph.dataset_at(part, other := int(rng.random() * ENDLESS)) is not own:
-                pass  # Behind a map, a mixture can be asked only for its own positions.
+    def replacement(self, part: Any, positions: Iterable[int], bad_records: list[DataError]) -> Mapping[str, Any]:
+        """Returns the first element at `positions` that loads, and adds those before it to `bad_records`."""
+        tries = 0
+        for tries, other in enumerate(itertools.islice(positions, MOST_TRIES), 1):  # noqa: B007
             try:
                 return self.load(part, other)
             except DataError as error:
                 bad_records.append(error)
-        raise too_many(bad_records[-1], f"{MOST_TRIES} records in a row")
+        raise too_many(bad_records[-1], f"{tries} records in a row")
+
+
+def of_the_same_dataset(part: Any, position: int, rng: np.random.Generator) -> Iterator[int]:
+    """Yields random positions in the dataset that gives this one. Behind a map, a mixture takes only its own."""
+    own = graph.dataset_at(part, position)
+    while True:
+        if graph.dataset_at(part, other := int(rng.random() * ENDLESS)) is own:
+            yield other
 
 
 class Filler:

@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import itertools
 import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import grain
@@ -24,12 +24,13 @@ from viewgrain.grain_sources.files.retries import Unreachable, count_retry, coun
 from viewgrain.grain_sources.records import row_groups
 from viewgrain.grain_sources.wrappers import InMemory
 from viewgrain.pipeline.loading import collate, overlapping, pickling
-from viewgrain.pipeline.loading.bad_records import Filler, Judge
-from viewgrain.pipeline.order import graph
+from viewgrain.pipeline.loading.bad_records import MOST_TRIES, Filler, Judge, of_the_same_dataset
+from viewgrain.pipeline.order import graph, randomness
 from viewgrain.pipeline.order.orders import Order
-from viewgrain.pipeline.order.schedule import Schedule
+from viewgrain.pipeline.order.schedule import Planned, schedule_of
 from viewgrain.pipeline.order.stream import MOST_ROWS, Stream, read_some, weight
-from viewgrain.transforms.per_batch import BatchInfo, current_batch
+from viewgrain.transforms.buckets import BucketCrop
+from viewgrain.transforms.per_batch import current_batch
 from viewgrain.transforms.steps import Finisher, with_inner_steps
 
 _SAME_FIELDS = "Open one split at a time with split=, or keep the common fields with Select."
@@ -65,7 +66,7 @@ class Loader:
     """Loads any step on request. Row r at step n is element n * batch_size + r, and is invalid from `length` on.
 
     A batch with m times the rows takes the next m such blocks and interleaves them. Each host thus keeps its own part
-    of every block, as a shard-local order requires.
+    of every block, as a shard-local order requires. With buckets, the schedule lists each batch's elements.
     """
 
     def __init__(
@@ -73,10 +74,8 @@ class Loader:
     ) -> None:
         self.dataset, self.batch_size, self.rows, self.replace = dataset, batch_size, rows, replace
         self.length = len(dataset) if length is None else length
-        self.schedule = Schedule.of(dataset)
-        if self.schedule.varies_in_rows and len(dataset) < ENDLESS:
-            raise ValueError("Batch sizes can vary only in an endless dataset. For one pass, leave rows= out.")
-        self.steps = self.schedule.steps(self.length, batch_size)
+        self.schedule = schedule_of(dataset, batch_size)
+        self.steps = self.schedule.steps(self.length)
         self.overlaps = False
         """Whether a share's rows are read concurrently, because each waits for the network."""
         self.judge, self.filler = Judge(batch_size), Filler.of(dataset)
@@ -85,6 +84,8 @@ class Loader:
         self.finishers: list[Finisher] = list(
             {repr(step): step for step in steps if isinstance(step, Finisher)}.values()
         )
+        self.crops_to_buckets = any(isinstance(step, BucketCrop) for step in steps)
+        """Whether any record can be given any batch's shape."""
         if isinstance(order := getattr(graph.behind_maps(dataset), "order", None), Order):
             order.require_batch_size(batch_size)
 
@@ -121,20 +122,21 @@ class Loader:
 
     def shares(self, step: int, count: int) -> list[Share]:
         """Divides a step's rows into `count` shares, or as many as there are rows."""
-        rows = len(self.rows) * self.schedule.locate(step).multiple
+        rows = len(self.rows) * self.schedule.plan(step).multiple
         count = min(count, rows)
         return [Share(step, rows * n // count, rows * (n + 1) // count, rows) for n in range(count)]
 
-    def locate(self, share: Share) -> tuple[int, Array]:
-        """Returns the position at which a step starts, and that of each of the share's rows relative to it."""
-        _, block, multiple = self.schedule.locate(share.step)
-        offsets = (self.rows[:, None] + self.batch_size * np.arange(multiple)).ravel()
-        return block * self.batch_size, offsets[share.start : share.stop]
+    def offsets(self, plan: Planned) -> Array:
+        """Returns the position of each of this host's rows, relative to the batch's start."""
+        if plan.members is not None:
+            # Padding repeats the batch's own rows, so a loss that ignores `valid` is nearly their mean.
+            return np.asarray(plan.members[self.rows % len(plan.members)])
+        return np.ravel(self.rows[:, None] + self.batch_size * np.arange(plan.multiple))
 
     def __call__(self, share: Share, destination: collate.Destination, stop: threading.Event | None = None) -> Loaded:
         """Writes the share's rows into `destination`. The result has no batch yet: `joined` makes that."""
-        builder = _Builder(self, destination, stop)
-        info = current_batch.set(BatchInfo(share.step, self.schedule.locate(share.step).choice))
+        builder = _Builder(self, plan := self.schedule.plan(share.step), destination, stop)
+        info = current_batch.set(plan.info)
         loop = rowwise.loop.set(builder.loop)
         try:
             with counted() as tally:
@@ -175,8 +177,10 @@ class _Builder:
     If that fails, each of those rows is loaded again by itself, which shows whose record is bad.
     """
 
-    def __init__(self, loader: Loader, destination: collate.Destination, stop: threading.Event | None) -> None:
-        self._loader, self._destination, self._stop = loader, destination, stop
+    def __init__(
+        self, loader: Loader, plan: Planned, destination: collate.Destination, stop: threading.Event | None
+    ) -> None:
+        self._loader, self._plan, self._destination, self._stop = loader, plan, destination, stop
         self._form: collate.Form | None = None
         self._padding: list[int] = []
         self.bad_records: list[DataError] = []
@@ -192,7 +196,7 @@ class _Builder:
 
     def build(self, share: Share) -> None:
         loader, rows = self._loader, np.arange(share.start, share.stop)
-        start, offsets = loader.locate(share)
+        start, offsets = self._plan.start, loader.offsets(self._plan)[share.start : share.stop]
         exists = offsets < len(loader.dataset) - start
         for part, own, positions in graph.parts(loader.plain, rows[exists], start + offsets[exists]):
             if isinstance(part, Stream) and isinstance(part.order, Order) and _is_remote_source(part.records):
@@ -205,12 +209,23 @@ class _Builder:
                 own, positions, records = own[count:], positions[count:], records[count:]
         if padding := [*self._padding, *rows[~exists].tolist()]:
             # Padding is a real sample, since zeros can make a masked loss NaN. Every host uses the same one.
-            filler = loader.judge.first_good(
-                loader.plain, loader.filler.positions(len(loader.dataset), self._raise_if_stopped)
-            )
+            positions = self._stand_ins(loader.filler.positions(len(loader.dataset), self._raise_if_stopped))
+            filler = loader.judge.first_good(loader.plain, positions)
             self._put([filler] * len(padding), sorted(padding))
-        if padding := [*padding, *rows[offsets >= loader.length - start].tolist()]:
+        is_extra = offsets >= loader.length - start
+        if self._plan.members is not None:
+            is_extra |= loader.rows[share.start : share.stop] >= len(self._plan.members)
+        if padding := [*padding, *rows[is_extra].tolist()]:
             self._mark(padding)
+
+    def _stand_ins(self, anywhere: Iterable[int], rng: np.random.Generator | None = None) -> Iterator[int]:
+        """Yields positions whose elements may fill a row of this batch. Those of its bucket come first."""
+        if (alike := self._plan.alike) is not None:
+            first = int(rng.integers(len(alike))) if rng else 0
+            count = min(len(alike), MOST_TRIES // 2) if rng else len(alike)
+            yield from (self._plan.start + alike.item((first + n) % len(alike)) for n in range(count))
+        if alike is None or self._loader.crops_to_buckets:
+            yield from anywhere
 
     def _add_some(
         self, part: Any, rows: Array, positions: Array, records: Array, in_dataset: Callable[[int], int]
@@ -261,7 +276,9 @@ class _Builder:
                     self._padding.append(row)
                     continue
                 ((dataset, _, place),) = graph.parts(loader.dataset, np.array([row]), np.array([in_dataset(row)]))
-                sample = loader.judge.replacement(dataset, place.item(), self.bad_records)
+                rng = randomness.generator(getattr(dataset, "random_seed", 0), place.item(), "replacement")
+                others = self._stand_ins(of_the_same_dataset(dataset, place.item(), rng), rng)
+                sample = loader.judge.replacement(dataset, others, self.bad_records)
             self._put([sample], [row])
         return are_good
 

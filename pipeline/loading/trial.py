@@ -29,8 +29,8 @@ _START_UP_SETTING = (
 def probes(loader: Loader, step: int) -> list[Share]:
     """Returns the first row that each dataset has in this host's batch."""
     (whole,) = loader.shares(step, 1)
-    start, offsets = loader.locate(whole)
-    parts = graph.parts(loader.plain, np.arange(whole.rows), start + offsets)
+    plan = loader.schedule.plan(step)
+    parts = graph.parts(loader.plain, np.arange(whole.rows), plan.start + loader.offsets(plan))
     return [Share(step, rows.item(0), rows.item(0) + 1, whole.rows) for _, rows, _ in parts]
 
 
@@ -73,7 +73,7 @@ def not_repeatable(paths: set[Path]) -> str:
     return (
         f"A step is not repeatable: {first_of(paths)!r} differs when one sample is loaded twice, so batches will "
         "change with the threads, workers and hosts, and after resuming. It may use np.random, the time or a counter. "
-        "Make it a grain.transforms.RandomMap, and draw from the generator that it is given."
+        "Make it a function of (sample, rng) or a grain.transforms.RandomMap, and draw from that generator."
     )
 
 

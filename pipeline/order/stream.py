@@ -20,6 +20,7 @@ import numpy as np
 import numpy.typing as npt
 from grain.transforms import Map, MapWithIndex, RandomMap
 
+from viewgrain.core import grain_internals
 from viewgrain.core.arrays import Array
 from viewgrain.core.batch import Batch
 from viewgrain.core.errors import DataError, plain_text
@@ -33,6 +34,7 @@ from viewgrain.grain_sources import opening
 from viewgrain.grain_sources.layouts.columns.arrays import is_columns
 from viewgrain.grain_sources.source import Source
 from viewgrain.pipeline.order import blame, randomness
+from viewgrain.pipeline.order.buckets import Buckets
 from viewgrain.pipeline.order.held_out import HeldOut
 from viewgrain.pipeline.order.orders import Order
 from viewgrain.pipeline.order.usual import Usual
@@ -42,7 +44,7 @@ from viewgrain.transforms.objects import LabelMap
 from viewgrain.transforms.per_batch import PerBatch
 from viewgrain.transforms.render import Render
 from viewgrain.transforms.sampling import FromSource
-from viewgrain.transforms.steps import Chain, Step
+from viewgrain.transforms.steps import Chain, Step, is_random_function
 from viewgrain.transforms.values import ChannelsFirst, Normalize, OneHot
 
 # Records are taken together up to this many, or about this many bytes of files and arrays.
@@ -58,12 +60,13 @@ def stream(
     train: bool = True,
     seed: int = 0,
     order: npt.ArrayLike | Order | None = None,
+    buckets: npt.ArrayLike | None = None,
 ) -> grain.MapDataset[Any]:
     """Returns a `grain.MapDataset` that applies `steps` to the records of `source`.
 
     A record that is a view or a dict gets the field `index`, its number in the source, before the first step. An
     `index` of its own becomes `index_column`. Each random step gets a generator made from the seed, the position and
-    the step's class name, so adding a step of another class leaves the draws of the others unchanged.
+    the name of the step's class or function, so adding a step of another name leaves the draws of the others unchanged.
 
     If a step fails because a record lacks a field that others have, or holds it in another type, the error is a
     `vg.DataError` that names the record and the field.
@@ -76,20 +79,29 @@ def stream(
 
     Args:
         source: Anything with `len()` and `[i]`, such as the result of `vg.open`.
-        steps: Grain `Map`, `RandomMap` or `MapWithIndex` transforms, or plain functions. A `transforms.BatchMap` takes
-            many rows at once.
+        steps: Grain `Map`, `RandomMap` or `MapWithIndex` transforms, or functions of `(sample)` or `(sample, rng)`.
+            A `transforms.BatchMap` takes many rows at once.
         train: True gives endless epochs, each in a new random order. They leave out held-out records, unless the source
             was opened with `split=`. False gives one epoch, in order.
-        seed: Any integer.
+        seed: Any integer. A later `.random_map` uses it too.
         order: The record numbers that make up an epoch, by default each once. Repeat a number to see
             that record more often. It also takes the result of `vg.by_scene` or `vg.repeat_factors`.
+        buckets: An integer, or a row of them such as (height, width), for each record. `vg.batches` then puts only
+            records with equal ones in a batch, and fills each bucket's last batch of an epoch with invalid repeats.
     """
-    return Stream(source, steps, train=train, seed=seed, order=order)
+    return Stream(source, steps, train=train, seed=seed, order=order, buckets=buckets)
 
 
 class Stream(grain.MapDataset[Any]):
     def __init__(
-        self, source: Any, steps: Sequence[Step], *, train: bool, seed: int, order: npt.ArrayLike | Order | None
+        self,
+        source: Any,
+        steps: Sequence[Step],
+        *,
+        train: bool,
+        seed: int,
+        order: npt.ArrayLike | Order | None,
+        buckets: npt.ArrayLike | None = None,
     ) -> None:
         super().__init__()
         if isinstance(source, str | os.PathLike):
@@ -101,6 +113,8 @@ class Stream(grain.MapDataset[Any]):
         # Grain's own methods are called `source` and `seed`, hence these names.
         self.records, self.train = source, bool(train)
         self.random_seed = operator.index(seed)
+        grain_internals.seed_later_operations(self, randomness.derived_seed(self.random_seed, 0, "grain"))
+        self.buckets = None if buckets is None else Buckets(buckets, len(source))
         if isinstance(order, Order) and not train:
             raise ValueError(f"{type(order).__name__} is an order for training. With train=False, leave it out.")
         listed = None if order is None or isinstance(order, Order) else _checked_order(order, len(source))
@@ -138,7 +152,7 @@ class Stream(grain.MapDataset[Any]):
             names = {*first.fields, *first.optional}
             names |= {"index"} if OWN_INDEX in names else set()
             self._reader = self._reader.only(names) if isinstance(source, Source) else self._reader
-        usual = functools.partial(Usual, self._reader, None if self.has_partners else names)
+        usual = functools.partial(Usual, self._reader, None if self.has_partners else names, buckets=self.buckets)
         self.usual = usual()
         self.usually_drawn = usual(self.order) if isinstance(self.order, np.ndarray) else self.usual
         """What the records of an epoch usually hold. A list may choose, say, just those without a label."""
@@ -244,7 +258,7 @@ def weight(record: Any) -> int:
 
 
 def _draw_names(steps: Sequence[Step]) -> list[str]:
-    """Checks the steps, and returns the name that seeds each one's generator: its class and its count in that class."""
+    """Checks the steps, and returns what seeds each one's generator: its name, and its count among its namesakes."""
     seen: collections.Counter[str] = collections.Counter()
     names = []
     for step in steps:
@@ -255,7 +269,7 @@ def _draw_names(steps: Sequence[Step]) -> list[str]:
                 f"{step!r} is not a Map, RandomMap, MapWithIndex or function. To filter, pass order= with "
                 "the records to keep."
             )
-        name = type(step).__name__
+        name = getattr(step, "__name__", "function") if is_random_function(step) else type(step).__name__
         names.append(f"{name} {seen[name]}")
         seen[name] += 1
     return names

@@ -1,4 +1,4 @@
-"""What the records of a source usually hold, and how one record differs. Each split is taken by itself."""
+"""What the records of a source usually hold, and how one record differs. Each split and bucket is taken by itself."""
 
 from __future__ import annotations
 
@@ -21,6 +21,7 @@ from viewgrain.core.view import View
 from viewgrain.grain_sources.catalog import spans_of
 from viewgrain.grain_sources.files.retries import retrying
 from viewgrain.grain_sources.source import Source
+from viewgrain.pipeline.order.buckets import COLUMN, Buckets
 
 # A record that is like the first few peers is taken as usual, so good data costs no more reads than that.
 _FIRST_PEERS, _PEERS = 4, 32
@@ -123,16 +124,21 @@ class Usual:
     """
 
     def __init__(
-        self, source: Any, fields: Collection[str] | None = None, among: Array | None = None, peers: int = _PEERS
+        self,
+        source: Any,
+        fields: Collection[str] | None = None,
+        among: Array | None = None,
+        peers: int = _PEERS,
+        buckets: Buckets | None = None,
     ) -> None:
-        self.source, self._fields, self._among, self._most = source, fields, among, peers
+        self.source, self._fields, self._among, self._most, self._buckets = source, fields, among, peers, buckets
         self._numbers: dict[int, list[int]] = {}
         self._firsts: dict[int, list[int]] = {}
         self._read: dict[int, _Kinds | None] = {}
         self._found: dict[int, _Peers] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Usual, (self.source, self._fields, self._among, self._most)
+        return Usual, (self.source, self._fields, self._among, self._most, self._buckets)
 
     def contrasts(self, record: int, sample: Any, has_failed: bool) -> list[tuple[int, list[Oddity]]]:
         """Returns the records beside which this one is odd, the most usual first, each with the fields that differ.
@@ -173,15 +179,18 @@ class Usual:
 
     @functools.cached_property
     def _splits(self) -> Array | None:
-        """A number for each record's split, or None if there are none."""
+        """A number for each record's split and bucket, or None if there are none."""
+        catalog, buckets = catalog_of(self.source), self._buckets
+        if buckets is None and catalog and (stored := catalog.column(COLUMN)) is not None:
+            buckets = Buckets(stored, len(self.source))
         if not (splits := self.source.splits if isinstance(self.source, Source) else None):
-            return None
+            return buckets and buckets.numbers
         numbers = np.zeros(len(self.source), np.min_scalar_type(len(splits)))
         # Where splits overlap, the smaller says more.
         for number, spans in enumerate(sorted(splits.values(), key=lambda spans: -sum(map(len, spans))), 1):
             for span in spans:
                 numbers[span.start : span.stop : span.step] = number
-        return numbers
+        return Buckets(np.stack([numbers, buckets.numbers], axis=1), len(numbers)).numbers if buckets else numbers
 
     def _split(self, record: int) -> int:
         return 0 if self._splits is None else int(self._splits[record])

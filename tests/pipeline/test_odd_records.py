@@ -86,8 +86,8 @@ CASES = [
     (photos, "label", 0.5),
     (photos, "label", [1, 2]),
     (photos, "image", ABSENT),
-    (photos, "image", PICTURES[0]),
-    (photos, "image", texture(20, 30)),
+    (photos, "image", 7),
+    (photos, "image", texture(20, 30) / 255),
     (one_hot, "label", "cat"),
     (one_hot, "label", ABSENT),
     (latents, "label", ABSENT),
@@ -280,7 +280,7 @@ def sets(source, **options):
 
 
 @pytest.mark.parametrize("recipe", [pairs, sets])
-@pytest.mark.parametrize("change", [{"depth": ABSENT}, {"camera": ABSENT}, {"image": PICTURES[0]}], ids=min)
+@pytest.mark.parametrize("change", [{"depth": ABSENT}, {"camera": ABSENT}, {"image": 7}], ids=min)
 def test_an_odd_partner_is_the_record_that_is_named(recipe, change, caplog):
     def indices(batches):
         return np.concatenate(

@@ -9,7 +9,7 @@ import time
 
 import numpy as np
 import pytest
-from jax_host import encode_photos, run_example
+from jax_host import bucketed, encode_photos, run_example
 
 import viewgrain as vg
 from support import ROOT, read_files, take
@@ -54,6 +54,14 @@ def test_two_jax_processes_assemble_the_batch_of_one_from_their_own_rows(picture
     for rank, host in enumerate(seen):
         assert host["meshes"] == {mesh: {"rows": rows[mesh][rank], "batch": expected} for mesh in rows}
         assert host["microbatches"] == [batch["index"].reshape(2, 4).tolist()] * 2
+
+
+@pytest.mark.slow
+def test_two_jax_processes_give_the_bucketed_batches_of_one(pictures, seen):
+    runs = (vg.batches(bucketed(vg.open(pictures), train), 4, epochs=1 + train) for train in (True, False))
+    expected = [{key: value.tolist() for key, value in batch.items()} for run in runs for batch in run]
+    assert {np.shape(batch["image"])[1:3] for batch in expected} == {(8, 16), (12, 12), (16, 8)}
+    assert seen[0]["buckets"] == seen[1]["buckets"] == expected
 
 
 @pytest.mark.slow

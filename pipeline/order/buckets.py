@@ -1,0 +1,49 @@
+"""Which records may share a batch."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from viewgrain.core.arrays import Array
+
+COLUMN = "buckets"
+"""The catalog's column in which `vg.precompute` keeps them."""
+
+
+class Buckets:
+    """Numbers the distinct rows of `values`, which has an integer or a row of them for each record.
+
+    Attributes:
+        numbers: Each record's bucket.
+        values: Each bucket's row.
+    """
+
+    def __init__(self, values: npt.ArrayLike, records: int) -> None:
+        given = np.asarray(values)
+        if given.shape[:1] != (records,) or given.ndim > 2 or given.dtype.kind not in "biu" or not given.size:
+            raise ValueError(
+                f"buckets needs an integer or a row of them for each of the {records:,} records; "
+                f"got {given.dtype} {given.shape}."
+            )
+        columns = [_ranks(column) for column in given.reshape(records, -1).T]
+        counts = [int(column.max()) + 1 for column in columns]
+        # `np.unique(axis=0)` would take many times as long.
+        is_small = math.prod(counts) < 2**63
+        numbers = (
+            _ranks(np.ravel_multi_index(columns, counts)) if is_small else np.unique(given, False, True, axis=0)[1]
+        )
+        self.numbers: Array = numbers.astype(np.min_scalar_type(numbers.max()))
+        self.values: Array = np.empty((int(numbers.max()) + 1, *given.shape[1:]), np.int64)
+        self.values[numbers] = given
+
+    def value(self, number: int) -> Any:
+        row = self.values[number].tolist()
+        return tuple(row) if isinstance(row, list) else row
+
+
+def _ranks(values: Any) -> Array:
+    return np.asarray(np.unique(values).searchsorted(values))
