@@ -32,7 +32,8 @@ def contenders(workload):
     """The workload's loaders. Each of ours is followed by the same call, to be run on the release."""
     loaders = {}
     for title, loader in workload.LOADERS.items():
-        loaders |= dict.fromkeys([title, released(title)] if title.startswith("viewgrain") else [title], loader)
+        was_released = title.startswith("viewgrain") and not getattr(workload, "IS_NEW", False)
+        loaders |= dict.fromkeys([title, released(title)] if was_released else [title], loader)
     return loaders
 
 

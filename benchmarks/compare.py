@@ -2,7 +2,7 @@
 
 A workload is a module with `LOADERS`, `TARGETS`, `check`, `generate` and perhaps `comparable` and `SLOWER`:
 see `photos.py`.
-Each loader whose name starts with "viewgrain" also runs on the last release, so it may use nothing newer.
+Each loader whose name starts with "viewgrain" also runs on the last release, unless the workload sets `IS_NEW`.
 """
 
 import argparse
@@ -32,6 +32,7 @@ HERE, PEERS = Path(__file__).parent, ".venv-peers"
 FOLDERS = {
     "photos": "photos",
     "adm": "photos",
+    "buckets": "photos",
     "deit": "photos",
     "dino": "photos",
     "parquet": "photos",
