@@ -14,15 +14,20 @@ from viewgrain.core.native import Filter
 from viewgrain.core.nesting import typed_in
 from viewgrain.core.view import View
 from viewgrain.core.warp import EPSILON, Warp
-from viewgrain.transforms.arguments import Interpolation, as_filter, as_integer, as_view, settle, typed_field
+from viewgrain.transforms.arguments import Interpolation, as_filter, as_size, as_view, settle, typed_field
 
 
 @dataclass(frozen=True)
 class _ExactCrop(Map):
-    size: int
+    size: int | Size
 
     def __post_init__(self) -> None:
-        settle(self, size=as_integer(self.size, 1, "a size: one positive integer"))
+        height, width = as_size(self.size)
+        settle(self, size=height if height == width else (height, width))
+
+    @property
+    def _sides(self) -> Size:
+        return self.size if isinstance(self.size, tuple) else (self.size, self.size)
 
     def _plan(self, pixels: Image) -> tuple[Image, Size, Filter, int, int]:
         """Returns the image to resize, the size and filter to resize it with, and the crop's top and left."""
@@ -36,10 +41,11 @@ class _ExactCrop(Map):
         image, mirrored = image.unturned()
         stored = image if type(image) is Image and not image.pending else Image(image.whole())
         pixels, resized, filter, top, left = self._plan(stored)
-        crop = pixels.resized(resized, (left, top, left + self.size, top + self.size), filter)
+        height, width = self._sides
+        crop = pixels.resized(resized, (left, top, left + width, top + height), filter)
         if mirrored:
-            crop, left = cv2.flip(crop, 1), resized[1] - self.size - left
-        cut = Warp.window(resized, (left, top, left + self.size, top + self.size), (self.size, self.size))
+            crop, left = cv2.flip(crop, 1), resized[1] - width - left
+        cut = Warp.window(resized, (left, top, left + width, top + height), (height, width))
         return view.warped(Warp.resize(image.size, resized).then(cut)).amended(image=Image(crop))
 
 
@@ -48,20 +54,21 @@ class AdmCrop(_ExactCrop):
     """Takes the `size` x `size` centre crop of ADM, DiT and MaskDiT, bit for bit.
 
     It halves the image with a box filter while the shorter side is at least twice `size`, resizes that side to `size`
-    bicubically, and crops the centre. Like the original, it ignores the EXIF orientation and drops alpha.
+    bicubically, and crops the centre. Like the original, it ignores the EXIF orientation and drops alpha. If `size` is
+    (height, width), the side that has the least to spare takes the shorter one's place.
 
     It decodes `image` immediately. Other typed fields follow the geometry as usual, and if they lie on the upright
     picture, it stays upright. A pending horizontal flip, as from `xflip`, is applied to the finished crop.
     """
 
     def _plan(self, pixels: Image) -> tuple[Image, Size, Filter, int, int]:
-        height, width = pixels.size
-        while min(height, width) >= 2 * self.size:
+        (height, width), (rows, columns) = pixels.size, self._sides
+        while height >= 2 * rows and width >= 2 * columns:
             height, width = height // 2, width // 2
             pixels = Image(pixels.resized((height, width), (0, 0, width, height), Filter.BOX))
-        scale = self.size / min(height, width)
+        scale = max(rows / height, columns / width)
         height, width = round(height * scale), round(width * scale)
-        return pixels, (height, width), Filter.BICUBIC, (height - self.size) // 2, (width - self.size) // 2
+        return pixels, (height, width), Filter.BICUBIC, (height - rows) // 2, (width - columns) // 2
 
 
 @dataclass(frozen=True)
@@ -71,8 +78,9 @@ class TorchvisionCrop(_ExactCrop):
     It treats EXIF, alpha, other fields and a pending flip as `AdmCrop` does.
 
     Attributes:
-        size: The side of the square crop, in pixels.
+        size: The crop's (height, width), or one number for a square.
         crop_fraction: timm's `crop_pct`. The shorter side is resized to `size / crop_fraction`, rounded down.
+            For a rectangle, the picture is resized to cover that, as by timm's `ResizeKeepRatio`.
             For torchvision's weights, pass `crop_size / resize_size`, such as `224 / 232`.
         interpolation: "bilinear", "bicubic" or "lanczos".
     """
@@ -88,7 +96,12 @@ class TorchvisionCrop(_ExactCrop):
             raise ValueError(f"crop_fraction must be above 0 and at most 1; got {self.crop_fraction!r}.")
 
     def _plan(self, pixels: Image) -> tuple[Image, Size, Filter, int, int]:
-        edge = math.floor(self.size / self.crop_fraction + EPSILON)
-        height, width = (edge * side // min(pixels.size) for side in pixels.size)
-        top, left = round((height - self.size) / 2), round((width - self.size) / 2)
+        (height, width), (rows, columns) = pixels.size, self._sides
+        least_height, least_width = (math.floor(side / self.crop_fraction + EPSILON) for side in self._sides)
+        if rows == columns:  # torchvision rounds the longer side down, and timm's own resize to the nearest.
+            height, width = (least_height * side // min(pixels.size) for side in pixels.size)
+        else:
+            ratio = min(height / least_height, width / least_width)
+            height, width = round(height / ratio), round(width / ratio)
+        top, left = round((height - rows) / 2), round((width - columns) / 2)
         return pixels, (height, width), as_filter(self.interpolation), top, left

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
@@ -22,7 +22,7 @@ from viewgrain.core.rowwise import each
 from viewgrain.core.undrawn import Drawing, Undrawn, drawn
 from viewgrain.core.view import View, missing_field
 from viewgrain.core.warp import Warp
-from viewgrain.transforms.arguments import as_integer, as_view, batch_field, typed_field
+from viewgrain.transforms.arguments import as_integer, as_names, as_view, batch_field, settle, typed_field
 from viewgrain.transforms.draws import integer_up_to
 from viewgrain.transforms.geometry import Sized
 from viewgrain.transforms.steps import BatchMap, Finisher
@@ -80,7 +80,7 @@ class EnsureDepth(Map):
         return view.amended(depth=Depth(np.broadcast_to(np.float32(0), view.size)))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class PointMaps(Finisher, BatchMap):
     """Stacks a set's V rendered views, unprojects their depth and normalises the scale. Put `RelativePoses` before it.
 
@@ -95,13 +95,21 @@ class PointMaps(Finisher, BatchMap):
       it does so for the other cameras, unless they have not moved.
     - `is_repeat`, bool (V,): which views only fill up the set.
     - `view_index` (V,): the views' record numbers.
+
+    Attributes:
+        lengths: More fields in the world's unit, such as a second depth map, to multiply by `scale`.
     """
+
+    lengths: str | Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        settle(self, lengths=as_names(self.lengths))
 
     def map_batch(self, batch: Batch) -> Batch:
         samples = batch.samples(draw=False)
         sets = each(self._stacked, samples)
         depths = drawn([fields["depth"] for fields in sets])
-        return Batch(each(_with_points, samples, sets, depths))
+        return Batch(each(functools.partial(_with_points, self.lengths), samples, sets, depths))
 
     def incomplete(self, batch: Mapping[str, Any]) -> Array | bool:
         return batch["is_repeat"].any(axis=1) if np.ndim(batch.get("is_repeat", 0)) == 2 else False
@@ -114,13 +122,19 @@ class PointMaps(Finisher, BatchMap):
         count, views = len(own), Batch(list(itertools.islice(itertools.cycle(own), len(listed))))
         if any(name not in view for view in own for name in own[0]):
             raise next(missing_field(name, view) for view in own for name in own[0] if name not in view)
-        fields = {name: batch_field(views, name, self) for name in (*own[0], "depth", "K", "world_from_camera")}
+        names = dict.fromkeys((*own[0], "depth", "K", "world_from_camera", *self.lengths))
+        fields = {name: self._column(views, name, own[0].get(name)) for name in names}
         if "index" in fields:
             fields["view_index"] = fields.pop("index")
         return fields | {"is_repeat": np.arange(views.rows) >= count}
 
+    def _column(self, views: Batch, name: str, first: Any) -> Any:
+        if type(first) is dict:
+            return {key: self._column(views.held(name), key, value) for key, value in first.items()}
+        return np.array(views.held(name)) if isinstance(first, str) else batch_field(views, name, self)
 
-def _with_points(sample: Mapping[str, Any], fields: dict[str, Any], depth: Array) -> dict[str, Any]:
+
+def _with_points(lengths: Sequence[str], sample: Mapping[str, Any], fields: dict[str, Any], depth: Array) -> Any:
     K, poses = np.asarray(fields["K"]), np.asarray(fields["world_from_camera"])
     maps = np.ascontiguousarray(depth, np.float32)
     to_world = poses[:, :3, :3].astype(float) @ np.linalg.inv(K.astype(float))
@@ -130,6 +144,10 @@ def _with_points(sample: Mapping[str, Any], fields: dict[str, Any], depth: Array
         mean = distances.mean() if distances.max(initial=0) > _MIN_BASELINE else 1
     scale = np.float32(1 / (mean or 1))
     poses[:, :3, 3] *= scale
+    fields = fields | {name: np.asarray(fields[name]) * scale for name in lengths}
+    for name in [name for name in fields if name.endswith("_world_from_camera")]:  # A view's other cameras.
+        fields[name] = np.array(fields[name])
+        fields[name][..., :3, 3] *= scale
     cloud = functools.partial(rasters.unproject, maps, matrices, float(scale))
     others = {name: value for name, value in sample.items() if name not in ("context", "target")}
     return (

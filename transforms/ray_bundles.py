@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
@@ -12,20 +12,27 @@ from grain.transforms import RandomMap
 
 from viewgrain.core import lens
 from viewgrain.core.arrays import Array
+from viewgrain.core.batch import Batch
 from viewgrain.core.errors import warn
 from viewgrain.core.fields.camera import Camera
 from viewgrain.core.fields.depth import Depth
 from viewgrain.core.fields.image import Image
+from viewgrain.core.fields.raster import Raster
+from viewgrain.core.fields.stack import Stack
 from viewgrain.core.fields.valid_mask import ValidMask
+from viewgrain.core.following import unwarped
 from viewgrain.core.groups import Groups
 from viewgrain.core.view import View
-from viewgrain.transforms.arguments import as_integer, as_view, typed_field
+from viewgrain.transforms.arguments import as_integer, as_names, as_view, settle, typed_field
+from viewgrain.transforms.render import Render
 from viewgrain.transforms.sampling import FromSource
+from viewgrain.transforms.set_flow import flows_of
 
 _MARGINS = np.array([0.9, 1.1])
 _MOST_POINTS, _FEWEST_POINTS, _CACHED_SCENES = 20_000, 10, 16
 # NeRF's synthetic scenes are seen from a distance of 4, with near 2 and far 6.
 _AROUND_THE_CENTRE = np.array([0.5, 1.5])
+_KEYS = "origins", "directions", "colours", "near", "far", "pixels"
 
 
 @dataclass(frozen=True)
@@ -45,14 +52,22 @@ class SampleRays(FromSource, RandomMap):
         count: How many pixels to draw, uniformly with replacement. None takes them all, with leading axes (H, W).
         near: A fixed near bound for every ray, in world units.
         far: A fixed far bound for every ray.
+        keep: More fields to give. A raster gives its value at each ray's pixel, and anything else is rendered as usual.
+            A `Depth` stays along the camera's axis, and `<name>_along_ray` is added, in the unit of `near` and `far`.
+        as_bytes: Gives `colours` as uint8, for `Normalize`.
     """
 
     count: int | None
     _: KW_ONLY
     near: float | None = None
     far: float | None = None
+    keep: str | Sequence[str] = ()
+    as_bytes: bool = False
 
     def __post_init__(self) -> None:
+        settle(self, keep=as_names(self.keep))
+        if taken := [name for name in self.keep if name in _KEYS]:
+            raise ValueError(f"The rays have their own {taken[0]!r}. To keep a field of that name, rename it first.")
         if self.count is not None:
             as_integer(self.count, 1, "a positive number of rays")
         if not 0 <= (self.near or 0) < (np.inf if self.far is None else self.far):
@@ -97,16 +112,24 @@ class SampleRays(FromSource, RandomMap):
             cause = f"Record {self._record(view)} gets near {near.min():.3g} and far {far.max():.3g}"
             raise ValueError(f"{cause}, one of which comes from the dataset. Give both.")
         rays = {
-            "origins": np.broadcast_to(camera.world_from_camera[:3, 3], directions.shape),
-            "directions": directions / lengths[..., None],
-            "colours": colours / 255,
-            "near": near,
-            "far": np.maximum(near, far),
+            "origins": np.broadcast_to(camera.world_from_camera[:3, 3], directions.shape).astype(np.float32),
+            "directions": (directions / lengths[..., None]).astype(np.float32),
+            "colours": colours if self.as_bytes else (colours / 255).astype(np.float32),
+            "near": near.astype(np.float32),
+            "far": np.maximum(near, far).astype(np.float32),
         }
         more = {"pixels": np.stack([columns, rows], axis=-1).astype(np.int32), "index": self._record(view)}
         more |= {"background": view["background"]} if "background" in view else {}
         more |= {"mask": usable} if self.count is None and usable is not None else {}
-        return {name: values.astype(np.float32) for name, values in rays.items()} | more
+        if not self.keep:
+            return rays | more
+        if "mask" in more and "mask" in self.keep and type(view["mask"]) is not ValidMask:
+            raise ValueError("'mask' says which pixels to ignore. To keep another mask of that name, rename it first.")
+        kept = _at_pixels(view, self.keep, rows, columns)
+        stretch = np.divide(lengths, local[..., 2], out=np.zeros_like(lengths), where=local[..., 2] > 0)
+        for name in [name for name in self.keep if isinstance(view.fields[name], Depth)]:
+            kept[f"{name}_along_ray"] = (kept[name] * stretch).astype(np.float32)
+        return rays | more | kept
 
     def _depth_range(self, view: View) -> Any:
         """Returns the view's near and far bounds as z-depths."""
@@ -137,6 +160,19 @@ class SampleRays(FromSource, RandomMap):
     @functools.cached_property
     def _centre(self) -> Callable[[int], Array]:
         return functools.lru_cache(_CACHED_SCENES)(functools.partial(_look_at_point, self._groups))
+
+
+def _at_pixels(view: View, names: Sequence[str], rows: Array, columns: Array) -> dict[str, Any]:
+    """Renders these fields, with rasters reduced to the given pixels. A plain array that covers them is refused."""
+
+    def sampled(raster: Raster) -> Array:
+        values = raster.on_canvas(view.size)
+        return np.asarray(values[..., rows, columns, :] if isinstance(raster, Stack) else values[rows, columns])
+
+    part = View.of(unwarped({name: view[name] for name in names}, view.size), view.size)
+    if flows_of(part):
+        Render().map_batch(Batch([part]))  # It refuses flow that is blank, without decoding any.
+    return dict(Render().map(part.mapped(Raster, sampled)))
 
 
 def _subsampled_points(groups: Groups, group: int) -> Array | None:

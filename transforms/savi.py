@@ -36,6 +36,7 @@ class RenderSavi(BatchMap):
     Attributes:
         keys: Which of those to output. Any other name is taken as a field of the view, and rendered as usual.
         log_depth: Whether `depth` is log(1 + distance), as SAVi++ takes it.
+        as_bytes: Gives `video` as uint8, for `Normalize`.
     """
 
     FIELDS: ClassVar[Mapping[str, str]] = {
@@ -51,6 +52,7 @@ class RenderSavi(BatchMap):
     keys: str | Sequence[str] = tuple(FIELDS)
     _: KW_ONLY
     log_depth: bool = False
+    as_bytes: bool = False
 
     def __post_init__(self) -> None:
         settle(self, keys=as_names(self.keys))
@@ -66,6 +68,8 @@ class RenderSavi(BatchMap):
         if key == "padding_mask":
             return Computed((len(clip), *view.size), np.uint8, lambda target: target.fill(1))
         values = clip.rendered([(key, None)], view)[0][1]
+        if key == "video" and self.as_bytes:
+            return values  # type: ignore[no-any-return]
         if key == "video":
             return Levelled(values, _SHARES) if colour_axis(values) == -1 else np.asarray(values) / np.float32(255)
         if key == "flow":

@@ -176,11 +176,12 @@ class RelativePoses(Map):
     def map(self, sample: Mapping[str, Any]) -> Any:
         reference_from_world = np.linalg.inv(_context_poses(sample, self)[self.reference])
 
+        def moved(camera: Camera) -> Camera:
+            return camera.replace(world_from_camera=reference_from_world @ camera.world_from_camera)
+
         def move(view: View) -> View:
-            camera = typed_field(view, "camera", Camera, self)
-            return view.amended(
-                camera=camera.replace(world_from_camera=reference_from_world @ camera.world_from_camera)
-            )
+            typed_field(view, "camera", Camera, self)
+            return view.mapped(Camera, moved)
 
         return _map_views(sample, move)
 

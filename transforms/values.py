@@ -13,11 +13,12 @@ import numpy as np
 import numpy.typing as npt
 import PIL.Image
 
+from viewgrain.core import memory
 from viewgrain.core.arrays import Array, is_float
 from viewgrain.core.batch import Batch
 from viewgrain.core.errors import DataError
 from viewgrain.core.fields.field import Field
-from viewgrain.core.undrawn import Computed, Irregular, Levelled, Planar, Undrawn, colour_axis, drawn
+from viewgrain.core.undrawn import Computed, Irregular, Levelled, Planar, Undrawn, colour_axis, derived, drawn
 from viewgrain.transforms.arguments import array_field, as_integer, as_names, batch_field, settle, updated
 from viewgrain.transforms.steps import BatchMap, owned
 
@@ -107,6 +108,14 @@ def _opencv_table(statistics: Statistics, dtype: str) -> Array:
     return table.view(f"i{table.itemsize}")
 
 
+def _look_up(table: Array, pixels: Array, target: Array) -> None:
+    pixels, integers = pixels.reshape(-1, *pixels.shape[-2:]), target.view(table.dtype)
+    if target.flags.c_contiguous:
+        cv2.LUT(pixels, table, integers.reshape(pixels.shape))
+    else:
+        memory.copy(cv2.LUT(pixels, table).reshape(target.shape), integers)
+
+
 @dataclass(frozen=True)
 class Normalize(BatchMap):
     """Maps the rendered pixel values x of each of `fields` from 0..255 to `(x / 255 - mean) / std`.
@@ -147,13 +156,12 @@ class Normalize(BatchMap):
         levels = _kernel_table(self.statistics)
         if value.ndim <= -self.channel_axis:  # It has no such axis beside the rows, which this reports.
             normalize(np.asarray(value)[0, ...], self.statistics, channel_axis=self.channel_axis)
-        if value.ndim > 3 and levels is not None and colour_axis(value) == self.channel_axis:
+        if value.ndim > 3 and all(value.shape) and levels is not None and colour_axis(value) == self.channel_axis:
             if self.dtype == "float32":
                 return Levelled(value, levels)
             if self.channel_axis == -1:  # A look-up is several times faster than the arithmetic.
-                table = _opencv_table(self.statistics, str(self.dtype))
-                looked_up = cv2.LUT(np.asarray(value).reshape(-1, *value.shape[-2:]), table)
-                return looked_up.view(self.dtype).reshape(value.shape)
+                look_up = functools.partial(_look_up, _opencv_table(self.statistics, str(self.dtype)))
+                return derived(value, value.ndim - 3, value.shape[-3:], self.dtype, look_up)
         return normalize(np.asarray(value), self.statistics, channel_axis=self.channel_axis, dtype=self.dtype)
 
 

@@ -9,17 +9,18 @@ import grain
 
 import viewgrain as vg
 from viewgrain import transforms as T
+from viewgrain.pipeline.recipes.tail import kept, tail
 
 
 def multi_crop(
     source: Any,
-    size: int = 224,
+    size: int | tuple[int, int] = 224,
     normalize: str | tuple[Any, Any] | None = None,
     *,
     form: Literal["dino", "simclr"] = "dino",
     global_scale: tuple[float, float] | None = None,
     local_crops: int | None = None,
-    local_size: int = 96,
+    local_size: int | tuple[int, int] = 96,
     local_scale: tuple[float, float] = (0.05, 0.4),
     train: bool = True,
     seed: int = 0,
@@ -43,17 +44,15 @@ def multi_crop(
         global_scale: The range of a global crop's share of the image's area. The default is (0.4, 1) for DINO, and
             (0.08, 1) for SimCLR.
         local_crops: The number of local crops. The default is 8 for DINO, and 0 for SimCLR.
-        local_size: The height and width of a local crop.
+        local_size: A local crop's (height, width), or one number for a square.
         local_scale: The range of a local crop's share of the image's area.
+        keep: Other fields to give. A typed one, such as `mask`, follows each crop, as `global_crops_mask` and
+            `local_crops_mask`.
     """
-    if form not in ("dino", "simclr"):
-        raise ValueError(f"form must be 'dino' or 'simclr'; got {form!r}.")
-    if dtype is not None and normalize is None:
-        raise ValueError("dtype is for normalised pictures. Give normalize= too, such as '[0,1]'.")
     is_dino = form == "dino"
     strengths = (0.4, 0.4, 0.2, 0.1) if is_dino else (0.8, 0.8, 0.8, 0.2)
 
-    def crop(side: int, scale: tuple[float, float], blurred: float) -> list[Any]:
+    def crop(side: Any, scale: tuple[float, float], blurred: float) -> list[Any]:
         return [
             T.RandomResizedCrop(side, scale=scale, interpolation="bicubic"),
             T.RandomFlip(),
@@ -70,9 +69,7 @@ def multi_crop(
     if count := (8 * is_dino if local_crops is None else local_crops):
         crops["local_crops"] = [crop(local_size, local_scale, 0.5)] * count
 
-    chain: list[Any] = [T.Select(["image", "index", *([keep] if isinstance(keep, str) else keep)], optional=["label"])]
-    chain += [T.MultiCrop(crops), T.Render()]
-    if normalize is not None:
-        chain.append(T.Normalize(normalize, fields=list(crops), dtype=dtype or "float32"))
-    chain += [*steps, *([T.ChannelsFirst(list(crops))] if channels_first else [])]
+    names = kept(keep)
+    chain = [T.Select(["image", "index", *names], optional=["label"]), T.MultiCrop(crops, keep=names), T.Render()]
+    chain += tail(list(crops), normalize, dtype, steps, channels_first)
     return vg.stream(source, chain, train=train, seed=seed)

@@ -14,6 +14,7 @@ import numpy.typing as npt
 import viewgrain as vg
 from viewgrain import transforms as T
 from viewgrain.pipeline.recipes.probing import samples
+from viewgrain.pipeline.recipes.tail import kept, tail
 
 _SAVI_PRESETS, _SAVI_FRAMES = ("savi", "savi++"), 6
 _FLOWS = "forward_flow", "backward_flow"
@@ -38,6 +39,10 @@ def objects(
     train: bool = True,
     seed: int = 0,
     channels_first: bool = False,
+    normalize: str | tuple[Any, Any] | None = None,
+    dtype: Any = None,
+    keep: str | Sequence[str] = (),
+    steps: Sequence[Any] = (),
 ) -> grain.MapDataset[Any]:
     """Returns a dataset of `image` (H, W, C), `mask` (slots, H, W, 1), the stored factors, `image_id` and `index`.
 
@@ -71,24 +76,29 @@ def objects(
         train: True gives an endless, shuffled stream. False gives one pass in order, with nothing random.
         seed: Seeds the order and the augmentation.
         channels_first: Gives `image` as (C, H, W) and `mask` as (slots, 1, H, W).
+        normalize: As in `classification`, for `image` or SAVi's `video`. None keeps uint8, or SAVi's 0 to 1.
+        dtype: With `normalize`, "bfloat16" or "float16" instead of float32.
+        keep: Keys to give as well as `features`, such as MOVi's rarely used ones.
+        steps: More transforms for the rendered sample. They run last, except for `channels_first` and `functions`.
     """
     if preset == "clevr":
         crop, size, antialias = 192 if crop is None else crop, 128 if size is None else size, bool(antialias)
     elif preset in _SAVI_PRESETS:
         frames = _SAVI_FRAMES if frames is None and train else frames
-    elif preset is not None:
-        raise ValueError(f"preset must be 'clevr', 'savi', 'savi++' or None; got {preset!r}.")
     if frames is None and frame_step != 1:
         raise ValueError("frame_step needs frames.")
     source, functions = vg.grain_sources.as_source(source), functions or {}
     first, about, is_savi = _typical(source), source.catalog.about, preset in _SAVI_PRESETS
     if is_savi and "slots" not in about:
         raise ValueError(f"preset={preset!r} needs MOVi. For other clips, leave it out.")
-    field_of = _chosen_fields(first, features, about.get("usual_features"), is_savi)
+    field_of = _chosen_fields(first, features, kept(keep), about.get("usual_features"), is_savi)
     keys = [*field_of, "index", *([] if frames is None else ["frame"])]
     outputs = [output for key in field_of for output in (("K", "world_from_camera") if key == "camera" else (key,))]
     if unknown := [name for name in functions if name not in outputs]:
         raise ValueError(f"functions names {unknown[0]!r}, which is not among {outputs}.")
+    pictures = [key for key in ["video" if is_savi else "image"] if key in field_of]
+    if normalize is not None and not pictures:
+        raise ValueError("normalize needs the pictures among the features.")
     names = list(dict.fromkeys(field_of.values()))
     clips = [name for name in names if isinstance(first[name], vg.Clip)]
     planes = [name for name in ("image", "mask") if name in names]
@@ -103,27 +113,30 @@ def objects(
         helpers += [name for name in _FLOWS if name in first]
     helpers = [name for name in helpers if name not in names]
 
-    steps: list[Any] = [T.Select([*names, *helpers, "index"])]
+    chain: list[Any] = [T.Select([*names, *helpers, "index"])]
     if frames is not None:
-        steps.append(T.SampleClip(frames, step=frame_step, start=None if train else 0, aligned=is_savi))
+        chain.append(T.SampleClip(frames, step=frame_step, start=None if train else 0, aligned=is_savi))
     if "image" in names and antialias is False:
-        steps.append(T.NearestImage())
+        chain.append(T.NearestImage())
     if preset == "savi++" and train and crop is None:
-        steps.append(T.InceptionCrop(size or first.size, scale=(0.75, 1.0), ratio=(3 / 4, 4 / 3)))
+        chain.append(T.InceptionCrop(size or first.size, scale=(0.75, 1.0), ratio=(3 / 4, 4 / 3)))
         geometry = [step for step in geometry if not isinstance(step, T.Resize)]  # That crop resizes too.
     if geometry and (planes or clips or helpers):
-        steps += geometry
+        chain += geometry
     if is_savi:
-        steps.append(T.RenderSavi(keys, log_depth=preset == "savi++"))
-        if channels_first:
-            others = [key for key in field_of if key not in T.RenderSavi.FIELDS and _is_clip_with_channels(first[key])]
-            steps.append(T.ChannelsFirst([key for key in ("video", "flow", "depth") if key in keys] + others))
+        chain.append(T.RenderSavi(keys, log_depth=preset == "savi++", as_bytes=normalize is not None))
+        maps = [key for key in ("flow", "depth") if key in keys]
+        others = [key for key in field_of if key not in T.RenderSavi.FIELDS]
     else:
-        steps.append(T.Render(keys if helpers else None))
-        steps += _layout_steps({name: first[name] for name in names}, about.get("slots"), label_map, channels_first)
-    steps += [T.Apply(function, name) for name, function in functions.items()]
+        masking, has_planes = _mask_steps(first["mask"] if "mask" in names else None, about.get("slots"), label_map)
+        chain += [T.Render(keys if helpers else None), *masking]
+        maps = ["mask"] * has_planes
+        others = [name for name in names if name not in ("image", *maps)]
+    maps += [name for name in others if channels_first and _is_clip_with_channels(first[name])]
+    chain += tail(pictures, normalize, dtype, steps, channels_first, maps=maps)
+    chain += [T.Apply(function, name) for name, function in functions.items()]
     order = _with_objects(source, min_objects, max_objects)
-    return vg.stream(source, steps, train=train, seed=seed, order=order)
+    return vg.stream(source, chain, train=train, seed=seed, order=order)
 
 
 def _typical(source: Any) -> vg.View:
@@ -136,33 +149,35 @@ def _typical(source: Any) -> vg.View:
     return best
 
 
-def _chosen_fields(view: vg.View, features: Any, usual: Sequence[str] | None, is_savi: bool) -> dict[str, str]:
+def _chosen_fields(view: vg.View, features: Any, keep: list[str], usual: Any, is_savi: bool) -> dict[str, str]:
     """Maps each output key to the field that it is made from."""
     known = {name: name for name in view}
     if is_savi:
         own = {key: name for key, name in T.RenderSavi.FIELDS.items() if name in view}
         known, usual = {name: name for name in view if name not in T.RenderSavi.FIELDS} | own, list(own)
     keys = [features] if isinstance(features, str) else (usual or known) if features is None else features
-    if unknown := [key for key in keys if key not in known]:
-        raise ValueError(f"features names {unknown[0]!r}, which is not among {list(known)}.")
-    return {key: known[key] for key in (*keys, "image_id") if key in known}
+    for option, chosen in {"features": keys, "keep": [key for key in keep if key != "index"]}.items():
+        if unknown := [key for key in chosen if key not in known]:
+            raise ValueError(f"{option} names {unknown[0]!r}, which is not among {list(known)}.")
+    return {key: known[key] for key in (*keys, *keep, "image_id") if key in known}
 
 
-def _layout_steps(fields: Mapping[str, Any], slots: int | None, label_map: bool, channels_first: bool) -> list[Any]:
-    """Returns the steps after `Render`. Clips store masks as label maps, and stills as one plane for each slot."""
-    if label_map and "mask" not in fields:
+def _mask_steps(mask: Any, slots: int | None, label_map: bool) -> tuple[list[Any], bool]:
+    """Returns the steps after `Render`, and whether they give planes. Clips store label maps, and stills planes."""
+    if label_map and mask is None:
         raise ValueError("label_map needs the feature 'mask'.")
-    steps: list[Any] = []
-    has_planes = "mask" in fields and not isinstance(fields["mask"], vg.Clip)
-    if label_map and has_planes:
-        steps, has_planes = [T.LabelMap()], False
-    elif slots and "mask" in fields and not label_map:
-        steps, has_planes = [T.Apply(functools.partial(_slot_planes, slots), "mask")], True
-    if channels_first:
-        names = [name for name in ("image", "mask") if name in fields and (name == "image" or has_planes)]
-        names += [name for name in fields if name not in names and _is_clip_with_channels(fields[name])]
-        steps.append(T.ChannelsFirst(names))
-    return steps
+    has_planes = not (mask is None or isinstance(mask, vg.Clip) or _is_label_map(mask))
+    if label_map:
+        return [T.LabelMap()] * has_planes, False
+    if slots and mask is not None:
+        return [T.Apply(functools.partial(_slot_planes, slots), "mask")], True
+    return [], has_planes
+
+
+def _is_label_map(mask: Any) -> bool:
+    with contextlib.suppress(vg.DataError):  # It is reported by the batch that needs it.
+        return isinstance(mask, vg.Mask) and mask.samples().ndim == 2
+    return False
 
 
 def _is_clip_with_channels(field: Any) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 import grain
@@ -13,12 +13,14 @@ import numpy as np
 
 import viewgrain as vg
 from viewgrain import transforms as T
-from viewgrain.pipeline.recipes import valid_pixels
+from viewgrain.pipeline.recipes import probing, valid_pixels
+from viewgrain.pipeline.recipes.tail import kept, tail
 
 _log = logging.getLogger("viewgrain")
 
 _LIMITS = ("covisibility", "gap", "angle", "baseline", "fov", "initial_gap", "widen_steps")
 _COVISIBILITY, _LEAST_BASELINE, _ZOOM = 0.25, 1e-3, 15
+_OWN_KEYS = "points", "point_mask", "scale", "is_repeat", "view_index", "valid"
 _COLOURS = (T.ColorJitter(0.5, 0.5, 0.5, 0.1),)
 
 
@@ -37,6 +39,9 @@ def point_maps(
     train: bool = True,
     seed: int = 0,
     channels_first: bool = False,
+    dtype: Any = None,
+    keep: str | Sequence[str] = (),
+    steps: Sequence[Any] = (),
     **limits: Any,
 ) -> grain.MapDataset[Any]:
     """Returns a dataset of view sets with a 3D point for each pixel.
@@ -70,12 +75,14 @@ def point_maps(
             one pass in order.
         seed: Seeds the order, the choice of views and the batch shapes.
         channels_first: Gives `image` as (views, 3, height, width).
+        dtype: With `normalize`, "bfloat16" or "float16" instead of float32.
+        keep: Other fields to give for each view. Typed ones follow its geometry, and depth and cameras are scaled with
+            the world. No other values change, so directions such as normals should be in the camera's frame.
+        steps: More transforms for the stacked sample. They run last, except for `channels_first`.
         **limits: `covisibility`, `gap`, `angle`, `baseline`, `fov`, `initial_gap` and `widen_steps`, as in
             `transforms.SampleViews`. Unless you give `gap` or `angle`, `covisibility` defaults to 0.25; None turns it
             off. Without depth, `baseline` defaults to at least 0.001.
     """
-    if jitter not in (None, "shared", "separate"):
-        raise ValueError(f"jitter must be 'shared', 'separate' or None; got {jitter!r}.")
     if isinstance(size, list) and len(size) == 2 and all(isinstance(side, int) for side in size):
         raise ValueError(f"size={size} may be one size or two. Write {tuple(size)}, or a list of (height, width).")
     is_list = isinstance(size, list) or (isinstance(size, tuple) and not all(hasattr(n, "__index__") for n in size))
@@ -86,10 +93,14 @@ def point_maps(
         raise ValueError("Give at least one size, view counts from 1, and at least as many pictures as the most views.")
 
     sampling = _sampling(source, counts[-1], limits, train)
-    selection = T.Select(["image", "camera", "index"], optional=["depth", "point_mask"])
+    others = kept(keep, taken=_OWN_KEYS)
+    if mirror and train:
+        probing.refuse_mirrored_normals(source, others)
+    stacking = T.PointMaps(lengths=_lengths(source, others))
+    selection = T.Select(["image", "camera", "index", *others], optional=["depth", "point_mask"])
     reading = [valid_pixels.reading(source, needs_depth=True), selection]
 
-    def steps(crop: T.PrincipalCrop, count: int) -> list[Any]:
+    def shaped(crop: T.PrincipalCrop, count: int) -> list[Any]:
         each = [*reading, T.Composite(background), crop]
         return [
             dataclasses.replace(sampling, context=count, fewest=min(count, 2), redraw=train),
@@ -97,17 +108,25 @@ def point_maps(
             T.RelativePoses(),
             T.EachView([*each, T.Undistort(), T.EnsureDepth(), T.Render()]),
             *[T.EachView(colours, shared=jitter == "shared")] * bool(jitter and train),
-            T.PointMaps(),
+            stacking,
         ]
 
     shapes = {f"{count} of {crop.size}": (crop, count) for crop in crops for count in counts}
     rows = {name: budget // count if train else 1 for name, (_, count) in shapes.items()}
     names = sorted(shapes, key=lambda name: -rows[name] * shapes[name][1] * math.prod(shapes[name][0].sides))
-    choices = {name: steps(*shapes[name]) for name in names}  # `ds[i]` takes the first, which is the largest.
+    choices = {name: shaped(*shapes[name]) for name in names}  # `ds[i]` takes the first, which is the largest.
     chosen = choices[names[0]] if list(rows.values()) == [1] else [T.PerBatch(choices, rows)]
-    chosen += [T.Normalize(normalize)] if normalize is not None else []
-    chosen += [T.ChannelsFirst()] * channels_first
+    chosen += tail(["image"], normalize, dtype, steps, channels_first)
     return vg.stream(source, chosen, train=train, seed=seed, order=vg.by_scene(source, train) if by_scene else None)
+
+
+def _lengths(source: Any, names: Sequence[str]) -> list[str]:
+    """Returns the names of other depth maps, which have lost their type by the time the scale is known."""
+    found = probing.fields(source, [name for name in names if name != "depth"])
+    for name, value in found.items():
+        if isinstance(value, Mapping | list | tuple) and probing.holds(value, vg.Depth | vg.Camera):
+            raise ValueError(f"The depth or camera inside {name!r} would not be scaled. Make it a field of its own.")
+    return [name for name, value in found.items() if probing.holds(value, vg.Depth)]
 
 
 def _sampling(source: Any, views: int, limits: dict[str, Any], train: bool) -> T.SampleViews:

@@ -12,6 +12,7 @@ import numpy as np
 import viewgrain as vg
 from viewgrain import transforms as T
 from viewgrain.pipeline.recipes import probing
+from viewgrain.pipeline.recipes.tail import kept, tail
 from viewgrain.transforms import pose as P
 
 
@@ -28,8 +29,9 @@ _PRESETS = {
     "ycbv": _Preset("aae", 0.8, True, 0.2),
 }
 _IMAGE_TYPES = ("real", "syn", "syn_pbr", "syn_blender")
-_KEYS = ("index", "scene_id", "im_id", "obj_id", "inst_id", "img_type", "score", "im_H", "im_W", "bbox", "bbox_center")
-_ROI_KEYS = ("roi_img", "roi_coord_2d", "label", "roi_extent", "roi_wh", "roi_cam", "cam", "scale", "resize_ratio")
+_RECORD_KEYS = ("index", "scene_id", "im_id", "obj_id", "inst_id", "img_type", "score", "time")
+_BOX_KEYS = ("im_H", "im_W", "bbox", "bbox_center")
+_ROI_KEYS = ("roi_img", "roi_coord_2d", "roi_extent", "roi_wh", "roi_cam", "cam", "scale", "resize_ratio")
 _TARGET_KEYS = (
     *("roi_xyz", "roi_xyz_bin", "roi_region", "roi_mask_obj", "roi_mask_visib", "roi_mask_trunc", "roi_cam_out"),
     *("roi_points", "sym_info", "sym_trans", "sym_count", "ego_rot", "trans", "trans_ratio"),
@@ -64,6 +66,9 @@ def pose(
     train: bool = True,
     seed: int = 0,
     channels_first: bool = False,
+    dtype: Any = None,
+    keep: str | Sequence[str] = (),
+    steps: Sequence[Any] = (),
 ) -> grain.MapDataset[Any]:
     """Returns a dataset of GDR-Net's inputs and targets, with one element for each object instance or detection.
 
@@ -104,9 +109,11 @@ def pose(
             visible boxes or the detections.
         seed: Seeds the order and the augmentation.
         channels_first: Gives maps as (channels, height, width).
+        dtype: "bfloat16" or "float16" instead of float32, for `roi_img`.
+        keep: Other fields to give, such as `depth`. Typed ones are cut to the RoI, in the pixels of `roi_img`.
+        steps: More transforms for the finished sample. They run last, except for `channels_first`.
     """
-    if preset not in _PRESETS:
-        raise ValueError(f"preset must be one of {list(_PRESETS)}; got {preset!r}.")
+    names = kept(keep, taken=[*_BOX_KEYS, *_ROI_KEYS, *_TARGET_KEYS, rotation, "roi_cls", "bbox_est"])
     settings, meshes = _PRESETS[preset], _meshes(source)
     is_annotated = any(isinstance(view, Mapping) and "rotation" in view for view in probing.samples(source))
     targets = train if targets is None else targets
@@ -116,7 +123,7 @@ def pose(
         raise ValueError("truncate=True needs backgrounds=, to show in place of what it hides.")
 
     resizing = P.ResizeFrame(shortest_edge if train else int(np.max(shortest_edge)), longest_edge)
-    steps: list[Any] = [resizing, T.Undistort()]
+    chain: list[Any] = [resizing, T.Undistort()]
     if train:
         zooming = P.DynamicZoom(zoom, pad=pad, mask="xyz" if xyz == "files" else "mask")
         augmenting: list[Any] = []
@@ -127,28 +134,26 @@ def pose(
             colour_probability = settings.colour_probability if colour is None else 0.8
         colouring = P.AugmentColour(settings.colour if colour is None else colour, colour_probability)
         augmenting += [colouring] if colour_probability else []
-        steps += [*augmenting, zooming] if colouring.needs_the_frame else [zooming, *augmenting]
+        chain += [*augmenting, zooming] if colouring.needs_the_frame else [zooming, *augmenting]
     else:
-        steps.append(P.DynamicZoom("none", pad=pad, box="box_visib" if is_annotated else "box"))
-    steps += [P.CropRoi(size, bgr=bgr), P.CoordinateMap(output_size)]
+        chain.append(P.DynamicZoom("none", pad=pad, box="box_visib" if is_annotated else "box"))
+    chain += [P.CropRoi(size, bgr=bgr, keep=names), P.CoordinateMap(output_size)]
 
     vertices = [len(mesh.vertices) for mesh in meshes]  # Loads them, so a missing mesh fails now and not mid-run.
     if targets:
-        steps += [P.ObjectCoordinates(output_size, kind=xyz, smooth=smooth), P.RoiMasks()]
-        steps += [P.Regions(regions)] if regions > 1 else []
+        chain += [P.ObjectCoordinates(output_size, kind=xyz, smooth=smooth), P.RoiMasks()]
+        chain += [P.Regions(regions)] if regions > 1 else []
         points = min(points, *vertices)
         symmetries = max(len(mesh.symmetries) for mesh in meshes)
-        steps += [P.NormalizeXyz(bins=bins), P.ModelData(points=points, symmetries=symmetries), P.PoseTargets(rotation)]
+        chain += [P.NormalizeXyz(bins=bins), P.ModelData(points=points, symmetries=symmetries), P.PoseTargets(rotation)]
     else:
-        steps.append(P.ModelData())
-    steps += [T.Select(_ROI_KEYS, optional=(*_KEYS, *_TARGET_KEYS, rotation, "rotation", "time")), _GdrNetNames()]
-    if channels_first:
-        maps = ["roi_xyz", *["roi_xyz_bin"] * bool(bins)] if targets else []
-        steps.append(T.ChannelsFirst(["roi_img", "roi_coord_2d", *maps]))
-    if normalize is not None:
-        steps.append(T.Normalize(normalize, fields="roi_img", channel_axis=-3 if channels_first else -1))
+        chain.append(P.ModelData())
+    optional = *_RECORD_KEYS, *_BOX_KEYS, *_TARGET_KEYS, rotation, "rotation", "roi_fields"
+    chain += [T.Select([*_ROI_KEYS, "label"], optional=optional), _GdrNetNames()]
+    maps = ["roi_xyz", *["roi_xyz_bin"] * bool(bins)] if targets else []
+    chain += tail(["roi_img"], normalize, dtype, steps, channels_first, maps=["roi_coord_2d", *maps])
     order = _order(source, repeat_threshold, settings.min_visibility) if train else None
-    return vg.stream(source, steps, train=train, seed=seed, order=order)
+    return vg.stream(source, chain, train=train, seed=seed, order=order)
 
 
 def _meshes(source: Any) -> list[P.Mesh]:
@@ -186,6 +191,8 @@ def _order(source: Any, repeat_threshold: float, min_visibility: float) -> Any:
 class _GdrNetNames(T.BatchMap):
     def map_batch(self, batch: vg.Batch) -> dict[str, Any]:
         keys = {name: batch.held(name) for name in batch if name not in ("label", "rotation")}
+        others = keys.pop("roi_fields", ())
+        keys |= {name: others.held(name) for name in others}
         types = batch["img_type"] if "img_type" in batch else ["real"] * batch.rows
         keys |= {"roi_cls": batch["label"], "img_type": np.array(list(map(_IMAGE_TYPES.index, types)), np.int32)}
         return keys if "rotation" in batch else keys | {"bbox_est": keys["bbox"]}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import grain
@@ -9,6 +10,7 @@ import grain
 import viewgrain as vg
 from viewgrain import transforms as T
 from viewgrain.pipeline.recipes import valid_pixels
+from viewgrain.pipeline.recipes.tail import kept, tail
 
 
 def rays(
@@ -21,6 +23,10 @@ def rays(
     background: tuple[int, int, int] | None = (255, 255, 255),
     train: bool = True,
     seed: int = 0,
+    normalize: str | tuple[Any, Any] | None = "[0,1]",
+    dtype: Any = None,
+    keep: str | Sequence[str] = (),
+    steps: Sequence[Any] = (),
 ) -> grain.MapDataset[Any]:
     """Returns a dataset of ray bundles. Each element holds `count` rays through pixels of one view.
 
@@ -43,9 +49,16 @@ def rays(
         train: True gives an endless stream of random pixels. False gives one pass in order, with all the rays of
             each image, shaped (H, W, ...).
         seed: Seeds the order and the choice of pixels.
+        normalize: As in `classification`, for `colours`. None keeps uint8.
+        dtype: "bfloat16" or "float16" instead of float32, for `colours`.
+        keep: Other fields to give. A mask, depth or other raster gives its value at each ray's pixel. `depth` is along
+            the camera's axis, and comes with `depth_along_ray`, which is measured as `near` and `far` are.
+        steps: More transforms for the bundle. They run last.
     """
-    used = T.Select(["image", "camera", "index"], optional=["depth", "background", "point_mask"])
-    steps: list[Any] = [T.Composite(background), valid_pixels.reading(source, needs_depth=False)]
-    steps += [] if size is None else [used, T.Resize(size)]
-    steps.append(T.SampleRays(source, count if train else None, near=near, far=far))
-    return vg.stream(source, steps, train=train, seed=seed)
+    names = kept(keep)
+    used = T.Select(["image", "camera", "index", *names], optional=["depth", "background", "point_mask"])
+    chain: list[Any] = [T.Composite(background), valid_pixels.reading(source, needs_depth="depth" in names)]
+    chain += [] if size is None else [used, T.Resize(size)]
+    chain.append(T.SampleRays(source, count if train else None, near=near, far=far, keep=names, as_bytes=True))
+    chain += tail(["colours"], normalize, dtype, steps, channels_first=False)
+    return vg.stream(source, chain, train=train, seed=seed)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 import viewgrain as vg
+from viewgrain import transforms as T
 
 
 def reading(source: Any, *, needs_depth: bool) -> Callable[[vg.View], vg.View]:
@@ -24,6 +25,7 @@ def reading(source: Any, *, needs_depth: bool) -> Callable[[vg.View], vg.View]:
 
 
 def _with_point_mask(lost: Mapping[int, str], view: vg.View) -> vg.View:
+    view = view if isinstance(view, vg.View) else T.AsView().map(view)
     if kind := lost.get(int(view["index"])):
         raise vg.DataError(view["image"].origin, f"its {kind} file is absent", "Restore it, or remove the view.")
     mask = view.fields.get("mask")

@@ -7,13 +7,15 @@ import json
 import logging
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 import grain
 
 import viewgrain as vg
 from viewgrain import transforms as T
+from viewgrain.pipeline.recipes import probing
+from viewgrain.pipeline.recipes.tail import kept, tail
 
 _log = logging.getLogger("viewgrain")
 _LEAST_BASELINE = 1e-3  # As in pixelSplat.
@@ -47,6 +49,9 @@ def view_sets(
     by_scene: bool = False,
     mirror: bool = False,
     mask: bool = True,
+    dtype: Any = None,
+    keep: str | Sequence[str] = (),
+    steps: Sequence[Any] = (),
 ) -> grain.MapDataset[Any]:
     """Returns a dataset of context and target views of one scene, under the keys `context` and `target`.
 
@@ -91,9 +96,12 @@ def view_sets(
         by_scene: Makes an epoch visit each scene once, instead of each view.
         mirror: In training, mirrors half of the sets: images and cameras together.
         mask: False skips reading masks.
+        dtype: With `normalize`, "bfloat16" or "float16" instead of float32.
+        keep: Other fields to give for each view. Typed ones follow its geometry, and depth and cameras also follow
+            `scale` and `relative`.
+        steps: More transforms for the stacked sample. They run last, except for `channels_first`.
     """
-    if crop not in ("center", "shared", "independent"):
-        raise ValueError(f"crop must be 'center', 'shared' or 'independent'; got {crop!r}.")
+    names = [name for name in kept(keep, taken=["valid"]) if (name, depth) != ("depth", "always")]
     limits: dict[str, Any] = {
         "gap": gap,
         "angle": angle,
@@ -102,45 +110,42 @@ def view_sets(
         "initial_gap": initial_gap,
     }
     needs_a_baseline = scale == "baseline" and context > 1 and usable_only is not False
-    steps: list[Any] = []
+    chain: list[Any] = []
     order: Any
     if index is None:
         sampling = T.SampleViews(source, context, target, fov=fov, widen_steps=widen_steps, **limits)
         sampling = sampling if train else dataclasses.replace(sampling, initial_gap=None, widen_steps=0)
-        steps.append(_usable(sampling, needs_a_baseline, usable_only, train))
+        chain.append(_usable(sampling, needs_a_baseline, usable_only, train))
         order = vg.by_scene(source, train) if by_scene else None
     elif any(limit is not None for limit in limits.values()):
         raise ValueError("An index fixes the views, so gap, angle and the other limits, except fov, do not apply.")
     else:
         listed = index if isinstance(index, Mapping) else _read(index)
         least = (_LEAST_BASELINE, math.inf) if needs_a_baseline else None
-        steps.append(fixed := T.FixedViews(source, context, target, listed, fov=fov, baseline=least))
-        steps += [_valid_if_full] * (usable_only is not False)
+        chain.append(fixed := T.FixedViews(source, context, target, listed, fov=fov, baseline=least))
+        chain += [_valid_if_full] * (usable_only is not False)
         order = _listed_scenes(fixed)
     if mirror and train:
-        steps.append(T.MirrorWorld())
+        probing.refuse_mirrored_normals(source, names)
+        chain.append(T.MirrorWorld())
     if scale:
-        steps.append(T.NormalizeScale(scale))
+        chain.append(T.NormalizeScale(scale))
     if relative:
-        steps.append(T.RelativePoses())
+        chain.append(T.RelativePoses())
 
     # A central crop comes first, so that the zoom need not fill what is cropped away.
     framing = [T.Undistort(), T.RandomCrop(size)] if train and crop != "center" else [T.CenterCrop(size), T.Undistort()]
     each: list[Any] = [
-        T.Select(["image", "camera", "index"], optional=["depth"] * bool(depth) + ["mask"] * mask),
+        T.Select(["image", "camera", "index", *names], optional=["depth"] * bool(depth) + ["mask"] * mask),
         T.Composite(background),
         T.ResizeToCover(size),
         *framing,
         *[T.EnsureDepth()] * (depth == "always"),
         T.Render(),
     ]
-    if normalize is not None:
-        each.append(T.Normalize(normalize))
-    if channels_first:
-        each.append(T.ChannelsFirst())
-    return vg.stream(
-        source, [*steps, T.EachView(each, shared=crop == "shared"), T.StackViews()], train=train, seed=seed, order=order
-    )
+    chain += [T.EachView(each, shared=crop == "shared"), T.StackViews()]
+    chain += tail(["image"], normalize, dtype, steps, channels_first, within=["context", "target"])
+    return vg.stream(source, chain, train=train, seed=seed, order=order)
 
 
 def _usable(sampling: T.SampleViews, needs_a_baseline: bool, usable_only: bool, train: bool) -> T.SampleViews:

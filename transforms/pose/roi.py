@@ -11,6 +11,7 @@ import cv2
 import numpy as np
 from grain.transforms import RandomMap
 
+from viewgrain.core.arrays import Size
 from viewgrain.core.batch import Batch
 from viewgrain.core.fields.boxes import Boxes
 from viewgrain.core.fields.camera import Camera
@@ -21,9 +22,10 @@ from viewgrain.core.tied import tied
 from viewgrain.core.undrawn import Reversed, Undrawn, stacked
 from viewgrain.core.view import View
 from viewgrain.core.warp import Warp
-from viewgrain.transforms.arguments import as_integer, as_integers, as_view, settle, typed_field
+from viewgrain.transforms.arguments import as_integer, as_integers, as_names, as_view, settle, typed_field
 from viewgrain.transforms.draws import integer_up_to
 from viewgrain.transforms.pose.grid import Grid, Grids, is_set
+from viewgrain.transforms.render import Render
 from viewgrain.transforms.steps import BatchMap
 
 _ZOOMS = ("uniform", "roi10d", "none")
@@ -150,28 +152,47 @@ class CropRoi(OnGrid, BatchMap):
     Attributes:
         size: The crop's side, in pixels.
         bgr: Whether to output the channels in BGR order.
+        keep: More fields to cut to the same square, in the pixels of `roi_img`. They are rendered into a dict,
+            `roi_fields`, and stay in the view as they are.
     """
 
     size: int = 256
     _: KW_ONLY
     bgr: bool = False
+    keep: str | Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        settle(self, keep=as_names(self.keep))
 
     def map_batch(self, batch: Batch) -> Batch:
         grids = Grids(batch, self)
         crops = stacked(each(self._crop, grids.views, grids))
         batch = batch.replace(roi_img=Reversed(crops) if self.bgr else crops)
+        if self.keep:
+            batch = batch.replace(roi_fields=Render().map_batch(Batch(each(self._kept, grids.views, grids))))
         if "camera" not in batch or not all(isinstance(view["camera"], Camera) for view in grids.views):
             return batch
         K = grids.frame_intrinsics()
         return batch.replace(cam=K.astype(np.float32), roi_cam=grids.intrinsics(K, self.size))
 
     def _crop(self, view: View, grid: Grid) -> Undrawn:
-        image, frame = typed_field(view, "image", Image, self), view.size
-        warp = grid.warp(frame, self.size)
-        if image.pending or image.size != frame:  # A resize of the frame is antialiased, so it cannot join the crop.
-            window = grid.window(frame)
-            image, warp = Image(window.cut(image, frame)), window.onto(frame)._replace(borders=()).then(warp)
-        return image.undrawn([warp])[0]
+        image = _resized(typed_field(view, "image", Image, self), grid, view.size)
+        return image.undrawn([image.then(grid.warp(view.size, self.size))])[0]
+
+    def _kept(self, view: View, grid: Grid) -> View:
+        part = View.of({name: view[name] for name in self.keep}, view.size)
+        return part.mapped(Image, lambda image: _resized(image, grid, view.size)).warped(
+            grid.warp(view.size, self.size)
+        )
+
+
+def _resized(image: Image, grid: Grid, frame: Size) -> Image:
+    """Draws what the crop reads of a frame that is resized. That is antialiased, so it cannot join the crop."""
+    if not image.pending and image.size == frame:
+        return image
+    window = grid.window(frame)
+    return Image(window.cut(image, frame)).replace(pending=window.onto(frame)._replace(borders=()))
 
 
 @dataclass(frozen=True)
