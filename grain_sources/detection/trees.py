@@ -189,12 +189,13 @@ def _unread(store: Store, asked: str | None) -> DataError:
     if asked:
         return DataError(store.path, f"it holds nothing that the layout {asked} reads", "Leave layout= out.")
     cause = "no known layout fits what is here"
+    for_values = "Pass decode=, a function from a value's bytes to a dict." if store.kind == "lmdb" else None
     for name in [name for name in store.names.spaced(3) if not (is_paperwork(name) or name.endswith("/"))][:5]:
         head = store.origin.at(store.where(name)).head(512) if store.kind == "directory" else store.read(name)[:512]
         if other := other_formats.recognised(name, head):
-            return NothingFits(store.path, f"{cause}: {name} is {other[0]}", other[1])
+            return NothingFits(store.path, f"{cause}: {name} is {other[0]}", for_values or other[1])
     packed = (name for name in itertools.islice(store.names, 1000) if containers.kind_by_name(name))
     if store.kind in ("zip", "tar") and (inner := next(packed, None)):
         return NothingFits(store.path, f"{cause}: {inner} is packed inside it", "Extract it.")
     found = ", ".join(itertools.islice(store.names.children(), 4))
-    return NothingFits(store.path, f"{cause}: {found}", "Check the path, or pass layout=.")
+    return NothingFits(store.path, f"{cause}: {found}", for_values or "Check the path, or pass layout=.")

@@ -32,7 +32,8 @@ def unwrapped(request: Request, store: Store) -> Store:
     files, folders = _first_children(store)
     if len(folders) != 1 or is_split_folder(folders[0]) or any(map(is_picture, files)):
         return store
-    if files and request.matches(store):  # The files beside the folder describe it.
+    # The files beside the folder describe it, or are records for the user's function.
+    if files and (request.matches(store) or (store.kind == "lmdb" and "decode" in request.options)):
         return store
     inner = store.under(folders[0])
     # A lone folder of pictures is a class, unless it is the top of an archive.

@@ -26,7 +26,7 @@ from viewgrain.grain_sources.files.session import current_session
 _log = logging.getLogger("viewgrain")
 
 # Increase this whenever any store or layout changes what it puts in an index.
-_VERSION = 10
+_VERSION = 11
 # From this size an index is mapped, not read, and workers map the same pages instead of getting a copy.
 _SHARED_BYTES = 2**24
 _PREFIX_BYTES = 24  # The checksum in hexadecimal, then the header's length.

@@ -16,7 +16,7 @@ _ENTRY_POINTS = "viewgrain.layouts"
 
 _MODULES = (
     *("columns.record_files", "columns.latents", "bop", "pictures.voc", "scenes.ln3diff", "pictures.edm2"),
-    *("pictures.stylegan", "columns.caffe"),
+    *("pictures.stylegan", "columns.caffe", "columns.lmdb_items"),
     *("columns.numbered_keys", "scenes.srn", "scenes.shapenet", "scenes.dl3dv", "scenes.transforms_json"),
     *("scenes.gobjaverse", "scenes.colmap", "scenes.realestate10k", "scenes.co3d", "scenes.pixelsplat"),
     *("scenes.wai", "scenes.scannet", "scenes.mvsnet", "scenes.llff", "scenes.idr", "scenes.tum"),
@@ -34,7 +34,7 @@ OF_CONTAINER = {
     "tfds": "tfds",
 }
 """The layout for each kind of container that holds records, not files. Its `open` takes the path."""
-IMPLIED_BY = {"label_file": "label_file", "pairs": "masks"}
+IMPLIED_BY = {"label_file": "label_file", "pairs": "masks", "lmdb_items": "decode"}
 """The option that selects each of these layouts, unless another that takes it is detected."""
 _registered: dict[str, Layout] = {}
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import math
 from collections.abc import Collection, Sequence
@@ -23,7 +24,7 @@ from viewgrain.core.names import words as words
 from viewgrain.grain_sources.catalog import NAMES, Catalog
 from viewgrain.grain_sources.files.index_cache import Index
 from viewgrain.grain_sources.files.session import current_session
-from viewgrain.grain_sources.records import pickles
+from viewgrain.grain_sources.records import message_pack, pickles
 from viewgrain.grain_sources.records.npy_rows import npy as npy
 from viewgrain.grain_sources.source import Source
 from viewgrain.grain_sources.stores import hashes
@@ -31,6 +32,7 @@ from viewgrain.grain_sources.stores.store import Store
 
 LABEL_WORDS = frozenset(("label", "labels", "y", "cls", "class", "classes", "target", "targets", "category"))
 _LATENT_CHANNELS = 8
+_LOADERS = {"pickle": pickles.load, "msgpack": message_pack.load}
 
 
 class Typing(Source):
@@ -108,22 +110,64 @@ def integer(data: bytes, where: str) -> np.int32:
         raise DataError(where, f"{data[:20]!r} is not a whole number", "Correct the label.") from None
 
 
+def narrowed(name: str, value: Any) -> Any:
+    """Casts an integer `label` to int32, as in every other layout, and returns other values unchanged."""
+    is_label = name == "label" and isinstance(value, int | np.integer) and abs(int(value)) < 2**31
+    return np.int32(value) if is_label else value
+
+
 def unpickled(data: bytes, where: str) -> Any:
+    return unpacked(data, "pickle", where)
+
+
+def unpacked(data: bytes, packing: str, where: str, remedy: str = "") -> Any:
+    """Returns the value in a "pickle" or in "msgpack"."""
     try:
-        return pickles.load(data)
+        return _LOADERS[packing](data)
     except Undecodable as error:
-        raise DataError(where, str(error), "Write the record again from arrays and plain values.") from None
+        raise DataError(where, str(error), f"Write the record again from arrays and plain values{remedy}.") from None
+
+
+def packing_of(records: Sequence[bytes]) -> str | None:
+    """Returns "pickle" or "msgpack", if at least half of these hold a dict of named fields or a (picture, label) pair.
+
+    MessagePack has no signature, and short runs of other bytes often parse as some value. So no other value counts.
+    """
+
+    def fits(data: bytes, packing: str) -> bool:
+        with contextlib.suppress(Undecodable):
+            if isinstance(value := _LOADERS[packing](data), dict):
+                return any(isinstance(key, str | bytes) and _is_word(_name(key)) for key in value)
+            if isinstance(value, list | tuple) and len(value) == 2:
+                return isinstance(first := value[0], np.ndarray) or (type(first) is bytes and is_encoded_picture(first))
+        return False
+
+    return next((p for p in _LOADERS if 2 * sum(fits(data, p) for data in records) >= len(records) > 0), None)
+
+
+def refuse_beside_decode(channels: Channels) -> None:
+    if channels is not None:
+        raise ValueError("channels= does not apply to what decode= returns. Put the channels last there.")
 
 
 def as_fields(value: Any) -> dict[str, Any]:
-    """Names the parts of a pickled dict, (picture, label) pair or single value."""
+    """Names the parts of a stored dict, (picture, label) pair or single value."""
     if isinstance(value, list | tuple) and len(value) == 2:
         return {"data": value[0], "label": value[1]}
-    return {str(name): item for name, item in value.items()} if isinstance(value, dict) else {"data": value}
+    return {_name(key): item for key, item in value.items()} if isinstance(value, dict) else {"data": value}
 
 
-def pickled_fields(data: bytes, where: str, channels: Channels) -> dict[str, Any]:
-    fields = as_fields(unpickled(data, where))
+def _name(key: Any) -> str:
+    return key.decode(errors="replace") if isinstance(key, bytes) else str(key)
+
+
+def _is_word(name: str) -> bool:
+    return name.isprintable() and "\ufffd" not in name and bool(name)
+
+
+def packed_fields(data: bytes, packing: str, where: str, channels: Channels) -> dict[str, Any]:
+    """Returns the fields of a record that is a "pickle" or "msgpack", in whatever container."""
+    fields = as_fields(unpacked(data, packing, where, ", or read it with decode="))
     for name, item in fields.items():
         fields[name] = channels_last("" if name == "data" else name, item, where, channels)
     if "label" in fields and isinstance(pixels := fields.get("data"), np.ndarray) and pixels.dtype == np.uint8:

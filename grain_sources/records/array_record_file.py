@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 from viewgrain.core.errors import DataError
@@ -30,12 +31,21 @@ class ArrayRecordFile:
     def __len__(self) -> int:
         return int(self._reader.num_records())
 
+    def group_size(self) -> int:
+        """Returns how many records are compressed together, so that reading one costs as much as reading all."""
+        stated = re.search(r"group_size:([1-9]\d*)", self._reader.writer_options_string() or "")
+        return int(stated[1]) if stated else 1
+
     def read(self, index: int) -> bytes:
+        return self.read_many([index], index)[0]
+
+    def read_many(self, indices: list[int], wanted: int) -> list[bytes]:
+        """An error names the record `wanted`."""
         try:
-            record: bytes = self._reader.read([index])[0]
+            records: list[bytes] = self._reader.read(indices)
         except RuntimeError as error:
             raise_if_io_error(error)
             raise DataError(
-                f"{self._path}: record {index}", "the record fails its checksum", "Copy the file again."
+                f"{self._path}: record {wanted}", "the record fails its checksum", "Copy the file again."
             ) from None
-        return record
+        return records

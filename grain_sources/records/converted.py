@@ -53,10 +53,6 @@ class ConvertedSource(Source):
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.folder = paths.given(path)
         self.manifest = manifest.read(self.folder)
-        if self.manifest.container != self.container:
-            raise DataError(
-                self.folder, f"the dataset is in {self.manifest.container}, not {self.container}", "Use vg.open."
-            )
         self._files = {part.file: self.folder.child(part.file) for part in self.manifest.parts}
         list(self.folder.overlapped(self._check_size, self.manifest.parts))
         shards = self.manifest.shards
@@ -153,23 +149,17 @@ def as_written(source: ConvertedSource) -> ConvertedSource:
     return plain
 
 
-class ArrayRecordSource(ConvertedSource):
-    """Reads the folder at `path`, a dataset written by `vg.convert(..., format="arrayrecord")`."""
-
+class _ConvertedArrayRecord(ConvertedSource):
     container = "arrayrecord"
     _OPENER = ArrayRecordFile
 
 
-class LMDBSource(ConvertedSource):
-    """Reads the folder at `path`, a dataset written by `vg.convert(..., format="lmdb")`."""
-
+class _ConvertedLmdb(ConvertedSource):
     container = "lmdb"
     _OPENER = LmdbFile
 
 
-class HDF5Source(ConvertedSource):
-    """Reads the folder at `path`, a dataset written by `vg.convert(..., format="hdf5")`."""
-
+class _ConvertedHdf5(ConvertedSource):
     container = "hdf5"
     _OPENER = Hdf5File
 
@@ -185,7 +175,7 @@ class _ConvertedTfds(ConvertedSource):
         return tfds_encoding.unpack(record, where)
 
 
-CONVERTED = {kind.container: kind for kind in (ArrayRecordSource, LMDBSource, HDF5Source, _ConvertedTfds)}
+CONVERTED = {kind.container: kind for kind in (_ConvertedArrayRecord, _ConvertedLmdb, _ConvertedHdf5, _ConvertedTfds)}
 
 
 def open_converted(folder: File) -> ConvertedSource:

@@ -26,7 +26,7 @@ _ESCAPED_BYTE = re.compile(r"[\udc80-\udcff]")
 class _Dtype:
     def __init__(self, code: str, *flags: Any) -> None:
         if not _PLAIN_DTYPE.fullmatch(code):
-            raise Undecodable(f"the pickle holds an array of type {code!r}, and only numbers and text are read")
+            raise Undecodable(f"it holds an array of type {code!r}, and only numbers and text are read")
         self.value: Any = np.dtype(code)
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
@@ -47,6 +47,11 @@ def _from_buffer(data: bytes | str, dtype: _Dtype, shape: Any, order: Any = "C",
     if values.dtype.kind == "U" and values.view(np.uint32).max(initial=0) > sys.maxunicode:
         raise ValueError("an array's text is not Unicode")  # NumPy would raise SystemError when it is used.
     return values.reshape(shape, order=order) if axes is None else values.reshape(shape).transpose(axes)
+
+
+def plain_array(data: bytes | str, code: Any, shape: Any) -> Any:
+    """Returns an array of numbers or text from a file's own description of it, and refuses any other."""
+    return _from_buffer(data, _Dtype(str(code)), shape)
 
 
 def _as_bytes(data: bytes | str) -> bytes:

@@ -7,13 +7,15 @@ import math
 import os
 import threading
 from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar, cast
 
 import cachetools
 import numpy as np
 
 from viewgrain.grain_sources.files.copies import size_from
 from viewgrain.grain_sources.source import Source, described, spread
+
+T = TypeVar("T")
 
 VARIABLE = "VIEWGRAIN_ROW_GROUP_MEMORY"
 USUAL_CAPACITY = 10**9
@@ -54,7 +56,7 @@ class _Entry:
     size: int
     given_rows: int = 0
     loading: threading.Lock = dataclasses.field(default_factory=threading.Lock)
-    columns: dict[str, Any] | None = None
+    content: Any = None
 
 
 class _Cache:
@@ -74,8 +76,8 @@ class _Cache:
         while self._entries.currsize > most and len(self._entries) > _LEAST_GROUPS:
             self._entries.popitem()
 
-    def for_a_row(self, key: Hashable, rows: int, estimate: int, load: Callable[[], Any]) -> dict[str, Any]:
-        """Returns the columns of a group, and counts one row as served. Concurrent callers share one `load`."""
+    def for_a_row(self, key: Hashable, rows: int, estimate: int, load: Callable[[], tuple[T, int]]) -> T:
+        """Returns a group, and counts one row as served. Concurrent callers share one `load`, which also sizes it."""
         with self._lock:
             if (entry := self._entries.get(key)) is None:
                 self._admit(key, entry := _Entry(estimate))
@@ -83,13 +85,13 @@ class _Cache:
             if not entry.given_rows % rows and self._entries.currsize > _SMALL:
                 del self._entries[key]
         with entry.loading:
-            if entry.columns is None:
-                entry.columns = load()
+            if entry.content is None:
+                entry.content, size = load()
                 with self._lock:
-                    entry.size = sum(column.get_total_buffer_size() for column in entry.columns.values())
+                    entry.size = size
                     if self._entries.get(key) is entry:
                         self._admit(key, entry)
-            return entry.columns
+            return cast(T, entry.content)
 
 
 cache = _Cache()

@@ -19,6 +19,7 @@ DATA_FILE = "data.mdb"
 COUNT_KEYS = ("length", "num-samples", "num_samples", "__len__")
 METADATA_KEYS = (*COUNT_KEYS, "__keys__")
 _FILE_PATH = re.compile(rb"[/\\][^/\\]*\.[A-Za-z]{3,4}$")
+_BINARY = re.compile(rb"[\0-\x08]")
 
 
 def _is_littered(path: str) -> bool:
@@ -39,7 +40,8 @@ class LmdbStore(Store):
 
     def _build(self) -> dict[str, Array]:
         keys = self.handle.use(LmdbFile.keys)
-        if not any(map(_FILE_PATH.search, keys)):
+        # Among many hashes or binary numbers, one may end like a path.
+        if not any(map(_FILE_PATH.search, keys)) or any(map(_BINARY.search, keys)):
             return pack_names(keys)
         # The keys are file paths. They may have Windows backslashes, and include hidden and system files.
         pairs = ((key.replace(b"\\", b"/"), key) for key in keys)

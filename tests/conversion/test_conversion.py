@@ -29,11 +29,12 @@ def first_shard(folder):
 @each_format
 def test_conversion_keeps_bytes_names_and_labels(pictures, tmp_path, format):
     source, converted = vg.open(pictures), convert(pictures, tmp_path / "out", format)
-    assert type(converted) is {"arrayrecord": ArrayRecordSource, "lmdb": LMDBSource, "hdf5": HDF5Source}[format]
+    kind = {"arrayrecord": ArrayRecordSource, "lmdb": LMDBSource, "hdf5": HDF5Source}[format]
+    assert isinstance(converted, kind)
     assert {converted.name(i): converted[i]["image"].data for i in range(23)} == read_files(pictures)
     assert (converted.class_names, converted.fingerprint) == (source.class_names, source.fingerprint)
     np.testing.assert_array_equal(converted.labels, source.labels)
-    for copy in (converted, pickle.loads(pickle.dumps(converted)), type(converted)(tmp_path / "out")):
+    for copy in (converted, pickle.loads(pickle.dumps(converted)), kind(tmp_path / "out")):
         assert_same(samples(copy), samples(source))
 
 

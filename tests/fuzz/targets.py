@@ -11,6 +11,7 @@ import zlib
 from collections.abc import Callable
 from typing import NamedTuple
 
+import msgpack
 import numpy as np
 import OpenEXR
 import PIL.Image
@@ -29,7 +30,15 @@ from viewgrain.core.errors import DataError, Undecodable
 from viewgrain.grain_sources.files import index_cache
 from viewgrain.grain_sources.files.local import LocalFile
 from viewgrain.grain_sources.files.window import Window
-from viewgrain.grain_sources.records import encoding, pickles, tf_example, tfds_encoding, tfrecord, torch_file
+from viewgrain.grain_sources.records import (
+    encoding,
+    message_pack,
+    pickles,
+    tf_example,
+    tfds_encoding,
+    tfrecord,
+    torch_file,
+)
 from viewgrain.grain_sources.records.packed_rows import PackedRows
 from viewgrain.grain_sources.stores.tar import TarStore
 from viewgrain.grain_sources.stores.zip import ZipStore
@@ -65,6 +74,13 @@ def as_file(data, folder, name="input"):
 def pickle_seeds(folder):
     value = {"a": BLOCK.T, (1, (2.5, None)): [np.int64(3), b"\xff", "é", 2**70], "again": [BLOCK, BLOCK]}
     return [pickle.dumps(value, protocol) for protocol in range(6)]
+
+
+def msgpack_seeds(folder):
+    array = {b"nd": True, b"type": "<f4", b"shape": BLOCK.shape, b"data": BLOCK.tobytes()}
+    flax = msgpack.ExtType(1, msgpack.packb([BLOCK.shape, "float32", BLOCK.tobytes()]))
+    value = {"a": array, b"b": [flax, 2.5, None, b"\xff", "é", {7: msgpack.Timestamp(1)}]}
+    return [msgpack.packb(value, use_bin_type=is_new) for is_new in (True, False)]
 
 
 def torch_seeds(folder):
@@ -310,6 +326,7 @@ def table_seeds(_):
 
 TARGETS = {
     "pickle": Target(pickle_seeds, lambda data, _: pickles.load(data)),
+    "msgpack": Target(msgpack_seeds, lambda data, _: message_pack.load(data)),
     "torch": Target(torch_seeds, read_torch),
     "tfrecord": Target(tfrecord_seeds, read_tfrecord),
     "example": Target(lambda _: [tf_example.serialise({"a": b"x", "b": BLOCK, "c": np.arange(99, 199)})], read_example),

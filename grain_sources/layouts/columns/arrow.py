@@ -226,9 +226,12 @@ class _Rows(Source):
             table = file.read(number, columns)
             return dict(zip(table.column_names, table.columns, strict=True))
 
+        def sized() -> tuple[dict[str, Any], int]:
+            return (group := load()), sum(column.get_total_buffer_size() for column in group.values())
+
         if not file.is_mapped:
             rows, key = self._starts[number + 1] - self._starts[number], (file.file, file.file.stamp, number, columns)
-            return row_groups.cache.for_a_row(key, rows, file.sizes.item(number), load)
+            return row_groups.cache.for_a_row(key, rows, file.sizes.item(number), sized)
         file.file.read(0, 0)  # Raises if the file has changed: reading past a mapped file's end is fatal.
         known = self._mapped.get()
         return known.get((number, columns)) or known.setdefault((number, columns), load())

@@ -10,6 +10,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import msgpack
 import numpy as np
 
 from viewgrain.core import codecs
@@ -54,14 +55,26 @@ def families(store: Store, keys: Iterable[str] | None = None) -> dict[str, tuple
     return {pattern: (table[:, 0], table[:, 1].astype(np.uint32)) for pattern, table in ordered.items()}
 
 
-def stated_count(store: Store) -> int | None:
+def stated_count(store: Store, expected: int | None = None) -> int | None:
+    """Returns what the length key says. MessagePack or binary can be told from text only if it is as `expected`."""
     for key in COUNT_KEYS:
         if key in store.names:
             data = store.read(key)
+            if expected is not None and (data == msgpack.packb(expected) or _is_binary(data, expected)):
+                return expected
             count = values.unpickled(data, store.where(key)) if pickles.looks_pickled(data) else data
             with contextlib.suppress(ValueError, TypeError):
                 return int(count)
     return None
+
+
+def _is_binary(data: bytes, number: int) -> bool:
+    return len(data) in (4, 8) and number in (int.from_bytes(data, "little"), int.from_bytes(data, "big"))
+
+
+def require_count(store: Store, found: int) -> None:
+    if (stated := stated_count(store, found)) not in (None, found):
+        raise DataError(store.path, f"it claims {stated:,} records and has {found:,}", "Write the database again.")
 
 
 def require_alike(store: Store, found: Mapping[str, tuple[Array, Array]], may_lack: float = 0.0) -> Array:
@@ -76,12 +89,7 @@ def require_alike(store: Store, found: Mapping[str, tuple[Array, Array]], may_la
         if len(numbers) + len(missing) > len(everyone) or len(missing) > has_all * may_lack * len(everyone):
             cause = f"has no key for number {missing[0]}" if len(missing) else "spells one number in two ways"
             raise DataError(store.path, f"the family {pattern} {cause}", "Write the database again.")
-    if stated_count(store) not in (None, len(everyone)):
-        raise DataError(
-            store.path,
-            f"it claims {stated_count(store):,} records and has {len(everyone):,}",
-            "Write the database again.",
-        )
+    require_count(store, len(everyone))
     return everyone
 
 
@@ -151,7 +159,7 @@ def _kind(store: Store, members: Array) -> str:
     stored = [store.read_at(members.item(i)) for i in spread(len(members), 3)]
     if any(map(codecs.is_encoded_picture, stored)):
         return "picture"
-    return "pickle" if all(map(pickles.looks_pickled, stored)) else "bytes"
+    return "pickle" if all(map(pickles.looks_pickled, stored)) else values.packing_of(stored) or "bytes"
 
 
 class _Records(values.Typing):
@@ -183,10 +191,10 @@ class _Records(values.Typing):
                 fields[name] = values.raster(name, load, where)
             elif kind == "label":
                 fields |= {name: label} if (label := self._index["labels"][index]) >= 0 else {}
-            elif kind == "pickle" and len(self._fields) == 1:
-                fields = values.pickled_fields(load(), where, self._channels)
-            elif kind == "pickle":
-                fields[name] = channels_last(name, values.unpickled(load(), where), where, self._channels)
+            elif kind in ("pickle", "msgpack") and len(self._fields) == 1:
+                fields = values.packed_fields(load(), kind, where, self._channels)
+            elif kind in ("pickle", "msgpack"):
+                fields[name] = channels_last(name, values.unpacked(load(), kind, where), where, self._channels)
             elif kind == "text":
                 fields[name] = decode_text(load(), where, self._store.encoding)
             elif may_be_typed(name) or content_of(name):

@@ -29,7 +29,7 @@ from viewgrain.grain_sources.files import paths
 from viewgrain.grain_sources.files.file import File
 from viewgrain.grain_sources.files.names import is_litter
 from viewgrain.grain_sources.layouts import values
-from viewgrain.grain_sources.layouts.columns.items import ArrayRecordItems, Items, TfRecordItems, narrowed
+from viewgrain.grain_sources.layouts.columns.items import ArrayRecordItems, Items, TfRecordItems
 from viewgrain.grain_sources.layouts.layout import Layout
 from viewgrain.grain_sources.records import spool
 from viewgrain.grain_sources.records.containers import TFDS_INFO
@@ -199,7 +199,7 @@ class _Decoder:
             if name in boxes:
                 example[name] = _stated(value, boxes[name])
             elif name not in pictures:
-                example[name] = narrowed(name, channels_last(name, value, where, self._channels))
+                example[name] = values.narrowed(name, channels_last(name, value, where, self._channels))
             elif isinstance(value, bytes):
                 example[name] = pictures[name](value, origin=where)
             elif len(value):

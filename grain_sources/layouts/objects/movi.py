@@ -24,7 +24,7 @@ from viewgrain.grain_sources.files.file import File
 from viewgrain.grain_sources.layouts import values
 from viewgrain.grain_sources.layouts.blame import DAMAGED, blaming
 from viewgrain.grain_sources.layouts.columns import tfds
-from viewgrain.grain_sources.layouts.columns.items import ArrayRecordItems, Items, TfRecordBytes
+from viewgrain.grain_sources.layouts.columns.items import ArrayRecordItems, Items, TfRecordItems
 from viewgrain.grain_sources.layouts.layout import Layout
 from viewgrain.grain_sources.layouts.objects import kubric, stored_frames
 from viewgrain.grain_sources.records import containers, spool, tf_example, tfrecord
@@ -89,7 +89,7 @@ def _shard_files(path: File, kind: str) -> list[File]:
 
 
 def _shard(file: File) -> Items:
-    return ArrayRecordItems(file) if containers.kind_by_name(file) == "arrayrecord" else TfRecordBytes(file)
+    return (ArrayRecordItems if containers.kind_by_name(file) == "arrayrecord" else TfRecordItems)(file, as_bytes=True)
 
 
 def _refuse_parts(parts: Sequence[Source], where: str) -> None:

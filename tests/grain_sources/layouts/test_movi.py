@@ -25,6 +25,7 @@ from viewgrain import transforms as T
 from viewgrain.commands import cli
 from viewgrain.core.errors import Undecodable
 from viewgrain.grain_sources.records import tf_example
+from viewgrain.grain_sources.records.converted import ConvertedSource
 from viewgrain.grain_sources.records.packed_rows import PackedRows
 
 MOVI = ROOT / "tests/stored/movi"
@@ -243,8 +244,8 @@ def test_shrinking_in_conversion_keeps_the_geometry(source, tmp_path):
 
 def test_a_converted_clip_reads_only_its_frames(tmp_path, monkeypatch):
     ds, read = vg.recipes.objects(vg.convert(MOVI, tmp_path, workers=0), frames=3), []
-    original = vg.grain_sources.ArrayRecordSource.read
-    monkeypatch.setattr(vg.grain_sources.ArrayRecordSource, "read", lambda s, i: read.append(i) or original(s, i))
+    original = ConvertedSource.read
+    monkeypatch.setattr(ConvertedSource, "read", lambda s, i: read.append(i) or original(s, i))
     sample = ds[1]
     assert sorted(read) == sorted({LENGTH * sample["index"] + time for time in (0, *sample["frame"])})
 
