@@ -106,7 +106,7 @@ def test_cc_and_cflags_are_respected_and_a_failure_names_its_remedy(clone, tmp_p
         ("core/x.py", "from viewgrain.processes import worker", 1),
         ("grain_sources/layouts/x.py", "from viewgrain.grain_sources.records import manifest", 0),
         ("grain_sources/records/x.py", "from viewgrain.grain_sources.layouts import values", 1),
-        ("grain_sources/source.py", "from viewgrain.grain_sources.files import paths", 1),
+        ("grain_sources/source.py", "from viewgrain.grain_sources.records import manifest", 1),
         ("grain_sources/layouts/x.py", "from viewgrain.grain_sources import opening", 1),
         ("pipeline/recipes/x.py", "from viewgrain import transforms", 0),
         ("pipeline/recipes/x.py", "from viewgrain.core.view import View", 1),

@@ -43,7 +43,7 @@ def test_unpacked_floats_and_strings_that_only_look_like_single_bytes():
 def test_any_tfrecord_converts_by_its_content(tmp_path, compression):
     path = written(tmp_path, PACK[compression](frames(PAYLOADS)))
     assert [view["data"] for view in vg.convert(path, tmp_path / "out", workers=0)] == PAYLOADS
-    assert {file.suffix for file in (tmp_path / "out").iterdir()} == {".json", ".array_record"}
+    assert {file.suffix for file in (tmp_path / "out").iterdir()} == {".json", ".array_record", ".npy"}
     if compression != "plain":
         with pytest.raises(vg.DataError, match="viewgrain convert"):
             vg.open(path)

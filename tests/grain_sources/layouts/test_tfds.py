@@ -110,7 +110,7 @@ def test_a_field_that_tfds_cannot_hold_is_refused(tmp_path):
 def test_replacing_a_tfds_dataset_removes_its_metadata(tmp_path, pictures):
     vg.convert(pictures, tmp_path, "tfds")
     vg.convert(pictures, tmp_path, "lmdb", overwrite=True)
-    assert sorted(path.suffix for path in tmp_path.iterdir()) == [".json", ".lmdb", ".npy", ".npy"]
+    assert sorted(path.suffix for path in tmp_path.iterdir()) == [".json", ".lmdb", ".npy", ".npy", ".npy"]
 
 
 def imagenet_example():
