@@ -11,7 +11,7 @@ import numpy as np
 import PIL.Image
 from tqdm import tqdm
 
-from viewgrain.core import grain_internals
+from viewgrain.core import grain_internals, kinds
 from viewgrain.core.codecs import is_encoded_picture
 from viewgrain.core.codecs.pillow import pillow_file
 from viewgrain.core.fields.image import Image
@@ -74,7 +74,7 @@ def spooled(records: Iterable[Any], limit: int | None, folder: str, progress: bo
 
 class _Kept(Source):
     def __init__(self, file: TfRecordFile) -> None:
-        self._file = file
+        self._file, self._field_classes = file, kinds.for_other_processes()
 
     def __len__(self) -> int:
         return len(self._file)

@@ -10,8 +10,9 @@ import msgpack
 import numpy as np
 
 from viewgrain.core.arrays import is_bfloat16
-from viewgrain.core.fields.field import Field, field_class
+from viewgrain.core.fields.field import Field
 from viewgrain.core.following import LeftBehind
+from viewgrain.core.kinds import field_class, is_users
 from viewgrain.core.limits import MAX_NESTING
 from viewgrain.core.tied import Tied, stranded, tied
 from viewgrain.core.view import View
@@ -64,6 +65,12 @@ def content(view: View) -> bytes:
 def _describe_for_storage(value: Any) -> Any:
     if type(value) is Tied:
         return _describe(value) | {"tied": "canvas" if value.follow else "picture"}
+    if isinstance(value, Field) and is_users(value.KIND):
+        try:  # Otherwise a whole dataset would be written that cannot be read.
+            value.from_stored(**value.to_stored())
+        except TypeError as error:
+            name = type(value).__name__
+            raise TypeError(f"{name}.to_stored must return a dict of its constructor's arguments ({error}).") from None
     return _describe(value)
 
 

@@ -7,6 +7,7 @@ import xxhash
 from viewgrain.core.errors import DataError
 from viewgrain.core.fields.clip import Clip
 from viewgrain.core.fields.raster import Raster
+from viewgrain.core.kinds import UnknownKind
 from viewgrain.core.nesting import typed_in
 from viewgrain.core.serialising import deserialise, escaped, serialise
 from viewgrain.core.view import View
@@ -35,6 +36,8 @@ def unpack(record: bytes, where: str, is_proved: bool = True) -> tuple[View, str
         name, fields = deserialise(memoryview(record)[_CHECKSUM_BYTES:])
         if not (isinstance(name, str) and isinstance(fields, dict)):
             raise TypeError("it is not a name and fields")
+    except UnknownKind as error:
+        raise error.at(where) from None
     except (ValueError, TypeError) as error:
         raise DataError(where, f"the record is not in viewgrain's format ({error})", "Convert it again.") from None
     origin = f"{where}, {name}"

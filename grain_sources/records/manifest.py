@@ -9,6 +9,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
+from viewgrain.core import kinds
 from viewgrain.core.errors import DataError
 from viewgrain.core.limits import MAX_JSON_BYTES
 from viewgrain.core.serialising import escaped
@@ -54,6 +55,9 @@ class Manifest:
     @property
     def parts(self) -> list[Part]:
         return [*self.shards, *self.columns.values(), *self.tables.values()]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | kinds.for_other_processes()
 
     def to_json(self) -> str:
         return json.dumps({"format": _FORMAT, "version": VERSION} | dataclasses.asdict(self), indent=1) + "\n"
@@ -106,6 +110,7 @@ def read(folder: File) -> Manifest:
         _check(manifest)
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise _damaged(path, f"no {error}" if isinstance(error, KeyError) else str(error)) from None
+    kinds.require_classes(manifest.fields.values(), folder)
     return manifest
 
 
