@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from viewgrain import grain_sources, recipes, transforms
+    from viewgrain.checks.records import check
     from viewgrain.conversion.bop_results import write_bop_results
     from viewgrain.conversion.convert import convert
     from viewgrain.conversion.samples.generate import sample_data
@@ -24,12 +25,15 @@ if TYPE_CHECKING:
     from viewgrain.core.fields.camera import Camera
     from viewgrain.core.fields.clip import Clip
     from viewgrain.core.fields.depth import Depth
+    from viewgrain.core.fields.field import Field
     from viewgrain.core.fields.flow import Flow
     from viewgrain.core.fields.image import Image
     from viewgrain.core.fields.mask import Mask
     from viewgrain.core.fields.points import Points
     from viewgrain.core.view import View
+    from viewgrain.drawing.show import show
     from viewgrain.grain_sources.layouts.registry import register_layout
+    from viewgrain.grain_sources.listed_scenes import scenes
     from viewgrain.grain_sources.opening import open
     from viewgrain.pipeline.batches import batches
     from viewgrain.pipeline.order.by_scene import by_scene
@@ -47,6 +51,7 @@ __all__ = [
     "Clip",
     "DataError",
     "Depth",
+    "Field",
     "Flow",
     "Image",
     "Mask",
@@ -54,6 +59,7 @@ __all__ = [
     "View",
     "batches",
     "by_scene",
+    "check",
     "convert",
     "grain_sources",
     "mix",
@@ -64,7 +70,9 @@ __all__ = [
     "repeat_factors",
     "repeated_augmentation",
     "sample_data",
+    "scenes",
     "shard_local",
+    "show",
     "stream",
     "transforms",
     "write_bop_results",
@@ -78,6 +86,7 @@ _HOMES = {
     "Clip": "core.fields.clip",
     "DataError": "core.errors",
     "Depth": "core.fields.depth",
+    "Field": "core.fields.field",
     "Flow": "core.fields.flow",
     "Image": "core.fields.image",
     "Mask": "core.fields.mask",
@@ -85,6 +94,7 @@ _HOMES = {
     "View": "core.view",
     "batches": "pipeline.batches",
     "by_scene": "pipeline.order.by_scene",
+    "check": "checks.records",
     "convert": "conversion.convert",
     "mix": "pipeline.order.mixture",
     "open": "grain_sources.opening",
@@ -93,7 +103,9 @@ _HOMES = {
     "repeat_factors": "pipeline.order.repeats",
     "repeated_augmentation": "pipeline.order.copies",
     "sample_data": "conversion.samples.generate",
+    "scenes": "grain_sources.listed_scenes",
     "shard_local": "pipeline.order.shard_local",
+    "show": "drawing.show",
     "stream": "pipeline.order.stream",
     "write_bop_results": "conversion.bop_results",
 }

@@ -30,7 +30,7 @@ class Groups:
         if groups is None:
             raise ValueError(
                 "This source does not say which views belong together. For an LN3Diff LMDB, open it with "
-                "views_per_object=; a source of your own needs a `groups` array."
+                "views_per_object=; for views of your own, use vg.scenes or give the source a `groups` array."
             )
         self.source, self.of, self._among = source, np.asarray(groups), among
         self._catalog = catalog_of(source)

@@ -320,7 +320,8 @@ def _judge(source: Source, records: Sequence[tuple[int, int]]) -> _Verdict | Non
 def report(source: Source) -> bool:
     """Prints the verdict. Returns False if the geometry is wrong, and True if it is right or cannot be tested."""
     if source.groups is None:
-        print("Geometry: cannot tell which views belong together. For an LN3Diff LMDB, pass -o views_per_object=N.")
+        remedy = "For an LN3Diff LMDB, pass -o views_per_object=N. For your own views, use vg.scenes."
+        print(f"Geometry: cannot tell which views belong together. {remedy}")
         return True
     scenes = overlaps.overlapping(source)
     verdicts = {scene: verdict for scene, records in scenes.items() if (verdict := _judge(source, records))}

@@ -42,6 +42,7 @@ def report(source: Source) -> bool:
     measurements, misfits = list[_Measurement](), {}
     assert labels is not None
     for label in np.unique(labels).tolist():
+        name = source.class_names[label] if source.class_names else f"label {label}"
         records, views = np.flatnonzero(labels == label), []
         for place in spread(len(records), _RECORDS_PER_OBJECT):
             with contextlib.suppress(DataError):  # Bad records are listed already.
@@ -55,10 +56,10 @@ def report(source: Source) -> bool:
             continue
         measurements += own
         if _beyond_the_limits(own, 1 if len(own) >= _FEWEST else _BEYOND_DOUBT):
-            misfits[source.class_names[label]] = views, own
+            misfits[name] = views, own
         elif errors := _beyond_the_limits(own):
             is_sure, measured = False, f"{_in_words(errors)}, but {len(own)} instance(s) are too little evidence"
-            print(plain_text(f"{source.class_names[label]}: cannot tell; {measured}."))
+            print(plain_text(f"{name}: cannot tell; {measured}."))
     for name, (views, own) in misfits.items():
         cause = _cause(views, own, _depth_remedy(source, measurements))
         print(plain_text(f"{name} does not fit: {_in_words(_beyond_the_limits(own))}. {cause}"))

@@ -1,14 +1,17 @@
-"""The entry point of `viewgrain check`: it verifies files and records, and then runs the other checks."""
+"""`vg.check` and `viewgrain check`: it verifies files and records, and then runs the other checks."""
 
 from __future__ import annotations
 
+import re
 import sys
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import numpy as np
 from tqdm import tqdm
 
+from viewgrain import inputs
 from viewgrain.checks import cameras, labels, strays
 from viewgrain.core.errors import DataError, UnsafeToRead, plain_text
 from viewgrain.core.fields.camera import Camera
@@ -18,6 +21,7 @@ from viewgrain.grain_sources.detection.account import concerns
 from viewgrain.grain_sources.layouts.pictures.pictures import LeftOut
 from viewgrain.grain_sources.source import Source
 from viewgrain.grain_sources.wrappers import Rewritten
+from viewgrain.meshes.mesh import Mesh
 from viewgrain.pipeline.order.usual import Usual
 from viewgrain.processes.machine import usable_cores
 
@@ -40,6 +44,24 @@ class Strict(Rewritten):
         return view
 
 
+def check(source: Any, **options: Any) -> bool:
+    """Prints what `viewgrain check` prints, and returns whether everything passed.
+
+    It decodes every record, verifies checksums, lists the bad records, and tests the labels and cameras.
+
+    >>> import numpy as np
+    >>> vg.check([{"image": np.zeros((48, 64, 3), np.uint8)}] * 10)
+    All 10 records are good.
+    True
+
+    Args:
+        source: A path, a source, or any sequence of views or dicts, such as a `datasets.Dataset` or a Grain dataset.
+            Dicts are typed as a transform would type them.
+        **options: Options of `vg.open`, such as `split` or `axes`.
+    """
+    return report(inputs.examined(source, options))
+
+
 def report(source: Source) -> bool:
     """Prints each bad file and record, a summary, and verdicts on labels and cameras. Returns whether all passed."""
     files = left_out = records = 0
@@ -57,19 +79,22 @@ def report(source: Source) -> bool:
         for count, errors in _checked(strict):
             records += len(errors)
             for index, error in errors:
-                bar.write(f"record {index}: {error}", file=sys.stdout)
+                is_numbered = re.match(rf"record {index}\b", error.where)
+                bar.write(str(error) if is_numbered else f"record {index}: {error}", file=sys.stdout)
             bar.update(count)
     try:
         first = dict(usual.example().fields)
     except DataError:
         first = {}
-    for oddity in () if "mesh" in first else labels.oddities(source):
+    has_mesh = isinstance(first.get("mesh"), Mesh)
+    for oddity in () if has_mesh else labels.oddities(source):
         print(plain_text(f"Labels: {oddity}"))
     account = source.catalog.account
     wrong_unit = account and account["depth"]  # Unlike the doubts, this is certain.
     doubts = [*concerns(account), *filter(None, [wrong_unit])] if account else []
     if account and sum(isinstance(field, Raster | Camera) for field in first.values()) == 1:
         doubts += strays.oddities(source)
+    doubts += strays.undecoded(first)
     for doubt in doubts:
         print(plain_text(f"Files: {doubt}"))
     verdict = "decode, but they may not be the whole dataset, or may be misread" if doubts else "are good"
@@ -79,7 +104,7 @@ def report(source: Source) -> bool:
     for message in (damaged := dict.fromkeys(map(str, _damaged_arrays(source)))):
         print(message)
     is_posed = isinstance(first.get("camera"), Camera) and isinstance(first.get("image"), Raster)
-    if is_posed and "mesh" in first:
+    if is_posed and has_mesh:
         from viewgrain.checks import poses  # It imports JAX, which takes longer than many a whole check.
 
         geometry_fits = poses.report(strict)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import ast
 import contextlib
-import contextvars
 import json
 import logging
 import os
@@ -137,32 +136,20 @@ def _open_options(arguments: argparse.Namespace) -> dict[str, Any]:
     return {"layout": arguments.layout, "split": arguments.split} | dict(arguments.option)
 
 
-def _examined(arguments: argparse.Namespace) -> Any:
-    """Opens the dataset, and looks for ways to read any unread files however long that takes."""
-    from viewgrain.grain_sources.detection.remedies import AT_ANY_SIZE
-
-    context = contextvars.copy_context()
-    context.run(AT_ANY_SIZE.set, True)
-    return context.run(vg.open, arguments.path, **_open_options(arguments))
-
-
 def _info(arguments: argparse.Namespace) -> None:
     from viewgrain.commands.info import describe, to_text
+    from viewgrain.inputs import examined
 
-    facts = describe(_examined(arguments))
+    facts = describe(examined(arguments.path, _open_options(arguments)))
     print(json.dumps(facts, indent=2) if arguments.json else to_text(facts))
 
 
 def _check(arguments: argparse.Namespace) -> int:
-    from viewgrain.checks.records import report
-
-    return 0 if report(_examined(arguments)) else _BAD_DATA
+    return 0 if vg.check(arguments.path, **_open_options(arguments)) else _BAD_DATA
 
 
 def _show(arguments: argparse.Namespace) -> None:
-    from viewgrain.drawing.show import sheet
-
-    sheet(vg.open(arguments.path, **_open_options(arguments))).save(arguments.picture)
+    vg.show(arguments.path, **_open_options(arguments)).save(arguments.picture)
     print(f"Saved {arguments.picture}")
 
 

@@ -7,7 +7,6 @@ import importlib.util
 import itertools
 import tempfile
 import time
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +16,8 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import viewgrain as vg
-from viewgrain.drawing.marks import depth_colours
-from viewgrain.drawing.objects_sheet import slot_colours
-from viewgrain.drawing.sheet import Panel, SheetRow, contact_sheet, in_rows
+from viewgrain.drawing import batch_sheet
+from viewgrain.drawing.sheet import SheetRow, contact_sheet
 from viewgrain.grain_sources.source import Source
 from viewgrain.pipeline.order.usual import Usual
 
@@ -42,7 +40,7 @@ def run(source: Source | None, steps: int, picture: str) -> None:
             print(f"Generated {len(source)} pictures in class folders and converted them to ArrayRecord.")
         if "image" not in (example := Usual(source).example()):
             raise ValueError(f"The demo needs pictures, and this dataset has only {list(example)}.")
-        rows: list[SheetRow] = ["A training batch", *in_rows(_train(source, steps))]
+        rows: list[SheetRow] = ["A training batch", *_train(source, steps)]
         if scenes is not None and scenes.groups is not None and "camera" in Usual(scenes).example():
             rows += ["Novel-view pairs", *_novel_view_pairs(scenes)]
         if sprites is not None:
@@ -60,41 +58,32 @@ def _first_batch(ds: Any) -> Any:
         return next(batches)
 
 
-def _novel_view_pairs(source: Source) -> list[Sequence[Panel]]:
+def _drawn(batch: Any, *keys: str) -> list[SheetRow]:
+    return batch_sheet.rows({key: batch[key] for key in (*keys, "valid") if key in batch})
+
+
+def _novel_view_pairs(source: Source) -> list[SheetRow]:
     batch = _first_batch(vg.recipes.multiview(source, size=_SIZE, novel_view=True))
     keys = ", ".join(key for key in batch if not key.startswith("nv_") and key != "valid")
     print(f"Drew novel-view pairs from {len(source):,} posed views: {keys},")
     print("and the same with nv_ for another view of each object.")
-    rows: list[Sequence[Panel]] = []
-    for prefix, title in (("", "view"), ("nv_", "novel view")):
-        pictures = np.rint((batch[f"{prefix}img"] + 1) * 127.5).astype(np.uint8)
-        rows.append([Panel(p, f"{title} {index}") for p, index in zip(pictures, batch[f"{prefix}index"], strict=True)])
-    if "nv_depth" in batch and (depth := batch["nv_depth"]).any():
-        rows.append([Panel(depth_colours(each, depth[depth > 0].min(), depth.max()), "its depth") for each in depth])
-    return rows
+    return _drawn(batch, "img", "nv_img", "nv_depth")
 
 
-def _objects(source: Source) -> list[Sequence[Panel]]:
+def _objects(source: Source) -> list[SheetRow]:
     batch = _first_batch(vg.recipes.objects(source, _SIZE, crop=56, random_crop=True, flip=True, label_map=True))
     print(f"Cropped and flipped {len(source):,} scenes of sprites together with their masks.")
-    return [
-        [Panel(image, f"scene {number}") for image, number in zip(batch["image"], batch["image_id"], strict=True)],
-        [Panel(slot_colours(labels, 1), "its masks") for labels in batch["mask"]],
-    ]
+    return batch_sheet.rows(batch)
 
 
-def _regions_of_interest(source: Source) -> list[Sequence[Panel]]:
+def _regions_of_interest(source: Source) -> list[SheetRow]:
     batch = _first_batch(vg.recipes.pose(source, size=_SIZE, output_size=_SIZE, normalize=None))
     print(f"Zoomed in on {len(source):,} posed objects, and cast rays at their meshes for the targets.")
-    coordinates = np.rint(255 * batch["roi_xyz"].clip(0, 1) * batch["roi_mask_visib"][..., None]).astype(np.uint8)
-    return [
-        [Panel(image, f"object {number}") for image, number in zip(batch["roi_img"], batch["obj_id"], strict=True)],
-        [Panel(each, "its visible xyz") for each in coordinates],
-    ]
+    return _drawn(batch, "roi_img", "roi_xyz", "roi_mask_visib")
 
 
-def _train(source: Source, steps: int) -> list[Panel]:
-    """Trains the classifier, printing its loss. Returns panels for part of the first batch."""
+def _train(source: Source, steps: int) -> list[SheetRow]:
+    """Trains the classifier, printing its loss. Returns a picture of part of the first batch."""
     try:
         labels = source.labels
     except vg.DataError:  # They are inside the records, and one of those is bad.
@@ -115,8 +104,7 @@ def _train(source: Source, steps: int) -> list[Panel]:
         vg.batches(ds, _BATCH, sharding=NamedSharding(mesh, PartitionSpec("data")), on_error="replace").__iter__()
     ) as batches:
         batch = next(batches)
-        captions = [names[label] if names else str(label) for label in np.asarray(batch["label"])[:24]]
-        panels = list(map(Panel, np.asarray(batch["image"]), captions))
+        rows = batch_sheet.rows(batch, names)
         jax.block_until_ready(_train_step(state, batch))  # Compiles, outside the timing.
 
         start = time.perf_counter()
@@ -127,7 +115,7 @@ def _train(source: Source, steps: int) -> list[Panel]:
                 print(f"step {step:4}  loss {np.mean(losses):.3f}")
                 losses.clear()
         print(f"{steps * _BATCH / (time.perf_counter() - start):,.0f} images/s, training included.")
-    return panels
+    return rows
 
 
 def _label_by_brightest_quarter(sample: dict[str, Any]) -> dict[str, Any]:

@@ -1,1 +1,1 @@
-"""`viewgrain show`, and the pictures of the demo."""
+"""`vg.show`, `viewgrain show`, and the pictures of the demo."""

@@ -30,14 +30,14 @@ def _line(picture: Array, points: Any, colour: Colour, width: int = 1) -> None:
     cv2.polylines(picture, [_fixed_point(np.asarray(points))], False, colour, width, cv2.LINE_AA, _SUBPIXEL_BITS)
 
 
-def _dot(picture: Array, point: Array, colour: Colour) -> None:
+def _dot(picture: Array, point: Array, colour: Colour, radius: int = 4) -> None:
     centre = _fixed_point(point).tolist()
-    for radius, shade in ((5, (255, 255, 255)), (4, colour)):
-        cv2.circle(picture, centre, radius << _SUBPIXEL_BITS, shade, -1, cv2.LINE_AA, _SUBPIXEL_BITS)
+    for reach, shade in ((radius + 1, (255, 255, 255)), (radius, colour)):
+        cv2.circle(picture, centre, reach << _SUBPIXEL_BITS, shade, -1, cv2.LINE_AA, _SUBPIXEL_BITS)
 
 
-def overlay(image: Array, masks: Sequence[Array], boxes: Sequence[Array]) -> Array:
-    """Returns a copy of the picture with each mask's regions tinted and outlined, and the boxes drawn."""
+def overlay(image: Array, masks: Sequence[Array], boxes: Sequence[Array], points: Sequence[Array] = ()) -> Array:
+    """Returns a copy of the picture with each mask's regions tinted and outlined, and the boxes and points drawn."""
     picture, colours = image.copy(), itertools.cycle(PALETTE[2:] + PALETTE[:2])
     for mask in masks:
         labels = mask.reshape(*image.shape[:2], -1).max(axis=-1)
@@ -48,6 +48,8 @@ def overlay(image: Array, masks: Sequence[Array], boxes: Sequence[Array]) -> Arr
             picture[region & (cv2.erode(region.astype(np.uint8), np.ones((3, 3))) == 0)] = colour
     for x0, y0, x1, y1 in (box for array in boxes for box in array.reshape(-1, 4)):
         _line(picture, [(x0, y0), (x1, y0), (x1, y1), (x0, y1), (x0, y0)], PALETTE[3])
+    for point in (each for array in points for each in array.reshape(-1, 2) if np.isfinite(each).all()):
+        _dot(picture, point, PALETTE[0], radius=2)
     return picture
 
 

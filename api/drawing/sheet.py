@@ -12,7 +12,7 @@ import PIL.ImageFont
 
 from viewgrain.core.arrays import Array, Colour
 from viewgrain.core.errors import DataError, plain_text
-from viewgrain.core.fields.field import Field
+from viewgrain.core.nesting import typed_in
 from viewgrain.core.view import View
 from viewgrain.core.warp import Warp
 from viewgrain.grain_sources.source import Source
@@ -60,7 +60,7 @@ def verified(source: Source, records: Iterable[int]) -> dict[int, View]:
 def fitted(view: View, side: int) -> View:
     """Returns the view with its typed fields resized so that the longer side is `side`. No others are drawn."""
     height, width = (max(1, round(length * side / max(view.size))) for length in view.size)
-    drawable = {name: field for name, field in view.fields.items() if isinstance(field, Field)}
+    drawable = {name: field for name, field in view.fields.items() if typed_in([field])}
     resized = View.of(drawable).warped(Warp.resize(view.size, (height, width)))
     return resized.amended(**{name: field for name, field in view.fields.items() if name not in drawable})
 

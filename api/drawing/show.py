@@ -1,31 +1,102 @@
-"""`viewgrain show`: chooses the contact sheet that suits a dataset, and draws those of pictures and posed scenes."""
+"""`vg.show` and `viewgrain show`: chooses the contact sheet, and draws those of pictures and posed scenes."""
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 import textwrap
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, cast
 
+import grain
 import numpy as np
 import PIL.Image
 
+from viewgrain import inputs
 from viewgrain.checks import overlaps
 from viewgrain.checks.records import Strict
 from viewgrain.core.arrays import BLACK, Array, Colour
+from viewgrain.core.errors import DataError
 from viewgrain.core.fields.boxes import Boxes
 from viewgrain.core.fields.camera import Camera
 from viewgrain.core.fields.depth import Depth
+from viewgrain.core.fields.field import Field
 from viewgrain.core.fields.flow import Flow
 from viewgrain.core.fields.image import Image
 from viewgrain.core.fields.mask import Mask
 from viewgrain.core.groups import Groups
+from viewgrain.core.limits import ENDLESS
 from viewgrain.core.view import View
-from viewgrain.drawing import clips_sheet, marks, objects_sheet, pose_sheet
+from viewgrain.drawing import batch_sheet, clips_sheet, marks, objects_sheet, pose_sheet
 from viewgrain.drawing.sheet import GAP, Panel, SheetRow, contact_sheet, fitted, of_good, verified
 from viewgrain.grain_sources.source import Source, label_of, spread
+from viewgrain.meshes.mesh import Mesh
+from viewgrain.pipeline.order import graph
 from viewgrain.pipeline.order.usual import Usual
 
 _SIDE, _COLUMNS, _PLAIN_ROWS, _SCENES = 200, 6, 4, 2
 _LARGE_SIDE = (_COLUMNS * (_SIDE + GAP)) // 4 - GAP
+
+
+def show(source: Any, **options: Any) -> PIL.Image.Image:
+    """Returns a contact sheet of a dataset or a batch, as a Pillow image for a notebook to display or a script to save.
+
+    A source is drawn as by `viewgrain show`. In samples and batches, the pictures, masks, depth, flow and latents are
+    found by their names and shapes. Normalisation is undone, and rows that are not `valid` are faded and marked.
+
+    >>> source = vg.open(vg.sample_data("photos"))
+    >>> vg.show(source).mode
+    'RGB'
+    >>> batch = next(iter(vg.batches(vg.recipes.classification(source, 64, "imagenet"), 8)))
+    >>> vg.show(batch).mode
+    'RGB'
+
+    Args:
+        source: A path, a source, or any sequence of views or dicts; a recipe's dataset or the result of `vg.batches`,
+            of which it draws the start; or one record, sample or batch.
+        **options: Options of `vg.open`, for a path or a source.
+    """
+    if options or inputs.is_path(source) or isinstance(source, Source):
+        return sheet(inputs.opened(source, options))
+    if isinstance(source, grain.IterDataset):
+        return _of_the_first(iter(source))
+    if isinstance(source, Iterator):
+        raise TypeError("Drawing an iterator would use up a batch. Pass next(iterator), or its dataset.")
+    if isinstance(source, Image | PIL.Image.Image | bytes) or hasattr(source, "dtype"):
+        source = {"image": source}
+    if isinstance(source, Mapping):
+        return contact_sheet(batch_sheet.rows(source)) if batch_sheet.fits(source) else show([source])
+    if isinstance(source, grain.MapDataset | list | tuple) and len(source):
+        return _of_elements(source)
+    return sheet(inputs.opened(source, {}))
+
+
+def _of_the_first(batches: grain.DatasetIterator[Any]) -> PIL.Image.Image:
+    with contextlib.closing(batches):
+        return show(next(batches, []))
+
+
+def _of_elements(elements: Any) -> PIL.Image.Image:
+    """Draws a list or Grain dataset, whose elements may be records, samples or batches."""
+    start = range(min(len(elements), batch_sheet.MOST_SAMPLES))
+    first: Any = None
+    for number in start:
+        with contextlib.suppress(DataError):  # It is reported by the sheet that passes over it.
+            first = elements[number]
+            break
+    if not (batch_sheet.fits(first) and (isinstance(elements, grain.MapDataset) or not _has_plain_pixels(first))):
+        return sheet(inputs.opened(elements[: len(start)] if len(elements) >= ENDLESS else elements, {}))
+    if batch_sheet.rows_in(first):
+        return show(first)
+    streams = graph.streams(elements) if isinstance(elements, grain.MapDataset) else ()
+    names = {tuple(getattr(each.records, "class_names", ())) for each in streams}
+    samples = of_good(start[: batch_sheet.room_for(first)], elements.__getitem__)
+    return contact_sheet(batch_sheet.of_samples(samples, names.pop() if len(names) == 1 else ()))
+
+
+def _has_plain_pixels(record: Any) -> bool:
+    """In a list, such a dict may be a record, whose `bbox` could be in any convention."""
+    return getattr(image := record.get("image"), "dtype", None) == np.uint8 and image.ndim < 4
 
 
 def sheet(source: Source) -> PIL.Image.Image:
@@ -35,14 +106,17 @@ def sheet(source: Source) -> PIL.Image.Image:
         return objects_sheet.sheet(source, first)
     if clips_sheet.fits(first):
         return clips_sheet.sheet(source)
-    if not isinstance(first.get("image"), Image):
+    if not isinstance(first.main_raster, Image):
         fields = textwrap.shorten(", ".join(first), 120, placeholder=" ...")
-        raise ValueError(f"There is nothing to draw, since no field is a picture called image. There are: {fields}")
+        remedy = "If one is, name it in transforms.AsView."
+        raise ValueError(
+            f"There is nothing to draw, since no field is typed as a picture. {remedy} There are: {fields}"
+        )
     rows: list[SheetRow] = [f"{source.layout}: {len(source):,} records"]
-    if "mesh" in first:
+    if isinstance(first.get("mesh"), Mesh) and source.groups is not None:
         return contact_sheet(rows + pose_sheet.rows(source, first))
     sizes = np.zeros(0) if source.groups is None else np.bincount(source.groups)
-    if isinstance(first.get("camera"), Camera) and (sizes > 1).any():
+    if isinstance(first.get("camera"), Camera) and first.get("image") is first.main_raster and (sizes > 1).any():
         groups, numbers = Groups(source), np.flatnonzero(sizes > 1)
         chosen = numbers[spread(len(numbers), _SCENES)].tolist()
         for number, own in of_good(chosen, lambda number: _scene(source, groups, groups.members(number))).items():
@@ -59,6 +133,19 @@ def _arrays(view: View, kind: type[Depth | Flow | Mask]) -> list[Array]:
     return [field.on_canvas(view.size) for field in view.values() if isinstance(field, kind)]
 
 
+def _positions(field: Any, view: View) -> list[Array]:
+    """Returns the positions that points, or a user's own field, would move."""
+    found: list[Array] = []
+
+    def note(xy: Any) -> Array:
+        found.append(np.asarray(xy, float))
+        return found[-1]
+
+    if isinstance(field, Field) and type(field).moved is not Field.moved:
+        field.moved(note, view.size)
+    return found
+
+
 def _caption(source: Source, record: int, view: View) -> str:
     label = label_of(view)
     if label < 0:
@@ -71,18 +158,19 @@ def _views(source: Source, views: Mapping[int, View], colours: Sequence[Colour])
     pictures, overlays, depths, flows = [], [], [], []
     for record, colour in zip(views, colours, strict=False):
         view = fitted(views[record], _SIDE)
-        image = view["image"].on_canvas(view.size)
+        image = cast(Image, view.main_raster).on_canvas(view.size)
         pictures.append(Panel(image, _caption(source, record, view), colour))
         depths += _arrays(view, Depth)[:1]
         flows += _arrays(view, Flow)[:1]
         masks, boxes = _arrays(view, Mask), [field.xyxy for field in view.values() if isinstance(field, Boxes)]
-        caption = " and ".join(name for name, field in view.fields.items() if isinstance(field, Mask | Boxes))
+        points = {name: found for name, field in view.fields.items() if (found := _positions(field, view))}
+        caption = " and ".join(n for n, field in view.fields.items() if isinstance(field, Mask | Boxes) or n in points)
         if not caption and isinstance(view.get("depth"), Depth) and 0 < (present := depths[-1] > 0).mean() < 1:
             rows, columns = np.nonzero(present)
             masks, boxes = [present], [np.array([columns.min(), rows.min(), columns.max() + 1, rows.max() + 1])]
             caption = "mask and box, from depth"
         if caption:
-            overlays.append(Panel(marks.overlay(image, masks, boxes), caption))
+            overlays.append(Panel(marks.overlay(image, masks, boxes, list(itertools.chain(*points.values()))), caption))
     inner = [depth[overlaps.inner(depth)] for depth in depths]
     near, far = marks.depth_limits(depths)
     ranges = [f"depth {d.min():.3g} to {d.max():.3g}" if len(d) else "little or no depth" for d in inner]
