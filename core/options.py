@@ -11,8 +11,6 @@ import typing
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple, TypeVar, cast
 
-import numpy as np
-
 _Checked = TypeVar("_Checked", bound=Callable[..., Any])
 
 _TEXT = str, os.PathLike, Any, object
@@ -28,7 +26,7 @@ class _Rule(NamedTuple):
     def applied(self, name: str, value: Any) -> Any:
         """Returns the value, as the choice itself if it equals one. So `x is False` holds for 0 and NumPy's False."""
         is_text = isinstance(value, str | bytes)
-        if self.takes_others and not is_text and not isinstance(value, int | np.bool_):
+        if self.takes_others and not is_text:
             return value
         if value is None and any(choice is True for choice in self.choices):  # As from a flag that was left out.
             return None
@@ -98,7 +96,7 @@ def _evaluated(annotation: Any, name: str, owner: Any) -> Any:
     declaring = (base for base in getattr(owner, "__mro__", ()) if name in inspect.get_annotations(base))
     try:
         return eval(annotation, vars(sys.modules[next(declaring, inspect.unwrap(owner)).__module__]))
-    except NameError:  # It names a class that is imported only for type checkers.
+    except (NameError, TypeError):  # It has a class that is imported, or is generic, only for type checkers.
         return Any
 
 

@@ -27,6 +27,7 @@ from viewgrain.transforms.arguments import as_integer, as_names, as_view, settle
 from viewgrain.transforms.render import Render
 from viewgrain.transforms.sampling import FromSource
 from viewgrain.transforms.set_flow import flows_of
+from viewgrain.transforms.steps import Rendering
 
 _MARGINS = np.array([0.9, 1.1])
 _MOST_POINTS, _FEWEST_POINTS, _CACHED_SCENES = 20_000, 10, 16
@@ -36,7 +37,7 @@ _KEYS = "origins", "directions", "colours", "near", "far", "pixels"
 
 
 @dataclass(frozen=True)
-class SampleRays(FromSource, RandomMap):
+class SampleRays(Rendering, FromSource, RandomMap):
     """Turns a view into `count` random rays. It takes the place of `Render`.
 
     The result has float32 `origins`, unit `directions` and `colours` from 0 to 1, each (count, 3); `near` and `far`

@@ -17,13 +17,13 @@ from viewgrain.core.undrawn import Computed, Levelled, Undrawn, colour_axis, der
 from viewgrain.core.view import View
 from viewgrain.transforms.arguments import as_names, as_views, settle, typed_field
 from viewgrain.transforms.render import Render
-from viewgrain.transforms.steps import BatchMap
+from viewgrain.transforms.steps import BatchMap, Rendering
 
 _SHARES = np.tile(np.arange(256, dtype=np.float32) / np.float32(255), (3, 1))
 
 
 @dataclass(frozen=True)
-class RenderSavi(BatchMap):
+class RenderSavi(Rendering, BatchMap):
     """Renders a MOVi clip of T frames in SAVi's format. It takes the place of `Render`.
 
     - `video`, float32 (T, H, W, 3), from 0 to 1.

@@ -87,8 +87,10 @@ def objects(
         frames = _SAVI_FRAMES if frames is None and train else frames
     if frames is None and frame_step != 1:
         raise ValueError("frame_step needs frames.")
-    source, functions = vg.grain_sources.as_source(source), functions or {}
-    first, about, is_savi = _typical(source), source.catalog.about, preset in _SAVI_PRESETS
+    described, functions = vg.grain_sources.as_source(source), functions or {}
+    # A user's dicts go to the stream as they are, so that their masks and depth are typed by name.
+    source = described if isinstance(source, vg.grain_sources.Source) else source
+    first, about, is_savi = _typical(source), described.catalog.about, preset in _SAVI_PRESETS
     if is_savi and "slots" not in about:
         raise ValueError(f"preset={preset!r} needs MOVi. For other clips, leave it out.")
     field_of = _chosen_fields(first, features, kept(keep), about.get("usual_features"), is_savi)
@@ -135,7 +137,7 @@ def objects(
     maps += [name for name in others if channels_first and _is_clip_with_channels(first[name])]
     chain += tail(pictures, normalize, dtype, steps, channels_first, maps=maps)
     chain += [T.Apply(function, name) for name, function in functions.items()]
-    order = _with_objects(source, min_objects, max_objects)
+    order = _with_objects(described, min_objects, max_objects)
     return vg.stream(source, chain, train=train, seed=seed, order=order)
 
 

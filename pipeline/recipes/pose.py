@@ -122,6 +122,11 @@ def pose(
     if truncate and backgrounds is None:
         raise ValueError("truncate=True needs backgrounds=, to show in place of what it hides.")
 
+    if colour_probability is None:
+        colour_probability = settings.colour_probability if colour is None else 0.8
+    # These refuse unknown words, in evaluation too.
+    colouring = P.AugmentColour(settings.colour if colour is None else colour, colour_probability)
+    posing = P.PoseTargets(rotation)
     resizing = P.ResizeFrame(shortest_edge if train else int(np.max(shortest_edge)), longest_edge)
     chain: list[Any] = [resizing, T.Undistort()]
     if train:
@@ -130,9 +135,6 @@ def pose(
         if backgrounds is not None:
             truncate = settings.truncate if truncate is None else truncate
             augmenting.append(P.ReplaceBackground(backgrounds, background_probability, truncate=truncate))
-        if colour_probability is None:
-            colour_probability = settings.colour_probability if colour is None else 0.8
-        colouring = P.AugmentColour(settings.colour if colour is None else colour, colour_probability)
         augmenting += [colouring] if colour_probability else []
         chain += [*augmenting, zooming] if colouring.needs_the_frame else [zooming, *augmenting]
     else:
@@ -145,7 +147,7 @@ def pose(
         chain += [P.Regions(regions)] if regions > 1 else []
         points = min(points, *vertices)
         symmetries = max(len(mesh.symmetries) for mesh in meshes)
-        chain += [P.NormalizeXyz(bins=bins), P.ModelData(points=points, symmetries=symmetries), P.PoseTargets(rotation)]
+        chain += [P.NormalizeXyz(bins=bins), P.ModelData(points=points, symmetries=symmetries), posing]
     else:
         chain.append(P.ModelData())
     optional = *_RECORD_KEYS, *_BOX_KEYS, *_TARGET_KEYS, rotation, "rotation", "roi_fields"

@@ -181,10 +181,12 @@ class CropRoi(OnGrid, BatchMap):
         return image.undrawn([image.then(grid.warp(view.size, self.size))])[0]
 
     def _kept(self, view: View, grid: Grid) -> View:
-        part = View.of({name: view[name] for name in self.keep}, view.size)
-        return part.mapped(Image, lambda image: _resized(image, grid, view.size)).warped(
-            grid.warp(view.size, self.size)
+        part = View.of({name: view[name] for name in self.keep}, frame := view.size)
+        part = part.mapped(Image, lambda image: _resized(image, grid, frame)).warped(
+            grid.warp(frame, self.size).padded()
         )
+        # Colours fade to black beyond the frame by themselves, as in `roi_img`.
+        return part.mapped(Image, lambda image: image.replace(pending=image.pending._replace(borders=())))
 
 
 def _resized(image: Image, grid: Grid, frame: Size) -> Image:

@@ -179,6 +179,13 @@ def test_savis_keys(source):
             np.testing.assert_allclose(sample[key], values, 0, tolerance, err_msg=key, strict=True)
 
 
+def test_savis_video_takes_other_statistics_and_more_fields(source):
+    usual = vg.recipes.objects(source, preset="savi", train=False)[0]
+    sample = vg.recipes.objects(source, preset="savi", train=False, normalize="[-1,1]", dtype="float16", keep="mass")[0]
+    assert (sample.keys() - usual.keys(), sample["video"].dtype) == ({"mass"}, np.float16)
+    np.testing.assert_allclose(sample["video"], 2 * usual["video"] - 1, atol=1e-3)
+
+
 @pytest.mark.slow
 def test_savis_training_clips(source):
     ds = vg.recipes.objects(source, 32, preset="savi++", features=["boxes", "flow", "camera"], channels_first=True)
