@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 from collections.abc import Collection
 from typing import Any, ClassVar
 
@@ -42,7 +43,8 @@ class _OfContainer(Rewritten):
                 self._check(file, decode)
             if len(files) == 1 and containers.kind_of(files[0]) == "converted":
                 source = open_converted(files[0]).amended(inputs=(paths.given(files[0]),))
-        super().__init__(opening.open(source, **options, **({} if decode is None else {"decode": decode})))
+        options |= {} if decode is None else {"decode": decode}
+        super().__init__(opening.open(source, **options))
         self.stores_mirrors = self.inner.stores_mirrors
 
     def _check(self, path: File, decode: Decode | None) -> None:
@@ -62,6 +64,10 @@ class _OfContainer(Rewritten):
         return getattr(self.inner, name)
 
     # A subclass may override `read`, which these shortcuts would pass by.
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        return super(Rewritten, self).fingerprint if is_from_outside(self) else self.inner.fingerprint
+
     def read_rows(self, indices: Array) -> dict[str, Any] | None:
         return super().read_rows(indices) if is_from_outside(self) else self.inner.read_rows(indices)
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from viewgrain.core import codecs
 from viewgrain.core.arrays import Array
 from viewgrain.core.channels import Channels, channels_last
 from viewgrain.core.codecs import is_encoded_picture
@@ -176,12 +177,20 @@ def packed_fields(data: bytes, packing: str, where: str, channels: Channels) -> 
         elif pixels.ndim == 2:
             fields["data"] = pixels[..., None]
     for name, item in fields.items():
-        is_file = isinstance(item, bytes) and (is_encoded_picture(item) or ("label" in fields and name == "data"))
-        if is_file or is_pixels(item):
+        header = _header(item) if isinstance(item, bytes) else None
+        if header or is_pixels(item) or (isinstance(item, bytes) and "label" in fields and name == "data"):
             fields[name] = raster(name, item, where)
+            fields[name].stored.parsed = header  # Parsing it again would cost more than unpickling.
         elif name == "label" and isinstance(item, int | np.integer):
             fields[name] = integer(str(int(item)).encode(), where)
     return with_main_image(fields)
+
+
+def _header(data: bytes) -> codecs.Picture | None:
+    try:
+        return codecs.parse(data)
+    except Undecodable:
+        return None
 
 
 def file_or_array(store: Store, member: int) -> bytes | Array:

@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 
 from viewgrain.core.errors import Undecodable
+from viewgrain.grain_sources.records import flat_pickles
 from viewgrain.grain_sources.records.pickle_limits import checked_length
 
 _PLAIN_DTYPE = re.compile(r"[<>|=]?[biufcSU]\d{1,6}")
@@ -108,6 +109,8 @@ def looks_pickled(data: bytes) -> bool:
 
 def load(data: bytes, stand_ins: Mapping[str, Callable[..., Any]] | None = None) -> Any:
     """`stand_ins` has a function for each further global. That of `pickle.persistent_id` loads persistent ids."""
+    if (flat := flat_pickles.load(data)) is not None:
+        return flat
     try:
         checked_length(data)
         unpickler = _Unpickler(io.BytesIO(data), encoding="utf-8", errors="surrogateescape")

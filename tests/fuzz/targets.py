@@ -73,7 +73,8 @@ def as_file(data, folder, name="input"):
 
 def pickle_seeds(folder):
     value = {"a": BLOCK.T, (1, (2.5, None)): [np.int64(3), b"\xff", "é", 2**70], "again": [BLOCK, BLOCK]}
-    return [pickle.dumps(value, protocol) for protocol in range(6)]
+    flat = {"a": b"\xff" * 300, "é": 70000, b"c": 2.5, 4: None}
+    return [*(pickle.dumps(value, protocol) for protocol in range(6)), pickle.dumps(flat, 3), pickle.dumps(flat, 5)]
 
 
 def msgpack_seeds(folder):

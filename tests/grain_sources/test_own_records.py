@@ -22,7 +22,7 @@ from support import real, render
 from viewgrain import transforms as T
 from viewgrain.core.errors import Undecodable
 from viewgrain.grain_sources import ArrayRecordSource, HDF5Source, LMDBSource
-from viewgrain.grain_sources.records import message_pack, tfrecord
+from viewgrain.grain_sources.records import flat_pickles, message_pack, tfrecord
 from viewgrain.grain_sources.records.array_record_file import ArrayRecordFile
 
 DICTS = [{"image": png, "label": label} for png, label in zip(PNGS, LABELS, strict=True)]
@@ -65,6 +65,7 @@ PACKINGS = {
 LMDBS = {
     "numbered LMDB": keyed(str, __len__=msgpack.packb(COUNT), __keys__=msgpack.packb([])),
     "named LMDB": keyed(lambda i: f"n{i // 2}/photo {i}.JPEG", length=str(COUNT), classes="a b"),
+    "LMDB by class": keyed(lambda i: f"{'cat' if i < 6 else 'dog'}_{i % 6}"),
     "binary LMDB": keyed(lambda i: (40 + 2 * i).to_bytes(8)),
 }
 WRITERS = {"ArrayRecord": write_array_record, "TFRecord": write_tfrecord, **LMDBS}
@@ -83,6 +84,16 @@ def test_dicts_are_read_alike_in_every_container_and_packing(tmp_path, writer):
         assert_whole(source := vg.open(writer(tmp_path / name, records)))
         assert (source[3]["text"], source[3]["weight"], source.catalog.is_foreign) == ("é", 0.5, False)
         np.testing.assert_array_equal(render(source[3], T.RandomFlip(1))["depth"].squeeze(), DEPTH[:, ::-1])
+
+
+@pytest.mark.parametrize("protocol", [3, 4, 5])
+def test_a_flat_dict_is_read_as_the_unpickler_reads_it(protocol):
+    values = [0, 255, 65535, -(2**31), 0.1, None, True, False, b"", b"u.", PNGS[0] * 200, "é", "long" * 99]
+    data = pickle.dumps(record := {f"key {i}": value for i, value in enumerate(values)}, protocol)
+    assert repr(flat_pickles.load(data)) == repr(record)
+    for other in (record | {"list": [1]}, record | {"again": values[-1]}, record | {"large": 2**40}):
+        assert flat_pickles.load(pickle.dumps(other, protocol)) is None
+    assert flat_pickles.load(data[:1000] + data[-2:]) is None
 
 
 def test_pairs_and_stated_channels(tmp_path):
@@ -230,6 +241,11 @@ def test_no_key_is_lost(tmp_path):
         assert source.labels.tolist() == LABELS[: len(keys)]
 
 
+def test_families_of_different_dicts_are_the_fields_of_one_record(tmp_path):
+    keys = {f"{name}-{i}": msgpack.packb({name[0]: i}) for name in ("pose", "meta") for i in range(3)}
+    assert dict(LMDBSource(write_lmdb(tmp_path / "a", keys))[2]) == {"pose": {"p": 2}, "meta": {"m": 2}}
+
+
 def test_the_length_key_is_checked(tmp_path):
     records = list(map(msgpack.packb, DICTS * 5))[:49]  # As MessagePack, 49 is the text "1".
     assert len(LMDBSource(keyed(str, __len__=msgpack.packb(49))(tmp_path / "a", records))) == 49
@@ -290,6 +306,7 @@ def test_a_subclasss_read_is_never_passed_by(tmp_path):
     source = Doubled(write_hdf5(tmp_path / "a.h5", {"x": np.arange(8.0)}))
     (batch,) = vg.batches(vg.stream(source, [T.Select("x"), T.Render()], train=False), 8)
     assert (batch["x"].tolist(), source.catalog.is_foreign) == (list(range(0, 16, 2)), True)
+    assert source.fingerprint != HDF5Source(tmp_path / "a.h5").fingerprint
 
 
 @pytest.mark.slow

@@ -121,6 +121,8 @@ class Items(values.Typing):
 
 
 class ArrayRecordItems(Items):
+    _group: int
+
     def __init__(self, path: File, as_bytes: bool = False) -> None:
         self._path, self._file, self._stamp = path, path.handle(ArrayRecordFile), path.stamp
 

@@ -62,8 +62,9 @@ def _index(store: Store) -> Index:
         # A plain word such as `classes` may be a record's name, unless the length key leaves it out.
         others = {member: key for member, key in keys.items() if not _PLAIN_WORDS.fullmatch(key)}
         keys = others if numbered_keys.stated_count(store, len(others)) == len(others) else keys
-        if store is store.top:
-            numbered_keys.require_count(store, len(keys))
+        if (stated := numbered_keys.stated_count(store, len(keys))) not in (None, len(keys)):
+            remedy = "If a record has several keys, leave decode= and layout= out. If not, write the database again."
+            raise DataError(store.path, f"it claims {stated:,} records and has {len(keys):,}", remedy)
         # Binary keys, such as big-endian numbers, are in order already.
         is_text = all(map(str.isprintable, keys.values()))
         members = sorted(keys, key=lambda member: natural_order(keys[member])) if is_text else list(keys)

@@ -72,11 +72,6 @@ def _is_binary(data: bytes, number: int) -> bool:
     return len(data) in (4, 8) and number in (int.from_bytes(data, "little"), int.from_bytes(data, "big"))
 
 
-def require_count(store: Store, found: int) -> None:
-    if (stated := stated_count(store, found)) not in (None, found):
-        raise DataError(store.path, f"it claims {stated:,} records and has {found:,}", "Write the database again.")
-
-
 def require_alike(store: Store, found: Mapping[str, tuple[Array, Array]], may_lack: float = 0.0) -> Array:
     """Returns the records' numbers. Raises unless there are as many as the length key states, and all families agree.
 
@@ -89,7 +84,8 @@ def require_alike(store: Store, found: Mapping[str, tuple[Array, Array]], may_la
         if len(numbers) + len(missing) > len(everyone) or len(missing) > has_all * may_lack * len(everyone):
             cause = f"has no key for number {missing[0]}" if len(missing) else "spells one number in two ways"
             raise DataError(store.path, f"the family {pattern} {cause}", "Write the database again.")
-    require_count(store, len(everyone))
+    if (stated := stated_count(store, count := len(everyone))) not in (None, count):
+        raise DataError(store.path, f"it claims {stated:,} records and has {count:,}", "Write the database again.")
     return everyone
 
 
@@ -127,8 +123,9 @@ def _build(store: Store) -> dict[str, Array]:
         return {}
     patterns = sorted(found, key=natural_order)
     kinds = {pattern: _kind(store, found[pattern][1]) for pattern in patterns}
-    # `cat_1`, `dog_1` are pictures by name, unless a count says that they are fields of one record.
-    if len(found) > 1 and set(kinds.values()) == {"picture"} and stated_count(store) != len(found[patterns[0]][0]):
+    # `cat_1`, `dog_1` are pictures or dicts by name, unless a count says that they are fields of one record.
+    are_named = len(found) > 1 and (set(kinds.values()) == {"picture"} or _have_same_fields(store, found))
+    if are_named and stated_count(store, count := len(found[patterns[0]][0])) != count:
         return {}
     table = aligned(store, found)
 
@@ -153,6 +150,15 @@ def _build(store: Store) -> dict[str, Array]:
     if len(set(names.values())) < len(names):
         names = {pattern: pattern.replace("#", "") for pattern in patterns}
     return index | {"fields": pack_text([[pattern, names[pattern], kinds[pattern]] for pattern in patterns])}
+
+
+def _have_same_fields(store: Store, found: Mapping[str, tuple[Array, Array]]) -> bool:
+    names = set()
+    for data in (store.read_at(members.item(0)) for _, members in found.values()):
+        if (packing := values.packing_of([data])) is None:
+            return False
+        names.add(frozenset(values.as_fields(values.unpacked(data, packing, store.path))))
+    return len(names) == 1
 
 
 def _kind(store: Store, members: Array) -> str:
