@@ -69,7 +69,7 @@ def _wrapped(function: Callable[..., Any], owner: Any) -> Callable[..., Any]:
 
 def checked_options(function: Callable[..., Any], options: Mapping[str, Any]) -> dict[str, Any]:
     """Returns keyword arguments for `function`, checked if it is ours. A user's annotations may be only hints."""
-    is_ours = getattr(function, "__module__", "").startswith("viewgrain.")
+    is_ours = str(getattr(function, "__module__", "")).startswith("viewgrain.")
     rules = _rules(function.__init__ if isinstance(function, type) else function, function) if is_ours else {}  # type: ignore[misc]
     return {name: rules[name].applied(name, value) if name in rules else value for name, value in options.items()}
 

@@ -70,6 +70,6 @@ def multi_crop(
         crops["local_crops"] = [crop(local_size, local_scale, 0.5)] * count
 
     names = kept(keep)
-    chain = [T.Select(["image", "index", *names], optional=["label"]), T.MultiCrop(crops, keep=names), T.Render()]
-    chain += tail(list(crops), normalize, dtype, steps, channels_first)
+    chain: list[Any] = [T.Select(["image", "index", *names], optional=["label"]), T.MultiCrop(crops, keep=names)]
+    chain += [T.Render(), *tail(list(crops), normalize, dtype, steps, channels_first)]
     return vg.stream(source, chain, train=train, seed=seed)

@@ -127,7 +127,7 @@ def objects(
         chain += geometry
     if is_savi:
         chain.append(T.RenderSavi(keys, log_depth=preset == "savi++", as_bytes=normalize is not None))
-        maps = [key for key in ("flow", "depth") if key in keys]
+        maps: list[str] = [key for key in ("flow", "depth") if key in keys]
         others = [key for key in field_of if key not in T.RenderSavi.FIELDS]
     else:
         masking, has_planes = _mask_steps(first["mask"] if "mask" in names else None, about.get("slots"), label_map)

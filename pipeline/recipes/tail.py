@@ -12,7 +12,7 @@ from viewgrain import transforms as T
 
 def kept(keep: str | Sequence[str], *, taken: Sequence[str] = ()) -> list[str]:
     """Returns `keep` as a list of distinct names. None may be among the keys that the recipe has `taken` for itself."""
-    names = list(keep) if isinstance(keep, list | tuple) else [keep]
+    names: list[Any] = list(keep) if isinstance(keep, list | tuple) else [keep]
     if not all(isinstance(name, str) for name in names):
         raise ValueError(f"keep must be a field's name, or a list of names; got {keep!r}.")
     if twice := [name for name in names if name in taken]:
