@@ -3,6 +3,7 @@
 import argparse
 import itertools
 import pickle
+import random
 import time
 from pathlib import Path
 from statistics import median
@@ -48,7 +49,8 @@ def turn(source, seed):
 
 
 def rows(opened, rounds):
-    turns = [{name: turn(source, seed) for name, source in opened.items()} for seed in range(rounds + 1)][1:]
+    orders = (random.Random(seed).sample(list(opened), len(opened)) for seed in range(rounds + 1))
+    turns = [{name: turn(opened[name], seed) for name in order} for seed, order in enumerate(orders)][1:]
     for name in opened:
         rates, seconds = zip(*(each[name] for each in turns), strict=True)
         ratios = [each[name][0] / each["Converted"][0] for each in turns]
