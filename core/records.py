@@ -44,8 +44,10 @@ def is_typed(record: object) -> TypeGuard[View]:
 
 
 def with_files_typed(record: Mapping[str, Any], where: str) -> View:
-    """Like `view_of`, but arrays stay plain, as conversion stores them."""
-    return record if isinstance(record, View) else View(_with_files(record, where))
+    """Like `view_of`, but an `image` that is an array stays plain, as conversion stores it."""
+    if isinstance(record, View):
+        return record
+    return View(_with_files(record, where)) if _are_pixels(record.get("image")) else view_of(record, where)
 
 
 def raster_of(kind: type[Raster], value: Any, where: str) -> Field:

@@ -16,7 +16,7 @@ from tqdm import tqdm
 from viewgrain.core.arrays import Array, Size
 from viewgrain.core.codecs.heads import header_in
 from viewgrain.core.errors import DataError
-from viewgrain.core.fields.image import Image
+from viewgrain.core.fields.raster import read_path
 from viewgrain.core.records import view_of
 from viewgrain.grain_sources.files.file import Changed
 from viewgrain.grain_sources.files.overlap import overlapped_if_slow
@@ -27,7 +27,6 @@ UNREADABLE = -1
 """Stands for both sides until `Source.sizes` gives 0, so that a cache can tell a bad record from one with no canvas."""
 
 _QUIET_SECONDS = 2
-_READS_A_PATH = getattr(Image("").stored.given, "func", None)
 
 
 def scanned(read: Callable[[int], Mapping[str, Any]], rows: Array) -> Array:
@@ -75,7 +74,7 @@ def _head_of(data: Any) -> Callable[[int], bytes] | None:
         return None
     if isinstance(store := getattr(data.func, "__self__", None), Store) and data.func == store.read_at:
         return functools.partial(store.head, *data.args, *data.keywords.values())
-    return functools.partial(_head_at, *data.args) if data.func is _READS_A_PATH else None
+    return functools.partial(_head_at, *data.args) if data.func is read_path else None
 
 
 def _head_at(path: str, count: int) -> bytes:

@@ -36,7 +36,7 @@ def shows_one_frame(size: Size, canvas: Size) -> bool:
     return not skew or skew <= max(*size, *canvas, _MOST_SKEW * size[0] * canvas[1])
 
 
-def _read(path: str) -> bytes:
+def read_path(path: str) -> bytes:
     try:
         status = os.stat(path)
         if stat.S_ISREG(status.st_mode) and status.st_size <= MAX_MEMBER_BYTES:
@@ -99,7 +99,7 @@ class Raster(Field):
             return bytes(data)
         if isinstance(data, str | os.PathLike):
             self.origin = self.origin or os.fspath(data)
-            return functools.partial(_read, os.path.abspath(data))
+            return functools.partial(read_path, os.path.abspath(data))
         if isinstance(data, PIL.Image.Image):
             self.origin = self.origin or getattr(data, "filename", "")
             return self.decoding(pillow_data, data)

@@ -81,6 +81,12 @@ def test_as_view_types_depth_boxes_and_lists_of_keys():
     np.testing.assert_array_equal(sample["b"], window(LABELS) + 1)
 
 
+@pytest.mark.parametrize("image", [PIXELS, PIL.Image.fromarray(PIXELS)], ids=["array", "pillow"])
+def test_as_source_keeps_a_mask_with_its_picture(image):
+    view = vg.grain_sources.as_source([{"image": image, "mask": LABELS}])[0]
+    assert_same([render(view, CROP)], [{"image": window(PIXELS), "mask": window(LABELS)}])
+
+
 def test_frames_are_a_clip():
     frames = [texture(30, 44, seed) for seed in range(3)]
     for image in (np.stack(frames), list(map(encode, frames))):
