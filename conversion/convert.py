@@ -24,6 +24,7 @@ from viewgrain.core.arrays import Array
 from viewgrain.core.codecs.jpeg import Jpeg
 from viewgrain.core.errors import DataError
 from viewgrain.core.fields.image import Image
+from viewgrain.core.options import checked
 from viewgrain.core.serialising import content
 from viewgrain.core.splits import ALL
 from viewgrain.grain_sources import opening, tracing
@@ -47,6 +48,7 @@ _SHARDS, _LEAST_SHARD_BYTES = 64, 2**23
 _MOST_EXTRA_RUNS = 8
 
 
+@checked
 def convert(
     source_or_path: Any,
     destination: str | os.PathLike[str],

@@ -22,7 +22,6 @@ from viewgrain.grain_sources.source import Source, probed
 from viewgrain.grain_sources.wrappers import Rewritten
 
 POSES = ("world_from_camera", "camera_from_world")
-_DEPTH_KINDS = ("z", "ray")
 DIRECTIONS = {"R": "right", "D": "down", "F": "forward", "L": "left", "U": "up", "B": "back"}
 _VECTORS = dict(zip(DIRECTIONS, [*np.eye(3), *-np.eye(3)], strict=True))
 _NAMED = {"RDF": "opencv", "RUB": "opengl"}
@@ -78,9 +77,6 @@ class Corrections:
                 "axes must be 'opencv', 'opengl', or three of R, L, D, U, F and B for where x, y and z point, such as "
                 f"'FRD'; got {self.axes!r}. They must be right-handed."
             )
-        for name, choices in (("poses", (None, *POSES)), ("depth_kind", _DEPTH_KINDS)):
-            if getattr(self, name) not in choices:
-                raise ValueError(f"{name} must be one of {choices}; got {getattr(self, name)!r}.")
         if not (self.depth_scale > 0 and 0 <= self.min_depth < self.max_depth):
             raise ValueError("depth_scale must be positive, and 0 <= min_depth < max_depth.")
 

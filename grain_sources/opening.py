@@ -14,6 +14,7 @@ import numpy as np
 from viewgrain.core.arrays import Array
 from viewgrain.core.errors import DataError, warn
 from viewgrain.core.groups import Groups
+from viewgrain.core.options import checked
 from viewgrain.core.splits import roles_in
 from viewgrain.grain_sources import split_slices
 from viewgrain.grain_sources.cached_sizes import with_cached_sizes
@@ -33,6 +34,7 @@ from viewgrain.grain_sources.source import Source
 from viewgrain.grain_sources.wrappers import InMemory, as_source, with_joined_flow
 
 
+@checked
 def open(
     path: Paths | Mapping[str, Any] | Source,
     layout: str | None = None,
@@ -111,8 +113,6 @@ def open(
     }.items():
         if count is not None and not (isinstance(count, int | np.integer) and count > 0):
             raise ValueError(f"{name} must be a positive integer; got {count!r}.")
-    if cache not in (None, "encoded", "decoded"):
-        raise ValueError(f"cache must be 'encoded', 'decoded' or None; got {cache!r}.")
     try:
         b"0".decode("ascii" if encoding is None else encoding, "ignore")
     except (LookupError, TypeError):

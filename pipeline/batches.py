@@ -18,6 +18,7 @@ import grain
 import jax
 
 from viewgrain.core.limits import ENDLESS
+from viewgrain.core.options import checked
 from viewgrain.grain_sources.files.retries import retrying
 from viewgrain.pipeline import agreement, hosts, states
 from viewgrain.pipeline.chaining import Chainable
@@ -34,6 +35,7 @@ _BATCHES_ON_DEVICE = 2
 _CLOSE_SECONDS, _EXIT_SECONDS = 5.0, 2.0
 
 
+@checked
 def batches(
     ds: grain.MapDataset[Any],
     global_batch_size: int,
@@ -132,8 +134,6 @@ def every_batch(
     batch_size = _checked_integer(1, "global_batch_size", global_batch_size)
     if sharding is not None and shard is not None:
         raise ValueError("Give sharding or shard, not both: the sharding decides this host's rows.")
-    if on_error not in ("raise", "replace"):
-        raise ValueError(f"on_error must be 'raise' or 'replace'; got {on_error!r}.")
     parts = None if microbatches is None else _checked_integer(1, "microbatches", microbatches)
     if sharding is None:
         rows = hosts.rows_of_block(batch_size, shard, parts or 1)

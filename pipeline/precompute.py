@@ -24,6 +24,7 @@ from viewgrain.conversion.shards import Receipt, records_per_shard, write_shard
 from viewgrain.conversion.writing import Writing, writing_to
 from viewgrain.core.errors import DataError
 from viewgrain.core.limits import ENDLESS
+from viewgrain.core.options import checked
 from viewgrain.core.view import View
 from viewgrain.grain_sources import opening, tracing
 from viewgrain.grain_sources.files import paths
@@ -48,6 +49,7 @@ _log = logging.getLogger("viewgrain")
 _SHARDS, _LEAST_SHARD_BYTES = 256, 2**20
 
 
+@checked
 def precompute(
     ds: grain.MapDataset[Any],
     function: Callable[[dict[str, Any]], Any],
@@ -105,8 +107,6 @@ def precompute(
     """
     if isinstance(ds, grain.MapDataset) and len(ds) >= ENDLESS:
         raise ValueError("The dataset is endless. Pass train=False to its recipe.")
-    if format not in ("arrayrecord", "lmdb", "hdf5") or on_error not in ("raise", "skip"):
-        raise ValueError("format must be 'arrayrecord', 'lmdb' or 'hdf5', and on_error 'raise' or 'skip'.")
     if shard_size is not None and shard_size < 1:
         raise ValueError(f"shard_size must be at least 1; got {shard_size}.")
     host = Host(*hosts.resolve_shard(shard))

@@ -6,7 +6,10 @@ A size is (height, width) in pixels, or one number for a square. The canvas is t
 share. A set is a dict of views, or of lists of them, as `SampleViews` and `PairViews` return.
 """
 
+import dataclasses
+
 from viewgrain.core.fields.flow import flow_to_rgb
+from viewgrain.core.options import checked
 from viewgrain.transforms import pose
 from viewgrain.transforms.as_view import AsView
 from viewgrain.transforms.augment.colour import ColorJitter, GaussianBlur, RandomGrayscale, Solarize
@@ -131,3 +134,7 @@ __all__ = [
     "sample_moments",
     "unpack_camera",
 ]
+
+for _public in (*map(globals().get, __all__), *map(vars(pose).get, pose.__all__)):
+    if isinstance(_public, type) and dataclasses.is_dataclass(_public):
+        checked(_public)

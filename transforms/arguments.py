@@ -61,8 +61,6 @@ def as_colour(colour: int | Sequence[int]) -> Colour:
 
 
 def as_filter(interpolation: str) -> Filter:
-    if interpolation not in _FILTERS:
-        raise ValueError(f"interpolation must be one of {list(_FILTERS)}; got {interpolation!r}.")
     return _FILTERS[interpolation]
 
 

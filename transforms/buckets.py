@@ -12,7 +12,7 @@ from viewgrain.core.arrays import Array, Size
 from viewgrain.core.batch import Batch
 from viewgrain.core.view import View
 from viewgrain.core.warp import Warp
-from viewgrain.transforms.arguments import Interpolation, as_filter, as_size, as_views, settle
+from viewgrain.transforms.arguments import Interpolation, as_size, as_views, settle
 from viewgrain.transforms.draws import integer_up_to
 from viewgrain.transforms.geometry import Filtered, covering
 from viewgrain.transforms.per_batch import current_batch
@@ -44,7 +44,6 @@ class BucketCrop(Filtered, Finisher, RandomBatchMap):
     interpolation: Interpolation | None = None
 
     def __post_init__(self) -> None:
-        as_filter(self.interpolation or "bilinear")
         if not (hasattr(self.sizes, "__len__") and len(self.sizes) and all(np.ndim(size) for size in self.sizes)):
             raise ValueError(f"Expected a list of (height, width); got {self.sizes!r}.")
         settle(self, sizes=tuple(sorted(set(map(as_size, self.sizes)))))

@@ -142,10 +142,6 @@ class CameraMatrices(BatchMap):
     inverse: bool = False
     image: str = "image"
 
-    def __post_init__(self) -> None:
-        if self.axes not in ("opencv", "opengl"):
-            raise ValueError(f"axes must be 'opencv' or 'opengl'; got {self.axes!r}.")
-
     def map_batch(self, batch: Batch) -> Batch:
         K, pose = (np.asarray(batch_field(batch, name, self)) for name in _CAMERA_KEYS)
         if self.normalized:

@@ -91,7 +91,6 @@ class TorchvisionCrop(_ExactCrop):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        as_filter(self.interpolation)
         if not 0 < self.crop_fraction <= 1:
             raise ValueError(f"crop_fraction must be above 0 and at most 1; got {self.crop_fraction!r}.")
 

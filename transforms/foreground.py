@@ -65,10 +65,6 @@ class MaskFrom(Map):
     _: KW_ONLY
     to: str = "mask"
 
-    def __post_init__(self) -> None:
-        if self.kind not in ("depth", "alpha", "opacity"):
-            raise ValueError(f"kind must be 'depth', 'alpha' or 'opacity'; got {self.kind!r}.")
-
     def map(self, view: View) -> View:
         view = as_view(view, self)
         name, kind = ("depth", Depth) if self.kind == "depth" else ("image", Image)

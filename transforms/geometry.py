@@ -100,10 +100,6 @@ class _Scaling(Sized, Filtered):
     _: KW_ONLY
     interpolation: Interpolation | None = None
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        as_filter(self.interpolation or "bilinear")
-
 
 @dataclass(frozen=True)
 class Resize(_Scaling, _Fixed):
@@ -131,7 +127,6 @@ class ResizeShortestEdge(Filtered, _Fixed):
     interpolation: Interpolation | None = None
 
     def __post_init__(self) -> None:
-        as_filter(self.interpolation or "bilinear")
         settle(self, size=as_integer(self.size, 1, "a size: one positive integer"))
 
     def _warp(self, size: Size) -> Warp:
@@ -304,10 +299,6 @@ class _Mirror(Geometric):
     direction: Literal["horizontal", "vertical"] = "horizontal"
     allow_posed: bool = False
 
-    def __post_init__(self) -> None:
-        if self.direction not in ("horizontal", "vertical"):
-            raise ValueError(f"direction must be 'horizontal' or 'vertical'; got {self.direction!r}.")
-
     def _mirror(self, size: Size) -> Warp:
         return Warp.mirror(size) if self.direction == "horizontal" else Warp(size, size, sy=-1.0, ty=size[0])
 
@@ -347,7 +338,6 @@ class RandomFlip(_Mirror, RandomBatchMap):
     probability: float = 0.5
 
     def __post_init__(self) -> None:
-        super().__post_init__()
         require_probability(self.probability)
 
     def random_map_batch(self, batch: Batch, rngs: Generators) -> Batch:

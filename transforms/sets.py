@@ -200,8 +200,8 @@ class NormalizeScale(Map):
     length: float = 1.0
 
     def __post_init__(self) -> None:
-        if self.by not in ("baseline", "distance") or not self.length > 0:
-            raise ValueError(f"by must be 'baseline' or 'distance', and length positive; got {self}.")
+        if not self.length > 0:
+            raise ValueError(f"length must be positive; got {self.length!r}.")
 
     def map(self, sample: Mapping[str, Any]) -> Any:
         positions = np.array(_context_poses(sample, self))[:, :3, 3]

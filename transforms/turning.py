@@ -10,7 +10,7 @@ import numpy as np
 
 from viewgrain.core.arrays import Colour, Size
 from viewgrain.core.warp import Warp
-from viewgrain.transforms.arguments import Interpolation, as_colour, as_filter, as_range, settle
+from viewgrain.transforms.arguments import Interpolation, as_colour, as_range, settle
 from viewgrain.transforms.draws import uniform
 from viewgrain.transforms.geometry import Filtered, RandomGeometric
 
@@ -52,7 +52,6 @@ class RandomAffine(Filtered, RandomGeometric):
     mask_fill: float = 0
 
     def __post_init__(self) -> None:
-        as_filter(self.interpolation or "bilinear")
         for name, most in (("degrees", 360), ("translate", 1), ("shear", _STEEPEST_SHEAR)):
             given: Any = getattr(self, name)
             bounds = given if np.ndim(given) else (-given, given)

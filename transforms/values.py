@@ -143,8 +143,6 @@ class Normalize(BatchMap):
     dtype: npt.DTypeLike = "float32"
 
     def __post_init__(self) -> None:
-        if self.channel_axis not in (-1, -3):
-            raise ValueError(f"channel_axis must be -1 or -3; got {self.channel_axis!r}.")
         settle(
             self, statistics=mean_and_std(self.statistics), fields=as_names(self.fields), dtype=_float_name(self.dtype)
         )

@@ -13,6 +13,7 @@ from viewgrain.conversion.samples.poses import write_poses
 from viewgrain.conversion.samples.scenes import write_scenes
 from viewgrain.conversion.samples.sprites import write_sprites
 from viewgrain.core.errors import DataError
+from viewgrain.core.options import checked
 
 _WRITERS: dict[str, Callable[[Path], None]] = {
     "photos": write_photos,
@@ -23,6 +24,7 @@ _WRITERS: dict[str, Callable[[Path], None]] = {
 }
 
 
+@checked
 def sample_data(
     kind: Literal["photos", "latents", "renders", "poses", "sprites"], destination: str | os.PathLike[str] | None = None
 ) -> Path:
@@ -40,8 +42,6 @@ def sample_data(
         destination: A new or empty folder, by default `sample_<kind>` in the working directory. If an earlier call
             has filled it with this kind, it is returned as it is.
     """
-    if kind not in _WRITERS:
-        raise ValueError(f"kind must be one of {list(_WRITERS)}; got {kind!r}.")
     folder = Path(f"sample_{kind}" if destination is None else destination).expanduser()
     marker, target = f".viewgrain-sample-{kind}", folder.resolve()
     if _is_free(target):

@@ -11,10 +11,12 @@ from viewgrain.core import native
 from viewgrain.core.arrays import WHITE, Array, Colour, Region, Size
 from viewgrain.core.drawing import ORIENTATIONS, plan
 from viewgrain.core.fields.raster import Raster, RasterInput
+from viewgrain.core.options import checked
 from viewgrain.core.undrawn import Undrawn
 from viewgrain.core.warp import Warp
 
 
+@checked
 class Image(Raster):
     """A colour image, rendered as RGB uint8 (H, W, 3).
 

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
+from viewgrain.core.options import checked_options
 from viewgrain.grain_sources.detection import choice
 from viewgrain.grain_sources.layouts import registry
 from viewgrain.grain_sources.layouts.layout import Evidence, Layout
@@ -87,7 +88,7 @@ class Request:
             signature.bind(None, **arguments)
         except TypeError:
             return None
-        return arguments
+        return checked_options(opener, arguments)
 
     def call(self, opener: Any, subject: object, what: str) -> Source:
         if (arguments := self.arguments(opener)) is None:

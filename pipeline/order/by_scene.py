@@ -10,10 +10,12 @@ import numpy as np
 
 from viewgrain.core.arrays import Array
 from viewgrain.core.groups import Groups
+from viewgrain.core.options import checked
 from viewgrain.pipeline.order import randomness
 from viewgrain.pipeline.order.orders import Order
 
 
+@checked
 def by_scene(source: Any, train: bool = True) -> ByScene | Array:
     """Returns an `order=` for `vg.stream` in which an epoch has one view of each scene.
 

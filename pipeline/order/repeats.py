@@ -10,11 +10,13 @@ import numpy as np
 import numpy.typing as npt
 
 from viewgrain.core.arrays import Array
+from viewgrain.core.options import checked
 from viewgrain.core.splits import training_records
 from viewgrain.pipeline.order import randomness
 from viewgrain.pipeline.order.orders import Order
 
 
+@checked
 def repeat_factors(
     source: Any, threshold: float, *, by: Literal["image", "class"] = "image", keep: npt.ArrayLike | None = None
 ) -> Repeats:
@@ -35,8 +37,8 @@ def repeat_factors(
         by: "image" gives a record the largest factor in its image, and "class" the factor of its own class.
         keep: A bool for each record. Records marked False are never drawn, but still count towards f.
     """
-    if by not in ("image", "class") or not threshold >= 0:
-        raise ValueError(f"by must be 'image' or 'class', and threshold at least 0; got {by!r} and {threshold!r}.")
+    if not threshold >= 0:
+        raise ValueError(f"threshold must be at least 0; got {threshold!r}.")
     labels, groups = getattr(source, "labels", None), getattr(source, "groups", None)
     is_training = training_records(source)
     rows = slice(None) if is_training is None else is_training

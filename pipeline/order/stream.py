@@ -27,6 +27,7 @@ from viewgrain.core.errors import DataError, plain_text
 from viewgrain.core.fields.clip import Clip
 from viewgrain.core.fields.stack import Stack
 from viewgrain.core.numbering import OWN_INDEX, SeenEnough, index_fields, is_watched, only_reads_count, read_numbered
+from viewgrain.core.options import checked
 from viewgrain.core.rowwise import each
 from viewgrain.core.runs import Runs
 from viewgrain.core.view import View
@@ -53,6 +54,7 @@ MOST_ROWS, _MOST_HELD_BYTES = 64, 2**24
 _ON_COLUMNS = Select, Rename, Normalize, ChannelsFirst, OneHot, LabelMap
 
 
+@checked
 def stream(
     source: Any,
     steps: Sequence[Step],

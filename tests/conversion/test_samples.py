@@ -69,7 +69,7 @@ def test_bad_arguments_and_failures_leave_nothing(tmp_path, monkeypatch):
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setitem(generate._WRITERS, "photos", fill_the_disk)
-    with pytest.raises(ValueError, match="kind must be one of"):
+    with pytest.raises(ValueError, match="kind must be 'photos', 'latents'"):
         vg.sample_data("pictures")
     with pytest.raises(ValueError, match="working directory"):
         vg.sample_data("photos", ".")

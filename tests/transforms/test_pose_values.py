@@ -111,7 +111,7 @@ def test_other_zooms():
     assert zoomed("none", [420, 130, 521, 211], 1, 1, 1, 1) == (470, 170, 150)
     assert zoomed("none", [7, 9, 8, 10], 1, 1, 1, 1) == (7, 9, 1.5)
     assert zoomed("uniform", [0, 0, 640, 480], 1, 0.5, 0.5, 0)[2] == 640
-    with pytest.raises(ValueError, match="must be one of"):
+    with pytest.raises(ValueError, match="kind must be 'uniform', 'roi10d' or 'none'"):
         P.DynamicZoom("truncnorm")
 
 

@@ -48,8 +48,6 @@ class RandomErasing(Augmentation):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.mode not in ("pixel", "rand", "const"):
-            raise ValueError(f"mode must be 'pixel', 'rand' or 'const'; got {self.mode!r}.")
         scale, ratio = as_range("scale", self.scale), as_range("ratio", self.ratio)
         settle(self, scale=scale, ratio=ratio, statistics=mean_and_std(self.statistics))
 

@@ -146,8 +146,6 @@ class RandAugment(Augmentation):
     mask_fill: float = 0
 
     def __post_init__(self) -> None:
-        if self.form not in _FORMS:
-            raise ValueError(f"form must be one of {list(_FORMS)}; got {self.form!r}.")
         form = _FORMS[self.form]
         given = {**form.defaults} | {k: v for k, v in vars(self).items() if k in form.defaults and v is not None}
         numbers = {name: float(value) for name, value in given.items() if name != "interpolation"}
@@ -156,8 +154,6 @@ class RandAugment(Augmentation):
             raise ValueError(
                 f"magnitude must be from 0 to {form.max_magnitude} in this form, and magnitude_std from 0."
             )
-        if given["interpolation"] not in affine.INTERPOLATIONS:
-            raise ValueError(f"interpolation must be one of {list(affine.INTERPOLATIONS)}; got {self.interpolation!r}.")
         known = [*form.changes, *(form.moves if self.geometric else ()), *[_CUTOUT] * (self.form == "big_vision")]
         ops = as_names(known if self.ops is None else self.ops)
         if not ops or not set(ops) <= set(known):

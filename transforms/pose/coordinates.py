@@ -25,7 +25,6 @@ from viewgrain.transforms.pose.roi import OnGrid
 from viewgrain.transforms.steps import BatchMap
 
 _FIELDS = {"mesh": "mesh", "files": "xyz", "depth": "depth"}
-_MASKS = ("trunc", "visib", "obj")
 
 
 @dataclass(frozen=True)
@@ -48,11 +47,6 @@ class ObjectCoordinates(OnGrid, BatchMap):
     _: KW_ONLY
     kind: Literal["mesh", "files", "depth"] = "mesh"
     smooth: bool = False
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.kind not in _FIELDS:
-            raise ValueError(f"Object coordinates come from one of {list(_FIELDS)}; got {self.kind!r}.")
 
     def map_batch(self, batch: Batch) -> Batch:
         grids = Grids(batch, self)
@@ -206,8 +200,6 @@ class NormalizeXyz(BatchMap):
     mask: Literal["trunc", "visib", "obj"] = "visib"
 
     def __post_init__(self) -> None:
-        if self.mask not in _MASKS:
-            raise ValueError(f"The mask must be one of {_MASKS}; got {self.mask!r}.")
         if self.bins is not None:
             settle(self, bins=as_integer(self.bins, 1, "a positive number of bins"))
 

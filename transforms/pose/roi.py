@@ -28,7 +28,6 @@ from viewgrain.transforms.pose.grid import Grid, Grids, is_set
 from viewgrain.transforms.render import Render
 from viewgrain.transforms.steps import BatchMap
 
-_ZOOMS = ("uniform", "roi10d", "none")
 _ROI10D_SHIFT = 0.15
 
 
@@ -92,8 +91,6 @@ class DynamicZoom(RandomMap):
     mask: str | None = None
 
     def __post_init__(self) -> None:
-        if self.kind not in _ZOOMS:
-            raise ValueError(f"The zoom must be one of {_ZOOMS}; got {self.kind!r}.")
         if not (self.pad > 0 and 0 <= self.scale_ratio < 1 and self.shift_ratio >= 0):
             raise ValueError("pad must be positive, scale_ratio from 0 to below 1, and shift_ratio at least 0.")
 
