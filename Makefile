@@ -102,6 +102,7 @@ bench-host: install-dev
 
 bench-more: install-dev
 	$(BIN)/python benchmarks/compare.py --data $(DATA) --workloads containers --out bench-results/containers
+	$(BIN)/python benchmarks/own_records.py --data $(DATA)
 	$(BIN)/python benchmarks/threads.py --data $(DATA)
 	$(BIN)/python benchmarks/memory.py $(DATA)/photos
 	$(BIN)/python benchmarks/hosts.py

@@ -40,3 +40,7 @@ __all__ = [
     "rays",
     "view_sets",
 ]
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -50,10 +50,9 @@ def viewgrain(folder):
 def datasets_loader(folder, streaming):
     """Without streaming it reads a copy in Arrow, and the time to write that is not counted."""
     os.environ.update(HF_HUB_OFFLINE="1", HF_HOME=str(Path(os.environ["BENCH_SCRATCH"], "huggingface")))
+    import datasets
     import torch
     from torchvision.transforms import v2
-
-    import datasets
 
     crop = v2.Compose([v2.RGB(), v2.Resize(256), v2.CenterCrop(SIZE), v2.PILToTensor()])
 

@@ -177,7 +177,7 @@ class Source(abc.ABC):
         digest = xxhash.xxh3_64(index_digest(as_source(self).catalog).encode())
         for index in spread(len(self), _FINGERPRINT_SAMPLES):
             try:
-                digest.update(content(self.read(index)))
+                digest.update(_storable_content(self.read(index)))
             except (DataError, TypeError):  # A bad record is reported later, by the batch that reads it.
                 digest.update(b"unreadable")
         return digest.hexdigest()
@@ -244,6 +244,17 @@ class Source(abc.ABC):
     def __repr__(self) -> str:
         # Grain's DataLoader restores a state only if this text is unchanged, so it says nothing of the container.
         return f"Source(records={len(self)}, data={self.fingerprint!r})"
+
+
+def _storable_content(view: View) -> bytes:
+    """A field that cannot be stored, such as a date, must not hide the others from the fingerprint."""
+    with contextlib.suppress(TypeError):
+        return content(view)
+    parts = []
+    for name, value in view.fields.items() if isinstance(view, View) else ():
+        with contextlib.suppress(TypeError):
+            parts.append(content(View.of({name: value})))
+    return b"".join(parts)
 
 
 def sizes_at(source: Source, rows: Array) -> Array:

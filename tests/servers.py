@@ -28,6 +28,7 @@ OFFLINE = {
     "GCE_METADATA_IP": "127.0.0.1:0",
     "CLOUDSDK_CONFIG": os.devnull,
     "NO_GCE_CHECK": "true",
+    "HF_HUB_OFFLINE": "1",
     "no_proxy": "127.0.0.1",
 }
 SECRET = "dummy-s3cr3t"

@@ -31,6 +31,8 @@ INTERNAL = {
 INTERNAL |= {"markers", "matching", "used", "header", "inputs", "is_foreign", "slow_columns", "shards", "doubled"}
 INTERNAL |= {"storage_order", "known_size", "main_raster", "of", "all_warnings", "checks", "corrections"}
 INTERNAL |= {"split_was_named", "roles_in_whole", "count_absent", "mark", "adjusted", "mask_type", "head"}
+INTERNAL |= {"distinct", "each", "parts", "rekeyed", "taken", "stores_mirrors", "is_remote", "by_folder", "pass_over"}
+INTERNAL |= {"cached_from_files", "every_file", "holding", "in_encoding", "read_at"}
 # So do a field's members, but for these.
 OF_FIELDS = {"background", "data", "exif", "origin", "scale", "size", "xy", "xyxy"}
 OF_FIELDS |= {"K", "camera_from_world", "distortion", "project", "unproject", "world_from_camera"}
@@ -48,7 +50,10 @@ def members(title, cls):
     names = {name for base in own for name in (*vars(base), *inspect.get_annotations(base)) if name[0] != "_"}
     if issubclass(cls, Store):
         names -= {"origin", "read_rows"}
-    for name in sorted(names & OF_FIELDS if issubclass(cls, Field) else names - INTERNAL):
+    if cls is vg.Batch:
+        names -= {"arrays", "sizes"}
+    shown = {"KIND", "arrays", "from_stored", "moved", "to_stored"} if cls is Field else OF_FIELDS
+    for name in sorted(names & shown if issubclass(cls, Field) else names - INTERNAL):
         value = inspect.getattr_static(cls, name, None)
         yield f"{title}.{name}" + (signature(value, 1) if inspect.isfunction(value) else "")
 

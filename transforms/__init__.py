@@ -138,3 +138,7 @@ __all__ = [
 for _public in (*map(globals().get, __all__), *map(vars(pose).get, pose.__all__)):
     if isinstance(_public, type) and dataclasses.is_dataclass(_public):
         checked(_public)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -17,11 +17,10 @@ from viewgrain.core.batch import Batch, Place, Views
 from viewgrain.core.fields.camera import Camera
 from viewgrain.core.fields.depth import Depth
 from viewgrain.core.nesting import SCALARS
-from viewgrain.core.records import view_of
 from viewgrain.core.undrawn import Irregular
 from viewgrain.core.view import View
 from viewgrain.core.warp import Warp
-from viewgrain.transforms.arguments import require_probability, settle, typed_field
+from viewgrain.transforms.arguments import as_view, require_probability, settle, typed_field
 from viewgrain.transforms.render import Render
 from viewgrain.transforms.set_flow import SetFlow, flows_of
 from viewgrain.transforms.steps import BatchMap, Chain, Finisher, Generators, Nesting, Step
@@ -31,15 +30,15 @@ def _is_one_view(sample: Mapping[str, Any]) -> bool:
     return isinstance(sample, View) or "image" in sample
 
 
-def _map_views(sample: Mapping[str, Any], function: Callable[[Any], Any]) -> Any:
+def _map_views(sample: Mapping[str, Any], function: Callable[[Any], Any], transform: object) -> Any:
     """Applies `function` to each view of a set, or to a single view."""
     if _is_one_view(sample):
-        return function(view_of(sample))
+        return function(as_view(sample, transform))
 
     def apply(value: Any) -> Any:
         if isinstance(value, list):
             return list(map(apply, value))
-        return function(view_of(value)) if isinstance(value, Mapping) else value
+        return function(as_view(value, transform)) if isinstance(value, Mapping) else value
 
     return {name: apply(value) for name, value in sample.items()}
 
@@ -183,7 +182,7 @@ class RelativePoses(Map):
             typed_field(view, "camera", Camera, self)
             return view.mapped(Camera, moved)
 
-        return _map_views(sample, move)
+        return _map_views(sample, move, self)
 
 
 @dataclass(frozen=True)
@@ -215,7 +214,7 @@ class NormalizeScale(Map):
                 return field.replace(world_from_camera=pose)
             return field.replace(scale=field.scale * factor)
 
-        result = _map_views(sample, lambda view: view.mapped(Camera | Depth, scaled))
+        result = _map_views(sample, lambda view: view.mapped(Camera | Depth, scaled), self)
         scale = {"scale": np.float32(factor)}
         return result.replace(scale) if isinstance(result, View) else result | scale
 
@@ -237,7 +236,7 @@ class MirrorWorld(RandomMap):
         def mirrored(view: View) -> View:
             return view.warped(Warp.mirror(view.size)).mapped(Camera, _reflected)
 
-        return _map_views(sample, mirrored) if rng.random() < self.probability else sample
+        return _map_views(sample, mirrored, self) if rng.random() < self.probability else sample
 
 
 def _reflected(camera: Camera) -> Camera:

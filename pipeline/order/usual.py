@@ -184,7 +184,7 @@ class Usual:
         if buckets is None and catalog and (stored := catalog.column(COLUMN)) is not None:
             buckets = Buckets(stored, len(self.source))
         if not (splits := self.source.splits if isinstance(self.source, Source) else None):
-            return buckets and buckets.numbers
+            return buckets.numbers if buckets else None
         numbers = np.zeros(len(self.source), np.min_scalar_type(len(splits)))
         # Where splits overlap, the smaller says more.
         for number, spans in enumerate(sorted(splits.values(), key=lambda spans: -sum(map(len, spans))), 1):

@@ -1,10 +1,9 @@
 """`vg.check` and `vg.show` in a script."""
 
 import re
-import subprocess
-import sys
 
 import cv2
+import datasets
 import grain
 import jax
 import numpy as np
@@ -58,23 +57,14 @@ def test_check_lists_records_that_cannot_be_typed_or_decoded(wrap, tmp_path, cap
 
 
 @pytest.mark.slow
-def test_check_and_show_take_a_hugging_face_dataset(tmp_path):
-    """In a process of its own, since the tests have a module called `datasets`."""
+def test_check_and_show_take_a_hugging_face_dataset(tmp_path, capsys):
     pictures = [texture(100, 200, i) for i in range(4)]
     write_files(tmp_path, {f"{i}.png": data for i, data in enumerate([*map(encode, pictures), b"no picture"])})
-    script = """
-import datasets, viewgrain as vg
-dataset = datasets.Dataset.from_dict({"img": [f"{i}.png" for i in range(5)]}).cast_column("img", datasets.Image())
-vg.show(dataset).save("sheet.png")
-print(vg.check(dataset))
-"""
-    result = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
-    if "No module named 'datasets'" in result.stderr:
-        pytest.skip("`datasets` is not installed")
-    expected = r"record 4: it cannot be read .*\n1 of 5 records are bad.\nFalse\n"
-    assert re.fullmatch(expected, result.stdout), result.stderr
-    with PIL.Image.open(tmp_path / "sheet.png") as sheet:
-        assert place_of(pictures[2], sheet)
+    dataset = datasets.Dataset.from_dict({"img": [str(tmp_path / f"{i}.png") for i in range(5)]})
+    dataset = dataset.cast_column("img", datasets.Image())
+    assert not vg.check(dataset)
+    assert re.fullmatch(r"record 4: it cannot be read .*\n1 of 5 records are bad.\n", capsys.readouterr().out)
+    assert place_of(pictures[2], vg.show(dataset))
 
 
 def test_check_does_not_call_pictures_good_that_it_never_decoded(capsys):

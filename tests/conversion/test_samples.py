@@ -87,5 +87,5 @@ def test_the_demo_draws_pose_targets_if_it_can(has_extra, tmp_path):
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert (result.returncode, complaints(result)) == (0, [])
     assert ("cast rays" in result.stdout, "the extra `pose`" in result.stdout) == (has_extra, not has_extra)
-    last_row = np.asarray(PIL.Image.open(tmp_path / "viewgrain-demo.png"))[-120:-24]
-    assert ((last_row == 0).all(axis=-1).mean() > 0.4) == has_extra  # Object coordinates lie on black.
+    last_but_one = np.asarray(PIL.Image.open(tmp_path / "viewgrain-demo.png"))[-330:-200].astype(int)
+    assert ((abs(last_but_one - 128) <= 1).all(axis=-1).mean() > 0.4) == has_extra  # Object coordinates lie on grey.

@@ -21,7 +21,7 @@ import xxhash
 
 import torch_files
 import viewgrain as vg
-from datasets import write_hdf5, write_tar, write_zip
+from examples import write_hdf5, write_tar, write_zip
 from support import encode, every_kind_of_field, exr, render, texture, write_files
 from viewgrain.core import codecs
 from viewgrain.core.codecs import rle

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import viewgrain as vg
-from datasets import JPEGS, PIXELS, PNGS, STORES, class_folders, write_lmdb, write_tar
+from examples import JPEGS, PIXELS, PNGS, STORES, class_folders, write_lmdb, write_tar
 from support import encode, real, render, texture, viewgrain, warnings_of, write_files
 from viewgrain.grain_sources import Catalog, Source
 from viewgrain.grain_sources.detection import account

@@ -20,7 +20,7 @@ import pytest
 
 import servers
 import viewgrain as vg
-from datasets import class_folders, write_lmdb, write_tar
+from examples import class_folders, write_lmdb, write_tar
 from servers import opened
 from support import assert_same, read_files, samples, take, write_files
 from viewgrain.grain_sources.files import access, buckets, clouds, paths, retries, throttle

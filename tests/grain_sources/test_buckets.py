@@ -17,7 +17,7 @@ import pytest
 import rooms
 import servers
 import viewgrain as vg
-from datasets import IN_ANY_STORE, IN_ONE_CONTAINER, PNGS, STORES, class_folders, write_tar, write_zip
+from examples import IN_ANY_STORE, IN_ONE_CONTAINER, PNGS, STORES, class_folders, write_tar, write_zip
 from servers import opened
 from support import FORMATS, assert_same, read_files, samples, take, write_files
 from viewgrain.commands.cli import main

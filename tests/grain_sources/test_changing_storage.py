@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 import viewgrain as vg
-from datasets import PIXELS, PNGS, write_array_record, write_hdf5, write_lmdb, write_tar, write_zip
+from examples import PIXELS, PNGS, write_array_record, write_hdf5, write_lmdb, write_tar, write_zip
 from support import FORMATS, ROOT, assert_same, encode, samples, take, viewgrain, write_files
 from viewgrain import transforms as T
 from viewgrain.grain_sources import Frame, Lens, Scenes

@@ -21,7 +21,7 @@ import requests
 
 import servers
 import viewgrain as vg
-from datasets import PNGS, class_folders, write_files, write_tar
+from examples import PNGS, class_folders, write_files, write_tar
 from servers import SECRET, opened
 from support import assert_same, samples
 from viewgrain.grain_sources.files import clouds, paths

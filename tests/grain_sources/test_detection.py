@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import viewgrain as vg
-from datasets import JPEGS, PNGS, write_zip
+from examples import JPEGS, PNGS, write_zip
 from support import ROOT, encode, texture, warnings_of, write_files
 from viewgrain.commands import cli
 from viewgrain.core.splits import roles

@@ -9,7 +9,7 @@ import object_data
 import pytest
 
 import viewgrain as vg
-from datasets import IN_ANY_STORE, IN_ONE_CONTAINER, PIXELS, PNGS, write_zip
+from examples import IN_ANY_STORE, IN_ONE_CONTAINER, PIXELS, PNGS, write_zip
 from support import assert_same, render, write_files
 from viewgrain import transforms as T
 

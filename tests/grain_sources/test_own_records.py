@@ -17,7 +17,7 @@ from array_record.python.array_record_module import ArrayRecordReader, ArrayReco
 
 import servers
 import viewgrain as vg
-from datasets import COUNT, LABELS, PIXELS, PNGS, write_array_record, write_hdf5, write_lmdb, write_zip
+from examples import COUNT, LABELS, PIXELS, PNGS, write_array_record, write_hdf5, write_lmdb, write_zip
 from support import real, render
 from viewgrain import transforms as T
 from viewgrain.core.errors import Undecodable

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import viewgrain as vg
-from datasets import PNGS, STORES
+from examples import PNGS, STORES
 from support import ROOT, assert_same, take, viewgrain, write_files
 from viewgrain import transforms as T
 from viewgrain.grain_sources import Catalog, Frame, Lens, Scenes, Source

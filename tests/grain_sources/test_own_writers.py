@@ -17,7 +17,7 @@ import lmdb
 import pytest
 
 import viewgrain as vg
-from datasets import LABELLED, PNGS, class_folders, families, write_lmdb, write_tar, write_zip
+from examples import LABELLED, PNGS, class_folders, families, write_lmdb, write_tar, write_zip
 from servers import opened
 from support import assert_same, samples, warnings_of, write_files
 from viewgrain.grain_sources.files.local import LocalFile

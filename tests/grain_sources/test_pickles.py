@@ -8,7 +8,7 @@ import pytest
 
 import torch_files
 import viewgrain as vg
-from datasets import write_lmdb
+from examples import write_lmdb
 from support import write_files
 from viewgrain.core.errors import Undecodable
 from viewgrain.grain_sources.records import pickles

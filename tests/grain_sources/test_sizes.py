@@ -19,7 +19,7 @@ import pytest
 
 import servers
 import viewgrain as vg
-from datasets import write_lmdb, write_tar, write_zip
+from examples import write_lmdb, write_tar, write_zip
 from support import encode, read_files, real, texture, write_files
 from viewgrain.core.codecs import heads
 from viewgrain.grain_sources import Source, as_source

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import viewgrain as vg
-from datasets import write_zip
+from examples import write_zip
 from support import encode, texture, warnings_of, write_files
 from viewgrain.core.splits import roles
 

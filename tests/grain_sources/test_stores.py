@@ -18,7 +18,7 @@ import numpy as np
 import pytest
 
 import viewgrain as vg
-from datasets import (
+from examples import (
     IN_ONE_CONTAINER,
     LABELLED,
     PIXELS,

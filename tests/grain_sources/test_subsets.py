@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import viewgrain as vg
-from datasets import LATENTS, PNGS, latent_keys, splits, write_lmdb
+from examples import LATENTS, PNGS, latent_keys, splits, write_lmdb
 from support import assert_same, encode, samples, take, texture, write_files
 from viewgrain.core.codecs.png import Png
 

@@ -8,7 +8,7 @@ import grain
 import pytest
 
 import viewgrain as vg
-from datasets import PNGS, class_folders, write_tar
+from examples import PNGS, class_folders, write_tar
 from servers import opened
 from support import assert_same, samples, take
 from viewgrain.conversion import engines

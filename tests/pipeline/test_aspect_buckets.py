@@ -51,7 +51,8 @@ def on_hosts(ds, size, hosts, count=None, **options):
 def test_an_epoch_has_each_picture_once_in_its_nearest_shape(folder, train):
     batches = vg.batches(recipe(vg.open(folder), train=train), 4, epochs=1)
     assert len(batches) == batches.steps_per_epoch == 4 + 2 + 2 + 1
-    assert sorted(seen(epoch := take(batches))) == list(range(27))
+    epoch = take(batches)
+    assert sorted(seen(epoch)) == list(range(27))
     for batch in epoch:
         real_rows = batch["index"][batch["valid"]]
         assert {nearest(SIZES[index]) for index in real_rows} == {batch["image"].shape[1:3]}

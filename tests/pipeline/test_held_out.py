@@ -10,7 +10,7 @@ import pytest
 
 import rooms
 import viewgrain as vg
-from datasets import write_hdf5, write_tar, write_zip
+from examples import write_hdf5, write_tar, write_zip
 from support import assert_same, encode, real, take, texture, write_files
 from viewgrain import transforms as T
 from viewgrain.grain_sources import Source

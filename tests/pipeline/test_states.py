@@ -22,7 +22,7 @@ from released import release_0_1, release_0_2
 
 import rooms
 import viewgrain as vg
-from datasets import write_tar, write_zip
+from examples import write_tar, write_zip
 from support import encode, texture, write_files
 from viewgrain import transforms as T
 from viewgrain.grain_sources.stores import hashes

@@ -11,7 +11,7 @@ from scipy.spatial.transform import Rotation
 
 import rooms
 import viewgrain as vg
-from datasets import write_tar
+from examples import write_tar
 from released import release_0_2
 from released.data_0_1 import detailed
 from released.release_0_2 import CONVERTED, PRECOMPUTED

@@ -33,3 +33,7 @@ __all__ = [
     "encode_rotation",
     "encode_translation",
 ]
+
+
+def __dir__() -> list[str]:
+    return __all__

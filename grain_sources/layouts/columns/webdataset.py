@@ -121,6 +121,8 @@ class _Records(values.GroupedFiles):
     def read(self, index: int) -> View:
         fields: dict[str, Any] = {}
         files = {member: self._store.names[member] for member in self._members(index)}
+        if self.wanted is not None and "txt" not in self.wanted and len(files) > 1:  # It may cost a request.
+            files = {member: file for member, file in files.items() if _split(file)[1] != "txt"}
         entries = [(file, *self._field(member, file)) for member, file in files.items()]
         names = [name for _, name, _ in entries]
         for file, name, value in entries:

@@ -11,7 +11,7 @@ import pytest
 import tensorflow_datasets as tfds
 
 import viewgrain as vg
-from datasets import write_array_record, write_hdf5, write_lmdb, write_tar
+from examples import write_array_record, write_hdf5, write_lmdb, write_tar
 from support import render, take, texture, write_files
 
 PICTURE = texture(14, 22)

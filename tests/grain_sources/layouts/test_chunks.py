@@ -9,7 +9,7 @@ import pytest
 import rooms
 import torch_files
 import viewgrain as vg
-from datasets import write_tar, write_zip
+from examples import write_tar, write_zip
 from support import ROOT, assert_same, difference, real, render, samples, take, write_files
 from viewgrain.grain_sources.files.local import LocalFile
 from viewgrain.grain_sources.files.window import Window

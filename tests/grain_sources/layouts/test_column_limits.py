@@ -16,7 +16,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import viewgrain as vg
-from datasets import write_hdf5, write_lmdb, write_tar, write_zip
+from examples import write_hdf5, write_lmdb, write_tar, write_zip
 from support import ROOT, encode, texture, warnings_of
 from viewgrain.grain_sources.records import npy_rows, row_groups
 

@@ -10,7 +10,7 @@ import pyarrow.parquet
 import pytest
 
 import viewgrain as vg
-from datasets import write_lmdb, write_tar
+from examples import write_lmdb, write_tar
 from support import encode, render, take, texture, write_files
 from viewgrain import transforms as T
 from viewgrain.checks.records import report

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import viewgrain as vg
-from datasets import LABELLED, LABELS, PIXELS, PNGS, write_hdf5
+from examples import LABELLED, LABELS, PIXELS, PNGS, write_hdf5
 from support import assert_same, real, render, samples, texture, viewgrain
 
 RNG = np.random.default_rng(0)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import viewgrain as vg
-from datasets import LABELS, PNGS
+from examples import LABELS, PNGS
 from support import write_files
 
 NAMES = [f"ILSVRC2012_val_{i + 1:08d}.JPEG" for i in range(12)]

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import viewgrain as vg
-from datasets import (
+from examples import (
     COUNT,
     IN_ANY_STORE,
     IN_ONE_CONTAINER,

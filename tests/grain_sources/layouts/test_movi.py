@@ -19,7 +19,7 @@ from tensorflow_datasets.proto import tf_example_pb2
 
 import servers
 import viewgrain as vg
-from datasets import write_array_record
+from examples import write_array_record
 from support import FORMATS, ROOT, assert_same, render, samples, take, warnings_of, write_files
 from viewgrain import transforms as T
 from viewgrain.commands import cli

@@ -10,7 +10,7 @@ import PIL.Image
 import pytest
 
 import viewgrain as vg
-from datasets import JPEGS, PIXELS, PNGS, STORES, write_tar
+from examples import JPEGS, PIXELS, PNGS, STORES, write_tar
 from support import assert_same, encode, pillow_rgb, real, render, samples, take, warnings_of, write_files
 from viewgrain import transforms as T
 

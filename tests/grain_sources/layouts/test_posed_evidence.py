@@ -11,7 +11,7 @@ from test_posed_layouts import PER_FRAME, PNGS, POSES, SCENES, F, H, W, colmap, 
 import rooms
 import servers
 import viewgrain as vg
-from datasets import write_zip
+from examples import write_zip
 from support import encode, render, samples, texture, write_files
 from viewgrain.grain_sources.files.window import Window
 

@@ -14,7 +14,7 @@ import pytest
 from scipy.spatial.transform import Rotation
 
 import viewgrain as vg
-from datasets import STORES, write_lmdb, write_zip
+from examples import STORES, write_lmdb, write_zip
 from support import (
     FORMATS,
     assert_same,

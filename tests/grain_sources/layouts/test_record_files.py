@@ -10,7 +10,7 @@ import pytest
 import servers
 import torch_files
 import viewgrain as vg
-from datasets import write_tar, write_zip
+from examples import write_tar, write_zip
 from support import assert_same, encode, real, render, samples, texture, warnings_of, write_files
 
 PICTURES = [texture(24, 36, seed) for seed in range(9)]

@@ -12,7 +12,7 @@ import pytest
 
 import rooms
 import viewgrain as vg
-from datasets import STORES, write_zip
+from examples import STORES, write_zip
 from rooms import COUNT, HASH, LAYOUTS, files_of
 from support import FORMATS, assert_same, difference, encode, render, samples, write_files
 from viewgrain.checks import cameras, records

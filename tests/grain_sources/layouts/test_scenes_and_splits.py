@@ -8,7 +8,7 @@ from test_posed_layouts import CENTRED, SCENES, F, shapenet, text, transforms
 import rooms
 import torch_files
 import viewgrain as vg
-from datasets import write_zip
+from examples import write_zip
 from support import write_files
 
 ONE_SCENE = {name: files for name, (_, files, *_) in SCENES.items() if name not in ("NeRF", "RealEstate10K")}

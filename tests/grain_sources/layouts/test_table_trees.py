@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import viewgrain as vg
-from datasets import PNGS
+from examples import PNGS
 from support import encode, write_files
 from viewgrain.grain_sources.layouts.annotations import table as table_reader
 

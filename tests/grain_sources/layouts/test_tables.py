@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import viewgrain as vg
-from datasets import PNGS
+from examples import PNGS
 from support import encode, render, texture, write_files
 
 PICTURES = {f"{i}.png": PNGS[i] for i in range(3)}

@@ -12,7 +12,7 @@ from tensorflow_datasets.core.utils import gcs_utils
 from tensorflow_datasets.proto import tf_example_pb2
 
 import viewgrain as vg
-from datasets import LABELLED, LABELS, PIXELS, PNGS, splits, write_array_record
+from examples import LABELLED, LABELS, PIXELS, PNGS, splits, write_array_record
 from support import assert_same, every_kind_of_field, real, render, samples, write_files
 from viewgrain.grain_sources.records import tf_example
 

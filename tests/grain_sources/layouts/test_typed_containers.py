@@ -13,7 +13,7 @@ import tensorflow_datasets as tfds
 from object_data import frames
 
 import viewgrain as vg
-from datasets import write_array_record, write_hdf5, write_lmdb, write_tar
+from examples import write_array_record, write_hdf5, write_lmdb, write_tar
 from support import encode, real, render, take, texture, write_files
 from viewgrain import transforms as T
 from viewgrain.grain_sources.records import tf_example

@@ -8,7 +8,7 @@ import PIL.Image
 import pytest
 
 import viewgrain as vg
-from datasets import IN_ANY_STORE, LABELS, MOMENTS, latent_keys, write_hdf5, write_lmdb, write_tar
+from examples import IN_ANY_STORE, LABELS, MOMENTS, latent_keys, write_hdf5, write_lmdb, write_tar
 from support import assert_same, decoded, encode, pillow_resize, real, render, take, texture, write_files
 from viewgrain import transforms as T
 from viewgrain.pipeline.order.stream import Stream

@@ -3,10 +3,9 @@
 import io
 from pathlib import Path
 
+import datasets
 import numpy as np
 import PIL.Image
-
-import datasets
 
 HERE = Path(__file__).parent
 FEATURES = datasets.Features(
