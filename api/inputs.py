@@ -7,8 +7,11 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from viewgrain.core.errors import DataError
 from viewgrain.core.limits import ENDLESS
+from viewgrain.core.names import is_map
 from viewgrain.core.records import view_of
 from viewgrain.core.view import View
 from viewgrain.grain_sources import opening
@@ -30,12 +33,17 @@ class _Typed(Rewritten):
         try:
             if not isinstance(record := self._records[index], Mapping):
                 raise DataError(where, f"it is a {type(record).__name__}", "Give a vg.View or a dict.")
-            return view_of(record, where)
+            view = view_of(record, where)
         except DataError:
             raise
         except Exception as error:  # The user's own code reads it, and may raise anything.
             cause = f"it cannot be read ({type(error).__name__}: {str(error).rstrip('.')})"
             raise DataError(where, cause, "Correct or remove it.") from error
+        for name, value in view.fields.items():
+            if is_map(name) and type(value) is np.ndarray and value.ndim > 1 and view.main_raster:
+                cause = f"its {name!r} has the shape {value.shape}, which does not fit a picture of {view.size}"
+                raise DataError(where, cause, "Correct it, or rename it if it is no map of the picture.")
+        return view
 
 
 def is_path(value: Any) -> bool:

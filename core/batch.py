@@ -11,6 +11,7 @@ import numpy as np
 from viewgrain.core import memory
 from viewgrain.core.arrays import Array, Size, is_real
 from viewgrain.core.fields.field import Field
+from viewgrain.core.options import checked
 from viewgrain.core.rowwise import each
 from viewgrain.core.undrawn import Irregular, Undrawn, derived, drawn, rows_of, stacked, taken
 from viewgrain.core.view import View, missing_field
@@ -143,6 +144,7 @@ class Batch(Mapping[str, Any]):
         """Returns a batch that lacks these fields."""
         return self.rekeyed(lambda present: {name: name for name in present if name not in names})
 
+    @checked
     def samples(self, *, draw: bool = True) -> list[Any]:
         """Returns a view or a dict for each row. With `draw=False`, pictures in dicts stay plans."""
         samples = self._samples

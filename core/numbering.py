@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import traceback
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -27,7 +28,7 @@ class SeenEnough(BaseException):
 def read_numbered(source: Any, record: int) -> Any:
     """Returns a record. If it is a view or a dict, its `index` is its number."""
     try:
-        sample = source[record]
+        sample = item_of(source, record)
     except DataError as error:
         met_in(record, error)
         raise
@@ -37,6 +38,18 @@ def read_numbered(source: Any, record: int) -> Any:
     if isinstance(sample, View):
         return sample.amended(**index_fields(sample, record))
     return {**sample, **index_fields(sample, record)} if isinstance(sample, Mapping) else sample
+
+
+def item_of(source: Any, record: int) -> Any:
+    """Returns `source[record]`. If the source decodes with Pillow, a damaged picture is a bad record."""
+    try:
+        return source[record]
+    except OSError as error:
+        *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+        if error.errno or not frame.f_globals.get("__name__", "").startswith("PIL."):
+            raise
+        cause = f"Pillow cannot decode it ({str(error).partition(' <')[0]})"
+        raise DataError(f"record {record}", cause, "Replace or remove it.") from error
 
 
 def index_fields(fields: Mapping[str, Any], number: Any) -> dict[str, Any]:

@@ -11,24 +11,26 @@ import numpy as np
 import PIL.Image
 
 from viewgrain.core.channels import channels_last
+from viewgrain.core.codecs import is_encoded_picture
 from viewgrain.core.fields.clip import Clip
 from viewgrain.core.fields.field import Field
 from viewgrain.core.fields.flow import Flow
 from viewgrain.core.fields.image import Image
 from viewgrain.core.fields.raster import Raster
-from viewgrain.core.inference import raster_type, typed_again
+from viewgrain.core.inference import may_be_typed, raster_type, typed_again
 from viewgrain.core.names import Role, is_map, role
 from viewgrain.core.view import View
 
 _FILES = bytes, bytearray, memoryview, str, os.PathLike, PIL.Image.Image
-_EXTENSION = re.compile(r"\.[a-z]\w{1,3}$", re.IGNORECASE)
+_PICTURE_PATH = re.compile(r"\.(jpe?g|png|bmp|webp|tiff?|p[bgp]m|gif|avif|exr|flo)$", re.IGNORECASE)
+_UNTYPED = np.ndarray, bytes, list, dict
 _UNDECODED = {"bytes", "path"}  # How Hugging Face's `datasets` holds a file.
 
 
 def view_of(record: Mapping[str, Any], where: str = "") -> View:
     """Returns a record with its `image` typed, and its masks, depth, flow and boxes typed by their names.
 
-    A view is returned as it is, unless its `image` is still an array or a file's bytes.
+    A view is returned as it is, unless its `image` is still an array or bytes. Text in a view is no path.
     """
     if is_typed(record):
         return record
@@ -40,7 +42,7 @@ def view_of(record: Mapping[str, Any], where: str = "") -> View:
 
 
 def is_typed(record: object) -> TypeGuard[View]:
-    return isinstance(record, View) and type(record.fields.get("image")) not in (np.ndarray, bytes)
+    return isinstance(record, View) and type(record.fields.get("image")) not in _UNTYPED
 
 
 def with_files_typed(record: Mapping[str, Any], where: str) -> View:
@@ -70,16 +72,21 @@ def raster_of(kind: type[Raster], value: Any, where: str) -> Field:
 def _with_files(record: Mapping[str, Any], where: str) -> dict[str, Any]:
     fields = dict(record.fields if isinstance(record, View) else record)
     for name, value in fields.items():
-        if name == "image":
-            is_picture = is_file(value[0] if isinstance(value, list | tuple) and value else value)
-        elif isinstance(value, str | os.PathLike):  # `mask_path` and `file_name` only say where something came from.
-            is_picture = is_map(name) and bool(_EXTENSION.search(os.fspath(value)))
-        else:  # Bytes are left to `typed_again`, which looks at their header.
-            is_named = is_map(name) and is_file(value) and type(value) is not bytes
-            is_picture = is_named or isinstance(value, PIL.Image.Image)
-        if is_picture:
+        first = value[0] if isinstance(value, list | tuple) and value else value
+        if is_file(first) if name == "image" else _is_picture(name, first):
             fields[name] = raster_of(Flow if role(name) is Role.FLOW else raster_type(name), value, where)
+        elif may_be_typed(name) and hasattr(value, "ndim") and not isinstance(value, np.generic | np.ndarray):
+            fields[name] = np.asarray(value)
     return fields
+
+
+def _is_picture(name: str, value: Any) -> bool:
+    """Plain bytes are left to `typed_again`, which goes by their name and header."""
+    if _is_undecoded(value):  # It could also be sound or video.
+        return is_encoded_picture(value["bytes"]) if value["bytes"] else bool(_PICTURE_PATH.search(value["path"] or ""))
+    if isinstance(value, str | os.PathLike):  # `mask_path` and `file_name` only say where something came from.
+        return is_map(name) and bool(_PICTURE_PATH.search(os.fspath(value)))
+    return isinstance(value, PIL.Image.Image) or (is_map(name) and isinstance(value, bytearray | memoryview))
 
 
 def is_file(value: Any) -> bool:

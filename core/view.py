@@ -128,7 +128,7 @@ class View(Mapping[str, Any]):
         for field in typed_in(self._fields.values()):
             if isinstance(field, Camera) and field.size:
                 return field.size
-        raise ValueError(f"A view of {list(self)} has no canvas. Wrap its pixels in vg.Image, vg.Depth or vg.Mask.")
+        raise ValueError(f"A view of {list(self)} has no canvas. Wrap its pixels in vg.Image, or name them in AsView.")
 
     def replace(self, fields: Mapping[str, Any] | None = None, /, **more: Any) -> View:
         """Returns a view with these fields added or replaced.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import os
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -15,6 +16,7 @@ from viewgrain.core.fields.clip import Clip, frames_of
 from viewgrain.core.fields.raster import Raster
 from viewgrain.core.long_flow import blanked
 from viewgrain.core.nesting import NESTS, typed_in
+from viewgrain.core.numbering import item_of
 from viewgrain.core.records import with_files_typed
 from viewgrain.core.view import View
 from viewgrain.grain_sources.catalog import Catalog
@@ -114,7 +116,7 @@ class _Adapted(Source):
         return len(self._items)
 
     def read(self, index: int) -> View:
-        return as_record(self._items[index], index)
+        return as_record(item_of(self._items, index), index)
 
 
 def as_record(item: object, index: int) -> View:
@@ -204,6 +206,8 @@ def as_source(items: Any) -> Source:
     A `Source` may assign attributes such as `labels`, `groups` and `splits`. From another sequence, only `groups` and
     `group_names` are taken.
     """
+    if isinstance(items, str | os.PathLike):
+        raise TypeError(f"Expected a source, not a path. Pass vg.open({os.fspath(items)!r}).")
     if not (hasattr(items, "__len__") and hasattr(items, "__getitem__")):
         raise TypeError(f"A source needs len() and [i]; got a {type(items).__name__}.")
     if not isinstance(items, Source):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import re
+from collections.abc import Mapping
 from typing import Any
 
 import grain
@@ -11,7 +12,7 @@ import numpy as np
 
 from viewgrain.core import grain_internals
 from viewgrain.core.limits import ENDLESS
-from viewgrain.core.view import View
+from viewgrain.core.numbering import item_of
 from viewgrain.grain_sources.source import Source, spread
 from viewgrain.grain_sources.wrappers import as_source
 from viewgrain.pipeline.agreement import quoted
@@ -20,7 +21,7 @@ from viewgrain.pipeline.order.stream import Stream
 from viewgrain.pipeline.settings import Describer, digest
 
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
-_SAMPLED_ITEMS = 32
+_SAMPLED_ITEMS, _SAMPLED_RECORDS = 32, 8
 
 
 class Fingerprint:
@@ -86,10 +87,22 @@ def _of_data(records: Any) -> str:
         text = ", ".join(_of_item(records[index]) for index in spread(len(records), _SAMPLED_ITEMS))
     elif isinstance(records, np.ndarray) or dataclasses.is_dataclass(records):
         text = Describer()(records)
-    else:  # As for Grain's own checkpoints, its repr must identify it.
-        text = _ADDRESS.sub("", repr(records))
+    else:
+        items = (_if_repeatable(records, index) for index in spread(len(records), _SAMPLED_RECORDS))
+        text = ", ".join([_ADDRESS.sub("", repr(records)), *items])
     return digest(text.encode(errors="replace"))
 
 
+def _if_repeatable(records: Any, index: int) -> str:
+    """Another library's source may draw random numbers of its own, which say nothing of the data."""
+    try:
+        first, second = (_of_item(item_of(records, index)) for _ in range(2))
+    except OSError:
+        raise
+    except Exception:  # noqa: BLE001 (It is raised by the batch that needs the record.)
+        return "unreadable"
+    return first if first == second else ""
+
+
 def _of_item(item: Any) -> str:
-    return as_source([item]).fingerprint if isinstance(item, View) else Describer()(item)
+    return as_source([item]).fingerprint if isinstance(item, Mapping) else Describer()(item)

@@ -14,8 +14,11 @@ import numpy as np
 from viewgrain.core import grain_internals
 from viewgrain.core.arrays import Array
 from viewgrain.core.batch import Batch
-from viewgrain.core.following import is_tied
+from viewgrain.core.codecs import is_encoded_picture
+from viewgrain.core.following import is_tied, shape_of
+from viewgrain.core.names import role
 from viewgrain.core.nesting import typed_in
+from viewgrain.core.records import view_of
 from viewgrain.core.serialising import deserialise, escaped, serialise
 from viewgrain.core.view import View
 from viewgrain.grain_sources import tracing
@@ -85,8 +88,8 @@ class Follower:
 
     def fields(self, record: View, names: Sequence[str], place: tuple[int, int], image: Array | None) -> dict[str, Any]:
         """Returns these fields of `record`. `place` is its position in `ds` and its number; `image` is the batch's."""
-        fields = {name: record[name] for name in names}
-        if spatial := [name for name in names if _lies_on(record, name)]:
+        fields, typed = {name: record[name] for name in names}, view_of(record)
+        if spatial := [name for name in names if _lies_on(typed, name, image is not None)]:
             view = self._replay.element(self._slices[0][place[0]], place[1])
             if not (isinstance(view, View) and all(name in view for name in spatial) and self._shows(view, image)):
                 raise ValueError(
@@ -114,8 +117,12 @@ class Follower:
         return np.array_equal(pixels, image)
 
 
-def _lies_on(record: View, name: str) -> bool:
-    value = record.fields[name]
-    if isinstance(value, str) or record.main_raster is None:  # Text is told apart first: the size may read a file.
-        return bool(typed_in([value]))
-    return is_tied(name, value, record.size)
+def _lies_on(record: View, name: str, has_picture: bool) -> bool:
+    if isinstance(value := record.fields[name], str):  # Text is told apart first: the size may read a file.
+        return False
+    if record.main_raster is not None:
+        return is_tied(name, value, record.size)
+    # If a step makes the picture, as `AsView` does, there is no size to go by.
+    axes = len(shape_of(value) or ())
+    is_file = isinstance(value, bytes) and is_encoded_picture(value)
+    return bool(typed_in([value])) or (has_picture and (is_file or axes > 1 or (axes == 1 and bool(role(name)))))

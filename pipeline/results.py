@@ -30,7 +30,7 @@ from viewgrain.pipeline.kept import Follower, as_pixels
 from viewgrain.pipeline.loading.progress import warn_once
 from viewgrain.pipeline.order import buckets, graph
 from viewgrain.pipeline.order.schedule import schedule_of
-from viewgrain.transforms.steps import Finisher
+from viewgrain.transforms.buckets import CONDITIONS
 
 _NOT_STORED = "index", "valid"
 _SAMPLED_RECORDS = 256
@@ -117,7 +117,6 @@ class RecordMaker:
         self._source = as_source(stream.records) if stream else None
         self._follower = Follower(ds, stream, keep) if stream else None
         self._steps, self._keep, self._skips = graph.steps_of(ds), keep, skips
-        self._conditions = [key for step in self._steps if isinstance(step, Finisher) for key in step.conditions()]
         self.inputs = self._source.catalog.inputs if self._source else ()
         self._traced = tracing.traced(ds)
         if self._steps and not stream:
@@ -187,7 +186,7 @@ class RecordMaker:
 
     def kept(self, batch: dict[str, Any]) -> dict[str, Array]:
         """Returns a copy of the batch's columns to store."""
-        wanted = {name: batch[name] for name in ("label", *self._conditions, *self._keep) if name in batch}
+        wanted = {name: batch[name] for name in ("label", *CONDITIONS, *self._keep) if name in batch}
         kept = {name: array.copy() for name, array in _arrays(wanted, len(batch["valid"])).items()}
         if "image" in kept:
             if (pixels := as_pixels(kept["image"], self._steps)) is None:

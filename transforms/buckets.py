@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 
 import numpy as np
@@ -16,11 +16,13 @@ from viewgrain.transforms.arguments import Interpolation, as_size, as_views, set
 from viewgrain.transforms.draws import integer_up_to
 from viewgrain.transforms.geometry import Filtered, covering
 from viewgrain.transforms.per_batch import current_batch
-from viewgrain.transforms.steps import Finisher, Generators, RandomBatchMap
+from viewgrain.transforms.steps import Generators, RandomBatchMap
+
+CONDITIONS = "original_size", "crop_top_left"
 
 
 @dataclass(frozen=True)
-class BucketCrop(Filtered, Finisher, RandomBatchMap):
+class BucketCrop(Filtered, RandomBatchMap):
     """Resizes a view to cover the nearest of `sizes`, and crops the excess.
 
     It adds what SDXL conditions on, each int32 (2,): `original_size` as (height, width), and `crop_top_left` in pixels
@@ -51,7 +53,7 @@ class BucketCrop(Filtered, Finisher, RandomBatchMap):
     def nearest(self, sizes: npt.ArrayLike) -> Array:
         """Returns the shape for each (height, width): the nearest in aspect ratio, and among equals, in area.
 
-        A size of (0, 0), as `Source.sizes` gives for a bad record, gets the commonest shape.
+        A size of (0, 0), as `Source.sizes` gives for a bad record, gets (-1, -1).
         """
         given = np.asarray(sizes, np.int64).reshape(-1, 2)
         distinct, places = np.unique(given[:, 0] << 32 | given[:, 1], return_inverse=True)
@@ -59,9 +61,7 @@ class BucketCrop(Filtered, Finisher, RandomBatchMap):
         heights, widths = (shapes := np.array(self.sizes, np.int32)).T
         skews, scales = _factor(height * widths, width * heights), _factor(height * width, heights * widths)
         chosen = np.where(skews == skews.min(axis=1, keepdims=True), scales, np.inf).argmin(axis=1)[places]
-        is_known = given.all(axis=1)
-        chosen[~is_known] = np.bincount(chosen[is_known], minlength=1).argmax()
-        return np.asarray(shapes[chosen])
+        return np.where(given.all(axis=1, keepdims=True), shapes[chosen], np.int32(-1))
 
     def random_map_batch(self, batch: Batch, rngs: Generators) -> Batch:
         batch = as_views(batch, self)
@@ -70,16 +70,13 @@ class BucketCrop(Filtered, Finisher, RandomBatchMap):
         shapes = [bucket] * batch.rows if is_planned else map(tuple, self.nearest(batch.sizes()).tolist())
         return batch.each(self._cropped, shapes, rngs)
 
-    def conditions(self) -> Collection[str]:
-        return "original_size", "crop_top_left"
-
     def _cropped(self, view: View, shape: Size, rng: np.random.Generator) -> View:
         resized = covering(size := view.size, shape)
         slacks = resized[0] - shape[0], resized[1] - shape[1]
         top, left = (integer_up_to(slack, rng) if self.random else slack // 2 for slack in slacks)
         crop = Warp.window(resized, (left, top, left + shape[1], top + shape[0]), shape)
         view = view.warped(self.filtered(Warp.resize(size, resized)).then(crop))
-        return view.amended(original_size=np.array(size, np.int32), crop_top_left=np.array((top, left), np.int32))
+        return view.amended(**dict(zip(CONDITIONS, np.array([size, (top, left)], np.int32), strict=True)))
 
 
 def _factor(one: Array, other: Array) -> Array:

@@ -152,7 +152,7 @@ def _nulled(values: Any, is_dropped: Any, null_label: Any) -> Any:
     if np.broadcast_shapes(np.shape(null), values.shape) != values.shape:
         raise ValueError(f"null_label of shape {np.shape(null)} does not fit labels of shape {values.shape}.")
     xp = array_module(values, is_dropped, null)
-    is_dropped = is_dropped[(..., *[None] * (values.ndim - is_dropped.ndim))]
+    values, is_dropped = xp.asarray(values), is_dropped[(..., *[None] * (values.ndim - is_dropped.ndim))]
     return xp.where(is_dropped, xp.asarray(null, values.dtype), values)
 
 
@@ -215,10 +215,25 @@ class DropLabel(RandomMap):
         is_dropped, fields = rng.random() < self.probability, {}
         for name in as_names(self.field):
             null = self.null_label.get(name) if isinstance(self.null_label, Mapping) else self.null_label
-            if isinstance(text := sample.get(name), str | bytes):
-                fields[name] = (text[:0] if null is None else null) if is_dropped else text
+            if _is_text(text := sample.get(name)):
+                fields[name] = _emptied(text, null) if is_dropped else text
             elif isinstance(text, Mapping):
                 raise TypeError(f"DropLabel needs {name!r} as text or an array. Put it before the tokenizer.")
             else:
                 fields[name] = _nulled(array_field(sample, name, self), np.array(is_dropped), null)
         return updated(sample, fields)
+
+
+def _is_text(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return bool(value) and all(map(_is_text, value))
+    return isinstance(value, str | bytes) or (isinstance(value, np.ndarray) and value.dtype.kind in "SU")
+
+
+def _emptied(text: Any, null: Any) -> Any:
+    """A `null` that is no text is meant for another field."""
+    if isinstance(text, np.ndarray):
+        return np.array(_emptied(text.tolist(), null))
+    if isinstance(text, list | tuple):
+        return [_emptied(each, null) for each in text]
+    return null if isinstance(null, str | bytes) else text[:0]

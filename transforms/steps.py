@@ -69,10 +69,6 @@ class Finisher:
         """Returns the keys that hold record numbers, and so are -1 in padding rows."""
         return ()
 
-    def conditions(self) -> Collection[str]:
-        """Returns the keys that say how a picture was cropped, which `vg.precompute` stores with its results."""
-        return ()
-
     def incomplete(self, batch: Mapping[str, Any]) -> Array | bool:
         """Returns which rows have fewer views than were asked for."""
         return False

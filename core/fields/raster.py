@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import functools
 import os
 import stat
@@ -26,6 +27,8 @@ RasterInput: TypeAlias = RasterData | str | os.PathLike[str] | PIL.Image.Image
 _Result = TypeVar("_Result")
 
 _BUFFERS = bytearray, memoryview
+_WRONG_PATH = errno.ENOENT, errno.ENOTDIR, errno.EACCES, errno.EPERM, errno.ENAMETOOLONG, errno.ELOOP
+_LONGEST_SHOWN = 300
 _MOST_SKEW = 0.01  # ScanNet has 1296x968 colour with 640x480 depth.
 
 
@@ -43,9 +46,12 @@ def read_path(path: str) -> bytes:
             with open(path, "rb") as file:
                 return file.read()
         cause = "it is not a picture file"
-    except (FileNotFoundError, NotADirectoryError, PermissionError, ValueError) as error:  # A retry may mend others.
+    except (OSError, ValueError) as error:
+        if isinstance(error, OSError) and error.errno not in _WRONG_PATH:  # A retry may mend it.
+            raise
         cause = f"it cannot be read ({getattr(error, 'strerror', error)})"
-    raise DataError(path, cause, "Check the path. It must be local, and a relative one starts at the working folder.")
+    remedy = "Check the path. It must be local, and a relative one starts at the working folder."
+    raise DataError(path if len(path) < _LONGEST_SHOWN else f"{path[:_LONGEST_SHOWN]}...", cause, remedy)
 
 
 class Stored:

@@ -27,7 +27,7 @@ from viewgrain.pipeline.loading import collate, overlapping, pickling
 from viewgrain.pipeline.loading.bad_records import MOST_TRIES, Filler, Judge, of_the_same_dataset
 from viewgrain.pipeline.order import graph, randomness
 from viewgrain.pipeline.order.orders import Order
-from viewgrain.pipeline.order.schedule import Planned, schedule_of
+from viewgrain.pipeline.order.schedule import BucketSchedule, Planned, schedule_of
 from viewgrain.pipeline.order.stream import MOST_ROWS, Stream, read_some, weight
 from viewgrain.transforms.buckets import BucketCrop
 from viewgrain.transforms.per_batch import current_batch
@@ -75,6 +75,8 @@ class Loader:
         self.dataset, self.batch_size, self.rows, self.replace = dataset, batch_size, rows, replace
         self.length = len(dataset) if length is None else length
         self.schedule = schedule_of(dataset, batch_size)
+        if isinstance(self.schedule, BucketSchedule) and not replace:
+            self.schedule.require_known()
         self.steps = self.schedule.steps(self.length)
         self.overlaps = False
         """Whether a share's rows are read concurrently, because each waits for the network."""
@@ -209,8 +211,8 @@ class _Builder:
                 own, positions, records = own[count:], positions[count:], records[count:]
         if padding := [*self._padding, *rows[~exists].tolist()]:
             # Padding is a real sample, since zeros can make a masked loss NaN. Every host uses the same one.
-            positions = self._stand_ins(loader.filler.positions(len(loader.dataset), self._raise_if_stopped))
-            filler = loader.judge.first_good(loader.plain, positions)
+            others = self._stand_ins(loader.filler.positions(len(loader.dataset), self._raise_if_stopped))
+            filler = loader.judge.first_good(loader.plain, others)
             self._put([filler] * len(padding), sorted(padding))
         is_extra = offsets >= loader.length - start
         if self._plan.members is not None:

@@ -20,6 +20,7 @@ class Buckets:
     Attributes:
         numbers: Each record's bucket.
         values: Each bucket's row.
+        unknown: The records whose values are negative. They join the commonest bucket.
     """
 
     def __init__(self, values: npt.ArrayLike, records: int) -> None:
@@ -29,6 +30,12 @@ class Buckets:
                 f"buckets needs an integer or a row of them for each of the {records:,} records; "
                 f"got {given.dtype} {given.shape}."
             )
+        self.unknown = np.flatnonzero((given.reshape(records, -1) < 0).any(axis=1))
+        if len(self.unknown) == records:
+            raise ValueError("No record has a known bucket. For aspect buckets, each needs a readable `image`.")
+        if len(self.unknown):
+            known, given = Buckets(np.delete(given, self.unknown, 0), records - len(self.unknown)), given.copy()
+            given[self.unknown] = known.values[np.bincount(known.numbers).argmax()]
         columns = [_ranks(column) for column in given.reshape(records, -1).T]
         counts = [int(column.max()) + 1 for column in columns]
         # `np.unique(axis=0)` would take many times as long.

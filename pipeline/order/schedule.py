@@ -106,6 +106,19 @@ class BucketSchedule:
         by_bucket, _, starts = self._epoch(epochs)
         return epochs * self._batches + int(by_bucket[starts].searchsorted(rest))
 
+    def require_known(self) -> None:
+        """Loads the records of unknown bucket. Repairing one later would change the plan, and so end the run."""
+        if len(unknown := self._buckets.unknown):
+            for records in self._records(0):
+                for record in records[np.isin(records, unknown)].tolist():
+                    self._stream.element(0, record)
+
+    def _records(self, epoch: int) -> Iterator[Array]:
+        positions = self._positions[epoch * self._length :][: self._length]
+        for at in range(0, self._length, _POSITIONS_AT_ONCE):
+            piece = positions[at : at + _POSITIONS_AT_ONCE]
+            yield self._stream.record_numbers(np.arange(piece.start, piece.stop, piece.step))
+
     def _epoch(self, number: int) -> _Epoch:
         with _planning:
             if number not in self._epochs:  # Loading is at most one epoch ahead, unless the epochs are tiny.
@@ -113,10 +126,7 @@ class BucketSchedule:
             return self._epochs[number]
 
     def _queued(self, number: int) -> _Epoch:
-        positions = self._positions[number * self._length :][: self._length]
-        pieces = (positions[at : at + _POSITIONS_AT_ONCE] for at in range(0, self._length, _POSITIONS_AT_ONCE))
-        records = (self._stream.record_numbers(np.arange(each.start, each.stop, each.step)) for each in pieces)
-        buckets = np.concatenate([self._buckets.numbers[each] for each in records])
+        buckets = np.concatenate([self._buckets.numbers[records] for records in self._records(number)])
         by_bucket = np.argsort(buckets, kind="stable").astype(np.min_scalar_type(self._length))
         edges = np.concatenate([[0], np.bincount(buckets).cumsum()])
         starts = np.concatenate([np.arange(*span, self._batch_size) for span in itertools.pairwise(edges)])

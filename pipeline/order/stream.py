@@ -90,6 +90,7 @@ def stream(
             that record more often. It also takes the result of `vg.by_scene` or `vg.repeat_factors`.
         buckets: An integer, or a row of them such as (height, width), for each record. `vg.batches` then puts only
             records with equal ones in a batch, and fills each bucket's last batch of an epoch with invalid repeats.
+            A negative one marks a bad record.
     """
     return Stream(source, steps, train=train, seed=seed, order=order, buckets=buckets)
 

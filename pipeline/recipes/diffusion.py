@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import grain
@@ -56,14 +56,17 @@ def diffusion(
     """
     sides: Any = size
     geometry: list[Any]
-    buckets = None
+    buckets, taken = None, []
     if not hasattr(sides, "__len__"):
         geometry = [T.AdmCrop(sides)]
     elif len(sides) == 2 and not any(map(np.ndim, sides)):
+        if isinstance(sides, list):
+            raise ValueError(f"size={size} may be one size or two. Write {tuple(sides)}, or a list of (height, width).")
         geometry = [T.ResizeToCover(sides, interpolation="bicubic"), T.CenterCrop(sides)]
     else:
         geometry = [crop := T.BucketCrop(sides, random=train, interpolation="bicubic")]
+        taken, source = ["original_size", "crop_top_left"], vg.open(source) if isinstance(source, Mapping) else source
         buckets = crop.nearest(vg.grain_sources.as_source(source).sizes) if len(crop.sizes) > 1 else None
-    chain = [T.Select(["image", "index", *kept(keep)], optional=["label"]), *geometry, T.Render()]
+    chain = [T.Select(["image", "index", *kept(keep, taken=taken)], optional=["label"]), *geometry, T.Render()]
     chain += tail(["image"], normalize, dtype, steps, channels_first)
     return vg.stream(source, chain, train=train, seed=seed, buckets=buckets)

@@ -104,7 +104,7 @@ def test_a_kept_mask_follows_and_a_turned_picture_goes_by_its_upright_size():
 def test_among_shapes_of_one_ratio_the_area_decides():
     crop = T.BucketCrop([(512, 512), (256, 256), (384, 768)])
     sizes = [(300, 310), (2000, 2100), (30, 62), (0, 0), (600, 600)]
-    assert crop.nearest(sizes).tolist() == [[256, 256], [512, 512], [384, 768], [512, 512], [512, 512]]
+    assert crop.nearest(sizes).tolist() == [[256, 256], [512, 512], [384, 768], [-1, -1], [512, 512]]
 
 
 @pytest.mark.parametrize("train", [True, False])
@@ -157,8 +157,8 @@ def test_bad_pictures_are_replaced_in_their_batchs_shape(tmp_path, train):
     panorama, square = (SIZES.index(size) for size in ((20, 150), (50, 56)))
     damaged = {f"{i:02}.png": files()[f"{i:02}.png"][:200] for i in (panorama, square)} | {"00.png": b"no picture"}
     ds = recipe(vg.open(write_files(tmp_path, files() | damaged)), train=train)
-    with pytest.raises(vg.DataError, match=r"\.png"):
-        take(vg.batches(ds, 4, epochs=1))
+    with pytest.raises(vg.DataError, match=r"00\.png"):
+        vg.batches(ds, 4)
     batches = on_hosts(ds, 4, 1, epochs=1, on_error="replace")
     assert_same(on_hosts(ds, 4, 4, epochs=1, on_error="replace"), batches)
     assert set(seen(batches)) == set(range(27)) - {0, panorama, square}
@@ -189,8 +189,19 @@ def test_one_rectangle_is_a_centre_crop(folder):
     resized = np.asarray(PIL.ImageOps.cover(PIL.Image.open(folder / "00.png"), (30, 20)))
     left = (resized.shape[1] - 30) // 2
     assert difference(sample["image"], resized[:, left : left + 30]).max() <= 2
-    with pytest.raises(ValueError, match="list of"):
-        vg.recipes.diffusion(vg.open(folder), [16, 24, 32])
+
+
+def test_mistakes_name_their_remedy(folder):
+    for size in ([16, 24, 32], [16, 24]):
+        with pytest.raises(ValueError, match="list of"):
+            vg.recipes.diffusion(vg.open(folder), size)
+    with pytest.raises(ValueError, match="its own 'original_size'"):
+        recipe(vg.open(folder), keep="original_size")
+    with pytest.raises(TypeError, match=r"vg\.open"):
+        recipe(str(folder))
+    with pytest.raises(ValueError, match="readable `image`"):
+        recipe([{"jpg": files()["00.png"]}])
+    assert recipe({"image": np.stack([texture(20, 44)] * 2)})[0]["image"].shape == (16, 32, 3)
 
 
 def test_real_photos():
@@ -230,6 +241,9 @@ def test_one_call_encodes_all_buckets_and_latents_serves_them(folder, tmp_path):
     again = vg.convert(stored, tmp_path / "again", "lmdb", workers=0)
     assert_encodes(again, source)
     number = T.Apply(lambda caption: int(caption.split()[1]), "txt")
+    second = vg.recipes.latents(stored, train=False)
+    second = vg.precompute(second, lambda batch: -batch["moments"], tmp_path / "second", 5, progress=False)
+    assert [record["original_size"].tolist() for record in second] == list(map(list, SIZES))
     for each in (stored, again):
         batches = take(vg.batches(vg.recipes.latents(each, keep="txt", steps=[number], dtype="float16"), 3, epochs=1))
         assert sorted(seen(batches)) == list(range(27))
@@ -300,5 +314,8 @@ def test_a_step_drops_a_caption_with_its_embedding_and_tokens():
     ds = vg.stream([record], [T.DropLabel(0.5, field=list(record), null_label={"tokens": [9, 0, 0]})])
     outcomes = {(s["caption"], float(s["embedding"].mean()), *s["tokens"].tolist()) for s in ds[:40]}
     assert outcomes == {("a cat", 1, 1, 2, 3), ("", 0, 9, 0, 0)}
+    several = {"captions": ["a cat", "a dog"], "per_view": np.array(["a", "b"]), "label": 3}
+    dropped = vg.stream([several], [T.DropLabel(1, field=list(several), null_label=9)])[0]
+    assert (dropped["captions"], dropped["per_view"].tolist(), dropped["label"]) == (["", ""], ["", ""], 9)
     with pytest.raises(ValueError, match="null_label"):
         vg.stream([record], [T.DropLabel(0, field="tokens")])[0]

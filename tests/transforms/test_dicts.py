@@ -2,14 +2,18 @@
 
 import functools
 import io
+import pickle
+import re
 
 import grain
+import jax
 import numpy as np
 import PIL.Image
 import PIL.ImageOps
 import pytest
 
 import viewgrain as vg
+from examples import write_array_record
 from support import assert_same, decoded, encode, render, take, texture
 from viewgrain import transforms as T
 
@@ -87,6 +91,97 @@ def test_as_source_keeps_a_mask_with_its_picture(image):
     assert_same([render(view, CROP)], [{"image": window(PIXELS), "mask": window(LABELS)}])
 
 
+@pytest.mark.parametrize("xflip", [False, True])
+def test_as_view_corrects_what_a_source_typed_by_name(xflip, tmp_path):
+    exif, depth = PIL.Image.Exif(), LABELS.astype(np.uint16) * 1000
+    exif[0x0112] = 3
+    record = {"image": encode(PIXELS, exif=exif), "gt": encode(LABELS), "z": encode(depth)}
+    source = vg.open(write_array_record(tmp_path / "a.array_record", [pickle.dumps(record)]), xflip=xflip)
+    expected = {"image": PIXELS, "mask": LABELS, "depth": depth.astype(np.float32)}
+    expected = {key: window(array[:, :: -1 if xflip else 1]) for key, array in expected.items()}
+    assert_same([render(source[-1], T.AsView(mask="gt", depth="z"), CROP)], [expected])
+
+
+def test_as_view_takes_the_key_that_a_source_renamed(tmp_path):
+    record = pickle.dumps({"jpg": encode(PIXELS), "seg": encode(LABELS)})
+    view = vg.open(write_array_record(tmp_path / "a.array_record", [record]))[0]
+    expected = {"image": window(PIXELS), "mask": window(LABELS)}
+    assert_same([render(view, T.AsView(image="jpg", mask="seg"), CROP)], [expected])
+
+
+def test_as_view_takes_channels_first_and_nested_keys():
+    flow = texture(30, 44, 2, channels=2).astype(np.float32)
+    record = {"image": PIXELS, "a": LABELS[None], "b": flow[None, ..., 0], "c": flow.transpose(2, 0, 1)}
+    record |= {"objects": {"bbox": [[5, 3, 15, 13]], "id": [7]}}
+    sample = render(record, T.AsView(mask="a", depth="b", flow="c", boxes="objects/bbox"), CROP)
+    assert (sample["boxes"].tolist(), list(sample["objects"]), len(record["objects"])) == ([[0, 0, 10, 10]], ["id"], 2)
+    np.testing.assert_array_equal(sample["mask"], [window(LABELS)])
+    for key, array in {"depth": flow[..., 0], "flow": flow}.items():
+        np.testing.assert_array_equal(sample[key], window(array))
+
+
+def test_other_pictures_follow_in_any_form(tmp_path):
+    record = {"image": PIXELS, "mask": jax.numpy.asarray(LABELS), "annotation": {"bytes": encode(LABELS), "path": None}}
+    record |= {"condition": {"bytes": None, "path": str(saved(tmp_path / "a.png", PIXELS))}}
+    expected = {"image": PIXELS, "mask": LABELS, "annotation": LABELS, "condition": PIXELS}
+    assert_same([render(record, CROP)], [{key: window(array) for key, array in expected.items()}])
+    clips = {"image": [tmp_path / "a.png"] * 2, "mask": [saved(tmp_path / "b.png", LABELS)] * 2}
+    np.testing.assert_array_equal(render(clips, CROP)["mask"], [window(LABELS)] * 2)
+
+
+def test_precompute_crops_a_kept_mask_or_refuses(tmp_path):
+    def stored(record, steps, keep):
+        ds = vg.stream([record], [*steps, CROP, T.Render("image")], train=False)
+        return vg.precompute(ds, lambda batch: batch["valid"], tmp_path / keep, 1, keep=keep, progress=False)
+
+    np.testing.assert_array_equal(
+        stored({"image": PIXELS, "mask": LABELS}, [], "mask")[0]["mask"].whole(), window(LABELS)
+    )
+    with pytest.raises(ValueError, match="keep='seg'"):
+        stored({"jpg": PIXELS, "seg": LABELS}, [T.AsView(image="jpg", mask="seg")], "seg")
+
+
+class Opening:
+    """A source that decodes for itself, as other libraries' do."""
+
+    def __init__(self, files, noise=0):
+        self.files, self.noise = files, noise
+
+    def __len__(self):
+        return len(self.files)
+
+    def __getitem__(self, index):
+        picture = PIL.Image.open(io.BytesIO(self.files[index])).convert("RGB")
+        return {"image": picture, "noise": self.noise * np.random.default_rng().random()}
+
+
+def test_a_picture_that_the_source_cannot_decode_is_a_bad_record():
+    ds = vg.recipes.diffusion(Opening([encode(PIXELS), b"junk", encode(PIXELS)[:900]]), [(8, 8), (8, 12)], train=False)
+    with pytest.raises(vg.DataError, match="record 1: Pillow cannot"):
+        vg.batches(ds, 3)
+    assert take(vg.batches(ds, 3, on_error="replace"))[0]["valid"].tolist() == [True, False, False]
+
+
+@pytest.mark.parametrize("make", [Opening, lambda files: [Opening(files)[index] for index in range(2)]])
+def test_a_state_is_refused_on_other_pictures(make):
+    def iterator(source):
+        return iter(vg.batches(vg.recipes.classification(source, 8), 2))
+
+    files = [encode(PIXELS), encode(PIXELS[::-1])]
+    state = iterator(make(files)).get_state()
+    iterator(make(files)).set_state(state)
+    with pytest.raises(ValueError, match="data was"):
+        iterator(make(files[::-1])).set_state(state)
+    iterator(Opening(files, noise=1)).set_state(iterator(Opening(files, noise=1)).get_state())
+
+
+def test_check_finds_a_mask_that_does_not_fit_and_a_missing_picture(capsys):
+    good = [{"image": PIXELS, "mask": LABELS}] * 6
+    assert not vg.check([*good, {"image": PIXELS, "mask": LABELS.T}, {"image": None, "mask": LABELS}])
+    assert re.findall(r"^record (\d)", capsys.readouterr().out, re.MULTILINE) == ["6", "7"]
+    assert not vg.check([{"image": PIXELS, "mask": LABELS.T}])
+
+
 def test_frames_are_a_clip():
     frames = [texture(30, 44, seed) for seed in range(3)]
     for image in (np.stack(frames), list(map(encode, frames))):
@@ -114,12 +209,17 @@ def test_a_pillow_palette_gives_its_indices_and_an_orientation_is_applied(tmp_pa
 
 def test_a_bad_path_or_pillow_image_is_a_bad_record(tmp_path):
     cut = PIL.Image.open(io.BytesIO(encode(PIXELS)[:900]))
-    records = [{"image": image} for image in (PIXELS, tmp_path / "lost.jpg", tmp_path, cut, "http://127.0.0.1:0/a.jpg")]
+    records = [
+        {"image": image}
+        for image in (PIXELS, tmp_path / "lost.jpg", tmp_path, cut, "http://127.0.0.1:0/a.jpg", "x" * 9000)
+    ]
     ds = vg.recipes.classification(records, 8, train=False)
-    for index, message in enumerate(["lost.jpg: it cannot be read", "not a picture file", "record 3", "local"], 1):
+    for index, message in enumerate(
+        ["lost.jpg: it cannot be read", "not a picture file", "record 3", "local", r"^.{9,500}$"], 1
+    ):
         with pytest.raises(vg.DataError, match=message):
             ds[index]
-    assert take(vg.batches(ds, 5, on_error="replace"))[0]["valid"].tolist() == [True] + [False] * 4
+    assert take(vg.batches(ds, 6, on_error="replace"))[0]["valid"].tolist() == [True] + [False] * 5
 
 
 @pytest.mark.parametrize(
@@ -132,6 +232,7 @@ def test_a_bad_path_or_pillow_image_is_a_bad_record(tmp_path):
         (lambda: T.AsView(image="a", mask="a"), "twice"),
         (lambda: CROP.map({"image": PIXELS, "bbox": [1, 2, 3, 4]}), "'bbox' has no type"),
         (lambda: CROP.map({"image": PIXELS, "normals": PIXELS / 255}), "'normals' has no type"),
+        (lambda: T.AsView(boxes="b").map({"image": PIXELS, "b": [[0.1, 0.2, 0.5, 0.6]]}), "fractions"),
         (lambda: CROP.map((PIXELS, 3)), "not a tuple"),
         (lambda: T.Normalize().map({"image": encode(PIXELS)}), "Render"),
         (lambda: vg.stream([{"image": PIXELS}], [T.Render(), CROP])[0], "before Render"),
