@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import marshal
 import os
@@ -26,8 +27,9 @@ from viewgrain.grain_sources.files.handles import Handle
 from viewgrain.grain_sources.files.retries import raise_if_io_error
 
 # The library refuses to open a file twice in one process, by whatever path.
-_environments: weakref.WeakValueDictionary[tuple[int, int], lmdb.Environment] = weakref.WeakValueDictionary()
-_lock = threading.Lock()
+_environments: dict[tuple[int, int], lmdb.Environment] = {}
+_users: collections.Counter[tuple[int, int]] = collections.Counter()
+_lock = threading.RLock()  # Garbage collection may release one file while another is being opened.
 
 _LMDB_ERROR = 3
 _SCAN = f"""
@@ -48,18 +50,33 @@ os._exit(0)
 """
 
 
+def _shared_environment(path: File, user: object) -> lmdb.Environment:
+    """It is closed under the lock. Left to itself, it would close while another thread opens it, and be refused."""
+    status = os.stat(path)
+    with _lock:
+        _users[identity := (status.st_dev, status.st_ino)] += 1
+        weakref.finalize(user, _release, identity).atexit = False
+        if identity not in _environments:
+            _environments[identity] = lmdb.open(str(path), subdir=False, readonly=True, lock=False, readahead=False)
+        return _environments[identity]
+
+
+def _release(identity: tuple[int, int]) -> None:
+    with _lock:
+        _users[identity] -= 1
+        if not _users[identity]:
+            del _users[identity]
+            if (environment := _environments.pop(identity, None)) is not None:
+                environment.close()
+
+
 class LmdbFile:
     """The main database in an LMDB data file. `read` takes its keys for 8-byte big-endian record indices."""
 
     def __init__(self, path: File) -> None:
-        self._path, status = path, os.stat(path)
-        with _lock, self._reporting():
-            identity = status.st_dev, status.st_ino
-            environment = _environments.get(identity)
-            if environment is None:
-                environment = lmdb.open(str(path), subdir=False, readonly=True, lock=False, readahead=False)
-                _environments[identity] = environment
-            self._environment = environment
+        self._path = path
+        with self._reporting():
+            self._environment = environment = _shared_environment(path, self)
             # A truncated file opens, and then kills the process with SIGBUS on the first page past its end. An
             # unfinished download that was preallocated ends in zeros, and kills it with SIGABRT. But a sound file
             # also ends in either way, if its last pages were freed before they were written.

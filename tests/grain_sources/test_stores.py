@@ -12,6 +12,7 @@ import sys
 import tarfile
 import time
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 
 import lmdb
 import numpy as np
@@ -31,8 +32,9 @@ from examples import (
     write_zip,
 )
 from support import FORMATS, assert_same, encode, render, samples, texture, viewgrain, write_files
-from viewgrain.grain_sources.files import index_cache
+from viewgrain.grain_sources.files import index_cache, paths
 from viewgrain.grain_sources.files.local import LocalFile
+from viewgrain.grain_sources.stores.lmdb_file import LmdbFile
 from viewgrain.grain_sources.stores.store import FolderStore
 
 FILES, EXPECTED = class_folders()
@@ -299,3 +301,9 @@ def test_positions_in_a_folder_map_to_the_top_store(tmp_path):
     folder = FolderStore(LocalFile(tmp_path / "data")).under("b")
     for positions in (range(4), range(0, 4, 2), range(3, -1, -1), [1, 3]):
         assert [folder.top.names[at] for at in folder.in_top(positions)] == [f"b/{at}" for at in positions]
+
+
+def test_one_thread_opens_an_lmdb_while_another_closes_it(tmp_path):
+    file = paths.given(write_lmdb(tmp_path / "db", {"key": b"value"}) / "data.mdb")
+    with ThreadPoolExecutor(2) as pool:
+        assert set(pool.map(lambda _: LmdbFile(file).get(b"key"), range(2000))) == {b"value"}
