@@ -15,6 +15,7 @@ from viewgrain.core.nesting import typed_in
 from viewgrain.core.view import View
 from viewgrain.core.warp import EPSILON, Warp
 from viewgrain.transforms.arguments import Interpolation, as_filter, as_size, as_view, settle, typed_field
+from viewgrain.transforms.geometry import covering
 
 
 @dataclass(frozen=True)
@@ -66,8 +67,7 @@ class AdmCrop(_ExactCrop):
         while height >= 2 * rows and width >= 2 * columns:
             height, width = height // 2, width // 2
             pixels = Image(pixels.resized((height, width), (0, 0, width, height), Filter.BOX))
-        scale = max(rows / height, columns / width)
-        height, width = round(height * scale), round(width * scale)
+        height, width = covering((height, width), self._sides)
         return pixels, (height, width), Filter.BICUBIC, (height - rows) // 2, (width - columns) // 2
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import numpy as np
@@ -36,13 +35,9 @@ class Buckets:
         if len(self.unknown):
             known, given = Buckets(np.delete(given, self.unknown, 0), records - len(self.unknown)), given.copy()
             given[self.unknown] = known.values[np.bincount(known.numbers).argmax()]
-        columns = [_ranks(column) for column in given.reshape(records, -1).T]
-        counts = [int(column.max()) + 1 for column in columns]
-        # `np.unique(axis=0)` would take many times as long.
-        is_small = math.prod(counts) < 2**63
-        numbers = (
-            _ranks(np.ravel_multi_index(columns, counts)) if is_small else np.unique(given, False, True, axis=0)[1]
-        )
+        numbers = np.zeros(records, np.int64)
+        for ranks in map(_ranks, given.reshape(records, -1).T):  # `np.unique(axis=0)` would take many times as long.
+            numbers = _ranks(numbers * (ranks.max() + 1) + ranks)
         self.numbers: Array = numbers.astype(np.min_scalar_type(numbers.max()))
         self.values: Array = np.empty((int(numbers.max()) + 1, *given.shape[1:]), np.int64)
         self.values[numbers] = given

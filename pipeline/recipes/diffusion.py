@@ -10,7 +10,7 @@ import numpy as np
 
 import viewgrain as vg
 from viewgrain import transforms as T
-from viewgrain.pipeline.recipes.tail import kept, tail
+from viewgrain.pipeline.recipes.tail import kept, refuse_two_sides_as_a_list, tail
 
 
 def diffusion(
@@ -54,14 +54,13 @@ def diffusion(
         keep: The names of other fields to pass through, such as a caption.
         steps: More transforms for the rendered sample. They run last, except for `channels_first`.
     """
+    refuse_two_sides_as_a_list(size)
     sides: Any = size
     geometry: list[Any]
     buckets, taken = None, []
     if not hasattr(sides, "__len__"):
         geometry = [T.AdmCrop(sides)]
     elif len(sides) == 2 and not any(map(np.ndim, sides)):
-        if isinstance(sides, list):
-            raise ValueError(f"size={size} may be one size or two. Write {tuple(sides)}, or a list of (height, width).")
         geometry = [T.ResizeToCover(sides, interpolation="bicubic"), T.CenterCrop(sides)]
     else:
         geometry = [crop := T.BucketCrop(sides, random=train, interpolation="bicubic")]

@@ -14,7 +14,7 @@ import numpy as np
 import viewgrain as vg
 from viewgrain import transforms as T
 from viewgrain.pipeline.recipes import probing, valid_pixels
-from viewgrain.pipeline.recipes.tail import kept, tail
+from viewgrain.pipeline.recipes.tail import kept, refuse_two_sides_as_a_list, tail
 
 _log = logging.getLogger("viewgrain")
 
@@ -83,8 +83,7 @@ def point_maps(
             `transforms.SampleViews`. Unless you give `gap` or `angle`, `covisibility` defaults to 0.25; None turns it
             off. Without depth, `baseline` defaults to at least 0.001.
     """
-    if isinstance(size, list) and len(size) == 2 and all(isinstance(side, int) for side in size):
-        raise ValueError(f"size={size} may be one size or two. Write {tuple(size)}, or a list of (height, width).")
+    refuse_two_sides_as_a_list(size)
     is_list = isinstance(size, list) or (isinstance(size, tuple) and not all(hasattr(n, "__index__") for n in size))
     sizes: Any = size if is_list else [size]
     crops = [T.PrincipalCrop(each, zoom=_ZOOM * train) for each in sizes]

@@ -59,5 +59,5 @@ def refuse_mirrored_normals(source: Any, names: Sequence[str]) -> None:
         if type(value[0] if isinstance(value, vg.Clip) else value) in (vg.Mask, vg.Image, np.ndarray):
             raise ValueError(
                 f"mirror=True would not reflect the directions in {name!r}. Leave one of them out, or give that field "
-                "a class of your own whose `warped` does."
+                "a class of your own whose `moved` does."
             )

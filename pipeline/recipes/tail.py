@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 import viewgrain as vg
 from viewgrain import transforms as T
 
@@ -18,6 +20,12 @@ def kept(keep: str | Sequence[str], *, taken: Sequence[str] = ()) -> list[str]:
     if twice := [name for name in names if name in taken]:
         raise ValueError(f"This recipe writes its own {twice[0]!r}. To keep a field of that name, rename it first.")
     return list(dict.fromkeys(names))
+
+
+def refuse_two_sides_as_a_list(size: Any) -> None:
+    """For a recipe whose `size` may be a list of sizes."""
+    if isinstance(size, list) and len(size) == 2 and not any(map(np.ndim, size)):
+        raise ValueError(f"size={size} may be one size or two. Write {tuple(size)}, or a list of (height, width).")
 
 
 def tail(
