@@ -15,7 +15,7 @@ from viewgrain.grain_sources.stores.store import Store
 _ENTRY_POINTS = "viewgrain.layouts"
 
 _MODULES = (
-    *("columns.record_files", "columns.latents", "bop", "pictures.voc", "scenes.ln3diff", "pictures.edm2"),
+    *("columns.record_files", "columns.latents", "bop", "instances.voc", "scenes.ln3diff", "pictures.edm2"),
     *("pictures.stylegan", "columns.caffe", "columns.lmdb_items"),
     *("columns.numbered_keys", "scenes.srn", "scenes.shapenet", "scenes.dl3dv", "scenes.transforms_json"),
     *("scenes.gobjaverse", "scenes.colmap", "scenes.realestate10k", "scenes.co3d", "scenes.pixelsplat"),

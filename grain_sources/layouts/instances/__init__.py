@@ -1,0 +1,1 @@
+"""Layouts of photos with annotated objects: COCO, YOLO and Pascal VOC."""

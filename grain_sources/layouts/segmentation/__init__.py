@@ -1,0 +1,1 @@
+"""Layouts of photos with a class for each pixel."""
