@@ -51,7 +51,7 @@ class Image(Raster):
         return image
 
     def settings(self) -> dict[str, Any]:
-        return {"background": self.background, "exif": self.exif}
+        return {"background": self.background, "exif": self.exif and self.decoding(self.stored.keeps_exif)}
 
     def as_stored(self) -> Self:
         """Returns the picture without its EXIF orientation, unless a warp of the upright picture is pending."""

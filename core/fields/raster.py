@@ -81,6 +81,10 @@ class Stored:
             self.parsed = codecs.Pixels(data) if isinstance(data, np.ndarray) else codecs.parse(data, self.trusted)
         return self.parsed
 
+    def keeps_exif(self) -> bool:
+        """Returns False if `picture` overrules the file's EXIF orientation, as a layout may."""
+        return self.source is None or self.source.keeps_exif()
+
 
 class Raster(Field):
     """Stored pixels, and the warp that is still to be applied to them.
