@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from viewgrain.core.fields.field import Field
     from viewgrain.core.fields.flow import Flow
     from viewgrain.core.fields.image import Image
+    from viewgrain.core.fields.instances import Instances
     from viewgrain.core.fields.mask import Mask
     from viewgrain.core.fields.points import Points
     from viewgrain.core.view import View
@@ -54,6 +55,7 @@ __all__ = [
     "Field",
     "Flow",
     "Image",
+    "Instances",
     "Mask",
     "Points",
     "View",
@@ -89,6 +91,7 @@ _HOMES = {
     "Field": "core.fields.field",
     "Flow": "core.fields.flow",
     "Image": "core.fields.image",
+    "Instances": "core.fields.instances",
     "Mask": "core.fields.mask",
     "Points": "core.fields.points",
     "View": "core.view",

@@ -5,6 +5,7 @@ A recipe only chains public transforms, so you can copy one and change it.
 
 from viewgrain.pipeline.named_recipes import named
 from viewgrain.pipeline.recipes import classification as _classification
+from viewgrain.pipeline.recipes import detection as _detection
 from viewgrain.pipeline.recipes import diffusion as _diffusion
 from viewgrain.pipeline.recipes import latents as _latents
 from viewgrain.pipeline.recipes import multi_crop as _multi_crop
@@ -17,6 +18,7 @@ from viewgrain.pipeline.recipes import view_sets as _view_sets
 
 camera_vectors = _multiview.camera_vectors
 classification = named(_classification.classification)
+detection = named(_detection.detection)
 diffusion = named(_diffusion.diffusion)
 latents = named(_latents.latents)
 multi_crop = named(_multi_crop.multi_crop)
@@ -30,6 +32,7 @@ view_sets = named(_view_sets.view_sets)
 __all__ = [
     "camera_vectors",
     "classification",
+    "detection",
     "diffusion",
     "latents",
     "multi_crop",

@@ -23,7 +23,8 @@ class Border(NamedTuple):
 
     box: Box
     fill: Colour
-    mask_fill: float = 0
+    mask_fill: float | None = None
+    """None gives each mask its own fill."""
     onward: Warp | None = None
 
     def moved(self, step: Warp) -> Border:
@@ -52,7 +53,7 @@ class Warp(NamedTuple):
     ky: float = 0.0
 
     @classmethod
-    def window(cls, source: Size, box: Box, size: Size, fill: Colour = BLACK, mask_fill: float = 0) -> Warp:
+    def window(cls, source: Size, box: Box, size: Size, fill: Colour = BLACK, mask_fill: float | None = None) -> Warp:
         """Returns the warp that maps `box` onto a canvas of `size`.
 
         The box may be fractional, reversed (which mirrors), or reach outside the source (which pads).
@@ -79,7 +80,7 @@ class Warp(NamedTuple):
         (sx, kx, tx), (ky, sy, ty) = matrix[:2].tolist()
         return cls(source, size, sx, sy, tx, ty, (), None, kx, ky)
 
-    def padded(self, fill: Colour = BLACK, mask_fill: float = 0) -> Warp:
+    def padded(self, fill: Colour = BLACK, mask_fill: float | None = None) -> Warp:
         """Returns this warp, with a border wherever it shows what lies beyond its source."""
         return self._replace(borders=(Border((0, 0, self.source[1], self.source[0]), fill, mask_fill).moved(self),))
 

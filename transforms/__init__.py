@@ -30,6 +30,7 @@ from viewgrain.transforms.cameras import (
 from viewgrain.transforms.diffusion import DropLabel, SampleMoments, drop_labels, sample_moments
 from viewgrain.transforms.exact_crops import AdmCrop, TorchvisionCrop
 from viewgrain.transforms.foreground import BoxFromMask, Composite, ForegroundCrop, MaskFrom, RandomComposite
+from viewgrain.transforms.framing import AddFootprint, DetrResize, PadTo, RandomCropAtMost, ResizeToFit, ScaleJitter
 from viewgrain.transforms.geometry import (
     CenterCrop,
     Crop,
@@ -43,6 +44,7 @@ from viewgrain.transforms.geometry import (
     ResizeShortestEdge,
     ResizeToCover,
 )
+from viewgrain.transforms.instances import DropCrowds, PadInstances, TightenBoxes
 from viewgrain.transforms.keys import Rename, Select
 from viewgrain.transforms.objects import LabelMap, NearestImage, SampleClip
 from viewgrain.transforms.per_batch import PerBatch
@@ -54,11 +56,12 @@ from viewgrain.transforms.sampling import FixedViews, PairViews
 from viewgrain.transforms.savi import RenderSavi
 from viewgrain.transforms.sets import EachView, MergePair, MirrorWorld, NormalizeScale, RelativePoses, StackViews
 from viewgrain.transforms.steps import BatchMap, RandomBatchMap, only_moves_pictures
-from viewgrain.transforms.turning import RandomAffine
+from viewgrain.transforms.turning import RandomAffine, Rotate
 from viewgrain.transforms.undistort import Undistort
 from viewgrain.transforms.values import Apply, ChannelsFirst, Grayscale, Normalize, OneHot, normalize
 
 __all__ = [
+    "AddFootprint",
     "AdmCrop",
     "Apply",
     "AsView",
@@ -71,6 +74,8 @@ __all__ = [
     "ColorJitter",
     "Composite",
     "Crop",
+    "DetrResize",
+    "DropCrowds",
     "DropLabel",
     "EachView",
     "EnsureDepth",
@@ -91,6 +96,8 @@ __all__ = [
     "OneHot",
     "PackCamera",
     "Pad",
+    "PadInstances",
+    "PadTo",
     "PairViews",
     "PerBatch",
     "PointMaps",
@@ -100,6 +107,7 @@ __all__ = [
     "RandomBatchMap",
     "RandomComposite",
     "RandomCrop",
+    "RandomCropAtMost",
     "RandomErasing",
     "RandomFlip",
     "RandomGrayscale",
@@ -111,13 +119,17 @@ __all__ = [
     "Resize",
     "ResizeShortestEdge",
     "ResizeToCover",
+    "ResizeToFit",
+    "Rotate",
     "SampleClip",
     "SampleMoments",
     "SampleRays",
     "SampleViews",
+    "ScaleJitter",
     "Select",
     "Solarize",
     "StackViews",
+    "TightenBoxes",
     "TorchvisionCrop",
     "Undistort",
     "cutmix",

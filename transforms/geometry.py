@@ -39,7 +39,7 @@ class Geometric:
     """A step whose whole effect is to warp each view."""
 
 
-class _Fixed(Geometric, BatchMap):
+class FixedGeometric(Geometric, BatchMap):
     def _warp(self, size: Size) -> Warp:
         raise NotImplementedError
 
@@ -96,13 +96,13 @@ class Filtered:
 
 
 @dataclass(frozen=True)
-class _Scaling(Sized, Filtered):
+class Scaling(Sized, Filtered):
     _: KW_ONLY
     interpolation: Interpolation | None = None
 
 
 @dataclass(frozen=True)
-class Resize(_Scaling, _Fixed):
+class Resize(Scaling, FixedGeometric):
     """Resizes a view to exactly `size`, changing its aspect ratio if need be.
 
     Attributes:
@@ -116,7 +116,7 @@ class Resize(_Scaling, _Fixed):
 
 
 @dataclass(frozen=True)
-class ResizeShortestEdge(Filtered, _Fixed):
+class ResizeShortestEdge(Filtered, FixedGeometric):
     """Resizes a view, keeping its aspect ratio, so that the shorter side is `size` pixels.
 
     The longer side is rounded to the nearest pixel. `interpolation` is as for `Resize`.
@@ -137,7 +137,7 @@ class ResizeShortestEdge(Filtered, _Fixed):
 
 
 @dataclass(frozen=True)
-class ResizeToCover(_Scaling, _Fixed):
+class ResizeToCover(Scaling, FixedGeometric):
     """Resizes a view, keeping its aspect ratio, to the smallest canvas that a crop of `size` fits in.
 
     `size` and `interpolation` are as for `Resize`.
@@ -154,7 +154,7 @@ def covering(size: Size, least: Size) -> Size:
 
 
 @dataclass(frozen=True)
-class Crop(Sized, _Fixed):
+class Crop(Sized, FixedGeometric):
     """Crops a view to `size`, (height, width) or one number, starting at row `top` and column `left`."""
 
     _: KW_ONLY
@@ -174,7 +174,7 @@ class Crop(Sized, _Fixed):
 
 
 @dataclass(frozen=True)
-class CenterCrop(Sized, _Fixed):
+class CenterCrop(Sized, FixedGeometric):
     """Crops the centre of a view to `size`, (height, width) or one number. The offsets are rounded down."""
 
     def _warp(self, size: Size) -> Warp:
@@ -192,7 +192,7 @@ class RandomCrop(Sized, RandomGeometric):
 
 
 @dataclass(frozen=True)
-class RandomResizedCrop(_Scaling, RandomGeometric):
+class RandomResizedCrop(Scaling, RandomGeometric):
     """Crops a random box from a view and resizes it to `size`, with torchvision's distribution.
 
     Attributes:
@@ -261,22 +261,22 @@ class InceptionCrop(RandomResizedCrop):
 
 
 @dataclass(frozen=True)
-class Pad(_Fixed):
-    """Pads a view. Images are padded with `fill`, masks with `mask_fill`, and depth and flow with 0.
+class Pad(FixedGeometric):
+    """Pads a view. Images are padded with `fill`, masks with their own fill, and depth and flow with 0.
 
     Attributes:
         margin: Pixels to add on every side, or (top, bottom, left, right).
         to: A minimum (height, width) to reach after that, by padding both sides equally. An odd pixel goes below or
             to the right.
         fill: A grey level or (r, g, b), from 0 to 255.
-        mask_fill: The value for every `Mask`. If 0 is a class, pass the label that the loss ignores, such as 255.
+        mask_fill: A value for every `Mask`, in place of its own `fill`.
     """
 
     margin: int | tuple[int, int, int, int] = 0
     _: KW_ONLY
     to: int | Size = 1
     fill: int | Colour = 0
-    mask_fill: float = 0
+    mask_fill: float | None = None
 
     def __post_init__(self) -> None:
         margin = as_integers(self.margin, 4, 0, "a margin: one integer or (top, bottom, left, right), from 0")

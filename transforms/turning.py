@@ -9,12 +9,47 @@ from typing import Any
 import numpy as np
 
 from viewgrain.core.arrays import Colour, Size
-from viewgrain.core.warp import Warp
+from viewgrain.core.warp import EPSILON, Warp
 from viewgrain.transforms.arguments import Interpolation, as_colour, as_range, settle
 from viewgrain.transforms.draws import uniform
-from viewgrain.transforms.geometry import Filtered, RandomGeometric
+from viewgrain.transforms.geometry import Filtered, FixedGeometric, RandomGeometric
 
 _STEEPEST_SHEAR = 80
+
+
+@dataclass(frozen=True)
+class Rotate(Filtered, FixedGeometric):
+    """Rotates a view anticlockwise about its centre. For a random angle, use `RandomAffine`.
+
+    Attributes:
+        degrees: The angle.
+        expand: Whether the canvas becomes the box around the rotated one. Otherwise it keeps its size.
+        interpolation: As for `Resize`.
+        fill: As for `RandomAffine`.
+        mask_fill: As for `RandomAffine`.
+    """
+
+    degrees: float
+    _: KW_ONLY
+    expand: bool = False
+    interpolation: Interpolation | None = None
+    fill: int | Colour = 0
+    mask_fill: float | None = None
+
+    def __post_init__(self) -> None:
+        if np.ndim(self.degrees) or not math.isfinite(self.degrees):
+            raise ValueError(f"degrees must be one number; got {self.degrees!r}. RandomAffine draws from a range.")
+        settle(self, degrees=float(self.degrees), fill=as_colour(self.fill))
+
+    def _warp(self, size: Size) -> Warp:
+        # Rounding makes quarter turns exact.
+        cosine, sine = (round(function(math.radians(self.degrees)), 14) for function in (math.cos, math.sin))
+        linear, sides = np.array([[cosine, sine], [-sine, cosine]]), np.array(size[::-1])
+        width, height = shown = np.ceil(abs(linear) @ sides - EPSILON) if self.expand else sides
+        matrix = np.column_stack([linear, (shown - linear @ sides) / 2])
+        return self.filtered(
+            Warp.of(size, (int(height), int(width)), matrix).padded(vars(self)["fill"], self.mask_fill)
+        )
 
 
 @dataclass(frozen=True)
@@ -33,7 +68,7 @@ class RandomAffine(Filtered, RandomGeometric):
         shear: The angle in degrees by which upright lines lean to the right.
         interpolation: As for `Resize`.
         fill: A grey level or (r, g, b) for what comes from beyond the canvas. Depth and flow get 0.
-        mask_fill: The same for every `Mask`. If 0 is a class, pass the label that the loss ignores, such as 255.
+        mask_fill: The same for every `Mask`, in place of its own `fill`.
 
     >>> import numpy as np
     >>> view = vg.View(image=vg.Image(np.zeros((40, 40, 3), np.uint8)), corner=vg.Points([40, 0]))
@@ -49,7 +84,7 @@ class RandomAffine(Filtered, RandomGeometric):
     shear: float | tuple[float, float] = 0
     interpolation: Interpolation | None = None
     fill: int | Colour = 0
-    mask_fill: float = 0
+    mask_fill: float | None = None
 
     def __post_init__(self) -> None:
         for name, most in (("degrees", 360), ("translate", 1), ("shear", _STEEPEST_SHEAR)):

@@ -119,6 +119,19 @@ typedef struct {
 
 EXPORTED void vg_regions(const Regions *job);
 
+/* Rings of points that follow each other. An object is the union of its rings, and a negative one is skipped. */
+typedef struct {
+    const double (*points)[2];
+    const int64_t *ends, *objects; /* For each ring. */
+    uint8_t *masks;                /* NULL, or (objects, height, width), in which pixels inside become 1. */
+    int32_t (*extents)[4];         /* Zeros, which become the box around each object's pixels. */
+    uint8_t *toggles;              /* `width` + 1 zeros, to work in. */
+    int64_t rings;
+    int32_t height, width, covered[4]; /* Only pixels in this region are drawn. */
+} Polygons;
+
+EXPORTED void vg_fill_polygons(const Polygons *job);
+
 typedef struct {
     enum { BRIGHTNESS, CONTRAST, SATURATION, HUE } kind;
     float amount; /* A factor from 0 to 2^16, or for the hue a whole number of 256ths of a turn. */

@@ -10,12 +10,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from viewgrain.core import native
-from viewgrain.core.arrays import Array, Region
+from viewgrain.core.arrays import Array, Region, Size
 from viewgrain.core.native import BYTES, FLOATS, Source, is_done, library
 
 _SAMPLING, _DEPTH_MAPS, _REGIONS = map(struct.Struct, ("Pqqq 6d 4i ii 4f q", "PP4i", "PPPP4i"))
 _SPARE_BYTES, _CHANGE = 320, struct.Struct("if")
 _OVERLAPS, _Totals = struct.Struct("PPP qq 5d"), ctypes.c_double * 3
+_POLYGONS = struct.Struct("6P q 6i")
 _POINTER, _BYTES, _LONG, _INT = ctypes.c_void_p, ctypes.c_char_p, ctypes.c_int64, ctypes.c_int32
 
 library.vg_unblend.argtypes = _POINTER, _LONG, _INT, _POINTER, _LONG, _INT, _INT
@@ -23,6 +24,7 @@ library.vg_unproject.argtypes = _BYTES, ctypes.c_float, _POINTER, _POINTER, _POI
 library.vg_regions.argtypes, library.vg_distances.argtypes = (_BYTES,), (_BYTES, _INT, *[_POINTER] * 3)
 # It takes less time than handing the GIL to another thread and back.
 _overlaps = ctypes.PYFUNCTYPE(None, _BYTES, _BYTES, _LONG, _POINTER)(("vg_overlaps", library))
+library.vg_fill_polygons.argtypes = (_BYTES,)
 library.vg_jitter.argtypes = _POINTER, _POINTER, _LONG, _BYTES, _INT, _INT
 library.vg_inflate_rows.argtypes = _BYTES, _BYTES, _LONG, _POINTER, _LONG, _INT
 library.vg_interleave.argtypes = _POINTER, _POINTER, _BYTES, _INT
@@ -185,3 +187,18 @@ def regions(planes: Array, depth: Array, centres: Array) -> Array:
     addresses = (each.ctypes.data for each in (planes, depth, centres, labels))
     library.vg_regions(_REGIONS.pack(*addresses, rows, height * width, centres.shape[1], native.PORTABLE))
     return labels
+
+
+def fill_polygons(
+    points: Array, ends: Array, objects: Array, count: int, size: Size, covered: Region, masks: Array | None
+) -> Array:
+    """Sets each ring's pixels in its object's plane of `masks`, if given. Returns the `count` objects' extents."""
+    points, (ends, objects) = np.ascontiguousarray(points, np.float64), np.array([ends, objects], np.int64, order="C")
+    fits = points.shape[1:] == (2,) and ends.min(initial=0) >= 0 and ends.max(initial=0) <= len(points)
+    is_inside = 0 <= covered[0] <= covered[2] <= size[1] and 0 <= covered[1] <= covered[3] <= size[0]
+    is_writable = masks is None or (masks.flags.carray and (masks.shape, masks.dtype) == ((count, *size), bool))
+    _require(fits and is_inside and is_writable and objects.max(initial=-1) < count, "polygons")
+    extents, toggles = np.zeros((count, 4), np.int32), np.zeros(size[1] + 1, BYTES)
+    addresses = (0 if each is None else each.ctypes.data for each in (points, ends, objects, masks, extents, toggles))
+    library.vg_fill_polygons(_POLYGONS.pack(*addresses, len(ends), *size, *covered))
+    return extents

@@ -9,9 +9,7 @@ import grain
 
 import viewgrain as vg
 from viewgrain import transforms as T
-from viewgrain.pipeline.recipes.tail import kept, tail
-
-_IMAGENET_MEAN = 124, 116, 104
+from viewgrain.pipeline.recipes.tail import IMAGENET_MEAN, kept, tail
 
 
 def classification(
@@ -95,5 +93,5 @@ def _training(size: Any, scale: Any, interpolation: Any, augment: Sequence[Any])
     if augment == "deit":
         # As in timm, rotations and shears use the same filter. They have no Lanczos.
         moving: Any = "bicubic" if interpolation == "lanczos" else interpolation
-        augment = [T.RandAugment(fill=_IMAGENET_MEAN, interpolation=moving)]
+        augment = [T.RandAugment(fill=IMAGENET_MEAN, interpolation=moving)]
     return [T.RandomResizedCrop(size, **crop), T.RandomFlip(), *augment]

@@ -11,6 +11,9 @@ import numpy as np
 import viewgrain as vg
 from viewgrain import transforms as T
 
+IMAGENET_MEAN = 124, 116, 104
+"""The colour that ImageNet's normalisation turns into 0."""
+
 
 def kept(keep: str | Sequence[str], *, taken: Sequence[str] = ()) -> list[str]:
     """Returns `keep` as a list of distinct names. None may be among the keys that the recipe has `taken` for itself."""

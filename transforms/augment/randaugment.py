@@ -130,7 +130,7 @@ class RandAugment(Augmentation):
         ops: The names of the operations to draw from, by default all.
         interpolation: "nearest", "bilinear" or "bicubic", for the geometric operations.
         fill: A grey level or (r, g, b), for pixels that come from outside the image and for Cutout.
-        mask_fill: What every `Mask` gets there. If 0 is a class, pass the label that the loss ignores, such as 255.
+        mask_fill: What every `Mask` gets there, in place of its own `fill`.
     """
 
     layers: int = 2
@@ -143,7 +143,7 @@ class RandAugment(Augmentation):
     ops: str | Sequence[str] | None = None
     interpolation: Literal["nearest", "bilinear", "bicubic"] | None = None
     fill: int | Colour = 128
-    mask_fill: float = 0
+    mask_fill: float | None = None
 
     def __post_init__(self) -> None:
         form = _FORMS[self.form]

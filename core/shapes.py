@@ -1,0 +1,153 @@
+"""Objects' masks as they were annotated, as polygons, run lengths or pixels, until they are drawn through a warp."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import cv2
+import numpy as np
+
+from viewgrain.core import nearest
+from viewgrain.core.arrays import Array
+from viewgrain.core.codecs.rle import decode_rle, encode_rle
+from viewgrain.core.errors import DataError
+from viewgrain.core.fields.mask import Mask
+from viewgrain.core.fields.raster import shows_one_frame
+from viewgrain.core.native import rasters
+from viewgrain.core.warp import Warp
+
+Entries = Sequence[Any] | Array | Callable[[], Sequence[Any]]
+# An edge through a pixel's centre is moved off it before the warp, so that flips and crops agree about that pixel.
+_NUDGE = np.array([-1e-6, -1.7e-8])
+_FORMS = "Give each mask as a list of polygons, COCO's run lengths, or an array of the picture's size."
+
+
+class _Parsed(NamedTuple):
+    points: Array
+    ends: Array
+    owners: Array
+    """The object of each ring of `points`."""
+    others: dict[int, Any]
+    """The objects that are no polygons."""
+    lacking: list[int]
+
+
+class Shapes:
+    """The masks of `count` objects, which all warped copies of an `Instances` share. They are parsed on first use."""
+
+    def __init__(self, entries: Entries, count: int, segments: Mask | None, origin: str) -> None:
+        self._entries, self.count, self.segments, self._origin = entries, count, segments, origin
+
+    def error(self, cause: str, remedy: str = _FORMS) -> DataError:
+        return DataError(f"{self._origin or 'data in memory'} (instances)", cause, remedy)
+
+    @functools.cached_property
+    def parsed(self) -> _Parsed:
+        entries = self._entries() if callable(self._entries) else self._entries
+        if len(entries) != self.count:
+            raise self.error(f"it has {len(entries)} masks for {self.count} boxes", "Give one for each box.")
+        rings, owners, others, lacking = [np.empty((0, 2))], [], {}, []
+        for number, entry in enumerate(entries):
+            if not isinstance(entry, list | tuple | None):
+                others[number] = entry
+            elif not entry:
+                lacking.append(number)
+            else:
+                own = [ring for ring in map(self._ring, entry) if len(ring) > 2]
+                rings += own
+                owners += [number] * len(own)
+        if not np.isfinite(points := np.concatenate(rings)).all():
+            raise self.error("a polygon has a point that is not finite", "Mend or remove that annotation.")
+        ends = np.cumsum([len(ring) for ring in rings])[1:]
+        return _Parsed(points, ends, np.array(owners, np.int64), others, lacking)
+
+    def _ring(self, given: Any) -> Array:
+        try:
+            if (ring := np.asarray(given, np.float64)).ndim == 1 or ring.shape[1:] == (2,):
+                return ring.reshape(-1, 2)
+        except (TypeError, ValueError):
+            pass
+        raise self.error("a mask is no list of polygons, each of them x, y, x, y and so on")
+
+    def _pixels(self, entry: Any) -> Array:
+        try:
+            pixels = decode_rle(entry) if isinstance(entry, Mapping) else np.asarray(entry) != 0
+        except (TypeError, ValueError, KeyError) as error:
+            raise self.error(f"a mask cannot be read ({error})") from None
+        if np.ndim(pixels) != 2 or not pixels.size:
+            raise self.error(f"a mask has the shape {np.shape(pixels)}")
+        return np.asarray(pixels)
+
+    def _is_segment(self, entry: Any) -> bool:
+        return self.segments is not None and isinstance(entry, int | np.integer)
+
+    @functools.cached_property
+    def _ids(self) -> Array:
+        assert self.segments is not None
+        if (ids := self.segments.whole()).ndim != 2:
+            raise self.segments.error("it has colours in place of the objects' numbers", "Save it with a palette.")
+        return ids
+
+    def _sampled(self, values: Array, warp: Warp) -> Array:
+        if not shows_one_frame((height := len(values), width := values.shape[1]), warp.source):
+            cause = f"a mask is {width}x{height}, but its view is {warp.source[1]}x{warp.source[0]}"
+            raise self.error(cause, "All masks of a view must show the same frame.")
+        return nearest.sampled(values, warp)
+
+    def _other_masks(self, rows: Array, warp: Warp) -> Iterator[tuple[int, Array]]:
+        """Yields the place in `rows` and the mask of each object that is no polygon."""
+        others, ids = self.parsed.others, None
+        for place, row in enumerate(rows.tolist() if others else ()):
+            if self._is_segment(entry := others.get(row)):
+                ids = self._sampled(self._ids, warp) if ids is None else ids
+                yield place, (ids == entry) if entry else self._sampled(self._ids == 0, warp)  # Padding is 0 too.
+            elif entry is not None:
+                yield place, self._sampled(self._pixels(entry), warp)
+
+    def _fill(self, rows: Array, warp: Warp, masks: Array | None) -> Array:
+        points, ends, owners, _, _ = self.parsed
+        places = np.full(self.count, -1)
+        places[rows] = np.arange(len(rows))
+        moved, covered = warp.points(points + _NUDGE), warp.covered(*warp.borders)
+        return rasters.fill_polygons(moved, ends, places[owners], len(rows), warp.size, covered, masks)
+
+    def draw(self, rows: Array, warp: Warp, masks: Array) -> None:
+        """Fills contiguous `masks`, bool (M, H, W), with the distinct objects at `rows`, and then with empty ones."""
+        masks.fill(False)
+        self._fill(rows, warp, masks := masks[: len(rows)])
+        for border in warp.borders:
+            if border.onward:
+                warp.paint(border, inside := np.ones(warp.size, bool), False)
+                masks &= inside
+        for place, mask in self._other_masks(rows, warp):
+            masks[place] = mask
+
+    def drawn(self, rows: Array, warp: Warp) -> Array:
+        self.draw(rows, warp, masks := np.empty((len(rows), *warp.size), bool))
+        return masks
+
+    def extents(self, rows: Array, warp: Warp) -> Array:
+        """Returns the box around each mask's pixels, which is all zeros if it has none."""
+        is_turned = any(border.onward for border in warp.borders)
+        extents = self._fill(rows, warp, None)
+        for place, mask in enumerate(self.drawn(rows, warp)) if is_turned else self._other_masks(rows, warp):
+            x, y, width, height = cv2.boundingRect(mask.view(np.uint8))
+            extents[place] = x, y, x + width, y + height
+        return extents
+
+    def stored(self, rows: Array) -> list[Any]:
+        """Returns entries for the objects at `rows`: polygons, and run lengths for all others."""
+        points, ends, owners, others, lacking = self.parsed
+        entries: list[Any] = [None if number in lacking else [] for number in range(self.count)]
+        for owner, ring in zip(owners.tolist(), np.split(points, ends)[:-1], strict=True):
+            entries[owner].append(ring)
+        for row in rows.tolist():
+            if self._is_segment(entry := others.get(row)):
+                entries[row] = encode_rle(self._ids == entry)
+            elif entry is not None:
+                entries[row] = encode_rle(self._pixels(entry))
+            elif entries[row] == []:  # It has a mask, though one without pixels.
+                entries[row] = [np.empty((0, 2))]
+        return [entries[row] for row in rows.tolist()]
