@@ -11,6 +11,7 @@ from typing import Literal
 from viewgrain.conversion.samples.photos import write_latents, write_photos
 from viewgrain.conversion.samples.poses import write_poses
 from viewgrain.conversion.samples.scenes import write_scenes
+from viewgrain.conversion.samples.shapes import write_class_masks, write_shapes
 from viewgrain.conversion.samples.sprites import write_sprites
 from viewgrain.core.errors import DataError
 from viewgrain.core.options import checked
@@ -21,12 +22,15 @@ _WRITERS: dict[str, Callable[[Path], None]] = {
     "renders": write_scenes,
     "poses": lambda folder: write_poses(folder, frames=8, seed=5),  # With this seed no object is wholly hidden.
     "sprites": lambda folder: write_sprites(folder / "sprites.hdf5", 512),
+    "shapes": write_shapes,
+    "class_masks": write_class_masks,
 }
 
 
 @checked
 def sample_data(
-    kind: Literal["photos", "latents", "renders", "poses", "sprites"], destination: str | os.PathLike[str] | None = None
+    kind: Literal["photos", "latents", "renders", "poses", "sprites", "shapes", "class_masks"],
+    destination: str | os.PathLike[str] | None = None,
 ) -> Path:
     """Generates a small dataset for `vg.open`, and returns its folder. Its content may change between releases.
 
@@ -38,7 +42,9 @@ def sample_data(
 
     Args:
         kind: "photos" are class folders of JPEGs, "latents" MaskDiT's LMDB for those photos, "renders" posed views
-            with depth, "poses" a BOP dataset, and "sprites" scenes with a mask for each object.
+            with depth, "poses" a BOP dataset, and "sprites" scenes with a mask for each object. "shapes" is a COCO
+            dataset with polygons, and "class_masks" has its pictures with a mask of classes. Both have the splits
+            `train` and `val`.
         destination: A new or empty folder, by default `sample_<kind>` in the working directory. If an earlier call
             has filled it with this kind, it is returned as it is.
     """
