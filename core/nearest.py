@@ -27,14 +27,16 @@ class Sampler(NamedTuple):
         decode: Gives the samples of a region.
         source: Gives the same as the kernels' own source, if there is one.
         conversion: Says what becomes of samples of a dtype under a warp.
-        is_mask: Whether padding gets a border's `mask_fill`, and not 0.
+        fill: What padding gets, unless its border has a `mask_fill`. With None it is always 0.
+        look_up: The samples' dtype, and a function that writes into its second argument what they stand for.
     """
 
     size: Size
     decode: Callable[[Region], Patch]
     source: Callable[[Region], native.Source | None] = lambda _: None
     conversion: Callable[[np.dtype[Any], Warp], Conversion] = lambda *_: _AS_STORED
-    is_mask: bool = False
+    fill: float | None = None
+    look_up: tuple[np.dtype[Any], Callable[[Array, Array], object]] | None = None
 
     def plans(self, warps: Sequence[Warp], channels: tuple[int, ...], dtype: np.dtype[Any]) -> list[Undrawn]:
         """Plans one output for each of `warps`, which start from the view's canvas. They share one decode."""
@@ -56,12 +58,16 @@ class _Sampled(Undrawn):
         sampler, warp = self._sampler, self._warp
         if (outputs := drawing.files.get(key := id(sampler))) is None:
             outputs = drawing.files[key] = _Outputs(sampler)
+        samples = target
+        if sampler.look_up:
+            dtype, write = sampler.look_up
+            drawing.last.append(functools.partial(write, samples := np.empty(self.shape, dtype), target))
         outputs.warps.append(warp)
-        outputs.targets.append(target)
-        has_fills = sampler.is_mask and any(border.mask_fill for border in warp.borders)
-        for border in warp.borders:
-            if has_fills or border.onward:
-                fill = border.mask_fill if has_fills else 0
+        outputs.targets.append(samples)
+        own = sampler.fill
+        fills = [0 if own is None else own if each.mask_fill is None else each.mask_fill for each in warp.borders]
+        for border, fill in zip(warp.borders, fills, strict=True):
+            if border.onward or sampler.look_up or any(fills):  # The kernels leave zeros outside an upright border.
                 drawing.last.append(functools.partial(warp.paint, border, target, _fitted(fill, target.dtype)))
 
 

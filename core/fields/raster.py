@@ -78,6 +78,8 @@ class Stored:
             self.parsed = codecs.Cached(self.source.picture())
         if self.parsed is None:
             data = self.data()
+            if isinstance(data, np.ndarray) and 0 in data.shape[:2]:
+                raise Undecodable(f"its shape is {data.shape}, so it has no pixels")
             self.parsed = codecs.Pixels(data) if isinstance(data, np.ndarray) else codecs.parse(data, self.trusted)
         return self.parsed
 
