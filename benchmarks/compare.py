@@ -36,6 +36,7 @@ FOLDERS = {
     "deit": "photos",
     "dino": "photos",
     "parquet": "photos",
+    "detection": "coco",
     "pairs": "gobjaverse",
     "view_sets": "gobjaverse",
     "chunks": "chunks",

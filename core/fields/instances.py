@@ -17,12 +17,12 @@ from viewgrain.core.fields.field import Canvas, Field, Requests, frozen_floats
 from viewgrain.core.fields.mask import Mask
 from viewgrain.core.following import CannotFollow
 from viewgrain.core.shapes import Entries, Shapes
-from viewgrain.core.splits import snake_case
 from viewgrain.core.undistortion import Undistortion
 from viewgrain.core.undrawn import Computed
 from viewgrain.core.warp import Warp
 
 _OTHER_SIDE = {"left": "right", "right": "left", "l": "r", "r": "l"}
+_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[^\W\dA-Z_]+|\d+")
 _FOR_EACH_OBJECT = "boxes", "labels", "is_crowd", "keypoints", "flip_order", "_rows"
 
 
@@ -271,7 +271,7 @@ def _checked_order(given: npt.ArrayLike, shape: tuple[int, ...]) -> Array:
 
 def flip_order_of(names: Sequence[str]) -> list[int] | None:
     """Returns which keypoint each becomes in a mirror, or None unless their names pair up as left and right."""
-    words = [tuple(re.findall(r"[^\W\d_]+|\d+", snake_case(str(name)).lower())) for name in names]
+    words = [tuple(map(str.lower, _WORD.findall(str(name)))) for name in names]
     places = {own: number for number, own in enumerate(words)}
     order = [places.get(tuple(_OTHER_SIDE.get(word, word) for word in own), -1) for own in words]
     return order if len(places) == len(words) and -1 not in order and order != sorted(order) else None

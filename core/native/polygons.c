@@ -32,7 +32,8 @@ static void fill_ring(const Polygons *job, const double (*ring)[2], int64_t coun
             uint8_t *stop = memchr(start + 1, 1, (size_t)(toggles + right - start));
             *start = *stop = 0;
             int32_t from = (int32_t)(start - toggles), to = (int32_t)(stop - toggles);
-            if (job->masks) memset(job->masks + (object * job->height + row) * job->width + from, 1, (size_t)(to - from));
+            if (job->masks)
+                memset(job->masks + (object * job->height + row) * job->width + from, 1, (size_t)(to - from));
             if (extent[0] == extent[2]) extent[0] = from, extent[1] = row, extent[2] = to, extent[3] = row + 1;
             extent[0] = from < extent[0] ? from : extent[0], extent[2] = to > extent[2] ? to : extent[2];
             extent[1] = row < extent[1] ? row : extent[1], extent[3] = row >= extent[3] ? row + 1 : extent[3];

@@ -277,11 +277,40 @@ static void check_varints(void) {
     free(bytes), free(all), free(last);
 }
 
+/* Whatever the points, the extents must be those of the pixels drawn, inside the region, and the toggles stay zeros. */
+static void check_polygons(void) {
+    static const double odd[] = {NAN, INFINITY, -INFINITY, 1e300, -1e300, 0.5};
+    Polygons job = {.rings = 2, .height = 1 + below(20)};
+    job.width = 1 + below(40);
+    Region region = region_in(job.width, job.height);
+    int64_t ends[2] = {below(9)}, objects[2] = {below(2) - 1, 0};
+    ends[1] = ends[0] + 1 + below(9);
+    double *numbers = malloc((size_t)ends[1] * 2 * sizeof(double));
+    for (int64_t i = 0; i < 2 * ends[1]; i++) numbers[i] = below(16) ? next() / 4.0 - 10 : odd[below(6)];
+    int32_t extent[4] = {0}, found[4] = {job.width, job.height, 0, 0};
+    job.covered[0] = region.left, job.covered[1] = region.top;
+    job.covered[2] = region.right, job.covered[3] = region.bottom;
+    job.points = (const double(*)[2])numbers, job.ends = ends, job.objects = objects, job.extents = &extent;
+    job.masks = calloc((size_t)(job.height * job.width), 1), job.toggles = calloc((size_t)job.width + 1, 1);
+    vg_fill_polygons(&job);
+    for (int y = 0; y < job.height; y++)
+        for (int x = 0; x < job.width; x++) {
+            if (!job.masks[y * job.width + x]) continue;
+            assert(x >= region.left && x < region.right && y >= region.top && y < region.bottom);
+            found[0] = min(found[0], x), found[1] = min(found[1], y);
+            found[2] = max(found[2], x + 1), found[3] = max(found[3], y + 1);
+        }
+    assert(found[2] ? !memcmp(found, extent, sizeof found) : !extent[2]);
+    assert(!memchr(job.toggles, 1, (size_t)job.width + 1));
+    free(numbers), free(job.masks), free(job.toggles);
+}
+
 int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t size);
 
 int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t size) {
-    static void (*const checks[])(void) = {check_inflating, check_png,     check_exr,     check_sampling, check_points,
-                                           check_regions,   check_colours, check_bounds,  check_varints};
+    static void (*const checks[])(void) = {check_inflating, check_png,     check_exr,     check_sampling,
+                                           check_points,    check_regions, check_colours, check_bounds,
+                                           check_varints,   check_polygons};
     input = bytes, input_size = size, taken = 0;
     if (size) checks[below(sizeof checks / sizeof *checks)]();
     return 0;

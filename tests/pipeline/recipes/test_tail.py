@@ -21,6 +21,7 @@ TYPED = ["twin", "places", "sensor", "spots", "box", "time"]
 
 RECIPES = {  # The arguments, and the key of a picture.
     "classification": ({"size": (24, 32)}, "image"),
+    "detection": ({"size": (24, 32)}, "image"),
     "diffusion": ({"size": 24}, "image"),
     "latents": ({"keep": "image"}, "image"),
     "multi_crop": ({"size": (24, 32), "local_size": (8, 12), "local_crops": 1}, "local_crops"),
@@ -71,6 +72,8 @@ def recipe(request, poses):
         source = vg.open(poses, split="train")
     elif name in ("view_sets", "point_maps", "multiview"):
         source = posed(score=1.0)
+    elif name == "detection":
+        source = [each | {"instances": vg.Instances([SPOTS.ravel()], [0])} for each in source]
     elif name == "rays":
         source = [record(number, score=1.0) for number in range(4)]
     return lambda **options: getattr(recipes, name)(source, **given | options), key
