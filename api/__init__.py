@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from viewgrain import grain_sources, recipes, transforms
     from viewgrain.checks.records import check
     from viewgrain.conversion.bop_results import write_bop_results
+    from viewgrain.conversion.coco_results import write_coco_results
     from viewgrain.conversion.convert import convert
     from viewgrain.conversion.samples.generate import sample_data
     from viewgrain.core.batch import Batch
@@ -44,6 +45,7 @@ if TYPE_CHECKING:
     from viewgrain.pipeline.order.shard_local import shard_local
     from viewgrain.pipeline.order.stream import stream
     from viewgrain.pipeline.precompute import precompute
+    from viewgrain.pipeline.stitching import stitch
 
 __all__ = [
     "Batch",
@@ -75,9 +77,11 @@ __all__ = [
     "scenes",
     "shard_local",
     "show",
+    "stitch",
     "stream",
     "transforms",
     "write_bop_results",
+    "write_coco_results",
 ]
 
 # Names load on first use: Grain imports JAX, which the command line and conversion workers do without.
@@ -109,8 +113,10 @@ _HOMES = {
     "scenes": "grain_sources.listed_scenes",
     "shard_local": "pipeline.order.shard_local",
     "show": "drawing.show",
+    "stitch": "pipeline.stitching",
     "stream": "pipeline.order.stream",
     "write_bop_results": "conversion.bop_results",
+    "write_coco_results": "conversion.coco_results",
 }
 
 if not TYPE_CHECKING:

@@ -14,6 +14,7 @@ from viewgrain.pipeline.recipes import objects as _objects
 from viewgrain.pipeline.recipes import point_maps as _point_maps
 from viewgrain.pipeline.recipes import pose as _pose
 from viewgrain.pipeline.recipes import rays as _rays
+from viewgrain.pipeline.recipes import segmentation as _segmentation
 from viewgrain.pipeline.recipes import view_sets as _view_sets
 
 camera_vectors = _multiview.camera_vectors
@@ -27,6 +28,7 @@ objects = named(_objects.objects)
 point_maps = named(_point_maps.point_maps)
 pose = named(_pose.pose)
 rays = named(_rays.rays)
+segmentation = named(_segmentation.segmentation)
 view_sets = named(_view_sets.view_sets)
 
 __all__ = [
@@ -41,6 +43,7 @@ __all__ = [
     "point_maps",
     "pose",
     "rays",
+    "segmentation",
     "view_sets",
 ]
 

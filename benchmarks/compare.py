@@ -37,6 +37,7 @@ FOLDERS = {
     "dino": "photos",
     "parquet": "photos",
     "detection": "coco",
+    "segmentation": "ade20k/ADEChallengeData2016",
     "pairs": "gobjaverse",
     "view_sets": "gobjaverse",
     "chunks": "chunks",

@@ -12,11 +12,18 @@ from viewgrain.core.fields.flow import flow_to_rgb
 from viewgrain.core.options import checked
 from viewgrain.transforms import pose
 from viewgrain.transforms.as_view import AsView
-from viewgrain.transforms.augment.colour import ColorJitter, GaussianBlur, RandomGrayscale, Solarize
+from viewgrain.transforms.augment.colour import (
+    ColorJitter,
+    GaussianBlur,
+    PhotometricDistortion,
+    RandomGrayscale,
+    Solarize,
+)
 from viewgrain.transforms.augment.erasing import RandomErasing
 from viewgrain.transforms.augment.mixing import cutmix, mixup
 from viewgrain.transforms.augment.multi_crop import MultiCrop
 from viewgrain.transforms.augment.randaugment import RandAugment
+from viewgrain.transforms.balanced_crop import BalancedCrop
 from viewgrain.transforms.buckets import BucketCrop
 from viewgrain.transforms.cameras import (
     CameraMatrices,
@@ -59,12 +66,14 @@ from viewgrain.transforms.steps import BatchMap, RandomBatchMap, only_moves_pict
 from viewgrain.transforms.turning import RandomAffine, Rotate
 from viewgrain.transforms.undistort import Undistort
 from viewgrain.transforms.values import Apply, ChannelsFirst, Grayscale, Normalize, OneHot, normalize
+from viewgrain.transforms.windows import SlidingWindow
 
 __all__ = [
     "AddFootprint",
     "AdmCrop",
     "Apply",
     "AsView",
+    "BalancedCrop",
     "BatchMap",
     "BoxFromMask",
     "BucketCrop",
@@ -100,6 +109,7 @@ __all__ = [
     "PadTo",
     "PairViews",
     "PerBatch",
+    "PhotometricDistortion",
     "PointMaps",
     "PrincipalCrop",
     "RandAugment",
@@ -127,6 +137,7 @@ __all__ = [
     "SampleViews",
     "ScaleJitter",
     "Select",
+    "SlidingWindow",
     "Solarize",
     "StackViews",
     "TightenBoxes",

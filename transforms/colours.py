@@ -56,6 +56,13 @@ def saturation(pixels: Array, factor: float) -> Array:
     return jittered(pixels, {"saturation": factor})
 
 
+def in_hsv(pixels: Array, saturation: float, hue: int) -> Array:
+    """Scales the saturation, and adds to the hue, of OpenCV's 8-bit HSV, in which a full circle is 180."""
+    hsv = cv2.cvtColor(pixels, cv2.COLOR_RGB2HSV)
+    table = np.stack([(LEVELS + hue) % 180, LEVELS * saturation, LEVELS], axis=1)
+    return cv2.cvtColor(look_up(hsv, table), cv2.COLOR_HSV2RGB, hsv)
+
+
 def sharpness(pixels: Array, factor: float, rounding: float = 0) -> Array:
     """Blends with a smoothed copy, so a factor above 1 sharpens. The outermost pixels are unchanged."""
     smooth = cv2.filter2D(pixels, -1, _SMOOTHING, delta=rounding)

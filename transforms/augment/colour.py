@@ -1,4 +1,4 @@
-"""torchvision's colour augmentations."""
+"""The colour augmentations of torchvision and mmsegmentation."""
 
 from __future__ import annotations
 
@@ -62,6 +62,47 @@ class ColorJitter(Augmentation):
         order = sorted(_JITTERS, key=lambda _: rng.random())
         amounts = {name: uniform(getattr(self, name), rng) for name in order}
         return colours.jittered(pixels, {name: x for name, x in amounts.items() if x != _JITTERS[name][0]})
+
+
+@dataclass(frozen=True)
+class PhotometricDistortion(Augmentation):
+    """mmsegmentation's colour changes. Each of the four has a chance of a half, and contrast comes second or last.
+
+    Unlike `ColorJitter`, it adds to the brightness, scales the contrast about black, and takes the saturation from
+    HSV. It works before or after `Render`. On a view it decodes the image, so crop first, and pad afterwards.
+
+    Attributes:
+        brightness: The most levels, of 255, that are added or taken away.
+        contrast: The range (low, high) of the factor.
+        saturation: The same, for saturation.
+        hue: The largest shift, as a fraction of the colour circle up to 0.5.
+    """
+
+    brightness: float = 32
+    contrast: tuple[float, float] = (0.5, 1.5)
+    saturation: tuple[float, float] = (0.5, 1.5)
+    hue: float = 0.1
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name, most in (("brightness", 255), ("hue", 0.5)):
+            if np.ndim(given := getattr(self, name)) or not 0 <= given <= most:
+                raise ValueError(f"{name} must be a number from 0 to {most}; got {given!r}.")
+        settle(self, contrast=as_range("contrast", self.contrast), saturation=as_range("saturation", self.saturation))
+
+    def augmented(self, pixels: Array, rng: np.random.Generator) -> Array:
+        def drawn(bounds: tuple[float, float], neutral: float) -> float:
+            return uniform(bounds, rng) if rng.random() < 0.5 else neutral
+
+        added, contrast = drawn((-self.brightness, self.brightness), 0), drawn(self.contrast, 1)
+        saturation, hue = drawn(self.saturation, 1), round(180 * drawn((-self.hue, self.hue), 0))
+        is_last, in_hsv = rng.random() < 0.5, saturation != 1 or hue != 0
+        before, after = (1.0, contrast) if is_last and in_hsv else (contrast, 1.0)
+        if added or before != 1:
+            pixels = colours.look_up(pixels, np.floor(colours.LEVELS + added).clip(0, 255) * before)
+        if in_hsv:
+            pixels = colours.in_hsv(pixels, saturation, hue)
+        return pixels if after == 1 else colours.contrast_about(pixels, after, 0)
 
 
 @dataclass(frozen=True)
