@@ -149,7 +149,9 @@ class Warp(NamedTuple):
         """Fills the pixels of `target`, an output of this warp, whose centres lie outside `border`."""
         if border.onward is None:
             left, top, right, bottom = self.covered(border)
-            target[:top] = target[bottom:] = target[:, :left] = target[:, right:] = fill
+            (line := np.empty_like(target[0]))[...] = fill  # NumPy repeats a line far faster than one colour.
+            target[:top] = target[bottom:] = line
+            target[top:bottom, :left], target[top:bottom, right:] = line[:left], line[right:]
             return
         back, (x0, y0, x1, y1) = border.onward.inverse(), border.box
         rows, columns = np.arange(self.size[0])[:, None] + 0.5, np.arange(self.size[1]) + 0.5
