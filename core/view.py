@@ -27,8 +27,8 @@ _UNTURNED = frozenset((Camera, Depth, Mask))
 class View(Mapping[str, Any]):
     """A sample: an immutable mapping of fields that share one canvas, the pixel grid of its image.
 
-    Build one as you would a dict. `Image`, `Depth`, `Mask`, `Flow`, `Boxes`, `Points` and `Camera` fields, and a `Clip`
-    of any of them, follow every geometric transform, also inside dicts and lists. Other values pass through unchanged,
+    Build one as you would a dict. `Image`, `Depth`, `Mask`, `Flow`, `Boxes`, `Instances`, `Points` and `Camera` fields,
+    and a `Clip` of them, follow every geometric transform, also inside dicts and lists. Other values pass through,
     but a geometric transform refuses those that it would leave behind, such as a plain array of the canvas's size.
     Pixels are not decoded or resampled until they are needed, normally by `Render`.
 
