@@ -21,7 +21,7 @@ _MODULES = (
     *("scenes.gobjaverse", "scenes.colmap", "scenes.realestate10k", "scenes.co3d", "scenes.pixelsplat"),
     *("scenes.wai", "scenes.scannet", "scenes.mvsnet", "scenes.llff", "scenes.idr", "scenes.tum"),
     *("scenes.seven_scenes", "scenes.replica", "scenes.tartanair", "scenes.zero123", "scenes.incomplete"),
-    *("columns.webdataset", "pictures.captions", "annotations.label_file"),
+    *("columns.webdataset", "pictures.captions", "annotations.label_file", "instances.yolo"),
     *("columns.arrow", "columns.arrays", "pictures.pairs", "pictures.class_folders", "pictures.pictures"),
     *("precomputed", "objects.multi_object", "objects.movi", "columns.hdf5_columns", "columns.items", "columns.tfds"),
 )

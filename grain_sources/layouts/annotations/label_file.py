@@ -52,6 +52,18 @@ def detect(store: Store) -> bool | Fit:
     return "members" in index and (bool(index["is_declared"][0]) or _WEAK)
 
 
+def gives_labels(store: Store) -> bool:
+    """Returns whether a table gives one label for each picture, unlike a list of boxes."""
+    with contextlib.suppress(DataError):
+        if (
+            any(_candidates(store))
+            and has_pictures(store)
+            and (index := _detected(store, None)).some("labels", "vectors")
+        ):
+            return len(np.unique(index["members"])) == len(index["members"])
+    return False
+
+
 def open(store: Store, *, label_file: str | os.PathLike[str] | None = None, label_column: Column = None) -> Source:
     """Takes these options of `vg.open`.
 

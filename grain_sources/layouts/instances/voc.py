@@ -1,57 +1,272 @@
-"""Pascal VOC's photos, in `JPEGImages/`, without its annotations: GDR-Net's pool of backgrounds."""
+"""Pascal VOC: an XML of boxes for each picture, wherever it lies, and any masks of classes and of objects."""
 
 from __future__ import annotations
 
+import contextlib
+import copy
+import functools
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
+
 import numpy as np
 
+from viewgrain.core.arrays import Array
 from viewgrain.core.errors import DataError
-from viewgrain.grain_sources.catalog import spans_of
-from viewgrain.grain_sources.files.index_cache import Index
-from viewgrain.grain_sources.files.names import is_picture
+from viewgrain.core.fields.instances import Instances
+from viewgrain.core.fields.mask import Mask
+from viewgrain.core.view import View
+from viewgrain.grain_sources.catalog import Catalog, spans_of
+from viewgrain.grain_sources.files.file import Changed
+from viewgrain.grain_sources.files.index_cache import Index, pack_text
+from viewgrain.grain_sources.layouts.annotations import label_file
+from viewgrain.grain_sources.layouts.instances import namesakes, voc_xml
+from viewgrain.grain_sources.layouts.instances.annotated import AnnotatedFiles, Record, pack_records
+from viewgrain.grain_sources.layouts.instances.namesakes import ABSENT
+from viewgrain.grain_sources.layouts.instances.voc_lists import Lists
+from viewgrain.grain_sources.layouts.instances.voc_xml import Annotation
 from viewgrain.grain_sources.layouts.layout import Layout
-from viewgrain.grain_sources.layouts.pictures import pictures
-from viewgrain.grain_sources.source import Source
+from viewgrain.grain_sources.layouts.markers import Marker
+from viewgrain.grain_sources.layouts.pictures import folders, pairs
+from viewgrain.grain_sources.layouts.pictures.pictures import picture_members
+from viewgrain.grain_sources.source import Source, spread
 from viewgrain.grain_sources.stores.store import Store
 
-_PHOTOS, _LISTS = "JPEGImages", "ImageSets/Main"
+_PASCAL = (
+    *("background", "aeroplane", "bicycle", "bird", "boat", "bottle", "bus", "car", "cat", "chair", "cow"),
+    *("diningtable", "dog", "horse", "motorbike", "person", "pottedplant", "sheep", "sofa", "train", "tvmonitor"),
+)
+_PHOTOS, _CLASSES, _OBJECTS = "JPEGImages", "SegmentationClass", "SegmentationObject"
+_XML = Marker(r"(?i).*\.xml", ".xml")
+_IGNORED, _SAMPLES = 255, 8
 
 
 def detect(store: Store) -> bool:
+    if not _XML.first(store):  # With a table of colours, it is CVAT's export of masks.
+        return _has_pascals_folders(store) and "labelmap.txt" not in store.names
+    if _has_pascals_folders(store):
+        return True
+    files, pictures = np.flatnonzero(store.names.ending_with([".xml"])), picture_members(store)
+    sample = [each for each in _annotations(store, files[spread(len(files), _SAMPLES)]) if not each.fault]
+    if not (len(pictures) and any(each.names or any(each.size) for each in sample)):
+        return False
+    # A tree that gives labels or masks in another layout is left to that, unless this one keeps them.
+    names = [store.names[pictures.item(i)] for i in spread(len(pictures), 1000)]
+    top, is_pascals = namesakes.common_folder(names), any(f"/{_PHOTOS}/" in f"/{name}" for name in names)
+    if any(map(label_file.gives_labels, [store, *[store.under(top[:-1])] * bool(top)])):
+        return False
+    if not is_pascals and (classes := set(_folder_classes(names)) - {None}) and len(classes) > 1:
+        is_apart = not any(store.names.starting_with(f"{name.rpartition('.')[0]}.xml") for name in names)
+        is_apart &= not store.names[files.item(0)].startswith(tuple(f"{top}{each}/" for each in classes))
+        if 2 * len(files) < len(pictures) or (is_apart and not _are_named_by(sample, store, pictures)):
+            return False
+    return bool((_pairs(store)["xml"] != ABSENT).any()) and (is_pascals or not pairs.detect(store))
+
+
+def _has_pascals_folders(store: Store) -> bool:
     """DAVIS has the same folders, but its frames lie further down."""
     some = store.names.under(_PHOTOS).spaced(8)
     return bool(store.names.starting_with("ImageSets/")) and any("/" not in name for name in some)
 
 
-def open(store: Store, *, image_set: str | None = None) -> Source:
-    """Takes this option of `vg.open`.
+def _folder_classes(names: Sequence[str]) -> list[str | None]:
+    top = namesakes.common_folder(names)
+    return [label for _, label in folders.meanings([name.removeprefix(top) for name in names])]
+
+
+def _are_named_by(annotations: Sequence[Annotation], store: Store, pictures: Array) -> bool:
+    """Returns whether most objects are called as class folders are."""
+    classes = set(_folder_classes([store.names[at] for at in pictures.tolist()]))
+    found = [name in classes for each in annotations for name in each.names]
+    return len(classes - {None}) > 1 and 2 * sum(found) > len(found)
+
+
+def _annotations(store: Store, files: Array) -> Iterator[Annotation]:
+    def read(member: int) -> Annotation:
+        if member == ABSENT:
+            return Annotation()
+        try:
+            found = voc_xml.parsed(store.read_at(member), store.encoding)
+        except Changed:
+            raise
+        except DataError as error:
+            found = Annotation(fault=error.cause)
+        return found._replace(fault=found.fault and f"{store.names[member]} is at fault: {found.fault}")
+
+    return store.origin.overlapped(read, files.tolist())
+
+
+def _pairs(store: Store) -> Index:
+    """Returns the positions of the pictures, and of each one's XML and masks."""
+
+    def build() -> dict[str, Array]:
+        every = picture_members(store)
+        paths = [f"/{store.names[at]}" for at in every.tolist()]
+        photos, classes, objects = (
+            every[np.array([f"/{folder}/" in path for path in paths], bool)] for folder in (_PHOTOS, _CLASSES, _OBJECTS)
+        )
+        if _has_pascals_folders(store):
+            photos = photos[np.isin(photos, store.names.starting_with(f"{_PHOTOS}/"))]
+        pictures = photos if len(photos) else np.setdiff1d(every, np.append(classes, objects))
+        files, ways = np.flatnonzero(store.names.ending_with([".xml"])), [str, namesakes.without_roles]
+        return {
+            "members": pictures,
+            "xml": namesakes.paired(store, pictures, files, ways, anywhere=True),
+            _CLASSES: namesakes.paired(store, pictures, classes, ways),
+            _OBJECTS: namesakes.paired(store, pictures, objects, ways),
+        }
+
+    return store.cached("voc pairs", build)
+
+
+def open(store: Store, *, image_set: str | None = None, masks: bool = False) -> Source:
+    """Takes these options of `vg.open`.
 
     Args:
-        image_set: A list in `ImageSets/Main`, such as "diningtable_trainval". A class's list gives its positives.
+        image_set: A list in `ImageSets/Main` or else `ImageSets/Segmentation`, such as "diningtable_trainval". A
+            class's list gives its positives.
+        masks: Opens only the pictures that have masks, with the lists of `ImageSets/Segmentation`.
     """
-    photos = store.under(_PHOTOS)
-    if image_set is None:
-        return pictures.open(photos).amended(splits=_splits(store, photos))
-    name = f"{_LISTS}/{image_set.removesuffix('.txt')}.txt"
-    if name not in store.names:
-        raise DataError(store.where(name), "there is no such list", "Check image_set=.")
-    members = sorted(set(map(photos.position, _listed(store, name))))
-    files = {"": photos.in_top(members), "not chosen by image_set=": np.arange(len(store.top.names))}
-    return pictures.PictureFiles(photos, Index({"members": np.array(members, np.uint32)})).amended(files=files.copy)
+    build = functools.partial(_build, store, image_set and image_set.removesuffix(".txt"), bool(masks))
+    return _Voc(store, store.cached_from_files(f"voc {image_set!r} {bool(masks)}", build))
 
 
-def _listed(store: Store, name: str) -> set[str]:
-    rows = filter(None, map(str.split, store.text(name).splitlines()))
-    return {f"{row[0]}.jpg" for row in rows if row[1:] in ([], ["1"])}
+def _photos(store: Store) -> Store:
+    """Returns the folder from which records are named."""
+    return store.under(_PHOTOS) if _has_pascals_folders(store) else store
 
 
-def _splits(store: Store, photos: Store) -> dict[str, list[range]]:
-    files = {split: f"{_LISTS}/{split}.txt" for split in ("train", "val", "trainval", "test")}
-    lists = {split: _listed(store, file) for split, file in files.items() if file in store.names}
-    names = list(filter(is_picture, photos.names))
-    spans = {split: spans_of(np.array([name in listed for name in names], bool)) for split, listed in lists.items()}
-    return {split: each for split, each in spans.items() if each}
+def _build(store: Store, image_set: str | None, masks: bool) -> dict[str, Array]:
+    found = _pairs(store).some("members", "xml", _CLASSES, _OBJECTS)
+    if not len(found["members"]):
+        raise DataError(store.path, "it has no pictures", "Check the path.")
+    # All are read, so that the classes' numbers do not depend on the options.
+    names, every = [store.names[at] for at in found["members"].tolist()], list(_annotations(store, found["xml"]))
+    lists, has = Lists(store, names, masks), {key: found[key] != ABSENT for key in ("xml", _CLASSES, _OBJECTS)}
+    has_mask = has[_CLASSES] if has[_CLASSES].any() else has[_OBJECTS]
+    if masks and not has_mask.any():
+        raise DataError(store.path, f"no picture has a mask in {_CLASSES}/ or {_OBJECTS}/", "Leave masks= out.")
+    splits = {} if image_set else lists.splits()
+    rows = np.flatnonzero((lists.chosen(image_set) if image_set else True) & (has_mask | (not masks)))
+
+    masked = np.flatnonzero(has[_CLASSES] & has["xml"])
+    sample = {found[_CLASSES].item(row): every[row] for row in masked[spread(len(masked), _SAMPLES)].tolist()}
+    named, index = {name for each in every for name in each.names}, dict[str, Array]()
+    class_names, are_classes = _class_names(store, named, sample)
+    doubts = ["Its masks do not agree with its boxes' names, so their values are as stored, and name no class."]
+    doubts *= bool(sample) and not are_classes
+    if not sample and _are_named_by(every, store, found["members"]):
+        of_folders = _folder_classes(names)
+        class_names = sorted(set(filter(None, of_folders)))
+        class_names += sorted(named.difference(class_names))
+        rows = np.array(sorted(rows.tolist(), key=lambda row: names[row].rpartition("/")), np.int64)  # As torchvision.
+    else:
+        of_folders = []
+    numbers: dict[str | None, int] = {name: number for number, name in enumerate(class_names)}
+    if of_folders:
+        index["labels"] = np.array([numbers.get(of_folders[row], -1) for row in rows.tolist()], np.int32)
+
+    start = _photos(store).in_top([0]).item() - store.in_top([0]).item()
+    records = (
+        Record(
+            member - start,
+            each.size,
+            each.boxes,
+            map(numbers.__getitem__, each.names),
+            each.difficult,
+            fault=each.fault,
+        )
+        for member, each in zip(found["members"][rows].tolist(), map(every.__getitem__, rows.tolist()), strict=True)
+    )
+    for column, present in (("has_instances", has["xml"][rows]), ("has_mask", has_mask[rows])):
+        index |= {column: present} if present.any() and not present.all() else {}
+    index |= {key: found[key][rows] for key in has if has[key][rows].any()}
+    read, others = (np.concatenate([each[chosen] for each in found.values()]) for chosen in (rows, slice(None)))
+    return (
+        index
+        | pack_records(records)
+        | {
+            "class_names": pack_text(class_names),
+            "about": pack_text({"class_masks": True} if are_classes else {}),
+            "splits": pack_text({name: spans for name, inside in splits.items() if (spans := spans_of(inside[rows]))}),
+            "doubts": pack_text([*doubts, *lists.doubts]),
+            "read": np.append(read[read != ABSENT], lists.read).astype(np.int64),
+            "not chosen": np.arange(len(store.names)) if image_set else others[others != ABSENT],
+            "files": np.array([*found["xml"][has["xml"]], *sample, *lists.read], np.int64),
+        }
+    )
+
+
+def _class_names(store: Store, named: set[str], sample: dict[int, Annotation]) -> tuple[Sequence[str], bool]:
+    """Returns the names, and whether the masks in `sample` hold their numbers. No file says so, but the boxes show."""
+    own = _PASCAL if named and named <= set(_PASCAL[1:]) else sorted(named)
+    planes = []
+    for member, annotation in sample.items():
+        with contextlib.suppress(DataError):  # It is reported where a batch needs it.
+            planes += [] if annotation.fault else [(Mask(store.read_at(member)).whole(), annotation)]
+    for names in [_PASCAL] * (own is _PASCAL) + [["background", *sorted(named - {"background"})]]:
+        inside = marked = 0
+        for plane, annotation in planes:
+            agrees = np.zeros(plane.shape, bool)
+            for name, box in zip(annotation.names, annotation.boxes, strict=True):
+                left, top, right, bottom = map(round, box)
+                agrees[top:bottom, left:right] |= plane[top:bottom, left:right] == names.index(name)
+            inside, marked = inside + agrees.sum(), marked + np.isin(plane, (0, _IGNORED), invert=True).sum()
+        if inside > 0.8 * marked > 0:
+            return names, True
+    return own, False
+
+
+class _Voc(AnnotatedFiles):
+    """`store` has the pictures, and `_tree` has all the files."""
+
+    _wanted: Collection[str] = ("instances", "mask")
+
+    def __init__(self, tree: Store, index: Index) -> None:
+        super().__init__(_photos(tree), index)
+        self._tree = tree
+
+    def describe(self) -> Catalog:
+        columns, files = (
+            self._index.some("has_instances", "has_mask"),
+            functools.partial(_files, self._tree, self._index),
+        )
+        return super().describe().amended(columns=columns, about=self._text("about"), files=files)
+
+    def only(self, fields: Collection[str]) -> Source:
+        narrow = copy.copy(self)
+        narrow._wanted = [field for field in self._wanted if field in fields]
+        return narrow
+
+    def _has(self, key: str, index: int) -> bool:
+        return key in self._index and self._index[key].item(index) != ABSENT
+
+    def _mask(self, key: str, index: int, fill: int = 0) -> Mask:
+        member = self._index[key].item(index)
+        load, where = functools.partial(self._tree.read_at, member), self._tree.where(self._tree.names[member])
+        return Mask(load, fill=fill, origin=where)
+
+    def read(self, index: int) -> View:
+        fields: dict[str, Any] = dict(super().read(index).fields)
+        if self._has("xml", index) and self._wanted:
+            fields["image"], _, objects = self.annotated(index)
+            if self._has(_OBJECTS, index):
+                objects |= {"masks": range(1, len(objects["boxes"]) + 1), "segments": self._mask(_OBJECTS, index)}
+            fields |= {"instances": Instances(**objects)} if "instances" in self._wanted else {}
+        if self._has(_CLASSES, index) and "mask" in self._wanted:
+            fields["mask"] = self._mask(_CLASSES, index, _IGNORED)
+        return View.of(fields)
+
+
+def _files(tree: Store, index: Index) -> dict[str, Array]:
+    return {"": tree.in_top(index["read"]), "not chosen by image_set= or masks=": tree.in_top(index["not chosen"])}
 
 
 LAYOUT = Layout(
-    "voc", detect, open, sign="it has JPEGImages/ and ImageSets/", passes_over={"lists for image_set=": "ImageSets/.*"}
+    "voc",
+    detect,
+    open,
+    sign="its pictures have Pascal VOC's XML, or lie in JPEGImages/ beside ImageSets/",
+    refines=("yolo",),
+    passes_over={"lists for image_set=": "(.*/)?ImageSets/.*"},
+    offers=lambda store, name: [{}] * name.lower().endswith(".xml"),
 )
