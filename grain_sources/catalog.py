@@ -26,6 +26,12 @@ KEYS = "record_keys"
 """The column in which conversion keeps `record_keys`, where they cannot be derived."""
 SIZES = "canvas_sizes"
 """The column behind `Source.sizes`. A wrapper that changes any canvas must not pass it on, and a user's never does."""
+ANNOTATED = ("has_instances", "has_mask")
+"""Columns of bool, for a dataset in which only some records have objects, or masks."""
+
+_IDS = "category_ids"
+_ID_TABLES = "category_id_tables"
+"""If joined parts give a class different ids: each part's ids in `about`, and a column of each record's part."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -139,7 +145,7 @@ class Catalog(Facts):
             return None if whole is None else whole[origin(np.arange(length))]
 
         form = self.stored_form
-        return dataclasses.replace(
+        taken = dataclasses.replace(
             self,
             length=length,
             columns={name: functools.partial(column, name) for name in self.columns},
@@ -148,6 +154,7 @@ class Catalog(Facts):
             stored_form=form
             and (lambda source, rows: form(source, origin(np.arange(length) if rows is None else rows))),
         )
+        return _with_own_ids(taken)
 
     def doubled(self) -> Catalog:
         """Returns the catalog of all records followed by their mirror images, which get new group numbers."""
@@ -178,6 +185,7 @@ class Catalog(Facts):
         """
         first, starts = parts[0], np.cumsum([0, *(part.length for part in parts)])
         class_names = common_names(parts)
+        parts, of_classes = _with_common_classes(parts, class_names)
 
         @functools.cache
         def first_groups() -> list[int]:
@@ -216,9 +224,10 @@ class Catalog(Facts):
                 begin = known.pop().start if known and known[-1].stop == start + span.start else start + span.start
                 known.append(range(begin, start + span.stop))
         forms = {part.stored_form for part in parts}
-        shared = [name for name in first.columns if all(name in part.columns for part in parts)]
+        shared = [name for name in parts[0].columns if all(name in part.columns for part in parts)]
         shared += ["depth_range"] * any("depth_range" in part.columns for part in parts)
-        return Catalog(
+        about = {k: v for k, v in parts[0].about.items() if all(part.about.get(k) == v for part in parts)}
+        joined = Catalog(
             int(starts[-1]),
             layout=max(parts, key=lambda part: part.length).layout,
             class_names=class_names,
@@ -226,7 +235,7 @@ class Catalog(Facts):
             columns={name: functools.partial(column, name) for name in (*shared, "shards")},
             group_arrays={name: functools.partial(group_array, name) for part in parts for name in part.group_arrays},
             splits=splits,
-            about={k: v for k, v in first.about.items() if all(part.about.get(k) == v for part in parts)},
+            about=about | of_classes,
             diagnostics=combined(part.diagnostics for part in parts),
             poses_as=first.poses_as,
             stored_form=first.stored_form if len(forms) == 1 else _refuse_joined if len(forms - {None}) > 1 else None,
@@ -234,6 +243,76 @@ class Catalog(Facts):
             is_foreign=any(part.is_foreign for part in parts),
             slow_columns=frozenset().union(*(part.slow_columns for part in parts)),
         )
+        return _with_own_ids(joined)
+
+
+def _with_common_classes(parts: Sequence[Catalog], names: tuple[str, ...]) -> tuple[list[Catalog], dict[str, Any]]:
+    """Takes what `about` says of each class out of the parts, and returns it for the classes `names` of their join."""
+
+    def aligned(part: Catalog, values: Sequence[Any]) -> list[Any]:
+        if part.class_names == names:
+            return list(values)
+        by_name = dict(zip(part.class_names, values, strict=False))
+        return list(map(by_name.get, names))
+
+    named, about = [part for part in parts if part.class_names], dict[str, Any]()
+    if fields := sorted({field for part in parts for field in part.about.get("class_fields", ())}):
+        about["class_fields"] = fields
+    has_things = named and all("is_thing" in part.about for part in named)
+    if has_things and (things := _agreed([aligned(part, part.about["is_thing"]) for part in named])):
+        about["is_thing"] = things
+    # Classes of one name become one class, which then has no id of its own.
+    has_ids = all(
+        part.about.keys() & {_IDS, _ID_TABLES} and (part.class_names == names or _are_distinct(part.class_names))
+        for part in named
+    )
+    tables, places = list[list[Any]](), list[Column]()
+    for part in parts if named and has_ids else ():
+        own = part.about.get(_ID_TABLES) or [part.about.get(_IDS, [])]
+        places.append(functools.partial(_table_numbers, part, len(tables)))
+        tables += [aligned(part, ids) for ids in own]
+    if ids := _agreed_ids(tables):
+        about[_IDS], places = ids, []
+    elif tables:
+        about[_ID_TABLES] = tables
+    bare = []
+    for part, place in itertools.zip_longest(parts, places):
+        rest = {key: value for key, value in part.about.items() if key not in (_IDS, _ID_TABLES, "is_thing")}
+        columns = {k: v for k, v in part.columns.items() if k != _ID_TABLES} | ({_ID_TABLES: place} if place else {})
+        bare.append(dataclasses.replace(part, about=rest, columns=columns))
+    return bare, about
+
+
+def _table_numbers(part: Catalog, first: int, rows: Array) -> Array:
+    own = part.column(_ID_TABLES, rows)
+    return np.full(len(rows), first) if own is None else own + first
+
+
+def _are_distinct(values: Sequence[Any]) -> bool:
+    return len(set(values)) == len(values)
+
+
+def _agreed(tables: Sequence[Sequence[Any]]) -> list[Any] | None:
+    """Returns the value of each class, unless two tables give it different ones. None stands for no value."""
+    values = [set(each) - {None} for each in zip(*tables, strict=True)]
+    return [next(iter(each), None) for each in values] if all(len(each) < 2 for each in values) else None
+
+
+def _agreed_ids(tables: Sequence[Sequence[Any]]) -> list[Any] | None:
+    """A class that no table has gets an unused id, so that a prediction of it is not scored as another."""
+    if not (ids := _agreed(tables)) or not _are_distinct([each for each in ids if each is not None]):
+        return None
+    unused = itertools.count(1 + max((each for each in ids if isinstance(each, int)), default=0))
+    return [next(unused) if each is None else each for each in ids]
+
+
+def _with_own_ids(catalog: Catalog) -> Catalog:
+    """Gives records from parts that differ in their category ids those of their own parts, if these agree."""
+    if _ID_TABLES not in catalog.about or (numbers := catalog.column(_ID_TABLES)) is None:
+        return catalog
+    ids = _agreed_ids([catalog.about[_ID_TABLES][number] for number in np.unique(numbers).tolist()])
+    about = {key: value for key, value in catalog.about.items() if key != _IDS}
+    return dataclasses.replace(catalog, about=about | ({_IDS: ids} if ids else {}))
 
 
 def common_names(parts: Iterable[Catalog]) -> tuple[str, ...]:

@@ -7,7 +7,7 @@ import contextlib
 import copy
 import functools
 import itertools
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,11 +17,13 @@ from viewgrain.core.arrays import Array
 from viewgrain.core.errors import DataError
 from viewgrain.core.fields.camera import Camera
 from viewgrain.core.fields.clip import first_of
+from viewgrain.core.fields.instances import Instances
+from viewgrain.core.fields.mask import Mask
 from viewgrain.core.nesting import typed_in
 from viewgrain.core.runs import Runs
 from viewgrain.core.view import View, mirror_image
 from viewgrain.grain_sources import digests
-from viewgrain.grain_sources.catalog import NAMES, SIZES, Catalog, renumbering
+from viewgrain.grain_sources.catalog import ANNOTATED, NAMES, SIZES, Catalog, renumbering
 from viewgrain.grain_sources.source import Source, label_of, probed, sizes_at
 
 
@@ -32,10 +34,12 @@ class _Joined(Source):
         self._parts, self._split_names = tuple(parts), tuple(split_names)
         self._starts = list(itertools.accumulate(map(len, parts), initial=0))
         self._label_maps = [renumbering(part.class_names, self.class_names) for part in parts]
+        self._ignored = np.iinfo(np.min_scalar_type(len(self.class_names))).max
 
     def describe(self) -> Catalog:
         has_labels = any("labels" in part.catalog.columns for part in self._parts)
-        return Catalog.concat([_as_part(p, n, has_labels) for p, n in zip(self._parts, self._split_names, strict=True)])
+        catalogs = [_as_part(p, n, has_labels) for p, n in zip(self._parts, self._split_names, strict=True)]
+        return Catalog.concat(_with_annotation_facts(self._parts, catalogs))
 
     def __len__(self) -> int:
         return self._starts[-1]
@@ -50,7 +54,21 @@ class _Joined(Source):
         number, inner = self._locate(index)
         part, table = self._parts[number], self._label_maps[number]
         view = part.read(inner) if index < self._starts[-1] else _mirror_image(part, inner)
-        return view if table is None or label_of(view) < 0 else view.replace(label=table[label_of(view)])
+        return view if table is None else self._relabelled(view, table, part.catalog.about)
+
+    def _relabelled(self, view: View, table: Array, about: Mapping[str, Any]) -> View:
+        def relabelled(objects: Instances) -> Instances:
+            if (label := objects.labels.max(initial=0)) >= len(table) - 1:
+                cause = f"an object has the label {label}, and its dataset has {len(table) - 1} classes"
+                raise DataError(objects.origin or "data in memory", cause, "Correct it, or name its class.")
+            return objects.relabelled(table)
+
+        changes = {name: table[view[name]] for name in about.get("class_fields", ()) if name in view}
+        if label_of(view) >= 0:
+            changes["label"] = table[label_of(view)]
+        if about.get("class_masks") and isinstance(mask := view.get("mask"), Mask):
+            changes["mask"] = mask.relabelled(table[:-1], self._ignored)
+        return view.mapped(Instances, relabelled).amended(**changes)
 
     def name(self, index: int) -> str:
         number, inner = self._locate(range(len(self))[index])
@@ -193,6 +211,27 @@ def _as_part(part: Source, split: str | None, others_have_labels: bool) -> Catal
         return catalog.amended(columns=columns)
     columns |= {NAMES: names} if NAMES in catalog.columns else {}
     return catalog.amended(columns=columns, splits={split: [range(len(part))]})
+
+
+def _with_annotation_facts(parts: Sequence[Source], catalogs: Sequence[Catalog]) -> Sequence[Catalog]:
+    """Tells from a few records what only other parts state: whether a part has objects, and masks of classes."""
+    columns = {name for name in ANNOTATED for catalog in catalogs if name in catalog.columns}
+    has_class_masks = [bool(catalog.about.get("class_masks")) for catalog in catalogs]
+    if not columns and len(set(has_class_masks)) < 2:
+        return catalogs
+    amended = []
+    for part, catalog, has_classes in zip(parts, catalogs, has_class_masks, strict=True):
+        views: list[View] = []
+        if (unknown := columns - catalog.columns.keys()) or (any(has_class_masks) and not has_classes):
+            with contextlib.suppress(DataError):
+                views = [view for _, view in probed(part)]
+        objects = [view["instances"] for view in views if isinstance(view.get("instances"), Instances)]
+        has_mask = has_classes or any("mask" in view for view in views)
+        has = {"has_instances": bool(objects), "has_mask": has_mask or any(each.has_masks for each in objects)}
+        own = {name: np.broadcast_to(has[name], len(part)) for name in unknown}
+        about = {**catalog.about, "class_masks": True} if any(has_class_masks) and not has_mask else catalog.about
+        amended.append(catalog.amended(columns=own, about=about))
+    return amended
 
 
 def _mirror_image(source: Source, index: int) -> View:

@@ -19,6 +19,8 @@ class Evidence(enum.IntEnum):
 
     ANY_TREE = enum.auto()
     """Nearly any tree of pictures fits, so wrapping folders and splits are looked for first."""
+    EXPORTED = enum.auto()
+    """A file of annotations lists the pictures. Such a file is often added to a dataset of another layout."""
     NAMES = enum.auto()
     """Words in the names of files and folders, or files that share a stem."""
     STRUCTURE = enum.auto()

@@ -21,7 +21,7 @@ _MODULES = (
     *("scenes.gobjaverse", "scenes.colmap", "scenes.realestate10k", "scenes.co3d", "scenes.pixelsplat"),
     *("scenes.wai", "scenes.scannet", "scenes.mvsnet", "scenes.llff", "scenes.idr", "scenes.tum"),
     *("scenes.seven_scenes", "scenes.replica", "scenes.tartanair", "scenes.zero123", "scenes.incomplete"),
-    *("columns.webdataset", "pictures.captions", "annotations.label_file", "instances.yolo"),
+    *("columns.webdataset", "pictures.captions", "annotations.label_file", "instances.yolo", "instances.coco"),
     *("columns.arrow", "columns.arrays", "pictures.pairs", "pictures.class_folders", "pictures.pictures"),
     *("precomputed", "objects.multi_object", "objects.movi", "columns.hdf5_columns", "columns.items", "columns.tfds"),
 )
@@ -34,7 +34,7 @@ OF_CONTAINER = {
     "tfds": "tfds",
 }
 """The layout for each kind of container that holds records, not files. Its `open` takes the path."""
-IMPLIED_BY = {"label_file": "label_file", "pairs": "masks", "lmdb_items": "decode"}
+IMPLIED_BY = {"label_file": "label_file", "pairs": "masks", "lmdb_items": "decode", "coco": "annotations"}
 """The option that selects each of these layouts, unless another that takes it is detected."""
 _registered: dict[str, Layout] = {}
 
