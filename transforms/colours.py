@@ -59,8 +59,10 @@ def saturation(pixels: Array, factor: float) -> Array:
 def in_hsv(pixels: Array, saturation: float, hue: int) -> Array:
     """Scales the saturation, and adds to the hue, of OpenCV's 8-bit HSV, in which a full circle is 180."""
     hsv = cv2.cvtColor(pixels, cv2.COLOR_RGB2HSV)
-    table = np.stack([(LEVELS + hue) % 180, LEVELS * saturation, LEVELS], axis=1)
-    return cv2.cvtColor(look_up(hsv, table), cv2.COLOR_HSV2RGB, hsv)
+    hues, saturations, values = cv2.split(hsv)  # A table for all three channels takes twice as long.
+    hues = look_up(hues, (LEVELS + hue) % 180) if hue else hues
+    saturations = look_up(saturations, LEVELS * saturation) if saturation != 1 else saturations
+    return cv2.cvtColor(cv2.merge([hues, saturations, values], hsv), cv2.COLOR_HSV2RGB, hsv)
 
 
 def sharpness(pixels: Array, factor: float, rounding: float = 0) -> Array:

@@ -42,7 +42,7 @@ class ClassNumbers(T.BatchMap):
                 raise mask.error("it holds more than 0 and 255, unlike the other masks", _SAY)
             values = is_white.view(np.uint8)
         elif values.dtype != (dtype := np.min_scalar_type(self.fill)):
-            is_ignored = _is_ignored(values)
+            is_ignored = (values < 0) | (values == _WIDE_FILL)
             if (top := values.max(initial=0, where=~is_ignored)) > self.fill:
                 remedy = "Give each vg.Mask a fill= above all the classes."
                 raise mask.error(f"it holds {top}, and the other masks fit {dtype}", remedy)
@@ -115,7 +115,8 @@ def _plane(mask: vg.Mask) -> NDArray[Any]:
         if values.shape[2:] not in ((1,), (3,), (4,)) or (values[..., :3] != values[..., :1]).any():
             raise mask.error(
                 f"it has the shape {values.shape}, and nothing says which class each colour is",
-                "Put a class_dict.csv with the columns name,r,g,b beside the folders, or give class numbers (H, W).",
+                "Put a class_dict.csv (name,r,g,b) beside the folders, or pass class_table= to vg.open. "
+                "Your own records need class numbers (H, W).",
             )
         values = values[..., 0]
     if values.dtype.kind == "f":
@@ -124,10 +125,6 @@ def _plane(mask: vg.Mask) -> NDArray[Any]:
                 return whole
         raise mask.error("it holds fractions", "Give a class number for each pixel.")
     return values.view(np.uint8) if values.dtype == bool else values
-
-
-def _is_ignored(values: NDArray[Any]) -> NDArray[Any]:
-    return np.asarray((values < 0) | (values == max(np.iinfo(values.dtype).max, _WHITE)))
 
 
 def _is_soft(values: NDArray[Any]) -> bool:

@@ -30,6 +30,7 @@ RECIPES = {  # The arguments, and the key of a picture.
     "point_maps": ({"size": (24, 32), "views": 2, "covisibility": None}, "image"),
     "pose": ({"size": 32, "output_size": 8}, "roi_img"),
     "rays": ({"count": 20, "near": 1, "far": 9}, "colours"),
+    "segmentation": ({"size": (24, 32), "scale": (1, 2)}, "image"),  # Padding would follow `normalize`.
     "view_sets": ({"size": (24, 32), "context": 2, "target": 1}, "target/image"),
 }
 
@@ -74,6 +75,8 @@ def recipe(request, poses):
         source = posed(score=1.0)
     elif name == "detection":
         source = [each | {"instances": vg.Instances([SPOTS.ravel()], [0])} for each in source]
+    elif name == "segmentation":
+        source = [each | {"mask": (PLACES[..., 0] // 10).astype(np.uint8)} for each in source]
     elif name == "rays":
         source = [record(number, score=1.0) for number in range(4)]
     return lambda **options: getattr(recipes, name)(source, **given | options), key
