@@ -11,6 +11,7 @@ import numpy as np
 
 from viewgrain.core.arrays import is_bfloat16
 from viewgrain.core.fields.field import Field
+from viewgrain.core.fields.mask import Mask
 from viewgrain.core.following import LeftBehind
 from viewgrain.core.kinds import field_class, is_users
 from viewgrain.core.limits import MAX_NESTING
@@ -58,8 +59,14 @@ def escaped(value: Any, depth: int = 0) -> Any:
 
 
 def content(view: View) -> bytes:
-    """Returns bytes that are equal for equal views."""
-    return serialise(sorted(view.fields.items()), lambda v: repr(v) if type(v) is LeftBehind else _describe(v))
+    """Returns bytes that are equal for equal views. A mask's fill is no part of its data."""
+
+    def describe(value: Any) -> Any:
+        if type(value) is LeftBehind:
+            return repr(value)
+        return _describe(value.replace(fill=0) if isinstance(value, Mask) else value)
+
+    return serialise(sorted(view.fields.items()), describe)
 
 
 def _describe_for_storage(value: Any) -> Any:

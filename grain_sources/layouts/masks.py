@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import functools
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ import numpy as np
 
 from viewgrain.core import codecs
 from viewgrain.core.arrays import Array
+from viewgrain.core.codecs.jpeg import Jpeg
 from viewgrain.core.errors import DataError, Undecodable, warn
 from viewgrain.core.fields.mask import MOST_LABELS, has_transparency, is_cut_out
 from viewgrain.grain_sources.source import spread
@@ -32,14 +34,8 @@ class Form(NamedTuple):
 
 def survey(store: Store, members: Array, most: int, budget: int = 2**24) -> Form:
     """Returns the form for the masks at these positions, from at most `most` of them."""
-
-    def read(place: int) -> bytes:
-        with contextlib.suppress(DataError):  # It is reported where a batch needs it.
-            return store.read_at(members.item(place))
-        return b""
-
     places = dict.fromkeys([*spread(len(members), _SAMPLES), *spread(len(members), most)])
-    return form_of(store.origin.overlapped(read, places), budget)
+    return form_of(store.origin.overlapped(functools.partial(_read, store), map(members.item, places)), budget)
 
 
 def form_of(files: Iterable[bytes], budget: int = 2**24) -> Form:
@@ -68,6 +64,27 @@ def form_of(files: Iterable[bytes], budget: int = 2**24) -> Form:
     if is_colour or (looks == {"blank"} and not modes.keys() & _PLANES.keys()):
         return Form(3, ord(dtype.char))
     return Form(1, ord(dtype.char), "labels" in looks or not looks & {"bright", "cut-out"})
+
+
+def are_classes(store: Store, members: Array) -> bool:
+    """Returns whether these masks are planes of 8-bit class numbers, and not of the foreground, hard or soft."""
+    files, seen = list(store.origin.overlapped(functools.partial(_read, store), members.tolist())), set[int]()
+    if form_of(files) != Form(has_labels=True):
+        return False
+    for data in files:
+        with contextlib.suppress(Undecodable):
+            picture = codecs.parse(data)
+            own = np.unique(np.atleast_3d(picture.decode_labels())[..., 0]).tolist()
+            if data.startswith(Jpeg.SIGNATURE) or len(own) > MOST_LABELS:
+                return False
+            seen.update(own if set(own) - {0, 255} else ())
+    return bool(seen - {0, 1})
+
+
+def _read(store: Store, member: int) -> bytes:
+    with contextlib.suppress(DataError):  # It is reported where a batch needs it.
+        return store.read_at(member)
+    return b""
 
 
 def _look(mask: Array) -> str:

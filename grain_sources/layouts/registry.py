@@ -23,6 +23,7 @@ _MODULES = (
     *("scenes.seven_scenes", "scenes.replica", "scenes.tartanair", "scenes.zero123", "scenes.incomplete"),
     *("columns.webdataset", "pictures.captions", "annotations.label_file", "instances.yolo", "instances.coco"),
     *("columns.arrow", "columns.arrays", "pictures.pairs", "pictures.class_folders", "pictures.pictures"),
+    *("segmentation.cityscapes", "segmentation.ade20k", "segmentation.class_masks"),
     *("precomputed", "objects.multi_object", "objects.movi", "columns.hdf5_columns", "columns.items", "columns.tfds"),
 )
 OF_CONTAINER = {
@@ -34,7 +35,13 @@ OF_CONTAINER = {
     "tfds": "tfds",
 }
 """The layout for each kind of container that holds records, not files. Its `open` takes the path."""
-IMPLIED_BY = {"label_file": "label_file", "pairs": "masks", "lmdb_items": "decode", "coco": "annotations"}
+IMPLIED_BY = {
+    "label_file": "label_file",
+    "class_masks": "class_table",
+    "pairs": "masks",
+    "lmdb_items": "decode",
+    "coco": "annotations",
+}
 """The option that selects each of these layouts, unless another that takes it is detected."""
 _registered: dict[str, Layout] = {}
 

@@ -33,6 +33,7 @@ _ENDINGS = (*PICTURES, *_ARRAYS)
 _FIELDS, _MOST_KINDS = (MASK, "masks", DEPTH), 8
 _SURVEYS = {True: (20_000, 2**28), False: (128, 2**24)}
 """How many masks, and how many bytes of them, decide their form: on a local disk, and elsewhere."""
+_SAMPLES = 16
 _LOOKS_NUMBERED = re.compile(r"(?!n\d{8}$).*\d")
 
 
@@ -40,7 +41,7 @@ def detect(store: Store) -> bool:
     # A sample spares most datasets the parsing of every name.
     some = _files([*store.names.sample(64), *store.names.spaced(128)], set())
     is_hinted = 50 * sum(file.mark != Mark.PLAIN for file in some) > len(some)
-    return bool((is_hinted or unnamed.words(store)) and _index(store, None, None)["fits"].item())
+    return bool((is_hinted or unnamed.words(store)) and matched(store, None, None)["fits"].item())
 
 
 def offers(store: Store, name: str) -> Iterator[dict[str, Any]]:
@@ -58,17 +59,22 @@ def open(store: Store, *, masks: str | None = None, classes: bool | None = None)
         classes: Whether the folders are classes. By default they are if they lie above the pictures and the
             masks alike, and are not numbered.
     """
-    index = _index(store, str(masks) if masks else None, classes)
+    return Pairs(store, required(store, masks, classes))
+
+
+def required(store: Store, masks: str | None, classes: bool | None) -> Index:
+    """Returns the index for `Pairs`, and raises if nothing is matched."""
+    index = matched(store, str(masks) if masks else None, classes)
     if "unclear" in index:
         remedy = f"Pass {unpack_text(index['unclear'])}, or layout='class_folders' if its folders are classes."
         raise DataError(store.path, "some pictures look like masks of the others, and no name says so", remedy)
     if "members" not in index:
         cause = f"no {f'file with {masks!r} in its path' if masks else 'mask or depth'} was matched to one picture"
         raise DataError(store.path, cause, "Name them as images/7.jpg and masks/7.png, or as 7.jpg and 7_mask.png.")
-    return _Pairs(store, index)
+    return index
 
 
-class _Pairs(PictureFiles):
+class Pairs(PictureFiles):
     """The index lists each field's files. A picture that is listed as its own mask has an empty one."""
 
     def __init__(self, store: Store, index: Index) -> None:
@@ -90,14 +96,29 @@ class _Pairs(PictureFiles):
         where = self.store.where(self.store.names[member])
         if field == DEPTH:
             return Depth(load, origin=where)
-        is_empty = member == self._index["members"].item(index)
-        return Mask(functools.partial(self._mask, load, where, is_empty), origin=where)
+        return self.mask(load, where, is_empty=member == self._index["members"].item(index))
 
-    def _mask(self, load: Callable[[], bytes | Array], where: str, is_empty: bool) -> bytes | Array:
+    def mask(self, load: Callable[[], bytes | Array], where: str, is_empty: bool) -> Mask:
+        """Returns the field for a mask's file. For an empty mask, `load` gives its picture's."""
+        return Mask(functools.partial(self._conformed, load, where, is_empty), fill=self._fill, origin=where)
+
+    def _conformed(self, load: Callable[[], bytes | Array], where: str, is_empty: bool) -> bytes | Array:
         if not is_empty:
             return mask_files.conformed(load, self._form, where)
         size = Mask(load, origin=where).size
         return np.zeros(size if self._form.channels == 1 else (*size, 3), chr(self._form.type_code))
+
+    @functools.cached_property
+    def _fill(self) -> int:
+        """Class numbers are padded with 255, which is ignored. In a mask of the foreground, that is a value."""
+
+        def build() -> dict[str, Array]:
+            members = np.setdiff1d(self._index[MASK], self._index["members"])
+            some = members[spread(len(members), _SAMPLES)]
+            return {"are_classes": np.array([mask_files.are_classes(self.store, some)]), "files": some}
+
+        key = f"are classes {self._index.content}"
+        return 255 if MASK in self._index and self.store.cached_from_files(key, build)["are_classes"].item() else 0
 
     @functools.cached_property
     def _form(self) -> mask_files.Form:
@@ -111,7 +132,7 @@ class _Pairs(PictureFiles):
         return mask_files.Form(*self.store.cached_from_files(f"form {self._index.content}", build)["form"].tolist())
 
 
-def _index(store: Store, masks: str | None, classes: bool | None) -> Index:
+def matched(store: Store, masks: str | None, classes: bool | None) -> Index:
     words = unnamed.words(store)
     return store.cached_from_files(
         f"matched pairs {masks!r} {classes}",
