@@ -6,6 +6,7 @@ import xxhash
 
 from viewgrain.core.errors import DataError
 from viewgrain.core.fields.clip import Clip
+from viewgrain.core.fields.instances import Instances
 from viewgrain.core.fields.raster import Raster
 from viewgrain.core.kinds import UnknownKind
 from viewgrain.core.nesting import typed_in
@@ -42,7 +43,7 @@ def unpack(record: bytes, where: str, is_proved: bool = True) -> tuple[View, str
         raise DataError(where, f"the record is not in viewgrain's format ({error})", "Convert it again.") from None
     origin = f"{where}, {name}"
     for field in typed_in(fields.values()):
-        if isinstance(field, Clip):
+        if isinstance(field, Clip | Instances):
             field.origin = origin
         for frame in field if isinstance(field, Clip) else (field,):
             if isinstance(frame, Raster):

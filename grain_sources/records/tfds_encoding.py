@@ -104,8 +104,10 @@ def pack(view: View, name: str) -> tuple[bytes, Schema]:
                 np.asarray(data, data.dtype.newbyteorder("<")).tobytes() if kind in ("tensor", "raster") else data
             )
             # An array with no rows keeps the dtype and the shape.
-            if is_shared:
-                emptied[field] = value.holding(b"" if kind == "image" else np.empty((0, *data.shape), data.dtype))
+            if is_shared and kind == "image":  # Its settings may depend on the file that it loses here.
+                emptied[field] = value.replace(**value.settings()).holding(b"")
+            elif is_shared:
+                emptied[field] = value.holding(np.empty((0, *data.shape), data.dtype))
             elif _is_tensor(value):
                 empty = np.empty((0, *data.shape), data.dtype)
                 emptied[field] = tied(empty, value.follow) if type(value) is Tied else empty

@@ -3,6 +3,7 @@
 import gzip
 import io
 import itertools
+import json
 import pickle
 import struct
 import tarfile
@@ -325,7 +326,29 @@ def table_seeds(_):
     return [b"%c" % i + text.encode() for i, text in enumerate([*TABLES.values()] * 3)]
 
 
+def coco_seeds(_):
+    box = {"id": 1, "image_id": 7, "category_id": 3, "bbox": [1, 2, 4, 9]}
+    kinds = (
+        [box | {"segmentation": [[1, 2, 5, 2, 3, 11.5]], "keypoints": [2, 3, 2, 0, 0, 0]}],
+        [box | {"segmentation": rle.encode_rle(PIXELS[..., 0] > 99), "bbox": [], "iscrowd": 1}],
+        [{"image_id": 7, "file_name": "p.png", "segments_info": [box]}],
+        [{"image_id": 7, "caption": " é"}],
+    )
+    images = [{"id": 7, "file_name": "a\\p.png", "height": 18, "width": 7, "neg_category_ids": [3]}]
+    categories = [{"id": 3, "name": "x", "isthing": 1, "keypoints": ["left", "right"]}]
+    return [json.dumps({"images": images, "annotations": each, "categories": categories}).encode() for each in kinds]
+
+
+def read_coco(data, folder):
+    if not (root := folder / "coco").exists():
+        write_files(root, dict.fromkeys(("images/p.png", "val/p.png"), encode(PIXELS)))
+    as_file(data, root, "val.json")
+    for view in vg.open(root, "coco", images="images"):
+        view.verify()
+
+
 TARGETS = {
+    "coco": Target(coco_seeds, read_coco),
     "pickle": Target(pickle_seeds, lambda data, _: pickles.load(data)),
     "msgpack": Target(msgpack_seeds, lambda data, _: message_pack.load(data)),
     "torch": Target(torch_seeds, read_torch),

@@ -13,6 +13,7 @@ import numpy as np
 
 from viewgrain.core.arrays import Array
 from viewgrain.core.errors import DataError, warn
+from viewgrain.grain_sources.files import paths
 from viewgrain.grain_sources.files.file import File
 from viewgrain.grain_sources.files.index_cache import Index, pack_text, unpack_text
 from viewgrain.grain_sources.layouts.instances import coco_index, coco_splits
@@ -23,7 +24,7 @@ from viewgrain.grain_sources.layouts.layout import LEFT_OUT, Evidence, Fit, Layo
 from viewgrain.grain_sources.layouts.markers import Marker
 from viewgrain.grain_sources.layouts.pictures.pictures import PictureFiles, has_pictures, incomplete, picture_members
 from viewgrain.grain_sources.source import Source
-from viewgrain.grain_sources.stores.store import FolderStore, Store, shared_folder
+from viewgrain.grain_sources.stores.store import FilesStore, FolderStore, Store, shared_folder
 from viewgrain.grain_sources.stores.union import UnionStore
 
 _FILES = Marker(r"(?i)([^/]+/){0,2}(?!scene_gt|\d+\.)[^/]*\.json", ".json")
@@ -77,9 +78,13 @@ def open(
 
     Args:
         annotations: Read only "instances", "keypoints", "panoptic" or "captions", or only the JSON files of this name,
-            pattern or list of names.
+            pattern or list of names. One file may also be given by a path or address outside the dataset.
         images: The folder under which the pictures lie, if several have files of their names.
     """
+    if outside := _outside(store, annotations):
+        union = UnionStore([store, FilesStore([outside])])
+        source = open(union, annotations=posixpath.basename(outside), images=images, wanted_splits=wanted_splits)
+        return source.amended(files=store.every_file)
     named = None if annotations is None or annotations in TASKS else _named(store, annotations)
     tasks, files = _tasks(store, named, pictures := Pictures(store)), []
     inside = Pictures(store, posixpath.normpath(f"/{images}").strip("/")) if images else pictures
@@ -116,12 +121,24 @@ def open(
     )
 
 
+def _outside(store: Store, annotations: object) -> File | None:
+    """Returns the file that `annotations` names, if that is a path or address outside the store."""
+    if not isinstance(annotations, str | os.PathLike) or "/" not in (name := os.fspath(annotations)):
+        return None
+    if name in store.names or (file := paths.given(name)).startswith(f"{store.path}/") or not file.is_file():
+        return None
+    if posixpath.basename(file) in store.names:
+        raise DataError(file, f"{store.path} has a file of the same name", "Rename one of them.")
+    return file
+
+
 def _named(store: Store, annotations: str | os.PathLike[str] | Sequence[str]) -> list[str]:
     every = list(map(store.names.__getitem__, np.flatnonzero(store.names.ending_with([".json"])).tolist()))
     files = []
     for given in [annotations] if isinstance(annotations, str | os.PathLike) else annotations:
-        name = os.fspath(given).removeprefix(f"{store.path}/").removeprefix("./")
-        if not (found := [name] if name in every else [f for f in every if fnmatch.fnmatchcase(f"/{f}", f"*/{name}")]):
+        name = os.fspath(given).removeprefix("./")
+        exact = [each for each in (name, paths.given(given).removeprefix(f"{store.path}/")) if each in every]
+        if not (found := exact[:1] or [file for file in every if fnmatch.fnmatchcase(f"/{file}", f"*/{name}")]):
             remedy = f"annotations= takes one of {list(TASKS)}, or names such as {every[:4]}."
             raise DataError(store.path, f"it has no JSON file {name!r}", remedy)
         files += found
@@ -140,7 +157,7 @@ def _chosen(tasks: dict[str, str], wanted: object, are_named: bool) -> list[str]
 
 
 def open_all(
-    paths: Sequence[File],
+    files: Sequence[File],
     *,
     images: str | None = None,
     encoding: str | None = None,
@@ -148,12 +165,12 @@ def open_all(
 ) -> Source | None:
     """Opens JSON files that were given themselves. The pictures lie under their folder, or beside `annotations/`."""
     if not all(
-        path.lower().endswith(".json") and path.is_file() and _is_like_coco(path.head(_HEAD_BYTES)) for path in paths
+        file.lower().endswith(".json") and file.is_file() and _is_like_coco(file.head(_HEAD_BYTES)) for file in files
     ):
         return None
-    top = re.sub(r"(?i)/annotations?[^/]*/$|/$", "", shared_folder(paths))
-    store = FolderStore(paths[0].at(top or "/")).in_encoding(encoding)
-    return open(store, annotations=[path[len(top) + 1 :] for path in paths], images=images, wanted_splits=wanted_splits)
+    top = re.sub(r"(?i)/annotations?[^/]*/$|/$", "", shared_folder(files))
+    store = FolderStore(files[0].at(top or "/")).in_encoding(encoding)
+    return open(store, annotations=[file[len(top) + 1 :] for file in files], images=images, wanted_splits=wanted_splits)
 
 
 def gather(archives: Sequence[Store]) -> Store | None:

@@ -7,6 +7,7 @@ import collections
 import itertools
 import json
 import math
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -38,7 +39,7 @@ def task_of(store: Store, file: str, pictures: Pictures) -> str | None:
     """Returns one of the words above, or None if this is no COCO file. It reads little more than the pictures' list."""
     task, has_pictures = None, False
     try:
-        for key, items in lists_in(store, file):
+        for key, items in lists_in(store, file, errors="replace"):
             if key == "images":
                 first = list(itertools.islice(items, _LOOKED_AT))
                 if not any(any(names_of(each)) and "id" in each for each in first):
@@ -151,7 +152,7 @@ def index_of(store: Store, file: str, pictures: Pictures, pngs: Pictures) -> dic
     """Returns the index of those pictures of a file that are here, in the order of their names.
 
     Beside the entries of `AnnotatedFiles`, each object has `keys`, a hash of its id; two `spans` in `shapes`, which
-    holds MessagePack; and `poses`, its row of `keypoints`. That ends with a row of zeros, for -1.
+    holds MessagePack; and `poses`, its row of `keypoints` and `pose_classes`. Those end with a blank row, for -1.
     """
     objects, listed, entries = _Objects(file), [], []
     for key, items in lists_in(store, file):
@@ -162,8 +163,10 @@ def index_of(store: Store, file: str, pictures: Pictures, pngs: Pictures) -> dic
             listed += [(names_of(x), {k: x[k] for k in kept if k in x}) for x in items if type(x) is dict]
         elif key == "categories":
             entries += items
-    categories = _categories(entries, store.where(file)) or [{"id": k} for k in objects.categories]
-    categories = sorted(({"name": str(each["id"])} | each for each in categories), key=lambda x: in_id_order(x["id"]))
+    entries = entries or [
+        {"id": int(key) if re.fullmatch("0|[1-9][0-9]{,17}", key) else key} for key in objects.categories
+    ]
+    categories = sorted(_categories(entries, store.where(file)), key=lambda each: in_id_order(each["id"]))
     labels = {_key(each["id"]): number for number, each in enumerate(categories)}
     owners, met, crowds, poses, *spans = np.asarray(objects.numbers).reshape(-1, 6).T
     classes = np.array([labels.get(key, -1) for key in objects.categories], np.int32)[met]
@@ -187,44 +190,46 @@ def index_of(store: Store, file: str, pictures: Pictures, pngs: Pictures) -> dic
     def records() -> Iterator[Record]:
         for row in here:
             picture, slot = listed[row][1], slots[row]
-            fields = {"image_id": picture.get("id")} | (
-                {"captions": objects.captions[slot]} if objects.captions else {}
-            )
-            fault = (
-                objects.faults.get(slot, "") if slot >= 0 and uses[slot] == 1 else f"{file} gives it no id of its own"
-            )
+            has_own_id, fields = slot >= 0 and uses[slot] == 1, {"image_id": picture.get("id")}
+            fields |= {"captions": objects.captions[slot]} if objects.captions else {}
+            fault = objects.faults.get(slot, "") if has_own_id else f"{file} gives it no id of its own"
             try:
-                fields |= {name: [labels[_key(k)] for k in picture[name]] for name in CLASS_FIELDS if name in picture}
+                fields |= {name: [labels[_key(k)] for k in picture.get(name, ())] for name in class_fields}
             except _BROKEN:
                 fault = f"{file} gives it a category that is not listed"
             chosen.append(own := order[:0] if fault else order[edges[slot] : edges[slot + 1]])
             size, extra = (_side(picture.get("height")), _side(picture.get("width"))), json.dumps(fields).encode()
             yield Record(members[row], size, boxes[own], classes[own].tolist(), crowds[own].tolist(), extra, fault)
 
+    class_fields = [name for name in CLASS_FIELDS if any(name in picture for _, picture in listed)]
     index, rows = pack_records(records()), np.concatenate(chosen)
+    index |= {"pngs": np.array([masks[row] for row in here], np.int64)} if objects.pngs else {}
     arrays = {
         "signature": index["signature"],
+        "keys": np.asarray(objects.keys)[rows],
         "spans": np.stack(spans, 1)[rows].ravel(),
+        "shapes": np.frombuffer(objects.shapes, np.uint8),
+        "poses": poses[rows].astype(np.int32),
         "keypoints": keypoints.ravel(),
+        "pose_classes": np.append(classes[poses >= 0], np.int32(0)),
     }
-    arrays |= {"shapes": np.frombuffer(objects.shapes, np.uint8), "poses": poses[rows].astype(np.int32)}
-    arrays |= {"keys": np.asarray(objects.keys)[rows], "pose_classes": np.append(classes[poses >= 0], np.int32(0))}
     absent = [max(listed[row][0], key=bool) for row, member in enumerate(members) if member == ABSENT]
-    orphans = objects.unattached + sum(slot not in uses for slot in objects.pictures.values())
-    lack = " or have no PNG" * bool(objects.pngs)
-    warnings = [
-        f"{len(absent):,} picture(s) of {file} are not here{lack}, such as {name!r:.200}." for name in absent[:1]
-    ]
-    warnings += [f"{file} has annotations for {orphans:,} picture(s) that it does not list."] * bool(orphans)
-    facts = {"categories": categories, "split": split, "is_astray": is_astray, "warnings": warnings}
-    index |= {"pngs": np.array([masks[row] for row in here], np.int64)} if objects.pngs else {}
-    return index | signed(arrays) | {"facts": pack_text(facts), "files": np.array([store.position(file)])}
+    warnings, lack = [], "are not here" + " or have no PNG" * bool(objects.pngs)
+    if absent:
+        warnings.append(f"{len(absent):,} picture(s) of {file} {lack}, such as {absent[0]!r:.200}.")
+    if orphans := objects.unattached + sum(slot not in uses for slot in objects.pictures.values()):
+        warnings.append(f"{file} has annotations for {orphans:,} picture(s) that it does not list.")
+    if is_astray:
+        warnings.append(f"the pictures of {file} are taken from another split's folder. images= names the right one.")
+    facts = {"categories": categories, "class_fields": class_fields, "split": split, "is_astray": is_astray}
+    index |= {"facts": pack_text(facts | {"warnings": warnings}), "files": np.array([store.position(file)])}
+    return index | signed(arrays)
 
 
 def unannotated(members: Sequence[int]) -> dict[str, Array]:
     """Returns the index of pictures that no file lists."""
     arrays = pack_records(Record(member, extra=b"{}") for member in members)
-    facts = pack_text({"categories": [], "split": None, "is_astray": False})
+    facts = pack_text({"categories": [], "class_fields": [], "split": None, "is_astray": False})
     return arrays | dict.fromkeys(("spans", "shapes", "poses"), np.arange(0)) | {"facts": facts}
 
 

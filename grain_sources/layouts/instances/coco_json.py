@@ -19,9 +19,9 @@ _AFTER_A_VALUE = re.compile(r"[ \t\r\n]*([,:\]}])[ \t\r\n]*")
 _decode = json.JSONDecoder().raw_decode
 
 
-def lists_in(store: Store, file: str) -> Iterator[tuple[str, Iterator[Any]]]:
+def lists_in(store: Store, file: str, errors: str = "strict") -> Iterator[tuple[str, Iterator[Any]]]:
     """Yields the key and the items of each list in a file's top-level object. It reads only as far as it is asked."""
-    text = _Text(_pieces(store, file), store.where(file))
+    text = _Text(_pieces(store, file, errors), store.where(file))
     if not text.skips("{"):
         raise text.error("it is no object")
     mark = "}" if text.skips("}") else ","
@@ -37,12 +37,12 @@ def lists_in(store: Store, file: str) -> Iterator[tuple[str, Iterator[Any]]]:
         raise text.error("it is cut short, or goes on after its end")
 
 
-def _pieces(store: Store, file: str) -> Iterator[str]:
+def _pieces(store: Store, file: str, errors: str) -> Iterator[str]:
     if not store.encoding:
         decoder = None
         try:
             for data in _bytes(store, store.position(file)):
-                decoder = decoder or codecs.getincrementaldecoder(json.detect_encoding(bytes(data[:4])))()
+                decoder = decoder or codecs.getincrementaldecoder(json.detect_encoding(data))(errors)
                 yield decoder.decode(data)
             return
         except UnicodeError as error:
@@ -89,7 +89,8 @@ class _Text:
                 return self._text[self._at : self._at + 1]
 
     def skips(self, character: str) -> bool:
-        self._at += (is_next := self.next_character() == character)
+        is_next = self.next_character() == character
+        self._at += is_next
         return is_next
 
     def value(self, marks: str) -> tuple[Any, str]:

@@ -115,7 +115,7 @@ class Pictures:
                 raise DataError(self._store.where(file), cause, remedy)
             splits = set(map(split_of, {posixpath.dirname(self._paths[member]) for member in chosen.values()}))
             result = Found([chosen.get(name, ABSENT) for name in names], splits.pop() if len(splits) == 1 else None)
-            if best[0]:
+            if best[0] or self._prefix:
                 return result
             astray = astray or result._replace(is_astray=True)
         return astray or Found([ABSENT] * len(namings[0]))

@@ -80,7 +80,7 @@ class Coco(AnnotatedFiles):
         about: dict[str, Any] = {"category_ids": [each["id"] for each in self._categories]} if self._categories else {}
         if "pngs" in self._index:
             about |= {"class_masks": True, "is_thing": [each.get("isthing", True) for each in self._categories]}
-        if len(self) and (fields := [name for name in CLASS_FIELDS if name in json.loads(self.extra(0))]):
+        if fields := self._text("facts")["class_fields"]:
             about["class_fields"] = fields
         names, columns = tuple(each["name"] for each in self._categories), {DETAILS: lambda r: signature.repeat(len(r))}
         return super().describe().amended(class_names=names, about=about, columns=columns)

@@ -38,10 +38,13 @@ def parts_of(store: Store, files: Sequence[Part]) -> list[Part]:
     """Returns the files whose pictures are the records. So `train.json` and `val.json` come before `trainval.json`."""
     parts: list[Part] = []
     for file in sorted((each for each in files if len(each.members)), key=lambda each: each.rank):
-        shared = [part for part in parts if np.isin(file.members, part.members).any()]
+        shared = {part: share for part in parts if (share := np.isin(file.members, part.members).mean())}
         if file.facts["is_astray"] and any(part.split != file.split for part in shared):
-            warn(store.where(file.name), f"it is not read, since its pictures are found only among {shared[0].name}'s.")
-        elif all(part.rank == file.rank and part.split != file.split for part in shared):
+            warn(
+                store.where(file.name),
+                f"it is not read, since its pictures are found only among {min(each.name for each in shared)}'s.",
+            )
+        elif all(_is_another_split(file, part, share) for part, share in shared.items()):
             for part in shared:
                 _hold_out(store, part, file)
                 _hold_out(store, file, part)
@@ -57,9 +60,14 @@ def parts_of(store: Store, files: Sequence[Part]) -> list[Part]:
     return parts
 
 
+def _is_another_split(file: Part, part: Part, share: float) -> bool:
+    """Returns whether `file` stands beside `part`, though that has this `share` of its pictures."""
+    is_mostly_its_own = share < 0.5 and bool(file.split) and not overlaps_by_name(file.split, part.split)
+    return file.split != part.split and (file.rank == part.rank or is_mostly_its_own)
+
+
 def _hold_out(store: Store, training: Part, held_out: Part) -> None:
-    one, other = training.split, held_out.split
-    if with_training([one]) and for_evaluation([other]) and not overlaps_by_name(one, other):
+    if with_training([training.split]) and held_out.split and not with_training([held_out.split]):
         training.is_kept &= ~(is_shared := np.isin(training.members, held_out.members))
         warn(store.path, f"{is_shared.sum():,} picture(s) of {held_out.name} are left out of {training.name}.")
 
