@@ -347,6 +347,33 @@ def read_coco(data, folder):
         view.verify()
 
 
+YOLO_FILES = {
+    "labels/a.txt": "0 .5 .5 .2 .3\n1 0 0 1 0 .5 1\n",
+    "labels/b.txt": "1 .5 .5 .5 .5 .4 .4 2 .6 .6 1\n",
+    "data.yaml": "path: x\ntrain: [images]\nval: a.txt\nnames: {0: &a no, 1: *a}\nkpt_shape: []\nflip_idx: [1, 0]\n",
+    "obj.data": "train = data/images\nnames = data/obj.names\n",
+}
+VOC_FILES = {
+    "Annotations/a.xml": '<?xml version="1.0" encoding="gbk"?><annotation><size><width>7</width><height>18</height>'
+    "</size><object><name>cat</name><difficult>1</difficult><bndbox><xmin>1</xmin><ymin>2.5</ymin><xmax>6</xmax>"
+    "<ymax>9</ymax></bndbox></object></annotation>",
+    "ImageSets/Main/train.txt": "a\nb  1\n",
+}
+
+
+def annotations(layout, files, beside):
+    """The first byte chooses which of `files` the rest is."""
+
+    def read(data, folder):
+        number = sum(data[:1]) % len(files)
+        if not (root := folder / f"{layout}{number}").exists():
+            write_files(root, beside | {list(files)[number]: ""})
+        as_file(data[1:], root, list(files)[number])
+        list(map(render, vg.open(root, layout)))
+
+    return Target(lambda _: [b"%c" % i + text.encode() for i, text in enumerate(files.values())], read)
+
+
 TARGETS = {
     "coco": Target(coco_seeds, read_coco),
     "pickle": Target(pickle_seeds, lambda data, _: pickles.load(data)),
@@ -370,6 +397,12 @@ TARGETS = {
     "colmap": Target(lambda _: [b"%c" % i + data for i, data in enumerate(colmap_files().values())], read_colmap),
     "hdf5": Target(hdf5_seeds, opening("input.h5")),
     "table": Target(table_seeds, read_table),
+    "yolo": annotations(
+        "yolo", YOLO_FILES, {f"images/{s}.png": encode(PIXELS) for s in "ab"} | {"labels/a.txt": "", "a.txt": "b.png"}
+    ),
+    "voc": annotations(
+        "voc", VOC_FILES, {f"{each}/a.png": encode(PIXELS[..., 0]) for each in ("JPEGImages", "SegmentationClass")}
+    ),
     "npy": Target(lambda _: [written(np.save, a) for a in (BLOCK, BLOCK.T, np.array(["é"]))], opening("input.npy")),
     "npz": Target(npz_seeds, opening("input.npz")),
     "parquet": Target(parquet_seeds, opening("input.parquet")),
