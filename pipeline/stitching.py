@@ -60,7 +60,7 @@ def _mask_reader(ds: Any) -> Callable[[int], Array]:
 def _stitched(
     batches: Iterable[Mapping[str, Any]], read_mask: Callable[[int], Array] | None
 ) -> Iterator[dict[str, Any]]:
-    unfinished, latest, gap = dict[int, _Picture](), None, 0
+    unfinished, latest, gap = dict[int, _Picture](), -1, 0
     for row in (row for batch in batches for row in _rows(batch)):
         if not row["valid"]:  # It may stand for a window of the picture before it, or of the one after.
             gap += 1

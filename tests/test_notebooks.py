@@ -17,7 +17,7 @@ from scipy.spatial.transform import Rotation
 
 from support import ROOT, assert_same
 
-NAMES = ["1_photos_and_latents", "2_novel_views", "3_pose", "4_objects", "5_many_hosts"]
+NAMES = ["1_photos_and_latents", "2_novel_views", "3_pose", "4_objects", "5_many_hosts", "6_segmentation"]
 
 
 def read(name):
@@ -135,3 +135,10 @@ def test_every_topology_gives_one_batch_and_evaluation_is_exact(run):
     for indices in got.seen:
         assert sorted(indices[indices >= 0]) == list(range(512))
     assert got.means[0] == pytest.approx(got.means[1], rel=1e-5)
+
+
+@pytest.mark.slow
+def test_the_segmenter_learns_every_class(run):
+    got = run("6_segmentation", "before after truths predictions", pictures=2)
+    assert got.before.mean() < 0.4 < 0.8 < got.after.min()
+    assert [each.shape for each in got.predictions[:2]] == [(96, 160), (128, 96)]

@@ -100,6 +100,8 @@ def _planes(source: Any) -> Iterator[NDArray[Any]]:
 
 def _typed(record: Any) -> vg.View:
     view: vg.View = T.AsView().map(record)
+    if isinstance(planes := view["mask"], vg.Clip) and len(planes) == 1:  # torch's masks are (1, H, W).
+        view = view.amended(mask=planes[0])
     if not isinstance(view["mask"], vg.Mask):
         found = f"{type(view['mask']).__name__} {getattr(view['mask'], 'shape', '')}".strip()
         where = f"record {view['index']}" if "index" in view else "a record"
@@ -132,4 +134,4 @@ def _is_soft(values: NDArray[Any]) -> bool:
     if values.dtype != np.uint8:
         return False
     counts = np.bincount(values.ravel(), minlength=256)
-    return np.count_nonzero(counts[224:_WHITE]) > 2 and counts[32:224].sum() < values.size / 4
+    return bool(np.count_nonzero(counts[224:_WHITE]) > 2 and counts[32:224].sum() < values.size / 4)

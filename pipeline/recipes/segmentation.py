@@ -94,12 +94,9 @@ def segmentation(
             chain += [T.BucketCrop(shapes.tolist(), random=False), T.Select(names)]
         chain += [] if base is None else [_ResizeAllButTheMask(T.ResizeToFit(base, either_way=True))]
     elif train:
+        colours = [T.PhotometricDistortion()] if isinstance(augment, str) else augment or ()
         chain += [_JitterOwnSize(scale) if base is None else jitter, T.BalancedCrop(window.size)]
-        chain += [
-            *[T.RandomFlip()] * bool(flip),
-            *([T.PhotometricDistortion()] if isinstance(augment, str) else augment),
-        ]
-        chain.append(T.PadTo(window.size, fill=fill))
+        chain += [*[T.RandomFlip()] * bool(flip), *colours, T.PadTo(window.size, fill=fill)]
     else:
         chain.append(window)
         order = np.repeat(records, window.counts(chosen.sizes))

@@ -19,6 +19,8 @@ from viewgrain.conversion.samples import generate
         ("renders", "shapenet", "multiview", "depth"),
         ("poses", "bop", "pose", "roi_xyz"),
         ("sprites", "multi_object", "objects", "mask"),
+        ("shapes", "coco", "detection", "boxes"),
+        ("class_masks", "class_masks", "segmentation", "mask"),
     ],
 )
 def test_a_sample_feeds_its_recipe(kind, layout, recipe, key, tmp_path):

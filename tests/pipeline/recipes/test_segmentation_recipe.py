@@ -58,7 +58,7 @@ def test_training_keeps_the_mask_on_the_picture_and_pads_after_the_colours():
         assert (batch["image"][padding] == (124, 116, 104)).all()
     shown = abs(plain["image"][..., None, :].astype(int) - COLOURS).sum(-1).argmin(-1)
     assert (shown == plain["mask"])[~padding].mean() > 0.99
-    assert 33 < (plain["image"] != changed["image"]).any(axis=(1, 2, 3)).sum()
+    assert (plain["image"] != changed["image"]).any(axis=(1, 2, 3)).sum() > 33
 
 
 @pytest.mark.parametrize("normalize", ["imagenet", "[-1,1]", "[0,1]", ((0.2, 0.4, 0.9), 0.25)])
@@ -104,10 +104,10 @@ WHITE = DISC.astype(np.uint8) * 255
 @pytest.mark.parametrize(
     "mask",
     [
-        *(DISC, WHITE, DISC.astype(np.int64), DISC.astype(np.float32), WHITE[..., None], encode(WHITE)),
+        *(DISC, WHITE, DISC.astype(np.int64), DISC.astype(np.float32), WHITE[..., None], WHITE[None], encode(WHITE)),
         *(encode(np.dstack([WHITE] * 3)), encode(PIL.Image.fromarray(DISC)), encode(WHITE, "JPEG", quality=90)),
     ],
-    ids=["bool", "0 and 255", "int64", "floats", "one channel", "PNG", "grey RGB", "one bit", "JPEG"],
+    ids=["bool", "0 and 255", "int64", "floats", "one channel", "torch's", "PNG", "grey RGB", "one bit", "JPEG"],
 )
 def test_black_and_white_masks_give_two_classes(mask):
     blank, found = masks_of([np.zeros((40, 60), np.uint8), mask])
