@@ -50,18 +50,18 @@ def write_coco_results(path: str | os.PathLike[str], source: Any, batches: Itera
             keypoints are not written beside your boxes: they are left out, or refused if they have Q rows too.
     """
     source, file = as_source(source), ResultsFile(path, "write_coco_results")
-    mix_ups, categories = MixUps(source), source.catalog.about.get("category_ids")
+    mix_ups, categories = MixUps(source), np.array(source.catalog.about.get("category_ids"), object).tolist()
     is_warned = categories is not None
     for batch in batches:
         with file.failing_together():
             for prediction in predictions(batch):
-                view = mix_ups.record(prediction)
-                image_id = _image_id(source, prediction.index, view)
+                view = mix_ups.checked_view(prediction)
+                image_id = _image_id(source, prediction.record, view)
                 if "image_id" in view and not is_warned:
                     is_warned = True
                     warn(os.fspath(path), "the source has picture ids but no category ids, so labels stand for them.")
                 rows = [json.dumps({"image_id": image_id} | each) for each in _objects(prediction, view, categories)]
-                file.add(prediction.index, str(prediction.index), (prediction.index, image_id, rows))
+                file.add(prediction.record, str(prediction.record), (prediction.record, image_id, rows))
     with file.failing_together():
         mix_ups.conclude()
     pictures = sorted(file.joined(), key=lambda picture: picture[0])
@@ -92,7 +92,7 @@ def _objects(prediction: Prediction, view: View, categories: Any) -> Iterator[di
     boxes[:, 2:] -= boxes[:, :2]
     for row, box in zip(rows.tolist(), boxes.round(_DECIMALS).tolist(), strict=True):
         label, score = int(prediction.labels[row]), float(f"{prediction.scores[row]:.9g}")
-        found = {"category_id": label if categories is None else int(categories[label]), "bbox": box, "score": score}
+        found = {"category_id": label if categories is None else categories[label], "bbox": box, "score": score}
         if prediction.masks is not None:
             mask = prediction.masks[row]
             found["segmentation"] = encode_rle(_placed(mask, Warp.resize(mask.shape, back.source).then(back)))

@@ -35,7 +35,7 @@ class HeldRows:
     """The rows of a large array, numbered through its first `axes` axes, without moving any between hosts."""
 
     def __init__(self, values: Any, axes: int) -> None:
-        self._values = values if hasattr(values, "shape") else np.asarray(values)
+        self._values: Any = values if hasattr(values, "shape") else np.asarray(values)
         self._leading, self.shape = self._values.shape[:axes], self._values.shape[axes:]
         self._numbers = np.arange(math.prod(self._leading)).reshape(self._leading)
 

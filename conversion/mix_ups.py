@@ -16,7 +16,7 @@ from viewgrain.core.view import View
 from viewgrain.core.warp import Warp
 from viewgrain.grain_sources.source import Source
 
-_OTHER_SOURCE = "Pass the very source, or subset, that the recipe was given."
+_OTHER_SOURCE = "Pass the very source, or subset, that the recipe was given with train=False."
 _THUMBNAIL, _LEAST_CONTRAST, _LEAST_CORRELATION = (12, 12), 4, 0.5
 _LARGEST_FRACTION = 1.5
 # One picture proves little: a model may get it exactly right. This many, with none to the contrary, are enough.
@@ -30,9 +30,9 @@ class MixUps:
         self._source, self._seen = source, set[int]()
         self._signs, self._refuted = collections.Counter[str](), set[str]()
 
-    def record(self, prediction: Prediction) -> View:
+    def checked_view(self, prediction: Prediction) -> View:
         """Returns the record that a prediction is for."""
-        index, source = prediction.index, self._source
+        index, source = prediction.record, self._source
         if index in self._seen:
             raise ValueError(f"Record {index} comes twice. Give one pass of a recipe with train=False.")
         if not 0 <= index < len(source):
@@ -49,7 +49,7 @@ class MixUps:
         if (boxes := prediction.boxes[prediction.scored]).any():
             self._note("fractions", abs(boxes).max() <= _LARGEST_FRACTION)
         if isinstance(truth := view.get("instances"), Instances) and prediction.is_instance is not None:
-            self._compare(prediction, truth)
+            self._compare(prediction, np.flatnonzero(prediction.is_instance), truth)
         self.conclude(_PROOF)
         return view
 
@@ -71,10 +71,10 @@ class MixUps:
             self._refuted.add(sign)
 
     def _require_its_picture(self, prediction: Prediction, view: View) -> None:
-        name, size = self._source.name(prediction.index), prediction.back.size
+        name, size = self._source.name(prediction.record), prediction.back.size
         if view.size != size:
             sizes = "{1}x{0} in the source and {3}x{2} in the batch".format(*view.size, *size)
-            raise ValueError(f"Record {prediction.index} ({name!r}) is {sizes}. {_OTHER_SOURCE}")
+            raise ValueError(f"Record {prediction.record} ({name!r}) is {sizes}. {_OTHER_SOURCE}")
         if not isinstance(own := view.get("image"), Image):
             return
         if own.is_only_mirrored:
@@ -84,16 +84,15 @@ class MixUps:
             green = own.warped(Warp.resize(size, _THUMBNAIL)).on_canvas(_THUMBNAIL)[..., 1]
             if green.std() > _LEAST_CONTRAST and _correlation(green, shown, prediction.back) < _LEAST_CORRELATION:
                 raise ValueError(
-                    f"The image of record {prediction.index} is not the source's {name!r}. {_OTHER_SOURCE}"
+                    f"The image of record {prediction.record} is not the source's {name!r}. {_OTHER_SOURCE}"
                 )
 
-    def _compare(self, prediction: Prediction, truth: Instances) -> None:
-        """Notes which of the boxes, masks and keypoints are the record's own."""
+    def _compare(self, prediction: Prediction, rows: Array, truth: Instances) -> None:
+        """Notes which of the boxes, masks and keypoints at `rows` are the record's own."""
         given = {"masks": prediction.masks, "keypoints": prediction.keypoints}
         if not (parts := {name for name, part in given.items() if part is not None} - self._refuted):
             return
-        back, rows = prediction.back, np.flatnonzero(prediction.is_instance)
-        truth = truth.warped(back.inverse())
+        truth = truth.warped((back := prediction.back).inverse())
         if not 0 < len(rows) == len(truth):
             return
         self._note("boxes", _are_near(prediction.boxes[rows], truth.boxes))

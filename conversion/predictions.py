@@ -20,7 +20,7 @@ _ANY_SIDE = 1 << 20
 class Prediction(NamedTuple):
     """One picture's Q objects, in the pixels of `image`."""
 
-    index: int
+    record: int
     back: Warp
     """From `image` to the record's picture."""
     scored: Array
@@ -64,13 +64,13 @@ def _given(batch: Mapping[str, Any]) -> dict[str, Any]:
     leading, objects = np.shape(given["index"]), np.shape(given["scores"])
     if not leading or objects[:-1] != leading:
         raise ValueError(f"scores must be (B, Q), with the axes of index first, which is {leading}; got {objects}.")
-    if (truth := np.shape(given.get("is_instance"))) and truth != objects:
+    if (truth := np.shape(given.get("is_instance", 0))) and truth != objects:
         for key in ("masks", "keypoints", "is_instance"):
-            if np.shape(given.get(key))[: len(truth)] == truth:
+            if np.shape(given.get(key, 0))[: len(truth)] == truth:
                 del given[key]
     wanted = {"boxes": ["4"], "labels": [], "masks": ["h", "w"], "keypoints": ["K", "2 or 3"]}
     for key, last in wanted.items():
-        shape = np.shape(given.get(key))
+        shape = np.shape(given.get(key, 0))
         fits = (
             shape[: len(objects)] == objects and len(shape) == len(objects) + len(last) and all(shape[len(objects) :])
         )
@@ -81,9 +81,9 @@ def _given(batch: Mapping[str, Any]) -> dict[str, Any]:
 
 def _canvas(given: Mapping[str, Any]) -> Size:
     """Returns the size of `image`, which only masks need."""
-    if shape := np.shape(given.get("pixel_mask")):
+    if shape := np.shape(given.get("pixel_mask", 0)):
         return shape[-2], shape[-1]
-    if len(shape := np.shape(given.get("image"))) > 2 and 3 in (shape[-1], shape[-3]):
+    if len(shape := np.shape(given.get("image", 0))) > 2 and 3 in (shape[-1], shape[-3]):
         return (shape[-3], shape[-2]) if shape[-1] == 3 else (shape[-2], shape[-1])
     if "masks" in given:
         raise ValueError("Masks span the batch's image, so keep its image or its pixel_mask, to tell the size.")
@@ -112,6 +112,8 @@ def _checked(one: dict[str, Array], masks: Array | None, canvas: Size, image: An
     if masks is not None:
         masks = _bool_or_logits(masks, scored, index)
     back = Warp.of(canvas, (height, width), one["original_from_image"].astype(float))
+    if keypoints is not None and back.sx * back.sy < back.kx * back.ky:
+        raise ValueError(f"Record {index} is mirrored, which swaps its keypoints. Make the batches with train=False.")
     return Prediction(index, back, scored, boxes, labels, scores, masks, keypoints, one.get("is_instance"), image)
 
 

@@ -12,7 +12,7 @@ import sys
 import time
 import weakref
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import grain
 import jax
@@ -237,6 +237,13 @@ class Batches(Chainable):
         form = "NumPy arrays" if self._sharding is None else "sharded arrays"
         place = f"{len(loader.rows):,} rows on this host, from step {self._start_step:,}"
         return f"<{steps} batches of {loader.batch_size:,}{parts} as {form}, {place}, of {loader.dataset!r}>"
+
+
+def dataset_of(batches: grain.IterDataset[Any]) -> Any:
+    """Returns the dataset that some batches are made from, however they were mapped."""
+    while not isinstance(batches, Batches | grain.MapDataset) and len(batches.parents) == 1:
+        batches = cast(Any, batches.parents[0])
+    return batches._loader.dataset if isinstance(batches, Batches) else batches
 
 
 class _Run:

@@ -13,6 +13,7 @@ from tqdm import tqdm
 
 from viewgrain import inputs
 from viewgrain.checks import cameras, labels, strays
+from viewgrain.checks.annotations import Annotations
 from viewgrain.core.errors import DataError, UnsafeToRead, plain_text
 from viewgrain.core.fields.camera import Camera
 from viewgrain.core.fields.raster import Raster
@@ -22,7 +23,7 @@ from viewgrain.grain_sources.layouts.pictures.pictures import LeftOut
 from viewgrain.grain_sources.source import Source
 from viewgrain.grain_sources.wrappers import Rewritten
 from viewgrain.meshes.mesh import Mesh
-from viewgrain.pipeline.order.usual import Usual
+from viewgrain.pipeline.order.usual import Oddity, Usual
 from viewgrain.processes.machine import usable_cores
 
 _RECORDS_PER_TASK, _TASKS_PER_ROUND = 16, 256
@@ -38,16 +39,21 @@ class Strict(Rewritten):
 
     def read(self, index: int) -> View:
         view = self.inner.read(index)
-        if faults := self._usual.faults(index, view):
+        if faults := [fault for fault in self._usual.faults(index, view) if not self._is_declared(index, fault)]:
             view.verify()  # A damaged file says more than the type that it seems to have.
             raise self._usual.error(index, view, faults)
         return view
+
+    def _is_declared(self, index: int, fault: Oddity) -> bool:
+        """A catalog's `has_mask` says that only some records are meant to have a `mask`."""
+        has = self.catalog.column(f"has_{fault.path[0]}", np.array([index])) if fault.path else None
+        return has is not None and not has[0] and not fault.is_of_type
 
 
 def check(source: Any, **options: Any) -> bool:
     """Prints what `viewgrain check` prints, and returns whether everything passed.
 
-    It decodes every record, verifies checksums, lists the bad records, and tests the labels and cameras.
+    It decodes every record, verifies checksums, lists the bad records, and tests the labels, boxes, masks and cameras.
 
     >>> import numpy as np
     >>> vg.check([{"image": np.zeros((48, 64, 3), np.uint8)}] * 10)
@@ -74,9 +80,9 @@ def report(source: Source) -> bool:
         print("The records were not read, since that could crash.")
         return False
     usual = Usual(source, peers=_PEERS)
-    strict = Strict(source, usual)
+    strict, annotated = Strict(source, usual), Annotations(source)
     with tqdm(total=len(source), unit=" records", desc="Checking", leave=False, disable=None) as bar:
-        for count, errors in _checked(strict):
+        for count, errors in _checked(strict, annotated):
             records += len(errors)
             for index, error in errors:
                 is_numbered = re.match(rf"record {index}\b", error.where)
@@ -89,6 +95,7 @@ def report(source: Source) -> bool:
     has_mesh = isinstance(first.get("mesh"), Mesh)
     for oddity in () if has_mesh else labels.oddities(source):
         print(plain_text(f"Labels: {oddity}"))
+    objects_fit = annotated.report()
     account = source.catalog.account
     wrong_unit = account and account["depth"]  # Unlike the doubts, this is certain.
     doubts = [*concerns(account), *filter(None, [wrong_unit])] if account else []
@@ -98,6 +105,7 @@ def report(source: Source) -> bool:
     for doubt in doubts:
         print(plain_text(f"Files: {doubt}"))
     verdict = "decode, but they may not be the whole dataset, or may be misread" if doubts else "are good"
+    verdict = verdict if objects_fit else "decode"
     summary = f"{records:,} of {len(source):,} records are bad" if records else f"All {len(source):,} records {verdict}"
     summary += f", and {left_out:,} picture(s) are left out" if left_out else ""
     print(summary + (f", and {files:,} file(s) fail their checksum." if files else "."))
@@ -110,7 +118,7 @@ def report(source: Source) -> bool:
         geometry_fits = poses.report(strict)
     else:
         geometry_fits = not is_posed or cameras.report(strict)
-    return geometry_fits and not (files or left_out or records or damaged or wrong_unit)
+    return geometry_fits and objects_fit and not (files or left_out or records or damaged or wrong_unit)
 
 
 def _damaged_arrays(source: Source) -> Iterator[DataError]:
@@ -124,12 +132,13 @@ def _damaged_arrays(source: Source) -> Iterator[DataError]:
                 yield error
 
 
-def _checked(source: Source) -> Iterator[tuple[int, list[tuple[int, DataError]]]]:
+def _checked(source: Source, annotated: Annotations) -> Iterator[tuple[int, list[tuple[int, DataError]]]]:
     def check(start: int) -> tuple[int, list[tuple[int, DataError]]]:
         indices, errors = range(start, min(start + _RECORDS_PER_TASK, len(source))), []
         for index in indices:
             try:
-                source[index].verify()
+                (view := source[index]).verify()
+                annotated.examine(index, view)
             except DataError as error:
                 errors.append((index, error.with_traceback(None)))
         return len(indices), errors

@@ -47,7 +47,7 @@ _ADVICE = {
     "batch": "Use a larger batch, and keep arrays in their smallest dtype until the training step.",
 }
 _WAITING = "Most of that is waiting for storage, so more threads will help too: pass threads= to vg.batches."
-_RECIPE_OF_FIELD = {"mesh": "pose", "camera": "multiview", "moments": "latents"}
+_RECIPE_OF_FIELD = {"mesh": "pose", "camera": "multiview", "moments": "latents", "instances": "detection"}
 _ARGUMENTS = {"view_sets": {"size": 256, "context": 2, "target": 2}, "point_maps": {"size": 224, "views": 2}}
 
 
@@ -117,7 +117,8 @@ def _recipe_for(source: Any) -> str:
     if source.background_slots is not None:
         return "objects"
     record = Usual(source).example()
-    return next((recipe for field, recipe in _RECIPE_OF_FIELD.items() if field in record), "classification")
+    other = "segmentation" if source.catalog.about.get("class_masks") else "classification"
+    return next((recipe for field, recipe in _RECIPE_OF_FIELD.items() if field in record), other)
 
 
 def time_by_stage(ds: Any, batch_size: int, seconds: float) -> tuple[dict[str, float], float]:

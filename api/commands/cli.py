@@ -59,9 +59,9 @@ def _parser() -> argparse.ArgumentParser:
     info = command(_info, "Describe a dataset's layout, fields, classes and splits.")
     info.add_argument("--json", action="store_true", help="print JSON")
 
-    command(_check, "Decode every record, verify checksums, list bad records, and test the cameras.")
+    command(_check, "Decode every record, verify checksums, list bad records, and test boxes and cameras.")
 
-    show = command(_show, "Draw a contact sheet, with depth, masks, cameras and epipolar lines.")
+    show = command(_show, "Draw a contact sheet, with objects, masks, depth, cameras and epipolar lines.")
     show.add_argument("--picture", default="viewgrain-show.png", metavar="FILE", help="where to save the sheet")
 
     convert = command(_convert, "Write a dataset as ArrayRecord, LMDB, HDF5 or TFDS shards.")

@@ -104,7 +104,7 @@ def _train(source: Source, steps: int) -> list[SheetRow]:
         vg.batches(ds, _BATCH, sharding=NamedSharding(mesh, PartitionSpec("data")), on_error="replace").__iter__()
     ) as batches:
         batch = next(batches)
-        rows = batch_sheet.rows(batch, names)
+        rows = batch_sheet.rows(batch, batch_sheet.Classes(names))
         jax.block_until_ready(_train_step(state, batch))  # Compiles, outside the timing.
 
         start = time.perf_counter()

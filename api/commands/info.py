@@ -6,10 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from viewgrain.checks.annotations import class_mask
 from viewgrain.core.errors import DataError, plain_text
 from viewgrain.core.fields.clip import Clip
+from viewgrain.core.fields.instances import Instances
 from viewgrain.core.fields.raster import Raster
 from viewgrain.core.serialising import type_name
+from viewgrain.core.view import View
 from viewgrain.grain_sources.layouts import registry
 from viewgrain.grain_sources.source import Source, spread
 
@@ -19,7 +22,7 @@ _SAMPLES = 32
 def describe(source: Source) -> dict[str, Any]:
     """Returns facts about a source. Shapes come from a few records' headers, with None for an axis that varies."""
     seen: dict[str, dict[str, list[list[int]]]] = {}
-    failures = []
+    failures, views = [], []
     for index in spread(len(source), _SAMPLES):
         try:
             view = source[index]
@@ -27,6 +30,7 @@ def describe(source: Source) -> dict[str, Any]:
         except DataError as error:  # One bad record should not prevent the description.
             failures.append(error)
             continue
+        views.append(view)
         for name, value in view.items():
             seen.setdefault(name, {}).setdefault(_type(value), []).append(list(shapes[name]))
     fields = {name: _usual(shapes_by_type) for name, shapes_by_type in seen.items()}
@@ -48,7 +52,28 @@ def describe(source: Source) -> dict[str, Any]:
             *source.catalog.diagnostics.notes,
             *(f"{error} `viewgrain check` lists all bad records." for error in failures[:1]),
         ],
+        **_annotations(source, views),
     } | ({"dataset": dataset, "background_slots": source.background_slots} if dataset else {})
+
+
+def _annotations(source: Source, views: list[View]) -> dict[str, Any]:
+    facts: dict[str, Any] = {}
+    if found := [objects for view in views if isinstance(objects := view.fields.get("instances"), Instances)]:
+        parts = {
+            "boxes": True,
+            "masks": any(objects.has_masks for objects in found),
+            "keypoints": any(objects.keypoints is not None for objects in found),
+            "crowds": any(objects.is_crowd.any() for objects in found),
+        }
+        facts["objects"] = {"sampled_records": len(found), "total": sum(map(len, found)), "most": max(map(len, found))}
+        facts["objects"]["with"] = [name for name, is_present in parts.items() if is_present]
+    if mask := next(filter(None, (class_mask(view, source) for view in views)), None):
+        has_mask = source.catalog.column("has_mask")
+        facts["class_masks"] = {
+            "records": len(source) if has_mask is None else int(has_mask.sum()),
+            "ignored": mask.fill,
+        }
+    return facts
 
 
 def _usual(shapes_by_type: dict[str, list[list[int]]]) -> dict[str, Any]:
@@ -74,6 +99,11 @@ def to_text(facts: dict[str, Any]) -> str:
         rows.append(("field", f"{name}: {field['type']}{shape and ', '}{shape}"))
     if names := facts["class_names"]:
         rows.append(("classes", f"{len(names):,} ({', '.join(names[:4])}{', ...' if names[4:] else ''})"))
+    if objects := facts.get("objects"):
+        counts = "{total:,} in {sampled_records} sampled records, at most {most:,} in one".format_map(objects)
+        rows.append(("objects", f"{counts}, with {', '.join(objects['with'])}"))
+    if masks := facts.get("class_masks"):
+        rows.append(("masks", "class numbers for {records:,} records; {ignored} is ignored".format_map(masks)))
     rows += [("split", f"{name}: {count:,}") for name, count in facts["splits"].items()]
     if facts["groups"]:
         rows.append(("groups", f"{facts['groups']:,}"))

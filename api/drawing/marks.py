@@ -30,7 +30,7 @@ def _line(picture: Array, points: Any, colour: Colour, width: int = 1) -> None:
     cv2.polylines(picture, [_fixed_point(np.asarray(points))], False, colour, width, cv2.LINE_AA, _SUBPIXEL_BITS)
 
 
-def _dot(picture: Array, point: Array, colour: Colour, radius: int = 4) -> None:
+def dot(picture: Array, point: Array, colour: Colour, radius: int = 4) -> None:
     centre = _fixed_point(point).tolist()
     for reach, shade in ((radius + 1, (255, 255, 255)), (radius, colour)):
         cv2.circle(picture, centre, reach << _SUBPIXEL_BITS, shade, -1, cv2.LINE_AA, _SUBPIXEL_BITS)
@@ -49,7 +49,7 @@ def overlay(image: Array, masks: Sequence[Array], boxes: Sequence[Array], points
     for x0, y0, x1, y1 in (box for array in boxes for box in array.reshape(-1, 4)):
         _line(picture, [(x0, y0), (x1, y0), (x1, y1), (x0, y1), (x0, y0)], PALETTE[3])
     for point in (each for array in points for each in array.reshape(-1, 2) if np.isfinite(each).all()):
-        _dot(picture, point, PALETTE[0], radius=2)
+        dot(picture, point, PALETTE[0], radius=2)
     return picture
 
 
@@ -203,10 +203,10 @@ def epipolar(first: Shot, second: Shot) -> tuple[Array, Array]:
         return local.project(points[(abs(points[:, :2]) < widest * points[:, 2:]).all(axis=1)])
 
     for pixel, colour in zip(pixels, PALETTE, strict=False):
-        _dot(left, pixel, colour)
+        dot(left, pixel, colour)
         if len(curve := seen(first.camera.unproject(pixel, baseline * np.geomspace(1e-2, 1e4, 1500)))):
             _line(right, curve, colour)
         if first.depth is not None:
             for landed in seen(first.camera.unproject(pixel[None], first.depth[int(pixel[1]), int(pixel[0])])):
-                _dot(right, landed, colour)
+                dot(right, landed, colour)
     return left, right

@@ -8,13 +8,13 @@ from typing import NamedTuple, TypeVar
 
 import PIL.Image
 import PIL.ImageDraw
-import PIL.ImageFont
 
 from viewgrain.core.arrays import Array, Colour
-from viewgrain.core.errors import DataError, plain_text
+from viewgrain.core.errors import DataError
 from viewgrain.core.nesting import typed_in
 from viewgrain.core.view import View
 from viewgrain.core.warp import Warp
+from viewgrain.drawing.lettering import lettered
 from viewgrain.grain_sources.source import Source
 
 _Result = TypeVar("_Result")
@@ -81,21 +81,21 @@ def contact_sheet(rows: Sequence[SheetRow]) -> PIL.Image.Image:
 
 
 def _heading(text: str) -> PIL.Image.Image:
-    font, text = PIL.ImageFont.load_default(16), plain_text(text[:120])
+    text, font = lettered(text[:120], 16)
     strip = PIL.Image.new("RGB", (int(font.getlength(text)) + GAP, _HEADING_HEIGHT), "white")
     PIL.ImageDraw.Draw(strip).text((0, 8), text, fill="black", font=font)
     return strip
 
 
 def _strip(panels: Sequence[Panel]) -> PIL.Image.Image:
-    height, font = max(panel.picture.shape[0] for panel in panels), PIL.ImageFont.load_default(12)
+    height = max(panel.picture.shape[0] for panel in panels)
     width = sum(panel.picture.shape[1] + GAP for panel in panels)
     strip, left = PIL.Image.new("RGB", (width, height + _CAPTION_HEIGHT), "white"), 0
     for picture, caption, colour in panels:
         strip.paste(PIL.Image.fromarray(picture), (left, height - picture.shape[0]))
         frame = left, height - picture.shape[0], left + picture.shape[1] - 1, height - 1
         PIL.ImageDraw.Draw(strip).rectangle(frame, outline=(215, 215, 215))
-        caption = plain_text(caption[-200:])
+        caption, font = lettered(caption[-200:], 12)
         while font.getlength(caption) > picture.shape[1] and len(caption) > 4:  # Keep the end of a name.
             caption = "..." + caption[4:]
         PIL.ImageDraw.Draw(strip).text((left, height + 2), caption, fill=colour, font=font)

@@ -14,6 +14,7 @@ import PIL.Image
 
 from viewgrain import inputs
 from viewgrain.checks import overlaps
+from viewgrain.checks.annotations import class_mask
 from viewgrain.checks.records import Strict
 from viewgrain.core.arrays import BLACK, Array, Colour
 from viewgrain.core.errors import DataError
@@ -23,14 +24,18 @@ from viewgrain.core.fields.depth import Depth
 from viewgrain.core.fields.field import Field
 from viewgrain.core.fields.flow import Flow
 from viewgrain.core.fields.image import Image
+from viewgrain.core.fields.instances import Instances
 from viewgrain.core.fields.mask import Mask
 from viewgrain.core.groups import Groups
 from viewgrain.core.limits import ENDLESS
+from viewgrain.core.splits import catalog_of
 from viewgrain.core.view import View
 from viewgrain.drawing import batch_sheet, clips_sheet, marks, objects_sheet, pose_sheet
+from viewgrain.drawing.legend import Legend
 from viewgrain.drawing.sheet import GAP, Panel, SheetRow, contact_sheet, fitted, of_good, verified
 from viewgrain.grain_sources.source import Source, label_of, spread
 from viewgrain.meshes.mesh import Mesh
+from viewgrain.pipeline.batches import dataset_of
 from viewgrain.pipeline.order import graph
 from viewgrain.pipeline.order.usual import Usual
 
@@ -43,6 +48,7 @@ def show(source: Any, **options: Any) -> PIL.Image.Image:
 
     A source is drawn as by `viewgrain show`. In samples and batches, the pictures, masks, depth, flow and latents are
     found by their names and shapes. Normalisation is undone, and rows that are not `valid` are faded and marked.
+    Objects and class masks get their names and a legend. Of predictions, those whose `scores` are above 0 are drawn.
 
     >>> source = vg.open(vg.sample_data("photos"))
     >>> vg.show(source).mode
@@ -54,12 +60,16 @@ def show(source: Any, **options: Any) -> PIL.Image.Image:
     Args:
         source: A path, a source, or any sequence of views or dicts; a recipe's dataset or the result of `vg.batches`,
             of which it draws the start; or one record, sample or batch.
-        **options: Options of `vg.open`, for a path or a source.
+        **options: Options of `vg.open`, for a path or a source. A sample or batch takes `class_names` alone.
     """
+    if options.keys() == {"class_names"} and batch_sheet.fits(source):
+        return contact_sheet(
+            batch_sheet.rows(source, batch_sheet.Classes(tuple(options["class_names"]), "label" not in source))
+        )
     if options or inputs.is_path(source) or isinstance(source, Source):
         return sheet(inputs.opened(source, options))
     if isinstance(source, grain.IterDataset):
-        return _of_the_first(iter(source))
+        return _of_the_first(source)
     if isinstance(source, Iterator):
         raise TypeError("Drawing an iterator would use up a batch. Pass next(iterator), or its dataset.")
     if isinstance(source, Image | PIL.Image.Image | bytes) or hasattr(source, "dtype"):
@@ -71,9 +81,20 @@ def show(source: Any, **options: Any) -> PIL.Image.Image:
     return sheet(inputs.opened(source, {}))
 
 
-def _of_the_first(batches: grain.DatasetIterator[Any]) -> PIL.Image.Image:
-    with contextlib.closing(batches):
-        return show(next(batches, []))
+def _of_the_first(batches: grain.IterDataset[Any]) -> PIL.Image.Image:
+    with contextlib.closing(batches.__iter__()) as iterator:
+        first: Any = next(iterator, [])
+    if batch_sheet.fits(first):
+        return contact_sheet(batch_sheet.rows(first, _classes_of(dataset_of(batches))))
+    return show(first)
+
+
+def _classes_of(dataset: Any) -> batch_sheet.Classes:
+    """Returns what the sources behind a dataset agree on."""
+    sources = [each.records for each in graph.streams(dataset)] if isinstance(dataset, grain.MapDataset) else []
+    names = {tuple(getattr(each, "class_names", ())) for each in sources}
+    has_masks = any(catalog and catalog.about.get("class_masks") for catalog in map(catalog_of, sources))
+    return batch_sheet.Classes(names.pop() if len(names) == 1 else (), has_masks)
 
 
 def _of_elements(elements: Any) -> PIL.Image.Image:
@@ -87,11 +108,9 @@ def _of_elements(elements: Any) -> PIL.Image.Image:
     if not (batch_sheet.fits(first) and (isinstance(elements, grain.MapDataset) or not _has_plain_pixels(first))):
         return sheet(inputs.opened(elements[: len(start)] if len(elements) >= ENDLESS else elements, {}))
     if batch_sheet.rows_in(first):
-        return show(first)
-    streams = graph.streams(elements) if isinstance(elements, grain.MapDataset) else ()
-    names = {tuple(getattr(each.records, "class_names", ())) for each in streams}
+        return contact_sheet(batch_sheet.rows(first, _classes_of(elements)))
     samples = of_good(start[: batch_sheet.room_for(first)], elements.__getitem__)
-    return contact_sheet(batch_sheet.of_samples(samples, names.pop() if len(names) == 1 else ()))
+    return contact_sheet(batch_sheet.of_samples(samples, _classes_of(elements)))
 
 
 def _has_plain_pixels(record: Any) -> bool:
@@ -115,18 +134,31 @@ def sheet(source: Source) -> PIL.Image.Image:
     rows: list[SheetRow] = [f"{source.layout}: {len(source):,} records"]
     if isinstance(first.get("mesh"), Mesh) and source.groups is not None:
         return contact_sheet(rows + pose_sheet.rows(source, first))
+    legend = Legend(source.class_names)
     sizes = np.zeros(0) if source.groups is None else np.bincount(source.groups)
     if isinstance(first.get("camera"), Camera) and first.get("image") is first.main_raster and (sizes > 1).any():
         groups, numbers = Groups(source), np.flatnonzero(sizes > 1)
         chosen = numbers[spread(len(numbers), _SCENES)].tolist()
-        for number, own in of_good(chosen, lambda number: _scene(source, groups, groups.members(number))).items():
+        for number, own in of_good(chosen, lambda n: _scene(source, groups, groups.members(n), legend)).items():
             name = source.group_names[number] if source.group_names else f"scene {number}"
             rows += [f"{name}: {sizes[number]} views", *own]
     else:
-        views = list(verified(source, spread(len(source), _COLUMNS * _PLAIN_ROWS)).items())
-        for start in range(0, len(views), _COLUMNS):
-            rows += _views(source, dict(views[start : start + _COLUMNS]), [BLACK] * _COLUMNS)
-    return contact_sheet(rows)
+        is_annotated = class_mask(first, source) or any(isinstance(each, Instances) for each in first.fields.values())
+        columns, side = (4, _LARGE_SIDE) if is_annotated else (_COLUMNS, _SIDE)  # Names need room.
+        views = list(verified(source, _spread(source, columns * _PLAIN_ROWS)).items())
+        for start in range(0, len(views), columns):
+            rows += _views(source, dict(views[start : start + columns]), [BLACK] * columns, legend, side)
+    return contact_sheet(rows + legend.rows())
+
+
+def _spread(source: Source, count: int) -> list[int]:
+    """Returns records from all over the source. If only some have a mask, half of the places are for those."""
+    has_mask = source.catalog.column("has_mask")
+    if has_mask is None or has_mask.all():
+        return spread(len(source), count)
+    masked, others = np.flatnonzero(has_mask), np.flatnonzero(~has_mask)
+    chosen = masked[spread(len(masked), count // 2)].tolist()
+    return [*chosen, *others[spread(len(others), count - len(chosen))].tolist()]
 
 
 def _arrays(view: View, kind: type[Depth | Flow | Mask]) -> list[Array]:
@@ -153,13 +185,27 @@ def _caption(source: Source, record: int, view: View) -> str:
     return f"{record}: {source.class_names[label] if label < len(source.class_names) else f'label {label}'}"
 
 
-def _views(source: Source, views: Mapping[int, View], colours: Sequence[Colour]) -> list[SheetRow]:
-    """Returns a row of pictures, followed by rows for any masks and boxes, depth, and flow."""
+def _objects(objects: Instances, view: View) -> dict[str, Array]:
+    arrays = {"boxes": objects.boxes, "labels": objects.labels, "is_crowd": objects.is_crowd}
+    arrays |= {} if objects.keypoints is None else {"keypoints": objects.keypoints}
+    return arrays | ({"masks": objects.drawn_masks(view.size)} if objects.has_masks else {})
+
+
+def _views(
+    source: Source, views: Mapping[int, View], colours: Sequence[Colour], legend: Legend, side: int = _SIDE
+) -> list[SheetRow]:
+    """Returns a row of pictures with their objects, followed by rows for any masks and boxes, depth, and flow."""
     pictures, overlays, depths, flows = [], [], [], []
     for record, colour in zip(views, colours, strict=False):
-        view = fitted(views[record], _SIDE)
+        view = fitted(views[record], side)
         image = cast(Image, view.main_raster).on_canvas(view.size)
-        pictures.append(Panel(image, _caption(source, record, view), colour))
+        marked = image
+        for objects in (field for field in view.fields.values() if isinstance(field, Instances)):
+            marked = legend.objects(marked, _objects(objects, view))
+        pictures.append(Panel(marked, _caption(source, record, view), colour))
+        if (mask := class_mask(view, source)) and (classes := mask.on_canvas(view.size)).ndim == 2:
+            overlays.append(Panel(legend.classes(image, classes, mask.fill), f"classes of {record}"))
+            view = View.of({name: field for name, field in view.fields.items() if field is not mask}, view.size)
         depths += _arrays(view, Depth)[:1]
         flows += _arrays(view, Flow)[:1]
         masks, boxes = _arrays(view, Mask), [field.xyxy for field in view.values() if isinstance(field, Boxes)]
@@ -183,7 +229,7 @@ def _views(source: Source, views: Mapping[int, View], colours: Sequence[Colour])
     ]
 
 
-def _scene(source: Source, groups: Groups, members: Array) -> list[SheetRow]:
+def _scene(source: Source, groups: Groups, members: Array, legend: Legend) -> list[SheetRow]:
     places = {members.item(i * len(members) // _COLUMNS): i * len(members) // _COLUMNS for i in range(_COLUMNS)}
     views = verified(source, places)
     records = list(views)
@@ -201,4 +247,4 @@ def _scene(source: Source, groups: Groups, members: Array) -> list[SheetRow]:
         Panel(left, f"points in {records[0]}"),
         Panel(right, f"their lines in {other}{landing}"),
     ]
-    return [*_views(source, views, marks.PALETTE), panels]
+    return [*_views(source, views, marks.PALETTE, legend), panels]
