@@ -154,9 +154,11 @@ def _gaps(boxes: Array, extents: Array, size: Size) -> Array:
     """Returns how far each box's worst edge is from its mask's, as a share of its side, or NaN if that is unknown."""
     boxes = boxes.clip(0, size[::-1] * 2)
     sides = np.tile(np.maximum(boxes[:, 2:] - boxes[:, :2], extents[:, 2:] - extents[:, :2]), 2)
-    gaps = ((abs(boxes - extents) - _SLACK_PIXELS).clip(0) / sides.clip(1)).max(axis=1)
-    # A thin polygon may cover no pixel's centre.
+    # A mask that falls short of its box says less than one that sticks out: thin parts may cover no pixel's centre.
     is_large = (boxes[:, 2:] - boxes[:, :2] > _LEAST_SIDE_WITH_PIXELS).all(axis=1)
+    beyond = (extents - boxes) * (-1, -1, 1, 1)
+    weights = np.where(beyond > 0, 1, is_large[:, None] / 2)
+    gaps = (weights * (abs(beyond) - _SLACK_PIXELS).clip(0) / sides.clip(1)).max(axis=1)
     return np.where(extents.any(axis=1), gaps, np.where(is_large, np.inf, np.nan))
 
 

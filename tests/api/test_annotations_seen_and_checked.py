@@ -129,9 +129,10 @@ def checked(capsys, records, **catalog):
 def test_good_annotations_pass_and_harmless_ones_are_mentioned(capsys):
     flat = objects([[5, 5, 5, 20], [-1, -2, 152, 101]], masks=None)
     partly = objects(masks=[triangles(BOXES)[0], None])
-    passed, said = checked(capsys, [objects(), objects(BOXES + 1.5), flat, partly, objects([], [], [])])
+    thin = objects([[10, 20.1, 90, 20.6]], [0], [[[10, 20.1, 90, 20.1, 90, 20.6]]])
+    passed, said = checked(capsys, [objects(), objects(BOXES + 1.5), flat, partly, objects([], [], []), thin])
     assert passed
-    assert "8 in all, and at most 2" in said
+    assert "9 in all, and at most 2" in said
     assert "1 box(es) have no area, and every recipe drops them, as in '2'" in said
     assert "1 have no mask, which masks=True refuses, as in '3'" in said
 
