@@ -31,6 +31,7 @@ from viewgrain.core.errors import DataError, Undecodable
 from viewgrain.grain_sources.files import index_cache
 from viewgrain.grain_sources.files.local import LocalFile
 from viewgrain.grain_sources.files.window import Window
+from viewgrain.grain_sources.layouts.segmentation import class_table
 from viewgrain.grain_sources.records import (
     encoding,
     message_pack,
@@ -402,6 +403,10 @@ TARGETS = {
     ),
     "voc": annotations(
         "voc", VOC_FILES, {f"{each}/a.png": encode(PIXELS[..., 0]) for each in ("JPEGImages", "SegmentationClass")}
+    ),
+    "class_table": Target(
+        lambda _: [b"name,r,g,b\nsky,1,2,3\nvoid,0,0,0", b"# x\nsky:1,2,3::", b"1 2 3\tsky", b"id,class\n0,a\n4,b"],
+        lambda data, _: class_table.parsed(data.decode("latin-1"), "input"),
     ),
     "npy": Target(lambda _: [written(np.save, a) for a in (BLOCK, BLOCK.T, np.array(["é"]))], opening("input.npy")),
     "npz": Target(npz_seeds, opening("input.npz")),

@@ -12,6 +12,7 @@ from viewgrain.core.errors import DataError
 from viewgrain.core.fields.instances import Instances
 from viewgrain.core.fields.mask import Mask
 from viewgrain.core.view import View
+from viewgrain.grain_sources.catalog import Catalog
 from viewgrain.grain_sources.files.index_cache import Index, pack_text
 from viewgrain.grain_sources.layouts.layout import Layout
 from viewgrain.grain_sources.layouts.segmentation import named
@@ -80,6 +81,10 @@ class _Cityscapes(named.NamedMasks):
     def __init__(self, store: Store, index: Index, instances: bool) -> None:
         super().__init__(store, index)
         self._instances = instances
+
+    def describe(self) -> Catalog:
+        catalog = super().describe()
+        return catalog.amended(columns={"has_instances": catalog.columns["has_mask"]}) if self._instances else catalog
 
     def mask(self, member: int, where: str) -> Mask:
         table = _TABLE if where.endswith("_labelIds.png") else None

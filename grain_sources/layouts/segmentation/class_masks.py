@@ -93,7 +93,11 @@ def open(
     index = pairs.required(store, masks, None)
     if "mask" not in index:
         raise DataError(store.path, "no picture has a single mask for the table to explain", "Pass layout='pairs'.")
-    by_colour = table.has_colours and not _hold_numbers(store, index, table)
+    greys = _greys(store, index, table.has_colours)
+    by_colour = table.has_colours and not (greys and _are_numbers(*greys, table))
+    if not by_colour and greys and greys[0] == {0, 255} and all(row.value != 255 for row in table.rows):
+        cause = "the masks hold only 0 and 255, and the table has no 255, so all that they mark would be ignored"
+        raise DataError(where, cause, "Pass class_table={'background': 0, 'object': 255}, or layout='pairs'.")
     if clash := table.clash(by_colour):
         raise DataError(where, clash, "Give them one name, or pass layout='pairs' for the masks as they are.")
     arrays = {name: index[name] for name in sorted(index.names - {"labels", "notes"})}
@@ -134,29 +138,33 @@ def _chosen(store: Store, option: Any) -> tuple[ClassTable, str, list[int]]:
     return table, holder.where(name), [each.in_top([each.position(name)]).item() for each, name in found]
 
 
-def _hold_numbers(store: Store, index: Index, table: ClassTable) -> bool:
-    """Returns whether the masks are grey, with the values or rows of a table of colours in place of those colours."""
+def _greys(store: Store, index: Index, as_shown: bool) -> tuple[set[float], bool] | None:
+    """Returns the values in a few masks, and whether those are saved as planes. It is None if any is in colour."""
 
     def build() -> dict[str, Array]:
-        members, seen, read, is_plane = np.setdiff1d(index["mask"], index["members"]), set[float](), [], True
+        members, seen, read, are_planes = np.setdiff1d(index["mask"], index["members"]), set[float](), list[int](), True
         for place in dict.fromkeys([*spread(len(members), _SAMPLES), *spread(len(members), _MOST_SAMPLES)]):
             if len(read) >= _SAMPLES and seen - {0}:  # Blank masks show nothing.
                 break
             read.append(member := members.item(place))
             with contextlib.suppress(DataError, Undecodable):
-                if not is_grey(pixels := shown(data := values.file_or_array(store, member))):
+                data = values.file_or_array(store, member)
+                if not is_grey(pixels := shown(data) if as_shown else Mask(data).samples()):
                     return {"files": np.array(read), "greys": pack_text(None)}
-                is_plane &= pixels.ndim == 2
+                are_planes &= pixels.ndim == 2
                 is_lossy = isinstance(data, bytes) and data.startswith(Jpeg.SIGNATURE)
-                seen.update([-1] if is_lossy else np.unique(pixels).tolist())
-        return {"files": np.array(read), "greys": pack_text([sorted(seen), is_plane])}
+                seen.update([-1] if is_lossy else np.unique(np.atleast_3d(pixels)[..., 0]).tolist())
+        return {"files": np.array(read), "greys": pack_text([sorted(seen), are_planes])}
 
-    if (found := unpack_text(store.cached_from_files(f"greys {index.content}", build)["greys"])) is None:
-        return False
-    seen, is_plane = set(found[0]), found[1]
+    found = unpack_text(store.cached_from_files(f"greys {as_shown} {index.content}", build)["greys"])
+    return found and (set(found[0]), found[1])
+
+
+def _are_numbers(seen: set[float], are_planes: bool, table: ClassTable) -> bool:
+    """Returns whether grey masks hold the values or rows of a table of colours, in place of those colours."""
     greys = {row.colour[0] for row in table.rows if row.colour and len(set(row.colour)) == 1}
-    if seen <= {0} or seen <= greys:
-        return is_plane and seen <= {0} and len(greys) < len(table.rows)
+    if seen <= {0}:
+        return are_planes and len(greys) < len(table.rows)
     # A few values may be stray, but the many levels of a smoothed edge are no numbers.
     return 2 * len((seen - greys) & {row.value for row in table.rows}) >= len(seen - greys - {table.fill}) > 0
 

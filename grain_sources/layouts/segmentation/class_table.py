@@ -75,7 +75,9 @@ def parsed(text: str, where: str) -> ClassTable | None:
     for line, cells in lines:
         try:
             if not cells.get("name") or len(rows) == _MOST_ROWS:
-                raise ValueError("it has too many rows" if cells.get("name") else "it is not a name and a colour")
+                raise ValueError(
+                    "it has too many rows" if cells.get("name") else "it is not a name with a colour or a value"
+                )
             colour = _colour(cells["colour"]) if "colour" in cells else None
             rows.append(Row(cells["name"], _number(cells.get("value", len(rows)), 65535), colour))
         except ValueError as error:
@@ -111,7 +113,7 @@ def _cells(text: str, where: str) -> Iterator[tuple[int, dict[str, str]]]:
     matches = {number: form.fullmatch(line) for number, line in lines.items()}
     if first := next((number for number, match in matches.items() if match), None):
         for number, match in matches.items():
-            if number >= first or re.search(r"\d[\s,;]+\d", lines[number]):  # Above the rows, there may be a title.
+            if number >= first or re.search(r"\d\D+\d", lines[number]):  # A title may be above the rows.
                 yield number, match.groupdict() if match else {}
 
 

@@ -41,7 +41,7 @@ class Matcher:
     def __init__(self, table: ClassTable, by_colour: bool, ignores_unknown: bool) -> None:
         self._by_colour, self._ignores_unknown, fill = by_colour, ignores_unknown, table.fill
         # A code is twice a place in `_classes`, plus one if the colour is not exact. Unknown and void come first.
-        self._classes = np.array([fill, fill, *range(len(table.class_names))], np.min_scalar_type(fill))
+        self._classes: Array = np.array([fill, fill, *range(len(table.class_names))], np.min_scalar_type(fill))
         codes: dict[Any, int] = {} if by_colour else {fill: 2}
         for row, number in zip(table.rows, table.classes, strict=True):
             codes[row.colour if by_colour else row.value] = 2 if number == fill else 2 * (number + 2)
@@ -56,16 +56,18 @@ class Matcher:
         starts, lengths = runs(keys)
         codes = _look_up(self._codes, self._by_colour).take(keys.ravel()[starts] & np.uint32(0xFFFFFF))
         if codes.all() and not (codes & 1).any():
-            return self._classes[codes >> 1].repeat(lengths).reshape(values.shape[:2])
-        is_unknown, codes = codes == _UNKNOWN, codes.repeat(lengths).reshape(values.shape[:2])
-        if self._by_colour and (self._ignores_unknown or not is_unknown.any()):
-            codes[_blends(values, codes, _is_smoothed(keys, starts[is_unknown], lengths[is_unknown]))] = _UNKNOWN
+            return np.asarray(self._classes[codes >> 1].repeat(lengths).reshape(values.shape[:2]))
+        may_blend = self._by_colour and (self._ignores_unknown or codes.all())
+        suspects = _suspects(keys, codes, starts, lengths) if may_blend else np.False_
+        codes = codes.repeat(lengths).reshape(values.shape[:2])
+        if suspects.any():
+            codes[_blends(values, codes >> 1, suspects.repeat(lengths).reshape(codes.shape))] = _UNKNOWN
         if not (self._ignores_unknown or codes.all()):
             y, x = np.unravel_index(codes.argmin(), codes.shape)
             count, example = codes.size - np.count_nonzero(codes), values[y, x].tolist()
             cause = f"{count:,} pixel(s) have no class in the table, such as {example} at x={x}, y={y}"
             raise DataError(where, cause, "Mend the table, or pass unknown_colours='ignore'.")
-        return self._classes.take(codes >> 1)
+        return np.asarray(self._classes.take(codes >> 1))
 
 
 def _colours(data: bytes | Array) -> Array:
@@ -103,31 +105,32 @@ def _look_up(codes: tuple[tuple[Any, int], ...], by_colour: bool) -> Array:
     return cube.ravel()
 
 
-def _is_smoothed(keys: Array, starts: Array, lengths: Array) -> bool:
-    """Returns whether most colours of these runs fill no area, unlike those of classes that a table leaves out."""
-    middles = starts + lengths // 2
-    own, above, below = (keys.take(middles + step * keys.shape[1], mode="clip") for step in (0, -1, 1))
-    return len(np.unique(own)) > 2 * len(np.unique(own[(lengths > 2) & (own == above) & (own == below)]))
+def _suspects(keys: Array, codes: Array, starts: Array, lengths: Array) -> Array:
+    """Returns the runs that may be blends: all in a smoothed mask, else those of inexact colours that fill no area.
 
-
-def _blends(colours: Array, codes: Array, is_smoothed: bool) -> tuple[Array, Array]:
-    """Returns the rows and columns of pixels that may be near a class only as a mixture of others.
-
-    They are in lines under three pixels wide, which lie between the colours of two other classes or near unknown ones.
-    An exact colour is doubted only in a smoothed mask.
+    A mask is smoothed if most of its unknown colours fill no area, unlike those of classes that a table leaves out.
     """
-    if not (suspects := codes if is_smoothed else codes & 1).any():
-        return np.zeros(0, int), np.zeros(0, int)
-    places = codes >> 1
+    own, above, below = (keys.take(starts + lengths // 2 + step * keys.shape[1], mode="clip") for step in (0, -1, 1))
+    areas, unknown = np.unique(own[(lengths > 2) & (own == above) & (own == below)]), np.unique(own[codes == _UNKNOWN])
+    if len(unknown) > 2 * np.isin(unknown, areas).sum():
+        return np.asarray(codes != _UNKNOWN)
+    return np.asarray((codes & 1 == 1) & ~np.isin(own, areas))
+
+
+def _blends(colours: Array, places: Array, suspects: Array) -> tuple[Array, Array]:
+    """Returns the rows and columns of the suspects that may be near a class only as a mixture of others.
+
+    They are in lines under three pixels wide, which lie near unknown colours or are a mixture of those on both sides.
+    """
     is_solid = cv2.erode(places, _BLOCK) == cv2.dilate(places, _BLOCK)
-    is_thin = cv2.dilate(is_solid.view(np.uint8), _BLOCK) == 0
-    y, x = np.divmod(np.flatnonzero(is_thin & (suspects != 0)), codes.shape[1])
+    y, x = np.divmod(np.flatnonzero(suspects & (cv2.dilate(is_solid.view(np.uint8), _BLOCK) == 0)), places.shape[1])
     is_blend = cv2.erode(places, _NEARBY)[y, x] == _UNKNOWN
-    own, colour = places[y, x], colours[y, x].astype(np.int16)
+    own, colour = places[y, x], colours[y, x].astype(np.float32)
     for down, across in ((0, 1), (1, 0)):
         before = np.maximum(y - down, 0), np.maximum(x - across, 0)
-        after = np.minimum(y + down, len(codes) - 1), np.minimum(x + across, codes.shape[1] - 1)
-        low, high = np.minimum(colours[before], colours[after]), np.maximum(colours[before], colours[after])
-        is_between = (abs(colour - colour.clip(low, high)) <= TOLERANCE).all(axis=1)
-        is_blend |= is_between & (places[before] != own) & (places[after] != own) & (places[before] != places[after])
+        after = np.minimum(y + down, len(places) - 1), np.minimum(x + across, places.shape[1] - 1)
+        offset, span = colour - colours[before], colours[after].astype(np.float32) - colours[before]
+        share = (offset * span).sum(1) / np.maximum((span * span).sum(1), 1)
+        is_mixture = (abs(offset - share.clip(0, 1)[:, None] * span) <= TOLERANCE).all(axis=1)
+        is_blend |= is_mixture & (places[before] != own) & (places[after] != own) & (places[before] != places[after])
     return y[is_blend], x[is_blend]

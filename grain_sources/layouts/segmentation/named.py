@@ -42,7 +42,7 @@ def paired(store: Store, pictures: Mapping[str, int], masks: Mapping[str, int]) 
         "also_read": found[found != ABSENT].astype(np.uint32),
         "left_out": members[~kept],
         "warnings": pack_text([warning.format(store.names[member]) for member in members[~kept][:1].tolist()]),
-        **incomplete(members[~kept], np.count_nonzero(kept), "mask"),
+        **incomplete(members[~kept], int(kept.sum()), "mask"),
         **folders.splits(splits[kept]),
     }
 

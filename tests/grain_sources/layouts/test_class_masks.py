@@ -72,11 +72,14 @@ def cityscapes(kind="gtFine", ending="labelIds", values=range(34), frames=FRAMES
 def test_cityscapes_gives_its_19_classes(tmp_path, store, caplog):
     source = vg.open(path := STORES[store](tmp_path / "data", cityscapes()))
     assert (source.layout, len(source.class_names), source.class_names[13]) == ("cityscapes", 19, "car")
-    assert not caplog.messages and source.catalog.about["class_masks"]
-    assert "mask" not in source[0] and source.catalog.column("has_mask").tolist() == [False, True, True]
+    assert not caplog.messages
+    assert source.catalog.about["class_masks"]
+    assert "mask" not in source[0]
+    assert source.catalog.column("has_mask").tolist() == [False, True, True]
     assert_equal(mask_of(vg.open(path, split="val")), blocks(TRAIN_IDS, shift=2))
     raw = vg.open(path, layout="pairs")
-    assert list(map(raw.name, range(3))) == list(map(source.name, range(3))) and raw.splits == source.splits
+    assert list(map(raw.name, range(3))) == list(map(source.name, range(3)))
+    assert raw.splits == source.splits
     assert_equal(mask_of(raw, 1), blocks(range(34), shift=1))
     assert_equal(mask_of(vg.open(path, masks="instanceIds")), OBJECTS)
 
@@ -115,7 +118,8 @@ def test_cityscapes_with_faults(tmp_path, caplog):
     files = cityscapes(values=[7, 40], frames=[*FRAMES, "val/ulm/ulm_000000_000001"])
     del files["gtFine/val/ulm/ulm_000000_000001_gtFine_labelIds.png"]
     source = vg.open(write_files(tmp_path / "data", files))
-    assert len(source) == 3 and "ulm_000000_000001" in caplog.text
+    assert len(source) == 3
+    assert "ulm_000000_000001" in caplog.text
     with pytest.raises(vg.DataError, match=r"labelIds.*holds 40"):
         source[1].verify()
 
@@ -134,7 +138,8 @@ def test_ade20k_without_its_list_of_names(tmp_path):
 def test_real_ade20k_benchmark(caplog):
     source = vg.open(path := real("ade20k/ADEChallengeData2016"))
     assert (source.layout, list(source.splits), len(source.class_names)) == ("ade20k", ["validation"], 150)
-    assert source.class_names[:3] == ("wall", "building, edifice", "sky") and not caplog.messages
+    assert source.class_names[:3] == ("wall", "building, edifice", "sky")
+    assert not caplog.messages
     assert np.unique(mask_of(source)).tolist() == [0, 1, 2, 4, 6, 9, 17, 255]
     stored = np.asarray(PIL.Image.open(path / "annotations/validation/ADE_val_00000001.png"))
     assert_equal(mask_of(source), stored - np.uint8(1))
@@ -142,12 +147,14 @@ def test_real_ade20k_benchmark(caplog):
 
 def test_real_ade20k_full_release(caplog, tmp_path):
     source = vg.open(path := real("ade20k/ADE20K_2021_17_01"))
-    assert (source.layout, len(source), list(source.splits)) == ("ade20k", 1, ["training"]) and not caplog.messages
+    assert (source.layout, len(source), list(source.splits)) == ("ade20k", 1, ["training"])
+    assert not caplog.messages
     objects = json.loads(next(path.rglob("*.json")).read_text())["annotation"]["object"]
     names, mask = {each["name_ndx"]: each["name"] for each in objects}, source[0]["mask"].samples()
     *classes, ignored = np.unique(mask).tolist()
     assert (mask.dtype, len(classes), ignored, source[0]["mask"].fill) == (np.uint16, 14, 65535, 65535)
-    assert all(source.class_names[each] == names[each] for each in classes) and 312 in classes
+    assert all(source.class_names[each] == names[each] for each in classes)
+    assert 312 in classes
     assert source.class_names[312] == "building, edifice"
     with pytest.raises(vg.DataError, match="root='ADEChallengeData2016' or root='ADE20K_2021_17_01'"):
         vg.open(path.parent)
@@ -167,6 +174,7 @@ def test_real_colour_masks(caplog):
     colours = np.unique(mask_of(vg.open(path)).reshape(-1, 3)[::7], axis=0).tolist()
     assert len(colours) == 13
     assert (mask_of(vg.open(path, class_table=colours)) == colours.index([128, 64, 128])).sum() == 238494
+    assert_equal(mask_of(vg.open(path, class_table=np.array(colours) ^ 3)), mask_of(vg.open(path, class_table=colours)))
     road = vg.open(path, class_table={"road": (128, 64, 128)}, unknown_colours="ignore")
     assert (mask_of(road) == 0).sum() == 238494
 
@@ -179,11 +187,18 @@ TABLES = [
     ("class_dict.csv", CSV),
     ("class_dict.csv", "\ufeff" + CSV.replace(",", "; ").replace("\n", "\r\n")),
     ("class_dict.csv", CSV.partition("\n")[2]),
-    ("class_dict.csv", "B,G,R,Class,class_11\n180,130,70,sky,1\n0,0,0,ignore,0\n30,170,250,traffic light,1\n128,64,128,road,1"),
+    (
+        "class_dict.csv",
+        "B,G,R,Class,x\n180,130,70,sky,1\n0,0,0,ignore,0\n30,170,250,traffic light,1\n128,64,128,road,1",
+    ),
     ("class_dict.csv", "label,color\nsky,#4682B4\nunlabeled,#000000\ntraffic light,#faaa1e\nroad,#804080"),
     ("label_colors.txt", "70 130 180\tsky\n0 0 0\t\tVoid\n250 170 30\ttraffic light\n128 64 128\troad\n"),
-    ("labelmap.txt", "# label:color_rgb:parts:actions\nsky:70,130,180::\nvoid:0,0,0::\ntraffic light:250,170,30::\nroad:128,64,128::\n"),
-]  # fmt: skip
+    (
+        "labelmap.txt",
+        "# label:color_rgb:parts:actions\n"
+        "sky:70,130,180::\nvoid:0,0,0::\ntraffic light:250,170,30::\nroad:128,64,128::\n",
+    ),
+]
 
 
 def opened(folder, mask, table=CSV, name="class_dict.csv", **options):
@@ -222,9 +237,13 @@ def test_forms_of_mask_with_one_table(tmp_path, form):
     [
         ("{0}/{0}7.png", "{0}_labels/{0}7_L.png", dict(TABLES[-2:-1])),
         ("{0}/images/7.jpg", "{0}/masks/7.png", dict(TABLES[:1])),
-        ("JPEGImages/{0}.jpg", "SegmentationClass/{0}.png", dict(TABLES[-1:]) | {"ImageSets/Segmentation/default.txt": "train\nval"}),
+        (
+            "JPEGImages/{0}.jpg",
+            "SegmentationClass/{0}.png",
+            dict(TABLES[-1:]) | {"ImageSets/Segmentation/default.txt": "train\nval"},
+        ),
     ],
-)  # fmt: skip
+)
 def test_trees_keep_the_records_of_pairs(tmp_path, store, picture, mask, others):
     files = {name: text.encode() for name, text in others.items()}
     for split in ("train", "val"):
@@ -264,6 +283,8 @@ def test_tables_given_as_an_option(tmp_path, caplog):
     )
     binary = opened(tmp_path / "binary", encode(blocks([0, 255])), None, class_table={"land": 0, "sea": 255})
     assert_equal(mask_of(binary), blocks([0, 1]))
+    with pytest.raises(vg.DataError, match="only 0 and 255"):
+        vg.open(tmp_path / "binary", class_table=["land", "sea"])
     for table in ([], [(1, 2)], {"a": (0, 0, 256)}, {"a": 1, "b": (1, 2, 3)}, 7):
         with pytest.raises(ValueError, match="class_table must be"):
             vg.open(tmp_path / "data", class_table=table)
@@ -297,7 +318,8 @@ def test_a_blend_of_two_classes_is_no_third(tmp_path, damage):
     with pytest.raises(vg.DataError, match="no class in the table"):
         mask_of(opened(tmp_path, mask, None, class_table=table))
     found = mask_of(vg.open(tmp_path, class_table=table, unknown_colours="ignore"))
-    assert ((found == truth) | (found == 255)).all() and (found == truth).mean() > 0.5
+    assert ((found == truth) | (found == 255)).all()
+    assert (found == truth).mean() > 0.5
 
 
 @pytest.mark.parametrize(
@@ -341,7 +363,8 @@ def test_classes_survive_conversion(tmp_path, layout, options):
         source, expected = opened(tmp_path / "data", encode(COLOURS[ROWS])), CLASSES
     vg.convert(source, tmp_path / "out", workers=0, **options)
     stored = vg.open(tmp_path / "out")
-    assert stored.class_names == source.class_names and stored.catalog.about["class_masks"]
+    assert stored.class_names == source.class_names
+    assert stored.catalog.about["class_masks"]
     assert stored.catalog.column("has_mask").all()
     assert_equal(mask_of(stored), expected[::2, ::2] if "max_side" in options else expected)
     assert_pads_with(stored, 255)
