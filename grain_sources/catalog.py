@@ -50,7 +50,9 @@ class Catalog(Facts):
         splits: The ranges of record indices in each split.
         split_was_named: Whether the user chose the records with `split=`. If not, training leaves out held-out ones.
         roles_in_whole: For a subset, a function that says which of its records the whole has for training.
-        about: Facts about the whole dataset, as JSON values.
+        about: Facts about the whole dataset, as JSON values. Joins keep these right: `category_ids` and `is_thing`,
+            which have a value for each class; `class_masks`, true if `mask` holds labels; and `class_fields`, the names
+            of other fields that do.
         files: A function that returns which files the layout uses, as positions from `store.in_top`. The key "" holds
             the files that it reads, and any other key is the reason for skipping those under it. `vg.open` warns about
             the remaining files.

@@ -44,7 +44,7 @@ def _tasks(store: Store, files: Sequence[str] | None = None, pictures: Pictures 
 
     def build() -> dict[str, Array]:
         among = files or sorted((match[0] for match in _FILES.every(store)), key=lambda file: not _LIKELY.search(file))
-        found, seen, known = {}, [], pictures or Pictures(store)
+        found, seen, known = dict[str, str](), list[int](), pictures or Pictures(store)
         for file in among:
             if not files and len(seen) - len(found) > _MOST_MISSES:
                 break
@@ -90,7 +90,7 @@ def open(
     inside = Pictures(store, posixpath.normpath(f"/{images}").strip("/")) if images else pictures
     for file in _chosen(tasks, None if named else annotations, are_named=bool(named)):
         build = functools.partial(coco_index.index_of, store, file, inside, pictures)
-        files.append(Part(file, tasks[file], store.cached_from_files(f"coco {file} {images}", build)))
+        files.append(Part(file, tasks[file], store.cached_from_files(f"coco index {file} {images}", build)))
     if not (parts := coco_splits.parts_of(store, files)):
         cause = f"it has no COCO file{f' of {annotations}' * (annotations in TASKS)} whose pictures are here"
         found = ", ".join(f"{file} has {task}" for file, task in tasks.items() if task in TASKS)

@@ -154,7 +154,7 @@ def index_of(store: Store, file: str, pictures: Pictures, pngs: Pictures) -> dic
     Beside the entries of `AnnotatedFiles`, each object has `keys`, a hash of its id; two `spans` in `shapes`, which
     holds MessagePack; and `poses`, its row of `keypoints` and `pose_classes`. Those end with a blank row, for -1.
     """
-    objects, listed, entries = _Objects(file), [], []
+    objects, listed, entries = _Objects(file), [], list[Any]()
     for key, items in lists_in(store, file):
         if key == "annotations":
             collections.deque(map(objects.add, items), 0)

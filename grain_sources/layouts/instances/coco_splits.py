@@ -119,7 +119,7 @@ def source_of(store: Store, parts: Sequence[Part], wanted: Sequence[str] | None)
             has_objects=part in with_objects,
             has_masks=bool(len(like.index["shapes"])) or not annotated,
             posed=posed if part is like else posed and (posed[0], part.index),
-            captions=captions and captions.index,
+            captions=captions.index if captions else None,
         )
         is_lacking = annotated and part not in annotated and part.task != EMPTY and not only_tests
         columns = dict.fromkeys(("has_instances", "has_mask") if is_lacking else (), np.zeros(len(source), bool))

@@ -162,11 +162,12 @@ class PictureFiles(Source):
 
 def with_common_vectors(parts: Sequence[Source], where: str = "") -> Sequence[Source]:
     """Gives all splits label vectors over the same classes, if any of them has vectors."""
-    named = [part for part in parts if isinstance(part, PictureFiles) and part.class_names]
+    files = [part for part in parts if isinstance(part, PictureFiles) and part._index.some("labels", "vectors")]
+    named = [part for part in files if part.class_names]
     if len(named) < 2 or all("labels" in part.catalog.columns for part in named):
         return parts
     union = common_names(part.catalog for part in named)
-    return [part.with_vectors(union) if isinstance(part, PictureFiles) and part.class_names else part for part in parts]
+    return [part.with_vectors(union) if isinstance(part, PictureFiles) and part in named else part for part in parts]
 
 
 def _hashes(store: Store, index: Index) -> dict[str, Column]:

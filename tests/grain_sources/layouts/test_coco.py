@@ -315,6 +315,21 @@ def test_a_join_renumbers_objects_masks_and_lists_of_classes(tmp_path):
     assert_same(vg.convert(source, tmp_path / "out", workers=0), source)
 
 
+def test_a_join_of_over_255_classes_widens_the_masks(tmp_path):
+    ids, files = panoptic()
+    many = {"a.png": PNGS[0], "x.json": coco(categories={k: f"a{k}" for k in range(300)})}
+    source = vg.open([write_files(tmp_path / "one", files), write_files(tmp_path / "two", many)])
+    np.testing.assert_array_equal(arrays(source[0])["mask"], np.select([ids == 70000, ids == 5], [301, 300], 65535))
+    assert (source[:1].catalog.about["category_ids"][-2:], "category_ids" in source.catalog.about) == ([3, 90], False)
+
+
+def test_objects_join_pictures_that_a_table_labels(tmp_path):
+    table = {"a.png": PNGS[0], "b.png": PNGS[1], "labels.csv": "file,label\na.png,ant\nb.png,dog"}
+    paths = write_files(tmp_path / "one", table), write_files(tmp_path / "two", {"a.png": PNGS[0], "x.json": coco()})
+    source = vg.open(paths)
+    assert ([source.class_names[k] for k in source.labels[:2]], classes(source[2:])) == (["ant", "dog"], [["person"]])
+
+
 @pytest.mark.parametrize(
     ("broken", "message"),
     [
