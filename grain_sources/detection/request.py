@@ -61,7 +61,9 @@ class Request:
     def candidates(self) -> list[Layout]:
         if self.asked and not self.layout:
             option = registry.IMPLIED_BY[self.asked.name]
-            return [each for each in self.layouts.values() if option in own_options(each.open)]
+            takers = [each for each in self.layouts.values() if option in own_options(each.open)]
+            is_text = isinstance(self.options[option], str)  # Then it is not for a layout that takes it as a flag.
+            return [each for each in takers if not (is_text and _is_flag(each.open, option))]
         return [each for each in self.layouts.values() if self.layout in (None, each.name)]
 
     @property
@@ -99,6 +101,10 @@ class Request:
         message = f"The options {list(self.options)} do not fit {what}. Its own are: {own_options(opener) or 'none'}."
         others = [name for name, each in self.layouts.items() if self.options.keys() <= {*own_options(each.open)}]
         return UnfitOptions(f"{message} They are for {', '.join(others)}." if self.options and others else message)
+
+
+def _is_flag(opener: Any, option: str) -> bool:
+    return isinstance(inspect.signature(opener).parameters[option].default, bool)
 
 
 def own_options(opener: Callable[..., Any] | None) -> list[str]:

@@ -173,8 +173,8 @@ UNREAD = {
     "COCO": (under("images", FLAT) | {"annotations/instances.json": '{"images": []}'}, "annotations/instances.json"),
     "COCO with splits": (under("train2017", FLAT) | {"annotations/train.json": "{}"}, "annotations/train.json"),
     "a lone JSON": (under("images", FLAT) | {"coco.json": "{}"}, "coco.json"),
-    "VOC": (under("JPEGImages", FLAT) | {"ImageSets/Main/a.txt": "", "Annotations/photo_a.xml": ""}, "photo_a.xml"),
-    "YOLO": (under("images", FLAT) | {"data.yaml": "", "labels/photo_a.txt": "0 .5 .5 1 1"}, "labels/photo_a.txt"),
+    "CVAT": (under("images", FLAT) | {"annotations.xml": "<annotations/>"}, "annotations.xml"),
+    "KITTI": (under("images", FLAT) | {"label_2/photo_a.txt": "Car 0 0 -1.5 587 173 614 200"}, "label_2/photo_a.txt"),
 }
 
 

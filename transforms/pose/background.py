@@ -13,6 +13,7 @@ from grain.transforms import RandomMap
 from viewgrain.core.arrays import Array, Size
 from viewgrain.core.fields.image import Image
 from viewgrain.core.fields.mask import Mask
+from viewgrain.core.splits import catalog_of
 from viewgrain.core.view import View
 from viewgrain.core.warp import Warp
 from viewgrain.transforms.arguments import as_view, require_probability, typed_field
@@ -45,13 +46,18 @@ class ReplaceBackground(RandomMap):
         if isinstance(self.source, str) or not hasattr(self.source, "__len__") or not len(self.source):
             raise ValueError("The backgrounds must be a source with pictures in it, such as vg.open(folder).")
 
+    @functools.cached_property
+    def _pool(self) -> Any:
+        """The backgrounds without their annotations, whose faults do not matter here."""
+        return self.source.only(["image"]) if catalog_of(self.source) else self.source
+
     def random_map(self, view: View, rng: np.random.Generator) -> View:
         view = as_view(view, self)
         if rng.random() >= self.probability and view.get("img_type") != "syn":
             return view
         image, frame, window = typed_field(view, "image", Image, self), view.size, working_window(view)
         visible = typed_field(view, "mask_visib", Mask, self).decoded_once()
-        behind = typed_field(self.source[integer_up_to(len(self.source) - 1, rng)], "image", Image, self)
+        behind = typed_field(self._pool[integer_up_to(len(self.source) - 1, rng)], "image", Image, self)
         pixels = np.require(
             window.cut(behind.warped(self._fit(behind.size, frame, rng)), frame), requirements=["C", "W"]
         )

@@ -27,7 +27,7 @@ def parsed(data: bytes, encoding: str | None = None) -> Annotation:
     try:
         # Expat knows no code page of several bytes a character, such as GBK, so it is given text.
         declared = _CODE_PAGE.match(data)
-        text = decode_text(data, "", declared[1].decode() if declared else encoding)
+        text = data.decode(declared[1].decode()) if declared else decode_text(data, "", encoding)
         if "<!ENTITY" in text:
             raise ValueError("it defines entities")
         if (root := ElementTree.fromstring(text.lstrip())).tag != "annotation":

@@ -8,8 +8,8 @@ import functools
 import itertools
 import posixpath
 import re
-from collections.abc import Collection, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -23,6 +23,7 @@ from viewgrain.grain_sources.catalog import Catalog, spans_of
 from viewgrain.grain_sources.files import paths
 from viewgrain.grain_sources.files.file import File
 from viewgrain.grain_sources.files.index_cache import pack_text
+from viewgrain.grain_sources.layouts.annotations import label_file
 from viewgrain.grain_sources.layouts.annotations.finder import meaning
 from viewgrain.grain_sources.layouts.instances import namesakes, yolo_config, yolo_rows
 from viewgrain.grain_sources.layouts.instances.namesakes import ABSENT
@@ -34,18 +35,27 @@ from viewgrain.grain_sources.layouts.pictures.pictures import PictureFiles, has_
 from viewgrain.grain_sources.source import Source, spread
 from viewgrain.grain_sources.stores.store import FolderStore, Store
 
+T = TypeVar("T")
+
 _IN_LABELS = Marker(r"(?i)(.*/)?labels/(?!(.*/)?(classes|train|val|valid|test)\.txt).*\.txt", ".txt")
-_NUMBER = r"[-+]?[\d.][-+\d.,eE]*"
-_HINTED_ROW = re.compile(rf"\d+(\.0*)?([ \t]+{_NUMBER}){{4}}")
-_BARE_ROW = re.compile(r"(?=.*[ \t](0[.,]\d|\d\d))\d+(([ \t]+[\d.,]+){4,5}|([ \t]+-?[012]([.,]\d*)?(e-\d+)?){6,})")
-_DAMAGED_ROW = re.compile(r"\w[\w ]*?([ \t,;]+-?[\d.]+){4}")
+# A first row, with ever less doubt that it is YOLO's: beside a picture, with `labels/` or names, and with both.
+_CLASS, _NUMBER = r"\d+(\.0*|\.\d+e\+\d+)?", r"[-+]?[\d.][-+\d.,eE]*"
+_BARE_ROW = re.compile(
+    rf"(?=.*([ \t]0?[.,]\d|[ \t]\d\d|e-)){_CLASS}(([ \t]+{_NUMBER}){{4,5}}|([ \t]+(?=-?[012]?(\D|$)){_NUMBER}){{6,}})"
+)
+_HINTED_ROW = re.compile(rf"{_CLASS}([ \t]+{_NUMBER}){{4}}")
+_DAMAGED_ROW = re.compile(r".{1,64}?([ \t,;]+[-+]?[\d.][-+\d.eE]*){4}")
 _SIGN = "its pictures have text files with rows of a class and a shape"
 _SAMPLES = 200
 
 
 def detect(store: Store) -> bool | Fit:
     in_labels, is_described = _IN_LABELS.first(store), bool(FILES.first(store))
-    texts = in_labels or [name for name in (*store.names.spaced(16), *store.names.sample(16)) if name.endswith(".txt")]
+    texts = [name for name in (*in_labels, *store.names.spaced(32), *store.names.sample(16)) if name.endswith(".txt")]
+    if in_labels:
+        texts = list(filter(_is_in_labels, texts))
+    elif not is_described:
+        texts = [name for name in texts if len(store.names.starting_with(name[:-3])) > 1]
     if not (texts and has_pictures(store)):
         return False
     lines = list(itertools.islice(filter(None, (_first_line(store, name) for name in dict.fromkeys(texts))), 6))
@@ -56,8 +66,13 @@ def detect(store: Store) -> bool | Fit:
     # A `labels/` that matches no picture fits too, so that `open` refuses it.
     if not (fits and (in_labels or (_labels(store) != ABSENT).any())):
         return False
-    # Darknet's script adds its files to Pascal VOC, which stays that.
-    return (is_described and not store.names.starting_with("ImageSets/")) or Fit(Evidence.STRUCTURE, _SIGN)
+    # Darknet's script adds its files to Pascal VOC, which stays that. So does a table of labels.
+    has_rival = store.names.starting_with("ImageSets/") or label_file.gives_labels(store)
+    return (is_described and not has_rival) or Fit(Evidence.STRUCTURE, _SIGN)
+
+
+def _is_in_labels(name: str) -> bool:
+    return "/labels/" in f"/{name.lower()}"
 
 
 def _first_line(store: Store, name: str) -> str:
@@ -75,7 +90,7 @@ def _labels(store: Store) -> Array:
     def build() -> dict[str, Array]:
         pictures, texts = picture_members(store), np.flatnonzero(store.names.ending_with([".txt"]))
         if _IN_LABELS.first(store):  # Any text beside the pictures is something else.
-            texts = np.array([at for at in texts.tolist() if "/labels/" in f"/{store.names[at].lower()}"])
+            texts = np.array([at for at in texts.tolist() if _is_in_labels(store.names[at])])
         return {"labels": namesakes.paired(store, pictures, texts, [by_ultralytics, str, namesakes.without_roles])}
 
     return store.cached("yolo pairs", build)["labels"]
@@ -149,27 +164,27 @@ def _build(store: Store, given: Config | None) -> dict[str, Array]:
 def _form(store: Store, config: Config, files: Array, doubts: list[str]) -> tuple[dict[str, Any], Array]:
     """Returns what all records share, and the files that told. Only the lack of names takes more than a sample."""
     sample = files[spread(len(files), _SAMPLES)]
-    rows = list(_rows(store, sample))
+    rows = list(_each(store, sample, yolo_rows.parsed))
     pose = config.pose or yolo_rows.unstated_pose(rows, store.path)
     polygons = 0 if pose else sum(len(row.values) > 5 for row in rows)
     doubts += ["Some rows are polygons and most are boxes, so all are read as boxes."] * (0 < 2 * polygons < len(rows))
-    ids = list(config.names or range(1 + max((row.number for row in _rows(store, files)), default=-1)))
+    ids = list(config.names or range(1 + max(_each(store, files, yolo_rows.classes), default=-1)))
     form = {"ids": ids, "pose": pose, "flip_order": config.flip_order, "has_masks": 2 * polygons >= max(len(rows), 1)}
     return form, sample if config.names else files
 
 
-def _rows(store: Store, files: Array) -> Iterator[yolo_rows.Row]:
-    def read(member: int) -> list[yolo_rows.Row]:
+def _each(store: Store, files: Array, parse: Callable[[str, str], list[T]]) -> Iterator[T]:
+    def read(member: int) -> list[T]:
         with contextlib.suppress(DataError):  # It is reported where a batch needs it.
-            return _parsed(store, member)
+            return parse(*_text_at(store, member))
         return []
 
     return itertools.chain.from_iterable(store.origin.overlapped(read, files.tolist()))
 
 
-def _parsed(store: Store, member: int) -> list[yolo_rows.Row]:
+def _text_at(store: Store, member: int) -> tuple[str, str]:
     where = store.where(store.names[member])
-    return yolo_rows.parsed(decode_text(store.read_at(member), where, store.encoding), where)
+    return decode_text(store.read_at(member), where, store.encoding), where
 
 
 class _Yolo(PictureFiles):
@@ -196,8 +211,8 @@ class _Yolo(PictureFiles):
         if not (self._wants_objects and (is_annotated is None or is_annotated[index])):
             return view
         member, form = self._index["texts"].item(index), self._form
-        where = self.store.where(self.name(index) if member == ABSENT else self.store.names[member])
-        rows, pose = [] if member == ABSENT else _parsed(self.store, member), form["pose"]
+        text, where = ("", view["image"].origin) if member == ABSENT else _text_at(self.store, member)
+        rows, pose = yolo_rows.parsed(text, where), form["pose"]
         if unknown := next((row for row in rows if row.number not in form["labels"]), None):
             cause = f"it has the class {unknown.number}, which is not among the {len(form['ids'])} names"
             raise yolo_rows.error(where, unknown.line, cause, "Correct it, or add that class to the names.")
@@ -224,5 +239,5 @@ LAYOUT = Layout(
     refines=("label_file",),
     open_all=open_all,
     offers=lambda store, name: [{}] * (name.endswith(".txt") and bool(_IN_LABELS.first(store))),
-    passes_over={"Ultralytics' caches": r".*\.cache"},
+    passes_over={"settings and caches of training": r".*\.(cache|ya?ml|cfg)"},
 )

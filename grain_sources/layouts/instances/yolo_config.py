@@ -95,7 +95,7 @@ def _of_files(store: Store, files: Sequence[str]) -> Config:
     lists = [file for file in files if not file.lower().endswith((*YAML, ".data"))]
     for file in (file for file in files if file.endswith(".data") and not config.files):
         said = dict(
-            re.findall(r"(?m)^(\w+)[ \t]*=[ \t]*(.*\S)", store.read(file)[:_MOST_TEXT].decode(errors="replace"))
+            re.findall(r"(?m)^(\w+)[ \t]*=[ \t]*([^\r\n]*)", store.read(file)[:_MOST_TEXT].decode(errors="replace"))
         )
         if "names" in said:
             lists = [each for each in lists if _parts(each)[-1:] == _parts(said["names"])[-1:]] or lists
@@ -124,7 +124,7 @@ def _of_yamls(store: Store, files: Sequence[str]) -> Config:
 
 
 def _parts(path: str) -> list[str]:
-    return [part for part in path.replace("\\", "/").split("/") if part not in ("", ".", "..")]
+    return [part for part in path.strip().replace("\\", "/").split("/") if part not in ("", ".", "..")]
 
 
 def _located(store: Store, config: Config, entry: str) -> str | None:

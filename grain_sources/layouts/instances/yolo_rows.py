@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -35,15 +36,26 @@ def parsed(text: str, where: str) -> list[Row]:
         if not (words := re.sub(r"(?<=\d),(?=\d)", ".", content).split()):
             continue
         try:
-            number, *values = numbers = tuple(map(float, words))
+            _, *values = numbers = tuple(map(float, words))
         except ValueError:
             raise error(where, line, f"{content[:80]!r} is not numbers with spaces between them") from None
-        if not (0 <= number < _MOST_CLASSES and number.is_integer()):
-            raise error(where, line, f"it starts with {words[0][:20]}, which is no class number")
         if not np.isfinite(array := np.array(values)).all():
             raise error(where, line, "it has a number that is not finite")
-        rows.setdefault(numbers, Row(line, int(number), array))
+        rows.setdefault(numbers, Row(line, _class(words[0], where, line), array))
     return list(rows.values())
+
+
+def classes(text: str, where: str) -> list[int]:
+    """Returns the rows' classes, in a fraction of the time that `parsed` takes."""
+    firsts = {word for line in text.splitlines() for word in line.split(maxsplit=1)[:1]}
+    return [_class(word, where, 0) for word in firsts]
+
+
+def _class(word: str, where: str, line: int) -> int:
+    with contextlib.suppress(ValueError):
+        if 0 <= (number := float(word.replace(",", "."))) < _MOST_CLASSES and number.is_integer():
+            return int(number)
+    raise error(where, line, f"it starts with {word[:20]}, which is no class number")
 
 
 def shapes(row: Row, pose: Sequence[int], where: str) -> tuple[Array, Array | None, Array | None]:
@@ -82,7 +94,7 @@ def unstated_pose(rows: Sequence[Row], where: str) -> tuple[int, ...]:
     length = max(set(lengths), key=lengths.count, default=0)
     if length < 6 or lengths.count(length) < 0.9 * len(rows):
         return ()
-    table = np.stack([row.values for row in rows if len(row.values) == length])
+    table = np.stack([row.values for row in rows if len(row.values) == length]).clip(-1e6, 1e6)
 
     def in_box(xy: Array) -> Array:
         return np.asarray((abs(xy - table[:, None, :2]) <= 0.6 * table[:, None, 2:4] + _TOLERANCE).all(axis=2))
