@@ -24,21 +24,19 @@ def _by_folder(store: Store, positions: Array) -> dict[str, list[tuple[str, int]
     return found
 
 
-def without_roles(folder: str) -> str:
+def _without_roles(folder: str) -> str:
     """Returns a folder's path without words such as `images` and `Annotations`."""
     return "/".join(rest for name in folder.split("/") if (rest := roles.part(name).rest) not in ("", "xml", "xmls"))
 
 
-def paired(
-    store: Store, pictures: Array, files: Array, ways: Sequence[Callable[[str], str]], anywhere: bool = False
-) -> Array:
+def paired(store: Store, pictures: Array, files: Array, *first: Callable[[str], str], anywhere: bool = False) -> Array:
     """Returns the position of each picture's file, or `ABSENT`.
 
-    Each of `ways` maps the folder of a picture and that of its file to one key. A folder keeps to the first way that
-    pairs any of its own. With `anywhere`, the folders that are left are paired by the stems that only one has.
+    It lies where `first` maps both folders to one key, or beside the picture, or in a folder that corresponds. A folder
+    keeps to the first way that pairs any of its own. With `anywhere`, those left are paired by stems that only one has.
     """
     found, (unpaired, unused) = np.full(len(pictures), ABSENT), (_by_folder(store, each) for each in (pictures, files))
-    for way in [*ways, *[None] * anywhere]:
+    for way in (*first, str, _without_roles, *[None] * anywhere):
         keyed = collections.defaultdict[tuple[str, str], tuple[list[tuple[str, int]], ...]](lambda: ([], []))
         for side, by_folder in enumerate((unpaired, unused)):
             for folder, members in by_folder.items():

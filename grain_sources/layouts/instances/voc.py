@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import functools
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,13 +14,14 @@ from viewgrain.core.errors import DataError
 from viewgrain.core.fields.instances import Instances
 from viewgrain.core.fields.mask import Mask
 from viewgrain.core.view import View
-from viewgrain.grain_sources.catalog import Catalog, spans_of
+from viewgrain.grain_sources.catalog import ANNOTATED, Catalog, spans_of
 from viewgrain.grain_sources.files.file import Changed
 from viewgrain.grain_sources.files.index_cache import Index, pack_text
 from viewgrain.grain_sources.layouts.annotations import label_file
-from viewgrain.grain_sources.layouts.instances import namesakes, voc_xml
+from viewgrain.grain_sources.layouts.instances import namesakes, voc_classes, voc_xml
 from viewgrain.grain_sources.layouts.instances.annotated import AnnotatedFiles, Record, pack_records
 from viewgrain.grain_sources.layouts.instances.namesakes import ABSENT
+from viewgrain.grain_sources.layouts.instances.voc_classes import TABLE
 from viewgrain.grain_sources.layouts.instances.voc_lists import Lists
 from viewgrain.grain_sources.layouts.instances.voc_xml import Annotation
 from viewgrain.grain_sources.layouts.layout import Layout
@@ -31,18 +31,14 @@ from viewgrain.grain_sources.layouts.pictures.pictures import picture_members
 from viewgrain.grain_sources.source import Source, spread
 from viewgrain.grain_sources.stores.store import Store
 
-_PASCAL = (
-    *("background", "aeroplane", "bicycle", "bird", "boat", "bottle", "bus", "car", "cat", "chair", "cow"),
-    *("diningtable", "dog", "horse", "motorbike", "person", "pottedplant", "sheep", "sofa", "train", "tvmonitor"),
-)
 _PHOTOS, _CLASSES, _OBJECTS = "JPEGImages", "SegmentationClass", "SegmentationObject"
 _XML = Marker(r"(?i).*\.xml", ".xml")
-_IGNORED, _SAMPLES = 255, 8
+_SAMPLES = 8
 
 
 def detect(store: Store) -> bool:
     if not _XML.first(store):  # With a table of colours, it is CVAT's export of masks.
-        return _has_pascals_folders(store) and "labelmap.txt" not in store.names
+        return _has_pascals_folders(store) and TABLE not in store.names
     if _has_pascals_folders(store):
         return True
     files, pictures = np.flatnonzero(store.names.ending_with([".xml"])), picture_members(store)
@@ -107,12 +103,13 @@ def _pairs(store: Store) -> Index:
         if _has_pascals_folders(store):
             photos = photos[np.isin(photos, store.names.starting_with(f"{_PHOTOS}/"))]
         pictures = photos if len(photos) else np.setdiff1d(every, np.append(classes, objects))
-        files, ways = np.flatnonzero(store.names.ending_with([".xml"])), [str, namesakes.without_roles]
+        files = np.flatnonzero(store.names.ending_with([".xml"]))
+        objects = objects[:0] if TABLE in store.names else objects  # CVAT's are in colour, and in another order.
         return {
             "members": pictures,
-            "xml": namesakes.paired(store, pictures, files, ways, anywhere=True),
-            _CLASSES: namesakes.paired(store, pictures, classes, ways),
-            _OBJECTS: namesakes.paired(store, pictures, objects, ways),
+            "xml": namesakes.paired(store, pictures, files, anywhere=True),
+            _CLASSES: namesakes.paired(store, pictures, classes),
+            _OBJECTS: namesakes.paired(store, pictures, objects),
         }
 
     return store.cached("voc pairs", build)
@@ -137,83 +134,49 @@ def _photos(store: Store) -> Store:
 
 def _build(store: Store, image_set: str | None, masks: bool) -> dict[str, Array]:
     found = _pairs(store).some("members", "xml", _CLASSES, _OBJECTS)
-    if not len(found["members"]):
+    if not len(members := found["members"]):
         raise DataError(store.path, "it has no pictures", "Check the path.")
     # All are read, so that the classes' numbers do not depend on the options.
-    names, every = [store.names[at] for at in found["members"].tolist()], list(_annotations(store, found["xml"]))
+    names, every = [store.names[at] for at in members.tolist()], list(_annotations(store, found["xml"]))
     lists, has = Lists(store, names, masks), {key: found[key] != ABSENT for key in ("xml", _CLASSES, _OBJECTS)}
     has_mask = has[_CLASSES] if has[_CLASSES].any() else has[_OBJECTS]
     if masks and not has_mask.any():
         raise DataError(store.path, f"no picture has a mask in {_CLASSES}/ or {_OBJECTS}/", "Leave masks= out.")
     splits = {} if image_set else lists.splits()
-    rows = np.flatnonzero((lists.chosen(image_set) if image_set else True) & (has_mask | (not masks)))
+    rows = np.flatnonzero((lists.chosen(image_set) if image_set else True) & (has_mask | (not masks))).tolist()
 
     masked = np.flatnonzero(has[_CLASSES] & has["xml"])
     sample = {found[_CLASSES].item(row): every[row] for row in masked[spread(len(masked), _SAMPLES)].tolist()}
-    named, index = {name for each in every for name in each.names}, dict[str, Array]()
-    class_names, are_classes = _class_names(store, named, sample)
-    doubts = ["Its masks do not agree with its boxes' names, so their values are as stored, and name no class."]
-    doubts *= bool(sample) and not are_classes
-    if not sample and _are_named_by(every, store, found["members"]):
+    named = {name for each in every for name in each.names}
+    classes, index = voc_classes.settled(store, named, sample), dict[str, Array]()
+    if not sample and _are_named_by(every, store, members):
         of_folders = _folder_classes(names)
-        class_names = sorted(set(filter(None, of_folders)))
-        class_names += sorted(named.difference(class_names))
-        rows = np.array(sorted(rows.tolist(), key=lambda row: names[row].rpartition("/")), np.int64)  # As torchvision.
-    else:
-        of_folders = []
-    numbers: dict[str | None, int] = {name: number for number, name in enumerate(class_names)}
-    if of_folders:
-        index["labels"] = np.array([numbers.get(of_folders[row], -1) for row in rows.tolist()], np.int32)
-
+        places = {name: place for place, name in enumerate(sorted(set(filter(None, of_folders))))}
+        rows.sort(key=lambda row: names[row].rpartition("/"))  # As class folders are.
+        index["labels"] = np.array([places.get(of_folders[row] or "", -1) for row in rows], np.int32)
+        classes = voc_classes.Classes([*places, *sorted(named.difference(places))])
+    numbers = {name: number for number, name in enumerate(classes.names)}
     start = _photos(store).in_top([0]).item() - store.in_top([0]).item()
-    records = (
-        Record(
-            member - start,
-            each.size,
-            each.boxes,
-            map(numbers.__getitem__, each.names),
-            each.difficult,
-            fault=each.fault,
-        )
-        for member, each in zip(found["members"][rows].tolist(), map(every.__getitem__, rows.tolist()), strict=True)
-    )
+
+    def record(row: int) -> Record:
+        size, own, boxes, difficult, fault = every[row]
+        return Record(members.item(row) - start, size, boxes, map(numbers.__getitem__, own), difficult, fault=fault)
+
     for column, present in (("has_instances", has["xml"][rows]), ("has_mask", has_mask[rows])):
         index |= {column: present} if present.any() and not present.all() else {}
-    index |= {key: found[key][rows] for key in has if has[key][rows].any()}
-    read, others = (np.concatenate([each[chosen] for each in found.values()]) for chosen in (rows, slice(None)))
-    return (
-        index
-        | pack_records(records)
-        | {
-            "class_names": pack_text(class_names),
-            "about": pack_text({"class_masks": True} if are_classes else {}),
-            "splits": pack_text({name: spans for name, inside in splits.items() if (spans := spans_of(inside[rows]))}),
-            "doubts": pack_text([*doubts, *lists.doubts]),
-            "read": np.append(read[read != ABSENT], lists.read).astype(np.int64),
-            "not chosen": np.arange(len(store.names)) if image_set else others[others != ABSENT],
-            "files": np.array([*found["xml"][has["xml"]], *sample, *lists.read], np.int64),
-        }
-    )
-
-
-def _class_names(store: Store, named: set[str], sample: dict[int, Annotation]) -> tuple[Sequence[str], bool]:
-    """Returns the names, and whether the masks in `sample` hold their numbers. No file says so, but the boxes show."""
-    own = _PASCAL if named and named <= set(_PASCAL[1:]) else sorted(named)
-    planes = []
-    for member, annotation in sample.items():
-        with contextlib.suppress(DataError):  # It is reported where a batch needs it.
-            planes += [] if annotation.fault else [(Mask(store.read_at(member)).whole(), annotation)]
-    for names in [_PASCAL] * (own is _PASCAL) + [["background", *sorted(named - {"background"})]]:
-        inside = marked = 0
-        for plane, annotation in planes:
-            agrees = np.zeros(plane.shape, bool)
-            for name, box in zip(annotation.names, annotation.boxes, strict=True):
-                left, top, right, bottom = map(round, box)
-                agrees[top:bottom, left:right] |= plane[top:bottom, left:right] == names.index(name)
-            inside, marked = inside + agrees.sum(), marked + np.isin(plane, (0, _IGNORED), invert=True).sum()
-        if inside > 0.8 * marked > 0:
-            return names, True
-    return own, False
+    index |= pack_records(map(record, rows)) | {key: found[key][rows] for key in has if has[key][rows].any()}
+    others = [*lists.read, *map(store.position, [TABLE] * bool(classes.table))]
+    read, paired = (np.concatenate([each[chosen] for each in found.values()]) for chosen in (rows, slice(None)))
+    doubt = "Its masks do not agree with its boxes' names, so their values are as stored, and name no class."
+    return index | {
+        "class_names": pack_text(classes.names),
+        "naming": pack_text(classes),
+        "splits": pack_text({name: spans for name, inside in splits.items() if (spans := spans_of(inside[rows]))}),
+        "doubts": pack_text([doubt] * (bool(sample) and not classes.are_in_masks) + lists.doubts),
+        "read": np.array([*read[read != ABSENT], *others], np.int64),
+        "not chosen": np.arange(len(store.names)) if image_set else paired[paired != ABSENT],
+        "files": np.array([*found["xml"][has["xml"]], *sample, *others], np.int64),
+    }
 
 
 class _Voc(AnnotatedFiles):
@@ -223,14 +186,13 @@ class _Voc(AnnotatedFiles):
 
     def __init__(self, tree: Store, index: Index) -> None:
         super().__init__(_photos(tree), index)
-        self._tree = tree
+        self._tree, self._classes = tree, voc_classes.Classes(*self._text("naming"))
+        self._class_mask = self._classes.mask_maker()
 
     def describe(self) -> Catalog:
-        columns, files = (
-            self._index.some("has_instances", "has_mask"),
-            functools.partial(_files, self._tree, self._index),
-        )
-        return super().describe().amended(columns=columns, about=self._text("about"), files=files)
+        files = functools.partial(_files, self._tree, self._index)
+        about = {"class_masks": True} if self._classes.are_in_masks else {}
+        return super().describe().amended(columns=self._index.some(*ANNOTATED), about=about, files=files)
 
     def only(self, fields: Collection[str]) -> Source:
         narrow = copy.copy(self)
@@ -240,10 +202,9 @@ class _Voc(AnnotatedFiles):
     def _has(self, key: str, index: int) -> bool:
         return key in self._index and self._index[key].item(index) != ABSENT
 
-    def _mask(self, key: str, index: int, fill: int = 0) -> Mask:
+    def _mask(self, key: str, index: int, make: Callable[..., Mask] = Mask) -> Mask:
         member = self._index[key].item(index)
-        load, where = functools.partial(self._tree.read_at, member), self._tree.where(self._tree.names[member])
-        return Mask(load, fill=fill, origin=where)
+        return make(functools.partial(self._tree.read_at, member), origin=self._tree.where(self._tree.names[member]))
 
     def read(self, index: int) -> View:
         fields: dict[str, Any] = dict(super().read(index).fields)
@@ -253,7 +214,9 @@ class _Voc(AnnotatedFiles):
                 objects |= {"masks": range(1, len(objects["boxes"]) + 1), "segments": self._mask(_OBJECTS, index)}
             fields |= {"instances": Instances(**objects)} if "instances" in self._wanted else {}
         if self._has(_CLASSES, index) and "mask" in self._wanted:
-            fields["mask"] = self._mask(_CLASSES, index, _IGNORED)
+            fields["mask"] = self._mask(_CLASSES, index, self._class_mask)
+            if not self._has("xml", index):  # No size is stated, and masks describe the stored pixels.
+                fields["image"] = fields["image"].as_stored()
         return View.of(fields)
 
 

@@ -32,6 +32,7 @@ from viewgrain.grain_sources.layouts.layout import Evidence, Fit, Layout
 from viewgrain.grain_sources.layouts.markers import Marker
 from viewgrain.grain_sources.layouts.pictures import folders
 from viewgrain.grain_sources.layouts.pictures.pictures import PictureFiles, has_pictures, picture_members
+from viewgrain.grain_sources.layouts.splits import is_split_folder
 from viewgrain.grain_sources.source import Source, spread
 from viewgrain.grain_sources.stores.store import FolderStore, Store
 
@@ -91,7 +92,7 @@ def _labels(store: Store) -> Array:
         pictures, texts = picture_members(store), np.flatnonzero(store.names.ending_with([".txt"]))
         if _IN_LABELS.first(store):  # Any text beside the pictures is something else.
             texts = np.array([at for at in texts.tolist() if _is_in_labels(store.names[at])])
-        return {"labels": namesakes.paired(store, pictures, texts, [by_ultralytics, str, namesakes.without_roles])}
+        return {"labels": namesakes.paired(store, pictures, texts, by_ultralytics)}
 
     return store.cached("yolo pairs", build)["labels"]
 
@@ -130,19 +131,19 @@ def _build(store: Store, given: Config | None) -> dict[str, Array]:
     if not has_file.any():
         cause = f"no label file matches a picture: it has {[*_IN_LABELS.first(store)[:1], *names[:1]]}"
         raise DataError(store.path, cause, "Name them as images/a/7.jpg and labels/a/7.txt, or as 7.jpg and 7.txt.")
-    is_listed, stated = set[int]().union(*splits.values()), set(splits)
-    for picture, (split, _) in enumerate(() if is_chosen else folders.meanings(names)):
-        if split and picture not in is_listed and meaning(split) not in stated:
-            splits.setdefault(split, set()).add(picture)
-    inside = {name: np.isin(np.arange(len(names)), list(own)) for name, own in splits.items()}
-
-    # Without a file, a picture has no objects, unless nothing in its folder or its split has one.
     parents = [name.rpartition("/")[0] for name in names]
     labelled = set(itertools.compress(parents, has_file))
+    is_listed = np.isin(np.arange(len(names)), list(set[int]().union(*splits.values())))
+    own_folders = set() if is_chosen else _own_folders(set(parents), labelled, config)
+    is_kept, stated = is_listed | [parent in own_folders for parent in parents], set(splits)
+    for picture, (split, _) in enumerate(folders.meanings(names)):
+        if split and is_kept[picture] and not is_listed[picture] and meaning(split) not in stated:
+            splits.setdefault(split, set()).add(picture)
+    inside = {name: np.isin(np.arange(len(names)), list(own)) for name, own in splits.items()}
+    # Without a file, a picture has no objects, unless nothing in its folder or its split has one.
     is_annotated = np.array([parent in labelled for parent in parents])
-    is_kept = (is_annotated | ["/images/" in f"/{parent}/" for parent in parents]) & (not is_chosen)
     for own in inside.values():
-        is_annotated, is_kept = is_annotated | (own & has_file[own].any()), is_kept | own
+        is_annotated |= own & has_file[own].any()
     if len(bare := np.flatnonzero(is_kept & ~is_annotated)):
         doubts.append(f"{len(bare):,} picture(s) in folders without labels have no instances, as {names[bare[0]]!r}.")
 
@@ -159,6 +160,14 @@ def _build(store: Store, given: Config | None) -> dict[str, Array]:
         "also_read": np.array([*files, *described], np.int64),
         "files": np.array([*read, *described, *seen], np.int64),
     }
+
+
+def _own_folders(parents: set[str], labelled: set[str], config: Config) -> set[str]:
+    """Returns the folders of the dataset's pictures, and not those of a run's plots, or beside its YAML's folder."""
+    home = "".join(namesakes.common_folder([file]) for file in config.files[:1] if file.lower().endswith(YAML))
+    home *= any(f"{each}/".startswith(home) for each in labelled)
+    found = {each for each in parents if "/images/" in f"/{each}/" or is_split_folder(each.partition("/")[0])}
+    return {each for each in labelled | found if f"{each}/".startswith(home)}
 
 
 def _form(store: Store, config: Config, files: Array, doubts: list[str]) -> tuple[dict[str, Any], Array]:
@@ -185,6 +194,15 @@ def _each(store: Store, files: Array, parse: Callable[[str, str], list[T]]) -> I
 def _text_at(store: Store, member: int) -> tuple[str, str]:
     where = store.where(store.names[member])
     return decode_text(store.read_at(member), where, store.encoding), where
+
+
+def check_parts(parts: Sequence[Source], where: str) -> Sequence[Source] | None:
+    """Gives archives that have no names the same numbers, which a join would otherwise sort as text."""
+    count = max(len(part.class_names) for part in parts)
+    names, ids = tuple(map(str, range(count))), {"category_ids": list(range(count))}
+    if any(part.layout != "yolo" or part.class_names != names[: len(part.class_names)] for part in parts):
+        return None
+    return [part.amended(class_names=names, about={**part.catalog.about, **ids}) for part in parts]
 
 
 class _Yolo(PictureFiles):
@@ -238,6 +256,7 @@ LAYOUT = Layout(
     evidence=Evidence.DECLARED,
     refines=("label_file",),
     open_all=open_all,
+    check_parts=check_parts,
     offers=lambda store, name: [{}] * (name.endswith(".txt") and bool(_IN_LABELS.first(store))),
     passes_over={"settings and caches of training": r".*\.(cache|ya?ml|cfg)"},
 )

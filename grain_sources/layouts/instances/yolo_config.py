@@ -157,5 +157,5 @@ def splits(store: Store, config: Config, names: Sequence[str]) -> tuple[dict[str
             found = {line: finder.find(line) for line in filter(None, map(str.strip, store.text(place).splitlines()))}
             in_lists[split] |= {i for i in found.values() if i is not None}
             lost = [line for line, i in found.items() if i is None]
-            doubts += [finder.unmatched(place, lost, None)] if lost else []
+            doubts += [finder.unmatched(place, lost, None)] if lost and names else []
     return {name: own for name, own in split_lists.merged(in_folders, in_lists).items() if own}, files, doubts

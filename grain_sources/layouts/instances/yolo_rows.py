@@ -70,7 +70,7 @@ def shapes(row: Row, pose: Sequence[int], where: str) -> tuple[Array, Array | No
     if pose:
         points, values = values[4:].reshape(pose), values[:4]
         xy = points[:, :2]
-        seen = points[:, 2] if pose[1] == 3 else 2.0 * ((xy >= 0).all(axis=1) & xy.any(axis=1))
+        seen = points[:, 2] if pose[1] == 3 else np.where((xy >= 0).all(axis=1) & xy.any(axis=1), 2.0, 0.0)
         if not np.isin(seen, (0, 1, 2)).all():
             raise error(where, row.line, "a keypoint's visibility is not 0, 1 or 2, as if it were a confidence")
         keypoints = np.column_stack([np.where(seen[:, None] > 0, xy, 0), seen])
@@ -106,7 +106,7 @@ def unstated_pose(rows: Sequence[Row], where: str) -> tuple[int, ...]:
     if length % 2 == 0:
         # Read as a polygon, a pose has its box's size as a vertex, which is far from the others.
         points = table.reshape(len(table), -1, 2)
-        are_in, is_labelled = in_box(points), (points[:, 2:] > 0).all(axis=2)
+        are_in, is_labelled = in_box(points), points[:, 2:].min(axis=2) > 0
         is_bent = [length == 6 or not cv2.isContourConvex(each.astype(np.float32)) for each in points]
         fits = (are_in[:, 2:] | ~is_labelled).all(axis=1) & is_labelled.any(axis=1)
         if fits.mean() >= 0.8 and (fits & ~are_in[:, 1] & is_bent).sum() >= max(len(table) / 4, 3 * (length == 6)):

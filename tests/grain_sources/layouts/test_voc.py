@@ -90,6 +90,7 @@ def test_other_masks_are_classes_only_if_the_boxes_agree(tmp_path, caplog, names
     source = vg.open(write_files(tmp_path, pascal(names=names, values=values)))
     assert (source.class_names, "class_masks" in source.catalog.about) == (expected, are_classes)
     assert tuple(source.class_names[label] for label in source[0]["instances"].labels) == names
+    assert source[0]["mask"].fill == 255 * are_classes
     assert (render(source[0])["mask"][10, 30], bool(caplog.messages)) == (values[0], not are_classes)
 
 
@@ -166,10 +167,26 @@ def test_a_table_of_labels_and_other_masks_keep_their_layouts(tmp_path):
     assert "mask" in vg.open(write_files(tmp_path / "b", files | masks))[0]
 
 
-def test_cvats_masks_are_left_to_another_layout(tmp_path):
-    files = {name: data for name, data in pascal({"Segmentation/default": "abc"}).items() if "xml" not in name}
-    files |= {f"SegmentationClass/{stem}.png": encode(np.full((40, 80, 3), [9, 0, 99], np.uint8)) for stem in "abc"}
-    assert vg.open(write_files(tmp_path, files | {"labelmap.txt": "sky:9,0,99::\nsea:0,0,0::\n"})).layout != "voc"
+@pytest.mark.parametrize("layout", ["voc", "class_masks"])
+def test_cvats_colours_are_its_tables_classes_with_or_without_xml(tmp_path, layout):
+    files = pascal({"Segmentation/default": "abc"}, names=("sky", "tag"))
+    files = {name: data for name, data in files.items() if layout == "voc" or "xml" not in name}
+    colours = np.zeros((40, 80, 3), np.uint8)
+    colours[5:15, 20:60] = 9, 0, 99
+    files |= {name: encode(colours) for name in files if name.endswith(".png")}
+    table = "# label:color_rgb:parts:actions\nbackground:0,0,0::\ntag:200,0,0::\nsky:9,0,99::\n"
+    source = pickle.loads(pickle.dumps(vg.open(write_files(tmp_path, files | {"labelmap.txt": table}))))
+    assert (source.layout, source.class_names) == (layout, ("background", "tag", "sky"))
+    sample = render(source[0])
+    np.testing.assert_array_equal(sample["mask"], 2 * colours.any(axis=2))
+    assert layout != "voc" or sample["labels"].tolist() == [2, 1]
+
+
+def test_the_recipes_take_only_annotated_training_pictures(tmp_path):
+    source = vg.open(write_files(tmp_path, pascal({"Main/train": "ade", "Main/val": "bc"})))
+    streams = vg.recipes.detection(source, 32), vg.recipes.detection(source, 32, masks=True)
+    assert [{int(stream[i]["index"]) for i in range(6)} for stream in streams] == [{0, 3}, {0}]
+    assert set(np.unique(vg.recipes.segmentation(source, 64)[0]["mask"])) <= {0, 6, 12, 255}
 
 
 def test_other_peoples_exports(tmp_path):

@@ -82,6 +82,18 @@ def test_one_splits_folder_has_the_names_of_the_whole(tmp_path):
     assert vg.open(write_files(tmp_path, TREES["Roboflow"]), root="valid").class_names == ("cat", "dog")
 
 
+def test_a_yaml_does_not_name_the_classes_of_the_dataset_beside_it(tmp_path, caplog):
+    files = tree("a/{kind}/{stem}") | tree("b/{kind}/{stem}") | {"a/data.yaml": NAMES}
+    assert (len(vg.open(write_files(tmp_path, files))), "b/images" in caplog.text) == (4, True)
+
+
+def test_archives_without_names_share_their_numbers(tmp_path):
+    for split, number in (("train", 11), ("val", 2)):
+        write_zip(tmp_path / f"{split}.zip", tree("{kind}/{stem}", [split], f"{number} .5 .5 1 1"))
+    source = vg.open(tmp_path)
+    assert ([view["instances"].labels.item() for view in source], source.class_names[2]) == ([11, 11, 2, 2], "2")
+
+
 def test_a_picture_in_two_splits_is_held_out_or_refused(tmp_path):
     files = tree() | {"data.yaml": NAMES + "train: images/train\nval: more.txt", "more.txt": "t1.jpg\nv0.jpg"}
     assert stems(vg.open(write_files(tmp_path, files))) == {"train": "t0", "val": "t1 v0"}
@@ -91,12 +103,12 @@ def test_a_picture_in_two_splits_is_held_out_or_refused(tmp_path):
 
 
 def test_no_file_means_no_objects_unless_the_split_has_none(tmp_path, caplog):
-    files = tree(splits=["train"], row="1 0 0 1 0 1 1") | {"labels/train/t1.txt": "", "runs/plot.png": PHOTO}
+    files = tree(splits=["train"], row="1 0 0 1 0 1 1") | {"labels/train/t1.txt": "", "runs/train/plot.png": PHOTO}
     source = vg.open(write_files(tmp_path, files | {"images/train/x/y.jpg": PHOTO, "images/test/a.jpg": PHOTO}))
     assert "instances" not in source[0]
     assert [sample["masks"].shape for sample in samples(source[1:])] == [(1, 40, 80), (0, 40, 80), (0, 40, 80)]
     assert source.catalog.column("has_instances").tolist() == [False, True, True, True]
-    assert all(name in caplog.text for name in ("images/test/a.jpg", "runs/plot.png"))
+    assert all(name in caplog.text for name in ("images/test/a.jpg", "runs/train/plot.png"))
 
 
 def test_labels_that_all_miss_their_pictures_are_an_error(tmp_path):
