@@ -110,11 +110,13 @@ bench-more: install-dev
 	$(BIN)/python benchmarks/objects_conversion.py
 	$(BIN)/python benchmarks/precompute.py
 	$(BIN)/python benchmarks/checkpoint.py $(DATA)/photos
+	$(BIN)/python benchmarks/detr.py $(DATA)/coco
 
 bench-scale: install-dev
 	$(BIN)/python benchmarks/scale.py
 	$(BIN)/python benchmarks/account.py
 	$(BIN)/python benchmarks/many_scenes.py
+	$(BIN)/python benchmarks/coco_index.py
 
 # The strict editable install links each source file, so it is repeated when the list of files changes.
 install: .venv/ready

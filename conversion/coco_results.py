@@ -20,6 +20,7 @@ from viewgrain.core.errors import warn
 from viewgrain.core.fields.boxes import Boxes
 from viewgrain.core.view import View
 from viewgrain.core.warp import Warp
+from viewgrain.grain_sources.catalog import ID_TABLES
 from viewgrain.grain_sources.source import Source
 from viewgrain.grain_sources.wrappers import as_source
 
@@ -51,6 +52,8 @@ def write_coco_results(path: str | os.PathLike[str], source: Any, batches: Itera
     """
     source, file = as_source(source), ResultsFile(path, "write_coco_results")
     mix_ups, categories = MixUps(source), np.array(source.catalog.about.get("category_ids"), object).tolist()
+    if categories is None and ID_TABLES in source.catalog.about:
+        raise ValueError("The source's parts give a class different category ids. Open and evaluate one at a time.")
     is_warned = categories is not None
     for batch in batches:
         with file.failing_together():

@@ -30,7 +30,7 @@ ANNOTATED = ("has_instances", "has_mask")
 """Columns of bool, for a dataset in which only some records have objects, or masks."""
 
 _IDS = "category_ids"
-_ID_TABLES = "category_id_tables"
+ID_TABLES = "category_id_tables"
 """If joined parts give a class different ids: each part's ids in `about`, and a column of each record's part."""
 
 
@@ -265,28 +265,28 @@ def _with_common_classes(parts: Sequence[Catalog], names: tuple[str, ...]) -> tu
         about["is_thing"] = things
     # Classes of one name become one class, which then has no id of its own.
     has_ids = all(
-        part.about.keys() & {_IDS, _ID_TABLES} and (part.class_names == names or _are_distinct(part.class_names))
+        part.about.keys() & {_IDS, ID_TABLES} and (part.class_names == names or _are_distinct(part.class_names))
         for part in named
     )
     tables, places = list[list[Any]](), list[Column]()
     for part in parts if named and has_ids else ():
-        own = part.about.get(_ID_TABLES) or [part.about.get(_IDS, [])]
+        own = part.about.get(ID_TABLES) or [part.about.get(_IDS, [])]
         places.append(functools.partial(_table_numbers, part, len(tables)))
         tables += [aligned(part, ids) for ids in own]
     if ids := _agreed_ids(tables):
         about[_IDS], places = ids, []
     elif tables:
-        about[_ID_TABLES] = tables
+        about[ID_TABLES] = tables
     bare = []
     for part, place in itertools.zip_longest(parts, places):
-        rest = {key: value for key, value in part.about.items() if key not in (_IDS, _ID_TABLES, "is_thing")}
-        columns = {k: v for k, v in part.columns.items() if k != _ID_TABLES} | ({_ID_TABLES: place} if place else {})
+        rest = {key: value for key, value in part.about.items() if key not in (_IDS, ID_TABLES, "is_thing")}
+        columns = {k: v for k, v in part.columns.items() if k != ID_TABLES} | ({ID_TABLES: place} if place else {})
         bare.append(dataclasses.replace(part, about=rest, columns=columns))
     return bare, about
 
 
 def _table_numbers(part: Catalog, first: int, rows: Array) -> Array:
-    own = part.column(_ID_TABLES, rows)
+    own = part.column(ID_TABLES, rows)
     return np.full(len(rows), first) if own is None else own + first
 
 
@@ -310,9 +310,9 @@ def _agreed_ids(tables: Sequence[Sequence[Any]]) -> list[Any] | None:
 
 def _with_own_ids(catalog: Catalog) -> Catalog:
     """Gives records from parts that differ in their category ids those of their own parts, if these agree."""
-    if _ID_TABLES not in catalog.about or (numbers := catalog.column(_ID_TABLES)) is None:
+    if ID_TABLES not in catalog.about or (numbers := catalog.column(ID_TABLES)) is None:
         return catalog
-    ids = _agreed_ids([catalog.about[_ID_TABLES][number] for number in np.unique(numbers).tolist()])
+    ids = _agreed_ids([catalog.about[ID_TABLES][number] for number in np.unique(numbers).tolist()])
     about = {key: value for key, value in catalog.about.items() if key != _IDS}
     return dataclasses.replace(catalog, about=about | ({_IDS: ids} if ids else {}))
 

@@ -103,6 +103,7 @@ def test_the_tutorial_prints_what_it_shows(run_tutorial):
 @pytest.mark.slow
 def test_each_call_in_the_readmes_table_makes_a_batch(tmp_path):
     kinds = {"latents": "latents", "pose": "poses", "objects": "sprites"}
+    kinds |= {"detection": "shapes", "segmentation": "class_masks"}
     kinds |= dict.fromkeys(["classification", "multi_crop", "diffusion"], "photos")
     calls = re.findall(r"\| `(vg\.recipes\.(\w+)\(.*?\))`", (ROOT / "README.md").read_text())
     assert {name for _, name in calls} == set(vg.recipes.__all__) - {"camera_vectors"}

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import operator
 from collections.abc import Mapping
 from typing import Any
@@ -33,15 +32,14 @@ def encode_rle(mask: npt.ArrayLike) -> dict[str, Any]:
     if np.ndim(mask) != 2:
         raise ValueError(f"A mask must have shape (H, W); got {np.shape(mask)}.")
     flat = np.asarray(mask, bool).T.ravel()
-    edges = [0, *np.flatnonzero(np.diff(flat, prepend=False)).tolist(), len(flat)]
-    runs, codes = [stop - start for start, stop in itertools.pairwise(edges)], bytearray()
-    for place, run in enumerate(runs):
-        number, is_last = run - runs[place - 2] if place > 2 else run, False
-        while not is_last:
-            number, group = divmod(number, 2**_BITS)
-            is_last = number == (-1 if group & _SIGN else 0)
-            codes.append(_FIRST_CODE + group + (0 if is_last else _MORE))
-    return {"size": list(np.shape(mask)), "counts": codes.decode()}
+    runs = np.diff(np.concatenate([[0] * (1 + flat[:1].any()), np.flatnonzero(flat[1:] != flat[:-1]) + 1, [len(flat)]]))
+    runs[3:] -= runs[1:-2].copy()
+    rest = runs[:, None] >> _BITS * np.arange(len(flat).bit_length() // _BITS + 1)
+    has_more = (rest < -_SIGN) | (rest >= _SIGN)
+    is_used = np.ones_like(has_more)
+    is_used[:, 1:] = has_more[:, :-1]
+    codes = _FIRST_CODE + (rest & (_MORE - 1)) + _MORE * has_more
+    return {"size": list(np.shape(mask)), "counts": codes[is_used].astype(np.uint8).tobytes().decode()}
 
 
 def _unpacked(text: bytes) -> list[int]:

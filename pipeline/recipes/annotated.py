@@ -18,7 +18,6 @@ def records_with(source: Any, column: str) -> Any:
     what = column.removeprefix("has_")
     if not has.any():
         raise ValueError(f"None of the source's {len(has):,} records has its {what}. Open another split.")
-    advice = " vg.open(..., masks=True) gives just those, in their own splits." * (what == "mask")
-    message = "The recipe uses the %s of %s records that have their %s.%s"
-    logging.getLogger("viewgrain").warning(message, f"{has.sum():,}", f"{len(has):,}", what, advice)
+    message = "The recipe uses the %s of %s records that have their %s."
+    logging.getLogger("viewgrain").warning(message, f"{has.sum():,}", f"{len(has):,}", what)
     return np.flatnonzero(has)

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import shutil
 
 import jax
 import numpy as np
@@ -172,8 +173,19 @@ def test_sources_without_ids_use_stems_and_labels(tmp_path):
     source = vg.open("yolo", split="val")
     same = {"category_id": 5, "bbox": [20, 12, 10, 6], "score": 1}
     assert written(source, truth(source)) == [{"image_id": 12} | same, {"image_id": "a.rf.b"} | same]
+    shrunk = vg.convert(source, "shrunk", max_side=25, workers=0)
+    assert written(shrunk, truth(shrunk)) == written(source, truth(source))
     with pytest.raises(ValueError, match="both have the picture id 12"):
         written(both := vg.open("yolo", split=["train", "val"]), truth(both))
+
+
+def test_parts_that_disagree_about_ids_are_refused(folder, source, tmp_path):
+    content = json.loads((folder / "annotations/val.json").read_text())
+    content["categories"][0]["name"], content["categories"][1]["name"] = "kind 7", "kind 3"
+    shutil.copytree(folder / "val", tmp_path / "other/val")
+    write_files(tmp_path / "other", {"annotations/val.json": json.dumps(content)})
+    with pytest.raises(ValueError, match="different category ids"):
+        vg.write_coco_results("results.json", vg.open([folder, tmp_path / "other"]), [])
 
 
 def test_records_without_their_source_warn_that_labels_are_not_ids(source, caplog):

@@ -209,10 +209,11 @@ class _Voc(AnnotatedFiles):
     def read(self, index: int) -> View:
         fields: dict[str, Any] = dict(super().read(index).fields)
         if self._has("xml", index) and self._wanted:
-            fields["image"], _, objects = self.annotated(index)
+            fields["image"], size, objects = self.annotated(index)
             if self._has(_OBJECTS, index):
                 objects |= {"masks": range(1, len(objects["boxes"]) + 1), "segments": self._mask(_OBJECTS, index)}
-            fields |= {"instances": Instances(**objects)} if "instances" in self._wanted else {}
+            if "instances" in self._wanted:
+                fields |= {"instances": Instances(**objects), "annotated_size": np.array(size, np.int32)}
         if self._has(_CLASSES, index) and "mask" in self._wanted:
             fields["mask"] = self._mask(_CLASSES, index, self._class_mask)
             if not self._has("xml", index):  # No size is stated, and masks describe the stored pixels.

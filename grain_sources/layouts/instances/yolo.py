@@ -245,7 +245,7 @@ class _Yolo(PictureFiles):
             flip_order=form["flip_order"],
             origin=where,
         )
-        return View.of({**view.fields, "instances": objects})
+        return View.of({**view.fields, "instances": objects, "annotated_size": np.array(view.size, np.int32)})
 
 
 LAYOUT = Layout(

@@ -180,7 +180,7 @@ class Partly(Source):
 
 def test_only_records_with_a_mask_are_used_and_held_out_ones_stay_so(caplog):
     (batch,) = take(vg.batches(segmentation(Partly(), 16), 16), 1)
-    assert "masks=True" in caplog.text
+    assert "uses the 6 of 12 records" in caplog.text
     assert sorted(batch["index"]) == sorted([1, 3, 5, 7] * 4)
     np.testing.assert_array_equal(batch["mask"][:, 0, 0], batch["index"])
     for size in (16, None):
