@@ -155,7 +155,7 @@ def _gaps(boxes: Array, extents: Array, size: Size) -> Array:
     boxes = boxes.clip(0, size[::-1] * 2)
     sides = np.tile(np.maximum(boxes[:, 2:] - boxes[:, :2], extents[:, 2:] - extents[:, :2]), 2)
     # A mask that falls short of its box says less than one that sticks out: thin parts may cover no pixel's centre.
-    is_large = (boxes[:, 2:] - boxes[:, :2] > _LEAST_SIDE_WITH_PIXELS).all(axis=1)
+    is_large = (boxes[:, 2:] - boxes[:, :2]).min(axis=1) > _LEAST_SIDE_WITH_PIXELS
     beyond = (extents - boxes) * (-1, -1, 1, 1)
     weights = np.where(beyond > 0, 1, is_large[:, None] / 2)
     gaps = (weights * (abs(beyond) - _SLACK_PIXELS).clip(0) / sides.clip(1)).max(axis=1)

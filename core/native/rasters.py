@@ -196,7 +196,7 @@ def fill_polygons(
     points, (ends, objects) = np.ascontiguousarray(points, np.float64), np.array([ends, objects], np.int64, order="C")
     fits = points.shape[1:] == (2,) and ends.min(initial=0) >= 0 and ends.max(initial=0) <= len(points)
     is_inside = 0 <= covered[0] <= covered[2] <= size[1] and 0 <= covered[1] <= covered[3] <= size[0]
-    is_writable = masks is None or (masks.flags.carray and (masks.shape, masks.dtype) == ((count, *size), bool))
+    is_writable = masks is None or (masks.flags.carray and masks.shape == (count, *size) and masks.dtype == bool)
     _require(fits and is_inside and is_writable and objects.max(initial=-1) < count, "polygons")
     extents, toggles = np.zeros((count, 4), np.int32), np.zeros(size[1] + 1, BYTES)
     addresses = (0 if each is None else each.ctypes.data for each in (points, ends, objects, masks, extents, toggles))
