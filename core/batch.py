@@ -11,6 +11,7 @@ import numpy as np
 from viewgrain.core import memory
 from viewgrain.core.arrays import Array, Size, is_real
 from viewgrain.core.fields.field import Field
+from viewgrain.core.names import Role, role
 from viewgrain.core.options import checked
 from viewgrain.core.rowwise import each
 from viewgrain.core.undrawn import Irregular, Undrawn, derived, drawn, rows_of, stacked, taken
@@ -20,7 +21,11 @@ from viewgrain.core.warp import Warp
 _ARRAYS, _NUMBERS = (np.ndarray, Undrawn), (bool, int, float, np.number, np.bool_)
 _COLUMNS = *_ARRAYS, list, Field
 _SIZE = operator.attrgetter("size")
-_SAME_SHAPES = "Resize, crop, pad or cast it before batching."
+
+
+def misshapen(name: Any, found: object) -> Irregular:
+    objects = " For vg.Instances, put transforms.PadInstances before Render." * (role(name) is Role.BOXES)
+    return Irregular(f"{name!r} {found}. Resize, crop, pad or cast it before batching.{objects}")
 
 
 class DifferentFields(Irregular):
@@ -284,7 +289,7 @@ def gathered(name: str, values: list[Any]) -> Any:
         try:
             return stacked(values)
         except Irregular as error:
-            raise Irregular(f"{name!r} {error}. {_SAME_SHAPES}") from None
+            raise misshapen(name, error) from None
     return Batch(values) if all(issubclass(kind, Mapping) for kind in kinds) else values
 
 

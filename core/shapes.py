@@ -31,7 +31,7 @@ class _Parsed(NamedTuple):
     """The object of each ring of `points`."""
     others: dict[int, Any]
     """The objects that are no polygons."""
-    lacking: list[int]
+    is_lacking: Array
 
 
 class Shapes:
@@ -48,20 +48,23 @@ class Shapes:
         entries = self._entries() if callable(self._entries) else self._entries
         if len(entries) != self.count:
             raise self.error(f"it has {len(entries)} masks for {self.count} boxes", "Give one for each box.")
-        rings, owners, others, lacking = [np.empty((0, 2))], [], {}, []
+        rings, owners, others, is_lacking = [np.empty((0, 2))], [], {}, np.zeros(self.count, bool)
         for number, entry in enumerate(entries):
             if not isinstance(entry, list | tuple | None):
                 others[number] = entry
             elif not entry:
-                lacking.append(number)
+                is_lacking[number] = True
             else:
-                own = [ring for ring in map(self._ring, entry) if len(ring) > 2]
+                own = list(map(self._ring, entry))
+                if all(len(ring) == 1 for ring in own):  # They are the points of one polygon, as LabelMe lists them.
+                    own = [np.concatenate(own)]
+                own = [ring for ring in own if len(ring) > 2]
                 rings += own
                 owners += [number] * len(own)
         if not np.isfinite(points := np.concatenate(rings)).all():
             raise self.error("a polygon has a point that is not finite", "Mend or remove that annotation.")
         ends = np.cumsum([len(ring) for ring in rings])[1:]
-        return _Parsed(points, ends, np.array(owners, np.int64), others, lacking)
+        return _Parsed(points, ends, np.array(owners, np.int64), others, is_lacking)
 
     def _ring(self, given: Any) -> Array:
         try:
@@ -139,8 +142,8 @@ class Shapes:
 
     def stored(self, rows: Array) -> list[Any]:
         """Returns entries for the objects at `rows`: polygons, and run lengths for all others."""
-        points, ends, owners, others, lacking = self.parsed
-        entries: list[Any] = [None if number in lacking else [] for number in range(self.count)]
+        points, ends, owners, others, is_lacking = self.parsed
+        entries: list[Any] = [None if each else [] for each in is_lacking]
         for owner, ring in zip(owners.tolist(), np.split(points, ends)[:-1], strict=True):
             entries[owner].append(ring)
         for row in rows.tolist():

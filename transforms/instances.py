@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 
@@ -13,7 +14,7 @@ from viewgrain.core.fields.instances import Instances
 from viewgrain.core.nesting import typed_in
 from viewgrain.core.view import View
 from viewgrain.transforms.arguments import as_integer, as_views, settle, typed_field
-from viewgrain.transforms.draws import permutation
+from viewgrain.transforms.draws import integer_up_to, permutation
 from viewgrain.transforms.steps import BatchMap, Generators, RandomBatchMap
 
 
@@ -69,16 +70,19 @@ class PadInstances(RandomBatchMap):
             settle(self, **{name: as_integer(getattr(self, name), 1, f"{name} as a positive integer")})
 
     def random_map_batch(self, batch: Batch, rngs: Generators) -> Batch:
-        return as_views(batch, self).each(
-            lambda view, rng: _changed(view, lambda objects: self._padded(objects, rng), self), rngs
-        )
+        return as_views(batch, self).each(self._row, rngs)
 
-    def _padded(self, objects: Instances, rng: np.random.Generator) -> Instances:
+    def _row(self, view: View, rng: np.random.Generator) -> View:
+        # A clip changes a frame on every access, so the choice must not use up draws.
+        return _changed(view, functools.partial(self._padded, integer_up_to(2**32, rng)), self)
+
+    def _padded(self, seed: int, objects: Instances) -> Instances:
         if len(objects) > self.max_instances:
             if not self.drop_excess:  # This is no `DataError`, which `on_error` would turn into a skipped picture.
                 raise ValueError(
                     f"{objects.origin or 'A picture'} has {len(objects)} objects, and max_instances is "
                     f"{self.max_instances}. Raise it to the most that any picture has."
                 )
-            objects = objects.taken(np.sort(permutation(len(objects), rng)[: self.max_instances]))
+            chosen = permutation(len(objects), np.random.Generator(np.random.PCG64(seed)))[: self.max_instances]
+            objects = objects.taken(np.sort(chosen))
         return objects.padded(self.max_instances, self.masks, self.keypoints, self.mask_stride)

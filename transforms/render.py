@@ -11,8 +11,10 @@ import numpy as np
 
 from viewgrain.core.arrays import Size
 from viewgrain.core.batch import Batch
+from viewgrain.core.fields.clip import first_of
 from viewgrain.core.fields.field import Field
 from viewgrain.core.fields.flow import Flow
+from viewgrain.core.fields.instances import Instances
 from viewgrain.core.fields.raster import Raster
 from viewgrain.core.following import LeftBehind
 from viewgrain.core.nesting import SCALARS, typed_in
@@ -127,9 +129,10 @@ def _by_key(outputs: list[tuple[str, Any]], taken: Collection[str] = ()) -> dict
 
 
 def _nested(value: Any, name: str, view: View) -> Any:
-    """Renders a dict or list that holds typed fields. A camera in a list becomes a dict of its arrays."""
+    """Renders a dict or list that holds typed fields. In a list, a camera or objects become a dict of their arrays."""
     if isinstance(value, Field):
-        outputs = value.fitted(view).rendered([("camera", None)], view)
+        unprefixed = "instances" if isinstance(first_of(value), Instances) else "camera"
+        outputs = value.fitted(view).rendered([(unprefixed, None)], view)
         return outputs[0][1] if len(outputs) == 1 else dict(outputs)
     if not typed_in([value]):
         return _plain(value, name)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import contextlib
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -92,7 +91,7 @@ class Annotations:
                     raise DataError(objects.origin or f"record {record} ({name})", "; ".join(faults), _REMEDY)
 
     def _misfits(self, record: int, objects: Instances, size: Size) -> list[str]:
-        boxes, extents = objects.boxes, _extents(objects, size)
+        boxes, extents = objects.boxes, objects.mask_boxes(size)
         faults, causes = list(_faults(boxes, extents, size)), None
         if faults:
             tried = (undo(boxes, size) for _, undo in _CAUSES)
@@ -129,25 +128,6 @@ class Annotations:
         for line in lines:
             print(plain_text(f"Objects: {line}"))
         return not is_apart
-
-
-def _extents(objects: Instances, size: Size) -> Array:
-    """Returns the box around each mask's pixels, which is zeros if it has none, and NaN if there is no mask."""
-    extents = np.full((len(objects), 4), np.nan)
-    numbered = objects.replace(labels=np.arange(len(objects)))
-
-    def measure(part: Instances) -> None:
-        tight = part.tightened(size)
-        extents[part.labels], extents[tight.labels] = 0, tight.boxes
-
-    try:
-        if objects.has_masks:
-            measure(numbered)
-    except DataError:  # Some lack a mask.
-        for row in range(len(objects)):
-            with contextlib.suppress(DataError):
-                measure(numbered.taken([row]))
-    return extents
 
 
 def _gaps(boxes: Array, extents: Array, size: Size) -> Array:

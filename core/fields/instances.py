@@ -19,7 +19,7 @@ from viewgrain.core.following import CannotFollow
 from viewgrain.core.shapes import Entries, Shapes
 from viewgrain.core.undistortion import Undistortion
 from viewgrain.core.undrawn import Computed
-from viewgrain.core.warp import Warp
+from viewgrain.core.warp import EPSILON, Warp
 
 _OTHER_SIDE = {"left": "right", "right": "left", "l": "r", "r": "l"}
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[^\W\dA-Z_]+|\d+")
@@ -129,10 +129,22 @@ class Instances(Field):
         """Returns the masks as bool (N, H, W). `size` is their view's."""
         return self._required_shapes().drawn(self._rows, self._then(Warp(size, size)))
 
-    def _required_shapes(self) -> Shapes:
+    def mask_boxes(self, size: Size) -> Array:
+        """Returns the box around each mask's pixels, which is zeros if it has none, and NaN if there is no mask."""
         if self._shapes is None:
-            raise ValueError(f"The objects{self._of} have no masks. Use their boxes alone, with masks=False.")
-        return self._shapes
+            return np.full((len(self), 4), np.nan)
+        extents = self._shapes.extents(self._rows, self._then(Warp(size, size))).astype(np.float64)
+        extents[self._shapes.parsed.is_lacking[self._rows]] = np.nan
+        return extents
+
+    def _required_shapes(self, of_all: bool = False) -> Shapes:
+        if (shapes := self._shapes) is None:
+            if len(self):
+                raise ValueError(f"The objects{self._of} have no masks. Use their boxes alone, with masks=False.")
+            return Shapes([], 0, None, self.origin)
+        if of_all and (lacking := self._rows[shapes.parsed.is_lacking[self._rows]]).size:
+            raise shapes.error(f"object {lacking[0]} has a box but no mask", "Annotate it, or pass masks=False.")
+        return shapes
 
     @property
     def _of(self) -> str:
@@ -157,8 +169,9 @@ class Instances(Field):
         boxes, keypoints = Boxes.from_stored(xyxy=self.boxes), self.keypoints
         if keypoints is not None:
             xy = move.points(keypoints[..., :2])
-            is_inside = ((xy >= 0) & (xy <= move.size[::-1])).all(axis=-1, keepdims=True) & (keypoints[..., 2:] > 0)
-            keypoints = np.where(is_inside, np.concatenate([xy, keypoints[..., 2:]], axis=-1), 0.0)
+            held = xy.clip(0, move.size[::-1])  # Rounding must not push a point on the edge off it.
+            is_inside = (abs(xy - held) < EPSILON).all(axis=-1, keepdims=True) & (keypoints[..., 2:] > 0)
+            keypoints = np.where(is_inside, np.concatenate([held, keypoints[..., 2:]], axis=-1), 0.0)
         boxes = boxes.warped(move) if isinstance(move, Warp) else boxes.undistorted(move)
         moved = self.replace(boxes=boxes.xyxy, keypoints=keypoints)
         return moved if (stays := has_area(moved.boxes)).all() else moved.taken(stays)
@@ -175,23 +188,19 @@ class Instances(Field):
 
     def tightened(self, size: Size) -> Self:
         """Returns the objects that have pixels on their canvas of `size`, with the boxes around those."""
-        extents = self._masks_of_all().extents(self._rows, self._then(Warp(size, size)))
-        return self.replace(boxes=extents.astype(np.float64)).taken(has_area(extents))
-
-    def _masks_of_all(self) -> Shapes:
-        shapes = self._required_shapes()
-        if shapes.parsed.lacking and (lacking := np.intersect1d(shapes.parsed.lacking, self._rows)).size:
-            raise shapes.error(f"object {lacking[0]} has a box but no mask", "Annotate it, or pass masks=False.")
-        return shapes
+        self._required_shapes(of_all=True)
+        return self.replace(boxes=(boxes := self.mask_boxes(size))).taken(has_area(boxes))
 
     def padded(self, slots: int, masks: bool | None, keypoints: bool | None, mask_stride: int) -> Self:
         """Returns a copy that renders with `slots` rows. True requires a part, and False drops it."""
-        if masks:
-            self._masks_of_all()
         if keypoints and self.keypoints is None:
             raise ValueError(f"The objects{self._of} have no keypoints. Pass keypoints=False.")
-        dropped = ["_shapes"] * (masks is False) + ["keypoints", "flip_order"] * (keypoints is False)
-        return self.replace(_slots=slots, _mask_stride=mask_stride, **dict.fromkeys(dropped))
+        padded = self.replace(_slots=slots, _mask_stride=mask_stride)
+        if masks is not None:
+            padded._shapes = self._required_shapes(of_all=True) if masks else None
+        if keypoints is False:
+            padded.keypoints = padded.flip_order = None
+        return padded
 
     def rendered(self, requests: Requests, canvas: Canvas) -> list[tuple[str, Any]]:
         outputs: list[tuple[str, Any]] = []
@@ -201,7 +210,7 @@ class Instances(Field):
             if own._shapes is not None:
                 height, width = shown = size or canvas.size
                 warp = own._then(Warp.resize(shown, (-(-height // own._mask_stride), -(-width // own._mask_stride))))
-                shape = len(own) if own._slots is None else own._slots, *warp.size
+                shape = own._slots or len(own), *warp.size
                 plan = Computed(shape, bool, own._shapes.draw, own._rows, warp, any_strides=False)
                 outputs.append((_key(key, "masks"), plan))
         return outputs
@@ -217,9 +226,10 @@ class Instances(Field):
             arrays["keypoints"] = self.keypoints.astype(np.float32)
         if self._slots is not None:
             arrays["is_instance"] = np.ones(len(self), bool)
-        slots, outputs = len(self) if self._slots is None else self._slots, {}
+        slots, outputs = self._slots or len(self), {}
         for name, array in arrays.items():
-            padded = outputs[_key(key, name)] = np.full((slots, *array.shape[1:]), -(name == "labels"), array.dtype)
+            fill = -1 if name == "labels" else 0
+            padded = outputs[_key(key, name)] = np.full((slots, *array.shape[1:]), fill, array.dtype)
             padded[: len(self)] = array
         return outputs
 

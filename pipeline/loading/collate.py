@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from viewgrain.core.arrays import Array
-from viewgrain.core.batch import Batch, DifferentFields, numeric
+from viewgrain.core.batch import Batch, DifferentFields, misshapen, numeric
 from viewgrain.core.fields.field import Field
 from viewgrain.core.undrawn import Drawing, Irregular, Undrawn, rows_of
 
@@ -101,7 +101,7 @@ def require_same(one: Form, other: Form) -> None:
     for path in first:
         if first[path] != second[path]:
             found = "is {} {} in one sample and {} {} in another".format(*first[path], *second[path])
-            raise Irregular(f"{path[-1]!r} {found}. Resize, crop, pad or cast it before batching.")
+            raise misshapen(path[-1], found)
 
 
 class Destination:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,14 +11,23 @@ import numpy as np
 import viewgrain as vg
 
 
-def records_with(source: Any, column: str) -> Any:
-    """Returns the numbers of the records for which the catalog's `column` is true, or None if that is all of them."""
-    has = source.catalog.column(column) if isinstance(source, vg.grain_sources.Source) else None
-    if has is None or has.all():
+def _column(source: Any, field: str) -> Any:
+    return source.catalog.column(f"has_{field}") if isinstance(source, vg.grain_sources.Source) else None
+
+
+def is_unannotated(source: Any, field: str) -> bool:
+    """Returns whether the catalog says that no record has this field, as in a benchmark's test split."""
+    return (has := _column(source, field)) is not None and not has.any()
+
+
+def records_with(source: Any, fields: Sequence[str]) -> Any:
+    """Returns the numbers of the records that have these fields, by the catalog, or None if that is all of them."""
+    partial = {name: has for name in fields if (has := _column(source, name)) is not None and not has.all()}
+    if not partial:
         return None
-    what = column.removeprefix("has_")
-    if not has.any():
-        raise ValueError(f"None of the source's {len(has):,} records has its {what}. Open another split.")
+    records, what = np.flatnonzero(np.all(list(partial.values()), axis=0)), " and ".join(partial)
+    if not len(records):
+        raise ValueError(f"None of the source's {len(source):,} records has its {what}. Open another split.")
     message = "The recipe uses the %s of %s records that have their %s."
-    logging.getLogger("viewgrain").warning(message, f"{has.sum():,}", f"{len(has):,}", what)
-    return np.flatnonzero(has)
+    logging.getLogger("viewgrain").warning(message, f"{len(records):,}", f"{len(source):,}", what)
+    return records

@@ -19,6 +19,12 @@ from viewgrain.pipeline.recipes import probing
 _PROBES, _MOST_PROBES = 32, 1024
 _WHITE, _WIDE_FILL = 255, 65535
 _SAY = "Say what the values mean with vg.Mask(..., fill=255), which ignores that value, or with its table=."
+_LEAST_GREY_STEP = 16
+_GREY = (
+    "The masks hold only %s, which are taken as class numbers, with 255 ignored. If they are grey levels, say what "
+    "they mean: pass class_table={name: level, ...} to vg.open, or table= to vg.Mask."
+)
+_log = logging.getLogger("viewgrain")
 
 
 @dataclass(frozen=True)
@@ -62,9 +68,12 @@ def class_numbers(source: Any) -> ClassNumbers:
         seen |= own
         if number + 1 >= _PROBES and seen != {0}:
             break
+    named, classes = len(getattr(source, "class_names", ())), sorted(value for value in seen if 0 <= value < _WHITE)
+    is_wide = any(_WHITE < value < _WIDE_FILL for value in seen) or named > _WHITE
     if is_binary and not has_classes:
-        logging.getLogger("viewgrain").warning("The masks are black and white, so they give the classes 0 and 1.")
-    is_wide = any(_WHITE < value < _WIDE_FILL for value in seen) or len(getattr(source, "class_names", ())) > _WHITE
+        _log.warning("The masks are black and white, so they give the classes 0 and 1.")
+    elif classes and not (is_wide or named) and classes[-1] >= _LEAST_GREY_STEP * len(classes):
+        _log.warning(_GREY, sorted(seen))
     return ClassNumbers(not has_classes and (is_binary or seen == {0}), _WIDE_FILL if is_wide else _WHITE)
 
 

@@ -9,8 +9,8 @@ import grain
 
 import viewgrain as vg
 from viewgrain import transforms as T
-from viewgrain.pipeline.recipes.annotated import records_with
-from viewgrain.pipeline.recipes.tail import IMAGENET_MEAN, kept, tail
+from viewgrain.pipeline.recipes.annotated import is_unannotated, records_with
+from viewgrain.pipeline.recipes.tail import IMAGENET_MEAN, kept, listed, tail
 
 _KEYS = (
     *("image", "instances", "footprint", "pixel_mask", "original_size", "original_from_image"),
@@ -44,7 +44,8 @@ def detection(
     `original_from_image` (3, 3) map a prediction back to the record `index`.
 
     Training leaves crowds out, and keeps a random choice of objects if there are too many. Evaluation (`train=False`)
-    keeps the whole picture and all its objects, and raises if they do not fit.
+    keeps the whole picture and all its objects, and raises if they do not fit. A test split that has no annotations
+    gives only the pictures, and what maps back.
 
     >>> source = vg.open(vg.sample_data("shapes"), split="train")
     >>> sample = vg.recipes.detection(source, 64, max_instances=8, masks=True)[0]
@@ -67,28 +68,27 @@ def detection(
         mask_stride: Draws `masks` this many times smaller along each side. At 1, the default shapes take 105 MB a row.
         flip: Whether training mirrors half of the pictures.
         augment: Your own transforms for training, which run on the `View` after the crop and before the padding.
+            What they add beyond `size` is cropped.
         dtype: With `normalize`, "bfloat16" or "float16" instead of float32.
         keep: The name or names of other fields to give, such as a class `mask`. Typed ones follow the picture.
         steps: More transforms for the rendered sample. They run last, except for `channels_first`.
     """
-    if isinstance(augment, str):
-        raise ValueError(f"augment must be a list of transforms; got {augment!r}. preset= chooses the geometry.")
-    is_lsj = preset == "lsj"
+    is_lsj, augment = preset == "lsj", listed("augment", augment)
     size = size if size is not None else 1024 if is_lsj else 1333
-    chain: list[Any] = [T.Select(["image", "instances", "index", *kept(keep, taken=_KEYS)]), T.AddFootprint()]
+    has_objects = train or not is_unannotated(source, "instances")
+    names = ["image", *["instances"] * has_objects, "index", *kept(keep, taken=_KEYS)]
+    chain: list[Any] = [T.Select(names), T.AddFootprint()]
     if train:
         geometry = [T.ScaleJitter(size), T.RandomCropAtMost(size)] if is_lsj else [T.DetrResize(size)]
-        chain += [T.DropCrowds(), *geometry, *[T.RandomFlip()] * bool(flip), *augment]
+        chain += [T.DropCrowds(), *geometry, *[T.RandomFlip()] * bool(flip)]
+        chain += [*augment, T.RandomCropAtMost(size)] if augment else []  # They may enlarge the canvas.
         chain += [T.TightenBoxes()] * bool(masks and is_lsj)
     else:
         chain.append(T.ResizeToFit(size) if is_lsj else T.DetrResize(size, random=False))
-    chain += [
-        T.PadTo(size, fill=128 if is_lsj else IMAGENET_MEAN),
-        T.PadInstances(
-            max_instances, drop_excess=train, masks=bool(masks), keypoints=bool(keypoints), mask_stride=mask_stride
-        ),
-        T.Render(),
-        *tail(["image"], normalize, dtype, steps, channels_first),
-    ]
-    order = records_with(source, "has_mask" if masks else "has_instances")
+    slots = T.PadInstances(
+        max_instances, drop_excess=train, masks=bool(masks), keypoints=bool(keypoints), mask_stride=mask_stride
+    )
+    chain += [T.PadTo(size, fill=128 if is_lsj else IMAGENET_MEAN), *[slots] * has_objects, T.Render()]
+    chain += tail(["image"], normalize, dtype, steps, channels_first)
+    order = records_with(source, [*names, "mask"] if masks and has_objects else names)
     return vg.stream(source, chain, train=train, seed=seed, order=order)

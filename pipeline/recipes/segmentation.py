@@ -11,9 +11,9 @@ import numpy as np
 
 import viewgrain as vg
 from viewgrain import transforms as T
-from viewgrain.pipeline.recipes.annotated import records_with
+from viewgrain.pipeline.recipes.annotated import is_unannotated, records_with
 from viewgrain.pipeline.recipes.class_numbers import class_numbers
-from viewgrain.pipeline.recipes.tail import IMAGENET_MEAN, kept, tail
+from viewgrain.pipeline.recipes.tail import IMAGENET_MEAN, kept, listed, tail
 
 _ADDED = "window", "window_count", "resized_size", "original_size", "crop_top_left"
 
@@ -48,7 +48,8 @@ def segmentation(
     ((64, 64, 3), (64, 64))
 
     Evaluation (`train=False`) gives a row for each `transforms.SlidingWindow`, for `vg.stitch` to join. With
-    `size=None` it gives whole pictures, and `vg.batches` puts only those of one size in a batch.
+    `size=None` it gives whole pictures, and `vg.batches` puts only those of one size in a batch. A test split that has
+    no masks gives no `mask`.
 
     Args:
         source: A source whose records have an `image` and a `mask`. Those that its catalog lists without are left out.
@@ -64,7 +65,8 @@ def segmentation(
         stride: The distance between evaluation's windows. The default is two thirds of `size`.
         flip: Whether training mirrors half of the pictures.
         augment: "mmsegmentation" for `transforms.PhotometricDistortion`, or a list of your own transforms, which may
-            be empty. They run in training, on the `View`, after the flip and before the padding.
+            be empty. They run in training, on the `View`, after the flip and before the padding. What they add beyond
+            `size` is cropped.
         dtype: With `normalize`, "bfloat16" or "float16" instead of float32.
         keep: The name or names of other fields to give. Typed ones follow the picture.
         steps: More transforms for the rendered sample. They run last, except for `channels_first`.
@@ -72,7 +74,8 @@ def segmentation(
     if size is None and (train or stride is not None):
         raise ValueError("size=None keeps each picture whole, so it needs train=False, and takes no stride.")
     source = vg.open(source) if isinstance(source, Mapping) else source
-    names = kept(["image", "mask", "index", *kept(keep, taken=() if train else _ADDED)])
+    has_mask = train or not is_unannotated(source, "mask")
+    names = kept(["image", *["mask"] * has_mask, "index", *kept(keep, taken=() if train else _ADDED)])
     last, fill = tail(["image"], normalize, dtype, steps, channels_first), _mean_colour(normalize)
     base: Any = base_size
     if isinstance(base_size, str):
@@ -80,9 +83,9 @@ def segmentation(
     window = None if size is None else T.SlidingWindow(size, stride=stride, fit=base, fill=fill)
     jitter = T.ScaleJitter(1 if base is None else base, scale=scale, either_way=True)
 
-    listed, order = vg.grain_sources.as_source(source), records_with(source, "has_mask")
-    chosen = listed if order is None else listed[order]
-    chain: list[Any] = [T.Select(names), class_numbers(chosen)]
+    chosen, order = vg.grain_sources.as_source(source), records_with(source, names)
+    chosen = chosen if order is None else chosen[order]
+    chain: list[Any] = [T.Select(names), class_numbers(chosen)] if has_mask else [T.Select(names)]
     records, buckets = np.arange(len(source)) if order is None else order, None
     if window is None:
         sizes = chosen.sizes
@@ -92,11 +95,14 @@ def segmentation(
             buckets[records] = np.where(sizes, sizes, -1)
             # It leaves a picture in its own bucket as it is, and lets any stand in for a bad one.
             chain += [T.BucketCrop(shapes.tolist(), random=False), T.Select(names)]
-        chain += [] if base is None else [_ResizeAllButTheMask(T.ResizeToFit(base, either_way=True))]
+        if base is not None:
+            resize = T.ResizeToFit(base, either_way=True)
+            chain.append(_ResizeAllButTheMask(resize) if has_mask else resize)
     elif train:
-        colours = [T.PhotometricDistortion()] if isinstance(augment, str) else augment or ()
+        own = [T.PhotometricDistortion()] if isinstance(augment, str) else listed("augment", augment or ())
         chain += [_JitterOwnSize(scale) if base is None else jitter, T.BalancedCrop(window.size)]
-        chain += [*[T.RandomFlip()] * bool(flip), *colours, T.PadTo(window.size, fill=fill)]
+        chain += [*[T.RandomFlip()] * bool(flip), *own]
+        chain += [T.RandomCropAtMost(window.size), T.PadTo(window.size, fill=fill)]  # `augment` may enlarge it.
     else:
         chain.append(window)
         order = np.repeat(records, window.counts(chosen.sizes))

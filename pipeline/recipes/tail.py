@@ -25,6 +25,12 @@ def kept(keep: str | Sequence[str], *, taken: Sequence[str] = ()) -> list[str]:
     return list(dict.fromkeys(names))
 
 
+def listed(name: str, steps: Any) -> list[Any]:
+    if isinstance(steps, str) or not isinstance(steps, Sequence):
+        raise ValueError(f"{name} must be a list of transforms or functions; got {steps!r}.")
+    return list(steps)
+
+
 def refuse_two_sides_as_a_list(size: Any) -> None:
     """For a recipe whose `size` may be a list of sizes."""
     if isinstance(size, list) and len(size) == 2 and not any(map(np.ndim, size)):
@@ -54,13 +60,11 @@ def tail(
     """
     if dtype is not None and normalize is None:
         raise ValueError("dtype is for normalised pictures. Give normalize= too, such as '[0,1]'.")
-    if isinstance(steps, str) or not isinstance(steps, Sequence):
-        raise ValueError(f"steps must be a list of transforms or functions; got {steps!r}.")
     first: list[Any] = [] if normalize is None else [T.Normalize(normalize, fields=pictures, dtype=dtype or "float32")]
     last: list[Any] = [T.ChannelsFirst([*pictures, *maps], optional=optional_maps)] if channels_first else []
     if within:
         first, last = ([_Within(within, step) for step in each] for each in (first, last))
-    return [*first, *own_steps, *steps, *last]
+    return [*first, *own_steps, *listed("steps", steps), *last]
 
 
 @dataclass(frozen=True)

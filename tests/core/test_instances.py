@@ -225,3 +225,32 @@ def test_wrong_arguments_are_refused(options, words):
 def test_a_bad_mask_is_a_bad_record(masks, words):
     with pytest.raises(vg.DataError, match=rf"a\.json.*{words}"):
         render(view(vg.Instances([[0, 0, 9, 9]], [0], masks=masks, origin="a.json")), T.PadInstances(2, masks=True))
+
+
+def test_a_list_of_points_is_one_polygon():
+    points = np.reshape(RINGS[0], (-1, 2)).tolist()
+    np.testing.assert_array_equal(vg.Instances(BOXES[:1], [0], masks=[points]).drawn_masks((HEIGHT, WIDTH)), MASKS[:1])
+
+
+def test_keypoints_on_the_edge_survive_any_resize():
+    corners = view(vg.Instances(BOXES[:1], [0], keypoints=[[[0, 0, 2], [WIDTH, HEIGHT, 1]]], flip_order=[0, 1]))
+    for side in range(1, 100):
+        found = T.Resize((side, 7 * side)).map(corners)["instances"].keypoints
+        np.testing.assert_allclose(found, [[[0, 0, 2], [7 * side, side, 1]]])
+
+
+def test_objects_in_a_list_keep_their_keys():
+    (found,) = render(vg.View(image=vg.Image(texture(HEIGHT, WIDTH)), sets=[in_form("runs")]))["sets"]
+    assert sorted(found) == ["boxes", "is_crowd", "labels", "masks"]
+
+
+def test_a_clip_keeps_one_choice_of_its_objects():
+    objects = vg.Instances([[1, 1, 9, 9]] * 20, range(20))
+    padded = T.PadInstances(3, drop_excess=True).random_map(view(vg.Clip([objects] * 4)), np.random.default_rng(0))
+    assert len({tuple(frame.labels) for _ in range(2) for frame in padded["instances"]}) == 1
+
+
+def test_batching_unpadded_objects_names_the_step():
+    ds = vg.stream([view(in_form("runs")), view(in_form("runs").taken([0]))], [T.Render()], train=False)
+    with pytest.raises(ValueError, match="PadInstances"):
+        list(vg.batches(ds, 2))

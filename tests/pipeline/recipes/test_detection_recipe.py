@@ -7,6 +7,7 @@ import pytest
 import viewgrain as vg
 from support import assert_same, difference, encode, render, take, texture
 from viewgrain import transforms as T
+from viewgrain.grain_sources import Catalog, Source
 
 SIZES = [(90, 120), (130, 70), (64, 200), (100, 101)]
 COLOURS = np.array([[255, 0, 0], [0, 255, 0], [0, 0, 255]], np.uint8)
@@ -108,6 +109,50 @@ def test_a_part_that_the_dataset_lacks_is_named():
             vg.recipes.detection(boxes_only, 32, **{part: True})[0]
     with pytest.raises(KeyError, match="'instances'"):
         vg.recipes.detection([{"image": SOURCE[0]["image"]}], 32)[0]
+
+
+@pytest.mark.parametrize("train", [True, False])
+def test_a_picture_without_objects_needs_no_masks(train):
+    empty = [{"image": SOURCE[0]["image"], "instances": vg.Instances([], [])}]
+    found = vg.recipes.detection(empty, 32, max_instances=2, masks=True, train=train)[0]["masks"]
+    np.testing.assert_array_equal(found, np.zeros((2, 32, 32), bool), strict=True)
+
+
+@pytest.mark.parametrize("preset", ["lsj", "detr"])
+def test_shapes_stay_fixed_if_an_augmentation_enlarges_the_canvas(preset):
+    ds = vg.recipes.detection(SOURCE, (40, 48), preset, 3, masks=True, augment=[T.Rotate(30, expand=True), T.Pad(9)])
+    assert {row["masks"].shape for row in rows(ds, 12)} == {(3, 40, 48)}
+    with pytest.raises(ValueError, match="augment must be a list"):
+        vg.recipes.detection(SOURCE, 32, preset, augment=T.Pad(9))
+
+
+class Partly(Source):
+    """Records 0 and 1 have objects, 1 and 2 a mask of classes, and 3 nothing."""
+
+    HAS = (("instances", (0, 1)), ("mask", (1, 2)))
+
+    def __len__(self):
+        return 4
+
+    def read(self, index):
+        fields = {"instances": SOURCE[index]["instances"], "mask": vg.Mask(np.ones(SIZES[index], np.uint8), fill=255)}
+        return vg.View(image=vg.Image(SOURCE[index]["image"]), **{k: fields[k] for k, own in self.HAS if index in own})
+
+    def describe(self):
+        return Catalog(4, columns={f"has_{name}": np.isin(range(4), own) for name, own in self.HAS})
+
+
+@pytest.mark.parametrize(("options", "used"), [({}, [0, 1]), ({"keep": "mask"}, [1]), ({"masks": True}, [1])])
+def test_it_uses_the_records_that_have_all_it_needs(options, used):
+    assert [each["index"] for each in vg.recipes.detection(Partly(), 32, train=False, **options)] == used
+
+
+def test_a_split_without_annotations_can_be_predicted_but_not_trained_on():
+    (row,) = rows(vg.recipes.detection(Partly()[3:], 202, masks=True, train=False), 1)
+    assert sorted(row) == ["image", "index", "original_from_image", "original_size", "pixel_mask", "valid"]
+    assert row["pixel_mask"].sum() == 200 * 202
+    with pytest.raises(ValueError, match="None of the source's 1 records has its instances"):
+        vg.recipes.detection(Partly()[3:], 32)
 
 
 def warps(step, size, count=400):

@@ -128,6 +128,12 @@ def test_255_stays_ignored_beside_classes_or_where_the_mask_says_so():
     np.testing.assert_array_equal(masks_of([np.where(DISC, -100, 0), DISC * 3])[0][:40], WHITE, strict=True)
 
 
+@pytest.mark.parametrize(("levels", "warns"), [((0, 128, 255), True), ((0, 38, 75), True), ((0, 15, 255), False)])
+def test_grey_levels_are_pointed_out(levels, warns, caplog):
+    masks_of([np.uint8(levels)[classes_of((40, 60)) % 3]])
+    assert ("If they are grey levels" in caplog.text) == warns
+
+
 def test_over_255_classes_are_ignored_as_65535():
     many = np.where(DISC, 700, 255).astype(np.uint16)
     for mask in (many, many.astype(np.int64), vg.Mask(many, fill=65535)):
@@ -189,6 +195,21 @@ def test_only_records_with_a_mask_are_used_and_held_out_ones_stay_so(caplog):
     ds = windows(Partly()[8:], 16)
     assert [(each["index"], each["mask"].max()) for each in vg.stitch(one_hot(loaded(ds)), ds)] == [(1, 9), (3, 11)]
     assert [batch["index"].tolist() for batch in loaded(windows(Partly()[8:], None), 1)] == [[1], [3]]
+
+
+def test_a_split_without_masks_can_be_predicted_but_not_trained_on():
+    bare = Partly()[8::2]
+    outputs = (batch | {"logits": batch["image"]} for batch in loaded(windows(bare, 16)))
+    for index, picture in zip((8, 10), vg.stitch(outputs), strict=True):
+        np.testing.assert_array_equal(picture["logits"], texture(20, 30 + index))
+    assert [batch["image"].shape[1] for batch in loaded(windows(bare, None, base_size=(400, 40)), 1)] == [40, 40]
+    with pytest.raises(ValueError, match="None of the source's 2 records has its mask"):
+        segmentation(bare, 16)
+
+
+def test_shapes_stay_fixed_if_an_augmentation_enlarges_the_canvas():
+    ds = segmentation(records(), (24, 32), augment=[T.Rotate(30, expand=True)])
+    assert {ds[position]["mask"].shape for position in range(8)} == {(24, 32)}
 
 
 @pytest.mark.parametrize("base_size", ["auto", (400, 40)])
