@@ -125,7 +125,8 @@ def _counts_rows(column: Sequence[str]) -> bool:
 def _may_label(listing: Listing, i: int) -> bool:
     title, column = "".join(listing.table.titles[i : i + 1]), listing.table.columns[i]
     is_id = plain(title) not in LABEL_TITLES and len(column) > 20 and len(set(column)) > 0.9 * len(column)
-    return cells.may_be_classes(title, column) and not (is_id or title.endswith(KEY) or is_picture(column[0]))
+    is_file = title.endswith(KEY) or is_picture(column[0]) or column[0].endswith((".xml", ".txt", ".json"))
+    return cells.may_be_classes(title, column) and not (is_id or is_file)
 
 
 def _is_first(listing: Listing, others: Sequence[int]) -> bool:

@@ -32,9 +32,10 @@ Splits: TypeAlias = Mapping[str, set[int]]
 """The pictures of each split."""
 
 _WORD = "|".join([*WORDS, "split", "partition"])
+_NEAR_THE_TOP = r"(([^/]+/){0,2}|.*/ImageSets/(\d+|Segmentation)/)"  # DAVIS's and CVAT's may lie deeper.
 # Any table in a training folder may have a column that holds rows out.
 _LISTS = Marker(
-    rf"(?i)([^/]+/){{0,2}}[^/]*({_WORD}|train[^/]*/(?=[^/]*sv$))[^/]*\.(txt|csv|tsv)", ".txt", ".csv", ".tsv"
+    rf"(?i){_NEAR_THE_TOP}[^/]*({_WORD}|train[^/]*/(?=[^/]*sv$))[^/]*\.(txt|csv|tsv)", ".txt", ".csv", ".tsv"
 )
 _WORD_AS_A_CELL = re.compile(rf"(?i)(?<![\w/\\])(is_?)?({_WORD})(set)?\d*(?![\w/\\.])")
 _MOST_LISTS = 16

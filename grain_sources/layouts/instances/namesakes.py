@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import posixpath
+import re
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -20,7 +21,8 @@ def _by_folder(store: Store, positions: Array) -> dict[str, list[tuple[str, int]
     """Returns the stem of each file, and its place in `positions`."""
     found = collections.defaultdict(list)
     for place, name in enumerate(map(store.names.__getitem__, positions.tolist())):
-        found[name.rpartition("/")[0]].append((roles.stem(name), place))
+        folder, _, file = name.rpartition("/")
+        found[folder].append((roles.stem(file) or file, place))
     return found
 
 
@@ -55,6 +57,14 @@ def paired(store: Store, pictures: Array, files: Array, *first: Callable[[str], 
 
 def _may_pair(*both: str) -> bool:
     return len({meaning(folders.split_of(f"{folder}/")) for folder in both} - {None}) < 2
+
+
+def unread_classes(names: Sequence[str]) -> list[str]:
+    """Returns a doubt if these pictures lie in what look like class folders, and not numbered scenes or days."""
+    classes = {label for _, label in folders.meanings(names)}
+    if len(classes) < 2 or not all(label and not re.search(r"\d", label) for label in classes):
+        return []
+    return [f"Folders such as {min(filter(None, classes))!r} give no label, as they do with layout='class_folders'."]
 
 
 def common_folder(names: Sequence[str]) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import re
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
@@ -26,12 +27,13 @@ from viewgrain.grain_sources.layouts.instances.voc_lists import Lists
 from viewgrain.grain_sources.layouts.instances.voc_xml import Annotation
 from viewgrain.grain_sources.layouts.layout import Layout
 from viewgrain.grain_sources.layouts.markers import Marker
-from viewgrain.grain_sources.layouts.pictures import folders, pairs
-from viewgrain.grain_sources.layouts.pictures.pictures import picture_members
+from viewgrain.grain_sources.layouts.pictures import folders, pairs, roles
+from viewgrain.grain_sources.layouts.pictures.pictures import beside, picture_members
 from viewgrain.grain_sources.source import Source, spread
 from viewgrain.grain_sources.stores.store import Store
 
 _PHOTOS, _CLASSES, _OBJECTS = "JPEGImages", "SegmentationClass", "SegmentationObject"
+_AUGMENTED = "SegmentationClassAug"
 _XML = Marker(r"(?i).*\.xml", ".xml")
 _SAMPLES = 8
 
@@ -41,7 +43,7 @@ def detect(store: Store) -> bool:
         return _has_pascals_folders(store) and TABLE not in store.names
     if _has_pascals_folders(store):
         return True
-    files, pictures = np.flatnonzero(store.names.ending_with([".xml"])), picture_members(store)
+    files, pictures = _xml_files(store), picture_members(store)
     sample = [each for each in _annotations(store, files[spread(len(files), _SAMPLES)]) if not each.fault]
     if not (len(pictures) and any(each.names or any(each.size) for each in sample)):
         return False
@@ -50,12 +52,18 @@ def detect(store: Store) -> bool:
     top, is_pascals = namesakes.common_folder(names), any(f"/{_PHOTOS}/" in f"/{name}" for name in names)
     if any(map(label_file.gives_labels, [store, *[store.under(top[:-1])] * bool(top)])):
         return False
-    if not is_pascals and (classes := set(_folder_classes(names)) - {None}) and len(classes) > 1:
+    if not is_pascals and len(classes := set(_folder_classes(names)) - {None}) > 1:
         is_apart = not any(store.names.starting_with(f"{name.rpartition('.')[0]}.xml") for name in names)
         is_apart &= not store.names[files.item(0)].startswith(tuple(f"{top}{each}/" for each in classes))
         if 2 * len(files) < len(pictures) or (is_apart and not _are_named_by(sample, store, pictures)):
             return False
     return bool((_pairs(store)["xml"] != ABSENT).any()) and (is_pascals or not pairs.detect(store))
+
+
+def _xml_files(store: Store) -> Array:
+    """Those of Stanford Dogs have no extension."""
+    is_xml = store.names.ending_with([".xml"])
+    return np.flatnonzero(is_xml if is_xml.any() else [bool(re.search("Annotation/[^.]*$", x)) for x in store.names])
 
 
 def _has_pascals_folders(store: Store) -> bool:
@@ -97,20 +105,21 @@ def _pairs(store: Store) -> Index:
     def build() -> dict[str, Array]:
         every = picture_members(store)
         paths = [f"/{store.names[at]}" for at in every.tolist()]
-        photos, classes, objects = (
-            every[np.array([f"/{folder}/" in path for path in paths], bool)] for folder in (_PHOTOS, _CLASSES, _OBJECTS)
-        )
+
+        def inside(folder: str) -> Array:
+            return np.compress([f"/{folder}/" in path for path in paths], every)
+
+        files, pictures = {folder: inside(folder) for folder in (_CLASSES, _OBJECTS, _AUGMENTED)}, inside(_PHOTOS)
         if _has_pascals_folders(store):
-            photos = photos[np.isin(photos, store.names.starting_with(f"{_PHOTOS}/"))]
-        pictures = photos if len(photos) else np.setdiff1d(every, np.append(classes, objects))
-        files = np.flatnonzero(store.names.ending_with([".xml"]))
-        objects = objects[:0] if TABLE in store.names else objects  # CVAT's are in colour, and in another order.
-        return {
-            "members": pictures,
-            "xml": namesakes.paired(store, pictures, files, anywhere=True),
-            _CLASSES: namesakes.paired(store, pictures, classes),
-            _OBJECTS: namesakes.paired(store, pictures, objects),
-        }
+            pictures = pictures[np.isin(pictures, store.names.starting_with(f"{_PHOTOS}/"))]
+        elif not len(pictures):  # A picture in a folder such as `trimaps/` is a mask, if it has a namesake.
+            is_mask = np.array([roles.part(path.split("/")[-2]).role == roles.MASK for path in paths], bool)
+            stems = np.array(list(map(roles.stem, paths)), str)
+            pictures = every[~(is_mask & np.isin(stems, stems[~is_mask]))]
+        if TABLE in store.names:  # CVAT's are in colour, and in another order.
+            files[_OBJECTS] = every[:0]
+        found = {"members": pictures, "xml": namesakes.paired(store, pictures, _xml_files(store), anywhere=True)}
+        return found | {folder: namesakes.paired(store, pictures, masks) for folder, masks in files.items()}
 
     return store.cached("voc pairs", build)
 
@@ -120,7 +129,7 @@ def open(store: Store, *, image_set: str | None = None, masks: bool = False) -> 
 
     Args:
         image_set: A list in `ImageSets/Main` or else `ImageSets/Segmentation`, such as "diningtable_trainval". A
-            class's list gives its positives.
+            class's list gives its positives. Pictures without a mask get that of `SegmentationClassAug`, if it has one.
         masks: Opens only the pictures that have masks, with the lists of `ImageSets/Segmentation`.
     """
     build = functools.partial(_build, store, image_set and image_set.removesuffix(".txt"), bool(masks))
@@ -133,22 +142,27 @@ def _photos(store: Store) -> Store:
 
 
 def _build(store: Store, image_set: str | None, masks: bool) -> dict[str, Array]:
-    found = _pairs(store).some("members", "xml", _CLASSES, _OBJECTS)
-    if not len(members := found["members"]):
-        raise DataError(store.path, "it has no pictures", "Check the path.")
-    # All are read, so that the classes' numbers do not depend on the options.
-    names, every = [store.names[at] for at in members.tolist()], list(_annotations(store, found["xml"]))
-    lists, has = Lists(store, names, masks), {key: found[key] != ABSENT for key in ("xml", _CLASSES, _OBJECTS)}
+    found = _pairs(store).some("members", "xml", _CLASSES, _OBJECTS, _AUGMENTED)
+    members, augmented = found["members"], found.pop(_AUGMENTED)
+    if image_set or (found[_CLASSES] == ABSENT).all():
+        found[_CLASSES] = np.where(found[_CLASSES] == ABSENT, augmented, found[_CLASSES])
+    has = {key: found[key] != ABSENT for key in ("xml", _CLASSES, _OBJECTS)}
+    if not (np.any(list(has.values())) or (len(members) and _has_pascals_folders(store))):
+        raise DataError(store.path, "no picture has an XML of its own stem", "Check the path and layout=.")
     has_mask = has[_CLASSES] if has[_CLASSES].any() else has[_OBJECTS]
     if masks and not has_mask.any():
         raise DataError(store.path, f"no picture has a mask in {_CLASSES}/ or {_OBJECTS}/", "Leave masks= out.")
+    # All are read, so that the classes' numbers do not depend on the options.
+    names, every = [store.names[at] for at in members.tolist()], list(_annotations(store, found["xml"]))
+    lists = Lists(store, names, masks)
     splits = {} if image_set else lists.splits()
     rows = np.flatnonzero((lists.chosen(image_set) if image_set else True) & (has_mask | (not masks))).tolist()
 
-    masked = np.flatnonzero(has[_CLASSES] & has["xml"])
-    sample = {found[_CLASSES].item(row): every[row] for row in masked[spread(len(masked), _SAMPLES)].tolist()}
     named = {name for each in every for name in each.names}
-    classes, index = voc_classes.settled(store, named, sample), dict[str, Array]()
+    masked = np.flatnonzero(has[_CLASSES] & (has["xml"] | (not named)))
+    sample = {found[_CLASSES].item(row): every[row] for row in masked[spread(len(masked), _SAMPLES)].tolist()}
+    has_pascals_names = all(re.fullmatch(r"20(0[7-9]|1[0-2])_\d{6}", roles.stem(name)) for name in names)
+    classes, index = voc_classes.settled(store, named, sample, has_pascals_names), dict[str, Array]()
     if not sample and _are_named_by(every, store, members):
         of_folders = _folder_classes(names)
         places = {name: place for place, name in enumerate(sorted(set(filter(None, of_folders))))}
@@ -162,17 +176,21 @@ def _build(store: Store, image_set: str | None, masks: bool) -> dict[str, Array]
         size, own, boxes, difficult, fault = every[row]
         return Record(members.item(row) - start, size, boxes, map(numbers.__getitem__, own), difficult, fault=fault)
 
+    is_for_testing = bool(splits) and all("test" in name for name in splits)  # It is downloaded without annotations.
     for column, present in (("has_instances", has["xml"][rows]), ("has_mask", has_mask[rows])):
-        index |= {column: present} if present.any() and not present.all() else {}
+        index |= {column: present} if (present.any() or is_for_testing) and not present.all() else {}
     index |= pack_records(map(record, rows)) | {key: found[key][rows] for key in has if has[key][rows].any()}
-    others = [*lists.read, *map(store.position, [TABLE] * bool(classes.table))]
+    others = [*lists.read, *map(store.position, [TABLE] * (TABLE in store.names))]
     read, paired = (np.concatenate([each[chosen] for each in found.values()]) for chosen in (rows, slice(None)))
-    doubt = "Its masks do not agree with its boxes' names, so their values are as stored, and name no class."
+    doubts = lists.doubts + ([] if "labels" in index or lists.read else namesakes.unread_classes(names))
+    if sample and named and not classes.are_in_masks:
+        doubts.append("Its masks do not agree with its boxes' names, so their values are as stored, and name no class.")
     return index | {
         "class_names": pack_text(classes.names),
         "naming": pack_text(classes),
         "splits": pack_text({name: spans for name, inside in splits.items() if (spans := spans_of(inside[rows]))}),
-        "doubts": pack_text([doubt] * (bool(sample) and not classes.are_in_masks) + lists.doubts),
+        "doubts": pack_text(doubts),
+        "notes": pack_text(lists.notes),
         "read": np.array([*read[read != ABSENT], *others], np.int64),
         "not chosen": np.arange(len(store.names)) if image_set else paired[paired != ABSENT],
         "files": np.array([*found["xml"][has["xml"]], *sample, *others], np.int64),
@@ -216,8 +234,8 @@ class _Voc(AnnotatedFiles):
                 fields |= {"instances": Instances(**objects), "annotated_size": np.array(size, np.int32)}
         if self._has(_CLASSES, index) and "mask" in self._wanted:
             fields["mask"] = self._mask(_CLASSES, index, self._class_mask)
-            if not self._has("xml", index):  # No size is stated, and masks describe the stored pixels.
-                fields["image"] = fields["image"].as_stored()
+            if not self._has("xml", index):
+                fields["image"] = beside(fields["image"], fields["mask"])
         return View.of(fields)
 
 
@@ -231,6 +249,6 @@ LAYOUT = Layout(
     open,
     sign="its pictures have Pascal VOC's XML, or lie in JPEGImages/ beside ImageSets/",
     refines=("yolo",),
-    passes_over={"lists for image_set=": "(.*/)?ImageSets/.*"},
-    offers=lambda store, name: [{}] * name.lower().endswith(".xml"),
+    passes_over={"lists and masks for image_set=": f"(.*/)?(ImageSets|{_AUGMENTED})/.*"},
+    offers=lambda store, name: [{}] * (name.lower().endswith(".xml") or "Annotation/" in name),
 )

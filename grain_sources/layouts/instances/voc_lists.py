@@ -25,6 +25,7 @@ class Lists:
 
     def __init__(self, store: Store, names: Sequence[str], masks: bool) -> None:
         self._store, self._names, self.doubts, self.read = store, names, list[str](), list[int]()
+        self.notes = list[str]()
         self._files = [(match[0], match[1], match[2] or "Main", match[3]) for match in _LISTS.every(store)]
         self._kinds = ("Segmentation", "Main") if masks else ("Main", "Segmentation")
         self._finder = functools.cache(self._finder_under)
@@ -65,6 +66,7 @@ class Lists:
             first, *others = filter(None, kinds)
             own = {name: self._inside(file, root) for name, file in first.items()}
             for other in others if self._kinds[0] == "Main" else ():
+                self.notes = ["The splits are those of ImageSets/Main. masks=True gives those of Segmentation."]
                 for name in for_evaluation(other):
                     self._hold_out(own, name, other[name], root)
             splits |= {name: splits.get(name, nothing) | inside for name, inside in own.items()}

@@ -30,7 +30,7 @@ from viewgrain.grain_sources.layouts.instances.namesakes import ABSENT
 from viewgrain.grain_sources.layouts.instances.yolo_config import FILES, YAML, Config
 from viewgrain.grain_sources.layouts.layout import Evidence, Fit, Layout
 from viewgrain.grain_sources.layouts.markers import Marker
-from viewgrain.grain_sources.layouts.pictures import folders
+from viewgrain.grain_sources.layouts.pictures import folders, pairs, roles
 from viewgrain.grain_sources.layouts.pictures.pictures import PictureFiles, has_pictures, picture_members
 from viewgrain.grain_sources.layouts.splits import is_split_folder
 from viewgrain.grain_sources.source import Source, spread
@@ -56,7 +56,7 @@ def detect(store: Store) -> bool | Fit:
     if in_labels:
         texts = list(filter(_is_in_labels, texts))
     elif not is_described:
-        texts = [name for name in texts if len(store.names.starting_with(name[:-3])) > 1]
+        texts = [name for name in texts if _may_label(store, name)]
     if not (texts and has_pictures(store)):
         return False
     lines = list(itertools.islice(filter(None, (_first_line(store, name) for name in dict.fromkeys(texts))), 6))
@@ -65,7 +65,7 @@ def detect(store: Store) -> bool | Fit:
     else:
         fits = any(map(_HINTED_ROW.match if in_labels or is_described else _BARE_ROW.fullmatch, lines))
     # A `labels/` that matches no picture fits too, so that `open` refuses it.
-    if not (fits and (in_labels or (_labels(store) != ABSENT).any())):
+    if not (fits and (in_labels or (_labels(store) != ABSENT).any())) or (not is_described and pairs.detect(store)):
         return False
     # Darknet's script adds its files to Pascal VOC, which stays that. So does a table of labels.
     has_rival = store.names.starting_with("ImageSets/") or label_file.gives_labels(store)
@@ -74,6 +74,13 @@ def detect(store: Store) -> bool | Fit:
 
 def _is_in_labels(name: str) -> bool:
     return "/labels/" in f"/{name.lower()}"
+
+
+def _may_label(store: Store, name: str) -> bool:
+    """Returns whether a file has a namesake beside it, or has fractions in a folder such as `annotations/`."""
+    if len(store.names.starting_with(name[:-3])) > 1:
+        return True
+    return roles.MASK in (roles.part(each).role for each in name.split("/")[:-1]) and " 0." in _first_line(store, name)
 
 
 def _first_line(store: Store, name: str) -> str:
@@ -92,7 +99,11 @@ def _labels(store: Store) -> Array:
         pictures, texts = picture_members(store), np.flatnonzero(store.names.ending_with([".txt"]))
         if _IN_LABELS.first(store):  # Any text beside the pictures is something else.
             texts = np.array([at for at in texts.tolist() if _is_in_labels(store.names[at])])
-        return {"labels": namesakes.paired(store, pictures, texts, by_ultralytics)}
+        labels = namesakes.paired(store, pictures, texts, by_ultralytics)
+        # Where any are in place, those elsewhere may be a run's predictions.
+        return {
+            "labels": labels if (labels != ABSENT).any() else namesakes.paired(store, pictures, texts, anywhere=True)
+        }
 
     return store.cached("yolo pairs", build)["labels"]
 
@@ -131,14 +142,15 @@ def _build(store: Store, given: Config | None) -> dict[str, Array]:
     if not has_file.any():
         cause = f"no label file matches a picture: it has {[*_IN_LABELS.first(store)[:1], *names[:1]]}"
         raise DataError(store.path, cause, "Name them as images/a/7.jpg and labels/a/7.txt, or as 7.jpg and 7.txt.")
-    parents = [name.rpartition("/")[0] for name in names]
-    labelled = set(itertools.compress(parents, has_file))
-    is_listed = np.isin(np.arange(len(names)), list(set[int]().union(*splits.values())))
+    is_kept = np.isin(np.arange(len(names)), list(set[int]().union(*splits.values())))
+    parents = np.array([name.rpartition("/")[0] for name in names], object)
+    labelled, stated = set(parents[has_file]), set(splits)
     own_folders = set() if is_chosen else _own_folders(set(parents), labelled, config)
-    is_kept, stated = is_listed | [parent in own_folders for parent in parents], set(splits)
     for picture, (split, _) in enumerate(folders.meanings(names)):
-        if split and is_kept[picture] and not is_listed[picture] and meaning(split) not in stated:
-            splits.setdefault(split, set()).add(picture)
+        if not is_kept[picture] and parents[picture] in own_folders:
+            is_kept[picture] = True
+            if split and meaning(split) not in stated:
+                splits.setdefault(split, set()).add(picture)
     inside = {name: np.isin(np.arange(len(names)), list(own)) for name, own in splits.items()}
     # Without a file, a picture has no objects, unless nothing in its folder or its split has one.
     is_annotated = np.array([parent in labelled for parent in parents])
@@ -146,6 +158,7 @@ def _build(store: Store, given: Config | None) -> dict[str, Array]:
         is_annotated |= own & has_file[own].any()
     if len(bare := np.flatnonzero(is_kept & ~is_annotated)):
         doubts.append(f"{len(bare):,} picture(s) in folders without labels have no instances, as {names[bare[0]]!r}.")
+    doubts += [] if stated else namesakes.unread_classes(list(itertools.compress(names, is_kept)))
 
     files = labels[has_file & is_kept]
     form, read = _form(store, config, files, doubts)
@@ -257,6 +270,6 @@ LAYOUT = Layout(
     refines=("label_file",),
     open_all=open_all,
     check_parts=check_parts,
-    offers=lambda store, name: [{}] * (name.endswith(".txt") and bool(_IN_LABELS.first(store))),
-    passes_over={"settings and caches of training": r".*\.(cache|ya?ml|cfg)"},
+    offers=lambda store, name: [{}] * (name.endswith(".txt") and bool(_HINTED_ROW.match(_first_line(store, name)))),
+    passes_over={"settings and caches of training": r".*\.(cache|ya?ml|cfg)|(.*/)?notes\.json"},
 )

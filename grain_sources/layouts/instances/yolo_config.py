@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import yaml
 
 from viewgrain.core.errors import DataError
+from viewgrain.core.splits import WORDS
 from viewgrain.grain_sources.layouts.annotations import split_lists
 from viewgrain.grain_sources.layouts.annotations.finder import Finder
 from viewgrain.grain_sources.layouts.blame import blaming
@@ -24,7 +25,7 @@ FILES = Marker(
     r"(?i)(.*/)?([^/]*\.(ya?ml|names|data)|classes\.txt|_darknet\.labels)",
     *(*YAML, ".names", ".data", "classes.txt", ".labels"),
 )
-_SPLITS = {"train": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
+_SPLITS = {word: name for word, name in WORDS.items() if name in ("train", "val", "test")}  # Darknet's `eval` is none.
 _NOTHING = "", "~", "null", "Null", "NULL", "None"
 _MOST_TEXT = 2**21
 
@@ -64,7 +65,7 @@ def of_yaml(text: str, where: str) -> Config | None:
             raise ValueError("kpt_shape must be the number of keypoints, and then 2 or 3")
         if pose and order and sorted(order) != list(range(pose[0])):
             raise ValueError(f"flip_idx must hold each number below {pose[0]} once")
-        splits = {name: _texts(said, key) for key, name in _SPLITS.items() if key in said}
+        splits = {name: _texts(said, key) for key in said if (name := _SPLITS.get(key.lower()))}
         named = dict(sorted(zip(numbers, names, strict=True)))
         return Config((), named, splits, "".join(_texts(said, "path")), pose, order if pose and order else None)
 
@@ -99,7 +100,7 @@ def _of_files(store: Store, files: Sequence[str]) -> Config:
         )
         if "names" in said:
             lists = [each for each in lists if _parts(each)[-1:] == _parts(said["names"])[-1:]] or lists
-            config = Config([file], splits={name: [said[key]] for key, name in _SPLITS.items() if key in said})
+            config = Config([file], splits={name: [said[key]] for key in said if (name := _SPLITS.get(key.lower()))})
     found = {file: list(map(str.strip, store.text(file).rstrip().splitlines())) for file in lists}
     # labelImg writes the names that it has seen so far into each folder.
     longest = max(found, key=lambda file: len(found[file]), default="")

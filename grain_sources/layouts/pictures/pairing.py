@@ -77,7 +77,9 @@ Kinds: TypeAlias = dict[Kind, Partners]
 @functools.lru_cache(maxsize=1024)
 def _folder(path: str) -> Folder:
     parts = list(map(roles.part, path.split("/")))
-    role = next((role for role in (*_PARTNERS, IMAGE) if any(part.role == role for part in parts)), None)
+    # In `semantic_drone_dataset/images`, the outer folder is a title.
+    said = [part for part in parts if part.role and "dataset" not in part.rest] or parts
+    role = next((role for role in (*_PARTNERS, IMAGE) if any(part.role == role for part in said)), None)
     words = [word for part in parts for word in _WHOLE(part.rest)]
     split = next(filter(is_split_folder, words), None)
     role_words = frozenset(" ".join(sorted(part.words)) for part in parts if part.words)

@@ -23,7 +23,7 @@ from viewgrain.grain_sources.layouts import values
 from viewgrain.grain_sources.layouts.layout import Evidence, Layout
 from viewgrain.grain_sources.layouts.pictures import folders, pairing, roles, unnamed
 from viewgrain.grain_sources.layouts.pictures.pairing import File, Kind, Kinds, Mark, Partners
-from viewgrain.grain_sources.layouts.pictures.pictures import PictureFiles, incomplete
+from viewgrain.grain_sources.layouts.pictures.pictures import PictureFiles, beside, incomplete
 from viewgrain.grain_sources.layouts.pictures.roles import DEPTH, IMAGE, MASK, TRUTH
 from viewgrain.grain_sources.source import Source, spread
 from viewgrain.grain_sources.stores.store import Store
@@ -87,7 +87,8 @@ class Pairs(PictureFiles):
             members, ends = self._index[field], self._index[f"{field} ends"]
             own = members[ends.item(index) : ends.item(index + 1)].tolist()
             if rasters := [self._raster(field, member, index) for member in own]:
-                fields["image"] = fields["image"].as_stored()
+                image = fields["image"]
+                fields["image"] = beside(image, rasters[0]) if self._fields == [MASK] else image.as_stored()
                 fields[field] = Clip(rasters, Mask, origin=rasters[0].origin) if field == "masks" else rasters[0]
         return View.of(fields)
 

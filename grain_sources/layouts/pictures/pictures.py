@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import json
 import math
@@ -12,10 +13,10 @@ from typing import Any
 import numpy as np
 
 from viewgrain.core.arrays import Array
-from viewgrain.core.codecs import is_encoded_picture
-from viewgrain.core.errors import DataError, warn
+from viewgrain.core.codecs import Picture, is_encoded_picture
+from viewgrain.core.errors import DataError, Undecodable, warn
 from viewgrain.core.fields.image import Image
-from viewgrain.core.fields.raster import RasterData
+from viewgrain.core.fields.raster import Raster, RasterData, Stored, shows_one_frame
 from viewgrain.core.inference import typed_view
 from viewgrain.core.splits import as_ranges
 from viewgrain.core.view import View
@@ -67,6 +68,31 @@ def is_metadata(store: Store, key: str) -> bool:
 
 def picture_members(store: Store) -> Array:
     return np.flatnonzero(store.names.ending_with(PICTURES)).astype(np.uint32)
+
+
+class _BesideMask(Stored):
+    _is_upright = False
+
+    def __init__(self, data: RasterData, mask: Raster) -> None:
+        self.given, self._mask = data, mask
+
+    def picture(self) -> Picture:
+        picture = super().picture()
+        if picture.orientation != 1:
+            self.parsed = None  # The mask may be refused.
+            self._is_upright = picture.orientation > 4 and not shows_one_frame(self._mask.size, picture.size)
+            self.parsed, picture.orientation = picture, picture.orientation if self._is_upright else 1
+        return picture
+
+    def keeps_exif(self) -> bool:
+        with contextlib.suppress(DataError, Undecodable):  # It is reported where the pixels are needed.
+            self.picture()
+        return self._is_upright
+
+
+def beside(image: Image, mask: Raster) -> Image:
+    """Returns a picture as stored, unless its mask fits only the upright one. Neither file is read here."""
+    return image.replace(stored=_BesideMask(image.stored.given, mask))
 
 
 class LeftOut(DataError):

@@ -64,8 +64,8 @@ def _found(store: Store) -> list[tuple[Store, str]]:
     return found or [(store.top, name) for name in _TABLES if store is not store.top and name in store.top.names]
 
 
-def _read(store: Store, name: str) -> ClassTable | None:
-    return tables.parsed(store.text(name), store.where(name))
+def _read(store: Store, name: str, may_be_names: bool = False) -> ClassTable | None:
+    return tables.parsed(store.text(name), store.where(name), may_be_names)
 
 
 def offers(store: Store, name: str) -> Iterator[dict[str, Any]]:
@@ -90,6 +90,8 @@ def open(
         masks: The folder of the masks to read, or any text in their paths.
     """
     table, where, own = _chosen(store, class_table)
+    if not isinstance(masks, str):  # CVAT's other masks are of objects.
+        masks = "SegmentationClass" if store.names.starting_with("SegmentationClass/") else None
     index = pairs.required(store, masks, None)
     if "mask" not in index:
         raise DataError(store.path, "no picture has a single mask for the table to explain", "Pass layout='pairs'.")
@@ -102,15 +104,8 @@ def open(
         raise DataError(where, clash, "Give them one name, or pass layout='pairs' for the masks as they are.")
     arrays = {name: index[name] for name in sorted(index.names - {"labels", "notes"})}
     arrays["class_names"] = pack_text(table.class_names)
-    source = _ClassMasks(store, Index(arrays), table, by_colour, unknown_colours == "ignore")
-    files = source.catalog.files
-    assert files
-    return source.amended(files=functools.partial(_with_tables, files, np.array(own, np.int64)))
-
-
-def _with_tables(files: Callable[[], Mapping[str, Array]], own: Array) -> dict[str, Array]:
-    found = dict(files())
-    return found | {"": np.append(found[""], own)}
+    arrays["also_read"] = np.append(index["also_read"], np.array(own, np.int64) - store.in_top([0]))
+    return _ClassMasks(store, Index(arrays), Matcher(table, by_colour, unknown_colours == "ignore"))
 
 
 def _chosen(store: Store, option: Any) -> tuple[ClassTable, str, list[int]]:
@@ -125,11 +120,11 @@ def _chosen(store: Store, option: Any) -> tuple[ClassTable, str, list[int]]:
         raise DataError(store.where(name), "no such file in the dataset, or outside it", "Check class_table=.")
     elif (inside := path.removeprefix(f"{store.top.path}/")) in store.top.names:
         files = [(store.top, inside)]
-    elif table := tables.parsed(decode_text(paths.read_file(path), path, store.encoding), path):
+    elif table := tables.parsed(decode_text(paths.read_file(path), path, store.encoding), path, may_be_names=True):
         return table, str(path), []
     else:
         files = []
-    found = {each: table for each in files if (table := _read(*each))}
+    found = {each: table for each in files if (table := _read(*each, may_be_names=option is not None))}
     if len(set(found.values())) != 1:
         cause = "its tables of classes differ" if found else "no table of classes was found"
         remedy = "Pass class_table=, such as a CSV file with the columns name,r,g,b."
@@ -170,17 +165,16 @@ def _are_numbers(seen: set[float], are_planes: bool, table: ClassTable) -> bool:
 
 
 class _ClassMasks(pairs.Pairs):
-    def __init__(self, store: Store, index: Index, table: ClassTable, by_colour: bool, ignores_unknown: bool) -> None:
+    def __init__(self, store: Store, index: Index, matcher: Matcher) -> None:
         super().__init__(store, index)
-        self._matcher, self._fill = Matcher(table, by_colour, ignores_unknown), table.fill
+        self._matcher = matcher
 
     def describe(self) -> Catalog:
         columns = {"has_mask": np.diff(self._index["mask ends"]) > 0}
         return super().describe().amended(about={"class_masks": True}, columns=columns)
 
     def mask(self, load: Callable[[], bytes | Array], where: str, is_empty: bool) -> Mask:
-        load = functools.partial(_blank, load, where) if is_empty else load
-        return Mask(functools.partial(self._matcher.classes, load, where), fill=self._fill, origin=where).unpacked()
+        return self._matcher.mask(functools.partial(_blank, load, where) if is_empty else load, where)
 
 
 def _blank(picture: Callable[[], bytes | Array], where: str) -> Array:

@@ -69,8 +69,8 @@ class ClassTable(NamedTuple):
         return None
 
 
-def parsed(text: str, where: str) -> ClassTable | None:
-    """Returns the table in a file, or None if no line of it gives a class a colour or a value."""
+def parsed(text: str, where: str, may_be_names: bool = False) -> ClassTable | None:
+    """Returns the table in a file, or None if no line gives a class a colour or a value, or may be just its name."""
     rows, lines = list[Row](), _cells(text, where)
     for line, cells in lines:
         try:
@@ -82,6 +82,8 @@ def parsed(text: str, where: str) -> ClassTable | None:
             rows.append(Row(cells["name"], _number(cells.get("value", len(rows)), 65535), colour))
         except ValueError as error:
             raise DataError(f"{where}: line {line}", str(error), "Correct it, or pass layout='pairs'.") from None
+    if not rows and may_be_names and not re.search(r"\d|\n\s*\n", text.strip()):  # A number may be a value.
+        rows = [Row(name.strip(), value, None) for value, name in enumerate(text.strip().splitlines()[:_MOST_ROWS])]
     return ClassTable(tuple(rows)) if rows else None
 
 

@@ -12,11 +12,13 @@ import numpy as np
 from viewgrain.core import codecs
 from viewgrain.core.arrays import Array
 from viewgrain.core.errors import DataError, Undecodable
+from viewgrain.core.fields.mask import Mask
 from viewgrain.grain_sources.layouts.masks import is_grey
 from viewgrain.grain_sources.layouts.segmentation.class_table import ClassTable
 
 TOLERANCE = 8
 """How far each channel of a colour may be from the table's."""
+_MOST_STRAYS = 2
 _UNKNOWN, _BLOCK, _NEARBY = 0, np.ones((3, 3), np.uint8), np.ones((5, 5), np.uint8)
 
 
@@ -39,7 +41,7 @@ class Matcher:
     """Matches colours, or else the values of a plane, which are a palette's indices."""
 
     def __init__(self, table: ClassTable, by_colour: bool, ignores_unknown: bool) -> None:
-        self._by_colour, self._ignores_unknown, fill = by_colour, ignores_unknown, table.fill
+        self._by_colour, self._ignores_unknown, self._fill = by_colour, ignores_unknown, (fill := table.fill)
         # A code is twice a place in `_classes`, plus one if the colour is not exact. Unknown and void come first.
         self._classes: Array = np.array([fill, fill, *range(len(table.class_names))], np.min_scalar_type(fill))
         codes: dict[Any, int] = {} if by_colour else {fill: 2}
@@ -47,7 +49,10 @@ class Matcher:
             codes[row.colour if by_colour else row.value] = 2 if number == fill else 2 * (number + 2)
         self._codes = tuple(codes.items())
 
-    def classes(self, load: Callable[[], bytes | Array], where: str) -> Array:
+    def mask(self, load: Callable[[], bytes | Array], origin: str) -> Mask:
+        return Mask(functools.partial(self._matched, load, origin), fill=self._fill, origin=origin).unpacked()
+
+    def _matched(self, load: Callable[[], bytes | Array], where: str) -> Array:
         try:
             values = _colours(load()) if self._by_colour else _plane(load())
         except Undecodable as error:
@@ -108,11 +113,11 @@ def _look_up(codes: tuple[tuple[Any, int], ...], by_colour: bool) -> Array:
 def _suspects(keys: Array, codes: Array, starts: Array, lengths: Array) -> Array:
     """Returns the runs that may be blends: all in a smoothed mask, else those of inexact colours that fill no area.
 
-    A mask is smoothed if most of its unknown colours fill no area, unlike those of classes that a table leaves out.
+    A mask is smoothed if it has several unknown colours and most fill no area, unlike classes that a table leaves out.
     """
     own, above, below = (keys.take(starts + lengths // 2 + step * keys.shape[1], mode="clip") for step in (0, -1, 1))
     areas, unknown = np.unique(own[(lengths > 2) & (own == above) & (own == below)]), np.unique(own[codes == _UNKNOWN])
-    if len(unknown) > 2 * np.isin(unknown, areas).sum():
+    if len(unknown) > max(2 * np.isin(unknown, areas).sum(), _MOST_STRAYS):
         return np.asarray(codes != _UNKNOWN)
     return np.asarray((codes & 1 == 1) & ~np.isin(own, areas))
 

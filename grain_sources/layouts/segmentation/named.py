@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
@@ -14,7 +13,7 @@ from viewgrain.core.view import View
 from viewgrain.grain_sources.catalog import Catalog
 from viewgrain.grain_sources.files.index_cache import pack_text
 from viewgrain.grain_sources.layouts.pictures import folders
-from viewgrain.grain_sources.layouts.pictures.pictures import PictureFiles, incomplete
+from viewgrain.grain_sources.layouts.pictures.pictures import PictureFiles, beside, incomplete
 from viewgrain.grain_sources.layouts.splits import split_in
 from viewgrain.grain_sources.stores.store import Store
 
@@ -64,8 +63,8 @@ class NamedMasks(PictureFiles):
         view = super().read(index)
         if (member := self._index["masks"].item(index)) == ABSENT:
             return view
-        fields: dict[str, Any] = {"image": view["image"].as_stored()}
-        return View.of(fields | {"mask": self.mask(member, self.store.where(self.store.names[member]))})
+        mask = self.mask(member, self.store.where(self.store.names[member]))
+        return View.of({"image": beside(view["image"], mask), "mask": mask})
 
     def mask(self, member: int, where: str) -> Mask:
         raise NotImplementedError

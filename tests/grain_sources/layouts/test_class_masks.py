@@ -255,6 +255,16 @@ def test_trees_keep_the_records_of_pairs(tmp_path, store, picture, mask, others)
     assert_equal(mask_of(raw, 1), COLOURS[ROWS])
 
 
+def test_cvats_lists_give_splits_inside_a_wrapper(tmp_path, caplog):
+    files = {"labelmap.txt": TABLES[-1][1].encode()}
+    for split, stem in (("Train", "a"), ("Train", "b"), ("Validation", "c")):
+        files[name] = files.get(name := f"ImageSets/Segmentation/{split}.txt", b"") + f"{stem}\n".encode()
+        files[f"JPEGImages/{stem}.jpg"] = JPEG
+        files |= {f"Segmentation{kind}/{stem}.png": encode(COLOURS[ROWS]) for kind in ("Class", "Object")}
+    source = vg.open(STORES["wrapped zip"](tmp_path / "data", files))
+    assert (source.splits, caplog.messages) == ({"train": [range(2)], "validation": [range(2, 3)]}, [])
+
+
 def test_roboflows_index_masks(tmp_path, caplog):
     files = {"README.roboflow.txt": b"Exported."}
     for split in ("train", "valid"):
@@ -288,6 +298,40 @@ def test_tables_given_as_an_option(tmp_path, caplog):
     for table in ([], [(1, 2)], {"a": (0, 0, 256)}, {"a": 1, "b": (1, 2, 3)}, 7):
         with pytest.raises(ValueError, match="class_table must be"):
             vg.open(tmp_path / "data", class_table=table)
+
+
+def test_a_file_of_names_is_a_table_if_it_is_given(tmp_path):
+    source = opened(tmp_path, encode(ROWS), "sky\nVoid\ntraffic light\nroad\n", "codes.txt", class_table="codes.txt")
+    assert source.class_names == NAMES
+    assert_equal(mask_of(source), CLASSES)
+
+
+def test_a_folder_named_for_the_task_holds_photos_too(tmp_path):
+    files = {"class_dict_seg.csv": CSV.encode()}
+    for stem in ("000", "001"):
+        files[f"dataset/semantic_drone_dataset/original_images/{stem}.jpg"] = JPEG
+        files[f"dataset/semantic_drone_dataset/label_images_semantic/{stem}.png"] = encode(ROWS)
+        files[f"RGB_color_image_masks/RGB_color_image_masks/{stem}.png"] = encode(COLOURS[ROWS])
+    source = vg.open(write_files(tmp_path, files))
+    assert len(source) == 2
+    assert_equal(mask_of(source), CLASSES)
+
+
+@pytest.mark.parametrize(("orientation", "turns"), [(6, 0), (6, -1), (3, 0)])
+def test_a_photo_is_upright_only_if_its_mask_needs_that(tmp_path, orientation, turns):
+    (exif := PIL.Image.Exif())[0x0112] = orientation
+    files = {"images/a.png": encode(PHOTO, "PNG", exif=exif), "masks/a.png": encode(np.rot90(ROWS, turns))}
+    source = vg.open(write_files(tmp_path / "data", files))
+    for each in (source, vg.convert(source, tmp_path / "out", workers=0)):
+        assert_equal(render(pickle.loads(pickle.dumps(each[0])))["image"], np.rot90(PHOTO, turns))
+        assert each.sizes.tolist() == [list(mask_of(each).shape)]
+
+
+def test_a_stray_colour_costs_no_thin_line_beside_it(tmp_path):
+    rows = np.random.default_rng(0).choice([0, 2, 3], SIZE)
+    pixels, expected = COLOURS[rows], np.uint8([0, 255, 1, 2])[rows]
+    pixels[5, 5], expected[5, 5] = (255, 0, 255), 255
+    assert_equal(mask_of(opened(tmp_path, encode(pixels), unknown_colours="ignore")), expected)
 
 
 def test_more_classes_than_a_byte_holds(tmp_path):

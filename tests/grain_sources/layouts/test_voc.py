@@ -90,7 +90,7 @@ def test_other_masks_are_classes_only_if_the_boxes_agree(tmp_path, caplog, names
     source = vg.open(write_files(tmp_path, pascal(names=names, values=values)))
     assert (source.class_names, "class_masks" in source.catalog.about) == (expected, are_classes)
     assert tuple(source.class_names[label] for label in source[0]["instances"].labels) == names
-    assert source[0]["mask"].fill == 255 * are_classes
+    assert source[0]["mask"].fill == 255
     assert (render(source[0])["mask"][10, 30], bool(caplog.messages)) == (values[0], not are_classes)
 
 
@@ -266,3 +266,60 @@ def test_real_blood_cells():
     assert (source.class_names, len(boxes)) == (("Platelets", "RBC", "WBC"), 100)
     assert (boxes[:, 2:] - boxes[:, :2] == 1).all(axis=1).sum() == 2
     assert vg.open(real("voc_bccd"), split="test").name(0) == "BloodImage_00007.jpg"
+
+
+def without_xml(files):
+    return {name: data for name, data in files.items() if not name.endswith(".xml")}
+
+
+def test_masks_without_xml_are_classes_all_the_same(tmp_path):
+    files = without_xml(pascal({"Segmentation/train": "abc"}))
+    own = vg.open(write_files(tmp_path / "own", files))
+    assert (own.class_names, render(own[0], vg.transforms.Pad(1))["mask"][0, 0]) == ((), 255)
+    files = {f"JPEGImages/2007_00003{i}.jpg": PHOTO for i in "23"} | {"ImageSets/Main/val.txt": "2007_000032"}
+    source = vg.open(write_files(tmp_path / "voc", files | {"SegmentationClass/2007_000032.png": palette(12, 6)}))
+    assert source.class_names[render(source[0])["mask"][10, 30]] == "dog"
+
+
+def test_the_test_set_says_that_it_has_no_annotations(tmp_path):
+    catalog = vg.open(write_files(tmp_path, {"JPEGImages/a.jpg": PHOTO, "ImageSets/Main/test.txt": "a"})).catalog
+    assert [catalog.column(name).tolist() for name in ("has_instances", "has_mask")] == [[False], [False]]
+
+
+def test_a_list_gets_the_augmented_masks_where_there_are_no_others(tmp_path):
+    files = pascal({"Segmentation/val": "bc", "Segmentation/train_aug": "ad"})
+    root = write_files(tmp_path, files | {f"SegmentationClassAug/{stem}.png": palette(12, 0) for stem in "abcd"})
+    source = vg.open(root, image_set="train_aug", masks=True)
+    assert [sample["mask"][35, 5] for sample in samples(source)] == [6, 0]
+    assert stems(vg.open(root, masks=True)) == "abc"
+
+
+def test_cvats_table_orders_the_classes_of_boxes_alone(tmp_path, caplog):
+    files = {name: data for name, data in pascal({"Main/default": "ab"}, names="ab").items() if "png" not in name}
+    table = "# label:color_rgb:parts:actions\nbackground:0,0,0::\nb:::\nunused:::\na:::\n"
+    source = vg.open(write_files(tmp_path, files | {"labelmap.txt": table}))
+    assert (source.class_names, caplog.messages) == (("background", "b", "unused", "a"), [])
+
+
+def test_lists_of_pictures_with_their_xml_give_splits_and_no_labels(tmp_path):
+    files = {f"images/{s}.jpg": PHOTO for s in "abc"} | {f"annotations/{s}.xml": xml(thing("cell")) for s in "abc"}
+    for split, own in (("train", "ab"), ("valid", "c")):
+        files[f"{split}.txt"] = "".join(f"./images/{s}.jpg ./annotations/{s}.xml\n" for s in own)
+    source = vg.open(write_files(tmp_path, files), split="valid")
+    assert (source.layout, source.class_names, stems(source)) == ("voc", ("cell",), "c")
+
+
+@pytest.mark.parametrize("place", ["annotations/xmls/{}.xml", "Annotation/{}"])
+def test_the_boxes_of_oxford_pets_and_stanford_dogs(tmp_path, place):
+    files = {f"images/{s}.jpg": PHOTO for s in "ab"} | {f"annotations/trimaps/{s}.png": palette(1, 2) for s in "ab"}
+    with pytest.raises(vg.DataError, match="no picture has an XML"):
+        vg.open(write_files(tmp_path, files), layout="voc")
+    source = vg.open(write_files(tmp_path, {place.format(s): xml(thing("pug")) for s in "ab"}), layout="voc")
+    assert [sample["boxes"].tolist() for sample in samples(source)] == [[BOX]] * 2
+
+
+def test_davis_in_its_wrapper_keeps_its_splits(tmp_path):
+    files = {"DAVIS/ImageSets/2017/train.txt": "bear", "DAVIS/ImageSets/2017/val.txt": "bus"}
+    for frame in ("bear/00000", "bear/00001", "bus/00000"):
+        files |= {f"DAVIS/JPEGImages/480p/{frame}.jpg": PHOTO, f"DAVIS/Annotations/480p/{frame}.png": palette(1, 2)}
+    assert vg.open(write_zip(tmp_path / "davis.zip", files)).splits == {"train": [range(2)], "val": [range(2, 3)]}

@@ -1,4 +1,5 @@
 import pickle
+import re
 import time
 
 import numpy as np
@@ -48,6 +49,11 @@ TREES = {
     "Darknet": tree("obj_train_data/{stem}")
     | {"obj.data": "train = data/a.txt\nvalid = data/b.txt\nnames = data/obj.names", "obj.names": "cat\r\ndog\r\n\r\n"}
     | {"a.txt": darknet("t"), "b.txt": darknet("v")},
+    "CVAT": tree("obj_{split}_data/{stem}")
+    | {"obj.data": "Train = data/a.txt\nValidation = data/b.txt\nnames = data/obj.names", "obj.names": "cat\ndog"}
+    | {"a.txt": darknet("t"), "b.txt": darknet("v").replace("train", "val")},
+    "labels apart": {re.sub("labels/.*/", "yolo/", name): data for name, data in tree().items()}
+    | {"classes.txt": "cat\ndog", "notes.json": "{}"},
     "labelImg": tree("{split}/{stem}") | {"train/classes.txt": "cat\ndog\n", "val/classes.txt": "cat\n"},
     "a YAML above": tree("pets/{kind}/{split}/{stem}")
     | {"data.yaml": NAMES + "path: ../pets\ntrain: images/train\nval: images/val", "hyp.yaml": "lr0: 0.01"},
@@ -238,6 +244,26 @@ def test_other_text_is_still_a_caption(tmp_path, text):
 def test_a_table_of_labels_stays_one(tmp_path):
     files = tree("{stem}") | {"data.yaml": NAMES, "labels.csv": "file,label\nt0.jpg,a\nt1.jpg,b\nv0.jpg,a\nv1.jpg,b"}
     assert vg.open(write_files(tmp_path, files)).class_names == ("a", "b")
+
+
+def test_a_folder_of_annotations_needs_no_names_but_fractions(tmp_path):
+    files = {"images/a.jpg": PHOTO, "annotations/a.txt": ROW}
+    assert vg.open(write_files(tmp_path, files))[0]["instances"].boxes.tolist() == [BOX]
+    assert vg.open(write_files(tmp_path, {"annotations/a.txt": "1 20 5 60 15"})).layout == "pictures"
+
+
+def test_predictions_are_no_labels(tmp_path):
+    files = tree() | {"images/test/a.jpg": PHOTO, "runs/predict/labels/a.txt": ROW}
+    assert "instances" not in vg.open(write_files(tmp_path, files), split="test")[0]
+
+
+def test_masks_stay_and_class_folders_are_pointed_out(tmp_path, caplog):
+    mask = encode(np.tri(40, 80, dtype=np.uint8))
+    files = tree("{kind}/{stem}", "t") | {"masks/t0.png": mask, "masks/t1.png": mask}
+    assert "mask" in vg.open(write_files(tmp_path / "a", files))[0]
+    assert "labels/t0.txt" in caplog.text
+    assert vg.open(write_files(tmp_path / "b", tree("{split}/{stem}", ["cat", "dog"]))).layout == "yolo"
+    assert "layout='class_folders'" in caplog.text
 
 
 def test_conversion_keeps_the_objects(tmp_path):
