@@ -13,7 +13,7 @@ from viewgrain.core.nearest import from_stored
 from viewgrain.core.view import View
 from viewgrain.core.warp import EPSILON, Warp
 from viewgrain.transforms.arguments import as_integer, as_views, settle, typed_field
-from viewgrain.transforms.draws import integer_up_to
+from viewgrain.transforms.framing import random_window
 from viewgrain.transforms.geometry import Sized
 from viewgrain.transforms.steps import Generators, RandomBatchMap
 
@@ -46,19 +46,18 @@ class BalancedCrop(Sized, RandomBatchMap):
 
     def _cropped(self, view: View, rng: np.random.Generator) -> View:
         mask, size = typed_field(view, self.field, Mask, self), view.size
-        height, width = map(min, size, self.sides)
-        if (height, width) == size:
+        if (crop := random_window(size, self.sides, rng)).size == size:
             return view
         classes = mask.samples()
         if classes.ndim != 2:
             raise mask.error(f"it has the shape {classes.shape}", "BalancedCrop needs one class for each pixel.")
         mask = mask.holding(classes, mask.pending)  # So that it is decoded once.
         runs = _Runs(mask, classes, size)
-        for left_to_draw in range(self.redraws, -1, -1):
-            top, left = integer_up_to(size[0] - height, rng), integer_up_to(size[1] - width, rng)
-            if not left_to_draw or runs.largest_share(top, left, height, width) < self.max_share:
+        for _ in range(self.redraws):
+            if runs.largest_share(crop) < self.max_share:
                 break
-        return view.amended(**{self.field: mask}).warped(Warp(size, (height, width), tx=-left, ty=-top))
+            crop = random_window(size, self.sides, rng)
+        return view.amended(**{self.field: mask}).warped(crop)
 
 
 class _Runs:
@@ -81,8 +80,9 @@ class _Runs:
         self._starts, self._stops = starts - self._lines * self._width, stops - self._lines * self._width
         self._classes = values if values.dtype == np.uint8 else np.unique(values, return_inverse=True)[1]
 
-    def largest_share(self, top: int, left: int, height: int, width: int) -> float:
+    def largest_share(self, crop: Warp) -> float:
         """Returns 1 for a window that is all ignored."""
+        top, left, (height, width) = int(-crop.ty), int(-crop.tx), crop.size
         repeats = np.bincount(self._rows[top : top + height], minlength=self._height)
         before = np.bincount(self._columns[left : left + width] + 1, minlength=self._width + 1).cumsum()
         areas = np.bincount(self._classes, repeats[self._lines] * (before[self._stops] - before[self._starts]))

@@ -81,7 +81,7 @@ class DetrResize(Scaling, RandomGeometric):
         if self.random and rng.random() < 0.5:
             crop = _scaled(size, (400 + 100 * integer_up_to(2, rng)) / min(size))
             height, width = (384 + integer_up_to(min(side, 600) - 384, rng) for side in crop.size)
-            crop = crop.then(_random_window(crop.size, (height, width), rng))
+            crop = crop.then(random_window(crop.size, (height, width), rng))
         shorter = (480 + 32 * integer_up_to(10, rng) if self.random else 800) * max(self.sides) / 1333
         height, width = crop.size
         factor = min(shorter / min(height, width), self.sides[0] / height, self.sides[1] / width)
@@ -93,10 +93,11 @@ class RandomCropAtMost(Sized, RandomGeometric):
     """A `RandomCrop` that leaves a side as it is if that is shorter than in `size`."""
 
     def _warp(self, size: Size, rng: np.random.Generator) -> Warp:
-        return _random_window(size, (min(size[0], self.sides[0]), min(size[1], self.sides[1])), rng)
+        return random_window(size, self.sides, rng)
 
 
-def _random_window(size: Size, sides: Size, rng: np.random.Generator) -> Warp:
+def random_window(size: Size, most: Size, rng: np.random.Generator) -> Warp:
+    sides = min(size[0], most[0]), min(size[1], most[1])
     top, left = integer_up_to(size[0] - sides[0], rng), integer_up_to(size[1] - sides[1], rng)
     return Warp(size, sides, tx=-left, ty=-top)
 

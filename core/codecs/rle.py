@@ -17,6 +17,24 @@ _FIRST_CODE, _MORE, _SIGN, _BITS = 48, 32, 16, 5
 
 def decode_rle(rle: Mapping[str, Any]) -> Array:
     """Returns the bool (H, W) mask of a COCO run-length encoding, `{"size": [H, W], "counts": a list or text}`."""
+    return np.ascontiguousarray(_columns(_runs(rle), *rle["size"]))
+
+
+def used_columns(rle: Mapping[str, Any]) -> tuple[Array, int]:
+    """Returns the columns of a mask that have pixels, with an empty one on either side, and the first one's place."""
+    runs, (height, width) = _runs(rle), rle["size"]
+    left = max(runs[0] // height - 1, 0)
+    runs[0] -= left * height
+    right = max(runs[-1] // height - 1, 0) if len(runs) % 2 else 0
+    runs[-1] -= right * height
+    return _columns(runs, height, width - left - right), left
+
+
+def _columns(runs: list[int], height: int, width: int) -> Array:
+    return np.repeat(np.arange(len(runs)) % 2 == 1, runs).reshape(width, height).T
+
+
+def _runs(rle: Mapping[str, Any]) -> list[int]:
     (height, width), counts = rle["size"], rle["counts"]
     counts = counts.encode() if isinstance(counts, str) else counts
     runs = _unpacked(counts) if isinstance(counts, bytes) else list(map(operator.index, counts))
@@ -24,7 +42,7 @@ def decode_rle(rle: Mapping[str, Any]) -> Array:
         raise ValueError(f"The mask claims {width}x{height} pixels, and the limit is {MAX_PIXELS:,}.")
     if sum(runs) != height * width or min(runs, default=0) < 0:
         raise ValueError(f"The runs do not fill a mask of {width}x{height} pixels.")
-    return np.ascontiguousarray(np.repeat(np.arange(len(runs)) % 2 == 1, runs).reshape(width, height).T)
+    return runs
 
 
 def encode_rle(mask: npt.ArrayLike) -> dict[str, Any]:

@@ -23,7 +23,7 @@ from viewgrain.core.warp import EPSILON, Warp
 
 _OTHER_SIDE = {"left": "right", "right": "left", "l": "r", "r": "l"}
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[^\W\dA-Z_]+|\d+")
-_FOR_EACH_OBJECT = "boxes", "labels", "is_crowd", "keypoints", "flip_order", "_rows"
+_FOR_EACH_OBJECT = "boxes", "labels", "is_crowd", "keypoints", "flip_order"
 
 
 class Instances(Field):
@@ -117,8 +117,10 @@ class Instances(Field):
             chosen = np.arange(len(self))[chosen if chosen.size else slice(0)]
             if chosen.ndim != 1 or len(set(chosen.tolist())) < len(chosen):
                 raise ValueError(f"Expected a list of distinct objects; got {rows!r}.")
-        own = vars(self)
-        return self.replace(**{name: own[name][chosen] for name in _FOR_EACH_OBJECT if own[name] is not None})
+        return self.replace(_rows=self._rows[chosen], **{name: each[chosen] for name, each in self._columns().items()})
+
+    def _columns(self) -> dict[str, Array]:
+        return {name: each for name in _FOR_EACH_OBJECT if (each := getattr(self, name)) is not None}
 
     def relabelled(self, table: npt.ArrayLike) -> Self:
         """Returns the objects with `table[label]` as their labels, except those for which that is negative."""
@@ -238,7 +240,7 @@ class Instances(Field):
             self._shapes.drawn(self._rows, self._then(Warp.resize(canvas.size, (1, 1))))
 
     def to_stored(self) -> dict[str, Any]:
-        stored = {name: vars(self)[name] for name in _FOR_EACH_OBJECT[:-1] if vars(self)[name] is not None}
+        stored: dict[str, Any] = self._columns()
         stored |= {"is_unswapped": True} if self._is_unswapped else {}
         if self._shapes is None:
             return stored

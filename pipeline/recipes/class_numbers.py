@@ -79,32 +79,35 @@ def class_numbers(source: Any) -> ClassNumbers:
 
 def _planes(source: Any) -> Iterator[NDArray[Any]]:
     """Yields the values of some masks, until one has a fill or a table, and so says what they mean."""
-    first, refusal, has_found = None, None, False
+    refusal: Exception | None = None
+    has_found = False
     for count in (_PROBES, _MOST_PROBES):
-        for view in probing.samples(source, count):
-            first = first or view
-            if isinstance(view, vg.View) and view.get("mask") is not None:
-                try:
-                    mask = _typed(view)["mask"]
-                    values = _plane(mask)
-                except vg.DataError as error:  # It is reported by the batch that needs it, unless all are like it.
-                    refusal = error
-                    continue
-                if mask.fill or mask.table is not None:
-                    return
-                has_found = True
-                yield values
-        if not has_found or len(source) <= count:
-            break
-    if refusal and not has_found:
-        raise refusal
-    if isinstance(first, vg.View) and not has_found:
-        if "instances" in first:
-            raise ValueError(
-                "This source has objects, and no `mask` of classes. For a mask of each object, use "
-                "vg.recipes.detection(source, masks=True). COCO's panoptic annotations have masks of classes."
-            )
-        raise ValueError(f"Segmentation needs a `mask`, and the records have {list(first)}. Rename it with a map.")
+        for view in (each for each in probing.samples(source, count) if isinstance(each, vg.View)):
+            if view.get("mask") is None:
+                refusal = refusal or _lack(view)
+                continue
+            try:
+                values = _plane(mask := _typed(view)["mask"])
+            except vg.DataError as error:  # It is reported by the batch that needs it, unless all are like it.
+                refusal = error
+                continue
+            if mask.fill or mask.table is not None:
+                return
+            has_found = True
+            yield values
+        if refusal and not has_found:
+            raise refusal
+        if len(source) <= count:
+            return
+
+
+def _lack(view: vg.View) -> ValueError:
+    if "instances" in view:
+        return ValueError(
+            "This source has objects, and no `mask` of classes. For a mask of each object, use "
+            "vg.recipes.detection(source, masks=True). COCO's panoptic annotations have masks of classes."
+        )
+    return ValueError(f"Segmentation needs a `mask`, and the records have {list(view)}. Rename it with a map.")
 
 
 def _typed(record: Any) -> vg.View:

@@ -80,6 +80,7 @@ def segmentation(
     base: Any = base_size
     if isinstance(base_size, str):
         base = None if size is None else (4 * min(sides := T.PadTo(size).sides), max(sides))
+    # Both are built in any case, so that they check their arguments.
     window = None if size is None else T.SlidingWindow(size, stride=stride, fit=base, fill=fill)
     jitter = T.ScaleJitter(1 if base is None else base, scale=scale, either_way=True)
 

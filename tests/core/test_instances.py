@@ -227,6 +227,18 @@ def test_a_bad_mask_is_a_bad_record(masks, words):
         render(view(vg.Instances([[0, 0, 9, 9]], [0], masks=masks, origin="a.json")), T.PadInstances(2, masks=True))
 
 
+@pytest.mark.parametrize("steps", STEPS.values(), ids=STEPS)
+def test_run_lengths_are_drawn_as_a_raster_is_wherever_they_lie(steps):
+    masks = np.zeros((7, HEIGHT, WIDTH), bool)
+    masks[0, :9, :7] = masks[1, -5:, -1] = masks[2, 20:41, 30:50:3] = masks[3, :, 40] = masks[4, 30, 41] = masks[5] = 1
+    objects = vg.Instances([[0, 0, WIDTH, HEIGHT]] * 7, range(7), masks=list(map(rle, masks)))
+    given = view(objects, raster=vg.Mask(masks.transpose(1, 2, 0)))
+    found, tight = render(given, *steps), render(given, *steps, T.TightenBoxes())
+    np.testing.assert_array_equal(found["masks"], found["raster"].transpose(2, 0, 1))
+    places = [np.argwhere(mask.T) for mask in found["masks"] if mask.any()]
+    assert tight["boxes"].tolist() == [[*each.min(axis=0), *each.max(axis=0) + 1] for each in places]
+
+
 def test_a_list_of_points_is_one_polygon():
     points = np.reshape(RINGS[0], (-1, 2)).tolist()
     np.testing.assert_array_equal(vg.Instances(BOXES[:1], [0], masks=[points]).drawn_masks((HEIGHT, WIDTH)), MASKS[:1])
