@@ -47,7 +47,7 @@ def write_bop_results(path: str | os.PathLike[str], batches: Iterable[Mapping[st
     for ids, _, time in rows:
         times[_image(ids)] = max(time, times.get(_image(ids), -1.0))
     lines = [f"{ids},{prediction},{times[_image(ids)]:.9g}\n" for ids, prediction, _ in rows]
-    file.write(["scene_id,im_id,obj_id,score,R,t,time\n", *lines])
+    file.write("scene_id,im_id,obj_id,score,R,t,time\n" + "".join(lines))
     return len(rows)
 
 

@@ -76,7 +76,7 @@ def write_coco_results(path: str | os.PathLike[str], source: Any, batches: Itera
                 "Evaluate one split at a time, or give each record an image_id of its own."
             )
     lines = [line for _, _, rows in pictures for line in rows]
-    file.write(["[", *(piece for number, line in enumerate(lines) for piece in (",\n" * (number > 0), line)), "]\n"])
+    file.write("[" + ",\n".join(lines) + "]\n")
     return len(lines)
 
 
@@ -91,7 +91,8 @@ def _objects(prediction: Prediction, view: View, categories: Any) -> Iterator[di
     """Yields the scored objects, on the canvas that the annotations were made on."""
     height, width = map(int, view.get("annotated_size", prediction.back.size))
     back, rows = prediction.back.then(Warp.resize(prediction.back.size, (height, width))), prediction.scored
-    boxes = Boxes(prediction.boxes[rows]).warped(back).xyxy.round(_DECIMALS)
+    first, second = np.hsplit(prediction.boxes[rows], 2)  # A box whose corners have crossed is empty.
+    boxes = Boxes(np.hstack([first, np.maximum(first, second)])).warped(back).xyxy.round(_DECIMALS)
     boxes[:, 2:] -= boxes[:, :2]
     for row, box in zip(rows.tolist(), boxes.round(_DECIMALS).tolist(), strict=True):
         label, score = int(prediction.labels[row]), float(f"{prediction.scores[row]:.9g}")
@@ -114,7 +115,8 @@ def _placed(mask: Array, warp: Warp) -> Array:
     if across:
         left, top = max(x - 1, 0), max(y - 1, 0)
         part = values[top : y + down + 1, left : x + across + 1]
-        x0, y0, x1, y1 = _around(Boxes([left, top, left + part.shape[1], top + part.shape[0]]).warped(warp).xyxy)
+        around = Boxes([left, top, left + part.shape[1], top + part.shape[0]]).warped(warp).xyxy
+        x0, y0, x1, y1 = map(int, (*np.floor(around[:2]), *np.ceil(around[2:])))
         if x1 > x0 and y1 > y0:
             matrix = warp.matrix()[:2]  # OpenCV puts a pixel's centre at whole numbers.
             matrix[:, 2] += matrix[:, :2] @ (left + 0.5, top + 0.5) - (x0 + 0.5, y0 + 0.5)
@@ -122,7 +124,3 @@ def _placed(mask: Array, warp: Warp) -> Array:
             levels = cv2.warpAffine(part, matrix[::-1].copy(), (y1 - y0, x1 - x0), borderMode=cv2.BORDER_REPLICATE)
             columns[x0:x1, y0:y1] = levels > (127 if is_bool else 0)
     return columns.T
-
-
-def _around(box: Array) -> list[int]:
-    return [*map(int, np.floor(box[:2])), *map(int, np.ceil(box[2:]))]

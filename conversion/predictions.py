@@ -46,7 +46,7 @@ def predictions(batch: Mapping[str, Any]) -> Iterator[Prediction]:
     arrays = {key: whole(given[key]) for key in small}
     for row in own:
         one = {key: np.asarray(array[np.unravel_index(row, leading)]) for key, array in arrays.items()}
-        if one.get("valid", True):
+        if one.get("valid", True) and one["index"] >= 0:
             image = functools.partial(images.get, row) if images else None
             yield _checked(one, masks.get(row) if masks else None, canvas, image)
 
@@ -68,14 +68,17 @@ def _given(batch: Mapping[str, Any]) -> dict[str, Any]:
         for key in ("masks", "keypoints", "is_instance"):
             if np.shape(given.get(key, 0))[: len(truth)] == truth:
                 del given[key]
-    wanted = {"boxes": ["4"], "labels": [], "masks": ["h", "w"], "keypoints": ["K", "2 or 3"]}
-    for key, last in wanted.items():
-        shape = np.shape(given.get(key, 0))
-        fits = (
-            shape[: len(objects)] == objects and len(shape) == len(objects) + len(last) and all(shape[len(objects) :])
-        )
-        if key in given and not (fits and shape[-1] in {"boxes": [4], "keypoints": [2, 3]}.get(key, shape)):
-            raise ValueError(f"{key} must be ({', '.join(map(str, [*objects, *last]))}), to fit scores; got {shape}.")
+    for key, last in {"boxes": "4", "labels": "", "masks": "h, w", "keypoints": "K, 2 or 3"}.items():
+        rest = (shape := np.shape(given.get(key, 0)))[len(objects) :]
+        fits = {
+            "boxes": rest == (4,),
+            "labels": not rest,
+            "masks": len(rest) == 2,
+            "keypoints": rest[1:] in ((2,), (3,)),
+        }
+        if key in given and not (shape[: len(objects)] == objects and fits[key] and all(rest)):
+            wanted = ", ".join([*map(str, objects), last]).rstrip(", ")
+            raise ValueError(f"{key} must be ({wanted}), to fit scores; got {shape}.")
     return given
 
 
@@ -104,17 +107,13 @@ def _checked(one: dict[str, Array], masks: Array | None, canvas: Size, image: An
     for name, values in {"scores": scores, "boxes": boxes, "keypoints": keypoints}.items():
         if values is not None and not np.isfinite(values[scored]).all():
             raise ValueError(f"The predicted {name} of record {index} are not finite.")
-    if len(backwards := scored[(boxes[scored, 2:] < boxes[scored, :2]).any(axis=1)]):
-        raise ValueError(
-            f"A box predicted for record {index} has its corners reversed: {boxes[backwards[0]].round(3).tolist()}. "
-            "Give (x0, y0, x1, y1) in the pixels of image, not a centre or corner with a width and height."
-        )
     if masks is not None:
         masks = _bool_or_logits(masks, scored, index)
     back = Warp.of(canvas, (height, width), one["original_from_image"].astype(float))
     if keypoints is not None and back.sx * back.sy < back.kx * back.ky:
         raise ValueError(f"Record {index} is mirrored, which swaps its keypoints. Make the batches with train=False.")
-    return Prediction(index, back, scored, boxes, labels, scores, masks, keypoints, one.get("is_instance"), image)
+    is_instance = one["is_instance"].astype(bool) if "is_instance" in one else None
+    return Prediction(index, back, scored, boxes, labels, scores, masks, keypoints, is_instance, image)
 
 
 def _bool_or_logits(masks: Array, scored: Array, index: int) -> Array:

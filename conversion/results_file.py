@@ -8,7 +8,7 @@ import os
 import sys
 import threading
 import uuid
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -59,19 +59,20 @@ class ResultsFile:
             kept += [entry for entry in entries if owners.setdefault(entry[1], host) == host]
         return [value for _, _, value in sorted(kept, key=lambda entry: entry[0])]
 
-    def write(self, pieces: Sequence[str]) -> None:
+    def write(self, text: str) -> None:
         """The first host writes the text. Another does only if it has the folder but not the file, on its own disk."""
+        path, data = self._path, text.encode()
         if _hosts() == 1:
-            return _replace(self._path, pieces)
-        if is_first := sys.modules["jax"].process_index() == 0:
-            with self.failing_together():
-                _replace(self._path, pieces)
+            _replace(path, data)
+            return
+        with self.failing_together():
+            if is_first := sys.modules["jax"].process_index() == 0:
+                _replace(path, data)
         self._exchanged(None)
-        if not is_first and self._path.parent.is_dir() and not _holds(self._path, pieces):
-            with self.failing_together():
-                _replace(self._path, pieces)
+        with self.failing_together():
+            if not is_first and path.parent.is_dir() and not (path.is_file() and path.read_bytes() == data):
+                _replace(path, data)
         self._exchanged(None)  # A host that went on might move the file before another has looked for it.
-        return None
 
     def _exchanged(self, value: Any) -> list[Any]:
         """Returns each host's JSON value, or raises on all if any has a fault."""
@@ -101,19 +102,10 @@ def _hosts() -> int:
     return int(sys.modules["jax"].process_count()) if "jax" in sys.modules else 1
 
 
-def _replace(path: Path, pieces: Iterable[str]) -> None:
+def _replace(path: Path, data: bytes) -> None:
     temporary = path.with_name(f"{path.name}.{uuid.uuid4().hex}.tmp")
     try:
-        with temporary.open("wb") as file:
-            file.writelines(piece.encode() for piece in pieces)
+        temporary.write_bytes(data)
         temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)
-
-
-def _holds(path: Path, pieces: Iterable[str]) -> bool:
-    try:
-        with path.open("rb") as file:
-            return all(file.read(len(data)) == data for data in map(str.encode, pieces)) and not file.read(1)
-    except OSError:
-        return False

@@ -209,6 +209,33 @@ def test_ground_truth_is_not_written_as_predictions(source, part):
         assert [len(row) for row in written(source, batches)] == [5] * 4 * len(source)
 
 
+def test_exact_masks_beside_inexact_boxes_are_predictions(source):
+    exact = truth(source, masks=True)
+    rows = written(source, [batch | {"boxes": batch["boxes"] + 1} for batch in exact])
+    assert [row["segmentation"] for row in rows] == [row["segmentation"] for row in written(source, exact)]
+
+
+@pytest.mark.parametrize(("shape", "size"), [((25, 37), 64), ((32, 32), 32), ((10, 300), 256), ((100, 150), 8)])
+def test_fine_patterns_are_not_taken_for_another_source(shape, size):
+    noise, stripes = np.random.default_rng(0).integers(0, 256, (*shape, 3), np.uint8), np.zeros((*shape, 3), np.uint8)
+    stripes[:, ::2] = 255
+    objects = vg.Instances([[0, 0, *shape[::-1]]], [0])
+    source = [{"image": image, "instances": objects} for image in (noise, stripes)]
+    assert len(written(source, truth(source, size))) == 2
+
+
+def test_one_box_with_crossed_corners_is_written_empty():
+    rows = one_picture(boxes=[[30, 20, 28, 50]] + [[2, 2, 8, 8]] * 4, labels=[0] * 5, scores=[1] * 5)
+    assert rows[0]["bbox"] == [15, 10, 0, 15]
+
+
+def test_the_index_and_the_mapping_are_all_that_boxes_need(source):
+    keys = "index", "original_size", "original_from_image", "boxes", "labels", "scores"
+    assert written(source, [{key: each[key] for key in keys} for each in truth(source)]) == written(
+        source, truth(source)
+    )
+
+
 def centres(boxes):
     return np.concatenate([(boxes[..., :2] + boxes[..., 2:]) / 2, boxes[..., 2:] - boxes[..., :2]], axis=-1)
 
