@@ -59,6 +59,10 @@ class UnionStore(Store):
         part, place = self._located(position)
         return part.window(place)
 
+    def stamp(self, positions: Array) -> str:
+        parts, places = self._index["parts"][positions], self._index["positions"][positions].astype(np.int64)
+        return "".join(part.stamp(places[parts == number]) for number, part in enumerate(self._parts))
+
     def storage_order(self, position: int) -> tuple[int, ...]:
         part, place = self._located(position)
         return self._index["parts"].item(position), *part.storage_order(place)

@@ -9,13 +9,13 @@ import json
 import math
 import re
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgpack
 import numpy as np
 import xxhash
 
-from viewgrain.core.arrays import Array
+from viewgrain.core.arrays import Array, Size
 from viewgrain.core.codecs.rle import decode_rle
 from viewgrain.core.errors import DataError
 from viewgrain.grain_sources.files.index_cache import pack_text
@@ -93,6 +93,20 @@ def _numbering() -> collections.defaultdict[str, int]:
     return collections.defaultdict(itertools.count().__next__)
 
 
+class _Picture(NamedTuple):
+    """What is needed of an entry of `images`."""
+
+    id: Any
+    names: tuple[str, str]
+    size: Size
+    class_fields: dict[str, Any] | None
+
+    @classmethod
+    def of(cls, entry: dict[str, Any]) -> _Picture:
+        size = _side(entry.get("height")), _side(entry.get("width"))
+        return cls(entry.get("id"), names_of(entry), size, {k: entry[k] for k in CLASS_FIELDS if k in entry} or None)
+
+
 class _Objects:
     """A file's annotations in their own order. Pictures and categories are numbered as they are first met."""
 
@@ -148,25 +162,27 @@ class _Objects:
         self.shapes += packed
 
 
+def _parsed(store: Store, file: str) -> tuple[_Objects, list[_Picture], list[dict[str, Any]]]:
+    """Returns a file's annotations, its pictures, and its categories in the order of their ids."""
+    objects, listed, entries = _Objects(file), [], list[Any]()
+    for key, items in lists_in(store, file):
+        if key == "annotations":
+            collections.deque(map(objects.add, items), 0)
+        elif key == "images":
+            listed += [_Picture.of(each) for each in items if type(each) is dict]
+        elif key == "categories":
+            entries += items
+    met = [{"id": int(key) if re.fullmatch("0|[1-9][0-9]{,17}", key) else key} for key in objects.categories]
+    return objects, listed, _categories(entries or met, store.where(file))
+
+
 def index_of(store: Store, file: str, pictures: Pictures, pngs: Pictures) -> dict[str, Array]:
     """Returns the index of those pictures of a file that are here, in the order of their names.
 
     Beside the entries of `AnnotatedFiles`, each object has `keys`, a hash of its id; two `spans` in `shapes`, which
     holds MessagePack; and `poses`, its row of `keypoints` and `pose_classes`. Those end with a blank row, for -1.
     """
-    objects, listed, entries = _Objects(file), [], list[Any]()
-    for key, items in lists_in(store, file):
-        if key == "annotations":
-            collections.deque(map(objects.add, items), 0)
-        elif key == "images":
-            kept = "id", "height", "width", *CLASS_FIELDS
-            listed += [(names_of(x), {k: x[k] for k in kept if k in x}) for x in items if type(x) is dict]
-        elif key == "categories":
-            entries += items
-    entries = entries or [
-        {"id": int(key) if re.fullmatch("0|[1-9][0-9]{,17}", key) else key} for key in objects.categories
-    ]
-    categories = sorted(_categories(entries, store.where(file)), key=lambda each: in_id_order(each["id"]))
+    objects, listed, categories = _parsed(store, file)
     labels = {_key(each["id"]): number for number, each in enumerate(categories)}
     owners, met, crowds, poses, *spans = np.asarray(objects.numbers).reshape(-1, 6).T
     classes = np.array([labels.get(key, -1) for key in objects.categories], np.int32)[met]
@@ -174,9 +190,8 @@ def index_of(store: Store, file: str, pictures: Pictures, pngs: Pictures) -> dic
         objects.faults.setdefault(int(owners[row]), f"{file} gives it an object of a category that is not listed")
     keypoints = _keypoints(objects, categories, classes[poses >= 0], owners[poses >= 0])
 
-    namings = [[names[kind] for names, _ in listed] for kind in (0, 1)]
-    members, split, is_astray = pictures.find(file, *namings)
-    slots = [objects.pictures[_key(x["id"])] if type(x.get("id")) in (int, str, float) else -1 for _, x in listed]
+    members, split, is_astray = pictures.find(file, *([each.names[kind] for each in listed] for kind in (0, 1)))
+    slots = [objects.pictures[_key(each.id)] if type(each.id) in (int, str, float) else -1 for each in listed]
     uses, masks = collections.Counter(slots), [ABSENT] * len(listed)
     if objects.pngs:
         masks = pngs.without(members).find(file, [objects.pngs.get(slot, "") for slot in slots], are_masks=True).members
@@ -189,19 +204,19 @@ def index_of(store: Store, file: str, pictures: Pictures, pngs: Pictures) -> dic
 
     def records() -> Iterator[Record]:
         for row in here:
-            picture, slot = listed[row][1], slots[row]
-            has_own_id, fields = slot >= 0 and uses[slot] == 1, {"image_id": picture.get("id")}
-            fields |= {"captions": objects.captions[slot]} if objects.captions else {}
+            picture, slot = listed[row], slots[row]
+            fields = {"image_id": picture.id} | ({"captions": objects.captions[slot]} if objects.captions else {})
+            has_own_id, given = slot >= 0 and uses[slot] == 1, picture.class_fields or {}
             fault = objects.faults.get(slot, "") if has_own_id else f"{file} gives it no id of its own"
             try:
-                fields |= {name: [labels[_key(k)] for k in picture.get(name, ())] for name in class_fields}
+                fields |= {name: [labels[_key(each)] for each in given.get(name, ())] for name in class_fields}
             except _BROKEN:
                 fault = f"{file} gives it a category that is not listed"
             chosen.append(own := order[:0] if fault else order[edges[slot] : edges[slot + 1]])
-            size, extra = (_side(picture.get("height")), _side(picture.get("width"))), json.dumps(fields).encode()
-            yield Record(members[row], size, boxes[own], classes[own].tolist(), crowds[own].tolist(), extra, fault)
+            parts = boxes[own], classes[own].tolist(), crowds[own].tolist()
+            yield Record(members[row], picture.size, *parts, json.dumps(fields).encode(), fault)
 
-    class_fields = [name for name in CLASS_FIELDS if any(name in picture for _, picture in listed)]
+    class_fields = [name for name in CLASS_FIELDS if any(name in (each.class_fields or ()) for each in listed)]
     index, rows = pack_records(records()), np.concatenate(chosen)
     index |= {"pngs": np.array([masks[row] for row in here], np.int64)} if objects.pngs else {}
     arrays = {
@@ -213,7 +228,7 @@ def index_of(store: Store, file: str, pictures: Pictures, pngs: Pictures) -> dic
         "keypoints": keypoints.ravel(),
         "pose_classes": np.append(classes[poses >= 0], np.int32(0)),
     }
-    absent = [max(listed[row][0], key=bool) for row, member in enumerate(members) if member == ABSENT]
+    absent = [max(listed[row].names, key=bool) for row, member in enumerate(members) if member == ABSENT]
     warnings, lack = [], "are not here" + " or have no PNG" * bool(objects.pngs)
     if absent:
         warnings.append(f"{len(absent):,} picture(s) of {file} {lack}, such as {absent[0]!r:.200}.")
@@ -228,9 +243,8 @@ def index_of(store: Store, file: str, pictures: Pictures, pngs: Pictures) -> dic
 
 def unannotated(members: Sequence[int]) -> dict[str, Array]:
     """Returns the index of pictures that no file lists."""
-    arrays = pack_records(Record(member, extra=b"{}") for member in members)
     facts = pack_text({"categories": [], "class_fields": [], "split": None, "is_astray": False})
-    return arrays | dict.fromkeys(("spans", "shapes", "poses"), np.arange(0)) | {"facts": facts}
+    return pack_records(Record(member, extra=b"{}") for member in members) | {"facts": facts}
 
 
 def _categories(entries: list[Any], where: str) -> list[dict[str, Any]]:
@@ -244,7 +258,7 @@ def _categories(entries: list[Any], where: str) -> list[dict[str, Any]]:
                 raise ValueError("another has its id")
         except _BROKEN as error:
             raise DataError(where, f"the category {entry!r:.200} is not valid ({error!r})", "Correct it.") from None
-    return list(found.values())
+    return sorted(found.values(), key=lambda each: in_id_order(each["id"]))
 
 
 def _keypoints(objects: _Objects, categories: list[dict[str, Any]], classes: Array, owners: Array) -> Array:
@@ -252,17 +266,15 @@ def _keypoints(objects: _Objects, categories: list[dict[str, Any]], classes: Arr
     counts = {number: len(each["keypoints"]) for number, each in enumerate(categories) if "keypoints" in each}
     width = max(map(len, objects.keypoints), default=0)
     table = np.zeros((len(objects.keypoints) + 1, width), np.float32)
-    for row, (points, label, owner) in enumerate(
-        zip(objects.keypoints, classes.tolist(), owners.tolist(), strict=True)
-    ):
+    rows = zip(table, objects.keypoints, classes.tolist(), owners.tolist(), strict=False)
+    for row, points, label, owner in rows:
         if len(points) == 3 * counts.setdefault(label, len(points) // 3):
-            table[row, : len(points)] = points
+            row[: len(points)] = points
         else:
             cause = f"{objects.file} gives an object {len(points) // 3} keypoints, and its category {counts[label]}"
             objects.faults.setdefault(owner, cause)
-    table = table.reshape(len(table), width // 3, 3)[
-        :, : max(map(counts.__getitem__, set(classes.tolist())), default=0)
-    ]
+    most = max((counts[label] for label in set(classes.tolist())), default=0)
+    table = table.reshape(len(table), width // 3, 3)[:, :most]
     table[..., :2] += 0.5  # They are the indices of pixels.
     table[table[..., 2] <= 0] = 0
     return table

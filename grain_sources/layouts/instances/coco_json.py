@@ -12,8 +12,7 @@ from typing import Any
 from viewgrain.core.errors import DataError
 from viewgrain.grain_sources.stores.store import Store
 
-_FIRST_BYTES, _PIECE_BYTES, _LONG_HEAD_BYTES = 2**16, 2**22, 2**26
-_LONGEST_ITEM = 2**25
+_FIRST_BYTES, _PIECE_BYTES, _LONGEST_ITEM = 2**16, 2**22, 2**25
 _SPACE = re.compile(r"[ \t\r\n]*")
 _AFTER_A_VALUE = re.compile(r"[ \t\r\n]*([,:\]}])[ \t\r\n]*")
 _decode = json.JSONDecoder().raw_decode
@@ -54,16 +53,11 @@ def _pieces(store: Store, file: str, errors: str) -> Iterator[str]:
 def _bytes(store: Store, position: int) -> Iterator[bytes]:
     if head := store.head(position, _FIRST_BYTES):
         yield head
-    done = len(head)
-    if (window := store.window(position)) is not None:
-        yield from (
-            window.read(at, min(_PIECE_BYTES, window.size - at)) for at in range(done, window.size, _PIECE_BYTES)
-        )
-        return
-    for is_whole in (False, True):  # A compressed member can only be read from its start.
-        data = store.read_at(position) if is_whole else store.head(position, _LONG_HEAD_BYTES)
-        yield from (data[at : at + _PIECE_BYTES] for at in range(done, len(data), _PIECE_BYTES))
-        done = max(done, len(data))
+    window = store.window(position)
+    whole = store.read_at(position) if window is None else b""  # A compressed member can only be read from its start.
+    size = len(whole) if window is None else window.size
+    for at in range(len(head), size, _PIECE_BYTES):
+        yield whole[at : at + _PIECE_BYTES] if window is None else window.read(at, min(_PIECE_BYTES, size - at))
 
 
 class _Text:

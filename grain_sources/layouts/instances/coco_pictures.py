@@ -137,4 +137,5 @@ def _rank(folder: str, file: str, split: str | None, are_masks: bool) -> tuple[i
     agreement = (own == split) + overlaps_by_name(own, split) if own and split else None
     nearness = posixpath.commonpath([f"/{folder}", f"/{home}"]).rstrip("/").count("/")
     is_for_masks = folder == f"{file.rpartition('.')[0]}/" if are_masks else "panoptic_" in folder
-    return agreement != 0, is_for_masks == are_masks, nearness, agreement or 0, is_usual(folder) != are_masks
+    is_named = file.rpartition(".")[0].endswith(f"_{posixpath.basename(folder[:-1])}")  # As CVAT names its subsets.
+    return agreement != 0, is_for_masks == are_masks, nearness, agreement or 0, is_named, is_usual(folder) != are_masks

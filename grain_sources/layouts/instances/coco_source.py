@@ -11,14 +11,12 @@ import msgpack
 import numpy as np
 
 from viewgrain.core.arrays import Array
-from viewgrain.core.errors import DataError
 from viewgrain.core.fields.instances import Instances, flip_order_of
 from viewgrain.core.fields.mask import Mask
 from viewgrain.core.view import View
 from viewgrain.grain_sources import digests
 from viewgrain.grain_sources.catalog import DETAILS, Catalog
 from viewgrain.grain_sources.files.index_cache import Index, unpack_text
-from viewgrain.grain_sources.files.names import Names
 from viewgrain.grain_sources.layouts.instances.annotated import AnnotatedFiles
 from viewgrain.grain_sources.layouts.instances.coco_index import CLASS_FIELDS
 from viewgrain.grain_sources.stores.store import Store
@@ -114,11 +112,8 @@ class Coco(AnnotatedFiles):
         members, member = captions["members"], self._index["members"][index]
         if (row := int(members.searchsorted(member))) == len(members) or members[row] != member:
             return []
-        if captions["fault_ends"][row] != captions["fault_ends"][row + 1]:
-            cause = Names(captions, prefix="fault")[row]
-            raise DataError(self.store.where(self.name(index)), cause, "Correct that, or choose with annotations=.")
-        start, stop = captions["extra_ends"][row : row + 2].tolist()
-        return list(json.loads(captions["extra_text"][start:stop].tobytes()).get("captions", ()))
+        (own := AnnotatedFiles(self.store, captions)).annotated(row)  # It raises for a broken caption.
+        return list(json.loads(own.extra(row)).get("captions", ()))
 
     def _panoptic(self, index: int, segments: _Shapes, labels: Array) -> tuple[Mask, Mask]:
         member = self._index["pngs"].item(index)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import functools
 import posixpath
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,8 +13,9 @@ import numpy as np
 
 from viewgrain.core.arrays import Array
 from viewgrain.core.errors import DataError, warn
-from viewgrain.core.splits import for_evaluation, is_wanted, overlaps_by_name, plain_word, with_training
+from viewgrain.core.splits import is_wanted, overlaps_by_name, plain_word, with_training
 from viewgrain.grain_sources import digests
+from viewgrain.grain_sources.catalog import ANNOTATED
 from viewgrain.grain_sources.files.index_cache import Index, unpack_text
 from viewgrain.grain_sources.layouts.instances.coco_index import BARE, EMPTY, TASKS, in_id_order, unannotated
 from viewgrain.grain_sources.layouts.instances.coco_pictures import is_usual, split_of
@@ -29,22 +31,27 @@ class Part:
     def __init__(self, name: str, task: str, index: Index) -> None:
         self.name, self.task, self.index, self.joined = name, task, index, dict[str, Part]()
         self.members, self.facts, own = index["members"], unpack_text(index["facts"]), split_of(name)
+        if _is_held_out(stated := split_of(posixpath.basename(name))) and not _is_held_out(own):
+            own = stated  # `train/val.json` holds some of that folder out.
         self.split: str = own or self.facts["split"] or ""
         self.rank = [*TASKS, EMPTY, BARE].index(task), self.facts["is_astray"], not plain_word(own or ""), not own
         self.is_kept = np.ones(len(self.members), bool)
 
 
+def _is_held_out(split: str | None) -> bool:
+    """Unlike `for_evaluation`, it knows `minival`."""
+    return bool(split and "train" not in split.lower() and split_of(split))
+
+
 def parts_of(store: Store, files: Sequence[Part]) -> list[Part]:
     """Returns the files whose pictures are the records. So `train.json` and `val.json` come before `trainval.json`."""
-    parts: list[Part] = []
+    parts, training = list[Part](), with_training(file.split for file in files if len(file.members))
     for file in sorted((each for each in files if len(each.members)), key=lambda each: each.rank):
         shared = {part: share for part in parts if (share := np.isin(file.members, part.members).mean())}
         if file.facts["is_astray"] and any(part.split != file.split for part in shared):
-            warn(
-                store.where(file.name),
-                f"it is not read, since its pictures are found only among {min(each.name for each in shared)}'s.",
-            )
-        elif all(_is_another_split(file, part, share) for part, share in shared.items()):
+            among = min(part.name for part in shared)
+            warn(store.where(file.name), f"it is not read, since its pictures are found only among {among}'s.")
+        elif all(_is_another_split(file, part, share, training) for part, share in shared.items()):
             for part in shared:
                 _hold_out(store, part, file)
                 _hold_out(store, file, part)
@@ -52,22 +59,24 @@ def parts_of(store: Store, files: Sequence[Part]) -> list[Part]:
         else:
             for part in shared:
                 _join(store, part, file)
-    for part in parts:
-        for warning in part.facts["warnings"]:
-            warn(store.path, warning)
+    for warning in (warning for part in parts for warning in part.facts["warnings"]):
+        warn(store.path, warning)
     for part in parts if any(part.split for part in parts) else ():
         part.split = part.split or part.name.rpartition(".")[0]
     return parts
 
 
-def _is_another_split(file: Part, part: Part, share: float) -> bool:
+def _is_another_split(file: Part, part: Part, share: float, training: Sequence[str]) -> bool:
     """Returns whether `file` stands beside `part`, though that has this `share` of its pictures."""
-    is_mostly_its_own = share < 0.5 and bool(file.split) and not overlaps_by_name(file.split, part.split)
+    splits = file.split, part.split
+    if file.task == part.task and any(map(_is_held_out, splits)) and any(split in training for split in splits):
+        return True
+    is_mostly_its_own = share < 0.5 and bool(file.split) and not overlaps_by_name(*splits)
     return file.split != part.split and (file.rank == part.rank or is_mostly_its_own)
 
 
 def _hold_out(store: Store, training: Part, held_out: Part) -> None:
-    if with_training([training.split]) and held_out.split and not with_training([held_out.split]):
+    if with_training([training.split]) and _is_held_out(held_out.split):
         training.is_kept &= ~(is_shared := np.isin(training.members, held_out.members))
         warn(store.path, f"{is_shared.sum():,} picture(s) of {held_out.name} are left out of {training.name}.")
 
@@ -95,34 +104,31 @@ def unlisted(store: Store, parts: Sequence[Part], members: Sequence[int]) -> tup
         elif split and is_usual(folder) and not any(is_wanted(part.split, [split]) for part in parts):
             build, stamp = functools.partial(unannotated, own), digests.of_arrays([np.array(own)])
             folders.append(Part(folder, BARE, store.cached(f"coco folder {folder}", build, stamp)))
-            if with_training([split]):
+            if not re.search("(?i)test|unlabel", split):
                 warn(store.path, f"no COCO file annotates the pictures in {folder!r}.")
     return folders, np.array(beside, np.int64)
 
 
-def source_of(store: Store, parts: Sequence[Part], wanted: Sequence[str] | None) -> Source:
-    """Joins the parts. A test split without annotations has pictures without objects, for a model to be run on."""
+def source_of(store: Store, parts: Sequence[Part]) -> Source:
+    """Joins the parts. One whose list of annotations is empty takes the form of the first that has objects."""
     annotated = [part for part in parts if part.task in ("instances", "keypoints", "panoptic")]
-    tests = [part for part in parts if part.task == BARE and for_evaluation([part.split])]
-    empty = [part for part in parts if part.task == EMPTY or part in tests]
-    with_objects = annotated + empty if annotated or all(part.task != "captions" for part in parts) else []
-    common, keypoints = _common_categories(annotated or with_objects), {p: _keypoints(store, p) for p in annotated}
-    only_tests = all(part in tests for part in parts if is_wanted(part.split, wanted))
+    are_captions = not annotated and any(part.task == "captions" for part in parts)
+    common, keypoints = _common_categories(annotated or parts), {part: _keypoints(store, part) for part in annotated}
     sources = []
     for part in sorted(parts, key=lambda each: (each.members[0], each.name)):
         like = part if part in annotated else next(iter(annotated), part)
         posed, captions = keypoints.get(like), part.joined.get("captions")
+        categories = (categories_of(part.index) or categories_of(like.index)) if common is None else common
         source: Source = Coco(
             store,
             part.index,
-            (categories_of(part.index) or categories_of(like.index)) if common is None else common,
-            has_objects=part in with_objects,
-            has_masks=bool(len(like.index["shapes"])) or not annotated,
+            [] if are_captions else categories,
+            has_objects=part in annotated or (part.task == EMPTY and not are_captions),
+            has_masks=not annotated or bool(len(like.index["shapes"])),
             posed=posed if part is like else posed and (posed[0], part.index),
             captions=captions.index if captions else None,
         )
-        is_lacking = annotated and part not in annotated and part.task != EMPTY and not only_tests
-        columns = dict.fromkeys(("has_instances", "has_mask") if is_lacking else (), np.zeros(len(source), bool))
+        columns = dict.fromkeys(ANNOTATED if part.task == BARE else (), np.zeros(len(source), bool))
         source = source.amended(columns=columns, splits={part.split: [range(len(source))]} if part.split else {})
         sources += [subset(source, np.flatnonzero(part.is_kept))] if part.is_kept.any() else []
     return joined(sources, [None] * len(sources)) if len(sources) > 1 else sources[0]

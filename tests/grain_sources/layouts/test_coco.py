@@ -204,6 +204,7 @@ def test_lvis_finds_pictures_by_their_address(tmp_path):
         ("x.json", "a.png", "a.png", "drawn/a.png"),
         ("result.json", "images\\a.png", "images/a.png", "a.png"),
         ("annotations/instances_default.json", "a.png", "images/default/a.png", "drawn/a.png"),
+        ("annotations/instances_day.json", "a.png", "images/day/a.png", "images/night/a.png"),
         ("annotations/val.json", "a.png", "images/val2017/a.png", "images/a.png"),
         ("val/labels.json", "./a.png", "val/data/a.png", "images/a.png"),
         ("x.json", "C:\\Users\\me\\shots\\a.png", "data/shots/a.png", "data/other/a.png"),
@@ -252,6 +253,47 @@ def test_a_few_shared_pictures_do_not_make_a_split_give_way(tmp_path):
     assert source.splits == {"train": [range(1)], "minival": [range(1, 4)]}
 
 
+@pytest.mark.parametrize(
+    ("training", "held_out", "folder"),
+    [
+        ("train/train.json", "train/val.json", "train"),
+        ("train.json", "minival.json", "images"),
+        ("trainval.json", "val.json", "images"),
+        ("annotations/instances_train.json", "annotations/val.json", "images"),
+    ],
+)
+def test_a_file_holds_out_some_of_anothers_pictures(tmp_path, training, held_out, folder):
+    files = {training: coco(["a.png", "b.png"]), held_out: coco(["b.png"])}
+    source = opened(tmp_path, files | {f"{folder}/{name}.png": PNGS[0] for name in "ab"})
+    assert (names(source), roles(source).tolist()) == ([f"{folder}/a.png", f"{folder}/b.png"], [True, False])
+
+
+def test_files_are_found_among_one_for_each_picture(tmp_path):
+    files = {f"train/{i}a.json": "{}" for i in range(20)} | {"train/a.png": PNGS[0], "val/a.png": PNGS[1]}
+    assert classes(opened(tmp_path, files | dict.fromkeys(["train.json", "val.json"], coco()))) == [["person"]] * 2
+
+
+def test_the_stuff_annotations_do_not_make_the_download_pairs(tmp_path, caplog):
+    stuff = {"annotations/stuff_val2017.json": coco(), "annotations/stuff_val2017_pixelmaps/a.png": encode(BLOB)}
+    files = {"val2017/a.png": PNGS[0], "annotations/instances_val2017.json": coco(annotations=[box(0, 3)])}
+    assert (classes(opened(tmp_path, files | stuff)), caplog.messages) == ([["dog"]], [])
+
+
+def test_a_validation_folder_without_annotations_has_no_objects(tmp_path, caplog):
+    source = opened(tmp_path, {"train/a.png": PNGS[0], "val/b.png": PNGS[1], "train.json": coco()}, split="val")
+    assert "instances" not in source[0]
+    assert "no COCO file annotates the pictures in 'val'" in caplog.text
+
+
+def test_extracted_annotations_go_with_the_zips_of_their_pictures(tmp_path, caplog):
+    root = write_files(tmp_path / "data", {"annotations/instances_val2017.json": coco()})
+    write_zip(root / "val2017.zip", {"val2017/a.png": PNGS[0]})
+    time.sleep(0.1)
+    assert (classes(vg.open(root)), caplog.messages) == ([["person"]], [])
+    write_files(root, {"annotations/instances_val2017.json": coco(annotations=[box(0, 90)])})
+    assert classes(vg.open(root)) == classes(vg.open(root / "annotations/instances_val2017.json")) == [["cat"]]
+
+
 def test_two_files_for_the_same_pictures_are_refused_unless_one_is_cocos_own(tmp_path):
     with pytest.raises(vg.DataError, match=r"both annotate the same pictures\. Pass annotations="):
         opened(tmp_path, {"a.png": PNGS[0], "mine.json": coco(), "yours.json": coco()})
@@ -264,10 +306,11 @@ def test_a_test_split_without_annotations_can_be_predicted(tmp_path, listed):
     assert list(whole.splits) == ["test2017", "train2017", "unlabeled2017", "val2017"]
     assert whole.catalog.column("has_instances").tolist() == [False, True, True, True, False, True]
     assert "instances" not in whole[4]
-    test = opened(tmp_path, {}, split="test")
-    assert (test.catalog.about["category_ids"], test[0].get("image_id")) == ([1, 3, 90], 0 if listed else None)
-    sample = vg.recipes.detection(test, 32, train=False, masks=True, keypoints=True)[0]
-    assert not sample["is_instance"].any()
+    vg.convert(whole, tmp_path / "out", workers=0)
+    for test in opened(tmp_path, {}, split="test"), vg.open(tmp_path / "out", split="test"):
+        assert (test.catalog.about["category_ids"], test[0].get("image_id")) == ([1, 3, 90], 0 if listed else None)
+        sample = vg.recipes.detection(test, 32, train=False, masks=True, keypoints=True)[0]
+        assert sample["original_size"].tolist() == [H, W]
 
 
 def roboflow(train, valid):
@@ -375,8 +418,8 @@ def test_a_damaged_file_is_refused(tmp_path, damaged):
 def test_a_file_is_read_alike_wherever_its_pieces_end(tmp_path, monkeypatch, piece):
     content = {"n": 12345, "a": [1.25e3, "é]", {"b": [None, True]}], "e": [], "info": {"x": [1]}, "z": [700]}
     files = {"x.json": json.dumps(content, indent=3, ensure_ascii=False).encode()}
-    for name in "_FIRST_BYTES", "_PIECE_BYTES", "_LONG_HEAD_BYTES":
-        monkeypatch.setattr(coco_json, name, piece * (9 if "LONG" in name else 1))
+    for name in "_FIRST_BYTES", "_PIECE_BYTES":
+        monkeypatch.setattr(coco_json, name, piece)
     found = []
     vg.register_layout(
         "lists",
