@@ -28,6 +28,6 @@ def records_with(source: Any, fields: Sequence[str]) -> Any:
     records, what = np.flatnonzero(np.all(list(partial.values()), axis=0)), " and ".join(partial)
     if not len(records):
         raise ValueError(f"None of the source's {len(source):,} records has its {what}. Open another split.")
-    message = "The recipe uses the %s of %s records that have their %s."
-    logging.getLogger("viewgrain").warning(message, f"{len(records):,}", f"{len(source):,}", what)
+    notice = f"The recipe uses the {len(records):,} of {len(source):,} records that have their {what}."
+    logging.getLogger("viewgrain").warning("%s", " ".join([notice, *source.catalog.diagnostics.notes]))
     return records

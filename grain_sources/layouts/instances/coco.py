@@ -19,14 +19,14 @@ from viewgrain.core.splits import overlaps_by_name
 from viewgrain.grain_sources.files import paths
 from viewgrain.grain_sources.files.file import File
 from viewgrain.grain_sources.files.index_cache import Index, pack_text, unpack_text
-from viewgrain.grain_sources.layouts.instances import coco_index, coco_splits
+from viewgrain.grain_sources.layouts.instances import coco_index, coco_splits, namesakes
 from viewgrain.grain_sources.layouts.instances.coco_index import BARE, ELSEWHERE, EMPTY, TASKS
 from viewgrain.grain_sources.layouts.instances.coco_pictures import Pictures, split_of
 from viewgrain.grain_sources.layouts.instances.coco_splits import Part
 from viewgrain.grain_sources.layouts.layout import LEFT_OUT, Evidence, Fit, Layout
 from viewgrain.grain_sources.layouts.markers import Marker
 from viewgrain.grain_sources.layouts.pictures.pictures import PictureFiles, has_pictures, incomplete, picture_members
-from viewgrain.grain_sources.source import Source
+from viewgrain.grain_sources.source import Source, spread
 from viewgrain.grain_sources.stores.store import FilesStore, FolderStore, Store, shared_folder
 from viewgrain.grain_sources.stores.union import UnionStore
 from viewgrain.grain_sources.stores.zip import ZipStore
@@ -38,6 +38,7 @@ _OFFICIAL = re.compile(r"(.*/)?(instances|person_keypoints|panoptic|captions)_[^
 _STUFF = r"(.*/)?stuff_(train|val)\d{4}(\.json|_pixelmaps/.*)"
 _KEYS = re.compile(rb'[^\w[{]*\{.*"(images|annotations|categories|info|licenses|videos)"', re.DOTALL)
 _HEAD_BYTES, _MOST_MISSES, _MOST_ARCHIVES = 2**12, 16, 16
+_SAMPLED_NAMES = 64
 _SIGN = "a JSON file lists its pictures and their annotations"
 
 
@@ -129,9 +130,12 @@ def _opened(store: Store, named: Sequence[str] | None, task: str | None, images:
         checks = incomplete(unlisted, sum(len(part.members) for part in parts), "entry in a COCO file")
         for name in map(store.names.__getitem__, unlisted[:1].tolist()):
             warn(store.path, f"{len(unlisted):,} picture(s) have no annotations and are left out, such as {name!r}.")
-    return coco_splits.source_of(store, parts).amended(
+    source = coco_splits.source_of(store, parts)
+    diagnostics = PictureFiles(store, Index({"members": np.arange(0)} | checks)).catalog.diagnostics
+    doubts = namesakes.unread_classes([source.name(index) for index in spread(len(source), _SAMPLED_NAMES)])
+    return source.amended(
         files={reason: store.in_top(positions) for reason, positions in ({"": _read(parts)} | account).items()}.copy,
-        diagnostics=PictureFiles(store, Index({"members": np.arange(0)} | checks)).catalog.diagnostics,
+        diagnostics=diagnostics._replace(doubts=(*diagnostics.doubts, *doubts)),
     )
 
 

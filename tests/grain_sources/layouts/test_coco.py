@@ -139,6 +139,13 @@ def test_keypoints_of_other_objects_with_the_same_ids_are_not_joined(tmp_path, c
     assert "annotations='keypoints' reads them" in caplog.text
 
 
+def test_class_folders_that_give_no_label_are_pointed_out(tmp_path, caplog):
+    images = [{"id": number, "file_name": name} for number, name in enumerate(["cat/a.png", "dog/b.png"])]
+    files = {"cat/a.png": PNGS[0], "dog/b.png": PNGS[1], "x.json": coco(annotations=[box()], images=images)}
+    assert opened(tmp_path, files).layout == "coco"
+    assert "layout='class_folders'" in caplog.text
+
+
 def test_each_category_has_its_own_keypoints(tmp_path):
     content = json.loads(
         coco(annotations=[box(keypoints=[1, 1, 2, 2, 2, 2, 3, 3, 2]), box(0, 3, keypoints=[4, 4, 2, 5, 5, 2])])
