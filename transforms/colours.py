@@ -56,15 +56,6 @@ def saturation(pixels: Array, factor: float) -> Array:
     return jittered(pixels, {"saturation": factor})
 
 
-def in_hsv(pixels: Array, saturation: float, hue: int) -> Array:
-    """Scales the saturation, and adds to the hue, of OpenCV's 8-bit HSV, in which a full circle is 180."""
-    hsv = cv2.cvtColor(pixels, cv2.COLOR_RGB2HSV)
-    hues, saturations, values = cv2.split(hsv)  # A table for all three channels takes twice as long.
-    hues = look_up(hues, (LEVELS + hue) % 180) if hue else hues
-    saturations = look_up(saturations, LEVELS * saturation) if saturation != 1 else saturations
-    return cv2.cvtColor(cv2.merge([hues, saturations, values], hsv), cv2.COLOR_HSV2RGB, hsv)
-
-
 def sharpness(pixels: Array, factor: float, rounding: float = 0) -> Array:
     """Blends with a smoothed copy, so a factor above 1 sharpens. The outermost pixels are unchanged."""
     smooth = cv2.filter2D(pixels, -1, _SMOOTHING, delta=rounding)

@@ -38,15 +38,18 @@ INLINE int from_hue(float sixths, float saturation, float value) {
     return (int)(value * (1 - saturation * fallen) + 0.5f);
 }
 
-INLINE void turn(Block *restrict block, int steps) {
+/* Goes through OpenCV's 8-bit HSV, whose hue has 256 steps or 180. It adds `steps`, and scales the saturation. */
+INLINE void turn(Block *restrict block, int circle, int steps, float factor) {
     for (int i = 0; i < AT_ONCE; i++) {
         int r = block->r[i], g = block->g[i], b = block->b[i], value = max(r, max(g, b)),
             range = value - min(r, min(g, b));
         int not_red = r - g + 4 * range + only_if(value == g, b + g - 2 * r - 2 * range);
         int hue = not_red + only_if(value == r, g - b - not_red);
-        hue = (hue * (int)((256 << 12) / (6 * (float)max(range, 1)) + 0.5f) + (1 << 11)) >> 12;
+        hue = ((hue * (int)((float)(circle << 12) / (6 * (float)max(range, 1)) + 0.5f) + (1 << 11)) >> 12) + steps;
+        hue += only_if(hue < 0, circle) - only_if(hue >= circle, circle);
         int saturation = (range * (int)((255 << 12) / (float)max(value, 1) + 0.5f) + (1 << 11)) >> 12;
-        float sixths = (float)((hue + steps) & 255) * (6.f / 255), share = (float)saturation * (1.f / 255);
+        float sixths = (float)hue * (6.f / (float)min(circle, 255));
+        float share = (float)level((float)saturation * factor) * (1.f / 255);
         sixths -= (float)only_if(sixths >= 6, 6);
         block->r[i] = from_hue(sixths + 5, share, (float)value),
         block->g[i] = from_hue(sixths + 3, share, (float)value);
@@ -67,7 +70,10 @@ INLINE int64_t pass(const Form *form, const uint8_t *in, uint8_t *out, int64_t p
             if (change->kind == BRIGHTNESS) scale(&block, change->amount, NUDGE);
             if (change->kind == CONTRAST) scale(&block, change->amount, (1 - change->amount) * mean + NUDGE);
             if (change->kind == SATURATION) saturate(&block, change->amount);
-            if (change->kind == HUE) turn(&block, (int)change->amount);
+            if (change->kind == HUE) turn(&block, 256, (int)change->amount, 1);
+            if (change->kind == ADDITION) scale(&block, 1, change->amount - 255);
+            if (change->kind == HSV_SATURATION) turn(&block, 180, 0, change->amount);
+            if (change->kind == HSV_HUE) turn(&block, 180, (int)change->amount, 1);
         }
         for (int i = 0; i < (sums ? count : 0); i++) sum += grey(block.r[i], block.g[i], block.b[i]);
         for (int i = 0; i < AT_ONCE; i++)

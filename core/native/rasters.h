@@ -133,8 +133,9 @@ typedef struct {
 EXPORTED void vg_fill_polygons(const Polygons *job);
 
 typedef struct {
-    enum { BRIGHTNESS, CONTRAST, SATURATION, HUE } kind;
-    float amount; /* A factor from 0 to 2^16, or for the hue a whole number of 256ths of a turn. */
+    enum { BRIGHTNESS, CONTRAST, SATURATION, HUE, ADDITION, HSV_SATURATION, HSV_HUE } kind;
+    /* A factor from 0 to 2^16. HUE takes whole 256ths of a turn, HSV_HUE 180ths, and ADDITION its levels plus 255. */
+    float amount;
 } Change;
 
 /* Applies the changes in turn to RGB pixels. */

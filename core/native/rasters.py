@@ -38,6 +38,9 @@ class Change(enum.IntEnum):
     CONTRAST = 1
     SATURATION = 2
     HUE = 3
+    ADDITION = 4
+    HSV_SATURATION = 5
+    HSV_HUE = 6
 
 
 class Values(enum.IntEnum):

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, Literal
 
 import grain
@@ -84,6 +86,7 @@ def detection(
         chain += [*augment, T.RandomCropAtMost(size)] if augment else []  # They may enlarge the canvas.
         chain += [T.TightenBoxes()] * bool(masks and is_lsj)
     else:
+        chain += [_ReportEmptyBoxes()] * has_objects
         chain.append(T.ResizeToFit(size) if is_lsj else T.DetrResize(size, random=False))
     slots = T.PadInstances(
         max_instances, drop_excess=train, masks=bool(masks), keypoints=bool(keypoints), mask_stride=mask_stride
@@ -92,3 +95,17 @@ def detection(
     chain += tail(["image"], normalize, dtype, steps, channels_first)
     order = records_with(source, [*names, "mask"] if masks and has_objects else names)
     return vg.stream(source, chain, train=train, seed=seed, order=order)
+
+
+@dataclass(frozen=True)
+class _ReportEmptyBoxes(T.BatchMap):
+    """The resize drops them, and evaluation must lose no object silently."""
+
+    def map_batch(self, batch: vg.Batch) -> vg.Batch:
+        for view in batch.samples():
+            if isinstance(objects := view["instances"], vg.Instances):
+                boxes = objects.boxes.clip(0, view.size[::-1] * 2)
+                if count := (boxes[:, 2:] <= boxes[:, :2]).any(axis=1).sum():
+                    message = "Record %d has %d box(es) with no area inside its picture, which are left out."
+                    logging.getLogger("viewgrain").warning(message, view["index"], count)
+        return batch

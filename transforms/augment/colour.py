@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from viewgrain.core.arrays import Array
+from viewgrain.core.native.rasters import Change, jitter
 from viewgrain.transforms import colours
 from viewgrain.transforms.arguments import as_range, settle
 from viewgrain.transforms.augment.base import Augmentation
@@ -91,18 +92,17 @@ class PhotometricDistortion(Augmentation):
         settle(self, contrast=as_range("contrast", self.contrast), saturation=as_range("saturation", self.saturation))
 
     def augmented(self, pixels: Array, rng: np.random.Generator) -> Array:
-        def drawn(bounds: tuple[float, float], neutral: float) -> float:
-            return uniform(bounds, rng) if rng.random() < 0.5 else neutral
-
-        added, contrast = drawn((-self.brightness, self.brightness), 0), drawn(self.contrast, 1)
-        saturation, hue = drawn(self.saturation, 1), round(180 * drawn((-self.hue, self.hue), 0))
-        is_last, in_hsv = rng.random() < 0.5, saturation != 1 or hue != 0
-        before, after = (1.0, contrast) if is_last and in_hsv else (contrast, 1.0)
-        if added or before != 1:
-            pixels = colours.look_up(pixels, np.floor(colours.LEVELS + added).clip(0, 255) * before)
-        if in_hsv:
-            pixels = colours.in_hsv(pixels, saturation, hue)
-        return pixels if after == 1 else colours.contrast_about(pixels, after, 0)
+        """The kernel does it all, since OpenCV's way back from HSV rounds differently on each processor."""
+        ranges = (-self.brightness, self.brightness), self.contrast, self.saturation, (-self.hue, self.hue)
+        added, contrast, saturation, hue = (uniform(each, rng) if rng.random() < 0.5 else None for each in ranges)
+        changes = [
+            (Change.ADDITION, None if added is None else 255 + math.floor(added)),
+            (Change.HSV_SATURATION, saturation),
+            (Change.HSV_HUE, None if hue is None else round(180 * hue) % 180),
+        ]
+        changes.insert(3 if rng.random() < 0.5 else 1, (Change.BRIGHTNESS, contrast))
+        chosen = [(change, amount) for change, amount in changes if amount is not None]
+        return jitter(pixels, chosen) if chosen else pixels
 
 
 @dataclass(frozen=True)

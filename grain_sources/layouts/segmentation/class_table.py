@@ -37,13 +37,17 @@ class Row(NamedTuple):
 
 
 class ClassTable(NamedTuple):
-    """The rows with one name are one class. Classes are numbered in the order of the rows, without the void ones."""
+    """The rows with one name are one class. Classes are numbered in the order of the rows, and void is ignored."""
 
     rows: tuple[Row, ...]
 
     @property
     def class_names(self) -> tuple[str, ...]:
-        return tuple(dict.fromkeys(row.name for row in self.rows if not _VOID.fullmatch(row.name.strip("_"))))
+        """A void row keeps its place unless it comes last, so that the rows after it keep their numbers."""
+        names = list(dict.fromkeys(row.name for row in self.rows))
+        while names and _is_void(names[-1]):
+            names.pop()
+        return tuple(names)
 
     @property
     def has_colours(self) -> bool:
@@ -56,7 +60,7 @@ class ClassTable(NamedTuple):
     @property
     def classes(self) -> list[int]:
         """Each row's class."""
-        numbers, fill = {name: number for number, name in enumerate(self.class_names)}, self.fill
+        numbers, fill = {name: n for n, name in enumerate(self.class_names) if not _is_void(name)}, self.fill
         return [numbers.get(row.name, fill) for row in self.rows]
 
     def clash(self, by_colour: bool) -> str | None:
@@ -67,6 +71,10 @@ class ClassTable(NamedTuple):
             if (first := seen.setdefault(key, (row.name, number)))[1] != number:
                 return f"{first[0]!r} and {row.name!r} both have {key}"
         return None
+
+
+def _is_void(name: str) -> bool:
+    return bool(_VOID.fullmatch(name.strip("_")))
 
 
 def parsed(text: str, where: str, may_be_names: bool = False) -> ClassTable | None:

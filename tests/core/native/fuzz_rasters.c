@@ -239,7 +239,7 @@ static void check_colours(void) {
     Change changes[4];
     int count = 1 + below(4);
     for (int i = 0; i < count; i++)
-        changes[i].kind = next() % 4u, changes[i].amount = next() / (changes[i].kind == HUE ? 1 : 99.f);
+        changes[i].kind = next() % 7u, changes[i].amount = next() / (changes[i].kind == HUE ? 1 : 99.f);
     for (int portable = 0; portable < 2; portable++)
         vg_jitter(in, outputs[portable] = malloc(3 * pixels), (int64_t)pixels, changes, count, portable);
     assert(!memcmp(outputs[0], outputs[1], 3 * pixels));

@@ -16,7 +16,7 @@ import scipy.spatial
 from harness import build
 
 import viewgrain as vg
-from support import encode, exr, exr_channel, real, texture
+from support import difference, encode, exr, exr_channel, real, texture
 from viewgrain import transforms as T
 from viewgrain.core import codecs, native, nearest
 from viewgrain.core.codecs import exr_zip
@@ -224,6 +224,19 @@ def test_colours_equal_opencvs():
         gaps = abs(rasters.jitter(pixels, changes).astype(int) - expected)
         assert gaps.max() <= 1
         assert gaps.mean() < 0.001  # OpenCV's own rounding differs between processors.
+
+
+def test_changes_in_hsv_equal_opencvs():
+    pixels = np.random.default_rng(0).integers(0, 256, (40000, 1, 3), np.uint8)  # OpenCV rounds only in short rows.
+    hsv = cv2.cvtColor(pixels, cv2.COLOR_RGB2HSV).astype(float)
+    for change, expected in (
+        ((Change.HSV_HUE, 167), (hsv + np.array([167, 0, 0])) % (180, 256, 256)),
+        ((Change.HSV_SATURATION, 1.25), (hsv * (1, 1.25, 1)).clip(0, 255)),
+    ):
+        gaps = difference(rasters.jitter(pixels, [change]), cv2.cvtColor(expected.astype(np.uint8), cv2.COLOR_HSV2RGB))
+        assert (gaps.max() <= 1, gaps.mean() < 0.002) == (True, True)
+    darker = rasters.jitter(pixels, [(Change.ADDITION, 255 - 31)])
+    np.testing.assert_array_equal(darker, (pixels.astype(int) - 31).clip(0))
 
 
 def test_interleaving_is_a_transpose():

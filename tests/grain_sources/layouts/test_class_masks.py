@@ -179,9 +179,9 @@ def test_real_colour_masks(caplog):
     assert (mask_of(road) == 0).sum() == 238494
 
 
-NAMES = "sky", "traffic light", "road"
+NAMES = "sky", "Void", "traffic light", "road"
 COLOURS = np.array([(70, 130, 180), (0, 0, 0), (250, 170, 30), (128, 64, 128)], np.uint8)
-ROWS, CLASSES = blocks([0, 1, 2, 3, 3, 0, 2]), blocks([0, 255, 1, 2, 2, 0, 1])
+ROWS, CLASSES = blocks([0, 1, 2, 3, 3, 0, 2]), blocks([0, 255, 2, 3, 3, 0, 2])
 CSV = "name,r,g,b\nsky,70,130,180\nVoid,0,0,0\ntraffic light,250,170,30\nroad,128,64,128\n"
 TABLES = [
     ("class_dict.csv", CSV),
@@ -209,7 +209,8 @@ def opened(folder, mask, table=CSV, name="class_dict.csv", **options):
 @pytest.mark.parametrize(("name", "table"), TABLES)
 def test_tables_of_colours(tmp_path, caplog, name, table):
     source = opened(tmp_path, encode(COLOURS[ROWS]), table, name)
-    assert (source.layout, source.class_names, caplog.messages) == ("class_masks", NAMES, [])
+    assert (source.layout, caplog.messages) == ("class_masks", [])
+    assert (source.class_names[0], source.class_names[2:]) == ("sky", NAMES[2:])
     assert_equal(mask_of(source), CLASSES)
 
 
@@ -284,13 +285,11 @@ def test_tables_given_as_an_option(tmp_path, caplog):
     for table in (
         "my_classes.csv",
         tmp_path / "outside.csv",
-        dict(zip(["sky", "void", *NAMES[1:]], COLOURS, strict=True)),
+        dict(zip(NAMES, COLOURS, strict=True)),
     ):
         assert_equal(mask_of(vg.open(tmp_path / "data", class_table=table)), CLASSES)
     assert_equal(mask_of(vg.open(tmp_path / "data", class_table=COLOURS)), ROWS)
-    assert_equal(
-        mask_of(opened(tmp_path / "rows", encode(ROWS), None, class_table=["sky", "void", *NAMES[1:]])), CLASSES
-    )
+    assert_equal(mask_of(opened(tmp_path / "rows", encode(ROWS), None, class_table=list(NAMES))), CLASSES)
     binary = opened(tmp_path / "binary", encode(blocks([0, 255])), None, class_table={"land": 0, "sea": 255})
     assert_equal(mask_of(binary), blocks([0, 1]))
     with pytest.raises(vg.DataError, match="only 0 and 255"):
@@ -329,7 +328,7 @@ def test_a_photo_is_upright_only_if_its_mask_needs_that(tmp_path, orientation, t
 
 def test_a_stray_colour_costs_no_thin_line_beside_it(tmp_path):
     rows = np.random.default_rng(0).choice([0, 2, 3], SIZE)
-    pixels, expected = COLOURS[rows], np.uint8([0, 255, 1, 2])[rows]
+    pixels, expected = COLOURS[rows], np.uint8(rows)
     pixels[5, 5], expected[5, 5] = (255, 0, 255), 255
     assert_equal(mask_of(opened(tmp_path, encode(pixels), unknown_colours="ignore")), expected)
 

@@ -102,6 +102,13 @@ def test_evaluation_refuses_to_cut_objects_and_training_chooses_among_them():
     assert {ds[position]["labels"].item() for position in range(12)} == {0, 1}
 
 
+def test_evaluation_warns_of_boxes_that_it_cannot_keep(caplog):
+    objects = vg.Instances([[5, 5, 5, 20], [1, 2, 80, 70], [130, 0, 140, 9]], [0, 1, 2])
+    ds = vg.recipes.detection([SOURCE[1], SOURCE[0] | {"instances": objects}], 32, max_instances=3, train=False)
+    assert [sample["labels"].tolist() for sample in ds] == [[0, 1, 2], [1, -1, -1]]
+    assert caplog.messages == ["Record 1 has 2 box(es) with no area inside its picture, which are left out."]
+
+
 def test_a_part_that_the_dataset_lacks_is_named():
     boxes_only = [{"image": SOURCE[0]["image"], "instances": vg.Instances([[1, 2, 80, 70]], [0])}]
     for part in ("masks", "keypoints"):
