@@ -12,6 +12,7 @@ from common import CORES, Target
 
 SIZE, BATCH, SLOTS = 1024, 4, 100
 IS_NEW = True
+SUMMARISED_BATCHES = 48  # The batches are small.
 
 
 def viewgrain(folder, **options):

@@ -22,7 +22,7 @@ def summary(workload, batches):
     """The mean and deviation of each array's channels, and its mean step between neighbours along a row."""
     comparable = getattr(workload, "comparable", lambda batch: {"output": np.asarray(batch).reshape(-1, 1)})
     parts = {}
-    for _ in range(SUMMARISED_BATCHES):
+    for _ in range(getattr(workload, "SUMMARISED_BATCHES", SUMMARISED_BATCHES)):
         for name, array in comparable(next(batches)).items():
             array = np.asarray(array, np.float32)
             channels = np.ascontiguousarray(array.reshape(-1, array.shape[-1]).T)

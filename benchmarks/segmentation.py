@@ -13,6 +13,7 @@ from common import CORES, Target, prepared, torch_batches
 SIZE, BASE, BATCH, IGNORED, MEAN = 512, (2048, 512), 16, 255, (124, 116, 104)
 LEAST_PAIRS = 200
 IS_NEW = True
+SUMMARISED_BATCHES = 64  # Brightness varies widely between samples.
 
 
 def pairs_in(folder):
