@@ -10,7 +10,7 @@ import contextvars
 import threading
 import time
 from collections.abc import Callable, Iterable
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Any, Generic, TypeVar
 
 _Step = TypeVar("_Step")
@@ -19,6 +19,8 @@ _Result = TypeVar("_Result")
 CLOSED = "The iterator is closed."
 # Threads begin their work at least this share of the even interval apart.
 _GAP, _LONGEST_GAP_SECONDS = 0.3, 0.02
+# A wait with no limit misses a Ctrl-C that comes just before it, or that reaches another thread.
+_WAKING_SECONDS = 0.2
 
 
 class LoadingThread(threading.Thread):
@@ -87,7 +89,7 @@ class Threads(Generic[_Step, _Result]):
             raise StopIteration
         results = []
         for reply in self._replies[0]:
-            result, error = reply.get()
+            result, error = _awaited(reply)
             if error is not None:
                 raise error
             results.append(result)
@@ -102,6 +104,14 @@ class Threads(Generic[_Step, _Result]):
         for _ in range(len(self._threads) + 1):  # One more may have been starting.
             self._jobs.put(None)
         _join(self._threads, timeout)
+
+
+def _awaited(reply: SimpleQueue[Any]) -> Any:
+    while True:
+        try:
+            return reply.get(timeout=_WAKING_SECONDS)
+        except Empty:
+            pass
 
 
 class _PoolThread(threading.Thread):
@@ -125,8 +135,9 @@ class Job(Generic[_Result]):
         self._running.release()
 
     def wait(self) -> None:
-        with self._running:
+        while not self._running.acquire(timeout=_WAKING_SECONDS):
             pass
+        self._running.release()
 
     def result(self) -> _Result:
         self.wait()

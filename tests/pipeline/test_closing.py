@@ -1,5 +1,6 @@
 """Closing, dropping, forking and interrupting an iterator."""
 
+import contextlib
 import gc
 import os
 import signal
@@ -148,8 +149,32 @@ batches = vg.batches(grain.MapDataset.range(99).map(stick), 1, workers=workers, 
 with contextlib.closing(iter(batches)) if ending == "closing" else contextlib.nullcontext(iter(batches)) as iterator:
     next(iterator)
     os.write(1, b"%d\\n" % os.getpid())
-    next(iterator) if ending == "next" else time.sleep(9999)
+    while ending != "next":
+        time.sleep(0.1)  # One long sleep would miss a signal that comes just before it.
+    next(iterator)
 """
+
+
+def test_a_signal_that_does_not_wake_the_main_thread_still_interrupts_next():
+    """It may reach another thread, or come just before the wait begins."""
+    is_waiting, is_interrupted, was_in_time = threading.Event(), threading.Event(), []
+
+    def stick(i):
+        if i == 1 and is_waiting.wait(20):
+            time.sleep(0.1)
+            signal.pthread_kill(threading.get_ident(), signal.SIGUSR1)
+            was_in_time.append(is_interrupted.wait(20))
+        return i
+
+    usual = signal.signal(signal.SIGUSR1, lambda *_: is_interrupted.set())
+    try:
+        with contextlib.closing(iter(vg.batches(grain.MapDataset.range(2).map(stick), 1, workers=0, threads=2))) as it:
+            next(it)
+            is_waiting.set()
+            next(it)
+    finally:
+        signal.signal(signal.SIGUSR1, usual)
+    assert was_in_time == [True]
 
 
 @pytest.mark.slow
