@@ -110,7 +110,7 @@ def _checked(one: dict[str, Array], masks: Array | None, canvas: Size, image: An
     if masks is not None:
         masks = _bool_or_logits(masks, scored, index)
     back = Warp.of(canvas, (height, width), one["original_from_image"].astype(float))
-    if keypoints is not None and back.sx * back.sy < back.kx * back.ky:
+    if keypoints is not None and back.mirrors:
         raise ValueError(f"Record {index} is mirrored, which swaps its keypoints. Make the batches with train=False.")
     is_instance = one["is_instance"].astype(bool) if "is_instance" in one else None
     return Prediction(index, back, scored, boxes, labels, scores, masks, keypoints, is_instance, image)

@@ -102,7 +102,15 @@ class Warp(NamedTuple):
         )
 
     def inverse(self) -> Warp:
-        return Warp.of(self.size, self.source, np.linalg.inv(self.matrix()))
+        """It is written out, since LAPACK's last digits depend on the processor."""
+        source, size, a, e, c, f, _, _, b, d = self
+        area = a * e - b * d
+        tx, ty = (b * f - c * e) / area, (c * d - a * f) / area
+        return Warp(size, source, e / area, a / area, tx, ty, kx=-b / area, ky=-d / area)
+
+    @property
+    def mirrors(self) -> bool:
+        return self.sx * self.sy < self.kx * self.ky
 
     @property
     def turns(self) -> bool:

@@ -18,7 +18,7 @@ from viewgrain.core.errors import DataError
 from viewgrain.core.fields.camera import Camera
 from viewgrain.core.fields.clip import first_of
 from viewgrain.core.fields.instances import Instances
-from viewgrain.core.fields.mask import Mask
+from viewgrain.core.fields.mask import Mask, ignored_among
 from viewgrain.core.nesting import typed_in
 from viewgrain.core.runs import Runs
 from viewgrain.core.view import View, mirror_image
@@ -34,7 +34,7 @@ class _Joined(Source):
         self._parts, self._split_names = tuple(parts), tuple(split_names)
         self._starts = list(itertools.accumulate(map(len, parts), initial=0))
         self._label_maps = [renumbering(part.class_names, self.class_names) for part in parts]
-        self._ignored = np.iinfo(np.min_scalar_type(len(self.class_names))).max
+        self._ignored = ignored_among(len(self.class_names))
 
     def describe(self) -> Catalog:
         has_labels = any("labels" in part.catalog.columns for part in self._parts)

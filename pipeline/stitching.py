@@ -6,10 +6,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import cv2
-import jax
 import numpy as np
-from jax.experimental import multihost_utils
 
+from viewgrain.conversion.held_rows import whole
 from viewgrain.core.arrays import Array, Size, is_real
 from viewgrain.core.errors import warn
 from viewgrain.core.fields.raster import shows_one_frame
@@ -53,8 +52,8 @@ def _mask_reader(ds: Any) -> Callable[[int], Array]:
     if len(streams) != 1 or SlidingWindow not in (kinds := list(map(type, streams[0].steps))):
         raise ValueError("ds must be one dataset of windows, from vg.recipes.segmentation with a size and train=False.")
     steps = [*streams[0].steps[: kinds.index(SlidingWindow)], Render("mask")]
-    whole = Stream(streams[0].records, steps, train=False, seed=streams[0].random_seed, order=None)
-    return lambda index: retrying(whole.__getitem__, index)["mask"]
+    pictures = Stream(streams[0].records, steps, train=False, seed=streams[0].random_seed, order=None)
+    return lambda index: retrying(pictures.__getitem__, index)["mask"]
 
 
 def _stitched(
@@ -86,19 +85,13 @@ def _rows(batch: Mapping[str, Any]) -> Iterator[dict[str, Array]]:
         raise ValueError("stitch takes a sequence of batches with your logits added: batch | {'logits': logits}.")
     if missing := [key for key in ("index", *KEYS) if key not in batch]:
         raise ValueError(f"A batch lacks {missing}. vg.recipes.segmentation gives them with a size and train=False.")
-    arrays = {key: _on_this_host(batch[key]) for key in ("index", "valid", "logits", *KEYS) if key in batch}
+    arrays = {key: whole(batch[key]) for key in ("index", "valid", "logits", *KEYS) if key in batch}
     rows, logits = arrays["index"].shape, arrays["logits"]
     if logits.shape[:-3] != rows or logits.ndim < 3 or not is_real(logits.dtype):
         raise ValueError(f"logits must be numbers ({', '.join(map(str, rows))}, h, w, classes); got {logits.shape}.")
     arrays.setdefault("valid", np.ones(rows, bool))
     for place in np.ndindex(rows):
         yield {key: array[place] for key, array in arrays.items()}
-
-
-def _on_this_host(array: Any) -> Array:
-    if isinstance(array, jax.Array) and not array.is_fully_addressable:
-        array = multihost_utils.process_allgather(array, tiled=True)
-    return np.asarray(array)
 
 
 class _Picture:

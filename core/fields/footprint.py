@@ -32,14 +32,11 @@ class Footprint(Field):
         outputs: list[tuple[str, Any]] = []
         for key, size in requests:
             warp = self.warp.then(Warp.resize(canvas.size, size)) if size else self.warp
-            # It is written out, since LAPACK's last digits depend on the processor.
-            (a, b, c), (d, e, f) = (warp.sx, warp.kx, warp.tx), (warp.ky, warp.sy, warp.ty)
-            back = np.array([[e, -b, b * f - c * e], [-d, a, c * d - a * f], [0, 0, area := a * e - b * d]]) / area
             prefix = "" if key == "footprint" else f"{key}_"
             outputs += [
                 (f"{prefix}pixel_mask", Computed(warp.size, bool, _paint, warp)),
                 (f"{prefix}original_size", np.array(warp.source, np.int32)),
-                (f"{prefix}original_from_image", back.astype(np.float32)),
+                (f"{prefix}original_from_image", warp.inverse().matrix().astype(np.float32)),
             ]
         return outputs
 

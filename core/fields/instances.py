@@ -157,7 +157,7 @@ class Instances(Field):
 
     def warped(self, warp: Warp) -> Self:
         moved = self._with_points(warp)
-        if self.keypoints is not None and warp.sx * warp.sy < warp.kx * warp.ky:
+        if self.keypoints is not None and warp.mirrors:
             assert moved.keypoints is not None
             if moved.flip_order is None:
                 moved._is_unswapped = not self._is_unswapped and self.keypoints.shape[1] > 1

@@ -22,6 +22,11 @@ MOST_LABELS = 64
 _LOOKED_AT, _LEAST_PIXELS_A_LABEL = 4096, 8
 
 
+def ignored_among(classes: int) -> int:
+    """Returns the value of ignored pixels: the largest of the narrowest type that holds it and so many classes."""
+    return int(np.iinfo(np.min_scalar_type(classes)).max)
+
+
 def has_transparency(pixels: Array) -> bool:
     """Returns whether a decoded picture has an alpha channel that varies."""
     return pixels.shape[2:] in ((2,), (4,)) and bool(np.ptp(pixels[..., -1]))

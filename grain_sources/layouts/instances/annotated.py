@@ -131,14 +131,17 @@ class AnnotatedFiles(PictureFiles):
     def _faults(self) -> Names:
         return Names(self._index, prefix="fault")
 
+    def require_sound(self, index: int) -> None:
+        if fault := self._faults[index]:
+            raise DataError(self.store.where(self.name(index)), fault, "Correct that, or remove the picture.")
+
     def annotated(self, index: int) -> tuple[Image, Size, dict[str, Any]]:
         """Returns a record's picture, its size, and the `boxes`, `labels`, `is_crowd` and `origin` for `Instances`.
 
         It raises `DataError` for a record with a fault.
         """
+        self.require_sound(index)
         arrays, origin = self._index, self.store.where(self.name(index))
-        if fault := self._faults[index]:
-            raise DataError(origin, fault, "Correct that, or remove the picture.")
         start, stop = arrays["starts"][index : index + 2].tolist()
         boxes = arrays["boxes"][4 * start : 4 * stop].reshape(-1, 4)
         height, width = arrays["sizes"][2 * index : 2 * index + 2].tolist()

@@ -12,7 +12,7 @@ import numpy as np
 
 from viewgrain.core.arrays import Array
 from viewgrain.core.fields.instances import Instances, flip_order_of
-from viewgrain.core.fields.mask import Mask
+from viewgrain.core.fields.mask import Mask, ignored_among
 from viewgrain.core.view import View
 from viewgrain.grain_sources import digests
 from viewgrain.grain_sources.catalog import DETAILS, Catalog
@@ -112,12 +112,17 @@ class Coco(AnnotatedFiles):
         members, member = captions["members"], self._index["members"][index]
         if (row := int(members.searchsorted(member))) == len(members) or members[row] != member:
             return []
-        (own := AnnotatedFiles(self.store, captions)).annotated(row)  # It raises for a broken caption.
-        return list(json.loads(own.extra(row)).get("captions", ()))
+        self._captioned.require_sound(row)
+        return list(json.loads(self._captioned.extra(row)).get("captions", ()))
+
+    @functools.cached_property
+    def _captioned(self) -> AnnotatedFiles:
+        assert self._captions is not None
+        return AnnotatedFiles(self.store, self._captions)
 
     def _panoptic(self, index: int, segments: _Shapes, labels: Array) -> tuple[Mask, Mask]:
         member = self._index["pngs"].item(index)
-        origin, fill = self.store.where(self.store.names[member]), 255 if len(self._categories) < 256 else 65535
+        origin, fill = self.store.where(self.store.names[member]), ignored_among(len(self._categories))
         ids = Mask(functools.partial(_ids, Mask(self.picture(member), origin=origin)), origin=origin)
         return ids, Mask(functools.partial(_classes, ids, segments, labels, fill), fill=fill, origin=origin).unpacked()
 

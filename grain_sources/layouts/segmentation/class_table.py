@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from viewgrain.core.errors import DataError
+from viewgrain.core.fields.mask import ignored_among
 from viewgrain.grain_sources.layouts.annotations import table
 
 _MOST_ROWS = 30_000
@@ -55,7 +56,7 @@ class ClassTable(NamedTuple):
 
     @property
     def fill(self) -> int:
-        return 255 if len(self.class_names) <= 255 else 65535
+        return ignored_among(len(self.class_names))
 
     @property
     def classes(self) -> list[int]:
