@@ -19,11 +19,9 @@ from viewgrain.pipeline.recipes import probing
 _PROBES, _MOST_PROBES = 32, 1024
 _WHITE, _WIDE_FILL = 255, 65535
 _SAY = "Say what the values mean with vg.Mask(..., fill=255), which ignores that value, or with its table=."
-_LEAST_GREY_STEP = 16
-_GREY = (
-    "The masks hold only %s, which are taken as class numbers, with 255 ignored. If they are grey levels, say what "
-    "they mean: pass class_table={name: level, ...} to vg.open, or table= to vg.Mask."
-)
+_LEAST_GREY_STEP, _ROUNDING = 16, 2
+_LEVELS = "say what they mean: pass class_table={name: level, ...} to vg.open, or table= or fill=255 to vg.Mask."
+_GREY = "The masks hold only %s, which are taken as class numbers, with 255 ignored. If they are grey levels, %s"
 _log = logging.getLogger("viewgrain")
 
 
@@ -73,7 +71,9 @@ def class_numbers(source: Any) -> ClassNumbers:
     if is_binary and not has_classes:
         _log.warning("The masks are black and white, so they give the classes 0 and 1.")
     elif classes and not (is_wide or named) and classes[-1] >= _LEAST_GREY_STEP * len(classes):
-        _log.warning(_GREY, sorted(seen))
+        if np.allclose(levels := sorted(seen), np.linspace(0, _WHITE, len(levels)), rtol=0, atol=_ROUNDING):
+            raise ValueError(f"The masks hold the grey levels {levels}. White may be a class or ignored, so {_LEVELS}")
+        _log.warning(_GREY, levels, _LEVELS)
     return ClassNumbers(not has_classes and (is_binary or seen == {0}), _WIDE_FILL if is_wide else _WHITE)
 
 

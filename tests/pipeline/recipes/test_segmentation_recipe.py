@@ -10,7 +10,7 @@ import pytest
 from jax.sharding import NamedSharding, PartitionSpec
 
 import viewgrain as vg
-from support import assert_same, encode, real, take, texture
+from support import assert_same, encode, real, take, texture, write_files
 from viewgrain import transforms as T
 from viewgrain.grain_sources import Catalog, Source
 from viewgrain.recipes import segmentation
@@ -128,10 +128,21 @@ def test_255_stays_ignored_beside_classes_or_where_the_mask_says_so():
     np.testing.assert_array_equal(masks_of([np.where(DISC, -100, 0), DISC * 3])[0][:40], WHITE, strict=True)
 
 
-@pytest.mark.parametrize(("levels", "warns"), [((0, 128, 255), True), ((0, 38, 75), True), ((0, 15, 255), False)])
+@pytest.mark.parametrize(("levels", "warns"), [((0, 100, 255), True), ((0, 38, 75), True), ((0, 15, 255), False)])
 def test_grey_levels_are_pointed_out(levels, warns, caplog):
     masks_of([np.uint8(levels)[classes_of((40, 60)) % 3]])
     assert ("If they are grey levels" in caplog.text) == warns
+
+
+@pytest.mark.parametrize("levels", [(0, 128, 255), (0, 127, 255), (0, 85, 170, 255)])
+def test_white_among_even_grey_levels_is_not_taken_for_ignored(levels, tmp_path):
+    classes = (np.indices((40, 60)).sum(axis=0) // 7 % len(levels)).astype(np.uint8)
+    files = {f"images/{n}.jpg": encode(texture(40, 60), "JPEG") for n in range(2)}
+    write_files(tmp_path, files | {f"masks/{n}.png": encode(np.uint8(levels)[classes]) for n in range(2)})
+    with pytest.raises(ValueError, match="White may be a class or ignored"):
+        segmentation(vg.open(tmp_path), 32)
+    named = vg.open(tmp_path, class_table={f"level {level}": level for level in levels})
+    np.testing.assert_array_equal(segmentation(named, None, train=False)[0]["mask"], classes)
 
 
 def test_over_255_classes_are_ignored_as_65535():
